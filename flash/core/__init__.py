@@ -1,0 +1,1 @@
+"""What every layer shares: the spec, ids, events, states and errors."""

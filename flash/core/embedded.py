@@ -1,0 +1,69 @@
+"""The files through which the CLI finds the control plane that it started in the background."""
+
+import hashlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from flash import __version__
+
+# What a run on this machine inherits from the shell in which the plane was started.
+_INHERITED = (
+    "HF_",
+    "CUDA_",
+    "VLLM_",
+    "OMP_",
+    "PYTHONPATH",
+    "FLASH_DEVICE",
+    "FLASH_COMPILE",
+    "FLASH_LOCAL",
+    "FLASH_STALL",
+)
+
+
+class Address(BaseModel):
+    """It outlives the plane, so that the next one keeps the port that workers know, and the key."""
+
+    port: int
+    api_key: str
+    pid: int
+    fingerprint: str
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+
+@dataclass(frozen=True)
+class PlaneFiles:
+    folder: Path
+
+    @property
+    def lock(self) -> Path:
+        """Held for as long as the plane runs."""
+        return self.folder / "server.lock"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "server.log"
+
+    def read(self) -> Address | None:
+        try:
+            return Address.model_validate_json((self.folder / "server.json").read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def write(self, address: Address) -> None:
+        draft = self.folder / "server.json.new"
+        draft.touch(mode=0o600)
+        draft.write_text(address.model_dump_json())
+        draft.replace(self.folder / "server.json")
+
+
+def fingerprint() -> str:
+    """Changes when a new run would behave otherwise under a plane started from this shell."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_INHERITED))
+    return hashlib.sha256(repr((__version__, sys.prefix, variables)).encode()).hexdigest()

@@ -1,0 +1,67 @@
+"""What a trainer tells its worker, and the worker tells the plane."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from flash.core.ids import Manifest
+from flash.core.states import Reason
+from flash.core.verdict import Verdict
+
+Metrics = dict[str, int | float | None]
+# A followed run shows the first two. `output` is whatever the trainer's libraries and the user's code printed.
+Level = Literal["warning", "info", "detail", "output"]
+
+
+class Log(BaseModel):
+    kind: Literal["log"] = "log"
+    level: Level = "info"
+    text: str
+
+
+class Progress(BaseModel):
+    kind: Literal["progress"] = "progress"
+    phase: str
+    done: int = 0
+    total: int = 0
+
+
+class Stepped(BaseModel):
+    kind: Literal["stepped"] = "stepped"
+    step: int
+    steps: int
+    metrics: Metrics
+
+
+class Saved(BaseModel):
+    kind: Literal["saved"] = "saved"
+    step: int
+    final: bool
+    files: Manifest
+
+
+class Judged(BaseModel):
+    kind: Literal["judged"] = "judged"
+    verdict: Verdict
+    files: Manifest
+
+
+class Ended(BaseModel):
+    kind: Literal["ended"] = "ended"
+    reason: Reason
+    message: str = ""
+
+
+Event = Annotated[Log | Progress | Stepped | Saved | Judged | Ended, Field(discriminator="kind")]
+EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+
+
+class Report(BaseModel):
+    """A worker's events, numbered from `first` so that a repeated report counts once. Empty, it is a heartbeat."""
+
+    first: int = Field(ge=0)
+    events: list[Event]
+
+
+class Orders(BaseModel):
+    stop: bool

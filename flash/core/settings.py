@@ -1,0 +1,37 @@
+"""The `FLASH_*` environment variables. docs/cli.md describes each."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import AliasChoices, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from flash.core.errors import FlashError
+
+Device = Literal["cpu", "cuda"]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="FLASH_", env_ignore_empty=True)
+
+    api_url: str | None = None
+    api_key: str | None = Field(None, validation_alias=AliasChoices("FLASH_API_KEY", "FREESOLO_API_KEY"))
+    data_dir: Path = Path("~/.flash")
+    device: Device | None = None
+    compile: bool | None = None
+    local_runs: int = Field(1, ge=1)
+    idle_seconds: float = Field(600, gt=0)
+    stall_seconds: float = Field(1800, gt=0)
+
+    @field_validator("data_dir")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().resolve()
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise FlashError(f"FLASH_{str(problem['loc'][0]).upper()}={problem['input']}: {problem['msg']}") from None

@@ -1,0 +1,113 @@
+"""The run spec: its keys, their ranges and their defaults. `flash.core.validate` builds one from a user's tables."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StringConstraints
+
+Algorithm = Literal["sft", "grpo", "opd"]
+RewardName = Literal["exact", "contains", "number", "math", "json"]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sft": {"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
+    "grpo": {"prompts_per_step": 64, "group_size": 8, "max_completion_tokens": 320, "kl_penalty_coef": 0.0},
+    "opd": {"prompts_per_step": 8, "group_size": 1, "max_completion_tokens": 512, "kl_penalty_coef": 1.0},
+}
+DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
+
+# `[train]` keys that only some algorithms read.
+READ_BY = {
+    "batch_size": ("sft",),
+    "prompts_per_step": ("grpo", "opd"),
+    "group_size": ("grpo", "opd"),
+    "max_completion_tokens": ("grpo", "opd"),
+    "temperature": ("grpo", "opd"),
+    "kl_penalty_coef": ("grpo", "opd"),
+    "teacher_model": ("opd",),
+    "teacher_revision": ("opd",),
+}
+ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class EnvironmentSpec(Table):
+    id: Name | None = None
+    params: dict[str, JsonValue] = Field(default_factory=dict)
+    dataset: Name | None = None
+    eval_dataset: Name | None = None
+    input: Name | None = None
+    output: Name | None = None
+    system: str | None = None
+    reward: RewardName | None = None
+    timeout_seconds: float = Field(default=60, gt=0, le=86_400)
+
+
+class TrainSpec(Table):
+    epochs: Count = 1
+    max_steps: int = Field(default=0, le=10**9)
+    max_examples: int = Field(default=0, ge=0)
+    eval_examples: int | None = Field(default=None, ge=0)
+    batch_size: Count = 32
+    prompts_per_step: Count = 1
+    group_size: Count = 1
+    max_context_tokens: int = Field(default=1024, ge=2, le=32_768)
+    max_completion_tokens: int = Field(default=1, ge=1, lt=32_768)
+    temperature: float = Field(default=1.0, gt=0)
+    kl_penalty_coef: float = Field(default=0.0, ge=0)
+    teacher_model: Name | None = None
+    teacher_revision: Name | None = None
+    learning_rate: float = Field(default=1e-5, gt=0)
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: int = Field(default=0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    lora_rank: int = Field(default=32, ge=1, le=128)
+    lora_alpha: Count = 64
+    lora_targets: Annotated[list[Name], Field(min_length=1)] | None = None
+    init_from_adapter: Name | None = None
+    save_every: Count = 20
+    save_at_steps: Annotated[list[Count], Field(min_length=1)] | None = None
+
+
+class GpuSpec(Table):
+    provider: Literal["local"] = "local"
+    count: int = Field(default=1, ge=1, le=8)
+
+
+class RunSpec(Table):
+    """What the user asked for, with every default filled in."""
+
+    model: Name
+    revision: Name | None = None
+    trust_remote_code: bool = False
+    algorithm: Algorithm = "sft"
+    project: Name | None = None
+    seed: int = Field(default=42, ge=0, le=2**63 - 1)
+    environment: EnvironmentSpec = EnvironmentSpec()
+    train: TrainSpec = TrainSpec()
+    gpu: GpuSpec = GpuSpec()
+
+    @property
+    def has_rollouts(self) -> bool:
+        return self.algorithm != "sft"
+
+    @property
+    def has_reward(self) -> bool:
+        return self.environment.reward is not None or self.environment.id is not None
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.train.prompts_per_step if self.has_rollouts else self.train.batch_size
+
+    def to_tables(self) -> dict[str, Any]:
+        """The spec as a user could have written it: only the keys that this run reads."""
+        unread = {key for key, algorithms in READ_BY.items() if self.algorithm not in algorithms}
+        if self.train.init_from_adapter:
+            unread.update(ADAPTER_KEYS)
+        if self.train.save_at_steps:
+            unread.add("save_every")
+        return self.model_dump(exclude={"train": unread}, exclude_none=True)

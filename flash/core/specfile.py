@@ -1,0 +1,87 @@
+"""Reads a spec from TOML files and `--set` overrides, remembering where each key was written."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.core.spec import RunSpec
+from flash.core.text import read_text
+from flash.core.validate import parse_spec
+
+# These name a model on the hub, or a checkpoint, unless a folder of that name exists.
+_MODEL_KEYS = ("model", "train.teacher_model")
+_PATH_KEYS = ("environment.id", "environment.dataset", "environment.eval_dataset")
+
+
+def load_spec(path: Path, extras: Sequence[Path] = (), overrides: Sequence[str] = ()) -> RunSpec:
+    """Merge `extras` over the spec at `path`, then apply `a.b=value` overrides. Paths come back absolute."""
+    tables: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    folders = {"--set": [Path.cwd(), path.parent]}
+    for file in (path, *extras):
+        folders[str(file)] = [file.parent]
+        _merge(tables, _read_toml(file), str(file), origins)
+    for override in overrides:
+        _merge(tables, _parse_override(override), "--set", origins)
+
+    missing = []
+    for dotted in (*_MODEL_KEYS, *_PATH_KEYS):
+        table_name, _, key = dotted.rpartition(".")
+        table = tables.get(table_name) if table_name else tables
+        if isinstance(table, dict) and isinstance(value := table.get(key), str) and value.strip():
+            try:
+                table[key] = _locate(value, folders[origins[dotted]], is_model=dotted in _MODEL_KEYS)
+            except InputError as error:
+                missing.append(f"{origins[dotted]}: {dotted}: {error}")
+    spec = parse_spec(tables, lambda key: origins.get(key, str(path)))
+    if missing:
+        raise InputError("\n".join(missing))
+    return spec
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, str(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+
+
+def _parse_override(text: str) -> dict[str, Any]:
+    dotted, equals, written = text.partition("=")
+    keys = dotted.strip().split(".")
+    if not equals or not all(keys):
+        raise InputError(f"--set {text}: write KEY=VALUE, as in --set train.epochs=3")
+    try:
+        value = tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = written  # The shell has taken the quotes off a string.
+    for key in reversed(keys):
+        value = {key: value}
+    return value
+
+
+def _merge(base: dict[str, Any], extra: dict[str, Any], origin: str, origins: dict[str, str], prefix: str = "") -> None:
+    for key, value in extra.items():
+        origins[prefix + key] = origin
+        if isinstance(value, dict):
+            if not isinstance(base.get(key), dict):
+                base[key] = {}
+            _merge(base[key], value, origin, origins, f"{prefix}{key}.")
+        else:
+            base[key] = value
+
+
+def _locate(value: str, folders: list[Path], is_model: bool) -> str:
+    if "://" in value or value.startswith("github:"):
+        raise InputError(f"this version of Flash reads local files only; download `{value}` first")
+    candidates = [(folder / Path(value).expanduser()).resolve() for folder in folders]
+    for candidate in candidates:
+        if (candidate / "config.json" if is_model else candidate).exists():
+            return str(candidate)
+    if not is_model:
+        raise InputError(f"{candidates[0]} does not exist")
+    if value.startswith((".", "/", "~")):
+        raise InputError(f"{candidates[0]} is not a model folder: it has no config.json")
+    return value

@@ -1,0 +1,46 @@
+"""The states of runs, attempts and machines, and the reasons they end with."""
+
+from enum import StrEnum
+
+
+class RunState(StrEnum):
+    QUEUED = "queued"
+    PROVISIONING = "provisioning"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self in (RunState.DONE, RunState.FAILED, RunState.CANCELLED)
+
+
+class AttemptState(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+class MachineState(StrEnum):
+    REQUESTED = "requested"
+    UP = "up"
+    GONE = "gone"
+
+
+class Reason(StrEnum):
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    BAD_INPUT = "bad_input"
+    OUT_OF_MEMORY = "out_of_memory"
+    TRAINER_CRASHED = "trainer_crashed"
+    TRAINER_KILLED = "trainer_killed"
+    STALLED = "stalled"
+    WORKER_LOST = "worker_lost"
+    LAUNCH_FAILED = "launch_failed"
+    UPLOAD_FAILED = "upload_failed"
+
+    @property
+    def worth_retrying(self) -> bool:
+        """True where the fault lay outside the run, so that the same run may well succeed next time."""
+        return self in (Reason.TRAINER_KILLED, Reason.STALLED, Reason.WORKER_LOST, Reason.LAUNCH_FAILED)

@@ -1,0 +1,180 @@
+"""Turns a user's tables into a RunSpec, or names every key that is wrong."""
+
+import copy
+import json
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from flash.core.errors import InputError, did_you_mean
+from flash.core.ids import CheckpointRef
+from flash.core.spec import (
+    ADAPTER_KEYS,
+    ALGORITHM_DEFAULTS,
+    DEFAULT_PROMPT_TOKENS,
+    READ_BY,
+    EnvironmentSpec,
+    GpuSpec,
+    RunSpec,
+    TrainSpec,
+)
+
+Problem = tuple[str, str]
+
+_KEYS = {
+    "": list(RunSpec.model_fields),
+    "environment": list(EnvironmentSpec.model_fields),
+    "train": list(TrainSpec.model_fields),
+    "gpu": list(GpuSpec.model_fields),
+}
+# Names that people bring from other trainers, too far from ours for a spelling match.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "r": "lora_rank",
+    "rank": "lora_rank",
+    "alpha": "lora_alpha",
+    "env": "environment",
+    "num_generations": "group_size",
+    "num_train_epochs": "epochs",
+    "target_modules": "lora_targets",
+    "max_length": "max_context_tokens",
+}
+# Keys of Freesolo's Flash or of later features, each with the values that ask for nothing. Any other is refused.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "thinking": (False,),
+    "wandb": ({},),
+    "environment.pip": ([],),
+    "environment.secrets": ([],),
+    "train.credit_assignment": ("per_episode",),
+    "train.entropy_quantile": (),
+    "train.eval_every": (),
+    "train.stop_sequences": ([],),
+    "train.structured_outputs": (False,),
+    "train.teacher_api_key_env": (),
+    "train.teacher_url": (),
+    "train.thinking_length_penalty_coef": (0,),
+    "gpu.max_cost_usd": (),
+    "gpu.max_wall_seconds": (),
+    "gpu.providers": (["local"],),
+    "gpu.spot": (False,),
+    "gpu.type": (),
+}
+_HOSTED_TEACHERS = ("glm-", "kimi-", "deepseek-", "qwen3.5-397b", "qwen3-vl-", "qwen3.8-")
+
+
+def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
+    """Validate `tables`. `origin` says where a dotted key was written, for the error."""
+    tables = copy.deepcopy(tables)
+    problems = list(_take_unsupported(tables))
+    try:
+        given = RunSpec.model_validate(tables)
+    except ValidationError as error:
+        problems += [_explain(details) for details in error.errors()]
+    else:
+        spec = _with_defaults(given)
+        problems += [*_ignored_keys(given), *_environment_problems(spec), *_train_problems(spec)]
+    if problems:
+        raise InputError("\n".join(f"{origin(key)}: {key}: {message}" for key, message in problems))
+    return spec
+
+
+def _take_unsupported(tables: dict[str, Any]) -> Iterator[Problem]:
+    for dotted, harmless in _UNSUPPORTED.items():
+        table_name, _, key = dotted.rpartition(".")
+        table = tables.get(table_name) if table_name else tables
+        if isinstance(table, dict) and key in table and table.pop(key) not in harmless:
+            yield dotted, "this version of Flash does not support it; remove it"
+
+
+def _explain(details: ErrorDetails) -> Problem:
+    parts = [part for part in details["loc"][:2] if isinstance(part, str)]
+    key = ".".join(parts)
+    if details["type"] == "extra_forbidden":
+        return key, "unknown key" + _nearest_key(".".join(parts[:-1]), parts[-1])
+    if details["type"] == "missing":
+        return key, "is required"
+    message = "should be a table" if details["type"] == "model_type" else details["msg"].removeprefix("Input ")
+    return key, f"{message}, not {json.dumps(details['input'], default=str, ensure_ascii=False)}"
+
+
+def _nearest_key(table: str, key: str) -> str:
+    key = _OTHER_NAMES.get(key, key)
+    home = next((name for name, keys in _KEYS.items() if key in keys), table)
+    if home != table:
+        return f"; `{key}` belongs " + (f"under [{home}]" if home else "at the top, above the first table")
+    everywhere = [f"{name}.{other}".lstrip(".") for name, keys in _KEYS.items() for other in keys]
+    return (
+        did_you_mean(key, _KEYS[table])
+        or did_you_mean(key, everywhere)
+        or f"; the keys here are {', '.join(_KEYS[table])}"
+    )
+
+
+def _with_defaults(given: RunSpec) -> RunSpec:
+    train = ALGORITHM_DEFAULTS[given.algorithm] | given.train.model_dump(exclude_unset=True)
+    train.setdefault("lora_alpha", 2 * given.train.lora_rank)
+    completion = train["max_completion_tokens"] if given.has_rollouts else 0
+    train.setdefault("max_context_tokens", min(DEFAULT_PROMPT_TOKENS[given.algorithm] + completion, 32_768))
+    train["max_steps"] = max(given.train.max_steps, 0)
+    return given.model_copy(update={"train": TrainSpec(**train)})
+
+
+def _ignored_keys(given: RunSpec) -> Iterator[Problem]:
+    written = given.train.model_fields_set
+    for key, algorithms in READ_BY.items():
+        if key in written and given.algorithm not in algorithms:
+            twin = {"batch_size": "prompts_per_step", "prompts_per_step": "batch_size"}.get(key)
+            advice = f"use `{twin}`" if twin else f"it is for {' and '.join(algorithms)}"
+            yield f"train.{key}", f"{given.algorithm} ignores this key; {advice}"
+    if given.train.init_from_adapter:
+        for key in sorted(written.intersection(ADAPTER_KEYS)):
+            yield f"train.{key}", "cannot be set with `init_from_adapter`, which keeps the shape of that adapter"
+
+
+def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
+    environment = spec.environment
+    if not environment.id and not environment.dataset:
+        yield "environment.dataset", "is required, unless `id` names an environment.py"
+    if environment.id and environment.reward:
+        yield "environment.reward", "is ignored with `id`: that environment scores its own answers"
+    if environment.params and not environment.id:
+        yield "environment.params", "is ignored without `id`: only an environment.py reads parameters"
+    if spec.algorithm == "grpo" and not spec.has_reward:
+        yield "environment.reward", "grpo needs a reward: exact, contains, number, math or json, or an environment.py"
+
+
+def _train_problems(spec: RunSpec) -> Iterator[Problem]:
+    train = spec.train
+    if spec.has_rollouts and train.max_context_tokens <= train.max_completion_tokens:
+        yield "train.max_context_tokens", f"must be above max_completion_tokens ({train.max_completion_tokens})"
+    if spec.algorithm == "grpo" and train.group_size < 2:
+        yield "train.group_size", "must be at least 2: grpo compares the answers within a group"
+    if spec.algorithm == "grpo" and train.kl_penalty_coef:
+        yield "train.kl_penalty_coef", "this version of Flash supports only 0 for grpo"
+    if spec.algorithm == "opd":
+        yield from _teacher_problems(train)
+    if train.init_from_adapter:
+        try:
+            CheckpointRef.parse(train.init_from_adapter)
+        except InputError as error:
+            yield "train.init_from_adapter", str(error)
+    if train.eval_examples == 1:
+        yield "train.eval_examples", "must be 0 (no verdict) or at least 2: one case gives no interval"
+    if steps := train.save_at_steps:
+        if any(a >= b for a, b in pairwise(steps)):
+            yield "train.save_at_steps", "must be strictly increasing"
+        if max(steps) > train.max_steps:
+            yield "train.save_at_steps", f"needs `max_steps`, of at least {max(steps)}"
+
+
+def _teacher_problems(train: TrainSpec) -> Iterator[Problem]:
+    choices = "a hub id, a folder or RUN/step-N with the student's tokenizer"
+    if not train.teacher_model:
+        yield "train.teacher_model", f"opd needs a teacher: {choices}"
+    elif "/" not in train.teacher_model and train.teacher_model.startswith(_HOSTED_TEACHERS):
+        yield "train.teacher_model", f"`{train.teacher_model}` is an alias on Freesolo's platform; name {choices}"
+    if not train.kl_penalty_coef:
+        yield "train.kl_penalty_coef", "must be above 0 for opd: it scales the whole signal"

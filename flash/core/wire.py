@@ -1,0 +1,89 @@
+"""The bodies of the REST API."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from flash.core.events import Level, Metrics, Progress
+from flash.core.ids import Digest, Manifest
+from flash.core.states import AttemptState, Reason, RunState
+from flash.core.verdict import Verdict
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+TRAINED_FILE = "trained.txt"
+CASES_FILE = "cases.jsonl"
+
+
+class Submission(BaseModel):
+    spec: dict[str, Any]
+    package: Digest
+
+
+class Attempt(BaseModel):
+    number: int
+    state: AttemptState
+    reason: Reason | None
+    message: str | None
+    from_step: int
+    started_at: datetime
+    ended_at: datetime | None
+
+
+class Run(BaseModel):
+    id: str
+    state: RunState
+    reason: Reason | None
+    message: str | None
+    model: str
+    algorithm: str
+    step: int
+    steps: int | None
+    progress: Progress | None
+    latest_metrics: Metrics | None
+    cost_usd: float
+    attempts: list[Attempt]
+    verdict: Verdict | None
+    verdict_files: Manifest
+    spec: dict[str, Any]
+    created_at: datetime
+    ended_at: datetime | None
+
+    @property
+    def is_settled(self) -> bool:
+        """A cancelled run has ended at once, but its worker may still be saving the last step."""
+        return self.state.ended and all(attempt.state is AttemptState.ENDED for attempt in self.attempts)
+
+
+class Checkpoint(BaseModel):
+    id: str
+    step: int
+    final: bool
+    model: str
+    revision: str | None
+    files: Manifest
+    created_at: datetime
+
+
+class LogLine(BaseModel):
+    time: datetime
+    level: Level
+    text: str
+
+
+class LogPage(BaseModel):
+    lines: list[LogLine]
+    logs: str
+    offset: int
+    state: RunState
+
+
+class Assignment(BaseModel):
+    """All that a worker needs for one attempt."""
+
+    run: str
+    spec: dict[str, Any]
+    package: Digest
+    resume: Checkpoint | None
+    init: Checkpoint | None
+    teacher: Checkpoint | None

@@ -1,0 +1,36 @@
+"""Which rows and which learning rate each step gets. Both follow from the step's number alone."""
+
+import math
+import random
+from functools import lru_cache
+
+from flash.core.ids import derive_seed
+from flash.core.spec import RunSpec, TrainSpec
+
+
+def count_steps(spec: RunSpec, rows: int) -> int:
+    return spec.train.max_steps or spec.train.epochs * math.ceil(rows / spec.rows_per_step)
+
+
+def rows_of_step(spec: RunSpec, rows: int, step: int) -> list[int]:
+    """The row numbers of `step` (from 1). An epoch holds every row once, so its last step may be short."""
+    size = spec.rows_per_step
+    epoch, place = divmod(step - 1, math.ceil(rows / size))
+    return _shuffled(rows, derive_seed(spec.seed, "epoch", epoch))[place * size : (place + 1) * size]
+
+
+@lru_cache(maxsize=1)
+def _shuffled(rows: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(rows), rows)
+
+
+def learning_rate(train: TrainSpec, step: int, steps: int) -> float:
+    if step <= train.warmup_steps:
+        return train.learning_rate * step / train.warmup_steps
+    spent = (step - 1 - train.warmup_steps) / (steps - train.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - spent, "cosine": (1 + math.cos(math.pi * spent)) / 2}
+    return train.learning_rate * factors[train.lr_schedule]
+
+
+def is_save_step(train: TrainSpec, step: int) -> bool:
+    return step in train.save_at_steps if train.save_at_steps else step % train.save_every == 0
