@@ -1,0 +1,56 @@
+"""Where a model's files come from: a folder, or a hub repository at a revision."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flash.core.errors import InputError, first_line
+from flash.core.spec import RunSpec
+from flash.core.wire import Checkpoint
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> "ModelSource":
+        return cls(spec.model, spec.revision, spec.trust_remote_code)
+
+    @classmethod
+    def of_teacher(cls, spec: RunSpec, checkpoint: Checkpoint | None) -> "ModelSource | None":
+        """The teacher's base model. `checkpoint` is the one that the spec names as its teacher, if it does."""
+        if checkpoint:
+            return cls(checkpoint.model, checkpoint.revision, spec.trust_remote_code)
+        name = spec.train.teacher_model
+        return cls(name, spec.train.teacher_revision, spec.trust_remote_code) if name else None
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        """`loader.from_pretrained`, with the hub's and the library's refusals made into one plain error."""
+        try:
+            return loader.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
+            )
+        except (OSError, ValueError) as error:
+            remote = "trust_remote_code" in str(error)
+            cause = "it needs its own code; set trust_remote_code = true to run it" if remote else first_line(error)
+            raise InputError(f"the model `{self.name}` cannot be loaded: {cause}") from error
+
+    def pinned(self) -> "ModelSource":
+        """The same source at the commit that its revision names today."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import HFValidationError
+
+        if Path(self.name).is_absolute():
+            return self
+        try:
+            config = hf_hub_download(self.name, "config.json", revision=self.revision)
+        except (OSError, HFValidationError) as error:
+            at = f" at revision `{self.revision}`" if self.revision else ""
+            raise InputError(
+                f"the model `{self.name}`{at} is neither a folder nor readable on the Hugging Face Hub "
+                f"({first_line(error)}). Check the name; a private or gated model needs HF_TOKEN."
+            ) from error
+        return replace(self, revision=Path(config).parent.name)

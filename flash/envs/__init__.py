@@ -1,0 +1,5 @@
+"""The API that an `environment.py` is written against. docs/environments.md describes it."""
+
+from flash.envs.api import EnvironmentSingleTurn, RewardResult, TaskExample
+
+__all__ = ["EnvironmentSingleTurn", "RewardResult", "TaskExample"]
