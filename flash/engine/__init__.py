@@ -1,0 +1,1 @@
+"""The policy, tree packs, log-probs and samplers."""

@@ -1,0 +1,53 @@
+"""The one loss of all three algorithms:
+
+loss = -sum(weight * stop_gradient(min(p / p_sampler, 2)) * log p) / N
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from flash.core.sample import Sample
+from flash.engine.forward import Forward
+
+RATIO_CAP = 2.0
+
+
+class Loss(NamedTuple):
+    value: float
+    sampler_gap: float | None
+    """The mean distance between the sampler's and the trainer's log-prob of a sampled token."""
+
+
+def accumulate_gradients(forward: Forward, samples: Sequence[Sample], temperature: float = 1.0) -> Loss:
+    """Add the gradient of the loss over `samples`, one step's worth, to the adapter's."""
+    trained_tokens = sum(len(sample.trained) for sample in samples)
+    # Samples without weight count in N but need no pass. One is run regardless, so that the gap is always measured.
+    active = [sample for sample in samples if any(sample.weights)] or list(samples[:1])
+    sampled = active[0].sampler_logprobs is not None
+    total, gap = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
+    for members, states in forward.passes(active):
+        held = [active[index] for index in members]
+        targets = forward.to_device(np.concatenate([sample.targets for sample in held]))
+        weights = forward.to_device(np.concatenate([sample.weights for sample in held]), np.float32)
+        if sampled:
+            expected = forward.to_device(np.concatenate([s.sampler_logprobs or [] for s in held]), np.float32)
+        # Each chunk is differentiated as soon as it is made, so its logits are neither kept nor computed twice.
+        gradient = torch.empty_like(states)
+        for start in range(0, len(states), forward.plan.chunk_tokens):
+            rows = slice(start, start + forward.plan.chunk_tokens)
+            chunk = states[rows].detach().requires_grad_()
+            logprobs = forward.logprobs(chunk, targets[rows], temperature)
+            weight = weights[rows]
+            if sampled:
+                difference = logprobs.detach() - expected[rows]
+                weight = weight * difference.exp().clamp(max=RATIO_CAP)
+                gap += difference.abs().sum()
+            loss = -(weight * logprobs).sum() / trained_tokens
+            (gradient[rows],) = torch.autograd.grad(loss, chunk)
+            total += loss.detach()
+        states.backward(gradient)
+    compared = sum(len(sample.trained) for sample in active)
+    return Loss(total.item(), gap.item() / compared if sampled else None)

@@ -1,0 +1,87 @@
+"""Lays Samples out as tree packs, in which a prefix that several Samples share stands once.
+
+In sorted order, each Sample shares its longest prefix with the one before it. So it adds one *segment* to the pack,
+the tokens after that prefix, and those tokens attend to the Sample's whole *path*: the places of all its tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flash.core.sample import Sample
+
+# Attention copies each path's keys and values, so a pack's paths are bounded too, at this many times its tokens.
+PATH_FACTOR = 8
+# When a pack is closed, a token of unused room costs this much of a token that is computed twice.
+ROOM_COST = 0.05
+
+
+@dataclass(frozen=True)
+class Pack:
+    members: list[int]
+    """Which of the Samples it holds."""
+    tokens: np.ndarray
+    positions: np.ndarray
+    paths: np.ndarray
+    """For one segment after another, the places in the pack that it attends to."""
+    segment_bounds: np.ndarray
+    path_bounds: np.ndarray
+    predictors: np.ndarray
+    """For each member's trained tokens in turn, the place whose output predicts it."""
+
+
+def make_packs(samples: Sequence[Sample], limit: int) -> list[Pack]:
+    """Packs of at most `limit` tokens; a longer Sample gets a pack of its own."""
+    order = sorted(range(len(samples)), key=lambda index: samples[index].inputs)
+    inputs = [np.array(samples[index].inputs) for index in order]
+    shared = [shared_length(inputs[at - 1], inputs[at]) if at else 0 for at in range(len(inputs))]
+    lengths = [len(tokens) for tokens in inputs]
+    packs, start = [], 0
+    while start < len(order):
+        end = _end_of_pack(lengths, shared, start, limit)
+        packs.append(_lay_out(samples, order[start:end], inputs[start:end], [0, *shared[start + 1 : end]]))
+        start = end
+    return packs
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def _end_of_pack(lengths: list[int], shared: list[int], start: int, limit: int) -> int:
+    """Where to close the pack: nearly full, but rather between two groups than through a long prompt."""
+    size = paths = lengths[start]
+    costs = {}
+    for end in range(start + 1, len(lengths)):
+        costs[end] = shared[end] + ROOM_COST * (limit - size)
+        size += lengths[end] - shared[end]
+        paths += lengths[end]
+        if size > limit or paths > PATH_FACTOR * limit:
+            return min(costs, key=costs.__getitem__)
+    return len(lengths)
+
+
+def _lay_out(samples: Sequence[Sample], members: list[int], inputs: list[np.ndarray], shared: list[int]) -> Pack:
+    segments, positions, paths, predictors = [], [], [], []
+    path, size = np.arange(0), 0
+    for member, tokens, common in zip(members, inputs, shared, strict=True):
+        added = len(tokens) - common
+        path = np.concatenate([path[:common], np.arange(size, size + added)])
+        predictors.append(path[np.array(samples[member].trained) - 1])
+        if added:  # A Sample that repeats the last one adds only its targets.
+            segments.append(tokens[common:])
+            positions.append(np.arange(common, len(tokens)))
+            paths.append(path)
+            size += added
+    return Pack(
+        members=members,
+        tokens=np.concatenate(segments),
+        positions=np.concatenate(positions),
+        paths=np.concatenate(paths),
+        segment_bounds=np.cumsum([0, *map(len, segments)], dtype=np.int32),
+        path_bounds=np.cumsum([0, *map(len, paths)], dtype=np.int32),
+        predictors=np.concatenate(predictors),
+    )

@@ -1,0 +1,91 @@
+"""A base model with its unmerged LoRA adapter."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from flash.chat.source import ModelSource
+from flash.core.errors import InputError
+from flash.core.spec import TrainSpec
+from flash.plan.fit import Shape
+
+
+@dataclass
+class Policy:
+    source: ModelSource
+    model: Any
+    """The transformers model; an adapter's layers are put inside it."""
+    adapter: Any = None
+    """The PEFT wrapper, which saves the adapter."""
+    version: int = field(default=0, init=False)
+    """Counts updates, so that a sampler with weights of its own knows when they are stale."""
+
+    @classmethod
+    def load(cls, source: ModelSource, device: str, dtype: torch.dtype | None = None) -> "Policy":
+        dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
+        model = source.load(AutoModelForCausalLM, dtype=dtype, device_map=device)
+        # It stays in eval mode: with dropout, the trainer's log-probs would not be the sampler's.
+        return cls(source, model.requires_grad_(False).eval())
+
+    def add_adapter(self, train: TrainSpec, seed: int) -> None:
+        self._check_targets(train.lora_targets or [])
+        targets = train.lora_targets or "all-linear"
+        config = LoraConfig(r=train.lora_rank, lora_alpha=train.lora_alpha, target_modules=targets)
+        config.task_type, config.revision = "CAUSAL_LM", self.source.revision
+        torch.manual_seed(seed)
+        self._attach(get_peft_model(self.model, config))
+
+    def load_adapter(self, folder: Path, trainable: bool) -> None:
+        self._attach(PeftModel.from_pretrained(self.model, folder, is_trainable=trainable, torch_device="cpu"))
+
+    def save_adapter(self, folder: Path) -> None:
+        self.adapter.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.from_config(self.model.config.get_text_config(), self.model.get_memory_footprint())
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def autocast(self) -> torch.autocast:
+        """The adapter is kept in fp32, where small updates survive, and multiplied in the base's precision."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16)
+
+    @torch.no_grad()
+    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Base plus adapter for each adapted layer, always from the untouched base: unmerging in bf16 drifts."""
+        for name, layer in self._adapted_layers():
+            yield f"{name}.weight", layer.get_delta_weight("default").add_(layer.get_base_layer().weight)
+
+    def _adapted_layers(self) -> list[tuple[str, Any]]:
+        return [(name, module) for name, module in self.model.named_modules() if isinstance(module, LoraLayer)]
+
+    def _attach(self, adapter: Any) -> None:
+        self.adapter = adapter.eval()
+        for _, layer in self._adapted_layers():
+            layer.cast_input_dtype_enabled = False  # PEFT would copy each input to fp32, for autocast to copy back.
+
+    def _check_targets(self, targets: list[str]) -> None:
+        head = self.model.get_output_embeddings()
+        linear = [
+            name
+            for name, module in self.model.named_modules()
+            if module is not head and (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
+        ]
+        for target in targets:
+            if not any(name == target or name.endswith(f".{target}") for name in linear):
+                known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+                raise InputError(f"train.lora_targets: `{target}` is not one of this model's inner layers: {known}")

@@ -1,0 +1,83 @@
+"""The GPU's sampler: vLLM in this process, on the trainer's card, with the adapter merged into its weights."""
+
+import os
+from collections.abc import Collection, Sequence
+
+from flash.core.errors import InputError
+from flash.engine.policy import Policy
+from flash.engine.sampler import Completion, Request
+
+MOST_SEQUENCES = 256
+
+
+class VllmSampler:
+    def __init__(self, policy: Policy, end_tokens: Collection[int], cache_tokens: int, longest: int, seed: int) -> None:
+        # In this process, weights are handed over on the card with no copy through the host.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        try:
+            from vllm import LLM
+        except ImportError as error:
+            raise InputError(
+                f"sampling on a GPU needs vLLM, which cannot be imported ({error}); "
+                "install Flash with its `gpu` extra, or set FLASH_DEVICE=cpu"
+            ) from error
+        self._policy, self._end_tokens = policy, sorted(end_tokens)
+        self._version: int | None = None
+        self._llm = LLM(
+            model=policy.source.name,
+            revision=policy.source.revision,
+            trust_remote_code=policy.source.trust_remote_code,
+            dtype="bfloat16",
+            seed=seed,
+            skip_tokenizer_init=True,
+            generation_config="vllm",
+            max_model_len=longest,
+            max_num_seqs=MOST_SEQUENCES,
+            max_num_batched_tokens=min(8192, MOST_SEQUENCES * longest),
+            # The plan sizes the cache. The share of the card then only decides whether vLLM agrees to start.
+            kv_cache_memory_bytes=cache_tokens * policy.shape.cache_bytes_per_token,
+            gpu_memory_utilization=0.01,
+            enable_prefix_caching=True,
+            # By default, vLLM reports log-probs from before the temperature is applied.
+            logprobs_mode="processed_logprobs",
+            # CUDA graphs make decoding fast. Compiling on top would add most of a minute to every start.
+            compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        )
+
+    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[Completion]:
+        """`seed` goes unused: vLLM is seeded when it starts, and its results also depend on how it batches."""
+        from vllm import SamplingParams
+
+        self._hand_over()
+        settings = [
+            SamplingParams(
+                temperature=temperature,
+                max_tokens=request.max_tokens,
+                stop_token_ids=list(self._end_tokens),
+                ignore_eos=True,  # The renderer's end tokens are the only ones.
+                logprobs=0 if temperature else None,
+                flat_logprobs=True,
+                detokenize=False,
+            )
+            for request in requests
+        ]
+        prompts = [{"prompt_token_ids": request.prompt} for request in requests]
+        outputs = [result.outputs[0] for result in self._llm.generate(prompts, settings, use_tqdm=False)]
+        return [
+            Completion(
+                tokens=list(output.token_ids),
+                logprobs=[output.logprobs.logprobs[at] for at in output.logprobs.start_indices] if temperature else [],
+                cut_off=output.token_ids[-1] not in self._end_tokens,
+            )
+            for output in outputs
+        ]
+
+    def _hand_over(self) -> None:
+        if self._version == self._policy.version:
+            return
+        self._llm.apply_model(lambda model: model.load_weights(self._policy.merged_weights()))
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
+        self._version = self._policy.version

@@ -1,0 +1,11 @@
+"""Supervised fine-tuning: the reference answers' tokens, each with weight one."""
+
+from collections.abc import Sequence
+
+from flash.train.algorithms import Batch
+from flash.train.data import Row
+
+
+class Sft:
+    def batch(self, rows: Sequence[Row], seed: int) -> Batch:
+        return Batch([sample for row in rows for sample in row.samples], {})

@@ -1,0 +1,47 @@
+"""Writes and reads the folder from which a run resumes. docs/architecture.md describes the format."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+from safetensors.torch import load_file, save_file
+
+from flash.core.verdict import Outcome
+from flash.core.wire import TRAINED_FILE
+from flash.engine.policy import Policy
+
+STATE_FILE = "state.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+class State(BaseModel):
+    """Row order, learning rate and random numbers all follow from `step`."""
+
+    format: Literal[1] = 1
+    step: int
+    before: dict[int, Outcome]
+    """How each held-out example fared before training, by its number."""
+
+
+def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, trained: set[str]) -> None:
+    policy.save_adapter(folder)
+    moments = {
+        f"{name}/{part}": tensor
+        for name, weight in policy.trainable().items()
+        for part, tensor in optimizer.state.get(weight, {}).items()
+    }
+    save_file(moments, folder / OPTIMIZER_FILE)
+    (folder / STATE_FILE).write_text(state.model_dump_json())
+    (folder / TRAINED_FILE).write_text("\n".join(sorted(trained)))
+
+
+def read_state(folder: Path) -> State:
+    return State.model_validate_json((folder / STATE_FILE).read_bytes())
+
+
+def restore_optimizer(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+    weights = policy.trainable()
+    for key, tensor in load_file(folder / OPTIMIZER_FILE).items():
+        name, _, part = key.rpartition("/")
+        optimizer.state[weights[name]][part] = tensor.to(policy.device, copy=True)

@@ -1,0 +1,72 @@
+"""Samples groups of episodes, and scores them."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from flash.chat.renderer import Renderer
+from flash.core.errors import InputError
+from flash.core.events import Metrics
+from flash.core.sample import Sample
+from flash.engine.sampler import Completion, Request, Sampler
+from flash.envs.task import Task
+from flash.train.data import Row
+from flash.train.reporter import Reporter
+
+# A run stops when most of its recent scorings failed. A few must have been tried, unless none has ever worked.
+RECENT_SCORES = 256
+FEWEST_SCORES = 8
+
+
+@dataclass(frozen=True)
+class Episode:
+    row: Row
+    completion: Completion
+    text: str
+
+    def sample(self, weights: list[float]) -> Sample:
+        """The sampled ids themselves are trained: decoding and encoding again could split the text otherwise."""
+        tokens = self.row.prompt + self.completion.tokens
+        return Sample(tokens, list(range(len(self.row.prompt), len(tokens))), weights, self.completion.logprobs)
+
+    def weighted(self, weight: float) -> Sample:
+        return self.sample([weight] * len(self.completion.tokens))
+
+
+class Rollouts:
+    def __init__(self, sampler: Sampler, renderer: Renderer, task: Task, reporter: Reporter) -> None:
+        self._sampler, self._renderer, self._task, self._reporter = sampler, renderer, task, reporter
+        self._failed: deque[bool] = deque(maxlen=RECENT_SCORES)
+
+    def sample(self, rows: Sequence[Row], max_tokens: int, temperature: float, seed: int) -> list[Episode]:
+        """One episode for each of `rows`. For a group, repeat a row."""
+        completions = self._sampler.generate([Request(row.prompt, max_tokens) for row in rows], temperature, seed)
+        return [
+            Episode(row, completion, self._renderer.answer_text(completion.tokens))
+            for row, completion in zip(rows, completions, strict=True)
+        ]
+
+    def score(self, episodes: Sequence[Episode]) -> list[float | None]:
+        """None stands for an episode that could not be scored. It is not a zero."""
+        scores = []
+        for episode in episodes:
+            scores.append(self._task.score(episode.row.example, episode.text))
+            self._failed.append(scores[-1].value is None)
+            self._reporter.tick()
+        if errors := [score.error for score in scores if score.value is None]:
+            failed, tried = sum(self._failed), len(self._failed)
+            if 2 * failed > tried and (tried >= FEWEST_SCORES or failed == tried):
+                raise InputError(f"scoring failed for {failed} of the last {tried} answers. The latest:\n{errors[-1]}")
+            self._reporter.warn(f"{len(errors)} of {len(scores)} answers could not be scored. The first: {errors[0]}")
+        return [score.value for score in scores]
+
+
+def rollout_metrics(episodes: Sequence[Episode], rewards: Sequence[float | None]) -> Metrics:
+    scored = [reward for reward in rewards if reward is not None]
+    return {
+        "reward": fmean(scored) if scored else None,
+        "reward_failures": len(rewards) - len(scored),
+        "completion_tokens": fmean(len(episode.completion.tokens) for episode in episodes),
+        "cut_off": sum(episode.completion.cut_off for episode in episodes),
+    }

@@ -1,0 +1,144 @@
+"""One attempt at a run: set up, measure, train, measure again."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from flash.chat.renderer import Renderer
+from flash.chat.source import ModelSource
+from flash.core.events import Judged, Metrics, Saved, Stepped
+from flash.core.ids import derive_seed, file_digest
+from flash.core.settings import Device
+from flash.core.spec import RunSpec
+from flash.core.states import Reason
+from flash.core.validate import parse_spec
+from flash.core.verdict import Case, Outcome, judge
+from flash.core.wire import CASES_FILE, Assignment
+from flash.core.workspace import Workspace
+from flash.engine.policy import Policy
+from flash.envs.loading import open_task
+from flash.envs.task import Task
+from flash.plan.schedule import is_save_step, rows_of_step
+from flash.train import checkpoint
+from flash.train.assembly import assemble, require_device
+from flash.train.data import prepare
+from flash.train.reporter import Reporter
+
+_LOGGED = ("loss", "reward", "kl", "grad_norm", "sampler_gap", "tokens_per_second")
+
+
+def run_attempt(workspace: Workspace, device: Device, reporter: Reporter, should_stop: Callable[[], bool]) -> Reason:
+    assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
+    spec = parse_spec(assignment.spec)
+    reporter.info(f"Device: {require_device(device)}")
+    reporter.progress("reading the data")
+    with closing(open_task(spec, workspace)) as task:
+        return _Attempt(spec, assignment, workspace, device, task, reporter).run(should_stop)
+
+
+class _Attempt:
+    def __init__(
+        self,
+        spec: RunSpec,
+        assignment: Assignment,
+        workspace: Workspace,
+        device: Device,
+        task: Task,
+        reporter: Reporter,
+    ) -> None:
+        self._spec, self._workspace, self._reporter = spec, workspace, reporter
+        renderer = Renderer.load(ModelSource.of(spec))
+        inherited = workspace.trained_by_ancestors()
+        self._data = prepare(spec, task, renderer, inherited)
+        self._trained = inherited | {row.example.key for row in self._data.rows}
+        reporter.info(f"Data: {self._data.summary()}")
+        for warning in self._data.warnings:
+            reporter.warn(warning)
+
+        reporter.progress("loading the model")
+        self._resumed = checkpoint.read_state(workspace.resume) if assignment.resume else None
+        self._step = self._saved_step = self._resumed.step if self._resumed else 0
+        self._policy = _load_policy(spec, assignment, workspace, device)
+        teacher = _load_teacher(spec, assignment, workspace, device)
+        self._parts = assemble(spec, self._data, task, renderer, self._policy, teacher, reporter, self._step + 1)
+        if self._resumed:
+            checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
+            reporter.info(f"Resuming from the checkpoint of step {self._step}")
+
+    def run(self, should_stop: Callable[[], bool]) -> Reason:
+        before = self._resumed.before if self._resumed else self._measure("scoring before training")
+        while self._step < self._data.steps:
+            if should_stop():
+                self._save(before)
+                return Reason.CANCELLED
+            self._train_one_step()
+            if self._step == self._data.steps or is_save_step(self._spec.train, self._step):
+                self._save(before)
+        if self._data.held_out:
+            self._judge(before, self._measure("scoring after training"))
+        return Reason.COMPLETED
+
+    def _train_one_step(self) -> None:
+        rows, steps = self._data.rows, self._data.steps
+        self._reporter.progress("training", self._step, steps)
+        self._step += 1
+        chosen = [rows[index] for index in rows_of_step(self._spec, len(rows), self._step)]
+        metrics = self._parts.trainer.step(self._step, chosen)
+        self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
+        self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
+
+    def _measure(self, phase: str) -> dict[int, Outcome]:
+        outcomes = self._parts.evaluator.measure(phase)
+        return {row.example.number: outcome for row, outcome in zip(self._data.held_out, outcomes, strict=True)}
+
+    def _save(self, before: dict[int, Outcome]) -> None:
+        if self._step == self._saved_step:
+            return
+        folder, self._saved_step = self._workspace.checkpoint(self._step), self._step
+        state = checkpoint.State(step=self._step, before=before)
+        checkpoint.save(folder, state, self._policy, self._parts.trainer.optimizer, self._trained)
+        self._reporter.send(Saved(step=self._step, final=self._step == self._data.steps, files=_manifest(folder)))
+
+    def _judge(self, before: dict[int, Outcome], after: dict[int, Outcome]) -> None:
+        cases = [
+            Case(input=e.input, expected=e.expected, before=before[e.number], after=after[e.number])
+            for e in (row.example for row in self._data.held_out)
+            if e.number in before
+        ]
+        verdict = judge(self._parts.evaluator.metric, cases)
+        if verdict is None:
+            self._reporter.warn("there is no verdict: fewer than two held-out cases could be scored both times")
+            return
+        folder = self._workspace.verdict
+        folder.mkdir()
+        (folder / CASES_FILE).write_text("".join(case.model_dump_json() + "\n" for case in cases), encoding="utf-8")
+        self._reporter.send(Judged(verdict=verdict, files=_manifest(folder)))
+        self._reporter.detail(verdict.summary())
+
+
+def _load_policy(spec: RunSpec, assignment: Assignment, workspace: Workspace, device: Device) -> Policy:
+    policy = Policy.load(ModelSource.of(spec), device)
+    if assignment.resume or assignment.init:
+        policy.load_adapter(workspace.resume if assignment.resume else workspace.init, trainable=True)
+    else:
+        policy.add_adapter(spec.train, derive_seed(spec.seed, "adapter"))
+    return policy
+
+
+def _load_teacher(spec: RunSpec, assignment: Assignment, workspace: Workspace, device: Device) -> Policy | None:
+    source = ModelSource.of_teacher(spec, assignment.teacher)
+    if source is None:
+        return None
+    teacher = Policy.load(source, device)
+    if assignment.teacher:
+        teacher.load_adapter(workspace.teacher, trainable=False)
+    return teacher
+
+
+def _manifest(folder: Path) -> dict[str, str]:
+    return {file.name: file_digest(file) for file in sorted(folder.iterdir())}
+
+
+def _format(metrics: Metrics) -> str:
+    shown = {name: value for name in _LOGGED if (value := metrics.get(name)) is not None}
+    return "  ".join(f"{name} {value:{',.0f' if value >= 1000 else '.4g'}}" for name, value in shown.items())

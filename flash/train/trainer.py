@@ -1,0 +1,56 @@
+"""One training step, the same for every algorithm."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+
+from flash.core.errors import InputError
+from flash.core.events import Metrics
+from flash.core.ids import derive_seed
+from flash.core.spec import RunSpec
+from flash.engine.forward import Forward
+from flash.engine.loss import Loss, accumulate_gradients
+from flash.plan.schedule import learning_rate
+from flash.train.algorithms import Algorithm
+from flash.train.data import Row
+from flash.train.reporter import Reporter
+
+MOST_BAD_STEPS = 3
+
+
+class Trainer:
+    def __init__(self, spec: RunSpec, steps: int, forward: Forward, algorithm: Algorithm, reporter: Reporter) -> None:
+        self._spec, self._steps, self._forward = spec, steps, forward
+        self._algorithm, self._reporter = algorithm, reporter
+        self._weights = list(forward.policy.trainable().values())
+        self._bad_steps = 0
+        self.optimizer = torch.optim.AdamW(self._weights, weight_decay=spec.train.weight_decay, fused=True)
+
+    def step(self, number: int, rows: Sequence[Row]) -> Metrics:
+        started = time.perf_counter()
+        rate = learning_rate(self._spec.train, number, self._steps)
+        samples, metrics = self._algorithm.batch(rows, derive_seed(self._spec.seed, "step", number))
+        loss = accumulate_gradients(self._forward, samples, self._spec.train.temperature) if samples else Loss(0, None)
+        grad_norm = self._update(number, rate)
+        seconds, tokens = time.perf_counter() - started, sum(len(sample.tokens) for sample in samples)
+        metrics = {"loss": loss.value, "grad_norm": grad_norm, "learning_rate": rate, **metrics}
+        metrics |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
+        if self._spec.has_rollouts:
+            metrics["sampler_gap"] = loss.sampler_gap
+        return {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
+
+    def _update(self, number: int, rate: float) -> float:
+        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._spec.train.max_grad_norm).item()
+        self._bad_steps = 0 if math.isfinite(norm) else self._bad_steps + 1
+        if self._bad_steps == MOST_BAD_STEPS:
+            raise InputError(f"{MOST_BAD_STEPS} steps in a row had no finite gradient; lower train.learning_rate")
+        if self._bad_steps:
+            self._reporter.warn(f"step {number} was not applied: its gradient is not finite")
+        elif norm:  # With no signal, Adam would still move the weights on momentum alone.
+            self.optimizer.param_groups[0]["lr"] = rate
+            self.optimizer.step()
+            self._forward.policy.version += 1
+        self.optimizer.zero_grad()
+        return norm
