@@ -1,0 +1,88 @@
+"""Watches a run: its messages, and a live bar with its loss or reward and the time left."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import typer
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
+
+from flash.cli import console
+from flash.cli.options import flags
+from flash.cli.summary import headline_metrics, show_run
+from flash.client.user import Client
+from flash.core.states import RunState
+from flash.core.wire import LogLine, Run
+
+POLL_SECONDS = 0.3
+# Without a terminal there is no bar; a plain line is printed this often instead.
+PLAIN_SECONDS = 10
+
+
+def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0) -> None:
+    """Report on `run`, after following it to its end if asked. `offset` skips log lines that are old news."""
+    if follow:
+        with detachable(run.id, f"flash runs status {run.id} -f"), _Bar() as bar:
+            while True:
+                run = client.run(run.id)
+                lines, offset = client.log(run.id, offset)
+                for line in lines:
+                    _show(line)
+                if run.is_settled:
+                    break
+                bar.show(run)
+                time.sleep(POLL_SECONDS)
+    if json:
+        console.print_json(run)
+    else:
+        show_run(run)
+    if follow and run.state is not RunState.DONE:
+        raise typer.Exit(1)
+
+
+@contextmanager
+def detachable(run_id: str, way_back: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        console.note(f"\nDetached. {run_id} keeps running.")
+        console.note(f"  Come back:  {way_back}\n  Stop it:    flash runs cancel {run_id}")
+        raise typer.Exit(130) from None
+
+
+def _show(line: LogLine) -> None:
+    if line.level == "warning":
+        console.warn(line.text)
+    elif line.level == "info" or flags.verbose:
+        console.note(line.text, "dim")
+
+
+class _Bar(Progress):
+    def __init__(self) -> None:
+        columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(24), TextColumn("{task.fields[detail]}")
+        live = console.err.is_interactive
+        super().__init__(*columns, console=console.err, transient=True, disable=not live, speed_estimate_period=900)
+        self._phase: tuple[int, str] | None = None
+        self._task = TaskID(-1)
+        self._printed_at, self._printed = 0.0, ""
+
+    def show(self, run: Run) -> None:
+        name = run.progress.phase if run.progress else "waiting for a machine" if not run.attempts else "starting"
+        done, total = (run.progress.done, run.progress.total) if run.progress else (0, 0)
+        if self._phase != (len(run.attempts), name):
+            if self._phase:
+                self.remove_task(self._task)
+            self._phase, self._printed_at = (len(run.attempts), name), 0.0
+            self._task = self.add_task(name, total=total or None, completed=done, detail="")
+        self.update(self._task, completed=done)
+        parts = [f"{done:,}/{total:,}"] if total else []
+        if name == "training":
+            parts += headline_metrics(run)
+        if left := self.tasks[0].time_remaining:
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        self.update(self._task, detail="  ".join(parts))
+        line = "  ".join([name, *parts])
+        if self.disable and line != self._printed and time.time() - self._printed_at > PLAIN_SECONDS:
+            self._printed_at, self._printed = time.time(), line
+            console.note(line)

@@ -1,0 +1,50 @@
+"""The root command. Commands import what they need when they run, so that `flash --help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from flash import __version__
+from flash.cli import models, runs, server, train
+from flash.cli.options import Json, flags, group
+from flash.core.errors import FlashError
+
+app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
+app.command("train")(train.train)
+app.add_typer(runs.app, name="runs")
+app.add_typer(models.app, name="models")
+app.add_typer(server.app, name="server")
+
+
+@app.command()
+def version(json: Json = False) -> None:
+    """Show the version."""
+    print(f'{{"version": "{__version__}"}}' if json else f"flash {__version__}")
+
+
+def _version_and_exit(asked: bool) -> None:
+    if asked:
+        version()
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, typer.Option("--version", "-V", help="Show the version.", callback=_version_and_exit)] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with each error.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show a followed run's whole log.")] = False,
+) -> None:
+    flags.debug, flags.verbose = debug, verbose
+
+
+def main() -> None:
+    try:
+        app(prog_name="flash")
+    except (FlashError, OSError) as error:
+        if flags.debug:
+            raise
+        from flash.cli import console
+
+        console.error(str(error))
+        sys.exit(1)

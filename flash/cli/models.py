@@ -1,0 +1,41 @@
+"""`flash models`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flash.cli.options import Json, group
+from flash.core.errors import FlashError
+
+app = group("Take trained adapters out of Flash.")
+
+
+@app.command()
+def export(
+    reference: Annotated[str, typer.Argument(metavar="RUN[/step-N]", help="A run (its latest checkpoint) or a step.")],
+    to: Annotated[Path, typer.Option("--to", metavar="DIR", help="The folder to write.")],
+    force: Annotated[bool, typer.Option("--force", "-f", help="Replace another adapter in that folder.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a checkpoint as a standard PEFT adapter."""
+    from flash.cli import console
+    from flash.cli.embedded import connect
+    from flash.core.ids import CheckpointRef, file_digest
+    from flash.core.wire import ADAPTER_FILES
+
+    wanted, client, folder = CheckpointRef.parse(reference), connect(), to.expanduser().resolve()
+    checkpoint = client.checkpoint(wanted)
+    if folder.exists() and not folder.is_dir():
+        raise FlashError(f"{folder} is a file; --to names a folder")
+    for name in ADAPTER_FILES:
+        if not force and (folder / name).exists() and file_digest(folder / name) != checkpoint.files[name]:
+            raise FlashError(f"{folder} holds another adapter; choose a new folder, or replace it with --force")
+    if wanted.step is None and not checkpoint.final:
+        console.warn(f"{wanted.run} has not finished; its latest checkpoint is step {checkpoint.step}")
+    client.download_checkpoint(checkpoint, folder, ADAPTER_FILES)
+    if json:
+        console.print_json({"path": folder, "checkpoint": checkpoint.id, "model": checkpoint.model})
+    else:
+        console.say(f"Wrote {checkpoint.id} to {folder}. Load it with PEFT:")
+        console.say(f"  peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})")

@@ -1,0 +1,43 @@
+"""`flash server`."""
+
+from flash.cli.options import Json, group
+
+app = group("The control plane on this machine. It starts by itself when needed, and exits when idle.")
+
+
+@app.command()
+def start(json: Json = False) -> None:
+    """Start it now."""
+    from flash.cli.embedded import EmbeddedPlane
+
+    EmbeddedPlane().start(fresh_environment=True)
+    status(json)
+
+
+@app.command()
+def stop(json: Json = False) -> None:
+    """Stop it. Unfinished runs go on when it next starts."""
+    from flash.cli import console
+    from flash.cli.embedded import EmbeddedPlane
+
+    stopped = EmbeddedPlane().stop()
+    if json:
+        console.print_json({"stopped": stopped})
+    else:
+        console.say("Stopped the control plane." if stopped else "The control plane was not running.")
+
+
+@app.command()
+def status(json: Json = False) -> None:
+    """Show whether it runs, and where. --json includes its API key."""
+    from flash.cli import console
+    from flash.cli.embedded import EmbeddedPlane
+
+    plane = EmbeddedPlane()
+    address = plane.address()
+    if json:
+        found = {name: getattr(address, name, None) for name in ("url", "api_key", "pid")}
+        console.print_json({"running": address is not None, **found, "data_dir": plane.files.folder})
+    else:
+        state = f"is running at {address.url} (process {address.pid})" if address else "is not running"
+        console.say(f"The control plane {state}. Its data is in {plane.files.folder}.")

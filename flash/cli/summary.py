@@ -1,0 +1,66 @@
+"""A run, and its verdict, for a person to read."""
+
+from datetime import UTC, datetime, timedelta
+
+from flash.cli import console
+from flash.core.states import Reason, RunState
+from flash.core.verdict import Verdict
+from flash.core.wire import Run
+
+LONGEST_QUOTE = 200
+RESULT_STYLES = {"better": "bold green", "worse": "bold red", "no clear change": "bold yellow"}
+
+
+def show_run(run: Run) -> None:
+    elapsed = timedelta(seconds=round(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds()))
+    facts = [f"{run.algorithm} on {run.model}", *([f"step {steps_of(run)}"] if run.steps else [])]
+    facts += [*headline_metrics(run), str(elapsed), f"${run.cost_usd:.2f}"]
+    if len(run.attempts) > 1:
+        facts.append(f"{len(run.attempts)} attempts")
+    phase = f" ({run.progress.phase})" if run.progress and not run.state.ended else ""
+    console.out.print(console.text(f"{run.id} {run.state}{phase}: ", "bold") + console.text(", ".join(facts)))
+    if run.message:
+        console.say(f"{run.reason}: {run.message}", "red")
+    for label, command in _next_steps(run):
+        console.say(f"  {label + ':':<18}{command}")
+    if run.verdict:
+        _show_verdict(run.verdict)
+
+
+def steps_of(run: Run) -> str:
+    return f"{run.step}/{run.steps}" if run.steps else "-"
+
+
+def headline_metrics(run: Run) -> list[str]:
+    """The latest value of what the algorithm is trying to move."""
+    metrics = run.latest_metrics or {}
+    names = {"sft": ["loss"], "grpo": ["reward"], "opd": ["kl", "reward"]}[run.algorithm]
+    return [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
+
+
+def _next_steps(run: Run) -> list[tuple[str, str]]:
+    if run.state is RunState.DONE:
+        return [("Get the adapter", f"flash models export {run.id} --to DIR")]
+    if not run.state.ended:
+        return [("Follow it", f"flash runs status {run.id} -f"), ("Stop it", f"flash runs cancel {run.id}")]
+    steps = [("Read the log", f"flash runs log {run.id}")] if run.state is RunState.FAILED else []
+    # A run keeps its own copy of the spec and the environment, so a fault in those takes a new run.
+    return steps if run.reason is Reason.BAD_INPUT else [*steps, ("Go on", f"flash runs resume {run.id}")]
+
+
+def _show_verdict(verdict: Verdict) -> None:
+    for case in verdict.examples:
+        console.say()
+        quotes = {"input": case.input, "expected": case.expected, "before": case.before.answer}
+        for label, value in {**quotes, "after": case.after.answer}.items():
+            if value is not None:
+                console.out.print(console.text(f"  {label:<10}", "dim") + console.text(_one_line(value)))
+    console.say()
+    summary = console.text(verdict.summary())
+    summary.highlight_words([f"{verdict.result}."], RESULT_STYLES[verdict.result])
+    console.out.print(summary)
+
+
+def _one_line(value: str) -> str:
+    line = value.strip().replace("\n", "\\n") or "(empty)"
+    return line if len(line) <= LONGEST_QUOTE else line[:LONGEST_QUOTE] + "..."

@@ -1,0 +1,1 @@
+"""The control plane: routes, tables and reconcilers."""

@@ -1,0 +1,134 @@
+"""All of the plane's state. A change here needs a migration in migrations/versions/."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from sqlalchemy import JSON, DateTime, Dialect, Enum, ForeignKey, Index, MetaData, TypeDecorator, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from flash.core.states import AttemptState, MachineState, Reason, RunState
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """SQLite forgets time zones."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value.replace(tzinfo=UTC) if value and not value.tzinfo else value
+
+
+class Base(DeclarativeBase):
+    # Named constraints can be altered later, also on SQLite.
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_name)s",
+        }
+    )
+    type_annotation_map = {  # noqa: RUF012
+        dict[str, Any]: JSON,
+        datetime: UtcTime,
+        StrEnum: Enum(StrEnum, native_enum=False, length=32, values_callable=lambda kind: [x.value for x in kind]),
+    }
+
+
+class RunRow(Base):
+    __tablename__ = "runs"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    spec: Mapped[dict[str, Any]]
+    package: Mapped[str]
+    state: Mapped[RunState] = mapped_column(default=RunState.QUEUED, index=True)
+    reason: Mapped[Reason | None]
+    message: Mapped[str | None]
+    retries: Mapped[int] = mapped_column(default=0)
+    step: Mapped[int] = mapped_column(default=0)
+    steps: Mapped[int | None]
+    progress: Mapped[dict[str, Any] | None]
+    latest_metrics: Mapped[dict[str, Any] | None]
+    verdict: Mapped[dict[str, Any] | None]
+    verdict_files: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    ended_at: Mapped[datetime | None]
+
+    attempts: Mapped[list["AttemptRow"]] = relationship(back_populates="run", order_by="AttemptRow.number")
+    checkpoints: Mapped[list["CheckpointRow"]] = relationship(back_populates="run", order_by="CheckpointRow.step")
+
+
+class AttemptRow(Base):
+    __tablename__ = "attempts"
+    __table_args__ = (UniqueConstraint("run_id", "number"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"))
+    number: Mapped[int]
+    token_hash: Mapped[str] = mapped_column(unique=True)
+    state: Mapped[AttemptState] = mapped_column(default=AttemptState.STARTING, index=True)
+    reason: Mapped[Reason | None]
+    message: Mapped[str | None]
+    from_step: Mapped[int]
+    events_received: Mapped[int] = mapped_column(default=0)
+    started_at: Mapped[datetime] = mapped_column(default=now)
+    heard_at: Mapped[datetime] = mapped_column(default=now)
+    stop_asked_at: Mapped[datetime | None]
+    ended_at: Mapped[datetime | None]
+
+    run: Mapped[RunRow] = relationship(back_populates="attempts")
+    machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
+
+
+class MachineRow(Base):
+    """Committed before the provider is called, and closed only when the provider no longer lists it."""
+
+    __tablename__ = "machines"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    attempt_id: Mapped[int] = mapped_column(ForeignKey("attempts.id"), index=True)
+    provider: Mapped[str]
+    hourly_usd: Mapped[float]
+    state: Mapped[MachineState] = mapped_column(default=MachineState.REQUESTED, index=True)
+    reason: Mapped[Reason | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    ended_at: Mapped[datetime | None]
+
+    attempt: Mapped[AttemptRow] = relationship(back_populates="machine")
+
+
+class CheckpointRow(Base):
+    __tablename__ = "checkpoints"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    final: Mapped[bool]
+    files: Mapped[dict[str, Any]]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+    run: Mapped[RunRow] = relationship(back_populates="checkpoints")
+
+
+class StepRow(Base):
+    __tablename__ = "steps"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
+    metrics: Mapped[dict[str, Any]]
+
+
+class LogRow(Base):
+    __tablename__ = "logs"
+    __table_args__ = (Index(None, "run_id", "id"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"))
+    time: Mapped[datetime] = mapped_column(default=now)
+    level: Mapped[str]
+    text: Mapped[str]

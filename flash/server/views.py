@@ -1,0 +1,61 @@
+"""Rows as the API shows them."""
+
+from sqlalchemy.orm import Session
+
+from flash.core.errors import NotFoundError
+from flash.core.ids import CheckpointRef
+from flash.core.lineage import Lineage, pick_checkpoint, trace_lineage
+from flash.core.spec import RunSpec
+from flash.core.validate import parse_spec
+from flash.core.wire import Assignment, Attempt, Checkpoint, Run
+from flash.server.tables import AttemptRow, MachineRow, RunRow, now
+
+
+def find_run(session: Session, run_id: str) -> RunRow:
+    run = session.get(RunRow, run_id)
+    if run is None:
+        raise NotFoundError(f"there is no run `{run_id}`; `flash runs list` shows the ids")
+    return run
+
+
+def view_run(run: RunRow) -> Run:
+    derived = {
+        "model": run.spec["model"],
+        "algorithm": run.spec["algorithm"],
+        "cost_usd": sum(_cost(attempt.machine) for attempt in run.attempts),
+        "attempts": [Attempt.model_validate(attempt, from_attributes=True) for attempt in run.attempts],
+    }
+    return Run(**{name: getattr(run, name) for name in Run.model_fields if name not in derived}, **derived)
+
+
+def view_checkpoints(run: RunRow) -> list[Checkpoint]:
+    return [
+        Checkpoint(
+            id=f"{run.id}/step-{row.step}",
+            step=row.step,
+            final=row.final,
+            model=run.spec["model"],
+            revision=run.spec.get("revision"),
+            files=row.files,
+            created_at=row.created_at,
+        )
+        for row in run.checkpoints
+    ]
+
+
+def view_lineage(session: Session, spec: RunSpec) -> Lineage:
+    def find(reference: CheckpointRef) -> Checkpoint:
+        return pick_checkpoint(reference, view_checkpoints(find_run(session, reference.run)))
+
+    return trace_lineage(spec, find)
+
+
+def view_assignment(session: Session, attempt: AttemptRow) -> Assignment:
+    run = attempt.run
+    _, init, teacher = view_lineage(session, parse_spec(run.spec))
+    resume = next((checkpoint for checkpoint in view_checkpoints(run) if checkpoint.step == attempt.from_step), None)
+    return Assignment(run=run.id, spec=run.spec, package=run.package, resume=resume, init=init, teacher=teacher)
+
+
+def _cost(machine: MachineRow) -> float:
+    return machine.hourly_usd * ((machine.ended_at or now()) - machine.created_at).total_seconds() / 3600

@@ -1,0 +1,116 @@
+"""One attempt: fetch the inputs, supervise the trainer, and pass on what it produces."""
+
+import shutil
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+from flash.client.worker import WorkerClient
+from flash.core.errors import FlashError
+from flash.core.events import Ended, Event, Judged, Log, Saved, Stepped
+from flash.core.states import Reason
+from flash.core.wire import ADAPTER_FILES, TRAINED_FILE
+from flash.core.workspace import Workspace
+from flash.worker.trainer_process import TrainerProcess
+
+REPORT_SECONDS = 0.3
+EVENTS_PER_REPORT = 500
+# How long a cancelled trainer gets to finish its step and save it.
+STOP_SECONDS = 60
+
+
+class Attempt:
+    def __init__(self, client: WorkerClient, workspace: Workspace, stall_seconds: float) -> None:
+        self._client, self._workspace, self._stall_seconds = client, workspace, stall_seconds
+        self._outbox: deque[Event] = deque()
+        self._ending: Ended | None = None
+        self._unsaved_steps = False
+        self._uploading = threading.Event()
+        self._heard_at = time.monotonic()
+        self._stop_asked_at: float | None = None
+
+    def run(self) -> None:
+        if self._fetch_inputs():
+            trainer = TrainerProcess(self._workspace, self._on_event)
+            try:
+                while not trainer.is_over():
+                    self._supervise(trainer, stop=self._report())
+            finally:
+                trainer.kill()
+            self._ending = self._ending or trainer.cause_of_death()
+        assert self._ending
+        while self._outbox:
+            self._report()
+        self._client.report([self._ending])
+
+    def _fetch_inputs(self) -> bool:
+        with ThreadPoolExecutor(1) as pool:
+            fetching = pool.submit(self._download)
+            while not fetching.done():
+                self._report()  # Heartbeats go on during a long download.
+        if error := fetching.exception():
+            self._ending = Ended(reason=Reason.LAUNCH_FAILED, message=f"the run's files could not be fetched: {error}")
+        return error is None
+
+    def _download(self) -> None:
+        workspace, assignment = self._workspace, self._client.assignment()
+        self._client.download(assignment.package, workspace.package)
+        workspace.assignment.write_text(assignment.model_dump_json(), encoding="utf-8")
+        if assignment.resume:
+            self._client.download_checkpoint(assignment.resume, workspace.resume)
+        for checkpoint, folder in ((assignment.init, workspace.init), (assignment.teacher, workspace.teacher)):
+            if checkpoint:
+                self._client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
+        self._heard_at = time.monotonic()
+
+    def _report(self) -> bool:
+        """Send what is waiting, and return whether the plane wants the attempt stopped."""
+        events = [self._outbox.popleft() for _ in range(min(len(self._outbox), EVENTS_PER_REPORT))]
+        stop = self._client.report(events).stop
+        if len(events) < EVENTS_PER_REPORT:
+            time.sleep(REPORT_SECONDS)
+        return stop
+
+    def _supervise(self, trainer: TrainerProcess, stop: bool) -> None:
+        now = time.monotonic()
+        if stop and self._stop_asked_at is None:
+            self._stop_asked_at = now
+            trainer.ask_to_stop()
+        if self._uploading.is_set():
+            return
+        if self._stop_asked_at is not None and (not self._unsaved_steps or now - self._stop_asked_at > STOP_SECONDS):
+            self._ending = self._ending or Ended(reason=Reason.CANCELLED)
+        elif now - self._heard_at > self._stall_seconds:
+            message = f"the trainer showed no progress for {self._stall_seconds:g} s"
+            self._ending = self._ending or Ended(reason=Reason.STALLED, message=message)
+        if self._ending:
+            trainer.kill()
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, Ended):
+            self._ending = self._ending or event
+            return
+        if isinstance(event, Saved | Judged) and not self._upload(event):
+            return
+        if isinstance(event, Stepped | Saved):
+            self._unsaved_steps = isinstance(event, Stepped)
+        if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.
+            self._heard_at = time.monotonic()
+        self._outbox.append(event)
+
+    def _upload(self, event: Saved | Judged) -> bool:
+        """The event is passed on only when all its files are stored, so nobody sees a torn checkpoint."""
+        folder = self._workspace.checkpoint(event.step) if isinstance(event, Saved) else self._workspace.verdict
+        self._uploading.set()
+        try:
+            for name, digest in event.files.items():
+                self._client.upload(folder / name, digest)
+            shutil.rmtree(folder)
+        except (FlashError, OSError) as error:
+            self._ending = Ended(reason=Reason.UPLOAD_FAILED, message=f"{folder.name} could not be stored: {error}")
+            return False
+        finally:
+            self._heard_at = time.monotonic()
+            self._uploading.clear()
+        return True

@@ -1,0 +1,71 @@
+"""The trainer as a subprocess, so that a kill or a hang can be reported from outside it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+from flash.core.events import EVENT, Ended, Event, Log
+from flash.core.states import Reason
+from flash.core.workspace import Workspace
+
+LONGEST_LINE = 4000
+_DEFAULT_VARIABLES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
+
+
+class TrainerProcess:
+    def __init__(self, workspace: Workspace, on_event: Callable[[Event], None]) -> None:
+        """`on_event` is called from threads of this object's own, with the trainer's events in their order."""
+        self._on_event = on_event
+        reading, writing = os.pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "flash.train", str(workspace.root), str(writing)],
+            env=_DEFAULT_VARIABLES | dict(os.environ),
+            pass_fds=[writing],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        os.close(writing)
+        self._events = threading.Thread(target=self._read_events, args=[reading], daemon=True)
+        self._output = threading.Thread(target=self._read_output, daemon=True)
+        self._events.start()
+        self._output.start()
+
+    def is_over(self) -> bool:
+        """Whether the process has ended and all its events have been handled."""
+        if self._events.is_alive() or self._process.poll() is None:
+            return False
+        self._output.join(timeout=1)  # A process that it left behind may hold this pipe open.
+        return True
+
+    def ask_to_stop(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"stop\n")
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def cause_of_death(self) -> Ended:
+        """The ending of a trainer that reported none."""
+        status = self._process.returncode
+        if status >= 0:
+            return Ended(reason=Reason.TRAINER_CRASHED, message=f"the trainer exited with status {status}")
+        hint = ", as the system does when memory runs out" if -status == signal.SIGKILL else ""
+        return Ended(reason=Reason.TRAINER_KILLED, message=f"the trainer was ended by signal {-status}{hint}")
+
+    def _read_events(self, descriptor: int) -> None:
+        with os.fdopen(descriptor, "rb") as lines:
+            for line in lines:
+                if line.endswith(b"\n"):  # A kill can tear the last one.
+                    self._on_event(EVENT.validate_json(line))
+
+    def _read_output(self) -> None:
+        assert self._process.stdout
+        for line in self._process.stdout:
+            if text := line.decode(errors="replace").rstrip()[:LONGEST_LINE]:
+                self._on_event(Log(level="output", text=text))
