@@ -33,6 +33,7 @@ from flash.train.trainer import Trainer
 class Parts:
     trainer: Trainer
     evaluator: Evaluator
+    rollouts: Rollouts | None
 
 
 def require_device(device: Device) -> str:
@@ -76,7 +77,7 @@ def assemble(
     elif rollouts and spec.has_rollouts:
         algorithm = Grpo(spec.train, rollouts)
     evaluator = Evaluator(spec, data.held_out, limit, forward, teaching, rollouts, reporter)
-    return Parts(Trainer(spec, data.steps, forward, algorithm, reporter), evaluator)
+    return Parts(Trainer(spec, data.steps, forward, algorithm, reporter), evaluator, rollouts)
 
 
 def _demand(spec: RunSpec, data: Data, answer_tokens: int) -> Demand:

@@ -36,12 +36,12 @@ class Episode:
 
 class Rollouts:
     def __init__(self, sampler: Sampler, renderer: Renderer, task: Task, reporter: Reporter) -> None:
-        self._sampler, self._renderer, self._task, self._reporter = sampler, renderer, task, reporter
+        self.sampler, self._renderer, self._task, self._reporter = sampler, renderer, task, reporter
         self._failed: deque[bool] = deque(maxlen=RECENT_SCORES)
 
     def sample(self, rows: Sequence[Row], max_tokens: int, temperature: float, seed: int) -> list[Episode]:
         """One episode for each of `rows`. For a group, repeat a row."""
-        completions = self._sampler.generate([Request(row.prompt, max_tokens) for row in rows], temperature, seed)
+        completions = self.sampler.generate([Request(row.prompt, max_tokens) for row in rows], temperature, seed)
         return [
             Episode(row, completion, self._renderer.answer_text(completion.tokens))
             for row, completion in zip(rows, completions, strict=True)

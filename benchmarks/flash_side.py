@@ -1,0 +1,106 @@
+"""A workload through the product's own parts: `prepare`, `assemble` and `Trainer.step`."""
+
+import os
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.random_model import words
+from benchmarks.workloads import LORA_RANK, Step, Workload
+from flash.chat.renderer import Renderer
+from flash.chat.source import ModelSource
+from flash.core.spec import RunSpec
+from flash.core.validate import parse_spec
+from flash.engine.policy import Policy
+from flash.engine.sampler import Completion, Request, Sampler
+from flash.envs.task import Example, Score
+from flash.train.assembly import assemble
+from flash.train.data import prepare
+from flash.train.reporter import Reporter
+
+
+class RandomTask:
+    """Rewards are random, so that every group has signal."""
+
+    def __init__(self, workload: Workload, steps: int) -> None:
+        rows = [row for step in range(steps) for row in workload.token_rows(step)]
+        self.train = [_example(number, row, workload.algorithm == "sft") for number, row in enumerate(rows)]
+        self.eval: list[Example] | None = None
+
+    def score(self, example: Example, response: str) -> Score:
+        return Score(random.random())
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+
+@dataclass
+class SetLengths:
+    """A random model hardly ever ends a turn, so each completion's length is set, and counts as its natural end."""
+
+    sampler: Sampler
+    workload: Workload
+    step: int = 0
+    sampled: int = 0
+
+    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[Completion]:
+        lengths = self.workload.lengths(self.step)
+        sized = [replace(request, max_tokens=length) for request, length in zip(requests, lengths, strict=True)]
+        started = time.perf_counter()
+        completions = self.sampler.generate(sized, temperature, seed)
+        print(f"hand-over and sampling took {time.perf_counter() - started:.2f} s")
+        self.step, self.sampled = self.step + 1, sum(len(completion.tokens) for completion in completions)
+        return [replace(completion, cut_off=False) for completion in completions]
+
+
+def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
+    os.environ.setdefault("FLASH_COMPILE", "1")  # As a run of real length would choose.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    spec, task = _spec(workload, models, steps), RandomTask(workload, steps)
+    renderer, policy = Renderer.load(ModelSource.of(spec)), Policy.load(ModelSource.of(spec), device)
+    policy.add_adapter(spec.train, seed=0)
+    teacher = Policy.load(ModelSource(spec.train.teacher_model), device) if spec.train.teacher_model else None
+    data = prepare(spec, task, renderer, set())
+    reporter = Reporter(lambda event: print(event.text) if event.kind == "log" else None)
+    parts, sampler = assemble(spec, data, task, renderer, policy, teacher, reporter), None
+    if parts.rollouts:
+        parts.rollouts.sampler = sampler = SetLengths(parts.rollouts.sampler, workload)
+
+    timed = []
+    for step in range(steps):
+        rows = data.rows[step * workload.rows : (step + 1) * workload.rows]
+        started = time.perf_counter()
+        metrics = parts.trainer.step(step + 1, rows)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        tokens = sampler.sampled if sampler else sum(len(row.samples[0].trained) for row in rows)
+        timed.append(Step(time.perf_counter() - started, tokens))
+        print(timed[-1], metrics)
+    return timed
+
+
+def _example(number: int, tokens: list[int], supervised: bool) -> Example:
+    # For SFT, the first token is the prompt and the template's end token takes the place of the last.
+    prompt, answer = (words(tokens[:1]), words(tokens[1:-1])) if supervised else (words(tokens), None)
+    reference = [{"role": "assistant", "content": answer}] if answer else []
+    return Example(number, f"row {number}", prompt, [{"role": "user", "content": prompt}], reference)
+
+
+def _spec(workload: Workload, models: Path, steps: int) -> RunSpec:
+    train: dict[str, Any] = {"max_steps": steps, "eval_examples": 0, "lora_rank": LORA_RANK, "learning_rate": 1e-5}
+    train["max_context_tokens"] = workload.prompt + workload.longest
+    if workload.algorithm == "sft":
+        train["batch_size"] = workload.rows
+    else:
+        train |= {"prompts_per_step": workload.rows, "group_size": workload.group}
+        train["max_completion_tokens"] = workload.longest
+    if workload.teacher:
+        train["teacher_model"] = str(models / workload.teacher)
+    environment = {"dataset": "random", "reward": "exact"} if workload.algorithm == "grpo" else {"dataset": "random"}
+    model = str(models / workload.model)
+    return parse_spec({"model": model, "algorithm": workload.algorithm, "environment": environment, "train": train})

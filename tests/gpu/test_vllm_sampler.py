@@ -1,0 +1,38 @@
+import random
+
+import torch
+
+from flash.core.sample import Sample
+from flash.engine.forward import TreeForward
+from flash.engine.sampler import Request
+from flash.engine.scoring import token_logprobs
+from flash.engine.vllm_sampler import VllmSampler
+from tests.tiny import END, VOCABULARY, plan, trained_policy
+
+
+def gap(forward, requests, completions, temperature):
+    samples = [
+        Sample(r.prompt + c.tokens, list(range(len(r.prompt), len(r.prompt) + len(c.tokens))), [])
+        for r, c in zip(requests, completions, strict=True)
+    ]
+    ours = torch.tensor([x for row in token_logprobs(forward, samples, temperature) for x in row])
+    return (ours - torch.tensor([x for completion in completions for x in completion.logprobs])).abs().mean().item()
+
+
+def test_vllm_follows_the_adapter_through_an_update(small_model):
+    policy = trained_policy(small_model, "cuda")
+    forward, sampler = TreeForward(policy, plan()), VllmSampler(policy, {END}, 8192, 256, seed=0)
+    # The prompt is long enough to be cached, so a cache that outlived the update would show.
+    requests = [Request(random.Random(0).choices(range(1, VOCABULARY), k=100), 60)] * 32
+    old = sampler.generate(requests, 0.6, 0)
+    old_gap = gap(forward, requests, old, 0.6)
+    with torch.no_grad():
+        for name, weight in policy.trainable().items():
+            weight *= -1 if "lora_B" in name else 1
+    policy.version += 1
+    new = sampler.generate(requests, 0.6, 0)
+    new_gap, stale_gap = gap(forward, requests, new, 0.6), gap(forward, requests, old, 0.6)
+    print(f"gap {old_gap:.4f} before the update and {new_gap:.4f} after; with stale weights {stale_gap:.4f}")
+    assert max(old_gap, new_gap) < 0.05
+    assert stale_gap > 10 * new_gap
+    assert all(c.cut_off == (c.tokens[-1] != END) and END not in c.tokens[:-1] for c in old + new)

@@ -1,0 +1,104 @@
+"""Under like settings, Flash's gradients are TRL's."""
+
+import pytest
+import trl
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from flash.chat.renderer import Renderer
+from flash.chat.source import ModelSource
+from flash.core.sample import Sample
+from flash.core.spec import TrainSpec
+from flash.engine.forward import TreeForward
+from flash.engine.sampler import Completion
+from flash.engine.scoring import token_logprobs
+from flash.envs.task import Example, Score
+from flash.train.algorithms.grpo import Grpo
+from flash.train.data import Row
+from flash.train.reporter import Reporter
+from flash.train.rollouts import Rollouts
+from tests.tiny import END, plan, trained_policy
+from tests.trees import loss_and_gradients, worst_error
+
+QUESTIONS = ["What is two and two?", "What is the capital of Peru?", "Name a bird.", "Name a big river."]
+ANSWERS = ["4", "It is Lima, on the coast.", "A wren.", "The Nile"]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def trl_gradients(trainer_class, config_class, folder, scratch, rows, settings, **parts):
+    policy, gradients = trained_policy(folder), {}
+
+    class Capture(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            gradients.update({name: weight.grad.clone() for name, weight in policy.trainable().items()})
+
+    common = {"max_steps": 1, "max_grad_norm": 0, "bf16": False, "use_cpu": True, "gradient_checkpointing": False}
+    config = config_class(output_dir=scratch, report_to=[], save_strategy="no", **common, **settings)
+    tokenizer = Renderer.load(ModelSource(str(folder))).tokenizer
+    parts |= {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer, "callbacks": [Capture()]}
+    trainer_class(model=policy.adapter, args=config, **parts).train()
+    return gradients
+
+
+def test_sft(tiny_model, tmp_path):
+    # Written out by hand for TRL, so that Flash's rendering and loss mask are checked too.
+    tokenizer, rows = Renderer.load(ModelSource(str(tiny_model))).tokenizer, []
+    for question, answer in zip(QUESTIONS, ANSWERS, strict=True):
+        prompt = tokenizer.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+        completion = tokenizer.encode(f"{answer}<|im_end|>")
+        rows.append({"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion})
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    expected = trl_gradients(trl.SFTTrainer, trl.SFTConfig, tiny_model, tmp_path, rows, settings)
+
+    turns = [[*user(q), {"role": "assistant", "content": a}] for q, a in zip(QUESTIONS, ANSWERS, strict=True)]
+    samples = [one for messages in turns for one in Renderer(tokenizer).samples(messages)]
+    _, gradients = loss_and_gradients(TreeForward(trained_policy(tiny_model), plan()), samples)
+    assert worst_error(gradients, expected) < 1e-5
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_grpo(tiny_model, tmp_path, temperature):
+    episodes = []
+
+    def reward(prompts, completion_ids, **_):
+        # One group has equal rewards: it must count in N and nowhere else.
+        rewards = [1.0 if p == user(QUESTIONS[0]) else sum(c) % 7 for p, c in zip(prompts, completion_ids, strict=True)]
+        episodes.extend(zip(prompts, completion_ids, rewards, strict=True))
+        return rewards
+
+    settings = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4, "num_generations": 8}
+    settings |= {"max_completion_length": 40, "temperature": temperature, "loss_type": "dapo", "scale_rewards": "none"}
+    rows = [{"prompt": user(question)} for question in QUESTIONS]
+    expected = trl_gradients(trl.GRPOTrainer, trl.GRPOConfig, tiny_model, tmp_path, rows, settings, reward_funcs=reward)
+    assert len({len(tokens) for _, tokens, _ in episodes}) > 1, "the completions should differ in length"
+
+    forward, renderer = TreeForward(trained_policy(tiny_model), plan()), Renderer.load(ModelSource(str(tiny_model)))
+    replay = Replay(forward, episodes)
+    grpo = Grpo(TrainSpec(group_size=8, temperature=temperature), Rollouts(replay, renderer, replay, Reporter(print)))
+    prompts = [prompt for prompt, _, _ in episodes[::8]]
+    batch = grpo.batch([Row(Example(0, "", "", prompt, []), renderer.prompt(prompt), []) for prompt in prompts], seed=0)
+    _, gradients = loss_and_gradients(forward, batch.samples, temperature)
+    assert batch.metrics["groups_without_signal"] == 1
+    assert worst_error(gradients, expected) < 1e-5
+
+
+class Replay:
+    """A sampler and a task that give TRL's completions and rewards again."""
+
+    def __init__(self, forward, episodes):
+        self.forward, self.completions = forward, [tokens for _, tokens, _ in episodes]
+        self.rewards = iter(reward for _, _, reward in episodes)
+
+    def generate(self, requests, temperature, seed):
+        samples = [
+            Sample(r.prompt + tokens, list(range(len(r.prompt), len(r.prompt) + len(tokens))), [])
+            for r, tokens in zip(requests, self.completions, strict=True)
+        ]
+        logprobs = token_logprobs(self.forward, samples, temperature)
+        return [Completion(t, p, t[-1] != END) for t, p in zip(self.completions, logprobs, strict=True)]
+
+    def score(self, example, response):
+        return Score(next(self.rewards))

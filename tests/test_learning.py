@@ -1,0 +1,98 @@
+"""A real model learns, through `flash train`. These take long: `make learn`. They use the GPU where there is one."""
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+from tests.command import EXAMPLES, SMOL, Flash
+
+pytestmark = [pytest.mark.learning, pytest.mark.timeout(3600)]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def flash(tmp_path_factory):
+    with Flash(tmp_path_factory.mktemp("data"), FLASH_DEVICE=DEVICE) as command:
+        yield command
+
+
+@pytest.fixture(scope="module")
+def banking(public_data):
+    files = {"environment__dataset": "train.csv", "environment__eval_dataset": "test.csv"}
+    return {"model": SMOL} | {key: public_data / "banking77" / name for key, name in files.items()}
+
+
+@pytest.fixture(scope="module")
+def banking_sft(flash, banking):
+    return flash.train(EXAMPLES / "banking77-sft.toml", **banking)
+
+
+@pytest.fixture(scope="module")
+def short_sft(flash, banking):
+    return flash.train(EXAMPLES / "banking77-sft.toml", **banking, train__max_examples=600, train__eval_examples=0)
+
+
+def assert_better(flash, run):
+    verdict, steps = run["verdict"], flash.json("runs", "metrics", run["id"])
+    print(f"\n{run['algorithm']}:", {name: value for name, value in verdict.items() if name != "examples"})
+    print(f"from {run['created_at']} to {run['ended_at']}")
+    assert verdict["low"] > 0
+    if run["algorithm"] != "sft":
+        gaps = [step["sampler_gap"] for step in steps]
+        print(f"sampler gap from {min(gaps):.2g} to {max(gaps):.2g}")
+        assert max(gaps) < (0.1 if DEVICE == "cuda" else 1e-3)
+        assert f"Sampler: {'vLLM' if DEVICE == 'cuda' else 'transformers'}" in flash("runs", "log", run["id"]).stdout
+
+
+def peft_answers(folder, questions, system):
+    """Greedy answers from nothing but PEFT and transformers."""
+    model = AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE)
+    tokenizer, answers = AutoTokenizer.from_pretrained(SMOL, padding_side="left"), []
+    for start in range(0, len(questions), 128):
+        chats = [
+            [{"role": "system", "content": system}, {"role": "user", "content": question}]
+            for question in questions[start : start + 128]
+        ]
+        batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        output = model.generate(**batch.to(DEVICE), max_new_tokens=24, do_sample=False)
+        answers += tokenizer.batch_decode(output[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
+    return answers
+
+
+def test_sft_on_banking77(flash, banking_sft, tmp_path):
+    assert_better(flash, banking_sft)
+    assert banking_sft["verdict"]["after"] >= 0.68
+    cases = sorted(flash.cases(banking_sft), key=lambda case: len(case["input"]))
+    answers = peft_answers(flash.export(banking_sft["id"], tmp_path), [c["input"] for c in cases], "Name the intent.")
+    same = sum(answer == case["after"]["answer"] for answer, case in zip(answers, cases, strict=True))
+    right = sum(answer.strip() == case["expected"] for answer, case in zip(answers, cases, strict=True))
+    print(f"plain PEFT: the same answer in {same} of {len(cases)} cases, exact match {right / len(cases):.4f}")
+    # On a GPU the verdict's answers come from bf16 weights, so near ties can fall the other way.
+    assert same / len(cases) >= (0.97 if DEVICE == "cuda" else 0.999)
+    assert right / len(cases) >= 0.68
+
+
+def test_grpo_example(flash):
+    assert_better(flash, flash.train(EXAMPLES / "grpo" / "spec.toml", model=SMOL))
+
+
+def test_opd_example(flash):
+    run = flash.train(EXAMPLES / "opd" / "spec.toml", model=SMOL)
+    assert run["verdict"]["metric"] == "kl"
+    assert_better(flash, run)
+
+
+@needs_gpu
+def test_grpo_on_banking77_after_a_short_sft_run(flash, banking, short_sft):
+    spec = EXAMPLES / "banking77-grpo.toml"
+    assert_better(flash, flash.train(spec, **banking, train__init_from_adapter=short_sft["id"]))
+
+
+@needs_gpu
+def test_opd_on_banking77_from_a_longer_run(flash, banking, short_sft, banking_sft):
+    chain = {"train__init_from_adapter": short_sft["id"], "train__teacher_model": banking_sft["id"]}
+    run = flash.train(EXAMPLES / "banking77-opd.toml", **banking, **chain)
+    assert run["verdict"]["metric"] == "kl"
+    assert_better(flash, run)
