@@ -42,8 +42,8 @@ class Workload:
 
     def tiny(self) -> "Workload":
         """A version that a CPU gets through in seconds, to check that the benchmark itself works."""
-        sizes = {"rows": 4, "group": min(self.group, 2), "prompt": self.prompt // 32, "longest": self.longest // 32}
-        return replace(self, **sizes, trl_micro_batch=2, model="tiny", teacher=self.teacher and "tiny")
+        short = replace(self, rows=4, group=min(self.group, 2), prompt=self.prompt // 32, longest=self.longest // 32)
+        return replace(short, trl_micro_batch=2, model="tiny", teacher=self.teacher and "tiny")
 
 
 WORKLOADS = {

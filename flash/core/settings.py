@@ -15,13 +15,13 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="FLASH_", env_ignore_empty=True)
 
     api_url: str | None = None
-    api_key: str | None = Field(None, validation_alias=AliasChoices("FLASH_API_KEY", "FREESOLO_API_KEY"))
+    api_key: str | None = Field(default=None, validation_alias=AliasChoices("FLASH_API_KEY", "FREESOLO_API_KEY"))
     data_dir: Path = Path("~/.flash")
     device: Device | None = None
     compile: bool | None = None
-    local_runs: int = Field(1, ge=1)
-    idle_seconds: float = Field(600, gt=0)
-    stall_seconds: float = Field(1800, gt=0)
+    local_runs: int = Field(default=1, ge=1)
+    idle_seconds: float = Field(default=600, gt=0)
+    stall_seconds: float = Field(default=1800, gt=0)
 
     @field_validator("data_dir")
     @classmethod

@@ -42,8 +42,11 @@ class PythonTask:
         except InputError as error:
             return Score(None, f"{example.where}: {error}")
 
-    def close(self) -> int | None:
-        """End the process, and return its exit status."""
+    def close(self) -> None:
+        self._end_process()
+
+    def _end_process(self) -> int | None:
+        """Returns its exit status."""
         process, self._process = self._process, None
         if process is None:
             return None
@@ -74,7 +77,8 @@ class PythonTask:
                 raise InputError(f"{self._entry.name} did not answer within {seconds:g} s")
             reply = json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            raise InputError(f"the process running {self._entry.name} died (exit status {self.close()})") from None
+            status = self._end_process()
+            raise InputError(f"the process running {self._entry.name} died (exit status {status})") from None
         if "error" in reply:
             raise InputError(reply["error"])
         return reply["result"]

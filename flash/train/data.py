@@ -92,9 +92,7 @@ class _Encoder:
 
 def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors: set[str]) -> Data:
     encoder, warnings = _Encoder(spec, renderer), []
-    pool, held_out = task.train, []
-    if task.eval is None:
-        pool, held_out = _split(spec, task.train, renderer, trained_by_ancestors)
+    pool, held_out = _split(spec, task.train, renderer, trained_by_ancestors) if task.eval is None else (task.train, [])
 
     shuffled = random.Random(derive_seed(spec.seed, "rows")).sample(pool, len(pool))
     rows = encoder.rows(shuffled if spec.train.max_examples else pool, spec.train.max_examples or len(pool))
@@ -121,7 +119,8 @@ def _split(
     asked = spec.train.eval_examples
     wanted = min(len(examples) // 10, DEFAULT_CASES) if asked is None else asked
     room = len(examples) // 2
-    encoder, cases = _Encoder(spec, renderer), []
+    encoder = _Encoder(spec, renderer)
+    cases: list[Row] = []
     for key, group in groupby(sorted(examples, key=lambda example: example.key), key=lambda example: example.key):
         repeats = list(group)
         if len(cases) == wanted or not room:

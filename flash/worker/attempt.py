@@ -77,6 +77,7 @@ class Attempt:
         if stop and self._stop_asked_at is None:
             self._stop_asked_at = now
             trainer.ask_to_stop()
+            self._outbox.append(Log(level="detail", text="Stopping"))
         if self._uploading.is_set():
             return
         if self._stop_asked_at is not None and (not self._unsaved_steps or now - self._stop_asked_at > STOP_SECONDS):

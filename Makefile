@@ -1,0 +1,50 @@
+# Each target builds .venv on first use. LOCK=cpu or LOCK=gpu overrides the choice of libraries.
+ifndef LOCK
+LOCK := $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU ' && echo gpu || echo cpu)
+endif
+# The GPU lock is for the Python that it was measured with.
+PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(LOCK)
+
+.PHONY: install demo test lint learn bench lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements/$(LOCK).txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Flash needs Python 3.11 or later, and 3.12 on a GPU. Name one with: make PYTHON=..."; exit 1; }
+	@echo "Installing the $(LOCK) libraries into .venv. This takes a few minutes, once."
+	@$(PYTHON) -m venv .venv
+	@rm -f .venv/installed-*
+	@$(BIN)/python -m pip install --quiet -r requirements/$(LOCK).txt
+	@$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+	@echo "Installed. To use the flash command: source .venv/bin/activate"
+
+demo: install
+	$(BIN)/flash train examples/sft/spec.toml
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test: lint
+	$(BIN)/pytest
+
+# Long runs that show a real model learning.
+learn: install
+	$(BIN)/pytest -m learning -s tests/test_learning.py
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+# Needs uv. Versions already in a lock are kept wherever they still fit.
+COMPILE := uv pip compile pyproject.toml --quiet --no-annotate --custom-compile-command "make lock" --extra server --extra dev
+lock:
+	$(COMPILE) --extra train --universal --python-version 3.11 -o requirements/cpu.txt
+	$(COMPILE) --extra gpu --extra bench --python-version 3.12 --python-platform x86_64-manylinux_2_35 -o requirements/gpu.txt
+	@# Without torch's CUDA packages, pip can take a CPU build of it wherever one is on offer.
+	grep -vE '^(nvidia-|cuda-|triton=)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt

@@ -1,0 +1,207 @@
+"""The plane's rules, with the test playing both the user and the workers."""
+
+import hashlib
+import re
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from fastapi.testclient import TestClient
+from sqlalchemy.orm import sessionmaker
+
+from flash.core.errors import FlashError
+from flash.server.app import create_app
+from flash.server.artifacts import ArtifactStore
+from flash.server.database import migrate, open_sqlite
+from flash.server.plane import Plane
+from flash.server.reconciler import Reconciler
+from flash.server.tables import Base
+
+SPEC = {"model": "org/model", "environment": {"dataset": "rows.csv"}}
+
+
+class Machines:
+    """A provider whose machines are names in a dict."""
+
+    name, hourly_usd, capacity = "paper", 0.0, 1
+
+    def __init__(self):
+        self.up, self.failing_deletes, self.failing_launches = {}, 0, 0
+
+    def launch(self, machine, variables):
+        if self.failing_launches:
+            self.failing_launches -= 1
+            raise OSError("no stock")
+        self.up[machine] = variables["FLASH_WORKER_TOKEN"]
+
+    def running(self):
+        return set(self.up)
+
+    def terminate(self, machine):
+        if self.failing_deletes:
+            self.failing_deletes -= 1
+            raise OSError("try later")
+        self.up.pop(machine, None)
+
+
+class World:
+    def __init__(self, folder):
+        self.engine, self.machines = open_sqlite(folder / "flash.db"), Machines()
+        migrate(self.engine)
+        plane = Plane("http://plane", "key", sessionmaker(self.engine), ArtifactStore(str(folder)), self.machines)
+        self.app, self.tick = create_app(plane), Reconciler(plane).tick
+        self.user = self.client("key")
+        self.package = self.upload(b"package")
+
+    def client(self, token):
+        return TestClient(self.app, "http://plane/v1", headers={"Authorization": f"Bearer {token}"})
+
+    def upload(self, content):
+        digest = hashlib.sha256(content).hexdigest()
+        assert self.user.put(f"/artifacts/{digest}", content=content).status_code == 204
+        return digest
+
+    def submit(self, **changes):
+        return self.user.post("/runs", json={"spec": SPEC | changes, "package": self.package})
+
+    def get(self, run, part=""):
+        return self.user.get(f"/runs/{run}{part}").json()
+
+    def worker(self):
+        self.tick()
+        (token,) = self.machines.up.values()
+        return self.client(token)
+
+    def saved(self, step):
+        return {"kind": "saved", "step": step, "final": False, "files": {"weights": self.upload(bytes([step]))}}
+
+
+@pytest.fixture
+def world(tmp_path):
+    return World(tmp_path)
+
+
+def report(worker, *events, first=0):
+    return worker.post("/worker/reports", json={"first": first, "events": events})
+
+
+def stepped(step, loss=1.0):
+    return {"kind": "stepped", "step": step, "steps": 9, "metrics": {"loss": loss}}
+
+
+def ended(reason):
+    return {"kind": "ended", "reason": reason, "message": "why"}
+
+
+def test_the_migrations_build_the_tables(world):
+    with world.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+def test_a_database_from_a_later_version_is_refused(world):
+    with world.engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(FlashError, match="newer Flash"):
+        migrate(world.engine)
+
+
+def test_every_route_but_health_needs_its_own_kind_of_key(world):
+    run, worker = world.submit().json()["id"], world.worker()
+    for path, methods in world.app.openapi()["paths"].items():
+        url = re.sub("{digest}", world.package, path.removeprefix("/v1")).replace("{run_id}", run)
+        for method in methods:
+            for client in (world.client(""), world.client("wrong"), world.user if "/worker" in path else worker):
+                status = client.request(method, url, json={"first": 0, "events": []}).status_code
+                assert status == (200 if url == "/health" else 401), (method, url)
+
+
+def test_a_worker_reads_only_its_own_inputs(world):
+    world.submit()
+    statuses = [world.worker().get(f"/worker/artifacts/{d}").status_code for d in (world.package, world.upload(b"x"))]
+    assert statuses == [200, 404]
+
+
+def test_bad_submissions_say_why(world):
+    assert "train.epochs" in world.submit(train={"epochs": 0}).json()["detail"]
+    assert "no run `run-00000000`" in world.submit(train={"init_from_adapter": "run-00000000"}).json()["detail"]
+    assert "upload it first" in world.user.post("/runs", json={"spec": SPEC, "package": "0" * 64}).json()["detail"]
+    assert world.user.put(f"/artifacts/{'0' * 64}", content=b"other").status_code == 422
+    assert world.user.get(f"/artifacts/{'0' * 64}").status_code == 404
+    assert world.user.get("/runs").json() == []
+
+
+def test_a_repeated_report_counts_once(world):
+    run, worker = world.submit().json()["id"], world.worker()
+    lines = [{"kind": "log", "text": text} for text in "abc"]
+    for first, events in ((0, lines[:2]), (0, lines[:2]), (1, lines[1:])):
+        assert report(worker, *events, first=first).status_code == 200
+    assert report(worker, first=9).status_code == 409
+    assert world.get(run, "/logs")["logs"] == "a\nb\nc\n"
+
+
+def test_a_checkpoint_with_a_missing_or_escaping_file_is_not_published(world):
+    run, worker = world.submit().json()["id"], world.worker()
+    assert report(worker, world.saved(1) | {"files": {"weights": "0" * 64}}).status_code == 409
+    assert report(worker, world.saved(1) | {"files": {"../weights": world.package}}).status_code == 422
+    assert world.get(run, "/checkpoints") == []
+
+
+def test_a_lost_worker_is_replaced_from_the_checkpoint_and_cannot_come_back(world):
+    run, old = world.submit().json()["id"], world.worker()
+    report(old, stepped(1), world.saved(1), stepped(2), stepped(3))
+    world.machines.up.clear()
+    new = world.worker()
+    assert new.get("/worker/assignment").json()["resume"]["step"] == 1
+    assert report(old, stepped(4), first=4).status_code == 401
+    report(new, stepped(2, loss=0.5), ended("completed"))
+    assert world.get(run, "/metrics") == [{"step": 1, "loss": 1.0}, {"step": 2, "loss": 0.5}]
+    assert [attempt["reason"] for attempt in world.get(run)["attempts"]] == ["worker_lost", "completed"]
+
+
+@pytest.mark.parametrize(("reason", "attempts"), [("bad_input", 1), ("out_of_memory", 1), ("trainer_killed", 6)])
+def test_only_faults_outside_the_run_are_retried_and_only_five_times(world, reason, attempts):
+    run = world.submit().json()["id"]
+    for _ in range(attempts):
+        report(world.worker(), ended(reason))
+    world.tick()
+    assert [world.get(run)[key] for key in ("state", "reason", "message")] == ["failed", reason, "why"]
+    assert not world.machines.up
+
+
+def test_a_failed_launch_is_tried_again(world):
+    run, world.machines.failing_launches = world.submit().json()["id"], 1
+    world.tick()
+    report(world.worker())
+    assert world.get(run)["state"] == "running"
+    assert "no stock" in world.get(run)["attempts"][0]["message"]
+
+
+def test_a_machine_stays_open_until_it_is_gone_and_the_next_run_waits(world):
+    _, second = (world.submit().json()["id"] for _ in range(2))
+    report(world.worker(), ended("completed"))
+    world.machines.failing_deletes, states = 3, []
+    for _ in range(4):
+        world.tick()
+        states.append(world.get(second)["state"])
+    assert states == ["queued"] * 3 + ["provisioning"]
+    assert list(world.machines.up) == [f"flash-{second}-1"]
+
+
+def test_a_resume_waits_for_the_cancelled_attempt_to_save(world):
+    world.machines.capacity = 2
+    run, old = world.submit().json()["id"], world.worker()
+    assert world.user.post(f"/runs/{run}/resume").status_code == 409
+    assert world.user.post(f"/runs/{run}/cancel").json()["state"] == "cancelled"
+    assert world.user.post(f"/runs/{run}/resume").json()["state"] == "queued"
+    assert report(world.worker(), stepped(1)).json() == {"stop": True}
+    report(old, world.saved(1), ended("cancelled"), first=1)
+    assert world.worker().get("/worker/assignment").json()["resume"]["step"] == 1
+
+
+def test_a_starting_adapter_is_pinned_to_its_step_and_its_model(world):
+    parent = world.submit(revision="abc").json()["id"]
+    report(world.worker(), world.saved(2), world.saved(4))
+    spec = world.submit(train={"init_from_adapter": parent}).json()["spec"]
+    assert (spec["train"]["init_from_adapter"], spec["revision"]) == (f"{parent}/step-4", "abc")
+    assert "it saved steps 2, 4" in world.submit(train={"init_from_adapter": f"{parent}/step-3"}).json()["detail"]
+    assert "an adapter for `org/model`" in world.submit(model="b", train={"init_from_adapter": parent}).json()["detail"]

@@ -1,0 +1,122 @@
+"""However a run is interrupted, it ends with the weights of an unbroken one."""
+
+import signal
+
+import psutil
+import pytest
+
+from tests.command import Flash, wait_until, write_spec
+
+# While the file `hold` exists, scoring waits once it has been called as often as that file says. So the test
+# chooses the step during which it strikes.
+ENVIRONMENT = """
+import pathlib, time
+
+class Held:
+    dataset = [{"input": f"item {number}", "output": "ok"} for number in range(12)]
+    calls = 0
+
+    def __init__(self, folder):
+        self.hold = pathlib.Path(folder, "hold")
+
+    def score_response(self, example, text):
+        self.calls += 1
+        while self.hold.exists() and self.calls > int(self.hold.read_text() or 0):
+            self.hold.with_name("held").touch()
+            time.sleep(0.05)
+        return sum(map(ord, text)) % 5
+
+def load_environment(folder):
+    return Held(folder)
+"""
+CASES, EPISODES_A_STEP = 4, 8
+
+
+class Run:
+    """GRPO on 8 rows, 2 a step, for 2 epochs."""
+
+    def __init__(self, flash, model, folder, save_every, hold_after_step=None):
+        self.flash, self.folder = flash, folder
+        (folder / "environment.py").write_text(ENVIRONMENT)
+        train = {"prompts_per_step": 2, "group_size": 4, "epochs": 2, "max_completion_tokens": 6}
+        train |= {"learning_rate": 0.01, "lr_schedule": "cosine", "eval_examples": CASES, "save_every": save_every}
+        environment = {"id": "environment.py", "params": {"folder": str(folder)}, "timeout_seconds": 600}
+        self.spec = write_spec(folder, model, "grpo", environment, **train)
+        if hold_after_step:
+            (folder / "hold").write_text(str(CASES + hold_after_step * EPISODES_A_STEP))
+        self.id = flash.train(self.spec, "--background")["id"]
+        if hold_after_step:
+            wait_until((folder / "held").exists)
+            wait_until(lambda: flash.status(self.id)["step"] == hold_after_step)
+            wait_until(lambda: len(flash.json("runs", "checkpoint", self.id)) == hold_after_step // save_every)
+
+    def release(self):
+        (self.folder / "hold").unlink()
+
+    def result(self):
+        """What must not depend on interruptions, and how each attempt ended."""
+        run = self.flash.json("runs", "status", self.id, "-f")
+        weights = (self.flash.export(self.id, self.folder / "out") / "adapter_model.safetensors").read_bytes()
+        steps = [(s["step"], s["loss"], s["reward"]) for s in self.flash.json("runs", "metrics", self.id)]
+        return (weights, steps, run["verdict"]), [(a["from_step"], a["reason"]) for a in run["attempts"]]
+
+
+@pytest.fixture(scope="module")
+def unbroken(flash, tiny_model, tmp_path_factory):
+    outcome, attempts = Run(flash, tiny_model, tmp_path_factory.mktemp("unbroken"), save_every=100).result()
+    assert attempts == [(0, "completed")]
+    assert [step for step, _, _ in outcome[1]] == list(range(1, 9))
+    assert all(loss for _, loss, _ in outcome[1])
+    return outcome
+
+
+@pytest.mark.parametrize(("after_step", "save_every", "from_step"), [(3, 1, 3), (4, 1, 4), (5, 3, 3)])
+def test_a_killed_trainer_resumes_by_itself(flash, tiny_model, tmp_path, unbroken, after_step, save_every, from_step):
+    run = Run(flash, tiny_model, tmp_path, save_every, after_step)
+    trainer = flash.process("flash.train")
+    left_behind = trainer.children()
+    trainer.kill()
+    (tmp_path / "environment.py").write_text("raise SystemExit")  # The run has its own copy.
+    wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in left_behind))
+    run.release()
+    assert run.result() == (unbroken, [(0, "trainer_killed"), (from_step, "completed")])
+
+
+def test_a_killed_worker_is_replaced(flash, tiny_model, tmp_path, unbroken):
+    run = Run(flash, tiny_model, tmp_path, save_every=2, hold_after_step=3)
+    flash.process("flash.worker").kill()
+    run.release()
+    assert run.result() == (unbroken, [(0, "worker_lost"), (2, "completed")])
+
+
+def test_a_killed_plane_costs_the_run_nothing(flash, tiny_model, tmp_path, unbroken):
+    run = Run(flash, tiny_model, tmp_path, save_every=2, hold_after_step=3)
+    psutil.Process(flash.json("server", "status")["pid"]).kill()
+    run.release()
+    assert run.result() == (unbroken, [(0, "completed")])
+
+
+def test_a_hung_trainer_is_ended_and_resumed(tiny_model, tmp_path, unbroken):
+    with Flash(tmp_path / "data", FLASH_STALL_SECONDS="30") as flash:
+        run = Run(flash, tiny_model, tmp_path, save_every=2, hold_after_step=2)
+        flash.process("flash.train").suspend()
+        run.release()
+        assert run.result() == (unbroken, [(0, "stalled"), (2, "completed")])
+
+
+def test_ctrl_c_detaches_and_a_cancelled_run_saves_its_step_and_resumes(flash, tiny_model, tmp_path, unbroken):
+    run = Run(flash, tiny_model, tmp_path, save_every=100, hold_after_step=2)
+    follower = flash.start("runs", "status", run.id, "-f")
+    while "training" not in follower.stderr.readline():
+        assert follower.poll() is None
+    follower.send_signal(signal.SIGINT)
+    assert f"flash runs status {run.id} -f" in follower.communicate()[1]
+    assert (follower.returncode, flash.status(run.id)["state"]) == (130, "running")
+
+    cancelling = flash.start("runs", "cancel", run.id)
+    wait_until(lambda: "Stopping" in flash("runs", "log", run.id).stdout)
+    run.release()
+    assert f"flash runs resume {run.id}" in cancelling.communicate()[0]
+    assert flash.json("runs", "status", run.id, "-f", code=1)["state"] == "cancelled"
+    flash("runs", "resume", run.id, "--background")
+    assert run.result() == (unbroken, [(0, "cancelled"), (3, "completed")])

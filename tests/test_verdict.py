@@ -1,0 +1,63 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flash.core.verdict import Case, Outcome, judge
+
+
+def verdict_of(before, after, metric="reward"):
+    pairs = zip(before, after, strict=True)
+    return judge(
+        metric, [Case(input="", expected=None, before=Outcome(score=b), after=Outcome(score=a)) for b, a in pairs]
+    )
+
+
+def test_students_sleep_data_gives_the_textbook_interval():
+    verdict = verdict_of(
+        [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0], [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
+    )
+    assert (verdict.low, verdict.gain, verdict.high) == pytest.approx((0.7001, 1.58, 2.4599), abs=2e-4)
+    assert verdict.summary().endswith(": better.")
+
+
+def test_a_falling_loss_is_a_gain():
+    high, low = [3.0, 2.5, 2.8, 3.1], [1.0, 0.7, 0.6, 1.2]
+    assert [verdict_of(high, low, metric).result for metric in ("loss", "kl", "reward")] == [
+        "better",
+        "better",
+        "worse",
+    ]
+    assert verdict_of(high, low, "loss").low > 0
+
+
+def test_a_few_lucky_cases_prove_nothing():
+    assert verdict_of([0, 0], [1, 1]).result == "no clear change"
+    assert verdict_of([0] * 20, [1] * 20).result == "better"
+
+
+def test_unscored_cases_are_left_out_of_both_sides():
+    verdict = verdict_of([1, None, 0, 0], [None, 1, 1, 0])
+    assert (verdict.cases, verdict.before, verdict.after) == (2, 0, 0.5)
+    assert verdict_of([1, None], [1, 1]) is None
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_the_interval_holds_the_true_gain_about_95_times_in_100(binary):
+    rng, held = random.Random(0), 0
+    for _ in range(1000):
+        before, after = (
+            [float(rng.random() < p) if binary else rng.gauss(p, 1) for _ in range(40)] for p in (0.3, 0.5)
+        )
+        verdict = verdict_of(before, after)
+        held += verdict.low <= 0.2 <= verdict.high
+    assert 930 <= held <= 975
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([0.0, 1.0]) | st.floats(-5, 5)] * 2), min_size=2))
+def test_the_interval_holds_the_observed_gain_and_mirrors_when_sides_swap(pairs):
+    before, after = zip(*pairs, strict=True)
+    forth, back = verdict_of(before, after), verdict_of(after, before)
+    assert forth.low <= forth.gain <= forth.high
+    assert (forth.low, forth.high) == pytest.approx((-back.high, -back.low))

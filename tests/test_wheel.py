@@ -1,0 +1,20 @@
+"""The built wheel is whole: it trains with the checkout out of reach."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.command import Flash, write_rows, write_spec
+
+
+def test_a_wheel_trains_outside_the_checkout(tiny_model, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*install, "--target", site, Path(__file__).parents[1]], check=True)
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.jsonl", [{"input": "a", "output": "b"}])
+    with Flash(tmp_path / "data", PYTHONPATH=os.pathsep.join(["site", os.environ.get("PYTHONPATH", "site")])) as flash:
+        where = subprocess.check_output([sys.executable, "-c", "import flash; print(flash)"], env=flash.variables)
+        assert str(site) in where.decode()
+        assert flash.train(write_spec(tmp_path, tiny_model))["state"] == "done"
