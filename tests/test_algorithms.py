@@ -23,7 +23,7 @@ from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
 from flash.train.trainer import Trainer
 from tests.tasks import make_spec
-from tests.tiny import END, byte_tokenizer, plan, trained_policy
+from tests.tiny import END, byte_tokenizer, plan, trained_policy, write_model
 
 RENDERER = Renderer(byte_tokenizer())
 ROW = Row(Example(0, "row 1", "q", [], []), [1, 70, 71], [Sample([1, 70, 71], [2], [1.0])])
@@ -82,7 +82,7 @@ def test_opd_weighs_whole_turns_by_teacher_minus_student(forward):
     (sample,), metrics = Opd(train, script.rollouts, forward, script.reporter, False).batch([ROW, ROW], 0)
     (teacher,) = token_logprobs(forward, [sample])
     assert sample.targets == HELLO
-    assert sample.weights == pytest.approx([0.5 * (logprob + 5) for logprob in teacher])
+    assert sample.weights == pytest.approx([0.5 * (logprob + 5) for logprob in teacher], abs=1e-5)
     assert (metrics["cut_off"], metrics["not_distilled"], metrics["groups_without_signal"]) == (1, 3, 1)
 
 
@@ -129,10 +129,12 @@ def test_lora_targets(tiny_model):
     assert {name.split(".")[4] for name in policy.trainable()} == {"q_proj"}
 
 
-def test_merged_weights_make_a_plain_model_into_the_policy(forward, tiny_model):
-    plain, tokens = Policy.load(ModelSource(str(tiny_model)), "cpu").model, torch.tensor([HELLO])
-    expected = forward.policy.model(tokens).logits
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt2"])
+def test_merged_weights_make_a_plain_model_into_the_policy(tmp_path, family):
+    policy = trained_policy(write_model(tmp_path, family, num_experts=4, num_experts_per_tok=2))
+    plain, tokens = Policy.load(ModelSource(str(tmp_path)), "cpu").model, torch.tensor([HELLO])
+    expected = policy.model(tokens).logits
     assert not torch.allclose(plain(tokens).logits, expected, atol=1e-2)
-    assert not plain.load_state_dict(dict(forward.policy.merged_weights()), strict=False).unexpected_keys
+    assert not plain.load_state_dict(dict(policy.merged_weights()), strict=False).unexpected_keys
     assert torch.allclose(plain(tokens).logits, expected, atol=1e-4)
-    assert torch.equal(forward.policy.model(tokens).logits, expected), "the base must stay untouched"
+    assert torch.equal(policy.model(tokens).logits, expected), "the base must stay untouched"

@@ -1,17 +1,19 @@
 """From messages to tokens, against the real templates that TRL ships."""
 
+from datetime import date
 from importlib.resources import files
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
+from transformers import LlamaTokenizer
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.chat.vocabulary import require_same_tokens
 from flash.core.errors import InputError
-from tests.tiny import END, byte_tokenizer, write_model
+from tests.tiny import CHATML, END, byte_tokenizer, write_model
 
 QWEN = ("<|im_end|>", "<|im_start|>")
 LLAMA = ("<|end_of_text|>", "<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>")
@@ -80,6 +82,28 @@ def test_text_that_spells_a_control_token_stays_text(question, answer):
     (sample,) = renderer.samples(chat(question, answer))
     assert [token for token in sample.tokens if token < len(QWEN)] == [1, END, 1, END]
     assert renderer.answer_text(sample.targets) == answer
+
+
+def test_sentencepiece_gets_no_stray_space_before_the_answer():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "\n", *"abeinrstuy<|>", "ye", "yes", "▁yes"]
+    merges = [("y", "e"), ("ye", "s"), ("▁", "yes")]
+    tokenizer = LlamaTokenizer(vocab={piece: number for number, piece in enumerate(pieces)}, merges=merges)
+    tokenizer.chat_template = CHATML.replace("<|im_start|>", "").replace("<|im_end|>", "</s>")
+    (sample,) = Renderer(tokenizer).samples(chat("a", "yes", "b", "yes"))
+    assert tokenizer.convert_ids_to_tokens(sample.targets) == ["yes", "</s>"] * 2
+
+
+def test_a_template_sees_the_date_that_the_run_fixed():
+    renderer = Renderer(byte_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHATML), today=date(2001, 2, 3))
+    assert renderer.as_seen(renderer.prompt(chat("Hi"))).startswith("03 Feb 2001")
+
+
+def test_a_template_that_always_reasons_is_noticed():
+    assert not any(renderer_for(name).always_reasons() for name in TEMPLATES)
+    for name in ("qwen3_thinking_2507", "olmo3_think"):
+        assert Renderer(
+            byte_tokenizer((files("trl") / "chat_templates" / f"{name}.jinja").read_text())
+        ).always_reasons()
 
 
 def test_a_model_without_a_template_is_named():

@@ -52,9 +52,10 @@ def test_what_an_ancestor_trained_on_is_never_held_out(data_of):
 
 
 def test_held_out_rows_that_are_also_trained_on_are_left_out_with_a_count(data_of):
-    data = data_of(ROWS[:60], ROWS[57:])
+    data = data_of(ROWS[:60], ROWS[57:] + ROWS[-2:])
     assert (len(data.rows), len(data.held_out)) == (60, 40)
     assert "3 held-out rows left out" in data.warnings[0]
+    assert "2 repeated held-out rows left out" in data.warnings[1]
 
 
 def test_max_examples_is_a_seeded_sample_in_file_order(data_of):

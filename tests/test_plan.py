@@ -4,9 +4,11 @@ from hypothesis import strategies as st
 
 from flash.core.errors import InputError
 from flash.core.spec import TrainSpec
-from flash.plan.fit import GIB, Demand, Shape, plan_for_gpu
+from flash.engine.packs import make_packs
+from flash.plan.fit import GIB, Demand, Shape, plan_for_cpu, plan_for_gpu
 from flash.plan.schedule import count_steps, is_save_step, learning_rate, rows_of_step
 from tests.tasks import make_spec
+from tests.trees import group
 
 QWEN3_4B = Shape(36, 2560, 4096, 1024, 9728, 151_936, weight_bytes=8_044_936_192)
 
@@ -41,6 +43,11 @@ def test_the_plan_gives_up_pack_length_then_activations_then_says_what_is_missin
     assert (tight.recompute, tighter.recompute) == (False, True)
     with pytest.raises(InputError, match="GiB more than the card has free"):
         plan_for_gpu(QWEN3_4B, demand, 8 * GIB)
+
+
+def test_a_pack_has_room_to_share_a_long_prompt():
+    plan = plan_for_cpu(QWEN3_4B, Demand(1, 2000, longest=1116, sampled_tokens=2000), 64 * GIB)
+    assert len(make_packs(group(1100, 8, 16), plan.pack_tokens)) == 1
 
 
 def test_only_a_run_that_repays_it_is_compiled():

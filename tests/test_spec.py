@@ -46,7 +46,7 @@ def test_defaults_follow_the_algorithm(spec_file, algorithm, expected):
         ("", "group_size = 4", "train.group_size: sft ignores this key"),
         ('algorithm = "grpo"', "batch_size = 4", "train.batch_size: grpo ignores this key; use `prompts_per_step`"),
         ('algorithm = "grpo"', "group_size = 1", "train.group_size: must be at least 2"),
-        ('algorithm = "grpo"', "temperature = 0", "train.temperature: should be greater than 0, not 0"),
+        ('algorithm = "grpo"', "temperature = 0", "train.temperature: should be greater than or equal to 0.01"),
         ('algorithm = "grpo"', "max_context_tokens = 320", "train.max_context_tokens: must be above"),
         ('algorithm = "opd"', "", "train.teacher_model: opd needs a teacher"),
         ('algorithm = "opd"', 'teacher_model = "glm-5.2"', "train.teacher_model: `glm-5.2` is an alias"),

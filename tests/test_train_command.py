@@ -8,6 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from tests.command import EXAMPLES, SMOL, Flash, write_rows, write_spec
+from tests.tiny import write_model
 
 ROWS = [{"input": f"item {number}", "output": "ok"} for number in range(60)]
 LETTERS = """
@@ -21,10 +22,16 @@ def load_environment():
 
 
 @pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """Wide enough to become sure of an answer."""
+    return write_model(tmp_path_factory.mktemp("model"), hidden_size=96, initializer_range=0.1)
+
+
+@pytest.fixture(scope="module")
 def sft(flash, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sft")
     write_rows(folder / "rows.jsonl", ROWS)
-    settings = {"epochs": 5, "batch_size": 8, "learning_rate": 0.01, "eval_examples": 20, "save_every": 10}
+    settings = {"epochs": 5, "batch_size": 8, "learning_rate": 1e-3, "eval_examples": 20, "save_every": 10}
     return flash.train(
         write_spec(folder, tiny_model, environment={"dataset": "rows.jsonl", "reward": "exact"}, **settings)
     )
@@ -89,7 +96,7 @@ def test_grpo_raises_the_reward_of_an_environment(flash, tiny_model, tmp_path):
 
 def test_opd_moves_a_student_towards_an_earlier_run(flash, sft, tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}"} for number in range(100, 160)])
-    settings = {"max_steps": 20, "group_size": 8, "max_completion_tokens": 6, "learning_rate": 2e-3, "temperature": 0.5}
+    settings = {"max_steps": 20, "group_size": 8, "max_completion_tokens": 6, "learning_rate": 3e-4, "temperature": 0.8}
     chain = {"teacher_model": sft["id"], "init_from_adapter": f"{sft['id']}/step-10"}
     run = flash.train(write_spec(tmp_path, tiny_model, "opd", eval_examples=30, **chain, **settings))
     assert (run["verdict"]["metric"], run["verdict"]["result"]) == ("kl", "better")
@@ -135,7 +142,7 @@ def test_banking77_is_read_whole(flash, public_data):
     files = {"environment__dataset": "train.csv", "environment__eval_dataset": "test.csv"}
     files = {key: public_data / "banking77" / name for key, name in files.items()}
     report = flash.train(EXAMPLES / "banking77-sft.toml", "--dry-run", model=SMOL, train__max_examples=0, **files)
-    assert (report["rows"], report["dropped"], report["cases"]) == (10_003, {}, 3073)
+    assert (report["rows"], report["dropped"], report["cases"]) == (10_003, {}, 3072)
     assert report["samples"][0]["trained"] == ["card_arrival<|im_end|>"]
 
 

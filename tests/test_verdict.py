@@ -34,6 +34,7 @@ def test_a_falling_loss_is_a_gain():
 
 def test_a_few_lucky_cases_prove_nothing():
     assert verdict_of([0, 0], [1, 1]).result == "no clear change"
+    assert verdict_of([-1, -1], [1, 1]).result == "no clear change"
     assert verdict_of([0] * 20, [1] * 20).result == "better"
 
 

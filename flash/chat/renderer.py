@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
@@ -19,10 +20,13 @@ _HIDDEN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, end_tokens: Sequence[int] = (), positions: int | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, end_tokens: Sequence[int] = (), positions: int | None = None, today: date | None = None
+    ) -> None:
+        """Some templates write the date. A run fixes it as `today`, so that its tokens do not change at midnight."""
         if not tokenizer.chat_template:
             raise InputError(f"the model `{tokenizer.name_or_path}` has no chat template; use its instruct version")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._today = tokenizer, today or date.today()
         self.positions = positions
         """The longest sequence that the model was built for."""
         added = tokenizer.added_tokens_decoder
@@ -34,15 +38,17 @@ class Renderer:
         self.end_tokens = frozenset(token for token in ends if token is not None)
 
     @classmethod
-    def load(cls, source: ModelSource) -> "Renderer":
+    def load(cls, source: ModelSource, today: date | None = None) -> "Renderer":
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
         config = source.load(AutoConfig).get_text_config()
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"the model `{source.name}` is quantized; Flash trains on the original weights")
         ends: Any = []
         with contextlib.suppress(OSError):  # The file is optional.
             ends = GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
-        return cls(source.load(AutoTokenizer), ends, getattr(config, "max_position_embeddings", None))
+        return cls(source.load(AutoTokenizer), ends, getattr(config, "max_position_embeddings", None), today)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The tokens from which the assistant's next turn is sampled."""
@@ -58,7 +64,7 @@ class Renderer:
             if messages[index]["role"] != "assistant":
                 continue
             prompt = self.prompt(messages[:index])
-            tokens = prompt + self._answer(messages[:index], messages[index])
+            tokens = prompt + self._answer(messages[:index], prompt, messages[index])
             trained = list(range(len(prompt), len(tokens)))
             if samples and prompt[: len(samples[-1].tokens)] == samples[-1].tokens:
                 trained = samples.pop().trained + trained
@@ -71,10 +77,20 @@ class Renderer:
     def as_seen(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def _answer(self, context: Sequence[Message], answer: Message) -> list[int]:
-        prompt, whole = self._render(context, open_turn=True), self._render([*context, answer])
-        if whole.startswith(prompt):
-            tokens = self._encode(whole[len(prompt) :])
+    def always_reasons(self) -> bool:
+        """Whether the template puts reasoning markup into the answer even with thinking turned off."""
+        question = {"role": "user", "content": "?"}
+        (sample,) = self.samples([question, {"role": "assistant", "content": "yes"}])
+        opens_thought = self._render([question], open_turn=True).rstrip().endswith("<think>")
+        return opens_thought or self.answer_text(sample.targets).strip() != "yes"
+
+    def _answer(self, context: Sequence[Message], prompt: list[int], answer: Message) -> list[int]:
+        whole = self._render([*context, answer])
+        # Cut from the whole, because SentencePiece would open a text of its own with a space.
+        if (tokens := self._encode(whole))[: len(prompt)] == prompt:
+            tokens = tokens[len(prompt) :]
+        elif whole.startswith(opening := self._render(context, open_turn=True)):  # One token spans the boundary.
+            tokens = self._encode(whole[len(opening) :])
         else:  # The template opens a turn for sampling otherwise than it writes a finished one.
             tokens = self._encode(self._hide(answer["content"]) + self._after_answer(context))
         # What follows the end token, often a line break, is never sampled.
@@ -91,8 +107,9 @@ class Renderer:
     def _render(self, messages: Sequence[Message], open_turn: bool = False) -> str:
         hidden = [{**message, "content": self._hide(message["content"])} for message in messages]
         try:
+            settings = {"enable_thinking": False, "strftime_now": self._today.strftime}
             return self.tokenizer.apply_chat_template(
-                hidden, tokenize=False, add_generation_prompt=open_turn, enable_thinking=False
+                hidden, tokenize=False, add_generation_prompt=open_turn, **settings
             )
         except TemplateError as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from None

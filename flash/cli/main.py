@@ -1,5 +1,6 @@
 """The root command. Commands import what they need when they run, so that `flash --help` is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -39,6 +40,10 @@ def options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # A terminal that cannot show a character still gets the rest.
     try:
         app(prog_name="flash")
     except (FlashError, OSError) as error:

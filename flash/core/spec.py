@@ -56,7 +56,7 @@ class TrainSpec(Table):
     group_size: Count = 1
     max_context_tokens: int = Field(default=1024, ge=2, le=32_768)
     max_completion_tokens: int = Field(default=1, ge=1, lt=32_768)
-    temperature: float = Field(default=1.0, gt=0)
+    temperature: float = Field(default=1.0, ge=0.01)  # vLLM would raise a lower one to this.
     kl_penalty_coef: float = Field(default=0.0, ge=0)
     teacher_model: Name | None = None
     teacher_revision: Name | None = None

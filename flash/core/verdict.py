@@ -18,6 +18,7 @@ class Outcome(BaseModel):
 
     score: float | None
     answer: str | None = None
+    cut_off: bool = False
 
 
 class Case(BaseModel):
@@ -53,8 +54,9 @@ def judge(metric: str, cases: Sequence[Case]) -> Verdict | None:
         return None
     sign = -1 if metric in LOWER_IS_BETTER else 1
     gains = [sign * (after - before) for before, after in pairs]
-    right_or_wrong = all(score in (0, 1) for pair in pairs for score in pair)
-    low, high = _proportion_interval(gains) if right_or_wrong else _t_interval(gains)
+    levels = {score for pair in pairs for score in pair}
+    levels = {0, 1} if levels <= {0, 1} else levels
+    low, high = _proportion_interval(gains, max(levels) - min(levels)) if len(levels) == 2 else _t_interval(gains)
     return Verdict(
         metric=metric,
         before=statistics.fmean(before for before, _ in pairs),
@@ -68,13 +70,14 @@ def judge(metric: str, cases: Sequence[Case]) -> Verdict | None:
     )
 
 
-def _proportion_interval(gains: list[float]) -> tuple[float, float]:
+def _proportion_interval(gains: list[float], prize: float) -> tuple[float, float]:
+    """For right-or-wrong scores that lie `prize` apart."""
     # Bonett and Price's interval adds one imagined win and one loss. Without them, a few cases that all
     # moved the same way would give an interval of no width.
     count = len(gains) + 2
-    wins, losses = (gains.count(1) + 1) / count, (gains.count(-1) + 1) / count
+    wins, losses = (gains.count(prize) + 1) / count, (gains.count(-prize) + 1) / count
     margin = _Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)
-    return max(wins - losses - margin, -1.0), min(wins - losses + margin, 1.0)
+    return prize * max(wins - losses - margin, -1), prize * min(wins - losses + margin, 1)
 
 
 def _t_interval(gains: list[float]) -> tuple[float, float]:

@@ -82,6 +82,7 @@ class Assignment(BaseModel):
     """All that a worker needs for one attempt."""
 
     run: str
+    submitted_at: datetime
     spec: dict[str, Any]
     package: Digest
     resume: Checkpoint | None

@@ -1,6 +1,6 @@
 """A base model with its unmerged LoRA adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,12 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
+from torch.nn import Linear
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from flash.chat.source import ModelSource
-from flash.core.errors import InputError
+from flash.core.errors import InputError, first_line
 from flash.core.spec import TrainSpec
 from flash.plan.fit import Shape
 
@@ -35,12 +37,14 @@ class Policy:
         return cls(source, model.requires_grad_(False).eval())
 
     def add_adapter(self, train: TrainSpec, seed: int) -> None:
-        self._check_targets(train.lora_targets or [])
-        targets = train.lora_targets or "all-linear"
+        targets = self._targets(train.lora_targets)
         config = LoraConfig(r=train.lora_rank, lora_alpha=train.lora_alpha, target_modules=targets)
         config.task_type, config.revision = "CAUSAL_LM", self.source.revision
         torch.manual_seed(seed)
-        self._attach(get_peft_model(self.model, config))
+        try:
+            self._attach(get_peft_model(self.model, config))
+        except ValueError as error:
+            raise InputError(f"PEFT cannot adapt this model; set train.lora_targets: {first_line(error)}") from error
 
     def load_adapter(self, folder: Path, trainable: bool) -> None:
         self._attach(PeftModel.from_pretrained(self.model, folder, is_trainable=trainable, torch_device="cpu"))
@@ -78,14 +82,22 @@ class Policy:
         for _, layer in self._adapted_layers():
             layer.cast_input_dtype_enabled = False  # PEFT would copy each input to fp32, for autocast to copy back.
 
-    def _check_targets(self, targets: list[str]) -> None:
-        head = self.model.get_output_embeddings()
-        linear = [
-            name
-            for name, module in self.model.named_modules()
-            if module is not head and (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
-        ]
-        for target in targets:
-            if not any(name == target or name.endswith(f".{target}") for name in linear):
-                known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-                raise InputError(f"train.lora_targets: `{target}` is not one of this model's inner layers: {known}")
+    def _targets(self, wanted: list[str] | None) -> list[str]:
+        """Among the text decoder's linear layers: not the head, a vision tower, or fused experts."""
+        inner = set(self.model.get_decoder().modules()) - {self.model.get_output_embeddings()}
+        modules = dict(self.model.named_modules())
+        linear = [name for name, module in modules.items() if module in inner and isinstance(module, Linear | Conv1D)]
+        known = sorted({name.rpartition(".")[2] for name in linear})
+
+        def matching(names: Iterable[str], targets: list[str]) -> list[str]:
+            return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
+
+        for target in wanted or []:
+            if not matching(linear, [target]):
+                raise InputError(
+                    f"train.lora_targets: `{target}` is not one of this model's layers: {', '.join(known)}"
+                )
+        targets = wanted or known
+        # Short names are what other tools expect in an adapter, but they must not reach further.
+        chosen = matching(linear, targets)
+        return targets if chosen == matching(modules, targets) else chosen

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 
-from flash.core.errors import InputError
+from flash.core.errors import InputError, first_line
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
 
@@ -79,7 +79,13 @@ class VllmSampler:
     def _hand_over(self) -> None:
         if self._version == self._policy.version:
             return
-        self._llm.apply_model(lambda model: model.load_weights(self._policy.merged_weights()))
+        try:
+            self._llm.apply_model(lambda model: model.load_weights(self._policy.merged_weights()))
+        except (KeyError, ValueError) as error:
+            raise InputError(
+                f"this version of Flash cannot sample from a `{self._policy.model.config.model_type}` model on a GPU: "
+                f"vLLM names its layers otherwise ({first_line(error)})"
+            ) from error
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
         self._version = self._policy.version

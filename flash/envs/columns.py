@@ -21,7 +21,7 @@ class Columns(NamedTuple):
 
 def find_columns(records: Sequence[Record], spec: EnvironmentSpec) -> Columns:
     names = list(dict.fromkeys(str(name) for record in records for name in record.fields))
-    where = records[0].where
+    where = records[0].file
     input_column = _find("input", spec.input, names, where)
     if input_column is None:
         raise no_column("input", names, where)

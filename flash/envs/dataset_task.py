@@ -33,12 +33,12 @@ class DatasetTask:
         columns = find_columns(records, self._spec)
         if "instruction" in map(str.casefold, columns.names) and self._spec.input is None:
             raise InputError(
-                f"{records[0].where}: both `instruction` and `{columns.input}` could be the input; "
+                f"{records[0].file}: both `instruction` and `{columns.input}` could be the input; "
                 'join them in one column, or choose with input = "..." under [environment]'
             )
         examples = [self._example(first + number, record, columns) for number, record in enumerate(records)]
         if self._needs_output and columns.output is None and not any(example.answer for example in examples):
-            raise no_column("output", columns.names, records[0].where)
+            raise no_column("output", columns.names, records[0].file)
         return examples
 
     def _example(self, number: int, record: Record, columns: Columns) -> Example:

@@ -15,6 +15,10 @@ class Record(NamedTuple):
     where: str
     fields: dict[str, Any]
 
+    @property
+    def file(self) -> str:
+        return self.where.rsplit(" ", 2)[0]
+
 
 def read_records(path: Path) -> list[Record]:
     """Blank lines are not rows. Anything else that cannot be read is an error that names its line."""

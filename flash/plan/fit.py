@@ -29,11 +29,17 @@ class Shape:
     @classmethod
     def from_config(cls, config: Any, weight_bytes: int) -> "Shape":
         """`config` is a transformers text config."""
-        hidden = config.hidden_size
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head = getattr(config, "head_dim", None) or hidden // heads
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
-        feed_forward = getattr(config, "intermediate_size", None) or 4 * hidden
+
+        def size(name: str, default: int) -> int:
+            try:
+                value = getattr(config, name, None) or default
+            except RuntimeError:  # transformers' way to say that it differs from layer to layer.
+                return default
+            return max(value) if isinstance(value, list) else value
+
+        hidden, heads = config.hidden_size, size("num_attention_heads", 1)
+        head, key_heads = size("head_dim", hidden // heads), size("num_key_value_heads", heads)
+        feed_forward = size("intermediate_size", 4 * hidden)
         layers, vocabulary = config.num_hidden_layers, config.vocab_size
         return cls(layers, hidden, heads * head, key_heads * head, feed_forward, vocabulary, weight_bytes)
 
@@ -57,6 +63,10 @@ class Demand:
     sampled_tokens: int
     """What the sampler would hold with one call's requests all in flight; 0 when nothing is sampled."""
 
+    def pack_tokens(self, usual: int) -> int:
+        """A long prompt can be shared only if its pack has room for more than one of its answers."""
+        return max(usual, self.longest * 3 // 2)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -69,9 +79,10 @@ class Plan:
 
 
 def plan_for_cpu(shape: Shape, demand: Demand, memory_bytes: int) -> Plan:
-    needed = max(CPU_PACK_TOKENS, demand.longest) * shape.activations_per_token * 4 * 1.5
+    pack_tokens = demand.pack_tokens(CPU_PACK_TOKENS)
+    needed = pack_tokens * shape.activations_per_token * 4 * 1.5
     recompute = needed > (memory_bytes - shape.weight_bytes) / 2
-    return Plan(CPU_PACK_TOKENS, 256, recompute, compile=False, cache_tokens=CPU_CACHE_TOKENS)
+    return Plan(pack_tokens, 256, recompute, compile=False, cache_tokens=CPU_CACHE_TOKENS)
 
 
 def plan_for_gpu(shape: Shape, demand: Demand, free_bytes: int, compile: bool | None = None) -> Plan:
@@ -99,7 +110,7 @@ def plan_for_gpu(shape: Shape, demand: Demand, free_bytes: int, compile: bool | 
             f"this run needs about {short:.1f} GiB more than the card has free; "
             "use a smaller model or a larger card, or lower train.max_context_tokens"
         )
-    return Plan(min(room, GPU_PACK_TOKENS), chunk_tokens, recompute, compile, cache_tokens)
+    return Plan(min(room, demand.pack_tokens(GPU_PACK_TOKENS)), chunk_tokens, recompute, compile, cache_tokens)
 
 
 def _eager_seconds(shape: Shape, demand: Demand) -> float:

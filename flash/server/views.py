@@ -54,7 +54,8 @@ def view_assignment(session: Session, attempt: AttemptRow) -> Assignment:
     run = attempt.run
     _, init, teacher = view_lineage(session, parse_spec(run.spec))
     resume = next((checkpoint for checkpoint in view_checkpoints(run) if checkpoint.step == attempt.from_step), None)
-    return Assignment(run=run.id, spec=run.spec, package=run.package, resume=resume, init=init, teacher=teacher)
+    checkpoints = {"resume": resume, "init": init, "teacher": teacher}
+    return Assignment(run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, **checkpoints)
 
 
 def _cost(machine: MachineRow) -> float:

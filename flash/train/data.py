@@ -107,7 +107,7 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
         seen = trained_by_ancestors | {row.example.key for row in rows}
         held_out = _from_eval_file(spec, task.eval, renderer, seen, warnings)
     steps = count_steps(spec, len(rows))
-    warnings += _cautions(spec, len(held_out), steps)
+    warnings += _cautions(spec, len(held_out), steps) + _reasoning_cautions(rows, renderer)
     set_aside = len(task.train) - len(pool)
     return Data(rows, held_out, dropped, set_aside, not_sampled, steps, warnings)
 
@@ -141,8 +141,12 @@ def _from_eval_file(
     if len(unseen) < len(examples):
         overlap = _count(len(examples) - len(unseen), "held-out row")
         warnings.append(f"{overlap} left out of the verdict: this run, or one that it builds on, trains on that input")
+    # A repeat gets the same answer, so counting it would only make the interval look narrower than it is.
+    distinct = {repr((example.prompt, example.answer)): example for example in unseen}.values()
+    if len(distinct) < len(unseen):
+        warnings.append(f"{_count(len(unseen) - len(distinct), 'repeated held-out row')} left out of the verdict")
     encoder = _Encoder(spec, renderer)
-    cases = encoder.rows(unseen, spec.train.eval_examples or DEFAULT_CASES, needs_answer=not spec.has_reward)
+    cases = encoder.rows(distinct, spec.train.eval_examples or DEFAULT_CASES, needs_answer=not spec.has_reward)
     warnings += encoder.account("held-out row")
     return cases if len(cases) > 1 else []
 
@@ -158,6 +162,20 @@ def _cautions(spec: RunSpec, cases: int, steps: int) -> list[str]:
     if spec.train.warmup_steps >= steps:
         cautions.append(f"train.warmup_steps covers the whole run of {_count(steps, 'step')}")
     return cautions
+
+
+def _reasoning_cautions(rows: list[Row], renderer: Renderer) -> list[str]:
+    if renderer.always_reasons():
+        return [
+            "this model's template cannot turn reasoning off, and Flash does not separate reasoning from the answer: "
+            "rewards see both, and SFT trains answers where the reasoning belongs"
+        ]
+    reasoned = [row.example.where for row in rows if row.samples and "<think>" in (row.example.expected or "")]
+    if reasoned:
+        return [
+            f"thinking is off, so <think> is trained as answer text in {_count(len(reasoned), 'row')}: {reasoned[0]}"
+        ]
+    return []
 
 
 def _count(number: int, noun: str) -> str:

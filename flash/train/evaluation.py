@@ -13,7 +13,7 @@ from flash.engine.forward import Forward
 from flash.engine.scoring import reverse_kl, token_logprobs
 from flash.train.data import Data, Row
 from flash.train.reporter import Reporter
-from flash.train.rollouts import Rollouts
+from flash.train.rollouts import Rollouts, readable_by
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
 # Both models' states are held for these, and on the reference path states are whole logits.
@@ -26,11 +26,12 @@ def answer_limit(spec: RunSpec, data: Data, renderer: Renderer) -> int:
         return spec.train.max_completion_tokens
     if not (spec.has_reward and data.held_out):
         return 0
-    # A little over the longest reference answer: a base model that rambles is wrong by then anyway.
     answered = [row for row in data.held_out if row.example.answer] or data.rows
     longest = max(len(row.samples[-1].tokens) - len(row.prompt) for row in answered)
     room = (renderer.positions or math.inf) - max(len(row.prompt) for row in data.held_out)
-    return int(max(1, min(longest * 1.25 + 4, room)))
+    # An answer much longer than every reference cannot match one exactly. Other rewards accept a sentence around it.
+    slack = 4 if spec.environment.reward == "exact" else 64
+    return int(max(1, min(longest * 1.25 + slack, room)))
 
 
 @dataclass
@@ -59,20 +60,29 @@ class Evaluator:
             self.reporter.progress(phase, start, len(order))
             seed = derive_seed(self.spec.seed, "evaluation", start)
             outcomes += measure([self.rows[index] for index in order[start : start + size]], seed)
+        cut_off = sum(outcome.cut_off for outcome in outcomes)
+        if self.metric != "exact" and 4 * cut_off > len(outcomes):
+            self.reporter.warn(
+                f"{phase}: {cut_off} of {len(outcomes)} answers were cut off at {self.answer_tokens} tokens, "
+                "so the verdict partly measures brevity"
+            )
         return [outcome for _, outcome in sorted(zip(order, outcomes, strict=True))]
 
     def _reward(self, rows: list[Row], seed: int) -> list[Outcome]:
         assert self.rollouts
         episodes = self.rollouts.sample(rows, self.answer_tokens, 0.0, seed)
         scores = self.rollouts.score(episodes)
-        return [Outcome(score=score, answer=episode.text) for episode, score in zip(episodes, scores, strict=True)]
+        return [
+            Outcome(score=score, answer=episode.text, cut_off=episode.completion.cut_off)
+            for episode, score in zip(episodes, scores, strict=True)
+        ]
 
     def _kl(self, rows: list[Row], seed: int) -> list[Outcome]:
         """The teacher's distance, along answers that the student samples."""
         assert self.rollouts and self.teacher
-        temperature, vocabulary = self.spec.train.temperature, self.teacher.policy.shape.vocabulary
+        temperature = self.spec.train.temperature
         episodes = self.rollouts.sample(rows, self.answer_tokens, temperature, seed)
-        readable = [index for index, episode in enumerate(episodes) if max(episode.completion.tokens) < vocabulary]
+        readable = readable_by(self.teacher, episodes)
         kls: dict[int, float] = {}
         for start in range(0, len(readable), KL_CASES_AT_ONCE):
             chosen = readable[start : start + KL_CASES_AT_ONCE]

@@ -9,6 +9,7 @@ from flash.chat.renderer import Renderer
 from flash.core.errors import InputError
 from flash.core.events import Metrics
 from flash.core.sample import Sample
+from flash.engine.forward import Forward
 from flash.engine.sampler import Completion, Request, Sampler
 from flash.envs.task import Task
 from flash.train.data import Row
@@ -60,6 +61,12 @@ class Rollouts:
                 raise InputError(f"scoring failed for {failed} of the last {tried} answers. The latest:\n{errors[-1]}")
             self._reporter.warn(f"{len(errors)} of {len(scores)} answers could not be scored. The first: {errors[0]}")
         return [score.value for score in scores]
+
+
+def readable_by(teacher: Forward, episodes: Sequence[Episode]) -> list[int]:
+    """Which episodes hold only ids that the teacher has. A student with more padding can sample beyond them."""
+    vocabulary = teacher.policy.model.config.get_text_config().vocab_size
+    return [index for index, episode in enumerate(episodes) if max(episode.completion.tokens) < vocabulary]
 
 
 def rollout_metrics(episodes: Sequence[Episode], rewards: Sequence[float | None]) -> Metrics:

@@ -47,7 +47,7 @@ class _Attempt:
         reporter: Reporter,
     ) -> None:
         self._spec, self._workspace, self._reporter = spec, workspace, reporter
-        renderer = Renderer.load(ModelSource.of(spec))
+        renderer = Renderer.load(ModelSource.of(spec), assignment.submitted_at.date())
         inherited = workspace.trained_by_ancestors()
         self._data = prepare(spec, task, renderer, inherited)
         self._trained = inherited | {row.example.key for row in self._data.rows}

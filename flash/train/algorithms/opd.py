@@ -10,7 +10,7 @@ from flash.engine.scoring import token_logprobs
 from flash.train.algorithms import Batch
 from flash.train.data import Row
 from flash.train.reporter import Reporter
-from flash.train.rollouts import Episode, Rollouts, rollout_metrics
+from flash.train.rollouts import Episode, Rollouts, readable_by, rollout_metrics
 
 
 @dataclass
@@ -26,27 +26,28 @@ class Opd:
         size, temperature = self.train.group_size, self.train.temperature
         repeated = [row for row in rows for _ in range(size)]
         episodes = self.rollouts.sample(repeated, self.train.max_completion_tokens, temperature, seed)
-        vocabulary = self.teacher.policy.shape.vocabulary
-        kept = {index: episode for index, episode in enumerate(episodes) if is_distillable(episode, vocabulary)}
-        if not kept:
+        # The teacher also reads what will not be distilled: over the rest alone, the KL estimate would be too low.
+        graded = readable_by(self.teacher, episodes)
+        taught = token_logprobs(self.teacher, [episodes[index].weighted(0.0) for index in graded], temperature)
+        samples, leads = {}, []
+        for index, theirs in zip(graded, taught, strict=True):
+            ours = episodes[index].completion.logprobs
+            lead = [teacher - student for teacher, student in zip(theirs, ours, strict=True)]
+            leads += lead
+            if is_whole(episodes[index]):
+                samples[index] = episodes[index].sample([self.train.kl_penalty_coef * ahead for ahead in lead])
+        if not samples:
             self.reporter.warn_once(
                 "a step had nothing to distil: every answer was cut off, empty or garbled. "
                 "If this goes on, raise train.max_completion_tokens or start from an SFT run"
             )
-        taught = token_logprobs(self.teacher, [episode.weighted(0.0) for episode in kept.values()], temperature)
-        samples, differences = [], []
-        for episode, theirs in zip(kept.values(), taught, strict=True):
-            ahead = [teacher - student for teacher, student in zip(theirs, episode.completion.logprobs, strict=True)]
-            samples.append(episode.sample([self.train.kl_penalty_coef * difference for difference in ahead]))
-            differences += ahead
         metrics = rollout_metrics(episodes, self.rollouts.score(episodes) if self.has_reward else [])
-        metrics["kl"] = -fmean(differences) if differences else None
-        metrics["not_distilled"] = len(episodes) - len(kept)
-        metrics["groups_without_signal"] = len(rows) - len({index // size for index in kept})
-        return Batch(samples, metrics)
+        metrics["kl"] = -fmean(leads) if leads else None
+        metrics["not_distilled"] = len(episodes) - len(samples)
+        metrics["groups_without_signal"] = len(rows) - len({index // size for index in samples})
+        return Batch(list(samples.values()), metrics)
 
 
-def is_distillable(episode: Episode, teacher_vocabulary: int) -> bool:
-    """A turn that is cut off, empty or garbled is not one that the teacher should grade."""
-    whole = not episode.completion.cut_off and bool(episode.text.strip()) and "\ufffd" not in episode.text
-    return whole and max(episode.completion.tokens) < teacher_vocabulary
+def is_whole(episode: Episode) -> bool:
+    """A turn that is cut off, empty or garbled is not distilled."""
+    return not episode.completion.cut_off and bool(episode.text.strip()) and "\ufffd" not in episode.text
