@@ -7,7 +7,7 @@ import torch
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
-from flash.core.errors import InputError
+from flash.core.errors import InputError, ScoringError
 from flash.core.sample import Sample
 from flash.core.spec import TrainSpec
 from flash.engine.forward import TreeForward
@@ -72,7 +72,7 @@ def test_grpo_leaves_out_and_counts_what_was_not_scored():
 
 
 def test_a_run_stops_with_the_traceback_when_most_scoring_fails():
-    with pytest.raises(InputError, match=r"failed for 6 of the last 8 answers(.|\n)*Traceback: boom"):
+    with pytest.raises(ScoringError, match=r"failed for 6 of the last 8 answers(.|\n)*Traceback: boom"):
         Grpo(TrainSpec(group_size=8), Script(rewards=[None, None, None, 1.0]).rollouts).batch([ROW], 0)
 
 
@@ -119,6 +119,13 @@ def test_optimizer_keys_act(tiny_model, change):
         Trainer(make_spec(dataset="d", train=train), 9, forward, Sft(), Script().reporter).step(1, [ROW])
         results.append(weights_of(forward))
     assert not torch.equal(*results)
+
+
+def test_a_model_with_missing_weights_is_refused(tmp_path):
+    config = write_model(tmp_path, "llama") / "config.json"
+    config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
+    with pytest.raises(InputError, match="lacks 9 of its weights"):
+        Policy.load(ModelSource(str(tmp_path)), "cpu")
 
 
 def test_lora_targets(tiny_model):

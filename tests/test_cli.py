@@ -27,6 +27,8 @@ def test_help_imports_nothing_heavy():
         (["runs", "status", "run-00000000"], 1, "there is no run `run-00000000`"),
         (["runs", "log", "../health"], 1, "there is no run `../health`"),
         (["models", "export", "nonsense", "--to", "x"], 1, "does not name a checkpoint"),
+        (["models", "export", "run-00000000", "--to", ""], 1, "--to must name a folder"),
+        (["login", "--api-key", "x"], 1, "set FLASH_API_URL and FLASH_API_KEY"),
         (["train"], 2, "Missing argument"),
     ],
 )

@@ -32,7 +32,7 @@ class Machines:
         if self.failing_launches:
             self.failing_launches -= 1
             raise OSError("no stock")
-        self.up[machine] = variables["FLASH_WORKER_TOKEN"]
+        self.up[machine], self.device = variables["FLASH_WORKER_TOKEN"], variables.get("FLASH_DEVICE")
 
     def running(self):
         return set(self.up)
@@ -166,6 +166,13 @@ def test_only_faults_outside_the_run_are_retried_and_only_five_times(world, reas
     world.tick()
     assert [world.get(run)[key] for key in ("state", "reason", "message")] == ["failed", reason, "why"]
     assert not world.machines.up
+
+
+def test_every_attempt_gets_the_device_that_the_run_was_submitted_with(world):
+    world.user.post("/runs", json={"spec": SPEC, "package": world.package, "device": "cuda"})
+    for _ in range(2):
+        report(world.worker(), ended("trainer_killed"))
+        assert world.machines.device == "cuda"
 
 
 def test_a_failed_launch_is_tried_again(world):

@@ -1,15 +1,16 @@
 import tarfile
 from contextlib import closing
 
+import psutil
 import pytest
 
 from flash.core.errors import InputError
 from flash.envs.package import pack
-from tests.command import write_rows
+from tests.command import wait_until, write_rows
 from tests.tasks import load_task, make_spec
 
 ENVIRONMENT = """
-import os, time
+import os, subprocess, time
 from flash.envs import EnvironmentSingleTurn, RewardResult
 from helpers.words import PREFIX
 
@@ -31,6 +32,7 @@ class Environment(EnvironmentSingleTurn):
             "error": lambda: RewardResult(0.0, error="judge is down"),
             "raise": lambda: 1 / 0,
             "hang": lambda: time.sleep(600),
+            "helper": lambda: subprocess.Popen(["sleep", "600"]).pid,
             "die": lambda: os._exit(7),
         }[response_text]()
 
@@ -83,12 +85,24 @@ def test_a_failure_leaves_that_answer_unscored_and_the_next_one_works(folder, tm
         assert task.score(task.train[0], "plain").value == 2
 
 
+def test_what_an_environment_started_ends_with_it(folder, tmp_path):
+    with closing(load_task(make_spec(id=folder), tmp_path)) as task:
+        helper = psutil.Process(int(task.score(task.train[0], "helper").value))
+    assert wait_until(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE, seconds=10)
+
+
 @pytest.mark.parametrize(
     ("code", "params", "message"),
     [
         ("import missing_module", {}, 'File "environment.py", line 1(.|\n)*No module named'),
         ("x = 1", {}, "must define load_environment"),
         ("def load_environment(): return 3", {}, "returned int, which has no score_response"),
+        (ENVIRONMENT.replace("def build_prompt_messages", "def step_episode"), {}, "single-turn environments only"),
+        (
+            ENVIRONMENT.replace("def build_prompt_messages", "dataset = [dict(input='a', system='b')]\n    def other"),
+            {},
+            "more than a text",
+        ),
         (ENVIRONMENT, {"scael": 2}, "environment.params.scael: .* did you mean `scale`"),
     ],
 )

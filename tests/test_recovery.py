@@ -24,6 +24,7 @@ class Held:
         while self.hold.exists() and self.calls > int(self.hold.read_text() or 0):
             self.hold.with_name("held").touch()
             time.sleep(0.05)
+        assert not self.hold.with_name("outage").exists(), "the judge is down"
         return sum(map(ord, text)) % 5
 
 def load_environment(folder):
@@ -94,6 +95,17 @@ def test_a_killed_plane_costs_the_run_nothing(flash, tiny_model, tmp_path, unbro
     psutil.Process(flash.json("server", "status")["pid"]).kill()
     run.release()
     assert run.result() == (unbroken, [(0, "completed")])
+
+
+def test_a_scoring_outage_saves_the_last_step_and_can_be_resumed(flash, tiny_model, tmp_path):
+    run = Run(flash, tiny_model, tmp_path, save_every=100, hold_after_step=1)
+    (tmp_path / "outage").touch()
+    run.release()
+    assert "the judge is down" in flash.json("runs", "status", run.id, "-f", code=1)["message"]
+    assert [one["step"] for one in flash.json("runs", "checkpoint", run.id)] == [2]
+    (tmp_path / "outage").unlink()
+    flash("runs", "resume", run.id, "--background")
+    assert run.result()[1] == [(0, "scoring_failed"), (2, "completed")]
 
 
 def test_a_hung_trainer_is_ended_and_resumed(tiny_model, tmp_path, unbroken):

@@ -78,6 +78,11 @@ def test_extras_merge_in_order_and_overrides_come_last(spec_file, tmp_path):
     assert spec.environment.eval_dataset == str(extra.parent / "held.csv")
 
 
+def test_an_override_is_read_as_its_key_needs(spec_file):
+    spec = load_spec(spec_file, overrides=["revision=1234567", 'project="x"', "train.learning_rate=.001"])
+    assert (spec.revision, spec.project, spec.train.learning_rate) == ("1234567", "x", 0.001)
+
+
 def test_each_error_is_laid_at_its_own_source(spec_file, tmp_path):
     (tmp_path / "extra.toml").write_text("[train]\nepochs = -1\n")
     with pytest.raises(InputError) as raised:
@@ -88,7 +93,13 @@ def test_each_error_is_laid_at_its_own_source(spec_file, tmp_path):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("environment.dataset=gone.csv", "gone.csv does not exist"), ("model=./gone", "no config.json"), ("x", "KEY=")],
+    [
+        ("environment.dataset=gone.csv", "gone.csv does not exist"),
+        ("model=./gone", "no config.json"),
+        ("x", "KEY="),
+        ("model=~nobody-here/m", "no config.json"),
+        ("project=caf\udce9", "not UTF-8"),
+    ],
 )
 def test_bad_overrides(spec_file, override, message):
     with pytest.raises(InputError, match=message):

@@ -33,7 +33,7 @@ class ModelSource:
             return loader.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             remote = "trust_remote_code" in str(error)
             cause = "it needs its own code; set trust_remote_code = true to run it" if remote else first_line(error)
             raise InputError(f"the model `{self.name}` cannot be loaded: {cause}") from error
@@ -43,7 +43,9 @@ class ModelSource:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import HFValidationError
 
-        if Path(self.name).is_absolute():
+        if (folder := Path(self.name)).is_absolute():
+            if not any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*")):
+                raise InputError(f"the model folder {folder} holds no weights (.safetensors or .bin)")
             return self
         try:
             config = hf_hub_download(self.name, "config.json", revision=self.revision)

@@ -41,16 +41,16 @@ def print_json(value: Any) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, no_wrap=True)
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
-    # In a pipe there is no width to fit, and a row should stay one line.
-    (out if out.is_terminal else Console(width=10_000)).print(table)
+        table.add_row(*map(text, row))
+    # Never squeezed to fit: an id or a number that is cut in two cannot be copied or read.
+    Console(width=10_000).print(table)
 
 
-def number(value: float | None) -> str:
+def number(value: float | None, digits: int = 4) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{digits}g}"

@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 from flash.client.user import Client
 from flash.core.embedded import Address, PlaneFiles, fingerprint
 from flash.core.errors import FlashError
-from flash.core.settings import load_settings
+from flash.core.settings import Device, load_settings
+from flash.providers.local import detect_device
 
 START_SECONDS = 120
 
@@ -33,9 +34,17 @@ def connect(to_train: bool = False) -> Client:
     return Client(address.url, address.api_key, revive=lambda: plane.start().url)
 
 
+def choose_device() -> Device | None:
+    """Decided in the submitting shell, so that no later shell can move the run to another device."""
+    settings = load_settings()
+    return settings.device or (None if settings.api_url else detect_device())
+
+
 class EmbeddedPlane:
     def __init__(self) -> None:
         self.files = PlaneFiles(load_settings().data_dir)
+        # Held while starting or stopping: until a new plane is up, the recorded process id is the last one's.
+        self._turn = FileLock(self.files.folder / "start.lock")
 
     def address(self) -> Address | None:
         """Where it listens, if it is running."""
@@ -44,7 +53,7 @@ class EmbeddedPlane:
     def start(self, fresh_environment: bool = False) -> Address:
         """With `fresh_environment`, a plane started under other settings (HF_TOKEN, say) is replaced; runs go on."""
         self.files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(self.files.folder / "start.lock"):
+        with self._turn:
             address = self.address()
             if address and fresh_environment and address.fingerprint != fingerprint():
                 self.stop()
@@ -53,16 +62,16 @@ class EmbeddedPlane:
 
     def stop(self) -> bool:
         """Returns whether it was running."""
-        address = self.address()
-        if address is None:
+        if not self._is_running():
             return False
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(address.pid, signal.SIGTERM)
+        with self._turn, contextlib.suppress(ProcessLookupError):
+            if address := self.address():
+                os.kill(address.pid, signal.SIGTERM)
         try:
             with FileLock(self.files.lock, timeout=30):
                 return True
         except Timeout:
-            raise FlashError(f"the control plane (process {address.pid}) did not stop") from None
+            raise FlashError(f"the control plane did not stop; see {self.files.log}") from None
 
     def _is_running(self) -> bool:
         if not self.files.folder.exists():

@@ -1,6 +1,7 @@
 """The root command. Commands import what they need when they run, so that `flash --help` is quick."""
 
 import io
+import signal
 import sys
 from typing import Annotated
 
@@ -24,6 +25,11 @@ def version(json: Json = False) -> None:
     print(f'{{"version": "{__version__}"}}' if json else f"flash {__version__}")
 
 
+@app.command(hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def login() -> None:
+    raise FlashError("no login is needed on this machine; for a shared plane, set FLASH_API_URL and FLASH_API_KEY")
+
+
 def _version_and_exit(asked: bool) -> None:
     if asked:
         version()
@@ -44,6 +50,7 @@ def main() -> None:
         sys.stdout.reconfigure(
             errors="backslashreplace"
         )  # A terminal that cannot show a character still gets the rest.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that temporary files and processes are cleared away.
     try:
         app(prog_name="flash")
     except (FlashError, OSError) as error:

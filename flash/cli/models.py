@@ -1,5 +1,6 @@
 """`flash models`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +15,7 @@ app = group("Take trained adapters out of Flash.")
 @app.command()
 def export(
     reference: Annotated[str, typer.Argument(metavar="RUN[/step-N]", help="A run (its latest checkpoint) or a step.")],
-    to: Annotated[Path, typer.Option("--to", metavar="DIR", help="The folder to write.")],
+    to: Annotated[str, typer.Option("--to", metavar="DIR", help="The folder to write.")],
     force: Annotated[bool, typer.Option("--force", "-f", help="Replace another adapter in that folder.")] = False,
     json: Json = False,
 ) -> None:
@@ -24,10 +25,13 @@ def export(
     from flash.core.ids import CheckpointRef, file_digest
     from flash.core.wire import ADAPTER_FILES
 
-    wanted, client, folder = CheckpointRef.parse(reference), connect(), to.expanduser().resolve()
+    wanted, folder = CheckpointRef.parse(reference), Path(os.path.expanduser(to)).resolve()
+    if not to or (folder.exists() and not folder.is_dir()):
+        raise FlashError(f"--to must name a folder, and `{to}` is not one")
+    if (folder / "config.json").exists():
+        raise FlashError(f"{folder} looks like a model; transformers would load the adapter with it from then on")
+    client = connect()
     checkpoint = client.checkpoint(wanted)
-    if folder.exists() and not folder.is_dir():
-        raise FlashError(f"{folder} is a file; --to names a folder")
     for name in ADAPTER_FILES:
         if not force and (folder / name).exists() and file_digest(folder / name) != checkpoint.files[name]:
             raise FlashError(f"{folder} holds another adapter; choose a new folder, or replace it with --force")

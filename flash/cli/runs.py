@@ -11,8 +11,8 @@ _METRIC_HEADINGS = {
     "loss": "loss",
     "reward": "reward",
     "kl": "kl",
-    "grad_norm": "grad norm",
-    "sampler_gap": "sampler gap",
+    "grad_norm": "grad",
+    "sampler_gap": "gap",
     "groups_without_signal": "no signal",
     "reward_failures": "unscored",
     "cut_off": "cut off",
@@ -35,13 +35,13 @@ def list_runs(json: Json = False) -> None:
     else:
         rows = [
             [
-                *(run.id, run.state, run.algorithm, run.model.rpartition("/")[2], steps_of(run)),
+                *(run.id, run.state, run.algorithm, run.model.rpartition("/")[2][:21], steps_of(run)),
                 run.verdict.result if run.verdict else "-",
                 f"{run.created_at.astimezone():%b %d %H:%M}",
             ]
             for run in runs
         ]
-        console.print_table(["run", "state", "algorithm", "model", "step", "verdict", "submitted"], rows)
+        console.print_table(["run", "state", "algo", "model", "step", "verdict", "submitted"], rows)
 
 
 @app.command()
@@ -96,7 +96,7 @@ def metrics(run: RunId, json: Json = False) -> None:
         console.say(f"{run} has taken no step.")
     else:
         names = [name for name in _METRIC_HEADINGS if any(step.get(name) is not None for step in steps)]
-        rows = [[console.number(step.get(name)) for name in names] for step in steps]
+        rows = [[console.number(step.get(name), digits=3) for name in names] for step in steps]
         console.print_table([_METRIC_HEADINGS[name] for name in names], rows)
 
 

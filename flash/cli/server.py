@@ -24,7 +24,8 @@ def stop(json: Json = False) -> None:
     if json:
         console.print_json({"stopped": stopped})
     else:
-        console.say("Stopped the control plane." if stopped else "The control plane was not running.")
+        note = "Stopped the control plane. That cancels no run: use `flash runs cancel` for those."
+        console.say(note if stopped else "The control plane was not running.")
 
 
 @app.command()

@@ -29,7 +29,7 @@ def train(
 
     spec = load_spec(spec_file, config or [], overrides or [])
 
-    from flash.cli.embedded import connect
+    from flash.cli.embedded import choose_device, connect
     from flash.cli.follow import watch
     from flash.cli.preflight import check, show_dry_run
 
@@ -41,7 +41,7 @@ def train(
             show_dry_run(checked, json)
             return
         client = connect(to_train=True)
-        run = client.submit(checked.spec, workspace.package)
+        run = client.submit(checked.spec, workspace.package, choose_device())
     console.note(f"Submitted {run.id}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.
         for warning in checked.data.warnings:

@@ -7,13 +7,14 @@ from flash.core.errors import NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef, file_digest, is_run_id
 from flash.core.lineage import pick_checkpoint
+from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.wire import Checkpoint, LogLine, LogPage, Run, Submission
 
 
 class Client(Connection):
-    def submit(self, spec: RunSpec, package: Path) -> Run:
-        submission = Submission(spec=spec.to_tables(), package=file_digest(package))
+    def submit(self, spec: RunSpec, package: Path, device: Device | None = None) -> Run:
+        submission = Submission(spec=spec.to_tables(), package=file_digest(package), device=device)
         self.upload(package, submission.package)
         return Run(**self.call("POST", "/runs", repeatable=False, json=submission.model_dump()))
 

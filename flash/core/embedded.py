@@ -8,8 +8,6 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from flash import __version__
-
 # What a run on this machine inherits from the shell in which the plane was started.
 _INHERITED = (
     "HF_",
@@ -17,7 +15,6 @@ _INHERITED = (
     "VLLM_",
     "OMP_",
     "PYTHONPATH",
-    "FLASH_DEVICE",
     "FLASH_COMPILE",
     "FLASH_LOCAL",
     "FLASH_STALL",
@@ -66,4 +63,6 @@ class PlaneFiles:
 def fingerprint() -> str:
     """Changes when a new run would behave otherwise under a plane started from this shell."""
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_INHERITED))
-    return hashlib.sha256(repr((__version__, sys.prefix, variables)).encode()).hexdigest()
+    package = Path(__file__).parents[1]  # An upgrade in place must replace the plane too.
+    code = package, max(file.stat().st_mtime_ns for file in package.rglob("*.py"))
+    return hashlib.sha256(repr((code, sys.prefix, variables)).encode()).hexdigest()

@@ -12,6 +12,10 @@ class InputError(FlashError):
     """A fault in the spec, data, environment or model. Trying again would not help."""
 
 
+class ScoringError(FlashError):
+    """The reward fails for most answers. It may be a bug, or a judge that is down for now."""
+
+
 class NotFoundError(FlashError):
     """The named run, checkpoint or file does not exist."""
 

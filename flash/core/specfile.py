@@ -1,5 +1,7 @@
 """Reads a spec from TOML files and `--set` overrides, remembering where each key was written."""
 
+import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +15,11 @@ from flash.core.validate import parse_spec
 # These name a model on the hub, or a checkpoint, unless a folder of that name exists.
 _MODEL_KEYS = ("model", "train.teacher_model")
 _PATH_KEYS = ("environment.id", "environment.dataset", "environment.eval_dataset")
+# These take text, even where it looks like a number.
+_TEXT_KEYS = (
+    *("revision", "project", "train.teacher_revision", *_MODEL_KEYS, *_PATH_KEYS),
+    *("environment.input", "environment.output", "environment.system"),
+)
 
 
 def load_spec(path: Path, extras: Sequence[Path] = (), overrides: Sequence[str] = ()) -> RunSpec:
@@ -53,13 +60,21 @@ def _parse_override(text: str) -> dict[str, Any]:
     keys = dotted.strip().split(".")
     if not equals or not all(keys):
         raise InputError(f"--set {text}: write KEY=VALUE, as in --set train.epochs=3")
-    try:
-        value = tomllib.loads(f"value = {written}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = written  # The shell has taken the quotes off a string.
+    if text != text.encode(errors="replace").decode():
+        raise InputError(f"--set {dotted}: the value is not UTF-8 text")
+    value = _parse_value(written, is_text=dotted.strip() in _TEXT_KEYS)
     for key in reversed(keys):
         value = {key: value}
     return value
+
+
+def _parse_value(written: str, is_text: bool) -> Any:
+    """As TOML if it is that; the shell has usually taken the quotes off a string."""
+    try:
+        value = tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = float(written) if re.fullmatch(r"\.[0-9]+|[0-9]+\.", written) else written
+    return written if is_text and not isinstance(value, str) else value
 
 
 def _merge(base: dict[str, Any], extra: dict[str, Any], origin: str, origins: dict[str, str], prefix: str = "") -> None:
@@ -76,7 +91,7 @@ def _merge(base: dict[str, Any], extra: dict[str, Any], origin: str, origins: di
 def _locate(value: str, folders: list[Path], is_model: bool) -> str:
     if "://" in value or value.startswith("github:"):
         raise InputError(f"this version of Flash reads local files only; download `{value}` first")
-    candidates = [(folder / Path(value).expanduser()).resolve() for folder in folders]
+    candidates = [(folder / os.path.expanduser(value)).resolve() for folder in folders]
     for candidate in candidates:
         if (candidate / "config.json" if is_model else candidate).exists():
             return str(candidate)

@@ -32,6 +32,7 @@ class Reason(StrEnum):
     COMPLETED = "completed"
     CANCELLED = "cancelled"
     BAD_INPUT = "bad_input"
+    SCORING_FAILED = "scoring_failed"
     OUT_OF_MEMORY = "out_of_memory"
     TRAINER_CRASHED = "trainer_crashed"
     TRAINER_KILLED = "trainer_killed"

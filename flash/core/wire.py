@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import Digest, Manifest
+from flash.core.settings import Device
 from flash.core.states import AttemptState, Reason, RunState
 from flash.core.verdict import Verdict
 
@@ -18,6 +19,8 @@ CASES_FILE = "cases.jsonl"
 class Submission(BaseModel):
     spec: dict[str, Any]
     package: Digest
+    device: Device | None = None
+    """Kept for all the run's attempts. Without it, the provider goes by what the machine has."""
 
 
 class Attempt(BaseModel):

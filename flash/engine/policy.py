@@ -32,7 +32,9 @@ class Policy:
     @classmethod
     def load(cls, source: ModelSource, device: str, dtype: torch.dtype | None = None) -> "Policy":
         dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
-        model = source.load(AutoModelForCausalLM, dtype=dtype, device_map=device)
+        model, report = source.load(AutoModelForCausalLM, dtype=dtype, device_map=device, output_loading_info=True)
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
+            raise InputError(f"the model `{source.name}` lacks {len(missing)} of its weights, such as {missing[0]}")
         # It stays in eval mode: with dropout, the trainer's log-probs would not be the sampler's.
         return cls(source, model.requires_grad_(False).eval())
 

@@ -15,11 +15,13 @@ from typing import Any
 
 from flash.core.errors import InputError, did_you_mean
 from flash.core.spec import EnvironmentSpec
-from flash.envs.api import EnvironmentSingleTurn, TaskExample, as_text
+from flash.envs.api import EnvironmentSingleTurn, TaskExample, as_text, is_conversation
 from flash.envs.columns import find_columns
 from flash.envs.package import CONTRACT_FILE, DEFAULT_DATASETS
 from flash.envs.readers import Record, as_record, read_records
 from flash.envs.task import Example, clean_answer, clean_messages, with_system
+
+PROMPT_COLUMNS = ("system", "tools", "image", "images")
 
 
 class Host:
@@ -96,8 +98,14 @@ class Host:
 
     def _from_records(self, records: list[Record]) -> list[tuple[str, Any]]:
         columns = find_columns(records, self._spec)
-        rows = []
+        rows, builds_prompts = [], _defines(self._environment, "build_prompt_messages")
         for where, fields in records:
+            more_than_text = is_conversation(fields.get(columns.input)) or any(map(fields.get, PROMPT_COLUMNS))
+            if more_than_text and not builds_prompts:
+                raise InputError(
+                    f"{where}: the row's prompt is more than a text (messages, system, tools or images); "
+                    "define build_prompt_messages, which finds the whole row in example.record"
+                )
             metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
             text, output = as_text(fields.get(columns.input)), fields.get(columns.output or "")
             rows.append((where, TaskExample(fields, text, None, metadata, output)))
@@ -124,14 +132,18 @@ def _build(path: Path, params: dict[str, Any], dataset_path: str | None) -> Any:
             )
     offered = {"dataset_path": dataset_path} if dataset_path and "dataset_path" in declared else {}
     environment = factory(**(offered | params))
-    if not hasattr(environment, "score_response"):
-        multi_turn = hasattr(environment, "step_episode")
-        raise InputError(
-            f"{path.name}: this version of Flash runs single-turn environments only"
-            if multi_turn
-            else f"{path.name}: load_environment() returned {type(environment).__name__}, which has no score_response"
-        )
+    if _defines(environment, "step_episode") or _defines(environment, "start_episode"):
+        raise InputError(f"{path.name}: this version of Flash runs single-turn environments only")
+    if not _defines(environment, "score_response"):
+        kind = type(environment).__name__
+        raise InputError(f"{path.name}: load_environment() returned {kind}, which has no score_response")
     return environment
+
+
+def _defines(environment: Any, method: str) -> bool:
+    """Whether the user wrote this method, rather than inheriting it from an SDK."""
+    found = getattr(environment, method, None)
+    return found is not None and not str(getattr(found, "__module__", "")).startswith(("flash.", "freesolo."))
 
 
 def _describe(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """An `environment.py`, run in a process of its own with time limits and without the caller's secrets."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from flash.core.errors import InputError
 from flash.core.spec import EnvironmentSpec
@@ -50,6 +53,10 @@ class PythonTask:
         process, self._process = self._process, None
         if process is None:
             return None
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for helper in psutil.Process(process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    helper.kill()  # Left alive, it would hold our standard error open.
         process.kill()
         self._connection.close()
         return process.wait()

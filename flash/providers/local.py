@@ -20,7 +20,6 @@ class LocalProvider:
 
     def __init__(self, settings: Settings) -> None:
         self.capacity = settings.local_runs
-        self._device = settings.device
         self._root = settings.data_dir / "machines"
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -30,7 +29,7 @@ class LocalProvider:
         inherited = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
         self._children[machine] = process = subprocess.Popen(
             [sys.executable, "-P", "-m", "flash.worker", str(folder)],
-            env={**inherited, **variables, "FLASH_DEVICE": self._device or detect_device()},
+            env={**inherited, **variables, "FLASH_DEVICE": variables.get("FLASH_DEVICE") or detect_device()},
             cwd=folder,
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # It outlives the plane, and its whole group can be ended at once.

@@ -17,10 +17,10 @@ from flash.server.tables import AttemptRow, LogRow, MachineRow, RunRow, StepRow,
 MOST_RETRIES = 5
 
 
-def submit(session: Session, spec: RunSpec, package: str) -> RunRow:
+def submit(session: Session, spec: RunSpec, package: str, device: str | None) -> RunRow:
     while session.get(RunRow, run_id := new_run_id()):
         pass
-    run = RunRow(id=run_id, spec=spec.to_tables(), package=package)
+    run = RunRow(id=run_id, spec=spec.to_tables(), package=package, device=device)
     session.add(run)
     session.flush()
     return run

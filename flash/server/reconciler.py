@@ -42,7 +42,8 @@ class Reconciler:
         with self._plane.sessions.begin() as session:
             for attempt in session.scalars(select(AttemptRow).where(_OPEN)).all():
                 if attempt.machine.name not in running:
-                    lifecycle.end_attempt(session, attempt, Reason.WORKER_LOST, "its worker disappeared")
+                    message = "its worker disappeared (the plane's server.log may say why)"
+                    lifecycle.end_attempt(session, attempt, Reason.WORKER_LOST, message)
                 elif now() - max(attempt.heard_at, self._listening_since) > SILENCE:
                     lifecycle.end_attempt(session, attempt, Reason.WORKER_LOST, "its worker stopped reporting")
 
@@ -70,8 +71,10 @@ class Reconciler:
                 return False
             machine, token = lifecycle.start_attempt(session, run, provider)
             name = machine.name
+            variables = {"FLASH_API_URL": self._plane.url, "FLASH_WORKER_TOKEN": token}
+            variables |= {"FLASH_DEVICE": run.device} if run.device else {}
         try:
-            provider.launch(name, {"FLASH_API_URL": self._plane.url, "FLASH_WORKER_TOKEN": token})
+            provider.launch(name, variables)
         except Exception as error:
             with self._plane.sessions.begin() as session:
                 attempt = session.get_one(MachineRow, name).attempt

@@ -47,6 +47,7 @@ class RunRow(Base):
     id: Mapped[str] = mapped_column(primary_key=True)
     spec: Mapped[dict[str, Any]]
     package: Mapped[str]
+    device: Mapped[str | None]
     state: Mapped[RunState] = mapped_column(default=RunState.QUEUED, index=True)
     reason: Mapped[Reason | None]
     message: Mapped[str | None]

@@ -9,7 +9,7 @@ import threading
 import traceback
 from pathlib import Path
 
-from flash.core.errors import FlashError, first_line
+from flash.core.errors import FlashError, ScoringError, first_line
 from flash.core.events import Ended, Event
 from flash.core.settings import load_settings
 from flash.core.states import Reason
@@ -39,7 +39,8 @@ def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) ->
 
         return Ended(reason=run_attempt(workspace, load_settings().device or "cpu", reporter, stop.is_set))
     except FlashError as error:
-        return Ended(reason=Reason.BAD_INPUT, message=str(error))
+        reason = Reason.SCORING_FAILED if isinstance(error, ScoringError) else Reason.BAD_INPUT
+        return Ended(reason=reason, message=str(error))
     except Exception as error:
         traceback.print_exc()
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":

@@ -1,12 +1,13 @@
 """Samples groups of episodes, and scores them."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from flash.chat.renderer import Renderer
-from flash.core.errors import InputError
+from flash.core.errors import ScoringError
 from flash.core.events import Metrics
 from flash.core.sample import Sample
 from flash.engine.forward import Forward
@@ -18,6 +19,8 @@ from flash.train.reporter import Reporter
 # A run stops when most of its recent scorings failed. A few must have been tried, unless none has ever worked.
 RECENT_SCORES = 256
 FEWEST_SCORES = 8
+# That is judged on whole batches, so that one bad row cannot decide it; but a batch of time-outs would take hours.
+SLOW_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Episode:
 class Rollouts:
     def __init__(self, sampler: Sampler, renderer: Renderer, task: Task, reporter: Reporter) -> None:
         self.sampler, self._renderer, self._task, self._reporter = sampler, renderer, task, reporter
-        self._failed: deque[bool] = deque(maxlen=RECENT_SCORES)
+        self._errors: deque[str | None] = deque(maxlen=RECENT_SCORES)
 
     def sample(self, rows: Sequence[Row], max_tokens: int, temperature: float, seed: int) -> list[Episode]:
         """One episode for each of `rows`. For a group, repeat a row."""
@@ -50,17 +53,26 @@ class Rollouts:
 
     def score(self, episodes: Sequence[Episode]) -> list[float | None]:
         """None stands for an episode that could not be scored. It is not a zero."""
-        scores = []
+        rewards: list[float | None] = []
+        started = time.monotonic()
         for episode in episodes:
-            scores.append(self._task.score(episode.row.example, episode.text))
-            self._failed.append(scores[-1].value is None)
+            reward, error = self._task.score(episode.row.example, episode.text)
+            if error and None not in rewards:
+                self._reporter.warn(f"an answer could not be scored: {error}")
+            rewards.append(reward)
+            self._errors.append(error)
             self._reporter.tick()
-        if errors := [score.error for score in scores if score.value is None]:
-            failed, tried = sum(self._failed), len(self._failed)
-            if 2 * failed > tried and (tried >= FEWEST_SCORES or failed == tried):
-                raise InputError(f"scoring failed for {failed} of the last {tried} answers. The latest:\n{errors[-1]}")
-            self._reporter.warn(f"{len(errors)} of {len(scores)} answers could not be scored. The first: {errors[0]}")
-        return [score.value for score in scores]
+            if time.monotonic() - started > SLOW_SECONDS:
+                self._stop_if_most_failed()
+        self._stop_if_most_failed()
+        return rewards
+
+    def _stop_if_most_failed(self) -> None:
+        errors, tried = [error for error in self._errors if error], len(self._errors)
+        if 2 * len(errors) > tried and (tried >= FEWEST_SCORES or len(errors) == tried):
+            raise ScoringError(
+                f"scoring failed for {len(errors)} of the last {tried} answers. The latest:\n{errors[-1]}"
+            )
 
 
 def readable_by(teacher: Forward, episodes: Sequence[Episode]) -> list[int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
+from flash.core.errors import ScoringError
 from flash.core.events import Judged, Metrics, Saved, Stepped
 from flash.core.ids import derive_seed, file_digest
 from flash.core.settings import Device
@@ -71,7 +72,11 @@ class _Attempt:
             if should_stop():
                 self._save(before)
                 return Reason.CANCELLED
-            self._train_one_step()
+            try:
+                self._train_one_step()
+            except ScoringError:
+                self._save(before)  # The failed step has changed nothing yet.
+                raise
             if self._step == self._data.steps or is_save_step(self._spec.train, self._step):
                 self._save(before)
         if self._data.held_out:
@@ -81,9 +86,9 @@ class _Attempt:
     def _train_one_step(self) -> None:
         rows, steps = self._data.rows, self._data.steps
         self._reporter.progress("training", self._step, steps)
+        chosen = [rows[index] for index in rows_of_step(self._spec, len(rows), self._step + 1)]
+        metrics = self._parts.trainer.step(self._step + 1, chosen)
         self._step += 1
-        chosen = [rows[index] for index in rows_of_step(self._spec, len(rows), self._step)]
-        metrics = self._parts.trainer.step(self._step, chosen)
         self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
         self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
 

@@ -26,7 +26,8 @@ def submit_run(plane: ThePlane, submission: Submission) -> Run:
     if not plane.artifacts.has(submission.package):
         raise InputError("package: upload it first, with PUT /v1/artifacts/{digest}")
     with plane.sessions.begin() as session:
-        return view_run(lifecycle.submit(session, view_lineage(session, spec).spec, submission.package))
+        pinned = view_lineage(session, spec).spec
+        return view_run(lifecycle.submit(session, pinned, submission.package, submission.device))
 
 
 @router.get("")

@@ -16,6 +16,7 @@ def upgrade() -> None:
         sa.Column("id", sa.String, primary_key=True),
         sa.Column("spec", sa.JSON, nullable=False),
         sa.Column("package", sa.String, nullable=False),
+        sa.Column("device", sa.String),
         sa.Column("state", WORD, nullable=False, index=True),
         sa.Column("reason", WORD),
         sa.Column("message", sa.String),
