@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,7 +33,10 @@ class Flash:
 
     def start(self, *arguments):
         command = [sys.executable, "-m", "flash", *map(str, arguments)]
-        return subprocess.Popen(command, env=self.variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        # A background job, as CI may be, would hand down an ignored Ctrl-C.
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, env=self.variables, preexec_fn=heed_ctrl_c, **pipes)
 
     def __call__(self, *arguments, code=0):
         process = self.start(*arguments)
