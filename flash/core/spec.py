@@ -15,6 +15,12 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "opd": {"prompts_per_step": 8, "group_size": 1, "max_completion_tokens": 512, "kl_penalty_coef": 1.0},
 }
 DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
+# Reasoning takes room.
+THINKING_DEFAULTS = {
+    "sft": {"max_context_tokens": 2048},
+    "grpo": {"max_completion_tokens": 1536},
+    "opd": {"max_completion_tokens": 1536},
+}
 
 # `[train]` keys that only some algorithms read.
 READ_BY = {
@@ -24,6 +30,7 @@ READ_BY = {
     "max_completion_tokens": ("grpo", "opd"),
     "temperature": ("grpo", "opd"),
     "kl_penalty_coef": ("grpo", "opd"),
+    "credit_assignment": ("grpo",),
     "teacher_model": ("opd",),
     "teacher_revision": ("opd",),
 }
@@ -37,6 +44,8 @@ class Table(BaseModel):
 class EnvironmentSpec(Table):
     id: Name | None = None
     params: dict[str, JsonValue] = Field(default_factory=dict)
+    pip: list[Name] = Field(default_factory=list)
+    secrets: list[Name] = Field(default_factory=list)
     dataset: Name | None = None
     eval_dataset: Name | None = None
     input: Name | None = None
@@ -58,6 +67,7 @@ class TrainSpec(Table):
     max_completion_tokens: int = Field(default=1, ge=1, lt=32_768)
     temperature: float = Field(default=1.0, ge=0.01)  # vLLM would raise a lower one to this.
     kl_penalty_coef: float = Field(default=0.0, ge=0)
+    credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
     teacher_model: Name | None = None
     teacher_revision: Name | None = None
     learning_rate: float = Field(default=1e-5, gt=0)
@@ -85,6 +95,7 @@ class RunSpec(Table):
     revision: Name | None = None
     trust_remote_code: bool = False
     algorithm: Algorithm = "sft"
+    thinking: bool = False
     project: Name | None = None
     seed: int = Field(default=42, ge=0, le=2**63 - 1)
     environment: EnvironmentSpec = EnvironmentSpec()

@@ -16,6 +16,7 @@ from flash.core.spec import (
     ALGORITHM_DEFAULTS,
     DEFAULT_PROMPT_TOKENS,
     READ_BY,
+    THINKING_DEFAULTS,
     EnvironmentSpec,
     GpuSpec,
     RunSpec,
@@ -44,11 +45,7 @@ _OTHER_NAMES = {
 }
 # Keys of Freesolo's Flash or of later features, each with the values that ask for nothing. Any other is refused.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "thinking": (False,),
     "wandb": ({},),
-    "environment.pip": ([],),
-    "environment.secrets": ([],),
-    "train.credit_assignment": ("per_episode",),
     "train.entropy_quantile": (),
     "train.eval_every": (),
     "train.stop_sequences": ([],),
@@ -114,7 +111,8 @@ def _nearest_key(table: str, key: str) -> str:
 
 
 def _with_defaults(given: RunSpec) -> RunSpec:
-    train = ALGORITHM_DEFAULTS[given.algorithm] | given.train.model_dump(exclude_unset=True)
+    defaults = ALGORITHM_DEFAULTS[given.algorithm] | (THINKING_DEFAULTS[given.algorithm] if given.thinking else {})
+    train = defaults | given.train.model_dump(exclude_unset=True)
     train.setdefault("lora_alpha", 2 * given.train.lora_rank)
     completion = train["max_completion_tokens"] if given.has_rollouts else 0
     train.setdefault("max_context_tokens", min(DEFAULT_PROMPT_TOKENS[given.algorithm] + completion, 32_768))
@@ -123,7 +121,9 @@ def _with_defaults(given: RunSpec) -> RunSpec:
 
 
 def _ignored_keys(given: RunSpec) -> Iterator[Problem]:
-    written = given.train.model_fields_set
+    written = set(given.train.model_fields_set)
+    if given.train.credit_assignment == "per_episode":  # It asks for nothing, so any algorithm may say it.
+        written.discard("credit_assignment")
     for key, algorithms in READ_BY.items():
         if key in written and given.algorithm not in algorithms:
             twin = {"batch_size": "prompts_per_step", "prompts_per_step": "batch_size"}.get(key)

@@ -1,0 +1,33 @@
+"""Where in a user's files something stands."""
+
+from typing import Any, NamedTuple
+
+from flash.core.errors import InputError
+
+
+class Place(NamedTuple):
+    file: str
+    line: int | None = None
+    unit: str = "line"
+    """`row` where the source has no lines, as in Parquet or a list in Python."""
+
+    def __str__(self) -> str:
+        return self.file if self.line is None else f"{self.file} {self.unit} {self.line}"
+
+
+class Record(NamedTuple):
+    """One row of a data file."""
+
+    where: Place
+    fields: dict[str, Any]
+    """Only what JSON can hold."""
+    fault: str | None = None
+    """Why the row cannot be read. The rows after it still can."""
+
+
+class PlacedError(InputError):
+    """A fault at a known place."""
+
+    def __init__(self, where: Place, cause: str) -> None:
+        super().__init__(f"{where}: {cause}")
+        self.where, self.cause = where, cause
