@@ -1,1 +1,1 @@
-"""The only place where messages become tokens and tokens become text."""
+"""The only place where messages become tokens and tokens become messages."""

@@ -1,44 +1,42 @@
-"""Messages to tokens through the model's own chat template, and sampled tokens back to text."""
+"""Conversations to tokens, and sampled tokens back to messages."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 from datetime import date
+from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
+from flash.chat import calls
+from flash.chat.controls import Controls
 from flash.chat.source import ModelSource
+from flash.chat.spelt_out import spell_out_reasoning, split_reasoning, without_reasoning
+from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, Template
 from flash.core.errors import InputError
-from flash.core.sample import Sample
+from flash.core.messages import Message, Reply, Tool, answer_of
+from flash.core.sample import Sample, joined
 
-Message = dict[str, str]
-
-# Unicode noncharacters, which are set aside for a program's internal use.
-_OPEN, _CLOSE, _ANSWER = "\ufdd0", "\ufdd1", "\ufdd2"
-_HIDDEN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+_ANSWER = "\ufdd2"  # A noncharacter, which marks where a turn's own text begins.
 
 
 class Renderer:
     def __init__(
-        self, tokenizer: Any, end_tokens: Sequence[int] = (), positions: int | None = None, today: date | None = None
+        self,
+        tokenizer: Any,
+        end_tokens: Sequence[int] = (),
+        positions: int | None = None,
+        today: date | None = None,
+        thinking: bool = False,
     ) -> None:
         """Some templates write the date. A run fixes it as `today`, so that its tokens do not change at midnight."""
-        if not tokenizer.chat_template:
-            raise InputError(f"the model `{tokenizer.name_or_path}` has no chat template; use its instruct version")
-        self.tokenizer, self._today = tokenizer, today or date.today()
+        self.tokenizer, self.thinking, self._controls = tokenizer, thinking, Controls(tokenizer)
+        self.template = Template(tokenizer, self._controls, thinking, today or date.today())
         self.positions = positions
         """The longest sequence that the model was built for."""
-        added = tokenizer.added_tokens_decoder
-        self._controls = {token.content: number for number, token in added.items() if token.special}
-        spellings = sorted(self._controls, key=len, reverse=True)
-        self._control = re.compile("(" + ("|".join(map(re.escape, spellings)) or "(?!)") + ")")
-        self._spellings = {number: text for text, number in self._controls.items()}
         ends = {*end_tokens, tokenizer.eos_token_id, self._end_of_turn()}
         self.end_tokens = frozenset(token for token in ends if token is not None)
 
     @classmethod
-    def load(cls, source: ModelSource, today: date | None = None) -> "Renderer":
+    def load(cls, source: ModelSource, today: date | None = None, thinking: bool = False) -> "Renderer":
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
         config = source.load(AutoConfig).get_text_config()
@@ -48,28 +46,82 @@ class Renderer:
         with contextlib.suppress(OSError):  # The file is optional.
             ends = GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
-        return cls(source.load(AutoTokenizer), ends, getattr(config, "max_position_embeddings", None), today)
+        return cls(source.load(AutoTokenizer), ends, getattr(config, "max_position_embeddings", None), today, thinking)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The tokens from which the assistant's next turn is sampled."""
-        return self._encode(self._render(messages, open_turn=True))
+        return self._controls.encode(self.template.render(messages, tools, open_turn=True))
 
-    def samples(self, messages: Sequence[Message], first: int = 0) -> list[Sample]:
+    def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
         """Samples that train each assistant turn from index `first` on, after the prompt it would be sampled from.
 
         That is one Sample, unless the template rewrites earlier turns as the conversation goes on.
         """
-        samples: list[Sample] = []
+        turns = []
         for index in range(max(first, 1), len(messages)):
-            if messages[index]["role"] != "assistant":
-                continue
-            prompt = self.prompt(messages[:index])
-            tokens = prompt + self._answer(messages[:index], prompt, messages[index])
-            trained = list(range(len(prompt), len(tokens)))
-            if samples and prompt[: len(samples[-1].tokens)] == samples[-1].tokens:
-                trained = samples.pop().trained + trained
-            samples.append(Sample(tokens, trained, [1.0] * len(trained)))
-        return samples
+            if messages[index]["role"] == "assistant" and messages[index].get("weight", 1):
+                prompt = self.prompt(messages[:index], tools)
+                tokens = prompt + self._answer(messages[:index], tools, prompt, messages[index])
+                trained = list(range(len(prompt), len(tokens)))
+                turns.append(Sample(tokens, trained, [1.0] * len(trained)))
+        return joined(turns)
+
+    def next_prompt(
+        self, prompt: list[int], sampled: list[int], messages: Sequence[Message], turn: int, tools: Sequence[Tool]
+    ) -> list[int]:
+        """The prompt for `messages`, of which number `turn` was `sampled` after `prompt`.
+
+        The sampled ids stay as they are. Only a template that rewrites the past gets a prompt that is made anew, as a
+        server would make it; the turn is still trained on its own ids.
+        """
+        before = self.template.render(messages[:turn], tools, open_turn=True)
+        text = self.template.render(messages, tools, open_turn=True)
+        controls = self._controls.pattern.finditer(text, len(before)) if text.startswith(before) else ()
+        if end := next((match for match in controls if self._controls.ids[match[0]] in self.end_tokens), None):
+            ended = sampled[-1] in self.end_tokens
+            same_end = not ended or sampled[-1] == self._controls.ids[end[0]]
+            keeps_reasoning = "</think>" in text[len(before) : end.start()] or "</think>" not in self.as_seen(sampled)
+            if same_end and keeps_reasoning:
+                # Encoded from the end token on, because SentencePiece would open a text of its own with a space.
+                return prompt + sampled + self._controls.encode(text[end.start() :])[ended:]
+        return self._controls.encode(text)
+
+    def reply(self, prompt: Sequence[int], tokens: Sequence[int], tools: Sequence[Tool] = ()) -> Reply:
+        """A sampled turn as a message. Calls are looked for only where there are tools."""
+        raw = self.answer_text(tokens)
+        message = {"role": "assistant", "content": raw}
+        if not (self.thinking or tools):
+            return Reply(message, raw)
+        # Some families mark reasoning and calls with control tokens.
+        text, bad_call = self.as_seen(tokens[:-1] if tokens[-1] in self.end_tokens else tokens), None
+        if self.thinking:
+            reasoning, text = split_reasoning(text, opened=self.as_seen(prompt[-8:]).rstrip().endswith("<think>"))
+            message |= {"reasoning_content": reasoning} if reasoning else {}
+        found: list[dict[str, Any]] = []
+        if tools:
+            try:
+                text, found = self.call_parser(text, tools)
+            except ValueError as error:
+                bad_call = str(error)
+        # Ids of nine letters and digits, which is all that Mistral's templates take.
+        found = [{"id": f"c{len(prompt):06}{number:02}", **call} for number, call in enumerate(found)]
+        message["content"] = self._controls.pattern.sub("", text)
+        return Reply({**message, "tool_calls": found} if found else message, raw, bad_call)
+
+    @cached_property
+    def call_parser(self) -> calls.Parser:
+        """The parser that reads back a call which this model's template has written."""
+        (sample,) = self.samples([QUESTION, PROBE_CALL], tools=[PROBE_TOOL])
+        text = self.as_seen(sample.targets[:-1]).rpartition("</think>")[2].strip()
+        own = [calls.declared_by(self.tokenizer)] if getattr(self.tokenizer, "response_template", None) else []
+        for parser in (calls.tagged_json, calls.tagged_xml, calls.bare_json, *own):
+            with contextlib.suppress(ValueError):
+                if answer_of({"content": "", "tool_calls": parser(text, [PROBE_TOOL])[1]}) == answer_of(PROBE_CALL):
+                    return parser
+        raise InputError(
+            f"Flash cannot read the tool calls of `{self.tokenizer.name_or_path}`, which look like {text!r}; "
+            "its tokenizer needs a `response_template`, or else the environment must parse the text itself"
+        )
 
     def answer_text(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -79,54 +131,33 @@ class Renderer:
 
     def always_reasons(self) -> bool:
         """Whether the template puts reasoning markup into the answer even with thinking turned off."""
-        question = {"role": "user", "content": "?"}
-        (sample,) = self.samples([question, {"role": "assistant", "content": "yes"}])
-        opens_thought = self._render([question], open_turn=True).rstrip().endswith("<think>")
+        (sample,) = self.samples([QUESTION, {"role": "assistant", "content": "yes"}])
+        opens_thought = self.template.render([QUESTION], open_turn=True).rstrip().endswith("<think>")
         return opens_thought or self.answer_text(sample.targets).strip() != "yes"
 
-    def _answer(self, context: Sequence[Message], prompt: list[int], answer: Message) -> list[int]:
-        whole = self._render([*context, answer])
+    def _answer(self, context: Sequence[Message], tools: Sequence[Tool], prompt: list[int], turn: Message) -> list[int]:
+        encode, whole = self._controls.encode, self.template.render([*context, turn], tools)
         # Cut from the whole, because SentencePiece would open a text of its own with a space.
-        if (tokens := self._encode(whole))[: len(prompt)] == prompt:
+        if (tokens := encode(whole))[: len(prompt)] == prompt:
             tokens = tokens[len(prompt) :]
-        elif whole.startswith(opening := self._render(context, open_turn=True)):  # One token spans the boundary.
-            tokens = self._encode(whole[len(opening) :])
+        elif whole.startswith(opening := self.template.render(context, tools, open_turn=True)):
+            tokens = encode(whole[len(opening) :])  # One token spans the boundary.
         else:  # The template opens a turn for sampling otherwise than it writes a finished one.
-            tokens = self._encode(self._hide(answer["content"]) + self._after_answer(context))
+            own = self._controls.hide(turn)
+            text = (spell_out_reasoning(own) if self.thinking else own)["content"]
+            if opening.rstrip().endswith("<think>"):
+                text = text.removeprefix("<think>").lstrip("\n")
+            rest = self._after_answer(context, tools, without_reasoning(turn))
+            tokens = encode(text + rest if text else rest.lstrip("\n"))
         # What follows the end token, often a line break, is never sampled.
         end = next((index for index, token in enumerate(tokens) if token in self.end_tokens), None)
         return [*tokens, self.tokenizer.eos_token_id] if end is None else tokens[: end + 1]
 
-    def _after_answer(self, context: Sequence[Message]) -> str:
-        return self._render([*context, {"role": "assistant", "content": _ANSWER}]).rpartition(_ANSWER)[2]
+    def _after_answer(self, context: Sequence[Message], tools: Sequence[Tool], turn: Message) -> str:
+        """What the template writes after a turn's text: its calls and its end."""
+        _, mark, rest = self.template.render([*context, {**turn, "content": _ANSWER}], tools).rpartition(_ANSWER)
+        return rest if mark else ""
 
     def _end_of_turn(self) -> int | None:
-        match = self._control.search(self._after_answer([{"role": "user", "content": "?"}]))
-        return self._controls[match[0]] if match else None
-
-    def _render(self, messages: Sequence[Message], open_turn: bool = False) -> str:
-        hidden = [{**message, "content": self._hide(message["content"])} for message in messages]
-        try:
-            settings = {"enable_thinking": False, "strftime_now": self._today.strftime}
-            return self.tokenizer.apply_chat_template(
-                hidden, tokenize=False, add_generation_prompt=open_turn, **settings
-            )
-        except TemplateError as error:
-            raise InputError(f"the model's chat template refuses these messages: {error}") from None
-
-    def _hide(self, content: str) -> str:
-        """Mask control tokens spelt in a message, so that only the template can write real ones."""
-        return self._control.sub(lambda match: f"{_OPEN}{self._controls[match[0]]}{_CLOSE}", content)
-
-    def _encode(self, text: str) -> list[int]:
-        # The template writes the start token itself, where the model has one.
-        if not _HIDDEN.search(text):
-            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        tokens = []
-        for piece in self._control.split(text):
-            if piece in self._controls:
-                tokens.append(self._controls[piece])
-            else:
-                plain = _HIDDEN.sub(lambda match: self._spellings.get(int(match[1]), match[0]), piece)
-                tokens += self.tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True)
-        return tokens
+        match = self._controls.pattern.search(self._after_answer([QUESTION], (), {"role": "assistant"}))
+        return self._controls.ids[match[0]] if match else None

@@ -1,5 +1,6 @@
 """All that the trainer sees of an example."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -21,3 +22,15 @@ class Sample:
     @property
     def targets(self) -> list[int]:
         return [self.tokens[index] for index in self.trained]
+
+
+def joined(turns: Iterable[Sample]) -> list[Sample]:
+    """A conversation's turns as the fewest Samples: a turn whose prompt carries on from the last one joins it."""
+    samples: list[Sample] = []
+    for turn in turns:
+        if samples and turn.tokens[: turn.trained[0]][: len(samples[-1].tokens)] == samples[-1].tokens:
+            last = samples.pop()
+            logprobs = last.sampler_logprobs and turn.sampler_logprobs and last.sampler_logprobs + turn.sampler_logprobs
+            turn = Sample(turn.tokens, last.trained + turn.trained, last.weights + turn.weights, logprobs)
+        samples.append(turn)
+    return samples
