@@ -79,6 +79,8 @@ class _Bar(Progress):
         parts = [f"{done:,}/{total:,}"] if total else []
         if name == "training":
             parts += headline_metrics(run)
+        if run.progress and run.progress.detail:
+            parts.append(run.progress.detail)
         if left := self.tasks[0].time_remaining:
             parts.append(f"{timedelta(seconds=round(left))} left")
         self.update(self._task, detail="  ".join(parts))

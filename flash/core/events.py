@@ -24,6 +24,8 @@ class Progress(BaseModel):
     phase: str
     done: int = 0
     total: int = 0
+    detail: str = ""
+    """How far the episodes under way have got."""
 
 
 class Stepped(BaseModel):

@@ -7,6 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from flash.core.messages import Message
+
 LOWER_IS_BETTER = ("loss", "kl")
 _Z = 1.959964
 # Student's t at 97.5% for 1 to 4 degrees of freedom, where the series in `_t_quantile` is too rough.
@@ -19,11 +21,14 @@ class Outcome(BaseModel):
     score: float | None
     answer: str | None = None
     cut_off: bool = False
+    messages: list[Message] | None = None
+    """What followed the prompt, where that was more than the answer."""
 
 
 class Case(BaseModel):
     input: str
     expected: str | None
+    suite: str | None = None
     before: Outcome
     after: Outcome
 
@@ -39,6 +44,8 @@ class Verdict(BaseModel):
     cases: int
     result: Literal["better", "worse", "no clear change"]
     examples: list[Case]
+    suites: list["Verdict"] = []
+    """One for each suite of an `evaluations.py`."""
 
     def summary(self) -> str:
         return (

@@ -1,6 +1,5 @@
-"""What every sampler takes and gives."""
+"""What every sampler takes and gives. Requests come and go one by one, so that no episode waits for another."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +8,9 @@ from typing import Protocol
 class Request:
     prompt: list[int]
     max_tokens: int
+    temperature: float
+    """0 is greedy."""
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -21,5 +23,13 @@ class Completion:
 
 
 class Sampler(Protocol):
-    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[Completion]:
-        """Sample from the policy's current weights; temperature 0 is greedy."""
+    """It samples from the policy's weights, which must not change while a request is open."""
+
+    @property
+    def gathering(self) -> bool:
+        """Whether the next step would close a batch to later requests, so that a short wait for them pays."""
+
+    def add(self, key: int, request: Request) -> None: ...
+
+    def step(self) -> dict[int, Completion]:
+        """Decode about one token of the open requests, and return those that ended."""

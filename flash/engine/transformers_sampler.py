@@ -1,6 +1,8 @@
 """The CPU's sampler: batched decoding with a cache, straight from the policy's own model."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import random
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,54 +17,73 @@ from flash.engine.sampler import Completion, Request
 MOST_SEQUENCES = 64
 
 
+@dataclass
+class _Sequence:
+    key: int
+    request: Request
+    chance: random.Random
+    """Its own, so that what it samples does not depend on which others share its batch."""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
 class TransformersSampler:
     def __init__(
         self, policy: Policy, end_tokens: Collection[int], cache_tokens: int, tick: Callable[[], None] = lambda: None
     ) -> None:
         self._policy, self._end_tokens, self._cache_tokens, self._tick = policy, end_tokens, cache_tokens, tick
+        self._waiting: dict[int, Request] = {}
+        self._batches: list[dict[int, Request]] = []
+        self._decoding: Iterator[dict[int, Completion]] | None = None
+        self._open = 0
+
+    @property
+    def gathering(self) -> bool:
+        return not (self._open or self._batches)
+
+    def add(self, key: int, request: Request) -> None:
+        self._waiting[key] = request
 
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[Completion]:
-        generator = torch.Generator().manual_seed(seed)
-        done: dict[int, Completion] = {}
-        for batch in self._batches(requests):
-            completions = self._decode([requests[index] for index in batch], temperature, generator)
-            done.update(zip(batch, completions, strict=True))
-        return [done[index] for index in range(len(requests))]
+    def step(self) -> dict[int, Completion]:
+        if self.gathering:
+            self._batches, self._waiting = list(self._batched(self._waiting)), {}
+        if not self._open:
+            self._open, self._decoding = len(self._batches[0]), self._decode(self._batches.pop(0))
+        assert self._decoding
+        ended = next(self._decoding)
+        self._open -= len(ended)
+        if not self._open:
+            self._decoding = None  # It holds the batch's cache.
+        return ended
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+    def _batched(self, requests: dict[int, Request]) -> Iterator[dict[int, Request]]:
         """Prompts of like length go together, so that little is padded and a group stays whole."""
-        batch: list[int] = []
-        for index in sorted(range(len(requests)), key=lambda at: (len(requests[at].prompt), requests[at].prompt)):
-            length = len(requests[index].prompt) + requests[index].max_tokens
+        batch: dict[int, Request] = {}
+        for key in sorted(requests, key=lambda at: (len(requests[at].prompt), requests[at].prompt, at)):
+            length = len(requests[key].prompt) + requests[key].max_tokens
             if batch and (len(batch) == MOST_SEQUENCES or (len(batch) + 1) * length > self._cache_tokens):
                 yield batch
-                batch = []
-            batch.append(index)
+                batch = {}
+            batch[key] = requests[key]
         if batch:
             yield batch
 
-    def _decode(self, requests: list[Request], temperature: float, generator: torch.Generator) -> list[Completion]:
-        logits, cache, mask = self._prefill([request.prompt for request in requests])
-        tokens: list[list[int]] = [[] for _ in requests]
-        logprobs: list[list[float]] = [[] for _ in requests]
-        live = list(range(len(requests)))
+    def _decode(self, requests: dict[int, Request]) -> Iterator[dict[int, Completion]]:
+        """For each token in turn, the requests that it ends."""
+        logits, cache, mask = self._prefill([request.prompt for request in requests.values()])
+        live = [_Sequence(key, request, random.Random(request.seed)) for key, request in requests.items()]
         while True:
-            if temperature:
-                distribution = (logits / temperature).log_softmax(-1)
-                chosen = _draw(distribution, generator)
-                for index, logprob in zip(live, distribution.gather(1, chosen)[:, 0].tolist(), strict=True):
-                    logprobs[index].append(logprob)
-            else:
-                chosen = logits.argmax(-1, keepdim=True)
-            going_on = []
-            for row, (index, token) in enumerate(zip(live, chosen[:, 0].tolist(), strict=True)):
-                tokens[index].append(token)
-                if token not in self._end_tokens and len(tokens[index]) < requests[index].max_tokens:
+            chosen = _choose(logits, live)
+            going_on, ended = [], {}
+            for row, one in enumerate(live):
+                cut_off = one.tokens[-1] not in self._end_tokens
+                if cut_off and len(one.tokens) < one.request.max_tokens:
                     going_on.append(row)
-            if not going_on:
-                return [Completion(t, p, t[-1] not in self._end_tokens) for t, p in zip(tokens, logprobs, strict=True)]
-            if len(going_on) < len(live):
+                else:
+                    ended[one.key] = Completion(one.tokens, one.logprobs, cut_off)
+            yield ended
+            if ended:
                 cache.reorder_cache(torch.tensor(going_on))
                 live, chosen, mask = [live[row] for row in going_on], chosen[going_on], mask[going_on]
             mask = torch.cat([mask, torch.ones_like(chosen)], dim=1)
@@ -95,8 +116,22 @@ class TransformersSampler:
         return output.logits[:, -1].float(), output.past_key_values
 
 
-def _draw(logprobs: Tensor, generator: torch.Generator) -> Tensor:
+def _choose(logits: Tensor, live: list[_Sequence]) -> Tensor:
+    """Add a token to each sequence, and return them as a column."""
+    temperatures = torch.tensor([[one.request.temperature] for one in live])
+    chosen = logits.argmax(-1, keepdim=True)
+    if temperatures.any():
+        distribution = (logits / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
+        chosen = _draw(distribution, [one.chance.random() for one in live]).where(temperatures > 0, chosen)
+        for one, logprob in zip(live, distribution.gather(1, chosen)[:, 0].tolist(), strict=True):
+            one.logprobs += [logprob] if one.request.temperature else []
+    for one, token in zip(live, chosen[:, 0].tolist(), strict=True):
+        one.tokens.append(token)
+    return chosen
+
+
+def _draw(logprobs: Tensor, chances: list[float]) -> Tensor:
     # One random number a row. torch.multinomial draws one for every word of the vocabulary, which is slow on a CPU.
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    points = torch.rand(len(logprobs), 1, generator=generator, dtype=torch.float64) * cumulative[:, -1:]
+    points = torch.tensor(chances, dtype=torch.float64)[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points, right=True).clamp(max=logprobs.shape[1] - 1)

@@ -1,7 +1,7 @@
 """The GPU's sampler: vLLM in this process, on the trainer's card, with the adapter merged into its weights."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from flash.core.errors import InputError, first_line
 from flash.engine.policy import Policy
@@ -11,6 +11,8 @@ MOST_SEQUENCES = 256
 
 
 class VllmSampler:
+    gathering = False  # A request joins the running batch at the next step.
+
     def __init__(self, policy: Policy, end_tokens: Collection[int], cache_tokens: int, longest: int, seed: int) -> None:
         # In this process, weights are handed over on the card with no copy through the host.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -48,33 +50,35 @@ class VllmSampler:
             compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         )
 
-    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[Completion]:
-        """`seed` goes unused: vLLM is seeded when it starts, and its results also depend on how it batches."""
+    def add(self, key: int, request: Request) -> None:
+        """The request's seed goes unused: vLLM is seeded at its start, and its results depend on how it batches."""
         from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
 
         self._hand_over()
-        settings = [
-            SamplingParams(
-                temperature=temperature,
-                max_tokens=request.max_tokens,
-                stop_token_ids=list(self._end_tokens),
-                ignore_eos=True,  # The renderer's end tokens are the only ones.
-                logprobs=0 if temperature else None,
-                flat_logprobs=True,
-                detokenize=False,
-            )
-            for request in requests
-        ]
-        prompts = [{"prompt_token_ids": request.prompt} for request in requests]
-        outputs = [result.outputs[0] for result in self._llm.generate(prompts, settings, use_tqdm=False)]
-        return [
-            Completion(
+        settings = SamplingParams(
+            temperature=request.temperature,
+            max_tokens=request.max_tokens,
+            stop_token_ids=list(self._end_tokens),
+            ignore_eos=True,  # The renderer's end tokens are the only ones.
+            logprobs=0 if request.temperature else None,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        (prompt,) = self._llm.renderer.render_cmpl([{"prompt_token_ids": request.prompt}])
+        self._llm.llm_engine.add_request(str(key), prompt, settings)
+
+    def step(self) -> dict[int, Completion]:
+        ended = {int(result.request_id): result.outputs[0] for result in self._llm.llm_engine.step() if result.finished}
+        return {
+            key: Completion(
                 tokens=list(output.token_ids),
-                logprobs=[output.logprobs.logprobs[at] for at in output.logprobs.start_indices] if temperature else [],
+                logprobs=[output.logprobs.logprobs[at] for at in output.logprobs.start_indices] if output.logprobs else [],
                 cut_off=output.token_ids[-1] not in self._end_tokens,
             )
-            for output in outputs
-        ]
+            for key, output in ended.items()
+        }
 
     def _hand_over(self) -> None:
         if self._version == self._policy.version:

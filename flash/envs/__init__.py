@@ -1,5 +1,41 @@
 """The API that an `environment.py` is written against. docs/environments.md describes it."""
 
-from flash.envs.api import EnvironmentSingleTurn, RewardResult, TaskExample
+from flash.core.messages import Message as ChatMessage
+from flash.envs.api import (
+    Environment,
+    EnvironmentEpisode,
+    EnvironmentMultiTurn,
+    EnvironmentSingleTurn,
+    EnvironmentStepResult,
+    EnvironmentTurn,
+    RewardMetric,
+    RewardResult,
+    TaskExample,
+    target_messages,
+)
+from flash.envs.datasets import Dataset, load_dataset, load_records, load_task_examples, task_example_from_record
+from flash.envs.evaluations import BaseEvalSuite, EnvironmentEvalSuite, EvalCase, EvalResult, EvalSuite
 
-__all__ = ["EnvironmentSingleTurn", "RewardResult", "TaskExample"]
+__all__ = [
+    "BaseEvalSuite",
+    "ChatMessage",
+    "Dataset",
+    "Environment",
+    "EnvironmentEpisode",
+    "EnvironmentEvalSuite",
+    "EnvironmentMultiTurn",
+    "EnvironmentSingleTurn",
+    "EnvironmentStepResult",
+    "EnvironmentTurn",
+    "EvalCase",
+    "EvalResult",
+    "EvalSuite",
+    "RewardMetric",
+    "RewardResult",
+    "TaskExample",
+    "load_dataset",
+    "load_records",
+    "load_task_examples",
+    "target_messages",
+    "task_example_from_record",
+]

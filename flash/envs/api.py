@@ -1,8 +1,14 @@
 """The classes of an `environment.py`. Flash calls an environment by its methods, so subclassing is optional."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from flash.core.messages import Message
+
+DEFAULT_TURNS = 8
+MOST_TURNS = 64
 
 
 @dataclass(frozen=True)
@@ -16,39 +22,142 @@ class TaskExample:
 
 
 @dataclass(frozen=True)
+class RewardMetric:
+    name: str
+    score: float | None = None
+    value: Any = None
+    success: bool | None = None
+    threshold: float | None = None
+    weight: float | None = None
+    reason: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class RewardResult:
     score: float
     metadata: dict[str, Any] = field(default_factory=dict)
+    """`per_turn_rewards`, one number for each of the assistant's turns, is what per-turn credit reads."""
     name: str = "environment_reward"
     success: bool | None = None
     threshold: float | None = None
-    value: float | None = None
+    value: Any = None
     reason: str | None = None
     error: str | None = None
     """Set it when the answer could not be scored: the score is then left out, not counted as zero."""
+    return_type: str = "numeric"
+    metrics: Sequence[RewardMetric] = ()
+    latency_ms: float | None = None
+    total_tokens: int | None = None
+
+    def resolved_success(self) -> bool:
+        if self.success is not None:
+            return self.success
+        return not self.error and (self.score > 0 if self.threshold is None else self.score >= self.threshold)
+
+    def resolved_value(self) -> Any:
+        if self.value is not None:
+            return self.value
+        return self.resolved_success() if self.return_type == "binary" else self.score
 
 
-class EnvironmentSingleTurn:
-    """One prompt, one answer, one score."""
+@dataclass(frozen=True)
+class EnvironmentStepResult:
+    done: bool = True
+    messages: Sequence[Message] = ()
+    """What the environment says to the model."""
+    final_response_text: str | None = None
+    """Scored in place of the model's last turn."""
+    metadata: dict[str, Any] = field(default_factory=dict)
 
-    def build_prompt_messages(self, example: TaskExample, prompt_text: str) -> list[dict[str, Any]]:
+
+@dataclass(frozen=True)
+class EnvironmentTurn:
+    role: str
+    content: str
+    name: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def to_message(self) -> Message:
+        return {"role": self.role, "content": self.content} | ({"name": self.name} if self.name else {})
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class EnvironmentEpisode:
+    messages: Sequence[Message]
+    """With the prompt."""
+    response_text: str
+    turns: Sequence[EnvironmentTurn] = ()
+    """Without the prompt."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    latency_ms: float | None = None
+    total_tokens: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"messages": list(self.messages), "turns": [turn.to_dict() for turn in self.turns]}
+
+
+Reward = RewardResult | float | None
+
+
+class Environment:
+    max_score_concurrency = 32
+    reward_thread_safe = True
+    image_observations = False
+
+    def build_prompt_messages(self, example: TaskExample, prompt_text: str) -> list[Message]:
         return [{"role": "user", "content": example.input}]
 
-    def score_response(self, example: TaskExample, response_text: str) -> RewardResult | float | None:
+    def start_episode(self, example: TaskExample, prompt_text: str) -> list[Message]:
+        return self.build_prompt_messages(example, prompt_text)
+
+    def max_episode_turns(self, example: TaskExample) -> int:
+        return 1
+
+    def step_episode(self, example: TaskExample, messages: list[Message], assistant_response: str) -> Any:
+        return EnvironmentStepResult()
+
+    def sft_completion(self, example: TaskExample) -> list[Message]:
+        return target_messages(example.output)
+
+    def normalize_response_text(self, example: TaskExample, response_text: str) -> str:
+        return response_text
+
+    def score_response(self, example: TaskExample, response_text: str) -> Reward:
         raise NotImplementedError(f"{type(self).__name__} does not define score_response")
 
-    def sft_completion(self, example: TaskExample) -> list[dict[str, Any]]:
-        return target_messages(example.output)
+    def score_responses(self, example: TaskExample, response_texts: list[str]) -> list[Reward]:
+        return [self.score_response(example, text) for text in response_texts]
+
+    def score_episode(self, example: TaskExample, episode: EnvironmentEpisode) -> Reward:
+        return self.score_response(example, episode.response_text)
+
+    def score_episodes(self, example: TaskExample, episodes: list[EnvironmentEpisode]) -> list[Reward]:
+        return [self.score_episode(example, episode) for episode in episodes]
+
+
+class EnvironmentSingleTurn(Environment):
+    """One prompt, one answer, one score. With `tools`, the model may call them on the way to its answer."""
+
+
+class EnvironmentMultiTurn(Environment):
+    """A conversation: `step_episode` answers each of the model's turns, and `score_episode` scores the whole."""
+
+    def max_episode_turns(self, example: TaskExample) -> int:
+        return DEFAULT_TURNS
 
 
 def as_text(value: Any) -> str:
     """A cell as the model reads it: text is trimmed, and anything else is written as JSON."""
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value, indent=2, sort_keys=True)
+    return value.strip() if isinstance(value, str) else json.dumps(value, indent=2, sort_keys=True, default=str)
 
 
-def target_messages(output: Any) -> list[dict[str, Any]]:
+def target_messages(output: Any) -> list[Message]:
     """A row's output as messages: those that it holds, or else one assistant message."""
     if isinstance(output, dict) and output.keys() == {"messages"}:
         output = output["messages"]

@@ -1,64 +1,136 @@
 """The environment that needs no Python: a data file, column names and a stock reward."""
 
-from dataclasses import replace
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import cast
 
 from flash.core.errors import InputError
+from flash.core.messages import Reply, answer_of
 from flash.core.spec import EnvironmentSpec
-from flash.envs.api import as_text, is_conversation, target_messages
-from flash.envs.columns import Columns, find_columns, no_column
-from flash.envs.readers import Record, read_records
+from flash.envs.columns import ColumnFinder, Columns, NoColumnError
+from flash.envs.hosts import Hosts
+from flash.envs.messages import says_something, with_system
+from flash.envs.place import Place, PlacedError, Record
+from flash.envs.process import HostProcess, HungError
+from flash.envs.readers import read_records
 from flash.envs.rewards import REWARDS, reference_flaw
-from flash.envs.task import Example, Score, clean_answer, clean_messages, with_system
-
-# A row means something else without these, and nothing here would show them to the model.
-_UNSUPPORTED_COLUMNS = ("tools", "image", "images")
+from flash.envs.shapes import conversation
+from flash.envs.task import Example, Opening, Score, Session, Step, Task, Trial
 
 
-class DatasetTask:
-    def __init__(self, spec: EnvironmentSpec, train_file: Path, eval_file: Path | None, needs_output: bool) -> None:
-        self._spec, self._needs_output = spec, needs_output or spec.reward is not None
-        self.train = self._read(train_file, 0)
-        self.eval = self._read(eval_file, len(self.train)) if eval_file else None
+@dataclass
+class OneAnswer:
+    example: Example
+    response: str = ""
 
-    def score(self, example: Example, response: str) -> Score:
-        assert self._spec.reward and example.expected is not None
-        return Score(float(REWARDS[self._spec.reward](response, example.expected)))
+    def start(self) -> Opening:
+        return Opening(self.example.prompt, self.example.tools)
+
+    def step(self, reply: Reply, tokens: list[int]) -> Step:
+        self.response = answer_of(reply.message)
+        return Step([], done=True)
 
     def close(self) -> None:
         """Nothing is held open."""
 
-    def _read(self, path: Path, first: int) -> list[Example]:
-        records = read_records(path)
-        columns = find_columns(records, self._spec)
-        if "instruction" in map(str.casefold, columns.names) and self._spec.input is None:
-            raise InputError(
-                f"{records[0].file}: both `instruction` and `{columns.input}` could be the input; "
-                'join them in one column, or choose with input = "..." under [environment]'
-            )
-        examples = [self._example(first + number, record, columns) for number, record in enumerate(records)]
-        if self._needs_output and columns.output is None and not any(example.answer for example in examples):
-            raise no_column("output", columns.names, records[0].file)
-        return examples
+
+class DatasetTask(Task):
+    def __init__(self, spec: EnvironmentSpec, train: Sequence[Path], eval: Sequence[Path], supervised: bool) -> None:
+        super().__init__()
+        self._spec, self._files, self._supervised = spec, {False: train, True: eval}, supervised
+        self._finder = ColumnFinder(spec.input, spec.output)
+        self.has_reward = spec.reward is not None
+        # Comparing two formulas can take very long, so that reward gets a process that can be ended.
+        self._hosts = Hosts(lambda: HostProcess("the math reward"), 1) if spec.reward == "math" else None
+        self.concurrency = 1 if self._hosts else 0
+
+    def read(self) -> Iterator[Example]:
+        numbers = count()
+        for held_out, files in self._files.items():
+            for file in files:
+                for example in self._read(file, numbers):
+                    example.held_out = held_out
+                    yield example
+
+    def session(self, example: Example) -> Session:
+        return OneAnswer(example)
+
+    def score(self, sessions: Sequence[Session]) -> list[Score]:
+        return [Score(self._compare(one.example, one.response)) for one in cast(Sequence[OneAnswer], sessions)]
+
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+        deadline = time.monotonic() + seconds
+        for example, made_up in rows:
+            for index, answer in [(None, example.expected or ""), *enumerate(made_up)]:
+                started, hung = time.monotonic(), False
+                try:
+                    score = Score(self._compare(example, answer))
+                except InputError as error:
+                    score, hung = Score(None, str(error)), isinstance(error, HungError)
+                yield Trial(example.number, index, score, time.monotonic() - started, hung)
+            if time.monotonic() > deadline:
+                return
+
+    def close(self) -> None:
+        if self._hosts:
+            self._hosts.close()
+
+    def _compare(self, example: Example, response: str) -> float:
+        assert self._spec.reward and (expected := example.expected) is not None
+        if self._hosts:
+            limit = self._spec.timeout_seconds
+            return self._hosts.run(lambda process: process.call(limit, "compare_math", response, expected))
+        return float(REWARDS[self._spec.reward](response, expected))
+
+    def _read(self, file: Path, numbers: Iterator[int]) -> Iterator[Example]:
+        """A row may lack a column that others have. It is an error only when no row has it."""
+        first: Record | None = None
+        has_input = has_output = False
+        for record in read_records(file, note=self._note, columns=self._finder.likely_names):
+            number, (where, fields, fault) = next(numbers), record
+            if fault:
+                yield Example.unreadable(number, where, fault)
+                continue
+            first = first or record
+            try:
+                columns = self._finder.find(fields)
+            except NoColumnError:
+                yield Example(number, where, "", [], [], flaw="empty input")
+                continue
+            except InputError as error:
+                raise PlacedError(where, str(error)) from None
+            if not has_input and columns.unused:
+                self._note(Place(where.file), f"columns that training does not use: {', '.join(columns.unused)}")
+            example = self._example(number, record, columns)
+            has_input = True
+            has_output |= bool(columns.output or example.fault or (example.answer and not self._spec.output))
+            yield example
+        if first and not has_input:
+            raise PlacedError(first.where, str(self._finder.missing("input", first.fields)))
+        if first and not has_output and (self._supervised or self._spec.reward or self._spec.output):
+            raise PlacedError(first.where, str(self._finder.missing("output", first.fields)))
 
     def _example(self, number: int, record: Record, columns: Columns) -> Example:
-        where, fields = record
-        if unsupported := next((name for name in _UNSUPPORTED_COLUMNS if fields.get(name)), None):
-            raise InputError(f"{where}: this version of Flash does not train on `{unsupported}`")
-        given = fields.get(columns.input)
-        logged = False
-        if is_conversation(given) or (columns.input == "messages" and isinstance(given, list)):
-            prompt = clean_messages(given, where)
-            logged = columns.output is None and bool(prompt) and prompt[-1]["role"] == "assistant"
-        else:
-            prompt = [{"role": "user", "content": as_text(given)}]
-        reference = [prompt.pop()] if logged else target_messages(fields.get(columns.output or ""))
-        text = "\n".join(message["content"] for message in prompt if message["role"] == "user").strip()
-        own_system = as_text(fields.get("system")) if "system" not in columns[:2] else ""
-        prompt = with_system(prompt, own_system or self._spec.system)
-        example = Example(number, where, text, prompt, clean_answer(reference, where), trains_prompt=logged)
-        if not text:
-            return replace(example, flaw="empty input")
-        if self._spec.reward:
-            return replace(example, flaw=reference_flaw(self._spec.reward, example.expected))
+        try:
+            talk = conversation(record.fields, columns)
+        except InputError as error:
+            return Example.unreadable(number, record.where, str(error))
+        # One turn is sampled and compared: the assistant's last. SFT also learns from those before it.
+        spoken = [index for index, message in enumerate(talk.answer) if says_something(message)]
+        last, remark = spoken[-1] if spoken else 0, None
+        answer = talk.answer[last : last + 1] if spoken else []
+        if spoken and last + 1 < len(talk.answer):
+            if self._supervised or self._spec.reward or talk.answer[-1]["role"] == "assistant":
+                remark = "what follows the assistant's last turn is not used"
+            else:
+                last, answer = len(talk.answer), []
+        prompt = with_system(talk.prompt, self._spec.system) + talk.answer[:last]
+        example = Example(number, record.where, talk.input, prompt, answer, talk.tools, last, remark=remark)
+        if not example.input:
+            example.flaw = "empty input"
+        elif self._spec.reward:
+            example.flaw = reference_flaw(self._spec.reward, example.expected)
         return example

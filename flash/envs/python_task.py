@@ -1,91 +1,144 @@
-"""An `environment.py`, run in a process of its own with time limits and without the caller's secrets."""
+"""An `environment.py`, run in a process of its own with time limits, and with no secrets but those it is given."""
 
-import contextlib
 import json
-import os
-import subprocess
-import sys
-from multiprocessing import Pipe
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import Any, TypeVar, cast
 
 from flash.core.errors import InputError
+from flash.core.messages import Reply, Tool
 from flash.core.spec import EnvironmentSpec
-from flash.envs.task import Example, Score
+from flash.envs.columns import ColumnFinder
+from flash.envs.conventions import find_files
+from flash.envs.hosted_session import HostedSession
+from flash.envs.hosts import Hosts
+from flash.envs.place import Place, PlacedError
+from flash.envs.process import DiedError, HostProcess, HungError
+from flash.envs.readers import read_records
+from flash.envs.requirements import install
+from flash.envs.task import Example, Opening, Score, Session, Step, Task, Trial
 
-# Loading may import large libraries and read every row, so it gets longer than one scoring call.
+# Loading may import large libraries and read every row, so it gets longer than other calls.
 LOAD_SECONDS = 600
-_PASSED_VARIABLES = (
-    *("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TZ", "PYTHONPATH", "LD_LIBRARY_PATH"),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "HF_HOME", "HF_HUB_OFFLINE"),
-)
+ROWS_AT_ONCE = 2000
 
 
-class PythonTask:
-    def __init__(self, spec: EnvironmentSpec, entry: Path, train_file: Path | None, eval_file: Path | None) -> None:
-        self._spec, self._entry = spec, entry
-        self._files = [str(file) if file else None for file in (train_file, eval_file)]
-        self._process: subprocess.Popen[bytes] | None = None
+
+class PythonTask(Task):
+    def __init__(
+        self,
+        spec: EnvironmentSpec,
+        entry: Path,
+        train: Sequence[Path] = (),
+        eval: Sequence[Path] = (),
+        secrets: Mapping[str, str] = {},
+    ) -> None:
+        super().__init__()
+        self._spec, self._entry, self._secrets, self._keys = spec, entry, secrets, count()
+        self._packages, found = install(spec.pip, entry.parent), find_files(entry.parent, spec.params)
+        chosen = list(train) or ([found.chosen] if found.chosen else [])
+        self._settings = {
+            "entry": str(entry),
+            "params": spec.params,
+            "columns": [spec.input, spec.output],
+            "prompt_text": spec.system or found.prompt_text,
+            "offered": {
+                name: str(file)
+                for name, file in (("dataset_path", next(iter(chosen), found.default)), ("contract_path", found.contract))
+                if file
+            },
+            "rows_chosen": bool(chosen),
+            "held_out_chosen": bool(eval),
+        }
+        held_out = list(eval) or ([found.held_out] if found.held_out and not train else [])
+        self._files = {"train": chosen or ([found.default] if found.default else []), "held_out": held_out}
+        self._spools = tempfile.TemporaryDirectory(prefix="flash-rows-", dir=entry.parent.parent)
+        self._traits: dict[str, Any] = {}
+        first = self._launch()
+        self.has_reward, self.multi_turn = self._traits["has_reward"], self._traits["multi_turn"]
+        self.scores_groups, self.concurrency = self._traits["scores_groups"], self._traits["concurrency"]
+        self.unread_parameters = self._traits["unread_parameters"]
+        # That many turns and that many scorings, unless the environment must have one call at a time.
+        self._hosts = Hosts(self._launch, 2 * self.concurrency if self.concurrency > 1 else 1, first)
+
+    def read(self) -> Iterator[Example]:
+        tools: Sequence[Tool] = ()
+        for first in range(0, self._traits["rows"], ROWS_AT_ONCE):
+            page: list[Example] = []
+            try:
+                with self._hosts.alone() as process:
+                    for where, fields in process.stream(self._spec.timeout_seconds, "examples", first, ROWS_AT_ONCE):
+                        example = Example(first + len(page), Place(*where), **fields)
+                        example.tools = tools = tools if example.tools == tools else example.tools  # One copy will do.
+                        example.fault = example.fault and process.masked(example.fault)
+                        page.append(example)
+            except (HungError, DiedError) as error:
+                raise PlacedError(self._place(first + len(page)), f"while its prompt was built, {error}") from None
+            yield from page
+
+    def session(self, example: Example) -> Session:
+        return HostedSession(next(self._keys), example.number, self._hosts, self._spec.timeout_seconds)
+
+    def score(self, sessions: Sequence[Session]) -> list[Score]:
+        episodes = cast(Sequence[HostedSession], sessions)
+
+        def score_in(process: HostProcess) -> list[Score]:
+            for episode in episodes:
+                episode.move_to(process)
+            scores = process.call(self._spec.timeout_seconds, "score", [episode.key for episode in episodes])
+            return [_score(process, *score) for score in scores]
+
+        return episodes[0].run(score_in, episodes)
+
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+        """It ends with the first trial that hangs or crashes."""
+        asked, trials = [(example.number, made_up) for example, made_up in rows], []
+        pending = iter([(e.number, at) for e, texts in rows for at in [*([None] if e.answer else []), *range(len(texts))]])
         try:
-            count = self._start()
-            examples = [Example(**fields) for fields in self._call(LOAD_SECONDS, "examples")]
-        except BaseException:
-            self.close()
-            raise
-        self.train = examples[:count]
-        self.eval = examples[count:] if eval_file else None
-
-    def score(self, example: Example, response: str) -> Score:
-        if self._process is None:
-            self._start()  # The last one hung or died.
-        try:
-            return Score(self._call(self._spec.timeout_seconds, "score", example.number, response))
-        except InputError as error:
-            return Score(None, f"{example.where}: {error}")
+            with self._hosts.alone() as process:
+                for score, took in process.stream(self._spec.timeout_seconds, "try_answers", asked, seconds):
+                    trials.append(Trial(*next(pending), _score(process, *score), took))
+        except (HungError, DiedError) as error:
+            trials.append(Trial(*next(pending), Score(None, str(error)), 0, hung=True))
+        return iter(trials)
 
     def close(self) -> None:
-        self._end_process()
+        self._hosts.close()
+        self._spools.cleanup()
 
-    def _end_process(self) -> int | None:
-        """Returns its exit status."""
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for helper in psutil.Process(process.pid).children(recursive=True):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    helper.kill()  # Left alive, it would hold our standard error open.
-        process.kill()
-        self._connection.close()
-        return process.wait()
-
-    def _start(self) -> int:
-        self._connection, theirs = Pipe()
-        variables = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "flash.envs.host", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                # A fixed hash seed keeps rows that were built from sets in the same order after a restart.
-                env=variables | {"PYTHONHASHSEED": "0"},
-                cwd=self._entry.parent,
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # What the environment prints must not get into --json output.
-            )
-        return self._call(LOAD_SECONDS, "load", str(self._entry), self._spec.model_dump(), *self._files)
-
-    def _call(self, seconds: float, name: str, *arguments: Any) -> Any:
+    def _launch(self) -> HostProcess:
+        process = HostProcess(self._entry.name, self._entry.parent, self._packages, self._secrets)
         try:
-            self._connection.send_bytes(json.dumps([name, arguments]).encode())
-            if not self._connection.poll(seconds):
-                self.close()
-                raise InputError(f"{self._entry.name} did not answer within {seconds:g} s")
-            reply = json.loads(self._connection.recv_bytes())
-        except (EOFError, OSError):
-            status = self._end_process()
-            raise InputError(f"the process running {self._entry.name} died (exit status {status})") from None
-        if "error" in reply:
-            raise InputError(reply["error"])
-        return reply["result"]
+            traits = process.call(LOAD_SECONDS, "load", self._settings)
+            spools = {part: self._spool(part) for part in traits["wants_files"] if self._files[part]}
+            traits["rows"] = process.call(LOAD_SECONDS, "take_rows", spools)
+            if self._traits and traits["rows"] != self._traits["rows"]:
+                raise InputError(f"{self._entry.name} has other rows each time it loads; seed whatever makes them")
+        except BaseException:
+            process.kill()
+            raise
+        self._traits = traits
+        return process
+
+    def _spool(self, part: str) -> str:
+        """Files are read here and handed over as plain JSON, since the environment may have replaced our libraries."""
+        spool, hints = Path(self._spools.name) / part, ColumnFinder(self._spec.input, self._spec.output).likely_names
+        if not spool.exists():
+            with spool.open("w") as out:
+                for file in self._files[part]:
+                    inside = file.is_relative_to(self._entry.parent)
+                    name = file.relative_to(self._entry.parent).as_posix() if inside else file.name
+                    out.writelines(json.dumps(record) + "\n" for record in read_records(file, name, self._note, hints))
+        return str(spool)
+
+    def _place(self, number: int) -> Place:
+        with self._hosts.alone() as process:
+            return Place(*process.call(LOAD_SECONDS, "place", number))
+
+
+def _score(process: HostProcess, value: float | None, error: str | None, turns: list[float] | None) -> Score:
+    return Score(value, error and process.masked(error), turns)

@@ -1,80 +1,146 @@
-"""An environment as the trainer sees it, whichever form the user wrote it in."""
+"""An environment as the trainer and the checks see it, whichever form the user wrote it in."""
 
 import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
-from flash.core.errors import InputError
-
-Message = dict[str, str]
-_ROLES = ("system", "user", "assistant")
+from flash.core.messages import Message, Reply, Tool, answer_of
+from flash.envs.place import Place, PlacedError
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Example:
     number: int
     """Its place among all the task's examples."""
-    where: str
-    """File and line, for messages."""
+    where: Place
     input: str
     prompt: list[Message]
     answer: list[Message]
-    """The reference answer; empty where the row has none."""
-    trains_prompt: bool = False
-    """Whether SFT also learns the assistant's turns inside `prompt`, as it does for a logged conversation."""
+    """The reference answer, which ends with the assistant's turn; empty where the row has none."""
+    tools: Sequence[Tool] = ()
+    earlier_turns: int = 0
+    """How many messages at the end of `prompt` SFT learns from too, as it does for a logged conversation."""
+    held_out: bool = False
+    suite: str | None = None
+    """The suite of `evaluations.py` that it is a case of."""
     flaw: str | None = None
-    """Why the row cannot be used."""
+    """Why the row is dropped."""
+    remark: str | None = None
+    """What part of the row goes unused."""
+    fault: str | None = None
+    """Why the row cannot be read. Unlike a flaw, this stops a run."""
+
+    @classmethod
+    def unreadable(cls, number: int, where: Place, fault: str) -> "Example":
+        return cls(number, where, "", [], [], fault=fault)
 
     @property
     def expected(self) -> str | None:
-        return self.answer[-1]["content"] if self.answer else None
+        return answer_of(self.answer[-1]) if self.answer else None
+
+    @property
+    def folded_input(self) -> str:
+        """The same for rows that ask the same thing, whatever their letter case, spacing or system prompt."""
+        return " ".join(self.input.casefold().split())
 
     @property
     def key(self) -> str:
-        """The same for rows that ask the same thing, whatever their letter case, spacing or system prompt."""
-        return hashlib.blake2b(" ".join(self.input.casefold().split()).encode(), digest_size=8).hexdigest()
+        return hashlib.blake2b(self.folded_input.encode(), digest_size=8).hexdigest()
+
+
+class Opening(NamedTuple):
+    prompt: list[Message]
+    tools: Sequence[Tool]
+
+
+class Step(NamedTuple):
+    """The environment's side of a turn."""
+
+    messages: list[Message]
+    done: bool
+    tool_errors: int = 0
 
 
 class Score(NamedTuple):
     value: float | None
     error: str | None = None
+    turns: list[float] | None = None
+    """A reward for each of the assistant's turns, where the environment gave them."""
 
 
-class Task(Protocol):
-    train: list[Example]
-    eval: list[Example] | None
-    """None where the user named no held-out file."""
+class Trial(NamedTuple):
+    """One answer that a check has tried on one row."""
 
-    def score(self, example: Example, response: str) -> Score: ...
+    number: int
+    answer: int | None
+    """Its index among the made-up answers, or None for the row's reference."""
+    score: Score
+    seconds: float
+    hung: bool = False
+
+
+class Session(Protocol):
+    """One episode, on the environment's side. A call raises InputError if the environment fails."""
+
+    def start(self) -> Opening: ...
+
+    def step(self, reply: Reply, tokens: list[int]) -> Step: ...
 
     def close(self) -> None: ...
 
 
-def clean_messages(messages: Any, where: str) -> list[Message]:
-    """Messages as role and text. One that holds more is refused, since training would lose its meaning."""
-    if not isinstance(messages, list | tuple) or not all(isinstance(message, dict) for message in messages):
-        raise InputError(f"{where}: messages must be a list of objects with `role` and `content`")
-    cleaned = []
-    for message in messages:
-        role, content = message.get("role"), message.get("content")
-        if role == "tool" or message.get("tool_calls") or message.get("function_call"):
-            raise InputError(f"{where}: this version of Flash does not train on tool calls")
-        if role not in _ROLES:
-            raise InputError(f"{where}: a message's role is `{role}`; it must be system, user or assistant")
-        if content is not None and not isinstance(content, str):
-            raise InputError(f"{where}: a message's content must be text, not {type(content).__name__}")
-        cleaned.append({"role": role, "content": content or ""})
-    return cleaned
+class Task(ABC):
+    has_reward = False
+    multi_turn = False
+    scores_groups = False
+    """Whether the reward wants all of a row's episodes in one call."""
+    concurrency = 0
+    """How many turns, and how many scorings, may be under way at once. At 0 they are too quick to be worth a thread."""
+    unread_parameters: Sequence[str] = ()
 
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        """What reading the files skipped or assumed."""
 
-def clean_answer(messages: Any, where: str) -> list[Message]:
-    """A reference answer; empty unless it ends with an assistant's turn that says something."""
-    answer = clean_messages(messages, where)
-    return answer if answer and answer[-1]["role"] == "assistant" and answer[-1]["content"].strip() else []
+    @abstractmethod
+    def read(self) -> Iterator[Example]:
+        """Every example in turn, training rows first, without holding them."""
 
+    @abstractmethod
+    def session(self, example: Example) -> Session: ...
 
-def with_system(prompt: list[Message], system: str | None) -> list[Message]:
-    """`system` leads the prompt, unless the prompt brings a system message of its own."""
-    if not system or any(message["role"] == "system" and message["content"].strip() for message in prompt):
-        return prompt
-    return [{"role": "system", "content": system}, *(message for message in prompt if message["role"] != "system")]
+    @abstractmethod
+    def score(self, sessions: Sequence[Session]) -> list[Score]:
+        """For ended episodes of one example."""
+
+    @abstractmethod
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+        """Score each row's reference and made-up answers, beginning no further row once `seconds` have passed."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        return list(self.read())
+
+    @cached_property
+    def train(self) -> list[Example]:
+        return [example for example in self._readable() if not example.held_out]
+
+    @cached_property
+    def eval(self) -> list[Example] | None:
+        """None where the user named no held-out rows."""
+        return [example for example in self._readable() if example.held_out and not example.suite] or None
+
+    def _readable(self) -> list[Example]:
+        if faulty := next((example for example in self.examples if example.fault), None):
+            raise PlacedError(faulty.where, str(faulty.fault))
+        return self.examples
+
+    def _note(self, where: Place, text: str) -> None:
+        if (line := f"{where}: {text}") not in self.notes:
+            self.notes.append(line)

@@ -28,6 +28,9 @@ from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
 from flash.train.trainer import Trainer
 
+# For sizing the sampler's cache, with replies as long as the turns. Longer episodes only wait for room in it.
+TYPICAL_TURNS = 3
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -61,7 +64,7 @@ def assemble(
     first_step: int = 1,
 ) -> Parts:
     limit = answer_limit(spec, data, renderer)
-    demand = _demand(spec, data, limit)
+    demand = _demand(spec, data, limit, task.multi_turn)
     plan = _plan(policy, demand)
     forward = make_forward(policy, plan, reporter.tick)
     reporter.info(_describe(forward))
@@ -69,30 +72,30 @@ def assemble(
     rollouts = None
     if demand.sampled_tokens:
         sampler = _sampler(policy, renderer, plan, demand, derive_seed(spec.seed, "sampler", first_step), reporter)
-        rollouts = Rollouts(sampler, renderer, task, reporter)
+        rollouts = Rollouts(sampler, renderer, task, reporter, demand.longest)
 
     algorithm: Algorithm = Sft()
     if rollouts and teaching:
-        algorithm = Opd(spec.train, rollouts, teaching, reporter, spec.has_reward)
+        algorithm = Opd(spec.train, rollouts, teaching)
     elif rollouts and spec.has_rollouts:
         algorithm = Grpo(spec.train, rollouts)
-    evaluator = Evaluator(spec, data.held_out, limit, forward, teaching, rollouts, reporter)
+    evaluator = Evaluator(spec, data, limit, forward, teaching, rollouts, reporter)
     return Parts(Trainer(spec, data.steps, forward, algorithm, reporter), evaluator, rollouts)
 
 
-def _demand(spec: RunSpec, data: Data, answer_tokens: int) -> Demand:
-    rows = min(spec.rows_per_step, len(data.rows))
-    answers = spec.train.group_size * answer_tokens if spec.has_rollouts else 0
+def _demand(spec: RunSpec, data: Data, turn_tokens: int, multi_turn: bool) -> Demand:
+    rows, cases = min(spec.rows_per_step, len(data.rows)), data.sampled_cases
+    prompt = max((len(row.prompt) for row in (data.rows + data.cases if spec.has_rollouts else cases)), default=0)
+    longest = prompt + turn_tokens
+    if prompt and spec.environment.id:  # An environment's code may make an episode longer than its row.
+        longest = max(longest, data.context if multi_turn else min(data.context, longest + prompt))
+    played = min(longest - prompt, TYPICAL_TURNS * 2 * turn_tokens) if multi_turn else turn_tokens
+    answers = spec.train.group_size * played if spec.has_rollouts else 0
     tokens_per_step = math.ceil(rows * (sum(row.tokens for row in data.rows) / len(data.rows) + answers))
-    everything = data.rows + data.held_out
-    prompted = everything if spec.has_rollouts else data.held_out if spec.has_reward else []
-    prompt = max((len(row.prompt) for row in prompted), default=0)
-    longest = max([prompt + answer_tokens, *(len(sample.tokens) for row in everything for sample in row.samples)])
-    sampled = 0
-    if prompted:
-        sampled = min(CASES_AT_ONCE["cuda"], len(data.held_out)) * (prompt + answer_tokens + 16)
+    sampled = min(CASES_AT_ONCE["cuda"], len(data.cases if spec.has_rollouts else cases)) * (prompt + played + 16)
     if spec.has_rollouts:
         sampled = max(sampled, rows * (prompt + answers + 32 * spec.train.group_size))
+    longest = max([longest, *(len(sample.tokens) for row in data.rows + data.cases for sample in row.samples)])
     return Demand(data.steps, tokens_per_step, longest, sampled)
 
 

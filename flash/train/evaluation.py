@@ -1,43 +1,53 @@
-"""Measures the policy on the held-out cases."""
+"""Measures the policy on the held-out cases, and on the suites of an `evaluations.py`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
+from statistics import fmean
 
 from flash.chat.renderer import Renderer
 from flash.core.ids import derive_seed
+from flash.core.messages import answer_of
 from flash.core.spec import RunSpec
-from flash.core.verdict import Outcome
+from flash.core.verdict import Case, Outcome, Verdict, judge
 from flash.engine.forward import Forward
 from flash.engine.scoring import reverse_kl, token_logprobs
-from flash.train.data import Data, Row
+from flash.train.algorithms.opd import readable_by
+from flash.train.data import Data
+from flash.train.rows import Row
+from flash.train.episode import Episode
 from flash.train.reporter import Reporter
-from flash.train.rollouts import Rollouts, readable_by
+from flash.train.rollouts import Rollouts, Rules
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
 # Both models' states are held for these, and on the reference path states are whole logits.
 KL_CASES_AT_ONCE = 16
 
+Outcomes = dict[int, Outcome]
+"""By the example's number."""
+
 
 def answer_limit(spec: RunSpec, data: Data, renderer: Renderer) -> int:
-    """How many tokens a sampled answer may have."""
+    """How many tokens a sampled turn may have."""
     if spec.has_rollouts:
         return spec.train.max_completion_tokens
-    if not (spec.has_reward and data.held_out):
+    if not (cases := data.sampled_cases):
         return 0
-    answered = [row for row in data.held_out if row.example.answer] or data.rows
-    longest = max(len(row.samples[-1].tokens) - len(row.prompt) for row in answered)
-    room = (renderer.positions or math.inf) - max(len(row.prompt) for row in data.held_out)
+    # A suite's expected text, like a reference without reasoning, may be only the end of a good answer.
+    answered = [row for row in data.held_out if row.samples]
+    answered += data.rows if data.suites or spec.thinking or not answered else []
+    longest = max(_longest_turn(sample.trained) for row in answered for sample in row.samples)
+    room = (renderer.positions or math.inf) - max(len(row.prompt) for row in cases)
     # An answer much longer than every reference cannot match one exactly. Other rewards accept a sentence around it.
-    slack = 4 if spec.environment.reward == "exact" else 64
+    slack = 4 if spec.environment.reward == "exact" and not spec.thinking else 64
     return int(max(1, min(longest * 1.25 + slack, room)))
 
 
 @dataclass
 class Evaluator:
     spec: RunSpec
-    rows: Sequence[Row]
+    data: Data
     answer_tokens: int
     forward: Forward
     teacher: Forward | None
@@ -46,54 +56,83 @@ class Evaluator:
 
     @property
     def metric(self) -> str:
-        if self.spec.has_reward:
+        if self.data.has_reward:
             return self.spec.environment.reward or "reward"
         return "kl" if self.teacher else "loss"
 
-    def measure(self, phase: str) -> list[Outcome]:
-        measure = self._reward if self.spec.has_reward else self._kl if self.teacher else self._loss
+    def measure(self, phase: str) -> Outcomes:
+        measure = self._reward if self.data.has_reward else self._kl if self.teacher else self._loss
+        outcomes = self._measure(phase, self.data.held_out, measure)
+        for name, rows in self.data.suites.items():
+            outcomes |= self._measure(f"{phase}, suite {name}", rows, self._reward)
+        return outcomes
+
+    def judge(self, before: Outcomes, after: Outcomes) -> tuple[Verdict | None, list[Case]]:
+        """The verdict on the held-out cases, or else on the first suite, with the other suites' inside it."""
+        verdicts, every_case = [], []
+        for suite, rows in [(None, self.data.held_out), *self.data.suites.items()]:
+            cases = [
+                Case(input=e.input, expected=e.expected, suite=suite, before=before[e.number], after=after[e.number])
+                for e in (row.example for row in rows)
+                if e.number in before
+            ]
+            every_case += cases
+            if verdict := judge(f"suite {suite}" if suite else self.metric, cases):
+                verdicts.append(verdict)
+            elif rows:
+                subject = f"the suite `{suite}` has" if suite else "there is"
+                self.reporter.warn(f"{subject} no verdict: fewer than two held-out cases could be scored both times")
+        return verdicts[0].model_copy(update={"suites": verdicts[1:]}) if verdicts else None, every_case
+
+    def _measure(self, phase: str, rows: Sequence[Row], measure: Callable[[list[Row], int], list[Outcome]]) -> Outcomes:
         size = CASES_AT_ONCE[self.forward.policy.device.type]
-        # Cases of like length go together, so that little is padded.
-        order = sorted(range(len(self.rows)), key=lambda index: len(self.rows[index].prompt))
+        rows = sorted(rows, key=lambda row: len(row.prompt))  # Like lengths go together, so that little is padded.
         outcomes: list[Outcome] = []
-        for start in range(0, len(order), size):
-            self.reporter.progress(phase, start, len(order))
-            seed = derive_seed(self.spec.seed, "evaluation", start)
-            outcomes += measure([self.rows[index] for index in order[start : start + size]], seed)
+        for start in range(0, len(rows), size):
+            self.reporter.progress(phase, start, len(rows))
+            outcomes += measure(rows[start : start + size], derive_seed(self.spec.seed, "evaluation", start))
         cut_off = sum(outcome.cut_off for outcome in outcomes)
         if self.metric != "exact" and 4 * cut_off > len(outcomes):
             self.reporter.warn(
                 f"{phase}: {cut_off} of {len(outcomes)} answers were cut off at {self.answer_tokens} tokens, "
                 "so the verdict partly measures brevity"
             )
-        return [outcome for _, outcome in sorted(zip(order, outcomes, strict=True))]
+        return {row.example.number: outcome for row, outcome in zip(rows, outcomes, strict=True)}
 
     def _reward(self, rows: list[Row], seed: int) -> list[Outcome]:
         assert self.rollouts
-        episodes = self.rollouts.sample(rows, self.answer_tokens, 0.0, seed)
-        scores = self.rollouts.score(episodes)
-        return [
-            Outcome(score=score, answer=episode.text, cut_off=episode.completion.cut_off)
-            for episode, score in zip(episodes, scores, strict=True)
-        ]
+        episodes = self.rollouts.play(rows, Rules(self.answer_tokens, 0.0), seed)
+        return [_outcome(episode, episode.score.value, episode.cut_off) for episode in episodes]
 
     def _kl(self, rows: list[Row], seed: int) -> list[Outcome]:
         """The teacher's distance, along answers that the student samples."""
         assert self.rollouts and self.teacher
         temperature = self.spec.train.temperature
-        episodes = self.rollouts.sample(rows, self.answer_tokens, temperature, seed)
+        episodes = self.rollouts.play(rows, Rules(self.answer_tokens, temperature, whole_turns_only=True), seed)
         readable = readable_by(self.teacher, episodes)
         kls: dict[int, float] = {}
         for start in range(0, len(readable), KL_CASES_AT_ONCE):
-            chosen = readable[start : start + KL_CASES_AT_ONCE]
-            samples = [episodes[index].weighted(1.0) for index in chosen]
-            kls.update(zip(chosen, reverse_kl(self.forward, self.teacher, samples, temperature), strict=True))
-        return [Outcome(score=_finite(kls.get(at, math.nan)), answer=e.text) for at, e in enumerate(episodes)]
+            chosen = {index: episodes[index].samples() for index in readable[start : start + KL_CASES_AT_ONCE]}
+            every = [sample for samples in chosen.values() for sample in samples]
+            means = iter(reverse_kl(self.forward, self.teacher, every, temperature))
+            for index, samples in chosen.items():
+                kls[index] = fmean(list(islice(means, len(samples))), [len(sample.trained) for sample in samples])
+        return [_outcome(episode, _finite(kls.get(index, math.nan))) for index, episode in enumerate(episodes)]
 
     def _loss(self, rows: list[Row], seed: int) -> list[Outcome]:
         logprobs = iter(token_logprobs(self.forward, [sample for row in rows for sample in row.samples]))
         cases = [[value for values in islice(logprobs, len(row.samples)) for value in values] for row in rows]
         return [Outcome(score=_finite(-sum(values) / len(values))) for values in cases]
+
+
+def _outcome(episode: Episode, score: float | None, cut_off: bool = False) -> Outcome:
+    answer = answer_of(episode.turns[-1].reply.message) if episode.turns else None
+    played = episode.messages[episode.prompt_length :]
+    return Outcome(score=score, answer=answer, cut_off=cut_off, messages=played if len(played) > 1 else None)
+
+
+def _longest_turn(trained: list[int]) -> int:
+    return max(len(list(run)) for _, run in groupby(enumerate(trained), key=lambda pair: pair[1] - pair[0]))
 
 
 def _finite(value: float) -> float | None:

@@ -11,7 +11,7 @@ TICK_SECONDS = 2.0
 class Reporter:
     def __init__(self, send: Callable[[Event], None]) -> None:
         self.send = send
-        self._progress, self._sent_at = Progress(phase="starting"), 0.0
+        self._progress, self._sent_at, self._detail = Progress(phase="starting"), 0.0, ""
         self._warned: set[str] = set()
 
     def info(self, text: str) -> None:
@@ -32,8 +32,9 @@ class Reporter:
         self._progress, self._sent_at = Progress(phase=phase, done=done, total=total), time.monotonic()
         self.send(self._progress)
 
-    def tick(self) -> None:
+    def tick(self, detail: str | None = None) -> None:
         """Show that work is going on, so that a long step is not taken for a hang."""
+        self._detail = self._detail if detail is None else detail
         if time.monotonic() - self._sent_at > TICK_SECONDS:
             self._sent_at = time.monotonic()
-            self.send(self._progress)
+            self.send(self._progress.model_copy(update={"detail": self._detail}))

@@ -1,91 +1,162 @@
-"""Samples groups of episodes, and scores them."""
+"""Plays episodes between the sampler and the environment. Each goes at its own pace."""
 
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from statistics import fmean
+from functools import partial
 
 from flash.chat.renderer import Renderer
-from flash.core.errors import ScoringError
-from flash.core.events import Metrics
-from flash.core.sample import Sample
-from flash.engine.forward import Forward
+from flash.core.errors import InputError, ScoringError
+from flash.core.ids import derive_seed
 from flash.engine.sampler import Completion, Request, Sampler
-from flash.envs.task import Task
-from flash.train.data import Row
+from flash.envs.task import Opening, Score, Step, Task
+from flash.train.rows import Row
+from flash.train.environment_calls import EnvironmentCalls
+from flash.train.episode import Episode, Turn
 from flash.train.reporter import Reporter
 
-# A run stops when most of its recent scorings failed. A few must have been tried, unless none has ever worked.
+# A run stops when most of its recent episodes failed. A few must have been tried, unless none has ever worked.
 RECENT_SCORES = 256
 FEWEST_SCORES = 8
 # That is judged on whole batches, so that one bad row cannot decide it; but a batch of time-outs would take hours.
 SLOW_SECONDS = 300
+# With an environment that answers within this, a sampler that works in batches always forms the same ones.
+GATHER_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Episode:
-    row: Row
-    completion: Completion
-    text: str
-
-    def sample(self, weights: list[float]) -> Sample:
-        """The sampled ids themselves are trained: decoding and encoding again could split the text otherwise."""
-        tokens = self.row.prompt + self.completion.tokens
-        return Sample(tokens, list(range(len(self.row.prompt), len(tokens))), weights, self.completion.logprobs)
-
-    def weighted(self, weight: float) -> Sample:
-        return self.sample([weight] * len(self.completion.tokens))
+class Rules:
+    turn_tokens: int
+    temperature: float
+    group_size: int = 1
+    whole_turns_only: bool = False
+    """Whether a turn that is cut off, empty or garbled ends its episode."""
 
 
+@dataclass
 class Rollouts:
-    def __init__(self, sampler: Sampler, renderer: Renderer, task: Task, reporter: Reporter) -> None:
-        self.sampler, self._renderer, self._task, self._reporter = sampler, renderer, task, reporter
-        self._errors: deque[str | None] = deque(maxlen=RECENT_SCORES)
+    sampler: Sampler
+    renderer: Renderer
+    task: Task
+    reporter: Reporter
+    context: int
+    """The most tokens that an episode may grow to."""
 
-    def sample(self, rows: Sequence[Row], max_tokens: int, temperature: float, seed: int) -> list[Episode]:
-        """One episode for each of `rows`. For a group, repeat a row."""
-        completions = self.sampler.generate([Request(row.prompt, max_tokens) for row in rows], temperature, seed)
-        return [
-            Episode(row, completion, self._renderer.answer_text(completion.tokens))
-            for row, completion in zip(rows, completions, strict=True)
-        ]
+    def __post_init__(self) -> None:
+        self.recent_errors: deque[str | None] = deque(maxlen=RECENT_SCORES)
 
-    def score(self, episodes: Sequence[Episode]) -> list[float | None]:
-        """None stands for an episode that could not be scored. It is not a zero."""
-        rewards: list[float | None] = []
-        started = time.monotonic()
-        for episode in episodes:
-            reward, error = self._task.score(episode.row.example, episode.text)
-            if error and None not in rewards:
-                self._reporter.warn(f"an answer could not be scored: {error}")
-            rewards.append(reward)
-            self._errors.append(error)
-            self._reporter.tick()
-            if time.monotonic() - started > SLOW_SECONDS:
-                self._stop_if_most_failed()
-        self._stop_if_most_failed()
-        return rewards
+    def play(self, rows: Sequence[Row], rules: Rules, seed: int) -> list[Episode]:
+        """A group of episodes for each row, in order. One that could not be scored has no score; it is not a zero."""
+        with closing(EnvironmentCalls(self.task.concurrency)) as calls:
+            episodes = _Round(self, calls, rows, rules, seed).play()
+        self.stop_if_most_failed()
+        return episodes
 
-    def _stop_if_most_failed(self) -> None:
-        errors, tried = [error for error in self._errors if error], len(self._errors)
+    def stop_if_most_failed(self) -> None:
+        errors, tried = [error for error in self.recent_errors if error], len(self.recent_errors)
         if 2 * len(errors) > tried and (tried >= FEWEST_SCORES or len(errors) == tried):
             raise ScoringError(
                 f"scoring failed for {len(errors)} of the last {tried} answers. The latest:\n{errors[-1]}"
             )
 
 
-def readable_by(teacher: Forward, episodes: Sequence[Episode]) -> list[int]:
-    """Which episodes hold only ids that the teacher has. A student with more padding can sample beyond them."""
-    vocabulary = teacher.policy.model.config.get_text_config().vocab_size
-    return [index for index, episode in enumerate(episodes) if max(episode.completion.tokens) < vocabulary]
+class _Round:
+    """One batch of episodes. Each goes from `_opened` through `_sampled` and `_stepped`, in turns, to `_settle`."""
 
+    def __init__(self, of: Rollouts, calls: EnvironmentCalls, rows: Sequence[Row], rules: Rules, seed: int) -> None:
+        self._of, self._calls, self._rules, self._seed = of, calls, rules, seed
+        self._episodes = [Episode(row) for row in rows for _ in range(rules.group_size)]
+        self._sessions = [of.task.session(episode.row.example) for episode in self._episodes]
+        self._sampling: dict[int, list[int]] = {}
+        self._ended: set[int] = set()
+        self._settled = self._turns = 0
+        self._warned = False
 
-def rollout_metrics(episodes: Sequence[Episode], rewards: Sequence[float | None]) -> Metrics:
-    scored = [reward for reward in rewards if reward is not None]
-    return {
-        "reward": fmean(scored) if scored else None,
-        "reward_failures": len(rewards) - len(scored),
-        "completion_tokens": fmean(len(episode.completion.tokens) for episode in episodes),
-        "cut_off": sum(episode.completion.cut_off for episode in episodes),
-    }
+    def play(self) -> list[Episode]:
+        sampler, started = self._of.sampler, time.monotonic()
+        for index, session in enumerate(self._sessions):
+            self._calls.begin(session.start, partial(self._opened, index), partial(self._failed, index))
+        while self._settled < len(self._episodes):
+            self._calls.finish(wait=0 if self._sampling else 1)
+            if self._sampling:
+                if sampler.gathering:
+                    self._calls.gather(GATHER_SECONDS)
+                for index, completion in sampler.step().items():
+                    self._sampled(index, completion)
+            # Waiting counts as progress too, since every call has a time limit of its own.
+            self._of.reporter.tick(f"{self._settled}/{len(self._episodes)} episodes, {self._turns} turns")
+            if self._warned and time.monotonic() - started > SLOW_SECONDS:
+                self._of.stop_if_most_failed()
+        self._of.reporter.tick("")
+        return self._episodes
+
+    def _opened(self, index: int, opening: Opening) -> None:
+        episode, (messages, tools) = self._episodes[index], opening
+        episode.messages, episode.prompt_length, episode.tools = list(messages), len(messages), tools
+        as_prepared = messages == episode.row.example.prompt and tools == episode.row.example.tools
+        prompt = episode.row.prompt if as_prepared else self._of.renderer.prompt(messages, tools)
+        if len(prompt) >= self._of.context:
+            raise InputError(f"this time its prompt has {len(prompt):,} tokens, which leaves no room for an answer")
+        self._ask(index, prompt)
+
+    def _ask(self, index: int, prompt: list[int]) -> None:
+        room = min(self._rules.turn_tokens, self._of.context - len(prompt))
+        seed = derive_seed(self._seed, f"episode {index}", len(self._episodes[index].turns))
+        self._sampling[index] = prompt
+        self._of.sampler.add(index, Request(prompt, room, self._rules.temperature, seed))
+
+    def _sampled(self, index: int, completion: Completion) -> None:
+        episode, prompt = self._episodes[index], self._sampling.pop(index)
+        reply = self._of.renderer.reply(prompt, completion.tokens, episode.tools)
+        episode.turns.append(Turn(prompt, completion, reply))
+        episode.messages.append(reply.message)
+        self._turns += 1
+        step = partial(self._sessions[index].step, reply, completion.tokens)
+        self._calls.begin(step, partial(self._stepped, index), partial(self._failed, index))
+
+    def _stepped(self, index: int, step: Step) -> None:
+        episode = self._episodes[index]
+        last, place = episode.turns[-1], len(episode.messages) - 1
+        episode.messages += step.messages
+        episode.tool_errors += step.tool_errors
+        if not step.done and (last.is_whole or not self._rules.whole_turns_only):
+            sampled = last.completion.tokens
+            prompt = self._of.renderer.next_prompt(last.prompt, sampled, episode.messages, place, episode.tools)
+            if len(prompt) < self._of.context:
+                return self._ask(index, prompt)
+            episode.out_of_room = True
+        self._end(index)
+
+    def _failed(self, index: int, error: InputError) -> None:
+        self._settle([index], [Score(None, str(error))])
+        self._end(index)
+
+    def _end(self, index: int) -> None:
+        task, size, example = self._of.task, self._rules.group_size, self._episodes[index].row.example
+        self._ended.add(index)
+        first = index - index % size
+        together = range(first, first + size) if task.scores_groups else [index]
+        unscored = [one for one in together if not self._episodes[one].score.error]
+        if not unscored or not self._ended.issuperset(together):
+            return
+        if not (task.has_reward or example.suite):
+            return self._settle(unscored, [Score(None)] * len(unscored))
+        self._calls.begin(
+            partial(task.score, [self._sessions[one] for one in unscored]),
+            partial(self._settle, unscored),
+            lambda error: self._settle(unscored, [Score(None, str(error))] * len(unscored)),
+            scoring=True,
+        )
+
+    def _settle(self, indexes: list[int], scores: list[Score]) -> None:
+        for index, score in zip(indexes, scores, strict=True):
+            episode = self._episodes[index]
+            episode.score = score._replace(error=score.error and f"{episode.row.example.where}: {score.error}")
+            if score.error and not self._warned:
+                self._warned = True
+                self._of.reporter.warn(f"an answer could not be scored: {episode.score.error}")
+            self._of.recent_errors.append(episode.score.error)
+            self._sessions[index].close()
+            self._settled += 1

@@ -13,8 +13,8 @@ from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.states import Reason
 from flash.core.validate import parse_spec
-from flash.core.verdict import Case, Outcome, judge
-from flash.core.wire import CASES_FILE, Assignment
+from flash.core.verdict import Case, Outcome, Verdict
+from flash.core.wire import CASES_FILE, EPISODES_FILE, Assignment
 from flash.core.workspace import Workspace
 from flash.engine.policy import Policy
 from flash.envs.loading import open_task
@@ -23,9 +23,10 @@ from flash.plan.schedule import is_save_step, rows_of_step
 from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
 from flash.train.data import prepare
+from flash.train.journal import Journal
 from flash.train.reporter import Reporter
 
-_LOGGED = ("loss", "reward", "kl", "grad_norm", "sampler_gap", "tokens_per_second")
+_LOGGED = ("loss", "reward", "kl", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
 
 def run_attempt(workspace: Workspace, device: Device, reporter: Reporter, should_stop: Callable[[], bool]) -> Reason:
@@ -48,7 +49,8 @@ class _Attempt:
         reporter: Reporter,
     ) -> None:
         self._spec, self._workspace, self._reporter = spec, workspace, reporter
-        renderer = Renderer.load(ModelSource.of(spec), assignment.submitted_at.date())
+        self._journal = Journal(workspace.root / EPISODES_FILE)
+        renderer = Renderer.load(ModelSource.of(spec), assignment.submitted_at.date(), spec.thinking)
         inherited = workspace.trained_by_ancestors()
         self._data = prepare(spec, task, renderer, inherited)
         self._trained = inherited | {row.example.key for row in self._data.rows}
@@ -67,7 +69,8 @@ class _Attempt:
             reporter.info(f"Resuming from the checkpoint of step {self._step}")
 
     def run(self, should_stop: Callable[[], bool]) -> Reason:
-        before = self._resumed.before if self._resumed else self._measure("scoring before training")
+        evaluator = self._parts.evaluator
+        before = self._resumed.before if self._resumed else evaluator.measure("scoring before training")
         while self._step < self._data.steps:
             if should_stop():
                 self._save(before)
@@ -79,8 +82,7 @@ class _Attempt:
                 raise
             if self._step == self._data.steps or is_save_step(self._spec.train, self._step):
                 self._save(before)
-        if self._data.held_out:
-            self._judge(before, self._measure("scoring after training"))
+        self._publish(*evaluator.judge(before, evaluator.measure("scoring after training")))
         return Reason.COMPLETED
 
     def _train_one_step(self) -> None:
@@ -89,12 +91,9 @@ class _Attempt:
         chosen = [rows[index] for index in rows_of_step(self._spec, len(rows), self._step + 1)]
         metrics = self._parts.trainer.step(self._step + 1, chosen)
         self._step += 1
+        self._journal.record(self._step, self._parts.trainer.episodes)
         self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
         self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
-
-    def _measure(self, phase: str) -> dict[int, Outcome]:
-        outcomes = self._parts.evaluator.measure(phase)
-        return {row.example.number: outcome for row, outcome in zip(self._data.held_out, outcomes, strict=True)}
 
     def _save(self, before: dict[int, Outcome]) -> None:
         if self._step == self._saved_step:
@@ -102,23 +101,18 @@ class _Attempt:
         folder, self._saved_step = self._workspace.checkpoint(self._step), self._step
         state = checkpoint.State(step=self._step, before=before)
         checkpoint.save(folder, state, self._policy, self._parts.trainer.optimizer, self._trained)
+        self._journal.move_to(folder)
         self._reporter.send(Saved(step=self._step, final=self._step == self._data.steps, files=_manifest(folder)))
 
-    def _judge(self, before: dict[int, Outcome], after: dict[int, Outcome]) -> None:
-        cases = [
-            Case(input=e.input, expected=e.expected, before=before[e.number], after=after[e.number])
-            for e in (row.example for row in self._data.held_out)
-            if e.number in before
-        ]
-        verdict = judge(self._parts.evaluator.metric, cases)
+    def _publish(self, verdict: Verdict | None, cases: list[Case]) -> None:
         if verdict is None:
-            self._reporter.warn("there is no verdict: fewer than two held-out cases could be scored both times")
             return
         folder = self._workspace.verdict
         folder.mkdir()
         (folder / CASES_FILE).write_text("".join(case.model_dump_json() + "\n" for case in cases), encoding="utf-8")
         self._reporter.send(Judged(verdict=verdict, files=_manifest(folder)))
-        self._reporter.detail(verdict.summary())
+        for one in (verdict, *verdict.suites):
+            self._reporter.detail(one.summary())
 
 
 def _load_policy(spec: RunSpec, assignment: Assignment, workspace: Workspace, device: Device) -> Policy:

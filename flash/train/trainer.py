@@ -14,7 +14,8 @@ from flash.engine.forward import Forward
 from flash.engine.loss import Loss, accumulate_gradients
 from flash.plan.schedule import learning_rate
 from flash.train.algorithms import Algorithm
-from flash.train.data import Row
+from flash.train.rows import Row
+from flash.train.episode import Episode
 from flash.train.reporter import Reporter
 
 MOST_BAD_STEPS = 3
@@ -26,12 +27,14 @@ class Trainer:
         self._algorithm, self._reporter = algorithm, reporter
         self._weights = list(forward.policy.trainable().values())
         self._bad_steps = 0
+        self.episodes: Sequence[Episode] = ()
+        """Those of the last step."""
         self.optimizer = torch.optim.AdamW(self._weights, weight_decay=spec.train.weight_decay, fused=True)
 
     def step(self, number: int, rows: Sequence[Row]) -> Metrics:
         started = time.perf_counter()
         rate = learning_rate(self._spec.train, number, self._steps)
-        samples, metrics = self._algorithm.batch(rows, derive_seed(self._spec.seed, "step", number))
+        samples, metrics, self.episodes = self._algorithm.batch(rows, derive_seed(self._spec.seed, "step", number))
         loss = accumulate_gradients(self._forward, samples, self._spec.train.temperature) if samples else Loss(0, None)
         grad_norm = self._update(number, rate)
         seconds, tokens = time.perf_counter() - started, sum(len(sample.tokens) for sample in samples)

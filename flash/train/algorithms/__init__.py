@@ -5,12 +5,14 @@ from typing import NamedTuple, Protocol
 
 from flash.core.events import Metrics
 from flash.core.sample import Sample
-from flash.train.data import Row
+from flash.train.rows import Row
+from flash.train.episode import Episode
 
 
 class Batch(NamedTuple):
     samples: list[Sample]
     metrics: Metrics
+    episodes: Sequence[Episode] = ()
 
 
 class Algorithm(Protocol):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flash.train.algorithms import Batch
-from flash.train.data import Row
+from flash.train.rows import Row
 
 
 class Sft:

@@ -1,0 +1,131 @@
+"""Checks a reward on the reference answers and on some wrong ones."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from flash.envs.checks.report import Report, Tally
+from flash.envs.place import Place
+from flash.envs.task import Example, Task, Trial
+
+SAMPLED_ROWS = 24
+# A quick reward is tried on every reference. A slow one, which may also cost money, gets about this long.
+REFERENCE_SECONDS, SECONDS_PER_REFERENCE = 3.0, 3e-4
+SAMPLE_SECONDS = 5.0
+SLOW_SECONDS = 0.25
+WRONG = ("", "I do not know.", "lorem ipsum -918273.645 dolor " * 12)
+# A reward may want the reference in a form that only the prompt spells out.
+DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}")
+
+
+class RewardCheck:
+    def __init__(self, task: Task, report: Report, source: Place, algorithm: str | None) -> None:
+        self._task, self._report, self._source, self._algorithm = task, report, source, algorithm
+        self._chance, self._samples, self._seen = random.Random(0), defaultdict[str | None, list[Example]](list), 0
+        self._seconds_left = REFERENCE_SECONDS
+        self._failures: dict[str | None, Tally] = defaultdict(Tally)
+        self._calls: dict[str | None, int] = defaultdict(int)
+        self._seconds = self._reference_total = 0.0
+        self._hung = False
+
+    def take(self, examples: list[Example]) -> None:
+        examples = [example for example in examples if self._task.has_reward or example.suite]
+        for example in examples:
+            self._sample(example)
+        answered = [example for example in examples if example.answer]
+        self._report.references += len(answered)
+        self._seconds_left += SECONDS_PER_REFERENCE * len(answered)
+        if answered and self._seconds_left > 0:
+            started = time.monotonic()
+            for trial in self._try([(example, []) for example in answered], self._seconds_left):
+                self._report.references_scored += 1
+                self._reference_total += trial.score.value or 0.0
+            self._seconds_left -= time.monotonic() - started
+
+    def conclude(self) -> None:
+        report = self._report
+        if report.references_scored:
+            report.reference_reward = self._reference_total / report.references_scored
+        for suite, sample in self._samples.items():
+            self._compare_answers(suite, sample)
+        for suite, failures in self._failures.items():
+            # One hang ends the check, so it says nothing about the other rows.
+            nearly_all = not self._hung and failures.count > 0.9 * self._calls[suite]
+            for where, message in failures.entries():
+                report.fail(where, message, stops_training=nearly_all)
+        if (calls := sum(self._calls.values())) and (each := self._seconds / calls) > SLOW_SECONDS:
+            at_once = max(self._task.concurrency, 1)
+            report.warn(
+                self._source,
+                f"the reward is slow: {each:.2g} s a call. With {at_once} at once (max_score_concurrency), "
+                f"512 answers take at least {each * 512 / at_once:,.0f} s",
+            )
+
+    def _sample(self, example: Example) -> None:
+        """An even sample of the rows, and each suite's first cases."""
+        sample = self._samples[example.suite]
+        self._seen += 1
+        if len(sample) < SAMPLED_ROWS:
+            sample.append(example)
+        elif not example.suite and (slot := int(self._chance.random() * self._seen)) < SAMPLED_ROWS:
+            sample[slot] = example
+
+    def _try(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> list[Trial]:
+        """The trials that gave a score. The others are noted."""
+        scored, by_number = [], {example.number: (example, made_up) for example, made_up in rows}
+        for trial in () if self._hung else self._task.try_answers(rows, seconds):
+            example, made_up = by_number[trial.number]
+            self._calls[example.suite] += 1
+            self._seconds += trial.seconds
+            if trial.score.value is not None:
+                scored.append(trial)
+                continue
+            answer = "its reference answer" if trial.answer is None else f"the answer {made_up[trial.answer][:30]!r}"
+            verb = "hangs or crashes" if trial.hung else "fails"
+            self._failures[example.suite].add(example.where, f"the reward {verb} on {answer}: {trial.score.error}")
+            self._hung = trial.hung
+            if trial.hung:
+                break
+        return scored
+
+    def _compare_answers(self, suite: str | None, sample: list[Example]) -> None:
+        rows = [(example, _made_up(example, sample)) for example in sample]
+        trials = self._try(rows, SAMPLE_SECONDS)
+        by_row: dict[int, list[float]] = defaultdict(list)
+        right, wrong = [], []
+        for trial in trials:
+            by_row[trial.number].append(value := trial.score.value or 0.0)
+            if trial.answer is None:
+                right.append(value)
+            elif trial.answer <= len(WRONG):
+                wrong.append(value)
+        if not wrong:
+            return
+        if not suite:
+            self._report.wrong_reward = fmean(wrong)
+        name, where = (f"the suite `{suite}`", Place(sample[0].where.file)) if suite else ("the reward", self._source)
+        values = {value for values in by_row.values() for value in values}
+        if all(len(set(values)) == 1 for values in by_row.values()):
+            gives = f"gives {values.pop():g} to every answer" if len(values) == 1 else "does not depend on the answer"
+            if not right and not any(wrong):
+                self._report.warn(where, f"{name} may be constant: it {gives} tried, but no row has a right one to try")
+            else:
+                # An episode may need more than its row's output to earn anything, so there this proves less.
+                hopeless = self._algorithm == "grpo" and not suite and not (self._task.multi_turn and not any(wrong))
+                self._report.fail(where, f"{name} is constant: it {gives}, right or wrong", stops_training=hopeless)
+        elif right and fmean(right) <= fmean(wrong) and not self._task.multi_turn:
+            self._report.warn(
+                where,
+                f"{name} gives the reference answers {fmean(right):.3g} on average, "
+                f"and wrong ones {fmean(wrong):.3g}; SFT would teach answers that it does not favour",
+            )
+
+
+def _made_up(example: Example, others: list[Example]) -> list[str]:
+    """The wrong answers, then another row's answer, then the reference in other forms."""
+    if (expected := example.expected) is None:
+        return [*WRONG, "Yes. 42"]
+    another = next((other.expected for other in others if other.expected not in (None, expected)), None)
+    return [*WRONG, another or "Neither.", *(form.format(expected) for form in DRESSED)]

@@ -1,0 +1,97 @@
+"""Checks rows: those that cannot be read or used, repeats, and inputs that are both trained on and held out."""
+
+from array import array
+from collections import defaultdict
+
+from flash.envs.checks.report import Report, Tally
+from flash.envs.place import Place
+from flash.envs.task import Example
+
+LISTED_FAULTS = 20
+MOST_FAULTS = 1000
+
+
+class RowCheck:
+    def __init__(self, report: Report, algorithm: str | None) -> None:
+        self._report, self._needs_answer = report, algorithm == "sft"
+        self._faults, self._usable = Tally(LISTED_FAULTS), 0
+        self._last_traceback = ""
+        self._warnings: dict[str, Tally] = defaultdict(Tally)
+        self._trained, self._held_out = _Seen(), _Seen()
+
+    @property
+    def hopeless(self) -> bool:
+        return self._faults.count >= MOST_FAULTS
+
+    def take(self, examples: list[Example]) -> list[Example]:
+        """Returns those that can be used."""
+        report, usable = self._report, []
+        for example in examples:
+            if example.suite:
+                report.suites[example.suite] += 1
+            else:
+                report.held_out += example.held_out
+                report.rows += not example.held_out
+            no_answer = self._needs_answer and not example.answer and not example.held_out
+            if example.fault:
+                self._add_fault(example.where, example.fault)
+            elif flaw := example.flaw or ("empty output" if no_answer else None):
+                report.dropped[flaw] += 1
+                self._warnings[flaw].add(example.where, f"{flaw}, so the row is dropped")
+            else:
+                self._compare(example)
+                usable.append(example)
+                self._usable += not example.held_out
+        return usable
+
+    def conclude(self, source: Place) -> None:
+        for where, message in self._faults.entries():
+            self._report.stop(where, message)
+        if self.hopeless:
+            self._report.stop(source, f"the check ended after {MOST_FAULTS:,} faulty rows")
+        elif not (self._usable or self._faults.count):
+            self._report.stop(source, "no rows are left to train on")
+        for tally in self._warnings.values():
+            for where, message in tally.entries():
+                self._report.warn(where, message)
+
+    def _add_fault(self, where: Place, fault: str) -> None:
+        headline, _, traceback = fault.partition("\n")
+        repeated, self._last_traceback = traceback and traceback == self._last_traceback, traceback
+        self._faults.add(where, f"{headline} in the same way" if repeated else fault)
+
+    def _compare(self, example: Example) -> None:
+        key = hash(example.folded_input)
+        if example.held_out and (shared := self._trained.find(key)):
+            message = f"this held-out input is also in the training set, at {shared[0]}; the verdict leaves it out"
+            return self._warnings["shared"].add(example.where, message)
+        seen = self._held_out if example.held_out else self._trained
+        if example.suite:  # Two suites may well ask the same.
+            key = hash((key, example.suite))
+        answer = hash(example.expected)
+        if not (earlier := seen.find(key)):
+            seen.add(key, example.where, answer)
+        elif earlier[1] == answer:
+            self._warnings["duplicate"].add(example.where, f"a duplicate of {earlier[0]}")
+        else:
+            self._warnings["conflict"].add(example.where, f"a duplicate input, with another output than {earlier[0]}")
+
+
+class _Seen:
+    """Where each input first stood, and its answer's hash, packed tightly enough for millions of rows."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, int] = {}
+        self._sources: dict[tuple[str, str], int] = {}
+        self._packed = array("q")
+
+    def add(self, key: int, where: Place, answer: int) -> None:
+        self._slots[key] = len(self._packed)
+        self._packed.extend((self._sources.setdefault((where.file, where.unit), len(self._sources)), where.line or 0, answer))
+
+    def find(self, key: int) -> tuple[Place, int] | None:
+        if (slot := self._slots.get(key)) is None:
+            return None
+        source, line, answer = self._packed[slot : slot + 3]
+        file, unit = list(self._sources)[source]
+        return Place(file, line, unit), answer

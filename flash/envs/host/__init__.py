@@ -1,0 +1,1 @@
+"""What runs inside an environment's process. It needs only the standard library: `pip` may have replaced the rest."""

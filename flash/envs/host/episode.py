@@ -1,0 +1,82 @@
+"""One episode as the environment lives it."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from flash.core.errors import InputError
+from flash.core.messages import Message, Reply, answer_of
+from flash.envs.host.calling import call
+from flash.envs.host.rows import copied
+from flash.envs.messages import clean_messages
+
+if TYPE_CHECKING:
+    from flash.envs.host.hosted import Hosted, Row
+
+
+class Response(str):
+    """The answer without its reasoning."""
+
+    completion: str
+    thinking: str
+    raw: str
+
+    @classmethod
+    def of(cls, answer: str, thinking: str = "", raw: str | None = None) -> "Response":
+        response = cls(answer)
+        response.completion, response.thinking, response.raw = answer, thinking, answer if raw is None else raw
+        return response
+
+
+class Episode:
+    def __init__(self, hosted: "Hosted", row: "Row") -> None:
+        self._hosted, self.row, self.multi_turn = hosted, row, hosted.multi_turn
+        self.prompt, self.tools = hosted.opening(row), hosted.tools(row)
+        self.messages = list(self.prompt)
+        self._most_turns = hosted.most_turns(row)
+        self._steps: list[Any] = []
+        self.response: str = Response.of("")
+        self.turns, self.done = 0, False
+        self.tokens: list[int] = []
+
+    def step(self, reply: Reply, tokens: list[int]) -> tuple[list[Message], bool, int]:
+        """The environment's messages, whether the episode is over, and how many tool calls failed."""
+        hosted, message = self._hosted, reply.message
+        thinking = message.get("reasoning_content", "")
+        self.response = Response.of(message["content"] if hosted.multi_turn else answer_of(message), thinking, reply.raw)
+        self.messages.append(message)
+        self.turns += 1
+        self.tokens += tokens
+        said, done, failures = [], True, 0
+        if hosted.toolbox.functions and (reply.bad_call or "tool_calls" in message):
+            (said, failures), done = hosted.toolbox.answer(reply, self.row.example), False
+        elif hosted.step_episode:
+            said, done = self._ask(hosted.step_episode)
+        self.messages += said
+        self.done = done or self.turns >= self._most_turns
+        return clean_messages(said), self.done, failures
+
+    def whole(self) -> Any:
+        """The EnvironmentEpisode that is scored."""
+        shapes = self._hosted.shapes
+        turns = tuple(
+            shapes.EnvironmentTurn(
+                message["role"],
+                message["content"] if isinstance(message.get("content"), str) else json.dumps(message.get("content")),
+                message.get("name"),
+                {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {},
+            )
+            for message in self.messages[len(self.prompt) :]
+        )
+        return shapes.EnvironmentEpisode(tuple(self.messages), self.response, turns, {"steps": self._steps})
+
+    def _ask(self, step_episode: Any) -> tuple[list[Message], bool]:
+        result = call(step_episode, self.row.example, copied(self.messages), self.response)
+        if not hasattr(result, "done") or not isinstance(said := result.messages or (), list | tuple):
+            raise InputError(
+                f"step_episode must return an EnvironmentStepResult whose messages are a list, not {result!r:.200}"
+            )
+        if metadata := getattr(result, "metadata", None):
+            self._steps.append(metadata)
+        if (final := getattr(result, "final_response_text", None)) is not None:
+            self.response = Response.of(str(final), getattr(self.response, "thinking", ""))
+        return [message.to_message() if hasattr(message, "to_message") else message for message in said], bool(result.done)

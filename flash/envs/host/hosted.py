@@ -1,0 +1,112 @@
+"""A user's environment, with a default for each part of the contract that it leaves out."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.core.messages import Message, Tool
+from flash.envs import api
+from flash.envs.columns import ColumnFinder, Columns
+from flash.envs.datasets import positional_id
+from flash.envs.host.building import defines, is_freesolo
+from flash.envs.host.calling import call
+from flash.envs.host.rewards import Scorer
+from flash.envs.host.tools import Toolbox
+from flash.envs.messages import clean_messages, with_system
+from flash.envs.shapes import conversation, row_tools, task_example
+
+_METHODS = ("start_episode", "build_prompt_messages", "step_episode", "max_episode_turns", "sft_completion")
+_USUAL_NAMES = ColumnFinder(lenient=True)
+MOST_CONCURRENCY = 1024
+
+
+@dataclass(slots=True)
+class Row:
+    example: Any
+    """The TaskExample that the user's code gets."""
+    columns: Columns | None = None
+    """None where the user's code made the example itself."""
+    suite: Any = None
+    case: Any = None
+
+
+class Hosted:
+    def __init__(self, environment: Any, name: str, prompt_text: str, columns: list[str | None]) -> None:
+        if isinstance(environment, list | tuple) or (callable(environment) and not isinstance(environment, type)):
+            functions = environment if isinstance(environment, list | tuple) else [environment]
+            if not any(defines(environment, method) for method in (*_METHODS, "score_response")):
+                environment = SimpleNamespace(reward_funcs=functions)
+        self.environment, self._prompt_text = environment, prompt_text
+        self._own: dict[str, Callable[..., Any]] = {
+            method: getattr(environment, method) for method in _METHODS if defines(environment, method)
+        }
+        self._opener = self._own.get("start_episode") or self._own.get("build_prompt_messages")
+        self._finder = ColumnFinder(*columns, lenient=self._opener is not None)
+        self._from_sdk = is_freesolo(environment)
+        # The SDK's own classes, in case the user's code asks what it was given.
+        self.shapes: Any = sys.modules["freesolo.environments"] if self._from_sdk else api
+        self._example_class = sys.modules["freesolo.datasets"].TaskExample if self._from_sdk else None
+        self.step_episode = self._own.get("step_episode")
+        # The SDK gives `tools` no meaning, so an environment of its kind that steps by itself may keep anything there.
+        tools = None if self._from_sdk and self.step_episode else getattr(environment, "tools", None)
+        self.toolbox = Toolbox(tools if isinstance(tools, list | tuple) else [])
+        if tools and not self.toolbox.schemas and not self._from_sdk:
+            raise InputError(f"{name}: `tools` must be a list of functions or JSON schemas, not {type(tools).__name__}")
+        self.multi_turn = bool(self.step_episode or self.toolbox.functions)
+        self.scorer = Scorer(environment, self.multi_turn)
+        if isinstance(environment, type):
+            raise InputError(f"{name}: load_environment() returned the class {environment.__name__}; call it")
+        if not (self._own or self.scorer.exists or hasattr(environment, "dataset")):
+            kind = type(environment).__name__
+            raise InputError(f"{name}: load_environment() returned {kind}, which has no score_response")
+        if getattr(environment, "image_observations", False):
+            raise InputError(f"{name} sets image_observations; this version of Flash trains on text alone")
+
+    @property
+    def concurrency(self) -> int:
+        if not getattr(self.environment, "reward_thread_safe", True):
+            return 1
+        return min(max(int(getattr(self.environment, "max_score_concurrency", 32) or 1), 1), MOST_CONCURRENCY)
+
+    def row(self, given: Any, index: int = 0, named: bool = True) -> Row:
+        """`named` says that the spec's column names hold for it, as they do not for a suite's case."""
+        if not isinstance(given, dict):
+            return Row(given)
+        example = task_example(given, columns := (self._finder if named else _USUAL_NAMES).find(given))
+        given.setdefault("id", positional_id(index))
+        return Row(self._example_class(**vars(example)) if self._example_class else example, columns)
+
+    def opening(self, row: Row) -> list[Message]:
+        if self._opener:
+            messages = clean_messages(call(self._opener, row.example, self._prompt_text))
+        elif row.columns:
+            messages = conversation(row.example.record, row.columns).prompt
+        else:
+            messages = [{"role": "user", "content": api.as_text(row.example.input)}]
+        return with_system(messages, self._prompt_text) if messages else []
+
+    def tools(self, row: Row) -> list[Tool]:
+        if self.toolbox.schemas or self._from_sdk or not row.columns:
+            return self.toolbox.schemas
+        return row_tools(row.example.record, row.columns)
+
+    def reference(self, row: Row) -> list[Message]:
+        if own := self._own.get("sft_completion"):
+            if not row.suite:
+                return clean_messages(call(own, row.example))
+        elif row.columns and (row.columns.is_conversation or not self._opener):
+            return conversation(row.example.record, row.columns).answer
+        return clean_messages(api.target_messages(getattr(row.example, "output", None)))
+
+    def most_turns(self, row: Row) -> int:
+        # A suite that grades single answers gets single answers, unless tools are the way to one.
+        plain_case = row.suite and not row.suite.grades_episodes and not self.toolbox.functions
+        if not self.multi_turn or plain_case:
+            return 1
+        turns = call(own, row.example) if (own := self._own.get("max_episode_turns")) else api.DEFAULT_TURNS
+        if not hasattr(turns, "__index__") or turns < 1:
+            raise InputError(f"max_episode_turns returned {turns!r}, not a whole number from 1 up")
+        return min(int(turns), api.MOST_TURNS)

@@ -1,0 +1,141 @@
+"""Scores ended episodes by whichever method or functions the environment has."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.envs.api import is_conversation
+from flash.envs.host.building import defines, parameters_of
+from flash.envs.host.calling import call
+from flash.envs.host.episode import Episode
+
+Scored = tuple[float | None, str | None, list[float] | None]
+"""The reward, or else why there is none, and the rewards of the turns."""
+
+_BY_RESPONSE = ("score_responses", "score_response")
+_BY_EPISODE = ("score_episodes", "score_episode")
+
+
+class Scorer:
+    def __init__(self, environment: Any, multi_turn: bool) -> None:
+        self._environment = environment
+        order = (*_BY_EPISODE, *_BY_RESPONSE) if multi_turn else (*_BY_RESPONSE, *_BY_EPISODE)
+        self._method = next((name for name in order if defines(environment, name)), None)
+        self._normalizes = defines(environment, "normalize_response_text")
+        self._functions = _reward_functions(environment)
+        if self._method and self._functions:
+            raise InputError(f"the environment has both {self._method} and reward_funcs; keep one")
+        self.exists = bool(self._method or self._functions)
+        self.takes_groups = bool(self._functions) or self._method in ("score_responses", "score_episodes")
+
+    def score(self, episodes: Sequence[Episode]) -> list[Scored]:
+        """For episodes of one row."""
+        source, results = self._method or "reward_funcs", self.results(episodes)
+        return [checked(result, source, episode.turns) for result, episode in zip(results, episodes, strict=True)]
+
+    def results(self, episodes: Sequence[Episode]) -> list[Any]:
+        """As the user's code gave them."""
+        if self._functions:
+            return self._sum_of_functions(episodes)
+        if not self._method:
+            raise InputError("the environment has no reward: define score_response or score_episode")
+        method = getattr(self._environment, self._method)
+        given = [episode.whole() if self._method in _BY_EPISODE else self._response(episode) for episode in episodes]
+        if self.takes_groups:
+            return _one_each(call(method, episodes[0].row.example, given), len(given), self._method)
+        return [call(method, episode.row.example, one) for episode, one in zip(episodes, given, strict=True)]
+
+    def _response(self, episode: Episode) -> str:
+        if not self._normalizes:
+            return episode.response
+        normal = call(self._environment.normalize_response_text, episode.row.example, episode.response)
+        if type(normal) is str:  # It keeps its reasoning.
+            normal = type(episode.response)(normal)
+            vars(normal).update(vars(episode.response))
+        return normal
+
+    def _sum_of_functions(self, episodes: Sequence[Episode]) -> list[Any]:
+        """A function's None means that it does not apply to that row, as in TRL."""
+        totals: list[Any] = [None] * len(episodes)
+        for function in self._functions:
+            for index, result in enumerate(function.score(episodes)):
+                if result is not None:
+                    value = checked(result, function.name)[0]
+                    totals[index] = (totals[index] or 0.0) + function.weight * (math.nan if value is None else value)
+        return totals
+
+
+class _RewardFunction:
+    """In TRL's form: it takes `completions`, and the row's columns as keyword arguments, each as a list."""
+
+    def __init__(self, function: Callable[..., Any], weight: float) -> None:
+        self._function, self.weight = function, weight
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._names, self._takes_any = parameters_of(function)
+        self._wants_messages: bool | None = None
+
+    def score(self, episodes: Sequence[Episode]) -> list[Any]:
+        row = episodes[0].row
+        as_messages = self._wants_messages
+        if as_messages is not None:
+            return self._call(episodes, as_messages)
+        # TRL gives messages where the prompts are messages, and else text. Flash makes a chat of any row, so a
+        # function that was written for the one may well meet the other.
+        as_messages = bool(row.columns and is_conversation(row.example.record.get(row.columns.input)))
+        try:
+            return self._call(episodes, as_messages)
+        except (TypeError, AttributeError) as error:
+            try:
+                results = self._call(episodes, not as_messages)
+            except (TypeError, AttributeError):
+                raise error from None
+            self._wants_messages = not as_messages
+            return results
+
+    def _call(self, episodes: Sequence[Episode], as_messages: bool) -> list[Any]:
+        examples = [episode.row.example for episode in episodes]
+        given = {str(key): [example.record.get(key) for example in examples] for key in examples[0].record}
+        given |= {
+            "prompts": [e.prompt if as_messages else e.row.example.input for e in episodes],
+            "completions": [e.messages[len(e.prompt) :] if as_messages else e.response for e in episodes],
+            "completion_ids": [episode.tokens for episode in episodes],
+        }
+        given = {key: value for key, value in given.items() if self._takes_any or key in self._names}
+        return _one_each(call(self._function, **given), len(episodes), self.name)
+
+
+def checked(result: Any, source: str, turns: int = 0) -> Scored:
+    """`result` is a number, or an object with a `score`."""
+    if error := getattr(result, "error", None):
+        return None, f"{source} reported an error: {error}", None
+    given = getattr(result, "score", result)
+    if (value := _finite(given)) is None:
+        return None, f"{source} returned {given!r:.200}, not a finite number", None
+    metadata = getattr(result, "metadata", None)
+    listed = metadata.get("per_turn_rewards") if isinstance(metadata, dict) else None
+    each = [_finite(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
+    finite = [one for one in each if one is not None]
+    return value, None, finite if finite and len(finite) == len(each) == turns else None
+
+
+def _finite(value: Any) -> float | None:
+    if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
+        value = value.item()
+    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+
+
+def _one_each(results: Any, count: int, source: str) -> list[Any]:
+    if not hasattr(results, "__iter__") or len(results := list(results)) != count:
+        raise InputError(f"{source} must return a list of {count} rewards, one for each answer, not {results!r:.200}")
+    return results
+
+
+def _reward_functions(environment: Any) -> list[_RewardFunction]:
+    functions = getattr(environment, "reward_funcs", None) or []
+    functions = [functions] if callable(functions) else list(functions)
+    weights = list(getattr(environment, "reward_weights", None) or [1.0] * len(functions))
+    if not all(map(callable, functions)) or len(weights) != len(functions):
+        raise InputError("reward_funcs must be a list of functions, and reward_weights must have one number for each")
+    return [_RewardFunction(function, float(weight)) for function, weight in zip(functions, weights, strict=True)]

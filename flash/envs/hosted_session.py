@@ -1,0 +1,65 @@
+"""One episode of an `environment.py`, whose state lies in the environment's process."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from flash.core.errors import InputError
+from flash.core.messages import Reply
+from flash.envs.hosts import Hosts
+from flash.envs.process import HostProcess
+from flash.envs.task import Opening, Step
+
+T = TypeVar("T")
+
+
+class HostedSession:
+    """It remembers its calls, so that it can be played again in a new process if another episode ends its own."""
+
+    def __init__(self, key: int, number: int, hosts: Hosts, seconds: float) -> None:
+        self.key, self._number, self._hosts, self._seconds = key, number, hosts, seconds
+        self._home: HostProcess | None = None
+        self._calls: list[tuple[str, Any, Any]] = []
+
+    def start(self) -> Opening:
+        return Opening(*self._call("start", self._number))
+
+    def step(self, reply: Reply, tokens: list[int]) -> Step:
+        return Step(*self._call("step", [vars(reply), tokens]))
+
+    def close(self) -> None:
+        self._leave()
+        self._hosts.sweep()
+
+    def run(self, action: Callable[[HostProcess], T], episodes: Sequence["HostedSession"]) -> T:
+        def attempt(process: HostProcess) -> T:
+            try:
+                return action(process)
+            except InputError:
+                for episode in episodes:
+                    episode._leave()  # A call that failed half-way may have changed their state.
+                raise
+
+        return self._hosts.run(attempt, self._home)
+
+    def move_to(self, process: HostProcess) -> None:
+        if process is not self._home:
+            self._leave()
+            self._home = process
+            process.episodes.add(self.key)
+            for name, argument, result in self._calls:
+                if process.call(self._seconds, name, self.key, argument) != result:
+                    raise InputError("the episode was lost with its process, and went otherwise when played again")
+
+    def _call(self, name: str, argument: Any) -> Any:
+        def call_in(process: HostProcess) -> Any:
+            self.move_to(process)
+            return process.call(self._seconds, name, self.key, argument)
+
+        self._calls.append((name, argument, result := self.run(call_in, [self])))
+        return result
+
+    def _leave(self) -> None:
+        if self._home:
+            self._home.tell("drop", self.key)
+            self._home.episodes.discard(self.key)
+        self._home = None

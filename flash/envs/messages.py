@@ -1,0 +1,128 @@
+"""Messages and tools as people write them, brought into one form. What that form would lose is refused."""
+
+import json
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.core.messages import Message, Tool, tool_call
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def clean_messages(messages: Any) -> list[Message]:
+    """From OpenAI's form or ShareGPT's."""
+    if not isinstance(messages, list | tuple):
+        raise InputError(f"messages must be a list of objects with `role` and `content`, not {_kind(messages)}")
+    cleaned: list[Message] = []
+    for given in messages:
+        message = _clean_message(given.to_message() if hasattr(given, "to_message") else given)
+        last = cleaned[-1] if cleaned else {"role": None}
+        if message["role"] == last["role"] == "system":
+            last["content"] = "\n\n".join(filter(None, [last["content"], message["content"]]))
+        elif last["role"] == "assistant" and "tool_calls" in message and not message["content"]:
+            # ShareGPT writes what is said and each call as messages of their own; a model says them in one turn.
+            last["tool_calls"] = [*last.get("tool_calls", ()), *message["tool_calls"]]
+        else:
+            cleaned.append(message)
+    return cleaned
+
+
+def clean_tools(tools: Any) -> list[Tool]:
+    """From a list of JSON schemas, with or without OpenAI's wrapper, or that list as JSON text."""
+    if isinstance(tools, str):
+        tools = from_json(tools, "the list of tools") if tools.strip() else None
+    cleaned = []
+    for tool in tools if isinstance(tools, list | tuple) else [tools] if tools else []:
+        tool = from_json(tool, "a tool") if isinstance(tool, str) else tool
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise InputError("a tool must be a function's JSON schema, with a `name`")
+        cleaned.append({"type": "function", "function": {key: function[key] for key in function if key != "type"}})
+    return cleaned
+
+
+def says_something(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
+
+
+def with_system(prompt: list[Message], system: str | None) -> list[Message]:
+    """`system` leads the prompt, unless the prompt brings a system message of its own."""
+    if not system or any(message["role"] == "system" and message["content"].strip() for message in prompt):
+        return prompt
+    return [{"role": "system", "content": system}, *(message for message in prompt if message["role"] != "system")]
+
+
+def from_json(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{what} is not valid JSON: {error.msg} at character {error.pos + 1}") from None
+
+
+def _clean_message(given: Any) -> Message:
+    if not isinstance(given, dict):
+        raise InputError(f"a message must be an object with `role` and `content`, not {_kind(given)}")
+    if len(given) == 2 and given.get("role") in ("user", "assistant") and isinstance(given.get("content"), str):
+        return {"role": given["role"], "content": given["content"]}  # By far the commonest, and files are long.
+    given = {str(key).casefold(): value for key, value in given.items() if value is not None}
+    written = str(given.get("role", given.get("from", ""))).casefold()
+    if written not in _ROLES:
+        raise InputError(f"a message's role is `{written}`; it must be system, user, assistant or tool")
+    role, content = _ROLES[written], given.get("content", given.get("value", given.get("refusal", "")))
+    calls = content if written == "function_call" else given.get("tool_calls") or given.get("function_call")
+    message: Message = {"role": role, "content": "" if written == "function_call" else _text(content, role)}
+    if not (message["content"] or calls) and (other := {"text", "parts", "message", "audio"} & given.keys()):
+        raise InputError(f"a message's text must stand under `content` or `value`, not `{min(other)}`")
+    message |= {key: str(given[key]) for key in ("name", "tool_call_id") if given.get(key)}
+    if calls and role != "assistant":
+        raise InputError(f"a message of the {role} holds tool calls; only the assistant makes them")
+    if calls:
+        calls = from_json(calls, "a tool call") if isinstance(calls, str) else calls
+        message["tool_calls"] = [_clean_call(call) for call in (calls if isinstance(calls, list | tuple) else [calls])]
+    if role == "assistant":
+        if reasoning := next((given[key] for key in _REASONING_KEYS if given.get(key)), None):
+            message["reasoning_content"] = _text(reasoning, role)
+        weight = given.get("weight", given.get("loss", 1))
+        if weight not in (0, 1):
+            raise InputError(f"a message's weight is {weight!r}; it must be 0 (not trained) or 1")
+        message |= {} if weight else {"weight": 0}
+    return message
+
+
+def _text(content: Any, role: str) -> str:
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list) else [content]
+    if all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS and "text" in part for part in parts):
+        if parts or role != "tool":
+            return "\n".join(str(part["text"]) for part in parts)
+    kinds = [str(part["type"]) for part in parts if isinstance(part, dict) and "type" in part]
+    if any("image" in kind for kind in kinds):
+        raise InputError("a message holds an image; this version of Flash trains on text alone")
+    if role == "tool" or isinstance(content, int | float):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    other = next((f"a part of type `{kind}`" for kind in kinds if kind not in _TEXT_PARTS), _kind(content))
+    raise InputError(f"a message's content must be text, not {other}")
+
+
+def _clean_call(call: Any) -> dict[str, Any]:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InputError("a tool call must be an object with `name` and `arguments`")
+    name, arguments = function["name"], function.get("arguments", function.get("parameters")) or {}
+    if isinstance(arguments, str):
+        arguments = from_json(arguments, f"the arguments text of the call to `{name}`")
+    if not isinstance(arguments, dict):
+        raise InputError(f"the arguments of the call to `{name}` must be an object, not {_kind(arguments)}")
+    return tool_call(name, arguments, call.get("id"))
+
+
+def _kind(value: Any) -> str:
+    return "null" if value is None else type(value).__name__

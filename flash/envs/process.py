@@ -1,0 +1,142 @@
+"""A process in which an environment's code runs, seen from outside. Calls may come from many threads at once."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from itertools import count
+from multiprocessing import Pipe
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import psutil
+
+from flash.core.errors import InputError
+from flash.core.secrets import mask
+
+PING_SECONDS = 2
+_PASSED_VARIABLES = (
+    *("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TZ", "PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "HF_HOME", "HF_HUB_OFFLINE"),
+)
+
+
+class HungError(InputError):
+    """A call passed its time limit."""
+
+
+class DiedError(InputError):
+    """The process ended with a call under way."""
+
+
+class NeedsMainThreadError(InputError):
+    """The code that was called uses signals, or something else that is tied to the main thread."""
+
+
+class HostProcess:
+    def __init__(
+        self, name: str, folder: Path | None = None, packages: Path | None = None, secrets: Mapping[str, str] = {}
+    ) -> None:
+        """`packages` is a folder of libraries that come before those installed beside Flash."""
+        self._name, self._secrets = name, secrets
+        self.threaded = False
+        """Whether calls run side by side, or in turn on its main thread."""
+        self.episodes: set[int] = set()
+        """Those whose state it holds."""
+        self.ended = False
+        self._waiting: dict[int, SimpleQueue[dict[str, Any] | None]] = {}
+        self._numbers, self._outbox = count(), SimpleQueue[list[Any] | None]()
+        self._connection, theirs = Pipe()
+        variables = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
+        for variable, first in (("PYTHONPATH", packages), ("PATH", packages and packages / "bin")):
+            if first:
+                variables[variable] = os.pathsep.join(filter(None, [str(first), variables.get(variable)]))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "flash.envs.host", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                # A fixed hash seed keeps rows that were built from sets in the same order after a restart.
+                env={**variables, **secrets, "PYTHONHASHSEED": "0"},
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # What the environment prints must not get into --json output.
+            )
+        for job in (self._listen, self._send):
+            threading.Thread(target=job, daemon=True).start()
+
+    def call(self, seconds: float, name: str, *arguments: Any) -> Any:
+        (result,) = self.stream(seconds, name, *arguments)
+        return result
+
+    def stream(self, seconds: float, name: str, *arguments: Any) -> Iterator[Any]:
+        """The results of a call that has several. The limit holds for each."""
+        number = next(self._numbers)
+        replies = self._waiting[number] = SimpleQueue()
+        try:
+            self._outbox.put([number, name, arguments, self.threaded])
+            while True:
+                reply = None if self.ended and replies.empty() else replies.get(timeout=seconds)
+                if reply is None:
+                    status = self._process.wait()
+                    raise DiedError(f"the process running {self._name} died (exit status {status})")
+                if "needs_main_thread" in reply:
+                    raise NeedsMainThreadError(f"{self._name} works only on the main thread")
+                if "error" in reply:
+                    raise InputError(self.masked(reply["error"]))
+                if "result" in reply:
+                    yield reply["result"]
+                if "last" in reply:
+                    return
+        except Empty:
+            raise HungError(f"{self._name} did not answer within {seconds:g} s") from None
+        finally:
+            del self._waiting[number]
+
+    def tell(self, name: str, *arguments: Any) -> None:
+        """A call whose result is not waited for."""
+        self._outbox.put([None, name, arguments, False])
+
+    def masked(self, text: str) -> str:
+        return mask(text, self._secrets.values())
+
+    def is_frozen(self) -> bool:
+        """Whether nothing in it can run, as when one call keeps Python's global lock."""
+        try:
+            self.call(PING_SECONDS, "ping")
+        except (HungError, DiedError):
+            return True
+        return False
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for helper in psutil.Process(self._process.pid).children(recursive=True):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        helper.kill()  # Left alive, it would hold our standard error open.
+        self._process.kill()
+        self._process.wait()
+        self.ended = True
+
+    def _send(self) -> None:
+        """In a thread of its own, because a frozen process stops reading, and callers must keep their time limits."""
+        while request := self._outbox.get():
+            with contextlib.suppress(OSError):  # If it has died, the listener says so.
+                self._connection.send_bytes(json.dumps(request).encode())
+        self._connection.close()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            # A child that it forked may hold the connection open after its death.
+            while (ready := self._connection.poll(0.5)) or self._process.poll() is None:
+                if ready and (replies := self._waiting.get((reply := json.loads(self._connection.recv_bytes()))["id"])):
+                    replies.put(reply)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)  # So that its own exit status is reported.
+        self.kill()
+        self._outbox.put(None)
+        for replies in list(self._waiting.values()):
+            replies.put(None)

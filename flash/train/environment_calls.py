@@ -1,0 +1,55 @@
+"""Calls into the environment, made in the background so that the sampler goes on meanwhile."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from flash.core.errors import InputError
+
+Then = Callable[[Any], None]
+Otherwise = Callable[[InputError], None]
+
+
+class EnvironmentCalls:
+    def __init__(self, concurrency: int) -> None:
+        self._pool = ThreadPoolExecutor(concurrency) if concurrency else None
+        # Scoring has threads of its own, or a slow scorer would keep the episodes that go on from their tools.
+        self._scoring_pool = ThreadPoolExecutor(concurrency) if concurrency else None
+        self._finished: SimpleQueue[tuple[Future[Any], Then, Otherwise, bool]] = SimpleQueue()
+        self.turns_open = 0
+        """Calls under way that may lead to a turn."""
+
+    def begin(self, call: Callable[[], Any], then: Then, otherwise: Otherwise, scoring: bool = False) -> None:
+        """`then` gets the result and `otherwise` the environment's failure, both in `finish`'s thread."""
+        self.turns_open += not scoring
+        if pool := self._scoring_pool if scoring else self._pool:
+            future = pool.submit(call)
+        else:
+            future = Future()
+            future.set_result(call())
+        future.add_done_callback(lambda done: self._finished.put((done, then, otherwise, scoring)))
+
+    def finish(self, wait: float = 0) -> None:
+        """Handle the calls that have ended, waiting up to `wait` seconds for the first."""
+        while wait or not self._finished.empty():
+            try:
+                future, then, otherwise, scoring = self._finished.get(timeout=wait)
+            except Empty:
+                return
+            self.turns_open, wait = self.turns_open - (not scoring), 0
+            try:
+                then(future.result())
+            except InputError as error:
+                otherwise(error)
+
+    def gather(self, seconds: float) -> None:
+        """Handle the calls that may lead to a turn, if they end within `seconds`."""
+        deadline = time.monotonic() + seconds
+        while self.turns_open and (left := deadline - time.monotonic()) > 0:
+            self.finish(left)
+
+    def close(self) -> None:
+        for pool in filter(None, [self._pool, self._scoring_pool]):
+            pool.shutdown(wait=False, cancel_futures=True)

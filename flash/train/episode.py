@@ -1,0 +1,68 @@
+"""One rollout: its messages, and the exact ids that were sampled for each of the assistant's turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from flash.core.events import Metrics
+from flash.core.messages import Message, Reply, Tool
+from flash.core.sample import Sample, joined
+from flash.engine.sampler import Completion
+from flash.envs.task import Score
+from flash.train.rows import Row
+
+
+class Turn(NamedTuple):
+    prompt: list[int]
+    completion: Completion
+    reply: Reply
+
+    @property
+    def is_whole(self) -> bool:
+        """Neither cut off, empty nor garbled."""
+        return not self.completion.cut_off and bool(self.reply.raw.strip()) and "\ufffd" not in self.reply.raw
+
+    def sample(self, weights: list[float]) -> Sample:
+        """The sampled ids themselves are trained: decoding and encoding again could split the text otherwise."""
+        tokens = self.prompt + self.completion.tokens
+        return Sample(tokens, list(range(len(self.prompt), len(tokens))), weights, self.completion.logprobs)
+
+
+@dataclass
+class Episode:
+    row: Row
+    messages: list[Message] = field(default_factory=list)
+    prompt_length: int = 0
+    """How many of `messages` it began with."""
+    tools: Sequence[Tool] = ()
+    turns: list[Turn] = field(default_factory=list)
+    tool_errors: int = 0
+    out_of_room: bool = False
+    """Whether it was ended because another turn would not fit into the context."""
+    score: Score = field(default_factory=lambda: Score(None))
+
+    @property
+    def cut_off(self) -> bool:
+        return any(turn.completion.cut_off for turn in self.turns)
+
+    def samples(self, weights: Sequence[float] | None = None) -> list[Sample]:
+        """`weights` has one for each turn."""
+        pairs = zip(self.turns, weights or [1.0] * len(self.turns), strict=True)
+        return joined(turn.sample([weight] * len(turn.completion.tokens)) for turn, weight in pairs)
+
+
+def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:
+    scored = [episode.score.value for episode in episodes if episode.score.value is not None]
+    metrics: Metrics = {
+        "reward": fmean(scored) if scored else None,
+        "reward_failures": sum(episode.score.error is not None for episode in episodes),
+        "completion_tokens": fmean(sum(len(turn.completion.tokens) for turn in e.turns) for e in episodes),
+        "cut_off": sum(episode.cut_off for episode in episodes),
+    }
+    if multi_turn:
+        metrics["turns"] = fmean(len(episode.turns) for episode in episodes)
+        metrics["tool_calls"] = sum(len(t.reply.message.get("tool_calls", ())) for e in episodes for t in e.turns)
+        metrics["tool_errors"] = sum(episode.tool_errors for episode in episodes)
+        metrics["out_of_room"] = sum(episode.out_of_room for episode in episodes)
+    return metrics

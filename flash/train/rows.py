@@ -1,0 +1,74 @@
+"""Tokenizes examples, and keeps account of those that cannot be used."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from flash.chat.renderer import Renderer
+from flash.chat.template import RefusedError
+from flash.core.sample import Sample
+from flash.core.spec import RunSpec
+from flash.core.wording import counted, first_few
+from flash.envs.place import Place
+from flash.envs.task import Example
+
+
+@dataclass(frozen=True)
+class Row:
+    example: Example
+    prompt: list[int]
+    """Empty for a row that SFT only trains on."""
+    samples: list[Sample]
+    """The reference answer, ready to train on. Empty unless the run is SFT."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.tokens) for sample in self.samples) or len(self.prompt)
+
+
+class Encoder:
+    def __init__(self, spec: RunSpec, renderer: Renderer, held_out: bool) -> None:
+        self._renderer, self._supervised = renderer, not spec.has_rollouts
+        self._prompts = held_out or spec.has_rollouts
+        self.dropped: dict[str, list[Place]] = defaultdict(list)
+        self.context = context = min(spec.train.max_context_tokens, renderer.positions or spec.train.max_context_tokens)
+        own = context == spec.train.max_context_tokens
+        self._limit_name = f"train.max_context_tokens = {context}" if own else f"the model's {context} positions"
+        self._limit = context
+        if spec.has_rollouts:
+            self._limit -= spec.train.max_completion_tokens
+            self._limit_name += f", less {spec.train.max_completion_tokens} for the completion"
+
+    def rows(self, examples: Iterable[Example], most: int, needs_answer: bool = True) -> list[Row]:
+        return list(islice((row for example in examples if (row := self.row(example, needs_answer))), most))
+
+    def row(self, example: Example, needs_answer: bool = True) -> Row | None:
+        row = example.flaw or self._encode(example, needs_answer and self._supervised)
+        if isinstance(row, Row):
+            return row
+        self.dropped[row].append(example.where)
+        return None
+
+    def account(self, noun: str) -> list[str]:
+        lines = []
+        for reason, places in self.dropped.items():
+            why = f"too long (over {self._limit_name})" if reason == "too long" else reason
+            lines.append(f"{counted(len(places), noun)} dropped, {why}: {first_few(places)}")
+        return lines
+
+    def _encode(self, example: Example, needs_answer: bool) -> Row | str:
+        """The Row, or why there is none."""
+        if needs_answer and not example.answer:
+            return "empty output"
+        messages, first = example.prompt + example.answer, len(example.prompt) - example.earlier_turns
+        try:
+            prompt = self._renderer.prompt(example.prompt, example.tools) if self._prompts else []
+            samples = self._renderer.samples(messages, first, example.tools) if self._supervised else []
+        except RefusedError as error:
+            return str(error)
+        if needs_answer and not samples:
+            return "nothing to train on"
+        if max([len(prompt), *(len(sample.tokens) for sample in samples)]) > self._limit:
+            return "too long"
+        return Row(example, prompt, samples)
