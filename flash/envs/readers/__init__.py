@@ -1,0 +1,61 @@
+"""Reads a data file as a stream of records, each with the place that it came from. docs/data-files.md describes it."""
+
+import gzip
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from flash.envs.place import Place, Record
+from flash.envs.readers.bson_file import read_bson
+from flash.envs.readers.csv_file import read_csv
+from flash.envs.readers.data_file import DataFile, format_of
+from flash.envs.readers.json_file import read_json
+from flash.envs.readers.parquet_file import read_parquet
+from flash.envs.readers.txt_file import read_txt
+from flash.envs.readers.xlsx_file import read_xlsx
+
+__all__ = ["is_data_file", "read_records"]
+
+_READERS = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".txt": read_txt,
+    ".bson": read_bson,
+    ".parquet": read_parquet,
+    ".xlsx": read_xlsx,
+}
+
+
+def is_data_file(path: Path) -> bool:
+    return format_of(path) in _READERS
+
+
+def read_records(
+    path: Path,
+    name: str | None = None,
+    note: Callable[[Place, str], None] = lambda where, text: None,
+    columns: Collection[str] = (),
+) -> Iterator[Record]:
+    """A row that cannot be read comes with its `fault`; a fault that ends the file raises PlacedError.
+
+    `note` is told what was assumed or skipped; the counts come after the last row. `columns` are case-folded names
+    that the header is likely to hold.
+    """
+    file = DataFile(path, name or path.name, note, frozenset(columns))
+    if not is_data_file(path):
+        raise file.error(f"Flash reads {', '.join(_READERS)} and gzipped text files; save it as one of those")
+    try:
+        file.refuse_stand_ins()
+        records = _READERS[format_of(path)](file)
+        if (first := next(records, None)) is None:
+            raise file.error("the file has no rows")
+        yield first
+        yield from records
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise file.error(f"the gzip file is cut off or damaged ({error}); copy or download it again") from None
+    except OSError as error:
+        raise file.error(f"cannot be read ({error.strerror or error})") from None
+    file.note_skipped()

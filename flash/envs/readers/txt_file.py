@@ -1,0 +1,19 @@
+"""Reads plain text: one input a line."""
+
+from collections.abc import Iterator
+
+from flash.core.text import DAMAGE, NOT_TEXT
+from flash.envs.place import Place, Record
+from flash.envs.readers.data_file import DataFile
+
+
+def read_txt(file: DataFile) -> Iterator[Record]:
+    with file.open_text() as text:
+        for number, line in enumerate(text, 1):
+            where = Place(file.name, number)
+            if line.isspace():
+                file.skip(where, "blank line")
+            elif DAMAGE in line:
+                yield Record(where, {}, NOT_TEXT)
+            else:
+                yield Record(where, {"input": line.removeprefix("\ufeff").removesuffix("\n")})

@@ -1,0 +1,54 @@
+"""Finds the cells that calamine reads as empty though they are not: errors, and formulas with no saved result."""
+
+import re
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+_ERROR_OR_FORMULA = re.compile(rb"""t=["']e["']|</(?:\w+:)?f>""")
+
+
+def cell_faults(path: Path, sheet_name: str) -> dict[int, str]:
+    """The first fault of each row, by row number."""
+    faults: dict[int, str] = {}
+    with zipfile.ZipFile(path) as archive:
+        member = _member(archive, sheet_name)
+        if not _may_have_faults(archive, member):
+            return faults
+        number = 0
+        with archive.open(member) as stream:
+            for _, row in ElementTree.iterparse(stream):
+                if row.tag.endswith("}row"):
+                    number = int(row.get("r", number + 1))
+                    if fault := next(filter(None, map(_fault, row)), None):
+                        faults[number] = fault
+                    row.clear()
+    return faults
+
+
+def _fault(cell: ElementTree.Element) -> str | None:
+    name, value = f"cell {cell.get('r')}" if cell.get("r") else "a cell", cell.findtext("{*}v")
+    if cell.get("t") == "e":
+        return f"{name} holds the error {value}"
+    if not value and cell.get("t") != "str" and cell.find("{*}f") is not None:
+        return f"{name} holds a formula with no saved result; open the workbook in Excel and save it"
+    return None
+
+
+def _member(archive: zipfile.ZipFile, sheet_name: str) -> str:
+    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
+    ids = {sheet.get("name"): value for sheet in sheets for key, value in sheet.items() if key.endswith("}id")}
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    target = {link.get("Id"): link.attrib["Target"] for link in links}[ids[sheet_name]]
+    return target[1:] if target.startswith("/") else f"xl/{target}"
+
+
+def _may_have_faults(archive: zipfile.ZipFile, member: str) -> bool:
+    """A search is many times faster than parsing, and most sheets have neither."""
+    with archive.open(member) as stream:
+        chunk = b""
+        while more := stream.read(2**20):
+            chunk = chunk[-32:] + more
+            if _ERROR_OR_FORMULA.search(chunk):
+                return True
+    return False

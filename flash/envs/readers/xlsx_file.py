@@ -1,0 +1,70 @@
+"""Reads the one sheet of an Excel workbook that holds the data. Cells become text, as they are in CSV."""
+
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+from xml.etree.ElementTree import ParseError
+
+from flash.core.errors import first_line
+from flash.envs.place import Place, Record
+from flash.envs.readers.data_file import DataFile, counted
+from flash.envs.readers.table import Row, find_header, table_records, take_sample
+from flash.envs.readers.values import json_scalar
+from flash.envs.readers.xlsx_faults import cell_faults
+
+
+def read_xlsx(file: DataFile) -> Iterator[Record]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        # From a stream, since by path calamine wants a suffix in lower case.
+        with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+            sheet = _choose(file, [book.get_sheet_by_name(name) for name in book.sheet_names])
+        if sheet is None:
+            return
+        faults = cell_faults(file.path, sheet.name)
+    except (CalamineError, zipfile.BadZipFile, ParseError, KeyError) as error:
+        raise file.error(f"not a readable workbook ({first_line(error)}); save it as .xlsx, with no password") from None
+    for (top, _), (bottom, _) in sheet.merged_cell_ranges or ():
+        for number in range(top + 2, min(bottom, sheet.end[0]) + 2):
+            faults.setdefault(number, f"a cell is merged with row {top + 1}; unmerge it and give each row its value")
+    yield from table_records(file, _rows(sheet, faults), "row")
+
+
+def _choose(file: DataFile, sheets: list[Any]) -> Any:
+    filled = [sheet for sheet in sheets if sheet.start is not None]
+    if len(filled) < 2:
+        return next(iter(filled), None)
+    hinted = [sheet for sheet in filled if file.count_hinted(_header(file, sheet))]
+    if len(hinted) != 1:
+        names = ", ".join(f"`{sheet.name}`" for sheet in hinted or filled)
+        raise file.error(f"several sheets hold data ({names}); save the one to use as a file of its own")
+    others = [f"`{sheet.name}`" for sheet in filled if sheet is not hinted[0]]
+    skipped = f"{counted(len(others), 'sheet')} without the columns: {', '.join(others)}"
+    file.note(Place(file.name), f"read the sheet `{hinted[0].name}` and skipped {skipped}")
+    return hinted[0]
+
+
+def _header(file: DataFile, sheet: Any) -> list[str]:
+    sample = take_sample(_rows(sheet, {}))
+    at = find_header(file, sample)
+    return [] if at is None else sample[at][1]
+
+
+def _rows(sheet: Any, faults: dict[int, str]) -> Iterator[Row]:
+    for number, values in enumerate(sheet.iter_rows(), 1):
+        yield number, [_text(value) for value in values], faults.pop(number, None)
+    # Rows of formulas without results, which calamine takes to be past the end.
+    for number, fault in faults.items():
+        yield number, [], fault
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float):
+        # Excel shows 15 digits; the rest is noise from its arithmetic.
+        return str(int(value)) if value.is_integer() and abs(value) < 2**53 else f"{value:.15g}"
+    return str(json_scalar(value))
