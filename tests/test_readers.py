@@ -323,6 +323,8 @@ cells = st.text("ab7 é€,;|\t\n\"'\\{[", max_size=8).map(str.strip)
 def test_any_table_reads_the_same_in_every_format(
     read, table, encoding, line_end, quoting, title, padding, gzipped, columns
 ):
+    if title and not all(map(all, table)):
+        columns = HINT  # By shape alone, a title over mostly empty cells could be the header of one column.
     names = ["input", "output", "Notes", "my id"][: len(table[0])]
     rows = [dict(zip(names, row, strict=True)) for row in table]
     sheet = [*title, *(row + padding for row in (names, *table))]
