@@ -4,7 +4,7 @@ import os
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,50 +18,49 @@ from flash.core.spec import RunSpec
 from flash.core.validate import parse_spec
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request, Sampler
-from flash.envs.task import Example, Score
+from flash.envs.dataset_task import DatasetTask
+from flash.envs.place import Place
+from flash.envs.task import Example, Score, Session
 from flash.train.assembly import assemble
 from flash.train.data import prepare
 from flash.train.reporter import Reporter
 
 
-class RandomTask:
+class RandomTask(DatasetTask):
     """Rewards are random, so that every group has signal."""
 
-    def __init__(self, workload: Workload, steps: int) -> None:
+    def __init__(self, spec: RunSpec, workload: Workload, steps: int) -> None:
+        super().__init__(spec.environment, [], [], not spec.has_rollouts)
         rows = [row for step in range(steps) for row in workload.token_rows(step)]
-        self.train = [_example(number, row, workload.algorithm == "sft") for number, row in enumerate(rows)]
-        self.eval: list[Example] | None = None
+        self.examples = [_example(number, row, not spec.has_rollouts) for number, row in enumerate(rows)]
 
-    def score(self, example: Example, response: str) -> Score:
-        return Score(random.random())
-
-    def close(self) -> None:
-        """Nothing is held open."""
+    def score(self, sessions: Sequence[Session]) -> list[Score]:
+        return [Score(random.random()) for _ in sessions]
 
 
-@dataclass
 class SetLengths:
     """A random model hardly ever ends a turn, so each completion's length is set, and counts as its natural end."""
 
-    sampler: Sampler
-    workload: Workload
-    step: int = 0
-    sampled: int = 0
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self.lengths: Sequence[int] = ()
 
-    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[Completion]:
-        lengths = self.workload.lengths(self.step)
-        sized = [replace(request, max_tokens=length) for request, length in zip(requests, lengths, strict=True)]
-        started = time.perf_counter()
-        completions = self.sampler.generate(sized, temperature, seed)
-        print(f"hand-over and sampling took {time.perf_counter() - started:.2f} s")
-        self.step, self.sampled = self.step + 1, sum(len(completion.tokens) for completion in completions)
-        return [replace(completion, cut_off=False) for completion in completions]
+    @property
+    def gathering(self) -> bool:
+        return self._sampler.gathering
+
+    def add(self, key: int, request: Request) -> None:
+        self._sampler.add(key, replace(request, max_tokens=self.lengths[key]))
+
+    def step(self) -> dict[int, Completion]:
+        return {key: replace(completion, cut_off=False) for key, completion in self._sampler.step().items()}
 
 
 def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
     os.environ.setdefault("FLASH_COMPILE", "1")  # As a run of real length would choose.
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    spec, task = _spec(workload, models, steps), RandomTask(workload, steps)
+    spec = _spec(workload, models, steps)
+    task = RandomTask(spec, workload, steps)
     renderer, policy = Renderer.load(ModelSource.of(spec)), Policy.load(ModelSource.of(spec), device)
     policy.add_adapter(spec.train, seed=0)
     teacher = Policy.load(ModelSource(spec.train.teacher_model), device) if spec.train.teacher_model else None
@@ -69,16 +68,19 @@ def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
     reporter = Reporter(lambda event: print(event.text) if event.kind == "log" else None)
     parts, sampler = assemble(spec, data, task, renderer, policy, teacher, reporter), None
     if parts.rollouts:
-        parts.rollouts.sampler = sampler = SetLengths(parts.rollouts.sampler, workload)
+        parts.rollouts.sampler = sampler = SetLengths(parts.rollouts.sampler)
 
     timed = []
     for step in range(steps):
         rows = data.rows[step * workload.rows : (step + 1) * workload.rows]
+        if sampler:
+            sampler.lengths = workload.lengths(step)
         started = time.perf_counter()
         metrics = parts.trainer.step(step + 1, rows)
         if device == "cuda":
             torch.cuda.synchronize()
-        tokens = sampler.sampled if sampler else sum(len(row.samples[0].trained) for row in rows)
+        sampled = sum(len(turn.completion.tokens) for episode in parts.trainer.episodes for turn in episode.turns)
+        tokens = sampled or sum(len(row.samples[0].trained) for row in rows)
         timed.append(Step(time.perf_counter() - started, tokens))
         print(timed[-1], metrics)
     return timed
@@ -88,7 +90,7 @@ def _example(number: int, tokens: list[int], supervised: bool) -> Example:
     # For SFT, the first token is the prompt and the template's end token takes the place of the last.
     prompt, answer = (words(tokens[:1]), words(tokens[1:-1])) if supervised else (words(tokens), None)
     reference = [{"role": "assistant", "content": answer}] if answer else []
-    return Example(number, f"row {number}", prompt, [{"role": "user", "content": prompt}], reference)
+    return Example(number, Place("random", number), prompt, [{"role": "user", "content": prompt}], reference)
 
 
 def _spec(workload: Workload, models: Path, steps: int) -> RunSpec:

@@ -3,6 +3,7 @@
 import time
 
 from flash.cli.options import Background, Follow, Json, RunId, group
+from flash.cli.samples import samples
 
 app = group("List, watch, cancel and resume runs.")
 
@@ -141,3 +142,6 @@ def resume(run: RunId, background: Background = False, json: Json = False) -> No
     client = connect(to_train=True)
     _, offset = client.log(run)
     watch(client, client.resume(run), json, follow=not background, offset=offset)
+
+
+app.command()(samples)

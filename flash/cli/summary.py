@@ -3,8 +3,9 @@
 from datetime import UTC, datetime, timedelta
 
 from flash.cli import console
+from flash.core.messages import answer_of
 from flash.core.states import Reason, RunState
-from flash.core.verdict import Verdict
+from flash.core.verdict import Outcome, Verdict
 from flash.core.wire import Run
 
 LONGEST_QUOTE = 200
@@ -51,14 +52,19 @@ def _next_steps(run: Run) -> list[tuple[str, str]]:
 def _show_verdict(verdict: Verdict) -> None:
     for case in verdict.examples:
         console.say()
-        quotes = {"input": case.input, "expected": case.expected, "before": case.before.answer}
-        for label, value in {**quotes, "after": case.after.answer}.items():
+        quotes = {"input": case.input, "expected": case.expected, "before": _played(case.before)}
+        for label, value in {**quotes, "after": _played(case.after)}.items():
             if value is not None:
                 console.out.print(console.text(f"  {label:<10}", "dim") + console.text(_one_line(value)))
     console.say()
-    summary = console.text(verdict.summary())
-    summary.highlight_words([f"{verdict.result}."], RESULT_STYLES[verdict.result])
-    console.out.print(summary)
+    for one in (verdict, *verdict.suites):
+        summary = console.text(one.summary())
+        summary.highlight_words([f"{one.result}."], RESULT_STYLES[one.result])
+        console.out.print(summary)
+
+
+def _played(outcome: Outcome) -> str | None:
+    return " -> ".join(map(answer_of, outcome.messages)) if outcome.messages else outcome.answer
 
 
 def _one_line(value: str) -> str:

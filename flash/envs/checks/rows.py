@@ -16,7 +16,7 @@ class RowCheck:
         self._report, self._needs_answer = report, algorithm == "sft"
         self._faults, self._usable = Tally(LISTED_FAULTS), 0
         self._last_traceback = ""
-        self._warnings: dict[str, Tally] = defaultdict(Tally)
+        self._warnings: dict[str, Tally] = defaultdict(lambda: Tally(1))
         self._trained, self._held_out = _Seen(), _Seen()
 
     @property
@@ -51,9 +51,10 @@ class RowCheck:
             self._report.stop(source, f"the check ended after {MOST_FAULTS:,} faulty rows")
         elif not (self._usable or self._faults.count):
             self._report.stop(source, "no rows are left to train on")
-        for tally in self._warnings.values():
+        self._report.readable = bool(self._usable) and not self._faults.count
+        for kind, tally in self._warnings.items():
             for where, message in tally.entries():
-                self._report.warn(where, message)
+                self._report.warn(where, message, counted_by_run=kind not in ("duplicate", "conflict"))
 
     def _add_fault(self, where: Place, fault: str) -> None:
         headline, _, traceback = fault.partition("\n")

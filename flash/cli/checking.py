@@ -1,0 +1,98 @@
+"""Runs the checks of an environment, and shows what they found."""
+
+import re
+import shutil
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from flash.cli import console
+from flash.cli.inputs import resolve_environment, show_left_out
+from flash.core.errors import InputError
+from flash.core.secrets import find_secrets
+from flash.core.spec import EnvironmentSpec
+from flash.core.wording import counted
+from flash.envs.checks import check_task
+from flash.envs.checks.report import Report
+from flash.envs.loading import make_task, source_of
+from flash.envs.package import Layout
+from flash.envs.place import Place, PlacedError
+from flash.envs.selection import check_limits
+from flash.envs.sources import data_files
+
+_FRAME = re.compile(r'File "([^"/][^"]*)", line ([0-9]+)')
+
+
+def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path) -> Report:
+    """Data files are read where they lie. Code runs from a copy of just the files that would ship."""
+    report, source = Report(), Place(given.name or "environment.py")
+    with TemporaryDirectory(prefix="flash-") as scratch:
+        try:
+            secrets = find_secrets(spec.secrets, [Path.cwd(), given if given.is_dir() else given.parent])
+            entry, too_large = _stage(spec.id, Path(scratch)) if spec.id else (None, None)
+            named = ((spec.dataset, "train"), (spec.eval_dataset, "eval"))
+            layout = Layout(entry, *(data_files(reference, split) if reference else [] for reference, split in named))
+            source = source_of(layout)
+            with closing(make_task(spec, layout, algorithm == "sft", secrets)) as task:
+                report = check_task(task, task.read(), source, algorithm)
+            if too_large:
+                report.stop(source, too_large)
+        except PlacedError as error:
+            report.stop(error.where, error.cause)
+        except InputError as error:
+            frames = _FRAME.findall(str(error))  # The innermost that is the user's own.
+            report.stop(Place(frames[-1][0], int(frames[-1][1])) if frames else source, str(error))
+    return report
+
+
+def require_trainable(report: Report, force: bool) -> list[str]:
+    """For a run: refuse what could not work. Returns the other problems, as warnings."""
+    fatal = [str(problem) for problem in report.problems if problem.stops_training]
+    if fatal and not (force and report.readable):
+        raise InputError("\n".join([*fatal, *(["To train all the same, add --force."] if report.readable else [])]))
+    return [str(problem) for problem in report.problems if not problem.counted_by_run]
+
+
+def report_as_json(report: Report) -> dict[str, Any]:
+    problems = [
+        {"file": where.file, "line": where.line, "message": message, "severity": severity, "stops_training": stops}
+        for where, message, severity, stops, _ in report.problems
+    ]
+    return {"ok": report.ok, **vars(report), "problems": problems}
+
+
+def show_report(report: Report) -> None:
+    if report.rows:
+        parts = [counted(report.rows, "training row")]
+        parts += [counted(report.held_out, "held-out row")] if report.held_out else []
+        parts += [f"{counted(cases, 'case')} in the suite `{name}`" for name, cases in report.suites.items()]
+        console.say(f"Read {', '.join(parts)}.")
+    for note in report.notes:
+        console.say(note, "dim")
+    if report.reference_reward is not None:
+        scored = f"{report.references_scored:,} of {counted(report.references, 'reference answer')}"
+        console.say(f"Scored {scored}: {console.number(report.reference_reward)} on average.")
+    if report.wrong_reward is not None:
+        console.say(f"Scored wrong answers on a sample of the rows: {console.number(report.wrong_reward)} on average.")
+    for problem in sorted(report.problems, key=lambda problem: problem.severity != "warning"):
+        style = "yellow" if problem.severity == "warning" else "bold red"
+        console.out.print(console.text(f"{problem.severity}: ", style) + console.text(problem))
+    errors = sum(problem.severity == "error" for problem in report.problems)
+    warnings = f", with {counted(len(report.problems), 'warning')}" if report.problems else ""
+    console.say(*((f"Failed: {counted(errors, 'error')}.", "bold red") if errors else (f"Passed{warnings}.", "green")))
+
+
+def _stage(reference: str, scratch: Path) -> tuple[Path, str | None]:
+    """The copy's entry file, and why the environment is too large to ship, if it is."""
+    selection = resolve_environment(reference, scratch)
+    show_left_out(selection)
+    too_large = None
+    try:
+        check_limits(selection)
+    except InputError as error:
+        too_large = str(error)
+    for name in selection.files:
+        (copy := scratch / "code" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(selection.root / name, copy)
+    return scratch / "code" / selection.entry, too_large

@@ -1,0 +1,59 @@
+"""Shows a checked run's rows as the model will see them, and accounts for every row."""
+
+from itertools import groupby
+
+from flash.chat.renderer import Renderer
+from flash.cli import console
+from flash.cli.preflight import Checked
+from flash.core.sample import Sample
+from flash.train.rows import Row
+
+SHOWN_ROWS = 3
+
+Stretches = list[tuple[str, bool]]
+"""Text, and whether it carries loss."""
+
+
+def show_dry_run(checked: Checked, json: bool) -> None:
+    data = checked.data
+    shown = [_passes(row, checked.renderer) for row in data.rows[:SHOWN_ROWS]]
+    tokens = sum(row.tokens for row in data.rows)
+    trained_tokens = sum(len(sample.trained) for row in data.rows for sample in row.samples)
+    warnings = checked.warnings + data.warnings
+    for warning in warnings:
+        console.warn(warning)
+    if json:
+        rows = [[stretch for stretches in passes for stretch in stretches] for passes in shown]
+        samples = [
+            {"text": "".join(text for text, _ in row), "trained": [text for text, trained in row if trained]}
+            for row in rows
+        ]
+        counts = {"rows": len(data.rows), "dropped": data.dropped, "set_aside": data.set_aside}
+        counts |= {"not_sampled": data.not_sampled, "cases": len(data.cases), "steps": data.steps}
+        counts |= {"tokens": tokens, "trained_tokens": trained_tokens, "warnings": warnings, "notes": checked.notes}
+        console.print_json({"state": "dry_run", **counts, "samples": samples, "spec": checked.spec.to_tables()})
+        return
+    for row, passes in zip(data.rows, shown, strict=False):
+        for number, stretches in enumerate(passes, 1):
+            part = f", part {number} of {len(passes)} (the template rewrites earlier turns)" if passes[1:] else ""
+            console.say(f"{row.example.where}{part}", "bold")
+            for text, trained in stretches:
+                console.out.print(console.text(f"⟦{text}⟧", "green") if trained else console.text(text, "dim"), end="")
+            console.say("\n")
+    console.say(f"{checked.spec.algorithm} on {checked.spec.model}: {data.summary()}")
+    if checked.spec.has_rollouts:
+        console.say(f"{tokens:,} prompt tokens; the answers that are sampled from them are trained")
+    else:
+        console.say(f"{tokens:,} tokens an epoch, of which {trained_tokens:,} are trained (those in ⟦brackets⟧)")
+    unused = {**data.dropped, "held out": data.set_aside, "beyond max_examples": data.not_sampled}
+    if listed := [f"{count:,} {reason}" for reason, count in unused.items() if count]:
+        console.say(f"Rows not trained on: {', '.join(listed)}")
+    console.say("Dry run: nothing was submitted.")
+
+
+def _passes(row: Row, renderer: Renderer) -> list[Stretches]:
+    passes = []
+    for sample in row.samples or [Sample(row.prompt, [], [])]:
+        runs = groupby(range(len(sample.tokens)), key=set(sample.trained).__contains__)
+        passes.append([(renderer.as_seen([sample.tokens[at] for at in places]), trained) for trained, places in runs])
+    return passes
