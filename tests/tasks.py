@@ -19,3 +19,10 @@ def load_task(spec, scratch):
     workspace = Workspace(Path(tempfile.mkdtemp(dir=scratch)))
     pack(spec.environment, workspace.package)
     return open_task(spec, workspace)
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root

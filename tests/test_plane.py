@@ -1,79 +1,21 @@
-"""The plane's rules, with the test playing both the user and the workers."""
+"""The plane's rules for runs."""
 
 import hashlib
+import json
 import re
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
-from fastapi.testclient import TestClient
-from sqlalchemy.orm import sessionmaker
 
 from flash.core.errors import FlashError
-from flash.server.app import create_app
-from flash.server.artifacts import ArtifactStore
+from flash.core.validate import parse_spec
+from flash.envs.package import Layout, unpack
 from flash.server.database import migrate, open_sqlite
-from flash.server.plane import Plane
-from flash.server.reconciler import Reconciler
 from flash.server.tables import Base
-
-SPEC = {"model": "org/model", "environment": {"dataset": "rows.csv"}}
-
-
-class Machines:
-    """A provider whose machines are names in a dict."""
-
-    name, hourly_usd, capacity = "paper", 0.0, 1
-
-    def __init__(self):
-        self.up, self.failing_deletes, self.failing_launches = {}, 0, 0
-
-    def launch(self, machine, variables):
-        if self.failing_launches:
-            self.failing_launches -= 1
-            raise OSError("no stock")
-        self.up[machine], self.device = variables["FLASH_WORKER_TOKEN"], variables.get("FLASH_DEVICE")
-
-    def running(self):
-        return set(self.up)
-
-    def terminate(self, machine):
-        if self.failing_deletes:
-            self.failing_deletes -= 1
-            raise OSError("try later")
-        self.up.pop(machine, None)
-
-
-class World:
-    def __init__(self, folder):
-        self.engine, self.machines = open_sqlite(folder / "flash.db"), Machines()
-        migrate(self.engine)
-        plane = Plane("http://plane", "key", sessionmaker(self.engine), ArtifactStore(str(folder)), self.machines)
-        self.app, self.tick = create_app(plane), Reconciler(plane).tick
-        self.user = self.client("key")
-        self.package = self.upload(b"package")
-
-    def client(self, token):
-        return TestClient(self.app, "http://plane/v1", headers={"Authorization": f"Bearer {token}"})
-
-    def upload(self, content):
-        digest = hashlib.sha256(content).hexdigest()
-        assert self.user.put(f"/artifacts/{digest}", content=content).status_code == 204
-        return digest
-
-    def submit(self, **changes):
-        return self.user.post("/runs", json={"spec": SPEC | changes, "package": self.package})
-
-    def get(self, run, part=""):
-        return self.user.get(f"/runs/{run}{part}").json()
-
-    def worker(self):
-        self.tick()
-        (token,) = self.machines.up.values()
-        return self.client(token)
-
-    def saved(self, step):
-        return {"kind": "saved", "step": step, "final": False, "files": {"weights": self.upload(bytes([step]))}}
+from tests.plane import SPEC, World, ended, report, stepped, tar_gz
 
 
 @pytest.fixture
@@ -81,21 +23,59 @@ def world(tmp_path):
     return World(tmp_path)
 
 
-def report(worker, *events, first=0):
-    return worker.post("/worker/reports", json={"first": first, "events": events})
-
-
-def stepped(step, loss=1.0):
-    return {"kind": "stepped", "step": step, "steps": 9, "metrics": {"loss": loss}}
-
-
-def ended(reason):
-    return {"kind": "ended", "reason": reason, "message": "why"}
-
-
 def test_the_migrations_build_the_tables(world):
     with world.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+@pytest.mark.parametrize(("path", "entry"), [("/gone/env", "environment.py"), ("/gone/sums.py", "sums.py")])
+def test_a_run_in_the_first_schema_opens_whole_and_resumes(tmp_path, path, entry):
+    spec = SPEC | {"algorithm": "sft", "environment": {"id": path, "dataset": "/gone/a.csv", "eval_dataset": "/b.csv"}}
+    package = tar_gz({f"code/{entry}": b"", "code/other.py": b"", "train/a.csv": b"", "eval/b.csv": b""})
+    digest, time, run = hashlib.sha256(package).hexdigest(), "2026-01-02 03:04:05.000000", "run-0000abcd"
+    rows = {
+        "runs": (
+            run,
+            json.dumps(spec),
+            digest,
+            "cpu",
+            "failed",
+            "stalled",
+            "why",
+            5,
+            3,
+            9,
+            None,
+            None,
+            None,
+            "{}",
+            time,
+            time,
+        ),
+        "attempts": (1, run, 1, "hash", "ended", "stalled", "why", 0, 4, time, time, None, time),
+        "machines": ("machine", 1, "paper", 0.0, "gone", "stalled", time, time),
+        "checkpoints": (run, 3, False, json.dumps({"weights": digest}), time),
+        "steps": (run, 3, '{"loss": 0.5}'),
+        "logs": (1, run, time, "info", "hello"),
+    }
+    with open_sqlite(tmp_path / "flash.db").begin() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "flash.server:migrations")
+        command.upgrade(config, "0001")
+        for table, row in rows.items():
+            connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+
+    world = World(tmp_path)
+    world.upload(package)
+    assert (world.get(run)["spec"], world.get(run)["attempts"][0]["reason"]) == (spec, "stalled")
+    assert (world.get(run, "/metrics"), world.get(run, "/logs")["logs"]) == ([{"step": 3, "loss": 0.5}], "hello\n")
+    world.user.post(f"/runs/{run}/resume")
+    assignment = world.worker().get("/worker/assignment").json()
+    assert (assignment["resume"]["step"], assignment["secrets"]) == (3, {})
+    (tmp_path / "package").write_bytes(world.worker().get(f"/worker/artifacts/{assignment['package']}").content)
+    unpack(tmp_path / "package", root := tmp_path / "unpacked")
+    layout = Layout.of(parse_spec(assignment["spec"]).environment, root)
+    assert layout == (root / "code" / entry, [root / "train/a.csv"], [root / "eval/b.csv"])
 
 
 def test_a_database_from_a_later_version_is_refused(world):
@@ -108,7 +88,11 @@ def test_a_database_from_a_later_version_is_refused(world):
 def test_every_route_but_health_needs_its_own_kind_of_key(world):
     run, worker = world.submit().json()["id"], world.worker()
     for path, methods in world.app.openapi()["paths"].items():
-        url = re.sub("{digest}", world.package, path.removeprefix("/v1")).replace("{run_id}", run)
+        url = (
+            re.sub("{digest}", world.package, path.removeprefix("/v1"))
+            .replace("{run_id}", run)
+            .replace("{env_id}", "a")
+        )
         for method in methods:
             for client in (world.client(""), world.client("wrong"), world.user if "/worker" in path else worker):
                 status = client.request(method, url, json={"first": 0, "events": []}).status_code

@@ -57,7 +57,8 @@ def test_defaults_follow_the_algorithm(spec_file, algorithm, expected):
         ("", "save_at_steps = [2, 9]\nmax_steps = 5", "train.save_at_steps: needs `max_steps`, of at least 9"),
         ("", 'init_from_adapter = "run-00000000"\nlora_rank = 4', "train.lora_rank: cannot be set with"),
         ("", 'init_from_adapter = "./adapter"', "train.init_from_adapter: `./adapter` does not name a checkpoint"),
-        ("thinking = true", "", "thinking: this version of Flash does not support it"),
+        ("", "eval_every = 5", "train.eval_every: this version of Flash does not support it"),
+        ("", 'credit_assignment = "per_turn"', "train.credit_assignment: sft ignores this key; it is for grpo"),
         ("", "epochs = ", "not valid TOML"),
     ],
 )
@@ -65,6 +66,74 @@ def test_an_error_names_the_file_and_the_key(spec_file, top, train, message):
     spec_file.write_text(f"{top}\n{BASE}[train]\n{train}\n")
     with pytest.raises(InputError, match=re.escape(f"{spec_file}: {message}")):
         load_spec(spec_file)
+
+
+def test_thinking_raises_the_default_lengths_and_grpo_takes_credit_per_turn(spec_file):
+    assert load_spec(spec_file, overrides=["thinking=true"]).train.max_context_tokens == 2048
+    train = load_spec(
+        spec_file, overrides=["thinking=true", "algorithm=grpo", "train.credit_assignment=per_turn"]
+    ).train
+    assert (train.max_completion_tokens, train.max_context_tokens, train.credit_assignment) == (1536, 3584, "per_turn")
+
+
+def with_environment(**keys):
+    return parse_spec({"model": "m", "environment": {"id": "sums"} | keys})
+
+
+def test_requirements_and_secrets_are_kept_as_written():
+    pip = ["numpy>=2", "a[b]==1; python_version > '3'", "c @ git+ssh://git@host/c.git@v1", "d @ https://host/d@1.whl"]
+    spec = with_environment(pip=pip, secrets=["JUDGE_KEY", "OPENAI_API_KEY"])
+    assert (spec.environment.pip, parse_spec(spec.to_tables())) == (pip, spec)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"pip": ["numpy", "--index-url=https://host"]}, "pip: entry 2 has an option"),
+        ({"pip": ["-e ."]}, "has an option"),
+        ({"pip": ["a @ https://host/a.whl\nb"]}, "line break"),
+        ({"pip": ["numpy=2"]}, "is not a requirement"),
+        ({"pip": ["a @ https://me:hunter2@host/a.whl"]}, "credentials"),
+        ({"pip": ["git+https://hunter2@host/a"]}, "credentials"),
+        ({"pip": ["a @ git+ssh://me:hunter2@host/a"]}, "credentials"),
+        ({"pip": ["a @ https://host/a.whl?private_token=hunter2"]}, "credentials"),
+        ({"pip": ["a"], "id": None, "dataset": "d"}, "pip: is ignored without `id`"),
+        ({"secrets": ["A"], "id": None, "dataset": "d"}, "secrets: is ignored without `id`"),
+        ({"secrets": ["KEY=hunter2"]}, "entry 1 is not a variable's name"),
+        ({"secrets": {"KEY": "hunter2"}}, "should be a list of strings"),
+        *(
+            ({"secrets": [name]}, "is reserved")
+            for name in ("HF_TOKEN", "FLASH_X", "VAST_API_KEY", "path", "LD_PRELOAD")
+        ),
+    ],
+)
+def test_bad_requirements_and_secrets_are_named_but_no_password_is_repeated(keys, message):
+    with pytest.raises(InputError, match=message) as raised:
+        with_environment(**keys)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_an_id_is_a_path_if_there_is_one_and_else_a_pushed_environment(spec_file, tmp_path):
+    (tmp_path / "sums").mkdir()
+    spec_file.write_text('model = "m"')
+
+    def located(value):
+        return load_spec(spec_file, overrides=[f"environment.id={value}"]).environment.id
+
+    assert located("sums") == str(tmp_path / "sums")
+    assert [located(value) for value in ("other", "sums@1a2b", "org/project/sums")] == ["other", "sums@1a2b", "sums"]
+    for value in ("./other", "other.py", "sums/a/b", "a/b", "/no/where"):
+        with pytest.raises(InputError, match="does not exist"):
+            located(value)
+    for value in ("github:owner/repo@main:env", "https://github.com/owner/repo", "github.com/owner/repo"):
+        with pytest.raises(InputError, match="clone the repository and name its folder"):
+            located(value)
+
+
+def test_data_may_be_on_the_hub_or_a_pattern(spec_file, tmp_path):
+    overrides = ["environment.dataset=hf://datasets/a/b@v1/*.csv", "environment.eval_dataset=ro*.csv"]
+    environment = load_spec(spec_file, overrides=overrides).environment
+    assert (environment.dataset, environment.eval_dataset) == ("hf://datasets/a/b@v1/*.csv", str(tmp_path / "ro*.csv"))
 
 
 def test_extras_merge_in_order_and_overrides_come_last(spec_file, tmp_path):

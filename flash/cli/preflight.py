@@ -4,19 +4,20 @@ import logging
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.chat.vocabulary import require_same_tokens
 from flash.cli import console
 from flash.cli.embedded import connect
+from flash.cli.inputs import gather_inputs
 from flash.core.lineage import trace_lineage
 from flash.core.sample import Sample
 from flash.core.spec import RunSpec
 from flash.core.wire import TRAINED_FILE
 from flash.core.workspace import Workspace
 from flash.envs.loading import open_task
-from flash.envs.package import pack
 from flash.train.data import Data, Row, prepare
 
 SHOWN_ROWS = 3
@@ -30,13 +31,13 @@ class Checked:
     renderer: Renderer
 
 
-def check(spec: RunSpec, workspace: Workspace) -> Checked:
+def check(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Checked:
     logging.disable(logging.WARNING)  # The libraries' advice is about work that only the trainer does.
     spec, init, teacher = trace_lineage(spec, lambda reference: connect().checkpoint(reference))
     for checkpoint, folder in ((init, workspace.init), (teacher, workspace.teacher)):
         if checkpoint:
             connect().download_checkpoint(checkpoint, folder, [TRAINED_FILE])
-    pack(spec.environment, workspace.package)
+    spec = gather_inputs(spec, workspace, spec_folder)
     with closing(open_task(spec, workspace)) as task:
         source = ModelSource.of(spec).pinned()
         renderer = Renderer.load(source)

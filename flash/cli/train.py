@@ -31,17 +31,18 @@ def train(
 
     from flash.cli.embedded import choose_device, connect
     from flash.cli.follow import watch
+    from flash.cli.inputs import submit
     from flash.cli.preflight import check, show_dry_run
 
     with TemporaryDirectory(prefix="flash-") as folder:
         workspace = Workspace(Path(folder))
         with console.err.status("checking the spec and its data"):
-            checked = check(spec, workspace)
+            checked = check(spec, workspace, spec_file.parent)
         if dry_run:
             show_dry_run(checked, json)
             return
         client = connect(to_train=True)
-        run = client.submit(checked.spec, workspace.package, choose_device())
+        run = submit(client, checked.spec, workspace, choose_device())
     console.note(f"Submitted {run.id}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.
         for warning in checked.data.warnings:

@@ -27,7 +27,7 @@ class _ServerFaultError(Exception):
     pass
 
 
-_ERRORS = {401: RefusedError, 404: NotFoundError, 409: ConflictError, 422: InputError}
+_ERRORS = {401: RefusedError, 404: NotFoundError, 409: ConflictError, 413: InputError, 422: InputError}
 
 
 class Connection:
@@ -56,9 +56,9 @@ class Connection:
 
         self._persist(send)
 
-    def download(self, digest: str, file: Path) -> None:
+    def download(self, digest: str, file: Path, path: str | None = None) -> None:
         def fetch() -> None:
-            with self._http.stream("GET", f"{self.artifacts}/{digest}") as response, draft.open("wb") as out:
+            with self._http.stream("GET", path or f"{self.artifacts}/{digest}") as response, draft.open("wb") as out:
                 out.writelines(_checked(response).iter_bytes())
 
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,21 +1,25 @@
 """The client that a user's key opens."""
 
+import base64
 from pathlib import Path
+from urllib.parse import quote
 
 from flash.client.connection import Connection
 from flash.core.errors import NotFoundError
 from flash.core.events import Metrics
-from flash.core.ids import CheckpointRef, file_digest, is_run_id
+from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_run_id
 from flash.core.lineage import pick_checkpoint
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
-from flash.core.wire import Checkpoint, LogLine, LogPage, Run, Submission
+from flash.core.wire import Checkpoint, Environment, LogLine, LogPage, Push, Run, Submission
 
 
 class Client(Connection):
-    def submit(self, spec: RunSpec, package: Path, device: Device | None = None) -> Run:
-        submission = Submission(spec=spec.to_tables(), package=file_digest(package), device=device)
-        self.upload(package, submission.package)
+    def submit(
+        self, spec: RunSpec, package: Path, device: Device | None = None, secrets: dict[str, str] | None = None
+    ) -> Run:
+        self.upload(package, digest := file_digest(package))
+        submission = Submission(spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device)
         return Run(**self.call("POST", "/runs", repeatable=False, json=submission.model_dump()))
 
     def runs(self) -> list[Run]:
@@ -46,6 +50,23 @@ class Client(Connection):
 
     def resume(self, run: str) -> Run:
         return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False))
+
+    def push_environment(self, name: str, archive: Path, project: str | None = None) -> Environment:
+        push = Push(name=name, package_b64=base64.b64encode(archive.read_bytes()).decode(), project_id=project)
+        return Environment(**self.call("POST", "/envs", json=push.model_dump()))
+
+    def environments(self) -> list[Environment]:
+        return [Environment(**one) for one in self.call("GET", "/envs")]
+
+    def environment(self, reference: str) -> Environment:
+        return Environment(**self.call("GET", f"/envs/{EnvironmentRef.parse(reference)}"))
+
+    def download_environment(self, environment: Environment, archive: Path) -> None:
+        self.download(environment.archive, archive, f"/envs/{EnvironmentRef.parse(environment.pinned)}/package")
+
+    def delete_environment(self, reference: str, project: str | None = None) -> list[Environment]:
+        path, headers = f"/envs/{EnvironmentRef.parse(reference)}", {"X-Freesolo-Project-Id": quote(project or "")}
+        return [Environment(**one) for one in self.call("DELETE", path, repeatable=False, headers=headers)]
 
 
 def _path(run: str) -> str:

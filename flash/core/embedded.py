@@ -14,6 +14,7 @@ _INHERITED = (
     "CUDA_",
     "VLLM_",
     "OMP_",
+    "PIP_",
     "PYTHONPATH",
     "FLASH_COMPILE",
     "FLASH_LOCAL",

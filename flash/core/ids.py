@@ -1,4 +1,4 @@
-"""Run ids, checkpoint references, file digests and derived seeds."""
+"""Run ids, checkpoint and environment references, file digests and derived seeds."""
 
 import hashlib
 import re
@@ -16,6 +16,12 @@ Digest = Annotated[str, StringConstraints(pattern=DIGEST_PATTERN)]
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Manifest = dict[FileName, Digest]
 
+LONGEST_NAME = 64
+SHORT_DIGEST = 12
+
+_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{LONGEST_NAME - 1}}}(?<!\.py)")
+_ENVIRONMENT = re.compile(rf"(?:\w[\w.-]*/\w[\w.-]*/)?({_NAME.pattern})(?:@([0-9a-f]{{4,64}}))?")
+_GITHUB = re.compile(r"github:|git@github\.com:|(https?://)?(www\.)?github\.com/")
 _RUN_ID = re.compile(r"run-[0-9a-f]{8}")
 _REFERENCE = re.compile(rf"({_RUN_ID.pattern})(?:/(?:step-([0-9]+)|(final)))?")
 
@@ -33,6 +39,51 @@ class CheckpointRef(NamedTuple):
         if not match:
             raise InputError(f"`{text}` does not name a checkpoint; write RUN or RUN/step-N, as in run-1a2b3c4d/step-5")
         return cls(match[1], int(match[2]) if match[2] else None, bool(match[3]))
+
+
+class EnvironmentRef(NamedTuple):
+    """`NAME` (its newest version) or `NAME@DIGEST`. Of Freesolo's `org/project/name`, only the name counts."""
+
+    name: str
+    digest: str = ""
+    """Or the start of one."""
+
+    @classmethod
+    def parse(cls, text: str) -> "EnvironmentRef":
+        if is_github(text):
+            raise InputError("Flash does not fetch environments from GitHub; clone the repository and name its folder")
+        match = _ENVIRONMENT.fullmatch(text)
+        if not match:
+            raise InputError(
+                f"`{text}` does not name a pushed environment; write NAME, or NAME@DIGEST with at least 4 of its digits"
+            )
+        return cls(match[1], match[2] or "")
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.digest}" if self.digest else self.name
+
+
+def environment_name(text: str) -> str:
+    if not _NAME.fullmatch(text):
+        raise InputError(
+            f"`{text[:100]}` cannot be an environment's name: use up to {LONGEST_NAME} letters, digits, `-`, `_` "
+            "and `.`, beginning with a letter or digit and not ending in .py"
+        )
+    return text
+
+
+def short_id(pinned: str) -> str:
+    name, _, digest = pinned.partition("@")
+    return f"{name}@{digest[:SHORT_DIGEST]}"
+
+
+def is_local(environment_id: str) -> bool:
+    """Once a spec is loaded, its paths are absolute."""
+    return Path(environment_id).is_absolute()
+
+
+def is_github(text: str) -> bool:
+    return _GITHUB.match(text) is not None
 
 
 def is_checkpoint_ref(text: str) -> bool:

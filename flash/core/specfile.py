@@ -1,5 +1,6 @@
 """Reads a spec from TOML files and `--set` overrides, remembering where each key was written."""
 
+import glob
 import os
 import re
 import tomllib
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flash.core.errors import InputError
+from flash.core.ids import EnvironmentRef, is_github
 from flash.core.spec import RunSpec
 from flash.core.text import read_text
 from flash.core.validate import parse_spec
@@ -39,13 +41,23 @@ def load_spec(path: Path, extras: Sequence[Path] = (), overrides: Sequence[str] 
         table = tables.get(table_name) if table_name else tables
         if isinstance(table, dict) and isinstance(value := table.get(key), str) and value.strip():
             try:
-                table[key] = _locate(value, folders[origins[dotted]], is_model=dotted in _MODEL_KEYS)
+                table[key] = _locate_key(dotted, value, folders[origins[dotted]])
             except InputError as error:
                 missing.append(f"{origins[dotted]}: {dotted}: {error}")
     spec = parse_spec(tables, lambda key: origins.get(key, str(path)))
     if missing:
         raise InputError("\n".join(missing))
     return spec
+
+
+def locate_environment(value: str, folders: list[Path]) -> str:
+    """The absolute path of a folder or file, or else the id of a pushed environment. What is on disk comes first."""
+    # The first part decides, so that a mistyped envs/math/v2 does not pass for Freesolo's org/project/name.
+    begins_here = any((folder / value.partition("/")[0]).exists() for folder in folders)
+    is_path = value.startswith((".", "~")) or value.endswith((".py", "/")) or value.count("/") not in (0, 2)
+    if begins_here or ((is_path or "://" in value) and not is_github(value)):
+        return _locate(value, folders, is_model=False)
+    return str(EnvironmentRef.parse(value))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -88,9 +100,25 @@ def _merge(base: dict[str, Any], extra: dict[str, Any], origin: str, origins: di
             base[key] = value
 
 
+def _locate_key(dotted: str, value: str, folders: list[Path]) -> str:
+    if dotted == "environment.id":
+        return locate_environment(value, folders)
+    if dotted in _PATH_KEYS and value.startswith("hf://"):
+        return value
+    if dotted in _PATH_KEYS and not any((folder / value).exists() for folder in folders):
+        patterns = (str(Path(glob.escape(str(one.resolve())), os.path.expanduser(value))) for one in folders)
+        if re.search(r"[*?[]", value) and (pattern := next(filter(_has_matches, patterns), None)):
+            return pattern
+    return _locate(value, folders, is_model=dotted in _MODEL_KEYS)
+
+
+def _has_matches(pattern: str) -> bool:
+    return any(glob.iglob(pattern, recursive=True))  # noqa: PTH207 (Path.glob takes no full path)
+
+
 def _locate(value: str, folders: list[Path], is_model: bool) -> str:
     if "://" in value or value.startswith("github:"):
-        raise InputError(f"this version of Flash reads local files only; download `{value}` first")
+        raise InputError(f"Flash cannot fetch `{value}`; download it first")
     candidates = [(folder / os.path.expanduser(value)).resolve() for folder in folders]
     for candidate in candidates:
         if (candidate / "config.json" if is_model else candidate).exists():

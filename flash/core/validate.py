@@ -2,14 +2,17 @@
 
 import copy
 import json
+import re
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from flash.core.errors import InputError, did_you_mean
+from flash.core.errors import InputError, did_you_mean, first_line
 from flash.core.ids import CheckpointRef
 from flash.core.spec import (
     ADAPTER_KEYS,
@@ -60,6 +63,16 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "gpu.type": (),
 }
 _HOSTED_TEACHERS = ("glm-", "kimi-", "deepseek-", "qwen3.5-397b", "qwen3-vl-", "qwen3.8-")
+# The platform's own keys, and variables that change how a process runs.
+_RESERVED_VARIABLES = (
+    *("FLASH_*", "FREESOLO_*", "HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HF_HUB_*", "HUGGING_FACE_HUB_TOKEN"),
+    *("WANDB_API_KEY", "RUNPOD_API_KEY", "LAMBDA_API_KEY", "VAST_API_KEY", "PARASAIL_API_KEY"),
+    *("PATH", "HOME", "TMPDIR", "PYTHON*", "PIP_*", "LD_*", "DYLD_*", "CUDA_*"),
+)
+# `git@` in an SSH address names an account, and is no secret.
+_URL_CREDENTIALS = re.compile(r"(?<!ssh)://[^/\s]*@|://[^/\s]*:[^/\s]*@|[?&][\w-]*(token|key|password|secret)=", re.I)
+# A mistake under these keys may well be a password, so errors do not quote it.
+_UNQUOTED_KEYS = ("environment.secrets", "environment.pip")
 
 
 def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
@@ -78,6 +91,10 @@ def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key
     return spec
 
 
+def with_environment(spec: RunSpec, environment_id: str) -> RunSpec:
+    return spec.model_copy(update={"environment": spec.environment.model_copy(update={"id": environment_id})})
+
+
 def _take_unsupported(tables: dict[str, Any]) -> Iterator[Problem]:
     for dotted, harmless in _UNSUPPORTED.items():
         table_name, _, key = dotted.rpartition(".")
@@ -93,6 +110,8 @@ def _explain(details: ErrorDetails) -> Problem:
         return key, "unknown key" + _nearest_key(".".join(parts[:-1]), parts[-1])
     if details["type"] == "missing":
         return key, "is required"
+    if key in _UNQUOTED_KEYS:
+        return key, "should be a list of strings, none of them empty"
     message = "should be a table" if details["type"] == "model_type" else details["msg"].removeprefix("Input ")
     return key, f"{message}, not {json.dumps(details['input'], default=str, ensure_ascii=False)}"
 
@@ -111,8 +130,8 @@ def _nearest_key(table: str, key: str) -> str:
 
 
 def _with_defaults(given: RunSpec) -> RunSpec:
-    defaults = ALGORITHM_DEFAULTS[given.algorithm] | (THINKING_DEFAULTS[given.algorithm] if given.thinking else {})
-    train = defaults | given.train.model_dump(exclude_unset=True)
+    longer: dict[str, Any] = THINKING_DEFAULTS[given.algorithm] if given.thinking else {}
+    train = ALGORITHM_DEFAULTS[given.algorithm] | longer | given.train.model_dump(exclude_unset=True)
     train.setdefault("lora_alpha", 2 * given.train.lora_rank)
     completion = train["max_completion_tokens"] if given.has_rollouts else 0
     train.setdefault("max_context_tokens", min(DEFAULT_PROMPT_TOKENS[given.algorithm] + completion, 32_768))
@@ -142,8 +161,34 @@ def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
         yield "environment.reward", "is ignored with `id`: that environment scores its own answers"
     if environment.params and not environment.id:
         yield "environment.params", "is ignored without `id`: only an environment.py reads parameters"
+    if environment.secrets and not environment.id:
+        yield "environment.secrets", "is ignored without `id`: only an environment.py reads secrets"
+    if environment.pip and not environment.id:
+        yield "environment.pip", "is ignored without `id`: only an environment.py imports packages"
+    for number, name in enumerate(environment.secrets, 1):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            yield "environment.secrets", f"entry {number} is not a variable's name; its value goes in the shell or .env"
+        elif any(fnmatchcase(name.upper(), pattern) for pattern in _RESERVED_VARIABLES):
+            yield "environment.secrets", f"`{name}` is reserved for the platform; pass the value under another name"
+    for number, requirement in enumerate(environment.pip, 1):
+        if fault := _requirement_fault(requirement):
+            yield "environment.pip", f"entry {number} {fault}"
     if spec.algorithm == "grpo" and not spec.has_reward:
         yield "environment.reward", "grpo needs a reward: exact, contains, number, math or json, or an environment.py"
+
+
+def _requirement_fault(text: str) -> str | None:
+    if _URL_CREDENTIALS.search(text):
+        return "has credentials in its URL, and a spec is stored and shown as it is"
+    if re.search(r"(^|\s)--?[A-Za-z]", text):
+        return 'has an option of pip; only requirements are allowed, such as "numpy>=2"'
+    if not text.isprintable():
+        return "has a line break or a control character"
+    try:
+        Requirement(text)
+    except InvalidRequirement as error:
+        return f'is not a requirement such as "numpy>=2" or "name @ https://...": `{text}` ({first_line(error)})'
+    return None
 
 
 def _train_problems(spec: RunSpec) -> Iterator[Problem]:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import Digest, Manifest
@@ -18,9 +18,34 @@ CASES_FILE = "cases.jsonl"
 
 class Submission(BaseModel):
     spec: dict[str, Any]
-    package: Digest
+    package: Digest | None = None
+    """Not needed where a pushed environment is all that the spec names."""
+    runtime_secrets: dict[str, str] | None = Field(default=None, repr=False)
     device: Device | None = None
     """Kept for all the run's attempts. Without it, the provider goes by what the machine has."""
+
+
+class Push(BaseModel):
+    name: str
+    package_b64: str
+    project_id: str | None = None
+
+
+class Environment(BaseModel):
+    """One version of a pushed environment."""
+
+    id: str
+    """Its name, which stands for the newest version."""
+    pinned: str
+    """`name@digest`, which stands for this one."""
+    digest: Digest
+    archive: Digest
+    """The SHA-256 of the stored tar.gz."""
+    entry: str
+    file_count: int
+    size: int
+    project: str | None
+    pushed_at: datetime
 
 
 class Attempt(BaseModel):
@@ -91,3 +116,4 @@ class Assignment(BaseModel):
     resume: Checkpoint | None
     init: Checkpoint | None
     teacher: Checkpoint | None
+    secrets: dict[str, str] = Field(default_factory=dict, repr=False)

@@ -1,5 +1,7 @@
 """The folder in which a run's inputs are laid out for the trainer, and in which it leaves its files."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,15 @@ class Workspace:
     @property
     def package(self) -> Path:
         return self.root / "package.tar.gz"
+
+    @property
+    def code(self) -> Path:
+        """The environment's own archive, on the user's machine."""
+        return self.root / "code.tar.gz"
+
+    @property
+    def secrets(self) -> Path:
+        return self.root / "secrets.json"
 
     @property
     def environment(self) -> Path:
@@ -40,6 +51,16 @@ class Workspace:
 
     def checkpoint(self, step: int) -> Path:
         return self.root / f"step-{step}"
+
+    def read_secrets(self) -> dict[str, str]:
+        return json.loads(self.secrets.read_bytes()) if self.secrets.exists() else {}
+
+    def write_secrets(self, values: Mapping[str, str]) -> None:
+        """Only the owner can read them. With no values, there is no file."""
+        self.secrets.unlink(missing_ok=True)
+        if values:
+            self.secrets.touch(mode=0o600, exist_ok=False)
+            self.secrets.write_text(json.dumps(dict(values)))
 
     def trained_by_ancestors(self) -> set[str]:
         """The keys of every input that the starting adapter or the teacher's run has seen."""

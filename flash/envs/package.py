@@ -1,97 +1,81 @@
 """Packs an environment's code and data into one archive. A run keeps its own, whatever happens to the files later."""
 
-import gzip
-import tarfile
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatch
+from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from flash.core.archive import Member, Tally, unpack_archive, write_archive
+from flash.core.contents import CODE, EVAL, PACKAGE_LIMITS, TRAIN, Contents, as_code, check_environment
 from flash.core.errors import InputError
+from flash.core.ids import is_local
 from flash.core.spec import EnvironmentSpec
-from flash.envs.imports import local_imports
+from flash.envs.selection import CONTRACT_FILE as CONTRACT_FILE
+from flash.envs.selection import Selection, check_limits, entry_in, select_files
+from flash.envs.sources import data_files
 
-ENTRY_FILE = "environment.py"
-CONTRACT_FILE = "TRAINING_CONTRACT.md"
 DEFAULT_DATASETS = ("dataset/train.jsonl", "dataset/train.json", "train.jsonl", "train.json")
-MOST_FILES = 5000
-MOST_BYTES = 256 * 2**20
-
-_SKIPPED_NAMES = ("__pycache__", "venv", "node_modules", "credentials", "secrets")
-_SECRET_PATTERNS = ("*.env", "*.pem", "*.key", "*.pfx", "*.p12", "credentials*", "id_rsa*", "id_*dsa*", "id_ed25519*")
 
 
 class Layout(NamedTuple):
     """Where the files that a spec names lie in its package."""
 
     entry: Path | None
-    train_file: Path | None
-    eval_file: Path | None
+    train_files: list[Path]
+    eval_files: list[Path]
 
     @classmethod
     def of(cls, spec: EnvironmentSpec, root: Path) -> "Layout":
-        def place(folder: str, path: str | None) -> Path | None:
-            return root / folder / Path(path).name if path else None
+        """`root` holds the unpacked package."""
 
-        entry = spec.id if not spec.id or spec.id.endswith(".py") else ENTRY_FILE
-        return cls(place("code", entry), place("train", spec.dataset), place("eval", spec.eval_dataset))
+        def files(split: str, named: str | None) -> list[Path]:
+            found = sorted(path for path in (root / split).rglob("*") if path.is_file()) if named else []
+            if named and not found:
+                raise InputError(f"the run's package has nothing under {split}/, where {named} belongs")
+            return found
+
+        entry = root / CODE / entry_in(root / CODE) if spec.id else None
+        # A run that was stored with a path as its id has no note of its entry.
+        if spec.id and is_local(spec.id) and spec.id.endswith(".py"):
+            named = root / CODE / Path(spec.id).name
+            entry = named if named.is_file() else entry
+        return cls(entry, files(TRAIN, spec.dataset), files(EVAL, spec.eval_dataset))
 
 
-def pack(spec: EnvironmentSpec, archive: Path) -> None:
-    """The same files always give the same bytes, so an unchanged environment is stored once."""
-    layout = Layout.of(spec, Path())
-    members = _code_files(Path(spec.id)) if spec.id else {}
-    for place, source in ((layout.train_file, spec.dataset), (layout.eval_file, spec.eval_dataset)):
-        if place and source:
-            if not Path(source).is_file():
-                raise InputError(f"{source} is not a file; a dataset is one .jsonl, .json, .csv or .tsv file")
-            members[place] = Path(source)
-    with (
-        archive.open("wb") as raw,
-        gzip.GzipFile("", "wb", compresslevel=1, fileobj=raw, mtime=0) as packed,
-        tarfile.open(fileobj=packed, mode="w") as tar,
-    ):
-        for place, file in sorted(members.items()):
-            info = tarfile.TarInfo(place.as_posix())
-            info.size = file.stat().st_size
-            with file.open("rb") as content:
-                tar.addfile(info, content)
+def pack_environment(selection: Selection, archive: Path) -> Contents:
+    """Write what `flash env push` sends, and check it as the plane will."""
+    check_limits(selection)
+    with archive.open("w+b") as file:
+        write_archive(file, selection.members(), level=6)
+        return check_environment(file)
+
+
+def pack(spec: EnvironmentSpec, archive: Path, code: Path | None = None) -> None:
+    """Write a run's package. `code` is the environment's archive; without it, `spec.id` must be a path."""
+    with TemporaryDirectory(prefix="flash-") as scratch:
+        if spec.id and not code:
+            pack_environment(select_files(Path(spec.id)), code := Path(scratch, "code.tar.gz"))
+        with archive.open("wb") as file:
+            write_archive(file, _members(spec, code), level=1)
 
 
 def unpack(archive: Path, root: Path) -> None:
-    try:
-        with tarfile.open(archive) as tar:
-            tar.extractall(root, filter="data")
-    except tarfile.TarError as error:
-        raise InputError(f"the environment's package cannot be unpacked: {error}") from None
+    unpack_archive(archive, root, PACKAGE_LIMITS)
 
 
-def _code_files(path: Path) -> dict[Path, Path]:
-    if path.is_dir() and (path / ENTRY_FILE).is_file():
-        root, chosen = path, list(path.iterdir())
-    elif path.is_file() and path.suffix == ".py":
-        root = path.parent
-        beside = [root / name for name in ("dataset", "datasets", "train.jsonl", "train.json", CONTRACT_FILE)]
-        chosen = [path, *local_imports(path), *beside]
-    else:
-        raise InputError(f"environment.id: {path} is neither a .py file nor a folder with an {ENTRY_FILE}")
-    files, size = {}, 0
-    for file in _walk(set(chosen)):
-        files["code" / file.relative_to(root)] = file
-        size += file.stat().st_size
-        if len(files) > MOST_FILES or size > MOST_BYTES:
-            raise InputError(
-                f"environment.id: {root} holds more than {MOST_FILES:,} files or {MOST_BYTES // 2**20} MiB; "
-                "give the environment a folder of its own, and name large data with environment.dataset"
-            )
-    return files
-
-
-def _walk(paths: Iterable[Path]) -> Iterator[Path]:
-    for path in paths:
-        if path.name.startswith(".") or path.name in _SKIPPED_NAMES or path.is_symlink():
-            continue
-        if path.is_dir() and not (path / "pyvenv.cfg").exists():
-            yield from _walk(path.iterdir())
-        elif path.is_file() and (path.suffix == ".py" or not any(fnmatch(path.name, p) for p in _SECRET_PATTERNS)):
-            yield path
+def _members(spec: EnvironmentSpec, code: Path | None) -> Iterator[Member]:
+    tally = Tally(PACKAGE_LIMITS)
+    data = [
+        # A folder for each file keeps their order, and their names even where two are alike.
+        Member.of(f"{split}/{number:05}/{file.name}", file)._replace(executable=False)
+        for split, reference in ((TRAIN, spec.dataset), (EVAL, spec.eval_dataset))
+        for number, file in enumerate(data_files(reference, split) if reference else [])
+    ]
+    for member in data:
+        tally.add(member.name, member.size)
+    if code:
+        with code.open("rb") as file:
+            for member in as_code(file):
+                tally.add(member.name, member.size)
+                yield member
+    yield from data

@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Iterable, Iterator
+from typing import IO
 
 import fsspec
 
@@ -33,10 +34,17 @@ class ArtifactStore:
             if self._files.exists(draft):
                 self._files.rm_file(draft)
 
+    def open(self, digest: str) -> IO[bytes]:
+        self._require(digest)
+        return self._files.open(self._path(digest), "rb")
+
     def read(self, digest: str) -> Iterator[bytes]:
+        self._require(digest)
+        return self._blocks(digest)
+
+    def _require(self, digest: str) -> None:
         if not self.has(digest):
             raise NotFoundError(f"there is no artifact {digest}")
-        return self._blocks(digest)
 
     def _blocks(self, digest: str) -> Iterator[bytes]:
         with self._files.open(self._path(digest), "rb") as file:

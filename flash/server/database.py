@@ -12,12 +12,16 @@ from flash.core.errors import FlashError
 
 
 def open_sqlite(file: Path) -> Engine:
-    engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 60})
+    # It holds the secrets of runs: others may not read it, errors do not quote it, and deleted rows are overwritten.
+    if not file.exists():
+        file.touch(mode=0o600)
+    file.chmod(0o600)
+    engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 60}, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
         connection.isolation_level = None  # Transactions are begun below, not by the driver.
-        for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON"):
+        for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON", "secure_delete=ON"):
             connection.execute(f"PRAGMA {pragma}")
 
     @event.listens_for(engine, "begin")

@@ -12,15 +12,16 @@ from flash.core.ids import new_run_id
 from flash.core.spec import RunSpec
 from flash.core.states import AttemptState, Reason, RunState
 from flash.providers.base import Provider
-from flash.server.tables import AttemptRow, LogRow, MachineRow, RunRow, StepRow, now
+from flash.server.tables import AttemptRow, LogRow, MachineRow, RunRow, SecretRow, StepRow, now
 
 MOST_RETRIES = 5
 
 
-def submit(session: Session, spec: RunSpec, package: str, device: str | None) -> RunRow:
+def submit(session: Session, spec: RunSpec, package: str, device: str | None, values: dict[str, str]) -> RunRow:
     while session.get(RunRow, run_id := new_run_id()):
         pass
     run = RunRow(id=run_id, spec=spec.to_tables(), package=package, device=device)
+    run.secrets = [SecretRow(name=name, value=value) for name, value in values.items()]
     session.add(run)
     session.flush()
     return run
@@ -87,3 +88,5 @@ def hash_token(token: str) -> str:
 
 def _end_run(run: RunRow, state: RunState, reason: Reason, message: str = "") -> None:
     run.state, run.reason, run.message, run.ended_at = state, reason, message or None, now()
+    if state is RunState.DONE:
+        run.secrets.clear()

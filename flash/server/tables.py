@@ -63,6 +63,32 @@ class RunRow(Base):
 
     attempts: Mapped[list["AttemptRow"]] = relationship(back_populates="run", order_by="AttemptRow.number")
     checkpoints: Mapped[list["CheckpointRow"]] = relationship(back_populates="run", order_by="CheckpointRow.step")
+    secrets: Mapped[list["SecretRow"]] = relationship(cascade="all, delete-orphan")
+
+
+class SecretRow(Base):
+    """Kept until its run is done, since one that failed or was cancelled may be resumed."""
+
+    __tablename__ = "secrets"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class EnvironmentRow(Base):
+    """One version of a pushed environment. No run refers to it: each has a copy in its package."""
+
+    __tablename__ = "environments"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    archive: Mapped[str]
+    entry: Mapped[str]
+    file_count: Mapped[int]
+    size: Mapped[int]
+    project: Mapped[str | None]
+    pushed_at: Mapped[datetime]
 
 
 class AttemptRow(Base):

@@ -55,7 +55,10 @@ def view_assignment(session: Session, attempt: AttemptRow) -> Assignment:
     _, init, teacher = view_lineage(session, parse_spec(run.spec))
     resume = next((checkpoint for checkpoint in view_checkpoints(run) if checkpoint.step == attempt.from_step), None)
     checkpoints = {"resume": resume, "init": init, "teacher": teacher}
-    return Assignment(run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, **checkpoints)
+    secrets = {row.name: row.value for row in run.secrets}
+    return Assignment(
+        run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **checkpoints
+    )
 
 
 def _cost(machine: MachineRow) -> float:

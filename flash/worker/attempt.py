@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from flash.client.worker import WorkerClient
 from flash.core.errors import FlashError
 from flash.core.events import Ended, Event, Judged, Log, Saved, Stepped
+from flash.core.secrets import mask
 from flash.core.states import Reason
 from flash.core.wire import ADAPTER_FILES, TRAINED_FILE
 from flash.core.workspace import Workspace
@@ -23,6 +24,7 @@ STOP_SECONDS = 60
 class Attempt:
     def __init__(self, client: WorkerClient, workspace: Workspace, stall_seconds: float) -> None:
         self._client, self._workspace, self._stall_seconds = client, workspace, stall_seconds
+        self._secrets: dict[str, str] = {}
         self._outbox: deque[Event] = deque()
         self._ending: Ended | None = None
         self._unsaved_steps = False
@@ -32,17 +34,18 @@ class Attempt:
 
     def run(self) -> None:
         if self._fetch_inputs():
-            trainer = TrainerProcess(self._workspace, self._on_event)
+            trainer = TrainerProcess(self._workspace, self._secrets, self._on_event)
             try:
                 while not trainer.is_over():
                     self._supervise(trainer, stop=self._report())
             finally:
                 trainer.kill()
+                self._workspace.write_secrets({})
             self._ending = self._ending or trainer.cause_of_death()
         assert self._ending
         while self._outbox:
             self._report()
-        self._client.report([self._ending])
+        self._client.report([self._masked(self._ending)])
 
     def _fetch_inputs(self) -> bool:
         with ThreadPoolExecutor(1) as pool:
@@ -55,22 +58,31 @@ class Attempt:
 
     def _download(self) -> None:
         workspace, assignment = self._workspace, self._client.assignment()
+        self._secrets = assignment.secrets
         self._client.download(assignment.package, workspace.package)
-        workspace.assignment.write_text(assignment.model_dump_json(), encoding="utf-8")
+        workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets"}), encoding="utf-8")
         if assignment.resume:
             self._client.download_checkpoint(assignment.resume, workspace.resume)
         for checkpoint, folder in ((assignment.init, workspace.init), (assignment.teacher, workspace.teacher)):
             if checkpoint:
                 self._client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
+        workspace.write_secrets(self._secrets)
         self._heard_at = time.monotonic()
 
     def _report(self) -> bool:
         """Send what is waiting, and return whether the plane wants the attempt stopped."""
-        events = [self._outbox.popleft() for _ in range(min(len(self._outbox), EVENTS_PER_REPORT))]
+        events = [self._masked(self._outbox.popleft()) for _ in range(min(len(self._outbox), EVENTS_PER_REPORT))]
         stop = self._client.report(events).stop
         if len(events) < EVENTS_PER_REPORT:
             time.sleep(REPORT_SECONDS)
         return stop
+
+    def _masked(self, event: Event) -> Event:
+        if isinstance(event, Log):
+            return event.model_copy(update={"text": mask(event.text, self._secrets)})
+        if isinstance(event, Ended):
+            return event.model_copy(update={"message": mask(event.message, self._secrets)})
+        return event
 
     def _supervise(self, trainer: TrainerProcess, stop: bool) -> None:
         now = time.monotonic()

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from flash.core.events import EVENT, Ended, Event, Log
+from flash.core.secrets import mask
 from flash.core.states import Reason
 from flash.core.workspace import Workspace
 
@@ -17,13 +18,15 @@ _DEFAULT_VARIABLES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELI
 
 
 class TrainerProcess:
-    def __init__(self, workspace: Workspace, on_event: Callable[[Event], None]) -> None:
+    def __init__(self, workspace: Workspace, secrets: dict[str, str], on_event: Callable[[Event], None]) -> None:
         """`on_event` is called from threads of this object's own, with the trainer's events in their order."""
-        self._on_event = on_event
+        self._secrets, self._on_event = secrets, on_event
+        # A local worker inherits them from the shell that started the plane.
+        variables = {name: value for name, value in os.environ.items() if name not in secrets}
         reading, writing = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "flash.train", str(workspace.root), str(writing)],
-            env=_DEFAULT_VARIABLES | dict(os.environ),
+            env=_DEFAULT_VARIABLES | variables,
             pass_fds=[writing],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -67,5 +70,6 @@ class TrainerProcess:
     def _read_output(self) -> None:
         assert self._process.stdout
         for line in self._process.stdout:
-            if text := line.decode(errors="replace").rstrip()[:LONGEST_LINE]:
+            # Masked before it is cut, or half of a secret would be left.
+            if text := mask(line.decode(errors="replace"), self._secrets).rstrip()[:LONGEST_LINE]:
                 self._on_event(Log(level="output", text=text))

@@ -1,14 +1,16 @@
 """Files in and out, streamed, by digest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Annotated
 
-from anyio import from_thread
 from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from fastapi.responses import StreamingResponse
 
+from flash.core.contents import PACKAGE_LIMITS
 from flash.core.ids import DIGEST_PATTERN
+from flash.server.plane import Plane
 from flash.server.routes.access import ThePlane, require_key
+from flash.server.routes.body import body_blocks
 
 DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 
@@ -17,10 +19,7 @@ router = APIRouter(prefix="/artifacts", dependencies=[Depends(require_key)])
 
 @router.put("/{digest}", status_code=204)
 def put_artifact(plane: ThePlane, digest: DigestInPath, request: Request) -> None:
-    try:
-        plane.artifacts.write(digest, _body(request))
-    except OSError as error:
-        raise HTTPException(507, f"the artifact store cannot be written: {error.strerror}") from error
+    store(plane, digest, body_blocks(request, PACKAGE_LIMITS.packed))
 
 
 @router.get("/{digest}")
@@ -28,12 +27,8 @@ def get_artifact(plane: ThePlane, digest: DigestInPath) -> StreamingResponse:
     return StreamingResponse(plane.artifacts.read(digest), media_type="application/octet-stream")
 
 
-def _body(request: Request) -> Iterator[bytes]:
-    """The request's body, for a route that runs in a thread."""
-    stream = request.stream()
-
-    async def next_block() -> bytes | None:
-        return await anext(stream, None)
-
-    while (block := from_thread.run(next_block)) is not None:
-        yield block
+def store(plane: Plane, digest: str, blocks: Iterable[bytes]) -> None:
+    try:
+        plane.artifacts.write(digest, blocks)
+    except OSError as error:
+        raise HTTPException(507, f"the artifact store cannot be written: {error.strerror}") from error

@@ -6,11 +6,12 @@ from fastapi import APIRouter, Depends, Query
 from sqlalchemy import select
 from sqlalchemy.orm import selectinload
 
-from flash.core.errors import InputError
 from flash.core.events import Metrics
+from flash.core.secrets import require_secrets
 from flash.core.validate import parse_spec
 from flash.core.wire import Checkpoint, LogLine, LogPage, Run, Submission
 from flash.server import lifecycle
+from flash.server.admission import admit
 from flash.server.routes.access import ThePlane, require_key
 from flash.server.tables import AttemptRow, LogRow, RunRow, StepRow
 from flash.server.views import find_run, view_checkpoints, view_lineage, view_run
@@ -22,12 +23,12 @@ router = APIRouter(prefix="/runs", dependencies=[Depends(require_key)])
 
 @router.post("", status_code=201)
 def submit_run(plane: ThePlane, submission: Submission) -> Run:
-    spec = parse_spec(submission.spec)
-    if not plane.artifacts.has(submission.package):
-        raise InputError("package: upload it first, with PUT /v1/artifacts/{digest}")
+    spec, secrets = parse_spec(submission.spec), submission.runtime_secrets or {}
+    require_secrets(spec.environment.secrets, secrets)
+    spec, package = admit(plane, spec, submission.package)
     with plane.sessions.begin() as session:
         pinned = view_lineage(session, spec).spec
-        return view_run(lifecycle.submit(session, pinned, submission.package, submission.device))
+        return view_run(lifecycle.submit(session, pinned, package, submission.device, secrets))
 
 
 @router.get("")

@@ -8,7 +8,8 @@ from flash.core.events import Orders, Report
 from flash.core.wire import Assignment
 from flash.server.reports import receive
 from flash.server.routes.access import ThePlane, Token, attempt_of
-from flash.server.routes.artifacts import DigestInPath, get_artifact, put_artifact
+from flash.server.routes.artifacts import DigestInPath, get_artifact, store
+from flash.server.routes.body import body_blocks
 from flash.server.views import view_assignment
 
 router = APIRouter(prefix="/worker")
@@ -32,7 +33,7 @@ def post_report(plane: ThePlane, token: Token, report: Report) -> Orders:
 def put_output(plane: ThePlane, token: Token, digest: DigestInPath, request: Request) -> None:
     with plane.sessions.begin() as session:
         attempt_of(session, token)
-    put_artifact(plane, digest, request)
+    store(plane, digest, body_blocks(request))
 
 
 @router.get("/artifacts/{digest}")

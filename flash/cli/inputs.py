@@ -1,0 +1,91 @@
+"""Gathers what a run needs from the user's machine, and from environments that were pushed, and submits it."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from flash.cli import console
+from flash.cli.embedded import connect
+from flash.client.user import Client
+from flash.core.archive import unpack_archive
+from flash.core.contents import ENTRY_FILE, ENTRY_NOTE, ENVIRONMENT_LIMITS
+from flash.core.errors import InputError, NotFoundError
+from flash.core.ids import LONGEST_NAME, is_local, short_id
+from flash.core.secrets import find_secrets
+from flash.core.settings import Device
+from flash.core.spec import RunSpec
+from flash.core.specfile import locate_environment
+from flash.core.validate import with_environment
+from flash.core.wire import Environment, Run
+from flash.core.workspace import Workspace
+from flash.envs.package import pack, pack_environment
+from flash.envs.selection import BYTECODE, Selection, select_files
+
+SHOWN_NAMES = 8
+
+
+def resolve_environment(reference: str, scratch: Path) -> Selection:
+    """The files of a local environment where they are, or those of a pushed one, unpacked under `scratch`."""
+    reference = locate_environment(reference, [Path.cwd()])
+    if is_local(reference):
+        return select_files(Path(reference))
+    return fetch_environment(_find_pushed(reference), scratch)
+
+
+def fetch_environment(environment: Environment, scratch: Path) -> Selection:
+    archive, root = scratch / "pulled.tar.gz", scratch / "pulled" / environment.id
+    connect().download_environment(environment, archive)
+    names = unpack_archive(archive, root, ENVIRONMENT_LIMITS)
+    return Selection(root, environment.entry, sorted(name for name in names if name != ENTRY_NOTE))
+
+
+def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> RunSpec:
+    """Write the run's package and secrets into `workspace`, pushing nothing. A pushed id comes back pinned."""
+    workspace.write_secrets(find_secrets(spec.environment.secrets, [Path.cwd(), spec_folder]))
+    reference = spec.environment.id
+    try:
+        if reference and is_local(reference):
+            selection = select_files(Path(reference))
+            show_left_out(selection)
+            pack_environment(selection, workspace.code)
+        elif reference:
+            environment = _find_pushed(reference)
+            console.note(f"Using the pushed environment {short_id(environment.pinned)}")
+            connect().download_environment(environment, workspace.code)
+            spec = with_environment(spec, environment.pinned)
+    except InputError as error:
+        raise InputError(f"environment.id: {error}") from None
+    pack(spec.environment, workspace.package, workspace.code if reference else None)
+    return spec
+
+
+def submit(client: Client, spec: RunSpec, workspace: Workspace, device: Device | None) -> Run:
+    """Submit what `gather_inputs` wrote. A local environment is pushed as it was then, whatever changed since."""
+    if (reference := spec.environment.id) and is_local(reference):
+        pushed = client.push_environment(default_name(Path(reference)), workspace.code, spec.project)
+        console.note(f"Pushed {short_id(pushed.pinned)}")
+        spec = with_environment(spec, pushed.pinned)
+    return client.submit(spec, workspace.package, device, workspace.read_secrets())
+
+
+def default_name(path: Path) -> str:
+    """That of the folder, or of a file that is not called environment.py, cut down to what a name may hold."""
+    name = (path.parent if path.name == ENTRY_FILE else path).name.removesuffix(".py")
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:LONGEST_NAME] or "environment"
+
+
+def show_left_out(selection: Selection) -> None:
+    by_reason = defaultdict(list)
+    for name, reason in selection.left_out.items():
+        if reason != BYTECODE:
+            by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - SHOWN_NAMES:,} more" if len(names) > SHOWN_NAMES else ""
+        console.note(f"Left out ({reason}): {', '.join(names[:SHOWN_NAMES])}{more}")
+
+
+def _find_pushed(reference: str) -> Environment:
+    try:
+        return connect().environment(reference)
+    except NotFoundError as error:
+        raise InputError(str(error) if "@" in reference else f"there is no folder `{reference}`, and {error}") from None

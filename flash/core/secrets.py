@@ -1,0 +1,64 @@
+"""The values of `[environment] secrets`: where they come from, and how they are kept out of logs."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from dotenv import dotenv_values
+
+from flash.core.errors import InputError
+from flash.core.text import read_text
+
+ENV_FILES = (".env.local", ".env")
+LONGEST_VALUE = 2**16
+# A shorter line of a value, such as `{`, gives nothing away.
+_SHORTEST_MASKED_LINE = 8
+
+
+def find_secrets(names: Sequence[str], folders: Iterable[Path]) -> dict[str, str]:
+    """Each name's first value that is not empty: in the shell, then in each folder's `.env.local` and `.env`."""
+    files = list(dict.fromkeys(folder.resolve() / name for folder in folders for name in ENV_FILES))
+    found = {name: os.environ.get(name, "") for name in names}
+    for file in files:
+        if (missing := _blank(found)) and file.is_file():
+            values = dotenv_values(stream=io.StringIO(read_text(file, str(file))), interpolate=False)
+            found |= {name: values.get(name) or "" for name in missing}
+    if missing := _blank(found):
+        raise InputError(
+            f"environment.secrets: no value for {', '.join(missing)}; looked in the shell, {', '.join(map(str, files))}"
+        )
+    _require_usable(found, "environment.secrets")
+    return found
+
+
+def require_secrets(names: Sequence[str], values: Mapping[str, str]) -> None:
+    """Check the values that come with a submission against the names in its spec."""
+    if missing := _blank({name: values.get(name, "") for name in names}):
+        raise InputError(f"runtime_secrets: no value for {', '.join(missing)}, which environment.secrets names")
+    if extra := len(values.keys() - set(names)):  # Counted, not quoted: a value may have been given as a name.
+        raise InputError(f"runtime_secrets: environment.secrets does not name {extra} of them")
+    _require_usable(values, "runtime_secrets")
+
+
+def mask(text: str, values: Iterable[str] | Mapping[str, str]) -> str:
+    """Hides each value: as it is, as Python, JSON or a URL would quote it, and line by line."""
+    forms = set()
+    for value in values.values() if isinstance(values, Mapping) else values:
+        forms |= {value, value.strip(), repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe="")}
+        forms |= {line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_MASKED_LINE}
+    present = sorted((form for form in forms if form and form in text), key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, present)), "***", text) if present else text
+
+
+def _blank(values: Mapping[str, str]) -> list[str]:
+    return [name for name, value in values.items() if not value.strip()]
+
+
+def _require_usable(values: Mapping[str, str], key: str) -> None:
+    for name, value in values.items():
+        if re.search(r"[\x00\ud800-\udfff]", value) or len(value.encode()) > LONGEST_VALUE:
+            raise InputError(f"{key}: {name} must be UTF-8 text of at most {LONGEST_VALUE:,} bytes, without NUL")

@@ -1,0 +1,73 @@
+"""Secrets: found on the user's machine, kept apart on the plane, and hidden in logs."""
+
+import json
+
+import pytest
+
+from flash.core.errors import InputError
+from flash.core.secrets import find_secrets, mask
+from flash.core.workspace import Workspace
+from tests.plane import World, ended, report, tar_gz
+from tests.tasks import write_files
+
+VALUE = "open-sesame-123"
+
+
+def test_the_shell_comes_first_then_each_folders_files(tmp_path, monkeypatch):
+    files = {
+        "work/.env.local": "S1=no\nS2=local\nS3=",
+        "work/.env": "S2=no\nexport S3='a ${S1} # b'",
+        "spec/.env/a": "",
+    }
+    write_files(tmp_path, files)
+    (tmp_path / "spec/.env.local").write_bytes("S4=é\r\nS3=no\r\n".encode("utf-16"))
+    monkeypatch.setenv("S1", "shell")
+    monkeypatch.setenv("S2", "")
+    folders = [tmp_path / "work", tmp_path / "spec"]
+    assert list(find_secrets(["S1", "S2", "S3", "S4"], folders).values()) == ["shell", "local", "a ${S1} # b", "é"]
+    with pytest.raises(InputError, match=r"no value for S5; looked in the shell, .*work/\.env\.local, .*spec/\.env$"):
+        find_secrets(["S1", "S5"], folders)
+
+
+def test_masking_covers_quoted_forms_and_single_lines():
+    key = "-----BEGIN\nc2VjcmV0IGtleQ==\n}"
+    text = f"abc abcdef {key!r} {json.dumps('pä/ss')} p%C3%A4%2Fss c2VjcmV0IGtleQ== }}"
+    assert mask(text, ["abc", "abcdef", key, "pä/ss", ""]) == "*** *** '***' \"***\" *** *** }"
+    assert mask("KEY abc", {"KEY": "abc"}) == "KEY ***"
+
+
+def test_a_workspace_keeps_them_from_other_users(tmp_path):
+    workspace = Workspace(tmp_path)
+    assert workspace.read_secrets() == {}
+    workspace.write_secrets({"A": "é\n"})
+    assert (workspace.read_secrets(), workspace.secrets.stat().st_mode & 0o777) == ({"A": "é\n"}, 0o600)
+
+
+def test_they_reach_only_the_worker_and_are_erased_when_the_run_is_done(tmp_path):
+    world = World(tmp_path)
+    world.push(tar_gz({"environment.py": b""}))
+
+    def submit(secrets):
+        spec = {"model": "m", "environment": {"id": "sums", "secrets": ["JUDGE"]}}
+        return world.user.post("/runs", json={"spec": spec, "runtime_secrets": secrets})
+
+    for wrong in (
+        None,
+        {"JUDGE": ""},
+        {"JUDGE": VALUE, VALUE: "a"},
+        {"JUDGE": [VALUE]},
+        {"JUDGE": f"{VALUE}\0"},
+        VALUE,
+    ):
+        response = submit(wrong)
+        assert (response.status_code, "runtime_secrets" in response.text, VALUE in response.text) == (422, True, False)
+    accepted = submit({"JUDGE": VALUE})
+    run = accepted.json()["id"]
+    assert VALUE not in accepted.text + world.user.get("/runs").text + str(world.get(run))
+    for ending in ("bad_input", "completed"):
+        world.user.post(f"/runs/{run}/resume")
+        assert world.worker().get("/worker/assignment").json()["secrets"] == {"JUDGE": VALUE}
+        report(world.worker(), ended(ending))
+    world.engine.dispose()
+    assert all(VALUE.encode() not in file.read_bytes() for file in tmp_path.glob("flash.db*"))
+    assert (tmp_path / "flash.db").stat().st_mode & 0o777 == 0o600
