@@ -30,7 +30,7 @@ class RandomTask(DatasetTask):
     """Rewards are random, so that every group has signal."""
 
     def __init__(self, spec: RunSpec, workload: Workload, steps: int) -> None:
-        super().__init__(spec.environment, [], [], not spec.has_rollouts)
+        super().__init__(spec.environment, [Path("random")], [], not spec.has_rollouts)
         rows = [row for step in range(steps) for row in workload.token_rows(step)]
         self.examples = [_example(number, row, not spec.has_rollouts) for number, row in enumerate(rows)]
 

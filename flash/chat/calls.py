@@ -79,7 +79,7 @@ def _from_xml(body: str, tools: Sequence[Tool]) -> dict[str, Any]:
     match = _FUNCTION.fullmatch(body)
     if not match:
         raise ValueError("it holds no <function=...></function>")
-    function = next((tool["function"] for tool in tools if tool["function"]["name"] == match[1]), {})
+    function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == match[1]), {})
     schemas = (function.get("parameters") or {}).get("properties") or {}
     arguments = {name: _typed(value, schemas.get(name) or {}) for name, value in _PARAMETER.findall(match[2])}
     return tool_call(match[1], arguments)

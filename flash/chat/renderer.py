@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Sequence
 from datetime import date
-from functools import cached_property
 from typing import Any
 
 from flash.chat import calls
@@ -30,6 +29,7 @@ class Renderer:
         """Some templates write the date. A run fixes it as `today`, so that its tokens do not change at midnight."""
         self.tokenizer, self.thinking, self._controls = tokenizer, thinking, Controls(tokenizer)
         self.template = Template(tokenizer, self._controls, thinking, today or date.today())
+        self._parser: calls.Parser | None = None
         self.positions = positions
         """The longest sequence that the model was built for."""
         ends = {*end_tokens, tokenizer.eos_token_id, self._end_of_turn()}
@@ -100,7 +100,7 @@ class Renderer:
         found: list[dict[str, Any]] = []
         if tools:
             try:
-                text, found = self.call_parser(text, tools)
+                text, found = self.call_parser()(text, tools)
             except ValueError as error:
                 bad_call = str(error)
         # Ids of nine letters and digits, which is all that Mistral's templates take.
@@ -108,9 +108,12 @@ class Renderer:
         message["content"] = self._controls.pattern.sub("", text)
         return Reply({**message, "tool_calls": found} if found else message, raw, bad_call)
 
-    @cached_property
     def call_parser(self) -> calls.Parser:
         """The parser that reads back a call which this model's template has written."""
+        self._parser = self._parser or self._find_parser()
+        return self._parser
+
+    def _find_parser(self) -> calls.Parser:
         (sample,) = self.samples([QUESTION, PROBE_CALL], tools=[PROBE_TOOL])
         text = self.as_seen(sample.targets[:-1]).rpartition("</think>")[2].strip()
         own = [calls.declared_by(self.tokenizer)] if getattr(self.tokenizer, "response_template", None) else []

@@ -8,7 +8,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from flash.chat.controls import Controls
-from flash.chat.spelt_out import spell_out_reasoning, spell_out_system, spell_out_tools, split_reasoning, without_reasoning
+from flash.chat.spelt_out import (
+    spell_out_reasoning,
+    spell_out_system,
+    spell_out_tools,
+    split_reasoning,
+    without_reasoning,
+)
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool, tool_call
 
@@ -21,7 +27,7 @@ PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
     },
 }
-PROBE_CALL = {
+PROBE_CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [tool_call("probe_tool", {"word": "probe_word"}, "call00001")],
@@ -41,7 +47,10 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), open_turn: bool = False) -> str:
         """The text still holds masked control tokens, which `Controls.encode` makes into plain text again."""
-        shown, tools = self._controls.hide([self._with_reasoning_apart(m) for m in messages]), self._controls.hide(tools)
+        shown, tools = (
+            self._controls.hide([self._with_reasoning_apart(m) for m in messages]),
+            self._controls.hide(tools),
+        )
         if self._thinking and not self._knows_reasoning:
             shown = [spell_out_reasoning(message) for message in shown]
         if uses_tools(shown, tools) and not self.knows_tools:
@@ -56,7 +65,9 @@ class Template:
     @cached_property
     def knows_tools(self) -> bool:
         result = {"role": "tool", "content": "probe_result", "name": "probe_tool", "tool_call_id": "call00001"}
-        return self._shows(["probe_purpose", "probe_word", "probe_result"], [QUESTION, PROBE_CALL, result], [PROBE_TOOL])
+        return self._shows(
+            ["probe_purpose", "probe_word", "probe_result"], [QUESTION, PROBE_CALL, result], [PROBE_TOOL]
+        )
 
     @cached_property
     def drops_text_beside_calls(self) -> bool:

@@ -1,5 +1,6 @@
 """Runs the checks of an environment, and shows what they found."""
 
+import os
 import re
 import shutil
 from contextlib import closing
@@ -12,16 +13,31 @@ from flash.cli.inputs import resolve_environment, show_left_out
 from flash.core.errors import InputError
 from flash.core.secrets import find_secrets
 from flash.core.spec import EnvironmentSpec
+from flash.core.specfile import load_environment_spec, load_spec, spec_beside
 from flash.core.wording import counted
 from flash.envs.checks import check_task
 from flash.envs.checks.report import Report
-from flash.envs.loading import make_task, source_of
+from flash.envs.loading import make_task
 from flash.envs.package import Layout
 from flash.envs.place import Place, PlacedError
+from flash.envs.readers import is_data_file
 from flash.envs.selection import check_limits
 from flash.envs.sources import data_files
 
 _FRAME = re.compile(r'File "([^"/][^"]*)", line ([0-9]+)')
+
+
+def find_subject(given: str, overrides: list[str]) -> tuple[EnvironmentSpec, str | None]:
+    """The environment that `given` stands for, and the algorithm if it is a spec."""
+    path = Path(os.path.expanduser(given))
+    if path.suffix.lower() == ".toml":
+        spec = load_spec(path, overrides=overrides)
+        return spec.environment, spec.algorithm
+    key = "dataset" if given.startswith("hf://") or (is_data_file(path) and not path.is_dir()) else "id"
+    if key == "id" and path.exists() and (beside := spec_beside(path)):
+        console.note(f"Using [environment] of {beside[0]}", "dim")  # It may name parameters, libraries and secrets.
+        return load_environment_spec(*beside, overrides), None
+    return load_environment_spec(Path("PATH"), {key: given}, overrides), None
 
 
 def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path) -> Report:
@@ -33,9 +49,9 @@ def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path) ->
             entry, too_large = _stage(spec.id, Path(scratch)) if spec.id else (None, None)
             named = ((spec.dataset, "train"), (spec.eval_dataset, "eval"))
             layout = Layout(entry, *(data_files(reference, split) if reference else [] for reference, split in named))
-            source = source_of(layout)
+            source = Place(entry.name) if entry else source
             with closing(make_task(spec, layout, algorithm == "sft", secrets)) as task:
-                report = check_task(task, task.read(), source, algorithm)
+                report = check_task(task, task.read(), algorithm)
             if too_large:
                 report.stop(source, too_large)
         except PlacedError as error:

@@ -20,7 +20,7 @@ def show_dry_run(checked: Checked, json: bool) -> None:
     tokens = sum(row.tokens for row in data.rows)
     trained_tokens = sum(len(sample.trained) for row in data.rows for sample in row.samples)
     warnings = checked.warnings + data.warnings
-    for warning in warnings:
+    for warning in data.warnings:
         console.warn(warning)
     if json:
         rows = [[stretch for stretches in passes for stretch in stretches] for passes in shown]

@@ -26,15 +26,14 @@ def test(
 ) -> None:
     """Read every row and try the reward, without a model."""
     from flash.cli import console
-    from flash.cli.checking import check_in_place, report_as_json, show_report
-    from flash.core.specfile import load_environment_spec
+    from flash.cli.checking import check_in_place, find_subject, report_as_json, show_report
 
     if algorithm not in (None, "sft", "grpo", "opd"):
         raise typer.BadParameter("it must be sft, grpo or opd", param_hint="--algorithm")
     if bad := next((text for text in params or [] if "=" not in text), None):
         raise typer.BadParameter(f"write KEY=VALUE, not `{bad}`", param_hint="--param")
     settings = [f"environment.params.{text}" for text in [*(params or []), *([f"split={split}"] if split else [])]]
-    environment, written_for = load_environment_spec(path, [*settings, *(overrides or [])])
+    environment, written_for = find_subject(path, [*settings, *(overrides or [])])
     with console.err.status("reading the rows and trying the reward"):
         report = check_in_place(environment, algorithm or written_for, Path(path))
     if json:

@@ -12,10 +12,12 @@ _METRIC_HEADINGS = {
     "loss": "loss",
     "reward": "reward",
     "kl": "kl",
+    "turns": "turns",
     "grad_norm": "grad",
     "sampler_gap": "gap",
     "groups_without_signal": "no signal",
     "reward_failures": "unscored",
+    "tool_errors": "tool errors",
     "cut_off": "cut off",
     "tokens_per_second": "tokens/s",
 }

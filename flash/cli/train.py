@@ -17,6 +17,7 @@ def train(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.epochs=3.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and show the data; train nothing.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Train even if the checks say that it cannot work.")] = False,
     background: Background = False,
     json: Json = False,
 ) -> None:
@@ -29,15 +30,20 @@ def train(
 
     spec = load_spec(spec_file, config or [], overrides or [])
 
+    from flash.cli.dry_run import show_dry_run
     from flash.cli.embedded import choose_device, connect
     from flash.cli.follow import watch
     from flash.cli.inputs import submit
-    from flash.cli.preflight import check, show_dry_run
+    from flash.cli.preflight import check
 
     with TemporaryDirectory(prefix="flash-") as folder:
         workspace = Workspace(Path(folder))
         with console.err.status("checking the spec and its data"):
-            checked = check(spec, workspace, spec_file.parent)
+            checked = check(spec, workspace, spec_file.parent, force)
+        for note in checked.notes:
+            console.note(note, "dim")
+        for warning in checked.warnings:
+            console.warn(warning)
         if dry_run:
             show_dry_run(checked, json)
             return

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
-"""`role` and text `content`. An assistant's may add `tool_calls`, with arguments as objects, and `reasoning_content`."""
+"""`role` and text `content`. An assistant's may add `tool_calls` (arguments as objects) and `reasoning_content`."""
 Tool = dict[str, Any]
 """As OpenAI writes it: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
 

@@ -1,5 +1,6 @@
 """Reads a spec from TOML files and `--set` overrides, remembering where each key was written."""
 
+import contextlib
 import glob
 import os
 import re
@@ -10,7 +11,7 @@ from typing import Any
 
 from flash.core.errors import InputError
 from flash.core.ids import EnvironmentRef, is_github
-from flash.core.spec import RunSpec
+from flash.core.spec import EnvironmentSpec, RunSpec
 from flash.core.text import read_text
 from flash.core.validate import parse_spec
 
@@ -26,12 +27,38 @@ _TEXT_KEYS = (
 
 def load_spec(path: Path, extras: Sequence[Path] = (), overrides: Sequence[str] = ()) -> RunSpec:
     """Merge `extras` over the spec at `path`, then apply `a.b=value` overrides. Paths come back absolute."""
+    return _load({file: _read_toml(file) for file in (path, *extras)}, path, overrides)
+
+
+def load_environment_spec(path: Path, environment: dict[str, Any], overrides: Sequence[str]) -> EnvironmentSpec:
+    """An `[environment]` table alone, read as if it stood in the file `path`."""
+    return _load({path: {"model": "none", "environment": environment}}, path, overrides).environment
+
+
+def spec_beside(code: Path) -> tuple[Path, dict[str, Any]] | None:
+    """A spec that lies with an environment and names it, and its `[environment]` table. spec.toml comes first."""
+    folder = code if code.is_dir() else code.parent
+    same = {folder.resolve(), (folder / "environment.py").resolve()}
+    names = same if code.resolve() in same else {code.resolve()}
+    for file in sorted(folder.glob("*.toml"), key=lambda file: (file.name != "spec.toml", file.name)):
+        with contextlib.suppress(InputError):
+            table = _read_toml(file).get("environment")
+            if (
+                isinstance(table, dict)
+                and isinstance(table.get("id"), str)
+                and (folder / table["id"]).resolve() in names
+            ):
+                return file, table
+    return None
+
+
+def _load(files: dict[Path, dict[str, Any]], path: Path, overrides: Sequence[str]) -> RunSpec:
     tables: dict[str, Any] = {}
     origins: dict[str, str] = {}
     folders = {"--set": [Path.cwd(), path.parent]}
-    for file in (path, *extras):
+    for file, given in files.items():
         folders[str(file)] = [file.parent]
-        _merge(tables, _read_toml(file), str(file), origins)
+        _merge(tables, given, str(file), origins)
     for override in overrides:
         _merge(tables, _parse_override(override), "--set", origins)
 

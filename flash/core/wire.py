@@ -14,6 +14,7 @@ from flash.core.verdict import Verdict
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 TRAINED_FILE = "trained.txt"
 CASES_FILE = "cases.jsonl"
+EPISODES_FILE = "episodes.jsonl.gz"
 
 
 class Submission(BaseModel):

@@ -74,7 +74,9 @@ class VllmSampler:
         return {
             key: Completion(
                 tokens=list(output.token_ids),
-                logprobs=[output.logprobs.logprobs[at] for at in output.logprobs.start_indices] if output.logprobs else [],
+                logprobs=[output.logprobs.logprobs[at] for at in output.logprobs.start_indices]
+                if output.logprobs
+                else [],
                 cut_off=output.token_ids[-1] not in self._end_tokens,
             )
             for key, output in ended.items()

@@ -71,7 +71,7 @@ class ColumnFinder:
             raise self.missing("input", names)
         if chosen == output:
             raise InputError(f"`{chosen}` cannot be both the input and the output")
-        extras = {
+        extras: dict[str, str] = {
             usual: folded[usual][0]
             for usual in ("system", "system_prompt", "tools", "functions", "history", "image", "images", "label")
             if usual in folded and folded[usual][0] not in (chosen, output)

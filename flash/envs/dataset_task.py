@@ -39,7 +39,7 @@ class OneAnswer:
 
 class DatasetTask(Task):
     def __init__(self, spec: EnvironmentSpec, train: Sequence[Path], eval: Sequence[Path], supervised: bool) -> None:
-        super().__init__()
+        super().__init__(train[0].name)
         self._spec, self._files, self._supervised = spec, {False: train, True: eval}, supervised
         self._finder = ColumnFinder(spec.input, spec.output)
         self.has_reward = spec.reward is not None
@@ -79,7 +79,8 @@ class DatasetTask(Task):
             self._hosts.close()
 
     def _compare(self, example: Example, response: str) -> float:
-        assert self._spec.reward and (expected := example.expected) is not None
+        expected = example.expected
+        assert self._spec.reward and expected is not None
         if self._hosts:
             limit = self._spec.timeout_seconds
             return self._hosts.run(lambda process: process.call(limit, "compare_math", response, expected))

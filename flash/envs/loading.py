@@ -1,10 +1,9 @@
-"""Opens a run's environment from its package."""
+"""Opens a run's environment."""
 
 import shutil
-from pathlib import Path
+from collections.abc import Mapping
 
-from flash.core.errors import InputError
-from flash.core.spec import RunSpec
+from flash.core.spec import EnvironmentSpec, RunSpec
 from flash.core.workspace import Workspace
 from flash.envs.dataset_task import DatasetTask
 from flash.envs.package import Layout, unpack
@@ -13,17 +12,14 @@ from flash.envs.task import Task
 
 
 def open_task(spec: RunSpec, workspace: Workspace) -> Task:
+    """From the run's package."""
     shutil.rmtree(workspace.environment, ignore_errors=True)
     unpack(workspace.package, workspace.environment)
     layout = Layout.of(spec.environment, workspace.environment)
-    train_file, eval_file = _only(layout.train_files), _only(layout.eval_files)
+    return make_task(spec.environment, layout, spec.algorithm == "sft", workspace.read_secrets())
+
+
+def make_task(spec: EnvironmentSpec, layout: Layout, supervised: bool, secrets: Mapping[str, str]) -> Task:
     if layout.entry:
-        return PythonTask(spec.environment, layout.entry, train_file, eval_file)
-    assert train_file
-    return DatasetTask(spec.environment, train_file, eval_file, needs_output=spec.algorithm == "sft")
-
-
-def _only(files: list[Path]) -> Path | None:
-    if len(files) > 1:
-        raise InputError(f"a dataset must be one file, but this one is {len(files)}")
-    return files[0] if files else None
+        return PythonTask(spec, layout.entry, layout.train_files, layout.eval_files, secrets)
+    return DatasetTask(spec, layout.train_files, layout.eval_files, supervised)

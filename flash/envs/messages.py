@@ -23,7 +23,7 @@ def clean_messages(messages: Any) -> list[Message]:
     cleaned: list[Message] = []
     for given in messages:
         message = _clean_message(given.to_message() if hasattr(given, "to_message") else given)
-        last = cleaned[-1] if cleaned else {"role": None}
+        last: Message = cleaned[-1] if cleaned else {"role": None}
         if message["role"] == last["role"] == "system":
             last["content"] = "\n\n".join(filter(None, [last["content"], message["content"]]))
         elif last["role"] == "assistant" and "tool_calls" in message and not message["content"]:
@@ -100,9 +100,9 @@ def _text(content: Any, role: str) -> str:
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
-    if all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS and "text" in part for part in parts):
-        if parts or role != "tool":
-            return "\n".join(str(part["text"]) for part in parts)
+    all_text = all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS and "text" in part for part in parts)
+    if all_text and (parts or role != "tool"):  # A tool's empty list is a result.
+        return "\n".join(str(part["text"]) for part in parts)
     kinds = [str(part["type"]) for part in parts if isinstance(part, dict) and "type" in part]
     if any("image" in kind for kind in kinds):
         raise InputError("a message holds an image; this version of Flash trains on text alone")

@@ -14,8 +14,6 @@ from flash.envs.selection import CONTRACT_FILE as CONTRACT_FILE
 from flash.envs.selection import Selection, check_limits, entry_in, select_files
 from flash.envs.sources import data_files
 
-DEFAULT_DATASETS = ("dataset/train.jsonl", "dataset/train.json", "train.jsonl", "train.json")
-
 
 class Layout(NamedTuple):
     """Where the files that a spec names lie in its package."""

@@ -2,15 +2,13 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from flash.core.errors import InputError
-from flash.core.messages import Reply, Tool
+from flash.core.messages import Tool
 from flash.core.spec import EnvironmentSpec
 from flash.envs.columns import ColumnFinder
 from flash.envs.conventions import find_files
@@ -20,12 +18,11 @@ from flash.envs.place import Place, PlacedError
 from flash.envs.process import DiedError, HostProcess, HungError
 from flash.envs.readers import read_records
 from flash.envs.requirements import install
-from flash.envs.task import Example, Opening, Score, Session, Step, Task, Trial
+from flash.envs.task import Example, Score, Session, Task, Trial
 
 # Loading may import large libraries and read every row, so it gets longer than other calls.
 LOAD_SECONDS = 600
 ROWS_AT_ONCE = 2000
-
 
 
 class PythonTask(Task):
@@ -37,7 +34,7 @@ class PythonTask(Task):
         eval: Sequence[Path] = (),
         secrets: Mapping[str, str] = {},
     ) -> None:
-        super().__init__()
+        super().__init__(entry.name)
         self._spec, self._entry, self._secrets, self._keys = spec, entry, secrets, count()
         self._packages, found = install(spec.pip, entry.parent), find_files(entry.parent, spec.params)
         chosen = list(train) or ([found.chosen] if found.chosen else [])
@@ -48,7 +45,10 @@ class PythonTask(Task):
             "prompt_text": spec.system or found.prompt_text,
             "offered": {
                 name: str(file)
-                for name, file in (("dataset_path", next(iter(chosen), found.default)), ("contract_path", found.contract))
+                for name, file in (
+                    ("dataset_path", next(iter(chosen), found.default)),
+                    ("contract_path", found.contract),
+                )
                 if file
             },
             "rows_chosen": bool(chosen),
@@ -97,7 +97,9 @@ class PythonTask(Task):
     def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
         """It ends with the first trial that hangs or crashes."""
         asked, trials = [(example.number, made_up) for example, made_up in rows], []
-        pending = iter([(e.number, at) for e, texts in rows for at in [*([None] if e.answer else []), *range(len(texts))]])
+        pending = iter(
+            [(e.number, at) for e, texts in rows for at in [*([None] if e.answer else []), *range(len(texts))]]
+        )
         try:
             with self._hosts.alone() as process:
                 for score, took in process.stream(self._spec.timeout_seconds, "try_answers", asked, seconds):

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from flash.core.spec import RewardName
-
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
 _FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 _NOT_JSON = object()
@@ -37,7 +35,7 @@ def same_json(response: str, expected: str) -> bool:
     return _json_value(response) == _json_value(expected)
 
 
-REWARDS: dict[RewardName, Callable[[str, str], bool]] = {
+REWARDS: dict[str, Callable[[str, str], bool]] = {
     "exact": exact,
     "contains": contains,
     "number": number,
@@ -46,7 +44,7 @@ REWARDS: dict[RewardName, Callable[[str, str], bool]] = {
 }
 
 
-def reference_flaw(reward: RewardName, expected: str | None) -> str | None:
+def reference_flaw(reward: str, expected: str | None) -> str | None:
     """Why no answer could be scored against this reference."""
     if expected is None:
         return "empty output"

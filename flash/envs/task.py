@@ -101,7 +101,9 @@ class Task(ABC):
     """How many turns, and how many scorings, may be under way at once. At 0 they are too quick to be worth a thread."""
     unread_parameters: Sequence[str] = ()
 
-    def __init__(self) -> None:
+    def __init__(self, source: str) -> None:
+        self.source = Place(source)
+        """The file that stands for it in messages."""
         self.notes: list[str] = []
         """What reading the files skipped or assumed."""
 

@@ -16,7 +16,9 @@ FEW_CASES = 30
 def about_size(spec: RunSpec, cases: int, has_suites: bool, steps: int) -> list[str]:
     cautions, asked = [], spec.train.eval_examples
     if asked != 0 and not cases:
-        cautions += [] if has_suites else ["there will be no verdict: too few rows to hold out; add rows or an eval_dataset"]
+        cautions += (
+            [] if has_suites else ["there will be no verdict: too few rows to hold out; add rows or an eval_dataset"]
+        )
     elif asked and cases < asked:
         cautions.append(f"train.eval_examples asks for {asked:,} held-out cases, but only {cases:,} can be had")
     elif 0 < cases < FEW_CASES and not asked:

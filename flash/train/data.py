@@ -66,7 +66,9 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
 
     suites: dict[str, list[Row]] = {}
     if spec.train.eval_examples != 0:
-        choose = partial(_choose_cases, spec, renderer, trained_by_ancestors | {row.example.key for row in rows}, warnings)
+        choose = partial(
+            _choose_cases, spec, renderer, trained_by_ancestors | {row.example.key for row in rows}, warnings
+        )
         held_out = held_out if task.eval is None else choose(task.eval, "held-out row", not task.has_reward)
         for name, cases in groupby((e for e in task.examples if e.suite), key=lambda example: str(example.suite)):
             if chosen := choose(list(cases), f"`{name}` case", False):
@@ -76,9 +78,11 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
     steps = count_steps(spec, len(rows))
     warnings += about_size(spec, len(held_out), bool(suites), steps) + about_rows(spec, rows, renderer)
     if any(row.example.tools for row in rows + held_out) and (spec.has_rollouts or (task.has_reward and held_out)):
-        assert renderer.call_parser  # It refuses a model whose calls cannot be read.
+        renderer.call_parser()  # It refuses a model whose calls cannot be read.
     set_aside = len(task.train) - len(pool)
-    return Data(rows, held_out, suites, task.has_reward, encoder.context, dropped, set_aside, not_sampled, steps, warnings)
+    return Data(
+        rows, held_out, suites, task.has_reward, encoder.context, dropped, set_aside, not_sampled, steps, warnings
+    )
 
 
 def _split(spec: RunSpec, task: Task, renderer: Renderer, seen: set[str]) -> tuple[list[Example], list[Row]]:

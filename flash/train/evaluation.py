@@ -15,10 +15,10 @@ from flash.engine.forward import Forward
 from flash.engine.scoring import reverse_kl, token_logprobs
 from flash.train.algorithms.opd import readable_by
 from flash.train.data import Data
-from flash.train.rows import Row
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts, Rules
+from flash.train.rows import Row
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
 # Both models' states are held for these, and on the reference path states are whole logits.

@@ -12,10 +12,10 @@ from flash.core.errors import InputError, ScoringError
 from flash.core.ids import derive_seed
 from flash.engine.sampler import Completion, Request, Sampler
 from flash.envs.task import Opening, Score, Step, Task
-from flash.train.rows import Row
 from flash.train.environment_calls import EnvironmentCalls
 from flash.train.episode import Episode, Turn
 from flash.train.reporter import Reporter
+from flash.train.rows import Row
 
 # A run stops when most of its recent episodes failed. A few must have been tried, unless none has ever worked.
 RECENT_SCORES = 256

@@ -14,9 +14,9 @@ from flash.engine.forward import Forward
 from flash.engine.loss import Loss, accumulate_gradients
 from flash.plan.schedule import learning_rate
 from flash.train.algorithms import Algorithm
-from flash.train.rows import Row
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
+from flash.train.rows import Row
 
 MOST_BAD_STEPS = 3
 

@@ -6,20 +6,20 @@ from itertools import islice
 from flash.envs.checks.report import Report
 from flash.envs.checks.reward import RewardCheck
 from flash.envs.checks.rows import RowCheck
-from flash.envs.place import Place, PlacedError
+from flash.envs.place import PlacedError
 from flash.envs.task import Example, Task
 
 ROWS_AT_ONCE = 2000
 
 
-def check_task(task: Task, examples: Iterable[Example], source: Place, algorithm: str | None) -> Report:
-    """`examples` are the task's, which are never all held at once. `source` is the file that defines the reward."""
-    report, examples = Report(), iter(examples)
+def check_task(task: Task, examples: Iterable[Example], algorithm: str | None) -> Report:
+    """`examples` are the task's, which are never all held at once."""
+    report, examples, source = Report(), iter(examples), task.source
     for name in task.unread_parameters:
         report.stop(source, f"environment.params.{name} is set, but nothing reads it")
     if algorithm == "grpo" and not task.has_reward:
         report.stop(source, "grpo needs a reward: define score_response, score_episode or reward_funcs")
-    rows, reward = RowCheck(report, algorithm), RewardCheck(task, report, source, algorithm)
+    rows, reward = RowCheck(report, algorithm), RewardCheck(task, report, algorithm)
     try:
         while not rows.hopeless and (page := list(islice(examples, ROWS_AT_ONCE))):
             reward.take(rows.take(page))

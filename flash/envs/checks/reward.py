@@ -21,8 +21,8 @@ DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}"
 
 
 class RewardCheck:
-    def __init__(self, task: Task, report: Report, source: Place, algorithm: str | None) -> None:
-        self._task, self._report, self._source, self._algorithm = task, report, source, algorithm
+    def __init__(self, task: Task, report: Report, algorithm: str | None) -> None:
+        self._task, self._report, self._source, self._algorithm = task, report, task.source, algorithm
         self._chance, self._samples, self._seen = random.Random(0), defaultdict[str | None, list[Example]](list), 0
         self._seconds_left = REFERENCE_SECONDS
         self._failures: dict[str | None, Tally] = defaultdict(Tally)

@@ -88,7 +88,9 @@ class _Seen:
 
     def add(self, key: int, where: Place, answer: int) -> None:
         self._slots[key] = len(self._packed)
-        self._packed.extend((self._sources.setdefault((where.file, where.unit), len(self._sources)), where.line or 0, answer))
+        self._packed.extend(
+            (self._sources.setdefault((where.file, where.unit), len(self._sources)), where.line or 0, answer)
+        )
 
     def find(self, key: int) -> tuple[Place, int] | None:
         if (slot := self._slots.get(key)) is None:

@@ -32,9 +32,9 @@ class Server:
     def _listen(self) -> None:
         try:
             while True:
-                _, name, _, threaded = request = json.loads(self._connection.recv_bytes())
+                number, name, arguments, threaded = request = json.loads(self._connection.recv_bytes())
                 if name in _AT_ONCE:
-                    self._answer(*request[:3], False)
+                    self._answer(number, name, arguments, False)
                 elif threaded:
                     self._pool.submit(self._answer, *request)
                 else:

@@ -110,7 +110,10 @@ class Calls:
         self._episodes.pop(key, None)
 
     def try_answers(self, rows: list[tuple[int, list[str]]], seconds: float) -> Iterator[Any]:
-        trials, deadline = Trials(self._episode, self._score, self._hosted.scorer.takes_groups), time.monotonic() + seconds
+        trials, deadline = (
+            Trials(self._episode, self._score, self._hosted.scorer.takes_groups),
+            time.monotonic() + seconds,
+        )
         for number, made_up in rows:
             reference = self._answer(self._row(*self._find(number)))[0]
             yield from trials.on_row(number, reference, made_up)

@@ -42,11 +42,14 @@ class Episode:
         """The environment's messages, whether the episode is over, and how many tool calls failed."""
         hosted, message = self._hosted, reply.message
         thinking = message.get("reasoning_content", "")
-        self.response = Response.of(message["content"] if hosted.multi_turn else answer_of(message), thinking, reply.raw)
+        self.response = Response.of(
+            message["content"] if hosted.multi_turn else answer_of(message), thinking, reply.raw
+        )
         self.messages.append(message)
         self.turns += 1
         self.tokens += tokens
-        said, done, failures = [], True, 0
+        said: list[Message] = []
+        done, failures = True, 0
         if hosted.toolbox.functions and (reply.bad_call or "tool_calls" in message):
             (said, failures), done = hosted.toolbox.answer(reply, self.row.example), False
         elif hosted.step_episode:
@@ -79,4 +82,6 @@ class Episode:
             self._steps.append(metadata)
         if (final := getattr(result, "final_response_text", None)) is not None:
             self.response = Response.of(str(final), getattr(self.response, "thinking", ""))
-        return [message.to_message() if hasattr(message, "to_message") else message for message in said], bool(result.done)
+        return [message.to_message() if hasattr(message, "to_message") else message for message in said], bool(
+            result.done
+        )

@@ -44,7 +44,7 @@ class Hosted:
             method: getattr(environment, method) for method in _METHODS if defines(environment, method)
         }
         self._opener = self._own.get("start_episode") or self._own.get("build_prompt_messages")
-        self._finder = ColumnFinder(*columns, lenient=self._opener is not None)
+        self._finder = ColumnFinder(columns[0], columns[1], lenient=self._opener is not None)
         self._from_sdk = is_freesolo(environment)
         # The SDK's own classes, in case the user's code asks what it was given.
         self.shapes: Any = sys.modules["freesolo.environments"] if self._from_sdk else api

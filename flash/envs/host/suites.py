@@ -39,7 +39,9 @@ class Suite:
         extra = []
         if self.grades_episodes:
             whole = episode.whole()
-            extra = [{"messages": list(whole.messages), "turns": list(whole.turns), "response_text": whole.response_text}]
+            extra = [
+                {"messages": list(whole.messages), "turns": list(whole.turns), "response_text": whole.response_text}
+            ]
         return checked(call(self._suite.score, episode.row.case, episode.response, *extra), f"the suite `{self.name}`")
 
 
@@ -61,7 +63,11 @@ class Graded:
 
     def _score(self, response: str, row: dict[str, Any]) -> tuple[float, Any]:
         episode = Episode(self._hosted, self._hosted.row(copied(row), named="input" not in row))
-        message = {"role": "assistant", "content": str(response), "reasoning_content": getattr(response, "thinking", "")}
+        message = {
+            "role": "assistant",
+            "content": str(response),
+            "reasoning_content": getattr(response, "thinking", ""),
+        }
         episode.step(Reply({key: value for key, value in message.items() if value or key == "content"}, response), [])
         (result,) = self._hosted.scorer.results([episode])
         value, error, _ = checked(result, "the environment")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from flash.core.text import as_text
+from flash.core.wording import counted
 from flash.envs.place import Place, PlacedError
 
 
@@ -18,10 +19,6 @@ def format_of(path: Path) -> str:
     name = path.name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
     return ".gz" if name.endswith(".gz") and suffix in (".parquet", ".xlsx") else suffix
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @dataclass

@@ -7,8 +7,9 @@ from itertools import count
 from typing import IO, Any
 
 from flash.core.text import DAMAGE, NOT_TEXT
+from flash.core.wording import counted
 from flash.envs.place import Place, PlacedError, Record
-from flash.envs.readers.data_file import DataFile, counted, format_of
+from flash.envs.readers.data_file import DataFile, format_of
 from flash.envs.readers.json_parser import JsonCursor, JsonParser, syntax_fault
 from flash.envs.readers.values import as_record
 

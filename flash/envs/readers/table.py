@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from flash.core.text import DAMAGE, NOT_TEXT
+from flash.core.wording import counted
 from flash.envs.place import Place, PlacedError, Record
-from flash.envs.readers.data_file import DataFile, counted
+from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.values import repeated
 
 Row = tuple[int, list[str], str | None]
@@ -22,6 +23,10 @@ def table_records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Re
     names = _read_header(file, sample[: at + 1], unit)
     width, name = len(names), file.name
     unnamed = [index for index, column in enumerate(names) if not column]
+    has_unnamed, firsts = bool(unnamed), [cells[0] for _, cells, _ in sample[at + 1 :] if count_filled(cells)]
+    if unnamed[:1] == [0] and firsts and all(cell.isdecimal() for cell in firsts):  # As pandas writes its index.
+        file.note(Place(name, sample[at][0], unit), "the first column has no name; it is taken for row numbers")
+        del unnamed[0]
 
     for line, cells, fault in chain(sample[at + 1 :], rows):
         where, joined = Place(name, line, unit), "".join(cells)
@@ -36,7 +41,7 @@ def table_records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Re
             file.skip(where, "repeated header row")
         else:
             fields = dict(zip(names, cells, strict=False))
-            if unnamed:
+            if has_unnamed:
                 del fields[""]
             yield Record(where, fields)
 

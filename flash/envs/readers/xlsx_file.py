@@ -6,8 +6,9 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from flash.core.errors import first_line
+from flash.core.wording import counted
 from flash.envs.place import Place, Record
-from flash.envs.readers.data_file import DataFile, counted
+from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.table import Row, find_header, table_records, take_sample
 from flash.envs.readers.values import json_scalar
 from flash.envs.readers.xlsx_faults import cell_faults

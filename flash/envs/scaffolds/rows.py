@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any
 
 from flash.core.messages import Message, tool_call
@@ -11,8 +12,8 @@ ROWS = 200
 
 def single_turn(reasoning: bool) -> Iterator[dict[str, Any]]:
     chance = random.Random(0)
-    for _ in range(ROWS):
-        numbers = chance.sample(range(10, 100), 3)
+    for three in chance.sample(list(combinations(range(10, 100), 3)), ROWS):
+        numbers = chance.sample(three, 3)
         answer = str(max(numbers))
         turn = _turn(answer, f"In order: {', '.join(map(str, sorted(numbers)))}.")
         question = f"Which is the largest: {numbers[0]}, {numbers[1]} or {numbers[2]}?"

@@ -7,9 +7,9 @@ from statistics import fmean
 
 from flash.core.spec import TrainSpec
 from flash.train.algorithms import Batch
-from flash.train.rows import Row
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
+from flash.train.rows import Row
 
 
 @dataclass

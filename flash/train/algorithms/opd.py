@@ -10,9 +10,9 @@ from flash.core.spec import TrainSpec
 from flash.engine.forward import Forward
 from flash.engine.scoring import token_logprobs
 from flash.train.algorithms import Batch
-from flash.train.rows import Row
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
+from flash.train.rows import Row
 
 
 @dataclass
