@@ -10,14 +10,12 @@ from flash.chat.source import ModelSource
 from flash.core.sample import Sample
 from flash.core.spec import TrainSpec
 from flash.engine.forward import TreeForward
-from flash.engine.sampler import Completion
 from flash.engine.scoring import token_logprobs
-from flash.envs.task import Example, Score
 from flash.train.algorithms.grpo import Grpo
-from flash.train.data import Row
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
-from tests.tiny import END, plan, trained_policy
+from tests.scripted import ScriptedSampler, ScriptedTask, row_of
+from tests.tiny import plan, trained_policy
 from tests.trees import loss_and_gradients, worst_error
 
 QUESTIONS = ["What is two and two?", "What is the capital of Peru?", "Name a bird.", "Name a big river."]
@@ -76,29 +74,16 @@ def test_grpo(tiny_model, tmp_path, temperature):
     assert len({len(tokens) for _, tokens, _ in episodes}) > 1, "the completions should differ in length"
 
     forward, renderer = TreeForward(trained_policy(tiny_model), plan()), Renderer.load(ModelSource(str(tiny_model)))
-    replay = Replay(forward, episodes)
-    grpo = Grpo(TrainSpec(group_size=8, temperature=temperature), Rollouts(replay, renderer, replay, Reporter(print)))
-    prompts = [prompt for prompt, _, _ in episodes[::8]]
-    batch = grpo.batch([Row(Example(0, "", "", prompt, []), renderer.prompt(prompt), []) for prompt in prompts], seed=0)
+
+    def logprobs(prompt, tokens):
+        sample = Sample(prompt + tokens, list(range(len(prompt), len(prompt) + len(tokens))), [])
+        return token_logprobs(forward, [sample], temperature)[0]
+
+    # TRL's own completions and rewards are given again.
+    sampler = ScriptedSampler(lambda index, _: episodes[index][1], renderer, logprobs)
+    rollouts = Rollouts(sampler, renderer, ScriptedTask([reward for *_, reward in episodes]), Reporter(print), 4096)
+    grpo = Grpo(TrainSpec(group_size=8, temperature=temperature, max_completion_tokens=40), rollouts)
+    batch = grpo.batch([row_of(prompt, renderer.prompt(prompt)) for prompt, _, _ in episodes[::8]], seed=0)
     _, gradients = loss_and_gradients(forward, batch.samples, temperature)
     assert batch.metrics["groups_without_signal"] == 1
     assert worst_error(gradients, expected) < 1e-5
-
-
-class Replay:
-    """A sampler and a task that give TRL's completions and rewards again."""
-
-    def __init__(self, forward, episodes):
-        self.forward, self.completions = forward, [tokens for _, tokens, _ in episodes]
-        self.rewards = iter(reward for _, _, reward in episodes)
-
-    def generate(self, requests, temperature, seed):
-        samples = [
-            Sample(r.prompt + tokens, list(range(len(r.prompt), len(r.prompt) + len(tokens))), [])
-            for r, tokens in zip(requests, self.completions, strict=True)
-        ]
-        logprobs = token_logprobs(self.forward, samples, temperature)
-        return [Completion(t, p, t[-1] != END) for t, p in zip(self.completions, logprobs, strict=True)]
-
-    def score(self, example, response):
-        return Score(next(self.rewards))

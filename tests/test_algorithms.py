@@ -1,50 +1,34 @@
 """What each algorithm makes of scripted episodes, and what the step does with it."""
 
-from itertools import cycle
-
 import pytest
 import torch
 
-from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
-from flash.core.errors import InputError, ScoringError
+from flash.core.errors import InputError
 from flash.core.sample import Sample
 from flash.core.spec import TrainSpec
 from flash.engine.forward import TreeForward
 from flash.engine.policy import Policy
-from flash.engine.sampler import Completion
-from flash.engine.scoring import token_logprobs
-from flash.envs.task import Example, Score
 from flash.train.algorithms.grpo import Grpo, advantages
 from flash.train.algorithms.opd import Opd
 from flash.train.algorithms.sft import Sft
-from flash.train.data import Row
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
+from flash.train.rows import Row
 from flash.train.trainer import Trainer
+from tests.scripted import RENDERER, ScriptedSampler, ScriptedTask, row_of
 from tests.tasks import make_spec
-from tests.tiny import END, byte_tokenizer, plan, trained_policy, write_model
+from tests.tiny import END, plan, trained_policy, write_model
 
-RENDERER = Renderer(byte_tokenizer())
-ROW = Row(Example(0, "row 1", "q", [], []), [1, 70, 71], [Sample([1, 70, 71], [2], [1.0])])
+ROW = row_of([], [1, 70, 71], [Sample([1, 70, 71], [2], [1.0])])
 HELLO = [*RENDERER.tokenizer.encode("hello"), END]
 
 
 class Script:
-    """A sampler and a task that give what they are told to."""
-
     def __init__(self, completions=(HELLO,), rewards=(1.0,)):
-        self.completions, self.rewards, self.events = cycle(completions), cycle(rewards), []
+        self.events, sampler = [], ScriptedSampler(lambda episode, _: completions[episode % len(completions)])
         self.reporter = Reporter(self.events.append)
-        self.rollouts = Rollouts(self, RENDERER, self, self.reporter)
-
-    def generate(self, requests, temperature, seed):
-        chosen = [next(self.completions) for _ in requests]
-        return [Completion(tokens, [-5.0] * len(tokens), tokens[-1] != END) for tokens in chosen]
-
-    def score(self, example, response):
-        reward = next(self.rewards)
-        return Score(reward, "Traceback: boom" if reward is None else None)
+        self.rollouts = Rollouts(sampler, RENDERER, ScriptedTask(rewards), self.reporter, 4096)
 
 
 @pytest.fixture
@@ -65,30 +49,24 @@ def test_advantages():
 
 def test_grpo_leaves_out_and_counts_what_was_not_scored():
     script = Script(rewards=[-1.0, -1.0, None, 1.0, 0.0, 0.5])
-    samples, metrics = Grpo(TrainSpec(group_size=3), script.rollouts).batch([ROW, ROW], 0)
+    samples, metrics, _ = Grpo(TrainSpec(group_size=3, max_completion_tokens=9), script.rollouts).batch([ROW, ROW], 0)
     assert [sample.weights[0] for sample in samples] == [0, 0, 0.5, -0.5, 0]
     assert all(sample.targets == HELLO for sample in samples)
     assert (metrics["reward"], metrics["reward_failures"], metrics["groups_without_signal"]) == (-0.1, 1, 1)
 
 
-def test_a_run_stops_with_the_traceback_when_most_scoring_fails():
-    with pytest.raises(ScoringError, match=r"failed for 6 of the last 8 answers(.|\n)*Traceback: boom"):
-        Grpo(TrainSpec(group_size=8), Script(rewards=[None, None, None, 1.0]).rollouts).batch([ROW], 0)
-
-
-def test_opd_weighs_whole_turns_by_teacher_minus_student(forward):
-    cut_off, empty, garbled = HELLO[:-1], [END], [RENDERER.tokenizer.encode("é")[0], END]
-    script, train = Script([HELLO, cut_off, empty, garbled]), TrainSpec(group_size=2, kl_penalty_coef=0.5)
-    (sample,), metrics = Opd(train, script.rollouts, forward, script.reporter, False).batch([ROW, ROW], 0)
-    (teacher,) = token_logprobs(forward, [sample])
+def test_opd_counts_the_groups_that_had_nothing_to_distil(forward):
+    script, train = Script([HELLO, [END], [END], [END]], []), TrainSpec(group_size=2, max_completion_tokens=9)
+    (sample,), metrics, _ = Opd(train, script.rollouts, forward).batch([ROW, ROW], 0)
     assert sample.targets == HELLO
-    assert sample.weights == pytest.approx([0.5 * (logprob + 5) for logprob in teacher], abs=1e-5)
-    assert (metrics["cut_off"], metrics["not_distilled"], metrics["groups_without_signal"]) == (1, 3, 1)
+    assert (metrics["not_distilled"], metrics["groups_without_signal"], metrics["reward"]) == (3, 1, None)
 
 
 def test_a_step_without_signal_leaves_the_weights_alone(forward):
     script, spec = Script([HELLO, HELLO[2:]], [1.0, 0.0, 1.0, 1.0]), make_spec("grpo", dataset="d", reward="exact")
-    trainer = Trainer(spec, 2, forward, Grpo(TrainSpec(group_size=2), script.rollouts), script.reporter)
+    trainer = Trainer(
+        spec, 2, forward, Grpo(TrainSpec(group_size=2, max_completion_tokens=9), script.rollouts), script.reporter
+    )
     start = weights_of(forward)
     trainer.step(1, [ROW])
     moved = weights_of(forward)

@@ -1,87 +1,59 @@
-"""From messages to tokens, against the real templates that TRL ships."""
+"""From messages to tokens and back. test_pitfalls_tokens.py has more."""
 
 from datetime import date
-from importlib.resources import files
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from tokenizers.processors import TemplateProcessing
 from transformers import LlamaTokenizer
 
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
-from flash.chat.vocabulary import require_same_tokens
 from flash.core.errors import InputError
-from tests.tiny import CHATML, END, byte_tokenizer, write_model
-
-QWEN = ("<|im_end|>", "<|im_start|>")
-LLAMA = ("<|end_of_text|>", "<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>")
-GEMMA = ("<eos>", "<bos>", "<end_of_turn>", "<start_of_turn>")
-TEMPLATES = {
-    "smollm2": (QWEN, "<|im_end|>"),
-    "qwen2_5": (QWEN, "<|im_end|>"),
-    "qwen3": (QWEN, "<|im_end|>"),
-    "qwen3_5_think": (QWEN, "<|im_end|>"),
-    "llama3_1": (LLAMA, "<|eot_id|>"),
-    "gemma3": (GEMMA, "<end_of_turn>"),
-}
-
-
-def renderer_for(name):
-    template, controls = (files("trl") / "chat_templates" / f"{name}.jinja").read_text(), TEMPLATES[name][0]
-    if controls is QWEN:
-        return Renderer(byte_tokenizer(template))
-    tokenizer = byte_tokenizer(template, controls, bos_token=controls[1])
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{controls[1]} $A", None, [(controls[1], 1)])
-    return Renderer(tokenizer)
-
-
-def chat(*texts):
-    return [{"role": ["user", "assistant"][turn % 2], "content": text} for turn, text in enumerate(texts)]
+from flash.core.messages import tool_call
+from tests.templates import TEMPLATES, WEATHER, chat, renderer_for, template_text, trained_text
+from tests.tiny import CHATML, byte_tokenizer
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_each_turn_is_trained_after_the_prompt_it_would_be_sampled_from(name):
-    renderer, messages, end = renderer_for(name), chat("Hi", "Hello", "Bye", "So long"), TEMPLATES[name][1]
-    samples = renderer.samples(messages)
-    assert "".join(renderer.as_seen(sample.targets) for sample in samples) == f"Hello{end}So long{end}"
-    for turn, sample in ((1, samples[0]), (3, samples[-1])):
-        prompt = renderer.prompt(messages[:turn])
-        own = renderer.tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True, enable_thinking=False)
-        assert prompt == own["input_ids"] == sample.tokens[: len(prompt)]
-        assert len(prompt) in sample.trained
-        assert sample.tokens[-1] in renderer.end_tokens
+def test_a_call_that_the_template_writes_is_read_back(name):
+    renderer, arguments = renderer_for(name), {"city": "75001\n</b>", "days": 7}
+    turn = {"role": "assistant", "content": "", "tool_calls": [tool_call("weather", arguments)]}
+    (sample,) = renderer.samples([*chat("Hi"), turn], tools=[WEATHER])
+    reply = renderer.reply(sample.tokens[: sample.trained[0]], sample.targets, [WEATHER])
+    assert [call["function"] for call in reply.message["tool_calls"]] == [{"name": "weather", "arguments": arguments}]
+    assert (reply.message["content"], reply.bad_call) == ("", None)
+    assert renderer.reply([1], sample.targets[:-4], [WEATHER]).bad_call
+    assert "tool_calls" not in renderer.reply([1], sample.targets).message, "without tools, it is only text"
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "gemma3"])
-def test_there_is_exactly_one_start_token(name):
-    renderer = renderer_for(name)
-    assert renderer.tokenizer.encode("x")[0] == 1, "the tokenizer should add one too"
-    assert renderer.prompt(chat("Hi")).count(1) == renderer.samples(chat("Hi", "Yo"))[0].tokens.count(1) == 1
+def test_calls_in_another_form_need_the_models_own_response_template():
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% for c in m.tool_calls %}[[{{ c.function | tojson }}]]{% endfor %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer = byte_tokenizer(template)
+    with pytest.raises(InputError, match=r"cannot read the tool calls .* look like '\[\["):
+        Renderer(tokenizer).call_parser()
+    calls = {"open": "[[", "close": "]]", "repeats": True, "content": "json"}
+    fields = {"tool_calls": calls | {"transform": {"function": "{content}"}}, "content": {"content": "text"}}
+    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    sampled = tokenizer.encode('So. [[{"name": "weather", "arguments": {}}]]<|im_end|>')
+    message = Renderer(tokenizer).reply([1], sampled, [WEATHER]).message
+    assert (message["content"], message["tool_calls"][0]["function"]["name"]) == ("So.", "weather")
 
 
-def test_qwen3_begins_with_its_empty_think_block():
-    renderer = renderer_for("qwen3")
-    (sample,) = renderer.samples(chat("Hi", "Yo"))
-    assert renderer.as_seen(sample.tokens[: sample.trained[0]]).endswith("assistant\n<think>\n\n</think>\n\n")
+def test_what_a_template_has_no_place_for_is_spelt_out():
+    renderer = renderer_for("gemma", thinking=True)
+    messages = [{"role": "system", "content": "Be brief."}, *chat("Hi", "Yo")]
+    messages[2]["reasoning_content"] = "greet"
+    (sample,) = renderer.samples(messages)
+    assert "user\nBe brief.\n\nHi" in renderer.as_seen(sample.tokens)
+    assert trained_text(renderer, [sample]) == "<think>\ngreet\n</think>\n\nYo<end_of_turn>"
 
 
 def test_turns_before_first_are_context_only():
     renderer = Renderer(byte_tokenizer())
     (sample,) = renderer.samples(chat("2+2", "4", "3+3", "6"), first=3)
     assert renderer.as_seen(sample.targets) == "6<|im_end|>"
-
-
-spelling_controls = st.lists(st.sampled_from([*QWEN, "assistant\n", "<|im_", "é", " "]), min_size=1).map("".join)
-
-
-@given(spelling_controls, spelling_controls)
-def test_text_that_spells_a_control_token_stays_text(question, answer):
-    renderer = Renderer(byte_tokenizer())
-    (sample,) = renderer.samples(chat(question, answer))
-    assert [token for token in sample.tokens if token < len(QWEN)] == [1, END, 1, END]
-    assert renderer.answer_text(sample.targets) == answer
 
 
 def test_sentencepiece_gets_no_stray_space_before_the_answer():
@@ -101,19 +73,9 @@ def test_a_template_sees_the_date_that_the_run_fixed():
 def test_a_template_that_always_reasons_is_noticed():
     assert not any(renderer_for(name).always_reasons() for name in TEMPLATES)
     for name in ("qwen3_thinking_2507", "olmo3_think"):
-        assert Renderer(
-            byte_tokenizer((files("trl") / "chat_templates" / f"{name}.jinja").read_text())
-        ).always_reasons()
+        assert Renderer(byte_tokenizer(template_text(name))).always_reasons()
 
 
 def test_a_model_without_a_template_is_named():
     with pytest.raises(InputError, match="has no chat template"):
         Renderer(byte_tokenizer(None))
-
-
-def test_a_teacher_is_compared_by_token_map_not_size(tmp_path):
-    student = Renderer(byte_tokenizer())
-    require_same_tokens(student, ModelSource(str(write_model(tmp_path / "padded", vocab_size=320))))
-    shuffled = write_model(tmp_path / "shuffled", tokenizer=byte_tokenizer(reverse=True))
-    with pytest.raises(InputError, match="another tokenizer"):
-        require_same_tokens(student, ModelSource(str(shuffled)))

@@ -10,18 +10,18 @@ from tests.command import Flash, wait_until, write_spec
 # While the file `hold` exists, scoring waits once it has been called as often as that file says. So the test
 # chooses the step during which it strikes.
 ENVIRONMENT = """
-import pathlib, time
+import itertools, pathlib, time
 
 class Held:
     dataset = [{"input": f"item {number}", "output": "ok"} for number in range(12)]
-    calls = 0
+    calls = itertools.count(1)
 
     def __init__(self, folder):
         self.hold = pathlib.Path(folder, "hold")
 
     def score_response(self, example, text):
-        self.calls += 1
-        while self.hold.exists() and self.calls > int(self.hold.read_text() or 0):
+        number, in_a_run = next(self.calls), "machines" in pathlib.Path.cwd().parts
+        while in_a_run and self.hold.exists() and number > int(self.hold.read_text() or 0):
             self.hold.with_name("held").touch()
             time.sleep(0.05)
         assert not self.hold.with_name("outage").exists(), "the judge is down"

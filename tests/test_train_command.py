@@ -105,7 +105,10 @@ def test_opd_moves_a_student_towards_an_earlier_run(flash, sft, tiny_model, tmp_
 
 def test_a_broken_reward_fails_the_run_once_with_its_traceback(flash, tiny_model, tmp_path):
     (tmp_path / "letters.py").write_text(LETTERS.replace("/ 4", "/ 0"))
-    run = flash.train(write_spec(tmp_path, tiny_model, "grpo", {"id": "letters.py"}, max_completion_tokens=2), code=1)
+    spec = write_spec(tmp_path, tiny_model, "grpo", {"id": "letters.py"}, max_completion_tokens=2)
+    refused = flash("train", spec, code=1).stderr
+    assert ('File "letters.py", line 5' in refused, "add --force" in refused) == (True, True)
+    run = flash.train(spec, "--force", code=1)
     assert (run["state"], run["reason"], len(run["attempts"])) == ("failed", "scoring_failed", 1)
     assert 'File "letters.py", line 5' in run["message"]
 

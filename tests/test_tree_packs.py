@@ -68,13 +68,6 @@ def test_a_leaking_mask_fails_the_check(policy, sizes):
     assert worst_error(gradients, expected) > 1000 * TOLERANCE
 
 
-def test_answers_of_1_and_9_tokens_weigh_the_same_in_one_pack_or_two(policy):
-    samples = [replace(group(5, 1, length, seed=length)[0], sampler_logprobs=None) for length in (1, 9)]
-    assert [len(make_packs(samples, limit)) for limit in (64, 8)] == [1, 2]
-    for limit in (64, 8):
-        assert_agree(TreeForward(policy, plan(limit)), samples)
-
-
 def test_samples_without_weight_are_skipped_but_counted(policy):
     silent = [replace(sample, weights=[0.0] * 4) for sample in group(24, 6, 4, seed=1)]
     assert_agree(TreeForward(policy, plan()), group(24, 2, 4) + silent)

@@ -17,10 +17,11 @@ END = 0
 VOCABULARY = 264
 
 
-def byte_tokenizer(template=CHATML, controls=("<|im_end|>", "<|im_start|>"), reverse=False, **special):
+def byte_tokenizer(template=CHATML, controls=("<|im_end|>", "<|im_start|>"), reverse=False, merges=(), **special):
     """The first control token is both the end token and the padding token."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
-    core = Tokenizer(models.BPE({token: number for number, token in enumerate([*controls, *alphabet])}, []))
+    tokens = [*controls, *alphabet, *map("".join, merges)]
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, list(merges)))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(list(controls))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=controls[0], pad_token=controls[0], **special)

@@ -7,6 +7,7 @@ from flash.engine.forward import TreeForward
 from flash.engine.sampler import Request
 from flash.engine.scoring import token_logprobs
 from flash.engine.vllm_sampler import VllmSampler
+from tests.scripted import generate
 from tests.tiny import END, VOCABULARY, plan, trained_policy
 
 
@@ -23,16 +24,25 @@ def test_vllm_follows_the_adapter_through_an_update(small_model):
     policy = trained_policy(small_model, "cuda")
     forward, sampler = TreeForward(policy, plan()), VllmSampler(policy, {END}, 8192, 256, seed=0)
     # The prompt is long enough to be cached, so a cache that outlived the update would show.
-    requests = [Request(random.Random(0).choices(range(1, VOCABULARY), k=100), 60)] * 32
-    old = sampler.generate(requests, 0.6, 0)
+    requests = [Request(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
+    old = generate(sampler, requests)
     old_gap = gap(forward, requests, old, 0.6)
     with torch.no_grad():
         for name, weight in policy.trainable().items():
             weight *= -1 if "lora_B" in name else 1
     policy.version += 1
-    new = sampler.generate(requests, 0.6, 0)
+    new = generate(sampler, requests)
     new_gap, stale_gap = gap(forward, requests, new, 0.6), gap(forward, requests, old, 0.6)
     print(f"gap {old_gap:.4f} before the update and {new_gap:.4f} after; with stale weights {stale_gap:.4f}")
     assert max(old_gap, new_gap) < 0.05
     assert stale_gap > 10 * new_gap
     assert all(c.cut_off == (c.tokens[-1] != END) and END not in c.tokens[:-1] for c in old + new)
+
+    # A request that comes late joins the running batch, and ends before those that were there.
+    sampler.add(0, Request(requests[0].prompt, 100, 0.0, 0))
+    assert not sampler.step()
+    sampler.add(1, Request(requests[0].prompt[:50], 2, 0.0, 0))
+    order = []
+    while len(order) < 2:
+        order += sampler.step()
+    assert order == [1, 0]
