@@ -14,9 +14,7 @@ EnvironmentId = Annotated[str, typer.Argument(metavar="ID", help="NAME or NAME@D
 
 
 def push(
-    path: Annotated[
-        str, typer.Argument(metavar="[PATH]", help="A folder with an environment.py, or a .py file.")
-    ] = ".",
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder with an environment.py, or a .py file.")] = ".",
     name: Annotated[str | None, typer.Option("--name", metavar="N", help="Default: its folder's or file's.")] = None,
     project: Annotated[str | None, typer.Option("--project", metavar="P", help="A label for this version.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would ship; send nothing.")] = False,
@@ -58,7 +56,7 @@ def push(
 
 def pull(
     reference: EnvironmentId,
-    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="Only this file of it.")] = None,
+    file: Annotated[str | None, typer.Argument(metavar="FILE", help="Only this file of it.")] = None,
     output: Annotated[
         str | None, typer.Option("--output", "-o", metavar="PATH", help="Default: its name, in this folder.")
     ] = None,

@@ -19,7 +19,7 @@ from flash.core.validate import with_environment
 from flash.core.wire import Environment, Run
 from flash.core.workspace import Workspace
 from flash.envs.package import pack, pack_environment
-from flash.envs.selection import BYTECODE, Selection, select_files
+from flash.envs.selection import HOUSEKEEPING, Selection, select_files
 
 SHOWN_NAMES = 8
 
@@ -77,7 +77,7 @@ def default_name(path: Path) -> str:
 def show_left_out(selection: Selection) -> None:
     by_reason = defaultdict(list)
     for name, reason in selection.left_out.items():
-        if reason != BYTECODE:
+        if reason != HOUSEKEEPING:
             by_reason[reason].append(name)
     for reason, names in by_reason.items():
         more = f" and {len(names) - SHOWN_NAMES:,} more" if len(names) > SHOWN_NAMES else ""

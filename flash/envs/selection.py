@@ -15,7 +15,7 @@ from flash.envs.imports import local_imports
 EVALUATIONS_FILE = "evaluations.py"
 CONTRACT_FILE = "TRAINING_CONTRACT.md"
 DATA_FOLDERS = ("dataset", "datasets")
-BYTECODE = "Python's cache"
+HOUSEKEEPING = "git's or Python's own"
 
 _BESIDE_A_FILE = (
     *(EVALUATIONS_FILE, CONTRACT_FILE, "README.md", "TRAINING.md", *DATA_FOLDERS),
@@ -123,6 +123,8 @@ class _Walk:
             return "symbolic link"
         if fault := name_fault(relative.as_posix()):
             return fault
+        if name in ("__pycache__", ".git", ".gitignore"):
+            return HOUSEKEEPING
         if path.is_dir():
             reason = self._reason_against_folder(path, imported)
         elif not path.is_file():
@@ -137,8 +139,6 @@ class _Walk:
     def _reason_against_folder(self, folder: Path, imported: bool) -> str | None:
         if folder == self.data_dir or (folder / "flash.db").is_file():
             return "Flash's own data"
-        if folder.name == "__pycache__":
-            return BYTECODE
         by_name = folder.name in ("venv", "node_modules") and not (folder / "__init__.py").is_file()
         if by_name or (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir():
             return "installed packages"
