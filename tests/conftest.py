@@ -27,5 +27,5 @@ def flash(tmp_path_factory):
 def public_data():
     folder = Path(os.environ.get("FLASH_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
     if not folder.is_dir():
-        pytest.skip("needs Banking77 and GSM8K: set FLASH_TEST_DATA to the folder that holds them")
+        pytest.skip("needs Banking77, GSM8K and Glaive: set FLASH_TEST_DATA to the folder that holds them")
     return folder.resolve()

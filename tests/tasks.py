@@ -1,6 +1,7 @@
 """Opens an environment the way a run does: packed, unpacked elsewhere, and loaded."""
 
 import tempfile
+import zipfile
 from pathlib import Path
 
 from flash.core.validate import parse_spec
@@ -26,3 +27,13 @@ def write_files(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     return root
+
+
+def write_wheel(folder, name, version):
+    """A library that holds only its version."""
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}/__init__.py", f"VERSION = {version!r}")
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")

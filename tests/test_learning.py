@@ -84,6 +84,28 @@ def test_opd_example(flash):
     assert_better(flash, run)
 
 
+def test_tools_example_learns_under_grpo_and_is_then_distilled(flash):
+    grpo = flash.train(EXAMPLES / "tools" / "spec.toml", model=SMOL)
+    assert_better(flash, grpo)
+    opd = flash.train(EXAMPLES / "tools" / "opd.toml", model=SMOL, train__teacher_model=grpo["id"])
+    assert_better(flash, opd)
+    for run in (grpo, opd):
+        first, *_, last = steps = flash.json("runs", "metrics", run["id"])
+        print(*(f"{name} {first[name]:.3g} to {last[name]:.3g}" for name in ("reward", "turns", "seconds")), sep=", ")
+        assert last["turns"] > first["turns"]
+        assert not any(step["reward_failures"] for step in steps)
+
+
+@pytest.mark.parametrize("kind", ["single-turn", "multi-turn", "tools"])
+def test_a_scaffold_learns_as_it_is(flash, tmp_path, kind):
+    flash("env", "setup", tmp_path, f"--{kind}")
+    sft = flash.train(tmp_path / "spec.toml", model=SMOL)
+    assert_better(flash, sft)
+    grpo = flash.train(tmp_path / "grpo.toml", model=SMOL, train__init_from_adapter=sft["id"])
+    print(f"then grpo: {grpo['verdict']['before']:.3g} to {grpo['verdict']['after']:.3g}")
+    assert grpo["verdict"]["result"] != "worse"
+
+
 @needs_gpu
 def test_grpo_on_banking77_after_a_short_sft_run(flash, banking, short_sft):
     spec = EXAMPLES / "banking77-grpo.toml"

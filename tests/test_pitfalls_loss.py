@@ -27,7 +27,9 @@ class Told:
     dataset = ["Hi"]
 
     def score_response(self, example, text):
-        return {"none": lambda: None, "raise": lambda: 1 / 0, "hang": lambda: time.sleep(600)}.get(text, lambda: float(text))()
+        if text == "hang":
+            time.sleep(600)
+        return None if text == "none" else 1 / 0 if text == "raise" else float(text)
 
 def load_environment():
     return Told()

@@ -186,7 +186,7 @@ def test_a_spec_saved_on_windows_reads_the_same(spec_file, encoding):
 def test_the_examples_are_valid(path):
     public = [f"environment.{key}={path}" for key in ("dataset", "eval_dataset") if path.parent == EXAMPLES]
     teacher = ["train.teacher_model=run-00000000"] if path.name == "banking77-opd.toml" else []
-    assert load_spec(path, overrides=public + teacher).algorithm in str(path)
+    assert f'"{load_spec(path, overrides=public + teacher).algorithm}"' in path.read_text()
 
 
 scalars = st.booleans() | st.integers() | st.integers(1, 9) | st.floats() | st.text(max_size=3)

@@ -92,6 +92,10 @@ def test_grpo_raises_the_reward_of_an_environment(flash, tiny_model, tmp_path):
     assert run["verdict"]["result"] == "better"
     for step in flash.json("runs", "metrics", run["id"]):
         assert (step["reward_failures"], step["sampler_gap"] < 1e-3) == (0, True)
+    for asked, number in (([], 25), (["--step", 3], 3)):
+        episodes = flash.json("runs", "samples", run["id"], *asked)
+        assert [(episode["step"], len(episode["turns"])) for episode in episodes] == [(number, 1)] * 32
+    assert "8 of 32 episodes" in flash("runs", "samples", run["id"]).stdout
 
 
 def test_opd_moves_a_student_towards_an_earlier_run(flash, sft, tiny_model, tmp_path):
@@ -141,12 +145,21 @@ def test_a_dry_run_shows_rows_as_text_and_starts_nothing(tiny_model, tmp_path):
     assert not flash.data_dir.exists()
 
 
-def test_banking77_is_read_whole(flash, public_data):
-    files = {"environment__dataset": "train.csv", "environment__eval_dataset": "test.csv"}
-    files = {key: public_data / "banking77" / name for key, name in files.items()}
-    report = flash.train(EXAMPLES / "banking77-sft.toml", "--dry-run", model=SMOL, train__max_examples=0, **files)
-    assert (report["rows"], report["dropped"], report["cases"]) == (10_003, {}, 3072)
-    assert report["samples"][0]["trained"] == ["card_arrival<|im_end|>"]
+@pytest.mark.parametrize(
+    ("file", "named", "rows", "first"),
+    [
+        ("banking77/train.csv", {"input": "text", "output": "category", "reward": "exact"}, 10_003, "card_arrival"),
+        ("gsm8k/train.jsonl", {"reward": "number"}, 7473, "Natalia sold 48/2"),
+        ("glaive/glaive_toolcall_en_demo.json", {}, 300, "Of course! I can help"),
+    ],
+)
+def test_public_data_goes_through_a_dry_run_as_it_is(flash, public_data, tmp_path, file, named, rows, first):
+    report = flash.train(write_spec(tmp_path, SMOL, "sft", {"dataset": str(public_data / file), **named}), "--dry-run")
+    assert report["rows"] + report["set_aside"] + sum(report["dropped"].values()) == rows
+    assert report["rows"] > 0.75 * rows
+    assert report["samples"][0]["trained"][0].startswith(first)
+    if "glaive" in file:
+        assert report["samples"][0]["trained"][1].startswith('<tool_call>{"name": "search_recipes", "arguments": {')
 
 
 def test_the_demo_reaches_a_clear_gain(flash, tmp_path):

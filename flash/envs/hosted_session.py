@@ -24,7 +24,10 @@ class HostedSession:
         return Opening(*self._call("start", self._number))
 
     def step(self, reply: Reply, tokens: list[int]) -> Step:
-        return Step(*self._call("step", [vars(reply), tokens]))
+        step = Step(*self._call("step", [vars(reply), tokens]))
+        if step.tool_errors and self._home:  # A failed request's error often quotes its key, and turns are recorded.
+            return step._replace(messages=[m | {"content": self._home.masked(m["content"])} for m in step.messages])
+        return step
 
     def close(self) -> None:
         self._leave()

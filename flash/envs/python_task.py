@@ -76,8 +76,8 @@ class PythonTask(Task):
                         example.tools = tools = tools if example.tools == tools else example.tools  # One copy will do.
                         example.fault = example.fault and process.masked(example.fault)
                         page.append(example)
-            except (HungError, DiedError) as error:
-                raise PlacedError(self._place(first + len(page)), f"while its prompt was built, {error}") from None
+            except InputError as error:
+                raise PlacedError(self._place(first + len(page)), f"its prompt cannot be built: {error}") from None
             yield from page
 
     def session(self, example: Example) -> Session:

@@ -9,11 +9,10 @@ from flash.core.archive import Member, Tally, name_fault
 from flash.core.contents import ENTRY_FILE, ENTRY_NOTE, ENVIRONMENT_LIMITS, parse_entry_note
 from flash.core.errors import InputError
 from flash.core.settings import load_settings
+from flash.envs.conventions import CONTRACT_FILE, EVALUATIONS_FILE
 from flash.envs.ignored import Ignored
 from flash.envs.imports import local_imports
 
-EVALUATIONS_FILE = "evaluations.py"
-CONTRACT_FILE = "TRAINING_CONTRACT.md"
 DATA_FOLDERS = ("dataset", "datasets")
 HOUSEKEEPING = "git's or Python's own"
 

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
+from flash.core.errors import InputError
 from flash.envs.host import calling
 from flash.envs.host.calls import Calls
 
@@ -43,29 +44,33 @@ class Server:
             os._exit(0)  # The caller is gone; a call that hangs must not keep this process alive.
 
     def _answer(self, number: int | None, name: str, arguments: list[Any], threaded: bool) -> None:
-        reply: dict[str, Any] = {}
         try:
             result = getattr(self._calls, name)(*arguments)
             if inspect.isgenerator(result):
                 for item in result:  # None only shows that the work goes on.
-                    self._send({"id": number} if item is None else {"id": number, "result": item})
+                    self._send(_encode({"id": number} if item is None else {"id": number, "result": item}))
+                reply = _encode({"id": number, "last": True})
             else:
-                reply["result"] = result
+                reply = _encode({"id": number, "last": True, "result": result})
         except BaseException as error:  # sys.exit() in a user's code is an error like any other.
-            reply["error"] = calling.describe(error)
+            reply = _encode({"id": number, "error": calling.describe(error)})
         if threaded and calling.needs_main_thread.is_set():
-            reply = {"needs_main_thread": True}
+            reply = _encode({"id": number, "needs_main_thread": True})
         if number is not None:
-            self._send({"id": number, "last": True, **reply})
+            self._send(reply)
 
-    def _send(self, reply: dict[str, Any]) -> None:
-        try:
-            data = _ENCODER.encode(reply).encode()
-        except (TypeError, ValueError) as error:
-            cause = f"the environment returned something that is not plain text or JSON: {error}"
-            data = json.dumps({"id": reply["id"], "error": cause}).encode()
+    def _send(self, data: bytes) -> None:
         with self._sending:
             self._connection.send_bytes(data)
+
+
+def _encode(reply: dict[str, Any]) -> bytes:
+    try:
+        return _ENCODER.encode(reply).encode()
+    except UnicodeEncodeError:
+        raise InputError("a text holds half of a surrogate pair, as a cut-off emoji does") from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the environment gave something that JSON cannot hold: {error}") from None
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)

@@ -32,15 +32,14 @@ def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> A
 def describe(error: BaseException) -> str:
     """The user's part of the traceback, with paths as they are in the user's folder."""
     note_thread_trouble(error)
-    if isinstance(error, InputError):
-        return str(error)
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [
         frame
         for frame in summary.stack
         if not frame.filename.startswith((_OURS, "<")) and "/concurrent/futures/" not in frame.filename
     ]
-    return "".join(summary.format()).replace(f"{Path.cwd()}/", "").rstrip().encode(errors="replace").decode()
+    text = str(error) if isinstance(error, InputError) else "".join(summary.format())
+    return text.replace(f"{Path.cwd()}/", "").rstrip().encode(errors="replace").decode()
 
 
 def note_thread_trouble(error: BaseException) -> None:
