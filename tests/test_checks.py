@@ -83,6 +83,13 @@ def test_a_hanging_reward_is_found_at_its_row(check):
     assert "did not answer within 1 s" in report.problems[0].message
 
 
+def test_a_crash_is_found_at_its_row(check):
+    (problem,) = check("__import__('os')._exit(3) if example.output == '30' else 1").problems
+    assert (problem.where.line, "exit status 3" in problem.message) == (31, True)
+    body = "Task.sft_completion = lambda _, example: __import__('os')._exit(3) if example.output == '20' else []"
+    assert found(check(body=body)) == [("dataset/train.jsonl", 21, "error", True)]
+
+
 def test_a_slow_reward_is_named_and_is_not_run_on_every_row(check, monkeypatch):
     for name, value in {"REFERENCE_SECONDS": 0.1, "SAMPLE_SECONDS": 0.1, "SLOW_SECONDS": 0.04}.items():
         monkeypatch.setattr(f"flash.envs.checks.reward.{name}", value)
@@ -114,7 +121,8 @@ def test_duplicates_and_rows_shared_with_the_held_out_set(check):
     report = check(rows=rows, files={"dataset/eval.csv": "input,output\nnew,1\nQUESTION 9,9\n"})
     assert (report.ok, report.rows, report.held_out) == (True, 53, 2)
     assert list(map(str, report.problems)) == [
-        "dataset/train.jsonl line 51: a duplicate of dataset/train.jsonl line 4 (and 1 more like it: dataset/train.jsonl line 52)",
+        "dataset/train.jsonl line 51: a duplicate of dataset/train.jsonl line 4 "
+        "(and 1 more like it: dataset/train.jsonl line 52)",
         "dataset/train.jsonl line 53: a duplicate input, with another output than dataset/train.jsonl line 6",
         "dataset/eval.csv line 3: this held-out input is also in the training set, at dataset/train.jsonl line 10; "
         "the verdict leaves it out",

@@ -58,7 +58,8 @@ class Game(EnvironmentMultiTurn):
     def score_episode(self, example, episode):
         assert isinstance(episode, EnvironmentEpisode)
         assert [turn.to_message()["content"] for turn in episode.turns][-1] in (episode.response_text, "No.")
-        return RewardResult(score=(episode.response_text == example.output) - len(episode.metadata.get("steps", ())) / 4)
+        misses = len(episode.metadata.get("steps", ()))
+        return RewardResult(score=(episode.response_text == example.output) - misses / 4)
 
 def load_environment():
     return Game()
@@ -82,7 +83,8 @@ class Graded(Contains):
 
     def score(self, case, response):
         row = {"input": case.input, "output": case.expected}
-        return EvalResult(case.id, self.environment.grade(response, row), self.environment.reward(response, row), response)
+        passed, score = self.environment.grade(response, row), self.environment.reward(response, row)
+        return EvalResult(case.id, passed, score, response)
 
 class Whole(Contains):
     name, grades_episodes = "whole", True

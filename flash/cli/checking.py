@@ -40,7 +40,7 @@ def find_subject(given: str, overrides: list[str]) -> tuple[EnvironmentSpec, str
     return load_environment_spec(Path("PATH"), {key: given}, overrides), None
 
 
-def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path) -> Report:
+def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path, every_reference: bool = False) -> Report:
     """Data files are read where they lie. Code runs from a copy of just the files that would ship."""
     report, source = Report(), Place(given.name or "environment.py")
     with TemporaryDirectory(prefix="flash-") as scratch:
@@ -51,7 +51,7 @@ def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path) ->
             layout = Layout(entry, *(data_files(reference, split) if reference else [] for reference, split in named))
             source = Place(entry.name) if entry else source
             with closing(make_task(spec, layout, algorithm == "sft", secrets)) as task:
-                report = check_task(task, task.read(), algorithm)
+                report = check_task(task, task.read(), algorithm, every_reference)
             if too_large:
                 report.stop(source, too_large)
         except PlacedError as error:
@@ -88,7 +88,8 @@ def show_report(report: Report) -> None:
         console.say(note, "dim")
     if report.reference_reward is not None:
         scored = f"{report.references_scored:,} of {counted(report.references, 'reference answer')}"
-        console.say(f"Scored {scored}: {console.number(report.reference_reward)} on average.")
+        rest = " Add --all to score every one." if report.references_scored < report.references and report.ok else ""
+        console.say(f"Scored {scored}: {console.number(report.reference_reward)} on average.{rest}")
     if report.wrong_reward is not None:
         console.say(f"Scored wrong answers on a sample of the rows: {console.number(report.wrong_reward)} on average.")
     for problem in sorted(report.problems, key=lambda problem: problem.severity != "warning"):

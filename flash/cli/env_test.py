@@ -1,5 +1,6 @@
 """`flash env test`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ def test(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A spec's key, as in environment.input=text.")
     ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Score every reference answer, however long it takes.")] = False,
     json: Json = False,
 ) -> None:
     """Read every row and try the reward, without a model."""
@@ -34,8 +36,9 @@ def test(
         raise typer.BadParameter(f"write KEY=VALUE, not `{bad}`", param_hint="--param")
     settings = [f"environment.params.{text}" for text in [*(params or []), *([f"split={split}"] if split else [])]]
     environment, written_for = find_subject(path, [*settings, *(overrides or [])])
+    gc.set_threshold(50_000)  # Rows make many small objects, and no cycles to collect.
     with console.err.status("reading the rows and trying the reward"):
-        report = check_in_place(environment, algorithm or written_for, Path(path))
+        report = check_in_place(environment, algorithm or written_for, Path(path), every)
     if json:
         console.print_json(report_as_json(report))
     else:

@@ -28,7 +28,7 @@ def tool_call(name: str, arguments: dict[str, Any], call_id: str | None = None) 
 
 def answer_of(message: Message) -> str:
     """What a reward compares: a turn's text, or its tool calls as JSON in a fixed spelling."""
-    calls = [call["function"] for call in message.get("tool_calls", ())]
-    if not calls:
+    if not message.get("tool_calls"):
         return message["content"]
+    calls = [call["function"] for call in message["tool_calls"]]
     return json.dumps(calls[0] if len(calls) == 1 else calls, sort_keys=True, ensure_ascii=False)

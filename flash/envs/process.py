@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import mmap
 import os
+import select
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from itertools import count
-from multiprocessing import Pipe
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -50,15 +53,17 @@ class HostProcess:
         self.ended = False
         self._waiting: dict[int, SimpleQueue[dict[str, Any] | None]] = {}
         self._numbers, self._outbox = count(), SimpleQueue[list[Any] | None]()
-        self._connection, theirs = Pipe()
+        self._connection, theirs = socket.socketpair()
         variables = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
         for variable, first in (("PYTHONPATH", packages), ("PATH", packages and packages / "bin")):
             if first:
                 variables[variable] = os.pathsep.join(filter(None, [str(first), variables.get(variable)]))
-        with theirs:
+        with theirs, tempfile.TemporaryFile() as shared:
+            shared.truncate(8)
+            self._counter, descriptors = mmap.mmap(shared.fileno(), 8), [theirs.fileno(), shared.fileno()]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "flash.envs.host", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-u", "-m", "flash.envs.host", *map(str, descriptors)],
+                pass_fds=descriptors,
                 # A fixed hash seed keeps rows that were built from sets in the same order after a restart.
                 env={**variables, **secrets, "PYTHONHASHSEED": "0"},
                 cwd=folder,
@@ -87,14 +92,18 @@ class HostProcess:
                     raise NeedsMainThreadError(f"{self._name} works only on the main thread")
                 if "error" in reply:
                     raise InputError(self.masked(reply["error"]))
-                if "result" in reply:
-                    yield reply["result"]
+                yield from reply["results"]
                 if "last" in reply:
                     return
         except Empty:
             raise HungError(f"{self._name} did not answer within {seconds:g} s") from None
         finally:
             del self._waiting[number]
+
+    @property
+    def streamed(self) -> int:
+        """How many results the last stream had made. They are sent in batches, so a hang or a crash loses some."""
+        return int.from_bytes(self._counter[:])
 
     def tell(self, name: str, *arguments: Any) -> None:
         """A call whose result is not waited for."""
@@ -125,18 +134,32 @@ class HostProcess:
         """In a thread of its own, because a frozen process stops reading, and callers must keep their time limits."""
         while request := self._outbox.get():
             with contextlib.suppress(OSError):  # If it has died, the listener says so.
-                self._connection.send_bytes(json.dumps(request).encode())
+                self._connection.sendall(json.dumps(request).encode() + b"\n")
         self._connection.close()
 
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            # A child that it forked may hold the connection open after its death.
-            while (ready := self._connection.poll(0.5)) or self._process.poll() is None:
-                if ready and (replies := self._waiting.get((reply := json.loads(self._connection.recv_bytes()))["id"])):
-                    replies.put(reply)
+        with contextlib.suppress(OSError):
+            for replies in self._received():
+                for reply in replies:
+                    if waiting := self._waiting.get(reply["id"]):
+                        waiting.put(reply)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)  # So that its own exit status is reported.
         self.kill()
         self._outbox.put(None)
-        for replies in list(self._waiting.values()):
-            replies.put(None)
+        for waiting in list(self._waiting.values()):
+            waiting.put(None)
+
+    def _received(self) -> Iterator[list[dict[str, Any]]]:
+        """The replies, a line of JSON each, as they come."""
+        incoming, unread = select.poll(), bytearray()
+        incoming.register(self._connection, select.POLLIN)
+        # A child that it forked may hold the connection open after its death.
+        while (ready := incoming.poll(500)) or self._process.poll() is None:
+            if ready:
+                if not (block := self._connection.recv(2**20)):
+                    return
+                unread += block
+                if b"\n" in block:
+                    lines, _, unread = unread.rpartition(b"\n")
+                    yield json.loads(b"[" + lines.replace(b"\n", b",") + b"]")

@@ -76,8 +76,10 @@ class PythonTask(Task):
                         example.tools = tools = tools if example.tools == tools else example.tools  # One copy will do.
                         example.fault = example.fault and process.masked(example.fault)
                         page.append(example)
-            except InputError as error:
-                raise PlacedError(self._place(first + len(page)), f"its prompt cannot be built: {error}") from None
+            except (HungError, DiedError) as error:
+                raise PlacedError(
+                    self._place(first + process.streamed), f"its prompt cannot be built: {error}"
+                ) from None
             yield from page
 
     def session(self, example: Example) -> Session:
@@ -96,16 +98,17 @@ class PythonTask(Task):
 
     def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
         """It ends with the first trial that hangs or crashes."""
-        asked, trials = [(example.number, made_up) for example, made_up in rows], []
-        pending = iter(
-            [(e.number, at) for e, texts in rows for at in [*([None] if e.answer else []), *range(len(texts))]]
-        )
-        try:
-            with self._hosts.alone() as process:
+        asked = [(example.number, bool(example.answer), made_up) for example, made_up in rows]
+        order = [(number, at) for number, answered, texts in asked for at in [*[None] * answered, *range(len(texts))]]
+        trials: list[Trial] = []
+        with self._hosts.alone() as process:
+            try:
                 for score, took in process.stream(self._spec.timeout_seconds, "try_answers", asked, seconds):
-                    trials.append(Trial(*next(pending), _score(process, *score), took))
-        except (HungError, DiedError) as error:
-            trials.append(Trial(*next(pending), Score(None, str(error)), 0, hung=True))
+                    trials.append(Trial(*order[len(trials)], _score(process, *score), took))
+            except (HungError, DiedError) as error:
+                process.kill()
+                culprit = order[min(process.streamed, len(order) - 1)]
+                trials.append(Trial(*culprit, Score(None, str(error)), 0, hung=True))
         return iter(trials)
 
     def close(self) -> None:

@@ -12,14 +12,14 @@ from flash.envs.task import Example, Task
 ROWS_AT_ONCE = 2000
 
 
-def check_task(task: Task, examples: Iterable[Example], algorithm: str | None) -> Report:
+def check_task(task: Task, examples: Iterable[Example], algorithm: str | None, every_reference: bool = False) -> Report:
     """`examples` are the task's, which are never all held at once."""
     report, examples, source = Report(), iter(examples), task.source
     for name in task.unread_parameters:
         report.stop(source, f"environment.params.{name} is set, but nothing reads it")
     if algorithm == "grpo" and not task.has_reward:
         report.stop(source, "grpo needs a reward: define score_response, score_episode or reward_funcs")
-    rows, reward = RowCheck(report, algorithm), RewardCheck(task, report, algorithm)
+    rows, reward = RowCheck(report, algorithm), RewardCheck(task, report, algorithm, every_reference)
     try:
         while not rows.hopeless and (page := list(islice(examples, ROWS_AT_ONCE))):
             reward.take(rows.take(page))

@@ -1,5 +1,6 @@
 """Checks a reward on the reference answers and on some wrong ones."""
 
+import math
 import random
 import time
 from collections import defaultdict
@@ -11,9 +12,9 @@ from flash.envs.place import Place
 from flash.envs.task import Example, Task, Trial
 
 SAMPLED_ROWS = 24
-# A quick reward is tried on every reference. A slow one, which may also cost money, gets about this long.
-REFERENCE_SECONDS, SECONDS_PER_REFERENCE = 3.0, 3e-4
-SAMPLE_SECONDS = 5.0
+# A quick reward is tried on every reference. A slower one, which may also cost money, gets about this long.
+REFERENCE_SECONDS, SECONDS_PER_REFERENCE = 4.0, 3e-5
+SAMPLE_SECONDS = 3.0
 SLOW_SECONDS = 0.25
 WRONG = ("", "I do not know.", "lorem ipsum -918273.645 dolor " * 12)
 # A reward may want the reference in a form that only the prompt spells out.
@@ -21,10 +22,10 @@ DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}"
 
 
 class RewardCheck:
-    def __init__(self, task: Task, report: Report, algorithm: str | None) -> None:
+    def __init__(self, task: Task, report: Report, algorithm: str | None, every_reference: bool) -> None:
         self._task, self._report, self._source, self._algorithm = task, report, task.source, algorithm
         self._chance, self._samples, self._seen = random.Random(0), defaultdict[str | None, list[Example]](list), 0
-        self._seconds_left = REFERENCE_SECONDS
+        self._seconds_left = math.inf if every_reference else REFERENCE_SECONDS
         self._failures: dict[str | None, Tally] = defaultdict(Tally)
         self._calls: dict[str | None, int] = defaultdict(int)
         self._seconds = self._reference_total = 0.0

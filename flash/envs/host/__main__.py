@@ -1,13 +1,16 @@
-"""`python -m flash.envs.host FD`: answers the calls of `flash.envs.process`."""
+"""`python -m flash.envs.host SOCKET_FD COUNTER_FD`: answers the calls of `flash.envs.process`."""
 
 import inspect
 import json
+import mmap
 import os
 import signal
+import socket
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,12 +19,13 @@ from flash.envs.host import calling
 from flash.envs.host.calls import Calls
 
 MOST_THREADS = 4096  # The caller limits how many calls are under way, but a hung one keeps its thread.
+BATCH_SECONDS = 0.01
 _AT_ONCE = ("ping", "drop")
 
 
 class Server:
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._sending = connection, threading.Lock()
+    def __init__(self, connection: socket.socket, counter: mmap.mmap) -> None:
+        self._connection, self._counter, self._sending = connection, counter, threading.Lock()
         self._calls, self._pool = Calls(), ThreadPoolExecutor(MOST_THREADS)
         self._for_main_thread: SimpleQueue[list[Any]] = SimpleQueue()
 
@@ -32,8 +36,8 @@ class Server:
 
     def _listen(self) -> None:
         try:
-            while True:
-                number, name, arguments, threaded = request = json.loads(self._connection.recv_bytes())
+            for line in self._connection.makefile("rb"):
+                number, name, arguments, threaded = request = json.loads(line)
                 if name in _AT_ONCE:
                     self._answer(number, name, arguments, False)
                 elif threaded:
@@ -46,12 +50,8 @@ class Server:
     def _answer(self, number: int | None, name: str, arguments: list[Any], threaded: bool) -> None:
         try:
             result = getattr(self._calls, name)(*arguments)
-            if inspect.isgenerator(result):
-                for item in result:  # None only shows that the work goes on.
-                    self._send(_encode({"id": number} if item is None else {"id": number, "result": item}))
-                reply = _encode({"id": number, "last": True})
-            else:
-                reply = _encode({"id": number, "last": True, "result": result})
+            rest = self._stream(number, result) if inspect.isgenerator(result) else [result]
+            reply = _encode({"id": number, "last": True, "results": rest})
         except BaseException as error:  # sys.exit() in a user's code is an error like any other.
             reply = _encode({"id": number, "error": calling.describe(error)})
         if threaded and calling.needs_main_thread.is_set():
@@ -59,14 +59,27 @@ class Server:
         if number is not None:
             self._send(reply)
 
+    def _stream(self, number: int | None, results: Iterator[Any]) -> list[Any]:
+        """Sends them in batches, and returns those that are left. None only shows that the work goes on."""
+        batch, made, sent_at = [], 0, time.monotonic()
+        self._counter[:] = bytes(8)
+        for result in results:
+            if result is not None:
+                batch.append(result)
+                self._counter[:] = (made := made + 1).to_bytes(8)
+            if time.monotonic() - sent_at > BATCH_SECONDS:
+                self._send(_encode({"id": number, "results": batch}))
+                batch, sent_at = [], time.monotonic()
+        return batch
+
     def _send(self, data: bytes) -> None:
         with self._sending:
-            self._connection.send_bytes(data)
+            self._connection.sendall(data)
 
 
 def _encode(reply: dict[str, Any]) -> bytes:
     try:
-        return _ENCODER.encode(reply).encode()
+        return _ENCODER.encode(reply).encode() + b"\n"
     except UnicodeEncodeError:
         raise InputError("a text holds half of a surrogate pair, as a cut-off emoji does") from None
     except (TypeError, ValueError) as error:
@@ -76,7 +89,8 @@ def _encode(reply: dict[str, Any]) -> bytes:
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 if __name__ == "__main__":
-    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    descriptor, shared = map(int, sys.argv[1:])
+    os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the caller, which then ends this process.
     calling.watch_for_signals()
-    Server(Connection(descriptor)).serve()
+    Server(socket.socket(fileno=descriptor), mmap.mmap(shared, 8)).serve()

@@ -1,12 +1,14 @@
 """What can be asked of an environment's process."""
 
+import gc
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Reply
+from flash.core.messages import Reply
 from flash.envs.api import as_text
 from flash.envs.columns import NoColumnError
 from flash.envs.conventions import EVALUATIONS_FILE
@@ -18,7 +20,8 @@ from flash.envs.host.rewards import Scored
 from flash.envs.host.rows import OwnRows, Raw, Rows, SpooledRows
 from flash.envs.host.suites import Suite, load_suites
 from flash.envs.host.trials import Trials
-from flash.envs.messages import says_something
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Part(NamedTuple):
@@ -31,6 +34,8 @@ class Calls:
     def __init__(self) -> None:
         self._parts: list[_Part] = []
         self._episodes: dict[int, Episode] = {}
+        self._unplayed: dict[int, Episode] = {}
+        """Those that the last rows were described from. A check tries their references next."""
 
     def ping(self) -> None:
         """Answered at once, unless the process is frozen."""
@@ -76,15 +81,20 @@ class Calls:
         self._parts = [_Part(found[part], part == "held_out") for part in ("train", "held_out") if part in found]
         if (file := self._entry.with_name(EVALUATIONS_FILE)).is_file():
             self._parts += [_Part(suite.cases, True, suite) for suite in load_suites(file, self._hosted)]
+        gc.freeze()  # Or each collection would walk through all of the rows.
+        gc.set_threshold(50_000)
         return sum(len(part.rows) for part in self._parts)
 
     def examples(self, first: int, count: int) -> Iterator[Any]:
+        self._unplayed = {}
         for number in range(first, min(first + count, sum(len(part.rows) for part in self._parts))):
             part, index, raw = self._find(number)
-            fields = {"input": "", "prompt": [], "answer": [], "held_out": part.held_out}
-            fields |= {"suite": part.suite.name} if part.suite else {}
+            fields: dict[str, Any] = {"input": "", "prompt": [], "answer": []}
+            if part.held_out:
+                fields |= {"held_out": True, "suite": part.suite and part.suite.name}
             try:
-                fields |= self._describe(self._row(part, index, raw))
+                self._unplayed[number] = episode = Episode(self._hosted, self._row(part, index, raw))
+                fields |= _describe(episode)
             except NoColumnError as error:
                 fields |= {"flaw": "empty input"} if index else {"fault": str(error)}
             except InputError as error:
@@ -97,7 +107,7 @@ class Calls:
         return self._find(number)[2].where
 
     def start(self, key: int, number: int) -> Any:
-        self._episodes[key] = episode = self._episode(number)
+        self._episodes[key] = episode = Episode(self._hosted, self._row(*self._find(number)))
         return episode.prompt, episode.tools
 
     def step(self, key: int, turn: list[Any]) -> Any:
@@ -109,14 +119,11 @@ class Calls:
     def drop(self, key: int) -> None:
         self._episodes.pop(key, None)
 
-    def try_answers(self, rows: list[tuple[int, list[str]]], seconds: float) -> Iterator[Any]:
-        trials, deadline = (
-            Trials(self._episode, self._score, self._hosted.scorer.takes_groups),
-            time.monotonic() + seconds,
-        )
-        for number, made_up in rows:
-            reference = self._answer(self._row(*self._find(number)))[0]
-            yield from trials.on_row(number, reference, made_up)
+    def try_answers(self, rows: list[tuple[int, bool, list[str]]], seconds: float) -> Iterator[Any]:
+        trials = Trials(self._episode_to_try, self._score, self._hosted.scorer.takes_groups)
+        deadline = time.monotonic() + seconds
+        for number, has_reference, made_up in rows:
+            yield from trials.on_row(number, has_reference, made_up)
             if time.monotonic() > deadline:
                 return
 
@@ -138,22 +145,24 @@ class Calls:
             raise InputError(raw.fault)
         return part.suite.row(self._hosted, raw.row, index) if part.suite else self._hosted.row(raw.row, index)
 
-    def _episode(self, number: int) -> Episode:
-        return Episode(self._hosted, self._row(*self._find(number)))
+    def _episode_to_try(self, number: int) -> Episode:
+        return self._unplayed.pop(number, None) or Episode(self._hosted, self._row(*self._find(number)))
 
     def _score(self, episodes: list[Episode]) -> list[Scored]:
         suite = episodes[0].row.suite
         return [suite.score(episode) for episode in episodes] if suite else self._hosted.scorer.score(episodes)
 
-    def _describe(self, row: Row) -> dict[str, Any]:
-        prompt, text = self._hosted.opening(row), as_text(row.example.input)
-        answer, has_more = self._answer(row)
-        fields = {"input": text, "prompt": prompt, "answer": answer, "tools": self._hosted.tools(row)}
-        fields |= {"remark": "what follows the assistant's last turn is not used"} if has_more else {}
-        return fields if text and prompt else fields | {"flaw": "empty input"}
 
-    def _answer(self, row: Row) -> tuple[list[Message], bool]:
-        """The reference up to the assistant's last turn, and whether there is more after that."""
-        messages = self._hosted.reference(row)
-        end = max((index + 1 for index, message in enumerate(messages) if says_something(message)), default=0)
-        return messages[:end], 0 < end < len(messages)
+def _describe(episode: Episode) -> dict[str, Any]:
+    text, (answer, has_more) = as_text(episode.row.example.input), episode.reference
+    for part in (text, *(message["content"] for message in episode.prompt + answer)):
+        if not part.isascii() and _SURROGATE.search(part):
+            raise InputError("the text holds half of a surrogate pair, as a cut-off emoji does")
+    fields: dict[str, Any] = {"input": text, "prompt": episode.prompt, "answer": answer}
+    if episode.tools:
+        fields["tools"] = episode.tools
+    if has_more:
+        fields["remark"] = "what follows the assistant's last turn is not used"
+    if not (text and episode.prompt):
+        fields["flaw"] = "empty input"
+    return fields

@@ -1,6 +1,7 @@
 """One episode as the environment lives it."""
 
 import json
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from flash.core.errors import InputError
@@ -29,18 +30,22 @@ class Response(str):
 
 class Episode:
     def __init__(self, hosted: "Hosted", row: "Row") -> None:
-        self._hosted, self.row, self.multi_turn = hosted, row, hosted.multi_turn
+        self.hosted, self.row = hosted, row
         self.prompt, self.tools = hosted.opening(row), hosted.tools(row)
         self.messages = list(self.prompt)
         self._most_turns = hosted.most_turns(row)
         self._steps: list[Any] = []
-        self.response: str = Response.of("")
+        self.response: str = ""
         self.turns, self.done = 0, False
         self.tokens: list[int] = []
 
+    @cached_property
+    def reference(self) -> tuple[list[Message], bool]:
+        return self.hosted.reference(self.row)
+
     def step(self, reply: Reply, tokens: list[int]) -> tuple[list[Message], bool, int]:
         """The environment's messages, whether the episode is over, and how many tool calls failed."""
-        hosted, message = self._hosted, reply.message
+        hosted, message = self.hosted, reply.message
         thinking = message.get("reasoning_content", "")
         self.response = Response.of(
             message["content"] if hosted.multi_turn else answer_of(message), thinking, reply.raw
@@ -56,11 +61,11 @@ class Episode:
             said, done = self._ask(hosted.step_episode)
         self.messages += said
         self.done = done or self.turns >= self._most_turns
-        return clean_messages(said), self.done, failures
+        return said and clean_messages(said), self.done, failures
 
     def whole(self) -> Any:
         """The EnvironmentEpisode that is scored."""
-        shapes = self._hosted.shapes
+        shapes = self.hosted.shapes
         turns = tuple(
             shapes.EnvironmentTurn(
                 message["role"],

@@ -15,7 +15,7 @@ from flash.envs.host.building import defines, is_freesolo
 from flash.envs.host.calling import call
 from flash.envs.host.rewards import Scorer
 from flash.envs.host.tools import Toolbox
-from flash.envs.messages import clean_messages, with_system
+from flash.envs.messages import clean_messages, says_something, with_system
 from flash.envs.shapes import conversation, row_tools, task_example
 
 _METHODS = ("start_episode", "build_prompt_messages", "step_episode", "max_episode_turns", "sft_completion")
@@ -93,13 +93,13 @@ class Hosted:
             return self.toolbox.schemas
         return row_tools(row.example.record, row.columns)
 
-    def reference(self, row: Row) -> list[Message]:
-        if own := self._own.get("sft_completion"):
-            if not row.suite:
-                return clean_messages(call(own, row.example))
-        elif row.columns and (row.columns.is_conversation or not self._opener):
-            return conversation(row.example.record, row.columns).answer
-        return clean_messages(api.target_messages(getattr(row.example, "output", None)))
+    def reference(self, row: Row) -> tuple[list[Message], bool]:
+        """The reference up to the assistant's last turn, and whether there is more after that."""
+        messages = self._given_reference(row)
+        end = len(messages)
+        while end and not says_something(messages[end - 1]):
+            end -= 1
+        return messages[:end], 0 < end < len(messages)
 
     def most_turns(self, row: Row) -> int:
         # A suite that grades single answers gets single answers, unless tools are the way to one.
@@ -110,3 +110,11 @@ class Hosted:
         if not hasattr(turns, "__index__") or turns < 1:
             raise InputError(f"max_episode_turns returned {turns!r}, not a whole number from 1 up")
         return min(int(turns), api.MOST_TURNS)
+
+    def _given_reference(self, row: Row) -> list[Message]:
+        if own := self._own.get("sft_completion"):
+            if not row.suite:
+                return clean_messages(call(own, row.example))
+        elif row.columns and (row.columns.is_conversation or not self._opener):
+            return conversation(row.example.record, row.columns).answer
+        return clean_messages(api.target_messages(getattr(row.example, "output", None)))

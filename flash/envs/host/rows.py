@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from flash.core.errors import InputError
 from flash.envs.place import Place
 
+_DECODER = json.JSONDecoder()
+
 
 class Raw(NamedTuple):
     where: Place
@@ -37,8 +39,8 @@ class SpooledRows:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Raw:
-        start, end = self._offsets[index : index + 2]
-        where, fields, fault = json.loads(os.pread(self._file.fileno(), end - start, start).decode())
+        start, end = self._offsets[index], self._offsets[index + 1]
+        where, fields, fault = _DECODER.raw_decode(os.pread(self._file.fileno(), end - start, start).decode())[0]
         return Raw(Place(*where), fields, fault)
 
 

@@ -1,7 +1,7 @@
 """Plays given answers through an environment, so that a check can see what its reward makes of them."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,31 +19,36 @@ class Trials:
     score: Callable[[list[Episode]], list[Scored]]
     in_groups: bool
 
-    def on_row(self, number: int, reference: list[Message], made_up: list[str]) -> Iterator[Any]:
+    def on_row(self, number: int, has_reference: bool, made_up: list[str]) -> Iterator[Any]:
         """For the reference, if there is one, and each made-up answer: its score, and the seconds of one call.
 
         None is yielded between turns, since the time limit holds for each call and not for their sum.
         """
-        scripts = [[message for message in reference if message["role"] == "assistant"]] if reference else []
-        scripts += [[{"role": "assistant", "content": text}] * MADE_UP_TURNS for text in made_up]
-        for together in [scripts] if self.in_groups and scripts else [[script] for script in scripts]:
-            started, episodes = time.monotonic(), []
+        answers = [*[None] * has_reference, *made_up]
+        for together in [answers] if self.in_groups and answers else [[answer] for answer in answers]:
+            started, episodes, calls = time.monotonic(), [], 0
             try:
-                for script in together:
-                    episodes.append((yield from self._play(number, script)))
+                for answer in together:
+                    episodes.append(episode := self.start(number))
+                    for message in _script(episode, answer):
+                        text = answer_of(message)
+                        episode.step(Reply(message, text), list(text.encode()[::4]))  # About as many as its tokens.
+                        if episode.hosted.multi_turn:
+                            calls += 1
+                            yield None
+                        if episode.done:
+                            break
                 scores = self.score(episodes)
             except (Exception, SystemExit) as error:
                 scores = [(None, describe(error), None)] * len(together)
-            seconds = (time.monotonic() - started) / max(1, sum(episode.turns for episode in episodes))
-            yield from ((score, seconds) for score in scores)
+            seconds = (time.monotonic() - started) / (calls + 1)
+            for score in scores:
+                yield score, seconds
 
-    def _play(self, number: int, script: list[Message]) -> Generator[None, None, Episode]:
-        episode = self.start(number)
-        for message in script if episode.multi_turn else script[-1:]:
-            text = answer_of(message)
-            episode.step(Reply(dict(message), text), list(text.encode()[::4]))  # Stand-ins, about as many as tokens.
-            if episode.multi_turn:
-                yield None
-            if episode.done:
-                break
-        return episode
+
+def _script(episode: Episode, answer: str | None) -> list[Message]:
+    """The assistant's turns: a made-up answer several times over, or else those of the reference."""
+    if answer is not None:
+        return [{"role": "assistant", "content": answer} for _ in range(MADE_UP_TURNS)]
+    turns = [message for message in episode.reference[0] if message["role"] == "assistant"]
+    return turns if episode.hosted.multi_turn else turns[-1:]
