@@ -27,7 +27,7 @@ class ScriptedSampler:
 
     def __init__(self, say, renderer=RENDERER, logprobs=lambda prompt, tokens: [-5.0] * len(tokens)):
         self.say, self.renderer, self.logprobs = say, renderer, logprobs
-        self.waiting, self.asked = {}, []
+        self.waiting, self.seeds = {}, {}
 
     def add(self, key, request):
         self.waiting[key] = request
@@ -35,15 +35,19 @@ class ScriptedSampler:
     def step(self):
         ended, waiting, self.waiting = {}, self.waiting, {}
         for key, request in sorted(waiting.items()):
-            tokens = self.say(key, sum(earlier == key for earlier, _ in self.asked))
+            tokens = self.say(key, self._turn(key, request))
             if isinstance(tokens, str):
                 end = self.renderer.samples([{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}])
                 tokens = [*self.renderer.tokenizer.encode(tokens, add_special_tokens=False), end[0].tokens[-1]]
             tokens = tokens[: request.max_tokens]
             cut_off = tokens[-1] not in self.renderer.end_tokens
             ended[key] = Completion(tokens, self.logprobs(request.prompt, tokens), cut_off)
-            self.asked.append((key, request))
         return ended
+
+    def _turn(self, key, request):
+        seeds = self.seeds.setdefault(key, [])  # An episode that begins again asks with the same seeds.
+        seeds += [] if request.seed in seeds else [request.seed]
+        return seeds.index(request.seed)
 
 
 class ScriptedTask(DatasetTask):
@@ -87,7 +91,6 @@ class Stage:
         """One episode of the first row for each script, which lists its turns."""
         scripts = [[script] if isinstance(script, str) else script for script in scripts]
         rollouts = self.rollouts(lambda episode, turn: scripts[episode % len(scripts)][turn], context)
-        rollouts.stop_if_most_failed = lambda: None
         return rollouts.play(rows or self.data.rows[:1], Rules(400, 1.0, len(scripts), **rules), seed=0)
 
     def rewards(self, *scripts, **options):

@@ -55,6 +55,11 @@ def test_grpo_leaves_out_and_counts_what_was_not_scored():
     assert (metrics["reward"], metrics["reward_failures"], metrics["groups_without_signal"]) == (-0.1, 1, 1)
 
 
+def test_whether_most_scoring_failed_is_judged_on_the_whole_batch():
+    script = Script(rewards=[1.0] * 300 + [None] * 212)
+    assert Grpo(TrainSpec(group_size=8), script.rollouts).batch([ROW] * 64, 0).metrics["reward_failures"] == 212
+
+
 def test_opd_counts_the_groups_that_had_nothing_to_distil(forward):
     script, train = Script([HELLO, [END], [END], [END]], []), TrainSpec(group_size=2, max_completion_tokens=9)
     (sample,), metrics, _ = Opd(train, script.rollouts, forward).batch([ROW, ROW], 0)

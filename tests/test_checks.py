@@ -48,7 +48,7 @@ def test_a_sound_environment_passes_with_every_reference_scored(check):
     assert (report.reference_reward, report.wrong_reward) == (1, 0)
 
 
-@pytest.mark.parametrize("reward", ["1.0", "0", "len(example.input)"])
+@pytest.mark.parametrize("reward", ["1.0", "0", "len(example.input)", "bool(text)"])
 def test_a_constant_reward_stops_grpo_unless_forced(check, reward):
     report = check(reward)
     assert found(report) == [("environment.py", None, "error", True)]
@@ -60,9 +60,35 @@ def test_a_constant_reward_stops_grpo_unless_forced(check, reward):
 def test_a_reward_that_only_wants_its_own_form_is_not_called_constant(check):
     report = check("f'<answer>{example.output}</answer>' in text")
     assert report.ok
-    assert "gives the reference answers 0 on average" in report.problems[0].message
+    assert "gives the reference answer 0" in report.problems[0].message
     report = check("'please' in text", rows=["a", "b"])
     assert (report.ok, "may be constant" in report.problems[0].message) == (True, True)
+
+
+def test_a_reward_that_an_empty_answer_satisfies_is_named(check):
+    (problem,) = check("text in example.output").problems
+    assert "gives the reference answer 1, and the wrong answer '' 1" in problem.message
+
+
+def test_a_tool_that_fails_on_the_references_calls_is_found(check):
+    turns = [
+        {"role": "assistant", "function_call": {"name": "add", "arguments": {}}},
+        {"role": "assistant", "content": "1"},
+    ]
+    report = check(rows=[{"input": "a", "output": turns}], body="def add(): return oops\n    Task.tools = [add]")
+    assert "a tool failed on the reference's own call: Error: NameError" in report.problems[0].message
+
+
+def test_the_same_input_under_another_system_prompt_is_no_duplicate(check):
+    assert check(rows=[row | {"system": name} for row in ROWS for name in "ab"]).problems == []
+
+
+def test_a_held_out_file_is_used_only_if_the_environment_takes_rows_as_they_are(check):
+    loads = "from flash.envs import load_records; Task.dataset = [{} for r in load_records('dataset/train.jsonl')]"
+    files = {"dataset/val.jsonl": '{"input": "new", "output": "1"}'}
+    assert check(files=files, body=loads.format("r")).held_out == 1
+    report = check(files=files, body=loads.format("r | dict(input='Solve: ' + r['input'])"))
+    assert (report.held_out, report.notes[0][:19]) == (0, "val.jsonl: not used")
 
 
 def test_a_reward_that_is_not_finite_on_one_row_is_found_there(check):
@@ -135,6 +161,12 @@ def test_every_unreadable_row_is_listed_and_cannot_be_forced(check):
     assert (report.rows, report.dropped) == (4, {"empty input": 1})
     with pytest.raises(InputError, match="line 2: not valid JSON"):
         require_trainable(report, force=True)
+
+
+@pytest.mark.parametrize(("chance", "is_stable"), [("random", True), ("random.Random()", False)])
+def test_rows_that_come_out_otherwise_each_time(check, chance, is_stable):
+    body = f"import random; Task.dataset = [dict(input=str(n), output='a') for n in {chance}.sample(range(99), 50)]"
+    assert ["seed whatever" in problem.message for problem in check(body=body).problems] == [True] * (not is_stable)
 
 
 def test_code_that_does_not_load_is_a_problem_at_its_line(check):

@@ -34,6 +34,10 @@ def turns(*pairs, keys=("role", "content")):
         lambda q, a: {"instruction": q, "input": "", "output": a},
         lambda q, a: {"prompt": turns(("user", q)), "completion": turns(("assistant", a))},
         lambda q, a: {"input": q, "output": {"messages": turns(("assistant", a))}},
+        lambda q, a: {"prompt": repr(turns(("user", q))), "completion": repr(turns(("assistant", a)))},
+        lambda q, a: {"input": {"messages": turns(("user", q))}, "output": {"role": "assistant", "content": a}},
+        lambda q, a: {"messages": turns(("user", q), ("assistant", a)), "output": None},
+        lambda q, a: {"problem": q, "solution": a},
         lambda q, a: {"prompt": q, "messages": turns(("user", q), ("assistant", a))},
         lambda q, a: {"Messages": json.dumps(turns(("User", [{"type": "text", "text": q}]), ("assistant", a)))},
         lambda q, a: {"conversations": turns(("human", q), ("gpt", a), keys=("from", "value")), "tools": "[]"},
@@ -164,6 +168,23 @@ def test_a_logged_conversation_trains_every_assistant_turn_and_is_scored_on_the_
     assert (example.prompt, example.answer) == (messages, [])
 
 
+def test_an_answer_column_beside_a_whole_log_is_only_the_rewards_reference(tmp_path):
+    (example,) = read(tmp_path, "a.jsonl", [logged({"role": "assistant", "content": "So it is 4."})[0] | {"answer": 4}])
+    assert (len(example.prompt), example.answer[0]["content"], example.expected) == (1, "So it is 4.", "4")
+
+
+@pytest.mark.parametrize(
+    ("row", "remark"),
+    [
+        ({"question": "a", "context": "b", "answer": "c"}, "`context` is not shown"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "trained as a good one"),
+        ({"input": "a", "output": ["b", "B"]}, "not as choices"),
+    ],
+)
+def test_what_a_row_may_mean_besides_is_remarked_on(tmp_path, row, remark):
+    assert remark in read(tmp_path, "a.jsonl", [row], reward="exact")[0].remark
+
+
 def test_a_sampled_call_is_compared_with_the_reference_call(tmp_path):
     call = {"role": "assistant", "function_call": {"name": "f", "arguments": {"a": 1, "b": 2}}}
     spec = make_spec(
@@ -192,6 +213,8 @@ def test_the_math_reward_works_beside_the_sampler(tmp_path):
         ("number", "It is 3", "#### -3", False),
         ("number", "10-3", "3", True),
         ("number", "about .5", "0.50", True),
+        ("number", "5/7", "1/7", False),
+        ("number", "It is 2/4.", "0.5", True),
         ("number", "no idea", "0", False),
         ("math", r"So it is $\boxed{\frac{2}{4}}$", r"\frac{1}{2}", True),
         ("math", r"$\boxed{x + 2}$", "x + 1", False),

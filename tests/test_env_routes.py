@@ -89,6 +89,7 @@ def test_a_run_pins_its_environment_and_outlives_it(world, tmp_path):
     assert submit(world, pinned[:12], {"code/environment.py": ENTRY["environment.py"]}).status_code == 201
     assert "are not those of sums@" in submit(world, "sums", {"code/environment.py": b"other"}).json()["detail"]
     assert "does not name a pushed environment" in submit(world, "/home/me/env").json()["detail"]
+    assert submit(world, "/home/me/sums.py", {"code/sums.py": b""}).json()["spec"]["environment"]["id"].endswith(".py")
     assert "clone the repository" in submit(world, "github:owner/repo").json()["detail"]
 
     world.user.delete("/envs/sums")

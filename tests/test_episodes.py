@@ -31,6 +31,8 @@ class Counting(EnvironmentMultiTurn):
             return EnvironmentStepResult(final_response_text="stopped")
         if response == "hang":
             time.sleep(600)
+        while response == "spin":
+            pass
         if response == "freeze":
             re.match("(a+)+$", "a" * 64 + "b")
         if response == "crash":
@@ -122,15 +124,45 @@ def test_other_episodes_go_on_while_one_waits(counting, held_up):
         assert None not in stage.rewards(held_up, ["nap", "1", "signal"])
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"), [("hang", "within 2 s"), ("freeze", "within 2 s"), ("crash", "exit status 9")]
-)
-def test_a_hang_or_crash_costs_only_its_own_episode(counting, fault, cause):
+@pytest.mark.parametrize("fault", ["hang", "spin", "freeze", "crash"])
+def test_a_hang_or_crash_costs_only_its_own_episode(counting, fault):
     with counting(timeout_seconds=2) as stage:
         episodes = stage.play(["1", fault], ["2", "nap", "3"], ["4", "nap", "nap"])
         assert [episode.score.value for episode in episodes] == [None, 5, 4]
-        assert cause in episodes[0].score.error
+        assert ("exit status 9" if fault == "crash" else "within 2 s") in episodes[0].score.error
         assert stage.rewards(["1", "1", "1"]) == [3], "a new process should have taken over"
+
+
+def test_episodes_that_cannot_be_played_back_after_a_crash_begin_again(tmp_path):
+    code = COUNTING.replace('f"Total {', 'f"{os.getpid()} {')
+    with staged(tmp_path, code, params={"folder": str(tmp_path)}) as stage:
+        assert stage.rewards(["crash"], ["2", "nap", "3"], ["4", "nap", "nap"]) == [None, 5, 4]
+    assert any("begin again" in event.text for event in stage.events if event.kind == "log")
+
+
+@pytest.mark.parametrize(
+    ("method", "work", "rewards"),
+    [
+        ("async def", "time.sleep(600 * (text == 'a'))", [None, 1, 1, 1, 1, 1]),
+        ("def", "start = time.thread_time()\n        while time.thread_time() < start + 0.3: pass", [1] * 6),
+    ],
+    ids=["one blocks the event loop", "all compute"],
+)
+def test_calls_that_hold_each_other_up_are_tried_again_alone(tmp_path, method, work, rewards):
+    code = f"""
+import time
+
+class Scorer:
+    dataset = ["q"]
+
+    {method} score_response(self, example, text):
+        {work}
+        return 1
+
+load_environment = Scorer
+"""
+    with staged(tmp_path, code, timeout_seconds=1.2) as stage:
+        assert stage.rewards(*"abcdef") == rewards
 
 
 def test_every_turn_reports_progress(counting, monkeypatch):

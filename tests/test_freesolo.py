@@ -159,6 +159,22 @@ def test_a_single_turn_environment_with_the_sdks_suites(tmp_path):
         assert stage.data.suites["echo"][0].example.prompt[1]["content"].startswith("Say ")
 
 
+def test_an_answer_is_normalized_once_under_an_overridden_score_responses(tmp_path):
+    override = "[1:]\n\n    def score_responses(self, *given):\n        return super().score_responses(*given)"
+    with staged(tmp_path, SINGLE.replace(".lower()", override), FILES) as stage:
+        assert stage.rewards("_cat", "__cat") == [1, 0]
+
+
+def test_a_lone_sdk_suite_around_the_given_environment_and_a_score_with_an_error(tmp_path):
+    suite = (
+        SDK_SUITES.partition("def load_ev")[0]
+        + "load_evaluations = lambda environment: EnvironmentEvalSuite(environment, CASES, name='x')"
+    )
+    code = SINGLE.replace("threshold=1,", "error=None if right else 'wrong',")
+    with staged(tmp_path, code, FILES | {"evaluations.py": suite}) as stage:
+        assert (suite_scores(stage, "owl", "no"), stage.rewards("no")) == ({"x": [1, 0]}, [0])
+
+
 def test_a_multi_turn_environment_with_the_platforms_suites(tmp_path):
     with staged(tmp_path, MULTI, FILES | {"evaluations.py": PLATFORM_SUITES}) as stage:
         assert stage.rewards(["cat"], ["cow", "cat"], ["a", "b", "c"]) == [1, 0.75, -0.75]

@@ -6,12 +6,13 @@ import json
 import psutil
 import pytest
 
-from flash.core.errors import InputError
+from flash.core.errors import InputError, ScoringError
 from flash.envs.loading import make_task
 from flash.envs.package import Layout
 from tests.command import wait_until
 from tests.scripted import RENDERER, Stage, staged
 from tests.tasks import make_spec, write_files, write_wheel
+from tests.templates import chat, trained_text
 
 ENVIRONMENT = """
 import os, subprocess, sys, time
@@ -122,8 +123,8 @@ def test_which_rows_come_first(tmp_path, own, params, expected):
         "hard.json": '["hard"]',
         "other.csv": "input\nother",
     }
-    with staged(tmp_path, PLAIN.format(own), files | {"dataset/test.jsonl": '"held"'}, params=params) as stage:
-        assert [example.input for example in stage.task.train + stage.task.eval] == [expected, "held"]
+    with staged(tmp_path, PLAIN.format(own), files, params=params) as stage:
+        assert [example.input for example in stage.task.train] == [expected]
 
 
 def test_rows_of_any_shape_need_no_prompt_builder(tmp_path):
@@ -136,6 +137,35 @@ def test_rows_of_any_shape_need_no_prompt_builder(tmp_path):
         (example,) = stage.task.train
         assert [message["content"] for message in example.prompt + example.answer] == ["Be kind.", "Hi", "Yo"]
         assert (len(example.tools), stage.rewards("Yo", "No")) == (1, [1, 0])
+
+
+def test_a_single_turn_environment_is_asked_and_scored_on_a_logs_last_turn(tmp_path):
+    code = PLAIN.format("").replace("return 1", "return example.output == text")
+    files = {"train.jsonl": json.dumps({"messages": chat("2+0?", "2", "times 10?", "20")})}
+    with staged(tmp_path, code, files, algorithm="sft") as stage:
+        (row,) = stage.data.rows
+        assert (row.example.prompt, row.example.expected) == (chat("2+0?", "2", "times 10?"), "20")
+        assert trained_text(RENDERER, row.samples) == "2<|im_end|>20<|im_end|>"
+
+
+def test_rows_that_differ_only_in_a_secret_are_different_tasks(tmp_path):
+    code = PLAIN.format("dataset = [{'input': 'Guess.', 'metadata': {'secret': n % 50}} for n in range(100)]")
+    with staged(tmp_path, code) as stage:
+        assert (len(stage.data.held_out), stage.data.set_aside) == (10, 20)
+
+
+def test_a_malformed_answer_does_not_change_the_form_that_a_reward_function_gets(tmp_path):
+    code = """
+import re
+
+def reward_funcs(completions):
+    return [len(re.search("<a>(.*)</a>", text)[1].strip()) if "<a>" in text else 0 for text in completions]
+"""
+    with staged(tmp_path, code, FILES) as stage:
+        assert stage.rewards("<a>77</a>", "x") == [2, 0]
+        with pytest.raises(ScoringError, match="NoneType"):
+            stage.play("<a>7")
+        assert stage.rewards("<a>77</a>", "x") == [2, 0]
 
 
 def test_a_scorer_of_groups_gets_the_whole_group(tmp_path):
@@ -152,7 +182,10 @@ def matches(completions, answer, **_):
     return [float(text == right) for text, right in zip(completions, answer)]
 
 async def brief(completions, prompts):
-    return [None if turns[0]["content"] == "skip" else -len(turns[0]["content"]) for turns in completions]
+    try:
+        return [None if turns[0]["content"] == "skip" else -len(turns[0]["content"]) for turns in completions]
+    except TypeError:
+        return [0] * len(completions)
 
 reward_funcs, reward_weights = [matches, brief], [10, 0.5]
 """

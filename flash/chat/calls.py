@@ -60,8 +60,7 @@ def _split(text: str) -> tuple[str, list[str]]:
 
 def _from_json(body: str) -> dict[str, Any]:
     try:
-        call = json.loads(body)
-        json.dumps(call, ensure_ascii=False).encode()  # An escape can spell half of a surrogate pair.
+        call = _loads(body)
     except (ValueError, RecursionError):
         raise ValueError("it is not valid JSON") from None
     return _checked(call)
@@ -90,6 +89,12 @@ def _typed(value: str, schema: dict[str, Any]) -> Any:
     if "string" in schema.get("type", ()):
         return value
     try:
-        return _PYTHON_WORDS[value] if value in _PYTHON_WORDS else json.loads(value)
+        return _PYTHON_WORDS[value] if value in _PYTHON_WORDS else _loads(value)
     except (ValueError, RecursionError):
         return value
+
+
+def _loads(text: str) -> Any:
+    value = json.loads(text)
+    json.dumps(value, ensure_ascii=False).encode()  # An escape can spell half of a surrogate pair.
+    return value

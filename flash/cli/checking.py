@@ -33,7 +33,12 @@ def find_subject(given: str, overrides: list[str]) -> tuple[EnvironmentSpec, str
     if path.suffix.lower() == ".toml":
         spec = load_spec(path, overrides=overrides)
         return spec.environment, spec.algorithm
-    key = "dataset" if given.startswith("hf://") or (is_data_file(path) and not path.is_dir()) else "id"
+    is_data = (
+        any(map(is_data_file, path.iterdir())) and not any(path.glob("*.py")) if path.is_dir() else is_data_file(path)
+    )
+    key = "dataset" if is_data or given.startswith("hf://") else "id"
+    if key == "dataset" and any(text.startswith("environment.params.") for text in overrides):
+        raise InputError(f"--param and --split are for an environment.py, and {given} is data")
     if key == "id" and path.exists() and (beside := spec_beside(path)):
         console.note(f"Using [environment] of {beside[0]}", "dim")  # It may name parameters, libraries and secrets.
         return load_environment_spec(*beside, overrides), None

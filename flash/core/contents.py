@@ -35,8 +35,8 @@ def check_environment(file: IO[bytes]) -> Contents:
     return _survey(read_archive(file, ENVIRONMENT_LIMITS))
 
 
-def check_package(file: IO[bytes], has_code: bool) -> str | None:
-    """Returns the digest of the environment in a run's package."""
+def check_package(file: IO[bytes], has_code: bool, entry: str = ENTRY_FILE) -> str | None:
+    """Returns the digest of the environment in a run's package. `entry` holds where the package has no note of it."""
     folders = (CODE, TRAIN, EVAL) if has_code else (TRAIN, EVAL)
 
     def code() -> Iterator[Member]:
@@ -48,7 +48,7 @@ def check_package(file: IO[bytes], has_code: bool) -> str | None:
                 yield member._replace(name=name)
 
     if has_code:
-        return _survey(code()).digest
+        return _survey(code(), entry).digest
     next(code(), None)  # With no code to stop at, this reads it all.
     return None
 
@@ -66,9 +66,9 @@ def parse_entry_note(note: bytes) -> str:
     return entry
 
 
-def _survey(members: Iterable[Member]) -> Contents:
+def _survey(members: Iterable[Member], entry: str = ENTRY_FILE) -> Contents:
     """The digest covers the entry and each file's name, executable bit and bytes, but not how they were packed."""
-    entry, files, size = ENTRY_FILE, [], 0
+    files, size = [], 0
     for member in members:
         if member.name == ENTRY_NOTE:
             entry = parse_entry_note(next(member.blocks, b""))

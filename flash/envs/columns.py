@@ -11,6 +11,7 @@ _USUAL = {
     "input": ("input", "prompt", "question", "instruction", "problem", "query", *_CONVERSATIONS),
     "output": ("output", "completion", "answer", "response"),
 }
+_LAST_RESORTS = ("solution", "target")
 
 
 class Columns(NamedTuple):
@@ -59,7 +60,9 @@ class ColumnFinder:
             folded.setdefault(str(name).strip().casefold(), []).append(name)
         taken = {name.casefold() for name in self._named.values() if name}
         inputs, outputs = ([n for n in _USUAL[role] if n in folded and n not in taken] for role in ("input", "output"))
-        output = self._choose("output", outputs, folded)
+        output = self._choose(
+            "output", outputs or [name for name in _LAST_RESORTS if name in folded and name not in taken][:1], folded
+        )
         context = []
         if "instruction" in inputs and not self._named["input"] and not (self._lenient and "input" in inputs):
             context = [name for usual in ("input", "context") if usual not in taken for name in folded.get(usual, ())]

@@ -5,20 +5,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from flash.core.errors import InputError
 from flash.core.messages import Reply, answer_of
 from flash.core.spec import EnvironmentSpec
 from flash.envs.columns import ColumnFinder, Columns, NoColumnError
 from flash.envs.hosts import Hosts
-from flash.envs.messages import says_something, with_system
+from flash.envs.messages import with_system
 from flash.envs.place import Place, PlacedError, Record
 from flash.envs.process import HostProcess, HungError
 from flash.envs.readers import read_records
 from flash.envs.rewards import REWARDS, reference_flaw
-from flash.envs.shapes import conversation
+from flash.envs.shapes import Conversation, conversation
 from flash.envs.task import Example, Opening, Score, Session, Step, Task, Trial
+
+_PART_OF_THE_QUESTION = ("context", "passage", "document", "choices", "options", "instruction")
 
 
 @dataclass
@@ -42,7 +44,7 @@ class DatasetTask(Task):
         super().__init__(train[0].name)
         self._spec, self._files, self._supervised = spec, {False: train, True: eval}, supervised
         self._finder = ColumnFinder(spec.input, spec.output)
-        self.has_reward = spec.reward is not None
+        self.has_reward, self.reward_advice = spec.reward is not None, "set environment.reward"
         # Comparing two formulas can take very long, so that reward gets a process that can be ended.
         self._hosts = Hosts(lambda: HostProcess("the math reward"), 1) if spec.reward == "math" else None
         self.concurrency = 1 if self._hosts else 0
@@ -120,8 +122,7 @@ class DatasetTask(Task):
         except InputError as error:
             return Example.unreadable(number, record.where, str(error))
         # One turn is sampled and compared: the assistant's last. SFT also learns from those before it.
-        spoken = [index for index, message in enumerate(talk.answer) if says_something(message)]
-        last, remark = spoken[-1] if spoken else 0, None
+        spoken, last, remark = talk.last_turn is not None, talk.last_turn or 0, None
         answer = talk.answer[last : last + 1] if spoken else []
         if spoken and last + 1 < len(talk.answer):
             if self._supervised or self._spec.reward or talk.answer[-1]["role"] == "assistant":
@@ -129,9 +130,26 @@ class DatasetTask(Task):
             else:
                 last, answer = len(talk.answer), []
         prompt = with_system(talk.prompt, self._spec.system) + talk.answer[:last]
-        example = Example(number, record.where, talk.input, prompt, answer, talk.tools, last, remark=remark)
+        example = Example(number, record.where, talk.input, prompt, answer, talk.tools, last)
+        example.reference, example.remark = talk.reference, remark or self._remark(record.fields, columns, talk)
         if not example.input:
             example.flaw = "empty input"
         elif self._spec.reward:
             example.flaw = reference_flaw(self._spec.reward, example.expected)
         return example
+
+    def _remark(self, fields: dict[str, Any], columns: Columns, talk: Conversation) -> str | None:
+        """What the row may mean that training does not see."""
+        for name in columns.unused:
+            if name.casefold() in _PART_OF_THE_QUESTION and fields[name]:
+                return f"the column `{name}` is not shown to the model; join it to `{columns.input}` if it should be"
+            if name.casefold() == "label" and columns.input.casefold() == "prompt" and fields[name] in (0, "0"):
+                return "`label` is 0, but the completion is trained as a good one"
+        if self._spec.system and talk.prompt and talk.prompt[0]["role"] == "system":
+            return "the row's own system prompt is used in place of environment.system"
+        is_list = isinstance(output := fields.get(columns.output or ""), list) and not any(
+            isinstance(one, dict) for one in output
+        )
+        if is_list and self._spec.reward in ("exact", "contains"):
+            return f"the output is a list, which `{self._spec.reward}` compares as one JSON text, not as choices"
+        return None

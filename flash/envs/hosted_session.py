@@ -7,7 +7,7 @@ from flash.core.errors import InputError
 from flash.core.messages import Reply
 from flash.envs.hosts import Hosts
 from flash.envs.process import HostProcess
-from flash.envs.task import Opening, Step
+from flash.envs.task import LostError, Opening, Step
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class HostedSession:
             process.episodes.add(self.key)
             for name, argument, result in self._calls:
                 if process.call(self._seconds, name, self.key, argument) != result:
-                    raise InputError("the episode was lost with its process, and went otherwise when played again")
+                    raise LostError("the episode was lost when the environment's process hung or died")
 
     def _call(self, name: str, argument: Any) -> Any:
         def call_in(process: HostProcess) -> Any:

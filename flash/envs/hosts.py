@@ -37,6 +37,7 @@ class Hosts:
 
     def run(self, action: Callable[[HostProcess], T], home: HostProcess | None = None) -> T:
         """Do `action`, in `home` if that still lives. It may be done again, in another process."""
+        crowded = False
         if self._threaded:
             with self._gate.entered(alone=False):
                 process = self._choose(home)
@@ -46,15 +47,21 @@ class Hosts:
                 except NeedsMainThreadError:
                     self._threaded = False
                 except HungError:
-                    if not process.is_frozen():
+                    if process.is_frozen():
+                        process.kill()
+                    else:
                         self._retire(process)
-                        raise
-                    process.kill()
+                        crowded, home = process.is_busy(), None
+                        if not crowded:
+                            raise
                 except DiedError:
                     pass
         # Any of the calls that were under way may have been the cause. Alone, only that one fails again.
         with self.alone(home) as process:
-            return action(process)
+            result = action(process)
+        if crowded:  # It only ran out of time because calls that compute share one core, so threads gain nothing.
+            self._threaded = False
+        return result
 
     @contextmanager
     def alone(self, home: HostProcess | None = None) -> Iterator[HostProcess]:

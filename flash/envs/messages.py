@@ -8,7 +8,7 @@ from flash.core.messages import Message, Tool, tool_call
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("user", "human", "environment"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
@@ -89,7 +89,7 @@ def _clean_message(given: Any) -> Message:
     if role == "assistant":
         if reasoning := next((given[key] for key in _REASONING_KEYS if given.get(key)), None):
             message["reasoning_content"] = _text(reasoning, role)
-        weight = given.get("weight", given.get("loss", 1))
+        weight = next((given[key] for key in ("weight", "loss", "train", "training") if key in given), 1)
         if weight not in (0, 1):
             raise InputError(f"a message's weight is {weight!r}; it must be 0 (not trained) or 1")
         message |= {} if weight else {"weight": 0}

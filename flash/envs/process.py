@@ -22,6 +22,7 @@ from flash.core.errors import InputError
 from flash.core.secrets import mask
 
 PING_SECONDS = 2
+BUSY_PERCENT = 30
 _PASSED_VARIABLES = (
     *("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TZ", "PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "HF_HOME", "HF_HUB_OFFLINE"),
@@ -119,6 +120,13 @@ class HostProcess:
         except (HungError, DiedError):
             return True
         return False
+
+    def is_busy(self) -> bool:
+        """Whether it is computing, rather than waiting."""
+        try:
+            return psutil.Process(self._process.pid).cpu_percent(interval=0.2) > BUSY_PERCENT
+        except psutil.Error:
+            return False
 
     def kill(self) -> None:
         if self._process.poll() is None:

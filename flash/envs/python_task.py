@@ -2,8 +2,9 @@
 
 import json
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,11 +19,18 @@ from flash.envs.place import Place, PlacedError
 from flash.envs.process import DiedError, HostProcess, HungError
 from flash.envs.readers import read_records
 from flash.envs.requirements import install
-from flash.envs.task import Example, Score, Session, Task, Trial
+from flash.envs.task import OTHER_ROWS, Example, Score, Session, Task, Trial
 
 # Loading may import large libraries and read every row, so it gets longer than other calls.
 LOAD_SECONDS = 600
 ROWS_AT_ONCE = 2000
+ROWS_COMPARED = 500
+# A check loads an environment that makes its own rows a second time, unless that takes much memory or time.
+ROWS_LOADED_TWICE, SECONDS_LOADED_TWICE = 50_000, 20
+
+
+class _OtherRowsError(InputError):
+    pass
 
 
 class PythonTask(Task):
@@ -37,8 +45,9 @@ class PythonTask(Task):
         super().__init__(entry.name)
         self._spec, self._entry, self._secrets, self._keys = spec, entry, secrets, count()
         self._packages, found = install(spec.pip, entry.parent), find_files(entry.parent, spec.params)
+        self._hints = ColumnFinder(spec.input, spec.output).likely_names
         chosen = list(train) or ([found.chosen] if found.chosen else [])
-        self._settings = {
+        self._settings: dict[str, Any] = {
             "entry": str(entry),
             "params": spec.params,
             "columns": [spec.input, spec.output],
@@ -54,13 +63,20 @@ class PythonTask(Task):
             "rows_chosen": bool(chosen),
             "held_out_chosen": bool(eval),
         }
-        held_out = list(eval) or ([found.held_out] if found.held_out and not train else [])
+        beside = found.held_out if not (eval or train) else None
+        held_out = list(eval) or ([beside] if beside else [])
+        if beside and found.default:
+            firsts = islice(read_records(found.default, columns=self._hints), ROWS_COMPARED)
+            self._settings["file_rows"] = [record.fields for record in firsts]
         self._files = {"train": chosen or ([found.default] if found.default else []), "held_out": held_out}
         self._spools = tempfile.TemporaryDirectory(prefix="flash-rows-", dir=entry.parent.parent)
         self._traits: dict[str, Any] = {}
-        first = self._launch()
+        started, first = time.monotonic(), self._launch()
+        self._load_seconds = time.monotonic() - started
         self.has_reward, self.multi_turn = self._traits["has_reward"], self._traits["multi_turn"]
         self.scores_groups, self.concurrency = self._traits["scores_groups"], self._traits["concurrency"]
+        if beside and "held_out" not in self._traits["wants_files"]:
+            self._note(Place(beside.name), "not used: the environment prepares its own rows (see `eval_dataset`)")
         self.unread_parameters = self._traits["unread_parameters"]
         # That many turns and that many scorings, unless the environment must have one call at a time.
         self._hosts = Hosts(self._launch, 2 * self.concurrency if self.concurrency > 1 else 1, first)
@@ -111,6 +127,19 @@ class PythonTask(Task):
                 trials.append(Trial(*culprit, Score(None, str(error)), 0, hung=True))
         return iter(trials)
 
+    def loads_alike(self) -> bool:
+        if (
+            self._traits["outline"] is None
+            or self._traits["rows"] > ROWS_LOADED_TWICE
+            or self._load_seconds > SECONDS_LOADED_TWICE
+        ):
+            return True  # Unknown, but a replacement process is compared in any case.
+        try:
+            self._launch().kill()
+        except _OtherRowsError:
+            return False
+        return True
+
     def close(self) -> None:
         self._hosts.close()
         self._spools.cleanup()
@@ -120,9 +149,9 @@ class PythonTask(Task):
         try:
             traits = process.call(LOAD_SECONDS, "load", self._settings)
             spools = {part: self._spool(part) for part in traits["wants_files"] if self._files[part]}
-            traits["rows"] = process.call(LOAD_SECONDS, "take_rows", spools)
-            if self._traits and traits["rows"] != self._traits["rows"]:
-                raise InputError(f"{self._entry.name} has other rows each time it loads; seed whatever makes them")
+            traits["rows"], traits["outline"] = process.call(LOAD_SECONDS, "take_rows", spools)
+            if any(self._traits.get(key, traits[key]) != traits[key] for key in ("rows", "outline")):
+                raise _OtherRowsError(f"{self._entry.name} {OTHER_ROWS}")
         except BaseException:
             process.kill()
             raise
@@ -131,13 +160,15 @@ class PythonTask(Task):
 
     def _spool(self, part: str) -> str:
         """Files are read here and handed over as plain JSON, since the environment may have replaced our libraries."""
-        spool, hints = Path(self._spools.name) / part, ColumnFinder(self._spec.input, self._spec.output).likely_names
+        spool = Path(self._spools.name) / part
         if not spool.exists():
             with spool.open("w") as out:
                 for file in self._files[part]:
                     inside = file.is_relative_to(self._entry.parent)
                     name = file.relative_to(self._entry.parent).as_posix() if inside else file.name
-                    out.writelines(json.dumps(record) + "\n" for record in read_records(file, name, self._note, hints))
+                    out.writelines(
+                        json.dumps(record) + "\n" for record in read_records(file, name, self._note, self._hints)
+                    )
         return str(spool)
 
     def _place(self, number: int) -> Place:

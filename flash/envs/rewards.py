@@ -6,7 +6,9 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"((?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+))(?:/([1-9]\d*)(?![\d/]))?"
+)
 _FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL)
 _NOT_JSON = object()
 
@@ -59,7 +61,11 @@ def _final_number(text: str) -> Decimal | None:
     """The number after `####`, where GSM8K puts its answers, or else the last number."""
     _, marker, tail = text.replace("\u2212", "-").rpartition("####")
     found = _NUMBER.findall(tail)
-    return Decimal(re.sub("[,$]", "", found[0 if marker else -1])) if found else None
+    if not found:
+        return None
+    number, divisor = found[0 if marker else -1]
+    value = Decimal(number.replace(",", "").replace("$", ""))
+    return value / Decimal(divisor) if divisor else value
 
 
 def _json_value(text: str) -> Any:

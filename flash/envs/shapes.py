@@ -1,12 +1,16 @@
 """Makes a conversation of a row: input and output, prompt and completion, messages, ShareGPT or Alpaca."""
 
+import ast
+import re
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool, answer_of
-from flash.envs.api import TaskExample, as_text, is_conversation, target_messages
+from flash.envs.api import TaskExample, as_text, is_conversation
 from flash.envs.columns import Columns
 from flash.envs.messages import clean_messages, clean_tools, from_json, says_something, with_system
+
+_MESSAGE_KEY = re.compile("[\"'](role|from)[\"']")
 
 
 class Conversation(NamedTuple):
@@ -14,11 +18,18 @@ class Conversation(NamedTuple):
     answer: list[Message]
     """All that SFT learns from. A log's answer begins at the assistant's first turn."""
     tools: list[Tool]
+    reference: str | None = None
+    """What a reward compares, where a log has a column for that beside its last turn."""
 
     @property
     def input(self) -> str:
         asked = [message["content"] for message in self.prompt + self.answer if message["role"] == "user"]
         return "\n".join(asked).strip()
+
+    @property
+    def last_turn(self) -> int | None:
+        """Where in `answer` the assistant last says something."""
+        return next((at for at in reversed(range(len(self.answer))) if says_something(self.answer[at])), None)
 
 
 def conversation(fields: dict[str, Any], columns: Columns) -> Conversation:
@@ -28,35 +39,37 @@ def conversation(fields: dict[str, Any], columns: Columns) -> Conversation:
     if columns.input.casefold() == "prompt" and str(extras.get("label")).casefold() == "false":
         raise InputError("`label` marks this completion as a bad one, but training would imitate it; remove such rows")
     given, output = _parsed(fields[columns.input], columns.is_conversation), fields.get(columns.output or "")
-    answer = clean_messages(target_messages(_parsed(output))) if output is not None else []
-    if isinstance(given, list) and (columns.is_conversation or is_conversation(given)):
+    answer, reference = [] if output is None else _answer(output), None
+    if isinstance(given, list) and (columns.is_conversation or _are_messages(given)):
         prompt = clean_messages(given)
         roles = [message["role"] for message in prompt]
-        if columns.output is None and "assistant" in roles:
-            first = roles.index("assistant", roles.index("user")) if _answers_user(roles) else len(roles)
+        if (output is None or roles[-1:] == ["assistant"]) and _answers_user(roles):
+            if answer and not columns.is_conversation:
+                raise InputError(f"`{columns.input}` ends with the assistant's turn, and `{columns.output}` is another")
+            first, reference = roles.index("assistant", roles.index("user")), answer_of(answer[-1]) if answer else None
             prompt, answer = prompt[:first], prompt[first:]
     else:
         prompt = [*_history(extras.get("history")), {"role": "user", "content": _question(fields, columns)}]
     system = as_text(extras.get("system") or extras.get("system_prompt"))
     if system and any(message["role"] == "system" and message["content"].strip() != system for message in prompt):
         raise InputError("the row has two different system prompts, in its `system` column and among its messages")
-    return Conversation(with_system(prompt, system), answer, row_tools(fields, columns))
+    return Conversation(with_system(prompt, system), answer, row_tools(fields, columns), reference or None)
 
 
 def row_tools(fields: dict[str, Any], columns: Columns) -> list[Tool]:
     return clean_tools(fields.get(columns.extras.get("tools") or columns.extras.get("functions") or ""))
 
 
-def task_example(fields: dict[str, Any], columns: Columns) -> TaskExample:
-    """The row as an `environment.py` gets it."""
+def task_example(fields: dict[str, Any], columns: Columns, multi_turn: bool = False) -> TaskExample:
+    """The row as an `environment.py` gets it. One that plays the later turns itself gets only the first as input."""
     metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
     output = fields.get(columns.output or "")
     if not columns.is_conversation:
         return TaskExample(fields, _question(fields, columns), None, metadata, output)
     talk = conversation(fields, columns)
-    if columns.output is None:
-        output = next((answer_of(message) for message in reversed(talk.answer) if says_something(message)), None)
-    return TaskExample(fields, talk.input, None, metadata, output)
+    if output is None and talk.last_turn is not None:
+        output = answer_of(talk.answer[talk.last_turn])
+    return TaskExample(fields, (talk._replace(answer=[]) if multi_turn else talk).input, None, metadata, output)
 
 
 def _question(fields: dict[str, Any], columns: Columns) -> str:
@@ -69,19 +82,39 @@ def _answers_user(roles: list[str]) -> bool:
     return "user" in roles and "assistant" in roles[roles.index("user") :]
 
 
+def _answer(output: Any) -> list[Message]:
+    parsed = _parsed(output)
+    return clean_messages(parsed) if _are_messages(parsed) else [{"role": "assistant", "content": as_text(output)}]
+
+
+def _are_messages(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    return is_conversation(value) or (
+        bool(value) and all(isinstance(m, dict) and m.keys() >= {"from", "value"} for m in value)
+    )
+
+
 def _parsed(value: Any, must_be_messages: bool = False) -> Any:
-    """A table's cell holds messages as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        if must_be_messages:
-            return from_json(value, "the list of messages")
-        if '"role"' in value:
+    """A list of messages, if that is what the value holds: as text in a table's cell, wrapped, or one alone."""
+    parsed = value
+    if isinstance(value, str):
+        if not (value.lstrip().startswith("[") and (must_be_messages or _MESSAGE_KEY.search(value))):
+            return value
+        try:
+            parsed = from_json(value, "the list of messages")
+        except InputError:
             try:
-                return parsed if is_conversation(parsed := from_json(value, "")) else value
-            except InputError:
-                return value
-    if must_be_messages and isinstance(value, dict):
+                parsed = ast.literal_eval(value.strip())  # As pandas writes a list into a CSV file.
+            except (ValueError, SyntaxError, RecursionError):
+                if must_be_messages:
+                    raise InputError("the list of messages is neither valid JSON nor a Python list") from None
+    if isinstance(parsed, dict):
+        is_one = parsed.keys() == {"role", "content"} and parsed["role"] in ("user", "assistant")
+        parsed = [parsed] if is_one else parsed["messages"] if parsed.keys() == {"messages"} else parsed
+    if must_be_messages and isinstance(parsed, dict):
         raise InputError("messages must be a list of objects with `role` and `content`, not one object")
-    return value
+    return parsed if must_be_messages or _are_messages(parsed) else value
 
 
 def _history(pairs: Any) -> list[Message]:

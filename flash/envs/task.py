@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool, answer_of
 from flash.envs.place import Place, PlacedError
+
+OTHER_ROWS = "has other rows, or another order, each time it loads; seed whatever makes them"
 
 
 @dataclass(slots=True)
@@ -23,6 +26,10 @@ class Example:
     tools: Sequence[Tool] = ()
     earlier_turns: int = 0
     """How many messages at the end of `prompt` SFT learns from too, as it does for a logged conversation."""
+    variant: str = ""
+    """What tells it from others, where most rows have the same input."""
+    reference: str | None = None
+    """What a stock reward compares, where that is not the answer itself."""
     held_out: bool = False
     suite: str | None = None
     """The suite of `evaluations.py` that it is a case of."""
@@ -39,12 +46,12 @@ class Example:
 
     @property
     def expected(self) -> str | None:
-        return answer_of(self.answer[-1]) if self.answer else None
+        return self.reference or (answer_of(self.answer[-1]) if self.answer else None)
 
     @property
     def folded_input(self) -> str:
         """The same for rows that ask the same thing, whatever their letter case, spacing or system prompt."""
-        return " ".join(self.input.casefold().split())
+        return " ".join(self.input.casefold().split()) + self.variant
 
     @property
     def key(self) -> str:
@@ -68,7 +75,7 @@ class Score(NamedTuple):
     value: float | None
     error: str | None = None
     turns: list[float] | None = None
-    """A reward for each of the assistant's turns, where the environment gave them."""
+    """A reward for each of the assistant's turns, where the environment gave them; empty if they were unusable."""
 
 
 class Trial(NamedTuple):
@@ -80,6 +87,10 @@ class Trial(NamedTuple):
     score: Score
     seconds: float
     hung: bool = False
+
+
+class LostError(InputError):
+    """Through no fault of its own, an episode's state is gone. It has to begin again."""
 
 
 class Session(Protocol):
@@ -94,6 +105,7 @@ class Session(Protocol):
 
 class Task(ABC):
     has_reward = False
+    reward_advice = "define score_response, score_episode or reward_funcs"
     multi_turn = False
     scores_groups = False
     """Whether the reward wants all of a row's episodes in one call."""
@@ -121,6 +133,10 @@ class Task(ABC):
     @abstractmethod
     def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
         """Score each row's reference and made-up answers, beginning no further row once `seconds` have passed."""
+
+    def loads_alike(self) -> bool:
+        """Whether loading it again gives the same rows."""
+        return True
 
     @abstractmethod
     def close(self) -> None: ...

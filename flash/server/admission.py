@@ -2,11 +2,13 @@
 
 import hashlib
 from functools import partial
+from pathlib import PurePath
 from tempfile import TemporaryFile
 
 from flash.core.archive import BLOCK_BYTES, write_archive
-from flash.core.contents import as_code, check_package
+from flash.core.contents import ENTRY_FILE, as_code, check_package
 from flash.core.errors import InputError, NotFoundError
+from flash.core.ids import is_local
 from flash.core.spec import RunSpec
 from flash.core.validate import with_environment
 from flash.core.wire import Environment
@@ -16,8 +18,11 @@ from flash.server.plane import Plane
 
 def admit(plane: Plane, spec: RunSpec, package: str | None) -> tuple[RunSpec, str]:
     """The pinned spec and its package. That holds a copy of the environment, so deleting one breaks no run."""
+    named = spec.environment.id or ""
+    # With a package, a path only says which file in it is the entry. The plane never looks at that path.
+    as_path = PurePath(named) if package and is_local(named) else None
     try:
-        environment = find_environment(plane, spec.environment.id) if spec.environment.id else None
+        environment = find_environment(plane, named) if named and not as_path else None
     except (InputError, NotFoundError) as error:
         raise InputError(f"environment.id: {error}") from None
     if environment:
@@ -27,7 +32,8 @@ def admit(plane: Plane, spec: RunSpec, package: str | None) -> tuple[RunSpec, st
     if package is None or not plane.artifacts.has(package):
         raise InputError("package: upload it first, with PUT /v1/artifacts/{digest}")
     with plane.artifacts.open(package) as file:
-        digest = check_package(file, has_code=environment is not None)
+        entry = as_path.name if as_path and as_path.suffix == ".py" else ENTRY_FILE
+        digest = check_package(file, bool(named), entry)
     if environment and digest != environment.digest:
         raise InputError(f"package: the files under code/ are not those of {environment.pinned}")
     return spec, package

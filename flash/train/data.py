@@ -119,7 +119,7 @@ def _choose_cases(
         overlap = counted(len(examples) - len(unseen), noun)
         warnings.append(f"{overlap} left out of the verdict: this run, or one that it builds on, trains on that input")
     # A repeat gets the same answer, so counting it would only make the interval look narrower than it is.
-    distinct = {repr((example.input, example.prompt, example.answer)): example for example in unseen}.values()
+    distinct = {repr((example.folded_input, example.prompt, example.answer)): example for example in unseen}.values()
     if len(distinct) < len(unseen):
         warnings.append(f"{counted(len(unseen) - len(distinct), f'repeated {noun}')} left out of the verdict")
     encoder = Encoder(spec, renderer, held_out=True)

@@ -1,7 +1,7 @@
 """Plays episodes between the sampler and the environment. Each goes at its own pace."""
 
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from flash.chat.renderer import Renderer
 from flash.core.errors import InputError, ScoringError
 from flash.core.ids import derive_seed
 from flash.engine.sampler import Completion, Request, Sampler
-from flash.envs.task import Opening, Score, Step, Task
+from flash.envs.task import LostError, Opening, Score, Step, Task
 from flash.train.environment_calls import EnvironmentCalls
 from flash.train.episode import Episode, Turn
 from flash.train.reporter import Reporter
@@ -20,8 +20,9 @@ from flash.train.rows import Row
 # A run stops when most of its recent episodes failed. A few must have been tried, unless none has ever worked.
 RECENT_SCORES = 256
 FEWEST_SCORES = 8
-# That is judged on whole batches, so that one bad row cannot decide it; but a batch of time-outs would take hours.
+# That is judged on whole batches, so that a few bad rows cannot decide it; but a batch of time-outs would take hours.
 SLOW_SECONDS = 300
+MOST_RESTARTS = 3
 # With an environment that answers within this, a sampler that works in batches always forms the same ones.
 GATHER_SECONDS = 0.5
 
@@ -45,25 +46,30 @@ class Rollouts:
     """The most tokens that an episode may grow to."""
 
     def __post_init__(self) -> None:
-        self.recent_errors: deque[str | None] = deque(maxlen=RECENT_SCORES)
+        self._recent: list[str | None] = []
 
     def play(self, rows: Sequence[Row], rules: Rules, seed: int) -> list[Episode]:
         """A group of episodes for each row, in order. One that could not be scored has no score; it is not a zero."""
         with closing(EnvironmentCalls(self.task.concurrency)) as calls:
             episodes = _Round(self, calls, rows, rules, seed).play()
-        self.stop_if_most_failed()
+        self._recent = (self._recent + [episode.score.error for episode in episodes])[
+            -max(RECENT_SCORES, len(episodes)) :
+        ]
+        if len(self._recent) >= FEWEST_SCORES or all(self._recent):
+            stop_if_most_failed(self._recent)
         return episodes
 
-    def stop_if_most_failed(self) -> None:
-        errors, tried = [error for error in self.recent_errors if error], len(self.recent_errors)
-        if 2 * len(errors) > tried and (tried >= FEWEST_SCORES or len(errors) == tried):
-            raise ScoringError(
-                f"scoring failed for {len(errors)} of the last {tried} answers. The latest:\n{errors[-1]}"
-            )
+
+def stop_if_most_failed(outcomes: Sequence[str | None]) -> None:
+    errors = [error for error in outcomes if error]
+    if 2 * len(errors) > len(outcomes):
+        raise ScoringError(
+            f"scoring failed for {len(errors)} of the last {len(outcomes)} answers. The latest:\n{errors[-1]}"
+        )
 
 
 class _Round:
-    """One batch of episodes. Each goes from `_opened` through `_sampled` and `_stepped`, in turns, to `_settle`."""
+    """One batch of episodes. Each goes from `_start` through `_sampled` and `_stepped`, in turns, to `_settle`."""
 
     def __init__(self, of: Rollouts, calls: EnvironmentCalls, rows: Sequence[Row], rules: Rules, seed: int) -> None:
         self._of, self._calls, self._rules, self._seed = of, calls, rules, seed
@@ -71,14 +77,15 @@ class _Round:
         self._sessions = [of.task.session(episode.row.example) for episode in self._episodes]
         self._sampling: dict[int, list[int]] = {}
         self._ended: set[int] = set()
-        self._settled = self._turns = 0
-        self._warned = False
+        self._outcomes: list[str | None] = []
+        self._restarts: Counter[int] = Counter()
+        self._turns = self._failures_in_a_row = 0
 
     def play(self) -> list[Episode]:
         sampler, started = self._of.sampler, time.monotonic()
-        for index, session in enumerate(self._sessions):
-            self._calls.begin(session.start, partial(self._opened, index), partial(self._failed, index))
-        while self._settled < len(self._episodes):
+        for index in range(len(self._episodes)):
+            self._start(index)
+        while len(self._outcomes) < len(self._episodes):
             self._calls.finish(wait=0 if self._sampling else 1)
             if self._sampling:
                 if sampler.gathering:
@@ -86,11 +93,14 @@ class _Round:
                 for index, completion in sampler.step().items():
                     self._sampled(index, completion)
             # Waiting counts as progress too, since every call has a time limit of its own.
-            self._of.reporter.tick(f"{self._settled}/{len(self._episodes)} episodes, {self._turns} turns")
-            if self._warned and time.monotonic() - started > SLOW_SECONDS:
-                self._of.stop_if_most_failed()
+            self._of.reporter.tick(f"{len(self._outcomes)}/{len(self._episodes)} episodes, {self._turns} turns")
+            if self._failures_in_a_row >= 2 * FEWEST_SCORES and time.monotonic() - started > SLOW_SECONDS:
+                stop_if_most_failed(self._outcomes)
         self._of.reporter.tick("")
         return self._episodes
+
+    def _start(self, index: int) -> None:
+        self._calls.begin(self._sessions[index].start, partial(self._opened, index), partial(self._failed, [index]))
 
     def _opened(self, index: int, opening: Opening) -> None:
         episode, (messages, tools) = self._episodes[index], opening
@@ -114,13 +124,14 @@ class _Round:
         episode.messages.append(reply.message)
         self._turns += 1
         step = partial(self._sessions[index].step, reply, completion.tokens)
-        self._calls.begin(step, partial(self._stepped, index), partial(self._failed, index))
+        self._calls.begin(step, partial(self._stepped, index), partial(self._failed, [index]))
 
     def _stepped(self, index: int, step: Step) -> None:
         episode = self._episodes[index]
         last, place = episode.turns[-1], len(episode.messages) - 1
         episode.messages += step.messages
         episode.tool_errors += step.tool_errors
+        self._failures_in_a_row = 0
         if not step.done and (last.is_whole or not self._rules.whole_turns_only):
             sampled = last.completion.tokens
             prompt = self._of.renderer.next_prompt(last.prompt, sampled, episode.messages, place, episode.tools)
@@ -129,9 +140,23 @@ class _Round:
             episode.out_of_room = True
         self._end(index)
 
-    def _failed(self, index: int, error: InputError) -> None:
-        self._settle([index], [Score(None, str(error))])
-        self._end(index)
+    def _failed(self, indexes: list[int], error: InputError) -> None:
+        if isinstance(error, LostError) and max(self._restarts[index] for index in indexes) < MOST_RESTARTS:
+            self._of.reporter.warn_once("the environment's process hung or died; episodes that it held begin again")
+            for index in indexes:
+                self._restart(index)
+            return
+        self._settle(indexes, [Score(None, str(error))] * len(indexes))
+        if indexes[0] not in self._ended:  # Its group may have been waiting for it.
+            self._end(indexes[0])
+
+    def _restart(self, index: int) -> None:
+        row = self._episodes[index].row
+        self._sessions[index].close()
+        self._episodes[index], self._sessions[index] = Episode(row), self._of.task.session(row.example)
+        self._ended.discard(index)
+        self._restarts[index] += 1
+        self._start(index)
 
     def _end(self, index: int) -> None:
         task, size, example = self._of.task, self._rules.group_size, self._episodes[index].row.example
@@ -146,7 +171,7 @@ class _Round:
         self._calls.begin(
             partial(task.score, [self._sessions[one] for one in unscored]),
             partial(self._settle, unscored),
-            lambda error: self._settle(unscored, [Score(None, str(error))] * len(unscored)),
+            partial(self._failed, unscored),
             scoring=True,
         )
 
@@ -154,9 +179,8 @@ class _Round:
         for index, score in zip(indexes, scores, strict=True):
             episode = self._episodes[index]
             episode.score = score._replace(error=score.error and f"{episode.row.example.where}: {score.error}")
-            if score.error and not self._warned:
-                self._warned = True
+            if score.error and not any(self._outcomes):
                 self._of.reporter.warn(f"an answer could not be scored: {episode.score.error}")
-            self._of.recent_errors.append(episode.score.error)
+            self._outcomes.append(episode.score.error)
+            self._failures_in_a_row = self._failures_in_a_row + 1 if score.error else 0
             self._sessions[index].close()
-            self._settled += 1

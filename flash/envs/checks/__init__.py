@@ -7,7 +7,7 @@ from flash.envs.checks.report import Report
 from flash.envs.checks.reward import RewardCheck
 from flash.envs.checks.rows import RowCheck
 from flash.envs.place import PlacedError
-from flash.envs.task import Example, Task
+from flash.envs.task import OTHER_ROWS, Example, Task
 
 ROWS_AT_ONCE = 2000
 
@@ -17,16 +17,19 @@ def check_task(task: Task, examples: Iterable[Example], algorithm: str | None, e
     report, examples, source = Report(), iter(examples), task.source
     for name in task.unread_parameters:
         report.stop(source, f"environment.params.{name} is set, but nothing reads it")
+    if not task.loads_alike():
+        report.stop(source, f"it {OTHER_ROWS}")
     if algorithm == "grpo" and not task.has_reward:
-        report.stop(source, "grpo needs a reward: define score_response, score_episode or reward_funcs")
+        report.stop(source, f"grpo needs a reward: {task.reward_advice}")
     rows, reward = RowCheck(report, algorithm), RewardCheck(task, report, algorithm, every_reference)
     try:
         while not rows.hopeless and (page := list(islice(examples, ROWS_AT_ONCE))):
             reward.take(rows.take(page))
     except PlacedError as error:
+        report = Report(problems=report.problems)  # Its counts would be of a part only.
         report.stop(error.where, error.cause)
     else:
-        rows.conclude(source)
+        rows.conclude(source, task.has_reward)
         reward.conclude()
     report.notes = task.notes
     return report

@@ -1,6 +1,7 @@
 """What a check found."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -54,24 +55,24 @@ class Report:
 
 
 class Tally:
-    """The first few places of one kind of problem, and how many there are."""
+    """The first few different messages of one kind, each with its first places and its count."""
 
     def __init__(self, listed: int = 3) -> None:
         self.count, self._listed = 0, listed
-        self._first: list[tuple[Place, str]] = []
-        self._next: list[Place] = []
+        self._places: dict[str, list[Place]] = {}
+        self._counts: Counter[str] = Counter()
 
     def add(self, where: Place, message: str) -> None:
         self.count += 1
-        if len(self._first) < self._listed:
-            self._first.append((where, message))
-        elif len(self._next) < 4:
-            self._next.append(where)
+        if message not in self._places and len(self._places) == self._listed:
+            message = next(reversed(self._places))
+        places = self._places.setdefault(message, [])
+        if where not in places:
+            self._counts[message] += 1
+            places += [where] if len(places) < 5 else []
 
-    def entries(self) -> list[tuple[Place, str]]:
-        if more := self.count - len(self._first):
-            where, message = self._first[-1]
+    def entries(self) -> Iterator[tuple[Place, str]]:
+        for message, (where, *others) in self._places.items():
             head, line_break, rest = message.partition("\n")
-            others = f"and {more:,} more like it: {first_few(self._next)}"
-            return [*self._first[:-1], (where, f"{head} ({others}){line_break}{rest}")]
-        return self._first
+            more = f" (and {self._counts[message] - 1:,} more like it: {first_few(others)})" if others else ""
+            yield where, f"{head}{more}{line_break}{rest}"

@@ -17,6 +17,7 @@ REFERENCE_SECONDS, SECONDS_PER_REFERENCE = 4.0, 3e-5
 SAMPLE_SECONDS = 3.0
 SLOW_SECONDS = 0.25
 WRONG = ("", "I do not know.", "lorem ipsum -918273.645 dolor " * 12)
+_EMPTY = WRONG.index("")
 # A reward may want the reference in a form that only the prompt spells out.
 DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}")
 
@@ -29,7 +30,7 @@ class RewardCheck:
         self._failures: dict[str | None, Tally] = defaultdict(Tally)
         self._calls: dict[str | None, int] = defaultdict(int)
         self._seconds = self._reference_total = 0.0
-        self._hung = False
+        self._hung, self._bad_turns = False, Tally(1)
 
     def take(self, examples: list[Example]) -> None:
         examples = [example for example in examples if self._task.has_reward or example.suite]
@@ -56,6 +57,8 @@ class RewardCheck:
             nearly_all = not self._hung and failures.count > 0.9 * self._calls[suite]
             for where, message in failures.entries():
                 report.fail(where, message, stops_training=nearly_all)
+        for where, message in self._bad_turns.entries():
+            report.warn(where, message)
         if (calls := sum(self._calls.values())) and (each := self._seconds / calls) > SLOW_SECONDS:
             at_once = max(self._task.concurrency, 1)
             report.warn(
@@ -82,45 +85,58 @@ class RewardCheck:
             self._seconds += trial.seconds
             if trial.score.value is not None:
                 scored.append(trial)
+                if trial.score.turns == []:
+                    self._bad_turns.add(
+                        example.where, "per_turn_rewards is not one finite number for each assistant turn"
+                    )
                 continue
             answer = "its reference answer" if trial.answer is None else f"the answer {made_up[trial.answer][:30]!r}"
             verb = "hangs or crashes" if trial.hung else "fails"
-            self._failures[example.suite].add(example.where, f"the reward {verb} on {answer}: {trial.score.error}")
+            self._failures[example.suite].add(example.where, f"the environment {verb} on {answer}: {trial.score.error}")
             self._hung = trial.hung
             if trial.hung:
                 break
         return scored
 
     def _compare_answers(self, suite: str | None, sample: list[Example]) -> None:
-        rows = [(example, _made_up(example, sample)) for example in sample]
-        trials = self._try(rows, SAMPLE_SECONDS)
-        by_row: dict[int, list[float]] = defaultdict(list)
-        right, wrong = [], []
-        for trial in trials:
-            by_row[trial.number].append(value := trial.score.value or 0.0)
-            if trial.answer is None:
-                right.append(value)
-            elif trial.answer <= len(WRONG):
-                wrong.append(value)
+        by_row: dict[int, dict[int | None, float]] = defaultdict(dict)
+        for trial in self._try([(example, _made_up(example, sample)) for example in sample], SAMPLE_SECONDS):
+            by_row[trial.number][trial.answer] = trial.score.value or 0.0
+        wrong = [scores[at] for scores in by_row.values() for at in range(len(WRONG) + 1) if at in scores]
         if not wrong:
             return
         if not suite:
             self._report.wrong_reward = fmean(wrong)
         name, where = (f"the suite `{suite}`", Place(sample[0].where.file)) if suite else ("the reward", self._source)
-        values = {value for values in by_row.values() for value in values}
-        if all(len(set(values)) == 1 for values in by_row.values()):
-            gives = f"gives {values.pop():g} to every answer" if len(values) == 1 else "does not depend on the answer"
-            if not right and not any(wrong):
+        answered = [example for example in sample if None in by_row.get(example.number, ())]
+        # A model soon learns to say something, so telling that from nothing is no signal.
+        levels = [{score for at, score in scores.items() if at != _EMPTY or not answered} for scores in by_row.values()]
+        if not answered and any(example.answer for example in sample):
+            return  # The references failed, and that has been reported.
+        if all(len(level) <= 1 for level in levels) and (values := set().union(*levels)):
+            gives = f"gives {min(values):g} to every answer" if len(values) == 1 else "does not depend on the answer"
+            if not answered and not any(values):
                 self._report.warn(where, f"{name} may be constant: it {gives} tried, but no row has a right one to try")
             else:
                 # An episode may need more than its row's output to earn anything, so there this proves less.
-                hopeless = self._algorithm == "grpo" and not suite and not (self._task.multi_turn and not any(wrong))
+                hopeless = self._algorithm == "grpo" and not suite and not (self._task.multi_turn and not any(values))
                 self._report.fail(where, f"{name} is constant: it {gives}, right or wrong", stops_training=hopeless)
-        elif right and fmean(right) <= fmean(wrong) and not self._task.multi_turn:
+        elif not self._task.multi_turn:
+            self._compare_references(name, answered, by_row)
+
+    def _compare_references(self, name: str, rows: list[Example], by_row: dict[int, dict[int | None, float]]) -> None:
+        beaten = []
+        for example in rows:
+            scores = by_row[example.number]
+            best = max(range(len(WRONG)), key=lambda at: scores.get(at, -math.inf))
+            if scores.get(best, -math.inf) >= scores[None]:
+                beaten.append((example.where, scores[None], WRONG[best][:30], scores[best]))
+        if 4 * len(beaten) > len(rows):
+            where, own, text, other = beaten[0]
             self._report.warn(
                 where,
-                f"{name} gives the reference answers {fmean(right):.3g} on average, "
-                f"and wrong ones {fmean(wrong):.3g}; SFT would teach answers that it does not favour",
+                f"{name} gives the reference answer {own:g}, and the wrong answer {text!r} {other:g}; "
+                f"the reference does no better in {len(beaten)} of the {len(rows)} rows tried",
             )
 
 

@@ -15,7 +15,7 @@ class RowCheck:
     def __init__(self, report: Report, algorithm: str | None) -> None:
         self._report, self._needs_answer = report, algorithm == "sft"
         self._faults, self._usable = Tally(LISTED_FAULTS), 0
-        self._last_traceback = ""
+        self._answered = False
         self._warnings: dict[str, Tally] = defaultdict(lambda: Tally(1))
         self._trained, self._held_out = _Seen(), _Seen()
 
@@ -34,32 +34,31 @@ class RowCheck:
                 report.rows += not example.held_out
             no_answer = self._needs_answer and not example.answer and not example.held_out
             if example.fault:
-                self._add_fault(example.where, example.fault)
+                self._faults.add(example.where, example.fault)
             elif flaw := example.flaw or ("empty output" if no_answer else None):
                 report.dropped[flaw] += 1
                 self._warnings[flaw].add(example.where, f"{flaw}, so the row is dropped")
             else:
                 self._compare(example)
                 usable.append(example)
+                self._answered = self._answered or bool(example.answer)
                 self._usable += not example.held_out
         return usable
 
-    def conclude(self, source: Place) -> None:
+    def conclude(self, source: Place, has_reward: bool) -> None:
         for where, message in self._faults.entries():
             self._report.stop(where, message)
         if self.hopeless:
             self._report.stop(source, f"the check ended after {MOST_FAULTS:,} faulty rows")
         elif not (self._usable or self._faults.count):
-            self._report.stop(source, "no rows are left to train on")
+            advice = '; name the column with output = "..." under [environment]' * ("empty output" in self._warnings)
+            self._report.stop(source, f"no rows are left to train on{advice}")
+        elif self._usable and not (self._answered or has_reward):
+            self._report.warn(source, "no row has an output, and there is no reward, so only opd can use this", True)
         self._report.readable = bool(self._usable) and not self._faults.count
         for kind, tally in self._warnings.items():
             for where, message in tally.entries():
                 self._report.warn(where, message, counted_by_run=kind not in ("duplicate", "conflict"))
-
-    def _add_fault(self, where: Place, fault: str) -> None:
-        headline, _, traceback = fault.partition("\n")
-        repeated, self._last_traceback = traceback and traceback == self._last_traceback, traceback
-        self._faults.add(where, f"{headline} in the same way" if repeated else fault)
 
     def _compare(self, example: Example) -> None:
         key = hash(example.folded_input)
@@ -67,8 +66,13 @@ class RowCheck:
             message = f"this held-out input is also in the training set, at {shared[0]}; the verdict leaves it out"
             return self._warnings["shared"].add(example.where, message)
         seen = self._held_out if example.held_out else self._trained
-        if example.suite:  # Two suites may well ask the same.
-            key = hash((key, example.suite))
+        # A duplicate also agrees in what surrounds the input. Two suites may well ask the same.
+        if around := tuple(message["content"] for message in example.prompt if message["role"] != "user") + (
+            example.suite,
+        ) * bool(example.suite):
+            if not seen.find(key):
+                seen.add(key, example.where, 0)
+            key = hash((key, around))
         answer = hash(example.expected)
         if not (earlier := seen.find(key)):
             seen.add(key, example.where, answer)

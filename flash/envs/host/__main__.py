@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -20,7 +21,6 @@ from flash.envs.host.calls import Calls
 
 MOST_THREADS = 4096  # The caller limits how many calls are under way, but a hung one keeps its thread.
 BATCH_SECONDS = 0.01
-_AT_ONCE = ("ping", "drop")
 
 
 class Server:
@@ -38,7 +38,9 @@ class Server:
         try:
             for line in self._connection.makefile("rb"):
                 number, name, arguments, threaded = request = json.loads(line)
-                if name in _AT_ONCE:
+                if name == "ping":
+                    calling.after_the_loop(partial(self._answer, number, name, arguments, False))
+                elif name == "drop":
                     self._answer(number, name, arguments, False)
                 elif threaded:
                     self._pool.submit(self._answer, *request)

@@ -29,6 +29,14 @@ def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> A
     return asyncio.run_coroutine_threadsafe(_without_exit(result), loop).result()
 
 
+def after_the_loop(function: Callable[[], None]) -> None:
+    """Call it once the loop of the async methods is free, so that a blocked loop shows as a frozen process."""
+    if _shared_loop.cache_info().currsize:
+        _shared_loop().call_soon_threadsafe(function)
+    else:
+        function()
+
+
 def describe(error: BaseException) -> str:
     """The user's part of the traceback, with paths as they are in the user's folder."""
     note_thread_trouble(error)
@@ -39,6 +47,10 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith((_OURS, "<")) and "/concurrent/futures/" not in frame.filename
     ]
     text = str(error) if isinstance(error, InputError) else "".join(summary.format())
+    if isinstance(error, ModuleNotFoundError):
+        text += "If it is a library, list it under [environment] as pip = [...]"
+    elif isinstance(error, KeyError) and summary.stack and "environ" in (summary.stack[-1].line or ""):
+        text += f"An environment gets only the variables that [environment] lists, as in secrets = [{error}]"
     return text.replace(f"{Path.cwd()}/", "").rstrip().encode(errors="replace").decode()
 
 

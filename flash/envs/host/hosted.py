@@ -75,15 +75,25 @@ class Hosted:
         """`named` says that the spec's column names hold for it, as they do not for a suite's case."""
         if not isinstance(given, dict):
             return Row(given)
-        example = task_example(given, columns := (self._finder if named else _USUAL_NAMES).find(given))
+        columns = (self._finder if named else _USUAL_NAMES).find(given)
+        example = task_example(given, columns, self.multi_turn)
         given.setdefault("id", positional_id(index))
         return Row(self._example_class(**vars(example)) if self._example_class else example, columns)
 
+    def raw_input(self, given: Any) -> Any:
+        if isinstance(given, dict):
+            try:
+                return given[self._finder.find(given).input]
+            except InputError:
+                return None
+        return given if isinstance(given, str) else getattr(given, "input", None)
+
     def opening(self, row: Row) -> list[Message]:
         if self._opener:
-            messages = clean_messages(call(self._opener, row.example, self._prompt_text))
+            messages = _returned(self._opener, row.example, self._prompt_text)
         elif row.columns:
-            messages = conversation(row.example.record, row.columns).prompt
+            talk = conversation(row.example.record, row.columns)
+            messages = talk.prompt + talk.answer[: self._logged_turns(row)]
         else:
             messages = [{"role": "user", "content": api.as_text(row.example.input)}]
         return with_system(messages, self._prompt_text) if messages else []
@@ -101,6 +111,10 @@ class Hosted:
             end -= 1
         return messages[:end], 0 < end < len(messages)
 
+    def earlier_turns(self, row: Row) -> int:
+        """How many messages at the end of the opening SFT learns from too."""
+        return 0 if self._opener else self._logged_turns(row)
+
     def most_turns(self, row: Row) -> int:
         # A suite that grades single answers gets single answers, unless tools are the way to one.
         plain_case = row.suite and not row.suite.grades_episodes and not self.toolbox.functions
@@ -114,7 +128,21 @@ class Hosted:
     def _given_reference(self, row: Row) -> list[Message]:
         if own := self._own.get("sft_completion"):
             if not row.suite:
-                return clean_messages(call(own, row.example))
+                return _returned(own, row.example)
         elif row.columns and (row.columns.is_conversation or not self._opener):
-            return conversation(row.example.record, row.columns).answer
+            return conversation(row.example.record, row.columns).answer[self._logged_turns(row) :]
         return clean_messages(api.target_messages(getattr(row.example, "output", None)))
+
+    def _logged_turns(self, row: Row) -> int:
+        """A single-turn environment samples and scores a log's last turn. This many messages lead up to it."""
+        if self.multi_turn or not (row.columns and row.columns.is_conversation):
+            return 0
+        return conversation(row.example.record, row.columns).last_turn or 0
+
+
+def _returned(method: Callable[..., Any], *arguments: Any) -> list[Message]:
+    messages = call(method, *arguments)
+    try:
+        return clean_messages(messages)
+    except InputError as error:
+        raise InputError(f"in what {getattr(method, '__name__', method)} returned, {error}") from None

@@ -1,13 +1,16 @@
 """Scores ended episodes by whichever method or functions the environment has."""
 
+import inspect
 import math
 import numbers
+import re
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 from flash.core.errors import InputError
 from flash.envs.api import is_conversation
-from flash.envs.host.building import defines, parameters_of
+from flash.envs.host.building import defines, is_freesolo, parameters_of
 from flash.envs.host.calling import call
 from flash.envs.host.episode import Episode
 
@@ -16,6 +19,11 @@ Scored = tuple[float | None, str | None, list[float] | None]
 
 _BY_RESPONSE = ("score_responses", "score_response")
 _BY_EPISODE = ("score_episodes", "score_episode")
+# How Python objects to a text that is read as messages, and to messages that are read as a text.
+_WRONG_FORM = {
+    False: "string indices must be|'str' object has no attribute 'get'",
+    True: "'list' object has no|got 'list'",
+}
 
 
 class Scorer:
@@ -23,7 +31,9 @@ class Scorer:
         self._environment = environment
         order = (*_BY_EPISODE, *_BY_RESPONSE) if multi_turn else (*_BY_RESPONSE, *_BY_EPISODE)
         self._method = next((name for name in order if defines(environment, name)), None)
-        self._normalizes = defines(environment, "normalize_response_text")
+        # The SDK's score_responses normalizes by itself, and so must a method that replaces it.
+        does_its_own = self._method == "score_responses" and is_freesolo(environment)
+        self._normalizes = defines(environment, "normalize_response_text") and not does_its_own
         self._functions = _reward_functions(environment)
         if self._method and self._functions:
             raise InputError(f"the environment has both {self._method} and reward_funcs; keep one")
@@ -74,24 +84,29 @@ class _RewardFunction:
         self._function, self.weight = function, weight
         self.name = getattr(function, "__name__", type(function).__name__)
         self._names, self._takes_any = parameters_of(function)
-        self._wants_messages: bool | None = None
+        self._wants_other_form = False
+        # Many catch their own errors and return 0, so failing on a text is not a sign to wait for.
+        self._reads_content = _holds_constant(getattr(inspect.unwrap(function), "__code__", None), "content")
 
     def score(self, episodes: Sequence[Episode]) -> list[Any]:
         row = episodes[0].row
-        as_messages = self._wants_messages
-        if as_messages is not None:
-            return self._call(episodes, as_messages)
         # TRL gives messages where the prompts are messages, and else text. Flash makes a chat of any row, so a
         # function that was written for the one may well meet the other.
-        as_messages = bool(row.columns and is_conversation(row.example.record.get(row.columns.input)))
+        as_messages = self._reads_content or bool(
+            row.columns and is_conversation(row.example.record.get(row.columns.input))
+        )
+        if self._wants_other_form:
+            return self._call(episodes, not as_messages)
         try:
             return self._call(episodes, as_messages)
         except (TypeError, AttributeError) as error:
+            if not re.search(_WRONG_FORM[as_messages], str(error)):
+                raise
             try:
                 results = self._call(episodes, not as_messages)
             except (TypeError, AttributeError):
                 raise error from None
-            self._wants_messages = not as_messages
+            self._wants_other_form = True
             return results
 
     def _call(self, episodes: Sequence[Episode], as_messages: bool) -> list[Any]:
@@ -108,7 +123,8 @@ class _RewardFunction:
 
 def checked(result: Any, source: str, turns: int = 0) -> Scored:
     """`result` is a number, or an object with a `score`."""
-    if error := getattr(result, "error", None):
+    # In the SDK, `error` only says that the answer is no success; its score stands.
+    if (error := getattr(result, "error", None)) and not is_freesolo(result):
         return None, f"{source} reported an error: {error}", None
     given = getattr(result, "score", result)
     if (value := _finite(given)) is None:
@@ -117,7 +133,12 @@ def checked(result: Any, source: str, turns: int = 0) -> Scored:
     listed = metadata.get("per_turn_rewards") if isinstance(metadata, dict) else None
     each = [_finite(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
     finite = [one for one in each if one is not None]
-    return value, None, finite if finite and len(finite) == len(each) == turns else None
+    return value, None, None if listed is None else finite if len(finite) == len(each) == turns else []
+
+
+def _holds_constant(code: CodeType | None, text: str) -> bool:
+    constants = code.co_consts if code else ()
+    return any(_holds_constant(one, text) if isinstance(one, CodeType) else one == text for one in constants)
 
 
 def _finite(value: Any) -> float | None:

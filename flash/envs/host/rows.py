@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -59,6 +59,10 @@ class OwnRows:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def outline(self, input_of: Callable[[Any], object]) -> int:
+        """A hash that changes with the rows' order or their inputs."""
+        return hash(tuple(hash(repr(input_of(row))) for row in self._rows))
 
     def __getitem__(self, index: int) -> Raw:
         where, row = Place(self._name, index + 1, self._unit), self._rows[index]

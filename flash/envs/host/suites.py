@@ -1,5 +1,6 @@
 """The suites of an `evaluations.py`, of either kind: with `EvalCase`s, or with `TaskExample`s."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,10 @@ class Graded:
     def __init__(self, hosted: Hosted) -> None:
         self._hosted = hosted
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._hosted.environment)  # The SDK's EnvironmentEvalSuite asks isinstance().
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._hosted.environment, name)
 
@@ -83,7 +88,8 @@ def load_suites(file: Path, hosted: Hosted) -> list[Suite]:
         given = call(factory, **({"environment": Graded(hosted)} if "environment" in names or takes_any else {}))
     else:
         given = getattr(module, "EVALUATIONS", None)
-    if not isinstance(given, list | tuple) or not given:
+    given = [given] if hasattr(given, "cases") else list(given) if isinstance(given, Iterable) else []
+    if not given:
         raise InputError(f"{file.name} must offer a list of suites, from load_evaluations() or as EVALUATIONS")
     suites = [Suite(suite, file.name) for suite in given]
     names = [str(suite.name) for suite in suites]

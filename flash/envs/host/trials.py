@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, answer_of
 from flash.envs.host.calling import describe
 from flash.envs.host.episode import Episode
@@ -32,7 +33,10 @@ class Trials:
                     episodes.append(episode := self.start(number))
                     for message in _script(episode, answer):
                         text = answer_of(message)
-                        episode.step(Reply(message, text), list(text.encode()[::4]))  # About as many as its tokens.
+                        said, _, failures = episode.step(Reply(message, text), list(text.encode()[::4]))  # Like tokens.
+                        if failures and answer is None and not _expects_errors(episode):
+                            errors = [one["content"] for one in said if one["content"].startswith("Error: ")]
+                            raise InputError(f"a tool failed on the reference's own call: {errors[0]}")
                         if episode.hosted.multi_turn:
                             calls += 1
                             yield None
@@ -52,3 +56,8 @@ def _script(episode: Episode, answer: str | None) -> list[Message]:
         return [{"role": "assistant", "content": answer} for _ in range(MADE_UP_TURNS)]
     turns = [message for message in episode.reference[0] if message["role"] == "assistant"]
     return turns if episode.hosted.multi_turn else turns[-1:]
+
+
+def _expects_errors(episode: Episode) -> bool:
+    """Whether the reference shows a recovery from a failed call."""
+    return any(one["role"] == "tool" and "error" in one["content"].casefold() for one in episode.reference[0])
