@@ -7,7 +7,7 @@ import pytest
 
 from tests.command import Flash, wait_until, write_spec
 
-# While the file `hold` exists, scoring waits once it has been called as often as that file says. So the test
+# Once scoring has been called as often as the file `hold` says, it waits for the file `released`. So the test
 # chooses the step during which it strikes.
 ENVIRONMENT = """
 import itertools, pathlib, time
@@ -21,7 +21,8 @@ class Held:
 
     def score_response(self, example, text):
         number, in_a_run = next(self.calls), "machines" in pathlib.Path.cwd().parts
-        while in_a_run and self.hold.exists() and number > int(self.hold.read_text() or 0):
+        must_wait = in_a_run and self.hold.exists() and number > int(self.hold.read_text())
+        while must_wait and not self.hold.with_name("released").exists():
             self.hold.with_name("held").touch()
             time.sleep(0.05)
         assert not self.hold.with_name("outage").exists(), "the judge is down"
@@ -52,7 +53,7 @@ class Run:
             wait_until(lambda: len(flash.json("runs", "checkpoint", self.id)) == hold_after_step // save_every)
 
     def release(self):
-        (self.folder / "hold").unlink()
+        (self.folder / "released").touch()
 
     def result(self):
         """What must not depend on interruptions, and how each attempt ended."""

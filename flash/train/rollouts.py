@@ -25,6 +25,7 @@ SLOW_SECONDS = 300
 MOST_RESTARTS = 3
 # With an environment that answers within this, a sampler that works in batches always forms the same ones.
 GATHER_SECONDS = 0.5
+OPENING_SECONDS = 5  # The checks have built every prompt once, so these calls are known to be quick.
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class _Round:
             self._calls.finish(wait=0 if self._sampling else 1)
             if self._sampling:
                 if sampler.gathering:
-                    self._calls.gather(GATHER_SECONDS)
+                    self._calls.gather(GATHER_SECONDS if self._turns else OPENING_SECONDS)
                 for index, completion in sampler.step().items():
                     self._sampled(index, completion)
             # Waiting counts as progress too, since every call has a time limit of its own.
