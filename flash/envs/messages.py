@@ -72,7 +72,7 @@ def _clean_message(given: Any) -> Message:
     if len(given) == 2 and given.get("role") in ("user", "assistant") and isinstance(given.get("content"), str):
         return {"role": given["role"], "content": given["content"]}  # By far the commonest, and files are long.
     given = {str(key).casefold(): value for key, value in given.items() if value is not None}
-    written = str(given.get("role", given.get("from", ""))).casefold()
+    written = str(given.get("role", given.get("from", ""))).strip().casefold()
     if written not in _ROLES:
         raise InputError(f"a message's role is `{written}`; it must be system, user, assistant or tool")
     role, content = _ROLES[written], given.get("content", given.get("value", given.get("refusal", "")))

@@ -22,7 +22,7 @@ from flash.envs.host.calling import describe
 from flash.envs.host.catalog import Catalog
 from flash.envs.host.episode import Episode
 from flash.envs.host.hosted import Hosted
-from flash.envs.host.rewards import Scored
+from flash.envs.host.rewards import Scored, Scorer
 from flash.envs.host.trials import Trials
 
 PRINTING_ROWS = 5
@@ -52,11 +52,12 @@ class Calls:
         factory = building.find_factory(entry)
         environment = building.build(factory, entry.name, params, settings["offered"])
         self._hosted = hosted = Hosted(environment, entry.name, settings["prompt_text"], settings["columns"])
+        self._scorer = Scorer(hosted)
         self._rows = Catalog(hosted, entry, settings, "split" in building.parameters_of(factory)[0])
         return {
-            "has_reward": hosted.scorer.exists,
+            "has_reward": self._scorer.exists,
             "multi_turn": hosted.multi_turn,
-            "scores_groups": hosted.scorer.takes_groups,
+            "scores_groups": self._scorer.takes_groups,
             "concurrency": hosted.concurrency,
             "unread_parameters": building.unread_parameters(factory, params, entry.parent),
             "wants_files": self._rows.wants_files,
@@ -106,7 +107,7 @@ class Calls:
         self._episodes.pop(key, None)
 
     def try_answers(self, rows: list[tuple[int, bool, list[str]]], seconds: float) -> Iterator[Any]:
-        trials = Trials(self._episode_to_try, self._score, self._hosted.scorer.takes_groups)
+        trials = Trials(self._episode_to_try, self._score, self._scorer.takes_groups)
         deadline = time.monotonic() + seconds
         for number, has_reference, made_up in rows:
             # A reward that prints would bury the report.
@@ -120,7 +121,7 @@ class Calls:
 
     def _score(self, episodes: list[Episode]) -> list[Scored]:
         suite = episodes[0].row.suite
-        return [suite.score(episode) for episode in episodes] if suite else self._hosted.scorer.score(episodes)
+        return [suite.score(episode) for episode in episodes] if suite else self._scorer.score(episodes)
 
 
 def _describe(episode: Episode, inputs_repeat: bool) -> dict[str, Any]:

@@ -2,16 +2,14 @@
 
 import json
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, answer_of
 from flash.envs.host.calling import call
+from flash.envs.host.hosted import Hosted, Row
 from flash.envs.host.rows import copied
 from flash.envs.messages import clean_messages
-
-if TYPE_CHECKING:
-    from flash.envs.host.hosted import Hosted, Row
 
 
 class Response(str):
@@ -29,7 +27,7 @@ class Response(str):
 
 
 class Episode:
-    def __init__(self, hosted: "Hosted", row: "Row") -> None:
+    def __init__(self, hosted: Hosted, row: Row) -> None:
         self.hosted, self.row = hosted, row
         self.prompt, self.tools = hosted.opening(row), hosted.tools(row)
         self.messages = list(self.prompt)

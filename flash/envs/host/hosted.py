@@ -13,11 +13,11 @@ from flash.envs.columns import ColumnFinder, Columns
 from flash.envs.datasets import positional_id
 from flash.envs.host.building import defines, is_freesolo
 from flash.envs.host.calling import call
-from flash.envs.host.rewards import Scorer
 from flash.envs.host.tools import Toolbox
 from flash.envs.messages import clean_messages, says_something, with_system
 from flash.envs.shapes import conversation, row_tools, task_example
 
+BY_RESPONSE, BY_EPISODE = ("score_responses", "score_response"), ("score_episodes", "score_episode")
 _METHODS = ("start_episode", "build_prompt_messages", "step_episode", "max_episode_turns", "sft_completion")
 _USUAL_NAMES = ColumnFinder(lenient=True)
 MOST_CONCURRENCY = 1024
@@ -56,10 +56,10 @@ class Hosted:
         if tools and not self.toolbox.schemas and not self._from_sdk:
             raise InputError(f"{name}: `tools` must be a list of functions or JSON schemas, not {type(tools).__name__}")
         self.multi_turn = bool(self.step_episode or self.toolbox.functions)
-        self.scorer = Scorer(environment, self.multi_turn)
         if isinstance(environment, type):
             raise InputError(f"{name}: load_environment() returned the class {environment.__name__}; call it")
-        if not (self._own or self.scorer.exists or hasattr(environment, "dataset")):
+        scores = any(defines(environment, method) for method in (*BY_RESPONSE, *BY_EPISODE))
+        if not (self._own or scores or hasattr(environment, "dataset") or hasattr(environment, "reward_funcs")):
             kind = type(environment).__name__
             raise InputError(f"{name}: load_environment() returned {kind}, which has no score_response")
         if getattr(environment, "image_observations", False):

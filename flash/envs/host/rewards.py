@@ -13,12 +13,11 @@ from flash.envs.api import is_conversation
 from flash.envs.host.building import defines, is_freesolo, parameters_of
 from flash.envs.host.calling import call
 from flash.envs.host.episode import Episode
+from flash.envs.host.hosted import BY_EPISODE, BY_RESPONSE, Hosted
 
 Scored = tuple[float | None, str | None, list[float] | None]
 """The reward, or else why there is none, and the rewards of the turns."""
 
-_BY_RESPONSE = ("score_responses", "score_response")
-_BY_EPISODE = ("score_episodes", "score_episode")
 # How Python objects to a text that is read as messages, and to messages that are read as a text.
 _WRONG_FORM = {
     False: "string indices must be|'str' object has no attribute 'get'",
@@ -27,9 +26,9 @@ _WRONG_FORM = {
 
 
 class Scorer:
-    def __init__(self, environment: Any, multi_turn: bool) -> None:
-        self._environment = environment
-        order = (*_BY_EPISODE, *_BY_RESPONSE) if multi_turn else (*_BY_RESPONSE, *_BY_EPISODE)
+    def __init__(self, hosted: Hosted) -> None:
+        self._environment = environment = hosted.environment
+        order = (*BY_EPISODE, *BY_RESPONSE) if hosted.multi_turn else (*BY_RESPONSE, *BY_EPISODE)
         self._method = next((name for name in order if defines(environment, name)), None)
         # The SDK's score_responses normalizes by itself, and so must a method that replaces it.
         does_its_own = self._method == "score_responses" and is_freesolo(environment)
@@ -52,7 +51,7 @@ class Scorer:
         if not self._method:
             raise InputError("the environment has no reward: define score_response or score_episode")
         method = getattr(self._environment, self._method)
-        given = [episode.whole() if self._method in _BY_EPISODE else self._response(episode) for episode in episodes]
+        given = [episode.whole() if self._method in BY_EPISODE else self._response(episode) for episode in episodes]
         if self.takes_groups:
             return _one_each(call(method, episodes[0].row.example, given), len(given), self._method)
         return [call(method, episode.row.example, one) for episode, one in zip(episodes, given, strict=True)]

@@ -10,7 +10,7 @@ from flash.envs.host.building import import_file, parameters_of
 from flash.envs.host.calling import call
 from flash.envs.host.episode import Episode
 from flash.envs.host.hosted import Hosted, Row
-from flash.envs.host.rewards import Scored, checked
+from flash.envs.host.rewards import Scored, Scorer, checked
 from flash.envs.host.rows import OwnRows, copied
 
 
@@ -50,7 +50,7 @@ class Graded:
     """What `load_evaluations` gets: the environment, with `reward` and `grade` for a response to a row."""
 
     def __init__(self, hosted: Hosted) -> None:
-        self._hosted = hosted
+        self._hosted, self._scorer = hosted, Scorer(hosted)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -74,7 +74,7 @@ class Graded:
             "reasoning_content": getattr(response, "thinking", ""),
         }
         episode.step(Reply({key: value for key, value in message.items() if value or key == "content"}, response), [])
-        (result,) = self._hosted.scorer.results([episode])
+        (result,) = self._scorer.results([episode])
         value, error, _ = checked(result, "the environment")
         if value is None:
             raise InputError(str(error))
