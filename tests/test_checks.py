@@ -147,8 +147,7 @@ def test_duplicates_and_rows_shared_with_the_held_out_set(check):
     report = check(rows=rows, files={"dataset/eval.csv": "input,output\nnew,1\nQUESTION 9,9\n"})
     assert (report.ok, report.rows, report.held_out) == (True, 53, 2)
     assert list(map(str, report.problems)) == [
-        "dataset/train.jsonl line 51: a duplicate of dataset/train.jsonl line 4 "
-        "(and 1 more like it: dataset/train.jsonl line 52)",
+        "dataset/train.jsonl line 51: a duplicate of dataset/train.jsonl line 4 (and 1 more like it: line 52)",
         "dataset/train.jsonl line 53: a duplicate input, with another output than dataset/train.jsonl line 6",
         "dataset/eval.csv line 3: this held-out input is also in the training set, at dataset/train.jsonl line 10; "
         "the verdict leaves it out",

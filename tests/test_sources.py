@@ -13,12 +13,14 @@ import pytest
 
 from flash.core.errors import InputError
 from flash.envs.sources import data_files
+from tests.command import Flash, write_spec
 
 SHARDS = ["data/train-00000-of-00002-ab12.parquet", "data/train-00001-of-00002-cd34.parquet"]
 COMMITS = {"main": "a" * 40, "refs/convert/parquet": "b" * 40}
 REPOSITORIES = {
     "me/plain": ["README.md", *SHARDS, "data/test-00000-of-00001.parquet"],
     "me/configs": ["en/train.jsonl", "en/validation.jsonl", "fr/train.jsonl"],
+    "me/text": ["train-0.txt", "train-1.txt", "test.txt"],
     "me/gated": ["train.csv"],
 }
 
@@ -137,12 +139,27 @@ def ask(process, reference, split="train"):
 
 
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory):
+def port():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        with client(server.server_port, tmp_path_factory.mktemp("hub")) as process:
-            yield process
+        yield server.server_port
         server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def hub(port, tmp_path_factory):
+    with client(port, tmp_path_factory.mktemp("hub")) as process:
+        yield process
+
+
+def test_a_run_reads_every_shard_from_the_hub(port, tiny_model, tmp_path):
+    flash = Flash(tmp_path / "data", HF_ENDPOINT=f"http://127.0.0.1:{port}", HF_HOME=str(tmp_path / "hub"))
+    rows = {"dataset": "hf://datasets/me/text", "eval_dataset": "hf://datasets/me/text"}
+    report = flash.train(write_spec(tmp_path, tiny_model, "opd", rows, teacher_model=str(tiny_model)), "--dry-run")
+    assert (report["rows"], report["eval_rows"]) == (2, 1)
+    assert ["a train-0.txt" in report["samples"][0]["text"], "a train-1.txt" in report["samples"][1]["text"]] == [
+        True
+    ] * 2
 
 
 @pytest.mark.parametrize(

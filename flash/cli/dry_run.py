@@ -29,7 +29,12 @@ def show_dry_run(checked: Checked, json: bool) -> None:
             for row in rows
         ]
         counts = {"rows": len(data.rows), "dropped": data.dropped, "set_aside": data.set_aside}
-        counts |= {"not_sampled": data.not_sampled, "cases": len(data.cases), "steps": data.steps}
+        counts |= {
+            "not_sampled": data.not_sampled,
+            "eval_rows": data.eval_rows,
+            "cases": len(data.cases),
+            "steps": data.steps,
+        }
         counts |= {"tokens": tokens, "trained_tokens": trained_tokens, "warnings": warnings, "notes": checked.notes}
         console.print_json({"state": "dry_run", **counts, "samples": samples, "spec": checked.spec.to_tables()})
         return
@@ -48,6 +53,10 @@ def show_dry_run(checked: Checked, json: bool) -> None:
     unused = {**data.dropped, "held out": data.set_aside, "beyond max_examples": data.not_sampled}
     if listed := [f"{count:,} {reason}" for reason, count in unused.items() if count]:
         console.say(f"Rows not trained on: {', '.join(listed)}")
+    if data.eval_rows > len(data.held_out):
+        console.say(
+            f"The verdict uses {len(data.held_out):,} of {data.eval_rows:,} held-out rows (train.eval_examples)"
+        )
     console.say("Dry run: nothing was submitted.")
 
 

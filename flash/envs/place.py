@@ -1,5 +1,6 @@
 """Where in a user's files something stands."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
@@ -13,6 +14,15 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return self.file if self.line is None else f"{self.file} {self.unit} {self.line}"
+
+
+def first_few(places: Sequence[Place], after: Place | None = None) -> str:
+    """A file is named once for the places in it that follow each other. `after` has just been named."""
+    named = [
+        f"{place.unit} {place.line}" if last and last.file == place.file else str(place)
+        for last, place in zip([after, *places[:2]], places[:3], strict=False)
+    ]
+    return ", ".join(named + ["..."] * (len(places) > 3))
 
 
 class Record(NamedTuple):

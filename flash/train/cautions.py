@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from flash.chat.renderer import Renderer
 from flash.chat.template import uses_tools
 from flash.core.spec import RunSpec
-from flash.core.wording import counted, first_few
-from flash.envs.place import Place
+from flash.core.wording import counted
+from flash.envs.place import Place, first_few
 from flash.train.rows import Row
 
 FEW_CASES = 30

@@ -34,6 +34,8 @@ class Data:
     """Training rows that became held-out cases, or repeat one."""
     not_sampled: int
     """Training rows beyond `max_examples`."""
+    eval_rows: int
+    """How many rows were given to hold out. The cases are chosen from them."""
     steps: int
     warnings: list[str]
 
@@ -79,10 +81,8 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
     warnings += about_size(spec, len(held_out), bool(suites), steps) + about_rows(spec, rows, renderer)
     if any(row.example.tools for row in rows + held_out) and (spec.has_rollouts or (task.has_reward and held_out)):
         renderer.call_parser()  # It refuses a model whose calls cannot be read.
-    set_aside = len(task.train) - len(pool)
-    return Data(
-        rows, held_out, suites, task.has_reward, encoder.context, dropped, set_aside, not_sampled, steps, warnings
-    )
+    counts = dropped, len(task.train) - len(pool), not_sampled, len(task.eval or ())
+    return Data(rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings)
 
 
 def _split(spec: RunSpec, task: Task, renderer: Renderer, seen: set[str]) -> tuple[list[Example], list[Row]]:

@@ -9,8 +9,8 @@ from flash.chat.renderer import Renderer
 from flash.chat.template import RefusedError
 from flash.core.sample import Sample
 from flash.core.spec import RunSpec
-from flash.core.wording import counted, first_few
-from flash.envs.place import Place
+from flash.core.wording import counted
+from flash.envs.place import Place, first_few
 from flash.envs.task import Example
 
 

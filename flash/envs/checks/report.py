@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from flash.core.wording import first_few
-from flash.envs.place import Place
+from flash.envs.place import Place, first_few
 
 
 class Problem(NamedTuple):
@@ -55,24 +54,25 @@ class Report:
 
 
 class Tally:
-    """The first few different messages of one kind, each with its first places and its count."""
+    """Problems with the same cause are listed once, with their first places and their count."""
 
     def __init__(self, listed: int = 3) -> None:
         self.count, self._listed = 0, listed
-        self._places: dict[str, list[Place]] = {}
+        self._first: dict[str, tuple[str, list[Place]]] = {}
         self._counts: Counter[str] = Counter()
 
-    def add(self, where: Place, message: str) -> None:
+    def add(self, where: Place, message: str, cause: str | None = None) -> None:
         self.count += 1
-        if message not in self._places and len(self._places) == self._listed:
-            message = next(reversed(self._places))
-        places = self._places.setdefault(message, [])
+        cause = cause or message
+        if cause not in self._first and len(self._first) == self._listed:
+            cause = next(reversed(self._first))
+        _, places = self._first.setdefault(cause, (message, []))
         if where not in places:
-            self._counts[message] += 1
+            self._counts[cause] += 1
             places += [where] if len(places) < 5 else []
 
     def entries(self) -> Iterator[tuple[Place, str]]:
-        for message, (where, *others) in self._places.items():
+        for cause, (message, (where, *others)) in self._first.items():
             head, line_break, rest = message.partition("\n")
-            more = f" (and {self._counts[message] - 1:,} more like it: {first_few(others)})" if others else ""
+            more = f" (and {self._counts[cause] - 1:,} more like it: {first_few(others, where)})" if others else ""
             yield where, f"{head}{more}{line_break}{rest}"

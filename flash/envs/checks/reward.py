@@ -92,7 +92,9 @@ class RewardCheck:
                 continue
             answer = "its reference answer" if trial.answer is None else f"the answer {made_up[trial.answer][:30]!r}"
             verb = "hangs or crashes" if trial.hung else "fails"
-            self._failures[example.suite].add(example.where, f"the environment {verb} on {answer}: {trial.score.error}")
+            error = str(trial.score.error)
+            message = f"the environment {verb} on {answer}" + ("\n" if "\n" in error else ": ") + error
+            self._failures[example.suite].add(example.where, message, error.rpartition("\n")[0] or error)
             self._hung = trial.hung
             if trial.hung:
                 break
