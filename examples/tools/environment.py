@@ -37,7 +37,7 @@ class Tracking(EnvironmentMultiTurn):
         ]
 
     def start_episode(self, example: TaskExample, prompt_text: str) -> list[dict]:
-        # GRPO can only strengthen what a model sometimes does, and one this small never calls a tool unless shown how.
+        # GRPO can only strengthen what a model sometimes does, so one this small is shown how to call a tool.
         shown = [{"role": "user", "content": "Where is order 17?"}, *worked(17)]
         return [*shown, {"role": "user", "content": example.input}]
 
