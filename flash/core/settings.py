@@ -19,6 +19,8 @@ class Settings(BaseSettings):
     data_dir: Path = Path("~/.flash")
     device: Device | None = None
     compile: bool | None = None
+    public_url: str | None = None
+    worker_image: str | None = None
     local_runs: int = Field(default=1, ge=1)
     idle_seconds: float = Field(default=600, gt=0)
     stall_seconds: float = Field(default=1800, gt=0)

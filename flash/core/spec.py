@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StringConstraints
 
+from flash.core.machines import ProviderName
+
 Algorithm = Literal["sft", "grpo", "opd"]
 RewardName = Literal["exact", "contains", "number", "math", "json"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -15,6 +17,7 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "opd": {"prompts_per_step": 8, "group_size": 1, "max_completion_tokens": 512, "kl_penalty_coef": 1.0},
 }
 DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
+PAID_WALL_SECONDS = 24 * 3600
 # Reasoning takes room.
 THINKING_DEFAULTS = {
     "sft": {"max_context_tokens": 2048},
@@ -84,8 +87,26 @@ class TrainSpec(Table):
 
 
 class GpuSpec(Table):
-    provider: Literal["local"] = "local"
+    provider: ProviderName | None = None
+    providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
+    type: Name | Annotated[list[Name], Field(min_length=1)] | None = None
     count: int = Field(default=1, ge=1, le=8)
+    prefer: Literal["cost", "time"] = "cost"
+    spot: bool = False
+    max_cost_usd: float | None = Field(default=None, gt=0)
+    max_wall_seconds: float | None = Field(default=None, ge=60, le=10**9)
+
+    @property
+    def named_providers(self) -> list[ProviderName]:
+        """Empty where the choice is left to the plane."""
+        return [self.provider] if self.provider else list(dict.fromkeys(self.providers or []))
+
+    @property
+    def types(self) -> list[str]:
+        return [self.type] if isinstance(self.type, str) else self.type or []
+
+    def time_cap(self, hourly_usd: float) -> float | None:
+        return self.max_wall_seconds or (PAID_WALL_SECONDS if hourly_usd else None)
 
 
 class RunSpec(Table):

@@ -56,11 +56,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "train.teacher_api_key_env": (),
     "train.teacher_url": (),
     "train.thinking_length_penalty_coef": (0,),
-    "gpu.max_cost_usd": (),
-    "gpu.max_wall_seconds": (),
-    "gpu.providers": (["local"],),
-    "gpu.spot": (False,),
-    "gpu.type": (),
 }
 _HOSTED_TEACHERS = ("glm-", "kimi-", "deepseek-", "qwen3.5-397b", "qwen3-vl-", "qwen3.8-")
 # The platform's own keys, and variables that change how a process runs.
@@ -85,7 +80,7 @@ def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key
         problems += [_explain(details) for details in error.errors()]
     else:
         spec = _with_defaults(given)
-        problems += [*_ignored_keys(given), *_environment_problems(spec), *_train_problems(spec)]
+        problems += [*_ignored_keys(given), *_environment_problems(spec), *_train_problems(spec), *_gpu_problems(spec.gpu)]
     if problems:
         raise InputError("\n".join(f"{origin(key)}: {key}: {message}" for key, message in problems))
     return spec
@@ -213,6 +208,11 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
             yield "train.save_at_steps", "must be strictly increasing"
         if max(steps) > train.max_steps:
             yield "train.save_at_steps", f"needs `max_steps`, of at least {max(steps)}"
+
+
+def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
+    if gpu.provider and gpu.providers and gpu.providers != [gpu.provider]:
+        yield "gpu.providers", "cannot be set with `provider`; keep one of them"
 
 
 def _teacher_problems(train: TrainSpec) -> Iterator[Problem]:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import Digest, Manifest
+from flash.core.profile import Profile
 from flash.core.settings import Device
 from flash.core.states import AttemptState, Reason, RunState
 from flash.core.verdict import Verdict
@@ -23,7 +24,8 @@ class Submission(BaseModel):
     """Not needed where a pushed environment is all that the spec names."""
     runtime_secrets: dict[str, str] | None = Field(default=None, repr=False)
     device: Device | None = None
-    """Kept for all the run's attempts. Without it, the provider goes by what the machine has."""
+    """For the `local` provider, kept for all the run's attempts. Without it, that goes by what the machine has."""
+    profile: Profile | None = None
 
 
 class Push(BaseModel):
@@ -118,3 +120,6 @@ class Assignment(BaseModel):
     init: Checkpoint | None
     teacher: Checkpoint | None
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
+    cards: int = 1
+    sharded: bool = False
+    shrink: int = 0

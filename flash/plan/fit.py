@@ -76,6 +76,8 @@ class Plan:
     recompute: bool
     compile: bool
     cache_tokens: int
+    sleep: bool = False
+    """Whether the sampler gives its memory back while the trainer works."""
 
 
 def plan_for_cpu(shape: Shape, demand: Demand, memory_bytes: int) -> Plan:
