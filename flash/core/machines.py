@@ -1,0 +1,52 @@
+"""A machine that can be had, and a run's place on one."""
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+ProviderName = Literal["local", "docker", "kubernetes", "pool", "runpod", "lambda", "vast"]
+PROVIDERS: tuple[ProviderName, ...] = get_args(ProviderName)
+CLOUDS: tuple[ProviderName, ...] = ("runpod", "lambda", "vast")
+COUNTS = (1, 2, 4, 8)
+CPU = "cpu"
+"""An Offer's `gpu` where the machine has no card."""
+
+
+class Offer(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    provider: str
+    gpu: str
+    """A class of `flash gpus`; for an own card of no listed class, the driver's name for it; or CPU."""
+    count: int
+    memory_gib: float
+    """Of each card, as the driver reports it."""
+    hourly_usd: float = 0.0
+    """For the whole machine."""
+    disk_gb: float | None = None
+    """The most that it can have. None where there is no known limit."""
+    spot: bool = False
+    available: bool = True
+    """False for an own machine that is busy: a run can wait for it."""
+    key: str = ""
+    """What the provider needs to launch this very offer."""
+    host: str = ""
+    """The physical machine, where that is known, so that a broken one can be avoided."""
+
+
+class Placement(BaseModel):
+    """A run on an offer. The estimates are None where the model's shape or the machine's speed is unknown."""
+
+    model_config = ConfigDict(frozen=True)
+
+    offer: Offer
+    sharded: bool = False
+    """Whether the weights are split over the cards. Otherwise each card has a copy."""
+    shrink: int = 0
+    """How far the plan is cut back, after attempts that ran out of memory."""
+    disk_gb: int = 0
+    memory_gib: float | None = None
+    """Needed on each card."""
+    step_seconds: float | None = None
+    seconds: float | None = None
+    total_usd: float | None = None

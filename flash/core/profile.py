@@ -1,0 +1,69 @@
+"""What the planner knows of a run beyond its spec. The client counts it, so that the plane runs no user's code."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Size = Annotated[int, Field(ge=1, le=10**13)]
+Tally = Annotated[int, Field(ge=0, le=10**13)]
+Mean = Annotated[float, Field(ge=0, le=10**9)]
+
+
+class _Facts(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Shape(_Facts):
+    """The sizes of a text decoder."""
+
+    family: str
+    layers: Size
+    hidden: Size
+    heads: Size
+    key_heads: Size
+    head: Size
+    feed_forward: Size
+    """Of the dense block, or of all the experts that one token passes through."""
+    vocabulary: Size
+    parameters: Size
+    active_parameters: Size
+    """Those that multiply each token, without the output head."""
+    cached_layers: Tally
+    """The layers with full attention, which alone keep keys and values."""
+    state_bytes: Tally = 0
+    """What the other layers keep for each sequence instead."""
+    experts: Tally = 0
+    packs: bool = True
+    """Whether it trains in tree packs, and not one sequence at a time."""
+
+
+class Rows(_Facts):
+    """Token counts of some rows: for SFT with their reference answers, for GRPO and OPD of the prompts."""
+
+    count: Tally = 0
+    tokens: Mean = 0
+    trained: Mean = 0
+    squared: Mean = 0
+    """The mean of the squared lengths, which attention's cost follows."""
+    shared: Mean = 0
+    """How many of a row's tokens another row of its step begins with too."""
+    longest: Tally = 0
+
+
+class Profile(_Facts):
+    model: Shape
+    teacher: Shape | None = None
+    rows: Rows
+    cases: Rows = Rows()
+    """The held-out cases."""
+    sampled_cases: Tally = 0
+    """How many of those are answered by sampling. The others are scored by their loss."""
+    turn_tokens: Tally = 0
+    """The most that is sampled for one turn."""
+    longest: Size
+    """The longest sequence that the run may meet, sampled tokens included."""
+    multi_turn: bool = False
+    adapter_parameters: Size | None = None
+    """Known for a starting adapter; otherwise it follows from the spec."""
+    estimated: bool = False
+    """Whether the counts are guesses from the spec alone."""
