@@ -43,9 +43,15 @@ bench: install
 	$(BIN)/python -m benchmarks
 
 # Needs uv. Versions already in a lock are kept wherever they still fit.
-COMPILE := uv pip compile pyproject.toml --quiet --no-annotate --custom-compile-command "make lock" --extra server --extra dev
+COMPILE := uv pip compile pyproject.toml --quiet --no-annotate --custom-compile-command "make lock"
+EXTRAS := --extra server --extra dev
+ON_GPU := --python-version 3.12 --python-platform x86_64-manylinux_2_35
+PINS := flash/worker/image/pins.txt
 lock:
-	$(COMPILE) --extra train --universal --python-version 3.11 -o requirements/cpu.txt
-	$(COMPILE) --extra gpu --extra bench --python-version 3.12 --python-platform x86_64-manylinux_2_35 -o requirements/gpu.txt
+	$(COMPILE) $(EXTRAS) --extra kubernetes --extra train --universal --python-version 3.11 -o requirements/cpu.txt
+	$(COMPILE) $(EXTRAS) --extra gpu --extra bench $(ON_GPU) -o requirements/gpu.txt
 	@# Without torch's CUDA packages, pip can take a CPU build of it wherever one is on offer.
 	grep -vE '^(nvidia-|cuda-|triton=)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt
+	@# What a worker adds to vLLM's image: the GPU lock's versions of Flash's own libraries, without torch.
+	echo wandb | $(COMPILE) - --extra train $(ON_GPU) -c requirements/gpu.txt -o $(PINS)
+	grep -vE '^(nvidia-|cuda-|triton=|torch=)' $(PINS) > $(PINS).new && mv $(PINS).new $(PINS)

@@ -1,0 +1,21 @@
+"""The image and the command that make a container a worker."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from flash.core.settings import Settings
+
+# CUDA 13.0, Python 3.12 and the GPU lock's torch. Its tag follows the lock's vLLM.
+VLLM_IMAGE = "vllm/vllm-openai:v0.26.0"
+
+
+@dataclass(frozen=True)
+class Boot:
+    image: str
+    command: list[str]
+
+
+def boot(settings: Settings) -> Boot:
+    if settings.worker_image:
+        return Boot(settings.worker_image, ["flash-worker-start"])
+    return Boot(VLLM_IMAGE, ["python3", "-c", Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")])
