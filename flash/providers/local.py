@@ -1,82 +1,91 @@
-"""The `local` provider: a machine is a worker process on this computer, with a folder of its own."""
+"""The `local` provider: a machine is a worker process on this computer, with cards of its own."""
 
-import contextlib
-import os
-import shutil
-import signal
-import subprocess
-import sys
-from collections.abc import Mapping
-from pathlib import Path
+import math
+import threading
+from typing import Any
 
-import psutil
-
+from flash.core.machines import CPU, Offer
 from flash.core.settings import Device, Settings
+from flash.providers.base import Machine, NoCapacityError, Order, Wanted
+from flash.providers.cards import Card, card_offers, cpu_offer, installed_cards, pick_cards
+from flash.providers.processes import WorkerProcesses
 
 
 class LocalProvider:
     name = "local"
-    hourly_usd = 0.0
+    billing_seconds = 1
 
     def __init__(self, settings: Settings) -> None:
-        self.capacity = settings.local_runs
-        self._root = settings.data_dir / "machines"
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._workers = WorkerProcesses(settings.data_dir / "machines")
+        self._runs = settings.local_runs
+        self._runs_were_set = "local_runs" in settings.model_fields_set
+        self._cards: list[Card] = []
+        self._handing_out = threading.Lock()
 
-    def launch(self, machine: str, variables: Mapping[str, str]) -> None:
-        folder = self._root / machine
-        folder.mkdir(parents=True)
-        inherited = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
-        self._children[machine] = process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "flash.worker", str(folder)],
-            env={**inherited, **variables, "FLASH_DEVICE": variables.get("FLASH_DEVICE") or detect_device()},
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # It outlives the plane, and its whole group can be ended at once.
-        )
-        (folder / "pid").write_text(str(process.pid))
+    def offers(self, wanted: Wanted) -> list[Offer]:
+        cards, held = self._look()
+        on_cards = card_offers(self.name, cards, _in_use(held), wanted.counts, self._runs_a_card(held))
+        return [*on_cards, cpu_offer(self.name, self._cpu_is_free(held))]
 
-    def running(self) -> set[str]:
-        return {file.parent.name for file in self._root.glob("*/pid") if _is_worker(file.parent)}
+    def launch(self, order: Order) -> None:
+        with self._handing_out:
+            cards, held = self._look()
+            if order.offer.gpu != CPU:
+                chosen = pick_cards(order.offer, cards, _in_use(held), self._runs_a_card(held))
+            elif self._cpu_is_free(held):
+                chosen = []
+            else:
+                raise NoCapacityError(f"this machine already has its {self._runs} runs (FLASH_LOCAL_RUNS)")
+            self._workers.start(order.name, order.variables, [card.uuid for card in chosen])
 
-    def terminate(self, machine: str) -> None:
-        folder = self._root / machine
-        if (group := _worker_pid(folder)) and any(_works_in(process, group, folder) for process in psutil.pids()):
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(group, signal.SIGKILL)
-        if child := self._children.pop(machine, None):
-            child.wait()
-        shutil.rmtree(folder, ignore_errors=True)
+    def machines(self) -> list[Machine]:
+        return self._workers.machines()
+
+    def terminate(self, machine: Machine) -> None:
+        self._workers.end(machine.name)
+
+    def _look(self) -> tuple[list[Card], list[list[str]]]:
+        """The cards, and the UUIDs of those that each run holds."""
+        self._cards = self._cards or installed_cards()  # Asking the driver can take seconds.
+        first = [card.uuid for card in self._cards[:1]]  # What a worker took before cards were handed out.
+        return self._cards, [first if uuids is None else uuids for uuids in self._workers.holdings()]
+
+    def _cpu_is_free(self, held: list[list[str]]) -> bool:
+        return held.count([]) < self._runs
+
+    def _runs_a_card(self, held: list[list[str]]) -> int:
+        """One, unless FLASH_LOCAL_RUNS asks for more runs than there are cards, or has been reached."""
+        if self._runs_were_set and sum(map(bool, held)) >= self._runs:
+            return 0
+        return math.ceil(self._runs / max(len(self._cards), 1))
+
+
+def configure(settings: Settings) -> LocalProvider:
+    return LocalProvider(settings)
 
 
 def detect_device() -> Device:
     """Asks the driver, not torch: a machine with a card and the wrong torch should fail, not crawl on its CPU."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "cpu"
-    try:
-        cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=False).stdout
-    except FileNotFoundError:
-        return "cpu"
-    return "cuda" if cards.startswith("GPU ") else "cpu"
+    return "cuda" if installed_cards() else "cpu"
 
 
-def _worker_pid(folder: Path) -> int | None:
-    try:
-        return int((folder / "pid").read_text())
-    except (OSError, ValueError):
-        return None
+def _in_use(held: list[list[str]]) -> list[str]:
+    return [uuid for uuids in held for uuid in uuids]
 
 
-# After a reboot a recorded id may belong to a stranger, so a process counts only if it is tied to the folder.
-def _is_worker(folder: Path) -> bool:
-    try:
-        return (pid := _worker_pid(folder)) is not None and str(folder) in psutil.Process(pid).cmdline()
-    except psutil.Error:
-        return False
+class BridgedProvider:
+    """The calls of the reconciler that does not use offers yet."""
 
+    name, hourly_usd = "local", 0.0
 
-def _works_in(pid: int, group: int, folder: Path) -> bool:
-    try:
-        return os.getpgid(pid) == group and Path(psutil.Process(pid).cwd()).is_relative_to(folder)
-    except (OSError, psutil.Error):
-        return False
+    def __init__(self, settings: Settings) -> None:
+        self.capacity, self._workers = settings.local_runs, WorkerProcesses(settings.data_dir / "machines")
+
+    def launch(self, machine: str, variables: Any) -> None:
+        self._workers.start(machine, {"FLASH_DEVICE": detect_device(), **variables}, [])
+
+    def running(self) -> set[str]:
+        return {machine.name for machine in self._workers.machines() if machine.state == "running"}
+
+    def terminate(self, machine: str) -> None:
+        self._workers.end(machine)

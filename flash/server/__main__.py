@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from flash.core.embedded import Address, PlaneFiles, fingerprint
 from flash.core.errors import FlashError
 from flash.core.settings import Settings, load_settings
-from flash.providers.local import LocalProvider
+from flash.providers.local import BridgedProvider as LocalProvider
 from flash.server.app import create_app
 from flash.server.artifacts import ArtifactStore
 from flash.server.database import migrate, open_sqlite
