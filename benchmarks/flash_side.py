@@ -55,6 +55,9 @@ class SetLengths:
     def step(self) -> dict[int, Completion]:
         return {key: replace(completion, cut_off=False) for key, completion in self._sampler.step().items()}
 
+    def rest(self) -> None:
+        self._sampler.rest()
+
 
 def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
     os.environ.setdefault("FLASH_COMPILE", "1")  # As a run of real length would choose.

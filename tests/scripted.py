@@ -29,6 +29,9 @@ class ScriptedSampler:
         self.say, self.renderer, self.logprobs = say, renderer, logprobs
         self.waiting, self.seeds = {}, {}
 
+    def rest(self):
+        assert not self.waiting
+
     def add(self, key, request):
         self.waiting[key] = request
 

@@ -4,8 +4,9 @@ import pytest
 
 from flash.chat.renderer import Renderer
 from flash.core.errors import InputError
+from flash.plan.catalog import MODELS
 from flash.train.data import prepare
-from flash.train.evaluation import answer_limit
+from flash.train.profiling import make_profile
 from tests.command import write_rows
 from tests.tasks import load_task, make_spec
 from tests.tiny import byte_tokenizer
@@ -87,4 +88,4 @@ def test_a_tiny_dataset_is_trained_whole_and_says_that_it_gets_no_verdict(data_o
 
 def test_sft_answers_are_capped_a_little_above_the_longest_reference(data_of):
     data = data_of(held_out=[{"input": "a", "output": "x" * 39}, {"input": "b", "output": "y"}])
-    assert 40 < answer_limit(data_of.spec, data, RENDERER) < 60
+    assert 40 < make_profile(data_of.spec, data, None, False, MODELS["Qwen/Qwen3-4B"], None).turn_tokens < 60

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from flash.chat.source import ModelSource
 from flash.core.spec import TrainSpec
 from flash.engine.policy import Policy
-from flash.plan.fit import Plan
+from flash.plan.work import Plan
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -52,5 +52,5 @@ def trained_policy(folder, device="cpu", dtype=None):
     return policy
 
 
-def plan(pack_tokens=512, chunk_tokens=64, recompute=False, compile=False):
-    return Plan(pack_tokens, chunk_tokens, recompute, compile, cache_tokens=4096)
+def plan(pack_tokens=512, chunk_tokens=64, recompute=False, compile=False, sleep=False):
+    return Plan(pack_tokens, chunk_tokens, recompute, compile, 8192, sleep)

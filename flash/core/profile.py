@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Size = Annotated[int, Field(ge=1, le=10**13)]
 Tally = Annotated[int, Field(ge=0, le=10**13)]
-Mean = Annotated[float, Field(ge=0, le=10**9)]
+Mean = Annotated[float, Field(ge=0, le=10**13)]
 
 
 class _Facts(BaseModel):
@@ -26,15 +26,25 @@ class Shape(_Facts):
     """Of the dense block, or of all the experts that one token passes through."""
     vocabulary: Size
     parameters: Size
+    table_parameters: Size
+    """Those of the embedding and the output head."""
     active_parameters: Size
-    """Those that multiply each token, without the output head."""
+    """Those that multiply each token in the layers."""
     cached_layers: Tally
     """The layers with full attention, which alone keep keys and values."""
-    state_bytes: Tally = 0
-    """What the other layers keep for each sequence instead."""
+    state_width: Tally = 0
+    """The width of the values in the other layers, which have linear attention."""
     experts: Tally = 0
     packs: bool = True
     """Whether it trains in tree packs, and not one sequence at a time."""
+
+    @property
+    def query(self) -> int:
+        return self.heads * self.head
+
+    @property
+    def key(self) -> int:
+        return self.key_heads * self.head
 
 
 class Rows(_Facts):
@@ -46,7 +56,7 @@ class Rows(_Facts):
     squared: Mean = 0
     """The mean of the squared lengths, which attention's cost follows."""
     shared: Mean = 0
-    """How many of a row's tokens another row of its step begins with too."""
+    """How many of a row's tokens its step computes anyway, for another row."""
     longest: Tally = 0
 
 
@@ -65,5 +75,5 @@ class Profile(_Facts):
     multi_turn: bool = False
     adapter_parameters: Size | None = None
     """Known for a starting adapter; otherwise it follows from the spec."""
-    estimated: bool = False
-    """Whether the counts are guesses from the spec alone."""
+    estimated: str | None = Field(default=None, max_length=300)
+    """Why the counts are guesses, if they are."""

@@ -80,7 +80,12 @@ def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key
         problems += [_explain(details) for details in error.errors()]
     else:
         spec = _with_defaults(given)
-        problems += [*_ignored_keys(given), *_environment_problems(spec), *_train_problems(spec), *_gpu_problems(spec.gpu)]
+        problems += [
+            *_ignored_keys(given),
+            *_environment_problems(spec),
+            *_train_problems(spec),
+            *_gpu_problems(spec.gpu),
+        ]
     if problems:
         raise InputError("\n".join(f"{origin(key)}: {key}: {message}" for key, message in problems))
     return spec

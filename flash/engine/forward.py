@@ -17,10 +17,8 @@ from flash.core.sample import Sample
 from flash.engine import attention
 from flash.engine.packs import Pack, make_packs
 from flash.engine.policy import Policy
-from flash.plan.fit import Plan
-
-# Models whose tokens meet only in full attention, and whose logits are a plain product with the head.
-TREE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+from flash.plan.shapes import TREE_FAMILIES
+from flash.plan.work import Plan
 
 
 class Forward(ABC):

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from flash.core.sample import Sample
+from flash.plan.memory import PATH_FACTOR
 
-# Attention copies each path's keys and values, so a pack's paths are bounded too, at this many times its tokens.
-PATH_FACTOR = 8
 # When a pack is closed, a token of unused room costs this much of a token that is computed twice.
 ROOM_COST = 0.05
 

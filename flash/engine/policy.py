@@ -15,8 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from flash.chat.source import ModelSource
 from flash.core.errors import InputError, first_line
+from flash.core.profile import Shape
 from flash.core.spec import TrainSpec
-from flash.plan.fit import Shape
+from flash.plan.shapes import shape_of_loaded
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Policy:
 
     @property
     def shape(self) -> Shape:
-        return Shape.from_config(self.model.config.get_text_config(), self.model.get_memory_footprint())
+        return shape_of_loaded(self.model.config)
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
@@ -71,10 +72,13 @@ class Policy:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16)
 
     @torch.no_grad()
-    def merged_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def merged_weights(self, everything: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Base plus adapter for each adapted layer, always from the untouched base: unmerging in bf16 drifts."""
         for name, layer in self._adapted_layers():
             yield f"{name}.weight", layer.get_delta_weight("default").add_(layer.get_base_layer().weight)
+        for name, weight in self.model.named_parameters() if everything else ():
+            if ".lora_" not in name and not name.endswith(".base_layer.weight"):
+                yield name.replace(".base_layer", ""), weight
 
     def _adapted_layers(self) -> list[tuple[str, Any]]:
         return [(name, module) for name, module in self.model.named_modules() if isinstance(module, LoraLayer)]

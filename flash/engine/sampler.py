@@ -33,3 +33,6 @@ class Sampler(Protocol):
 
     def step(self) -> dict[int, Completion]:
         """Decode about one token of the open requests, and return those that ended."""
+
+    def rest(self) -> None:
+        """No request is open, and the trainer is about to work: memory can be given back until the next `add`."""

@@ -57,6 +57,9 @@ class TransformersSampler:
             self._decoding = None  # It holds the batch's cache.
         return ended
 
+    def rest(self) -> None:
+        """It holds nothing between batches."""
+
     def _batched(self, requests: dict[int, Request]) -> Iterator[dict[int, Request]]:
         """Prompts of like length go together, so that little is padded and a group stays whole."""
         batch: dict[int, Request] = {}

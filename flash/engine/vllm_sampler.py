@@ -3,17 +3,22 @@
 import os
 from collections.abc import Collection
 
+import torch
+
 from flash.core.errors import InputError, first_line
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
-
-MOST_SEQUENCES = 256
+from flash.plan.memory import cache_bytes_per_token
+from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan
 
 
 class VllmSampler:
     gathering = False  # A request joins the running batch at the next step.
 
-    def __init__(self, policy: Policy, end_tokens: Collection[int], cache_tokens: int, longest: int, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, end_tokens: Collection[int], plan: Plan, longest: int, seed: int, split: int = 1
+    ) -> None:
+        """With `split` above 1, that many ranks each hold a part of the model, and must all get the same requests."""
         # In this process, weights are handed over on the card with no copy through the host.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -29,6 +34,7 @@ class VllmSampler:
             ) from error
         self._policy, self._end_tokens = policy, sorted(end_tokens)
         self._version: int | None = None
+        self._sleeps, self._asleep = plan.sleep, False
         self._llm = LLM(
             model=policy.source.name,
             revision=policy.source.revision,
@@ -39,16 +45,21 @@ class VllmSampler:
             generation_config="vllm",
             max_model_len=longest,
             max_num_seqs=MOST_SEQUENCES,
-            max_num_batched_tokens=min(8192, MOST_SEQUENCES * longest),
+            max_num_batched_tokens=min(PREFILL_TOKENS, MOST_SEQUENCES * longest),
             # The plan sizes the cache. The share of the card then only decides whether vLLM agrees to start.
-            kv_cache_memory_bytes=cache_tokens * policy.shape.cache_bytes_per_token,
+            kv_cache_memory_bytes=plan.cache_tokens * cache_bytes_per_token(policy.shape, split),
             gpu_memory_utilization=0.01,
             enable_prefix_caching=True,
+            enable_sleep_mode=plan.sleep,
+            tensor_parallel_size=split,
+            distributed_executor_backend="external_launcher" if split > 1 else None,
+            disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
             # By default, vLLM reports log-probs from before the temperature is applied.
             logprobs_mode="processed_logprobs",
             # CUDA graphs make decoding fast. Compiling on top would add most of a minute to every start.
             compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         )
+        self.rest()
 
     def add(self, key: int, request: Request) -> None:
         """The request's seed goes unused: vLLM is seeded at its start, and its results depend on how it batches."""
@@ -82,11 +93,20 @@ class VllmSampler:
             for key, output in ended.items()
         }
 
+    def rest(self) -> None:
+        if self._sleeps and not self._asleep:
+            self._llm.sleep(level=2)  # Its weights are dropped, not copied to the host: the policy has them all.
+            self._asleep = True
+
     def _hand_over(self) -> None:
-        if self._version == self._policy.version:
+        waking, self._asleep = self._asleep, False
+        if waking:
+            torch.cuda.empty_cache()
+            self._llm.wake_up()
+        elif self._version == self._policy.version:
             return
         try:
-            self._llm.apply_model(lambda model: model.load_weights(self._policy.merged_weights()))
+            self._llm.apply_model(lambda model: model.load_weights(self._policy.merged_weights(everything=waking)))
         except (KeyError, ValueError) as error:
             raise InputError(
                 f"this version of Flash cannot sample from a `{self._policy.model.config.model_type}` model on a GPU: "

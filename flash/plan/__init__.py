@@ -1,1 +1,1 @@
-"""Pure arithmetic about a run: its steps, and how it fits a machine."""
+"""Pure arithmetic about a run: its steps, memory, time and price, and the machines that it fits."""

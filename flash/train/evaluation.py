@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 from statistics import fmean
 
-from flash.chat.renderer import Renderer
 from flash.core.ids import derive_seed
 from flash.core.messages import answer_of
 from flash.core.spec import RunSpec
 from flash.core.verdict import Case, Outcome, Verdict, judge
 from flash.engine.forward import Forward
 from flash.engine.scoring import reverse_kl, token_logprobs
+from flash.plan.memory import KL_CASES_AT_ONCE
 from flash.train.algorithms.opd import readable_by
 from flash.train.data import Data
 from flash.train.episode import Episode
@@ -21,27 +21,9 @@ from flash.train.rollouts import Rollouts, Rules
 from flash.train.rows import Row
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
-# Both models' states are held for these, and on the reference path states are whole logits.
-KL_CASES_AT_ONCE = 16
 
 Outcomes = dict[int, Outcome]
 """By the example's number."""
-
-
-def answer_limit(spec: RunSpec, data: Data, renderer: Renderer) -> int:
-    """How many tokens a sampled turn may have."""
-    if spec.has_rollouts:
-        return spec.train.max_completion_tokens
-    if not (cases := data.sampled_cases):
-        return 0
-    # A suite's expected text, like a reference without reasoning, may be only the end of a good answer.
-    answered = [row for row in data.held_out if row.samples]
-    answered += data.rows if data.suites or spec.thinking or not answered else []
-    longest = max(_longest_turn(sample.trained) for row in answered for sample in row.samples)
-    room = (renderer.positions or math.inf) - max(len(row.prompt) for row in cases)
-    # An answer much longer than every reference cannot match one exactly. Other rewards accept a sentence around it.
-    slack = 4 if spec.environment.reward == "exact" and not spec.thinking else 64
-    return int(max(1, min(longest * 1.25 + slack, room)))
 
 
 @dataclass
@@ -129,10 +111,6 @@ def _outcome(episode: Episode, score: float | None, cut_off: bool = False) -> Ou
     answer = answer_of(episode.turns[-1].reply.message) if episode.turns else None
     played = episode.messages[episode.prompt_length :]
     return Outcome(score=score, answer=answer, cut_off=cut_off, messages=played if len(played) > 1 else None)
-
-
-def _longest_turn(trained: list[int]) -> int:
-    return max(len(list(run)) for _, run in groupby(enumerate(trained), key=lambda pair: pair[1] - pair[0]))
 
 
 def _finite(value: float) -> float | None:

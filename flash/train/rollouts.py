@@ -53,6 +53,7 @@ class Rollouts:
         """A group of episodes for each row, in order. One that could not be scored has no score; it is not a zero."""
         with closing(EnvironmentCalls(self.task.concurrency)) as calls:
             episodes = _Round(self, calls, rows, rules, seed).play()
+        self.sampler.rest()
         self._recent += [episode.score.error for episode in episodes]
         del self._recent[: -max(RECENT_SCORES, len(episodes))]
         if len(self._recent) >= FEWEST_SCORES or all(self._recent):

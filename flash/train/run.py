@@ -63,7 +63,9 @@ class _Attempt:
         self._step = self._saved_step = self._resumed.step if self._resumed else 0
         self._policy = _load_policy(spec, assignment, workspace, device)
         teacher = _load_teacher(spec, assignment, workspace, device)
-        self._parts = assemble(spec, self._data, task, renderer, self._policy, teacher, reporter, self._step + 1)
+        self._parts = assemble(
+            spec, self._data, task, renderer, self._policy, teacher, reporter, self._step + 1, assignment.shrink
+        )
         if self._resumed:
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
             reporter.info(f"Resuming from the checkpoint of step {self._step}")

@@ -22,10 +22,11 @@ def gap(forward, requests, completions, temperature):
 
 def test_vllm_follows_the_adapter_through_an_update(small_model):
     policy = trained_policy(small_model, "cuda")
-    forward, sampler = TreeForward(policy, plan()), VllmSampler(policy, {END}, 8192, 256, seed=0)
+    forward, sampler = TreeForward(policy, plan()), VllmSampler(policy, {END}, plan(sleep=True), 256, seed=0)
     # The prompt is long enough to be cached, so a cache that outlived the update would show.
     requests = [Request(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
     old = generate(sampler, requests)
+    sampler.rest()
     old_gap = gap(forward, requests, old, 0.6)
     with torch.no_grad():
         for name, weight in policy.trainable().items():

@@ -1,0 +1,125 @@
+"""The memory that a run takes on each card, following what the trainer allocates. docs/cost.md has the method."""
+
+from dataclasses import dataclass
+
+from flash.core.profile import Shape
+from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan, Work
+
+GIB = 2**30
+# The CUDA context and its libraries' workspaces; vLLM's graphs and buffers; NCCL's, which is a guess.
+RUNTIME_BYTES = 0.8 * GIB
+SAMPLER_RUNTIME_BYTES = 0.6 * GIB
+NCCL_BYTES = 1.5 * GIB
+# The allocator's waste, and what the formulas miss.
+SLACK = 1.06
+# Attention copies each path's keys and values, so a pack's paths are bounded too, at this many times its tokens.
+PATH_FACTOR = 8
+# Both models' states are held for these cases, and on the reference path states are whole logits.
+KL_CASES_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    runtime: float
+    weights: float
+    adapter: float
+    """With its gradients, Adam's moments and its bf16 copy."""
+    teacher: float
+    activations: float
+    logprobs: float
+    sampler_weights: float
+    sampler_cache: float
+    scratch: float
+    """What sampling, or scoring without gradients, needs for a moment."""
+    sleep: bool
+
+    @property
+    def total(self) -> float:
+        training, sampler = self.activations + self.logprobs, self.sampler_weights + self.sampler_cache
+        phases = max(training + (0 if self.sleep else sampler), sampler + self.scratch)
+        return self.runtime + self.weights + self.teacher + SLACK * (self.adapter + phases)
+
+
+def memory_of(work: Work, plan: Plan) -> Memory:
+    model, teacher, sampling = work.model, work.profile.teacher, work.samples
+    return Memory(
+        runtime=RUNTIME_BYTES + SAMPLER_RUNTIME_BYTES * sampling + NCCL_BYTES * (work.cards > 1),
+        weights=_weights(model, work.split),
+        adapter=18 * work.adapter,
+        teacher=_weights(teacher, work.split) if teacher else 0,
+        activations=_activations(work, plan),
+        logprobs=_logprobs(work, plan),
+        sampler_weights=2 * model.parameters / work.split * sampling,
+        sampler_cache=plan.cache_tokens * cache_bytes_per_token(model, work.split),
+        scratch=_scratch(work, plan),
+        sleep=plan.sleep,
+    )
+
+
+def cache_bytes_per_token(shape: Shape, split: int = 1) -> int:
+    """On one card. Split further than it has key heads, each card keeps a copy of one."""
+    keys = 2 * 2 * shape.cached_layers * max(1, shape.key_heads // split) * shape.head
+    # vLLM pads the state of a linear-attention layer to a page of keys, and stores one for each page.
+    return max(1, keys * shape.layers // max(1, shape.cached_layers))
+
+
+def kept_bytes(shape: Shape, compiled: bool) -> float:
+    """What the mean layer keeps of one token for the backward pass."""
+    attention, normed = shape.query + shape.key, shape.family.startswith(("qwen3", "gemma3", "olmo2"))
+    if compiled:
+        return 8 * shape.hidden + (6 if normed else 4) * attention + 6 * shape.feed_forward
+    full = shape.cached_layers / shape.layers
+    mixer = full * (8 if normed else 4) * attention + (1 - full) * 100 * shape.state_width
+    routed = 32 * shape.hidden if shape.experts else 0
+    return 12 * shape.hidden + mixer + 8 * shape.feed_forward + routed
+
+
+def _weights(shape: Shape, split: int) -> float:
+    if split == 1:
+        return 2 * shape.parameters
+    # The embedding and the head stay whole, and two layers are gathered at a time, through a buffer each.
+    layers = 2 * (shape.parameters - shape.table_parameters)
+    return 2 * shape.table_parameters + layers / split + 4 * layers / shape.layers
+
+
+def _pass_tokens(work: Work, plan: Plan) -> int:
+    return max(plan.pack_tokens, work.profile.longest) if work.model.packs else work.profile.longest
+
+
+def _activations(work: Work, plan: Plan) -> float:
+    shape, tokens = work.model, _pass_tokens(work, plan)
+    layer = kept_bytes(shape, plan.compile) + 14 * work.spec.train.lora_rank
+    kept = layer + shape.layers * 2 * shape.hidden if plan.recompute else shape.layers * layer
+    return tokens * (kept + 12 * shape.hidden)
+
+
+def _logprobs(work: Work, plan: Plan) -> float:
+    """The head's buffers. They are freed before the layers' gradients take their place, so the larger counts."""
+    shape, tokens = work.model, _pass_tokens(work, plan)
+    # In fp32: the logits, their log-softmax, and a gradient of each. Compiled, only bf16 logits and one gradient.
+    chunk = min(plan.chunk_tokens, tokens) * shape.vocabulary * (4 if plan.compile else 12)
+    if not shape.packs:  # That path holds a sequence's logits whole, and their gradient.
+        chunk += tokens * shape.vocabulary * 4
+    sharing = shape.packs and (work.group > 1 or work.profile.rows.shared > 0)
+    paths = min(PATH_FACTOR * tokens, work.sequences * work.profile.longest) if sharing else tokens
+    return max(chunk, 6 * tokens * shape.feed_forward, paths * (4 * shape.query + 12 * shape.key))
+
+
+def _scratch(work: Work, plan: Plan) -> float:
+    shape, teacher, tokens = work.model, work.profile.teacher, _pass_tokens(work, plan)
+    needs = [0.0]
+    if work.samples:
+        prefill = max(PREFILL_TOKENS, MOST_SEQUENCES) * (6 * shape.feed_forward / work.split + 8 * shape.hidden)
+        merging = 8 * shape.hidden * max(shape.feed_forward, shape.query)
+        needs.append(prefill + merging + MOST_SEQUENCES * shape.vocabulary * 20)
+    if teacher:
+        layer = tokens * (8 * teacher.feed_forward + 12 * teacher.hidden + 12 * teacher.query)
+        chunk = min(plan.chunk_tokens, tokens) * teacher.vocabulary * (4 if plan.compile else 14)
+        needs.append(max(layer, chunk) + (0 if teacher.packs else 2 * tokens * teacher.vocabulary))
+    if teacher and work.profile.cases.count and not work.spec.has_reward:
+        turn = min(work.played, work.profile.longest)
+        whole = sum(2 * KL_CASES_AT_ONCE * turn * one.vocabulary for one in (shape, teacher) if not one.packs)
+        needs.append(whole + min(plan.chunk_tokens, turn) * shape.vocabulary * 24)
+    return max(needs)

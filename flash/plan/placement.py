@@ -1,0 +1,163 @@
+"""Which machines a run fits, best first. Checking, quoting and placing all ask `rank`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from flash.core.errors import InputError, did_you_mean
+from flash.core.machines import CLOUDS, COUNTS, CPU, Offer, Placement
+from flash.core.profile import Profile, Shape
+from flash.core.spec import RunSpec
+from flash.plan.fit import LEANEST, leanest_plan, plan_for_gpu, usable_bytes
+from flash.plan.gpus import GPUS, STAND_IN, is_type, listed_offers
+from flash.plan.memory import GIB, memory_of
+from flash.plan.speed import step_seconds
+from flash.plan.timeline import disk_gb, timeline
+from flash.plan.work import Plan, Work
+
+__all__ = ["NoFitError", "disk_gb", "outlasts", "plan_of", "rank", "wanted_counts"]
+
+
+class NoFitError(InputError):
+    """No offer can take the run. The message says what could."""
+
+
+def wanted_counts(spec: RunSpec) -> list[int]:
+    return [count for count in COUNTS if count <= spec.gpu.count]
+
+
+def rank(
+    spec: RunSpec,
+    profile: Profile | None,
+    offers: Iterable[Offer],
+    from_step: int = 0,
+    out_of_memory: Sequence[Placement] = (),
+) -> list[Placement]:
+    """`out_of_memory` is where the run's attempts have run out of it."""
+    offers, fitter = list(offers), _Fitter(spec, profile, from_step, out_of_memory)
+    fitting = [placed for offer in offers if _allowed(spec, offer) and (placed := fitter.place(offer))]
+    if not fitting:
+        raise NoFitError(_why_not(spec, offers, fitter))
+    if spec.gpu.prefer == "cost" or profile is None:
+        fewest: dict[tuple[str, str], int] = {}
+        for offer in sorted((one.offer for one in fitting), key=lambda offer: offer.count):
+            fewest.setdefault((offer.provider, offer.gpu), offer.count)
+        fitting = [one for one in fitting if one.offer.count == fewest[one.offer.provider, one.offer.gpu]]
+
+    def order(one: Placement) -> tuple[object, ...]:
+        offer, seconds = one.offer, one.seconds or math.inf
+        usd = one.total_usd if one.total_usd is not None else math.inf if offer.hourly_usd else 0
+        capped = outlasts(spec, one) or usd > (spec.gpu.max_cost_usd or math.inf)
+        merit = (usd, seconds) if spec.gpu.prefer == "cost" else (seconds, usd)
+        grown = bool(out_of_memory) and fitter.is_larger(one.offer, one.sharded)
+        return offer.gpu == CPU, grown, capped, *merit, offer.hourly_usd, -offer.count, offer.provider, offer.gpu
+
+    return sorted(fitting, key=order)
+
+
+def outlasts(spec: RunSpec, placement: Placement) -> bool:
+    return (placement.seconds or 0) > (spec.gpu.time_cap(placement.offer.hourly_usd) or math.inf)
+
+
+def plan_of(work: Work, offer: Offer, shrink: int = 0) -> Plan | None:
+    return plan_for_gpu(work, GPUS.get(offer.gpu, STAND_IN), usable_bytes(offer.memory_gib), shrink)
+
+
+def _allowed(spec: RunSpec, offer: Offer) -> bool:
+    typed = not spec.gpu.types or any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types)
+    return typed and offer.count in wanted_counts(spec) and (spec.gpu.spot or not offer.spot)
+
+
+def _splits(shape: Shape, cards: int) -> bool:
+    """Whether a tensor-parallel sampler can divide the attention heads."""
+    return shape.heads % cards == 0 and (shape.key_heads % cards == 0 or cards % shape.key_heads == 0)
+
+
+class _Fitter:
+    def __init__(self, spec: RunSpec, profile: Profile | None, from_step: int, failed: Sequence[Placement]) -> None:
+        self.spec, self.profile, self.failed, self._from_step = spec, profile, failed, from_step
+        self.disk_gb = disk_gb(spec, profile)
+        self._fit = lru_cache(None)(self._fit_shape)  # A market has many offers of each shape.
+
+    def place(self, offer: Offer) -> Placement | None:
+        if offer.disk_gb is not None and offer.disk_gb < self.disk_gb:
+            return None
+        shape = Offer(**offer.model_dump(include={"provider", "gpu", "count", "memory_gib"}))
+        placed = self._fit(shape)
+        usd = placed.seconds * offer.hourly_usd / 3600 if placed and placed.seconds else None
+        return placed and placed.model_copy(update={"offer": offer, "total_usd": usd})
+
+    def is_larger(self, offer: Offer, sharded: bool) -> bool:
+        return all(_room(offer, sharded) > 1.05 * _room(one.offer, one.sharded) for one in self.failed)
+
+    def _fit_shape(self, offer: Offer) -> Placement | None:
+        if offer.gpu == CPU or self.profile is None:
+            shrink = self._shrink(offer, False)
+            most = 1 if offer.gpu == CPU else LEANEST
+            return Placement(offer=offer, shrink=shrink, disk_gb=self.disk_gb) if shrink <= most else None
+        work = Work(self.spec, self.profile, offer.count)
+        if placed := self._fit_work(work, offer):
+            return placed if offer.count <= work.sequences else None  # A copy without work would only cost.
+        if offer.count == 1 or (work.samples and not _splits(work.model, offer.count)):
+            return None
+        return self._fit_work(Work(self.spec, self.profile, offer.count, sharded=True), offer)
+
+    def _fit_work(self, work: Work, offer: Offer) -> Placement | None:
+        shrink = self._shrink(offer, work.sharded)
+        plan = plan_of(work, offer, shrink) if shrink <= LEANEST else None
+        if plan is None:
+            return None
+        needed = memory_of(work, plan).total / GIB
+        if not self.is_larger(offer, work.sharded) and any(
+            needed >= (one.memory_gib or math.inf) for one in self.failed
+        ):
+            return None  # It cannot be made any leaner than what has failed.
+        placed = Placement(offer=offer, sharded=work.sharded, shrink=shrink, disk_gb=self.disk_gb, memory_gib=needed)
+        if gpu := GPUS.get(offer.gpu):
+            seconds = timeline(work, plan, gpu, offer.provider in CLOUDS, self._from_step).total
+            return placed.model_copy(update={"seconds": seconds, "step_seconds": step_seconds(work, plan, gpu)})
+        return placed
+
+    def _shrink(self, offer: Offer, sharded: bool) -> int:
+        """One further than on any machine as large. A larger one starts shrunk too: the estimate was too low."""
+        as_large = (one for one in self.failed if _room(offer, sharded) <= 1.05 * _room(one.offer, one.sharded))
+        return max((one.shrink + 1 for one in as_large), default=min(1, len(self.failed)))
+
+
+def _room(offer: Offer, sharded: bool) -> float:
+    return offer.memory_gib * (offer.count if sharded else 1)
+
+
+def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
+    names = sorted({offer.gpu for offer in offers} | set(GPUS))
+    for wanted in spec.gpu.types:
+        if not any(is_type(name, wanted) for name in names):
+            return f"gpu.type: there is no GPU `{wanted}`{did_you_mean(wanted, names) or '; `flash gpus` lists them'}"
+    where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
+    what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
+    cards = "one card" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} cards"
+    lines = [f"no {what}machine of {cards} at {where} fits this run"]
+    if fitter.failed:
+        lines[0] += ", which has run out of memory with the leanest plan"
+    elif fitter.profile:
+        work = Work(spec, fitter.profile)
+        needed = memory_of(work, leanest_plan(work)).total / GIB
+        lines[0] += f". On one card it needs {needed:.1f} GiB at the least, and {fitter.disk_gb} GB of disk"
+
+    clouds = [offer for cloud in CLOUDS for offer in listed_offers(cloud)]
+    for market in ([offer for offer in offers if not _allowed(spec, offer)], clouds):
+        fitting = [placed for offer in market if not offer.spot and (placed := fitter.place(offer))]
+        if fitting and fitter.profile:
+            fitting.sort(key=lambda one: (one.offer.count, one.total_usd or 0))
+            remedies = dict.fromkeys(_remedy(spec, one.offer, market is clouds) for one in fitting)
+            return "\n".join([*lines, "It would fit:", *(f"  {remedy}" for remedy in list(remedies)[:3])])
+    return f"{lines[0]}. Use a smaller model, or lower train.max_context_tokens"
+
+
+def _remedy(spec: RunSpec, offer: Offer, elsewhere: bool) -> str:
+    changes = [f"--gpus {offer.count}"] if offer.count > spec.gpu.count else []
+    if spec.gpu.types and not any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types):
+        changes.append(f'gpu.type = "{offer.gpu}"')
+    if elsewhere:
+        changes.append(f'gpu.provider = "{offer.provider}"')
+    return f"{offer.count} x {offer.gpu}, with {' and '.join(changes)}"

@@ -1,0 +1,122 @@
+"""How long a card takes over packs and over sampling. docs/cost.md has the method."""
+
+import math
+
+from flash.core.profile import Rows, Shape
+from flash.plan.gpus import Gpu
+from flash.plan.memory import cache_bytes_per_token, kept_bytes
+from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work
+
+# The shares of a card's peaks that are reached.
+PRODUCTS = 0.68
+ATTENTION = 0.3
+BANDWIDTH = 0.8
+# By whether layers are compiled: the bytes moved for each byte that a layer keeps, and for each logit; and the seconds
+# that the host needs to launch a layer's kernels, forward and backward.
+LAYER_TRAFFIC = {False: 14.0, True: 8.0}
+LOGIT_TRAFFIC = {False: 50.0, True: 10.0}
+LAUNCH_SECONDS = {False: 0.0045, True: 0.0015}
+FORWARD_SHARE = 0.43
+# For one decoding step.
+DECODE_LAYER_SECONDS = 40e-6
+DECODE_SEQUENCE_SECONDS = 12e-6
+DECODE_SECONDS = 0.0005
+# Modelled, not measured; by whether the cards have NVLink. Bytes a second, and the seconds of one small all-reduce.
+LINK = {True: 200e9, False: 12e9}
+LATENCY = {True: 20e-6, False: 60e-6}
+IMBALANCE = 1.08
+
+
+def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
+    """Both passes and the update, for one step."""
+    seconds = _step_passes(work, plan, gpu, work.model, 1 + FORWARD_SHARE * plan.recompute, head=1)
+    return seconds + (8 * work.adapter / LINK[gpu.nvlink] if work.cards > 1 else 0) + 0.01
+
+
+def teacher_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
+    teacher = work.profile.teacher
+    return _step_passes(work, plan, gpu, teacher, FORWARD_SHARE, head=0.5) if teacher else 0
+
+
+def scoring_seconds(work: Work, plan: Plan, gpu: Gpu, shape: Shape, rows: Rows, answer: float) -> float:
+    """A forward pass over held-out cases."""
+    tokens, trained = rows.count * (rows.tokens + answer), rows.count * (answer or rows.trained)
+    pairs = rows.count * (rows.squared + 2 * rows.tokens * answer + answer**2) / 2
+    return _passes(work, plan, gpu, shape, rows.count, tokens, pairs, trained / 2, FORWARD_SHARE)
+
+
+def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, prompt: float) -> float:
+    """The hand-over, and `group` episodes for each of `rows` prompts."""
+    shape, split, flops, bandwidth = work.model, work.split, _flops(gpu), _bandwidth(gpu)
+    rows = math.ceil(rows / work.samplers)
+    sampled = max(1, min(work.played, TYPICAL_TURNS * work.profile.turn_tokens * work.completions))
+    batch = min(rows * group, MOST_SEQUENCES, max(1, plan.cache_tokens / (prompt / group + 0.75 * work.played + 16)))
+    waves = rows * group / batch
+    if batch == MOST_SEQUENCES:
+        waves = math.ceil(waves)
+        batch = rows * group / waves
+
+    head = shape.hidden * shape.vocabulary
+    # A batch wakes more experts than one token does.
+    weights = min(shape.parameters - shape.table_parameters, batch * shape.active_parameters) + head
+    products = max(2 * weights / bandwidth, 2 * batch * (shape.active_parameters + head) / flops) / split
+    cache = batch * (prompt / math.sqrt(group) + work.played / 2) * cache_bytes_per_token(shape, split) / bandwidth
+    logits = batch * shape.vocabulary * 40 / bandwidth
+    exchange = 2 * shape.layers * (LATENCY[gpu.nvlink] + 4 * batch * shape.hidden / LINK[gpu.nvlink]) * (split > 1)
+    card = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
+    token = max(card, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS)
+
+    read = rows * (prompt + group * (work.played - sampled))
+    prefill = read * (2 * shape.active_parameters + 2 * shape.cached_layers * shape.query * prompt) / flops / split
+    hand_over = 24 * shape.parameters / bandwidth + shape.layers * 0.002
+    hand_over += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
+    waking = 0.3 + (2 * shape.parameters + plan.cache_tokens * cache_bytes_per_token(shape)) / split / 50e9
+    return hand_over + waking * plan.sleep + prefill + waves * sampled * token + rows * group * 0.0005
+
+
+def step_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
+    seconds = training_seconds(work, plan, gpu) + teacher_seconds(work, plan, gpu)
+    if work.spec.has_rollouts:
+        seconds += sampling_seconds(work, plan, gpu, work.rows, work.group, work.profile.rows.tokens)
+    return seconds
+
+
+def _step_passes(work: Work, plan: Plan, gpu: Gpu, shape: Shape, share: float, head: float) -> float:
+    rows, answer = work.profile.rows, work.answer
+    prompts = work.rows if shape.packs else work.sequences
+    pairs = prompts * rows.squared / 2 + work.sequences * answer * (rows.tokens + answer / 2)
+    tokens = work.step_tokens(plan.pack_tokens) if shape.packs else work.sequences * work.length
+    return _passes(work, plan, gpu, shape, work.sequences, tokens, pairs, head * work.sequences * work.trained, share)
+
+
+def _passes(
+    work: Work,
+    plan: Plan,
+    gpu: Gpu,
+    shape: Shape,
+    sequences: int,
+    tokens: float,
+    pairs: float,
+    trained: float,
+    share: float,
+) -> float:
+    """`pairs` are those of a query and a key, and `share` is 1 for one forward and one backward pass."""
+    compiled, flops, bandwidth = plan.compile and shape.packs, _flops(gpu), _bandwidth(gpu)
+    room = max(plan.pack_tokens, work.profile.longest)
+    count = math.ceil((min(sequences, tokens / room) if shape.packs else sequences) / work.cards)
+    layers = tokens * 4 * shape.active_parameters / flops
+    layers += tokens * shape.layers * kept_bytes(shape, compiled) * LAYER_TRAFFIC[compiled] / bandwidth
+    layers += pairs * shape.cached_layers * 14 * shape.query / (ATTENTION * gpu.tflops * 1e12)
+    head = trained * shape.vocabulary * (4 * shape.hidden / flops + LOGIT_TRAFFIC[compiled] / bandwidth)
+    card = (share * layers + head) * (IMBALANCE / work.cards if work.cards > 1 else 1)
+    host = count * share * shape.layers * LAUNCH_SECONDS[compiled]
+    gathering = count * share * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded
+    return max(card, host, gathering) + 0.1 * host
+
+
+def _flops(gpu: Gpu) -> float:
+    return PRODUCTS * gpu.tflops * 1e12
+
+
+def _bandwidth(gpu: Gpu) -> float:
+    return BANDWIDTH * gpu.bandwidth * 1e9

@@ -1,0 +1,77 @@
+"""A whole run's seconds, from the machine's start to the last upload."""
+
+import math
+from dataclasses import dataclass
+
+from flash.core.profile import Profile
+from flash.core.spec import RunSpec
+from flash.plan.gpus import Gpu
+from flash.plan.speed import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
+from flash.plan.work import Plan, Work
+
+# Assumed of a rented machine: its boot with the image's download, and its network in bytes a second.
+BOOT_SECONDS = 300
+DOWNLOAD_RATE = 200e6
+UPLOAD_RATE = 50e6
+IMAGE_GB = 40
+# Measured, with nothing cached.
+IMPORT_SECONDS = 25
+SAMPLER_START_SECONDS = 70
+COMPILE_SECONDS = 30
+DISK_RATE = 1e9
+TOKENIZING_RATE = 300_000
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """In seconds. More cards divide only the steps and the evaluation."""
+
+    setup: float
+    training: float
+    evaluation: float
+    teacher: float
+    saves: float
+
+    @property
+    def total(self) -> float:
+        return self.setup + self.training + self.evaluation + self.teacher + self.saves
+
+
+def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0) -> Timeline:
+    profile, train = work.profile, work.spec.train
+    left = max(0, work.steps - from_step)
+    # An epoch's last step may be short.
+    full_steps = left * max(1, profile.rows.count) / (math.ceil(max(1, profile.rows.count) / work.rows) * work.rows)
+    per_byte = 1 / DISK_RATE + rented / DOWNLOAD_RATE
+    setup: float = BOOT_SECONDS * rented + IMPORT_SECONDS + COMPILE_SECONDS * plan.compile
+    setup += 2 * work.model.parameters * per_byte + profile.rows.count * profile.rows.tokens / TOKENIZING_RATE
+    setup += (SAMPLER_START_SECONDS + 2 * work.model.parameters / DISK_RATE) * work.samples
+    teaching = teacher_seconds(work, plan, gpu)
+    saves = len(train.save_at_steps or ()) or left // train.save_every
+    return Timeline(
+        setup=setup,
+        training=full_steps * (step_seconds(work, plan, gpu) - teaching),
+        evaluation=(1 if from_step else 2) * evaluation_seconds(work, plan, gpu),
+        teacher=full_steps * teaching + (2 * profile.teacher.parameters * per_byte if profile.teacher else 0),
+        # A checkpoint is uploaded while training goes on, except the last.
+        saves=12 * work.adapter * ((saves + 1) / DISK_RATE + rented / UPLOAD_RATE),
+    )
+
+
+def evaluation_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
+    """Going through the held-out cases once."""
+    profile, cases, seconds = work.profile, work.profile.cases, 0.0
+    if profile.sampled_cases:
+        seconds += sampling_seconds(work, plan, gpu, profile.sampled_cases, 1, cases.tokens)
+    if cases.count and not work.spec.has_reward:
+        models = filter(None, (work.model, profile.teacher))
+        seconds += sum(scoring_seconds(work, plan, gpu, shape, cases, work.answer) for shape in models)
+    return seconds
+
+
+def disk_gb(spec: RunSpec, profile: Profile | None) -> int:
+    """The image, the weights with room for what else their repositories hold, and a few checkpoints."""
+    if profile is None:
+        return IMAGE_GB
+    weights = 2 * sum(shape.parameters for shape in (profile.model, profile.teacher) if shape)
+    return IMAGE_GB + math.ceil((1.25 * weights + 4 * 12 * Work(spec, profile).adapter) / 1e9)

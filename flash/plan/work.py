@@ -1,0 +1,125 @@
+"""What a run asks of a machine, in tokens, and the Plan by which it does so."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from flash.core.profile import Profile, Shape
+from flash.core.spec import RunSpec
+from flash.plan.schedule import count_steps
+from flash.plan.shapes import adapter_parameters
+
+# The GPU's sampler decodes this many sequences at once, and reads prompts this many tokens at a time.
+MOST_SEQUENCES = 256
+PREFILL_TOKENS = 8192
+# Assumed of a multi-turn episode, with replies as long as the turns. Longer ones only wait for room in the cache.
+TYPICAL_TURNS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    pack_tokens: int
+    chunk_tokens: int
+    """How many tokens' logits are held at once."""
+    recompute: bool
+    compile: bool
+    cache_tokens: int
+    sleep: bool = False
+    """Whether the sampler gives its memory back while the trainer works."""
+
+
+@dataclass(frozen=True)
+class Work:
+    spec: RunSpec
+    profile: Profile
+    cards: int = 1
+    sharded: bool = False
+    completions: float = 1.0
+    """The share of its limit that a sampled turn is taken to use."""
+
+    @property
+    def model(self) -> Shape:
+        return self.profile.model
+
+    @property
+    def samples(self) -> bool:
+        """Whether it needs a sampler, if only for the verdict."""
+        return self.spec.has_rollouts or self.profile.sampled_cases > 0
+
+    @property
+    def split(self) -> int:
+        """The cards that make up one sampler."""
+        return self.cards if self.sharded else 1
+
+    @property
+    def samplers(self) -> int:
+        return self.cards // self.split
+
+    @cached_property
+    def adapter(self) -> int:
+        return self.profile.adapter_parameters or adapter_parameters(self.model, self.spec.train)
+
+    @cached_property
+    def steps(self) -> int:
+        return count_steps(self.spec, max(1, self.profile.rows.count))
+
+    @cached_property
+    def rows(self) -> int:
+        """Those of a full step."""
+        return max(1, min(self.spec.rows_per_step, self.profile.rows.count))
+
+    @cached_property
+    def group(self) -> int:
+        return self.spec.train.group_size if self.spec.has_rollouts else 1
+
+    @property
+    def sequences(self) -> int:
+        return self.rows * self.group
+
+    @cached_property
+    def played(self) -> float:
+        """The tokens that an episode adds to its prompt."""
+        turn = self.profile.turn_tokens * self.completions
+        if not self.profile.multi_turn:
+            return turn
+        return max(turn, min(self.profile.longest - self.profile.rows.tokens, 2 * TYPICAL_TURNS * turn))
+
+    @property
+    def answer(self) -> float:
+        """The tokens that training adds to a row."""
+        return self.played if self.spec.has_rollouts else 0
+
+    @property
+    def length(self) -> float:
+        return max(1, self.profile.rows.tokens + self.answer)
+
+    @property
+    def trained(self) -> float:
+        """A sequence's tokens that carry loss."""
+        return self.answer or self.profile.rows.trained
+
+    def step_tokens(self, pack_tokens: float = math.inf) -> float:
+        """Those that pass through the layers. A prompt counts once for each pack that its group needs."""
+        rows = self.profile.rows
+        if not self.model.packs:
+            return self.sequences * self.length
+        together = min(self.group, max(1, (pack_tokens - rows.tokens) / self.answer)) if self.answer else 1
+        own = self.sequences * (self.answer + max(0, rows.tokens - rows.shared) / together)
+        return max(1, own + rows.shared * min(self.sequences, own / pack_tokens))
+
+    def most_step_tokens(self) -> int:
+        """What few steps exceed on one card: three standard deviations above the mean."""
+        rows = self.profile.rows
+        spread = math.sqrt(self.rows * max(0, rows.squared - rows.tokens**2))
+        return math.ceil((self.step_tokens() + 3 * spread) / self.cards)
+
+    def wanted_cache(self) -> int:
+        """What one sampler holds with its batch full."""
+        profile, block = self.profile, 32  # Each sequence wastes some of vLLM's blocks of 16.
+        cases = min(MOST_SEQUENCES, math.ceil(profile.sampled_cases / self.samplers))
+        wanted = cases * (profile.cases.tokens + self.played + block)
+        if self.spec.has_rollouts:
+            open_now = min(MOST_SEQUENCES, math.ceil(self.rows / self.samplers) * self.group)
+            prompts = math.ceil(open_now / self.group) * (profile.rows.tokens + profile.rows.longest) / 2
+            wanted = max(wanted, prompts + open_now * (self.played + block))
+        return math.ceil(wanted)

@@ -1,0 +1,37 @@
+"""The Plan for the machine at hand, by the functions that made the quote."""
+
+import psutil
+import torch
+
+from flash.core.errors import InputError
+from flash.core.profile import Profile
+from flash.core.settings import load_settings
+from flash.core.spec import RunSpec
+from flash.engine.policy import Policy
+from flash.plan.fit import leanest_plan, plan_for_cpu, plan_for_gpu, usable_bytes
+from flash.plan.gpus import STAND_IN, identify
+from flash.plan.memory import GIB, memory_of
+from flash.plan.work import Plan, Work
+
+CONTEXT_BYTES = 0.5 * GIB
+
+
+def make_plan(
+    spec: RunSpec, profile: Profile, policy: Policy, cards: int = 1, sharded: bool = False, shrink: int = 0
+) -> Plan:
+    work = Work(spec, profile, cards, sharded)
+    if policy.device.type == "cpu":
+        return plan_for_cpu(work, psutil.virtual_memory().total // cards, shrink)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    gpu, compile = identify(torch.cuda.get_device_name(), total / GIB), load_settings().compile
+    # Other programs may hold a part of the card.
+    budget = free + torch.cuda.memory_reserved() + CONTEXT_BYTES
+    budget = min(budget, usable_bytes(gpu.memory_gib)) if gpu else budget
+    if plan := plan_for_gpu(work, gpu or STAND_IN, budget, shrink, compile):
+        return plan
+    short = (memory_of(work, leanest_plan(work, compile)).total - budget) / GIB
+    raise InputError(
+        f"this run needs about {short:.1f} GiB more than the card has free; "
+        "use a smaller model or a larger card, or lower train.max_context_tokens"
+    )

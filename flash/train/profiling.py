@@ -1,0 +1,83 @@
+"""Counts what the planner needs to know of a run's rows. No torch: the CLI runs this too."""
+
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from statistics import fmean
+
+from flash.core.profile import Profile, Rows, Shape
+from flash.core.spec import RunSpec
+from flash.plan.schedule import count_steps, rows_of_step
+from flash.train.data import Data
+from flash.train.rows import Row
+
+# How many steps are looked at to see what their rows share.
+SAMPLED_STEPS = 8
+
+
+def make_profile(
+    spec: RunSpec, data: Data, positions: int | None, multi_turn: bool, model: Shape, teacher: Shape | None
+) -> Profile:
+    turn_tokens = _answer_limit(spec, data, positions)
+    sampled = data.cases if spec.has_rollouts else data.sampled_cases
+    prompt = max((len(row.prompt) for row in sampled + (data.rows if spec.has_rollouts else [])), default=0)
+    longest = prompt + turn_tokens
+    if prompt and spec.environment.id:  # An environment's code may make an episode longer than its row.
+        longest = max(longest, data.context if multi_turn else min(data.context, longest + prompt))
+    return Profile(
+        model=model,
+        teacher=teacher,
+        rows=_count(data.rows, _shared(spec, data.rows)),
+        cases=_count(data.cases),
+        sampled_cases=len(sampled),
+        turn_tokens=turn_tokens,
+        longest=max([longest, *(len(sample.tokens) for row in data.rows + data.cases for sample in row.samples)]),
+        multi_turn=multi_turn,
+    )
+
+
+def _count(rows: Sequence[Row], shared: float = 0) -> Rows:
+    if not rows:
+        return Rows()
+    lengths = [row.tokens for row in rows]
+    return Rows(
+        count=len(rows),
+        tokens=fmean(lengths),
+        trained=fmean(sum(len(sample.trained) for sample in row.samples) for row in rows),
+        squared=fmean(length**2 for length in lengths),
+        shared=shared,
+        longest=max(lengths),
+    )
+
+
+def _shared(spec: RunSpec, rows: Sequence[Row]) -> float:
+    shared, counted = 0, 0
+    for step in range(1, min(SAMPLED_STEPS, count_steps(spec, len(rows))) + 1):
+        chosen = [rows[index] for index in rows_of_step(spec, len(rows), step)]
+        inputs = sorted(tokens for row in chosen for tokens in [one.inputs for one in row.samples] or [row.prompt])
+        shared += sum(_common(*pair) for pair in pairwise(inputs))
+        counted += len(chosen)
+    return shared / counted
+
+
+def _common(first: list[int], second: list[int]) -> int:
+    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
+
+
+def _answer_limit(spec: RunSpec, data: Data, positions: int | None) -> int:
+    """How many tokens a sampled turn may have."""
+    if spec.has_rollouts:
+        return spec.train.max_completion_tokens
+    if not (cases := data.sampled_cases):
+        return 0
+    # A suite's expected text, like a reference without reasoning, may be only the end of a good answer.
+    answered = [row for row in data.held_out if row.samples]
+    answered += data.rows if data.suites or spec.thinking or not answered else []
+    longest = max(_longest_turn(sample.trained) for row in answered for sample in row.samples)
+    # An answer much longer than every reference cannot match one exactly. Other rewards accept a sentence around it.
+    limit = int(longest * 1.25) + (4 if spec.environment.reward == "exact" and not spec.thinking else 64)
+    return max(1, min(limit, positions - max(len(row.prompt) for row in cases))) if positions else limit
+
+
+def _longest_turn(trained: list[int]) -> int:
+    return max(len(list(run)) for _, run in groupby(enumerate(trained), key=lambda pair: pair[1] - pair[0]))
