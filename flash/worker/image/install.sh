@@ -11,7 +11,7 @@ python=$prefix/bin/python
 # Not --system-site-packages, which misses the libraries of a python3 that is itself in a virtual environment.
 if [ ! -e "$python" ]; then
     python3 -m venv --without-pip "$prefix"
-    python3 -c 'import site; print(f"import site; [site.addsitedir(one) for one in {site.getsitepackages()!r}]")' \
+    python3 -c 'import site; print(*(f"import site; site.addsitedir({d!r})" for d in site.getsitepackages()), sep="\n")' \
         > "$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/image.pth"
 fi
 
