@@ -1,0 +1,198 @@
+"""Lambda's cloud. A machine is a VM, whose cloud-init script runs the worker's image."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from flash.core.machines import Offer
+from flash.core.settings import Settings
+from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
+from flash.providers.cloud import Cloud, Reply, well_formed
+
+# A launch must name an SSH key. Nobody holds this one's private half.
+NO_LOGIN_KEY = "flash-no-login"
+_GONE = ("terminated", "preempted")
+_STATES: dict[str, Literal["running", "failed", "ending"]] = {
+    "active": "running",
+    "unhealthy": "failed",
+    "terminating": "ending",
+}
+_MISSING = "global/object-does-not-exist"
+_SCRIPT = """#!/bin/bash
+{exports}
+for _ in {{1..120}}; do docker info >/dev/null 2>&1 && nvidia-smi >/dev/null 2>&1 && break; sleep 5; done
+if ! command -v nvidia-container-runtime-hook >/dev/null; then
+  apt-get update && apt-get install -y nvidia-container-toolkit && systemctl restart docker
+fi
+for _ in 1 2 3; do docker pull -- {image} && break; sleep 10; done
+{run}
+"""
+
+
+class _Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_ignore_empty=True)
+
+    lambda_api_key: str = ""
+    flash_lambda_url: str = "https://cloud.lambda.ai/api/v1"
+    flash_lambda_ssh_key: str | None = None
+    flash_lambda_image_family: str | None = None
+
+
+class _Named(BaseModel):
+    name: str
+
+
+class _Specs(BaseModel):
+    gpus: int
+    storage_gib: float
+
+
+class _Priced(BaseModel):
+    price_cents_per_hour: float
+
+
+class _Type(_Named, _Priced):
+    gpu_description: str = ""
+    specs: _Specs
+
+
+class _Stock(BaseModel):
+    instance_type: _Type
+    regions_with_capacity_available: list[_Named]
+
+
+class _Instance(BaseModel):
+    id: str
+    name: str | None = None
+    status: str
+    instance_type: _Priced | None = None
+
+
+class _Ids(BaseModel):
+    instance_ids: list[str] = Field(min_length=1)
+
+
+class _Object(BaseModel):
+    data: dict[str, object]
+
+
+class _Keys(BaseModel):
+    data: list[_Named]
+
+
+class _Instances(BaseModel):
+    data: list[_Instance]
+
+
+class _Launched(BaseModel):
+    data: _Ids
+
+
+class Lambda(Cloud):
+    name, title, key_variable = "lambda", "Lambda", "LAMBDA_API_KEY"
+    billing_seconds = 60
+    limits: ClassVar = {"any": (1, 1), "list": (1, 2), "launch": (1, 12)}
+    ssh_key: str | None = None
+    image_family: str | None = None
+
+    def offers(self, wanted: Wanted) -> list[Offer]:
+        """Lambda does not say which CUDA a machine has: the worker checks the driver when it starts."""
+        types = self._read(_Object, self._call("offers", "GET", "/instance-types")).data
+        offers = []
+        for stock in well_formed(_Stock, types.values()):
+            kind = stock.instance_type
+            size = re.search(r"(\d+) GB", kind.gpu_description)  # The only place that gives a card's memory.
+            gpu = self._class_of(kind.name, float(size[1]) if size else None)
+            if gpu and kind.specs.gpus in wanted.counts and kind.specs.storage_gib >= wanted.disk_gb:
+                offers += [
+                    Offer(
+                        provider=self.name,
+                        gpu=gpu.name,
+                        count=kind.specs.gpus,
+                        memory_gib=gpu.memory_gib,
+                        hourly_usd=kind.price_cents_per_hour / 100,
+                        disk_gb=kind.specs.storage_gib,
+                        key=f"{kind.name}@{region.name}",
+                    )
+                    for region in stock.regions_with_capacity_available
+                ]
+        return offers
+
+    def launch(self, order: Order) -> None:
+        kind, _, region = order.offer.key.partition("@")
+        instance = {
+            "name": order.name,
+            "region_name": region,
+            "instance_type_name": kind,
+            "user_data": _user_data(order, self._variables(order)),
+            "ssh_key_names": [self.ssh_key or self._no_login_key()],
+            **({"image": {"family": self.image_family}} if self.image_family else {}),
+        }
+        self._read(_Launched, self._call("launch", "POST", "/instance-operations/launch", order, json=instance))
+
+    def machines(self) -> list[Machine]:
+        return [
+            Machine(
+                instance.name or "",
+                instance.id,
+                _STATES.get(instance.status, "starting"),
+                instance.instance_type.price_cents_per_hour / 100 if instance.instance_type else 0.0,
+                detail=f"the instance is {instance.status}",
+            )
+            for instance in self._read(_Instances, self._call("list", "GET", "/instances")).data
+            if instance.status not in _GONE
+        ]
+
+    def terminate(self, machine: Machine) -> None:
+        # One at a time, since a stale id fails a whole batch.
+        reply = self._call("terminate", "POST", "/instance-operations/terminate", json={"instance_ids": [machine.id]})
+        if _error(reply.body).get("code") != _MISSING:
+            self._read(_Object, reply)
+
+    def _no_login_key(self) -> str:
+        try:
+            if not self._has_no_login_key():
+                reply = self._call("keys", "POST", "/ssh-keys", json={"name": NO_LOGIN_KEY})
+                # The name is refused if another plane, or a request whose reply was lost, has just added it.
+                if "data" not in reply.body and not self._has_no_login_key():
+                    raise self._failure(reply)
+        except DeclinedError:
+            raise
+        except ProviderError as error:
+            raise NoCapacityError(str(error)) from None  # No machine has been asked for yet.
+        return NO_LOGIN_KEY
+
+    def _has_no_login_key(self) -> bool:
+        return any(key.name == NO_LOGIN_KEY for key in self._read(_Keys, self._call("keys", "GET", "/ssh-keys")).data)
+
+    def _complaint(self, body: dict[str, Any]) -> str:
+        error = _error(body)
+        return " ".join(str(error[part]) for part in ("message", "suggestion", "code") if error.get(part))
+
+    def _kind_of(self, reply: Reply) -> type[ProviderError]:
+        if _error(reply.body).get("code") == "instance-operations/launch/insufficient-capacity":
+            return NoCapacityError
+        return DeclinedError if reply.status in (400, 401, 403, 404) else ProviderError
+
+
+def _error(body: dict[str, Any]) -> dict[str, Any]:
+    return error if isinstance(error := body.get("error"), dict) else {}
+
+
+def _user_data(order: Order, variables: Mapping[str, str]) -> str:
+    """Docker takes the values from its own environment: arguments would show them, and --env-file has no quoting."""
+    run = ["docker", "run", "--detach", "--init", "--gpus=all", "--shm-size=32g", f"--entrypoint={order.command[0]}"]
+    run += [*(f"--env={name}" for name in variables), "--", order.image, *order.command[1:]]
+    exports = "\n".join(f"export {shlex.quote(f'{name}={value}')}" for name, value in variables.items())
+    return _SCRIPT.format(exports=exports, image=shlex.quote(order.image), run=shlex.join(run))
+
+
+def configure(settings: Settings) -> Lambda:
+    own = _Settings()
+    provider = Lambda.configured(own.lambda_api_key, own.flash_lambda_url)
+    provider.ssh_key, provider.image_family = own.flash_lambda_ssh_key, own.flash_lambda_image_family
+    return provider

@@ -1,0 +1,158 @@
+"""RunPod's Secure Cloud, through REST v2. A machine is a pod."""
+
+import re
+from datetime import UTC, datetime
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from flash.core.machines import Offer
+from flash.core.settings import Settings
+from flash.plan.gpus import CUDA_VERSION
+from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
+from flash.providers.cloud import Cloud, Reply, well_formed
+
+DISK_USD_PER_GB_HOUR = 0.10 / 720
+SMALLEST_DISK_GB = 10
+PAGE = 1000
+# No capacity is a 400 like any broken rule: only the wording tells them apart.
+_SOLD_OUT = re.compile(
+    r"no (longer any )?instances|not have the resources|(no|insufficient) capacity|out of stock", re.I
+)
+_STATES: dict[str, Literal["running", "failed"]] = {"RUNNING": "running", "EXITED": "failed", "ERROR": "failed"}
+
+
+class _Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_ignore_empty=True)
+
+    runpod_api_key: str = ""
+    flash_runpod_url: str = "https://api.runpod.io/v2"
+
+
+class _Price(BaseModel):
+    secure: float = Field(gt=0)
+
+
+class _Ceiling(BaseModel):
+    secure: int
+
+
+class _Card(BaseModel):
+    id: str
+    memory: float
+    price: _Price
+    ceiling: _Ceiling = Field(alias="maxCount")
+    availability: str
+
+
+class _Catalog(BaseModel):
+    gpus: list[object]
+
+
+class _Pod(BaseModel):
+    id: str
+    name: str | None = None
+    status: str
+    cost: float | None = None
+    disk: float | None = None
+    created_at: datetime | None = Field(None, alias="createdAt")
+
+
+class _Paging(BaseModel):
+    more: bool = Field(False, alias="hasNextPage")
+    cursor: str | None = Field(None, alias="nextCursor")
+
+
+class _Pods(BaseModel):
+    pods: list[_Pod]
+    pagination: _Paging | None = None
+
+
+class RunPod(Cloud):
+    name, title, key_variable = "runpod", "RunPod", "RUNPOD_API_KEY"
+    billing_seconds = 1
+    # Within the documented 3,000 calls an hour and 50,000 a day.
+    limits: ClassVar = {"any": (50, 60), "list": (5, 10)}
+
+    def offers(self, wanted: Wanted) -> list[Offer]:
+        disk_usd = max(wanted.disk_gb, SMALLEST_DISK_GB) * DISK_USD_PER_GB_HOUR
+        query = {"include": "AVAILABILITY", "product": "POD", "cloud": "SECURE", "minCudaVersion": CUDA_VERSION}
+        offers = []
+        for count in wanted.counts:
+            reply = self._call("offers", "GET", "/catalog/gpus", params={**query, "count": count})
+            for card in well_formed(_Card, self._read(_Catalog, reply).gpus):
+                gpu = self._class_of(card.id, card.memory)
+                if gpu and card.availability != "NONE" and count <= card.ceiling.secure:
+                    offer = Offer(
+                        provider=self.name,
+                        gpu=gpu.name,
+                        count=count,
+                        memory_gib=gpu.memory_gib,
+                        hourly_usd=card.price.secure * count + disk_usd,
+                        key=card.id,
+                    )
+                    offers.append(offer)
+        return offers
+
+    def launch(self, order: Order) -> None:
+        pod = {
+            "name": order.name,
+            "image": order.image,
+            "gpu": {"id": order.offer.key, "count": order.offer.count, "minCudaVersion": CUDA_VERSION},
+            "cloud": "SECURE",
+            "disk": max(order.disk_gb, SMALLEST_DISK_GB),
+            "env": self._variables(order),
+            "entrypoint": list(order.command[:1]),
+            "cmd": list(order.command[1:]),
+            "ports": [],
+        }
+        self._read(_Pod, self._call("launch", "POST", "/pods", order, json=pod))
+
+    def machines(self) -> list[Machine]:
+        pods: dict[str, _Pod] = {}
+        cursors: list[str] = []
+        while True:
+            query = {"limit": PAGE, "cursor": cursors[-1]} if cursors else {"limit": PAGE}
+            page = self._read(_Pods, self._call("page" if cursors else "list", "GET", "/pods", params=query))
+            pods |= {pod.id: pod for pod in page.pods}
+            paging = page.pagination  # Some versions of the API have none.
+            if not (paging.more if paging else len(page.pods) == PAGE):
+                return [_machine(pod) for pod in pods.values() if pod.status != "TERMINATED"]
+            if not paging or not paging.cursor or paging.cursor in cursors:
+                raise ProviderError("RunPod has more pods than it listed, and named no further page")
+            cursors.append(paging.cursor)
+
+    def terminate(self, machine: Machine) -> None:
+        reply = self._call("terminate", "DELETE", f"/pods/{machine.id}")
+        if reply.status != 204 and not (reply.status == 404 and self._complaint(reply.body)):
+            raise self._failure(reply)
+
+    def stop(self, machine: Machine) -> None:
+        """Ends the billing and leaves the pod listed. For a pod's own key, which may not be allowed to delete."""
+        self._read(_Anything, self._call("stop", "POST", f"/pods/{machine.id}/action", json={"action": "stop"}))
+
+    def _complaint(self, body: dict[str, Any]) -> str:
+        return " ".join(str(part) for part in (body.get("detail") or body.get("title"), body.get("errors")) if part)
+
+    def _kind_of(self, reply: Reply) -> type[ProviderError]:
+        if reply.status == 400 and _SOLD_OUT.search(self._complaint(reply.body)):
+            return NoCapacityError
+        return DeclinedError if reply.status in (400, 401, 402, 403, 413, 422) else ProviderError
+
+
+class _Anything(BaseModel):
+    pass
+
+
+def _machine(pod: _Pod) -> Machine:
+    # Stopping erases the container's disk, and Flash's pods have no volume.
+    hourly_usd = 0.0 if pod.status == "EXITED" else (pod.cost or 0) + (pod.disk or 0) * DISK_USD_PER_GB_HOUR
+    created_at = pod.created_at and pod.created_at.replace(tzinfo=pod.created_at.tzinfo or UTC)
+    state = _STATES.get(pod.status, "starting")
+    return Machine(pod.name or "", pod.id, state, hourly_usd, created_at, f"the pod's status is {pod.status}")
+
+
+def configure(settings: Settings) -> RunPod:
+    own = _Settings()
+    return RunPod.configured(own.runpod_api_key, own.flash_runpod_url)

@@ -1,0 +1,195 @@
+"""Vast.ai's market. Each offer is one host's machine, and a machine is a contract on it."""
+
+import re
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from flash.core.machines import Offer
+from flash.core.settings import Settings
+from flash.plan.gpus import CUDA_VERSION, provider_ids
+from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
+from flash.providers.cloud import Cloud, Reply, well_formed
+
+SMALLEST_DISK_GB = 8
+HOSTS_PER_SHAPE = 8
+# A bid of exactly the minimum is lost to the next one.
+BID_MARGIN = 1.1
+_FREE = (None, "loading", "created")
+_DISK_ONLY = ("stopped", "exited", "offline")
+_FAILED = (*_DISK_ONLY, "unknown", "frozen")
+_CANNOT_START = re.compile("OCI runtime create failed|Error response from daemon")
+
+
+class _Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_ignore_empty=True)
+
+    vast_api_key: str = ""
+    flash_vast_url: str = "https://console.vast.ai/api"
+
+
+class _Ask(BaseModel):
+    id: int
+    machine_id: int
+    gpu_name: str
+    num_gpus: int
+    gpu_ram: float
+    disk_space: float
+    dph_base: float
+    dph_total: float = Field(gt=0)
+    min_bid: float | None = None
+
+
+class _Asks(BaseModel):
+    offers: list[object]
+
+
+class _Instance(BaseModel):
+    id: int
+    label: str | None = None
+    actual_status: str | None = None
+    intended_status: str | None = None
+    status_msg: str | None = None
+    dph_base: float | None = None
+    dph_total: float | None = None
+    start_date: float | None = None
+
+
+class _Instances(BaseModel):
+    instances: list[_Instance]
+    next_token: str | None
+
+
+class _Done(BaseModel):
+    success: Literal[True]
+
+
+class Vast(Cloud):
+    name, title, key_variable = "vast", "Vast", "VAST_API_KEY"
+    billing_seconds = 1
+    limits: ClassVar = {"offers": (10, 60), "launch": (1, 4.5), "list": (1, 1), "terminate": (1, 3)}
+
+    def offers(self, wanted: Wanted) -> list[Offer]:
+        found = self._search(wanted, spot=False) + (self._search(wanted, spot=True) if wanted.spot else [])
+        shapes: dict[tuple[str, int, bool], dict[str, Offer]] = defaultdict(dict)
+        for offer in sorted(found, key=lambda offer: offer.hourly_usd):
+            shapes[offer.gpu, offer.count, offer.spot].setdefault(offer.host, offer)
+        return [offer for hosts in shapes.values() for offer in list(hosts.values())[:HOSTS_PER_SHAPE]]
+
+    def launch(self, order: Order) -> None:
+        ask, _, bid = order.offer.key.partition("@")
+        contract = {
+            "client_id": "me",
+            "label": order.name,
+            "image": order.image,
+            "disk": max(order.disk_gb, SMALLEST_DISK_GB),
+            "env": self._variables(order),
+            "runtype": "args",
+            "onstart": order.command[0],  # With this runtype it is the entry point.
+            "args": list(order.command[1:]),
+            "cancel_unavail": True,
+            **({"price": float(bid)} if bid else {}),
+        }
+        reply = self._call("launch", "PUT", f"/v0/asks/{ask}/", order, json=contract)
+        if reply.body.get("success") is False and (left := reply.body.get("new_contract")):
+            try:
+                self.terminate(Machine(order.name, str(left), "failed"))
+            except ProviderError as error:
+                raise ProviderError(f"Vast left contract {left} after a failed launch: {error}") from None
+            raise NoCapacityError("Vast could not start the machine, as happens when a bid is too low")
+        self._read(_Done, reply)
+
+    def machines(self) -> list[Machine]:
+        instances: dict[int, _Instance] = {}
+        tokens: list[str] = []
+        while True:
+            query = {"limit": 25, "after_token": tokens[-1]} if tokens else {"limit": 25}
+            page = self._read(_Instances, self._call("list", "GET", "/v1/instances/", params=query))
+            instances |= {instance.id: instance for instance in page.instances}
+            if not page.next_token:
+                return [_machine(instance) for instance in instances.values()]
+            if page.next_token in tokens:
+                raise ProviderError("Vast's pages of instances go round in a circle")
+            tokens.append(page.next_token)
+
+    def terminate(self, machine: Machine) -> None:
+        reply = self._call("terminate", "DELETE", f"/v0/instances/{machine.id}/")
+        # A 404 alone proves nothing: a bad key can get one too.
+        if reply.body.get("error") not in ("not_found", "no_such_instance"):
+            self._read(_Done, reply)
+
+    def _search(self, wanted: Wanted, spot: bool) -> list[Offer]:
+        disk_gb = max(wanted.disk_gb, SMALLEST_DISK_GB)
+        query = {
+            "type": "bid" if spot else "on-demand",
+            "gpu_name": {"in": provider_ids(self.name)},
+            "num_gpus": {"in": list(wanted.counts)},
+            "cuda_max_good": {"gte": float(CUDA_VERSION)},
+            "disk_space": {"gte": disk_gb},
+            "allocated_storage": disk_gb,
+            "rentable": {"eq": True},
+            "rented": {"eq": False},
+            "verified": {"eq": True},
+            "reliability2": {"gte": 0.95},
+            "duration": {"gte": 24 * 3600},
+            "order": [["dph_total", "asc"]],
+            "limit": 3000,  # Or the cheap cards would crowd out the large ones.
+        }
+        offers = []
+        for ask in well_formed(
+            _Ask, self._read(_Asks, self._call("offers", "POST", "/v0/bundles/", json=query)).offers
+        ):
+            gpu = self._class_of(ask.gpu_name, ask.gpu_ram / 1024)
+            bid = round((ask.min_bid or 0) * BID_MARGIN, 4)
+            if gpu and (bid or not spot):
+                offer = Offer(
+                    provider=self.name,
+                    gpu=gpu.name,
+                    count=ask.num_gpus,
+                    memory_gib=min(gpu.memory_gib, round(ask.gpu_ram / 1024, 1)),
+                    hourly_usd=bid + ask.dph_total - ask.dph_base if spot else ask.dph_total,
+                    disk_gb=ask.disk_space,
+                    spot=spot,
+                    key=f"{ask.id}@{bid}" if spot else str(ask.id),
+                    host=str(ask.machine_id),
+                )
+                offers.append(offer)
+        return offers
+
+    def _complaint(self, body: dict[str, Any]) -> str:
+        if body.get("success") is not False and not body.get("error"):
+            return ""
+        return ": ".join(str(body[part]) for part in ("error", "msg") if body.get(part))
+
+    def _kind_of(self, reply: Reply) -> type[ProviderError]:
+        if "no_such_ask" in self._complaint(reply.body):
+            return NoCapacityError
+        declined = self._blames_key(reply) or reply.body.get("error") in ("insufficient_credit", "invalid_args")
+        return DeclinedError if declined or reply.status in (400, 403, 422) else ProviderError
+
+    def _blames_key(self, reply: Reply) -> bool:
+        return reply.status == 401 or reply.body.get("error") == "auth_error"
+
+
+def _machine(instance: _Instance) -> Machine:
+    status, total = instance.actual_status, instance.dph_total or 0.0
+    # Only known phrases of the host's message are passed on: Docker's errors can quote the variables.
+    fault = _CANNOT_START.search(instance.status_msg or "") if status == "created" else None
+    outbid = instance.intended_status == "stopped"
+    detail = fault[0] if fault else "stopped or outbid" if outbid else f"the instance is {status or 'being set up'}"
+    return Machine(
+        instance.label or "",
+        str(instance.id),
+        "failed" if status in _FAILED or fault or outbid else "running" if status == "running" else "starting",
+        0.0 if status in _FREE else total - (instance.dph_base or total) if status in _DISK_ONLY else total,
+        datetime.fromtimestamp(instance.start_date, UTC) if instance.start_date else None,
+        detail,
+    )
+
+
+def configure(settings: Settings) -> Vast:
+    own = _Settings()
+    return Vast.configured(own.vast_api_key, own.flash_vast_url.rstrip("/").removesuffix("/v0"))
