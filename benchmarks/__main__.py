@@ -2,15 +2,14 @@
 
 import argparse
 import json
-import multiprocessing
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.random_model import write_model
-from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, Step, Workload, speed
+from benchmarks.random_model import write_models
+from benchmarks.workloads import WARM_UP_STEPS, WORKLOADS, Step, speed
 
 SIDES = ("flash", "trl")
 
@@ -33,21 +32,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         models = (args.models or Path(scratch)).resolve()
         for name in args.workloads or WORKLOADS:
-            _write_models(WORKLOADS[name].tiny() if args.tiny else WORKLOADS[name], models)
+            write_models((WORKLOADS[name].tiny() if args.tiny else WORKLOADS[name]).shapes, models)
             sides = [args.side] if args.side else SIDES
             results[name] = {side: _run_case(side, name, models, Path(scratch), args) for side in sides}
             (args.out / "results.json").write_text(json.dumps(results, indent=1))
     print(_table(results))
     sys.exit(any(result is None for sides in results.values() for result in sides.values()))
-
-
-def _write_models(workload: Workload, models: Path) -> None:
-    for shape in filter(None, (workload.model, workload.teacher)):
-        if not (models / shape / "tokenizer.json").exists():
-            # In another process, so that this one never holds memory on the card.
-            writer = multiprocessing.get_context("spawn").Process(target=write_model, args=(shape, models / shape))
-            writer.start()
-            writer.join()
 
 
 def _run_case(side: str, name: str, models: Path, scratch: Path, args: argparse.Namespace) -> dict[str, Any] | None:

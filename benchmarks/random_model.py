@@ -1,16 +1,18 @@
 """Model folders with random weights in real shapes, and a tokenizer with one token a word."""
 
+import multiprocessing
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from flash.plan.catalog import CONFIGS
+
 END, FIRST_WORD = 0, 2
-_QWEN3 = {"vocab_size": 151_936, "head_dim": 128, "num_key_value_heads": 8}
-_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-SHAPES: dict[str, dict[str, Any]] = {
-    "qwen3-4b": _QWEN3 | dict(zip(_KEYS, (2560, 36, 32, 9728), strict=True)),
-    "qwen3-1.7b": _QWEN3 | dict(zip(_KEYS, (2048, 28, 16, 6144), strict=True)),
-    "tiny": _QWEN3 | dict(zip(_KEYS, (64, 2, 8, 128), strict=True)) | {"vocab_size": 4096, "head_dim": 32},
-}
+SHAPES: dict[str, dict[str, Any]] = {name.partition("/")[2].lower(): config for name, config in CONFIGS.items()}
+SHAPES["moe-6-layers"] = SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": 6}
+SHAPES["tiny"] = SHAPES["qwen3-0.6b"] | {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8}
+SHAPES["tiny"] |= {"intermediate_size": 128, "vocab_size": 4096, "head_dim": 32}
 # It adds nothing but the end token, so that a prompt of N words is N tokens.
 _TEMPLATE = "{% for m in messages %}{{ m.content }} {% if m.role == 'assistant' %}<end> {% endif %}{% endfor %}"
 
@@ -19,12 +21,19 @@ def words(tokens: list[int]) -> str:
     return " ".join(f"w{token}" for token in tokens)
 
 
-def write_model(shape: str, folder: Path) -> None:
+def write_models(shapes: Iterable[str], models: Path) -> None:
+    """Those that are missing. Other processes write them, so that this one never holds memory on the card."""
+    missing = [shape for shape in set(shapes) if not (models / shape / "tokenizer.json").exists()]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        list(pool.map(_write_model, missing, [models / shape for shape in missing]))
+
+
+def _write_model(shape: str, folder: Path) -> None:
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    config = Qwen3Config(**SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=40_960, eos_token_id=END)
+    config = AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=40_960, eos_token_id=END)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -27,6 +27,10 @@ class Workload:
     model: str = "qwen3-4b"
     teacher: str | None = None
 
+    @property
+    def shapes(self) -> list[str]:
+        return [self.model, *([self.teacher] if self.teacher else [])]
+
     def lengths(self, step: int) -> list[int]:
         rng, count = random.Random(step), self.rows * self.group
         if self.lognormal is None:

@@ -6,9 +6,9 @@ from importlib.resources import files
 from flash.core.profile import Shape
 from flash.plan.shapes import shape_of
 
-_CONFIGS = tomllib.loads(files("flash.plan").joinpath("data/models.toml").read_text())
-MODELS = {name: shape_of(config) for name, config in _CONFIGS.items()}
-_BY_ID = {one.casefold(): MODELS[name] for name, config in _CONFIGS.items() for one in (name, *config.get("also", ()))}
+CONFIGS = tomllib.loads(files("flash.plan").joinpath("data/models.toml").read_text())
+MODELS = {name: shape_of(config) for name, config in CONFIGS.items()}
+_BY_ID = {one.casefold(): MODELS[name] for name, config in CONFIGS.items() for one in (name, *config.get("also", ()))}
 
 
 def catalog_shape(model: str) -> Shape | None:

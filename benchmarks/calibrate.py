@@ -1,0 +1,154 @@
+"""Times and sizes of bare passes and of bare sampling, to which the constants in flash/plan are fitted.
+
+One process a shape. They start and compile side by side, and then take turns on the card.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.random_model import END, FIRST_WORD, write_models
+from flash.chat.source import ModelSource
+from flash.core.sample import Sample
+from flash.core.spec import TrainSpec
+from flash.engine.forward import Forward, make_forward
+from flash.engine.loss import accumulate_gradients
+from flash.engine.policy import Policy
+from flash.engine.sampler import Request
+from flash.engine.scoring import token_logprobs
+from flash.engine.vllm_sampler import VllmSampler
+from flash.plan.work import Plan
+
+DENSE = ["smollm2-135m-instruct", "qwen3-0.6b", "qwen3-1.7b", "qwen3-4b"]
+OTHERS = ["qwen3.5-0.8b", "moe-6-layers"]
+# Pack tokens, prompts, group, prompt, answer.
+PASSES = [
+    (1024, 16, 1, 128, 128),
+    (4096, 16, 1, 1, 511),
+    (8192, 32, 1, 496, 16),
+    (8192, 2, 1, 1, 8191),
+    (8192, 8, 8, 1024, 120),
+]
+SINGLES = [(256, 2, 1, 128, 128), (2048, 1, 1, 1024, 1024)]
+# Prompts, group, prompt, answer.
+SAMPLINGS = [
+    (1, 8, 64, 64),
+    (64, 1, 64, 64),
+    (64, 1, 64, 192),
+    (16, 8, 1024, 96),
+    (32, 8, 64, 96),
+    (128, 1, 1024, 96),
+    (128, 1, 1024, 1),
+]
+
+
+def _tokens(policy: Policy, count: int) -> list[int]:
+    return random.choices(range(FIRST_WORD, policy.shape.vocabulary), k=count)
+
+
+def _samples(policy: Policy, prompts: int, group: int, prompt: int, answer: int) -> list[Sample]:
+    starts = [_tokens(policy, prompt) for _ in range(prompts)] * group
+    return [Sample(x + _tokens(policy, answer), list(range(prompt, prompt + answer)), [1.0] * answer) for x in starts]
+
+
+def _measure(call: Callable[[], object]) -> dict[str, float]:
+    """The second of two calls."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    for _ in range(2):
+        started = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+    return {"seconds": time.perf_counter() - started, "bytes": torch.cuda.max_memory_reserved() - before}
+
+
+def _passes(policy: Policy) -> Iterator[dict[str, Any]]:
+    def run(plan: Plan, sizes: list[int], call: Callable[[Forward, list[Sample]], object]) -> dict[str, Any]:
+        forward, samples = make_forward(policy, plan), _samples(policy, *sizes)
+        return {"kind": call.__name__, "plan": asdict(plan), "sizes": sizes, **_measure(lambda: call(forward, samples))}
+
+    packs = policy.shape.packs
+    for (pack, *sizes), compiled in product(PASSES if packs else SINGLES, (False, True) if packs else (False,)):
+        yield run(Plan(pack, 2048, False, compiled, 0), sizes, accumulate_gradients)
+        if pack in (2048, 4096):
+            yield run(Plan(pack, 512, True, compiled, 0), sizes, accumulate_gradients)
+            yield run(Plan(pack, 2048, False, compiled, 0), sizes, token_logprobs)
+
+
+def _samplings(policy: Policy, sleep: bool) -> Iterator[dict[str, Any]]:
+    def sample(prompts: int, group: int, prompt: int, answer: int) -> None:
+        policy.version += 1
+        starts = [_tokens(policy, prompt) for _ in range(prompts)]
+        for key in range(prompts * group):
+            sampler.add(key, Request(starts[key // group], answer, 1.0, 0))
+        left = prompts * group
+        while left:
+            left -= len(sampler.step())
+        sampler.rest()
+
+    torch.cuda.empty_cache()
+    plan, free, started = Plan(0, 0, False, False, 160_000, sleep), torch.cuda.mem_get_info()[0], time.perf_counter()
+    sampler = VllmSampler(policy, {END}, plan, 2048, 0)
+    torch.cuda.empty_cache()
+    yield {"kind": "start", "seconds": time.perf_counter() - started, "bytes": free - torch.cuda.mem_get_info()[0]}
+    for sizes in SAMPLINGS[:2] if sleep else SAMPLINGS:
+        measured = _measure(lambda sizes=sizes: sample(*sizes))  # type: ignore[misc]
+        outside = free - torch.cuda.mem_get_info()[0]
+        yield {"kind": "sampling", "plan": asdict(plan), "sizes": sizes, "held": outside, **measured}
+
+
+def _one_shape(shape: str, args: argparse.Namespace, ready: Any, turn: Any) -> None:
+    try:
+        policy = Policy.load(ModelSource(str(args.models / shape)), "cuda")
+        policy.add_adapter(TrainSpec(), seed=0)
+        if policy.shape.packs:
+            import vllm  # noqa: F401
+
+            for call in (accumulate_gradients, token_logprobs):
+                call(make_forward(policy, Plan(512, 200, False, True, 0)), _samples(policy, 3, 2, 50, 70))
+        torch.cuda.empty_cache()
+    finally:
+        ready.wait()
+    with turn, (args.out / "calibration.jsonl").open("a", buffering=1) as out:
+        for row in _passes(policy):
+            out.write(json.dumps({"shape": shape, **row}) + "\n")
+        for row in _samplings(policy, sleep=shape == "qwen3-1.7b") if policy.shape.packs else ():
+            out.write(json.dumps({"shape": shape, **row}) + "\n")
+    os._exit(0)  # vLLM is slow to shut down.
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.calibrate", description=__doc__)
+    parser.add_argument("shapes", nargs="*", default=DENSE + OTHERS)
+    parser.add_argument("--models", type=Path, default=Path("build/models"))
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    args = parser.parse_args()
+    args.models = args.models.resolve()
+    args.out.mkdir(parents=True, exist_ok=True)
+    write_models(args.shapes, args.models)
+    context = multiprocessing.get_context("spawn")
+    ready, turns = context.Barrier(len(args.shapes) + 1), [context.Semaphore(0) for _ in args.shapes]
+    processes = [
+        context.Process(target=_one_shape, args=(s, args, ready, t)) for s, t in zip(args.shapes, turns, strict=True)
+    ]
+    for process in processes:
+        process.start()
+    ready.wait()
+    for process, turn in zip(processes, turns, strict=True):
+        turn.release()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()
