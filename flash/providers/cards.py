@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from flash.core.errors import first_line
 from flash.core.machines import CPU, Offer
+from flash.plan.gpus import identify
 from flash.providers.base import NoCapacityError, ProviderError
 
 _QUERY = ("--query-gpu=index,uuid,memory.total,driver_version,mig.mode.current,name", "--format=csv,noheader,nounits")
@@ -40,7 +41,8 @@ class Card(BaseModel):
     @property
     def gpu(self) -> str:
         """Its class, or else the driver's name for it."""
-        return self.name
+        known = None if self.is_slice else identify(self.name, self.memory_gib)
+        return known.name if known else self.name
 
 
 def installed_cards() -> list[Card]:
