@@ -7,7 +7,7 @@ PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: install demo test lint learn bench lock
+.PHONY: install tools demo test lint learn bench lock
 
 install: $(INSTALLED)
 
@@ -21,6 +21,14 @@ $(INSTALLED): pyproject.toml requirements/$(LOCK).txt
 	@$(BIN)/python -m pip install --quiet --no-deps --editable .
 	@touch $@
 	@echo "Installed. To use the flash command: source .venv/bin/activate"
+
+# Programs for the tests of Kubernetes and compose.yaml, which are skipped without them.
+tools: .tools/bin/kube-apiserver
+
+.tools/bin/kube-apiserver:
+	@command -v micromamba > /dev/null || \
+		{ echo "make tools needs micromamba, to install Kubernetes, etcd and docker-compose from conda-forge."; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge kubernetes-server=1.34 etcd docker-compose
 
 demo: install
 	$(BIN)/flash train examples/sft/spec.toml
