@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -17,6 +17,7 @@ from flash.plan.gpus import Gpu, classes_named
 from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, Order, ProviderError
 
 Shape = TypeVar("Shape", bound=BaseModel)
+State = Literal["starting", "running", "failed", "ending"]
 
 # They tell a worker that its machine was rented for it, and from whom.
 CLOUD_VARIABLE, URL_VARIABLE = "FLASH_RENTED_FROM", "FLASH_RENTED_AT"
@@ -103,6 +104,8 @@ class Cloud:
                 problem = mask(f"{type(error).__name__}: {error}", secrets)
                 if order and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                     raise ProviderError(f"{self.title} did not answer the launch ({problem})") from None
+                if isinstance(error, httpx.TimeoutException):
+                    break  # The plane has waited long enough.
             else:
                 if response.status_code == 429:
                     problem, pause = "its rate limit is used up", _retry_after(response) or 2 * pause

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -11,16 +11,12 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from flash.core.machines import Offer
 from flash.core.settings import Settings
 from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
-from flash.providers.cloud import Cloud, Reply, well_formed
+from flash.providers.cloud import Cloud, Reply, State, well_formed
 
 # A launch must name an SSH key. Nobody holds this one's private half.
 NO_LOGIN_KEY = "flash-no-login"
 _GONE = ("terminated", "preempted")
-_STATES: dict[str, Literal["running", "failed", "ending"]] = {
-    "active": "running",
-    "unhealthy": "failed",
-    "terminating": "ending",
-}
+_STATES: dict[str, State] = {"active": "running", "unhealthy": "failed", "terminating": "ending"}
 _MISSING = "global/object-does-not-exist"
 _SCRIPT = """#!/bin/bash
 {exports}

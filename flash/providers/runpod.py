@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -11,7 +11,7 @@ from flash.core.machines import Offer
 from flash.core.settings import Settings
 from flash.plan.gpus import CUDA_VERSION
 from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
-from flash.providers.cloud import Cloud, Reply, well_formed
+from flash.providers.cloud import Cloud, Reply, State, well_formed
 
 DISK_USD_PER_GB_HOUR = 0.10 / 720
 SMALLEST_DISK_GB = 10
@@ -20,7 +20,7 @@ PAGE = 1000
 _SOLD_OUT = re.compile(
     r"no (longer any )?instances|not have the resources|(no|insufficient) capacity|out of stock", re.I
 )
-_STATES: dict[str, Literal["running", "failed"]] = {"RUNNING": "running", "EXITED": "failed", "ERROR": "failed"}
+_STATES: dict[str, State] = {"RUNNING": "running", "EXITED": "failed", "ERROR": "failed"}
 
 
 class _Settings(BaseSettings):
@@ -130,7 +130,9 @@ class RunPod(Cloud):
 
     def stop(self, machine: Machine) -> None:
         """Ends the billing and leaves the pod listed. For a pod's own key, which may not be allowed to delete."""
-        self._read(_Anything, self._call("stop", "POST", f"/pods/{machine.id}/action", json={"action": "stop"}))
+        reply = self._call("stop", "POST", f"/pods/{machine.id}/action", json={"action": "stop"})
+        if reply.status >= 300 or self._complaint(reply.body):
+            raise self._failure(reply)
 
     def _complaint(self, body: dict[str, Any]) -> str:
         return " ".join(str(part) for part in (body.get("detail") or body.get("title"), body.get("errors")) if part)
@@ -139,10 +141,6 @@ class RunPod(Cloud):
         if reply.status == 400 and _SOLD_OUT.search(self._complaint(reply.body)):
             return NoCapacityError
         return DeclinedError if reply.status in (400, 401, 402, 403, 413, 422) else ProviderError
-
-
-class _Anything(BaseModel):
-    pass
 
 
 def _machine(pod: _Pod) -> Machine:

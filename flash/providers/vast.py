@@ -12,7 +12,7 @@ from flash.core.machines import Offer
 from flash.core.settings import Settings
 from flash.plan.gpus import CUDA_VERSION, provider_ids
 from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
-from flash.providers.cloud import Cloud, Reply, well_formed
+from flash.providers.cloud import Cloud, Reply, State, well_formed
 
 SMALLEST_DISK_GB = 8
 HOSTS_PER_SHAPE = 8
@@ -175,19 +175,29 @@ class Vast(Cloud):
 
 
 def _machine(instance: _Instance) -> Machine:
-    status, total = instance.actual_status, instance.dph_total or 0.0
-    # Only known phrases of the host's message are passed on: Docker's errors can quote the variables.
-    fault = _CANNOT_START.search(instance.status_msg or "") if status == "created" else None
-    outbid = instance.intended_status == "stopped"
-    detail = fault[0] if fault else "stopped or outbid" if outbid else f"the instance is {status or 'being set up'}"
-    return Machine(
-        instance.label or "",
-        str(instance.id),
-        "failed" if status in _FAILED or fault or outbid else "running" if status == "running" else "starting",
-        0.0 if status in _FREE else total - (instance.dph_base or total) if status in _DISK_ONLY else total,
-        datetime.fromtimestamp(instance.start_date, UTC) if instance.start_date else None,
-        detail,
-    )
+    state, detail = _state(instance)
+    created_at = datetime.fromtimestamp(instance.start_date, UTC) if instance.start_date else None
+    return Machine(instance.label or "", str(instance.id), state, _hourly_usd(instance), created_at, detail)
+
+
+def _state(instance: _Instance) -> tuple[State, str]:
+    status = instance.actual_status
+    if instance.intended_status == "stopped":
+        return "failed", "the instance was outbid or stopped"
+    # Only the phrase is passed on: the rest of Docker's error can quote the variables.
+    if status == "created" and (fault := _CANNOT_START.search(instance.status_msg or "")):
+        return "failed", f"the host could not start the container: {fault[0]}"
+    detail = f"the instance is {status or 'being set up'}"
+    if status in _FAILED:
+        return "failed", detail
+    return "running" if status == "running" else "starting", detail
+
+
+def _hourly_usd(instance: _Instance) -> float:
+    total = instance.dph_total or 0.0  # It stays the same whatever the status.
+    if instance.actual_status in _DISK_ONLY:
+        return total - (instance.dph_base or total)
+    return 0.0 if instance.actual_status in _FREE else total
 
 
 def configure(settings: Settings) -> Vast:

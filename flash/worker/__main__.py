@@ -2,29 +2,76 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 from flash.client.worker import WorkerClient
 from flash.core.errors import FlashError
+from flash.core.events import Ended
 from flash.core.settings import load_settings
+from flash.core.states import Reason
 from flash.core.workspace import Workspace
+from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
+from flash.providers.base import ProviderError
+from flash.providers.cards import read_cards
+from flash.providers.self_end import Rental, take_rental
 from flash.worker.attempt import Attempt
 
 # How long a worker holds on to its events while the plane is away.
 PATIENCE_SECONDS = 600
+# How long the plane gets to terminate a rented machine whose attempt is over.
+GRACE_SECONDS = 180
 
 
-def main() -> None:
-    # Taken out of the environment, so that the trainer does not inherit it.
-    token = os.environ.pop("FLASH_WORKER_TOKEN", None)
+def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> None:
+    # Taken out of the environment, so that the trainer does not inherit them.
+    token, rental = os.environ.pop("FLASH_WORKER_TOKEN", None), take_rental(os.environ)
     try:
-        settings = load_settings()
-        if not token or not settings.api_url or len(sys.argv) != 2:
-            raise FlashError("usage: FLASH_API_URL=... FLASH_WORKER_TOKEN=... python -m flash.worker FOLDER")
-        client = WorkerClient(settings.api_url, token, PATIENCE_SECONDS)
-        Attempt(client, Workspace(Path(sys.argv[1]).resolve()), settings.stall_seconds).run()
+        _work(token, rental, patience)
+        if rental and rental.can_end:
+            time.sleep(grace)
     except FlashError as error:
         sys.exit(f"flash worker: {error}")
+    finally:
+        if rental and rental.can_end:
+            _end(rental)
+
+
+def _work(token: str | None, rental: Rental | None, patience: float) -> None:
+    settings = load_settings()
+    if not token or not settings.api_url or len(sys.argv) != 2:
+        raise FlashError("usage: FLASH_API_URL=... FLASH_WORKER_TOKEN=... python -m flash.worker FOLDER")
+    client, workspace = WorkerClient(settings.api_url, token, patience), Workspace(Path(sys.argv[1]).resolve())
+    # RunPod starts a command again when it dies. A second worker would number its events from 0, and be misheard.
+    if rental and workspace.assignment.exists():
+        raise FlashError("this machine's worker has been started a second time")
+    if rental and settings.device == "cuda" and (fault := _driver_fault()):
+        client.report([Ended(reason=Reason.LAUNCH_FAILED, message=fault)])
+    else:
+        Attempt(client, workspace, settings.stall_seconds).run()
+
+
+def _driver_fault() -> str | None:
+    try:
+        cards = read_cards()
+    except ProviderError as error:
+        return f"the machine's NVIDIA driver does not work: {error}"
+    if not cards:
+        return "the machine's container has no NVIDIA card"
+    major = cards[0].driver.partition(".")[0]
+    if major.isdecimal() and int(major) < DRIVER_VERSION:
+        return (
+            f"the machine's NVIDIA driver is {cards[0].driver}, "
+            f"and the worker's CUDA {CUDA_VERSION} needs {DRIVER_VERSION} or later"
+        )
+    return None
+
+
+def _end(rental: Rental) -> None:
+    try:
+        rental.end()
+    except ProviderError as error:
+        print(f"flash worker: this machine could not end itself: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":
