@@ -4,10 +4,16 @@ import base64
 import hashlib
 import io
 import tarfile
+from collections import Counter
+from datetime import UTC, datetime, timedelta
 
+import httpx
 from fastapi.testclient import TestClient
 from sqlalchemy.orm import sessionmaker
 
+from flash.core.machines import CPU, Offer
+from flash.core.settings import Settings
+from flash.providers.base import Machine, ProviderError
 from flash.server.app import create_app
 from flash.server.artifacts import ArtifactStore
 from flash.server.database import migrate, open_sqlite
@@ -20,35 +26,67 @@ SPEC = {"model": "org/model", "environment": {"dataset": "rows.csv"}}
 class Machines:
     """A provider whose machines are names in a dict."""
 
-    name, hourly_usd, capacity = "paper", 0.0, 1
+    billing_seconds, url = 1, "http://127.0.0.1"
 
-    def __init__(self):
-        self.up, self.failing_deletes, self.failing_launches = {}, 0, 0
+    def __init__(self, name="local", *offers):
+        self.name, self.capacity = name, 1
+        self.stock = list(offers or [Offer(provider=name, gpu=CPU, count=1, memory_gib=8)])
+        self.up, self.orders, self.calls = {}, [], Counter()
+        self.failing_deletes, self.failing_lists, self.launch_errors, self.lost_replies = 0, 0, [], 0
 
-    def launch(self, machine, variables):
-        if self.failing_launches:
-            self.failing_launches -= 1
-            raise OSError("no stock")
-        self.up[machine], self.device = variables["FLASH_WORKER_TOKEN"], variables.get("FLASH_DEVICE")
+    def offers(self, wanted):
+        self.calls["offers"] += 1
+        free = self.capacity - sum(order.offer.count for order in self.up.values())
+        return [offer.model_copy(update={"available": offer.count <= free}) for offer in self.stock]
 
-    def running(self):
-        return set(self.up)
+    def launch(self, order):
+        self.orders.append(order)
+        if self.launch_errors:
+            raise self.launch_errors.pop(0)
+        self.up[order.name] = order
+        if self.lost_replies:
+            self.lost_replies -= 1
+            raise ProviderError("the reply was lost")
+
+    def machines(self):
+        self.calls["list"] += 1
+        if self.failing_lists:
+            self.failing_lists -= 1
+            raise ProviderError("try later")
+        return [Machine(name, name, "running", order.offer.hourly_usd) for name, order in self.up.items()]
 
     def terminate(self, machine):
         if self.failing_deletes:
             self.failing_deletes -= 1
-            raise OSError("try later")
-        self.up.pop(machine, None)
+            raise ProviderError("try later")
+        self.up.pop(machine.name, None)
 
 
 class World:
-    def __init__(self, folder):
-        self.engine, self.machines = open_sqlite(folder / "flash.db"), Machines()
+    def __init__(self, folder, *providers, **options):
+        self.engine, self.now = open_sqlite(folder / "flash.db"), datetime.now(UTC)
         migrate(self.engine)
-        plane = Plane("http://plane", "key", sessionmaker(self.engine), ArtifactStore(str(folder)), self.machines)
-        self.app, self.tick = create_app(plane), Reconciler(plane).tick
+        self.machines, *_ = providers = providers or [Machines()]
+        named = {provider.name: provider for provider in providers}
+        options = {"default_providers": list(named), "settings": Settings(public_url=None)} | options
+        options = {"clock": lambda: self.now, "transport": httpx.MockTransport(self._answer)} | options
+        stores = sessionmaker(self.engine), ArtifactStore(str(folder))
+        self.plane = Plane("http://plane", "key", *stores, named, **options)
+        self.app, self.tick = create_app(self.plane), Reconciler(self.plane).tick
         self.user = self.client("key")
         self.package = self.upload(tar_gz({"train/rows.csv": b"input,output"}))
+
+    def _answer(self, request):
+        """The hub has every model, and any other URL leads to this plane."""
+        return httpx.Response(200, json={"plane": self.plane.id})
+
+    def wait(self, seconds, every=1, worker=None):
+        """Let time pass, with `worker` reporting all along."""
+        for _ in range(round(seconds / every)):
+            self.now += timedelta(seconds=every)
+            if worker:
+                report(worker)
+            self.tick()
 
     def client(self, token):
         return TestClient(self.app, "http://plane/v1", headers={"Authorization": f"Bearer {token}"})
@@ -69,8 +107,9 @@ class World:
 
     def worker(self):
         self.tick()
-        (token,) = self.machines.up.values()
-        return self.client(token)
+        self.tick()
+        (order,) = self.machines.up.values()
+        return self.client(order.variables["FLASH_WORKER_TOKEN"])
 
     def saved(self, step):
         return {"kind": "saved", "step": step, "final": False, "files": {"weights": self.upload(bytes([step]))}}

@@ -142,7 +142,7 @@ def test_a_lost_worker_is_replaced_from_the_checkpoint_and_cannot_come_back(worl
     assert [attempt["reason"] for attempt in world.get(run)["attempts"]] == ["worker_lost", "completed"]
 
 
-@pytest.mark.parametrize(("reason", "attempts"), [("bad_input", 1), ("out_of_memory", 1), ("trainer_killed", 6)])
+@pytest.mark.parametrize(("reason", "attempts"), [("bad_input", 1), ("trainer_crashed", 1), ("trainer_killed", 6)])
 def test_only_faults_outside_the_run_are_retried_and_only_five_times(world, reason, attempts):
     run = world.submit().json()["id"]
     for _ in range(attempts):
@@ -156,11 +156,11 @@ def test_every_attempt_gets_the_device_that_the_run_was_submitted_with(world):
     world.user.post("/runs", json={"spec": SPEC, "package": world.package, "device": "cuda"})
     for _ in range(2):
         report(world.worker(), ended("trainer_killed"))
-        assert world.machines.device == "cuda"
+        assert world.machines.orders[-1].variables["FLASH_DEVICE"] == "cuda"
 
 
 def test_a_failed_launch_is_tried_again(world):
-    run, world.machines.failing_launches = world.submit().json()["id"], 1
+    run, world.machines.launch_errors = world.submit().json()["id"], [OSError("no stock")]
     world.tick()
     report(world.worker())
     assert world.get(run)["state"] == "running"
@@ -175,16 +175,17 @@ def test_a_machine_stays_open_until_it_is_gone_and_the_next_run_waits(world):
         world.tick()
         states.append(world.get(second)["state"])
     assert states == ["queued"] * 3 + ["provisioning"]
-    assert list(world.machines.up) == [f"flash-{second}-1"]
+    assert [second in name for name in world.machines.up] == [True]
 
 
 def test_a_resume_waits_for_the_cancelled_attempt_to_save(world):
     world.machines.capacity = 2
     run, old = world.submit().json()["id"], world.worker()
+    report(old)
     assert world.user.post(f"/runs/{run}/resume").status_code == 409
     assert world.user.post(f"/runs/{run}/cancel").json()["state"] == "cancelled"
     assert world.user.post(f"/runs/{run}/resume").json()["state"] == "queued"
-    assert report(world.worker(), stepped(1)).json() == {"stop": True}
+    assert report(world.worker(), stepped(1)).json() == {"stop": True, "seconds_left": None}
     report(old, world.saved(1), ended("cancelled"), first=1)
     assert world.worker().get("/worker/assignment").json()["resume"]["step"] == 1
 

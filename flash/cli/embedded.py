@@ -12,9 +12,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from flash.client.user import Client
-from flash.core.embedded import Address, PlaneFiles, fingerprint
+from flash.core.embedded import Address, PlaneFiles, fingerprint, renting_variables
 from flash.core.errors import FlashError
 from flash.core.settings import Device, load_settings
+from flash.core.wire import OpenMachine
 from flash.providers.local import detect_device
 
 START_SECONDS = 120
@@ -56,6 +57,7 @@ class EmbeddedPlane:
         with self._turn:
             address = self.address()
             if address and fresh_environment and address.fingerprint != fingerprint():
+                _require_same_reach(address)
                 self.stop()
                 address = None
             return address or self._spawn()
@@ -102,6 +104,23 @@ class EmbeddedPlane:
         process.kill()
         last_words = self.files.log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise FlashError(f"the control plane did not start: {last_words} (see {self.files.log})")
+
+
+def paid_machines(address: Address) -> list[OpenMachine]:
+    """Those that are open. A plane that does not answer must still be stoppable, so then there are none."""
+    try:
+        return [one for one in Client(address.url, address.api_key, patience=1).usage().open_machines if one.hourly_usd]
+    except FlashError:
+        return []
+
+
+def _require_same_reach(address: Address) -> None:
+    missing = [name for name in address.renting if name not in renting_variables()]
+    if missing and paid_machines(address):
+        raise FlashError(
+            f"the control plane has paid machines open (see `flash usage`), and this shell lacks {', '.join(missing)}, "
+            "which it was started with. Set the same here, since the plane is restarted with this shell's settings"
+        )
 
 
 def _portable_environment() -> dict[str, str]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import typer
+from rich.markup import escape
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from flash.cli import console
@@ -28,7 +29,7 @@ def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0) -
                 run = client.run(run.id)
                 lines, offset = client.log(run.id, offset)
                 for line in lines:
-                    _show(line)
+                    show_line(line)
                 if run.is_settled:
                     break
                 bar.show(run)
@@ -51,7 +52,7 @@ def detachable(run_id: str, way_back: str) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def _show(line: LogLine) -> None:
+def show_line(line: LogLine) -> None:
     if line.level == "warning":
         console.warn(line.text)
     elif line.level == "info" or flags.verbose:
@@ -68,7 +69,8 @@ class _Bar(Progress):
         self._printed_at, self._printed = 0.0, ""
 
     def show(self, run: Run) -> None:
-        name = run.progress.phase if run.progress else "waiting for a machine" if not run.attempts else "starting"
+        queued = run.state is RunState.QUEUED
+        name = run.progress.phase if run.progress else "waiting for a machine" if queued else "starting"
         done, total = (run.progress.done, run.progress.total) if run.progress else (0, 0)
         if self._phase != (len(run.attempts), name):
             if self._phase:
@@ -81,9 +83,11 @@ class _Bar(Progress):
             parts += headline_metrics(run)
         if run.progress and run.progress.detail:
             parts.append(run.progress.detail)
+        if queued and run.waiting:
+            parts.append(run.waiting.partition("\n")[0])
         if left := self.tasks[0].time_remaining:
             parts.append(f"{timedelta(seconds=round(left))} left")
-        self.update(self._task, detail="  ".join(parts))
+        self.update(self._task, detail=escape(console.text("  ".join(parts)).plain))
         line = "  ".join([name, *parts])
         if self.disable and line != self._printed and time.time() - self._printed_at > PLAIN_SECONDS:
             self._printed_at, self._printed = time.time(), line

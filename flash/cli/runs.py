@@ -1,6 +1,9 @@
 """`flash runs`."""
 
 import time
+from typing import Annotated
+
+import typer
 
 from flash.cli.options import Background, Follow, Json, RunId, group
 from flash.cli.samples import samples
@@ -60,8 +63,6 @@ def status(run: RunId, follow: Follow = False, json: Json = False) -> None:
 @app.command()
 def log(run: RunId, follow: Follow = False, json: Json = False) -> None:
     """Print a run's log."""
-    import typer
-
     from flash.cli import console
     from flash.cli.embedded import connect
     from flash.cli.follow import POLL_SECONDS, detachable
@@ -136,14 +137,35 @@ def cancel(run: RunId, json: Json = False) -> None:
 
 
 @app.command()
-def resume(run: RunId, background: Background = False, json: Json = False) -> None:
-    """Go on with a cancelled or failed run from its latest checkpoint."""
-    from flash.cli.embedded import connect
-    from flash.cli.follow import watch
+def resume(
+    run: RunId,
+    max_cost_usd: Annotated[float | None, typer.Option(metavar="X", help="Let it spend this much from now on.")] = None,
+    max_wall_seconds: Annotated[
+        float | None, typer.Option(metavar="N", help="Let it use this much machine time from now on.")
+    ] = None,
+    background: Background = False,
+    json: Json = False,
+) -> None:
+    """Go on with a cancelled or failed run from its latest checkpoint. Its caps count from zero again."""
+    from pydantic import ValidationError
 
+    from flash.cli.embedded import connect
+    from flash.cli.follow import show_line, watch
+    from flash.core.errors import InputError
+    from flash.core.wire import Allowance
+
+    try:
+        allowance = Allowance(max_cost_usd=max_cost_usd, max_wall_seconds=max_wall_seconds)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}") from None
     client = connect(to_train=True)
     _, offset = client.log(run)
-    watch(client, client.resume(run), json, follow=not background, offset=offset)
+    resumed = client.resume(run, allowance)
+    lines, offset = client.log(run, offset)
+    for line in lines:  # Also in the background: they name the allowance.
+        show_line(line)
+    watch(client, resumed, json, follow=not background, offset=offset)
 
 
 app.command()(samples)

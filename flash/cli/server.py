@@ -18,9 +18,17 @@ def start(json: Json = False) -> None:
 def stop(json: Json = False) -> None:
     """Stop it. Unfinished runs go on when it next starts."""
     from flash.cli import console
-    from flash.cli.embedded import EmbeddedPlane
+    from flash.cli.embedded import EmbeddedPlane, paid_machines
+    from flash.core.wording import dollars
 
-    stopped = EmbeddedPlane().stop()
+    plane = EmbeddedPlane()
+    paid = paid_machines(address) if (address := plane.address()) else []
+    stopped = plane.stop()
+    for one in paid:
+        console.warn(
+            f"{one.name} is still open at {one.provider}, for {dollars(one.hourly_usd)} an hour. Until the plane is "
+            f"back, no cap is kept. To end it: flash runs cancel {one.run}"
+        )
     if json:
         console.print_json({"stopped": stopped})
     else:

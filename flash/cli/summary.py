@@ -3,10 +3,12 @@
 from datetime import UTC, datetime, timedelta
 
 from flash.cli import console
+from flash.core.machines import CPU
 from flash.core.messages import answer_of
 from flash.core.states import Reason, RunState
 from flash.core.verdict import Outcome, Verdict
-from flash.core.wire import Run
+from flash.core.wire import Attempt, Bill, GpuTotal, Run
+from flash.core.wording import dollars, duration
 
 LONGEST_QUOTE = 200
 RESULT_STYLES = {"better": "bold green", "worse": "bold red", "no clear change": "bold yellow"}
@@ -20,6 +22,11 @@ def show_run(run: Run) -> None:
         facts.append(f"{len(run.attempts)} attempts")
     phase = f" ({run.progress.phase})" if run.progress and not run.state.ended else ""
     console.out.print(console.text(f"{run.id} {run.state}{phase}: ", "bold") + console.text(", ".join(facts)))
+    if run.waiting and run.state is RunState.QUEUED:
+        console.say(f"Waiting for a machine: {run.waiting}", "yellow")
+    for attempt in run.attempts:
+        if attempt.provider != "local":
+            console.say(f"  attempt {attempt.number}: {_machine_of(attempt)}", "dim")
     if run.message:
         console.say(f"{run.reason}: {run.message}", "red")
     for label, command in _next_steps(run):
@@ -32,11 +39,21 @@ def steps_of(run: Run) -> str:
     return f"{run.step}/{run.steps}" if run.steps else "-"
 
 
+def shape_of(machine: Bill | GpuTotal) -> str:
+    return machine.gpu or "-" if machine.gpu in (None, CPU) else f"{machine.count} x {machine.gpu}"
+
+
 def headline_metrics(run: Run) -> list[str]:
     """The latest value of what the algorithm is trying to move."""
     metrics = run.latest_metrics or {}
     names = {"sft": ["loss"], "grpo": ["reward"], "opd": ["kl", "reward"]}[run.algorithm]
     return [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
+
+
+def _machine_of(attempt: Attempt) -> str:
+    price = f" at {dollars(attempt.hourly_usd)} an hour, {dollars(attempt.cost_usd)}" if attempt.hourly_usd else ""
+    ending = attempt.reason or attempt.state
+    return f"{shape_of(attempt)} at {attempt.provider}, {duration(attempt.seconds)}{price}, {ending}"
 
 
 def _next_steps(run: Run) -> list[tuple[str, str]]:
@@ -45,6 +62,9 @@ def _next_steps(run: Run) -> list[tuple[str, str]]:
     if not run.state.ended:
         return [("Follow it", f"flash runs status {run.id} -f"), ("Stop it", f"flash runs cancel {run.id}")]
     steps = [("Read the log", f"flash runs log {run.id}")] if run.state is RunState.FAILED else []
+    if run.reason in (Reason.COST_CAP, Reason.TIME_CAP):
+        option = "--max-cost-usd X" if run.reason is Reason.COST_CAP else "--max-wall-seconds N"
+        return [*steps, ("Go on", f"flash runs resume {run.id} [{option}]")]
     # A run keeps its own copy of the spec and the environment, so a fault in those takes a new run.
     return steps if run.reason is Reason.BAD_INPUT else [*steps, ("Go on", f"flash runs resume {run.id}")]
 

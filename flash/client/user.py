@@ -1,6 +1,7 @@
 """The client that a user's key opens."""
 
 import base64
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,7 +12,7 @@ from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_run_id
 from flash.core.lineage import pick_checkpoint
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
-from flash.core.wire import Checkpoint, Environment, LogLine, LogPage, Push, Run, Submission
+from flash.core.wire import Allowance, Checkpoint, Environment, LogLine, LogPage, Push, Run, Submission, Usage
 
 
 class Client(Connection):
@@ -20,6 +21,12 @@ class Client(Connection):
     ) -> Run:
         self.upload(package, digest := file_digest(package))
         submission = Submission(spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device)
+        # The token goes only where a worker may need it. A plane on this machine has it already.
+        named, nearby = spec.gpu.named_providers, self._http.base_url.host in ("127.0.0.1", "localhost")
+        if named != ["local"] and (named or not nearby):
+            from huggingface_hub import get_token
+
+            submission.hf_token = get_token()
         return Run(**self.call("POST", "/runs", repeatable=False, json=submission.model_dump()))
 
     def runs(self) -> list[Run]:
@@ -48,8 +55,12 @@ class Client(Connection):
     def cancel(self, run: str) -> Run:
         return Run(**self.call("POST", f"{_path(run)}/cancel"))
 
-    def resume(self, run: str) -> Run:
-        return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False))
+    def resume(self, run: str, allowance: Allowance | None = None) -> Run:
+        body = allowance and allowance.model_dump()
+        return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False, json=body))
+
+    def usage(self, since: datetime | None = None) -> Usage:
+        return Usage(**self.call("GET", "/usage", params={"since": since.isoformat()} if since else {}))
 
     def push_environment(self, name: str, archive: Path, project: str | None = None) -> Environment:
         push = Push(name=name, package_b64=base64.b64encode(archive.read_bytes()).decode(), project_id=project)

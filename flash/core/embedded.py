@@ -19,6 +19,15 @@ _INHERITED = (
     "FLASH_COMPILE",
     "FLASH_LOCAL",
     "FLASH_STALL",
+    "FLASH_PROVIDERS",
+    "FLASH_WORKER_IMAGE",
+    "DOCKER_",
+    "FLASH_DOCKER",
+)
+# Without these, a plane loses sight of the machines that it has rented, or their workers lose sight of it.
+_RENTING = (
+    *("RUNPOD_API_KEY", "LAMBDA_API_KEY", "VAST_API_KEY", "KUBECONFIG"),
+    *("FLASH_PUBLIC_URL", "FLASH_RUNPOD", "FLASH_LAMBDA", "FLASH_VAST", "FLASH_KUBERNETES"),
 )
 
 
@@ -29,6 +38,8 @@ class Address(BaseModel):
     api_key: str
     pid: int
     fingerprint: str
+    renting: list[str] = []
+    """The names of the variables for renting that it was started with."""
 
     @property
     def url(self) -> str:
@@ -61,9 +72,13 @@ class PlaneFiles:
         draft.replace(self.folder / "server.json")
 
 
+def renting_variables() -> list[str]:
+    return sorted(name for name, value in os.environ.items() if value and name.startswith(_RENTING))
+
+
 def fingerprint() -> str:
     """Changes when a new run would behave otherwise under a plane started from this shell."""
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(_INHERITED))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_INHERITED + _RENTING))
     package = Path(__file__).parents[1]  # An upgrade in place must replace the plane too.
     code = package, max(file.stat().st_mtime_ns for file in package.rglob("*.py"))
     return hashlib.sha256(repr((code, sys.prefix, variables)).encode()).hexdigest()

@@ -19,6 +19,7 @@ class Settings(BaseSettings):
     data_dir: Path = Path("~/.flash")
     device: Device | None = None
     compile: bool | None = None
+    providers: str | None = None
     public_url: str | None = None
     worker_image: str | None = None
     local_runs: int = Field(default=1, ge=1)

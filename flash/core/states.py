@@ -25,6 +25,7 @@ class AttemptState(StrEnum):
 class MachineState(StrEnum):
     REQUESTED = "requested"
     UP = "up"
+    ENDING = "ending"
     GONE = "gone"
 
 
@@ -40,8 +41,13 @@ class Reason(StrEnum):
     WORKER_LOST = "worker_lost"
     LAUNCH_FAILED = "launch_failed"
     UPLOAD_FAILED = "upload_failed"
+    INTERRUPTED = "interrupted"
+    NO_MACHINE = "no_machine"
+    COST_CAP = "cost_cap"
+    TIME_CAP = "time_cap"
 
     @property
     def worth_retrying(self) -> bool:
         """True where the fault lay outside the run, so that the same run may well succeed next time."""
-        return self in (Reason.TRAINER_KILLED, Reason.STALLED, Reason.WORKER_LOST, Reason.LAUNCH_FAILED)
+        lost = (Reason.WORKER_LOST, Reason.LAUNCH_FAILED, Reason.INTERRUPTED)
+        return self in (Reason.TRAINER_KILLED, Reason.STALLED, *lost)

@@ -3,13 +3,13 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import Digest, Manifest
 from flash.core.profile import Profile
 from flash.core.settings import Device
-from flash.core.states import AttemptState, Reason, RunState
+from flash.core.states import AttemptState, MachineState, Reason, RunState
 from flash.core.verdict import Verdict
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -26,6 +26,17 @@ class Submission(BaseModel):
     device: Device | None = None
     """For the `local` provider, kept for all the run's attempts. Without it, that goes by what the machine has."""
     profile: Profile | None = None
+    hf_token: str | None = Field(default=None, repr=False, pattern=r"^[!-~]{1,1000}$")
+    """For a private or gated model, on machines other than the plane's own."""
+
+
+class Allowance(BaseModel):
+    """What a resumed run may use from now on. What is left out is as in its spec."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    max_cost_usd: float | None = Field(default=None, gt=0)
+    max_wall_seconds: float | None = Field(default=None, ge=60, le=10**9)
 
 
 class Push(BaseModel):
@@ -51,7 +62,18 @@ class Environment(BaseModel):
     pushed_at: datetime
 
 
-class Attempt(BaseModel):
+class Bill(BaseModel):
+    """An attempt's machine, and what it has cost so far."""
+
+    provider: str = "local"
+    gpu: str | None = None
+    count: int = 1
+    hourly_usd: float = 0.0
+    seconds: float = 0.0
+    cost_usd: float = 0.0
+
+
+class Attempt(Bill):
     number: int
     state: AttemptState
     reason: Reason | None
@@ -66,6 +88,8 @@ class Run(BaseModel):
     state: RunState
     reason: Reason | None
     message: str | None
+    waiting: str | None = None
+    """Why a queued run has no machine yet."""
     model: str
     algorithm: str
     step: int
@@ -84,6 +108,38 @@ class Run(BaseModel):
     def is_settled(self) -> bool:
         """A cancelled run has ended at once, but its worker may still be saving the last step."""
         return self.state.ended and all(attempt.state is AttemptState.ENDED for attempt in self.attempts)
+
+
+class Total(BaseModel):
+    machines: int
+    seconds: float
+    cost_usd: float
+
+
+class GpuTotal(Total):
+    provider: str
+    gpu: str | None
+    count: int
+
+
+class RunTotal(Total):
+    run: str
+
+
+class OpenMachine(Bill):
+    name: str
+    run: str
+    state: MachineState
+    created_at: datetime
+    problem: str | None
+    """Why the plane cannot see or end it."""
+
+
+class Usage(Total):
+    since: datetime | None
+    by_gpu: list[GpuTotal]
+    by_run: list[RunTotal]
+    open_machines: list[OpenMachine]
 
 
 class Checkpoint(BaseModel):
@@ -120,6 +176,7 @@ class Assignment(BaseModel):
     init: Checkpoint | None
     teacher: Checkpoint | None
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
+    hf_token: str | None = Field(default=None, repr=False)
     cards: int = 1
     sharded: bool = False
     shrink: int = 0

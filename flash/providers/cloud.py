@@ -53,7 +53,7 @@ class Cloud:
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self._key, self._url, self._clock, self._sleep = key, url, clock, sleep
+        self._key, self.url, self._clock, self._sleep = key, url, clock, sleep
         self._sent: dict[str, list[float]] = defaultdict(list)
         self._quiet_until = -math.inf
         self._lock = threading.Lock()
@@ -80,7 +80,7 @@ class Cloud:
         raise NotConfiguredError(f"FLASH_{cls.name.upper()}_URL is not an http or https URL")
 
     def _variables(self, order: Order) -> dict[str, str]:
-        return {**order.variables, CLOUD_VARIABLE: self.name, URL_VARIABLE: self._url}
+        return {**order.variables, CLOUD_VARIABLE: self.name, URL_VARIABLE: self.url}
 
     def _class_of(self, provider_id: str, memory_gib: float | None) -> Gpu | None:
         """One name can cover two sizes of a card, and hosts sell rebuilt cards under the stock name."""

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from typing import Any
 
 from flash.core.machines import CPU, Offer
 from flash.core.settings import Device, Settings
@@ -71,21 +70,3 @@ def detect_device() -> Device:
 
 def _in_use(held: list[list[str]]) -> list[str]:
     return [uuid for uuids in held for uuid in uuids]
-
-
-class BridgedProvider:
-    """The calls of the reconciler that does not use offers yet."""
-
-    name, hourly_usd = "local", 0.0
-
-    def __init__(self, settings: Settings) -> None:
-        self.capacity, self._workers = settings.local_runs, WorkerProcesses(settings.data_dir / "machines")
-
-    def launch(self, machine: str, variables: Any) -> None:
-        self._workers.start(machine, {"FLASH_DEVICE": detect_device(), **variables}, [])
-
-    def running(self) -> set[str]:
-        return {machine.name for machine in self._workers.machines() if machine.state == "running"}
-
-    def terminate(self, machine: str) -> None:
-        self._workers.end(machine)

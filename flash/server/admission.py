@@ -1,4 +1,4 @@
-"""Checks the package of a submitted run, and pins its environment."""
+"""Checks the package of a submitted run, pins its environment, and sees that a machine could take it."""
 
 import hashlib
 from functools import partial
@@ -11,9 +11,12 @@ from flash.core.errors import InputError, NotFoundError
 from flash.core.ids import is_local
 from flash.core.spec import RunSpec
 from flash.core.validate import with_environment
-from flash.core.wire import Environment
+from flash.core.wire import Checkpoint, Environment
+from flash.server.demand import Demand
 from flash.server.environments import find_environment
+from flash.server.market import known_offers
 from flash.server.plane import Plane
+from flash.server.readiness import obstacles
 
 
 def admit(plane: Plane, spec: RunSpec, package: str | None) -> tuple[RunSpec, str]:
@@ -37,6 +40,17 @@ def admit(plane: Plane, spec: RunSpec, package: str | None) -> tuple[RunSpec, st
     if environment and digest != environment.digest:
         raise InputError(f"package: the files under code/ are not those of {environment.pinned}")
     return spec, package
+
+
+def require_a_place(plane: Plane, demand: Demand, teacher: Checkpoint | None, hf_token: str | None) -> None:
+    found = [one for name in demand.providers for one in obstacles(plane, name, demand.spec, hf_token, teacher)]
+    if found:
+        raise InputError("\n".join(dict.fromkeys(found)))
+    offers = {name: known_offers(plane, demand.spec, [name], demand.device) for name in demand.providers}
+    if all(offers.values()):  # What an empty pool or cluster will have is unknown, so the run waits for it.
+        placements = demand.rank([offer for some in offers.values() for offer in some])
+        if not any(demand.can_afford(placement) for placement in placements):
+            raise InputError(demand.shortfall(placements)[1])
 
 
 def _package_of(plane: Plane, environment: Environment) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from datetime import datetime
 
 from sqlalchemy import delete
 from sqlalchemy.orm import Session
@@ -9,73 +10,121 @@ from sqlalchemy.orm import Session
 from flash.core.errors import ConflictError
 from flash.core.events import Level
 from flash.core.ids import new_run_id
-from flash.core.spec import RunSpec
 from flash.core.states import AttemptState, Reason, RunState
-from flash.providers.base import Provider
-from flash.server.tables import AttemptRow, LogRow, MachineRow, RunRow, SecretRow, StepRow, now
+from flash.core.wire import Allowance
+from flash.core.wording import dollars, duration
+from flash.server.caps import caps_of, name_cap
+from flash.server.demand import Demand
+from flash.server.tables import AttemptRow, LogRow, MachineRow, RunRow, SecretRow, StepRow
 
 MOST_RETRIES = 5
 
 
-def submit(session: Session, spec: RunSpec, package: str, device: str | None, values: dict[str, str]) -> RunRow:
+def submit(
+    session: Session, demand: Demand, package: str, values: dict[str, str], hf_token: str | None, now: datetime
+) -> RunRow:
     while session.get(RunRow, run_id := new_run_id()):
         pass
-    run = RunRow(id=run_id, spec=spec.to_tables(), package=package, device=device)
+    run = RunRow(id=run_id, spec=demand.spec.to_tables(), package=package, hf_token=hf_token, created_at=now)
+    run.providers, run.device = demand.providers, demand.device
+    run.profile = demand.profile.model_dump() if demand.profile else None
     run.secrets = [SecretRow(name=name, value=value) for name, value in values.items()]
     session.add(run)
     session.flush()
     return run
 
 
-def start_attempt(session: Session, run: RunRow, provider: Provider) -> tuple[MachineRow, str]:
-    """Record an attempt from the latest checkpoint. Returns its machine, not yet launched, and the worker's token."""
-    token, number = secrets.token_urlsafe(32), len(run.attempts) + 1
+def wait(session: Session, run: RunRow, why: str) -> None:
+    if run.waiting is None:
+        log(session, run, "info", f"Waiting for a machine: {why}")
+    run.waiting = why
+
+
+def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datetime) -> str:
+    """Record an attempt from the latest checkpoint, on a machine that is not yet launched. Returns its token."""
+    token = secrets.token_urlsafe(32)
     run.state, run.step = RunState.PROVISIONING, run.checkpoints[-1].step if run.checkpoints else 0
     # The steps after that checkpoint will be taken again.
     session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
-    machine = MachineRow(name=f"flash-{run.id}-{number}", provider=provider.name, hourly_usd=provider.hourly_usd)
-    run.attempts.append(AttemptRow(number=number, token_hash=hash_token(token), from_step=run.step, machine=machine))
-    return machine, token
+    attempt = AttemptRow(number=len(run.attempts) + 1, token_hash=hash_token(token), from_step=run.step)
+    attempt.machine, attempt.started_at, attempt.heard_at = machine, now, now
+    run.attempts.append(attempt)
+    return token
 
 
-def end_attempt(session: Session, attempt: AttemptRow, reason: Reason, message: str = "") -> None:
+def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
+    """The provider created nothing, so this was no try at the run."""
     run = attempt.run
-    attempt.state, attempt.reason, attempt.message, attempt.ended_at = (
-        AttemptState.ENDED,
-        reason,
-        message or None,
-        now(),
-    )
+    run.counted_from = min(run.counted_from, attempt.number)
+    if run.state is RunState.PROVISIONING:
+        run.state = RunState.QUEUED
+    session.delete(attempt.machine)
+    session.delete(attempt)
+
+
+def end_attempt(session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime) -> None:
+    run, placed = attempt.run, attempt.machine.placement
+    saved = run.checkpoints[-1].step if run.checkpoints else 0
+    origin = f"the checkpoint of step {saved}" if saved else "the start"
+    if attempt.cap and (reason.worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
+        reason = attempt.cap
+        message = f"the run was stopped to keep {name_cap(caps_of(run), reason)}; it can be resumed from {origin}"
+    attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
     run.progress = None
-    if attempt.stop_asked_at:
+    if attempt.stop_asked_at and not attempt.cap:
         return  # Its run was cancelled, and may have been resumed since.
-    if reason.worth_retrying and run.retries < MOST_RETRIES:
+    if saved > attempt.from_step:
+        run.retries = 0  # A long run on spot machines is interrupted any number of times, and still gets there.
+    if reason is Reason.OUT_OF_MEMORY and placed:
+        run.out_of_memory = [*run.out_of_memory, placed]  # The planner says when there is nothing left to try.
+        run.state = RunState.QUEUED
+        log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
+    elif reason.worth_retrying and run.retries < MOST_RETRIES:
         run.state, run.retries = RunState.QUEUED, run.retries + 1
-        origin = f"the checkpoint of step {run.checkpoints[-1].step}" if run.checkpoints else "the start"
         log(session, run, "warning", f"attempt {attempt.number} ended: {message}. Trying again from {origin}")
     else:
-        _end_run(run, RunState.DONE if reason is Reason.COMPLETED else RunState.FAILED, reason, message)
-        log(session, run, "detail", f"Run {run.state}" + (f": {message}" if message else ""))
+        finish(session, run, reason, message, now)
 
 
-def cancel(session: Session, run: RunRow) -> None:
+def finish(session: Session, run: RunRow, reason: Reason, message: str, now: datetime) -> None:
+    _end_run(run, RunState.DONE if reason is Reason.COMPLETED else RunState.FAILED, reason, message, now)
+    log(session, run, "detail", f"Run {run.state}" + (f": {message}" if message else ""))
+
+
+def cancel(session: Session, run: RunRow, now: datetime) -> None:
     if run.state is RunState.CANCELLED:
         return
     if run.state.ended:
         raise ConflictError(f"{run.id} has already ended: it is {run.state}")
-    _end_run(run, RunState.CANCELLED, Reason.CANCELLED)
+    _end_run(run, RunState.CANCELLED, Reason.CANCELLED, "", now)
     log(session, run, "detail", "Run cancelled")
-    if run.attempts and run.attempts[-1].state is not AttemptState.ENDED:
-        run.attempts[-1].stop_asked_at = run.attempts[-1].stop_asked_at or now()
+    if run.attempts and (attempt := run.attempts[-1]).state is not AttemptState.ENDED:
+        attempt.stop_asked_at, attempt.cap = attempt.stop_asked_at or now, None
+        if attempt.state is AttemptState.STARTING:  # It has nothing to save, and may take minutes to boot.
+            end_attempt(session, attempt, Reason.CANCELLED, "", now)
 
 
-def resume(session: Session, run: RunRow) -> None:
+def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -> None:
     if run.state is RunState.DONE:
         raise ConflictError(f'{run.id} is done; to train it further, start a run with init_from_adapter = "{run.id}"')
     if not run.state.ended:
         raise ConflictError(f"{run.id} is still {run.state}; only a cancelled or failed run can be resumed")
+    if run.reason is Reason.OUT_OF_MEMORY:
+        run.out_of_memory = []  # Whatever else was using the card may have gone.
     run.state, run.reason, run.message, run.ended_at, run.retries = RunState.QUEUED, None, None, None, 0
-    log(session, run, "detail", "Run resumed")
+    run.resumed_at, run.counted_from = now, len(run.attempts) + 1
+    run.allowance = allowance.model_dump(exclude_none=True)
+    if granted := fresh_allowance(run):
+        log(session, run, "info", f"Run resumed with a fresh allowance of {granted}")
+    else:
+        log(session, run, "detail", "Run resumed")
+
+
+def fresh_allowance(run: RunRow) -> str:
+    gpu = caps_of(run)
+    seconds = gpu.time_cap(run.attempts[-1].machine.hourly_usd if run.attempts else 0)
+    parts = [gpu.max_cost_usd and dollars(gpu.max_cost_usd), seconds and f"{duration(seconds)} of machine time"]
+    return " and ".join(part for part in parts if part)
 
 
 def log(session: Session, run: RunRow, level: Level, text: str) -> None:
@@ -86,7 +135,8 @@ def hash_token(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-def _end_run(run: RunRow, state: RunState, reason: Reason, message: str = "") -> None:
-    run.state, run.reason, run.message, run.ended_at = state, reason, message or None, now()
+def _end_run(run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
+    run.state, run.reason, run.message, run.ended_at, run.waiting = state, reason, message or None, now, None
     if state is RunState.DONE:
         run.secrets.clear()
+        run.hf_token = None

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import JSON, DateTime, Dialect, Enum, ForeignKey, Index, MetaData, TypeDecorator, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+from flash.core.machines import Placement
 from flash.core.states import AttemptState, MachineState, Reason, RunState
 
 
@@ -36,9 +37,18 @@ class Base(DeclarativeBase):
     )
     type_annotation_map = {  # noqa: RUF012
         dict[str, Any]: JSON,
+        list[Any]: JSON,
         datetime: UtcTime,
         StrEnum: Enum(StrEnum, native_enum=False, length=32, values_callable=lambda kind: [x.value for x in kind]),
     }
+
+
+class PlaneRow(Base):
+    """One row. Its random id is in the name of every machine, which tells this plane's from anyone else's."""
+
+    __tablename__ = "plane"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
 
 
 class RunRow(Base):
@@ -60,6 +70,17 @@ class RunRow(Base):
     verdict_files: Mapped[dict[str, Any]] = mapped_column(default=dict)
     created_at: Mapped[datetime] = mapped_column(default=now)
     ended_at: Mapped[datetime | None]
+    providers: Mapped[list[Any]] = mapped_column(server_default='["local"]')
+    profile: Mapped[dict[str, Any] | None]
+    hf_token: Mapped[str | None]
+    waiting: Mapped[str | None]
+    out_of_memory: Mapped[list[Any]] = mapped_column(server_default="[]")
+    """The Placements that ran out."""
+    resumed_at: Mapped[datetime | None]
+    allowance: Mapped[dict[str, Any]] = mapped_column(server_default="{}")
+    """Caps that replace the spec's."""
+    counted_from: Mapped[int] = mapped_column(server_default="1")
+    """The first attempt since the run was last resumed. Earlier ones do not count against its caps."""
 
     attempts: Mapped[list["AttemptRow"]] = relationship(back_populates="run", order_by="AttemptRow.number")
     checkpoints: Mapped[list["CheckpointRow"]] = relationship(back_populates="run", order_by="CheckpointRow.step")
@@ -108,6 +129,9 @@ class AttemptRow(Base):
     heard_at: Mapped[datetime] = mapped_column(default=now)
     stop_asked_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
+    cap: Mapped[Reason | None]
+    """The cap for which the stop was asked. Without one, the run was cancelled."""
+    stop_by: Mapped[datetime | None]
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
@@ -122,12 +146,40 @@ class MachineRow(Base):
     attempt_id: Mapped[int] = mapped_column(ForeignKey("attempts.id"), index=True)
     provider: Mapped[str]
     hourly_usd: Mapped[float]
+    """While it runs."""
     state: Mapped[MachineState] = mapped_column(default=MachineState.REQUESTED, index=True)
     reason: Mapped[Reason | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
     ended_at: Mapped[datetime | None]
+    placement: Mapped[dict[str, Any] | None]
+    billing_seconds: Mapped[int] = mapped_column(server_default="1")
+    missing_since: Mapped[datetime | None]
+    """The first of the latest listings, all of which left it out."""
+    problem: Mapped[str | None]
 
     attempt: Mapped[AttemptRow] = relationship(back_populates="machine")
+    charges: Mapped[list["ChargeRow"]] = relationship(
+        cascade="all, delete-orphan", order_by="ChargeRow.id", lazy="selectin"
+    )
+
+    @property
+    def placed(self) -> Placement | None:
+        """None for a machine from before placements were recorded."""
+        return Placement.model_validate(self.placement) if self.placement else None
+
+
+class ChargeRow(Base):
+    """A stretch of a machine's life at one rate."""
+
+    __tablename__ = "charges"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    machine_name: Mapped[str] = mapped_column(ForeignKey("machines.name"), index=True)
+    instance: Mapped[str | None]
+    """The provider's id, once it has been listed. A provider can make two machines of one order."""
+    hourly_usd: Mapped[float]
+    began_at: Mapped[datetime]
+    ended_at: Mapped[datetime | None]
 
 
 class CheckpointRow(Base):

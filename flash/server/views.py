@@ -1,5 +1,8 @@
 """Rows as the API shows them."""
 
+from datetime import datetime
+from typing import Any
+
 from sqlalchemy.orm import Session
 
 from flash.core.errors import NotFoundError
@@ -8,7 +11,8 @@ from flash.core.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.core.spec import RunSpec
 from flash.core.validate import parse_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
-from flash.server.tables import AttemptRow, MachineRow, RunRow, now
+from flash.server import ledger
+from flash.server.tables import AttemptRow, RunRow
 
 
 def find_run(session: Session, run_id: str) -> RunRow:
@@ -18,12 +22,13 @@ def find_run(session: Session, run_id: str) -> RunRow:
     return run
 
 
-def view_run(run: RunRow) -> Run:
+def view_run(run: RunRow, now: datetime) -> Run:
+    attempts = [_view_attempt(attempt, now) for attempt in run.attempts]
     derived = {
         "model": run.spec["model"],
         "algorithm": run.spec["algorithm"],
-        "cost_usd": sum(_cost(attempt.machine) for attempt in run.attempts),
-        "attempts": [Attempt.model_validate(attempt, from_attributes=True) for attempt in run.attempts],
+        "cost_usd": sum(attempt.cost_usd for attempt in attempts),
+        "attempts": attempts,
     }
     return Run(**{name: getattr(run, name) for name in Run.model_fields if name not in derived}, **derived)
 
@@ -50,16 +55,22 @@ def view_lineage(session: Session, spec: RunSpec) -> Lineage:
     return trace_lineage(spec, find)
 
 
-def view_assignment(session: Session, attempt: AttemptRow) -> Assignment:
+def view_assignment(session: Session, attempt: AttemptRow, planes_hf_token: str | None) -> Assignment:
     run = attempt.run
     _, init, teacher = view_lineage(session, parse_spec(run.spec))
     resume = next((checkpoint for checkpoint in view_checkpoints(run) if checkpoint.step == attempt.from_step), None)
-    checkpoints = {"resume": resume, "init": init, "teacher": teacher}
+    checkpoints: dict[str, Any] = {"resume": resume, "init": init, "teacher": teacher}
     secrets = {row.name: row.value for row in run.secrets}
-    return Assignment(
+    assignment = Assignment(
         run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **checkpoints
     )
+    if placed := attempt.machine.placed:
+        assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink
+    if attempt.machine.provider != "local":  # A local worker inherits it.
+        assignment.hf_token = run.hf_token or planes_hf_token
+    return assignment
 
 
-def _cost(machine: MachineRow) -> float:
-    return machine.hourly_usd * ((machine.ended_at or now()) - machine.created_at).total_seconds() / 3600
+def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:
+    bill = ledger.bill(attempt.machine, now).model_dump()
+    return Attempt(**{name: getattr(attempt, name) for name in Attempt.model_fields if name not in bill}, **bill)

@@ -1,5 +1,6 @@
 """One attempt: fetch the inputs, supervise the trainer, and pass on what it produces."""
 
+import os
 import shutil
 import threading
 import time
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from flash.client.worker import WorkerClient
 from flash.core.errors import FlashError
-from flash.core.events import Ended, Event, Judged, Log, Saved, Stepped
+from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped
 from flash.core.secrets import mask
 from flash.core.states import Reason
 from flash.core.wire import ADAPTER_FILES, TRAINED_FILE
@@ -17,7 +18,7 @@ from flash.worker.trainer_process import TrainerProcess
 
 REPORT_SECONDS = 0.3
 EVENTS_PER_REPORT = 500
-# How long a cancelled trainer gets to finish its step and save it.
+# How long a cancelled trainer gets to finish its step and save it. For a cap, the plane says how long there is.
 STOP_SECONDS = 60
 
 
@@ -27,7 +28,7 @@ class Attempt:
         self._secrets: dict[str, str] = {}
         self._outbox: deque[Event] = deque()
         self._ending: Ended | None = None
-        self._unsaved_steps = False
+        self._unsaved_steps = self._is_training = False
         self._uploading = threading.Event()
         self._heard_at = time.monotonic()
         self._stop_asked_at: float | None = None
@@ -37,7 +38,7 @@ class Attempt:
             trainer = TrainerProcess(self._workspace, self._secrets, self._on_event)
             try:
                 while not trainer.is_over():
-                    self._supervise(trainer, stop=self._report())
+                    self._supervise(trainer, self._report())
             finally:
                 trainer.kill()
                 self._workspace.write_secrets({})
@@ -58,24 +59,27 @@ class Attempt:
 
     def _download(self) -> None:
         workspace, assignment = self._workspace, self._client.assignment()
-        self._secrets = assignment.secrets
+        self._secrets = dict(assignment.secrets)
+        if assignment.hf_token:
+            # The trainer inherits it, and an environment's process does not. It is masked under a name of no variable.
+            os.environ["HF_TOKEN"] = self._secrets["the hub's token"] = assignment.hf_token
         self._client.download(assignment.package, workspace.package)
-        workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets"}), encoding="utf-8")
+        workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
         if assignment.resume:
             self._client.download_checkpoint(assignment.resume, workspace.resume)
         for checkpoint, folder in ((assignment.init, workspace.init), (assignment.teacher, workspace.teacher)):
             if checkpoint:
                 self._client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
-        workspace.write_secrets(self._secrets)
+        workspace.write_secrets(assignment.secrets)
         self._heard_at = time.monotonic()
 
-    def _report(self) -> bool:
-        """Send what is waiting, and return whether the plane wants the attempt stopped."""
+    def _report(self) -> Orders:
+        """Send what is waiting."""
         events = [self._masked(self._outbox.popleft()) for _ in range(min(len(self._outbox), EVENTS_PER_REPORT))]
-        stop = self._client.report(events).stop
+        orders = self._client.report(events)
         if len(events) < EVENTS_PER_REPORT:
             time.sleep(REPORT_SECONDS)
-        return stop
+        return orders
 
     def _masked(self, event: Event) -> Event:
         if isinstance(event, Log):
@@ -84,15 +88,15 @@ class Attempt:
             return event.model_copy(update={"message": mask(event.message, self._secrets)})
         return event
 
-    def _supervise(self, trainer: TrainerProcess, stop: bool) -> None:
+    def _supervise(self, trainer: TrainerProcess, orders: Orders) -> None:
         now = time.monotonic()
-        if stop and self._stop_asked_at is None:
+        if orders.stop and self._stop_asked_at is None:
             self._stop_asked_at = now
             trainer.ask_to_stop()
             self._outbox.append(Log(level="detail", text="Stopping"))
         if self._uploading.is_set():
             return
-        if self._stop_asked_at is not None and (not self._unsaved_steps or now - self._stop_asked_at > STOP_SECONDS):
+        if self._stop_asked_at is not None and not self._is_worth_waiting(orders, now - self._stop_asked_at):
             self._ending = self._ending or Ended(reason=Reason.CANCELLED)
         elif now - self._heard_at > self._stall_seconds:
             message = f"the trainer showed no progress for {self._stall_seconds:g} s"
@@ -100,12 +104,19 @@ class Attempt:
         if self._ending:
             trainer.kill()
 
+    def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
+        if orders.seconds_left is None:
+            return self._unsaved_steps and waited <= STOP_SECONDS
+        return self._is_training  # The time is paid for, and the plane ends the attempt when it is up.
+
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Ended):
             self._ending = self._ending or event
             return
         if isinstance(event, Saved | Judged) and not self._upload(event):
             return
+        if isinstance(event, Progress) and event.phase == "training":
+            self._is_training = True
         if isinstance(event, Stepped | Saved):
             self._unsaved_steps = isinstance(event, Stepped)
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.

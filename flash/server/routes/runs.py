@@ -9,9 +9,12 @@ from sqlalchemy.orm import selectinload
 from flash.core.events import Metrics
 from flash.core.secrets import require_secrets
 from flash.core.validate import parse_spec
-from flash.core.wire import Checkpoint, LogLine, LogPage, Run, Submission
+from flash.core.wire import Allowance, Checkpoint, LogLine, LogPage, Run, Submission
 from flash.server import lifecycle
-from flash.server.admission import admit
+from flash.server.admission import admit, require_a_place
+from flash.server.demand import Demand
+from flash.server.market import providers_of
+from flash.server.quoting import complete_profile
 from flash.server.routes.access import ThePlane, require_key
 from flash.server.tables import AttemptRow, LogRow, RunRow, StepRow
 from flash.server.views import find_run, view_checkpoints, view_lineage, view_run
@@ -27,8 +30,14 @@ def submit_run(plane: ThePlane, submission: Submission) -> Run:
     require_secrets(spec.environment.secrets, secrets)
     spec, package = admit(plane, spec, submission.package)
     with plane.sessions.begin() as session:
-        pinned = view_lineage(session, spec).spec
-        return view_run(lifecycle.submit(session, pinned, package, submission.device, secrets))
+        spec, _, teacher = view_lineage(session, spec)
+    providers, profile = providers_of(plane, spec), complete_profile(spec, submission.profile, teacher)
+    hf_token = None if providers == ["local"] else submission.hf_token
+    demand = Demand(spec, providers, profile, submission.device)
+    require_a_place(plane, demand, teacher, hf_token)
+    with plane.sessions.begin() as session:
+        run = lifecycle.submit(session, demand, package, secrets, hf_token, now := plane.clock())
+        return view_run(run, now)
 
 
 @router.get("")
@@ -36,13 +45,13 @@ def list_runs(plane: ThePlane) -> list[Run]:
     newest_first = select(RunRow).order_by(RunRow.created_at.desc())
     with plane.sessions.begin() as session:
         runs = session.scalars(newest_first.options(selectinload(RunRow.attempts).selectinload(AttemptRow.machine)))
-        return [view_run(run) for run in runs]
+        return [view_run(run, plane.clock()) for run in runs]
 
 
 @router.get("/{run_id}")
 def get_run(plane: ThePlane, run_id: str) -> Run:
     with plane.sessions.begin() as session:
-        return view_run(find_run(session, run_id))
+        return view_run(find_run(session, run_id), plane.clock())
 
 
 @router.get("/{run_id}/logs")
@@ -73,12 +82,12 @@ def get_checkpoints(plane: ThePlane, run_id: str) -> list[Checkpoint]:
 @router.post("/{run_id}/cancel")
 def cancel_run(plane: ThePlane, run_id: str) -> Run:
     with plane.sessions.begin() as session:
-        lifecycle.cancel(session, run := find_run(session, run_id))
-        return view_run(run)
+        lifecycle.cancel(session, run := find_run(session, run_id), now := plane.clock())
+        return view_run(run, now)
 
 
 @router.post("/{run_id}/resume")
-def resume_run(plane: ThePlane, run_id: str) -> Run:
+def resume_run(plane: ThePlane, run_id: str, allowance: Allowance | None = None) -> Run:
     with plane.sessions.begin() as session:
-        lifecycle.resume(session, run := find_run(session, run_id))
-        return view_run(run)
+        lifecycle.resume(session, run := find_run(session, run_id), allowance or Allowance(), now := plane.clock())
+        return view_run(run, now)

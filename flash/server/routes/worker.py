@@ -18,15 +18,16 @@ router = APIRouter(prefix="/worker")
 @router.get("/assignment")
 def get_assignment(plane: ThePlane, token: Token) -> Assignment:
     with plane.sessions.begin() as session:
-        return view_assignment(session, attempt_of(session, token))
+        return view_assignment(session, attempt_of(session, token), plane.hf_token)
 
 
 @router.post("/reports")
 def post_report(plane: ThePlane, token: Token, report: Report) -> Orders:
     with plane.sessions.begin() as session:
-        attempt = attempt_of(session, token)
-        receive(session, plane.artifacts, attempt, report)
-        return Orders(stop=attempt.stop_asked_at is not None)
+        attempt, now = attempt_of(session, token), plane.clock()
+        receive(session, plane.artifacts, attempt, report, now)
+        seconds_left = (attempt.stop_by - now).total_seconds() if attempt.cap and attempt.stop_by else None
+        return Orders(stop=attempt.stop_asked_at is not None, seconds_left=seconds_left)
 
 
 @router.put("/artifacts/{digest}", status_code=204)

@@ -1,0 +1,50 @@
+"""`flash usage`."""
+
+from typing import Annotated
+
+import typer
+
+from flash.cli.options import Json
+
+Since = Annotated[str | None, typer.Option(metavar="DATE", help="Count from this local date or time, as 2026-12-01.")]
+
+
+def usage(since: Since = None, json: Json = False) -> None:
+    """Show what machines have cost, and which are open now."""
+    from datetime import datetime
+
+    from flash.cli import console
+    from flash.cli.embedded import connect
+    from flash.cli.summary import shape_of
+    from flash.core.errors import InputError
+    from flash.core.wire import Total
+    from flash.core.wording import counted, dollars, duration
+
+    try:
+        start = None if since is None else datetime.fromisoformat(since).astimezone()
+    except (ValueError, OverflowError):
+        raise InputError(f"--since: `{since}` is not a date; write it as 2026-12-01 or 2026-12-01T09:30") from None
+    used = connect().usage(start)
+    if json:
+        console.print_json(used)
+        return
+    period = f" since {start:%Y-%m-%d %H:%M}" if start else ""
+    console.say(f"{dollars(used.cost_usd)} for {duration(used.seconds)} on {counted(used.machines, 'machine')}{period}")
+    tables: dict[tuple[str, ...], list[tuple[tuple[str, ...], Total]]] = {
+        ("provider", "gpu"): [((one.provider, shape_of(one)), one) for one in used.by_gpu],
+        ("run",): [((one.run,), one) for one in used.by_run],
+    }
+    for headings, totals in tables.items() if used.machines else ():
+        console.say()
+        rows = [[*names, one.machines, duration(one.seconds), dollars(one.cost_usd)] for names, one in totals]
+        console.print_table([*headings, "machines", "time", "cost"], rows)
+    console.say("\nOpen now:" if used.open_machines else "\nNo machine is open.")
+    if used.open_machines:
+        rows = [
+            [one.name, one.provider, shape_of(one), one.state, dollars(one.hourly_usd), dollars(one.cost_usd)]
+            for one in used.open_machines
+        ]
+        console.print_table(["machine", "provider", "gpu", "state", "an hour", "so far"], rows)
+    for one in used.open_machines:
+        if one.problem:
+            console.warn(f"{one.name}: {one.problem}")

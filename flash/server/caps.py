@@ -1,0 +1,59 @@
+"""What a run may still spend, in dollars and in machine time."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from flash.core.spec import GpuSpec
+from flash.core.states import Reason
+from flash.core.wording import dollars, duration
+from flash.server import ledger
+from flash.server.tables import RunRow
+
+
+class Room(NamedTuple):
+    """How long a machine may last, and the cap that says so."""
+
+    seconds: float
+    cap: Reason
+
+
+@dataclass(frozen=True)
+class Budget:
+    gpu: GpuSpec
+    usd: float = 0
+    """Spent, as are the seconds."""
+    seconds: float = 0
+    paid_seconds: float = 0
+
+    @classmethod
+    def of(cls, run: RunRow, now: datetime) -> "Budget":
+        """Counts the attempts since the run was last resumed."""
+        bills = [ledger.bill(attempt.machine, now) for attempt in run.attempts[run.counted_from - 1 :]]
+        usd, seconds = sum(bill.cost_usd for bill in bills), sum(bill.seconds for bill in bills)
+        return cls(caps_of(run), usd, seconds, sum(bill.seconds for bill in bills if bill.hourly_usd))
+
+    def room(self, hourly_usd: float, billing_seconds: int = 1) -> Room | None:
+        """In whole billing units, since a unit that is begun is paid for. None where no cap applies."""
+        rooms = []
+        if self.gpu.max_cost_usd and hourly_usd:
+            rooms.append(Room((self.gpu.max_cost_usd - self.usd) / hourly_usd * 3600, Reason.COST_CAP))
+        if limit := self.gpu.time_cap(hourly_usd):
+            used = self.seconds if self.gpu.max_wall_seconds else self.paid_seconds
+            rooms.append(Room(limit - used, Reason.TIME_CAP))
+        if not rooms:
+            return None
+        seconds, cap = min(rooms)
+        return Room(math.floor(round(min(seconds, 10**10), 6) / billing_seconds) * billing_seconds, cap)
+
+
+def caps_of(run: RunRow) -> GpuSpec:
+    return GpuSpec.model_validate(run.spec.get("gpu", {}) | run.allowance)
+
+
+def name_cap(gpu: GpuSpec, cap: Reason) -> str:
+    if cap is Reason.COST_CAP:
+        return f"its cap of {dollars(gpu.max_cost_usd or 0)} (gpu.max_cost_usd)"
+    source = "gpu.max_wall_seconds" if gpu.max_wall_seconds else "the default for gpu.max_wall_seconds"
+    return f"its cap of {duration(gpu.time_cap(hourly_usd=1) or 0)} ({source})"

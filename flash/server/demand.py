@@ -1,0 +1,80 @@
+"""What a run asks of its next machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from flash.core.machines import Offer, Placement
+from flash.core.profile import Profile
+from flash.core.spec import RunSpec
+from flash.core.states import Reason
+from flash.core.validate import parse_spec
+from flash.core.wording import dollars, duration
+from flash.plan.placement import disk_gb, rank, wanted_counts
+from flash.providers.base import Wanted
+from flash.server.caps import Budget, Room, name_cap
+from flash.server.tables import RunRow
+from flash.server.terms import terms
+
+
+@dataclass(frozen=True)
+class Demand:
+    spec: RunSpec
+    providers: list[str]
+    profile: Profile | None
+    device: str | None
+    from_step: int = 0
+    out_of_memory: Sequence[Placement] = ()
+    bad_hosts: Sequence[tuple[str, str]] = ()
+    """By provider and host: where its earlier machines were lost."""
+    spent: Budget | None = None
+
+    @classmethod
+    def of(cls, run: RunRow, now: datetime) -> "Demand":
+        lost = [one.machine.placed for one in run.attempts if one.reason and one.reason.worth_retrying]
+        return cls(
+            parse_spec(run.spec),
+            run.providers,
+            Profile.model_validate(run.profile) if run.profile else None,
+            run.device,
+            run.checkpoints[-1].step if run.checkpoints else 0,
+            [Placement.model_validate(placement) for placement in run.out_of_memory],
+            [(placed.offer.provider, placed.offer.host) for placed in lost if placed and placed.offer.host],
+            Budget.of(run, now),
+        )
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), self.spec.gpu.spot)
+
+    def rank(self, offers: Sequence[Offer]) -> list[Placement]:
+        """Best first, but a host that has let the run down comes after all others."""
+        ranked = rank(self.spec, self.profile, offers, self.from_step, self.out_of_memory)
+        return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
+
+    def can_afford(self, placement: Placement) -> bool:
+        room = self._room(placement)
+        return room is None or room.seconds > _least_seconds(placement)
+
+    def shortfall(self, placements: Sequence[Placement]) -> tuple[Reason, str]:
+        """Why it can afford none of them."""
+        cheapest = min(placements, key=lambda one: one.offer.hourly_usd)
+        room, offer = self._room(cheapest), cheapest.offer
+        assert room
+        rate = f" at {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
+        return room.cap, (
+            f"{name_cap(self._budget.gpu, room.cap)} leaves the run {duration(max(room.seconds, 0))} on "
+            f"{offer.count} x {offer.gpu}{rate}, but starting up and one step take at least "
+            f"{duration(_least_seconds(cheapest))}"
+        )
+
+    @property
+    def _budget(self) -> Budget:
+        return self.spent or Budget(self.spec.gpu)
+
+    def _room(self, placement: Placement) -> Room | None:
+        return self._budget.room(placement.offer.hourly_usd)
+
+
+def _least_seconds(placement: Placement) -> float:
+    return terms(placement.offer.provider).start_up + (placement.step_seconds or 0)

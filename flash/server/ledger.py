@@ -1,0 +1,85 @@
+"""What machines cost. A charge is a stretch of one machine's life at the rate that its provider reported."""
+
+import math
+from datetime import datetime
+
+from flash.core.wire import Bill
+from flash.providers.base import Machine
+from flash.server.tables import ChargeRow, MachineRow
+
+
+def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> Bill:
+    seconds = usd = 0.0
+    for instance in dict.fromkeys(charge.instance for charge in machine.charges):
+        charges = _of(machine, instance)
+        lived = sum(_seconds(charge, now) for charge in charges)
+        rounding = math.ceil(round(lived, 6) / machine.billing_seconds) * machine.billing_seconds - lived
+        for charge in charges:
+            counted = _seconds(charge, now, since)
+            if charge is charges[-1] and (since is None or (charge.ended_at or now) > since):
+                counted += rounding
+            seconds, usd = seconds + counted, usd + counted * charge.hourly_usd / 3600
+    result = Bill(provider=machine.provider, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
+    if placed := machine.placed:
+        result.gpu, result.count = placed.offer.gpu, placed.offer.count
+    return result
+
+
+def paid_ahead(machine: MachineRow, now: datetime) -> float:
+    """The seconds that are left of the billing unit that has begun."""
+    lived = sum(_seconds(charge, now) for charge in machine.charges)
+    return -round(lived, 6) % machine.billing_seconds
+
+
+def running(machine: MachineRow) -> list[ChargeRow]:
+    return [charge for charge in machine.charges if charge.ended_at is None]
+
+
+def was_listed(machine: MachineRow) -> bool:
+    return any(charge.instance is not None for charge in machine.charges)
+
+
+def begin(machine: MachineRow, now: datetime) -> None:
+    """Until a listing shows the machine, it is taken to exist, at the offer's rate."""
+    machine.charges.append(ChargeRow(hourly_usd=machine.hourly_usd, began_at=now))
+
+
+def record(machine: MachineRow, listed: list[Machine], now: datetime) -> None:
+    """Bring the charges into line with a listing."""
+    for one in listed:
+        if one.state == "running" and one.hourly_usd:
+            machine.hourly_usd = one.hourly_usd
+        charge = charges[-1] if (charges := _of(machine, one.id)) else _first_charge(machine, one, now)
+        charge.ended_at = None
+        if charge.hourly_usd != one.hourly_usd:
+            charge.ended_at = now
+            machine.charges.append(ChargeRow(instance=one.id, hourly_usd=one.hourly_usd, began_at=now))
+    for charge in running(machine):
+        if charge.instance not in [one.id for one in listed]:
+            charge.ended_at = now
+
+
+def stop(machine: MachineRow, instance: str, now: datetime) -> None:
+    """The provider has agreed to end it. If it is listed again all the same, its charge goes on."""
+    for charge in _of(machine, instance):
+        charge.ended_at = charge.ended_at or now
+
+
+def _first_charge(machine: MachineRow, listed: Machine, now: datetime) -> ChargeRow:
+    if not _of(machine, None):
+        begin(machine, machine.charges[0].began_at if machine.charges else machine.created_at)
+    (charge,) = _of(machine, None)
+    charge.instance = listed.id
+    if listed.created_at:  # Bounded, since the provider's clock is not ours.
+        charge.began_at = min(max(listed.created_at, machine.created_at), now)
+    # One that has already stopped may have run until a moment ago.
+    charge.hourly_usd = listed.hourly_usd if listed.state in ("starting", "running") else machine.hourly_usd
+    return charge
+
+
+def _of(machine: MachineRow, instance: str | None) -> list[ChargeRow]:
+    return [charge for charge in machine.charges if charge.instance == instance]
+
+
+def _seconds(charge: ChargeRow, now: datetime, since: datetime | None = None) -> float:
+    return max(((charge.ended_at or now) - max(charge.began_at, since or charge.began_at)).total_seconds(), 0)

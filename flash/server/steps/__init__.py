@@ -1,0 +1,1 @@
+"""The steps of the reconciler. Providers are called outside transactions."""

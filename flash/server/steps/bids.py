@@ -1,0 +1,58 @@
+"""What each provider can do for a queued run. Bids are the only thing that the providers' threads share."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from flash.core.errors import InputError, first_line
+from flash.core.machines import CLOUDS, Offer, Placement
+from flash.core.states import Reason
+from flash.plan.gpus import listed_offers
+from flash.providers.base import DeclinedError
+from flash.server.demand import Demand
+from flash.server.terms import terms
+
+
+@dataclass(frozen=True)
+class Bid:
+    made_at: datetime
+    lasts: float
+    """Seconds until the provider is asked again."""
+    placements: tuple[Placement, ...] = ()
+    """Those that can be had now, best first."""
+    why_not: str = ""
+    verdict: Reason | None = None
+    """Set where waiting for this provider would not help."""
+    busy: Offer | None = None
+    """The own machine that it waits for."""
+
+    def is_older(self, now: datetime, grace: float = 0) -> bool:
+        return not timedelta(0) <= now - self.made_at < timedelta(seconds=self.lasts + grace)
+
+
+def bid_from(provider: str, demand: Demand, offers: list[Offer] | Exception, empty: Bid) -> Bid:
+    """`empty` says how long a bid without placements lasts."""
+    if isinstance(offers, Exception):
+        verdict = Reason.NO_MACHINE if isinstance(offers, DeclinedError) else None
+        return replace(empty, why_not=first_line(offers), verdict=verdict)
+    live = _judge(demand, offers, empty) if offers else replace(empty, why_not="it has no machine")
+    if live.placements:
+        return live
+    if provider in CLOUDS:  # What it lists may come back into stock.
+        listed = _judge(demand, listed_offers(provider), empty)
+        return listed if listed.verdict else replace(empty, why_not="nothing that fits is in stock")
+    return replace(live, verdict=None) if live.verdict is Reason.NO_MACHINE and terms(provider).grows else live
+
+
+def _judge(demand: Demand, offers: list[Offer], empty: Bid) -> Bid:
+    try:
+        fitting = demand.rank(offers)
+    except InputError as error:
+        verdict = Reason.OUT_OF_MEMORY if demand.out_of_memory else Reason.NO_MACHINE
+        return replace(empty, why_not=str(error), verdict=verdict)
+    affordable = [placement for placement in fitting if demand.can_afford(placement)]
+    if not affordable:
+        verdict, why_not = demand.shortfall(fitting)
+        return replace(empty, why_not=why_not, verdict=verdict)
+    if free := tuple(placement for placement in affordable if placement.offer.available):
+        return replace(empty, placements=free)
+    return replace(empty, why_not="what fits is busy", busy=affordable[0].offer)

@@ -1,0 +1,181 @@
+"""Finds machines for queued runs at one provider.
+
+Each provider's thread posts its own bids, and rents when its bid is the best. So no thread ever calls, or waits long
+for, another provider.
+"""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from sqlalchemy import func
+
+from flash.core.errors import first_line
+from flash.core.machines import Offer, Placement
+from flash.core.states import Reason
+from flash.providers.base import DeclinedError, NoCapacityError, Provider, Wanted
+from flash.server import lifecycle
+from flash.server.demand import Demand
+from flash.server.market import usable
+from flash.server.plane import Plane
+from flash.server.readiness import obstacles
+from flash.server.steps.bids import Bid, bid_from
+from flash.server.steps.pacing import Pace
+from flash.server.steps.renting import READY, rent
+from flash.server.tables import RunRow
+from flash.server.terms import terms
+
+# How long another provider's bid is waited for.
+PATIENCE_SECONDS = 20
+# An offer that is older than this is not rented, but asked for again.
+FRESH_SECONDS = 30
+# For this long, runs that need fewer cards may pass one that waits for an own machine.
+PASSING_SECONDS = 600
+
+
+@dataclass
+class Search:
+    """One run's, at one provider. A restart loses only the time that it takes to ask again."""
+
+    run: str
+    demand: Demand
+    began_at: datetime
+    queued_at: datetime
+    bid: Bid | None = None
+    offers: list[Offer] | Exception | None = None
+    refused: set[Offer] = field(default_factory=set)
+    tries: int = 0
+    shown: str = ""
+
+
+Board = dict[str, dict[str, Search]]
+"""By provider and run."""
+
+
+class Placer:
+    def __init__(self, plane: Plane, provider: Provider, board: Board) -> None:
+        self._plane, self._provider, self._board = plane, provider, board
+        self._name, self._terms, self._pace = provider.name, terms(provider.name), Pace(plane.clock)
+        self._answers: dict[Wanted, tuple[datetime, list[Offer] | Exception]] = {}
+
+    def step(self) -> None:
+        """Launches one machine at most, so that a long queue does not keep this thread from ending others."""
+        held: list[Offer] = []
+        self._answers = {
+            key: kept for key, kept in self._answers.items() if 0 <= self._age(kept[0]) < self._terms.watch
+        }
+        for search in sorted(self._searches(), key=lambda search: search.tries):
+            bid = self._bid(search)
+            if bid.busy and self._age(search.queued_at) > PASSING_SECONDS:
+                held.append(bid.busy)
+            best = self._choose(search, held)
+            if best and best.offer.provider == self._name and self._pace.allows(self._terms.pace):
+                self._rent(search, best)
+                return
+
+    def _searches(self) -> list[Search]:
+        now, known, searches = self._plane.clock(), self._board.get(self._name, {}), {}
+        queued_at = func.coalesce(RunRow.resumed_at, RunRow.created_at)
+        with self._plane.sessions.begin() as session:
+            queue = READY.with_only_columns(RunRow.id, RunRow.providers, queued_at).order_by(queued_at)
+            for run, providers, since in session.execute(queue).all():
+                if run in known and known[run].queued_at == since:
+                    searches[run] = known[run]
+                elif self._name in providers:
+                    searches[run] = Search(run, Demand.of(session.get_one(RunRow, run), now), now, since)
+        self._board[self._name] = searches
+        return list(searches.values())
+
+    def _bid(self, search: Search) -> Bid:
+        if search.bid and not search.bid.is_older(self._plane.clock()):
+            return search.bid
+        offers = self._offers(search.demand.wanted)
+        if isinstance(offers, list):
+            offers = [offer for offer in usable(offers, search.demand.device) if offer not in search.refused]
+        bid = search.bid if search.bid and offers == search.offers else None
+        bid = bid or bid_from(self._name, search.demand, offers, self._no_bid(search))
+        if bid.placements:
+            bid = replace(bid, made_at=self._plane.clock(), lasts=min(FRESH_SECONDS, self._terms.longest_wait))
+        else:
+            bid = replace(bid, made_at=self._plane.clock(), lasts=self._no_bid(search).lasts)
+            search.refused.clear()
+        search.bid, search.offers = bid, offers
+        return bid
+
+    def _offers(self, wanted: Wanted) -> list[Offer] | Exception:
+        if wanted not in self._answers:
+            try:
+                answer: list[Offer] | Exception = self._provider.offers(wanted)
+            except Exception as error:
+                answer = error
+            self._answers[wanted] = self._plane.clock(), answer
+        return self._answers[wanted][1]
+
+    def _no_bid(self, search: Search, why_not: str = "", verdict: Reason | None = None) -> Bid:
+        """The longer a run has waited, the more rarely the provider is asked."""
+        lasts = min(max(self._age(search.began_at) / 2, self._terms.watch), self._terms.longest_wait)
+        return Bid(self._plane.clock(), lasts, why_not=why_not, verdict=verdict)
+
+    def _choose(self, search: Search, held: list[Offer]) -> Placement | None:
+        """The best of all providers' bids. Without any, the run is told why it waits, or fails."""
+        bids = {name: self._bid_of(name, search) for name in search.demand.providers}
+        if None in bids.values() and self._age(search.began_at) < PATIENCE_SECONDS:
+            return None
+        taken = {(offer.provider, offer.host, offer.gpu) for offer in held}
+        offers = [one.offer for bid in bids.values() if bid for one in bid.placements]
+        if offers := [offer for offer in offers if (offer.provider, offer.host, offer.gpu) not in taken]:
+            return search.demand.rank(offers)[0]
+        self._wait_or_fail(search, bids)
+        return None
+
+    def _bid_of(self, provider: str, search: Search) -> Bid | None:
+        if provider not in self._plane.providers:
+            return self._no_bid(search, self._plane.why_unconfigured(provider))
+        theirs = self._board.get(provider, {}).get(search.run)
+        if theirs is None or (theirs.demand, theirs.queued_at) != (search.demand, search.queued_at):
+            return None
+        bid = theirs.bid
+        return bid if bid and not bid.is_older(self._plane.clock(), PATIENCE_SECONDS) else None
+
+    def _wait_or_fail(self, search: Search, bids: dict[str, Bid | None]) -> None:
+        passed = "an earlier run is waiting for its cards"
+        why = "; ".join(f"{name}: {bid.why_not or passed if bid else 'no answer yet'}" for name, bid in bids.items())
+        verdicts = [bid and bid.verdict for bid in bids.values()]
+        if why == search.shown and not all(verdicts):
+            return
+        with self._plane.sessions.begin() as session:
+            if (run := session.scalar(READY.where(RunRow.id == search.run))) is None:
+                return
+            if not all(verdicts):
+                lifecycle.wait(session, run, why)
+            else:
+                reason = next((one for one in verdicts if one and one is not Reason.NO_MACHINE), Reason.NO_MACHINE)
+                if reason is Reason.OUT_OF_MEMORY and run.attempts[-1].reason is reason:
+                    why = f"{run.attempts[-1].message}. {why}"
+                lifecycle.finish(session, run, reason, why, self._plane.clock())
+        search.shown = why
+
+    def _rent(self, search: Search, placement: Placement) -> None:
+        assert search.bid
+        self._pace.succeeded()
+        search.tries += 1
+        if found := obstacles(self._plane, self._name):
+            search.bid, search.offers = self._no_bid(search, found[0]), None
+            return
+        try:
+            rent(self._plane, self._provider, search.run, placement)
+        except DeclinedError as error:
+            declined = self._no_bid(search, first_line(error), Reason.NO_MACHINE)
+            search.bid, search.offers = replace(declined, lasts=max(declined.lasts, 2 * PATIENCE_SECONDS)), None
+        except NoCapacityError:
+            search.refused.add(placement.offer)
+            rest = tuple(one for one in search.bid.placements if one.offer != placement.offer)
+            search.bid = replace(search.bid, placements=rest) if rest else self._no_bid(search, "its offers were taken")
+            search.offers = None
+            if not rest:
+                search.refused.clear()
+        else:
+            del self._board[self._name][search.run]
+            self._answers.clear()
+
+    def _age(self, time: datetime) -> float:
+        return (self._plane.clock() - time).total_seconds()

@@ -1,0 +1,81 @@
+"""Rents one machine for one run: the rows are committed first, so that no machine can exist without them."""
+
+import secrets
+
+from sqlalchemy import select
+
+from flash.core.errors import first_line
+from flash.core.machines import Placement
+from flash.core.states import AttemptState, MachineState, RunState
+from flash.core.wording import dollars
+from flash.providers.base import DeclinedError, NoCapacityError, Order, Provider
+from flash.providers.boot import boot
+from flash.server import ledger, lifecycle
+from flash.server.market import device_on
+from flash.server.plane import Plane
+from flash.server.tables import AttemptRow, MachineRow, RunRow
+
+# A run gets no machine until its last is confirmed gone.
+READY = select(RunRow).where(
+    RunRow.state == RunState.QUEUED,
+    RunRow.id.not_in(select(AttemptRow.run_id).join(MachineRow).where(MachineRow.state != MachineState.GONE)),
+)
+
+
+def rent(plane: Plane, provider: Provider, run_id: str, placement: Placement) -> None:
+    """Raises NoCapacityError or DeclinedError, with the run queued again. Any other failure is left to listings."""
+    order = _commit(plane, provider, run_id, placement)
+    if order is None:
+        return
+    try:
+        provider.launch(order)
+    except (NoCapacityError, DeclinedError):
+        with plane.sessions.begin() as session:
+            lifecycle.withdraw_attempt(session, session.get_one(MachineRow, order.name).attempt)
+        raise
+    except Exception as error:
+        _record(plane, order, first_line(error))
+    else:
+        _record(plane, order, None)
+
+
+def _commit(plane: Plane, provider: Provider, run_id: str, placement: Placement) -> Order | None:
+    offer, prefix, start = placement.offer, plane.machine_prefix, boot(plane.settings)
+    with plane.sessions.begin() as session:
+        run, now = session.scalar(READY.where(RunRow.id == run_id)), plane.clock()
+        if run is None:  # Cancelled, or placed elsewhere.
+            return None
+        # The last part keeps the name of a withdrawn attempt from coming back.
+        name = f"{prefix}{run.id}-{len(run.attempts) + 1}-{secrets.token_hex(2)}"
+        machine = MachineRow(name=name, provider=provider.name, hourly_usd=offer.hourly_usd, created_at=now)
+        machine.placement, machine.billing_seconds = placement.model_dump(), provider.billing_seconds
+        ledger.begin(machine, now)
+        variables = {
+            "FLASH_API_URL": plane.url_for(provider.name),
+            "FLASH_WORKER_TOKEN": lifecycle.start_attempt(session, run, machine, now),
+            "FLASH_DEVICE": device_on(offer, run.device),
+        }
+    return Order(name, offer, placement.disk_gb, variables, start.image, start.command)
+
+
+def _record(plane: Plane, order: Order, error: str | None) -> None:
+    now, offer = plane.clock(), order.offer
+    with plane.sessions.begin() as session:
+        machine = session.get_one(MachineRow, order.name)
+        attempt, run = machine.attempt, machine.attempt.run
+        run.waiting = None
+        if error is None:
+            machine.state, machine.charges[0].began_at = MachineState.UP, now
+        elif attempt.state is not AttemptState.ENDED:
+            attempt.message = error
+        if offer.provider == "local":
+            return
+        rate = f", {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
+        shape = f"{offer.count} x {offer.gpu}{' (spot)' * offer.spot} at {offer.provider}{rate}"
+        if error is None:
+            lifecycle.log(session, run, "info", f"Machine: {shape}")
+        else:
+            unclear = (
+                f"it is unclear whether a machine was made ({shape}): {error}. No other is taken until it is known"
+            )
+            lifecycle.log(session, run, "warning", unclear)
