@@ -17,6 +17,7 @@ from flash.core.sample import Sample
 from flash.engine import attention
 from flash.engine.packs import Pack, make_packs
 from flash.engine.policy import Policy
+from flash.engine.sharding import gathered
 from flash.plan.shapes import TREE_FAMILIES
 from flash.plan.work import Plan
 
@@ -82,11 +83,14 @@ class TreeForward(Forward):
         self._head_logprobs = torch.compile(_head_logprobs, fullgraph=True) if plan.compile else _head_logprobs
         if plan.recompute:
             self._layer = partial(checkpoint, self._layer, use_reentrant=False)
+        # Sharded weights are gathered outside of what is compiled and recomputed.
+        self._layers = [gathered(layer, partial(self._through, layer)) for layer in policy.model.model.layers]
+        self._body = gathered(policy.model, lambda states: states())
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
         for pack in make_packs(samples, self.plan.pack_tokens):
             with self.policy.autocast():
-                states = self._states(pack)
+                states = self._body(partial(self._states, pack))
             self.tick()
             yield pack.members, states
 
@@ -106,10 +110,13 @@ class TreeForward(Forward):
         hidden = body.embed_tokens(self.to_device(pack.tokens[None])).requires_grad_(torch.is_grad_enabled())
         rotation = body.rotary_emb(hidden, self.to_device(pack.positions[None]))
         self._any_length(0, *layout)
-        for layer in body.layers:
-            self._any_length(1, hidden, *rotation)
-            hidden = self._layer(layer, hidden, rotation, tree)
+        for layer in self._layers:
+            hidden = layer(hidden, rotation, tree)
         return body.norm(hidden[0].index_select(0, self.to_device(pack.predictors)))
+
+    def _through(self, layer: Any, hidden: Tensor, rotation: tuple[Tensor, Tensor], tree: attention.Tree) -> Tensor:
+        self._any_length(1, hidden, *rotation)
+        return self._layer(layer, hidden, rotation, tree)
 
     def _any_length(self, dimension: int, *tensors: Tensor) -> None:
         """Compile once for packs of every length, so that none is padded."""
@@ -119,7 +126,7 @@ class TreeForward(Forward):
 
 
 def _layer(layer: Any, hidden: Tensor, rotation: tuple[Tensor, Tensor], tree: attention.Tree) -> Tensor:
-    return layer(hidden, position_embeddings=rotation, tree=tree)
+    return layer.forward(hidden, position_embeddings=rotation, tree=tree)
 
 
 def _logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:

@@ -23,13 +23,28 @@ class Loss(NamedTuple):
 
 def accumulate_gradients(forward: Forward, samples: Sequence[Sample], temperature: float = 1.0) -> Loss:
     """Add the gradient of the loss over `samples`, one step's worth, to the adapter's."""
-    trained_tokens = sum(len(sample.trained) for sample in samples)
+    active, trained_tokens = active_samples(samples)
+    return summary(active, *add_gradients(forward, active, temperature, trained_tokens).tolist())
+
+
+def active_samples(samples: Sequence[Sample]) -> tuple[list[Sample], int]:
+    """Those that need a pass, and N."""
     # Samples without weight count in N but need no pass. One is run regardless, so that the gap is always measured.
     active = [sample for sample in samples if any(sample.weights)] or list(samples[:1])
-    sampled = active[0].sampler_logprobs is not None
-    total, gap = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
-    for members, states in forward.passes(active):
-        held = [active[index] for index in members]
+    return active, sum(len(sample.trained) for sample in samples)
+
+
+def summary(active: Sequence[Sample], total: float, gap: float) -> Loss:
+    compared = sum(len(sample.trained) for sample in active)
+    return Loss(total, None if active[0].sampler_logprobs is None else gap / compared)
+
+
+def add_gradients(forward: Forward, samples: Sequence[Sample], temperature: float, trained_tokens: int) -> torch.Tensor:
+    """For a part of a step. Returns its share of the loss, and the sum of its distances from the sampler."""
+    sampled = samples[0].sampler_logprobs is not None
+    total, gap = sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
+    for members, states in forward.passes(samples):
+        held = [samples[index] for index in members]
         targets = forward.to_device(np.concatenate([sample.targets for sample in held]))
         weights = forward.to_device(np.concatenate([sample.weights for sample in held]), np.float32)
         if sampled:
@@ -49,5 +64,4 @@ def accumulate_gradients(forward: Forward, samples: Sequence[Sample], temperatur
             (gradient[rows],) = torch.autograd.grad(loss, chunk)
             total += loss.detach()
         states.backward(gradient)
-    compared = sum(len(sample.trained) for sample in active)
-    return Loss(total.item(), gap.item() / compared if sampled else None)
+    return sums

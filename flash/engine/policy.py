@@ -17,6 +17,7 @@ from flash.chat.source import ModelSource
 from flash.core.errors import InputError, first_line
 from flash.core.profile import Shape
 from flash.core.spec import TrainSpec
+from flash.engine.sharding import whole
 from flash.plan.shapes import shape_of_loaded
 
 
@@ -31,9 +32,13 @@ class Policy:
     """Counts updates, so that a sampler with weights of its own knows when they are stale."""
 
     @classmethod
-    def load(cls, source: ModelSource, device: str, dtype: torch.dtype | None = None) -> "Policy":
+    def load(
+        cls, source: ModelSource, device: str, dtype: torch.dtype | None = None, at: str | None = None
+    ) -> "Policy":
+        """`at` is where a model that will be sharded waits for that."""
         dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
-        model, report = source.load(AutoModelForCausalLM, dtype=dtype, device_map=device, output_loading_info=True)
+        options = {"dtype": dtype, "device_map": at or device, "output_loading_info": True}
+        model, report = source.load(AutoModelForCausalLM, **options)
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
             raise InputError(f"the model `{source.name}` lacks {len(missing)} of its weights, such as {missing[0]}")
         # It stays in eval mode: with dropout, the trainer's log-probs would not be the sampler's.
@@ -73,12 +78,15 @@ class Policy:
 
     @torch.no_grad()
     def merged_weights(self, everything: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Base plus adapter for each adapted layer, always from the untouched base: unmerging in bf16 drifts."""
+        """Base plus adapter for each adapted layer, always from the untouched base: unmerging in bf16 drifts.
+
+        Sharded weights are gathered one at a time, so all ranks must go through them together.
+        """
         for name, layer in self._adapted_layers():
-            yield f"{name}.weight", layer.get_delta_weight("default").add_(layer.get_base_layer().weight)
+            yield f"{name}.weight", layer.get_delta_weight("default").add_(whole(layer.get_base_layer().weight))
         for name, weight in self.model.named_parameters() if everything else ():
             if ".lora_" not in name and not name.endswith(".base_layer.weight"):
-                yield name.replace(".base_layer", ""), weight
+                yield name.replace(".base_layer", ""), whole(weight)
 
     def _adapted_layers(self) -> list[tuple[str, Any]]:
         return [(name, module) for name, module in self.model.named_modules() if isinstance(module, LoraLayer)]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 
+import numpy as np
 import torch
 
 from flash.core.errors import InputError, first_line
@@ -34,7 +35,8 @@ class VllmSampler:
             ) from error
         self._policy, self._end_tokens = policy, sorted(end_tokens)
         self._version: int | None = None
-        self._sleeps, self._asleep = plan.sleep, False
+        self._sleeps, self._asleep, self._split = plan.sleep, False, split
+        among_ranks = "LOCAL_RANK" in os.environ and torch.distributed.is_initialized()
         self._llm = LLM(
             model=policy.source.name,
             revision=policy.source.revision,
@@ -52,7 +54,8 @@ class VllmSampler:
             enable_prefix_caching=True,
             enable_sleep_mode=plan.sleep,
             tensor_parallel_size=split,
-            distributed_executor_backend="external_launcher" if split > 1 else None,
+            # Among torchrun's ranks, only this executor takes its rank and card from there, with a split of 1 too.
+            distributed_executor_backend="external_launcher" if among_ranks else None,
             disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
             # By default, vLLM reports log-probs from before the temperature is applied.
             logprobs_mode="processed_logprobs",
@@ -62,11 +65,15 @@ class VllmSampler:
         self.rest()
 
     def add(self, key: int, request: Request) -> None:
-        """The request's seed goes unused: vLLM is seeded at its start, and its results depend on how it batches."""
+        """A request's seed cannot repeat its answer, since vLLM's results depend on how it batches."""
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
         self._hand_over()
+        if self._split > 1:
+            # Each rank draws the tokens for itself from these global generators, which rank 0's loop may have used.
+            np.random.seed(request.seed)
+            torch.cuda.manual_seed(request.seed)
         settings = SamplingParams(
             temperature=request.temperature,
             max_tokens=request.max_tokens,

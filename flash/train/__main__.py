@@ -6,14 +6,13 @@ Events go to that descriptor as lines of JSON. A line on standard input asks for
 import os
 import sys
 import threading
-import traceback
 from pathlib import Path
 
-from flash.core.errors import FlashError, ScoringError, first_line
 from flash.core.events import Ended, Event
 from flash.core.settings import load_settings
-from flash.core.states import Reason
+from flash.core.wire import Assignment
 from flash.core.workspace import Workspace
+from flash.train.endings import ending_of_error
 from flash.train.reporter import Reporter
 
 
@@ -35,18 +34,16 @@ def main(workspace: Workspace, events_fd: int) -> None:
 def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) -> Ended:
     reporter.progress("starting")
     try:
+        device = load_settings().device or "cpu"
+        if (cards := Assignment.model_validate_json(workspace.assignment.read_bytes()).cards) > 1:
+            from flash.train.launch import run_on_ranks
+
+            return run_on_ranks(workspace, cards, device, reporter.send, stop)
         from flash.train.run import run_attempt
 
-        return Ended(reason=run_attempt(workspace, load_settings().device or "cpu", reporter, stop.is_set))
-    except FlashError as error:
-        reason = Reason.SCORING_FAILED if isinstance(error, ScoringError) else Reason.BAD_INPUT
-        return Ended(reason=reason, message=str(error))
+        return Ended(reason=run_attempt(workspace, device, reporter, stop.is_set))
     except Exception as error:
-        traceback.print_exc()
-        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-            advice = "use a smaller model or lower train.max_context_tokens"
-            return Ended(reason=Reason.OUT_OF_MEMORY, message=f"the trainer ran out of memory; {advice}")
-        return Ended(reason=Reason.TRAINER_CRASHED, message=f"{type(error).__name__}: {first_line(error)}")
+        return ending_of_error(error)
 
 
 def _watch_worker(stop: threading.Event) -> None:

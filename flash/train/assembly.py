@@ -1,5 +1,6 @@
 """Builds a run's parts for the machine at hand, and says in the log what it chose."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
+from flash.engine.crew import ALONE, Crew
 from flash.engine.forward import Forward, make_forward, why_no_tree
 from flash.engine.policy import Policy
 from flash.engine.sampler import Sampler
@@ -60,29 +62,33 @@ def assemble(
     reporter: Reporter,
     first_step: int = 1,
     shrink: int = 0,
+    crew: Crew = ALONE,
 ) -> Parts:
     profile = make_profile(
         spec, data, renderer.positions, task.multi_turn, policy.shape, teacher.shape if teacher else None
     )
     profile = profile.model_copy(update={"adapter_parameters": sum(x.numel() for x in policy.trainable().values())})
-    plan = make_plan(spec, profile, policy, shrink=shrink)
-    forward = make_forward(policy, plan, reporter.tick)
+    plan = make_plan(spec, profile, policy, crew.size, crew.sharded, shrink)
+    forward = crew.make(_forward, policy, plan, reporter)
     reporter.info(_describe(forward))
-    teaching = make_forward(teacher, plan, reporter.tick) if teacher else None
+    teaching = crew.make(_forward, teacher, plan, reporter) if teacher else None
     rollouts = None
     if spec.has_rollouts or profile.sampled_cases:
-        sampler = _sampler(
-            policy, renderer, plan, profile.longest, derive_seed(spec.seed, "sampler", first_step), reporter
-        )
+        seed = derive_seed(spec.seed, "sampler", first_step)
+        sampler = crew.sampler(policy, _sampler, renderer.end_tokens, plan, profile.longest, seed, reporter, crew)
         rollouts = Rollouts(sampler, renderer, task, reporter, profile.longest)
 
     algorithm: Algorithm = Sft()
     if rollouts and teaching:
-        algorithm = Opd(spec.train, rollouts, teaching)
+        algorithm = Opd(spec.train, rollouts, teaching, crew)
     elif rollouts and spec.has_rollouts:
         algorithm = Grpo(spec.train, rollouts)
-    evaluator = Evaluator(spec, data, profile.turn_tokens, forward, teaching, rollouts, reporter)
-    return Parts(Trainer(spec, data.steps, forward, algorithm, reporter), evaluator, rollouts)
+    evaluator = Evaluator(spec, data, profile.turn_tokens, forward, teaching, rollouts, reporter, crew)
+    return Parts(Trainer(spec, data.steps, forward, algorithm, reporter, crew), evaluator, rollouts)
+
+
+def _forward(policy: Policy, plan: Plan, reporter: Reporter) -> Forward:
+    return make_forward(policy, plan, reporter.tick)
 
 
 def _describe(forward: Forward) -> str:
@@ -96,11 +102,17 @@ def _describe(forward: Forward) -> str:
     return "Trainer: " + ", ".join([*notes, *(["activations recomputed"] if plan.recompute else [])])
 
 
-def _sampler(policy: Policy, renderer: Renderer, plan: Plan, longest: int, seed: int, reporter: Reporter) -> Sampler:
+def _sampler(
+    policy: Policy, end_tokens: Collection[int], plan: Plan, longest: int, seed: int, reporter: Reporter, crew: Crew
+) -> Sampler:
     if policy.device.type == "cpu":
         reporter.info("Sampler: transformers, batched with a cache")
-        return TransformersSampler(policy, renderer.end_tokens, plan.cache_tokens, reporter.tick)
+        return TransformersSampler(policy, end_tokens, plan.cache_tokens, reporter.tick)
     asleep = ", asleep during training" if plan.sleep else ""
-    reporter.info(f"Sampler: vLLM on the same card, caching {plan.cache_tokens:,} tokens{asleep}")
+    where = "split over the cards" if crew.sharded else "on each card" if crew.size > 1 else "on the same card"
+    reporter.info(f"Sampler: vLLM {where}, caching {plan.cache_tokens:,} tokens{asleep}")
     reporter.progress("starting vLLM")
-    return VllmSampler(policy, renderer.end_tokens, plan, longest, seed)
+    if crew.sharded:
+        return VllmSampler(policy, end_tokens, plan, longest, seed, split=crew.size)
+    # With the same seed, two cards would give the same answers to the same prompt.
+    return VllmSampler(policy, end_tokens, plan, longest, derive_seed(seed, "rank", crew.rank) if crew.rank else seed)

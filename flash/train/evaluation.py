@@ -10,8 +10,8 @@ from flash.core.ids import derive_seed
 from flash.core.messages import answer_of
 from flash.core.spec import RunSpec
 from flash.core.verdict import Case, Outcome, Verdict, judge
+from flash.engine.crew import Crew
 from flash.engine.forward import Forward
-from flash.engine.scoring import reverse_kl, token_logprobs
 from flash.plan.memory import KL_CASES_AT_ONCE
 from flash.train.algorithms.opd import readable_by
 from flash.train.data import Data
@@ -35,6 +35,7 @@ class Evaluator:
     teacher: Forward | None
     rollouts: Rollouts | None
     reporter: Reporter
+    crew: Crew
 
     @property
     def metric(self) -> str:
@@ -96,13 +97,13 @@ class Evaluator:
         for start in range(0, len(readable), KL_CASES_AT_ONCE):
             chosen = {index: episodes[index].samples() for index in readable[start : start + KL_CASES_AT_ONCE]}
             every = [sample for samples in chosen.values() for sample in samples]
-            means = iter(reverse_kl(self.forward, self.teacher, every, temperature))
+            means = iter(self.crew.reverse_kl(self.forward, self.teacher, every, temperature))
             for index, samples in chosen.items():
                 kls[index] = fmean(list(islice(means, len(samples))), [len(sample.trained) for sample in samples])
         return [_outcome(episode, _finite(kls.get(index, math.nan))) for index, episode in enumerate(episodes)]
 
     def _loss(self, rows: list[Row], seed: int) -> list[Outcome]:
-        logprobs = iter(token_logprobs(self.forward, [sample for row in rows for sample in row.samples]))
+        logprobs = iter(self.crew.token_logprobs(self.forward, [sample for row in rows for sample in row.samples]))
         cases = [[value for values in islice(logprobs, len(row.samples)) for value in values] for row in rows]
         return [Outcome(score=_finite(-sum(values) / len(values))) for values in cases]
 

@@ -16,6 +16,7 @@ from flash.core.validate import parse_spec
 from flash.core.verdict import Case, Outcome, Verdict
 from flash.core.wire import CASES_FILE, EPISODES_FILE, Assignment
 from flash.core.workspace import Workspace
+from flash.engine.crew import ALONE, Crew
 from flash.engine.policy import Policy
 from flash.envs.loading import open_task
 from flash.envs.task import Task
@@ -29,13 +30,18 @@ from flash.train.reporter import Reporter
 _LOGGED = ("loss", "reward", "kl", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
 
-def run_attempt(workspace: Workspace, device: Device, reporter: Reporter, should_stop: Callable[[], bool]) -> Reason:
+def run_attempt(
+    workspace: Workspace, device: Device, reporter: Reporter, should_stop: Callable[[], bool], crew: Crew = ALONE
+) -> Reason:
     assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
     spec = parse_spec(assignment.spec)
     reporter.info(f"Device: {require_device(device)}")
+    if crew.size > 1:
+        share = "a part of the weights (FSDP2)" if crew.sharded else "a copy of the model (data parallel)"
+        reporter.info(f"Ranks: {crew.size}, each with {share}")
     reporter.progress("reading the data")
     with closing(open_task(spec, workspace)) as task:
-        return _Attempt(spec, assignment, workspace, device, task, reporter).run(should_stop)
+        return _Attempt(spec, assignment, workspace, device, task, reporter, crew).run(should_stop)
 
 
 class _Attempt:
@@ -47,6 +53,7 @@ class _Attempt:
         device: Device,
         task: Task,
         reporter: Reporter,
+        crew: Crew,
     ) -> None:
         self._spec, self._workspace, self._reporter = spec, workspace, reporter
         self._journal = Journal(workspace.root / EPISODES_FILE)
@@ -61,10 +68,11 @@ class _Attempt:
         reporter.progress("loading the model")
         self._resumed = checkpoint.read_state(workspace.resume) if assignment.resume else None
         self._step = self._saved_step = self._resumed.step if self._resumed else 0
-        self._policy = _load_policy(spec, assignment, workspace, device)
-        teacher = _load_teacher(spec, assignment, workspace, device)
+        self._policy = crew.load(_load_policy, spec, assignment, workspace, device, crew)
+        source = ModelSource.of_teacher(spec, assignment.teacher)
+        teacher = crew.load(_load_teacher, source, assignment, workspace, device, crew) if source else None
         self._parts = assemble(
-            spec, self._data, task, renderer, self._policy, teacher, reporter, self._step + 1, assignment.shrink
+            spec, self._data, task, renderer, self._policy, teacher, reporter, self._step + 1, assignment.shrink, crew
         )
         if self._resumed:
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
@@ -117,8 +125,8 @@ class _Attempt:
             self._reporter.detail(one.summary())
 
 
-def _load_policy(spec: RunSpec, assignment: Assignment, workspace: Workspace, device: Device) -> Policy:
-    policy = Policy.load(ModelSource.of(spec), device)
+def _load_policy(spec: RunSpec, assignment: Assignment, workspace: Workspace, device: Device, crew: Crew) -> Policy:
+    policy = Policy.load(ModelSource.of(spec), device, at=crew.loads_at)
     if assignment.resume or assignment.init:
         policy.load_adapter(workspace.resume if assignment.resume else workspace.init, trainable=True)
     else:
@@ -126,11 +134,10 @@ def _load_policy(spec: RunSpec, assignment: Assignment, workspace: Workspace, de
     return policy
 
 
-def _load_teacher(spec: RunSpec, assignment: Assignment, workspace: Workspace, device: Device) -> Policy | None:
-    source = ModelSource.of_teacher(spec, assignment.teacher)
-    if source is None:
-        return None
-    teacher = Policy.load(source, device)
+def _load_teacher(
+    source: ModelSource, assignment: Assignment, workspace: Workspace, device: Device, crew: Crew
+) -> Policy:
+    teacher = Policy.load(source, device, at=crew.loads_at)
     if assignment.teacher:
         teacher.load_adapter(workspace.teacher, trainable=False)
     return teacher

@@ -10,8 +10,9 @@ from flash.core.errors import InputError
 from flash.core.events import Metrics
 from flash.core.ids import derive_seed
 from flash.core.spec import RunSpec
+from flash.engine.crew import ALONE, Crew
 from flash.engine.forward import Forward
-from flash.engine.loss import Loss, accumulate_gradients
+from flash.engine.loss import Loss
 from flash.plan.schedule import learning_rate
 from flash.train.algorithms import Algorithm
 from flash.train.episode import Episode
@@ -22,9 +23,11 @@ MOST_BAD_STEPS = 3
 
 
 class Trainer:
-    def __init__(self, spec: RunSpec, steps: int, forward: Forward, algorithm: Algorithm, reporter: Reporter) -> None:
+    def __init__(
+        self, spec: RunSpec, steps: int, forward: Forward, algorithm: Algorithm, reporter: Reporter, crew: Crew = ALONE
+    ) -> None:
         self._spec, self._steps, self._forward = spec, steps, forward
-        self._algorithm, self._reporter = algorithm, reporter
+        self._algorithm, self._reporter, self._crew = algorithm, reporter, crew
         self._weights = list(forward.policy.trainable().values())
         self._bad_steps = 0
         self.episodes: Sequence[Episode] = ()
@@ -35,7 +38,8 @@ class Trainer:
         started = time.perf_counter()
         rate = learning_rate(self._spec.train, number, self._steps)
         samples, metrics, self.episodes = self._algorithm.batch(rows, derive_seed(self._spec.seed, "step", number))
-        loss = accumulate_gradients(self._forward, samples, self._spec.train.temperature) if samples else Loss(0, None)
+        temperature = self._spec.train.temperature
+        loss = self._crew.accumulate_gradients(self._forward, samples, temperature) if samples else Loss(0, None)
         grad_norm = self._update(number, rate)
         seconds, tokens = time.perf_counter() - started, sum(len(sample.tokens) for sample in samples)
         metrics = {"loss": loss.value, "grad_norm": grad_norm, "learning_rate": rate, **metrics}

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -10,8 +9,8 @@ from collections.abc import Callable
 
 from flash.core.events import EVENT, Ended, Event, Log
 from flash.core.secrets import mask
-from flash.core.states import Reason
 from flash.core.workspace import Workspace
+from flash.train.endings import ending_of_exit
 
 LONGEST_LINE = 4000
 _DEFAULT_VARIABLES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
@@ -55,11 +54,7 @@ class TrainerProcess:
 
     def cause_of_death(self) -> Ended:
         """The ending of a trainer that reported none."""
-        status = self._process.returncode
-        if status >= 0:
-            return Ended(reason=Reason.TRAINER_CRASHED, message=f"the trainer exited with status {status}")
-        hint = ", as the system does when memory runs out" if -status == signal.SIGKILL else ""
-        return Ended(reason=Reason.TRAINER_KILLED, message=f"the trainer was ended by signal {-status}{hint}")
+        return ending_of_exit(self._process.returncode)
 
     def _read_events(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb") as lines:

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from flash.core.sample import joined
 from flash.core.spec import TrainSpec
+from flash.engine.crew import ALONE, Crew
 from flash.engine.forward import Forward
-from flash.engine.scoring import token_logprobs
 from flash.train.algorithms import Batch
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
@@ -22,6 +22,7 @@ class Opd:
     train: TrainSpec
     rollouts: Rollouts
     teacher: Forward
+    crew: Crew = ALONE
 
     def batch(self, rows: Sequence[Row], seed: int) -> Batch:
         size, temperature = self.train.group_size, self.train.temperature
@@ -29,7 +30,7 @@ class Opd:
         # The teacher also reads what will not be distilled: over the rest alone, the KL estimate would be too low.
         graded = readable_by(self.teacher, episodes)
         read = [sample for index in graded for sample in episodes[index].samples()]
-        taught = chain.from_iterable(token_logprobs(self.teacher, read, temperature) if read else ())
+        taught = chain.from_iterable(self.crew.token_logprobs(self.teacher, read, temperature) if read else ())
         samples, leads, groups, distilled = [], [], set(), 0
         for index in graded:
             turns = []

@@ -1,0 +1,63 @@
+"""Splits the frozen weights of a model's layers over the ranks, with FSDP2. All else stays whole on every rank."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+from torch.nn import Module, ModuleList, Parameter
+
+from flash.core.errors import InputError
+
+
+def shard(model: Any, device: torch.device) -> None:
+    """Rank 0's model is on the host, and the others' on the meta device. It reaches the cards a layer at a time."""
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    layers = _layers(model)
+    for layer in layers:
+        _fetch(list(layer.modules()), device)
+        adapter = {weight for name, weight in layer.named_parameters() if "lora_" in name}
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=adapter)
+    inside = {module for layer in layers for module in layer.modules()}
+    _fetch([module for module in model.modules() if module not in inside], device)
+    # The root holds no weights. Through it the layers share their streams, and fetch each other's weights ahead.
+    fully_shard(model, mesh=mesh, ignored_params=set(model.parameters()))
+
+
+def gathered(module: Module, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`function`, with a sharded module's weights made whole around it as they are around its `forward`."""
+    vars(module)["_gathered"] = function
+    register_fsdp_forward_method(module, "_gathered")
+    return vars(module).pop("_gathered")
+
+
+def whole(weight: Tensor) -> Tensor:
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+
+def _layers(model: Any) -> list[Module]:
+    stacks = [module for module in model.get_decoder().modules() if isinstance(module, ModuleList)]
+    if not stacks:
+        raise InputError(f"a `{model.config.model_type}` model has no list of layers to split over cards")
+    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+
+
+@torch.no_grad()
+def _fetch(modules: list[Module], device: torch.device) -> None:
+    """Put rank 0's values of the modules' own tensors on every rank's device. Tied ones stay tied."""
+    places = [
+        (module, name, tensor)
+        for module in modules
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    ]
+    fetched: dict[Tensor, Tensor] = {}
+    for module, name, old in places:
+        if old not in fetched:
+            new = torch.empty(old.shape, dtype=old.dtype, device=device)
+            dist.broadcast(new if dist.get_rank() else new.copy_(old), 0)
+            fetched[old] = Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
+        setattr(module, name, fetched[old])

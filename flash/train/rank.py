@@ -1,0 +1,84 @@
+"""One card's process, started by torchrun as `python -m flash.train.rank FOLDER LAUNCHER_PID`."""
+
+import ctypes
+import os
+import re
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from flash.core.errors import FlashError
+from flash.core.events import Ended
+from flash.core.settings import load_settings
+from flash.core.states import Reason
+from flash.core.wire import Assignment
+from flash.core.workspace import Workspace
+from flash.train.endings import ending_of_error
+from flash.train.reporter import Reporter
+
+# In the folder that the launcher and its ranks share.
+EVENTS, STOP, ENDINGS = "events", "stop", "endings.jsonl"
+_PR_SET_PDEATHSIG = 1
+# What gloo, NCCL and a socket say when the other end has died.
+_PEER_LOST = re.compile(r"(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.IGNORECASE)
+
+
+def main(folder: Path, launcher: int) -> None:
+    die_with(launcher)
+    rank, status = int(os.environ["RANK"]), 0
+    try:
+        if reason := _work(folder):
+            _record(folder, Ended(reason=reason))
+    except Exception as error:
+        if not isinstance(error, FlashError) and _PEER_LOST.search(str(error)):
+            traceback.print_exception(error, limit=-1)  # Only an echo: the rank that died has the cause.
+        else:
+            ending = ending_of_error(error, f"the trainer's rank {rank}")
+            if ending.reason is Reason.TRAINER_CRASHED:
+                ending.message += f" (on rank {rank})"
+            _record(folder, ending)
+            status = 1  # So that torchrun ends the others, which may be waiting for this one.
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def die_with(launcher: int) -> None:
+    """torchrun starts each rank in a session of its own, where a kill of the worker's group would miss it."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != launcher:
+        os._exit(1)
+
+
+def _work(folder: Path) -> Reason | None:
+    import torch
+
+    from flash.engine.crew import RankCrew
+    from flash.engine.ranks import Ranks
+    from flash.train.assembly import require_device
+    from flash.train.run import run_attempt
+
+    workspace, device = Workspace(folder.parent), load_settings().device or "cpu"
+    if device == "cuda" and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    require_device(device)
+    ranks = Ranks(folder, "nccl" if device == "cuda" else "gloo")
+    sharded = Assignment.model_validate_json(workspace.assignment.read_bytes()).sharded
+    crew = ranks.pair(RankCrew(ranks, device, sharded))
+    if ranks.rank:
+        ranks.pair(Reporter(lambda _: None))
+        ranks.serve()
+        return None
+    events = (folder / EVENTS).open("w", buffering=1, encoding="utf-8")
+    reporter = ranks.pair(Reporter(lambda event: print(event.model_dump_json(), file=events)))
+    return run_attempt(workspace, device, reporter, (folder / STOP).exists, crew)
+
+
+def _record(folder: Path, ending: Ended) -> None:
+    """The first ending counts. One write appends it whole."""
+    with (folder / ENDINGS).open("ab", buffering=0) as endings:
+        endings.write(ending.model_dump_json().encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
