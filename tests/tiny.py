@@ -41,9 +41,9 @@ def write_model(folder, family="qwen3", seed=0, tokenizer=None, **overrides):
     return folder
 
 
-def trained_policy(folder, device="cpu", dtype=None):
+def trained_policy(folder, device="cpu", dtype=None, at=None):
     """A policy whose adapter has random A and B. With B at zero, as it starts, A would get no gradient."""
-    policy = Policy.load(ModelSource(str(folder)), device, dtype)
+    policy = Policy.load(ModelSource(str(folder)), device, dtype, at)
     policy.add_adapter(TrainSpec(lora_rank=8, lora_alpha=16), seed=0)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():

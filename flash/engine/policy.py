@@ -1,5 +1,6 @@
 """A base model with its unmerged LoRA adapter."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,7 +56,9 @@ class Policy:
             raise InputError(f"PEFT cannot adapt this model; set train.lora_targets: {first_line(error)}") from error
 
     def load_adapter(self, folder: Path, trainable: bool) -> None:
-        self._attach(PeftModel.from_pretrained(self.model, folder, is_trainable=trainable, torch_device="cpu"))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* to a meta parameter")  # Sharding brings those from rank 0.
+            self._attach(PeftModel.from_pretrained(self.model, folder, is_trainable=trainable, torch_device="cpu"))
 
     def save_adapter(self, folder: Path) -> None:
         self.adapter.save_pretrained(folder, save_embedding_layers=False)

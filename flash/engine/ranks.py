@@ -6,6 +6,7 @@ environment to trip, and which can be asked whether anything has come. Tensors g
 
 import contextlib
 import os
+import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -75,7 +76,7 @@ class Ranks:
         return {rank: _receive(line) for line, rank in lines.items() if line in ready}
 
     def report(self, message: Any) -> None:
-        self._lines[0].send(message)
+        self._lines[0].send_bytes(pickle.dumps(message))
 
     @property
     def has_orders(self) -> bool:
@@ -101,9 +102,9 @@ class Ranks:
 
     def _send(self, ranks: Sequence[int], function: Any, arguments: Sequence[Any], answered: bool = False) -> None:
         twins = {id(twin): _Twin(number) for number, twin in enumerate(self._twins)}
-        order = function, [twins.get(id(argument), argument) for argument in arguments], answered
+        order = pickle.dumps((function, [twins.get(id(argument), argument) for argument in arguments], answered))
         for rank in ranks:
-            self._lines[rank].send(order)
+            self._lines[rank].send_bytes(order)
 
     def _answers(self) -> list[Any]:
         return [_receive(self._lines[rank]) for rank in range(1, self.size)]

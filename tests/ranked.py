@@ -1,0 +1,64 @@
+"""Runs a test's job on real ranks under torchrun. Starting them is most of the cost, so a job holds many cases."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+from flash.core.validate import parse_spec
+from flash.core.wire import Assignment, Checkpoint
+from flash.core.workspace import Workspace
+from flash.envs.package import pack
+
+LAUNCH = """
+import pathlib, sys
+from flash.train.launch import start_ranks
+sys.exit(start_ranks("tests.ranked", int(sys.argv[1]), pathlib.Path(sys.argv[2])) or None)
+"""
+
+
+def on_ranks(count, job, *arguments, backend="gloo", seconds=500):
+    """What `job(ranks, *arguments)` returns on rank 0. On a GPU, the ranks share the first card."""
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job").write_bytes(pickle.dumps((backend, job, arguments)))
+        command = [sys.executable, "-c", LAUNCH, str(count), folder]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=seconds)
+        return pickle.loads(Path(folder, "result").read_bytes())
+
+
+def lay_out(root, tables, resume=None, **placement):
+    """A workspace as a worker leaves it. `resume` is a checkpoint's folder, which may appear later."""
+    root.mkdir()
+    spec, workspace, checkpoint = parse_spec(tables), Workspace(root), None
+    pack(spec.environment, workspace.package)
+    if resume:
+        workspace.resume.symlink_to(resume)
+        known = {"id": "run/step-0", "step": 0, "final": False, "model": spec.model, "revision": None, "files": {}}
+        checkpoint = Checkpoint(created_at=datetime.now(UTC), **known)
+    inputs = {"package": "0" * 64, "resume": checkpoint, "init": None, "teacher": None}
+    assignment = Assignment(run="run", submitted_at=datetime.now(UTC), spec=spec.to_tables(), **inputs, **placement)
+    workspace.assignment.write_text(assignment.model_dump_json())
+    return workspace
+
+
+def main(folder, launcher):
+    from flash.engine.ranks import Ranks
+    from flash.train.rank import die_with
+
+    die_with(launcher)
+    os.environ["LOCAL_RANK"] = "0"
+    backend, job, arguments = pickle.loads((folder / "job").read_bytes())
+    ranks = Ranks(folder, backend)
+    if ranks.rank:
+        ranks.serve()
+    else:
+        (folder / "result").write_bytes(pickle.dumps(job(ranks, *arguments)))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
