@@ -39,7 +39,7 @@ def run_on_ranks(
     (folder / ENDINGS).touch()
     relay = threading.Thread(target=_relay, args=[folder / EVENTS, send], daemon=True)
     relay.start()
-    threading.Thread(target=lambda: stop.wait() and (folder / STOP).touch(), daemon=True).start()
+    threading.Thread(target=_pass_on, args=[stop, folder / STOP], daemon=True).start()
     with (folder / EVENTS).open("wb"):  # The relay ends when this is closed, even if rank 0 never got so far.
         statuses = start_ranks("flash.train.rank", cards, folder)
     relay.join()
@@ -67,6 +67,11 @@ def start_ranks(module: str, count: int, folder: Path) -> dict[int, int]:
     except SignalException as error:  # It has passed the signal on.
         return dict.fromkeys(range(count), -error.sigval)
     return {}
+
+
+def _pass_on(stop: threading.Event, file: Path) -> None:
+    stop.wait()
+    file.touch()
 
 
 def _relay(pipe: Path, send: Callable[[Event], None]) -> None:
