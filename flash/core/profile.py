@@ -58,6 +58,7 @@ class Rows(_Facts):
     shared: Mean = 0
     """How many of a row's tokens its step computes anyway, for another row."""
     longest: Tally = 0
+    most_trained: Tally = 0
 
 
 class Profile(_Facts):

@@ -12,16 +12,17 @@ def estimated_profile(spec: RunSpec, model: Shape, teacher: Shape | None) -> Pro
     """Rows are taken to fill half of their limit. The longest fills all of it, so that the memory will do."""
     train = spec.train
     limit = train.max_context_tokens - (train.max_completion_tokens if spec.has_rollouts else 0)
-    mean = limit / 2
-    lengths = {"tokens": mean, "squared": limit**2 / 3, "trained": 0 if spec.has_rollouts else mean / 2}
-    count = train.max_examples or max(ASSUMED_ROWS, spec.rows_per_step)
+    count, trained = train.max_examples or max(ASSUMED_ROWS, spec.rows_per_step), 0 if spec.has_rollouts else limit
+    rows = Rows(
+        count=count, tokens=limit / 2, squared=limit**2 / 3, trained=trained / 4, longest=limit, most_trained=trained
+    )
     cases = ASSUMED_CASES if train.eval_examples is None else train.eval_examples
     sampled = cases if spec.has_rollouts or spec.has_reward else 0
     return Profile(
         model=model,
         teacher=teacher,
-        rows=Rows(count=count, longest=limit, **lengths),
-        cases=Rows(count=cases, longest=limit, **lengths),
+        rows=rows,
+        cases=rows.model_copy(update={"count": cases}),
         sampled_cases=sampled,
         turn_tokens=train.max_completion_tokens if spec.has_rollouts else min(ASSUMED_ANSWER, limit) * bool(sampled),
         longest=train.max_context_tokens,

@@ -35,6 +35,8 @@ def usable_bytes(memory_gib: float) -> float:
 
 def plan_for_gpu(work: Work, gpu: Gpu, budget: float, shrink: int = 0, compile: bool | None = None) -> Plan | None:
     """None where nothing fits into `budget` bytes. Unless `compile` says, layers are compiled where that pays."""
+    if 2 * work.model.parameters / work.split > budget:
+        return None
     fitting = [plan for least in _least_plans(work, compile) if (plan := _with_cache(work, least, budget))]
     if not fitting:
         return None

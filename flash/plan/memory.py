@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from flash.core.profile import Shape
+from flash.core.profile import Rows, Shape
 from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan, Work
 
 GIB = 2**30
 # The CUDA context and its libraries' workspaces; vLLM's graphs and buffers; NCCL's, which is a guess.
 RUNTIME_BYTES = 0.8 * GIB
-SAMPLER_RUNTIME_BYTES = 0.6 * GIB
+SAMPLER_RUNTIME_BYTES = 0.5 * GIB
 NCCL_BYTES = 1.5 * GIB
 # The allocator's waste, and what the formulas miss.
-SLACK = 1.06
+SLACK = 1.07
 # Attention copies each path's keys and values, so a pack's paths are bounded too, at this many times its tokens.
 PATH_FACTOR = 8
 # Both models' states are held for these cases, and on the reference path states are whole logits.
@@ -71,9 +71,14 @@ def kept_bytes(shape: Shape, compiled: bool) -> float:
     if compiled:
         return 8 * shape.hidden + (6 if normed else 4) * attention + 6 * shape.feed_forward
     full = shape.cached_layers / shape.layers
-    mixer = full * (8 if normed else 4) * attention + (1 - full) * 100 * shape.state_width
-    routed = 32 * shape.hidden if shape.experts else 0
+    mixer = full * (8 if normed else 4) * attention + (1 - full) * 105 * shape.state_width
+    routed = 16 * shape.hidden if shape.experts else 0
     return 12 * shape.hidden + mixer + 8 * shape.feed_forward + routed
+
+
+def path_bytes(shape: Shape) -> int:
+    """Attention's copies of one token of a path, with their gradients. They last for one layer."""
+    return 4 * shape.query + 12 * shape.key
 
 
 def _weights(shape: Shape, split: int) -> float:
@@ -85,7 +90,7 @@ def _weights(shape: Shape, split: int) -> float:
 
 
 def _pass_tokens(work: Work, plan: Plan) -> int:
-    return max(plan.pack_tokens, work.profile.longest) if work.model.packs else work.profile.longest
+    return max(plan.pack_tokens, work.profile.longest)
 
 
 def _activations(work: Work, plan: Plan) -> float:
@@ -98,28 +103,41 @@ def _activations(work: Work, plan: Plan) -> float:
 def _logprobs(work: Work, plan: Plan) -> float:
     """The head's buffers. They are freed before the layers' gradients take their place, so the larger counts."""
     shape, tokens = work.model, _pass_tokens(work, plan)
-    # In fp32: the logits, their log-softmax, and a gradient of each. Compiled, only bf16 logits and one gradient.
-    chunk = min(plan.chunk_tokens, tokens) * shape.vocabulary * (4 if plan.compile else 12)
+    trained = _most_trained(work, plan, shape, work.profile.rows, work.sequences)
+    # In fp32: the log-softmax and two gradients. Compiled, the bf16 logits turn into their gradient in place.
+    buffers = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile else 12)
     if not shape.packs:  # That path holds a sequence's logits whole, and their gradient.
-        chunk += tokens * shape.vocabulary * 4
+        buffers += trained * shape.vocabulary * 4
     sharing = shape.packs and (work.group > 1 or work.profile.rows.shared > 0)
     paths = min(PATH_FACTOR * tokens, work.sequences * work.profile.longest) if sharing else tokens
-    return max(chunk, 6 * tokens * shape.feed_forward, paths * (4 * shape.query + 12 * shape.key))
+    return max(buffers, 6 * tokens * shape.feed_forward, paths * path_bytes(shape))
 
 
 def _scratch(work: Work, plan: Plan) -> float:
-    shape, teacher, tokens = work.model, work.profile.teacher, _pass_tokens(work, plan)
+    shape, profile = work.model, work.profile
     needs = [0.0]
     if work.samples:
-        prefill = max(PREFILL_TOKENS, MOST_SEQUENCES) * (6 * shape.feed_forward / work.split + 8 * shape.hidden)
-        merging = 8 * shape.hidden * max(shape.feed_forward, shape.query)
-        needs.append(prefill + merging + MOST_SEQUENCES * shape.vocabulary * 20)
-    if teacher:
-        layer = tokens * (8 * teacher.feed_forward + 12 * teacher.hidden + 12 * teacher.query)
-        chunk = min(plan.chunk_tokens, tokens) * teacher.vocabulary * (4 if plan.compile else 14)
-        needs.append(max(layer, chunk) + (0 if teacher.packs else 2 * tokens * teacher.vocabulary))
-    if teacher and work.profile.cases.count and not work.spec.has_reward:
-        turn = min(work.played, work.profile.longest)
-        whole = sum(2 * KL_CASES_AT_ONCE * turn * one.vocabulary for one in (shape, teacher) if not one.packs)
-        needs.append(whole + min(plan.chunk_tokens, turn) * shape.vocabulary * 24)
+        prefill = PREFILL_TOKENS * (6 * shape.feed_forward / work.split + 8 * shape.hidden)
+        needs += [prefill + 4 * MOST_SEQUENCES * shape.vocabulary, 16 * shape.hidden * shape.feed_forward]
+    if profile.teacher:
+        needs.append(_scoring(work, plan, profile.teacher, profile.rows, work.sequences))
+    if profile.cases.count and not work.spec.has_reward:
+        needs.append(_scoring(work, plan, shape, profile.cases, profile.cases.count))
+        if profile.teacher:  # The verdict's KL is over the whole vocabulary, in fp32, for both models.
+            turn = min(work.played, profile.longest)
+            whole = sum(2 * KL_CASES_AT_ONCE * turn * x.vocabulary for x in (shape, profile.teacher) if not x.packs)
+            needs.append(whole + min(plan.chunk_tokens, turn) * shape.vocabulary * 28)
     return max(needs)
+
+
+def _scoring(work: Work, plan: Plan, shape: Shape, rows: Rows, sequences: int) -> float:
+    trained = _most_trained(work, plan, shape, rows, sequences)
+    layer = _pass_tokens(work, plan) * kept_bytes(shape, compiled=False)
+    logits = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile and shape.packs else 10.5)
+    return max(layer, logits) + (0 if shape.packs else 4 * trained * shape.vocabulary)
+
+
+def _most_trained(work: Work, plan: Plan, shape: Shape, rows: Rows, sequences: int) -> float:
+    """How many rows of logits one pass can ask for."""
+    each = work.profile.longest if work.profile.multi_turn else work.answer or rows.most_trained
+    return min(_pass_tokens(work, plan), each * (sequences if shape.packs else 1))

@@ -4,23 +4,32 @@ import math
 
 from flash.core.profile import Rows, Shape
 from flash.plan.gpus import Gpu
-from flash.plan.memory import cache_bytes_per_token, kept_bytes
+from flash.plan.memory import cache_bytes_per_token, kept_bytes, path_bytes
 from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work
 
 # The shares of a card's peaks that are reached.
-PRODUCTS = 0.68
-ATTENTION = 0.3
+PRODUCTS = 0.62
+ATTENTION = 0.31
 BANDWIDTH = 0.8
 # By whether layers are compiled: the bytes moved for each byte that a layer keeps, and for each logit; and the seconds
 # that the host needs to launch a layer's kernels, forward and backward.
-LAYER_TRAFFIC = {False: 14.0, True: 8.0}
-LOGIT_TRAFFIC = {False: 50.0, True: 10.0}
-LAUNCH_SECONDS = {False: 0.0045, True: 0.0015}
-FORWARD_SHARE = 0.43
-# For one decoding step.
-DECODE_LAYER_SECONDS = 40e-6
-DECODE_SEQUENCE_SECONDS = 12e-6
-DECODE_SECONDS = 0.0005
+LAYER_TRAFFIC = {False: 19.8, True: 8.2}
+PREFILL_TRAFFIC = 1.3
+LOGIT_TRAFFIC = {False: 50.0, True: 16.0}
+LAUNCH_SECONDS = {False: 0.008, True: 0.0047}
+CHUNK_SECONDS = 0.0002
+# Linear attention runs as a Python loop over chunks of tokens.
+LINEAR_TOKEN_SECONDS = 18e-6
+# As shares of a forward and a backward pass: the card's time and the host's.
+TRAINING = {False: (1.0, 1.0), True: (1.4, 2.1)}
+FORWARD = (0.4, 0.32)
+# For one decoding step: the card's overhead for each layer; and the host's time, which overlaps the card's.
+DECODE_LAYER_SECONDS = 24e-6
+DECODE_SECONDS = 0.0039
+DECODE_SEQUENCE_SECONDS = 23e-6
+# The host's, to take in a request and each token of its prompt.
+REQUEST_SECONDS = 0.0005
+PROMPT_TOKEN_SECONDS = 3.5e-6
 # Modelled, not measured; by whether the cards have NVLink. Bytes a second, and the seconds of one small all-reduce.
 LINK = {True: 200e9, False: 12e9}
 LATENCY = {True: 20e-6, False: 60e-6}
@@ -29,20 +38,23 @@ IMBALANCE = 1.08
 
 def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     """Both passes and the update, for one step."""
-    seconds = _step_passes(work, plan, gpu, work.model, 1 + FORWARD_SHARE * plan.recompute, head=1)
+    seconds = _step_passes(work, plan, gpu, work.model, TRAINING[plan.recompute], head=1)
+    if work.model.packs:  # Attention copies a shared prefix for each of its branches.
+        copied = max(0, work.sequences * work.length - work.step_tokens(plan.pack_tokens)) / work.cards
+        seconds += 3 * copied * work.model.layers * path_bytes(work.model) / _bandwidth(gpu)
     return seconds + (8 * work.adapter / LINK[gpu.nvlink] if work.cards > 1 else 0) + 0.01
 
 
 def teacher_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     teacher = work.profile.teacher
-    return _step_passes(work, plan, gpu, teacher, FORWARD_SHARE, head=0.5) if teacher else 0
+    return _step_passes(work, plan, gpu, teacher, FORWARD, head=0.5) if teacher else 0
 
 
 def scoring_seconds(work: Work, plan: Plan, gpu: Gpu, shape: Shape, rows: Rows, answer: float) -> float:
     """A forward pass over held-out cases."""
     tokens, trained = rows.count * (rows.tokens + answer), rows.count * (answer or rows.trained)
     pairs = rows.count * (rows.squared + 2 * rows.tokens * answer + answer**2) / 2
-    return _passes(work, plan, gpu, shape, rows.count, tokens, pairs, trained / 2, FORWARD_SHARE)
+    return _passes(work, plan, gpu, shape, rows.count, tokens, pairs, trained / 2, FORWARD)
 
 
 def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, prompt: float) -> float:
@@ -64,14 +76,16 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     logits = batch * shape.vocabulary * 40 / bandwidth
     exchange = 2 * shape.layers * (LATENCY[gpu.nvlink] + 4 * batch * shape.hidden / LINK[gpu.nvlink]) * (split > 1)
     card = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
-    token = max(card, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS)
+    token = _overlapped(card, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS)
 
     read = rows * (prompt + group * (work.played - sampled))
     prefill = read * (2 * shape.active_parameters + 2 * shape.cached_layers * shape.query * prompt) / flops / split
-    hand_over = 24 * shape.parameters / bandwidth + shape.layers * 0.002
+    prefill += read * shape.layers * kept_bytes(shape, compiled=True) * PREFILL_TRAFFIC / bandwidth
+    prefill = _overlapped(prefill, (group + 1) / 2 * read * PROMPT_TOKEN_SECONDS) + rows * group * REQUEST_SECONDS
+    hand_over = 24 * shape.parameters / bandwidth + shape.layers * 0.001
     hand_over += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
-    waking = 0.3 + (2 * shape.parameters + plan.cache_tokens * cache_bytes_per_token(shape)) / split / 50e9
-    return hand_over + waking * plan.sleep + prefill + waves * sampled * token + rows * group * 0.0005
+    waking = 0.05 + shape.parameters / split / 30e9  # Torch also gives up its cached memory, and must map it again.
+    return hand_over + waking * plan.sleep + prefill + waves * sampled * token
 
 
 def step_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
@@ -81,7 +95,7 @@ def step_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     return seconds
 
 
-def _step_passes(work: Work, plan: Plan, gpu: Gpu, shape: Shape, share: float, head: float) -> float:
+def _step_passes(work: Work, plan: Plan, gpu: Gpu, shape: Shape, share: tuple[float, float], head: float) -> float:
     rows, answer = work.profile.rows, work.answer
     prompts = work.rows if shape.packs else work.sequences
     pairs = prompts * rows.squared / 2 + work.sequences * answer * (rows.tokens + answer / 2)
@@ -98,9 +112,9 @@ def _passes(
     tokens: float,
     pairs: float,
     trained: float,
-    share: float,
+    share: tuple[float, float],
 ) -> float:
-    """`pairs` are those of a query and a key, and `share` is 1 for one forward and one backward pass."""
+    """`pairs` are those of a query and a key."""
     compiled, flops, bandwidth = plan.compile and shape.packs, _flops(gpu), _bandwidth(gpu)
     room = max(plan.pack_tokens, work.profile.longest)
     count = math.ceil((min(sequences, tokens / room) if shape.packs else sequences) / work.cards)
@@ -108,10 +122,17 @@ def _passes(
     layers += tokens * shape.layers * kept_bytes(shape, compiled) * LAYER_TRAFFIC[compiled] / bandwidth
     layers += pairs * shape.cached_layers * 14 * shape.query / (ATTENTION * gpu.tflops * 1e12)
     head = trained * shape.vocabulary * (4 * shape.hidden / flops + LOGIT_TRAFFIC[compiled] / bandwidth)
-    card = (share * layers + head) * (IMBALANCE / work.cards if work.cards > 1 else 1)
-    host = count * share * shape.layers * LAUNCH_SECONDS[compiled]
-    gathering = count * share * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded
-    return max(card, host, gathering) + 0.1 * host
+    head += trained / plan.chunk_tokens * CHUNK_SECONDS
+    card = (share[0] * layers + head) * (IMBALANCE / work.cards if work.cards > 1 else 1)
+    host = count * shape.layers * LAUNCH_SECONDS[compiled]
+    host = share[1] * (host + tokens / work.cards * (shape.layers - shape.cached_layers) * LINEAR_TOKEN_SECONDS)
+    gathering = count * share[0] * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded
+    return _overlapped(max(card, gathering), host)
+
+
+def _overlapped(card: float, host: float) -> float:
+    """Each waits for the other now and then, so the time is a little above the longer of the two."""
+    return (card**4 + host**4) ** 0.25
 
 
 def _flops(gpu: Gpu) -> float:

@@ -39,13 +39,15 @@ def _count(rows: Sequence[Row], shared: float = 0) -> Rows:
     if not rows:
         return Rows()
     lengths = [row.tokens for row in rows]
+    trained = [sum(len(sample.trained) for sample in row.samples) for row in rows]
     return Rows(
         count=len(rows),
         tokens=fmean(lengths),
-        trained=fmean(sum(len(sample.trained) for sample in row.samples) for row in rows),
+        trained=fmean(trained),
         squared=fmean(length**2 for length in lengths),
         shared=shared,
         longest=max(lengths),
+        most_trained=max(trained),
     )
 
 
