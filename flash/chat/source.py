@@ -38,6 +38,14 @@ class ModelSource:
             cause = "it needs its own code; set trust_remote_code = true to run it" if remote else first_line(error)
             raise InputError(f"the model `{self.name}` cannot be loaded: {cause}") from error
 
+    def downloaded(self) -> "ModelSource | None":
+        """The folder of the hub's cache that holds its config and tokenizer, if one does."""
+        from huggingface_hub import try_to_load_from_cache
+
+        needed = ("config.json", "tokenizer.json", "tokenizer_config.json")
+        found = [try_to_load_from_cache(self.name, name, revision=self.revision) for name in needed]
+        return replace(self, name=str(Path(str(found[0])).parent)) if all(isinstance(x, str) for x in found) else None
+
     def pinned(self) -> "ModelSource":
         """The same source at the commit that its revision names today."""
         from huggingface_hub import hf_hub_download

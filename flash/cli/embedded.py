@@ -21,8 +21,11 @@ from flash.providers.local import detect_device
 START_SECONDS = 120
 
 
-def connect(to_train: bool = False) -> Client:
-    """A client of the configured plane, or else of the embedded one, which is started if need be."""
+def connect(to_train: bool = False, fresh: bool = False) -> Client:
+    """A client of the configured plane, or else of the embedded one, which is started if need be.
+
+    `to_train` says that this machine will train, and `fresh` that the plane must have this shell's settings.
+    """
     settings = load_settings()
     if settings.api_url:
         if not settings.api_key:
@@ -31,7 +34,7 @@ def connect(to_train: bool = False) -> Client:
     if to_train:
         _require("training on this machine", "fastapi", "sqlalchemy", "torch", "peft")
     plane = EmbeddedPlane()
-    address = plane.start(fresh_environment=to_train)
+    address = plane.start(fresh_environment=to_train or fresh)
     return Client(address.url, address.api_key, revive=lambda: plane.start().url)
 
 

@@ -11,12 +11,14 @@ from flash.core.archive import unpack_archive
 from flash.core.contents import ENTRY_FILE, ENTRY_NOTE, ENVIRONMENT_LIMITS
 from flash.core.errors import InputError, NotFoundError
 from flash.core.ids import LONGEST_NAME, is_local, short_id
+from flash.core.lineage import Lineage, trace_lineage
+from flash.core.profile import Profile
 from flash.core.secrets import find_secrets
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.specfile import locate_environment
 from flash.core.validate import with_environment
-from flash.core.wire import Environment, Run
+from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, Environment, Run
 from flash.core.workspace import Workspace
 from flash.envs.package import pack, pack_environment
 from flash.envs.selection import HOUSEKEEPING, Selection, select_files
@@ -39,6 +41,15 @@ def fetch_environment(environment: Environment, scratch: Path) -> Selection:
     return Selection(root, environment.entry, sorted(name for name in names if name != ENTRY_NOTE))
 
 
+def fetch_lineage(spec: RunSpec, workspace: Workspace) -> Lineage:
+    """Pin the earlier runs that a spec names, and fetch what checking it needs of them."""
+    lineage = trace_lineage(spec, lambda reference: connect().checkpoint(reference))
+    for checkpoint, folder in ((lineage.init, workspace.init), (lineage.teacher, workspace.teacher)):
+        if checkpoint:
+            connect().download_checkpoint(checkpoint, folder, [TRAINED_FILE, ADAPTER_FILES[0]])
+    return lineage
+
+
 def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> RunSpec:
     """Write the run's package and secrets into `workspace`, pushing nothing. A pushed id comes back pinned."""
     workspace.write_secrets(find_secrets(spec.environment.secrets, [Path.cwd(), spec_folder]))
@@ -59,13 +70,13 @@ def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Run
     return spec
 
 
-def submit(client: Client, spec: RunSpec, workspace: Workspace, device: Device | None) -> Run:
+def submit(client: Client, spec: RunSpec, workspace: Workspace, device: Device | None, profile: Profile) -> Run:
     """Submit what `gather_inputs` wrote. A local environment is pushed as it was then, whatever changed since."""
     if (reference := spec.environment.id) and is_local(reference):
         pushed = client.push_environment(default_name(Path(reference)), workspace.code, spec.project)
         console.note(f"Pushed {short_id(pushed.pinned)}")
         spec = with_environment(spec, pushed.pinned)
-    return client.submit(spec, workspace.package, device, workspace.read_secrets())
+    return client.submit(spec, workspace.package, device, workspace.read_secrets(), profile)
 
 
 def default_name(path: Path) -> str:

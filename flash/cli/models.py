@@ -9,7 +9,28 @@ import typer
 from flash.cli.options import Json, group
 from flash.core.errors import FlashError
 
-app = group("Take trained adapters out of Flash.")
+app = group("List the catalog's models, and take trained adapters out of Flash.")
+
+
+@app.command("list")
+def list_models(json: Json = False) -> None:
+    """List the catalog, with the memory and disk that each model needs."""
+    from flash.cli import console
+    from flash.plan.needs import catalog_needs
+
+    models = catalog_needs()
+    if json:
+        console.print_json(models)
+        return
+    rows = [[m.id, f"{m.parameters / 1e9:.2f}B", m.weights_gib, *m.memory_gib.values(), m.disk_gb] for m in models]
+    console.print_table(
+        ["model", "size", "weights GiB", *(f"{name} GiB" for name in models[0].memory_gib), "disk GB"], rows
+    )
+    console.note(
+        "The least memory on one card with the default settings; opd with a teacher of the same size.\n"
+        "Any other model is planned from its config.json.",
+        "dim",
+    )
 
 
 @app.command()

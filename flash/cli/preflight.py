@@ -9,11 +9,10 @@ from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.chat.vocabulary import require_same_tokens
 from flash.cli.checking import require_trainable
-from flash.cli.embedded import connect
-from flash.cli.inputs import gather_inputs
-from flash.core.lineage import trace_lineage
+from flash.cli.inputs import fetch_lineage, gather_inputs
+from flash.cli.profiles import keep_profile, profile_file, profile_of
+from flash.core.profile import Profile
 from flash.core.spec import RunSpec
-from flash.core.wire import TRAINED_FILE
 from flash.core.workspace import Workspace
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
@@ -25,6 +24,7 @@ class Checked:
     spec: RunSpec
     """With its models and checkpoints pinned."""
     data: Data
+    profile: Profile
     renderer: Renderer
     warnings: list[str]
     """From the checks of the environment. `data` has those that the run will repeat."""
@@ -33,10 +33,7 @@ class Checked:
 
 def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -> Checked:
     logging.disable(logging.WARNING)  # The libraries' advice is about work that only the trainer does.
-    spec, init, teacher = trace_lineage(spec, lambda reference: connect().checkpoint(reference))
-    for checkpoint, folder in ((init, workspace.init), (teacher, workspace.teacher)):
-        if checkpoint:
-            connect().download_checkpoint(checkpoint, folder, [TRAINED_FILE])
+    spec, _, teacher = fetch_lineage(spec, workspace)
     spec = gather_inputs(spec, workspace, spec_folder)
     with closing(open_task(spec, workspace)) as task:
         warnings = require_trainable(check_task(task, task.examples, spec.algorithm), force)
@@ -49,4 +46,6 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
         require_same_tokens(renderer, teacher_source)
         train = train.model_copy(update={"teacher_revision": teacher_source.revision})
     pinned = spec.model_copy(update={"revision": source.revision, "train": train})
-    return Checked(pinned, data, renderer, warnings, task.notes)
+    profile = profile_of(pinned, teacher_source, workspace, data, renderer.positions, task.multi_turn)
+    keep_profile(profile_file(spec, workspace), profile)
+    return Checked(pinned, data, profile, renderer, warnings, task.notes)

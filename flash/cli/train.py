@@ -16,6 +16,10 @@ def train(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.epochs=3.")
     ] = None,
+    gpus: Annotated[
+        int | None, typer.Option("--gpus", metavar="N", min=1, max=8, help="Use at most this many cards.")
+    ] = None,
+    cost: Annotated[bool, typer.Option("--cost", help="Show the price and the time; train nothing.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and show the data; train nothing.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Train even if the checks say that it cannot work.")] = False,
     background: Background = False,
@@ -25,30 +29,43 @@ def train(
     from tempfile import TemporaryDirectory
 
     from flash.cli import console
+    from flash.core.settings import load_settings
     from flash.core.specfile import load_spec
     from flash.core.workspace import Workspace
 
-    spec = load_spec(spec_file, config or [], overrides or [])
+    if cost and dry_run:
+        raise typer.BadParameter("use either --cost or --dry-run")
+    spec = load_spec(spec_file, config or [], [*(overrides or []), *([f"gpu.count={gpus}"] if gpus else [])])
 
-    from flash.cli.dry_run import show_dry_run
-    from flash.cli.embedded import choose_device, connect
-    from flash.cli.follow import watch
-    from flash.cli.inputs import submit
-    from flash.cli.preflight import check
+    from flash.cli.cost import quote_spec, show_cloud_price, show_quote
 
     with TemporaryDirectory(prefix="flash-") as folder:
         workspace = Workspace(Path(folder))
+        if cost:
+            with console.err.status("counting rows and tokens"):
+                quote = quote_spec(spec, workspace, spec_file.parent)
+            show_quote(quote, spec, json)
+            return
+
+        from flash.cli.dry_run import show_dry_run
+        from flash.cli.embedded import choose_device, connect
+        from flash.cli.follow import watch
+        from flash.cli.inputs import submit
+        from flash.cli.preflight import check
+
         with console.err.status("checking the spec and its data"):
             checked = check(spec, workspace, spec_file.parent, force)
         for note in checked.notes:
             console.note(note, "dim")
         for warning in checked.warnings:
             console.warn(warning)
+        show_cloud_price(checked.spec, checked.profile)
         if dry_run:
             show_dry_run(checked, json)
             return
-        client = connect(to_train=True)
-        run = submit(client, checked.spec, workspace, choose_device())
+        here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
+        client = connect(to_train=here, fresh=True)
+        run = submit(client, checked.spec, workspace, choose_device(), checked.profile)
     console.note(f"Submitted {run.id}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.
         for warning in checked.data.warnings:

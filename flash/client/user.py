@@ -10,6 +10,8 @@ from flash.core.errors import NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_run_id
 from flash.core.lineage import pick_checkpoint
+from flash.core.profile import Profile
+from flash.core.quote import Quote, QuoteRequest
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.wire import Allowance, Checkpoint, Environment, LogLine, LogPage, Push, Run, Submission, Usage
@@ -17,10 +19,17 @@ from flash.core.wire import Allowance, Checkpoint, Environment, LogLine, LogPage
 
 class Client(Connection):
     def submit(
-        self, spec: RunSpec, package: Path, device: Device | None = None, secrets: dict[str, str] | None = None
+        self,
+        spec: RunSpec,
+        package: Path,
+        device: Device | None = None,
+        secrets: dict[str, str] | None = None,
+        profile: Profile | None = None,
     ) -> Run:
         self.upload(package, digest := file_digest(package))
-        submission = Submission(spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device)
+        submission = Submission(
+            spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device, profile=profile
+        )
         # The token goes only where a worker may need it. A plane on this machine has it already.
         named, nearby = spec.gpu.named_providers, self._http.base_url.host in ("127.0.0.1", "localhost")
         if named != ["local"] and (named or not nearby):
@@ -28,6 +37,10 @@ class Client(Connection):
 
             submission.hf_token = get_token()
         return Run(**self.call("POST", "/runs", repeatable=False, json=submission.model_dump()))
+
+    def quote(self, spec: RunSpec, profile: Profile | None = None, device: Device | None = None) -> Quote:
+        request = QuoteRequest(spec=spec.to_tables(), profile=profile, device=device)
+        return Quote(**self.call("POST", "/quotes", json=request.model_dump()))
 
     def runs(self) -> list[Run]:
         return [Run(**run) for run in self.call("GET", "/runs")]

@@ -26,6 +26,11 @@ class Settings(BaseSettings):
     idle_seconds: float = Field(default=600, gt=0)
     stall_seconds: float = Field(default=1800, gt=0)
 
+    @property
+    def default_providers(self) -> list[str]:
+        """Those of the embedded plane, for a spec that names none."""
+        return [name.strip() for name in (self.providers or "local").split(",") if name.strip()]
+
     @field_validator("data_dir")
     @classmethod
     def _absolute(cls, path: Path) -> Path:

@@ -26,5 +26,5 @@ def estimated_profile(spec: RunSpec, model: Shape, teacher: Shape | None) -> Pro
         sampled_cases=sampled,
         turn_tokens=train.max_completion_tokens if spec.has_rollouts else min(ASSUMED_ANSWER, limit) * bool(sampled),
         longest=train.max_context_tokens,
-        estimated="nothing was counted",
+        estimated=f"no rows or tokens were counted, so it assumes {count:,} rows that fill half of their limit",
     )

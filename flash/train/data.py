@@ -13,7 +13,7 @@ from flash.core.wording import counted
 from flash.envs.task import Example, Task
 from flash.plan.schedule import count_steps
 from flash.train.cautions import about_rows, about_size
-from flash.train.rows import Encoder, Row
+from flash.train.rows import Encoder, Row, Tokenizing
 
 DEFAULT_CASES = 500
 
@@ -54,6 +54,15 @@ class Data:
 
 
 def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors: set[str]) -> Data:
+    data = choose_rows(spec, task, renderer, trained_by_ancestors)
+    data.warnings.extend(about_rows(spec, data.rows, renderer))
+    sampled = spec.has_rollouts or (task.has_reward and data.held_out)
+    if sampled and any(row.example.tools for row in data.rows + data.held_out):
+        renderer.call_parser()  # It refuses a model whose calls cannot be read.
+    return data
+
+
+def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ancestors: set[str]) -> Data:
     encoder, warnings = Encoder(spec, renderer, held_out=False), []
     pool, held_out = _split(spec, task, renderer, trained_by_ancestors) if task.eval is None else (task.train, [])
 
@@ -78,14 +87,12 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
             else:
                 warnings.append(f"the suite `{name}` is not run: a verdict takes at least two cases")
     steps = count_steps(spec, len(rows))
-    warnings += about_size(spec, len(held_out), bool(suites), steps) + about_rows(spec, rows, renderer)
-    if any(row.example.tools for row in rows + held_out) and (spec.has_rollouts or (task.has_reward and held_out)):
-        renderer.call_parser()  # It refuses a model whose calls cannot be read.
+    warnings += about_size(spec, len(held_out), bool(suites), steps)
     counts = dropped, len(task.train) - len(pool), not_sampled, len(task.eval or ())
     return Data(rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings)
 
 
-def _split(spec: RunSpec, task: Task, renderer: Renderer, seen: set[str]) -> tuple[list[Example], list[Row]]:
+def _split(spec: RunSpec, task: Task, renderer: Tokenizing, seen: set[str]) -> tuple[list[Example], list[Row]]:
     """Hold out the inputs whose keys sort first, with their repeats. The run's seed and the row order play no part."""
     examples, asked = task.train, spec.train.eval_examples
     wanted = min(len(examples) // 10, DEFAULT_CASES) if asked is None else asked
@@ -107,7 +114,7 @@ def _split(spec: RunSpec, task: Task, renderer: Renderer, seen: set[str]) -> tup
 
 def _choose_cases(
     spec: RunSpec,
-    renderer: Renderer,
+    renderer: Tokenizing,
     seen: set[str],
     warnings: list[str],
     examples: list[Example],

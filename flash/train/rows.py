@@ -1,12 +1,13 @@
 """Tokenizes examples, and keeps account of those that cannot be used."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
-from flash.chat.renderer import Renderer
 from flash.chat.template import RefusedError
+from flash.core.messages import Message, Tool
 from flash.core.sample import Sample
 from flash.core.spec import RunSpec
 from flash.core.wording import counted
@@ -27,8 +28,18 @@ class Row:
         return sum(len(sample.tokens) for sample in self.samples) or len(self.prompt)
 
 
+class Tokenizing(Protocol):
+    """A Renderer, or a RoughRenderer."""
+
+    positions: int | None
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]: ...
+
+    def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]: ...
+
+
 class Encoder:
-    def __init__(self, spec: RunSpec, renderer: Renderer, held_out: bool) -> None:
+    def __init__(self, spec: RunSpec, renderer: Tokenizing, held_out: bool) -> None:
         self._renderer, self._supervised = renderer, not spec.has_rollouts
         self._prompts = held_out or spec.has_rollouts
         self.dropped: dict[str, list[Place]] = defaultdict(list)

@@ -1,0 +1,102 @@
+"""`flash train --cost`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from flash.chat.source import ModelSource
+from flash.cli import console
+from flash.cli.embedded import choose_device, connect
+from flash.cli.inputs import fetch_lineage, gather_inputs
+from flash.cli.profiles import find_profile
+from flash.core.machines import CLOUDS, CPU
+from flash.core.profile import Profile
+from flash.core.quote import Choice, Quote
+from flash.core.settings import load_settings
+from flash.core.spec import RunSpec
+from flash.core.wording import counted, dollars, duration
+from flash.core.workspace import Workspace
+from flash.plan.gpus import listed_offers
+from flash.plan.quote import make_quote, quoted_providers
+
+_PART_NAMES = {"setup": "set-up"}
+
+
+def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
+    spec, _, teacher = fetch_lineage(spec, workspace)
+    spec = gather_inputs(spec, workspace, spec_folder)
+    profile = find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
+    settings = load_settings()
+    providers = quoted_providers(spec, settings.default_providers)
+    if not settings.api_url and set(providers) <= set(CLOUDS):  # List prices need no plane.
+        return _quote_clouds(spec, profile, providers, settings.default_providers)
+    return connect(fresh=True).quote(spec, profile, choose_device())
+
+
+def show_cloud_price(spec: RunSpec, profile: Profile) -> None:
+    """Before a run that is known to rent: its price, or the error that nothing fits."""
+    settings = load_settings()
+    providers = spec.gpu.named_providers or ([] if settings.api_url else settings.default_providers)
+    if providers and set(providers) <= set(CLOUDS):
+        quote = _quote_clouds(spec, profile, providers, providers)
+        console.note(f"At list prices: {_headline(quote)}")
+        for warning in quote.warnings:
+            console.warn(warning)
+
+
+def _quote_clouds(spec: RunSpec, profile: Profile, clouds: Sequence[str], defaults: Sequence[str]) -> Quote:
+    return make_quote(spec, profile, [offer for cloud in clouds for offer in listed_offers(cloud)], defaults)
+
+
+def _headline(quote: Quote) -> str:
+    price = "an unknown price" if quote.total_usd is None else dollars(quote.total_usd)
+    time = f"about {duration(quote.seconds)}" if quote.seconds else "an unknown time"
+    return f"{price} and {time} on {_machine(quote)} at {quote.provider} ({dollars(quote.hourly_usd)} an hour)"
+
+
+def show_quote(quote: Quote, spec: RunSpec, json: bool) -> None:
+    if json:
+        console.print_json(quote)
+    else:
+        _show(quote, spec)
+    for warning in quote.warnings:
+        console.warn(warning)
+
+
+def _show(quote: Quote, spec: RunSpec) -> None:
+    console.say(f"{spec.algorithm} on {spec.model}: {_headline(quote)}", "bold")
+    facts = [counted(quote.steps, "step") + (f" of {quote.step_seconds:.2f} s" if quote.step_seconds else "")]
+    facts += [f"{quote.memory_gib:.1f} GiB on each card"] if quote.memory_gib else []
+    console.say(", ".join([*facts, f"{quote.disk_gb} GB of disk"] if quote.provider in CLOUDS else facts))
+    if plan := quote.plan:
+        flags = {"recompute": "activations recomputed", "compile": "compiled layers", "sleep": "a sampler that sleeps"}
+        chosen = [words for flag, words in flags.items() if plan[flag]] + (["weights split"] if quote.sharded else [])
+        console.say(", ".join([f"Plan: up to {plan['pack_tokens']:,} tokens a pass", *chosen]))
+    if quote.parts:
+        console.say()
+        parts = [(_PART_NAMES.get(name, name), part.seconds, part.usd) for name, part in quote.parts.items()]
+        parts.append(("total", quote.seconds or 0, quote.total_usd or 0))
+        rows = [(name, duration(seconds), dollars(usd)) for name, seconds, usd in parts if seconds]
+        console.print_table(["", "time", "cost"], rows)
+    if quote.alternatives:
+        console.say()
+        headings = ["next best", "provider", "an hour", "time", "cost"]
+        console.print_table(headings, map(_alternative, quote.alternatives))
+    console.say("\nAssumed:")
+    for assumption in quote.assumptions:
+        console.say(f"  - {assumption}")
+
+
+def _machine(choice: Choice) -> str:
+    return "a CPU" if choice.gpu == CPU else f"{choice.count} x {choice.gpu}"
+
+
+def _alternative(choice: Choice) -> list[str]:
+    time = (duration(choice.seconds) if choice.seconds else "-") + " (beyond the cap)" * choice.outlasts_time_cap
+    cost = "-" if choice.total_usd is None else dollars(choice.total_usd)
+    return [
+        _machine(choice) + " (modelled)" * (choice.count > 1),
+        choice.provider,
+        dollars(choice.hourly_usd),
+        time,
+        cost,
+    ]

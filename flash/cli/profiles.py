@@ -1,0 +1,101 @@
+"""Gets the Profile of a spec for a quote, and keeps it so that the next quote is quick."""
+
+import hashlib
+import json
+import logging
+from contextlib import closing, suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from flash import __version__
+from flash.chat.source import ModelSource
+from flash.core.ids import file_digest
+from flash.core.profile import Profile, Shape
+from flash.core.settings import load_settings
+from flash.core.spec import RunSpec, TrainSpec
+from flash.core.wire import ADAPTER_FILES
+from flash.core.workspace import Workspace
+from flash.plan.catalog import catalog_shape
+from flash.plan.shapes import adapter_parameters, shape_of_loaded
+from flash.train.data import Data
+from flash.train.profiling import make_profile
+
+ROUGH = "the rows are real, but with no tokenizer on this machine their tokens are guessed; --dry-run fetches it"
+
+
+def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspace) -> Profile:
+    """From the inputs in `workspace`. For a model of the catalog, nothing is downloaded."""
+    file = profile_file(spec, workspace)
+    kept, source = _read(file), ModelSource.of(spec)
+    if kept and not kept.estimated:
+        return kept
+    nearby = source.downloaded() if catalog_shape(spec.model) else source
+    if kept and not nearby:
+        return kept
+
+    from flash.chat.renderer import Renderer
+    from flash.chat.rough import RoughRenderer
+    from flash.envs.loading import open_task
+    from flash.train.data import choose_rows
+
+    logging.disable(logging.WARNING)
+    renderer = Renderer.load(nearby, thinking=spec.thinking) if nearby else RoughRenderer()
+    with closing(open_task(spec, workspace)) as task:
+        data = choose_rows(spec, task, renderer, workspace.trained_by_ancestors())
+        profile = profile_of(spec, teacher, workspace, data, renderer.positions, task.multi_turn)
+    profile = profile if nearby else profile.model_copy(update={"estimated": ROUGH})
+    keep_profile(file, profile)
+    return profile
+
+
+def profile_of(
+    spec: RunSpec,
+    teacher: ModelSource | None,
+    workspace: Workspace,
+    data: Data,
+    positions: int | None,
+    multi_turn: bool,
+) -> Profile:
+    shape = _shape(ModelSource.of(spec))
+    profile = make_profile(spec, data, positions, multi_turn, shape, _shape(teacher) if teacher else None)
+    if not spec.train.init_from_adapter:
+        return profile
+    config = json.loads((workspace.init / ADAPTER_FILES[0]).read_bytes())
+    inherited = TrainSpec(lora_rank=config["r"], lora_targets=config["target_modules"])
+    return profile.model_copy(update={"adapter_parameters": adapter_parameters(shape, inherited)})
+
+
+def profile_file(spec: RunSpec, workspace: Workspace) -> Path:
+    """Named by all that the counts depend on: the package, the spec but for its [gpu], and any model folder."""
+    folders = [Path(name) for name in (spec.model, spec.train.teacher_model) if name and Path(name).is_absolute()]
+    files = [
+        (str(file), file.stat().st_mtime_ns)
+        for folder in folders
+        for file in sorted(folder.glob("*"))
+        if file.is_file()
+    ]
+    key = json.dumps([__version__, file_digest(workspace.package), spec.to_tables() | {"gpu": None}, files])
+    return load_settings().data_dir / "profiles" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+
+
+def keep_profile(file: Path, profile: Profile) -> None:
+    with suppress(OSError):  # It only saves time.
+        file.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(profile.model_dump_json())
+
+
+def _read(file: Path) -> Profile | None:
+    try:
+        return Profile.model_validate_json(file.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _shape(source: ModelSource) -> Shape:
+    if shape := catalog_shape(source.name):
+        return shape
+    from transformers import AutoConfig
+
+    return shape_of_loaded(source.load(AutoConfig))

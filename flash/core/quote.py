@@ -1,0 +1,56 @@
+"""What a run would cost, and how that was reckoned."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from flash.core.profile import Profile
+from flash.core.settings import Device
+
+
+class QuoteRequest(BaseModel):
+    spec: dict[str, Any]
+    profile: Profile | None = None
+    device: Device | None = None
+
+
+class Choice(BaseModel):
+    """A machine for the run. What cannot be known of a CPU or of an unlisted card is None."""
+
+    provider: str
+    gpu: str
+    count: int
+    sharded: bool
+    hourly_usd: float
+    memory_gib: float | None
+    step_seconds: float | None
+    seconds: float | None
+    total_usd: float | None
+    outlasts_time_cap: bool
+
+
+class Part(BaseModel):
+    seconds: float
+    usd: float
+
+
+class Quote(Choice):
+    steps: int
+    disk_gb: int
+    parts: dict[str, Part]
+    """Set-up, training, evaluation and teacher. They add up to the total."""
+    plan: dict[str, int | bool] | None
+    estimated: bool
+    """Whether rows or tokens had to be estimated."""
+    assumptions: list[str]
+    warnings: list[str]
+    alternatives: list[Choice]
+
+
+class CatalogModel(BaseModel):
+    id: str
+    parameters: int
+    weights_gib: float
+    disk_gb: int
+    memory_gib: dict[str, float]
+    """The least on one card for each algorithm, with the spec's defaults and a teacher of the same size."""

@@ -1,0 +1,42 @@
+"""Prices, and the models that can be priced with no network."""
+
+from fastapi import APIRouter, Depends
+
+from flash.core.errors import InputError
+from flash.core.machines import CLOUDS
+from flash.core.quote import CatalogModel, Quote, QuoteRequest
+from flash.core.validate import parse_spec
+from flash.plan.needs import catalog_needs
+from flash.plan.quote import make_quote, quoted_providers
+from flash.server.market import known_offers
+from flash.server.quoting import complete_profile
+from flash.server.routes.access import ThePlane, require_key
+from flash.server.views import view_lineage
+
+router = APIRouter(dependencies=[Depends(require_key)])
+
+
+@router.post("/quotes")
+def post_quote(plane: ThePlane, request: QuoteRequest) -> Quote:
+    with plane.sessions.begin() as session:
+        spec, _, teacher = view_lineage(session, parse_spec(request.spec))
+    profile = complete_profile(spec, request.profile, teacher)
+    if profile is None:
+        raise InputError(
+            "model: the plane cannot read the config.json of this model or its teacher. "
+            "Check the name, or use `flash train --cost`, which sends the sizes along"
+        )
+    providers = quoted_providers(spec, plane.default_providers)
+    missing = [name for name in providers if name not in plane.providers]
+    if own := [name for name in missing if name not in CLOUDS]:
+        raise InputError("\n".join(map(plane.why_unconfigured, own)))
+    if not (offers := known_offers(plane, spec, providers, request.device)):
+        raise InputError(f"there is no machine to quote: {' and '.join(providers)} shows none; see `flash doctor`")
+    quote = make_quote(spec, profile, offers, plane.default_providers)
+    quote.warnings += [plane.why_unconfigured(quote.provider)] if quote.provider in missing else []
+    return quote
+
+
+@router.get("/models")
+def list_models() -> list[CatalogModel]:
+    return catalog_needs()
