@@ -83,7 +83,7 @@ class _Bar(Progress):
             parts += headline_metrics(run)
         if run.progress and run.progress.detail:
             parts.append(run.progress.detail)
-        if queued and run.waiting:
+        if run.waiting:
             parts.append(run.waiting.partition("\n")[0])
         if left := self.tasks[0].time_remaining:
             parts.append(f"{timedelta(seconds=round(left))} left")

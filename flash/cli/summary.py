@@ -22,7 +22,7 @@ def show_run(run: Run) -> None:
         facts.append(f"{len(run.attempts)} attempts")
     phase = f" ({run.progress.phase})" if run.progress and not run.state.ended else ""
     console.out.print(console.text(f"{run.id} {run.state}{phase}: ", "bold") + console.text(", ".join(facts)))
-    if run.waiting and run.state is RunState.QUEUED:
+    if run.waiting:
         console.say(f"Waiting for a machine: {run.waiting}", "yellow")
     for attempt in run.attempts:
         if attempt.provider != "local":

@@ -44,16 +44,17 @@ def begin(machine: MachineRow, now: datetime) -> None:
     machine.charges.append(ChargeRow(hourly_usd=machine.hourly_usd, began_at=now))
 
 
-def record(machine: MachineRow, listed: list[Machine], now: datetime) -> None:
-    """Bring the charges into line with a listing."""
+def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: datetime) -> None:
+    """Bring the charges into line with a listing. What changed at an unknown moment is dated to cost the most."""
     for one in listed:
         if one.state == "running" and one.hourly_usd:
             machine.hourly_usd = one.hourly_usd
         charge = charges[-1] if (charges := _of(machine, one.id)) else _first_charge(machine, one, now)
         charge.ended_at = None
-        if charge.hourly_usd != one.hourly_usd:
-            charge.ended_at = now
-            machine.charges.append(ChargeRow(instance=one.id, hourly_usd=one.hourly_usd, began_at=now))
+        if one.state == "starting" and one.hourly_usd < machine.hourly_usd:
+            _discount(machine, one, max(asked_at, charge.began_at))
+        elif charge.hourly_usd != one.hourly_usd:
+            _change_rate(machine, charge, one.hourly_usd, now)
     for charge in running(machine):
         if charge.instance not in [one.id for one in listed]:
             charge.ended_at = now
@@ -72,9 +73,25 @@ def _first_charge(machine: MachineRow, listed: Machine, now: datetime) -> Charge
     charge.instance = listed.id
     if listed.created_at:  # Bounded, since the provider's clock is not ours.
         charge.began_at = min(max(listed.created_at, machine.created_at), now)
-    # One that has already stopped may have run until a moment ago.
-    charge.hourly_usd = listed.hourly_usd if listed.state in ("starting", "running") else machine.hourly_usd
+    if listed.state == "starting":
+        machine.hourly_usd = max(machine.hourly_usd, listed.hourly_usd)
+    charge.hourly_usd = machine.hourly_usd
     return charge
+
+
+def _discount(machine: MachineRow, starting: Machine, until: datetime) -> None:
+    """It has cost less so far. It may run at any moment, so from here on it is charged in full until listed again."""
+    *earlier, charge = _of(machine, starting.id)
+    if earlier and earlier[-1].hourly_usd == starting.hourly_usd:
+        earlier[-1].ended_at = charge.began_at = until
+    else:
+        charge.hourly_usd = starting.hourly_usd
+        _change_rate(machine, charge, machine.hourly_usd, until)
+
+
+def _change_rate(machine: MachineRow, charge: ChargeRow, hourly_usd: float, when: datetime) -> None:
+    charge.ended_at = when
+    machine.charges.append(ChargeRow(instance=charge.instance, hourly_usd=hourly_usd, began_at=when))
 
 
 def _of(machine: MachineRow, instance: str | None) -> list[ChargeRow]:

@@ -1,6 +1,7 @@
 """Why a machine would be of no use: its worker could not reach the plane, or could not get the model."""
 
 import ipaddress
+import os
 from pathlib import PurePath
 from urllib.parse import urlsplit
 
@@ -15,7 +16,7 @@ from flash.server.plane import Plane
 
 PROBE_SECONDS = 10
 _PRIVATE_NAMES = (".local", ".internal", ".lan", ".home.arpa")
-_ADVICE = "set FLASH_PUBLIC_URL to an address of the plane that they can reach, such as a tunnel's"
+_ADVICE = "set it to an address of the plane that they can reach, such as a tunnel's"
 
 
 def obstacles(
@@ -32,21 +33,32 @@ def obstacles(
     for key, model, revision in _models(spec, teacher) if spec else []:
         if not PurePath(model).is_absolute():
             found.append(_hub_obstacle(plane, key, model, revision, hf_token or plane.hf_token))
-        elif provider_name in (*CLOUDS, "kubernetes") and not _is_on_this_machine(plane, provider_name):
-            found.append(f"{key}: a machine at {provider_name} cannot see the folder {model}; name a model on the hub")
+        else:
+            found.append(_folder_obstacle(plane, provider_name, key, model))
     return [one for one in found if one]
 
 
 def _url_obstacle(plane: Plane, provider: str) -> str | None:
-    if provider not in (*CLOUDS, "kubernetes"):  # A container shares the plane's machine, and a pool dials in.
-        return None
-    url = plane.url_for(provider)
+    url, is_set = plane.url_for(provider), bool(plane.settings.public_url)
     reach = _reach(url)
-    if not _is_on_this_machine(plane, provider) and reach in ("loopback", "private" if provider in CLOUDS else None):
-        cause = f"{url} is a {reach} address" if plane.settings.public_url else "FLASH_PUBLIC_URL is not set"
-        return f"rented workers could not reach this plane: {cause}; {_ADVICE}"
-    # A name inside a cluster need not resolve here.
-    return _probe(plane, url) if provider in CLOUDS and plane.settings.public_url else None
+    if provider in CLOUDS:
+        if reach == "public" or _is_on_this_machine(plane, provider):
+            return _probe(plane, url) if is_set else None
+    # A container shares the plane's network, a pool dials in, and a name inside a cluster need not resolve here.
+    elif provider != "kubernetes" or is_set or reach != "loopback":
+        return None
+    cause = f"FLASH_PUBLIC_URL ({url}) is a {reach} address" if is_set else "FLASH_PUBLIC_URL is not set"
+    return f"workers could not reach this plane: {cause}; {_ADVICE}"
+
+
+def _folder_obstacle(plane: Plane, provider: str, key: str, folder: str) -> str | None:
+    mounted = getattr(plane.providers.get(provider), "models", None)
+    if provider == "pool" or _is_on_this_machine(plane, provider):  # Only a member can tell what it has.
+        return None
+    if mounted and PurePath(os.path.normpath(folder)).is_relative_to(mounted):
+        return None
+    otherwise = "" if provider in CLOUDS else f", or a folder under FLASH_{provider.upper()}_MODELS"
+    return f"{key}: a machine at {provider} cannot see the folder {folder}; name a model on the hub{otherwise}"
 
 
 def _probe(plane: Plane, url: str) -> str | None:

@@ -9,6 +9,7 @@ from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
 from flash.core.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.core.spec import RunSpec
+from flash.core.states import MachineState, RunState
 from flash.core.validate import parse_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
 from flash.server import ledger
@@ -29,6 +30,7 @@ def view_run(run: RunRow, now: datetime) -> Run:
         "algorithm": run.spec["algorithm"],
         "cost_usd": sum(attempt.cost_usd for attempt in attempts),
         "attempts": attempts,
+        "waiting": _waiting(run),
     }
     return Run(**{name: getattr(run, name) for name in Run.model_fields if name not in derived}, **derived)
 
@@ -69,6 +71,14 @@ def view_assignment(session: Session, attempt: AttemptRow, planes_hf_token: str 
     if attempt.machine.provider != "local":  # A local worker inherits it.
         assignment.hf_token = run.hf_token or planes_hf_token
     return assignment
+
+
+def _waiting(run: RunRow) -> str | None:
+    if run.state is not RunState.QUEUED:
+        return None
+    if run.attempts and (machine := run.attempts[-1].machine).state is not MachineState.GONE:
+        return "its last machine is not yet confirmed gone" + (f" ({machine.problem})" if machine.problem else "")
+    return run.waiting
 
 
 def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:

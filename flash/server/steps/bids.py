@@ -1,5 +1,6 @@
 """What each provider can do for a queued run. Bids are the only thing that the providers' threads share."""
 
+import logging
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
@@ -10,6 +11,8 @@ from flash.plan.gpus import listed_offers
 from flash.providers.base import DeclinedError
 from flash.server.demand import Demand
 from flash.server.terms import terms
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Bid:
     """Set where waiting for this provider would not help."""
     busy: Offer | None = None
     """The own machine that it waits for."""
+
+    def best(self, held: list[Offer]) -> Placement | None:
+        """`held` are the own machines that are kept for runs which have waited long."""
+        kept = {(offer.provider, offer.host, offer.gpu) for offer in held}
+        return next((p for p in self.placements if (p.offer.provider, p.offer.host, p.offer.gpu) not in kept), None)
 
     def is_older(self, now: datetime, grace: float = 0) -> bool:
         return not timedelta(0) <= now - self.made_at < timedelta(seconds=self.lasts + grace)
@@ -49,6 +57,9 @@ def _judge(demand: Demand, offers: list[Offer], empty: Bid) -> Bid:
     except InputError as error:
         verdict = Reason.OUT_OF_MEMORY if demand.out_of_memory else Reason.NO_MACHINE
         return replace(empty, why_not=str(error), verdict=verdict)
+    except Exception as error:  # One run's profile must not hold up the queue.
+        logger.exception("could not plan a run")
+        return replace(empty, why_not=f"the run could not be planned: {first_line(error)}", verdict=Reason.NO_MACHINE)
     affordable = [placement for placement in fitting if demand.can_afford(placement)]
     if not affordable:
         verdict, why_not = demand.shortfall(fitting)

@@ -71,7 +71,8 @@ def _keep_cap(session: Session, attempt: AttemptRow, now: datetime) -> tuple[Rea
 
 
 def _step_seconds(attempt: AttemptRow) -> float:
-    """As measured on this machine, or else as estimated."""
+    """As measured on this machine, or else as estimated. Until training begins, there is no step to finish."""
     run, placed = attempt.run, attempt.machine.placed
-    measured = (run.latest_metrics or {}).get("seconds") if run.step > attempt.from_step else None
-    return measured or (placed and placed.step_seconds) or 0
+    if run.step > attempt.from_step:
+        return (run.latest_metrics or {}).get("seconds") or 0
+    return placed.step_seconds or 0 if placed and (run.progress or {}).get("phase") == "training" else 0

@@ -6,12 +6,13 @@ for, another provider.
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import NamedTuple
 
-from sqlalchemy import func
+from sqlalchemy import func, select
 
 from flash.core.errors import first_line
 from flash.core.machines import Offer, Placement
-from flash.core.states import Reason
+from flash.core.states import Reason, RunState
 from flash.providers.base import DeclinedError, NoCapacityError, Provider, Wanted
 from flash.server import lifecycle
 from flash.server.demand import Demand
@@ -21,15 +22,24 @@ from flash.server.readiness import obstacles
 from flash.server.steps.bids import Bid, bid_from
 from flash.server.steps.pacing import Pace
 from flash.server.steps.renting import READY, rent
-from flash.server.tables import RunRow
+from flash.server.tables import AttemptRow, RunRow
 from flash.server.terms import terms
 
 # How long another provider's bid is waited for.
 PATIENCE_SECONDS = 20
 # An offer that is older than this is not rented, but asked for again.
 FRESH_SECONDS = 30
+# A provider that has declined a run is not asked again for this long.
+DECLINED_SECONDS = 300
 # For this long, runs that need fewer cards may pass one that waits for an own machine.
 PASSING_SECONDS = 600
+
+
+class Turn(NamedTuple):
+    """Tells one of a run's stays in the queue from the next."""
+
+    queued_at: datetime
+    attempts: int
 
 
 @dataclass
@@ -37,9 +47,9 @@ class Search:
     """One run's, at one provider. A restart loses only the time that it takes to ask again."""
 
     run: str
+    turn: Turn
     demand: Demand
     began_at: datetime
-    queued_at: datetime
     bid: Bid | None = None
     offers: list[Offer] | Exception | None = None
     refused: set[Offer] = field(default_factory=set)
@@ -65,7 +75,7 @@ class Placer:
         }
         for search in sorted(self._searches(), key=lambda search: search.tries):
             bid = self._bid(search)
-            if bid.busy and self._age(search.queued_at) > PASSING_SECONDS:
+            if bid.busy and self._age(search.turn.queued_at) > PASSING_SECONDS:
                 held.append(bid.busy)
             best = self._choose(search, held)
             if best and best.offer.provider == self._name and self._pace.allows(self._terms.pace):
@@ -75,14 +85,17 @@ class Placer:
     def _searches(self) -> list[Search]:
         now, known, searches = self._plane.clock(), self._board.get(self._name, {}), {}
         queued_at = func.coalesce(RunRow.resumed_at, RunRow.created_at)
+        attempts = select(func.count()).where(AttemptRow.run_id == RunRow.id).correlate(RunRow).scalar_subquery()
+        queue = READY.with_only_columns(RunRow.id, RunRow.providers, queued_at, attempts).order_by(queued_at)
         with self._plane.sessions.begin() as session:
-            queue = READY.with_only_columns(RunRow.id, RunRow.providers, queued_at).order_by(queued_at)
-            for run, providers, since in session.execute(queue).all():
-                if run in known and known[run].queued_at == since:
+            for run, providers, *turn in session.execute(queue).all():
+                if run in known and known[run].turn == Turn(*turn):
                     searches[run] = known[run]
                 elif self._name in providers:
-                    searches[run] = Search(run, Demand.of(session.get_one(RunRow, run), now), now, since)
-        self._board[self._name] = searches
+                    searches[run] = Search(run, Turn(*turn), Demand.of(session.get_one(RunRow, run), now), now)
+            # Another provider's launch may yet be refused, and then what this one has said still holds.
+            launching = session.scalars(select(RunRow.id).where(RunRow.state == RunState.PROVISIONING)).all()
+        self._board[self._name] = {run: known[run] for run in launching if run in known} | searches
         return list(searches.values())
 
     def _bid(self, search: Search) -> Bid:
@@ -120,18 +133,17 @@ class Placer:
         bids = {name: self._bid_of(name, search) for name in search.demand.providers}
         if None in bids.values() and self._age(search.began_at) < PATIENCE_SECONDS:
             return None
-        taken = {(offer.provider, offer.host, offer.gpu) for offer in held}
-        offers = [one.offer for bid in bids.values() if bid for one in bid.placements]
-        if offers := [offer for offer in offers if (offer.provider, offer.host, offer.gpu) not in taken]:
-            return search.demand.rank(offers)[0]
-        self._wait_or_fail(search, bids)
-        return None
+        firsts = [first for bid in bids.values() if bid and (first := bid.best(held))]
+        if not firsts:
+            self._wait_or_fail(search, bids)
+            return None
+        return firsts[0] if len(firsts) == 1 else search.demand.rank([first.offer for first in firsts])[0]
 
     def _bid_of(self, provider: str, search: Search) -> Bid | None:
         if provider not in self._plane.providers:
             return self._no_bid(search, self._plane.why_unconfigured(provider))
         theirs = self._board.get(provider, {}).get(search.run)
-        if theirs is None or (theirs.demand, theirs.queued_at) != (search.demand, search.queued_at):
+        if theirs is None or theirs.turn != search.turn:
             return None
         bid = theirs.bid
         return bid if bid and not bid.is_older(self._plane.clock(), PATIENCE_SECONDS) else None
@@ -162,10 +174,10 @@ class Placer:
             search.bid, search.offers = self._no_bid(search, found[0]), None
             return
         try:
-            rent(self._plane, self._provider, search.run, placement)
+            rent(self._plane, self._provider, search.run, search.turn.attempts, placement)
         except DeclinedError as error:
             declined = self._no_bid(search, first_line(error), Reason.NO_MACHINE)
-            search.bid, search.offers = replace(declined, lasts=max(declined.lasts, 2 * PATIENCE_SECONDS)), None
+            search.bid, search.offers = replace(declined, lasts=DECLINED_SECONDS), None
         except NoCapacityError:
             search.refused.add(placement.offer)
             rest = tuple(one for one in search.bid.placements if one.offer != placement.offer)

@@ -22,9 +22,9 @@ READY = select(RunRow).where(
 )
 
 
-def rent(plane: Plane, provider: Provider, run_id: str, placement: Placement) -> None:
+def rent(plane: Plane, provider: Provider, run_id: str, attempts: int, placement: Placement) -> None:
     """Raises NoCapacityError or DeclinedError, with the run queued again. Any other failure is left to listings."""
-    order = _commit(plane, provider, run_id, placement)
+    order = _commit(plane, provider, run_id, attempts, placement)
     if order is None:
         return
     try:
@@ -39,14 +39,14 @@ def rent(plane: Plane, provider: Provider, run_id: str, placement: Placement) ->
         _record(plane, order, None)
 
 
-def _commit(plane: Plane, provider: Provider, run_id: str, placement: Placement) -> Order | None:
+def _commit(plane: Plane, provider: Provider, run_id: str, attempts: int, placement: Placement) -> Order | None:
     offer, prefix, start = placement.offer, plane.machine_prefix, boot(plane.settings)
     with plane.sessions.begin() as session:
         run, now = session.scalar(READY.where(RunRow.id == run_id)), plane.clock()
-        if run is None:  # Cancelled, or placed elsewhere.
+        if run is None or len(run.attempts) != attempts:  # Cancelled or placed elsewhere, since it was planned.
             return None
         # The last part keeps the name of a withdrawn attempt from coming back.
-        name = f"{prefix}{run.id}-{len(run.attempts) + 1}-{secrets.token_hex(2)}"
+        name = f"{prefix}{run.id}-{attempts + 1}-{secrets.token_hex(2)}"
         machine = MachineRow(name=name, provider=provider.name, hourly_usd=offer.hourly_usd, created_at=now)
         machine.placement, machine.billing_seconds = placement.model_dump(), provider.billing_seconds
         ledger.begin(machine, now)

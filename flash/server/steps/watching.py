@@ -13,7 +13,7 @@ from flash.providers.base import Machine, Provider
 from flash.server import ledger, lifecycle
 from flash.server.plane import Plane
 from flash.server.steps.pacing import Pace
-from flash.server.tables import AttemptRow, MachineRow
+from flash.server.tables import AttemptRow, ChargeRow, MachineRow
 from flash.server.terms import terms
 
 SWEEP_SECONDS = 600
@@ -32,6 +32,7 @@ class Watcher:
         """Returns this plane's orphans: machines that bear its id, of which the database knows nothing."""
         if not self._is_due():
             return []
+        asked_at = self._plane.clock()
         try:
             listed = self._provider.machines()
         except Exception as error:  # It proves nothing, so nothing changes.
@@ -45,7 +46,7 @@ class Watcher:
             for machine in session.scalars(select(MachineRow).where(self._here, relevant)).all():
                 ours.discard(machine.name)
                 found = [one for one in listed if one.name == machine.name]
-                ledger.record(machine, found, now)
+                ledger.record(machine, found, asked_at, now)
                 if found:
                     _found(session, machine, found, now)
                 else:
@@ -55,14 +56,15 @@ class Watcher:
     def _is_due(self) -> bool:
         if not self._pace.allows(self._terms.pace):
             return False
-        states = select(MachineRow.state, AttemptRow.state, MachineRow.missing_since).join(AttemptRow)
+        seen = MachineRow.missing_since.is_(None) & MachineRow.charges.any(ChargeRow.instance.is_not(None))
+        states = select(MachineRow.state, seen, AttemptRow.state == AttemptState.ENDED).join(AttemptRow)
         with self._plane.sessions.begin() as session:
             rows = session.execute(states.where(self._here, MachineRow.state != MachineState.GONE)).all()
             # A cloud whose key merely lies in the shell is never called.
             self._in_use = self._in_use or bool(session.scalar(select(func.count()).where(self._here)))
         if not rows:
             return self._in_use and self._pace.allows(SWEEP_SECONDS)
-        steady = all(tuple(row) == (MachineState.UP, AttemptState.RUNNING, None) for row in rows)
+        steady = all(state is MachineState.UP and seen and not over for state, seen, over in rows)
         return not steady or self._pace.allows(self._terms.watch)
 
     def _note_failure(self, error: Exception) -> None:
