@@ -9,7 +9,7 @@ from flash.plan.timeline import BOOT_SECONDS
 @dataclass(frozen=True)
 class Terms:
     pace: float
-    """Between two launches, two tries at ending a machine, and two listings while a machine is sought or is being ended."""
+    """Between two launches, two tries at ending a machine, and two listings that seek one or confirm its end."""
     watch: float
     """Between two listings otherwise."""
     longest_wait: float
