@@ -1,0 +1,45 @@
+"""`flash worker`."""
+
+from typing import Annotated
+
+import typer
+
+from flash.cli.options import Json, group
+
+app = group("Lend machines to a plane. Runs with [gpu] provider = \"pool\" are placed on them.")
+
+
+@app.command()
+def join(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The plane. Its key is read from FLASH_API_KEY.")],
+    name: Annotated[str | None, typer.Option(help="Its name in the pool; by default the host's.")] = None,
+    hourly_usd: Annotated[float, typer.Option(help="What the ledger charges for an hour of one card.")] = 0,
+) -> None:
+    """Take runs on this machine until Ctrl-C. It only dials out."""
+    from flash.cli.joining import take_runs
+
+    take_runs(url, name, hourly_usd)
+
+
+@app.command("list")
+def list_members(json: Json = False) -> None:
+    """List the machines that have joined."""
+    from flash.cli import console
+    from flash.cli.embedded import connect
+    from flash.cli.machine_checks import describe
+    from flash.providers.pool_wire import Member
+
+    members = [Member(**member) for member in connect().call("GET", "/pool/members")]
+    if json:
+        console.print_json(members)
+    elif not members:
+        console.say("No machine has joined. Run `flash worker join URL` on one.")
+    else:
+        rows = [
+            [
+                *(one.name, one.state, describe(one.cards), one.free_cards if one.cards else "-", len(one.machines)),
+                *(f"{one.hourly_usd:.2f}", f"{one.heard_at.astimezone():%b %d %H:%M:%S}"),
+            ]
+            for one in members
+        ]
+        console.print_table(["name", "state", "cards", "free", "runs", "$/card-hour", "last heard"], rows)

@@ -1,0 +1,39 @@
+"""What `flash doctor` finds."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from flash.core.settings import Device
+
+
+class Check(BaseModel):
+    subject: str
+    status: Literal["ok", "off", "warning", "failed"]
+    """`off` is not set up and not needed. `warning` is a fault in something that is not needed, or not yet fatal."""
+    detail: str
+    advice: str = ""
+
+    def softened(self) -> "Check":
+        """As it counts where nothing depends on it."""
+        return self.model_copy(update={"status": "warning"}) if self.status == "failed" else self
+
+
+class Examination(BaseModel):
+    """What the plane is asked to check for."""
+
+    spec: dict[str, Any] | None = None
+    device: Device | None = None
+    hf_token: str | None = Field(default=None, repr=False, pattern=r"^[!-~]{1,1000}$")
+
+
+class Checkup(BaseModel):
+    ok: bool
+    providers: list[str]
+    """Those that the spec would use, or else the plane's defaults."""
+    checks: list[Check]
+
+    @classmethod
+    def of(cls, checks: list[Check], providers: Iterable[str]) -> "Checkup":
+        return cls(ok=all(check.status != "failed" for check in checks), providers=list(providers), checks=checks)

@@ -1,0 +1,87 @@
+"""The plane's part of `flash doctor`. It asks each provider for its listing and its offers, and launches nothing."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from flash.core.checkup import Check, Checkup, Examination
+from flash.core.errors import InputError, first_line
+from flash.core.machines import CLOUDS, COUNTS, PROVIDERS, Offer
+from flash.core.spec import RunSpec
+from flash.core.validate import parse_spec
+from flash.core.wire import Checkpoint
+from flash.core.wording import counted
+from flash.plan.placement import rank
+from flash.providers.base import DeclinedError, Wanted
+from flash.server.market import known_offers
+from flash.server.plane import Plane
+from flash.server.readiness import obstacles
+from flash.server.views import view_lineage
+
+_JOIN = "run `flash worker join URL` on a machine; `flash worker list` shows those that have"
+
+
+def examine(plane: Plane, asked: Examination) -> Checkup:
+    spec = parse_spec(asked.spec) if asked.spec is not None else None
+    needed: list[str] = [*((spec and spec.gpu.named_providers) or plane.default_providers)]
+    with ThreadPoolExecutor(len(PROVIDERS)) as threads:
+        checks = list(threads.map(lambda name: _check_provider(plane, name, needed, bool(spec)), PROVIDERS))
+    # What would stop a run is asked of the code that stops it, so that the two cannot disagree.
+    checks += _check_obstacles(
+        "workers' URL", {name: obstacles(plane, name) for name in plane.providers if name in (*CLOUDS, "kubernetes")}
+    )
+    if spec:
+        checks += _check_spec(plane, spec, [name for name in needed if name in plane.providers], asked)
+    return Checkup.of(checks, needed)
+
+
+def _check_provider(plane: Plane, name: str, needed: Sequence[str], for_a_spec: bool) -> Check:
+    if (provider := plane.providers.get(name)) is None:
+        cause = plane.unconfigured.get(name, "it is not set up")
+        untouched = name not in needed and "is not set" in cause
+        advice = "set it where the plane starts" if "is not set" in cause else "mend that where the plane starts"
+        return Check(subject=name, status="off" if untouched else "failed", detail=cause, advice=advice)
+    try:
+        machines, offers = provider.machines(), provider.offers(Wanted(COUNTS))
+    except Exception as error:  # One provider's fault must not hide the others' lines.
+        declined = isinstance(error, DeclinedError)
+        advice = "check its key and account" if declined else "check that it is up, and that the plane can reach it"
+        return Check(subject=name, status="failed", detail=first_line(error), advice=advice)
+    prefix = "" if name in ("local", "pool") else plane.machine_prefix
+    ours, free = [one for one in machines if one.name.startswith(prefix)], sum(one.available for one in offers)
+    seen = counted(len(offers), "offer") + (f" ({free} free)" if free < len(offers) else "")
+    detail = f"{'key accepted, ' * (name in CLOUDS)}{seen}, {counted(len(ours), 'open machine')}"
+    if offers:
+        return Check(subject=name, status="ok", detail=detail)
+    if name != "pool":
+        return Check(subject=name, status="warning", detail=detail, advice="runs wait until it has a machine")
+    if name not in needed:
+        return Check(subject=name, status="off", detail="no machine has joined", advice=_JOIN)
+    alone = for_a_spec and list(needed) == [name]
+    return Check(subject=name, status="failed" if alone else "warning", detail="no machine has joined", advice=_JOIN)
+
+
+def _check_spec(plane: Plane, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:
+    teacher: Checkpoint | None = None
+    checks = []
+    try:
+        with plane.sessions.begin() as session:
+            spec, _, teacher = view_lineage(session, spec)
+        offers: list[list[Offer]] = [known_offers(plane, spec, [name], asked.device) for name in names]
+        if offers and all(offers):  # Only the [gpu] keys are judged: memory depends on the data.
+            rank(spec, None, [offer for some in offers for offer in some])
+    except InputError as error:
+        checks.append(Check(subject="spec", status="failed", detail=str(error), advice="change the spec"))
+    found = {}
+    for name in (name for name in names if name != "local"):
+        anyway = obstacles(plane, name)
+        found[name] = [one for one in obstacles(plane, name, spec, asked.hf_token, teacher) if one not in anyway]
+    return checks + _check_obstacles("workers' model", found)
+
+
+def _check_obstacles(subject: str, found: dict[str, list[str]]) -> list[Check]:
+    """An obstacle's own words say what to do."""
+    texts = dict.fromkeys(text for some in found.values() for text in some)
+    checks = [Check(subject=subject, status="failed", detail=text) for text in texts]
+    if clear := [name for name, some in found.items() if not some]:
+        checks.append(Check(subject=subject, status="ok", detail=f"no obstacle for {', '.join(clear)}"))
+    return checks

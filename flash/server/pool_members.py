@@ -1,0 +1,101 @@
+"""Members join the pool, poll it and leave it."""
+
+import secrets
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from flash import __version__
+from flash.core.errors import ConflictError
+from flash.providers.pool_wire import Duties, Joining, Member, Poll, Start
+from flash.server.lifecycle import hash_token
+from flash.server.pool_tables import QUIET, MemberRow, PoolMachineRow
+from flash.server.tables import now
+
+
+def all_members(session: Session) -> Sequence[MemberRow]:
+    return session.scalars(select(MemberRow).order_by(MemberRow.name).with_for_update()).all()
+
+
+def machines_of(session: Session, member: MemberRow) -> Sequence[PoolMachineRow]:
+    own = select(PoolMachineRow).where(PoolMachineRow.member == member.name)
+    return session.scalars(own.order_by(PoolMachineRow.created_at)).all()
+
+
+def join(session: Session, joining: Joining) -> str:
+    """Returns the member's token. One that returns keeps its workers."""
+    if joining.version != __version__:
+        raise ConflictError(
+            f"this machine has Flash {joining.version} and the plane has {__version__}; install the plane's version"
+        )
+    for other in all_members(session):
+        if not other.is_quiet:
+            _require_no_clash(joining, other)
+    token = secrets.token_urlsafe(32)
+    member = session.get(MemberRow, joining.name) or MemberRow(name=joining.name)
+    for field in ("identity", "version", "memory_gib", "cpu_runs", "hourly_usd"):
+        setattr(member, field, getattr(joining, field))
+    member.card_list = [card.model_dump() for card in joining.cards]
+    member.token_hash, member.last_poll, member.joined_at = hash_token(token), 0, now()
+    member.hear()
+    session.add(member)
+    for machine in machines_of(session, member):
+        if machine.variables is not None and not set(machine.cards) <= {card.uuid for card in joining.cards}:
+            machine.fail(f"the pool member {member.name} came back without the cards for it")
+    return token
+
+
+def answer(session: Session, member: MemberRow, poll: Poll) -> Duties:
+    """It names all that is still to be done, so an answer that gets lost costs nothing."""
+    duties = Duties(version=__version__)
+    if poll.number < member.last_poll:
+        return duties
+    member.last_poll = poll.number
+    member.hear()
+    workers = {worker.name: worker for worker in poll.workers}
+    for machine in machines_of(session, member):
+        if worker := workers.pop(machine.name, None):
+            machine.variables = None
+            if worker.failure:
+                machine.fail(f"{worker.failure} on the pool member {member.name}")
+            if machine.ending:
+                duties.end.append(machine.name)
+        elif machine.ending:
+            session.delete(machine)
+        elif machine.variables is not None:
+            duties.start.append(Start(name=machine.name, cards=machine.cards, variables=machine.variables))
+        else:
+            machine.fail(f"the pool member {member.name} no longer has its worker")
+    duties.end += workers  # Given up for lost while the member was away.
+    return duties
+
+
+def leave(session: Session, member: MemberRow) -> None:
+    for machine in machines_of(session, member):
+        machine.fail(f"the pool member {member.name} left")
+    session.delete(member)
+
+
+def view_member(session: Session, member: MemberRow) -> Member:
+    machines, outdated = machines_of(session, member), member.version != __version__
+    held = {uuid for machine in machines for uuid in machine.cards}
+    return Member(
+        **{name: getattr(member, name) for name in ("name", "cards", "hourly_usd", "version", "joined_at", "heard_at")},
+        state="silent" if member.is_quiet else "outdated" if outdated else "busy" if machines else "idle",
+        free_cards=sum(card.uuid not in held for card in member.cards),
+        machines=[machine.name for machine in machines],
+    )
+
+
+def _require_no_clash(joining: Joining, other: MemberRow) -> None:
+    if other.name == joining.name:
+        if other.identity != joining.identity:
+            raise ConflictError(
+                f"another machine is in the pool as `{other.name}`; choose a --name, or, if that one has just died, "
+                f"try again in {QUIET.seconds} s"
+            )
+    elif {card.uuid for card in other.cards} & {card.uuid for card in joining.cards}:
+        raise ConflictError(
+            f"`{other.name}` has already brought some of these cards; give each its own with CUDA_VISIBLE_DEVICES"
+        )
