@@ -20,7 +20,7 @@ from flash.providers.base import DeclinedError, Machine, ProviderError
 # Handed down from the worker, so that a process is found even after it has lost its parent and left its session.
 _MARK = "FLASH_MACHINE_FOLDER"
 _WITHHELD = re.compile(
-    r".*_API_KEY|FLASH_.*(KEY|TOKEN|SECRET|PASSWORD|DATABASE).*|(RUNPOD|LAMBDA|VAST)_.*|CONTAINER_ID|KUBECONFIG"
+    r".*_API_KEY|FLASH_.*(KEY|TOKEN|SECRET|PASSWORD|DATABASE|RENTED).*|(RUNPOD|LAMBDA|VAST)_.*|CONTAINER_ID|KUBECONFIG"
 )
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 KILL_SECONDS = 10

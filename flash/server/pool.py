@@ -1,7 +1,7 @@
 """The `pool` provider: machines that joined. They only dial out, so an order waits here for the next poll."""
 
-from collections.abc import Sequence
-from datetime import timedelta
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session, sessionmaker
@@ -13,10 +13,12 @@ from flash.providers.cards import card_offers, pick_cards
 from flash.server.pool_members import all_members, machines_of
 from flash.server.pool_tables import MemberRow, PoolMachineRow
 from flash.server.tables import now
+from flash.server.terms import terms
 
-LOST_SECONDS = 120
+LOST_SECONDS = terms("pool").silence
 # A longer gap between two looks at the pool may be the plane's own downtime, so no more of it counts as silence.
 LONGEST_GAP_SECONDS = 20
+SHORTEST_GAP_SECONDS = 5  # So that looking at a healthy pool writes nothing.
 FORGOTTEN = timedelta(days=1)
 
 
@@ -24,12 +26,12 @@ class PoolProvider:
     name = "pool"
     billing_seconds = 1
 
-    def __init__(self, sessions: sessionmaker[Session]) -> None:
-        self._sessions = sessions
+    def __init__(self, sessions: sessionmaker[Session], clock: Callable[[], datetime] = now) -> None:
+        self._sessions, self._clock = sessions, clock
 
     def offers(self, wanted: Wanted) -> list[Offer]:
         with self._sessions.begin() as session:
-            members = _count_silence(session)
+            members = _count_silence(session, self._clock())
             return [offer for member in members for offer in self._offers(session, member, wanted.counts)]
 
     def launch(self, order: Order) -> None:
@@ -42,11 +44,13 @@ class PoolProvider:
             cards = pick_cards(offer, member.cards, _in_use(session, member)) if member.cards else []
             machine = PoolMachineRow(name=order.name, member=member.name, hourly_usd=offer.hourly_usd)
             machine.cards, machine.variables = [card.uuid for card in cards], dict(order.variables)
+            machine.created_at = self._clock()
             session.add(machine)
 
     def machines(self) -> list[Machine]:
         with self._sessions.begin() as session:
-            present = {member.name for member in _count_silence(session) if member.silent_seconds < LOST_SECONDS}
+            members = _count_silence(session, self._clock())
+            present = {member.name for member in members if member.silent_seconds < LOST_SECONDS}
             machines = []
             for row in session.scalars(select(PoolMachineRow)).all():
                 if row.member not in present:
@@ -69,18 +73,19 @@ class PoolProvider:
             free = len(machines_of(session, member)) < member.cpu_runs
             offers = [Offer(provider=self.name, gpu=CPU, count=1, memory_gib=member.memory_gib, available=free)]
         # One that is away or behind is still shown, so that a run waits for it instead of failing or taking a CPU.
-        ready = not member.is_quiet and member.version == __version__
+        ready = not member.is_quiet(self._clock()) and member.version == __version__
         own = {"host": member.name} | ({} if ready else {"available": False})
         return [offer.model_copy(update=own | {"hourly_usd": member.hourly_usd * offer.count}) for offer in offers]
 
 
-def _count_silence(session: Session) -> list[MemberRow]:
+def _count_silence(session: Session, now: datetime) -> list[MemberRow]:
     """Returns the members that are not forgotten."""
     members = []
     for member in all_members(session):
-        member.silent_seconds += min(max((now() - member.counted_at).total_seconds(), 0), LONGEST_GAP_SECONDS)
-        member.counted_at = now()
-        if member.silent_seconds >= LOST_SECONDS and now() - member.heard_at > FORGOTTEN:
+        if abs(gap := (now - member.counted_at).total_seconds()) >= SHORTEST_GAP_SECONDS:
+            member.silent_seconds += min(max(gap, 0), LONGEST_GAP_SECONDS)
+            member.counted_at = now
+        if member.silent_seconds >= LOST_SECONDS and now - member.heard_at > FORGOTTEN:
             session.delete(member)
         else:
             members.append(member)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from datetime import datetime
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -11,7 +12,6 @@ from flash.core.errors import ConflictError
 from flash.providers.pool_wire import Duties, Joining, Member, Poll, Start
 from flash.server.lifecycle import hash_token
 from flash.server.pool_tables import QUIET, MemberRow, PoolMachineRow
-from flash.server.tables import now
 
 
 def all_members(session: Session) -> Sequence[MemberRow]:
@@ -23,22 +23,22 @@ def machines_of(session: Session, member: MemberRow) -> Sequence[PoolMachineRow]
     return session.scalars(own.order_by(PoolMachineRow.created_at)).all()
 
 
-def join(session: Session, joining: Joining) -> str:
+def join(session: Session, joining: Joining, now: datetime) -> str:
     """Returns the member's token. One that returns keeps its workers."""
     if joining.version != __version__:
         raise ConflictError(
             f"this machine has Flash {joining.version} and the plane has {__version__}; install the plane's version"
         )
     for other in all_members(session):
-        if not other.is_quiet:
+        if not other.is_quiet(now):
             _require_no_clash(joining, other)
     token = secrets.token_urlsafe(32)
     member = session.get(MemberRow, joining.name) or MemberRow(name=joining.name)
     for field in ("identity", "version", "memory_gib", "cpu_runs", "hourly_usd"):
         setattr(member, field, getattr(joining, field))
     member.card_list = [card.model_dump() for card in joining.cards]
-    member.token_hash, member.last_poll, member.joined_at = hash_token(token), 0, now()
-    member.hear()
+    member.token_hash, member.last_poll, member.joined_at = hash_token(token), 0, now
+    member.hear(now)
     session.add(member)
     for machine in machines_of(session, member):
         if machine.variables is not None and not set(machine.cards) <= {card.uuid for card in joining.cards}:
@@ -46,13 +46,13 @@ def join(session: Session, joining: Joining) -> str:
     return token
 
 
-def answer(session: Session, member: MemberRow, poll: Poll) -> Duties:
+def answer(session: Session, member: MemberRow, poll: Poll, now: datetime) -> Duties:
     """It names all that is still to be done, so an answer that gets lost costs nothing."""
     duties = Duties(version=__version__)
     if poll.number < member.last_poll:
         return duties
     member.last_poll = poll.number
-    member.hear()
+    member.hear(now)
     workers = {worker.name: worker for worker in poll.workers}
     for machine in machines_of(session, member):
         if worker := workers.pop(machine.name, None):
@@ -77,12 +77,12 @@ def leave(session: Session, member: MemberRow) -> None:
     session.delete(member)
 
 
-def view_member(session: Session, member: MemberRow) -> Member:
+def view_member(session: Session, member: MemberRow, now: datetime) -> Member:
     machines, outdated = machines_of(session, member), member.version != __version__
     held = {uuid for machine in machines for uuid in machine.cards}
     return Member(
         **{name: getattr(member, name) for name in ("name", "cards", "hourly_usd", "version", "joined_at", "heard_at")},
-        state="silent" if member.is_quiet else "outdated" if outdated else "busy" if machines else "idle",
+        state="silent" if member.is_quiet(now) else "outdated" if outdated else "busy" if machines else "idle",
         free_cards=sum(card.uuid not in held for card in member.cards),
         machines=[machine.name for machine in machines],
     )

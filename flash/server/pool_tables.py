@@ -7,7 +7,7 @@ from sqlalchemy import JSON
 from sqlalchemy.orm import Mapped, mapped_column
 
 from flash.providers.cards import Card
-from flash.server.tables import Base, now
+from flash.server.tables import Base
 
 # A member that has not polled for this long gets no new runs.
 QUIET = timedelta(seconds=30)
@@ -35,12 +35,11 @@ class MemberRow(Base):
     def cards(self) -> list[Card]:
         return [Card(**card) for card in self.card_list]
 
-    @property
-    def is_quiet(self) -> bool:
-        return now() - self.heard_at > QUIET
+    def is_quiet(self, now: datetime) -> bool:
+        return now - self.heard_at > QUIET
 
-    def hear(self) -> None:
-        self.heard_at = self.counted_at = now()
+    def hear(self, now: datetime) -> None:
+        self.heard_at = self.counted_at = now
         self.silent_seconds = 0
 
 
@@ -57,7 +56,7 @@ class PoolMachineRow(Base):
     """They hold the worker's token, so they are kept only until the member has started it, or never will."""
     failure: Mapped[str | None]
     ending: Mapped[bool] = mapped_column(default=False)
-    created_at: Mapped[datetime] = mapped_column(default=now)
+    created_at: Mapped[datetime]
 
     def fail(self, why: str) -> None:
         self.failure, self.variables = self.failure or why, None

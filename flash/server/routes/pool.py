@@ -22,19 +22,19 @@ def require_member(plane: ThePlane, token: Token) -> None:
 @router.get("/members", dependencies=[Depends(require_key)])
 def list_members(plane: ThePlane) -> list[Member]:
     with plane.sessions.begin() as session:
-        return [pool_members.view_member(session, member) for member in pool_members.all_members(session)]
+        return [pool_members.view_member(session, one, plane.clock()) for one in pool_members.all_members(session)]
 
 
 @router.post("/members", dependencies=[Depends(require_key)])
 def join(plane: ThePlane, joining: Joining) -> Welcome:
     with plane.sessions.begin() as session:
-        return Welcome(token=pool_members.join(session, joining))
+        return Welcome(token=pool_members.join(session, joining, plane.clock()))
 
 
 @router.post("/polls", dependencies=[Depends(require_member)])
 def post_poll(plane: ThePlane, token: Token, poll: Poll) -> Duties:
     with plane.sessions.begin() as session:
-        return pool_members.answer(session, _member_of(session, token), poll)
+        return pool_members.answer(session, _member_of(session, token), poll, plane.clock())
 
 
 @router.delete("/membership")

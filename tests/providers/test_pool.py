@@ -1,0 +1,264 @@
+"""The pool: the plane's routes on a socket, real members, and real worker processes. The test turns the clock."""
+
+import contextlib
+import socket
+import sqlite3
+import threading
+from datetime import timedelta
+
+import pytest
+import uvicorn
+from sqlalchemy.orm import sessionmaker
+
+from flash import __version__
+from flash.cli.member import DismissedError, PoolMember
+from flash.core.errors import ConflictError
+from flash.core.machines import COUNTS, CPU
+from flash.providers.base import NoCapacityError, Order, Wanted
+from flash.providers.cards import Card
+from flash.providers.pool_wire import Joining
+from flash.server.database import open_sqlite
+from flash.server.pool import LOST_SECONDS, PoolProvider
+from tests.command import wait_until
+from tests.plane import World
+from tests.providers.contract import Contract, Harness, Scene
+from tests.providers.processes import kill_workers, variables_of, workers_under
+
+IDLE_WORKER = "import time; time.sleep(600)"
+TOKEN = "the-workers-own-token"
+
+
+def joining(name, cards=2, **changes):
+    rtx = {"name": "NVIDIA GeForce RTX 4090", "memory_gib": 23.99, "driver": "580.1"}
+    own = [Card(index=index, uuid=f"GPU-{name}-{index}", **rtx) for index in range(cards)]
+    return Joining(name=name, identity=name, version=__version__, cards=own, memory_gib=64).model_copy(update=changes)
+
+
+class Pool(Harness):
+    patience = 100
+
+    def __init__(self, folder, url):
+        self.folder, self.url, self.members, self.said = folder, url, {}, []
+        self.world = World(folder, self.provider(), default_providers=["pool"])
+
+    def provider(self):
+        return PoolProvider(sessionmaker(open_sqlite(self.folder / "flash.db")), lambda: self.world.now)
+
+    def join(self, name, details=None, url=None, **options):
+        details = details or joining(name, **options)
+        member = PoolMember(url or self.url, "key", details, self.folder / name, self.said.append)
+        member.join()
+        self.members[name] = member
+        return member
+
+    def existing(self):
+        return set(workers_under(self.folder))
+
+    def make_foreign(self, name):
+        self.join("other")
+        self.launch(name, "other")
+
+    def variables(self, name):
+        return variables_of(self.folder, name)
+
+    def kill(self, name):
+        workers_under(self.folder)[name].kill()
+
+    def take(self, offer):
+        self.members.pop(offer.host).leave()
+
+    def wait(self):
+        for member in self.members.values():
+            member.poll()
+
+    def launch(self, name, host, count=1):
+        provider = self.world.machines
+        (offer,) = [offer for offer in provider.offers(Wanted([count])) if offer.host == host]
+        provider.launch(Order(name, offer, 0, {"FLASH_API_URL": "http://plane", "FLASH_WORKER_TOKEN": TOKEN}, "", []))
+
+    def run(self, name, host, count=1):
+        """Returns its worker's variables."""
+        self.launch(name, host, count)
+        self.wait()
+        self.wait()
+        return wait_until(lambda: variables_of(self.folder, name))
+
+    def states(self):
+        return {machine.name: machine.state for machine in self.world.machines.machines()}
+
+    def offers(self):
+        offers = self.world.machines.offers(Wanted(COUNTS))
+        return [(offer.host, offer.gpu, offer.count, offer.hourly_usd, offer.available) for offer in offers]
+
+    def listing(self):
+        return {member["name"]: member["state"] for member in self.world.user.get("/pool/members").json()}
+
+    def pass_time(self, seconds, every=10):
+        """With the plane looking at the pool that often, and no member polling."""
+        for _ in range(round(seconds / every)):
+            self.world.now += timedelta(seconds=every)
+            self.states()
+
+    def stored(self):
+        with contextlib.closing(sqlite3.connect(self.folder / "flash.db")) as database:
+            return "\n".join(database.iterdump())
+
+
+@pytest.fixture
+def pool(tmp_path, monkeypatch):
+    # No attempt stands behind these orders, so a real worker would be refused and exit.
+    (package := tmp_path / "stand-in" / "flash").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "worker.py").write_text(IDLE_WORKER)
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        pool = Pool(tmp_path, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        server = uvicorn.Server(uvicorn.Config(pool.world.app, log_level="warning"))
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        yield pool
+        server.should_exit = True
+        thread.join()
+    kill_workers(tmp_path)
+
+
+class TestPool(Contract):
+    @pytest.fixture
+    def harness(self, pool):
+        pool.join("box")
+        return pool
+
+    @pytest.fixture
+    def scene(self, harness):
+        """A member gives its workers the URL by which it reached the plane, so that is the one to order."""
+        return Scene(harness, harness.url)
+
+
+def test_cards_are_priced_handed_out_and_come_back(pool, monkeypatch):
+    monkeypatch.setenv("FLASH_API_KEY", "key")
+    pool.join("box", cards=3, hourly_usd=0.5, url=pool.url.replace("127.0.0.1", "localhost"))
+    pool.join("laptop", cards=0, hourly_usd=0.1)
+    assert pool.offers() == [
+        ("box", "RTX 4090", 1, 0.5, True),
+        ("box", "RTX 4090", 2, 1.0, True),
+        ("laptop", CPU, 1, 0.1, True),
+    ]
+    first, second, third = pool.run("first", "box", 2), pool.run("second", "box"), pool.run("third", "laptop")
+    assert (first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"]) == ("GPU-box-0,GPU-box-1", "GPU-box-2")
+    assert (first["FLASH_DEVICE"], third["FLASH_DEVICE"]) == ("cuda", "cpu")
+    assert first["FLASH_API_URL"].startswith("http://localhost:") and "FLASH_API_KEY" not in first
+    assert not any(offer[-1] for offer in pool.offers())
+    for host in ("box", "laptop"):
+        with pytest.raises(NoCapacityError):
+            pool.launch("fourth", host)
+    pool.world.machines.terminate(pool.world.machines.machines()[0])
+    assert pool.states()["first"] == "ending" and not pool.offers()[1][-1]
+    pool.wait()
+    pool.wait()
+    assert pool.offers()[1][-1] and pool.existing() == {"second", "third"}
+
+
+def test_an_order_is_repeated_until_it_has_started_and_its_token_is_then_dropped(pool):
+    member = pool.world.client(pool.world.user.post("/pool/members", json=joining("box").model_dump()).json()["token"])
+
+    def poll(number, *names):
+        answer = member.post("/pool/polls", json={"number": number, "workers": [{"name": name} for name in names]})
+        return [start["name"] for start in answer.json()["start"]]
+
+    pool.launch("run", "box")
+    assert poll(1) == poll(2) == ["run"] and TOKEN in pool.stored()
+    assert poll(4, "run") == [] and TOKEN not in pool.stored()
+    assert poll(3) == [] and pool.states() == {"run": "running"}
+    assert poll(5) == [] and pool.states() == {"run": "failed"}
+    assert member.headers["Authorization"].split()[1] not in pool.stored()
+    assert [member.get(path).status_code for path in ("/runs", "/pool/members", "/worker/assignment")] == [401] * 3
+
+
+def test_a_silent_members_machines_are_lost_and_killed_when_it_returns(pool):
+    pool.join("box")
+    pool.run("run", "box")
+    pool.launch("unfetched", "box")
+    pool.pass_time(LOST_SECONDS - 20)
+    assert pool.states() == {"run": "running", "unfetched": "starting"} and pool.listing() == {"box": "silent"}
+    pool.pass_time(20)
+    assert pool.states() == {"run": "failed", "unfetched": "failed"} and TOKEN not in pool.stored()
+    for machine in pool.world.machines.machines():
+        pool.world.machines.terminate(machine)
+    assert pool.states() == {} and not any(offer[-1] for offer in pool.offers())
+    assert pool.existing() == {"run"}
+    pool.wait()
+    assert pool.existing() == set() and all(offer[-1] for offer in pool.offers())
+
+
+def test_the_planes_downtime_is_not_the_members_silence(pool):
+    pool.join("box")
+    pool.run("run", "box")
+    pool.pass_time(3 * 86400, every=86400)
+    assert pool.states() == {"run": "running"}
+    pool.wait()
+    assert pool.listing() == {"box": "busy"} and pool.existing() == {"run"}
+
+
+def test_a_forgotten_member_joins_again_by_itself(pool):
+    pool.join("box")
+    pool.pass_time(20 * 86400, every=86400)
+    assert pool.listing() == {} and pool.offers() == []
+    pool.wait()
+    assert pool.listing() == {"box": "idle"}
+
+
+def test_a_restarted_member_keeps_its_workers_and_one_that_leaves_ends_them(pool):
+    pool.join("box")
+    pool.run("run", "box")
+    worker = workers_under(pool.folder)["run"]
+    member = pool.join("box")
+    pool.wait()
+    assert pool.states() == {"run": "running"} and workers_under(pool.folder) == {"run": worker}
+    member.leave()
+    (machine,) = pool.world.machines.machines()
+    assert (machine.state, machine.detail) == ("failed", "the pool member box left")
+    assert pool.existing() == set() and pool.listing() == {}
+
+
+def test_a_worker_that_cannot_start_fails_its_machine(pool):
+    pool.join("box")
+    (pool.folder / "box").write_text("a file where the folder should be")
+    pool.launch("run", "box")
+    pool.wait()
+    pool.wait()
+    (machine,) = pool.world.machines.machines()
+    assert machine.state == "failed" and "could not be started" in machine.detail
+    pool.world.machines.terminate(machine)
+    pool.wait()
+    pool.wait()
+    assert pool.states() == {}
+
+
+@pytest.mark.parametrize(
+    ("details", "message"),
+    [
+        (joining("new", version="0.0.0"), f"has Flash 0.0.0 and the plane has {__version__}"),
+        (joining("box", identity="another"), "another machine is in the pool as `box`"),
+        (joining("box").model_copy(update={"name": "twin"}), "`box` has already brought some of these cards"),
+    ],
+)
+def test_a_clash_is_refused_and_costs_the_member_nothing(pool, details, message):
+    pool.join("box")
+    with pytest.raises(ConflictError, match=message):
+        pool.join("second", details)
+    pool.run("run", "box")
+    assert pool.listing() == {"box": "busy"}
+
+
+def test_after_the_planes_upgrade_a_member_finishes_its_run_and_stops(pool, monkeypatch):
+    pool.join("box")
+    pool.run("run", "box")
+    for module in ("pool", "pool_members"):
+        monkeypatch.setattr(f"flash.server.{module}.__version__", "99.0")
+    pool.wait()
+    assert pool.listing() == {"box": "outdated"} and not any(offer[-1] for offer in pool.offers())
+    assert pool.existing() == {"run"}
+    pool.world.machines.terminate(pool.world.machines.machines()[0])
+    pool.wait()
+    with pytest.raises(DismissedError, match="install the plane's version"):
+        pool.wait()
