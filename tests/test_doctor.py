@@ -13,6 +13,7 @@ from tests.plane import SPEC, Machines, World
 from tests.providers.fake_host import Host
 from tests.providers.fake_vast import FakeVast
 
+QWEN = SPEC | {"model": "Qwen/Qwen3-0.6B"}
 NO_KEYS = dict.fromkeys(("RUNPOD_API_KEY", "LAMBDA_API_KEY", "VAST_API_KEY", "FREESOLO_API_KEY"), "")
 # Imported at start-up from PYTHONPATH. Python takes None here to mean that the module does not exist.
 BARE_INSTALL = (
@@ -88,7 +89,7 @@ class TestTheRoute:
         return world
 
     def ask(self, world, hf_token=None, **gpu):
-        return failures(world.user.post("/doctor", json={"spec": SPEC | {"gpu": gpu}, "hf_token": hf_token}).json())
+        return failures(world.user.post("/doctor", json={"spec": QWEN | {"gpu": gpu}, "hf_token": hf_token}).json())
 
     def test_it_counts_only_this_planes_machines_and_rents_none(self, tmp_path, cloud):
         world = self.world(tmp_path, cloud)
@@ -109,7 +110,7 @@ class TestTheRoute:
         world = self.world(tmp_path, cloud, public_url=None)
         failed = self.ask(world, provider="vast")
         assert list(failed) == ["workers' URL", "workers' model"]
-        submission = {"spec": SPEC | {"gpu": {"provider": "vast"}}, "package": world.package, "profile": PROFILE}
+        submission = {"spec": QWEN | {"gpu": {"provider": "vast"}}, "package": world.package}
         refusal = world.user.post("/runs", json=submission).json()["detail"]
         assert refusal.splitlines() == [line.removesuffix("; ") for line in failed.values()]
         assert self.ask(self.world(tmp_path, cloud), "good", provider="vast") == {}

@@ -102,7 +102,9 @@ def _check_driver(driver: str) -> Check:
     elif trouble:
         detail, advice = f"{driver}, but {trouble}", f"install Flash again with its [gpu] extra, {_USE_CPU}"
     else:
-        return Check(subject="driver", status="ok", detail=f"{driver}, and torch can use the cards" if tried else driver)
+        return Check(
+            subject="driver", status="ok", detail=f"{driver}, and torch can use the cards" if tried else driver
+        )
     return Check(subject="driver", status="failed", detail=detail, advice=advice)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from flash import __version__
-from flash.cli import env, gpus, models, runs, server, train, usage
+from flash.cli import doctor, env, gpus, models, runs, server, train, usage, worker
 from flash.cli.options import Json, flags, group
 from flash.core.errors import FlashError
 
@@ -20,6 +20,8 @@ app.add_typer(env.app, name="env")
 app.add_typer(runs.app, name="runs")
 app.add_typer(models.app, name="models")
 app.add_typer(server.app, name="server")
+app.add_typer(worker.app, name="worker")
+app.command("doctor")(doctor.doctor)
 
 
 @app.command()

@@ -6,7 +6,7 @@ import typer
 
 from flash.cli.options import Json, group
 
-app = group("Lend machines to a plane. Runs with [gpu] provider = \"pool\" are placed on them.")
+app = group('Lend machines to a plane. Runs with [gpu] provider = "pool" are placed on them.')
 
 
 @app.command()

@@ -82,7 +82,7 @@ class WorkerProcesses:
             child.kill()
             child.wait()
         # Files that cannot be deleted must not keep the machine listed.
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             shutil.rmtree(folder.rename(folder.with_name(f"{name}.{time.time_ns()}")), ignore_errors=True)
 
     def _machine(self, folder: Path) -> Machine:

@@ -7,14 +7,14 @@ from fastapi.responses import JSONResponse
 from flash import __version__
 from flash.core.errors import ConflictError, FlashError, NotFoundError
 from flash.server.plane import Plane
-from flash.server.routes import artifacts, build, envs, quotes, runs, usage, worker
+from flash.server.routes import artifacts, build, doctor, envs, pool, quotes, runs, usage, worker
 
 
 def create_app(plane: Plane) -> FastAPI:
     # The interactive pages are off because they load scripts from other hosts.
     app = FastAPI(title="Flash", version=__version__, docs_url=None, redoc_url=None)
     app.state.plane = plane
-    for routes in (runs, quotes, envs, artifacts, build, usage, worker):
+    for routes in (runs, quotes, envs, artifacts, build, usage, worker, pool, doctor):
         app.include_router(routes.router, prefix="/v1")
 
     @app.get("/v1/health")

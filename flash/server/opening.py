@@ -10,6 +10,7 @@ from flash.providers.registry import configure_all
 from flash.server.artifacts import ArtifactStore
 from flash.server.database import migrate, open_sqlite
 from flash.server.plane import Plane
+from flash.server.pool import PoolProvider
 
 
 def open_plane(settings: Settings, url: str, api_key: str, shared: bool) -> Plane:
@@ -18,6 +19,7 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool) -> Plan
     migrate(engine)
     sessions, artifacts = sessionmaker(engine), ArtifactStore(str(settings.data_dir / "artifacts"))
     providers, unconfigured = configure_all(settings)
+    providers["pool"] = PoolProvider(sessions)
     # A cloud's key in somebody's shell must not start a bill, nor a shared plane run users' code on itself.
     usual = [name for name in providers if name not in ("local", "docker")] if shared else ["local"]
     return Plane(url, api_key, sessions, artifacts, providers, unconfigured, named or usual, settings, get_token())
