@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from benchmarks.random_model import words
 from benchmarks.workloads import LORA_RANK, Step, Workload
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
+from flash.core.profile import Profile
 from flash.core.spec import RunSpec
 from flash.core.validate import parse_spec
 from flash.engine.policy import Policy
@@ -21,8 +22,9 @@ from flash.engine.sampler import Completion, Request, Sampler
 from flash.envs.dataset_task import DatasetTask
 from flash.envs.place import Place
 from flash.envs.task import Example, Score, Session
-from flash.train.assembly import assemble
-from flash.train.data import prepare
+from flash.train.assembly import Parts, assemble
+from flash.train.data import Data, prepare
+from flash.train.profiling import make_profile
 from flash.train.reporter import Reporter
 
 
@@ -59,17 +61,33 @@ class SetLengths:
         self._sampler.rest()
 
 
+class Bench(NamedTuple):
+    spec: RunSpec
+    data: Data
+    profile: Profile
+    parts: Parts
+
+
 def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
     os.environ.setdefault("FLASH_COMPILE", "1")  # As a run of real length would choose.
+    return run_steps(workload, set_up(workload, models, steps, steps), steps)
+
+
+def set_up(workload: Workload, models: Path, steps: int, planned_steps: int) -> Bench:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    spec = _spec(workload, models, steps)
+    spec = _spec(workload, models, planned_steps)
     task = RandomTask(spec, workload, steps)
     renderer, policy = Renderer.load(ModelSource.of(spec)), Policy.load(ModelSource.of(spec), device)
     policy.add_adapter(spec.train, seed=0)
     teacher = Policy.load(ModelSource(spec.train.teacher_model), device) if spec.train.teacher_model else None
     data = prepare(spec, task, renderer, set())
     reporter = Reporter(lambda event: print(event.text) if event.kind == "log" else None)
-    parts, sampler = assemble(spec, data, task, renderer, policy, teacher, reporter), None
+    profile = make_profile(spec, data, renderer.positions, False, policy.shape, teacher.shape if teacher else None)
+    return Bench(spec, data, profile, assemble(spec, data, task, renderer, policy, teacher, reporter))
+
+
+def run_steps(workload: Workload, bench: Bench, steps: int) -> list[Step]:
+    data, parts, sampler = bench.data, bench.parts, None
     if parts.rollouts:
         parts.rollouts.sampler = sampler = SetLengths(parts.rollouts.sampler)
 
@@ -80,7 +98,7 @@ def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
             sampler.lengths = workload.lengths(step)
         started = time.perf_counter()
         metrics = parts.trainer.step(step + 1, rows)
-        if device == "cuda":
+        if torch.cuda.is_available():
             torch.cuda.synchronize()
         sampled = sum(len(turn.completion.tokens) for episode in parts.trainer.episodes for turn in episode.turns)
         tokens = sampled or sum(len(row.samples[0].trained) for row in rows)

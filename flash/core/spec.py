@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints
 
 from flash.core.machines import ProviderName
 
@@ -86,10 +86,15 @@ class TrainSpec(Table):
     save_at_steps: Annotated[list[Count], Field(min_length=1)] | None = None
 
 
+def _listed(value: object) -> object:
+    """One name stands for a list of it. `--set gpu.type=4090` gives a number."""
+    return [str(value)] if type(value) in (str, int) else value
+
+
 class GpuSpec(Table):
     provider: ProviderName | None = None
     providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
-    type: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    type: Annotated[list[Name], Field(min_length=1), BeforeValidator(_listed)] | None = None
     count: int = Field(default=1, ge=1, le=8)
     prefer: Literal["cost", "time"] = "cost"
     spot: bool = False
@@ -103,7 +108,7 @@ class GpuSpec(Table):
 
     @property
     def types(self) -> list[str]:
-        return [self.type] if isinstance(self.type, str) else self.type or []
+        return self.type or []
 
     def time_cap(self, hourly_usd: float) -> float | None:
         return self.max_wall_seconds or (PAID_WALL_SECONDS if hourly_usd else None)

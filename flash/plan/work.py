@@ -111,7 +111,8 @@ class Work:
         """What few steps exceed on one card: three standard deviations above the mean."""
         rows = self.profile.rows
         spread = math.sqrt(self.rows * max(0, rows.squared - rows.tokens**2))
-        return math.ceil((self.step_tokens() + 3 * spread) / self.cards)
+        uneven = rows.shared + self.length if self.cards > 1 else 0
+        return math.ceil((self.step_tokens() + 3 * spread) / self.cards + uneven)
 
     def wanted_cache(self) -> int:
         """What one sampler holds with its batch full."""
