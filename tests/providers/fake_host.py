@@ -1,7 +1,6 @@
 """Puts a fake cloud on a loopback socket, and runs its machines' commands as real processes.
 
-with Host(FakeVast(time), folder) as host:
-    Flash(data, FLASH_WORKER_IMAGE=IMAGE, **host.settings).train(spec, gpu__providers='["vast"]')
+Give the cloud the `time` module as its clock, and the plane `host.settings` and FLASH_WORKER_IMAGE=IMAGE.
 """
 
 import contextlib
