@@ -1,10 +1,12 @@
 """Runs a test's job on real ranks under torchrun. Starting them is most of the cost, so a job holds many cases."""
 
+import faulthandler
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -24,9 +26,12 @@ def on_ranks(count, job, *arguments, backend="gloo", seconds=500):
     """What `job(ranks, *arguments)` returns on rank 0. On a GPU, the ranks share the first card."""
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job").write_bytes(pickle.dumps((backend, job, arguments)))
+        Path(folder, "job").write_bytes(pickle.dumps((backend, seconds, job, arguments)))
         command = [sys.executable, "-c", LAUNCH, str(count), folder]
-        subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=seconds)
+        with (log := Path(folder, "log")).open("w") as output, suppress(subprocess.TimeoutExpired):
+            variables = os.environ | {"PYTHONPATH": paths, "TQDM_DISABLE": "1"}
+            subprocess.run(command, env=variables, stdout=output, stderr=output, timeout=seconds)
+        assert Path(folder, "result").exists(), f"failed, or took over {seconds} s:\n{log.read_text()[-8000:]}"
         return pickle.loads(Path(folder, "result").read_bytes())
 
 
@@ -51,7 +56,8 @@ def main(folder, launcher):
 
     die_with(launcher)
     os.environ["LOCAL_RANK"] = "0"
-    backend, job, arguments = pickle.loads((folder / "job").read_bytes())
+    backend, seconds, job, arguments = pickle.loads((folder / "job").read_bytes())
+    faulthandler.dump_traceback_later(0.75 * seconds)  # Shows where a rank hangs.
     ranks = Ranks(folder, backend)
     if ranks.rank:
         ranks.serve()

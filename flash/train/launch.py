@@ -17,7 +17,6 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from flash.core.errors import InputError
 from flash.core.events import EVENT, Ended, Event
 from flash.core.settings import Device
-from flash.core.states import Reason
 from flash.core.workspace import Workspace
 from flash.train.endings import ending_of_exit
 from flash.train.rank import ENDINGS, EVENTS, STOP
@@ -45,11 +44,9 @@ def run_on_ranks(
     relay.join()
     if endings := (folder / ENDINGS).read_bytes().splitlines():
         return Ended.model_validate_json(endings[0])
-    if not statuses:
-        return Ended(reason=Reason.TRAINER_CRASHED, message="the trainer's ranks lost their connection")
     # Once one has died, torchrun ends the others with SIGTERM.
-    rank = min(statuses, key=lambda rank: (statuses[rank] == -signal.SIGTERM, rank))
-    return ending_of_exit(statuses[rank], f"the trainer's rank {rank}")
+    rank = min(statuses, key=lambda rank: (statuses[rank] == -signal.SIGTERM, rank), default=0)
+    return ending_of_exit(statuses.get(rank, 0), f"the trainer's rank {rank}")
 
 
 def start_ranks(module: str, count: int, folder: Path) -> dict[int, int]:

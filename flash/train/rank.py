@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import sys
-import traceback
+import time
 from pathlib import Path
 
 from flash.core.errors import FlashError
@@ -20,7 +20,9 @@ from flash.train.reporter import Reporter
 # In the folder that the launcher and its ranks share.
 EVENTS, STOP, ENDINGS = "events", "stop", "endings.jsonl"
 _PR_SET_PDEATHSIG = 1
-# What gloo, NCCL and a socket say when the other end has died.
+# What gloo, NCCL and a socket say when the other end has died. If a rank did, torchrun ends this one while it waits,
+# and the attempt ends with the cause instead of its echo.
+ECHO_SECONDS = 20
 _PEER_LOST = re.compile(r"(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.IGNORECASE)
 
 
@@ -32,13 +34,12 @@ def main(folder: Path, launcher: int) -> None:
             _record(folder, Ended(reason=reason))
     except Exception as error:
         if not isinstance(error, FlashError) and _PEER_LOST.search(str(error)):
-            traceback.print_exception(error, limit=-1)  # Only an echo: the rank that died has the cause.
-        else:
-            ending = ending_of_error(error, f"the trainer's rank {rank}")
-            if ending.reason is Reason.TRAINER_CRASHED:
-                ending.message += f" (on rank {rank})"
-            _record(folder, ending)
-            status = 1  # So that torchrun ends the others, which may be waiting for this one.
+            time.sleep(ECHO_SECONDS)
+        ending = ending_of_error(error, f"the trainer's rank {rank}")
+        if ending.reason is Reason.TRAINER_CRASHED:
+            ending.message += f" (on rank {rank})"
+        _record(folder, ending)
+        status = 1  # So that torchrun ends the others, which may be waiting for this one.
     sys.stdout.flush()
     os._exit(status)
 
