@@ -10,6 +10,7 @@ from typing import Any
 
 from flash.cli import console
 from flash.cli.inputs import resolve_environment, show_left_out
+from flash.core.contents import ENTRY_FILE
 from flash.core.errors import InputError
 from flash.core.secrets import find_secrets
 from flash.core.spec import EnvironmentSpec
@@ -47,7 +48,7 @@ def find_subject(given: str, overrides: list[str]) -> tuple[EnvironmentSpec, str
 
 def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path, every_reference: bool = False) -> Report:
     """Data files are read where they lie. Code runs from a copy of just the files that would ship."""
-    report, source = Report(), Place(given.name or "environment.py")
+    report, source = Report(), Place(given.name or ENTRY_FILE)
     with TemporaryDirectory(prefix="flash-") as scratch:
         try:
             secrets = find_secrets(spec.secrets, [Path.cwd(), given if given.is_dir() else given.parent])

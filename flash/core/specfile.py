@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from flash.core.contents import ENTRY_FILE
 from flash.core.errors import InputError
 from flash.core.ids import EnvironmentRef, is_github
 from flash.core.spec import EnvironmentSpec, RunSpec
@@ -38,7 +39,7 @@ def load_environment_spec(path: Path, environment: dict[str, Any], overrides: Se
 def spec_beside(code: Path) -> tuple[Path, dict[str, Any]] | None:
     """A spec that lies with an environment and names it, and its `[environment]` table. spec.toml comes first."""
     folder = code if code.is_dir() else code.parent
-    same = {folder.resolve(), (folder / "environment.py").resolve()}
+    same = {folder.resolve(), (folder / ENTRY_FILE).resolve()}
     names = same if code.resolve() in same else {code.resolve()}
     for file in sorted(folder.glob("*.toml"), key=lambda file: (file.name != "spec.toml", file.name)):
         with contextlib.suppress(InputError):

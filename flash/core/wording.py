@@ -1,5 +1,7 @@
 """Small pieces of messages."""
 
+HALF_A_PAIR = "the text holds half of a surrogate pair, as a cut-off emoji does"
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

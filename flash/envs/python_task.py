@@ -19,11 +19,10 @@ from flash.envs.place import Place, PlacedError
 from flash.envs.process import DiedError, HostProcess, HungError
 from flash.envs.readers import read_records
 from flash.envs.requirements import install
-from flash.envs.task import OTHER_ROWS, Example, Score, Session, Task, Trial
+from flash.envs.task import OTHER_ROWS, ROWS_AT_ONCE, Example, Score, Session, Task, Trial
 
 # Loading may import large libraries and read every row, so it gets longer than other calls.
 LOAD_SECONDS = 600
-ROWS_AT_ONCE = 2000
 ROWS_COMPARED = 500
 # A check loads an environment that makes its own rows a second time, unless that takes much memory or time.
 ROWS_LOADED_TWICE, SECONDS_LOADED_TWICE = 50_000, 20

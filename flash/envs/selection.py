@@ -9,7 +9,7 @@ from flash.core.archive import Member, Tally, name_fault
 from flash.core.contents import ENTRY_FILE, ENTRY_NOTE, ENVIRONMENT_LIMITS, parse_entry_note
 from flash.core.errors import InputError
 from flash.core.settings import load_settings
-from flash.envs.conventions import CONTRACT_FILE, EVALUATIONS_FILE
+from flash.envs.conventions import CONTRACT_FILE, EVALUATIONS_FILE, HELD_OUT_SPLITS
 from flash.envs.ignored import Ignored
 from flash.envs.imports import local_imports
 
@@ -18,7 +18,7 @@ HOUSEKEEPING = "git's or Python's own"
 
 _BESIDE_A_FILE = (
     *(EVALUATIONS_FILE, CONTRACT_FILE, "README.md", "TRAINING.md", *DATA_FOLDERS),
-    *(f"{split}.{kind}" for split in ("train", "eval", "test", "validation") for kind in ("jsonl", "json")),
+    *(f"{split}.{kind}" for split in ("train", *HELD_OUT_SPLITS) for kind in ("jsonl", "json")),
 )
 _SECRET = "looks like a secret"
 _SECRET_FOLDERS = ("secrets", "credentials")

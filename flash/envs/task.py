@@ -11,6 +11,9 @@ from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool, answer_of
 from flash.envs.place import Place, PlacedError
 
+# Rows are read and checked in pages of one size, so that an environment's process can reuse a page's episodes.
+ROWS_AT_ONCE = 2000
+
 OTHER_ROWS = "has other rows, or another order, each time it loads; seed whatever makes them"
 
 

@@ -7,9 +7,7 @@ from flash.envs.checks.report import Report
 from flash.envs.checks.reward import RewardCheck
 from flash.envs.checks.rows import RowCheck
 from flash.envs.place import PlacedError
-from flash.envs.task import OTHER_ROWS, Example, Task
-
-ROWS_AT_ONCE = 2000
+from flash.envs.task import OTHER_ROWS, ROWS_AT_ONCE, Example, Task
 
 
 def check_task(task: Task, examples: Iterable[Example], algorithm: str | None, every_reference: bool = False) -> Report:

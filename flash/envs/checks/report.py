@@ -44,7 +44,7 @@ class Report:
         return all(problem.severity == "warning" for problem in self.problems)
 
     def stop(self, where: Place, message: str) -> None:
-        self.problems.append(Problem(where, message, "error", stops_training=True))
+        self.fail(where, message, stops_training=True)
 
     def fail(self, where: Place, message: str, stops_training: bool = False) -> None:
         self.problems.append(Problem(where, message, "error", stops_training))

@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from flash.core.errors import InputError
+from flash.core.wording import HALF_A_PAIR
 from flash.envs.host import calling
 from flash.envs.host.calls import Calls
 
@@ -83,7 +84,7 @@ def _encode(reply: dict[str, Any]) -> bytes:
     try:
         return _ENCODER.encode(reply).encode() + b"\n"
     except UnicodeEncodeError:
-        raise InputError("a text holds half of a surrogate pair, as a cut-off emoji does") from None
+        raise InputError(HALF_A_PAIR) from None
     except (TypeError, ValueError) as error:
         raise InputError(f"the environment gave something that JSON cannot hold: {error}") from None
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from flash.core.errors import InputError
 from flash.core.messages import Reply
+from flash.core.wording import HALF_A_PAIR
 from flash.envs.api import as_text
 from flash.envs.columns import NoColumnError
 from flash.envs.host import building
@@ -128,7 +129,7 @@ def _describe(episode: Episode, inputs_repeat: bool) -> dict[str, Any]:
     text, (answer, has_more) = as_text(episode.row.example.input), episode.reference
     for part in (text, *(message["content"] for message in episode.prompt + answer)):
         if not part.isascii() and _SURROGATE.search(part):
-            raise InputError("the text holds half of a surrogate pair, as a cut-off emoji does")
+            raise InputError(HALF_A_PAIR)
     fields: dict[str, Any] = {"input": text, "prompt": episode.prompt, "answer": answer}
     if inputs_repeat:
         example = episode.row.example

@@ -6,6 +6,7 @@ import re
 from typing import IO, Any
 
 from flash.core.text import DAMAGE, NOT_TEXT
+from flash.core.wording import HALF_A_PAIR
 from flash.envs.place import PlacedError
 from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.values import repeated
@@ -33,7 +34,7 @@ class JsonParser:
                 try:
                     json.dumps(value, ensure_ascii=False).encode()
                 except UnicodeEncodeError:
-                    self._fault = "the text holds half of a surrogate pair, as a cut-off emoji does"
+                    self._fault = HALF_A_PAIR
         except json.JSONDecodeError:
             raise
         except (RecursionError, ValueError):
