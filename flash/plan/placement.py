@@ -35,6 +35,7 @@ def rank(
 ) -> list[Placement]:
     """`out_of_memory` is where the run's attempts have run out of it."""
     offers, fitter = list(offers), _Fitter(spec, profile, from_step, out_of_memory)
+    _require_known_types(spec, offers)
     fitting = [placed for offer in offers if _allowed(spec, offer) and (placed := fitter.place(offer))]
     if not fitting:
         raise NoFitError(_why_not(spec, offers, fitter))
@@ -49,7 +50,7 @@ def rank(
         usd = one.total_usd if one.total_usd is not None else math.inf if offer.hourly_usd else 0
         capped = outlasts(spec, one) or usd > (spec.gpu.max_cost_usd or math.inf)
         merit = (usd, seconds) if spec.gpu.prefer == "cost" else (seconds, usd)
-        grown = bool(out_of_memory) and fitter.is_larger(one.offer, one.sharded)
+        grown = bool(out_of_memory) and not fitter.failed_on_as_large(offer, one.sharded)
         return offer.gpu == CPU, grown, capped, *merit, offer.hourly_usd, -offer.count, offer.provider, offer.gpu
 
     return sorted(fitting, key=order)
@@ -64,8 +65,11 @@ def plan_of(work: Work, offer: Offer, shrink: int = 0) -> Plan | None:
 
 
 def _allowed(spec: RunSpec, offer: Offer) -> bool:
-    typed = not spec.gpu.types or any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types)
-    return typed and offer.count in wanted_counts(spec) and (spec.gpu.spot or not offer.spot)
+    return _has_type(spec, offer) and offer.count in wanted_counts(spec) and (spec.gpu.spot or not offer.spot)
+
+
+def _has_type(spec: RunSpec, offer: Offer) -> bool:
+    return not spec.gpu.types or any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types)
 
 
 def _splits(shape: Shape, cards: int) -> bool:
@@ -87,8 +91,8 @@ class _Fitter:
         usd = placed.seconds * offer.hourly_usd / 3600 if placed and placed.seconds else None
         return placed and placed.model_copy(update={"offer": offer, "total_usd": usd})
 
-    def is_larger(self, offer: Offer, sharded: bool) -> bool:
-        return all(_room(offer, sharded) > 1.05 * _room(one.offer, one.sharded) for one in self.failed)
+    def failed_on_as_large(self, offer: Offer, sharded: bool) -> list[Placement]:
+        return [one for one in self.failed if _room(offer, sharded) <= 1.05 * _room(one.offer, one.sharded)]
 
     def _fit_shape(self, offer: Offer) -> Placement | None:
         if offer.gpu == CPU or self.profile is None:
@@ -108,9 +112,7 @@ class _Fitter:
         if plan is None:
             return None
         needed = memory_of(work, plan).total / GIB
-        if not self.is_larger(offer, work.sharded) and any(
-            needed >= (one.memory_gib or math.inf) for one in self.failed
-        ):
+        if any(needed >= (one.memory_gib or math.inf) for one in self.failed_on_as_large(offer, work.sharded)):
             return None  # It cannot be made any leaner than what has failed.
         placed = Placement(offer=offer, sharded=work.sharded, shrink=shrink, disk_gb=self.disk_gb, memory_gib=needed)
         if gpu := GPUS.get(offer.gpu):
@@ -120,7 +122,7 @@ class _Fitter:
 
     def _shrink(self, offer: Offer, sharded: bool) -> int:
         """One further than on any machine as large. A larger one starts shrunk too: the estimate was too low."""
-        as_large = (one for one in self.failed if _room(offer, sharded) <= 1.05 * _room(one.offer, one.sharded))
+        as_large = self.failed_on_as_large(offer, sharded)
         return max((one.shrink + 1 for one in as_large), default=min(1, len(self.failed)))
 
 
@@ -128,11 +130,15 @@ def _room(offer: Offer, sharded: bool) -> float:
     return offer.memory_gib * (offer.count if sharded else 1)
 
 
-def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
+def _require_known_types(spec: RunSpec, offers: list[Offer]) -> None:
     names = sorted({offer.gpu for offer in offers} | set(GPUS))
     for wanted in spec.gpu.types:
         if not any(is_type(name, wanted) for name in names):
-            return f"gpu.type: there is no GPU `{wanted}`{did_you_mean(wanted, names) or '; `flash gpus` lists them'}"
+            advice = did_you_mean(wanted, names) or "; `flash gpus` lists them"
+            raise NoFitError(f"gpu.type: there is no GPU `{wanted}`{advice}")
+
+
+def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
     where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
     what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
     cards = "one card" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} cards"
@@ -146,18 +152,22 @@ def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
 
     clouds = [offer for cloud in CLOUDS for offer in listed_offers(cloud)]
     for market in ([offer for offer in offers if not _allowed(spec, offer)], clouds):
-        fitting = [placed for offer in market if not offer.spot and (placed := fitter.place(offer))]
+        fitting = [placed for offer in market if (placed := fitter.place(offer))]
         if fitting and fitter.profile:
             fitting.sort(key=lambda one: (one.offer.count, one.total_usd or 0))
-            remedies = dict.fromkeys(_remedy(spec, one.offer, market is clouds) for one in fitting)
-            return "\n".join([*lines, "It would fit:", *(f"  {remedy}" for remedy in list(remedies)[:3])])
+            remedies: dict[tuple[str, ...], str] = {}  # The best for each set of keys that would have to change.
+            for offer in (one.offer for one in fitting):
+                changes = _changes(spec, offer, market is clouds)
+                remedy = f"  {offer.count} x {offer.gpu}, with {' and '.join(changes.values())}"
+                remedies.setdefault(tuple(changes), remedy)
+            return "\n".join([*lines, "It would fit:", *remedies.values()])
     return f"{lines[0]}. Use a smaller model, or lower train.max_context_tokens"
 
 
-def _remedy(spec: RunSpec, offer: Offer, elsewhere: bool) -> str:
-    changes = [f"--gpus {offer.count}"] if offer.count > spec.gpu.count else []
-    if spec.gpu.types and not any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types):
-        changes.append(f'gpu.type = "{offer.gpu}"')
-    if elsewhere:
-        changes.append(f'gpu.provider = "{offer.provider}"')
-    return f"{offer.count} x {offer.gpu}, with {' and '.join(changes)}"
+def _changes(spec: RunSpec, offer: Offer, elsewhere: bool) -> dict[str, str]:
+    changes = {"count": f"--gpus {offer.count}"} if offer.count > spec.gpu.count else {}
+    if not _has_type(spec, offer):
+        changes["type"] = f'gpu.type = "{offer.gpu}"'
+    if offer.spot and not spec.gpu.spot:
+        changes["spot"] = "gpu.spot = true"
+    return changes | ({"provider": f'gpu.provider = "{offer.provider}"'} if elsewhere else {})
