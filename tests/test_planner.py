@@ -213,7 +213,7 @@ def test_no_fit_says_what_would_and_that_does():
     with pytest.raises(NoFitError, match=r"(?s)one card.*It would fit:\n  2 x B200, with --gpus 2"):
         rank(*job(large, "grpo"), LISTED)
     assert shapes(rank(*job(large, "grpo", {"count": 2}), LISTED))[0] == (2, "B200")
-    with pytest.raises(NoFitError, match=r'with gpu.type = "A100 80'):
+    with pytest.raises(NoFitError, match=r'(?s)with gpu.type = "RTX PRO 6000".*8 x RTX 4090, with --gpus 8'):
         rank(*job("Qwen/Qwen3-32B", gpu={"type": "4090"}), listed_offers("runpod"))
     with pytest.raises(NoFitError, match="no GPU `H20O`; did you mean `H200`"):
         rank(*job(gpu={"type": ["H100", "H20O"]}), LISTED)
