@@ -92,7 +92,7 @@ class EmbeddedPlane:
         with self.files.log.open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "flash.server"],
-                env=_portable_environment() | {"FLASH_DATA_DIR": str(self.files.folder)},
+                env=portable_environment() | {"FLASH_DATA_DIR": str(self.files.folder)},
                 cwd=self.files.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -126,7 +126,7 @@ def _require_same_reach(address: Address) -> None:
         )
 
 
-def _portable_environment() -> dict[str, str]:
+def portable_environment() -> dict[str, str]:
     """Ours, with paths that still hold in the plane's working folder."""
     variables = dict(os.environ)
     for name in ("PYTHONPATH", "HF_HOME"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 import signal
 import socket
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from flash import __version__
 from flash.cli import console
+from flash.cli.embedded import portable_environment
 from flash.cli.machine_checks import check_data_folder, check_training, describe
 from flash.cli.member import PoolMember
 from flash.core.errors import FlashError, NotFoundError
@@ -29,6 +31,7 @@ def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
     _check_arguments(url, name, hourly_usd)
     if not settings.api_key:
         raise FlashError("set FLASH_API_KEY to the plane's key")
+    os.environ.update(portable_environment())  # Each worker has a working folder of its own.
     cards, folder = _usable_cards(settings), settings.data_dir / "pool" / name
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)

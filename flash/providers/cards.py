@@ -55,8 +55,10 @@ def installed_cards() -> list[Card]:
 
 def read_cards() -> list[Card]:
     """The same, but a driver that is there and broken is an error."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return []
     cards = [card for line in _ask(*_QUERY).splitlines() for card in _parse(line)]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    if visible is None:
         return cards
     chosen: list[Card] = []
     for entry in map(str.strip, visible.split(",")):

@@ -14,10 +14,9 @@ from flash.plan.placement import rank
 from flash.providers.base import DeclinedError, Wanted
 from flash.server.market import known_offers
 from flash.server.plane import Plane
+from flash.server.pool_members import all_members, view_member
 from flash.server.readiness import obstacles
 from flash.server.views import view_lineage
-
-_JOIN = "run `flash worker join URL` on a machine; `flash worker list` shows those that have"
 
 
 def examine(plane: Plane, asked: Examination) -> Checkup:
@@ -50,14 +49,24 @@ def _check_provider(plane: Plane, name: str, needed: Sequence[str], for_a_spec: 
     ours, free = [one for one in machines if one.name.startswith(prefix)], sum(one.available for one in offers)
     seen = counted(len(offers), "offer") + (f" ({free} free)" if free < len(offers) else "")
     detail = f"{'key accepted, ' * (name in CLOUDS)}{seen}, {counted(len(ours), 'open machine')}"
-    if offers:
-        return Check(subject=name, status="ok", detail=detail)
-    if name != "pool":
+    if name == "pool":
+        return _check_pool(plane, detail, name in needed, for_a_spec and list(needed) == [name])
+    if not offers:
         return Check(subject=name, status="warning", detail=detail, advice="runs wait until it has a machine")
-    if name not in needed:
-        return Check(subject=name, status="off", detail="no machine has joined", advice=_JOIN)
-    alone = for_a_spec and list(needed) == [name]
-    return Check(subject=name, status="failed" if alone else "warning", detail="no machine has joined", advice=_JOIN)
+    return Check(subject=name, status="ok", detail=detail)
+
+
+def _check_pool(plane: Plane, seen: str, used: bool, needed: bool) -> Check:
+    with plane.sessions.begin() as session:
+        members = [view_member(session, member, plane.clock()) for member in all_members(session)]
+    away = [f"{member.name} is {member.state}" for member in members if member.state in ("silent", "outdated")]
+    detail = ", ".join([counted(len(members), "member"), seen, *away]) if members else "no machine has joined"
+    if members and not away:
+        return Check(subject="pool", status="ok", detail=detail)
+    advice = f"run `flash worker join URL` {'there, with the same Flash as the plane' if away else 'on one'}"
+    if needed and len(away) == len(members):
+        return Check(subject="pool", status="failed", detail=detail, advice=advice)
+    return Check(subject="pool", status="warning" if used or away else "off", detail=detail, advice=advice)
 
 
 def _check_spec(plane: Plane, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:

@@ -20,7 +20,7 @@ from flash.providers.pool_wire import Joining
 from flash.server.database import open_sqlite
 from flash.server.pool import LOST_SECONDS, PoolProvider
 from tests.command import wait_until
-from tests.plane import World
+from tests.plane import SPEC, World
 from tests.providers.contract import Contract, Harness, Scene
 from tests.providers.processes import kill_workers, variables_of, workers_under
 
@@ -205,6 +205,18 @@ def test_a_forgotten_member_joins_again_by_itself(pool):
     assert pool.listing() == {} and pool.offers() == []
     pool.wait()
     assert pool.listing() == {"box": "idle"}
+
+
+def test_the_doctor_fails_a_spec_for_the_pool_while_no_member_polls(pool):
+    def line():
+        checks = pool.world.user.post("/doctor", json={"spec": SPEC}).json()["checks"]
+        return next((check["status"], check["detail"]) for check in checks if check["subject"] == "pool")
+
+    assert line() == ("failed", "no machine has joined")
+    pool.join("box")
+    assert line() == ("ok", "1 member, 2 offers, 0 open machines")
+    pool.pass_time(60)
+    assert line() == ("failed", "1 member, 2 offers (0 free), 0 open machines, box is silent")
 
 
 def test_a_restarted_member_keeps_its_workers_and_one_that_leaves_ends_them(pool):
