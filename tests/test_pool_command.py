@@ -26,6 +26,7 @@ def test_a_run_on_a_joined_machine_outlives_restarts_and_moves_when_it_leaves(ti
         try:
             first = join("first")
             run = flash.train(spec, "--background", gpu__provider="pool")["id"]
+            assert "Started" in first.stderr.readline()
             (worker,) = wait_until(lambda: workers_under(tmp_path / "first")).values()
             worker.suspend()  # So that the run cannot finish before the test has had its way.
 
