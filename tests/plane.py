@@ -5,6 +5,7 @@ import hashlib
 import io
 import tarfile
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -62,6 +63,15 @@ class Machines:
         self.up.pop(machine.name, None)
 
 
+def cloud(name="runpod", *rates, host=""):
+    """One with room for many machines, and an H100 on offer at each rate."""
+    card = {"provider": name, "gpu": "H100 SXM", "count": 1, "memory_gib": 79.6}
+    offers = [Offer(**card, hourly_usd=rate, key=str(rate), host=host and f"{host}{rate}") for rate in rates or [3.6]]
+    machines = Machines(name, *offers)
+    machines.capacity = 99
+    return machines
+
+
 class World:
     def __init__(self, folder, *providers, **options):
         self.engine, self.now = open_sqlite(folder / "flash.db"), datetime.now(UTC)
@@ -79,6 +89,15 @@ class World:
     def _answer(self, request):
         """The hub has every model, and any other URL leads to this plane."""
         return httpx.Response(200, json={"plane": self.plane.id})
+
+    def restart(self, **changes):
+        self.tick = Reconciler(replace(self.plane, **changes)).tick
+
+    def start(self, **gpu):
+        """A run of a model that the planner knows."""
+        response = self.submit(model="Qwen/Qwen3-0.6B", gpu=gpu)
+        assert response.status_code == 201, response.text
+        return response.json()["id"]
 
     def wait(self, seconds, every=1, worker=None):
         """Let time pass, with `worker` reporting all along."""

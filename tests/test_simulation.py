@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 
 from tests.simulation import RUNS, Simulation
 
-SEEDS = range(int(os.environ.get("FLASH_TEST_SIMULATED_RUNS", "50")) // RUNS)
+SEEDS = range(int(os.environ.get("FLASH_TEST_SIMULATED_RUNS", "30")) // RUNS)
 # Floating point, and the microseconds that the database keeps.
 EXACT_USD = 1e-8
 

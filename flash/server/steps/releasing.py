@@ -32,6 +32,7 @@ class Releaser:
             .where(
                 AttemptRow.state == AttemptState.ENDED, ChargeRow.instance.is_not(None), ChargeRow.ended_at.is_(None)
             )
+            .order_by(AttemptRow.id, ChargeRow.instance)
         )
         with self._plane.sessions.begin() as session:
             machines = [Machine(name, str(instance), "running") for name, instance in session.execute(unwanted)]

@@ -1,0 +1,171 @@
+"""Nothing is rented for a worker that could not reach the plane or get its model."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import httpx
+import psutil
+import pytest
+from huggingface_hub import constants
+
+from flash.client.user import Client
+from flash.core.errors import InputError
+from flash.core.settings import Settings
+from flash.core.validate import parse_spec
+from flash.core.wire import Submission
+from tests.command import Flash, wait_until
+from tests.plane import SPEC, Machines, World, cloud, tar_gz
+from tests.providers.fake_host import IMAGE, Host
+from tests.providers.fake_runpod import FakeRunPod
+
+MODEL, TOKEN, PUBLIC = "Qwen/Qwen3-0.6B", "hf_theUsersOwnToken", "https://plane.example.com"
+
+
+def world_with(folder, answer, public_url=PUBLIC, **options):
+    """`answer` stands for the whole internet."""
+    provider = cloud()
+    provider.url = "https://cloud.example.com"
+    transport = httpx.MockTransport(lambda request: answer(request) or world._answer(request))
+    world = World(
+        folder, provider, Machines(), settings=Settings(public_url=public_url), transport=transport, **options
+    )
+    return world
+
+
+def refuse(request):
+    raise httpx.ConnectError("refused")
+
+
+@pytest.mark.parametrize(
+    ("url", "answer", "cause"),
+    [
+        (None, refuse, "FLASH_PUBLIC_URL is not set"),
+        ("http://localhost:8080", refuse, "is a loopback address"),
+        ("http://192.168.1.4", refuse, "is a private address"),
+        ("http://[fd00::1]:80", refuse, "is a private address"),
+        (PUBLIC, refuse, "does not answer (refused)"),
+        (PUBLIC, lambda request: httpx.Response(200, json={"plane": "another"}), "is not this plane"),
+        (PUBLIC, lambda request: httpx.Response(200, html="<h1>Log in</h1>"), "is not this plane"),
+    ],
+)
+def test_a_url_that_does_not_lead_to_this_plane_is_refused_for_a_cloud(tmp_path, url, answer, cause):
+    world = world_with(tmp_path, answer, url)
+    refusal = world.submit(model=MODEL, gpu={"provider": "runpod"})
+    assert refusal.status_code == 422 and cause in refusal.json()["detail"]
+    assert world.start(provider="local")
+
+
+def test_the_url_is_tried_again_before_renting(tmp_path):
+    outages = []
+    world = world_with(tmp_path, lambda request: outages and httpx.Response(502))
+    run = world.start(provider="runpod")
+    outages.append("the tunnel is down")
+    world.wait(5)
+    assert ("is not this plane" in world.get(run)["waiting"], world.machines.orders) == (True, [])
+    outages.clear()
+    world.wait(15, every=5)
+    assert world.machines.orders[0].variables["FLASH_API_URL"] == PUBLIC
+
+
+def test_a_gated_teacher_needs_a_token_and_a_folder_cannot_be_seen(tmp_path, monkeypatch):
+    def hub(request):
+        if "Qwen3-8B" in request.url.path and request.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return httpx.Response(401)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    world = world_with(tmp_path, hub, default_providers=["runpod"], hf_token="hf_thePlanesOwn")
+    spec = SPEC | {"model": MODEL, "algorithm": "opd", "train": {"teacher_model": "Qwen/Qwen3-8B"}}
+    body = Submission(spec=spec, package=world.package).model_dump()
+    assert "train.teacher_model: the hub does not give" in world.user.post("/runs", json=body).json()["detail"]
+    assert "cannot see the folder /models/mine" in world.submit(model="/models/mine").json()["detail"]
+    assert TOKEN not in world.user.post("/runs", json=body | {"hf_token": TOKEN}).text
+    assert world.worker().get("/worker/assignment").json()["hf_token"] == TOKEN
+    world.machines.up.clear()
+    world.start()
+    world.wait(3)
+    assert world.worker().get("/worker/assignment").json()["hf_token"] == "hf_thePlanesOwn"
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(401)
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def shared_plane(folder, **variables):
+    hub = HTTPServer(("127.0.0.1", 0), GatedHub)
+    threading.Thread(target=hub.serve_forever, args=[0.05], daemon=True).start()
+    variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder / "hub")}
+    variables |= {"FLASH_DATA_DIR": str(folder / "data"), "FLASH_SERVER_PORT": "0"}
+    variables |= {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    command = [sys.executable, "-m", "flash.server.shared"]
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stderr.readline()
+        finally:
+            server.terminate()
+            hub.shutdown()
+
+
+def test_a_shared_plane_needs_a_key(tmp_path):
+    with shared_plane(tmp_path) as first_line:
+        assert "FLASH_API_KEY is not set" in first_line
+
+
+def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, monkeypatch):
+    code = "import os\nprint('sees it:', 'HF_TOKEN' in os.environ)\n"
+    code += "class One:\n    dataset = [{'input': 'a', 'output': 'b'}]\ndef load_environment():\n    return One()\n"
+    (package := tmp_path / "package").write_bytes(tar_gz({"code/environment.py": code.encode()}))
+    spec = {"model": MODEL, "environment": {"id": "/gone/environment.py"}, "gpu": {"provider": "runpod"}}
+    with (
+        Host(fake := FakeRunPod(time), tmp_path / "host", HF_HUB_OFFLINE="1") as host,
+        shared_plane(tmp_path, FLASH_API_KEY="key", FLASH_WORKER_IMAGE=IMAGE, **host.settings) as first_line,
+    ):
+        assert "runpod" in first_line and "local" not in first_line.partition("providers")[2]
+        client = Client(re.search(r"http://[\d.:]+", first_line)[0], "key")
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        with pytest.raises(InputError, match="the hub does not give"):
+            client.submit(parse_spec(spec), package)
+        # The trainer will quote this name, which shows that the token is masked.
+        run = client.submit(parse_spec(spec | {"model": f"/gone/{TOKEN}"}), package).id
+        (worker,) = wait_until(lambda: list(host.processes.values()))
+        children = psutil.Process(worker.pid).children
+        (trainer,) = wait_until(lambda: [child for child in children() if "flash.train" in child.cmdline()])
+        assert trainer.environ()["HF_TOKEN"] == TOKEN
+        wait_until(lambda: client.run(run).state.ended and not fake.alive())
+        log = "\n".join(line.text for line in client.log(run)[0])
+        assert "sees it: False" in log and "/gone/***" in log and TOKEN not in log
+    files = [file for file in (tmp_path / "host").rglob("*") if file.is_file()]
+    assert TOKEN not in repr(fake.machines[0].request) and not any(
+        TOKEN.encode() in f.read_bytes() for f in files if f.name != "assignment.json"
+    )
+
+
+def test_the_embedded_plane_takes_its_tunnels_name_and_does_not_forget_paid_machines(tmp_path):
+    (fake := FakeRunPod(time)).inject("stuck")
+    with Host(fake, tmp_path / "host") as host, Flash(tmp_path / "data", FLASH_PUBLIC_URL=PUBLIC) as flash:
+        plane = flash.json("server", "start")
+        health = [httpx.get(f"{plane['url']}/v1/health", headers={"Host": name}) for name in (PUBLIC[8:], "other.com")]
+        assert [response.status_code for response in health] == [200, 400]
+
+        flash.variables |= host.settings | {"FLASH_PUBLIC_URL": plane["url"], "FLASH_IDLE_SECONDS": "3"}
+        client, package = Client(flash.json("server", "start")["url"], plane["api_key"]), tmp_path / "package"
+        package.write_bytes(tar_gz({"train/rows.csv": b"input,output"}))
+        run = client.submit(parse_spec(SPEC | {"model": "/gone", "gpu": {"provider": "runpod"}}), package).id
+        wait_until(lambda: fake.alive() and fake.calls["list"] >= 3)  # Long after it would have been idle.
+        key = flash.variables.pop("RUNPOD_API_KEY")
+        assert "this shell lacks RUNPOD_API_KEY" in flash("server", "start", code=1).stderr
+        assert f"flash runs cancel {run}" in flash("server", "stop").stderr
+        flash.variables["RUNPOD_API_KEY"] = key
+        flash("runs", "cancel", run)
+        wait_until(lambda: not fake.alive())
