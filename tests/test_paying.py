@@ -44,12 +44,21 @@ def test_every_attempt_is_billed_at_the_listed_rate_in_whole_units(tmp_path):
         assert world.user.get("/usage", params={"since": since}).json()["cost_usd"] == pytest.approx(usd)
 
 
+def test_a_machine_that_listings_leave_out_is_billed_for_as_long_as_its_worker_reports(tmp_path):
+    world = World(tmp_path, provider := cloud())
+    run, worker = world.start(), world.worker()
+    world.wait(10, every=10, worker=worker)
+    provider.up.clear()
+    world.wait(90, every=30, worker=worker)
+    assert [world.get(run)["attempts"][0][key] for key in ("state", "seconds")] == ["running", 100]
+
+
 def train_until_stopped(world, step_seconds, heeds=True):
     """Plays a worker, from its boot until the plane has ended its machine. Returns its last step."""
     worker, step, events = world.worker(), 0, 0
     while True:
-        for _ in range(step_seconds // 10):
-            world.wait(10, every=10)
+        for _ in range(step_seconds // 20):
+            world.wait(20, every=20)
             if not world.machines.up:
                 return step
             orders = report(worker, first=events).json()
@@ -62,7 +71,7 @@ def train_until_stopped(world, step_seconds, heeds=True):
 
 @pytest.mark.parametrize(
     ("gpu", "step_seconds", "reason", "cap"),
-    [({"max_cost_usd": 1.0}, 20, "cost_cap", "$1.00"), ({"max_wall_seconds": 1000}, 200, "time_cap", "16.7 min")],
+    [({"max_cost_usd": 1.0}, 40, "cost_cap", "$1.00"), ({"max_wall_seconds": 1000}, 200, "time_cap", "16.7 min")],
 )
 def test_a_cap_stops_the_run_in_time_to_save_and_a_resume_starts_afresh(tmp_path, gpu, step_seconds, reason, cap):
     world = World(tmp_path, cloud())
@@ -85,7 +94,7 @@ def test_a_cap_stops_the_run_in_time_to_save_and_a_resume_starts_afresh(tmp_path
 def test_a_worker_that_ignores_the_stop_loses_its_machine_within_the_cap(tmp_path):
     world = World(tmp_path, provider := cloud("lambda"))
     provider.billing_seconds, run = 60, world.start(max_cost_usd=0.59)
-    train_until_stopped(world, 50, heeds=False)
+    train_until_stopped(world, 40, heeds=False)
     assert (world.get(run)["reason"], world.get(run)["cost_usd"]) == ("cost_cap", pytest.approx(0.54))
 
 

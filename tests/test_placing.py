@@ -75,7 +75,7 @@ def test_no_capacity_moves_on_then_waits_visibly_and_uses_no_attempt(tmp_path):
     run = world.start()
     world.wait(8)
     assert (rates(runpod), rates(vast)) == ([2, 4], [3])
-    world.wait(900, every=10)
+    world.wait(900, every=20)
     assert world.get(run)["waiting"] == "runpod: its offers were taken; vast: its offers were taken"
     assert (world.get(run)["attempts"], world.get(run, "/logs")["logs"].count("Waiting")) == ([], 1)
     assert 6 < len(vast.orders) < 20
@@ -124,7 +124,7 @@ def test_after_an_unclear_launch_only_listings_free_the_run(tmp_path):
     run, runpod.launch_errors = world.start(), [ProviderError("timed out")]
     world.tick()
     runpod.failing_lists = 10**6
-    world.wait(3600, every=25)
+    world.wait(1000, every=25)
     runpod.failing_lists = 0
     world.wait(170, every=10)
     assert len(runpod.orders) == 1
@@ -162,7 +162,7 @@ def test_interruptions_after_progress_use_up_no_retries(tmp_path):
     for step in range(1, 9):
         report(world.worker(), stepped(step), world.saved(step))
         runpod.up.clear()
-        world.wait(400 if step == 1 else 220, every=20)
+        world.wait(250, every=50)
     assert [(one["from_step"], one["reason"]) for one in world.get(run)["attempts"]] == [
         *((step, "interrupted") for step in range(8)),
         (8, None),

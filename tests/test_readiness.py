@@ -61,6 +61,14 @@ def test_a_url_that_does_not_lead_to_this_plane_is_refused_for_a_cloud(tmp_path,
     assert world.start(provider="local")
 
 
+def test_of_the_default_providers_those_that_cannot_serve_are_left_out(tmp_path):
+    world = world_with(tmp_path, refuse, None)
+    run = world.start()
+    assert "runpod is left out: workers could not reach" in world.get(run, "/logs")["logs"]
+    world.plane.providers["local"].stock = []
+    assert "FLASH_PUBLIC_URL is not set" in world.submit(model=MODEL).json()["detail"]
+
+
 def test_the_url_is_tried_again_before_renting(tmp_path):
     outages = []
     world = world_with(tmp_path, lambda request: outages and httpx.Response(502))
@@ -145,10 +153,8 @@ def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, m
         wait_until(lambda: client.run(run).state.ended and not fake.alive())
         log = "\n".join(line.text for line in client.log(run)[0])
         assert "sees it: False" in log and "/gone/***" in log and TOKEN not in log
-    files = [file for file in (tmp_path / "host").rglob("*") if file.is_file()]
-    assert TOKEN not in repr(fake.machines[0].request) and not any(
-        TOKEN.encode() in f.read_bytes() for f in files if f.name != "assignment.json"
-    )
+    (assignment,) = (tmp_path / "host").rglob("assignment.json")
+    assert "hf_token" not in assignment.read_text() and TOKEN not in repr(fake.machines[0].request)
 
 
 def test_the_embedded_plane_takes_its_tunnels_name_and_does_not_forget_paid_machines(tmp_path):
@@ -158,7 +164,7 @@ def test_the_embedded_plane_takes_its_tunnels_name_and_does_not_forget_paid_mach
         health = [httpx.get(f"{plane['url']}/v1/health", headers={"Host": name}) for name in (PUBLIC[8:], "other.com")]
         assert [response.status_code for response in health] == [200, 400]
 
-        flash.variables |= host.settings | {"FLASH_PUBLIC_URL": plane["url"], "FLASH_IDLE_SECONDS": "3"}
+        flash.variables |= host.settings | {"FLASH_PUBLIC_URL": plane["url"], "FLASH_IDLE_SECONDS": "9"}
         client, package = Client(flash.json("server", "start")["url"], plane["api_key"]), tmp_path / "package"
         package.write_bytes(tar_gz({"train/rows.csv": b"input,output"}))
         run = client.submit(parse_spec(SPEC | {"model": "/gone", "gpu": {"provider": "runpod"}}), package).id

@@ -152,6 +152,8 @@ def resume(
     from flash.cli.embedded import connect
     from flash.cli.follow import show_line, watch
     from flash.core.errors import InputError
+    from flash.core.settings import load_settings
+    from flash.core.spec import GpuSpec
     from flash.core.wire import Allowance
 
     try:
@@ -159,7 +161,8 @@ def resume(
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}") from None
-    client = connect(to_train=True)
+    named = GpuSpec.model_validate(connect().run(run).spec.get("gpu", {})).named_providers
+    client = connect(to_train="local" in (named or load_settings().default_providers), fresh=True)
     _, offset = client.log(run)
     resumed = client.resume(run, allowance)
     lines, offset = client.log(run, offset)

@@ -67,5 +67,5 @@ class Report(BaseModel):
 
 class Orders(BaseModel):
     stop: bool
-    seconds_left: float | None = None
-    """Where the stop is for a cap: how long the machine has, in which the step under way may be finished."""
+    finish_step: bool = False
+    """The stop is for a cap, and early enough for the step under way, however long that takes."""

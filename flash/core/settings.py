@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -30,6 +31,13 @@ class Settings(BaseSettings):
     def default_providers(self) -> list[str]:
         """Those of the embedded plane, for a spec that names none."""
         return [name.strip() for name in (self.providers or "local").split(",") if name.strip()]
+
+    @field_validator("public_url")
+    @classmethod
+    def _web_address(cls, url: str | None) -> str | None:
+        if url and not ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):
+            raise ValueError("it must begin with http:// or https:// and name a host")
+        return url
 
     @field_validator("data_dir")
     @classmethod

@@ -1,6 +1,7 @@
 """Checks the package of a submitted run, pins its environment, and sees that a machine could take it."""
 
 import hashlib
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
 from tempfile import TemporaryFile
@@ -42,15 +43,23 @@ def admit(plane: Plane, spec: RunSpec, package: str | None) -> tuple[RunSpec, st
     return spec, package
 
 
-def require_a_place(plane: Plane, demand: Demand, teacher: Checkpoint | None, hf_token: str | None) -> None:
-    found = [one for name in demand.providers for one in obstacles(plane, name, demand.spec, hf_token, teacher)]
-    if found:
-        raise InputError("\n".join(dict.fromkeys(found)))
-    offers = {name: known_offers(plane, demand.spec, [name], demand.device) for name in demand.providers}
-    if all(offers.values()):  # What an empty pool or cluster will have is unknown, so the run waits for it.
-        placements = demand.rank([offer for some in offers.values() for offer in some])
+def find_a_place(
+    plane: Plane, demand: Demand, teacher: Checkpoint | None, hf_token: str | None
+) -> tuple[Demand, list[str]]:
+    """The demand with the providers that can serve it, and why others were left out. One that it names never is."""
+    names, is_choosing = demand.providers, not demand.spec.gpu.named_providers
+    offers = {name: known_offers(plane, demand.spec, [name], demand.device) for name in names}
+    if is_choosing:  # A pool that nobody has joined must not turn every refusal into a wait.
+        names = [name for name in names if offers[name]] or names
+    found = {name: obstacles(plane, name, demand.spec, hf_token, teacher) for name in names}
+    ready = [name for name in names if not found[name]]
+    if not ready or (ready != names and not is_choosing):
+        raise InputError("\n".join(dict.fromkeys(one for some in found.values() for one in some)))
+    if all(offers[name] for name in ready):  # What an empty pool or cluster will have is unknown, so the run waits.
+        placements = demand.rank([offer for name in ready for offer in offers[name]])
         if not any(demand.can_afford(placement) for placement in placements):
             raise InputError(demand.shortfall(placements)[1])
+    return replace(demand, providers=ready), [f"{name} is left out: {some[0]}" for name, some in found.items() if some]
 
 
 def _package_of(plane: Plane, environment: Environment) -> str:

@@ -60,6 +60,12 @@ def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: 
             charge.ended_at = now
 
 
+def extend(machine: MachineRow, until: datetime) -> None:
+    """It was alive then, although a listing had left it out."""
+    if (charge := machine.charges[-1]).ended_at:
+        charge.ended_at = max(charge.ended_at, until)
+
+
 def stop(machine: MachineRow, instance: str, now: datetime) -> None:
     """The provider has agreed to end it. If it is listed again all the same, its charge goes on."""
     for charge in _of(machine, instance):

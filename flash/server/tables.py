@@ -131,7 +131,6 @@ class AttemptRow(Base):
     ended_at: Mapped[datetime | None]
     cap: Mapped[Reason | None]
     """The cap for which the stop was asked. Without one, the run was cancelled."""
-    stop_by: Mapped[datetime | None]
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")

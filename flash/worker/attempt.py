@@ -18,7 +18,7 @@ from flash.worker.trainer_process import TrainerProcess
 
 REPORT_SECONDS = 0.3
 EVENTS_PER_REPORT = 500
-# How long a cancelled trainer gets to finish its step and save it. For a cap, the plane says how long there is.
+# How long a cancelled trainer gets to finish its step and save it.
 STOP_SECONDS = 60
 
 
@@ -105,9 +105,9 @@ class Attempt:
             trainer.kill()
 
     def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
-        if orders.seconds_left is None:
-            return self._unsaved_steps and waited <= STOP_SECONDS
-        return self._is_training  # The time is paid for, and the plane ends the attempt when it is up.
+        if orders.finish_step:  # The plane ends the attempt when its time is up.
+            return self._is_training
+        return self._unsaved_steps and waited <= STOP_SECONDS
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Ended):

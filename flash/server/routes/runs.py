@@ -11,7 +11,7 @@ from flash.core.secrets import require_secrets
 from flash.core.validate import parse_spec
 from flash.core.wire import Allowance, Checkpoint, LogLine, LogPage, Run, Submission
 from flash.server import lifecycle
-from flash.server.admission import admit, require_a_place
+from flash.server.admission import admit, find_a_place
 from flash.server.demand import Demand
 from flash.server.market import providers_of
 from flash.server.quoting import complete_profile
@@ -33,10 +33,11 @@ def submit_run(plane: ThePlane, submission: Submission) -> Run:
         spec, _, teacher = view_lineage(session, spec)
     providers, profile = providers_of(plane, spec), complete_profile(spec, submission.profile, teacher)
     hf_token = None if providers == ["local"] else submission.hf_token
-    demand = Demand(spec, providers, profile, submission.device)
-    require_a_place(plane, demand, teacher, hf_token)
+    demand, warnings = find_a_place(plane, Demand(spec, providers, profile, submission.device), teacher, hf_token)
     with plane.sessions.begin() as session:
         run = lifecycle.submit(session, demand, package, secrets, hf_token, now := plane.clock())
+        for warning in warnings:
+            lifecycle.log(session, run, "warning", warning)
         return view_run(run, now)
 
 

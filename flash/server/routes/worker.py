@@ -24,10 +24,9 @@ def get_assignment(plane: ThePlane, token: Token) -> Assignment:
 @router.post("/reports")
 def post_report(plane: ThePlane, token: Token, report: Report) -> Orders:
     with plane.sessions.begin() as session:
-        attempt, now = attempt_of(session, token), plane.clock()
-        receive(session, plane.artifacts, attempt, report, now)
-        seconds_left = (attempt.stop_by - now).total_seconds() if attempt.cap and attempt.stop_by else None
-        return Orders(stop=attempt.stop_asked_at is not None, seconds_left=seconds_left)
+        attempt = attempt_of(session, token)
+        receive(session, plane.artifacts, attempt, report, plane.clock())
+        return Orders(stop=attempt.stop_asked_at is not None, finish_step=attempt.cap is not None)
 
 
 @router.put("/artifacts/{digest}", status_code=204)

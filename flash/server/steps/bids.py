@@ -66,4 +66,4 @@ def _judge(demand: Demand, offers: list[Offer], empty: Bid) -> Bid:
         return replace(empty, why_not=why_not, verdict=verdict)
     if free := tuple(placement for placement in affordable if placement.offer.available):
         return replace(empty, placements=free)
-    return replace(empty, why_not="what fits is busy", busy=affordable[0].offer)
+    return replace(empty, why_not="all that fits is busy", busy=affordable[0].offer)

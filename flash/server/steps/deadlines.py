@@ -50,9 +50,8 @@ class Deadlines:
 def _keep_cap(session: Session, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
     run, machine = attempt.run, attempt.machine
     rate = max(machine.hourly_usd, sum(charge.hourly_usd for charge in ledger.running(machine)))
-    cancelled = attempt.stop_asked_at and not attempt.cap
     if attempt.number < run.counted_from:  # Cancelled, and resumed since with an allowance that is not this one's.
-        return (Reason.CANCELLED, "") if attempt.stop_by and now >= attempt.stop_by else None
+        return None
     room = Budget.of(run, now).room(rate, machine.billing_seconds)
     whole = Budget(caps_of(run)).room(rate)
     if room is None or whole is None:
@@ -63,10 +62,8 @@ def _keep_cap(session: Session, attempt: AttemptRow, now: datetime) -> tuple[Rea
     if left <= ahead and not attempt.stop_asked_at:
         attempt.stop_asked_at, attempt.cap = now, room.cap
         lifecycle.log(session, run, "warning", f"stopping the run, to keep {name_cap(caps_of(run), room.cap)}")
-    if attempt.cap:
-        attempt.stop_by = now + timedelta(seconds=left)
     if left <= 0 or (attempt.cap and attempt.state is AttemptState.STARTING):
-        return Reason.CANCELLED if cancelled else room.cap, ""
+        return attempt.cap or Reason.CANCELLED, ""
     return None
 
 

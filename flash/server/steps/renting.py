@@ -73,7 +73,10 @@ def _record(plane: Plane, order: Order, error: str | None) -> None:
         rate = f", {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
         shape = f"{offer.count} x {offer.gpu}{' (spot)' * offer.spot} at {offer.provider}{rate}"
         if error is None:
-            lifecycle.log(session, run, "info", f"Machine: {shape}")
+            total = machine.placed and machine.placed.total_usd
+            lifecycle.log(
+                session, run, "info", f"Machine: {shape}" + (f"; about {dollars(total)} to go" if total else "")
+            )
         else:
             unclear = (
                 f"it is unclear whether a machine was made ({shape}): {error}. No other is taken until it is known"

@@ -26,7 +26,7 @@ class Watcher:
         self._plane, self._provider, self._terms = plane, provider, terms(provider.name)
         self._here = MachineRow.provider == provider.name
         self._pace = Pace(plane.clock)
-        self._in_use = provider.name in plane.default_providers
+        self._in_use, self._has_orphans = provider.name in plane.default_providers, False
 
     def step(self) -> list[Machine]:
         """Returns this plane's orphans: machines that bear its id, of which the database knows nothing."""
@@ -51,6 +51,7 @@ class Watcher:
                     _found(session, machine, found, now)
                 else:
                     self._missing(session, machine, now)
+        self._has_orphans = bool(ours)
         return [one for one in listed if one.name in ours and one.state != "ending"]
 
     def _is_due(self) -> bool:
@@ -62,7 +63,7 @@ class Watcher:
             rows = session.execute(states.where(self._here, MachineRow.state != MachineState.GONE)).all()
             # A cloud whose key merely lies in the shell is never called.
             self._in_use = self._in_use or bool(session.scalar(select(func.count()).where(self._here)))
-        if not rows:
+        if not rows and not self._has_orphans:
             return self._in_use and self._pace.allows(SWEEP_SECONDS)
         steady = all(state is MachineState.UP and seen and not over for state, seen, over in rows)
         return not steady or self._pace.allows(self._terms.watch)
@@ -79,6 +80,7 @@ class Watcher:
         since = machine.missing_since = machine.missing_since or now
         if attempt.state is AttemptState.RUNNING and self._terms.recheck:
             since = max(since, attempt.heard_at)  # A worker that reports has a machine, whatever the listing says.
+            ledger.extend(machine, attempt.heard_at)
         proof = self._terms.recheck if ledger.was_listed(machine) else self._terms.settle
         if machine.state is not MachineState.ENDING and (now - since).total_seconds() < proof:
             return

@@ -25,7 +25,7 @@ def upgrade() -> None:
             sa.Column("allowance", sa.JSON, nullable=False, server_default="{}"),
             sa.Column("counted_from", sa.Integer, nullable=False, server_default="1"),
         ],
-        "attempts": [sa.Column("cap", sa.String(32)), sa.Column("stop_by", TIME)],
+        "attempts": [sa.Column("cap", sa.String(32))],
         "machines": [
             sa.Column("placement", sa.JSON),
             sa.Column("billing_seconds", sa.Integer, nullable=False, server_default="1"),
