@@ -1,4 +1,4 @@
-"""Installs the plane's build of Flash and starts the worker. This text is the container's command: keep it short."""
+"""Installs the plane's build of Flash and starts the worker. It is a container's command: Vast allows 4,096 bytes."""
 
 import io
 import json
@@ -6,48 +6,63 @@ import os
 import subprocess
 import sys
 import time
-import urllib.request
 import zipfile
+from os import environ as env
 from pathlib import Path
+from urllib.request import Request, urlopen
 
-HOME = Path(os.environ.get("FLASH_DATA_DIR") or "~/.flash").expanduser() / "boot"
+HOME = Path(env.get("FLASH_DATA_DIR") or "~/.flash").expanduser() / "boot"
 START = HOME / "bin/flash-worker-start"
+# As in self_end.py, which is not installed yet.
+CLOUDS = {
+    "runpod": ("/pods/{RUNPOD_POD_ID}", "RUNPOD_API_KEY"),
+    "vast": ("/v0/instances/{CONTAINER_ID}/", "CONTAINER_API_KEY"),
+}
 
 
-def call(path: str, body: object = None) -> bytes:
-    headers = {"Authorization": "Bearer " + os.environ["FLASH_WORKER_TOKEN"], "User-Agent": "flash-boot"}
-    url = os.environ["FLASH_API_URL"].rstrip("/") + "/v1/worker/" + path
-    data = json.dumps(body).encode() if body else None
-    request = urllib.request.Request(url, data, headers | {"Content-Type": "application/json"})
+def call(method: str, url: str, key: str, body: object = None) -> bytes:
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json", "User-Agent": "Mozilla/5.0 flash"}
+    request = Request(url, json.dumps(body).encode() if body else None, headers, method=method)
     deadline = time.monotonic() + 600
     while True:
         try:
-            return urllib.request.urlopen(request, timeout=60).read()
+            return urlopen(request, timeout=60).read()
         except Exception as error:
-            if getattr(error, "code", 0) == 401 or time.monotonic() > deadline:
+            if getattr(error, "code", 0) in (401, 409) or time.monotonic() > deadline:
                 sys.exit(f"flash boot: {url}: {error}")
-        time.sleep(2)
+        time.sleep(3)
 
 
-def install() -> None:
-    content = call("build")
-    zipfile.ZipFile(io.BytesIO(content)).extractall(HOME / "build")
-    wheel = HOME / (next(HOME.glob("build/*.dist-info")).stem + "-py3-none-any.whl")
+def install(content: bytes) -> None:
+    files = zipfile.ZipFile(io.BytesIO(content))
+    files.extractall(HOME / "build")
+    record = next(name for name in files.namelist() if name.endswith("/RECORD"))
+    wheel = HOME / record.replace(".dist-info/RECORD", "-py3-none-any.whl")
     wheel.write_bytes(content)
-    scripts = HOME / "build/flash/worker/image"
-    command = ["timeout", "-v", "600", "sh", scripts / "install.sh", HOME, scripts / "pins.txt", wheel]
-    variables = os.environ | {"FLASH_WORKER_TOKEN": "", "PIP_NO_DEPS": "1"}
-    subprocess.check_output(command, env=variables, stderr=subprocess.STDOUT)  # type: ignore[arg-type]
+    image = HOME / "build/flash/worker/image"
+    command = ["timeout", "-v", "600", "sh", f"{image}/install.sh", f"{HOME}", f"{image}/pins.txt", f"{wheel}"]
+    variables = env | {"FLASH_WORKER_TOKEN": "", "PIP_NO_DEPS": "1"}
+    subprocess.check_output(command, env=variables, stderr=subprocess.STDOUT)
 
 
-if __name__ == "__main__":
+def start(plane: str, token: str) -> None:
     try:
         if not START.exists():
-            install()
-        os.execv(START, [START])
+            install(call("GET", plane + "build", token))
+        os.execl(START, START)
     except Exception as error:
         lines = getattr(error, "output", b"").decode(errors="replace").splitlines()[-12:] or [repr(error)]
         message = "Flash could not be installed on the machine:\n" + "\n".join(line[:300] for line in lines)
         print(message, flush=True)
-        call("reports", {"first": 0, "events": [{"kind": "ended", "reason": "launch_failed", "message": message}]})
-        sys.exit(1)
+        ended = {"kind": "ended", "reason": "launch_failed", "message": message}
+        call("POST", plane + "reports", token, {"first": 0, "events": [ended]})
+
+
+if __name__ == "__main__":
+    try:
+        start(env["FLASH_API_URL"].rstrip("/") + "/v1/worker/", env["FLASH_WORKER_TOKEN"])
+    except SystemExit:  # The plane is away or has no use for this machine.
+        if cloud := CLOUDS.get(env.get("FLASH_RENTED_FROM", "")):
+            call("DELETE", env["FLASH_RENTED_AT"].rstrip("/") + cloud[0].format_map(env), env[cloud[1]])
+        raise
+    sys.exit(1)

@@ -100,7 +100,7 @@ def _state(
         refused = "the Job has made no pod; its events say why, such as a quota or an admission policy"
         return ("failed", refused) if overdue else ("starting", "")
     status = pod["status"]
-    worker = next((one["state"] for one in status.get("containerStatuses", []) if one["name"] == "worker"), {})
+    worker: Json = next((one["state"] for one in status.get("containerStatuses", []) if one["name"] == "worker"), {})
     if is_over(pod) or "terminated" in worker:
         return "failed", _words(status) or _words(worker.get("terminated", {}))
     if "deletionTimestamp" in pod["metadata"]:
@@ -110,7 +110,7 @@ def _state(
     unscheduled = (
         one for one in status.get("conditions", []) if one["type"] == "PodScheduled" and one["status"] == "False"
     )
-    hitch = worker.get("waiting") or next(unscheduled, {})
+    hitch: Json = worker.get("waiting") or next(unscheduled, {})
     stuck = overdue and hitch.get("reason") not in (None, "ContainerCreating", "PodInitializing")  # A pull takes long.
     return "failed" if stuck or hitch.get("reason") in _HOPELESS else "starting", _words(hitch)
 

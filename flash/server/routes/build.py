@@ -10,6 +10,8 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 
 import flash
+from flash.core.errors import ConflictError
+from flash.core.states import AttemptState
 from flash.server.routes.access import ThePlane, Token, attempt_of
 
 router = APIRouter(prefix="/worker")
@@ -19,7 +21,9 @@ router = APIRouter(prefix="/worker")
 def get_build(plane: ThePlane, token: Token) -> Response:
     """A wheel. The script that installs it and the pins of its libraries are inside, in flash/worker/image."""
     with plane.sessions.begin() as session:
-        attempt_of(session, token)
+        # A restarted container that has lost its disk. Its worker would number its events from 0 again.
+        if attempt_of(session, token).state is not AttemptState.STARTING:
+            raise ConflictError("this attempt's worker has started already")
     return Response(_wheel(), media_type="application/zip")
 
 
