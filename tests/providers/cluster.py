@@ -19,6 +19,7 @@ from tests.command import wait_until
 
 ROOT = Path(__file__).parents[2]
 NAMESPACE = "flash"
+CONTROLLERS = "job,garbagecollector,serviceaccount,persistentvolume-binder"
 PODS, SECRETS = (f"/api/v1/namespaces/{NAMESPACE}/{kind}" for kind in ("pods", "secrets"))
 JOBS = f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs"
 
@@ -129,7 +130,7 @@ def control_plane(folder):
         wait_until(lambda: server.poll() is not None or cluster.is_ready())
         assert server.poll() is None, (folder / "kube-apiserver.log").read_text()[-2000:]
         client = {"kubeconfig": cluster.kubeconfig("admin", token), "secure_port": 0, "leader_elect": "false"}
-        start("kube-controller-manager", controllers="job,garbagecollector,serviceaccount", kube_api_qps=500, **client)
+        start("kube-controller-manager", controllers=CONTROLLERS, kube_api_qps=500, **client)
         start("kube-scheduler", **client)
         for thing in documented_access():
             cluster.apply(thing)

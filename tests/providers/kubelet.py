@@ -10,6 +10,8 @@ import httpx
 from tests.providers.cluster import PODS, SECRETS
 from tests.providers.containers import Container
 
+# The stand-in for the cluster's DNS sends this name to loopback.
+PLANE_HOST = "flash-plane.flash.svc"
 H100_LABELS = {
     "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3",
     "nvidia.com/gpu.memory": "81559",
@@ -93,7 +95,7 @@ class Kubelet:
             variables |= {name: base64.b64decode(value).decode() for name, value in data.items()}
         for one in wanted.get("env", []):
             variables[one["name"]] = _expanded(one["value"], variables)
-        return variables
+        return {name: value.replace(PLANE_HOST, "127.0.0.1") for name, value in variables.items()}
 
 
 def _expanded(text, variables):
