@@ -66,11 +66,11 @@ def worker_image(bare_python, tmp_path_factory):
 
 
 @contextmanager
-def shared_plane(folder, **settings):
-    """`flash-server`, and the command pointed at it."""
+def shared_plane(folder, host="127.0.0.1", **settings):
+    """`flash-server`, and the command pointed at it. `host` is its name among workers."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    own = {"FLASH_API_KEY": KEY, "FLASH_PUBLIC_URL": f"http://{PLANE_HOST}:{port}", "PYTHONPATH": str(ROOT)}
+    own = {"FLASH_API_KEY": KEY, "FLASH_PUBLIC_URL": f"http://{host}:{port}", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-c", "from flash.server.shared import main; main()", "--port", str(port)]
     server = Container(folder / "plane", command, own | {"PATH": write_nvidia_smi(folder)} | settings)
     try:
@@ -106,7 +106,7 @@ def test_the_worker_image_trains_as_a_kubernetes_job(worker_image, spec, tiny_mo
         own = {"NAMESPACE": NAMESPACE, "CPU_RUNS": "1", "MODELS": str(tiny_model), "MODELS_CLAIM": "models"}
         settings = {f"FLASH_KUBERNETES_{name}": value for name, value in own.items()}
         settings |= {"KUBECONFIG": str(cluster.kubeconfig_of("flash-plane")), "FLASH_WORKER_IMAGE": "own:1"}
-        with shared_plane(tmp_path, **settings) as flash:
+        with shared_plane(tmp_path, PLANE_HOST, **settings) as flash:
             assert_trained(flash, flash.train(spec, gpu__providers='["kubernetes"]'), tmp_path / "adapter")
             assert len(kubelet.containers) == 1
             wait_until(lambda: not any(map(cluster.named, (JOBS, PODS, SECRETS))))
@@ -138,10 +138,18 @@ def test_a_failed_installation_is_reported_and_its_machine_ended(bare_python, sp
     with FakeEngine(tmp_path, {VLLM_IMAGE: image_with(bare_python, PIP_NO_INDEX="1")}) as engine:
         settings = {"FLASH_DOCKER_SOCKET": str(engine.socket), "FLASH_DOCKER_MODELS": str(tiny_model)}
         with shared_plane(tmp_path, **settings) as flash:
-            run = flash.train(spec, code=1, gpu__providers='["docker"]', gpu__max_retries=0)
+            run = flash.train(spec, code=1, gpu__providers='["docker"]')
             assert (run["state"], run["reason"]) == ("failed", "launch_failed")
             assert "could not be installed" in run["message"] and "No matching distribution" in run["message"]
             wait_until(lambda: not engine.created)
+
+
+def test_a_model_folder_that_is_not_mounted_is_refused(spec, tmp_path):
+    with FakeEngine(tmp_path) as engine:
+        settings = {"FLASH_DOCKER_SOCKET": str(engine.socket), "FLASH_DOCKER_MODELS": str(tmp_path / "models")}
+        with shared_plane(tmp_path, FLASH_PROVIDERS="docker", **settings) as flash:
+            refused = flash("train", spec, code=None)
+    assert refused.returncode and "FLASH_DOCKER_MODELS" in refused.stderr and not engine.pulls
 
 
 @contextmanager
@@ -172,7 +180,7 @@ def test_the_bootstrap_waits_for_a_plane_that_is_away(bare_python, tmp_path):
         assert container.wait() == 1
     assert [path for path, *_ in requests] == ["/v1/worker/build"] * 3 + ["/v1/worker/reports"]
     assert {header for _, header, _ in requests} == {"Bearer hunter2"} and "hunter2" not in container.output
-    assert "BadZipFile" in requests[-1][2]["events"][0]["message"]
+    assert "502" in container.output and "BadZipFile" in requests[-1][2]["events"][0]["message"]
 
 
 @pytest.mark.parametrize("fake", [FakeRunPod, FakeVast])

@@ -28,8 +28,9 @@ def call(method: str, url: str, key: str, body: object = None) -> bytes:
         try:
             return urlopen(request, timeout=60).read()
         except Exception as error:
+            print(f"flash boot: {url}: {error}", flush=True)
             if getattr(error, "code", 0) in (401, 409) or time.monotonic() > deadline:
-                sys.exit(f"flash boot: {url}: {error}")
+                sys.exit(1)
         time.sleep(3)
 
 

@@ -10,8 +10,9 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from flash.core.machines import CPU, Offer
 from flash.core.settings import Settings
-from flash.providers.base import Machine, NoCapacityError, NotConfiguredError, Order, Wanted
-from flash.providers.cards import Card, card_offers, cpu_offer, installed_cards, pick_cards
+from flash.plan.gpus import DRIVER_VERSION
+from flash.providers.base import Machine, NoCapacityError, NotConfiguredError, Order, ProviderError, Wanted
+from flash.providers.cards import Card, card_offers, cpu_offer, pick_cards, read_cards
 from flash.providers.docker_engine import Engine
 
 NAME_LABEL, CARDS_LABEL = "flash.machine", "flash.cards"
@@ -86,7 +87,7 @@ class DockerProvider:
 
     def _look(self) -> tuple[list[Card], list[str], bool]:
         """The cards, the UUIDs of those in use, and whether another run may have the CPU."""
-        self._cards = self._cards or installed_cards()  # Asking the driver can take seconds.
+        self._cards = self._cards or _usable_cards()  # Asking the driver can take seconds.
         with self._lock:
             running = [one for one in self._engine.containers(NAME_LABEL) if one["State"] not in ("exited", "dead")]
             held = [one["Labels"].get(CARDS_LABEL, "").split() for one in running]
@@ -124,6 +125,16 @@ def configure(settings: Settings) -> DockerProvider:
     if own.models and not own.models.is_absolute():
         raise NotConfiguredError(f"FLASH_DOCKER_MODELS={own.models} must be an absolute path")
     return DockerProvider(Engine(socket), own.models, settings.local_runs)
+
+
+def _usable_cards() -> list[Card]:
+    """A broken or old driver is an error, so that no run crawls on the CPU beside a card."""
+    cards = read_cards()
+    if cards and (major := cards[0].driver.partition(".")[0]).isdecimal() and int(major) < DRIVER_VERSION:
+        raise ProviderError(
+            f"this host's NVIDIA driver is {cards[0].driver}, and workers need {DRIVER_VERSION} or later"
+        )
+    return cards
 
 
 def _machine(container: dict[str, Any]) -> Machine:

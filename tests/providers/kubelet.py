@@ -11,7 +11,7 @@ from tests.providers.cluster import PODS, SECRETS
 from tests.providers.containers import Container
 
 # The stand-in for the cluster's DNS sends this name to loopback.
-PLANE_HOST = "flash-plane.flash.svc"
+PLANE_HOST = "plane.cluster.invalid"
 H100_LABELS = {
     "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3",
     "nvidia.com/gpu.memory": "81559",

@@ -115,6 +115,11 @@ class TestDocker(Contract):
             scene.provider.launch(scene.order())
         assert not harness.existing()
 
+    def test_an_old_driver_is_named(self, scene, tmp_path):
+        write_nvidia_smi(tmp_path, H100, driver="550.54.15")
+        with pytest.raises(ProviderError, match="driver is 550"):
+            scene.offer()
+
     def test_a_lost_reply_leaves_a_machine_that_is_listed(self, scene, harness):
         order, harness.engine.loses_replies = scene.order(), True
         with pytest.raises(ProviderError) as caught:
