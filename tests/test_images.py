@@ -29,7 +29,7 @@ from tests.providers.docker_engine import FakeEngine
 from tests.providers.fake_host import Host
 from tests.providers.fake_runpod import FakeRunPod
 from tests.providers.fake_vast import FakeVast
-from tests.providers.kubelet import PLANE_HOST, Kubelet
+from tests.providers.kubelet import Kubelet
 from tests.providers.nvidia_smi import write_nvidia_smi
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the images' scripts are for Linux")
@@ -66,11 +66,11 @@ def worker_image(bare_python, tmp_path_factory):
 
 
 @contextmanager
-def shared_plane(folder, host="127.0.0.1", **settings):
-    """`flash-server`, and the command pointed at it. `host` is its name among workers."""
+def shared_plane(folder, **settings):
+    """`flash-server`, and the command pointed at it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    own = {"FLASH_API_KEY": KEY, "FLASH_PUBLIC_URL": f"http://{host}:{port}", "PYTHONPATH": str(ROOT)}
+    own = {"FLASH_API_KEY": KEY, "FLASH_PUBLIC_URL": f"http://127.0.0.1:{port}", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-c", "from flash.server.shared import main; main()", "--port", str(port)]
     server = Container(folder / "plane", command, own | {"PATH": write_nvidia_smi(folder)} | settings)
     try:
@@ -106,7 +106,7 @@ def test_the_worker_image_trains_as_a_kubernetes_job(worker_image, spec, tiny_mo
         own = {"NAMESPACE": NAMESPACE, "CPU_RUNS": "1", "MODELS": str(tiny_model), "MODELS_CLAIM": "models"}
         settings = {f"FLASH_KUBERNETES_{name}": value for name, value in own.items()}
         settings |= {"KUBECONFIG": str(cluster.kubeconfig_of("flash-plane")), "FLASH_WORKER_IMAGE": "own:1"}
-        with shared_plane(tmp_path, PLANE_HOST, **settings) as flash:
+        with shared_plane(tmp_path, **settings) as flash:
             assert_trained(flash, flash.train(spec, gpu__providers='["kubernetes"]'), tmp_path / "adapter")
             assert len(kubelet.containers) == 1
             wait_until(lambda: not any(map(cluster.named, (JOBS, PODS, SECRETS))))

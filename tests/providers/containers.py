@@ -1,8 +1,6 @@
 """A stand-in for a container: a real process with a home of its own, and only the variables that it is given."""
 
 import contextlib
-import os
-import signal
 import subprocess
 
 import psutil
@@ -49,6 +47,9 @@ class Container:
 
     def kill(self):
         if self.status is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(psutil.Error):
+                first = psutil.Process(self._process.pid)
+                for process in [first, *first.children(recursive=True)]:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
         self.wait()

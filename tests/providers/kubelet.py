@@ -10,8 +10,6 @@ import httpx
 from tests.providers.cluster import PODS, SECRETS
 from tests.providers.containers import Container
 
-# The stand-in for the cluster's DNS sends this name to loopback.
-PLANE_HOST = "plane.cluster.invalid"
 H100_LABELS = {
     "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3",
     "nvidia.com/gpu.memory": "81559",
@@ -95,7 +93,7 @@ class Kubelet:
             variables |= {name: base64.b64decode(value).decode() for name, value in data.items()}
         for one in wanted.get("env", []):
             variables[one["name"]] = _expanded(one["value"], variables)
-        return {name: value.replace(PLANE_HOST, "127.0.0.1") for name, value in variables.items()}
+        return variables
 
 
 def _expanded(text, variables):
