@@ -38,9 +38,8 @@ def main() -> None:
             seconds, size = modelled(row)
             how = " ".join(name for name in ("compile", "recompute", "sleep") if row["plan"][name])
             case = f"{row['shape']:22}{row['kind']:21}{row['plan']['pack_tokens']:5} {row['sizes']!s:20}{how:18}"
-            print(
-                f"{case}{seconds / row['seconds']:5.2f} of the time, {size / GIB:5.2f} for {row['bytes'] / GIB:5.2f} GiB"
-            )
+            memory = f"{size / GIB:5.2f} for {row['bytes'] / GIB:5.2f} GiB"
+            print(f"{case}{seconds / row['seconds']:5.2f} of the time, {memory}")
 
 
 if __name__ == "__main__":
