@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from flash.core.machines import Offer, Placement
+from flash.core.machines import CLOUDS, CPU, Offer, Placement
 from flash.core.profile import Profile
 from flash.core.spec import RunSpec
 from flash.core.states import Reason
@@ -28,6 +28,7 @@ class Demand:
     bad_hosts: Sequence[tuple[str, str]] = ()
     """By provider and host: where its earlier machines were lost."""
     spent: Budget | None = None
+    had_card: bool = False
 
     @classmethod
     def of(cls, run: RunRow, now: datetime) -> "Demand":
@@ -41,11 +42,17 @@ class Demand:
             [Placement.model_validate(placement) for placement in run.out_of_memory],
             [(placed.offer.provider, placed.offer.host) for placed in lost if placed and placed.offer.host],
             Budget.of(run, now),
+            any((placed := one.machine.placed) and placed.offer.gpu != CPU for one in run.attempts),
         )
 
     @property
     def wanted(self) -> Wanted:
         return Wanted(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), self.spec.gpu.spot)
+
+    def takes(self, offer: Offer) -> bool:
+        """A run that has had a card, or could rent one, waits for it rather than crawl on a pool's CPU."""
+        expects_card = self.had_card or any(name in CLOUDS for name in self.providers)
+        return not (expects_card and offer.provider == "pool" and offer.gpu == CPU)
 
     def rank(self, offers: Sequence[Offer]) -> list[Placement]:
         """Best first, but a host that has let the run down comes after all others."""

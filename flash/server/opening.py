@@ -26,7 +26,7 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool) -> Plan
 
 
 def _named_providers(settings: Settings) -> list[str]:
-    names = [name.strip() for name in (settings.providers or "").split(",") if name.strip()]
+    names = settings.default_providers if settings.providers else []
     for name in names:
         if name not in PROVIDERS:
             hint = did_you_mean(name, PROVIDERS) or f"; the providers are {', '.join(PROVIDERS)}"

@@ -13,7 +13,8 @@ from flash.server.tables import AttemptRow, CheckpointRow, StepRow
 
 
 def receive(session: Session, artifacts: ArtifactStore, attempt: AttemptRow, report: Report, now: datetime) -> None:
-    if report.first > attempt.events_received:
+    # A report that ends too early is from a second worker: RunPod starts a command again when it dies.
+    if not report.first <= attempt.events_received <= report.first + len(report.events):
         raise ConflictError(f"this report begins at event {report.first}, but the next is {attempt.events_received}")
     attempt.state, attempt.heard_at = AttemptState.RUNNING, now
     if attempt.run.state is RunState.PROVISIONING:

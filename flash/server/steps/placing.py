@@ -103,7 +103,8 @@ class Placer:
             return search.bid
         offers = self._offers(search.demand.wanted)
         if isinstance(offers, list):
-            offers = [offer for offer in usable(offers, search.demand.device) if offer not in search.refused]
+            offers = usable(offers, search.demand.device)
+            offers = [offer for offer in offers if search.demand.takes(offer) and offer not in search.refused]
         bid = search.bid if search.bid and offers == search.offers else None
         bid = bid or bid_from(self._name, search.demand, offers, self._no_bid(search))
         if bid.placements:
