@@ -69,6 +69,26 @@ def test_the_submitted_device_is_for_this_machine_alone(tmp_path, provider, has_
     assert [(one.offer.gpu, one.variables["FLASH_DEVICE"]) for one in world.machines.orders] == [expected]
 
 
+def test_a_run_that_could_rent_or_has_had_a_card_waits_rather_than_take_a_pools_cpu(tmp_path):
+    world = World(tmp_path, pool := Machines("pool"), runpod := cloud())
+    laptop, runpod.stock = pool.stock, []
+    could_rent = world.start()
+    world.wait(5)
+    assert "runpod: nothing that fits is in stock" in world.get(could_rent)["waiting"]
+    world.user.post(f"/runs/{could_rent}/cancel")
+
+    pool.stock = cards("pool", 1)
+    had_card = world.start(provider="pool")
+    world.wait(5)
+    pool.stock = laptop
+    report(worker_of(world, had_card), ended("trainer_killed"))
+    world.wait(60, every=5)
+    assert (world.get(had_card)["state"], [order.offer.gpu for order in pool.orders]) == ("queued", ["H100 SXM"])
+    world.start(provider="pool")
+    world.wait(5)
+    assert pool.orders[-1].offer.gpu == CPU
+
+
 def test_no_capacity_moves_on_then_waits_visibly_and_uses_no_attempt(tmp_path):
     world = World(tmp_path, runpod := cloud("runpod", 2, 4), vast := cloud("vast", 3))
     runpod.launch_errors, vast.launch_errors = [NoCapacityError()] * 99, [NoCapacityError()] * 99

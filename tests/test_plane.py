@@ -120,6 +120,7 @@ def test_a_repeated_report_counts_once(world):
     for first, events in ((0, lines[:2]), (0, lines[:2]), (1, lines[1:])):
         assert report(worker, *events, first=first).status_code == 200
     assert report(worker, first=9).status_code == 409
+    assert report(worker, first=0).status_code == 409  # A second worker on the same machine.
     assert world.get(run, "/logs")["logs"] == "a\nb\nc\n"
 
 

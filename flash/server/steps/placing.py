@@ -88,11 +88,12 @@ class Placer:
         attempts = select(func.count()).where(AttemptRow.run_id == RunRow.id).correlate(RunRow).scalar_subquery()
         queue = READY.with_only_columns(RunRow.id, RunRow.providers, queued_at, attempts).order_by(queued_at)
         with self._plane.sessions.begin() as session:
-            for run, providers, *turn in session.execute(queue).all():
-                if run in known and known[run].turn == Turn(*turn):
+            for run, providers, since, tried in session.execute(queue).all():
+                turn = Turn(since, tried)
+                if run in known and known[run].turn == turn:
                     searches[run] = known[run]
                 elif self._name in providers:
-                    searches[run] = Search(run, Turn(*turn), Demand.of(session.get_one(RunRow, run), now), now)
+                    searches[run] = Search(run, turn, Demand.of(session.get_one(RunRow, run), now), now)
             # Another provider's launch may yet be refused, and then what this one has said still holds.
             launching = session.scalars(select(RunRow.id).where(RunRow.state == RunState.PROVISIONING)).all()
         self._board[self._name] = {run: known[run] for run in launching if run in known} | searches
