@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from flash.core.machines import CLOUDS, CPU, Offer
+from flash.core.sample import Sample
 from flash.core.validate import parse_spec
 from flash.engine.forward import TreeForward
 from flash.engine.packs import make_packs
@@ -156,6 +157,15 @@ def test_only_a_run_that_repays_it_is_compiled():
 def test_a_pack_has_room_to_share_a_long_prompt():
     work = Work(*job(algorithm="grpo", max_context_tokens=1116, max_completion_tokens=16))
     assert len(make_packs(group(1100, 8, 16), plan_for_cpu(work, 64 * GIB).pack_tokens)) == 1
+
+
+@pytest.mark.parametrize(("prompt", "answer"), [(256, 256), (1536, 128), (20, 512), (512, 1536)])
+def test_the_planner_counts_the_packs_that_the_trainer_makes(prompt, answer):
+    spec, profile = job(algorithm="grpo", prompts_per_step=32, max_completion_tokens=answer)
+    work = Work(spec, profile.model_copy(update={"rows": profile.rows.model_copy(update={"tokens": prompt})}))
+    rows = [[row] * prompt + [member] * answer for row in range(32) for member in range(100, 108)]
+    packs = make_packs([Sample(tokens, [prompt], [1.0]) for tokens in rows], 8192)
+    assert work.step_tokens(8192) / work.used_room(8192) == pytest.approx(len(packs), rel=0.12)
 
 
 def test_each_class_offers_its_smallest_count_that_fits_the_algorithm():

@@ -11,9 +11,7 @@ import numpy as np
 
 from flash.core.sample import Sample
 from flash.plan.memory import PATH_FACTOR
-
-# When a pack is closed, a token of unused room costs this much of a token that is computed twice.
-ROOM_COST = 0.05
+from flash.plan.work import ROOM_COST
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def _passes(
 ) -> float:
     """`pairs` are those of a query and a key."""
     compiled, flops, bandwidth = plan.compile and shape.packs, _flops(gpu), _bandwidth(gpu)
-    room = max(plan.pack_tokens, work.profile.longest)
+    room = work.used_room(max(plan.pack_tokens, work.profile.longest))
     count = math.ceil((min(sequences, tokens / room) if shape.packs else sequences) / work.cards)
     layers = tokens * 4 * shape.active_parameters / flops
     layers += tokens * shape.layers * kept_bytes(shape, compiled) * LAYER_TRAFFIC[compiled] / bandwidth

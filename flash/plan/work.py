@@ -14,6 +14,8 @@ MOST_SEQUENCES = 256
 PREFILL_TOKENS = 8192
 # Assumed of a multi-turn episode, with replies as long as the turns. Longer ones only wait for room in the cache.
 TYPICAL_TURNS = 3
+# When a pack is closed, a token of unused room costs this much of a token that is computed twice.
+ROOM_COST = 0.05
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,12 @@ class Work:
         together = min(self.group, max(1, (pack_tokens - rows.tokens) / self.answer)) if self.answer else 1
         own = self.sequences * (self.answer + max(0, rows.tokens - rows.shared) / together)
         return max(1, own + rows.shared * min(self.sequences, own / pack_tokens))
+
+    def used_room(self, room: int) -> float:
+        """A pack is closed between two groups, unless their prompt is cheaper to repeat than the room is to waste."""
+        prompt = self.profile.rows.tokens
+        left = room % (prompt + self.group * self.answer) if self.answer else 0
+        return room - left if left < room and prompt > ROOM_COST * left else room
 
     def most_step_tokens(self) -> int:
         """What few steps exceed on one card: three standard deviations above the mean."""
