@@ -7,6 +7,7 @@ from itertools import product
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 
 from flash.core.sample import Sample
 from flash.core.states import Reason
@@ -58,6 +59,13 @@ def gradients(ranks, model):
     return found
 
 
+def gather_plainly(weight):
+    """DTensor's own gather is a coalesced one, in which gloo crashes on a card's tensors."""
+    whole = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+    torch.distributed.all_gather_into_tensor(whole, weight.to_local(), weight.device_mesh.get_group())
+    return whole
+
+
 def split_over_gloo():
     """NCCL refuses two ranks on one card. gloo takes them, but cannot be captured in CUDA graphs."""
     os.environ |= {"VLLM_DISABLE_PYNCCL": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
@@ -66,6 +74,7 @@ def split_over_gloo():
 
     current_platform.dist_backend = "gloo"
     vllm.LLM = partial(vllm.LLM, enforce_eager=True)
+    DTensor.full_tensor = gather_plainly
 
 
 def sharded_sampling(ranks, model, its_plan):
