@@ -164,7 +164,7 @@ def test_the_planner_counts_the_packs_that_the_trainer_makes(prompt, answer):
     spec, profile = job(algorithm="grpo", prompts_per_step=32, max_completion_tokens=answer)
     work = Work(spec, profile.model_copy(update={"rows": profile.rows.model_copy(update={"tokens": prompt})}))
     rows = [[row] * prompt + [member] * answer for row in range(32) for member in range(100, 108)]
-    packs = make_packs([Sample(tokens, [prompt], [1.0]) for tokens in rows], 8192)
+    packs = make_packs([Sample(tokens, [len(tokens) - 1], [1.0]) for tokens in rows], 8192)
     assert work.step_tokens(8192) / work.used_room(8192) == pytest.approx(len(packs), rel=0.12)
 
 
