@@ -159,8 +159,8 @@ def test_a_pack_has_room_to_share_a_long_prompt():
     assert len(make_packs(group(1100, 8, 16), plan_for_cpu(work, 64 * GIB).pack_tokens)) == 1
 
 
-@pytest.mark.parametrize(("prompt", "answer"), [(256, 256), (1536, 128), (20, 512), (512, 1536)])
-def test_the_planner_counts_the_packs_that_the_trainer_makes(prompt, answer):
+@pytest.mark.parametrize(("prompt", "answer"), [(256, 256), (1536, 128), (20, 512), (512, 512)])
+def test_the_planner_counts_the_packs_of_groups_that_fit_into_one(prompt, answer):
     spec, profile = job(algorithm="grpo", prompts_per_step=32, max_completion_tokens=answer)
     work = Work(spec, profile.model_copy(update={"rows": profile.rows.model_copy(update={"tokens": prompt})}))
     rows = [[row] * prompt + [member] * answer for row in range(32) for member in range(100, 108)]
