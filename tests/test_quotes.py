@@ -1,5 +1,6 @@
 """Quotes, through the command and through the API."""
 
+import json
 import socket
 
 import pytest
@@ -76,6 +77,18 @@ def test_the_api_says_when_it_has_to_estimate(tmp_path):
     folder = world.user.post("/quotes", json={"spec": spec.to_tables() | {"model": str(tmp_path)}})
     assert (folder.status_code, "config.json" in folder.text) == (422, True)
     assert world.client("wrong").post("/quotes", json=body).status_code == 401
+
+
+def test_the_api_refuses_a_profile_that_cannot_be_the_specs_and_survives_huge_counts(tmp_path):
+    world, (spec, profile) = World(tmp_path), job(algorithm="opd", gpu={"provider": "runpod"})
+    halved = profile.model.model_dump() | {"family": "\ud800", "packs": False}
+    for change in ({"teacher": None}, {"rows": {}}, {"model": halved}):
+        body = json.dumps({"spec": spec.to_tables(), "profile": profile.model_dump() | change})
+        refused = world.user.post("/quotes", content=body, headers={"content-type": "application/json"})
+        assert (refused.status_code, f"profile.{next(iter(change))}" in refused.text) == (422, True)
+    tables = spec.to_tables()
+    tables["train"] |= {"max_examples": 10**400, "eval_examples": 10**400}
+    assert world.user.post("/quotes", json={"spec": tables}).json()["outlasts_time_cap"]
 
 
 @settings(max_examples=15)

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from flash import __version__
 from flash.chat.source import ModelSource
+from flash.core.errors import InputError
 from flash.core.ids import file_digest
 from flash.core.profile import Profile, Shape
 from flash.core.settings import load_settings
@@ -98,4 +99,8 @@ def _shape(source: ModelSource) -> Shape:
         return shape
     from transformers import AutoConfig
 
-    return shape_of_loaded(source.load(AutoConfig))
+    config = source.load(AutoConfig)
+    try:
+        return shape_of_loaded(config)
+    except InputError as error:
+        raise InputError(f"the model `{source.name}` cannot be planned: {error}") from None

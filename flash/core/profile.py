@@ -4,9 +4,10 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Size = Annotated[int, Field(ge=1, le=10**13)]
-Tally = Annotated[int, Field(ge=0, le=10**13)]
-Mean = Annotated[float, Field(ge=0, le=10**13)]
+MOST = 10**13
+Size = Annotated[int, Field(ge=1, le=MOST)]
+Tally = Annotated[int, Field(ge=0, le=MOST)]
+Mean = Annotated[float, Field(ge=0, le=MOST)]
 
 
 class _Facts(BaseModel):
@@ -16,7 +17,7 @@ class _Facts(BaseModel):
 class Shape(_Facts):
     """The sizes of a text decoder."""
 
-    family: str
+    family: str = Field(max_length=100)
     layers: Size
     hidden: Size
     heads: Size

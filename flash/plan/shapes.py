@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.profile import Shape
+from flash.core.profile import MOST, Shape
 from flash.core.spec import TrainSpec
 
 # Models whose tokens meet only in full attention, and whose logits are a plain product with the head.
@@ -15,7 +15,8 @@ _OTHER_KEYS = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "num_attention_heads": ("n_head", "n_heads", "num_heads"),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
-    "num_experts": ("num_local_experts", "n_routed_experts"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("moe_k",),
 }
 
 
@@ -23,7 +24,9 @@ def shape_of(whole: Mapping[str, Any]) -> Shape:
     config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
 
     def size(key: str, default: int | None = None) -> int:
-        for value in map(config.get, (key, *_OTHER_KEYS.get(key, ()))):
+        for name in (key, *_OTHER_KEYS.get(key, ())):
+            if isinstance(value := config.get(name), str | float) and value:  # The default would be a silent guess.
+                raise InputError(f"its config.json gives `{name}` as {value!r}, and not as a whole number")
             numbers = [one for one in (value if isinstance(value, list) else [value]) if type(one) is int and one > 0]
             if numbers:  # A list has a size for each layer.
                 return max(numbers)
@@ -51,6 +54,10 @@ def shape_of(whole: Mapping[str, Any]) -> Shape:
     matrices = 2 if family in _UNGATED else 3
     tied = config.get("tie_word_embeddings", whole.get("tie_word_embeddings", True))
     tables = vocabulary * hidden * (1 if tied else 2)
+    parameters = tables + mixers + layers * hidden * (matrices * stored + experts)
+    active = mixers + layers * hidden * (matrices * passed + experts)
+    if max(parameters, active) > MOST:
+        raise InputError(f"its config.json describes more than {MOST:.0e} parameters")
     return Shape(
         family=family,
         layers=layers,
@@ -60,9 +67,9 @@ def shape_of(whole: Mapping[str, Any]) -> Shape:
         head=head,
         feed_forward=passed,
         vocabulary=vocabulary,
-        parameters=tables + mixers + layers * hidden * (matrices * stored + experts),
+        parameters=parameters,
         table_parameters=tables,
-        active_parameters=mixers + layers * hidden * (matrices * passed + experts),
+        active_parameters=active,
         cached_layers=cached,
         state_width=values,
         experts=experts,

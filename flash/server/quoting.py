@@ -15,6 +15,10 @@ from flash.plan.shapes import shape_of
 def complete_profile(spec: RunSpec, profile: Profile | None, teacher: Checkpoint | None) -> Profile | None:
     """The client's, or else an estimate. It may ask the hub. None where a model's shape cannot be had."""
     if profile:
+        if (profile.teacher is None) != (spec.train.teacher_model is None):
+            raise InputError("profile.teacher: give it if the spec has a teacher, and only then")
+        if not profile.rows.count:
+            raise InputError("profile.rows.count: a run needs at least one row")
         return profile
     model = _find_shape(spec.model, spec.revision)
     name = teacher.model if teacher else spec.train.teacher_model
