@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from flash.core.errors import InputError
 from flash.core.machines import CLOUDS, CPU, Offer
 from flash.core.sample import Sample
 from flash.core.validate import parse_spec
@@ -20,10 +21,11 @@ from flash.plan.fit import plan_for_cpu, plan_for_gpu, usable_bytes
 from flash.plan.gpus import GPUS, MEASURED, identify, is_type, listed_offers
 from flash.plan.memory import GIB, kept_bytes, memory_of
 from flash.plan.placement import NoFitError, plan_of, rank
-from flash.plan.quote import make_quote
+from flash.plan.quote import RESERVED_SECONDS, RESERVED_SHARE, make_quote
 from flash.plan.shapes import adapter_parameters, shape_of, shape_of_loaded
 from flash.plan.timeline import timeline
 from flash.plan.work import Plan, Work
+from flash.server import caps
 from tests.tiny import plan, trained_policy, write_model
 from tests.trees import group
 
@@ -73,6 +75,17 @@ def test_a_shape_has_the_parameters_of_the_model_that_transformers_builds(name):
     with torch.device("meta"):
         assert shape.parameters == pytest.approx(AutoModelForCausalLM.from_config(config).num_parameters(), rel=0.015)
     assert MODELS.get(name, shape) == shape
+
+
+@pytest.mark.parametrize("odd", [{"intermediate_size": "9728"}, {"head_dim": 128.0}, {"num_hidden_layers": 10**15}])
+def test_an_odd_size_is_refused_and_not_guessed(odd):
+    with pytest.raises(InputError, match=r"config\.json"):
+        shape_of(CONFIGS["Qwen/Qwen3-4B"] | odd)
+
+
+def test_experts_are_counted_under_their_other_names():
+    shape = shape_of_loaded(AutoConfig.for_model("ernie4_5_moe"))
+    assert shape.parameters == pytest.approx(21.8e9, rel=0.05)
 
 
 def test_the_catalog_agrees_with_published_configs(public_data):
@@ -229,6 +242,17 @@ def test_no_fit_says_what_would_and_that_does():
         rank(*job(gpu={"type": ["H100", "H20O"]}), LISTED)
 
 
+def test_no_fit_tells_an_unlisted_machine_from_a_small_one_and_asks_for_the_fewest_changes():
+    with pytest.raises(NoFitError) as refusal:
+        rank(*job(gpu={"type": "B200"}), listed_offers("vast"))
+    first, _, *remedies = str(refusal.value).splitlines()
+    assert first.endswith("none is listed")
+    assert sorted(line.partition("with ")[2].split()[0] for line in remedies) == ["--gpus", "gpu.provider", "gpu.type"]
+    assert not any(" and " in line for line in remedies)
+    with pytest.raises(NoFitError, match=r'It would fit:\n  1 x H100 SXM, with gpu.provider = "vast"$'):
+        rank(*job(gpu={"type": "H100 SXM"}), [Offer(provider="local", gpu=CPU, count=1, memory_gib=8)])
+
+
 def test_spot_disk_and_cpus_are_minded():
     (plain,) = cards("L40S", 1)
     spot, small = plain.model_copy(update={"spot": True, "hourly_usd": 0.1}), plain.model_copy(update={"disk_gb": 30})
@@ -245,6 +269,43 @@ def test_a_machine_that_finishes_within_the_time_cap_comes_first():
     quote = make_quote(*job(gpu={"max_wall_seconds": 60}, max_steps=2000), offers)
     assert (quote.seconds, quote.outlasts_time_cap) == (slow.seconds, True)
     assert any("would outlast its time cap of 60 s" in warning for warning in quote.warnings)
+
+
+def warned(run, offers=LISTED):
+    return "\n".join(make_quote(*run, offers).warnings)
+
+
+@pytest.mark.parametrize(("key", "early", "late"), [("max_wall_seconds", 60, 900), ("max_cost_usd", 0.02, 0.25)])
+def test_a_cap_that_ends_the_run_during_its_setup_promises_no_checkpoint(key, early, late):
+    offers = cards("H100 SXM", 1)
+    assert "nothing would be trained" in warned(job(gpu={key: early}, max_steps=2000), offers)
+    assert "with a checkpoint" in warned(job(gpu={key: late}, max_steps=2000), offers)
+
+
+def test_a_quote_warns_of_a_cap_that_leaves_no_time_to_save():
+    assert (caps.SAVE_SECONDS + caps.END_SECONDS, caps.SAVE_SHARE + caps.END_SHARE) == (
+        RESERVED_SECONDS,
+        RESERVED_SHARE,
+    )
+    offers = cards("H100 SXM", 1)
+    quote = make_quote(*job(), offers)
+    for key, needed in (("max_wall_seconds", quote.seconds), ("max_cost_usd", quote.total_usd)):
+        assert f"gpu.{key} may end the run early" in warned(job(gpu={key: 1.1 * needed}), offers)
+        assert f"gpu.{key}" not in warned(job(gpu={key: 1.5 * needed}), offers)
+
+
+def test_a_quote_beyond_the_time_cap_names_the_larger_count_that_keeps_it():
+    offers, gpu = cards("H100 SXM", 1, 8), {"count": 8, "max_wall_seconds": 1500}
+    assert "on 8 x H100 SXM" in warned(job(gpu=gpu, max_steps=2000), offers)
+    assert "gpu.prefer" not in warned(job(gpu=gpu | {"max_cost_usd": 0.5}, max_steps=2000), offers)
+
+
+def test_a_quote_warns_of_a_run_that_cannot_start():
+    assert "another tokenizer" in warned(job("meta-llama/Llama-3.1-8B-Instruct", "opd"))
+    assert "another tokenizer" not in warned(job(algorithm="opd"))
+    cpu = [Offer(provider="local", gpu=CPU, count=1, memory_gib=8)]
+    assert "weights alone take 15 GiB" in warned(job(), cpu)
+    assert "weights alone" not in warned(job("Qwen/Qwen3-0.6B"), cpu)
 
 
 @pytest.mark.parametrize(

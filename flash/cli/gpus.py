@@ -27,7 +27,9 @@ def gpus(json: Json = False) -> None:
     ]
     console.print_table(["GPU", "GiB", "TFLOP/s", "GB/s", *CLOUDS], rows)
     console.note(
-        "Dollars a card-hour, and card counts. These are list prices from 2026; a run pays the live price.", "dim"
+        "Dollars a card-hour (the highest, where counts differ), and card counts.\n"
+        "These are list prices from 2026; a run pays the live price.",
+        "dim",
     )
 
 

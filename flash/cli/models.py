@@ -28,7 +28,7 @@ def list_models(json: Json = False) -> None:
     )
     console.note(
         "The least memory on one card with the default settings; opd with a teacher of the same size.\n"
-        "Any other model is planned from its config.json.",
+        "A teacher needs disk of its own. Any other model is planned from its config.json.",
         "dim",
     )
 

@@ -142,26 +142,33 @@ def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
     where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
     what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
     cards = "one card" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} cards"
-    lines = [f"no {what}machine of {cards} at {where} fits this run"]
-    if fitter.failed:
-        lines[0] += ", which has run out of memory with the leanest plan"
+    line = f"no {what}machine of {cards} at {where} fits this run"
+    if offers and not any(_allowed(spec, offer) for offer in offers):
+        line += ": none is listed"
+    elif fitter.failed:
+        line += ", which has run out of memory with the leanest plan"
     elif fitter.profile:
         work = Work(spec, fitter.profile)
         needed = memory_of(work, leanest_plan(work)).total / GIB
-        lines[0] += f". On one card it needs {needed:.1f} GiB at the least, and {fitter.disk_gb} GB of disk"
+        line += f". On one card it needs {needed:,.1f} GiB at the least, and {fitter.disk_gb:,} GB of disk"
+    if fitter.profile and (remedies := _remedies(spec, offers, fitter)):
+        return "\n".join([line, "It would fit:", *remedies])
+    too_large = fitter.profile or fitter.failed
+    return f"{line}. Use a smaller model, or lower train.max_context_tokens" if too_large else line
 
-    clouds = [offer for cloud in CLOUDS for offer in listed_offers(cloud)]
-    for market in ([offer for offer in offers if not _allowed(spec, offer)], clouds):
-        fitting = [placed for offer in market if (placed := fitter.place(offer))]
-        if fitting and fitter.profile:
-            fitting.sort(key=lambda one: (one.offer.count, one.total_usd or 0))
-            remedies: dict[tuple[str, ...], str] = {}  # The best for each set of keys that would have to change.
-            for offer in (one.offer for one in fitting):
-                changes = _changes(spec, offer, market is clouds)
-                remedy = f"  {offer.count} x {offer.gpu}, with {' and '.join(changes.values())}"
-                remedies.setdefault(tuple(changes), remedy)
-            return "\n".join([*lines, "It would fit:", *remedies.values()])
-    return f"{lines[0]}. Use a smaller model, or lower train.max_context_tokens"
+
+def _remedies(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> list[str]:
+    """The best machine for each set of keys that would have to change, unless some of those keys would do."""
+    asked = {offer.provider for offer in offers}
+    market = [offer for offer in offers if offer.gpu != CPU and not _allowed(spec, offer)]
+    market += [offer for cloud in CLOUDS if cloud not in asked for offer in listed_offers(cloud)]
+    fitting = [placed for offer in market if (placed := fitter.place(offer))]
+    remedies: dict[frozenset[str], str] = {}
+    for one in sorted(fitting, key=lambda one: (one.offer.count, one.total_usd or 0)):
+        changes = _changes(spec, one.offer, one.offer.provider not in asked)
+        remedy = f"  {one.offer.count} x {one.offer.gpu}, with {' and '.join(changes.values())}"
+        remedies.setdefault(frozenset(changes), remedy)
+    return [remedy for keys, remedy in remedies.items() if not any(fewer < keys for fewer in remedies)]
 
 
 def _changes(spec: RunSpec, offer: Offer, elsewhere: bool) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The quote: the best placement, taken apart and explained."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
@@ -9,12 +10,17 @@ from flash.core.quote import Choice, Part, Quote
 from flash.core.spec import RunSpec
 from flash.core.wording import counted, dollars, duration
 from flash.plan.gpus import GPUS, MEASURED
+from flash.plan.memory import GIB
 from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
 from flash.plan.timeline import BOOT_SECONDS, DOWNLOAD_RATE, timeline
 from flash.plan.work import TYPICAL_TURNS, Plan, Work
 
 ALTERNATIVES = 5
 SHORT_COMPLETIONS = 0.25
+# Models that share a tokenizer pad their vocabularies differently, by less than this share.
+PADDING = 0.02
+# So that it can save, the plane stops a run this long before its cap, or this share of the cap if that is less.
+RESERVED_SECONDS, RESERVED_SHARE = 140, 0.25
 
 
 def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:
@@ -24,10 +30,12 @@ def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:
 
 def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], defaults: Sequence[str] = ()) -> Quote:
     """`defaults` are the providers of a spec that names none."""
+    offers = list(offers)
     best, *others = rank(spec, profile, offers)
     offer, work = best.offer, Work(spec, profile, best.offer.count, best.sharded)
     plan = plan_of(work, offer) if offer.gpu != CPU else None
-    warnings = list(_warnings(work, best))
+    parts = _parts(work, plan, offer)
+    warnings = [*_about_caps(work, best, parts, offers), *_warnings(work, best)]
     if not spec.gpu.named_providers and offer.provider not in defaults:
         warnings.append(
             f'the spec names no provider, so this is not rented until you set gpu.provider = "{offer.provider}"'
@@ -39,7 +47,7 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
         **_choice(spec, best).model_dump(),
         steps=work.steps,
         disk_gb=best.disk_gb,
-        parts=_parts(work, plan, offer),
+        parts=parts,
         plan=asdict(plan) if plan else None,
         estimated=profile.estimated is not None,
         assumptions=[*_about_data(work, plan, offer), *_about_machine(work, offer)],
@@ -66,15 +74,56 @@ def _parts(work: Work, plan: Plan | None, offer: Offer) -> dict[str, Part]:
     return {name: Part(seconds=seconds, usd=seconds * offer.hourly_usd / 3600) for name, seconds in times.items()}
 
 
+def _about_caps(work: Work, best: Placement, parts: dict[str, Part], offers: list[Offer]) -> Iterator[str]:
+    if not parts:
+        return
+    gpu, seconds, usd = work.spec.gpu, best.seconds or 0, best.total_usd or 0
+
+    def then(within_setup: bool) -> str:
+        if within_setup:
+            return "Set-up alone takes more, so nothing would be trained"
+        return "It would stop there with a checkpoint, and can be resumed"
+
+    if outlasts(work.spec, best):
+        cap = gpu.time_cap(best.offer.hourly_usd) or 0
+        yield (
+            f"the run needs about {duration(seconds)}, and would outlast its time cap of {duration(cap)} "
+            f"(gpu.max_wall_seconds). {then(cap < parts['setup'].seconds)}"
+        )
+        if quicker := _within_caps(work, offers):
+            yield (
+                f'with gpu.prefer = "time" it would finish within the cap: {duration(quicker.seconds or 0)} and '
+                f"{dollars(quicker.total_usd or 0)} on {quicker.offer.count} x {quicker.offer.gpu}"
+            )
+    if (limit := gpu.max_cost_usd) and usd > limit:
+        beyond = f"beyond gpu.max_cost_usd = {limit:g}"
+        yield f"the run needs about {dollars(usd)}, {beyond}. {then(limit < parts['setup'].usd)}"
+    hourly = best.offer.hourly_usd
+    rooms = {"max_wall_seconds": gpu.time_cap(hourly), "max_cost_usd": limit and hourly and limit / hourly * 3600}
+    for key, room in rooms.items():
+        if room and seconds <= room < seconds + (reserved := min(RESERVED_SECONDS, RESERVED_SHARE * room)):
+            yield f"gpu.{key} may end the run early: it is stopped {duration(reserved)} before a cap, to save"
+
+
+def _within_caps(work: Work, offers: list[Offer]) -> Placement | None:
+    """Ranking by cost sees only each class's smallest count, though a larger one may keep the caps."""
+    spec = work.spec.model_copy(update={"gpu": work.spec.gpu.model_copy(update={"prefer": "time"})})
+    first = rank(spec, work.profile, offers)[0]
+    affordable = (first.total_usd or 0) <= (spec.gpu.max_cost_usd or math.inf)
+    return first if first.seconds and affordable and not outlasts(spec, first) else None
+
+
 def _warnings(work: Work, best: Placement) -> Iterator[str]:
-    spec, gpu, offer = work.spec, work.spec.gpu, best.offer
-    resume = "It would stop there with a checkpoint, and can be resumed"
-    if outlasts(spec, best):
-        cap = duration(gpu.time_cap(offer.hourly_usd) or 0)
-        needed = duration(best.seconds or 0)
-        yield f"the run needs about {needed}, and would outlast its time cap of {cap} (gpu.max_wall_seconds). {resume}"
-    if gpu.max_cost_usd and (usd := best.total_usd or 0) > gpu.max_cost_usd:
-        yield f"the run needs about {dollars(usd)}, beyond gpu.max_cost_usd = {gpu.max_cost_usd:g}. {resume}"
+    offer, teacher = best.offer, work.profile.teacher
+    if offer.gpu == CPU:
+        weights = 4 * sum(shape.parameters for shape in (work.model, teacher) if shape) / GIB
+        if 0 < offer.memory_gib < weights:
+            yield f"on a CPU the weights alone take {weights:,.0f} GiB, and this machine has {offer.memory_gib:,.0f}"
+    if teacher and abs(teacher.vocabulary / work.model.vocabulary - 1) > PADDING:
+        yield (
+            f"the teacher's vocabulary has {teacher.vocabulary:,} tokens and the student's {work.model.vocabulary:,}; "
+            "training refuses a teacher with another tokenizer, and --dry-run checks that"
+        )
     if work.profile.estimated:
         yield f"this is an estimate: {work.profile.estimated}"
     if offer.count > 1:
