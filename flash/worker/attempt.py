@@ -20,6 +20,8 @@ REPORT_SECONDS = 0.3
 EVENTS_PER_REPORT = 500
 # How long a cancelled trainer gets to finish its step and save it.
 STOP_SECONDS = 60
+# How long a killed trainer is waited for. One that is stuck in the driver may never go.
+KILL_SECONDS = 30
 
 
 class Attempt:
@@ -32,12 +34,13 @@ class Attempt:
         self._uploading = threading.Event()
         self._heard_at = time.monotonic()
         self._stop_asked_at: float | None = None
+        self._killed_at: float | None = None
 
     def run(self) -> None:
         if self._fetch_inputs():
             trainer = TrainerProcess(self._workspace, self._secrets, self._on_event)
             try:
-                while not trainer.is_over():
+                while not trainer.is_over() and not self._has_outlived_its_kill():
                     self._supervise(trainer, self._report())
             finally:
                 trainer.kill()
@@ -102,7 +105,13 @@ class Attempt:
             message = f"the trainer showed no progress for {self._stall_seconds:g} s"
             self._ending = self._ending or Ended(reason=Reason.STALLED, message=message)
         if self._ending:
+            self._killed_at = self._killed_at or now
             trainer.kill()
+
+    def _has_outlived_its_kill(self) -> bool:
+        if self._killed_at is None or self._uploading.is_set():
+            return False
+        return time.monotonic() - max(self._killed_at, self._heard_at) > KILL_SECONDS
 
     def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
         if orders.finish_step:  # The plane ends the attempt when its time is up.
