@@ -51,8 +51,8 @@ class Machine:
     id: str
     state: Literal["starting", "running", "failed", "ending"]
     """A failed machine (stopped, outbid, broken, or its worker has exited) exists until it is terminated."""
-    hourly_usd: float = 0.0
-    """What it costs in this state."""
+    hourly_usd: float | None = 0.0
+    """What it costs in this state. None where the listing does not say."""
     created_at: datetime | None = None
     detail: str = ""
 

@@ -136,7 +136,7 @@ class Lambda(Cloud):
                 instance.name or "",
                 instance.id,
                 _STATES.get(instance.status, "starting"),
-                instance.instance_type.price_cents_per_hour / 100 if instance.instance_type else 0.0,
+                instance.instance_type.price_cents_per_hour / 100 if instance.instance_type else None,
                 detail=f"the instance is {instance.status}",
             )
             for instance in self._read(_Instances, self._call("list", "GET", "/instances")).data

@@ -144,8 +144,9 @@ class RunPod(Cloud):
 
 
 def _machine(pod: _Pod) -> Machine:
-    # Stopping erases the container's disk, and Flash's pods have no volume.
-    hourly_usd = 0.0 if pod.status == "EXITED" else (pod.cost or 0) + (pod.disk or 0) * DISK_USD_PER_GB_HOUR
+    hourly_usd = pod.cost + (pod.disk or 0) * DISK_USD_PER_GB_HOUR if pod.cost else None
+    if pod.status == "EXITED":  # Stopping erases the container's disk, and Flash's pods have no volume.
+        hourly_usd = 0.0
     created_at = pod.created_at and pod.created_at.replace(tzinfo=pod.created_at.tzinfo or UTC)
     state = _STATES.get(pod.status, "starting")
     return Machine(pod.name or "", pod.id, state, hourly_usd, created_at, f"the pod's status is {pod.status}")

@@ -193,11 +193,11 @@ def _state(instance: _Instance) -> tuple[State, str]:
     return "running" if status == "running" else "starting", detail
 
 
-def _hourly_usd(instance: _Instance) -> float:
+def _hourly_usd(instance: _Instance) -> float | None:
     total = instance.dph_total or 0.0  # It stays the same whatever the status.
     if instance.actual_status in _DISK_ONLY:
         return total - (instance.dph_base or total)
-    return 0.0 if instance.actual_status in _FREE else total
+    return 0.0 if instance.actual_status in _FREE else total or None
 
 
 def configure(settings: Settings) -> Vast:

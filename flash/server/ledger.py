@@ -47,14 +47,16 @@ def begin(machine: MachineRow, now: datetime) -> None:
 def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: datetime) -> None:
     """Bring the charges into line with a listing. What changed at an unknown moment is dated to cost the most."""
     for one in listed:
-        if one.state == "running" and one.hourly_usd:
-            machine.hourly_usd = one.hourly_usd
+        # Taken for free, a machine without a price would never reach its cap.
+        rate = machine.hourly_usd if one.hourly_usd is None else one.hourly_usd
+        if one.state == "running" and rate:
+            machine.hourly_usd = rate
         charge = charges[-1] if (charges := _of(machine, one.id)) else _first_charge(machine, one, now)
         charge.ended_at = None
-        if one.state == "starting" and one.hourly_usd < machine.hourly_usd:
-            _discount(machine, one, max(asked_at, charge.began_at))
-        elif charge.hourly_usd != one.hourly_usd:
-            _change_rate(machine, charge, one.hourly_usd, now)
+        if one.state == "starting" and rate < machine.hourly_usd:
+            _discount(machine, one.id, rate, max(asked_at, charge.began_at))
+        elif charge.hourly_usd != rate:
+            _change_rate(machine, charge, rate, now)
     for charge in running(machine):
         if charge.instance not in [one.id for one in listed]:
             charge.ended_at = now
@@ -80,18 +82,18 @@ def _first_charge(machine: MachineRow, listed: Machine, now: datetime) -> Charge
     if listed.created_at:  # Bounded, since the provider's clock is not ours.
         charge.began_at = min(max(listed.created_at, machine.created_at), now)
     if listed.state == "starting":
-        machine.hourly_usd = max(machine.hourly_usd, listed.hourly_usd)
+        machine.hourly_usd = max(machine.hourly_usd, listed.hourly_usd or 0)
     charge.hourly_usd = machine.hourly_usd
     return charge
 
 
-def _discount(machine: MachineRow, starting: Machine, until: datetime) -> None:
+def _discount(machine: MachineRow, instance: str, hourly_usd: float, until: datetime) -> None:
     """It has cost less so far. It may run at any moment, so from here on it is charged in full until listed again."""
-    *earlier, charge = _of(machine, starting.id)
-    if earlier and earlier[-1].hourly_usd == starting.hourly_usd:
+    *earlier, charge = _of(machine, instance)
+    if earlier and earlier[-1].hourly_usd == hourly_usd:
         earlier[-1].ended_at = charge.began_at = until
     else:
-        charge.hourly_usd = starting.hourly_usd
+        charge.hourly_usd = hourly_usd
         _change_rate(machine, charge, machine.hourly_usd, until)
 
 
