@@ -100,6 +100,21 @@ def test_a_gated_teacher_needs_a_token_and_a_folder_cannot_be_seen(tmp_path, mon
     assert world.worker().get("/worker/assignment").json()["hf_token"] == "hf_thePlanesOwn"
 
 
+def test_nothing_is_rented_once_the_hub_refuses_a_runs_token(tmp_path, monkeypatch):
+    refusals = []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    world = world_with(tmp_path, lambda request: refusals[0] if refusals and request.method == "HEAD" else None)
+    run = world.start(provider="runpod")
+    refusals.append(httpx.Response(401))
+    world.wait(3)
+    assert (world.get(run)["reason"], world.machines.orders) == ("no_machine", [])
+    assert "set HF_TOKEN" in world.get(run)["message"]
+    refusals.clear()
+    world.user.post(f"/runs/{run}/resume")
+    world.wait(3)
+    assert len(world.machines.orders) == 1
+
+
 class GatedHub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.send_response(401)

@@ -29,8 +29,15 @@ def obstacles(
     """Why nothing may be rented there. `teacher` is the checkpoint that the spec names as its teacher, if it does."""
     if provider_name == "local":
         return []
-    found = [_url_obstacle(plane, provider_name)]
-    for key, model, revision in _models(spec, teacher) if spec else []:
+    found = [one] if (one := _url_obstacle(plane, provider_name)) else []
+    return found + (model_obstacles(plane, provider_name, spec, hf_token, teacher) if spec else [])
+
+
+def model_obstacles(
+    plane: Plane, provider_name: str, spec: RunSpec, hf_token: str | None, teacher: Checkpoint | None
+) -> list[str]:
+    found = []
+    for key, model, revision in _models(spec, teacher):
         if not PurePath(model).is_absolute():
             found.append(_hub_obstacle(plane, key, model, revision, hf_token or plane.hf_token))
         else:

@@ -54,7 +54,7 @@ class _Keeper:
 
     def __init__(self, plane: Plane, provider: Provider, board: Board) -> None:
         self._watcher, self._releaser = Watcher(plane, provider), Releaser(plane, provider)
-        self._placer = Placer(plane, provider, board)
+        self._placer = Placer(plane, provider, board, self._releaser.step)
 
     def tick(self) -> None:
         self._releaser.step()

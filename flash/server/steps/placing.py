@@ -4,6 +4,7 @@ Each provider's thread posts its own bids, and rents when its bid is the best. S
 for, another provider.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
@@ -18,12 +19,13 @@ from flash.server import lifecycle
 from flash.server.demand import Demand
 from flash.server.market import usable
 from flash.server.plane import Plane
-from flash.server.readiness import obstacles
+from flash.server.readiness import model_obstacles, obstacles
 from flash.server.steps.bids import Bid, bid_from
 from flash.server.steps.pacing import Pace
 from flash.server.steps.renting import READY, rent
 from flash.server.tables import AttemptRow, RunRow
 from flash.server.terms import terms
+from flash.server.views import view_lineage
 
 # How long another provider's bid is waited for.
 PATIENCE_SECONDS = 20
@@ -33,6 +35,8 @@ FRESH_SECONDS = 30
 DECLINED_SECONDS = 300
 # For this long, runs that need fewer cards may pass one that waits for an own machine.
 PASSING_SECONDS = 600
+# After a search that took longer, machines are ended before the next search begins.
+SLOW_SECONDS = 1
 
 
 class Turn(NamedTuple):
@@ -55,6 +59,7 @@ class Search:
     refused: set[Offer] = field(default_factory=set)
     tries: int = 0
     shown: str = ""
+    has_models: bool = False
 
 
 Board = dict[str, dict[str, Search]]
@@ -62,8 +67,9 @@ Board = dict[str, dict[str, Search]]
 
 
 class Placer:
-    def __init__(self, plane: Plane, provider: Provider, board: Board) -> None:
-        self._plane, self._provider, self._board = plane, provider, board
+    def __init__(self, plane: Plane, provider: Provider, board: Board, release: Callable[[], None]) -> None:
+        """`release` ends the machines that are due."""
+        self._plane, self._provider, self._board, self._release = plane, provider, board, release
         self._name, self._terms, self._pace = provider.name, terms(provider.name), Pace(plane.clock)
         self._answers: dict[Wanted, tuple[datetime, list[Offer] | Exception]] = {}
 
@@ -118,11 +124,14 @@ class Placer:
 
     def _offers(self, wanted: Wanted) -> list[Offer] | Exception:
         if wanted not in self._answers:
+            asked_at = self._plane.clock()
             try:
                 answer: list[Offer] | Exception = self._provider.offers(wanted)
             except Exception as error:
                 answer = error
             self._answers[wanted] = self._plane.clock(), answer
+            if self._age(asked_at) > SLOW_SECONDS:
+                self._release()
         return self._answers[wanted][1]
 
     def _no_bid(self, search: Search, why_not: str = "", verdict: Reason | None = None) -> Bid:
@@ -176,6 +185,7 @@ class Placer:
             search.bid, search.offers = self._no_bid(search, found[0]), None
             return
         try:
+            self._require_models(search)
             rent(self._plane, self._provider, search.run, search.turn.attempts, placement)
         except DeclinedError as error:
             declined = self._no_bid(search, first_line(error), Reason.NO_MACHINE)
@@ -190,6 +200,17 @@ class Placer:
         else:
             del self._board[self._name][search.run]
             self._answers.clear()
+
+    def _require_models(self, search: Search) -> None:
+        """Since the run was submitted, its token may have been revoked, or the plane restarted without its own."""
+        if search.has_models or self._name == "local":
+            return
+        with self._plane.sessions.begin() as session:
+            token = session.get_one(RunRow, search.run).hf_token
+            spec, _, teacher = view_lineage(session, search.demand.spec)
+        if found := model_obstacles(self._plane, self._name, spec, token, teacher):
+            raise DeclinedError(found[0])
+        search.has_models = True
 
     def _age(self, time: datetime) -> float:
         return (self._plane.clock() - time).total_seconds()
