@@ -194,7 +194,7 @@ class Simulation:
         if len(self.runs) < RUNS and random.random() < 0.5:
             names = random.sample([cloud.name for cloud in self.clouds], random.choice([1, 1, 2, 3]))
             gpu = {"providers": names, "spot": random.random() < 0.4}
-            gpu |= random.choice([{}, {}, {"max_wall_seconds": random.randint(310, 600)}, {"max_cost_usd": 0.25}])
+            gpu |= random.choice([{}, {}, {"max_wall_seconds": random.randint(410, 700)}, {"max_cost_usd": 0.25}])
             response = self.world.submit(model="Qwen/Qwen3-0.6B", gpu=gpu)
             assert response.status_code == 201, response.text
             self.runs.append(response.json()["id"])

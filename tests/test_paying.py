@@ -1,15 +1,19 @@
 """The ledger, the caps and `flash usage`."""
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import timedelta, timezone
 
+import httpx
 import pytest
 from alembic import command
 from alembic.config import Config
 
-from flash.providers.base import Order
+from flash.providers.base import Machine, Order, ProviderError
+from flash.providers.lambda_cloud import Lambda
+from flash.providers.runpod import RunPod
+from flash.providers.vast import Vast
 from flash.server.database import open_sqlite
-from tests.command import write_rows, write_spec
+from tests.command import wait_until, write_rows, write_spec
 from tests.plane import Machines, World, cloud, ended, report, stepped
 
 
@@ -51,6 +55,34 @@ def test_a_machine_that_listings_leave_out_is_billed_for_as_long_as_its_worker_r
     provider.up.clear()
     world.wait(90, every=30, worker=worker)
     assert [world.get(run)["attempts"][0][key] for key in ("state", "seconds")] == ["running", 100]
+
+
+@pytest.mark.parametrize(
+    ("client", "listing"),
+    [
+        (RunPod, {"pods": [{"id": "1", "name": "NAME", "status": "RUNNING", "disk": 40}]}),
+        (Lambda, {"data": [{"id": "1", "name": "NAME", "status": "active"}]}),
+        (Vast, {"instances": [{"id": 1, "label": "NAME", "actual_status": "running"}], "next_token": None}),
+    ],
+)
+def test_a_machine_that_is_listed_without_a_price_keeps_its_last_rate(tmp_path, client, listing):
+    world = World(tmp_path, provider := cloud(client.name))
+    run = world.start()
+    world.tick()
+    text = httpx.Response(200, json=listing).text.replace("NAME", provider.orders[0].name)
+    listed = client("key", provider.url, httpx.MockTransport(lambda _: httpx.Response(200, text=text))).machines()
+    provider.machines = lambda: listed
+    world.wait(100, every=20)
+    assert world.get(run)["cost_usd"] == pytest.approx(0.1)
+
+
+def test_a_creation_time_may_be_in_any_zone(tmp_path):
+    world = World(tmp_path, provider := cloud())
+    run, created_at = world.start(), (world.now + timedelta(seconds=1)).astimezone(timezone(timedelta(hours=-7)))
+    provider.machines = lambda: [Machine(name, name, "running", 3.6, created_at) for name in provider.up]
+    world.tick()
+    world.wait(40, every=20)
+    assert world.get(run)["attempts"][0]["seconds"] == 39
 
 
 def train_until_stopped(world, step_seconds, heeds=True):
@@ -98,6 +130,36 @@ def test_a_worker_that_ignores_the_stop_loses_its_machine_within_the_cap(tmp_pat
     assert (world.get(run)["reason"], world.get(run)["cost_usd"]) == ("cost_cap", pytest.approx(0.54))
 
 
+def test_slow_searches_for_a_queue_do_not_delay_the_end_of_a_machine(tmp_path):
+    world = World(tmp_path, provider := cloud())
+    world.start()
+    world.wait(10, every=5, worker=(worker := world.worker()))
+    for count in (1, 2, 4, 8):
+        world.start(count=count)
+    still_up = []
+
+    def time_out(wanted):
+        still_up.append(len(provider.up))
+        report(worker, ended("completed"))
+        world.now += timedelta(seconds=30)
+        raise ProviderError("timed out")
+
+    provider.offers = time_out
+    world.tick()
+    assert still_up == [1, 0, 0, 0]
+
+
+def test_a_cancelled_worker_that_reports_but_never_ends_loses_its_machine(tmp_path):
+    world = World(tmp_path, provider := cloud())
+    run = world.start()
+    report(worker := world.worker())
+    world.user.post(f"/runs/{run}/cancel")
+    world.user.post(f"/runs/{run}/resume")  # From here on no cap applies to the first attempt.
+    world.wait(960, every=30, worker=worker)
+    assert provider.orders[0].name not in provider.up
+    assert world.get(run)["attempts"][0]["reason"] == "cancelled"
+
+
 def test_only_paid_machines_have_a_day_by_default(tmp_path):
     world = World(tmp_path, cloud(), Machines())
     paid, own = world.start(provider="runpod"), world.start(provider="local")
@@ -109,13 +171,22 @@ def test_only_paid_machines_have_a_day_by_default(tmp_path):
 
 def test_nothing_is_rented_for_a_cap_that_cannot_cover_the_start(tmp_path):
     world = World(tmp_path, provider := cloud())
-    refusal = world.submit(model="Qwen/Qwen3-0.6B", gpu={"max_cost_usd": 0.01})
-    assert refusal.status_code == 422 and "starting up and one step take at least" in refusal.json()["detail"]
+    # The second outlasts the start, but its worker would be asked to stop during it.
+    for cap in ({"max_cost_usd": 0.01}, {"max_wall_seconds": 360}):
+        refusal = world.submit(model="Qwen/Qwen3-0.6B", gpu=cap)
+        assert refusal.status_code == 422 and "starting up, one step and saving take" in refusal.json()["detail"]
     run = world.start(max_wall_seconds=600)
     world.wait(400, every=20, worker=(worker := world.worker()))
     report(worker, ended("trainer_killed"))
     world.wait(20, every=5)
     assert (world.get(run)["reason"], len(provider.orders)) == ("time_cap", 1)
+
+
+def test_a_run_whose_cap_covers_nothing_in_stock_says_so_while_it_waits(tmp_path):
+    world = World(tmp_path, cloud("runpod", 36))
+    run = world.start(max_cost_usd=1)
+    world.wait(3)
+    assert "what is in stock costs too much: its cap of $1.00" in world.get(run)["waiting"]
 
 
 def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended(tmp_path):
@@ -126,6 +197,8 @@ def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended
         "runs": (run, spec, "0" * 64, "cpu", "running", None, None, 0, 3, 9, None, None, None, "{}", time, None),
         "attempts": (1, run, 1, token_hash, "running", None, None, 0, 0, time, time, None, None),
         "machines": (name, 1, "local", 0.0, "up", None, time, None),
+        "secrets": (run, "JUDGE", "open-sesame"),
+        "environments": ("sums", "1" * 64, "2" * 64, "environment.py", 1, 10, None, time),
     }
     with open_sqlite(tmp_path / "flash.db").begin() as connection:
         config = Config(attributes={"connection": connection})
@@ -138,7 +211,9 @@ def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended
     world.machines.up[name] = Order(name, world.machines.stock[0], 0, {"FLASH_WORKER_TOKEN": "token"}, "", [])
     world.wait(5, worker=(worker := world.worker()))
     assert (world.get(run)["state"], world.machines.orders) == ("running", [])
-    assert worker.get("/worker/assignment").json()["cards"] == 1
+    assignment = worker.get("/worker/assignment").json()
+    assert (assignment["cards"], assignment["secrets"]) == (1, {"JUDGE": "open-sesame"})
+    assert "sums@111" in world.user.get("/envs").text
     report(worker, ended("trainer_killed"))
     world.tick()
     assert list(world.machines.up) == [world.machines.orders[0].name]
@@ -159,4 +234,5 @@ def test_a_real_worker_saves_within_its_time_cap_and_the_run_is_resumed(flash, t
     resumed = flash("runs", "resume", run["id"], "--max-wall-seconds", 600, "--background")
     assert "a fresh allowance of 10 min of machine time" in resumed.stderr
     assert run["id"] in flash("usage").stdout
+    wait_until(lambda: flash.status(run["id"])["step"] > run["step"])
     assert flash.json("runs", "cancel", run["id"])["attempts"][1]["from_step"] == run["step"]

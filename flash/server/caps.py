@@ -11,12 +11,23 @@ from flash.core.wording import dollars, duration
 from flash.server import ledger
 from flash.server.tables import RunRow
 
+# Kept back from a cap for writing and uploading a checkpoint, and for ending the machine. Less of a short cap.
+SAVE_SECONDS, SAVE_SHARE = 120, 0.2
+END_SECONDS, END_SHARE = 20, 0.05
+
 
 class Room(NamedTuple):
     """How long a machine may last, and the cap that says so."""
 
     seconds: float
     cap: Reason
+
+
+class Reserve(NamedTuple):
+    """The seconds at the end of a cap in which nothing is trained."""
+
+    to_save: float
+    to_end: float
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,11 @@ class Budget:
             return None
         seconds, cap = min(rooms)
         return Room(math.floor(round(min(seconds, 10**10), 6) / billing_seconds) * billing_seconds, cap)
+
+    def reserve(self, hourly_usd: float) -> Reserve:
+        whole = Budget(self.gpu).room(hourly_usd)
+        seconds = whole.seconds if whole else 0
+        return Reserve(min(SAVE_SECONDS, SAVE_SHARE * seconds), min(END_SECONDS, END_SHARE * seconds))
 
 
 def caps_of(run: RunRow) -> GpuSpec:

@@ -61,7 +61,7 @@ class Demand:
 
     def can_afford(self, placement: Placement) -> bool:
         room = self._room(placement)
-        return room is None or room.seconds > _least_seconds(placement)
+        return room is None or room.seconds > self._least_seconds(placement)
 
     def shortfall(self, placements: Sequence[Placement]) -> tuple[Reason, str]:
         """Why it can afford none of them."""
@@ -71,8 +71,8 @@ class Demand:
         rate = f" at {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
         return room.cap, (
             f"{name_cap(self._budget.gpu, room.cap)} leaves the run {duration(max(room.seconds, 0))} on "
-            f"{offer.count} x {offer.gpu}{rate}, but starting up and one step take at least "
-            f"{duration(_least_seconds(cheapest))}"
+            f"{offer.count} x {offer.gpu}{rate}, but starting up, one step and saving take at least "
+            f"{duration(self._least_seconds(cheapest))}"
         )
 
     @property
@@ -82,6 +82,7 @@ class Demand:
     def _room(self, placement: Placement) -> Room | None:
         return self._budget.room(placement.offer.hourly_usd)
 
-
-def _least_seconds(placement: Placement) -> float:
-    return terms(placement.offer.provider).start_up + (placement.step_seconds or 0)
+    def _least_seconds(self, placement: Placement) -> float:
+        offer = placement.offer
+        reserve = self._budget.reserve(offer.hourly_usd)
+        return terms(offer.provider).start_up + (placement.step_seconds or 0) + reserve.to_save + reserve.to_end

@@ -47,7 +47,9 @@ def bid_from(provider: str, demand: Demand, offers: list[Offer] | Exception, emp
         return live
     if provider in CLOUDS:  # What it lists may come back into stock.
         listed = _judge(demand, listed_offers(provider), empty)
-        return listed if listed.verdict else replace(empty, why_not="nothing that fits is in stock")
+        too_dear = live.verdict is Reason.COST_CAP
+        why_not = f"what is in stock costs too much: {live.why_not}" if too_dear else "nothing that fits is in stock"
+        return listed if listed.verdict else replace(empty, why_not=why_not)
     return replace(live, verdict=None) if live.verdict is Reason.NO_MACHINE and terms(provider).grows else live
 
 

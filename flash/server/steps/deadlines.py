@@ -1,4 +1,4 @@
-"""Ends attempts that never report, fall silent or reach a cap. It calls no provider, so none can delay it."""
+"""Ends attempts that never report, fall silent, ignore a cancel or reach a cap. No provider can delay it."""
 
 from datetime import datetime, timedelta
 
@@ -15,10 +15,9 @@ from flash.server.terms import terms
 
 # A gap between two steps that is longer than this means that the plane was down, or the laptop asleep.
 ABSENCE = timedelta(seconds=30)
-# Kept back from a cap for writing and uploading a checkpoint, and for ending the machine. Less of a short cap.
-SAVE_SECONDS, SAVE_SHARE = 120, 0.2
-END_SECONDS, END_SHARE = 20, 0.05
 STEPS_AHEAD = 1.5
+# How long a cancelled run's worker gets to upload its last checkpoint and end.
+CANCEL_SECONDS = 900
 
 
 class Deadlines:
@@ -33,8 +32,16 @@ class Deadlines:
                 self._listening_since = now
             self._last_step = now
             for attempt in session.scalars(select(AttemptRow).where(AttemptRow.state != AttemptState.ENDED)).all():
-                if ending := _keep_cap(session, attempt, now) or self._silence(attempt, now):
+                ending = _keep_cap(session, attempt, now) or self._silence(attempt, now) or self._overdue(attempt, now)
+                if ending:
                     lifecycle.end_attempt(session, attempt, *ending, now)
+
+    def _overdue(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
+        if not attempt.stop_asked_at or attempt.cap:
+            return None
+        if (now - max(attempt.stop_asked_at, self._listening_since)).total_seconds() <= CANCEL_SECONDS:
+            return None
+        return Reason.CANCELLED, f"its worker did not stop within {duration(CANCEL_SECONDS)}"
 
     def _silence(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
         allowed = terms(attempt.machine.provider)
@@ -52,13 +59,13 @@ def _keep_cap(session: Session, attempt: AttemptRow, now: datetime) -> tuple[Rea
     rate = max(machine.hourly_usd, sum(charge.hourly_usd for charge in ledger.running(machine)))
     if attempt.number < run.counted_from:  # Cancelled, and resumed since with an allowance that is not this one's.
         return None
-    room = Budget.of(run, now).room(rate, machine.billing_seconds)
-    whole = Budget(caps_of(run)).room(rate)
-    if room is None or whole is None:
+    budget = Budget.of(run, now)
+    room, reserve = budget.room(rate, machine.billing_seconds), budget.reserve(rate)
+    if room is None:
         return None
     # The billing unit that has begun is counted as spent, and the rest of it is still to be had.
-    left = room.seconds + ledger.paid_ahead(machine, now) - min(END_SECONDS, END_SHARE * whole.seconds)
-    ahead = STEPS_AHEAD * _step_seconds(attempt) + min(SAVE_SECONDS, SAVE_SHARE * whole.seconds)
+    left = room.seconds + ledger.paid_ahead(machine, now) - reserve.to_end
+    ahead = STEPS_AHEAD * _step_seconds(attempt) + reserve.to_save
     if left <= ahead and not attempt.stop_asked_at:
         attempt.stop_asked_at, attempt.cap = now, room.cap
         lifecycle.log(session, run, "warning", f"stopping the run, to keep {name_cap(caps_of(run), room.cap)}")
