@@ -29,10 +29,15 @@ class ModelSource:
 
     def load(self, loader: Any, **options: Any) -> Any:
         """`loader.from_pretrained`, with the hub's and the library's refusals made into one plain error."""
+        from huggingface_hub.errors import StrictDataclassError
+
         try:
             return loader.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
             )
+        except (StrictDataclassError, ZeroDivisionError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"the config.json of the model `{self.name}` is not valid: {cause}") from error
         except (OSError, ValueError, KeyError, TypeError) as error:
             remote = "trust_remote_code" in str(error)
             cause = "it needs its own code; set trust_remote_code = true to run it" if remote else first_line(error)
