@@ -12,6 +12,7 @@ from itertools import pairwise
 
 from fastapi import HTTPException
 
+from flash.core.errors import ConflictError
 from flash.core.events import Report
 from flash.core.settings import Settings
 from flash.server.reconciler import Reconciler
@@ -97,6 +98,9 @@ class Worker:
                 self._report(simulation.plane, now)
             except HTTPException as error:
                 assert error.status_code == 401
+                self._give_up()
+            except ConflictError:  # Two machines share a token, and the other's worker has reported.
+                assert len([one for one in simulation.ours() if one.name == self.machine.name]) > 1
                 self._give_up()
             self._heard_at = now
 
@@ -218,7 +222,8 @@ class Simulation:
         looks = [look for look in self.looks[cloud.name] if look.answered_at >= machine.created_at]
         sights = [look for look in looks if machine.id in look.shown]
         if not sights:  # It came and went unseen, so the plane knows no more than the offer.
-            after = next(look for look in looks if not look.ended)
+            # The clock stands still within a tick, so the listing before the launch bears the same time.
+            after = next(look for look in looks if not look.ended and look.answered_at > machine.created_at)
             return cloud.cost(machine), rate * (after.answered_at - self.ordered_at[machine.name] + unit)
         is_dated = sights[0].shown[machine.id].created_at or machine.name in self.confirmed
         began = machine.created_at if is_dated else self.ordered_at[machine.name]
