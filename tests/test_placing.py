@@ -89,6 +89,14 @@ def test_a_run_that_could_rent_or_has_had_a_card_waits_rather_than_take_a_pools_
     assert pool.orders[-1].offer.gpu == CPU
 
 
+def test_a_type_that_only_an_own_machine_has_does_not_keep_a_cloud_from_offering_the_other(tmp_path):
+    world = World(tmp_path, pool := Machines("pool", *cards("pool", 1, gpu="Odd Card")), runpod := cloud())
+    pool.capacity = 0
+    world.start(type=["Odd Card", "H100 SXM"])
+    world.wait(5)
+    assert [order.offer.gpu for order in runpod.orders] == ["H100 SXM"]
+
+
 def test_no_capacity_moves_on_then_waits_visibly_and_uses_no_attempt(tmp_path):
     world = World(tmp_path, runpod := cloud("runpod", 2, 4), vast := cloud("vast", 3))
     runpod.launch_errors, vast.launch_errors = [NoCapacityError()] * 99, [NoCapacityError()] * 99

@@ -142,7 +142,7 @@ def test_a_dry_run_shows_rows_as_text_and_starts_nothing(tiny_model, tmp_path):
     assert "⟦[/b]<|im_end|>⟧" in shown
     refused = flash("train", spec, "--set", "train.max_context_tokens=8", code=1)
     assert refused.stderr.startswith("error: no rows are left to train on")
-    assert not flash.data_dir.exists()
+    assert [path.name for path in flash.data_dir.iterdir()] == ["profiles"]
 
 
 @pytest.mark.parametrize(

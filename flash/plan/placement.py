@@ -32,10 +32,12 @@ def rank(
     offers: Iterable[Offer],
     from_step: int = 0,
     out_of_memory: Sequence[Placement] = (),
+    whole_market: bool = True,
 ) -> list[Placement]:
-    """`out_of_memory` is where the run's attempts have run out of it."""
+    """`out_of_memory` is where attempts have run out of it. Only the whole market can show a typo in `gpu.type`."""
     offers, fitter = list(offers), _Fitter(spec, profile, from_step, out_of_memory)
-    _require_known_types(spec, offers)
+    if whole_market:
+        _require_known_types(spec, offers)
     fitting = [placed for offer in offers if _allowed(spec, offer) and (placed := fitter.place(offer))]
     if not fitting:
         raise NoFitError(_why_not(spec, offers, fitter))

@@ -56,7 +56,7 @@ def find_a_place(
     if not ready or (ready != names and not is_choosing):
         raise InputError("\n".join(dict.fromkeys(one for some in found.values() for one in some)))
     if all(offers[name] for name in ready):  # What an empty pool or cluster will have is unknown, so the run waits.
-        placements = demand.rank([offer for name in ready for offer in offers[name]])
+        placements = demand.rank([offer for name in ready for offer in offers[name]], whole_market=True)
         if not any(demand.can_afford(placement) for placement in placements):
             raise InputError(demand.shortfall(placements)[1])
     return replace(demand, providers=ready), [f"{name} is left out: {some[0]}" for name, some in found.items() if some]

@@ -54,9 +54,9 @@ class Demand:
         expects_card = self.had_card or any(name in CLOUDS for name in self.providers)
         return not (expects_card and offer.provider == "pool" and offer.gpu == CPU)
 
-    def rank(self, offers: Sequence[Offer]) -> list[Placement]:
+    def rank(self, offers: Sequence[Offer], whole_market: bool = False) -> list[Placement]:
         """Best first, but a host that has let the run down comes after all others."""
-        ranked = rank(self.spec, self.profile, offers, self.from_step, self.out_of_memory)
+        ranked = rank(self.spec, self.profile, offers, self.from_step, self.out_of_memory, whole_market)
         return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
 
     def can_afford(self, placement: Placement) -> bool:
