@@ -22,13 +22,13 @@ $(INSTALLED): pyproject.toml requirements/$(LOCK).txt
 	@touch $@
 	@echo "Installed. To use the flash command: source .venv/bin/activate"
 
-# Programs for the tests of Kubernetes and compose.yaml, which are skipped without them.
-tools: .tools/bin/kube-apiserver
+# Programs that some tests start, and are skipped without.
+TOOLS := kubernetes-server=1.34 etcd docker-compose postgresql=18 minio-server jq
+tools: .tools/bin/minio
 
-.tools/bin/kube-apiserver:
-	@command -v micromamba > /dev/null || \
-		{ echo "make tools needs micromamba, to install Kubernetes, etcd and docker-compose from conda-forge."; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge kubernetes-server=1.34 etcd docker-compose
+.tools/bin/minio:
+	@command -v micromamba > /dev/null || { echo "make tools needs micromamba, to install from conda-forge: $(TOOLS)"; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge $(TOOLS)
 
 demo: install
 	$(BIN)/flash train examples/sft/spec.toml
@@ -39,9 +39,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Most of the time goes into starting processes, so two workers of one thread each beat one of two.
+# Most of the time goes into starting processes and waiting for them, so three workers of one thread fill two cores.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
 
 # Long runs that show a real model learning.
 learn: install
@@ -56,7 +56,7 @@ EXTRAS := --extra server --extra dev
 ON_GPU := --python-version 3.12 --python-platform x86_64-manylinux_2_35
 PINS := flash/worker/image/pins.txt
 lock:
-	$(COMPILE) $(EXTRAS) --extra kubernetes --extra train --universal --python-version 3.11 -o requirements/cpu.txt
+	$(COMPILE) $(EXTRAS) --extra kubernetes --extra postgres --extra s3 --extra train --universal --python-version 3.11 -o requirements/cpu.txt
 	$(COMPILE) $(EXTRAS) --extra gpu --extra bench $(ON_GPU) -o requirements/gpu.txt
 	@# Without torch's CUDA packages, pip can take a CPU build of it wherever one is on offer.
 	grep -vE '^(nvidia-|cuda-|triton=)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt
