@@ -1,10 +1,14 @@
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.backends import Files, Servers, migrated_template
 from tests.command import Flash
+from tests.plane import World
+from tests.services import S3, Postgres
 from tests.tiny import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -29,3 +33,36 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("needs Banking77, GSM8K and Glaive: set FLASH_TEST_DATA to the folder that holds them")
     return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(Postgres()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with closing(S3()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def database_template(postgres):
+    return migrated_template(postgres)
+
+
+@pytest.fixture
+def servers(postgres, s3, database_template, monkeypatch):
+    for name, value in s3.variables.items():
+        monkeypatch.setenv(name, value)
+    with closing(Servers(postgres, s3, database_template)) as both:
+        yield both
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def backend(request, monkeypatch):
+    """Every World of the test keeps its state there."""
+    chosen = Files() if request.param == "sqlite" else request.getfixturevalue("servers")
+    monkeypatch.setattr(World, "backend", chosen)
+    return chosen

@@ -1,6 +1,7 @@
 """A plane in this process, with the test playing both the user and the workers."""
 
 import base64
+import copy
 import hashlib
 import io
 import tarfile
@@ -10,16 +11,17 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 from fastapi.testclient import TestClient
-from sqlalchemy.orm import sessionmaker
 
 from flash.core.machines import CPU, Offer
 from flash.core.settings import Settings
 from flash.providers.base import Machine, ProviderError
 from flash.server.app import create_app
-from flash.server.artifacts import ArtifactStore
-from flash.server.database import migrate, open_sqlite
+from flash.server.columns import Base
+from flash.server.database import migrate
 from flash.server.plane import Plane
 from flash.server.reconciler import Reconciler
+from flash.server.vault import Vault
+from tests.backends import SECRET_KEY, Files
 
 SPEC = {"model": "org/model", "environment": {"dataset": "rows.csv"}}
 
@@ -73,15 +75,17 @@ def cloud(name="runpod", *rates, host=""):
 
 
 class World:
-    def __init__(self, folder, *providers, **options):
-        self.engine, self.now = open_sqlite(folder / "flash.db"), datetime.now(UTC)
+    backend = Files()
+
+    def __init__(self, folder, *providers, now=None, **options):
+        self.folder, self.engine, self.now = folder, self.backend.engine(folder), now or datetime.now(UTC)
         migrate(self.engine)
         self.machines, *_ = providers = providers or [Machines()]
         named = {provider.name: provider for provider in providers}
         options = {"default_providers": list(named), "settings": Settings(public_url=None)} | options
         options = {"clock": lambda: self.now, "transport": httpx.MockTransport(self._answer)} | options
-        stores = sessionmaker(self.engine), ArtifactStore(str(folder))
-        self.plane = Plane("http://plane", "key", *stores, named, **options)
+        options = {"vault": Vault([SECRET_KEY])} | options
+        self.plane = Plane("http://plane", "key", self.engine, self.backend.store(folder), named, **options)
         self.app, self.tick = create_app(self.plane), Reconciler(self.plane).tick
         self.user = self.client("key")
         self.package = self.upload(tar_gz({"train/rows.csv": b"input,output"}))
@@ -110,10 +114,25 @@ class World:
     def client(self, token):
         return TestClient(self.app, "http://plane/v1", headers={"Authorization": f"Bearer {token}"})
 
-    def upload(self, content):
+    def upload(self, content, client=None, route="/artifacts"):
         digest = hashlib.sha256(content).hexdigest()
-        assert self.user.put(f"/artifacts/{digest}", content=content).status_code == 204
+        assert (client or self.user).put(f"{route}/{digest}", content=content).status_code == 204
         return digest
+
+    def tenant(self, name, **limits):
+        """The same plane as another organisation's admin sees it."""
+        other = copy.copy(self)
+        other.user = self.client(self.user.post("/orgs", json={"name": name, **limits}).json()["admin_key"]["key"])
+        other.package = other.upload(tar_gz({"train/rows.csv": f"input,output\n{name},b".encode()}))
+        return other
+
+    def dump(self):
+        """Every row of the database, as text."""
+        with self.engine.connect() as connection:
+            return repr([connection.execute(table.select()).all() for table in Base.metadata.sorted_tables])
+
+    def stored(self):
+        return self.backend.digests(self.folder)
 
     def push(self, archive, name="sums", **more):
         return self.user.post("/envs", json={"name": name, "package_b64": base64.b64encode(archive).decode(), **more})
@@ -130,8 +149,9 @@ class World:
         (order,) = self.machines.up.values()
         return self.client(order.variables["FLASH_WORKER_TOKEN"])
 
-    def saved(self, step):
-        return {"kind": "saved", "step": step, "final": False, "files": {"weights": self.upload(bytes([step]))}}
+    def saved(self, step, worker=None):
+        weights = self.upload(bytes([step]), worker, "/worker/artifacts" if worker else "/artifacts")
+        return {"kind": "saved", "step": step, "final": False, "files": {"weights": weights}}
 
 
 def tar_gz(files, **options):

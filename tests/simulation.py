@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from itertools import pairwise
 
-from fastapi import HTTPException
-
-from flash.core.errors import ConflictError
+from flash.core.errors import ConflictError, RefusedError
 from flash.core.events import Report
 from flash.core.settings import Settings
 from flash.server.reconciler import Reconciler
+from flash.server.routes.access import WorkerGate
 from flash.server.routes.worker import get_assignment, post_report
 from flash.worker.__main__ import GRACE_SECONDS, PATIENCE_SECONDS
 from tests.plane import World
@@ -96,8 +95,7 @@ class Worker:
         elif simulation.reconciler and not self._done:
             try:
                 self._report(simulation.plane, now)
-            except HTTPException as error:
-                assert error.status_code == 401
+            except RefusedError:
                 self._give_up()
             except ConflictError:  # Two machines share a token, and the other's worker has reported.
                 assert len([one for one in simulation.ours() if one.name == self.machine.name]) > 1
@@ -105,8 +103,9 @@ class Worker:
             self._heard_at = now
 
     def _report(self, plane, now):
+        worker = WorkerGate("worker").admit(plane, self._token)
         if self._step is None:
-            resume = get_assignment(plane, self._token).resume
+            resume = get_assignment(plane, worker).resume
             self._step, self._stop = resume.step if resume else 0, False
         events = []
         if now - self._stepped_at >= STEP_SECONDS and not self.machine.twin:
@@ -120,7 +119,7 @@ class Worker:
             if reason := "completed" if self._step == STEPS else "cancelled" if self._stop else self._mishap():
                 events.append({"kind": "ended", "reason": reason, "message": "as played"})
                 self._done = True
-        self._stop = post_report(plane, self._token, Report(first=self._sent, events=events)).stop
+        self._stop = post_report(plane, worker, Report(first=self._sent, events=events)).stop
         self._sent += len(events)
 
     def _mishap(self):

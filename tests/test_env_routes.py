@@ -15,7 +15,7 @@ ENTRY = {"environment.py": b"raise SystemExit"}
 
 
 @pytest.fixture
-def world(tmp_path):
+def world(tmp_path, backend):
     return World(tmp_path)
 
 

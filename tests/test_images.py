@@ -23,7 +23,7 @@ from flash.core.settings import Settings
 from flash.providers.base import Order, Wanted
 from flash.providers.boot import VLLM_IMAGE, boot
 from tests.command import Flash, wait_until, write_rows, write_spec
-from tests.providers.cluster import JOBS, NAMESPACE, PODS, ROOT, SECRETS, control_plane, program
+from tests.providers.cluster import JOBS, NAMESPACE, PODS, ROOT, SECRETS, control_plane
 from tests.providers.containers import SYSTEM_PATH, Container
 from tests.providers.docker_engine import FakeEngine
 from tests.providers.fake_host import Host
@@ -31,6 +31,7 @@ from tests.providers.fake_runpod import FakeRunPod
 from tests.providers.fake_vast import FakeVast
 from tests.providers.kubelet import Kubelet
 from tests.providers.nvidia_smi import write_nvidia_smi
+from tests.services import program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the images' scripts are for Linux")
 SCRIPTS = ROOT / "flash/worker/image"

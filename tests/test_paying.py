@@ -13,8 +13,11 @@ from flash.providers.lambda_cloud import Lambda
 from flash.providers.runpod import RunPod
 from flash.providers.vast import Vast
 from flash.server.database import open_sqlite
+from tests.backends import sqlite_only
 from tests.command import wait_until, write_rows, write_spec
 from tests.plane import Machines, World, cloud, ended, report, stepped
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 def set_rate(provider, hourly_usd):
@@ -96,7 +99,7 @@ def train_until_stopped(world, step_seconds, heeds=True):
             orders = report(worker, first=events).json()
         step += 1
         sent = [stepped(step) | {"metrics": {"seconds": step_seconds}}]
-        sent += [world.saved(step), ended("cancelled")] if orders.get("stop") and heeds else []
+        sent += [world.saved(step, worker), ended("cancelled")] if orders.get("stop") and heeds else []
         report(worker, *sent, first=events)
         events += len(sent)
 
@@ -189,6 +192,7 @@ def test_a_run_whose_cap_covers_nothing_in_stock_says_so_while_it_waits(tmp_path
     assert "what is in stock costs too much: its cap of $1.00" in world.get(run)["waiting"]
 
 
+@sqlite_only
 def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended(tmp_path):
     time, run, name = "2026-01-02 03:04:05.000000", "run-0000abcd", "flash-run-0000abcd-1"
     spec = '{"model": "m", "algorithm": "sft", "environment": {"dataset": "a.csv"}, "gpu": {"provider": "local"}}'
@@ -220,6 +224,7 @@ def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended
     assert [(one["provider"], one["cost_usd"]) for one in world.get(run)["attempts"]] == [("local", 0)] * 2
 
 
+@sqlite_only
 def test_a_real_worker_saves_within_its_time_cap_and_the_run_is_resumed(flash, tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])
     spec = write_spec(tmp_path, tiny_model, batch_size=2, epochs=10**6, save_every=10**9, eval_examples=0)

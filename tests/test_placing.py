@@ -11,6 +11,8 @@ from flash.server.reconciler import Reconciler
 from tests.command import wait_until
 from tests.plane import SPEC, Machines, World, cloud, ended, report, stepped
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def cards(provider, *counts, gpu="H100 SXM", memory_gib=79.6):
     return [Offer(provider=provider, gpu=gpu, count=count, memory_gib=memory_gib) for count in counts]

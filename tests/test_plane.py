@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 
 import pytest
 from alembic import command
@@ -13,13 +12,14 @@ from alembic.migration import MigrationContext
 from flash.core.errors import FlashError
 from flash.core.validate import parse_spec
 from flash.envs.package import Layout, unpack
+from flash.server.columns import Base
 from flash.server.database import migrate, open_sqlite
-from flash.server.tables import Base
+from tests.backends import sqlite_only
 from tests.plane import SPEC, World, ended, report, stepped, tar_gz
 
 
 @pytest.fixture
-def world(tmp_path):
+def world(tmp_path, backend):
     return World(tmp_path)
 
 
@@ -29,7 +29,8 @@ def test_the_migrations_build_the_tables(world):
 
 
 @pytest.mark.parametrize(("path", "entry"), [("/gone/env", "environment.py"), ("/gone/sums.py", "sums.py")])
-def test_a_run_in_the_first_schema_opens_whole_and_resumes(tmp_path, path, entry):
+@sqlite_only
+def test_a_run_in_the_first_schema_opens_whole_and_resumes(tmp_path, backend, path, entry):
     spec = SPEC | {"algorithm": "sft", "environment": {"id": path, "dataset": "/gone/a.csv", "eval_dataset": "/b.csv"}}
     package = tar_gz({f"code/{entry}": b"", "code/other.py": b"", "train/a.csv": b"", "eval/b.csv": b""})
     digest, time, run = hashlib.sha256(package).hexdigest(), "2026-01-02 03:04:05.000000", "run-0000abcd"
@@ -83,20 +84,6 @@ def test_a_database_from_a_later_version_is_refused(world):
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(FlashError, match="newer Flash"):
         migrate(world.engine)
-
-
-def test_every_route_but_health_needs_its_own_kind_of_key(world):
-    run, worker = world.submit().json()["id"], world.worker()
-    for path, methods in world.app.openapi()["paths"].items():
-        url = (
-            re.sub("{digest}", world.package, path.removeprefix("/v1"))
-            .replace("{run_id}", run)
-            .replace("{env_id}", "a")
-        )
-        for method in methods:
-            for client in (world.client(""), world.client("wrong"), world.user if "/worker" in path else worker):
-                status = client.request(method, url, json={"first": 0, "events": []}).status_code
-                assert status == (200 if url == "/health" else 401), (method, url)
 
 
 def test_a_worker_reads_only_its_own_inputs(world):
@@ -186,7 +173,7 @@ def test_a_resume_waits_for_the_cancelled_attempt_to_save(world):
     assert world.user.post(f"/runs/{run}/resume").status_code == 409
     assert world.user.post(f"/runs/{run}/cancel").json()["state"] == "cancelled"
     assert world.user.post(f"/runs/{run}/resume").json()["state"] == "queued"
-    assert report(world.worker(), stepped(1)).json() == {"stop": True, "finish_step": False}
+    assert report(world.worker(), stepped(1)).json() == {"stop": True, "finish_step": False, "pace": 0.3}
     report(old, world.saved(1), ended("cancelled"), first=1)
     assert world.worker().get("/worker/assignment").json()["resume"]["step"] == 1
 

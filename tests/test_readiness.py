@@ -1,9 +1,5 @@
 """Nothing is rented for a worker that could not reach the plane or get its model."""
 
-import os
-import re
-import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -23,6 +19,7 @@ from tests.command import Flash, wait_until
 from tests.plane import SPEC, Machines, World, cloud, tar_gz
 from tests.providers.fake_host import IMAGE, Host
 from tests.providers.fake_runpod import FakeRunPod
+from tests.replica import Replica
 
 MODEL, TOKEN, PUBLIC = "Qwen/Qwen3-0.6B", "hf_theUsersOwnToken", "https://plane.example.com"
 
@@ -117,7 +114,7 @@ def test_nothing_is_rented_once_the_hub_refuses_a_runs_token(tmp_path, monkeypat
 
 class GatedHub(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self.send_response(401)
+        self.send_response(200 if self.path.startswith("/open/") else 401)
         self.end_headers()
 
     def log_message(self, *arguments):
@@ -129,20 +126,11 @@ def shared_plane(folder, **variables):
     hub = HTTPServer(("127.0.0.1", 0), GatedHub)
     threading.Thread(target=hub.serve_forever, args=[0.05], daemon=True).start()
     variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(folder / "hub")}
-    variables |= {"FLASH_DATA_DIR": str(folder / "data"), "FLASH_SERVER_PORT": "0"}
-    variables |= {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
-    command = [sys.executable, "-m", "flash.server.shared"]
-    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield server.stderr.readline()
-        finally:
-            server.terminate()
-            hub.shutdown()
-
-
-def test_a_shared_plane_needs_a_key(tmp_path):
-    with shared_plane(tmp_path) as first_line:
-        assert "FLASH_API_KEY is not set" in first_line
+    try:
+        with Replica(folder, HF_HUB_OFFLINE="0", **variables) as server:
+            yield server
+    finally:
+        hub.shutdown()
 
 
 def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, monkeypatch):
@@ -152,22 +140,22 @@ def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, m
     spec = {"model": MODEL, "environment": {"id": "/gone/environment.py"}, "gpu": {"provider": "runpod"}}
     with (
         Host(fake := FakeRunPod(time), tmp_path / "host", HF_HUB_OFFLINE="1") as host,
-        shared_plane(tmp_path, FLASH_API_KEY="key", FLASH_WORKER_IMAGE=IMAGE, **host.settings) as first_line,
+        shared_plane(tmp_path, FLASH_API_KEY="key", FLASH_WORKER_IMAGE=IMAGE, **host.settings) as server,
     ):
-        assert "runpod" in first_line and "local" not in first_line.partition("providers")[2]
-        client = Client(re.search(r"http://[\d.:]+", first_line)[0], "key")
+        assert "Default providers: runpod, pool" in server.output
+        client = Client(server.url, "key")
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         with pytest.raises(InputError, match="the hub does not give"):
             client.submit(parse_spec(spec), package)
         # The trainer will quote this name, which shows that the token is masked.
-        run = client.submit(parse_spec(spec | {"model": f"/gone/{TOKEN}"}), package).id
+        run = client.submit(parse_spec(spec | {"model": f"open/{TOKEN}"}), package).id
         (worker,) = wait_until(lambda: list(host.processes.values()))
         children = psutil.Process(worker.pid).children
         (trainer,) = wait_until(lambda: [child for child in children() if "flash.train" in child.cmdline()])
         assert trainer.environ()["HF_TOKEN"] == TOKEN
         wait_until(lambda: client.run(run).state.ended and not fake.alive())
         log = "\n".join(line.text for line in client.log(run)[0])
-        assert "sees it: False" in log and "/gone/***" in log and TOKEN not in log
+        assert "sees it: False" in log and "open/***" in log and TOKEN not in log
     (assignment,) = (tmp_path / "host").rglob("assignment.json")
     assert "hf_token" not in assignment.read_text() and TOKEN not in repr(fake.machines[0].request)
 

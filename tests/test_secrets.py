@@ -4,10 +4,13 @@ import json
 
 import pytest
 
-from flash.core.errors import InputError
+from flash.core.errors import FlashError, InputError
 from flash.core.secrets import find_secrets, mask
 from flash.core.workspace import Workspace
-from tests.plane import World, ended, report, tar_gz
+from flash.server.resealing import reseal
+from flash.server.vault import Vault
+from tests.backends import SECRET_KEY
+from tests.plane import SPEC, World, cloud, ended, report, tar_gz
 from tests.tasks import write_files
 
 VALUE = "open-sesame-123"
@@ -71,3 +74,41 @@ def test_they_reach_only_the_worker_and_are_erased_when_the_run_is_done(tmp_path
     world.engine.dispose()
     assert all(VALUE.encode() not in file.read_bytes() for file in tmp_path.glob("flash.db*"))
     assert (tmp_path / "flash.db").stat().st_mode & 0o777 == 0o600
+
+
+def with_a_secret(world):
+    spec = SPEC | {"environment": {"id": "/env", "secrets": ["JUDGE"]}, "gpu": {"provider": "runpod"}}
+    body = {"spec": spec, "package": world.upload(tar_gz({"code/environment.py": b""})), "hf_token": "hf_own"}
+    return world.user.post("/runs", json=body | {"runtime_secrets": {"JUDGE": VALUE}}).json()["id"]
+
+
+def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_path, backend):
+    world = World(tmp_path, cloud())
+    run, worker, told = with_a_secret(world), world.worker(), f"it is {VALUE} and hf_own"
+    outcome = {"score": 1, "answer": told, "messages": [{"role": "tool", "content": told}]}
+    case = {"input": told, "expected": None, "before": outcome, "after": outcome}
+    verdict = dict.fromkeys(["before", "after", "gain", "low", "high", "cases"], 2) | {
+        "metric": "m",
+        "result": "better",
+    }
+    judged = {"kind": "judged", "verdict": verdict | {"examples": [case]}, "files": {}}
+    report(worker, {"kind": "log", "text": told}, {"kind": "progress", "phase": "training", "detail": told}, judged)
+    assert world.get(run)["progress"]["detail"] == "it is *** and ***"
+    report(worker, ended("bad_input") | {"message": told}, first=3)
+    assert world.get(run)["message"] == world.get(run)["verdict"]["examples"][0]["input"] == "it is *** and ***"
+    assert "hf_own" not in world.dump() and repr(VALUE)[1:-1] not in world.dump()
+
+
+def test_a_key_can_be_replaced_and_a_wrong_one_is_refused(tmp_path, backend):
+    reseal((world := World(tmp_path, cloud())).plane, strict=True)
+    run = with_a_secret(world)
+    with pytest.raises(FlashError, match="not the key"):
+        reseal(World(tmp_path, vault=Vault(["new"])).plane, strict=True)
+    reseal(World(tmp_path, vault=Vault(["new", SECRET_KEY])).plane, strict=True)
+    reseal((world := World(tmp_path, cloud(), vault=Vault(["new"]))).plane, strict=True)
+    worker = world.worker()
+    assert worker.get("/worker/assignment").json()["secrets"] == {"JUDGE": VALUE}
+    report(worker, ended("trainer_killed"))
+    reseal((world := World(tmp_path, lost := cloud(), vault=Vault(["third"]))).plane, strict=False)
+    world.wait(240, every=10)
+    assert ("a key that the plane no longer has" in world.get(run)["message"], lost.orders) == (True, [])

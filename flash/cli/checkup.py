@@ -28,7 +28,7 @@ def check_up(spec_file: Path | None) -> Checkup:
         return Checkup.of([check_python(), _failed("settings", error, "correct or unset it")], [])
     spec, of_spec = _check_spec(spec_file) if spec_file else (None, [])
     folder = check_data_folder(settings.data_dir)
-    server = check_extra("server", "server", ["fastapi", "uvicorn", "sqlalchemy", "alembic", "fsspec"])
+    server = check_extra("server", "server", ["fastapi", "uvicorn", "sqlalchemy", "alembic", "cryptography"])
     if settings.api_url or "failed" not in (server.status, folder.status):
         of_plane = _check_plane(settings, spec)
     else:

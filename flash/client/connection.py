@@ -8,7 +8,7 @@ import httpx
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from flash import __version__
-from flash.core.errors import ConflictError, FlashError, InputError, NotFoundError
+from flash.core.errors import ConflictError, FlashError, InputError, NotFoundError, RefusedError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
 
@@ -17,10 +17,6 @@ T = TypeVar("T")
 
 class UnreachableError(FlashError):
     """The plane did not answer in time."""
-
-
-class RefusedError(FlashError):
-    """The plane does not accept this key or token."""
 
 
 class _ServerFaultError(Exception):

@@ -113,9 +113,10 @@ def write_archive(file: IO[bytes], members: Iterable[Member], level: int) -> Non
 
 def read_archive(file: IO[bytes], limits: Limits) -> Iterator[Member]:
     """Its files, each checked before any of its content is read. Only the end shows that the whole is sound."""
-    if file.seek(0, 2) > limits.packed:
-        raise limits.exceeded(f"{size_text(limits.packed)} compressed")
-    file.seek(0)
+    if file.seekable():  # Whoever passes a stream has checked its size.
+        if file.seek(0, 2) > limits.packed:
+            raise limits.exceeded(f"{size_text(limits.packed)} compressed")
+        file.seek(0)
     stream, tally = _Stream(file, limits), Tally(limits)
     while header := stream.header():
         if header.type not in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.DIRTYPE):

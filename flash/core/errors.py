@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 
 class FlashError(Exception):
-    """Something the user can act on."""
+    """Something the user can act on. Over REST, `code` tells its kind."""
+
+    code = "invalid"
 
 
 class InputError(FlashError):
@@ -19,9 +21,55 @@ class ScoringError(FlashError):
 class NotFoundError(FlashError):
     """The named run, checkpoint or file does not exist."""
 
+    code = "not_found"
+
 
 class ConflictError(FlashError):
     """The request does not suit the state that the run is in."""
+
+    code = "conflict"
+
+
+class FolderNeededError(InputError):
+    """The spec names a model's folder that its machine cannot see, and that was not uploaded."""
+
+    code = "folder_needed"
+
+
+class TooLargeError(InputError):
+    code = "too_large"
+
+
+class RefusedError(FlashError):
+    """The plane does not accept this key or token."""
+
+    code = "unauthorized"
+
+
+class ForbiddenError(FlashError):
+    """The key is good, but its scope does not allow this."""
+
+    code = "forbidden"
+
+
+class OverBudgetError(FlashError):
+    code = "over_budget"
+
+
+class UnavailableError(FlashError):
+    """The same request may succeed shortly."""
+
+    code = "unavailable"
+
+
+class TooFastError(UnavailableError):
+    code = "too_many_requests"
+
+
+class StorageError(UnavailableError):
+    """The artifact store is full, or cannot be reached."""
+
+    code = "storage"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

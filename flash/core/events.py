@@ -8,6 +8,11 @@ from flash.core.ids import Manifest
 from flash.core.states import Reason
 from flash.core.verdict import Verdict
 
+# The plane cuts a longer line or message, and refuses a larger body.
+LONGEST_TEXT = 2**16
+MOST_JSON_BYTES = 4 * 2**20
+
+Step = Annotated[int, Field(ge=0, lt=2**31)]
 Metrics = dict[str, int | float | None]
 # A followed run shows the first two. `output` is whatever the trainer's libraries and the user's code printed.
 Level = Literal["warning", "info", "detail", "output"]
@@ -30,14 +35,14 @@ class Progress(BaseModel):
 
 class Stepped(BaseModel):
     kind: Literal["stepped"] = "stepped"
-    step: int
-    steps: int
+    step: Step
+    steps: Step
     metrics: Metrics
 
 
 class Saved(BaseModel):
     kind: Literal["saved"] = "saved"
-    step: int
+    step: Step
     final: bool
     files: Manifest
 
@@ -62,10 +67,12 @@ class Report(BaseModel):
     """A worker's events, numbered from `first` so that a repeated report counts once. Empty, it is a heartbeat."""
 
     first: int = Field(ge=0)
-    events: list[Event]
+    events: list[Event] = Field(max_length=1000)
 
 
 class Orders(BaseModel):
     stop: bool
     finish_step: bool = False
     """The stop is for a cap, and early enough for the step under way, however long that takes."""
+    pace: float = 0.3
+    """The seconds until the next report, unless there is more to tell than progress."""

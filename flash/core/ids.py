@@ -17,6 +17,7 @@ FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Manifest = dict[FileName, Digest]
 
 LONGEST_NAME = 64
+LONGEST_PROJECT = 500
 SHORT_DIGEST = 12
 
 _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{LONGEST_NAME - 1}}}(?<!\.py)")

@@ -21,6 +21,9 @@ def pick_checkpoint(reference: CheckpointRef, saved: list[Checkpoint]) -> Checkp
     if not saved:
         raise NotFoundError(f"{reference.run} has no checkpoint")
     matching = [one for one in saved if reference.step in (None, one.step) and (one.final or not reference.final)]
+    if matching and matching[-1].pruned:
+        kept = ", ".join(str(one.step) for one in saved if not one.pruned)
+        raise NotFoundError(f"{matching[-1].id} was pruned, being old; {reference.run} still has steps {kept}")
     if not matching:
         wanted = "final checkpoint" if reference.final else f"checkpoint at step {reference.step}"
         raise NotFoundError(f"{reference.run} has no {wanted}; it saved steps {', '.join(str(c.step) for c in saved)}")

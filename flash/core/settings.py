@@ -26,6 +26,15 @@ class Settings(BaseSettings):
     local_runs: int = Field(default=1, ge=1)
     idle_seconds: float = Field(default=600, gt=0)
     stall_seconds: float = Field(default=1800, gt=0)
+    keep_checkpoint_days: float = Field(default=7, ge=0, le=36_500)
+    log_format: str | None = None
+    log_level: str | None = None
+    # Read by `flash-server` alone.
+    database_url: str | None = Field(default=None, repr=False)
+    artifacts_url: str | None = None
+    secret_key: str | None = Field(default=None, repr=False)
+    host_providers: str = ""
+    requests_per_second: float = Field(default=100, gt=0, le=10**6)
 
     @property
     def default_providers(self) -> list[str]:

@@ -10,10 +10,12 @@ class RunState(StrEnum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+    DRY_RUN = "dry_run"
+    """Only in the answer to a submission that asked for it. No such run is stored."""
 
     @property
     def ended(self) -> bool:
-        return self in (RunState.DONE, RunState.FAILED, RunState.CANCELLED)
+        return self not in (RunState.QUEUED, RunState.PROVISIONING, RunState.RUNNING)
 
 
 class AttemptState(StrEnum):
@@ -45,6 +47,7 @@ class Reason(StrEnum):
     NO_MACHINE = "no_machine"
     COST_CAP = "cost_cap"
     TIME_CAP = "time_cap"
+    OVER_BUDGET = "over_budget"
 
     @property
     def worth_retrying(self) -> bool:

@@ -1,12 +1,12 @@
 """The bodies of the REST API."""
 
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from flash.core.events import Level, Metrics, Progress
-from flash.core.ids import Digest, Manifest
+from flash.core.ids import LONGEST_PROJECT, Digest, Manifest
 from flash.core.profile import Profile
 from flash.core.settings import Device
 from flash.core.states import AttemptState, MachineState, Reason, RunState
@@ -16,6 +16,36 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 TRAINED_FILE = "trained.txt"
 CASES_FILE = "cases.jsonl"
 EPISODES_FILE = "episodes.jsonl.gz"
+
+EventKind = Literal["log", "state", "step", "checkpoint", "verdict", "end"]
+# For each folder that a spec names as its model or teacher, its uploaded files.
+Folders = dict[str, Annotated[Manifest, Field(min_length=1, max_length=1000)]]
+
+
+class Error(BaseModel):
+    """The body of every answer that is not a success."""
+
+    detail: str
+    """For a person."""
+    code: str
+    """For a program."""
+
+
+class Health(BaseModel):
+    version: str
+    plane: str
+    capabilities: list[str]
+
+
+class Parts(BaseModel):
+    """Uploaded artifacts, in the order in which they make up a larger one."""
+
+    parts: list[Digest] = Field(min_length=1, max_length=10_000)
+
+
+class Stored(BaseModel):
+    digest: Digest
+    size: int
 
 
 class Submission(BaseModel):
@@ -28,6 +58,9 @@ class Submission(BaseModel):
     profile: Profile | None = None
     hf_token: str | None = Field(default=None, repr=False, pattern=r"^[!-~]{1,1000}$")
     """For a private or gated model, on machines other than the plane's own."""
+    folders: Folders = Field(default_factory=dict, max_length=2)
+    dry_run: bool = False
+    """Check everything, and store nothing."""
 
 
 class Allowance(BaseModel):
@@ -39,10 +72,15 @@ class Allowance(BaseModel):
     max_wall_seconds: float | None = Field(default=None, ge=60, le=10**9)
 
 
+class Resumption(Allowance):
+    hf_token: str | None = Field(default=None, repr=False, pattern=r"^[!-~]{1,1000}$")
+    """In place of the one that the run was submitted with."""
+
+
 class Push(BaseModel):
     name: str
     package_b64: str
-    project_id: str | None = None
+    project_id: str | None = Field(default=None, max_length=LONGEST_PROJECT)
 
 
 class Environment(BaseModel):
@@ -90,6 +128,7 @@ class Run(BaseModel):
     message: str | None
     waiting: str | None = None
     """Why a queued run has no machine yet."""
+    project: str | None = None
     model: str
     algorithm: str
     step: int
@@ -150,6 +189,8 @@ class Checkpoint(BaseModel):
     revision: str | None
     files: Manifest
     created_at: datetime
+    pruned: bool = False
+    """Its weights are gone, and only its episodes are left."""
 
 
 class LogLine(BaseModel):
@@ -165,6 +206,14 @@ class LogPage(BaseModel):
     state: RunState
 
 
+class RunEvent(BaseModel):
+    cursor: int
+    """Pass it to read on after this event."""
+    time: datetime
+    kind: EventKind
+    data: dict[str, Any]
+
+
 class Assignment(BaseModel):
     """All that a worker needs for one attempt."""
 
@@ -177,6 +226,7 @@ class Assignment(BaseModel):
     teacher: Checkpoint | None
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
     hf_token: str | None = Field(default=None, repr=False)
+    folders: Folders = Field(default_factory=dict)
     cards: int = 1
     sharded: bool = False
     shrink: int = 0

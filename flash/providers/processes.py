@@ -21,6 +21,7 @@ from flash.providers.base import DeclinedError, Machine, ProviderError
 _MARK = "FLASH_MACHINE_FOLDER"
 _WITHHELD = re.compile(
     r".*_API_KEY|FLASH_.*(KEY|TOKEN|SECRET|PASSWORD|DATABASE|RENTED).*|(RUNPOD|LAMBDA|VAST)_.*|CONTAINER_ID|KUBECONFIG"
+    r"|FLASH_ARTIFACTS_URL|AWS_.*|PG[A-Z]+"
 )
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 KILL_SECONDS = 10

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from flash.core.embedded import Address, PlaneFiles, fingerprint, renting_variables
 from flash.core.settings import Settings
 from flash.server.opening import open_plane
-from flash.server.serving import Server, run_alone
+from flash.server.serving import Server, run_plane
 
 
 def _listen(port: int) -> socket.socket:
@@ -33,8 +33,8 @@ def _run(settings: Settings, files: PlaneFiles) -> None:
     hosts = ["127.0.0.1", "localhost", *filter(None, [urlsplit(settings.public_url or "").hostname])]
     server = Server(plane, hosts, settings.idle_seconds)
     files.write(address)
-    server.serve(listener)
+    server.serve_on(listener)
 
 
 if __name__ == "__main__":
-    run_alone(_run)
+    run_plane(_run, shared=False)

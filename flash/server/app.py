@@ -1,34 +1,52 @@
 """The FastAPI application."""
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
+from collections.abc import Collection
+
+from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from flash import __version__
-from flash.core.errors import ConflictError, FlashError, NotFoundError
+from flash.server.meters import Meters
 from flash.server.plane import Plane
-from flash.server.routes import artifacts, build, doctor, envs, pool, quotes, runs, usage, worker
+from flash.server.routes import (
+    accounts,
+    artifacts,
+    build,
+    doctor,
+    envs,
+    events,
+    health,
+    pool,
+    quotes,
+    results,
+    runs,
+    usage,
+    worker,
+)
+from flash.server.routes.errors import answer_errors
+from flash.server.routes.front import Front
+from flash.server.routes.throttle import Throttle
+
+_ROUTES = (health, accounts, runs, results, events, quotes, envs, artifacts, usage, doctor, worker, build, pool)
 
 
-def create_app(plane: Plane) -> FastAPI:
+def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
+    """It answers only under the names in `hosts`, if given."""
     # The interactive pages are off because they load scripts from other hosts.
-    app = FastAPI(title="Flash", version=__version__, docs_url=None, redoc_url=None)
-    app.state.plane = plane
-    for routes in (runs, quotes, envs, artifacts, build, usage, worker, pool, doctor):
-        app.include_router(routes.router, prefix="/v1")
-
-    @app.get("/v1/health")
-    def health() -> dict[str, str]:
-        return {"version": __version__, "plane": plane.id}
-
-    @app.exception_handler(FlashError)
-    def explain(_: Request, error: FlashError) -> JSONResponse:
-        status = 404 if isinstance(error, NotFoundError) else 409 if isinstance(error, ConflictError) else 422
-        return JSONResponse({"detail": str(error)}, status)
-
-    @app.exception_handler(RequestValidationError)
-    def explain_body(_: Request, error: RequestValidationError) -> JSONResponse:
-        problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
-        return JSONResponse({"detail": "\n".join(problems)}, 422)
-
+    app = FastAPI(
+        title="Flash",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.plane, app.state.meters = plane, Meters(plane)
+    app.state.throttle = Throttle(plane.settings.requests_per_second if plane.shared else None)
+    assert plane.id  # Read now, so that the health route never needs the database.
+    app.include_router(health.public, prefix="/v1")
+    for routes in _ROUTES:
+        app.include_router(routes.router, prefix="/v1", tags=[routes.__name__.rpartition(".")[2]])
+    app.add_route("/v1/openapi.json", lambda _: JSONResponse(app.openapi()), include_in_schema=False)
+    app.add_middleware(Front, meters=app.state.meters, hosts=hosts)
+    answer_errors(app)
     return app

@@ -1,55 +1,136 @@
 """Files, stored under their SHA-256 digest. One appears whole or not at all."""
 
 import hashlib
+import io
+import os
 import uuid
-from collections.abc import Iterable, Iterator
-from typing import IO
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
 
-import fsspec
-
-from flash.core.errors import InputError, NotFoundError
+from flash.core.errors import InputError, NotFoundError, StorageError
 
 BLOCK_BYTES = 2**20
 
 
-class ArtifactStore:
-    def __init__(self, url: str) -> None:
-        self._files, self._root = fsspec.url_to_fs(url, auto_mkdir=True)
+class ArtifactStore(ABC):
+    """A store that cannot be reached or written raises StorageError."""
+
+    @abstractmethod
+    def size(self, digest: str) -> int | None:
+        """None where there is no such file."""
+
+    @abstractmethod
+    def read(self, digest: str, start: int = 0) -> Generator[bytes, None, None]: ...
+
+    @abstractmethod
+    def delete(self, digest: str) -> None: ...
+
+    @abstractmethod
+    def clear_drafts(self, before: datetime) -> None:
+        """Removes what is left of uploads whose replica died."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """That it can be reached."""
+
+    @abstractmethod
+    def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
+        """Only once `blocks` has ended without an error."""
 
     def has(self, digest: str) -> bool:
-        return self._files.exists(self._path(digest))
+        return self.size(digest) is not None
 
     def write(self, digest: str, blocks: Iterable[bytes]) -> None:
-        draft, actual = f"{self._root}/incoming/{uuid.uuid4().hex}", hashlib.sha256()
-        try:
-            with self._files.open(draft, "wb") as file:
-                for block in blocks:
-                    actual.update(block)
-                    file.write(block)
-            if actual.hexdigest() != digest:
-                raise InputError("the uploaded bytes do not match their digest")
-            self._files.makedirs(self._path(digest).rpartition("/")[0], exist_ok=True)
-            self._files.mv(draft, self._path(digest))
-        finally:
-            if self._files.exists(draft):
-                self._files.rm_file(draft)
+        self._publish(digest, _checked(digest, blocks))
 
     def open(self, digest: str) -> IO[bytes]:
-        self._require(digest)
-        return self._files.open(self._path(digest), "rb")
+        """To be read forwards only."""
+        return io.BufferedReader(_Blocks(self.read(digest)))
 
-    def read(self, digest: str) -> Iterator[bytes]:
-        self._require(digest)
-        return self._blocks(digest)
 
-    def _require(self, digest: str) -> None:
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Generator[bytes, None, None]) -> None:
+        self._blocks, self._rest = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+    def close(self) -> None:
+        self._blocks.close()
+        super().close()
+
+
+class FolderStore(ArtifactStore):
+    def __init__(self, root: Path) -> None:
+        self._root, self._drafts = root, root / "incoming"
+
+    def size(self, digest: str) -> int | None:
+        with _explained(), suppress(FileNotFoundError):
+            return self._path(digest).stat().st_size
+        return None
+
+    def read(self, digest: str, start: int = 0) -> Generator[bytes, None, None]:
         if not self.has(digest):
             raise NotFoundError(f"there is no artifact {digest}")
-
-    def _blocks(self, digest: str) -> Iterator[bytes]:
-        with self._files.open(self._path(digest), "rb") as file:
+        with _explained(), self._path(digest).open("rb") as file:
+            file.seek(start)
             while block := file.read(BLOCK_BYTES):
                 yield block
 
-    def _path(self, digest: str) -> str:
-        return f"{self._root}/{digest[:2]}/{digest}"
+    def delete(self, digest: str) -> None:
+        with _explained():
+            self._path(digest).unlink(missing_ok=True)
+
+    def clear_drafts(self, before: datetime) -> None:
+        for draft in self._drafts.glob("*"):
+            with _explained(), suppress(FileNotFoundError):
+                if draft.stat().st_mtime < before.timestamp():
+                    draft.unlink()
+
+    def check(self) -> None:
+        with _explained():
+            self._drafts.mkdir(parents=True, exist_ok=True)
+
+    def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
+        self.check()
+        draft, path = self._drafts / uuid.uuid4().hex, self._path(digest)
+        with _explained():
+            try:
+                with draft.open("wb") as file:
+                    file.writelines(blocks)
+                    file.flush()
+                    os.fsync(file.fileno())  # Or a power cut could leave the name with half of the bytes.
+                path.parent.mkdir(exist_ok=True)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def _path(self, digest: str) -> Path:
+        return self._root / digest[:2] / digest
+
+
+def _checked(digest: str, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    actual = hashlib.sha256()
+    for block in blocks:
+        actual.update(block)
+        yield block
+    if actual.hexdigest() != digest:
+        raise InputError("the uploaded bytes do not match their digest")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"the artifact store cannot be written or read: {error.strerror}") from error

@@ -69,6 +69,8 @@ def caps_of(run: RunRow) -> GpuSpec:
 
 
 def name_cap(gpu: GpuSpec, cap: Reason) -> str:
+    if cap is Reason.OVER_BUDGET:
+        return "its organisation's monthly budget"
     if cap is Reason.COST_CAP:
         return f"its cap of {dollars(gpu.max_cost_usd or 0)} (gpu.max_cost_usd)"
     source = "gpu.max_wall_seconds" if gpu.max_wall_seconds else "the default for gpu.max_wall_seconds"

@@ -1,4 +1,8 @@
-"""Opens the database and brings it to the current schema."""
+"""Opens the database and brings it to the current schema.
+
+On SQLite, a transaction that writes has the database to itself. On PostgreSQL, it first locks the row of the run that
+it changes, which also stands for that run's attempts, machines, checkpoints and log.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -6,17 +10,33 @@ from typing import Any
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from pydantic_core import to_json
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError, OperationalError
+from sqlalchemy.orm import Session
 
-from flash.core.errors import FlashError
+from flash.core.errors import FlashError, first_line
+from flash.server.columns import Base
+
+# For each replica.
+CONNECTIONS = 20
+_MIGRATION_LOCK = 0x466C617368
+_OPTIONS: dict[str, Any] = {
+    "hide_parameters": True,  # Errors must not quote what is stored.
+    "json_serializer": lambda value: to_json(value, inf_nan_mode="null").decode(),  # PostgreSQL refuses NaN.
+    "pool_size": CONNECTIONS,
+    "pool_use_lifo": True,
+    "max_overflow": 0,
+}
 
 
 def open_sqlite(file: Path) -> Engine:
-    # It holds the secrets of runs: others may not read it, errors do not quote it, and deleted rows are overwritten.
+    # Others may not read it, and deleted rows are overwritten.
     if not file.exists():
         file.touch(mode=0o600)
     file.chmod(0o600)
-    engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 60}, hide_parameters=True)
+    engine = create_engine(URL.create("sqlite", database=str(file)), connect_args={"timeout": 60}, **_OPTIONS)
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
@@ -27,17 +47,60 @@ def open_sqlite(file: Path) -> Engine:
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
         # With the write lock taken first, a transaction never acts on a row that another has changed since.
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        connection.exec_driver_sql("BEGIN" if connection.get_execution_options().get("reading") else "BEGIN IMMEDIATE")
 
     return engine
 
 
-def migrate(engine: Engine) -> None:
+def open_postgres(address: str) -> Engine:
+    try:
+        url = make_url(address)
+    except (ArgumentError, ValueError):
+        url = None
+    if url is None or url.get_backend_name() not in ("postgres", "postgresql"):
+        raise FlashError("FLASH_DATABASE_URL must look like postgresql://USER:PASSWORD@HOST/DATABASE")
+    # A replica that froze or lost its network must not keep a run locked, nor wait for ever on a dead server.
+    timeouts = {"options": "-c idle_in_transaction_session_timeout=60s", "connect_timeout": 5}
+    timeouts |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 30_000}
+    defaults = {key: value for key, value in timeouts.items() if key not in url.query}
+    try:
+        engine = create_engine(url.set(drivername="postgresql+psycopg"), connect_args=defaults, **_OPTIONS)
+        engine.connect().close()
+    except ModuleNotFoundError:
+        raise FlashError("FLASH_DATABASE_URL needs psycopg; install Flash again with its [postgres] extra") from None
+    except OperationalError as error:
+        raise FlashError(f"FLASH_DATABASE_URL: cannot connect: {first_line(error.orig or error)}") from None
+    return engine
+
+
+def is_sqlite(engine: Engine) -> bool:
+    return engine.dialect.name == "sqlite"
+
+
+def for_reading(engine: Engine) -> Engine:
+    """Its transactions each see one moment, and wait for no writer."""
+    if is_sqlite(engine):
+        return engine.execution_options(reading=True)
+    return engine.execution_options(isolation_level="REPEATABLE READ")
+
+
+def insert_or(session: Session, table: type[Base], values: dict[str, Any], **changes: Any) -> None:
+    """Where the row exists, also by a transaction that has just committed, it gets `changes` instead."""
+    insert = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table).values(values)
+    keys = table.__table__.primary_key
+    session.execute(
+        insert.on_conflict_do_update(index_elements=keys, set_=changes) if changes else insert.on_conflict_do_nothing()
+    )
+
+
+def migrate(engine: Engine, revision: str = "head") -> None:
     config = Config()
     config.set_main_option("script_location", "flash.server:migrations")
     with engine.begin() as connection:
+        if not is_sqlite(engine):  # Replicas may start at the same moment.
+            connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
         config.attributes["connection"] = connection
         try:
-            command.upgrade(config, "head")
+            command.upgrade(config, revision)
         except CommandError as error:
             raise FlashError(f"{engine.url.database} was written by a newer Flash; upgrade to open it") from error

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from flash.core.accounts import OPERATORS
 from flash.core.checkup import Check, Checkup, Examination
 from flash.core.errors import InputError, first_line
 from flash.core.machines import CLOUDS, COUNTS, PROVIDERS, Offer
@@ -13,24 +14,37 @@ from flash.core.wording import counted
 from flash.plan.placement import rank
 from flash.providers.base import DeclinedError, Wanted
 from flash.server.market import known_offers
+from flash.server.outbound import reach_of
 from flash.server.plane import Plane
 from flash.server.pool_members import all_members, view_member
-from flash.server.readiness import obstacles
+from flash.server.readiness import Models, model_obstacles, obstacles
 from flash.server.views import view_lineage
 
 
-def examine(plane: Plane, asked: Examination) -> Checkup:
+def examine(plane: Plane, org: str, asked: Examination) -> Checkup:
     spec = parse_spec(asked.spec) if asked.spec is not None else None
     needed: list[str] = [*((spec and spec.gpu.named_providers) or plane.default_providers)]
-    with ThreadPoolExecutor(len(PROVIDERS)) as threads:
-        checks = list(threads.map(lambda name: _check_provider(plane, name, needed, bool(spec)), PROVIDERS))
+    if org == OPERATORS:
+        with ThreadPoolExecutor(len(PROVIDERS)) as threads:
+            checks = list(threads.map(lambda name: _check_provider(plane, name, needed, bool(spec)), PROVIDERS))
+    else:  # Others learn nothing of the operator's machines, and cannot use up a cloud's rate limit.
+        checks = [_check_offered(plane, name) for name in dict.fromkeys([*plane.providers, *needed])]
     # What would stop a run is asked of the code that stops it, so that the two cannot disagree.
     checks += _check_obstacles(
         "workers' URL", {name: obstacles(plane, name) for name in plane.providers if name in (*CLOUDS, "kubernetes")}
     )
+    if (url := plane.settings.public_url or "").startswith("http:") and reach_of(url) == "public":
+        detail = f"{url} is not HTTPS, so workers' tokens and runs' secrets cross the internet in the clear"
+        checks.append(Check(subject="workers' URL", status="warning", detail=detail, advice="put TLS in front of it"))
     if spec:
-        checks += _check_spec(plane, spec, [name for name in needed if name in plane.providers], asked)
+        checks += _check_spec(plane, org, spec, [name for name in needed if name in plane.providers], asked)
     return Checkup.of(checks, needed)
+
+
+def _check_offered(plane: Plane, name: str) -> Check:
+    if name in plane.providers:
+        return Check(subject=name, status="ok", detail="this plane offers it")
+    return Check(subject=name, status="failed", detail="this plane does not offer it", advice="ask its operator")
 
 
 def _check_provider(plane: Plane, name: str, needed: Sequence[str], for_a_spec: bool) -> Check:
@@ -69,21 +83,20 @@ def _check_pool(plane: Plane, seen: str, used: bool, needed: bool) -> Check:
     return Check(subject="pool", status="warning" if used or away else "off", detail=detail, advice=advice)
 
 
-def _check_spec(plane: Plane, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:
+def _check_spec(plane: Plane, org: str, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:
     teacher: Checkpoint | None = None
     checks = []
     try:
         with plane.sessions.begin() as session:
-            spec, _, teacher = view_lineage(session, spec)
+            spec, _, teacher = view_lineage(session, org, spec)
         offers: list[list[Offer]] = [known_offers(plane, spec, [name], asked.device) for name in names]
         if offers and all(offers):  # Only the [gpu] keys are judged: memory depends on the data.
             rank(spec, None, [offer for some in offers for offer in some])
     except InputError as error:
         checks.append(Check(subject="spec", status="failed", detail=str(error), advice="change the spec"))
-    found = {}
-    for name in (name for name in names if name != "local"):
-        anyway = obstacles(plane, name)
-        found[name] = [one for one in obstacles(plane, name, spec, asked.hf_token, teacher) if one not in anyway]
+    models = Models(spec, teacher, plane.hub_token(org, asked.hf_token))
+    models = models._replace(uploaded=[name for _, name, _ in models.named()])  # As `flash train` would see to.
+    found = {name: model_obstacles(plane, name, models) for name in names if name != "local"}
     return checks + _check_obstacles("workers' model", found)
 
 

@@ -11,33 +11,56 @@ from flash.core.contents import check_environment
 from flash.core.errors import InputError, NotFoundError, did_you_mean
 from flash.core.ids import EnvironmentRef
 from flash.core.wire import Environment
+from flash.server import holds
+from flash.server.accounts import find_org, use_project
+from flash.server.columns import now
 from flash.server.plane import Plane
-from flash.server.tables import EnvironmentRow, now
-
-NEWEST_FIRST = select(EnvironmentRow).order_by(EnvironmentRow.pushed_at.desc())
+from flash.server.tables import EnvironmentRow
 
 
-def publish(plane: Plane, name: str, archive: bytes, project: str | None) -> Environment:
+def publish(plane: Plane, org: str, name: str, archive: bytes, project: str | None) -> Environment:
     """Files that were pushed under this name before become its newest version again."""
     contents = check_environment(io.BytesIO(archive))
-    with plane.sessions.begin() as session:
-        stored = session.scalar(select(EnvironmentRow.archive).where(EnvironmentRow.digest == contents.digest).limit(1))
+    alike = select(EnvironmentRow.archive).where(EnvironmentRow.org == org, EnvironmentRow.digest == contents.digest)
+    with plane.reads.begin() as session:
+        stored = session.scalar(alike.limit(1))
     if stored is None or not plane.artifacts.has(stored):
-        plane.artifacts.write(stored := hashlib.sha256(archive).hexdigest(), [archive])
+        holds.store(plane, org, stored := hashlib.sha256(archive).hexdigest(), [archive])
+    key = {"org": org, "name": name, "digest": contents.digest}
+    facts = {"archive": stored, "entry": contents.entry, "file_count": len(contents.files), "size": contents.size}
     with plane.sessions.begin() as session:
-        row = session.get(EnvironmentRow, (name, contents.digest)) or EnvironmentRow(name=name, digest=contents.digest)
-        row.archive, row.entry, row.file_count, row.size = stored, contents.entry, len(contents.files), contents.size
+        find_org(session, org, lock=True)  # Against a deletion of the same version.
+        row = session.get(EnvironmentRow, key) or EnvironmentRow(**key)
+        for fact, value in facts.items():
+            setattr(row, fact, value)
         row.project, row.pushed_at = project or row.project, now()
         session.add(row)
+        holds.take(session, plane, org, _holder(row), [stored])
+        holds.release(session, org, [holds.UPLOADS], plane.clock(), only=[stored])
+        if project:
+            use_project(session, org, project, plane.clock())
         return view_environment(row)
 
 
-def find_versions(session: Session, reference: str) -> list[EnvironmentRow]:
+def withdraw(plane: Plane, org: str, reference: str, project: str) -> list[Environment]:
+    with plane.sessions.begin() as session:
+        find_org(session, org, lock=True)
+        rows = [row for row in find_versions(session, org, reference) if not project or row.project == project]
+        if not rows:
+            raise NotFoundError(f"`{reference}` was not pushed to the project `{project}`")
+        holds.release(session, org, [_holder(row) for row in rows], plane.clock())
+        for row in rows:
+            session.delete(row)
+        return [view_environment(row) for row in rows]
+
+
+def find_versions(session: Session, org: str, reference: str) -> list[EnvironmentRow]:
     """Every version of a bare name, newest first, or the one that a digest names."""
     name, digest = EnvironmentRef.parse(reference)
-    versions = session.scalars(NEWEST_FIRST.where(EnvironmentRow.name == name)).all()
+    own = select(EnvironmentRow).where(EnvironmentRow.org == org)
+    versions = session.scalars(own.where(EnvironmentRow.name == name).order_by(EnvironmentRow.pushed_at.desc())).all()
     if not versions:
-        hint = did_you_mean(name, session.scalars(select(EnvironmentRow.name).distinct()))
+        hint = did_you_mean(name, session.scalars(own.with_only_columns(EnvironmentRow.name).distinct()))
         raise NotFoundError(f"no environment `{name}` has been pushed{hint or '; `flash env list` shows the names'}")
     matching = [row for row in versions if row.digest.startswith(digest)]
     if not matching:
@@ -47,11 +70,15 @@ def find_versions(session: Session, reference: str) -> list[EnvironmentRow]:
     return matching
 
 
-def find_environment(plane: Plane, reference: str) -> Environment:
-    with plane.sessions.begin() as session:
-        return view_environment(find_versions(session, reference)[0])
+def find_environment(plane: Plane, org: str, reference: str) -> Environment:
+    with plane.reads.begin() as session:
+        return view_environment(find_versions(session, org, reference)[0])
 
 
 def view_environment(row: EnvironmentRow) -> Environment:
     derived: dict[str, Any] = {"id": row.name, "pinned": f"{row.name}@{row.digest}"}
     return Environment(**{key: getattr(row, key) for key in Environment.model_fields if key not in derived}, **derived)
+
+
+def _holder(row: EnvironmentRow) -> str:
+    return f"env/{row.name}@{row.digest}"

@@ -1,6 +1,5 @@
 """Every change of a run's or an attempt's state."""
 
-import hashlib
 import secrets
 from datetime import datetime
 
@@ -8,30 +7,15 @@ from sqlalchemy import delete
 from sqlalchemy.orm import Session
 
 from flash.core.errors import ConflictError
-from flash.core.events import Level
-from flash.core.ids import new_run_id
 from flash.core.states import AttemptState, Reason, RunState
 from flash.core.wire import Allowance
 from flash.core.wording import dollars, duration
+from flash.server.accounts import hash_token
 from flash.server.caps import caps_of, name_cap
-from flash.server.demand import Demand
-from flash.server.tables import AttemptRow, LogRow, MachineRow, RunRow, SecretRow, StepRow
+from flash.server.history import log, move
+from flash.server.tables import AttemptRow, MachineRow, RunRow, StepRow
 
 MOST_RETRIES = 5
-
-
-def submit(
-    session: Session, demand: Demand, package: str, values: dict[str, str], hf_token: str | None, now: datetime
-) -> RunRow:
-    while session.get(RunRow, run_id := new_run_id()):
-        pass
-    run = RunRow(id=run_id, spec=demand.spec.to_tables(), package=package, hf_token=hf_token, created_at=now)
-    run.providers, run.device = demand.providers, demand.device
-    run.profile = demand.profile.model_dump() if demand.profile else None
-    run.secrets = [SecretRow(name=name, value=value) for name, value in values.items()]
-    session.add(run)
-    session.flush()
-    return run
 
 
 def wait(session: Session, run: RunRow, why: str) -> None:
@@ -43,7 +27,8 @@ def wait(session: Session, run: RunRow, why: str) -> None:
 def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datetime) -> str:
     """Record an attempt from the latest checkpoint, on a machine that is not yet launched. Returns its token."""
     token = secrets.token_urlsafe(32)
-    run.state, run.step = RunState.PROVISIONING, run.checkpoints[-1].step if run.checkpoints else 0
+    run.step = run.checkpoints[-1].step if run.checkpoints else 0
+    move(session, run, RunState.PROVISIONING)
     # The steps after that checkpoint will be taken again.
     session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
     attempt = AttemptRow(number=len(run.attempts) + 1, token_hash=hash_token(token), from_step=run.step)
@@ -57,7 +42,7 @@ def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
     run = attempt.run
     run.counted_from = min(run.counted_from, attempt.number)
     if run.state is RunState.PROVISIONING:
-        run.state = RunState.QUEUED
+        move(session, run, RunState.QUEUED)
     session.delete(attempt.machine)
     session.delete(attempt)
 
@@ -77,17 +62,18 @@ def end_attempt(session: Session, attempt: AttemptRow, reason: Reason, message: 
         run.retries = 0  # A long run on spot machines is interrupted any number of times, and still gets there.
     if reason is Reason.OUT_OF_MEMORY and placed:
         run.out_of_memory = [*run.out_of_memory, placed]  # The planner says when there is nothing left to try.
-        run.state = RunState.QUEUED
+        move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
     elif reason.worth_retrying and run.retries < MOST_RETRIES:
-        run.state, run.retries = RunState.QUEUED, run.retries + 1
+        run.retries += 1
+        move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ended: {message}. Trying again from {origin}")
     else:
         finish(session, run, reason, message, now)
 
 
 def finish(session: Session, run: RunRow, reason: Reason, message: str, now: datetime) -> None:
-    _end_run(run, RunState.DONE if reason is Reason.COMPLETED else RunState.FAILED, reason, message, now)
+    _end_run(session, run, RunState.DONE if reason is Reason.COMPLETED else RunState.FAILED, reason, message, now)
     log(session, run, "detail", f"Run {run.state}" + (f": {message}" if message else ""))
 
 
@@ -96,10 +82,10 @@ def cancel(session: Session, run: RunRow, now: datetime) -> None:
         return
     if run.state.ended:
         raise ConflictError(f"{run.id} has already ended: it is {run.state}")
-    _end_run(run, RunState.CANCELLED, Reason.CANCELLED, "", now)
+    _end_run(session, run, RunState.CANCELLED, Reason.CANCELLED, "", now)
     log(session, run, "detail", "Run cancelled")
     if run.attempts and (attempt := run.attempts[-1]).state is not AttemptState.ENDED:
-        attempt.stop_asked_at, attempt.cap = attempt.stop_asked_at or now, None
+        attempt.stop_asked_at, attempt.cap, attempt.check_at = attempt.stop_asked_at or now, None, None
         if attempt.state is AttemptState.STARTING:  # It has nothing to save, and may take minutes to boot.
             end_attempt(session, attempt, Reason.CANCELLED, "", now)
 
@@ -111,9 +97,10 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
         raise ConflictError(f"{run.id} is still {run.state}; only a cancelled or failed run can be resumed")
     if run.reason is Reason.OUT_OF_MEMORY:
         run.out_of_memory = []  # Whatever else was using the card may have gone.
-    run.state, run.reason, run.message, run.ended_at, run.retries = RunState.QUEUED, None, None, None, 0
+    run.reason, run.message, run.ended_at, run.retries = None, None, None, 0
+    move(session, run, RunState.QUEUED)
     run.resumed_at, run.counted_from = now, len(run.attempts) + 1
-    run.allowance = allowance.model_dump(exclude_none=True)
+    run.allowance = allowance.model_dump(include=set(Allowance.model_fields), exclude_none=True)
     if granted := fresh_allowance(run):
         log(session, run, "info", f"Run resumed with a fresh allowance of {granted}")
     else:
@@ -127,16 +114,9 @@ def fresh_allowance(run: RunRow) -> str:
     return " and ".join(part for part in parts if part)
 
 
-def log(session: Session, run: RunRow, level: Level, text: str) -> None:
-    session.add(LogRow(run_id=run.id, level=level, text=text))
-
-
-def hash_token(token: str) -> str:
-    return hashlib.sha256(token.encode()).hexdigest()
-
-
-def _end_run(run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
-    run.state, run.reason, run.message, run.ended_at, run.waiting = state, reason, message or None, now, None
+def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
+    run.reason, run.message, run.ended_at, run.waiting = reason, message or None, now, None
+    move(session, run, state)
     if state is RunState.DONE:
         run.secrets.clear()
         run.hf_token = None

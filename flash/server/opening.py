@@ -1,34 +1,84 @@
-"""Builds a plane from its settings: the database, the artifact store and the providers."""
+"""Builds a plane from its settings: the database, the artifact store, the keys and the providers."""
 
 from huggingface_hub import get_token
 from sqlalchemy.orm import sessionmaker
 
-from flash.core.errors import FlashError, did_you_mean
+from flash.core.errors import FlashError, StorageError, did_you_mean, first_line
 from flash.core.machines import PROVIDERS
 from flash.core.settings import Settings
 from flash.providers.registry import configure_all
-from flash.server.artifacts import ArtifactStore
-from flash.server.database import migrate, open_sqlite
+from flash.server.artifacts import ArtifactStore, FolderStore
+from flash.server.database import migrate, open_postgres, open_sqlite
 from flash.server.plane import Plane
 from flash.server.pool import PoolProvider
+from flash.server.resealing import reseal
+from flash.server.vault import Vault, find_keys
+
+# These run users' code on the plane's own host.
+HOST_PROVIDERS = ("local", "docker")
 
 
-def open_plane(settings: Settings, url: str, api_key: str, shared: bool) -> Plane:
-    named = _named_providers(settings)
-    engine = open_sqlite(settings.data_dir / "flash.db")
+def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_secret_key: bool = False) -> Plane:
+    if not shared:  # What a shell holds for `flash-server` must not redirect the embedded plane.
+        settings = settings.model_copy(update=dict.fromkeys(["database_url", "artifacts_url", "secret_key"]))
+    if settings.database_url and not settings.secret_key:
+        raise FlashError("FLASH_DATABASE_URL needs FLASH_SECRET_KEY, the same on every replica: `openssl rand -hex 32`")
+    named, on_host = (
+        _names("FLASH_PROVIDERS", settings.providers),
+        _names("FLASH_HOST_PROVIDERS", settings.host_providers),
+    )
+    vault = Vault(find_keys(settings.secret_key, settings.data_dir / "secret.key"))
+    artifacts = _open_store(settings)
+    engine = (
+        open_postgres(settings.database_url) if settings.database_url else open_sqlite(settings.data_dir / "flash.db")
+    )
     migrate(engine)
-    sessions, artifacts = sessionmaker(engine), ArtifactStore(str(settings.data_dir / "artifacts"))
     providers, unconfigured = configure_all(settings)
-    providers["pool"] = PoolProvider(sessions)
-    # A cloud's key in somebody's shell must not start a bill, nor a shared plane run users' code on itself.
-    usual = [name for name in providers if name not in ("local", "docker")] if shared else ["local"]
-    return Plane(url, api_key, sessions, artifacts, providers, unconfigured, named or usual, settings, get_token())
+    providers["pool"] = PoolProvider(sessionmaker(engine), vault)
+    for name in {*HOST_PROVIDERS} - {*named, *on_host} if shared else ():
+        providers.pop(name, None)
+        unconfigured[name] = (
+            f"it runs users' code on the plane's own host, and FLASH_HOST_PROVIDERS is not set to `{name}`"
+        )
+    # A cloud's key in somebody's shell must not start a bill.
+    usual = [name for name in providers if name not in HOST_PROVIDERS] if shared else ["local"]
+    plane = Plane(
+        url,
+        api_key,
+        engine,
+        artifacts,
+        providers,
+        unconfigured,
+        named or usual,
+        settings,
+        get_token(),
+        vault=vault,
+        shared=shared,
+    )
+    reseal(plane, strict=bool(settings.secret_key) and not new_secret_key)
+    return plane
 
 
-def _named_providers(settings: Settings) -> list[str]:
-    names = settings.default_providers if settings.providers else []
+def _open_store(settings: Settings) -> ArtifactStore:
+    if not (url := settings.artifacts_url):
+        return FolderStore(settings.data_dir / "artifacts")
+    if not url.startswith("s3://"):
+        raise FlashError("FLASH_ARTIFACTS_URL must look like s3://BUCKET or s3://BUCKET/FOLDER")
+    try:
+        from flash.server.s3 import S3Store
+
+        (store := S3Store(url)).check()
+    except ModuleNotFoundError:
+        raise FlashError("FLASH_ARTIFACTS_URL needs boto3; install Flash again with its [s3] extra") from None
+    except (StorageError, ValueError) as error:
+        raise FlashError(f"FLASH_ARTIFACTS_URL: cannot reach {url}: {first_line(error.__cause__ or error)}") from None
+    return store
+
+
+def _names(variable: str, text: str | None) -> list[str]:
+    names = [name.strip() for name in (text or "").split(",") if name.strip()]
     for name in names:
         if name not in PROVIDERS:
             hint = did_you_mean(name, PROVIDERS) or f"; the providers are {', '.join(PROVIDERS)}"
-            raise FlashError(f"FLASH_PROVIDERS: `{name}` is not a provider{hint}")
+            raise FlashError(f"{variable}: `{name}` is not a provider{hint}")
     return list(dict.fromkeys(names))

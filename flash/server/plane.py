@@ -1,18 +1,23 @@
 """What routes and reconcilers work with."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
 import httpx
-from sqlalchemy import select
+from sqlalchemy import Engine, select
 from sqlalchemy.orm import Session, sessionmaker
 
+from flash.core.accounts import OPERATORS
 from flash.core.settings import Settings
 from flash.providers.base import Provider
 from flash.server.artifacts import ArtifactStore
-from flash.server.tables import PlaneRow, now
+from flash.server.columns import now
+from flash.server.database import for_reading
+from flash.server.tables import PlaneRow
+from flash.server.vault import Vault
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,8 @@ class Plane:
     url: str
     """Where it is reached from its own machine."""
     api_key: str = field(repr=False)
-    sessions: sessionmaker[Session]
+    """An operator's key that is not in the database, or empty."""
+    engine: Engine
     artifacts: ArtifactStore
     providers: Mapping[str, Provider]
     """Those that are configured."""
@@ -30,15 +36,27 @@ class Plane:
     """For a spec that names none."""
     settings: Settings = field(default_factory=Settings, repr=False)
     hf_token: str | None = field(default=None, repr=False)
-    """For a run that brings none."""
+    """For the operators' runs that bring none."""
     clock: Callable[[], datetime] = now
     transport: httpx.BaseTransport | None = None
     """For the plane's calls to its own public URL and to the hub."""
+    vault: Vault = field(default_factory=Vault, repr=False)
+    shared: bool = False
+    """Whether its users are other than the owner of its machine."""
+    stopping: threading.Event = field(default_factory=threading.Event)
+
+    @cached_property
+    def sessions(self) -> sessionmaker[Session]:
+        return sessionmaker(self.engine)
+
+    @cached_property
+    def reads(self) -> sessionmaker[Session]:
+        """For transactions that change nothing."""
+        return sessionmaker(for_reading(self.engine), autoflush=False)
 
     @cached_property
     def id(self) -> str:
-        """It opens a transaction, so ask for it outside one."""
-        with self.sessions.begin() as session:
+        with self.reads.begin() as session:
             return session.scalars(select(PlaneRow.id)).one()
 
     @property
@@ -48,6 +66,10 @@ class Plane:
     def url_for(self, provider: str) -> str:
         """Where that provider's workers reach it."""
         return self.url if provider == "local" else (self.settings.public_url or self.url).rstrip("/")
+
+    def hub_token(self, org: str, own: str | None) -> str | None:
+        """A run's code can read the token that its worker gets, so the plane's goes to no other organisation."""
+        return own or (self.hf_token if org == OPERATORS else None)
 
     def why_unconfigured(self, provider: str) -> str:
         cause = self.unconfigured.get(provider)

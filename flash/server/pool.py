@@ -10,10 +10,11 @@ from flash import __version__
 from flash.core.machines import CPU, Offer
 from flash.providers.base import Machine, NoCapacityError, Order, Wanted
 from flash.providers.cards import card_offers, pick_cards
+from flash.server.columns import now
 from flash.server.pool_members import all_members, machines_of
 from flash.server.pool_tables import MemberRow, PoolMachineRow
-from flash.server.tables import now
 from flash.server.terms import terms
+from flash.server.vault import Vault
 
 LOST_SECONDS = terms("pool").silence
 # A longer gap between two looks at the pool may be the plane's own downtime, so no more of it counts as silence.
@@ -26,8 +27,8 @@ class PoolProvider:
     name = "pool"
     billing_seconds = 1
 
-    def __init__(self, sessions: sessionmaker[Session], clock: Callable[[], datetime] = now) -> None:
-        self._sessions, self._clock = sessions, clock
+    def __init__(self, sessions: sessionmaker[Session], vault: Vault, clock: Callable[[], datetime] = now) -> None:
+        self._sessions, self._vault, self._clock = sessions, vault, clock
 
     def offers(self, wanted: Wanted) -> list[Offer]:
         with self._sessions.begin() as session:
@@ -43,7 +44,8 @@ class PoolProvider:
                 raise NoCapacityError(f"the pool member {offer.host} is busy, or has gone or changed")
             cards = pick_cards(offer, member.cards, _in_use(session, member)) if member.cards else []
             machine = PoolMachineRow(name=order.name, member=member.name, hourly_usd=offer.hourly_usd)
-            machine.cards, machine.variables = [card.uuid for card in cards], dict(order.variables)
+            machine.cards = [card.uuid for card in cards]
+            machine.variables = {name: self._vault.seal(value) for name, value in order.variables.items()}
             machine.created_at = self._clock()
             session.add(machine)
 
@@ -63,6 +65,7 @@ class PoolProvider:
 
     def terminate(self, machine: Machine) -> None:
         with self._sessions.begin() as session:
+            all_members(session)  # Their locks also stand for their machines.
             if row := session.get(PoolMachineRow, machine.name):
                 row.ending, row.variables = True, None
 

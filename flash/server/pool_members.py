@@ -10,8 +10,9 @@ from sqlalchemy.orm import Session
 from flash import __version__
 from flash.core.errors import ConflictError
 from flash.providers.pool_wire import Duties, Joining, Member, Poll, Start
-from flash.server.lifecycle import hash_token
+from flash.server.accounts import hash_token
 from flash.server.pool_tables import QUIET, MemberRow, PoolMachineRow
+from flash.server.vault import Vault
 
 
 def all_members(session: Session) -> Sequence[MemberRow]:
@@ -46,7 +47,7 @@ def join(session: Session, joining: Joining, now: datetime) -> str:
     return token
 
 
-def answer(session: Session, member: MemberRow, poll: Poll, now: datetime) -> Duties:
+def answer(session: Session, vault: Vault, member: MemberRow, poll: Poll, now: datetime) -> Duties:
     """It names all that is still to be done, so an answer that gets lost costs nothing."""
     duties = Duties(version=__version__)
     if poll.number < member.last_poll:
@@ -64,7 +65,8 @@ def answer(session: Session, member: MemberRow, poll: Poll, now: datetime) -> Du
         elif machine.ending:
             session.delete(machine)
         elif machine.variables is not None:
-            duties.start.append(Start(name=machine.name, cards=machine.cards, variables=machine.variables))
+            variables = {name: vault.open(value) for name, value in machine.variables.items()}
+            duties.start.append(Start(name=machine.name, cards=machine.cards, variables=variables))
         else:
             machine.fail(f"the pool member {member.name} no longer has its worker")
     duties.end += workers  # Given up for lost while the member was away.

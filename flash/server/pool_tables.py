@@ -7,7 +7,7 @@ from sqlalchemy import JSON
 from sqlalchemy.orm import Mapped, mapped_column
 
 from flash.providers.cards import Card
-from flash.server.tables import Base
+from flash.server.columns import Base
 
 # A member that has not polled for this long gets no new runs.
 QUIET = timedelta(seconds=30)

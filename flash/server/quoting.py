@@ -1,7 +1,7 @@
 """What the plane knows of a run's size."""
 
 import json
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from flash.core.errors import InputError
 from flash.core.profile import Profile, Shape
@@ -10,9 +10,13 @@ from flash.core.wire import Checkpoint
 from flash.plan.catalog import catalog_shape
 from flash.plan.estimate import estimated_profile
 from flash.plan.shapes import shape_of
+from flash.server import hub
+from flash.server.plane import Plane
 
 
-def complete_profile(spec: RunSpec, profile: Profile | None, teacher: Checkpoint | None) -> Profile | None:
+def complete_profile(
+    plane: Plane, spec: RunSpec, profile: Profile | None, teacher: Checkpoint | None, token: str | None
+) -> Profile | None:
     """The client's, or else an estimate. It may ask the hub. None where a model's shape cannot be had."""
     if profile:
         if (profile.teacher is None) != (spec.train.teacher_model is None):
@@ -20,19 +24,18 @@ def complete_profile(spec: RunSpec, profile: Profile | None, teacher: Checkpoint
         if not profile.rows.count:
             raise InputError("profile.rows.count: a run needs at least one row")
         return profile
-    model = _find_shape(spec.model, spec.revision)
+    model = _find_shape(plane, token, spec.model, spec.revision)
     name = teacher.model if teacher else spec.train.teacher_model
-    taught_by = _find_shape(name, teacher.revision if teacher else spec.train.teacher_revision) if name else None
+    revision = teacher.revision if teacher else spec.train.teacher_revision
+    taught_by = _find_shape(plane, token, name, revision) if name else None
     return estimated_profile(spec, model, taught_by) if model and (taught_by or not name) else None
 
 
-def _find_shape(model: str, revision: str | None) -> Shape | None:
+def _find_shape(plane: Plane, token: str | None, model: str, revision: str | None) -> Shape | None:
     if (shape := catalog_shape(model)) or PurePath(model).is_absolute():  # The plane reads no path that a spec names.
         return shape
-    from huggingface_hub import hf_hub_download
-
     try:
-        config = json.loads(Path(hf_hub_download(model, "config.json", revision=revision)).read_bytes())
+        config = json.loads(hub.read_config(plane, model, revision, token) or b"")
         return shape_of(config) if isinstance(config, dict) else None
-    except (OSError, ValueError, InputError):
+    except (ValueError, RecursionError, InputError):
         return None

@@ -1,9 +1,9 @@
 """Why a machine would be of no use: its worker could not reach the plane, or could not get the model."""
 
-import ipaddress
 import os
+from collections.abc import Collection
 from pathlib import PurePath
-from urllib.parse import urlsplit
+from typing import NamedTuple
 
 import httpx
 
@@ -12,42 +12,59 @@ from flash.core.ids import is_checkpoint_ref
 from flash.core.machines import CLOUDS
 from flash.core.spec import RunSpec
 from flash.core.wire import Checkpoint
+from flash.server import hub
+from flash.server.outbound import client_for, reach_of
 from flash.server.plane import Plane
 
-PROBE_SECONDS = 10
-_PRIVATE_NAMES = (".local", ".internal", ".lan", ".home.arpa")
 _ADVICE = "set it to an address of the plane that they can reach, such as a tunnel's"
 
 
-def obstacles(
-    plane: Plane,
-    provider_name: str,
-    spec: RunSpec | None = None,
-    hf_token: str | None = None,
-    teacher: Checkpoint | None = None,
-) -> list[str]:
-    """Why nothing may be rented there. `teacher` is the checkpoint that the spec names as its teacher, if it does."""
-    if provider_name == "local":
+class Models(NamedTuple):
+    """Those that a run's worker must get, and what it has to get them with."""
+
+    spec: RunSpec
+    teacher: Checkpoint | None
+    """The checkpoint that the spec names as its teacher, if it does."""
+    hub_token: str | None
+    uploaded: Collection[str] = ()
+
+    def named(self) -> list[tuple[str, str, str | None]]:
+        """The key, name and revision of each."""
+        models = [("model", self.spec.model, self.spec.revision)]
+        if self.teacher:
+            models.append(("train.teacher_model", self.teacher.model, self.teacher.revision))
+        elif (name := self.spec.train.teacher_model) and not is_checkpoint_ref(name):
+            models.append(("train.teacher_model", name, self.spec.train.teacher_revision))
+        return models
+
+
+def obstacles(plane: Plane, provider: str, models: Models | None = None) -> list[str]:
+    """Why nothing may be rented there."""
+    found = [one] if (one := _url_obstacle(plane, provider)) else []
+    return found + (model_obstacles(plane, provider, models) if models else [])
+
+
+def model_obstacles(plane: Plane, provider: str, models: Models) -> list[str]:
+    if provider == "local" and not plane.shared:  # It is the user's own machine.
         return []
-    found = [one] if (one := _url_obstacle(plane, provider_name)) else []
-    return found + (model_obstacles(plane, provider_name, spec, hf_token, teacher) if spec else [])
+    on_hub = [one for one in models.named() if not PurePath(one[1]).is_absolute()]
+    found = [_hub_obstacle(plane, *one, models.hub_token) for one in on_hub]
+    return [one for one in found if one] + unseen_folders(plane, provider, models)
 
 
-def model_obstacles(
-    plane: Plane, provider_name: str, spec: RunSpec, hf_token: str | None, teacher: Checkpoint | None
-) -> list[str]:
-    found = []
-    for key, model, revision in _models(spec, teacher):
-        if not PurePath(model).is_absolute():
-            found.append(_hub_obstacle(plane, key, model, revision, hf_token or plane.hf_token))
-        else:
-            found.append(_folder_obstacle(plane, provider_name, key, model))
-    return [one for one in found if one]
+def unseen_folders(plane: Plane, provider: str, models: Models) -> list[str]:
+    otherwise = f", or a folder under FLASH_{provider.upper()}_MODELS" if provider in ("docker", "kubernetes") else ""
+    return [
+        f"{key}: a machine at {provider} cannot see the folder {name}; upload it, as `flash train` does, or name "
+        f"a model on the hub{otherwise}"
+        for key, name, _ in models.named()
+        if PurePath(name).is_absolute() and name not in models.uploaded and not _sees(plane, provider, name)
+    ]
 
 
 def _url_obstacle(plane: Plane, provider: str) -> str | None:
     url, is_set = plane.url_for(provider), bool(plane.settings.public_url)
-    reach = _reach(url)
+    reach = reach_of(url)
     if provider in CLOUDS:
         if reach == "public" or _is_on_this_machine(plane, provider):
             return _probe(plane, url) if is_set else None
@@ -58,19 +75,18 @@ def _url_obstacle(plane: Plane, provider: str) -> str | None:
     return f"workers could not reach this plane: {cause}; {_ADVICE}"
 
 
-def _folder_obstacle(plane: Plane, provider: str, key: str, folder: str) -> str | None:
+def _sees(plane: Plane, provider: str, folder: str) -> bool:
+    """On a shared plane, a spec can name no file of the operator's, except under a folder that is offered for it."""
+    if not plane.shared and (provider in ("local", "pool") or _is_on_this_machine(plane, provider)):
+        return True
     mounted = getattr(plane.providers.get(provider), "models", None)
-    if provider == "pool" or _is_on_this_machine(plane, provider):  # Only a member can tell what it has.
-        return None
-    if mounted and PurePath(os.path.normpath(folder)).is_relative_to(mounted):
-        return None
-    otherwise = "" if provider in CLOUDS else f", or a folder under FLASH_{provider.upper()}_MODELS"
-    return f"{key}: a machine at {provider} cannot see the folder {folder}; name a model on the hub{otherwise}"
+    return bool(mounted and PurePath(os.path.normpath(folder)).is_relative_to(mounted))
 
 
 def _probe(plane: Plane, url: str) -> str | None:
     try:
-        answer = _ask(plane, "GET", f"{url}/v1/health")
+        with client_for(plane, url) as http:
+            answer = http.get(f"{url}/v1/health")
         body = answer.json() if answer.is_success else None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return f"FLASH_PUBLIC_URL: {url} does not answer ({first_line(error)}), so workers could not reach this plane"
@@ -81,50 +97,16 @@ def _probe(plane: Plane, url: str) -> str | None:
     return f"FLASH_PUBLIC_URL: what answers at {url} (with status {answer.status_code}) is not this plane"
 
 
-def _ask(plane: Plane, method: str, url: str, token: str | None = None) -> httpx.Response:
-    with httpx.Client(transport=plane.transport, timeout=PROBE_SECONDS, trust_env=_reach(url) != "loopback") as http:
-        return http.request(method, url, headers={"Authorization": f"Bearer {token}"} if token else {})
-
-
 def _is_on_this_machine(plane: Plane, provider: str) -> bool:
     """Whether the provider is a stand-in whose API, and so whose machines, are on loopback."""
-    return _reach(getattr(plane.providers.get(provider), "url", "")) == "loopback"
-
-
-def _reach(url: str) -> str:
-    host = (urlsplit(url).hostname or "").rstrip(".")
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        if host.rpartition(".")[2] == "localhost":
-            return "loopback"
-        return "private" if "." not in host or host.endswith(_PRIVATE_NAMES) else "public"
-    return "loopback" if address.is_loopback or address.is_unspecified else "public" if address.is_global else "private"
-
-
-def _models(spec: RunSpec, teacher: Checkpoint | None) -> list[tuple[str, str, str | None]]:
-    models = [("model", spec.model, spec.revision)]
-    if teacher:
-        models.append(("train.teacher_model", teacher.model, teacher.revision))
-    elif (name := spec.train.teacher_model) and not is_checkpoint_ref(name):
-        models.append(("train.teacher_model", name, spec.train.teacher_revision))
-    return models
+    return reach_of(getattr(plane.providers.get(provider), "url", "")) == "loopback"
 
 
 def _hub_obstacle(plane: Plane, key: str, model: str, revision: str | None, token: str | None) -> str | None:
     """Only a refusal counts: a hub that the plane cannot reach may well answer the worker."""
-    from huggingface_hub import constants, hf_hub_url
-    from huggingface_hub.errors import HFValidationError
-
-    if constants.HF_HUB_OFFLINE:
-        return None
-    try:
-        status = _ask(plane, "HEAD", hf_hub_url(model, "config.json", revision=revision), token).status_code
-    except HFValidationError:
+    if not hub.is_name(model):
         return f"{key}: `{model}` is neither an absolute path nor a name on the hub"
-    except (httpx.HTTPError, httpx.InvalidURL):
-        return None
-    if status not in (401, 403, 404):
+    if not hub.refuses(plane, model, revision, token):
         return None
     if token:
         return (

@@ -6,15 +6,17 @@ from collections.abc import Callable
 
 from sqlalchemy import select
 
-from flash.core.states import MachineState, RunState
+from flash.core.states import RunState
 from flash.providers.base import Provider
+from flash.server.meters import RECONCILER_ERRORS
 from flash.server.plane import Plane
+from flash.server.steps.cleaning import Cleaner
 from flash.server.steps.deadlines import Deadlines
 from flash.server.steps.placing import Board, Placer
 from flash.server.steps.releasing import Releaser
 from flash.server.steps.stranded import note_stranded
 from flash.server.steps.watching import Watcher
-from flash.server.tables import MachineRow, RunRow
+from flash.server.tables import OPEN, MachineRow, RunRow
 
 TICK_SECONDS = 0.25
 
@@ -23,26 +25,31 @@ logger = logging.getLogger(__name__)
 
 class Reconciler:
     def __init__(self, plane: Plane) -> None:
-        self._plane, self._deadlines = plane, Deadlines(plane)
+        self._plane, self._deadlines, self._cleaner = plane, Deadlines(plane), Cleaner(plane)
         board: Board = {}
         self._keepers = {name: _Keeper(plane, provider, board) for name, provider in plane.providers.items()}
 
-    def start(self, stop: threading.Event) -> None:
-        ticks = {"deadlines": self._supervise} | {name: keeper.tick for name, keeper in self._keepers.items()}
-        for name, tick in ticks.items():
-            threading.Thread(target=_repeat, args=[tick, stop], name=name, daemon=True).start()
+    def start(self, stop: threading.Event) -> list[threading.Thread]:
+        ticks = {"deadlines": self._supervise, "cleaning": self._cleaner.step}
+        ticks |= {name: keeper.tick for name, keeper in self._keepers.items()}
+        threads = [
+            threading.Thread(target=_repeat, args=[tick, stop], name=name, daemon=True) for name, tick in ticks.items()
+        ]
+        for thread in threads:
+            thread.start()
+        return threads
 
     def tick(self) -> None:
         """One turn of every thread, in this one."""
         self._supervise()
+        self._cleaner.step()
         for keeper in self._keepers.values():
             keeper.tick()
 
     def has_work(self) -> bool:
-        open_machine = select(MachineRow.name).where(MachineRow.state != MachineState.GONE)
-        with self._plane.sessions.begin() as session:
+        with self._plane.reads.begin() as session:
             queued = session.scalar(select(RunRow.id).where(RunRow.state == RunState.QUEUED).limit(1))
-            return bool(queued or session.scalar(open_machine.limit(1)))
+            return bool(queued or session.scalar(select(MachineRow.name).where(OPEN).limit(1)))
 
     def _supervise(self) -> None:
         self._deadlines.step()
@@ -67,6 +74,7 @@ def _repeat(tick: Callable[[], None], stop: threading.Event) -> None:
         try:
             tick()
         except Exception:
+            RECONCILER_ERRORS.labels(threading.current_thread().name).inc()
             logger.exception("reconciling failed; trying again")
             stop.wait(5)
         stop.wait(TICK_SECONDS)

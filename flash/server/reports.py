@@ -1,46 +1,121 @@
 """Applies a worker's report to its run."""
 
+from contextlib import suppress
 from datetime import datetime
 
 from sqlalchemy.orm import Session
 
-from flash.core.errors import ConflictError
-from flash.core.events import Ended, Event, Judged, Log, Progress, Report, Saved, Stepped
+from flash.core.archive import size_text
+from flash.core.errors import ConflictError, NotFoundError
+from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress, Report, Saved, Stepped
+from flash.core.masking import masked
 from flash.core.states import AttemptState, RunState
-from flash.server import lifecycle
-from flash.server.artifacts import ArtifactStore
-from flash.server.tables import AttemptRow, CheckpointRow, StepRow
+from flash.core.wording import counted
+from flash.server import history, holds, lifecycle
+from flash.server.database import insert_or
+from flash.server.plane import Plane
+from flash.server.tables import AttemptRow, CheckpointRow, RunRow, StepRow
+from flash.server.vault import SealedError
+
+# An attempt's log may be this far ahead of its rate. A line counts as its characters and the size of its row.
+LOG_BYTES_PER_SECOND = 64 * 2**10
+LOG_BURST_BYTES = 16 * 2**20
+ROW_BYTES = 100
+# A step that is this much slower than the last has the caps looked at again.
+SLOWER = 1.25
 
 
-def receive(session: Session, artifacts: ArtifactStore, attempt: AttemptRow, report: Report, now: datetime) -> None:
+def receive(session: Session, plane: Plane, attempt: AttemptRow, report: Report) -> None:
     # A report that ends too early is from a second worker: RunPod starts a command again when it dies.
     if not report.first <= attempt.events_received <= report.first + len(report.events):
         raise ConflictError(f"this report begins at event {report.first}, but the next is {attempt.events_received}")
-    attempt.state, attempt.heard_at = AttemptState.RUNNING, now
-    if attempt.run.state is RunState.PROVISIONING:
-        attempt.run.state = RunState.RUNNING
     # A worker whose answer was lost sends the same events again.
-    for event in report.events[attempt.events_received - report.first :]:
-        if isinstance(event, Saved | Judged) and not all(map(artifacts.has, event.files.values())):
-            raise ConflictError("this report names a file that was not uploaded")
-        _apply(session, attempt, event, now)
-        attempt.events_received += 1
+    run, now, events = attempt.run, plane.clock(), report.events[attempt.events_received - report.first :]
+    secrets = _secrets(plane, run) if events else []
+    drained = max((now - attempt.heard_at).total_seconds(), 0) * LOG_BYTES_PER_SECOND
+    attempt.log_bytes, attempt.heard_at = max(attempt.log_bytes - drained, 0), now
+    attempt.events_received += len(events)
+    if attempt.state is AttemptState.STARTING:
+        attempt.state, attempt.check_at = AttemptState.RUNNING, None
+    if run.state is RunState.PROVISIONING and not attempt.stop_asked_at:
+        history.move(session, run, RunState.RUNNING)
+    kept = [event for event in events if _is_within_rate(attempt, event)]
+    if dropped := len(events) - len(kept):
+        limit = f"the log is over its limit of {size_text(LOG_BYTES_PER_SECOND)} a second"
+        history.log(session, run, "warning", f"{counted(dropped, 'line')} dropped: {limit}")
+    for event in kept:
+        _apply(session, plane, attempt, masked(event, secrets), now)
+        if isinstance(event, Ended):
+            break
 
 
-def _apply(session: Session, attempt: AttemptRow, event: Event, now: datetime) -> None:
+def _secrets(plane: Plane, run: RunRow) -> list[str]:
+    """The worker masks them too, but it may be an older one, or another program."""
+    sealed = [row.value for row in run.secrets] if run.spec["environment"].get("secrets") else []
+    with suppress(SealedError):
+        return [plane.vault.open(value) for value in (*sealed, run.hf_token) if value]
+    return []
+
+
+def _is_within_rate(attempt: AttemptRow, event: Event) -> bool:
+    if not isinstance(event, Log):
+        return True
+    # Flash's own lines have more room, so that a flood of output cannot hide why a run failed.
+    if attempt.log_bytes > LOG_BURST_BYTES * (1 if event.level == "output" else 2):
+        return False
+    attempt.log_bytes += min(len(event.text), LONGEST_TEXT) + ROW_BYTES
+    return True
+
+
+def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, now: datetime) -> None:
     run = attempt.run
     match event:
         case Log():
-            lifecycle.log(session, run, event.level, event.text)
+            history.log(session, run, event.level, event.text)
         case Progress():
+            if event.phase != (run.progress or {}).get("phase"):
+                attempt.check_at = None
             run.progress = event.model_dump()
         case Stepped():
+            last = (run.latest_metrics or {}).get("seconds") if run.step > attempt.from_step else 0
+            if (event.metrics.get("seconds") or 0) > SLOWER * (last or 0) + 1:
+                attempt.check_at = None
             run.step, run.steps, run.latest_metrics = event.step, event.steps, event.metrics
-            session.merge(StepRow(run_id=run.id, step=event.step, metrics=event.metrics))
+            row = {"run_id": run.id, "step": event.step, "metrics": event.metrics}
+            insert_or(session, StepRow, row, metrics=event.metrics)
+            history.note(session, run, "step", attempt=attempt.number, **event.model_dump(exclude={"kind"}))
         case Saved():
-            run.checkpoints.append(CheckpointRow(step=event.step, final=event.final, files=event.files))
-            lifecycle.log(session, run, "detail", f"Saved {run.id}/step-{event.step}")
+            _publish(session, plane, run, event, now)
         case Judged():
+            holds.release(
+                session,
+                run.org,
+                [f"{run.id}/verdict"],
+                now,
+                only=set(run.verdict_files.values()) - set(event.files.values()),
+            )
+            _hold(session, plane, run, f"{run.id}/verdict", event, now)
             run.verdict, run.verdict_files = event.verdict.model_dump(), event.files
+            history.note(session, run, "verdict", **event.verdict.model_dump(exclude={"examples", "suites"}))
         case Ended():
             lifecycle.end_attempt(session, attempt, event.reason, event.message, now)
+
+
+def _publish(session: Session, plane: Plane, run: RunRow, event: Saved, now: datetime) -> None:
+    name, last = f"{run.id}/step-{event.step}", run.checkpoints[-1] if run.checkpoints else None
+    if last and event.step <= last.step:
+        raise ConflictError(f"{run.id} already has a checkpoint of step {last.step}")
+    _hold(session, plane, run, name, event, now)
+    if last and last.step not in (run.spec.get("train", {}).get("save_at_steps") or ()):
+        last.superseded_at = now
+    run.checkpoints.append(CheckpointRow(step=event.step, final=event.final, files=event.files))
+    history.log(session, run, "detail", f"Saved {name}")
+    history.note(session, run, "checkpoint", id=name, step=event.step, final=event.final)
+
+
+def _hold(session: Session, plane: Plane, run: RunRow, holder: str, event: Saved | Judged, now: datetime) -> None:
+    try:
+        holds.take(session, plane, run.org, holder, event.files.values())
+    except NotFoundError:
+        raise ConflictError("this report names a file that was not uploaded") from None
+    holds.release(session, run.org, [f"{run.id}/uploads"], now, only=event.files.values())

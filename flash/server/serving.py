@@ -1,14 +1,18 @@
-"""Serves a plane over HTTP, with its reconciler, and sees that it is the only one on its data folder."""
+"""Serves a plane over HTTP, with its reconciler, until a signal or idleness ends it."""
 
+import gc
 import logging
+import signal
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from types import FrameType
 
+import anyio
 import uvicorn
-from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from filelock import FileLock, Timeout
 from starlette.types import Receive, Scope, Send
 
@@ -16,49 +20,72 @@ from flash.core.embedded import PlaneFiles
 from flash.core.errors import FlashError
 from flash.core.settings import Settings, load_settings
 from flash.server.app import create_app
+from flash.server.leader import lead
+from flash.server.logs import set_up_logs
 from flash.server.plane import Plane
 from flash.server.reconciler import TICK_SECONDS, Reconciler
 
+# Each upload takes one for as long as it lasts.
+THREADS = 200
+# How long requests that are under way get at a shutdown.
+DRAIN_SECONDS = {False: 5, True: 20}
 
-class Server:
+logger = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
     def __init__(self, plane: Plane, hosts: list[str] | None = None, idle_seconds: float | None = None) -> None:
         """It answers only under the names in `hosts`, if given, and exits when it has been idle that long."""
-        self._app = TrustedHostMiddleware(create_app(plane), allowed_hosts=hosts)
-        self._reconciler, self._idle_seconds = Reconciler(plane), idle_seconds
-        self._busy_at, self._stop = time.monotonic(), threading.Event()
-        config = uvicorn.Config(self, log_level="warning", timeout_graceful_shutdown=5)
-        self._server = uvicorn.Server(config)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._plane, self._app, self._idle_seconds = plane, create_app(plane, hosts), idle_seconds
         self._busy_at = time.monotonic()
-        await self._app(scope, receive, send)
+        config = uvicorn.Config(self._answer, interface="asgi3", log_config=None, access_log=False, ws="none")
+        config.timeout_graceful_shutdown = DRAIN_SECONDS[plane.shared]
+        config.timeout_keep_alive = 75  # Longer than a worker's pace, and than a proxy's minute.
+        super().__init__(config)
 
-    def serve(self, listener: socket.socket) -> None:
+    def serve_on(self, listener: socket.socket) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each small answer waits 40 ms.
-        self._reconciler.start(self._stop)
+        for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises the signal again when it has stopped.
+            signal.signal(number, self.handle_exit)
+        gc.freeze()  # Or every full collection would walk the libraries, and hold up all requests meanwhile.
+        leader = threading.Thread(target=lead, args=[self._plane, self._plane.stopping], daemon=True)
+        leader.start()
         if self._idle_seconds:
             threading.Thread(target=self._exit_when_idle, args=[self._idle_seconds], daemon=True).start()
         try:
-            self._server.run([listener])
+            self.run([listener])
         finally:
-            self._stop.set()
+            self._plane.stopping.set()
+            leader.join()
+            logger.info("stopped")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._plane.stopping.set()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._busy_at = time.monotonic()
+        if scope["type"] == "lifespan":
+            anyio.to_thread.current_default_thread_limiter().total_tokens = THREADS
+        await self._app(scope, receive, send)
 
     def _exit_when_idle(self, seconds: float) -> None:
-        while not self._stop.wait(TICK_SECONDS):
+        reconciler = Reconciler(self._plane)
+        while not self._plane.stopping.wait(TICK_SECONDS):
             if time.monotonic() - self._busy_at <= seconds / 2:
                 continue
-            if self._reconciler.has_work():
+            if self.server_state.tasks or reconciler.has_work():
                 self._busy_at = time.monotonic()
-            self._server.should_exit |= time.monotonic() - self._busy_at > seconds
+            self.should_exit |= time.monotonic() - self._busy_at > seconds
 
 
-def run_alone(run: Callable[[Settings, PlaneFiles], None]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+def run_plane(run: Callable[[Settings, PlaneFiles], None], shared: bool, alone: bool = True) -> None:
+    """With `alone`, it sees to it that no other plane has the same SQLite file."""
     try:
-        settings = load_settings()
+        set_up_logs(settings := load_settings(), shared)
         files = PlaneFiles(settings.data_dir)
         files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(files.lock, timeout=5):
+        with FileLock(files.lock, timeout=5) if alone and not (shared and settings.database_url) else nullcontext():
             run(settings, files)
     except Timeout:
         sys.exit("a control plane is already running on this data folder")

@@ -1,49 +1,15 @@
-"""All of the plane's state. A change here needs a migration in migrations/versions/."""
+"""Runs, and all that belongs to them. A change here needs a migration in migrations/versions/."""
 
-from datetime import UTC, datetime
-from enum import StrEnum
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import JSON, DateTime, Dialect, Enum, ForeignKey, Index, MetaData, TypeDecorator, UniqueConstraint
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy import JSON, BigInteger, ForeignKey, Index, Integer, UniqueConstraint, bindparam, false, select
+from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 
+from flash.core.accounts import OPERATORS
 from flash.core.machines import Placement
 from flash.core.states import AttemptState, MachineState, Reason, RunState
-
-
-def now() -> datetime:
-    return datetime.now(UTC)
-
-
-class UtcTime(TypeDecorator[datetime]):
-    """SQLite forgets time zones."""
-
-    impl = DateTime(timezone=True)
-    cache_ok = True
-
-    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value.astimezone(UTC) if value and value.tzinfo else value
-
-    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value.replace(tzinfo=UTC) if value and not value.tzinfo else value
-
-
-class Base(DeclarativeBase):
-    # Named constraints can be altered later, also on SQLite.
-    metadata = MetaData(
-        naming_convention={
-            "pk": "pk_%(table_name)s",
-            "fk": "fk_%(table_name)s_%(column_0_name)s",
-            "uq": "uq_%(table_name)s_%(column_0_name)s",
-            "ix": "ix_%(table_name)s_%(column_0_name)s",
-        }
-    )
-    type_annotation_map = {  # noqa: RUF012
-        dict[str, Any]: JSON,
-        list[Any]: JSON,
-        datetime: UtcTime,
-        StrEnum: Enum(StrEnum, native_enum=False, length=32, values_callable=lambda kind: [x.value for x in kind]),
-    }
+from flash.server.columns import Base, now
 
 
 class PlaneRow(Base):
@@ -52,12 +18,23 @@ class PlaneRow(Base):
     __tablename__ = "plane"
 
     id: Mapped[str] = mapped_column(primary_key=True)
+    lease: Mapped[str | None]
+    """The replica that runs the reconciler, and a count of its renewals."""
+    sealed_id: Mapped[str | None]
+    """The id, encrypted, by which a replica knows that it has the right key."""
 
 
 class RunRow(Base):
     __tablename__ = "runs"
+    __table_args__ = (
+        Index("ix_runs_org", "org", "created_at", "id"),
+        Index("ix_runs_project", "org", "project", "created_at", "id"),
+        Index("ix_runs_idempotency_key", "idempotency_key", "org", unique=True),
+    )
 
     id: Mapped[str] = mapped_column(primary_key=True)
+    org: Mapped[str] = mapped_column(server_default=OPERATORS)
+    project: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
     package: Mapped[str]
     device: Mapped[str | None]
@@ -74,8 +51,9 @@ class RunRow(Base):
     created_at: Mapped[datetime] = mapped_column(default=now)
     ended_at: Mapped[datetime | None]
     providers: Mapped[list[Any]] = mapped_column(server_default='["local"]')
-    profile: Mapped[dict[str, Any] | None]
+    profile: Mapped[dict[str, Any] | None] = mapped_column(deferred=True)
     hf_token: Mapped[str | None]
+    """Encrypted."""
     waiting: Mapped[str | None]
     out_of_memory: Mapped[list[Any]] = mapped_column(server_default="[]")
     """The Placements that ran out."""
@@ -84,6 +62,11 @@ class RunRow(Base):
     """Caps that replace the spec's."""
     counted_from: Mapped[int] = mapped_column(server_default="1")
     """The first attempt since the run was last resumed. Earlier ones do not count against its caps."""
+    folders: Mapped[dict[str, Any]] = mapped_column(server_default="{}", deferred=True)
+    idempotency_key: Mapped[str | None]
+    request_digest: Mapped[str | None]
+    deleted_at: Mapped[datetime | None]
+    """From then on it is only a line of the bill."""
 
     attempts: Mapped[list["AttemptRow"]] = relationship(back_populates="run", order_by="AttemptRow.number")
     checkpoints: Mapped[list["CheckpointRow"]] = relationship(back_populates="run", order_by="CheckpointRow.step")
@@ -98,6 +81,17 @@ class SecretRow(Base):
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
     name: Mapped[str] = mapped_column(primary_key=True)
     value: Mapped[str]
+    """Encrypted."""
+
+
+class SourceRow(Base):
+    """A checkpoint that a run starts from or is taught by."""
+
+    __tablename__ = "sources"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
+    source: Mapped[str] = mapped_column(primary_key=True, index=True)
+    step: Mapped[int] = mapped_column(primary_key=True)
 
 
 class EnvironmentRow(Base):
@@ -105,6 +99,7 @@ class EnvironmentRow(Base):
 
     __tablename__ = "environments"
 
+    org: Mapped[str] = mapped_column(primary_key=True, server_default=OPERATORS)
     name: Mapped[str] = mapped_column(primary_key=True)
     digest: Mapped[str] = mapped_column(primary_key=True)
     archive: Mapped[str]
@@ -134,6 +129,10 @@ class AttemptRow(Base):
     ended_at: Mapped[datetime | None]
     cap: Mapped[Reason | None]
     """The cap for which the stop was asked. Without one, the run was cancelled."""
+    check_at: Mapped[datetime | None]
+    """When its caps must next be looked at. None is at once."""
+    log_bytes: Mapped[float] = mapped_column(server_default="0")
+    """By how much its log was ahead of the allowed rate at `heard_at`."""
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
@@ -143,8 +142,13 @@ class MachineRow(Base):
     """Committed before the provider is called, and closed only when the provider no longer lists it."""
 
     __tablename__ = "machines"
+    __table_args__ = (Index("ix_machines_ended_at", "ended_at", "org"),)
 
     name: Mapped[str] = mapped_column(primary_key=True)
+    org: Mapped[str] = mapped_column(server_default=OPERATORS)
+    cards: Mapped[int] = mapped_column(server_default="1")
+    cost_usd: Mapped[float | None]
+    """Of its charges, once it is gone, so that a month can be added up in the database."""
     attempt_id: Mapped[int] = mapped_column(ForeignKey("attempts.id"), index=True)
     provider: Mapped[str]
     hourly_usd: Mapped[float]
@@ -192,6 +196,9 @@ class CheckpointRow(Base):
     final: Mapped[bool]
     files: Mapped[dict[str, Any]]
     created_at: Mapped[datetime] = mapped_column(default=now)
+    superseded_at: Mapped[datetime | None] = mapped_column(index=True)
+    """When the next one was saved. None for one that is never pruned."""
+    pruned: Mapped[bool] = mapped_column(server_default=false())
 
     run: Mapped[RunRow] = relationship(back_populates="checkpoints")
 
@@ -205,11 +212,32 @@ class StepRow(Base):
 
 
 class LogRow(Base):
+    """A line of the log, or another event with its `data`."""
+
     __tablename__ = "logs"
     __table_args__ = (Index(None, "run_id", "id"),)
 
-    id: Mapped[int] = mapped_column(primary_key=True)
+    id: Mapped[int] = mapped_column(BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"))
     time: Mapped[datetime] = mapped_column(default=now)
     level: Mapped[str]
     text: Mapped[str]
+    kind: Mapped[str] = mapped_column(default="log", server_default="log")
+    data: Mapped[dict[str, Any] | None] = mapped_column(JSON(none_as_null=True))
+
+
+# Listed and not negated, so that an index finds these few among all that have ended.
+OPEN = MachineRow.state.in_([state for state in MachineState if state is not MachineState.GONE])
+LIVE = AttemptRow.state.in_([state for state in AttemptState if state is not AttemptState.ENDED])
+_LOCKED = select(RunRow).where(RunRow.id == bindparam("run")).with_for_update(key_share=True)
+
+
+def lock_run(session: Session, run_id: str) -> RunRow:
+    """Before anything of the run is read in a transaction that changes it."""
+    return session.scalars(_LOCKED, {"run": run_id}).one()
+
+
+def lock_machine(session: Session, name: str) -> MachineRow:
+    """By locking its run."""
+    lock_run(session, session.scalars(select(AttemptRow.run_id).join(MachineRow).where(MachineRow.name == name)).one())
+    return session.get_one(MachineRow, name)

@@ -1,8 +1,10 @@
 """Rows as the API shows them."""
 
 from datetime import datetime
+from functools import partial
 from typing import Any
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from flash.core.errors import NotFoundError
@@ -13,13 +15,18 @@ from flash.core.states import MachineState, RunState
 from flash.core.validate import parse_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
 from flash.server import ledger
-from flash.server.tables import AttemptRow, RunRow
+from flash.server.plane import Plane
+from flash.server.tables import AttemptRow, CheckpointRow, RunRow
 
 
-def find_run(session: Session, run_id: str) -> RunRow:
-    run = session.get(RunRow, run_id)
+def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
+    """Another organisation's run is answered as one that does not exist."""
+    own = select(RunRow).where(RunRow.id == run_id, RunRow.org == org)
+    run = session.scalar(own.with_for_update(key_share=True) if lock else own)
     if run is None:
         raise NotFoundError(f"there is no run `{run_id}`; `flash runs list` shows the ids")
+    if run.deleted_at:
+        raise NotFoundError(f"{run_id} was deleted; only its bill is left, in `flash usage`")
     return run
 
 
@@ -35,42 +42,40 @@ def view_run(run: RunRow, now: datetime) -> Run:
     return Run(**{name: getattr(run, name) for name in Run.model_fields if name not in derived}, **derived)
 
 
-def view_checkpoints(run: RunRow) -> list[Checkpoint]:
-    return [
-        Checkpoint(
-            id=f"{run.id}/step-{row.step}",
-            step=row.step,
-            final=row.final,
-            model=run.spec["model"],
-            revision=run.spec.get("revision"),
-            files=row.files,
-            created_at=row.created_at,
-        )
-        for row in run.checkpoints
-    ]
+def view_checkpoint(row: CheckpointRow) -> Checkpoint:
+    stored = {name: getattr(row, name) for name in ("step", "final", "files", "created_at", "pruned")}
+    spec = row.run.spec
+    return Checkpoint(id=f"{row.run_id}/step-{row.step}", model=spec["model"], revision=spec.get("revision"), **stored)
 
 
-def view_lineage(session: Session, spec: RunSpec) -> Lineage:
-    def find(reference: CheckpointRef) -> Checkpoint:
-        return pick_checkpoint(reference, view_checkpoints(find_run(session, reference.run)))
+def find_checkpoint(session: Session, org: str, reference: CheckpointRef) -> Checkpoint:
+    return pick_checkpoint(
+        reference, [view_checkpoint(row) for row in find_run(session, org, reference.run).checkpoints]
+    )
 
-    return trace_lineage(spec, find)
+
+def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
+    return trace_lineage(spec, partial(find_checkpoint, session, org))
 
 
-def view_assignment(session: Session, attempt: AttemptRow, planes_hf_token: str | None) -> Assignment:
+def view_assignment(session: Session, plane: Plane, attempt: AttemptRow) -> Assignment:
     run = attempt.run
-    _, init, teacher = view_lineage(session, parse_spec(run.spec))
-    resume = next((checkpoint for checkpoint in view_checkpoints(run) if checkpoint.step == attempt.from_step), None)
-    checkpoints: dict[str, Any] = {"resume": resume, "init": init, "teacher": teacher}
-    secrets = {row.name: row.value for row in run.secrets}
+    _, init, teacher = view_lineage(session, run.org, parse_spec(run.spec))
+    resume = next((view_checkpoint(row) for row in run.checkpoints if row.step == attempt.from_step), None)
+    inputs: dict[str, Any] = {"resume": resume, "init": init, "teacher": teacher, "folders": run.folders}
+    secrets = {row.name: plane.vault.open(row.value) for row in run.secrets}
     assignment = Assignment(
-        run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **checkpoints
+        run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **inputs
     )
     if placed := attempt.machine.placed:
         assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink
     if attempt.machine.provider != "local":  # A local worker inherits it.
-        assignment.hf_token = run.hf_token or planes_hf_token
+        assignment.hf_token = hub_token_of(plane, run)
     return assignment
+
+
+def hub_token_of(plane: Plane, run: RunRow) -> str | None:
+    return plane.hub_token(run.org, run.hf_token and plane.vault.open(run.hf_token))
 
 
 def _waiting(run: RunRow) -> str | None:

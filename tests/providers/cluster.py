@@ -1,34 +1,23 @@
 """A real Kubernetes control plane on loopback: etcd, the API server, the controllers and the scheduler."""
 
 import json
-import os
 import re
 import secrets
-import shutil
 import socket
 import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import httpx
-import pytest
 import yaml
 
 from tests.command import wait_until
+from tests.services import ROOT, program
 
-ROOT = Path(__file__).parents[2]
 NAMESPACE = "flash"
 CONTROLLERS = "job,garbagecollector,serviceaccount,persistentvolume-binder"
 PODS, SECRETS = (f"/api/v1/namespaces/{NAMESPACE}/{kind}" for kind in ("pods", "secrets"))
 JOBS = f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs"
-
-
-def program(name):
-    """From `make tools`, or from PATH. Its absence skips the test, except in CI."""
-    if found := shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools/bin"), *os.get_exec_path()])):
-        return found
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}: run `make tools`")
 
 
 class ControlPlane:

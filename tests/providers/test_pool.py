@@ -1,8 +1,6 @@
 """The pool: the plane's routes on a socket, real members, and real worker processes. The test turns the clock."""
 
-import contextlib
 import socket
-import sqlite3
 import threading
 from datetime import timedelta
 
@@ -17,8 +15,9 @@ from flash.core.machines import COUNTS, CPU
 from flash.providers.base import NoCapacityError, Order, Wanted
 from flash.providers.cards import Card
 from flash.providers.pool_wire import Joining
-from flash.server.database import open_sqlite
 from flash.server.pool import LOST_SECONDS, PoolProvider
+from flash.server.vault import Vault
+from tests.backends import SECRET_KEY
 from tests.command import wait_until
 from tests.plane import SPEC, World
 from tests.providers.contract import Contract, Harness, Scene
@@ -42,7 +41,9 @@ class Pool(Harness):
         self.world = World(folder, self.provider(), default_providers=["pool"])
 
     def provider(self):
-        return PoolProvider(sessionmaker(open_sqlite(self.folder / "flash.db")), lambda: self.world.now)
+        return PoolProvider(
+            sessionmaker(World.backend.engine(self.folder)), Vault([SECRET_KEY]), lambda: self.world.now
+        )
 
     def join(self, name, details=None, url=None, **options):
         details = details or joining(name, **options)
@@ -100,12 +101,11 @@ class Pool(Harness):
             self.states()
 
     def stored(self):
-        with contextlib.closing(sqlite3.connect(self.folder / "flash.db")) as database:
-            return "\n".join(database.iterdump())
+        return self.world.dump()
 
 
 @pytest.fixture
-def pool(tmp_path, monkeypatch):
+def pool(tmp_path, monkeypatch, backend):
     # No attempt stands behind these orders, so a real worker would be refused and exit.
     (package := tmp_path / "stand-in" / "flash").mkdir(parents=True)
     (package / "__init__.py").touch()
@@ -166,8 +166,8 @@ def test_an_order_is_repeated_until_it_has_started_and_its_token_is_then_dropped
         return [start["name"] for start in answer.json()["start"]]
 
     pool.launch("run", "box")
-    assert poll(1) == poll(2) == ["run"] and TOKEN in pool.stored()
-    assert poll(4, "run") == [] and TOKEN not in pool.stored()
+    assert poll(1) == poll(2) == ["run"] and "FLASH_WORKER_TOKEN" in pool.stored() and TOKEN not in pool.stored()
+    assert poll(4, "run") == [] and "FLASH_WORKER_TOKEN" not in pool.stored()
     assert poll(3) == [] and pool.states() == {"run": "running"}
     assert poll(5) == [] and pool.states() == {"run": "failed"}
     assert member.headers["Authorization"].split()[1] not in pool.stored()

@@ -2,7 +2,8 @@
 
 from alembic import context
 
-from flash.server.tables import Base
+from flash.server import account_tables, artifact_tables, pool_tables, tables  # noqa: F401
+from flash.server.columns import Base
 
 context.configure(context.config.attributes["connection"], target_metadata=Base.metadata, render_as_batch=True)
 with context.begin_transaction():

@@ -1,43 +1,149 @@
-"""Who may call a route: the holder of the plane's key, or the worker of an attempt that is still going on."""
+"""Who may call a route. Every route names one gate, which is passed before the request's body is read."""
 
 import secrets
-from typing import Annotated
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, NamedTuple
 
-from fastapi import Depends, HTTPException, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from sqlalchemy import select
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from fastapi.security.utils import get_authorization_scheme_param
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
+from flash.core.accounts import OPERATORS, Scope
+from flash.core.errors import ForbiddenError, RefusedError
 from flash.core.states import AttemptState
-from flash.server.lifecycle import hash_token
+from flash.server.accounts import Caller, find_caller, hash_token
 from flash.server.plane import Plane
-from flash.server.tables import AttemptRow
+from flash.server.pool_tables import MemberRow
+from flash.server.routes.body import JsonRequest
+from flash.server.routes.errors import DOCUMENTED
+from flash.server.tables import AttemptRow, RunRow, lock_run
+
+NO_ATTEMPT = "this token belongs to no attempt that is still going on"
 
 
-def _plane(request: Request) -> Plane:
-    return request.app.state.plane
+class Gate(HTTPBearer):
+    access = ""
+    """As the OpenAPI document has it, under `x-access`."""
+
+    def __init__(self, scheme: str) -> None:
+        super().__init__(scheme_name=scheme)
+
+    def admit(self, plane: Plane, token: str) -> Any:
+        raise NotImplementedError
+
+    async def __call__(self, request: Request) -> Any:
+        return request.state.admitted
 
 
-def _token(given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]) -> str:
-    return given.credentials if given else ""
+class KeyGate(Gate):
+    def __init__(self, scope: Scope, operators_only: bool = False) -> None:
+        super().__init__("key")
+        self._scope, self._operators_only = scope, operators_only
+        self.access = f"operator-{scope}" if operators_only else scope.value
+
+    def admit(self, plane: Plane, token: str) -> Caller:
+        if token and secrets.compare_digest(hash_token(token), hash_token(plane.api_key)):
+            caller: Caller | None = Caller(OPERATORS, Scope.ADMIN, None, "the plane's own")
+        else:
+            with plane.reads.begin() as session:
+                caller = find_caller(session, token)
+        if caller is None:
+            raise RefusedError("the API key is missing, wrong or revoked; set FLASH_API_KEY, or use `flash login`")
+        if self._operators_only and caller.org != OPERATORS:
+            raise ForbiddenError(f"this is for the plane's operators: it needs a key of the organisation `{OPERATORS}`")
+        if not caller.scope.allows(self._scope):
+            raise ForbiddenError(f"this needs a key with the scope `{self._scope}`, and this one has `{caller.scope}`")
+        return caller
 
 
-ThePlane = Annotated[Plane, Depends(_plane)]
-Token = Annotated[str, Depends(_token)]
+class Worker(NamedTuple):
+    attempt: int
+    run: str
+    org: str
 
 
-def require_key(plane: ThePlane, token: Token) -> None:
-    if not secrets.compare_digest(token.encode(), plane.api_key.encode()):
-        raise _refusal("the API key is missing or wrong; set FLASH_API_KEY")
+class WorkerGate(Gate):
+    access = "worker"
+    _LIVE = (
+        select(AttemptRow.id, RunRow.id, RunRow.org)
+        .join(RunRow)
+        .where(AttemptRow.token_hash == bindparam("hash"), AttemptRow.state != AttemptState.ENDED)
+    )
+
+    def admit(self, plane: Plane, token: str) -> Worker:
+        with plane.reads.begin() as session:
+            if row := session.execute(self._LIVE, {"hash": hash_token(token)}).first():
+                return Worker(*row)
+        raise RefusedError(NO_ATTEMPT)
 
 
-def attempt_of(session: Session, token: str) -> AttemptRow:
+class MemberGate(Gate):
+    access = "member"
+
+    def admit(self, plane: Plane, token: str) -> str:
+        with plane.reads.begin() as session:
+            member_of(session, hashed := hash_token(token), lock=False)
+        return hashed
+
+
+def attempt_of(session: Session, worker: Worker, lock: bool = True) -> AttemptRow:
     """Call it inside the transaction that acts, so that an attempt cannot end between the check and the act."""
-    attempt = session.scalar(select(AttemptRow).where(AttemptRow.token_hash == hash_token(token)))
-    if attempt is None or attempt.state is AttemptState.ENDED:
-        raise _refusal("this token belongs to no attempt that is still going on")
+    run = lock_run(session, worker.run) if lock else None
+    attempt = session.get(AttemptRow, worker.attempt)
+    # SQLite gives the id of a withdrawn attempt to the next one.
+    if attempt is None or attempt.state is AttemptState.ENDED or attempt.run_id != worker.run:
+        raise RefusedError(NO_ATTEMPT)
+    assert not run or attempt.run is run  # This also keeps the locked row from being loaded twice.
     return attempt
 
 
-def _refusal(detail: str) -> HTTPException:
-    return HTTPException(401, detail, headers={"WWW-Authenticate": "Bearer"})
+def member_of(session: Session, token_hash: str, lock: bool = True) -> MemberRow:
+    query = select(MemberRow).where(MemberRow.token_hash == token_hash)
+    if member := session.scalar(query.with_for_update() if lock else query):
+        return member
+    raise RefusedError("this token belongs to no member of the pool")
+
+
+def token_of(request: Request) -> str:
+    scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
+    return token if scheme.lower() == "bearer" else ""
+
+
+class GatedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        (gate,) = [one.call for one in self.dependant.dependencies if isinstance(one.call, Gate)]
+        self.openapi_extra = {**(self.openapi_extra or {}), "x-access": gate.access}
+
+        async def admit_and_handle(request: Request) -> Response:
+            token, state = token_of(request), request.app.state
+            state.throttle.refuse_if_empty(token)
+            request.state.admitted = await to_thread.run_sync(gate.admit, state.plane, token)
+            state.throttle.spend(token)
+            if self.body_field:
+                await (request := JsonRequest(request.scope, request.receive)).read()
+            return await handle(request)
+
+        return admit_and_handle
+
+
+def gated_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=GatedRoute, responses=DOCUMENTED)
+
+
+async def _plane(request: Request) -> Plane:
+    return request.app.state.plane
+
+
+ThePlane = Annotated[Plane, Depends(_plane)]
+Reader = Annotated[Caller, Depends(KeyGate(Scope.READ))]
+Writer = Annotated[Caller, Depends(KeyGate(Scope.WRITE))]
+Admin = Annotated[Caller, Depends(KeyGate(Scope.ADMIN))]
+Onlooker = Annotated[Caller, Depends(KeyGate(Scope.READ, operators_only=True))]
+Operator = Annotated[Caller, Depends(KeyGate(Scope.ADMIN, operators_only=True))]
+TheWorker = Annotated[Worker, Depends(WorkerGate("worker"))]
+MemberHash = Annotated[str, Depends(MemberGate("member"))]

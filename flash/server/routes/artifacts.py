@@ -1,34 +1,80 @@
 """Files in and out, streamed, by digest."""
 
-from collections.abc import Iterable
-from typing import Annotated
+import re
+from itertools import chain
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Path, Request
+from fastapi import Header, Path, Request, Response
 from fastapi.responses import StreamingResponse
 
-from flash.core.contents import PACKAGE_LIMITS
+from flash.core.archive import size_text
+from flash.core.errors import NotFoundError, TooLargeError
 from flash.core.ids import DIGEST_PATTERN
+from flash.core.wire import Parts, Stored
+from flash.server import holds
 from flash.server.plane import Plane
-from flash.server.routes.access import ThePlane, require_key
+from flash.server.routes.access import Reader, ThePlane, Writer, gated_router
 from flash.server.routes.body import body_blocks
+from flash.server.routes.errors import refusal
+
+LARGEST_ARTIFACT = 128 * 2**30
 
 DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
+Range = Annotated[str | None, Header(description="`bytes=N-`, to go on with a download. Other forms are ignored.")]
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+TAKES_BYTES = {"requestBody": {"content": _BYTES}}
+GIVES_BYTES: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: {"content": _BYTES}, 206: {"content": _BYTES, "description": "From the byte in `Range` on."}},
+}
 
-router = APIRouter(prefix="/artifacts", dependencies=[Depends(require_key)])
-
-
-@router.put("/{digest}", status_code=204)
-def put_artifact(plane: ThePlane, digest: DigestInPath, request: Request) -> None:
-    store(plane, digest, body_blocks(request, PACKAGE_LIMITS.packed))
-
-
-@router.get("/{digest}")
-def get_artifact(plane: ThePlane, digest: DigestInPath) -> StreamingResponse:
-    return StreamingResponse(plane.artifacts.read(digest), media_type="application/octet-stream")
+router = gated_router("/artifacts")
 
 
-def store(plane: Plane, digest: str, blocks: Iterable[bytes]) -> None:
-    try:
-        plane.artifacts.write(digest, blocks)
-    except OSError as error:
-        raise HTTPException(507, f"the artifact store cannot be written: {error.strerror}") from error
+@router.put("/{digest}", status_code=204, openapi_extra=TAKES_BYTES)
+def put_artifact(plane: ThePlane, caller: Writer, digest: DigestInPath, request: Request) -> None:
+    """Stores the body under its SHA-256. It is deleted if no run uses it within 7 days."""
+    holds.store(plane, caller.org, digest, body_blocks(request, LARGEST_ARTIFACT))
+
+
+@router.get("/{digest}/size")
+def get_size(plane: ThePlane, caller: Reader, digest: DigestInPath) -> Stored:
+    """What is stored already need not be uploaded again."""
+    holds.require(plane, caller.org, digest)
+    return Stored(digest=digest, size=_size(plane, digest))
+
+
+@router.post("/{digest}/parts", status_code=204)
+def join_parts(plane: ThePlane, caller: Writer, digest: DigestInPath, body: Parts) -> None:
+    """A large file is uploaded in parts, each an artifact of its own, so that a broken upload can go on."""
+    if holds.has(plane, caller.org, digest):
+        return
+    for part in dict.fromkeys(body.parts):
+        holds.require(plane, caller.org, part)
+    if sum(_size(plane, part) for part in body.parts) > LARGEST_ARTIFACT:
+        raise TooLargeError(f"together the parts are over the limit of {size_text(LARGEST_ARTIFACT)} for a file")
+    holds.store(plane, caller.org, digest, chain.from_iterable(map(plane.artifacts.read, body.parts)))
+    with plane.sessions.begin() as session:
+        holds.release(session, caller.org, [holds.UPLOADS], plane.clock(), only=set(body.parts) - {digest})
+
+
+@router.get("/{digest}", **GIVES_BYTES)
+def get_artifact(plane: ThePlane, caller: Reader, digest: DigestInPath, range: Range = None) -> Response:
+    holds.require(plane, caller.org, digest)
+    return send(plane, digest, range)
+
+
+def send(plane: Plane, digest: str, range: str | None = None, kind: str = "application/octet-stream") -> Response:
+    size, asked = _size(plane, digest), re.fullmatch(r"bytes=([0-9]{1,18})-", range or "")
+    start = int(asked[1]) if asked else 0
+    if start and start >= size:
+        return refusal("bad_range", f"the file has only {size} bytes", {"Content-Range": f"bytes */{size}"})
+    headers = {"Content-Length": str(size - start), "Accept-Ranges": "bytes", "ETag": f'"{digest}"'}
+    headers |= {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
+    return StreamingResponse(plane.artifacts.read(digest, start), 206 if start else 200, headers, kind)
+
+
+def _size(plane: Plane, digest: str) -> int:
+    if (size := plane.artifacts.size(digest)) is None:
+        raise NotFoundError(f"there is no artifact {digest}")
+    return size

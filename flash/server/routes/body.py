@@ -1,23 +1,76 @@
-"""A request's body as a stream, for a route that runs in a thread."""
+"""A request's body within its limits: whole as JSON, or as a stream for a route that runs in a thread."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
-from anyio import from_thread
-from fastapi import HTTPException, Request
+from anyio import from_thread, move_on_after
+from fastapi import Request
+from pydantic_core import from_json
 
 from flash.core.archive import size_text
+from flash.core.errors import InputError, TooLargeError
+from flash.core.events import MOST_JSON_BYTES
+
+DEEPEST_JSON = 64
+# A sender that has gone silent must not keep a thread for ever.
+SILENT_SECONDS = 60
 
 
-def body_blocks(request: Request, most: int | None = None) -> Iterator[bytes]:
-    """Refuses a body of more than `most` bytes, whether or not it states its length."""
-    stream, size = request.stream(), 0
-    stated = int(request.headers.get("content-length", 0))
+class JsonRequest(Request):
+    """FastAPI would read a body of any size and depth."""
+
+    async def read(self) -> None:
+        self._bytes = b"".join([block async for block in _blocks(self, MOST_JSON_BYTES)])
+        try:
+            self._value = (
+                from_json(self._bytes.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False) if self._bytes else None
+            )
+            too_deep = _is_too_deep(self._value)
+        except ValueError as error:
+            if not (too_deep := "recursion limit" in str(error)):
+                raise InputError(f"body: this is not JSON: {error}") from None
+        if too_deep:
+            raise InputError(f"body: it is nested beyond the limit of {DEEPEST_JSON} levels")
+        if self._bytes and "json" not in self.headers.get("content-type", ""):
+            raise InputError("body: send it with the header `Content-Type: application/json`")
+
+    async def body(self) -> bytes:
+        return self._bytes
+
+    async def json(self) -> Any:
+        return self._value
+
+
+def body_blocks(request: Request, most: int) -> Iterator[bytes]:
+    blocks = _blocks(request, most)
 
     async def next_block() -> bytes | None:
-        return await anext(stream, None)
+        return await anext(blocks, None)
 
     while (block := from_thread.run(next_block)) is not None:
-        size += len(block)
-        if most is not None and max(size, stated) > most:
-            raise HTTPException(413, f"the request's body is over its limit of {size_text(most)}")
         yield block
+
+
+async def _blocks(request: Request, most: int) -> AsyncIterator[bytes]:
+    """Refuses a body of more than `most` bytes, whether or not it states its length."""
+    stream, size = request.stream(), 0
+    stated = int(length) if (length := request.headers.get("content-length", "")).isdecimal() else 0
+    while max(size, stated) <= most:
+        with move_on_after(SILENT_SECONDS) as waiting:
+            block = await anext(stream, None)
+        if waiting.cancelled_caught:
+            raise InputError(f"the request's body stopped coming for {SILENT_SECONDS} s")
+        if block is None:
+            return
+        if (size := size + len(block)) <= most:
+            yield block
+    raise TooLargeError(f"the request's body is over its limit of {size_text(most)}")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_JSON + 1):
+        if not (nests := [one for one in level if isinstance(one, dict | list)]):
+            return False
+        level = [child for one in nests for child in (one.values() if isinstance(one, dict) else one)]
+    return True

@@ -7,22 +7,22 @@ import zipfile
 from functools import cache
 from pathlib import Path
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
 import flash
 from flash.core.errors import ConflictError
 from flash.core.states import AttemptState
-from flash.server.routes.access import ThePlane, Token, attempt_of
+from flash.server.routes.access import ThePlane, TheWorker, attempt_of, gated_router
 
-router = APIRouter(prefix="/worker")
+router = gated_router("/worker")
 
 
-@router.get("/build", response_class=Response)
-def get_build(plane: ThePlane, token: Token) -> Response:
+@router.get("/build", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
+def get_build(plane: ThePlane, worker: TheWorker) -> Response:
     """A wheel. The script that installs it and the pins of its libraries are inside, in flash/worker/image."""
-    with plane.sessions.begin() as session:
+    with plane.reads.begin() as session:
         # A restarted container that has lost its disk. Its worker would number its events from 0 again.
-        if attempt_of(session, token).state is not AttemptState.STARTING:
+        if attempt_of(session, worker, lock=False).state is not AttemptState.STARTING:
             raise ConflictError("this attempt's worker has started already")
     return Response(_wheel(), media_type="application/zip")
 

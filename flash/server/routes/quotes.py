@@ -1,7 +1,5 @@
 """Prices, and the models that can be priced with no network."""
 
-from fastapi import APIRouter, Depends
-
 from flash.core.errors import InputError
 from flash.core.machines import CLOUDS
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
@@ -10,17 +8,17 @@ from flash.plan.needs import catalog_needs
 from flash.plan.quote import make_quote, quoted_providers
 from flash.server.market import known_offers
 from flash.server.quoting import complete_profile
-from flash.server.routes.access import ThePlane, require_key
+from flash.server.routes.access import Reader, ThePlane, gated_router
 from flash.server.views import view_lineage
 
-router = APIRouter(dependencies=[Depends(require_key)])
+router = gated_router()
 
 
 @router.post("/quotes")
-def post_quote(plane: ThePlane, request: QuoteRequest) -> Quote:
-    with plane.sessions.begin() as session:
-        spec, _, teacher = view_lineage(session, parse_spec(request.spec))
-    profile = complete_profile(spec, request.profile, teacher)
+def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
+    with plane.reads.begin() as session:
+        spec, _, teacher = view_lineage(session, caller.org, parse_spec(request.spec))
+    profile = complete_profile(plane, spec, request.profile, teacher, plane.hub_token(caller.org, None))
     if profile is None:
         raise InputError(
             "model: the plane cannot read the config.json of this model or its teacher. "
@@ -38,5 +36,5 @@ def post_quote(plane: ThePlane, request: QuoteRequest) -> Quote:
 
 
 @router.get("/models")
-def list_models() -> list[CatalogModel]:
+def list_models(_: Reader) -> list[CatalogModel]:
     return catalog_needs()

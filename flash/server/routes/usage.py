@@ -4,26 +4,30 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
-from fastapi import APIRouter, Depends
-from sqlalchemy import select
+from sqlalchemy import or_, select
 from sqlalchemy.orm import joinedload
 
 from flash.core.states import MachineState
 from flash.core.wire import Bill, GpuTotal, OpenMachine, RunTotal, Usage
 from flash.server import ledger
-from flash.server.routes.access import ThePlane, require_key
-from flash.server.tables import MachineRow
+from flash.server.routes.access import Reader, ThePlane, gated_router
+from flash.server.tables import OPEN, MachineRow
 
-router = APIRouter(prefix="/usage", dependencies=[Depends(require_key)])
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
+
+router = gated_router("/usage")
 
 
 @router.get("")
-def get_usage(plane: ThePlane, since: datetime | None = None) -> Usage:
+def get_usage(plane: ThePlane, caller: Reader, since: datetime | None = None) -> Usage:
     """A machine that was running at `since` counts from then on. A time without a zone is in UTC."""
     since, now = since and since.replace(tzinfo=since.tzinfo or UTC), plane.clock()
     by_gpu, by_run, open_machines = defaultdict(list), defaultdict(list), []
-    oldest_first = select(MachineRow).order_by(MachineRow.created_at).options(joinedload(MachineRow.attempt))
-    with plane.sessions.begin() as session:
+    own = select(MachineRow).where(MachineRow.org == caller.org).options(joinedload(MachineRow.attempt))
+    if since and since > _LONG_AGO:  # A time at the calendar's edge cannot be given in UTC.
+        own = own.where(or_(OPEN, MachineRow.ended_at > min(since, now)))
+    oldest_first = own.order_by(MachineRow.created_at).execution_options(yield_per=500)
+    with plane.reads.begin() as session:
         for machine in session.scalars(oldest_first):
             if (bill := ledger.bill(machine, now, since)).seconds:
                 by_gpu[bill.provider, bill.gpu, bill.count].append(bill)

@@ -10,6 +10,7 @@ from flash.core.states import Reason
 from flash.plan.gpus import listed_offers
 from flash.providers.base import DeclinedError
 from flash.server.demand import Demand
+from flash.server.shares import Share
 from flash.server.terms import terms
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,18 @@ class Bid:
         """`held` are the own machines that are kept for runs which have waited long."""
         kept = {(offer.provider, offer.host, offer.gpu) for offer in held}
         return next((p for p in self.placements if (p.offer.provider, p.offer.host, p.offer.gpu) not in kept), None)
+
+    def within(self, share: Share) -> "Bid":
+        """Without what its organisation's limits do not allow now."""
+        roomy = [placement for placement in self.placements if share.has_room(placement)]
+        allowed = tuple(placement for placement in roomy if share.can_pay(placement))
+        if allowed or not self.placements:
+            return replace(self, placements=allowed)
+        if not roomy:
+            return replace(self, placements=(), why_not=share.why_no_room())
+        # While others of its runs cost money, their end may leave enough.
+        verdict = None if share.hourly_usd else Reason.OVER_BUDGET
+        return replace(self, placements=(), why_not=share.why_no_money(), verdict=verdict)
 
     def is_older(self, now: datetime, grace: float = 0) -> bool:
         return not timedelta(0) <= now - self.made_at < timedelta(seconds=self.lasts + grace)

@@ -1,16 +1,21 @@
-"""Ends attempts that never report, fall silent, ignore a cancel or reach a cap. No provider can delay it."""
+"""Ends attempts that never report, fall silent, ignore a cancel, or reach a cap or budget. It calls no provider."""
 
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import Row, or_, select
 from sqlalchemy.orm import Session
 
 from flash.core.states import AttemptState, Reason
 from flash.core.wording import duration
-from flash.server import ledger, lifecycle
-from flash.server.caps import Budget, caps_of, name_cap
+from flash.server import history, ledger, lifecycle
+from flash.server.account_tables import OrgRow
+from flash.server.caps import END_SECONDS, SAVE_SECONDS, Budget, caps_of, name_cap
 from flash.server.plane import Plane
-from flash.server.tables import AttemptRow
+from flash.server.shares import Share, month_of
+from flash.server.steps.pacing import Pace
+from flash.server.tables import LIVE, OPEN, AttemptRow, MachineRow, lock_run
 from flash.server.terms import terms
 
 # A gap between two steps that is longer than this means that the plane was down, or the laptop asleep.
@@ -18,34 +23,76 @@ ABSENCE = timedelta(seconds=30)
 STEPS_AHEAD = 1.5
 # How long a cancelled run's worker gets to upload its last checkpoint and end.
 CANCEL_SECONDS = 900
+# The longest between two looks at an attempt, and between two at the organisations' budgets.
+LONGEST_CHECK_SECONDS = 100
+BUDGET_SECONDS = 5
+# Once a budget has only this long left, its runs are looked at with it.
+NEARLY_SPENT_SECONDS = 3600
 
 
 class Deadlines:
     def __init__(self, plane: Plane) -> None:
-        self._plane = plane
+        self._plane, self._budgets = plane, Pace(plane.clock)
         self._listening_since = self._last_step = plane.clock()
+        self._spent_at: dict[str, datetime] = {}
+        """When each budget that is nearly spent runs out."""
 
     def step(self) -> None:
-        with self._plane.sessions.begin() as session:
-            now = self._plane.clock()
-            if now - self._last_step > ABSENCE:  # No worker could be heard meanwhile.
-                self._listening_since = now
-            self._last_step = now
-            for attempt in session.scalars(select(AttemptRow).where(AttemptRow.state != AttemptState.ENDED)).all():
-                ending = _keep_cap(session, attempt, now) or self._silence(attempt, now) or self._overdue(attempt, now)
-                if ending:
-                    lifecycle.end_attempt(session, attempt, *ending, now)
+        due = self._due()
+        now = self._plane.clock()
+        if now - self._last_step > ABSENCE:  # No worker could be heard meanwhile.
+            self._listening_since = now
+        self._last_step = now
+        for run_id, attempt_id in due:
+            with self._plane.sessions.begin() as session:
+                run, attempt = lock_run(session, run_id), session.get(AttemptRow, attempt_id)
+                if attempt and attempt.run is run and attempt.state is not AttemptState.ENDED:
+                    self._check(session, attempt, self._plane.clock())
+            self._last_step = self._plane.clock()
+
+    def _due(self) -> Sequence[Row[str, int]]:
+        now = self._plane.clock()
+        latest = now + timedelta(seconds=LONGEST_CHECK_SECONDS)  # Beyond it, the clock was set back.
+        due = or_(AttemptRow.check_at.is_(None), AttemptRow.check_at <= now, AttemptRow.check_at > latest)
+        with self._plane.reads.begin() as session:
+            if self._budgets.allows(BUDGET_SECONDS):
+                self._spent_at = _nearly_spent(session, now)
+                self._budgets.succeeded()
+                paying = select(MachineRow.attempt_id).where(OPEN, MachineRow.org.in_(self._spent_at))
+                due = or_(due, AttemptRow.id.in_(paying))
+            return session.execute(select(AttemptRow.run_id, AttemptRow.id).where(LIVE, due)).all()
+
+    def _check(self, session: Session, attempt: AttemptRow, now: datetime) -> None:
+        limits = [*_own_limit(attempt, now)]
+        if (spent_at := self._spent_at.get(attempt.run.org)) and attempt.machine.hourly_usd:
+            left = (spent_at - now).total_seconds() - attempt.machine.billing_seconds
+            limits.append(_Limit(left - END_SECONDS, SAVE_SECONDS, Reason.OVER_BUDGET))
+        endings = [_keep(session, attempt, limit, now) for limit in sorted(limits)]
+        if ending := next(filter(None, endings), None) or self._silence(attempt, now) or self._overdue(attempt, now):
+            lifecycle.end_attempt(session, attempt, *ending, now)
+            return
+        # Half of the time to a cap, since the steps may slow down meanwhile.
+        waits = [(one.left - (0 if attempt.stop_asked_at else _ahead(attempt, one))) / 2 for one in limits]
+        if (quiet := terms(attempt.machine.provider).silence - self._unheard(attempt, now)) < 0:
+            quiet = terms(attempt.machine.provider).boot - (now - attempt.started_at).total_seconds()
+        waits += [CANCEL_SECONDS - self._stopping(attempt, now), quiet]
+        attempt.check_at = now + timedelta(seconds=min(LONGEST_CHECK_SECONDS, *waits))
+
+    def _stopping(self, attempt: AttemptRow, now: datetime) -> float:
+        asked_at = None if attempt.cap else attempt.stop_asked_at
+        return (now - max(asked_at, self._listening_since)).total_seconds() if asked_at else 0
+
+    def _unheard(self, attempt: AttemptRow, now: datetime) -> float:
+        return (now - max(attempt.heard_at, self._listening_since)).total_seconds()
 
     def _overdue(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
-        if not attempt.stop_asked_at or attempt.cap:
-            return None
-        if (now - max(attempt.stop_asked_at, self._listening_since)).total_seconds() <= CANCEL_SECONDS:
+        if self._stopping(attempt, now) <= CANCEL_SECONDS:
             return None
         return Reason.CANCELLED, f"its worker did not stop within {duration(CANCEL_SECONDS)}"
 
     def _silence(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
         allowed = terms(attempt.machine.provider)
-        if (now - max(attempt.heard_at, self._listening_since)).total_seconds() <= allowed.silence:
+        if self._unheard(attempt, now) <= allowed.silence:
             return None
         if attempt.state is AttemptState.RUNNING:
             return Reason.WORKER_LOST, "its worker stopped reporting"
@@ -54,22 +101,44 @@ class Deadlines:
         return None
 
 
-def _keep_cap(session: Session, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
+class _Limit(NamedTuple):
+    left: float
+    """The seconds until the machine must be ended."""
+    to_save: float
+    cap: Reason
+
+
+def _nearly_spent(session: Session, now: datetime) -> dict[str, datetime]:
+    paying = OrgRow.name.in_(select(MachineRow.org).where(OPEN, MachineRow.hourly_usd > 0))
+    orgs = session.scalars(select(OrgRow).where(OrgRow.monthly_budget_usd.is_not(None), paying)).all()
+    lefts = {org.name: max(Share.of(session, org, now).seconds_left(), 0) for org in orgs}
+    horizon = min(NEARLY_SPENT_SECONDS, (month_of(now)[1] - now).total_seconds())
+    return {org: now + timedelta(seconds=left) for org, left in lefts.items() if left < horizon}
+
+
+def _own_limit(attempt: AttemptRow, now: datetime) -> Iterator[_Limit]:
     run, machine = attempt.run, attempt.machine
     rate = max(machine.hourly_usd, sum(charge.hourly_usd for charge in ledger.running(machine)))
     if attempt.number < run.counted_from:  # Cancelled, and resumed since with an allowance that is not this one's.
-        return None
+        return
     budget = Budget.of(run, now)
-    room, reserve = budget.room(rate, machine.billing_seconds), budget.reserve(rate)
-    if room is None:
-        return None
-    # The billing unit that has begun is counted as spent, and the rest of it is still to be had.
-    left = room.seconds + ledger.paid_ahead(machine, now) - reserve.to_end
-    ahead = STEPS_AHEAD * _step_seconds(attempt) + reserve.to_save
-    if left <= ahead and not attempt.stop_asked_at:
-        attempt.stop_asked_at, attempt.cap = now, room.cap
-        lifecycle.log(session, run, "warning", f"stopping the run, to keep {name_cap(caps_of(run), room.cap)}")
-    if left <= 0 or (attempt.cap and attempt.state is AttemptState.STARTING):
+    if room := budget.room(rate, machine.billing_seconds):
+        # The billing unit that has begun is counted as spent, and the rest of it is still to be had.
+        reserve = budget.reserve(rate)
+        yield _Limit(room.seconds + ledger.paid_ahead(machine, now) - reserve.to_end, reserve.to_save, room.cap)
+
+
+def _ahead(attempt: AttemptRow, limit: _Limit) -> float:
+    return STEPS_AHEAD * _step_seconds(attempt) + limit.to_save
+
+
+def _keep(session: Session, attempt: AttemptRow, limit: _Limit, now: datetime) -> tuple[Reason, str] | None:
+    if limit.left <= _ahead(attempt, limit) and not attempt.stop_asked_at:
+        attempt.stop_asked_at, attempt.cap = now, limit.cap
+        history.log(
+            session, attempt.run, "warning", f"stopping the run, to keep {name_cap(caps_of(attempt.run), limit.cap)}"
+        )
+    if limit.left <= 0 or (attempt.cap and attempt.state is AttemptState.STARTING):
         return attempt.cap or Reason.CANCELLED, ""
     return None
 

@@ -11,21 +11,24 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from flash.core.errors import first_line
+from flash.core.errors import InputError, first_line
 from flash.core.machines import Offer, Placement
 from flash.core.states import Reason, RunState
 from flash.providers.base import DeclinedError, NoCapacityError, Provider, Wanted
 from flash.server import lifecycle
+from flash.server.accounts import find_org
 from flash.server.demand import Demand
 from flash.server.market import usable
 from flash.server.plane import Plane
-from flash.server.readiness import model_obstacles, obstacles
+from flash.server.readiness import Models, model_obstacles, obstacles
+from flash.server.shares import Share
 from flash.server.steps.bids import Bid, bid_from
 from flash.server.steps.pacing import Pace
-from flash.server.steps.renting import READY, rent
+from flash.server.steps.renting import READY, lock_if_ready, rent
 from flash.server.tables import AttemptRow, RunRow
 from flash.server.terms import terms
-from flash.server.views import view_lineage
+from flash.server.vault import SealedError
+from flash.server.views import hub_token_of, view_lineage
 
 # How long another provider's bid is waited for.
 PATIENCE_SECONDS = 20
@@ -51,6 +54,7 @@ class Search:
     """One run's, at one provider. A restart loses only the time that it takes to ask again."""
 
     run: str
+    org: str
     turn: Turn
     demand: Demand
     began_at: datetime
@@ -59,7 +63,7 @@ class Search:
     refused: set[Offer] = field(default_factory=set)
     tries: int = 0
     shown: str = ""
-    has_models: bool = False
+    has_inputs: bool = False
 
 
 Board = dict[str, dict[str, Search]]
@@ -79,31 +83,39 @@ class Placer:
         self._answers = {
             key: kept for key, kept in self._answers.items() if 0 <= self._age(kept[0]) < self._terms.watch
         }
-        for search in sorted(self._searches(), key=lambda search: search.tries):
+        searches, shares = self._searches()
+        for search in sorted(searches, key=lambda search: (search.tries, shares[search.org].turn)):
+            if (share := shares[search.org]).is_full:  # It asks no provider, and keeps no cards from others.
+                self._tell(search, share.why_no_room())
+                continue
             bid = self._bid(search)
             if bid.busy and self._age(search.turn.queued_at) > PASSING_SECONDS:
                 held.append(bid.busy)
-            best = self._choose(search, held)
+            best = self._choose(search, share, held)
             if best and best.offer.provider == self._name and self._pace.allows(self._terms.pace):
                 self._rent(search, best)
                 return
 
-    def _searches(self) -> list[Search]:
+    def _searches(self) -> tuple[list[Search], dict[str, Share]]:
         now, known, searches = self._plane.clock(), self._board.get(self._name, {}), {}
         queued_at = func.coalesce(RunRow.resumed_at, RunRow.created_at)
         attempts = select(func.count()).where(AttemptRow.run_id == RunRow.id).correlate(RunRow).scalar_subquery()
-        queue = READY.with_only_columns(RunRow.id, RunRow.providers, queued_at, attempts).order_by(queued_at)
-        with self._plane.sessions.begin() as session:
-            for run, providers, since, tried in session.execute(queue).all():
+        queue = READY.with_only_columns(RunRow.id, RunRow.org, RunRow.providers, queued_at, attempts).order_by(
+            queued_at
+        )
+        with self._plane.reads.begin() as session:
+            for run, org, providers, since, tried in session.execute(queue).all():
                 turn = Turn(since, tried)
                 if run in known and known[run].turn == turn:
                     searches[run] = known[run]
                 elif self._name in providers:
-                    searches[run] = Search(run, turn, Demand.of(session.get_one(RunRow, run), now), now)
+                    searches[run] = Search(run, org, turn, Demand.of(session.get_one(RunRow, run), now), now)
             # Another provider's launch may yet be refused, and then what this one has said still holds.
             launching = session.scalars(select(RunRow.id).where(RunRow.state == RunState.PROVISIONING)).all()
+            orgs = {search.org for search in searches.values()}
+            shares = {org: Share.of(session, find_org(session, org), now) for org in orgs}
         self._board[self._name] = {run: known[run] for run in launching if run in known} | searches
-        return list(searches.values())
+        return list(searches.values()), shares
 
     def _bid(self, search: Search) -> Bid:
         if search.bid and not search.bid.is_older(self._plane.clock()):
@@ -139,12 +151,12 @@ class Placer:
         lasts = min(max(self._age(search.began_at) / 2, self._terms.watch), self._terms.longest_wait)
         return Bid(self._plane.clock(), lasts, why_not=why_not, verdict=verdict)
 
-    def _choose(self, search: Search, held: list[Offer]) -> Placement | None:
+    def _choose(self, search: Search, share: Share, held: list[Offer]) -> Placement | None:
         """The best of all providers' bids. Without any, the run is told why it waits, or fails."""
-        bids = {name: self._bid_of(name, search) for name in search.demand.providers}
+        bids = {name: (bid := self._bid_of(name, search)) and bid.within(share) for name in search.demand.providers}
         if None in bids.values() and self._age(search.began_at) < PATIENCE_SECONDS:
             return None
-        firsts = [first for bid in bids.values() if bid and (first := bid.best(held))]
+        firsts = [first for one in bids.values() if one and (first := one.best(held))]
         if not firsts:
             self._wait_or_fail(search, bids)
             return None
@@ -163,19 +175,21 @@ class Placer:
         passed = "an earlier run is waiting for its cards"
         why = "; ".join(f"{name}: {bid.why_not or passed if bid else 'no answer yet'}" for name, bid in bids.items())
         verdicts = [bid and bid.verdict for bid in bids.values()]
-        if why == search.shown and not all(verdicts):
-            return
+        if not all(verdicts):
+            return self._tell(search, why)
         with self._plane.sessions.begin() as session:
-            if (run := session.scalar(READY.where(RunRow.id == search.run))) is None:
-                return
-            if not all(verdicts):
-                lifecycle.wait(session, run, why)
-            else:
+            if run := lock_if_ready(session, search.run):
                 reason = next((one for one in verdicts if one and one is not Reason.NO_MACHINE), Reason.NO_MACHINE)
                 if reason is Reason.OUT_OF_MEMORY and run.attempts[-1].reason is reason:
                     why = f"{run.attempts[-1].message}. {why}"
                 lifecycle.finish(session, run, reason, why, self._plane.clock())
-        search.shown = why
+
+    def _tell(self, search: Search, why: str) -> None:
+        if why != search.shown:
+            with self._plane.sessions.begin() as session:
+                if run := lock_if_ready(session, search.run):
+                    lifecycle.wait(session, run, why)
+            search.shown = why
 
     def _rent(self, search: Search, placement: Placement) -> None:
         assert search.bid
@@ -185,7 +199,7 @@ class Placer:
             search.bid, search.offers = self._no_bid(search, found[0]), None
             return
         try:
-            self._require_models(search)
+            self._require_inputs(search)
             rent(self._plane, self._provider, search.run, search.turn.attempts, placement)
         except DeclinedError as error:
             declined = self._no_bid(search, first_line(error), Reason.NO_MACHINE)
@@ -201,16 +215,22 @@ class Placer:
             del self._board[self._name][search.run]
             self._answers.clear()
 
-    def _require_models(self, search: Search) -> None:
-        """Since the run was submitted, its token may have been revoked, or the plane restarted without its own."""
-        if search.has_models or self._name == "local":
+    def _require_inputs(self, search: Search) -> None:
+        """Since the run was submitted, its token may have been revoked, or the plane restarted without a key."""
+        if search.has_inputs:
             return
-        with self._plane.sessions.begin() as session:
-            token = session.get_one(RunRow, search.run).hf_token
-            spec, _, teacher = view_lineage(session, search.demand.spec)
-        if found := model_obstacles(self._plane, self._name, spec, token, teacher):
+        try:
+            with self._plane.reads.begin() as session:
+                run = session.get_one(RunRow, search.run)
+                for secret in run.secrets:
+                    self._plane.vault.open(secret.value)
+                spec, _, teacher = view_lineage(session, run.org, search.demand.spec)
+                models = Models(spec, teacher, hub_token_of(self._plane, run), run.folders)
+        except (InputError, SealedError) as error:
+            raise DeclinedError(str(error)) from None
+        if found := model_obstacles(self._plane, self._name, models):
             raise DeclinedError(found[0])
-        search.has_models = True
+        search.has_inputs = True
 
     def _age(self, time: datetime) -> float:
         return (self._plane.clock() - time).total_seconds()

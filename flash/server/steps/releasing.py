@@ -11,7 +11,7 @@ from flash.providers.base import Machine, Provider
 from flash.server import ledger
 from flash.server.plane import Plane
 from flash.server.steps.pacing import Pace
-from flash.server.tables import AttemptRow, ChargeRow, MachineRow
+from flash.server.tables import AttemptRow, ChargeRow, MachineRow, lock_machine
 from flash.server.terms import terms
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Releaser:
             )
             .order_by(AttemptRow.id, ChargeRow.instance)
         )
-        with self._plane.sessions.begin() as session:
+        with self._plane.reads.begin() as session:
             machines = [Machine(name, str(instance), "running") for name, instance in session.execute(unwanted)]
         for instance in self._paces.keys() - {machine.id for machine in machines}:
             del self._paces[instance]
@@ -62,7 +62,7 @@ class Releaser:
     def _record(self, machine: Machine, problem: str | None) -> None:
         now = self._plane.clock()
         with self._plane.sessions.begin() as session:
-            row = session.get_one(MachineRow, machine.name)
+            row = lock_machine(session, machine.name)
             row.problem = problem
             if problem is None:
                 ledger.stop(row, machine.id, now)

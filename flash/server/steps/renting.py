@@ -3,6 +3,7 @@
 import secrets
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from flash.core.errors import first_line
 from flash.core.machines import Placement
@@ -10,16 +11,23 @@ from flash.core.states import AttemptState, MachineState, RunState
 from flash.core.wording import dollars
 from flash.providers.base import DeclinedError, NoCapacityError, Order, Provider
 from flash.providers.boot import boot
-from flash.server import ledger, lifecycle
+from flash.server import history, ledger, lifecycle
+from flash.server.accounts import find_org
 from flash.server.market import device_on
 from flash.server.plane import Plane
-from flash.server.tables import AttemptRow, MachineRow, RunRow
+from flash.server.shares import Share
+from flash.server.tables import OPEN, AttemptRow, MachineRow, RunRow, lock_machine, lock_run
 
 # A run gets no machine until its last is confirmed gone.
 READY = select(RunRow).where(
     RunRow.state == RunState.QUEUED,
-    RunRow.id.not_in(select(AttemptRow.run_id).join(MachineRow).where(MachineRow.state != MachineState.GONE)),
+    ~select(AttemptRow.id).join(MachineRow).where(AttemptRow.run_id == RunRow.id, OPEN).correlate(RunRow).exists(),
 )
+
+
+def lock_if_ready(session: Session, run_id: str) -> RunRow | None:
+    run = lock_run(session, run_id)  # By itself: a statement that waits for a lock sees other tables as they were.
+    return run if session.scalar(READY.with_only_columns(RunRow.id).where(RunRow.id == run_id)) else None
 
 
 def rent(plane: Plane, provider: Provider, run_id: str, attempts: int, placement: Placement) -> None:
@@ -31,7 +39,7 @@ def rent(plane: Plane, provider: Provider, run_id: str, attempts: int, placement
         provider.launch(order)
     except (NoCapacityError, DeclinedError):
         with plane.sessions.begin() as session:
-            lifecycle.withdraw_attempt(session, session.get_one(MachineRow, order.name).attempt)
+            lifecycle.withdraw_attempt(session, lock_machine(session, order.name).attempt)
         raise
     except Exception as error:
         _record(plane, order, first_line(error))
@@ -42,13 +50,18 @@ def rent(plane: Plane, provider: Provider, run_id: str, attempts: int, placement
 def _commit(plane: Plane, provider: Provider, run_id: str, attempts: int, placement: Placement) -> Order | None:
     offer, prefix, start = placement.offer, plane.machine_prefix, boot(plane.settings)
     with plane.sessions.begin() as session:
-        run, now = session.scalar(READY.where(RunRow.id == run_id)), plane.clock()
+        run, now = lock_if_ready(session, run_id), plane.clock()
         if run is None or len(run.attempts) != attempts:  # Cancelled or placed elsewhere, since it was planned.
             return None
+        share = Share.of(session, org := find_org(session, run.org, lock=True), now)
+        if not (share.has_room(placement) and share.can_pay(placement)):  # Another provider has just served it.
+            return None
+        org.served_at = now
         # The last part keeps the name of a withdrawn attempt from coming back.
         name = f"{prefix}{run.id}-{attempts + 1}-{secrets.token_hex(2)}"
         machine = MachineRow(name=name, provider=provider.name, hourly_usd=offer.hourly_usd, created_at=now)
         machine.placement, machine.billing_seconds = placement.model_dump(), provider.billing_seconds
+        machine.org, machine.cards = run.org, offer.count
         ledger.begin(machine, now)
         variables = {
             "FLASH_API_URL": plane.url_for(provider.name),
@@ -61,7 +74,7 @@ def _commit(plane: Plane, provider: Provider, run_id: str, attempts: int, placem
 def _record(plane: Plane, order: Order, error: str | None) -> None:
     now, offer = plane.clock(), order.offer
     with plane.sessions.begin() as session:
-        machine = session.get_one(MachineRow, order.name)
+        machine = lock_machine(session, order.name)
         attempt, run = machine.attempt, machine.attempt.run
         run.waiting = None
         if error is None:
@@ -74,11 +87,11 @@ def _record(plane: Plane, order: Order, error: str | None) -> None:
         shape = f"{offer.count} x {offer.gpu}{' (spot)' * offer.spot} at {offer.provider}{rate}"
         if error is None:
             total = machine.placed and machine.placed.total_usd
-            lifecycle.log(
+            history.log(
                 session, run, "info", f"Machine: {shape}" + (f"; about {dollars(total)} to go" if total else "")
             )
         else:
             unclear = (
                 f"it is unclear whether a machine was made ({shape}): {error}. No other is taken until it is known"
             )
-            lifecycle.log(session, run, "warning", unclear)
+            history.log(session, run, "warning", unclear)

@@ -2,23 +2,27 @@
 
 from sqlalchemy import select
 
-from flash.core.states import MachineState
-from flash.server import lifecycle
+from flash.server import history, lifecycle
 from flash.server.plane import Plane
-from flash.server.steps.renting import READY
-from flash.server.tables import MachineRow
+from flash.server.steps.renting import READY, lock_if_ready
+from flash.server.tables import OPEN, MachineRow, RunRow, lock_machine
 
 
 def note_stranded(plane: Plane) -> None:
-    unseen = select(MachineRow).where(
-        MachineRow.state != MachineState.GONE, MachineRow.provider.not_in(plane.providers)
-    )
-    with plane.sessions.begin() as session:
-        for machine in session.scalars(unseen).all():
-            problem = f"it cannot be watched or ended, since {plane.why_unconfigured(machine.provider)}"
-            if machine.problem != problem:
-                machine.problem = problem
-                lifecycle.log(session, machine.attempt.run, "warning", f"{machine.name}: {problem}")
-        for run in session.scalars(READY).all():
-            if plane.providers.keys().isdisjoint(run.providers):
-                lifecycle.wait(session, run, "; ".join(map(plane.why_unconfigured, run.providers)))
+    unseen = select(MachineRow.name, MachineRow.provider, MachineRow.problem)
+    with plane.reads.begin() as session:
+        machines = session.execute(unseen.where(OPEN, MachineRow.provider.not_in(plane.providers))).all()
+        runs = session.execute(READY.with_only_columns(RunRow.id, RunRow.providers, RunRow.waiting)).all()
+    for name, provider, known in machines:
+        if (problem := f"it cannot be watched or ended, since {plane.why_unconfigured(provider)}") != known:
+            with plane.sessions.begin() as session:
+                (machine := lock_machine(session, name)).problem = problem
+                history.log(session, machine.attempt.run, "warning", f"{name}: {problem}")
+    for run_id, providers, known in runs:
+        if (
+            plane.providers.keys().isdisjoint(providers)
+            and (why := "; ".join(map(plane.why_unconfigured, providers))) != known
+        ):
+            with plane.sessions.begin() as session:
+                if run := lock_if_ready(session, run_id):
+                    lifecycle.wait(session, run, why)

@@ -1,9 +1,11 @@
 """Compares one provider's listing with the database: finds machines, notices lost ones, and closes those gone."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from flash.core.errors import first_line
@@ -13,10 +15,12 @@ from flash.providers.base import Machine, Provider
 from flash.server import ledger, lifecycle
 from flash.server.plane import Plane
 from flash.server.steps.pacing import Pace
-from flash.server.tables import AttemptRow, ChargeRow, MachineRow
+from flash.server.tables import LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
 from flash.server.terms import terms
 
 SWEEP_SECONDS = 600
+_STEADY = (MachineRow.state == MachineState.UP) & MachineRow.missing_since.is_(None) & LIVE
+_WAS_LISTED = MachineRow.charges.any(ChargeRow.instance.is_not(None))
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +30,8 @@ class Watcher:
         self._plane, self._provider, self._terms = plane, provider, terms(provider.name)
         self._here = MachineRow.provider == provider.name
         self._pace = Pace(plane.clock)
-        self._in_use, self._has_orphans = provider.name in plane.default_providers, False
+        self._in_use: bool | None = provider.name in plane.default_providers or None
+        self._has_orphans = False
 
     def step(self) -> list[Machine]:
         """Returns this plane's orphans: machines that bear its id, of which the database knows nothing."""
@@ -39,41 +44,66 @@ class Watcher:
             self._note_failure(error)
             return []
         self._pace.succeeded()
-        now, prefix = self._plane.clock(), self._plane.machine_prefix
-        ours = {one.name for one in listed if one.name.startswith(prefix)}
-        relevant = or_(MachineRow.state != MachineState.GONE, MachineRow.name.in_(ours))
-        with self._plane.sessions.begin() as session:
-            for machine in session.scalars(select(MachineRow).where(self._here, relevant)).all():
-                ours.discard(machine.name)
-                found = [one for one in listed if one.name == machine.name]
-                ledger.record(machine, found, asked_at, now)
+        now, prefix, by_name = self._plane.clock(), self._plane.machine_prefix, defaultdict(list)
+        for one in listed:
+            by_name[one.name].append(one)
+        known, changed = self._compare(by_name, prefix)
+        for name in changed:
+            with self._plane.sessions.begin() as session:
+                machine = lock_machine(session, name)
+                ledger.record(machine, found := by_name.get(name, []), asked_at, now)
                 if found:
                     _found(session, machine, found, now)
                 else:
                     self._missing(session, machine, now)
-        self._has_orphans = bool(ours)
-        return [one for one in listed if one.name in ours and one.state != "ending"]
+                machine.attempt.check_at = None  # Its rate may have changed.
+        orphans = [one for one in listed if one.name.startswith(prefix) and one.name not in known]
+        self._has_orphans = bool(orphans)
+        return [one for one in orphans if one.state != "ending"]
+
+    def _compare(self, listed: Mapping[str, list[Machine]], prefix: str) -> tuple[set[str], list[str]]:
+        """The names that have rows, and those to be looked at. Most machines just run on, and cost no transaction."""
+        is_calm = _STEADY & MachineRow.problem.is_(None) & AttemptRow.message.is_(None)
+        columns = MachineRow.name, is_calm, ChargeRow.instance, ChargeRow.hourly_usd, MachineRow.hourly_usd
+        running = (ChargeRow.machine_name == MachineRow.name) & ChargeRow.ended_at.is_(None)
+        query = select(*columns).join(AttemptRow).outerjoin(ChargeRow, running).where(self._here, OPEN)
+        recorded = defaultdict(list)
+        with self._plane.reads.begin() as session:
+            for name, *facts in session.execute(query.order_by(AttemptRow.id)):
+                recorded[name].append(facts)
+            others = [name for name in listed if name.startswith(prefix) and name not in recorded]
+            closed = select(MachineRow.name).where(self._here, MachineRow.name.in_(others))
+            back = session.scalars(closed).all() if others else []
+
+        def is_unchanged(name: str) -> bool:
+            found = listed.get(name, [])
+            if len(found) != 1 or found[0].state != "running":
+                return False
+            rate = recorded[name][0][-1] if found[0].hourly_usd is None else found[0].hourly_usd
+            return recorded[name] == [[True, found[0].id, rate, rate]]
+
+        return {*recorded, *back}, [*(name for name in recorded if not is_unchanged(name)), *back]
 
     def _is_due(self) -> bool:
         if not self._pace.allows(self._terms.pace):
             return False
-        seen = MachineRow.missing_since.is_(None) & MachineRow.charges.any(ChargeRow.instance.is_not(None))
-        states = select(MachineRow.state, seen, AttemptRow.state == AttemptState.ENDED).join(AttemptRow)
-        with self._plane.sessions.begin() as session:
-            rows = session.execute(states.where(self._here, MachineRow.state != MachineState.GONE)).all()
-            # A cloud whose key merely lies in the shell is never called.
-            self._in_use = self._in_use or bool(session.scalar(select(func.count()).where(self._here)))
-        if not rows and not self._has_orphans:
-            return self._in_use and self._pace.allows(SWEEP_SECONDS)
-        steady = all(state is MachineState.UP and seen and not over for state, seen, over in rows)
-        return not steady or self._pace.allows(self._terms.watch)
+        here = select(MachineRow.name).where(self._here).limit(1)
+        with self._plane.reads.begin() as session:
+            is_open = bool(session.scalar(here.where(OPEN)))
+            if self._in_use is None:  # A cloud whose key merely lies in the shell is never called.
+                self._in_use = bool(session.scalar(here))
+            self._in_use |= is_open
+            if not is_open and not self._has_orphans:
+                return self._in_use and self._pace.allows(SWEEP_SECONDS)
+            unsteady = here.join(AttemptRow).where(OPEN, ~(_STEADY & _WAS_LISTED))
+            return self._pace.allows(self._terms.watch) or bool(session.scalar(unsteady))
 
     def _note_failure(self, error: Exception) -> None:
         if self._pace.failed() == 1:
             logger.warning("could not list the machines of %s: %s", self._provider.name, error)
+        problem = f"{self._provider.name} does not list its machines: {first_line(error)}"
         with self._plane.sessions.begin() as session:
-            for machine in session.scalars(select(MachineRow).where(self._here, MachineRow.state != MachineState.GONE)):
-                machine.problem = f"{self._provider.name} does not list its machines: {first_line(error)}"
+            session.execute(update(MachineRow).where(self._here, OPEN).values(problem=problem))
 
     def _missing(self, session: Session, machine: MachineRow, now: datetime) -> None:
         attempt, machine.problem = machine.attempt, None
@@ -91,16 +121,14 @@ class Watcher:
             never = Reason.LAUNCH_FAILED, f"its machine did not start ({attempt.message or 'the plane was stopped'})"
             lifecycle.end_attempt(session, attempt, *(_loss(attempt, "") if existed else never), now)
         machine.state, machine.reason, machine.ended_at = MachineState.GONE, attempt.reason, now
+        machine.cost_usd = ledger.bill(machine, now).cost_usd
 
 
 def _found(session: Session, machine: MachineRow, found: list[Machine], now: datetime) -> None:
     attempt, alive = machine.attempt, [one for one in found if one.state != "ending"]
     # Also one that was closed: it is billed again, and ended again.
-    machine.state, machine.missing_since, machine.ended_at = (
-        MachineState.UP if alive else MachineState.ENDING,
-        None,
-        None,
-    )
+    machine.state = MachineState.UP if alive else MachineState.ENDING
+    machine.missing_since = machine.ended_at = machine.cost_usd = None
     if attempt.state is AttemptState.ENDED:
         return
     machine.problem = attempt.message = None

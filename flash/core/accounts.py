@@ -1,0 +1,96 @@
+"""The bodies of the routes for organisations, projects and keys."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+# It runs the plane, and owns all that was stored before there were organisations.
+OPERATORS = "default"
+
+OrgName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]{0,38}$")]
+Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+
+
+class Scope(StrEnum):
+    """Each allows all that the ones before it do."""
+
+    READ = "read"
+    WRITE = "write"
+    ADMIN = "admin"
+
+    def allows(self, needed: "Scope") -> bool:
+        return list(Scope).index(self) >= list(Scope).index(needed)
+
+
+class _Asked(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Limits(_Asked):
+    """Null is no limit. In a change, what is left out stays as it is."""
+
+    monthly_budget_usd: float | None = Field(default=None, ge=0, le=10**12)
+    max_gpus: int | None = Field(default=None, ge=0, le=10**6)
+
+
+class NewOrg(Limits):
+    name: OrgName
+
+
+class Org(BaseModel):
+    name: str
+    monthly_budget_usd: float | None
+    max_gpus: int | None
+    spent_usd: float
+    """In this calendar month, by UTC."""
+    gpus_in_use: int
+    created_at: datetime
+
+
+class NewKey(_Asked):
+    name: Label
+    scope: Scope = Scope.WRITE
+    org: OrgName | None = None
+    """The caller's own, unless an operator names another."""
+
+
+class Key(BaseModel):
+    id: str
+    org: str
+    name: str
+    scope: Scope
+    ends_with: str
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class IssuedKey(Key):
+    key: str = Field(repr=False)
+    """Shown this once. The plane keeps only its hash."""
+
+
+class FoundedOrg(Org):
+    admin_key: IssuedKey
+
+
+class Identity(BaseModel):
+    org: Org
+    key_id: str | None
+    """Null for the key that the plane was started with."""
+    key_name: str
+    scope: Scope
+    operator: bool
+
+
+class NewProject(_Asked):
+    name: Label
+    description: str = Field(default="", max_length=2000)
+
+
+class Project(BaseModel):
+    id: str
+    name: str
+    description: str
+    created_at: datetime

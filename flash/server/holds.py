@@ -1,0 +1,98 @@
+"""A file is stored once, and stays while anything holds it. An organisation reaches only the files that it holds."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from sqlalchemy import ColumnElement, delete, func, literal, select, update
+from sqlalchemy.orm import Session
+
+from flash.core.accounts import OPERATORS
+from flash.core.errors import NotFoundError, UnavailableError
+from flash.server.artifact_tables import ArtifactRow, HoldRow
+from flash.server.database import insert_or
+from flash.server.plane import Plane
+
+UPLOADS = "uploads"
+# How long an upload waits for a run to use it.
+UPLOAD_LASTS = timedelta(days=7)
+# A file whose upload never finished is looked for after this long.
+WRITING_LASTS = timedelta(days=1)
+
+
+def store(plane: Plane, org: str, digest: str, blocks: Iterable[bytes], holder: str = UPLOADS) -> None:
+    """The bytes are needed even if the file is there: to know a digest is not to have the file."""
+    is_stored = plane.artifacts.has(digest)
+    with plane.sessions.begin() as session:
+        # One from before there were holds gets no row yet, or merely to name it would have it deleted.
+        if not (is_old := is_stored and not session.get(ArtifactRow, digest)):
+            insert_or(session, ArtifactRow, {"digest": digest, "check_at": plane.clock() + WRITING_LASTS})
+    plane.artifacts.write(digest, blocks)
+    with plane.sessions.begin() as session:
+        until = plane.clock() + UPLOAD_LASTS
+        insert_or(session, ArtifactRow, {"digest": digest, "check_at": until}, check_at=_no_later_than(until))
+        hold = {"digest": digest, "org": org, "holder": holder, "expires_at": until}
+        insert_or(session, HoldRow, hold, expires_at=until)
+        if is_old:
+            insert_or(session, HoldRow, {"digest": digest, "org": OPERATORS, "holder": "before holds"})
+    if not plane.artifacts.has(digest):
+        raise UnavailableError("an unused copy of this file was being deleted at that moment; upload it again")
+
+
+def has(plane: Plane, org: str, digest: str) -> bool:
+    with plane.reads.begin() as session:
+        # What was stored before there were holds, and is no run's, is the operators'.
+        allowed = _holds(session, org, digest) or (org == OPERATORS and not session.get(ArtifactRow, digest))
+    return allowed and plane.artifacts.has(digest)
+
+
+def require(plane: Plane, org: str, digest: str) -> None:
+    if not has(plane, org, digest):
+        raise NotFoundError(f"there is no artifact {digest}")
+
+
+def take(session: Session, plane: Plane, org: str, holder: str, digests: Iterable[str]) -> None:
+    """Of files that the organisation has. From then on they no longer depend on having been uploaded lately."""
+    for digest in sorted(set(digests)):
+        row = session.get(ArtifactRow, digest, with_for_update={"read": True, "key_share": True})
+        if not (_holds(session, org, digest) if row else org == OPERATORS) or not plane.artifacts.has(digest):
+            raise NotFoundError(f"there is no artifact {digest}; upload it first")
+        if not row:
+            insert_or(session, ArtifactRow, {"digest": digest})
+        insert_or(session, HoldRow, {"digest": digest, "org": org, "holder": holder}, expires_at=None)
+
+
+def release(
+    session: Session, org: str, holders: Iterable[str], now: datetime, only: Iterable[str] | None = None
+) -> None:
+    chosen = [HoldRow.org == org, HoldRow.holder.in_(holders)] + ([] if only is None else [HoldRow.digest.in_(only)])
+    for digest in sorted(set(session.scalars(select(HoldRow.digest).where(*chosen)))):
+        session.execute(update(ArtifactRow).where(ArtifactRow.digest == digest).values(check_at=now))
+    session.execute(delete(HoldRow).where(*chosen))
+
+
+def collect(plane: Plane, most: int) -> int:
+    """Deletes files that nothing holds. Returns how many were looked at."""
+    now = plane.clock()
+    due = select(ArtifactRow).where(ArtifactRow.check_at <= now)
+    with plane.reads.begin() as session:
+        digests = session.scalars(due.with_only_columns(ArtifactRow.digest).limit(most)).all()
+    for digest in digests:
+        with plane.sessions.begin() as session:
+            if row := session.scalar(due.where(ArtifactRow.digest == digest).with_for_update()):
+                own = HoldRow.digest == digest
+                session.execute(delete(HoldRow).where(own, HoldRow.expires_at <= now))
+                if session.scalar(select(HoldRow.org).where(own).limit(1)):
+                    row.check_at = session.scalar(select(func.min(HoldRow.expires_at)).where(own))
+                else:
+                    plane.artifacts.delete(digest)
+                    session.delete(row)
+    return len(digests)
+
+
+def _holds(session: Session, org: str, digest: str) -> bool:
+    return bool(session.scalar(select(HoldRow.org).where(HoldRow.digest == digest, HoldRow.org == org).limit(1)))
+
+
+def _no_later_than(time: datetime) -> ColumnElement[datetime | None]:
+    """A check that is planned already is for another hold, which ends sooner."""
+    return func.coalesce(ArtifactRow.check_at, literal(time, ArtifactRow.check_at.type))

@@ -1,0 +1,61 @@
+"""Deletes runs, and prunes old checkpoints. Their files go when nothing else holds them."""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy import ColumnElement, Select, delete, select
+from sqlalchemy.orm import Session
+
+from flash.core.errors import ConflictError
+from flash.core.states import AttemptState, RunState
+from flash.core.wire import EPISODES_FILE
+from flash.server import history, holds
+from flash.server.plane import Plane
+from flash.server.tables import CheckpointRow, LogRow, RunRow, SourceRow, StepRow, lock_run
+
+
+def delete_run(session: Session, run: RunRow, now: datetime) -> None:
+    """Its attempts and machines stay, since they are its bill."""
+    if not run.state.ended:
+        raise ConflictError(f"{run.id} is still {run.state}; cancel it first")
+    if any(attempt.state is not AttemptState.ENDED for attempt in run.attempts):
+        raise ConflictError(f"{run.id} is still saving its last step; try again in a minute")
+    if users := session.scalars(_needing(SourceRow.source == run.id).distinct().limit(10)).all():
+        raise ConflictError(f"{run.id} is the start or the teacher of {', '.join(users)}; finish or delete those first")
+    parts = ["verdict", "uploads", *(f"step-{checkpoint.step}" for checkpoint in run.checkpoints)]
+    holds.release(session, run.org, [run.id, *(f"{run.id}/{part}" for part in parts)], now)
+    for table in (CheckpointRow, StepRow, LogRow, SourceRow):
+        session.execute(delete(table).where(table.run_id == run.id))
+    run.secrets.clear()
+    run.deleted_at, run.spec, run.folders, run.verdict_files = now, {}, {}, {}
+    run.hf_token = run.idempotency_key = run.message = run.profile = run.verdict = run.latest_metrics = None
+    for attempt in run.attempts:
+        attempt.message = None
+
+
+def prune(plane: Plane, most: int) -> int:
+    """Returns how many checkpoints were pruned."""
+    now = plane.clock()
+    in_use = _needing((SourceRow.source == CheckpointRow.run_id) & (SourceRow.step == CheckpointRow.step)).exists()
+    old = CheckpointRow.superseded_at <= now - timedelta(days=plane.settings.keep_checkpoint_days)
+    due = select(CheckpointRow).where(old, ~in_use)
+    with plane.reads.begin() as session:
+        found = session.execute(due.with_only_columns(CheckpointRow.run_id, CheckpointRow.step).limit(most)).all()
+    for run_id, step in found:
+        with plane.sessions.begin() as session:
+            run = lock_run(session, run_id)
+            if row := session.scalar(due.where(CheckpointRow.run_id == run_id, CheckpointRow.step == step)):
+                # Its episodes are the only record of the steps since the checkpoint before.
+                kept = {name: digest for name, digest in row.files.items() if name == EPISODES_FILE}
+                holds.release(
+                    session, run.org, [f"{run_id}/step-{step}"], now, {*row.files.values()} - {*kept.values()}
+                )
+                row.files, row.pruned, row.superseded_at = kept, True, None
+                history.log(session, run, "detail", f"Pruned {run_id}/step-{step}")
+    return len(found)
+
+
+def _needing(what: ColumnElement[bool]) -> Select[str]:
+    """The runs that build on it and are not done. One that failed or was cancelled may be resumed."""
+    return (
+        select(SourceRow.run_id).join(RunRow, RunRow.id == SourceRow.run_id).where(what, RunRow.state != RunState.DONE)
+    )

@@ -1,0 +1,87 @@
+"""What a run has produced: its log, metrics and checkpoints."""
+
+from typing import Annotated
+
+from fastapi import Path, Query, Response
+from sqlalchemy import ColumnElement, select
+
+from flash.core.errors import NotFoundError
+from flash.core.events import Metrics
+from flash.core.ids import CheckpointRef
+from flash.core.wire import Checkpoint, LogLine, LogPage
+from flash.server.plane import Plane
+from flash.server.routes.access import Reader, ThePlane, gated_router
+from flash.server.routes.artifacts import GIVES_BYTES, Range, send
+from flash.server.routes.paging import PAGED, ThePage
+from flash.server.tables import CheckpointRow, LogRow, StepRow
+from flash.server.views import find_checkpoint, find_run, view_checkpoint
+
+LINES_PER_PAGE = 2000
+
+Offset = Annotated[int, Query(ge=0, lt=2**63, description="That of the page before.")]
+
+router = gated_router("/runs")
+
+
+@router.get("/{run_id}/logs")
+def get_logs(plane: ThePlane, caller: Reader, run_id: str, offset: Offset = 0) -> LogPage:
+    """The lines after `offset`. Pass the returned offset to read on."""
+    return _log_page(plane, caller.org, run_id, offset, LogRow.kind == "log")
+
+
+@router.get("/{run_id}/worker")
+def get_worker_output(plane: ThePlane, caller: Reader, run_id: str, offset: Offset = 0) -> LogPage:
+    """Of the log, only what the trainer's libraries and the environment printed."""
+    return _log_page(plane, caller.org, run_id, offset, LogRow.level == "output")
+
+
+@router.get("/{run_id}/metrics", response_model=list[Metrics], responses=PAGED)
+def get_metrics(plane: ThePlane, caller: Reader, run_id: str, page: ThePage) -> Response:
+    _require_run(plane, caller.org, run_id)
+    steps = select(StepRow).where(StepRow.run_id == run_id)
+    return page.answer(steps, [StepRow.step], lambda _, row: {"step": row.step, **row.metrics})
+
+
+@router.get("/{run_id}/checkpoints", response_model=list[Checkpoint], responses=PAGED)
+def get_checkpoints(
+    plane: ThePlane,
+    caller: Reader,
+    run_id: str,
+    page: ThePage,
+    pruned: Annotated[bool, Query(description="Also those of which only the episodes are left.")] = False,
+) -> Response:
+    _require_run(plane, caller.org, run_id)
+    saved = select(CheckpointRow).where(CheckpointRow.run_id == run_id, *([] if pruned else [~CheckpointRow.pruned]))
+    return page.answer(saved, [CheckpointRow.step], lambda _, row: view_checkpoint(row))
+
+
+@router.get("/{run_id}/checkpoints/{which}/{file}", **GIVES_BYTES)
+def get_checkpoint_file(
+    plane: ThePlane,
+    caller: Reader,
+    run_id: str,
+    which: Annotated[str, Path(pattern=r"^(latest|final|step-[0-9]{1,10})$")],
+    file: Annotated[str, Path(description="An adapter is `adapter_config.json` and `adapter_model.safetensors`.")],
+    range: Range = None,
+) -> Response:
+    step = int(which.removeprefix("step-")) if which.startswith("step-") else None
+    with plane.reads.begin() as session:
+        checkpoint = find_checkpoint(session, caller.org, CheckpointRef(run_id, step, which == "final"))
+    if file not in checkpoint.files:
+        raise NotFoundError(f"{checkpoint.id} has no file `{file}`; it has {', '.join(checkpoint.files)}")
+    return send(plane, checkpoint.files[file], range)
+
+
+def _require_run(plane: Plane, org: str, run_id: str) -> None:
+    with plane.reads.begin() as session:
+        find_run(session, org, run_id)
+
+
+def _log_page(plane: Plane, org: str, run_id: str, offset: int, wanted: ColumnElement[bool]) -> LogPage:
+    after = select(LogRow).where(LogRow.run_id == run_id, LogRow.id > offset, wanted).order_by(LogRow.id)
+    with plane.reads.begin() as session:
+        state = find_run(session, org, run_id).state
+        rows = session.scalars(after.limit(LINES_PER_PAGE)).all()
+        lines = [LogLine.model_validate(row, from_attributes=True) for row in rows]
+        text = "".join(f"{line.text}\n" for line in lines)
+        return LogPage(lines=lines, logs=text, offset=rows[-1].id if rows else offset, state=state)

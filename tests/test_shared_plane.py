@@ -1,0 +1,61 @@
+"""`flash-server` from its first start to its shutdown."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from flash.core.errors import FlashError
+from flash.core.settings import Settings
+from flash.server.opening import open_plane
+from tests.backends import SECRET_KEY
+from tests.command import wait_until
+from tests.plane import SPEC, World
+from tests.replica import Replica
+
+KEY = r"flash_[\w-]{43}"
+
+
+def test_the_first_key_is_printed_once_and_a_shutdown_is_clean(tmp_path, backend):
+    with Replica(tmp_path, **backend.variables(tmp_path)) as server:
+        (key,) = re.findall(KEY, server.output)
+        user, package = server.client(key), World(tmp_path).package
+        refused = user.post("/runs", json={"spec": SPEC | {"gpu": {"provider": "local"}}, "package": package})
+        assert "FLASH_HOST_PROVIDERS" in refused.json()["detail"]
+        run = user.post("/runs", json={"spec": SPEC, "package": package}).json()["id"]
+        wait_until(lambda: user.get(f"/runs/{run}").json()["waiting"])
+        with user.stream("GET", f"/runs/{run}/events") as stream:
+            server.process.terminate()
+            assert "Waiting for a machine" in stream.read().decode()
+        assert server.process.wait() == 0
+        logged = [json.loads(line) for line in server.output.splitlines() if key not in line]
+        request = next(line for line in logged if line.get("status") == 201)
+        assert (request["path"], request["org"], logged[-1]["message"]) == ("/v1/runs", "default", "stopped")
+
+        server.start().wait()
+        command = [sys.executable, "-m", "flash.server.shared", "--new-admin-key"]
+        another = subprocess.run(command, env=server.variables, capture_output=True, text=True).stdout.strip()
+        assert [server.client(one).get("/me").json()["operator"] for one in (key, another)] == [True, True]
+        assert re.findall(KEY, server.output) == [key]
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"FLASH_DATABASE_URL": "postgresql://a:hunter2@127.0.0.1:1/b"}, "needs FLASH_SECRET_KEY"),
+        (
+            {"FLASH_DATABASE_URL": "postgresql://a:hunter2@127.0.0.1:1/b", "FLASH_SECRET_KEY": SECRET_KEY},
+            "cannot connect",
+        ),
+        ({"FLASH_DATABASE_URL": "mysql://a:hunter2@127.0.0.1/b", "FLASH_SECRET_KEY": SECRET_KEY}, "must look like"),
+        ({"FLASH_SECRET_KEY": "hunter2"}, "needs 32 characters"),
+        ({"FLASH_ARTIFACTS_URL": "/data"}, "must look like s3://"),
+    ],
+)
+def test_a_wrong_setting_is_named_and_no_password_is_shown(tmp_path, variables, cause):
+    with pytest.raises(FlashError, match=cause) as error:
+        given = {name.removeprefix("FLASH_").lower(): value for name, value in variables.items()}
+        open_plane(Settings(data_dir=tmp_path, **given), "", "", shared=True)
+    assert "hunter2" not in str(error.value)
