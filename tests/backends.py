@@ -8,7 +8,7 @@ from flash.server.artifacts import FolderStore
 from flash.server.database import migrate, open_postgres, open_sqlite
 from tests.services import BUCKET
 
-SECRET_KEY = "a key for tests, of at least 32 characters"
+SECRET_KEY = "a key for tests of at least 32 characters"
 sqlite_only = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 
 

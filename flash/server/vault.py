@@ -54,7 +54,7 @@ def find_keys(given: str | None, file: Path) -> list[str]:
     """Those of FLASH_SECRET_KEY, then that of the file, which is made if there would be none."""
     keys = [key.strip() for key in given.split(",")] if given else []
     if any(len(key) < SHORTEST_KEY for key in keys):
-        raise FlashError(f"FLASH_SECRET_KEY needs {SHORTEST_KEY} characters; make one with `openssl rand -hex 32`")
+        raise FlashError(f"each key in FLASH_SECRET_KEY needs {SHORTEST_KEY} characters: `openssl rand -hex 32`")
     if not keys and not file.exists():
         draft = file.with_suffix(".new")
         draft.touch(mode=0o600)
