@@ -13,9 +13,10 @@ from itertools import pairwise
 from flash.core.errors import ConflictError, RefusedError
 from flash.core.events import Report
 from flash.core.settings import Settings
+from flash.server.intake import Intake
 from flash.server.reconciler import Reconciler
 from flash.server.routes.access import WorkerGate
-from flash.server.routes.worker import get_assignment, post_report
+from flash.server.routes.worker import get_assignment
 from flash.worker.__main__ import GRACE_SECONDS, PATIENCE_SECONDS
 from tests.plane import World
 from tests.providers.fake_cloud import ROUGH, Clock
@@ -119,7 +120,7 @@ class Worker:
             if reason := "completed" if self._step == STEPS else "cancelled" if self._stop else self._mishap():
                 events.append({"kind": "ended", "reason": reason, "message": "as played"})
                 self._done = True
-        self._stop = post_report(plane, worker, Report(first=self._sent, events=events)).stop
+        self._stop = Intake(plane).alone(worker, Report(first=self._sent, events=events)).stop
         self._sent += len(events)
 
     def _mishap(self):

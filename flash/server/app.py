@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from flash import __version__
+from flash.server.intake import Intake
 from flash.server.meters import Meters
 from flash.server.plane import Plane
 from flash.server.routes import (
@@ -41,6 +42,7 @@ def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.plane, app.state.meters = plane, Meters(plane)
+    app.state.intake, app.state.reporters = Intake(plane), {}
     app.state.throttle = Throttle(plane.settings.requests_per_second if plane.shared else None)
     assert plane.id  # Read now, so that the health route never needs the database.
     app.include_router(health.public, prefix="/v1")

@@ -4,14 +4,15 @@ On SQLite, a transaction that writes has the database to itself. On PostgreSQL, 
 it changes, which also stands for that run's attempts, machines, checkpoints and log.
 """
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from pydantic_core import to_json
-from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
+from pydantic_core import from_json, to_json
+from sqlalchemy import URL, Connection, Engine, Executable, create_engine, event, func, insert, make_url, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, OperationalError
 from sqlalchemy.orm import Session
@@ -25,6 +26,7 @@ _MIGRATION_LOCK = 0x466C617368
 _OPTIONS: dict[str, Any] = {
     "hide_parameters": True,  # Errors must not quote what is stored.
     "json_serializer": lambda value: to_json(value, inf_nan_mode="null").decode(),  # PostgreSQL refuses NaN.
+    "json_deserializer": from_json,
     "pool_size": CONNECTIONS,
     "pool_use_lifo": True,
     "max_overflow": 0,
@@ -86,11 +88,32 @@ def for_reading(engine: Engine) -> Engine:
 
 def insert_or(session: Session, table: type[Base], values: dict[str, Any], **changes: Any) -> None:
     """Where the row exists, also by a transaction that has just committed, it gets `changes` instead."""
-    insert = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table).values(values)
+    upsert = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table).values(values)
     keys = table.__table__.primary_key
     session.execute(
-        insert.on_conflict_do_update(index_elements=keys, set_=changes) if changes else insert.on_conflict_do_nothing()
+        upsert.on_conflict_do_update(index_elements=keys, set_=changes) if changes else upsert.on_conflict_do_nothing()
     )
+
+
+def add_at_commit(session: Session, table: type[Base], **row: Any) -> None:
+    """For rows that come in numbers: those of a table go in one statement, in order, and replace any with their key."""
+    session.info.setdefault("rows", {}).setdefault(table, []).append(row)
+
+
+@event.listens_for(Session, "before_commit")
+def _add_rows(session: Session) -> None:
+    for table, rows in session.info.pop("rows", {}).items():
+        session.flush()
+        session.connection().execute(_replacing(session.get_bind().dialect.name, table, tuple(rows[0])), rows)
+
+
+@cache
+def _replacing(dialect: str, table: type[Base], names: tuple[str, ...]) -> Executable:
+    keys = table.__table__.primary_key
+    if not all(key.name in names for key in keys):
+        return insert(table)
+    upsert = (sqlite if dialect == "sqlite" else postgresql).insert(table)
+    return upsert.on_conflict_do_update(index_elements=keys, set_={name: upsert.excluded[name] for name in names})
 
 
 def migrate(engine: Engine, revision: str = "head") -> None:

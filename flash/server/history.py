@@ -7,16 +7,17 @@ from sqlalchemy.orm import Session
 from flash.core.events import Level
 from flash.core.states import RunState
 from flash.core.wire import EventKind, RunEvent
+from flash.server.database import add_at_commit
 from flash.server.tables import LogRow, RunRow
 
 
 def log(session: Session, run: RunRow, level: Level, text: str) -> None:
     if not run.deleted_at:
-        session.add(LogRow(run_id=run.id, level=level, text=text))
+        add_at_commit(session, LogRow, run_id=run.id, kind="log", level=level, text=text, data=None)
 
 
 def note(session: Session, run: RunRow, kind: EventKind, **data: Any) -> None:
-    session.add(LogRow(run_id=run.id, kind=kind, level="", text="", data=data))
+    add_at_commit(session, LogRow, run_id=run.id, kind=kind, level="", text="", data=data)
 
 
 def move(session: Session, run: RunRow, state: RunState) -> None:

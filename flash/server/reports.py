@@ -12,7 +12,7 @@ from flash.core.masking import masked
 from flash.core.states import AttemptState, RunState
 from flash.core.wording import counted
 from flash.server import history, holds, lifecycle
-from flash.server.database import insert_or
+from flash.server.database import add_at_commit
 from flash.server.plane import Plane
 from flash.server.tables import AttemptRow, CheckpointRow, RunRow, StepRow
 from flash.server.vault import SealedError
@@ -81,8 +81,7 @@ def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, no
             if (event.metrics.get("seconds") or 0) > SLOWER * (last or 0) + 1:
                 attempt.check_at = None
             run.step, run.steps, run.latest_metrics = event.step, event.steps, event.metrics
-            row = {"run_id": run.id, "step": event.step, "metrics": event.metrics}
-            insert_or(session, StepRow, row, metrics=event.metrics)
+            add_at_commit(session, StepRow, run_id=run.id, step=event.step, metrics=event.metrics)
             history.note(session, run, "step", attempt=attempt.number, **event.model_dump(exclude={"kind"}))
         case Saved():
             _publish(session, plane, run, event, now)

@@ -2,27 +2,27 @@
 
 import secrets
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from fastapi.security.utils import get_authorization_scheme_param
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
+from starlette.datastructures import State
 
 from flash.core.accounts import OPERATORS, Scope
 from flash.core.errors import ForbiddenError, RefusedError
-from flash.core.states import AttemptState
 from flash.server.accounts import Caller, find_caller, hash_token
 from flash.server.plane import Plane
 from flash.server.pool_tables import MemberRow
 from flash.server.routes.body import JsonRequest
 from flash.server.routes.errors import DOCUMENTED
-from flash.server.tables import AttemptRow, RunRow, lock_run
+from flash.server.workers import Worker, find_worker
 
-NO_ATTEMPT = "this token belongs to no attempt that is still going on"
+MOST_REPORTERS = 20_000
 
 
 class Gate(HTTPBearer):
@@ -34,6 +34,9 @@ class Gate(HTTPBearer):
 
     def admit(self, plane: Plane, token: str) -> Any:
         raise NotImplementedError
+
+    async def pass_through(self, state: State, token: str) -> Any:
+        return await to_thread.run_sync(self.admit, state.plane, token)
 
     async def __call__(self, request: Request) -> Any:
         return request.state.admitted
@@ -60,25 +63,23 @@ class KeyGate(Gate):
         return caller
 
 
-class Worker(NamedTuple):
-    attempt: int
-    run: str
-    org: str
-
-
 class WorkerGate(Gate):
     access = "worker"
-    _LIVE = (
-        select(AttemptRow.id, RunRow.id, RunRow.org)
-        .join(RunRow)
-        .where(AttemptRow.token_hash == bindparam("hash"), AttemptRow.state != AttemptState.ENDED)
-    )
 
     def admit(self, plane: Plane, token: str) -> Worker:
         with plane.reads.begin() as session:
-            if row := session.execute(self._LIVE, {"hash": hash_token(token)}).first():
-                return Worker(*row)
-        raise RefusedError(NO_ATTEMPT)
+            return find_worker(session, token)
+
+
+class ReporterGate(WorkerGate):
+    """A token is looked up once, since reports are many and their transaction checks the attempt anyway."""
+
+    async def pass_through(self, state: State, token: str) -> Worker:
+        if not (worker := state.reporters.get(hashed := hash_token(token))):
+            if len(state.reporters) >= MOST_REPORTERS:
+                del state.reporters[next(iter(state.reporters))]
+            state.reporters[hashed] = worker = await super().pass_through(state, token)
+        return worker
 
 
 class MemberGate(Gate):
@@ -88,17 +89,6 @@ class MemberGate(Gate):
         with plane.reads.begin() as session:
             member_of(session, hashed := hash_token(token), lock=False)
         return hashed
-
-
-def attempt_of(session: Session, worker: Worker, lock: bool = True) -> AttemptRow:
-    """Call it inside the transaction that acts, so that an attempt cannot end between the check and the act."""
-    run = lock_run(session, worker.run) if lock else None
-    attempt = session.get(AttemptRow, worker.attempt)
-    # SQLite gives the id of a withdrawn attempt to the next one.
-    if attempt is None or attempt.state is AttemptState.ENDED or attempt.run_id != worker.run:
-        raise RefusedError(NO_ATTEMPT)
-    assert not run or attempt.run is run  # This also keeps the locked row from being loaded twice.
-    return attempt
 
 
 def member_of(session: Session, token_hash: str, lock: bool = True) -> MemberRow:
@@ -122,7 +112,7 @@ class GatedRoute(APIRoute):
         async def admit_and_handle(request: Request) -> Response:
             token, state = token_of(request), request.app.state
             state.throttle.refuse_if_empty(token)
-            request.state.admitted = await to_thread.run_sync(gate.admit, state.plane, token)
+            request.state.admitted = await gate.pass_through(state, token)
             state.throttle.spend(token)
             if self.body_field:
                 await (request := JsonRequest(request.scope, request.receive)).read()
@@ -146,4 +136,5 @@ Admin = Annotated[Caller, Depends(KeyGate(Scope.ADMIN))]
 Onlooker = Annotated[Caller, Depends(KeyGate(Scope.READ, operators_only=True))]
 Operator = Annotated[Caller, Depends(KeyGate(Scope.ADMIN, operators_only=True))]
 TheWorker = Annotated[Worker, Depends(WorkerGate("worker"))]
+Reporter = Annotated[Worker, Depends(ReporterGate("worker"))]
 MemberHash = Annotated[str, Depends(MemberGate("member"))]

@@ -12,7 +12,8 @@ from fastapi import Response
 import flash
 from flash.core.errors import ConflictError
 from flash.core.states import AttemptState
-from flash.server.routes.access import ThePlane, TheWorker, attempt_of, gated_router
+from flash.server.routes.access import ThePlane, TheWorker, gated_router
+from flash.server.workers import attempt_of
 
 router = gated_router("/worker")
 

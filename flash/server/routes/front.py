@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from flash.server.accounts import Caller
 from flash.server.meters import Meters
-from flash.server.routes.access import Worker
 from flash.server.routes.errors import refusal
+from flash.server.workers import Worker
 
 # These come every few seconds, from each machine or probe.
 _CHATTY = ("/v1/worker/reports", "/v1/pool/polls", "/v1/health", "/v1/ready", "/v1/metrics")

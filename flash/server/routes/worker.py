@@ -1,19 +1,20 @@
 """What a worker calls. It only ever dials out."""
 
+import asyncio
+
+from anyio import to_thread
 from fastapi import Request, Response
 
-from flash.core.errors import NotFoundError
+from flash.core.errors import NotFoundError, RefusedError
 from flash.core.events import Orders, Report
 from flash.core.wire import Assignment
 from flash.server import holds
-from flash.server.reports import receive
-from flash.server.routes.access import ThePlane, TheWorker, attempt_of, gated_router
+from flash.server.intake import Intake
+from flash.server.routes.access import Reporter, ThePlane, TheWorker, gated_router
 from flash.server.routes.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TAKES_BYTES, DigestInPath, Range, send
 from flash.server.routes.body import body_blocks
 from flash.server.views import view_assignment
-
-# Between a worker's reports to a shared plane, while it has only progress to tell.
-SHARED_PACE_SECONDS = 5
+from flash.server.workers import attempt_of
 
 router = gated_router("/worker")
 
@@ -25,12 +26,14 @@ def get_assignment(plane: ThePlane, worker: TheWorker) -> Assignment:
 
 
 @router.post("/reports")
-def post_report(plane: ThePlane, worker: TheWorker, report: Report) -> Orders:
-    with plane.sessions.begin() as session:
-        session.autoflush = False  # Each row is then written once.
-        receive(session, plane, attempt := attempt_of(session, worker), report)
-        orders = Orders(stop=attempt.stop_asked_at is not None, finish_step=attempt.cap is not None)
-    return orders.model_copy(update={"pace": SHARED_PACE_SECONDS}) if plane.shared and not orders.stop else orders
+async def post_report(request: Request, worker: Reporter, report: Report) -> Orders:
+    intake: Intake = request.app.state.intake
+    try:
+        orders = await asyncio.wrap_future(intake.together(worker, report))
+        return orders or await to_thread.run_sync(intake.alone, worker, report)
+    except RefusedError:
+        request.app.state.reporters.pop(worker.token_hash, None)
+        raise
 
 
 @router.put("/artifacts/{digest}", status_code=204, openapi_extra=TAKES_BYTES)

@@ -1,0 +1,1 @@
+"""Benchmarks of the control plane. They use the database and the store that `flash-server` would."""
