@@ -10,9 +10,9 @@ from flash import __version__
 from flash.chat.source import ModelSource
 from flash.cli.embedded import EmbeddedPlane, choose_device
 from flash.cli.machine_checks import check_data_folder, check_extra, check_python, check_training
-from flash.client.connection import Connection, RefusedError, UnreachableError
+from flash.client.connection import Connection, UnreachableError
 from flash.core.checkup import Check, Checkup, Examination
-from flash.core.errors import FlashError, NotFoundError
+from flash.core.errors import FlashError, NotFoundError, RefusedError
 from flash.core.ids import is_checkpoint_ref
 from flash.core.settings import Settings, load_settings
 from flash.core.spec import RunSpec

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from flash.client.connection import Connection, RefusedError
-from flash.core.errors import ConflictError, FlashError, first_line
+from flash.client.connection import Connection
+from flash.core.errors import ConflictError, FlashError, ForbiddenError, RefusedError, first_line
 from flash.providers.base import ProviderError
 from flash.providers.pool_wire import Duties, Joining, Poll, Start, Welcome, Worker
 from flash.providers.processes import WorkerProcesses
@@ -79,7 +79,7 @@ class PoolMember:
     def _join_again(self) -> None:
         try:
             self.join()
-        except (RefusedError, ConflictError) as error:
+        except (RefusedError, ForbiddenError, ConflictError) as error:
             raise DismissedError(f"the plane has dropped this machine, and it cannot join again: {error}") from None
 
     def _report(self) -> list[Worker]:

@@ -1,29 +1,46 @@
-"""HTTP to the plane: the key, retries, errors, and files that are checked by their digest."""
+"""HTTP to the plane: the key, retries, and files that are checked by their digest."""
 
-from collections.abc import Callable, Collection
+import math
+import time
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from flash import __version__
-from flash.core.errors import ConflictError, FlashError, InputError, NotFoundError, RefusedError
+from flash.client.answers import UnreachableError, checked, error_of
+from flash.core.errors import FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
 
+__all__ = ["Connection", "Outage", "UnreachableError"]
+
 T = TypeVar("T")
 
-
-class UnreachableError(FlashError):
-    """The plane did not answer in time."""
-
-
-class _ServerFaultError(Exception):
-    pass
+ANSWER_SECONDS, CONNECT_SECONDS = 120, 10
+FIRST_WAIT, LONGEST_WAIT = 0.1, 2
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-_ERRORS = {401: RefusedError, 404: NotFoundError, 409: ConflictError, 413: InputError, 422: InputError}
+class Outage:
+    """A row of failures. Patience counts from the first, so that a long transfer does not use it up."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self.end()
+
+    def end(self) -> None:
+        self._deadline, self._wait = math.inf, FIRST_WAIT
+
+    def wait(self, at_least: float = 0) -> bool:
+        """Until the next try, if there is time for one."""
+        self._deadline = min(self._deadline, (now := time.monotonic()) + self._patience)
+        if now + at_least >= self._deadline:
+            return False
+        time.sleep(max(self._wait, at_least))
+        self._wait = min(2 * self._wait, LONGEST_WAIT)
+        return True
 
 
 class Connection:
@@ -36,31 +53,45 @@ class Connection:
             self._http = httpx.Client(
                 base_url=f"{url.rstrip('/')}/v1",
                 headers={"Authorization": f"Bearer {key}", "User-Agent": f"flash/{__version__}"},
-                timeout=httpx.Timeout(120, connect=10),
-                trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost"),  # No proxy can reach our loopback.
+                timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
+                trust_env=httpx.URL(url).host not in LOOPBACK,  # No proxy can reach our loopback.
             )
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
             raise FlashError(f"the plane's URL or key is malformed: {error}") from None
+        if not key.isprintable() or key != key.rstrip():  # The error from sending it would quote it.
+            raise FlashError("the plane's URL or key is malformed: the key holds a line break or ends in a space")
 
     def call(self, method: str, path: str, repeatable: bool = True, **options: Any) -> Any:
-        return self._persist(lambda: _checked(self._http.request(method, path, **options)).json(), repeatable)
+        response = self._request(method, path, repeatable, **options)
+        return None if response.status_code == 204 else response.json()
 
     def upload(self, file: Path, digest: str) -> None:
         def send() -> None:
             with file.open("rb") as content:
-                _checked(self._http.put(f"{self.artifacts}/{digest}", content=content))
+                self._put(digest, content)
 
         self._persist(send)
 
     def download(self, digest: str, file: Path, path: str | None = None) -> None:
         def fetch() -> None:
-            with self._http.stream("GET", path or f"{self.artifacts}/{digest}") as response, draft.open("wb") as out:
-                out.writelines(_checked(response).iter_bytes())
+            nonlocal furthest
+            headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={out.tell()}-"} if out.tell() else {})
+            with self._http.stream("GET", path or f"{self.artifacts}/{digest}", headers=headers) as response:
+                if response.status_code == 416:  # It broke after the last byte.
+                    return
+                if checked(response).status_code != 206:
+                    out.truncate(out.seek(0))
+                for block in response.iter_bytes():
+                    out.write(block)
+                    if out.tell() > furthest:
+                        furthest = out.tell()
+                        outage.end()
 
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_name(f".{file.name}.part")
+        draft, outage, furthest = file.with_name(f".{file.name}.part"), Outage(self._patience), 0
         try:
-            self._persist(fetch)
+            with draft.open("wb") as out:
+                self._persist(fetch, outage=outage)
             if file_digest(draft) != digest:
                 raise FlashError(f"the stored copy of {file.name} is damaged: it does not match its digest")
             draft.replace(file)
@@ -71,28 +102,36 @@ class Connection:
         for name in names or checkpoint.files:
             self.download(checkpoint.files[name], folder / name)
 
-    def _persist(self, action: Callable[[], T], repeatable: bool = True) -> T:
-        def passing(error: BaseException) -> bool:
-            if isinstance(error, httpx.ConnectError):  # Nothing was sent, so even a submission may be tried again.
-                if self._revive:
-                    self._http.base_url = httpx.URL(f"{self._revive()}/v1")
-                return True
-            lost = isinstance(error, httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError)
-            return repeatable and (lost or isinstance(error, _ServerFaultError))
+    def _put(self, digest: str, content: Iterable[bytes], **options: Any) -> None:
+        checked(self._http.put(f"{self.artifacts}/{digest}", content=content, **options))
 
-        waits, limit = wait_exponential(multiplier=0.1, max=2), stop_after_delay(self._patience)
-        try:
-            return Retrying(retry=retry_if_exception(passing), wait=waits, stop=limit, reraise=True)(action)
-        except (httpx.TransportError, _ServerFaultError) as error:
-            raise UnreachableError(f"the control plane at {self._http.base_url} did not answer: {error}") from error
+    def _request(self, method: str, path: str, repeatable: bool = True, **options: Any) -> httpx.Response:
+        return self._persist(lambda: checked(self._http.request(method, path, **options)), repeatable)
+
+    def _persist(self, action: Callable[[], T], repeatable: bool = True, outage: Outage | None = None) -> T:
+        outage = outage or Outage(self._patience)
+        while True:
+            try:
+                return action()
+            except httpx.HTTPError as failure:
+                self._wait_or_raise(failure, outage, repeatable)
+
+    def _wait_or_raise(self, failure: httpx.HTTPError, outage: Outage, repeatable: bool = True) -> None:
+        if isinstance(failure, httpx.ConnectError) and self._revive:
+            self._http.base_url = httpx.URL(f"{self._revive()}/v1")
+        if not (_may_pass(failure, repeatable) and outage.wait(_asked_wait(failure))):
+            raise error_of(failure, self._http.base_url) from failure
 
 
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.is_success:
-        return response
-    response.read()
-    try:
-        detail = response.json()["detail"]
-    except (ValueError, KeyError, TypeError):
-        detail = f"{response.url} answered {response.status_code} {response.reason_phrase}"
-    raise (_ServerFaultError if response.is_server_error else _ERRORS.get(response.status_code, FlashError))(detail)
+def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:
+    """A request that was never sent, or was turned away for its rate, did nothing. So any may be tried again."""
+    if isinstance(failure, httpx.HTTPStatusError):
+        return failure.response.status_code == 429 or (repeatable and failure.response.is_server_error)
+    lost = isinstance(failure, httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError)
+    return isinstance(failure, httpx.ConnectError | httpx.ConnectTimeout) or (repeatable and lost)
+
+
+def _asked_wait(failure: httpx.HTTPError) -> float:
+    if not isinstance(failure, httpx.HTTPStatusError) or failure.response.status_code != 429:
+        return 0
+    return float(seconds) if (seconds := failure.response.headers.get("Retry-After", "")).isdecimal() else 1

@@ -1,0 +1,50 @@
+"""Turns the plane's refusals back into the errors that it raised."""
+
+import httpx
+
+from flash.core import errors
+from flash.core.errors import FlashError, InputError, UnavailableError
+
+
+class UnreachableError(UnavailableError):
+    """The plane did not answer in time."""
+
+
+_BY_CODE: dict[str, type[FlashError]] = {
+    kind.code: kind
+    for kind in (
+        *(InputError, errors.FolderNeededError, errors.TooLargeError, errors.NotFoundError, errors.ConflictError),
+        *(errors.RefusedError, errors.ForbiddenError, errors.OverBudgetError),
+        *(UnavailableError, errors.TooFastError, errors.StorageError),
+    )
+}
+# For a plane from before there were codes, and for a proxy that answers in its stead.
+_BY_STATUS: dict[int, type[FlashError]] = {
+    401: errors.RefusedError,
+    403: errors.ForbiddenError,
+    404: errors.NotFoundError,
+    409: errors.ConflictError,
+    413: errors.TooLargeError,
+    422: InputError,
+    429: errors.TooFastError,
+}
+
+
+def checked(response: httpx.Response) -> httpx.Response:
+    """The response if it is a success. Otherwise it is read, so that `error_of` can tell why not."""
+    if not response.is_success:
+        response.read()
+    return response.raise_for_status()
+
+
+def error_of(failure: httpx.HTTPError, plane: object) -> FlashError:
+    if not isinstance(failure, httpx.HTTPStatusError):
+        return UnreachableError(f"the control plane at {plane} did not answer: {errors.first_line(failure)}")
+    response = failure.response
+    try:
+        detail, code = (body := response.json())["detail"], str(body.get("code"))
+    except (ValueError, KeyError, TypeError):
+        detail, code = f"{response.url} answered {response.status_code} {response.reason_phrase}", ""
+    if code not in _BY_CODE and response.is_server_error:
+        return UnreachableError(f"the control plane at {plane} did not answer: {detail}")
+    return (_BY_CODE.get(code) or _BY_STATUS.get(response.status_code, FlashError))(detail)
