@@ -1,5 +1,6 @@
 """The folder in which a run's inputs are laid out for the trainer, and in which it leaves its files."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,6 +49,10 @@ class Workspace:
     @property
     def verdict(self) -> Path:
         return self.root / "verdict"
+
+    def model(self, path: str) -> Path:
+        """The copy of the folder that was uploaded from `path` on the user's machine."""
+        return self.root / "models" / f"model_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
 
     def checkpoint(self, step: int) -> Path:
         return self.root / f"step-{step}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from flash.chat.renderer import Renderer
@@ -57,7 +58,8 @@ class _Attempt:
     ) -> None:
         self._spec, self._workspace, self._reporter = spec, workspace, reporter
         self._journal = Journal(workspace.root / EPISODES_FILE)
-        renderer = Renderer.load(ModelSource.of(spec), assignment.submitted_at.date(), spec.thinking)
+        student = _located(ModelSource.of(spec), assignment, workspace)
+        renderer = Renderer.load(student, assignment.submitted_at.date(), spec.thinking)
         inherited = workspace.trained_by_ancestors()
         self._data = prepare(spec, task, renderer, inherited)
         self._trained = inherited | {row.example.key for row in self._data.rows}
@@ -125,19 +127,25 @@ class _Attempt:
             self._reporter.detail(one.summary())
 
 
+def _located(source: ModelSource, assignment: Assignment, workspace: Workspace) -> ModelSource:
+    """An uploaded folder is read from the worker's copy. The worker puts the user's path back in every message."""
+    return replace(source, name=str(workspace.model(source.name))) if source.name in assignment.folders else source
+
+
 def _load_policy(spec: RunSpec, assignment: Assignment, workspace: Workspace, device: Device, crew: Crew) -> Policy:
-    policy = Policy.load(ModelSource.of(spec), device, at=crew.loads_at)
+    policy = Policy.load(_located(ModelSource.of(spec), assignment, workspace), device, at=crew.loads_at)
     if assignment.resume or assignment.init:
         policy.load_adapter(workspace.resume if assignment.resume else workspace.init, trainable=True)
     else:
         policy.add_adapter(spec.train, derive_seed(spec.seed, "adapter"))
+    policy.adapter.active_peft_config.base_model_name_or_path = spec.model  # PEFT would name the worker's copy.
     return policy
 
 
 def _load_teacher(
     source: ModelSource, assignment: Assignment, workspace: Workspace, device: Device, crew: Crew
 ) -> Policy:
-    teacher = Policy.load(source, device, at=crew.loads_at)
+    teacher = Policy.load(_located(source, assignment, workspace), device, at=crew.loads_at)
     if assignment.teacher:
         teacher.load_adapter(workspace.teacher, trainable=False)
     return teacher

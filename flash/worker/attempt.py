@@ -28,6 +28,7 @@ class Attempt:
     def __init__(self, client: WorkerClient, workspace: Workspace, stall_seconds: float) -> None:
         self._client, self._workspace, self._stall_seconds = client, workspace, stall_seconds
         self._secrets: dict[str, str] = {}
+        self._paths: dict[str, str] = {}
         self._outbox: deque[Event] = deque()
         self._ending: Ended | None = None
         self._unsaved_steps = self._is_training = False
@@ -73,6 +74,10 @@ class Attempt:
         for checkpoint, folder in ((assignment.init, workspace.init), (assignment.teacher, workspace.teacher)):
             if checkpoint:
                 self._client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
+        for path, files in assignment.folders.items():
+            self._paths[str(workspace.model(path))] = path
+            for name, digest in files.items():
+                self._client.download(digest, workspace.model(path) / name)
         workspace.write_secrets(assignment.secrets)
         self._heard_at = time.monotonic()
 
@@ -86,10 +91,15 @@ class Attempt:
 
     def _masked(self, event: Event) -> Event:
         if isinstance(event, Log):
-            return event.model_copy(update={"text": mask(event.text, self._secrets)})
+            return event.model_copy(update={"text": self._clean(event.text)})
         if isinstance(event, Ended):
-            return event.model_copy(update={"message": mask(event.message, self._secrets)})
+            return event.model_copy(update={"message": self._clean(event.message)})
         return event
+
+    def _clean(self, text: str) -> str:
+        for copy, path in self._paths.items():
+            text = text.replace(copy, path)
+        return mask(text, self._secrets)
 
     def _supervise(self, trainer: TrainerProcess, orders: Orders) -> None:
         now = time.monotonic()
