@@ -1,6 +1,7 @@
 """The FastAPI application."""
 
 from collections.abc import Collection
+from functools import cache
 
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
@@ -24,11 +25,13 @@ from flash.server.routes import (
     usage,
     worker,
 )
+from flash.server.routes.document import make_document
 from flash.server.routes.errors import answer_errors
 from flash.server.routes.front import Front
 from flash.server.routes.throttle import Throttle
 
-_ROUTES = (health, accounts, runs, results, events, quotes, envs, artifacts, usage, doctor, worker, build, pool)
+# They are tried in order, so the busiest come first.
+_ROUTES = (worker, pool, runs, results, events, quotes, envs, artifacts, usage, accounts, doctor, build, health)
 
 
 def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
@@ -48,6 +51,7 @@ def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
     app.include_router(health.public, prefix="/v1")
     for routes in _ROUTES:
         app.include_router(routes.router, prefix="/v1", tags=[routes.__name__.rpartition(".")[2]])
+    app.openapi = cache(lambda: make_document(app))  # type: ignore[method-assign]
     app.add_route("/v1/openapi.json", lambda _: JSONResponse(app.openapi()), include_in_schema=False)
     app.add_middleware(Front, meters=app.state.meters, hosts=hosts)
     answer_errors(app)

@@ -17,7 +17,7 @@ from flash.server.tables import AttemptRow, RunRow
 from flash.server.workers import Worker, attempt_of, require_live
 
 # Under load, reports gather for this long. A larger batch would keep users' requests from the interpreter.
-GATHER_SECONDS = 0.05
+GATHER_SECONDS = 0.1
 LARGEST_BATCH = 40
 MOST_ROUTINE_EVENTS = 50
 # Between a worker's reports to a shared plane, while it has only progress to tell.

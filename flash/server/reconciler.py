@@ -19,6 +19,7 @@ from flash.server.steps.watching import Watcher
 from flash.server.tables import OPEN, MachineRow, RunRow
 
 TICK_SECONDS = 0.25
+SHARED_TICK_SECONDS = 1
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +33,10 @@ class Reconciler:
     def start(self, stop: threading.Event) -> list[threading.Thread]:
         ticks = {"deadlines": self._supervise, "cleaning": self._cleaner.step}
         ticks |= {name: keeper.tick for name, keeper in self._keepers.items()}
+        pause = SHARED_TICK_SECONDS if self._plane.shared else TICK_SECONDS
         threads = [
-            threading.Thread(target=_repeat, args=[tick, stop], name=name, daemon=True) for name, tick in ticks.items()
+            threading.Thread(target=_repeat, args=[tick, stop, pause], name=name, daemon=True)
+            for name, tick in ticks.items()
         ]
         for thread in threads:
             thread.start()
@@ -69,7 +72,7 @@ class _Keeper:
         self._placer.step()
 
 
-def _repeat(tick: Callable[[], None], stop: threading.Event) -> None:
+def _repeat(tick: Callable[[], None], stop: threading.Event, pause: float) -> None:
     while not stop.is_set():
         try:
             tick()
@@ -77,4 +80,4 @@ def _repeat(tick: Callable[[], None], stop: threading.Event) -> None:
             RECONCILER_ERRORS.labels(threading.current_thread().name).inc()
             logger.exception("reconciling failed; trying again")
             stop.wait(5)
-        stop.wait(TICK_SECONDS)
+        stop.wait(pause)

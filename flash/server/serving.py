@@ -41,6 +41,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(self._answer, interface="asgi3", log_config=None, access_log=False, ws="none")
         config.timeout_graceful_shutdown = DRAIN_SECONDS[plane.shared]
         config.timeout_keep_alive = 75  # Longer than a worker's pace, and than a proxy's minute.
+        config.proxy_headers = False  # Nothing goes by the caller's address.
         super().__init__(config)
 
     def serve_on(self, listener: socket.socket) -> None:
@@ -48,6 +49,7 @@ class Server(uvicorn.Server):
         for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises the signal again when it has stopped.
             signal.signal(number, self.handle_exit)
         gc.freeze()  # Or every full collection would walk the libraries, and hold up all requests meanwhile.
+        sys.setswitchinterval(0.001)  # A request waits this long for a busy thread after each call to the database.
         leader = threading.Thread(target=lead, args=[self._plane, self._plane.stopping], daemon=True)
         leader.start()
         if self._idle_seconds:

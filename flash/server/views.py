@@ -4,8 +4,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, select
+from sqlalchemy.orm import Session, joinedload
 
 from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
@@ -16,7 +16,14 @@ from flash.core.validate import parse_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
 from flash.server import ledger
 from flash.server.plane import Plane
-from flash.server.tables import AttemptRow, CheckpointRow, RunRow
+from flash.server.tables import AttemptRow, CheckpointRow, MachineRow, RunRow
+
+_WHOLE_RUN = (
+    select(RunRow)
+    .where(RunRow.id == bindparam("run"), RunRow.org == bindparam("org"), RunRow.deleted_at.is_(None))
+    .options(joinedload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
+)
+_RUN_FIELDS, _ATTEMPT_FIELDS = tuple(Run.model_fields), tuple(Attempt.model_fields)
 
 
 def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
@@ -30,6 +37,12 @@ def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> Run
     return run
 
 
+def show_run(session: Session, org: str, run_id: str, now: datetime) -> Run:
+    """In one query, since it is what users ask for most."""
+    run = session.scalars(_WHOLE_RUN, {"org": org, "run": run_id}).unique().first()
+    return view_run(run or find_run(session, org, run_id), now)
+
+
 def view_run(run: RunRow, now: datetime) -> Run:
     attempts = [_view_attempt(attempt, now) for attempt in run.attempts]
     derived = {
@@ -39,7 +52,7 @@ def view_run(run: RunRow, now: datetime) -> Run:
         "attempts": attempts,
         "waiting": _waiting(run),
     }
-    return Run(**{name: getattr(run, name) for name in Run.model_fields if name not in derived}, **derived)
+    return Run(**{name: getattr(run, name) for name in _RUN_FIELDS if name not in derived}, **derived)
 
 
 def view_checkpoint(row: CheckpointRow) -> Checkpoint:
@@ -88,4 +101,4 @@ def _waiting(run: RunRow) -> str | None:
 
 def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:
     bill = ledger.bill(attempt.machine, now).model_dump()
-    return Attempt(**{name: getattr(attempt, name) for name in Attempt.model_fields if name not in bill}, **bill)
+    return Attempt(**{name: getattr(attempt, name) for name in _ATTEMPT_FIELDS if name not in bill}, **bill)

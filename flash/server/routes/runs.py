@@ -13,8 +13,8 @@ from flash.server.accounts import find_project
 from flash.server.routes.access import Reader, ThePlane, Writer, gated_router
 from flash.server.routes.paging import PAGED, ThePage
 from flash.server.submitting import submit
-from flash.server.tables import AttemptRow, RunRow
-from flash.server.views import find_run, view_run
+from flash.server.tables import AttemptRow, MachineRow, RunRow
+from flash.server.views import find_run, show_run, view_run
 
 IdempotencyKey = Annotated[
     str | None,
@@ -49,7 +49,7 @@ def list_runs(
             found = find_project(session, caller.org, project)
             runs = runs.where(RunRow.project == (found.name if found else project))
     runs = runs.where(RunRow.state == state) if state else runs
-    runs = runs.options(selectinload(RunRow.attempts).joinedload(AttemptRow.machine))
+    runs = runs.options(selectinload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
     return page.answer(
         runs, [RunRow.created_at, RunRow.id], lambda _, run: view_run(run, plane.clock()), newest_first=True
     )
@@ -58,7 +58,7 @@ def list_runs(
 @router.get("/{run_id}")
 def get_run(plane: ThePlane, caller: Reader, run_id: str) -> Run:
     with plane.reads.begin() as session:
-        return view_run(find_run(session, caller.org, run_id), plane.clock())
+        return show_run(session, caller.org, run_id, plane.clock())
 
 
 @router.post("/{run_id}/cancel")
