@@ -22,12 +22,12 @@ from flash.server.tables import EnvironmentRow
 
 # Base64 adds a third, and may be broken into lines.
 MOST_BODY_BYTES = ENVIRONMENT_LIMITS.packed * 3 // 2
-_PUSH_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": Push.model_json_schema()}}}}
+_PUSH = {"application/json": {"schema": {"$ref": "#/components/schemas/Push"}}}
 
 router = gated_router("/envs")
 
 
-@router.post("", status_code=201, openapi_extra=_PUSH_BODY)
+@router.post("", status_code=201, openapi_extra={"requestBody": {"required": True, "content": _PUSH}})
 def push_environment(plane: ThePlane, caller: Writer, request: Request) -> Environment:
     try:  # Its body may be larger than any other.
         push = Push.model_validate_json(b"".join(body_blocks(request, MOST_BODY_BYTES)))

@@ -1,0 +1,90 @@
+"""The OpenAPI document is true, and no request that schemathesis makes from it is a fault of the plane's.
+
+FLASH_TEST_EXAMPLES=300 makes that many for each route, and FLASH_TEST_SEED makes others.
+"""
+
+import os
+from collections import Counter
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi import checks
+
+from tests.furnished import Furnished
+from tests.plane import World
+from tests.test_access import ACCESS, OK, expected
+
+EXAMPLES, SEED = int(os.environ.get("FLASH_TEST_EXAMPLES", 6)), int(os.environ.get("FLASH_TEST_SEED", 0))
+CHECKS = [
+    not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_headers_conformance,
+    checks.response_schema_conformance,
+]
+# The parts of a made-up request that are replaced by real ones.
+_REAL = st.sampled_from(["none", "path", "path", "path and body", "path and body"])
+
+
+def test_the_document_has_one_error_shape_the_specs_keys_and_descriptions(tmp_path):
+    document = World(tmp_path).client("").get("/openapi.json").json()
+    schemathesis.openapi.from_dict(document).validate()
+    schemas, operations = document["components"]["schemas"], [o for p in document["paths"].values() for o in p.values()]
+    answers = [answer for one in operations for status, answer in one["responses"].items() if status >= "3"]
+    assert {str(answer["content"]) for answer in answers} == {
+        str({"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}})
+    }
+    assert max(Counter(one["operationId"] for one in operations).values()) == 1
+    assert schemas["Submission"]["properties"]["spec"] == {"$ref": "#/components/schemas/RunSpec"}
+    assert "default" not in schemas["TrainSpec"]["properties"]["epochs"]
+    assert schemas["FoundedOrg"]["properties"]["spent_usd"]["description"] == "In this calendar month, by UTC."
+
+
+def overlaid(real, made):
+    """A made-up spec or submission would seldom pass the first check, so its other parts are real."""
+    if not (isinstance(real, dict) and isinstance(made, dict)):
+        return made
+    kept = ("model", "id", "secrets", "runtime_secrets", "package", "package_b64", "version", "first", "org")
+    return real | {key: overlaid(real.get(key), one) for key, one in made.items() if key not in kept}
+
+
+@pytest.mark.timeout(600 + 30 * EXAMPLES)
+def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tmp_path, backend, caplog):
+    plane = Furnished(tmp_path)
+    schema = schemathesis.openapi.from_asgi("/v1/openapi.json", plane.world.app)
+
+    def check(name):
+        method, path = name.split()
+        operation, (values, body) = schema[f"/v1{path}"][method], plane.request(name)
+        caller = next(one for one in ("admin", "operator", "worker", "member") if expected(name, one) == OK)
+        key = {"Authorization": plane.callers[caller].headers["Authorization"]}
+
+        @seed(SEED)
+        @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+        @given(st.one_of([operation.as_strategy(mode) for mode in GenerationMode]), _REAL)
+        def made_up(case, real):
+            if real != "none":
+                case.path_parameters = values
+            if real == "path and body":
+                case.body = overlaid(body, case.body)
+            if name == "POST /worker/reports":  # An attempt that has ended would refuse all that follow.
+                key["Authorization"] = plane.new_worker().headers["Authorization"]
+            case.call_and_validate(headers=key, checks=CHECKS)
+            if method != "GET":  # What was accepted must not break what is shown, or the reconciler.
+                plane.world.wait(1)
+                assert plane.acme.user.get("/runs?limit=3").is_success
+
+        real = operation.Case(path_parameters=values)
+        if body is not None:
+            real.body, real.media_type = body, operation.get_request_payload_content_types()[0]
+        assert real.call_and_validate(headers=key, checks=CHECKS).status_code < 300, name
+        made_up()
+
+    for name in ACCESS:
+        check(name)
+        plane.world.user.patch("/orgs/acme", json={"max_gpus": None, "monthly_budget_usd": None})
+    assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []
