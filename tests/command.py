@@ -35,7 +35,7 @@ class Flash:
         command = [sys.executable, "-m", "flash", *map(str, arguments)]
         # A background job, as CI may be, would hand down an ignored Ctrl-C.
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, env=self.variables, preexec_fn=heed_ctrl_c, **pipes)
 
     def __call__(self, *arguments, code=0):

@@ -28,7 +28,7 @@ def test_help_imports_nothing_heavy():
         (["runs", "log", "../health"], 1, "there is no run `../health`"),
         (["models", "export", "nonsense", "--to", "x"], 1, "does not name a checkpoint"),
         (["models", "export", "run-00000000", "--to", ""], 1, "--to must name a folder"),
-        (["login", "--api-key", "x"], 1, "set FLASH_API_URL and FLASH_API_KEY"),
+        (["login", "--api-key", "x"], 1, "name the shared plane with --api-url"),
         (["train"], 2, "Missing argument"),
     ],
 )
@@ -52,7 +52,7 @@ def test_the_embedded_plane_starts_once_guards_itself_and_can_be_named(tmp_path)
         remote = {"FLASH_API_URL": plane["url"]}
         assert Flash(tmp_path / "other", **remote, FREESOLO_API_KEY=plane["api_key"]).json("runs", "list") == []
         assert (
-            "key is missing or wrong"
+            "key is missing, wrong or revoked"
             in Flash(tmp_path / "other", **remote, FLASH_API_KEY="x")("runs", "list", code=1).stderr
         )
         assert not (tmp_path / "other").exists()

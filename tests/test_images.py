@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from safetensors import safe_open
 
+from flash.core.ids import file_digest
 from flash.core.settings import Settings
 from flash.providers.base import Order, Wanted
 from flash.providers.boot import VLLM_IMAGE, boot
@@ -72,6 +73,7 @@ def shared_plane(folder, **settings):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     own = {"FLASH_API_KEY": KEY, "FLASH_PUBLIC_URL": f"http://127.0.0.1:{port}", "PYTHONPATH": str(ROOT)}
+    own["FLASH_HOST_PROVIDERS"] = "docker"
     command = [sys.executable, "-c", "from flash.server.shared import main; main()", "--port", str(port)]
     server = Container(folder / "plane", command, own | {"PATH": write_nvidia_smi(folder)} | settings)
     try:
@@ -145,12 +147,12 @@ def test_a_failed_installation_is_reported_and_its_machine_ended(bare_python, sp
             wait_until(lambda: not engine.created)
 
 
-def test_a_model_folder_that_is_not_mounted_is_refused(spec, tmp_path):
+def test_a_model_folder_that_is_not_mounted_is_uploaded(spec, tiny_model, tmp_path):
     with FakeEngine(tmp_path) as engine:
         settings = {"FLASH_DOCKER_SOCKET": str(engine.socket), "FLASH_DOCKER_MODELS": str(tmp_path / "models")}
         with shared_plane(tmp_path, FLASH_PROVIDERS="docker", **settings) as flash:
-            refused = flash("train", spec, code=None)
-    assert refused.returncode and "FLASH_DOCKER_MODELS" in refused.stderr and not engine.pulls
+            flash.train(spec, "--background")
+    assert list(tmp_path.glob(f"plane/**/{file_digest(tiny_model / 'model.safetensors')}"))
 
 
 @contextmanager

@@ -8,13 +8,18 @@ from pydantic import ValidationError
 
 from flash import __version__
 from flash.chat.source import ModelSource
-from flash.cli.embedded import EmbeddedPlane, choose_device
+from flash.cli.embedded import choose_device
+from flash.cli.login import key_source
 from flash.cli.machine_checks import check_data_folder, check_extra, check_python, check_training
-from flash.client.connection import Connection, UnreachableError
+from flash.client.answers import UnreachableError
+from flash.client.connection import Connection
+from flash.client.embedded import EmbeddedPlane
+from flash.client.login import require_key, shared_url
+from flash.core.accounts import Identity, Scope
 from flash.core.checkup import Check, Checkup, Examination
-from flash.core.errors import FlashError, NotFoundError, RefusedError
+from flash.core.errors import FlashError, NotFoundError, RefusedError, UnavailableError
 from flash.core.ids import is_checkpoint_ref
-from flash.core.settings import Settings, load_settings
+from flash.core.settings import load_settings
 from flash.core.spec import RunSpec
 from flash.core.specfile import load_spec
 
@@ -23,26 +28,26 @@ PATIENCE_SECONDS = 2
 
 def check_up(spec_file: Path | None) -> Checkup:
     try:
-        settings = load_settings()
-    except FlashError as error:
+        settings, url = load_settings(), shared_url()
+    except (FlashError, OSError) as error:
         return Checkup.of([check_python(), _failed("settings", error, "correct or unset it")], [])
     spec, of_spec = _check_spec(spec_file) if spec_file else (None, [])
     folder = check_data_folder(settings.data_dir)
     server = check_extra("server", "server", ["fastapi", "uvicorn", "sqlalchemy", "alembic", "cryptography"])
-    if settings.api_url or "failed" not in (server.status, folder.status):
-        of_plane = _check_plane(settings, spec)
+    if url or "failed" not in (server.status, folder.status):
+        of_plane = _check_plane(url, spec)
     else:
-        advice = "mend the lines above, or set FLASH_API_URL and FLASH_API_KEY to use a shared one"
+        advice = "mend the lines above, or use a shared one with `flash login`"
         absent = _failed("plane", "none can start on this machine", advice)
         of_plane = Checkup.of([absent if spec else absent.softened()], [])
 
     # A bare install is enough to check, push and quote, so a missing extra fails only the spec that needs it.
     providers = of_plane.providers or (spec and spec.gpu.named_providers) or ["local"]
-    trains_here = not settings.api_url and "local" in providers
+    trains_here = not url and "local" in providers
     *cards, trainer = check_training(settings.device)[1]
     here = [
         check_python(),
-        _weighed(server, used=not settings.api_url, needed=bool(spec)),
+        _weighed(server, used=not url, needed=bool(spec)),
         _weighed(trainer, used=trains_here, needed=bool(spec)),
         *(check if trains_here else check.softened() for check in cards),
         folder,
@@ -75,34 +80,44 @@ def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
     return spec, checks
 
 
-def _check_plane(settings: Settings, spec: RunSpec | None) -> Checkup:
+def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
     checks: list[Check] = []
     try:
-        url, key = _find_plane(settings)
+        url, key = _find_plane(shared)
         plane = Connection(url, key, PATIENCE_SECONDS)
         checks.append(_check_version(plane, url))
+        checks += [_check_key(plane, to_train=spec is not None)] if shared else []
         checkup = Checkup(**plane.call("POST", "/doctor", json=_examination(spec).model_dump()))
     except RefusedError:
-        checks.append(_failed("key", "the plane does not accept FLASH_API_KEY", "ask its operator for the key"))
+        checks.append(_failed("key", f"the plane does not accept the key from {key_source()}", "ask an admin for one"))
     except NotFoundError:
         checks.append(_failed("providers", "the plane is too old to check them", "upgrade it").softened())
-    except UnreachableError as error:
-        checks.append(_failed("plane", error, "check FLASH_API_URL, and that the plane is running"))
+    except UnavailableError as error:
+        checks.append(_failed("plane", error, "check its URL, and that the plane is running"))
     except (FlashError, OSError) as error:
         checks.append(_failed("plane", error))
     else:
-        accepted = [Check(subject="key", status="ok", detail="accepted")] if settings.api_url else []
-        return Checkup.of([*checks, *accepted, *checkup.checks], checkup.providers)
+        return Checkup.of([*checks, *checkup.checks], checkup.providers)
     return Checkup.of(checks, [])
 
 
-def _find_plane(settings: Settings) -> tuple[str, str]:
-    if not settings.api_url:
-        address = EmbeddedPlane().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
-        return address.url, address.api_key
-    if not settings.api_key:
-        raise FlashError("FLASH_API_URL is set, so FLASH_API_KEY must be too")
-    return settings.api_url, settings.api_key
+def _find_plane(shared: str | None) -> tuple[str, str]:
+    if shared:
+        return shared, require_key(shared)
+    address = EmbeddedPlane().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
+    return address.url, address.api_key
+
+
+def _check_key(plane: Connection, to_train: bool) -> Check:
+    try:
+        me = Identity(**plane.call("GET", "/me"))
+    except NotFoundError:  # A plane from before there were organisations has one key, for everything.
+        plane.call("GET", "/models")
+        return Check(subject="key", status="ok", detail="accepted")
+    detail = f"accepted: the {me.scope} key `{me.key_name}` of {me.org.name}, from {key_source()}"
+    if to_train and not me.scope.allows(Scope.WRITE):
+        return Check(subject="key", status="warning", detail=detail, advice="to train, use one with the scope `write`")
+    return Check(subject="key", status="ok", detail=detail)
 
 
 def _check_version(plane: Connection, url: str) -> Check:

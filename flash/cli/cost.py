@@ -8,6 +8,7 @@ from flash.cli import console
 from flash.cli.embedded import choose_device, connect
 from flash.cli.inputs import fetch_lineage, gather_inputs
 from flash.cli.profiles import find_profile
+from flash.client.login import shared_url
 from flash.core.machines import CLOUDS, CPU
 from flash.core.profile import Profile
 from flash.core.quote import Choice, Quote
@@ -27,7 +28,7 @@ def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
     profile = find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
     settings = load_settings()
     providers = quoted_providers(spec, settings.default_providers)
-    if not settings.api_url and set(providers) <= set(CLOUDS):  # List prices need no plane.
+    if not shared_url() and set(providers) <= set(CLOUDS):  # List prices need no plane.
         return _quote_clouds(spec, profile, providers, settings.default_providers)
     return connect(fresh=True).quote(spec, profile, choose_device())
 
@@ -35,7 +36,7 @@ def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
 def show_cloud_price(spec: RunSpec, profile: Profile) -> None:
     """Before a run that is known to rent: its price, or the error that nothing fits."""
     settings = load_settings()
-    providers = spec.gpu.named_providers or ([] if settings.api_url else settings.default_providers)
+    providers = spec.gpu.named_providers or ([] if shared_url() else settings.default_providers)
     if providers and set(providers) <= set(CLOUDS):
         quote = _quote_clouds(spec, profile, providers, providers)
         console.note(f"At list prices: {_headline(quote)}")

@@ -1,14 +1,13 @@
 """`flash env push`, `pull`, `list` and `delete`."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from flash.cli.options import Json
-from flash.core.errors import FlashError, NotFoundError, did_you_mean
+from flash.cli.options import Json, Yes, confirm_deleting
+from flash.core.errors import NotFoundError, did_you_mean
 
 EnvironmentId = Annotated[str, typer.Argument(metavar="ID", help="NAME or NAME@DIGEST, as `flash env list` shows.")]
 
@@ -118,7 +117,7 @@ def list_environments(json: Json = False) -> None:
 def delete(
     reference: EnvironmentId,
     project: Annotated[str | None, typer.Option("--project", metavar="P", help="Only this project's.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    yes: Yes = False,
     json: Json = False,
 ) -> None:
     """Delete a version, or all versions of a name. Runs keep their copies."""
@@ -130,10 +129,7 @@ def delete(
     found = client.environment(reference)
     what = short_id(found.pinned) if wanted.digest else f"every version of {wanted.name}"
     what += f" in the project {project}" if project else ""
-    if not yes:
-        if not sys.stdin.isatty():
-            raise FlashError(f"this would delete {what}; add -y to confirm")
-        typer.confirm(f"Delete {what}?", abort=True, err=True)
+    confirm_deleting(what, yes)
     deleted = client.delete_environment(reference, project)
     if json:
         console.print_json({"id": wanted.name, "deleted": [one.pinned for one in deleted]})

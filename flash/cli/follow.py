@@ -10,21 +10,29 @@ from rich.markup import escape
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from flash.cli import console
+from flash.cli.gain import require_gain
 from flash.cli.options import flags
 from flash.cli.summary import headline_metrics, show_run
-from flash.client.user import Client
+from flash.client import Client
+from flash.core.errors import UnavailableError
 from flash.core.states import RunState
 from flash.core.wire import LogLine, Run
+from flash.core.wording import duration
 
-POLL_SECONDS = 0.3
+NEAR_POLL_SECONDS, FAR_POLL_SECONDS = 0.3, 2
+# Long enough for a plane to be upgraded, or for its database to fail over.
+PATIENCE_SECONDS = 300
 # Without a terminal there is no bar; a plain line is printed this often instead.
 PLAIN_SECONDS = 10
 
 
-def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0) -> None:
-    """Report on `run`, after following it to its end if asked. `offset` skips log lines that are old news."""
+def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, bar: float | None = None) -> None:
+    """Report on `run`, after following it to its end if asked.
+
+    `offset` skips log lines that are old news, and `bar` is the gain that it must clear.
+    """
     if follow:
-        with detachable(run.id, f"flash runs status {run.id} -f"), _Bar() as bar:
+        with following(client, run.id, f"flash runs status {run.id} -f"), _Bar() as live:
             while True:
                 run = client.run(run.id)
                 lines, offset = client.log(run.id, offset)
@@ -32,20 +40,45 @@ def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0) -
                     show_line(line)
                 if run.is_settled:
                     break
-                bar.show(run)
-                time.sleep(POLL_SECONDS)
+                live.show(run)
+                pause(client)
     if json:
         console.print_json(run)
     else:
         show_run(run)
+    if bar is not None:
+        console.note(require_gain(run, bar), "green")
     if follow and run.state is not RunState.DONE:
         raise typer.Exit(1)
 
 
+def follow_log(client: Client, run_id: str) -> Iterator[LogLine]:
+    """All its lines, until it has ended."""
+    if "events" in client.capabilities:
+        yield from (LogLine(time=event.time, **event.data) for event in client.events(run_id) if event.kind == "log")
+        return
+    is_over, offset = False, 0
+    while not is_over:  # An older plane has to be polled.
+        is_over = client.run(run_id).is_settled
+        lines, offset = client.log(run_id, offset)
+        yield from lines
+        pause(client)
+
+
+def pause(client: Client) -> None:
+    """A shared plane has many followers, and a limit on each key's requests."""
+    time.sleep(NEAR_POLL_SECONDS if client.is_nearby else FAR_POLL_SECONDS)
+
+
 @contextmanager
-def detachable(run_id: str, way_back: str) -> Iterator[None]:
+def following(client: Client, run_id: str, way_back: str) -> Iterator[None]:
+    """Neither Ctrl-C nor a plane that is away ends the run, and the user is told so."""
+    client.patience = PATIENCE_SECONDS
+    client.on_outage = lambda error: console.warn(f"{error}. Trying for up to {duration(PATIENCE_SECONDS)}")
     try:
         yield
+    except UnavailableError as error:
+        raise UnavailableError(f"{error}\n{run_id} was not cancelled. Come back with: {way_back}") from error
     except KeyboardInterrupt:
         console.note(f"\nDetached. {run_id} keeps running.")
         console.note(f"  Come back:  {way_back}\n  Stop it:    flash runs cancel {run_id}")

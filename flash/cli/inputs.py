@@ -6,7 +6,9 @@ from pathlib import Path
 
 from flash.cli import console
 from flash.cli.embedded import connect
-from flash.client.user import Client
+from flash.cli.uploading import upload_progress
+from flash.client import Client
+from flash.client.submitting import Submitted
 from flash.core.archive import unpack_archive
 from flash.core.contents import ENTRY_FILE, ENTRY_NOTE, ENVIRONMENT_LIMITS
 from flash.core.errors import InputError, NotFoundError
@@ -18,7 +20,7 @@ from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.specfile import locate_environment
 from flash.core.validate import with_environment
-from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, Environment, Run
+from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, Environment
 from flash.core.workspace import Workspace
 from flash.envs.package import pack, pack_environment
 from flash.envs.selection import HOUSEKEEPING, Selection, select_files
@@ -70,13 +72,17 @@ def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Run
     return spec
 
 
-def submit(client: Client, spec: RunSpec, workspace: Workspace, device: Device | None, profile: Profile) -> Run:
+def submit(
+    client: Client, spec: RunSpec, workspace: Workspace, device: Device | None, profile: Profile, key: str | None
+) -> Submitted:
     """Submit what `gather_inputs` wrote. A local environment is pushed as it was then, whatever changed since."""
     if (reference := spec.environment.id) and is_local(reference):
         pushed = client.push_environment(default_name(Path(reference)), workspace.code, spec.project)
         console.note(f"Pushed {short_id(pushed.pinned)}")
         spec = with_environment(spec, pushed.pinned)
-    return client.submit(spec, workspace.package, device, workspace.read_secrets(), profile)
+    with upload_progress() as progress:
+        secrets = workspace.read_secrets()
+        return client.submit(spec, workspace.package, device, secrets, profile, idempotency_key=key, progress=progress)
 
 
 def default_name(path: Path) -> str:

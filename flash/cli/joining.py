@@ -9,28 +9,31 @@ import socket
 import time
 import uuid
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
 from flash import __version__
 from flash.cli import console
-from flash.cli.embedded import portable_environment
+from flash.cli.login import warn_if_unencrypted
 from flash.cli.machine_checks import check_data_folder, check_training, describe
 from flash.cli.member import PoolMember
-from flash.core.errors import FlashError, NotFoundError
+from flash.client.embedded import portable_environment
+from flash.client.login import find_key, is_plane_url
+from flash.core.accounts import OPERATORS
+from flash.core.errors import FlashError, ForbiddenError, NotFoundError
 from flash.core.settings import Settings, load_settings
 from flash.providers.cards import Card, host_memory_gib
 from flash.providers.pool_wire import MEMBER_NAME, Joining
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_KEY_NEEDED = f"an admin key of the plane's operators (the organisation `{OPERATORS}`)"
 
 
 def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
     settings, name = load_settings(), socket.gethostname().partition(".")[0] if name is None else name
     _check_arguments(url, name, hourly_usd)
-    if not settings.api_key:
-        raise FlashError("set FLASH_API_KEY to the plane's key")
+    if not (key := find_key(url)):
+        raise FlashError(f"set FLASH_API_KEY to {_KEY_NEEDED}")
     os.environ.update(portable_environment())  # Each worker has a working folder of its own.
     cards, folder = _usable_cards(settings), settings.data_dir / "pool" / name
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -46,7 +49,7 @@ def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
                 cpu_runs=settings.local_runs,
                 hourly_usd=hourly_usd,
             )
-            _be_member(PoolMember(url, settings.api_key, joining, folder, _say), url, joining)
+            _be_member(PoolMember(url, key, joining, folder, _say), url, joining)
     except Timeout:
         raise FlashError(f"`flash worker join` is already running on this machine as `{name}`") from None
 
@@ -54,6 +57,11 @@ def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
 def _be_member(member: PoolMember, url: str, joining: Joining) -> None:
     try:
         member.join()
+    except ForbiddenError:
+        raise FlashError(
+            f"joining needs {_KEY_NEEDED}, since a member is handed every organisation's code and secrets. "
+            "This key is not one; ask an operator"
+        ) from None
     except (NotFoundError, ValueError, TypeError):
         raise FlashError(f"{url} is not a Flash plane with a pool; give its address without a path") from None
     try:
@@ -71,18 +79,13 @@ def _be_member(member: PoolMember, url: str, joining: Joining) -> None:
 
 
 def _check_arguments(url: str, name: str, hourly_usd: float) -> None:
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        parts = urlsplit("")
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
+    if not is_plane_url(url):
         raise FlashError("URL must be the plane's address and no more, as in https://flash.example.com")
     if not re.fullmatch(MEMBER_NAME, name):
         raise FlashError(f"`{name}` cannot be a name; give a --name of up to 63 letters, digits, `.`, `_` and `-`")
     if not 0 <= hourly_usd <= 10**6:
         raise FlashError("--hourly-usd must be from 0 to 1,000,000")
-    if parts.scheme == "http" and parts.hostname not in ("127.0.0.1", "localhost", "::1"):
-        console.warn("over http, the key and the runs' secrets travel unencrypted")
+    warn_if_unencrypted(url)
 
 
 def _usable_cards(settings: Settings) -> list[Card]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from flash import __version__
-from flash.cli import doctor, env, gpus, models, runs, server, train, usage, worker
+from flash.cli import accounts, doctor, env, gpus, login, models, runs, server, train, usage, worker
 from flash.cli.options import Json, flags, group
 from flash.core.errors import FlashError
 
@@ -22,17 +22,18 @@ app.add_typer(models.app, name="models")
 app.add_typer(server.app, name="server")
 app.add_typer(worker.app, name="worker")
 app.command("doctor")(doctor.doctor)
+app.command("login")(login.login)
+app.command("logout")(login.logout)
+app.command("whoami")(login.whoami)
+app.add_typer(accounts.projects, name="projects")
+app.add_typer(accounts.keys, name="keys")
+app.add_typer(accounts.orgs, name="orgs")
 
 
 @app.command()
 def version(json: Json = False) -> None:
     """Show the version."""
     print(f'{{"version": "{__version__}"}}' if json else f"flash {__version__}")
-
-
-@app.command(hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def login() -> None:
-    raise FlashError("no login is needed on this machine; for a shared plane, set FLASH_API_URL and FLASH_API_KEY")
 
 
 def _version_and_exit(asked: bool) -> None:

@@ -1,14 +1,17 @@
 """`flash runs`."""
 
-import time
 from typing import Annotated
 
 import typer
 
-from flash.cli.options import Background, Follow, Json, RunId, group
+from flash.cli.options import Background, Follow, Json, RequireGain, RunId, Yes, confirm_deleting, group
 from flash.cli.samples import samples
+from flash.core.errors import ConflictError
+from flash.core.states import RunState
 
-app = group("List, watch, cancel and resume runs.")
+app = group("List, watch, cancel, resume and delete runs.")
+
+TABLE_ROWS = 50
 
 _METRIC_HEADINGS = {
     "step": "step",
@@ -27,17 +30,26 @@ _METRIC_HEADINGS = {
 
 
 @app.command("list")
-def list_runs(json: Json = False) -> None:
+def list_runs(
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help=f"0 is all. Default: {TABLE_ROWS}, or all with --json.")
+    ] = None,
+    project: Annotated[str | None, typer.Option(metavar="P", help="Only this project's, by name or id.")] = None,
+    state: Annotated[RunState | None, typer.Option(metavar="S", help="Only those in this state, as running.")] = None,
+    json: Json = False,
+) -> None:
     """List runs, newest first."""
     from flash.cli import console
     from flash.cli.embedded import connect
     from flash.cli.summary import steps_of
 
-    runs = connect().runs()
+    most = (TABLE_ROWS if limit is None and not json else limit) or None
+    found = list(connect().runs(project, state, most and most + 1))  # One more tells whether there are more.
+    runs = found[:most]
     if json:
         console.print_json(runs)
     elif not runs:
-        console.say("No runs yet. Start one with `flash train SPEC`.")
+        console.say("No run matches." if project or state else "No runs yet. Start one with `flash train SPEC`.")
     else:
         rows = [
             [
@@ -48,42 +60,44 @@ def list_runs(json: Json = False) -> None:
             for run in runs
         ]
         console.print_table(["run", "state", "algo", "model", "step", "verdict", "submitted"], rows)
+        if len(found) > len(runs):
+            console.note(f"Only the newest {len(runs):,} shown; --limit 0 shows all.", "dim")
 
 
 @app.command()
-def status(run: RunId, follow: Follow = False, json: Json = False) -> None:
+def status(run: RunId, follow: Follow = False, require_gain: RequireGain = None, json: Json = False) -> None:
     """Show a run's state and verdict."""
     from flash.cli.embedded import connect
     from flash.cli.follow import watch
+    from flash.cli.gain import require_cases
 
-    client = connect()
-    watch(client, client.run(run), json, follow)
+    current = (client := connect()).run(run)
+    if require_gain is not None:
+        require_cases(current.spec.get("train", {}).get("eval_examples"))
+    watch(client, current, json, follow, bar=require_gain)
 
 
 @app.command()
 def log(run: RunId, follow: Follow = False, json: Json = False) -> None:
     """Print a run's log."""
+    from contextlib import nullcontext
+
     from flash.cli import console
     from flash.cli.embedded import connect
-    from flash.cli.follow import POLL_SECONDS, detachable
+    from flash.cli.follow import follow_log, following
 
-    client, everything, offset = connect(), [], 0
-    with detachable(run, f"flash runs log {run} -f"):
-        while True:
-            current = client.run(run)
-            lines, offset = client.log(run, offset)
+    client, everything = connect(), []
+    client.run(run)  # A wrong id or URL is told at once, not waited out.
+    with following(client, run, f"flash runs log {run} -f") if follow else nullcontext():
+        for line in follow_log(client, run) if follow else client.log(run)[0]:
             if json:
-                everything += lines
+                everything.append(line)
             else:
-                for line in lines:
-                    warning = "warning: " if line.level == "warning" else ""
-                    console.say(f"{line.time.astimezone():%H:%M:%S} {warning}{line.text}")
-            if not follow or current.is_settled:
-                break
-            time.sleep(POLL_SECONDS)
+                warning = "warning: " if line.level == "warning" else ""
+                console.say(f"{line.time.astimezone():%H:%M:%S} {warning}{line.text}")
     if json:
         console.print_json(everything)
-    if follow and current.state != "done":
+    if follow and client.run(run).state is not RunState.DONE:
         raise typer.Exit(1)
 
 
@@ -125,13 +139,13 @@ def cancel(run: RunId, json: Json = False) -> None:
     """Stop a run. It saves the step that it is on, and can be resumed."""
     from flash.cli import console
     from flash.cli.embedded import connect
-    from flash.cli.follow import POLL_SECONDS, watch
+    from flash.cli.follow import pause, watch
 
     client = connect()
     current = client.cancel(run)
     with console.err.status("waiting for the worker to save and stop"):
         while current.state.ended and not current.is_settled:
-            time.sleep(POLL_SECONDS)
+            pause(client)
             current = client.run(run)
     watch(client, current, json, follow=False)
 
@@ -169,6 +183,23 @@ def resume(
     for line in lines:  # Also in the background: they name the allowance.
         show_line(line)
     watch(client, resumed, json, follow=not background, offset=offset)
+
+
+@app.command()
+def delete(run: RunId, yes: Yes = False, json: Json = False) -> None:
+    """Delete a run that has ended: its checkpoints, samples, metrics and log. Its bill stays."""
+    from flash.cli import console
+    from flash.cli.embedded import connect
+
+    current = (client := connect()).run(run)
+    if not current.state.ended:
+        raise ConflictError(f"{run} is still {current.state}; cancel it first, with `flash runs cancel {run}`")
+    confirm_deleting(f"{run} ({current.state}, {current.algorithm} on {current.model}) and its checkpoints", yes)
+    client.delete(run)
+    if json:
+        console.print_json({"id": run, "deleted": True})
+    else:
+        console.say(f"Deleted {run}. What it cost stays in `flash usage`.")
 
 
 app.command()(samples)

@@ -38,7 +38,7 @@ def _episodes(run_id: str, step: int | None) -> list[dict[str, Any]]:
     from flash.core.wire import EPISODES_FILE
 
     client = connect()
-    saved = [checkpoint for checkpoint in client.checkpoints(run_id) if EPISODES_FILE in checkpoint.files]
+    saved = [checkpoint for checkpoint in client.checkpoints(run_id, pruned=True) if EPISODES_FILE in checkpoint.files]
     if not saved:
         raise NotFoundError(f"{run_id} has no episodes: GRPO and OPD store theirs with each checkpoint")
     step = step or saved[-1].step

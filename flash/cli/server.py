@@ -8,7 +8,7 @@ app = group("The control plane on this machine. It starts by itself when needed,
 @app.command()
 def start(json: Json = False) -> None:
     """Start it now."""
-    from flash.cli.embedded import EmbeddedPlane
+    from flash.client.embedded import EmbeddedPlane
 
     EmbeddedPlane().start(fresh_environment=True)
     status(json)
@@ -18,7 +18,7 @@ def start(json: Json = False) -> None:
 def stop(json: Json = False) -> None:
     """Stop it. Unfinished runs go on when it next starts."""
     from flash.cli import console
-    from flash.cli.embedded import EmbeddedPlane, paid_machines
+    from flash.client.embedded import EmbeddedPlane, paid_machines
     from flash.core.wording import dollars
 
     plane = EmbeddedPlane()
@@ -40,7 +40,7 @@ def stop(json: Json = False) -> None:
 def status(json: Json = False) -> None:
     """Show whether it runs, and where. --json includes its API key."""
     from flash.cli import console
-    from flash.cli.embedded import EmbeddedPlane
+    from flash.client.embedded import EmbeddedPlane
 
     plane = EmbeddedPlane()
     address = plane.address()

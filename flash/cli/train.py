@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from flash.cli.options import Background, Json
+from flash.cli.options import Background, Json, RequireGain
 
 
 def train(
@@ -22,6 +22,10 @@ def train(
     cost: Annotated[bool, typer.Option("--cost", help="Show the price and the time; train nothing.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and show the data; train nothing.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Train even if the checks say that it cannot work.")] = False,
+    require_gain: RequireGain = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Submitted again with this key, it is the first run.")
+    ] = None,
     background: Background = False,
     json: Json = False,
 ) -> None:
@@ -29,13 +33,24 @@ def train(
     from tempfile import TemporaryDirectory
 
     from flash.cli import console
+    from flash.cli.gain import require_cases
+    from flash.client.submitting import checked_idempotency_key
+    from flash.core.errors import InputError
     from flash.core.settings import load_settings
     from flash.core.specfile import load_spec
     from flash.core.workspace import Workspace
 
     if cost and dry_run:
         raise typer.BadParameter("use either --cost or --dry-run")
+    if require_gain is not None and (cost or dry_run or background):
+        other = "--cost" if cost else "--dry-run" if dry_run else "--background"
+        advice = "; use it on `flash runs status RUN -f`" * (other == "--background")
+        raise typer.BadParameter(f"--require-gain needs a verdict, and {other} does not wait for one{advice}")
+    if idempotency_key is not None:
+        checked_idempotency_key(idempotency_key)
     spec = load_spec(spec_file, config or [], [*(overrides or []), *([f"gpu.count={gpus}"] if gpus else [])])
+    if require_gain is not None:
+        require_cases(spec.train.eval_examples)
 
     from flash.cli.cost import quote_spec, show_cloud_price, show_quote
 
@@ -59,15 +74,18 @@ def train(
             console.note(note, "dim")
         for warning in checked.warnings:
             console.warn(warning)
+        if require_gain is not None and len(checked.data.cases) < 2:
+            raise InputError("--require-gain needs a verdict, and this data leaves fewer than two cases to hold out")
         show_cloud_price(checked.spec, checked.profile)
         if dry_run:
             show_dry_run(checked, json)
             return
         here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
         client = connect(to_train=here, fresh=True)
-        run = submit(client, checked.spec, workspace, choose_device(), checked.profile)
-    console.note(f"Submitted {run.id}: {spec.algorithm} on {spec.model}")
+        run = submit(client, checked.spec, workspace, choose_device(), checked.profile, idempotency_key)
+    again = " earlier, with this idempotency key" * bool(run.repeated and idempotency_key)
+    console.note(f"Submitted {run.id}{again}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.
         for warning in checked.data.warnings:
             console.warn(warning)
-    watch(client, run, json, follow=not background)
+    watch(client, run, json, follow=not background, bar=require_gain)

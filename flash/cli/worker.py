@@ -11,11 +11,14 @@ app = group('Lend machines to a plane. Runs with [gpu] provider = "pool" are pla
 
 @app.command()
 def join(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The plane. Its key is read from FLASH_API_KEY.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="The plane's address.")],
     name: Annotated[str | None, typer.Option(help="Its name in the pool; by default the host's.")] = None,
     hourly_usd: Annotated[float, typer.Option(help="What the ledger charges for an hour of one card.")] = 0,
 ) -> None:
-    """Take runs on this machine until Ctrl-C. It only dials out."""
+    """Take runs on this machine until Ctrl-C. It only dials out.
+
+    FLASH_API_KEY must be an admin key of the plane's operators, since a member gets every organisation's runs.
+    """
     from flash.cli.joining import take_runs
 
     take_runs(url, name, hourly_usd)
@@ -23,7 +26,7 @@ def join(
 
 @app.command("list")
 def list_members(json: Json = False) -> None:
-    """List the machines that have joined."""
+    """List the machines that have joined. For the plane's operators."""
     from flash.cli import console
     from flash.cli.embedded import connect
     from flash.cli.machine_checks import describe

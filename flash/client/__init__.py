@@ -1,1 +1,5 @@
-"""Typed clients of the REST API."""
+"""The typed client of the REST API. docs/api.md describes it."""
+
+from flash.client.user import Client
+
+__all__ = ["Client"]

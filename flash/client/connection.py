@@ -4,22 +4,21 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import httpx
 
 from flash import __version__
-from flash.client.answers import UnreachableError, checked, error_of
+from flash.client.answers import checked, error_of
 from flash.core.errors import FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
-
-__all__ = ["Connection", "Outage", "UnreachableError"]
 
 T = TypeVar("T")
 
 ANSWER_SECONDS, CONNECT_SECONDS = 120, 10
 FIRST_WAIT, LONGEST_WAIT = 0.1, 2
+QUIET_TRIES = 5
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -31,7 +30,7 @@ class Outage:
         self.end()
 
     def end(self) -> None:
-        self._deadline, self._wait = math.inf, FIRST_WAIT
+        self._deadline, self._wait, self.tries = math.inf, FIRST_WAIT, 0
 
     def wait(self, at_least: float = 0) -> bool:
         """Until the next try, if there is time for one."""
@@ -39,7 +38,7 @@ class Outage:
         if now + at_least >= self._deadline:
             return False
         time.sleep(max(self._wait, at_least))
-        self._wait = min(2 * self._wait, LONGEST_WAIT)
+        self._wait, self.tries = min(2 * self._wait, LONGEST_WAIT), self.tries + 1
         return True
 
 
@@ -48,7 +47,9 @@ class Connection:
 
     def __init__(self, url: str, key: str, patience: float = 15, revive: Callable[[], str] | None = None) -> None:
         """`patience` is how long to keep trying, in seconds. `revive` restarts a plane that is down, giving its URL."""
-        self._patience, self._revive = patience, revive
+        self.patience, self._revive = patience, revive
+        self.on_outage: Callable[[FlashError], None] | None = None
+        """Called once in each outage that lasts more than a moment."""
         try:
             self._http = httpx.Client(
                 base_url=f"{url.rstrip('/')}/v1",
@@ -61,8 +62,22 @@ class Connection:
         if not key.isprintable() or key != key.rstrip():  # The error from sending it would quote it.
             raise FlashError("the plane's URL or key is malformed: the key holds a line break or ends in a space")
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    @property
+    def url(self) -> str:
+        return str(self._http.base_url).removesuffix("/v1/")
+
+    @property
+    def is_nearby(self) -> bool:
+        return self._http.base_url.host in LOOPBACK
+
     def call(self, method: str, path: str, repeatable: bool = True, **options: Any) -> Any:
-        response = self._request(method, path, repeatable, **options)
+        response = self.request(method, path, repeatable, **options)
         return None if response.status_code == 204 else response.json()
 
     def upload(self, file: Path, digest: str) -> None:
@@ -73,6 +88,8 @@ class Connection:
         self._persist(send)
 
     def download(self, digest: str, file: Path, path: str | None = None) -> None:
+        draft, outage, furthest = file.with_name(f".{file.name}.part"), Outage(self.patience), 0
+
         def fetch() -> None:
             nonlocal furthest
             headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={out.tell()}-"} if out.tell() else {})
@@ -88,7 +105,6 @@ class Connection:
                         outage.end()
 
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft, outage, furthest = file.with_name(f".{file.name}.part"), Outage(self._patience), 0
         try:
             with draft.open("wb") as out:
                 self._persist(fetch, outage=outage)
@@ -105,11 +121,11 @@ class Connection:
     def _put(self, digest: str, content: Iterable[bytes], **options: Any) -> None:
         checked(self._http.put(f"{self.artifacts}/{digest}", content=content, **options))
 
-    def _request(self, method: str, path: str, repeatable: bool = True, **options: Any) -> httpx.Response:
+    def request(self, method: str, path: str, repeatable: bool = True, **options: Any) -> httpx.Response:
         return self._persist(lambda: checked(self._http.request(method, path, **options)), repeatable)
 
     def _persist(self, action: Callable[[], T], repeatable: bool = True, outage: Outage | None = None) -> T:
-        outage = outage or Outage(self._patience)
+        outage = outage or Outage(self.patience)
         while True:
             try:
                 return action()
@@ -121,6 +137,8 @@ class Connection:
             self._http.base_url = httpx.URL(f"{self._revive()}/v1")
         if not (_may_pass(failure, repeatable) and outage.wait(_asked_wait(failure))):
             raise error_of(failure, self._http.base_url) from failure
+        if outage.tries == QUIET_TRIES and self.on_outage:
+            self.on_outage(error_of(failure, self._http.base_url))
 
 
 def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:

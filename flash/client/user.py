@@ -1,57 +1,96 @@
-"""The client that a user's key opens."""
+"""The client that a user's key opens: one method for each route."""
 
 import base64
+import os
+import re
+import uuid
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from flash.client.connection import Connection
+from flash.client.session import Progress, Session
+from flash.client.submitting import Submitted, Submitter, checked_idempotency_key
+from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
+from flash.core.checkup import Checkup, Examination
 from flash.core.errors import NotFoundError
 from flash.core.events import Metrics
-from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_run_id
+from flash.core.ids import CheckpointRef, EnvironmentRef, is_run_id
 from flash.core.lineage import pick_checkpoint
 from flash.core.profile import Profile
-from flash.core.quote import Quote, QuoteRequest
+from flash.core.quote import CatalogModel, Quote, QuoteRequest
 from flash.core.settings import Device
-from flash.core.spec import RunSpec
-from flash.core.wire import Allowance, Checkpoint, Environment, LogLine, LogPage, Push, Run, Submission, Usage
+from flash.core.spec import GpuSpec, RunSpec
+from flash.core.specfile import load_spec
+from flash.core.states import RunState
+from flash.core.validate import parse_spec
+from flash.core.wire import (
+    ADAPTER_FILES,
+    Allowance,
+    Checkpoint,
+    Environment,
+    Health,
+    LogLine,
+    LogPage,
+    Push,
+    Run,
+    RunEvent,
+    Submission,
+    Usage,
+)
+
+Spec = RunSpec | dict[str, Any] | Path | str
+"""Parsed, as tables, or the path of a TOML file."""
 
 
-class Client(Connection):
+class Client(Session):
+    """Its errors are those of `flash.core.errors`."""
+
     def submit(
         self,
-        spec: RunSpec,
-        package: Path,
+        spec: Spec,
+        package: Path | None = None,
         device: Device | None = None,
         secrets: dict[str, str] | None = None,
         profile: Profile | None = None,
-    ) -> Run:
-        self.upload(package, digest := file_digest(package))
+        *,
+        idempotency_key: str | None = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> Submitted:
+        """Uploads the data and code that the spec names, unless `package` has them, and model folders if asked to."""
+        key = uuid.uuid4().hex if idempotency_key is None else checked_idempotency_key(idempotency_key)
+        submitter = Submitter(self, key, progress)
+        spec, digest = submitter.upload_package(_parsed(spec), package)
         submission = Submission(
             spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device, profile=profile
         )
-        # The token goes only where a worker may need it. A plane on this machine has it already.
-        named, nearby = spec.gpu.named_providers, self._http.base_url.host in ("127.0.0.1", "localhost")
-        if named != ["local"] and (named or not nearby):
-            from huggingface_hub import get_token
+        submission.dry_run, submission.hf_token = dry_run, self._hub_token(spec.gpu)
+        return submitter.submit(spec, submission)
 
-            submission.hf_token = get_token()
-        return Run(**self.call("POST", "/runs", repeatable=False, json=submission.model_dump()))
-
-    def quote(self, spec: RunSpec, profile: Profile | None = None, device: Device | None = None) -> Quote:
-        request = QuoteRequest(spec=spec.to_tables(), profile=profile, device=device)
+    def quote(self, spec: Spec, profile: Profile | None = None, device: Device | None = None) -> Quote:
+        request = QuoteRequest(spec=_parsed(spec).to_tables(), profile=profile, device=device)
         return Quote(**self.call("POST", "/quotes", json=request.model_dump()))
 
-    def runs(self) -> list[Run]:
-        return [Run(**run) for run in self.call("GET", "/runs")]
+    def runs(
+        self, project: str | None = None, state: RunState | str | None = None, limit: int | None = None
+    ) -> Iterator[Run]:
+        """Newest first, fetched a page at a time."""
+        return (Run(**run) for run in self._items("/runs", limit, project=project, state=state and str(state)))
 
     def run(self, run: str) -> Run:
         return Run(**self.call("GET", _path(run)))
 
-    def log(self, run: str, offset: int = 0) -> tuple[list[LogLine], int]:
+    def events(self, run: str, cursor: int = 0, follow: bool = True) -> Iterator[RunEvent]:
+        """Each event after `cursor` once, across broken connections, until `end` or, without `follow`, until now."""
+        return self._events(f"{_path(run)}/events", cursor, follow)
+
+    def log(self, run: str, offset: int = 0, output_only: bool = False) -> tuple[list[LogLine], int]:
         """Every line after `offset`, and the offset from which to read on."""
         lines: list[LogLine] = []
-        while (page := LogPage(**self.call("GET", f"{_path(run)}/logs", params={"offset": offset}))).lines:
+        path = f"{_path(run)}/{'worker' if output_only else 'logs'}"
+        while (page := LogPage(**self.call("GET", path, params={"offset": offset}))).lines:
             lines += page.lines
             offset = page.offset
         return lines, offset
@@ -59,18 +98,30 @@ class Client(Connection):
     def metrics(self, run: str) -> list[Metrics]:
         return self.call("GET", f"{_path(run)}/metrics")
 
-    def checkpoints(self, run: str) -> list[Checkpoint]:
-        return [Checkpoint(**checkpoint) for checkpoint in self.call("GET", f"{_path(run)}/checkpoints")]
+    def checkpoints(self, run: str, pruned: bool = False) -> list[Checkpoint]:
+        """With `pruned`, also those of which only the episodes are left."""
+        return [Checkpoint(**one) for one in self._items(f"{_path(run)}/checkpoints", pruned=pruned)]
 
-    def checkpoint(self, reference: CheckpointRef) -> Checkpoint:
-        return pick_checkpoint(reference, self.checkpoints(reference.run))
+    def checkpoint(self, reference: CheckpointRef | str) -> Checkpoint:
+        wanted = CheckpointRef.parse(reference) if isinstance(reference, str) else reference
+        return pick_checkpoint(wanted, self.checkpoints(wanted.run, pruned=True))
+
+    def download_adapter(self, reference: CheckpointRef | str, folder: Path | str) -> Checkpoint:
+        self.download_checkpoint(checkpoint := self.checkpoint(reference), Path(folder), ADAPTER_FILES)
+        return checkpoint
 
     def cancel(self, run: str) -> Run:
         return Run(**self.call("POST", f"{_path(run)}/cancel"))
 
     def resume(self, run: str, allowance: Allowance | None = None) -> Run:
-        body = allowance and allowance.model_dump()
+        body = (allowance or Allowance()).model_dump()
+        token = self._hub_token(GpuSpec.model_validate(self.run(run).spec.get("gpu", {})))
+        if token and "organisations" in self.capabilities:  # A plane from before them refuses the field.
+            body["hf_token"] = token
         return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False, json=body))
+
+    def delete(self, run: str) -> None:
+        self.call("DELETE", _path(run), repeatable=False)
 
     def usage(self, since: datetime | None = None) -> Usage:
         return Usage(**self.call("GET", "/usage", params={"since": since.isoformat()} if since else {}))
@@ -80,7 +131,7 @@ class Client(Connection):
         return Environment(**self.call("POST", "/envs", json=push.model_dump()))
 
     def environments(self) -> list[Environment]:
-        return [Environment(**one) for one in self.call("GET", "/envs")]
+        return [Environment(**one) for one in self._items("/envs")]
 
     def environment(self, reference: str) -> Environment:
         return Environment(**self.call("GET", f"/envs/{EnvironmentRef.parse(reference)}"))
@@ -91,6 +142,66 @@ class Client(Connection):
     def delete_environment(self, reference: str, project: str | None = None) -> list[Environment]:
         path, headers = f"/envs/{EnvironmentRef.parse(reference)}", {"X-Freesolo-Project-Id": quote(project or "")}
         return [Environment(**one) for one in self.call("DELETE", path, repeatable=False, headers=headers)]
+
+    def me(self) -> Identity:
+        return Identity(**self.call("GET", "/me"))
+
+    def create_project(self, name: str, description: str = "") -> Project:
+        return Project(**self.call("POST", "/projects", json={"name": name, "description": description}))
+
+    def projects(self) -> list[Project]:
+        return [Project(**one) for one in self._items("/projects")]
+
+    def create_key(self, name: str, scope: Scope | str = Scope.WRITE, org: str | None = None) -> IssuedKey:
+        body = {"name": name, "scope": scope, "org": org}
+        return IssuedKey(**self.call("POST", "/keys", repeatable=False, json=body))
+
+    def keys(self, org: str | None = None) -> list[Key]:
+        return [Key(**one) for one in self._items("/keys", org=org)]
+
+    def revoke_key(self, key_id: str) -> Key:
+        if not re.fullmatch(r"key-[0-9a-f]+", key_id):  # It may be the key itself, which must stay out of logs.
+            raise NotFoundError("that is not a key's id; `flash keys list` shows the ids, as in key-1a2b3c4d5e6f")
+        return Key(**self.call("DELETE", f"/keys/{key_id}"))
+
+    def create_org(self, name: str, limits: Limits | None = None) -> FoundedOrg:
+        body = {"name": name, **(limits or Limits()).model_dump()}
+        return FoundedOrg(**self.call("POST", "/orgs", repeatable=False, json=body))
+
+    def orgs(self) -> list[Org]:
+        return [Org(**one) for one in self._items("/orgs")]
+
+    def set_limits(self, org: str, limits: Limits) -> Org:
+        """A limit that is given as None is lifted, and one that is left out stays."""
+        if not re.fullmatch(r"[\w-]+", org, re.ASCII):
+            raise NotFoundError(f"there is no organisation `{org}`; `flash orgs list` shows the names")
+        return Org(**self.call("PATCH", f"/orgs/{org}", json=limits.model_dump(exclude_unset=True)))
+
+    def health(self) -> Health:
+        return Health(**self.call("GET", "/health"))
+
+    def models(self) -> list[CatalogModel]:
+        return [CatalogModel(**one) for one in self.call("GET", "/models")]
+
+    def doctor(self, spec: Spec | None = None, device: Device | None = None) -> Checkup:
+        asked = Examination(device=device)
+        if spec is not None:
+            asked.spec, asked.hf_token = (spec := _parsed(spec)).to_tables(), self._hub_token(spec.gpu)
+        return Checkup(**self.call("POST", "/doctor", json=asked.model_dump()))
+
+    def _hub_token(self, gpu: GpuSpec) -> str | None:
+        """It goes only where a worker may need it. A plane on this machine has it already."""
+        if (named := gpu.named_providers) == ["local"] or (not named and self.is_nearby):
+            return None
+        from huggingface_hub import get_token
+
+        return get_token()
+
+
+def _parsed(spec: Spec) -> RunSpec:
+    if isinstance(spec, str | os.PathLike):
+        return load_spec(Path(spec))
+    return parse_spec(spec) if isinstance(spec, dict) else spec
 
 
 def _path(run: str) -> str:

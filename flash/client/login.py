@@ -1,0 +1,116 @@
+"""Which shared plane to use, and with what key: the variables, or else what `flash login` stored.
+
+This is kept out of the settings, which planes and workers read too, and which must never take up a user's login.
+"""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from flash.core.errors import FlashError
+from flash.core.settings import load_settings
+
+# Freesolo's command keeps its login in the same file, under the same names.
+_FIELDS = ("api_url", "api_key")
+_SET_ASIDE = "freesolo"
+
+
+@dataclass(frozen=True)
+class Login:
+    url: str
+    key: str = field(repr=False)
+
+
+def shared_url() -> str | None:
+    """None where the embedded plane is to be used."""
+    if url := load_settings().api_url:
+        return url
+    return stored.url if (stored := stored_login()) else None
+
+
+def find_key(url: str) -> str | None:
+    """A stored key goes only to the plane that it was stored for."""
+    if key := load_settings().api_key:
+        return key
+    return stored.key if (stored := stored_login()) and _normal(stored.url) == _normal(url) else None
+
+
+def require_key(url: str) -> str:
+    if key := find_key(url):
+        return key
+    raise FlashError(f"there is no key for {url}; set FLASH_API_KEY, or use `flash login`")
+
+
+def config_file() -> Path:
+    return load_settings().data_dir / "config.json"
+
+
+def stored_login() -> Login | None:
+    return _login_in(_read())
+
+
+def store_login(login: Login) -> None:
+    config = _read()
+    if not _login_in(config) and (hosted := {name: config[name] for name in _FIELDS if name in config}):
+        config[_SET_ASIDE] = hosted
+    _write(config | {"api_url": login.url, "api_key": login.key})
+
+
+def forget_login() -> Login | None:
+    """Returns what was stored. A login to Freesolo's platform that it had displaced is put back."""
+    if login := _login_in(config := _read()):
+        hosted = config.pop(_SET_ASIDE) if isinstance(config.get(_SET_ASIDE), dict) else {}
+        _write({name: value for name, value in config.items() if name not in _FIELDS} | hosted)
+    return login
+
+
+def is_plane_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and not (parts.username or parts.query)
+
+
+def is_hosted(url: str) -> bool:
+    """Whether it belongs to Freesolo's hosted platform."""
+    return (urlsplit(url).hostname or "").rstrip(".").split(".")[-2:-1] == ["freesolo"]
+
+
+def _login_in(config: dict[str, Any]) -> Login | None:
+    """Freesolo's command takes a key without a URL to be for its platform."""
+    url, key = map(config.get, _FIELDS)
+    if isinstance(url, str) and isinstance(key, str) and key and is_plane_url(url) and not is_hosted(url):
+        return Login(url, key)
+    return None
+
+
+def _normal(url: str) -> str:
+    return url.rstrip("/")
+
+
+def _read() -> dict[str, Any]:
+    try:
+        config = json.loads(config_file().read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):  # To pass over it would send the run to another plane than the user's.
+        raise FlashError(f"{config_file()} is not a JSON object; mend or delete it, and log in again")
+    return config
+
+
+def _write(config: dict[str, Any]) -> None:
+    (file := config_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=".config-")  # With mode 0600 from the start.
+    try:
+        with os.fdopen(descriptor, "w") as out:
+            out.write(json.dumps(config, indent=2) + "\n")
+        Path(draft).replace(file)
+    finally:
+        Path(draft).unlink(missing_ok=True)
