@@ -3,6 +3,7 @@ services:
   plane:
     build: .
     init: true
+    stop_grace_period: 45s
     # While it is down, nobody ends the machines that it rented.
     restart: unless-stopped
     ports:
@@ -12,7 +13,7 @@ services:
       - path: .env
         required: false
     environment:
-      FLASH_API_KEY: ${FLASH_API_KEY:?choose the key that users will give}
+      FLASH_API_KEY:
       FLASH_PUBLIC_URL: ${FLASH_PUBLIC_URL:?give the URL at which workers reach the plane}
       FLASH_DATA_DIR: /var/lib/flash
       FLASH_WORKER_IMAGE:
