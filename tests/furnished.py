@@ -97,9 +97,10 @@ class Furnished:
 
     def new_worker(self):
         """Of a run that nothing has been reported of. Others are cancelled, so that it need not wait."""
-        for state in ("queued", "provisioning", "running"):
-            for run in self.acme.user.get("/runs", params={"state": state}).json():
-                self.acme.user.post(f"/runs/{run['id']}/cancel")
+        for user in (self.acme.user, self.rival.user):
+            for run in user.get("/runs").json():
+                if not run["ended_at"]:
+                    user.post(f"/runs/{run['id']}/cancel")
         return self._start()[1]
 
     def _submission(self):

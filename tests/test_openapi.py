@@ -54,7 +54,7 @@ def overlaid(real, made):
 
 @pytest.mark.timeout(600 + 30 * EXAMPLES)
 def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tmp_path, backend, caplog):
-    plane = Furnished(tmp_path)
+    plane, statuses = Furnished(tmp_path), Counter()
     schema = schemathesis.openapi.from_asgi("/v1/openapi.json", plane.world.app)
 
     def check(name):
@@ -62,6 +62,11 @@ def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tm
         operation, (values, body) = schema[f"/v1{path}"][method], plane.request(name)
         caller = next(one for one in ("admin", "operator", "worker", "member") if expected(name, one) == OK)
         key = {"Authorization": plane.callers[caller].headers["Authorization"]}
+
+        def renew_worker():
+            """The last one's attempt has moved on, or fallen silent."""
+            if caller == "worker":
+                key["Authorization"] = plane.new_worker().headers["Authorization"]
 
         @seed(SEED)
         @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
@@ -71,20 +76,26 @@ def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tm
                 case.path_parameters = values
             if real == "path and body":
                 case.body = overlaid(body, case.body)
-            if name == "POST /worker/reports":  # An attempt that has ended would refuse all that follow.
-                key["Authorization"] = plane.new_worker().headers["Authorization"]
-            case.call_and_validate(headers=key, checks=CHECKS)
+            status = case.call_and_validate(headers=key, checks=CHECKS).status_code
+            statuses[name, status] += 1
             if method != "GET":  # What was accepted must not break what is shown, or the reconciler.
                 plane.world.wait(1)
                 assert plane.acme.user.get("/runs?limit=3").is_success
+            if status == 401 or (method, status) == ("POST", 200):
+                renew_worker()
 
+        renew_worker()
         real = operation.Case(path_parameters=values)
         if body is not None:
             real.body, real.media_type = body, operation.get_request_payload_content_types()[0]
         assert real.call_and_validate(headers=key, checks=CHECKS).status_code < 300, name
+        renew_worker()
         made_up()
 
     for name in ACCESS:
         check(name)
         plane.world.user.patch("/orgs/acme", json={"max_gpus": None, "monthly_budget_usd": None})
+    print(
+        statuses.total(), "requests:", *(f"{n} x {status} {name}" for (name, status), n in statuses.items()), sep="\n"
+    )
     assert [record.getMessage() for record in caplog.records if record.levelname == "ERROR"] == []

@@ -8,7 +8,7 @@ from flash.core.machines import ProviderName
 
 Algorithm = Literal["sft", "grpo", "opd"]
 RewardName = Literal["exact", "contains", "number", "math", "json"]
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 
 ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -47,8 +47,8 @@ class Table(BaseModel):
 class EnvironmentSpec(Table):
     id: Name | None = None
     params: dict[str, JsonValue] = Field(default_factory=dict)
-    pip: list[Name] = Field(default_factory=list)
-    secrets: list[Name] = Field(default_factory=list)
+    pip: list[Name] = Field(default_factory=list, max_length=1000)
+    secrets: list[Name] = Field(default_factory=list, max_length=100)
     dataset: Name | None = None
     eval_dataset: Name | None = None
     input: Name | None = None
@@ -94,7 +94,7 @@ def _listed(value: object) -> object:
 class GpuSpec(Table):
     provider: ProviderName | None = None
     providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
-    type: Annotated[list[Name], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    type: Annotated[list[Name], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
     count: int = Field(default=1, ge=1, le=8)
     prefer: Literal["cost", "time"] = "cost"
     spot: bool = False

@@ -27,6 +27,8 @@ from flash.core.spec import (
 )
 
 Problem = tuple[str, str]
+# Each takes a search for the nearest key, and a plane checks specs from anyone.
+MOST_PROBLEMS = 100
 
 _KEYS = {
     "": list(RunSpec.model_fields),
@@ -65,7 +67,7 @@ _RESERVED_VARIABLES = (
     *("PATH", "HOME", "TMPDIR", "PYTHON*", "PIP_*", "LD_*", "DYLD_*", "CUDA_*"),
 )
 # `git@` in an SSH address names an account, and is no secret.
-_URL_CREDENTIALS = re.compile(r"(?<!ssh)://[^/\s]*@|://[^/\s]*:[^/\s]*@|[?&][\w-]*(token|key|password|secret)=", re.I)
+_URL_CREDENTIALS = re.compile(r"(?<!ssh)://[^/\s]*@|://[^/\s:]*:[^/\s]*@|[?&][\w-]*(token|key|password|secret)=", re.I)
 # A mistake under these keys may well be a password, so errors do not quote it.
 _UNQUOTED_KEYS = ("environment.secrets", "environment.pip")
 
@@ -77,7 +79,7 @@ def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key
     try:
         given = RunSpec.model_validate(tables)
     except ValidationError as error:
-        problems += [_explain(details) for details in error.errors()]
+        problems += [_explain(details) for details in error.errors()[:MOST_PROBLEMS]]
     else:
         spec = _with_defaults(given)
         problems += [
@@ -110,6 +112,9 @@ def _explain(details: ErrorDetails) -> Problem:
         return key, "unknown key" + _nearest_key(".".join(parts[:-1]), parts[-1])
     if details["type"] == "missing":
         return key, "is required"
+    if details["type"] in ("too_long", "string_too_long"):
+        most = details.get("ctx", {})["max_length"]
+        return key, f"is over its limit of {most:,} {'entries' if details['type'] == 'too_long' else 'characters'}"
     if key in _UNQUOTED_KEYS:
         return key, "should be a list of strings, none of them empty"
     message = "should be a table" if details["type"] == "model_type" else details["msg"].removeprefix("Input ")
@@ -166,7 +171,7 @@ def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
     if environment.pip and not environment.id:
         yield "environment.pip", "is ignored without `id`: only an environment.py imports packages"
     for number, name in enumerate(environment.secrets, 1):
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
             yield "environment.secrets", f"entry {number} is not a variable's name; its value goes in the shell or .env"
         elif any(fnmatchcase(name.upper(), pattern) for pattern in _RESERVED_VARIABLES):
             yield "environment.secrets", f"`{name}` is reserved for the platform; pass the value under another name"

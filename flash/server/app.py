@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+from collections import Counter
 from collections.abc import Collection
 from functools import cache
 
@@ -46,6 +47,7 @@ def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
     )
     app.state.plane, app.state.meters = plane, Meters(plane)
     app.state.intake, app.state.reporters = Intake(plane), {}
+    app.state.streams = Counter[str]()
     app.state.throttle = Throttle(plane.settings.requests_per_second if plane.shared else None)
     assert plane.id  # Read now, so that the health route never needs the database.
     app.include_router(health.public, prefix="/v1")

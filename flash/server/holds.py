@@ -21,10 +21,9 @@ WRITING_LASTS = timedelta(days=1)
 
 def store(plane: Plane, org: str, digest: str, blocks: Iterable[bytes], holder: str = UPLOADS) -> None:
     """The bytes are needed even if the file is there: to know a digest is not to have the file."""
-    is_stored = plane.artifacts.has(digest)
-    with plane.sessions.begin() as session:
-        # One from before there were holds gets no row yet, or merely to name it would have it deleted.
-        if not (is_old := is_stored and not session.get(ArtifactRow, digest)):
+    # One from before there were holds gets no row yet, or merely to name it would have it deleted.
+    if not (is_old := _is_from_before_holds(plane, digest)):
+        with plane.sessions.begin() as session:
             insert_or(session, ArtifactRow, {"digest": digest, "check_at": plane.clock() + WRITING_LASTS})
     plane.artifacts.write(digest, blocks)
     with plane.sessions.begin() as session:
@@ -87,6 +86,15 @@ def collect(plane: Plane, most: int) -> int:
                     plane.artifacts.delete(digest)
                     session.delete(row)
     return len(digests)
+
+
+def _is_from_before_holds(plane: Plane, digest: str) -> bool:
+    def has_row() -> bool:
+        with plane.reads.begin() as session:
+            return session.get(ArtifactRow, digest) is not None
+
+    # The first look tells it from a file that is being deleted, and the second from one that is being uploaded.
+    return not has_row() and plane.artifacts.has(digest) and not has_row()
 
 
 def _holds(session: Session, org: str, digest: str) -> bool:

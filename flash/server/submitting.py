@@ -4,11 +4,13 @@ import hashlib
 import json
 from collections.abc import Sequence
 
+from pydantic_core import to_json
 from sqlalchemy import select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from flash.core.errors import ConflictError, InputError, NotFoundError
+from flash.core.archive import size_text
+from flash.core.errors import ConflictError, InputError, NotFoundError, TooLargeError
 from flash.core.ids import LONGEST_PROJECT, CheckpointRef, new_run_id
 from flash.core.lineage import Lineage
 from flash.core.secrets import require_secrets
@@ -26,6 +28,8 @@ from flash.server.readiness import Models
 from flash.server.shares import Share
 from flash.server.tables import RunRow, SecretRow, SourceRow
 from flash.server.views import find_run, view_lineage, view_run
+
+MOST_SPEC_BYTES = 256 * 2**10
 
 
 def submit(plane: Plane, org: str, submission: Submission, key: str | None) -> tuple[Run, bool]:
@@ -56,6 +60,10 @@ def _digest(submission: Submission) -> str:
 
 
 def _submit(plane: Plane, org: str, submission: Submission, key: str | None) -> Run:
+    # Every list of runs carries the one, and every line of the log is searched for the other.
+    for name in ("spec", "runtime_secrets") if plane.shared else ():
+        if len(to_json(getattr(submission, name))) > MOST_SPEC_BYTES:
+            raise TooLargeError(f"{name}: it is over its limit of {size_text(MOST_SPEC_BYTES)}; put data in files")
     spec, secrets = parse_spec(submission.spec), submission.runtime_secrets or {}
     if len(spec.project or "") > LONGEST_PROJECT:
         raise InputError(f"project: a name has at most {LONGEST_PROJECT} characters")

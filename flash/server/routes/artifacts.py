@@ -16,6 +16,7 @@ from flash.server.plane import Plane
 from flash.server.routes.access import Reader, ThePlane, Writer, gated_router
 from flash.server.routes.body import body_blocks
 from flash.server.routes.errors import refusal
+from flash.server.routes.lanes import in_own_lane
 
 LARGEST_ARTIFACT = 128 * 2**30
 
@@ -32,6 +33,7 @@ router = gated_router("/artifacts")
 
 
 @router.put("/{digest}", status_code=204, openapi_extra=TAKES_BYTES)
+@in_own_lane
 def put_artifact(plane: ThePlane, caller: Writer, digest: DigestInPath, request: Request) -> None:
     """Stores the body under its SHA-256. It is deleted if no run uses it within 7 days."""
     holds.store(plane, caller.org, digest, body_blocks(request, LARGEST_ARTIFACT))
@@ -45,6 +47,7 @@ def get_size(plane: ThePlane, caller: Reader, digest: DigestInPath) -> Stored:
 
 
 @router.post("/{digest}/parts", status_code=204)
+@in_own_lane
 def join_parts(plane: ThePlane, caller: Writer, digest: DigestInPath, body: Parts) -> None:
     """A large file is uploaded in parts, each an artifact of its own, so that a broken upload can go on."""
     if holds.has(plane, caller.org, digest):

@@ -17,6 +17,7 @@ from flash.server.environments import find_environment, publish, view_environmen
 from flash.server.routes.access import Reader, ThePlane, Writer, gated_router
 from flash.server.routes.artifacts import send
 from flash.server.routes.body import body_blocks
+from flash.server.routes.lanes import in_own_lane
 from flash.server.routes.paging import PAGED, ThePage
 from flash.server.tables import EnvironmentRow
 
@@ -28,6 +29,7 @@ router = gated_router("/envs")
 
 
 @router.post("", status_code=201, openapi_extra={"requestBody": {"required": True, "content": _PUSH}})
+@in_own_lane
 def push_environment(plane: ThePlane, caller: Writer, request: Request) -> Environment:
     try:  # Its body may be larger than any other.
         push = Push.model_validate_json(b"".join(body_blocks(request, MOST_BODY_BYTES)))

@@ -1,6 +1,7 @@
 """A run's events, as server-sent events. Any replica can take a stream up from its cursor."""
 
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
 from flash.core.accounts import Scope
-from flash.core.errors import FlashError
+from flash.core.errors import FlashError, TooFastError
 from flash.core.states import AttemptState
 from flash.core.wire import RunEvent
 from flash.server.history import view_event
@@ -24,6 +25,8 @@ POLL_SECONDS = 0.25
 # Proxies close a silent stream. The key is checked again as often, since it may have been revoked.
 KEEP_ALIVE_SECONDS = 10
 BATCH = 500
+# For each organisation, at each replica. Each asks the database four times a second.
+MOST_STREAMS = 100
 
 _STREAM = {"description": "Each `data:` line is a JSON object with `cursor`, `time`, `kind` and `data`."}
 
@@ -43,6 +46,11 @@ def stream_events(
     follow: Annotated[bool, Query(description="Whether to wait for more, until the run is over.")] = True,
 ) -> Response:
     """The last event of a run that is over is `end`. A stream that closes without it is to be opened again."""
+    streams: Counter[str] = request.app.state.streams
+    if follow and streams[caller.org] >= MOST_STREAMS:
+        raise TooFastError(
+            f"`{caller.org}` is at its limit of {MOST_STREAMS} open streams; close one, or use follow=false"
+        )
     start = cursor if last_event_id is None else last_event_id
     first = _after(plane, caller.org, run_id, start)  # An unknown run is an error, not an empty stream.
 
@@ -66,8 +74,16 @@ def stream_events(
             except (FlashError, SQLAlchemyError):
                 return  # Whoever opens it again is told why.
 
+    async def counted() -> AsyncIterator[str]:
+        streams[caller.org] += 1
+        try:
+            async for text in stream(first, start):
+                yield text
+        finally:
+            streams[caller.org] -= 1
+
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(stream(first, start), headers=headers, media_type="text/event-stream")
+    return StreamingResponse(counted(), headers=headers, media_type="text/event-stream")
 
 
 def _after(plane: Plane, org: str, run_id: str, cursor: int) -> list[RunEvent]:

@@ -9,12 +9,14 @@ from flash.plan.quote import make_quote, quoted_providers
 from flash.server.market import known_offers
 from flash.server.quoting import complete_profile
 from flash.server.routes.access import Reader, ThePlane, gated_router
+from flash.server.routes.lanes import in_own_lane
 from flash.server.views import view_lineage
 
 router = gated_router()
 
 
 @router.post("/quotes")
+@in_own_lane
 def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
     with plane.reads.begin() as session:
         spec, _, teacher = view_lineage(session, caller.org, parse_spec(request.spec))

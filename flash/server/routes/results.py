@@ -1,9 +1,10 @@
 """What a run has produced: its log, metrics and checkpoints."""
 
+from itertools import accumulate
 from typing import Annotated
 
 from fastapi import Path, Query, Response
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, func, select
 
 from flash.core.errors import NotFoundError
 from flash.core.events import Metrics
@@ -17,6 +18,8 @@ from flash.server.tables import CheckpointRow, LogRow, StepRow
 from flash.server.views import find_checkpoint, find_run, view_checkpoint
 
 LINES_PER_PAGE = 2000
+# A page ends with the line that takes it past this.
+CHARACTERS_PER_PAGE = 2**20
 
 Offset = Annotated[int, Query(ge=0, lt=2**63, description="That of the page before.")]
 
@@ -81,7 +84,9 @@ def _log_page(plane: Plane, org: str, run_id: str, offset: int, wanted: ColumnEl
     after = select(LogRow).where(LogRow.run_id == run_id, LogRow.id > offset, wanted).order_by(LogRow.id)
     with plane.reads.begin() as session:
         state = find_run(session, org, run_id).state
-        rows = session.scalars(after.limit(LINES_PER_PAGE)).all()
+        sizes = session.scalars(after.with_only_columns(func.length(LogRow.text)).limit(LINES_PER_PAGE)).all()
+        fitting = sum(before <= CHARACTERS_PER_PAGE for before in accumulate(sizes[:-1], initial=0))
+        rows = session.scalars(after.limit(fitting)).all()
         lines = [LogLine.model_validate(row, from_attributes=True) for row in rows]
         text = "".join(f"{line.text}\n" for line in lines)
         return LogPage(lines=lines, logs=text, offset=rows[-1].id if rows else offset, state=state)
