@@ -1,35 +1,48 @@
-"""An event as it may be stored: without secrets, and with no text of unbounded length."""
+"""Events and records as they may be stored: without secrets, and an event with no text of unbounded length."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress
 from flash.core.secrets import mask
 from flash.core.verdict import Verdict
 
 E = TypeVar("E", bound=Event)
+M = TypeVar("M", bound=BaseModel)
+
+
+def without_secrets(value: Any, secrets: Collection[str], longest: int | None = None) -> Any:
+    """Masks every text in a value of JSON's kinds."""
+    if isinstance(value, dict):
+        return {key: without_secrets(one, secrets, longest) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(one, secrets, longest) for one in value]
+    if not isinstance(value, str):
+        return value
+    text = mask(value, secrets)  # Before it is cut, or half of a secret would be left.
+    return text if longest is None or len(text) <= longest else f"{text[: longest - 6]} [cut]"
+
+
+def masked_record(record: M, secrets: Collection[str], longest: int | None = None) -> M:
+    return type(record).model_validate(without_secrets(record.model_dump(), secrets, longest))
 
 
 def masked(event: E, secrets: Collection[str]) -> E:
-    def clean(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: clean(one) for key, one in value.items()}
-        if isinstance(value, list):
-            return [clean(one) for one in value]
-        if not isinstance(value, str):
-            return value
-        # Cut after masking, or half of a secret would be left.
-        return text if len(text := mask(value, secrets)) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT - 6]} [cut]"
+    def clean(text: str) -> Any:
+        return without_secrets(text, secrets, LONGEST_TEXT)
 
     def clean_verdict(verdict: Verdict) -> Verdict:
-        examples = [type(case).model_validate(clean(case.model_dump())) for case in verdict.examples]
-        return verdict.model_copy(update={"examples": examples, "suites": [*map(clean_verdict, verdict.suites)]})
+        examples = [masked_record(case, secrets, LONGEST_TEXT) for case in verdict.examples]
+        suites = [*map(clean_verdict, verdict.suites)]
+        return verdict.model_copy(update={"metric": clean(verdict.metric), "examples": examples, "suites": suites})
 
     match event:
         case Log():
             changes = {"text": clean(event.text)}
         case Progress():
-            changes = {"phase": event.phase[:200], "detail": clean(event.detail)}
+            changes = {"phase": clean(event.phase)[:200], "detail": clean(event.detail)}
         case Ended():
             changes = {"message": clean(event.message)}
         case Judged():

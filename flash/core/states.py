@@ -43,6 +43,7 @@ class Reason(StrEnum):
     WORKER_LOST = "worker_lost"
     LAUNCH_FAILED = "launch_failed"
     UPLOAD_FAILED = "upload_failed"
+    DISK_FULL = "disk_full"
     INTERRUPTED = "interrupted"
     NO_MACHINE = "no_machine"
     COST_CAP = "cost_cap"
@@ -53,4 +54,4 @@ class Reason(StrEnum):
     def worth_retrying(self) -> bool:
         """True where the fault lay outside the run, so that the same run may well succeed next time."""
         lost = (Reason.WORKER_LOST, Reason.LAUNCH_FAILED, Reason.INTERRUPTED)
-        return self in (Reason.TRAINER_KILLED, Reason.STALLED, *lost)
+        return self in (Reason.TRAINER_KILLED, Reason.STALLED, Reason.DISK_FULL, *lost)

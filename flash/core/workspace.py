@@ -57,6 +57,10 @@ class Workspace:
     def checkpoint(self, step: int) -> Path:
         return self.root / f"step-{step}"
 
+    def checkpoints(self) -> list[Path]:
+        """Those that the worker has not yet uploaded."""
+        return list(self.root.glob("step-*"))
+
     def read_secrets(self) -> dict[str, str]:
         return json.loads(self.secrets.read_bytes()) if self.secrets.exists() else {}
 

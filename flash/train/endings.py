@@ -1,5 +1,6 @@
 """Names the way in which a trainer's process ended."""
 
+import errno
 import re
 import signal
 import traceback
@@ -10,9 +11,17 @@ from flash.core.states import Reason
 
 # NCCL, vLLM's allocator and torch's for the host raise plain RuntimeErrors.
 _NO_MEMORY = re.compile(r"(cuda|nccl).*out of memory|can't allocate memory", re.IGNORECASE | re.DOTALL)
+# safetensors and the hub's downloader are written in Rust, and raise no OSError.
+_NO_ROOM = re.compile(r"(no space left on device|quota exceeded) \(os error", re.IGNORECASE)
+
+
+class SaveError(Exception):
+    """Says which checkpoint was being written when the disk filled."""
 
 
 def ending_of_error(error: Exception, who: str = "the trainer") -> Ended:
+    if is_full_disk(error):
+        return ending_of_full_disk(str(error) if isinstance(error, SaveError) else f"{who} ran")
     if isinstance(error, FlashError):
         reason = Reason.SCORING_FAILED if isinstance(error, ScoringError) else Reason.BAD_INPUT
         return Ended(reason=reason, message=str(error))
@@ -21,6 +30,21 @@ def ending_of_error(error: Exception, who: str = "the trainer") -> Ended:
         advice = "use a smaller model or lower train.max_context_tokens"
         return Ended(reason=Reason.OUT_OF_MEMORY, message=f"{who} ran out of memory; {advice}")
     return Ended(reason=Reason.TRAINER_CRASHED, message=f"{type(error).__name__}: {first_line(error)}")
+
+
+def is_full_disk(error: BaseException | None) -> bool:
+    """Also where that has been put into other words since, as when a model cannot be downloaded."""
+    if error is None:
+        return False
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    if not isinstance(error, FlashError) and _NO_ROOM.search(str(error)):
+        return True
+    return is_full_disk(error.__cause__ or error.__context__)
+
+
+def ending_of_full_disk(during: str) -> Ended:
+    return Ended(reason=Reason.DISK_FULL, message=f"the machine's disk ran out of space while {during}")
 
 
 def ending_of_exit(status: int, who: str = "the trainer") -> Ended:

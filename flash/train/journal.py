@@ -2,25 +2,36 @@
 
 import gzip
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from flash.core.masking import without_secrets
 from flash.train.episode import Episode
 
 
 class Journal:
-    def __init__(self, file: Path) -> None:
-        self._file = file
+    def __init__(self, file: Path, secrets: Collection[str]) -> None:
+        self._file, self._secrets = file, secrets
 
     def record(self, step: int, episodes: Sequence[Episode]) -> None:
         if episodes:
             with gzip.open(self._file, "at", compresslevel=1, encoding="utf-8") as out:
-                out.write("".join(json.dumps({"step": step, **_entry(episode)}) + "\n" for episode in episodes))
+                out.writelines(json.dumps({"step": step, **self._masked(_entry(one))}) + "\n" for one in episodes)
 
     def move_to(self, folder: Path) -> None:
         if self._file.exists():
             self._file.rename(folder / self._file.name)
+
+    def _masked(self, entry: dict[str, Any]) -> dict[str, Any]:
+        if not self._secrets:
+            return entry
+        masked = without_secrets(entry, self._secrets)
+        pairs = zip(entry["messages"], masked["messages"], strict=True)
+        if any(said["role"] == "assistant" and said != shown for said, shown in pairs):
+            # The model has repeated a secret, and its tokens would spell it out.
+            masked["turns"] = [turn | {"tokens": []} for turn in masked["turns"]]
+        return masked
 
 
 def _entry(episode: Episode) -> dict[str, Any]:

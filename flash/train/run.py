@@ -1,7 +1,9 @@
 """One attempt at a run: set up, measure, train, measure again."""
 
+import shutil
+import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from flash.chat.source import ModelSource
 from flash.core.errors import ScoringError
 from flash.core.events import Judged, Metrics, Saved, Stepped
 from flash.core.ids import derive_seed, file_digest
+from flash.core.masking import masked_record
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.states import Reason
@@ -25,6 +28,7 @@ from flash.plan.schedule import is_save_step, rows_of_step
 from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
 from flash.train.data import prepare
+from flash.train.endings import SaveError, is_full_disk
 from flash.train.journal import Journal
 from flash.train.reporter import Reporter
 
@@ -57,7 +61,8 @@ class _Attempt:
         crew: Crew,
     ) -> None:
         self._spec, self._workspace, self._reporter = spec, workspace, reporter
-        self._journal = Journal(workspace.root / EPISODES_FILE)
+        self._secrets = list(workspace.read_secrets().values())
+        self._journal = Journal(workspace.root / EPISODES_FILE, self._secrets)
         student = _located(ModelSource.of(spec), assignment, workspace)
         renderer = Renderer.load(student, assignment.submitted_at.date(), spec.thinking)
         inherited = workspace.trained_by_ancestors()
@@ -111,9 +116,21 @@ class _Attempt:
         if self._step == self._saved_step:
             return
         folder, self._saved_step = self._workspace.checkpoint(self._step), self._step
-        state = checkpoint.State(step=self._step, before=before)
-        checkpoint.save(folder, state, self._policy, self._parts.trainer.optimizer, self._trained)
-        self._journal.move_to(folder)
+        state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
+        while _is_far_ahead_of_uploads(self._workspace):
+            self._reporter.warn_once(
+                "training waits until the plane has taken earlier checkpoints: the disk is filling"
+            )
+            self._reporter.tick()
+            time.sleep(0.2)
+        try:
+            checkpoint.save(folder, state, self._policy, self._parts.trainer.optimizer, self._trained)
+            self._journal.move_to(folder)
+        except Exception as error:
+            if not is_full_disk(error):
+                raise
+            shutil.rmtree(folder, ignore_errors=True)
+            raise SaveError(f"the checkpoint of step {self._step} was written") from error
         self._reporter.send(Saved(step=self._step, final=self._step == self._data.steps, files=_manifest(folder)))
 
     def _publish(self, verdict: Verdict | None, cases: list[Case]) -> None:
@@ -121,7 +138,8 @@ class _Attempt:
             return
         folder = self._workspace.verdict
         folder.mkdir()
-        (folder / CASES_FILE).write_text("".join(case.model_dump_json() + "\n" for case in cases), encoding="utf-8")
+        lines = (masked_record(case, self._secrets).model_dump_json() + "\n" for case in cases)
+        (folder / CASES_FILE).write_text("".join(lines), encoding="utf-8")
         self._reporter.send(Judged(verdict=verdict, files=_manifest(folder)))
         for one in (verdict, *verdict.suites):
             self._reporter.detail(one.summary())
@@ -149,6 +167,15 @@ def _load_teacher(
     if assignment.teacher:
         teacher.load_adapter(workspace.teacher, trainable=False)
     return teacher
+
+
+def _is_far_ahead_of_uploads(workspace: Workspace) -> bool:
+    """Checkpoints that wait may take about half of the room. The rest may be needed by a plane on the same disk."""
+    waiting = 0
+    for folder in workspace.checkpoints():
+        with suppress(FileNotFoundError):  # It has just been uploaded.
+            waiting += sum(file.stat().st_size for file in folder.iterdir())
+    return waiting > shutil.disk_usage(workspace.root).free
 
 
 def _manifest(folder: Path) -> dict[str, str]:

@@ -1,114 +1,117 @@
-"""One attempt: fetch the inputs, supervise the trainer, and pass on what it produces."""
+"""One attempt: fetch the inputs, supervise the trainer, and pass on what it produces.
+
+Reports and uploads have threads of their own, so the trainer goes on, and is watched, while the plane is away.
+"""
 
 import os
 import shutil
 import threading
 import time
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from flash.client.worker import WorkerClient
-from flash.core.errors import FlashError
+from flash.core.errors import FlashError, RefusedError
 from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped
-from flash.core.secrets import mask
 from flash.core.states import Reason
-from flash.core.wire import ADAPTER_FILES, TRAINED_FILE
+from flash.core.wire import Assignment
 from flash.core.workspace import Workspace
+from flash.train.endings import ending_of_full_disk, is_full_disk
+from flash.worker.inputs import fetch_inputs
+from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 
-REPORT_SECONDS = 0.3
-EVENTS_PER_REPORT = 500
+WATCH_SECONDS = 0.1
 # How long a cancelled trainer gets to finish its step and save it.
 STOP_SECONDS = 60
 # How long a killed trainer is waited for. One that is stuck in the driver may never go.
 KILL_SECONDS = 30
+# With less than this free, a trainer that crashed may not even have been able to record why.
+FULL_DISK_BYTES = 2**16
+
+T = TypeVar("T")
 
 
 class Attempt:
     def __init__(self, client: WorkerClient, workspace: Workspace, stall_seconds: float) -> None:
         self._client, self._workspace, self._stall_seconds = client, workspace, stall_seconds
-        self._secrets: dict[str, str] = {}
+        self._outbox = Outbox(client)
+        self._to_upload: SimpleQueue[Saved | Judged | None] = SimpleQueue()
         self._paths: dict[str, str] = {}
-        self._outbox: deque[Event] = deque()
+        """The user's own path for the copy of each uploaded folder."""
         self._ending: Ended | None = None
         self._unsaved_steps = self._is_training = False
-        self._uploading = threading.Event()
         self._heard_at = time.monotonic()
         self._stop_asked_at: float | None = None
         self._killed_at: float | None = None
 
     def run(self) -> None:
-        if self._fetch_inputs():
-            trainer = TrainerProcess(self._workspace, self._secrets, self._on_event)
-            try:
-                while not trainer.is_over() and not self._has_outlived_its_kill():
-                    self._supervise(trainer, self._report())
-            finally:
-                trainer.kill()
-                self._workspace.write_secrets({})
-            self._ending = self._ending or trainer.cause_of_death()
-        assert self._ending
-        while self._outbox:
-            self._report()
-        self._client.report([self._masked(self._ending)])
+        """Raises, with the trainer killed, once the plane refuses this worker or has been away for too long."""
+        self._delivering = _in_thread(self._outbox.deliver)
+        self._tell(self._work())
+        self._delivering.result()
 
-    def _fetch_inputs(self) -> bool:
-        with ThreadPoolExecutor(1) as pool:
-            fetching = pool.submit(self._download)
-            while not fetching.done():
-                self._report()  # Heartbeats go on during a long download.
+    def _work(self) -> Ended:
+        fetching = _in_thread(self._fetch)
+        while not self._has_finished(fetching):
+            if self._outbox.orders.stop:
+                return Ended(reason=Reason.CANCELLED)
         if error := fetching.exception():
-            self._ending = Ended(reason=Reason.LAUNCH_FAILED, message=f"the run's files could not be fetched: {error}")
-        return error is None
+            if is_full_disk(error):
+                return ending_of_full_disk("the run's files were fetched")
+            return Ended(reason=Reason.LAUNCH_FAILED, message=f"the run's files could not be fetched: {error}")
+        uploading = _in_thread(self._upload)
+        try:
+            ending = self._train(fetching.result(), uploading)
+        finally:
+            self._to_upload.put(None)
+            self._workspace.write_secrets({})
+        while not self._has_finished(uploading):
+            pass
+        return uploading.result() or ending
 
-    def _download(self) -> None:
-        workspace, assignment = self._workspace, self._client.assignment()
-        self._secrets = dict(assignment.secrets)
+    def _fetch(self) -> Assignment:
+        assignment = self._client.assignment()
+        self._outbox.secrets = [*assignment.secrets.values(), *filter(None, [assignment.hf_token])]
+        self._paths = {str(self._workspace.model(path)): path for path in assignment.folders}
+        fetch_inputs(self._client, assignment, self._workspace)
+        self._workspace.write_secrets(assignment.secrets)
+        return assignment
+
+    def _train(self, assignment: Assignment, uploading: Future[Ended | None]) -> Ended:
+        secrets = dict(assignment.secrets)
         if assignment.hf_token:
             # The trainer inherits it, and an environment's process does not. It is masked under a name of no variable.
-            os.environ["HF_TOKEN"] = self._secrets["the hub's token"] = assignment.hf_token
-        self._client.download(assignment.package, workspace.package)
-        workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
-        if assignment.resume:
-            self._client.download_checkpoint(assignment.resume, workspace.resume)
-        for checkpoint, folder in ((assignment.init, workspace.init), (assignment.teacher, workspace.teacher)):
-            if checkpoint:
-                self._client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
-        for path, files in assignment.folders.items():
-            self._paths[str(workspace.model(path))] = path
-            for name, digest in files.items():
-                self._client.download(digest, workspace.model(path) / name)
-        workspace.write_secrets(assignment.secrets)
+            os.environ["HF_TOKEN"] = secrets["the hub's token"] = assignment.hf_token
         self._heard_at = time.monotonic()
+        trainer = TrainerProcess(self._workspace, secrets, self._on_event)
+        try:
+            while not trainer.is_over() and not self._has_outlived_its_kill():
+                if self._has_finished(uploading) and (failure := uploading.result()):
+                    return failure
+                self._supervise(trainer, self._outbox.orders)
+        finally:
+            trainer.kill()
+        ending = self._ending or trainer.cause_of_death()
+        if ending.reason is Reason.TRAINER_CRASHED and shutil.disk_usage(self._workspace.root).free < FULL_DISK_BYTES:
+            return ending_of_full_disk(f"the trainer ran ({ending.message})")
+        return ending
 
-    def _report(self) -> Orders:
-        """Send what is waiting."""
-        events = [self._masked(self._outbox.popleft()) for _ in range(min(len(self._outbox), EVENTS_PER_REPORT))]
-        orders = self._client.report(events)
-        if len(events) < EVENTS_PER_REPORT:
-            time.sleep(REPORT_SECONDS)
-        return orders
-
-    def _masked(self, event: Event) -> Event:
-        if isinstance(event, Log):
-            return event.model_copy(update={"text": self._clean(event.text)})
-        if isinstance(event, Ended):
-            return event.model_copy(update={"message": self._clean(event.message)})
-        return event
-
-    def _clean(self, text: str) -> str:
-        for copy, path in self._paths.items():
-            text = text.replace(copy, path)
-        return mask(text, self._secrets)
+    def _has_finished(self, job: Future[T]) -> bool:
+        """It waits a moment for that, and raises what has stopped the reports, if anything has."""
+        wait(list[Future[Any]]([job, self._delivering]), WATCH_SECONDS, FIRST_COMPLETED)
+        if self._delivering.done():
+            self._delivering.result()
+        return job.done()
 
     def _supervise(self, trainer: TrainerProcess, orders: Orders) -> None:
         now = time.monotonic()
         if orders.stop and self._stop_asked_at is None:
             self._stop_asked_at = now
             trainer.ask_to_stop()
-            self._outbox.append(Log(level="detail", text="Stopping"))
-        if self._uploading.is_set():
-            return
+            self._tell(Log(level="detail", text="Stopping"))
         if self._stop_asked_at is not None and not self._is_worth_waiting(orders, now - self._stop_asked_at):
             self._ending = self._ending or Ended(reason=Reason.CANCELLED)
         elif now - self._heard_at > self._stall_seconds:
@@ -119,9 +122,7 @@ class Attempt:
             trainer.kill()
 
     def _has_outlived_its_kill(self) -> bool:
-        if self._killed_at is None or self._uploading.is_set():
-            return False
-        return time.monotonic() - max(self._killed_at, self._heard_at) > KILL_SECONDS
+        return self._killed_at is not None and time.monotonic() - self._killed_at > KILL_SECONDS
 
     def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
         if orders.finish_step:  # The plane ends the attempt when its time is up.
@@ -132,28 +133,47 @@ class Attempt:
         if isinstance(event, Ended):
             self._ending = self._ending or event
             return
-        if isinstance(event, Saved | Judged) and not self._upload(event):
-            return
         if isinstance(event, Progress) and event.phase == "training":
             self._is_training = True
         if isinstance(event, Stepped | Saved):
             self._unsaved_steps = isinstance(event, Stepped)
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.
             self._heard_at = time.monotonic()
-        self._outbox.append(event)
+        self._to_upload.put(event) if isinstance(event, Saved | Judged) else self._tell(event)
 
-    def _upload(self, event: Saved | Judged) -> bool:
-        """The event is passed on only when all its files are stored, so nobody sees a torn checkpoint."""
-        folder = self._workspace.checkpoint(event.step) if isinstance(event, Saved) else self._workspace.verdict
-        self._uploading.set()
+    def _upload(self) -> Ended | None:
+        """Each is told only when all its files are stored, so nobody sees a torn checkpoint. Steps go ahead of it."""
+        while event := self._to_upload.get():
+            folder = self._workspace.checkpoint(event.step) if isinstance(event, Saved) else self._workspace.verdict
+            try:
+                for name, digest in event.files.items():
+                    self._client.upload(folder / name, digest)
+                shutil.rmtree(folder)
+            except RefusedError:
+                raise
+            except (FlashError, OSError) as error:
+                return Ended(reason=Reason.UPLOAD_FAILED, message=f"{folder.name} could not be stored: {error}")
+            self._tell(event)
+        return None
+
+    def _tell(self, event: Event) -> None:
+        for copy, path in self._paths.items():
+            if isinstance(event, Log):
+                event = event.model_copy(update={"text": event.text.replace(copy, path)})
+            elif isinstance(event, Ended):
+                event = event.model_copy(update={"message": event.message.replace(copy, path)})
+        self._outbox.put(event)
+
+
+def _in_thread(job: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread does not hold up the exit of a worker that is refused in mid-transfer."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
         try:
-            for name, digest in event.files.items():
-                self._client.upload(folder / name, digest)
-            shutil.rmtree(folder)
-        except (FlashError, OSError) as error:
-            self._ending = Ended(reason=Reason.UPLOAD_FAILED, message=f"{folder.name} could not be stored: {error}")
-            return False
-        finally:
-            self._heard_at = time.monotonic()
-            self._uploading.clear()
-        return True
+            outcome.set_result(job())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome

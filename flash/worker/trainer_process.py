@@ -13,6 +13,8 @@ from flash.core.workspace import Workspace
 from flash.train.endings import ending_of_exit
 
 LONGEST_LINE = 4000
+# No more of a line is held. That leaves room for the longest secret, quoted, to be seen whole and masked.
+LONGEST_READ = 2**19
 _DEFAULT_VARIABLES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
 
 
@@ -64,7 +66,9 @@ class TrainerProcess:
 
     def _read_output(self) -> None:
         assert self._process.stdout
-        for line in self._process.stdout:
+        is_start = True
+        while line := self._process.stdout.readline(LONGEST_READ):
             # Masked before it is cut, or half of a secret would be left.
-            if text := mask(line.decode(errors="replace"), self._secrets).rstrip()[:LONGEST_LINE]:
+            if is_start and (text := mask(line.decode(errors="replace"), self._secrets).rstrip()[:LONGEST_LINE]):
                 self._on_event(Log(level="output", text=text))
+            is_start = line.endswith(b"\n")

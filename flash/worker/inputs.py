@@ -1,0 +1,18 @@
+"""Lays out in the workspace all that the trainer will read."""
+
+from flash.client.worker import WorkerClient
+from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, Assignment
+from flash.core.workspace import Workspace
+
+
+def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:
+    client.download(assignment.package, workspace.package)
+    workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
+    if assignment.resume:
+        client.download_checkpoint(assignment.resume, workspace.resume)
+    for checkpoint, folder in ((assignment.init, workspace.init), (assignment.teacher, workspace.teacher)):
+        if checkpoint:
+            client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
+    for path, files in assignment.folders.items():
+        for name, digest in files.items():
+            client.download(digest, workspace.model(path) / name)

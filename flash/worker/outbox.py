@@ -1,0 +1,130 @@
+"""Holds a worker's events until the plane has them. Putting one in never waits, however long the plane is away."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+from flash.client.worker import WorkerClient
+from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Orders, Progress, Stepped
+from flash.core.masking import masked
+from flash.core.wording import counted
+
+# The least between two reports, unless the first was full.
+GATHER_SECONDS = 0.3
+# However slow a pace is ordered: the plane takes a long silence for a lost worker.
+SLOWEST_PACE = 60
+EVENTS_PER_REPORT = 1000
+BYTES_PER_REPORT = MOST_JSON_BYTES - 2048  # The rest is for the envelope and the commas.
+DEEPEST_EXAMPLE = 48  # The plane refuses a body that is nested more than 64 deep.
+# Beyond this, the oldest lines of output give way: the last ones tell why a trainer died.
+MOST_OUTPUT_BYTES = 8 * 2**20
+LINE_OVERHEAD = 200
+
+
+class _Waiting(NamedTuple):
+    number: int
+    json: bytes
+
+
+class Outbox:
+    def __init__(self, client: WorkerClient) -> None:
+        self.secrets: Collection[str] = ()
+        self.orders = Orders(stop=False)
+        """The plane's latest."""
+        self._client, self._changed, self._numbers = client, threading.Condition(), count()
+        self._kept: deque[_Waiting] = deque()
+        self._output: deque[_Waiting] = deque()
+        self._progress: deque[_Waiting] = deque(maxlen=1)
+        self._output_bytes = self._dropped = 0
+        self._has_ending = False
+
+    def put(self, event: Event) -> None:
+        """Nothing counts after an ending."""
+        json = _fitted(masked(event, self.secrets))
+        with self._changed:
+            if self._has_ending:
+                return
+            self._has_ending, waiting = isinstance(event, Ended), _Waiting(next(self._numbers), json)
+            if isinstance(event, Progress):
+                self._progress.append(waiting)
+            elif isinstance(event, Log) and event.level == "output":
+                self._output.append(waiting)
+                self._output_bytes += len(json) + LINE_OVERHEAD
+                while self._output_bytes > MOST_OUTPUT_BYTES:
+                    self._pop(self._output)
+                    self._dropped += 1
+            else:
+                self._kept.append(waiting)
+            self._changed.notify()
+
+    def deliver(self) -> None:
+        """Until the ending is delivered. Raises if the plane refuses a report, or outlasts the client's patience."""
+        while True:
+            with self._changed:
+                events = self._take()
+                is_behind, is_last = self._has_news(), self._has_ending and not self._kept
+            self.orders = self._client.report(events)  # It repeats these very events until the plane has them.
+            if is_last:
+                return
+            if not is_behind:
+                self._wait()
+
+    def _wait(self) -> None:
+        began, pace = time.monotonic(), min(self.orders.pace, SLOWEST_PACE)
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_ending, GATHER_SECONDS)
+            self._changed.wait_for(self._has_news, pace - (time.monotonic() - began))
+
+    def _has_news(self) -> bool:
+        return bool(self._kept or self._output)
+
+    def _take(self) -> list[bytes]:
+        events = []
+        if self._dropped:
+            text = f"{counted(self._dropped, 'line')} of output dropped: the plane could not take them in time"
+            events.append(Log(level="warning", text=text).model_dump_json().encode())
+        room, self._dropped = BYTES_PER_REPORT - sum(map(len, events)), 0
+        queues = self._kept, self._output, self._progress
+        while len(events) < EVENTS_PER_REPORT and any(queues):
+            oldest = min(filter(None, queues), key=lambda queue: queue[0].number)
+            if (room := room - len(oldest[0].json)) < 0:
+                break
+            events.append(self._pop(oldest))
+        return events
+
+    def _pop(self, queue: deque[_Waiting]) -> bytes:
+        json = queue.popleft().json
+        if queue is self._output:
+            self._output_bytes -= len(json) + LINE_OVERHEAD
+        return json
+
+
+def _fitted(event: Event) -> bytes:
+    """Its JSON, small enough for a report. Texts are cut already, and cases.jsonl keeps every case whole."""
+    return next(json for one in _ever_smaller(event) if len(json := one.model_dump_json().encode()) <= BYTES_PER_REPORT)
+
+
+def _ever_smaller(event: Event) -> Iterator[Event]:
+    if not isinstance(event, Judged) or _depth(event.verdict.model_dump()) <= DEEPEST_EXAMPLE:
+        yield event
+    if isinstance(event, Judged):
+        suites = [suite.model_copy(update={"examples": []}) for suite in event.verdict.suites]
+        for some in _halves(suites):
+            verdict = event.verdict.model_copy(update={"examples": [], "suites": some})
+            yield event.model_copy(update={"verdict": verdict})
+    elif isinstance(event, Stepped):
+        for metrics in _halves(list(event.metrics.items())):
+            yield event.model_copy(update={"metrics": dict(metrics)})
+
+
+def _halves(items: list[Any]) -> Iterator[list[Any]]:
+    return (items[: len(items) >> times] for times in range(len(items).bit_length() + 1))
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
