@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from tests.gated import Gated
 from tests.plane import World, tar_gz
-from tests.served import Served
 from tests.tiny import write_model
 
 MODEL, TEACHER = "/home/someone/my model", "/home/someone/teacher"
@@ -15,7 +15,7 @@ MODEL, TEACHER = "/home/someone/my model", "/home/someone/teacher"
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASH_DEVICE", "cpu")
-    with closing(Served(World(tmp_path))) as plane:
+    with closing(Gated(World(tmp_path))) as plane:
         yield plane
 
 

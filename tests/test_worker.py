@@ -4,23 +4,30 @@ import gzip
 import json
 import queue
 import re
+import shutil
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from flash.core.errors import RefusedError, UnavailableError
+from flash.chat.source import ModelSource
+from flash.core.errors import InputError, RefusedError, UnavailableError
 from flash.core.events import MOST_JSON_BYTES, Ended, Judged, Log, Orders, Progress, Saved, Stepped
 from flash.core.ids import file_digest
 from flash.core.states import Reason
 from flash.core.verdict import Case, Outcome, judge
 from flash.core.workspace import Workspace
+from flash.train.endings import ending_of_error
+from flash.train.reporter import Reporter
+from flash.train.run import run_attempt
 from flash.worker import attempt, outbox
 from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
-from tests.command import wait_until
+from tests.command import wait_until, write_rows
+from tests.gated import Gated
 from tests.plane import SPEC, World, tar_gz
-from tests.served import Served
+from tests.ranked import lay_out
 
 SECRET = "hunter2-and-more"
 COMPLETED = Ended(reason=Reason.COMPLETED)
@@ -48,7 +55,7 @@ class Trainer:
 
 @pytest.fixture
 def served(tmp_path):
-    with closing(Served(World(tmp_path))) as plane:
+    with closing(Gated(World(tmp_path))) as plane:
         yield plane
 
 
@@ -167,6 +174,44 @@ def test_a_cancel_does_not_wait_for_a_download(served, tmp_path):
     work.result(60)
     served.gate = lambda _: None
     assert served.world.get(run)["attempts"][0]["reason"] == "cancelled"
+
+
+def test_a_disk_that_fills_during_a_download_is_named_and_the_run_is_tried_again(served, tmp_path):
+    run = served.world.submit().json()["id"]
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / ".package.tar.gz.part").symlink_to("/dev/full")
+    served.work(tmp_path / "work").result()
+    queued = served.world.get(run)
+    assert (queued["state"], queued["attempts"][0]["reason"]) == ("queued", "disk_full")
+    assert "ran out of space while the run's files were fetched" in queued["attempts"][0]["message"]
+
+
+def test_a_full_disk_is_not_taken_for_a_bad_model():
+    class Hub:
+        def from_pretrained(*_, **__):
+            Path("/dev/full").write_bytes(b"weights")
+
+    with pytest.raises(InputError) as error:
+        ModelSource("org/model").load(Hub)
+    assert ending_of_error(error.value).reason is Reason.DISK_FULL
+    assert ending_of_error(InputError("row 3: No space left on device (os error 28)")).reason is Reason.BAD_INPUT
+
+
+def test_a_save_waits_while_earlier_checkpoints_crowd_the_disk(tiny_model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])
+    spec = {"model": str(tiny_model), "environment": {"dataset": str(rows)}, "train": {"max_steps": 1}}
+    workspace = lay_out(tmp_path / "work", spec)
+    (earlier := workspace.checkpoint(0)).mkdir()
+    with (earlier / "weights").open("wb") as sparse:
+        sparse.truncate(2 * shutil.disk_usage(tmp_path).free)
+
+    def hear(event):
+        if isinstance(event, Log) and "training waits" in event.text:
+            assert workspace.checkpoints() == [earlier]
+            shutil.rmtree(earlier)
+
+    assert run_attempt(workspace, "cpu", Reporter(hear), lambda: False) is Reason.COMPLETED
+    assert workspace.checkpoints() == [workspace.checkpoint(1)]
 
 
 def nested(depth):
