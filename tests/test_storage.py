@@ -159,3 +159,18 @@ def test_on_a_shared_plane_a_models_folder_is_uploaded_or_refused(tmp_path, back
     report(worker, world.saved(1), ended("completed"))
     submit("/model", {}, init_from_adapter=run)
     assert world.worker().get("/worker/assignment").json()["folders"] == folders
+
+
+def test_a_push_outlasts_the_deletion_of_the_same_files_under_another_name(world, monkeypatch):
+    world.push(archive := tar_gz({"environment.py": b""}), "first")
+    has = (store := world.plane.artifacts).has
+
+    def has_and_then_loses(digest):
+        monkeypatch.setattr(store, "has", has)
+        world.user.delete("/envs/first")
+        world.wait(3)
+        return True
+
+    monkeypatch.setattr(store, "has", has_and_then_loses)
+    assert world.push(archive, "second").status_code == 201
+    assert world.user.get("/envs/second/package").content == archive

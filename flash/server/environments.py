@@ -2,13 +2,14 @@
 
 import hashlib
 import io
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from flash.core.contents import check_environment
-from flash.core.errors import InputError, NotFoundError, did_you_mean
+from flash.core.contents import Contents, check_environment
+from flash.core.errors import InputError, NotFoundError, UnavailableError, did_you_mean
 from flash.core.ids import EnvironmentRef
 from flash.core.wire import Environment
 from flash.server import holds
@@ -17,10 +18,19 @@ from flash.server.columns import now
 from flash.server.plane import Plane
 from flash.server.tables import EnvironmentRow
 
+RACES = 2
+
 
 def publish(plane: Plane, org: str, name: str, archive: bytes, project: str | None) -> Environment:
     """Files that were pushed under this name before become its newest version again."""
     contents = check_environment(io.BytesIO(archive))
+    for _ in range(RACES):
+        with suppress(NotFoundError, UnavailableError):  # The same files were being deleted at that moment.
+            return _record(plane, org, name, archive, contents, project)
+    return _record(plane, org, name, archive, contents, project)
+
+
+def _record(plane: Plane, org: str, name: str, archive: bytes, contents: Contents, project: str | None) -> Environment:
     alike = select(EnvironmentRow.archive).where(EnvironmentRow.org == org, EnvironmentRow.digest == contents.digest)
     with plane.reads.begin() as session:
         stored = session.scalar(alike.limit(1))
