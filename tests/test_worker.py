@@ -176,10 +176,10 @@ def test_a_cancel_does_not_wait_for_a_download(served, tmp_path):
     assert served.world.get(run)["attempts"][0]["reason"] == "cancelled"
 
 
-def test_a_disk_that_fills_during_a_download_is_named_and_the_run_is_tried_again(served, tmp_path):
+def test_a_disk_that_fills_with_the_inputs_is_named_and_the_run_is_tried_again(served, tmp_path):
     run = served.world.submit().json()["id"]
     (tmp_path / "work").mkdir()
-    (tmp_path / "work" / ".package.tar.gz.part").symlink_to("/dev/full")
+    Workspace(tmp_path / "work").assignment.symlink_to("/dev/full")
     served.work(tmp_path / "work").result()
     queued = served.world.get(run)
     assert (queued["state"], queued["attempts"][0]["reason"]) == ("queued", "disk_full")
