@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from itertools import product
 
 from flash import __version__
 from flash.core.settings import Settings
@@ -22,7 +23,7 @@ class Furnished:
         self.acme, self.rival = acme, rival = world.tenant("acme"), world.tenant("rival")
         self.archive = tar_gz({"environment.py": MARK.encode()})
         self.environment = acme.push(self.archive, f"{MARK}-env", project_id=f"{MARK}-project").json()
-        self.spec = {"model": MODEL, "project": f"{MARK}-project"}
+        self.spec = {"model": MODEL, "project": f"{MARK}-project", "train": {}, "gpu": {}}
         self.spec["environment"] = {"id": f"{MARK}-env", "secrets": ["JUDGE_KEY"], "params": {"word": MARK}}
 
         self.done, worker = self._start()
@@ -97,11 +98,11 @@ class Furnished:
 
     def new_worker(self):
         """Of a run that nothing has been reported of. Others are cancelled, so that it need not wait."""
-        for user in (self.acme.user, self.rival.user):
-            for run in user.get("/runs").json():
-                if not run["ended_at"]:
-                    user.post(f"/runs/{run['id']}/cancel")
-        return self._start()[1]
+        for user, state in product((self.acme.user, self.rival.user), ("queued", "provisioning", "running")):
+            for run in user.get("/runs", params={"state": state}).json():
+                user.post(f"/runs/{run['id']}/cancel")
+        self.running, worker = self._start()
+        return worker
 
     def _submission(self):
         return {"spec": self.spec, "runtime_secrets": {"JUDGE_KEY": f"{MARK}-secret"}}

@@ -27,7 +27,7 @@ CHECKS = [
     checks.response_schema_conformance,
 ]
 # The parts of a made-up request that are replaced by real ones.
-_REAL = st.sampled_from(["none", "path", "path", "path and body", "path and body"])
+_REAL = st.sampled_from(["path and body", "path and body", "path", "none"])
 
 
 def test_the_document_has_one_error_shape_the_specs_keys_and_descriptions(tmp_path):
@@ -44,12 +44,12 @@ def test_the_document_has_one_error_shape_the_specs_keys_and_descriptions(tmp_pa
     assert schemas["FoundedOrg"]["properties"]["spent_usd"]["description"] == "In this calendar month, by UTC."
 
 
-def overlaid(real, made):
-    """A made-up spec or submission would seldom pass the first check, so its other parts are real."""
+def with_one_of(made, real, random):
+    """A body that is all made up seldom passes the first check, so this is the real one with one made-up value."""
     if not (isinstance(real, dict) and isinstance(made, dict)):
         return made
-    kept = ("model", "id", "secrets", "runtime_secrets", "package", "package_b64", "version", "first", "org")
-    return real | {key: overlaid(real.get(key), one) for key, one in made.items() if key not in kept}
+    keys = sorted(made) + ["spec"] * len(made) * ("spec" in made)
+    return real | {key: with_one_of(made[key], real.get(key), random) for key in random.sample(keys, bool(keys))}
 
 
 @pytest.mark.timeout(600 + 30 * EXAMPLES)
@@ -59,6 +59,8 @@ def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tm
 
     def check(name):
         method, path = name.split()
+        if path.endswith("/cancel"):
+            plane.new_worker()
         operation, (values, body) = schema[f"/v1{path}"][method], plane.request(name)
         caller = next(one for one in ("admin", "operator", "worker", "member") if expected(name, one) == OK)
         key = {"Authorization": plane.callers[caller].headers["Authorization"]}
@@ -70,19 +72,25 @@ def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tm
 
         @seed(SEED)
         @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
-        @given(st.one_of([operation.as_strategy(mode) for mode in GenerationMode]), _REAL)
-        def made_up(case, real):
+        @given(
+            st.one_of([operation.as_strategy(mode) for mode in GenerationMode]), _REAL, st.randoms(use_true_random=True)
+        )
+        def made_up(case, real, random):
             if real != "none":
                 case.path_parameters = values
             if real == "path and body":
-                case.body = overlaid(body, case.body)
+                case.body = with_one_of(case.body, body, random)
+                if name == "POST /worker/reports" and isinstance(case.body, dict):
+                    case.body["first"] = 0
             status = case.call_and_validate(headers=key, checks=CHECKS).status_code
             statuses[name, status] += 1
             if method != "GET":  # What was accepted must not break what is shown, or the reconciler.
                 plane.world.wait(1)
                 assert plane.acme.user.get("/runs?limit=3").is_success
-            if status == 401 or (method, status) == ("POST", 200):
-                renew_worker()
+            if caller == "worker" and method != "GET":
+                worker = plane.world.client(key["Authorization"].split()[1])
+                if (method, status) == ("POST", 200) or not worker.get("/worker/assignment").is_success:
+                    renew_worker()
 
         renew_worker()
         real = operation.Case(path_parameters=values)
