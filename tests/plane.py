@@ -150,7 +150,11 @@ class World:
         return self.client(order.variables["FLASH_WORKER_TOKEN"])
 
     def saved(self, step, worker=None):
-        weights = self.upload(bytes([step]), worker, "/worker/artifacts" if worker else "/artifacts")
+        """Its file is uploaded by `worker`, or else by every worker that is up."""
+        orders = [order for provider in self.plane.providers.values() for order in provider.up.values()]
+        weights = hashlib.sha256(bytes([step])).hexdigest()
+        for one in [worker] if worker else [self.client(order.variables["FLASH_WORKER_TOKEN"]) for order in orders]:
+            one.put(f"/worker/artifacts/{weights}", content=bytes([step]))
         return {"kind": "saved", "step": step, "final": False, "files": {"weights": weights}}
 
 

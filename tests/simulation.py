@@ -116,7 +116,7 @@ class Worker:
                 metrics = {"seconds": STEP_SECONDS + TICK_SECONDS}
                 events.append({"kind": "stepped", "step": self._step, "steps": STEPS, "metrics": metrics})
                 if self._step % 2 == 0 or self._stop:
-                    events.append(self._simulation.saved | {"step": self._step, "final": self._step == STEPS})
+                    events.append({"kind": "saved", "step": self._step, "final": self._step == STEPS, "files": {}})
             if reason := "completed" if self._step == STEPS else "cancelled" if self._stop else self._mishap():
                 events.append({"kind": "ended", "reason": reason, "message": "as played"})
                 self._done = True
@@ -144,7 +144,6 @@ class Simulation:
         options = {"clock": lambda: datetime.fromtimestamp(self.clock.now, UTC)}
         options["settings"] = Settings(public_url="https://plane.example.com", worker_image="image")
         self.world = World(folder, *(Tap(self, cloud) for cloud in self.clouds), **options)
-        self.saved = self.world.saved(1)
         for cloud in self.clouds:
             cloud.on_start = lambda machine, cloud=cloud: self.workers.append(Worker(self, cloud, machine))
             for name in (None, "notebook", "flash-run-00000000-1", "flash-0000000000-run-00000000-1-0000"):

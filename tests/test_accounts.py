@@ -40,8 +40,8 @@ def test_an_organisation_cannot_lock_itself_out_or_raise_its_own_limits(tmp_path
 def test_nothing_of_another_organisation_can_be_named(tmp_path):
     world = World(tmp_path)
     acme, other = world.tenant("acme"), world.tenant("other")
-    run, saved = acme.submit().json()["id"], acme.saved(1)
-    report(world.worker(), saved, ended("completed"))
+    run, worker = acme.submit().json()["id"], world.worker()
+    report(worker, saved := acme.saved(1), ended("completed"))
     acme.push(tar_gz({"environment.py": b"# acme's"}))
     for stranger in (other, world):
         assert [stranger.user.get(route).json() for route in ("/runs", "/envs")] == [[], []]

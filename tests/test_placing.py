@@ -287,3 +287,21 @@ def test_two_machines_of_one_name_are_both_ended_and_both_billed(tmp_path):
     world.wait(10, every=5)
     assert alive == []
     assert [world.get(run)["attempts"][0][key] for key in ("reason", "seconds")] == ["launch_failed", 20]
+
+
+def test_senseless_figures_from_one_worker_stop_nobodys_deadlines(tmp_path, caplog):
+    world = World(tmp_path, cloud())
+    runs = [world.start() for _ in range(3)]
+    world.wait(10)
+    for run, seconds in zip(runs, (10**400, 1e299, -1e299), strict=True):
+        assert report(worker_of(world, run), stepped(1) | {"metrics": {"seconds": seconds}}).is_success
+    world.wait(320, every=20)
+    assert [world.get(run)["attempts"][0]["state"] for run in runs] == ["ended"] * 3
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_worker_cannot_save_a_file_of_its_organisation_that_it_did_not_upload(tmp_path):
+    world = World(tmp_path)
+    world.submit()
+    saved = {"kind": "saved", "step": 1, "final": False, "files": {"weights": world.upload(b"another run's")}}
+    assert "not uploaded" in report(world.worker(), saved).json()["detail"]

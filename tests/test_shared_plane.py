@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -59,3 +60,12 @@ def test_a_wrong_setting_is_named_and_no_password_is_shown(tmp_path, variables, 
         given = {name.removeprefix("FLASH_").lower(): value for name, value in variables.items()}
         open_plane(Settings(data_dir=tmp_path, **given), "", "", shared=True)
     assert "hunter2" not in str(error.value)
+
+
+def test_a_stored_key_gains_nothing_from_being_in_the_planes_environment(tmp_path):
+    issued = (world := World(tmp_path)).user.post("/keys", json={"name": "ci", "scope": "read"}).json()
+    reader = World(tmp_path).client(issued["key"])
+    reader.app.state.plane = replace(world.plane, api_key=issued["key"])
+    assert reader.get("/me").json()["scope"] == "read"
+    world.user.delete(f"/keys/{issued['id']}")
+    assert reader.get("/me").status_code == 401

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
 from flash.core.ids import Manifest
 from flash.core.states import Reason
@@ -18,6 +18,11 @@ Metrics = dict[str, int | float | None]
 Level = Literal["warning", "info", "detail", "output"]
 
 
+def _sensible(metrics: Metrics) -> Metrics:
+    """The plane reckons with them, and PostgreSQL stores no infinity."""
+    return {name[:200]: value if value is None or abs(value) < 1e300 else None for name, value in metrics.items()}
+
+
 class Log(BaseModel):
     kind: Literal["log"] = "log"
     level: Level = "info"
@@ -27,8 +32,8 @@ class Log(BaseModel):
 class Progress(BaseModel):
     kind: Literal["progress"] = "progress"
     phase: str
-    done: int = 0
-    total: int = 0
+    done: int = Field(default=0, ge=0, lt=2**63)
+    total: int = Field(default=0, ge=0, lt=2**63)
     detail: str = ""
     """How far the episodes under way have got."""
 
@@ -37,7 +42,7 @@ class Stepped(BaseModel):
     kind: Literal["stepped"] = "stepped"
     step: Step
     steps: Step
-    metrics: Metrics
+    metrics: Annotated[Metrics, Field(max_length=200), AfterValidator(_sensible)]
 
 
 class Saved(BaseModel):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -46,12 +47,19 @@ def require_secrets(names: Sequence[str], values: Mapping[str, str]) -> None:
 
 def mask(text: str, values: Iterable[str] | Mapping[str, str]) -> str:
     """Hides each value: as it is, as Python, JSON or a URL would quote it, and line by line."""
+    forms = _forms(tuple(values.values() if isinstance(values, Mapping) else values))
+    present = [form for form in forms if form in text]
+    return re.sub("|".join(map(re.escape, present)), "***", text) if present else text
+
+
+@lru_cache(maxsize=1)  # For the lines of one report.
+def _forms(values: tuple[str, ...]) -> list[str]:
+    """Longest first."""
     forms = set()
-    for value in values.values() if isinstance(values, Mapping) else values:
+    for value in values:
         forms |= {value, value.strip(), repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe="")}
         forms |= {line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_MASKED_LINE}
-    present = sorted((form for form in forms if form and form in text), key=len, reverse=True)
-    return re.sub("|".join(map(re.escape, present)), "***", text) if present else text
+    return sorted(filter(None, forms), key=len, reverse=True)
 
 
 def _blank(values: Mapping[str, str]) -> list[str]:

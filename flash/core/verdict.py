@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, FiniteFloat
 
 from flash.core.messages import Message
 
@@ -35,12 +35,12 @@ class Case(BaseModel):
 
 class Verdict(BaseModel):
     metric: str
-    before: float
-    after: float
-    gain: float
+    before: FiniteFloat
+    after: FiniteFloat
+    gain: FiniteFloat
     """Above zero is better, also for metrics that fall as the model improves."""
-    low: float
-    high: float
+    low: FiniteFloat
+    high: FiniteFloat
     cases: int
     result: Literal["better", "worse", "no clear change"]
     examples: list[Case]

@@ -3,15 +3,17 @@
 from contextlib import suppress
 from datetime import datetime
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from flash.core.archive import size_text
-from flash.core.errors import ConflictError, NotFoundError
+from flash.core.errors import ConflictError
 from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress, Report, Saved, Stepped
 from flash.core.masking import masked
 from flash.core.states import AttemptState, RunState
 from flash.core.wording import counted
 from flash.server import history, holds, lifecycle
+from flash.server.artifact_tables import HoldRow
 from flash.server.database import add_at_commit
 from flash.server.plane import Plane
 from flash.server.tables import AttemptRow, CheckpointRow, RunRow, StepRow
@@ -113,8 +115,10 @@ def _publish(session: Session, plane: Plane, run: RunRow, event: Saved, now: dat
 
 
 def _hold(session: Session, plane: Plane, run: RunRow, holder: str, event: Saved | Judged, now: datetime) -> None:
-    try:
-        holds.take(session, plane, run.org, holder, event.files.values())
-    except NotFoundError:
-        raise ConflictError("this report names a file that was not uploaded") from None
+    digests = set(event.files.values())
+    # Only what this run has uploaded. Its next attempt could otherwise fetch any file of its organisation.
+    own = select(HoldRow.digest).where(HoldRow.digest.in_(digests), HoldRow.holder.startswith(f"{run.id}/"))
+    if set(session.scalars(own)) != digests:
+        raise ConflictError("this report names a file that was not uploaded")
+    holds.take(session, plane, run.org, holder, digests)
     holds.release(session, run.org, [f"{run.id}/uploads"], now, only=event.files.values())

@@ -15,6 +15,7 @@ from starlette.datastructures import State
 
 from flash.core.accounts import OPERATORS, Scope
 from flash.core.errors import ForbiddenError, RefusedError
+from flash.server.account_tables import KeyRow
 from flash.server.accounts import Caller, find_caller, hash_token
 from flash.server.plane import Plane
 from flash.server.pool_tables import MemberRow
@@ -49,11 +50,12 @@ class KeyGate(Gate):
         self.access = f"operator-{scope}" if operators_only else scope.value
 
     def admit(self, plane: Plane, token: str) -> Caller:
-        if token and secrets.compare_digest(hash_token(token), hash_token(plane.api_key)):
-            caller: Caller | None = Caller(OPERATORS, Scope.ADMIN, None, "the plane's own")
-        else:
-            with plane.reads.begin() as session:
-                caller = find_caller(session, token)
+        with plane.reads.begin() as session:
+            caller, hashed = find_caller(session, token), hash_token(token)
+            is_own = not caller and token and secrets.compare_digest(hashed, hash_token(plane.api_key))
+            # FLASH_API_KEY is also the client's variable. A stored key that the operator's shell held gains nothing.
+            if is_own and not session.scalar(select(KeyRow.id).where(KeyRow.token_hash == hashed)):
+                caller = Caller(OPERATORS, Scope.ADMIN, None, "the plane's own")
         if caller is None:
             raise RefusedError("the API key is missing, wrong or revoked; set FLASH_API_KEY, or use `flash login`")
         if self._operators_only and caller.org != OPERATORS:

@@ -11,6 +11,7 @@ from flash.core.wire import Resumption, Run, Submission
 from flash.server import lifecycle, retention
 from flash.server.accounts import find_project
 from flash.server.routes.access import Reader, ThePlane, Writer, gated_router
+from flash.server.routes.lanes import in_own_lane
 from flash.server.routes.paging import PAGED, ThePage
 from flash.server.submitting import submit
 from flash.server.tables import AttemptRow, MachineRow, RunRow
@@ -25,6 +26,7 @@ router = gated_router("/runs")
 
 
 @router.post("", status_code=201)
+@in_own_lane
 def submit_run(
     plane: ThePlane, caller: Writer, submission: Submission, response: Response, idempotency_key: IdempotencyKey = None
 ) -> Run:

@@ -13,6 +13,7 @@ from flash.server.intake import Intake
 from flash.server.routes.access import Reporter, ThePlane, TheWorker, gated_router
 from flash.server.routes.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TAKES_BYTES, DigestInPath, Range, send
 from flash.server.routes.body import body_blocks
+from flash.server.routes.lanes import in_own_lane
 from flash.server.views import view_assignment
 from flash.server.workers import attempt_of
 
@@ -37,6 +38,7 @@ async def post_report(request: Request, worker: Reporter, report: Report) -> Ord
 
 
 @router.put("/artifacts/{digest}", status_code=204, openapi_extra=TAKES_BYTES)
+@in_own_lane
 def put_output(plane: ThePlane, worker: TheWorker, digest: DigestInPath, request: Request) -> None:
     holds.store(plane, worker.org, digest, body_blocks(request, LARGEST_ARTIFACT), f"{worker.run}/uploads")
 

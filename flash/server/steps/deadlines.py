@@ -14,6 +14,7 @@ from flash.server.account_tables import OrgRow
 from flash.server.caps import END_SECONDS, SAVE_SECONDS, Budget, caps_of, name_cap
 from flash.server.plane import Plane
 from flash.server.shares import Share, month_of
+from flash.server.steps.faults import contained
 from flash.server.steps.pacing import Pace
 from flash.server.tables import LIVE, OPEN, AttemptRow, MachineRow, lock_run
 from flash.server.terms import terms
@@ -44,7 +45,7 @@ class Deadlines:
             self._listening_since = now
         self._last_step = now
         for run_id, attempt_id in due:
-            with self._plane.sessions.begin() as session:
+            with contained(run_id), self._plane.sessions.begin() as session:
                 run, attempt = lock_run(session, run_id), session.get(AttemptRow, attempt_id)
                 if attempt and attempt.run is run and attempt.state is not AttemptState.ENDED:
                     self._check(session, attempt, self._plane.clock())
@@ -76,7 +77,7 @@ class Deadlines:
         if (quiet := terms(attempt.machine.provider).silence - self._unheard(attempt, now)) < 0:
             quiet = terms(attempt.machine.provider).boot - (now - attempt.started_at).total_seconds()
         waits += [CANCEL_SECONDS - self._stopping(attempt, now), quiet]
-        attempt.check_at = now + timedelta(seconds=min(LONGEST_CHECK_SECONDS, *waits))
+        attempt.check_at = now + timedelta(seconds=max(0, min(LONGEST_CHECK_SECONDS, *waits)))
 
     def _stopping(self, attempt: AttemptRow, now: datetime) -> float:
         asked_at = None if attempt.cap else attempt.stop_asked_at

@@ -23,6 +23,7 @@ from flash.server.plane import Plane
 from flash.server.readiness import Models, model_obstacles, obstacles
 from flash.server.shares import Share
 from flash.server.steps.bids import Bid, bid_from
+from flash.server.steps.faults import contained
 from flash.server.steps.pacing import Pace
 from flash.server.steps.renting import READY, lock_if_ready, rent
 from flash.server.tables import AttemptRow, RunRow
@@ -109,7 +110,8 @@ class Placer:
                 if run in known and known[run].turn == turn:
                     searches[run] = known[run]
                 elif self._name in providers:
-                    searches[run] = Search(run, org, turn, Demand.of(session.get_one(RunRow, run), now), now)
+                    with contained(run):
+                        searches[run] = Search(run, org, turn, Demand.of(session.get_one(RunRow, run), now), now)
             # Another provider's launch may yet be refused, and then what this one has said still holds.
             launching = session.scalars(select(RunRow.id).where(RunRow.state == RunState.PROVISIONING)).all()
             orgs = {search.org for search in searches.values()}

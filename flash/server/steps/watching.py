@@ -14,6 +14,7 @@ from flash.core.states import AttemptState, MachineState, Reason
 from flash.providers.base import Machine, Provider
 from flash.server import ledger, lifecycle
 from flash.server.plane import Plane
+from flash.server.steps.faults import contained
 from flash.server.steps.pacing import Pace
 from flash.server.tables import LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
 from flash.server.terms import terms
@@ -49,7 +50,7 @@ class Watcher:
             by_name[one.name].append(one)
         known, changed = self._compare(by_name, prefix)
         for name in changed:
-            with self._plane.sessions.begin() as session:
+            with contained(name), self._plane.sessions.begin() as session:
                 machine = lock_machine(session, name)
                 ledger.record(machine, found := by_name.get(name, []), asked_at, now)
                 if found:
