@@ -1,52 +1,91 @@
-"""A World on a loopback port, for a real worker to dial, with a gate at which the test can hold up its requests."""
+"""A World behind a real port, whose network the test can spoil, and the command run in this process."""
 
+import io
+import json
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import uvicorn
-from starlette.responses import JSONResponse
 
-from flash.client.worker import WorkerClient
-from flash.core.workspace import Workspace
-from flash.worker.attempt import Attempt
+from flash.cli.main import app
+from flash.core.errors import FlashError
+from tests.command import wait_until
 
 
 class Served:
     def __init__(self, world):
-        self.world, self._listener = world, socket.create_server(("127.0.0.1", 0))
+        self.world, self.requests, self._faults = world, [], []
+        self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        self.requests = []
-        self.gate = lambda method: None
-        """It may give a status to answer with, or "lose" to have the plane's own answer replaced by a 502."""
-        config = uvicorn.Config(self._app, interface="asgi3", lifespan="off", log_config=None)
-        self._server, self._threads = uvicorn.Server(config), ThreadPoolExecutor()
-        self._thread = threading.Thread(target=self._server.run, args=[[self._listener]], daemon=True)
-        self._thread.start()
+        config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None)
+        config.timeout_graceful_shutdown = 1
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([self._listener],))
 
-    def close(self):
+    def __enter__(self):
+        self._thread.start()
+        wait_until(lambda: self._server.started)
+        return self
+
+    def __exit__(self, *_):
         self._server.should_exit = True
         self._thread.join()
-        self._threads.shutdown(wait=False)
 
-    def client(self, patience=60):
-        """For the attempt that is next."""
-        self.world.worker()
-        (order,) = self.world.machines.up.values()
-        return WorkerClient(self.url, order.variables["FLASH_WORKER_TOKEN"], patience)
+    def spoil(self, request, *faults):
+        """For the next requests that hold these words, one each.
 
-    def work(self, folder, stall_seconds=600, patience=60):
-        """The next attempt, under way in a thread."""
-        folder.mkdir(exist_ok=True)
-        return self._threads.submit(Attempt(self.client(patience), Workspace(folder), stall_seconds).run)
+        A status is answered in the plane's stead, with its headers if in a pair. `("cut", n)` breaks the connection
+        after n bytes of the plane's own answer, and None lets a request pass.
+        """
+        self._faults += [(request.split(), fault) for fault in faults]
 
-    async def _app(self, scope, receive, send):
-        async def lose(_):
-            pass
+    def seen(self, request):
+        return [one for one in self.requests if all(word in one.line for word in request.split())]
 
-        self.requests.append((scope["method"], fate := self.gate(scope["method"])))
-        if fate in (None, "lose"):
-            await self.world.app(scope, receive, lose if fate else send)
-        if fate:
-            status, code = {"lose": (502, "internal"), 503: (503, "unavailable"), 507: (507, "storage")}[fate]
-            await JSONResponse({"detail": f"the gate says {code}", "code": code}, status)(scope, receive, send)
+    async def _answer(self, scope, receive, send):
+        line = f"{scope['method']} {scope['path']}?{scope['query_string'].decode()}"
+        headers = {name.decode(): value.decode() for name, value in scope["headers"]}
+        self.requests.append(SimpleNamespace(line=line, headers=headers))
+        due = next((n for n, (words, _) in enumerate(self._faults) if all(word in line for word in words)), None)
+        fault = None if due is None else self._faults.pop(due)[1]
+        kind, detail = fault if isinstance(fault, tuple) else (fault, {})
+        if kind is None:
+            return await self.world.app(scope, receive, send)
+        if kind != "cut":
+            own = [(name.encode(), value.encode()) for name, value in detail.items()]
+            await send({"type": "http.response.start", "status": kind, "headers": own})
+            return await send({"type": "http.response.body", "body": b"from a proxy"})
+
+        async def send_some(message):
+            nonlocal detail
+            if len(body := message.get("body", b"")) > detail:
+                await send(message | {"body": body[:detail], "more_body": True})
+                raise ConnectionAbortedError
+            detail -= len(body)
+            await send(message)
+
+        await self.world.app(scope, receive, send_some)
+
+
+class Command:
+    """As `tests.command.Flash`, without the seconds that a process takes to start."""
+
+    def __init__(self, capsys, monkeypatch):
+        self._capsys, self._monkeypatch = capsys, monkeypatch
+
+    def __call__(self, *arguments, code=0, stdin=""):
+        self._monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
+        self._capsys.readouterr()
+        try:
+            app(list(map(str, arguments)), prog_name="flash")
+        except SystemExit as ending:
+            status, error = ending.code, ""
+        except FlashError as failure:
+            status, error = 1, str(failure)
+        out, err = self._capsys.readouterr()
+        assert status == code, out + err + error
+        return SimpleNamespace(stdout=out, stderr=err + error)
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)

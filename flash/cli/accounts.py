@@ -83,7 +83,7 @@ def list_keys(org: OtherOrg = None, json: Json = False) -> None:
     from flash.cli import console
     from flash.cli.embedded import connect
 
-    found = connect().keys(org)
+    found = connect().api_keys(org)
     if json:
         console.print_json(found)
     elif not found:

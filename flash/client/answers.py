@@ -37,7 +37,7 @@ def checked(response: httpx.Response) -> httpx.Response:
     return response.raise_for_status()
 
 
-def error_of(failure: httpx.HTTPError, plane: object) -> FlashError:
+def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
     if not isinstance(failure, httpx.HTTPStatusError):
         return UnreachableError(f"the control plane at {plane} did not answer: {errors.first_line(failure)}")
     response = failure.response

@@ -136,9 +136,9 @@ class Connection:
         if isinstance(failure, httpx.ConnectError) and self._revive:
             self._http.base_url = httpx.URL(f"{self._revive()}/v1")
         if not (_may_pass(failure, repeatable) and outage.wait(_asked_wait(failure))):
-            raise error_of(failure, self._http.base_url) from failure
+            raise error_of(failure, self.url) from failure
         if outage.tries == QUIET_TRIES and self.on_outage:
-            self.on_outage(error_of(failure, self._http.base_url))
+            self.on_outage(error_of(failure, self.url))
 
 
 def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:

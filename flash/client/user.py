@@ -156,7 +156,7 @@ class Client(Session):
         body = {"name": name, "scope": scope, "org": org}
         return IssuedKey(**self.call("POST", "/keys", repeatable=False, json=body))
 
-    def keys(self, org: str | None = None) -> list[Key]:
+    def api_keys(self, org: str | None = None) -> list[Key]:
         return [Key(**one) for one in self._items("/keys", org=org)]
 
     def revoke_key(self, key_id: str) -> Key:
