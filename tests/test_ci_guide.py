@@ -104,6 +104,7 @@ def test_the_job_passes_only_with_a_gain(plane, hub, tmp_path, learns):
     write_spec(tmp_path, model, environment={"dataset": "rows.jsonl", "reward": "exact"}, **train)
     job = run_job(tmp_path, plane, number=str(int(learns)))
     assert job.returncode == (0 if learns else 1), job.stderr
+    assert "cannot see the model's folder" in job.stderr
     run = json.loads((tmp_path / "run.json").read_text())
     assert (run["state"], run["verdict"]["result"]) == ("done", "better" if learns else "no clear change")
     if learns:

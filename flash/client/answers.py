@@ -45,6 +45,8 @@ def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
         detail, code = (body := response.json())["detail"], str(body.get("code"))
     except (ValueError, KeyError, TypeError):
         detail, code = f"{response.url} answered {response.status_code} {response.reason_phrase}", ""
+    if detail in ("Not Found", "Method Not Allowed"):  # All that an older plane says of a route that it lacks.
+        detail = f"the plane at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
     if code not in _BY_CODE and response.is_server_error:
         return UnreachableError(f"the control plane at {plane} did not answer: {detail}")
     return (_BY_CODE.get(code) or _BY_STATUS.get(response.status_code, FlashError))(detail)

@@ -14,7 +14,7 @@ from flash.client.session import Progress, Session
 from flash.client.submitting import Submitted, Submitter, checked_idempotency_key
 from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
 from flash.core.checkup import Checkup, Examination
-from flash.core.errors import NotFoundError
+from flash.core.errors import FlashError, NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef, EnvironmentRef, is_run_id
 from flash.core.lineage import pick_checkpoint
@@ -77,6 +77,8 @@ class Client(Session):
         self, project: str | None = None, state: RunState | str | None = None, limit: int | None = None
     ) -> Iterator[Run]:
         """Newest first, fetched a page at a time."""
+        if (project or state) and "paging" not in self.capabilities:  # It would give all runs, as if they matched.
+            raise FlashError(f"the plane at {self.url} is too old to filter runs; upgrade it")
         return (Run(**run) for run in self._items("/runs", limit, project=project, state=state and str(state)))
 
     def run(self, run: str) -> Run:
