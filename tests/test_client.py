@@ -200,7 +200,7 @@ def test_events_come_once_each_across_broken_streams(plane, client, spec):
 def test_lists_are_fetched_a_page_at_a_time(plane, client, spec, monkeypatch):
     monkeypatch.setattr(session, "PAGE", 2)
     made = {client.submit(spec | {"project": "ab"[number % 2]}).id for number in range(5)}
-    assert next(client.runs()).id in made and len(plane.seen("GET /runs?")) == 1
+    assert next(client.iter_runs()).id in made and len(plane.seen("GET /runs?")) == 1
     assert sorted(run.id for run in client.runs()) == sorted(made)
     counts = [len(list(runs)) for runs in (client.runs("a"), client.runs(limit=3), client.runs(state="done"))]
     assert counts == [3, 3, 0]

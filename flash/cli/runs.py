@@ -44,7 +44,7 @@ def list_runs(
     from flash.cli.summary import steps_of
 
     most = (TABLE_ROWS if limit is None and not json else limit) or None
-    found = list(connect().runs(project, state, most and most + 1))  # One more tells whether there are more.
+    found = connect().runs(project, state, most and most + 1)  # One more tells whether there are more.
     runs = found[:most]
     if json:
         console.print_json(runs)

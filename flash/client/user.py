@@ -75,8 +75,14 @@ class Client(Session):
 
     def runs(
         self, project: str | None = None, state: RunState | str | None = None, limit: int | None = None
+    ) -> list[Run]:
+        """Newest first."""
+        return list(self.iter_runs(project, state, limit))
+
+    def iter_runs(
+        self, project: str | None = None, state: RunState | str | None = None, limit: int | None = None
     ) -> Iterator[Run]:
-        """Newest first, fetched a page at a time."""
+        """The same, fetched a page at a time."""
         if (project or state) and "paging" not in self.capabilities:  # It would give all runs, as if they matched.
             raise FlashError(f"the plane at {self.url} is too old to filter runs; upgrade it")
         return (Run(**run) for run in self._items("/runs", limit, project=project, state=state and str(state)))
