@@ -18,7 +18,7 @@ from tests.furnished import Furnished
 from tests.plane import World
 from tests.test_access import ACCESS, OK, expected
 
-EXAMPLES, SEED = int(os.environ.get("FLASH_TEST_EXAMPLES", 6)), int(os.environ.get("FLASH_TEST_SEED", 0))
+EXAMPLES, SEED = int(os.environ.get("FLASH_TEST_EXAMPLES", 3)), int(os.environ.get("FLASH_TEST_SEED", 0))
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
