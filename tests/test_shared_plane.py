@@ -69,3 +69,10 @@ def test_a_stored_key_gains_nothing_from_being_in_the_planes_environment(tmp_pat
     assert reader.get("/me").json()["scope"] == "read"
     world.user.delete(f"/keys/{issued['id']}")
     assert reader.get("/me").status_code == 401
+
+
+@pytest.mark.parametrize(("cloud_key", "defaults"), [("", ["pool", "local"]), ("key", ["runpod", "pool"])])
+def test_a_host_provider_is_a_default_only_where_nothing_can_be_rented(tmp_path, monkeypatch, cloud_key, defaults):
+    monkeypatch.setenv("RUNPOD_API_KEY", cloud_key)
+    plane = open_plane(Settings(data_dir=tmp_path, host_providers="local"), "", "", shared=True)
+    assert (plane.default_providers, "local" in plane.providers) == (defaults, True)

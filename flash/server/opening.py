@@ -42,6 +42,8 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
         )
     # A cloud's key in somebody's shell must not start a bill.
     usual = [name for name in providers if name not in HOST_PROVIDERS] if shared else ["local"]
+    if usual == ["pool"]:  # With nothing to rent from, a host provider that was turned on is meant to be used.
+        usual += [name for name in providers if name in HOST_PROVIDERS]
     plane = Plane(
         url,
         api_key,
