@@ -257,7 +257,7 @@ def test_a_flood_costs_old_output_alone_and_every_report_is_within_the_limits():
         box.put(Log(level="output", text=f"{number} {SECRET} {'x' * 4000}"))
         box.put(Progress(phase=f"phase {SECRET}", done=number))
         box.put(Stepped(step=number, steps=flood, metrics={}))
-    box.put(Stepped(step=flood, steps=flood, metrics={f"{number:0100}": 1 for number in range(50_000)}))
+    box.put(Stepped(step=flood, steps=flood, metrics={f"{number:050000}": 1 for number in range(200)}))
     for _ in range(30):
         box.put(Log(text="\x01" * 10**5))
     box.put(Ended(reason=Reason.TRAINER_CRASHED, message=SECRET))

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from flash.client.worker import WorkerClient
-from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Orders, Progress, Stepped
+from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Orders, Progress
 from flash.core.masking import masked
 from flash.core.wording import counted
 
@@ -103,7 +103,7 @@ class Outbox:
 
 
 def _fitted(event: Event) -> bytes:
-    """Its JSON, small enough for a report. Texts are cut already, and cases.jsonl keeps every case whole."""
+    """Its JSON, small enough for a report. Only a verdict can be too large, and cases.jsonl keeps its cases whole."""
     return next(json for one in _ever_smaller(event) if len(json := one.model_dump_json().encode()) <= BYTES_PER_REPORT)
 
 
@@ -115,9 +115,6 @@ def _ever_smaller(event: Event) -> Iterator[Event]:
         for some in _halves(suites):
             verdict = event.verdict.model_copy(update={"examples": [], "suites": some})
             yield event.model_copy(update={"verdict": verdict})
-    elif isinstance(event, Stepped):
-        for metrics in _halves(list(event.metrics.items())):
-            yield event.model_copy(update={"metrics": dict(metrics)})
 
 
 def _halves(items: list[Any]) -> Iterator[list[Any]]:
