@@ -174,3 +174,15 @@ def test_a_push_outlasts_the_deletion_of_the_same_files_under_another_name(world
     monkeypatch.setattr(store, "has", has_and_then_loses)
     assert world.push(archive, "second").status_code == 201
     assert world.user.get("/envs/second/package").content == archive
+
+
+def test_a_run_inherits_the_model_of_the_run_that_it_builds_on_but_not_its_teacher(world):
+    def submit(folders, **train):
+        spec = SPEC | {"model": "/model", "algorithm": "opd", "train": {"teacher_model": "/teacher", **train}}
+        return world.user.post("/runs", json={"spec": spec, "package": world.package, "folders": folders}).json()["id"]
+
+    old, new = ({"config.json": world.upload(content)} for content in (b"old", b"new"))
+    first, worker = submit({"/model": old, "/teacher": old}), world.worker()
+    report(worker, world.saved(1), ended("completed"))
+    submit({"/model": new, "/teacher": new}, init_from_adapter=first)
+    assert world.worker().get("/worker/assignment").json()["folders"] == {"/model": old, "/teacher": new}

@@ -100,8 +100,9 @@ def _folders(session: Session, org: str, lineage: Lineage, models: Models, given
     if extra := given.keys() - {name for name in names if name.startswith("/")}:
         raise InputError(f"folders: `{min(extra)}` is not a folder that the spec names as its model or teacher")
     folders = dict(given)
-    for source in _sources(lineage):
-        folders |= {name: files for name, files in find_run(session, org, source.run).folders.items() if name in names}
+    for source in filter(None, (lineage.teacher, lineage.init)):
+        if files := find_run(session, org, CheckpointRef.parse(source.id).run).folders.get(source.model):
+            folders[source.model] = files
     return folders
 
 
