@@ -36,7 +36,7 @@ class Caller:
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
     async def __call__(self, method: str, path: str, body: Any = None) -> None:
-        reader, writer = self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
+        reader, writer = self._idle.pop(0) if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
         content = json.dumps(body).encode() if body else b""
         head = f"{method} /v1{path} HTTP/1.1\r\nHost: plane\r\nAuthorization: Bearer {self._token}\r\n"
         writer.write(

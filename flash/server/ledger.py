@@ -20,8 +20,8 @@ def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> B
                 counted += rounding
             seconds, usd = seconds + counted, usd + counted * charge.hourly_usd / 3600
     result = Bill(provider=machine.provider, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
-    if placed := machine.placed:
-        result.gpu, result.count = placed.offer.gpu, placed.offer.count
+    if machine.placement:
+        result.gpu, result.count = machine.placement["offer"]["gpu"], machine.placement["offer"]["count"]
     return result
 
 

@@ -49,6 +49,7 @@ class Server(uvicorn.Server):
         for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises the signal again when it has stopped.
             signal.signal(number, self.handle_exit)
         gc.freeze()  # Or every full collection would walk the libraries, and hold up all requests meanwhile.
+        gc.set_threshold(10_000, 10, 100)
         sys.setswitchinterval(0.001)  # A request waits this long for a busy thread after each call to the database.
         leader = threading.Thread(target=lead, args=[self._plane, self._plane.stopping], daemon=True)
         leader.start()

@@ -25,7 +25,7 @@ STEPS_AHEAD = 1.5
 # How long a cancelled run's worker gets to upload its last checkpoint and end.
 CANCEL_SECONDS = 900
 # The longest between two looks at an attempt, and between two at the organisations' budgets.
-LONGEST_CHECK_SECONDS = 100
+LONGEST_CHECK_SECONDS = 300
 BUDGET_SECONDS = 5
 # Once a budget has only this long left, its runs are looked at with it.
 NEARLY_SPENT_SECONDS = 3600
@@ -77,7 +77,9 @@ class Deadlines:
         if (quiet := terms(attempt.machine.provider).silence - self._unheard(attempt, now)) < 0:
             quiet = terms(attempt.machine.provider).boot - (now - attempt.started_at).total_seconds()
         waits += [CANCEL_SECONDS - self._stopping(attempt, now), quiet]
-        attempt.check_at = now + timedelta(seconds=max(0, min(LONGEST_CHECK_SECONDS, *waits)))
+        # Spread out, or all that a new leader has looked at together would come due together for ever.
+        share = 0.25 + 0.75 * (attempt.id * 0.618 % 1)
+        attempt.check_at = now + timedelta(seconds=share * max(0, min(LONGEST_CHECK_SECONDS, *waits)))
 
     def _stopping(self, attempt: AttemptRow, now: datetime) -> float:
         asked_at = None if attempt.cap else attempt.stop_asked_at
