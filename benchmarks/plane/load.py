@@ -1,6 +1,7 @@
-"""How quickly one replica answers users while many workers report to it.
+"""How quickly a plane answers users while many workers report to it.
 
 Requests leave on a schedule, whether or not earlier ones are answered, and count from when they were due.
+Workers and users are dealt to the replicas in turn, as a balancer would.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 from statistics import quantiles
 from tempfile import TemporaryDirectory
@@ -50,30 +53,31 @@ class Caller:
 
 
 class Load:
-    def __init__(self, port: int, key: str, workers: int, runs: int, seconds: float) -> None:
-        self._port, self._key, self._workers, self._runs = port, key, workers, runs
+    def __init__(self, ports: list[int], key: str, workers: int, runs: int, seconds: float) -> None:
+        self._ports, self._key, self._workers, self._runs = ports, key, workers, runs
         self.counted_from = time.monotonic() + WARM_UP_SECONDS
         self._until = self.counted_from + seconds
         self.times: dict[str, list[float]] = defaultdict(list)
 
     async def play(self, folder: Path) -> None:
-        user, rng = Caller(self._port, self._key), random.Random(0)
+        users, rng = cycle([Caller(port, self._key) for port in self._ports]), random.Random(0)
 
         def status() -> Awaitable[None]:
-            return user("GET", f"/runs/{run_id(rng.randrange(rng.choice([self._workers, self._runs])))}")
+            return next(users)("GET", f"/runs/{run_id(rng.randrange(rng.choice([self._workers, self._runs])))}")
 
         following = asyncio.create_task(self._follow(folder))
         await asyncio.gather(
             *(self._work(number, rng.uniform(0, REPORT_SECONDS)) for number in range(self._workers)),
             self._ask("status", STATUSES_A_SECOND, status, rng),
-            self._ask("list", LISTS_A_SECOND, lambda: user("GET", f"/runs?limit={PAGE}"), rng),
+            self._ask("list", LISTS_A_SECOND, lambda: next(users)("GET", f"/runs?limit={PAGE}"), rng),
         )
         following.cancel()
         await asyncio.wait([following])
 
     async def _work(self, number: int, delay: float) -> None:
         """Each report has a step, its progress and a line of the log. The first worker's are followed."""
-        call, due, step = Caller(self._port, token_of(number)), time.monotonic() + delay, 0
+        call = Caller(self._ports[number % len(self._ports)], token_of(number))
+        due, step = time.monotonic() + delay, 0
         while due < self._until:
             await asyncio.sleep(due - time.monotonic())
             events = [
@@ -93,7 +97,7 @@ class Load:
 
     async def _follow(self, folder: Path) -> None:
         own = {
-            "FLASH_API_URL": f"http://127.0.0.1:{self._port}",
+            "FLASH_API_URL": f"http://127.0.0.1:{self._ports[-1]}",
             "FLASH_API_KEY": self._key,
             "FLASH_DATA_DIR": str(folder),
         }
@@ -117,28 +121,34 @@ class Load:
             self.times[name].append(time.monotonic() - due)
 
 
-async def _measure(load: Load, folder: Path, server: psutil.Process) -> str:
+async def _measure(load: Load, folder: Path, servers: list[psutil.Process]) -> str:
     playing = asyncio.create_task(load.play(folder))
     await asyncio.sleep(load.counted_from - time.monotonic())
-    server.cpu_percent(), psutil.cpu_percent(), (own := psutil.Process()).cpu_percent()
+    processes = {f"replica {number}": server for number, server in enumerate(servers, 1)} | {"load": psutil.Process()}
+    psutil.cpu_percent()
+    for process in processes.values():
+        process.cpu_percent()
     await playing
-    whole = psutil.cpu_percent() * (psutil.cpu_count() or 1)
-    cores = f"the replica {server.cpu_percent():.0f}%, the load {own.cpu_percent():.0f}%, the machine {whole:.0f}%"
-    return f"Of one core: {cores}. The replica has {server.memory_info().rss / 2**20:.0f} MiB."
+    used = [
+        f"{name} {one.cpu_percent():.0f}%, {one.memory_info().rss / 2**20:.0f} MiB" for name, one in processes.items()
+    ]
+    return f"Of one core: {'; '.join(used)}; the whole machine {psutil.cpu_percent() * (psutil.cpu_count() or 1):.0f}%."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plane.load", description=__doc__)
     parser.add_argument("--workers", type=int, default=1000)
     parser.add_argument("--stored", type=int, default=100_000, help="runs that have ended")
+    parser.add_argument("--replicas", type=int, default=1, help="several need FLASH_DATABASE_URL")
     parser.add_argument("--seconds", type=float, default=120)
     args = parser.parse_args()
     with TemporaryDirectory() as name:
         key = fill(plane := open_in(folder := Path(name)), args.stored, args.workers)
         plane.engine.dispose()
-        with replica(folder) as (port, server):
-            load = Load(port, key, args.workers, args.workers + args.stored, args.seconds)
-            usage = asyncio.run(_measure(load, folder, server))
+        with ExitStack() as stack:
+            started = [stack.enter_context(replica(folder)) for _ in range(args.replicas)]
+            load = Load([port for port, _ in started], key, args.workers, args.workers + args.stored, args.seconds)
+            usage = asyncio.run(_measure(load, folder, [server for _, server in started]))
     print("| request | count | median ms | 99th percentile ms | longest ms |\n" + "|---" * 5 + "|")
     for request, times in sorted(load.times.items()):
         cuts = quantiles(times, n=100, method="inclusive")
