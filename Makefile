@@ -7,7 +7,7 @@ PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: install tools demo test lint learn bench lock
+.PHONY: install tools demo test slow lint learn bench lock
 
 install: $(INSTALLED)
 
@@ -42,6 +42,10 @@ lint: install
 # Most of the time goes into starting processes and waiting for them, so three workers of one thread fill two cores.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
+
+# What CI has no time for.
+slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
 
 # Long runs that show a real model learning.
 learn: install

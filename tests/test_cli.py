@@ -69,6 +69,7 @@ def test_the_embedded_plane_exits_when_idle(tmp_path):
         assert wait_until(lambda: not flash.json("server", "status")["running"])
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_both_sides(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "long", "--tiny", "--steps", "1", "--out", tmp_path]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True)

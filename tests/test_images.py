@@ -231,7 +231,7 @@ def test_the_compose_file_takes_its_settings_from_the_env_file(tmp_path):
         )
 
     (tmp_path / "compose.yaml").write_text((ROOT / "compose.yaml").read_text())
-    assert "FLASH_API_KEY" in config("FLASH_PUBLIC_URL=https://plane.invalid").stderr
+    assert "FLASH_PUBLIC_URL" in config("FLASH_API_KEY=a").stderr
     given = {"FLASH_API_KEY": "a", "FLASH_PUBLIC_URL": "https://plane.invalid", "VAST_API_KEY": "b", "HF_TOKEN": "c"}
     shown = config("".join(f"{name}={value}\n" for name, value in given.items()))
     assert given.items() <= json.loads(shown.stdout)["services"]["plane"]["environment"].items()

@@ -11,6 +11,7 @@ from tests.providers.processes import kill_workers, workers_under
 NOWHERE = "http://127.0.0.1:0"
 
 
+@pytest.mark.slow
 def test_a_run_on_a_joined_machine_outlives_restarts_and_moves_when_it_leaves(tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])
     spec, members = write_spec(tmp_path, tiny_model, eval_examples=0), []

@@ -72,7 +72,10 @@ def unbroken(flash, tiny_model, tmp_path_factory):
     return outcome
 
 
-@pytest.mark.parametrize(("after_step", "save_every", "from_step"), [(3, 1, 3), (4, 1, 4), (5, 3, 3)])
+@pytest.mark.parametrize(
+    ("after_step", "save_every", "from_step"),
+    [(3, 1, 3), pytest.param(4, 1, 4, marks=pytest.mark.slow), pytest.param(5, 3, 3, marks=pytest.mark.slow)],
+)
 def test_a_killed_trainer_resumes_by_itself(flash, tiny_model, tmp_path, unbroken, after_step, save_every, from_step):
     run = Run(flash, tiny_model, tmp_path, save_every, after_step)
     trainer = flash.process("flash.train")
@@ -84,6 +87,7 @@ def test_a_killed_trainer_resumes_by_itself(flash, tiny_model, tmp_path, unbroke
     assert run.result() == (unbroken, [(0, "trainer_killed"), (from_step, "completed")])
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced(flash, tiny_model, tmp_path, unbroken):
     run = Run(flash, tiny_model, tmp_path, save_every=2, hold_after_step=3)
     flash.process("flash.worker").kill()
@@ -91,6 +95,7 @@ def test_a_killed_worker_is_replaced(flash, tiny_model, tmp_path, unbroken):
     assert run.result() == (unbroken, [(0, "worker_lost"), (2, "completed")])
 
 
+@pytest.mark.slow
 def test_a_killed_plane_costs_the_run_nothing(flash, tiny_model, tmp_path, unbroken):
     run = Run(flash, tiny_model, tmp_path, save_every=2, hold_after_step=3)
     psutil.Process(flash.json("server", "status")["pid"]).kill()
