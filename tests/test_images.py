@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import threading
@@ -32,7 +31,7 @@ from tests.providers.fake_runpod import FakeRunPod
 from tests.providers.fake_vast import FakeVast
 from tests.providers.kubelet import Kubelet
 from tests.providers.nvidia_smi import write_nvidia_smi
-from tests.services import program
+from tests.services import free_port, program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the images' scripts are for Linux")
 SCRIPTS = ROOT / "flash/worker/image"
@@ -70,8 +69,7 @@ def worker_image(bare_python, tmp_path_factory):
 @contextmanager
 def shared_plane(folder, **settings):
     """`flash-server`, and the command pointed at it."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     own = {"FLASH_API_KEY": KEY, "FLASH_PUBLIC_URL": f"http://127.0.0.1:{port}", "PYTHONPATH": str(ROOT)}
     own["FLASH_HOST_PROVIDERS"] = "docker"
     command = [sys.executable, "-c", "from flash.server.shared import main; main()", "--port", str(port)]

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from flash.core.settings import Device
+from flash.core.wire import HubToken
 
 
 class Check(BaseModel):
@@ -25,7 +26,7 @@ class Examination(BaseModel):
 
     spec: dict[str, Any] | None = None
     device: Device | None = None
-    hf_token: str | None = Field(default=None, repr=False, pattern=r"^[!-~]{1,1000}$")
+    hf_token: HubToken = None
 
 
 class Checkup(BaseModel):

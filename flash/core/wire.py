@@ -17,6 +17,7 @@ TRAINED_FILE = "trained.txt"
 CASES_FILE = "cases.jsonl"
 EPISODES_FILE = "episodes.jsonl.gz"
 
+HubToken = Annotated[str | None, Field(repr=False, pattern=r"^[!-~]{1,1000}$")]
 EventKind = Literal["log", "state", "step", "checkpoint", "verdict", "end"]
 # For each folder that a spec names as its model or teacher, its uploaded files.
 Folders = dict[str, Annotated[Manifest, Field(min_length=1, max_length=1000)]]
@@ -56,7 +57,7 @@ class Submission(BaseModel):
     device: Device | None = None
     """For the `local` provider, kept for all the run's attempts. Without it, that goes by what the machine has."""
     profile: Profile | None = None
-    hf_token: str | None = Field(default=None, repr=False, pattern=r"^[!-~]{1,1000}$")
+    hf_token: HubToken = None
     """For a private or gated model, on machines other than the plane's own."""
     folders: Folders = Field(default_factory=dict, max_length=2)
     dry_run: bool = False
@@ -73,7 +74,7 @@ class Allowance(BaseModel):
 
 
 class Resumption(Allowance):
-    hf_token: str | None = Field(default=None, repr=False, pattern=r"^[!-~]{1,1000}$")
+    hf_token: HubToken = None
     """In place of the one that the run was submitted with."""
 
 
