@@ -70,6 +70,7 @@ class Furnished:
         run = {"cancel": self.running, "resume": self.failed}.get(path.rpartition("/")[2], self.done)
         values = {"run_id": run, "which": "step-1", "file": "weights", "name": "acme", "key_id": self.spare_key}
         values |= {"env_id": self.environment["id"], "digest": self.package if "/worker/" in path else self.weights}
+        values["versions"] = digest_of(b"versions")
         body = {
             "POST /orgs": {"name": "newcomer"},
             "PATCH /orgs/{name}": {"max_gpus": 50},
@@ -83,6 +84,7 @@ class Furnished:
             "POST /artifacts/{digest}/parts": {"parts": self.parts},
             "PUT /artifacts/{digest}": b"new",
             "PUT /worker/artifacts/{digest}": b"output",
+            "PUT /worker/caches/{versions}/{digest}": b"kernels",
             "POST /worker/reports": {"first": 0, "events": [stepped(1)]},
             "POST /pool/members": self.joining | {"name": "second"},
             "POST /pool/polls": {"number": 1, "workers": []},

@@ -50,6 +50,8 @@ ACCESS = {
     "GET /worker/assignment": WORKS,
     "GET /worker/artifacts/{digest}": {"worker": OK, "rival's worker": 404},
     "PUT /worker/artifacts/{digest}": WORKS,
+    "PUT /worker/caches/{versions}/{digest}": WORKS,
+    "GET /worker/caches/{versions}": WORKS,
     "POST /worker/reports": WORKS,
     "GET /runs": READS_OWN,
     "POST /runs": keys(403, OK, OK, 422, 403, 422),

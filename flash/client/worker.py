@@ -1,7 +1,9 @@
 """The client that a worker's token opens. It reaches one attempt, and only while that attempt lasts."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from flash.client.answers import checked
 from flash.client.connection import Connection
 from flash.core.events import Event, Orders
 from flash.core.wire import Assignment
@@ -21,3 +23,13 @@ class WorkerClient(Connection):
         answer = self.call("POST", "/worker/reports", content=body, headers={"Content-Type": "application/json"})
         self._sent += len(events)
         return Orders(**answer)
+
+    def download_cache(self, versions: str, file: Path) -> bool:
+        """Whether there is one. Like its upload it is tried once, since a run can do without."""
+        with self._http.stream("GET", f"/worker/caches/{versions}") as response, file.open("wb") as out:
+            out.writelines(checked(response).iter_bytes())
+        return response.status_code != 204
+
+    def upload_cache(self, versions: str, file: Path, digest: str) -> None:
+        with file.open("rb") as content:
+            checked(self._http.put(f"/worker/caches/{versions}/{digest}", content=content))

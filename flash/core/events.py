@@ -62,6 +62,8 @@ class Ended(BaseModel):
     kind: Literal["ended"] = "ended"
     reason: Reason
     message: str = ""
+    used_cache: bool = False
+    """The trainer was given a stored compile cache, which may be to blame for a crash."""
 
 
 Event = Annotated[Log | Progress | Stepped | Saved | Judged | Ended, Field(discriminator="kind")]

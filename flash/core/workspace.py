@@ -50,6 +50,11 @@ class Workspace:
     def verdict(self) -> Path:
         return self.root / "verdict"
 
+    @property
+    def cache(self) -> Path:
+        """What the trainer's libraries compile. It is this attempt's alone, since a host may serve others too."""
+        return self.root / "cache"
+
     def model(self, path: str) -> Path:
         """The copy of the folder that was uploaded from `path` on the user's machine."""
         return self.root / "models" / f"model_{hashlib.sha256(path.encode()).hexdigest()[:12]}"

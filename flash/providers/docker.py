@@ -95,7 +95,7 @@ class DockerProvider:
         return self._cards, [uuid for uuids in held for uuid in uuids], held.count([]) < self._cpu_runs
 
     def _container(self, order: Order, uuids: list[str]) -> dict[str, Any]:
-        # Models and compiled kernels are kept from run to run.
+        # Models are kept from run to run. Compiled kernels are not in it, since organisations share it.
         mounts = [{"Type": "volume", "Source": "flash-cache", "Target": "/root/.cache", "ReadOnly": False}]
         if self.models:
             mounts.append({"Type": "bind", "Source": str(self.models), "Target": str(self.models), "ReadOnly": True})

@@ -19,7 +19,9 @@ UPLOAD_LASTS = timedelta(days=7)
 WRITING_LASTS = timedelta(days=1)
 
 
-def store(plane: Plane, org: str, digest: str, blocks: Iterable[bytes], holder: str = UPLOADS) -> None:
+def store(
+    plane: Plane, org: str, digest: str, blocks: Iterable[bytes], holder: str = UPLOADS, lasts: timedelta = UPLOAD_LASTS
+) -> None:
     """The bytes are needed even if the file is there: to know a digest is not to have the file."""
     # One from before there were holds gets no row yet, or merely to name it would have it deleted.
     if not (is_old := _is_from_before_holds(plane, digest)):
@@ -27,7 +29,7 @@ def store(plane: Plane, org: str, digest: str, blocks: Iterable[bytes], holder: 
             insert_or(session, ArtifactRow, {"digest": digest, "check_at": plane.clock() + WRITING_LASTS})
     plane.artifacts.write(digest, blocks)
     with plane.sessions.begin() as session:
-        until = plane.clock() + UPLOAD_LASTS
+        until = plane.clock() + lasts
         insert_or(session, ArtifactRow, {"digest": digest, "check_at": until}, check_at=_no_later_than(until))
         hold = {"digest": digest, "org": org, "holder": holder, "expires_at": until}
         insert_or(session, HoldRow, hold, expires_at=until)

@@ -47,11 +47,14 @@ def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
     session.delete(attempt)
 
 
-def end_attempt(session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime) -> None:
+def end_attempt(
+    session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime, used_cache: bool = False
+) -> None:
     run, placed = attempt.run, attempt.machine.placement
     saved = run.checkpoints[-1].step if run.checkpoints else 0
     origin = f"the checkpoint of step {saved}" if saved else "the start"
-    if attempt.cap and (reason.worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
+    worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
+    if attempt.cap and (worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
         reason = attempt.cap
         message = f"the run was stopped to keep {name_cap(caps_of(run), reason)}; it can be resumed from {origin}"
     attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
@@ -64,7 +67,7 @@ def end_attempt(session: Session, attempt: AttemptRow, reason: Reason, message: 
         run.out_of_memory = [*run.out_of_memory, placed]  # The planner says when there is nothing left to try.
         move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
-    elif reason.worth_retrying and run.retries < MOST_RETRIES:
+    elif worth_retrying and run.retries < MOST_RETRIES:
         run.retries += 1
         move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ended: {message}. Trying again from {origin}")

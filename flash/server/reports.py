@@ -99,7 +99,7 @@ def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, no
             run.verdict, run.verdict_files = event.verdict.model_dump(), event.files
             history.note(session, run, "verdict", **event.verdict.model_dump(exclude={"examples", "suites"}))
         case Ended():
-            lifecycle.end_attempt(session, attempt, event.reason, event.message, now)
+            lifecycle.end_attempt(session, attempt, event.reason, event.message, now, event.used_cache)
 
 
 def _publish(session: Session, plane: Plane, run: RunRow, event: Saved, now: datetime) -> None:

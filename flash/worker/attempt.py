@@ -19,6 +19,7 @@ from flash.core.states import Reason
 from flash.core.wire import Assignment
 from flash.core.workspace import Workspace
 from flash.train.endings import ending_of_full_disk, is_full_disk
+from flash.worker.cache import CompileCache
 from flash.worker.inputs import fetch_inputs
 from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
@@ -30,6 +31,10 @@ STOP_SECONDS = 60
 KILL_SECONDS = 30
 # With less than this free, a trainer that crashed may not even have been able to record why.
 FULL_DISK_BYTES = 2**16
+# How long the compile cache may hold up the trainer's start, and the attempt's end.
+CACHE_FETCH_SECONDS, CACHE_SAVE_SECONDS = 20, 10
+# After these the cache is sound, and nobody has asked for the machine to stop.
+_CALM_ENDINGS = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
 
 T = TypeVar("T")
 
@@ -38,11 +43,12 @@ class Attempt:
     def __init__(self, client: WorkerClient, workspace: Workspace, stall_seconds: float) -> None:
         self._client, self._workspace, self._stall_seconds = client, workspace, stall_seconds
         self._outbox = Outbox(client)
+        self._cache = CompileCache(client, workspace.cache, lambda text: self._tell(Log(level="detail", text=text)))
         self._to_upload: SimpleQueue[Saved | Judged | None] = SimpleQueue()
         self._paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._ending: Ended | None = None
-        self._unsaved_steps = self._is_training = False
+        self._unsaved_steps = self._is_training = self._has_stepped = False
         self._heard_at = time.monotonic()
         self._stop_asked_at: float | None = None
         self._killed_at: float | None = None
@@ -54,7 +60,7 @@ class Attempt:
         self._delivering.result()
 
     def _work(self) -> Ended:
-        fetching = _in_thread(self._fetch)
+        fetching, caching = _in_thread(self._fetch), _in_thread(self._cache.fetch)
         while not self._has_finished(fetching):
             if self._outbox.orders.stop:
                 return Ended(reason=Reason.CANCELLED)
@@ -62,15 +68,18 @@ class Attempt:
             if is_full_disk(error):
                 return ending_of_full_disk("the run's files were fetched")
             return Ended(reason=Reason.LAUNCH_FAILED, message=f"the run's files could not be fetched: {error}")
+        used_cache = bool(self._result_within(CACHE_FETCH_SECONDS, caching)) and self._cache.adopt()
         uploading = _in_thread(self._upload)
         try:
             ending = self._train(fetching.result(), uploading)
         finally:
             self._to_upload.put(None)
             self._workspace.write_secrets({})
+        if ending.reason in _CALM_ENDINGS:  # Beside the last checkpoint's upload.
+            self._result_within(CACHE_SAVE_SECONDS, _in_thread(self._cache.save))
         while not self._has_finished(uploading):
             pass
-        return uploading.result() or ending
+        return uploading.result() or ending.model_copy(update={"used_cache": used_cache})
 
     def _fetch(self) -> Assignment:
         assignment = self._client.assignment()
@@ -106,6 +115,13 @@ class Attempt:
             self._delivering.result()
         return job.done()
 
+    def _result_within(self, seconds: float, job: Future[T]) -> T | None:
+        deadline = time.monotonic() + seconds
+        while not self._has_finished(job):
+            if self._outbox.orders.stop or time.monotonic() > deadline:
+                return None
+        return job.result()
+
     def _supervise(self, trainer: TrainerProcess, orders: Orders) -> None:
         now = time.monotonic()
         if orders.stop and self._stop_asked_at is None:
@@ -135,6 +151,9 @@ class Attempt:
             return
         if isinstance(event, Progress) and event.phase == "training":
             self._is_training = True
+        if isinstance(event, Stepped) and not self._has_stepped:  # Most has been compiled by now.
+            self._has_stepped = True
+            _in_thread(self._cache.save)
         if isinstance(event, Stepped | Saved):
             self._unsaved_steps = isinstance(event, Stepped)
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from flash.core import caches
 from flash.core.events import EVENT, Ended, Event, Log
 from flash.core.secrets import mask
 from flash.core.workspace import Workspace
@@ -27,7 +28,7 @@ class TrainerProcess:
         reading, writing = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "flash.train", str(workspace.root), str(writing)],
-            env=_DEFAULT_VARIABLES | variables,
+            env=_DEFAULT_VARIABLES | variables | caches.variables(workspace.cache),
             pass_fds=[writing],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

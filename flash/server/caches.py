@@ -1,0 +1,57 @@
+"""An organisation's compile caches. Each is a file under a hold of its own, and holds code that a trainer will run."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from flash.core.machines import CLOUDS
+from flash.core.states import Reason
+from flash.server import holds
+from flash.server.accounts import find_org
+from flash.server.artifact_tables import HoldRow
+from flash.server.plane import Plane
+from flash.server.tables import AttemptRow
+from flash.server.workers import Worker, attempt_of
+
+MOST_CACHES = 20
+CACHE_LASTS = timedelta(days=30)
+_CRASHES = (Reason.TRAINER_CRASHED, Reason.TRAINER_KILLED, Reason.STALLED)
+# The range lets the index find them, in any collation.
+_IS_CACHE = HoldRow.holder.between("c", "d") & HoldRow.holder.startswith("cache/")
+
+
+def find(session: Session, attempt: AttemptRow, versions: str, now: datetime) -> str | None:
+    """Its digest. An attempt that follows a crash compiles afresh, and so replaces a cache that was to blame."""
+    run = attempt.run
+    if attempt.number > 1 and run.attempts[attempt.number - 2].reason in _CRASHES:
+        return None
+    own = HoldRow.org == run.org, HoldRow.holder == _holder(attempt, versions), HoldRow.expires_at > now
+    return session.scalar(select(HoldRow.digest).where(*own).order_by(HoldRow.expires_at.desc()).limit(1))
+
+
+def store(plane: Plane, worker: Worker, versions: str, digest: str, blocks: Iterable[bytes]) -> None:
+    """It replaces the one of its key, and the organisation's oldest if there are too many."""
+    with plane.reads.begin() as session:
+        holder = _holder(attempt_of(session, worker, lock=False), versions)
+    holds.store(plane, worker.org, digest, blocks, holder, CACHE_LASTS)
+    with plane.sessions.begin() as session:
+        find_org(session, worker.org, lock=True)
+        now, stored = plane.clock(), select(HoldRow.holder, HoldRow.digest).where(HoldRow.org == worker.org, _IS_CACHE)
+        held = session.execute(stored.order_by(HoldRow.expires_at.desc())).all()
+        if (holder, digest) in held:  # Otherwise another upload has replaced it already, and must stay.
+            others = [*dict.fromkeys(name for name, _ in held if name != holder)]
+            holds.release(session, worker.org, others[MOST_CACHES - 1 :], now)
+            holds.release(session, worker.org, [holder], now, only={one for _, one in held} - {digest})
+
+
+def _holder(attempt: AttemptRow, versions: str) -> str:
+    """A worker names only its versions, so it cannot leave code for a machine that is more trusted than its own."""
+    spec, machine = attempt.run.spec, attempt.machine
+    offer = machine.placement["offer"] if machine.placement else {}
+    stranger = offer.get("host") if machine.provider in CLOUDS else None  # A market's host has an owner of its own.
+    key = [spec["model"], offer.get("gpu"), machine.provider, stranger, versions]
+    return f"cache/{hashlib.sha256(json.dumps(key).encode()).hexdigest()}"
