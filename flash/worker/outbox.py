@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from flash.client.worker import WorkerClient
 from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Orders, Progress
 from flash.core.masking import masked
+from flash.core.nesting import DEEPEST_JSON, is_deeper
 from flash.core.wording import counted
 
 # The least between two reports, unless the first was full.
@@ -18,7 +19,7 @@ GATHER_SECONDS = 0.3
 SLOWEST_PACE = 60
 EVENTS_PER_REPORT = 1000
 BYTES_PER_REPORT = MOST_JSON_BYTES - 2048  # The rest is for the envelope and the commas.
-DEEPEST_EXAMPLE = 48  # The plane refuses a body that is nested more than 64 deep.
+DEEPEST_VERDICT = DEEPEST_JSON - 16  # The rest is for the report around it.
 # Beyond this, the oldest lines of output give way: the last ones tell why a trainer died.
 MOST_OUTPUT_BYTES = 8 * 2**20
 LINE_OVERHEAD = 200
@@ -108,7 +109,7 @@ def _fitted(event: Event) -> bytes:
 
 
 def _ever_smaller(event: Event) -> Iterator[Event]:
-    if not isinstance(event, Judged) or _depth(event.verdict.model_dump()) <= DEEPEST_EXAMPLE:
+    if not isinstance(event, Judged) or not is_deeper(event.verdict.model_dump(), DEEPEST_VERDICT):
         yield event
     if isinstance(event, Judged):
         suites = [suite.model_copy(update={"examples": []}) for suite in event.verdict.suites]
@@ -119,9 +120,3 @@ def _ever_smaller(event: Event) -> Iterator[Event]:
 
 def _halves(items: list[Any]) -> Iterator[list[Any]]:
     return (items[: len(items) >> times] for times in range(len(items).bit_length() + 1))
-
-
-def _depth(value: Any) -> int:
-    if not isinstance(value, dict | list):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

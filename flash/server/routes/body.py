@@ -1,17 +1,18 @@
 """A request's body within its limits: whole as JSON, or as a stream for a route that runs in a thread."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from anyio import from_thread, move_on_after
+from anyio import from_thread
 from fastapi import Request
 from pydantic_core import from_json
 
 from flash.core.archive import size_text
 from flash.core.errors import InputError, TooLargeError
 from flash.core.events import MOST_JSON_BYTES
+from flash.core.nesting import DEEPEST_JSON, is_deeper
 
-DEEPEST_JSON = 64
 # A sender that has gone silent must not keep a thread for ever.
 SILENT_SECONDS = 60
 
@@ -25,7 +26,8 @@ class JsonRequest(Request):
             self._value = (
                 from_json(self._bytes.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False) if self._bytes else None
             )
-            too_deep = _is_too_deep(self._value)
+            # Few bodies have that many brackets at all.
+            too_deep = sum(map(self._bytes.count, b"[{")) > DEEPEST_JSON and is_deeper(self._value, DEEPEST_JSON)
         except ValueError as error:
             if not (too_deep := "recursion limit" in str(error)):
                 raise InputError(f"body: this is not JSON: {error}") from None
@@ -56,21 +58,13 @@ async def _blocks(request: Request, most: int) -> AsyncIterator[bytes]:
     stream, size = request.stream(), 0
     stated = int(length) if (length := request.headers.get("content-length", "")).isdecimal() else 0
     while max(size, stated) <= most:
-        with move_on_after(SILENT_SECONDS) as waiting:
-            block = await anext(stream, None)
-        if waiting.cancelled_caught:
-            raise InputError(f"the request's body stopped coming for {SILENT_SECONDS} s")
-        if block is None:
+        try:
+            async with asyncio.timeout(SILENT_SECONDS):
+                block = await anext(stream, None)
+        except TimeoutError:
+            raise InputError(f"the request's body stopped coming for {SILENT_SECONDS} s") from None
+        if not block:  # Only the last is empty.
             return
         if (size := size + len(block)) <= most:
             yield block
     raise TooLargeError(f"the request's body is over its limit of {size_text(most)}")
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(DEEPEST_JSON + 1):
-        if not (nests := [one for one in level if isinstance(one, dict | list)]):
-            return False
-        level = [child for one in nests for child in (one.values() if isinstance(one, dict) else one)]
-    return True
