@@ -33,11 +33,6 @@ def masked(event: E, secrets: Collection[str]) -> E:
     def clean(text: str) -> Any:
         return without_secrets(text, secrets, LONGEST_TEXT)
 
-    def clean_verdict(verdict: Verdict) -> Verdict:
-        examples = [masked_record(case, secrets, LONGEST_TEXT) for case in verdict.examples]
-        suites = [*map(clean_verdict, verdict.suites)]
-        return verdict.model_copy(update={"metric": clean(verdict.metric), "examples": examples, "suites": suites})
-
     match event:
         case Log():
             changes = {"text": clean(event.text)}
@@ -46,7 +41,16 @@ def masked(event: E, secrets: Collection[str]) -> E:
         case Ended():
             changes = {"message": clean(event.message)}
         case Judged():
-            changes = {"verdict": clean_verdict(event.verdict)}
+            changes = {"verdict": _masked_verdict(event.verdict, secrets)}
         case _:
             return event
     return event.model_copy(update=changes)  # type: ignore[return-value]
+
+
+def _masked_verdict(verdict: Verdict, secrets: Collection[str]) -> Verdict:
+    changes = {
+        "metric": without_secrets(verdict.metric, secrets, LONGEST_TEXT),
+        "examples": [masked_record(case, secrets, LONGEST_TEXT) for case in verdict.examples],
+        "suites": [_masked_verdict(suite, secrets) for suite in verdict.suites],
+    }
+    return verdict.model_copy(update=changes)

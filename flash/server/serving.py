@@ -67,10 +67,13 @@ class Server(uvicorn.Server):
         self._plane.stopping.set()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._busy_at = time.monotonic()
+        self._busy_at, given = time.monotonic(), set(scope)
         if scope["type"] == "lifespan":
             anyio.to_thread.current_default_thread_limiter().total_tokens = THREADS
         await self._app(scope, receive, send)
+        # An idle connection keeps its last scope. What the routes hung on it would be walked by each collection.
+        for key in scope.keys() - given:
+            del scope[key]
 
     def _exit_when_idle(self, seconds: float) -> None:
         reconciler = Reconciler(self._plane)

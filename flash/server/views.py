@@ -1,10 +1,12 @@
 """Rows as the API shows them."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import Row, bindparam, join, select
 from sqlalchemy.orm import Session, joinedload
 
 from flash.core.errors import NotFoundError
@@ -16,7 +18,7 @@ from flash.core.validate import parse_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
 from flash.server import ledger
 from flash.server.plane import Plane
-from flash.server.tables import AttemptRow, CheckpointRow, MachineRow, RunRow
+from flash.server.tables import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
 
 _WHOLE_RUN = (
     select(RunRow)
@@ -24,6 +26,14 @@ _WHOLE_RUN = (
     .options(joinedload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
 )
 _RUN_FIELDS, _ATTEMPT_FIELDS = tuple(Run.model_fields), tuple(Attempt.model_fields)
+_PARTS = tuple(table.__table__.c for table in (AttemptRow, MachineRow, ChargeRow))
+_PARTS_OF_RUNS = (
+    select(*(column for columns in _PARTS for column in columns))
+    .select_from(join(AttemptRow, MachineRow).outerjoin(ChargeRow))
+    .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
+    .order_by(AttemptRow.number, ChargeRow.id)
+)
+SHOWN_RUNS = select(*(one for one in RunRow.__table__.c if one.key in _RUN_FIELDS)).where(RunRow.deleted_at.is_(None))
 
 
 def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
@@ -41,6 +51,20 @@ def show_run(session: Session, org: str, run_id: str, now: datetime) -> Run:
     """In one query, since it is what users ask for most."""
     run = session.scalars(_WHOLE_RUN, {"org": org, "run": run_id}).unique().first()
     return view_run(run or find_run(session, org, run_id), now)
+
+
+def view_runs(session: Session, rows: Sequence[Row[Any]], now: datetime) -> list[Run]:
+    """Of rows from SHOWN_RUNS. Plain records stand in for the ORM's objects, which would take most of a list's time."""
+    runs: dict[str, Any] = {row.id: SimpleNamespace(**row._asdict(), attempts=[]) for row in rows}
+    names = [columns.keys() for columns in _PARTS]
+    for values in map(iter, session.execute(_PARTS_OF_RUNS, {"runs": list(runs)}).all()):
+        attempt, machine, charge = (SimpleNamespace(**dict(zip(some, values, strict=False))) for some in names)
+        if not (attempts := runs[attempt.run_id].attempts) or attempts[-1].id != attempt.id:
+            attempt.machine, machine.charges = machine, []
+            attempts.append(attempt)
+        if charge.id is not None:
+            attempts[-1].machine.charges.append(charge)
+    return [view_run(run, now) for run in runs.values()]
 
 
 def view_run(run: RunRow, now: datetime) -> Run:

@@ -10,7 +10,7 @@ from fastapi import Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import AfterValidator, Field, TypeAdapter
 from pydantic_core import to_json
-from sqlalchemy import Select, tuple_
+from sqlalchemy import Row, Select, tuple_
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from flash.core.errors import InputError
@@ -46,15 +46,29 @@ class Pager:
         view: Callable[[Session, Any], object],
         newest_first: bool = False,
     ) -> Response:
-        """The columns of `order` must together be unique. Without a limit, all pages are streamed as one list."""
+        """For a query of one table's rows, each of which is shown by `view`."""
+
+        def view_page(session: Session, rows: Sequence[Row[Any]]) -> list[object]:
+            return [view(session, row[0]) for row in rows]
+
+        return self.answer_columns(query.add_columns(*order), order, view_page, newest_first)
+
+    def answer_columns(
+        self,
+        query: Select[Any],
+        order: Sequence[InstrumentedAttribute[Any]],
+        view_page: Callable[[Session, Sequence[Row[Any]]], Sequence[object]],
+        newest_first: bool = False,
+    ) -> Response:
+        """The columns of `order` must be selected, and together unique. Without a limit, all pages make one list."""
         query = query.order_by(*(column.desc() if newest_first else column for column in order))
 
         def fetch(after: tuple[Any, ...] | None, limit: int) -> tuple[bytes, tuple[Any, ...] | None]:
             rest = query.where(tuple_(*order) < after if newest_first else tuple_(*order) > after) if after else query
             with self.plane.reads.begin() as session:
-                rows = session.scalars(rest.limit(limit + 1)).all()
+                rows = session.execute(rest.limit(limit + 1)).all()
                 last = tuple(getattr(rows[limit - 1], column.key) for column in order) if rows[limit:] else None
-                return to_json([view(session, row) for row in rows[:limit]], inf_nan_mode="null"), last
+                return to_json(view_page(session, rows[:limit]), inf_nan_mode="null"), last
 
         def stream(page: bytes, last: tuple[Any, ...] | None) -> Iterator[bytes]:
             yield page[:-1]

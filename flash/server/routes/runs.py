@@ -1,10 +1,9 @@
 """Submit, find, cancel, resume and delete runs."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import Header, Query, Response
-from sqlalchemy import select
-from sqlalchemy.orm import selectinload
 
 from flash.core.states import RunState
 from flash.core.wire import Resumption, Run, Submission
@@ -14,8 +13,8 @@ from flash.server.routes.access import Reader, ThePlane, Writer, gated_router
 from flash.server.routes.lanes import in_own_lane
 from flash.server.routes.paging import PAGED, ThePage
 from flash.server.submitting import submit
-from flash.server.tables import AttemptRow, MachineRow, RunRow
-from flash.server.views import find_run, show_run, view_run
+from flash.server.tables import RunRow
+from flash.server.views import SHOWN_RUNS, find_run, show_run, view_run, view_runs
 
 IdempotencyKey = Annotated[
     str | None,
@@ -45,16 +44,14 @@ def list_runs(
     state: RunState | None = None,
 ) -> Response:
     """Newest first."""
-    runs = select(RunRow).where(RunRow.org == caller.org, RunRow.deleted_at.is_(None))
+    runs = SHOWN_RUNS.where(RunRow.org == caller.org)
     if project:
         with plane.reads.begin() as session:
             found = find_project(session, caller.org, project)
             runs = runs.where(RunRow.project == (found.name if found else project))
     runs = runs.where(RunRow.state == state) if state else runs
-    runs = runs.options(selectinload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
-    return page.answer(
-        runs, [RunRow.created_at, RunRow.id], lambda _, run: view_run(run, plane.clock()), newest_first=True
-    )
+    order = [RunRow.created_at, RunRow.id]
+    return page.answer_columns(runs, order, partial(view_runs, now=plane.clock()), newest_first=True)
 
 
 @router.get("/{run_id}")

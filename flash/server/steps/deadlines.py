@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Row, or_, select
-from sqlalchemy.orm import Session
+from sqlalchemy import Row, bindparam, or_, select
+from sqlalchemy.orm import Session, selectinload
 
 from flash.core.states import AttemptState, Reason
 from flash.core.wording import duration
@@ -16,7 +16,7 @@ from flash.server.plane import Plane
 from flash.server.shares import Share, month_of
 from flash.server.steps.faults import contained
 from flash.server.steps.pacing import Pace
-from flash.server.tables import LIVE, OPEN, AttemptRow, MachineRow, lock_run
+from flash.server.tables import LIVE, OPEN, AttemptRow, MachineRow, RunRow, lock_run
 from flash.server.terms import terms
 
 # A gap between two steps that is longer than this means that the plane was down, or the laptop asleep.
@@ -29,6 +29,14 @@ LONGEST_CHECK_SECONDS = 300
 BUDGET_SECONDS = 5
 # Once a budget has only this long left, its runs are looked at with it.
 NEARLY_SPENT_SECONDS = 3600
+AT_ONCE = 20
+
+_FREE_RUNS = (
+    select(RunRow)
+    .where(RunRow.id.in_(bindparam("ids", expanding=True)))
+    .options(selectinload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
+    .with_for_update(key_share=True, skip_locked=True)
+)
 
 
 class Deadlines:
@@ -44,12 +52,29 @@ class Deadlines:
         if now - self._last_step > ABSENCE:  # No worker could be heard meanwhile.
             self._listening_since = now
         self._last_step = now
-        for run_id, attempt_id in due:
-            with contained(run_id), self._plane.sessions.begin() as session:
-                run, attempt = lock_run(session, run_id), session.get(AttemptRow, attempt_id)
-                if attempt and attempt.run is run and attempt.state is not AttemptState.ENDED:
-                    self._check(session, attempt, self._plane.clock())
+        for first in range(0, len(due), AT_ONCE):
+            checked = self._check_together(some := due[first : first + AT_ONCE])
+            for run_id, attempt_id in (one for one in some if one.run_id not in checked):
+                with contained(run_id), self._plane.sessions.begin() as session:
+                    self._check_run(session, lock_run(session, run_id), {attempt_id})
+                self._last_step = self._plane.clock()
             self._last_step = self._plane.clock()
+
+    def _check_together(self, due: Sequence[Row[str, int]]) -> set[str]:
+        """The runs that it checked. A transaction for each would keep a busy plane from its requests for seconds."""
+        try:
+            with self._plane.sessions.begin() as session:
+                runs = session.scalars(_FREE_RUNS, {"ids": [one.run_id for one in due]}).all()
+                for run in runs:
+                    self._check_run(session, run, {one.id for one in due})
+                return {run.id for run in runs}
+        except Exception:  # Checked alone, each meets its own fault, or none.
+            return set()
+
+    def _check_run(self, session: Session, run: RunRow, due: set[int]) -> None:
+        for attempt in run.attempts:
+            if attempt.id in due and attempt.state is not AttemptState.ENDED:
+                self._check(session, attempt, self._plane.clock())
 
     def _due(self) -> Sequence[Row[str, int]]:
         now = self._plane.clock()
