@@ -1,5 +1,6 @@
 """The states of runs, attempts and machines, and the reasons they end with."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 
@@ -22,6 +23,11 @@ class AttemptState(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     ENDED = "ended"
+
+
+def is_settled(run: RunState, attempts: Iterable[AttemptState]) -> bool:
+    """A cancelled run has ended at once, but its worker may still be saving the last step."""
+    return run.ended and all(attempt is AttemptState.ENDED for attempt in attempts)
 
 
 class MachineState(StrEnum):

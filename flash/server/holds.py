@@ -40,15 +40,21 @@ def store(
 
 
 def has(plane: Plane, org: str, digest: str) -> bool:
+    return _size(plane, org, digest) is not None
+
+
+def require(plane: Plane, org: str, digest: str) -> int:
+    """Returns the file's size."""
+    if (size := _size(plane, org, digest)) is None:
+        raise NotFoundError(f"there is no artifact {digest}")
+    return size
+
+
+def _size(plane: Plane, org: str, digest: str) -> int | None:
     with plane.reads.begin() as session:
         # What was stored before there were holds, and is no run's, is the operators'.
         allowed = _holds(session, org, digest) or (org == OPERATORS and not session.get(ArtifactRow, digest))
-    return allowed and plane.artifacts.has(digest)
-
-
-def require(plane: Plane, org: str, digest: str) -> None:
-    if not has(plane, org, digest):
-        raise NotFoundError(f"there is no artifact {digest}")
+    return plane.artifacts.size(digest) if allowed else None
 
 
 def take(session: Session, plane: Plane, org: str, holder: str, digests: Iterable[str]) -> None:

@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, Select, delete, select
 from sqlalchemy.orm import Session
 
 from flash.core.errors import ConflictError
-from flash.core.states import AttemptState, RunState
+from flash.core.states import RunState, is_settled
 from flash.core.wire import EPISODES_FILE
 from flash.server import history, holds
 from flash.server.plane import Plane
@@ -17,7 +17,7 @@ def delete_run(session: Session, run: RunRow, now: datetime) -> None:
     """Its attempts and machines stay, since they are its bill."""
     if not run.state.ended:
         raise ConflictError(f"{run.id} is still {run.state}; cancel it first")
-    if any(attempt.state is not AttemptState.ENDED for attempt in run.attempts):
+    if not is_settled(run.state, (attempt.state for attempt in run.attempts)):
         raise ConflictError(f"{run.id} is still saving its last step; try again in a minute")
     if users := session.scalars(_needing(SourceRow.source == run.id).distinct().limit(10)).all():
         raise ConflictError(f"{run.id} is the start or the teacher of {', '.join(users)}; finish or delete those first")

@@ -42,8 +42,7 @@ def put_artifact(plane: ThePlane, caller: Writer, digest: DigestInPath, request:
 @router.get("/{digest}/size")
 def get_size(plane: ThePlane, caller: Reader, digest: DigestInPath) -> Stored:
     """What is stored already need not be uploaded again."""
-    holds.require(plane, caller.org, digest)
-    return Stored(digest=digest, size=_size(plane, digest))
+    return Stored(digest=digest, size=holds.require(plane, caller.org, digest))
 
 
 @router.post("/{digest}/parts", status_code=204)
@@ -52,9 +51,8 @@ def join_parts(plane: ThePlane, caller: Writer, digest: DigestInPath, body: Part
     """A large file is uploaded in parts, each an artifact of its own, so that a broken upload can go on."""
     if holds.has(plane, caller.org, digest):
         return
-    for part in dict.fromkeys(body.parts):
-        holds.require(plane, caller.org, part)
-    if sum(_size(plane, part) for part in body.parts) > LARGEST_ARTIFACT:
+    sizes = {part: holds.require(plane, caller.org, part) for part in dict.fromkeys(body.parts)}
+    if sum(sizes[part] for part in body.parts) > LARGEST_ARTIFACT:
         raise TooLargeError(f"together the parts are over the limit of {size_text(LARGEST_ARTIFACT)} for a file")
     holds.store(plane, caller.org, digest, chain.from_iterable(map(plane.artifacts.read, body.parts)))
     with plane.sessions.begin() as session:
@@ -63,21 +61,18 @@ def join_parts(plane: ThePlane, caller: Writer, digest: DigestInPath, body: Part
 
 @router.get("/{digest}", **GIVES_BYTES)
 def get_artifact(plane: ThePlane, caller: Reader, digest: DigestInPath, range: Range = None) -> Response:
-    holds.require(plane, caller.org, digest)
-    return send(plane, digest, range)
+    return send(plane, digest, range, size=holds.require(plane, caller.org, digest))
 
 
-def send(plane: Plane, digest: str, range: str | None = None, kind: str = "application/octet-stream") -> Response:
-    size, asked = _size(plane, digest), re.fullmatch(r"bytes=([0-9]{1,18})-", range or "")
-    start = int(asked[1]) if asked else 0
+def send(
+    plane: Plane, digest: str, range: str | None = None, kind: str = "application/octet-stream", size: int | None = None
+) -> Response:
+    """A `size` that is known already saves a call to the store."""
+    if size is None and (size := plane.artifacts.size(digest)) is None:
+        raise NotFoundError(f"there is no artifact {digest}")
+    start = int(asked[1]) if (asked := re.fullmatch(r"bytes=([0-9]{1,18})-", range or "")) else 0
     if start and start >= size:
         return refusal("bad_range", f"the file has only {size} bytes", {"Content-Range": f"bytes */{size}"})
     headers = {"Content-Length": str(size - start), "Accept-Ranges": "bytes", "ETag": f'"{digest}"'}
     headers |= {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
     return StreamingResponse(plane.artifacts.read(digest, start), 206 if start else 200, headers, kind)
-
-
-def _size(plane: Plane, digest: str) -> int:
-    if (size := plane.artifacts.size(digest)) is None:
-        raise NotFoundError(f"there is no artifact {digest}")
-    return size

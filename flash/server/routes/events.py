@@ -13,7 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from flash.core.accounts import Scope
 from flash.core.errors import FlashError, TooFastError
-from flash.core.states import AttemptState
+from flash.core.states import is_settled
 from flash.core.wire import RunEvent
 from flash.server.history import view_event
 from flash.server.plane import Plane
@@ -91,7 +91,8 @@ def _after(plane: Plane, org: str, run_id: str, cursor: int) -> list[RunEvent]:
     with plane.reads.begin() as session:
         run = find_run(session, org, run_id)
         events = [view_event(row) for row in session.scalars(later)]
-        if len(events) < BATCH and run.state.ended and all(one.state is AttemptState.ENDED for one in run.attempts):
+        may_be_over = len(events) < BATCH and run.state.ended  # Only then are its attempts worth a query.
+        if may_be_over and is_settled(run.state, (one.state for one in run.attempts)):
             data = {"state": run.state, "reason": run.reason, "message": run.message}
             last = events[-1].cursor if events else cursor
             events.append(RunEvent(cursor=last, time=run.ended_at or plane.clock(), kind="end", data=data))
