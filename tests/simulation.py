@@ -5,18 +5,23 @@ The reconciler, the database and the providers are the real ones. Only the worke
 
 import math
 import random
+import secrets
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from itertools import pairwise
 
+import pytest
+
 from flash.core.errors import ConflictError, RefusedError
 from flash.core.events import Report
 from flash.core.settings import Settings
+from flash.core.wire import HANDOVER_SECONDS
+from flash.server.accounts import hash_token
 from flash.server.intake import Intake
 from flash.server.reconciler import Reconciler
 from flash.server.routes.access import WorkerGate
-from flash.server.routes.worker import get_assignment
+from flash.server.routes.worker import NextGate, get_assignment
 from flash.worker.__main__ import GRACE_SECONDS, PATIENCE_SECONDS
 from tests.plane import World
 from tests.providers.fake_cloud import ROUGH, Clock
@@ -29,6 +34,8 @@ FAULTS = ROUGH | {"late_listing": 0.1, "duplicate_name": 0.05, "stuck": 0.02}
 # The chance that the plane dies just before, and just after, a call of each kind.
 CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
 OUTAGE = 0.004
+# The second organisation's limit, so that its runs queue for each other's machines.
+MOST_GPUS = 2
 LONGEST_SECONDS = 12 * 3600
 
 
@@ -56,10 +63,7 @@ class Tap:
     def launch(self, order):
         simulation = self._simulation
         simulation.ordered_at[order.name] = simulation.clock.now
-        run = run_of(order.name)
-        # A twin that no listing has shown yet is nothing that the plane could have waited for.
-        others = [one for one in simulation.ours() if one.gone_at is None and run_of(one.name) == run]
-        simulation.rented_twice += [order.name for one in others if not one.twin or simulation.was_shown(one)]
+        simulation.note_second_machine(run_of(order.name), order.name)
         self._call("launch", order)
         simulation.confirmed.add(order.name)
 
@@ -85,14 +89,23 @@ class Tap:
 class Worker:
     def __init__(self, simulation, cloud, machine):
         self._simulation, self._cloud, self.machine = simulation, cloud, machine
-        self._token, self._step, self._sent = machine.variables["FLASH_WORKER_TOKEN"], None, 0
-        self._heard_at = self._stepped_at = simulation.clock.now
-        self._done = False
+        self._can_stay = simulation.random.random() < 0.85  # The released worker cannot.
+        self._begin(machine.variables["FLASH_WORKER_TOKEN"])
+
+    def _begin(self, token):
+        self._token, self._step, self._sent, self._next_token = token, None, 0, None
+        self._heard_at = self._stepped_at = self._simulation.clock.now
+        self._done, self._patience = False, PATIENCE_SECONDS
 
     def act(self):
         simulation, now = self._simulation, self._simulation.clock.now
-        if now - self._heard_at > (GRACE_SECONDS if self._done else PATIENCE_SECONDS):
+        if now - self._heard_at > self._patience:
             self._give_up()
+        elif self._next_token and simulation.random.random() < 0.02:
+            simulation.happened["worker died while kept"] += 1
+            self._cloud.worker_exited(self.machine)
+        elif simulation.reconciler and self._next_token:
+            self._poll(simulation.plane, now)
         elif simulation.reconciler and not self._done:
             try:
                 self._report(simulation.plane, now)
@@ -103,8 +116,29 @@ class Worker:
                 self._give_up()
             self._heard_at = now
 
+    def _poll(self, plane, now):
+        simulation, self._heard_at = self._simulation, now
+        try:
+            answer = NextGate("worker").admit(plane, self._next_token)
+        except RefusedError:
+            simulation.happened["kept in vain"] += self._was_kept
+            self._next_token, self._patience = None, GRACE_SECONDS
+            return
+        if not answer.is_ready:
+            assert now + answer.kept_seconds <= self._done_at + simulation.longest_kept[self._worker.run] + 1e-3
+            self._patience, self._was_kept = min(PATIENCE_SECONDS, answer.kept_seconds), True
+            return
+        with pytest.raises(RefusedError):
+            WorkerGate("worker").admit(plane, self._token)
+        successor = WorkerGate("worker").admit(plane, self._next_token)
+        assert successor.org == self._worker.org
+        simulation.note_second_machine(successor.run, self.machine.name)
+        simulation.serving[self.machine.name] = successor.run
+        simulation.happened[f"{self._cloud.name} handed over"] += 1
+        self._begin(self._next_token)
+
     def _report(self, plane, now):
-        worker = WorkerGate("worker").admit(plane, self._token)
+        self._worker = worker = WorkerGate("worker").admit(plane, self._token)
         if self._step is None:
             resume = get_assignment(plane, worker).resume
             self._step, self._stop = resume.step if resume else 0, False
@@ -119,7 +153,11 @@ class Worker:
                     events.append({"kind": "saved", "step": self._step, "final": self._step == STEPS, "files": {}})
             if reason := "completed" if self._step == STEPS else "cancelled" if self._stop else self._mishap():
                 events.append({"kind": "ended", "reason": reason, "message": "as played"})
-                self._done = True
+                self._done, self._done_at, self._was_kept, self._patience = True, now, False, GRACE_SECONDS
+                if self._can_stay:
+                    events[-1]["next_token_hash"] = hash_token(token := secrets.token_hex())
+                if self._can_stay and reason == "completed":
+                    self._next_token, self._patience = token, HANDOVER_SECONDS
         self._stop = Intake(plane).alone(worker, Report(first=self._sent, events=events)).stop
         self._sent += len(events)
 
@@ -140,10 +178,13 @@ class Simulation:
         kinds = FakeRunPod, FakeLambda, FakeVast
         self.clouds = [kind(self.clock, 3 * seed + index, FAULTS) for index, kind in enumerate(kinds)]
         self.looks, self.ordered_at, self.confirmed, self.rented_twice = defaultdict(list), {}, set(), []
-        self.workers, self.runs, self._back_at = [], [], 0.0
+        self.workers, self.runs, self._back_at = [], {}, 0.0
+        self.serving, self.longest_kept = {}, {}
+        """The run of each machine that was handed over, and how long each run's may be kept."""
         options = {"clock": lambda: datetime.fromtimestamp(self.clock.now, UTC)}
         options["settings"] = Settings(public_url="https://plane.example.com", worker_image="image")
         self.world = World(folder, *(Tap(self, cloud) for cloud in self.clouds), **options)
+        self.users = self.world, self.world.tenant("limited", max_gpus=MOST_GPUS)
         for cloud in self.clouds:
             cloud.on_start = lambda machine, cloud=cloud: self.workers.append(Worker(self, cloud, machine))
             for name in (None, "notebook", "flash-run-00000000-1", "flash-0000000000-run-00000000-1-0000"):
@@ -194,17 +235,26 @@ class Simulation:
 
     def _use(self):
         random = self.random
-        if len(self.runs) < RUNS and random.random() < 0.5:
+        if len(self.runs) < RUNS and random.random() < (0.5 if len(self.runs) < RUNS - 3 else 0.05):
             names = random.sample([cloud.name for cloud in self.clouds], random.choice([1, 1, 2, 3]))
             gpu = {"providers": names, "spot": random.random() < 0.4}
             gpu |= random.choice([{}, {}, {"max_wall_seconds": random.randint(410, 700)}, {"max_cost_usd": 0.25}])
-            response = self.world.submit(model="Qwen/Qwen3-0.6B", gpu=gpu)
-            assert response.status_code == 201, response.text
-            self.runs.append(response.json()["id"])
+            gpu |= random.choice([{}, {"keep_seconds": random.choice([20, 300, 900])}])
+            run = (user := random.choice(self.users)).start(**gpu)
+            self.runs[run], self.longest_kept[run] = user.user, max(gpu.get("keep_seconds", 0), HANDOVER_SECONDS)
         elif self.runs and not self._calm and random.random() < 0.015:
-            run = random.choice(self.runs)
-            if self.world.user.post(f"/runs/{run}/cancel").is_success and random.random() < 0.6:
-                assert self.world.user.post(f"/runs/{run}/resume").is_success
+            run, user = random.choice([*self.runs.items()])
+            if user.post(f"/runs/{run}/cancel").is_success and random.random() < 0.6:
+                assert user.post(f"/runs/{run}/resume").is_success
+
+    def note_second_machine(self, run, name):
+        """Also one too many for its organisation."""
+        # A twin that no listing has shown yet is nothing that the plane could have waited for.
+        alive = [one for one in self.ours() if one.gone_at is None and (not one.twin or self.was_shown(one))]
+        others = [self.serving.get(other, run_of(other)) for other in {one.name for one in alive} - {name}]
+        self.rented_twice += [name] * others.count(run)
+        if self.runs[run] is (limited := self.users[1].user):
+            assert [self.runs[other] for other in others].count(limited) < MOST_GPUS
 
     def ours(self):
         return [machine for cloud in self.clouds for machine in cloud.machines if not machine.foreign]
@@ -247,7 +297,7 @@ class Simulation:
 
 
 def run_of(name):
-    return name.split("-")[3]
+    return f"run-{name.split('-')[3]}"
 
 
 def _differ(cloud, machine, old, new):

@@ -52,6 +52,7 @@ ACCESS = {
     "PUT /worker/artifacts/{digest}": WORKS,
     "PUT /worker/caches/{versions}/{digest}": WORKS,
     "GET /worker/caches/{versions}": WORKS,
+    "POST /worker/polls": WORKS,
     "POST /worker/reports": WORKS,
     "GET /runs": READS_OWN,
     "POST /runs": keys(403, OK, OK, 422, 403, 422),

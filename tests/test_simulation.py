@@ -6,6 +6,9 @@ FLASH_TEST_SIMULATED_RUNS=500 plays the whole set; add -s for the figures.
 import os
 from collections import Counter, defaultdict
 
+from sqlalchemy import select
+
+from flash.server.tables import AttemptRow, MachineRow
 from tests.simulation import RUNS, Simulation
 
 SEEDS = range(int(os.environ.get("FLASH_TEST_SIMULATED_RUNS", "30")) // RUNS)
@@ -16,9 +19,11 @@ EXACT_USD = 1e-8
 def check(simulation):
     """Returns the figures of one seed."""
     world, figures = simulation.world, Counter(simulation.happened)
-    runs, usage = world.user.get("/runs").json(), world.user.get("/usage").json()
+    runs = [run for one in simulation.users for run in one.user.get("/runs").json()]
+    usages = [one.user.get("/usage").json() for one in simulation.users]
     assert all(run["ended_at"] for run in runs)
-    assert [one.name for one in simulation.ours() if one.gone_at is None] == usage["open_machines"] == []
+    assert [one.name for one in simulation.ours() if one.gone_at is None] == []
+    assert not any(usage["open_machines"] for usage in usages)
     assert simulation.rented_twice == []
     assert max(Counter(one.name for one in simulation.ours() if not one.twin).values()) == 1
 
@@ -29,23 +34,28 @@ def check(simulation):
             if machine.foreign:
                 assert (machine.gone_at, machine.status) == (None, cloud.running)
                 continue
-            key = (*machine.name.split("-")[3:5], cloud.name)
+            key = machine.name, cloud.name
             amounts = cloud.cost(machine), *simulation.doubt(cloud, machine)
             billed[key] = [sum(pair) for pair in zip(billed[key], amounts, strict=True)]
+    with world.plane.reads.begin() as session:
+        named = select(AttemptRow.run_id, AttemptRow.number, MachineRow.name).join(MachineRow)
+        names = {(run, number): name.partition(".")[0] for run, number, name in session.execute(named)}
+    charged = defaultdict(float)  # Over all the attempts that a machine has served.
     for run in runs:
-        figures[f"ended {run['reason']}"] += 1
+        figures.update({f"ended {run['reason']}": 1, "attempts": len(run["attempts"])})
         for attempt in run["attempts"]:
-            key = run["id"].removeprefix("run-"), str(attempt["number"]), attempt["provider"]
-            bill, under, over = billed.pop(key, (0, 0, 0))
-            assert bill - under - EXACT_USD <= attempt["cost_usd"] <= bill + over + EXACT_USD, attempt
-            error, where = attempt["cost_usd"] - bill, attempt["provider"]
-            kinds = {"billed": True, "knowable": under == over == 0, "exact": abs(error) <= EXACT_USD}
-            figures.update(f"{where} {kind}" for kind, holds in kinds.items() if holds and bill)
-            figures.update({"attempts": 1, f"{where} under": error < -EXACT_USD})
-            figures.update({"usd billed": bill, "usd over": max(error, 0), "usd under": max(-error, 0)})
-            figures.update({"usd allowed over": over, "usd allowed under": under})
+            charged[names[run["id"], attempt["number"]], attempt["provider"]] += attempt["cost_usd"]
+    for (name, where), usd in charged.items():
+        bill, under, over = billed.pop((name, where), (0, 0, 0))
+        assert bill - under - EXACT_USD <= usd <= bill + over + EXACT_USD, name
+        error = usd - bill
+        kinds = {"billed": True, "knowable": under == over == 0, "exact": abs(error) <= EXACT_USD}
+        figures.update(f"{where} {kind}" for kind, holds in kinds.items() if holds and bill)
+        figures.update({f"{where} under": error < -EXACT_USD})
+        figures.update({"usd billed": bill, "usd over": max(error, 0), "usd under": max(-error, 0)})
+        figures.update({"usd allowed over": over, "usd allowed under": under})
     assert not any(bill for bill, _, _ in billed.values()), "a machine was paid for that no attempt has"
-    assert abs(usage["cost_usd"] - sum(run["cost_usd"] for run in runs)) <= EXACT_USD
+    assert abs(sum(usage["cost_usd"] for usage in usages) - sum(run["cost_usd"] for run in runs)) <= EXACT_USD
     return figures
 
 
@@ -64,5 +74,7 @@ def test_under_faults_and_restarts_nothing_is_left_or_rented_twice_and_the_ledge
         "failing_delete",
         "interruption",
         "runpod knowable",
+        "kept in vain",
     ]
+    assert any(name.endswith("handed over") for name in +figures)
     assert [name for name in met if not figures[name]] == []

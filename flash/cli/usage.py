@@ -46,5 +46,8 @@ def usage(since: Since = None, json: Json = False) -> None:
         ]
         console.print_table(["machine", "provider", "gpu", "state", "an hour", "so far"], rows)
     for one in used.open_machines:
+        if one.kept_until:
+            until = f"{one.kept_until.astimezone():%H:%M:%S}"
+            console.say(f"{one.name} waits for the next run until {until}, at the cost of {one.run}.")
         if one.problem:
             console.warn(f"{one.name}: {one.problem}")

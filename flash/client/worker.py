@@ -6,7 +6,7 @@ from pathlib import Path
 from flash.client.answers import checked
 from flash.client.connection import Connection
 from flash.core.events import Event, Orders
-from flash.core.wire import Assignment
+from flash.core.wire import Assignment, NextAttempt
 
 
 class WorkerClient(Connection):
@@ -24,11 +24,16 @@ class WorkerClient(Connection):
         self._sent += len(events)
         return Orders(**answer)
 
+    def next_attempt(self) -> NextAttempt:
+        return NextAttempt(**self.call("POST", "/worker/polls"))
+
     def download_cache(self, versions: str, file: Path) -> bool:
         """Whether there is one. Like its upload it is tried once, since a run can do without."""
         with self._http.stream("GET", f"/worker/caches/{versions}") as response, file.open("wb") as out:
+            if response.status_code in (204, 404):  # An older plane lacks the route.
+                return False
             out.writelines(checked(response).iter_bytes())
-        return response.status_code != 204
+        return True
 
     def upload_cache(self, versions: str, file: Path, digest: str) -> None:
         with file.open("rb") as content:

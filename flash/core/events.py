@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
-from flash.core.ids import Manifest
+from flash.core.ids import Digest, Manifest
 from flash.core.states import Reason
 from flash.core.verdict import Verdict
 
@@ -64,6 +64,8 @@ class Ended(BaseModel):
     message: str = ""
     used_cache: bool = False
     """The trainer was given a stored compile cache, which may be to blame for a crash."""
+    next_token_hash: Digest | None = None
+    """The worker can stay for another attempt, whose token it has chosen. This is that token's SHA-256."""
 
 
 Event = Annotated[Log | Progress | Stepped | Saved | Judged | Ended, Field(discriminator="kind")]

@@ -18,6 +18,7 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
 PAID_WALL_SECONDS = 24 * 3600
+LONGEST_KEEP_SECONDS = 3600
 # Reasoning takes room.
 THINKING_DEFAULTS = {
     "sft": {"max_context_tokens": 2048},
@@ -100,6 +101,7 @@ class GpuSpec(Table):
     spot: bool = False
     max_cost_usd: float | None = Field(default=None, gt=0)
     max_wall_seconds: float | None = Field(default=None, ge=60, le=10**9)
+    keep_seconds: float | None = Field(default=None, ge=0, le=LONGEST_KEEP_SECONDS)
 
     @property
     def named_providers(self) -> list[ProviderName]:

@@ -16,6 +16,8 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 TRAINED_FILE = "trained.txt"
 CASES_FILE = "cases.jsonl"
 EPISODES_FILE = "episodes.jsonl.gz"
+# How long a finished machine is held for a run that is queued already.
+HANDOVER_SECONDS = 45
 
 HubToken = Annotated[str | None, Field(repr=False, pattern=r"^[!-~]{1,1000}$")]
 EventKind = Literal["log", "state", "step", "checkpoint", "verdict", "end"]
@@ -173,6 +175,8 @@ class OpenMachine(Bill):
     created_at: datetime
     problem: str | None
     """Why the plane cannot see or end it."""
+    kept_until: datetime | None = None
+    """Its run is done, and pays for it to wait for the next until then."""
 
 
 class Usage(Total):
@@ -213,6 +217,15 @@ class RunEvent(BaseModel):
     time: datetime
     kind: EventKind
     data: dict[str, Any]
+
+
+class NextAttempt(BaseModel):
+    """For a worker whose machine is kept."""
+
+    is_ready: bool
+    """Its token now opens an attempt."""
+    kept_seconds: float = 0
+    """How much longer it may have to wait."""
 
 
 class Assignment(BaseModel):

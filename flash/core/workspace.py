@@ -55,9 +55,13 @@ class Workspace:
         """What the trainer's libraries compile. It is this attempt's alone, since a host may serve others too."""
         return self.root / "cache"
 
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
     def model(self, path: str) -> Path:
         """The copy of the folder that was uploaded from `path` on the user's machine."""
-        return self.root / "models" / f"model_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
+        return self.models / f"model_{hashlib.sha256(path.encode()).hexdigest()[:12]}"
 
     def checkpoint(self, step: int) -> Path:
         return self.root / f"step-{step}"

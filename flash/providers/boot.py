@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from flash import __version__
 from flash.core.settings import Settings
 
 # CUDA 13.0, Python 3.12 and the GPU lock's torch. Its tag follows the lock's vLLM.
@@ -13,6 +14,10 @@ VLLM_IMAGE = "vllm/vllm-openai:v0.26.0"
 class Boot:
     image: str
     command: list[str]
+
+    @property
+    def build(self) -> str:
+        return f"{__version__} on {self.image}"
 
 
 def boot(settings: Settings) -> Boot:

@@ -1,7 +1,7 @@
 """What machines cost. A charge is a stretch of one machine's life at the rate that its provider reported."""
 
 import math
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from flash.core.wire import Bill
 from flash.providers.base import Machine
@@ -72,6 +72,17 @@ def stop(machine: MachineRow, instance: str, now: datetime) -> None:
     """The provider has agreed to end it. If it is listed again all the same, its charge goes on."""
     for charge in _of(machine, instance):
         charge.ended_at = charge.ended_at or now
+
+
+def settle(machine: MachineRow, now: datetime) -> list[ChargeRow]:
+    """Takes out its charges, as if it ended now. New ones begin with the next billing unit, so none is paid twice."""
+    (going,), paid_until = running(machine), now + timedelta(seconds=paid_ahead(machine, now))
+    settled = [
+        ChargeRow(instance=one.instance, hourly_usd=one.hourly_usd, began_at=one.began_at, ended_at=one.ended_at or now)
+        for one in machine.charges
+    ]
+    going.began_at, machine.charges = max(paid_until, going.began_at), [going]
+    return settled
 
 
 def _first_charge(machine: MachineRow, listed: Machine, now: datetime) -> ChargeRow:

@@ -12,7 +12,7 @@ from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress,
 from flash.core.masking import masked
 from flash.core.states import AttemptState, RunState
 from flash.core.wording import counted
-from flash.server import history, holds, lifecycle
+from flash.server import history, holds, keeping, lifecycle
 from flash.server.artifact_tables import HoldRow
 from flash.server.database import add_at_commit
 from flash.server.plane import Plane
@@ -100,6 +100,8 @@ def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, no
             history.note(session, run, "verdict", **event.verdict.model_dump(exclude={"examples", "suites"}))
         case Ended():
             lifecycle.end_attempt(session, attempt, event.reason, event.message, now, event.used_cache)
+            if event.next_token_hash:
+                keeping.keep(session, attempt, event.next_token_hash, now)
 
 
 def _publish(session: Session, plane: Plane, run: RunRow, event: Saved, now: datetime) -> None:

@@ -139,7 +139,10 @@ class AttemptRow(Base):
 
 
 class MachineRow(Base):
-    """Committed before the provider is called, and closed only when the provider no longer lists it."""
+    """Committed before the provider is called, and closed only when the provider no longer lists it.
+
+    When the machine goes to another run, so does this row, and the earlier attempt gets a closed one with its bill.
+    """
 
     __tablename__ = "machines"
     __table_args__ = (Index("ix_machines_ended_at", "ended_at", "org"),)
@@ -162,6 +165,12 @@ class MachineRow(Base):
     missing_since: Mapped[datetime | None]
     """The first of the latest listings, all of which left it out."""
     problem: Mapped[str | None]
+    build: Mapped[str | None]
+    """The version of Flash and the image that it was started with."""
+    kept_until: Mapped[datetime | None]
+    """Its run is done, and it waits for another. It is not ended until this is cleared."""
+    next_token_hash: Mapped[str | None] = mapped_column(index=True)
+    polled_at: Mapped[datetime | None]
 
     attempt: Mapped[AttemptRow] = relationship(back_populates="machine")
     charges: Mapped[list["ChargeRow"]] = relationship(
@@ -229,6 +238,9 @@ class LogRow(Base):
 # Listed and not negated, so that an index finds these few among all that have ended.
 OPEN = MachineRow.state.in_([state for state in MachineState if state is not MachineState.GONE])
 LIVE = AttemptRow.state.in_([state for state in AttemptState if state is not AttemptState.ENDED])
+KEPT = (MachineRow.state == MachineState.UP) & (
+    MachineRow.next_token_hash > ""
+)  # Unlike NOT NULL, a range of its index.
 _LOCKED = select(RunRow).where(RunRow.id == bindparam("run")).with_for_update(key_share=True)
 
 
@@ -239,5 +251,10 @@ def lock_run(session: Session, run_id: str) -> RunRow:
 
 def lock_machine(session: Session, name: str) -> MachineRow:
     """By locking its run."""
-    lock_run(session, session.scalars(select(AttemptRow.run_id).join(MachineRow).where(MachineRow.name == name)).one())
-    return session.get_one(MachineRow, name)
+    owner = select(AttemptRow.run_id, AttemptRow.id).join(MachineRow).where(MachineRow.name == name)
+    while True:
+        run_id, attempt_id = session.execute(owner).one()
+        lock_run(session, run_id)
+        if (machine := session.get_one(MachineRow, name)).attempt_id == attempt_id:
+            return machine
+        session.expire(machine)  # It went to another run meanwhile.

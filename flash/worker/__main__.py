@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from flash.client.worker import WorkerClient
@@ -16,6 +17,7 @@ from flash.providers.base import ProviderError
 from flash.providers.cards import read_cards
 from flash.providers.self_end import Rental, take_rental
 from flash.worker.attempt import Attempt
+from flash.worker.tenancy import Tenancy
 
 # How long a worker holds on to its events while the plane is away.
 PATIENCE_SECONDS = 600
@@ -41,14 +43,19 @@ def _work(token: str | None, rental: Rental | None, patience: float) -> None:
     settings = load_settings()
     if not token or not settings.api_url or len(sys.argv) != 2:
         raise FlashError("usage: FLASH_API_URL=... FLASH_WORKER_TOKEN=... python -m flash.worker FOLDER")
-    client, workspace = WorkerClient(settings.api_url, token, patience), Workspace(Path(sys.argv[1]).resolve())
+    connect, workspace = (
+        partial(WorkerClient, settings.api_url, patience=patience),
+        Workspace(Path(sys.argv[1]).resolve()),
+    )
     # RunPod starts a command again when it dies. A second worker would number its events from 0, and be misheard.
     if rental and workspace.assignment.exists():
         raise FlashError("this machine's worker has been started a second time")
     if rental and settings.device == "cuda" and (fault := _driver_fault()):
-        client.report([Ended(reason=Reason.LAUNCH_FAILED, message=fault)])
+        connect(token).report([Ended(reason=Reason.LAUNCH_FAILED, message=fault)])
+    elif rental:
+        Tenancy(connect, workspace, settings.stall_seconds).serve(token)
     else:
-        Attempt(client, workspace, settings.stall_seconds).run()
+        Attempt(connect(token), workspace, settings.stall_seconds).run()
 
 
 def _driver_fault() -> str | None:

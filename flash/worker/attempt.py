@@ -40,8 +40,15 @@ T = TypeVar("T")
 
 
 class Attempt:
-    def __init__(self, client: WorkerClient, workspace: Workspace, stall_seconds: float) -> None:
+    def __init__(
+        self,
+        client: WorkerClient,
+        workspace: Workspace,
+        stall_seconds: float,
+        make_room: Callable[[Assignment], None] = lambda _: None,
+    ) -> None:
         self._client, self._workspace, self._stall_seconds = client, workspace, stall_seconds
+        self._make_room = make_room
         self._outbox = Outbox(client)
         self._cache = CompileCache(client, workspace.cache, lambda text: self._tell(Log(level="detail", text=text)))
         self._to_upload: SimpleQueue[Saved | Judged | None] = SimpleQueue()
@@ -53,11 +60,12 @@ class Attempt:
         self._stop_asked_at: float | None = None
         self._killed_at: float | None = None
 
-    def run(self) -> None:
+    def run(self, next_token_hash: str | None = None) -> Reason:
         """Raises, with the trainer killed, once the plane refuses this worker or has been away for too long."""
         self._delivering = _in_thread(self._outbox.deliver)
-        self._tell(self._work())
+        self._tell(ending := self._work().model_copy(update={"next_token_hash": next_token_hash}))
         self._delivering.result()
+        return ending.reason
 
     def _work(self) -> Ended:
         fetching, caching = _in_thread(self._fetch), _in_thread(self._cache.fetch)
@@ -85,6 +93,7 @@ class Attempt:
         assignment = self._client.assignment()
         self._outbox.secrets = [*assignment.secrets.values(), *filter(None, [assignment.hf_token])]
         self._paths = {str(self._workspace.model(path)): path for path in assignment.folders}
+        self._make_room(assignment)
         fetch_inputs(self._client, assignment, self._workspace)
         self._workspace.write_secrets(assignment.secrets)
         return assignment

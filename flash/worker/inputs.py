@@ -1,6 +1,7 @@
 """Lays out in the workspace all that the trainer will read."""
 
 from flash.client.worker import WorkerClient
+from flash.core.ids import file_digest
 from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, Assignment
 from flash.core.workspace import Workspace
 
@@ -15,4 +16,6 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
             client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
     for path, files in assignment.folders.items():
         for name, digest in files.items():
-            client.download(digest, workspace.model(path) / name)
+            # The machine's last run may have had the same model.
+            if not (file := workspace.model(path) / name).is_file() or file_digest(file) != digest:
+                client.download(digest, file)

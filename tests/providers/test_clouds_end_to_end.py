@@ -56,7 +56,7 @@ def flash(hosts, hub, tmp_path_factory):
 def trainers_variables(host):
     with suppress(psutil.Error):
         for worker in list(host.processes.values()):
-            for child in psutil.Process(worker.pid).children():
+            for child in psutil.Process(worker.pid).children(recursive=True):
                 if "flash.train" in child.cmdline():
                     return child.environ()
 
@@ -90,3 +90,19 @@ def test_a_spec_becomes_an_adapter_and_leaves_no_machine(name, flash, hosts, tmp
     )
     assert run["cost_usd"] > 0 and least * 0.999 <= run["cost_usd"] <= most * 1.001
     assert cloud.bill() == cloud.cost(machine)
+
+
+@pytest.mark.slow
+def test_a_second_run_trains_on_the_first_ones_machine(flash, hosts, tmp_path):
+    cloud = hosts["runpod"].cloud
+    write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(16)])
+    spec, before = write_spec(tmp_path, MODEL, epochs=1, batch_size=8, eval_examples=0), len(cloud.machines)
+    first = flash.train(spec, gpu__provider="runpod", gpu__keep_seconds=300)
+    assert f"at the cost of {first['id']}" in flash("usage").stdout
+    second = flash.train(spec, gpu__provider="runpod")
+    (machine,) = cloud.machines[before:]
+    wait_until(lambda: machine.gone_at)
+    runs = [flash.status(run["id"]) for run in (first, second)]
+    assert [(run["state"], run["step"]) for run in runs] == [("done", 2)] * 2 and machine.starts == 1
+    unseen = UNSEEN_SECONDS["runpod"] * runs[0]["attempts"][0]["hourly_usd"] / 3600
+    assert sum(run["cost_usd"] for run in runs) == pytest.approx(cloud.cost(machine), abs=unseen)

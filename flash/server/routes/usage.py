@@ -33,7 +33,9 @@ def get_usage(plane: ThePlane, caller: Reader, since: datetime | None = None) ->
                 by_gpu[bill.provider, bill.gpu, bill.count].append(bill)
                 by_run[machine.attempt.run_id].append(bill)
             if machine.state is not MachineState.GONE:
-                facts = {name: getattr(machine, name) for name in ("name", "state", "created_at", "problem")}
+                facts = {
+                    name: getattr(machine, name) for name in ("name", "state", "created_at", "problem", "kept_until")
+                }
                 whole = ledger.bill(machine, now).model_dump()
                 open_machines.append(OpenMachine(run=machine.attempt.run_id, **facts, **whole))
     return Usage(

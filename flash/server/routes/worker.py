@@ -1,17 +1,20 @@
 """What a worker calls. It only ever dials out."""
 
 import asyncio
+from typing import Annotated
 
 from anyio import to_thread
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 
 from flash.core.caches import CACHE_LIMITS
 from flash.core.errors import NotFoundError, RefusedError
 from flash.core.events import Orders, Report
-from flash.core.wire import Assignment
-from flash.server import caches, holds
+from flash.core.wire import Assignment, NextAttempt
+from flash.server import caches, holds, keeping
+from flash.server.accounts import hash_token
 from flash.server.intake import Intake
-from flash.server.routes.access import Reporter, ThePlane, TheWorker, gated_router
+from flash.server.plane import Plane
+from flash.server.routes.access import Gate, Reporter, ThePlane, TheWorker, gated_router
 from flash.server.routes.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TAKES_BYTES, DigestInPath, Range, send
 from flash.server.routes.body import body_blocks
 from flash.server.routes.lanes import in_own_lane
@@ -23,10 +26,32 @@ _NO_CACHE = {204: {"description": "There is none, or this attempt must not use i
 router = gated_router("/worker")
 
 
+class NextGate(Gate):
+    """The token of an attempt that is going on, or of the one that a kept machine waits for."""
+
+    access = "worker"
+
+    def admit(self, plane: Plane, token: str) -> NextAttempt:
+        with plane.reads.begin() as session:
+            answer = keeping.next_attempt(session, hashed := hash_token(token), plane.clock())
+        if not answer.is_ready:
+            keeping.note_poll(plane, hashed)
+        return answer
+
+
 @router.get("/assignment")
 def get_assignment(plane: ThePlane, worker: TheWorker) -> Assignment:
     with plane.reads.begin() as session:
-        return view_assignment(session, plane, attempt_of(session, worker, lock=False))
+        assignment = view_assignment(session, plane, attempt_of(session, worker, lock=False))
+    if "keep_seconds" in (gpu := assignment.spec.get("gpu", {})):  # An older worker would refuse the whole spec.
+        assignment.spec = assignment.spec | {"gpu": {key: gpu[key] for key in gpu if key != "keep_seconds"}}
+    return assignment
+
+
+@router.post("/polls")
+async def post_worker_poll(answer: Annotated[NextAttempt, Depends(NextGate("worker"))]) -> NextAttempt:
+    """A worker has cleared its machine, and asks whether its new token opens an attempt yet."""
+    return answer
 
 
 @router.post("/reports")

@@ -5,8 +5,9 @@ for, another provider.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from sqlalchemy import func, select
@@ -24,6 +25,7 @@ from flash.server.readiness import Models, model_obstacles, obstacles
 from flash.server.shares import Share
 from flash.server.steps.bids import Bid, bid_from
 from flash.server.steps.faults import contained
+from flash.server.steps.handing import Spare, Spares, is_sensible
 from flash.server.steps.pacing import Pace
 from flash.server.steps.renting import READY, lock_if_ready, rent
 from flash.server.tables import AttemptRow, RunRow
@@ -65,6 +67,10 @@ class Search:
     tries: int = 0
     shown: str = ""
     has_inputs: bool = False
+    spares: dict[str, tuple[Placement | None, datetime]] = field(default_factory=dict)
+    """By its token's hash, the run's place on each kept machine, and when that was first seen."""
+    held_until: datetime | None = None
+    """Until then every provider bids and none rents, since a kept machine is to be weighed against their bids."""
 
 
 Board = dict[str, dict[str, Search]]
@@ -76,6 +82,7 @@ class Placer:
         """`release` ends the machines that are due."""
         self._plane, self._provider, self._board, self._release = plane, provider, board, release
         self._name, self._terms, self._pace = provider.name, terms(provider.name), Pace(plane.clock)
+        self._spares = Spares(plane, provider.name)
         self._answers: dict[Wanted, tuple[datetime, list[Offer] | Exception]] = {}
 
     def step(self) -> None:
@@ -85,7 +92,15 @@ class Placer:
             key: kept for key, kept in self._answers.items() if 0 <= self._age(kept[0]) < self._terms.watch
         }
         searches, shares = self._searches()
+        for spare in self._spares.look():
+            with contained(spare.name):
+                if self._find_taker(spare, searches, shares):
+                    return
+        on_hold = self._on_hold()
         for search in sorted(searches, key=lambda search: (search.tries, shares[search.org].turn)):
+            if search.run in on_hold:
+                self._bid(search)
+                continue
             if (share := shares[search.org]).is_full:  # It asks no provider, and keeps no cards from others.
                 self._tell(search, share.why_no_room())
                 continue
@@ -118,6 +133,33 @@ class Placer:
             shares = {org: Share.of(session, find_org(session, org), now) for org in orgs}
         self._board[self._name] = {run: known[run] for run in launching if run in known} | searches
         return list(searches.values()), shares
+
+    def _find_taker(self, spare: Spare, searches: list[Search], shares: dict[str, Share]) -> bool:
+        """Whether a run took it: the first of its organisation's that it suits, and that has no better bid."""
+        for search in (search for search in searches if search.org == spare.org):
+            if spare.token_hash not in search.spares:
+                search.spares[spare.token_hash] = spare.fit(search.demand), self._plane.clock()
+            (placement, since), share = search.spares[spare.token_hash], spare.left_out_of(shares[search.org])
+            if not (placement and share.has_room(placement) and share.can_pay(placement)):
+                continue
+            search.held_until = since + timedelta(seconds=PATIENCE_SECONDS)
+            self._bid(search)
+            bids = [self._bid_of(name, search) for name in search.demand.providers]
+            if (None in bids or not spare.is_ready) and self._age(since) < PATIENCE_SECONDS:
+                return False
+            rivals = [rival for bid in bids if bid and (rival := bid.within(share).best([]))]
+            if spare.is_ready and is_sensible(search.demand.spec, placement, rivals):
+                with suppress(DeclinedError):  # It is told so when it tries to rent.
+                    self._require_inputs(search)
+                    if self._spares.hand_over(spare, search.run, search.turn.attempts, placement):
+                        return True
+            search.held_until = None
+        self._spares.pass_over(spare)
+        return False
+
+    def _on_hold(self) -> set[str]:
+        now, searches = self._plane.clock(), [one for some in [*self._board.values()] for one in [*some.values()]]
+        return {one.run for one in searches if (until := one.held_until) and now < until}
 
     def _bid(self, search: Search) -> Bid:
         if search.bid and not search.bid.is_older(self._plane.clock()):

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from flash.core.errors import first_line
 from flash.core.states import AttemptState, MachineState
 from flash.providers.base import Machine, Provider
-from flash.server import ledger
+from flash.server import keeping, ledger
 from flash.server.plane import Plane
 from flash.server.steps.pacing import Pace
 from flash.server.tables import AttemptRow, ChargeRow, MachineRow, lock_machine
@@ -25,7 +25,7 @@ class Releaser:
     def step(self) -> None:
         """It goes by the ids in the ledger, so that machines are ended also while listings fail."""
         unwanted = (
-            select(MachineRow.name, ChargeRow.instance)
+            select(MachineRow.name, ChargeRow.instance, MachineRow.kept_until)
             .join(AttemptRow)
             .join(ChargeRow)
             .where(MachineRow.provider == self._provider.name, MachineRow.state == MachineState.UP)
@@ -35,7 +35,12 @@ class Releaser:
             .order_by(AttemptRow.id, ChargeRow.instance)
         )
         with self._plane.reads.begin() as session:
-            machines = [Machine(name, str(instance), "running") for name, instance in session.execute(unwanted)]
+            rows = session.execute(unwanted).all()
+        machines = [
+            Machine(name, str(instance), "running")
+            for name, instance, kept_until in rows
+            if not kept_until or (not keeping.is_kept(kept_until, self._plane.clock()) and self._let_go(name))
+        ]
         for instance in self._paces.keys() - {machine.id for machine in machines}:
             del self._paces[instance]
         for machine in machines:
@@ -48,6 +53,17 @@ class Releaser:
                 "ending %s at %s: it bears this plane's id, and no run has it", machine.name, self._provider.name
             )
             self._terminate(machine)
+
+    def _let_go(self, name: str) -> bool:
+        """Committed first, so that no run is given a machine that is being ended."""
+        with self._plane.sessions.begin() as session:
+            machine = lock_machine(session, name)
+            if machine.attempt.state is not AttemptState.ENDED or keeping.is_kept(
+                machine.kept_until, self._plane.clock()
+            ):
+                return False
+            keeping.let_go(session, machine, "its time is up")
+            return True
 
     def _terminate(self, machine: Machine) -> str | None:
         """Returns what went wrong."""

@@ -6,7 +6,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from flash.core.errors import first_line
-from flash.core.machines import Placement
+from flash.core.machines import Offer, Placement
 from flash.core.states import AttemptState, MachineState, RunState
 from flash.core.wording import dollars
 from flash.providers.base import DeclinedError, NoCapacityError, Order, Provider
@@ -61,7 +61,7 @@ def _commit(plane: Plane, provider: Provider, run_id: str, attempts: int, placem
         name = f"{prefix}{run.id}-{attempts + 1}-{secrets.token_hex(2)}"
         machine = MachineRow(name=name, provider=provider.name, hourly_usd=offer.hourly_usd, created_at=now)
         machine.placement, machine.billing_seconds = placement.model_dump(), provider.billing_seconds
-        machine.org, machine.cards = run.org, offer.count
+        machine.org, machine.cards, machine.build = run.org, offer.count, start.build
         ledger.begin(machine, now)
         variables = {
             "FLASH_API_URL": plane.url_for(provider.name),
@@ -72,7 +72,7 @@ def _commit(plane: Plane, provider: Provider, run_id: str, attempts: int, placem
 
 
 def _record(plane: Plane, order: Order, error: str | None) -> None:
-    now, offer = plane.clock(), order.offer
+    now = plane.clock()
     with plane.sessions.begin() as session:
         machine = lock_machine(session, order.name)
         attempt, run = machine.attempt, machine.attempt.run
@@ -81,17 +81,21 @@ def _record(plane: Plane, order: Order, error: str | None) -> None:
             machine.state, machine.charges[0].began_at = MachineState.UP, now
         elif attempt.state is not AttemptState.ENDED:
             attempt.message = error
-        if offer.provider == "local":
+        if machine.provider == "local":
             return
-        rate = f", {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
-        shape = f"{offer.count} x {offer.gpu}{' (spot)' * offer.spot} at {offer.provider}{rate}"
         if error is None:
-            total = machine.placed and machine.placed.total_usd
-            history.log(
-                session, run, "info", f"Machine: {shape}" + (f"; about {dollars(total)} to go" if total else "")
-            )
+            announce(session, machine)
         else:
-            unclear = (
-                f"it is unclear whether a machine was made ({shape}): {error}. No other is taken until it is known"
-            )
-            history.log(session, run, "warning", unclear)
+            unclear = f"it is unclear whether a machine was made ({_shape(order.offer)}): {error}"
+            history.log(session, run, "warning", f"{unclear}. No other is taken until it is known")
+
+
+def announce(session: Session, machine: MachineRow, origin: str = "") -> None:
+    assert machine.placed
+    to_go = f"; about {dollars(total)} to go" if (total := machine.placed.total_usd) else ""
+    history.log(session, machine.attempt.run, "info", f"Machine: {_shape(machine.placed.offer)}{origin}{to_go}")
+
+
+def _shape(offer: Offer) -> str:
+    rate = f", {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
+    return f"{offer.count} x {offer.gpu}{' (spot)' * offer.spot} at {offer.provider}{rate}"

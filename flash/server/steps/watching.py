@@ -12,15 +12,15 @@ from flash.core.errors import first_line
 from flash.core.machines import CLOUDS
 from flash.core.states import AttemptState, MachineState, Reason
 from flash.providers.base import Machine, Provider
-from flash.server import ledger, lifecycle
+from flash.server import keeping, ledger, lifecycle
 from flash.server.plane import Plane
 from flash.server.steps.faults import contained
 from flash.server.steps.pacing import Pace
-from flash.server.tables import LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
+from flash.server.tables import KEPT, LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
 from flash.server.terms import terms
 
 SWEEP_SECONDS = 600
-_STEADY = (MachineRow.state == MachineState.UP) & MachineRow.missing_since.is_(None) & LIVE
+_STEADY = (MachineRow.state == MachineState.UP) & MachineRow.missing_since.is_(None) & (LIVE | KEPT)
 _WAS_LISTED = MachineRow.charges.any(ChargeRow.instance.is_not(None))
 
 logger = logging.getLogger(__name__)
@@ -121,6 +121,7 @@ class Watcher:
         if attempt.state is not AttemptState.ENDED:
             never = Reason.LAUNCH_FAILED, f"its machine did not start ({attempt.message or 'the plane was stopped'})"
             lifecycle.end_attempt(session, attempt, *(_loss(attempt, "") if existed else never), now)
+        keeping.let_go(session, machine, "it is no longer listed")
         machine.state, machine.reason, machine.ended_at = MachineState.GONE, attempt.reason, now
         machine.cost_usd = ledger.bill(machine, now).cost_usd
 
@@ -131,6 +132,10 @@ def _found(session: Session, machine: MachineRow, found: list[Machine], now: dat
     machine.state = MachineState.UP if alive else MachineState.ENDING
     machine.missing_since = machine.ended_at = machine.cost_usd = None
     if attempt.state is AttemptState.ENDED:
+        if len(found) > 1 or found[0].state in ("failed", "ending"):
+            keeping.let_go(session, machine, found[0].detail or "it has stopped")
+        elif machine.kept_until:
+            machine.problem = None
         return
     machine.problem = attempt.message = None
     if len(found) > 1:  # Their workers would share one token.
