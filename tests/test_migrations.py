@@ -36,7 +36,11 @@ class Upgraded(World):
             file.write_bytes(base64.b64decode(content))
         self.folder, self.now = folder, datetime.fromisoformat(record.now) if record.now else datetime.now(UTC)
         self.machines = cloud() if record.now else Machines()
-        plane = opening.open_plane(Settings(data_dir=folder, public_url=None), "http://plane", "key", shared=False)
+        settings = Settings(data_dir=folder, public_url=None)
+        if record.secret_key:  # From then on secrets were encrypted, and checkpoints were due to be pruned.
+            (folder / "secret.key").write_text(record.secret_key)
+            settings.keep_checkpoint_days = 365
+        plane = opening.open_plane(settings, "http://plane", "key", shared=False)
         stand_ins = {"providers": {self.machines.name: self.machines}, "transport": httpx.MockTransport(self._answer)}
         self.plane = replace(plane, clock=lambda: self.now, hf_token=None, **stand_ins)
         self.app, self.tick = create_app(self.plane), Reconciler(self.plane).tick
@@ -46,7 +50,7 @@ class Upgraded(World):
 @pytest.fixture(params=[file.name[:4] for file in MIGRATIONS[:-1]])
 def record(request):
     packed = (Path(__file__).parent / "schemas" / f"{request.param}.json.gz").read_bytes()
-    return SimpleNamespace(**json.loads(gzip.decompress(packed)))
+    return SimpleNamespace(**{"secret_key": None} | json.loads(gzip.decompress(packed)))
 
 
 @pytest.fixture
@@ -87,7 +91,7 @@ def test_its_secrets_are_no_longer_in_the_clear(world, record):
         secrets.append(start["variables"]["FLASH_WORKER_TOKEN"])
         assert world.client(secrets[-1]).get("/worker/assignment").json()["run"] == record.runs["provisioning"]
     before, after = "".join(record.sql), b"".join(file.read_bytes() for file in world.folder.glob("flash.db*"))
-    assert [secret.replace("'", "''") in before for secret in secrets] == [True] * len(secrets)
+    assert [secret.replace("'", "''") in before for secret in secrets] == [not record.secret_key] * len(secrets)
     assert b"plain:" not in after and not [secret for secret in secrets if secret.encode() in after]
 
 

@@ -30,7 +30,8 @@ else:
         from flash.server.database import open_sqlite
         from flash.server.pool import PoolProvider
 
-        providers.append(PoolProvider(sessionmaker(open_sqlite(FOLDER / "flash.db")), lambda: world.now))
+        vault = [old.Vault([old.SECRET_KEY])] if SCHEMA > 4 else []
+        providers.append(PoolProvider(sessionmaker(open_sqlite(FOLDER / "flash.db")), *vault, lambda: world.now))
     world = old.World(FOLDER, *providers, default_providers=["runpod"])
 
 
@@ -59,7 +60,8 @@ def token():
 
 
 def files(**contents):
-    return {name: world.upload(text.encode()) for name, text in contents.items()}
+    by_worker = (world.client(token()), "/worker/artifacts") if SCHEMA > 4 else ()
+    return {name: world.upload(text.encode(), *by_worker) for name, text in contents.items()}
 
 
 def steps(run, *numbers, final=False):
@@ -97,20 +99,23 @@ if SCHEMA > 3:
     runs["provisioning"] = submit(gpu={"provider": "pool"})
     world.wait(3)
 runs["queued"] = submit(has_secret=True)
-world.upload(b"uploaded for a run that was never submitted")
+if SCHEMA < 5:  # Later ones delete it after a week.
+    world.upload(b"uploaded for a run that was never submitted")
 
 routes = ["/runs", *(f"/runs/{run}{part}" for run in runs.values() for part in ("/logs", "/metrics", "/checkpoints"))]
 routes += [f"/runs/{runs['done']}", *["/envs", "/envs/sums"] * (SCHEMA > 1), *["/usage"] * (SCHEMA > 2)]
 routes += ["/pool/members"] * (SCHEMA > 3)
-stored = sorted(FOLDER.glob("??/*"))
+STORE = FOLDER / "artifacts" if SCHEMA > 4 else FOLDER
+stored = sorted(STORE.glob("??/*"))
 record = {
     "now": world.now.isoformat() if SCHEMA > 2 else None,
     "runs": runs,
     "tokens": tokens,
     "secrets": {"JUDGE_KEY": SECRET} if SCHEMA > 1 else {},
     "hf_token": HUB_TOKEN if SCHEMA > 2 else None,
+    "secret_key": old.SECRET_KEY if SCHEMA > 4 else None,
     "answers": {route: ok(world.user.get(route)) for route in routes},
-    "files": {str(file.relative_to(FOLDER)): base64.b64encode(file.read_bytes()).decode() for file in stored},
+    "files": {str(file.relative_to(STORE)): base64.b64encode(file.read_bytes()).decode() for file in stored},
 }
 with closing(sqlite3.connect(FOLDER / "flash.db")) as database:
     record["sql"] = list(database.iterdump())
