@@ -14,11 +14,11 @@ from tests.command import wait_until
 
 
 class Served:
-    def __init__(self, world):
+    def __init__(self, world, **tls):
         self.world, self.requests, self._faults = world, [], []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None)
+        config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None, **tls)
         config.timeout_graceful_shutdown = 1
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],))

@@ -86,8 +86,21 @@ def test_a_login_to_freesolos_platform_is_neither_followed_nor_lost(flash, plane
     assert shared_url() == plane.url
     flash("logout")
     assert json.loads(config.read_text()) == theirs
-    config.write_text("{")
-    assert f"{config} is not a JSON object" in flash("runs", "list", code=1).stderr
+
+
+def test_a_login_that_was_edited_is_read_or_refused_but_never_passed_over(flash, plane, config):
+    config.write_text(json.dumps({"api_url": f" {plane.url}/ ", "api_key": "key\n"}), encoding="utf-16")
+    assert flash.json("whoami")["url"] == plane.url
+    for text, cause in (
+        ("", "it is empty"),
+        ('{\n"api_url": "https://a.example",\n}', "line "),
+        ("[]", "not a JSON object"),
+        ('{"api_url": "flash.example.com", "api_key": "key"}', "`api_url` is not a plane's address"),
+    ):
+        config.write_text(text)
+        assert f"{config}: " in (error := flash("runs", "list", code=1).stderr) and cause in error
+    flash("login", "--api-url", plane.url, "--api-key", "key")
+    assert flash.json("logout")["logged_out"] and shared_url() is None
 
 
 def test_an_operator_founds_an_organisation_whose_admin_manages_its_keys(flash, plane, monkeypatch):

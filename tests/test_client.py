@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import subprocess
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,8 +16,11 @@ from flash.client.model_files import model_files
 from flash.core import errors
 from flash.core.accounts import Limits
 from flash.core.ids import file_digest
+from flash.server.tables import RunRow
+from flash.server.views import hub_token_of
 from tests.plane import SPEC, Machines, World, ended, report, tar_gz
 from tests.served import Served
+from tests.services import program
 
 
 @pytest.fixture
@@ -217,6 +221,38 @@ def test_resume_sends_a_fresh_hub_token_only_where_submit_would(plane, client, s
             spy.setattr(client, "call", lambda *a, sent=sent, call=call, **o: sent.append(o) or call(*a, **o))
             assert client.resume(run).state == "queued"
         assert sent[-1]["json"].get("hf_token") == expected
+
+
+def test_a_shared_plane_behind_a_tunnel_on_loopback_gets_the_hub_token(plane, client, spec, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_own")
+    plane.world.plane.default_providers[:] = ["pool"]
+    run = client.submit(spec).id
+    with plane.world.plane.reads.begin() as reading:
+        assert hub_token_of(plane.world.plane, reading.get(RunRow, run)) == "hf_own"
+
+
+def test_an_answer_that_is_not_json_is_named(plane, client):
+    plane.spoil("GET", 200, 200)
+    for call in (client.me, client.runs):
+        with pytest.raises(errors.FlashError, match="is not a Flash plane"):
+            call()
+
+
+def test_a_self_signed_plane_is_refused_at_once_until_its_certificate_is_named(tmp_path, clock, monkeypatch):
+    key, cert = tmp_path / "key.pem", tmp_path / "cert.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=flash -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([program("openssl"), *request.split(), "-keyout", key, "-out", cert], check=True)
+    with Served(World(tmp_path), ssl_keyfile=key, ssl_certfile=cert) as served:
+        url = served.url.replace("http:", "https:")
+        with pytest.raises(errors.FlashError, match=r"is not trusted .* SSL_CERT_FILE"):
+            Client(url, "key").me()
+        assert not clock.waits
+        monkeypatch.setenv("SSL_CERT_FILE", str(cert))
+        with Client(url, "key") as client:
+            assert client.me().operator
+    monkeypatch.setenv("SSL_CERT_FILE", str(key))
+    with pytest.raises(errors.FlashError, match="SSL_CERT_FILE does not name"):
+        Client(url, "key")
 
 
 def test_the_other_routes(client, tmp_path):

@@ -23,6 +23,7 @@ def login(
     """Use a shared plane from now on. The key is checked, and stored for that URL alone."""
     from flash.cli import console
     from flash.client import Client
+    from flash.client.answers import NotAPlaneError
     from flash.client.login import Login, config_file, is_hosted, is_plane_url, shared_url, store_login
     from flash.core.settings import load_settings
 
@@ -41,7 +42,7 @@ def login(
         me = Client(url, key, patience=2).me()
     except RefusedError:
         raise FlashError(f"{url} does not accept this key; it is wrong or revoked. Nothing was stored") from None
-    except (NotFoundError, ValueError, TypeError):
+    except (NotFoundError, NotAPlaneError, ValueError, TypeError):
         raise FlashError(f"{url} is not a Flash plane that takes logins; give its address without /v1") from None
     store_login(Login(url, key))
     settings = load_settings()

@@ -1,5 +1,8 @@
 """Turns the plane's refusals back into the errors that it raised."""
 
+import ssl
+from typing import Any
+
 import httpx
 
 from flash.core import errors
@@ -10,10 +13,14 @@ class UnreachableError(UnavailableError):
     """The plane did not answer in time."""
 
 
+class NotAPlaneError(FlashError):
+    """Something else answers at the plane's address."""
+
+
 _BY_CODE: dict[str, type[FlashError]] = {
     kind.code: kind
     for kind in (
-        *(InputError, errors.FolderNeededError, errors.TooLargeError, errors.NotFoundError, errors.ConflictError),
+        *(InputError, errors.TooLargeError, errors.NotFoundError, errors.ConflictError),
         *(errors.RefusedError, errors.ForbiddenError, errors.OverBudgetError),
         *(UnavailableError, errors.TooFastError, errors.StorageError),
     )
@@ -37,7 +44,25 @@ def checked(response: httpx.Response) -> httpx.Response:
     return response.raise_for_status()
 
 
+def certificate_fault(failure: BaseException | None) -> ssl.SSLCertVerificationError | None:
+    if failure is None or isinstance(failure, ssl.SSLCertVerificationError):
+        return failure
+    return certificate_fault(failure.__cause__ or failure.__context__)
+
+
+def json_of(response: httpx.Response) -> Any:
+    try:
+        return response.json()
+    except ValueError:  # A sign-in page, or another service.
+        raise NotAPlaneError(f"what answers at {response.url} is not a Flash plane: it sent no JSON") from None
+
+
 def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
+    if untrusted := certificate_fault(failure):
+        return FlashError(
+            f"the certificate of {plane} is not trusted ({untrusted.verify_message}); if it is self-signed or from "
+            "a private authority, set SSL_CERT_FILE to a file that holds that certificate"
+        )
     if not isinstance(failure, httpx.HTTPStatusError):
         return UnreachableError(f"the control plane at {plane} did not answer: {errors.first_line(failure)}")
     response = failure.response
@@ -47,6 +72,8 @@ def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
         detail, code = f"{response.url} answered {response.status_code} {response.reason_phrase}", ""
     if detail in ("Not Found", "Method Not Allowed"):  # All that an older plane says of a route that it lacks.
         detail = f"the plane at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
+    if code == errors.FolderNeededError.code:
+        return errors.FolderNeededError(detail, body.get("folders", ()))
     if code not in _BY_CODE and response.is_server_error:
         return UnreachableError(f"the control plane at {plane} did not answer: {detail}")
     return (_BY_CODE.get(code) or _BY_STATUS.get(response.status_code, FlashError))(detail)

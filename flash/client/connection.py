@@ -1,6 +1,7 @@
 """HTTP to the plane: the key, retries, and files that are checked by their digest."""
 
 import math
+import ssl
 import time
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from flash import __version__
-from flash.client.answers import checked, error_of
+from flash.client.answers import certificate_fault, checked, error_of, json_of
 from flash.core.errors import FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
@@ -56,6 +57,7 @@ class Connection:
                 headers={"Authorization": f"Bearer {key}", "User-Agent": f"flash/{__version__}"},
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
                 trust_env=httpx.URL(url).host not in LOOPBACK,  # No proxy can reach our loopback.
+                verify=_authorities() if httpx.URL(url).scheme == "https" else True,
             )
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
             raise FlashError(f"the plane's URL or key is malformed: {error}") from None
@@ -78,7 +80,7 @@ class Connection:
 
     def call(self, method: str, path: str, repeatable: bool = True, **options: Any) -> Any:
         response = self.request(method, path, repeatable, **options)
-        return None if response.status_code == 204 else response.json()
+        return None if response.status_code == 204 else json_of(response)
 
     def upload(self, file: Path, digest: str) -> None:
         def send() -> None:
@@ -141,10 +143,19 @@ class Connection:
             self.on_outage(error_of(failure, self.url))
 
 
+def _authorities() -> ssl.SSLContext:
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise FlashError(f"SSL_CERT_FILE does not name a file of certificates: {error}") from None
+
+
 def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:
     """A request that was never sent, or was turned away for its rate, did nothing. So any may be tried again."""
     if isinstance(failure, httpx.HTTPStatusError):
         return failure.response.status_code == 429 or (repeatable and failure.response.is_server_error)
+    if certificate_fault(failure):
+        return False
     lost = isinstance(failure, httpx.NetworkError | httpx.TimeoutException | httpx.RemoteProtocolError)
     return isinstance(failure, httpx.ConnectError | httpx.ConnectTimeout) or (repeatable and lost)
 

@@ -50,7 +50,9 @@ def config_file() -> Path:
 
 
 def stored_login() -> Login | None:
-    return _login_in(_read())
+    if (login := _login_in(_read())) and not is_plane_url(login.url):
+        raise _damaged("its `api_url` is not a plane's address, as in https://flash.example.com")
+    return login
 
 
 def store_login(login: Login) -> None:
@@ -73,19 +75,20 @@ def is_plane_url(url: str) -> bool:
         parts = urlsplit(url)
     except ValueError:
         return False
-    return parts.scheme in ("http", "https") and bool(parts.hostname) and not (parts.username or parts.query)
+    has_more = "@" in parts.netloc or parts.query or parts.fragment
+    return parts.scheme in ("http", "https") and bool(parts.hostname) and not has_more
 
 
 def is_hosted(url: str) -> bool:
     """Whether it belongs to Freesolo's hosted platform."""
-    return (urlsplit(url).hostname or "").rstrip(".").split(".")[-2:-1] == ["freesolo"]
+    return is_plane_url(url) and (urlsplit(url).hostname or "").rstrip(".").split(".")[-2:-1] == ["freesolo"]
 
 
 def _login_in(config: dict[str, Any]) -> Login | None:
     """Freesolo's command takes a key without a URL to be for its platform."""
     url, key = map(config.get, _FIELDS)
-    if isinstance(url, str) and isinstance(key, str) and key and is_plane_url(url) and not is_hosted(url):
-        return Login(url, key)
+    if url and key and not is_hosted(url := str(url).strip()):
+        return Login(url, str(key).strip())
     return None
 
 
@@ -95,14 +98,19 @@ def _normal(url: str) -> str:
 
 def _read() -> dict[str, Any]:
     try:
-        config = json.loads(config_file().read_bytes())
+        config = json.loads(text := config_file().read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (ValueError, RecursionError):
-        config = None
-    if not isinstance(config, dict):  # To pass over it would send the run to another plane than the user's.
-        raise FlashError(f"{config_file()} is not a JSON object; mend or delete it, and log in again")
+    except (ValueError, RecursionError) as error:
+        raise _damaged(f"it is not JSON ({error})" if text.strip() else "it is empty") from None
+    if not isinstance(config, dict):
+        raise _damaged("it is not a JSON object")
     return config
+
+
+def _damaged(cause: str) -> FlashError:
+    """To pass over the file would send the run to another plane than the user's."""
+    return FlashError(f"{config_file()}: {cause}; mend or delete it, and log in again")
 
 
 def _write(config: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from flash.client.answers import checked
+from flash.client.answers import checked, json_of
 from flash.client.connection import ANSWER_SECONDS, CONNECT_SECONDS, Connection, Outage
 from flash.client.embedded import EmbeddedPlane
 from flash.client.login import require_key, shared_url
@@ -32,7 +32,8 @@ Progress = Callable[[str, int, int], None]
 class Session(Connection):
     def __init__(self, url: str | None = None, key: str | None = None, patience: float = 15) -> None:
         """What is left out is found as the `flash` command finds it. `patience` is in seconds."""
-        if url := url or shared_url():
+        self._is_embedded = not (url := url or shared_url())
+        if url:
             super().__init__(url, key or require_key(url), patience)
         else:
             address = (plane := EmbeddedPlane()).start()
@@ -78,7 +79,7 @@ class Session(Connection):
         query = {name: value for name, value in filters.items() if value is not None}
         while most is None or most > 0:
             response = self.request("GET", path, params=query | {"limit": min(most or PAGE, PAGE)})
-            yield from (page := response.json()[:most])
+            yield from (page := json_of(response)[:most])
             if not (cursor := response.headers.get("X-Next-Cursor")):
                 return
             query["cursor"], most = cursor, most and most - len(page)

@@ -1,24 +1,19 @@
-"""Gets a submission to the plane, with the files that it needs."""
+"""Gets a submission to the plane, with the model folders that it needs."""
 
 import contextlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from flash.client.model_files import model_files
-from flash.client.session import Progress
+from flash.client.session import Progress, Session
 from flash.core.errors import ConflictError, FolderNeededError, InputError
-from flash.core.ids import Manifest, file_digest, is_checkpoint_ref, is_local
+from flash.core.ids import Manifest, file_digest, is_checkpoint_ref
 from flash.core.spec import RunSpec
-from flash.core.validate import with_environment
-from flash.core.wire import Folders, Run, Submission
-
-if TYPE_CHECKING:
-    from flash.client.user import Client
+from flash.core.wire import Checkpoint, Folders, Run, Submission
 
 
 class Submitted(Run):
@@ -28,35 +23,19 @@ class Submitted(Run):
 
 @dataclass
 class Submitter:
-    client: "Client"
+    session: Session
+    find_checkpoint: Callable[[str], Checkpoint]
     key: str
     progress: Progress | None
-
-    def upload_package(self, spec: RunSpec, package: Path | None) -> tuple[RunSpec, str | None]:
-        """Packs one if none is given, and one is needed. A pushed environment in it comes back pinned."""
-        named, code = spec.environment, None
-        with TemporaryDirectory(prefix="flash-") as scratch:
-            if package is None:
-                if named.id and not is_local(named.id):
-                    if not named.dataset and not named.eval_dataset:
-                        return spec, None
-                    pushed = self.client.environment(named.id)
-                    self.client.download_environment(pushed, code := Path(scratch, "code.tar.gz"))
-                    spec = with_environment(spec, pushed.pinned)
-                from flash.envs.package import pack  # It brings the readers of every data format.
-
-                pack(spec.environment, package := Path(scratch, "package.tar.gz"), code)
-            self.client.upload(package, digest := file_digest(package), self.progress)
-        return spec, digest
 
     def submit(self, spec: RunSpec, submission: Submission) -> Submitted:
         """A model's folder may take hours to send, so it goes only once the plane has asked for it."""
         try:
             return self._post(submission, {})
         except FolderNeededError as error:
-            if not (folders := self._model_folders(spec)):
+            # Only folders that the spec names leave this machine, whatever the plane asks for.
+            if not (wanted := [folder for folder in self._model_folders(spec) if folder in error.folders]):
                 raise
-            wanted = [folder for folder in folders if f"{folder};" in str(error)] or folders
         except ConflictError:
             # The key's first submission may have ended up with folders, and then only the same ones match it.
             known = {folder: self._manifest(folder, spec, upload=False) for folder in self._model_folders(spec)}
@@ -68,8 +47,8 @@ class Submitter:
 
     def _post(self, submission: Submission, folders: Folders) -> Submitted:
         body, headers = submission.model_dump() | {"folders": folders}, {"Idempotency-Key": self.key}
-        repeatable = "idempotency" in self.client.capabilities  # An older plane would start the run twice.
-        answer = self.client.request("POST", "/runs", repeatable, json=body, headers=headers)
+        repeatable = "idempotency" in self.session.capabilities  # An older plane would start the run twice.
+        answer = self.session.request("POST", "/runs", repeatable, json=body, headers=headers)
         return Submitted(**answer.json(), repeated="Idempotent-Replayed" in answer.headers)
 
     def _manifest(self, folder: str, spec: RunSpec, upload: bool) -> Manifest:
@@ -77,14 +56,14 @@ class Submitter:
         for file in model_files(Path(folder), spec.trust_remote_code):
             manifest[file.name] = file_digest(file)
             if upload:
-                self.client.upload(file, manifest[file.name], self.progress)
+                self.session.upload(file, manifest[file.name], self.progress)
         return manifest
 
     def _model_folders(self, spec: RunSpec) -> list[str]:
         """Those of the model and of the teacher that are on this machine."""
         teacher = spec.train.teacher_model
         if teacher and is_checkpoint_ref(teacher):
-            teacher = self.client.checkpoint(teacher).model
+            teacher = self.find_checkpoint(teacher).model
         names = dict.fromkeys(name for name in (spec.model, teacher) if name)
         return [name for name in names if Path(name).is_absolute() and Path(name).is_dir()]
 

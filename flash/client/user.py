@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
@@ -16,7 +17,7 @@ from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Or
 from flash.core.checkup import Checkup, Examination
 from flash.core.errors import FlashError, NotFoundError
 from flash.core.events import Metrics
-from flash.core.ids import CheckpointRef, EnvironmentRef, is_run_id
+from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id
 from flash.core.lineage import pick_checkpoint
 from flash.core.profile import Profile
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
@@ -24,7 +25,7 @@ from flash.core.settings import Device
 from flash.core.spec import GpuSpec, RunSpec
 from flash.core.specfile import load_spec
 from flash.core.states import RunState
-from flash.core.validate import parse_spec
+from flash.core.validate import parse_spec, with_environment
 from flash.core.wire import (
     ADAPTER_FILES,
     Allowance,
@@ -61,13 +62,12 @@ class Client(Session):
     ) -> Submitted:
         """Uploads the data and code that the spec names, unless `package` has them, and model folders if asked to."""
         key = uuid.uuid4().hex if idempotency_key is None else checked_idempotency_key(idempotency_key)
-        submitter = Submitter(self, key, progress)
-        spec, digest = submitter.upload_package(_parsed(spec), package)
+        spec, digest = self._upload_package(_parsed(spec), package, progress)
         submission = Submission(
             spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device, profile=profile
         )
         submission.dry_run, submission.hf_token = dry_run, self._hub_token(spec.gpu)
-        return submitter.submit(spec, submission)
+        return Submitter(self, self.checkpoint, key, progress).submit(spec, submission)
 
     def quote(self, spec: Spec, profile: Profile | None = None, device: Device | None = None) -> Quote:
         request = QuoteRequest(spec=_parsed(spec).to_tables(), profile=profile, device=device)
@@ -197,9 +197,28 @@ class Client(Session):
             asked.spec, asked.hf_token = (spec := _parsed(spec)).to_tables(), self._hub_token(spec.gpu)
         return Checkup(**self.call("POST", "/doctor", json=asked.model_dump()))
 
+    def _upload_package(
+        self, spec: RunSpec, package: Path | None, progress: Progress | None
+    ) -> tuple[RunSpec, str | None]:
+        """Packs one if none is given, and one is needed. A pushed environment in it comes back pinned."""
+        named, code = spec.environment, None
+        with TemporaryDirectory(prefix="flash-") as scratch:
+            if package is None:
+                if named.id and not is_local(named.id):
+                    if not named.dataset and not named.eval_dataset:
+                        return spec, None
+                    pushed = self.environment(named.id)
+                    self.download_environment(pushed, code := Path(scratch, "code.tar.gz"))
+                    spec = with_environment(spec, pushed.pinned)
+                from flash.envs.package import pack  # It brings the readers of every data format.
+
+                pack(spec.environment, package := Path(scratch, "package.tar.gz"), code)
+            self.upload(package, digest := file_digest(package), progress)
+        return spec, digest
+
     def _hub_token(self, gpu: GpuSpec) -> str | None:
-        """It goes only where a worker may need it. A plane on this machine has it already."""
-        if (named := gpu.named_providers) == ["local"] or (not named and self.is_nearby):
+        """It goes only where a worker may need it. The embedded plane has it already."""
+        if (named := gpu.named_providers) == ["local"] or (not named and self._is_embedded):
             return None
         from huggingface_hub import get_token
 

@@ -35,6 +35,10 @@ class FolderNeededError(InputError):
 
     code = "folder_needed"
 
+    def __init__(self, message: str, folders: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.folders = list(folders)
+
 
 class TooLargeError(InputError):
     code = "too_large"

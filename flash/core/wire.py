@@ -9,7 +9,7 @@ from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import LONGEST_PROJECT, Digest, Manifest
 from flash.core.profile import Profile
 from flash.core.settings import Device
-from flash.core.states import AttemptState, MachineState, Reason, RunState
+from flash.core.states import AttemptState, MachineState, Reason, RunState, is_settled
 from flash.core.verdict import Verdict
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -32,6 +32,8 @@ class Error(BaseModel):
     """For a person."""
     code: str
     """For a program."""
+    folders: list[str] = []
+    """With `folder_needed` alone: those to upload."""
 
 
 class Health(BaseModel):
@@ -148,8 +150,7 @@ class Run(BaseModel):
 
     @property
     def is_settled(self) -> bool:
-        """A cancelled run has ended at once, but its worker may still be saving the last step."""
-        return self.state.ended and all(attempt.state is AttemptState.ENDED for attempt in self.attempts)
+        return is_settled(self.state, (attempt.state for attempt in self.attempts))
 
 
 class Total(BaseModel):

@@ -20,7 +20,7 @@ from flash.server.demand import Demand
 from flash.server.environments import find_environment
 from flash.server.market import known_offers
 from flash.server.plane import Plane
-from flash.server.readiness import Models, obstacles, unseen_folders
+from flash.server.readiness import Models, folders_to_upload, obstacles, unseen_folders
 from flash.server.shares import Share
 
 
@@ -60,8 +60,11 @@ def find_a_place(plane: Plane, demand: Demand, models: Models, share: Share) -> 
     if not ready or (ready != names and not is_choosing):
         # An upload may take hours, so it is asked for only where it would help.
         mendable = [found[name] == unseen_folders(plane, name, models) for name in names]
-        kind = FolderNeededError if (any if is_choosing else all)(mendable) else InputError
-        raise kind("\n".join(dict.fromkeys(one for some in found.values() for one in some)))
+        causes = "\n".join(dict.fromkeys(one for some in found.values() for one in some))
+        if not (any if is_choosing else all)(mendable):
+            raise InputError(causes)
+        folders = {folder for name in names for folder in folders_to_upload(plane, name, models).values()}
+        raise FolderNeededError(causes, sorted(folders))
     if all(offers[name] for name in ready):  # What an empty pool or cluster will have is unknown, so the run waits.
         placements = demand.rank([offer for name in ready for offer in offers[name]], whole_market=True)
         if not (affordable := [placement for placement in placements if demand.can_afford(placement)]):

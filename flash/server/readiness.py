@@ -52,13 +52,21 @@ def model_obstacles(plane: Plane, provider: str, models: Models) -> list[str]:
     return [one for one in found if one] + unseen_folders(plane, provider, models)
 
 
+def folders_to_upload(plane: Plane, provider: str, models: Models) -> dict[str, str]:
+    """By the spec's key."""
+    return {
+        key: name
+        for key, name, _ in models.named()
+        if PurePath(name).is_absolute() and name not in models.uploaded and not _sees(plane, provider, name)
+    }
+
+
 def unseen_folders(plane: Plane, provider: str, models: Models) -> list[str]:
     otherwise = f", or a folder under FLASH_{provider.upper()}_MODELS" if provider in ("docker", "kubernetes") else ""
     return [
         f"{key}: a machine at {provider} cannot see the folder {name}; upload it, as `flash train` does, or name "
         f"a model on the hub{otherwise}"
-        for key, name, _ in models.named()
-        if PurePath(name).is_absolute() and name not in models.uploaded and not _sees(plane, provider, name)
+        for key, name in folders_to_upload(plane, provider, models).items()
     ]
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from flash.core.errors import FlashError, StorageError, first_line
+from flash.core.errors import FlashError, FolderNeededError, StorageError, first_line
 from flash.core.wire import Error
 
 STATUSES = {
@@ -42,10 +42,10 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 logger = logging.getLogger(__name__)
 
 
-def refusal(code: str, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
+def refusal(code: str, detail: str, headers: dict[str, str] | None = None, **more: Any) -> JSONResponse:
     detail = detail[:LONGEST_DETAIL].encode(errors="replace").decode()  # It may quote what was sent.
     status = STATUSES[code]
-    return JSONResponse({"detail": detail, "code": code}, status, _HEADERS.get(status, {}) | (headers or {}))
+    return JSONResponse({"detail": detail, "code": code, **more}, status, _HEADERS.get(status, {}) | (headers or {}))
 
 
 def answer_errors(app: FastAPI) -> None:
@@ -53,6 +53,8 @@ def answer_errors(app: FastAPI) -> None:
     async def explain(_: Request, error: FlashError) -> JSONResponse:
         if isinstance(error, StorageError):
             logger.error("the artifact store failed: %s", error.__cause__)
+        if isinstance(error, FolderNeededError):
+            return refusal(error.code, str(error), folders=error.folders)
         return refusal(error.code, str(error))
 
     @app.exception_handler(RequestValidationError)
