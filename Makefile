@@ -63,7 +63,7 @@ lock:
 	$(COMPILE) $(EXTRAS) --extra kubernetes --extra postgres --extra s3 --extra train --universal --python-version 3.11 -o requirements/cpu.txt
 	$(COMPILE) $(EXTRAS) --extra gpu --extra bench $(ON_GPU) -o requirements/gpu.txt
 	@# Without torch's CUDA packages, pip can take a CPU build of it wherever one is on offer.
-	grep -vE '^(nvidia-|cuda-|triton=)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt
+	grep -vE '^(nvidia-|cuda-)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt
 	@# What a worker adds to vLLM's image: the GPU lock's versions of Flash's own libraries, without torch.
 	echo wandb | $(COMPILE) - --extra train $(ON_GPU) -c requirements/gpu.txt -o $(PINS)
 	grep -vE '^(nvidia-|cuda-|triton=|torch=)' $(PINS) > $(PINS).new && mv $(PINS).new $(PINS)

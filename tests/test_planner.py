@@ -145,7 +145,7 @@ def test_a_chosen_plan_fits_its_card_and_holds_the_longest_sequence(run, offer, 
 def test_a_smaller_card_costs_pack_length_then_sleep_or_recomputation():
     work = Work(*job(algorithm="grpo", max_steps=500))
     roomy, tight, tightest, none = (plan_for_gpu(work, MEASURED, gib * GIB) for gib in (140, 40, 20.5, 17))
-    assert (roomy.pack_tokens, roomy.recompute, roomy.sleep) == (8192, False, False)
+    assert (roomy.pack_tokens, roomy.recompute, roomy.sleep) == (16_384, False, False)
     assert roomy.cache_tokens >= work.wanted_cache() > tightest.cache_tokens
     assert tight.sleep and tight.pack_tokens < 8192
     assert tightest.recompute
@@ -296,8 +296,8 @@ def test_a_quote_warns_of_a_cap_that_leaves_no_time_to_save():
 
 def test_a_quote_beyond_the_time_cap_names_the_larger_count_that_keeps_it():
     offers, gpu = cards("H100 SXM", 1, 8), {"count": 8, "max_wall_seconds": 1500}
-    assert "on 8 x H100 SXM" in warned(job(gpu=gpu, max_steps=2000), offers)
-    assert "gpu.prefer" not in warned(job(gpu=gpu | {"max_cost_usd": 0.5}, max_steps=2000), offers)
+    assert "on 8 x H100 SXM" in warned(job(gpu=gpu, max_steps=3000), offers)
+    assert "gpu.prefer" not in warned(job(gpu=gpu | {"max_cost_usd": 0.5}, max_steps=3000), offers)
 
 
 def test_a_quote_warns_of_a_run_that_cannot_start():

@@ -40,6 +40,11 @@ class Shape(_Facts):
     """Whether it trains in tree packs, and not one sequence at a time."""
 
     @property
+    def fuses(self) -> bool:
+        """Whether the fused layers have kernels for it."""
+        return self.packs and self.head in (16, 32, 64, 128)
+
+    @property
     def query(self) -> int:
         return self.heads * self.head
 

@@ -8,7 +8,7 @@ import torch
 from flash.core.sample import Sample
 from flash.engine import loss, scoring
 from flash.engine.balance import deal
-from flash.engine.forward import Forward, TreeForward
+from flash.engine.forward import Forward
 from flash.engine.policy import Policy
 from flash.engine.rank_samplers import SamplersInStep, SamplersSideBySide
 from flash.engine.ranks import Ranks, add_up, broadcast
@@ -98,7 +98,7 @@ class RankCrew(Crew):
         """The order in which the Samples were dealt, and each rank's result for its packs."""
         self._share_adapter(forwards[0].policy)
         # Sharded ranks must make the same passes, so a pack has to be one pass for each of the models.
-        trees = all(isinstance(forward, TreeForward) for forward in forwards)
+        trees = all(forward.packs for forward in forwards)
         hands = deal(samples, self.size, forwards[0].plan.pack_tokens if trees else None)
         packs = [[[samples[index] for index in pack] for pack in hand] for hand in hands]
         results = self._ranks.ask(work, [(own, *settings, *forwards) for own in packs])

@@ -1,7 +1,6 @@
-"""Two ways through a model: tree packs, and the reference path of one sequence at a time."""
+"""The ways through a model's own layers, in tree packs or one sequence at a time, and the choice of a way."""
 
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -9,42 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear
+from torch.distributed.tensor import DTensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from flash.core.sample import Sample
 from flash.engine import attention
 from flash.engine.packs import Pack, make_packs
+from flash.engine.passes import Forward, logprobs_of
 from flash.engine.policy import Policy
 from flash.engine.sharding import gathered
 from flash.plan.shapes import TREE_FAMILIES
 from flash.plan.work import Plan
 
 
-class Forward(ABC):
-    """Runs Samples up to one row of *states* for each trained token. Logits are made from a chunk of rows at a time."""
-
-    def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
-        self.policy, self.plan, self.tick = policy, plan, tick
-
-    @abstractmethod
-    def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
-        """For each pass through the model, which Samples it held and their states."""
-
-    @abstractmethod
-    def logits(self, states: Tensor) -> Tensor: ...
-
-    def logprobs(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return _logprobs(self.logits(states), targets, temperature)
-
-    def to_device(self, values: Any, dtype: Any = None) -> Tensor:
-        tensor = torch.from_numpy(np.asarray(values, dtype=dtype))
-        # From pinned memory the copy does not wait for the card, so the next pass is queued while one runs.
-        return tensor.pin_memory().cuda(non_blocking=True) if self.policy.device.type == "cuda" else tensor
-
-
 class ReferenceForward(Forward):
+    packs = False
+
     def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
         super().__init__(policy, plan, tick)
         self._picks_rows = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
@@ -129,13 +110,8 @@ def _layer(layer: Any, hidden: Tensor, rotation: tuple[Tensor, Tensor], tree: at
     return layer.forward(hidden, position_embeddings=rotation, tree=tree)
 
 
-def _logprobs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    scaled = logits.float() if temperature == 1 else logits.float() / temperature
-    return -cross_entropy(scaled, targets, reduction="none")
-
-
 def _head_logprobs(states: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    return _logprobs(linear(states, head), targets, temperature)
+    return logprobs_of(linear(states, head), targets, temperature)
 
 
 def why_no_tree(policy: Policy) -> str | None:
@@ -148,5 +124,24 @@ def why_no_tree(policy: Policy) -> str | None:
     return None
 
 
+def can_fuse(policy: Policy) -> bool:
+    """Whether the fused layers compute what this model's own do. They also need its weights whole."""
+    adapted = [layer for _, layer in policy.adapted_layers()]
+    return (
+        policy.shape.fuses
+        and type(policy.model).__module__.startswith("transformers.models.")
+        and policy.model.config.hidden_act == "silu"
+        and not any(isinstance(weight, DTensor) for weight in policy.model.parameters())
+        and len({layer.scaling["default"] for layer in adapted}) <= 1
+        and not any(layer.lora_variant or layer.lora_bias["default"] for layer in adapted)
+    )
+
+
 def make_forward(policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> Forward:
-    return (ReferenceForward if why_no_tree(policy) else TreeForward)(policy, plan, tick)
+    if why_no_tree(policy):
+        return ReferenceForward(policy, plan, tick)
+    if plan.compile and policy.device.type == "cuda" and can_fuse(policy):
+        from flash.engine.fused.forward import FusedForward  # It needs Triton, which a CPU's torch lacks.
+
+        return FusedForward(policy, plan, tick)
+    return TreeForward(policy, plan, tick)

@@ -4,6 +4,7 @@ In sorted order, each Sample shares its longest prefix with the one before it. S
 the tokens after that prefix, and those tokens attend to the Sample's whole *path*: the places of all its tokens.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,15 +29,18 @@ class Pack:
     """For each member's trained tokens in turn, the place whose output predicts it."""
 
 
-def make_packs(samples: Sequence[Sample], limit: int) -> list[Pack]:
-    """Packs of at most `limit` tokens; a longer Sample gets a pack of its own."""
+def make_packs(samples: Sequence[Sample], limit: int, copied_paths: bool = True) -> list[Pack]:
+    """Packs of at most `limit` tokens; a longer Sample gets a pack of its own.
+
+    Where attention copies each path's keys and values, the paths' lengths are bounded too.
+    """
     order = sorted(range(len(samples)), key=lambda index: samples[index].inputs)
     inputs = [np.array(samples[index].inputs) for index in order]
     shared = [shared_length(inputs[at - 1], inputs[at]) if at else 0 for at in range(len(inputs))]
     lengths = [len(tokens) for tokens in inputs]
     packs, start = [], 0
     while start < len(order):
-        end = _end_of_pack(lengths, shared, start, limit)
+        end = _end_of_pack(lengths, shared, start, limit, PATH_FACTOR * limit if copied_paths else math.inf)
         packs.append(_lay_out(samples, order[start:end], inputs[start:end], [0, *shared[start + 1 : end]]))
         start = end
     return packs
@@ -48,7 +52,7 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-def _end_of_pack(lengths: list[int], shared: list[int], start: int, limit: int) -> int:
+def _end_of_pack(lengths: list[int], shared: list[int], start: int, limit: int, path_limit: float) -> int:
     """Where to close the pack: nearly full, but rather between two groups than through a long prompt."""
     size = paths = lengths[start]
     costs = {}
@@ -56,7 +60,7 @@ def _end_of_pack(lengths: list[int], shared: list[int], start: int, limit: int) 
         costs[end] = shared[end] + ROOM_COST * (limit - size)
         size += lengths[end] - shared[end]
         paths += lengths[end]
-        if size > limit or paths > PATH_FACTOR * limit:
+        if size > limit or paths > path_limit:
             return min(costs, key=costs.__getitem__)
     return len(lengths)
 

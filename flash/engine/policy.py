@@ -60,8 +60,10 @@ class Policy:
             warnings.filterwarnings("ignore", ".* to a meta parameter")  # Sharding brings those from rank 0.
             self._attach(PeftModel.from_pretrained(self.model, folder, is_trainable=trainable, torch_device="cpu"))
 
-    def save_adapter(self, folder: Path) -> None:
-        self.adapter.save_pretrained(folder, save_embedding_layers=False)
+    def save_adapter(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+        """`weights` are an earlier copy of `trainable()`."""
+        wrapped = weights and {f"base_model.model.{name}": weight for name, weight in weights.items()}
+        self.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=wrapped)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
 
     @property
@@ -85,18 +87,21 @@ class Policy:
 
         Sharded weights are gathered one at a time, so all ranks must go through them together.
         """
-        for name, layer in self._adapted_layers():
-            yield f"{name}.weight", layer.get_delta_weight("default").add_(whole(layer.get_base_layer().weight))
+        for name, layer in self.adapted_layers():
+            base = whole(layer.get_base_layer().weight)
+            a, b = (half["default"].weight.to(base.dtype) for half in (layer.lora_A, layer.lora_B))
+            factors = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
+            yield f"{name}.weight", torch.addmm(base, *factors, alpha=layer.scaling["default"])
         for name, weight in self.model.named_parameters() if everything else ():
             if ".lora_" not in name and not name.endswith(".base_layer.weight"):
                 yield name.replace(".base_layer", ""), whole(weight)
 
-    def _adapted_layers(self) -> list[tuple[str, Any]]:
+    def adapted_layers(self) -> list[tuple[str, Any]]:
         return [(name, module) for name, module in self.model.named_modules() if isinstance(module, LoraLayer)]
 
     def _attach(self, adapter: Any) -> None:
         self.adapter = adapter.eval()
-        for _, layer in self._adapted_layers():
+        for _, layer in self.adapted_layers():
             layer.cast_input_dtype_enabled = False  # PEFT would copy each input to fp32, for autocast to copy back.
 
     def _targets(self, wanted: list[str] | None) -> list[str]:

@@ -1,7 +1,7 @@
 """The GPU's sampler: vLLM in this process, on the trainer's card, with the adapter merged into its weights."""
 
-import os
 from collections.abc import Collection
+from itertools import count
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ import torch
 from flash.core.errors import InputError, first_line
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
-from flash.plan.memory import cache_bytes_per_token
-from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan
+from flash.engine.vllm_start import start_vllm
+from flash.plan.work import Plan
 
 
 class VllmSampler:
@@ -20,54 +20,17 @@ class VllmSampler:
         self, policy: Policy, end_tokens: Collection[int], plan: Plan, longest: int, seed: int, split: int = 1
     ) -> None:
         """With `split` above 1, that many ranks each hold a part of the model, and must all get the same requests."""
-        # In this process, weights are handed over on the card with no copy through the host.
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        # FlashInfer speeds up top-k and top-p, which are not used here, and may compile its kernels at start-up.
-        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
-        try:
-            from vllm import LLM
-        except ImportError as error:
-            raise InputError(
-                f"sampling on a GPU needs vLLM, which cannot be imported ({error}); "
-                "install Flash with its `gpu` extra, or set FLASH_DEVICE=cpu"
-            ) from error
         self._policy, self._end_tokens = policy, sorted(end_tokens)
         self._version: int | None = None
         self._sleeps, self._asleep, self._split = plan.sleep, False, split
-        among_ranks = "LOCAL_RANK" in os.environ and torch.distributed.is_initialized()
-        self._llm = LLM(
-            model=policy.source.name,
-            revision=policy.source.revision,
-            trust_remote_code=policy.source.trust_remote_code,
-            dtype="bfloat16",
-            seed=seed,
-            skip_tokenizer_init=True,
-            generation_config="vllm",
-            max_model_len=longest,
-            max_num_seqs=MOST_SEQUENCES,
-            max_num_batched_tokens=min(PREFILL_TOKENS, MOST_SEQUENCES * longest),
-            # The plan sizes the cache. The share of the card then only decides whether vLLM agrees to start.
-            kv_cache_memory_bytes=plan.cache_tokens * cache_bytes_per_token(policy.shape, split),
-            gpu_memory_utilization=0.01,
-            enable_prefix_caching=True,
-            enable_sleep_mode=plan.sleep,
-            tensor_parallel_size=split,
-            # Among torchrun's ranks, only this executor takes its rank and card from there, with a split of 1 too.
-            distributed_executor_backend="external_launcher" if among_ranks else None,
-            disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
-            # By default, vLLM reports log-probs from before the temperature is applied.
-            logprobs_mode="processed_logprobs",
-            # CUDA graphs make decoding fast. Compiling on top would add most of a minute to every start.
-            compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-        )
+        self._llm = start_vllm(policy, plan, longest, seed, split)
+        self._engine, self._numbers = self._llm.llm_engine, count()
+        self._open: dict[str, tuple[int, list[int], list[float]]] = {}
         self.rest()
 
     def add(self, key: int, request: Request) -> None:
         """A request's seed cannot repeat its answer, since vLLM's results depend on how it batches."""
         from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
 
         self._hand_over()
         if self._split > 1:
@@ -80,25 +43,28 @@ class VllmSampler:
             stop_token_ids=list(self._end_tokens),
             ignore_eos=True,  # The renderer's end tokens are the only ones.
             logprobs=0 if request.temperature else None,
-            flat_logprobs=True,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            skip_clone=True,
         )
-        (prompt,) = self._llm.renderer.render_cmpl([{"prompt_token_ids": request.prompt}])
-        self._llm.llm_engine.add_request(str(key), prompt, settings)
+        # A key comes again with an episode's next turn, perhaps while vLLM still has a step of the last one queued.
+        name, prompt = str(next(self._numbers)), {"type": "token", "prompt_token_ids": request.prompt}
+        self._open[name] = key, [], []
+        self._engine.engine_core.add_request(
+            self._engine.input_processor.process_inputs(name, prompt, settings, supported_tasks=("generate",))
+        )
 
     def step(self) -> dict[int, Completion]:
-        ended = {int(result.request_id): result.outputs[0] for result in self._llm.llm_engine.step() if result.finished}
-        return {
-            key: Completion(
-                tokens=list(output.token_ids),
-                logprobs=[output.logprobs.logprobs[at] for at in output.logprobs.start_indices]
-                if output.logprobs
-                else [],
-                cut_off=output.token_ids[-1] not in self._end_tokens,
-            )
-            for key, output in ended.items()
-        }
+        ended = {}
+        # Straight from the core. Decoding waits for the host, and the engine's own bookkeeping would add to that.
+        for output in self._engine.engine_core.get_output().outputs:
+            key, tokens, logprobs = self._open[output.request_id]
+            tokens += output.new_token_ids
+            if output.new_logprobs:
+                logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+            if output.finished:
+                del self._open[output.request_id]
+                ended[key] = Completion(tokens, logprobs, cut_off=tokens[-1] not in self._end_tokens)
+        return ended
 
     def rest(self) -> None:
         if self._sleeps and not self._asleep:

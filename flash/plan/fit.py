@@ -10,7 +10,7 @@ from flash.plan.speed import step_seconds
 from flash.plan.timeline import COMPILE_SECONDS, evaluation_seconds
 from flash.plan.work import Plan, Work
 
-GPU_PACKS = (8192, 6144, 4096, 3072, 2048, 1024)
+GPU_PACKS = (16_384, 12_288, 8192, 6144, 4096, 3072, 2048, 1024)
 GPU_CHUNKS = (2048, 512)
 # Fixed on a CPU: these sizes decide the order of sums, and a resumed run must repeat them exactly.
 CPU_PACK_TOKENS = 1024
@@ -81,7 +81,7 @@ def _with_cache(work: Work, least: Plan, budget: float) -> Plan | None:
 
 def _run_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     # Compiling must repay itself twice over, since its cost varies more than its gain.
-    fixed = 2 * COMPILE_SECONDS * plan.compile + 2 * evaluation_seconds(work, plan, gpu)
+    fixed = 2 * COMPILE_SECONDS[work.layers(plan)] + 2 * evaluation_seconds(work, plan, gpu)
     return fixed + work.steps * step_seconds(work, plan, gpu)
 
 

@@ -12,7 +12,7 @@ SAMPLER_RUNTIME_BYTES = 0.5 * GIB
 NCCL_BYTES = 1.5 * GIB
 # The allocator's waste, and what the formulas miss.
 SLACK = 1.07
-# Attention copies each path's keys and values, so a pack's paths are bounded too, at this many times its tokens.
+# Unless layers are fused, attention copies each path's keys and values. The paths are held to this many packs' length.
 PATH_FACTOR = 8
 # Both models' states are held for these cases, and on the reference path states are whole logits.
 KL_CASES_AT_ONCE = 16
@@ -65,11 +65,11 @@ def cache_bytes_per_token(shape: Shape, split: int = 1) -> int:
     return max(1, keys * shape.layers // max(1, shape.cached_layers))
 
 
-def kept_bytes(shape: Shape, compiled: bool) -> float:
+def kept_bytes(shape: Shape, compiled: bool, fused: bool = False) -> float:
     """What the mean layer keeps of one token for the backward pass."""
     attention, normed = shape.query + shape.key, shape.family.startswith(("qwen3", "gemma3", "olmo2"))
     if compiled:
-        return 8 * shape.hidden + (6 if normed else 4) * attention + 6 * shape.feed_forward
+        return 8 * shape.hidden + (6 if normed or fused else 4) * attention + 6 * shape.feed_forward
     full = shape.cached_layers / shape.layers
     mixer = full * (8 if normed else 4) * attention + (1 - full) * 105 * shape.state_width
     routed = 16 * shape.hidden if shape.experts else 0
@@ -95,7 +95,7 @@ def _pass_tokens(work: Work, plan: Plan) -> int:
 
 def _activations(work: Work, plan: Plan) -> float:
     shape, tokens = work.model, _pass_tokens(work, plan)
-    layer = kept_bytes(shape, plan.compile) + 14 * work.spec.train.lora_rank
+    layer = kept_bytes(shape, plan.compile, work.layers(plan) == "fused") + 14 * work.spec.train.lora_rank
     kept = layer + shape.layers * 2 * shape.hidden if plan.recompute else shape.layers * layer
     return tokens * (kept + 12 * shape.hidden)
 
@@ -108,7 +108,7 @@ def _logprobs(work: Work, plan: Plan) -> float:
     buffers = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile else 12)
     if not shape.packs:  # That path holds a sequence's logits whole, and their gradient.
         buffers += trained * shape.vocabulary * 4
-    sharing = shape.packs and (work.group > 1 or work.profile.rows.shared > 0)
+    sharing = shape.packs and work.layers(plan) != "fused" and (work.group > 1 or work.profile.rows.shared > 0)
     paths = min(PATH_FACTOR * tokens, work.sequences * work.profile.longest) if sharing else tokens
     return max(buffers, 6 * tokens * shape.feed_forward, paths * path_bytes(shape))
 

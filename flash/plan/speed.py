@@ -11,12 +11,13 @@ from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work
 PRODUCTS = 0.62
 ATTENTION = 0.31
 BANDWIDTH = 0.8
-# By whether layers are compiled: the bytes moved for each byte that a layer keeps, and for each logit; and the seconds
-# that the host needs to launch a layer's kernels, forward and backward.
-LAYER_TRAFFIC = {False: 19.8, True: 8.2}
+# By how the layers run: the bytes moved for each byte that a layer keeps, and for each logit; the seconds that the host
+# needs to launch a layer's kernels, forward and backward; and those that the card loses between and at the end of them.
+LAYER_TRAFFIC = {"eager": 19.8, "compiled": 8.2, "fused": 2.0}
 PREFILL_TRAFFIC = 1.3
-LOGIT_TRAFFIC = {False: 50.0, True: 16.0}
-LAUNCH_SECONDS = {False: 0.008, True: 0.0047}
+LOGIT_TRAFFIC = {"eager": 50.0, "compiled": 16.0, "fused": 4.0}
+LAUNCH_SECONDS = {"eager": 0.008, "compiled": 0.0047, "fused": 0.002}
+GAP_SECONDS = {"eager": 0, "compiled": 0, "fused": 0.0003}
 CHUNK_SECONDS = 0.0002
 # Linear attention runs as a Python loop over chunks of tokens.
 LINEAR_TOKEN_SECONDS = 18e-6
@@ -39,7 +40,7 @@ IMBALANCE = 1.08
 def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     """Both passes and the update, for one step."""
     seconds = _step_passes(work, plan, gpu, work.model, TRAINING[plan.recompute], head=1)
-    if work.model.packs:  # Attention copies a shared prefix for each of its branches.
+    if work.model.packs and work.layers(plan) != "fused":  # Attention copies a shared prefix for each of its branches.
         copied = max(0, work.sequences * work.length - work.step_tokens(plan.pack_tokens)) / work.cards
         seconds += 3 * copied * work.model.layers * path_bytes(work.model) / _bandwidth(gpu)
     return seconds + (8 * work.adapter / LINK[gpu.nvlink] if work.cards > 1 else 0) + 0.01
@@ -72,8 +73,11 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     # A batch wakes more experts than one token does.
     weights = min(shape.parameters - shape.table_parameters, batch * shape.active_parameters) + head
     products = max(2 * weights / bandwidth, 2 * batch * (shape.active_parameters + head) / flops) / split
-    cache = batch * (prompt / math.sqrt(group) + work.played / 2) * cache_bytes_per_token(shape, split) / bandwidth
-    logits = batch * shape.vocabulary * 40 / bandwidth
+    # The fused kernel reads a prompt once for several answers. vLLM's own finds a part of it in the card's cache.
+    fused = work.layers(plan) == "fused"
+    readers = min(group, max(1, batch / 16), 8) if fused else math.sqrt(group)
+    cache = batch * (prompt / readers + work.played / 2) * cache_bytes_per_token(shape, split) / bandwidth
+    logits = batch * shape.vocabulary * (20 if fused else 40) / bandwidth
     exchange = 2 * shape.layers * (LATENCY[gpu.nvlink] + 4 * batch * shape.hidden / LINK[gpu.nvlink]) * (split > 1)
     card = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
     token = _overlapped(card, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS)
@@ -82,7 +86,7 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     prefill = read * (2 * shape.active_parameters + 2 * shape.cached_layers * shape.query * prompt) / flops / split
     prefill += read * shape.layers * kept_bytes(shape, compiled=True) * PREFILL_TRAFFIC / bandwidth
     prefill = _overlapped(prefill, (group + 1) / 2 * read * PROMPT_TOKEN_SECONDS) + rows * group * REQUEST_SECONDS
-    hand_over = 24 * shape.parameters / bandwidth + shape.layers * 0.001
+    hand_over = 8 * shape.parameters / bandwidth + shape.layers * 0.001
     hand_over += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
     waking = 0.05 + shape.parameters / split / 30e9  # Torch also gives up its cached memory, and must map it again.
     return hand_over + waking * plan.sleep + prefill + waves * sampled * token
@@ -115,16 +119,17 @@ def _passes(
     share: tuple[float, float],
 ) -> float:
     """`pairs` are those of a query and a key."""
-    compiled, flops, bandwidth = plan.compile and shape.packs, _flops(gpu), _bandwidth(gpu)
+    how, flops, bandwidth = work.layers(plan, shape), _flops(gpu), _bandwidth(gpu)
     room = work.used_room(max(plan.pack_tokens, work.profile.longest))
     count = math.ceil((min(sequences, tokens / room) if shape.packs else sequences) / work.cards)
     layers = tokens * 4 * shape.active_parameters / flops
-    layers += tokens * shape.layers * kept_bytes(shape, compiled) * LAYER_TRAFFIC[compiled] / bandwidth
+    layers += tokens * shape.layers * kept_bytes(shape, how != "eager", how == "fused") * LAYER_TRAFFIC[how] / bandwidth
     layers += pairs * shape.cached_layers * 14 * shape.query / (ATTENTION * gpu.tflops * 1e12)
-    head = trained * shape.vocabulary * (4 * shape.hidden / flops + LOGIT_TRAFFIC[compiled] / bandwidth)
+    head = trained * shape.vocabulary * (4 * shape.hidden / flops + LOGIT_TRAFFIC[how] / bandwidth)
     head += trained / plan.chunk_tokens * CHUNK_SECONDS
     card = (share[0] * layers + head) * (IMBALANCE / work.cards if work.cards > 1 else 1)
-    host = count * shape.layers * LAUNCH_SECONDS[compiled]
+    card += share[0] * count * shape.layers * GAP_SECONDS[how]
+    host = count * shape.layers * LAUNCH_SECONDS[how]
     host = share[1] * (host + tokens / work.cards * (shape.layers - shape.cached_layers) * LINEAR_TOKEN_SECONDS)
     gathering = count * share[0] * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded
     return _overlapped(max(card, gathering), host)

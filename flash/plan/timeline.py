@@ -15,10 +15,11 @@ DOWNLOAD_RATE = 200e6
 UPLOAD_RATE = 50e6
 IMAGE_GB = 40
 # Measured, with nothing cached.
-IMPORT_SECONDS = 25
-SAMPLER_START_SECONDS = 70
-COMPILE_SECONDS = 30
+IMPORT_SECONDS = 13
+SAMPLER_START_SECONDS = 22
+COMPILE_SECONDS = {"eager": 0, "compiled": 30, "fused": 12}
 DISK_RATE = 1e9
+COPY_RATE = 2e9
 TOKENIZING_RATE = 300_000
 
 
@@ -43,7 +44,7 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
     # An epoch's last step may be short.
     full_steps = left * max(1, profile.rows.count) / (math.ceil(max(1, profile.rows.count) / work.rows) * work.rows)
     per_byte = 1 / DISK_RATE + rented / DOWNLOAD_RATE
-    setup: float = BOOT_SECONDS * rented + IMPORT_SECONDS + COMPILE_SECONDS * plan.compile
+    setup: float = BOOT_SECONDS * rented + IMPORT_SECONDS + COMPILE_SECONDS[work.layers(plan)]
     setup += 2 * work.model.parameters * per_byte + profile.rows.count * profile.rows.tokens / TOKENIZING_RATE
     setup += (SAMPLER_START_SECONDS + 2 * work.model.parameters / DISK_RATE) * work.samples
     teaching = teacher_seconds(work, plan, gpu)
@@ -53,8 +54,8 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
         training=full_steps * (step_seconds(work, plan, gpu) - teaching),
         evaluation=(1 if from_step else 2) * evaluation_seconds(work, plan, gpu),
         teacher=full_steps * teaching + (2 * profile.teacher.parameters * per_byte if profile.teacher else 0),
-        # A checkpoint is uploaded while training goes on, except the last.
-        saves=12 * work.adapter * ((saves + 1) / DISK_RATE + rented / UPLOAD_RATE),
+        # A checkpoint is written and uploaded while training goes on, except the last.
+        saves=12 * work.adapter * (saves / COPY_RATE + 1 / DISK_RATE + rented / UPLOAD_RATE),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from flash.core.profile import Profile, Shape
 from flash.core.spec import RunSpec
@@ -17,6 +18,8 @@ TYPICAL_TURNS = 3
 # When a pack is closed, a token of unused room costs this much of a token that is computed twice.
 ROOM_COST = 0.05
 
+Layers = Literal["eager", "compiled", "fused"]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -25,6 +28,7 @@ class Plan:
     """How many tokens' logits are held at once."""
     recompute: bool
     compile: bool
+    """Whether the layers get kernels of their own: the fused ones where they can, and otherwise torch.compile's."""
     cache_tokens: int
     sleep: bool = False
     """Whether the sampler gives its memory back while the trainer works."""
@@ -56,6 +60,13 @@ class Work:
     @property
     def samplers(self) -> int:
         return self.cards // self.split
+
+    def layers(self, plan: Plan, shape: Shape | None = None) -> Layers:
+        """How those of `shape` run, or the model's."""
+        shape = shape or self.model
+        if not (plan.compile and shape.packs):
+            return "eager"
+        return "fused" if shape.fuses and not self.sharded else "compiled"
 
     @cached_property
     def adapter(self) -> int:

@@ -11,7 +11,7 @@ from flash.core.ids import derive_seed
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.engine.crew import ALONE, Crew
-from flash.engine.forward import Forward, make_forward, why_no_tree
+from flash.engine.forward import Forward, can_fuse, make_forward, why_no_tree
 from flash.engine.policy import Policy
 from flash.engine.sampler import Sampler
 from flash.engine.transformers_sampler import TransformersSampler
@@ -98,7 +98,8 @@ def _describe(forward: Forward) -> str:
     else:
         notes = [f"tree packs of up to {plan.pack_tokens:,} tokens with shared prefixes", "chunked log-probs"]
         if forward.policy.device.type == "cuda":
-            notes.append("compiled layers" if plan.compile else "layers not compiled (FLASH_COMPILE=1 compiles them)")
+            compiled = "fused layers" if can_fuse(forward.policy) else "compiled layers"
+            notes.append(compiled if plan.compile else "layers not compiled (FLASH_COMPILE=1 compiles them)")
     return "Trainer: " + ", ".join([*notes, *(["activations recomputed"] if plan.recompute else [])])
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash.engine.forward import ReferenceForward, TreeForward
+from flash.engine.forward import ReferenceForward, TreeForward, make_forward
 from flash.engine.scoring import token_logprobs
 from tests.tiny import plan, trained_policy
 from tests.trees import GROUPS, LeakyForward, group, loss_and_gradients, random_forest, worst_error
@@ -19,6 +19,11 @@ def exact(small_model):
 
 @pytest.fixture(scope="module")
 def policy(small_model):
+    return trained_policy(small_model, "cuda")
+
+
+@pytest.fixture(scope="module")
+def fusable(small_model):
     return trained_policy(small_model, "cuda")
 
 
@@ -39,6 +44,14 @@ def error_ratios(forward, exact, samples):
 @pytest.mark.parametrize("mode", MODES)
 def test_error_is_at_most_twice_the_reference_paths(policy, exact, mode, case):
     assert all(ratio <= 2 for ratio in error_ratios(TreeForward(policy, plan(**MODES[mode])), exact, CASES[case]))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_fused_layers_err_at_most_twice_as_much_too(fusable, exact, recompute, case):
+    forward = make_forward(fusable, plan(compile=True, recompute=recompute))
+    assert type(forward).__name__ == "FusedForward"
+    assert all(ratio <= 2 for ratio in error_ratios(forward, exact, CASES[case]))
 
 
 @pytest.mark.parametrize("sizes", [sizes for sizes in GROUPS if sizes[1] > 1], ids=str)

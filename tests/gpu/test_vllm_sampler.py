@@ -3,7 +3,7 @@ import random
 import torch
 
 from flash.core.sample import Sample
-from flash.engine.forward import TreeForward
+from flash.engine.forward import make_forward
 from flash.engine.sampler import Request
 from flash.engine.scoring import token_logprobs
 from flash.engine.vllm_sampler import VllmSampler
@@ -22,7 +22,8 @@ def gap(forward, requests, completions, temperature):
 
 def test_vllm_follows_the_adapter_through_an_update(small_model):
     policy = trained_policy(small_model, "cuda")
-    forward, sampler = TreeForward(policy, plan()), VllmSampler(policy, {END}, plan(sleep=True), 256, seed=0)
+    forward = make_forward(policy, plan(compile=True))
+    sampler = VllmSampler(policy, {END}, plan(compile=True, sleep=True), 256, seed=0)
     # The prompt is long enough to be cached, so a cache that outlived the update would show.
     requests = [Request(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
     old = generate(sampler, requests)
