@@ -1,5 +1,8 @@
 """What each algorithm makes of scripted episodes, and what the step does with it."""
 
+import threading
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,6 +12,7 @@ from flash.core.sample import Sample
 from flash.core.spec import TrainSpec
 from flash.engine.forward import TreeForward
 from flash.engine.policy import Policy
+from flash.envs.task import Score
 from flash.train.algorithms.grpo import Grpo, advantages
 from flash.train.algorithms.opd import Opd
 from flash.train.algorithms.sft import Sft
@@ -128,3 +132,38 @@ def test_merged_weights_make_a_plain_model_into_the_policy(tmp_path, family):
     assert not plain.load_state_dict(dict(policy.merged_weights()), strict=False).unexpected_keys
     assert torch.allclose(plain(tokens).logits, expected, atol=1e-4)
     assert torch.equal(policy.model(tokens).logits, expected), "the base must stay untouched"
+
+
+class SlowlyScored(ScriptedTask):
+    """The first group's score comes only once the trainer has begun on the others."""
+
+    def __init__(self, begun):
+        super().__init__([1.0])
+        self.concurrency, self.scores_groups, self.begun = 8, True, begun
+
+    def score(self, sessions):
+        assert sessions[0].example.number == 0 or self.begun.wait(60)
+        return [Score(float(number)) for number in range(len(sessions))]
+
+
+@pytest.mark.parametrize("name", ["grpo", "opd"])
+def test_training_on_finished_groups_while_others_are_scored_gives_the_same_step(tiny_model, tmp_path, name):
+    teacher, results = TreeForward(trained_policy(write_model(tmp_path, seed=3)), plan()), []
+    rows = [row_of([], [1, 70, 71 + number]) for number in range(3)]
+    rows[0] = replace(rows[0], example=replace(rows[0].example, number=1))
+    for early in (False, True):
+        begun, script = threading.Event(), Script([HELLO, HELLO[2:], HELLO[1:]])
+        script.rollouts.task = SlowlyScored(begun)
+        forward = TreeForward(trained_policy(tiny_model), plan(pack_tokens=16), tick=begun.set)
+        train = TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=1.0)
+        algorithm = Grpo(train, script.rollouts) if name == "grpo" else Opd(train, script.rollouts, teacher)
+        trainer = Trainer(make_spec("grpo", dataset="d", reward="exact"), 1, forward, algorithm, script.reporter)
+        trainer.starts_early = early
+        if not early:
+            begun.set()
+        metrics = trainer.step(1, rows)
+        moments = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
+        results.append(({k: v for k, v in metrics.items() if "second" not in k}, moments))
+    (metrics, moments), (early_metrics, early_moments) = results
+    assert early_metrics == pytest.approx(metrics, rel=1e-5)
+    assert (early_moments - moments).norm() < 1e-5 * moments.norm()

@@ -27,6 +27,31 @@ def accumulate_gradients(forward: Forward, samples: Sequence[Sample], temperatur
     return summary(active, *add_gradients(forward, active, temperature, trained_tokens).tolist())
 
 
+class HeadStart:
+    """Gradients of a step's first Samples, taken before N is known."""
+
+    def __init__(self, forward: Forward, temperature: float) -> None:
+        self._forward, self._temperature = forward, temperature
+        self._sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
+        self.taken: dict[int, Sample] = {}
+        """By identity, since two answers can be equal."""
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        if active := [sample for sample in samples if any(sample.weights)]:
+            self._sums += add_gradients(self._forward, active, self._temperature, 1)
+            self.taken |= {id(sample): sample for sample in active}
+
+    def finish(self, samples: Sequence[Sample]) -> Loss:
+        """As `accumulate_gradients` of all the step's `samples`, among which are those that were added."""
+        active, trained_tokens = active_samples(samples)
+        weights = self._forward.policy.trainable().values()
+        torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], trained_tokens)
+        self._sums[0] /= trained_tokens
+        if rest := [sample for sample in active if id(sample) not in self.taken]:
+            self._sums += add_gradients(self._forward, rest, self._temperature, trained_tokens)
+        return summary(active, *self._sums.tolist())
+
+
 def active_samples(samples: Sequence[Sample]) -> tuple[list[Sample], int]:
     """Those that need a pass, and N."""
     # Samples without weight count in N but need no pass. One is run regardless, so that the gap is always measured.

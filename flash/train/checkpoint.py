@@ -1,5 +1,6 @@
 """Writes and reads the folder from which a run resumes. docs/architecture.md describes the format."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -24,16 +25,24 @@ class State(BaseModel):
     """How each held-out example fared before training, by its number."""
 
 
-def save(folder: Path, state: State, policy: Policy, optimizer: torch.optim.Optimizer, trained: set[str]) -> None:
-    policy.save_adapter(folder)
+def snapshot(
+    state: State, policy: Policy, optimizer: torch.optim.Optimizer, trained: set[str]
+) -> Callable[[Path], None]:
+    """Copies all that training changes to the host. The function that it returns can then write it at leisure."""
+    weights = {name: weight.detach().to("cpu", copy=True) for name, weight in policy.trainable().items()}
     moments = {
-        f"{name}/{part}": tensor
+        f"{name}/{part}": tensor.to("cpu", copy=True)
         for name, weight in policy.trainable().items()
         for part, tensor in optimizer.state.get(weight, {}).items()
     }
-    save_file(moments, folder / OPTIMIZER_FILE)
-    (folder / STATE_FILE).write_text(state.model_dump_json())
-    (folder / TRAINED_FILE).write_text("\n".join(sorted(trained)))
+
+    def write(folder: Path) -> None:
+        policy.save_adapter(folder, weights)
+        save_file(moments, folder / OPTIMIZER_FILE)
+        (folder / STATE_FILE).write_text(state.model_dump_json())
+        (folder / TRAINED_FILE).write_text("\n".join(sorted(trained)))
+
+    return write
 
 
 def read_state(folder: Path) -> State:

@@ -31,18 +31,20 @@ class EnvironmentCalls:
             future.set_result(call())
         future.add_done_callback(lambda done: self._finished.put((done, then, otherwise, scoring)))
 
-    def finish(self, wait: float = 0) -> None:
-        """Handle the calls that have ended, waiting up to `wait` seconds for the first."""
+    def finish(self, wait: float = 0) -> bool:
+        """Handle the calls that have ended, waiting up to `wait` seconds for the first. Says whether any had."""
+        handled = False
         while wait or not self._finished.empty():
             try:
                 future, then, otherwise, scoring = self._finished.get(timeout=wait)
             except Empty:
-                return
-            self.turns_open, wait = self.turns_open - (not scoring), 0
+                break
+            self.turns_open, wait, handled = self.turns_open - (not scoring), 0, True
             try:
                 then(future.result())
             except InputError as error:
                 otherwise(error)
+        return handled
 
     def gather(self, seconds: float) -> None:
         """Handle the calls that may lead to a turn, if they end within `seconds`."""

@@ -1,5 +1,6 @@
 """The trainer's line to its worker."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -10,9 +11,13 @@ TICK_SECONDS = 2.0
 
 class Reporter:
     def __init__(self, send: Callable[[Event], None]) -> None:
-        self.send = send
+        self._send, self._sending = send, threading.Lock()
         self._progress, self._sent_at, self._detail = Progress(phase="starting"), 0.0, ""
         self._warned: set[str] = set()
+
+    def send(self, event: Event) -> None:
+        with self._sending:  # Checkpoints are told from another thread.
+            self._send(event)
 
     def info(self, text: str) -> None:
         self.send(Log(text=text))

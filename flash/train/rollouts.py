@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +26,11 @@ MOST_RESTARTS = 3
 # With an environment that answers within this, a sampler that works in batches always forms the same ones.
 GATHER_SECONDS = 0.5
 OPENING_SECONDS = 5  # The checks have built every prompt once, so these calls are known to be quick.
+# An environment that is silent for this long has left the card idle.
+IDLE_SECONDS = 0.02
+
+Meanwhile = Callable[[dict[int, list[Episode]]], bool]
+"""Gets the groups that are finished, by number, when the card is idle. Says whether it found work in them."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,10 @@ class Rollouts:
     def __post_init__(self) -> None:
         self._recent: list[str | None] = []
 
-    def play(self, rows: Sequence[Row], rules: Rules, seed: int) -> list[Episode]:
+    def play(self, rows: Sequence[Row], rules: Rules, seed: int, meanwhile: Meanwhile | None = None) -> list[Episode]:
         """A group of episodes for each row, in order. One that could not be scored has no score; it is not a zero."""
         with closing(EnvironmentCalls(self.task.concurrency)) as calls:
-            episodes = _Round(self, calls, rows, rules, seed).play()
+            episodes = _Round(self, calls, rows, rules, seed).play(meanwhile)
         self.sampler.rest()
         self._recent += [episode.score.error for episode in episodes]
         del self._recent[: -max(RECENT_SCORES, len(episodes))]
@@ -79,15 +84,17 @@ class _Round:
         self._sampling: dict[int, list[int]] = {}
         self._ended: set[int] = set()
         self._outcomes: list[str | None] = []
+        self._settled: Counter[int] = Counter()
+        self._finished: dict[int, list[Episode]] = {}
         self._restarts: Counter[int] = Counter()
         self._turns = self._failures_in_a_row = 0
 
-    def play(self) -> list[Episode]:
+    def play(self, meanwhile: Meanwhile | None) -> list[Episode]:
         sampler, started = self._of.sampler, time.monotonic()
         for index in range(len(self._episodes)):
             self._start(index)
         while len(self._outcomes) < len(self._episodes):
-            self._calls.finish(wait=0 if self._sampling else 1)
+            self._calls.finish() if self._sampling else self._wait(meanwhile)
             if self._sampling:
                 if sampler.gathering:
                     self._calls.gather(GATHER_SECONDS if self._turns else OPENING_SECONDS)
@@ -99,6 +106,14 @@ class _Round:
                 stop_if_most_failed(self._outcomes)
         self._of.reporter.tick("")
         return self._episodes
+
+    def _wait(self, meanwhile: Meanwhile | None) -> None:
+        """Until the environment answers, or for a second if there is nothing else to do."""
+        answered = bool(meanwhile) and self._calls.finish(IDLE_SECONDS)
+        while meanwhile and not answered and meanwhile(self._finished):
+            answered = self._calls.finish()
+        if not answered:
+            self._calls.finish(1)
 
     def _start(self, index: int) -> None:
         self._calls.begin(self._sessions[index].start, partial(self._opened, index), partial(self._failed, [index]))
@@ -185,3 +200,7 @@ class _Round:
             self._outcomes.append(episode.score.error)
             self._failures_in_a_row = self._failures_in_a_row + 1 if score.error else 0
             self._sessions[index].close()
+            group, size = index // self._rules.group_size, self._rules.group_size
+            self._settled[group] += 1
+            if self._settled[group] == size:
+                self._finished[group] = self._episodes[group * size : (group + 1) * size]

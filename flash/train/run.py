@@ -1,17 +1,15 @@
 """One attempt at a run: set up, measure, train, measure again."""
 
-import shutil
-import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.core.errors import ScoringError
-from flash.core.events import Judged, Metrics, Saved, Stepped
-from flash.core.ids import derive_seed, file_digest
+from flash.core.events import Judged, Metrics, Stepped
+from flash.core.ids import derive_seed
 from flash.core.masking import masked_record
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
@@ -28,9 +26,9 @@ from flash.plan.schedule import is_save_step, rows_of_step
 from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
 from flash.train.data import prepare
-from flash.train.endings import SaveError, is_full_disk
 from flash.train.journal import Journal
 from flash.train.reporter import Reporter
+from flash.train.saving import Saver, manifest
 
 _LOGGED = ("loss", "reward", "kl", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
@@ -63,6 +61,7 @@ class _Attempt:
         self._spec, self._workspace, self._reporter = spec, workspace, reporter
         self._secrets = list(workspace.read_secrets().values())
         self._journal = Journal(workspace.root / EPISODES_FILE, self._secrets)
+        self._saver = Saver(workspace, self._journal, reporter)
         student = _located(ModelSource.of(spec), assignment, workspace)
         renderer = Renderer.load(student, assignment.submitted_at.date(), spec.thinking)
         inherited = workspace.trained_by_ancestors()
@@ -86,6 +85,12 @@ class _Attempt:
             reporter.info(f"Resuming from the checkpoint of step {self._step}")
 
     def run(self, should_stop: Callable[[], bool]) -> Reason:
+        try:
+            return self._train_and_judge(should_stop)
+        finally:
+            self._saver.finish()  # Whatever ends the attempt, a checkpoint that was begun is not lost.
+
+    def _train_and_judge(self, should_stop: Callable[[], bool]) -> Reason:
         evaluator = self._parts.evaluator
         before = self._resumed.before if self._resumed else evaluator.measure("scoring before training")
         while self._step < self._data.steps:
@@ -97,9 +102,12 @@ class _Attempt:
             except ScoringError:
                 self._save(before)  # The failed step has changed nothing yet.
                 raise
+            self._saver.check()
             if self._step == self._data.steps or is_save_step(self._spec.train, self._step):
                 self._save(before)
-        self._publish(*evaluator.judge(before, evaluator.measure("scoring after training")))
+        after = evaluator.measure("scoring after training")
+        self._saver.finish()
+        self._publish(*evaluator.judge(before, after))
         return Reason.COMPLETED
 
     def _train_one_step(self) -> None:
@@ -115,23 +123,10 @@ class _Attempt:
     def _save(self, before: dict[int, Outcome]) -> None:
         if self._step == self._saved_step:
             return
-        folder, self._saved_step = self._workspace.checkpoint(self._step), self._step
+        self._saved_step = self._step
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
-        while _is_far_ahead_of_uploads(self._workspace):
-            self._reporter.warn_once(
-                "training waits until the plane has taken earlier checkpoints: the disk is filling"
-            )
-            self._reporter.tick()
-            time.sleep(0.2)
-        try:
-            checkpoint.save(folder, state, self._policy, self._parts.trainer.optimizer, self._trained)
-            self._journal.move_to(folder)
-        except Exception as error:
-            if not is_full_disk(error):
-                raise
-            shutil.rmtree(folder, ignore_errors=True)
-            raise SaveError(f"the checkpoint of step {self._step} was written") from error
-        self._reporter.send(Saved(step=self._step, final=self._step == self._data.steps, files=_manifest(folder)))
+        snapshot = partial(checkpoint.snapshot, state, self._policy, self._parts.trainer.optimizer, self._trained)
+        self._saver.begin(self._step, self._step == self._data.steps, snapshot)
 
     def _publish(self, verdict: Verdict | None, cases: list[Case]) -> None:
         if verdict is None:
@@ -140,7 +135,7 @@ class _Attempt:
         folder.mkdir()
         lines = (masked_record(case, self._secrets).model_dump_json() + "\n" for case in cases)
         (folder / CASES_FILE).write_text("".join(lines), encoding="utf-8")
-        self._reporter.send(Judged(verdict=verdict, files=_manifest(folder)))
+        self._reporter.send(Judged(verdict=verdict, files=manifest(folder)))
         for one in (verdict, *verdict.suites):
             self._reporter.detail(one.summary())
 
@@ -167,19 +162,6 @@ def _load_teacher(
     if assignment.teacher:
         teacher.load_adapter(workspace.teacher, trainable=False)
     return teacher
-
-
-def _is_far_ahead_of_uploads(workspace: Workspace) -> bool:
-    """Checkpoints that wait may take about half of the room. The rest may be needed by a plane on the same disk."""
-    waiting = 0
-    for folder in workspace.checkpoints():
-        with suppress(FileNotFoundError):  # It has just been uploaded.
-            waiting += sum(file.stat().st_size for file in folder.iterdir())
-    return waiting > shutil.disk_usage(workspace.root).free
-
-
-def _manifest(folder: Path) -> dict[str, str]:
-    return {file.name: file_digest(file) for file in sorted(folder.iterdir())}
 
 
 def _format(metrics: Metrics) -> str:

@@ -12,9 +12,9 @@ from flash.core.ids import derive_seed
 from flash.core.spec import RunSpec
 from flash.engine.crew import ALONE, Crew
 from flash.engine.forward import Forward
-from flash.engine.loss import Loss
+from flash.engine.loss import HeadStart, Loss
 from flash.plan.schedule import learning_rate
-from flash.train.algorithms import Algorithm
+from flash.train.algorithms import Algorithm, Early
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
 from flash.train.rows import Row
@@ -32,14 +32,22 @@ class Trainer:
         self._bad_steps = 0
         self.episodes: Sequence[Episode] = ()
         """Those of the last step."""
+        # A CPU's sums must repeat exactly, a sampler that sleeps holds the trainer's memory, and ranks work in step.
+        self.starts_early = forward.policy.device.type == "cuda" and not forward.plan.sleep and crew.size == 1
+        """Whether finished groups are trained on while the environment is waited for. The weights change only after."""
         self.optimizer = torch.optim.AdamW(self._weights, weight_decay=spec.train.weight_decay, fused=True)
 
     def step(self, number: int, rows: Sequence[Row]) -> Metrics:
         started = time.perf_counter()
         rate = learning_rate(self._spec.train, number, self._steps)
-        samples, metrics, self.episodes = self._algorithm.batch(rows, derive_seed(self._spec.seed, "step", number))
-        temperature = self._spec.train.temperature
-        loss = self._crew.accumulate_gradients(self._forward, samples, temperature) if samples else Loss(0, None)
+        seed, temperature = derive_seed(self._spec.seed, "step", number), self._spec.train.temperature
+        head_start = HeadStart(self._forward, temperature)
+        early = Early(head_start.add, self._forward.plan.pack_tokens) if self.starts_early else None
+        samples, metrics, self.episodes = self._algorithm.batch(rows, seed, early)
+        if head_start.taken:
+            loss = head_start.finish(samples)
+        else:
+            loss = self._crew.accumulate_gradients(self._forward, samples, temperature) if samples else Loss(0, None)
         grad_norm = self._update(number, rate)
         seconds, tokens = time.perf_counter() - started, sum(len(sample.tokens) for sample in samples)
         metrics = {"loss": loss.value, "grad_norm": grad_norm, "learning_rate": rate, **metrics}

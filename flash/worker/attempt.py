@@ -56,6 +56,7 @@ class Attempt:
         """The user's own path for the copy of each uploaded folder."""
         self._ending: Ended | None = None
         self._unsaved_steps = self._is_training = self._has_stepped = False
+        self._last_step = 0
         self._heard_at = time.monotonic()
         self._stop_asked_at: float | None = None
         self._killed_at: float | None = None
@@ -163,8 +164,10 @@ class Attempt:
         if isinstance(event, Stepped) and not self._has_stepped:  # Most has been compiled by now.
             self._has_stepped = True
             _in_thread(self._cache.save)
-        if isinstance(event, Stepped | Saved):
-            self._unsaved_steps = isinstance(event, Stepped)
+        if isinstance(event, Stepped):
+            self._last_step = event.step
+        if isinstance(event, Stepped | Saved):  # A checkpoint is written while later steps are taken.
+            self._unsaved_steps = isinstance(event, Stepped) or event.step < self._last_step
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.
             self._heard_at = time.monotonic()
         self._to_upload.put(event) if isinstance(event, Saved | Judged) else self._tell(event)

@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean
+from typing import NamedTuple
 
+from flash.core.sample import Sample
 from flash.core.spec import TrainSpec
-from flash.train.algorithms import Batch
+from flash.train.algorithms import Batch, Early
+from flash.train.algorithms.weighing import play_and_weigh
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
 from flash.train.rows import Row
+
+
+class _Weighed(NamedTuple):
+    samples: list[Sample]
+    turnwise: bool
 
 
 @dataclass
@@ -17,33 +25,30 @@ class Grpo:
     train: TrainSpec
     rollouts: Rollouts
 
-    def batch(self, rows: Sequence[Row], seed: int) -> Batch:
-        size = self.train.group_size
-        episodes = self.rollouts.play(rows, Rules(self.train.max_completion_tokens, self.train.temperature, size), seed)
-        groups = [
-            [episode for episode in episodes[start : start + size] if episode.score.value is not None]
-            for start in range(0, len(episodes), size)
-        ]
-        by_turn = self.train.credit_assignment == "per_turn"
-        # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
-        turnwise = [by_turn and all(episode.score.turns for episode in group) for group in groups]
-        credits = [(per_turn if fine else per_episode)(group) for group, fine in zip(groups, turnwise, strict=True)]
-        samples = [
-            sample
-            for group, credit in zip(groups, credits, strict=True)
-            for episode, weights in zip(group, credit, strict=True)
-            for sample in episode.samples(weights)
-        ]
+    def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
+        rules = Rules(self.train.max_completion_tokens, self.train.temperature, self.train.group_size)
+        episodes, groups = play_and_weigh(self.rollouts, rows, rules, seed, self._weigh, early)
+        samples = [sample for group in groups for sample in group.samples]
         metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn)
-        metrics["groups_without_signal"] = sum(not any(map(any, credit)) for credit in credits)
-        if by_turn:
-            metrics["groups_without_turn_rewards"] = turnwise.count(False)
-            if not all(turnwise):
+        metrics["groups_without_signal"] = sum(not any(any(x.weights) for x in group.samples) for group in groups)
+        if self.train.credit_assignment == "per_turn":
+            metrics["groups_without_turn_rewards"] = sum(not group.turnwise for group in groups)
+            if metrics["groups_without_turn_rewards"]:
                 self.rollouts.reporter.warn_once(
                     "a group got credit by episode: per_turn needs RewardResult.metadata['per_turn_rewards'], "
                     "with one finite number for each of the assistant's turns"
                 )
         return Batch(samples, metrics, episodes)
+
+    def _weigh(self, groups: list[list[Episode]]) -> list[_Weighed]:
+        weighed = []
+        for group in groups:
+            scored = [episode for episode in group if episode.score.value is not None]
+            # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
+            turnwise = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in scored)
+            credits = zip(scored, (per_turn if turnwise else per_episode)(scored), strict=True)
+            weighed.append(_Weighed([x for episode, weights in credits for x in episode.samples(weights)], turnwise))
+        return weighed
 
 
 def per_episode(group: Sequence[Episode]) -> list[list[float]]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from flash.train.algorithms import Batch
+from flash.train.algorithms import Batch, Early
 from flash.train.rows import Row
 
 
 class Sft:
-    def batch(self, rows: Sequence[Row], seed: int) -> Batch:
+    def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
         return Batch([sample for row in rows for sample in row.samples], {})
