@@ -36,6 +36,7 @@ PASSES = [
     (1024, 16, 1, 128, 128),
     (4096, 16, 1, 1, 511),
     (8192, 32, 1, 496, 16),
+    (12_288, 24, 1, 1, 511),
     (8192, 2, 1, 1, 8191),
     (8192, 8, 8, 1024, 120),
 ]
@@ -73,13 +74,15 @@ def _measure(call: Callable[[], object]) -> dict[str, float]:
     return {"seconds": time.perf_counter() - started, "bytes": torch.cuda.max_memory_reserved() - before}
 
 
-def _passes(policy: Policy) -> Iterator[dict[str, Any]]:
+def _passes(policy: Policy, eager: bool) -> Iterator[dict[str, Any]]:
     def run(plan: Plan, sizes: list[int], call: Callable[[Forward, list[Sample]], object]) -> dict[str, Any]:
         forward, samples = make_forward(policy, plan), _samples(policy, *sizes)
         return {"kind": call.__name__, "plan": asdict(plan), "sizes": sizes, **_measure(lambda: call(forward, samples))}
 
     packs = policy.shape.packs
     for (pack, *sizes), compiled in product(PASSES if packs else SINGLES, (False, True) if packs else (False,)):
+        if not compiled and (not eager or pack > 8192):
+            continue
         yield run(Plan(pack, 2048, False, compiled, 0), sizes, accumulate_gradients)
         if pack in (2048, 4096):
             yield run(Plan(pack, 512, True, compiled, 0), sizes, accumulate_gradients)
@@ -98,7 +101,7 @@ def _samplings(policy: Policy, sleep: bool) -> Iterator[dict[str, Any]]:
         sampler.rest()
 
     torch.cuda.empty_cache()
-    plan, free, started = Plan(0, 0, False, False, 160_000, sleep), torch.cuda.mem_get_info()[0], time.perf_counter()
+    plan, free, started = Plan(0, 0, False, True, 160_000, sleep), torch.cuda.mem_get_info()[0], time.perf_counter()
     sampler = VllmSampler(policy, {END}, plan, 2048, 0)
     torch.cuda.empty_cache()
     yield {"kind": "start", "seconds": time.perf_counter() - started, "bytes": free - torch.cuda.mem_get_info()[0]}
@@ -121,7 +124,7 @@ def _one_shape(shape: str, args: argparse.Namespace, ready: Any, turn: Any) -> N
     finally:
         ready.wait()
     with turn, (args.out / "calibration.jsonl").open("a", buffering=1) as out:
-        for row in _passes(policy):
+        for row in _passes(policy, not args.no_eager):
             out.write(json.dumps({"shape": shape, **row}) + "\n")
         for row in _samplings(policy, sleep=shape == "qwen3-1.7b") if policy.shape.packs else ():
             out.write(json.dumps({"shape": shape, **row}) + "\n")
@@ -133,6 +136,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", default=DENSE + OTHERS)
     parser.add_argument("--models", type=Path, default=Path("build/models"))
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--no-eager", action="store_true", help="leave out the passes through eager layers")
     args = parser.parse_args()
     args.models = args.models.resolve()
     args.out.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A workload through TRL, in the fastest settings that we found for it (docs/performance.md lists them)."""
+"""A workload through TRL, with the first of its settings."""
 
 import random
 import time
@@ -12,10 +12,12 @@ from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
 
 from benchmarks.random_model import words
-from benchmarks.workloads import LORA_RANK, Step, Workload
+from benchmarks.workloads import LORA_RANK, WORKLOADS, Step, Workload
 
 ON_GPU = torch.cuda.is_available()
 PACK_TOKENS = 8192 if ON_GPU else 64
+# The same for every workload, so that vLLM compiles a model once.
+CONTEXT = max(workload.prompt + workload.longest for workload in WORKLOADS.values())
 PACKS_PER_STEP = 5  # A little over the 64 rows of Flash's step.
 
 
@@ -41,7 +43,7 @@ def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
         "output_dir": str(models / "trl-output"),
         "max_steps": steps,
         "learning_rate": 1e-5,
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": workload.trl[0].checkpointing,
         "use_liger_kernel": ON_GPU,
         "bf16": ON_GPU,
         "model_init_kwargs": {"dtype": "bfloat16" if ON_GPU else "float32"},
@@ -92,13 +94,13 @@ def _rollout_trainer(
     prompts = [[{"role": "user", "content": words(row)}] for step in range(steps) for row in workload.token_rows(step)]
     parts["train_dataset"] = Dataset.from_dict({"prompt": prompts})
     settings |= {
-        "per_device_train_batch_size": workload.trl_micro_batch,
-        "gradient_accumulation_steps": workload.rows * workload.group // workload.trl_micro_batch,
+        "per_device_train_batch_size": workload.trl[0].micro_batch,
+        "gradient_accumulation_steps": workload.rows * workload.group // workload.trl[0].micro_batch,
         "max_completion_length": workload.longest,
         "use_vllm": ON_GPU,
         "vllm_mode": "colocate",
-        "vllm_gpu_memory_utilization": 0.3,
-        "vllm_max_model_length": workload.prompt + workload.longest,
+        "vllm_gpu_memory_utilization": workload.trl[0].sampler_share,
+        "vllm_max_model_length": CONTEXT,
     }
     if workload.teacher:
         config = trl.DistillationConfig(teacher_model_init_kwargs=dict(settings["model_init_kwargs"]), **settings)

@@ -7,9 +7,19 @@ from typing import NamedTuple
 
 from benchmarks.random_model import FIRST_WORD, SHAPES
 from flash.core.spec import Algorithm
+from flash.plan.memory import cache_bytes_per_token
+from flash.plan.shapes import shape_of
 
 LORA_RANK = 32
 WARM_UP_STEPS = 1
+# A second, as measured on an H100.
+PEAK_FLOPS, PEAK_BYTES = 798e12, 3.0e12
+
+
+class TrlSettings(NamedTuple):
+    micro_batch: int = 1
+    sampler_share: float = 0.3
+    checkpointing: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,8 @@ class Workload:
     """The longest completion, or for SFT the longest row."""
     lognormal: tuple[float, float] | None = None
     """Mu and sigma of those lengths; without it they all are the longest."""
-    trl_micro_batch: int = 1
+    trl: tuple[TrlSettings, ...] = (TrlSettings(),)
+    """Each is tried, and the fastest counts."""
     model: str = "qwen3-4b"
     teacher: str | None = None
 
@@ -44,20 +55,52 @@ class Workload:
         lengths = self.lengths(step) if self.algorithm == "sft" else [self.prompt] * self.rows
         return [rng.choices(words, k=length) for length in lengths]
 
+    def floor(self, step: int) -> float:
+        """The seconds that no trainer beats on an H100: its products at the card's peak, and decoding's reads."""
+        model, lengths = shape_of(SHAPES[self.model]), self.lengths(step)
+        prompts, weights = self.rows * self.prompt, model.active_parameters + model.hidden * model.vocabulary
+        flops = 4 * weights * (prompts + sum(lengths))
+        if self.algorithm == "sft":
+            return flops / PEAK_FLOPS
+        flops += 2 * weights * prompts
+        if self.teacher:
+            flops += 2 * shape_of(SHAPES[self.teacher]).parameters * (prompts + sum(lengths))
+        groups = [lengths[start : start + self.group] for start in range(0, len(lengths), self.group)]
+        cached = sum(self.prompt * max(group) + sum(x * x / 2 for x in group) for group in groups)
+        return flops / PEAK_FLOPS + (2 * weights * max(lengths) + cached * cache_bytes_per_token(model)) / PEAK_BYTES
+
     def tiny(self) -> "Workload":
         """A version that a CPU gets through in seconds, to check that the benchmark itself works."""
         short = replace(self, rows=4, group=min(self.group, 2), prompt=self.prompt // 32, longest=self.longest // 32)
-        return replace(short, trl_micro_batch=2, model="tiny", teacher=self.teacher and "tiny")
+        return replace(short, trl=(TrlSettings(2),), model="tiny", teacher=self.teacher and "tiny")
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("sft", "sft", rows=64, lognormal=(6.1, 0.7)),
-        Workload("long", "grpo", rows=16, group=8, prompt=1536, longest=128, trl_micro_batch=4),
-        Workload("reason", "grpo", rows=16, group=8, prompt=128, longest=512, trl_micro_batch=8),
-        Workload("ragged", "grpo", rows=16, group=8, prompt=128, lognormal=(5.5, 0.8), trl_micro_batch=2),
-        Workload("distil", "opd", 64, 1, 256, 256, trl_micro_batch=16, model="qwen3-1.7b", teacher="qwen3-4b"),
+        Workload("long", "grpo", rows=16, group=8, prompt=1536, longest=128, trl=(TrlSettings(4),)),
+        Workload("reason", "grpo", rows=16, group=8, prompt=128, longest=512, trl=(TrlSettings(8),)),
+        Workload(
+            "ragged",
+            "grpo",
+            rows=16,
+            group=8,
+            prompt=128,
+            lognormal=(5.5, 0.8),
+            trl=(TrlSettings(4, 0.2), TrlSettings(16, 0.2, True)),
+        ),
+        Workload(
+            "distil",
+            "opd",
+            64,
+            1,
+            256,
+            256,
+            trl=(TrlSettings(16), TrlSettings(32, 0.14)),
+            model="qwen3-1.7b",
+            teacher="qwen3-4b",
+        ),
     )
 }
 
