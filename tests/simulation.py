@@ -99,13 +99,13 @@ class Worker:
 
     def act(self):
         simulation, now = self._simulation, self._simulation.clock.now
-        if now - self._heard_at > self._patience:
-            self._give_up()
-        elif self._next_token and simulation.random.random() < 0.02:
+        if self._next_token and simulation.random.random() < 0.01:
             simulation.happened["worker died while kept"] += 1
             self._cloud.worker_exited(self.machine)
         elif simulation.reconciler and self._next_token:
             self._poll(simulation.plane, now)
+        elif now - self._heard_at > self._patience:
+            self._give_up()
         elif simulation.reconciler and not self._done:
             try:
                 self._report(simulation.plane, now)

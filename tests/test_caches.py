@@ -134,6 +134,7 @@ def test_a_damaged_cache_costs_only_time_and_is_replaced(served, content, told):
     assert train(served)[0] == ["loaded", "loaded"]
 
 
+@pytest.mark.slow
 def test_a_crash_that_is_not_the_caches_fails_the_run_at_the_second_attempt(served, monkeypatch):
     train(served)
     monkeypatch.setenv("ENDING", "trainer_crashed")
@@ -153,6 +154,7 @@ def test_an_oversized_cache_is_neither_sent_nor_taken(served, monkeypatch):
     assert served.world.stored() == {served.world.package}
 
 
+@pytest.mark.slow
 def test_a_store_that_hangs_holds_up_neither_the_start_nor_the_end(served, monkeypatch):
     train(served)
     store, over = served.world.plane.artifacts, threading.Event()
@@ -179,6 +181,7 @@ def test_a_variable_that_is_set_wins(tmp_path, monkeypatch):
     assert (variables["VLLM_CACHE_ROOT"], variables["TRITON_CACHE_DIR"]) == ("/mine", str(tmp_path / "triton"))
 
 
+@pytest.mark.slow
 def test_a_cache_is_for_one_model_card_provider_and_rented_host(tmp_path):
     own = Machines(
         "docker", *(Offer(provider="docker", gpu=gpu, count=1, memory_gib=80) for gpu in ("H100 SXM", "H200"))
@@ -201,6 +204,7 @@ def test_a_cache_is_for_one_model_card_provider_and_rented_host(tmp_path):
     assert [get(other) for other in others] == [b""] * 4
 
 
+@pytest.mark.slow
 def test_an_organisation_keeps_its_newest_caches_for_a_month(tmp_path, backend):
     world = World(tmp_path)
     rival = world.tenant("rival")

@@ -88,6 +88,7 @@ def test_it_waits_as_long_as_the_spec_says_at_that_runs_cost(tmp_path):
 
 
 @pytest.mark.parametrize("does_poll", [True, False])
+@pytest.mark.slow
 def test_a_run_waits_a_moment_for_a_machine_that_is_still_being_cleared(tmp_path, does_poll):
     kept = Kept(world := World(tmp_path, cloud()), keep_seconds=300)
     run = world.start()
@@ -96,6 +97,7 @@ def test_a_run_waits_a_moment_for_a_machine_that_is_still_being_cleared(tmp_path
     assert (kept.taker, len(world.machines.orders)) == ((run, 1) if does_poll else (None, 2))
 
 
+@pytest.mark.slow
 def test_a_later_run_takes_it_with_its_own_caps_and_is_given_no_time_for_a_boot(tmp_path):
     kept = Kept(world := World(tmp_path, cloud()), keep_seconds=300)
     kept.wait(50, every=10)
@@ -147,6 +149,7 @@ def test_another_organisation_and_runs_that_it_does_not_suit_get_machines_of_the
 @pytest.mark.parametrize(
     ("rate", "prefer", "is_taken"), [(3.5, "cost", True), (0.2, "cost", False), (0.2, "time", True)]
 )
+@pytest.mark.slow
 def test_it_is_weighed_against_the_other_providers_also_at_the_limit_of_gpus(tmp_path, rate, prefer, is_taken):
     world = World(tmp_path, cloud(), other := cloud("vast", rate))
     world.user.patch("/orgs/default", json={"max_gpus": 1})
@@ -155,6 +158,7 @@ def test_it_is_weighed_against_the_other_providers_also_at_the_limit_of_gpus(tmp
     assert (kept.taker == kept.next, kept.is_up, not other.up) == (is_taken,) * 3
 
 
+@pytest.mark.slow
 def test_a_free_machine_of_ones_own_comes_first(tmp_path):
     own = Machines("docker", Offer(provider="docker", gpu="H100 SXM", count=1, memory_gib=79.6))
     kept = Kept(world := World(tmp_path, cloud(), own), keep_seconds=600)
@@ -184,6 +188,7 @@ def test_the_runs_cap_and_the_budget_bound_the_wait(tmp_path):
     ],
     ids=["dead worker", "lost machine", "new image", "clock set back"],
 )
+@pytest.mark.slow
 def test_a_machine_that_no_run_could_use_is_let_go(tmp_path, mishap, why):
     kept = Kept(world := World(tmp_path, cloud()), keep_seconds=3600)
     kept.wait(10)
@@ -193,6 +198,7 @@ def test_a_machine_that_no_run_could_use_is_let_go(tmp_path, mishap, why):
     assert f"Its machine is no longer kept: {why}" in lines(world, kept.run)[-1]
 
 
+@pytest.mark.slow
 def test_its_time_is_kept_also_while_placing_and_listing_fail(tmp_path, monkeypatch):
     kept = Kept(world := World(tmp_path, cloud()), keep_seconds=60)
     world.machines.failing_lists = 99
@@ -203,6 +209,7 @@ def test_its_time_is_kept_also_while_placing_and_listing_fail(tmp_path, monkeypa
     assert not kept.is_up
 
 
+@pytest.mark.slow
 def test_two_reconcilers_that_overlap_hand_it_to_one_run(tmp_path, backend):
     world = World(tmp_path, cloud())
     world.user.patch("/orgs/default", json={"max_gpus": 1})

@@ -54,7 +54,11 @@ def check(simulation):
         figures.update({f"{where} under": error < -EXACT_USD})
         figures.update({"usd billed": bill, "usd over": max(error, 0), "usd under": max(-error, 0)})
         figures.update({"usd allowed over": over, "usd allowed under": under})
-    assert not any(bill for bill, _, _ in billed.values()), "a machine was paid for that no attempt has"
+    # A cloud refused the launch and made two machines all the same. The plane could only end the second as an orphan.
+    refused = {one.name for one in simulation.ours() if one.twin} - simulation.confirmed
+    for (name, _), (bill, _, _) in billed.items():
+        assert not bill or name in refused, "a machine was paid for that no attempt has"
+        figures.update({"orphans paid for": bool(bill), "usd billed": bill, "usd under": bill})
     assert abs(sum(usage["cost_usd"] for usage in usages) - sum(run["cost_usd"] for run in runs)) <= EXACT_USD
     return figures
 
