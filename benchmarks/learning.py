@@ -1,6 +1,6 @@
 """Trains SmolLM2-135M-Instruct on Banking77 with Flash and with TRL, over three seeds, and judges both alike.
 
-All runs share the card, each in a process of its own. The judge is plain PEFT with greedy decoding.
+Runs share the card, each in a process of its own. The judge is plain PEFT with greedy decoding.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ RECIPES = {
 # Every GRPO run starts from this one adapter, which knows how the labels are spelt.
 START = Recipe("sft", 1e-3, steps=38, rows=16)
 LAST_STEPS = 10
+# How many of a side's runs hold memory on the card at once. One of TRL's takes up to 12 GiB.
+AT_ONCE = {"flash": 6, "trl": 3}
 
 
 class Run(NamedTuple):
@@ -63,7 +66,9 @@ def _accuracy(adapter: Path, model: str, cases: list[dict[str, str]]) -> float:
     return right / len(cases)
 
 
-def _run(run: Run, start: Run, args: argparse.Namespace, started: Any) -> None:
+def _run(run: Run, start: Run, args: argparse.Namespace, started: Any, places: Any) -> None:
+    if run != start:
+        places.acquire()  # The parent gives it back when this process has ended, in whatever way.
     recipe, folder = run.recipe._replace(steps=2, rows=2) if args.tiny else run.recipe, run.folder(args.out)
     rows = random.Random(f"{run.name} {run.seed}").sample(_read(args.data / "train.csv"), recipe.steps * recipe.rows)
 
@@ -71,11 +76,9 @@ def _run(run: Run, start: Run, args: argparse.Namespace, started: Any) -> None:
         started.wait()
         return start.folder(args.out)
 
-    try:
-        rewards = LEARNERS[run.side](args.model, recipe, rows, run.seed, adapter, folder)
-    finally:
-        if run == start:
-            started.set()
+    rewards = LEARNERS[run.side](args.model, recipe, rows, run.seed, adapter, folder)
+    if run == start:
+        started.set()
     if DEVICE == "cuda":
         torch.cuda.empty_cache()
     accuracy = _accuracy(folder, args.model, _read(args.data / "test.csv")[: 4 if args.tiny else None])
@@ -91,6 +94,7 @@ def _cell(values: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with Banking77's train.csv and test.csv")
+    parser.add_argument("--only", choices=["sft", "grpo"], help="run one algorithm only")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks/learning"))
     parser.add_argument("--tiny", action="store_true", help="two steps of one seed, to check the benchmark on a CPU")
@@ -100,13 +104,19 @@ def main() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "FLASH_COMPILE": "1"}
     start, seeds = Run("start", START, "flash", 0), SEEDS[: 1 if args.tiny else None]
     runs = [Run(name, recipe, side, seed) for name, recipe in RECIPES.items() for side in LEARNERS for seed in seeds]
+    runs = [run for run in runs if args.only in (None, run.recipe.algorithm)]
     context = multiprocessing.get_context("spawn")
     started = context.Event()
-    processes = [context.Process(target=_run, args=(run, start, args, started)) for run in (start, *runs)]
-    for process in processes:
+    places = {side: context.Semaphore(count) for side, count in AT_ONCE.items()}
+
+    def see_through(run: Run) -> None:
+        process = context.Process(target=_run, args=(run, start, args, started, places[run.side]))
         process.start()
-    for process in processes:
         process.join()
+        started.set() if run == start else places[run.side].release()
+
+    with ThreadPoolExecutor(1 + len(runs)) as threads:
+        list(threads.map(see_through, (start, *runs)))
 
     print("| run | side | accuracy | reward, last ten steps |\n" + "|---" * 4 + "|")
     for name, side in dict.fromkeys((run.name, run.side) for run in runs):

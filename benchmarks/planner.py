@@ -42,7 +42,7 @@ CASES = {
     case.workload.name: case
     for case in (
         Case(WORKLOADS["sft"]),
-        Case(Workload("sft-8b", "sft", rows=1, longest=32_768, model="qwen3-8b"), planned_steps=10),
+        Case(Workload("sft-8b", "sft", rows=1, longest=32_768, model="qwen3-8b")),
         Case(WORKLOADS["long"]),
         Case(Workload("grpo-0.6b", "grpo", 32, 8, 256, 256, model="qwen3-0.6b"), planned_steps=10),
         Case(Workload("grpo-8b", "grpo", 8, 8, 512, 256, model="qwen3-8b"), planned_steps=10, card_gib=45),

@@ -13,24 +13,26 @@ ATTENTION = 0.31
 BANDWIDTH = 0.8
 # By how the layers run: the bytes moved for each byte that a layer keeps, and for each logit; the seconds that the host
 # needs to launch a layer's kernels, forward and backward; and those that the card loses between and at the end of them.
-LAYER_TRAFFIC = {"eager": 19.8, "compiled": 8.2, "fused": 2.0}
+LAYER_TRAFFIC = {"eager": 19.8, "compiled": 8.2, "fused": 1.85}
 PREFILL_TRAFFIC = 1.3
-LOGIT_TRAFFIC = {"eager": 50.0, "compiled": 16.0, "fused": 4.0}
-LAUNCH_SECONDS = {"eager": 0.008, "compiled": 0.0047, "fused": 0.002}
-GAP_SECONDS = {"eager": 0, "compiled": 0, "fused": 0.0003}
+LOGIT_TRAFFIC = {"eager": 50.0, "compiled": 16.0, "fused": 3.7}
+LAUNCH_SECONDS = {"eager": 0.008, "compiled": 0.0047, "fused": 0.0023}
+GAP_SECONDS = {"eager": 0, "compiled": 0, "fused": 0.0002}
 CHUNK_SECONDS = 0.0002
 # Linear attention runs as a Python loop over chunks of tokens.
 LINEAR_TOKEN_SECONDS = 18e-6
 # As shares of a forward and a backward pass: the card's time and the host's.
-TRAINING = {False: (1.0, 1.0), True: (1.4, 2.1)}
+RECOMPUTING = {"eager": (1.4, 2.1), "compiled": (1.4, 2.1), "fused": (1.3, 1.4)}
 FORWARD = (0.4, 0.32)
 # For one decoding step: the card's overhead for each layer; and the host's time, which overlaps the card's.
-DECODE_LAYER_SECONDS = 24e-6
-DECODE_SECONDS = 0.0039
-DECODE_SEQUENCE_SECONDS = 23e-6
+DECODE_LAYER_SECONDS = 44e-6
+DECODE_SECONDS = 0.0023
+DECODE_SEQUENCE_SECONDS = 13e-6
 # The host's, to take in a request and each token of its prompt.
-REQUEST_SECONDS = 0.0005
-PROMPT_TOKEN_SECONDS = 3.5e-6
+REQUEST_SECONDS = 0.0008
+PROMPT_TOKEN_SECONDS = 2.9e-6
+# Bytes of the sampler a second, for its sleep and waking. Torch also gives up its cached memory, and maps it again.
+WAKING_RATE = 75e9
 # Modelled, not measured; by whether the cards have NVLink. Bytes a second, and the seconds of one small all-reduce.
 LINK = {True: 200e9, False: 12e9}
 LATENCY = {True: 20e-6, False: 60e-6}
@@ -39,7 +41,8 @@ IMBALANCE = 1.08
 
 def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     """Both passes and the update, for one step."""
-    seconds = _step_passes(work, plan, gpu, work.model, TRAINING[plan.recompute], head=1)
+    share = RECOMPUTING[work.layers(plan)] if plan.recompute else (1.0, 1.0)
+    seconds = _step_passes(work, plan, gpu, work.model, share, head=1)
     if work.model.packs and work.layers(plan) != "fused":  # Attention copies a shared prefix for each of its branches.
         copied = max(0, work.sequences * work.length - work.step_tokens(plan.pack_tokens)) / work.cards
         seconds += 3 * copied * work.model.layers * path_bytes(work.model) / _bandwidth(gpu)
@@ -88,7 +91,9 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     prefill = _overlapped(prefill, (group + 1) / 2 * read * PROMPT_TOKEN_SECONDS) + rows * group * REQUEST_SECONDS
     hand_over = 8 * shape.parameters / bandwidth + shape.layers * 0.001
     hand_over += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
-    waking = 0.05 + shape.parameters / split / 30e9  # Torch also gives up its cached memory, and must map it again.
+    waking = (
+        0.05 + (2 * shape.parameters / split + plan.cache_tokens * cache_bytes_per_token(shape, split)) / WAKING_RATE
+    )
     return hand_over + waking * plan.sleep + prefill + waves * sampled * token
 
 
@@ -128,7 +133,8 @@ def _passes(
     head = trained * shape.vocabulary * (4 * shape.hidden / flops + LOGIT_TRAFFIC[how] / bandwidth)
     head += trained / plan.chunk_tokens * CHUNK_SECONDS
     card = (share[0] * layers + head) * (IMBALANCE / work.cards if work.cards > 1 else 1)
-    card += share[0] * count * shape.layers * GAP_SECONDS[how]
+    # Steps differ in size, so packs that just hold the mean one often need one more.
+    card += share[0] * max(count, tokens / room / work.cards + 0.5) * shape.layers * GAP_SECONDS[how]
     host = count * shape.layers * LAUNCH_SECONDS[how]
     host = share[1] * (host + tokens / work.cards * (shape.layers - shape.cached_layers) * LINEAR_TOKEN_SECONDS)
     gathering = count * share[0] * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded

@@ -15,9 +15,9 @@ DOWNLOAD_RATE = 200e6
 UPLOAD_RATE = 50e6
 IMAGE_GB = 40
 # Measured, with nothing cached.
-IMPORT_SECONDS = 13
-SAMPLER_START_SECONDS = 22
-COMPILE_SECONDS = {"eager": 0, "compiled": 30, "fused": 12}
+IMPORT_SECONDS = 10
+SAMPLER_START_SECONDS = 20
+COMPILE_SECONDS = {"eager": 0, "compiled": 30, "fused": 9}
 DISK_RATE = 1e9
 COPY_RATE = 2e9
 TOKENIZING_RATE = 300_000
