@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -150,7 +151,7 @@ def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, m
         # The trainer will quote this name, which shows that the token is masked.
         run = client.submit(parse_spec(spec | {"model": f"open/{TOKEN}"}), package).id
         (worker,) = wait_until(lambda: list(host.processes.values()))
-        children = psutil.Process(worker.pid).children
+        children = partial(psutil.Process(worker.pid).children, recursive=True)
         (trainer,) = wait_until(lambda: [child for child in children() if "flash.train" in child.cmdline()])
         assert trainer.environ()["HF_TOKEN"] == TOKEN
         wait_until(lambda: client.run(run).state.ended and not fake.alive())
