@@ -155,7 +155,7 @@ def test_training_on_finished_groups_while_others_are_scored_gives_the_same_step
         begun, script = threading.Event(), Script([HELLO, HELLO[2:], HELLO[1:]])
         script.rollouts.task = SlowlyScored(begun)
         forward = TreeForward(trained_policy(tiny_model), plan(pack_tokens=16), tick=begun.set)
-        train = TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=1.0)
+        train = TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=float(name == "opd"))
         algorithm = Grpo(train, script.rollouts) if name == "grpo" else Opd(train, script.rollouts, teacher)
         trainer = Trainer(make_spec("grpo", dataset="d", reward="exact"), 1, forward, algorithm, script.reporter)
         trainer.starts_early = early

@@ -70,6 +70,8 @@ def tables(folder, model, algorithm, steps, teacher=None):
     train = {"max_steps": steps, "eval_examples": 4, "learning_rate": 0.01}
     if algorithm != "sft":
         train |= {"prompts_per_step": 4, "group_size": 4, "max_completion_tokens": 5, "save_every": ENDLESS}
+    if algorithm == "grpo":  # Each needs a pass of its own on every rank, or goes to every rank's sampler.
+        train |= {"kl_penalty_coef": 0.01, "entropy_quantile": 0.9, "stop_sequences": "a"}
     train |= {"teacher_model": str(teacher)} if teacher else {}
     return {"model": str(model), "algorithm": algorithm, "environment": environment, "train": train}
 

@@ -9,6 +9,7 @@ from flash.core.machines import ProviderName
 Algorithm = Literal["sft", "grpo", "opd"]
 RewardName = Literal["exact", "contains", "number", "math", "json"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+StopSequence = Annotated[str, Field(min_length=1, max_length=200)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 
 ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -34,7 +35,10 @@ READ_BY = {
     "max_completion_tokens": ("grpo", "opd"),
     "temperature": ("grpo", "opd"),
     "kl_penalty_coef": ("grpo", "opd"),
+    "stop_sequences": ("grpo", "opd"),
     "credit_assignment": ("grpo",),
+    "entropy_quantile": ("grpo",),
+    "thinking_length_penalty_coef": ("grpo",),
     "teacher_model": ("opd",),
     "teacher_revision": ("opd",),
 }
@@ -59,6 +63,11 @@ class EnvironmentSpec(Table):
     timeout_seconds: float = Field(default=60, gt=0, le=86_400)
 
 
+def _listed(value: object) -> object:
+    """One name stands for a list of it. `--set gpu.type=4090` gives a number."""
+    return [str(value)] if type(value) in (str, int) else value
+
+
 class TrainSpec(Table):
     epochs: Count = 1
     max_steps: int = Field(default=0, le=10**9)
@@ -71,6 +80,9 @@ class TrainSpec(Table):
     max_completion_tokens: int = Field(default=1, ge=1, lt=32_768)
     temperature: float = Field(default=1.0, ge=0.01)  # vLLM would raise a lower one to this.
     kl_penalty_coef: float = Field(default=0.0, ge=0)
+    entropy_quantile: float | None = Field(default=None, gt=0, le=1)
+    thinking_length_penalty_coef: float | None = Field(default=None, ge=0, le=1)
+    stop_sequences: Annotated[list[StopSequence], BeforeValidator(_listed), Field(max_length=32)] | None = None
     credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
     teacher_model: Name | None = None
     teacher_revision: Name | None = None
@@ -85,11 +97,6 @@ class TrainSpec(Table):
     init_from_adapter: Name | None = None
     save_every: Count = 20
     save_at_steps: Annotated[list[Count], Field(min_length=1)] | None = None
-
-
-def _listed(value: object) -> object:
-    """One name stands for a list of it. `--set gpu.type=4090` gives a number."""
-    return [str(value)] if type(value) in (str, int) else value
 
 
 class GpuSpec(Table):

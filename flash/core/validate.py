@@ -51,14 +51,13 @@ _OTHER_NAMES = {
 # Keys of Freesolo's Flash or of later features, each with the values that ask for nothing. Any other is refused.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "wandb": ({},),
-    "train.entropy_quantile": (),
     "train.eval_every": (),
-    "train.stop_sequences": ([],),
     "train.structured_outputs": (False,),
     "train.teacher_api_key_env": (),
     "train.teacher_url": (),
-    "train.thinking_length_penalty_coef": (0,),
 }
+# With these values a key asks for nothing, so any algorithm may have it.
+_OFF = {"stop_sequences": [], "thinking_length_penalty_coef": 0}
 _HOSTED_TEACHERS = ("glm-", "kimi-", "deepseek-", "qwen3.5-397b", "qwen3-vl-", "qwen3.8-")
 # The platform's own keys, and variables that change how a process runs.
 _RESERVED_VARIABLES = (
@@ -98,6 +97,9 @@ def with_environment(spec: RunSpec, environment_id: str) -> RunSpec:
 
 
 def _take_unsupported(tables: dict[str, Any]) -> Iterator[Problem]:
+    for key, off in _OFF.items():
+        if isinstance(train := tables.get("train"), dict) and train.get(key) == off:
+            del train[key]
     for dotted, harmless in _UNSUPPORTED.items():
         table_name, _, key = dotted.rpartition(".")
         table = tables.get(table_name) if table_name else tables
@@ -202,8 +204,8 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
         yield "train.max_context_tokens", f"must be above max_completion_tokens ({train.max_completion_tokens})"
     if spec.algorithm == "grpo" and train.group_size < 2:
         yield "train.group_size", "must be at least 2: grpo compares the answers within a group"
-    if spec.algorithm == "grpo" and train.kl_penalty_coef:
-        yield "train.kl_penalty_coef", "this version of Flash supports only 0 for grpo"
+    if spec.algorithm == "grpo" and train.thinking_length_penalty_coef and not spec.thinking:
+        yield "train.thinking_length_penalty_coef", "needs `thinking = true`: without it, no reasoning is counted"
     if spec.algorithm == "opd":
         yield from _teacher_problems(train)
     if train.init_from_adapter:

@@ -45,6 +45,9 @@ class Crew:
     def token_logprobs(self, forward: Forward, samples: Sequence[Sample], temperature: float = 1) -> list[list[float]]:
         return scoring.token_logprobs(forward, samples, temperature)
 
+    def token_entropies(self, forward: Forward, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
+        return scoring.token_entropies(forward, samples, temperature)
+
     def reverse_kl(self, ours: Forward, theirs: Forward, samples: Sequence[Sample], temperature: float) -> list[float]:
         return scoring.reverse_kl(ours, theirs, samples, temperature)
 
@@ -83,6 +86,9 @@ class RankCrew(Crew):
 
     def token_logprobs(self, forward: Forward, samples: Sequence[Sample], temperature: float = 1) -> list[list[float]]:
         return self._each_sample(scoring.token_logprobs, [forward], samples, temperature)
+
+    def token_entropies(self, forward: Forward, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
+        return self._each_sample(scoring.token_entropies, [forward], samples, temperature)
 
     def reverse_kl(self, ours: Forward, theirs: Forward, samples: Sequence[Sample], temperature: float) -> list[float]:
         return self._each_sample(scoring.reverse_kl, [ours, theirs], samples, temperature)

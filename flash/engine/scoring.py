@@ -24,6 +24,17 @@ def token_logprobs(forward: Forward, samples: Sequence[Sample], temperature: flo
 
 
 @torch.no_grad()
+def token_entropies(forward: Forward, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
+    """For each Sample, the entropy of the choice of each of its trained tokens."""
+    found: dict[int, Tensor] = {}
+    size = max(1, forward.plan.chunk_tokens // 8)  # These are held in fp32, twice over.
+    for members, states in forward.passes(samples):
+        chances = ((forward.logits(rows).float() / temperature).softmax(-1) for rows in states.split(size))
+        found.update(_by_member(torch.cat([torch.special.entr(p).sum(-1) for p in chances]), members, samples))
+    return [found[index].tolist() for index in range(len(samples))]
+
+
+@torch.no_grad()
 def reverse_kl(student: Forward, teacher: Forward, samples: Sequence[Sample], temperature: float) -> list[float]:
     """For each Sample, KL(student || teacher) over the whole vocabulary, averaged over its trained tokens."""
     size = student.plan.chunk_tokens

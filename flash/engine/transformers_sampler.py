@@ -13,6 +13,7 @@ from flash.engine.forward import why_no_tree
 from flash.engine.packs import shared_length
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
+from flash.engine.stops import NO_STOPS, Stops
 
 MOST_SEQUENCES = 64
 
@@ -29,8 +30,14 @@ class _Sequence:
 
 class TransformersSampler:
     def __init__(
-        self, policy: Policy, end_tokens: Collection[int], cache_tokens: int, tick: Callable[[], None] = lambda: None
+        self,
+        policy: Policy,
+        end_tokens: Collection[int],
+        cache_tokens: int,
+        tick: Callable[[], None] = lambda: None,
+        stops: Stops = NO_STOPS,
     ) -> None:
+        self._stops = stops
         self._policy, self._end_tokens, self._cache_tokens, self._tick = policy, end_tokens, cache_tokens, tick
         self._waiting: dict[int, Request] = {}
         self._batches: list[dict[int, Request]] = []
@@ -80,7 +87,7 @@ class TransformersSampler:
             chosen = _choose(logits, live)
             going_on, ended = [], {}
             for row, one in enumerate(live):
-                cut_off = one.tokens[-1] not in self._end_tokens
+                cut_off = one.tokens[-1] not in self._end_tokens and not self._stops.reached(one.tokens)
                 if cut_off and len(one.tokens) < one.request.max_tokens:
                     going_on.append(row)
                 else:

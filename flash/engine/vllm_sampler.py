@@ -9,6 +9,7 @@ import torch
 from flash.core.errors import InputError, first_line
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
+from flash.engine.stops import NO_STOPS, Stops
 from flash.engine.vllm_start import start_vllm
 from flash.plan.work import Plan
 
@@ -17,10 +18,17 @@ class VllmSampler:
     gathering = False  # A request joins the running batch at the next step.
 
     def __init__(
-        self, policy: Policy, end_tokens: Collection[int], plan: Plan, longest: int, seed: int, split: int = 1
+        self,
+        policy: Policy,
+        end_tokens: Collection[int],
+        plan: Plan,
+        longest: int,
+        seed: int,
+        split: int = 1,
+        stops: Stops = NO_STOPS,
     ) -> None:
         """With `split` above 1, that many ranks each hold a part of the model, and must all get the same requests."""
-        self._policy, self._end_tokens = policy, sorted(end_tokens)
+        self._policy, self._end_tokens, self._stops = policy, sorted(end_tokens), stops
         self._version: int | None = None
         self._sleeps, self._asleep, self._split = plan.sleep, False, split
         self._llm = start_vllm(policy, plan, longest, seed, split)
@@ -61,9 +69,11 @@ class VllmSampler:
             tokens += output.new_token_ids
             if output.new_logprobs:
                 logprobs += output.new_logprobs.logprobs[:, 0].tolist()
-            if output.finished:
+            if (stopped := bool(tokens) and self._stops.reached(tokens)) and not output.finished:
+                self._engine.engine_core.abort_requests([output.request_id])
+            if stopped or output.finished:
                 del self._open[output.request_id]
-                ended[key] = Completion(tokens, logprobs, cut_off=tokens[-1] not in self._end_tokens)
+                ended[key] = Completion(tokens, logprobs, cut_off=not stopped and tokens[-1] not in self._end_tokens)
         return ended
 
     def rest(self) -> None:

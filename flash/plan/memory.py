@@ -47,7 +47,7 @@ def memory_of(work: Work, plan: Plan) -> Memory:
     return Memory(
         runtime=RUNTIME_BYTES + SAMPLER_RUNTIME_BYTES * sampling + NCCL_BYTES * (work.cards > 1),
         weights=_weights(model, work.split),
-        adapter=18 * work.adapter,
+        adapter=(18 + 4 * work.keeps_start) * work.adapter,
         teacher=_weights(teacher, work.split) if teacher else 0,
         activations=_activations(work, plan),
         logprobs=_logprobs(work, plan),

@@ -43,6 +43,8 @@ def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     """Both passes and the update, for one step."""
     share = RECOMPUTING[work.layers(plan)] if plan.recompute else (1.0, 1.0)
     seconds = _step_passes(work, plan, gpu, work.model, share, head=1)
+    if scorings := work.keeps_start + bool(work.spec.train.entropy_quantile):
+        seconds += scorings * _step_passes(work, plan, gpu, work.model, FORWARD, head=0.5)
     if work.model.packs and work.layers(plan) != "fused":  # Attention copies a shared prefix for each of its branches.
         copied = max(0, work.sequences * work.length - work.step_tokens(plan.pack_tokens)) / work.cards
         seconds += 3 * copied * work.model.layers * path_bytes(work.model) / _bandwidth(gpu)

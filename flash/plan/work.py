@@ -61,6 +61,11 @@ class Work:
     def samplers(self) -> int:
         return self.cards // self.split
 
+    @property
+    def keeps_start(self) -> bool:
+        """Whether it scores each step under the adapter that it started from, for GRPO's KL penalty."""
+        return self.spec.algorithm == "grpo" and self.spec.train.kl_penalty_coef > 0
+
     def layers(self, plan: Plan, shape: Shape | None = None) -> Layers:
         """How those of `shape` run, or the model's."""
         shape = shape or self.model

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,8 @@ from flash.engine.crew import ALONE, Crew
 from flash.engine.forward import Forward, can_fuse, make_forward, why_no_tree
 from flash.engine.policy import Policy
 from flash.engine.sampler import Sampler
+from flash.engine.starting import StartingForward
+from flash.engine.stops import NO_STOPS, Stops
 from flash.engine.transformers_sampler import TransformersSampler
 from flash.engine.vllm_sampler import VllmSampler
 from flash.envs.task import Task
@@ -63,6 +66,7 @@ def assemble(
     first_step: int = 1,
     shrink: int = 0,
     crew: Crew = ALONE,
+    starting_adapter: Path | None = None,
 ) -> Parts:
     profile = make_profile(
         spec, data, renderer.positions, task.multi_turn, policy.shape, teacher.shape if teacher else None
@@ -75,14 +79,17 @@ def assemble(
     rollouts = None
     if spec.has_rollouts or profile.sampled_cases:
         seed = derive_seed(spec.seed, "sampler", first_step)
-        sampler = crew.sampler(policy, _sampler, renderer.end_tokens, plan, profile.longest, seed, reporter, crew)
+        stops = Stops(renderer.tokenizer, spec.train.stop_sequences) if spec.train.stop_sequences else NO_STOPS
+        ends = renderer.end_tokens
+        sampler = crew.sampler(policy, _sampler, ends, stops, plan, profile.longest, seed, reporter, crew)
         rollouts = Rollouts(sampler, renderer, task, reporter, profile.longest)
 
     algorithm: Algorithm = Sft()
     if rollouts and teaching:
         algorithm = Opd(spec.train, rollouts, teaching, crew)
     elif rollouts and spec.has_rollouts:
-        algorithm = Grpo(spec.train, rollouts)
+        start = crew.make(StartingForward, forward, starting_adapter) if spec.train.kl_penalty_coef else None
+        algorithm = Grpo(spec.train, rollouts, forward, start, crew)
     evaluator = Evaluator(spec, data, profile.turn_tokens, forward, teaching, rollouts, reporter, crew)
     return Parts(Trainer(spec, data.steps, forward, algorithm, reporter, crew), evaluator, rollouts)
 
@@ -104,16 +111,24 @@ def _describe(forward: Forward) -> str:
 
 
 def _sampler(
-    policy: Policy, end_tokens: Collection[int], plan: Plan, longest: int, seed: int, reporter: Reporter, crew: Crew
+    policy: Policy,
+    end_tokens: Collection[int],
+    stops: Stops,
+    plan: Plan,
+    longest: int,
+    seed: int,
+    reporter: Reporter,
+    crew: Crew,
 ) -> Sampler:
     if policy.device.type == "cpu":
         reporter.info("Sampler: transformers, batched with a cache")
-        return TransformersSampler(policy, end_tokens, plan.cache_tokens, reporter.tick)
+        return TransformersSampler(policy, end_tokens, plan.cache_tokens, reporter.tick, stops)
     asleep = ", asleep during training" if plan.sleep else ""
     where = "split over the cards" if crew.sharded else "on each card" if crew.size > 1 else "on the same card"
     reporter.info(f"Sampler: vLLM {where}, caching {plan.cache_tokens:,} tokens{asleep}")
     reporter.progress("starting vLLM")
     if crew.sharded:
-        return VllmSampler(policy, end_tokens, plan, longest, seed, split=crew.size)
+        return VllmSampler(policy, end_tokens, plan, longest, seed, split=crew.size, stops=stops)
     # With the same seed, two cards would give the same answers to the same prompt.
-    return VllmSampler(policy, end_tokens, plan, longest, derive_seed(seed, "rank", crew.rank) if crew.rank else seed)
+    seed = derive_seed(seed, "rank", crew.rank) if crew.rank else seed
+    return VllmSampler(policy, end_tokens, plan, longest, seed, stops=stops)

@@ -77,8 +77,19 @@ class _Attempt:
         self._policy = crew.load(_load_policy, spec, assignment, workspace, device, crew)
         source = ModelSource.of_teacher(spec, assignment.teacher)
         teacher = crew.load(_load_teacher, source, assignment, workspace, device, crew) if source else None
+        first_step, start = self._step + 1, workspace.init if assignment.init else None
         self._parts = assemble(
-            spec, self._data, task, renderer, self._policy, teacher, reporter, self._step + 1, assignment.shrink, crew
+            spec,
+            self._data,
+            task,
+            renderer,
+            self._policy,
+            teacher,
+            reporter,
+            first_step,
+            assignment.shrink,
+            crew,
+            start,
         )
         if self._resumed:
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)

@@ -11,6 +11,15 @@ from tests.scripted import generate
 from tests.tiny import END, VOCABULARY, plan, trained_policy
 
 
+class Switch:
+    """Stops a turn at its fifth token, once it is on."""
+
+    on = False
+
+    def reached(self, tokens):
+        return self.on and len(tokens) == 5
+
+
 def gap(forward, requests, completions, temperature):
     samples = [
         Sample(r.prompt + c.tokens, list(range(len(r.prompt), len(r.prompt) + len(c.tokens))), [])
@@ -23,7 +32,7 @@ def gap(forward, requests, completions, temperature):
 def test_vllm_follows_the_adapter_through_an_update(small_model):
     policy = trained_policy(small_model, "cuda")
     forward = make_forward(policy, plan(compile=True))
-    sampler = VllmSampler(policy, {END}, plan(compile=True, sleep=True), 256, seed=0)
+    sampler = VllmSampler(policy, {END}, plan(compile=True, sleep=True), 256, seed=0, stops=(stops := Switch()))
     # The prompt is long enough to be cached, so a cache that outlived the update would show.
     requests = [Request(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
     old = generate(sampler, requests)
@@ -48,3 +57,9 @@ def test_vllm_follows_the_adapter_through_an_update(small_model):
     while len(order) < 2:
         order += sampler.step()
     assert order == [1, 0]
+
+    # A stopped turn gives its pages back, or the next hand-over could not reset the cache.
+    stops.on = True
+    for _ in range(2):
+        policy.version += 1
+        assert all(len(one.tokens) <= 5 and not one.cut_off for one in generate(sampler, requests))

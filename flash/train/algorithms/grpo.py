@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
 from flash.core.sample import Sample
 from flash.core.spec import TrainSpec
+from flash.engine.crew import ALONE, Crew
+from flash.engine.forward import Forward
 from flash.train.algorithms import Batch, Early
+from flash.train.algorithms.shaping import charged, least_sure_only, pulled_back, reasoning_tokens
 from flash.train.algorithms.weighing import play_and_weigh
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
@@ -18,19 +21,33 @@ from flash.train.rows import Row
 class _Weighed(NamedTuple):
     samples: list[Sample]
     turnwise: bool
+    has_signal: bool
+    drift: float = 0
+    """The sum of its tokens' estimates of the KL from the start."""
 
 
 @dataclass
 class Grpo:
     train: TrainSpec
     rollouts: Rollouts
+    forward: Forward | None = None
+    """Needed for `entropy_quantile`."""
+    start: Forward | None = None
+    """Needed for `kl_penalty_coef`."""
+    crew: Crew = ALONE
 
     def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
         rules = Rules(self.train.max_completion_tokens, self.train.temperature, self.train.group_size)
+        early = None if self.train.entropy_quantile else early  # The quantile is that of the whole step.
         episodes, groups = play_and_weigh(self.rollouts, rows, rules, seed, self._weigh, early)
         samples = [sample for group in groups for sample in group.samples]
         metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn)
-        metrics["groups_without_signal"] = sum(not any(any(x.weights) for x in group.samples) for group in groups)
+        metrics["groups_without_signal"] = sum(not group.has_signal for group in groups)
+        if self.train.kl_penalty_coef:
+            tokens = sum(len(sample.trained) for sample in samples)
+            metrics["kl"] = sum(group.drift for group in groups) / tokens if tokens else None
+        if self.train.thinking_length_penalty_coef:
+            metrics["thinking_tokens"] = fmean(sum(reasoning_tokens(e, self.rollouts.renderer)) for e in episodes)
         if self.train.credit_assignment == "per_turn":
             metrics["groups_without_turn_rewards"] = sum(not group.turnwise for group in groups)
             if metrics["groups_without_turn_rewards"]:
@@ -41,14 +58,37 @@ class Grpo:
         return Batch(samples, metrics, episodes)
 
     def _weigh(self, groups: list[list[Episode]]) -> list[_Weighed]:
-        weighed = []
+        weighed = [self._credit(group) for group in groups]
+        if self.train.entropy_quantile:
+            weighed = self._choose_tokens(weighed, self.train.entropy_quantile)
+        return self._pull_back(weighed) if self.train.kl_penalty_coef else weighed
+
+    def _credit(self, group: list[Episode]) -> _Weighed:
+        scored = [episode for episode in group if episode.score.value is not None]
+        if price := (self.train.thinking_length_penalty_coef or 0) / self.train.max_completion_tokens:
+            scored = [charged(e, [price * x for x in reasoning_tokens(e, self.rollouts.renderer)]) for e in scored]
+        # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
+        turnwise = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in scored)
+        credits = (per_turn if turnwise else per_episode)(scored)
+        samples = [x for episode, weights in zip(scored, credits, strict=True) for x in episode.samples(weights)]
+        return _Weighed(samples, turnwise, any(map(any, credits)))
+
+    def _choose_tokens(self, groups: list[_Weighed], share: float) -> list[_Weighed]:
+        assert self.forward
+        if not (samples := [sample for group in groups if group.has_signal for sample in group.samples]):
+            return groups
+        entropies = self.crew.token_entropies(self.forward, samples, self.train.temperature)
+        chosen = iter(least_sure_only(samples, entropies, share))
+        return [g._replace(samples=list(islice(chosen, len(g.samples)))) if g.has_signal else g for g in groups]
+
+    def _pull_back(self, groups: list[_Weighed]) -> list[_Weighed]:
+        assert self.start
+        samples, pulled = [sample for group in groups for sample in group.samples], []
+        at_start = iter(self.crew.token_logprobs(self.start, samples, self.train.temperature) if samples else ())
         for group in groups:
-            scored = [episode for episode in group if episode.score.value is not None]
-            # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
-            turnwise = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in scored)
-            credits = zip(scored, (per_turn if turnwise else per_episode)(scored), strict=True)
-            weighed.append(_Weighed([x for episode, weights in credits for x in episode.samples(weights)], turnwise))
-        return weighed
+            pairs = [pulled_back(sample, next(at_start), self.train.kl_penalty_coef) for sample in group.samples]
+            pulled.append(group._replace(samples=[one for one, _ in pairs], drift=sum(drift for _, drift in pairs)))
+        return pulled
 
 
 def per_episode(group: Sequence[Episode]) -> list[list[float]]:

@@ -1,0 +1,39 @@
+"""What a spec can change in GRPO's credit: a price on reasoning, a choice of tokens, and a pull towards the start."""
+
+import math
+from dataclasses import replace
+
+from flash.chat.renderer import Renderer
+from flash.core.sample import Sample
+from flash.train.episode import Episode
+
+
+def reasoning_tokens(episode: Episode, renderer: Renderer) -> list[int]:
+    """For each turn."""
+    texts = [turn.reply.message.get("reasoning_content") for turn in episode.turns]
+    return [len(renderer.tokenizer.encode(text, add_special_tokens=False)) if text else 0 for text in texts]
+
+
+def charged(episode: Episode, costs: list[float]) -> Episode:
+    """A copy with each turn's cost taken off its rewards. What is reported stays the environment's own score."""
+    score = episode.score
+    assert score.value is not None
+    turns = score.turns and [reward - cost for reward, cost in zip(score.turns, costs, strict=True)]
+    return replace(episode, score=score._replace(value=score.value - sum(costs), turns=turns))
+
+
+def least_sure_only(samples: list[Sample], entropies: list[list[float]], share: float) -> list[Sample]:
+    """Of the tokens with credit, that `share` keeps it which has the highest entropy. Ties keep it too."""
+    tokens = [list(zip(one.weights, row, strict=True)) for one, row in zip(samples, entropies, strict=True)]
+    credited = sorted(entropy for row in tokens for weight, entropy in row if weight)
+    # Rounded first, since 0.07 * 100 is a little above 7.
+    least = credited[-max(1, math.ceil(round(share * len(credited), 9)))]
+    kept = ([weight if entropy >= least else 0.0 for weight, entropy in row] for row in tokens)
+    return [replace(one, weights=weights) for one, weights in zip(samples, kept, strict=True)]
+
+
+def pulled_back(sample: Sample, at_start: list[float], strength: float) -> tuple[Sample, float]:
+    """With the gradient of `strength` times KL(policy || start) added, and the sum of its tokens' estimates of it."""
+    drifts = [ours - theirs for ours, theirs in zip(sample.sampler_logprobs or (), at_start, strict=True)]
+    weights = [weight - strength * drift for weight, drift in zip(sample.weights, drifts, strict=True)]
+    return replace(sample, weights=weights), sum(drifts)
