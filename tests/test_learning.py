@@ -84,6 +84,14 @@ def test_opd_example(flash):
     assert_better(flash, run)
 
 
+def test_a_teacher_with_another_tokenizer_lowers_the_aligned_kl(flash):
+    run = flash.train(EXAMPLES / "opd" / "spec.toml", model=SMOL, train__teacher_model="openai-community/gpt2")
+    assert_better(flash, run)
+    shares = [step["aligned"] for step in flash.json("runs", "metrics", run["id"])]
+    print(f"from {min(shares):.3f} to {max(shares):.3f} of the tokens were aligned")
+    assert min(shares) > 0.8  # The end of a turn is not, since GPT-2 has no template.
+
+
 def test_tools_example_learns_under_grpo_and_is_then_distilled(flash):
     grpo = flash.train(EXAMPLES / "tools" / "spec.toml", model=SMOL)
     assert_better(flash, grpo)

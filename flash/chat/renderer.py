@@ -32,7 +32,7 @@ class Renderer:
         self._parser: calls.Parser | None = None
         self.positions = positions
         """The longest sequence that the model was built for."""
-        ends = {*end_tokens, tokenizer.eos_token_id, self._end_of_turn()}
+        ends = {*end_tokens, tokenizer.eos_token_id, self.end_of_turn()}
         self.end_tokens = frozenset(token for token in ends if token is not None)
 
     @classmethod
@@ -48,9 +48,9 @@ class Renderer:
         ends = [ends] if isinstance(ends, int) else ends or []
         return cls(source.load(AutoTokenizer), ends, getattr(config, "max_position_embeddings", None), today, thinking)
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """The tokens from which the assistant's next turn is sampled."""
-        return self._controls.encode(self.template.render(messages, tools, open_turn=True))
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = "") -> list[int]:
+        """The tokens from which the assistant's next turn is sampled, or goes on after the text that it has `begun`."""
+        return self._controls.encode(self.template.render(messages, tools, open_turn=True) + self._controls.hide(begun))
 
     def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
         """Samples that train each assistant turn from index `first` on, after the prompt it would be sampled from.
@@ -161,6 +161,6 @@ class Renderer:
         _, mark, rest = self.template.render([*context, {**turn, "content": _ANSWER}], tools).rpartition(_ANSWER)
         return rest if mark else ""
 
-    def _end_of_turn(self) -> int | None:
+    def end_of_turn(self) -> int | None:
         match = self._controls.pattern.search(self._after_answer([QUESTION], (), {"role": "assistant"}))
         return self._controls.ids[match[0]] if match else None

@@ -1,8 +1,24 @@
-"""Whether a teacher reads the student's tokens as the student does."""
+"""Whether a teacher reads the student's tokens as the student does, and how it reads the student's turns if not."""
 
+from collections.abc import Sequence
+from datetime import date
+from typing import NamedTuple
+
+from flash.chat.alignment import TokenBytes, align
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.core.errors import InputError
+from flash.core.messages import Message, Tool
+
+# For a teacher that has no chat template.
+_TRANSCRIPT = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+
+class OtherTokensError(InputError):
+    """The teacher cannot be given the student's ids."""
 
 
 def require_same_tokens(student: Renderer, teacher: ModelSource) -> None:
@@ -10,9 +26,53 @@ def require_same_tokens(student: Renderer, teacher: ModelSource) -> None:
     from transformers import AutoTokenizer
 
     ours, theirs = student.tokenizer.get_vocab(), teacher.load(AutoTokenizer).get_vocab()
-    differing = [token for token, number in ours.items() if theirs.get(token) != number]
-    if differing:
-        raise InputError(
-            f"train.teacher_model: `{teacher.name}` has another tokenizer than the student ({len(differing):,} of "
-            f"{len(ours):,} tokens differ); choose a teacher of the student's family"
-        )
+    if any(theirs.get(token) != number for token, number in ours.items()):
+        raise OtherTokensError(f"`{teacher.name}` has another tokenizer than the student")
+
+
+class Translation(NamedTuple):
+    tokens: list[int]
+    """The teacher's own, of the conversation and the turn."""
+    first: int
+    """Where the turn begins in them."""
+    stretches: list[tuple[slice, slice]]
+    """Of the sampled tokens, and of the teacher's from `first` on."""
+
+
+class Translator:
+    """Puts a student's turn into the teacher's template and tokens."""
+
+    def __init__(self, student: Renderer, teacher: ModelSource, today: date | None = None) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        tokenizer, config = teacher.load(AutoTokenizer), teacher.load(AutoConfig).get_text_config()
+        has_turns, tokenizer.chat_template = bool(tokenizer.chat_template), tokenizer.chat_template or _TRANSCRIPT
+        self.positions: int | None = getattr(config, "max_position_embeddings", None)
+        self._student, self._teacher = student, Renderer(tokenizer, today=today, thinking=student.thinking)
+        self._our_bytes, self._their_bytes = TokenBytes(student.tokenizer), TokenBytes(tokenizer)
+        # A model that knows no turns hardly ever ends a text there, and would teach the student never to.
+        self._end = self._teacher.end_of_turn() if has_turns else None
+
+    def translate(self, messages: Sequence[Message], tools: Sequence[Tool], sampled: list[int]) -> Translation:
+        """`sampled` is the turn that follows `messages`."""
+        has_ended = sampled[-1] in self._student.end_tokens
+        ours = self._our_bytes(sampled[:-1] if has_ended else sampled)
+        prompt = self._teacher.prompt(messages, tools)
+        # Encoded as one text, so a token may span the prompt's end.
+        tokens = self._teacher.prompt(messages, tools, begun=b"".join(ours).decode(errors="replace"))
+        first = next((at for at, (a, b) in enumerate(zip(prompt, tokens, strict=False)) if a != b), len(prompt))
+        theirs = self._their_bytes(tokens[first:])
+        stretches = align(ours, theirs, skipped=sum(map(len, self._their_bytes(prompt[first:]))))
+        if has_ended and self._end is not None:
+            tokens.append(self._end)
+            stretches.append((slice(len(ours), len(ours) + 1), slice(len(theirs), len(theirs) + 1)))
+        return Translation(tokens, first, stretches if first else [])
+
+
+def translator_for(student: Renderer, teacher: ModelSource, today: date | None = None) -> Translator | None:
+    """None where the teacher reads the student's own tokens."""
+    try:
+        require_same_tokens(student, teacher)
+    except OtherTokensError:
+        return Translator(student, teacher, today)
+    return None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
-from flash.chat.vocabulary import require_same_tokens
+from flash.chat.vocabulary import translator_for
 from flash.cli.checking import require_trainable
 from flash.cli.inputs import fetch_lineage, gather_inputs
 from flash.cli.profiles import keep_profile, profile_file, profile_of
@@ -43,7 +43,7 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
     train = spec.train
     if teacher_source := ModelSource.of_teacher(spec, teacher):
         teacher_source = teacher_source.pinned()
-        require_same_tokens(renderer, teacher_source)
+        translator_for(renderer, teacher_source)  # It refuses tokenizers that cannot be aligned.
         train = train.model_copy(update={"teacher_revision": teacher_source.revision})
     pinned = spec.model_copy(update={"revision": source.revision, "train": train})
     profile = profile_of(pinned, teacher_source, workspace, data, renderer.positions, task.multi_turn)

@@ -18,6 +18,7 @@ _METRIC_HEADINGS = {
     "loss": "loss",
     "reward": "reward",
     "kl": "kl",
+    "aligned": "aligned",
     "turns": "turns",
     "grad_norm": "grad",
     "sampler_gap": "gap",

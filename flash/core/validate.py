@@ -228,7 +228,7 @@ def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
 
 
 def _teacher_problems(train: TrainSpec) -> Iterator[Problem]:
-    choices = "a hub id, a folder or RUN/step-N with the student's tokenizer"
+    choices = "a hub id, a folder or RUN/step-N"
     if not train.teacher_model:
         yield "train.teacher_model", f"opd needs a teacher: {choices}"
     elif "/" not in train.teacher_model and train.teacher_model.startswith(_HOSTED_TEACHERS):

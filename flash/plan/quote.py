@@ -122,7 +122,7 @@ def _warnings(work: Work, best: Placement) -> Iterator[str]:
     if teacher and abs(teacher.vocabulary / work.model.vocabulary - 1) > PADDING:
         yield (
             f"the teacher's vocabulary has {teacher.vocabulary:,} tokens and the student's {work.model.vocabulary:,}; "
-            "training refuses a teacher with another tokenizer, and --dry-run checks that"
+            "a teacher with another tokenizer is aligned by text, and its time is quoted for the student's tokens"
         )
     if work.profile.estimated:
         yield f"this is an estimate: {work.profile.estimated}"

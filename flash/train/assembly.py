@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from flash.chat.renderer import Renderer
+from flash.chat.vocabulary import Translator
 from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.settings import Device
@@ -67,6 +68,7 @@ def assemble(
     shrink: int = 0,
     crew: Crew = ALONE,
     starting_adapter: Path | None = None,
+    translator: Translator | None = None,
 ) -> Parts:
     profile = make_profile(
         spec, data, renderer.positions, task.multi_turn, policy.shape, teacher.shape if teacher else None
@@ -86,11 +88,11 @@ def assemble(
 
     algorithm: Algorithm = Sft()
     if rollouts and teaching:
-        algorithm = Opd(spec.train, rollouts, teaching, crew)
+        algorithm = Opd(spec.train, rollouts, teaching, crew, translator)
     elif rollouts and spec.has_rollouts:
         start = crew.make(StartingForward, forward, starting_adapter) if spec.train.kl_penalty_coef else None
         algorithm = Grpo(spec.train, rollouts, forward, start, crew)
-    evaluator = Evaluator(spec, data, profile.turn_tokens, forward, teaching, rollouts, reporter, crew)
+    evaluator = Evaluator(spec, data, profile.turn_tokens, forward, teaching, rollouts, reporter, crew, translator)
     return Parts(Trainer(spec, data.steps, forward, algorithm, reporter, crew), evaluator, rollouts)
 
 

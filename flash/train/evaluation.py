@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
 
+from flash.chat.vocabulary import Translator
 from flash.core.ids import derive_seed
 from flash.core.messages import answer_of
 from flash.core.spec import RunSpec
@@ -13,12 +14,12 @@ from flash.core.verdict import Case, Outcome, Verdict, judge
 from flash.engine.crew import Crew
 from flash.engine.forward import Forward
 from flash.plan.memory import KL_CASES_AT_ONCE
-from flash.train.algorithms.opd import readable_by
 from flash.train.data import Data
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts, Rules
 from flash.train.rows import Row
+from flash.train.teaching import Teaching, mean_kl, readable_by
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
 
@@ -36,6 +37,7 @@ class Evaluator:
     rollouts: Rollouts | None
     reporter: Reporter
     crew: Crew
+    translator: Translator | None = None
 
     @property
     def metric(self) -> str:
@@ -92,6 +94,9 @@ class Evaluator:
         assert self.rollouts and self.teacher
         temperature = self.spec.train.temperature
         episodes = self.rollouts.play(rows, Rules(self.answer_tokens, temperature, whole_turns_only=True), seed)
+        if self.translator:  # With no vocabulary in common, only what was sampled can be compared.
+            found = map(mean_kl, Teaching(self.teacher, self.translator, self.crew, temperature).mark(episodes))
+            return [_outcome(episode, kl and _finite(kl)) for episode, kl in zip(episodes, found, strict=True)]
         readable = readable_by(self.teacher, episodes)
         kls: dict[int, float] = {}
         for start in range(0, len(readable), KL_CASES_AT_ONCE):

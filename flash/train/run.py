@@ -7,6 +7,7 @@ from functools import partial
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
+from flash.chat.vocabulary import translator_for
 from flash.core.errors import ScoringError
 from flash.core.events import Judged, Metrics, Stepped
 from flash.core.ids import derive_seed
@@ -30,7 +31,7 @@ from flash.train.journal import Journal
 from flash.train.reporter import Reporter
 from flash.train.saving import Saver, manifest
 
-_LOGGED = ("loss", "reward", "kl", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
+_LOGGED = ("loss", "reward", "kl", "aligned", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
 
 def run_attempt(
@@ -77,20 +78,12 @@ class _Attempt:
         self._policy = crew.load(_load_policy, spec, assignment, workspace, device, crew)
         source = ModelSource.of_teacher(spec, assignment.teacher)
         teacher = crew.load(_load_teacher, source, assignment, workspace, device, crew) if source else None
+        translator = translator_for(renderer, teacher.source, assignment.submitted_at.date()) if teacher else None
+        if translator:
+            reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
         first_step, start = self._step + 1, workspace.init if assignment.init else None
-        self._parts = assemble(
-            spec,
-            self._data,
-            task,
-            renderer,
-            self._policy,
-            teacher,
-            reporter,
-            first_step,
-            assignment.shrink,
-            crew,
-            start,
-        )
+        settings = (first_step, assignment.shrink, crew, start, translator)
+        self._parts = assemble(spec, self._data, task, renderer, self._policy, teacher, reporter, *settings)
         if self._resumed:
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
             reporter.info(f"Resuming from the checkpoint of step {self._step}")

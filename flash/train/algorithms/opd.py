@@ -1,11 +1,11 @@
 """On-policy distillation: each sampled token is weighted by the teacher's log-prob minus the student's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
-from statistics import fmean
+from itertools import islice
 from typing import NamedTuple
 
+from flash.chat.vocabulary import Translator
 from flash.core.sample import Sample, joined
 from flash.core.spec import TrainSpec
 from flash.engine.crew import ALONE, Crew
@@ -15,11 +15,12 @@ from flash.train.algorithms.weighing import play_and_weigh
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
 from flash.train.rows import Row
+from flash.train.teaching import Marks, Teaching, mean_kl
 
 
 class _Weighed(NamedTuple):
     samples: list[Sample]
-    leads: list[float]
+    marks: list[Marks]
     turns: int
     """How many are distilled."""
 
@@ -32,47 +33,42 @@ class Opd:
     rollouts: Rollouts
     teacher: Forward
     crew: Crew = ALONE
+    translator: Translator | None = None
+    """For a teacher with another tokenizer."""
 
     def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
         rules = Rules(self.train.max_completion_tokens, self.train.temperature, self.train.group_size, True)
         episodes, groups = play_and_weigh(self.rollouts, rows, rules, seed, self._weigh, early)
-        samples, leads = [x for group in groups for x in group.samples], [x for group in groups for x in group.leads]
+        samples, marks = [x for group in groups for x in group.samples], [x for group in groups for x in group.marks]
         if not samples:
+            too_long = ", or too long for the teacher" if self.translator else ""
             self.rollouts.reporter.warn_once(
-                "a step had nothing to distil: every answer was cut off, empty or garbled. "
+                f"a step had nothing to distil: every answer was cut off, empty or garbled{too_long}. "
                 "If this goes on, raise train.max_completion_tokens or start from an SFT run"
             )
         metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn)
-        metrics["kl"] = -fmean(leads) if leads else None
+        metrics["kl"] = mean_kl(marks)
         metrics["not_distilled"] = sum(len(e.turns) for e in episodes) - sum(group.turns for group in groups)
         metrics["groups_without_signal"] = sum(not group.turns for group in groups)
+        if self.translator:
+            tokens = sum(len(one.leads) for one in marks)
+            metrics["aligned"] = sum(one.aligned for one in marks) / tokens if tokens else None
         return Batch(samples, metrics, episodes)
 
     def _weigh(self, groups: list[list[Episode]]) -> list[_Weighed]:
         # The teacher also reads what will not be distilled: over the rest alone, the KL estimate would be too low.
-        graded = [[group[index] for index in readable_by(self.teacher, group)] for group in groups]
-        read = [sample for group in graded for episode in group for sample in episode.samples()]
-        scores = self.crew.token_logprobs(self.teacher, read, self.train.temperature) if read else ()
-        taught = chain.from_iterable(scores)
-        return [self._against(taught, group) for group in graded]
+        teaching = Teaching(self.teacher, self.translator, self.crew, self.train.temperature)
+        marks = iter(teaching.mark([episode for group in groups for episode in group]))
+        return [self._distil(group, list(islice(marks, len(group)))) for group in groups]
 
-    def _against(self, taught: Iterator[float], group: list[Episode]) -> _Weighed:
-        samples, leads, distilled = [], [], 0
-        for episode in group:
-            turns = []
-            for turn in episode.turns:
-                ours = turn.completion.logprobs
-                lead = [teacher - student for teacher, student in zip(islice(taught, len(ours)), ours, strict=True)]
-                leads += lead
-                if turn.is_whole:
-                    turns.append(turn.sample([self.train.kl_penalty_coef * ahead for ahead in lead]))
+    def _distil(self, group: list[Episode], marks: list[list[Marks]]) -> _Weighed:
+        samples, distilled = [], 0
+        for episode, of_turns in zip(group, marks, strict=True):
+            turns = [
+                turn.sample([self.train.kl_penalty_coef * lead for lead in one.leads])
+                for turn, one in zip(episode.turns, of_turns, strict=False)
+                if turn.is_whole and one.aligned
+            ]
             samples += joined(turns)
             distilled += len(turns)
-        return _Weighed(samples, leads, distilled)
-
-
-def readable_by(teacher: Forward, episodes: Sequence[Episode]) -> list[int]:
-    """Which episodes have turns, of ids that the teacher has. A student with more padding can sample beyond them."""
-    vocabulary = teacher.policy.model.config.get_text_config().vocab_size
-    highest = [max((max(turn.completion.tokens) for turn in e.turns), default=vocabulary) for e in episodes]
-    return [index for index, token in enumerate(highest) if token < vocabulary]
+        return _Weighed(samples, [one for of_turns in marks for one in of_turns], distilled)
