@@ -7,13 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flash.chat.source import ModelSource
+from flash.core.profile import Profile, Rows
 from flash.core.sample import Sample
 from flash.core.spec import TrainSpec
 from flash.engine.forward import ReferenceForward, can_fuse
 from flash.engine.packs import make_packs
 from flash.engine.policy import Policy
 from flash.engine.scoring import token_logprobs
+from flash.plan.memory import memory_of
+from flash.plan.work import Work
 from tests.paged import decoding_error, paged_batch
+from tests.tasks import make_spec
 from tests.tiny import plan, trained_policy, write_model
 from tests.trees import group, loss_and_gradients, oracle, random_forest, worst_error
 
@@ -123,3 +127,17 @@ def test_the_tiles_cover_exactly_what_each_token_sees(rows, heads, tall, wide):
         seen = expected[tile * tall : (tile + 1) * tall].reshape(-1, expected.shape[1] // wide, wide)
         wanted = [2 * at + (not seen[:, at].all()) for at in range(seen.shape[1]) if seen[:, at].any()]
         assert codes[bounds[tile] : bounds[tile + 1]].tolist() == wanted
+
+
+def test_the_planner_counts_the_border_that_the_adapter_adds(tmp_path):
+    def held(policy):
+        bases = [weight for name, weight in policy.model.named_parameters() if "base_layer" in name]
+        return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in bases}.values())
+
+    policy = trained_policy(write_model(tmp_path, head_dim=16), dtype=torch.bfloat16)
+    before = held(policy)
+    FusedForward(policy, plan())
+    work = Work(
+        make_spec(dataset="d", train={"lora_rank": 8}), Profile(model=policy.shape, rows=Rows(count=1), longest=8)
+    )
+    assert memory_of(work, plan(compile=True)).adapter - 16 * work.adapter == held(policy) - before

@@ -1,5 +1,6 @@
 """The memory that a run takes on each card, following what the trainer allocates. docs/cost.md has the method."""
 
+import math
 from dataclasses import dataclass
 
 from flash.core.profile import Rows, Shape
@@ -47,7 +48,7 @@ def memory_of(work: Work, plan: Plan) -> Memory:
     return Memory(
         runtime=RUNTIME_BYTES + SAMPLER_RUNTIME_BYTES * sampling + NCCL_BYTES * (work.cards > 1),
         weights=_weights(model, work.split),
-        adapter=(18 + 4 * work.keeps_start) * work.adapter,
+        adapter=(16 + 4 * work.keeps_start) * work.adapter + _adapter_in_bf16(work, plan),
         teacher=_weights(teacher, work.split) if teacher else 0,
         activations=_activations(work, plan),
         logprobs=_logprobs(work, plan),
@@ -87,6 +88,19 @@ def _weights(shape: Shape, split: int) -> float:
     # The embedding and the head stay whole, and two layers are gathered at a time, through a buffer each.
     layers = 2 * (shape.parameters - shape.table_parameters)
     return 2 * shape.table_parameters + layers / split + 4 * layers / shape.layers
+
+
+def _adapter_in_bf16(work: Work, plan: Plan) -> float:
+    """In fused layers it is a border around each of four matrices, with zeros between its factors and as padding."""
+    if work.layers(plan) != "fused":
+        return 2 * work.adapter
+    shape, rank, held = work.model, work.spec.train.lora_rank, 0
+    attention = [(shape.hidden, shape.query + 2 * shape.key, 3), (shape.query, shape.hidden, 1)]
+    feed_forward = [(shape.hidden, 2 * shape.feed_forward, 2), (shape.feed_forward, shape.hidden, 1)]
+    for inputs, outputs, adapters in attention + feed_forward:
+        border = 16 * math.ceil(adapters * rank / 16)
+        held += (outputs + border) * 64 * math.ceil((inputs + border) / 64) - outputs * inputs
+    return 2 * max(work.adapter, shape.layers * held)
 
 
 def _pass_tokens(work: Work, plan: Plan) -> int:

@@ -42,6 +42,8 @@ class Work:
     sharded: bool = False
     completions: float = 1.0
     """The share of its limit that a sampled turn is taken to use."""
+    fusable: bool = True
+    """False where the loaded model turns out to differ from its family in a way that its Shape does not show."""
 
     @property
     def model(self) -> Shape:
@@ -71,7 +73,7 @@ class Work:
         shape = shape or self.model
         if not (plan.compile and shape.packs):
             return "eager"
-        return "fused" if shape.fuses and not self.sharded else "compiled"
+        return "fused" if shape.fuses and self.fusable and not self.sharded else "compiled"
 
     @cached_property
     def adapter(self) -> int:

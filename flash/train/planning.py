@@ -1,5 +1,8 @@
 """The Plan for the machine at hand, by the functions that made the quote."""
 
+import os
+import shutil
+
 import psutil
 import torch
 
@@ -7,6 +10,7 @@ from flash.core.errors import InputError
 from flash.core.profile import Profile
 from flash.core.settings import load_settings
 from flash.core.spec import RunSpec
+from flash.engine.forward import can_fuse
 from flash.engine.policy import Policy
 from flash.plan.fit import leanest_plan, plan_for_cpu, plan_for_gpu, usable_bytes
 from flash.plan.gpus import STAND_IN, identify
@@ -19,12 +23,14 @@ CONTEXT_BYTES = 0.5 * GIB
 def make_plan(
     spec: RunSpec, profile: Profile, policy: Policy, cards: int = 1, sharded: bool = False, shrink: int = 0
 ) -> Plan:
-    work = Work(spec, profile, cards, sharded)
+    work = Work(spec, profile, cards, sharded, fusable=can_fuse(policy))
     if policy.device.type == "cpu":
         return plan_for_cpu(work, psutil.virtual_memory().total // cards, shrink)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     gpu, compile = identify(torch.cuda.get_device_name(), total / GIB), load_settings().compile
+    if compile is None and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        compile = False  # Triton builds its launchers with one.
     # Other programs may hold a part of the card.
     budget = free + torch.cuda.memory_reserved() + CONTEXT_BYTES
     budget = min(budget, usable_bytes(gpu.memory_gib)) if gpu else budget

@@ -62,7 +62,7 @@ class _Attempt:
         self._spec, self._workspace, self._reporter = spec, workspace, reporter
         self._secrets = list(workspace.read_secrets().values())
         self._journal = Journal(workspace.root / EPISODES_FILE, self._secrets)
-        self._saver = Saver(workspace, self._journal, reporter)
+        self._saver, self._has_ranks = Saver(workspace, self._journal, reporter), crew.size > 1
         student = _located(ModelSource.of(spec), assignment, workspace)
         renderer = Renderer.load(student, assignment.submitted_at.date(), spec.thinking)
         inherited = workspace.trained_by_ancestors()
@@ -92,7 +92,7 @@ class _Attempt:
         try:
             return self._train_and_judge(should_stop)
         finally:
-            self._saver.finish()  # Whatever ends the attempt, a checkpoint that was begun is not lost.
+            self._saver.finish()  # An error in a later step must not cost the checkpoint that was begun.
 
     def _train_and_judge(self, should_stop: Callable[[], bool]) -> Reason:
         evaluator = self._parts.evaluator
@@ -109,9 +109,8 @@ class _Attempt:
             self._saver.check()
             if self._step == self._data.steps or is_save_step(self._spec.train, self._step):
                 self._save(before)
-        after = evaluator.measure("scoring after training")
         self._saver.finish()
-        self._publish(*evaluator.judge(before, after))
+        self._publish(*evaluator.judge(before, evaluator.measure("scoring after training")))
         return Reason.COMPLETED
 
     def _train_one_step(self) -> None:
@@ -131,6 +130,8 @@ class _Attempt:
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
         snapshot = partial(checkpoint.snapshot, state, self._policy, self._parts.trainer.optimizer, self._trained)
         self._saver.begin(self._step, self._step == self._data.steps, snapshot)
+        if self._has_ranks:  # When another fails, torchrun ends this one at once.
+            self._saver.finish()
 
     def _publish(self, verdict: Verdict | None, cases: list[Case]) -> None:
         if verdict is None:
