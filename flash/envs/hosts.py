@@ -41,7 +41,7 @@ class Hosts:
         if self._threaded:
             with self._gate.entered(alone=False):
                 process = self._choose(home)
-                process.threaded = True
+                process.threaded, started = True, process.clocks()
                 try:
                     return action(process)
                 except NeedsMainThreadError:
@@ -51,7 +51,7 @@ class Hosts:
                         process.kill()
                     else:
                         self._retire(process)
-                        crowded, home = process.is_busy(), None
+                        crowded, home = process.was_busy(started), None
                         if not crowded:
                             raise
                 except DiedError:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
@@ -121,12 +122,17 @@ class HostProcess:
             return True
         return False
 
-    def is_busy(self) -> bool:
-        """Whether it is computing, rather than waiting."""
+    def clocks(self) -> tuple[float, float]:
+        """The time, and the seconds for which it has computed."""
         try:
-            return psutil.Process(self._process.pid).cpu_percent(interval=0.2) > BUSY_PERCENT
+            return time.monotonic(), sum(psutil.Process(self._process.pid).cpu_times()[:2])
         except psutil.Error:
-            return False
+            return time.monotonic(), 0
+
+    def was_busy(self, since: tuple[float, float]) -> bool:
+        """Whether it has been computing, rather than waiting. It may have just finished, so a look now cannot tell."""
+        now, computed = self.clocks()
+        return 100 * (computed - since[1]) > BUSY_PERCENT * (now - since[0])
 
     def kill(self) -> None:
         if self._process.poll() is None:
