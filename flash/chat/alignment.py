@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from os.path import commonprefix
 from typing import Any
 
 from flash.core.errors import InputError
+from flash.core.sample import common_length
 
 # Byte-level vocabularies spell a byte as itself where that is visible, and the others as letters from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if 32 < byte < 127 or (byte > 160 and byte != 173)]
@@ -49,8 +49,8 @@ def align(ours: Sequence[bytes], theirs: Sequence[bytes], skipped: int = 0) -> l
     A tokenizer may have normalised the text. Then only what lies before the first change and after the last is aligned.
     """
     our_text, their_text = b"".join(ours), b"".join(theirs)[skipped:]
-    head = len(commonprefix([our_text, their_text]))  # noqa: RUF071 - These are not paths.
-    tail = len(commonprefix([our_text[head:][::-1], their_text[head:][::-1]]))  # noqa: RUF071
+    head = common_length(our_text, their_text)
+    tail = common_length(our_text[head:][::-1], their_text[head:][::-1])
     our_bounds = {place: index for index, place in enumerate(accumulate(map(len, ours), initial=0))}
     their_bounds = {place: index for index, place in enumerate(accumulate(map(len, theirs), initial=-skipped))}
     stretches = []

@@ -9,6 +9,7 @@ from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool
+from flash.core.sample import common_length
 
 # For a teacher that has no chat template.
 _TRANSCRIPT = (
@@ -60,7 +61,7 @@ class Translator:
         prompt = self._teacher.prompt(messages, tools)
         # Encoded as one text, so a token may span the prompt's end.
         tokens = self._teacher.prompt(messages, tools, begun=b"".join(ours).decode(errors="replace"))
-        first = next((at for at, (a, b) in enumerate(zip(prompt, tokens, strict=False)) if a != b), len(prompt))
+        first = common_length(prompt, tokens)
         theirs = self._their_bytes(tokens[first:])
         stretches = align(ours, theirs, skipped=sum(map(len, self._their_bytes(prompt[first:]))))
         if has_ended and self._end is not None:

@@ -1,6 +1,6 @@
 """All that the trainer sees of an example."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -22,6 +22,12 @@ class Sample:
     @property
     def targets(self) -> list[int]:
         return [self.tokens[index] for index in self.trained]
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens, or bytes, both begin with."""
+    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def joined(turns: Iterable[Sample]) -> list[Sample]:

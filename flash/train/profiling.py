@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 from statistics import fmean
 
 from flash.core.profile import Profile, Rows, Shape
+from flash.core.sample import common_length
 from flash.core.spec import RunSpec
 from flash.plan.schedule import count_steps, rows_of_step
 from flash.train.data import Data
@@ -56,14 +57,9 @@ def _shared(spec: RunSpec, rows: Sequence[Row]) -> float:
     for step in range(1, min(SAMPLED_STEPS, count_steps(spec, len(rows))) + 1):
         chosen = [rows[index] for index in rows_of_step(spec, len(rows), step)]
         inputs = sorted(tokens for row in chosen for tokens in [one.inputs for one in row.samples] or [row.prompt])
-        shared += sum(_common(*pair) for pair in pairwise(inputs))
+        shared += sum(common_length(*pair) for pair in pairwise(inputs))
         counted += len(chosen)
     return shared / counted
-
-
-def _common(first: list[int], second: list[int]) -> int:
-    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
 
 
 def _answer_limit(spec: RunSpec, data: Data, positions: int | None) -> int:
