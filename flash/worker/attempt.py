@@ -55,8 +55,8 @@ class Attempt:
         self._paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._ending: Ended | None = None
-        self._unsaved_steps = self._is_training = self._has_stepped = False
-        self._last_step = 0
+        self._is_training = False
+        self._last_step = self._saved_step = 0
         self._heard_at = time.monotonic()
         self._stop_asked_at: float | None = None
         self._killed_at: float | None = None
@@ -153,7 +153,7 @@ class Attempt:
     def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
         if orders.finish_step:  # The plane ends the attempt when its time is up.
             return self._is_training
-        return self._unsaved_steps and waited <= STOP_SECONDS
+        return self._saved_step < self._last_step and waited <= STOP_SECONDS
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Ended):
@@ -161,13 +161,12 @@ class Attempt:
             return
         if isinstance(event, Progress) and event.phase == "training":
             self._is_training = True
-        if isinstance(event, Stepped) and not self._has_stepped:  # Most has been compiled by now.
-            self._has_stepped = True
-            _in_thread(self._cache.save)
         if isinstance(event, Stepped):
+            if not self._last_step:  # Most has been compiled by now.
+                _in_thread(self._cache.save)
             self._last_step = event.step
-        if isinstance(event, Stepped | Saved):  # A checkpoint is written while later steps are taken.
-            self._unsaved_steps = isinstance(event, Stepped) or event.step < self._last_step
+        if isinstance(event, Saved):
+            self._saved_step = event.step
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.
             self._heard_at = time.monotonic()
         self._to_upload.put(event) if isinstance(event, Saved | Judged) else self._tell(event)
