@@ -1,7 +1,17 @@
 """All that the trainer sees of an example."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Image:
+    data: bytes = field(repr=False)
+    """A file, such as a PNG."""
+    at: int
+    """The index of the first of the tokens that stand for it."""
+    length: int
+    """How many do, with any that separate its parts."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +23,12 @@ class Sample:
     """One for each trained token."""
     sampler_logprobs: list[float] | None = None
     """One for each trained token, where the tokens were sampled."""
+    images: tuple[Image, ...] = ()
+    """In order."""
+    latent: int = 0
+    """The seed of the starting latent, for a looped model that has a random one."""
+    allowed: list[bytes] | None = field(default=None, repr=False)
+    """Under a grammar, for each trained token, a bit for every token that could have been sampled in its place."""
 
     @property
     def inputs(self) -> list[int]:
@@ -37,6 +53,8 @@ def joined(turns: Iterable[Sample]) -> list[Sample]:
         if samples and turn.tokens[: turn.trained[0]][: len(samples[-1].tokens)] == samples[-1].tokens:
             last = samples.pop()
             logprobs = last.sampler_logprobs and turn.sampler_logprobs and last.sampler_logprobs + turn.sampler_logprobs
-            turn = Sample(turn.tokens, last.trained + turn.trained, last.weights + turn.weights, logprobs)
+            allowed = last.allowed and turn.allowed and last.allowed + turn.allowed
+            trained, weights = last.trained + turn.trained, last.weights + turn.weights
+            turn = replace(turn, trained=trained, weights=weights, sampler_logprobs=logprobs, allowed=allowed)
         samples.append(turn)
     return samples

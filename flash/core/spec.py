@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints
 
 from flash.core.machines import ProviderName
+from flash.core.structured import StructuredOutputs
 
 Algorithm = Literal["sft", "grpo", "opd"]
+LoopWeighting = Literal["final", "uniform", "progressive"]
 RewardName = Literal["exact", "contains", "number", "math", "json"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 StopSequence = Annotated[str, Field(min_length=1, max_length=200)]
@@ -36,7 +38,9 @@ READ_BY = {
     "temperature": ("grpo", "opd"),
     "kl_penalty_coef": ("grpo", "opd"),
     "stop_sequences": ("grpo", "opd"),
+    "structured_outputs": ("grpo", "opd"),
     "credit_assignment": ("grpo",),
+    "loop_weighting": ("grpo",),
     "entropy_quantile": ("grpo",),
     "thinking_length_penalty_coef": ("grpo",),
     "teacher_model": ("opd",),
@@ -83,7 +87,9 @@ class TrainSpec(Table):
     entropy_quantile: float | None = Field(default=None, gt=0, le=1)
     thinking_length_penalty_coef: float | None = Field(default=None, ge=0, le=1)
     stop_sequences: Annotated[list[StopSequence], BeforeValidator(_listed), Field(max_length=32)] | None = None
+    structured_outputs: StructuredOutputs | None = None
     credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
+    loop_weighting: LoopWeighting | None = None
     teacher_model: Name | None = None
     teacher_revision: Name | None = None
     learning_rate: float = Field(default=1e-5, gt=0)

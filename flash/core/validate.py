@@ -52,12 +52,11 @@ _OTHER_NAMES = {
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "wandb": ({},),
     "train.eval_every": (),
-    "train.structured_outputs": (False,),
     "train.teacher_api_key_env": (),
     "train.teacher_url": (),
 }
 # With these values a key asks for nothing, so any algorithm may have it.
-_OFF = {"stop_sequences": [], "thinking_length_penalty_coef": 0}
+_OFF = {"stop_sequences": [], "thinking_length_penalty_coef": 0, "structured_outputs": False, "loop_weighting": "final"}
 _HOSTED_TEACHERS = ("glm-", "kimi-", "deepseek-", "qwen3.5-397b", "qwen3-vl-", "qwen3.8-")
 # The platform's own keys, and variables that change how a process runs.
 _RESERVED_VARIABLES = (
@@ -112,6 +111,8 @@ def _explain(details: ErrorDetails) -> Problem:
     key = ".".join(parts)
     if details["type"] == "extra_forbidden":
         return key, "unknown key" + _nearest_key(".".join(parts[:-1]), parts[-1])
+    if details["type"] == "value_error":
+        return key, str(details.get("ctx", {})["error"])
     if details["type"] == "missing":
         return key, "is required"
     if details["type"] in ("too_long", "string_too_long"):

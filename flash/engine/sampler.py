@@ -1,7 +1,9 @@
 """What every sampler takes and gives. Requests come and go one by one, so that no episode waits for another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
+
+from flash.core.sample import Image
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,9 @@ class Request:
     temperature: float
     """0 is greedy."""
     seed: int
+    images: tuple[Image, ...] = ()
+    latent: int = 0
+    """As a Sample's."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class Completion:
     logprobs: list[float]
     """At the sampling temperature. Empty for greedy decoding."""
     cut_off: bool
+    allowed: list[bytes] | None = field(default=None, repr=False)
+    """As a Sample's. The log-probs are then those among the allowed tokens."""
 
 
 class Sampler(Protocol):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flash.core.events import Metrics
 from flash.core.messages import Message, Reply, Tool
-from flash.core.sample import Sample, joined
+from flash.core.sample import Image, Sample, joined
 from flash.engine.sampler import Completion
 from flash.envs.task import Score
 from flash.train.rows import Row
@@ -17,6 +17,9 @@ class Turn(NamedTuple):
     prompt: list[int]
     completion: Completion
     reply: Reply
+    images: tuple[Image, ...] = ()
+    """Those of its prompt."""
+    latent: int = 0
 
     @property
     def is_whole(self) -> bool:
@@ -26,7 +29,8 @@ class Turn(NamedTuple):
     def sample(self, weights: list[float]) -> Sample:
         """The sampled ids themselves are trained: decoding and encoding again could split the text otherwise."""
         tokens = self.prompt + self.completion.tokens
-        return Sample(tokens, list(range(len(self.prompt), len(tokens))), weights, self.completion.logprobs)
+        trained, sampled = list(range(len(self.prompt), len(tokens))), self.completion
+        return Sample(tokens, trained, weights, sampled.logprobs, self.images, self.latent, sampled.allowed)
 
 
 @dataclass

@@ -81,7 +81,7 @@ class _Round:
         self._of, self._calls, self._rules, self._seed = of, calls, rules, seed
         self._episodes = [Episode(row) for row in rows for _ in range(rules.group_size)]
         self._sessions = [of.task.session(episode.row.example) for episode in self._episodes]
-        self._sampling: dict[int, list[int]] = {}
+        self._sampling: dict[int, Request] = {}
         self._ended: set[int] = set()
         self._outcomes: list[str | None] = []
         self._settled: Counter[int] = Counter()
@@ -130,13 +130,14 @@ class _Round:
     def _ask(self, index: int, prompt: list[int]) -> None:
         room = min(self._rules.turn_tokens, self._of.context - len(prompt))
         seed = derive_seed(self._seed, f"episode {index}", len(self._episodes[index].turns))
-        self._sampling[index] = prompt
-        self._of.sampler.add(index, Request(prompt, room, self._rules.temperature, seed))
+        # With one latent for the whole round, its episodes can share any prefix.
+        self._sampling[index] = Request(prompt, room, self._rules.temperature, seed, latent=self._seed)
+        self._of.sampler.add(index, self._sampling[index])
 
     def _sampled(self, index: int, completion: Completion) -> None:
-        episode, prompt = self._episodes[index], self._sampling.pop(index)
-        reply = self._of.renderer.reply(prompt, completion.tokens, episode.tools)
-        episode.turns.append(Turn(prompt, completion, reply))
+        episode, asked = self._episodes[index], self._sampling.pop(index)
+        reply = self._of.renderer.reply(asked.prompt, completion.tokens, episode.tools)
+        episode.turns.append(Turn(asked.prompt, completion, reply, asked.images, asked.latent))
         episode.messages.append(reply.message)
         self._turns += 1
         step = partial(self._sessions[index].step, reply, completion.tokens)

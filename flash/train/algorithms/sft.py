@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the reference answers' tokens, each with weight one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from flash.train.algorithms import Batch, Early
 from flash.train.rows import Row
@@ -8,4 +9,4 @@ from flash.train.rows import Row
 
 class Sft:
     def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
-        return Batch([sample for row in rows for sample in row.samples], {})
+        return Batch([replace(sample, latent=seed) for row in rows for sample in row.samples], {})
