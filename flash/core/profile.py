@@ -1,6 +1,6 @@
 """What the planner knows of a run beyond its spec. The client counts it, so that the plane runs no user's code."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -8,6 +8,7 @@ MOST = 10**13
 Size = Annotated[int, Field(ge=1, le=MOST)]
 Tally = Annotated[int, Field(ge=0, le=MOST)]
 Mean = Annotated[float, Field(ge=0, le=MOST)]
+Layers = Literal["eager", "compiled", "fused"]
 
 
 class _Facts(BaseModel):
@@ -19,6 +20,7 @@ class Shape(_Facts):
 
     family: str = Field(max_length=100)
     layers: Size
+    """How many a token passes through. A looped model's count once for each loop."""
     hidden: Size
     heads: Size
     key_heads: Size
@@ -38,11 +40,20 @@ class Shape(_Facts):
     experts: Tally = 0
     packs: bool = True
     """Whether it trains in tree packs, and not one sequence at a time."""
+    fastest: Layers = "fused"
+    """The best way in which its family's layers can run on a card."""
+    distinct_layers: Tally = 0
+    """Those that a looped model stores. 0 for any other."""
+    loops: Size = 1
+    tower_parameters: Tally = 0
+    """Those of its vision tower, which are not among `parameters`."""
+    vllm: bool = True
+    """Whether vLLM can sample from it."""
 
     @property
     def fuses(self) -> bool:
         """Whether the fused layers have kernels for it."""
-        return self.packs and self.head in (16, 32, 64, 128)
+        return self.packs and self.fastest == "fused" and self.head in (16, 32, 64, 128)
 
     @property
     def query(self) -> int:
@@ -80,6 +91,8 @@ class Profile(_Facts):
     longest: Size
     """The longest sequence that the run may meet, sampled tokens included."""
     multi_turn: bool = False
+    images: bool = False
+    """Whether a row has one, or the environment may reply with one."""
     adapter_parameters: Size | None = None
     """Known for a starting adapter; otherwise it follows from the spec."""
     estimated: str | None = Field(default=None, max_length=300)
