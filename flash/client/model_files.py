@@ -20,13 +20,13 @@ _BESIDE = (
 _NAME: TypeAdapter[str] = TypeAdapter(FileName)
 
 
-def model_files(folder: Path, with_code: bool) -> list[Path]:
+def model_files(folder: Path, with_code: bool, with_weights: bool = True) -> list[Path]:
     """Links are followed, since a folder of the hub's cache holds nothing else."""
     patterns = (*_BESIDE, "*.py") if with_code else _BESIDE
     visible = [file.name for file in folder.iterdir() if not file.name.startswith(".")]
     names = {name for name in visible if any(fnmatchcase(name, pattern) for pattern in patterns)}
     files = []
-    for name in sorted(names | {"config.json"} | _weights(folder)):
+    for name in sorted(names | {"config.json"} | (_weights(folder) if with_weights else set())):
         try:
             files.append(folder / _NAME.validate_python(name))
         except ValidationError:

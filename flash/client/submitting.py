@@ -53,7 +53,8 @@ class Submitter:
 
     def _manifest(self, folder: str, spec: RunSpec, upload: bool) -> Manifest:
         manifest = {}
-        for file in model_files(Path(folder), spec.trust_remote_code):
+        with_weights = folder == spec.model or not spec.train.teacher_url  # Behind an API, the tokenizer will do.
+        for file in model_files(Path(folder), spec.trust_remote_code, with_weights):
             manifest[file.name] = file_digest(file)
             if upload:
                 self.session.upload(file, manifest[file.name], self.progress)

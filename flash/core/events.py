@@ -45,6 +45,12 @@ class Stepped(BaseModel):
     metrics: Annotated[Metrics, Field(max_length=200), AfterValidator(_sensible)]
 
 
+class Spent(BaseModel):
+    kind: Literal["spent"] = "spent"
+    teacher_usd: float = Field(ge=0, le=10**9)
+    """All that this attempt has paid to a teacher's API so far."""
+
+
 class Saved(BaseModel):
     kind: Literal["saved"] = "saved"
     step: Step
@@ -68,7 +74,7 @@ class Ended(BaseModel):
     """The worker can stay for another attempt, whose token it has chosen. This is that token's SHA-256."""
 
 
-Event = Annotated[Log | Progress | Stepped | Saved | Judged | Ended, Field(discriminator="kind")]
+Event = Annotated[Log | Progress | Stepped | Spent | Saved | Judged | Ended, Field(discriminator="kind")]
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
 

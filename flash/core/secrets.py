@@ -1,4 +1,4 @@
-"""The values of `[environment] secrets`: where they come from, and how they are kept out of logs."""
+"""The values of a run's secrets: where they come from, and how they are kept out of logs."""
 
 import io
 import json
@@ -20,7 +20,7 @@ LONGEST_VALUE = 2**16
 _SHORTEST_MASKED_LINE = 8
 
 
-def find_secrets(names: Sequence[str], folders: Iterable[Path]) -> dict[str, str]:
+def find_secrets(names: Sequence[str], folders: Iterable[Path], key: str = "environment.secrets") -> dict[str, str]:
     """Each name's first value that is not empty: in the shell, then in each folder's `.env.local` and `.env`."""
     files = list(dict.fromkeys(folder.resolve() / name for folder in folders for name in ENV_FILES))
     found = {name: os.environ.get(name, "") for name in names}
@@ -29,19 +29,17 @@ def find_secrets(names: Sequence[str], folders: Iterable[Path]) -> dict[str, str
             values = dotenv_values(stream=io.StringIO(read_text(file, str(file))), interpolate=False)
             found |= {name: values.get(name) or "" for name in missing}
     if missing := _blank(found):
-        raise InputError(
-            f"environment.secrets: no value for {', '.join(missing)}; looked in the shell, {', '.join(map(str, files))}"
-        )
-    _require_usable(found, "environment.secrets")
+        raise InputError(f"{key}: no value for {', '.join(missing)}; looked in the shell, {', '.join(map(str, files))}")
+    _require_usable(found, key)
     return found
 
 
 def require_secrets(names: Sequence[str], values: Mapping[str, str]) -> None:
     """Check the values that come with a submission against the names in its spec."""
     if missing := _blank({name: values.get(name, "") for name in names}):
-        raise InputError(f"runtime_secrets: no value for {', '.join(missing)}, which environment.secrets names")
+        raise InputError(f"runtime_secrets: no value for {', '.join(missing)}, which the spec names")
     if extra := len(values.keys() - set(names)):  # Counted, not quoted: a value may have been given as a name.
-        raise InputError(f"runtime_secrets: environment.secrets does not name {extra} of them")
+        raise InputError(f"runtime_secrets: the spec does not name {extra} of them")
     _require_usable(values, "runtime_secrets")
 
 

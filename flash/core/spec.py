@@ -13,6 +13,7 @@ RewardName = Literal["exact", "contains", "number", "math", "json"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 StopSequence = Annotated[str, Field(min_length=1, max_length=200)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
+Price = Annotated[float, Field(ge=0, le=10**6)]
 
 ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
@@ -29,6 +30,11 @@ THINKING_DEFAULTS = {
     "opd": {"max_completion_tokens": 1536},
 }
 
+# `[train]` keys that need `teacher_url`.
+TEACHER_API_KEYS = (
+    *("teacher_api_key_env", "teacher_served_name", "teacher_input_usd_per_million", "teacher_output_usd_per_million"),
+    *("teacher_concurrency", "teacher_timeout_seconds", "teacher_retries"),
+)
 # `[train]` keys that only some algorithms read.
 READ_BY = {
     "batch_size": ("sft",),
@@ -45,6 +51,7 @@ READ_BY = {
     "thinking_length_penalty_coef": ("grpo",),
     "teacher_model": ("opd",),
     "teacher_revision": ("opd",),
+    **dict.fromkeys(("teacher_url", *TEACHER_API_KEYS), ("opd",)),
 }
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
 
@@ -92,6 +99,14 @@ class TrainSpec(Table):
     loop_weighting: LoopWeighting | None = None
     teacher_model: Name | None = None
     teacher_revision: Name | None = None
+    teacher_url: Name | None = None
+    teacher_api_key_env: Name | None = None
+    teacher_served_name: Name | None = None
+    teacher_input_usd_per_million: Price | None = None
+    teacher_output_usd_per_million: Price | None = None
+    teacher_concurrency: int | None = Field(default=None, ge=1, le=256)
+    teacher_timeout_seconds: float | None = Field(default=None, gt=0, le=3600)
+    teacher_retries: int | None = Field(default=None, ge=0, le=100)
     learning_rate: float = Field(default=1e-5, gt=0)
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: int = Field(default=0, ge=0)
@@ -154,6 +169,11 @@ class RunSpec(Table):
     @property
     def rows_per_step(self) -> int:
         return self.train.prompts_per_step if self.has_rollouts else self.train.batch_size
+
+    @property
+    def secret_names(self) -> list[str]:
+        """The variables whose values travel with the run."""
+        return [*self.environment.secrets, *filter(None, [self.train.teacher_api_key_env])]
 
     def to_tables(self) -> dict[str, Any]:
         """The spec as a user could have written it: only the keys that this run reads."""

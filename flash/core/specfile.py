@@ -22,7 +22,7 @@ _PATH_KEYS = ("environment.id", "environment.dataset", "environment.eval_dataset
 # These take text, even where it looks like a number.
 _TEXT_KEYS = (
     *("revision", "project", "train.teacher_revision", *_MODEL_KEYS, *_PATH_KEYS),
-    *("environment.input", "environment.output", "environment.system"),
+    *("environment.input", "environment.output", "environment.system", "train.teacher_served_name"),
 )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
+from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import ValidationError
@@ -19,6 +20,7 @@ from flash.core.spec import (
     ALGORITHM_DEFAULTS,
     DEFAULT_PROMPT_TOKENS,
     READ_BY,
+    TEACHER_API_KEYS,
     THINKING_DEFAULTS,
     EnvironmentSpec,
     GpuSpec,
@@ -52,8 +54,6 @@ _OTHER_NAMES = {
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "wandb": ({},),
     "train.eval_every": (),
-    "train.teacher_api_key_env": (),
-    "train.teacher_url": (),
 }
 # With these values a key asks for nothing, so any algorithm may have it.
 _OFF = {"stop_sequences": [], "thinking_length_penalty_coef": 0, "structured_outputs": False, "loop_weighting": "final"}
@@ -67,7 +67,10 @@ _RESERVED_VARIABLES = (
 # `git@` in an SSH address names an account, and is no secret.
 _URL_CREDENTIALS = re.compile(r"(?<!ssh)://[^/\s]*@|://[^/\s:]*:[^/\s]*@|[?&][\w-]*(token|key|password|secret)=", re.I)
 # A mistake under these keys may well be a password, so errors do not quote it.
-_UNQUOTED_KEYS = ("environment.secrets", "environment.pip")
+_UNQUOTED_KEYS = {
+    **dict.fromkeys(("environment.secrets", "environment.pip"), "should be a list of strings, none of them empty"),
+    **dict.fromkeys(("train.teacher_url", "train.teacher_api_key_env"), "should be a string that is not empty"),
+}
 
 
 def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
@@ -119,7 +122,7 @@ def _explain(details: ErrorDetails) -> Problem:
         most = details.get("ctx", {})["max_length"]
         return key, f"is over its limit of {most:,} {'entries' if details['type'] == 'too_long' else 'characters'}"
     if key in _UNQUOTED_KEYS:
-        return key, "should be a list of strings, none of them empty"
+        return key, _UNQUOTED_KEYS[key]
     message = "should be a table" if details["type"] == "model_type" else details["msg"].removeprefix("Input ")
     return key, f"{message}, not {json.dumps(details['input'], default=str, ensure_ascii=False)}"
 
@@ -174,15 +177,21 @@ def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
     if environment.pip and not environment.id:
         yield "environment.pip", "is ignored without `id`: only an environment.py imports packages"
     for number, name in enumerate(environment.secrets, 1):
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
-            yield "environment.secrets", f"entry {number} is not a variable's name; its value goes in the shell or .env"
-        elif any(fnmatchcase(name.upper(), pattern) for pattern in _RESERVED_VARIABLES):
-            yield "environment.secrets", f"`{name}` is reserved for the platform; pass the value under another name"
+        if fault := _variable_fault(name, f"entry {number}"):
+            yield "environment.secrets", fault
     for number, requirement in enumerate(environment.pip, 1):
         if fault := _requirement_fault(requirement):
             yield "environment.pip", f"entry {number} {fault}"
     if spec.algorithm == "grpo" and not spec.has_reward:
         yield "environment.reward", "grpo needs a reward: exact, contains, number, math or json, or an environment.py"
+
+
+def _variable_fault(name: str, subject: str) -> str | None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
+        return f"{subject} is not a variable's name; its value goes in the shell or .env"
+    if any(fnmatchcase(name.upper(), pattern) for pattern in _RESERVED_VARIABLES):
+        return f"`{name}` is reserved for the platform; pass the value under another name"
+    return None
 
 
 def _requirement_fault(text: str) -> str | None:
@@ -230,9 +239,40 @@ def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
 
 def _teacher_problems(train: TrainSpec) -> Iterator[Problem]:
     choices = "a hub id, a folder or RUN/step-N"
-    if not train.teacher_model:
+    if train.teacher_url:
+        yield from _teacher_api_problems(train, train.teacher_url)
+    elif not train.teacher_model:
         yield "train.teacher_model", f"opd needs a teacher: {choices}"
     elif "/" not in train.teacher_model and train.teacher_model.startswith(_HOSTED_TEACHERS):
         yield "train.teacher_model", f"`{train.teacher_model}` is an alias on Freesolo's platform; name {choices}"
+    for key in () if train.teacher_url else TEACHER_API_KEYS:
+        if getattr(train, key) is not None:
+            yield f"train.{key}", "is ignored without `teacher_url`"
     if not train.kl_penalty_coef:
         yield "train.kl_penalty_coef", "must be above 0 for opd: it scales the whole signal"
+
+
+def _teacher_api_problems(train: TrainSpec, url: str) -> Iterator[Problem]:
+    if not train.teacher_model:
+        yield "train.teacher_model", "is required: the hub id or folder of the model that `teacher_url` serves"
+    if fault := _url_fault(url):
+        yield "train.teacher_url", fault
+    if train.teacher_api_key_env and (fault := _variable_fault(train.teacher_api_key_env, "this")):
+        yield "train.teacher_api_key_env", fault
+    if train.teacher_output_usd_per_million is not None and train.teacher_input_usd_per_million is None:
+        yield "train.teacher_input_usd_per_million", "is required with an output price: nearly all the tokens are input"
+
+
+def _url_fault(url: str) -> str | None:
+    if re.search(r"[@?#]", url):
+        return "may have no credentials, query or fragment, since a spec is stored and shown; see `teacher_api_key_env`"
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not re.fullmatch("[!-~]+", url):
+        return "should be the base URL of an OpenAI-style API, as in https://HOST/v1"
+    if parts.path.rstrip("/").endswith("/completions"):
+        return "should be the API's base URL, which mostly ends in /v1; Flash adds /completions"
+    return None

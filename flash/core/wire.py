@@ -124,6 +124,8 @@ class Attempt(Bill):
     from_step: int
     started_at: datetime
     ended_at: datetime | None
+    teacher_usd: float = 0.0
+    """Paid to a teacher's API, beside the machine's `cost_usd`."""
 
 
 class Run(BaseModel):
@@ -141,6 +143,8 @@ class Run(BaseModel):
     progress: Progress | None
     latest_metrics: Metrics | None
     cost_usd: float
+    """Of its machines and its teacher's API."""
+    teacher_usd: float = 0.0
     attempts: list[Attempt]
     verdict: Verdict | None
     verdict_files: Manifest
@@ -229,6 +233,14 @@ class NextAttempt(BaseModel):
     """How much longer it may have to wait."""
 
 
+class Purse(BaseModel):
+    """What the cost cap leaves to an attempt, after what is kept back for saving."""
+
+    usd: float
+    hourly_usd: float
+    """What its machine takes from that."""
+
+
 class Assignment(BaseModel):
     """All that a worker needs for one attempt."""
 
@@ -245,3 +257,4 @@ class Assignment(BaseModel):
     cards: int = 1
     sharded: bool = False
     shrink: int = 0
+    purse: Purse | None = None

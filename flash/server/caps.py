@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flash.core.spec import GpuSpec
 from flash.core.states import Reason
+from flash.core.wire import Purse
 from flash.core.wording import dollars, duration
 from flash.server import ledger
 from flash.server.tables import RunRow
@@ -41,8 +42,10 @@ class Budget:
     @classmethod
     def of(cls, run: RunRow, now: datetime) -> "Budget":
         """Counts the attempts since the run was last resumed."""
-        bills = [ledger.bill(attempt.machine, now) for attempt in run.attempts[run.counted_from - 1 :]]
+        attempts = run.attempts[run.counted_from - 1 :]
+        bills = [ledger.bill(attempt.machine, now) for attempt in attempts]
         usd, seconds = sum(bill.cost_usd for bill in bills), sum(bill.seconds for bill in bills)
+        usd += sum(attempt.teacher_usd for attempt in attempts)
         return cls(caps_of(run), usd, seconds, sum(bill.seconds for bill in bills if bill.hourly_usd))
 
     def room(self, hourly_usd: float, billing_seconds: int = 1) -> Room | None:
@@ -62,6 +65,13 @@ class Budget:
         whole = Budget(self.gpu).room(hourly_usd)
         seconds = whole.seconds if whole else 0
         return Reserve(min(SAVE_SECONDS, SAVE_SHARE * seconds), min(END_SECONDS, END_SHARE * seconds))
+
+    def purse(self, hourly_usd: float) -> Purse | None:
+        """A teacher's calls cost money faster than reports could stop them, so the trainer keeps the cap too."""
+        if not self.gpu.max_cost_usd:
+            return None
+        kept_back = sum(self.reserve(hourly_usd)) * hourly_usd / 3600
+        return Purse(usd=self.gpu.max_cost_usd - self.usd - kept_back, hourly_usd=hourly_usd)
 
 
 def caps_of(run: RunRow) -> GpuSpec:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from flash.core.accounts import OPERATORS
+from flash.core.addresses import reach_of
 from flash.core.checkup import Check, Checkup, Examination
 from flash.core.errors import InputError, first_line
 from flash.core.machines import CLOUDS, COUNTS, PROVIDERS, Offer
@@ -14,7 +15,6 @@ from flash.core.wording import counted
 from flash.plan.placement import rank
 from flash.providers.base import DeclinedError, Wanted
 from flash.server.market import known_offers
-from flash.server.outbound import reach_of
 from flash.server.plane import Plane
 from flash.server.pool_members import all_members, view_member
 from flash.server.readiness import Models, model_obstacles, obstacles

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session, load_only
 
 from flash.core.errors import ConflictError, RefusedError
-from flash.core.events import Log, Orders, Progress, Report, Stepped
+from flash.core.events import Log, Orders, Progress, Report, Spent, Stepped
 from flash.server.plane import Plane
 from flash.server.reports import receive
 from flash.server.tables import AttemptRow, RunRow
@@ -52,7 +52,7 @@ class Intake:
         """Done once it is committed. The result is None for a report that must be taken `alone`."""
         answer: Future[Orders | None] = Future()
         answer.set_running_or_notify_cancel()
-        is_routine = all(isinstance(event, Log | Progress | Stepped) for event in report.events)
+        is_routine = all(isinstance(event, Log | Progress | Stepped | Spent) for event in report.events)
         if not is_routine or len(report.events) > MOST_ROUTINE_EVENTS:
             answer.set_result(None)
             return answer

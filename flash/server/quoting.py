@@ -18,14 +18,15 @@ def complete_profile(
     plane: Plane, spec: RunSpec, profile: Profile | None, teacher: Checkpoint | None, token: str | None
 ) -> Profile | None:
     """The client's, or else an estimate. It may ask the hub. None where a model's shape cannot be had."""
+    loads_teacher = bool(spec.train.teacher_model) and not spec.train.teacher_url
     if profile:
-        if (profile.teacher is None) != (spec.train.teacher_model is None):
-            raise InputError("profile.teacher: give it if the spec has a teacher, and only then")
+        if bool(profile.teacher) != loads_teacher:
+            raise InputError("profile.teacher: give it if the spec has a teacher and no `teacher_url`, and only then")
         if not profile.rows.count:
             raise InputError("profile.rows.count: a run needs at least one row")
         return profile
     model = _find_shape(plane, token, spec.model, spec.revision)
-    name = teacher.model if teacher else spec.train.teacher_model
+    name = (teacher.model if teacher else spec.train.teacher_model) if loads_teacher else None
     revision = teacher.revision if teacher else spec.train.teacher_revision
     taught_by = _find_shape(plane, token, name, revision) if name else None
     return estimated_profile(spec, model, taught_by) if model and (taught_by or not name) else None

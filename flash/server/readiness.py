@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import httpx
 
+from flash.core.addresses import reach_of
 from flash.core.errors import first_line
 from flash.core.ids import is_checkpoint_ref
 from flash.core.machines import CLOUDS
 from flash.core.spec import RunSpec
 from flash.core.wire import Checkpoint
 from flash.server import hub
-from flash.server.outbound import client_for, reach_of
+from flash.server.outbound import client_for
 from flash.server.plane import Plane
 
 _ADVICE = "set it to an address of the plane that they can reach, such as a tunnel's"
@@ -41,6 +42,8 @@ class Models(NamedTuple):
 def obstacles(plane: Plane, provider: str, models: Models | None = None) -> list[str]:
     """Why nothing may be rented there."""
     found = [one] if (one := _url_obstacle(plane, provider)) else []
+    if models and (url := models.spec.train.teacher_url) and _is_out_of_reach(plane, provider, url):
+        found.append(f"train.teacher_url: a machine at {provider} could not reach a {reach_of(url)} address")
     return found + (model_obstacles(plane, provider, models) if models else [])
 
 
@@ -81,6 +84,13 @@ def _url_obstacle(plane: Plane, provider: str) -> str | None:
         return None
     cause = f"FLASH_PUBLIC_URL ({url}) is a {reach} address" if is_set else "FLASH_PUBLIC_URL is not set"
     return f"workers could not reach this plane: {cause}; {_ADVICE}"
+
+
+def _is_out_of_reach(plane: Plane, provider: str, url: str) -> bool:
+    """By its name alone: the plane calls no host that a spec chooses."""
+    if provider in CLOUDS:
+        return reach_of(url) != "public" and not _is_on_this_machine(plane, provider)
+    return provider == "kubernetes" and reach_of(url) == "loopback" and not _is_on_this_machine(plane, provider)
 
 
 def _sees(plane: Plane, provider: str, folder: str) -> bool:

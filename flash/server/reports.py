@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from flash.core.archive import size_text
 from flash.core.errors import ConflictError
-from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress, Report, Saved, Stepped
+from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress, Report, Saved, Spent, Stepped
 from flash.core.masking import masked
 from flash.core.states import AttemptState, RunState
 from flash.core.wording import counted
@@ -53,7 +53,8 @@ def receive(session: Session, plane: Plane, attempt: AttemptRow, report: Report)
 
 def _secrets(plane: Plane, run: RunRow) -> list[str]:
     """The worker masks them too, but it may be an older one, or another program."""
-    sealed = [row.value for row in run.secrets] if run.spec["environment"].get("secrets") else []
+    has_secrets = run.spec["environment"].get("secrets") or run.spec.get("train", {}).get("teacher_api_key_env")
+    sealed = [row.value for row in run.secrets] if has_secrets else []
     with suppress(SealedError):
         return [plane.vault.open(value) for value in (*sealed, run.hf_token) if value]
     return []
@@ -85,6 +86,10 @@ def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, no
             run.step, run.steps, run.latest_metrics = event.step, event.steps, event.metrics
             add_at_commit(session, StepRow, run_id=run.id, step=event.step, metrics=event.metrics)
             history.note(session, run, "step", attempt=attempt.number, **event.model_dump(exclude={"kind"}))
+        case Spent():
+            attempt.teacher_usd = max(attempt.teacher_usd, event.teacher_usd)
+            if attempt.machine.hourly_usd:  # It leaves less for the machine.
+                attempt.check_at = None
         case Saved():
             _publish(session, plane, run, event, now)
         case Judged():

@@ -67,7 +67,7 @@ def _submit(plane: Plane, org: str, submission: Submission, key: str | None) -> 
     spec, secrets = parse_spec(submission.spec), submission.runtime_secrets or {}
     if len(spec.project or "") > LONGEST_PROJECT:
         raise InputError(f"project: a name has at most {LONGEST_PROJECT} characters")
-    require_secrets(spec.environment.secrets, secrets)
+    require_secrets(spec.secret_names, secrets)
     providers = providers_of(plane, spec)
     spec, package = admit(plane, org, spec, submission.package)
     with plane.reads.begin() as session:

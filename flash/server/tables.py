@@ -133,6 +133,8 @@ class AttemptRow(Base):
     """When its caps must next be looked at. None is at once."""
     log_bytes: Mapped[float] = mapped_column(server_default="0")
     """By how much its log was ahead of the allowed rate at `heard_at`."""
+    teacher_usd: Mapped[float] = mapped_column(default=0.0, server_default="0")
+    """Paid to a teacher's API with the user's own key, so it counts against the run's cap but is not in the ledger."""
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")

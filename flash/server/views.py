@@ -17,6 +17,7 @@ from flash.core.states import MachineState, RunState
 from flash.core.validate import parse_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
 from flash.server import ledger
+from flash.server.caps import Budget
 from flash.server.plane import Plane
 from flash.server.tables import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
 
@@ -72,7 +73,8 @@ def view_run(run: RunRow, now: datetime) -> Run:
     derived = {
         "model": run.spec["model"],
         "algorithm": run.spec["algorithm"],
-        "cost_usd": sum(attempt.cost_usd for attempt in attempts),
+        "cost_usd": sum(attempt.cost_usd + attempt.teacher_usd for attempt in attempts),
+        "teacher_usd": sum(attempt.teacher_usd for attempt in attempts),
         "attempts": attempts,
         "waiting": _waiting(run),
     }
@@ -108,6 +110,8 @@ def view_assignment(session: Session, plane: Plane, attempt: AttemptRow) -> Assi
         assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink
     if attempt.machine.provider != "local":  # A local worker inherits it.
         assignment.hf_token = hub_token_of(plane, run)
+    if run.spec.get("train", {}).get("teacher_url"):
+        assignment.purse = Budget.of(run, plane.clock()).purse(attempt.machine.hourly_usd)
     return assignment
 
 
