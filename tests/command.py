@@ -56,7 +56,7 @@ class Flash:
         return self.json("runs", "status", run)
 
     def export(self, reference, folder):
-        return Path(self.json("models", "export", reference, "--to", folder)["path"])
+        return Path(self.json("models", "export", reference, "--to", folder, "--no-check")["path"])
 
     def cases(self, run):
         """Every held-out case of a run's verdict."""

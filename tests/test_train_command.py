@@ -71,7 +71,7 @@ def test_an_export_never_replaces_another_adapter_unasked(flash, sft, tmp_path):
         "it saved steps 10, 20, 25" in flash("models", "export", f"{sft['id']}/step-3", "--to", tmp_path, code=1).stderr
     )
     assert weights.read_bytes() == earlier
-    flash("models", "export", f"{sft['id']}/final", "--to", tmp_path, "--force")
+    flash("models", "export", f"{sft['id']}/final", "--to", tmp_path, "--force", "--no-check")
     assert weights.read_bytes() != earlier
 
 

@@ -8,6 +8,7 @@ import torch
 from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 
+from flash.core.probe import PROBE_FILE, Probe
 from flash.core.verdict import Outcome
 from flash.core.wire import TRAINED_FILE
 from flash.engine.policy import Policy
@@ -26,7 +27,7 @@ class State(BaseModel):
 
 
 def snapshot(
-    state: State, policy: Policy, optimizer: torch.optim.Optimizer, trained: set[str]
+    state: State, policy: Policy, optimizer: torch.optim.Optimizer, trained: set[str], probe: Probe | None = None
 ) -> Callable[[Path], None]:
     """Copies all that training changes to the host. The function that it returns can then write it at leisure."""
     weights = {name: weight.detach().to("cpu", copy=True) for name, weight in policy.trainable().items()}
@@ -41,6 +42,8 @@ def snapshot(
         save_file(moments, folder / OPTIMIZER_FILE)
         (folder / STATE_FILE).write_text(state.model_dump_json())
         (folder / TRAINED_FILE).write_text("\n".join(sorted(trained)))
+        if probe:
+            (folder / PROBE_FILE).write_text(probe.model_dump_json())
 
     return write
 

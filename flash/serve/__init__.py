@@ -1,0 +1,1 @@
+"""Serves adapters over the chat protocols, and checks those that are exported."""
