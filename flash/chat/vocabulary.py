@@ -1,6 +1,7 @@
 """Whether a teacher reads the student's tokens as the student does, and how it reads the student's turns if not."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from typing import NamedTuple
 
@@ -31,6 +32,15 @@ def require_same_tokens(student: Renderer, teacher: ModelSource) -> None:
         raise OtherTokensError(f"`{teacher.name}` has another tokenizer than the student")
 
 
+def size_in_config(teacher: ModelSource, name: str) -> int | None:
+    """A teacher behind an API may be of a kind whose config cannot be loaded here."""
+    from transformers import AutoConfig
+
+    with suppress(InputError):
+        return getattr(teacher.load(AutoConfig).get_text_config(), name, None)
+    return None
+
+
 class Translation(NamedTuple):
     tokens: list[int]
     """The teacher's own, of the conversation and the turn."""
@@ -44,11 +54,11 @@ class Translator:
     """Puts a student's turn into the teacher's template and tokens."""
 
     def __init__(self, student: Renderer, teacher: ModelSource, today: date | None = None) -> None:
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoTokenizer
 
-        tokenizer, config = teacher.load(AutoTokenizer), teacher.load(AutoConfig).get_text_config()
+        tokenizer = teacher.load(AutoTokenizer)
         has_turns, tokenizer.chat_template = bool(tokenizer.chat_template), tokenizer.chat_template or _TRANSCRIPT
-        self.positions: int | None = getattr(config, "max_position_embeddings", None)
+        self.positions = size_in_config(teacher, "max_position_embeddings")
         self._student, self._teacher = student, Renderer(tokenizer, today=today, thinking=student.thinking)
         self._our_bytes, self._their_bytes = TokenBytes(student.tokenizer), TokenBytes(tokenizer)
         # A model that knows no turns hardly ever ends a text there, and would teach the student never to.
@@ -77,3 +87,12 @@ def translator_for(student: Renderer, teacher: ModelSource, today: date | None =
     except OtherTokensError:
         return Translator(student, teacher, today)
     return None
+
+
+def require_no_images(has_images: bool, behind_api: bool, by_text: bool) -> None:
+    if has_images and (behind_api or by_text):
+        kind = "behind an API" if behind_api else "with another tokenizer"
+        raise InputError(
+            f"train.teacher_model: this run has images, and a teacher {kind} cannot be shown them; "
+            "name one of the student's family that runs on the same machine"
+        )

@@ -18,8 +18,9 @@ from flash.core.wording import counted, dollars, duration
 from flash.core.workspace import Workspace
 from flash.plan.gpus import listed_offers
 from flash.plan.quote import make_quote, quoted_providers
+from flash.plan.teacher_api import UNPRICED
 
-_PART_NAMES = {"setup": "set-up"}
+_PART_NAMES = {"setup": "set-up", "teacher_api": "teacher's API"}
 
 
 def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
@@ -41,7 +42,8 @@ def show_cloud_price(spec: RunSpec, profile: Profile) -> None:
         quote = _quote_clouds(spec, profile, providers, providers)
         console.note(f"At list prices: {_headline(quote)}")
         for warning in quote.warnings:
-            console.warn(warning)
+            if warning != UNPRICED:  # The checks have said so.
+                console.warn(warning)
 
 
 def _quote_clouds(spec: RunSpec, profile: Profile, clouds: Sequence[str], defaults: Sequence[str]) -> Quote:
@@ -72,11 +74,11 @@ def _show(quote: Quote, spec: RunSpec) -> None:
         flags = {"recompute": "activations recomputed", "compile": "compiled layers", "sleep": "a sampler that sleeps"}
         chosen = [words for flag, words in flags.items() if plan[flag]] + (["weights split"] if quote.sharded else [])
         console.say(", ".join([f"Plan: up to {plan['pack_tokens']:,} tokens a pass", *chosen]))
-    if quote.parts:
+    if any(part.seconds or part.usd for part in quote.parts.values()):
         console.say()
         parts = [(_PART_NAMES.get(name, name), part.seconds, part.usd) for name, part in quote.parts.items()]
         parts.append(("total", quote.seconds or 0, quote.total_usd or 0))
-        rows = [(name, duration(seconds), dollars(usd)) for name, seconds, usd in parts if seconds]
+        rows = [(name, duration(time) if time else "-", dollars(usd)) for name, time, usd in parts if time or usd]
         console.print_table(["", "time", "cost"], rows)
     if quote.alternatives:
         console.say()

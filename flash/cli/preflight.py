@@ -7,10 +7,11 @@ from pathlib import Path
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
-from flash.chat.vocabulary import translator_for
+from flash.chat.vocabulary import require_no_images, translator_for
 from flash.cli.checking import require_trainable
 from flash.cli.inputs import fetch_lineage, gather_inputs
 from flash.cli.profiles import keep_profile, profile_file, profile_of
+from flash.cli.teacher import find_teacher_key, pinned_teacher, try_api
 from flash.core.profile import Profile
 from flash.core.spec import RunSpec
 from flash.core.workspace import Workspace
@@ -34,18 +35,23 @@ class Checked:
 def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -> Checked:
     logging.disable(logging.WARNING)  # The libraries' advice is about work that only the trainer does.
     spec, _, teacher = fetch_lineage(spec, workspace)
+    key = find_teacher_key(spec, spec_folder)
     spec = gather_inputs(spec, workspace, spec_folder)
     with closing(open_task(spec, workspace)) as task:
         warnings = require_trainable(check_task(task, task.examples, spec.algorithm), force)
         source = ModelSource.of(spec).pinned()
         renderer = Renderer.load(source, thinking=spec.thinking)
         data = prepare(spec, task, renderer, workspace.trained_by_ancestors())
-    train = spec.train
+    workspace.write_secrets(workspace.read_secrets() | key)  # Only now, since the environment got all of them.
+    train, by_text = spec.train, False
     if teacher_source := ModelSource.of_teacher(spec, teacher):
-        teacher_source = teacher_source.pinned()
-        translator_for(renderer, teacher_source)  # It refuses tokenizers that cannot be aligned.
+        teacher_source = pinned_teacher(spec, teacher_source)
+        by_text = bool(translator_for(renderer, teacher_source))  # It refuses tokenizers that cannot be aligned.
         train = train.model_copy(update={"teacher_revision": teacher_source.revision})
     pinned = spec.model_copy(update={"revision": source.revision, "train": train})
     profile = profile_of(pinned, teacher_source, workspace, data, renderer.positions, task.multi_turn)
     keep_profile(profile_file(spec, workspace), profile)
+    require_no_images(profile.images, bool(train.teacher_url), by_text)
+    if teacher_source and train.teacher_url:
+        warnings = [*warnings, *try_api(spec, teacher_source, renderer, key)]
     return Checked(pinned, data, profile, renderer, warnings, task.notes)

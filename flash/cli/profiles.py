@@ -59,7 +59,8 @@ def profile_of(
     multi_turn: bool,
 ) -> Profile:
     shape = _shape(ModelSource.of(spec))
-    profile = make_profile(spec, data, positions, multi_turn, shape, _shape(teacher) if teacher else None)
+    loaded = _shape(teacher) if teacher and not spec.train.teacher_url else None
+    profile = make_profile(spec, data, positions, multi_turn, shape, loaded)
     if not spec.train.init_from_adapter:
         return profile
     config = json.loads((workspace.init / ADAPTER_FILES[0]).read_bytes())

@@ -38,7 +38,7 @@ class Quote(Choice):
     steps: int
     disk_gb: int
     parts: dict[str, Part]
-    """Set-up, training, evaluation and teacher. They add up to the total."""
+    """The machine's set-up, training, evaluation and teacher, and the fee of a teacher's API. They make the total."""
     plan: dict[str, int | bool] | None
     estimated: bool
     """Whether rows or tokens had to be estimated."""

@@ -12,6 +12,7 @@ from flash.plan.fit import LEANEST, leanest_plan, plan_for_gpu, usable_bytes
 from flash.plan.gpus import GPUS, STAND_IN, is_type, listed_offers
 from flash.plan.memory import GIB, memory_of
 from flash.plan.speed import step_seconds
+from flash.plan.teacher_api import calls_of, waiting_seconds
 from flash.plan.timeline import disk_gb, timeline
 from flash.plan.work import Plan, Work
 
@@ -47,10 +48,12 @@ def rank(
             fewest.setdefault((offer.provider, offer.gpu), offer.count)
         fitting = [one for one in fitting if one.offer.count == fewest[one.offer.provider, one.offer.gpu]]
 
+    teacher_usd = calls_of(Work(spec, profile), from_step).usd if profile else 0
+
     def order(one: Placement) -> tuple[object, ...]:
         offer, seconds = one.offer, one.seconds or math.inf
         usd = one.total_usd if one.total_usd is not None else math.inf if offer.hourly_usd else 0
-        capped = outlasts(spec, one) or usd > (spec.gpu.max_cost_usd or math.inf)
+        capped = outlasts(spec, one) or usd + teacher_usd > (spec.gpu.max_cost_usd or math.inf)
         merit = (usd, seconds) if spec.gpu.prefer == "cost" else (seconds, usd)
         grown = bool(out_of_memory) and not fitter.failed_on_as_large(offer, one.sharded)
         return offer.gpu == CPU, grown, capped, *merit, offer.hourly_usd, -offer.count, offer.provider, offer.gpu
@@ -119,7 +122,8 @@ class _Fitter:
         placed = Placement(offer=offer, sharded=work.sharded, shrink=shrink, disk_gb=self.disk_gb, memory_gib=needed)
         if gpu := GPUS.get(offer.gpu):
             seconds = timeline(work, plan, gpu, offer.provider in CLOUDS, self._from_step).total
-            return placed.model_copy(update={"seconds": seconds, "step_seconds": step_seconds(work, plan, gpu)})
+            step = step_seconds(work, plan, gpu) + waiting_seconds(work, work.sequences)
+            return placed.model_copy(update={"seconds": seconds, "step_seconds": step})
         return placed
 
     def _shrink(self, offer: Offer, sharded: bool) -> int:

@@ -12,6 +12,7 @@ from flash.core.wording import counted, dollars, duration
 from flash.plan.gpus import GPUS, MEASURED
 from flash.plan.memory import GIB
 from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
+from flash.plan.teacher_api import CALL_SECONDS, UNPRICED, calls_of
 from flash.plan.timeline import BOOT_SECONDS, DOWNLOAD_RATE, timeline
 from flash.plan.work import TYPICAL_TURNS, Plan, Work
 
@@ -44,25 +45,26 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
     for one in (best, *others):
         distinct.setdefault((one.offer.provider, one.offer.gpu, one.offer.count), one)
     return Quote(
-        **_choice(spec, best).model_dump(),
+        **_choice(work, best).model_dump(),
         steps=work.steps,
         disk_gb=best.disk_gb,
-        parts=parts,
+        parts=parts | ({"teacher_api": Part(seconds=0, usd=calls_of(work).usd)} if spec.train.teacher_url else {}),
         plan=asdict(plan) if plan else None,
         estimated=profile.estimated is not None,
-        assumptions=[*_about_data(work, plan, offer), *_about_machine(work, offer)],
+        assumptions=[*_about_data(work, plan, offer), *_about_teacher(work), *_about_machine(work, offer)],
         warnings=warnings,
-        alternatives=[_choice(spec, one) for one in list(distinct.values())[1 : 1 + ALTERNATIVES]],
+        alternatives=[_choice(work, one) for one in list(distinct.values())[1 : 1 + ALTERNATIVES]],
     )
 
 
-def _choice(spec: RunSpec, placed: Placement) -> Choice:
+def _choice(work: Work, placed: Placement) -> Choice:
     offer = placed.offer
+    machine_usd = placed.total_usd if offer.hourly_usd else 0
     return Choice(
         **offer.model_dump(include={"provider", "gpu", "count", "hourly_usd"}),
         **placed.model_dump(include={"sharded", "memory_gib", "step_seconds", "seconds"}),
-        total_usd=placed.total_usd if offer.hourly_usd else 0,
-        outlasts_time_cap=outlasts(spec, placed),
+        total_usd=None if machine_usd is None else machine_usd + calls_of(work).usd,
+        outlasts_time_cap=outlasts(work.spec, placed),
     )
 
 
@@ -75,9 +77,9 @@ def _parts(work: Work, plan: Plan | None, offer: Offer) -> dict[str, Part]:
 
 
 def _about_caps(work: Work, best: Placement, parts: dict[str, Part], offers: list[Offer]) -> Iterator[str]:
-    if not parts:
-        return
-    gpu, seconds, usd = work.spec.gpu, best.seconds or 0, best.total_usd or 0
+    teacher_usd = calls_of(work).usd
+    gpu, seconds, usd = work.spec.gpu, best.seconds or 0, (best.total_usd or 0) + teacher_usd
+    setup = parts.get("setup", Part(seconds=0, usd=0))
 
     def then(within_setup: bool) -> str:
         if within_setup:
@@ -88,18 +90,19 @@ def _about_caps(work: Work, best: Placement, parts: dict[str, Part], offers: lis
         cap = gpu.time_cap(best.offer.hourly_usd) or 0
         yield (
             f"the run needs about {duration(seconds)}, and would outlast its time cap of {duration(cap)} "
-            f"(gpu.max_wall_seconds). {then(cap < parts['setup'].seconds)}"
+            f"(gpu.max_wall_seconds). {then(cap < setup.seconds)}"
         )
         if quicker := _within_caps(work, offers):
             yield (
                 f'with gpu.prefer = "time" it would finish within the cap: {duration(quicker.seconds or 0)} and '
-                f"{dollars(quicker.total_usd or 0)} on {quicker.offer.count} x {quicker.offer.gpu}"
+                f"{dollars((quicker.total_usd or 0) + teacher_usd)} on {quicker.offer.count} x {quicker.offer.gpu}"
             )
     if (limit := gpu.max_cost_usd) and usd > limit:
         beyond = f"beyond gpu.max_cost_usd = {limit:g}"
-        yield f"the run needs about {dollars(usd)}, {beyond}. {then(limit < parts['setup'].usd)}"
+        yield f"the run needs about {dollars(usd)}, {beyond}. {then(limit < setup.usd)}"
     hourly = best.offer.hourly_usd
-    rooms = {"max_wall_seconds": gpu.time_cap(hourly), "max_cost_usd": limit and hourly and limit / hourly * 3600}
+    paid_for = limit and hourly and (limit - teacher_usd) / hourly * 3600
+    rooms = {"max_wall_seconds": gpu.time_cap(hourly), "max_cost_usd": paid_for} if parts else {}
     for key, room in rooms.items():
         if room and seconds <= room < seconds + (reserved := min(RESERVED_SECONDS, RESERVED_SHARE * room)):
             yield f"gpu.{key} may end the run early: it is stopped {duration(reserved)} before a cap, to save"
@@ -109,7 +112,7 @@ def _within_caps(work: Work, offers: list[Offer]) -> Placement | None:
     """Ranking by cost sees only each class's smallest count, though a larger one may keep the caps."""
     spec = work.spec.model_copy(update={"gpu": work.spec.gpu.model_copy(update={"prefer": "time"})})
     first = rank(spec, work.profile, offers)[0]
-    affordable = (first.total_usd or 0) <= (spec.gpu.max_cost_usd or math.inf)
+    affordable = (first.total_usd or 0) + calls_of(work).usd <= (spec.gpu.max_cost_usd or math.inf)
     return first if first.seconds and affordable and not outlasts(spec, first) else None
 
 
@@ -124,6 +127,8 @@ def _warnings(work: Work, best: Placement) -> Iterator[str]:
             f"the teacher's vocabulary has {teacher.vocabulary:,} tokens and the student's {work.model.vocabulary:,}; "
             "a teacher with another tokenizer is aligned by text, and its time is quoted for the student's tokens"
         )
+    if work.spec.train.teacher_url and work.spec.train.teacher_input_usd_per_million is None:
+        yield UNPRICED
     if work.profile.estimated:
         yield f"this is an estimate: {work.profile.estimated}"
     if offer.count > 1:
@@ -141,16 +146,25 @@ def _about_data(work: Work, plan: Plan | None, offer: Offer) -> Iterator[str]:
     if spec.has_rollouts:
         line = f"every sampled turn uses all its {profile.turn_tokens:,} tokens and is trained"
         if plan and offer.gpu in GPUS:
-            short = timeline(
-                replace(work, completions=SHORT_COMPLETIONS), plan, GPUS[offer.gpu], offer.provider in CLOUDS
-            )
-            cost = f" and costs {dollars(short.total * offer.hourly_usd / 3600)}" if offer.hourly_usd else ""
+            less = replace(work, completions=SHORT_COMPLETIONS)
+            short = timeline(less, plan, GPUS[offer.gpu], offer.provider in CLOUDS)
+            usd = short.total * offer.hourly_usd / 3600 + calls_of(less).usd
+            cost = f" and costs {dollars(usd)}" if usd else ""
             line += f"; at a quarter of that, the run takes {duration(short.total)}{cost}"
         yield line
     if profile.multi_turn and work.samples:
         yield f"an episode has {TYPICAL_TURNS} turns, with replies as long"
     if spec.environment.id:
         yield "the environment's own code takes no time"
+
+
+def _about_teacher(work: Work) -> Iterator[str]:
+    if work.spec.train.teacher_url:
+        calls = calls_of(work)
+        yield (
+            f"the teacher's API reads {calls.tokens:,.0f} tokens, counted as the student's, "
+            f"in {counted(round(calls.number), 'call')} of {duration(CALL_SECONDS)} each"
+        )
 
 
 def _about_machine(work: Work, offer: Offer) -> Iterator[str]:

@@ -7,6 +7,7 @@ from flash.core.profile import Profile
 from flash.core.spec import RunSpec
 from flash.plan.gpus import Gpu
 from flash.plan.speed import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
+from flash.plan.teacher_api import judged_cases, waiting_seconds
 from flash.plan.work import Plan, Work
 
 # Assumed of a rented machine: its boot with the image's download, and its network in bytes a second.
@@ -48,12 +49,13 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
     setup += 2 * work.model.parameters * per_byte + profile.rows.count * profile.rows.tokens / TOKENIZING_RATE
     setup += (SAMPLER_START_SECONDS + 2 * work.model.parameters / DISK_RATE) * work.samples
     teaching = teacher_seconds(work, plan, gpu)
+    loading = 2 * profile.teacher.parameters * per_byte if profile.teacher else 0
     saves = len(train.save_at_steps or ()) or left // train.save_every
     return Timeline(
         setup=setup,
         training=full_steps * (step_seconds(work, plan, gpu) - teaching),
         evaluation=(1 if from_step else 2) * evaluation_seconds(work, plan, gpu),
-        teacher=full_steps * teaching + (2 * profile.teacher.parameters * per_byte if profile.teacher else 0),
+        teacher=full_steps * (teaching + waiting_seconds(work, work.sequences)) + loading,
         # A checkpoint is written and uploaded while training goes on, except the last.
         saves=12 * work.adapter * (saves / COPY_RATE + 1 / DISK_RATE + rented / UPLOAD_RATE),
     )
@@ -67,7 +69,7 @@ def evaluation_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     if cases.count and not work.spec.has_reward:
         models = filter(None, (work.model, profile.teacher))
         seconds += sum(scoring_seconds(work, plan, gpu, shape, cases, work.answer) for shape in models)
-    return seconds
+    return seconds + waiting_seconds(work, judged_cases(work))
 
 
 def disk_gb(spec: RunSpec, profile: Profile | None) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from flash.chat.renderer import Renderer
-from flash.chat.vocabulary import Translator
+from flash.chat.vocabulary import Translator, require_no_images
 from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.settings import Device
@@ -26,6 +26,7 @@ from flash.train.planning import make_plan
 from flash.train.profiling import make_profile
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
+from flash.train.teacher_api.teacher import ApiTeacher
 from flash.train.trainer import Trainer
 
 
@@ -56,7 +57,7 @@ def assemble(
     task: Task,
     renderer: Renderer,
     policy: Policy,
-    teacher: Policy | None,
+    teacher: Policy | ApiTeacher | None,
     reporter: Reporter,
     first_step: int = 1,
     shrink: int = 0,
@@ -64,13 +65,13 @@ def assemble(
     starting_adapter: Path | None = None,
     translator: Translator | None = None,
 ) -> Parts:
-    profile = make_profile(
-        spec, data, renderer.positions, task.multi_turn, policy.shape, teacher.shape if teacher else None
-    )
+    teacher_shape = teacher.shape if isinstance(teacher, Policy) else None
+    profile = make_profile(spec, data, renderer.positions, task.multi_turn, policy.shape, teacher_shape)
+    require_no_images(profile.images, isinstance(teacher, ApiTeacher), translator is not None)
     profile = profile.model_copy(update={"adapter_parameters": sum(x.numel() for x in policy.trainable().values())})
     plan = make_plan(spec, profile, policy, crew.size, crew.sharded, shrink)
     forward = open_forward(spec, policy, plan, reporter, crew)
-    teaching = open_teacher(teacher, plan, reporter, crew) if teacher else None
+    teaching = open_teacher(teacher, plan, reporter, crew) if isinstance(teacher, Policy) else teacher
     rollouts = None
     if spec.has_rollouts or profile.sampled_cases:
         seed = derive_seed(spec.seed, "sampler", first_step)
@@ -79,7 +80,7 @@ def assemble(
 
     algorithm: Algorithm = Sft()
     if rollouts and teaching:
-        algorithm = Opd(spec.train, rollouts, teaching, crew, translator)
+        algorithm = Opd(spec.train, rollouts, teaching, crew, translator, forward)
     elif rollouts and spec.has_rollouts:
         start = crew.make(StartingForward, forward, starting_adapter) if spec.train.kl_penalty_coef else None
         algorithm = Grpo(spec.train, rollouts, forward, start, crew)

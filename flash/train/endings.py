@@ -19,9 +19,15 @@ class SaveError(Exception):
     """Says which checkpoint was being written when the disk filled."""
 
 
+class CapError(FlashError):
+    """Going on would pass the cost cap."""
+
+
 def ending_of_error(error: Exception, who: str = "the trainer") -> Ended:
     if is_full_disk(error):
         return ending_of_full_disk(str(error) if isinstance(error, SaveError) else f"{who} ran")
+    if isinstance(error, CapError):
+        return Ended(reason=Reason.COST_CAP, message=str(error))
     if isinstance(error, FlashError):
         reason = Reason.SCORING_FAILED if isinstance(error, ScoringError) else Reason.BAD_INPUT
         return Ended(reason=reason, message=str(error))

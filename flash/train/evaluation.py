@@ -19,7 +19,8 @@ from flash.train.episode import Episode
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts, Rules
 from flash.train.rows import Row
-from flash.train.teaching import Teaching, mean_kl, readable_by
+from flash.train.teacher_api.teacher import ApiTeacher
+from flash.train.teaching import Teacher, Teaching, mean_kl, readable_by, without_forced
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
 
@@ -33,7 +34,7 @@ class Evaluator:
     data: Data
     answer_tokens: int
     forward: Forward
-    teacher: Forward | None
+    teacher: Teacher | None
     rollouts: Rollouts | None
     reporter: Reporter
     crew: Crew
@@ -92,15 +93,17 @@ class Evaluator:
     def _kl(self, rows: list[Row], seed: int) -> list[Outcome]:
         """The teacher's distance, along answers that the student samples."""
         assert self.rollouts and self.teacher
-        temperature = self.spec.train.temperature
+        # An API scores at no other temperature.
+        temperature = 1.0 if isinstance(self.teacher, ApiTeacher) else self.spec.train.temperature
         episodes = self.rollouts.play(rows, Rules(self.answer_tokens, temperature, whole_turns_only=True), seed)
-        if self.translator:  # With no vocabulary in common, only what was sampled can be compared.
+        if self.translator or isinstance(self.teacher, ApiTeacher):  # Only what was sampled can be compared.
             found = map(mean_kl, Teaching(self.teacher, self.translator, self.crew, temperature).mark(episodes))
             return [_outcome(episode, kl and _finite(kl)) for episode, kl in zip(episodes, found, strict=True)]
-        readable = readable_by(self.teacher, episodes)
+        scored = {index: without_forced(episodes[index].samples()) for index in readable_by(self.teacher, episodes)}
+        readable = [index for index, samples in scored.items() if samples]
         kls: dict[int, float] = {}
         for start in range(0, len(readable), KL_CASES_AT_ONCE):
-            chosen = {index: episodes[index].samples() for index in readable[start : start + KL_CASES_AT_ONCE]}
+            chosen = {index: scored[index] for index in readable[start : start + KL_CASES_AT_ONCE]}
             every = [sample for samples in chosen.values() for sample in samples]
             means = iter(self.crew.reverse_kl(self.forward, self.teacher, every, temperature))
             for index, samples in chosen.items():

@@ -27,9 +27,14 @@ from flash.plan.schedule import is_save_step, rows_of_step
 from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
 from flash.train.data import prepare
+from flash.train.endings import CapError
 from flash.train.journal import Journal
+from flash.train.probing import Prober
 from flash.train.reporter import Reporter
 from flash.train.saving import Saver, manifest
+from flash.train.teacher_api.calls import Caller
+from flash.train.teacher_api.meter import Meter
+from flash.train.teacher_api.teacher import ApiTeacher
 
 _LOGGED = ("loss", "reward", "kl", "aligned", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
@@ -44,8 +49,12 @@ def run_attempt(
         share = "a part of the weights (FSDP2)" if crew.sharded else "a copy of the model (data parallel)"
         reporter.info(f"Ranks: {crew.size}, each with {share}")
     reporter.progress("reading the data")
+    secrets = workspace.read_secrets()
+    # An environment is given all that this file holds, and the teacher's key is not for it.
+    if spec.train.teacher_api_key_env:
+        workspace.write_secrets({name: secrets[name] for name in spec.environment.secrets})
     with closing(open_task(spec, workspace)) as task:
-        return _Attempt(spec, assignment, workspace, device, task, reporter, crew).run(should_stop)
+        return _Attempt(spec, assignment, workspace, device, task, reporter, crew, secrets, should_stop).run()
 
 
 class _Attempt:
@@ -58,9 +67,11 @@ class _Attempt:
         task: Task,
         reporter: Reporter,
         crew: Crew,
+        secrets: dict[str, str],
+        should_stop: Callable[[], bool],
     ) -> None:
-        self._spec, self._workspace, self._reporter = spec, workspace, reporter
-        self._secrets = list(workspace.read_secrets().values())
+        self._spec, self._workspace, self._reporter, self._should_stop = spec, workspace, reporter, should_stop
+        self._secrets = list(secrets.values())
         self._journal = Journal(workspace.root / EPISODES_FILE, self._secrets)
         self._saver, self._has_ranks = Saver(workspace, self._journal, reporter), crew.size > 1
         student = _located(ModelSource.of(spec), assignment, workspace)
@@ -72,38 +83,57 @@ class _Attempt:
         for warning in self._data.warnings:
             reporter.warn(warning)
 
+        source, today = ModelSource.of_teacher(spec, assignment.teacher), assignment.submitted_at.date()
+        teacher: Policy | ApiTeacher | None = None
+        translator = None
+        if source and spec.train.teacher_url:
+            teacher = self._call_teacher(_located(source, assignment, workspace), assignment, renderer, secrets)
+            translator = teacher.translator
+
         reporter.progress("loading the model")
         self._resumed = checkpoint.read_state(workspace.resume) if assignment.resume else None
         self._step = self._saved_step = self._resumed.step if self._resumed else 0
         self._policy = crew.load(_load_policy, spec, assignment, workspace, device, crew)
-        source = ModelSource.of_teacher(spec, assignment.teacher)
-        teacher = crew.load(_load_teacher, source, assignment, workspace, device, crew) if source else None
-        translator = translator_for(renderer, teacher.source, assignment.submitted_at.date()) if teacher else None
-        if translator:
-            reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
+        if source and not teacher:
+            teacher = crew.load(_load_teacher, source, assignment, workspace, device, crew)
+            if translator := translator_for(renderer, teacher.source, today):
+                reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
         first_step, start = self._step + 1, workspace.init if assignment.init else None
         settings = (first_step, assignment.shrink, crew, start, translator)
         self._parts = assemble(spec, self._data, task, renderer, self._policy, teacher, reporter, *settings)
+        self._prober = Prober(renderer, self._parts.evaluator.forward, crew)
         if self._resumed:
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
             reporter.info(f"Resuming from the checkpoint of step {self._step}")
 
-    def run(self, should_stop: Callable[[], bool]) -> Reason:
+    def _call_teacher(
+        self, source: ModelSource, assignment: Assignment, student: Renderer, secrets: dict[str, str]
+    ) -> ApiTeacher:
+        self._reporter.progress("calling the teacher")
+        train, meter = self._spec.train, Meter(assignment.purse, self._workspace.assignment.stat().st_mtime)
+        caller = Caller(train, secrets.get(train.teacher_api_key_env or ""), self._reporter, meter, self._should_stop)
+        teacher = ApiTeacher(caller, source, student, assignment.submitted_at.date())
+        why = "it has another tokenizer" if teacher.takes_ids else "it takes no token ids"
+        how = f"; {why}, so answers are aligned by their text" if teacher.translator else ""
+        self._reporter.info(f"Teacher: {caller.name} at {caller.url}{how}")
+        return teacher
+
+    def run(self) -> Reason:
         try:
-            return self._train_and_judge(should_stop)
+            return self._train_and_judge()
         finally:
             self._saver.finish()  # An error in a later step must not cost the checkpoint that was begun.
 
-    def _train_and_judge(self, should_stop: Callable[[], bool]) -> Reason:
+    def _train_and_judge(self) -> Reason:
         evaluator = self._parts.evaluator
         before = self._resumed.before if self._resumed else evaluator.measure("scoring before training")
         while self._step < self._data.steps:
-            if should_stop():
+            if self._should_stop():
                 self._save(before)
                 return Reason.CANCELLED
             try:
                 self._train_one_step()
-            except ScoringError:
+            except (ScoringError, CapError):
                 self._save(before)  # The failed step has changed nothing yet.
                 raise
             self._saver.check()
@@ -128,7 +158,8 @@ class _Attempt:
             return
         self._saved_step = self._step
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
-        snapshot = partial(checkpoint.snapshot, state, self._policy, self._parts.trainer.optimizer, self._trained)
+        optimizer, probe = self._parts.trainer.optimizer, self._prober.take()
+        snapshot = partial(checkpoint.snapshot, state, self._policy, optimizer, self._trained, probe)
         self._saver.begin(self._step, self._step == self._data.steps, snapshot)
         if self._has_ranks:  # When another fails, torchrun ends this one at once.
             self._saver.finish()

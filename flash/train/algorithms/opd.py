@@ -15,7 +15,8 @@ from flash.train.algorithms.weighing import play_and_weigh
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
 from flash.train.rows import Row
-from flash.train.teaching import Marks, Teaching, mean_kl
+from flash.train.teacher_api.teacher import ApiTeacher
+from flash.train.teaching import Marks, Teacher, Teaching, mean_kl
 
 
 class _Weighed(NamedTuple):
@@ -31,33 +32,39 @@ class Opd:
 
     train: TrainSpec
     rollouts: Rollouts
-    teacher: Forward
+    teacher: Teacher
     crew: Crew = ALONE
     translator: Translator | None = None
     """For a teacher with another tokenizer."""
+    student: Forward | None = None
 
     def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
         rules = Rules(self.train.max_completion_tokens, self.train.temperature, self.train.group_size, True)
+        meter = self.teacher.meter if isinstance(self.teacher, ApiTeacher) else None
+        spent = meter.spent if meter else 0
         episodes, groups = play_and_weigh(self.rollouts, rows, rules, seed, self._weigh, early)
         samples, marks = [x for group in groups for x in group.samples], [x for group in groups for x in group.marks]
         if not samples:
-            too_long = ", or too long for the teacher" if self.translator else ""
+            too_long = ", or too long for the teacher" if self.translator or meter else ""
+            forced = ", or left no choice by train.structured_outputs" if self.train.structured_outputs else ""
             self.rollouts.reporter.warn_once(
-                f"a step had nothing to distil: every answer was cut off, empty or garbled{too_long}. "
+                f"a step had nothing to distil: every answer was cut off, empty or garbled{too_long}{forced}. "
                 "If this goes on, raise train.max_completion_tokens or start from an SFT run"
             )
         metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn)
         metrics["kl"] = mean_kl(marks)
         metrics["not_distilled"] = sum(len(e.turns) for e in episodes) - sum(group.turns for group in groups)
         metrics["groups_without_signal"] = sum(not group.turns for group in groups)
-        if self.translator:
-            tokens = sum(len(one.leads) for one in marks)
+        if meter:
+            metrics["teacher_usd"] = meter.spent - spent
+        if self.translator or meter:
+            tokens = sum(one.tokens for one in marks)
             metrics["aligned"] = sum(one.aligned for one in marks) / tokens if tokens else None
         return Batch(samples, metrics, episodes)
 
     def _weigh(self, groups: list[list[Episode]]) -> list[_Weighed]:
         # The teacher also reads what will not be distilled: over the rest alone, the KL estimate would be too low.
-        teaching = Teaching(self.teacher, self.translator, self.crew, self.train.temperature)
+        teaching = Teaching(self.teacher, self.translator, self.crew, self.train.temperature, self.student)
         marks = iter(teaching.mark([episode for group in groups for episode in group]))
         return [self._distil(group, list(islice(marks, len(group)))) for group in groups]
 
@@ -66,7 +73,7 @@ class Opd:
         for episode, of_turns in zip(group, marks, strict=True):
             turns = [
                 turn.sample([self.train.kl_penalty_coef * lead for lead in one.leads])
-                for turn, one in zip(episode.turns, of_turns, strict=False)
+                for turn, one in zip(episode.turns, of_turns, strict=True)
                 if turn.is_whole and one.aligned
             ]
             samples += joined(turns)

@@ -1,0 +1,54 @@
+"""What a teacher behind an API is asked in a run, and what that costs."""
+
+import math
+from typing import NamedTuple
+
+from flash.core.spec import TrainSpec
+from flash.plan.work import TYPICAL_TURNS, Work
+
+CONCURRENCY = 8
+# Assumed. The machine waits meanwhile.
+CALL_SECONDS = 1
+UNPRICED = "without train.teacher_input_usd_per_million, the teacher's API counts as free, also for gpu.max_cost_usd"
+
+
+class Calls(NamedTuple):
+    number: float = 0
+    tokens: float = 0
+    usd: float = 0
+
+
+def price(train: TrainSpec, read: float, written: float = 1) -> float:
+    """Of tokens. Not every server can be asked to write none, so a call writes one."""
+    reading, writing = train.teacher_input_usd_per_million or 0, train.teacher_output_usd_per_million
+    return (read * reading + written * (reading if writing is None else writing)) / 1e6
+
+
+def calls_of(work: Work, from_step: int = 0) -> Calls:
+    """Those of the steps that are left, and of the verdict. At worst, each turn is a call with all that came before."""
+    if not work.spec.train.teacher_url:
+        return Calls()
+    profile, turns = work.profile, _turns(work)
+    per_epoch = math.ceil(max(1, profile.rows.count) / work.rows)
+    epochs, rest = divmod(max(0, work.steps - from_step), per_epoch)
+    trained = (epochs * profile.rows.count + rest * work.rows) * work.group
+    judged = (1 if from_step else 2) * judged_cases(work)
+    prompts = trained * profile.rows.tokens + judged * profile.cases.tokens
+    number = turns * (trained + judged)
+    tokens = turns * prompts + number * work.played * (turns + 1) / (2 * turns)
+    return Calls(number, tokens, price(work.spec.train, tokens, number))
+
+
+def judged_cases(work: Work) -> int:
+    """A reward needs no teacher."""
+    return 0 if work.spec.has_reward else work.profile.cases.count
+
+
+def waiting_seconds(work: Work, episodes: int) -> float:
+    if not work.spec.train.teacher_url:
+        return 0
+    return CALL_SECONDS * math.ceil(episodes * _turns(work) / (work.spec.train.teacher_concurrency or CONCURRENCY))
+
+
+def _turns(work: Work) -> int:
+    return TYPICAL_TURNS if work.profile.multi_turn else 1
