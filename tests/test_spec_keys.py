@@ -26,7 +26,7 @@ from flash.train.run import run_attempt
 from tests.command import write_rows
 from tests.ranked import lay_out
 from tests.scripted import RENDERER, ScriptedSampler, ScriptedTask, row_of
-from tests.tiny import byte_tokenizer, plan, trained_policy
+from tests.tiny import CHATML, byte_tokenizer, plan, trained_policy, write_model
 
 ROW = row_of([], [1, 70, 71])
 
@@ -41,12 +41,18 @@ def distributions(model, sample, temperature=1.0):
     return torch.distributions.Categorical(logits=logits / temperature)
 
 
-def attempt(folder, model, **train):
+def attempt(folder, model, thinking=False, **train):
     """The metrics and the episodes of a whole run."""
     rows = write_rows(folder / "rows.jsonl", [{"input": f"item {number}", "output": "e"} for number in range(4)])
     train = {"max_steps": 2, "eval_examples": 0, "group_size": 4, "max_completion_tokens": 60} | train
     environment = {"dataset": str(rows), "reward": "contains"}
-    tables = {"model": str(model), "algorithm": "grpo", "environment": environment, "train": train}
+    tables = {
+        "model": str(model),
+        "algorithm": "grpo",
+        "thinking": thinking,
+        "environment": environment,
+        "train": train,
+    }
     workspace, events = lay_out(folder / "work", tables), []
     run_attempt(workspace, "cpu", Reporter(events.append), lambda: False)
     with gzip.open(workspace.checkpoint(train["max_steps"]) / EPISODES_FILE) as lines:
@@ -108,6 +114,23 @@ def test_a_turn_ends_with_its_first_stop_sequence(tiny_model, tmp_path):
     stopped = [episode for episode, text in zip(episodes, texts, strict=True) if text[-1:] in stops]
     assert len(stopped) > len(episodes) / 2
     assert not any(episode["turns"][0]["cut_off"] for episode in stopped)
+
+
+def test_thinking_decides_the_prompt_and_parts_reasoning_from_the_answer(tmp_path):
+    opening = "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+    model = write_model(tmp_path / "model", tokenizer=byte_tokenizer(CHATML + opening))
+    tokens = {}
+    for thinking in (False, True):
+        (folder := tmp_path / str(thinking)).mkdir()
+        (metrics,), episodes = attempt(folder, model, thinking, max_steps=1, max_completion_tokens=4)
+        assert any("reasoning_content" in episode["messages"][0] for episode in episodes) == thinking
+        tokens[thinking] = metrics["tokens"] / len(episodes) - metrics["completion_tokens"]
+    assert tokens[True] - tokens[False] == len("<think>")
+
+
+def test_checkpoints_are_saved_at_the_listed_steps_and_the_last(tiny_model, tmp_path):
+    attempt(tmp_path, tiny_model, max_steps=5, save_at_steps=[1, 3], max_completion_tokens=2)
+    assert sorted(folder.name for folder in (tmp_path / "work").glob("step-*")) == ["step-1", "step-3", "step-5"]
 
 
 words = st.text("hel o\né🙂", min_size=1, max_size=3)
