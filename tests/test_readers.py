@@ -189,7 +189,7 @@ def test_nothing_is_skipped_without_a_count(read):
         ("a.xlsx", xlsx([["a", "b"], [1, "=A2"], [7, 8]]), "row 2: cell B2 holds a formula with no saved result"),
         ("a.xlsx", xlsx([["a", "b"], [1, 2], [3], [7, 8]], merge="B2:B3"), "row 3: a cell is merged with row 2"),
         ("a.parquet", parquet({"a": [b"\x89PNG", None]}), "row 1: `a` holds binary data"),
-        ("a.parquet", parquet({"a": [[{"bytes": None, "path": "a.png"}], []]}), "row 1: `a` holds an image"),
+        ("a.parquet", parquet({"a": [[{"bytes": b"ID3", "path": "a.mp3"}], []]}), "row 1: `a` holds binary data"),
         ("a.parquet", parquet({"a": [float("nan"), 1.0]}), "row 1: `a` holds NaN"),
         ("a.bson", bson.encode({"a": b"1"}) + bson.encode({"a": 1}), "row 1: a field holds binary data"),
     ],

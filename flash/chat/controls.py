@@ -3,26 +3,36 @@
 import re
 from typing import Any
 
+from flash.core.messages import IMAGE, Message
+
 # Unicode noncharacters, which are set aside for a program's internal use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+_NO_TOKEN = 10**9
 
 
 class Controls:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.ids = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._spellings = {number: text for text, number in self.ids.items()}
+        self._spellings = {number: text for text, number in self.ids.items()} | {_NO_TOKEN: IMAGE}
         longest_first = sorted(self.ids, key=len, reverse=True)
         self.pattern = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
 
     def hide(self, value: Any) -> Any:
         """A copy in which every spelt control token is masked, also in tools and in the arguments of calls."""
         if isinstance(value, str):
+            value = value.replace(IMAGE, f"{_OPEN}{_NO_TOKEN}{_CLOSE}")
             return self.pattern.sub(lambda match: f"{_OPEN}{self.ids[match[0]]}{_CLOSE}", value)
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def hide_message(self, message: Message) -> Message:
+        """The marks of its own images are left."""
+        if "images" not in message:
+            return self.hide(message)
+        return self.hide(message) | {"content": IMAGE.join(self.hide(message["content"].split(IMAGE)))}
 
     def encode(self, text: str) -> list[int]:
         """Tokens of a rendered text. The template writes the start token itself, where the model has one."""

@@ -10,8 +10,9 @@ from flash.chat.controls import Controls
 from flash.chat.source import ModelSource
 from flash.chat.spelt_out import spell_out_reasoning, split_reasoning, without_reasoning
 from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, Template
+from flash.chat.vision import Prompt, Vision
 from flash.core.errors import InputError
-from flash.core.messages import Message, Reply, Tool, answer_of
+from flash.core.messages import Message, Reply, Tool, answer_of, images_of
 from flash.core.sample import Sample, joined
 
 _ANSWER = "\ufdd2"  # A noncharacter, which marks where a turn's own text begins.
@@ -25,10 +26,13 @@ class Renderer:
         positions: int | None = None,
         today: date | None = None,
         thinking: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         """Some templates write the date. A run fixes it as `today`, so that its tokens do not change at midnight."""
         self.tokenizer, self.thinking, self._controls = tokenizer, thinking, Controls(tokenizer)
-        self.template = Template(tokenizer, self._controls, thinking, today or date.today())
+        self.vision, self.takes_images = vision, vision is not None
+        image = vision.spelling(tokenizer) if vision else None
+        self.template = Template(tokenizer, self._controls, thinking, today or date.today(), image)
         self._parser: calls.Parser | None = None
         self.positions = positions
         """The longest sequence that the model was built for."""
@@ -39,18 +43,26 @@ class Renderer:
     def load(cls, source: ModelSource, today: date | None = None, thinking: bool = False) -> "Renderer":
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-        config = source.load(AutoConfig).get_text_config()
-        if getattr(config, "quantization_config", None):
+        whole = source.load(AutoConfig)
+        config, vision = whole.get_text_config(), Vision.load(source, whole)
+        if any(getattr(part, "quantization_config", None) for part in (whole, config)):
             raise InputError(f"the model `{source.name}` is quantized; Flash trains on the original weights")
         ends: Any = []
         with contextlib.suppress(OSError):  # The file is optional.
             ends = GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
-        return cls(source.load(AutoTokenizer), ends, getattr(config, "max_position_embeddings", None), today, thinking)
+        tokenizer = source.load(AutoTokenizer)
+        if vision:
+            tokenizer.chat_template = vision.chat_template() or tokenizer.chat_template
+        return cls(tokenizer, ends, getattr(config, "max_position_embeddings", None), today, thinking, vision)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = "") -> list[int]:
         """The tokens from which the assistant's next turn is sampled, or goes on after the text that it has `begun`."""
-        return self._controls.encode(self.template.render(messages, tools, open_turn=True) + self._controls.hide(begun))
+        return self.prompt_with_images(messages, tools, begun).tokens
+
+    def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = "") -> Prompt:
+        text = self.template.render(messages, tools, open_turn=True) + self._controls.hide(begun)
+        return self._expanded(self._controls.encode(text), messages)
 
     def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
         """Samples that train each assistant turn from index `first` on, after the prompt it would be sampled from.
@@ -60,15 +72,17 @@ class Renderer:
         turns = []
         for index in range(max(first, 1), len(messages)):
             if messages[index]["role"] == "assistant" and messages[index].get("weight", 1):
-                prompt = self.prompt(messages[:index], tools)
-                tokens = prompt + self._answer(messages[:index], tools, prompt, messages[index])
+                context = messages[:index]
+                short = self._controls.encode(self.template.render(context, tools, open_turn=True))
+                prompt, images = self._expanded(short, context)
+                tokens = prompt + self._answer(context, tools, short, messages[index])
                 trained = list(range(len(prompt), len(tokens)))
-                turns.append(Sample(tokens, trained, [1.0] * len(trained)))
+                turns.append(Sample(tokens, trained, [1.0] * len(trained), images=images))
         return joined(turns)
 
     def next_prompt(
-        self, prompt: list[int], sampled: list[int], messages: Sequence[Message], turn: int, tools: Sequence[Tool]
-    ) -> list[int]:
+        self, prompt: Prompt, sampled: list[int], messages: Sequence[Message], turn: int, tools: Sequence[Tool]
+    ) -> Prompt:
         """The prompt for `messages`, of which number `turn` was `sampled` after `prompt`.
 
         The sampled ids stay as they are. Only a template that rewrites the past gets a prompt that is made anew, as a
@@ -83,8 +97,10 @@ class Renderer:
             keeps_reasoning = "</think>" in text[len(before) : end.start()] or "</think>" not in self.as_seen(sampled)
             if same_end and keeps_reasoning:
                 # Encoded from the end token on, because SentencePiece would open a text of its own with a space.
-                return prompt + sampled + self._controls.encode(text[end.start() :])[ended:]
-        return self._controls.encode(text)
+                rest = self._controls.encode(text[end.start() :])[ended:]
+                # Only the rest is searched for placeholders: one that was sampled stands for no image.
+                return prompt.extended(sampled).extended(*self._expanded(rest, messages[turn:]))
+        return self._expanded(self._controls.encode(text), messages)
 
     def reply(self, prompt: Sequence[int], tokens: Sequence[int], tools: Sequence[Tool] = ()) -> Reply:
         """A sampled turn as a message. Calls are looked for only where there are tools."""
@@ -137,6 +153,9 @@ class Renderer:
         (sample,) = self.samples([QUESTION, {"role": "assistant", "content": "yes"}])
         opens_thought = self.template.render([QUESTION], open_turn=True).rstrip().endswith("<think>")
         return opens_thought or self.answer_text(sample.targets).strip() != "yes"
+
+    def _expanded(self, tokens: list[int], messages: Sequence[Message]) -> Prompt:
+        return self.vision.expand(tokens, images_of(messages)) if self.vision else Prompt(tokens)
 
     def _answer(self, context: Sequence[Message], tools: Sequence[Tool], prompt: list[int], turn: Message) -> list[int]:
         encode, whole = self._controls.encode, self.template.render([*context, turn], tools)

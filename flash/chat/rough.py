@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Sequence
 
-from flash.core.messages import Message, Tool
-from flash.core.sample import Sample, joined
+from flash.chat.vision import Family, Prompt
+from flash.core.messages import IMAGE, Message, Tool
+from flash.core.sample import Image, Sample, joined
 
 # As the common tokenizers cut text: most words are whole, digits stand alone, and other scripts cost more.
 _PIECE = re.compile(r" ?[A-Za-z]{1,9}| ?[!-/:-@\[-`{-~]{1,2}|\s+|.", re.S)
@@ -14,19 +15,30 @@ _PIECE = re.compile(r" ?[A-Za-z]{1,9}| ?[!-/:-@\[-`{-~]{1,2}|\s+|.", re.S)
 class RoughRenderer:
     positions: int | None = None
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        offered = _pieces(json.dumps(list(tools))) if tools else []
-        turns = (piece for message in messages for piece in _opening(message["role"]) + _turn(message))
-        return [*offered, *turns, *_opening("assistant")]
+    def __init__(self, family: Family | None = None) -> None:
+        self._family, self.takes_images = family, family is not None
+
+    def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Prompt:
+        tokens, images = _pieces(json.dumps(list(tools))) if tools else [], []
+        for message in messages:
+            tokens += _opening(message["role"])
+            if self._family and "images" in message:
+                *texts, rest = message["content"].split(IMAGE)
+                for text, picture in zip(texts, message["images"], strict=True):
+                    tokens += _pieces(text)
+                    images.append(Image(picture.data, len(tokens) + 1, self._family.guess(*picture.size)))
+                    tokens += [1] * (images[-1].length + 2)  # With a token that opens it, and one that closes it.
+                message = {"content": rest}
+            tokens += _turn(message)
+        return Prompt(tokens + _opening("assistant"), tuple(images))
 
     def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
         turns = []
         for index in range(max(first, 1), len(messages)):
             if messages[index]["role"] == "assistant" and messages[index].get("weight", 1):
-                prompt, answer = self.prompt(messages[:index], tools), _turn(messages[index])
-                turns.append(
-                    Sample(prompt + answer, list(range(len(prompt), len(prompt + answer))), [1.0] * len(answer))
-                )
+                (prompt, images), answer = self.prompt_with_images(messages[:index], tools), _turn(messages[index])
+                trained = list(range(len(prompt), len(prompt + answer)))
+                turns.append(Sample(prompt + answer, trained, [1.0] * len(answer), images=images))
         return joined(turns)
 
 

@@ -9,7 +9,7 @@ _HOW_TO_CALL = 'Call one with <tool_call>{"name": NAME, "arguments": {...}}</too
 
 
 def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """The same conversation in system, user and assistant text alone."""
+    """The same conversation in nothing but system, user and assistant text."""
     plain: list[Message] = []
     after_result = False
     for message in messages:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 from jinja2 import TemplateError
@@ -15,8 +16,10 @@ from flash.chat.spelt_out import (
     split_reasoning,
     without_reasoning,
 )
+from flash.chat.vision import NO_VISION
 from flash.core.errors import InputError
-from flash.core.messages import Message, Tool, tool_call
+from flash.core.messages import IMAGE, Message, Tool, as_parts, images_of, tool_call
+from flash.core.pictures import MAX_IMAGES
 
 QUESTION = {"role": "user", "content": "?"}
 PROBE_TOOL = {
@@ -39,18 +42,27 @@ class RefusedError(InputError):
 
 
 class Template:
-    def __init__(self, tokenizer: Any, controls: Controls, thinking: bool, today: date) -> None:
+    def __init__(
+        self, tokenizer: Any, controls: Controls, thinking: bool, today: date, image: tuple[str, str] | None = None
+    ) -> None:
+        """`image` is what the template writes for an image and what that becomes, for a model that takes them."""
         if not tokenizer.chat_template:
             raise InputError(f"the model `{tokenizer.name_or_path}` has no chat template; use its instruct version")
         self._tokenizer, self._controls, self._thinking = tokenizer, controls, thinking
         self._settings = {"enable_thinking": thinking, "strftime_now": today.strftime}
+        self._image, self._needs_parts = image, False
+        if image:  # LLaVA's templates show no text that is not in a list of parts.
+            self._needs_parts = not self._shows(["probe_text"], [{"role": "user", "content": "probe_text"}])
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), open_turn: bool = False) -> str:
         """The text still holds masked control tokens, which `Controls.encode` makes into plain text again."""
-        shown, tools = (
-            self._controls.hide([self._with_reasoning_apart(m) for m in messages]),
-            self._controls.hide(tools),
-        )
+        images = len(images_of(messages))
+        if images and not self._image:
+            raise RefusedError(NO_VISION)
+        if images > MAX_IMAGES:
+            raise RefusedError(f"a conversation may have at most {MAX_IMAGES} images")
+        shown = [self._controls.hide_message(self._with_reasoning_apart(message)) for message in messages]
+        tools = self._controls.hide(tools)
         if self._thinking and not self._knows_reasoning:
             shown = [spell_out_reasoning(message) for message in shown]
         if uses_tools(shown, tools) and not self.knows_tools:
@@ -58,9 +70,14 @@ class Template:
         if shown and shown[0]["role"] == "system" and not self._knows_system:
             shown = spell_out_system(shown)
         try:
-            return self._apply(shown, tools, open_turn)
+            text = self._apply(shown, tools, open_turn)
         except (TemplateError, TypeError) as error:
             raise RefusedError(f"the model's chat template refuses these messages: {error}") from None
+        if not (images and self._image):
+            return text
+        if (marks := text.count(self._image[0])) != images:
+            raise RefusedError(f"the model's chat template shows {marks} of these messages' {images} images")
+        return text.replace(*self._image)
 
     @cached_property
     def knows_tools(self) -> bool:
@@ -99,6 +116,13 @@ class Template:
         return {**message, "content": answer, "reasoning_content": reasoning}
 
     def _apply(self, messages: list[Message], tools: Sequence[Tool], open_turn: bool) -> str:
+        if self._image:
+            messages = [
+                {**message, "content": as_parts(message["content"], repeat({"type": "image"}))}
+                if self._needs_parts or IMAGE in message["content"]
+                else message
+                for message in messages
+            ]
         return self._tokenizer.apply_chat_template(
             messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=open_turn, **self._settings
         )

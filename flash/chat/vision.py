@@ -1,31 +1,49 @@
 """How a model takes images: the tokens that stand for one, and the numbers that its vision tower reads."""
 
-from collections.abc import Callable
+import contextlib
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flash.chat.source import ModelSource
-from flash.core.pictures import open_image, size_of
+from flash.core.pictures import Picture, open_image, size_of
+from flash.core.sample import Image
 
 if TYPE_CHECKING:
     import numpy as np
 
-__all__ = ["FAMILIES", "Vision", "open_image"]
+__all__ = ["FAMILIES", "Prompt", "Vision", "open_image"]
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    images: tuple[Image, ...] = ()
+
+    def extended(self, tokens: list[int], images: Sequence[Image] = ()) -> "Prompt":
+        moved = (Image(image.data, image.at + len(self.tokens), image.length) for image in images)
+        return Prompt(self.tokens + tokens, (*self.images, *moved))
 
 
 @dataclass(frozen=True)
 class Family:
     length: Callable[["Vision", int, int], int]
     """The tokens for an image of this width and height."""
+    guess: Callable[[int, int], int]
+    """The same without the model's files, by the settings of the published models."""
     mark: str = "{image}"
     """What the chat template writes for an image. Each name is a token: `NAME_token_id` in the model's config."""
     spelling: str = "{image}"
     """What the model's processor makes of the mark, before it repeats `{image}`."""
 
 
-def _merged_patches(vision: "Vision", width: int, height: int) -> int:
-    return vision.processor.get_number_of_image_patches(height, width, {}) // vision.processor.merge_size**2
+def _qwen(side: int, fewest: int) -> Family:
+    def length(vision: "Vision", width: int, height: int) -> int:
+        return vision.processor.get_number_of_image_patches(height, width, {}) // vision.processor.merge_size**2
+
+    return Family(length, lambda width, height: min(max(round(width / side) * round(height / side), fewest), 16384))
 
 
 def _tower_patches(vision: "Vision", width: int, height: int) -> int:
@@ -36,10 +54,14 @@ def _tower_patches(vision: "Vision", width: int, height: int) -> int:
 
 
 FAMILIES = {
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen2_5_vl"), Family(_merged_patches)),
-    "gemma3": Family(lambda vision, *_: vision.config.mm_tokens_per_image, "{boi}", "\n\n{boi}{image}{eoi}\n\n"),
-    "llava": Family(_tower_patches),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl"), _qwen(side=32, fewest=64)),
+    "qwen2_5_vl": _qwen(side=28, fewest=4),
+    "gemma3": Family(
+        lambda vision, *_: vision.config.mm_tokens_per_image, lambda *_: 256, "{boi}", "\n\n{boi}{image}{eoi}\n\n"
+    ),
+    "llava": Family(_tower_patches, lambda *_: 576),
 }
+NO_VISION = f"the model takes no images here; the families that do are {', '.join(FAMILIES)}"
 
 
 class Vision:
@@ -63,9 +85,35 @@ class Vision:
 
         return self._source.load(AutoImageProcessor, backend="pil")
 
+    def chat_template(self) -> str | None:
+        """Older models keep the one that knows images in a file that only their processor reads."""
+        from transformers.utils import cached_file
+
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if file := cached_file(self._source.name, "chat_template.json", revision=self._source.revision):
+                return json.loads(Path(file).read_bytes())["chat_template"]
+        return None
+
+    def spelling(self, tokenizer: Any) -> tuple[str, str]:
+        """The family's `mark` and `spelling` as text."""
+        names = [name for name in ("image", "boi", "eoi") if f"{{{name}}}" in self.family.spelling]
+        tokens = {name: tokenizer.convert_ids_to_tokens(getattr(self.config, f"{name}_token_id")) for name in names}
+        return self.family.mark.format(**tokens), self.family.spelling.format(**tokens)
+
     def length(self, data: bytes) -> int:
         """How many tokens the tower's output replaces."""
         return self.family.length(self, *size_of(data))
+
+    def expand(self, tokens: list[int], pictures: Sequence[Picture]) -> Prompt:
+        """`tokens` has one placeholder for each picture."""
+        prompt, start = Prompt([]), 0
+        for picture in pictures:
+            at, length = tokens.index(self.token, start), self.family.length(self, *picture.size)
+            prompt = prompt.extended(
+                tokens[start:at] + [self.token] * length, [Image(picture.data, at - start, length)]
+            )
+            start = at + 1
+        return prompt.extended(tokens[start:])
 
     def pixels(self, data: bytes) -> dict[str, "np.ndarray"]:
         """One image, as the model's `get_image_features` takes it."""

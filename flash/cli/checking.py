@@ -89,7 +89,8 @@ def show_report(report: Report) -> None:
         parts = [counted(report.rows, "training row")]
         parts += [counted(report.held_out, "held-out row")] if report.held_out else []
         parts += [f"{counted(cases, 'case')} in the suite `{name}`" for name, cases in report.suites.items()]
-        console.say(f"Read {', '.join(parts)}.")
+        images = f", with {counted(report.images, 'image')}" if report.images else ""
+        console.say(f"Read {', '.join(parts)}{images}.")
     for note in report.notes:
         console.say(note, "dim")
     if report.reference_reward is not None:

@@ -1,11 +1,14 @@
 """Shows a checked run's rows as the model will see them, and accounts for every row."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
 from flash.chat.renderer import Renderer
 from flash.cli import console
 from flash.cli.preflight import Checked
-from flash.core.sample import Sample
+from flash.core.pictures import size_of
+from flash.core.sample import Image, Sample
+from flash.core.wording import counted
 from flash.train.rows import Row
 
 SHOWN_ROWS = 3
@@ -19,6 +22,7 @@ def show_dry_run(checked: Checked, json: bool) -> None:
     shown = [_passes(row, checked.renderer) for row in data.rows[:SHOWN_ROWS]]
     tokens = sum(row.tokens for row in data.rows)
     trained_tokens = sum(len(sample.trained) for row in data.rows for sample in row.samples)
+    images = [image.length for row in data.rows for sample in row.passes for image in sample.images]
     warnings = checked.warnings + data.warnings
     for warning in data.warnings:
         console.warn(warning)
@@ -36,6 +40,7 @@ def show_dry_run(checked: Checked, json: bool) -> None:
             "steps": data.steps,
         }
         counts |= {"tokens": tokens, "trained_tokens": trained_tokens, "warnings": warnings, "notes": checked.notes}
+        counts |= {"images": len(images), "image_tokens": sum(images)}
         console.print_json({"state": "dry_run", **counts, "samples": samples, "spec": checked.spec.to_tables()})
         return
     for row, passes in zip(data.rows, shown, strict=False):
@@ -50,6 +55,10 @@ def show_dry_run(checked: Checked, json: bool) -> None:
         console.say(f"{tokens:,} prompt tokens; the answers that are sampled from them are trained")
     else:
         console.say(f"{tokens:,} tokens an epoch, of which {trained_tokens:,} are trained (those in ⟦brackets⟧)")
+    if images:
+        console.say(
+            f"{sum(images):,} of the tokens stand for {counted(len(images), 'image')}, at most {max(images):,} each"
+        )
     unused = {**data.dropped, "held out": data.set_aside, "beyond max_examples": data.not_sampled}
     if listed := [f"{count:,} {reason}" for reason, count in unused.items() if count]:
         console.say(f"Rows not trained on: {', '.join(listed)}")
@@ -61,8 +70,14 @@ def show_dry_run(checked: Checked, json: bool) -> None:
 
 
 def _passes(row: Row, renderer: Renderer) -> list[Stretches]:
-    passes = []
-    for sample in row.samples or [Sample(row.prompt, [], [])]:
-        runs = groupby(range(len(sample.tokens)), key=set(sample.trained).__contains__)
-        passes.append([(renderer.as_seen([sample.tokens[at] for at in places]), trained) for trained, places in runs])
-    return passes
+    return [list(_stretches(sample, renderer)) for sample in row.passes]
+
+
+def _stretches(sample: Sample, renderer: Renderer) -> Iterator[tuple[str, bool]]:
+    kinds: dict[int, bool | Image] = dict.fromkeys(sample.trained, True)
+    kinds |= {at: image for image in sample.images for at in range(image.at, image.at + image.length)}
+    for kind, places in groupby(range(len(sample.tokens)), key=lambda at: kinds.get(at, False)):
+        if isinstance(kind, Image):
+            yield "[image {}x{}: {:,} tokens]".format(*size_of(kind.data), kind.length), False
+        else:
+            yield renderer.as_seen([sample.tokens[at] for at in places]), kind

@@ -1,11 +1,19 @@
 """Chat messages and tools, in the one form that environments, templates and the trainer share."""
 
 import json
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from flash.core.pictures import Picture, data_uri
+
 Message = dict[str, Any]
-"""`role` and text `content`. An assistant's may add `tool_calls` (arguments as objects) and `reasoning_content`."""
+"""`role` and text `content`. An assistant's may add `tool_calls` (arguments as objects) and `reasoning_content`.
+
+A user's or a tool's may add `images`: a Picture for each IMAGE in its text.
+"""
+IMAGE = "\ufdd3"  # A noncharacter.
 Tool = dict[str, Any]
 """As OpenAI writes it: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
 
@@ -24,6 +32,36 @@ class Reply:
 def tool_call(name: str, arguments: dict[str, Any], call_id: str | None = None) -> dict[str, Any]:
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"id": call_id, **call} if call_id else call
+
+
+def images_of(messages: Iterable[Message]) -> list[Picture]:
+    return [picture for message in messages if "images" in message for picture in message["images"]]
+
+
+def briefly(message: Message, label: Callable[[Picture], str] = repr) -> Message:
+    """With a few words for each image, to be shown or stored."""
+    if not message.get("images"):
+        return message
+    labels = map(label, message["images"])
+    return _without_images(message, re.sub(IMAGE, lambda _: next(labels), message["content"]))
+
+
+def with_parts(message: Message) -> Message:
+    """As OpenAI writes a message that has images."""
+    if not message.get("images"):
+        return message
+    images = [{"type": "image_url", "image_url": {"url": data_uri(picture.data)}} for picture in message["images"]]
+    return _without_images(message, as_parts(message["content"], images))
+
+
+def as_parts(text: str, images: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    pieces, images = filter(None, re.split(f"({IMAGE})", text)), iter(images)
+    parts = [next(images) if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _without_images(message: Message, content: Any) -> Message:
+    return {key: value for key, value in message.items() if key != "images"} | {"content": content}
 
 
 def answer_of(message: Message) -> str:

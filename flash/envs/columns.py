@@ -11,6 +11,7 @@ _USUAL = {
     "input": ("input", "prompt", "question", "instruction", "problem", "query", *_CONVERSATIONS),
     "output": ("output", "completion", "answer", "response"),
 }
+IMAGE_COLUMNS = ("image", "images")
 _LAST_RESORTS = ("solution", "target")
 
 
@@ -76,7 +77,7 @@ class ColumnFinder:
             raise InputError(f"`{chosen}` cannot be both the input and the output")
         extras: dict[str, str] = {
             usual: folded[usual][0]
-            for usual in ("system", "system_prompt", "tools", "functions", "history", "image", "images", "label")
+            for usual in ("system", "system_prompt", "tools", "functions", "history", *IMAGE_COLUMNS, "label")
             if usual in folded and folded[usual][0] not in (chosen, output)
         }
         used = {chosen, output, *context, *(name for usual, name in extras.items() if usual != "label")}

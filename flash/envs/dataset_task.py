@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from flash.core.errors import InputError
-from flash.core.messages import Reply, answer_of
+from flash.core.messages import Reply, answer_of, images_of
 from flash.core.spec import EnvironmentSpec
 from flash.envs.columns import ColumnFinder, Columns, NoColumnError
 from flash.envs.hosts import Hosts
+from flash.envs.image_files import ImageFiles
+from flash.envs.images import Load, loader, looks_like_image
 from flash.envs.messages import with_system
 from flash.envs.place import Place, PlacedError, Record
 from flash.envs.process import HostProcess, HungError
@@ -92,6 +94,7 @@ class DatasetTask(Task):
         """A row may lack a column that others have. It is an error only when no row has it."""
         first: Record | None = None
         has_input = has_output = False
+        load = loader(ImageFiles(file).read)
         for record in read_records(file, note=self._note, columns=self._finder.likely_names):
             number, (where, fields, fault) = next(numbers), record
             if fault:
@@ -107,7 +110,7 @@ class DatasetTask(Task):
                 raise PlacedError(where, str(error)) from None
             if not has_input and columns.unused:
                 self._note(Place(where.file), f"columns that training does not use: {', '.join(columns.unused)}")
-            example = self._example(number, record, columns)
+            example = self._example(number, record, columns, load)
             has_input = True
             has_output |= bool(columns.output or example.fault or (example.answer and not self._spec.output))
             yield example
@@ -116,9 +119,9 @@ class DatasetTask(Task):
         if first and not has_output and (self._supervised or self._spec.reward or self._spec.output):
             raise PlacedError(first.where, str(self._finder.missing("output", first.fields)))
 
-    def _example(self, number: int, record: Record, columns: Columns) -> Example:
+    def _example(self, number: int, record: Record, columns: Columns, load: Load) -> Example:
         try:
-            talk = conversation(record.fields, columns)
+            talk = conversation(record.fields, columns, load)
         except InputError as error:
             return Example.unreadable(number, record.where, str(error))
         # One turn is sampled and compared: the assistant's last. SFT also learns from those before it.
@@ -132,6 +135,8 @@ class DatasetTask(Task):
         prompt = with_system(talk.prompt, self._spec.system) + talk.answer[:last]
         example = Example(number, record.where, talk.input, prompt, answer, talk.tools, last)
         example.reference, example.remark = talk.reference, remark or self._remark(record.fields, columns, talk)
+        if results := [message for message in prompt if "images" in message and message["role"] == "tool"]:
+            example.variant = repr(images_of(results))
         if not example.input:
             example.flaw = "empty input"
         elif self._spec.reward:
@@ -143,6 +148,8 @@ class DatasetTask(Task):
         for name in columns.unused:
             if name.casefold() in _PART_OF_THE_QUESTION and fields[name]:
                 return f"the column `{name}` is not shown to the model; join it to `{columns.input}` if it should be"
+            if looks_like_image(fields[name]) and not images_of(talk.prompt + talk.answer):
+                return f"the image in `{name}` is not shown to the model; name the column `image` if it should be"
             if name.casefold() == "label" and columns.input.casefold() == "prompt" and fields[name] in (0, "0"):
                 return "`label` is 0, but the completion is trained as a good one"
         if self._spec.system and talk.prompt and talk.prompt[0]["role"] == "system":

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from flash.core.errors import InputError
 from flash.core.messages import Reply
 from flash.envs.hosts import Hosts
+from flash.envs.images import receive
 from flash.envs.process import HostProcess
 from flash.envs.task import LostError, Opening, Step
 
@@ -50,15 +51,20 @@ class HostedSession:
             self._home = process
             process.episodes.add(self.key)
             for name, argument, result in self._calls:
-                if process.call(self._seconds, name, self.key, argument) != result:
+                if self._ask(process, name, argument) != result:
                     raise LostError("the episode was lost when the environment's process hung or died")
 
     def _call(self, name: str, argument: Any) -> Any:
         def call_in(process: HostProcess) -> Any:
             self.move_to(process)
-            return process.call(self._seconds, name, self.key, argument)
+            return self._ask(process, name, argument)
 
         self._calls.append((name, argument, result := self.run(call_in, [self])))
+        return result
+
+    def _ask(self, process: HostProcess, name: str, argument: Any) -> Any:
+        result = process.call(self._seconds, name, self.key, argument)
+        receive(result[0])  # A start and a step both give messages first.
         return result
 
     def _leave(self) -> None:

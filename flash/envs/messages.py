@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Tool, tool_call
+from flash.core.messages import IMAGE, Message, Tool, tool_call
+from flash.core.pictures import Picture
+from flash.envs.images import INLINE, Load, is_image_part, listed, source_of, with_images
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -16,13 +18,18 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-def clean_messages(messages: Any) -> list[Message]:
+def clean_messages(messages: Any, load: Load = INLINE) -> list[Message]:
     """From OpenAI's form or ShareGPT's."""
+    return with_images(marked_messages(messages, load))
+
+
+def marked_messages(messages: Any, load: Load) -> list[Message]:
+    """The same, but a part that only marks an image's place has None for it, until `with_images` fills that."""
     if not isinstance(messages, list | tuple):
         raise InputError(f"messages must be a list of objects with `role` and `content`, not {_kind(messages)}")
     cleaned: list[Message] = []
     for given in messages:
-        message = _clean_message(given.to_message() if hasattr(given, "to_message") else given)
+        message = _clean_message(given.to_message() if hasattr(given, "to_message") else given, load)
         last: Message = cleaned[-1] if cleaned else {"role": None}
         if message["role"] == last["role"] == "system":
             last["content"] = "\n\n".join(filter(None, [last["content"], message["content"]]))
@@ -66,7 +73,7 @@ def from_json(text: str, what: str) -> Any:
         raise InputError(f"{what} is not valid JSON: {error.msg} at character {error.pos + 1}") from None
 
 
-def _clean_message(given: Any) -> Message:
+def _clean_message(given: Any, load: Load) -> Message:
     if not isinstance(given, dict):
         raise InputError(f"a message must be an object with `role` and `content`, not {_kind(given)}")
     if len(given) == 2 and given.get("role") in ("user", "assistant") and isinstance(given.get("content"), str):
@@ -77,7 +84,9 @@ def _clean_message(given: Any) -> Message:
         raise InputError(f"a message's role is `{written}`; it must be system, user, assistant or tool")
     role, content = _ROLES[written], given.get("content", given.get("value", given.get("refusal", "")))
     calls = content if written == "function_call" else given.get("tool_calls") or given.get("function_call")
-    message: Message = {"role": role, "content": "" if written == "function_call" else _text(content, role)}
+    message: Message = {"role": role, "content": ""}
+    if written != "function_call":
+        message |= _content(content, role, listed(given.get("images")) + listed(given.get("image")), load)
     if not (message["content"] or calls) and (other := {"text", "parts", "message", "audio"} & given.keys()):
         raise InputError(f"a message's text must stand under `content` or `value`, not `{min(other)}`")
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if given.get(key)}
@@ -96,6 +105,23 @@ def _clean_message(given: Any) -> Message:
     return message
 
 
+def _content(content: Any, role: str, attached: list[Any], load: Load) -> Message:
+    """`attached` are images that stand beside the content, as Ollama has them."""
+    parts = list(content) if isinstance(content, list | tuple) else [content]
+    if not (attached or any(map(is_image_part, parts))):
+        return {"content": _text(content, role)}
+    if role not in ("user", "tool"):
+        raise InputError(f"a message of the {role} holds an image; only the user's and a tool's can")
+    pictures: list[Picture | None] = [load(one) for one in attached]
+    text, after_text = IMAGE * len(pictures), False
+    for part in parts:
+        if is_image := is_image_part(part):
+            pictures.append(None if source_of(part) is None else load(part))
+        text += IMAGE if is_image else "\n" * after_text + _text(part, role).replace(IMAGE, "")
+        after_text = not is_image
+    return {"content": text, "images": pictures}
+
+
 def _text(content: Any, role: str) -> str:
     if isinstance(content, str):
         return content
@@ -104,12 +130,10 @@ def _text(content: Any, role: str) -> str:
     if all_text and (parts or role != "tool"):  # A tool's empty list is a result.
         return "\n".join(str(part["text"]) for part in parts)
     kinds = [str(part["type"]) for part in parts if isinstance(part, dict) and "type" in part]
-    if any("image" in kind for kind in kinds):
-        raise InputError("a message holds an image; this version of Flash trains on text alone")
     if role == "tool" or isinstance(content, int | float):
         return json.dumps(content, ensure_ascii=False, default=str)
     other = next((f"a part of type `{kind}`" for kind in kinds if kind not in _TEXT_PARTS), _kind(content))
-    raise InputError(f"a message's content must be text, not {other}")
+    raise InputError(f"a message's content must be text or images, not {other}")
 
 
 def _clean_call(call: Any) -> dict[str, Any]:

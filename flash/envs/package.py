@@ -10,6 +10,8 @@ from flash.core.contents import CODE, EVAL, PACKAGE_LIMITS, TRAIN, Contents, as_
 from flash.core.errors import InputError
 from flash.core.ids import is_local
 from flash.core.spec import EnvironmentSpec
+from flash.envs.image_files import BUNDLE, Bundle, Folder
+from flash.envs.named_images import named_images
 from flash.envs.selection import CONTRACT_FILE as CONTRACT_FILE
 from flash.envs.selection import Selection, check_limits, entry_in, select_files
 from flash.envs.sources import data_files
@@ -27,7 +29,7 @@ class Layout(NamedTuple):
         """`root` holds the unpacked package."""
 
         def files(split: str, named: str | None) -> list[Path]:
-            found = sorted(path for path in (root / split).rglob("*") if path.is_file()) if named else []
+            found = sorted(path for path in (root / split).rglob("*") if _is_data(path)) if named else []
             if named and not found:
                 raise InputError(f"the run's package has nothing under {split}/, where {named} belongs")
             return found
@@ -54,23 +56,32 @@ def pack(spec: EnvironmentSpec, archive: Path, code: Path | None = None) -> None
         if spec.id and not code:
             pack_environment(select_files(Path(spec.id)), code := Path(scratch, "code.tar.gz"))
         with archive.open("wb") as file:
-            write_archive(file, _members(spec, code), level=1)
+            write_archive(file, _members(spec, code, Path(scratch)), level=1)
 
 
 def unpack(archive: Path, root: Path) -> None:
     unpack_archive(archive, root, PACKAGE_LIMITS)
 
 
-def _members(spec: EnvironmentSpec, code: Path | None) -> Iterator[Member]:
-    tally = Tally(PACKAGE_LIMITS)
-    data = [
-        # A folder for each file keeps their order, and their names even where two are alike.
-        Member.of(f"{split}/{number:05}/{file.name}", file)._replace(executable=False)
-        for split, reference in ((TRAIN, spec.dataset), (EVAL, spec.eval_dataset))
-        for number, file in enumerate(data_files(reference, split) if reference else [])
-    ]
-    for member in data:
+def _is_data(path: Path) -> bool:
+    return path.is_file() and path.name != BUNDLE
+
+
+def _data(spec: EnvironmentSpec, scratch: Path) -> Iterator[Member]:
+    for split, reference in ((TRAIN, spec.dataset), (EVAL, spec.eval_dataset)):
+        for number, file in enumerate(data_files(reference, split) if reference else []):
+            # A folder for each file keeps their order, and their names even where two are alike.
+            yield Member.of(f"{split}/{number:05}/{file.name}", file)._replace(executable=False)
+            if paths := named_images(spec, file):
+                Bundle.write(bundle := scratch / f"{split}-{number}.zip", Folder(file.parent), paths)
+                yield Member.of(f"{split}/{number:05}/{BUNDLE}", bundle)
+
+
+def _members(spec: EnvironmentSpec, code: Path | None, scratch: Path) -> Iterator[Member]:
+    tally, data = Tally(PACKAGE_LIMITS), []
+    for member in _data(spec, scratch):
         tally.add(member.name, member.size)
+        data.append(member)
     if code:
         with code.open("rb") as file:
             for member in as_code(file):

@@ -15,6 +15,7 @@ from flash.envs.columns import ColumnFinder
 from flash.envs.conventions import find_files
 from flash.envs.hosted_session import HostedSession
 from flash.envs.hosts import Hosts
+from flash.envs.images import receive
 from flash.envs.place import Place, PlacedError
 from flash.envs.process import DiedError, HostProcess, HungError
 from flash.envs.readers import read_records
@@ -77,6 +78,7 @@ class PythonTask(Task):
         if beside and "held_out" not in self._traits["wants_files"]:
             self._note(Place(beside.name), "not used: the environment prepares its own rows (see `eval_dataset`)")
         self.unread_parameters = self._traits["unread_parameters"]
+        self.image_observations = self._traits["image_observations"]
         # That many turns and that many scorings, unless the environment must have one call at a time.
         self._hosts = Hosts(self._launch, 2 * self.concurrency if self.concurrency > 1 else 1, first)
 
@@ -88,6 +90,7 @@ class PythonTask(Task):
                 with self._hosts.alone() as process:
                     for where, fields in process.stream(self._spec.timeout_seconds, "examples", first, ROWS_AT_ONCE):
                         example = Example(first + len(page), Place(*where), **fields)
+                        receive(example.prompt + example.answer)
                         example.tools = tools = tools if example.tools == tools else example.tools  # One copy will do.
                         example.fault = example.fault and process.masked(example.fault)
                         page.append(example)
@@ -147,7 +150,8 @@ class PythonTask(Task):
         process = HostProcess(self._entry.name, self._entry.parent, self._packages, self._secrets)
         try:
             traits = process.call(LOAD_SECONDS, "load", self._settings)
-            spools = {part: self._spool(part) for part in traits["wants_files"] if self._files[part]}
+            files = {part: list(map(str, self._files[part])) for part in traits["wants_files"] if self._files[part]}
+            spools = {part: (self._spool(part), files[part]) for part in files}
             traits["rows"], traits["outline"] = process.call(LOAD_SECONDS, "take_rows", spools)
             if any(self._traits.get(key, traits[key]) != traits[key] for key in ("rows", "outline")):
                 raise _OtherRowsError(f"{self._entry.name} {OTHER_ROWS}")
@@ -162,12 +166,11 @@ class PythonTask(Task):
         spool = Path(self._spools.name) / part
         if not spool.exists():
             with spool.open("w") as out:
-                for file in self._files[part]:
+                for number, file in enumerate(self._files[part]):
                     inside = file.is_relative_to(self._entry.parent)
                     name = file.relative_to(self._entry.parent).as_posix() if inside else file.name
-                    out.writelines(
-                        json.dumps(record) + "\n" for record in read_records(file, name, self._note, self._hints)
-                    )
+                    records = read_records(file, name, self._note, self._hints)
+                    out.writelines(json.dumps([*record, number]) + "\n" for record in records)
         return str(spool)
 
     def _place(self, number: int) -> Place:

@@ -2,13 +2,15 @@
 
 import ast
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Tool, answer_of
+from flash.core.messages import Message, Tool, answer_of, briefly
 from flash.envs.api import TaskExample, as_text, is_conversation
-from flash.envs.columns import Columns
-from flash.envs.messages import clean_messages, clean_tools, from_json, says_something, with_system
+from flash.envs.columns import IMAGE_COLUMNS, Columns
+from flash.envs.images import UNREAD, Load, is_image_part, is_inline, is_pixels, listed, looks_like_image, with_images
+from flash.envs.messages import clean_tools, from_json, marked_messages, says_something, with_system
 
 _MESSAGE_KEY = re.compile("[\"'](role|from)[\"']")
 
@@ -23,8 +25,8 @@ class Conversation(NamedTuple):
 
     @property
     def input(self) -> str:
-        asked = [message["content"] for message in self.prompt + self.answer if message["role"] == "user"]
-        return "\n".join(asked).strip()
+        """What the user says, with a few words for each image."""
+        return _said(map(briefly, self.prompt + self.answer))
 
     @property
     def last_turn(self) -> int | None:
@@ -32,16 +34,15 @@ class Conversation(NamedTuple):
         return next((at for at in reversed(range(len(self.answer))) if says_something(self.answer[at])), None)
 
 
-def conversation(fields: dict[str, Any], columns: Columns) -> Conversation:
+def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conversation:
     extras = {usual: fields[name] for usual, name in columns.extras.items()}
-    if extras.get("image") or extras.get("images"):
-        raise InputError("the row has an image; this version of Flash trains on text alone")
     if columns.input.casefold() == "prompt" and str(extras.get("label")).casefold() == "false":
         raise InputError("`label` marks this completion as a bad one, but training would imitate it; remove such rows")
     given, output = _parsed(fields[columns.input], columns.is_conversation), fields.get(columns.output or "")
-    answer, reference = [] if output is None else _answer(output), None
+    answer, reference = [] if output is None else _answer(output, load), None
+    asking = 0
     if isinstance(given, list) and (columns.is_conversation or _are_messages(given)):
-        prompt = clean_messages(given)
+        prompt = marked_messages(given, load)
         roles = [message["role"] for message in prompt]
         if (output is None or roles[-1:] == ["assistant"]) and _answers_user(roles):
             if answer and not columns.is_conversation:
@@ -49,11 +50,32 @@ def conversation(fields: dict[str, Any], columns: Columns) -> Conversation:
             first, reference = roles.index("assistant", roles.index("user")), answer_of(answer[-1]) if answer else None
             prompt, answer = prompt[:first], prompt[first:]
     else:
-        prompt = [*_history(extras.get("history")), {"role": "user", "content": _question(fields, columns)}]
+        question = {"role": "user", "content": given if has_image_part(given) else _question(fields, columns)}
+        prompt, asking = _history(extras.get("history"), load), -1
+        prompt += [question] if isinstance(question["content"], str) else marked_messages([question], load)
+    pictures = [load(one) for one in column_images(fields, columns)]
+    if pictures or any("images" in message for message in prompt + answer):
+        asking = sum(message["role"] == "user" for message in prompt) - 1 if asking else 0
+        messages = with_images(prompt + answer, pictures, asking)
+        prompt, answer = messages[: len(prompt)], messages[len(prompt) :]
     system = as_text(extras.get("system") or extras.get("system_prompt"))
     if system and any(message["role"] == "system" and message["content"].strip() != system for message in prompt):
         raise InputError("the row has two different system prompts, in its `system` column and among its messages")
     return Conversation(with_system(prompt, system), answer, row_tools(fields, columns), reference or None)
+
+
+def column_images(fields: dict[str, Any], columns: Columns) -> list[Any]:
+    names = [columns.extras[usual] for usual in IMAGE_COLUMNS if usual in columns.extras]
+    if _input_is_image(fields, columns):
+        names.insert(0, columns.input)
+    return [one for name in names for one in listed(fields[name])]
+
+
+def has_image_part(cell: Any) -> bool:
+    """Whether it is a list of parts, or of messages, with an image among them."""
+    if not isinstance(cell, list):
+        return False
+    return any(is_image_part(one) or (isinstance(one, dict) and has_image_part(one.get("content"))) for one in cell)
 
 
 def row_tools(fields: dict[str, Any], columns: Columns) -> list[Tool]:
@@ -64,15 +86,29 @@ def task_example(fields: dict[str, Any], columns: Columns, multi_turn: bool = Fa
     """The row as an `environment.py` gets it. One that plays the later turns itself gets only the first as input."""
     metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
     output = fields.get(columns.output or "")
-    if not columns.is_conversation:
+    if not (columns.is_conversation or has_image_part(fields[columns.input])):
         return TaskExample(fields, _question(fields, columns), None, metadata, output)
-    talk = conversation(fields, columns)
+    talk = conversation(fields, columns, lambda _: UNREAD)
     if output is None and talk.last_turn is not None:
         output = answer_of(talk.answer[talk.last_turn])
-    return TaskExample(fields, (talk._replace(answer=[]) if multi_turn else talk).input, None, metadata, output)
+    asked = talk.prompt if multi_turn else talk.prompt + talk.answer
+    return TaskExample(fields, _said(briefly(message, lambda _: "") for message in asked), None, metadata, output)
+
+
+def _said(messages: Iterable[Message]) -> str:
+    return "\n".join(message["content"] for message in messages if message["role"] == "user").strip()
+
+
+def _input_is_image(fields: dict[str, Any], columns: Columns) -> bool:
+    cell = fields[columns.input]
+    if columns.input.casefold() in IMAGE_COLUMNS:
+        return all(map(looks_like_image, listed(cell)))
+    return is_inline(cell) if isinstance(cell, str) else is_pixels(cell)
 
 
 def _question(fields: dict[str, Any], columns: Columns) -> str:
+    if _input_is_image(fields, columns):
+        return ""
     if not columns.context:
         return as_text(fields[columns.input])
     return "\n\n".join(filter(None, (as_text(fields[name]) for name in (columns.input, *columns.context))))
@@ -82,9 +118,13 @@ def _answers_user(roles: list[str]) -> bool:
     return "user" in roles and "assistant" in roles[roles.index("user") :]
 
 
-def _answer(output: Any) -> list[Message]:
+def _answer(output: Any, load: Load) -> list[Message]:
+    if is_inline(output) if isinstance(output, str) else is_pixels(output):
+        raise InputError("the output is an image, but a model answers in text")
     parsed = _parsed(output)
-    return clean_messages(parsed) if _are_messages(parsed) else [{"role": "assistant", "content": as_text(output)}]
+    if _are_messages(parsed):
+        return marked_messages(parsed, load)
+    return [{"role": "assistant", "content": as_text(output)}]
 
 
 def _are_messages(value: Any) -> bool:
@@ -117,14 +157,14 @@ def _parsed(value: Any, must_be_messages: bool = False) -> Any:
     return parsed if must_be_messages or _are_messages(parsed) else value
 
 
-def _history(pairs: Any) -> list[Message]:
+def _history(pairs: Any, load: Load) -> list[Message]:
     """Alpaca's earlier turns: a list of [question, answer]."""
     if isinstance(pairs, str):
         pairs = from_json(pairs, "`history`") if pairs.lstrip().startswith("[") else pairs.strip()
     if not pairs:
         return []
     if is_conversation(pairs):
-        return clean_messages(pairs)
+        return marked_messages(pairs, load)
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise InputError("`history` must be a list of [question, answer] pairs; rename the column if it is not that")
     roles = ("user", "assistant")

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Reply, Tool, answer_of
+from flash.core.messages import Message, Reply, Tool, answer_of, images_of
 from flash.envs.place import Place, PlacedError
 
 # Rows are read and checked in pages of one size, so that an environment's process can reuse a page's episodes.
@@ -23,6 +23,7 @@ class Example:
     """Its place among all the task's examples."""
     where: Place
     input: str
+    """With a few words for each of the row's images, which tell it from other images."""
     prompt: list[Message]
     answer: list[Message]
     """The reference answer, which ends with the assistant's turn; empty where the row has none."""
@@ -115,6 +116,8 @@ class Task(ABC):
     concurrency = 0
     """How many turns, and how many scorings, may be under way at once. At 0 they are too quick to be worth a thread."""
     unread_parameters: Sequence[str] = ()
+    image_observations = False
+    """Whether its replies may hold images."""
 
     def __init__(self, source: str) -> None:
         self.source = Place(source)
@@ -156,6 +159,13 @@ class Task(ABC):
     def eval(self) -> list[Example] | None:
         """None where the user named no held-out rows."""
         return [example for example in self._readable() if example.held_out and not example.suite] or None
+
+    @cached_property
+    def first_image(self) -> Place | None:
+        """What shows that the model will be given images, if it will."""
+        if self.image_observations:
+            return self.source
+        return next((one.where for one in self.examples if images_of(one.prompt) or images_of(one.answer)), None)
 
     def _readable(self) -> list[Example]:
         if faulty := next((example for example in self.examples if example.fault), None):

@@ -6,10 +6,12 @@ from functools import partial
 from itertools import groupby
 
 from flash.chat.renderer import Renderer
+from flash.chat.vision import NO_VISION
 from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.spec import RunSpec
 from flash.core.wording import counted
+from flash.envs.place import PlacedError
 from flash.envs.task import Example, Task
 from flash.plan.schedule import count_steps
 from flash.train.cautions import about_rows, about_size
@@ -38,6 +40,8 @@ class Data:
     """How many rows were given to hold out. The cases are chosen from them."""
     steps: int
     warnings: list[str]
+    images: bool = False
+    """Whether a row has an image, or the environment may reply with one."""
 
     @property
     def cases(self) -> list[Row]:
@@ -63,6 +67,9 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
 
 
 def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ancestors: set[str]) -> Data:
+    if task.first_image and not renderer.takes_images:
+        cause = "it sets image_observations" if task.image_observations else "the row has an image"
+        raise PlacedError(task.first_image, f"{cause}, but {NO_VISION}")
     encoder, warnings = Encoder(spec, renderer, held_out=False), []
     pool, held_out = _split(spec, task, renderer, trained_by_ancestors) if task.eval is None else (task.train, [])
 
@@ -89,7 +96,9 @@ def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ance
     steps = count_steps(spec, len(rows))
     warnings += about_size(spec, len(held_out), bool(suites), steps)
     counts = dropped, len(task.train) - len(pool), not_sampled, len(task.eval or ())
-    return Data(rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings)
+    return Data(
+        rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings, bool(task.first_image)
+    )
 
 
 def _split(spec: RunSpec, task: Task, renderer: Tokenizing, seen: set[str]) -> tuple[list[Example], list[Row]]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from flash.core.events import Metrics
-from flash.core.messages import Message, Reply, Tool
+from flash.core.messages import Message, Reply, Tool, briefly
 from flash.core.sample import Image, Sample, joined
 from flash.engine.sampler import Completion
 from flash.envs.task import Score
@@ -49,6 +49,11 @@ class Episode:
     @property
     def cut_off(self) -> bool:
         return any(turn.completion.cut_off for turn in self.turns)
+
+    @property
+    def played(self) -> list[Message]:
+        """The messages after the prompt, as they are stored: with a few words for each image."""
+        return [briefly(message) for message in self.messages[self.prompt_length :]]
 
     def samples(self, weights: Sequence[float] | None = None) -> list[Sample]:
         """`weights` has one for each turn."""

@@ -38,7 +38,7 @@ def _entry(episode: Episode) -> dict[str, Any]:
     return {
         "row": str(episode.row.example.where),
         "input": episode.row.example.input,
-        "messages": episode.messages[episode.prompt_length :],
+        "messages": episode.played,
         "turns": [{"tokens": turn.completion.tokens, "cut_off": turn.completion.cut_off} for turn in episode.turns],
         "out_of_room": episode.out_of_room,
         "reward": episode.score.value,

@@ -1,11 +1,12 @@
 """Counts what the planner needs to know of a run's rows. No torch: the CLI runs this too."""
 
+import zlib
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from statistics import fmean
 
 from flash.core.profile import Profile, Rows, Shape
-from flash.core.sample import common_length
+from flash.core.sample import Sample, common_length
 from flash.core.spec import RunSpec
 from flash.plan.schedule import count_steps, rows_of_step
 from flash.train.data import Data
@@ -33,6 +34,7 @@ def make_profile(
         turn_tokens=turn_tokens,
         longest=max([longest, *(len(sample.tokens) for row in data.rows + data.cases for sample in row.samples)]),
         multi_turn=multi_turn,
+        images=data.images,
     )
 
 
@@ -56,10 +58,18 @@ def _shared(spec: RunSpec, rows: Sequence[Row]) -> float:
     shared, counted = 0, 0
     for step in range(1, min(SAMPLED_STEPS, count_steps(spec, len(rows))) + 1):
         chosen = [rows[index] for index in rows_of_step(spec, len(rows), step)]
-        inputs = sorted(tokens for row in chosen for tokens in [one.inputs for one in row.samples] or [row.prompt])
+        inputs = sorted(_distinct(sample) for row in chosen for sample in row.passes)
         shared += sum(common_length(*pair) for pair in pairwise(inputs))
         counted += len(chosen)
     return shared / counted
+
+
+def _distinct(sample: Sample) -> list[int]:
+    """Its input, in which different images have different tokens."""
+    tokens = sample.inputs if sample.trained else list(sample.tokens)
+    for image in sample.images:
+        tokens[image.at] = -1 - zlib.crc32(image.data)
+    return tokens
 
 
 def _answer_limit(spec: RunSpec, data: Data, positions: int | None) -> int:

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from flash.chat.renderer import Renderer
+from flash.chat.vision import Prompt
 from flash.core.errors import InputError, ScoringError
 from flash.core.ids import derive_seed
+from flash.core.messages import images_of
+from flash.core.pictures import MAX_IMAGES
 from flash.engine.sampler import Completion, Request, Sampler
 from flash.envs.task import LostError, Opening, Score, Step, Task
 from flash.train.environment_calls import EnvironmentCalls
@@ -121,17 +124,21 @@ class _Round:
     def _opened(self, index: int, opening: Opening) -> None:
         episode, (messages, tools) = self._episodes[index], opening
         episode.messages, episode.prompt_length, episode.tools = list(messages), len(messages), tools
-        as_prepared = messages == episode.row.example.prompt and tools == episode.row.example.tools
-        prompt = episode.row.prompt if as_prepared else self._of.renderer.prompt(messages, tools)
-        if len(prompt) >= self._of.context:
-            raise InputError(f"this time its prompt has {len(prompt):,} tokens, which leaves no room for an answer")
+        if messages == episode.row.example.prompt and tools == episode.row.example.tools:
+            prompt = Prompt(episode.row.prompt, episode.row.images)
+        else:
+            prompt = self._of.renderer.prompt_with_images(messages, tools)
+            if prompt.images and not self._of.task.first_image:  # The sampler was started without the vision tower.
+                raise InputError("this time its prompt has an image, as none had before; set image_observations = True")
+        if (length := len(prompt.tokens)) >= self._of.context:
+            raise InputError(f"this time its prompt has {length:,} tokens, which leaves no room for an answer")
         self._ask(index, prompt)
 
-    def _ask(self, index: int, prompt: list[int]) -> None:
-        room = min(self._rules.turn_tokens, self._of.context - len(prompt))
+    def _ask(self, index: int, prompt: Prompt) -> None:
+        room = min(self._rules.turn_tokens, self._of.context - len(prompt.tokens))
         seed = derive_seed(self._seed, f"episode {index}", len(self._episodes[index].turns))
         # With one latent for the whole round, its episodes can share any prefix.
-        self._sampling[index] = Request(prompt, room, self._rules.temperature, seed, latent=self._seed)
+        self._sampling[index] = Request(prompt.tokens, room, self._rules.temperature, seed, prompt.images, self._seed)
         self._of.sampler.add(index, self._sampling[index])
 
     def _sampled(self, index: int, completion: Completion) -> None:
@@ -150,10 +157,11 @@ class _Round:
         episode.tool_errors += step.tool_errors
         self._failures_in_a_row = 0
         if not step.done and (last.is_whole or not self._rules.whole_turns_only):
-            sampled = last.completion.tokens
-            prompt = self._of.renderer.next_prompt(last.prompt, sampled, episode.messages, place, episode.tools)
-            if len(prompt) < self._of.context:
-                return self._ask(index, prompt)
+            if len(images_of(episode.messages)) <= MAX_IMAGES:
+                asked, sampled = Prompt(last.prompt, last.images), last.completion.tokens
+                prompt = self._of.renderer.next_prompt(asked, sampled, episode.messages, place, episode.tools)
+                if len(prompt.tokens) < self._of.context:
+                    return self._ask(index, prompt)
             episode.out_of_room = True
         self._end(index)
 

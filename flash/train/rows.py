@@ -7,8 +7,9 @@ from itertools import islice
 from typing import Protocol
 
 from flash.chat.template import RefusedError
+from flash.chat.vision import Prompt
 from flash.core.messages import Message, Tool
-from flash.core.sample import Sample
+from flash.core.sample import Image, Sample
 from flash.core.spec import RunSpec
 from flash.core.wording import counted
 from flash.envs.place import Place, first_few
@@ -22,6 +23,13 @@ class Row:
     """Empty for a row that SFT only trains on."""
     samples: list[Sample]
     """The reference answer, ready to train on. Empty unless the run is SFT."""
+    images: tuple[Image, ...] = ()
+    """Those of `prompt`."""
+
+    @property
+    def passes(self) -> list[Sample]:
+        """What the model reads of it."""
+        return self.samples or [Sample(self.prompt, [], [], images=self.images)]
 
     @property
     def tokens(self) -> int:
@@ -32,8 +40,9 @@ class Tokenizing(Protocol):
     """A Renderer, or a RoughRenderer."""
 
     positions: int | None
+    takes_images: bool
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]: ...
+    def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Prompt: ...
 
     def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]: ...
 
@@ -46,7 +55,7 @@ class Encoder:
         self.context = context = min(spec.train.max_context_tokens, renderer.positions or spec.train.max_context_tokens)
         own = context == spec.train.max_context_tokens
         self._limit_name = f"train.max_context_tokens = {context}" if own else f"the model's {context} positions"
-        self._limit = context
+        self._limit, self._largest_dropped_image = context, 0
         if spec.has_rollouts:
             self._limit -= spec.train.max_completion_tokens
             self._limit_name += f", less {spec.train.max_completion_tokens} for the completion"
@@ -66,6 +75,8 @@ class Encoder:
         for reason, places in self.dropped.items():
             why = f"too long (over {self._limit_name})" if reason == "too long" else reason
             lines.append(f"{counted(len(places), noun)} dropped, {why}: {first_few(places)}")
+            if reason == "too long" and (largest := self._largest_dropped_image):
+                lines[-1] += f"; one image there takes {largest:,} tokens"
         return lines
 
     def _encode(self, example: Example, needs_answer: bool) -> Row | str:
@@ -74,12 +85,15 @@ class Encoder:
             return "empty output"
         messages, first = example.prompt + example.answer, len(example.prompt) - example.earlier_turns
         try:
-            prompt = self._renderer.prompt(example.prompt, example.tools) if self._prompts else []
+            prompt = self._renderer.prompt_with_images(example.prompt, example.tools) if self._prompts else Prompt([])
             samples = self._renderer.samples(messages, first, example.tools) if self._supervised else []
         except RefusedError as error:
             return str(error)
         if needs_answer and not samples:
             return "nothing to train on"
-        if max([len(prompt), *(len(sample.tokens) for sample in samples)]) > self._limit:
+        row = Row(example, prompt.tokens, samples, prompt.images)
+        if max([len(row.prompt), *(len(sample.tokens) for sample in samples)]) > self._limit:
+            lengths = (image.length for sample in row.passes for image in sample.images)
+            self._largest_dropped_image = max([self._largest_dropped_image, *lengths])
             return "too long"
-        return Row(example, prompt, samples)
+        return row

@@ -27,6 +27,8 @@ class Report:
     rows: int = 0
     """Training rows, whether they can be used or not."""
     held_out: int = 0
+    images: int = 0
+    """In the rows' prompts and references."""
     suites: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     references: int = 0

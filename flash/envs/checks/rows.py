@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 
+from flash.core.messages import images_of
 from flash.envs.checks.report import Report, Tally
 from flash.envs.place import Place
 from flash.envs.task import Example
@@ -40,6 +41,7 @@ class RowCheck:
                 self._warnings[flaw].add(example.where, f"{flaw}, so the row is dropped")
             else:
                 self._compare(example)
+                report.images += len(images_of(example.prompt + example.answer))
                 usable.append(example)
                 self._answered = self._answered or bool(example.answer)
                 self._usable += not example.held_out

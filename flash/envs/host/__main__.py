@@ -19,6 +19,7 @@ from flash.core.errors import InputError
 from flash.core.wording import HALF_A_PAIR
 from flash.envs.host import calling
 from flash.envs.host.calls import Calls
+from flash.envs.images import sent
 
 MOST_THREADS = 4096  # The caller limits how many calls are under way, but a hung one keeps its thread.
 BATCH_SECONDS = 0.01
@@ -89,7 +90,7 @@ def _encode(reply: dict[str, Any]) -> bytes:
         raise InputError(f"the environment gave something that JSON cannot hold: {error}") from None
 
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=sent)
 
 if __name__ == "__main__":
     descriptor, shared = map(int, sys.argv[1:])

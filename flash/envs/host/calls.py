@@ -2,21 +2,21 @@
 
 import contextlib
 import gc
+import hashlib
 import json
 import os
 import random
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.messages import Reply
+from flash.core.messages import Reply, images_of
 from flash.core.wording import HALF_A_PAIR
-from flash.envs.api import as_text
 from flash.envs.columns import NoColumnError
 from flash.envs.host import building
 from flash.envs.host.calling import describe
@@ -52,19 +52,21 @@ class Calls:
         random.seed(0)  # Rows are known by their numbers, so a shuffle must come out the same in every process.
         factory = building.find_factory(entry)
         environment = building.build(factory, entry.name, params, settings["offered"])
-        self._hosted = hosted = Hosted(environment, entry.name, settings["prompt_text"], settings["columns"])
+        data_file = settings["offered"].get("dataset_path")
+        self._hosted = hosted = Hosted(environment, entry, settings["prompt_text"], settings["columns"], data_file)
         self._scorer = Scorer(hosted)
         self._rows = Catalog(hosted, entry, settings, "split" in building.parameters_of(factory)[0])
         return {
             "has_reward": self._scorer.exists,
             "multi_turn": hosted.multi_turn,
+            "image_observations": hosted.image_observations,
             "scores_groups": self._scorer.takes_groups,
             "concurrency": hosted.concurrency,
             "unread_parameters": building.unread_parameters(factory, params, entry.parent),
             "wants_files": self._rows.wants_files,
         }
 
-    def take_rows(self, spools: dict[str, str]) -> tuple[int, int | None]:
+    def take_rows(self, spools: dict[str, tuple[str, list[str]]]) -> tuple[int, int | None]:
         """Returns how many rows there are, cases included, and a hash of those that the user's code made."""
         self._rows.complete(spools)
         gc.freeze()  # Or each collection would walk through all of the rows.
@@ -126,22 +128,38 @@ class Calls:
 
 
 def _describe(episode: Episode, inputs_repeat: bool) -> dict[str, Any]:
-    text, (answer, has_more) = as_text(episode.row.example.input), episode.reference
+    text, (answer, has_more) = episode.hosted.input(episode.row), episode.reference
     for part in (text, *(message["content"] for message in episode.prompt + answer)):
         if not part.isascii() and _SURROGATE.search(part):
             raise InputError(HALF_A_PAIR)
     fields: dict[str, Any] = {"input": text, "prompt": episode.prompt, "answer": answer}
-    if inputs_repeat:
-        example = episode.row.example
-        columns = {key: value for key, value in getattr(example, "record", {}).items() if key != "id"}
-        held = [getattr(example, "output", None), getattr(example, "metadata", None), sorted(columns.items(), key=str)]
-        fields["variant"] = json.dumps(held, default=lambda value: type(value).__name__, skipkeys=True)
+    if not (shown := images_of(episode.prompt)):
+        if inputs_repeat:
+            fields["variant"] = _columns(episode.row.example, lambda value: type(value).__name__)
+    elif inputs_repeat or not episode.hosted.images(episode.row):
+        # An image that the code draws may differ each time, so the columns that it is drawn from tell rows apart.
+        columns = _columns(episode.row.example, _content).replace(str(Path.cwd()), "")  # It differs between machines.
+        fields["variant"] = hashlib.sha256(columns.encode()).hexdigest()
     if earlier := episode.hosted.earlier_turns(episode.row):
         fields["earlier_turns"] = earlier
     if episode.tools:
         fields["tools"] = episode.tools
     if has_more:
         fields["remark"] = "what follows the assistant's last turn is not used"
-    if not (text and episode.prompt):
+    if not ((text or shown) and episode.prompt):
         fields["flaw"] = "empty input"
     return fields
+
+
+def _columns(example: Any, default: Callable[[Any], str]) -> str:
+    columns = {key: value for key, value in getattr(example, "record", {}).items() if key != "id"}
+    held = [getattr(example, "output", None), getattr(example, "metadata", None), sorted(columns.items(), key=str)]
+    return json.dumps(held, default=default, skipkeys=True)
+
+
+def _content(value: Any) -> str:
+    """Of a file's bytes, a PIL image or an array. A path stands for itself."""
+    if isinstance(value, Path):
+        return str(value)
+    data = value.tobytes() if hasattr(value, "tobytes") else value
+    return hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else type(value).__name__

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
-from flash.envs.api import as_text
 from flash.envs.conventions import EVALUATIONS_FILE
 from flash.envs.host.hosted import Hosted, Row
 from flash.envs.host.rows import OwnRows, Raw, Rows, SpooledRows
@@ -39,9 +38,9 @@ class Catalog:
         if "train" in self._own and "file_rows" in settings and self._reworks(settings["file_rows"]):
             self.wants_files = []
 
-    def complete(self, spools: dict[str, str]) -> None:
+    def complete(self, spools: dict[str, tuple[str, list[str]]]) -> None:
         """Add the rows of the files that it wanted, and the suites."""
-        found = {part: SpooledRows(path) for part, path in spools.items()} | self._own
+        found = {part: SpooledRows(*spool) for part, spool in spools.items()} | self._own
         if "train" not in found:
             raise InputError(
                 f"{self._entry.name} has no rows: give the environment a `dataset` attribute, "
@@ -65,7 +64,9 @@ class Catalog:
     def row(self, part: Part, index: int, raw: Raw) -> Row:
         if raw.fault:
             raise InputError(raw.fault)
-        return part.suite.row(self._hosted, raw.row, index) if part.suite else self._hosted.row(raw.row, index)
+        if part.suite:
+            return part.suite.row(self._hosted, raw.row, index)
+        return self._hosted.row(raw.row, index, file=raw.file)
 
     def outline(self) -> int | None:
         """A hash of the rows that the user's code made, if it made any."""
@@ -77,7 +78,7 @@ class Catalog:
         inputs, count = [], len(self._parts[0].rows)
         for number in range(0, count, max(1, count // INPUTS_COMPARED)):
             with contextlib.suppress(InputError):
-                inputs.append(as_text(self.row(*self.find(number)).example.input))
+                inputs.append(self._hosted.input(self.row(*self.find(number))))
         return 4 * len(set(inputs)) <= len(inputs)
 
     def _take_own(self, part: str, unit: str, *attributes: str) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Reply, answer_of
+from flash.core.messages import Message, Reply, answer_of, briefly, images_of, with_parts
 from flash.envs.host.calling import call
 from flash.envs.host.hosted import Hosted, Row
 from flash.envs.host.rows import copied
@@ -30,12 +30,17 @@ class Episode:
     def __init__(self, hosted: Hosted, row: Row) -> None:
         self.hosted, self.row = hosted, row
         self.prompt, self.tools = hosted.opening(row), hosted.tools(row)
-        self.messages = list(self.prompt)
+        self._messages = list(self.prompt)
         self._most_turns = hosted.most_turns(row)
         self._steps: list[Any] = []
         self.response: str = ""
         self.turns, self.done = 0, False
         self.tokens: list[int] = []
+
+    @property
+    def messages(self) -> list[Message]:
+        """As the user's code gets them."""
+        return [with_parts(message) for message in self._messages]
 
     @cached_property
     def reference(self) -> tuple[list[Message], bool]:
@@ -48,7 +53,7 @@ class Episode:
         self.response = Response.of(
             message["content"] if hosted.multi_turn else answer_of(message), thinking, reply.raw
         )
-        self.messages.append(message)
+        self._messages.append(message)
         self.turns += 1
         self.tokens += tokens
         said: list[Message] = []
@@ -57,9 +62,12 @@ class Episode:
             (said, failures), done = hosted.toolbox.answer(reply, self.row.example), False
         elif hosted.step_episode:
             said, done = self._ask(hosted.step_episode)
-        self.messages += said
+        cleaned = said and clean_messages(said, self.row.load)
+        if (has_images := bool(images_of(cleaned))) and not hosted.image_observations:
+            raise InputError("the environment replied with an image; set image_observations = True on it")
+        self._messages += cleaned if has_images else said
         self.done = done or self.turns >= self._most_turns
-        return said and clean_messages(said), self.done, failures
+        return cleaned, self.done, failures
 
     def whole(self) -> Any:
         """The EnvironmentEpisode that is scored."""
@@ -71,7 +79,7 @@ class Episode:
                 message.get("name"),
                 {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {},
             )
-            for message in self.messages[len(self.prompt) :]
+            for message in map(briefly, self._messages[len(self.prompt) :])
         )
         return shapes.EnvironmentEpisode(tuple(self.messages), self.response, turns, {"steps": self._steps})
 

@@ -3,19 +3,23 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Tool
+from flash.core.messages import Message, Tool, images_of
+from flash.core.pictures import Picture
 from flash.envs import api
-from flash.envs.columns import ColumnFinder, Columns
+from flash.envs.columns import IMAGE_COLUMNS, ColumnFinder, Columns
 from flash.envs.datasets import positional_id
 from flash.envs.host.building import defines, is_freesolo
 from flash.envs.host.calling import call
 from flash.envs.host.tools import Toolbox
-from flash.envs.messages import clean_messages, says_something, with_system
-from flash.envs.shapes import conversation, row_tools, task_example
+from flash.envs.image_files import ImageFiles
+from flash.envs.images import Load, listed, loader, looks_like_image, with_images
+from flash.envs.messages import clean_messages, marked_messages, says_something, with_system
+from flash.envs.shapes import Conversation, column_images, conversation, has_image_part, row_tools, task_example
 
 BY_RESPONSE, BY_EPISODE = ("score_responses", "score_response"), ("score_episodes", "score_episode")
 _METHODS = ("start_episode", "build_prompt_messages", "step_episode", "max_episode_turns", "sft_completion")
@@ -27,14 +31,24 @@ MOST_CONCURRENCY = 1024
 class Row:
     example: Any
     """The TaskExample that the user's code gets."""
+    load: Load
+    """For the images that it, or the code, names."""
     columns: Columns | None = None
     """None where the user's code made the example itself."""
     suite: Any = None
     case: Any = None
+    images: list[Picture] | None = None
+    talk: Conversation | None = None
+    """These two are kept once they are known, since images take time to read."""
 
 
 class Hosted:
-    def __init__(self, environment: Any, name: str, prompt_text: str, columns: list[str | None]) -> None:
+    def __init__(
+        self, environment: Any, entry: Path, prompt_text: str, columns: list[str | None], data_file: str | None
+    ) -> None:
+        """`data_file` is the one that its own rows may come from."""
+        name, self._folder, self._data_file = entry.name, entry.parent, data_file
+        self._loaders: dict[str | None, Load] = {}
         if isinstance(environment, list | tuple) or (callable(environment) and not isinstance(environment, type)):
             functions = environment if isinstance(environment, list | tuple) else [environment]
             if not any(defines(environment, method) for method in (*_METHODS, "score_response")):
@@ -52,7 +66,8 @@ class Hosted:
         self.step_episode = self._own.get("step_episode")
         # The SDK gives `tools` no meaning, so an environment of its kind that steps by itself may keep anything there.
         tools = None if self._from_sdk and self.step_episode else getattr(environment, "tools", None)
-        self.toolbox = Toolbox(tools if isinstance(tools, list | tuple) else [])
+        self.image_observations = bool(getattr(environment, "image_observations", False))
+        self.toolbox = Toolbox(tools if isinstance(tools, list | tuple) else [], self.image_observations)
         if tools and not self.toolbox.schemas and not self._from_sdk:
             raise InputError(f"{name}: `tools` must be a list of functions or JSON schemas, not {type(tools).__name__}")
         self.multi_turn = bool(self.step_episode or self.toolbox.functions)
@@ -62,8 +77,6 @@ class Hosted:
         if not (self._own or scores or hasattr(environment, "dataset") or hasattr(environment, "reward_funcs")):
             kind = type(environment).__name__
             raise InputError(f"{name}: load_environment() returned {kind}, which has no score_response")
-        if getattr(environment, "image_observations", False):
-            raise InputError(f"{name} sets image_observations; this version of Flash trains on text alone")
 
     @property
     def concurrency(self) -> int:
@@ -71,14 +84,36 @@ class Hosted:
             return 1
         return min(max(int(getattr(self.environment, "max_score_concurrency", 32) or 1), 1), MOST_CONCURRENCY)
 
-    def row(self, given: Any, index: int = 0, named: bool = True) -> Row:
+    def row(self, given: Any, index: int = 0, named: bool = True, file: str | None = None) -> Row:
         """`named` says that the spec's column names hold for it, as they do not for a suite's case."""
         if not isinstance(given, dict):
-            return Row(given)
+            return Row(given, self.loader(file))
         columns = (self._finder if named else _USUAL_NAMES).find(given)
         example = task_example(given, columns, self.multi_turn)
         given.setdefault("id", positional_id(index))
-        return Row(self._example_class(**vars(example)) if self._example_class else example, columns)
+        return Row(self._example_class(**vars(example)) if self._example_class else example, self.loader(file), columns)
+
+    def loader(self, file: str | None = None) -> Load:
+        if (file := file or self._data_file) not in self._loaders:
+            self._loaders[file] = loader(ImageFiles(Path(file) if file else None, self._folder).read)
+        return self._loaders[file]
+
+    def images(self, row: Row) -> list[Picture]:
+        """The row's own, as against those that the code adds."""
+        if row.images is None:
+            record = getattr(row.example, "record", None) or {}
+            if row.columns and (row.columns.is_conversation or has_image_part(record.get(row.columns.input))):
+                talk = _talk(row)
+                row.images = images_of(talk.prompt + talk.answer[: self._logged_turns(row)])
+            elif row.columns and not self._opener:
+                row.images = images_of(_talk(row).prompt)
+            else:  # To the code, `image` may mean something else, such as a container's.
+                given = column_images(record, row.columns) if row.columns else _named_images(record)
+                row.images = [row.load(one) for one in given if looks_like_image(one)]
+        return row.images
+
+    def input(self, row: Row) -> str:
+        return "".join(map(repr, self.images(row))) + api.as_text(row.example.input)
 
     def raw_input(self, given: Any) -> Any:
         if isinstance(given, dict):
@@ -90,12 +125,14 @@ class Hosted:
 
     def opening(self, row: Row) -> list[Message]:
         if self._opener:
-            messages = _returned(self._opener, row.example, self._prompt_text)
+            messages = _returned(self._opener, marked_messages, row, self._prompt_text)
+            shown = images_of(messages)  # Code that shows images itself gets no more.
+            messages = with_images(messages, [] if shown and all(shown) else self.images(row))
         elif row.columns:
-            talk = conversation(row.example.record, row.columns)
+            talk = _talk(row)
             messages = talk.prompt + talk.answer[: self._logged_turns(row)]
         else:
-            messages = [{"role": "user", "content": api.as_text(row.example.input)}]
+            messages = with_images([{"role": "user", "content": api.as_text(row.example.input)}], self.images(row))
         return with_system(messages, self._prompt_text) if messages else []
 
     def tools(self, row: Row) -> list[Tool]:
@@ -128,21 +165,33 @@ class Hosted:
     def _given_reference(self, row: Row) -> list[Message]:
         if own := self._own.get("sft_completion"):
             if not row.suite:
-                return _returned(own, row.example)
+                return _returned(own, clean_messages, row)
         elif row.columns and (row.columns.is_conversation or not self._opener):
-            return conversation(row.example.record, row.columns).answer[self._logged_turns(row) :]
-        return clean_messages(api.target_messages(getattr(row.example, "output", None)))
+            return _talk(row).answer[self._logged_turns(row) :]
+        return clean_messages(api.target_messages(getattr(row.example, "output", None)), row.load)
 
     def _logged_turns(self, row: Row) -> int:
         """A single-turn environment samples and scores a log's last turn. This many messages lead up to it."""
         if self.multi_turn or not (row.columns and row.columns.is_conversation):
             return 0
-        return conversation(row.example.record, row.columns).last_turn or 0
+        return _talk(row).last_turn or 0
 
 
-def _returned(method: Callable[..., Any], *arguments: Any) -> list[Message]:
-    messages = call(method, *arguments)
+def _talk(row: Row) -> Conversation:
+    assert row.columns
+    row.talk = row.talk or conversation(row.example.record, row.columns, row.load)
+    return row.talk
+
+
+def _named_images(record: dict[str, Any]) -> list[Any]:
+    return [one for name in IMAGE_COLUMNS for one in listed(record.get(name))]
+
+
+def _returned(
+    method: Callable[..., Any], clean: Callable[[Any, Load], list[Message]], row: Row, *arguments: Any
+) -> list[Message]:
+    messages = call(method, row.example, *arguments)
     try:
-        return clean_messages(messages)
+        return clean(messages, row.load)
     except InputError as error:
         raise InputError(f"in what {getattr(method, '__name__', method)} returned, {error}") from None

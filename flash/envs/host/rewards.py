@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from flash.core.errors import InputError
+from flash.core.messages import with_parts
 from flash.envs.api import is_conversation
 from flash.envs.host.building import defines, is_freesolo, parameters_of
 from flash.envs.host.calling import call
@@ -112,7 +113,7 @@ class _RewardFunction:
         examples = [episode.row.example for episode in episodes]
         given = {str(key): [example.record.get(key) for example in examples] for key in examples[0].record}
         given |= {
-            "prompts": [e.prompt if as_messages else e.row.example.input for e in episodes],
+            "prompts": [list(map(with_parts, e.prompt)) if as_messages else e.row.example.input for e in episodes],
             "completions": [e.messages[len(e.prompt) :] if as_messages else e.response for e in episodes],
             "completion_ids": [episode.tokens for episode in episodes],
         }

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from array import array
 from collections.abc import Callable, Iterable
 from itertools import accumulate
@@ -13,6 +14,7 @@ from flash.core.errors import InputError
 from flash.envs.place import Place
 
 _DECODER = json.JSONDecoder()
+_ADDRESS = re.compile(" at 0x[0-9a-fA-F]+>")  # As in the name of a PIL image.
 
 
 class Raw(NamedTuple):
@@ -20,6 +22,8 @@ class Raw(NamedTuple):
     row: Any
     """A dict of columns, or an object with an `input`."""
     fault: str | None = None
+    file: str | None = None
+    """The data file that it is from."""
 
 
 class Rows(Protocol):
@@ -31,7 +35,8 @@ class Rows(Protocol):
 class SpooledRows:
     """Records that stand in a file, one a line. Only their offsets are held."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, sources: list[str]) -> None:
+        self._sources = sources
         self._file = Path(path).open("rb")  # noqa: SIM115  It is read for as long as the process lives.
         self._offsets = array("q", accumulate(map(len, self._file), initial=0))
 
@@ -40,8 +45,9 @@ class SpooledRows:
 
     def __getitem__(self, index: int) -> Raw:
         start, end = self._offsets[index], self._offsets[index + 1]
-        where, fields, fault = _DECODER.raw_decode(os.pread(self._file.fileno(), end - start, start).decode())[0]
-        return Raw(Place(*where), fields, fault)
+        line = os.pread(self._file.fileno(), end - start, start).decode()
+        where, fields, fault, source = _DECODER.raw_decode(line)[0]
+        return Raw(Place(*where), fields, fault, self._sources[source])
 
 
 class OwnRows:
@@ -53,7 +59,10 @@ class OwnRows:
             rows = rows.to_dict("records")
         if isinstance(rows, str | bytes | dict) or not isinstance(rows, Iterable):
             raise InputError(f"{name}: the environment's dataset must be a list of rows, not {type(rows).__name__}")
-        self._rows, self._name, self._unit = rows if isinstance(rows, list) else list(rows), name, unit
+        # A table of the `datasets` library decodes a row's images each time that it is asked for the row.
+        lazy = hasattr(rows, "__len__") and "Image(" in repr(getattr(rows, "features", ""))
+        self._rows: Any = rows if lazy or isinstance(rows, list) else list(rows)
+        self._name, self._unit = name, unit
         if not self._rows:
             raise InputError(f"{name}: the environment's dataset is empty")
 
@@ -62,7 +71,7 @@ class OwnRows:
 
     def outline(self, input_of: Callable[[Any], object]) -> int:
         """A hash that changes with the rows' order or their inputs."""
-        return hash(tuple(hash(repr(input_of(row))) for row in self._rows))
+        return hash(tuple(hash(_ADDRESS.sub("", repr(input_of(row)))) for row in self._rows))
 
     def __getitem__(self, index: int) -> Raw:
         where, row = Place(self._name, index + 1, self._unit), self._rows[index]
@@ -76,7 +85,7 @@ class OwnRows:
 def copied(value: Any) -> Any:
     """A deep copy, by a short cut for plain data: copy.deepcopy would take most of the time of a check."""
     kind = type(value)
-    if kind in (str, int, float, bool, type(None)):
+    if kind in (str, int, float, bool, bytes, type(None)):
         return value
     if kind is dict:
         return {key: copied(item) for key, item in value.items()}

@@ -30,11 +30,11 @@ class Suite:
     def row(self, hosted: Hosted, case: Any, index: int) -> Row:
         """The environment builds a case's prompt, as it does a training row's."""
         if hasattr(case, "record"):
-            return Row(case, None, self, case)
+            return Row(case, hosted.loader(), None, self, case)
         metadata = getattr(case, "metadata", None) or {}
         fields = {**metadata, "input": case.input, "output": getattr(case, "expected", None), "metadata": metadata}
         row = hosted.row(fields | ({"id": case.id} if getattr(case, "id", None) else {}), index, named=False)
-        return Row(row.example, row.columns, self, case)
+        return Row(row.example, row.load, row.columns, self, case)
 
     def score(self, episode: Episode) -> Scored:
         extra = []

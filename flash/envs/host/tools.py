@@ -12,6 +12,7 @@ from typing import Any, Literal, Union
 from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool
 from flash.envs.host.calling import call, note_thread_trouble
+from flash.envs.images import is_image_part, is_pixels
 from flash.envs.messages import clean_tools
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
@@ -21,8 +22,9 @@ _ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", re.MULTILIN
 
 
 class Toolbox:
-    def __init__(self, tools: Any) -> None:
+    def __init__(self, tools: Any, image_observations: bool = False) -> None:
         """`tools` holds functions, which Flash runs, or JSON schemas, whose calls `step_episode` answers."""
+        self._image_observations = image_observations
         self.schemas = [schema_of(tool) if callable(tool) else clean_tools([tool])[0] for tool in tools]
         names = [schema["function"]["name"] for schema in self.schemas]
         if twice := next((name for name in names if names.count(name) > 1), None):
@@ -40,13 +42,20 @@ class Toolbox:
             name = made["function"]["name"]
             try:
                 result = self._run(name, made["function"]["arguments"], example)
-                text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+                content = self._content(result)
             except Exception as error:
                 note_thread_trouble(error)
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-                text, failures = f"Error: {kind}{error}", failures + 1
-            results.append({"role": "tool", "content": text, "name": name, "tool_call_id": made.get("id")})
+                content, failures = f"Error: {kind}{error}", failures + 1
+            results.append({"role": "tool", "content": content, "name": name, "tool_call_id": made.get("id")})
         return results, failures
+
+    def _content(self, result: Any) -> Any:
+        """Text, or parts where there is an image. A text is never taken for a path, since the model may choose it."""
+        parts = list(result) if isinstance(result, list | tuple) else [result]
+        if any(map(is_image_part if self._image_observations else is_pixels, parts)):
+            return parts
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
     def _run(self, name: str, arguments: dict[str, Any], example: Any) -> Any:
         if name not in self.functions:

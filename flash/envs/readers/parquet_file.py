@@ -25,7 +25,8 @@ def read_parquet(file: DataFile) -> Iterator[Record]:
             if (twice := repeated(names)) is not None:
                 raise file.error(f"two columns are named `{twice}`")
             converters = dict(zip(names, map(_converter, table.schema_arrow.types), strict=True))
-            for batch in table.iter_batches(batch_size=512, use_threads=False):
+            has_files = any(c.physical_type == "BYTE_ARRAY" and c.logical_type.type == "NONE" for c in table.schema)
+            for batch in table.iter_batches(batch_size=16 if has_files else 512, use_threads=False):
                 for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
                     number += 1
                     yield _record(Place(file.name, number, "row"), converters, values)
@@ -51,7 +52,7 @@ def _converter(kind: Any) -> _Convert:
     if types.is_struct(kind):
         parts = {part.name: _converter(part.type) for part in kind}
         if parts.keys() == {"bytes", "path"}:
-            return _refuse_media
+            return lambda value: json_scalar(value["bytes"] or value["path"])  # An image, as the Hub stores it.
         # A struct has every key that any row had; the null ones were not in the row as it was written.
         return lambda value: {key: parts[key](item) for key, item in value.items() if item is not None}
     if types.is_map(kind):
@@ -67,10 +68,6 @@ def _converter(kind: Any) -> _Convert:
     if getattr(kind, "extension_name", None) == "arrow.json":
         return _parse_json
     return json_scalar
-
-
-def _refuse_media(value: Any) -> None:
-    raise BadValueError("holds an image or other media, and Flash trains on text; remove the column")
 
 
 def _parse_json(text: str) -> Any:

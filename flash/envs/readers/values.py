@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from flash.core.pictures import data_uri, format_of
 from flash.envs.place import Place, Record
 
 
@@ -55,5 +56,7 @@ def json_scalar(value: Any) -> Any:
         return format(value, "f") if value.is_finite() else json_scalar(float(value))
     if isinstance(value, UUID):
         return str(value)
+    if isinstance(value, bytes) and format_of(value):
+        return data_uri(value)
     kind = "binary data" if isinstance(value, bytes) else f"a {type(value).__name__}"
-    raise BadValueError(f"holds {kind}, and Flash trains on text; remove it or convert it")
+    raise BadValueError(f"holds {kind}, which is neither text nor an image that Flash reads; remove it or convert it")
