@@ -65,5 +65,5 @@ lock:
 	@# Without torch's CUDA packages, pip can take a CPU build of it wherever one is on offer.
 	grep -vE '^(nvidia-|cuda-)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt
 	@# What a worker adds to vLLM's image: the GPU lock's versions of Flash's own libraries, without torch.
-	echo wandb | $(COMPILE) - --extra train $(ON_GPU) -c requirements/gpu.txt -o $(PINS)
+	printf 'trl\nwandb\n' | $(COMPILE) - --extra train $(ON_GPU) -c requirements/gpu.txt -o $(PINS)
 	grep -vE '^(nvidia-|cuda-|triton=|torch=)' $(PINS) > $(PINS).new && mv $(PINS).new $(PINS)

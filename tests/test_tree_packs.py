@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flash.core.sample import Sample
-from flash.engine.forward import ReferenceForward, TreeForward, make_forward, why_no_tree
+from flash.engine.forward import ReferenceForward, TreeForward
 from flash.engine.loss import accumulate_gradients
 from flash.engine.packs import make_packs
 from flash.engine.scoring import reverse_kl, token_logprobs
@@ -41,22 +41,6 @@ def test_a_group_agrees_with_the_reference(policy, sizes):
 def test_random_trees_agree_with_the_reference(policy, seed):
     forward = TreeForward(policy, plan(pack_tokens=[16, 64, 512][seed % 3], recompute=seed % 4 == 0))
     assert_agree(forward, random_forest(seed), temperature=[1.0, 0.6][seed % 2])
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral"])
-def test_every_tree_family_agrees(tmp_path, family):
-    forward = make_forward(trained_policy(write_model(tmp_path, family, sliding_window=None)), plan())
-    assert isinstance(forward, TreeForward)
-    assert_agree(forward, random_forest(1))
-
-
-@pytest.mark.parametrize(("family", "cause"), [("mistral", "sliding-window"), ("gemma2", "`gemma2`")])
-def test_other_architectures_take_the_reference_path(tmp_path, family, cause):
-    policy = trained_policy(write_model(tmp_path, family, sliding_window=8))
-    forward = make_forward(policy, plan(recompute=True))
-    assert cause in why_no_tree(policy)
-    assert isinstance(forward, ReferenceForward)
-    assert_agree(forward, group(24, 3, 4))
 
 
 @pytest.mark.parametrize("sizes", [sizes for sizes in GROUPS if sizes[1] > 1], ids=str)

@@ -51,6 +51,10 @@ class Shape(_Facts):
     """Whether vLLM can sample from it."""
 
     @property
+    def compiles(self) -> bool:
+        return self.packs and self.fastest != "eager"
+
+    @property
     def fuses(self) -> bool:
         """Whether the fused layers have kernels for it."""
         return self.packs and self.fastest == "fused" and self.head in (16, 32, 64, 128)

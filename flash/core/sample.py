@@ -1,7 +1,9 @@
 """All that the trainer sees of an example."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 
 @dataclass(frozen=True)
@@ -11,7 +13,16 @@ class Image:
     at: int
     """The index of the first of the tokens that stand for it."""
     length: int
-    """How many do, with any that separate its parts."""
+    """How many do."""
+
+    @property
+    def digest(self) -> int:
+        return _digest(self.data)
+
+
+@lru_cache(maxsize=32)
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,20 @@ class Sample:
     @property
     def targets(self) -> list[int]:
         return [self.tokens[index] for index in self.trained]
+
+
+def told_apart(tokens: list[int], images: Sequence[Image]) -> list[int]:
+    """Equal only as far as the model reads the same: all images have one token, so each begins with its digest."""
+    marked = list(tokens) if images else tokens
+    for image in images:
+        marked[image.at] = -1 - image.digest
+    return marked
+
+
+@lru_cache(maxsize=1024)
+def is_forced(allowed: bytes) -> bool:
+    """Whether a mask leaves no choice."""
+    return int.from_bytes(allowed).bit_count() == 1
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 IMPLEMENTATION = "tree"
+CAPPED_QUERIES = 512
 
 
 class Tree(NamedTuple):
@@ -23,36 +25,82 @@ class Tree(NamedTuple):
     path_bounds: Tensor
     longest: Tensor
     """The longest segment and path. A CPU tensor, because a compiled layer would specialise on plain numbers."""
+    reach: Tensor | None = None
+    """For each token, the last position that it attends to, where that is not always its own."""
+
+
+def install(model: Any) -> None:
+    """For the text model only. Without a tree it then runs as with transformers' own attention."""
+    model.config.get_text_config()._attn_implementation = IMPLEMENTATION
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, tree: Tree | None = None, **rest: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    tree: Tree | None = None,
+    **rest: Any,
 ) -> tuple[Tensor, None]:
+    scale, window, cap = rest.get("scaling") or query.shape[-1] ** -0.5, rest.get("sliding_window"), rest.get("softcap")
     if tree is None:  # The reference path and the transformers sampler run the same model.
-        return sdpa_attention_forward(module, query, key, value, mask, **rest)
+        if cap:  # transformers' function would ignore it.
+            return _capped(query, key, value, attention_mask, scale, cap).transpose(1, 2).contiguous(), None
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **rest)
     # Normalisation under autocast can leave queries and keys in fp32.
     query, key, value = (x[0].transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
-    if query.is_cuda and query.dtype == torch.bfloat16:
-        return _flash(query, key, value, *tree, rest["scaling"])[0][None], None
-    return _segment_by_segment(query, key, value, tree, rest["scaling"])[None], None
+    has_kernel = query.shape[-1] == value.shape[-1] <= 256 and not cap and tree.reach is None
+    if query.is_cuda and query.dtype == torch.bfloat16 and has_kernel:
+        return _flash(query, key, value, *tree[:4], scale, window)[0][None], None
+    return _segment_by_segment(query, key, value, tree, scale, window, cap)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
-def _segment_by_segment(query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float) -> Tensor:
-    path_lengths = tree.path_bounds.diff().tolist()
-    queries = query.split(tree.segment_bounds.diff().tolist())
-    keys, values = (x.index_select(0, tree.paths).split(path_lengths) for x in (key, value))
-    outputs = []
-    for q, k, v in zip(queries, keys, values, strict=True):
-        prefix = len(k) - len(q)
-        mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(prefix) if prefix else None
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        output = scaled_dot_product_attention(q, k, v, mask, is_causal=not prefix, scale=scale, enable_gqa=True)
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+def _segment_by_segment(
+    query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    def attend(q: Tensor, path: Tensor, reach: Tensor | None) -> Tensor:
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, key.index_select(0, path), value.index_select(0, path)))
+        mask = None
+        if len(path) > min(q.shape[2], window or len(path)) or reach is not None:
+            mask = _visible(q.shape[2], len(path), q.device, window, reach)
+        if cap:
+            return _capped(q, k, v, mask, scale, cap)[0].transpose(0, 1)
+        if q.is_cuda:  # With a mask, only the kernel that holds all scores takes fewer heads of keys than of queries.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+        return output[0].transpose(0, 1)
+
+    sizes = tree.segment_bounds.diff().tolist()
+    reaches = [None] * len(sizes) if tree.reach is None else tree.reach.split(sizes)
+    segments = zip(query.split(sizes), tree.paths.split(tree.path_bounds.diff().tolist()), reaches, strict=True)
+    # On a card, the copies of the paths are made again for the backward pass, as the plan counts them.
+    return torch.cat([checkpoint(attend, *x, use_reentrant=False) if query.is_cuda else attend(*x) for x in segments])
+
+
+def _visible(
+    queries: int, keys: int, device: torch.device, window: int | None = None, reach: Tensor | None = None
+) -> Tensor:
+    places = torch.arange(keys, device=device)
+    own = places[keys - queries :, None]
+    return (places <= (own if reach is None else reach[:, None])) & (places > own - (window or keys))
+
+
+def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float) -> Tensor:
+    """Gemma 2's scores pass through a tanh, which no kernel of torch's does. Few of them are held at a time."""
+
+    def attend(q: Tensor, seen: Tensor) -> Tensor:
+        scores = (q.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT).float().mul(scale / cap).tanh() * cap
+        chances = scores.masked_fill(~seen.unsqueeze(-3), torch.finfo(scores.dtype).min).softmax(-1)
+        return (chances.to(value.dtype) @ value[:, :, None]).flatten(1, 2)
+
+    mask = _visible(query.shape[2], key.shape[2], query.device) if mask is None else mask
+    blocks = zip(query.split(CAPPED_QUERIES, dim=2), mask.split(CAPPED_QUERIES, dim=-2), strict=True)
+    return torch.cat([checkpoint(attend, *block, use_reentrant=False) for block in blocks], dim=2)
 
 
 # An operator of our own around torch's kernel: the copies of the paths are made again in the backward pass instead
@@ -67,10 +115,11 @@ def _flash(
     path_bounds: Tensor,
     longest: Tensor,
     scale: float,
+    window: int | None,
 ) -> tuple[Tensor, Tensor]:
     keys, values = key.index_select(0, paths), value.index_select(0, paths)
     output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
-        query, keys, values, segment_bounds, path_bounds, *longest.tolist(), 0.0, True, False, scale=scale
+        query, keys, values, segment_bounds, path_bounds, *longest.tolist(), 0.0, True, False, **_options(scale, window)
     )
     return output, logsumexp
 
@@ -88,17 +137,22 @@ def _flash_backward(
     path_bounds: Tensor,
     longest: Tensor,
     scale: float,
+    window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     keys, values = key.index_select(0, paths), value.index_select(0, paths)
     layout = (segment_bounds, path_bounds, *longest.tolist())
     no_dropout = (query.new_empty(2, dtype=torch.uint64), query.new_empty(0))
     to_query, *to_paths = torch.ops.aten._flash_attention_backward(
-        gradient, query, keys, values, output, logsumexp, *layout, 0.0, True, *no_dropout, scale=scale
+        gradient, query, keys, values, output, logsumexp, *layout, 0.0, True, *no_dropout, **_options(scale, window)
     )
     if len(paths) > len(key):  # Otherwise nothing is shared, and the paths are the pack itself.
         sums = (torch.zeros_like(key, dtype=torch.float32).index_add_(0, paths, x.float()) for x in to_paths)
         to_paths = [total.to(key.dtype) for total in sums]
     return to_query, to_paths[0], to_paths[1]
+
+
+def _options(scale: float, window: int | None) -> dict[str, Any]:
+    return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
 
 
 @_flash.register_fake
@@ -112,12 +166,12 @@ def _flash_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.scale = inputs
+    *tensors, ctx.scale, ctx.window = inputs
     ctx.save_for_backward(*output, *tensors)
 
 
 def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_flash_backward(gradient.contiguous(), *ctx.saved_tensors, ctx.scale), None, None, None, None, None
+    return *_flash_backward(gradient.contiguous(), *ctx.saved_tensors, ctx.scale, ctx.window), *[None] * 6
 
 
 _flash.register_autograd(_differentiate, setup_context=_keep_for_backward)

@@ -4,10 +4,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import numpy as np
-
 from flash.core.sample import Sample
-from flash.engine.packs import shared_length
+from flash.engine.packs import in_order
 from flash.plan.memory import PATH_FACTOR
 
 Hand = list[list[int]]
@@ -31,9 +29,7 @@ def deal(samples: Sequence[Sample], ranks: int, limit: int | None) -> list[Hand]
 
 def _cut(samples: Sequence[Sample], ranks: int, limit: int) -> list[tuple[int, list[int]]]:
     """The sizes and members of packs that fill the fewest rounds, with the largest as small as it can be."""
-    order = sorted(range(len(samples)), key=lambda index: samples[index].inputs)
-    inputs = [np.array(samples[index].inputs) for index in order]
-    shared = [0, *(shared_length(*pair) for pair in pairwise(inputs))]
+    order, inputs, shared = in_order(samples)
     paths = [0, *accumulate(map(len, inputs))]
     added = [total - repeated for total, repeated in zip(paths, [0, *accumulate(shared)], strict=False)]
 

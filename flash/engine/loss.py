@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from flash.core.sample import Sample
-from flash.engine.forward import Forward
+from flash.engine.passes import Forward
 
 RATIO_CAP = 2.0
 
@@ -70,23 +70,22 @@ def add_gradients(forward: Forward, samples: Sequence[Sample], temperature: floa
     total, gap = sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
     for members, states in forward.passes(samples):
         held = [samples[index] for index in members]
-        targets = forward.to_device(np.concatenate([sample.targets for sample in held]))
         weights = forward.to_device(np.concatenate([sample.weights for sample in held]), np.float32)
         if sampled:
             expected = forward.to_device(np.concatenate([s.sampler_logprobs or [] for s in held]), np.float32)
         # Each chunk is differentiated as soon as it is made, so its logits are neither kept nor computed twice.
         gradient = torch.empty_like(states)
-        for start in range(0, len(states), forward.plan.chunk_tokens):
-            rows = slice(start, start + forward.plan.chunk_tokens)
-            chunk = states[rows].detach().requires_grad_()
-            logprobs = forward.logprobs(chunk, targets[rows], temperature)
+        for chunk in forward.chunks(held):
+            rows = chunk.rows
+            own = states[rows].detach().requires_grad_()
+            logprobs = forward.score(own, chunk, temperature)
             weight = weights[rows]
             if sampled:
                 difference = logprobs.detach() - expected[rows]
                 weight = weight * difference.exp().clamp(max=RATIO_CAP)
                 gap += difference.abs().sum()
             loss = -(weight * logprobs).sum() / trained_tokens
-            (gradient[rows],) = torch.autograd.grad(loss, chunk)
+            (gradient[rows],) = torch.autograd.grad(loss, own)
             total += loss.detach()
         states.backward(gradient)
     return sums

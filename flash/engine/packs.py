@@ -7,10 +7,11 @@ the tokens after that prefix, and those tokens attend to the Sample's whole *pat
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from flash.core.sample import Sample
+from flash.core.sample import Sample, told_apart
 from flash.plan.memory import PATH_FACTOR
 from flash.plan.work import ROOM_COST
 
@@ -19,6 +20,8 @@ from flash.plan.work import ROOM_COST
 class Pack:
     members: list[int]
     """Which of the Samples it holds."""
+    owners: list[Sample]
+    """For each segment, the one that added it."""
     tokens: np.ndarray
     positions: np.ndarray
     paths: np.ndarray
@@ -34,9 +37,7 @@ def make_packs(samples: Sequence[Sample], limit: int, copied_paths: bool = True)
 
     Where attention copies each path's keys and values, the paths' lengths are bounded too.
     """
-    order = sorted(range(len(samples)), key=lambda index: samples[index].inputs)
-    inputs = [np.array(samples[index].inputs) for index in order]
-    shared = [shared_length(inputs[at - 1], inputs[at]) if at else 0 for at in range(len(inputs))]
+    order, inputs, shared = in_order(samples)
     lengths = [len(tokens) for tokens in inputs]
     packs, start = [], 0
     while start < len(order):
@@ -44,6 +45,16 @@ def make_packs(samples: Sequence[Sample], limit: int, copied_paths: bool = True)
         packs.append(_lay_out(samples, order[start:end], inputs[start:end], [0, *shared[start + 1 : end]]))
         start = end
     return packs
+
+
+def in_order(samples: Sequence[Sample]) -> tuple[list[int], list[np.ndarray], list[int]]:
+    """The Samples' indexes, sorted; their inputs; and how many of these each shares with the one before it."""
+    keys = [(sample.latent, told_apart(sample.inputs, sample.images)) for sample in samples]
+    order = sorted(range(len(samples)), key=keys.__getitem__)
+    marked = {index: np.array(keys[index][1]) for index in order}
+    shared = [shared_length(marked[a], marked[b]) if keys[a][0] == keys[b][0] else 0 for a, b in pairwise(order)]
+    inputs = [np.array(samples[index].inputs) if samples[index].images else marked[index] for index in order]
+    return order, inputs, [0, *shared]
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -66,19 +77,21 @@ def _end_of_pack(lengths: list[int], shared: list[int], start: int, limit: int, 
 
 
 def _lay_out(samples: Sequence[Sample], members: list[int], inputs: list[np.ndarray], shared: list[int]) -> Pack:
-    segments, positions, paths, predictors = [], [], [], []
+    owners, segments, positions, paths, predictors = [], [], [], [], []
     path, size = np.arange(0), 0
     for member, tokens, common in zip(members, inputs, shared, strict=True):
         added = len(tokens) - common
         path = np.concatenate([path[:common], np.arange(size, size + added)])
         predictors.append(path[np.array(samples[member].trained) - 1])
         if added:  # A Sample that repeats the last one adds only its targets.
+            owners.append(samples[member])
             segments.append(tokens[common:])
             positions.append(np.arange(common, len(tokens)))
             paths.append(path)
             size += added
     return Pack(
         members=members,
+        owners=owners,
         tokens=np.concatenate(segments),
         positions=np.concatenate(positions),
         paths=np.concatenate(paths),

@@ -1,25 +1,43 @@
 """A base model with its unmerged LoRA adapter."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import Linear
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
 from flash.chat.source import ModelSource
+from flash.chat.vision import FAMILIES as VISION_FAMILIES
+from flash.chat.vision import Vision
 from flash.core.errors import InputError, first_line
 from flash.core.profile import Shape
+from flash.core.sample import Image
 from flash.core.spec import TrainSpec
+from flash.engine import adapter_names
+from flash.engine.looped import LoopedModel
 from flash.engine.sharding import whole
+from flash.engine.sight import Sight
 from flash.plan.shapes import shape_of_loaded
+
+# Layers that choose experts, or a loop to stop at. A small change in one is a jump in the model's output.
+_CHOOSERS = ("gate", "router", "shared_expert_gate", "early_exit_gate")
+
+
+def model_class(config: Any) -> Any:
+    """A model with a vision tower is loaded whole, so that its adapter has the names under which vLLM looks for it."""
+    return AutoModelForImageTextToText if config.model_type in VISION_FAMILIES else AutoModelForCausalLM
 
 
 @dataclass
@@ -31,6 +49,8 @@ class Policy:
     """The PEFT wrapper, which saves the adapter."""
     version: int = field(default=0, init=False)
     """Counts updates, so that a sampler with weights of its own knows when they are stale."""
+    obstacle: str | None = field(default=None, init=False)
+    """Why it cannot train in tree packs: empty if it can, and None until that is known."""
 
     @classmethod
     def load(
@@ -39,9 +59,14 @@ class Policy:
         """`at` is where a model that will be sharded waits for that."""
         dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
         options = {"dtype": dtype, "device_map": at or device, "output_loading_info": True}
-        model, report = source.load(AutoModelForCausalLM, **options)
+        config = source.load(AutoConfig)
+        if getattr(config, "attn_logit_softcapping", None):  # The usual attention ignores the cap.
+            options["attn_implementation"] = "eager"
+        model, report = source.load(model_class(config), **options)
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
             raise InputError(f"the model `{source.name}` lacks {len(missing)} of its weights, such as {missing[0]}")
+        if isinstance(model, LoopedModel) and (extra := sorted(report["unexpected_keys"])):
+            raise InputError(f"the model `{source.name}` has weights that its family does not, such as {extra[0]}")
         # It stays in eval mode: with dropout, the trainer's log-probs would not be the sampler's.
         return cls(source, model.requires_grad_(False).eval())
 
@@ -58,21 +83,52 @@ class Policy:
     def load_adapter(self, folder: Path, trainable: bool) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* to a meta parameter")  # Sharding brings those from rank 0.
+            warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")  # They are checked below.
             self._attach(PeftModel.from_pretrained(self.model, folder, is_trainable=trainable, torch_device="cpu"))
+        with torch.no_grad():  # PEFT leaves out what it finds under another name.
+            for weight, stored in self.stored_weights(folder).items():
+                weight.copy_(stored)
+
+    def stored_weights(self, folder: Path) -> dict[Tensor, Tensor]:
+        """For each of the adapter's weights, its value in a saved adapter."""
+        stored = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+        stored = {self.own_name(name.removeprefix("base_model.model.")): value for name, value in stored.items()}
+        own = {name.replace(".default.", "."): x for name, x in self.model.named_parameters() if ".lora_" in name}
+        if odd := sorted(own.keys() ^ stored.keys()):
+            raise InputError(f"the adapter does not fit the model `{self.source.name}`: only one of them has {odd[0]}")
+        return {weight: stored[name] for name, weight in own.items()}
+
+    def own_name(self, name: str) -> str:
+        return adapter_names.own_name(name, self.model.config)
 
     def save_adapter(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
         """`weights` are an earlier copy of `trainable()`."""
         wrapped = weights and {f"base_model.model.{name}": weight for name, weight in weights.items()}
         self.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=wrapped)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+        adapter_names.add_flat_names(folder, self.model.config)
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return shape_of_loaded(self.model.config)
+
+    @cached_property
+    def sight(self) -> Sight:
+        return Sight(self.model, Vision.load(self.source, self.model.config))
+
+    def inputs(self, tokens: np.ndarray, positions: np.ndarray, images: Sequence[Sequence[Image]], latent: Any) -> Any:
+        """`Sight.inputs`, on the device."""
+        arrays = self.sight.inputs(tokens, positions, images, latent)
+        return {name: value if name == "latent" else self.to_device(value) for name, value in arrays.items()}
+
+    def to_device(self, values: Any, dtype: Any = None) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(values, dtype=dtype))
+        # From pinned memory the copy does not wait for the card, so the next pass is queued while one runs.
+        return tensor.pin_memory().cuda(non_blocking=True) if self.device.type == "cuda" else tensor
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
@@ -119,7 +175,7 @@ class Policy:
                 raise InputError(
                     f"train.lora_targets: `{target}` is not one of this model's layers: {', '.join(known)}"
                 )
-        targets = wanted or known
+        targets = wanted or [name for name in known if name not in _CHOOSERS]
         # Short names are what other tools expect in an adapter, but they must not reach further.
         chosen = matching(linear, targets)
         return targets if chosen == matching(modules, targets) else chosen

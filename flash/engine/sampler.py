@@ -1,7 +1,8 @@
 """What every sampler takes and gives. Requests come and go one by one, so that no episode waits for another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from flash.core.sample import Image
 
@@ -16,6 +17,8 @@ class Request:
     images: tuple[Image, ...] = ()
     latent: int = 0
     """As a Sample's."""
+    choose: Callable[[Any], int] | None = field(default=None, compare=False)
+    """Picks each token from its logits, in place of the transformers sampler's own draw."""
 
 
 @dataclass(frozen=True)

@@ -1,53 +1,54 @@
 """What a model thinks of given tokens, without gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from flash.core.sample import Sample
-from flash.engine.forward import Forward
+from flash.engine.masks import among
+from flash.engine.passes import Chunk, Forward
 
 
-@torch.no_grad()
 def token_logprobs(forward: Forward, samples: Sequence[Sample], temperature: float = 1.0) -> list[list[float]]:
     """For each Sample, the log-probs of its trained tokens."""
-    found: dict[int, Tensor] = {}
-    size = forward.plan.chunk_tokens
-    for members, states in forward.passes(samples):
-        targets = forward.to_device(np.concatenate([samples[index].targets for index in members]))
-        chunks = zip(states.split(size), targets.split(size), strict=True)
-        logprobs = torch.cat([forward.logprobs(rows, wanted, temperature) for rows, wanted in chunks])
-        found.update(_by_member(logprobs, members, samples))
-    return [found[index].tolist() for index in range(len(samples))]
+    return _each_token(forward, samples, lambda states, chunk: forward.score(states, chunk, temperature))
 
 
-@torch.no_grad()
 def token_entropies(forward: Forward, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
     """For each Sample, the entropy of the choice of each of its trained tokens."""
-    found: dict[int, Tensor] = {}
-    size = max(1, forward.plan.chunk_tokens // 8)  # These are held in fp32, twice over.
-    for members, states in forward.passes(samples):
-        chances = ((forward.logits(rows).float() / temperature).softmax(-1) for rows in states.split(size))
-        found.update(_by_member(torch.cat([torch.special.entr(p).sum(-1) for p in chances]), members, samples))
-    return [found[index].tolist() for index in range(len(samples))]
+
+    def entropies(states: Tensor, chunk: Chunk) -> Tensor:
+        chances = (among(forward.logits(states), chunk.allowed).float() / temperature).softmax(-1)
+        return torch.special.entr(chances).sum(-1)
+
+    return _each_token(forward, samples, entropies, whole_logits=True)
 
 
 @torch.no_grad()
 def reverse_kl(student: Forward, teacher: Forward, samples: Sequence[Sample], temperature: float) -> list[float]:
     """For each Sample, KL(student || teacher) over the whole vocabulary, averaged over its trained tokens."""
-    size = student.plan.chunk_tokens
     means = []
-    for ours, theirs in zip(_states(student, samples), _states(teacher, samples), strict=True):
+    for sample, ours, theirs in zip(samples, _states(student, samples), _states(teacher, samples), strict=True):
         total = 0.0
-        for our_rows, their_rows in zip(ours.split(size), theirs.split(size), strict=True):
-            logits = student.logits(our_rows), teacher.logits(their_rows)
+        for rows, _, allowed in student.chunks([sample]):
+            logits = student.logits(ours[rows]), teacher.logits(theirs[rows])
             vocabulary = min(x.shape[1] for x in logits)  # Beyond it lies only padding.
-            p, q = ((x[:, :vocabulary].float() / temperature).log_softmax(-1) for x in logits)
+            p, q = ((among(x[:, :vocabulary], allowed).float() / temperature).log_softmax(-1) for x in logits)
             total += (p.exp() * (p - q)).sum().item()
         means.append(total / len(ours))
     return means
+
+
+@torch.no_grad()
+def _each_token(
+    forward: Forward, samples: Sequence[Sample], measure: Callable[[Tensor, Chunk], Tensor], whole_logits: bool = False
+) -> list[list[float]]:
+    found: dict[int, Tensor] = {}
+    for members, states in forward.passes(samples):
+        chunks = forward.chunks([samples[index] for index in members], whole_logits)
+        found.update(_by_member(torch.cat([measure(states[one.rows], one) for one in chunks]), members, samples))
+    return [found[index].tolist() for index in range(len(samples))]
 
 
 def _states(forward: Forward, samples: Sequence[Sample]) -> list[Tensor]:

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from peft.utils import SAFETENSORS_WEIGHTS_NAME
-from safetensors.torch import load_file
 from torch import Tensor
 
 from flash.core.sample import Sample
@@ -18,12 +16,10 @@ class StartingForward(Forward):
     def __init__(self, forward: Forward, adapter: Path | None) -> None:
         super().__init__(forward.policy, forward.plan, forward.tick)
         self._forward, self.packs = forward, forward.packs
-        stored = load_file(adapter / SAFETENSORS_WEIGHTS_NAME) if adapter else {}
+        stored = forward.policy.stored_weights(adapter) if adapter else {}
         self._aside = {
-            weight: stored[f"base_model.model.{name.replace('.default.', '.')}"].to(weight.detach())
-            if adapter
-            else torch.zeros_like(weight)
-            for name, weight in forward.policy.trainable().items()
+            weight: stored[weight].to(weight.detach()) if adapter else torch.zeros_like(weight)
+            for weight in forward.policy.trainable().values()
         }
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:

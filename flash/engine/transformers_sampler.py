@@ -1,15 +1,17 @@
-"""The CPU's sampler: batched decoding with a cache, straight from the policy's own model."""
+"""Batched decoding with a cache, straight from the policy's own model: on a CPU, and for models that vLLM lacks."""
 
 import random
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flash.engine.forward import why_no_tree
+from flash.chat.grammar import Grammar, Matcher
+from flash.core.sample import told_apart
+from flash.engine.batch import Batch
+from flash.engine.masks import among
 from flash.engine.packs import shared_length
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
@@ -24,6 +26,7 @@ class _Sequence:
     request: Request
     chance: random.Random
     """Its own, so that what it samples does not depend on which others share its batch."""
+    matcher: Matcher | None = None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -36,8 +39,9 @@ class TransformersSampler:
         cache_tokens: int,
         tick: Callable[[], None] = lambda: None,
         stops: Stops = NO_STOPS,
+        grammar: Grammar | None = None,
     ) -> None:
-        self._stops = stops
+        self._stops, self._grammar = stops, grammar
         self._policy, self._end_tokens, self._cache_tokens, self._tick = policy, end_tokens, cache_tokens, tick
         self._waiting: dict[int, Request] = {}
         self._batches: list[dict[int, Request]] = []
@@ -81,67 +85,77 @@ class TransformersSampler:
 
     def _decode(self, requests: dict[int, Request]) -> Iterator[dict[int, Completion]]:
         """For each token in turn, the requests that it ends."""
-        logits, cache, mask = self._prefill([request.prompt for request in requests.values()])
+        logits, batch = self._prefill(list(requests.values()))
         live = [_Sequence(key, request, random.Random(request.seed)) for key, request in requests.items()]
+        for one in live:
+            one.matcher = self._grammar.matcher(one.request.prompt) if self._grammar else None
         while True:
-            chosen = _choose(logits, live)
+            _choose(logits, live)
             going_on, ended = [], {}
             for row, one in enumerate(live):
                 cut_off = one.tokens[-1] not in self._end_tokens and not self._stops.reached(one.tokens)
                 if cut_off and len(one.tokens) < one.request.max_tokens:
                     going_on.append(row)
                 else:
-                    ended[one.key] = Completion(one.tokens, one.logprobs, cut_off)
+                    allowed = one.matcher.allowed if one.matcher else None
+                    ended[one.key] = Completion(one.tokens, one.logprobs, cut_off, allowed)
             yield ended
             if ended:
-                cache.reorder_cache(torch.tensor(going_on))
-                live, chosen, mask = [live[row] for row in going_on], chosen[going_on], mask[going_on]
-            mask = torch.cat([mask, torch.ones_like(chosen)], dim=1)
-            logits, cache = self._extend(chosen, mask, cache)
+                batch.keep(going_on)
+                live = [live[row] for row in going_on]
+            logits = batch.extend(np.array([one.tokens[-1:] for one in live]))
+            self._tick()
 
-    def _prefill(self, prompts: list[list[int]]) -> tuple[Tensor, Any, Tensor]:
+    def _prefill(self, requests: list[Request]) -> tuple[Tensor, Batch]:
         """Read each distinct prompt once, and what all of them begin with only once."""
-        distinct = sorted(set(map(tuple, prompts)))
-        common, cache = 0, None
-        if not why_no_tree(self._policy):  # Padding then stands after the prefix, which only full attention allows.
-            common = min(shared_length(np.array(distinct[0]), np.array(distinct[-1])), min(map(len, distinct)) - 1)
+        keys = [(one.latent, *told_apart(one.prompt, one.images)) for one in requests]
+        distinct = dict(sorted(zip(keys, requests, strict=True), key=lambda pair: pair[0]))
+        prompts, sight, common = list(distinct.values()), self._policy.sight, 0
+        # Padding then stands after the prefix, which only full attention allows.
+        if _attends_fully(self._policy):
+            common = shared_length(np.array(min(keys)), np.array(max(keys))) - 1
+            common = max(0, min(common, *(one.images[0].at if one.images else len(one.prompt) - 1 for one in prompts)))
+        batch = Batch(self._policy, [one.latent for one in prompts[: 1 if common else None]])
         if common:
-            prefix = torch.tensor([distinct[0][:common]])
-            _, cache = self._extend(prefix, torch.ones_like(prefix), None)
-            cache.reorder_cache(torch.zeros(len(distinct), dtype=torch.long))
-        width = max(map(len, distinct))
-        rests = torch.tensor([[0] * (width - len(prompt)) + list(prompt[common:]) for prompt in distinct])
-        mask = torch.tensor([[1] * common + [0] * (width - len(p)) + [1] * (len(p) - common) for p in distinct])
-        logits, cache = self._extend(rests, mask, cache)
-        rows = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
-        cache.reorder_cache(rows)
-        return logits[rows], cache, mask[rows]
-
-    def _extend(self, tokens: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self._policy.model(
-            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-        )
+            batch.extend(np.array([prompts[0].prompt[:common]]))
+            batch.keep([0] * len(prompts))
+        width = max(len(one.prompt) for one in prompts) - common
+        tokens, positions, images = np.zeros((len(prompts), width), dtype=int), [], []
+        gaps = [width + common - len(one.prompt) for one in prompts]
+        for row, (one, gap) in enumerate(zip(prompts, gaps, strict=True)):
+            tokens[row, gap:] = one.prompt[common:]
+            positions.append(np.pad(sight.positions(len(one.prompt), one.images)[:, common:], ((0, 0), (gap, 0))))
+            images.append([replace(image, at=image.at - common + gap) for image in one.images])
+        logits = batch.extend(tokens, np.arange(width) >= np.array(gaps)[:, None], np.stack(positions, axis=1), images)
         self._tick()
-        return output.logits[:, -1].float(), output.past_key_values
+        places = {key: row for row, key in enumerate(distinct)}
+        batch.keep(rows := [places[key] for key in keys])
+        return logits[rows], batch
 
 
-def _choose(logits: Tensor, live: list[_Sequence]) -> Tensor:
-    """Add a token to each sequence, and return them as a column."""
-    temperatures = torch.tensor([[one.request.temperature] for one in live])
+def _attends_fully(policy: Policy) -> bool:
+    windowed = getattr(policy.model.config.get_text_config(), "sliding_window", None)
+    return policy.shape.packs and not windowed and not policy.shape.state_width
+
+
+def _choose(logits: Tensor, live: list[_Sequence]) -> None:
+    """Add a token to each sequence."""
+    logits = among(logits, [one.matcher.mask() for one in live if one.matcher])
+    temperatures = logits.new_tensor([[0 if one.request.choose else one.request.temperature] for one in live])
     chosen = logits.argmax(-1, keepdim=True)
     if temperatures.any():
         distribution = (logits / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
         chosen = _draw(distribution, [one.chance.random() for one in live]).where(temperatures > 0, chosen)
         for one, logprob in zip(live, distribution.gather(1, chosen)[:, 0].tolist(), strict=True):
-            one.logprobs += [logprob] if one.request.temperature else []
-    for one, token in zip(live, chosen[:, 0].tolist(), strict=True):
-        one.tokens.append(token)
-    return chosen
+            one.logprobs += [logprob] if one.request.temperature and not one.request.choose else []
+    for row, (one, token) in enumerate(zip(live, chosen[:, 0].tolist(), strict=True)):
+        one.tokens.append(one.request.choose(logits[row]) if one.request.choose else token)
+        if one.matcher:
+            one.matcher.consume(one.tokens[-1])
 
 
 def _draw(logprobs: Tensor, chances: list[float]) -> Tensor:
     # One random number a row. torch.multinomial draws one for every word of the vocabulary, which is slow on a CPU.
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    points = torch.tensor(chances, dtype=torch.float64)[:, None] * cumulative[:, -1:]
+    points = cumulative.new_tensor(chances)[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points, right=True).clamp(max=logprobs.shape[1] - 1)

@@ -2,16 +2,25 @@
 
 from collections.abc import Collection
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from flash.chat.grammar import Grammar, Matcher
 from flash.core.errors import InputError, first_line
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
 from flash.engine.stops import NO_STOPS, Stops
 from flash.engine.vllm_start import start_vllm
 from flash.plan.work import Plan
+
+
+class _Open(NamedTuple):
+    key: int
+    tokens: list[int]
+    logprobs: list[float]
+    matcher: Matcher | None
 
 
 class VllmSampler:
@@ -26,14 +35,22 @@ class VllmSampler:
         seed: int,
         split: int = 1,
         stops: Stops = NO_STOPS,
+        grammar: Grammar | None = None,
+        images: bool = False,
     ) -> None:
         """With `split` above 1, that many ranks each hold a part of the model, and must all get the same requests."""
         self._policy, self._end_tokens, self._stops = policy, sorted(end_tokens), stops
         self._version: int | None = None
         self._sleeps, self._asleep, self._split = plan.sleep, False, split
-        self._llm = start_vllm(policy, plan, longest, seed, split)
+        self._llm = start_vllm(policy, plan, longest, seed, split, images)
         self._engine, self._numbers = self._llm.llm_engine, count()
-        self._open: dict[str, tuple[int, list[int], list[float]]] = {}
+        self._open: dict[str, _Open] = {}
+        # Asleep, its weights are dropped: the policy has them all, though those of a vision tower under other names.
+        self._drops_weights, self._grammar = not images, grammar
+        if grammar:
+            from flash.engine.vllm_requests import Matchers
+
+            self._matchers = Matchers(self._engine.engine_core.engine_core, policy.shape.vocabulary)
         self.rest()
 
     def add(self, key: int, request: Request) -> None:
@@ -56,16 +73,21 @@ class VllmSampler:
         )
         # A key comes again with an episode's next turn, perhaps while vLLM still has a step of the last one queued.
         name, prompt = str(next(self._numbers)), {"type": "token", "prompt_token_ids": request.prompt}
-        self._open[name] = key, [], []
-        self._engine.engine_core.add_request(
-            self._engine.input_processor.process_inputs(name, prompt, settings, supported_tasks=("generate",))
-        )
+        if request.images:
+            from flash.engine.vllm_requests import with_images
+
+            prompt = with_images(request, self._policy.sight)
+        processed = self._engine.input_processor.process_inputs(name, prompt, settings, supported_tasks=("generate",))
+        if matcher := self._grammar.matcher(request.prompt) if self._grammar else None:
+            self._matchers.attach(processed, matcher)
+        self._open[name] = _Open(key, [], [], matcher)
+        self._engine.engine_core.add_request(processed)
 
     def step(self) -> dict[int, Completion]:
         ended = {}
         # Straight from the core. Decoding waits for the host, and the engine's own bookkeeping would add to that.
         for output in self._engine.engine_core.get_output().outputs:
-            key, tokens, logprobs = self._open[output.request_id]
+            key, tokens, logprobs, matcher = self._open[output.request_id]
             tokens += output.new_token_ids
             if output.new_logprobs:
                 logprobs += output.new_logprobs.logprobs[:, 0].tolist()
@@ -73,12 +95,13 @@ class VllmSampler:
                 self._engine.engine_core.abort_requests([output.request_id])
             if stopped or output.finished:
                 del self._open[output.request_id]
-                ended[key] = Completion(tokens, logprobs, cut_off=not stopped and tokens[-1] not in self._end_tokens)
+                cut_off = not stopped and tokens[-1] not in self._end_tokens
+                ended[key] = Completion(tokens, logprobs, cut_off, matcher.allowed[: len(tokens)] if matcher else None)
         return ended
 
     def rest(self) -> None:
         if self._sleeps and not self._asleep:
-            self._llm.sleep(level=2)  # Its weights are dropped, not copied to the host: the policy has them all.
+            self._llm.sleep(level=2 if self._drops_weights else 1)
             self._asleep = True
 
     def _hand_over(self) -> None:
@@ -88,8 +111,9 @@ class VllmSampler:
             self._llm.wake_up()
         elif self._version == self._policy.version:
             return
+        weights = self._policy.merged_weights(everything=waking and self._drops_weights)
         try:
-            self._llm.apply_model(lambda model: model.load_weights(self._policy.merged_weights(everything=waking)))
+            self._llm.apply_model(lambda model: model.load_weights(weights))
         except (KeyError, ValueError) as error:
             raise InputError(
                 f"this version of Flash cannot sample from a `{self._policy.model.config.model_type}` model on a GPU: "

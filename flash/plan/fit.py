@@ -8,13 +8,15 @@ from flash.plan.gpus import Gpu
 from flash.plan.memory import GIB, SLACK, cache_bytes_per_token, kept_bytes, memory_of
 from flash.plan.speed import step_seconds
 from flash.plan.timeline import COMPILE_SECONDS, evaluation_seconds
-from flash.plan.work import Plan, Work
+from flash.plan.work import Plan, Work, state_tokens
 
 GPU_PACKS = (16_384, 12_288, 8192, 6144, 4096, 3072, 2048, 1024)
 GPU_CHUNKS = (2048, 512)
 # Fixed on a CPU: these sizes decide the order of sums, and a resumed run must repeat them exactly.
 CPU_PACK_TOKENS = 1024
 CPU_CACHE_TOKENS = 16_384
+# What linear attention keeps beyond its kernels' share, for each of its values, where it runs as a loop over chunks.
+CPU_STATE_BYTES = 55
 # Of what it reports, the driver keeps this much for itself.
 DRIVER_GIB = 0.6
 # After running out of memory, a run first gets a plan that needs this share, and then the leanest there is.
@@ -24,7 +26,8 @@ LEANEST = 2
 
 def plan_for_cpu(work: Work, memory_bytes: int, shrink: int = 0) -> Plan:
     pack_tokens = max(CPU_PACK_TOKENS, _room_to_share(work))
-    needed = pack_tokens * work.model.layers * kept_bytes(work.model, compiled=False) * 2
+    layer = kept_bytes(work.model, compiled=False) + CPU_STATE_BYTES * work.model.state_width
+    needed = pack_tokens * work.model.layers * work.depth * layer * 2
     recompute = shrink > 0 or needed > (memory_bytes - 4 * work.model.parameters / work.split) / 2
     return Plan(pack_tokens, 256, recompute, compile=False, cache_tokens=CPU_CACHE_TOKENS)
 
@@ -59,9 +62,11 @@ def _least_plans(work: Work, compile: bool | None) -> Iterator[Plan]:
     # Room beyond a whole step would never be used, yet it would have to be planned for.
     limits = {min(limit, work.most_step_tokens()) for limit in (*GPU_PACKS, _room_to_share(work))}
     packs = sorted({max(limit, longest) for limit in limits}, reverse=True) if work.model.packs else [longest]
-    compiling = [False] if not work.model.packs else [False, True] if compile is None else [compile]
-    cache = _whole_blocks(longest) if work.samples else 0
-    sleeping = (False, True) if work.samples else (False,)
+    # Gemma attends to an image in a way that cannot be compiled.
+    eager = not work.model.compiles or (work.profile.images and work.model.family == "gemma3_text")
+    compiling = [False] if eager else [False, True] if compile is None else [compile]
+    cache = _whole_blocks(longest + 3 * state_tokens(work.model)) if work.samples else 0
+    sleeping = (False, True) if work.samples and work.model.vllm else (False,)
     for pack, chunk, recompute, compiled, sleep in product(packs, GPU_CHUNKS, (False, True), compiling, sleeping):
         yield Plan(pack, chunk, recompute, compiled, cache, sleep)
 

@@ -52,7 +52,7 @@ def memory_of(work: Work, plan: Plan) -> Memory:
         teacher=_weights(teacher, work.split) if teacher else 0,
         activations=_activations(work, plan),
         logprobs=_logprobs(work, plan),
-        sampler_weights=2 * model.parameters / work.split * sampling,
+        sampler_weights=_sampler_weights(work),
         sampler_cache=plan.cache_tokens * cache_bytes_per_token(model, work.split),
         scratch=_scratch(work, plan),
         sleep=plan.sleep,
@@ -69,12 +69,15 @@ def cache_bytes_per_token(shape: Shape, split: int = 1) -> int:
 def kept_bytes(shape: Shape, compiled: bool, fused: bool = False) -> float:
     """What the mean layer keeps of one token for the backward pass."""
     attention, normed = shape.query + shape.key, shape.family.startswith(("qwen3", "gemma3", "olmo2"))
+    full, gate = shape.cached_layers / shape.layers, 4 * shape.query if shape.state_width else 0
+    # Some families have a norm after each half of a layer too.
+    norms = 2 if shape.family.startswith(("gemma2", "gemma3", "ouro", "huginn")) else 1
     if compiled:
-        return 8 * shape.hidden + (6 if normed or fused else 4) * attention + 6 * shape.feed_forward
-    full = shape.cached_layers / shape.layers
-    mixer = full * (8 if normed else 4) * attention + (1 - full) * 105 * shape.state_width
-    routed = 16 * shape.hidden if shape.experts else 0
-    return 12 * shape.hidden + mixer + 8 * shape.feed_forward + routed
+        mixer = full * ((6 if normed or fused else 4) * attention + gate) + (1 - full) * 16 * shape.state_width
+        return (4 + 4 * norms) * shape.hidden + mixer + 6 * shape.feed_forward
+    mixer = full * ((8 if normed else 4) * attention + gate) + (1 - full) * 30 * shape.state_width
+    routed = 32 * shape.hidden if shape.experts else 0
+    return (4 + 8 * norms) * shape.hidden + mixer + 8 * shape.feed_forward + routed
 
 
 def path_bytes(shape: Shape) -> int:
@@ -84,10 +87,17 @@ def path_bytes(shape: Shape) -> int:
 
 def _weights(shape: Shape, split: int) -> float:
     if split == 1:
-        return 2 * shape.parameters
-    # The embedding and the head stay whole, and two layers are gathered at a time, through a buffer each.
+        return 2 * (shape.parameters + shape.tower_parameters)
+    # The embedding, the head and a tower stay whole, and two layers are gathered at a time, through a buffer each.
     layers = 2 * (shape.parameters - shape.table_parameters)
-    return 2 * shape.table_parameters + layers / split + 4 * layers / shape.layers
+    whole = 2 * (shape.table_parameters + shape.tower_parameters)
+    return whole + layers / split + 4 * layers / (shape.distinct_layers or shape.layers)
+
+
+def _sampler_weights(work: Work) -> float:
+    """Without vLLM, the trainer's own are sampled from."""
+    held = work.model.parameters + work.model.tower_parameters * work.profile.images
+    return 2 * held / work.split if work.samples and work.model.vllm else 0
 
 
 def _adapter_in_bf16(work: Work, plan: Plan) -> float:
@@ -110,8 +120,10 @@ def _pass_tokens(work: Work, plan: Plan) -> int:
 def _activations(work: Work, plan: Plan) -> float:
     shape, tokens = work.model, _pass_tokens(work, plan)
     layer = kept_bytes(shape, plan.compile, work.layers(plan) == "fused") + 14 * work.spec.train.lora_rank
-    kept = layer + shape.layers * 2 * shape.hidden if plan.recompute else shape.layers * layer
-    return tokens * (kept + 12 * shape.hidden)
+    layers = shape.layers * work.depth
+    kept = layer + layers * 2 * shape.hidden if plan.recompute else layers * layer
+    # Around each of a looped model's loops lie norms, which are never recomputed.
+    return tokens * (kept + 12 * shape.hidden * (shape.loops + work.predictions - 1))
 
 
 def _logprobs(work: Work, plan: Plan) -> float:
@@ -124,7 +136,8 @@ def _logprobs(work: Work, plan: Plan) -> float:
         buffers += trained * shape.vocabulary * 4
     sharing = shape.packs and work.layers(plan) != "fused" and (work.group > 1 or work.profile.rows.shared > 0)
     paths = min(PATH_FACTOR * tokens, work.sequences * work.profile.longest) if sharing else tokens
-    return max(buffers, 6 * tokens * shape.feed_forward, paths * path_bytes(shape))
+    states = 40 * tokens * shape.state_width  # Linear attention's, at each chunk's start, with their gradients.
+    return max(buffers, 6 * tokens * shape.feed_forward, paths * path_bytes(shape), states)
 
 
 def _scratch(work: Work, plan: Plan) -> float:
@@ -147,7 +160,7 @@ def _scratch(work: Work, plan: Plan) -> float:
 def _scoring(work: Work, plan: Plan, shape: Shape, rows: Rows, sequences: int) -> float:
     trained = _most_trained(work, plan, shape, rows, sequences)
     layer = _pass_tokens(work, plan) * kept_bytes(shape, compiled=False)
-    logits = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile and shape.packs else 10.5)
+    logits = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile and shape.compiles else 10.5)
     return max(layer, logits) + (0 if shape.packs else 4 * trained * shape.vocabulary)
 
 

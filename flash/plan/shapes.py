@@ -6,9 +6,8 @@ from typing import Any
 from flash.core.errors import InputError
 from flash.core.profile import MOST, Shape
 from flash.core.spec import TrainSpec
+from flash.plan.families import FAMILIES
 
-# Models whose tokens meet only in full attention, and whose logits are a plain product with the head.
-TREE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _UNGATED = ("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "phi", "falcon", "starcoder2")
 _OTHER_KEYS = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
@@ -56,11 +55,21 @@ def shape_of(whole: Mapping[str, Any]) -> Shape:
     tables = vocabulary * hidden * (1 if tied else 2)
     parameters = tables + mixers + layers * hidden * (matrices * stored + experts)
     active = mixers + layers * hidden * (matrices * passed + experts)
-    if max(parameters, active) > MOST:
+
+    # Ouro repeats all of its layers, and Huginn those of its core, with a layer that feeds it the input again.
+    loops = size("total_ut_steps", 1) * size("mean_recurrence", 1)
+    passes = layers + (loops - 1) * size("n_layers_in_recurrent_block", layers)
+    feeding = 2 * hidden * hidden if family == "huginn_raven" else 0
+    parameters, active = parameters + feeding, active * passes // layers + loops * feeding
+
+    fastest, tower = FAMILIES.get(family, "eager"), _tower_parameters(whole.get("vision_config"), hidden)
+    if fastest == "fused" and (tower or (config.get("sliding_window") and config.get("use_sliding_window", True))):
+        fastest = "compiled"
+    if max(parameters, active, passes, tower) > MOST:
         raise InputError(f"its config.json describes more than {MOST:.0e} parameters")
     return Shape(
         family=family,
-        layers=layers,
+        layers=passes,
         hidden=hidden,
         heads=heads,
         key_heads=key_heads,
@@ -70,10 +79,26 @@ def shape_of(whole: Mapping[str, Any]) -> Shape:
         parameters=parameters,
         table_parameters=tables,
         active_parameters=active,
-        cached_layers=cached,
+        cached_layers=cached * passes // layers,
         state_width=values,
         experts=experts,
-        packs=family in TREE_FAMILIES and not (config.get("sliding_window") and config.get("use_sliding_window", True)),
+        packs=family in FAMILIES,
+        fastest=fastest,
+        distinct_layers=layers if loops > 1 else 0,
+        loops=loops,
+        tower_parameters=tower,
+        vllm=family != "huginn_raven" and not (family.startswith("qwen3_5") and not tower),
+    )
+
+
+def _tower_parameters(tower: Any, text_width: int) -> int:
+    """Roughly: its layers, and one that merges four patches into a token."""
+    if not isinstance(tower, dict):
+        return 0
+    sizes = {key: value for key, value in tower.items() if type(value) is int and value > 0}
+    width, layers = sizes.get("hidden_size", 1024), sizes.get("depth", sizes.get("num_hidden_layers", 24))
+    return layers * width * (4 * width + 2 * sizes.get("intermediate_size", 4 * width)) + 4 * width * (
+        4 * width + text_width
     )
 
 
@@ -81,7 +106,7 @@ def shape_of_loaded(config: Any) -> Shape:
     """From a transformers config, which knows the usual names of these three whatever its file calls them."""
     text = config.get_text_config()
     usual = {key: getattr(text, key, None) for key in ("hidden_size", "num_hidden_layers", "vocab_size")}
-    return shape_of(text.to_dict() | usual)
+    return shape_of({"text_config": text.to_dict() | usual, "vision_config": config.to_dict().get("vision_config")})
 
 
 def adapter_parameters(shape: Shape, train: TrainSpec) -> int:
@@ -91,6 +116,7 @@ def adapter_parameters(shape: Shape, train: TrainSpec) -> int:
     sides = {"q_proj": query, "k_proj": key, "v_proj": key, "o_proj": query}
     sides |= {"gate_proj": wide, "up_proj": wide, "down_proj": wide}
     targets = {target.rpartition(".")[2] for target in train.lora_targets or sides}
+    layers = shape.distinct_layers or shape.layers
     if shape.state_width or not targets <= sides.keys():
-        return train.lora_rank * shape.layers * (sum(sides.values()) + 2 * shape.state_width)
-    return train.lora_rank * shape.layers * sum(sides[target] for target in targets)
+        return train.lora_rank * layers * (sum(sides.values()) + 2 * shape.state_width)
+    return train.lora_rank * layers * sum(sides[target] for target in targets)

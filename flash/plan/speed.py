@@ -5,7 +5,7 @@ import math
 from flash.core.profile import Rows, Shape
 from flash.plan.gpus import Gpu
 from flash.plan.memory import cache_bytes_per_token, kept_bytes, path_bytes
-from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work
+from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work, state_tokens
 
 # The shares of a card's peaks that are reached.
 PRODUCTS = 0.62
@@ -19,8 +19,9 @@ LOGIT_TRAFFIC = {"eager": 50.0, "compiled": 16.0, "fused": 3.7}
 LAUNCH_SECONDS = {"eager": 0.008, "compiled": 0.0047, "fused": 0.0023}
 GAP_SECONDS = {"eager": 0, "compiled": 0, "fused": 0.0002}
 CHUNK_SECONDS = 0.0002
-# Linear attention runs as a Python loop over chunks of tokens.
-LINEAR_TOKEN_SECONDS = 18e-6
+# The host's besides, for a layer of linear attention or of experts.
+LINEAR_LAUNCH_SECONDS = 0.004
+EXPERTS_LAUNCH_SECONDS = 0.002
 # As shares of a forward and a backward pass: the card's time and the host's.
 RECOMPUTING = {"eager": (1.4, 2.1), "compiled": (1.4, 2.1), "fused": (1.3, 1.4)}
 FORWARD = (0.4, 0.32)
@@ -42,7 +43,7 @@ IMBALANCE = 1.08
 def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     """Both passes and the update, for one step."""
     share = RECOMPUTING[work.layers(plan)] if plan.recompute else (1.0, 1.0)
-    seconds = _step_passes(work, plan, gpu, work.model, share, head=1)
+    seconds = _step_passes(work, plan, gpu, work.model, share, head=work.predictions) * work.depth
     if scorings := work.keeps_start + bool(work.spec.train.entropy_quantile):
         seconds += scorings * _step_passes(work, plan, gpu, work.model, FORWARD, head=0.5)
     if work.model.packs and work.layers(plan) != "fused":  # Attention copies a shared prefix for each of its branches.
@@ -68,24 +69,33 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     shape, split, flops, bandwidth = work.model, work.split, _flops(gpu), _bandwidth(gpu)
     rows = math.ceil(rows / work.samplers)
     sampled = max(1, min(work.played, TYPICAL_TURNS * work.profile.turn_tokens * work.completions))
-    batch = min(rows * group, MOST_SEQUENCES, max(1, plan.cache_tokens / (prompt / group + 0.75 * work.played + 16)))
+    batch = min(
+        rows * group,
+        MOST_SEQUENCES,
+        max(1, plan.cache_tokens / (prompt / group + 0.75 * work.played + 16 + state_tokens(shape))),
+    )
     waves = rows * group / batch
     if batch == MOST_SEQUENCES:
         waves = math.ceil(waves)
         batch = rows * group / waves
 
     head = shape.hidden * shape.vocabulary
-    # A batch wakes more experts than one token does.
-    weights = min(shape.parameters - shape.table_parameters, batch * shape.active_parameters) + head
+    # A batch wakes more experts than one token does. A looped model's weights are read for each loop.
+    stored = max(shape.parameters - shape.table_parameters, shape.active_parameters)
+    weights = min(stored, batch * shape.active_parameters) + head
     products = max(2 * weights / bandwidth, 2 * batch * (shape.active_parameters + head) / flops) / split
     # The fused kernel reads a prompt once for several answers. vLLM's own finds a part of it in the card's cache.
     fused = work.layers(plan) == "fused"
     readers = min(group, max(1, batch / 16), 8) if fused else math.sqrt(group)
-    cache = batch * (prompt / readers + work.played / 2) * cache_bytes_per_token(shape, split) / bandwidth
+    full = shape.cached_layers / shape.layers  # The other layers read and write a state.
+    read_tokens = full * (prompt / readers + work.played / 2) + (1 - full) * 2 * state_tokens(shape)
+    cache = batch * read_tokens * cache_bytes_per_token(shape, split) / bandwidth
     logits = batch * shape.vocabulary * (20 if fused else 40) / bandwidth
     exchange = 2 * shape.layers * (LATENCY[gpu.nvlink] + 4 * batch * shape.hidden / LINK[gpu.nvlink]) * (split > 1)
     card = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
-    token = _overlapped(card, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS)
+    # Without vLLM's graphs, the host launches every layer's kernels for each token.
+    launching = 0 if shape.vllm else shape.layers * LAUNCH_SECONDS["eager"] * FORWARD[1] / 2
+    token = _overlapped(card, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS + launching)
 
     read = rows * (prompt + group * (work.played - sampled))
     prefill = read * (2 * shape.active_parameters + 2 * shape.cached_layers * shape.query * prompt) / flops / split
@@ -137,8 +147,8 @@ def _passes(
     card = (share[0] * layers + head) * (IMBALANCE / work.cards if work.cards > 1 else 1)
     # Steps differ in size, so packs that just hold the mean one often need one more.
     card += share[0] * max(count, tokens / room / work.cards + 0.5) * shape.layers * GAP_SECONDS[how]
-    host = count * shape.layers * LAUNCH_SECONDS[how]
-    host = share[1] * (host + tokens / work.cards * (shape.layers - shape.cached_layers) * LINEAR_TOKEN_SECONDS)
+    host = shape.layers * (LAUNCH_SECONDS[how] + EXPERTS_LAUNCH_SECONDS * bool(shape.experts))
+    host = share[1] * count * (host + (shape.layers - shape.cached_layers) * LINEAR_LAUNCH_SECONDS)
     gathering = count * share[0] * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded
     return _overlapped(max(card, gathering), host)
 

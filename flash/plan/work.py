@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
-from flash.core.profile import Profile, Shape
+from flash.core.profile import Layers, Profile, Shape
 from flash.core.spec import RunSpec
 from flash.plan.schedule import count_steps
 from flash.plan.shapes import adapter_parameters
@@ -18,7 +17,10 @@ TYPICAL_TURNS = 3
 # When a pack is closed, a token of unused room costs this much of a token that is computed twice.
 ROOM_COST = 0.05
 
-Layers = Literal["eager", "compiled", "fused"]
+
+def state_tokens(shape: Shape) -> int:
+    """The tokens whose keys and values take the room of one linear attention state, in fp32 with keys of 128."""
+    return math.ceil(shape.state_width * 540 / (4 * shape.key))
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,23 @@ class Work:
     def layers(self, plan: Plan, shape: Shape | None = None) -> Layers:
         """How those of `shape` run, or the model's."""
         shape = shape or self.model
-        if not (plan.compile and shape.packs):
+        if not (plan.compile and shape.compiles):
             return "eager"
         return "fused" if shape.fuses and self.fusable and not self.sharded else "compiled"
+
+    @property
+    def predictions(self) -> int:
+        """How many of the model's loops predict each trained token."""
+        return self.model.loops if self.spec.train.loop_weighting else 1
+
+    @property
+    def depth(self) -> float:
+        """The layers that a trained token passes, as a multiple of the model's. Each prediction needs Huginn's coda."""
+        shape = self.model
+        if self.predictions == 1:
+            return 1
+        outside_loop = shape.distinct_layers - (shape.layers - shape.distinct_layers) / (shape.loops - 1)
+        return 1 + (shape.loops - 1) * outside_loop / 2 / shape.layers
 
     @cached_property
     def adapter(self) -> int:
@@ -142,7 +158,8 @@ class Work:
 
     def wanted_cache(self) -> int:
         """What one sampler holds with its batch full."""
-        profile, block = self.profile, 32  # Each sequence wastes some of vLLM's blocks of 16.
+        # Each sequence wastes some of vLLM's blocks of 16. With linear attention it holds up to two states besides.
+        profile, block = self.profile, 32 + 2 * state_tokens(self.model)
         cases = min(MOST_SEQUENCES, math.ceil(profile.sampled_cases / self.samplers))
         wanted = cases * (profile.cases.tokens + self.played + block)
         if self.spec.has_rollouts:

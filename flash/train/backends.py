@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
+from flash.chat.grammar import Grammar
 from flash.chat.renderer import Renderer
 from flash.core.ids import derive_seed
 from flash.core.profile import Profile
-from flash.core.spec import RunSpec
+from flash.core.spec import LoopWeighting, RunSpec
 from flash.engine.crew import Crew
 from flash.engine.forward import Forward, can_fuse, make_forward, why_no_tree
 from flash.engine.policy import Policy
@@ -18,13 +19,18 @@ from flash.train.reporter import Reporter
 
 
 def open_forward(spec: RunSpec, policy: Policy, plan: Plan, reporter: Reporter, crew: Crew) -> Forward:
-    forward = crew.make(_forward, policy, plan, reporter)
+    forward = crew.make(_forward, policy, plan, reporter, spec.train.loop_weighting)
     reporter.info(_describe(forward))
+    if obstacle := why_no_tree(policy):
+        reporter.warn(f"training takes one sequence at a time, which is slow: {obstacle}")
     return forward
 
 
 def open_teacher(teacher: Policy, plan: Plan, reporter: Reporter, crew: Crew) -> Forward:
-    return crew.make(_forward, teacher, plan, reporter)
+    forward = crew.make(_forward, teacher, plan, reporter, None)
+    if obstacle := why_no_tree(teacher):
+        reporter.warn(f"the teacher reads one sequence at a time, which is slow: {obstacle}")
+    return forward
 
 
 def open_sampler(
@@ -37,23 +43,28 @@ def open_sampler(
     reporter: Reporter,
     crew: Crew,
 ) -> Sampler:
-    stops = Stops(renderer.tokenizer, spec.train.stop_sequences) if spec.train.stop_sequences else NO_STOPS
-    return crew.sampler(policy, _sampler, renderer.end_tokens, stops, plan, profile.longest, seed, reporter, crew)
+    train, ends = spec.train, renderer.end_tokens
+    stops = Stops(renderer.tokenizer, train.stop_sequences) if train.stop_sequences else NO_STOPS
+    grammar = train.structured_outputs and Grammar(train.structured_outputs, renderer.tokenizer, ends, spec.thinking)
+    if grammar:
+        grammar.check()
+    return crew.sampler(policy, _sampler, ends, stops, grammar, plan, profile, seed, reporter, crew)
 
 
-def _forward(policy: Policy, plan: Plan, reporter: Reporter) -> Forward:
-    return make_forward(policy, plan, reporter.tick)
+def _forward(policy: Policy, plan: Plan, reporter: Reporter, loop_weighting: LoopWeighting | None) -> Forward:
+    return make_forward(policy, plan, reporter.tick, loop_weighting)
 
 
 def _describe(forward: Forward) -> str:
-    plan, obstacle = forward.plan, why_no_tree(forward.policy)
-    if obstacle:
-        notes = [f"one sequence at a time, which is slow: {obstacle}"]
-    else:
+    plan, shape, notes = forward.plan, forward.policy.shape, ["one sequence at a time"]
+    if forward.packs:
         notes = [f"tree packs of up to {plan.pack_tokens:,} tokens with shared prefixes", "chunked log-probs"]
-        if forward.policy.device.type == "cuda":
+        notes += [] if shape.packs else ["an unlisted architecture that passed the probe"]
+        if forward.policy.device.type == "cuda" and shape.compiles:
             compiled = "fused layers" if can_fuse(forward.policy) else "compiled layers"
             notes.append(compiled if plan.compile else "layers not compiled (FLASH_COMPILE=1 compiles them)")
+    if shape.loops > 1:
+        notes.append(f"{shape.loops} loops, with credit for {'each' if forward.loop_weights else 'the last'}")
     return "Trainer: " + ", ".join([*notes, *(["activations recomputed"] if plan.recompute else [])])
 
 
@@ -61,21 +72,21 @@ def _sampler(
     policy: Policy,
     end_tokens: Collection[int],
     stops: Stops,
+    grammar: Grammar | None,
     plan: Plan,
-    longest: int,
+    profile: Profile,
     seed: int,
     reporter: Reporter,
     crew: Crew,
 ) -> Sampler:
-    if policy.device.type == "cpu":
+    if policy.device.type == "cpu" or not policy.shape.vllm:
         reporter.info("Sampler: transformers, batched with a cache")
-        return TransformersSampler(policy, end_tokens, plan.cache_tokens, reporter.tick, stops)
+        return TransformersSampler(policy, end_tokens, plan.cache_tokens, reporter.tick, stops, grammar)
     asleep = ", asleep during training" if plan.sleep else ""
     where = "split over the cards" if crew.sharded else "on each card" if crew.size > 1 else "on the same card"
     reporter.info(f"Sampler: vLLM {where}, caching {plan.cache_tokens:,} tokens{asleep}")
     reporter.progress("starting vLLM")
-    if crew.sharded:
-        return VllmSampler(policy, end_tokens, plan, longest, seed, split=crew.size, stops=stops)
     # With the same seed, two cards would give the same answers to the same prompt.
-    seed = derive_seed(seed, "rank", crew.rank) if crew.rank else seed
-    return VllmSampler(policy, end_tokens, plan, longest, seed, stops=stops)
+    seed = derive_seed(seed, "rank", crew.rank) if crew.rank and not crew.sharded else seed
+    split = crew.size if crew.sharded else 1
+    return VllmSampler(policy, end_tokens, plan, profile.longest, seed, split, stops, grammar, profile.images)

@@ -56,4 +56,4 @@ def restore_optimizer(folder: Path, policy: Policy, optimizer: torch.optim.Optim
     weights = policy.trainable()
     for key, tensor in load_file(folder / OPTIMIZER_FILE).items():
         name, _, part = key.rpartition("/")
-        optimizer.state[weights[name]][part] = tensor.to(policy.device, copy=True)
+        optimizer.state[weights[policy.own_name(name)]][part] = tensor.to(policy.device, copy=True)

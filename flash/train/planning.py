@@ -10,8 +10,9 @@ from flash.core.errors import InputError
 from flash.core.profile import Profile
 from flash.core.settings import load_settings
 from flash.core.spec import RunSpec
-from flash.engine.forward import can_fuse
+from flash.engine.forward import can_fuse, why_no_tree
 from flash.engine.policy import Policy
+from flash.plan.families import require_suited
 from flash.plan.fit import leanest_plan, plan_for_cpu, plan_for_gpu, usable_bytes
 from flash.plan.gpus import STAND_IN, identify
 from flash.plan.memory import GIB, memory_of
@@ -23,6 +24,9 @@ CONTEXT_BYTES = 0.5 * GIB
 def make_plan(
     spec: RunSpec, profile: Profile, policy: Policy, cards: int = 1, sharded: bool = False, shrink: int = 0
 ) -> Plan:
+    require_suited(spec, profile.model)
+    model = profile.model.model_copy(update={"packs": not why_no_tree(policy)})  # The quote could not probe it.
+    profile = profile.model_copy(update={"model": model})
     work = Work(spec, profile, cards, sharded, fusable=can_fuse(policy))
     if policy.device.type == "cpu":
         return plan_for_cpu(work, psutil.virtual_memory().total // cards, shrink)

@@ -11,7 +11,7 @@ from flash.core.spec import TrainSpec
 from flash.engine.crew import ALONE, Crew
 from flash.engine.forward import Forward
 from flash.train.algorithms import Batch, Early
-from flash.train.algorithms.shaping import charged, least_sure_only, pulled_back, reasoning_tokens
+from flash.train.algorithms.shaping import charged, least_sure_only, pulled_back, reasoning_tokens, unforced
 from flash.train.algorithms.weighing import play_and_weigh
 from flash.train.episode import Episode, rollout_metrics
 from flash.train.rollouts import Rollouts, Rules
@@ -70,7 +70,7 @@ class Grpo:
         # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
         turnwise = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in scored)
         credits = (per_turn if turnwise else per_episode)(scored)
-        samples = [x for episode, weights in zip(scored, credits, strict=True) for x in episode.samples(weights)]
+        samples = [unforced(x) for e, weights in zip(scored, credits, strict=True) for x in e.samples(weights)]
         return _Weighed(samples, turnwise, any(map(any, credits)))
 
     def _choose_tokens(self, groups: list[_Weighed], share: float) -> list[_Weighed]:

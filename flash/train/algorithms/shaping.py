@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from flash.chat.renderer import Renderer
-from flash.core.sample import Sample
+from flash.core.sample import Sample, is_forced
 from flash.train.episode import Episode
 
 
@@ -22,10 +22,21 @@ def charged(episode: Episode, costs: list[float]) -> Episode:
     return replace(episode, score=score._replace(value=score.value - sum(costs), turns=turns))
 
 
+def unforced(sample: Sample) -> Sample:
+    """With no credit for the tokens that a grammar left no choice about."""
+    if not sample.allowed:
+        return sample
+    return replace(
+        sample, weights=[0.0 if is_forced(m) else x for x, m in zip(sample.weights, sample.allowed, strict=True)]
+    )
+
+
 def least_sure_only(samples: list[Sample], entropies: list[list[float]], share: float) -> list[Sample]:
     """Of the tokens with credit, that `share` keeps it which has the highest entropy. Ties keep it too."""
     tokens = [list(zip(one.weights, row, strict=True)) for one, row in zip(samples, entropies, strict=True)]
     credited = sorted(entropy for row in tokens for weight, entropy in row if weight)
+    if not credited:
+        return samples
     # Rounded first, since 0.07 * 100 is a little above 7.
     least = credited[-max(1, math.ceil(round(share * len(credited), 9)))]
     kept = ([weight if entropy >= least else 0.0 for weight, entropy in row] for row in tokens)

@@ -1,0 +1,129 @@
+"""Holds sampled turns to the form that `structured_outputs` asks for, with llguidance."""
+
+import json
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import llguidance
+
+from flash.core.errors import InputError
+from flash.core.structured import StructuredOutputs
+
+# Without a bound, a model can write spaces until it is cut off.
+_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+class Grammar:
+    def __init__(
+        self, form: StructuredOutputs, tokenizer: Any, end_tokens: Collection[int], thinking: bool = False
+    ) -> None:
+        """With `thinking`, the form holds for what follows the reasoning."""
+        self._form, self._tokenizer, self._thinking = form, tokenizer, thinking
+        self._end_tokens, self._starts = tuple(sorted(end_tokens)), dict[bool, llguidance.LLMatcher]()
+
+    def check(self) -> None:
+        if error := llguidance.LLMatcher.validate_grammar(self.text([]), self._vocabulary):
+            raise InputError(f"structured_outputs cannot be enforced: {_cause(error)}")
+
+    def text(self, prompt: Sequence[int]) -> str:
+        """In llguidance's Lark, for the turn after `prompt`."""
+        answer = f"answer: {_answer(self._form)}"
+        if not self._thinking:
+            return f"start: answer\n{answer}"
+        begin, end = self._mark("<think>"), self._mark("</think>")
+        thought = f"thought: /(?s:.*)/ {end}" if end.startswith("<") else f"thought[lazy]: /(?s:.*)/ {end}"
+        reasoning = r"thought /\n{0,2}/" if self._opens_reasoning(prompt) else rf"({begin} thought /\n{{0,2}}/)?"
+        return f"start: {reasoning} answer\n{thought}\n{answer}"
+
+    def matcher(self, prompt: Sequence[int]) -> "Matcher":
+        opened = self._opens_reasoning(prompt)
+        if opened not in self._starts:
+            self._starts[opened] = llguidance.LLMatcher(self._vocabulary, self.text(prompt), log_level=0)
+        return Matcher(self._starts[opened].deep_copy())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each rank builds llguidance's objects for itself."""
+        return {key: value for key, value in vars(self).items() if key != "_vocabulary"} | {"_starts": {}}
+
+    @cached_property
+    def _vocabulary(self) -> llguidance.LLTokenizer:
+        return _vocabulary(self._tokenizer, self._end_tokens)
+
+    def _mark(self, text: str) -> str:
+        token = self._tokenizer.get_added_vocab().get(text)
+        return f"<[{token}]>" if token is not None and self._vocabulary.is_special_token(token) else json.dumps(text)
+
+    def _opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        return self._thinking and self._tokenizer.decode(list(prompt[-8:])).rstrip().endswith("<think>")
+
+
+class Matcher:
+    """For one turn."""
+
+    def __init__(self, parser: llguidance.LLMatcher) -> None:
+        self._parser, self._mask = parser, b""
+        self.allowed: list[bytes] = []
+        """The mask of each token so far."""
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, the lowest first. Once the form is complete, only an end may."""
+        if not self._mask:
+            self._mask = _shared(self._parser.compute_bitmask())
+            if self._parser.is_error():
+                raise InputError(f"structured_outputs cannot be enforced: {_cause(self._parser.get_error())}")
+        return self._mask
+
+    def consume(self, token: int) -> None:
+        self.allowed.append(self.mask())
+        self._mask = b""
+        if not self._parser.is_stopped():
+            self._parser.consume_token(token)
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Any, end_tokens: tuple[int, ...]) -> llguidance.LLTokenizer:
+    from llguidance.hf import from_tokenizer
+
+    try:
+        return from_tokenizer(tokenizer, eos_token=list(end_tokens))
+    except ValueError as error:
+        raise InputError(f"structured_outputs cannot work with this model's tokenizer: {_cause(str(error))}") from error
+
+
+@lru_cache(maxsize=1024)
+def _shared(mask: bytes) -> bytes:
+    """Most masks come again and again, and each is as long as an eighth of the vocabulary."""
+    return mask
+
+
+def _answer(form: StructuredOutputs) -> str:
+    if form.choice:
+        return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in form.choice)
+    if form.regex:
+        return f"/{llguidance.regex_to_lark(form.regex)}/"
+    schema: Any = {"type": "object"} if form.json_schema is None else form.json_schema
+    spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern or _SPACE}
+    if form.disable_any_whitespace:
+        spacing = {"whitespace_flexible": False}
+    return "%json " + json.dumps(
+        {"x-guidance": spacing} | (_closed(schema) if form.disable_additional_properties else schema)
+    )
+
+
+def _closed(part: Any) -> Any:
+    """With no keys in any object but those that it names."""
+    if not isinstance(part, dict):
+        return [_closed(one) for one in part] if isinstance(part, list) else part
+    closed = {}
+    for key, value in part.items():
+        by_name = key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict)
+        is_data = key in ("const", "enum")
+        closed[key] = value if is_data else {k: _closed(v) for k, v in value.items()} if by_name else _closed(value)
+    return {"additionalProperties": False} | closed if "properties" in part else closed
+
+
+def _cause(message: str) -> str:
+    """llguidance adds the grammar and its own state, over many lines."""
+    lines = [line.strip() for line in message.splitlines()]
+    return next((line for line in lines if line.startswith("error:")), lines[0])[:300]
