@@ -63,7 +63,7 @@ texts = st.lists(
 def test_aligned_stretches_cover_the_same_bytes_on_both_sides(translating, text):
     name, tokenizer, translator = translating
     sampled = RENDERER.tokenizer.encode(text, split_special_tokens=True)
-    tokens, first, stretches = translator.translate(QUESTION, (), sampled)
+    tokens, first, stretches, _ = translator.translate(QUESTION, (), sampled)
     ours, theirs = TokenBytes(RENDERER.tokenizer)(sampled), TokenBytes(tokenizer)(tokens[first:])
     assert b"".join(ours) == text.encode()
     assert not set(tokens[first:]) & set(tokenizer.all_special_ids), "a spelt control token stays text"

@@ -61,9 +61,9 @@ def connect(server, folder=None, key=None, events=None, meter=None, should_stop=
     return ApiTeacher(calls.Caller(train, key, reporter, meter or Meter(), should_stop), ModelSource(folder), RENDERER)
 
 
-def attempt(folder, model, purse=None, resume=None, **train):
+def attempt(folder, model, purse=None, resume=None, rows=None, **train):
     folder.mkdir(exist_ok=True)
-    rows = write_rows(folder / "rows.jsonl", [{"input": f"Say hello {number}."} for number in range(12)])
+    rows = write_rows(folder / "rows.jsonl", rows or [{"input": f"Say hello {number}."} for number in range(12)])
     tables = {"model": str(model), "algorithm": "opd", "environment": {"dataset": str(rows)}, "train": QUICK | train}
     tables["train"]["teacher_model"] = str(train["teacher_model"])
     run = SimpleNamespace(workspace=lay_out(folder / "work", tables, resume, purse=purse), events=[], ending=None)

@@ -1,4 +1,4 @@
-"""What a teacher is not asked about: tokens that a grammar forced, and images that it cannot see."""
+"""What a teacher is shown and asked: images, and no token that a grammar forced."""
 
 from dataclasses import replace
 
@@ -15,9 +15,12 @@ from flash.train.algorithms.opd import Opd
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
 from flash.train.teaching import without_forced
+from tests.fake_teacher import FakeTeacher
 from tests.scripted import RENDERER, ScriptedSampler, ScriptedTask, row_of
 from tests.test_alignment import HELLO, QUESTION
+from tests.test_teacher_api import attempt
 from tests.tiny import END, VOCABULARY, byte_tokenizer, plan, write_model
+from tests.vision import data_uri, png, write_vision_model
 
 ANY = b"\xff" * (4 * -(-VOCABULARY // 32))
 
@@ -59,3 +62,27 @@ def test_the_verdicts_kl_is_over_the_chosen_tokens():
     mixed = Sample([1, 2, 3, 4], [1, 2, 3], [1.0] * 3, allowed=[only(2), ANY, only(4)])
     plain, forced = Sample([1, 2], [1], [1.0]), Sample([1, 2], [1], [1.0], allowed=[only(2)])
     assert without_forced([mixed, forced, plain]) == [replace(mixed, trained=[2], weights=[1.0], allowed=[ANY]), plain]
+
+
+def with_images(folder, student, **train):
+    rows = [{"input": f"Colour {number}?", "image": data_uri(png(seed=number))} for number in range(4)]
+    return attempt(folder, student, rows=rows, **train)
+
+
+def test_a_teacher_gets_images_in_its_own_tokens_or_is_refused(tiny_model, tmp_path):
+    student = write_vision_model(tmp_path / "student", "qwen3_vl")
+    finer = write_vision_model(
+        tmp_path / "finer", "qwen3_vl", processor={"size": {"shortest_edge": 1024, "longest_edge": 4096}}
+    )
+    (itself,), (other,) = (
+        with_images(tmp_path / f"by {teacher.name}", student, teacher_model=teacher).metrics
+        for teacher in (student, finer)
+    )
+    assert "aligned" not in itself and abs(itself["kl"]) < 1e-4
+    assert other["aligned"] > 0 and other["grad_norm"] > 0
+
+    blind = with_images(tmp_path / "blind", student, teacher_model=tiny_model)
+    with FakeTeacher(tiny_model) as server:
+        served = with_images(tmp_path / "served", student, teacher_model=tiny_model, teacher_url=server.url)
+    assert "cannot be shown them" in blind.ending.message
+    assert ("/completions takes none" in served.ending.message, server.calls) == (True, [])

@@ -200,7 +200,7 @@ def test_a_tool_may_return_an_image_but_its_text_is_never_a_path(renderers, tmp_
 def test_images_that_were_not_announced_or_cannot_be_seen_are_refused(renderers, tmp_path):
     with staged(tmp_path, LOOKING % False, renderer=renderers["qwen3_vl"]) as stage:
         assert "set image_observations = True" in stage.play(calling("red"), "Seen.")[0].score.error
-    refusal = pytest.raises(InputError, match="environment.py: it sets image_observations, but the model takes no")
+    refusal = pytest.raises(InputError, match=r"environment\.py: it sets image_observations, but the model takes no")
     with refusal, staged(tmp_path, LOOKING % True):
         pass
 
@@ -214,7 +214,7 @@ def data_of(tmp_path, images, renderer, **train):
 
 def test_a_text_model_names_the_first_row_with_an_image(tmp_path):
     for renderer in (RENDERER, RoughRenderer()):
-        with pytest.raises(InputError, match="a.jsonl line 2: the row has an image, but the model takes no images"):
+        with pytest.raises(InputError, match=r"a\.jsonl line 2: the row has an image, but the model takes no images"):
             data_of(tmp_path, [None, WIDE], renderer)
 
 

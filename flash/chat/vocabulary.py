@@ -8,9 +8,10 @@ from typing import NamedTuple
 from flash.chat.alignment import TokenBytes, align
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
+from flash.chat.vision import Vision
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool
-from flash.core.sample import common_length
+from flash.core.sample import Image, common_length
 
 # For a teacher that has no chat template.
 _TRANSCRIPT = (
@@ -48,18 +49,24 @@ class Translation(NamedTuple):
     """Where the turn begins in them."""
     stretches: list[tuple[slice, slice]]
     """Of the sampled tokens, and of the teacher's from `first` on."""
+    images: tuple[Image, ...] = ()
 
 
 class Translator:
     """Puts a student's turn into the teacher's template and tokens."""
 
-    def __init__(self, student: Renderer, teacher: ModelSource, today: date | None = None) -> None:
+    def __init__(
+        self, student: Renderer, teacher: ModelSource, today: date | None = None, vision: Vision | None = None
+    ) -> None:
         from transformers import AutoTokenizer
 
         tokenizer = teacher.load(AutoTokenizer)
+        if vision:
+            tokenizer.chat_template = vision.chat_template() or tokenizer.chat_template
         has_turns, tokenizer.chat_template = bool(tokenizer.chat_template), tokenizer.chat_template or _TRANSCRIPT
         self.positions = size_in_config(teacher, "max_position_embeddings")
-        self._student, self._teacher = student, Renderer(tokenizer, today=today, thinking=student.thinking)
+        self._student = student
+        self._teacher = Renderer(tokenizer, today=today, thinking=student.thinking, vision=vision)
         self._our_bytes, self._their_bytes = TokenBytes(student.tokenizer), TokenBytes(tokenizer)
         # A model that knows no turns hardly ever ends a text there, and would teach the student never to.
         self._end = self._teacher.end_of_turn() if has_turns else None
@@ -70,29 +77,31 @@ class Translator:
         ours = self._our_bytes(sampled[:-1] if has_ended else sampled)
         prompt = self._teacher.prompt(messages, tools)
         # Encoded as one text, so a token may span the prompt's end.
-        tokens = self._teacher.prompt(messages, tools, begun=b"".join(ours).decode(errors="replace"))
+        tokens, images = self._teacher.prompt_with_images(messages, tools, b"".join(ours).decode(errors="replace"))
         first = common_length(prompt, tokens)
         theirs = self._their_bytes(tokens[first:])
         stretches = align(ours, theirs, skipped=sum(map(len, self._their_bytes(prompt[first:]))))
         if has_ended and self._end is not None:
             tokens.append(self._end)
             stretches.append((slice(len(ours), len(ours) + 1), slice(len(theirs), len(theirs) + 1)))
-        return Translation(tokens, first, stretches if first else [])
+        return Translation(tokens, first, stretches if first else [], images)
 
 
-def translator_for(student: Renderer, teacher: ModelSource, today: date | None = None) -> Translator | None:
-    """None where the teacher reads the student's own tokens."""
-    try:
+def translator_for(
+    student: Renderer, teacher: ModelSource, today: date | None = None, images: bool = False
+) -> Translator | None:
+    """None where the teacher reads the student's own tokens. `images` is whether the run has any."""
+    vision = Vision.load(teacher) if images else None
+    if images and not vision:
+        raise InputError(f"train.teacher_model: this run has images, and `{teacher.name}` cannot be shown them")
+    with suppress(OtherTokensError):
         require_same_tokens(student, teacher)
-    except OtherTokensError:
-        return Translator(student, teacher, today)
-    return None
+        if not vision or (student.vision and _image_tokens(vision) == _image_tokens(student.vision)):
+            return None
+    return Translator(student, teacher, today, vision)
 
 
-def require_no_images(has_images: bool, behind_api: bool, by_text: bool) -> None:
-    if has_images and (behind_api or by_text):
-        kind = "behind an API" if behind_api else "with another tokenizer"
-        raise InputError(
-            f"train.teacher_model: this run has images, and a teacher {kind} cannot be shown them; "
-            "name one of the student's family that runs on the same machine"
-        )
+def _image_tokens(vision: Vision) -> tuple[object, ...]:
+    """Sizes of one family may still give an image other numbers of tokens."""
+    lengths = [vision.family.length(vision, *size) for size in ((8, 8), (50, 30), (640, 480), (6000, 4000))]
+    return vision.token, vision.family.mark, vision.family.spelling, lengths

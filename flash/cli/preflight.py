@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
-from flash.chat.vocabulary import require_no_images, translator_for
+from flash.chat.vocabulary import translator_for
 from flash.cli.checking import require_trainable
 from flash.cli.inputs import fetch_lineage, gather_inputs
 from flash.cli.profiles import keep_profile, profile_file, profile_of
@@ -18,6 +18,7 @@ from flash.core.workspace import Workspace
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
 from flash.train.data import Data, prepare
+from flash.train.teacher_api.teacher import require_no_images
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,15 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
         renderer = Renderer.load(source, thinking=spec.thinking)
         data = prepare(spec, task, renderer, workspace.trained_by_ancestors())
     workspace.write_secrets(workspace.read_secrets() | key)  # Only now, since the environment got all of them.
-    train, by_text = spec.train, False
+    train = spec.train
     if teacher_source := ModelSource.of_teacher(spec, teacher):
+        require_no_images(data.images and bool(train.teacher_url))
         teacher_source = pinned_teacher(spec, teacher_source)
-        by_text = bool(translator_for(renderer, teacher_source))  # It refuses tokenizers that cannot be aligned.
+        translator_for(renderer, teacher_source, images=data.images)  # It refuses one that cannot read the student.
         train = train.model_copy(update={"teacher_revision": teacher_source.revision})
     pinned = spec.model_copy(update={"revision": source.revision, "train": train})
     profile = profile_of(pinned, teacher_source, workspace, data, renderer.positions, task.multi_turn)
     keep_profile(profile_file(spec, workspace), profile)
-    require_no_images(profile.images, bool(train.teacher_url), by_text)
     if teacher_source and train.teacher_url:
         warnings = [*warnings, *try_api(spec, teacher_source, renderer, key)]
     return Checked(pinned, data, profile, renderer, warnings, task.notes)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from flash.chat.renderer import Renderer
-from flash.chat.vocabulary import Translator, require_no_images
+from flash.chat.vocabulary import Translator
 from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.settings import Device
@@ -67,7 +67,6 @@ def assemble(
 ) -> Parts:
     teacher_shape = teacher.shape if isinstance(teacher, Policy) else None
     profile = make_profile(spec, data, renderer.positions, task.multi_turn, policy.shape, teacher_shape)
-    require_no_images(profile.images, isinstance(teacher, ApiTeacher), translator is not None)
     profile = profile.model_copy(update={"adapter_parameters": sum(x.numel() for x in policy.trainable().values())})
     plan = make_plan(spec, profile, policy, crew.size, crew.sharded, shrink)
     forward = open_forward(spec, policy, plan, reporter, crew)

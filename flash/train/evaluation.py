@@ -118,7 +118,7 @@ class Evaluator:
 
 def _outcome(episode: Episode, score: float | None, cut_off: bool = False) -> Outcome:
     answer = answer_of(episode.turns[-1].reply.message) if episode.turns else None
-    played = episode.messages[episode.prompt_length :]
+    played = episode.played
     return Outcome(score=score, answer=answer, cut_off=cut_off, messages=played if len(played) > 1 else None)
 
 

@@ -34,7 +34,7 @@ from flash.train.reporter import Reporter
 from flash.train.saving import Saver, manifest
 from flash.train.teacher_api.calls import Caller
 from flash.train.teacher_api.meter import Meter
-from flash.train.teacher_api.teacher import ApiTeacher
+from flash.train.teacher_api.teacher import ApiTeacher, require_no_images
 
 _LOGGED = ("loss", "reward", "kl", "aligned", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
@@ -96,7 +96,7 @@ class _Attempt:
         self._policy = crew.load(_load_policy, spec, assignment, workspace, device, crew)
         if source and not teacher:
             teacher = crew.load(_load_teacher, source, assignment, workspace, device, crew)
-            if translator := translator_for(renderer, teacher.source, today):
+            if translator := translator_for(renderer, teacher.source, today, self._data.images):
                 reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
         first_step, start = self._step + 1, workspace.init if assignment.init else None
         settings = (first_step, assignment.shrink, crew, start, translator)
@@ -109,6 +109,7 @@ class _Attempt:
     def _call_teacher(
         self, source: ModelSource, assignment: Assignment, student: Renderer, secrets: dict[str, str]
     ) -> ApiTeacher:
+        require_no_images(self._data.images)
         self._reporter.progress("calling the teacher")
         train, meter = self._spec.train, Meter(assignment.purse, self._workspace.assignment.stat().st_mtime)
         caller = Caller(train, secrets.get(train.teacher_api_key_env or ""), self._reporter, meter, self._should_stop)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress, islice
+from itertools import chain, compress, islice, takewhile
 from typing import NamedTuple
 
 from flash.chat.vocabulary import Translation, Translator
@@ -63,15 +63,18 @@ class Teaching:
         answers = iter(self._logprobs([sample for some in samples.values() for sample in some]))
         readings: list[_Reading] = []
         for index, episode in enumerate(episodes):
-            taught = (one for x in samples.get(index, ()) for one in next(answers) or [None] * len(x.trained))
+            # Once the teacher could not read a Sample, the rest of its episode is left out.
+            taught = chain.from_iterable(takewhile(bool, [next(answers) or [] for _ in samples.get(index, ())]))
             for turn in episode.turns:
-                theirs = [one for one in islice(taught, len(turn.completion.tokens)) if one is not None]
+                theirs = list(islice(taught, len(turn.completion.tokens)))
                 readings.append((theirs, [(slice(at, at + 1),) * 2 for at in range(len(theirs))]))
         return readings
 
     def _by_text(self, translator: Translator, episodes: Sequence[Episode]) -> list[_Reading]:
         turns = [one for episode in episodes for one in _translated(translator, episode)]
-        read = [Sample(x.tokens, list(range(x.first, len(x.tokens))), []) for x in turns if x.stretches]
+        read = [
+            Sample(x.tokens, list(range(x.first, len(x.tokens))), [], images=x.images) for x in turns if x.stretches
+        ]
         answers = iter(self._logprobs(read))
         return [(theirs, x.stretches) if x.stretches and (theirs := next(answers)) else ([], []) for x in turns]
 

@@ -79,10 +79,12 @@ class Caller:
         self._retries = RETRIES if train.teacher_retries is None else train.teacher_retries
         self._tls = httpx.create_ssl_context()  # It is slow to make.
         self._not_before = self._told_usd = 0.0
+        self._told: set[str] = set()
 
     def ask(self, prompts: Sequence[Prompt]) -> list[dict[str, Any] | None]:
         """Each one's answer, or None if it is beyond what the server can read."""
         self.meter.require(sum(price(self._train, one.tokens) for one in prompts))  # A part would be of no use.
+        self._told.clear()
         try:
             return asyncio.run(self._ask_all(prompts)) if prompts else []
         finally:
@@ -123,8 +125,7 @@ class Caller:
                     cause += f", and asks for a pause of {duration(answer.retry_after)}"
                 if tries > self._retries or answer.retry_after > LONGEST_RETRY_AFTER:
                     break
-                self.reporter.warn_once("the teacher's API failed a call, which is tried again; the log has each cause")
-                self.reporter.detail(f"Teacher: try {tries} of {self._retries + 1} failed: {cause}")
+                self._tell_retry(f"Teacher: try {tries} of {self._retries + 1} failed: {cause}")
                 wait = min(FIRST_WAIT_SECONDS * 2 ** (tries - 1), LONGEST_WAIT_SECONDS) * random.uniform(0.75, 1.25)
                 due = time.monotonic() + wait
                 self._not_before = max(self._not_before, time.monotonic() + answer.retry_after)  # For every call.
@@ -183,6 +184,12 @@ class Caller:
 
     def _complaint(self, text: str) -> str:
         return " ".join(mask(text, [self._key]).split())[:LONGEST_COMPLAINT]
+
+    def _tell_retry(self, line: str) -> None:
+        self.reporter.warn_once("the teacher's API failed a call, which is tried again; the log has the causes")
+        if line not in self._told:  # The calls of one batch mostly fail alike.
+            self._told.add(line)
+            self.reporter.detail(line)
 
     def _tell_spend(self) -> None:
         if self.meter.spent != self._told_usd:

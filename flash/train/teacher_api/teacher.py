@@ -17,6 +17,14 @@ PROBE = "Flash checks 1234 tokenizers, unhurriedly."
 _BAD_REQUEST = (400, 415, 422)
 
 
+def require_no_images(has_images: bool) -> None:
+    if has_images:
+        raise InputError(
+            "train.teacher_url: this run has images, and /completions takes none; "
+            "remove it, so that the teacher runs on the run's own machine"
+        )
+
+
 class ApiTeacher:
     """`source` gives its tokenizer and template."""
 
