@@ -45,6 +45,10 @@ class Episode:
     out_of_room: bool = False
     """Whether it was ended because another turn would not fit into the context."""
     score: Score = field(default_factory=lambda: Score(None))
+    advantages: list[float] | None = None
+    """GRPO's weight for each turn. It is kept to be shown, as is `kl`."""
+    kl: float | None = None
+    """OPD's distance from the teacher, a token."""
 
     @property
     def cut_off(self) -> bool:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,5 +44,7 @@ def _entry(episode: Episode) -> dict[str, Any]:
         "out_of_room": episode.out_of_room,
         "reward": episode.score.value,
         "turn_rewards": episode.score.turns,
+        "advantages": episode.advantages,
+        "kl": episode.kl if episode.kl is None or math.isfinite(episode.kl) else None,
         "error": episode.score.error,
     }

@@ -64,12 +64,14 @@ class Grpo:
         return self._pull_back(weighed) if self.train.kl_penalty_coef else weighed
 
     def _credit(self, group: list[Episode]) -> _Weighed:
-        scored = [episode for episode in group if episode.score.value is not None]
+        scored = played = [episode for episode in group if episode.score.value is not None]
         if price := (self.train.thinking_length_penalty_coef or 0) / self.train.max_completion_tokens:
             scored = [charged(e, [price * x for x in reasoning_tokens(e, self.rollouts.renderer)]) for e in scored]
         # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
         turnwise = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in scored)
         credits = (per_turn if turnwise else per_episode)(scored)
+        for episode, weights in zip(played, credits, strict=True):
+            episode.advantages = weights
         samples = [unforced(x) for e, weights in zip(scored, credits, strict=True) for x in e.samples(weights)]
         return _Weighed(samples, turnwise, any(map(any, credits)))
 

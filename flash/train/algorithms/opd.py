@@ -71,6 +71,7 @@ class Opd:
     def _distil(self, group: list[Episode], marks: list[list[Marks]]) -> _Weighed:
         samples, distilled = [], 0
         for episode, of_turns in zip(group, marks, strict=True):
+            episode.kl = mean_kl(of_turns)
             turns = [
                 turn.sample([self.train.kl_penalty_coef * lead for lead in one.leads])
                 for turn, one in zip(episode.turns, of_turns, strict=True)
