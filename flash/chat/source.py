@@ -31,6 +31,8 @@ class ModelSource:
         """`loader.from_pretrained`, with the hub's and the library's refusals made into one plain error."""
         from huggingface_hub.errors import StrictDataclassError
 
+        import flash.chat.looped  # noqa: F401  It registers configs that transformers lacks.
+
         try:
             return loader.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from flash.chat.grammar import Grammar
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.chat.vocabulary import translator_for
@@ -17,6 +18,7 @@ from flash.core.spec import RunSpec
 from flash.core.workspace import Workspace
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
+from flash.plan.families import require_suited
 from flash.train.data import Data, prepare
 from flash.train.teacher_api.teacher import require_no_images
 
@@ -45,6 +47,8 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
         data = prepare(spec, task, renderer, workspace.trained_by_ancestors())
     workspace.write_secrets(workspace.read_secrets() | key)  # Only now, since the environment got all of them.
     train = spec.train
+    if train.structured_outputs:
+        Grammar(train.structured_outputs, renderer.tokenizer, renderer.end_tokens, spec.thinking).check()
     if teacher_source := ModelSource.of_teacher(spec, teacher):
         require_no_images(data.images and bool(train.teacher_url))
         teacher_source = pinned_teacher(spec, teacher_source)
@@ -52,6 +56,7 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
         train = train.model_copy(update={"teacher_revision": teacher_source.revision})
     pinned = spec.model_copy(update={"revision": source.revision, "train": train})
     profile = profile_of(pinned, teacher_source, workspace, data, renderer.positions, task.multi_turn)
+    require_suited(spec, profile.model)
     keep_profile(profile_file(spec, workspace), profile)
     if teacher_source and train.teacher_url:
         warnings = [*warnings, *try_api(spec, teacher_source, renderer, key)]

@@ -135,8 +135,11 @@ def _warnings(work: Work, best: Placement) -> Iterator[str]:
         how = "FSDP2" + (" with a tensor-parallel sampler" if work.samples else "") if best.sharded else "DDP"
         yield f"training on several cards ({how}) has not yet run on real ones; its speed and memory are modelled"
     if offer.gpu != CPU and not work.model.packs:
-        sampling = ", and sampling it on a GPU is untested" if work.samples else ""
-        yield f"a `{work.model.family}` model trains one sequence at a time, which is slow{sampling}"
+        sampling = "; sampling it on a GPU is untested" if work.samples else ""
+        yield (
+            f"`{work.model.family}` is not a known architecture, so it is priced at one sequence at a time, which is "
+            f"slow; the run probes it at its start, and takes tree packs if they give the same results{sampling}"
+        )
 
 
 def _about_data(work: Work, plan: Plan | None, offer: Offer) -> Iterator[str]:

@@ -61,7 +61,10 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
     data = choose_rows(spec, task, renderer, trained_by_ancestors)
     data.warnings.extend(about_rows(spec, data.rows, renderer))
     sampled = spec.has_rollouts or (task.has_reward and data.held_out)
-    if sampled and any(row.example.tools for row in data.rows + data.held_out):
+    if sampled and (shown := next((row.example for row in data.rows + data.held_out if row.example.tools), None)):
+        if spec.train.structured_outputs:
+            cause = "the model is shown tools, which it could never call with every turn held to a form"
+            raise PlacedError(shown.where, f"{cause}; remove them or train.structured_outputs")
         renderer.call_parser()  # It refuses a model whose calls cannot be read.
     return data
 
