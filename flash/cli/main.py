@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from flash import __version__
-from flash.cli import accounts, doctor, env, gpus, login, models, runs, server, train, usage, worker
+from flash.cli import accounts, dashboard, doctor, env, gpus, login, models, runs, server, train, usage, worker
 from flash.cli.options import Json, flags, group
 from flash.core.errors import FlashError
 
 app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
 app.command("train")(train.train)
+app.command("dashboard")(dashboard.dashboard)
 app.command("gpus")(gpus.gpus)
 app.command("usage")(usage.usage)
 app.add_typer(env.app, name="env")

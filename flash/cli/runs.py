@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
+from flash.cli.compare import compare
 from flash.cli.options import Background, Follow, Json, RequireGain, RunId, Yes, confirm_deleting, group
 from flash.cli.samples import samples
 from flash.core.errors import ConflictError
 from flash.core.states import RunState
 
-app = group("List, watch, cancel, resume and delete runs.")
+app = group("List, watch, compare, cancel, resume and delete runs.")
 
 TABLE_ROWS = 50
 
@@ -204,3 +205,4 @@ def delete(run: RunId, yes: Yes = False, json: Json = False) -> None:
 
 
 app.command()(samples)
+app.command()(compare)

@@ -75,6 +75,10 @@ class Connection:
         return str(self._http.base_url).removesuffix("/v1/")
 
     @property
+    def key(self) -> str:
+        return self._http.headers["Authorization"].removeprefix("Bearer ")
+
+    @property
     def is_nearby(self) -> bool:
         return self._http.base_url.host in LOOPBACK
 

@@ -27,9 +27,17 @@ router = gated_router("/runs")
 
 
 @router.get("/{run_id}/logs")
-def get_logs(plane: ThePlane, caller: Reader, run_id: str, offset: Offset = 0) -> LogPage:
+def get_logs(
+    plane: ThePlane,
+    caller: Reader,
+    run_id: str,
+    offset: Offset = 0,
+    last: Annotated[int | None, Query(ge=1, le=LINES_PER_PAGE, description="Skip all but this many.")] = None,
+    brief: Annotated[bool, Query(description="Only the levels `warning` and `info`.")] = False,
+) -> LogPage:
     """The lines after `offset`. Pass the returned offset to read on."""
-    return _log_page(plane, caller.org, run_id, offset, LogRow.kind == "log")
+    wanted = LogRow.level.in_(["warning", "info"]) if brief else LogRow.kind == "log"
+    return _log_page(plane, caller.org, run_id, offset, wanted, last)
 
 
 @router.get("/{run_id}/worker")
@@ -80,10 +88,15 @@ def _require_run(plane: Plane, org: str, run_id: str) -> None:
         find_run(session, org, run_id)
 
 
-def _log_page(plane: Plane, org: str, run_id: str, offset: int, wanted: ColumnElement[bool]) -> LogPage:
+def _log_page(
+    plane: Plane, org: str, run_id: str, offset: int, wanted: ColumnElement[bool], last: int | None = None
+) -> LogPage:
     after = select(LogRow).where(LogRow.run_id == run_id, LogRow.id > offset, wanted).order_by(LogRow.id)
     with plane.reads.begin() as session:
         state = find_run(session, org, run_id).state
+        if last:
+            newest_first = after.with_only_columns(LogRow.id).order_by(None).order_by(LogRow.id.desc())
+            after = after.where(LogRow.id > (session.scalar(newest_first.offset(last).limit(1)) or 0))
         sizes = session.scalars(after.with_only_columns(func.length(LogRow.text)).limit(LINES_PER_PAGE)).all()
         fitting = sum(before <= CHARACTERS_PER_PAGE for before in accumulate(sizes[:-1], initial=0))
         rows = session.scalars(after.limit(fitting)).all()

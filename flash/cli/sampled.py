@@ -1,0 +1,131 @@
+"""Episodes and held-out cases, for a person to read."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from flash.cli import console
+from flash.client import Client
+from flash.core.episodes import Group, Played, in_groups, read_step
+from flash.core.errors import NotFoundError
+from flash.core.messages import Message, answer_of
+from flash.core.verdict import LOWER_IS_BETTER, Case, Outcome
+from flash.core.wire import CASES_FILE, EPISODES_FILE
+from flash.core.wording import counted
+
+Lines = Iterator[tuple[str, str]]
+
+
+def show_step(client: Client, run: str, step: int | None, only: int | None, limit: int, json: bool) -> None:
+    step, entries = _stored(client, run, step)
+    groups = dict(enumerate(in_groups(entries), 1))
+    if only and only not in groups:
+        raise NotFoundError(f"--group: step {step} has {counted(len(groups), 'group')}")
+    if json:
+        numbers = [number for number, group in groups.items() for _ in group.episodes]
+        return console.print_json([one for one, at in zip(entries, numbers, strict=True) if only in (None, at)])
+    chosen = [(at, *one) for at, group in groups.items() if only in (None, at) for one in enumerate(group.episodes, 1)]
+    for at, number, episode in islice(chosen, limit or None):
+        if number == 1:
+            console.say(f"step {step}, group {at} of {len(groups)}, {groups[at].row}{_signal(groups[at])}", "bold")
+            _print([("input", groups[at].input)])
+        console.say(f"  episode {number}: {_scores(episode)}", "bold")
+        _print(_played(episode))
+    if 0 < limit < len(chosen):
+        console.say(f"{limit} of {len(chosen)} episodes; --limit 0 shows all, and --group N another group.")
+
+
+def show_cases(client: Client, run_id: str, change: str, limit: int, json: bool) -> None:
+    run = client.run(run_id)
+    if not run.verdict or CASES_FILE not in run.verdict_files:
+        raise NotFoundError(f"{run_id} has no verdict{'' if run.state.ended else ' yet'}, and so no cases to show")
+    with TemporaryDirectory(prefix="flash-") as folder:
+        client.download(run.verdict_files[CASES_FILE], file := Path(folder, CASES_FILE))
+        every = [Case.model_validate_json(line) for line in file.read_bytes().splitlines()]
+    gains = sorted(((_gain(case, run.verdict.metric), case) for case in every), key=lambda pair: -abs(pair[0] or 0))
+    chosen = [(gain, case) for gain, case in gains if change in ("all", _change(gain))]
+    if json:
+        return console.print_json([case.model_dump() | {"gain": gain} for gain, case in chosen])
+    for gain, case in islice(chosen, limit or None):
+        scores = f"{console.number(case.before.score)} -> {console.number(case.after.score)}"
+        console.say(f"{_change(gain)}: {f'suite {case.suite}' if case.suite else run.verdict.metric} {scores}", "bold")
+        quoted = [("input", case.input), *([("expected", case.expected)] if case.expected is not None else [])]
+        _print([*quoted, *_outcome("before", case.before), *_outcome("after", case.after)])
+    changes = [_change(gain) for gain, _ in gains]
+    tally = ", ".join(
+        f"{changes.count(one)} {one}" for one in ("better", "worse", "same", "unscored") if one in changes
+    )
+    more = f" {limit} of {len(chosen)} shown; --limit 0 shows all." if 0 < limit < len(chosen) else ""
+    console.say(f"Of {counted(len(every), 'case')}: {tally}.{more}")
+
+
+def _stored(client: Client, run: str, step: int | None) -> tuple[int, list[dict[str, Any]]]:
+    """From the file, since the plane's own route leaves out the token ids and limits a step's size."""
+    saved = [checkpoint for checkpoint in client.checkpoints(run, pruned=True) if EPISODES_FILE in checkpoint.files]
+    if not saved:
+        advice = "`--cases all` shows a verdict's cases"
+        raise NotFoundError(f"{run} has no episodes: GRPO and OPD store theirs with each checkpoint. {advice}")
+    step = step or saved[-1].step
+    holder = next((checkpoint for checkpoint in saved if checkpoint.step >= step), None)
+    if holder is None:
+        raise NotFoundError(f"{run} has stored its episodes only up to step {saved[-1].step}")
+    with TemporaryDirectory(prefix="flash-") as folder:
+        client.download_checkpoint(holder, Path(folder), [EPISODES_FILE])
+        with Path(folder, EPISODES_FILE).open("rb") as file:
+            return step, list(read_step(file, step))
+
+
+def _signal(group: Group) -> str:
+    advantages = [advantage for episode in group.episodes for advantage in episode.advantages or ()]
+    return ": no signal, since its rewards are all alike" if advantages and not any(advantages) else ""
+
+
+def _scores(episode: Played) -> str:
+    scores = [f"reward {console.number(episode.reward)}"]
+    if advantages := episode.advantages:
+        shown = advantages if len(set(advantages)) > 1 else advantages[:1]
+        scores.append(f"advantage {' then '.join(f'{advantage:+.3g}' for advantage in shown)}")
+    return ", ".join(scores + ([] if episode.kl is None else [f"kl {console.number(episode.kl)}"]))
+
+
+def _played(episode: Played) -> Lines:
+    yield from _said(episode.messages)
+    yield from (("cut off", f"turn {number}") for number, turn in enumerate(episode.turns, 1) if turn.cut_off)
+    if episode.error:
+        yield "unscored", episode.error
+
+
+def _said(messages: Iterable[Message]) -> Lines:
+    for message in messages:
+        if "reasoning_content" in message:
+            yield "thinking", message["reasoning_content"]
+        if message["content"] or "tool_calls" not in message:
+            yield message["role"], message["content"]
+        if "tool_calls" in message:
+            yield "call", answer_of(message)
+
+
+def _outcome(label: str, outcome: Outcome) -> Lines:
+    if outcome.messages:
+        yield label, "\n".join(f"{role}: {text}" for role, text in _said(outcome.messages))
+    elif outcome.answer is not None:
+        yield label, outcome.answer
+
+
+def _gain(case: Case, metric: str) -> float | None:
+    if case.before.score is None or case.after.score is None:
+        return None
+    gain = case.after.score - case.before.score
+    return -gain if metric in LOWER_IS_BETTER and not case.suite else gain
+
+
+def _change(gain: float | None) -> str:
+    return "unscored" if gain is None else "better" if gain > 0 else "worse" if gain < 0 else "same"
+
+
+def _print(lines: Iterable[tuple[str, str]]) -> None:
+    for label, value in lines:
+        console.out.print(console.text(f"  {label:<11}", "dim") + console.text(value.replace("\n", "\n" + " " * 13)))
+    console.say()

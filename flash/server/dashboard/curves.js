@@ -1,0 +1,29 @@
+// A run's curves. After the first time, it fetches only the steps that are new.
+
+import { call, runPath } from "./api.js";
+
+const LISTS = ["steps", "mean", "low", "high"];
+
+export class Curves {
+  lines = new Map();
+  stride = 1;
+  #attempt = null;
+  #step = 0;
+
+  async refresh(run, signal) {
+    if (run.step === this.#step && run.attempts.length === this.#attempt) return false;
+    const fetchAfter = (after) => call(runPath(run.id, "/curves"), { query: { after }, signal });
+    let answer = await fetchAfter(this.#step);
+    if (answer.after && (answer.stride !== this.stride || answer.attempt !== this.#attempt)) answer = await fetchAfter(0);
+    const lines = new Map();
+    for (const name of new Set([...this.lines.keys(), ...Object.keys(answer.curves)])) {
+      const [old, added] = [this.lines.get(name), answer.curves[name]];
+      const kept = old?.steps.filter((step) => step <= answer.after).length;
+      const joined = LISTS.map((list) => [list, [...(old?.[list].slice(0, kept) ?? []), ...(added?.[list] ?? [])]]);
+      const line = { ...Object.fromEntries(joined), stride: answer.stride };
+      if (line.steps.length) lines.set(name, line);
+    }
+    [this.lines, this.stride, this.#attempt, this.#step] = [lines, answer.stride, answer.attempt, run.step];
+    return true;
+  }
+}

@@ -1,0 +1,20 @@
+// Chat messages, with their reasoning and tool calls.
+
+import { h } from "./dom.js";
+
+export const text = (value) => (value ? h("div.text", String(value)) : h("div.text.muted", "(empty)"));
+
+export function message({ role, content, reasoning_content: reasoning, tool_calls: calls }, note) {
+  return h(
+    "div.message",
+    { "data-role": role },
+    h("div.speaker", h("span", String(role)), note),
+    Boolean(reasoning) && h("details", h("summary", "Reasoning"), text(reasoning)),
+    (content || !calls?.length) && text(content),
+    calls?.map(toolCall),
+  );
+}
+
+function toolCall({ function: { name, arguments: given } }) {
+  return h("div.text.call", h("b", String(name)), `(${typeof given === "string" ? given : JSON.stringify(given)})`);
+}

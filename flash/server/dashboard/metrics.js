@@ -1,0 +1,38 @@
+// What each metric is called and means, in the order in which they are shown.
+
+import { capital, words } from "./format.js";
+
+const KNOWN = new Map([
+  ["reward", ["Reward", "The mean over a step's episodes"]],
+  ["kl", ["KL", "From the teacher; in GRPO, from the start"]],
+  ["loss", ["Loss", "In GRPO and OPD it need not fall"]],
+  ["groups_without_signal", ["Groups without signal", "They teach the model nothing"]],
+  ["entropy", ["Entropy", "Near zero, the model has stopped exploring"]],
+  ["completion_tokens", ["Completion length", "Sampled tokens an episode"]],
+  ["grad_norm", ["Gradient norm", "Before clipping"]],
+  ["turns", ["Turns", "The mean an episode"]],
+  ["tool_calls", ["Tool calls", "In a step"]],
+  ["tool_errors", ["Tool errors", "In a step"]],
+  ["cut_off", ["Cut off", "Episodes that reached the token limit"]],
+  ["reward_failures", ["Unscored", "Episodes whose reward failed"]],
+  ["sampler_gap", ["Sampler gap", "Between its log-probs and the trainer's"]],
+  ["aligned", ["Aligned", "The share of tokens that the teacher marked"]],
+  ["learning_rate", ["Learning rate", "As scheduled"]],
+  ["tokens_per_second", ["Speed", "Tokens a second"]],
+  ["seconds", ["Step time", "In seconds"]],
+  ["tokens", ["Tokens", "In a step"]],
+]);
+const ORDER = [...KNOWN.keys()];
+const HEADLINES = { sft: "loss", grpo: "reward", opd: "kl" };
+
+export const headline = (run) => HEADLINES[run.algorithm];
+
+export function describe(name, algorithm) {
+  const [title, hint] = KNOWN.get(name) ?? [capital(words(name))];
+  return { title, hint: name === "loss" && algorithm === "sft" ? "On a step's trained tokens" : hint };
+}
+
+export function inOrder(names, first) {
+  const rank = (name) => (name === first ? -1 : KNOWN.has(name) ? ORDER.indexOf(name) : ORDER.length);
+  return [...names].sort((a, b) => rank(a) - rank(b));
+}

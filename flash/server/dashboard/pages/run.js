@@ -1,0 +1,64 @@
+// One run: what is always shown of it, and its tabs.
+
+import { setTitle } from "../address.js";
+import { call, runPath } from "../api.js";
+import { fill, h, patch } from "../dom.js";
+import { ago, moment } from "../format.js";
+import { live } from "../live.js";
+import { badge, button, confirm, isLive, notice, prose, runAddress } from "../parts.js";
+import { detailsTab } from "../run/details.js";
+import { logTab } from "../run/log.js";
+import { notices } from "../run/notices.js";
+import { overviewTab } from "../run/overview.js";
+import { rolloutsTab } from "../run/rollouts.js";
+import { verdictTab } from "../run/verdict.js";
+import { unknownPage } from "./failure.js";
+
+// Each takes its element and the page's context, and returns what brings it up to date with a run.
+const TABS = new Map([
+  ["", ["Overview", overviewTab]],
+  ["rollouts", ["Rollouts", rolloutsTab]],
+  ["verdict", ["Verdict", verdictTab]],
+  ["log", ["Log", logTab]],
+  ["details", ["Details", detailsTab]],
+]);
+
+export async function runPage(root, context) {
+  const [id, tab = ""] = context.params;
+  if (!TABS.has(tab)) return unknownPage(root);
+  const [head, refusal, body] = [h("div.stack"), h("div", { role: "alert" }), h("div.stack")];
+  const update = TABS.get(tab)[1](body, { ...context, refresh: () => refresh() });
+  fill(root, refusal, head, body);
+
+  async function cancel() {
+    if (!(await confirm(`Cancel ${id}?`, "It saves the step that it is on, and can be resumed.", "Cancel the run"))) return;
+    const refused = (error) => fill(refusal, notice("bad", "The run was not cancelled", h("p", prose(error.message))));
+    await call(runPath(id, "/cancel"), { method: "POST" }).then(() => fill(refusal), refused);
+    refresh();
+  }
+
+  const refresh = await live(context, async () => {
+    const run = await call(runPath(id), { signal: context.signal });
+    setTitle(`${id} ${run.state}`);
+    const mayCancel = !run.ended_at && context.me.scope !== "read";
+    patch(head, heading(run, mayCancel && cancel), tabs(run, tab), notices(run, tab));
+    await update(run);
+    return isLive(run) ? 1 : 10;
+  });
+}
+
+function heading(run, cancel) {
+  const submitted = h("time", { title: moment(run.created_at) }, `submitted ${ago(run.created_at)}`);
+  const facts = [run.algorithm.toUpperCase(), " on ", run.model, run.project && ` · ${run.project}`, " · ", submitted];
+  return h(
+    "div.row.wraps",
+    h("div.grows", h("div.row", h("h1.id", run.id), badge(run.state)), h("p.muted", facts)),
+    h("div.row", h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"), cancel && button("Cancel run", cancel)),
+  );
+}
+
+function tabs(run, shown) {
+  const absent = { sft: ["rollouts"], serve: ["rollouts", "verdict"] }[run.algorithm] ?? [];
+  const link = ([tab, [label]]) => h("a", { id: `tab-${tab}`, href: runAddress(run.id, tab), "aria-current": tab === shown && "page" }, label);
+  return h("nav.tabs", { "aria-label": "Views of this run" }, [...TABS].filter(([tab]) => !absent.includes(tab)).map(link));
+}

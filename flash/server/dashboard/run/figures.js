@@ -1,0 +1,50 @@
+// A run's four headline figures.
+
+import { h } from "../dom.js";
+import { capital, count, counted, dollars, duration, machine, NONE, number, secondsBetween, signed } from "../format.js";
+import { describe, headline } from "../metrics.js";
+import { bar, runAddress, tile, toneOf } from "../parts.js";
+
+export const figures = (run) => [progress(run), result(run), time(run), cost(run)];
+
+function progress({ step, steps, state, ended_at: ended, progress: now, attempts }) {
+  const within = now?.total > 0 && now.phase !== "training" ? `, ${count(now.done)} of ${count(now.total)}` : "";
+  const phase = now && !ended ? capital(now.phase) + within + (now.detail && `: ${now.detail}`) : capital(state);
+  const note = attempts.length > 1 ? `${phase} · ${counted(attempts.length, "attempt")}` : phase;
+  const value = steps ? [count(step), h("small", ` of ${count(steps)}`)] : NONE;
+  return tile("Steps", value, note, bar(step, steps, "Steps", toneOf(state)));
+}
+
+function result(run) {
+  const { verdict } = run;
+  if (!verdict) {
+    const name = headline(run) ?? "loss";
+    return tile(describe(name).title, number(run.latest_metrics?.[name]), run.step ? "In the latest step" : "No step yet");
+  }
+  const link = h("a.toned", { href: runAddress(run.id, "verdict"), class: toneOf(verdict.result) }, capital(verdict.result));
+  const interval = `: a gain of ${signed(verdict.low, 2)} to ${signed(verdict.high, 2)}, on ${counted(verdict.cases, "case")}`;
+  return tile(`Held-out ${verdict.metric}`, `${number(verdict.before, 3)} → ${number(verdict.after, 3)}`, [link, interval]);
+}
+
+function time(run) {
+  const [first, last] = [run.attempts[0], run.attempts.at(-1)];
+  const left = run.state === "running" && (run.steps - run.step) * run.latest_metrics?.seconds;
+  const notes = [
+    last && `${machine(last)} at ${last.provider}`,
+    left > 0 ? `about ${duration(left)} of steps left` : first?.quoted_seconds && `quoted ${duration(first.quoted_seconds)}`,
+  ];
+  return tile("Time", duration(secondsBetween(run.created_at, run.ended_at)), notes.filter(Boolean).join(" · ") || "No machine yet");
+}
+
+// The first attempt's quote is for the whole run. It covers machines, so a teacher's fee is named apart.
+function cost({ cost_usd: total, teacher_usd: teacher, attempts, spec }) {
+  const [quote, cap, spent] = [attempts[0]?.quoted_usd, spec.gpu?.max_cost_usd, total - teacher];
+  const isFree = attempts.length > 0 && attempts.every((attempt) => !attempt.hourly_usd);
+  const notes = [
+    quote ? `${Math.round((100 * spent) / quote)}% of the ${dollars(quote)} quote` : isFree ? "Your own machine is free" : "No quote",
+    teacher && `${dollars(teacher)} for the teacher`,
+    cap && `capped at ${dollars(cap)}`,
+  ];
+  const against = quote > 0 && bar(spent, quote, "Cost against the quote", spent > quote && "warn");
+  return tile("Cost", dollars(total), notes.filter(Boolean).join(" · "), against);
+}

@@ -1,0 +1,25 @@
+// What a user must know about a run, whichever tab is open: why it waits or failed, and what is going wrong.
+
+import { h } from "../dom.js";
+import { capital, words } from "../format.js";
+import { command, notice, prose, runAddress } from "../parts.js";
+
+const CAPS = { cost_cap: " --max-cost-usd X", time_cap: " --max-wall-seconds N" };
+
+export function notices(run, tab) {
+  return [
+    run.waiting && notice("warn", "Waiting for a machine", h("p", prose(run.waiting))),
+    run.state === "failed" && failed(run, tab),
+    run.state === "cancelled" && !tab && notice("", "Cancelled", h("p", "It can go on from its latest checkpoint."), resume(run)),
+  ];
+}
+
+function failed(run, tab) {
+  const log = tab !== "log" && h("a", { href: runAddress(run.id, "log") }, "Read the log");
+  return notice("bad", capital(words(run.reason ?? "failed")), h("p.text", run.message && prose(run.message), " ", log), resume(run));
+}
+
+// A run keeps its own copy of the spec and the environment, so a fault in those takes a new run.
+function resume(run) {
+  return run.reason !== "bad_input" && run.algorithm !== "serve" && command(`flash runs resume ${run.id}${CAPS[run.reason] ?? ""}`);
+}

@@ -1,0 +1,41 @@
+// A run's figures and curves.
+
+import { Chart } from "../chart.js";
+import { Curves } from "../curves.js";
+import { fill, h, patch } from "../dom.js";
+import { count } from "../format.js";
+import { describe, headline, inOrder } from "../metrics.js";
+import { checkbox, empty } from "../parts.js";
+import { figures } from "./figures.js";
+
+export function overviewTab(root, { signal }) {
+  const [curves, charts] = [new Curves(), new Map()];
+  const [tiles, tools, grid, foot] = [h("div.tiles"), h("div.row.wraps"), h("div.charts"), h("div")];
+  let smooth = false;
+  fill(root, tiles, tools, grid, foot);
+
+  function draw(run) {
+    const names = inOrder(curves.lines.keys(), headline(run));
+    // A count of mishaps that stays at zero is good news, but no curve.
+    const isFlat = (name) => name !== names[0] && [...curves.lines.get(name).low, ...curves.lines.get(name).high].every((value) => !value);
+    const shown = names.filter((name) => !isFlat(name));
+    for (const name of shown) if (!charts.has(name)) charts.set(name, new Chart());
+    const elements = shown.map((name) => charts.get(name).element);
+    if (elements.length !== grid.children.length || elements.some((one, at) => one !== grid.children[at])) fill(grid, elements);
+    for (const name of shown) charts.get(name).show(describe(name, run.algorithm), [curves.lines.get(name)], smooth);
+
+    const thinned = curves.stride > 1 && `Each point is the mean of ${count(curves.stride)} steps. The band spans their lowest and highest.`;
+    const toggle = checkbox("Smooth", smooth, (checked) => draw(run, (smooth = checked)));
+    patch(tools, shown.length > 0 && [h("h2", "Curves"), h("span.muted.grows", thinned), toggle]);
+    const flat = names.filter(isFlat).map((name) => describe(name).title.toLowerCase());
+    patch(foot, flat.length > 0 && h("p.muted", `Zero at every step: ${flat.join(", ")}.`));
+  }
+
+  return async (run) => {
+    patch(tiles, figures(run));
+    if (await curves.refresh(run, signal)) draw(run);
+    if (curves.lines.size) return;
+    if (run.ended_at || run.algorithm === "serve") patch(foot, empty("No curves", "This run has taken no step."));
+    else patch(foot, empty("No steps yet", "The curves begin once the model is loaded and the held-out cases are scored."));
+  };
+}

@@ -1,0 +1,35 @@
+// The bar above every page.
+
+import { h, patch } from "./dom.js";
+import { capital } from "./format.js";
+import { button } from "./parts.js";
+import { signOut } from "./session.js";
+
+const THEME = "flash-theme";
+const SECTIONS = { runs: ["Runs", "#/"], deployments: ["Deployments", "#/deployments"] };
+
+const root = document.documentElement;
+const systemTheme = () => (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+root.dataset.theme = localStorage.getItem(THEME) ?? "";
+
+export function showTop(me, section) {
+  const other = (root.dataset.theme || systemTheme()) === "dark" ? "light" : "dark";
+  function switchTheme() {
+    // A choice that agrees with the system's is none, so that the page follows the system again.
+    localStorage.setItem(THEME, (root.dataset.theme = other === systemTheme() ? "" : other));
+    showTop(me, section);
+  }
+  const link = ([name, [label, href]]) => h("a", { href, "aria-current": name === section && "page" }, label);
+  patch(
+    document.getElementById("top"),
+    h(
+      "div.row",
+      button("Skip to the page", () => document.getElementById("page").focus(), { class: "skip" }),
+      h("a.brand", { href: "#/", "aria-label": "Flash" }, h("img", { src: "icon.svg", alt: "" }), h("span", "Flash")),
+      h("nav.grows", { "aria-label": "Sections" }, me && Object.entries(SECTIONS).map(link)),
+      me?.key_id && h("span.muted.wide-only", `${me.org.name} · ${me.key_name}`),
+      button(capital(other), switchTheme, { class: "quiet", "aria-label": `Switch to the ${other} theme` }),
+      me && button("Sign out", signOut, { class: "quiet" }),
+    ),
+  );
+}

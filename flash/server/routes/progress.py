@@ -1,0 +1,75 @@
+"""A run's curves and rollouts, in a size that a page can show."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Annotated
+
+from fastapi import Query, Response
+from pydantic_core import from_json
+from sqlalchemy import String, cast, func, select
+from sqlalchemy.orm import Session
+
+from flash.core.curves import Curves, Stretch, stride_for, thin
+from flash.core.episodes import Rollouts, in_groups, read_step
+from flash.core.errors import NotFoundError
+from flash.core.wire import EPISODES_FILE
+from flash.server.routes.access import Reader, ThePlane, gated_router
+from flash.server.routes.lanes import in_own_lane
+from flash.server.tables import AttemptRow, CheckpointRow, StepRow
+from flash.server.views import find_run
+
+STEPS_AT_ONCE = 2048
+MOST_STEP_BYTES = 64 * 2**20
+
+router = gated_router("/runs")
+
+
+@router.get("/{run_id}/curves", response_model=Curves)
+@in_own_lane
+def get_curves(
+    plane: ThePlane,
+    caller: Reader,
+    run_id: str,
+    points: Annotated[int, Query(ge=1, le=2000, description="The most for each metric.")] = 500,
+    after: Annotated[int, Query(ge=0, lt=2**31, description="Rounded down to a multiple of the stride.")] = 0,
+) -> Response:
+    """Every metric, thinned. Each point has the mean, the lowest and the highest value of its steps."""
+    with plane.reads.begin() as session:
+        find_run(session, caller.org, run_id)
+        last = session.scalar(select(func.max(StepRow.step)).where(StepRow.run_id == run_id)) or 0
+        attempt = session.scalar(select(func.max(AttemptRow.number)).where(AttemptRow.run_id == run_id)) or 0
+        after -= after % (stride := stride_for(last, points))
+        curves = thin(_stretches(session, run_id, after, stride))
+    answer = Curves(stride=stride, after=after, attempt=attempt, curves=curves)
+    return Response(answer.model_dump_json(), media_type="application/json")
+
+
+@router.get("/{run_id}/rollouts")
+@in_own_lane
+def get_rollouts(
+    plane: ThePlane,
+    caller: Reader,
+    run_id: str,
+    step: Annotated[int | None, Query(ge=1, lt=2**31, description="By default, the last that is stored.")] = None,
+) -> Rollouts:
+    """The episodes of a GRPO or OPD step, in their groups. A checkpoint stores those since the one before it."""
+    saved = select(CheckpointRow.step, CheckpointRow.files[EPISODES_FILE].as_string().label("digest"))
+    saved = saved.where(CheckpointRow.run_id == run_id, saved.selected_columns.digest.is_not(None)).limit(1)
+    with plane.reads.begin() as session:
+        find_run(session, caller.org, run_id)
+        if not (last := session.execute(saved.order_by(CheckpointRow.step.desc())).first()):
+            return Rollouts(step=0, last_step=0, groups=[])
+        if (step := step or last.step) > last.step:
+            raise NotFoundError(f"{run_id} has stored its episodes only up to step {last.step}")
+        holder = session.execute(saved.where(CheckpointRow.step >= step).order_by(CheckpointRow.step)).one()
+    with plane.artifacts.open(holder.digest) as file:
+        return Rollouts(step=step, last_step=last.step, groups=in_groups(read_step(file, step, MOST_STEP_BYTES)))
+
+
+def _stretches(session: Session, run_id: str, after: int, stride: int) -> Iterator[Stretch]:
+    """As text, so that a stretch is parsed in one call and not in one a step."""
+    later = select(StepRow.step, cast(StepRow.metrics, String)).where(StepRow.run_id == run_id, StepRow.step > after)
+    rows = session.connection().execute(later.order_by(StepRow.step).execution_options(yield_per=STEPS_AT_ONCE))
+    for _, stretch in groupby(rows, lambda row: (row[0] - 1) // stride):
+        steps, texts = zip(*stretch, strict=True)
+        yield Stretch(steps, from_json(f"[{','.join(texts)}]"))
