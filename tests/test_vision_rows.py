@@ -1,10 +1,13 @@
 """Images in rows: every way of giving one, from packing to the loaded example."""
 
 import base64
+import io
 import json
 import shutil
+import unicodedata
 from contextlib import closing
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -71,6 +74,7 @@ def test_every_form_gives_the_same_messages(folder):
             plain(image=f"file://{folder}/pics/red.png"),
             plain(Image=data_uri(RED), images=None),
             plain(image=BASE64),
+            plain(image={"$binary": {"base64": BASE64, "subType": "00"}}),
             plain(images=[{"bytes": None, "path": "pics/red.png"}]),
             {"input": [{"type": "image", "image": "pics/red.png"}, QUESTION], "output": "a"},
             asking({"type": "image_url", "image_url": {"url": data_uri(RED), "detail": "low"}}, QUESTION),
@@ -87,7 +91,12 @@ def test_every_form_gives_the_same_messages(folder):
             asking({"type": "image"}, QUESTION, {"type": "image"}, images=both),
         ],
         "Hi|Ho|<red>What?": [plain(image="pics/red.png", history=[["Hi", "Ho"]])],
-        "<red>": [plain(input="", image="pics/red.png"), plain(input=data_uri(RED))],
+        "<blue>What?": [plain(image=unicodedata.normalize("NFD", both[1]))],
+        "<red>": [
+            plain(input="", image="pics/red.png"),
+            plain(input=data_uri(RED)),
+            asking({"type": "image", "image": "pics/red.png"}, {"type": "text", "text": None}),
+        ],
         "What?": [plain(image=""), plain(images=[]), plain(images="[]"), plain(photo="pics/red.png")],
         "<image>\nWhat?\n<image>": [{"conversations": sharegpt}],
     }
@@ -112,6 +121,16 @@ def test_parquet_holds_files_or_paths(folder):
     assert list(map(said, shipped(folder, dataset=folder))) == ["<red>What?", "<blue>What?", "<blue><red>What?"]
 
 
+def test_pictures_that_are_pasted_into_a_workbook_are_not_skipped_in_silence(folder):
+    book = openpyxl.Workbook()
+    for row in (["input", "image", "output"], ["What?", None, "a"]):
+        book.active.append(row)
+    book.active.add_image(openpyxl.drawing.image.Image(io.BytesIO(RED)), "B2")
+    book.save(folder / "a.xlsx")
+    with closing(load_task(make_spec(dataset=folder / "a.xlsx"), folder.parent)) as task:
+        assert said(task.train[0]) == "What?" and "skipped the pictures" in task.notes[0]
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
@@ -123,6 +142,9 @@ def test_parquet_holds_files_or_paths(folder):
         (plain(image="a.jsonl"), "`a.jsonl` is neither an image's path"),
         (plain(image="https://example.com/a.png"), "Flash fetches no image from a URL"),
         (plain(image=7), "an image must be a path, a data URI, a file's bytes or a PIL image, not int"),
+        (plain(image={"src": "pics/red.png"}), "an object with `src` holds no image"),
+        (plain(image=data_uri(saved(Image.new("F", (2, 2), 0.5), "TIFF"))), "white is unknown"),
+        (plain(image=data_uri(saved(Image.new("I", (2, 2), 3000), "TIFF"))), "white is unknown"),
         (plain(image="data:image/png;base64,A"), "base64 text is damaged"),
         (plain(image=data_uri(b"<svg/>")), "is none of PNG, JPEG"),
         (plain(image=data_uri(png("red", (402, 2)))), "one side is over 200 times the other"),

@@ -80,6 +80,7 @@ def as_seen(image: "Image") -> "Image":
     """In RGB and upright, with white behind what is transparent."""
     from PIL import Image, ImageOps
 
+    _require_known_range(image)
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # Pillow would clip these to white.
         image = image.convert("I").point(lambda value: value / 257).convert("L")
@@ -92,6 +93,12 @@ def size_of(data: bytes) -> tuple[int, int]:
     """Width and height, from the header alone."""
     with _opened(data) as file:
         return _upright_size(file)
+
+
+def _require_known_range(image: "Image") -> None:
+    """Pillow would clip these to 0..255, which leaves most of them all black or all white."""
+    if image.mode in ("I", "F"):
+        raise InputError("the image's pixels are signed, 32-bit or fractions, so white is unknown; save it with 8 bits")
 
 
 def _upright_size(file: "Image") -> tuple[int, int]:
@@ -117,6 +124,7 @@ def _opened(data: bytes) -> Iterator["Image"]:
                 raise InputError(too_large)
             if max(width, height) > MAX_RATIO * min(width, height):
                 raise InputError(f"the image is {width}x{height}: one side is over {MAX_RATIO} times the other")
+            _require_known_range(file)
             yield file
     except Image.DecompressionBombError:
         raise InputError(too_large) from None

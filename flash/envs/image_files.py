@@ -1,6 +1,7 @@
 """The image files that rows name by path: where they are looked for, and how they travel with their data file."""
 
 import hashlib
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
@@ -24,7 +25,10 @@ class Folder:
 
     def read(self, path: str) -> bytes:
         try:
-            if not (file := (self._base / path).resolve()).is_relative_to(self._limit):
+            # A Mac takes both spellings of an accent for one name, so its rows and its files may differ.
+            spellings = [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
+            found = next((one for one in spellings if (self._base / one).exists()), path)
+            if not (file := (self._base / found).resolve()).is_relative_to(self._limit):
                 raise MissingError(f"it lies outside {self._name}, or a link leads there; only files inside can ship")
             if not file.is_file():
                 raise MissingError(f"there is no such file in {self._name}")

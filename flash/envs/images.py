@@ -27,7 +27,7 @@ _URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _BARE_BASE64 = re.compile(r"(iVBORw0KGg|/9j/|R0lGOD|UklGR)[^.]{20,}$")
 _PARTS = ("image", "image_url", "input_image")
-_SOURCE_KEYS = ("bytes", "data", "base64", "image_url", "input_image", "image", "source", "url", "path")
+_SOURCE_KEYS = ("bytes", "data", "base64", "image_url", "input_image", "image", "source", "url", "path", "$binary")
 _TAG = re.compile(r"\n?<image>\n?")
 
 
@@ -35,7 +35,9 @@ def loader(read: Callable[[str], bytes] | None = None) -> Load:
     """`read` gives the file at a path. Without it, only images that come whole are taken."""
 
     def load(given: Any) -> Picture:
-        source = source_of(given)
+        if (source := source_of(given)) is None and isinstance(given, dict) and given:
+            keys = ", ".join(f"`{key}`" for key in list(given)[:5])
+            raise InputError(f"an object with {keys} holds no image; that must stand under `path`, `url` or `bytes`")
         if (path := path_of(source)) is None or read is None:
             return Picture.of(_file(source))
         try:

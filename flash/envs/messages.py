@@ -128,7 +128,7 @@ def _text(content: Any, role: str) -> str:
     parts = content if isinstance(content, list) else [content]
     all_text = all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS and "text" in part for part in parts)
     if all_text and (parts or role != "tool"):  # A tool's empty list is a result.
-        return "\n".join(str(part["text"]) for part in parts)
+        return "\n".join(str(part["text"]) for part in parts if part["text"] is not None)
     kinds = [str(part["type"]) for part in parts if isinstance(part, dict) and "type" in part]
     if role == "tool" or isinstance(content, int | float):
         return json.dumps(content, ensure_ascii=False, default=str)

@@ -1,4 +1,4 @@
-"""Finds the cells that calamine reads as empty though they are not: errors, and formulas with no saved result."""
+"""Finds what calamine reads as empty though it is not: errors, formulas with no saved result, and pictures."""
 
 import re
 import zipfile
@@ -24,6 +24,11 @@ def cell_faults(path: Path, sheet_name: str) -> dict[int, str]:
                         faults[number] = fault
                     row.clear()
     return faults
+
+
+def has_pictures(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return any(name.startswith("xl/media/") and not name.endswith("/") for name in archive.namelist())
 
 
 def _fault(cell: ElementTree.Element) -> str | None:

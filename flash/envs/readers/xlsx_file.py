@@ -11,7 +11,7 @@ from flash.envs.place import Place, Record
 from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.table import Row, find_header, table_records, take_sample
 from flash.envs.readers.values import json_scalar
-from flash.envs.readers.xlsx_faults import cell_faults
+from flash.envs.readers.xlsx_faults import cell_faults, has_pictures
 
 
 def read_xlsx(file: DataFile) -> Iterator[Record]:
@@ -24,6 +24,8 @@ def read_xlsx(file: DataFile) -> Iterator[Record]:
         if sheet is None:
             return
         faults = cell_faults(file.path, sheet.name)
+        if has_pictures(file.path):
+            file.note(Place(file.name), "skipped the pictures in it; to show them, put their paths in a column `image`")
     except (CalamineError, zipfile.BadZipFile, ParseError, KeyError) as error:
         raise file.error(f"not a readable workbook ({first_line(error)}); save it as .xlsx, with no password") from None
     for (top, _), (bottom, _) in sheet.merged_cell_ranges or ():
