@@ -3,10 +3,12 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 
 from tests.backends import Files, Servers, migrated_template
 from tests.command import Flash
+from tests.fake_hub import TOKEN, FakeHub
 from tests.plane import World
 from tests.services import S3, Postgres
 from tests.tiny import write_model
@@ -33,6 +35,15 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("needs Banking77, GSM8K and Glaive: set FLASH_TEST_DATA to the folder that holds them")
     return folder.resolve()
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with closing(FakeHub()) as fake:
+        for name, value in {"ENDPOINT": fake.url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield fake
 
 
 @pytest.fixture(scope="session")

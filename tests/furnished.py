@@ -2,10 +2,15 @@
 
 import base64
 import hashlib
+from contextlib import contextmanager
 from itertools import product
 
 from flash import __version__
+from flash.core.link import Kind
 from flash.core.settings import Settings
+from flash.core.wire import ADAPTER_FILES
+from flash.server.deploying.links import Call, Link
+from tests.fake_hub import TOKEN
 from tests.plane import SPEC, World, cloud, ended, report, stepped, tar_gz
 
 # In all that the organisation stores, so that a leak can be seen.
@@ -17,9 +22,20 @@ def digest_of(content):
     return hashlib.sha256(content).hexdigest()
 
 
+class Answering(Link):
+    """To a machine that answers at once."""
+
+    @contextmanager
+    def ask(self, payload):
+        (call := Call()).take(Kind.WHOLE, f'{{"said": "{MARK}"}}'.encode())
+        yield call
+
+
 class Furnished:
-    def __init__(self, folder):
-        self.world = world = World(folder, cloud(), shared=True, settings=Settings(requests_per_second=10**6))
+    def __init__(self, folder, hub):
+        settings = Settings(requests_per_second=10**6)
+        self.world = world = World(folder, cloud(), shared=True, settings=settings, hub_url=hub.url)
+        self.host = None
         self.acme, self.rival = acme, rival = world.tenant("acme"), world.tenant("rival")
         self.archive = tar_gz({"environment.py": MARK.encode()})
         self.environment = acme.push(self.archive, f"{MARK}-env", project_id=f"{MARK}-project").json()
@@ -28,12 +44,14 @@ class Furnished:
 
         self.done, worker = self._start()
         self.weights = acme.upload(f"{MARK} weights".encode(), worker, "/worker/artifacts")
-        self.saved = {"kind": "saved", "step": 1, "final": True, "files": {"weights": self.weights}}
+        adapter = zip(ADAPTER_FILES, [acme.upload(b'{"r": 8}', worker, "/worker/artifacts"), self.weights], strict=True)
+        self.saved = {"kind": "saved", "step": 1, "final": True, "files": {"weights": self.weights, **dict(adapter)}}
         case = {"input": MARK, "expected": None, "before": {"score": 0}, "after": {"score": 1, "answer": MARK}}
         verdict = {"metric": "reward", "before": 0, "after": 1, "gain": 1, "low": 0.5, "high": 1, "cases": 9}
         self.judged = {"kind": "judged", "verdict": verdict | {"result": "better", "examples": [case]}, "files": {}}
         self.line = {"kind": "log", "level": "output", "text": MARK}
         assert report(worker, self.line, stepped(1), self.saved, self.judged, ended("completed")).is_success
+        self.host = self._deploy(f"{MARK}-model", f"{MARK}-spare")
         self.failed, worker = self._start()
         assert report(worker, ended("bad_input")).is_success
         self.running, stale = self._start()
@@ -60,6 +78,7 @@ class Furnished:
             "worker": successor,
             "stale worker": stale,
             "rival's worker": self._worker(),
+            "host": self.host,
             "member": world.client(world.user.post("/pool/members", json=self.joining).json()["token"]),
         }
         del self.callers["nobody"].headers["Authorization"]
@@ -70,8 +89,13 @@ class Furnished:
         run = {"cancel": self.running, "resume": self.failed}.get(path.rpartition("/")[2], self.done)
         values = {"run_id": run, "which": "step-1", "file": "weights", "name": "acme", "key_id": self.spare_key}
         values |= {"env_id": self.environment["id"], "digest": self.package if "/worker/" in path else self.weights}
-        values["versions"] = digest_of(b"versions")
+        values |= {"versions": digest_of(b"versions"), "model": f"{MARK}-{'spare' if method == 'DELETE' else 'model'}"}
+        chat = {"model": f"{MARK}-model", "messages": [{"role": "user", "content": "Hello"}]}
         body = {
+            "POST /runs/{run_id}/deploy": {"name": f"{MARK}-model"},
+            "POST /runs/{run_id}/chat": {"messages": chat["messages"]},
+            "POST /runs/{run_id}/export": {"repository": "acme/model", "hf_token": TOKEN},
+            "POST /worker/stock": {"number": 2},
             "POST /orgs": {"name": "newcomer"},
             "PATCH /orgs/{name}": {"max_gpus": 50},
             "POST /keys": {"name": "ci", "org": "acme"},
@@ -88,7 +112,7 @@ class Furnished:
             "POST /worker/reports": {"first": 0, "events": [stepped(1)]},
             "POST /pool/members": self.joining | {"name": "second"},
             "POST /pool/polls": {"number": 1, "workers": []},
-        }.get(operation)
+        }.get(operation, chat if operation.startswith("POST /serve/") else None)
         if method == "PUT" or path.endswith("/parts"):
             values["digest"] = digest_of(body if method == "PUT" else f"{MARK} a{MARK} b".encode())
         return {name: value for name, value in values.items() if f"{{{name}}}" in path}, body
@@ -106,6 +130,15 @@ class Furnished:
         self.running, worker = self._start()
         return worker
 
+    def _deploy(self, *names):
+        """Returns the worker of their host."""
+        ids = [self.acme.user.post(f"/runs/{self.done}/deploy", json={"name": name}).json()["id"] for name in names]
+        host = self._worker()
+        assert report(host).is_success
+        assert host.post("/worker/stock", json={"number": 1, "loaded": dict.fromkeys(ids, MARK)}).is_success
+        self.world.app.state.links.by_attempt = dict.fromkeys(range(100), Answering())
+        return host
+
     def _submission(self):
         return {"spec": self.spec, "runtime_secrets": {"JUDGE_KEY": f"{MARK}-secret"}}
 
@@ -117,7 +150,7 @@ class Furnished:
         orders = self.world.machines.orders
         before = len(orders)
         for _ in range(60):
-            self.world.wait(5, every=5)
+            self.world.wait(5, every=5, worker=self.host)
             if len(orders) > before:
                 return self.world.client(orders[-1].variables["FLASH_WORKER_TOKEN"])
         raise AssertionError("no machine was rented")

@@ -5,7 +5,7 @@ from tests.furnished import MARK, Furnished
 
 OWN_KEYS = ("read", "write", "admin")
 OTHER_KEYS = ("rival's admin", "operator's read", "operator")
-WORKERS = ("worker", "rival's worker")
+WORKERS = ("worker", "rival's worker", "host")
 OK = "ok"
 
 
@@ -46,9 +46,24 @@ ACCESS = {
     "GET /artifacts/{digest}/size": READS_ACMES,
     "PUT /artifacts/{digest}": WRITES_OWN,
     "POST /artifacts/{digest}/parts": WRITES_ACMES,
+    "GET /runs/{run_id}/deploy": READS_ACMES,
+    "GET /deployments": READS_OWN,
+    "GET /deployments/{model}": READS_ACMES,
+    "GET /serve/models": READS_OWN,
+    "GET /serve/models/{model}": READS_ACMES,
+    "POST /serve/chat/completions": WRITES_ACMES,
+    "POST /serve/responses": WRITES_ACMES,
+    "POST /serve/v1/messages": WRITES_ACMES,
+    "POST /serve/v1/messages/count_tokens": WRITES_ACMES,
+    "POST /runs/{run_id}/chat": WRITES_ACMES,
+    "POST /runs/{run_id}/export": WRITES_ACMES,
+    "POST /worker/stock": {"host": OK, "worker": 409, "rival's worker": 409},
+    "POST /runs/{run_id}/deploy": WRITES_ACMES,
+    "DELETE /deployments/{model}": WRITES_ACMES,
+    "DELETE /runs/{run_id}/deploy": WRITES_ACMES,
     "GET /worker/build": WORKS,
     "GET /worker/assignment": WORKS,
-    "GET /worker/artifacts/{digest}": {"worker": OK, "rival's worker": 404},
+    "GET /worker/artifacts/{digest}": {"worker": OK, "rival's worker": 404, "host": 404},
     "PUT /worker/artifacts/{digest}": WORKS,
     "PUT /worker/caches/{versions}/{digest}": WORKS,
     "GET /worker/caches/{versions}": WORKS,
@@ -84,19 +99,23 @@ def expected(operation, caller):
     return OK if ACCESS[operation] is PUBLIC else ACCESS[operation].get(caller, 401)
 
 
-def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend):
-    plane = Furnished(tmp_path)
+def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hub):
+    plane = Furnished(tmp_path, hub)
     world, paths = plane.world, plane.callers["nobody"].get("/openapi.json").json()["paths"]
     documented = {f"{method.upper()} {path.removeprefix('/v1')}" for path in paths for method in paths[path]}
     assert documented == ACCESS.keys()
-    hidden = {route.path for route in world.app.routes if not route.include_in_schema}
-    assert hidden == {"/openapi.json", "/v1/openapi.json"}
+    hidden = {route.path for route in world.app.routes if not getattr(route, "include_in_schema", False)}
+    assert hidden == {"/openapi.json", "/v1/openapi.json", "/v1/worker/link"}  # tests/test_relay.py has the last.
 
     def assert_no_leak(answer, operation):
         """An error may repeat what the request named."""
         private = [MARK, plane.done, plane.failed, plane.running, plane.weights, plane.package, plane.spare_key]
         text, (values, body) = answer.text + str(answer.headers), plane.request(operation)
-        for named in [*values.values(), *([plane.done, plane.environment["id"]] if isinstance(body, dict) else [])]:
+        model = f"{MARK}-model"
+        for named in [
+            *values.values(),
+            *([plane.done, plane.environment["id"], model] if isinstance(body, dict) else []),
+        ]:
             text = text if answer.is_success else text.replace(named, "")
         assert operation == "GET /worker/build" or not [word for word in private if word in text], operation
 
@@ -106,7 +125,8 @@ def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend):
             if (status := expected(operation, caller)) != OK:
                 answer = plane.call(caller, operation)
                 assert answer.status_code == status, (operation, caller, answer.text)
-                assert (set(answer.json()), STATUSES[answer.json()["code"]]) == ({"code", "detail"}, status)
+                fields = {"code", "detail", *(("type", "error") if " /serve/" in operation else ())}
+                assert (set(answer.json()), STATUSES[answer.json()["code"]]) == (fields, status)
                 assert_no_leak(answer, operation)
         assert (world.dump(), world.stored()) == before, operation
 
@@ -122,9 +142,16 @@ def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend):
     assert [plane.call("admin", one).content for one in views] == seen
 
     for operation in ACCESS:
-        insiders = (*OWN_KEYS, "worker", "member", *(["operator"] if operation in FOR_ACME else []))
+        insiders = (
+            *OWN_KEYS,
+            "host" if "/stock" in operation else "worker",
+            "member",
+            *(["operator"] if operation in FOR_ACME else []),
+        )
         rightful = [caller for caller in insiders if expected(operation, caller) == OK]
-        can_repeat = not operation.startswith(("DELETE /runs", "DELETE /envs", "POST /runs/{run_id}/resume"))
+        can_repeat = not operation.startswith(
+            ("DELETE /runs", "DELETE /envs", "DELETE /dep", "POST /runs/{run_id}/resume")
+        )
         for caller in rightful if can_repeat else rightful[:1]:
             answer = plane.call(caller, operation)
             assert answer.is_success, (operation, caller, answer.text)

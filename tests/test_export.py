@@ -2,11 +2,10 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 import torch
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -16,7 +15,6 @@ from flash.core.errors import InputError
 from flash.core.probe import Probe
 from flash.serve import export
 from tests.exported import finished_run, write_adapter
-from tests.fake_hub import TOKEN, FakeHub
 from tests.plane import World
 from tests.served import Command, Served
 from tests.tiny import write_model
@@ -49,15 +47,6 @@ def flash(served, capsys, monkeypatch):
     monkeypatch.setenv("FLASH_API_URL", served.url)
     monkeypatch.setenv("FLASH_API_KEY", "key")
     return Command(capsys, monkeypatch)
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with closing(FakeHub()) as fake:
-        for name, value in {"ENDPOINT": fake.url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        yield fake
 
 
 def test_a_merged_model_is_the_adapted_one_in_plain_transformers(flash, run, adapter, hub, tmp_path):

@@ -53,8 +53,8 @@ def with_one_of(made, real, random):
 
 
 @pytest.mark.timeout(600 + 30 * EXAMPLES)
-def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tmp_path, backend, caplog):
-    plane, statuses = Furnished(tmp_path), Counter()
+def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tmp_path, backend, hub, caplog):
+    plane, statuses = Furnished(tmp_path, hub), Counter()
     schema = schemathesis.openapi.from_asgi("/v1/openapi.json", plane.world.app)
 
     def check(name):
@@ -62,7 +62,7 @@ def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tm
         if path.endswith("/cancel"):
             plane.new_worker()
         operation, (values, body) = schema[f"/v1{path}"][method], plane.request(name)
-        caller = next(one for one in ("admin", "operator", "worker", "member") if expected(name, one) == OK)
+        caller = next(one for one in ("admin", "operator", "worker", "member", "host") if expected(name, one) == OK)
         key = {"Authorization": plane.callers[caller].headers["Authorization"]}
 
         def renew_worker():
@@ -85,7 +85,7 @@ def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tm
             status = case.call_and_validate(headers=key, checks=CHECKS).status_code
             statuses[name, status] += 1
             if method != "GET":  # What was accepted must not break what is shown, or the reconciler.
-                plane.world.wait(1)
+                plane.world.wait(1, worker=plane.host)
                 assert plane.acme.user.get("/runs?limit=3").is_success
             if caller == "worker" and method != "GET":
                 worker = plane.world.client(key["Authorization"].split()[1])

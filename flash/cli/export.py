@@ -45,12 +45,11 @@ def export(
     wanted = CheckpointRef.parse(reference or adapter_id or "")
     folder = None if to is None else destination(to, merge, force)
     hub = None if repository is None else hub_repository(repository, api_key, public)
-    done = Export(wanted, merge, dtype, check, trust_remote_code).to(folder, hub, force)
+    done = (job := Export(wanted, merge, dtype, check, trust_remote_code)).to(folder, hub, force)
     if json:
         return console.print_json(done)
     if folder:
-        loader = "transformers.AutoModelForCausalLM" if merge else "peft.AutoPeftModelForCausalLM"
         console.say(f"Wrote {done['checkpoint']} to {folder}. Load it with {'transformers' if merge else 'PEFT'}:")
-        console.say(f"  {loader}.from_pretrained({str(folder)!r})")
+        console.say(f"  {job.loader.format(repr(str(folder)))}")
     if hub:
         console.say(f"Uploaded {done['checkpoint']} to {done['url']}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from flash.cli import console
 from flash.cli.embedded import connect
-from flash.core.card import CARD_FILE, CARD_MARK, model_card
+from flash.core.card import CARD_FILE, CARD_MARK, loading_call, model_card
 from flash.core.errors import FlashError
 from flash.core.ids import CheckpointRef, file_digest
 from flash.core.probe import PROBE_FILE
@@ -51,7 +51,7 @@ def hub_repository(name: str, token: str | None, public: bool) -> "Repository":
 class Export:
     def __init__(self, wanted: CheckpointRef, merge: bool, dtype: str | None, check: bool, trusts: bool) -> None:
         self._merge, self._dtype, self._check, self._trusts = merge, dtype, check, trusts
-        self._client = connect()
+        self._client, self.loader = connect(), ""
         self._checkpoint, self._run = self._client.checkpoint(wanted), self._client.run(wanted.run)
         if wanted.step is None and not self._checkpoint.final:
             console.warn(f"{wanted.run} has not finished; its latest checkpoint is step {self._checkpoint.step}")
@@ -84,7 +84,9 @@ class Export:
             moved = f"log-probs are {outcome['gap']:.2g} from the adapter's, which moves them by {outcome['shift']:.2g}"
             console.note(f"Loaded the merged model: its {moved}.", "dim")
         built = merged if self._merge else adapter
-        (built / CARD_FILE).write_text(model_card(self._run, self._checkpoint, self._merge), encoding="utf-8")
+        weights = adapter / ADAPTER_FILES[1]
+        (built / CARD_FILE).write_text(model_card(self._run, self._checkpoint, weights, self._merge), encoding="utf-8")
+        self.loader = loading_call("{}", weights, self._merge)
         return {file.name: file for file in sorted(built.iterdir())}, outcome is not None and "unchecked" not in outcome
 
     def _load(self, adapter: Path, to: Path | None) -> dict[str, Any]:

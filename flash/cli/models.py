@@ -1,9 +1,13 @@
 """`flash models`."""
 
-from flash.cli import export
+from flash.cli import deploying, export
 from flash.cli.options import Json, group
 
-app = group("List the catalog's models, and take trained adapters out of Flash.")
+app = group("List the catalog's models, and serve or export trained adapters.")
+app.command("deploy", cls=deploying.WithBareWait)(deploying.deploy)
+app.command("deployments")(deploying.deployments)
+app.command("undeploy")(deploying.undeploy)
+app.command("chat")(deploying.chat)
 app.command("export")(export.export)
 
 

@@ -10,7 +10,7 @@ import typer
 from flash.core.errors import FlashError
 
 
-def _finite(value: float | None) -> float | None:
+def finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter("it must be a finite number")
     return value
@@ -23,7 +23,7 @@ RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `flash
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 RequireGain = Annotated[
     float | None,
-    typer.Option(metavar="X", callback=_finite, help="Exit 1 unless the gain's 95% interval lies wholly above X."),
+    typer.Option(metavar="X", callback=finite, help="Exit 1 unless the gain's 95% interval lies wholly above X."),
 ]
 
 

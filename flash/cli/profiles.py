@@ -31,18 +31,22 @@ def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspac
     kept, source = _read(file), ModelSource.of(spec)
     if kept and not kept.estimated:
         return kept
-    nearby = source.downloaded() if catalog_shape(spec.model) else source
+    nearby = source.downloaded() if (shape := catalog_shape(spec.model)) else source
     if kept and not nearby:
         return kept
 
     from flash.chat.renderer import Renderer
     from flash.chat.rough import RoughRenderer
+    from flash.chat.vision import FAMILIES
     from flash.envs.loading import open_task
     from flash.train.data import choose_rows
 
     logging.disable(logging.WARNING)
-    renderer = Renderer.load(nearby, thinking=spec.thinking) if nearby else RoughRenderer()
     with closing(open_task(spec, workspace)) as task:
+        family = FAMILIES.get(shape.family.removesuffix("_text")) if shape and shape.tower_parameters else None
+        if family and nearby and task.first_image and not any(Path(nearby.name).glob("*processor_config.json")):
+            nearby = None  # Only its tokenizer has been fetched.
+        renderer = Renderer.load(nearby, thinking=spec.thinking) if nearby else RoughRenderer(family)
         data = choose_rows(spec, task, renderer, workspace.trained_by_ancestors())
         profile = profile_of(spec, teacher, workspace, data, renderer.positions, task.multi_turn)
     profile = profile if nearby else profile.model_copy(update={"estimated": ROUGH})

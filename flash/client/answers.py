@@ -74,6 +74,8 @@ def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
         detail = f"the plane at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
     if code == errors.FolderNeededError.code:
         return errors.FolderNeededError(detail, body.get("folders", ()))
+    if code == "bad_request" and "error" in body:  # A model's, which has the status that its other clients expect.
+        return InputError(detail)
     if code not in _BY_CODE and response.is_server_error:
         return UnreachableError(f"the control plane at {plane} did not answer: {detail}")
     return (_BY_CODE.get(code) or _BY_STATUS.get(response.status_code, FlashError))(detail)

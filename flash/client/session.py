@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -14,7 +15,7 @@ from flash.client.answers import checked, json_of
 from flash.client.connection import ANSWER_SECONDS, CONNECT_SECONDS, Connection, Outage
 from flash.client.embedded import EmbeddedPlane
 from flash.client.login import require_key, shared_url
-from flash.core.errors import FlashError, InputError, NotFoundError
+from flash.core.errors import FlashError, InputError, NotFoundError, first_line
 from flash.core.wire import RunEvent
 
 PAGE = 200
@@ -24,6 +25,8 @@ JOINED_BYTES_PER_SECOND = 5 * 2**20
 # The plane says something every 10 seconds, so a stream that is silent for longer has been lost.
 SILENT_SECONDS = 35
 REOPEN_SECONDS = 0.5
+# A model may have to wake, and then write a long answer.
+MODEL_TIMEOUT = httpx.Timeout(3600, connect=CONNECT_SECONDS)
 
 Progress = Callable[[str, int, int], None]
 """Is given a file's name, how many of its bytes the plane has, and its size."""
@@ -93,7 +96,7 @@ class Session(Connection):
                     if "text/event-stream" not in checked(response).headers.get("Content-Type", ""):
                         raise FlashError(f"what answers at {self.url} sent no stream of events")
                     outage.end()
-                    for event in _read_events(response):
+                    for event in map(RunEvent.model_validate_json, _data_lines(response)):
                         yield event
                         if event.kind == "end":
                             return
@@ -104,6 +107,20 @@ class Session(Connection):
                 if not follow:
                     return
                 time.sleep(REOPEN_SECONDS)
+
+    def _chunks(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        request = self._http.build_request("POST", path, json=body, timeout=MODEL_TIMEOUT)
+        try:
+            with contextlib.closing(self._persist(lambda: checked(self._http.send(request, stream=True)))) as response:
+                for data in _data_lines(response):
+                    if data.strip() == b"[DONE]":
+                        return
+                    if error := (chunk := json.loads(data)).get("error"):
+                        raise FlashError(error["message"])
+                    yield chunk
+        except (httpx.HTTPError, ValueError) as failure:
+            raise FlashError(f"the answer broke off: {first_line(failure)}") from failure
+        raise FlashError("the answer broke off")
 
 
 def _blocks(file: Path, start: int, length: int, tell: Callable[[int], None] | None = None) -> Iterator[bytes]:
@@ -117,9 +134,9 @@ def _blocks(file: Path, start: int, length: int, tell: Callable[[int], None] | N
                 tell(content.tell())
 
 
-def _read_events(response: httpx.Response) -> Iterator[RunEvent]:
+def _data_lines(response: httpx.Response) -> Iterator[bytes]:
     # Not `iter_lines`: it also breaks at U+2028 and its like, which a log line may hold, and yields a cut-off line.
     rest = b""
     for block in response.iter_bytes():
         *lines, rest = (rest + block).split(b"\n")
-        yield from (RunEvent.model_validate_json(line[5:]) for line in lines if line.startswith(b"data:"))
+        yield from (line[5:] for line in lines if line.startswith(b"data:"))

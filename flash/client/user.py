@@ -11,14 +11,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
-from flash.client.session import Progress, Session
+from flash.client.session import MODEL_TIMEOUT, Progress, Session
 from flash.client.submitting import Submitted, Submitter, checked_idempotency_key
 from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
 from flash.core.checkup import Checkup, Examination
+from flash.core.deployments import NAME_PATTERN, Deployment
 from flash.core.errors import FlashError, NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id
 from flash.core.lineage import pick_checkpoint
+from flash.core.machines import PROVIDERS
 from flash.core.profile import Profile
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
 from flash.core.settings import Device
@@ -40,6 +42,8 @@ from flash.core.wire import (
     Submission,
     Usage,
 )
+
+_CHAT = "/serve/chat/completions"
 
 Spec = RunSpec | dict[str, Any] | Path | str
 """Parsed, as tables, or the path of a TOML file."""
@@ -133,6 +137,36 @@ class Client(Session):
 
     def usage(self, since: datetime | None = None) -> Usage:
         return Usage(**self.call("GET", "/usage", params={"since": since.isoformat()} if since else {}))
+
+    def deploy(self, reference: CheckpointRef | str, name: str | None = None, **options: Any) -> Deployment:
+        """It returns at once. `options` are `idle_seconds`, `provider`, `gpu`, `device` and `dry_run`."""
+        checkpoint = self.checkpoint(reference)
+        run, provider = checkpoint.id.partition("/")[0], options.get("provider")
+        named = {"provider": provider} if provider in PROVIDERS else self.run(run).spec.get("gpu", {})
+        token = self._hub_token(GpuSpec.model_validate(named))
+        body = {"step": checkpoint.step, "name": name, "hf_token": token, **options}
+        return Deployment(**self.call("POST", f"{_path(run)}/deploy", json=body))
+
+    def deployment(self, name: str) -> Deployment:
+        """A name's newest, or the one with that id."""
+        return Deployment(**self.call("GET", _deployed(name)))
+
+    def deployments(self) -> list[Deployment]:
+        return [Deployment(**one) for one in self._items("/deployments")]
+
+    def undeploy(self, name: str) -> list[Deployment]:
+        """A run's id stands for all deployments of that run."""
+        path = f"/runs/{name}/deploy" if is_run_id(name) else _deployed(name)
+        return [Deployment(**one) for one in self.call("DELETE", path, repeatable=False)]
+
+    def chat(self, model: str, messages: list[dict[str, Any]], **fields: Any) -> dict[str, Any]:
+        """A chat completion, as OpenAI writes it. It waits for a model that has to wake."""
+        body = {"model": model, "messages": messages, **fields}
+        return self.call("POST", _CHAT, json=body, timeout=MODEL_TIMEOUT)
+
+    def stream_chat(self, model: str, messages: list[dict[str, Any]], **fields: Any) -> Iterator[dict[str, Any]]:
+        """The same in chunks."""
+        return self._chunks(_CHAT, {"model": model, "messages": messages, **fields, "stream": True})
 
     def push_environment(self, name: str, archive: Path, project: str | None = None) -> Environment:
         push = Push(name=name, package_b64=base64.b64encode(archive.read_bytes()).decode(), project_id=project)
@@ -229,6 +263,12 @@ def _parsed(spec: Spec) -> RunSpec:
     if isinstance(spec, str | os.PathLike):
         return load_spec(Path(spec))
     return parse_spec(spec) if isinstance(spec, dict) else spec
+
+
+def _deployed(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise NotFoundError(f"`{name}` is not deployed; `flash models deployments` lists what is")
+    return f"/deployments/{name}"
 
 
 def _path(run: str) -> str:

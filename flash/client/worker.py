@@ -5,13 +5,21 @@ from pathlib import Path
 
 from flash.client.answers import checked
 from flash.client.connection import Connection
+from flash.core.deployments import Stock, Wanted
 from flash.core.events import Event, Orders
 from flash.core.wire import Assignment, NextAttempt
+
+# How long a worker holds on while the plane is away.
+PATIENCE_SECONDS = 600
 
 
 class WorkerClient(Connection):
     artifacts = "/worker/artifacts"
     _sent = 0
+
+    @property
+    def token(self) -> str:
+        return self._http.headers["Authorization"].removeprefix("Bearer ")
 
     def assignment(self) -> Assignment:
         return Assignment(**self.call("GET", "/worker/assignment"))
@@ -23,6 +31,9 @@ class WorkerClient(Connection):
         answer = self.call("POST", "/worker/reports", content=body, headers={"Content-Type": "application/json"})
         self._sent += len(events)
         return Orders(**answer)
+
+    def tell_stock(self, stock: Stock) -> Wanted:
+        return Wanted(**self.call("POST", "/worker/stock", json=stock.model_dump()))
 
     def next_attempt(self) -> NextAttempt:
         return NextAttempt(**self.call("POST", "/worker/polls"))

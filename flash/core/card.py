@@ -2,7 +2,7 @@
 
 import json
 import re
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from flash.core.verdict import Verdict
@@ -12,10 +12,21 @@ CARD_FILE = "README.md"
 # By this line an export knows a card that it may replace.
 CARD_MARK = "<!-- Written by `flash models export`. -->"
 _PATHS = ("id", "dataset", "eval_dataset", "teacher_model")
-_LOADERS = {False: "peft.AutoPeftModelForCausalLM", True: "transformers.AutoModelForCausalLM"}
 
 
-def model_card(run: Run, checkpoint: Checkpoint, merged: bool) -> str:
+def loading_call(folder: str, weights: Path, merged: bool) -> str:
+    """`weights` are the adapter's. With a model's text decoder alone, PEFT would find no place for nested ones."""
+    with weights.open("rb") as file:
+        is_nested = b".language_model." in file.read(2**12)
+    whole = f"transformers.AutoModelFor{'ImageTextToText' if is_nested else 'CausalLM'}.from_pretrained"
+    if merged:
+        return f"{whole}({folder})"
+    if is_nested:
+        return f"peft.PeftModel.from_pretrained({whole}(BASE), {folder})"
+    return f"peft.AutoPeftModelForCausalLM.from_pretrained({folder})"
+
+
+def model_card(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool) -> str:
     head: dict[str, Any] = {"library_name": "transformers" if merged else "peft", "pipeline_tag": "text-generation"}
     if not PurePath(run.model).is_absolute():
         head |= {"base_model": run.model, "base_model_relation": "finetune" if merged else "adapter"}
@@ -29,7 +40,8 @@ def model_card(run: Run, checkpoint: Checkpoint, merged: bool) -> str:
         CARD_MARK,
         f"# {checkpoint.id}",
         f"{what}, trained with {run.algorithm.upper()} by Flash. This is {steps}.",
-        f"Load it with `{_LOADERS[merged]}.from_pretrained`. It was trained with `enable_thinking={thinking}`.",
+        f"Load it with `{loading_call('PATH', weights, merged)}`.",
+        f"It was trained with `enable_thinking={thinking}`.",
         "## Verdict",
         _verdict(run.verdict, checkpoint),
         "## Spec",

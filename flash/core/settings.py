@@ -33,6 +33,7 @@ class Settings(BaseSettings):
     database_url: str | None = Field(default=None, repr=False)
     artifacts_url: str | None = None
     secret_key: str | None = Field(default=None, repr=False)
+    replica_url: str | None = None
     host_providers: str = ""
     requests_per_second: float = Field(default=100, gt=0, le=10**6)
 
@@ -41,7 +42,7 @@ class Settings(BaseSettings):
         """Those of the embedded plane, for a spec that names none."""
         return [name.strip() for name in (self.providers or "local").split(",") if name.strip()]
 
-    @field_validator("public_url")
+    @field_validator("public_url", "replica_url")
     @classmethod
     def _web_address(cls, url: str | None) -> str | None:
         if url and not ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):

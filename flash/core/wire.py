@@ -34,6 +34,8 @@ class Error(BaseModel):
     """For a program."""
     folders: list[str] = []
     """With `folder_needed` alone: those to upload."""
+    error: dict[str, str] | None = None
+    """Under `/serve` alone: the same, as the OpenAI and Anthropic clients read it."""
 
 
 class Health(BaseModel):
@@ -258,3 +260,5 @@ class Assignment(BaseModel):
     sharded: bool = False
     shrink: int = 0
     purse: Purse | None = None
+    serves: bool = False
+    """The run is a host. It has no package, and its spec names only its base."""

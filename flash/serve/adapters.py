@@ -2,27 +2,32 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch.nn import Linear
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
 from flash.chat.source import ModelSource
 from flash.core.errors import InputError, first_line
 from flash.core.wire import ADAPTER_FILES
+from flash.engine.adapter_names import own_name
+from flash.engine.policy import model_class
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
 
-def skeleton(source: ModelSource) -> Any:
+def skeleton(source: ModelSource, kind: Any = None) -> Any:
     """The model's layers without their weights, which are neither fetched nor held."""
+    config = source.load(AutoConfig)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(source.load(AutoConfig), trust_remote_code=source.trust_remote_code)
+        return (kind or model_class(config)).from_config(config, trust_remote_code=source.trust_remote_code)
 
 
 def layer_sizes(model: Any) -> dict[str, tuple[int, int]]:
@@ -31,14 +36,31 @@ def layer_sizes(model: Any) -> dict[str, tuple[int, int]]:
     return {name: (x.nx, x.nf) if isinstance(x, Conv1D) else (x.in_features, x.out_features) for name, x in linear}
 
 
-def require_fit(folder: Path, layers: dict[str, tuple[int, int]]) -> bool:
+def has_only_flat_names(folder: Path, config: Any) -> bool:
+    """Whether it was trained on Qwen3.5's text model alone, as by earlier versions."""
+    with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS_FILE, "pt") as file:
+        keys = file.keys()
+        return all(own_name(key, config) != key for key in keys)
+    return False
+
+
+def keep_own_names(folder: Path, config: Any) -> None:
+    """Leaves an adapter of Qwen3.5, in place, with just the names of the whole model."""
+    with suppress(OSError, SafetensorError):  # `require_fit` names the fault.
+        stored = load_file(folder / WEIGHTS_FILE)
+        if (own := {own_name(key, config): weight for key, weight in stored.items()}).keys() != stored.keys():
+            save_file(own, draft := folder / "renamed")
+            draft.replace(folder / WEIGHTS_FILE)
+
+
+def require_fit(folder: Path, layers: dict[str, tuple[int, int]], model_config: Any) -> bool:
     """Returns whether the adapter changes the model at all."""
     try:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
         rank, targets = int(config["r"]), list(config["target_modules"])
         with safe_open(folder / WEIGHTS_FILE, "pt") as file:
             keys = file.keys()
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in keys}
+            shapes = {own_name(key, model_config): tuple(file.get_slice(key).get_shape()) for key in keys}
             changes = any(file.get_tensor(key).any() for key in keys if ".lora_B." in key)
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(f"the adapter's files cannot be read: {first_line(error)}") from None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from flash.chat.renderer import Renderer
@@ -20,7 +20,7 @@ from flash.chat.source import ModelSource
 from flash.core.errors import FlashError, InputError
 from flash.core.probe import PROBE_CHAT, PROBE_FILE, Probe, distance, probe_tokens, scored_count
 from flash.engine.policy import Policy
-from flash.serve.adapters import layer_sizes, require_fit, skeleton
+from flash.serve.adapters import has_only_flat_names, keep_own_names, layer_sizes, require_fit, skeleton
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
@@ -30,7 +30,9 @@ def check(source: ModelSource, adapter: Path) -> dict[str, Any]:
         model = skeleton(source)
     except InputError as error:  # The adapter is none the worse for that.
         return {"unchecked": str(error)}
-    require_fit(adapter, layer_sizes(model))
+    require_fit(adapter, layer_sizes(model), model.config)
+    if has_only_flat_names(adapter, model.config):
+        model = skeleton(source, AutoModelForCausalLM)
     with warnings.catch_warnings(action="ignore"):
         PeftModel.from_pretrained(model, adapter, low_cpu_mem_usage=True, torch_device="cpu")
     return {}
@@ -39,7 +41,8 @@ def check(source: ModelSource, adapter: Path) -> dict[str, Any]:
 def merge(source: ModelSource, adapter: Path, to: Path, dtype: str | None) -> dict[str, Any]:
     precision = getattr(torch, dtype) if dtype else source.load(AutoConfig).dtype or torch.float32
     renderer, policy = Renderer.load(source), Policy.load(source, "cpu", precision)
-    require_fit(adapter, layer_sizes(policy.model))
+    keep_own_names(adapter, policy.model.config)
+    require_fit(adapter, layer_sizes(policy.model), policy.model.config)
     saved = Probe.model_validate_json(file.read_bytes()) if (file := adapter / PROBE_FILE).exists() else None
     tokens = saved.tokens if saved else probe_tokens(renderer.samples(PROBE_CHAT)[-1].tokens, renderer.positions)
     base = _score(policy.model, tokens)

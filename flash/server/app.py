@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from flash import __version__
+from flash.server.deploying.links import Links
 from flash.server.intake import Intake
 from flash.server.meters import Meters
 from flash.server.plane import Plane
@@ -15,14 +16,17 @@ from flash.server.routes import (
     accounts,
     artifacts,
     build,
+    deployments,
     doctor,
     envs,
     events,
     health,
+    hosting,
     pool,
     quotes,
     results,
     runs,
+    serve,
     usage,
     worker,
 )
@@ -32,7 +36,10 @@ from flash.server.routes.front import Front
 from flash.server.routes.throttle import Throttle
 
 # They are tried in order, so the busiest come first.
-_ROUTES = (worker, pool, runs, results, events, quotes, envs, artifacts, usage, accounts, doctor, build, health)
+_ROUTES = (
+    *(serve, worker, hosting, pool, runs, results, events, deployments),
+    *(quotes, envs, artifacts, usage, accounts, doctor, build, health),
+)
 
 
 def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
@@ -47,10 +54,11 @@ def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
     )
     app.state.plane, app.state.meters = plane, Meters(plane)
     app.state.intake, app.state.reporters = Intake(plane), {}
-    app.state.streams = Counter[str]()
+    app.state.streams, app.state.links = Counter[str](), Links()
     app.state.throttle = Throttle(plane.settings.requests_per_second if plane.shared else None)
     assert plane.id  # Read now, so that the health route never needs the database.
     app.include_router(health.public, prefix="/v1")
+    app.include_router(hosting.sockets, prefix="/v1")
     for routes in _ROUTES:
         app.include_router(routes.router, prefix="/v1", tags=[routes.__name__.rpartition(".")[2]])
     app.openapi = cache(lambda: make_document(app))  # type: ignore[method-assign]

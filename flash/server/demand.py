@@ -10,6 +10,7 @@ from flash.core.spec import RunSpec
 from flash.core.states import Reason
 from flash.core.validate import parse_spec
 from flash.core.wording import dollars, duration
+from flash.plan.hosting import rank_hosts
 from flash.plan.placement import disk_gb, rank, wanted_counts
 from flash.providers.base import Wanted
 from flash.server.caps import Budget, Room, name_cap
@@ -29,6 +30,7 @@ class Demand:
     """By provider and host: where its earlier machines were lost."""
     spent: Budget | None = None
     had_card: bool = False
+    serves: bool = False
 
     @classmethod
     def of(cls, run: RunRow, now: datetime) -> "Demand":
@@ -43,6 +45,7 @@ class Demand:
             [(placed.offer.provider, placed.offer.host) for placed in lost if placed and placed.offer.host],
             Budget.of(run, now),
             any((placed := one.machine.placed) and placed.offer.gpu != CPU for one in run.attempts),
+            bool(run.serves),
         )
 
     @property
@@ -56,7 +59,10 @@ class Demand:
 
     def rank(self, offers: Sequence[Offer], whole_market: bool = False) -> list[Placement]:
         """Best first, but a host that has let the run down comes after all others."""
-        ranked = rank(self.spec, self.profile, offers, self.from_step, self.out_of_memory, whole_market)
+        if self.serves:
+            ranked = rank_hosts(self.spec, self.profile, offers, self.out_of_memory, whole_market)
+        else:
+            ranked = rank(self.spec, self.profile, offers, self.from_step, self.out_of_memory, whole_market)
         return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
 
     def can_afford(self, placement: Placement) -> bool:

@@ -56,7 +56,8 @@ def end_attempt(
     worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
     if attempt.cap and (worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
         reason = attempt.cap
-        message = f"the run was stopped to keep {name_cap(caps_of(run), reason)}; it can be resumed from {origin}"
+        message = f"the run was stopped to keep {name_cap(caps_of(run), reason)}"
+        message += "" if run.serves else f"; it can be resumed from {origin}"
     attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
     run.progress = None
     if attempt.stop_asked_at and not attempt.cap:
@@ -87,6 +88,17 @@ def cancel(session: Session, run: RunRow, now: datetime) -> None:
         raise ConflictError(f"{run.id} has already ended: it is {run.state}")
     _end_run(session, run, RunState.CANCELLED, Reason.CANCELLED, "", now)
     log(session, run, "detail", "Run cancelled")
+    _ask_to_stop(session, run, now)
+
+
+def release(session: Session, host: RunRow, now: datetime) -> None:
+    """It has nothing left to serve. Its worker answers the requests that are under way."""
+    _end_run(session, host, RunState.DONE, Reason.COMPLETED, "", now)
+    log(session, host, "info", "Nothing is left to serve, so the machine is given back")
+    _ask_to_stop(session, host, now)
+
+
+def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
     if run.attempts and (attempt := run.attempts[-1]).state is not AttemptState.ENDED:
         attempt.stop_asked_at, attempt.cap, attempt.check_at = attempt.stop_asked_at or now, None, None
         if attempt.state is AttemptState.STARTING:  # It has nothing to save, and may take minutes to boot.
@@ -94,6 +106,8 @@ def cancel(session: Session, run: RunRow, now: datetime) -> None:
 
 
 def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -> None:
+    if run.serves:
+        raise ConflictError(f"{run.id} was the host of deployments; the next request to one of them starts another")
     if run.state is RunState.DONE:
         raise ConflictError(f'{run.id} is done; to train it further, start a run with init_from_adapter = "{run.id}"')
     if not run.state.ended:
@@ -120,6 +134,6 @@ def fresh_allowance(run: RunRow) -> str:
 def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
     run.reason, run.message, run.ended_at, run.waiting = reason, message or None, now, None
     move(session, run, state)
-    if state is RunState.DONE:
+    if state is RunState.DONE or run.serves:
         run.secrets.clear()
         run.hf_token = None

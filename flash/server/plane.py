@@ -40,6 +40,8 @@ class Plane:
     clock: Callable[[], datetime] = now
     transport: httpx.BaseTransport | None = None
     """For the plane's calls to its own public URL and to the hub."""
+    hub_url: str | None = None
+    """Where exports go, if not to the hub that HF_ENDPOINT names."""
     vault: Vault = field(default_factory=Vault, repr=False)
     shared: bool = False
     """Whether its users are other than the owner of its machine."""

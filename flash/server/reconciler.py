@@ -8,10 +8,12 @@ from sqlalchemy import select
 
 from flash.core.states import RunState
 from flash.providers.base import Provider
+from flash.server.deploying.tables import DEPLOYED, DeploymentRow
 from flash.server.meters import RECONCILER_ERRORS
 from flash.server.plane import Plane
 from flash.server.steps.cleaning import Cleaner
 from flash.server.steps.deadlines import Deadlines
+from flash.server.steps.idling import Idling
 from flash.server.steps.placing import Board, Placer
 from flash.server.steps.releasing import Releaser
 from flash.server.steps.stranded import note_stranded
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 class Reconciler:
     def __init__(self, plane: Plane) -> None:
         self._plane, self._deadlines, self._cleaner = plane, Deadlines(plane), Cleaner(plane)
+        self._idling = Idling(plane)
         board: Board = {}
         self._keepers = {name: _Keeper(plane, provider, board) for name, provider in plane.providers.items()}
 
@@ -52,10 +55,12 @@ class Reconciler:
     def has_work(self) -> bool:
         with self._plane.reads.begin() as session:
             queued = session.scalar(select(RunRow.id).where(RunRow.state == RunState.QUEUED).limit(1))
-            return bool(queued or session.scalar(select(MachineRow.name).where(OPEN).limit(1)))
+            deployed = session.scalar(select(DeploymentRow.id).where(DEPLOYED).limit(1))  # Its URL must answer.
+            return bool(queued or deployed or session.scalar(select(MachineRow.name).where(OPEN).limit(1)))
 
     def _supervise(self) -> None:
         self._deadlines.step()
+        self._idling.step()
         note_stranded(self._plane)
 
 

@@ -6,6 +6,7 @@ from sqlalchemy import select
 
 from flash.core.errors import FlashError
 from flash.server.database import is_sqlite
+from flash.server.deploying.tables import DeploymentRow
 from flash.server.plane import Plane
 from flash.server.pool_tables import PoolMachineRow
 from flash.server.tables import PlaneRow, RunRow, SecretRow
@@ -34,6 +35,8 @@ def reseal(plane: Plane, strict: bool) -> None:
             secret.value = vault.renew(secret.value)
         for run in session.scalars(select(RunRow).where(RunRow.hf_token.is_not(None))).all():
             run.hf_token = run.hf_token and vault.renew(run.hf_token)
+        for deployed in session.scalars(select(DeploymentRow).where(DeploymentRow.hf_token.is_not(None))).all():
+            deployed.hf_token = deployed.hf_token and vault.renew(deployed.hf_token)
         for machine in session.scalars(select(PoolMachineRow)).all():
             if machine.variables:
                 machine.variables = {name: vault.renew(value) for name, value in machine.variables.items()}

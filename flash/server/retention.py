@@ -9,6 +9,7 @@ from flash.core.errors import ConflictError
 from flash.core.states import RunState, is_settled
 from flash.core.wire import EPISODES_FILE
 from flash.server import history, holds
+from flash.server.deploying.tables import DEPLOYED, DeploymentRow
 from flash.server.plane import Plane
 from flash.server.tables import CheckpointRow, LogRow, RunRow, SourceRow, StepRow, lock_run
 
@@ -21,6 +22,9 @@ def delete_run(session: Session, run: RunRow, now: datetime) -> None:
         raise ConflictError(f"{run.id} is still saving its last step; try again in a minute")
     if users := session.scalars(_needing(SourceRow.source == run.id).distinct().limit(10)).all():
         raise ConflictError(f"{run.id} is the start or the teacher of {', '.join(users)}; finish or delete those first")
+    if names := session.scalars(select(DeploymentRow.name).where(DeploymentRow.run_id == run.id, DEPLOYED)).all():
+        raise ConflictError(f"{run.id} is deployed as {', '.join(names[:10])}; undeploy it first")
+    session.execute(delete(DeploymentRow).where(DeploymentRow.run_id == run.id))
     parts = ["verdict", "uploads", *(f"step-{checkpoint.step}" for checkpoint in run.checkpoints)]
     holds.release(session, run.org, [run.id, *(f"{run.id}/{part}" for part in parts)], now)
     for table in (CheckpointRow, StepRow, LogRow, SourceRow):
@@ -37,7 +41,8 @@ def prune(plane: Plane, most: int) -> int:
     now = plane.clock()
     in_use = _needing((SourceRow.source == CheckpointRow.run_id) & (SourceRow.step == CheckpointRow.step)).exists()
     old = CheckpointRow.superseded_at <= now - timedelta(days=plane.settings.keep_checkpoint_days)
-    due = select(CheckpointRow).where(old, ~in_use)
+    same = DeploymentRow.run_id == CheckpointRow.run_id, DeploymentRow.step == CheckpointRow.step
+    due = select(CheckpointRow).where(old, ~in_use, ~select(DeploymentRow.id).where(*same, DEPLOYED).exists())
     with plane.reads.begin() as session:
         found = session.execute(due.with_only_columns(CheckpointRow.run_id, CheckpointRow.step).limit(most)).all()
     for run_id, step in found:

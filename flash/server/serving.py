@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import FrameType
+from typing import Final
 
 import anyio
 import uvicorn
@@ -18,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from flash.core.embedded import PlaneFiles
 from flash.core.errors import FlashError
+from flash.core.link import MESSAGE_BYTES
 from flash.core.settings import Settings, load_settings
 from flash.server.app import create_app
 from flash.server.leader import lead
@@ -29,6 +31,7 @@ from flash.server.reconciler import TICK_SECONDS, Reconciler
 THREADS = 200
 # How long requests that are under way get at a shutdown.
 DRAIN_SECONDS = {False: 5, True: 20}
+_WS: Final = "websockets-sansio"
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +41,8 @@ class Server(uvicorn.Server):
         """It answers only under the names in `hosts`, if given, and exits when it has been idle that long."""
         self._plane, self._app, self._idle_seconds = plane, create_app(plane, hosts), idle_seconds
         self._busy_at = time.monotonic()
-        config = uvicorn.Config(self._answer, interface="asgi3", log_config=None, access_log=False, ws="none")
+        config = uvicorn.Config(self._answer, interface="asgi3", log_config=None, access_log=False, ws=_WS)
+        config.ws_per_message_deflate, config.ws_max_size = False, MESSAGE_BYTES
         config.timeout_graceful_shutdown = DRAIN_SECONDS[plane.shared]
         config.timeout_keep_alive = 75  # Longer than a worker's pace, and than a proxy's minute.
         config.proxy_headers = False  # Nothing goes by the caller's address.
@@ -61,6 +65,15 @@ class Server(uvicorn.Server):
             self._plane.stopping.set()
             leader.join()
             logger.info("stopped")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Uvicorn would close the workers' links first, and with them every answer that is under way."""
+        seconds, began = DRAIN_SECONDS[self._plane.shared], time.monotonic()
+        for server in self.servers:
+            server.close()
+        await self._app.state.links.drain(seconds)
+        self.config.timeout_graceful_shutdown = max(1, round(seconds - (time.monotonic() - began)))
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)

@@ -67,6 +67,8 @@ class RunRow(Base):
     request_digest: Mapped[str | None]
     deleted_at: Mapped[datetime | None]
     """From then on it is only a line of the bill."""
+    serves: Mapped[str | None]
+    """For a host, which trains nothing: the `base` of the deployments that it can serve."""
 
     attempts: Mapped[list["AttemptRow"]] = relationship(back_populates="run", order_by="AttemptRow.number")
     checkpoints: Mapped[list["CheckpointRow"]] = relationship(back_populates="run", order_by="CheckpointRow.step")
@@ -135,6 +137,9 @@ class AttemptRow(Base):
     """By how much its log was ahead of the allowed rate at `heard_at`."""
     teacher_usd: Mapped[float] = mapped_column(default=0.0, server_default="0")
     """Paid to a teacher's API with the user's own key, so it counts against the run's cap but is not in the ledger."""
+    replica_url: Mapped[str | None]
+    """For a host's: the replica that its worker has last linked to."""
+    stock_number: Mapped[int] = mapped_column(default=0, server_default="0")
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")

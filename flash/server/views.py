@@ -34,7 +34,8 @@ _PARTS_OF_RUNS = (
     .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
     .order_by(AttemptRow.number, ChargeRow.id)
 )
-SHOWN_RUNS = select(*(one for one in RunRow.__table__.c if one.key in _RUN_FIELDS)).where(RunRow.deleted_at.is_(None))
+_SHOWN = (one for one in RunRow.__table__.c if one.key in (*_RUN_FIELDS, "serves"))
+SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.serves.is_(None))
 
 
 def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
@@ -72,7 +73,7 @@ def view_run(run: RunRow, now: datetime) -> Run:
     attempts = [_view_attempt(attempt, now) for attempt in run.attempts]
     derived = {
         "model": run.spec["model"],
-        "algorithm": run.spec["algorithm"],
+        "algorithm": "serve" if run.serves else run.spec["algorithm"],
         "cost_usd": sum(attempt.cost_usd + attempt.teacher_usd for attempt in attempts),
         "teacher_usd": sum(attempt.teacher_usd for attempt in attempts),
         "attempts": attempts,
@@ -106,6 +107,7 @@ def view_assignment(session: Session, plane: Plane, attempt: AttemptRow) -> Assi
     assignment = Assignment(
         run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **inputs
     )
+    assignment.serves = bool(run.serves)
     if placed := attempt.machine.placed:
         assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink
     if attempt.machine.provider != "local":  # A local worker inherits it.

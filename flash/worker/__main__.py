@@ -6,7 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from flash.client.worker import WorkerClient
+from flash.client.worker import PATIENCE_SECONDS, WorkerClient
 from flash.core.errors import FlashError
 from flash.core.events import Ended
 from flash.core.settings import load_settings
@@ -19,8 +19,6 @@ from flash.providers.self_end import Rental, take_rental
 from flash.worker.attempt import Attempt
 from flash.worker.tenancy import Tenancy
 
-# How long a worker holds on to its events while the plane is away.
-PATIENCE_SECONDS = 600
 # How long the plane gets to terminate a rented machine whose attempt is over.
 GRACE_SECONDS = 180
 

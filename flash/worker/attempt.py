@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from flash.client.worker import WorkerClient
+from flash.core.deployments import DRAIN_SECONDS
 from flash.core.errors import FlashError, RefusedError
 from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped
 from flash.core.states import Reason
@@ -55,7 +56,7 @@ class Attempt:
         self._paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._ending: Ended | None = None
-        self._is_training = False
+        self._is_training = self._is_serving = False
         self._last_step = self._saved_step = 0
         self._heard_at = time.monotonic()
         self._stop_asked_at: float | None = None
@@ -105,7 +106,7 @@ class Attempt:
             # The trainer inherits it, and an environment's process does not. It is masked under a name of no variable.
             os.environ["HF_TOKEN"] = secrets["the hub's token"] = assignment.hf_token
         self._heard_at = time.monotonic()
-        trainer = TrainerProcess(self._workspace, secrets, self._on_event)
+        trainer = TrainerProcess(self._workspace, secrets, self._on_event, self._client if assignment.serves else None)
         try:
             while not trainer.is_over() and not self._has_outlived_its_kill():
                 if self._has_finished(uploading) and (failure := uploading.result()):
@@ -151,6 +152,8 @@ class Attempt:
         return self._killed_at is not None and time.monotonic() - self._killed_at > KILL_SECONDS
 
     def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
+        if self._is_serving:  # It answers the requests that are under way.
+            return waited <= DRAIN_SECONDS
         if orders.finish_step:  # The plane ends the attempt when its time is up.
             return self._is_training
         return self._saved_step < self._last_step and waited <= STOP_SECONDS
@@ -161,6 +164,9 @@ class Attempt:
             return
         if isinstance(event, Progress) and event.phase == "training":
             self._is_training = True
+        if isinstance(event, Progress) and event.phase == "serving" and not self._is_serving:
+            self._is_serving = True
+            _in_thread(self._cache.save)  # So that the next wake compiles nothing.
         if isinstance(event, Stepped):
             if not self._last_step:  # Most has been compiled by now.
                 _in_thread(self._cache.save)

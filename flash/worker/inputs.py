@@ -7,7 +7,10 @@ from flash.core.workspace import Workspace
 
 
 def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:
-    client.download(assignment.package, workspace.package)
+    if assignment.serves:
+        workspace.root.mkdir(parents=True, exist_ok=True)
+    else:
+        client.download(assignment.package, workspace.package)
     workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
     if assignment.resume:
         client.download_checkpoint(assignment.resume, workspace.resume)

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from flash.client.worker import WorkerClient
 from flash.core import caches
 from flash.core.events import EVENT, Ended, Event, Log
 from flash.core.secrets import mask
@@ -20,14 +21,25 @@ _DEFAULT_VARIABLES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELI
 
 
 class TrainerProcess:
-    def __init__(self, workspace: Workspace, secrets: dict[str, str], on_event: Callable[[Event], None]) -> None:
-        """`on_event` is called from threads of this object's own, with the trainer's events in their order."""
+    def __init__(
+        self,
+        workspace: Workspace,
+        secrets: dict[str, str],
+        on_event: Callable[[Event], None],
+        serves: WorkerClient | None = None,
+    ) -> None:
+        """`on_event` is called from threads of this object's own, with the trainer's events in their order.
+
+        With `serves`, it is a server in the trainer's place, which calls the plane as that client does.
+        """
         self._secrets, self._on_event = secrets, on_event
         # A local worker inherits them from the shell that started the plane.
         variables = {name: value for name, value in os.environ.items() if name not in secrets}
+        variables |= {"FLASH_API_URL": serves.url, "FLASH_WORKER_TOKEN": serves.token} if serves else {}
+        self._module, self._who = ("flash.serve", "the server") if serves else ("flash.train", "the trainer")
         reading, writing = os.pipe()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "flash.train", str(workspace.root), str(writing)],
+            [sys.executable, "-P", "-u", "-m", self._module, str(workspace.root), str(writing)],
             env=_DEFAULT_VARIABLES | variables | caches.variables(workspace.cache),
             pass_fds=[writing],
             stdin=subprocess.PIPE,
@@ -57,7 +69,7 @@ class TrainerProcess:
 
     def cause_of_death(self) -> Ended:
         """The ending of a trainer that reported none."""
-        return ending_of_exit(self._process.returncode)
+        return ending_of_exit(self._process.returncode, self._who)
 
     def _read_events(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb") as lines:

@@ -1,6 +1,6 @@
 """Records what each earlier schema's own code stores and answers: `python tests/schemas/record.py 0004`.
 
-It exports the last commit before the next migration, and runs play.py against that commit's plane.
+It exports the last commit before the next migration, or HEAD if none is committed, and runs play.py against its plane.
 """
 
 import os
@@ -18,9 +18,10 @@ def git(*arguments):
 
 def record(schema):
     following = f"flash/server/migrations/versions/{int(schema) + 1:04}_*"
-    commit = git("log", "--format=%H", "--diff-filter=A", "--", following).decode().split()[-1]
+    added = git("log", "--format=%H", "--diff-filter=A", "--", following).decode().split()
+    commit = f"{added[-1]}^" if added else "HEAD"
     with TemporaryDirectory() as export:
-        subprocess.run(["tar", "-xC", export], input=git("archive", f"{commit}^", "flash", "tests"), check=True)
+        subprocess.run(["tar", "-xC", export], input=git("archive", commit, "flash", "tests"), check=True)
         variables = {name: value for name, value in os.environ.items() if not name.startswith("FLASH_")}
         variables |= {"PYTHONPATH": export, "HF_HUB_OFFLINE": "1", "FLASH_DATA_DIR": export}
         subprocess.run([sys.executable, HERE / "play.py", schema, HERE], cwd=export, env=variables, check=True)

@@ -12,9 +12,11 @@ from fastapi.security.utils import get_authorization_scheme_param
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 from starlette.datastructures import State
+from starlette.requests import HTTPConnection
 
 from flash.core.accounts import OPERATORS, Scope
 from flash.core.errors import ForbiddenError, RefusedError
+from flash.core.events import MOST_JSON_BYTES
 from flash.server.account_tables import KeyRow
 from flash.server.accounts import Caller, find_caller, hash_token
 from flash.server.plane import Plane
@@ -100,12 +102,15 @@ def member_of(session: Session, token_hash: str, lock: bool = True) -> MemberRow
     raise RefusedError("this token belongs to no member of the pool")
 
 
-def token_of(request: Request) -> str:
+def token_of(request: HTTPConnection) -> str:
+    """Anthropic's client sends its key in a header of its own."""
     scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
-    return token if scheme.lower() == "bearer" else ""
+    return token if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
 
 
 class GatedRoute(APIRoute):
+    most_json_bytes = MOST_JSON_BYTES
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         (gate,) = [one.call for one in self.dependant.dependencies if isinstance(one.call, Gate)]
@@ -117,7 +122,7 @@ class GatedRoute(APIRoute):
             request.state.admitted = await gate.pass_through(state, token)
             state.throttle.spend(token)
             if self.body_field:
-                await (request := JsonRequest(request.scope, request.receive)).read()
+                await (request := JsonRequest(request.scope, request.receive)).read(self.most_json_bytes)
             return await handle(request)
 
         return admit_and_handle

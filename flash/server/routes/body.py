@@ -10,7 +10,6 @@ from pydantic_core import from_json
 
 from flash.core.archive import size_text
 from flash.core.errors import InputError, TooLargeError
-from flash.core.events import MOST_JSON_BYTES
 from flash.core.nesting import DEEPEST_JSON, is_deeper
 
 # A sender that has gone silent must not keep a thread for ever.
@@ -20,12 +19,10 @@ SILENT_SECONDS = 60
 class JsonRequest(Request):
     """FastAPI would read a body of any size and depth."""
 
-    async def read(self) -> None:
-        self._bytes = b"".join([block async for block in _blocks(self, MOST_JSON_BYTES)])
+    async def read(self, most: int) -> None:
+        self._bytes = b"".join([block async for block in _blocks(self, most)]).removeprefix(b"\xef\xbb\xbf")
         try:
-            self._value = (
-                from_json(self._bytes.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False) if self._bytes else None
-            )
+            self._value = from_json(self._bytes, allow_inf_nan=False) if self._bytes else None
             # Few bodies have that many brackets at all.
             too_deep = sum(map(self._bytes.count, b"[{")) > DEEPEST_JSON and is_deeper(self._value, DEEPEST_JSON)
         except ValueError as error:

@@ -31,6 +31,14 @@ STATUSES = {
     "storage": 507,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_KINDS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 MOST_PROBLEMS = 20
 LONGEST_DETAIL = 8000
 
@@ -43,24 +51,36 @@ logger = logging.getLogger(__name__)
 
 
 def refusal(code: str, detail: str, headers: dict[str, str] | None = None, **more: Any) -> JSONResponse:
-    detail = detail[:LONGEST_DETAIL].encode(errors="replace").decode()  # It may quote what was sent.
-    status = STATUSES[code]
+    status, detail = STATUSES[code], _shown(detail)
     return JSONResponse({"detail": detail, "code": code, **more}, status, _HEADERS.get(status, {}) | (headers or {}))
+
+
+def refusal_for(request: Request, code: str, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    """Under `/serve`, also in the form and with the status that the clients of models expect."""
+    if not request.scope["path"].startswith("/v1/serve/"):
+        return refusal(code, detail, headers)
+    code = "bad_request" if code == "invalid" else code
+    kind = _KINDS.get(STATUSES[code], "api_error" if STATUSES[code] >= 500 else "invalid_request_error")
+    return refusal(code, detail, headers, type="error", error={"type": kind, "code": code, "message": _shown(detail)})
+
+
+def _shown(detail: str) -> str:
+    return detail[:LONGEST_DETAIL].encode(errors="replace").decode()  # It may quote what was sent.
 
 
 def answer_errors(app: FastAPI) -> None:
     @app.exception_handler(FlashError)
-    async def explain(_: Request, error: FlashError) -> JSONResponse:
+    async def explain(request: Request, error: FlashError) -> JSONResponse:
         if isinstance(error, StorageError):
             logger.error("the artifact store failed: %s", error.__cause__)
         if isinstance(error, FolderNeededError):
             return refusal(error.code, str(error), folders=error.folders)
-        return refusal(error.code, str(error))
+        return refusal_for(request, error.code, str(error))
 
     @app.exception_handler(RequestValidationError)
-    async def explain_body(_: Request, error: RequestValidationError) -> JSONResponse:
+    async def explain_body(request: Request, error: RequestValidationError) -> JSONResponse:
         problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:MOST_PROBLEMS])
-        return refusal("invalid", "\n".join(problems))
+        return refusal_for(request, "invalid", "\n".join(problems))
 
     @app.exception_handler(HTTPException)
     async def explain_route(request: Request, error: HTTPException) -> JSONResponse:

@@ -15,7 +15,9 @@ from flash.server.routes.errors import refusal
 from flash.server.workers import Worker
 
 # These come every few seconds, from each machine or probe.
-_CHATTY = ("/v1/worker/reports", "/v1/pool/polls", "/v1/health", "/v1/ready", "/v1/metrics")
+_CHATTY = ("/v1/worker/reports", "/v1/worker/stock", "/v1/pool/polls", "/v1/health", "/v1/ready", "/v1/metrics")
+# An answer whose status is known only at its end keeps it under this key of the request's state.
+STATUS, HUNG_UP = "final_status", 499
 
 logger = logging.getLogger("flash.server.requests")
 
@@ -34,7 +36,8 @@ class Front:
             if message["type"] == "http.response.start":
                 own = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
                 message["headers"], answered = [*message.get("headers", []), *own], True
-                self._note(scope, request_id, message["status"], time.perf_counter() - started)
+                if STATUS not in scope.get("state", {}):
+                    self._note(scope, request_id, message["status"], time.perf_counter() - started)
             await send(message)
 
         if self._hosts is not None and Headers(scope=scope).get("host", "").partition(":")[0] not in self._hosts:
@@ -48,6 +51,8 @@ class Front:
             if not answered:  # Otherwise the answer is left unfinished, and its connection closed.
                 detail = f"the plane failed; its log has the cause, under request {request_id}"
                 await refusal("internal", detail)(scope, receive, send_noted)
+        if status := scope.get("state", {}).get(STATUS):
+            self._note(scope, request_id, status, time.perf_counter() - started)
 
     def _note(self, scope: Scope, request_id: str, status: int, seconds: float) -> None:
         # Labels must be few, whatever is sent.

@@ -1,0 +1,165 @@
+"""Plays a run's held-out cases between its environment, on this machine, and a deployed model."""
+
+import json
+import random
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from flash.cli import console
+from flash.client import Client
+from flash.core.deployments import Deployment
+from flash.core.errors import InputError, did_you_mean
+from flash.core.messages import Message, Reply, Tool, answer_of, tool_call, with_parts
+from flash.core.secrets import find_secrets
+from flash.core.specfile import load_environment_spec
+from flash.core.validate import parse_spec
+from flash.core.verdict import Case
+from flash.core.wire import CASES_FILE
+from flash.core.wording import counted
+from flash.core.workspace import Workspace
+from flash.envs.loading import open_task
+from flash.envs.task import Example
+
+HELD_OUT = "held-out"
+Result = dict[str, Any]
+
+
+class Evaluation:
+    def __init__(self, client: Client, deployment: Deployment, settings: dict[str, Any], concurrency: int) -> None:
+        self._client, self._deployment, self._settings, self._concurrency = client, deployment, settings, concurrency
+        self._run = client.run(deployment.checkpoint.partition("/")[0])
+
+    def run(self, params: list[str], split: str | None, suite: str | None, most: int | None) -> Result:
+        spec, deployment = parse_spec(self._run.spec), self._deployment
+        if overrides := [f"environment.params.{text}" for text in [*params, *([f"split={split}"] if split else [])]]:
+            if not spec.environment.id:
+                raise InputError(f"--param and --split are for an environment.py, and {self._run.id} has only data")
+            given = {"id": "any", "params": spec.environment.params}
+            changed = {"params": load_environment_spec(Path("TARGET"), given, overrides).params}
+            spec = spec.model_copy(update={"environment": spec.environment.model_copy(update=changed)})
+        with TemporaryDirectory(prefix="flash-") as scratch:
+            self._client.download(deployment.package, (workspace := Workspace(Path(scratch))).package)
+            workspace.write_secrets(find_secrets(spec.environment.secrets, [Path.cwd()]))
+            with closing(open_task(spec, workspace)) as task:
+                self._task, self._turn = task, threading.Semaphore(max(1, task.concurrency))
+                suites = self._suites(split, None if overrides else self._judged(workspace.root))
+                if suite and suite not in suites:
+                    advice = did_you_mean(suite, suites) or f"; it has {', '.join(suites)}"
+                    raise InputError(f"--suite: {self._run.id} has no suite `{suite}`{advice}")
+                chosen = {name: _sample(cases, most) for name, cases in suites.items() if suite in (None, name)}
+                results = [self._score(name, cases) for name, cases in chosen.items()]
+        is_whole = not (overrides or most) and self._client.checkpoint(deployment.checkpoint).final
+        for one in results:
+            one["verdict"] = self._verdicts().get(one["name"]) if is_whole else None
+        ok = not any(one["errors"] for one in results)
+        return {"ok": ok, "model": deployment.model, "checkpoint": deployment.checkpoint, "suites": results}
+
+    def _verdicts(self) -> dict[str, float]:
+        found = [self._run.verdict, *self._run.verdict.suites] if self._run.verdict else []
+        return {x.metric.removeprefix("suite ") if x.metric.startswith("suite ") else HELD_OUT: x.after for x in found}
+
+    def _judged(self, folder: Path) -> Counter[tuple[str, str | None]] | None:
+        """The held-out cases of the run's verdict."""
+        if not (digest := self._run.verdict_files.get(CASES_FILE)):
+            return None
+        self._client.download(digest, file := folder / CASES_FILE)
+        cases = map(Case.model_validate_json, file.read_bytes().splitlines())
+        return Counter((case.input, case.expected) for case in cases if not case.suite)
+
+    def _suites(self, split: str | None, judged: Counter[tuple[str, str | None]] | None) -> dict[str, list[Example]]:
+        task, suites = self._task, dict[str, list[Example]]()
+        if task.has_reward:
+            suites[split or HELD_OUT] = task.train if split else task.eval or []
+        if task.has_reward and judged:
+            suites[HELD_OUT] = []
+            for example in task.eval or task.train:
+                if judged[key := (example.input, example.expected)] > 0 and not example.flaw:
+                    judged[key] -= 1
+                    suites[HELD_OUT].append(example)
+        for example in (example for example in task.examples if example.suite):
+            suites.setdefault(str(example.suite), []).append(example)
+        suites = {name: usable for name, cases in suites.items() if (usable := [x for x in cases if not x.flaw])}
+        if not suites:
+            lack = "no held-out cases; name some with --split" if task.has_reward else "no reward, and no suites"
+            raise InputError(f"there is nothing to score: {self._run.id} has {lack}")
+        return suites
+
+    def _score(self, name: str, examples: list[Example]) -> Result:
+        cases, pool = list[Result](), ThreadPoolExecutor(self._concurrency)
+        try:
+            with console.err.status(f"{name}: waiting for {self._deployment.model}") as status:
+                for case in pool.map(self._case, examples):
+                    cases.append(case)
+                    status.update(console.text(f"{name}: {len(cases):,} of {counted(len(examples), 'case')}"))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        scores = [case["score"] for case in cases if case["score"] is not None]
+        counts = {"cases": len(cases), "errors": len(cases) - len(scores), "cut_off": sum(x["cut_off"] for x in cases)}
+        return {"name": name, "score": fmean(scores) if scores else None, **counts, "results": cases}
+
+    def _case(self, example: Example) -> Result:
+        """One that could not be scored has no score; it is not a zero."""
+        case: Result = {"input": example.input, "expected": example.expected, "answer": None, "cut_off": False}
+        with closing(self._task.session(example)) as session:
+            try:
+                with self._turn:
+                    opening = session.start()
+                messages, is_done = list(opening.prompt), False
+                while not is_done:
+                    reply, tokens, is_cut_off = self._ask(messages, list(opening.tools))
+                    case |= {"answer": answer_of(reply.message), "cut_off": case["cut_off"] or is_cut_off}
+                    with self._turn:
+                        step = session.step(reply, tokens)
+                    messages, is_done = [*messages, reply.message, *step.messages], step.done
+                with self._turn:
+                    (score,) = self._task.score([session])
+            except InputError as error:
+                return case | {"score": None, "error": f"{example.where}: {error}"}
+        return case | {"score": score.value, "error": score.error and f"{example.where}: {score.error}"}
+
+    def _ask(self, messages: list[Message], tools: list[Tool]) -> tuple[Reply, list[int], bool]:
+        # By its id, so that a name which moves meanwhile cannot mix two checkpoints.
+        asked = self._settings | {"tools": tools, "return_token_ids": True}
+        (choice,) = self._client.chat(self._deployment.id, [*map(with_parts, messages)], **asked)["choices"]
+        said = choice["message"]
+        message: Message = {"role": "assistant", "content": said["content"] or ""}
+        if thought := said.get("reasoning_content"):
+            message["reasoning_content"] = thought
+        for call in said.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            message.setdefault("tool_calls", []).append(tool_call(name, arguments, call["id"]))
+        return (
+            Reply(message, choice["raw_text"], choice["bad_call"]),
+            choice["token_ids"],
+            choice["finish_reason"] == "length",
+        )
+
+
+def show(result: Result) -> None:
+    console.say(f"{result['model']} is {result['checkpoint']}.")
+    rows = [
+        [
+            x["name"],
+            f"{x['cases']:,}",
+            console.number(x["score"]),
+            console.number(x["verdict"]),
+            x["cut_off"],
+            x["errors"],
+        ]
+        for x in result["suites"]
+    ]
+    console.print_table(["suite", "cases", "score", "run's verdict", "cut off", "errors"], rows)
+    if errors := [case["error"] for one in result["suites"] for case in one["results"] if case["score"] is None]:
+        console.error(f"{counted(len(errors), 'case')} could not be scored. The first:\n{errors[0]}")
+
+
+def _sample(examples: list[Example], most: int | None) -> list[Example]:
+    """Never the head of a file, which may be sorted."""
+    chosen = random.Random(0).sample(examples, most) if most and most < len(examples) else examples
+    return sorted(chosen, key=lambda example: example.number)

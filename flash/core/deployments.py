@@ -1,0 +1,170 @@
+"""The bodies of the routes for deployments and exports."""
+
+from datetime import date, datetime
+from enum import StrEnum
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from flash.core.events import Step
+from flash.core.ids import Digest
+from flash.core.machines import ProviderName
+from flash.core.settings import Device
+from flash.core.spec import Name
+from flash.core.structured import StructuredOutputs
+from flash.core.wire import Checkpoint, HubToken
+
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+IDLE_SECONDS = 600
+# How long the requests under way get when a machine is given back.
+DRAIN_SECONDS = 600
+
+Tally = Annotated[int, Field(ge=0, le=10**12)]
+
+
+class DeploymentState(StrEnum):
+    QUEUED = "queued"
+    SMOKE_TESTING = "smoke_testing"
+    READY = "ready"
+    FAILED = "failed"
+    UNDEPLOYED = "undeployed"
+    DRY_RUN = "dry_run"
+
+    @property
+    def is_pending(self) -> bool:
+        return self in (DeploymentState.QUEUED, DeploymentState.SMOKE_TESTING)
+
+
+class DeployRequest(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    step: Step | None = None
+    """By default, the run's latest checkpoint."""
+    name: str | None = Field(default=None, pattern=f"^{NAME_PATTERN}$")
+    """What clients send as `model`. By default, the run's id. A name that is in use moves once this one is ready."""
+    idle_seconds: float = Field(default=IDLE_SECONDS, ge=0, le=10**9)
+    """After this long without a request, it gives up its place on the machine. 0 is never."""
+    provider: ProviderName | None = None
+    """By default, those that the run could use."""
+    gpu: Name | None = None
+    """By default, the cheapest that fits."""
+    device: Device | None = None
+    """For the `local` provider. By default, the run's."""
+    hf_token: HubToken = None
+    """For a private or gated base, on machines other than the plane's own."""
+    dry_run: bool = False
+
+
+class Served(BaseModel):
+    requests: Tally = 0
+    prompt_tokens: Tally = 0
+    completion_tokens: Tally = 0
+
+
+class Deployment(BaseModel):
+    """One checkpoint under one name. While a name moves, it has two."""
+
+    id: str
+    model: str
+    """Its name, which clients send as `model`."""
+    url: str
+    """The base URL for an OpenAI or Anthropic client."""
+    state: DeploymentState
+    awake: bool
+    """Whether it is loaded on a machine. One that is ready and not awake wakes on a request."""
+    message: str | None
+    """What it waits for, what its probe found, or why it failed."""
+    checkpoint: str
+    base: str
+    package: Digest
+    """The artifact that holds its run's environment and data."""
+    idle_seconds: float
+    host: str | None
+    """The run that has, or last had, its machine, with the log and the bill."""
+    hourly_usd: float
+    """Of that machine while it is open, which other adapters of the same base share."""
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    created_at: datetime
+    used_at: datetime
+
+
+class RunChat(BaseModel):
+    """Other fields of a chat completion are passed on."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[dict[str, Any]]
+    temperature: float = 0
+    max_tokens: int = 512
+    stream: bool = False
+    step: Step | None = None
+    adapter_revision: str | None = Field(default=None, max_length=100)
+    """The id of a deployment of this run."""
+
+
+class ModelRequest(BaseModel):
+    """The rest is as its protocol has it. docs/serving.md lists the fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str = Field(max_length=200)
+
+
+class ServedModel(BaseModel):
+    id: str
+    object: str = "model"
+    created: int
+    owned_by: str
+    root: str
+    """Its checkpoint."""
+    parent: str
+    """Its base."""
+
+
+class ServedModels(BaseModel):
+    object: str = "list"
+    data: list[ServedModel]
+
+
+class ExportRequest(BaseModel):
+    repository: str = Field(max_length=200)
+    hf_token: HubToken = None
+    """It must be able to write there. It is not stored."""
+    step: Step | None = None
+    public: bool = False
+
+
+class Exported(BaseModel):
+    checkpoint: str
+    url: str
+
+
+class Adapter(BaseModel):
+    """A deployment, as the machine that serves it sees it."""
+
+    id: str
+    checkpoint: Checkpoint
+    thinking: bool
+    today: date
+    """The date that the template saw in training."""
+    stop_sequences: list[str] = []
+    structured_outputs: StructuredOutputs | None = None
+
+
+class Stock(BaseModel):
+    """What a machine serves. They are numbered, so that one which is repeated counts once."""
+
+    number: Step
+    loaded: dict[str, str] = Field(default_factory=dict, max_length=1000)
+    """By id, what the probe found."""
+    faults: dict[str, str] = Field(default_factory=dict, max_length=1000)
+    served: dict[str, Served] = Field(default_factory=dict, max_length=1000)
+    """Since the last one, for each adapter that has had a request open."""
+
+
+class Wanted(BaseModel):
+    adapters: list[Adapter]
+    pace: float
+    """The seconds until the next Stock."""

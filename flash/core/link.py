@@ -1,0 +1,80 @@
+"""The frames in which the plane hands requests to a machine that serves, and gets the answers.
+
+They travel over one WebSocket, which the machine dials. All that is ready at one moment goes in one message, so a step
+of decoding costs one write however many streams there are.
+"""
+
+import asyncio
+import struct
+from collections.abc import Awaitable, Callable, Iterator
+from enum import IntEnum, StrEnum
+
+MESSAGE_BYTES = 2**20
+MOST_REQUEST_BYTES = 32 * 2**20
+MOST_ANSWER_BYTES = 128 * 2**20
+_HEAD = struct.Struct("!BQI")
+
+
+class Kind(IntEnum):
+    ASK = 1
+    """A line with the Protocol, the adapter's id and the name that was asked for, and then the request's body."""
+    DROP = 2
+    """The caller has hung up."""
+    LEAVE = 3
+    """This replica is stopping: dial another, and finish what is open here."""
+    WHOLE = 4
+    EVENTS = 5
+    END = 6
+    """The last of the events."""
+    FAILED = 7
+    """A line with the error's code, and then its text."""
+    ELSEWHERE = 8
+    """This machine no longer takes requests for that adapter."""
+
+
+class Protocol(StrEnum):
+    CHAT = "chat"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    COUNT = "count"
+
+
+class Sender:
+    def __init__(self) -> None:
+        self._buffer, self._ready = bytearray(), asyncio.Event()
+
+    def put(self, kind: Kind, number: int, payload: bytes = b"") -> None:
+        self._buffer += _HEAD.pack(kind, number, len(payload))
+        self._buffer += payload
+        self._ready.set()
+
+    async def run(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+        while True:
+            await self._ready.wait()
+            while self._buffer:
+                message = bytes(self._buffer[:MESSAGE_BYTES])
+                del self._buffer[:MESSAGE_BYTES]
+                await send(message)
+            self._ready.clear()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._ready.is_set()
+
+
+class Receiver:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def frames(self, message: bytes) -> Iterator[tuple[Kind, int, bytes]]:
+        """Those that this message completes. Raises ValueError for what is no frame."""
+        self._buffer += message
+        while len(self._buffer) >= _HEAD.size:
+            kind, number, size = _HEAD.unpack_from(self._buffer)
+            if size > MOST_ANSWER_BYTES:
+                raise ValueError(f"a frame of {size} bytes")
+            if len(self._buffer) < (end := _HEAD.size + size):
+                return
+            payload = bytes(self._buffer[_HEAD.size : end])
+            del self._buffer[:end]
+            yield Kind(kind), number, payload

@@ -1,0 +1,68 @@
+"""The serving process, which a worker starts as it would a trainer: `python -m flash.serve WORKSPACE EVENTS_FD`.
+
+It is given the attempt's token and calls the plane itself, so that tokens pass through no other process.
+"""
+
+import asyncio
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from flash.client.worker import PATIENCE_SECONDS, WorkerClient
+from flash.core.errors import UnavailableError
+from flash.core.events import Ended, Event
+from flash.core.settings import load_settings
+from flash.core.states import Reason
+from flash.core.workspace import Workspace
+from flash.train.endings import ending_of_error
+from flash.train.reporter import Reporter
+
+
+def main(workspace: Workspace, events_fd: int) -> None:
+    events, token = os.fdopen(events_fd, "w", buffering=1, encoding="utf-8"), os.environ.pop("FLASH_WORKER_TOKEN")
+    os.set_inheritable(events_fd, False)
+
+    def send(event: Event) -> None:
+        events.write(event.model_dump_json() + "\n")
+
+    stop, reporter = threading.Event(), Reporter(send)
+    threading.Thread(target=_watch_worker, args=[stop], daemon=True).start()
+    sys.setswitchinterval(0.001)  # A stream waits this long for a thread that renders a prompt.
+    reporter.progress("starting")
+    try:
+        from flash.serve.host import serve
+
+        settings = load_settings()
+        client = WorkerClient(settings.api_url or "", token, PATIENCE_SECONDS)
+        # Not `asyncio.run`, which would wait for a download that is under way.
+        serving = serve(workspace, client, settings.device or "cpu", reporter, stop.is_set)
+        ending = asyncio.new_event_loop().run_until_complete(serving)
+    except UnavailableError as error:
+        ending = Ended(reason=Reason.WORKER_LOST, message=str(error))
+    except Exception as error:
+        ending = ending_of_error(error, "the server")
+    reporter.send(ending)
+    _exit(0)
+
+
+def _watch_worker(stop: threading.Event) -> None:
+    while os.read(0, 64):
+        stop.set()
+    _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    for child in psutil.Process().children(recursive=True):  # vLLM's, which hold the cards.
+        with suppress(psutil.Error):
+            child.kill()
+    sys.stdout.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main(Workspace(Path(sys.argv[1])), int(sys.argv[2]))

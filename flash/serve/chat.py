@@ -1,0 +1,81 @@
+"""A request and its answer, in the one form that all protocols are turned into and made from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from flash.core.messages import Message, Tool
+from flash.core.structured import StructuredOutputs
+from flash.serve.backend import Sampling, Token
+
+Finish = Literal["end", "stop", "length", "calls"]
+Call = dict[str, Any]
+"""`id`, `name`, and `arguments` as an object."""
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    sampling: Sampling
+    max_tokens: int | None = None
+    stream: bool = False
+    tools: list[Tool] = field(default_factory=list)
+    may_call: bool = True
+    must_call: list[Tool] = field(default_factory=list)
+    """The answer is a call to one of these."""
+    several_calls: bool = True
+    stop: list[str] = field(default_factory=list)
+    form: StructuredOutputs | None = None
+    is_free_text: bool = False
+    """It has asked for text, although the run may have had structured outputs."""
+    thinking: bool | None = None
+    """None is as in training."""
+    continues: bool = False
+    """The last message is the assistant's, and goes on."""
+    choices: int = 1
+    top_logprobs: int | None = None
+
+
+@dataclass(slots=True)
+class Delta:
+    """What some tokens add to a choice. Reasoning always comes before text, and text before calls."""
+
+    tokens: list[Token]
+    reasoning: str = ""
+    text: str = ""
+    calls: list[Call] = field(default_factory=list)
+    finish: Finish | None = None
+
+
+@dataclass
+class Choice:
+    tokens: list[Token] = field(default_factory=list)
+    reasoning: str = ""
+    text: str = ""
+    calls: list[Call] = field(default_factory=list)
+    finish: Finish | None = None
+    stop: str | None = None
+    """The stop sequence that ended it."""
+    reasoning_tokens: int = 0
+    raw: str = ""
+    """All of its text, with reasoning and calls."""
+    bad_call: str | None = None
+    """Why what looks like a call is not one."""
+
+    @property
+    def shows_text(self) -> bool:
+        """An answer that has nothing else is an empty text."""
+        return bool(self.text) or not (self.calls or self.reasoning)
+
+
+@dataclass
+class Answer:
+    prompt: list[int]
+    choices: list[Choice]
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)

@@ -1,0 +1,89 @@
+"""Builds the messages that the Renderer takes from those of any protocol."""
+
+import base64
+import binascii
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.core.messages import IMAGE, Message, Tool, tool_call
+from flash.core.pictures import MAX_IMAGES, Picture
+
+Piece = str | Picture
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self._system: list[str] = []
+        self._turns: list[Message] = []
+        self._names: dict[str, str] = {}
+        self._images = 0
+
+    @property
+    def messages(self) -> list[Message]:
+        """With one system message, at the start: most templates take no other."""
+        if not self._turns:
+            raise InputError("the request has no message from the user")
+        system = [{"role": "system", "content": "\n\n".join(self._system)}] if self._system else []
+        return system + self._turns
+
+    def add(self, role: str, pieces: Iterable[Piece], **more: Any) -> None:
+        pieces = list(pieces)
+        text = "".join(one.replace(IMAGE, "") if isinstance(one, str) else IMAGE for one in pieces)
+        if (images := [one for one in pieces if isinstance(one, Picture)]) and role not in ("user", "tool"):
+            raise InputError(f"only a user's or a tool's message can have an image, and this is the {role}'s")
+        if role in ("system", "developer"):
+            self._system.append(text)
+        else:
+            extra = {key: value for key, value in (more | {"images": images}).items() if value}
+            self._turns.append({"role": role, "content": text, **extra})
+
+    def add_to_reply(self, text: str = "", reasoning: str = "") -> Message:
+        """For protocols in which the assistant's turn comes in several items."""
+        if not self._turns or self._turns[-1]["role"] != "assistant":
+            self.add("assistant", [])
+        turn = self._turns[-1]
+        turn["content"] += text.replace(IMAGE, "")
+        if reasoning:
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + reasoning
+        return turn
+
+    def add_call(self, call_id: str | None, name: str, arguments: str | dict[str, Any]) -> None:
+        try:
+            parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+            json.dumps(parsed, ensure_ascii=False).encode()  # An escape can spell half of a surrogate pair.
+        except (ValueError, RecursionError):
+            parsed = None
+        if not isinstance(parsed, dict):
+            raise InputError(f"the arguments of the call to `{name[:100]}` are not a JSON object")
+        self.add_to_reply().setdefault("tool_calls", []).append(tool_call(name, parsed, call_id))
+        self._names[call_id or ""] = name
+
+    def add_result(self, call_id: str | None, pieces: Iterable[Piece], name: str | None = None) -> None:
+        self.add("tool", pieces, name=name or self._names.get(call_id or ""), tool_call_id=call_id)
+
+    def image(self, url: str) -> Picture:
+        """Nothing is fetched: the machine would reach whatever address a caller names."""
+        head, _, data = url.partition(",")
+        if not (head.startswith("data:") and head.endswith(";base64")):
+            raise InputError("an image must be in the request itself, as base64; no URL is fetched")
+        if (count := self._images + 1) > MAX_IMAGES:
+            raise InputError(f"a request may have {MAX_IMAGES} images")
+        self._images = count
+        try:
+            return Picture.of(base64.b64decode(data))
+        except (binascii.Error, ValueError):
+            raise InputError("an image is not valid base64") from None
+
+
+def tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> Tool:
+    given = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
+
+
+def named(tools: list[Tool], name: str | None) -> list[Tool]:
+    """Those that a `tool_choice` forces: all, if it has no name."""
+    if not (found := [one for one in tools if name in (None, one["function"]["name"])]):
+        raise InputError(f"tool_choice: the request has no tool{f' `{name[:100]}`' if name else 's'}")
+    return found

@@ -1,0 +1,110 @@
+"""What the protocols share."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic_core import to_json
+
+from flash.core.errors import InputError
+from flash.core.structured import StructuredOutputs
+from flash.serve.backend import MOST_TOP_LOGPROBS, Sampling, Token
+from flash.serve.chat import Answer, Chat, Delta
+
+MOST_MESSAGES, MOST_TOOLS, MOST_STOPS = 10_000, 512, 32
+# JSON has no infinity.
+LEAST_LOGPROB = -9999.0
+
+Json = dict[str, Any]
+MaxTokens = Annotated[int, Field(ge=1, le=10**9)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
+Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=MOST_STOPS)]
+ToolName = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class Part(BaseModel):
+    """Clients send null for what they leave out, and many fields that do not bear on the answer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class TemplateOptions(Part):
+    enable_thinking: bool | None = None
+
+
+class Body(Part, Sampling):
+    stream: bool = False
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    structured_outputs: StructuredOutputs | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            problem = max(error.errors(include_input=False)[:20], key=lambda one: len(one["loc"]))
+            raise InputError(f"{'.'.join(map(str, problem['loc']))[:200] or 'body'}: {problem['msg']}") from None
+
+    def refuse(self, **advice: str) -> None:
+        """Fields that would change the answer, and are not served."""
+        if field := next((name for name in advice if getattr(self, name)), None):
+            raise InputError(f"{field}: this is not served; {advice[field]}")
+
+    def thinking_by(self, asked: bool | None) -> bool | None:
+        return asked if (own := self.chat_template_kwargs.enable_thinking) is None else own
+
+
+class Exchange(ABC):
+    """One request. The methods that return bytes make its server-sent events, in the order in which they stand here."""
+
+    def __init__(self, model: str, spell: Callable[[int], bytes]) -> None:
+        self.model, self._spell = model, spell
+        self.id, self.created = secrets.token_hex(12), int(time.time())
+
+    @abstractmethod
+    def read(self, body: bytes) -> Chat: ...
+
+    @abstractmethod
+    def whole(self, answer: Answer) -> Json: ...
+
+    @abstractmethod
+    def begin(self, answer: Answer) -> bytes: ...
+
+    @abstractmethod
+    def tell(self, answer: Answer, index: int, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def end(self, answer: Answer) -> bytes: ...
+
+    def logprobs(self, tokens: list[Token]) -> list[Json]:
+        """As both of OpenAI's protocols write them."""
+        return [
+            self._logprob(token.id, token.logprob) | {"top_logprobs": [self._logprob(*one) for one in token.top]}
+            for token in tokens
+        ]
+
+    def _logprob(self, token: int, logprob: float) -> Json:
+        spelt = self._spell(token)
+        return {"token": spelt.decode(errors="replace"), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(spelt)}
+
+
+def typed_event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), to_json({"type": kind, **fields}))
+
+
+def form_of(kind: str, schema: Json | None, field: str) -> StructuredOutputs | None:
+    if kind == "json_schema" and schema is None:
+        raise InputError(f"{field}: `json_schema` needs a `schema`")
+    if kind == "text":
+        return None
+    return StructuredOutputs.model_validate({"json": schema} if kind == "json_schema" else {"json_object": True})
+
+
+def arguments_text(arguments: Json) -> str:
+    return to_json(arguments).decode()

@@ -1,0 +1,177 @@
+"""Anthropic's messages."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from flash.core.errors import InputError
+from flash.serve.chat import Answer, Call, Chat, Choice, Delta
+from flash.serve.conversation import Conversation, Piece, named, tool
+from flash.serve.protocols import common
+from flash.serve.protocols.common import Body, Exchange, Json, Part, arguments_text, form_of, typed_event
+
+_REASONS = {"end": "end_turn", "stop": "stop_sequence", "length": "max_tokens", "calls": "tool_use", None: None}
+
+
+class _Source(Part):
+    type: str
+    data: str = ""
+
+
+class _Block(Part):
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    text: str = ""
+    thinking: str = ""
+    source: _Source = _Source(type="none")
+    id: str | None = None
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str | None = None
+    content: "str | list[_Block]" = ""
+
+
+class _Message(Part):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(Part):
+    type: Literal["custom"] = "custom"
+    name: common.ToolName
+    description: str | None = None
+    input_schema: Json
+
+
+class _ToolChoice(Part):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Part):
+    type: str = "adaptive"
+
+
+class _Format(Part):
+    type: Literal["json_schema"]
+    value: Json = Field(alias="schema")
+
+
+class _Output(Part):
+    format: _Format | None = None
+
+
+class _Request(Body):
+    messages: list[_Message] = Field(min_length=1, max_length=common.MOST_MESSAGES)
+    max_tokens: common.MaxTokens | None = None
+    system: str | list[_Block] = ""
+    stop_sequences: common.Stops = Field(default_factory=list)
+    tools: list[_Tool] = Field(default_factory=list, max_length=common.MOST_TOOLS)
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _Thinking = _Thinking()
+    output_config: _Output = _Output()
+    mcp_servers: Any = None
+
+
+class Message(Exchange):
+    def read(self, body: bytes) -> Chat:
+        asked = _Request.parse(body)
+        asked.refuse(mcp_servers="offer their tools as your own")
+        chat = Chat(_messages(asked), asked, asked.max_tokens, asked.stream, stop=asked.stop_sequences)
+        chat.tools = [tool(one.name, one.description, one.input_schema) for one in asked.tools]
+        if (choice := asked.tool_choice).type in ("any", "tool"):
+            chat.must_call = named(chat.tools, choice.name if choice.type == "tool" else None)
+        chat.may_call, chat.several_calls = choice.type != "none", not choice.disable_parallel_tool_use
+        form = asked.output_config.format
+        chat.form = form_of(form.type, form.value, "output_config.format") if form else asked.structured_outputs
+        chat.thinking = asked.thinking_by({"enabled": True, "disabled": False}.get(asked.thinking.type))
+        chat.continues = chat.messages[-1]["role"] == "assistant"
+        self._blocks = 0
+        self._open: str | None = None
+        return chat
+
+    def whole(self, answer: Answer) -> Json:
+        (choice,) = answer.choices
+        content = [_block("thinking", choice.reasoning)] if choice.reasoning else []
+        content += [_block("text", choice.text)] if choice.shows_text else []
+        return self._envelope(answer, choice) | {"content": [*content, *map(_call, choice.calls)]}
+
+    def begin(self, answer: Answer) -> bytes:
+        return typed_event("message_start", message=self._envelope(answer, Choice()) | {"content": []})
+
+    def tell(self, answer: Answer, index: int, delta: Delta) -> bytes:
+        events = b""
+        for kind, text in (("thinking", delta.reasoning), ("text", delta.text)):
+            if text:
+                events += self._start(_block(kind, "")) if self._open != kind else b""
+                events += self._delta({"type": f"{kind}_delta", kind: text})
+        return events
+
+    def end(self, answer: Answer) -> bytes:
+        (choice,) = answer.choices
+        events = self._start(_block("text", "")) if choice.shows_text and not choice.text else b""
+        for call in choice.calls:
+            events += self._start(_call(call) | {"input": {}})
+            events += self._delta({"type": "input_json_delta", "partial_json": arguments_text(call["arguments"])})
+        whole = self._envelope(answer, choice)
+        ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
+        events += self._stop() + typed_event("message_delta", delta=ending, usage=whole["usage"])
+        return events + typed_event("message_stop")
+
+    def _start(self, block: Json) -> bytes:
+        closing, self._open = self._stop(), block["type"]
+        return closing + typed_event("content_block_start", index=self._blocks, content_block=block)
+
+    def _delta(self, delta: Json) -> bytes:
+        return typed_event("content_block_delta", index=self._blocks, delta=delta)
+
+    def _stop(self) -> bytes:
+        if not self._open:
+            return b""
+        self._open, self._blocks = None, self._blocks + 1
+        return typed_event("content_block_stop", index=self._blocks - 1)
+
+    def _envelope(self, answer: Answer, choice: Choice) -> Json:
+        own = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
+        usage = {"input_tokens": len(answer.prompt), "output_tokens": len(choice.tokens)}
+        stop = choice.stop if choice.finish == "stop" else None
+        return own | {"stop_reason": _REASONS[choice.finish], "stop_sequence": stop, "usage": usage}
+
+
+def _messages(asked: _Request) -> list[Json]:
+    conversation = Conversation()
+
+    def blocks(content: str | list[_Block]) -> list[_Block]:
+        return [_Block(type="text", text=content)] if isinstance(content, str) else content
+
+    def piece(block: _Block) -> Piece:
+        if block.type == "image":
+            return conversation.image(f"data:;{block.source.type},{block.source.data}")
+        if block.type != "text":
+            raise InputError(f"a `{block.type}` block cannot stand in that message")
+        return block.text
+
+    for block in blocks(asked.system) if asked.system else ():
+        conversation.add("system", [piece(block)])
+    for message in asked.messages:
+        given = blocks(message.content)
+        if message.role == "assistant":
+            for block in given:
+                if block.type == "tool_use":
+                    conversation.add_call(block.id, block.name, block.input)
+                else:
+                    conversation.add_to_reply(block.text, block.thinking)
+            continue
+        for result in (block for block in given if block.type == "tool_result"):
+            conversation.add_result(result.tool_use_id, map(piece, blocks(result.content)))
+        if rest := [block for block in given if block.type != "tool_result"]:
+            conversation.add(message.role, map(piece, rest))
+    return conversation.messages
+
+
+def _block(kind: str, text: str) -> Json:
+    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+
+
+def _call(call: Call) -> Json:
+    return {"type": "tool_use", "id": call["id"], "name": call["name"], "input": call["arguments"]}

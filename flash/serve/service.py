@@ -1,0 +1,103 @@
+"""Answers one request, from its body to its last event."""
+
+import asyncio
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import TypeVar
+
+from pydantic_core import to_json
+
+from flash.core.errors import InputError, first_line
+from flash.core.link import Kind, Protocol
+from flash.serve.backend import Backend, Generation
+from flash.serve.chat import Answer, Chat
+from flash.serve.protocols.chat_completions import ChatCompletion
+from flash.serve.protocols.common import Exchange
+from flash.serve.protocols.messages import Message
+from flash.serve.protocols.responses import Response
+from flash.serve.reading import Reader
+from flash.serve.shelf import Shelf
+from flash.serve.voice import Voice
+
+T = TypeVar("T")
+Put = Callable[[Kind, bytes], None]
+_EXCHANGES: dict[Protocol, type[Exchange]] = {
+    Protocol.CHAT: ChatCompletion,
+    Protocol.RESPONSES: Response,
+    Protocol.MESSAGES: Message,
+    Protocol.COUNT: Message,
+}
+
+
+class Service:
+    def __init__(self, backend: Backend, shelf: Shelf) -> None:
+        self._backend, self._shelf = backend, shelf
+        # Off the loop, so that a long prompt holds up no stream. One thread, since tokenizers change their settings.
+        self._rendering = ThreadPoolExecutor(1)
+        self.is_closing, self.open = False, 0
+        self.moved_at = time.monotonic()
+        """When a token last came, or the first of the open requests."""
+
+    async def answer(self, payload: bytes, put: Put) -> None:
+        """To an ASK. Cancelling it stops the decoding, and what was decoded is still counted."""
+        head, _, body = payload.partition(b"\n")
+        protocol, adapter, model = head.decode().split(" ", 2)
+        if self.is_closing or not (loaded := self._shelf.loaded.get(adapter)) or not loaded.is_wanted:
+            return put(Kind.ELSEWHERE, b"")
+        exchange, answer = _EXCHANGES[Protocol(protocol)](model, loaded.voice.spell), Answer([], [])
+        self.moved_at = self.moved_at if self.open else time.monotonic()
+        loaded.open, self.open = loaded.open + 1, self.open + 1
+        try:
+            if protocol == Protocol.COUNT:
+                prompt = await self._render(lambda: loaded.voice.prompt(exchange.read(body), self._backend))
+                put(Kind.WHOLE, to_json({"input_tokens": len(prompt.tokens)}))
+            else:
+                await self._complete(exchange, loaded.voice, body, answer, put)
+        except Exception as error:
+            put(*self._failure(error.exceptions[0] if isinstance(error, ExceptionGroup) else error))
+        finally:
+            loaded.open, self.open, served = loaded.open - 1, self.open - 1, self._shelf.served[adapter]
+            served.requests += bool(answer.choices)
+            served.prompt_tokens += len(answer.prompt)
+            served.completion_tokens += answer.completion_tokens
+
+    async def _complete(self, exchange: Exchange, voice: Voice, body: bytes, answer: Answer, put: Put) -> None:
+        def prepare() -> tuple[Chat, list[Generation]]:
+            return (chat := exchange.read(body)), voice.generations(chat, self._backend)
+
+        chat, generations = await self._render(prepare)
+        readers, has_begun = [Reader(voice, chat, one) for one in generations], False
+        answer.prompt, answer.choices = generations[0].prompt.tokens, [reader.choice for reader in readers]
+
+        async def choose(index: int) -> None:
+            nonlocal has_begun
+            async with aclosing(self._backend.generate(generations[index])) as steps:
+                async for tokens in steps:
+                    delta, self.moved_at = readers[index].add(tokens), time.monotonic()
+                    if chat.stream:  # It begins only now, so that a refusal can still have its status.
+                        opening, has_begun = b"" if has_begun else exchange.begin(answer), True
+                        if events := opening + exchange.tell(answer, index, delta):
+                            put(Kind.EVENTS, events)
+                    if delta.finish:
+                        return
+            raise RuntimeError("the engine gave up before the answer's end")
+
+        async with asyncio.TaskGroup() as choices:  # One that fails cancels the others.
+            for index in range(len(generations)):
+                choices.create_task(choose(index))
+        put(*((Kind.END, exchange.end(answer)) if chat.stream else (Kind.WHOLE, to_json(exchange.whole(answer)))))
+
+    def _failure(self, error: BaseException) -> tuple[Kind, bytes]:
+        if isinstance(error, InputError):
+            return Kind.FAILED, f"bad_request\n{error}".encode(errors="replace")
+        traceback.print_exception(error)
+        text = f"the model could not answer: {type(error).__name__}: {first_line(error)}"
+        return Kind.FAILED, f"{'internal' if self._backend.is_alive() else 'unavailable'}\n{text}".encode(
+            errors="replace"
+        )
+
+    async def _render(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._rendering, work)

@@ -1,0 +1,60 @@
+"""The one base URL under which an organisation's models answer the OpenAI and Anthropic clients."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from flash.core.deployments import DeploymentState, ModelRequest, ServedModel, ServedModels
+from flash.core.link import MOST_REQUEST_BYTES, Protocol
+from flash.server.deploying.routing import named_by
+from flash.server.deploying.tables import DeploymentRow
+from flash.server.deploying.views import listed, view_model
+from flash.server.routes.access import GatedRoute, Reader, ThePlane, Writer
+from flash.server.routes.errors import DOCUMENTED
+from flash.server.routes.relay import PATHS, Relay
+
+ANSWERS: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: {"content": {"application/json": {}, "text/event-stream": {}}}},
+}
+
+
+class RoomyRoute(GatedRoute):
+    most_json_bytes = MOST_REQUEST_BYTES
+
+
+router = APIRouter(prefix="/serve", route_class=RoomyRoute, responses=DOCUMENTED)
+
+
+@router.post(PATHS[Protocol.CHAT], **ANSWERS)
+async def create_chat_completion(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+    return Relay(request, caller.org, Protocol.CHAT, asked.model, await request.body())
+
+
+@router.post(PATHS[Protocol.RESPONSES], **ANSWERS)
+async def create_response(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+    return Relay(request, caller.org, Protocol.RESPONSES, asked.model, await request.body())
+
+
+@router.post(PATHS[Protocol.MESSAGES], **ANSWERS)
+async def create_message(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+    """Anthropic's client puts a `/v1` of its own after the base URL."""
+    return Relay(request, caller.org, Protocol.MESSAGES, asked.model, await request.body())
+
+
+@router.post(PATHS[Protocol.COUNT], **ANSWERS)
+async def count_message_tokens(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+    return Relay(request, caller.org, Protocol.COUNT, asked.model, await request.body())
+
+
+@router.get("/models")
+def list_served_models(plane: ThePlane, caller: Reader) -> ServedModels:
+    with plane.reads.begin() as session:
+        ready = listed(session, caller.org, DeploymentRow.state == DeploymentState.READY)
+        return ServedModels(data=[view_model(row) for row in ready])
+
+
+@router.get("/models/{model}")
+def get_served_model(plane: ThePlane, caller: Reader, model: str) -> ServedModel:
+    with plane.reads.begin() as session:
+        return view_model(named_by(session, caller.org, model))
