@@ -75,6 +75,8 @@ ACCESS = {
     "GET /runs/{run_id}/logs": READS_ACMES,
     "GET /runs/{run_id}/worker": READS_ACMES,
     "GET /runs/{run_id}/metrics": READS_ACMES,
+    "GET /runs/{run_id}/curves": READS_ACMES,
+    "GET /runs/{run_id}/rollouts": READS_ACMES,
     "GET /runs/{run_id}/events": READS_ACMES,
     "GET /runs/{run_id}/checkpoints": READS_ACMES,
     "GET /runs/{run_id}/checkpoints/{which}/{file}": READS_ACMES,
@@ -105,7 +107,12 @@ def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hu
     documented = {f"{method.upper()} {path.removeprefix('/v1')}" for path in paths for method in paths[path]}
     assert documented == ACCESS.keys()
     hidden = {route.path for route in world.app.routes if not getattr(route, "include_in_schema", False)}
-    assert hidden == {"/openapi.json", "/v1/openapi.json", "/v1/worker/link"}  # tests/test_relay.py has the last.
+    page = {"/", "/dashboard", "/dashboard/{name:path}"}  # Files of the package, the same for all.
+    assert hidden - page == {
+        "/openapi.json",
+        "/v1/openapi.json",
+        "/v1/worker/link",
+    }  # tests/test_relay.py has the last.
 
     def assert_no_leak(answer, operation):
         """An error may repeat what the request named."""

@@ -15,7 +15,9 @@ from flash.client.session import MODEL_TIMEOUT, Progress, Session
 from flash.client.submitting import Submitted, Submitter, checked_idempotency_key
 from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
 from flash.core.checkup import Checkup, Examination
+from flash.core.curves import Curves
 from flash.core.deployments import NAME_PATTERN, Deployment
+from flash.core.episodes import Rollouts
 from flash.core.errors import FlashError, NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id
@@ -109,6 +111,13 @@ class Client(Session):
 
     def metrics(self, run: str) -> list[Metrics]:
         return self.call("GET", f"{_path(run)}/metrics")
+
+    def curves(self, run: str, points: int = 500) -> Curves:
+        """Each metric in at most `points` points."""
+        return Curves(**self.call("GET", f"{_path(run)}/curves", params={"points": points}))
+
+    def rollouts(self, run: str, step: int | None = None) -> Rollouts:
+        return Rollouts(**self.call("GET", f"{_path(run)}/rollouts", params={"step": step} if step else {}))
 
     def checkpoints(self, run: str, pruned: bool = False) -> list[Checkpoint]:
         """With `pruned`, also those of which only the episodes are left."""

@@ -128,6 +128,9 @@ class Attempt(Bill):
     ended_at: datetime | None
     teacher_usd: float = 0.0
     """Paid to a teacher's API, beside the machine's `cost_usd`."""
+    quoted_usd: float | None = None
+    """What its machine was expected to cost, for the rest of the run. None for a CPU or an unlisted card."""
+    quoted_seconds: float | None = None
 
 
 class Run(BaseModel):

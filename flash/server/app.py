@@ -23,6 +23,7 @@ from flash.server.routes import (
     health,
     hosting,
     pool,
+    progress,
     quotes,
     results,
     runs,
@@ -30,6 +31,7 @@ from flash.server.routes import (
     usage,
     worker,
 )
+from flash.server.routes.dashboard import add_dashboard
 from flash.server.routes.document import make_document
 from flash.server.routes.errors import answer_errors
 from flash.server.routes.front import Front
@@ -37,7 +39,7 @@ from flash.server.routes.throttle import Throttle
 
 # They are tried in order, so the busiest come first.
 _ROUTES = (
-    *(serve, worker, hosting, pool, runs, results, events, deployments),
+    *(serve, worker, hosting, pool, runs, results, progress, events, deployments),
     *(quotes, envs, artifacts, usage, accounts, doctor, build, health),
 )
 
@@ -63,6 +65,7 @@ def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
         app.include_router(routes.router, prefix="/v1", tags=[routes.__name__.rpartition(".")[2]])
     app.openapi = cache(lambda: make_document(app))  # type: ignore[method-assign]
     app.add_route("/v1/openapi.json", lambda _: JSONResponse(app.openapi()), include_in_schema=False)
+    add_dashboard(app)
     app.add_middleware(Front, meters=app.state.meters, hosts=hosts)
     answer_errors(app)
     return app

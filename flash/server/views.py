@@ -130,5 +130,6 @@ def _waiting(run: RunRow) -> str | None:
 
 
 def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:
-    bill = ledger.bill(attempt.machine, now).model_dump()
+    bill, placed = ledger.bill(attempt.machine, now).model_dump(), attempt.machine.placement or {}
+    bill |= {"quoted_usd": placed.get("total_usd"), "quoted_seconds": placed.get("seconds")}
     return Attempt(**{name: getattr(attempt, name) for name in _ATTEMPT_FIELDS if name not in bill}, **bill)

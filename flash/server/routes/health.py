@@ -10,7 +10,17 @@ from flash.core.wire import Health
 from flash.server.routes.access import Onlooker, ThePlane, gated_router
 from flash.server.routes.errors import DOCUMENTED
 
-CAPABILITIES = ["deployments", "events", "folders", "idempotency", "organisations", "paging", "parts", "quotes"]
+CAPABILITIES = [
+    "dashboard",
+    "deployments",
+    "events",
+    "folders",
+    "idempotency",
+    "organisations",
+    "paging",
+    "parts",
+    "quotes",
+]
 
 public, router = APIRouter(responses=DOCUMENTED), gated_router()
 
