@@ -48,6 +48,8 @@ CASES = {
         Case(Workload("grpo-8b", "grpo", 8, 8, 512, 256, model="qwen3-8b"), planned_steps=10, card_gib=45),
         Case(Workload("grpo-24gib", "grpo", 8, 4, 384, 256), card_gib=24),
         Case(WORKLOADS["distil"], planned_steps=10),
+        Case(Workload("grpo-qwen3.5", "grpo", 16, 8, 512, 128, model="qwen3.5-4b"), planned_steps=10),
+        Case(Workload("sft-experts", "sft", rows=32, longest=1024, model="moe-6-layers")),
     )
 }
 

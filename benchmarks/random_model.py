@@ -28,16 +28,31 @@ def write_models(shapes: Iterable[str], models: Path) -> None:
         list(pool.map(_write_model, missing, [models / shape for shape in missing]))
 
 
+def _with_tower(text: dict[str, Any]) -> dict[str, Any]:
+    """Qwen3.5 is published, and known to vLLM, only with its vision tower."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    text = text | {"rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}}
+    return {
+        "model_type": text["model_type"].removesuffix("_text"),
+        "vision_config": text.pop("vision_config") | {"out_hidden_size": text["hidden_size"]},
+        "tie_word_embeddings": text["tie_word_embeddings"],
+        "text_config": text,
+    }
+
+
 def _write_model(shape: str, folder: Path) -> None:
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, PreTrainedTokenizerFast
 
-    config = AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=40_960, eos_token_id=END)
+    from flash.engine.policy import model_class
+
+    text = SHAPES[shape] | {"max_position_embeddings": 40_960, "eos_token_id": END}
+    config = AutoConfig.for_model(**_with_tower(text) if text["model_type"].startswith("qwen3_5") else text)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    vocabulary = {"<end>": END, "<pad>": 1} | {f"w{token}": token for token in range(FIRST_WORD, config.vocab_size)}
+        model_class(config).from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    vocabulary = {"<end>": END, "<pad>": 1} | {f"w{token}": token for token in range(FIRST_WORD, text["vocab_size"])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<pad>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<pad>")

@@ -10,9 +10,6 @@ import llguidance
 from flash.core.errors import InputError
 from flash.core.structured import StructuredOutputs
 
-# Without a bound, a model can write spaces until it is cut off.
-_SPACE = r"[\x20\x0A\x0D\x09]{1,20}"
-
 
 class Grammar:
     def __init__(
@@ -103,7 +100,7 @@ def _answer(form: StructuredOutputs) -> str:
     if form.regex:
         return f"/{llguidance.regex_to_lark(form.regex)}/"
     schema: Any = {"type": "object"} if form.json_schema is None else form.json_schema
-    spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern or _SPACE}
+    spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern} if form.whitespace_pattern else {}
     if form.disable_any_whitespace:
         spacing = {"whitespace_flexible": False}
     return "%json " + json.dumps(

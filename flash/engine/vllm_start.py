@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import DEFAULT, patch
 
@@ -24,24 +26,18 @@ def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, 
     # FlashInfer speeds up top-k and top-p, which are not used here, and may compile its kernels at start-up.
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     try:
-        from vllm import LLM, ModelRegistry
+        from vllm import LLM
     except ImportError as error:
         raise InputError(
             f"sampling on a GPU needs vLLM, which cannot be imported ({error}); "
             "install Flash with its `gpu` extra, or set FLASH_DEVICE=cpu"
         ) from error
-    # To look at a class that it has not imported, vLLM would start another Python and import itself again.
-    for name in set(policy.model.config.architectures or ()) & ModelRegistry.models.keys():
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     if plan.compile and can_fuse(policy):
         from flash.engine import vllm_kernels
 
         vllm_kernels.install()
-    take_one_setting(*(module for name, module in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
     among_ranks = "LOCAL_RANK" in os.environ and torch.distributed.is_initialized()
-    # Its warm-up compiles kernels for every sampling option. The few that are needed compile when first used.
-    worker = patch.multiple("vllm.v1.worker.gpu_worker", warmup_kernels=DEFAULT, kernel_warmup=DEFAULT)
-    with worker, patch("vllm.utils.jit_monitor.activate"):
+    with quick_start(policy.model.config):
         return LLM(
             model=policy.source.name,
             revision=policy.source.revision,
@@ -68,6 +64,20 @@ def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, 
             compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
             **_for_family(policy.shape, images),
         )
+
+
+@contextmanager
+def quick_start(config: Any) -> Iterator[None]:
+    from vllm import ModelRegistry
+
+    # To look at a class that it has not imported, vLLM would start another Python and import itself again.
+    for name in set(config.architectures or ()) & ModelRegistry.models.keys():
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    take_one_setting(*(module for name, module in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
+    # Its warm-up compiles kernels for every sampling option. The few that are needed compile when first used.
+    worker = patch.multiple("vllm.v1.worker.gpu_worker", warmup_kernels=DEFAULT, kernel_warmup=DEFAULT)
+    with worker, patch("vllm.utils.jit_monitor.activate"):
+        yield
 
 
 def _for_family(shape: Shape, images: bool) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from flash.engine.forward import ReferenceForward, make_forward
 from flash.engine.sampler import Completion, Request
 from flash.engine.scoring import token_logprobs
 from flash.engine.vllm_sampler import VllmSampler
-from flash.engine.vllm_start import _for_family
+from flash.engine.vllm_start import _for_family, quick_start
 from tests import vision
 from tests.gpu.cut_down import SIZES, in_own_process, write_cut_down
 from tests.gpu.test_packs_in_bf16 import error_ratios
@@ -118,7 +118,8 @@ def load_in_vllm(folder, family):
     policy.save_adapter(folder / "adapter")
     room = {"max_model_len": 1024, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.01}
     options = {"enable_lora": True, "enforce_eager": True, "skip_tokenizer_init": True}
-    llm = LLM(str(folder / "base"), **room, **options, **_for_family(policy.shape, images=False))
+    with quick_start(policy.model.config):
+        llm = LLM(str(folder / "base"), **room, **options, **_for_family(policy.shape, images=False))
     requests = [Request(words(50, seed), 30, 1.0, 0) for seed in range(8)]
     outputs = llm.generate(
         [{"prompt_token_ids": request.prompt} for request in requests],
