@@ -16,19 +16,22 @@ from flash.engine.transformers_sampler import TransformersSampler
 from flash.train.reporter import Reporter
 from flash.train.run import run_attempt
 from tests.command import write_rows
+from tests.families import write_family
 from tests.ranked import lay_out, on_ranks
 from tests.scripted import generate
 from tests.tiny import END, plan, trained_policy, write_model
 from tests.trees import group, random_forest, take_gradients, worst_error
 
 MODES = {"ddp": False, "fsdp2": True}
-# The model, and whether it recomputes. A mixture of experts takes the reference path.
+# The model, and whether it recomputes. Granite scales its logits, and so takes the reference path.
 PATHS = {
     "tree": ("qwen3", False),
     "tree, recomputed": ("qwen3", True),
-    "reference": ("qwen3_moe", False),
-    "reference, recomputed": ("qwen3_moe", True),
+    "reference": ("granite", False),
+    "reference, recomputed": ("granite", True),
 }
+# With a tower, states and experts; and with layers that run several times.
+OTHERS = {"qwen3_5_moe": False, "ouro": True, "huginn_raven": False}
 FEW = group(12, 3, 5)
 WORK = {
     "many packs": random_forest(0) + group(24, 8, 8),
@@ -67,6 +70,9 @@ def compute(crew, models, ask):
         for name, samples in WORK.items():
             found[path, name] = crew.accumulate_gradients(forward, samples, 0.8), take_gradients(policy)
         found[path, "held"] = ask(held, policy)
+    for family, recompute in OTHERS.items():
+        forward = crew.make(make_forward, policy := crew.load(load, models / family, crew), plan(96, 16, recompute))
+        found[family] = crew.accumulate_gradients(forward, WORK["uneven"], 0.8), take_gradients(policy)
     tree, reference = forwards["tree"], forwards["reference"]
     sampler = crew.sampler(tree.policy, TransformersSampler, {END}, 4096)
     for update in ("before", "after"):
@@ -116,7 +122,9 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     # 66 rows do not divide by four ranks.
     write_model(folder / "qwen3", intermediate_size=66, num_hidden_layers=3, tie_word_embeddings=True)
-    write_model(folder / "qwen3_moe", "qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16)
+    write_model(folder / "granite", "granite", logits_scaling=2.0)
+    for family in OTHERS:
+        write_family(folder / family, family)
     write_rows(folder / "rows.jsonl", [{"input": f"say {n} " * (n % 5 + 1), "output": str(n)} for n in range(30)])
     return folder
 
@@ -151,6 +159,14 @@ def test_unclipped_gradients_are_one_ranks(one, several, count, mode):
         errors[case] = worst_error(gradients, expected)
     print(f"{count} ranks, {mode}: worst relative error {max(errors.values()):.1e} in {len(errors)} cases")
     assert max(errors.values()) < TOLERANCE, errors
+
+
+@each_crew
+@pytest.mark.parametrize("family", OTHERS)
+def test_so_are_those_of_other_families(one, several, count, mode, family):
+    (loss, gradients), (expected_loss, expected) = several[count][mode][family], one[family]
+    assert loss == pytest.approx(expected_loss, rel=TOLERANCE)
+    assert worst_error(gradients, expected) < 1e-4
 
 
 @each_crew
