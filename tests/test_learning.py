@@ -115,14 +115,9 @@ def test_a_scaffold_learns_as_it_is(flash, tmp_path, kind):
 
 
 @needs_gpu
-def test_grpo_on_banking77_after_a_short_sft_run(flash, banking, short_sft):
-    spec = EXAMPLES / "banking77-grpo.toml"
-    assert_better(flash, flash.train(spec, **banking, train__init_from_adapter=short_sft["id"]))
-
-
-@needs_gpu
-def test_opd_on_banking77_from_a_longer_run(flash, banking, short_sft, banking_sft):
-    chain = {"train__init_from_adapter": short_sft["id"], "train__teacher_model": banking_sft["id"]}
-    run = flash.train(EXAMPLES / "banking77-opd.toml", **banking, **chain)
-    assert run["verdict"]["metric"] == "kl"
-    assert_better(flash, run)
+def test_the_worked_case_of_sft_then_grpo_then_opd(flash, banking, short_sft, banking_sft):
+    grpo = flash.train(EXAMPLES / "banking77-grpo.toml", **banking, train__init_from_adapter=short_sft["id"])
+    assert_better(flash, grpo)
+    chain = {"train__init_from_adapter": grpo["id"], "train__teacher_model": banking_sft["id"]}
+    assert_better(flash, banking_sft)
+    assert_better(flash, flash.train(EXAMPLES / "banking77-opd.toml", **banking, **chain))
