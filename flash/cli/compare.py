@@ -83,6 +83,6 @@ def _keys(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> str:
-    """Names and paths differ at their ends."""
+    """Names differ at their starts, and paths at their ends."""
     text = "-" if value is None else str(value).replace("\n", "\\n")
-    return text if len(text) <= 36 else f"...{text[-33:]}"
+    return text if len(text) <= 36 else f"{text[:14]}...{text[-19:]}"

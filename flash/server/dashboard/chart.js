@@ -27,7 +27,7 @@ export class Chart {
       onblur: () => this.#read(null),
       onkeydown: (event) => this.#press(event),
     },
-    svg("svg", this.#plot, this.#marks),
+    svg("svg", { "aria-hidden": "true" }, this.#plot, this.#marks),
   );
   #value = h("output");
   element = h("figure.chart", h("div.row", this.#caption, this.#value), this.#area, this.#legend);

@@ -4,6 +4,7 @@ import { capital, words } from "./format.js";
 
 const KNOWN = new Map([
   ["reward", ["Reward", "The mean over a step's episodes"]],
+  ["held_out", ["Held-out score", "On cases apart from the verdict's"]],
   ["kl", ["KL", "From the teacher; in GRPO, from the start"]],
   ["loss", ["Loss", "In GRPO and OPD it need not fall"]],
   ["groups_without_signal", ["Groups without signal", "They teach the model nothing"]],

@@ -32,7 +32,9 @@ export const notice = (tone, title, ...content) => h("div.notice", { class: tone
 export function table(label, columns, rows) {
   const pairs = columns.map((column) => (Array.isArray(column) ? column : [column]));
   const head = h("tr", pairs.map(([heading, kind]) => h("th", { scope: "col", class: kind }, heading)));
-  const body = rows.map((cells) => h("tr", cells.map((cell, at) => h("td", { class: pairs[at][1] }, cell))));
+  const labels = [...head.children].map((heading) => heading.textContent); // For a narrow screen, which has no head.
+  const cell = (content, at) => h("td", { class: pairs[at][1], "data-label": labels[at] }, h("div", content));
+  const body = rows.map((cells) => h("tr", cells.map(cell)));
   const frame = { tabindex: 0, role: "region", "aria-label": label }; // So that the keyboard can scroll it.
   return h("div.scrolls", frame, h("table", h("thead", head), h("tbody", body)));
 }

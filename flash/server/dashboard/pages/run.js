@@ -50,15 +50,18 @@ export async function runPage(root, context) {
 function heading(run, cancel) {
   const submitted = h("time", { title: moment(run.created_at) }, `submitted ${ago(run.created_at)}`);
   const facts = [run.algorithm.toUpperCase(), " on ", run.model, run.project && ` · ${run.project}`, " · ", submitted];
-  return h(
-    "div.row.wraps",
-    h("div.grows", h("div.row", h("h1.id", run.id), badge(run.state)), h("p.muted", facts)),
-    h("div.row", h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"), cancel && button("Cancel run", cancel)),
-  );
+  const actions = [
+    /^https?:\/\//.test(run.wandb_url) && h("a.button", { href: run.wandb_url, target: "_blank", rel: "noreferrer" }, "W&B"),
+    h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"),
+    cancel && button("Cancel run", cancel),
+  ];
+  const title = h("div.row.grows", h("h1.id", run.id), badge(run.state));
+  return h("div", h("div.row.wraps", title, h("div.row", actions)), h("p.muted.facts", facts));
 }
 
 function tabs(run, shown) {
   const absent = { sft: ["rollouts"], serve: ["rollouts", "verdict"] }[run.algorithm] ?? [];
-  const link = ([tab, [label]]) => h("a", { id: `tab-${tab}`, href: runAddress(run.id, tab), "aria-current": tab === shown && "page" }, label);
+  const warned = run.warnings?.length > 0 && h("span.badge.warn", { title: "Warnings" }, run.warnings.length);
+  const link = ([tab, [label]]) => h("a", { id: `tab-${tab}`, href: runAddress(run.id, tab), "aria-current": tab === shown && "page" }, label, !tab && warned);
   return h("nav.tabs", { "aria-label": "Views of this run" }, [...TABS].filter(([tab]) => !absent.includes(tab)).map(link));
 }

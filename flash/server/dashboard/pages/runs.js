@@ -90,8 +90,8 @@ function spending({ spent_usd: spent, monthly_budget_usd: budget, gpus_in_use: g
   const used = budget !== null && bar(spent, budget, "Budget", spent > 0.9 * budget && "bad");
   return [
     tile("Spent this month", dollars(spent), budget === null ? "No budget is set" : `of ${dollars(budget)}`, used),
-    tile("Spending now", [dollars(rate), h("small", " an hour")], `${counted(machines.length, "machine")} open`),
-    tile("GPUs in use", count(gpus), mostGpus === null ? "No limit is set" : `of ${count(mostGpus)}`),
+    tile("Spending now", [dollars(rate), h("small", " an hour")], "On training and serving"),
+    tile("Machines open", count(machines.length), mostGpus === null ? "No limit is set" : `${gpus} of ${counted(mostGpus, "GPU")}`),
   ];
 }
 

@@ -15,7 +15,7 @@ export function detailsTab(root, { signal }) {
     if (now !== savedAt) [saved, savedAt] = [await call(runPath(run.id, "/checkpoints"), { signal }), now];
     const keys = [...specKeys(run.spec)].filter(([, value]) => !["[]", "{}"].includes(value));
     const spec = table("Spec", [["Key", "id"], ["Value", "id breaks"]], keys);
-    patch(root, card("Attempts", attempts(run)), h("div.halves", card("Checkpoints", checkpoints(saved)), card("Spec", spec)));
+    patch(root, card("Attempts", attempts(run)), h("div.halves", card("Checkpoints", checkpoints(saved)), card("Spec", h("div.spec", spec))));
   };
 }
 
@@ -38,8 +38,8 @@ function attempts(run) {
 
 function checkpoints(saved) {
   if (!saved.length) return h("p.muted", "None is saved.");
-  const newest = saved.slice(-MOST_CHECKPOINTS).reverse();
-  const rows = newest.map((one) => [[one.id, " ", one.final && badge("final", "good")], moment(one.created_at)]);
+  const newest = saved.filter((one, at) => one.best || at >= saved.length - MOST_CHECKPOINTS).reverse();
+  const rows = newest.map((one) => [[one.id, " ", one.final && badge("final", "good"), one.best && badge("best", "good")], moment(one.created_at)]);
   return h(
     "div.stack",
     table("Checkpoints", [["Checkpoint", "id"], figure("Saved")], rows),

@@ -7,6 +7,11 @@ import { bar, runAddress, tile, toneOf } from "../parts.js";
 
 export const figures = (run) => [progress(run), result(run), time(run), cost(run)];
 
+export function bestCheckpoint({ id, best: { step, metric, score, start, cases } }) {
+  const scores = `${metric} went from ${number(start)} to ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
+  return ["The best checkpoint, ", h("code", `${id}/best`), `, is that of step ${count(step)}: ${scores}`];
+}
+
 function progress({ step, steps, state, ended_at: ended, progress: now, attempts }) {
   const within = now?.total > 0 && now.phase !== "training" ? `, ${count(now.done)} of ${count(now.total)}` : "";
   const phase = now && !ended ? capital(now.phase) + within + (now.detail && `: ${now.detail}`) : capital(state);

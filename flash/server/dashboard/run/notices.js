@@ -1,17 +1,31 @@
-// What a user must know about a run, whichever tab is open: why it waits or failed, and what is going wrong.
+// What a user must know about a run: why it waits or failed, and what is going wrong.
 
 import { h } from "../dom.js";
-import { capital, words } from "../format.js";
+import { capital, count, words } from "../format.js";
 import { command, notice, prose, runAddress } from "../parts.js";
 
 const CAPS = { cost_cap: " --max-cost-usd X", time_cap: " --max-wall-seconds N" };
+const WARNINGS = new Map([
+  ["no_signal", "Most groups have no signal"],
+  ["cut_off", "Completions are cut off"],
+  ["entropy_collapse", "Entropy is collapsing"],
+  ["sampler_drift", "Sampler and trainer are drifting apart"],
+  ["held_out_falling", "The held-out score is getting worse"],
+  ["not_finite", "A step was not finite"],
+]);
 
 export function notices(run, tab) {
   return [
     run.waiting && notice("warn", "Waiting for a machine", h("p", prose(run.waiting))),
     run.state === "failed" && failed(run, tab),
     run.state === "cancelled" && !tab && notice("", "Cancelled", h("p", "It can go on from its latest checkpoint."), resume(run)),
+    !tab && run.warnings?.map(warning),
   ];
+}
+
+function warning({ code, step, text, keys }) {
+  const title = [WARNINGS.get(code) ?? capital(words(code)), h("small", ` at step ${count(step)}`)];
+  return notice("warn", title, h("p", prose(text)), h("div.row.wraps", keys.map((key) => h("code.key", key))));
 }
 
 function failed(run, tab) {

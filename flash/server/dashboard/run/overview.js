@@ -6,13 +6,13 @@ import { fill, h, patch } from "../dom.js";
 import { count } from "../format.js";
 import { describe, headline, inOrder } from "../metrics.js";
 import { checkbox, empty } from "../parts.js";
-import { figures } from "./figures.js";
+import { bestCheckpoint, figures } from "./figures.js";
 
 export function overviewTab(root, { signal }) {
   const [curves, charts] = [new Curves(), new Map()];
-  const [tiles, tools, grid, foot] = [h("div.tiles"), h("div.row.wraps"), h("div.charts"), h("div")];
+  const [tiles, best, tools, grid, foot] = [h("div.tiles"), h("p.muted"), h("div.row.wraps"), h("div.charts"), h("div")];
   let smooth = false;
-  fill(root, tiles, tools, grid, foot);
+  fill(root, tiles, best, tools, grid, foot);
 
   function draw(run) {
     const names = inOrder(curves.lines.keys(), headline(run));
@@ -33,6 +33,7 @@ export function overviewTab(root, { signal }) {
 
   return async (run) => {
     patch(tiles, figures(run));
+    patch(best, run.best && bestCheckpoint(run));
     if (await curves.refresh(run, signal)) draw(run);
     if (curves.lines.size) return;
     if (run.ended_at || run.algorithm === "serve") patch(foot, empty("No curves", "This run has taken no step."));

@@ -9,6 +9,7 @@ import { badge, button, empty, isLive, prose } from "../parts.js";
 import { episodeCard, hasSignal, meanReward } from "./episode.js";
 
 const LOOK_AGAIN_MS = 5000;
+const LONG_TURN = 120;
 
 export function rolloutsTab(root, { query, signal, refresh }) {
   const whole = (value) => Math.max(Math.trunc(Number(value)) || 0, 0);
@@ -75,10 +76,11 @@ function groupView(group, run) {
   const facts = `${group.row} · ${counted(group.episodes.length, "episode")}`;
   const numbered = group.episodes.map((episode, at) => ({ ...episode, number: at + 1 }));
   const bestFirst = numbered.sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
+  const isLong = group.episodes.some((episode) => episode.turns.some((turn) => turn.tokens > LONG_TURN));
   return h(
     "div.stack",
     h("section.card", h("div.row.wraps", h("h2", "Input"), h("span.muted.grows", facts), idle), text(group.input)),
-    h("div.episodes", bestFirst.map((episode) => episodeCard(episode, group, run.algorithm))),
+    h("div.episodes", { class: isLong && "long" }, bestFirst.map((episode) => episodeCard(episode, group, run.algorithm))),
   );
 }
 

@@ -80,6 +80,7 @@ function interval({ gain, low, high, result }) {
   return svg(
     "svg.interval.toned",
     { viewBox: "0 0 360 76", role: "img", "aria-label": `95% interval: ${signed(low)} to ${signed(high)}`, class: toneOf(result) },
+    svg("line.grid", { x1: 10, x2: 350, y1: 36, y2: 36 }),
     svg("line.cursor", { x1: x(0), x2: x(0), y1: 22, y2: 58 }),
     svg("text", { x: x(0), y: 72 }, "no change"),
     svg("line.span", { x1: x(low), x2: x(high), y1: 36, y2: 36 }),
