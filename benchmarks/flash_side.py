@@ -15,6 +15,7 @@ from benchmarks.workloads import LORA_RANK, Step, Workload
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.core.profile import Profile
+from flash.core.record import Reading
 from flash.core.spec import RunSpec
 from flash.core.validate import parse_spec
 from flash.engine.policy import Policy
@@ -56,6 +57,9 @@ class SetLengths:
 
     def step(self) -> dict[int, Completion]:
         return {key: replace(completion, cut_off=False) for key, completion in self._sampler.step().items()}
+
+    def read_back(self, afresh: bool = False) -> list[Reading]:
+        return self._sampler.read_back(afresh)
 
     def rest(self) -> None:
         self._sampler.rest()

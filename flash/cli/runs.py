@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from flash.cli.compare import compare
+from flash.cli.audit import audit
 from flash.cli.options import Background, Follow, Json, RequireGain, RunId, Yes, confirm_deleting, group
 from flash.cli.samples import samples
 from flash.core.errors import ConflictError
@@ -205,4 +206,5 @@ def delete(run: RunId, yes: Yes = False, json: Json = False) -> None:
 
 
 app.command()(samples)
+app.command()(audit)
 app.command()(compare)

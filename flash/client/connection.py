@@ -11,7 +11,7 @@ import httpx
 
 from flash import __version__
 from flash.client.answers import certificate_fault, checked, error_of, json_of
-from flash.core.errors import FlashError
+from flash.core.errors import DamagedError, FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
 
@@ -115,7 +115,7 @@ class Connection:
             with draft.open("wb") as out:
                 self._persist(fetch, outage=outage)
             if file_digest(draft) != digest:
-                raise FlashError(f"the stored copy of {file.name} is damaged: it does not match its digest")
+                raise DamagedError(f"the stored copy of {file.name} is damaged: it does not match its digest")
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)

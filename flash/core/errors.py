@@ -30,6 +30,10 @@ class ConflictError(FlashError):
     code = "conflict"
 
 
+class DamagedError(FlashError):
+    """A stored file does not match its digest."""
+
+
 class FolderNeededError(InputError):
     """The spec names a model's folder that its machine cannot see, and that was not uploaded."""
 

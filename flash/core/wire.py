@@ -154,6 +154,8 @@ class Run(BaseModel):
     verdict: Verdict | None
     verdict_files: Manifest
     spec: dict[str, Any]
+    package: str | None = None
+    """The SHA-256 of the archive with its data and code."""
     created_at: datetime
     ended_at: datetime | None
 

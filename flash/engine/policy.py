@@ -27,6 +27,7 @@ from flash.core.sample import Image
 from flash.core.spec import TrainSpec
 from flash.engine import adapter_names
 from flash.engine.looped import LoopedModel
+from flash.engine.merging import merged, rounded_factors
 from flash.engine.sharding import whole
 from flash.engine.sight import Sight
 from flash.plan.shapes import shape_of_loaded
@@ -138,16 +139,20 @@ class Policy:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.model.dtype == torch.bfloat16)
 
     @torch.no_grad()
-    def merged_weights(self, everything: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def merged_weights(
+        self, everything: bool = False, dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         """Base plus adapter for each adapted layer, always from the untouched base: unmerging in bf16 drifts.
 
         Sharded weights are gathered one at a time, so all ranks must go through them together.
         """
-        for name, layer in self.adapted_layers():
+        layers = dict(self.adapted_layers())
+        for (name, layer), factors in zip(layers.items(), rounded_factors(layers.values()), strict=True):
             base = whole(layer.get_base_layer().weight)
-            a, b = (half["default"].weight.to(base.dtype) for half in (layer.lora_A, layer.lora_B))
-            factors = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
-            yield f"{name}.weight", torch.addmm(base, *factors, alpha=layer.scaling["default"])
+            if (dtype or base.dtype) == torch.bfloat16:
+                yield f"{name}.weight", merged(base.bfloat16(), *factors)
+            else:
+                yield f"{name}.weight", base + layer.get_delta_weight("default").to(base.dtype)
         for name, weight in self.model.named_parameters() if everything else ():
             if ".lora_" not in name and not name.endswith(".base_layer.weight"):
                 yield name.replace(".base_layer", ""), whole(weight)

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from flash.core.record import Reading
 from flash.engine.ranks import Ranks
 from flash.engine.sampler import Completion, Request, Sampler
 
@@ -22,9 +23,11 @@ class _Seat:
 
     def __init__(self, ranks: Ranks, sampler: Sampler) -> None:
         self.ranks, self.sampler, self.open, self.digest = ranks, sampler, 0, 0
+        self._has_sampled = False
 
     def admit(self, requests: Requests) -> None:
         self.open += len(requests)
+        self._has_sampled |= bool(requests)
         for key, request in requests.items():
             self.sampler.add(key, request)
 
@@ -44,8 +47,13 @@ class _Seat:
                 self.ranks.report(ended)
                 reported_at = time.monotonic()
 
+    def read_back(self, afresh: bool) -> list[Reading]:
+        """A rank that got no request was handed no weights."""
+        return self.sampler.read_back(afresh) if self._has_sampled else []
+
     def rest(self) -> int:
         self.sampler.rest()
+        self._has_sampled = False
         return self.digest
 
 
@@ -56,6 +64,10 @@ class _Samplers:
 
     def add(self, key: int, request: Request) -> None:
         self._waiting[key] = request
+
+    def read_back(self, afresh: bool = False) -> list[Reading]:
+        of_ranks = self._ranks.ask(_Seat.read_back, [(self._seat, afresh)] * self._ranks.size)
+        return [reading for readings in of_ranks for reading in readings]
 
     def _admitted(self) -> Requests:
         self._share_adapter()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from flash.core.record import Reading
 from flash.core.sample import Image
 
 
@@ -43,6 +44,9 @@ class Sampler(Protocol):
 
     def step(self) -> dict[int, Completion]:
         """Decode about one token of the open requests, and return those that ended."""
+
+    def read_back(self, afresh: bool = False) -> list[Reading]:
+        """The weights of each card that has sampled since the last `rest`. `afresh` also reads what cannot change."""
 
     def rest(self) -> None:
         """No request is open, and the trainer is about to work: memory can be given back until the next `add`."""

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from flash.chat.grammar import Grammar, Matcher
+from flash.core.record import Reading
 from flash.core.sample import told_apart
 from flash.engine.batch import Batch
 from flash.engine.masks import among
 from flash.engine.packs import shared_length
 from flash.engine.policy import Policy
+from flash.engine.readings import ModelReader
 from flash.engine.sampler import Completion, Request
 from flash.engine.stops import NO_STOPS, Stops
 
@@ -46,7 +48,7 @@ class TransformersSampler:
         self._waiting: dict[int, Request] = {}
         self._batches: list[dict[int, Request]] = []
         self._decoding: Iterator[dict[int, Completion]] | None = None
-        self._open = 0
+        self._open, self._reader = 0, ModelReader(policy)
 
     @property
     def gathering(self) -> bool:
@@ -67,6 +69,9 @@ class TransformersSampler:
         if not self._open:
             self._decoding = None  # It holds the batch's cache.
         return ended
+
+    def read_back(self, afresh: bool = False) -> list[Reading]:
+        return [self._reader.read(afresh)]
 
     def rest(self) -> None:
         """It holds nothing between batches."""

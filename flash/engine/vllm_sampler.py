@@ -9,10 +9,12 @@ import torch
 
 from flash.chat.grammar import Grammar, Matcher
 from flash.core.errors import InputError, first_line
+from flash.core.record import Reading
 from flash.engine.policy import Policy
 from flash.engine.sampler import Completion, Request
 from flash.engine.stops import NO_STOPS, Stops
 from flash.engine.vllm_start import start_vllm
+from flash.engine.vllm_weights import VllmReader
 from flash.plan.work import Plan
 
 
@@ -45,6 +47,7 @@ class VllmSampler:
         self._llm = start_vllm(policy, plan, longest, seed, split, images)
         self._engine, self._numbers = self._llm.llm_engine, count()
         self._open: dict[str, _Open] = {}
+        self._reader: VllmReader | None = None
         # Asleep, its weights are dropped: the policy has them all, though those of a vision tower under other names.
         self._drops_weights, self._grammar = not images, grammar
         if grammar:
@@ -98,6 +101,12 @@ class VllmSampler:
                 cut_off = not stopped and tokens[-1] not in self._end_tokens
                 ended[key] = Completion(tokens, logprobs, cut_off, matcher.allowed[: len(tokens)] if matcher else None)
         return ended
+
+    def read_back(self, afresh: bool = False) -> list[Reading]:
+        if afresh or not self._reader:
+            (model,) = self._llm.apply_model(lambda model: model)
+            self._reader = VllmReader(self._policy, model, torch.distributed.get_rank() if self._split > 1 else 0)
+        return [self._reader.read()]
 
     def rest(self) -> None:
         if self._sleeps and not self._asleep:

@@ -6,6 +6,7 @@ from sqlalchemy import ColumnElement, Select, delete, select
 from sqlalchemy.orm import Session
 
 from flash.core.errors import ConflictError
+from flash.core.record import RECORD_FILE
 from flash.core.states import RunState, is_settled
 from flash.core.wire import EPISODES_FILE
 from flash.server import history, holds
@@ -49,8 +50,8 @@ def prune(plane: Plane, most: int) -> int:
         with plane.sessions.begin() as session:
             run = lock_run(session, run_id)
             if row := session.scalar(due.where(CheckpointRow.run_id == run_id, CheckpointRow.step == step)):
-                # Its episodes are the only record of the steps since the checkpoint before.
-                kept = {name: digest for name, digest in row.files.items() if name == EPISODES_FILE}
+                # These are all that tells of the steps since the checkpoint before.
+                kept = {name: digest for name, digest in row.files.items() if name in (EPISODES_FILE, RECORD_FILE)}
                 holds.release(
                     session, run.org, [f"{run_id}/step-{step}"], now, {*row.files.values()} - {*kept.values()}
                 )

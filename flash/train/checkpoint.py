@@ -27,7 +27,12 @@ class State(BaseModel):
 
 
 def snapshot(
-    state: State, policy: Policy, optimizer: torch.optim.Optimizer, trained: set[str], probe: Probe | None = None
+    state: State,
+    policy: Policy,
+    optimizer: torch.optim.Optimizer,
+    trained: set[str],
+    probe: Probe | None = None,
+    add_record: Callable[[Path], None] = lambda _: None,
 ) -> Callable[[Path], None]:
     """Copies all that training changes to the host. The function that it returns can then write it at leisure."""
     weights = {name: weight.detach().to("cpu", copy=True) for name, weight in policy.trainable().items()}
@@ -44,6 +49,7 @@ def snapshot(
         (folder / TRAINED_FILE).write_text("\n".join(sorted(trained)))
         if probe:
             (folder / PROBE_FILE).write_text(probe.model_dump_json())
+        add_record(folder)
 
     return write
 

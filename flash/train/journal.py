@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flash.core.masking import without_secrets
+from flash.core.record import Sampled
 from flash.train.episode import Episode
 
 
@@ -15,10 +16,11 @@ class Journal:
     def __init__(self, file: Path, secrets: Collection[str]) -> None:
         self._file, self._secrets = file, secrets
 
-    def record(self, step: int, episodes: Sequence[Episode]) -> None:
+    def record(self, step: int, episodes: Sequence[Episode], sampled: Sampled | None = None) -> None:
         if episodes:
+            head = {"step": step} | ({"version": sampled.version, "weights": sampled.weights} if sampled else {})
             with gzip.open(self._file, "at", compresslevel=1, encoding="utf-8") as out:
-                out.writelines(json.dumps({"step": step, **self._masked(_entry(one))}) + "\n" for one in episodes)
+                out.writelines(json.dumps(head | self._masked(_entry(one))) + "\n" for one in episodes)
 
     def move_to(self, folder: Path) -> None:
         if self._file.exists():

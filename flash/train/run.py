@@ -28,13 +28,16 @@ from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
 from flash.train.data import prepare
 from flash.train.endings import CapError
+from flash.train.fingerprints import Fingerprints
 from flash.train.journal import Journal
 from flash.train.probing import Prober
+from flash.train.recorder import Recorder
 from flash.train.reporter import Reporter
 from flash.train.saving import Saver, manifest
 from flash.train.teacher_api.calls import Caller
 from flash.train.teacher_api.meter import Meter
 from flash.train.teacher_api.teacher import ApiTeacher, require_no_images
+from flash.train.witness import Witness
 
 _LOGGED = ("loss", "reward", "kl", "aligned", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
@@ -98,10 +101,17 @@ class _Attempt:
             teacher = crew.load(_load_teacher, source, assignment, workspace, device, crew)
             if translator := translator_for(renderer, teacher.source, today, self._data.images):
                 reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
+        teacher_files = source and _located(source, assignment, workspace)
+        self._recorder = Recorder(Fingerprints(assignment, workspace, self._step, student, teacher_files))
+        self._recorder.begin("set-up")
         first_step, start = self._step + 1, workspace.init if assignment.init else None
         settings = (first_step, assignment.shrink, crew, start, translator)
         self._parts = assemble(spec, self._data, task, renderer, self._policy, teacher, reporter, *settings)
         self._prober = Prober(renderer, self._parts.evaluator.forward, crew)
+        self._witness = None
+        if rollouts := self._parts.rollouts:
+            self._witness = Witness(rollouts.sampler, self._policy, renderer, crew, self._secrets, self._recorder.add)
+            rollouts.sampler, self._witness.version, self._witness.kept = self._witness, self._step, self._step
         if self._resumed:
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
             reporter.info(f"Resuming from the checkpoint of step {self._step}")
@@ -124,10 +134,12 @@ class _Attempt:
             return self._train_and_judge()
         finally:
             self._saver.finish()  # An error in a later step must not cost the checkpoint that was begun.
+            self._recorder.close()
 
     def _train_and_judge(self) -> Reason:
         evaluator = self._parts.evaluator
-        before = self._resumed.before if self._resumed else evaluator.measure("scoring before training")
+        before = self._resumed.before if self._resumed else self._measure("scoring before training")
+        self._recorder.begin("training")
         while self._step < self._data.steps:
             if self._should_stop():
                 self._save(before)
@@ -138,11 +150,29 @@ class _Attempt:
                 self._save(before)  # The failed step has changed nothing yet.
                 raise
             self._saver.check()
-            if self._step == self._data.steps or is_save_step(self._spec.train, self._step):
+            if self._step == self._data.steps:
+                try:
+                    self._close_record()
+                finally:
+                    self._save(before)
+            elif is_save_step(self._spec.train, self._step):
                 self._save(before)
         self._saver.finish()
-        self._publish(*evaluator.judge(before, evaluator.measure("scoring after training")))
+        self._publish(*evaluator.judge(before, self._measure("scoring after training")))
         return Reason.COMPLETED
+
+    def _measure(self, phase: str) -> dict[int, Outcome]:
+        if self._data.cases:
+            self._recorder.begin(phase)
+        return self._parts.evaluator.measure(phase)
+
+    def _close_record(self) -> None:
+        self._recorder.begin("the last save")
+        if self._witness:
+            self._witness.kept, spec = self._step, self._spec
+            rows = self._data.rows if spec.has_rollouts else self._data.sampled_cases
+            tokens, seed = self._parts.evaluator.answer_tokens, derive_seed(spec.seed, "witness")
+            self._witness.draw(rows, tokens, spec.train.temperature, seed)
 
     def _train_one_step(self) -> None:
         rows, steps = self._data.rows, self._data.steps
@@ -150,7 +180,10 @@ class _Attempt:
         chosen = [rows[index] for index in rows_of_step(self._spec, len(rows), self._step + 1)]
         metrics = self._parts.trainer.step(self._step + 1, chosen)
         self._step += 1
-        self._journal.record(self._step, self._parts.trainer.episodes)
+        self._journal.record(self._step, self._parts.trainer.episodes, self._recorder.last_round)
+        self._recorder.add(self._parts.trainer.update)
+        if self._witness:
+            self._witness.version = self._step
         self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
         self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
 
@@ -160,7 +193,10 @@ class _Attempt:
         self._saved_step = self._step
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
         optimizer, probe = self._parts.trainer.optimizer, self._prober.take()
-        snapshot = partial(checkpoint.snapshot, state, self._policy, optimizer, self._trained, probe)
+        record = self._recorder.take(self._step)
+        if self._witness:
+            self._witness.kept = self._step
+        snapshot = partial(checkpoint.snapshot, state, self._policy, optimizer, self._trained, probe, record)
         self._saver.begin(self._step, self._step == self._data.steps, snapshot)
         if self._has_ranks:  # When another fails, torchrun ends this one at once.
             self._saver.finish()
@@ -172,6 +208,7 @@ class _Attempt:
         folder.mkdir()
         lines = (masked_record(case, self._secrets).model_dump_json() + "\n" for case in cases)
         (folder / CASES_FILE).write_text("".join(lines), encoding="utf-8")
+        self._recorder.take()(folder)
         self._reporter.send(Judged(verdict=verdict, files=manifest(folder)))
         for one in (verdict, *verdict.suites):
             self._reporter.detail(one.summary())

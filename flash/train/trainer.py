@@ -9,6 +9,7 @@ import torch
 from flash.core.errors import InputError
 from flash.core.events import Metrics
 from flash.core.ids import derive_seed
+from flash.core.record import Update
 from flash.core.spec import RunSpec
 from flash.engine.crew import ALONE, Crew
 from flash.engine.forward import Forward
@@ -18,6 +19,7 @@ from flash.train.algorithms import Algorithm, Early
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
 from flash.train.rows import Row
+from flash.train.updating import Movement, has_signal
 
 MOST_BAD_STEPS = 3
 
@@ -32,6 +34,8 @@ class Trainer:
         self._bad_steps = 0
         self.episodes: Sequence[Episode] = ()
         """Those of the last step."""
+        self.update = Update(step=0, signal=False, applied=False, moved=False)
+        """What it did."""
         # A CPU's sums must repeat exactly, a sampler that sleeps holds the trainer's memory, and ranks work in step.
         self.starts_early = forward.policy.device.type == "cuda" and not forward.plan.sleep and crew.size == 1
         """Whether finished groups are trained on while the environment is waited for. The weights change only after."""
@@ -48,24 +52,28 @@ class Trainer:
             loss = head_start.finish(samples)
         else:
             loss = self._crew.accumulate_gradients(self._forward, samples, temperature) if samples else Loss(0, None)
-        grad_norm = self._update(number, rate)
+        grad_norm = self._update(number, rate, loss.value)
         seconds, tokens = time.perf_counter() - started, sum(len(sample.tokens) for sample in samples)
         metrics = {"loss": loss.value, "grad_norm": grad_norm, "learning_rate": rate, **metrics}
         metrics |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
         if self._spec.has_rollouts:
             metrics["sampler_gap"] = loss.sampler_gap
+        self.update.signal = has_signal(self._spec, samples, len(rows), metrics)
         return {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
 
-    def _update(self, number: int, rate: float) -> float:
+    def _update(self, number: int, rate: float, loss: float) -> float:
+        self.update = Update(step=number, signal=False, applied=False, moved=False)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self._spec.train.max_grad_norm).item()
-        self._bad_steps = 0 if math.isfinite(norm) else self._bad_steps + 1
+        self._bad_steps = 0 if math.isfinite(norm) and math.isfinite(loss) else self._bad_steps + 1
         if self._bad_steps == MOST_BAD_STEPS:
             raise InputError(f"{MOST_BAD_STEPS} steps in a row had no finite gradient; lower train.learning_rate")
         if self._bad_steps:
             self._reporter.warn(f"step {number} was not applied: its gradient is not finite")
         elif norm:  # With no signal, Adam would still move the weights on momentum alone.
             self.optimizer.param_groups[0]["lr"] = rate
+            movement = Movement(self._weights)
             self.optimizer.step()
+            self.update.applied, self.update.moved = True, movement.is_beyond_decay(rate, self._spec.train.weight_decay)
             self._forward.policy.version += 1
         self.optimizer.zero_grad()
         return norm

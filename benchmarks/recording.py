@@ -1,0 +1,110 @@
+"""What the audit's record adds to a GRPO step: `python -m benchmarks.recording`."""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.flash_side import SetLengths, set_up
+from benchmarks.random_model import write_models
+from benchmarks.workloads import Workload
+from flash.engine.crew import ALONE
+from flash.engine.policy import Policy
+from flash.train import trainer, updating
+from flash.train.witness import Witness
+
+STEPS, WARM_UP = 9, 2
+ON_A_CARD = torch.cuda.is_available()
+
+
+def now() -> float:
+    if ON_A_CARD:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(5):
+        began = now()
+        work()
+        times.append(now() - began)
+    return median(times)
+
+
+@contextmanager
+def timing(spent: list[float]) -> Iterator[None]:
+    """Every part of recording that a step waits for."""
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            began, result = now(), function(*arguments)
+            spent[-1] += now() - began
+            return result
+
+        return call
+
+    parts = [(Witness, "_observe"), (updating.Movement, "__init__"), (updating.Movement, "is_beyond_decay")]
+    with ExitStack() as patches:
+        for owner, name in [*parts, (trainer, "has_signal")]:
+            patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+        yield
+
+
+def measure_steps(workload: Workload, models: Path) -> None:
+    _, data, _, parts = set_up(workload, models, STEPS, STEPS)
+    assert parts.rollouts
+    policy, lengths = parts.evaluator.forward.policy, SetLengths(parts.rollouts.sampler)
+    parts.rollouts.sampler = witness = Witness(lengths, policy, parts.rollouts.renderer, ALONE, [], lambda _: None)
+    steps, spent = [], list[float]()
+    with timing(spent):
+        for step in range(STEPS):
+            witness.version, witness.kept, lengths.lengths = step, STEPS - 1, workload.lengths(step)
+            spent.append(0)
+            began = now()
+            parts.trainer.step(step + 1, data.rows[step * workload.rows : (step + 1) * workload.rows])
+            steps.append(now() - began)
+    step_seconds, usual = median(steps[WARM_UP:-1]), median(spent[WARM_UP:-1])
+    print(f"step {step_seconds:.3f} s, of which recording {1000 * usual:.1f} ms ({usual / step_seconds:.2%})")
+    print(f"recording in the first step {1000 * spent[0]:.0f} ms, and after a checkpoint {1000 * spent[-1]:.1f} ms")
+    if ON_A_CARD:
+        exact, plain = seconds_of(lambda: sum(1 for _ in policy.merged_weights())), seconds_of(lambda: _addmm(policy))
+        print(f"merging with the same bits everywhere {1000 * exact:.1f} ms, and with addmm {1000 * plain:.1f} ms")
+
+
+@torch.no_grad()
+def _addmm(policy: Policy) -> None:
+    for _, layer in policy.adapted_layers():
+        a, b = (half["default"].weight.bfloat16() for half in (layer.lora_A, layer.lora_B))
+        torch.addmm(layer.get_base_layer().weight, b, a, alpha=2)
+
+
+def measure_reading(gigabytes: int) -> None:
+    from flash.engine.fused.digest import Digester
+
+    digester = Digester([torch.ones(50_000_000, dtype=torch.bfloat16, device="cuda") for _ in range(10 * gigabytes)])
+    print(f"reading {gigabytes} GB back: {1000 * seconds_of(digester):.1f} ms")
+    del digester
+    torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="qwen3-0.6b" if ON_A_CARD else "tiny")
+    parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--completion", type=int, default=64)
+    parser.add_argument("--gigabytes", type=int, default=70, help="for a reading of a large model alone; 0 is none")
+    options = parser.parse_args()
+    if ON_A_CARD and options.gigabytes:
+        measure_reading(options.gigabytes)
+    with TemporaryDirectory() as folder:
+        write_models([options.model], Path(folder))
+        workload = Workload("short", "grpo", options.rows, 8, 64, options.completion, model=options.model)
+        measure_steps(workload, Path(folder))

@@ -1,0 +1,77 @@
+"""A folder with all that a run has stored which an audit reads. docs/audit.md describes it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from flash.core.errors import InputError
+from flash.core.events import Metrics
+from flash.core.ids import Manifest
+from flash.core.record import RECORD_FILE, Entry, Inputs, read_record
+from flash.core.validate import parse_spec
+from flash.core.wire import Checkpoint, Run
+
+INDEX_FILE = "run.json"
+# An audit has no use for it, and it is two thirds of a checkpoint.
+LEFT_OUT = "optimizer.safetensors"
+
+E = TypeVar("E", bound=Entry)
+
+
+class Index(BaseModel):
+    format: Literal[1] = 1
+    run: Run
+    checkpoints: list[Checkpoint]
+    metrics: list[Metrics]
+    init: Checkpoint | None = None
+    teacher: Checkpoint | None = None
+    """None also where the one that the spec names is gone."""
+
+
+class Part(NamedTuple):
+    """A checkpoint, or the verdict's files."""
+
+    folder: Path
+    files: Manifest
+    step: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+
+class Bundle:
+    def __init__(self, root: Path) -> None:
+        self.root, self.package, self.init, self.model = root, root / "package.tar.gz", root / "init", root / "model"
+        try:
+            self.index = Index.model_validate_json((root / INDEX_FILE).read_bytes())
+        except OSError:
+            raise InputError(f"{root} has no {INDEX_FILE}; `flash runs audit RUN --to DIR` writes a bundle") from None
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
+            raise InputError(f"{root / INDEX_FILE} cannot be read: {where} {problem['msg']}") from None
+        self.run, self.spec = self.index.run, parse_spec(self.index.run.spec)
+        self.checkpoints = [Part(root / f"step-{one.step}", one.files, one.step) for one in self.index.checkpoints]
+        self.parts = [*self.checkpoints, Part(root / "verdict", self.run.verdict_files)]
+
+    @cached_property
+    def records(self) -> dict[str, list[Entry]]:
+        """By the part's name. One that cannot be read is left out: the check of the files tells why."""
+        found = {}
+        for part in (part for part in self.parts if RECORD_FILE in part.files):
+            try:
+                found[part.name] = read_record(part.folder / RECORD_FILE)
+            except InputError:
+                continue
+        return found
+
+    def entries(self, kind: type[E]) -> Iterator[E]:
+        return (entry for entries in self.records.values() for entry in entries if isinstance(entry, kind))
+
+    def when(self, inputs: Inputs) -> str:
+        numbers = [one.number for one in self.run.attempts if one.from_step == inputs.from_step]
+        return f"{inputs.phase} in attempt {numbers[-1]}" if len(self.run.attempts) > 1 and numbers else inputs.phase

@@ -1,0 +1,188 @@
+"""The checks that need the model, on a CPU: `python -m flash.audit.weights BUNDLE MODEL OUT [trust]`."""
+
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+from pydantic import TypeAdapter
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from flash.audit.bundle import Bundle
+from flash.audit.findings import Check, failed, passed_unless, some_of, unchecked
+from flash.audit.inputs import NO_RECORD
+from flash.chat.source import ModelSource
+from flash.core.errors import InputError, first_line
+from flash.core.probe import PROBE_FILE, TOLERANCE, Probe, distance
+from flash.core.record import Drawn, Reading, Sampled
+from flash.core.sample import Image, Sample
+from flash.core.wire import ADAPTER_FILES
+from flash.core.wording import counted
+from flash.engine.policy import Policy
+from flash.engine.readings import Known, rebuilt
+from flash.engine.reference import ReferenceForward
+from flash.engine.scoring import token_logprobs
+from flash.plan.work import Plan
+from flash.train.fingerprints import files_of
+from flash.train.updating import is_beyond_scaling
+
+_PLAN = Plan(pack_tokens=512, chunk_tokens=64, recompute=False, compile=False, cache_tokens=0)
+_UNREADABLE = (InputError, OSError, ValueError, RuntimeError, IndexError, KeyError, TypeError, SafetensorError)
+
+
+class Auditor:
+    def __init__(self, bundle: Bundle, policy: Policy) -> None:
+        self._bundle, self._policy, self._forward = bundle, policy, ReferenceForward(policy, _PLAN)
+        self._known: Known = {}
+        self._found: list[Check] = []
+        self._rebuilt: list[str] = []
+        self._gaps: list[float] = []
+        self._probes = 0
+
+    def run(self) -> list[Check]:
+        bundle, rounds = self._bundle, list(self._bundle.entries(Sampled))
+        kept = {part.step or 0: part.folder for part in bundle.checkpoints if ADAPTER_FILES[1] in part.files}
+        start = bundle.init if bundle.spec.train.init_from_adapter else None
+        if pruned := [part.name for part in bundle.checkpoints if part.step not in kept]:
+            self._found.append(unchecked("weights", f"{some_of(pruned)}: pruned, so nothing is left to rebuild from"))
+        versions: dict[int, Path | None] = dict(kept)
+        if start and not start.is_dir():
+            self._found.append(unchecked("weights", "the start: the checkpoint that the run began from is gone"))
+        elif kept:
+            versions[0] = start  # Last, since a new adapter takes its shape from one that was loaded.
+        for version, folder in versions.items():
+            name = f"step-{version}" if version else "the start"
+            try:
+                self._examine(name, folder, [one for one in rounds if one.version == version], bool(version))
+            except _UNREADABLE as error:
+                self._found.append(failed("weights", f"{name} cannot be loaded or scored: {first_line(error)}"))
+        if kept and (not start or start.is_dir()):
+            self._found += _beyond_decay(bundle, start, kept[max(kept)], max(kept))
+        if not bundle.records and bundle.spec.has_rollouts:
+            self._found += [unchecked("weights", NO_RECORD), unchecked("log-probs", f"of samples: {NO_RECORD}")]
+        return self._summed_up()
+
+    def _examine(self, name: str, folder: Path | None, rounds: list[Sampled], is_own: bool) -> None:
+        self._load(folder)
+        readings = [reading for one in rounds for reading in one.readings]
+        if readings:
+            self._found += self._compare(name, readings, is_new=folder is None)
+            self._rebuilt.append(name)
+        elif is_own and any(self._bundle.entries(Sampled)) and self._bundle.spec.has_rollouts:
+            self._found.append(unchecked("weights", f"{name}: no later checkpoint holds a reading of its weights"))
+        if drawn := [drawn for one in rounds for drawn in one.drawn]:
+            self._found += self._score_again(name, drawn, _is_rounded(readings))
+        elif readings and self._bundle.spec.has_rollouts:
+            self._found.append(unchecked("log-probs", f"{name}: no sample of it was kept"))
+        if is_own and folder and (folder / PROBE_FILE).is_file():
+            self._found += self._probe(name, Probe.model_validate_json((folder / PROBE_FILE).read_bytes()))
+
+    @torch.no_grad()
+    def _load(self, folder: Path | None) -> None:
+        """Without a folder, an adapter as it begins: B is zero, so A plays no part."""
+        if folder and not self._policy.adapter:
+            self._policy.load_adapter(folder, trainable=True)
+        stored = self._policy.stored_weights(folder) if folder else {}
+        for weight in self._policy.trainable().values():
+            weight.copy_(stored[weight]) if folder else weight.zero_()
+
+    def _compare(self, name: str, readings: list[Reading], is_new: bool) -> Iterator[Check]:
+        adapted = {f"{layer}.weight" for layer, _ in self._policy.adapted_layers()}
+        for theirs, ours in zip(readings, rebuilt(self._policy, readings, self._known), strict=True):
+            pairs = zip(theirs.places, theirs.digests, ours.digests, strict=True)
+            odd = [x.name for x, read, own in pairs if read != own and not (is_new and ".lora_A." in x.name)]
+            if odd and theirs.merged and not self._policy.shape.packs:
+                detail = f"{some_of(odd)} differ, but vLLM may rearrange those of this unlisted architecture"
+                yield unchecked("weights", f"{name}: {detail}")
+            elif odd:
+                count = f"{len(odd):,} of {counted(len(theirs.places), 'tensor')}"
+                yield failed("weights", f"the sampler did not hold base plus {name}; {count} differ: {some_of(odd)}")
+            if unread := sorted(theirs.unread, key=lambda one: one not in adapted):
+                detail = f"{counted(len(unread), 'tensor')} that vLLM leaves out or lays out otherwise"
+                yield unchecked(
+                    "weights", f"{detail}, {sum(x in adapted for x in unread)} adapted: {some_of(unread, 2)}"
+                )
+
+    def _score_again(self, name: str, drawn: list[Drawn], rounded: bool) -> Iterator[Check]:
+        temperature = drawn[0].temperature
+        ours = [x for row in token_logprobs(self._forward, list(map(_sample, drawn)), temperature) for x in row]
+        gap = distance(ours, [math.nan if x is None else x for one in drawn for x in one.logprobs])
+        allowed = TOLERANCE[rounded or self._is_rounded] / min(temperature, 1)
+        self._gaps += [gap] * len(ours)
+        if not gap <= allowed:
+            detail = f"the sampler's are {gap:.3g} a token from those of {name}, and rounding explains {allowed:.3g}"
+            yield failed("log-probs", detail)
+
+    def _probe(self, name: str, saved: Probe) -> Iterator[Check]:
+        count, tokens = len(saved.adapted), saved.tokens
+        samples = [Sample(tokens, list(range(len(tokens) - count, len(tokens))), [1.0] * count)]
+        (adapted,) = token_logprobs(self._forward, samples)
+        with self._policy.adapter.disable_adapter():
+            (base,) = token_logprobs(self._forward, samples)
+        self._probes += 1
+        if fault := saved.fault(Probe(tokens=tokens, adapted=adapted, base=base, rounded=self._is_rounded)):
+            yield failed("log-probs", f"{name} does not score its probe as the trainer did: {fault}")
+
+    @property
+    def _is_rounded(self) -> bool:
+        return self._policy.model.dtype != torch.float32
+
+    def _summed_up(self) -> list[Check]:
+        told = [f"{counted(len(self._gaps), 'sampled token')} scored again"] if self._gaps else []
+        told = [f"{one}, {max(self._gaps):.2g} from the sampler's at worst" for one in told]
+        told += [f"{counted(self._probes, 'probe')} as the trainer had them"] if self._probes else []
+        versions = some_of(sorted(self._rebuilt, key=lambda name: name != "the start"), 4)
+        details = {"weights": versions and f"the sampler's, rebuilt bit for bit at {versions}"}
+        details |= {"log-probs": "; ".join(told), "learning": ""}
+        named = {name: [one for one in self._found if one.name == name] for name in details}
+        return [check for name, found in named.items() for check in passed_unless(found, name, details[name])]
+
+
+def _is_rounded(readings: list[Reading]) -> bool:
+    return any(one.merged or place.dtype != "float32" for one in readings for place in one.places)
+
+
+def _sample(drawn: Drawn) -> Sample:
+    tokens, images = drawn.prompt + drawn.tokens, tuple(Image(*image) for image in drawn.images)
+    trained = list(range(len(drawn.prompt), len(tokens)))
+    return Sample(tokens, trained, [1.0] * len(trained), None, images, drawn.latent, drawn.allowed)
+
+
+def _beyond_decay(bundle: Bundle, start: Path | None, last: Path, steps: int) -> Iterator[Check]:
+    """From the weights alone. Decay can only scale a tensor, and so leaves a new adapter's B at zero."""
+    try:
+        after = load_file(last / ADAPTER_FILES[1])
+        before = load_file(start / ADAPTER_FILES[1]) if start else {}
+    except _UNREADABLE:
+        return  # Loading it has failed too, and is reported.
+    for name, weight in after.items():
+        old = before.get(name) if start else torch.zeros_like(weight) if ".lora_B." in name else None
+        if old is not None and old.shape == weight.shape:
+            factor = float((old.double() * weight).sum() / old.double().square().sum().clamp(min=1e-300))
+            if is_beyond_scaling(old, weight, factor, bundle.spec.train.learning_rate, steps):
+                return
+    how = "differs from the start by weight decay at most" if bundle.spec.train.weight_decay else "is still the start"
+    yield failed("learning", f"the adapter of {last.name} {how}")
+
+
+def audit_weights(bundle: Bundle, source: ModelSource) -> list[Check]:
+    size = sum(file.stat().st_size for file in files_of(source))
+    free = psutil.virtual_memory().available
+    in_fp32 = any(not _is_rounded(one.readings) for one in bundle.entries(Sampled) if one.readings)
+    try:
+        if size > free:
+            raise InputError(f"the model takes {size / 2**30:.0f} GiB, and this machine has {free / 2**30:.0f} free")
+        policy = Policy.load(source, "cpu", torch.float32 if in_fp32 or 3 * size < free else torch.bfloat16)
+    except _UNREADABLE as error:
+        why = first_line(error).replace("set trust_remote_code = true", "add --trust-remote-code")
+        return [unchecked(name, why) for name in ("weights", "log-probs")]
+    return Auditor(bundle, policy).run()
+
+
+if __name__ == "__main__":
+    root, model, out, *trust = sys.argv[1:]
+    checks = audit_weights(Bundle(Path(root)), ModelSource(model, trust_remote_code=bool(trust)))
+    Path(out).write_bytes(TypeAdapter(list[Check]).dump_json(checks))

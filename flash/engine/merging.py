@@ -1,0 +1,60 @@
+"""Base plus adapter in bf16, with the same bits on every card and on a CPU, so that an audit can rebuild them.
+
+A matrix product's last bits depend on the order of its sums. So each row of B and each column of A is first rounded
+to whole multiples of a power of two, at most 256 of it. Up to rank 256, every partial sum is then a whole number of
+units, at most 2^24, which fp32 holds exactly in any order. What is left are two roundings to bf16, of the product and
+of its sum with the base, and IEEE 754 fixes those. The grid costs about as much precision as bf16 factors would.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Factors are rounded for many layers at once, since launching the kernels takes longer than running them.
+ELEMENTS_AT_ONCE = 2**23
+_EXPONENT = 0x7F800000
+# Keeps products clear of subnormal numbers, which some hardware flushes to zero.
+_SMALLEST = 2.0**-40
+
+
+def rounded_factors(layers: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each LoRA layer, the two bf16 matrices whose product is added to its weight."""
+    for batch in _batches(layers):
+        a, b = ([getattr(layer, half)["default"].weight for layer in batch] for half in ("lora_A", "lora_B"))
+        all_a = _on_grid(torch.cat(a, dim=1).float(), dim=0).split([one.shape[1] for one in a], dim=1)
+        all_b = _on_grid(torch.cat(b).float() * batch[0].scaling["default"], dim=1).split([len(one) for one in b])
+        for layer, its_a, its_b in zip(batch, all_a, all_b, strict=True):
+            yield (its_a.T, its_b.T) if layer.fan_in_fan_out else (its_b, its_a)
+
+
+def merged(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if not base.is_cuda:  # Most CPUs multiply bf16 slowly.
+        return (left.float() @ right.float()).bfloat16().add_(base)
+    settings = torch.backends.cuda.matmul
+    before, settings.allow_bf16_reduced_precision_reduction = settings.allow_bf16_reduced_precision_reduction, False
+    try:
+        return (left @ right).add_(base)
+    finally:
+        settings.allow_bf16_reduced_precision_reduction = before
+
+
+def _on_grid(values: Tensor, dim: int) -> Tensor:
+    peak = values.abs().amax(dim, keepdim=True).clamp_(min=_SMALLEST)
+    unit = (peak.view(torch.int32) & _EXPONENT).view(torch.float32) / 128
+    return values.div_(unit).round_().mul_(unit).bfloat16()
+
+
+def _batches(layers: Iterable[Any]) -> Iterator[list[Any]]:
+    batch: list[Any] = []
+    size, kind = 0, None
+    for layer in layers:
+        own = layer.r["default"], layer.scaling["default"]
+        if batch and (own != kind or size >= ELEMENTS_AT_ONCE):
+            yield batch
+            batch, size = [], 0
+        batch.append(layer)
+        size, kind = size + own[0] * (layer.in_features + layer.out_features), own
+    if batch:
+        yield batch

@@ -1,0 +1,36 @@
+"""Collects an attempt's record, and leaves it in each checkpoint and beside the verdict."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from flash.core.record import RECORD_FILE, Entry, Inputs, Kept, Sampled, Update, tensor_digests, write_record
+from flash.core.wire import ADAPTER_FILES
+from flash.train.fingerprints import Fingerprints
+
+
+class Recorder:
+    def __init__(self, fingerprints: Fingerprints) -> None:
+        self._fingerprints = fingerprints
+        self._entries: list[Entry | Callable[[], Inputs]] = []
+        self.last_round: Sampled | None = None
+
+    def begin(self, phase: str) -> None:
+        self._entries.append(self._fingerprints.take(phase))
+
+    def add(self, entry: Sampled | Update) -> None:
+        self._entries.append(entry)
+        if isinstance(entry, Sampled):
+            self.last_round = entry
+
+    def take(self, step: int | None = None) -> Callable[[Path], None]:
+        """All since the last time. With `step`, it is to be written into that checkpoint, after its adapter."""
+        entries, self._entries = self._entries, []
+
+        def write(folder: Path) -> None:
+            kept = [] if step is None else [Kept(step=step, tensors=tensor_digests(folder / ADAPTER_FILES[1]))]
+            write_record(folder / RECORD_FILE, [*(one() if callable(one) else one for one in entries), *kept])
+
+        return write
+
+    def close(self) -> None:
+        self._fingerprints.close()
