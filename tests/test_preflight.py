@@ -1,5 +1,7 @@
-"""What a dry run refuses or accepts, so that no machine is rented to find it out."""
+"""What a dry run refuses and a quote says, so that no machine is rented to find it out."""
 
+import json
+import re
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from flash.cli.main import app
 from flash.core.errors import InputError
 from tests.command import EXAMPLES, write_rows, write_spec
 from tests.families import write_family
+from tests.test_vision_runs import PEEKING
 
 REWARDED = {"dataset": "rows.jsonl", "reward": "contains"}
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object", "properties": {}}}}
@@ -59,3 +62,19 @@ def test_a_looped_models_config_is_read_without_the_engine_or_its_own_code(tmp_p
     )
     command = [sys.executable, "-c", code, write_family(tmp_path, "ouro")]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "3\n"
+
+
+def test_images_in_rows_and_replies_are_quoted_with_none_of_the_models_files(flash, tmp_path):
+    def quote(code):
+        (tmp_path / "environment.py").write_text(code)
+        spec = write_spec(tmp_path, "Qwen/Qwen3.5-4B", "grpo", {"id": "environment.py"}, max_completion_tokens=16)
+        result = CliRunner(env=flash.variables).invoke(
+            app, ["train", str(spec), "--cost", "--set=gpu.type=H100", "--json"]
+        )
+        return json.loads(result.stdout)
+
+    large = PEEKING.replace("(16, 16)", "(640, 480)")
+    rows_only, both = quote(large.replace("image_observations = True", "")), quote(large)
+    assert re.match(r"12 prompts of 3[0-2]\d tokens", rows_only["assumptions"][0])
+    assert any("an image of 300 tokens before each later turn" in line for line in both["assumptions"])
+    assert both["parts"]["training"]["usd"] > 1.2 * rows_only["parts"]["training"]["usd"]

@@ -97,6 +97,8 @@ class Profile(_Facts):
     multi_turn: bool = False
     images: bool = False
     """Whether a row has one, or the environment may reply with one."""
+    reply_image: Tally = 0
+    """The tokens that an image in each of the environment's replies is taken to have."""
     adapter_parameters: Size | None = None
     """Known for a starting adapter; otherwise it follows from the spec."""
     estimated: str | None = Field(default=None, max_length=300)

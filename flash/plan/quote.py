@@ -156,7 +156,10 @@ def _about_data(work: Work, plan: Plan | None, offer: Offer) -> Iterator[str]:
             line += f"; at a quarter of that, the run takes {duration(short.total)}{cost}"
         yield line
     if profile.multi_turn and work.samples:
-        yield f"an episode has {TYPICAL_TURNS} turns, with replies as long"
+        image = f", and an image of {profile.reply_image:,} tokens before each later turn" * bool(profile.reply_image)
+        yield f"an episode has {TYPICAL_TURNS} turns, with replies as long{image}"
+    if profile.images:
+        yield "an image costs what its tokens would as text; the vision tower's own time is left out"
     if spec.environment.id:
         yield "the environment's own code takes no time"
 

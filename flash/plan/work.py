@@ -118,7 +118,8 @@ class Work:
         turn = self.profile.turn_tokens * self.completions
         if not self.profile.multi_turn:
             return turn
-        return max(turn, min(self.profile.longest - self.profile.rows.tokens, 2 * TYPICAL_TURNS * turn))
+        wanted = 2 * TYPICAL_TURNS * turn + (TYPICAL_TURNS - 1) * self.profile.reply_image
+        return max(turn, min(self.profile.longest - self.profile.rows.tokens, wanted))
 
     @property
     def answer(self) -> float:

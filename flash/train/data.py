@@ -42,6 +42,7 @@ class Data:
     warnings: list[str]
     images: bool = False
     """Whether a row has an image, or the environment may reply with one."""
+    image_replies: bool = False
 
     @property
     def cases(self) -> list[Row]:
@@ -99,9 +100,8 @@ def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ance
     steps = count_steps(spec, len(rows))
     warnings += about_size(spec, len(held_out), bool(suites), steps)
     counts = dropped, len(task.train) - len(pool), not_sampled, len(task.eval or ())
-    return Data(
-        rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings, bool(task.first_image)
-    )
+    images = bool(task.first_image), task.image_observations
+    return Data(rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings, *images)
 
 
 def _split(spec: RunSpec, task: Task, renderer: Tokenizing, seen: set[str]) -> tuple[list[Example], list[Row]]:

@@ -14,6 +14,8 @@ from flash.train.rows import Row
 
 # How many steps are looked at to see what their rows share.
 SAMPLED_STEPS = 8
+# Gemma's count for any image, and Qwen3.5's for 512 x 512 pixels.
+TYPICAL_IMAGE_TOKENS = 256
 
 
 def make_profile(
@@ -35,7 +37,14 @@ def make_profile(
         longest=max([longest, *(len(sample.tokens) for row in data.rows + data.cases for sample in row.samples)]),
         multi_turn=multi_turn,
         images=data.images,
+        reply_image=_reply_image(data.rows) if multi_turn and data.image_replies else 0,
     )
+
+
+def _reply_image(rows: Sequence[Row]) -> int:
+    """An environment that opens with an image mostly goes on with others of that size."""
+    lengths = [image.length for row in rows for sample in row.passes for image in sample.images]
+    return round(fmean(lengths)) if lengths else TYPICAL_IMAGE_TOKENS
 
 
 def _count(rows: Sequence[Row], shared: float = 0) -> Rows:
