@@ -27,7 +27,7 @@ from tests import vision
 from tests.families import FAMILIES, LOOPED, in_peft, picked, plain_logprobs, plain_output, write_family
 from tests.scripted import generate
 from tests.tiny import VOCABULARY, plan, trained_policy, write_model
-from tests.trees import group, loss_and_gradients, random_forest, sample, worst_error
+from tests.trees import group, loss_and_gradients, oracle, random_forest, sample, worst_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys", "ignore:fan_in_fan_out")
 TOLERANCE = 1e-5
@@ -220,6 +220,7 @@ def test_an_unlisted_architecture_that_passes_the_probe_is_packed(tmp_path, fami
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "`lfm2` architecture"),  # Its convolution would leak.
         ("granite", {"logits_scaling": 2.0}, "other logits in a tree pack"),
+        ("xglm", {"dropout": 0.5, "num_layers": 2, "attention_heads": 4, "ffn_dim": 64}, "`xglm` architecture"),
         ("bloom", {}, "`bloom` architecture"),
         ("phi3", {"sliding_window": 100}, "only on long sequences"),
     ],
@@ -231,3 +232,4 @@ def test_one_that_does_not_takes_the_reference_path_unharmed(tmp_path, family, s
     assert cause in why_no_tree(policy)
     assert isinstance(forward, ReferenceForward)
     assert token_logprobs(forward, [one]) == [pytest.approx(expected, abs=1e-5)]
+    assert worst_error(loss_and_gradients(forward, [one])[1], oracle(policy, [one])[1]) < TOLERANCE

@@ -45,7 +45,11 @@ def accepts(form, text, prompt="", thinking=False, tokenizer=TOKENIZER):
 
 
 @pytest.mark.parametrize(
-    "value", [SCHEMA, json.dumps(SCHEMA), {"json": SCHEMA}, {"schema": json.dumps(SCHEMA)}, {"json_schema": SCHEMA}]
+    "value",
+    [
+        *(SCHEMA, json.dumps(SCHEMA), {"json": SCHEMA}, {"schema": json.dumps(SCHEMA)}, {"json_schema": SCHEMA}),
+        {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}},
+    ],
 )
 def test_every_spelling_of_a_schema_is_stored_as_one(value):
     spec = parsed(value)
@@ -67,6 +71,7 @@ def test_false_asks_for_nothing_and_a_schema_keeps_its_own_falses():
         ({}, "exactly one of"),
         ({"regex": "a", "choices": ["b"]}, "exactly one of"),
         ({"regexp": "a"}, "unknown key `regexp`"),
+        ({"json": {"typ": "integer"}}, "schema with none of"),
         ({"choice": []}, "structured_outputs"),
         ({"choice": [1]}, "valid string"),
         ({"regex": "a", "disable_any_whitespace": True}, "are for JSON"),
@@ -89,6 +94,8 @@ def test_a_form_that_cannot_be_enforced_is_refused_in_one_line(form):
         ({"choice": ['a"|"b', "é\n/"]}, "é\n/", "b"),
         ({"regex": r"\d+/\d+"}, "3/14", "3/"),
         ({"json_object": True}, '{"a": [1]}', "[1]"),
+        ({"type": "json_object"}, "{}", "1"),
+        ({"choice": ["a\u2028\x7f"]}, "a\u2028\x7f", "a"),
         (SCHEMA, '{"ok": true, "more": 1}', '{"ok": 1}'),
         ({"json": SCHEMA, "disable_additional_properties": True}, '{"ok": true}', '{"ok": true, "more": 1}'),
         ({"json": SCHEMA, "disable_any_whitespace": True}, '{"ok":true}', '{"ok": true}'),

@@ -96,7 +96,7 @@ def _shared(mask: bytes) -> bytes:
 
 def _answer(form: StructuredOutputs) -> str:
     if form.choice:
-        return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in form.choice)
+        return " | ".join(json.dumps(choice, ensure_ascii=False).replace("\x7f", r"\u007f") for choice in form.choice)
     if form.regex:
         return f"/{llguidance.regex_to_lark(form.regex)}/"
     schema: Any = {"type": "object"} if form.json_schema is None else form.json_schema

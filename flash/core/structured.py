@@ -29,6 +29,8 @@ class StructuredOutputs(BaseModel):
         given = _decoded(given)
         if not isinstance(given, dict):
             raise ValueError("should be a JSON schema, a table with one of " + ", ".join(_KINDS) + ", or false")
+        if given.get("type") in ("json_object", "json_schema"):  # OpenAI's `response_format`
+            given = {given["type"]: True} | {key: value for key, value in given.items() if key != "type"}
         named = [(_ALIASES.get(key, key), value) for key, value in given.items() if value not in (None, False)]
         kinds = [key for key, _ in named if key in _KINDS]
         if not kinds and any(key in _SCHEMA_KEYS for key in given):
@@ -39,7 +41,17 @@ class StructuredOutputs(BaseModel):
             raise ValueError(f"needs exactly one of {', '.join(_KINDS)}")
         if kinds[0] in ("regex", "choice") and len(named) > 1:
             raise ValueError(f"{', '.join(_JSON_OPTIONS)} are for JSON, and would be ignored with `{kinds[0]}`")
-        return {key: _decoded(value) if key == "json" else value for key, value in named}
+        return {key: _schema(value) if key == "json" else value for key, value in named}
+
+
+def _schema(given: Any) -> Any:
+    """Unknown keywords constrain nothing, so a schema with no other would let any JSON pass."""
+    schema = _decoded(given)
+    if isinstance(schema, dict) and schema and not any(key in schema for key in (*_SCHEMA_KEYS, "required")):
+        if "schema" in schema:  # OpenAI's wrapper, with a name
+            return _schema(schema["schema"])
+        raise ValueError(f"has a JSON schema with none of {', '.join(_SCHEMA_KEYS)}")
+    return schema
 
 
 def _decoded(value: Any) -> Any:

@@ -41,7 +41,8 @@ def probe(policy: Policy) -> str | None:
 
 def _acts_only_when_long(config: Any) -> bool:
     settings = config.to_dict()
-    windows = [key for key, value in settings.items() if value and ("window" in key or key == "attention_chunk_size")]
+    limits = ("attention_chunk_size", "index_topk")
+    windows = [key for key, value in settings.items() if value and ("window" in key or key in limits)]
     rope = str(settings.get("rope_parameters"))
     return bool(set(windows) - {"max_window_layers"}) or "dynamic" in rope or "longrope" in rope
 

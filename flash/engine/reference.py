@@ -2,9 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from flash.core.sample import Sample
@@ -19,8 +22,11 @@ class ReferenceForward(Forward):
     def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
         super().__init__(policy, plan, tick)
         self._picks_rows = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
+        self._layers = [one for one in policy.model.modules() if isinstance(one, GradientCheckpointingLayer)]
         if plan.recompute:
             policy.model.gradient_checkpointing_enable({"use_reentrant": False})
+            for layer in self._layers:
+                layer._gradient_checkpointing_func = partial(_recomputed, layer)  # type: ignore[assignment]
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
         for index, sample in enumerate(samples):
@@ -43,7 +49,14 @@ class ReferenceForward(Forward):
         return states
 
     def _set_recomputing(self, on: bool) -> None:
-        # transformers recomputes only layers in training mode. Their children, which hold the dropout, stay as is.
-        for module in self.policy.model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.training = on
+        """transformers recomputes only layers in training mode. Their children stay out of it."""
+        for layer in self._layers:
+            layer.training = on
+
+
+def _recomputed(layer: GradientCheckpointingLayer, call: Callable[..., Any], *arguments: Any) -> Any:
+    layer.training = False  # Some layers hold their dropout themselves.
+    try:
+        return checkpoint(call, *arguments, use_reentrant=False)
+    finally:
+        layer.training = True
