@@ -1,5 +1,6 @@
 """Whole attempts in this process, and the bundle that a plane would make of them."""
 
+import copy
 import shutil
 from datetime import UTC, datetime
 
@@ -9,6 +10,8 @@ from flash.audit.weights import audit_weights
 from flash.chat.source import ModelSource
 from flash.core.ids import file_digest
 from flash.core.wire import Assignment, Checkpoint, Run
+from flash.engine.transformers_sampler import TransformersSampler
+from flash.train import backends
 from flash.train.reporter import Reporter
 from flash.train.run import run_attempt
 from tests.command import write_rows
@@ -68,6 +71,31 @@ class Played:
         run_attempt(workspace, device, Reporter(self.events.append), should_stop)
         for part in [*workspace.checkpoints(), *workspace.root.glob("verdict")]:
             shutil.copytree(part, self.root / part.name)
+
+
+def play(folder, model, algorithm="grpo", stop_at=None, **settings):
+    return Played(folder, tables_for(folder, model, algorithm, **settings), stop_at=stop_at)
+
+
+class OwnWeights(TransformersSampler):
+    """As vLLM, it samples from a copy, to which each update is handed over."""
+
+    skips = ()
+
+    def __init__(self, policy, *rest):
+        self.trainer, self.version = policy, policy.version
+        super().__init__(copy.deepcopy(policy), *rest)
+
+    def add(self, key, request):
+        if self.version != self.trainer.version and self.trainer.version not in self.skips:
+            self._policy.model.load_state_dict(self.trainer.model.state_dict())
+        self.version = self.trainer.version
+        super().add(key, request)
+
+
+def with_own_weights(monkeypatch, skips):
+    monkeypatch.setattr(backends, "TransformersSampler", OwnWeights)
+    monkeypatch.setattr(OwnWeights, "skips", skips)
 
 
 def write_bundle(root, workspace, events):

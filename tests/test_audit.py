@@ -1,6 +1,5 @@
 """The audit passes honest runs, and names each fault."""
 
-import copy
 import gzip
 import json
 import shutil
@@ -13,19 +12,13 @@ from flash.audit.bundle import INDEX_FILE, Bundle, Index
 from flash.core.errors import InputError
 from flash.core.record import RECORD_FILE, Inputs, Sampled
 from flash.core.wire import EPISODES_FILE
-from flash.engine.transformers_sampler import TransformersSampler
-from flash.train import backends
 from flash.train.saving import manifest
-from tests.audited import Played, audited, tables_for, told
+from tests.audited import audited, play, told, with_own_weights
 from tests.families import write_family
 from tests.tiny import write_model
 
 WEIGHTS = "adapter_model.safetensors"
 UP = "model.layers.1.mlp.up_proj"
-
-
-def play(folder, model, algorithm="grpo", stop_at=None, **settings):
-    return Played(folder, tables_for(folder, model, algorithm, **settings), stop_at=stop_at)
 
 
 @pytest.fixture(scope="module")
@@ -160,27 +153,6 @@ def test_swapped_checkpoints_are_named(root, tiny_model, part, relisted):
     faults = "\n".join(told(audited(root, tiny_model), "failed"))
     assert "step-2 is swapped: it holds the adapter of step 4" in faults
     assert "the sampler did not hold base plus step-4" in faults
-
-
-class OwnWeights(TransformersSampler):
-    """As vLLM, it samples from a copy, to which each update is handed over."""
-
-    skips = ()
-
-    def __init__(self, policy, *rest):
-        self.trainer, self.version = policy, policy.version
-        super().__init__(copy.deepcopy(policy), *rest)
-
-    def add(self, key, request):
-        if self.version != self.trainer.version and self.trainer.version not in self.skips:
-            self._policy.model.load_state_dict(self.trainer.model.state_dict())
-        self.version = self.trainer.version
-        super().add(key, request)
-
-
-def with_own_weights(monkeypatch, skips):
-    monkeypatch.setattr(backends, "TransformersSampler", OwnWeights)
-    monkeypatch.setattr(OwnWeights, "skips", skips)
 
 
 def test_one_skipped_hand_over_is_named_at_the_default_learning_rate(tiny_model, tmp_path, monkeypatch):

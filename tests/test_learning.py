@@ -16,6 +16,9 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 def flash(tmp_path_factory):
     with Flash(tmp_path_factory.mktemp("data"), FLASH_DEVICE=DEVICE) as command:
         yield command
+        # GPT-2 has no template, so it does not teach a turn's end.
+        runs = [run for run in command.json("runs", "list") if "gpt2" not in str(run["spec"]["train"])]
+    assert not [(run["spec"], run["warnings"]) for run in runs if run["warnings"]], "no example deserves a warning"
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,10 @@ def assert_better(flash, run):
     verdict, steps = run["verdict"], flash.json("runs", "metrics", run["id"])
     print(f"\n{run['algorithm']}:", {name: value for name, value in verdict.items() if name != "examples"})
     print(f"from {run['created_at']} to {run['ended_at']}")
+    print("warnings:", run["warnings"])
+    for name in ("reward", "entropy", "cut_off", "groups_without_signal"):
+        if name in steps[0]:
+            print(name, *(f"{step[name] or 0:.2g}" for step in steps[:: 1 + len(steps) // 60]))
     assert verdict["low"] > 0
     if run["algorithm"] != "sft":
         gaps = [step["sampler_gap"] for step in steps]

@@ -53,7 +53,7 @@ class Export:
         self._merge, self._dtype, self._check, self._trusts = merge, dtype, check, trusts
         self._client, self.loader = connect(), ""
         self._checkpoint, self._run = self._client.checkpoint(wanted), self._client.run(wanted.run)
-        if wanted.step is None and not self._checkpoint.final:
+        if wanted.step is None and not wanted.best and not self._checkpoint.final:
             console.warn(f"{wanted.run} has not finished; its latest checkpoint is step {self._checkpoint.step}")
 
     def to(self, folder: Path | None, hub: "Repository | None", force: bool) -> dict[str, Any]:

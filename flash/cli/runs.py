@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from flash.cli.compare import compare
 from flash.cli.audit import audit
+from flash.cli.compare import compare
 from flash.cli.options import Background, Follow, Json, RequireGain, RunId, Yes, confirm_deleting, group
 from flash.cli.samples import samples
 from flash.core.errors import ConflictError
@@ -20,6 +20,8 @@ _METRIC_HEADINGS = {
     "loss": "loss",
     "reward": "reward",
     "kl": "kl",
+    "held_out": "held out",
+    "entropy": "entropy",
     "aligned": "aligned",
     "turns": "turns",
     "grad_norm": "grad",
@@ -133,7 +135,14 @@ def checkpoint(run: RunId, json: Json = False) -> None:
     elif not saved:
         console.say(f"{run} has no checkpoint.")
     else:
-        rows = [[one.id, f"{one.created_at.astimezone():%b %d %H:%M:%S}", "final" * one.final] for one in saved]
+        rows = [
+            [
+                one.id,
+                f"{one.created_at.astimezone():%b %d %H:%M:%S}",
+                " ".join(["final"] * one.final + ["best"] * one.best),
+            ]
+            for one in saved
+        ]
         console.print_table(["checkpoint", "saved", ""], rows)
 
 

@@ -31,7 +31,13 @@ def show_run(run: Run) -> None:
             console.say(f"  attempt {attempt.number}: {_machine_of(attempt)}", "dim")
     if run.message:
         console.say(f"{run.reason}: {run.message}", "red")
-    for label, command in _next_steps(run):
+    for alert in run.warnings:
+        console.say(f"Warning at step {alert.step:,}: {alert.text}.", "yellow")
+    if best := run.best:
+        start = "" if best.start is None else f", from {console.number(best.start)} before training"
+        score = f"{best.metric} {console.number(best.score)} on {best.cases:,} cases apart from the verdict's{start}"
+        console.say(f"{run.id}/best is step {best.step:,}: {score}.", "" if best.beats_the_start else "yellow")
+    for label, command in [*_next_steps(run), *([("Curves at W&B", run.wandb_url)] if run.wandb_url else [])]:
         console.say(f"  {label + ':':<18}{command}")
     if run.verdict:
         _show_verdict(run.verdict)
@@ -60,7 +66,9 @@ def _machine_of(attempt: Attempt) -> str:
 
 def _next_steps(run: Run) -> list[tuple[str, str]]:
     if run.state is RunState.DONE:
-        return [("Get the adapter", f"flash models export {run.id} --to DIR")]
+        best = [("Or the best one", f"flash models export {run.id}/best --to DIR")]
+        is_earlier = run.best and run.best.step != run.step
+        return [("Get the adapter", f"flash models export {run.id} --to DIR"), *(best if is_earlier else [])]
     if not run.state.ended:
         return [("Follow it", f"flash runs status {run.id} -f"), ("Stop it", f"flash runs cancel {run.id}")]
     steps = [("Read the log", f"flash runs log {run.id}")] if run.state is RunState.FAILED else []

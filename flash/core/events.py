@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 from flash.core.ids import Digest, Manifest
 from flash.core.states import Reason
 from flash.core.verdict import Verdict
+from flash.core.watch import Alert, Best
 
 # The plane cuts a longer line or message, and refuses a larger body.
 LONGEST_TEXT = 2**16
@@ -51,11 +52,23 @@ class Spent(BaseModel):
     """All that this attempt has paid to a teacher's API so far."""
 
 
+class Warned(Alert):
+    kind: Literal["warned"] = "warned"
+
+
+class Tracked(BaseModel):
+    kind: Literal["tracked"] = "tracked"
+    url: str = Field(pattern=r"^https?://[!-~]{1,1000}$")
+    """Of the run at W&B."""
+
+
 class Saved(BaseModel):
     kind: Literal["saved"] = "saved"
     step: Step
     final: bool
     files: Manifest
+    best: Best | None = None
+    """Its score, if that is the best so far."""
 
 
 class Judged(BaseModel):
@@ -74,7 +87,9 @@ class Ended(BaseModel):
     """The worker can stay for another attempt, whose token it has chosen. This is that token's SHA-256."""
 
 
-Event = Annotated[Log | Progress | Stepped | Spent | Saved | Judged | Ended, Field(discriminator="kind")]
+Event = Annotated[
+    Log | Progress | Stepped | Spent | Warned | Tracked | Saved | Judged | Ended, Field(discriminator="kind")
+]
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
 

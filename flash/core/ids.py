@@ -24,22 +24,25 @@ _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{LONGEST_NAME - 1}}}(?<!\.py)
 _ENVIRONMENT = re.compile(rf"(?:\w[\w.-]*/\w[\w.-]*/)?({_NAME.pattern})(?:@([0-9a-f]{{4,64}}))?")
 _GITHUB = re.compile(r"github:|git@github\.com:|(https?://)?(www\.)?github\.com/")
 _RUN_ID = re.compile(r"run-[0-9a-f]{8}")
-_REFERENCE = re.compile(rf"({_RUN_ID.pattern})(?:/(?:step-([0-9]+)|(final)))?")
+_REFERENCE = re.compile(rf"({_RUN_ID.pattern})(?:/(?:step-([0-9]+)|(final)|(best)))?")
 
 
 class CheckpointRef(NamedTuple):
-    """`RUN` (its latest checkpoint), `RUN/step-N` or `RUN/final`."""
+    """`RUN` (its latest checkpoint), `RUN/step-N`, `RUN/final` or `RUN/best`."""
 
     run: str
     step: int | None = None
     final: bool = False
+    best: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "CheckpointRef":
         match = _REFERENCE.fullmatch(text)
         if not match:
-            raise InputError(f"`{text}` does not name a checkpoint; write RUN or RUN/step-N, as in run-1a2b3c4d/step-5")
-        return cls(match[1], int(match[2]) if match[2] else None, bool(match[3]))
+            raise InputError(
+                f"`{text}` does not name a checkpoint; write RUN, RUN/best or RUN/step-N, as in run-1a2b3c4d/step-5"
+            )
+        return cls(match[1], int(match[2]) if match[2] else None, bool(match[3]), bool(match[4]))
 
 
 class EnvironmentRef(NamedTuple):

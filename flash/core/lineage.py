@@ -20,6 +20,10 @@ def pick_checkpoint(reference: CheckpointRef, saved: list[Checkpoint]) -> Checkp
     """The one that `reference` names among its run's checkpoints, which are in step order."""
     if not saved:
         raise NotFoundError(f"{reference.run} has no checkpoint")
+    if reference.best:
+        if best := next((one for one in saved if one.best), None):
+            return best
+        raise NotFoundError(f"{reference.run} has no best checkpoint: it takes train.eval_every, and that many steps")
     matching = [one for one in saved if reference.step in (None, one.step) and (one.final or not reference.final)]
     if matching and matching[-1].pruned:
         kept = ", ".join(str(one.step) for one in saved if not one.pruned)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress
+from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress, Warned
 from flash.core.secrets import mask
 from flash.core.verdict import Verdict
 
@@ -34,7 +34,7 @@ def masked(event: E, secrets: Collection[str]) -> E:
         return without_secrets(text, secrets, LONGEST_TEXT)
 
     match event:
-        case Log():
+        case Log() | Warned():
             changes = {"text": clean(event.text)}
         case Progress():
             changes = {"phase": clean(event.phase)[:200], "detail": clean(event.detail)}

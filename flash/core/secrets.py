@@ -12,6 +12,7 @@ from urllib.parse import quote
 from dotenv import dotenv_values
 
 from flash.core.errors import InputError
+from flash.core.spec import WANDB_KEY
 from flash.core.text import read_text
 
 ENV_FILES = (".env.local", ".env")
@@ -22,15 +23,24 @@ _SHORTEST_MASKED_LINE = 8
 
 def find_secrets(names: Sequence[str], folders: Iterable[Path], key: str = "environment.secrets") -> dict[str, str]:
     """Each name's first value that is not empty: in the shell, then in each folder's `.env.local` and `.env`."""
-    files = list(dict.fromkeys(folder.resolve() / name for folder in folders for name in ENV_FILES))
+    found = look_up(names, files := env_files(folders))
+    if missing := _blank(found):
+        raise InputError(f"{key}: no value for {', '.join(missing)}; looked in the shell, {', '.join(map(str, files))}")
+    _require_usable(found, key)
+    return found
+
+
+def env_files(folders: Iterable[Path]) -> list[Path]:
+    return list(dict.fromkeys(folder.resolve() / name for folder in folders for name in ENV_FILES))
+
+
+def look_up(names: Sequence[str], files: Iterable[Path]) -> dict[str, str]:
+    """Empty for a name that has no value."""
     found = {name: os.environ.get(name, "") for name in names}
     for file in files:
         if (missing := _blank(found)) and file.is_file():
             values = dotenv_values(stream=io.StringIO(read_text(file, str(file))), interpolate=False)
             found |= {name: values.get(name) or "" for name in missing}
-    if missing := _blank(found):
-        raise InputError(f"{key}: no value for {', '.join(missing)}; looked in the shell, {', '.join(map(str, files))}")
-    _require_usable(found, key)
     return found
 
 
@@ -38,7 +48,7 @@ def require_secrets(names: Sequence[str], values: Mapping[str, str]) -> None:
     """Check the values that come with a submission against the names in its spec."""
     if missing := _blank({name: values.get(name, "") for name in names}):
         raise InputError(f"runtime_secrets: no value for {', '.join(missing)}, which the spec names")
-    if extra := len(values.keys() - set(names)):  # Counted, not quoted: a value may have been given as a name.
+    if extra := len(values.keys() - {*names, WANDB_KEY}):  # Counted, not quoted: a value may have been given as a name.
         raise InputError(f"runtime_secrets: the spec does not name {extra} of them")
     _require_usable(values, "runtime_secrets")
 

@@ -53,6 +53,8 @@ READ_BY = {
     "teacher_revision": ("opd",),
     **dict.fromkeys(("teacher_url", *TEACHER_API_KEYS), ("opd",)),
 }
+# Its value may travel with any run, and goes only to the worker.
+WANDB_KEY = "WANDB_API_KEY"
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
 
 
@@ -84,6 +86,7 @@ class TrainSpec(Table):
     max_steps: int = Field(default=0, le=10**9)
     max_examples: int = Field(default=0, ge=0)
     eval_examples: int | None = Field(default=None, ge=0)
+    eval_every: Count | None = None
     batch_size: Count = 32
     prompts_per_step: Count = 1
     group_size: Count = 1
@@ -144,6 +147,14 @@ class GpuSpec(Table):
         return self.max_wall_seconds or (PAID_WALL_SECONDS if hourly_usd else None)
 
 
+class WandbSpec(Table):
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    run_name: Name | None = None
+    entity: Name | None = None
+    base_url: Name | None = None
+    offline_dir: Name | None = None
+
+
 class RunSpec(Table):
     """What the user asked for, with every default filled in."""
 
@@ -157,6 +168,7 @@ class RunSpec(Table):
     environment: EnvironmentSpec = EnvironmentSpec()
     train: TrainSpec = TrainSpec()
     gpu: GpuSpec = GpuSpec()
+    wandb: WandbSpec | None = None
 
     @property
     def has_rollouts(self) -> bool:

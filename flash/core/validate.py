@@ -26,6 +26,7 @@ from flash.core.spec import (
     GpuSpec,
     RunSpec,
     TrainSpec,
+    WandbSpec,
 )
 
 Problem = tuple[str, str]
@@ -37,6 +38,7 @@ _KEYS = {
     "environment": list(EnvironmentSpec.model_fields),
     "train": list(TrainSpec.model_fields),
     "gpu": list(GpuSpec.model_fields),
+    "wandb": list(WandbSpec.model_fields),
 }
 # Names that people bring from other trainers, too far from ours for a spelling match.
 _OTHER_NAMES = {
@@ -49,11 +51,6 @@ _OTHER_NAMES = {
     "num_train_epochs": "epochs",
     "target_modules": "lora_targets",
     "max_length": "max_context_tokens",
-}
-# Keys of Freesolo's Flash or of later features, each with the values that ask for nothing. Any other is refused.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "wandb": ({},),
-    "train.eval_every": (),
 }
 # With these values a key asks for nothing, so any algorithm may have it.
 _OFF = {"stop_sequences": [], "thinking_length_penalty_coef": 0, "structured_outputs": False, "loop_weighting": "final"}
@@ -76,7 +73,8 @@ _UNQUOTED_KEYS = {
 def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
     """Validate `tables`. `origin` says where a dotted key was written, for the error."""
     tables = copy.deepcopy(tables)
-    problems = list(_take_unsupported(tables))
+    _drop_what_is_off(tables)
+    problems: list[Problem] = []
     try:
         given = RunSpec.model_validate(tables)
     except ValidationError as error:
@@ -88,6 +86,7 @@ def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key
             *_environment_problems(spec),
             *_train_problems(spec),
             *_gpu_problems(spec.gpu),
+            *_wandb_problems(spec.wandb or WandbSpec()),
         ]
     if problems:
         raise InputError("\n".join(f"{origin(key)}: {key}: {message}" for key, message in problems))
@@ -98,15 +97,10 @@ def with_environment(spec: RunSpec, environment_id: str) -> RunSpec:
     return spec.model_copy(update={"environment": spec.environment.model_copy(update={"id": environment_id})})
 
 
-def _take_unsupported(tables: dict[str, Any]) -> Iterator[Problem]:
+def _drop_what_is_off(tables: dict[str, Any]) -> None:
     for key, off in _OFF.items():
         if isinstance(train := tables.get("train"), dict) and train.get(key) == off:
             del train[key]
-    for dotted, harmless in _UNSUPPORTED.items():
-        table_name, _, key = dotted.rpartition(".")
-        table = tables.get(table_name) if table_name else tables
-        if isinstance(table, dict) and key in table and table.pop(key) not in harmless:
-            yield dotted, "this version of Flash does not support it; remove it"
 
 
 def _explain(details: ErrorDetails) -> Problem:
@@ -116,6 +110,8 @@ def _explain(details: ErrorDetails) -> Problem:
         return key, "unknown key" + _nearest_key(".".join(parts[:-1]), parts[-1])
     if details["type"] == "value_error":
         return key, str(details.get("ctx", {})["error"])
+    if key == "wandb.project" and details["type"] == "string_pattern_mismatch":
+        return key, "should have 1 to 128 characters, and none of / \\ # ? % :"
     if details["type"] == "missing":
         return key, "is required"
     if details["type"] in ("too_long", "string_too_long"):
@@ -225,6 +221,8 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
             yield "train.init_from_adapter", str(error)
     if train.eval_examples == 1:
         yield "train.eval_examples", "must be 0 (no verdict) or at least 2: one case gives no interval"
+    if train.eval_every and train.eval_examples == 0:
+        yield "train.eval_every", "needs held-out cases, and `eval_examples = 0` holds none out"
     if steps := train.save_at_steps:
         if any(a >= b for a, b in pairwise(steps)):
             yield "train.save_at_steps", "must be strictly increasing"
@@ -235,6 +233,13 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
 def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
     if gpu.provider and gpu.providers and gpu.providers != [gpu.provider]:
         yield "gpu.providers", "cannot be set with `provider`; keep one of them"
+
+
+def _wandb_problems(wandb: WandbSpec) -> Iterator[Problem]:
+    if wandb.base_url and not re.fullmatch(r"https?://(?!.*[@?#])[!-~]+", wandb.base_url):
+        yield "wandb.base_url", "should be the server's address with no credentials, as in https://HOST"
+    if wandb.offline_dir and not wandb.offline_dir.startswith("/"):
+        yield "wandb.offline_dir", "should be an absolute path, on the machine that trains"
 
 
 def _teacher_problems(train: TrainSpec) -> Iterator[Problem]:

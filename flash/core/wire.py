@@ -11,6 +11,7 @@ from flash.core.profile import Profile
 from flash.core.settings import Device
 from flash.core.states import AttemptState, MachineState, Reason, RunState, is_settled
 from flash.core.verdict import Verdict
+from flash.core.watch import Alert, Best
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 TRAINED_FILE = "trained.txt"
@@ -153,6 +154,11 @@ class Run(BaseModel):
     attempts: list[Attempt]
     verdict: Verdict | None
     verdict_files: Manifest
+    warnings: list[Alert] = []
+    """The first of each kind."""
+    best: Best | None = None
+    """With `train.eval_every`, the checkpoint that `RUN/best` names."""
+    wandb_url: str | None = None
     spec: dict[str, Any]
     package: str | None = None
     """The SHA-256 of the archive with its data and code."""
@@ -207,7 +213,8 @@ class Checkpoint(BaseModel):
     files: Manifest
     created_at: datetime
     pruned: bool = False
-    """Its weights are gone, and only its episodes are left."""
+    """Its weights are gone, and only its episodes and its record are left."""
+    best: bool = False
 
 
 class LogLine(BaseModel):

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from flash.core.ids import derive_seed
 from flash.core.spec import RunSpec, TrainSpec
+from flash.core.watch import MOST_CHOOSING_CASES
 
 
 def count_steps(spec: RunSpec, rows: int) -> int:
@@ -34,3 +35,16 @@ def learning_rate(train: TrainSpec, step: int, steps: int) -> float:
 
 def is_save_step(train: TrainSpec, step: int) -> bool:
     return step in train.save_at_steps if train.save_at_steps else step % train.save_every == 0
+
+
+def is_choosing_step(train: TrainSpec, step: int, steps: int) -> bool:
+    return bool(train.eval_every) and (step == steps or step % (train.eval_every or 1) == 0)
+
+
+def held_out_passes(train: TrainSpec, rows: int, cases: int, steps: int, from_step: int) -> float:
+    """How many times the verdict's cases would be gone through, to do the work of all the scoring that is left."""
+    passes = 1 if from_step else 2
+    if not (train.eval_every and cases):
+        return passes
+    rounds = math.ceil(steps / train.eval_every) - from_step // train.eval_every + (not from_step)
+    return passes + rounds * min(rows / 8, train.eval_examples or math.inf, MOST_CHOOSING_CASES) / cases

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from flash.core.spec import TrainSpec
+from flash.plan.schedule import held_out_passes
 from flash.plan.work import TYPICAL_TURNS, Work
 
 CONCURRENCY = 8
@@ -32,7 +33,8 @@ def calls_of(work: Work, from_step: int = 0) -> Calls:
     per_epoch = math.ceil(max(1, profile.rows.count) / work.rows)
     epochs, rest = divmod(max(0, work.steps - from_step), per_epoch)
     trained = (epochs * profile.rows.count + rest * work.rows) * work.group
-    judged = (1 if from_step else 2) * judged_cases(work)
+    passes = held_out_passes(work.spec.train, profile.rows.count, profile.cases.count, work.steps, from_step)
+    judged = passes * judged_cases(work)
     prompts = trained * profile.rows.tokens + judged * profile.cases.tokens
     number = turns * (trained + judged)
     tokens = turns * prompts + number * work.played * (turns + 1) / (2 * turns)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from flash.core.profile import Profile
 from flash.core.spec import RunSpec
 from flash.plan.gpus import Gpu
+from flash.plan.schedule import held_out_passes
 from flash.plan.speed import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
 from flash.plan.teacher_api import judged_cases, waiting_seconds
 from flash.plan.work import Plan, Work
@@ -51,10 +52,11 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
     teaching = teacher_seconds(work, plan, gpu)
     loading = 2 * profile.teacher.parameters * per_byte if profile.teacher else 0
     saves = len(train.save_at_steps or ()) or left // train.save_every
+    passes = held_out_passes(train, profile.rows.count, profile.cases.count, work.steps, from_step)
     return Timeline(
         setup=setup,
         training=full_steps * (step_seconds(work, plan, gpu) - teaching),
-        evaluation=(1 if from_step else 2) * evaluation_seconds(work, plan, gpu),
+        evaluation=passes * evaluation_seconds(work, plan, gpu),
         teacher=full_steps * (teaching + waiting_seconds(work, work.sequences)) + loading,
         # A checkpoint is written and uploaded while training goes on, except the last.
         saves=12 * work.adapter * (saves / COPY_RATE + 1 / DISK_RATE + rented / UPLOAD_RATE),

@@ -8,9 +8,23 @@ from sqlalchemy.orm import Session
 
 from flash.core.archive import size_text
 from flash.core.errors import ConflictError
-from flash.core.events import LONGEST_TEXT, Ended, Event, Judged, Log, Progress, Report, Saved, Spent, Stepped
+from flash.core.events import (
+    LONGEST_TEXT,
+    Ended,
+    Event,
+    Judged,
+    Log,
+    Progress,
+    Report,
+    Saved,
+    Spent,
+    Stepped,
+    Tracked,
+    Warned,
+)
 from flash.core.masking import masked
 from flash.core.states import AttemptState, RunState
+from flash.core.watch import MOST_WARNINGS
 from flash.core.wording import counted
 from flash.server import history, holds, keeping, lifecycle
 from flash.server.artifact_tables import HoldRow
@@ -54,17 +68,17 @@ def receive(session: Session, plane: Plane, attempt: AttemptRow, report: Report)
 def _secrets(plane: Plane, run: RunRow) -> list[str]:
     """The worker masks them too, but it may be an older one, or another program."""
     has_secrets = run.spec["environment"].get("secrets") or run.spec.get("train", {}).get("teacher_api_key_env")
-    sealed = [row.value for row in run.secrets] if has_secrets else []
+    sealed = [row.value for row in run.secrets] if has_secrets or "wandb" in run.spec else []
     with suppress(SealedError):
         return [plane.vault.open(value) for value in (*sealed, run.hf_token) if value]
     return []
 
 
 def _is_within_rate(attempt: AttemptRow, event: Event) -> bool:
-    if not isinstance(event, Log):
+    if not isinstance(event, Log | Warned):
         return True
     # Flash's own lines have more room, so that a flood of output cannot hide why a run failed.
-    if attempt.log_bytes > LOG_BURST_BYTES * (1 if event.level == "output" else 2):
+    if attempt.log_bytes > LOG_BURST_BYTES * (1 if isinstance(event, Log) and event.level == "output" else 2):
         return False
     attempt.log_bytes += min(len(event.text), LONGEST_TEXT) + ROW_BYTES
     return True
@@ -90,6 +104,15 @@ def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, no
             attempt.teacher_usd = max(attempt.teacher_usd, event.teacher_usd)
             if attempt.machine.hourly_usd:  # It leaves less for the machine.
                 attempt.check_at = None
+        case Warned():
+            alert = event.model_dump(exclude={"kind"}) | {"text": event.text.replace("RUN/", f"{run.id}/")[:1000]}
+            history.log(session, run, "warning", alert["text"])
+            if len(run.warnings) < MOST_WARNINGS and all(one["code"] != event.code for one in run.warnings):
+                run.warnings = [*run.warnings, alert]
+        case Tracked():
+            if event.url != run.wandb_url:
+                history.log(session, run, "info", f"W&B: {event.url}")
+            run.wandb_url = event.url
         case Saved():
             _publish(session, plane, run, event, now)
         case Judged():
@@ -114,8 +137,13 @@ def _publish(session: Session, plane: Plane, run: RunRow, event: Saved, now: dat
     if last and event.step <= last.step:
         raise ConflictError(f"{run.id} already has a checkpoint of step {last.step}")
     _hold(session, plane, run, name, event, now)
-    if last and last.step not in (run.spec.get("train", {}).get("save_at_steps") or ()):
-        last.superseded_at = now
+    old_best = (run.best or {}).get("step")
+    if event.best:
+        run.best = event.best.model_dump() | {"step": event.step}
+    spared = {*(run.spec.get("train", {}).get("save_at_steps") or ()), (run.best or {}).get("step")}
+    for row in run.checkpoints:
+        if (row is last or row.step == old_best) and row.step not in spared:
+            row.superseded_at = now
     run.checkpoints.append(CheckpointRow(step=event.step, final=event.final, files=event.files))
     history.log(session, run, "detail", f"Saved {name}")
     history.note(session, run, "checkpoint", id=name, step=event.step, final=event.final)

@@ -33,6 +33,7 @@ def delete_run(session: Session, run: RunRow, now: datetime) -> None:
     run.secrets.clear()
     run.deleted_at, run.spec, run.folders, run.verdict_files = now, {}, {}, {}
     run.hf_token = run.idempotency_key = run.message = run.profile = run.verdict = run.latest_metrics = None
+    run.warnings, run.best, run.wandb_url = [], None, None
     for attempt in run.attempts:
         attempt.message = None
 

@@ -69,6 +69,9 @@ class RunRow(Base):
     """From then on it is only a line of the bill."""
     serves: Mapped[str | None]
     """For a host, which trains nothing: the `base` of the deployments that it can serve."""
+    warnings: Mapped[list[Any]] = mapped_column(default=list, server_default="[]")
+    best: Mapped[dict[str, Any] | None]
+    wandb_url: Mapped[str | None]
 
     attempts: Mapped[list["AttemptRow"]] = relationship(back_populates="run", order_by="AttemptRow.number")
     checkpoints: Mapped[list["CheckpointRow"]] = relationship(back_populates="run", order_by="CheckpointRow.step")

@@ -84,7 +84,7 @@ def view_run(run: RunRow, now: datetime) -> Run:
 
 def view_checkpoint(row: CheckpointRow) -> Checkpoint:
     stored = {name: getattr(row, name) for name in ("step", "final", "files", "created_at", "pruned")}
-    spec = row.run.spec
+    spec, stored["best"] = row.run.spec, (row.run.best or {}).get("step") == row.step
     return Checkpoint(id=f"{row.run_id}/step-{row.step}", model=spec["model"], revision=spec.get("revision"), **stored)
 
 

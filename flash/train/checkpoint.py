@@ -12,6 +12,8 @@ from flash.core.probe import PROBE_FILE, Probe
 from flash.core.verdict import Outcome
 from flash.core.wire import TRAINED_FILE
 from flash.engine.policy import Policy
+from flash.train.choosing import Standing
+from flash.train.watch import Memory
 
 STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -24,6 +26,8 @@ class State(BaseModel):
     step: int
     before: dict[int, Outcome]
     """How each held-out example fared before training, by its number."""
+    watch: Memory = Memory()
+    standing: Standing = Standing()
 
 
 def snapshot(

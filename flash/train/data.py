@@ -1,7 +1,7 @@
 """Chooses a run's training and held-out rows. No torch: the CLI runs this too, before submitting."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
@@ -10,6 +10,7 @@ from flash.chat.vision import NO_VISION
 from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.spec import RunSpec
+from flash.core.watch import MOST_CHOOSING_CASES
 from flash.core.wording import counted
 from flash.envs.place import PlacedError
 from flash.envs.task import Example, Task
@@ -43,6 +44,8 @@ class Data:
     images: bool = False
     """Whether a row has an image, or the environment may reply with one."""
     image_replies: bool = False
+    choosing: list[Row] = field(default_factory=list)
+    """The cases that choose the best checkpoint. Their rows are among those set aside."""
 
     @property
     def cases(self) -> list[Row]:
@@ -55,7 +58,8 @@ class Data:
 
     def summary(self) -> str:
         counts = (len(self.rows), "training row"), (len(self.cases), "held-out case"), (self.steps, "step")
-        return ", ".join(counted(*count) for count in counts)
+        more = f"; {counted(len(self.choosing), 'more case')} choose the best checkpoint" if self.choosing else ""
+        return ", ".join(counted(*count) for count in counts) + more
 
 
 def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors: set[str]) -> Data:
@@ -74,8 +78,9 @@ def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ance
     if task.first_image and not renderer.takes_images:
         cause = "it sets image_observations" if task.image_observations else "the row has an image"
         raise PlacedError(task.first_image, f"{cause}, but {NO_VISION}")
-    encoder, warnings = Encoder(spec, renderer, held_out=False), []
+    encoder, warnings = Encoder(spec, renderer, held_out=False), list[str]()
     pool, held_out = _split(spec, task, renderer, trained_by_ancestors) if task.eval is None else (task.train, [])
+    pool, choosing = _set_aside_to_choose(spec, task, renderer, pool, trained_by_ancestors, warnings)
 
     shuffled = random.Random(derive_seed(spec.seed, "rows")).sample(pool, len(pool))
     rows = encoder.rows(shuffled if spec.train.max_examples else pool, spec.train.max_examples or len(pool))
@@ -97,17 +102,42 @@ def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ance
                 suites[name] = chosen
             else:
                 warnings.append(f"the suite `{name}` is not run: a verdict takes at least two cases")
+    if choosing and not held_out:
+        raise InputError("train.eval_every needs held-out cases, and none of the held-out rows can be used")
     steps = count_steps(spec, len(rows))
     warnings += about_size(spec, len(held_out), bool(suites), steps)
     counts = dropped, len(task.train) - len(pool), not_sampled, len(task.eval or ())
     images = bool(task.first_image), task.image_observations
-    return Data(rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings, *images)
+    return Data(rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings, *images, choosing)
 
 
 def _split(spec: RunSpec, task: Task, renderer: Tokenizing, seen: set[str]) -> tuple[list[Example], list[Row]]:
-    """Hold out the inputs whose keys sort first, with their repeats. The run's seed and the row order play no part."""
-    examples, asked = task.train, spec.train.eval_examples
-    wanted = min(len(examples) // 10, DEFAULT_CASES) if asked is None else asked
+    asked = spec.train.eval_examples
+    wanted = min(len(task.train) // 10, DEFAULT_CASES) if asked is None else asked
+    return _hold_out(spec, task.train, renderer, seen, wanted)
+
+
+def _set_aside_to_choose(
+    spec: RunSpec, task: Task, renderer: Tokenizing, pool: list[Example], seen: set[str], warnings: list[str]
+) -> tuple[list[Example], list[Row]]:
+    """From the training rows, so that the verdict has the same cases with and without `eval_every`."""
+    if not spec.train.eval_every:
+        return pool, []
+    wanted = min(len(task.train) // 10, spec.train.eval_examples or DEFAULT_CASES, MOST_CHOOSING_CASES)
+    judged = {example.key for example in [*(task.eval or ()), *(one for one in task.examples if one.suite)]}
+    rest, cases = _hold_out(spec, pool, renderer, seen | judged, wanted)
+    if seen and 2 * len(cases) < wanted:
+        rest, cases = _hold_out(spec, pool, renderer, judged, wanted)
+        warnings.append("the cases that choose the best checkpoint were trained on by a run that this one builds on")
+    if not cases:
+        raise InputError("train.eval_every sets a tenth of the training rows aside, and needs at least 20 usable ones")
+    return rest, cases
+
+
+def _hold_out(
+    spec: RunSpec, examples: list[Example], renderer: Tokenizing, seen: set[str], wanted: int
+) -> tuple[list[Example], list[Row]]:
+    """The inputs whose keys sort first, with their repeats. The run's seed and the row order play no part."""
     room = len(examples) // 2
     encoder = Encoder(spec, renderer, held_out=True)
     cases: list[Row] = []

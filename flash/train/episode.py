@@ -73,6 +73,9 @@ def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:
         "completion_tokens": fmean(sum(len(turn.completion.tokens) for turn in e.turns) for e in episodes),
         "cut_off": sum(episode.cut_off for episode in episodes),
     }
+    # The mean of -log p over sampled tokens estimates it without bias, and needs no pass.
+    sampled = [turn.completion.logprobs for episode in episodes for turn in episode.turns]
+    metrics["entropy"] = -sum(map(sum, sampled)) / tokens if (tokens := sum(map(len, sampled))) else None
     if multi_turn:
         metrics["turns"] = fmean(len(episode.turns) for episode in episodes)
         metrics["tool_calls"] = sum(len(t.reply.message.get("tool_calls", ())) for e in episodes for t in e.turns)

@@ -47,11 +47,14 @@ class Evaluator:
         return "kl" if self.teacher else "loss"
 
     def measure(self, phase: str) -> Outcomes:
-        measure = self._reward if self.data.has_reward else self._kl if self.teacher else self._loss
-        outcomes = self._measure(phase, self.data.held_out, measure)
+        outcomes = self._measure(phase, self.data.held_out, self._own_measure)
         for name, rows in self.data.suites.items():
             outcomes |= self._measure(f"{phase}, suite {name}", rows, self._reward)
         return outcomes
+
+    def score_choosing_cases(self) -> list[float | None]:
+        """In the midst of training, so it is no phase of its own."""
+        return [one.score for one in self._measure(None, self.data.choosing, self._own_measure).values()]
 
     def judge(self, before: Outcomes, after: Outcomes) -> tuple[Verdict | None, list[Case]]:
         """The verdict on the held-out cases, or else on the first suite, with the other suites' inside it."""
@@ -70,15 +73,20 @@ class Evaluator:
                 self.reporter.warn(f"{subject} no verdict: fewer than two held-out cases could be scored both times")
         return verdicts[0].model_copy(update={"suites": verdicts[1:]}) if verdicts else None, every_case
 
-    def _measure(self, phase: str, rows: Sequence[Row], measure: Callable[[list[Row], int], list[Outcome]]) -> Outcomes:
+    def _own_measure(self, rows: list[Row], seed: int) -> list[Outcome]:
+        return (self._reward if self.data.has_reward else self._kl if self.teacher else self._loss)(rows, seed)
+
+    def _measure(
+        self, phase: str | None, rows: Sequence[Row], measure: Callable[[list[Row], int], list[Outcome]]
+    ) -> Outcomes:
         size = CASES_AT_ONCE[self.forward.policy.device.type]
         rows = sorted(rows, key=lambda row: len(row.prompt))  # Like lengths go together, so that little is padded.
         outcomes: list[Outcome] = []
         for start in range(0, len(rows), size):
-            self.reporter.progress(phase, start, len(rows))
+            self.reporter.progress(phase, start, len(rows)) if phase else self.reporter.tick()
             outcomes += measure(rows[start : start + size], derive_seed(self.spec.seed, "evaluation", start))
         cut_off = sum(outcome.cut_off for outcome in outcomes)
-        if self.metric != "exact" and 4 * cut_off > len(outcomes):
+        if phase and self.metric != "exact" and 4 * cut_off > len(outcomes):
             self.reporter.warn(
                 f"{phase}: {cut_off} of {len(outcomes)} answers were cut off at {self.answer_tokens} tokens, "
                 "so the verdict partly measures brevity"

@@ -23,7 +23,9 @@ def make_profile(
 ) -> Profile:
     turn_tokens = _answer_limit(spec, data, positions)
     sampled = data.cases if spec.has_rollouts else data.sampled_cases
-    prompt = max((len(row.prompt) for row in sampled + (data.rows if spec.has_rollouts else [])), default=0)
+    others = (data.rows if spec.has_rollouts else []) + (data.choosing if spec.has_rollouts or data.has_reward else [])
+    prompt = max((len(row.prompt) for row in sampled + others), default=0)
+    every_row = data.rows + data.cases + data.choosing
     longest = prompt + turn_tokens
     if prompt and spec.environment.id:  # An environment's code may make an episode longer than its row.
         longest = max(longest, data.context if multi_turn else min(data.context, longest + prompt))
@@ -34,7 +36,7 @@ def make_profile(
         cases=_count(data.cases),
         sampled_cases=len(sampled),
         turn_tokens=turn_tokens,
-        longest=max([longest, *(len(sample.tokens) for row in data.rows + data.cases for sample in row.samples)]),
+        longest=max([longest, *(len(sample.tokens) for row in every_row for sample in row.samples)]),
         multi_turn=multi_turn,
         images=data.images,
         reply_image=_reply_image(data.rows) if multi_turn and data.image_replies else 0,
@@ -93,7 +95,7 @@ def _answer_limit(spec: RunSpec, data: Data, positions: int | None) -> int:
     longest = max(_longest_turn(sample.trained) for row in answered for sample in row.samples)
     # An answer much longer than every reference cannot match one exactly. Other rewards accept a sentence around it.
     limit = int(longest * 1.25) + (4 if spec.environment.reward == "exact" and not spec.thinking else 64)
-    return max(1, min(limit, positions - max(len(row.prompt) for row in cases))) if positions else limit
+    return max(1, min(limit, positions - max(len(row.prompt) for row in cases + data.choosing))) if positions else limit
 
 
 def _longest_turn(trained: list[int]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -23,9 +24,10 @@ from flash.engine.crew import ALONE, Crew
 from flash.engine.policy import Policy
 from flash.envs.loading import open_task
 from flash.envs.task import Task
-from flash.plan.schedule import is_save_step, rows_of_step
+from flash.plan.schedule import is_choosing_step, is_save_step, rows_of_step
 from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
+from flash.train.choosing import Chooser
 from flash.train.data import prepare
 from flash.train.endings import CapError
 from flash.train.fingerprints import Fingerprints
@@ -37,9 +39,10 @@ from flash.train.saving import Saver, manifest
 from flash.train.teacher_api.calls import Caller
 from flash.train.teacher_api.meter import Meter
 from flash.train.teacher_api.teacher import ApiTeacher, require_no_images
+from flash.train.watch import Watch
 from flash.train.witness import Witness
 
-_LOGGED = ("loss", "reward", "kl", "aligned", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
+_LOGGED = ("loss", "reward", "kl", "held_out", "aligned", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
 
 def run_attempt(
@@ -108,6 +111,9 @@ class _Attempt:
         settings = (first_step, assignment.shrink, crew, start, translator)
         self._parts = assemble(spec, self._data, task, renderer, self._policy, teacher, reporter, *settings)
         self._prober = Prober(renderer, self._parts.evaluator.forward, crew)
+        state = self._resumed or checkpoint.State(step=0, before={})
+        self._watch = Watch(spec, self._data.steps, reporter, state.watch)
+        self._chooser = Chooser(self._parts.evaluator, self._watch, state.standing)
         self._witness = None
         if rollouts := self._parts.rollouts:
             self._witness = Witness(rollouts.sampler, self._policy, renderer, crew, self._secrets, self._recorder.add)
@@ -139,6 +145,8 @@ class _Attempt:
     def _train_and_judge(self) -> Reason:
         evaluator = self._parts.evaluator
         before = self._resumed.before if self._resumed else self._measure("scoring before training")
+        if self._data.choosing and not self._resumed:
+            self._chooser.measure(0)
         self._recorder.begin("training")
         while self._step < self._data.steps:
             if self._should_stop():
@@ -147,7 +155,7 @@ class _Attempt:
             try:
                 self._train_one_step()
             except (ScoringError, CapError):
-                self._save(before)  # The failed step has changed nothing yet.
+                self._save(before)  # A step that failed has changed nothing yet.
                 raise
             self._saver.check()
             if self._step == self._data.steps:
@@ -155,7 +163,7 @@ class _Attempt:
                     self._close_record()
                 finally:
                     self._save(before)
-            elif is_save_step(self._spec.train, self._step):
+            elif is_save_step(self._spec.train, self._step) or self._chooser.best_at(self._step):
                 self._save(before)
         self._saver.finish()
         self._publish(*evaluator.judge(before, self._measure("scoring after training")))
@@ -184,26 +192,33 @@ class _Attempt:
         self._recorder.add(self._parts.trainer.update)
         if self._witness:
             self._witness.version = self._step
-        self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
-        self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
+        self._watch.stepped(self._step, metrics, len(chosen), len(self._parts.trainer.episodes))
+        try:
+            if is_choosing_step(self._spec.train, self._step, steps):
+                metrics["held_out"] = self._chooser.measure(self._step)
+        finally:  # The step is taken, whatever becomes of its score.
+            self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
+            self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
 
     def _save(self, before: dict[int, Outcome]) -> None:
         if self._step == self._saved_step:
             return
         self._saved_step = self._step
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
+        state.watch, state.standing = deepcopy((self._watch.memory, self._chooser.standing))
         optimizer, probe = self._parts.trainer.optimizer, self._prober.take()
         record = self._recorder.take(self._step)
         if self._witness:
             self._witness.kept = self._step
         snapshot = partial(checkpoint.snapshot, state, self._policy, optimizer, self._trained, probe, record)
-        self._saver.begin(self._step, self._step == self._data.steps, snapshot)
+        self._saver.begin(self._step, self._step == self._data.steps, snapshot, self._chooser.best_at(self._step))
         if self._has_ranks:  # When another fails, torchrun ends this one at once.
             self._saver.finish()
 
     def _publish(self, verdict: Verdict | None, cases: list[Case]) -> None:
         if verdict is None:
             return
+        self._watch.held_out_compared(self._step, 0, verdict)
         folder = self._workspace.verdict
         folder.mkdir()
         lines = (masked_record(case, self._secrets).model_dump_json() + "\n" for case in cases)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from flash.core.events import Saved
 from flash.core.ids import file_digest
+from flash.core.watch import Best
 from flash.core.workspace import Workspace
 from flash.train.endings import SaveError, is_full_disk
 from flash.train.journal import Journal
@@ -21,7 +22,9 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def begin(self, step: int, final: bool, snapshot: Callable[[], Callable[[Path], None]]) -> None:
+    def begin(
+        self, step: int, final: bool, snapshot: Callable[[], Callable[[Path], None]], best: Best | None = None
+    ) -> None:
         """`snapshot` copies what is to be saved, and returns the function that writes it to a folder."""
         self.finish()
         while self._is_far_ahead_of_uploads():
@@ -33,7 +36,7 @@ class Saver:
         folder = self._workspace.checkpoint(step)
         folder.mkdir(exist_ok=True)
         self._journal.move_to(folder)
-        self._writing = self._thread.submit(self._write, step, final, snapshot())
+        self._writing = self._thread.submit(self._write, step, final, snapshot(), best)
 
     def check(self) -> None:
         """Raises if the last one has failed."""
@@ -45,7 +48,7 @@ class Saver:
         if writing:
             writing.result()
 
-    def _write(self, step: int, final: bool, write: Callable[[Path], None]) -> None:
+    def _write(self, step: int, final: bool, write: Callable[[Path], None], best: Best | None) -> None:
         folder = self._workspace.checkpoint(step)
         try:
             write(folder)
@@ -54,7 +57,7 @@ class Saver:
                 raise
             shutil.rmtree(folder, ignore_errors=True)
             raise SaveError(f"the checkpoint of step {step} was written") from error
-        self._reporter.send(Saved(step=step, final=final, files=manifest(folder)))
+        self._reporter.send(Saved(step=step, final=final, files=manifest(folder), best=best))
 
     def _is_far_ahead_of_uploads(self) -> bool:
         """Checkpoints that wait may take about half of the room. The rest may be needed by a plane on the same disk."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from flash.core.errors import InputError
-from flash.core.events import Metrics
+from flash.core.events import Metrics, Warned
 from flash.core.ids import derive_seed
 from flash.core.record import Update
 from flash.core.spec import RunSpec
@@ -68,7 +68,12 @@ class Trainer:
         if self._bad_steps == MOST_BAD_STEPS:
             raise InputError(f"{MOST_BAD_STEPS} steps in a row had no finite gradient; lower train.learning_rate")
         if self._bad_steps:
-            self._reporter.warn(f"step {number} was not applied: its gradient is not finite")
+            rewards = ", or keep rewards within a few units" * (self._spec.algorithm == "grpo")
+            text = f"step {number} was not applied: its {'gradient' if math.isfinite(loss) else 'loss'} is not finite"
+            advice = f". Lower train.learning_rate{rewards}"
+            self._reporter.send(
+                Warned(code="not_finite", step=number, text=text + advice, keys=["train.learning_rate"])
+            )
         elif norm:  # With no signal, Adam would still move the weights on momentum alone.
             self.optimizer.param_groups[0]["lr"] = rate
             movement = Movement(self._weights)

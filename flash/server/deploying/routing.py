@@ -14,7 +14,7 @@ from flash.server.deploying import hosts
 from flash.server.deploying.tables import DeploymentRow, lock_deployments
 from flash.server.deploying.views import listed
 from flash.server.plane import Plane
-from flash.server.tables import LIVE, AttemptRow, CheckpointRow
+from flash.server.tables import LIVE, AttemptRow, CheckpointRow, RunRow
 
 # After its host has failed, a model is not woken for this long: each try may be paid for.
 COOLING = timedelta(seconds=60)
@@ -74,6 +74,8 @@ def note_link(plane: Plane, attempt: int, replica_url: str) -> None:
 
 
 def _is(session: Session, row: DeploymentRow, wanted: CheckpointRef) -> bool:
+    if wanted.best:
+        return (session.get_one(RunRow, row.run_id).best or {}).get("step") == row.step
     is_final = not wanted.final or session.get_one(CheckpointRow, (row.run_id, row.step)).final
     return is_final and wanted.step in (None, row.step)
 

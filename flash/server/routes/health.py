@@ -20,6 +20,7 @@ CAPABILITIES = [
     "paging",
     "parts",
     "quotes",
+    "wandb",
 ]
 
 public, router = APIRouter(responses=DOCUMENTED), gated_router()

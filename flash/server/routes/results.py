@@ -71,13 +71,15 @@ def get_checkpoint_file(
     plane: ThePlane,
     caller: Reader,
     run_id: str,
-    which: Annotated[str, Path(pattern=r"^(latest|final|step-[0-9]{1,10})$")],
+    which: Annotated[str, Path(pattern=r"^(latest|final|best|step-[0-9]{1,10})$")],
     file: Annotated[str, Path(description="An adapter is `adapter_config.json` and `adapter_model.safetensors`.")],
     range: Range = None,
 ) -> Response:
     step = int(which.removeprefix("step-")) if which.startswith("step-") else None
     with plane.reads.begin() as session:
-        checkpoint = find_checkpoint(session, caller.org, CheckpointRef(run_id, step, which == "final"))
+        checkpoint = find_checkpoint(
+            session, caller.org, CheckpointRef(run_id, step, which == "final", which == "best")
+        )
     if file not in checkpoint.files:
         raise NotFoundError(f"{checkpoint.id} has no file `{file}`; it has {', '.join(checkpoint.files)}")
     return send(plane, checkpoint.files[file], range)

@@ -1,0 +1,39 @@
+"""What the watch on a run has found: its warnings, and its best checkpoint."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field, FiniteFloat
+
+from flash.core.verdict import LOWER_IS_BETTER
+
+# The most cases that choose the best checkpoint. They are taken from the training rows, and scored many times.
+MOST_CHOOSING_CASES = 200
+MOST_WARNINGS = 20
+
+Word = Annotated[str, Field(pattern=r"^[a-z_.]{1,60}$")]
+
+
+class Alert(BaseModel):
+    code: Word
+    """no_signal, cut_off, entropy_collapse, sampler_drift, held_out_falling or not_finite."""
+    step: int = Field(ge=0, lt=2**31)
+    text: str = Field(max_length=1000)
+    """What is going wrong, and what to change."""
+    keys: list[Word] = Field(max_length=10)
+
+
+class Best(BaseModel):
+    step: int = Field(ge=0, lt=2**31)
+    metric: Word
+    score: FiniteFloat
+    start: FiniteFloat | None
+    """The score of the same cases before training."""
+    cases: int = Field(ge=0, lt=2**31)
+
+    @property
+    def beats_the_start(self) -> bool:
+        return self.start is None or is_better(self.metric, self.score, self.start)
+
+
+def is_better(metric: str, score: float, other: float) -> bool:
+    return score < other if metric in LOWER_IS_BETTER else score > other
