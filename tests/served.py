@@ -19,6 +19,7 @@ class Served:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None, **tls)
+        config.ws = "websockets-sansio"
         config.timeout_graceful_shutdown = 1
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],))
@@ -44,7 +45,7 @@ class Served:
         return [one for one in self.requests if all(word in one.line for word in request.split())]
 
     async def _answer(self, scope, receive, send):
-        line = f"{scope['method']} {scope['path']}?{scope['query_string'].decode()}"
+        line = f"{scope.get('method', 'LINK')} {scope['path']}?{scope['query_string'].decode()}"
         headers = {name.decode(): value.decode() for name, value in scope["headers"]}
         self.requests.append(SimpleNamespace(line=line, headers=headers))
         due = next((n for n, (words, _) in enumerate(self._faults) if all(word in line for word in words)), None)

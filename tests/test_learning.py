@@ -1,5 +1,9 @@
 """A real model learns, through `flash train`. These take long: `make learn`. They use the GPU where there is one."""
 
+import time
+
+import anthropic
+import openai
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -79,6 +83,29 @@ def test_sft_on_banking77(flash, banking_sft, tmp_path):
     # On a GPU the verdict's answers come from bf16 weights, so near ties can fall the other way.
     assert same / len(cases) >= (0.97 if DEVICE == "cuda" else 0.999)
     assert right / len(cases) >= 0.68
+
+
+def test_banking77_through_its_deployment_scores_as_its_verdict(flash, banking_sft):
+    print(f"\ntrained from {banking_sft['created_at']} to {banking_sft['ended_at']}", flush=True)
+    began, deployed = time.monotonic(), flash.json("models", "deploy", banking_sft["id"], "--name=intents", code=None)
+    log = flash("runs", "log", deployed["host"]).stdout
+    print(f"{deployed['state']} after {time.monotonic() - began:.0f} s: {deployed['message']}", flush=True)
+    assert deployed["state"] == "ready" and f"Server: {'vLLM' if DEVICE == 'cuda' else 'transformers'}" in log, log
+    (result,) = flash.json("env", "eval", "intents", "--concurrency=64", "--max-tokens=32")["suites"]
+    verdict = banking_sft["verdict"]
+    print(f"{result['score']:.4f} in {result['cases']} cases; the verdict has {verdict['after']:.4f}", flush=True)
+    assert result["cases"] == verdict["cases"] and abs(result["score"] - verdict["after"]) <= 0.01
+
+    reach = {"base_url": deployed["url"], "api_key": flash.json("server", "status")["api_key"]}
+    asked, system = [{"role": "user", "content": "I am still waiting for my card to arrive."}], "Name the intent."
+    chat = openai.OpenAI(**reach).chat.completions.create(
+        model="intents", messages=[{"role": "system", "content": system}, *asked], temperature=0
+    )
+    message = anthropic.Anthropic(**reach).messages.create(
+        model="intents", system=system, messages=asked, max_tokens=32, extra_body={"temperature": 0}
+    )
+    assert chat.choices[0].message.content == message.content[0].text == "card_arrival"
+    flash("models", "undeploy", "intents")
 
 
 def test_grpo_example(flash):

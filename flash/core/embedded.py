@@ -17,6 +17,7 @@ _INHERITED = (
     "PIP_",
     "PYTHONPATH",
     "FLASH_COMPILE",
+    "FLASH_SERVE_",
     "FLASH_LOCAL",
     "FLASH_STALL",
     "FLASH_KEEP",

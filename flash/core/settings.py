@@ -20,6 +20,7 @@ class Settings(BaseSettings):
     data_dir: Path = Path("~/.flash")
     device: Device | None = None
     compile: bool | None = None
+    serve_cache_gib: float | None = Field(default=None, gt=0, le=10**4)
     providers: str | None = None
     public_url: str | None = None
     worker_image: str | None = None

@@ -7,10 +7,11 @@ from flash.core.profile import Profile, Shape
 from flash.core.spec import RunSpec
 from flash.plan.memory import GIB, cache_bytes_per_token
 from flash.plan.placement import NoFitError, _splits, disk_gb, rank
+from flash.plan.work import state_tokens
 
 # vLLM takes this share of a card. It is a guess that its graphs, buffers and adapters need no more than the second.
 CARD_SHARE, RUNTIME_GIB = 0.9, 4
-LEAST_CACHE_TOKENS = 32_768
+LEAST_CACHE_TOKENS, MOST_SEQUENCES = 32_768, 256
 
 
 def rank_hosts(
@@ -39,3 +40,14 @@ def rank_hosts(
 def memory_gib(shape: Shape, cards: int) -> float:
     held = 2 * shape.parameters / cards + LEAST_CACHE_TOKENS * cache_bytes_per_token(shape, cards)
     return (held / GIB + RUNTIME_GIB) / CARD_SHARE
+
+
+def cache_gib(shape: Shape, cards: int, card_gib: float) -> float:
+    """On each card."""
+    return card_gib * CARD_SHARE - RUNTIME_GIB - 2 * shape.parameters / cards / GIB
+
+
+def most_sequences(shape: Shape, cards: int, cache_gib: float) -> int:
+    """That decode at once. vLLM does not start unless the cache has a linear-attention state for each."""
+    tokens = cache_gib * GIB / cache_bytes_per_token(shape, cards)
+    return max(1, min(MOST_SEQUENCES, int(tokens / max(1, 2 * state_tokens(shape)))))

@@ -21,7 +21,7 @@ class Sampling(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    temperature: float = Field(default=1, ge=0, le=100)
+    temperature: float = Field(default=1, ge=0, le=2)
     top_p: float = Field(default=1, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1, le=10**9)
     min_p: float = Field(default=0, ge=0, le=1)

@@ -47,7 +47,8 @@ class Dialler:
             try:
                 socket = await self._connect()
             except (OSError, WebSocketException) as error:
-                is_refusal = isinstance(error, InvalidStatus) and error.response.status_code < 500
+                # A proxy's 502 to 504 say that the plane is away.
+                is_refusal = isinstance(error, InvalidStatus) and error.response.status_code not in (502, 503, 504)
                 if (refusals := refusals + 1 if is_refusal else 0) == MOST_REFUSALS:
                     raise InputError(
                         f"the plane takes no link ({first_line(error)}); a proxy in front of it must pass WebSockets"

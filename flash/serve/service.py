@@ -3,7 +3,7 @@
 import asyncio
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import TypeVar
@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from flash.core.errors import InputError, first_line
 from flash.core.link import Kind, Protocol
-from flash.serve.backend import Backend, Generation
+from flash.serve.backend import Backend, Generation, Token
 from flash.serve.chat import Answer, Chat
 from flash.serve.protocols.chat_completions import ChatCompletion
 from flash.serve.protocols.common import Exchange
@@ -21,6 +21,9 @@ from flash.serve.protocols.responses import Response
 from flash.serve.reading import Reader
 from flash.serve.shelf import Shelf
 from flash.serve.voice import Voice
+
+# After its first, a choice's tokens are read and sent at most this often. A small model makes several in that time.
+GATHER_SECONDS = 0.02
 
 T = TypeVar("T")
 Put = Callable[[Kind, bytes], None]
@@ -74,7 +77,7 @@ class Service:
 
         async def choose(index: int) -> None:
             nonlocal has_begun
-            async with aclosing(self._backend.generate(generations[index])) as steps:
+            async with aclosing(_gathered(self._backend.generate(generations[index]))) as steps:
                 async for tokens in steps:
                     delta, self.moved_at = readers[index].add(tokens), time.monotonic()
                     if chat.stream:  # It begins only now, so that a refusal can still have its status.
@@ -101,3 +104,15 @@ class Service:
 
     async def _render(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._rendering, work)
+
+
+async def _gathered(steps: AsyncGenerator[list[Token], None]) -> AsyncGenerator[list[Token], None]:
+    held, due = list[Token](), 0.0
+    async with aclosing(steps):
+        async for tokens in steps:
+            held += tokens
+            if (now := time.monotonic()) >= due:
+                yield held
+                held, due = [], now + GATHER_SECONDS
+    if held:
+        yield held

@@ -8,19 +8,27 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from flash.chat.source import ModelSource
 from flash.chat.vision import Vision
 from flash.core.errors import InputError, first_line
 from flash.core.profile import Shape
+from flash.core.settings import Settings, load_settings
 from flash.engine.sampler import Request
 from flash.engine.sight import Sight
+from flash.engine.vllm_start import _for_family, quick_start
+from flash.plan.hosting import CARD_SHARE, cache_gib, most_sequences
+from flash.plan.memory import GIB
 from flash.serve.adapters import layer_sizes
 from flash.serve.backend import LONGEST_CONTEXT, MOST_TOP_LOGPROBS, Generation, Token
 
 # Adapters in one step of decoding, and in the host's memory. Others wait a step, or are read from the disk again.
 ADAPTERS_AT_ONCE, ADAPTERS_HELD = 4, 32
-MOST_SEQUENCES = 256
-_VARIABLES = {
+PREFILL_TOKENS = 8192
+# The numbers of tokens in a step for which a CUDA graph is captured. vLLM's own 51 add half a minute to each wake.
+_GRAPHS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
+VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It may compile its kernels with nvcc, which a worker need not have.
@@ -28,26 +36,42 @@ _VARIABLES = {
 }
 
 
-def engine_options(shape: Shape, rank: int, cards: int) -> dict[str, Any]:
-    options: dict[str, Any] = {"dtype": "bfloat16", "generation_config": "vllm", "tensor_parallel_size": cards}
-    options |= {
+def engine_options(
+    shape: Shape, rank: int, cards: int, card_gib: float, settings: Settings, images: bool = False
+) -> dict[str, Any]:
+    room = settings.serve_cache_gib or cache_gib(shape, cards, card_gib)
+    options: dict[str, Any] = {
+        "dtype": "bfloat16",
+        "generation_config": "vllm",
+        "tensor_parallel_size": cards,
         "enable_lora": True,
         "max_lora_rank": rank,
         "max_loras": ADAPTERS_AT_ONCE,
         "max_cpu_loras": ADAPTERS_HELD,
+        "max_model_len": -1,  # As long as the cache has room for.
+        "max_num_seqs": most_sequences(shape, cards, room),
+        "max_num_batched_tokens": PREFILL_TOKENS,
+        "max_logprobs": MOST_TOP_LOGPROBS,
+        "gpu_memory_utilization": CARD_SHARE,
+        # Linear attention has one state for a whole prefix, which a conversation that diverges inside it cannot use.
+        "enable_prefix_caching": not shape.state_width,
+        "compilation_config": {"cudagraph_capture_sizes": _GRAPHS},
     }
-    # As long a context as the card has room for.
-    options |= {"max_model_len": -1, "max_num_seqs": MOST_SEQUENCES, "max_logprobs": MOST_TOP_LOGPROBS}
-    # Linear attention has one state for a whole prefix, which a conversation that diverges inside it cannot use.
-    options["enable_prefix_caching"] = not shape.state_width
-    return options | ({"gdn_prefill_backend": "triton"} if shape.state_width else {})
+    if settings.serve_cache_gib:  # The share then only decides whether vLLM agrees to start.
+        options |= {"kv_cache_memory_bytes": int(room * GIB), "gpu_memory_utilization": 0.01}
+    if settings.compile is False:
+        options["compilation_config"] |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    options |= _for_family(shape, images)
+    if images and not settings.serve_cache_gib:  # Or the cache would take the room that the vision tower needs.
+        options["skip_mm_profiling"] = False
+    return options
 
 
 class VllmBackend:
     name, rounded = "vLLM", True
 
     def __init__(self, source: ModelSource, skeleton: Any, shape: Shape, rank: int, cards: int) -> None:
-        os.environ.update(_VARIABLES | os.environ)
+        os.environ.update(VARIABLES | os.environ)
         try:
             from vllm.engine.arg_utils import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM
@@ -57,19 +81,20 @@ class VllmBackend:
             ) from error
         from vllm.config import StructuredOutputsConfig
 
-        vision, options = Vision.load(source, skeleton.config), engine_options(shape, rank, cards)
-        if vision:  # Images come processed, as the trainer had them.
-            options |= {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0}
+        vision, card_gib = Vision.load(source, skeleton.config), torch.cuda.get_device_properties(0).total_memory / GIB
         arguments = AsyncEngineArgs(
             model=source.name,
             revision=source.revision,
             trust_remote_code=source.trust_remote_code,
+            worker_cls="flash.serve.vllm_worker.Worker",
             structured_outputs_config=StructuredOutputsConfig(backend="guidance"),
             disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
             disable_log_stats=True,
-            **options,
+            **engine_options(shape, rank, cards, card_gib, load_settings(), bool(vision)),
         )
-        self._engine, self._sight = AsyncLLM.from_engine_args(arguments), Sight(skeleton, vision)
+        with quick_start(skeleton.config):
+            self._engine = AsyncLLM.from_engine_args(arguments)
+        self._sight, self._own_end = Sight(skeleton, vision), self._engine.renderer.get_eos_token_id()
         self.config, self.context = skeleton.config, min(self._engine.model_config.max_model_len, LONGEST_CONTEXT)
         self.vocabulary, self.layers = self._engine.model_config.get_vocab_size(), layer_sizes(skeleton)
         self._adapters: dict[str | None, Any] = {None: None}
@@ -108,7 +133,8 @@ class VllmBackend:
 
             prompt = await asyncio.to_thread(with_images, Request(tokens, 0, 0, 0, images), self._sight)
         try:
-            async with aclosing(self._ask(prompt, _settings(generation), generation.adapter)) as outputs:
+            settings = _settings(generation, self._own_end)
+            async with aclosing(self._ask(prompt, settings, generation.adapter)) as outputs:
                 async for output in outputs:
                     (choice,) = output.outputs
                     if choice.token_ids:
@@ -126,10 +152,19 @@ class VllmBackend:
         return self._engine.generate(prompt, settings, str(next(self._numbers)), lora_request=self._adapters[adapter])
 
 
-def _settings(generation: Generation) -> Any:
+def grammar_text(generation: Generation, own_end: int | None) -> str | None:
+    """vLLM lets only the tokenizer's own end token follow a form, and a model's turns may end with another."""
+    if not generation.grammar:
+        return None
+    text = generation.grammar.text(generation.prompt.tokens)
+    others = " | ".join(f"<[{token}]>" for token in sorted(generation.end_tokens - {own_end}))
+    return text.replace("start:", f"start: whole_turn ({others})?\nwhole_turn:", 1) if others else text
+
+
+def _settings(generation: Generation, own_end: int | None) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-    sampling, grammar = generation.sampling, generation.grammar
+    sampling, grammar = generation.sampling, grammar_text(generation, own_end)
     same = ("top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
     return SamplingParams(
         temperature=0 if sampling.is_greedy else sampling.temperature,
@@ -140,7 +175,7 @@ def _settings(generation: Generation) -> Any:
         logprobs=generation.top_logprobs,
         stop_token_ids=[] if sampling.ignore_eos else sorted(generation.end_tokens),
         ignore_eos=True,  # The renderer's end tokens are the only ones.
-        structured_outputs=StructuredOutputsParams(grammar=grammar.text(generation.prompt.tokens)) if grammar else None,
+        structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         skip_clone=True,
