@@ -43,7 +43,8 @@ def serve(folder, model, device):
         site.run, site.tolerance = site.trained(*adapters), 0.05 if device == "cuda" else 1e-4
         site.oracles = SimpleNamespace(**{one.name: Oracle(site.source, one) for one in adapters})
         for step, one in enumerate(adapters, 1):
-            assert (deployed := site.deploy(site.run, step=step, name=one.name)).state == "ready", deployed.message
+            deployed = site.deploy(site.run, step=step, name=one.name)
+            assert deployed.state == "ready", deployed.message
             print(deployed.message)
         yield site
 
