@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 
-expect.set_options(timeout=90_000)  # A run has to start, on cores that other tests share.
+expect.set_options(timeout=40_000)  # A run has to start, on cores that other tests share.
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def watched_page(browser, plane_url, key):
             faults.append(message.text)
 
     with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
-        context.set_default_timeout(90_000)
+        context.set_default_timeout(40_000)
         context.on("request", note_request)
         context.on("console", note_message)
         context.on("weberror", lambda event: faults.append(event.error))

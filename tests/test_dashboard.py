@@ -12,8 +12,8 @@ from tests.plane import World, cloud, ended
 from tests.served import Served
 from tests.staged import MARKUP, Staged, episode
 
-SCRIPT = "<script>alert(1)</script>"
-ANSWERS = [SCRIPT, "<b>no</b>", "maybe"]
+SCRIPT = "m <script>alert(1)</script>"
+ANSWERS = [SCRIPT, "<b>no</b>", "<i>no</i>"]  # Untrained, the tiny model prefers a "<" to an "m".
 # It scores the held-out cases and six steps, and then waits for the test.
 ENVIRONMENT = """
 import itertools, pathlib, time
@@ -81,8 +81,12 @@ def test_it_follows_a_real_run_to_its_verdict_and_chats_with_it(browser, flash, 
 
         tab(page, "Rollouts")
         expect(page.get_by_label("Step", exact=True)).to_have_value("4")
-        stored = flash.json("runs", "samples", run, "--step", 4, "--group", 2)
-        page.get_by_role("group", name="Groups").get_by_role("button").nth(1).click()
+        page.get_by_label("Step", exact=True).fill("1")
+        page.keyboard.press("Enter")
+        sampled = flash.json("runs", "samples", run, "--step", 1)
+        row = max(sampled, key=lambda one: one["reward"])["row"]
+        stored = [one for one in sampled if one["row"] == row]
+        page.get_by_role("group", name="Groups").get_by_role("button", name=stored[0]["input"]).click()
         mean = sum(one["reward"] for one in stored) / 8
         assert 0 < mean < 1 and [one["advantages"] for one in stored] == [[one["reward"] - mean] for one in stored]
         best = page.locator(".episode").first
@@ -159,7 +163,7 @@ def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_to
     page.keyboard.press("Tab")
     run.send(ended("interrupted")).attend()
     run.step([{"loss": 7}] * 204, first=401)
-    expect(reading).to_have_text("7mean of 2 steps")
+    expect(reading).to_have_text("7step 604")
     loss.get_by_role("img").press("Shift+ArrowLeft")
     expect(reading).to_have_text("7step 584")
 
@@ -174,7 +178,9 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
     turns += [{"role": "tool", "content": MARKUP}]
     one = Staged(stage.world, project=MARKUP, stop_sequences=[MARKUP]).step([{"reward": 0, MARKUP: 1}, {"reward": 1}])
     one.save(2, [episode(2, 1, 1, messages=turns), episode(2, 1, 0), episode(2, 1, None, error=MARKUP)])
-    one.send({"kind": "log", "level": "warning", "text": MARKUP}).finish("loss", [(2, 1), (2, 3), (3, 1)])
+    warned = {"kind": "warned", "code": "no_signal", "step": 2, "text": MARKUP, "keys": ["train.group_size"]}
+    one.send(warned, {"kind": "tracked", "url": (tracked := f"{stage.served.url}/wandb")})
+    one.finish("loss", [(2, 1), (2, 3), (3, 1)])
     two = Staged(stage.world).step([{"reward": 0.5}]).send({"kind": "ended", "reason": "bad_input", "message": MARKUP})
     page.set_viewport_size({"width": 360, "height": 700})
     stage.visit("/")
@@ -184,9 +190,12 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
     expect(page.locator(".legend span")).to_have_text([f"{one.id}1", f"{two.id}0.5"])
     expect(page.get_by_role("region", name="Differences")).to_contain_text("train.stop_sequences")
 
+    stage.visit(f"/runs/{one.id}")
+    expect(page.get_by_role("link", name="W&B")).to_have_attribute("href", tracked)
+
     views = {
         "/": "2 of 5,000 steps",
-        f"/runs/{one.id}": "step 2",
+        f"/runs/{one.id}": "Most groups have no signal at step 2",
         f"/runs/{one.id}/rollouts": "advantage -0.5",  # From the rewards, as for a run that stored none.
         f"/runs/{one.id}/verdict": "Better 2Worse 1Same 0",
         f"/runs/{one.id}/log": "warning: <script>",

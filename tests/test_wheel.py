@@ -1,9 +1,12 @@
-"""The built wheel is whole: it trains with the checkout out of reach."""
+"""The built wheel is whole: it trains, and has its dashboard, with the checkout out of reach."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import httpx
 
 from tests.command import Flash, write_rows, write_spec
 
@@ -18,3 +21,8 @@ def test_a_wheel_trains_outside_the_checkout(tiny_model, tmp_path, monkeypatch):
         where = subprocess.check_output([sys.executable, "-c", "import flash; print(flash)"], env=flash.variables)
         assert str(site) in where.decode()
         assert flash.train(write_spec(tmp_path, tiny_model))["state"] == "done"
+        page = httpx.get(flash.json("dashboard", "--link")["url"], trust_env=False)
+        files = re.findall(r'(?:href|src)="([^"]+)"', page.text)
+        assert "pages/run.js" in files and all(
+            httpx.get(page.url.join(one), trust_env=False).is_success for one in files
+        )

@@ -43,11 +43,12 @@ def store_steps(plane: Plane, run: str, steps: int) -> None:
             connection.execute(insert(LogRow), [event, line])
 
 
-def seconds_to_draw(browser: Browser, link: str, selector: str, count: int) -> float:
-    """With an empty cache."""
+def seconds_to_draw(browser: Browser, link: str, selector: str, count: int, click: str | None = None) -> float:
+    """With an empty cache, or from a click on the page that `link` opens."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
         (page := context.new_page()).goto(link, wait_until="commit")
-        return page.evaluate(_DRAWN, [selector, count])
+        clicked = page.locator(click).evaluate("(link) => (link.click(), performance.now() / 1000)") if click else 0
+        return page.evaluate(_DRAWN, [selector, count]) - clicked
 
 
 def main() -> None:
@@ -59,13 +60,18 @@ def main() -> None:
         key = fill(plane := open_in(Path(scratch)), ended=1, live=0)
         store_steps(plane, run_id(0), asked.steps)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        views = {"curves": ("", "polyline", len(_MEASURED + _COUNTED)), "log": ("/log", ".log > div", 1)}
+        place, curves = f"/runs/{run_id(0)}", len(_MEASURED + _COUNTED)
+        views = {
+            "curves, by their link": (place, "polyline", curves, None),
+            "curves, from the list": ("/", "polyline", curves, "a.id"),
+            "log, by its link": (f"{place}/log", ".log > div", 1, None),
+        }
         with replica(Path(scratch)) as (port, _):
-            for name, (tab, selector, count) in views.items():
-                link = f"http://127.0.0.1:{port}/dashboard/#key={key}&to=/runs/{run_id(0)}{tab}"
-                times = [seconds_to_draw(browser, link, selector, count) for _ in range(asked.repeats)]
+            for name, (start, selector, count, click) in views.items():
+                link = f"http://127.0.0.1:{port}/dashboard/#key={key}&to={start}"
+                times = [seconds_to_draw(browser, link, selector, count, click) for _ in range(asked.repeats)]
                 spread = f"median {statistics.median(times):.2f} s, slowest {max(times):.2f} s"
-                print(f"{name} of {asked.steps:,} steps: first {times[0]:.2f} s, {spread}")
+                print(f"{asked.steps:,} steps, {name}: first {times[0]:.2f} s, {spread}")
 
 
 if __name__ == "__main__":

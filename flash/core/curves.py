@@ -1,7 +1,7 @@
 """A run's metrics, thinned to be drawn. Each point keeps its lowest and highest value, so no spike is lost."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -44,15 +44,26 @@ def stride_for(steps: int, points: int) -> int:
 def thin(stretches: Iterable[Stretch]) -> dict[str, Curve]:
     curves: dict[str, Curve] = {}
     for steps, metrics in stretches:
-        for name in sorted(set[str]().union(*metrics)):
-            values = [value for one in metrics if (value := one.get(name)) is not None]
-            if not values or (name not in curves and len(curves) == MOST_CURVES):
+        for name, values in _columns(metrics):
+            if name not in curves and len(curves) == MOST_CURVES:
                 continue
+            try:
+                last, total = steps[-1], sum(values)
+            except TypeError:  # Some steps have no value. To look for those first would take as long as the rest.
+                measured = {step: value for step, value in zip(steps, values, strict=True) if value is not None}
+                if not (values := [*measured.values()]):
+                    continue
+                last, total = max(measured), sum(values)
             curve = curves.get(name) or curves.setdefault(name, Curve())
-            curve.steps.append(
-                next(steps[at] for at in reversed(range(len(steps))) if metrics[at].get(name) is not None)
-            )
-            curve.mean.append(sum(values) / len(values))
+            curve.steps.append(last)
+            curve.mean.append(total / len(values))
             curve.low.append(min(values))
             curve.high.append(max(values))
     return curves
+
+
+def _columns(metrics: Sequence[Metrics]) -> Iterable[tuple[str, Sequence[Any]]]:
+    names = tuple(metrics[0])
+    if all(map(names.__eq__, map(tuple, metrics))):  # As nearly always.
+        return zip(names, zip(*map(dict.values, metrics), strict=True), strict=True)
+    return ((name, [one.get(name) for one in metrics]) for name in sorted(set[str]().union(*metrics))[:MOST_CURVES])

@@ -21,7 +21,7 @@ export function dollars(usd) {
 
 export function duration(seconds) {
   if (seconds < 120) return `${Math.round(Math.max(seconds, 0))} s`;
-  return seconds < 7200 ? `${number(seconds / 60, seconds < 600 ? 2 : 3)} min` : `${number(seconds / 3600, 3)} h`;
+  return seconds < 7200 ? `${number(seconds / 60, seconds < 600 ? 2 : 3)} min` : `${number(seconds / 3600, seconds < 36_000 ? 2 : 3)} h`;
 }
 
 export const secondsBetween = (from, to) => ((to ? new Date(to) : new Date()) - new Date(from)) / 1000;

@@ -1,7 +1,7 @@
 """A run's curves and rollouts, in a size that a page can show."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Annotated
 
 from fastapi import Query, Response
@@ -70,6 +70,6 @@ def _stretches(session: Session, run_id: str, after: int, stride: int) -> Iterat
     """As text, so that a stretch is parsed in one call and not in one a step."""
     later = select(StepRow.step, cast(StepRow.metrics, String)).where(StepRow.run_id == run_id, StepRow.step > after)
     rows = session.connection().execute(later.order_by(StepRow.step).execution_options(yield_per=STEPS_AT_ONCE))
-    for _, stretch in groupby(rows, lambda row: (row[0] - 1) // stride):
+    for _, stretch in groupby(chain.from_iterable(rows.partitions()), lambda row: (row[0] - 1) // stride):
         steps, texts = zip(*stretch, strict=True)
         yield Stretch(steps, from_json(f"[{','.join(texts)}]"))

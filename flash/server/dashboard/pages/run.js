@@ -61,7 +61,7 @@ function heading(run, cancel) {
 
 function tabs(run, shown) {
   const absent = { sft: ["rollouts"], serve: ["rollouts", "verdict"] }[run.algorithm] ?? [];
-  const warned = run.warnings?.length > 0 && h("span.badge.warn", { title: "Warnings" }, run.warnings.length);
+  const warned = run.warnings.length > 0 && h("span.badge.warn", { title: "Warnings" }, run.warnings.length);
   const link = ([tab, [label]]) => h("a", { id: `tab-${tab}`, href: runAddress(run.id, tab), "aria-current": tab === shown && "page" }, label, !tab && warned);
   return h("nav.tabs", { "aria-label": "Views of this run" }, [...TABS].filter(([tab]) => !absent.includes(tab)).map(link));
 }

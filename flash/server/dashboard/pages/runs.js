@@ -76,7 +76,7 @@ function cells(run) {
   const change = verdict && `${verdict.metric} ${number(verdict.before, 3)} → ${number(verdict.after, 3)}`;
   return [
     [runLink(run.id), run.project && h("small.clipped", run.project)],
-    [badge(run.state), run.warnings?.length > 0 && badge(counted(run.warnings.length, "warning"), "warn")],
+    [badge(run.state), run.warnings.length > 0 && badge(counted(run.warnings.length, "warning"), "warn")],
     [h("span.clipped", { title: run.model }, shortModel(run.model)), h("small", run.algorithm.toUpperCase())],
     run.steps ? [bar(run.step, run.steps, "Steps", toneOf(run.state)), h("small", `${count(run.step)} of ${count(run.steps)} steps`)] : NONE,
     verdict ? [h("span.toned", { class: toneOf(verdict.result) }, verdict.result), h("small", change)] : NONE,

@@ -8,7 +8,7 @@ import { bar, runAddress, tile, toneOf } from "../parts.js";
 export const figures = (run) => [progress(run), result(run), time(run), cost(run)];
 
 export function bestCheckpoint({ id, best: { step, metric, score, start, cases } }) {
-  const scores = `${metric} went from ${number(start)} to ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
+  const scores = `${metric} ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
   return ["The best checkpoint, ", h("code", `${id}/best`), `, is that of step ${count(step)}: ${scores}`];
 }
 
@@ -36,7 +36,7 @@ function time(run) {
   const left = run.state === "running" && (run.steps - run.step) * run.latest_metrics?.seconds;
   const notes = [
     last && `${machine(last)} at ${last.provider}`,
-    left > 0 ? `about ${duration(left)} of steps left` : first?.quoted_seconds && `quoted ${duration(first.quoted_seconds)}`,
+    left > 0 ? `about ${duration(left)} left` : first?.quoted_seconds && `quoted ${duration(first.quoted_seconds)}`,
   ];
   return tile("Time", duration(secondsBetween(run.created_at, run.ended_at)), notes.filter(Boolean).join(" · ") || "No machine yet");
 }

@@ -19,13 +19,13 @@ export function notices(run, tab) {
     run.waiting && notice("warn", "Waiting for a machine", h("p", prose(run.waiting))),
     run.state === "failed" && failed(run, tab),
     run.state === "cancelled" && !tab && notice("", "Cancelled", h("p", "It can go on from its latest checkpoint."), resume(run)),
-    !tab && run.warnings?.map(warning),
+    !tab && run.warnings.map(warning),
   ];
 }
 
 function warning({ code, step, text, keys }) {
   const title = [WARNINGS.get(code) ?? capital(words(code)), h("small", ` at step ${count(step)}`)];
-  return notice("warn", title, h("p", prose(text)), h("div.row.wraps", keys.map((key) => h("code.key", key))));
+  return notice("warn", title, h("p", prose(text)), h("div.row.wraps", h("small", "To change:"), keys.map((key) => h("code.key", key))));
 }
 
 function failed(run, tab) {

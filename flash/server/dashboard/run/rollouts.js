@@ -50,17 +50,18 @@ export function rolloutsTab(root, { query, signal, refresh }) {
   return async (run) => {
     const path = runPath(run.id, "/rollouts");
     const mayHaveMore = run.step > shown?.last_step && Date.now() - lookedAt > LOOK_AGAIN_MS;
-    if (lookedFor === step && !mayHaveMore) return;
+    if (lookedFor === step && !mayHaveMore) return shown?.last_step === 0 && draw(run);
     const asked = step;
+    let answer;
     try {
-      shown = await call(path, { query: { step }, signal });
+      answer = await call(path, { query: { step }, signal });
     } catch (error) {
       if (![404, 409, 422].includes(error.status)) throw error;
       [lookedFor, lookedAt] = [asked, Date.now()];
       return patch(body, empty("This step cannot be shown", prose(error.message), button("Show the latest", () => refresh((step = 0)))));
     }
     if (step !== asked) return; // The user has moved on meanwhile.
-    [step, lookedFor, lookedAt] = [shown.step, shown.step, Date.now()];
+    [shown, step, lookedFor, lookedAt] = [answer, answer.step, answer.step, Date.now()];
     draw(run);
   };
 }
