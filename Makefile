@@ -7,7 +7,7 @@ PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: install tools demo test slow lint learn bench lock
+.PHONY: install tools demo test slow lint learn bench reference lock
 
 install: $(INSTALLED)
 
@@ -57,6 +57,10 @@ learn: install
 
 bench: install
 	$(BIN)/python -m benchmarks
+
+# docs/spec.md and docs/commands.md, from the code.
+reference: install
+	$(BIN)/python -m reference
 
 # Needs uv. Versions already in a lock are kept wherever they still fit.
 COMPILE := uv pip compile pyproject.toml --quiet --no-annotate --custom-compile-command "make lock"

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("flash.server")
 
 
-def main() -> None:
+def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "flash-server", description="Serve a shared plane. docs/self-hosting.md has its settings."
     )
@@ -28,7 +28,11 @@ def main() -> None:
     parser.add_argument("--port", default=port, type=int, help="the port (FLASH_SERVER_PORT, or 8080)")
     parser.add_argument("--new-admin-key", action="store_true", help="print another operator's key, and exit")
     parser.add_argument("--new-secret-key", action="store_true", help="start although the old FLASH_SECRET_KEY is lost")
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    arguments = argument_parser().parse_args()
     try:
         from flash.server.serving import run_plane
     except ModuleNotFoundError as error:

@@ -1,0 +1,65 @@
+"""Every command with its arguments and options, from the definitions that `--help` prints."""
+
+import argparse
+from collections.abc import Iterator
+from enum import EnumType
+from typing import Any, get_args, get_type_hints
+
+from typer.main import get_command
+
+from flash.cli.main import app
+from flash.server.shared import argument_parser
+from reference.markdown import either, table
+
+
+def commands(command: Any = None, name: str = "flash") -> dict[str, Any]:
+    """By full name, with the groups. Click's classes are private to Typer, so they go untyped."""
+    found = {name: (command := command or get_command(app))}
+    for word, inner in getattr(command, "commands", {}).items():
+        if not inner.hidden:
+            found |= commands(inner, f"{name} {word}")
+    return found
+
+
+def command_sections() -> Iterator[str]:
+    for name, command in commands().items():
+        shown = [one for one in command.params if not one.hidden]
+        usage = [name, *(_argument(one) for one in shown if one.param_type_name == "argument")]
+        yield f"{'#' * max(len(name.split()), 2)} `{' '.join(usage)}`\n"
+        yield f"{' '.join(command.help.split())}\n"
+        hints = get_type_hints(command.callback) if shown else {}
+        explained = [one for one in shown if one.name != "json" and (one.help or one.param_type_name == "option")]
+        if rows := [_row(one, (*get_args(hints[one.name]), hints[one.name])[0]) for one in explained]:
+            yield table(["", "default", "meaning"], rows)
+    yield from _server_section(argument_parser())
+
+
+def _server_section(parser: argparse.ArgumentParser) -> Iterator[str]:
+    yield f"## `{parser.prog}`\n"
+    yield f"{parser.description}\n"
+    options = [one for one in parser._actions if one.dest != "help"]
+    names = [f"`{one.option_strings[0]}{f' {one.dest.upper()}' * (one.nargs != 0)}`" for one in options]
+    yield table(["", "meaning"], zip(names, (str(one.help) for one in options), strict=True))
+
+
+def _argument(argument: Any) -> str:
+    name = (argument.metavar or argument.name.upper()).removeprefix("[")
+    name = name if name.count("[") == name.count("]") else name.removesuffix("]")
+    return name if argument.required else f"[{name}]"
+
+
+def _row(parameter: Any, kind: type) -> list[str]:
+    meaning, default = parameter.help or "", parameter.default
+    if isinstance(kind, EnumType):
+        meaning += f" One of {either([f'`{choice}`' for choice in list[Any](kind)])}."
+    if parameter.param_type_name == "argument":
+        return [f"`{_argument(parameter)}`", "" if default is None else f"`{default}`", meaning]
+    value = parameter.metavar or {int: "N", float: "X"}.get(kind, parameter.name.upper())
+    names = ", ".join(
+        f"`{name}`" if parameter.is_flag else f"`{name} {value}`"
+        for name in [*parameter.opts, *parameter.secondary_opts]
+    )
+    if parameter.is_flag:
+        default = parameter.opts[0] if default else None
+    shown = "required" if parameter.required else "" if default in (None, "") else f"`{default}`"
+    return [names, shown, meaning + " Can be repeated." * parameter.multiple]
