@@ -36,7 +36,7 @@ class Watched:
     """A real backend. It keeps what it is asked, and a test may put a `script` in the model's place."""
 
     def __init__(self, backend):
-        self._backend, self.asked, self.open, self.script = backend, [], 0, None
+        self._backend, self.asked, self.open, self.tokens, self.script = backend, [], 0, 0, None
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -47,6 +47,7 @@ class Watched:
         try:
             async with aclosing((self.script or self._backend.generate)(generation)) as steps:
                 async for tokens in steps:
+                    self.tokens += len(tokens)
                     yield tokens
         finally:
             self.open -= 1
@@ -95,9 +96,9 @@ class _Hosting(threading.Thread):
 
 
 class Site:
-    def __init__(self, folder, model, device="cpu", **options):
+    def __init__(self, folder, model, device="cpu", machines=None):
         self.folder, self.source, self.device = folder, ModelSource(str(model)), device
-        self.renderer, self.world = Renderer.load(self.source), World(folder, Machines(), **options)
+        self.renderer, self.world = Renderer.load(self.source), World(folder, machines or Machines())
         self.served, self.hosts, self.backend = Served(self.world), {}, None
         self.url, self.base_url = self.served.url, f"{self.served.url}/v1/serve"
         self.openai = openai.OpenAI(base_url=self.base_url, api_key="key", max_retries=0, timeout=60)
