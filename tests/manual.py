@@ -62,7 +62,7 @@ def claims(page):
         for part in block.children or ():
             if part.type in ("link_open", "image"):
                 yield _link, part.attrs.get("href") or part.attrs["src"], page
-            elif part.type == "code_inline":
+            elif part.type == "code_inline" and not (page.name == "moving.md" and part.content in _trls_names()):
                 yield from _inline_claims(part.content)
 
 
@@ -208,13 +208,21 @@ def _known(name):
 
 @cache
 def _code():
-    """Its words, and the prefixes of its settings. With TRL's settings, which the page on moving over names."""
+    """Its words, and the prefixes of its settings."""
     files = [file for folder in ("flash", "benchmarks", "examples", "tests") for file in (ROOT / folder).rglob("*.py")]
     files += [ROOT / name for name in ("Makefile", "compose.yaml", "Dockerfile", "Dockerfile.worker")]
-    files += [*(ROOT / "flash").rglob("*.sh"), *Path(find_spec("trl").origin).parent.glob("trainer/*_config.py")]
+    files += (ROOT / "flash").rglob("*.sh")
     text = "".join(file.read_text() for file in files if file.name != "test_docs.py").lower()
     options = [option.replace("-", "_") for option in re.findall(r"--([\w-]+)", text)]
     return {*re.findall(r"\w+", text), *options}, re.findall(r'env_prefix="(\w+)"', text)
+
+
+@cache
+def _trls_names():
+    """Which the page on moving over may use."""
+    trl, transformers = (Path(find_spec(name).origin).parent for name in ("trl", "transformers"))
+    files = [*trl.glob("trainer/*_config.py"), trl / "trainer/grpo_trainer.py", transformers / "training_args.py"]
+    return {word for file in files for word in re.findall(r"\w+", file.read_text())}
 
 
 def _require(condition, message):
