@@ -172,6 +172,20 @@ def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_to
     expect(page.get_by_text(f"flash runs resume {run.id}")).to_be_visible()
 
 
+def test_a_long_run_opens_as_a_sketch_and_then_shows_its_spike(stage):
+    page, run, held = stage.page, Staged(stage.world, "sft"), []
+    run.step([{"loss": 1}, {"loss": 97}]).step([{"loss": 2}], first=16_000).finish("loss", [(2, 1), (3, 1)])
+    page.route(re.compile(r"/curves$"), lambda route: held.append(route))
+    with page.expect_request(re.compile(r"/curves$")):
+        stage.visit(f"/runs/{run.id}")
+    expect(page.get_by_text("This is one step in 32")).to_be_visible()
+    expect(chart(page, "Loss").locator("output")).to_have_text("2step 16,000")
+    held[0].continue_()
+    expect(page.get_by_text("Each point is the mean of 32 steps")).to_be_visible()
+    chart(page, "Loss").get_by_role("img").press("Home")
+    expect(chart(page, "Loss").locator("output")).to_have_text("491 to 97 from step 1")
+
+
 def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
     page, call = stage.page, {"function": {"name": MARKUP, "arguments": {"word": "x" * 300}}}
     turns = [{"role": "assistant", "content": "", "reasoning_content": MARKUP, "tool_calls": [call]}]

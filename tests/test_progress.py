@@ -52,6 +52,9 @@ def test_thinned_curves_keep_spikes_and_rare_metrics_and_can_be_read_on(tmp_path
     assert (loss["low"], loss["high"]) == ([*map(min, stretches)], [*map(max, stretches)])
     assert loss["mean"] == pytest.approx([*map(fmean, stretches)])
     assert whole["curves"]["held_out"] == {"steps": [450], "mean": [0.5], "low": [0.5], "high": [0.5]}
+    sketch = world.get(run.id, "/curves?points=100&sketch=true")["curves"]
+    ends = [losses[step - 1] for step in loss["steps"]]
+    assert sketch == {"loss": {"steps": loss["steps"], "mean": ends, "low": ends, "high": ends}}
     rest = world.get(run.id, "/curves?points=100&after=990")
     assert (rest["after"], rest["curves"]) == (976, {"loss": {name: values[-2:] for name, values in loss.items()}})
     assert world.get(run.id, "/curves?points=2000")["curves"]["loss"]["mean"] == [*filter(None, losses)]

@@ -63,6 +63,7 @@ def main() -> None:
         place, curves = f"/runs/{run_id(0)}", len(_MEASURED + _COUNTED)
         views = {
             "curves, by their link": (place, "polyline", curves, None),
+            "curves, once every step is in them": (place, "[aria-busy=false] > .chart polyline", curves, None),
             "curves, from the list": ("/", "polyline", curves, "a.id"),
             "log, by its link": (f"{place}/log", ".log > div", 1, None),
         }

@@ -3,16 +3,20 @@
 import { call, runPath } from "./api.js";
 
 const LISTS = ["steps", "mean", "low", "high"];
+// To read every step of a longer run takes the plane a moment, so a sketch of it is shown meanwhile.
+const SKETCHED_ABOVE = 10_000;
 
 export class Curves {
   lines = new Map();
   stride = 1;
+  isSketch = false;
   #attempt = null;
   #step = 0;
 
   async refresh(run, signal) {
     if (run.step === this.#step && run.attempts.length === this.#attempt) return false;
-    const fetchAfter = (after) => call(runPath(run.id, "/curves"), { query: { after }, signal });
+    const sketch = this.#attempt === null && run.step > SKETCHED_ABOVE;
+    const fetchAfter = (after) => call(runPath(run.id, "/curves"), { query: { after, sketch }, signal });
     let answer = await fetchAfter(this.#step);
     if (answer.after && (answer.stride !== this.stride || answer.attempt !== this.#attempt)) answer = await fetchAfter(0);
     const lines = new Map();
@@ -23,7 +27,8 @@ export class Curves {
       const line = { ...Object.fromEntries(joined), stride: answer.stride };
       if (line.steps.length) lines.set(name, line);
     }
-    [this.lines, this.stride, this.#attempt, this.#step] = [lines, answer.stride, answer.attempt, run.step];
+    [this.lines, this.stride, this.isSketch] = [lines, answer.stride, sketch];
+    [this.#attempt, this.#step] = [answer.attempt, sketch ? 0 : run.step];
     return true;
   }
 }

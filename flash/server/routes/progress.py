@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import Query, Response
 from pydantic_core import from_json
-from sqlalchemy import String, cast, func, select
+from sqlalchemy import ColumnElement, String, cast, func, select, true
 from sqlalchemy.orm import Session
 
 from flash.core.curves import Curves, Stretch, stride_for, thin
@@ -32,6 +32,7 @@ def get_curves(
     run_id: str,
     points: Annotated[int, Query(ge=1, le=2000, description="The most for each metric.")] = 500,
     after: Annotated[int, Query(ge=0, lt=2**31, description="Rounded down to a multiple of the stride.")] = 0,
+    sketch: Annotated[bool, Query(description="Read only each point's last step: quick, but blind to spikes.")] = False,
 ) -> Response:
     """Every metric, thinned. Each point has the mean, the lowest and the highest value of its steps."""
     with plane.reads.begin() as session:
@@ -39,7 +40,8 @@ def get_curves(
         last = session.scalar(select(func.max(StepRow.step)).where(StepRow.run_id == run_id)) or 0
         attempt = session.scalar(select(func.max(AttemptRow.number)).where(AttemptRow.run_id == run_id)) or 0
         after -= after % (stride := stride_for(last, points))
-        curves = thin(_stretches(session, run_id, after, stride))
+        wanted = StepRow.step.in_([*range(stride, last, stride), last]) if sketch else true()
+        curves = thin(_stretches(session, run_id, wanted & (StepRow.step > after), stride))
     answer = Curves(stride=stride, after=after, attempt=attempt, curves=curves)
     return Response(answer.model_dump_json(), media_type="application/json")
 
@@ -66,10 +68,10 @@ def get_rollouts(
         return Rollouts(step=step, last_step=last.step, groups=in_groups(read_step(file, step, MOST_STEP_BYTES)))
 
 
-def _stretches(session: Session, run_id: str, after: int, stride: int) -> Iterator[Stretch]:
+def _stretches(session: Session, run_id: str, wanted: ColumnElement[bool], stride: int) -> Iterator[Stretch]:
     """As text, so that a stretch is parsed in one call and not in one a step."""
-    later = select(StepRow.step, cast(StepRow.metrics, String)).where(StepRow.run_id == run_id, StepRow.step > after)
-    rows = session.connection().execute(later.order_by(StepRow.step).execution_options(yield_per=STEPS_AT_ONCE))
+    chosen = select(StepRow.step, cast(StepRow.metrics, String)).where(StepRow.run_id == run_id, wanted)
+    rows = session.connection().execute(chosen.order_by(StepRow.step).execution_options(yield_per=STEPS_AT_ONCE))
     for _, stretch in groupby(chain.from_iterable(rows.partitions()), lambda row: (row[0] - 1) // stride):
         steps, texts = zip(*stretch, strict=True)
         yield Stretch(steps, from_json(f"[{','.join(texts)}]"))

@@ -61,6 +61,7 @@ export async function comparePage(root, context) {
     }
     runs = await Promise.all([...curves].map(load));
     draw();
+    if ([...curves.values()].some((one) => one.isSketch)) return 0;
     return runs.some(isLive) ? 2 : 10;
   });
 }

@@ -15,6 +15,7 @@ import { verdictTab } from "../run/verdict.js";
 import { unknownPage } from "./failure.js";
 
 // Each takes its element and the page's context, and returns what brings it up to date with a run.
+// That gives true to be called again at once.
 const TABS = new Map([
   ["", ["Overview", overviewTab]],
   ["rollouts", ["Rollouts", rolloutsTab]],
@@ -42,7 +43,7 @@ export async function runPage(root, context) {
     setTitle(`${id} ${run.state}`);
     const mayCancel = !run.ended_at && context.me.scope !== "read";
     patch(head, heading(run, mayCancel && cancel), tabs(run, tab), notices(run, tab));
-    await update(run);
+    if (await update(run)) return 0;
     return isLive(run) ? 1 : 10;
   });
 }

@@ -24,18 +24,21 @@ export function overviewTab(root, { signal }) {
     if (elements.length !== grid.children.length || elements.some((one, at) => one !== grid.children[at])) fill(grid, elements);
     for (const name of shown) charts.get(name).show(describe(name, run.algorithm), [curves.lines.get(name)], smooth);
 
-    const thinned = curves.stride > 1 && `Each point is the mean of ${count(curves.stride)} steps. The band spans their lowest and highest.`;
+    const thinned = curves.isSketch
+      ? `This is one step in ${count(curves.stride)}. The others are being read…`
+      : curves.stride > 1 && `Each point is the mean of ${count(curves.stride)} steps. The band spans their lowest and highest.`;
     const toggle = checkbox("Smooth", smooth, (checked) => draw(run, (smooth = checked)));
+    grid.ariaBusy = String(curves.isSketch);
     patch(tools, shown.length > 0 && [h("h2", "Curves"), h("span.muted.grows", thinned), toggle]);
     const flat = names.filter(isFlat).map((name) => describe(name).title.toLowerCase());
-    patch(foot, flat.length > 0 && h("p.muted", `Zero at every step: ${flat.join(", ")}.`));
+    patch(foot, flat.length > 0 && !curves.isSketch && h("p.muted", `Zero at every step: ${flat.join(", ")}.`));
   }
 
   return async (run) => {
     patch(tiles, figures(run));
     patch(best, run.best && bestCheckpoint(run));
     if (await curves.refresh(run, signal)) draw(run);
-    if (curves.lines.size) return;
+    if (curves.isSketch || curves.lines.size) return curves.isSketch;
     if (run.ended_at || run.algorithm === "serve") patch(foot, empty("No curves", "This run has taken no step."));
     else patch(foot, empty("No steps yet", "The curves begin once the model is loaded and the held-out cases are scored."));
   };
