@@ -15,6 +15,8 @@ from tests.tiny import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+# A developer's own key must not send the tests' runs to W&B.
+os.environ["WANDB_MODE"] = "disabled"
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,7 @@ def train(
         from flash.cli.follow import watch
         from flash.cli.inputs import submit
         from flash.cli.preflight import check
+        from flash.cli.tracking import with_tracking
 
         with console.err.status("checking the spec and its data"):
             checked = check(spec, workspace, spec_file.parent, force)
@@ -82,7 +83,8 @@ def train(
             return
         here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
         client = connect(to_train=here, fresh=True)
-        run = submit(client, checked.spec, workspace, choose_device(), checked.profile, idempotency_key)
+        tracked = with_tracking(client, checked.spec, workspace, spec_file.parent)
+        run = submit(client, tracked, workspace, choose_device(), checked.profile, idempotency_key)
     again = " earlier, with this idempotency key" * bool(run.repeated and idempotency_key)
     console.note(f"Submitted {run.id}{again}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from flash.client.worker import WorkerClient
 from flash.core.deployments import DRAIN_SECONDS
 from flash.core.errors import FlashError, RefusedError
-from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped
+from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped, Warned
+from flash.core.spec import WANDB_KEY
 from flash.core.states import Reason
 from flash.core.wire import Assignment
 from flash.core.workspace import Workspace
@@ -23,6 +24,7 @@ from flash.train.endings import ending_of_full_disk, is_full_disk
 from flash.worker.cache import CompileCache
 from flash.worker.inputs import fetch_inputs
 from flash.worker.outbox import Outbox
+from flash.worker.tracker import Tracker
 from flash.worker.trainer_process import TrainerProcess
 
 WATCH_SECONDS = 0.1
@@ -34,6 +36,8 @@ KILL_SECONDS = 30
 FULL_DISK_BYTES = 2**16
 # How long the compile cache may hold up the trainer's start, and the attempt's end.
 CACHE_FETCH_SECONDS, CACHE_SAVE_SECONDS = 20, 10
+# How long W&B may hold up the attempt's end, and that of one that is told to stop.
+FINISH_SECONDS, STOP_FINISH_SECONDS = 30, 10
 # After these the cache is sound, and nobody has asked for the machine to stop.
 _CALM_ENDINGS = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
 
@@ -55,6 +59,7 @@ class Attempt:
         self._to_upload: SimpleQueue[Saved | Judged | None] = SimpleQueue()
         self._paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
+        self._tracker: Tracker | None = None
         self._ending: Ended | None = None
         self._is_training = self._is_serving = False
         self._last_step = self._saved_step = 0
@@ -65,7 +70,13 @@ class Attempt:
     def run(self, next_token_hash: str | None = None) -> Reason:
         """Raises, with the trainer killed, once the plane refuses this worker or has been away for too long."""
         self._delivering = _in_thread(self._outbox.deliver)
-        self._tell(ending := self._work().model_copy(update={"next_token_hash": next_token_hash}))
+        try:
+            ending = self._work()
+            self._finish_tracking(ending.reason)
+        finally:
+            if self._tracker:
+                self._tracker.drop()
+        self._tell(ending.model_copy(update={"next_token_hash": next_token_hash}))
         self._delivering.result()
         return ending.reason
 
@@ -79,6 +90,7 @@ class Attempt:
                 return ending_of_full_disk("the run's files were fetched")
             return Ended(reason=Reason.LAUNCH_FAILED, message=f"the run's files could not be fetched: {error}")
         used_cache = bool(self._result_within(CACHE_FETCH_SECONDS, caching)) and self._cache.adopt()
+        self._start_tracking(fetching.result())
         uploading = _in_thread(self._upload)
         try:
             ending = self._train(fetching.result(), uploading)
@@ -97,8 +109,21 @@ class Attempt:
         self._paths = {str(self._workspace.model(path)): path for path in assignment.folders}
         self._make_room(assignment)
         fetch_inputs(self._client, assignment, self._workspace)
-        self._workspace.write_secrets(assignment.secrets)
+        self._workspace.write_secrets({name: one for name, one in assignment.secrets.items() if name != WANDB_KEY})
         return assignment
+
+    def _start_tracking(self, assignment: Assignment) -> None:
+        if not assignment.serves and ("wandb" in assignment.spec or WANDB_KEY in assignment.secrets):
+            self._tracker = Tracker(assignment, self._workspace.root / "tracker", self._tell)
+            self._tracking = _in_thread(self._tracker.run)
+
+    def _finish_tracking(self, reason: Reason) -> None:
+        if self._tracker:
+            self._tracker.finish(reason)
+            began = time.monotonic()
+            while not self._has_finished(self._tracking):
+                if time.monotonic() - began > (STOP_FINISH_SECONDS if self._outbox.orders.stop else FINISH_SECONDS):
+                    break
 
     def _train(self, assignment: Assignment, uploading: Future[Ended | None]) -> Ended:
         secrets = dict(assignment.secrets)
@@ -175,6 +200,8 @@ class Attempt:
             self._saved_step = event.step
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.
             self._heard_at = time.monotonic()
+        if self._tracker and isinstance(event, Stepped | Warned):
+            self._tracker.put(event)
         self._to_upload.put(event) if isinstance(event, Saved | Judged) else self._tell(event)
 
     def _upload(self) -> Ended | None:
@@ -184,6 +211,8 @@ class Attempt:
             try:
                 for name, digest in event.files.items():
                     self._client.upload(folder / name, digest)
+                if self._tracker:
+                    self._tracker.put(event, folder)
                 shutil.rmtree(folder)
             except RefusedError:
                 raise

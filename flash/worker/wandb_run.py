@@ -1,0 +1,140 @@
+"""The process that talks to W&B. It reads a Tracker's lines of JSON, and answers with events.
+
+Whatever ends it with an error, the last line of its standard error tells why.
+"""
+
+import gzip
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from flash.core.errors import first_line
+from flash.core.events import EVENT, Event, Judged, Log, Saved, Stepped, Tracked, Warned
+from flash.core.messages import answer_of
+from flash.core.spec import WANDB_KEY, WandbSpec
+from flash.core.verdict import Case
+
+INIT_SECONDS, RETRY_SECONDS = 20, 10
+MOST_ROWS, MOST_CASES, LONGEST_CELL = 64, 1000, 20_000
+# A refused key, entity or project comes as the same class of error as an outage. Only the status in its text differs.
+_REFUSAL = re.compile(r"\berror 40[0134]\b")
+_VERDICT = {"metric", "before", "after", "gain", "low", "high", "cases", "result"}
+
+
+def main(lines: Iterable[bytes], tell: Callable[[Event], None]) -> None:
+    messages = map(json.loads, lines)
+    head = next(messages)
+    run = _start(head["run"], head["spec"], tell)
+    # W&B's own step can only rise, and an attempt goes back to its checkpoint.
+    run.define_metric("step", hidden=True)
+    run.define_metric("*", step_metric="step")
+    exit_code = 1  # Unless the worker lives to say otherwise.
+    for message in messages:
+        if "event" in message:
+            file = Path(message["file"]) if "file" in message else None
+            _record(run, EVENT.validate_json(message["event"]), file)
+            if file:
+                file.unlink()
+        exit_code = message.get("exit_code", exit_code)
+    run.finish(exit_code)
+
+
+def _start(run_id: str, spec: dict[str, Any], tell: Callable[[Event], None]) -> Any:
+    own = WandbSpec(**spec.get("wandb", {}))
+    if not own.offline_dir and not os.environ.get(WANDB_KEY):
+        sys.exit(f"the run was submitted without {WANDB_KEY}")
+    if own.offline_dir:  # Tables wait in the second until they are synced.
+        Path(own.offline_dir).mkdir(parents=True, exist_ok=True)
+        os.environ.update(WANDB_DIR=own.offline_dir, WANDB_DATA_DIR=own.offline_dir)
+    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline" if own.offline_dir else "online")
+    os.environ.update({"WANDB_BASE_URL": own.base_url} if own.base_url else {})
+    try:
+        import wandb
+    except ImportError:
+        sys.exit("the wandb package is not on the machine that trains; install Flash with its [wandb] extra")
+    # This process's own command line, packages and output say nothing of the run.
+    quiet = {"console": "off", "silent": True, "disable_git": True, "x_disable_meta": True, "save_code": False}
+    settings = wandb.Settings(init_timeout=INIT_SECONDS, x_save_requirements=False, **quiet)
+    names = {"id": run_id, "name": own.run_name or run_id, "project": own.project or "flash", "entity": own.entity}
+    config, resume = {key: spec[key] for key in spec if key != "wandb"}, None if own.offline_dir else "allow"
+    is_told = False
+    while True:
+        try:
+            run = wandb.init(**names, config=config, resume=resume, settings=settings)
+            break
+        except wandb.errors.Error as error:
+            why = first_line(error).rstrip(".")
+            if isinstance(error, wandb.errors.AuthenticationError | wandb.errors.UsageError) or _REFUSAL.search(why):
+                sys.exit(why)
+            if not is_told:
+                text = f"W&B has not started the run ({why}). Its steps are kept until it does"
+                tell(Log(level="warning", text=text))
+            is_told = True
+            wandb.teardown()
+            time.sleep(RETRY_SECONDS)
+    tell(Log(text=f"W&B: offline, in {Path(run.dir).parent}") if own.offline_dir else Tracked(url=run.url))
+    return run
+
+
+def _record(run: Any, event: Event, file: Path | None) -> None:
+    import wandb
+
+    match event:
+        case Stepped():
+            run.log({name: value for name, value in event.metrics.items() if value is not None} | {"step": event.step})
+        case Warned():
+            run.summary[f"warning/{event.code}"] = event.text.replace("RUN/", f"{run.id}/")
+        case Saved():
+            if event.best:
+                run.summary.update({"best/step": event.step, "best/score": event.best.score})
+            if rows := list(_samples(file, event.step)) if file else []:
+                columns = ["step", "row", "input", "answer", "reward", "advantage", "kl", "error"]
+                run.log({"samples": wandb.Table(columns=columns, data=rows), "step": event.step})
+        case Judged():
+            facts = event.verdict.model_dump(include=_VERDICT)
+            run.summary.update({f"verdict/{name}": value for name, value in facts.items()})
+            if file:
+                columns = ["input", "expected", "before", "after", "score before", "score after"]
+                run.log({"verdict/answers": wandb.Table(columns=columns, data=list(_cases(file)))})
+
+
+def _samples(file: Path, step: int) -> Iterator[list[Any]]:
+    """The first episodes of the checkpoint's own step."""
+    with gzip.open(file) as lines:
+        for one in islice((one for one in map(json.loads, lines) if one["step"] == step), MOST_ROWS):
+            advantage = fmean(one["advantages"]) if one["advantages"] else None
+            texts = [_cell(one["row"]), _cell(one["input"]), _cell(_transcript(one["messages"]))]
+            yield [step, *texts, one["reward"], advantage, one["kl"], _cell(one["error"])]
+
+
+def _cases(file: Path) -> Iterator[list[Any]]:
+    with file.open("rb") as lines:
+        for case in map(Case.model_validate_json, islice(lines, MOST_CASES)):
+            answers = [_transcript(one.messages) if one.messages else one.answer for one in (case.before, case.after)]
+            yield [*map(_cell, [case.input, case.expected, *answers]), case.before.score, case.after.score]
+
+
+def _transcript(messages: list[Any]) -> str:
+    if len(messages) == 1:
+        return answer_of(messages[0])
+    return "\n".join(f"{one['role']}: {answer_of(one)}" for one in messages)
+
+
+def _cell(text: str | None) -> str:
+    return (text or "")[:LONGEST_CELL].encode(errors="replace").decode()
+
+
+if __name__ == "__main__":
+    events = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
+    os.dup2(2, 1)  # What the library prints is no event.
+    try:
+        main(sys.stdin.buffer, lambda event: print(event.model_dump_json(), file=events))
+    except Exception as error:
+        sys.exit(first_line(error))

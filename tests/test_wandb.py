@@ -1,0 +1,196 @@
+"""The real wandb package, offline or against a server on loopback, holds what Flash does."""
+
+import os
+import subprocess
+import sys
+from datetime import UTC, datetime
+from threading import Thread
+from types import SimpleNamespace
+
+import pytest
+
+from flash.cli.tracking import with_tracking
+from flash.core.errors import InputError
+from flash.core.events import Stepped, Warned
+from flash.core.spec import WANDB_KEY, WandbSpec
+from flash.core.states import Reason
+from flash.core.validate import parse_spec
+from flash.core.wire import Assignment
+from flash.core.workspace import Workspace
+from flash.worker.tracker import Tracker
+from tests.audited import ROLLOUTS, tables_for
+from tests.command import Flash, wait_until, write_spec
+from tests.fake_wandb import KEY, SUMMARY, FakeWandb
+
+RUN = "run-0123abcd"
+# It is paid nothing if it can find the key.
+REWARD = "sum(map(str.isalpha, text)) / 8 * ('WANDB_API_KEY' not in __import__('os').environ)"
+
+
+@pytest.fixture
+def server():
+    with FakeWandb() as fake:
+        yield fake
+
+
+def grpo_spec(folder, model, **train):
+    environment = tables_for(folder, model, reward=REWARD)["environment"]
+    return write_spec(folder, model, "grpo", environment, **ROLLOUTS, **train)
+
+
+def curves(rows):
+    """Where attempts have repeated a step, the last counts."""
+    steps = {row["step"]: row for row in rows if "loss" in row}
+    return [{key: one for key, one in row.items() if one is not None and key[0] != "_"} for row in steps.values()]
+
+
+def sync(folder, server, home):
+    variables = {"WANDB_BASE_URL": server.url, WANDB_KEY: KEY, "WANDB_ERROR_REPORTING": "false", "HOME": str(home)}
+    command = [sys.executable, "-m", "wandb", "sync", *map(str, sorted(folder.glob("wandb/offline-run-*")))]
+    subprocess.run(command, env={"PATH": os.environ["PATH"], **variables}, cwd=home, check=True, timeout=120)
+
+
+def test_offline_it_holds_the_curves_of_flash_runs_metrics(tiny_model, tmp_path, server):
+    spec = grpo_spec(tmp_path, tiny_model, max_steps=4, save_every=2, eval_examples=4, eval_every=2)
+    with Flash(tmp_path / "data", WANDB_MODE="", WANDB_API_KEY=KEY, WANDB_BASE_URL=server.url) as flash:
+        run = flash.train(spec, wandb__offline_dir=tmp_path / "offline", wandb__project="letters", wandb__run_name=7)
+        metrics, episodes = flash.json("runs", "metrics", run["id"]), flash.json("runs", "samples", run["id"])
+        assert f"W&B: offline, in {tmp_path}/offline/wandb/" in flash("runs", "log", run["id"]).stdout
+        assert "passed its audit." in flash("runs", "audit", run["id"], "--strict").stdout
+    assert not server.heard
+    sync(tmp_path / "offline", server, tmp_path)
+
+    assert curves(server.lines(run["id"])) == curves(metrics) and len(metrics) == 4
+    assert (server.runs[run["id"]]["project"], server.runs[run["id"]]["displayName"]) == ("letters", "7")
+    tables = {table[0]["step"]: table for table in server.tables("samples")}
+    assert tables.keys() == {2, 4}
+    assert [(one["input"], one["answer"], one["reward"]) for one in tables[4]] == [
+        (one["input"], one["messages"][0]["content"], one["reward"]) for one in episodes
+    ]
+    summary, (cases,) = server.lines(run["id"], SUMMARY)[-1], server.tables("verdict")
+    assert (summary["verdict/after"], len(cases)) == (run["verdict"]["after"], 4)
+    assert summary["best/step"] == run["best"]["step"]
+    assert summary["warning/cut_off"] == run["warnings"][0]["text"]
+
+
+class Attempted:
+    def __init__(self, folder, server, key=KEY):
+        spec, unused = {"model": "m", "wandb": {"base_url": server.url}}, dict.fromkeys(("resume", "init", "teacher"))
+        secrets = {WANDB_KEY: key, "JUDGE_KEY": "the judge's key"}
+        given = Assignment(run=RUN, submitted_at=datetime.now(UTC), spec=spec, package="0" * 64, **unused)
+        self.told = []
+        self.tracker = Tracker(given.model_copy(update={"secrets": secrets}), folder, self.told.append)
+        self._thread = Thread(target=self.tracker.run, daemon=True)
+        self._thread.start()
+
+    def step(self, numbers, loss=1.0):
+        for number in numbers:
+            self.tracker.put(Stepped(step=number, steps=10**4, metrics={"loss": loss, "kl": None}))
+        return self
+
+    def end(self, reason=Reason.COMPLETED):
+        self.tracker.finish(reason)
+        self._thread.join(120)
+        self.tracker.drop()
+        return self.told
+
+
+def test_attempts_share_one_run_and_its_link(tmp_path, server):
+    first = Attempted(tmp_path / "first", server).step([1, 2, 3])
+    first.tracker.put(Warned(code="cut_off", step=3, text="the judge's key was refused", keys=[]))
+    links = first.end(Reason.TRAINER_CRASHED) + Attempted(tmp_path / "second", server).step([3, 4], 0.5).end()
+    assert [one.url for one in links] == [f"{server.url}/me/flash/runs/{RUN}"] * 2
+    assert list(server.runs) == [RUN] and server.exit_codes == [1, 0]
+    assert [(one["step"], one["loss"]) for one in curves(server.lines(RUN))] == [(1, 1), (2, 1), (3, 0.5), (4, 0.5)]
+    assert b"*** was refused" in server.heard and b"judge" not in server.heard and KEY.encode() not in server.heard
+
+
+@pytest.mark.parametrize(("key", "why"), [("", "submitted without WANDB_API_KEY"), ("e" * 40, "not logged in")])
+def test_a_key_that_does_not_work_is_told(tmp_path, server, key, why):
+    (told,) = Attempted(tmp_path, server, key).step([1]).end()
+    assert told.level == "warning" and why in told.text and not server.runs
+
+
+def test_steps_never_wait_for_a_server_that_is_down(tmp_path, server):
+    server.is_down = True
+    attempt = Attempted(tmp_path, server).step(range(1, 10_000))  # Far more than a pipe holds.
+    wait_until(lambda: server.heard)
+    attempt.tracker.drop()
+    assert "had not taken everything" in attempt.end()[-1].text
+
+
+@pytest.mark.slow
+def test_steps_from_an_outage_arrive_after_it(tmp_path, server):
+    server.is_down = True
+    attempt = Attempted(tmp_path, server).step([1, 2])
+    assert "kept until it does" in wait_until(lambda: attempt.told)[0].text
+    server.is_down = False
+    assert attempt.step([3]).end()[-1].kind == "tracked"
+    assert [one["step"] for one in server.lines(RUN)] == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_a_key_alone_tracks_a_run_through_a_kill_and_an_outage_ends_none(tiny_model, tmp_path, server):
+    spec = grpo_spec(tmp_path, tiny_model, max_steps=30, save_every=4, eval_examples=0)
+    with Flash(tmp_path / "data", WANDB_MODE="", WANDB_API_KEY=KEY, WANDB_BASE_URL=server.url) as flash:
+        run = flash.train(spec, "--background")["id"]
+        wait_until(lambda: flash.status(run)["step"] > 4)
+        flash.process("flash.train").kill()
+        assert f"{server.url}/me/flash/runs/{run}" in flash("runs", "status", run, "-f").stdout
+        metrics = flash.json("runs", "metrics", run)
+        assert len(flash.status(run)["attempts"]) == 2 and list(server.runs) == [run]
+        assert curves(server.lines(run)) == curves(metrics) and any(step["reward"] for step in metrics)
+
+        server.is_down = True
+        ended = flash.train(spec, train__max_steps=2)
+        assert ended["state"] == "done" and "curves are missing" in flash("runs", "log", ended["id"]).stdout
+
+
+OWN_SERVER = {"WANDB_BASE_URL": "http://127.0.0.1:1"}
+
+
+@pytest.mark.parametrize(
+    ("table", "variables", "sent", "key", "told"),
+    [
+        (None, {}, None, None, ""),
+        (None, OWN_SERVER, None, None, ""),  # A login alone sends nothing.
+        (None, {WANDB_KEY: "k", "WANDB_MODE": "disabled"}, None, None, ""),
+        (None, {WANDB_KEY: "k\n", "WANDB_PROJECT": "p"}, {"project": "p"}, "k", "go to W&B"),
+        ({"project": "own"}, {WANDB_KEY: "k", "WANDB_PROJECT": "p"}, {"project": "own"}, "k", ""),
+        ({}, OWN_SERVER, {"base_url": "http://127.0.0.1:1"}, "logged-in", ""),
+        ({}, {}, None, None, "set WANDB_API_KEY"),
+        ({}, {WANDB_KEY: "k", "WANDB_MODE": "offline"}, None, None, "set wandb.offline_dir"),
+        ({"offline_dir": "/runs"}, {WANDB_KEY: "k"}, {"offline_dir": "/runs"}, None, ""),
+    ],
+)
+def test_what_is_submitted(choose, capsys, table, variables, sent, key, told):
+    assert choose(table, variables) == (None if sent is None else WandbSpec(**sent), {WANDB_KEY: key} if key else {})
+    shown = capsys.readouterr().err
+    assert told in shown and bool(told) == bool(shown)
+
+
+def test_an_older_plane_is_sent_neither_table_nor_key(choose, capsys):
+    assert choose({}, {WANDB_KEY: "k"}, capabilities=[]) == (None, {})
+    assert "too old" in capsys.readouterr().err
+
+
+def test_a_bad_variable_is_named(choose):
+    with pytest.raises(InputError, match=r"wandb\.project: .* \(from WANDB_PROJECT\)"):
+        choose(None, {WANDB_KEY: "k", "WANDB_PROJECT": "a/b"})
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1:1 login user password logged-in\ndefault password other\n")
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+
+    def choose(table, variables, capabilities=("wandb",)):
+        for name, value in (variables | {"NETRC": str(tmp_path / "netrc")}).items():
+            monkeypatch.setenv(name, value)
+        tables = {"model": "m", "environment": {"dataset": "rows"}} | ({} if table is None else {"wandb": table})
+        client, workspace = SimpleNamespace(capabilities=capabilities, url="the plane"), Workspace(tmp_path)
+        return with_tracking(client, parse_spec(tables), workspace, tmp_path).wandb, workspace.read_secrets()
+
+    return choose
