@@ -69,7 +69,8 @@ def test_it_follows_a_real_run_to_its_verdict_and_chats_with_it(browser, flash, 
     (tmp_path / "tags.py").write_text(ENVIRONMENT.format(gate=str(gate := tmp_path / "go on")))
     settings = {"max_steps": 16, "prompts_per_step": 2, "save_every": 4, "learning_rate": 3e-3, "eval_examples": 12}
     settings |= {"max_completion_tokens": 32, "structured_outputs": {"choice": ANSWERS}}
-    spec = write_spec(tmp_path, tiny_model, "grpo", {"id": "tags.py", "timeout_seconds": 300}, **settings)
+    environment = {"id": "tags.py", "system": "Pick.", "timeout_seconds": 300}
+    spec = write_spec(tmp_path, tiny_model, "grpo", environment, **settings)
     run = flash.train(spec, "--background", "--force")["id"]
     plane = flash.json("server", "status")
     with watched_page(browser, plane["url"], plane["api_key"]) as page:
@@ -110,6 +111,7 @@ def test_it_follows_a_real_run_to_its_verdict_and_chats_with_it(browser, flash, 
 
         flash("models", "deploy", run)
         page.get_by_role("link", name="Deployments").click()
+        expect(page.get_by_label("System prompt")).to_have_value("Pick.")
         page.get_by_label("Message").fill(better[0]["input"])
         page.keyboard.press("Enter")
         expect(page.locator(".transcript .text")).to_have_text([better[0]["input"], SCRIPT])
@@ -228,3 +230,6 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
     page.reload()
     expect(page.get_by_role("button", name="Switch to the light theme")).to_be_visible()
     assert page.evaluate(ground) != light
+    page.get_by_role("button", name="Switch to the light theme").click()
+    page.emulate_media(color_scheme="dark")
+    expect(page.get_by_role("button", name="Switch to the light theme")).to_be_visible()

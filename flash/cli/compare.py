@@ -51,8 +51,6 @@ def compare(
 
 
 def _results(run: "Run") -> dict[str, str]:
-    from datetime import UTC, datetime
-
     from flash.cli.summary import steps_of
     from flash.core.wording import dollars, duration
 
@@ -64,7 +62,7 @@ def _results(run: "Run") -> dict[str, str]:
         "before, after": f"{verdict.before:.4g}, {verdict.after:.4g}" if verdict else "-",
         "gain": f"{verdict.gain:+.3g} ({verdict.low:+.3g} to {verdict.high:+.3g})" if verdict else "-",
         "verdict": verdict.result if verdict else "-",
-        "time": duration(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds()),
+        "time": duration(sum(attempt.seconds for attempt in run.attempts)),
         "cost": dollars(run.cost_usd),
     }
 

@@ -2,7 +2,7 @@
 
 import { fill, h, patch, svg } from "./dom.js";
 import { count, number } from "./format.js";
-import { nearest, scale, smoothed, tickLabel, ticks } from "./scales.js";
+import { axis, nearest, scale, smoothed, tickLabel, ticks } from "./scales.js";
 
 const [TOP, RIGHT, BOTTOM] = [8, 14, 22];
 const DOTTED_UP_TO = 30;
@@ -49,11 +49,11 @@ export class Chart {
     const { clientWidth: width, clientHeight: height } = this.#area;
     if (!width || !this.#steps.length) return;
     const [low, high] = [this.#lines.flatMap((line) => line.low), this.#lines.flatMap((line) => line.high)];
-    const levels = ticks(Math.min(...low), Math.max(...high), height / 45, { enclose: true });
+    const { levels, ends } = axis(Math.min(...low), Math.max(...high), height / 45);
     const left = 12 + 6.5 * Math.max(3, ...levels.map((level) => tickLabel(level).length));
     const last = Math.max(this.#steps.at(-1), 2);
     const x = scale([0, last], [left, width - RIGHT]);
-    const y = scale([levels[0], levels.at(-1)], [height - BOTTOM, TOP]);
+    const y = scale(ends, [height - BOTTOM, TOP]);
     this.#place = { x, y, height, stepAt: scale([left, width - RIGHT], [0, last]) };
     fill(
       this.#plot,

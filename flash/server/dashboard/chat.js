@@ -1,12 +1,12 @@
 // A chat with a deployment, whose answers show as they are written.
 
-import { ApiError, lines, request } from "./api.js";
+import { ApiError, call, lines, request, runPath } from "./api.js";
 import { fill, h, patch } from "./dom.js";
 import { message } from "./messages.js";
 import { button, command, notice, prose } from "./parts.js";
 
 // `current` gives the deployment as it is now.
-export function chatBox({ model, url }, current, { me, signal }) {
+export function chatBox({ model, url, checkpoint }, current, { me, signal }) {
   let [history, stopping] = [[], null];
   const isBarred = me.scope === "read";
   const [transcript, problem] = [h("div.transcript", { role: "log", tabindex: 0, "aria-label": "Conversation" }), h("div", { role: "alert" })];
@@ -16,6 +16,9 @@ export function chatBox({ model, url }, current, { me, signal }) {
   const system = h("textarea", { rows: 4, placeholder: "As in training, if it had one" });
   const temperature = h("input", { type: "number", min: 0, max: 2, step: "any", value: 0, required: true });
   const most = h("input", { type: "number", min: 1, value: 512, required: true });
+  // Without the system prompt that it was trained with, a model may seem to have learnt nothing.
+  const prefill = ({ spec }) => (system.value ||= spec.environment.system ?? "");
+  call(runPath(checkpoint.split("/")[0]), { signal }).then(prefill, () => {});
 
   function onkeydown(event) {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

@@ -24,7 +24,8 @@ export function duration(seconds) {
   return seconds < 7200 ? `${number(seconds / 60, seconds < 600 ? 2 : 3)} min` : `${number(seconds / 3600, seconds < 36_000 ? 2 : 3)} h`;
 }
 
-export const secondsBetween = (from, to) => ((to ? new Date(to) : new Date()) - new Date(from)) / 1000;
+// Without its wait for a machine, as a quote counts it.
+export const runTime = ({ attempts }) => duration(attempts.reduce((sum, one) => sum + one.seconds, 0));
 
 const MOMENT = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
@@ -32,7 +33,7 @@ export const moment = (time) => MOMENT.format(new Date(time));
 export const clock = (time) => CLOCK.format(new Date(time));
 
 export function ago(time) {
-  const minutes = Math.floor(secondsBetween(time) / 60);
+  const minutes = Math.floor((new Date() - new Date(time)) / 60_000);
   if (minutes < 60) return minutes < 1 ? "just now" : `${minutes} min ago`;
   return minutes < 24 * 60 ? `${Math.floor(minutes / 60)} h ago` : moment(time);
 }

@@ -16,6 +16,15 @@ export function ticks(low, high, wanted, { enclose = false, least = 0 } = {}) {
   return Array.from({ length: last - first + 1 }, (_, at) => Number(((first + at) * step).toPrecision(12)));
 }
 
+// The levels of a value axis, and its ends. It ends at a level, unless that would leave most of a band empty.
+export function axis(low, high, wanted) {
+  const levels = ticks(low, high, wanted, { enclose: true });
+  const slack = 0.6 * (levels[1] - levels[0]);
+  if (levels.length > 3 && low - levels[0] > slack) levels.shift();
+  if (levels.length > 3 && levels.at(-1) - high > slack) levels.pop();
+  return { levels, ends: [Math.min(low, levels[0]), Math.max(high, levels.at(-1))] };
+}
+
 const COMPACT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 });
 
 export function tickLabel(value) {

@@ -9,10 +9,12 @@ const THEME = "flash-theme";
 const SECTIONS = { runs: ["Runs", "#/"], deployments: ["Deployments", "#/deployments"] };
 
 const root = document.documentElement;
-const systemTheme = () => (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const systemTheme = () => (prefersDark.matches ? "dark" : "light");
 root.dataset.theme = localStorage.getItem(THEME) ?? "";
 
 export function showTop(me, section) {
+  prefersDark.onchange = () => showTop(me, section);
   const other = (root.dataset.theme || systemTheme()) === "dark" ? "light" : "dark";
   function switchTheme() {
     // A choice that agrees with the system's is none, so that the page follows the system again.

@@ -5,7 +5,7 @@ import { call, list, runPath } from "../api.js";
 import { Chart, swatch } from "../chart.js";
 import { Curves } from "../curves.js";
 import { fill, h, patch } from "../dom.js";
-import { count, dollars, duration, NONE, number, secondsBetween, shortModel, signed, specKeys } from "../format.js";
+import { count, dollars, NONE, number, runTime, shortModel, signed, specKeys } from "../format.js";
 import { live } from "../live.js";
 import { describe, headline, inOrder } from "../metrics.js";
 import { badge, button, card, checkbox, empty, isLive, runLink, table } from "../parts.js";
@@ -68,13 +68,13 @@ export async function comparePage(root, context) {
 
 function results(runs, remove) {
   const columns = ["Run", "State", ["Steps", "figure"], "Held-out", "Gain, with its 95% interval", ["Time", "figure"], ["Cost", "figure"], ["", "figure"]];
-  const cells = ({ id, state, step, verdict, created_at: created, ended_at: ended, cost_usd: cost }, colour) => [
+  const cells = ({ id, state, step, verdict, attempts, cost_usd: cost }, colour) => [
     [swatch(colour), runLink(id)],
     badge(state),
     count(step),
     verdict ? [`${number(verdict.before, 3)} → ${number(verdict.after, 3)}`, h("small", `${verdict.metric}, ${count(verdict.cases)} cases`)] : NONE,
     verdict ? [`${signed(verdict.gain, 3)} `, badge(verdict.result), h("small", `${signed(verdict.low, 3)} to ${signed(verdict.high, 3)}`)] : NONE,
-    duration(secondsBetween(created, ended)),
+    runTime({ attempts }),
     dollars(cost),
     button("Remove", () => remove(id), { class: "quiet", "aria-label": `Remove ${id}` }),
   ];

@@ -1,7 +1,7 @@
 // A run's four headline figures.
 
 import { h } from "../dom.js";
-import { capital, count, counted, dollars, duration, machine, NONE, number, secondsBetween, signed } from "../format.js";
+import { capital, count, counted, dollars, duration, machine, NONE, number, runTime, signed } from "../format.js";
 import { describe, headline } from "../metrics.js";
 import { bar, runAddress, tile, toneOf } from "../parts.js";
 
@@ -35,10 +35,10 @@ function time(run) {
   const [first, last] = [run.attempts[0], run.attempts.at(-1)];
   const left = run.state === "running" && (run.steps - run.step) * run.latest_metrics?.seconds;
   const notes = [
-    last && `${machine(last)} at ${last.provider}`,
-    left > 0 ? `about ${duration(left)} left` : first?.quoted_seconds && `quoted ${duration(first.quoted_seconds)}`,
+    last && `${machine(last)}, ${last.provider}`,
+    left > 0 ? `About ${duration(left)} left` : first?.quoted_seconds && `Quoted ${duration(first.quoted_seconds)}`,
   ];
-  return tile("Time", duration(secondsBetween(run.created_at, run.ended_at)), notes.filter(Boolean).join(" · ") || "No machine yet");
+  return tile("Time", runTime(run), last ? notes.filter(Boolean).map((note) => h("div", note)) : "No machine yet");
 }
 
 // The first attempt's quote is for the whole run. It covers machines, so a teacher's fee is named apart.

@@ -85,9 +85,7 @@ function interval({ gain, low, high, result }) {
     svg("text", { x: x(0), y: 72 }, "no change"),
     svg("line.span", { x1: x(low), x2: x(high), y1: 36, y2: 36 }),
     svg("circle", { cx: x(gain), cy: 36, r: 6 }),
-    svg("text.gain", { x: x(gain), y: 16 }, signed(gain, 3)),
-    svg("text.level", { x: x(low) - 10, y: 36 }, signed(low, 3)),
-    svg("text.after", { x: x(high) + 10, y: 36 }, signed(high, 3)),
+    svg("text.gain", { x: x((low + high) / 2), y: 16 }, `${signed(low, 3)} to ${signed(high, 3)}`),
   );
 }
 
