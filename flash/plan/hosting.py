@@ -42,6 +42,11 @@ def memory_gib(shape: Shape, cards: int) -> float:
     return (held / GIB + RUNTIME_GIB) / CARD_SHARE
 
 
+def card_share(free: float, total: float) -> float:
+    """Less than CARD_SHARE where another program holds a part of the card. That one keeps some room to grow."""
+    return min(CARD_SHARE, 0.95 * free / total)
+
+
 def cache_gib(shape: Shape, cards: int, card_gib: float) -> float:
     """On each card."""
     return card_gib * CARD_SHARE - RUNTIME_GIB - 2 * shape.parameters / cards / GIB

@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -28,6 +29,9 @@ ADAPTERS_AT_ONCE, ADAPTERS_HELD = 4, 32
 PREFILL_TOKENS = 8192
 # The numbers of tokens in a step for which a CUDA graph is captured. vLLM's own 51 add half a minute to each wake.
 _GRAPHS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
+WORKER = "flash.serve.vllm_worker.Worker"
+# It names the file to which the core writes its first error.
+FAULT_FILE = "FLASH_VLLM_FAULT_FILE"
 VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -67,6 +71,20 @@ def engine_options(
     return options
 
 
+@contextmanager
+def naming_the_cores_fault() -> Iterator[None]:
+    with TemporaryDirectory(prefix="flash-") as folder:
+        os.environ[FAULT_FILE] = str(file := Path(folder, "fault"))
+        try:
+            yield
+        except RuntimeError as error:
+            if not file.exists():
+                raise
+            raise RuntimeError(f"vLLM could not start: {file.read_text(encoding='utf-8')}") from error
+        finally:
+            del os.environ[FAULT_FILE]
+
+
 class VllmBackend:
     name, rounded = "vLLM", True
 
@@ -86,13 +104,13 @@ class VllmBackend:
             model=source.name,
             revision=source.revision,
             trust_remote_code=source.trust_remote_code,
-            worker_cls="flash.serve.vllm_worker.Worker",
+            worker_cls=WORKER,
             structured_outputs_config=StructuredOutputsConfig(backend="guidance"),
             disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
             disable_log_stats=True,
             **engine_options(shape, rank, cards, card_gib, load_settings(), bool(vision)),
         )
-        with quick_start(skeleton.config):
+        with quick_start(skeleton.config), naming_the_cores_fault():
             self._engine = AsyncLLM.from_engine_args(arguments)
         self._sight, self._own_end = Sight(skeleton, vision), self._engine.renderer.get_eos_token_id()
         self.config, self.context = skeleton.config, min(self._engine.model_config.max_model_len, LONGEST_CONTEXT)
