@@ -1,7 +1,11 @@
 """A deployment's life on the plane: its probe, its machine, its bill and its commands."""
 
+import asyncio
+import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import openai
@@ -10,7 +14,10 @@ import pytest
 from flash.chat.renderer import Renderer
 from flash.core.machines import CPU, Offer
 from flash.core.probe import PROBE_FILE
+from flash.plan.hosting import CARD_SHARE, card_share
+from flash.serve.vllm_backend import FAULT_FILE, naming_the_cores_fault
 from flash.server.app import create_app
+from flash.server.deploying.lookups import Lookups
 from tests.command import write_rows, write_spec
 from tests.deployed import HELLO, Oracle, Site, saying
 from tests.exported import finished_run, write_adapter
@@ -186,6 +193,40 @@ def test_the_commands_chat_score_list_and_undeploy(site, adapters, capsys, monke
     flash("models", "undeploy", "nodding")
     site.until(lambda: not site.world.machines.up)
     assert "is not deployed" in flash("models", "chat", "nodding", "-m", "Hi", code=1).stderr
+
+
+def test_requests_share_a_lookup_but_none_that_began_before_they_came():
+    state, queries, may_end = ["valid"], [], threading.Event()
+
+    def query(_, key):
+        queries.append(found := (key, state[0]))
+        may_end.wait(20)
+        return found
+
+    async def ask():
+        lookups = Lookups(None)
+        early = [asyncio.create_task(lookups.find(query, key)) for key in "aab"]
+        while len(queries) < 2:
+            await asyncio.sleep(0.01)
+        state[0] = "revoked"
+        gone, *late = [asyncio.create_task(lookups.find(query, "a")) for _ in range(9)]
+        await asyncio.sleep(0.01)
+        gone.cancel()
+        may_end.set()
+        return await asyncio.gather(*early, *late)
+
+    assert asyncio.run(ask()) == [("a", "valid"), ("a", "valid"), ("b", "valid"), *[("a", "revoked")] * 8]
+    assert len(queries) == 3
+
+
+def test_a_card_that_is_partly_in_use_gives_less_than_what_is_free():
+    assert card_share(79, 80) == CARD_SHARE and 55 < 80 * card_share(60, 80) < 60
+
+
+def test_an_engine_that_cannot_start_names_its_cores_error():
+    with pytest.raises(RuntimeError, match="could not start: ValueError: no room"), naming_the_cores_fault():
+        Path(os.environ[FAULT_FILE]).write_text("ValueError: no room")
+        raise RuntimeError("See root cause above.")
 
 
 @pytest.mark.slow

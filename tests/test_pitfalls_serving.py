@@ -120,8 +120,8 @@ def test_a_client_that_hangs_up_stops_the_decoding_and_is_logged_as_499(site, ca
     with posting(site, path, json.dumps(PROTOCOLS[path] | {"stream": stream})) as connection:
         assert not stream or b" 200 " in connection.recv(100)
         site.until(lambda: site.backend.tokens > before)
-    site.until(lambda: not site.backend.open and statuses())
-    assert statuses() == [499] and site.backend.tokens - before < 3000
+    site.until(lambda: not site.backend.open and 499 in statuses())  # An earlier test's 200 may be logged this late.
+    assert statuses().count(499) == 1 and site.backend.tokens - before < 3000
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 
 from flash import __version__
 from flash.server.deploying.links import Links
+from flash.server.deploying.lookups import Lookups
 from flash.server.intake import Intake
 from flash.server.meters import Meters
 from flash.server.plane import Plane
@@ -56,7 +57,7 @@ def create_app(plane: Plane, hosts: Collection[str] | None = None) -> FastAPI:
     )
     app.state.plane, app.state.meters = plane, Meters(plane)
     app.state.intake, app.state.reporters = Intake(plane), {}
-    app.state.streams, app.state.links = Counter[str](), Links()
+    app.state.streams, app.state.links, app.state.lookups = Counter[str](), Links(), Lookups(plane)
     app.state.throttle = Throttle(plane.settings.requests_per_second if plane.shared else None)
     assert plane.id  # Read now, so that the health route never needs the database.
     app.include_router(health.public, prefix="/v1")

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 
 import httpx
-from anyio import to_thread
 from fastapi import Request, Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
@@ -13,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from flash.core.errors import UnavailableError
 from flash.core.link import Kind, Protocol
 from flash.server.deploying.links import Link, Links
+from flash.server.deploying.lookups import Lookups
 from flash.server.deploying.routing import find_target
 from flash.server.plane import Plane
 from flash.server.routes.access import token_of
@@ -42,6 +42,7 @@ class Relay(Response):
         self._request, self._org, self._protocol, self._model, self._body = request, org, protocol, model, body
         self._plane: Plane = request.app.state.plane
         self._links: Links = request.app.state.links
+        self._lookups: Lookups = request.app.state.lookups
         self._has_begun, self._has_ended, self._losses = False, False, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,7 +62,7 @@ class Relay(Response):
     async def _answer(self) -> None:
         deadline, wait, is_passed = time.monotonic() + WAKE_SECONDS, FIRST_WAIT, _PASSED in self._request.headers
         while True:
-            if target := await to_thread.run_sync(find_target, self._plane, self._org, self._model):
+            if target := await self._lookups.find(find_target, self._org, self._model):
                 if link := self._links.by_attempt.get(target.attempt):
                     await self._over_link(link, target.deployment)
                 elif target.replica_url and not is_passed:

@@ -1,15 +1,18 @@
 """The one base URL under which an organisation's models answer the OpenAI and Anthropic clients."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
+from starlette.datastructures import State
 
+from flash.core.accounts import Scope
 from flash.core.deployments import DeploymentState, ModelRequest, ServedModel, ServedModels
 from flash.core.link import MOST_REQUEST_BYTES, Protocol
+from flash.server.accounts import Caller
 from flash.server.deploying.routing import named_by
 from flash.server.deploying.tables import DeploymentRow
 from flash.server.deploying.views import listed, view_model
-from flash.server.routes.access import GatedRoute, Reader, ThePlane, Writer
+from flash.server.routes.access import GatedRoute, KeyGate, Reader, ThePlane
 from flash.server.routes.errors import DOCUMENTED
 from flash.server.routes.relay import PATHS, Relay
 
@@ -23,27 +26,33 @@ class RoomyRoute(GatedRoute):
     most_json_bytes = MOST_REQUEST_BYTES
 
 
+class _BusyGate(KeyGate):
+    async def pass_through(self, state: State, token: str) -> Caller:
+        return await state.lookups.find(self.admit, token)
+
+
+Asker = Annotated[Caller, Depends(_BusyGate(Scope.WRITE))]
 router = APIRouter(prefix="/serve", route_class=RoomyRoute, responses=DOCUMENTED)
 
 
 @router.post(PATHS[Protocol.CHAT], **ANSWERS)
-async def create_chat_completion(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+async def create_chat_completion(request: Request, caller: Asker, asked: ModelRequest) -> Response:
     return Relay(request, caller.org, Protocol.CHAT, asked.model, await request.body())
 
 
 @router.post(PATHS[Protocol.RESPONSES], **ANSWERS)
-async def create_response(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+async def create_response(request: Request, caller: Asker, asked: ModelRequest) -> Response:
     return Relay(request, caller.org, Protocol.RESPONSES, asked.model, await request.body())
 
 
 @router.post(PATHS[Protocol.MESSAGES], **ANSWERS)
-async def create_message(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+async def create_message(request: Request, caller: Asker, asked: ModelRequest) -> Response:
     """Anthropic's client puts a `/v1` of its own after the base URL."""
     return Relay(request, caller.org, Protocol.MESSAGES, asked.model, await request.body())
 
 
 @router.post(PATHS[Protocol.COUNT], **ANSWERS)
-async def count_message_tokens(request: Request, caller: Writer, asked: ModelRequest) -> Response:
+async def count_message_tokens(request: Request, caller: Asker, asked: ModelRequest) -> Response:
     return Relay(request, caller.org, Protocol.COUNT, asked.model, await request.body())
 
 
