@@ -25,14 +25,14 @@ from benchmarks.streams import Endpoint, measure
 from flash.chat.source import ModelSource
 from flash.core.settings import load_settings
 from flash.plan.shapes import shape_of_loaded
-from flash.serve.vllm_backend import VARIABLES, engine_options
+from flash.serve.vllm_backend import VARIABLES, WORKER, engine_options
 
 NAME, RANK = "measured", 32
 SPEC = """
 model = {model}
 algorithm = "sft"
 environment.dataset = "rows.jsonl"
-train = {{ max_steps = 4, batch_size = 4, learning_rate = 1e-3, eval_examples = 0, lora_rank = {rank} }}
+train = {{ max_steps = 4, batch_size = 4, learning_rate = 1e-4, eval_examples = 0, lora_rank = {rank} }}
 """
 _BEGAN = time.monotonic()
 
@@ -54,6 +54,7 @@ def _start_bare(model: str, log: Path) -> tuple[subprocess.Popen[bytes], str]:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={model}", f"--port={port}"]
     command += ["--host=127.0.0.1", "--disable-log-stats", "--disable-uvicorn-access-log"]
+    command.append(f"--worker-cls={WORKER}")  # It differs only in how it starts.
     for name, value in engine_options(shape, RANK, 1, 0, load_settings()).items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
@@ -75,9 +76,19 @@ def _load_into_bare(process: subprocess.Popen[bytes], url: str, adapter: Path, l
     sys.exit(f"the bare server has ended:\n{log.read_text()[-6000:]}")
 
 
-def _train(model: str, folder: Path) -> str:
-    numbers = random.Random(0).sample(range(1000), 16)
-    rows = (json.dumps({"input": f"Double {one}.", "output": f"It is {2 * one}."}) for one in numbers)
+def _words_of(model: str) -> list[str]:
+    """Of one token each. A random model knows no English, so all such prompts would be one cached prefix."""
+    from transformers import AutoTokenizer
+
+    tokenizer = ModelSource(model).load(AutoTokenizer)
+    words = (tokenizer.decode([token]).strip() for token in range(min(len(tokenizer), 4000)))
+    plain = sorted({word for word in words if word.isascii() and word.isalnum()})
+    return [word for word in plain if len(tokenizer.encode(f" {word}", add_special_tokens=False)) == 1] or plain
+
+
+def _train(model: str, words: list[str], folder: Path) -> str:
+    chance = random.Random(0)
+    rows = (json.dumps({key: " ".join(chance.choices(words, k=8)) for key in ("input", "output")}) for _ in range(16))
     (folder / "rows.jsonl").write_text("\n".join(rows))
     (folder / "spec.toml").write_text(SPEC.format(model=json.dumps(model), rank=RANK))
     return _flash("train", folder / "spec.toml")["id"]
@@ -90,11 +101,11 @@ def _stop_plane(logs: Path) -> None:
     _flash("server", "stop")
 
 
-def compare(sides: dict[str, Endpoint], streams: int, rounds: int, requests: int) -> dict[str, Any]:
+def compare(sides: dict[str, Endpoint], words: list[str], streams: int, rounds: int, requests: int) -> dict[str, Any]:
     found: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
     for seed in range(rounds + 1):  # The first only warms them up.
         for name, side in list(sides.items())[:: -1 if seed % 2 else 1]:
-            figures = measure(side, streams, requests if seed else 2, seed)
+            figures = measure(side, words, streams, requests if seed else 2, seed)
             _say(f"round {seed}, {name}: {figures}")
             found[name] += [figures] if seed else []
     medians = {name: {key: median(one[key] for one in every) for key in every[0]} for name, every in found.items()}
@@ -114,14 +125,14 @@ def main() -> None:
     asked = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        logs = asked.logs or folder
+        (logs := asked.logs or folder).mkdir(parents=True, exist_ok=True)
         os.environ.pop("FLASH_API_URL", None)
         os.environ.update(FLASH_DATA_DIR=str(folder / "data"), FLASH_SERVE_CACHE_GIB=str(asked.cache_gib))
         bare, bare_url = _start_bare(asked.model, logs / "bare.log")
         stack.callback(bare.wait)
         stack.callback(bare.terminate)
         stack.callback(_stop_plane, logs)
-        run = _train(asked.model, folder)
+        run = _train(asked.model, words := _words_of(asked.model), folder)
         _say(f"trained {run}")
         _flash("models", "deploy", run, f"--name={NAME}", "--background")
         _flash("models", "export", run, "--to", folder / "adapter", "--no-check")
@@ -131,7 +142,8 @@ def main() -> None:
         _say(f"the deployment is ready: {deployed['message']}")
         sides = {"bare": Endpoint(bare_url, "none", NAME), "flash": Endpoint(deployed["url"], key, NAME)}
         for streams in asked.streams:
-            print(json.dumps({"streams": streams, **compare(sides, streams, asked.rounds, asked.requests)}), flush=True)
+            figures = compare(sides, words, streams, asked.rounds, asked.requests)
+            print(json.dumps({"streams": streams, **figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 PROMPT_WORDS, ANSWER_TOKENS = 100, (64, 192)
-_WORDS = "the of and to in is that it for was on are as with his they at be this from have or by one had not".split()  # noqa: SIM905
 
 
 class Endpoint(NamedTuple):
@@ -19,11 +18,12 @@ class Endpoint(NamedTuple):
     model: str
 
 
-def measure(endpoint: Endpoint, streams: int, requests: int, seed: int) -> dict[str, float]:
+def measure(endpoint: Endpoint, words: list[str], streams: int, requests: int, seed: int) -> dict[str, float]:
     """`first_ms` is without each stream's first request: those all come at once, and are `burst_ms`."""
 
     async def together() -> list[list[tuple[float, int]]]:
-        return await asyncio.gather(*(_stream(endpoint, requests, f"{seed} {streams} {n}") for n in range(streams)))
+        seeds = (f"{seed} {streams} {number}" for number in range(streams))
+        return await asyncio.gather(*(_stream(endpoint, words, requests, one) for one in seeds))
 
     began, found = time.perf_counter(), asyncio.run(together())
     seconds, waits = time.perf_counter() - began, [wait for one in found for wait, _ in one[1:]]
@@ -36,12 +36,12 @@ def measure(endpoint: Endpoint, streams: int, requests: int, seed: int) -> dict[
     return {name: round(value, 1) for name, value in figures.items()}
 
 
-async def _stream(endpoint: Endpoint, requests: int, seed: str) -> list[tuple[float, int]]:
+async def _stream(endpoint: Endpoint, words: list[str], requests: int, seed: str) -> list[tuple[float, int]]:
     """For each request, the milliseconds to its first token, and its tokens."""
     url, chance, found = urlsplit(endpoint.url), random.Random(seed), []
     reader, writer = await asyncio.open_connection(url.hostname, url.port, limit=2**22)
     for _ in range(requests):
-        tokens, text = chance.randint(*ANSWER_TOKENS), " ".join(chance.choices(_WORDS, k=PROMPT_WORDS))
+        tokens, text = chance.randint(*ANSWER_TOKENS), " ".join(chance.choices(words, k=PROMPT_WORDS))
         asked = {"model": endpoint.model, "messages": [{"role": "user", "content": text}], "max_tokens": tokens}
         body = json.dumps(asked | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}})
         head = f"POST {url.path}/chat/completions HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {len(body)}\r\n"
