@@ -14,7 +14,7 @@ HISTORY, SUMMARY = "wandb-history.jsonl", "wandb-summary.json"
 
 class FakeWandb:
     def __init__(self):
-        self.is_down = False
+        self.is_down, self.takes_tables = False, True
         self.runs, self.streams, self.uploads, self.exit_codes, self.heard = {}, {}, {}, [], b""
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"fake": self}))
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -72,6 +72,8 @@ class FakeWandb:
         if operation == "CreateRunFiles":
             files = [{"name": one, "uploadUrl": f"{self.url}/files/{one}"} for one in given["files"]]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+        if operation == "ArtifactType" and self.takes_tables:
+            return {"project": {"artifact": None}}
         if operation == "CreateArtifact":
             artifact = {"id": "1", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
             return {"createArtifact": {"artifact": artifact}}

@@ -1,8 +1,11 @@
 """The real wandb package, offline or against a server on loopback, holds what Flash does."""
 
+import gzip
+import json
 import os
 import subprocess
 import sys
+import time
 from datetime import UTC, datetime
 from threading import Thread
 from types import SimpleNamespace
@@ -11,11 +14,11 @@ import pytest
 
 from flash.cli.tracking import with_tracking
 from flash.core.errors import InputError
-from flash.core.events import Stepped, Warned
+from flash.core.events import Saved, Stepped, Warned
 from flash.core.spec import WANDB_KEY, WandbSpec
 from flash.core.states import Reason
 from flash.core.validate import parse_spec
-from flash.core.wire import Assignment
+from flash.core.wire import EPISODES_FILE, Assignment
 from flash.core.workspace import Workspace
 from flash.worker.tracker import Tracker
 from tests.audited import ROLLOUTS, tables_for
@@ -78,7 +81,7 @@ class Attempted:
         spec, unused = {"model": "m", "wandb": {"base_url": server.url}}, dict.fromkeys(("resume", "init", "teacher"))
         secrets = {WANDB_KEY: key, "JUDGE_KEY": "the judge's key"}
         given = Assignment(run=RUN, submitted_at=datetime.now(UTC), spec=spec, package="0" * 64, **unused)
-        self.told = []
+        self.told, self._folder = [], folder
         self.tracker = Tracker(given.model_copy(update={"secrets": secrets}), folder, self.told.append)
         self._thread = Thread(target=self.tracker.run, daemon=True)
         self._thread.start()
@@ -86,6 +89,14 @@ class Attempted:
     def step(self, numbers, loss=1.0):
         for number in numbers:
             self.tracker.put(Stepped(step=number, steps=10**4, metrics={"loss": loss, "kl": None}))
+        return self
+
+    def save(self, step):
+        episode = {"step": step, "row": "rows line 1", "input": "item", "messages": [], "reward": 1.0}
+        episode |= {"advantages": [], "kl": None, "error": None}
+        (files := self._folder.parent / f"step-{step}").mkdir()
+        (files / EPISODES_FILE).write_bytes(gzip.compress(json.dumps(episode).encode()))
+        self.tracker.put(Saved(step=step, final=False, files={}), files)
         return self
 
     def end(self, reason=Reason.COMPLETED):
@@ -111,6 +122,14 @@ def test_a_key_that_does_not_work_is_told(tmp_path, server, key, why):
     assert told.level == "warning" and why in told.text and not server.runs
 
 
+def test_a_table_that_fails_does_not_end_the_curves(tmp_path, server):
+    server.takes_tables, attempt = False, Attempted(tmp_path / "tracker", server)
+    wait_until(lambda: attempt.told)
+    _, told = attempt.step([1]).save(1).step([2]).save(2).step([3]).end()
+    assert "has not taken a table" in told.text
+    assert [one["step"] for one in curves(server.lines(RUN))] == [1, 2, 3] and server.exit_codes == [0]
+
+
 def test_steps_never_wait_for_a_server_that_is_down(tmp_path, server):
     server.is_down = True
     attempt = Attempted(tmp_path, server).step(range(1, 10_000))  # Far more than a pipe holds.
@@ -122,11 +141,19 @@ def test_steps_never_wait_for_a_server_that_is_down(tmp_path, server):
 @pytest.mark.slow
 def test_steps_from_an_outage_arrive_after_it(tmp_path, server):
     server.is_down = True
-    attempt = Attempted(tmp_path, server).step([1, 2])
+    attempt = Attempted(tmp_path / "tracker", server).step([1, 2])
     assert "kept until it does" in wait_until(lambda: attempt.told)[0].text
     server.is_down = False
-    assert attempt.step([3]).end()[-1].kind == "tracked"
-    assert [one["step"] for one in server.lines(RUN)] == [1, 2, 3]
+    wait_until(lambda: attempt.told[-1].kind == "tracked")
+
+    server.is_down, server.heard = True, b""  # And again, while the run is open and a table is due.
+    attempt.step([3]).save(3).step([4])
+    wait_until(lambda: server.heard)
+    time.sleep(5)
+    server.is_down = False
+    attempt.step([5]).save(5).end()
+    assert [one["step"] for one in curves(server.lines(RUN))] == [1, 2, 3, 4, 5] and server.exit_codes == [0]
+    assert 5 in [table[0]["step"] for table in server.tables("samples")]
 
 
 @pytest.mark.slow

@@ -36,10 +36,19 @@ def main(lines: Iterable[bytes], tell: Callable[[Event], None]) -> None:
     run.define_metric("step", hidden=True)
     run.define_metric("*", step_metric="step")
     exit_code = 1  # Unless the worker lives to say otherwise.
+    is_told = False
     for message in messages:
         if "event" in message:
             file = Path(message["file"]) if "file" in message else None
-            _record(run, EVENT.validate_json(message["event"]), file)
+            try:
+                _record(run, EVENT.validate_json(message["event"]), file)
+            except Exception as error:  # Unlike a step, a table asks the server first, and so fails in an outage.
+                if not file:
+                    raise
+                if not is_told:
+                    why = first_line(error).rstrip(".")
+                    tell(Log(level="warning", text=f"W&B has not taken a table of samples ({why}). Its curves go on"))
+                is_told = True
             if file:
                 file.unlink()
         exit_code = message.get("exit_code", exit_code)
