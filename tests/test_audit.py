@@ -247,6 +247,12 @@ def test_a_file_that_cannot_be_read_fails_and_does_not_crash(root, tiny_model, n
 
 
 def test_a_folder_that_is_no_bundle_is_refused(root):
+    relist(root, lambda index: index.run.spec["train"].update(max_steps=4.5))
+    with pytest.raises(InputError, match=r"the spec in \S+run\.json: train\.max_steps"):
+        Bundle(root)
+    (root / INDEX_FILE).write_text("")
+    with pytest.raises(InputError, match=r"run\.json cannot be read: Invalid JSON"):
+        Bundle(root)
     (root / INDEX_FILE).write_text('{"format": 2}')
     with pytest.raises(InputError, match=r"run\.json cannot be read: format"):
         Bundle(root)

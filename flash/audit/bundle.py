@@ -52,9 +52,10 @@ class Bundle:
             raise InputError(f"{root} has no {INDEX_FILE}; `flash runs audit RUN --to DIR` writes a bundle") from None
         except ValidationError as error:
             problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
-            raise InputError(f"{root / INDEX_FILE} cannot be read: {where} {problem['msg']}") from None
-        self.run, self.spec = self.index.run, parse_spec(self.index.run.spec)
+            why = ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+            raise InputError(f"{root / INDEX_FILE} cannot be read: {why}") from None
+        self.run = self.index.run
+        self.spec = parse_spec(self.run.spec, lambda _: f"the spec in {root / INDEX_FILE}")
         self.checkpoints = [Part(root / f"step-{one.step}", one.files, one.step) for one in self.index.checkpoints]
         self.parts = [*self.checkpoints, Part(root / "verdict", self.run.verdict_files)]
 
