@@ -71,12 +71,13 @@ def _start(run_id: str, spec: dict[str, Any], tell: Callable[[Event], None]) -> 
     # This process's own command line, packages and output say nothing of the run.
     quiet = {"console": "off", "silent": True, "disable_git": True, "x_disable_meta": True, "save_code": False}
     settings = wandb.Settings(init_timeout=INIT_SECONDS, x_save_requirements=False, **quiet)
-    names = {"id": run_id, "name": own.run_name or run_id, "project": own.project or "flash", "entity": own.entity}
-    config, resume = {key: spec[key] for key in spec if key != "wandb"}, None if own.offline_dir else "allow"
+    options: dict[str, Any] = {"id": run_id, "name": own.run_name or run_id, "entity": own.entity}
+    options |= {"project": own.project or "flash", "resume": None if own.offline_dir else "allow"}
+    config = {key: spec[key] for key in spec if key != "wandb"}
     is_told = False
     while True:
         try:
-            run = wandb.init(**names, config=config, resume=resume, settings=settings)
+            run = wandb.init(**options, config=config, settings=settings)
             break
         except wandb.errors.Error as error:
             why = first_line(error).rstrip(".")
