@@ -103,13 +103,13 @@ def test_a_lost_machine_is_replaced_and_the_request_waits_for_it(site, adapters)
 
 
 def test_a_spent_budget_ends_the_host_and_requests_say_so(site, adapters):
-    acme = site.world.tenant("acme", monthly_budget_usd=2)
+    acme = site.world.tenant("acme", monthly_budget_usd=0.6)
     run = finished_run(acme, site.source.name, adapters[0])
     host = acme.user.post(f"/runs/{run}/deploy", json={"name": "dear", "idle_seconds": 0}).json()["host"]
     site.until(lambda: acme.user.get("/deployments/dear").json()["state"] == "ready")
     site.until(lambda: site.wait(20) or acme.get(host)["state"] == "failed")
     site.until(lambda: not site.world.machines.up)
-    assert acme.get(host)["reason"] == "over_budget" and acme.user.get("/usage").json()["cost_usd"] <= 2
+    assert acme.get(host)["reason"] == "over_budget" and acme.user.get("/usage").json()["cost_usd"] <= 0.6
     answer = acme.user.post("/serve/chat/completions", json={"model": "dear", "messages": HELLO})
     assert answer.status_code == 402 and "budget" in answer.text
 
@@ -190,8 +190,11 @@ def test_the_commands_chat_score_list_and_undeploy(site, adapters, capsys, monke
 
     assert "deployed" in flash("runs", "delete", run, "-y", code=1).stderr
     assert f"{run}/step-1" in flash("models", "deployments").stdout
+    host = site.deployment("nodding").host
     flash("models", "undeploy", "nodding")
     site.until(lambda: not site.world.machines.up)
+    shown = flash("runs", "status", host).stdout
+    assert f"{host} done: serve on" in shown and "models export" not in shown
     assert "is not deployed" in flash("models", "chat", "nodding", "-m", "Hi", code=1).stderr
 
 

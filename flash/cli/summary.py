@@ -54,7 +54,7 @@ def shape_of(machine: Bill | GpuTotal) -> str:
 def headline_metrics(run: Run) -> list[str]:
     """The latest value of what the algorithm is trying to move."""
     metrics = run.latest_metrics or {}
-    names = {"sft": ["loss"], "grpo": ["reward"], "opd": ["kl", "reward"]}[run.algorithm]
+    names = {"sft": ["loss"], "grpo": ["reward"], "opd": ["kl", "reward"], "serve": []}[run.algorithm]
     return [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
 
 
@@ -65,6 +65,8 @@ def _machine_of(attempt: Attempt) -> str:
 
 
 def _next_steps(run: Run) -> list[tuple[str, str]]:
+    if run.algorithm == "serve":  # A host has no adapter, and is not resumed.
+        return [("Read the log", f"flash runs log {run.id}"), ("See its models", "flash models deployments")]
     if run.state is RunState.DONE:
         best = [("Or the best one", f"flash models export {run.id}/best --to DIR")]
         is_earlier = run.best and run.best.step != run.step
