@@ -23,6 +23,7 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
+        (["traces", "export", "--format", "raw"], 1, "name the file as your `dataset`"),
         (["train", "missing.toml"], 1, "missing.toml: cannot be read"),
         (["runs", "status", "run-00000000"], 1, "there is no run `run-00000000`"),
         (["runs", "log", "../health"], 1, "there is no run `../health`"),

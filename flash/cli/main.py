@@ -37,6 +37,11 @@ def version(json: Json = False) -> None:
     print(f'{{"version": "{__version__}"}}' if json else f"flash {__version__}")
 
 
+@app.command(hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def traces() -> None:
+    raise FlashError("traces are kept by Freesolo's platform. Export them there, and name the file as your `dataset`")
+
+
 def _version_and_exit(asked: bool) -> None:
     if asked:
         version()
