@@ -236,7 +236,7 @@ def test_an_engine_that_cannot_start_names_its_cores_error():
 def test_a_trained_run_is_served_by_real_processes_and_scores_as_its_verdict(flash, tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"{number}?", "output": "ok"} for number in range(60)])
     environment = {"dataset": "rows.jsonl", "reward": "exact"}
-    train = {"epochs": 8, "learning_rate": 1e-2, "eval_examples": 10, "max_completion_tokens": 8}
+    train = {"epochs": 8, "learning_rate": 1e-2, "eval_examples": 10}
     run = flash.train(write_spec(tmp_path, tiny_model, environment=environment, **train))
     deployed = flash.json("models", "deploy", run["id"])
     assert (deployed["state"], deployed["awake"]) == ("ready", True)
