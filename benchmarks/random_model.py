@@ -47,7 +47,7 @@ def _write_model(shape: str, folder: Path) -> None:
 
     from flash.engine.policy import model_class
 
-    text = SHAPES[shape] | {"max_position_embeddings": 40_960, "eos_token_id": END}
+    text: dict[str, Any] = SHAPES[shape] | {"max_position_embeddings": 40_960, "eos_token_id": END}
     config = AutoConfig.for_model(**_with_tower(text) if text["model_type"].startswith("qwen3_5") else text)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):

@@ -1,13 +1,11 @@
 """Runs with images through `flash train`, on tiny vision models."""
 
-import json
 import random
 
 import pytest
 from PIL import Image
 
 from tests.command import EXAMPLES, write_rows, write_spec
-from tests.tiny import write_model
 from tests.vision import saved, write_vision_model
 
 COLOURS = {"r": (200, 40, 40), "g": (40, 200, 40), "b": (40, 40, 200), "y": (200, 200, 40)}

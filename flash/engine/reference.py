@@ -26,7 +26,7 @@ class ReferenceForward(Forward):
         if plan.recompute:
             policy.model.gradient_checkpointing_enable({"use_reentrant": False})
             for layer in self._layers:
-                layer._gradient_checkpointing_func = partial(_recomputed, layer)  # type: ignore[assignment]
+                layer._gradient_checkpointing_func = partial(_recomputed, layer)
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
         for index, sample in enumerate(samples):

@@ -45,7 +45,7 @@ def main(workspace: Workspace, events_fd: int) -> None:
     except UnavailableError as error:
         ending = Ended(reason=Reason.WORKER_LOST, message=str(error))
     except Exception as error:
-        ending = ending_of_error(error, "the server")
+        ending = ending_of_error(error, "the server", "deploy with a larger --gpu")
     reporter.send(ending)
     _exit(0)
 

@@ -13,6 +13,7 @@ from flash.core.states import Reason
 _NO_MEMORY = re.compile(r"(cuda|nccl).*out of memory|can't allocate memory", re.IGNORECASE | re.DOTALL)
 # safetensors and the hub's downloader are written in Rust, and raise no OSError.
 _NO_ROOM = re.compile(r"(no space left on device|quota exceeded) \(os error", re.IGNORECASE)
+_TO_FIT = "use a smaller model or lower train.max_context_tokens"
 
 
 class SaveError(Exception):
@@ -23,7 +24,7 @@ class CapError(FlashError):
     """Going on would pass the cost cap."""
 
 
-def ending_of_error(error: Exception, who: str = "the trainer") -> Ended:
+def ending_of_error(error: Exception, who: str = "the trainer", advice: str = _TO_FIT) -> Ended:
     if is_full_disk(error):
         return ending_of_full_disk(str(error) if isinstance(error, SaveError) else f"{who} ran")
     if isinstance(error, CapError):
@@ -33,7 +34,6 @@ def ending_of_error(error: Exception, who: str = "the trainer") -> Ended:
         return Ended(reason=reason, message=str(error))
     traceback.print_exception(error)
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or _NO_MEMORY.search(str(error)):
-        advice = "use a smaller model or lower train.max_context_tokens"
         return Ended(reason=Reason.OUT_OF_MEMORY, message=f"{who} ran out of memory; {advice}")
     return Ended(reason=Reason.TRAINER_CRASHED, message=f"{type(error).__name__}: {first_line(error)}")
 

@@ -60,11 +60,11 @@ class Teaching:
 
     def _by_token(self, episodes: Sequence[Episode]) -> list[_Reading]:
         samples = {index: episodes[index].samples() for index in readable_by(self.teacher, episodes)}
-        answers = iter(self._logprobs([sample for some in samples.values() for sample in some]))
+        answers = (one or [] for one in self._logprobs([sample for some in samples.values() for sample in some]))
         readings: list[_Reading] = []
         for index, episode in enumerate(episodes):
             # Once the teacher could not read a Sample, the rest of its episode is left out.
-            taught = chain.from_iterable(takewhile(bool, [next(answers) or [] for _ in samples.get(index, ())]))
+            taught = chain.from_iterable(takewhile(bool, [next(answers) for _ in samples.get(index, ())]))
             for turn in episode.turns:
                 theirs = list(islice(taught, len(turn.completion.tokens)))
                 readings.append((theirs, [(slice(at, at + 1),) * 2 for at in range(len(theirs))]))
