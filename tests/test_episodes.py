@@ -144,7 +144,7 @@ def test_episodes_that_cannot_be_played_back_after_a_crash_begin_again(tmp_path)
     ("method", "work", "rewards"),
     [
         ("async def", "time.sleep(600 * (text == 'a'))", [None, 1, 1, 1, 1, 1]),
-        ("def", "start = time.thread_time()\n        while time.thread_time() < start + 0.3: pass", [1] * 6),
+        ("def", "start = time.thread_time()\n        while time.thread_time() < start + 0.15: pass", [1] * 12),
     ],
     ids=["one blocks the event loop", "all compute"],
 )
@@ -162,7 +162,7 @@ class Scorer:
 load_environment = Scorer
 """
     with staged(tmp_path, code, timeout_seconds=1.2) as stage:
-        assert stage.rewards(*"abcdef") == rewards
+        assert stage.rewards(*"abcdefghijkl"[: len(rewards)]) == rewards
 
 
 def test_every_turn_reports_progress(counting, monkeypatch):

@@ -94,6 +94,7 @@ def assert_trained(flash, run, folder):
         assert any(adapter.get_tensor(name).any() for name in adapter.keys() if "lora_B" in name)  # noqa: SIM118
 
 
+@pytest.mark.slow
 def test_the_worker_image_trains_as_a_kubernetes_job(worker_image, spec, tiny_model, tmp_path):
     pytest.importorskip("kubernetes", reason="needs the kubernetes extra, which the CPU lock has")
     with control_plane(tmp_path) as cluster, Kubelet(cluster, tmp_path, {"own:1": image_with(worker_image)}) as kubelet:
@@ -113,6 +114,7 @@ def test_the_worker_image_trains_as_a_kubernetes_job(worker_image, spec, tiny_mo
             wait_until(lambda: not any(map(cluster.named, (JOBS, PODS, SECRETS))))
 
 
+@pytest.mark.slow
 def test_without_an_image_a_container_installs_the_planes_build_and_trains(worker_image, spec, tiny_model, tmp_path):
     """The CPU lock stands in for vLLM's image: it has a torch, and other versions of many libraries."""
     before = {path.name for path in worker_image.glob("lib/*/site-packages/*.dist-info")}
@@ -128,7 +130,7 @@ def test_without_an_image_a_container_installs_the_planes_build_and_trains(worke
             variables = {"FLASH_API_URL": flash.variables["FLASH_API_URL"], "FLASH_WORKER_TOKEN": "spent"}
             again = Container(tmp_path / name, BOOTSTRAP, image_with(worker_image, PIP_NO_INDEX="1", **variables))
             assert again.wait() == 1 and "flash worker: this token belongs to no attempt" in again.output
-    where = "import importlib.util as u; print(*(u.find_spec(name).origin for name in ('flash', 'wandb', 'torch')))"
+    where = "import importlib.util as u; print(*(u.find_spec(name).origin for name in ('flash', 'numpy', 'torch')))"
     found = subprocess.check_output([prefix / "bin/python", "-I", "-c", where], text=True).split()
     assert [Path(file).is_relative_to(prefix) for file in found] == [True, True, False]
     assert {path.name for path in worker_image.glob("lib/*/site-packages/*.dist-info")} == before

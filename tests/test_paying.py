@@ -225,6 +225,7 @@ def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended
 
 
 @sqlite_only
+@pytest.mark.slow
 def test_a_real_worker_saves_within_its_time_cap_and_the_run_is_resumed(flash, tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])
     spec = write_spec(tmp_path, tiny_model, batch_size=2, epochs=10**6, save_every=10**9, eval_examples=0)

@@ -114,6 +114,7 @@ def test_a_scoring_outage_saves_the_last_step_and_can_be_resumed(flash, tiny_mod
     assert run.result()[1] == [(0, "scoring_failed"), (2, "completed")]
 
 
+@pytest.mark.slow
 def test_a_hung_trainer_is_ended_and_resumed(tiny_model, tmp_path, unbroken):
     with Flash(tmp_path / "data", FLASH_STALL_SECONDS="30") as flash:
         run = Run(flash, tiny_model, tmp_path, save_every=2, hold_after_step=2)

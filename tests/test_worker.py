@@ -64,7 +64,7 @@ def start(served, tmp_path, monkeypatch):
     def start(**options):
         trainers, world = queue.SimpleQueue(), served.world
 
-        def make(workspace, _, tell):
+        def make(workspace, secrets, tell, serves):
             trainers.put(trainer := Trainer(workspace, tell))
             return trainer
 

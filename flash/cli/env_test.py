@@ -1,6 +1,5 @@
 """`flash env test`."""
 
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +35,6 @@ def test(
         raise typer.BadParameter(f"write KEY=VALUE, not `{bad}`", param_hint="--param")
     settings = [f"environment.params.{text}" for text in [*(params or []), *([f"split={split}"] if split else [])]]
     environment, written_for = find_subject(path, [*settings, *(overrides or [])])
-    gc.set_threshold(50_000)  # Rows make many small objects, and no cycles to collect.
     with console.err.status("reading the rows and trying the reward"):
         report = check_in_place(environment, algorithm or written_for, Path(path), every)
     if json:

@@ -1,5 +1,6 @@
 """The root command. Commands import what they need when they run, so that `flash --help` is quick."""
 
+import gc
 import io
 import signal
 import sys
@@ -58,6 +59,7 @@ def options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Imports and rows make many small objects, and no cycles to collect.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(
             errors="backslashreplace"

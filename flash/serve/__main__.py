@@ -16,6 +16,7 @@ import psutil
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
 from flash.core.errors import UnavailableError
 from flash.core.events import Ended, Event
+from flash.core.importing import uncollected
 from flash.core.settings import load_settings
 from flash.core.states import Reason
 from flash.core.workspace import Workspace
@@ -35,7 +36,8 @@ def main(workspace: Workspace, events_fd: int) -> None:
     sys.setswitchinterval(0.001)  # A stream waits this long for a thread that renders a prompt.
     reporter.progress("starting")
     try:
-        from flash.serve.host import serve
+        with uncollected():
+            from flash.serve.host import serve
 
         settings = load_settings()
         client = WorkerClient(settings.api_url or "", token, PATIENCE_SECONDS)

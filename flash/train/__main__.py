@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 from flash.core.events import Ended, Event
+from flash.core.importing import uncollected
 from flash.core.settings import load_settings
 from flash.core.wire import Assignment
 from flash.core.workspace import Workspace
@@ -39,7 +40,8 @@ def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) ->
             from flash.train.launch import run_on_ranks
 
             return run_on_ranks(workspace, cards, device, reporter.send, stop)
-        from flash.train.run import run_attempt
+        with uncollected():
+            from flash.train.run import run_attempt
 
         return Ended(reason=run_attempt(workspace, device, reporter, stop.is_set))
     except Exception as error:

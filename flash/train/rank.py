@@ -10,6 +10,7 @@ from pathlib import Path
 
 from flash.core.errors import FlashError
 from flash.core.events import Ended
+from flash.core.importing import uncollected
 from flash.core.settings import load_settings
 from flash.core.states import Reason
 from flash.core.wire import Assignment
@@ -52,12 +53,13 @@ def die_with(launcher: int) -> None:
 
 
 def _work(folder: Path) -> Reason | None:
-    import torch
+    with uncollected():
+        import torch
 
-    from flash.engine.crew import RankCrew
-    from flash.engine.ranks import Ranks
-    from flash.train.assembly import require_device
-    from flash.train.run import run_attempt
+        from flash.engine.crew import RankCrew
+        from flash.engine.ranks import Ranks
+        from flash.train.assembly import require_device
+        from flash.train.run import run_attempt
 
     workspace, device = Workspace(folder.parent), load_settings().device or "cpu"
     if device == "cuda" and torch.cuda.is_available():

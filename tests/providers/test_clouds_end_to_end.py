@@ -61,7 +61,7 @@ def trainers_variables(host):
                     return child.environ()
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.slow] * (one != "runpod")) for one in FAULTS])
 def test_a_spec_becomes_an_adapter_and_leaves_no_machine(name, flash, hosts, tmp_path):
     host, cloud = hosts[name], hosts[name].cloud
     cloud.page_size = 2
