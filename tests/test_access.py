@@ -1,5 +1,7 @@
 """Every route in the OpenAPI document, called by everyone who might try it."""
 
+import pytest
+
 from flash.server.routes.errors import STATUSES
 from tests.furnished import MARK, Furnished
 
@@ -101,6 +103,7 @@ def expected(operation, caller):
     return OK if ACCESS[operation] is PUBLIC else ACCESS[operation].get(caller, 401)
 
 
+@pytest.mark.parametrize("backend", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hub):
     plane = Furnished(tmp_path, hub)
     world, paths = plane.world, plane.callers["nobody"].get("/openapi.json").json()["paths"]

@@ -206,6 +206,7 @@ def cancel_while_it_trains(job, random):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FLASH_TEST_CHAOS_SEEDS", "1"))))
+@pytest.mark.slow
 def test_every_run_ends_as_it_should_whatever_is_killed(servers, tiny_model, tmp_path, seed):
     random = Random(seed)
     with ThreadPoolExecutor() as users, Fleet(tmp_path, servers.variables(tmp_path), seed) as fleet:

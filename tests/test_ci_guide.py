@@ -96,6 +96,7 @@ def test_curl_alone_pushes_quotes_trains_follows_and_fetches(plane, tmp_path):
 
 
 @pytest.mark.parametrize("learns", [True, False])
+@pytest.mark.slow
 def test_the_job_passes_only_with_a_gain(plane, hub, tmp_path, learns):
     """Its model is a folder, which the plane cannot see and so has to be sent."""
     (model,) = hub.glob("*/snapshots/*")

@@ -137,6 +137,7 @@ def test_without_an_image_a_container_installs_the_planes_build_and_trains(worke
     assert (Path(found[0]).parent / "plan/data/gpus.toml").is_file()
 
 
+@pytest.mark.slow
 def test_a_failed_installation_is_reported_and_its_machine_ended(bare_python, spec, tiny_model, tmp_path):
     with FakeEngine(tmp_path, {VLLM_IMAGE: image_with(bare_python, PIP_NO_INDEX="1")}) as engine:
         settings = {"FLASH_DOCKER_SOCKET": str(engine.socket), "FLASH_DOCKER_MODELS": str(tiny_model)}

@@ -48,6 +48,7 @@ def test_a_catalog_model_is_quoted_with_no_network_and_no_plane(cut_off, tmp_pat
     assert "with --gpus 2" in cut_off("train", spec, "--cost", "--set=gpu.type=5090", code=1).stderr
 
 
+@pytest.mark.slow
 def test_any_other_model_is_quoted_from_its_config_and_its_real_tokens(cut_off, tmp_path, tiny_model):
     spec = write_spec(tmp_path, tiny_model)
     quote, checked = cut_off.train(spec, "--cost"), cut_off.train(spec, "--dry-run")

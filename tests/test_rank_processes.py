@@ -139,6 +139,7 @@ def test_grpo_on_copies_listens_only_on_loopback_and_saves_when_asked_to_stop(tm
     assert [event.step for event in run.of_kind("saved")] == [run.of_kind("stepped")[-1].step]
 
 
+@pytest.mark.slow
 def test_sharded_opd_ends_with_the_rank_that_is_killed(tmp_path, answering):
     student, teacher = answering
     with started(tmp_path, tables(tmp_path, student, "opd", ENDLESS, teacher), sharded=True) as run:
@@ -148,6 +149,7 @@ def test_sharded_opd_ends_with_the_rank_that_is_killed(tmp_path, answering):
     assert message.startswith("the trainer's rank 1 was ended by signal 9")
 
 
+@pytest.mark.slow
 def test_opd_on_copies_leaves_not_even_a_hung_rank_when_the_trainer_is_killed(tmp_path, answering):
     student, teacher = answering
     with started(tmp_path, tables(tmp_path, student, "opd", ENDLESS, teacher), sharded=False) as run:

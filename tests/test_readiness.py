@@ -161,6 +161,7 @@ def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, m
     assert "hf_token" not in assignment.read_text() and TOKEN not in repr(fake.machines[0].request)
 
 
+@pytest.mark.slow
 def test_the_embedded_plane_takes_its_tunnels_name_and_does_not_forget_paid_machines(tmp_path):
     (fake := FakeRunPod(time)).inject("stuck")
     with Host(fake, tmp_path / "host") as host, Flash(tmp_path / "data", FLASH_PUBLIC_URL=PUBLIC) as flash:

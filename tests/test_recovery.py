@@ -103,6 +103,7 @@ def test_a_killed_plane_costs_the_run_nothing(flash, tiny_model, tmp_path, unbro
     assert run.result() == (unbroken, [(0, "completed")])
 
 
+@pytest.mark.slow
 def test_a_scoring_outage_saves_the_last_step_and_can_be_resumed(flash, tiny_model, tmp_path):
     run = Run(flash, tiny_model, tmp_path, save_every=100, hold_after_step=1)
     (tmp_path / "outage").touch()

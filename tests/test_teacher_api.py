@@ -327,6 +327,7 @@ class Rows(EnvironmentSingleTurn):
 """
 
 
+@pytest.mark.slow
 def test_through_the_command_with_a_key_and_a_cap(flash, server, tiny_model, teachers, tmp_path):
     (folder := tmp_path / "tokenizer").mkdir()
     for file in teachers["same"].glob("*.j*"):  # No weights.

@@ -118,6 +118,7 @@ def test_a_broken_reward_fails_the_run_once_with_its_traceback(flash, tiny_model
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine whose torch has no GPU")
+@pytest.mark.slow
 def test_a_gpu_run_never_falls_back_to_the_cpu(tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", ROWS)
     with Flash(tmp_path / "data", FLASH_DEVICE="cuda") as flash:
@@ -153,6 +154,7 @@ def test_a_dry_run_shows_rows_as_text_and_starts_nothing(tiny_model, tmp_path):
         ("glaive/glaive_toolcall_en_demo.json", {}, 300, "Of course! I can help"),
     ],
 )
+@pytest.mark.slow
 def test_public_data_goes_through_a_dry_run_as_it_is(flash, public_data, tmp_path, file, named, rows, first):
     report = flash.train(write_spec(tmp_path, SMOL, "sft", {"dataset": str(public_data / file), **named}), "--dry-run")
     assert report["rows"] + report["set_aside"] + sum(report["dropped"].values()) == rows

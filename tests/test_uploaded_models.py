@@ -34,6 +34,7 @@ def submit(world, folders, algorithm, **train):
     return answer.json()["id"]
 
 
+@pytest.mark.slow
 def test_they_are_read_from_the_workers_copies_and_named_as_the_user_named_them(served, tiny_model, tmp_path):
     world, teacher = served.world, write_model(tmp_path / "teacher", seed=1)
     options = {"teacher_model": TEACHER, "max_completion_tokens": 4, "max_steps": 1}

@@ -53,6 +53,7 @@ def sync(folder, server, home):
     subprocess.run(command, env={"PATH": os.environ["PATH"], **variables}, cwd=home, check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_offline_it_holds_the_curves_of_flash_runs_metrics(tiny_model, tmp_path, server):
     spec = grpo_spec(tmp_path, tiny_model, max_steps=4, save_every=2, eval_examples=4, eval_every=2)
     with Flash(tmp_path / "data", WANDB_MODE="", WANDB_API_KEY=KEY, WANDB_BASE_URL=server.url) as flash:
