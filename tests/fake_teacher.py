@@ -4,13 +4,15 @@ import json
 import threading
 import time
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.loopback import Loopback
 
-class FakeTeacher:
+
+class FakeTeacher(Loopback):
     """`form` is `vllm` (as SGLang and Fireworks too), `together` (text only) or `llama.cpp` (it scores no prompt).
 
     `meddle(number, answer)` may return a (status, body, headers) in place of the answer to a call.
@@ -23,16 +25,7 @@ class FakeTeacher:
         self.meddle = lambda number, answer: None
         self.calls, self.read, self.written, self.open, self.most_open = [], 0, 0, 0, 0
         self._lock = threading.Lock()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"teacher": self}))
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(_Handler, "/v1", teacher=self)
 
     def serve(self, path, authorization, body):
         with self._lock:

@@ -4,28 +4,20 @@ import base64
 import gzip
 import json
 import re
-import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.loopback import Loopback
 
 KEY = "f" * 20 + "0123456789" * 2
 HISTORY, SUMMARY = "wandb-history.jsonl", "wandb-summary.json"
 
 
-class FakeWandb:
+class FakeWandb(Loopback):
     def __init__(self):
         self.is_down, self.takes_tables = False, True
         self.runs, self.streams, self.uploads, self.exit_codes, self.heard = {}, {}, {}, [], b""
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"fake": self}))
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        super().__init__(_Handler, fake=self)
 
     def lines(self, run, name=HISTORY):
         return [json.loads(line) for line in self.streams.get((run, name), [])]
