@@ -79,10 +79,12 @@ class EnvironmentSpec(Table):
     """The training [rows](rows.md): a [file, glob, folder or `hf://` address](data-files.md)."""
     eval_dataset: Name | None = None
     """The held-out rows. Unset, a split of `dataset`."""
+    encoding: Name | None = None
+    """The [encoding](data-files.md#encodings) of the data's text files, as in `"cp1251"`. Unset, it is detected."""
     input: Name | None = None
-    """The input's column, if it has none of the usual names."""
+    """The input's column, if it has none of the usual names. A dotted name reaches a nested one."""
     output: Name | None = None
-    """The answer's column, if it has none of the usual names."""
+    """The answer's column, likewise."""
     system: str | None = None
     """The system prompt of rows that bring none."""
     reward: RewardName | None = None

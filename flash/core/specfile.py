@@ -23,7 +23,7 @@ _PATH_KEYS = ("environment.id", "environment.dataset", "environment.eval_dataset
 _TEXT_KEYS = (
     *("revision", "project", "train.teacher_revision", *_MODEL_KEYS, *_PATH_KEYS),
     *("environment.input", "environment.output", "environment.system", "train.teacher_served_name"),
-    *("wandb.project", "wandb.run_name", "wandb.entity"),
+    *("environment.encoding", "wandb.project", "wandb.run_name", "wandb.entity"),
 )
 
 

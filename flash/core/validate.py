@@ -166,6 +166,8 @@ def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
         yield "environment.dataset", "is required, unless `id` names an environment.py"
     if environment.id and environment.reward:
         yield "environment.reward", "is ignored with `id`: that environment scores its own answers"
+    if environment.encoding and not _is_text_encoding(environment.encoding):
+        yield "environment.encoding", f'`{environment.encoding}` is no text encoding; name one such as "cp1251"'
     if environment.params and not environment.id:
         yield "environment.params", "is ignored without `id`: only an environment.py reads parameters"
     if environment.secrets and not environment.id:
@@ -180,6 +182,14 @@ def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
             yield "environment.pip", f"entry {number} {fault}"
     if spec.algorithm == "grpo" and not spec.has_reward:
         yield "environment.reward", "grpo needs a reward: exact, contains, number, math or json, or an environment.py"
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        return False
+    return True
 
 
 def _variable_fault(name: str, subject: str) -> str | None:
