@@ -3,7 +3,8 @@
 import gzip
 import json
 
-from flash.core.verdict import Case, judge
+from flash.core.judging import judge
+from flash.core.verdict import Case
 from flash.core.wire import CASES_FILE, EPISODES_FILE
 from tests.plane import ended, report
 

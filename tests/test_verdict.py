@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flash.core.verdict import Case, Outcome, judge
+from flash.core.judging import judge
+from flash.core.verdict import Case, Outcome
 
 
 def verdict_of(before, after, metric="reward"):
@@ -14,16 +15,18 @@ def verdict_of(before, after, metric="reward"):
     )
 
 
-def test_students_sleep_data_gives_the_textbook_interval():
+def test_the_interval_is_students_over_the_gains_and_one_imagined_gain_and_loss():
+    # Student's sleep data. With +1.9642 and -1.9642 added, the mean is 1.3167, its error 0.4395, and t(11) is 2.201.
     verdict = verdict_of(
-        [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0], [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
+        [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4],
+        [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0],
+        "loss",
     )
-    assert (verdict.low, verdict.gain, verdict.high) == pytest.approx((0.7001, 1.58, 2.4599), abs=2e-4)
-    assert verdict.summary().endswith(": better.")
+    assert (verdict.low, verdict.gain, verdict.high) == pytest.approx((0.3494, 1.58, 2.2839), abs=2e-4)
 
 
 def test_a_falling_loss_is_a_gain():
-    high, low = [3.0, 2.5, 2.8, 3.1], [1.0, 0.7, 0.6, 1.2]
+    high, low = [3.0, 2.5, 2.8, 3.1] * 3, [1.0, 0.7, 0.6, 1.2] * 3
     assert [verdict_of(high, low, metric).result for metric in ("loss", "kl", "reward")] == [
         "better",
         "better",
@@ -38,9 +41,10 @@ def test_a_few_lucky_cases_prove_nothing():
     assert verdict_of([0] * 20, [1] * 20).result == "better"
 
 
-def test_unscored_cases_are_left_out_of_both_sides():
+def test_unscored_cases_are_counted_and_left_out_of_both_means():
     verdict = verdict_of([1, None, 0, 0], [None, 1, 1, 0])
-    assert (verdict.cases, verdict.before, verdict.after) == (2, 0, 0.5)
+    assert (verdict.cases, verdict.before, verdict.after) == (4, 0, 0.5)
+    assert verdict.unscored.model_dump() == {"before": 1, "after": 1}
     assert verdict_of([1, None], [1, 1]) is None
 
 
@@ -51,7 +55,7 @@ def test_the_interval_holds_the_true_gain_about_95_times_in_100(binary):
         before, after = (
             [float(rng.random() < p) if binary else rng.gauss(p, 1) for _ in range(40)] for p in (0.3, 0.5)
         )
-        verdict = verdict_of(before, after)
+        verdict = verdict_of(before, after) if binary else verdict_of(after, before, "loss")
         held += verdict.low <= 0.2 <= verdict.high
     assert 930 <= held <= 975
 

@@ -15,8 +15,9 @@ from flash.chat.source import ModelSource
 from flash.core.errors import InputError, RefusedError, UnavailableError
 from flash.core.events import MOST_JSON_BYTES, Ended, Judged, Log, Orders, Progress, Saved, Stepped
 from flash.core.ids import file_digest
+from flash.core.judging import judge
 from flash.core.states import Reason
-from flash.core.verdict import Case, Outcome, judge
+from flash.core.verdict import Case, Outcome
 from flash.core.workspace import Workspace
 from flash.train.endings import ending_of_error
 from flash.train.reporter import Reporter

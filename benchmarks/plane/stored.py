@@ -7,9 +7,10 @@ from typing import Any
 from sqlalchemy import func, insert, select, text
 
 from flash.core.accounts import OPERATORS, Scope
+from flash.core.judging import judge
 from flash.core.machines import Offer, Placement
 from flash.core.validate import parse_spec
-from flash.core.verdict import Case, Outcome, judge
+from flash.core.verdict import Case, Outcome
 from flash.plan.catalog import MODELS
 from flash.plan.estimate import estimated_profile
 from flash.server.accounts import find_org, hash_token, issue_key

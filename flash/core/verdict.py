@@ -1,51 +1,118 @@
 """Did the model get better? The same held-out cases before and after, with a paired 95% interval."""
 
-import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import BaseModel, FiniteFloat
+from pydantic import BaseModel, FiniteFloat, computed_field
 
 from flash.core.messages import Message
+from flash.core.wording import counted
 
 LOWER_IS_BETTER = ("loss", "kl")
-_Z = 1.959964
-# Student's t at 97.5% for 1 to 4 degrees of freedom, where the series in `_t_quantile` is too rough.
-_SMALL_T = (12.706, 4.303, 3.182, 2.776)
+
+Result = Literal["better", "worse", "no clear change"]
 
 
 class Outcome(BaseModel):
-    """One case under one set of weights. The score is None where it could not be scored."""
+    """One case under one set of weights."""
 
     score: float | None
+    """None where it could not be scored."""
     answer: str | None = None
     cut_off: bool = False
+    limit: Literal["user", "flash"] | None = None
+    """Whose limit cut it off. None also where going on could not have helped, as with an answer that loops."""
+    crashed: bool = False
+    """The answer itself made the scorer fail, and so has the lowest score."""
+    error: str | None = None
+    """How the scorer failed."""
     messages: list[Message] | None = None
     """What followed the prompt, where that was more than the answer."""
 
 
 class Case(BaseModel):
+    id: str = ""
+    """A digest of its input and its reference."""
+    cluster: str = ""
+    """The same for cases that are not independent, as the requests of one conversation are."""
     input: str
     expected: str | None
     suite: str | None = None
     before: Outcome
     after: Outcome
+    best: Outcome | None = None
+    """Under `RUN/best`, where that is not the last step."""
+
+
+class Counts(BaseModel):
+    """How many cases, before training and after it."""
+
+    before: int = 0
+    after: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.before or self.after)
+
+    def __str__(self) -> str:
+        return f"{counted(self.before, 'answer')} before training and {self.after:,} after"
 
 
 class Verdict(BaseModel):
+    """A verdict without a `digest` is from a release that kept none of the counts."""
+
     metric: str
     before: FiniteFloat
     after: FiniteFloat
+    """These two are means over the cases that were scored both times."""
     gain: FiniteFloat
     """Above zero is better, also for metrics that fall as the model improves."""
     low: FiniteFloat
     high: FiniteFloat
+    """The interval holds however the unscored and unfinished cases would have gone."""
     cases: int
-    result: Literal["better", "worse", "no clear change"]
+    result: Result
+    at_worst: Result | None = None
+    """The result if all of those cases had gone against the trained model."""
+    clusters: int | None = None
+    """How many of the cases are independent of each other."""
+    digest: str | None = None
+    """Of the cases and the metric. Only verdicts with the same one rank their runs."""
+    unscored: Counts | None = None
+    """The scorer failed, and the answer was not the cause."""
+    crashed: Counts | None = None
+    """The answer made the scorer fail."""
+    cut_off: Counts | None = None
+    over_limit: Counts | None = None
+    """Of those cut off, the ones that met a limit in the spec. They are scored as they stood."""
+    unfinished: Counts | None = None
+    """Of those cut off, the ones that were still going at Flash's own limit."""
     examples: list[Case]
     suites: list["Verdict"] = []
     """One for each suite of an `evaluations.py`."""
+    unjudged_suites: list[str] = []
+    """Suites with fewer than two cases that were scored both times."""
+    step: int | None = None
+    """That of the weights which were judged."""
+    best: "Verdict | None" = None
+    """The verdict on `RUN/best`, where that is not the last step."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def caveats(self) -> list[str]:
+        """Whatever weakens it. These are shown wherever it is."""
+        return [*self.regressions, *self._doubts()]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def regressions(self) -> list[str]:
+        """The caveats that fail `--require-gain`, whatever the gain: a suite got worse, or may have."""
+        found = [f"the suite {name} could not be scored" for name in self.unjudged_suites]
+        for suite in self.suites:
+            if suite.result == "worse":
+                found.append(f"{suite.metric} got worse, from {suite.before:.3g} to {suite.after:.3g}")
+            elif suite.at_worst == "worse":
+                found.append(f"{suite.metric} may have got worse: too many of its cases are unscored or unfinished")
+        return found
 
     def summary(self) -> str:
         return (
@@ -53,48 +120,16 @@ class Verdict(BaseModel):
             f"a gain of {self.gain:+.4g} (95% interval {self.low:+.4g} to {self.high:+.4g}): {self.result}."
         )
 
-
-def judge(metric: str, cases: Sequence[Case]) -> Verdict | None:
-    """The verdict over the cases that were scored both times; None with fewer than two."""
-    pairs = [(c.before.score, c.after.score) for c in cases if c.before.score is not None and c.after.score is not None]
-    if len(pairs) < 2:
-        return None
-    sign = -1 if metric in LOWER_IS_BETTER else 1
-    gains = [sign * (after - before) for before, after in pairs]
-    levels = {score for pair in pairs for score in pair}
-    levels = {0, 1} if levels <= {0, 1} else levels
-    low, high = _proportion_interval(gains, max(levels) - min(levels)) if len(levels) == 2 else _t_interval(gains)
-    return Verdict(
-        metric=metric,
-        before=statistics.fmean(before for before, _ in pairs),
-        after=statistics.fmean(after for _, after in pairs),
-        gain=statistics.fmean(gains),
-        low=low,
-        high=high,
-        cases=len(pairs),
-        result="better" if low > 0 else "worse" if high < 0 else "no clear change",
-        examples=[case for case in cases if case.after.answer is not None][:3],
-    )
-
-
-def _proportion_interval(gains: list[float], prize: float) -> tuple[float, float]:
-    """For right-or-wrong scores that lie `prize` apart."""
-    # Bonett and Price's interval adds one imagined win and one loss. Without them, a few cases that all
-    # moved the same way would give an interval of no width.
-    count = len(gains) + 2
-    wins, losses = (gains.count(prize) + 1) / count, (gains.count(-prize) + 1) / count
-    margin = _Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)
-    return prize * max(wins - losses - margin, -1), prize * min(wins - losses + margin, 1)
-
-
-def _t_interval(gains: list[float]) -> tuple[float, float]:
-    mean = statistics.fmean(gains)
-    margin = _t_quantile(len(gains) - 1) * statistics.stdev(gains) / math.sqrt(len(gains))
-    return mean - margin, mean + margin
-
-
-def _t_quantile(freedom: int) -> float:
-    if freedom <= len(_SMALL_T):
-        return _SMALL_T[freedom - 1]
-    # The Cornish-Fisher series about the normal quantile: within 0.1% from 5 degrees of freedom on.
-    return _Z + 2.372272 / freedom + 2.822499 / freedom**2 + 2.555850 / freedom**3 + 1.589534 / freedom**4
+    def _doubts(self) -> Iterator[str]:
+        allowed_for = "the interval holds however they would have gone"
+        if self.unscored:
+            yield f"{self.unscored} could not be scored; {allowed_for}"
+        if self.unfinished:
+            advice = "To count long answers as they stand, set train.max_completion_tokens"
+            yield f"{self.unfinished} had not ended at Flash's limit; {allowed_for}. {advice}"
+        if self.crashed:
+            yield f"{self.crashed} made the scorer fail, and have the lowest score"
+        if self.over_limit:
+            yield f"{self.over_limit} were cut off at the spec's limit, and are scored as they stood"
+        if self.clusters and self.clusters < self.cases:
+            yield f"cases of one conversation, and near-duplicates, count as one: {self.clusters:,} are independent"

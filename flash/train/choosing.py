@@ -4,7 +4,8 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from flash.core.verdict import Case, Outcome, judge
+from flash.core.judging import judge
+from flash.core.verdict import Case, Outcome
 from flash.core.watch import Best, is_better
 from flash.train.evaluation import Evaluator
 from flash.train.watch import Watch

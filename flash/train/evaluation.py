@@ -8,9 +8,10 @@ from statistics import fmean
 
 from flash.chat.vocabulary import Translator
 from flash.core.ids import derive_seed
+from flash.core.judging import judge
 from flash.core.messages import answer_of
 from flash.core.spec import RunSpec
-from flash.core.verdict import Case, Outcome, Verdict, judge
+from flash.core.verdict import Case, Outcome, Verdict
 from flash.engine.crew import Crew
 from flash.engine.forward import Forward
 from flash.plan.memory import KL_CASES_AT_ONCE

@@ -113,6 +113,7 @@ def _ever_smaller(event: Event) -> Iterator[Event]:
         yield event
     if isinstance(event, Judged):
         suites = [suite.model_copy(update={"examples": []}) for suite in event.verdict.suites]
+        suites.sort(key=lambda suite: suite.at_worst != "worse")  # The gate must see these.
         for some in _halves(suites):
             verdict = event.verdict.model_copy(update={"examples": [], "suites": some})
             yield event.model_copy(update={"verdict": verdict})
