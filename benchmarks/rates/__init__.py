@@ -1,0 +1,1 @@
+"""Sweeps of the learning rate, by which the default rule is fitted and checked."""
