@@ -42,6 +42,7 @@ def test_a_catalog_model_is_quoted_with_no_network_and_no_plane(cut_off, tmp_pat
     assert not (cut_off.data_dir / "flash.db").exists()
 
     shown = cut_off("train", spec, "--cost", "--gpus=3", "--set=gpu.type=5090", "--set=gpu.max_wall_seconds=60")
+    assert "(default) and 60 s of machine time\n" in shown.stdout
     assert "2 x RTX 5090" in shown.stdout and "rounded down to 2" in shown.stdout
     for caveat in ("tokens are guessed", "would outlast", "has not yet run on real ones", "names no provider"):
         assert caveat in shown.stderr
@@ -86,7 +87,8 @@ def test_the_api_refuses_a_profile_that_cannot_be_the_specs_and_survives_huge_co
         assert (refused.status_code, f"profile.{next(iter(change))}" in refused.text) == (422, True)
     tables = spec.to_tables()
     tables["train"] |= {"max_examples": 10**400, "eval_examples": 10**400}
-    assert world.user.post("/quotes", json={"spec": tables}).json()["outlasts_time_cap"]
+    quote = world.user.post("/quotes", json={"spec": tables}).json()
+    assert quote["caps"]["max_wall_seconds"] > quote["seconds"] > 10**6
 
 
 @settings(max_examples=15)

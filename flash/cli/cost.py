@@ -11,7 +11,7 @@ from flash.cli.profiles import find_profile
 from flash.client.login import shared_url
 from flash.core.machines import CLOUDS, CPU
 from flash.core.profile import Profile
-from flash.core.quote import Choice, Quote
+from flash.core.quote import Caps, Choice, Quote
 from flash.core.settings import load_settings
 from flash.core.spec import RunSpec
 from flash.core.wording import counted, dollars, duration
@@ -34,16 +34,19 @@ def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
     return connect(fresh=True).quote(spec, profile, choose_device())
 
 
-def show_cloud_price(spec: RunSpec, profile: Profile) -> None:
-    """Before a run that is known to rent: its price, or the error that nothing fits."""
+def show_cloud_price(spec: RunSpec, profile: Profile) -> Caps | None:
+    """Before a run that is known to rent: its price and caps, or the error that nothing fits. Returns the caps."""
     settings = load_settings()
     providers = spec.gpu.named_providers or ([] if shared_url() else settings.default_providers)
-    if providers and set(providers) <= set(CLOUDS):
-        quote = _quote_clouds(spec, profile, providers, providers)
-        console.note(f"At list prices: {_headline(quote)}")
-        for warning in quote.warnings:
-            if warning != UNPRICED:  # The checks have said so.
-                console.warn(warning)
+    if not providers or not set(providers) <= set(CLOUDS):
+        return None
+    quote = _quote_clouds(spec, profile, providers, providers)
+    console.note(f"At list prices: {_headline(quote)}")
+    console.note(_caps_line(quote))
+    for warning in quote.warnings:
+        if warning != UNPRICED:  # The checks have said so.
+            console.warn(warning)
+    return quote.caps
 
 
 def _quote_clouds(spec: RunSpec, profile: Profile, clouds: Sequence[str], defaults: Sequence[str]) -> Quote:
@@ -54,6 +57,10 @@ def _headline(quote: Quote) -> str:
     price = "an unknown price" if quote.total_usd is None else dollars(quote.total_usd)
     time = f"about {duration(quote.seconds)}" if quote.seconds else "an unknown time"
     return f"{price} and {time} on {_machine(quote)} at {quote.provider} ({dollars(quote.hourly_usd)} an hour)"
+
+
+def _caps_line(quote: Quote) -> str:
+    return f"Caps: {quote.caps.describe() or 'none'}"
 
 
 def show_quote(quote: Quote, spec: RunSpec, json: bool) -> None:
@@ -74,6 +81,7 @@ def _show(quote: Quote, spec: RunSpec) -> None:
         flags = {"recompute": "activations recomputed", "compile": "compiled layers", "sleep": "a sampler that sleeps"}
         chosen = [words for flag, words in flags.items() if plan[flag]] + (["weights split"] if quote.sharded else [])
         console.say(", ".join([f"Plan: up to {plan['pack_tokens']:,} tokens a pass", *chosen]))
+    console.say(_caps_line(quote))
     if any(part.seconds or part.usd for part in quote.parts.values()):
         console.say()
         parts = [(_PART_NAMES.get(name, name), part.seconds, part.usd) for name, part in quote.parts.items()]

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from flash.core.profile import Profile
 from flash.core.settings import Device
+from flash.core.wording import dollars, duration
 
 
 class QuoteRequest(BaseModel):
@@ -34,9 +35,30 @@ class Part(BaseModel):
     usd: float
 
 
+class Caps(BaseModel):
+    """The most that a run may use. None is no cap."""
+
+    max_cost_usd: float | None = None
+    max_wall_seconds: float | None = None
+    cost_is_default: bool = True
+    time_is_default: bool = True
+
+    def describe(self) -> str:
+        """Empty where there is no cap."""
+        parts = []
+        if self.max_cost_usd:
+            parts.append(dollars(self.max_cost_usd) + (" (default)" if self.cost_is_default else ""))
+        if self.max_wall_seconds:
+            time = f"{duration(self.max_wall_seconds)} of machine time"
+            parts.append(time + (" (default)" if self.time_is_default else ""))
+        return " and ".join(parts)
+
+
 class Quote(Choice):
     steps: int
     disk_gb: int
+    caps: Caps
+    """On this machine. The defaults follow the one that is rented."""
     parts: dict[str, Part]
     """The machine's set-up, training, evaluation and teacher, and the fee of a teacher's API. They make the total."""
     plan: dict[str, int | bool] | None

@@ -62,7 +62,8 @@ def rank(
 
 
 def outlasts(spec: RunSpec, placement: Placement) -> bool:
-    return (placement.seconds or 0) > (spec.gpu.time_cap(placement.offer.hourly_usd) or math.inf)
+    """Only a cap that the user has set can be too short: a default follows the placement."""
+    return (placement.seconds or 0) > (spec.gpu.max_wall_seconds or math.inf)
 
 
 def plan_of(work: Work, offer: Offer, shrink: int = 0) -> Plan | None:

@@ -9,6 +9,7 @@ from flash.core.profile import Profile
 from flash.core.quote import Choice, Part, Quote
 from flash.core.spec import RunSpec
 from flash.core.wording import counted, dollars, duration
+from flash.plan.caps import cap_basis, quoted_caps
 from flash.plan.gpus import GPUS, MEASURED
 from flash.plan.memory import GIB
 from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
@@ -48,6 +49,7 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
         **_choice(work, best).model_dump(),
         steps=work.steps,
         disk_gb=best.disk_gb,
+        caps=quoted_caps(spec.gpu, cap_basis(spec, profile), offer.hourly_usd, best.seconds),
         parts=parts | ({"teacher_api": Part(seconds=0, usd=calls_of(work).usd)} if spec.train.teacher_url else {}),
         plan=asdict(plan) if plan else None,
         estimated=profile.estimated is not None,
@@ -87,7 +89,7 @@ def _about_caps(work: Work, best: Placement, parts: dict[str, Part], offers: lis
         return "It would stop there with a checkpoint, and can be resumed"
 
     if outlasts(work.spec, best):
-        cap = gpu.time_cap(best.offer.hourly_usd) or 0
+        cap = gpu.max_wall_seconds or 0
         yield (
             f"the run needs about {duration(seconds)}, and would outlast its time cap of {duration(cap)} "
             f"(gpu.max_wall_seconds). {then(cap < setup.seconds)}"
@@ -102,7 +104,7 @@ def _about_caps(work: Work, best: Placement, parts: dict[str, Part], offers: lis
         yield f"the run needs about {dollars(usd)}, {beyond}. {then(limit < setup.usd)}"
     hourly = best.offer.hourly_usd
     paid_for = limit and hourly and (limit - teacher_usd) / hourly * 3600
-    rooms = {"max_wall_seconds": gpu.time_cap(hourly), "max_cost_usd": paid_for} if parts else {}
+    rooms = {"max_wall_seconds": gpu.max_wall_seconds, "max_cost_usd": paid_for} if parts else {}
     for key, room in rooms.items():
         if room and seconds <= room < seconds + (reserved := min(RESERVED_SECONDS, RESERVED_SHARE * room)):
             yield f"gpu.{key} may end the run early: it is stopped {duration(reserved)} before a cap, to save"
@@ -185,3 +187,5 @@ def _about_machine(work: Work, offer: Offer) -> Iterator[str]:
         yield f"the machine boots in {duration(BOOT_SECONDS)} and downloads at {DOWNLOAD_RATE / 1e6:.0f} MB/s"
         spot = ", which may be a cheaper interruptible one" if gpu.spot else ""
         yield f"prices are list prices from 2026; just before renting, the live offer replaces them{spot}"
+        if not (gpu.max_cost_usd and gpu.max_wall_seconds):
+            yield "a default cap follows the machine that is rented; set gpu.max_cost_usd for a fixed limit"
