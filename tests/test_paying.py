@@ -15,7 +15,7 @@ from flash.providers.vast import Vast
 from flash.server.database import open_sqlite
 from tests.backends import sqlite_only
 from tests.command import wait_until, write_rows, write_spec
-from tests.plane import Machines, World, cloud, ended, report, stepped
+from tests.plane import World, cloud, ended, report, stepped
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -119,7 +119,7 @@ def test_a_cap_stops_the_run_in_time_to_save_and_a_resume_starts_afresh(tmp_path
 
     assert world.user.post(f"/runs/{run}/resume", json={"max_cost_usd": -1}).status_code == 422
     world.user.post(f"/runs/{run}/resume", json={"max_cost_usd": 0.8})
-    assert "a fresh allowance of $0.80 and" in world.get(run, "/logs")["logs"]
+    assert "a fresh allowance of $0.80" in world.get(run, "/logs")["logs"]
     world.wait(10, every=10)
     world.wait(500, every=25, worker=(worker := world.worker()))
     assert worker.get("/worker/assignment").json()["resume"]["step"] == step
@@ -161,15 +161,6 @@ def test_a_cancelled_worker_that_reports_but_never_ends_loses_its_machine(tmp_pa
     world.wait(960, every=30, worker=worker)
     assert provider.orders[0].name not in provider.up
     assert world.get(run)["attempts"][0]["reason"] == "cancelled"
-
-
-def test_only_paid_machines_have_a_day_by_default(tmp_path):
-    world = World(tmp_path, cloud(), Machines())
-    paid, own = world.start(provider="runpod"), world.start(provider="local")
-    world.wait(24 * 3600 + 1, every=24 * 3600 / 4)
-    assert world.get(own)["state"] == "provisioning"
-    world.wait(24 * 3600 / 4, every=24 * 3600 / 4)
-    assert "its cap of 24 h (the default for gpu.max_wall_seconds)" in world.get(paid)["message"]
 
 
 def test_nothing_is_rented_for_a_cap_that_cannot_cover_the_start(tmp_path):

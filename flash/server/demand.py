@@ -10,10 +10,11 @@ from flash.core.spec import RunSpec
 from flash.core.states import Reason
 from flash.core.validate import parse_spec
 from flash.core.wording import dollars, duration
+from flash.plan.caps import with_defaults
 from flash.plan.hosting import rank_hosts
 from flash.plan.placement import disk_gb, rank, wanted_counts
 from flash.providers.base import Wanted
-from flash.server.caps import Budget, Room, name_cap
+from flash.server.caps import Budget, Room, gpu_of, name_cap
 from flash.server.tables import RunRow
 from flash.server.terms import terms
 
@@ -36,14 +37,14 @@ class Demand:
     def of(cls, run: RunRow, now: datetime) -> "Demand":
         lost = [one.machine.placed for one in run.attempts if one.reason and one.reason.worth_retrying]
         return cls(
-            parse_spec(run.spec),
+            parse_spec(run.spec).model_copy(update={"gpu": gpu_of(run)}),
             run.providers,
             Profile.model_validate(run.profile) if run.profile else None,
             run.device,
             run.checkpoints[-1].step if run.checkpoints else 0,
             [Placement.model_validate(placement) for placement in run.out_of_memory],
             [(placed.offer.provider, placed.offer.host) for placed in lost if placed and placed.offer.host],
-            Budget.of(run, now),
+            Budget.for_next_machine(run, now),
             any((placed := one.machine.placed) and placed.offer.gpu != CPU for one in run.attempts),
             bool(run.serves),
         )
@@ -62,7 +63,9 @@ class Demand:
         if self.serves:
             ranked = rank_hosts(self.spec, self.profile, offers, self.out_of_memory, whole_market)
         else:
-            ranked = rank(self.spec, self.profile, offers, self.from_step, self.out_of_memory, whole_market)
+            ranked = rank(
+                self._spec_for(offers), self.profile, offers, self.from_step, self.out_of_memory, whole_market
+            )
         return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
 
     def can_afford(self, placement: Placement) -> bool:
@@ -76,14 +79,21 @@ class Demand:
         assert room
         rate = f" at {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
         return room.cap, (
-            f"{name_cap(self._budget.gpu, room.cap)} leaves the run {duration(max(room.seconds, 0))} on "
+            f"{name_cap(self._budget.caps, room.cap)} leaves the run {duration(max(room.seconds, 0))} on "
             f"{offer.count} x {offer.gpu}{rate}, but starting up, one step and saving take at least "
             f"{duration(self._least_seconds(cheapest))}"
         )
 
     @property
     def _budget(self) -> Budget:
-        return self.spent or Budget(self.spec.gpu)
+        return self.spent or Budget(with_defaults(self.spec.gpu))
+
+    def _spec_for(self, offers: Sequence[Offer]) -> RunSpec:
+        """A default that does not follow the quote ranks paid machines as a cap that the user has set would."""
+        if not all(offer.hourly_usd for offer in offers):
+            return self.spec
+        gpu = self.spec.gpu.model_copy(update={"max_wall_seconds": self._budget.caps.max_wall_seconds})
+        return self.spec.model_copy(update={"gpu": gpu})
 
     def _room(self, placement: Placement) -> Room | None:
         return self._budget.room(placement.offer.hourly_usd)

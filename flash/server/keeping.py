@@ -12,7 +12,7 @@ from flash.core.states import MachineState, RunState
 from flash.core.wire import HANDOVER_SECONDS, NextAttempt
 from flash.core.wording import dollars, duration
 from flash.server import history, ledger
-from flash.server.caps import Budget, caps_of
+from flash.server.caps import Budget, gpu_of
 from flash.server.plane import Plane
 from flash.server.tables import LIVE, AttemptRow, MachineRow, RunRow
 
@@ -24,7 +24,7 @@ def keep(session: Session, attempt: AttemptRow, next_token_hash: str, now: datet
         return
     queued = select(RunRow.providers).where(RunRow.org == run.org, RunRow.state == RunState.QUEUED)
     is_wanted = any(machine.provider in names for names in session.scalars(queued.limit(1000)))
-    seconds = max(caps_of(run).keep_seconds or 0, HANDOVER_SECONDS * is_wanted)
+    seconds = max(gpu_of(run).keep_seconds or 0, HANDOVER_SECONDS * is_wanted)
     budget, rate, unit = Budget.of(run, now), machine.hourly_usd, machine.billing_seconds
     if room := budget.room(rate, unit):
         seconds = min(seconds, room.seconds + ledger.paid_ahead(machine, now) - budget.reserve(rate).to_end)

@@ -9,9 +9,8 @@ from sqlalchemy.orm import Session
 from flash.core.errors import ConflictError
 from flash.core.states import AttemptState, Reason, RunState
 from flash.core.wire import Allowance
-from flash.core.wording import dollars, duration
 from flash.server.accounts import hash_token
-from flash.server.caps import caps_of, name_cap
+from flash.server.caps import caps_of, grant, name_cap
 from flash.server.history import log, move
 from flash.server.tables import AttemptRow, MachineRow, RunRow, StepRow
 
@@ -56,8 +55,10 @@ def end_attempt(
     worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
     if attempt.cap and (worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
         reason = attempt.cap
-        message = f"the run was stopped to keep {name_cap(caps_of(run), reason)}"
+        message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}"
         message += "" if run.serves else f"; it can be resumed from {origin}"
+    elif reason is Reason.COST_CAP:  # The trainer has kept it, and says what its teacher would have cost.
+        message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}: {message}"
     attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
     run.progress = None
     if attempt.stop_asked_at and not attempt.cap:
@@ -116,19 +117,15 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
         run.out_of_memory = []  # Whatever else was using the card may have gone.
     run.reason, run.message, run.ended_at, run.retries = None, None, None, 0
     move(session, run, RunState.QUEUED)
-    run.resumed_at, run.counted_from = now, len(run.attempts) + 1
-    run.allowance = allowance.model_dump(include=set(Allowance.model_fields), exclude_none=True)
-    if granted := fresh_allowance(run):
+    run.resumed_at = now
+    was_capped = bool(caps_of(run, now).describe())
+    grant(run, allowance)
+    if granted := caps_of(run, now).describe():
         log(session, run, "info", f"Run resumed with a fresh allowance of {granted}")
+    elif was_capped:
+        log(session, run, "info", "Run resumed with a fresh allowance: its next machine gets the default caps")
     else:
         log(session, run, "detail", "Run resumed")
-
-
-def fresh_allowance(run: RunRow) -> str:
-    gpu = caps_of(run)
-    seconds = gpu.time_cap(run.attempts[-1].machine.hourly_usd if run.attempts else 0)
-    parts = [gpu.max_cost_usd and dollars(gpu.max_cost_usd), seconds and f"{duration(seconds)} of machine time"]
-    return " and ".join(part for part in parts if part)
 
 
 def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:

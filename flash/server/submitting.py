@@ -17,9 +17,11 @@ from flash.core.secrets import require_secrets
 from flash.core.states import RunState
 from flash.core.validate import parse_spec
 from flash.core.wire import Folders, Run, Submission
+from flash.plan.caps import cap_basis
 from flash.server import history, holds
 from flash.server.accounts import find_org, use_project
 from flash.server.admission import admit, find_a_place
+from flash.server.caps import follow_quote
 from flash.server.demand import Demand
 from flash.server.market import providers_of
 from flash.server.plane import Plane
@@ -81,6 +83,7 @@ def _submit(plane: Plane, org: str, submission: Submission, key: str | None) -> 
 
     run = RunRow(org=org, spec=demand.spec.to_tables(), package=package, folders=folders, created_at=plane.clock())
     run.providers, run.device, run.profile = demand.providers, demand.device, profile.model_dump() if profile else None
+    follow_quote(run, cap_basis(demand.spec, profile))
     run.idempotency_key, run.request_digest = key, key and _digest(submission)
     run.secrets = [SecretRow(name=name, value=plane.vault.seal(value)) for name, value in secrets.items()]
     if submission.hf_token and providers != ["local"]:

@@ -59,7 +59,7 @@ class RunRow(Base):
     """The Placements that ran out."""
     resumed_at: Mapped[datetime | None]
     allowance: Mapped[dict[str, Any]] = mapped_column(server_default="{}")
-    """Caps that replace the spec's."""
+    """Caps that replace the spec's, and the basis of its default caps."""
     counted_from: Mapped[int] = mapped_column(server_default="1")
     """The first attempt since the run was last resumed. Earlier ones do not count against its caps."""
     folders: Mapped[dict[str, Any]] = mapped_column(server_default="{}", deferred=True)

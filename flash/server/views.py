@@ -17,7 +17,7 @@ from flash.core.states import MachineState, RunState
 from flash.core.validate import parse_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
 from flash.server import ledger
-from flash.server.caps import Budget
+from flash.server.caps import Budget, caps_of
 from flash.server.plane import Plane
 from flash.server.tables import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
 
@@ -34,7 +34,7 @@ _PARTS_OF_RUNS = (
     .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
     .order_by(AttemptRow.number, ChargeRow.id)
 )
-_SHOWN = (one for one in RunRow.__table__.c if one.key in (*_RUN_FIELDS, "serves"))
+_SHOWN = (one for one in RunRow.__table__.c if one.key in (*_RUN_FIELDS, "serves", "allowance", "counted_from"))
 SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.serves.is_(None))
 
 
@@ -76,6 +76,7 @@ def view_run(run: RunRow, now: datetime) -> Run:
         "algorithm": "serve" if run.serves else run.spec["algorithm"],
         "cost_usd": sum(attempt.cost_usd + attempt.teacher_usd for attempt in attempts),
         "teacher_usd": sum(attempt.teacher_usd for attempt in attempts),
+        "caps": caps_of(run, now),
         "attempts": attempts,
         "waiting": _waiting(run),
     }

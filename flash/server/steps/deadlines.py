@@ -163,9 +163,8 @@ def _ahead(attempt: AttemptRow, limit: _Limit) -> float:
 def _keep(session: Session, attempt: AttemptRow, limit: _Limit, now: datetime) -> tuple[Reason, str] | None:
     if limit.left <= _ahead(attempt, limit) and not attempt.stop_asked_at:
         attempt.stop_asked_at, attempt.cap = now, limit.cap
-        history.log(
-            session, attempt.run, "warning", f"stopping the run, to keep {name_cap(caps_of(attempt.run), limit.cap)}"
-        )
+        cap = name_cap(caps_of(attempt.run, now), limit.cap)
+        history.log(session, attempt.run, "warning", f"stopping the run, to keep {cap}")
     if limit.left <= 0 or (attempt.cap and attempt.state is AttemptState.STARTING):
         return attempt.cap or Reason.CANCELLED, ""
     return None

@@ -16,7 +16,7 @@ from flash.plan.timeline import BOOT_SECONDS
 from flash.providers.boot import boot
 from flash.server import history, keeping, ledger, lifecycle
 from flash.server.accounts import find_org
-from flash.server.caps import caps_of
+from flash.server.caps import gpu_of
 from flash.server.demand import Demand
 from flash.server.plane import Plane
 from flash.server.shares import WORTHWHILE_SECONDS, Share
@@ -131,7 +131,7 @@ class Spares:
             # Its worker is there already, so its silence is not given the time that a boot takes.
             machine.attempt.token_hash, machine.attempt.state = spare.token_hash, AttemptState.RUNNING
             history.log(session, earlier.run, "detail", f"Its machine went to {run.id}")
-            announce(session, machine, f", taken over from {earlier.run_id}")
+            announce(session, machine, now, f", taken over from {earlier.run_id}")
             return True
 
     def _fault(self, session: Session, machine: MachineRow, now: datetime) -> str | None:
@@ -162,7 +162,7 @@ def _spare(machine: MachineRow, now: datetime) -> Spare:
     # Lambda's disk comes with the type. The others make one of the size that is ordered.
     disk_gb = placed.offer.disk_gb if machine.provider == "lambda" else placed.disk_gb
     offer = placed.offer.model_copy(update={"hourly_usd": machine.hourly_usd, "disk_gb": disk_gb})
-    may_idle = (now - attempt.ended_at).total_seconds() < (caps_of(attempt.run).keep_seconds or 0)
+    may_idle = (now - attempt.ended_at).total_seconds() < (gpu_of(attempt.run).keep_seconds or 0)
     return Spare(machine.name, machine.org, machine.next_token_hash, offer, _is_ready(machine, now), may_idle)
 
 

@@ -1,6 +1,7 @@
 """Rents one machine for one run: the rows are committed first, so that no machine can exist without them."""
 
 import secrets
+from datetime import datetime
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -13,6 +14,7 @@ from flash.providers.base import DeclinedError, NoCapacityError, Order, Provider
 from flash.providers.boot import boot
 from flash.server import history, ledger, lifecycle
 from flash.server.accounts import find_org
+from flash.server.caps import caps_of
 from flash.server.market import device_on
 from flash.server.plane import Plane
 from flash.server.shares import Share
@@ -84,16 +86,20 @@ def _record(plane: Plane, order: Order, error: str | None) -> None:
         if machine.provider == "local":
             return
         if error is None:
-            announce(session, machine)
+            announce(session, machine, now)
         else:
             unclear = f"it is unclear whether a machine was made ({_shape(order.offer)}): {error}"
             history.log(session, run, "warning", f"{unclear}. No other is taken until it is known")
 
 
-def announce(session: Session, machine: MachineRow, origin: str = "") -> None:
+def announce(session: Session, machine: MachineRow, now: datetime, origin: str = "") -> None:
     assert machine.placed
+    run = machine.attempt.run
     to_go = f"; about {dollars(total)} to go" if (total := machine.placed.total_usd) else ""
-    history.log(session, machine.attempt.run, "info", f"Machine: {_shape(machine.placed.offer)}{origin}{to_go}")
+    history.log(session, run, "info", f"Machine: {_shape(machine.placed.offer)}{origin}{to_go}")
+    caps = caps_of(run, now).describe()
+    if caps and not run.serves:
+        history.log(session, run, "info", f"Caps: {caps}")
 
 
 def _shape(offer: Offer) -> str:

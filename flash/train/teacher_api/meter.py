@@ -22,10 +22,8 @@ class Meter:
             return
         left = self.purse.usd - self.purse.hourly_usd * (time.time() - self.since) / 3600 - self.spent - self.held
         if usd > left:
-            raise CapError(
-                f"the run was stopped to keep its cap (gpu.max_cost_usd): the teacher's next calls would cost "
-                f"{dollars(usd)}, and {dollars(max(left, 0))} is left"
-            )
+            # The plane puts the cap's name before this.
+            raise CapError(f"the teacher's next calls would cost {dollars(usd)}, and {dollars(max(left, 0))} is left")
 
     def hold(self, usd: float) -> None:
         self.require(usd)
