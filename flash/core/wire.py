@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import LONGEST_PROJECT, Digest, Manifest
 from flash.core.profile import Profile
+from flash.core.quote import Caps
 from flash.core.settings import Device
 from flash.core.states import AttemptState, MachineState, Reason, RunState, is_settled
 from flash.core.verdict import Verdict
@@ -72,7 +73,7 @@ class Submission(BaseModel):
 
 
 class Allowance(BaseModel):
-    """What a resumed run may use from now on. What is left out is as in its spec."""
+    """What a resumed run may use from now on. What is left out is as in its spec, or else the default."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -151,6 +152,8 @@ class Run(BaseModel):
     cost_usd: float
     """Of its machines and its teacher's API."""
     teacher_usd: float = 0.0
+    caps: Caps = Caps()
+    """Those in force since it was submitted or last resumed. A default is None until the run has a machine."""
     attempts: list[Attempt]
     verdict: Verdict | None
     verdict_files: Manifest
