@@ -16,7 +16,7 @@ from tests.test_spec_keys import attempt
 pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
 ROWS = [{"input": f"item {number}", "output": f"it is {number}"} for number in range(8)]
 # A random model's free text is garbled, and OPD would leave it out.
-SAMPLING = {"prompts_per_step": 2, "max_completion_tokens": 8, "structured_outputs": {"regex": "[a-f]{3}"}}
+SAMPLING = {"prompts_per_step": 2, "max_completion_tokens": 8, "structured_outputs": {"regex": "[ef] [a-d]{2}"}}
 
 
 @pytest.fixture
