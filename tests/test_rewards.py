@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from flash.envs import rewards
 from flash.envs.rewards import REWARDS, reference_flaw
+from tests.tasks import write_files
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 MINUS = "\N{MINUS SIGN}"
@@ -441,6 +442,26 @@ def test_math_works_from_threads_and_outlives_an_answer_that_never_ends():
     with ThreadPoolExecutor(4) as pool:
         scores = list(pool.map(lambda answer: rewards.math(answer, 8), answers))
     assert scores == [0, 0, *[1, 0] * 4]
+
+
+ENVIRONMENT = """
+from flash.envs import EnvironmentSingleTurn, rewards
+
+class Powers(EnvironmentSingleTurn):
+    dataset = [{"input": f"What is 2^{n}?", "output": f"2^{n}", "value": 2**n} for n in range(3, 9)]
+
+    def score_response(self, example, response_text):
+        return rewards.math(response_text, example.record["value"])
+
+def load_environment():
+    return Powers()
+"""
+
+
+def test_an_environment_can_call_a_stock_reward(flash, tmp_path):
+    write_files(tmp_path, {"environment.py": ENVIRONMENT})
+    report = flash.json("env", "test", tmp_path)
+    assert (report["ok"], report["rows"]) == (True, 6)
 
 
 @pytest.mark.timeout(600, method="signal")

@@ -36,7 +36,8 @@ _OPERAND_BEFORE = re.compile(
     (?: [\d)}}] \ ?{_OPERATOR} | [\d)}}](?:-|\ -\ |\ x\ )
       | (?: (?<![a-zA-Z'/])[a-z] | \\pi | π ) \ ?[-+/^]
       | \d[:.,](?!\ )  # A time, a version or a list.
-      | [√±<>≤≥] | \\(?: sqrt | frac | pm | log | ln | sin | cos | tan | [lg]eq? | neq? ) | \b(?:sqrt|log|ln)\( | [}}\]]\{{
+      | [√±<>≤≥] | \\(?: sqrt | frac | pm | log | ln | sin | cos | tan | [lg]eq? | neq? ) | \b(?:sqrt|log|ln)\(
+      | [}}\]]\{{  # A command's second argument.
       | \b(?: more | less | fewer | greater )\ than
     ) [\ ({{]*+ $
     """,

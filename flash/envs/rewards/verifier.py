@@ -19,6 +19,8 @@ _PROGRAM = Path(__file__).with_name("verifier_process.py")
 class Verifier:
     """Starts its process on first use, and again after a comparison that ended it."""
 
+    _process: subprocess.Popen[str] | None
+
     def __init__(self) -> None:
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
@@ -61,7 +63,7 @@ class Verifier:
     def _forget(self) -> None:
         """A forked child must share neither its parent's process nor its lock."""
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
+        self._process = None
 
 
 verifier = Verifier()

@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import warnings
+from dataclasses import replace
 from typing import Any
 
 CPU_SECONDS = 5  # Not wall time, so that a busy machine changes no score.
@@ -18,11 +19,10 @@ FLOAT_PRECISION = 15
 
 def parsed(formula: str) -> list[Any]:
     """The formula as SymPy's object, if it can be read, and as normalised text."""
-    from latex2sympy2_extended.latex2sympy2 import NormalizationConfig
     from math_verify import LatexExtractionConfig, parse
 
     # Its removal of units is off, since it also makes 2 of 2ab, and of 2t.
-    normalization = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True)
+    normalization = replace(LatexExtractionConfig().normalization_config, units=False)
     return parse(
         f"$${formula} $$",
         extraction_config=[LatexExtractionConfig(normalization_config=normalization)],
