@@ -24,7 +24,6 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "opd": {"prompts_per_step": 8, "group_size": 1, "max_completion_tokens": 512, "kl_penalty_coef": 1.0},
 }
 DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
-PAID_WALL_SECONDS = 24 * 3600
 LONGEST_KEEP_SECONDS = 3600
 # Reasoning takes room.
 THINKING_DEFAULTS = {
@@ -200,9 +199,10 @@ class GpuSpec(Table):
     spot: bool = False
     """Also take interruptible offers."""
     max_cost_usd: float | None = Field(default=None, gt=0)
-    """[Stop](machines.md#caps) with a checkpoint before this is spent on machines and a teacher's API."""
+    """[Stop](machines.md#caps) with a checkpoint before this is spent on machines and a teacher's API. Unset, it
+    [follows the quote](machines.md#default-caps)."""
     max_wall_seconds: float | None = Field(default=None, ge=60, le=10**9)
-    """The same for machine time. Unset, 24 hours on a paid machine."""
+    """The same for machine time."""
     keep_seconds: float | None = Field(default=None, ge=0, le=LONGEST_KEEP_SECONDS)
     """Once the run is done, its rented machine [waits](machines.md#keeping-a-machine) this long for your next, at this
     run's cost."""
@@ -215,9 +215,6 @@ class GpuSpec(Table):
     @property
     def types(self) -> list[str]:
         return self.type or []
-
-    def time_cap(self, hourly_usd: float) -> float | None:
-        return self.max_wall_seconds or (PAID_WALL_SECONDS if hourly_usd else None)
 
 
 class WandbSpec(Table):
