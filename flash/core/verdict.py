@@ -114,11 +114,32 @@ class Verdict(BaseModel):
                 found.append(f"{suite.metric} may have got worse: too many of its cases are unscored or unfinished")
         return found
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def label(self) -> str:
+        """The result with its caveats in a few words, as in `better (12 unscored)`."""
+        label: str = self.result
+        if self.regressions:
+            change = "got" if any(suite.result == "worse" for suite in self.suites) else "may have got"
+            label += f", {'and' if self.result == 'worse' else 'but'} a suite {change} worse"
+        marks = ", ".join(self._marks())
+        return f"{label} ({marks})" if marks else label
+
     def summary(self) -> str:
         return (
             f"Held-out {self.metric} went from {self.before:.4g} to {self.after:.4g} on {self.cases:,} cases, "
-            f"a gain of {self.gain:+.4g} (95% interval {self.low:+.4g} to {self.high:+.4g}): {self.result}."
+            f"a gain of {self.gain:+.4g} (95% interval {self.low:+.4g} to {self.high:+.4g}): {self.label}."
         )
+
+    def _marks(self) -> Iterator[str]:
+        """Answers before training and after it need not be of the same cases, so both counts are given: `3+12`."""
+        named = {"unscored": self.unscored, "unfinished": self.unfinished, "crashed": self.crashed}
+        for name, counts in (named | {"cut off": self.over_limit}).items():
+            if counts:
+                sides = [f"{count:,}" for count in (counts.before, counts.after) if count]
+                yield f"{'+'.join(sides)} {name}"
+        if self.clusters and self.clusters < self.cases:
+            yield f"{self.clusters:,} of {self.cases:,} independent"
 
     def _doubts(self) -> Iterator[str]:
         allowed_for = "the interval holds however they would have gone"
