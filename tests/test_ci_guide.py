@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -14,6 +15,7 @@ from safetensors import safe_open
 from tests.command import write_rows, write_spec
 from tests.replica import Replica
 from tests.services import program
+from tests.staged import FALLING, JUDGE_DOWN, RISING, judged
 from tests.tiny import write_model
 
 PAGE = (Path(__file__).parents[1] / "docs" / "ci.md").read_text()
@@ -93,6 +95,21 @@ def test_curl_alone_pushes_quotes_trains_follows_and_fetches(plane, tmp_path):
     (tmp_path / "env" / "environment.py").write_text(f"{ENVIRONMENT}# changed")
     refused = run_script(script, tmp_path, plane, BUILD_ID="7")
     assert refused.returncode and f"was used for {runs[0]}" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("verdict", "passes", "told"),
+    [
+        (judged("exact", JUDGE_DOWN)[0], True, "12 after could not be scored"),
+        (judged("exact", RISING, suites={"safety": FALLING})[0], False, "suite safety got worse"),
+        (None, False, "out of memory"),
+    ],
+)
+def test_the_curl_gate_has_the_rule_of_require_gain(tmp_path, verdict, passes, told):
+    warnings = [] if verdict else [{"code": "no_verdict", "text": "out of memory"}]
+    (tmp_path / "run.json").write_text(json.dumps({"verdict": verdict, "warnings": warnings}))
+    gate = run_script(blocks("bash")[-1], tmp_path, SimpleNamespace(url="", key=""))
+    assert (gate.returncode == 0) == passes and told in gate.stdout
 
 
 @pytest.mark.parametrize("learns", [True, False])

@@ -23,6 +23,7 @@ from tests.deployed import HELLO, Oracle, Site, saying
 from tests.exported import finished_run, write_adapter
 from tests.plane import Machines, tar_gz
 from tests.served import Command, Served
+from tests.staged import BEST_EARLIER, judged
 from tests.test_serving import write_talker
 
 
@@ -164,6 +165,22 @@ def test_prompts_are_rendered_in_the_runs_thinking_mode_and_reasoning_comes_apar
     with site.anthropic.messages.stream(**asked) as stream:
         thought, text = stream.get_final_message().content
     assert (thought.thinking, text.text) == wanted
+
+
+def test_env_eval_of_the_best_checkpoint_shows_that_checkpoints_verdict(site, adapters, capsys, monkeypatch):
+    monkeypatch.setenv("FLASH_API_URL", site.url)
+    monkeypatch.setenv("FLASH_API_KEY", "key")
+    flash = Command(capsys, monkeypatch)
+    rows = b"input,output\na,yes\nb,no\n"
+    site.world.package = site.world.upload(tar_gz({"train/rows.csv": rows, "eval/cases.csv": rows}))
+    verdict, _ = judged("exact", BEST_EARLIER, best_step=1)
+    environment = {"dataset": "rows.csv", "eval_dataset": "cases.csv", "reward": "exact"}
+    run = site.trained(*adapters, events=[{"kind": "judged", "verdict": verdict, "files": {}}], environment=environment)
+    site.deploy(run, name="best", step=1)
+    site.backend.script = saying(site.renderer, "yes")
+    (suite,) = flash.json("env", "eval", "best")["suites"]
+    assert (suite["verdict"], verdict["after"]) == (1, 0)
+    assert "2 after could not be scored" in flash("env", "eval", "best").stdout
 
 
 def test_the_commands_chat_score_list_and_undeploy(site, adapters, capsys, monkeypatch):

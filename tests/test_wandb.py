@@ -14,7 +14,7 @@ import pytest
 
 from flash.cli.tracking import with_tracking
 from flash.core.errors import InputError
-from flash.core.events import Saved, Stepped, Warned
+from flash.core.events import Judged, Saved, Stepped, Warned
 from flash.core.spec import WANDB_KEY, WandbSpec
 from flash.core.states import Reason
 from flash.core.validate import parse_spec
@@ -24,6 +24,7 @@ from flash.worker.tracker import Tracker
 from tests.audited import ROLLOUTS, tables_for
 from tests.command import Flash, wait_until, write_spec
 from tests.fake_wandb import KEY, SUMMARY, FakeWandb
+from tests.staged import BEST_EARLIER, FALLING, judged
 
 RUN = "run-0123abcd"
 # It is paid nothing if it can find the key.
@@ -115,6 +116,18 @@ def test_attempts_share_one_run_and_its_link(tmp_path, server):
     assert list(server.runs) == [RUN] and server.exit_codes == [1, 0]
     assert [(one["step"], one["loss"]) for one in curves(server.lines(RUN))] == [(1, 1), (2, 1), (3, 0.5), (4, 0.5)]
     assert b"*** was refused" in server.heard and b"judge" not in server.heard and KEY.encode() not in server.heard
+
+
+def test_the_summary_has_the_verdicts_caveats_its_suites_and_the_best_steps(tmp_path, server):
+    verdict, _ = judged("exact", BEST_EARLIER, suites={"safety": FALLING}, best_step=2)
+    attempt = Attempted(tmp_path, server).step([1])
+    attempt.tracker.put(Judged(verdict=verdict, files={}))
+    attempt.end()
+    summary = server.lines(RUN, SUMMARY)[-1]
+    assert summary["verdict/label"] == "no clear change, but a suite got worse"
+    assert summary["verdict/caveats"] == "suite safety got worse, from 0.79 to 0"
+    assert summary["verdict/suite safety/result"] == "worse"
+    assert summary["verdict/best/label"] == "better (2 unscored)"
 
 
 @pytest.mark.parametrize(("key", "why"), [("", "submitted without WANDB_API_KEY"), ("e" * 40, "not logged in")])

@@ -16,10 +16,11 @@ from flash.client import Client
 from flash.core.deployments import Deployment
 from flash.core.errors import InputError, did_you_mean
 from flash.core.messages import Message, Reply, Tool, answer_of, tool_call, with_parts
+from flash.core.run_verdicts import verdict_on
 from flash.core.secrets import find_secrets
 from flash.core.specfile import load_environment_spec
 from flash.core.validate import parse_spec
-from flash.core.verdict import Case
+from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.core.wording import counted
 from flash.core.workspace import Workspace
@@ -54,15 +55,20 @@ class Evaluation:
                     raise InputError(f"--suite: {self._run.id} has no suite `{suite}`{advice}")
                 chosen = {name: _sample(cases, most) for name, cases in suites.items() if suite in (None, name)}
                 results = [self._score(name, cases) for name, cases in chosen.items()]
-        is_whole = not (overrides or most) and self._client.checkpoint(deployment.checkpoint).final
+        # A verdict says nothing of other cases than its own.
+        verdicts = {} if overrides or most else self._verdicts()
         for one in results:
-            one["verdict"] = self._verdicts().get(one["name"]) if is_whole else None
+            verdict = verdicts.get(one["name"])
+            one["verdict"] = verdict.after if verdict else None
+            one["caveats"] = verdict.caveats if verdict else []
         ok = not any(one["errors"] for one in results)
         return {"ok": ok, "model": deployment.model, "checkpoint": deployment.checkpoint, "suites": results}
 
-    def _verdicts(self) -> dict[str, float]:
-        found = [self._run.verdict, *self._run.verdict.suites] if self._run.verdict else []
-        return {x.metric.removeprefix("suite ") if x.metric.startswith("suite ") else HELD_OUT: x.after for x in found}
+    def _verdicts(self) -> dict[str, Verdict]:
+        """Those on the deployed checkpoint, by suite."""
+        own = verdict_on(self._run, self._client.checkpoint(self._deployment.checkpoint))
+        found = [own, *own.suites] if own else []
+        return {x.metric.removeprefix("suite ") if x.metric.startswith("suite ") else HELD_OUT: x for x in found}
 
     def _judged(self, folder: Path) -> Counter[tuple[str, str | None]] | None:
         """The held-out cases of the run's verdict."""
@@ -155,6 +161,9 @@ def show(result: Result) -> None:
         for x in result["suites"]
     ]
     console.print_table(["suite", "cases", "score", "run's verdict", "cut off", "errors"], rows)
+    for one in result["suites"]:
+        for caveat in one["caveats"]:
+            console.say(f"In the run's verdict on {one['name']}: {caveat}.", "yellow")
     if errors := [case["error"] for one in result["suites"] for case in one["results"] if case["score"] is None]:
         console.error(f"{counted(len(errors), 'case')} could not be scored. The first:\n{errors[0]}")
 

@@ -1,6 +1,7 @@
-"""`--require-gain`: fails a command unless the run's gain is clearly above a bar."""
+"""`--require-gain`: fails a command unless the run's gain is clearly above a bar, and no suite got worse."""
 
 from flash.core.errors import FlashError, InputError
+from flash.core.run_verdicts import every_caveat, why_no_verdict
 from flash.core.states import RunState
 from flash.core.wire import Run
 
@@ -12,10 +13,15 @@ def require_cases(eval_examples: int | None) -> None:
 
 def require_gain(run: Run, bar: float) -> str:
     """Judged by the interval's lower bound, so that luck on a few cases cannot pass. Returns what to tell."""
-    if run.state is not RunState.DONE or not (verdict := run.verdict):
+    verdict = run.verdict
+    if run.state is not RunState.DONE or not verdict:
         cause = "ended without a verdict" if run.state is RunState.DONE else f"has no verdict: it is {run.state}"
-        raise FlashError(f"--require-gain: {run.id} {cause}")
+        reason = why_no_verdict(run)
+        raise FlashError(f"--require-gain: {run.id} {cause}" + (f": {reason}" if reason else ""))
     bound = f"the lower bound of the gain in {verdict.metric}, {verdict.low:+.4g},"
+    caveats = "".join(f"\n  - {caveat}" for caveat in every_caveat(verdict))
     if not verdict.low > bar:
-        raise FlashError(f"--require-gain: {bound} is not above {bar:g}")
-    return f"Passed: {bound} is above {bar:g}."
+        raise FlashError(f"--require-gain: {bound} is not above {bar:g}{caveats}")
+    if verdict.regressions:
+        raise FlashError(f"--require-gain: {bound} is above {bar:g}, but a suite got worse, or may have{caveats}")
+    return f"Passed: {bound} is above {bar:g}.{caveats}"

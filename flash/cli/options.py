@@ -23,7 +23,9 @@ RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `flash
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 RequireGain = Annotated[
     float | None,
-    typer.Option(metavar="X", callback=finite, help="Exit 1 unless the gain's 95% interval lies wholly above X."),
+    typer.Option(
+        metavar="X", callback=finite, help="Exit 1 unless the gain's 95% interval is above X and no suite got worse."
+    ),
 ]
 
 

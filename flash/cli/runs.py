@@ -28,6 +28,7 @@ _METRIC_HEADINGS = {
     "sampler_gap": "gap",
     "groups_without_signal": "no signal",
     "reward_failures": "unscored",
+    "reward_crashes": "crashed",
     "tool_errors": "tool errors",
     "cut_off": "cut off",
     "tokens_per_second": "tokens/s",
@@ -59,7 +60,7 @@ def list_runs(
         rows = [
             [
                 *(run.id, run.state, run.algorithm, run.model.rpartition("/")[2][:21], steps_of(run)),
-                run.verdict.result if run.verdict else "-",
+                run.verdict.label if run.verdict else "-",
                 f"{run.created_at.astimezone():%b %d %H:%M}",
             ]
             for run in runs

@@ -1,5 +1,6 @@
 """Episodes and held-out cases, for a person to read."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -7,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from flash.cli import console
+from flash.cli.summary import mishap_of
 from flash.client import Client
 from flash.core.episodes import Group, Played, in_groups, read_step
 from flash.core.errors import NotFoundError
@@ -14,6 +16,8 @@ from flash.core.messages import Message, answer_of
 from flash.core.verdict import LOWER_IS_BETTER, Case, Outcome
 from flash.core.wire import CASES_FILE, EPISODES_FILE
 from flash.core.wording import counted
+
+_CHANGES = ("better", "worse", "same", "unscored", "unfinished")
 
 Lines = Iterator[tuple[str, str]]
 
@@ -44,21 +48,30 @@ def show_cases(client: Client, run_id: str, change: str, limit: int, json: bool)
     with TemporaryDirectory(prefix="flash-") as folder:
         client.download(run.verdict_files[CASES_FILE], file := Path(folder, CASES_FILE))
         every = [Case.model_validate_json(line) for line in file.read_bytes().splitlines()]
-    gains = sorted(((_gain(case, run.verdict.metric), case) for case in every), key=lambda pair: -abs(pair[0] or 0))
-    chosen = [(gain, case) for gain, case in gains if change in ("all", _change(gain))]
+    metric = run.verdict.metric
+    gains = sorted(((_gain(case, metric), case) for case in every), key=lambda pair: -abs(pair[0] or 0))
+    chosen = [(gain, case) for gain, case in gains if change in ("all", *_kinds(case, gain))]
     if json:
         return console.print_json([case.model_dump() | {"gain": gain} for gain, case in chosen])
     for gain, case in islice(chosen, limit or None):
-        scores = f"{console.number(case.before.score)} -> {console.number(case.after.score)}"
-        console.say(f"{_change(gain)}: {f'suite {case.suite}' if case.suite else run.verdict.metric} {scores}", "bold")
-        quoted = [("input", case.input), *([("expected", case.expected)] if case.expected is not None else [])]
-        _print([*quoted, *_outcome("before", case.before), *_outcome("after", case.after)])
-    changes = [_change(gain) for gain, _ in gains]
-    tally = ", ".join(
-        f"{changes.count(one)} {one}" for one in ("better", "worse", "same", "unscored") if one in changes
-    )
+        _show_case(case, _kinds(case, gain), metric)
+    counts = Counter(kind for gain, case in gains for kind in _kinds(case, gain))
+    tally = ", ".join(f"{counts[kind]} {kind}" for kind in _CHANGES if counts[kind])
+    if counts["crashed"]:
+        tally += f"; in {counts['crashed']} of them an answer crashed the scorer"
     more = f" {limit} of {len(chosen)} shown; --limit 0 shows all." if 0 < limit < len(chosen) else ""
     console.say(f"Of {counted(len(every), 'case')}: {tally}.{more}")
+
+
+def _show_case(case: Case, kinds: list[str], metric: str) -> None:
+    scores = f"{console.number(case.before.score)} -> {console.number(case.after.score)}"
+    quoted = [("input", case.input), *([("expected", case.expected)] if case.expected is not None else [])]
+    quoted += [*_outcome("before", case.before), *_outcome("after", case.after)]
+    if case.best:
+        scores += f" ({console.number(case.best.score)} at the best step)"
+        quoted += _outcome("best", case.best)
+    console.say(f"{', '.join(kinds)}: {f'suite {case.suite}' if case.suite else metric} {scores}", "bold")
+    _print(quoted)
 
 
 def _stored(client: Client, run: str, step: int | None) -> tuple[int, list[dict[str, Any]]]:
@@ -94,7 +107,7 @@ def _played(episode: Played) -> Lines:
     yield from _said(episode.messages)
     yield from (("cut off", f"turn {number}") for number, turn in enumerate(episode.turns, 1) if turn.cut_off)
     if episode.error:
-        yield "unscored", episode.error
+        yield "unscored" if episode.reward is None else "crashed", episode.error
 
 
 def _said(messages: Iterable[Message]) -> Lines:
@@ -109,20 +122,35 @@ def _said(messages: Iterable[Message]) -> Lines:
 
 def _outcome(label: str, outcome: Outcome) -> Lines:
     if outcome.messages:
-        yield label, "\n".join(f"{role}: {text}" for role, text in _said(outcome.messages))
-    elif outcome.answer is not None:
-        yield label, outcome.answer
+        texts = [f"{role}: {text}" for role, text in _said(outcome.messages)]
+    else:
+        texts = [] if outcome.answer is None else [outcome.answer]
+    mishap = mishap_of(outcome)
+    if mishap:
+        texts.append(f"({mishap})")
+    if texts:
+        yield label, "\n".join(texts)
 
 
 def _gain(case: Case, metric: str) -> float | None:
-    if case.before.score is None or case.after.score is None:
+    """None where the verdict takes it to be unknown."""
+    if case.before.score is None or case.after.score is None or _is_unfinished(case):
         return None
     gain = case.after.score - case.before.score
     return -gain if metric in LOWER_IS_BETTER and not case.suite else gain
 
 
-def _change(gain: float | None) -> str:
-    return "unscored" if gain is None else "better" if gain > 0 else "worse" if gain < 0 else "same"
+def _is_unfinished(case: Case) -> bool:
+    return "flash" in (case.before.limit, case.after.limit)
+
+
+def _kinds(case: Case, gain: float | None) -> list[str]:
+    """One of `_CHANGES`. An answer that crashed the scorer has a score, so such a case is `crashed` as well."""
+    if gain is None:
+        change = "unfinished" if _is_unfinished(case) else "unscored"
+    else:
+        change = "better" if gain > 0 else "worse" if gain < 0 else "same"
+    return [change, "crashed"] if case.before.crashed or case.after.crashed else [change]
 
 
 def _print(lines: Iterable[tuple[str, str]]) -> None:

@@ -12,6 +12,9 @@ class Change(StrEnum):
     BETTER = "better"
     WORSE = "worse"
     SAME = "same"
+    UNSCORED = "unscored"
+    UNFINISHED = "unfinished"
+    CRASHED = "crashed"
     ALL = "all"
 
 

@@ -12,6 +12,7 @@ from flash.core.wording import dollars, duration
 
 LONGEST_QUOTE = 200
 RESULT_STYLES = {"better": "bold green", "worse": "bold red", "no clear change": "bold yellow"}
+SCORER_FAILURES = {"reward_failures": "unscored", "reward_crashes": "crashed"}
 
 
 def show_run(run: Run) -> None:
@@ -40,7 +41,11 @@ def show_run(run: Run) -> None:
     for label, command in [*_next_steps(run), *([("Curves at W&B", run.wandb_url)] if run.wandb_url else [])]:
         console.say(f"  {label + ':':<18}{command}")
     if run.verdict:
+        _show_examples(run.verdict)
         _show_verdict(run.verdict)
+        if run.verdict.best:
+            console.say(f"\nThe verdict on {run.id}/best, step {run.verdict.best.step}:", "bold")
+            _show_verdict(run.verdict.best)
 
 
 def steps_of(run: Run) -> str:
@@ -52,10 +57,23 @@ def shape_of(machine: Bill | GpuTotal) -> str:
 
 
 def headline_metrics(run: Run) -> list[str]:
-    """The latest value of what the algorithm is trying to move."""
+    """The latest value of what the algorithm is trying to move, and how many answers the scorer failed on."""
     metrics = run.latest_metrics or {}
     names = {"sft": ["loss"], "grpo": ["reward"], "opd": ["kl", "reward"], "serve": []}[run.algorithm]
-    return [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
+    values = [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
+    return values + [f"{metrics[name]:,g} {word}" for name, word in SCORER_FAILURES.items() if metrics.get(name)]
+
+
+def mishap_of(outcome: Outcome) -> str | None:
+    """What kept an answer from being scored as any other."""
+    error = f": {outcome.error}" if outcome.error else ""
+    if outcome.crashed:
+        return f"crashed the scorer{error}"
+    if outcome.score is None:
+        return f"unscored{error}"
+    if outcome.limit == "flash":
+        return "unfinished at Flash's limit"
+    return "cut off" if outcome.cut_off else None
 
 
 def _machine_of(attempt: Attempt) -> str:
@@ -81,18 +99,31 @@ def _next_steps(run: Run) -> list[tuple[str, str]]:
     return steps if run.reason is Reason.BAD_INPUT else [*steps, ("Go on", f"flash runs resume {run.id}")]
 
 
-def _show_verdict(verdict: Verdict) -> None:
+def _show_examples(verdict: Verdict) -> None:
     for case in verdict.examples:
         console.say()
-        quotes = {"input": case.input, "expected": case.expected, "before": _played(case.before)}
-        for label, value in {**quotes, "after": _played(case.after)}.items():
-            if value is not None:
-                console.out.print(console.text(f"  {label:<10}", "dim") + console.text(_one_line(value)))
+        _quote("input", case.input)
+        _quote("expected", case.expected)
+        for label, outcome in (("before", case.before), ("after", case.after)):
+            answer = _played(outcome)
+            _quote(label, answer)
+            _quote(label if answer is None else "", mishap_of(outcome), "yellow")
     console.say()
+
+
+def _show_verdict(verdict: Verdict) -> None:
     for one in (verdict, *verdict.suites):
+        is_clouded = one.regressions and one.result == "better"
         summary = console.text(one.summary())
-        summary.highlight_words([f"{one.result}."], RESULT_STYLES[one.result])
+        summary.highlight_words([f"{one.label}."], "bold yellow" if is_clouded else RESULT_STYLES[one.result])
         console.out.print(summary)
+        for caveat in one.caveats:
+            console.say(f"  - {caveat}", "red" if caveat in one.regressions else "yellow")
+
+
+def _quote(label: str, value: str | None, style: str = "") -> None:
+    if value is not None:
+        console.out.print(console.text(f"  {label:<10}", "dim") + console.text(_one_line(value), style))
 
 
 def _played(outcome: Outcome) -> str | None:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
+from flash.core.run_verdicts import every_caveat, verdict_on
 from flash.core.verdict import Verdict
 from flash.core.wire import Checkpoint, Run
 
@@ -43,23 +44,36 @@ def model_card(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool) ->
         f"Load it with `{loading_call('PATH', weights, merged)}`.",
         f"It was trained with `enable_thinking={thinking}`.",
         "## Verdict",
-        _verdict(run.verdict, checkpoint),
+        _verdict(run, checkpoint),
         "## Spec",
         _block(json.dumps(_public(run.spec), indent=2, ensure_ascii=False)),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _verdict(verdict: Verdict | None, checkpoint: Checkpoint) -> str:
-    if verdict is None:
+def _verdict(run: Run, checkpoint: Checkpoint) -> str:
+    if run.verdict is None:
         return "The run has no verdict on held-out cases."
+    own = verdict_on(run, checkpoint)
+    if own is None:
+        whose = "before training and after its last step, not this one"
+    else:
+        whose = "before and after training" if checkpoint.final else "before training and at this step"
+    verdict = own or run.verdict
+    parts = [f"The same held-out cases, {whose}:", _table(verdict)]
+    caveats = [f"- {_code(caveat)}" for caveat in every_caveat(verdict)]  # As code, since users name the suites.
+    if caveats:
+        parts += ["Caveats:", "\n".join(caveats)]
+    return "\n\n".join(parts)
+
+
+def _table(verdict: Verdict) -> str:
     lines = ["| metric | cases | before | after | gain | its 95% interval | result |", "|---" * 7 + "|"]
     for one in (verdict, *verdict.suites):
         metric = _code(one.metric).replace("|", "\\|")
         figures = f"{one.before:.4g} | {one.after:.4g} | {one.gain:+.4g} | {one.low:+.4g} to {one.high:+.4g}"
-        lines.append(f"| {metric} | {one.cases:,} | {figures} | {one.result} |")
-    whose = "before and after training" if checkpoint.final else "before training and after its last step, not this one"
-    return f"The same held-out cases, {whose}:\n\n" + "\n".join(lines)
+        lines.append(f"| {metric} | {one.cases:,} | {figures} | {one.label} |")
+    return "\n".join(lines)
 
 
 def _public(spec: dict[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Played(BaseModel):
     kl: float | None = None
     """For OPD, its distance from the teacher, a token."""
     error: str | None = None
-    """Why it has no reward."""
+    """How the scorer failed. With a `reward` too, the answer crashed it, and that reward is the lowest."""
 
 
 class Group(BaseModel):

@@ -19,13 +19,13 @@ from flash.core.errors import first_line
 from flash.core.events import EVENT, Event, Judged, Log, Saved, Stepped, Tracked, Warned
 from flash.core.messages import answer_of
 from flash.core.spec import WANDB_KEY, WandbSpec
-from flash.core.verdict import Case
+from flash.core.verdict import Case, Verdict
 
 INIT_SECONDS, RETRY_SECONDS = 20, 10
 MOST_ROWS, MOST_CASES, LONGEST_CELL = 64, 1000, 20_000
 # A refused key, entity or project comes as the same class of error as an outage. Only the status in its text differs.
 _REFUSAL = re.compile(r"\berror 40[0134]\b")
-_VERDICT = {"metric", "before", "after", "gain", "low", "high", "cases", "result"}
+_VERDICT = {"metric", "before", "after", "gain", "low", "high", "cases", "result", "label"}
 
 
 def main(lines: Iterable[bytes], tell: Callable[[Event], None]) -> None:
@@ -108,11 +108,20 @@ def _record(run: Any, event: Event, file: Path | None) -> None:
                 columns = ["step", "row", "input", "answer", "reward", "advantage", "kl", "error"]
                 run.log({"samples": wandb.Table(columns=columns, data=rows), "step": event.step})
         case Judged():
-            facts = event.verdict.model_dump(include=_VERDICT)
-            run.summary.update({f"verdict/{name}": value for name, value in facts.items()})
+            run.summary.update(_summary(event.verdict, "verdict"))
             if file:
                 columns = ["input", "expected", "before", "after", "score before", "score after"]
                 run.log({"verdict/answers": wandb.Table(columns=columns, data=list(_cases(file)))})
+
+
+def _summary(verdict: Verdict, prefix: str) -> dict[str, Any]:
+    facts = verdict.model_dump(include=_VERDICT) | {"caveats": "\n".join(verdict.caveats)}
+    summary = {f"{prefix}/{name}": value for name, value in facts.items()}
+    for suite in verdict.suites:
+        summary |= _summary(suite, f"{prefix}/{suite.metric}")
+    if verdict.best:
+        summary |= _summary(verdict.best, f"{prefix}/best")
+    return summary
 
 
 def _samples(file: Path, step: int) -> Iterator[list[Any]]:
