@@ -79,6 +79,7 @@ ACCESS = {
     "GET /runs/{run_id}/metrics": READS_ACMES,
     "GET /runs/{run_id}/curves": READS_ACMES,
     "GET /runs/{run_id}/rollouts": READS_ACMES,
+    "GET /runs/{run_id}/comparison": READS_ACMES,
     "GET /runs/{run_id}/events": READS_ACMES,
     "GET /runs/{run_id}/checkpoints": READS_ACMES,
     "GET /runs/{run_id}/checkpoints/{which}/{file}": READS_ACMES,

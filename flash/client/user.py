@@ -15,6 +15,7 @@ from flash.client.session import MODEL_TIMEOUT, Progress, Session
 from flash.client.submitting import Submitted, Submitter, checked_idempotency_key
 from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
 from flash.core.checkup import Checkup, Examination
+from flash.core.comparison import Comparison
 from flash.core.curves import Curves
 from flash.core.deployments import NAME_PATTERN, Deployment
 from flash.core.episodes import Rollouts
@@ -118,6 +119,10 @@ class Client(Session):
 
     def rollouts(self, run: str, step: int | None = None) -> Rollouts:
         return Rollouts(**self.call("GET", f"{_path(run)}/rollouts", params={"step": step} if step else {}))
+
+    def compare(self, run: str, *others: str) -> Comparison:
+        """Where the runs differ, and the paired difference of each two that were judged on the same cases."""
+        return Comparison(**self.call("GET", f"{_path(run)}/comparison", params={"with": list(others)}))
 
     def checkpoints(self, run: str, pruned: bool = False) -> list[Checkpoint]:
         """With `pruned`, also those of which only the episodes are left."""

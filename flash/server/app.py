@@ -17,6 +17,7 @@ from flash.server.routes import (
     accounts,
     artifacts,
     build,
+    comparison,
     deployments,
     doctor,
     envs,
@@ -41,7 +42,7 @@ from flash.server.routes.throttle import Throttle
 # They are tried in order, so the busiest come first.
 _ROUTES = (
     *(serve, worker, hosting, pool, runs, results, progress, events, deployments),
-    *(quotes, envs, artifacts, usage, accounts, doctor, build, health),
+    *(comparison, quotes, envs, artifacts, usage, accounts, doctor, build, health),
 )
 
 

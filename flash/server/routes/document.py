@@ -11,7 +11,20 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from flash.core import accounts, checkup, curves, deployments, episodes, events, profile, quote, spec, verdict, wire
+from flash.core import (
+    accounts,
+    checkup,
+    comparison,
+    curves,
+    deployments,
+    episodes,
+    events,
+    profile,
+    quote,
+    spec,
+    verdict,
+    wire,
+)
 from flash.providers import pool_wire
 from flash.server.routes.errors import STATUSES
 
@@ -25,6 +38,10 @@ _SCHEMES = {
     "member": "The token that a machine gets when it joins the pool.",
 }
 _REFERENCE = "#/components/schemas/{model}"
+_DOCUMENTED = (
+    *(accounts, checkup, comparison, curves, deployments, episodes, events),
+    *(pool_wire, profile, quote, spec, verdict, wire),
+)
 
 Schemas = dict[str, Any]
 
@@ -61,8 +78,7 @@ def _describe_spec(schemas: Schemas) -> None:
 
 def _describe_fields(schemas: Schemas) -> None:
     """Pydantic can do this too, but as each model is defined, which would slow every command's start."""
-    modules = (accounts, checkup, curves, deployments, episodes, events, pool_wire, profile, quote, spec, verdict, wire)
-    classes = [(one, node) for one in modules for node in ast.parse(inspect.getsource(one)).body]
+    classes = [(one, node) for one in _DOCUMENTED for node in ast.parse(inspect.getsource(one)).body]
     nodes = {getattr(module, node.name): node for module, node in classes if isinstance(node, ast.ClassDef)}
     models = {model.__name__: model for model in nodes if issubclass(model, BaseModel)}
     for schema in schemas.values():
