@@ -15,7 +15,9 @@ export class ApiError extends Error {
 
 export async function request(path, { query = {}, body, method = body ? "POST" : "GET", signal } = {}) {
   const url = new URL(`../v1${path}`, import.meta.url);
-  for (const [name, value] of Object.entries(query)) if (value) url.searchParams.set(name, value);
+  for (const [name, values] of Object.entries(query)) {
+    for (const value of [values].flat()) if (value) url.searchParams.append(name, value);
+  }
   if (!/^[!-~]+$/.test(key() ?? "")) throw new ApiError(401, "that is not a key");
   const headers = { Authorization: `Bearer ${key()}`, ...(body && { "Content-Type": "application/json" }) };
   const options = { method, headers, body: body && JSON.stringify(body), signal, cache: "no-store" };

@@ -16,6 +16,7 @@ const KNOWN = new Map([
   ["tool_errors", ["Tool errors", "In a step"]],
   ["cut_off", ["Cut off", "Episodes at the token limit"]],
   ["reward_failures", ["Unscored", "Episodes whose reward failed"]],
+  ["reward_crashes", ["Scorer crashes", "Answers that made it fail"]],
   ["sampler_gap", ["Sampler gap", "From the trainer's log-probs"]],
   ["aligned", ["Aligned", "The share of tokens with credit"]],
   ["learning_rate", ["Learning rate", "As scheduled"]],

@@ -5,12 +5,14 @@ import { call, list, runPath } from "../api.js";
 import { Chart, swatch } from "../chart.js";
 import { Curves } from "../curves.js";
 import { fill, h, patch } from "../dom.js";
-import { count, dollars, NONE, number, runTime, shortModel, signed, specKeys } from "../format.js";
+import { count, dollars, NONE, number, runTime, shortModel, signed } from "../format.js";
 import { live } from "../live.js";
 import { describe, headline, inOrder } from "../metrics.js";
-import { badge, button, card, checkbox, empty, isLive, runLink, table } from "../parts.js";
+import { badge, button, card, checkbox, empty, isLive, notice, prose, runLink, table } from "../parts.js";
+import { caveatList, verdictTone } from "../verdicts.js";
 
 export const MOST_COMPARED = 8;
+const GAIN = "Gain, with its 95% interval";
 
 export async function comparePage(root, context) {
   setTitle("Compare");
@@ -18,6 +20,8 @@ export async function comparePage(root, context) {
   const named = (query.get("runs") ?? "").split(",").filter(Boolean).slice(0, MOST_COMPARED);
   const curves = new Map(named.map((id) => [id, new Curves()]));
   let [metric, smooth, runs] = [query.get("metric"), false, []];
+  let comparison = null;
+  let comparedFor = "";
   const [tools, chart, body] = [h("div.row.wraps"), new Chart(), h("div.stack")];
   chart.element.classList.add("large");
   fill(root, h("h1", "Compare runs"), tools, chart.element, body);
@@ -49,7 +53,25 @@ export async function comparePage(root, context) {
     if (shown) chart.show(describe(shown, runs[0].algorithm), lines.filter((line) => line.steps), smooth);
     if (!runs.length) return patch(body, empty("Nothing to compare", "Add runs above, or tick them in the list of runs."));
     const remove = (id) => change(() => curves.delete(id));
-    patch(body, card("Results", results(runs, remove)), runs.length > 1 && card("Where their specs differ", differences(runs)));
+    const own = card("Results", results(runs, remove));
+    if (runs.length < 2) return patch(body, own);
+    const { cautions, pairs, differences } = comparison;
+    patch(
+      body,
+      cautions.length > 0 && notice("warn", "Compare with caution", h("ul.caveats", cautions.map((text) => h("li", prose(text))))),
+      own,
+      pairs.length > 0 && card("Their trained models, on the same cases", paired(runs, pairs)),
+      card("Where they differ", differing(runs, differences)),
+    );
+  }
+
+  // The plane reads every case for this, so it is asked again only when a run or a verdict has changed.
+  async function compare(loaded) {
+    const state = JSON.stringify(loaded.map((run) => [run.id, run.verdict_files]));
+    if (loaded.length < 2 || state === comparedFor) return;
+    const [first, ...others] = loaded.map((run) => run.id);
+    comparison = await call(runPath(first, "/comparison"), { query: { with: others }, signal });
+    comparedFor = state;
   }
 
   const { items: recent } = await list("/runs", 50, { signal });
@@ -59,7 +81,9 @@ export async function comparePage(root, context) {
       await own.refresh(run, signal);
       return run;
     }
-    runs = await Promise.all([...curves].map(load));
+    const loaded = await Promise.all([...curves].map(load));
+    await compare(loaded);
+    runs = loaded;
     draw();
     if ([...curves.values()].some((one) => one.isSketch)) return 0;
     return runs.some(isLive) ? 2 : 10;
@@ -67,26 +91,39 @@ export async function comparePage(root, context) {
 }
 
 function results(runs, remove) {
-  const columns = ["Run", "State", ["Steps", "figure"], "Held-out", "Gain, with its 95% interval", ["Time", "figure"], ["Cost", "figure"], ["", "figure"]];
+  const columns = ["Run", "State", ["Steps", "figure"], "Held-out", [GAIN, "wraps-text"], ["Time", "figure"], ["Cost", "figure"], ["", "figure"]];
   const cells = ({ id, state, step, verdict, attempts, cost_usd: cost }, colour) => [
     [swatch(colour), runLink(id)],
     badge(state),
     count(step),
     verdict ? [`${number(verdict.before, 3)} → ${number(verdict.after, 3)}`, h("small", `${verdict.metric}, ${count(verdict.cases)} cases`)] : NONE,
-    verdict ? [`${signed(verdict.gain, 3)} `, badge(verdict.result), h("small", `${signed(verdict.low, 3)} to ${signed(verdict.high, 3)}`)] : NONE,
+    verdict ? [gain(verdict, badge(verdict.label, verdictTone(verdict))), caveatList(verdict, verdict.suites)] : NONE,
     runTime({ attempts }),
     dollars(cost),
     button("Remove", () => remove(id), { class: "quiet", "aria-label": `Remove ${id}` }),
   ];
-  const tests = new Set(runs.filter((run) => run.verdict).map(({ verdict }) => `${verdict.metric} ${verdict.cases}`));
-  const caution = tests.size > 1 && h("p.muted", "These verdicts differ in their metric or their cases, so they do not rank the runs.");
-  return [table("Results", columns, runs.map(cells)), caution];
+  return table("Results", columns, runs.map(cells));
 }
 
-function differences(runs) {
-  const specs = runs.map((run) => specKeys(run.spec));
-  const keys = [...new Set(specs.flatMap((spec) => [...spec.keys()]))];
-  const rows = keys.map((key) => [key, ...specs.map((spec) => spec.get(key) ?? NONE)]).filter(([, ...values]) => new Set(values).size > 1);
+const gain = ({ gain, low, high }, result) => [`${signed(gain, 3)} `, result, h("small", `${signed(low, 3)} to ${signed(high, 3)}`)];
+
+function paired(runs, pairs) {
+  const named = (id) => [swatch(runs.findIndex((run) => run.id === id)), runLink(id)];
+  const cells = (pair) => [
+    named(pair.b),
+    named(pair.a),
+    [`${pair.metric}, ${count(pair.cases)} cases`, pair.open_cases > 0 && h("small", `${count(pair.open_cases)} unscored or unfinished`)],
+    gain(pair, badge(pair.result)),
+  ];
+  return table("Pairs", ["Run", "Against", "Held-out", GAIN], pairs.map(cells));
+}
+
+function differing(runs, differences) {
+  function row([key, values]) {
+    if (key === "package") return [[key, h("small", "data and code")], ...values.map((digest) => digest?.slice(0, 12) ?? NONE)];
+    return [key, ...values.map((value) => (value === null ? NONE : JSON.stringify(value)))];
+  }
+  const rows = Object.entries(differences).map(row);
   const columns = [["Key", "id"], ...runs.map((run, colour) => [[swatch(colour), run.id], "id breaks"])];
-  return rows.length ? table("Differences", columns, rows) : h("p.muted", "Nowhere.");
+  return rows.length ? table("Differences", columns, rows) : h("p.muted", "Nowhere: they have the same spec, data and code.");
 }

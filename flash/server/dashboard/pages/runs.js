@@ -6,6 +6,7 @@ import { fill, h, patch } from "../dom.js";
 import { ago, count, counted, dollars, moment, NONE, number, shortModel } from "../format.js";
 import { live } from "../live.js";
 import { badge, bar, button, choices, command, empty, isLive, runLink, table, tile, toneOf } from "../parts.js";
+import { verdictTone } from "../verdicts.js";
 import { MOST_COMPARED } from "./compare.js";
 
 const PAGE = 50;
@@ -71,6 +72,8 @@ export async function runsPage(root, context) {
 
 const COLUMNS = [["", "tick"], "Run", "State", "Model", "Progress", "Verdict", ["Cost", "figure"], ["Submitted", "figure"]];
 
+const result = (verdict) => h("span.toned.result", { class: verdictTone(verdict), title: verdict.caveats.join("\n") || null }, verdict.label);
+
 function cells(run) {
   const { verdict } = run;
   const change = verdict && `${verdict.metric} ${number(verdict.before, 3)} → ${number(verdict.after, 3)}`;
@@ -79,7 +82,7 @@ function cells(run) {
     [badge(run.state), run.warnings.length > 0 && badge(counted(run.warnings.length, "warning"), "warn")],
     [h("span.clipped", { title: run.model }, shortModel(run.model)), h("small", run.algorithm.toUpperCase())],
     run.steps ? [bar(run.step, run.steps, "Steps", toneOf(run.state)), h("small", `${count(run.step)} of ${count(run.steps)} steps`)] : NONE,
-    verdict ? [h("span.toned", { class: toneOf(verdict.result) }, verdict.result), h("small", change)] : NONE,
+    verdict ? [result(verdict), h("small", change)] : NONE,
     dollars(run.cost_usd),
     h("time.muted", { datetime: run.created_at, title: moment(run.created_at) }, ago(run.created_at)),
   ];

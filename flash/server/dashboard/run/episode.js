@@ -48,6 +48,6 @@ export function episodeCard(episode, group, algorithm) {
     ),
     episode.messages.map((one) => message(one, one.role === "assistant" && note())),
     episode.out_of_room && h("div.message", badge("ended: the context was full", "warn")),
-    episode.error && h("div.message.text.toned.bad", `Unscored: ${episode.error}`),
+    episode.error && h("div.message.text.toned.bad", `${episode.reward === null ? "Unscored" : "Crashed the scorer"}: ${episode.error}`),
   );
 }

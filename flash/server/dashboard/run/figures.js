@@ -4,12 +4,24 @@ import { h } from "../dom.js";
 import { capital, count, counted, dollars, duration, machine, NONE, number, runTime, signed } from "../format.js";
 import { describe, headline } from "../metrics.js";
 import { bar, runAddress, tile, toneOf } from "../parts.js";
+import { caveatList, verdictTone } from "../verdicts.js";
 
 export const figures = (run) => [progress(run), result(run), time(run), cost(run)];
 
-export function bestCheckpoint({ id, best: { step, metric, score, start, cases } }) {
+export function bestCheckpoint({ id, verdict, best: { step, metric, score, start, cases } }) {
   const scores = `${metric} ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
-  return ["The best checkpoint, ", h("code", `${id}/best`), `, is that of step ${count(step)}: ${scores}`];
+  const choice = h("p.muted", "The best checkpoint, ", h("code", `${id}/best`), `, is that of step ${count(step)}: ${scores}`);
+  return [choice, verdict?.best && bestVerdict(id, verdict.best)];
+}
+
+function bestVerdict(id, verdict) {
+  const change = `Its held-out ${verdict.metric} went from ${number(verdict.before, 3)} to ${number(verdict.after, 3)}. `;
+  return [h("p.muted", change, outcome(verdict, `${runAddress(id, "verdict")}?checkpoint=best`), "."), caveatList(verdict, verdict.suites)];
+}
+
+function outcome(verdict, href) {
+  const link = h("a.toned", { href, class: verdictTone(verdict) }, capital(verdict.label));
+  return [link, `: a gain of ${signed(verdict.low, 2)} to ${signed(verdict.high, 2)}, on ${counted(verdict.cases, "case")}`];
 }
 
 function progress({ step, steps, state, ended_at: ended, progress: now, attempts }) {
@@ -26,9 +38,8 @@ function result(run) {
     const name = headline(run) ?? "loss";
     return tile(describe(name).title, number(run.latest_metrics?.[name]), run.step ? "In the latest step" : "No step yet");
   }
-  const link = h("a.toned", { href: runAddress(run.id, "verdict"), class: toneOf(verdict.result) }, capital(verdict.result));
-  const interval = `: a gain of ${signed(verdict.low, 2)} to ${signed(verdict.high, 2)}, on ${counted(verdict.cases, "case")}`;
-  return tile(`Held-out ${verdict.metric}`, `${number(verdict.before, 3)} → ${number(verdict.after, 3)}`, [link, interval]);
+  const change = `${number(verdict.before, 3)} → ${number(verdict.after, 3)}`;
+  return tile(`Held-out ${verdict.metric}`, change, outcome(verdict, runAddress(run.id, "verdict")));
 }
 
 function time(run) {

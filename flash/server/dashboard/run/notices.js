@@ -3,6 +3,7 @@
 import { h } from "../dom.js";
 import { capital, count, words } from "../format.js";
 import { command, notice, prose, runAddress } from "../parts.js";
+import { caveatList } from "../verdicts.js";
 
 const CAPS = { cost_cap: " --max-cost-usd X", time_cap: " --max-wall-seconds N" };
 const WARNINGS = new Map([
@@ -12,6 +13,7 @@ const WARNINGS = new Map([
   ["sampler_drift", "Sampler and trainer are drifting apart"],
   ["held_out_falling", "The held-out score is getting worse"],
   ["not_finite", "A step was not finite"],
+  ["no_verdict", "The run ended without a verdict"],
 ]);
 
 export function notices(run, tab) {
@@ -19,13 +21,20 @@ export function notices(run, tab) {
     run.waiting && notice("warn", "Waiting for a machine", h("p", prose(run.waiting))),
     run.state === "failed" && failed(run, tab),
     run.state === "cancelled" && !tab && notice("", "Cancelled", h("p", "It can go on from its latest checkpoint."), resume(run)),
+    !tab && run.verdict && caveats(run.verdict),
     !tab && run.warnings.map(warning),
   ];
 }
 
+function caveats(verdict) {
+  const list = caveatList(verdict, verdict.suites);
+  return list && notice(verdict.regressions.length ? "bad" : "warn", "The verdict has caveats", list);
+}
+
 function warning({ code, step, text, keys }) {
   const title = [WARNINGS.get(code) ?? capital(words(code)), h("small", ` at step ${count(step)}`)];
-  return notice("warn", title, h("p", prose(text)), h("div.row.wraps", h("small", "To change:"), keys.map((key) => h("code.key", key))));
+  const advice = keys.length > 0 && h("div.row.wraps", h("small", "To change:"), keys.map((key) => h("code.key", key)));
+  return notice("warn", title, h("p", prose(text)), advice);
 }
 
 function failed(run, tab) {

@@ -10,7 +10,7 @@ import { bestCheckpoint, figures } from "./figures.js";
 
 export function overviewTab(root, { signal }) {
   const [curves, charts] = [new Curves(), new Map()];
-  const [tiles, best, tools, grid, foot] = [h("div.tiles"), h("p.muted"), h("div.row.wraps"), h("div.charts"), h("div")];
+  const [tiles, best, tools, grid, foot] = [h("div.tiles"), h("div.best"), h("div.row.wraps"), h("div.charts"), h("div")];
   let smooth = false;
   fill(root, tiles, best, tools, grid, foot);
 

@@ -5,32 +5,40 @@ import { lines, request } from "../api.js";
 import { h, patch, svg } from "../dom.js";
 import { capital, count, counted, number, signed } from "../format.js";
 import { message, text } from "../messages.js";
-import { badge, button, choices, empty, toneOf } from "../parts.js";
+import { badge, button, choices, empty, prose } from "../parts.js";
 import { scale } from "../scales.js";
+import { caveatList, verdictTone } from "../verdicts.js";
 
 const PAGE = 20;
 const LOWER_IS_BETTER = ["loss", "kl"];
-const KINDS = ["better", "worse", "same", "unscored"];
+const CHANGES = ["better", "worse", "same"];
+const KINDS = [...CHANGES, "unscored", "unfinished", "crashed"];
 
 export function verdictTab(root, { query, signal }) {
   let [digest, cases, metric, kind, most] = [null, [], query.get("metric"), query.get("cases"), PAGE];
+  let checkpoint = query.get("checkpoint");
 
   function draw(run) {
-    const verdicts = [run.verdict, ...run.verdict.suites];
-    const verdict = verdicts.find((one) => one.metric === metric) ?? run.verdict;
-    const kinds = sorted(cases, verdict);
-    const shown = kinds.has(kind) ? kind : KINDS.find((one) => kinds.get(one).length) ?? "better";
+    const { best } = run.verdict;
+    const isBest = Boolean(best) && checkpoint === "best";
+    const main = isBest ? best : run.verdict;
+    const verdicts = [main, ...main.suites];
+    const verdict = verdicts.find((one) => one.metric === metric) ?? main;
+    const kinds = sorted(isBest ? atBest(cases) : cases, verdict);
+    const offered = KINDS.filter((one) => CHANGES.includes(one) || kinds.get(one).length);
+    const shown = offered.includes(kind) ? kind : KINDS.find((one) => kinds.get(one).length) ?? "better";
     function choose(change) {
-      ({ metric, kind } = { metric, kind, ...change });
-      remember({ metric, cases: kind });
+      ({ metric, kind, checkpoint } = { metric, kind, checkpoint, ...change });
+      remember({ metric, cases: kind, checkpoint });
       draw(run, (most = PAGE));
     }
-    const offered = KINDS.filter((one) => one !== "unscored" || kinds.get(one).length);
     const labels = offered.map((one) => [one, `${capital(one)} ${count(kinds.get(one).length)}`]);
-    const suites = verdicts.map((one) => [one.metric, capital(one.metric)]);
+    const suites = verdicts.map((one) => [one.metric, `${capital(one.metric)}: ${one.label}`]);
+    const checkpoints = best && [["", `Last step, ${count(run.step)}`], ["best", `Best step, ${count(best.step)}`]];
     const [listed, showMore] = [kinds.get(shown), () => draw(run, (most += PAGE))];
     patch(
       root,
+      best && choices("Checkpoint", checkpoints, isBest ? "best" : "", (checkpoint) => choose({ checkpoint })),
       suites.length > 1 && choices("Suite", suites, verdict.metric, (metric) => choose({ metric })),
       summary(verdict),
       h("div.row.wraps", h("h2.grows", "Held-out cases"), choices("Cases", labels, shown, (kind) => choose({ kind }))),
@@ -50,14 +58,23 @@ export function verdictTab(root, { query, signal }) {
   };
 }
 
+const atBest = (cases) => cases.filter((one) => one.best).map((one) => ({ ...one, after: one.best }));
+
 // By kind, with the largest change first.
 function sorted(cases, { metric }) {
   const [suite, sign] = [metric.match(/^suite (.*)/s)?.[1] ?? null, LOWER_IS_BETTER.includes(metric) ? -1 : 1];
-  const gainOf = ({ before, after }) => (before.score === null || after.score === null ? null : sign * (after.score - before.score));
-  const kindOf = (gain) => (gain === null ? "unscored" : gain > 0 ? "better" : gain < 0 ? "worse" : "same");
-  const own = cases.filter((one) => one.suite === suite).map((one) => ({ ...one, gain: gainOf(one) }));
+  const own = cases.filter((one) => one.suite === suite).map((one) => ({ ...one, ...changeOf(one, sign) }));
   own.sort((a, b) => Math.abs(b.gain) - Math.abs(a.gain));
-  return new Map(KINDS.map((kind) => [kind, own.filter((one) => kindOf(one.gain) === kind)]));
+  // An answer that crashed the scorer has a score, so its case is listed twice.
+  const isOf = (kind, { change, before, after }) => (kind === "crashed" ? before.crashed || after.crashed : change === kind);
+  return new Map(KINDS.map((kind) => [kind, own.filter((one) => isOf(kind, one))]));
+}
+
+function changeOf({ before, after }, sign) {
+  if (before.limit === "flash" || after.limit === "flash") return { gain: null, change: "unfinished" };
+  if (before.score === null || after.score === null) return { gain: null, change: "unscored" };
+  const gain = sign * (after.score - before.score);
+  return { gain, change: gain > 0 ? "better" : gain < 0 ? "worse" : "same" };
 }
 
 function summary(verdict) {
@@ -67,19 +84,21 @@ function summary(verdict) {
     "section.card.verdict",
     h(
       "div",
-      h("h2.toned", { class: toneOf(result) }, capital(result)),
+      h("h2.toned", { class: verdictTone(verdict) }, capital(verdict.label)),
       h("p", `Held-out ${metric} went from `, h("b", number(before)), " to ", h("b", number(after)), ` on ${counted(cases, "case")}.`),
       h("p.muted", `The gain is ${signed(gain)}. Its 95% interval ${meaning}.`, LOWER_IS_BETTER.includes(metric) && " A fall counts as a gain."),
     ),
     interval(verdict),
+    caveatList(verdict),
   );
 }
 
-function interval({ gain, low, high, result }) {
+function interval(verdict) {
+  const { gain, low, high } = verdict;
   const x = scale([Math.min(low, 0), Math.max(high, 0) || (low ? 0 : 1)], [70, 290]);
   return svg(
     "svg.interval.toned",
-    { viewBox: "0 0 360 76", role: "img", "aria-label": `95% interval: ${signed(low)} to ${signed(high)}`, class: toneOf(result) },
+    { viewBox: "0 0 360 76", role: "img", "aria-label": `95% interval: ${signed(low)} to ${signed(high)}`, class: verdictTone(verdict) },
     svg("line.grid", { x1: 10, x2: 350, y1: 36, y2: 36 }),
     svg("line.cursor", { x1: x(0), x2: x(0), y1: 22, y2: 58 }),
     svg("text", { x: x(0), y: 72 }, "no change"),
@@ -98,13 +117,24 @@ function caseCard({ input, expected, before, after, gain }) {
   );
 }
 
-function outcome(label, { score, answer, cut_off: isCutOff, messages }) {
-  const note = h("span", isCutOff && [h("b.toned.warn", "cut off"), " · "], "score ", h("b", number(score)));
+function outcome(label, played) {
+  const { score, answer, messages, error } = played;
+  const mishap = mishapOf(played);
+  const note = h("span", mishap && [h("b.toned.warn", mishap), " · "], "score ", h("b", number(score)));
   const said = messages ? messages.map((one) => message(one)) : answer !== null && text(answer);
-  return h("div", h("div.speaker", h("span", label), note), said);
+  return h("div", h("div.speaker", h("span", label), note), said, error && h("div.text.toned.bad.error", error));
 }
 
-function absent({ spec, state, ended_at: ended }) {
+function mishapOf({ score, crashed, limit, cut_off: isCutOff }) {
+  if (crashed) return "crashed the scorer";
+  if (score === null) return "unscored";
+  if (limit === "flash") return "unfinished at Flash's limit";
+  return isCutOff && "cut off";
+}
+
+function absent({ spec, state, warnings, ended_at: ended }) {
+  const reason = warnings.find((warning) => warning.code === "no_verdict");
+  if (reason && ended) return empty("No verdict", prose(reason.text));
   if (spec.train?.eval_examples === 0) return empty("No verdict", ["This run turned it off with ", h("code", "eval_examples = 0"), "."]);
   if (!ended) return empty("No verdict yet", "The held-out cases are scored again after the last step. The verdict then shows here.");
   return empty("No verdict", state === "done" ? "Fewer than two held-out cases could be scored both times." : "The run ended before its held-out cases were scored again.");
