@@ -86,7 +86,7 @@ def set_up(workload: Workload, models: Path, steps: int, planned_steps: int) -> 
     teacher = Policy.load(ModelSource(spec.train.teacher_model), device) if spec.train.teacher_model else None
     data = prepare(spec, task, renderer, set())
     reporter = Reporter(lambda event: print(event.text) if event.kind == "log" else None)
-    profile = make_profile(spec, data, renderer.positions, False, policy.shape, teacher.shape if teacher else None)
+    profile = make_profile(data, renderer.positions, False, policy.shape, teacher.shape if teacher else None)
     return Bench(spec, data, profile, assemble(spec, data, task, renderer, policy, teacher, reporter))
 
 

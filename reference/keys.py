@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, BeforeValidator
 
-from flash.core.spec import READ_BY, Algorithm, EnvironmentSpec, GpuSpec, RunSpec, TrainSpec, WandbSpec
+from flash.core.spec import DERIVED_KEYS, READ_BY, Algorithm, EnvironmentSpec, GpuSpec, RunSpec, TrainSpec, WandbSpec
 from flash.core.validate import parse_spec
 from reference.markdown import either, table
 
@@ -80,6 +80,8 @@ def _defaults(model: type[BaseModel], key: str) -> list[str]:
 def _train_default(key: str, algorithm: str) -> str:
     if algorithm not in READ_BY.get(key, [algorithm]):
         return "\N{EN DASH}"
+    if key in DERIVED_KEYS:
+        return "" if (algorithm, key) == ("sft", "max_completion_tokens") else "derived"
     least = {"model": "a/b", "algorithm": algorithm, "environment": {"id": "env"}}
     train = {"teacher_model": "a/b"} if algorithm == "opd" else {}
     plain, thinking = (getattr(parse_spec(least | {"thinking": on, "train": train}).train, key) for on in (False, True))

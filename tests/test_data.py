@@ -88,4 +88,4 @@ def test_a_tiny_dataset_is_trained_whole_and_says_that_it_gets_no_verdict(data_o
 
 def test_sft_answers_are_capped_a_little_above_the_longest_reference(data_of):
     data = data_of(held_out=[{"input": "a", "output": "x" * 39}, {"input": "b", "output": "y"}])
-    assert 40 < make_profile(data_of.spec, data, None, False, MODELS["Qwen/Qwen3-4B"], None).turn_tokens < 60
+    assert 40 < make_profile(data, None, False, MODELS["Qwen/Qwen3-4B"], None).turn_tokens < 60

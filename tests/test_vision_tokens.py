@@ -209,7 +209,7 @@ def data_of(tmp_path, images, renderer, **train):
     rows = [{"input": "What?", "output": "It.", "image": image and data_uri(image)} for image in images]
     spec = make_spec(dataset=write_rows(tmp_path / "a.jsonl", rows), train={"eval_examples": 0, **train})
     data = choose_rows(spec, load_task(spec, tmp_path), renderer, set())
-    return data, make_profile(spec, data, None, False, MODELS["Qwen/Qwen3.5-4B"], None)
+    return data, make_profile(data, None, False, MODELS["Qwen/Qwen3.5-4B"], None)
 
 
 def test_a_text_model_names_the_first_row_with_an_image(tmp_path):

@@ -1,11 +1,16 @@
 """The tasks of the sweeps. Each spec leaves all of `[train]` alone but the numbers of rows and cases."""
 
+import csv
 import json
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+LARGER = "larger"
+
+Row = dict[str, str]
 
 
 class Task(NamedTuple):
@@ -16,12 +21,17 @@ class Task(NamedTuple):
     """Whether the rule was fitted on it."""
     start: str | None = None
     teacher: str | None = None
-    """These two name a task whose adapter is used. A teacher may also be the `larger` model."""
+    """These two name a task whose adapter is used. A teacher may also be the larger model."""
+    also_larger: bool = False
+    seeds: int = 1
+    is_slow: bool = False
+    """Each of its rates then gets a process."""
 
 
 def make_tasks(data: Path, scratch: Path) -> dict[str, Task]:
+    banking_file = data / "banking77" / "train.csv"
     banking = {
-        "dataset": data / "banking77" / "train.csv",
+        "dataset": banking_file,
         "eval_dataset": data / "banking77" / "test.csv",
         "input": "text",
         "output": "category",
@@ -30,7 +40,18 @@ def make_tasks(data: Path, scratch: Path) -> dict[str, Task]:
     }
     gsm8k = {"dataset": data / "gsm8k" / "train.jsonl", "eval_dataset": data / "gsm8k" / "test.jsonl"}
     glaive = {"dataset": data / "glaive" / "glaive_toolcall_en_demo.json"}
-    numbers = {"dataset": _numbers(data, scratch), "system": "List the numbers as JSON.", "reward": "json"}
+    problems = [json.loads(line) for line in gsm8k["dataset"].read_bytes().splitlines()]
+    numbers = {
+        "dataset": _written(scratch / "numbers.jsonl", _numbers(problems)),
+        "system": "List the numbers as JSON.",
+        "reward": "json",
+    }
+    sums = {"dataset": _written(scratch / "sums.jsonl", _sums(problems)), "reward": "exact"}
+    # Free text: write a customer's message, given its intent and how it begins.
+    with banking_file.open(newline="", encoding="utf-8") as file:
+        begun = [(row["category"], row["text"].split()[:3], row["text"]) for row in csv.DictReader(file)]
+    asked = ({"input": f"{intent}: {' '.join(words)}", "output": text} for intent, words, text in begun)
+    messages = {"dataset": _written(scratch / "messages.jsonl", asked)}
     questions = {"dataset": EXAMPLES / "opd" / "questions.jsonl", "system": "Answer in a few words."}
     city = {"id": EXAMPLES / "grpo" / "environment.py"}
     tools = {"id": EXAMPLES / "tools" / "environment.py"}
@@ -40,28 +61,35 @@ def make_tasks(data: Path, scratch: Path) -> dict[str, Task]:
 
     return {
         "intents-300": Task("sft", banking, intents(300), fitted=True),
-        "intents-2000": Task("sft", banking, intents(2000), fitted=True),
-        "intents-10000": Task("sft", banking, intents(0), fitted=True),
-        "solutions-200": Task("sft", gsm8k, {"max_examples": 200}, fitted=True),
-        "solutions-1000": Task("sft", gsm8k, {"max_examples": 1000}, fitted=True),
-        "solutions-7500": Task("sft", gsm8k, {}, fitted=True),
-        "tool-logs": Task("sft", glaive, {}, fitted=False),
-        "numbers": Task("sft", numbers, {"max_examples": 600}, fitted=False),
-        "intents-grpo": Task("grpo", banking, intents(2000), fitted=True, start="intents-300"),
+        "intents-2000": Task("sft", banking, intents(2000), fitted=True, also_larger=True),
+        "solutions": Task("sft", gsm8k, {"max_examples": 1000}, fitted=True),
+        "tool-logs": Task("sft", glaive, {}, fitted=False, also_larger=True),
+        "numbers": Task("sft", numbers, {"max_examples": 600}, fitted=False, also_larger=True),
+        "sums": Task("sft", sums, {"max_examples": 5000, "eval_examples": 1000}, fitted=False),
+        "messages": Task("sft", messages, {"max_examples": 1000}, fitted=False),
+        "intents-grpo": Task("grpo", banking, intents(2000), fitted=True, start="intents-300", seeds=2),
         "city-grpo": Task("grpo", city, {}, fitted=True),
-        "tools-grpo": Task("grpo", tools, {}, fitted=False),
-        "intents-opd": Task("opd", banking, intents(1000), fitted=True, start="intents-300", teacher="intents-2000"),
-        "questions-opd": Task("opd", questions, {}, fitted=False, teacher="larger"),
+        "tools-grpo": Task("grpo", tools, {}, fitted=False, is_slow=True),
+        "intents-opd": Task(
+            "opd", banking, intents(1000), fitted=True, start="intents-300", teacher="intents-2000", seeds=2
+        ),
+        "questions-opd": Task("opd", questions, {"eval_examples": 64}, fitted=False, teacher=LARGER, is_slow=True),
     }
 
 
-def _numbers(data: Path, scratch: Path) -> Path:
+def _numbers(problems: list[Row]) -> Iterator[Row]:
     """Extraction: the whole numbers in each of GSM8K's questions, and their count."""
-    rows = []
-    for line in (data / "gsm8k" / "train.jsonl").read_text(encoding="utf-8").splitlines():
-        question = json.loads(line)["question"]
-        found = [int(digits) for digits in re.findall(r"\d+", question)]
-        rows.append(json.dumps({"input": question, "output": json.dumps({"numbers": found, "count": len(found)})}))
-    file = scratch / "numbers.jsonl"
-    file.write_text("\n".join(rows), encoding="utf-8")
+    for problem in problems:
+        found = [int(digits) for digits in re.findall(r"\d+", problem["question"])]
+        yield {"input": problem["question"], "output": json.dumps({"numbers": found, "count": len(found)})}
+
+
+def _sums(problems: list[Row]) -> Iterator[Row]:
+    """Arithmetic: the calculator's notes in GSM8K's solutions."""
+    found = (pair for problem in problems for pair in re.findall(r"<<([^=>]+)=([\d.]+)>>", problem["answer"]))
+    return ({"input": f"{left} =", "output": right} for left, right in dict(found).items())
+
+
+def _written(file: Path, rows: Iterable[Row]) -> Path:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return file

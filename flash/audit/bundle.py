@@ -11,7 +11,7 @@ from flash.core.errors import InputError
 from flash.core.events import Metrics
 from flash.core.ids import Manifest
 from flash.core.record import RECORD_FILE, Entry, Inputs, read_record
-from flash.core.validate import parse_spec
+from flash.core.validate import stored_spec
 from flash.core.wire import Checkpoint, Run
 
 INDEX_FILE = "run.json"
@@ -55,7 +55,7 @@ class Bundle:
             why = ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
             raise InputError(f"{root / INDEX_FILE} cannot be read: {why}") from None
         self.run = self.index.run
-        self.spec = parse_spec(self.run.spec, lambda _: f"the spec in {root / INDEX_FILE}")
+        self.spec = stored_spec(self.run.spec, lambda _: f"the spec in {root / INDEX_FILE}")
         self.checkpoints = [Part(root / f"step-{one.step}", one.files, one.step) for one in self.index.checkpoints]
         self.parts = [*self.checkpoints, Part(root / "verdict", self.run.verdict_files)]
 

@@ -23,7 +23,8 @@ _TOKENIZER = ("*token*", "chat_template.*", "vocab.*", "merges.txt", "*.model", 
 
 
 def check_inputs(bundle: Bundle, model: Path | None) -> Iterator[Check]:
-    if not (phases := list(bundle.entries(Inputs))):
+    # Each of an attempt's records repeats its set-up.
+    if not (phases := list({one.model_dump_json(): one for one in bundle.entries(Inputs)}.values())):
         yield from (unchecked(name, NO_RECORD) for name in ("spec", "environment", "model", "tokenizer"))
         return
     everywhere = f"in all {counted(len(phases), 'phase')}"
@@ -69,6 +70,10 @@ def _environment(bundle: Bundle, phases: list[Inputs], everywhere: str) -> list[
     for one in phases:
         if changed := [name for name in code if one.code.get(name) != code[name]]:
             return [failed("environment", f"{some_of(changed)} had changed on the machine by {bundle.when(one)}")]
+    loaded = [one for one in phases if one.rows]
+    for one in loaded:
+        if parts := [part for part, digest in one.rows.items() if digest != loaded[0].rows.get(part)]:
+            return [failed("environment", f"it gave other {' and '.join(parts)} at {bundle.when(one)}")]
     return passed_unless([], "environment", f"the same data and code {everywhere} as were submitted")
 
 

@@ -26,7 +26,7 @@ _PART_NAMES = {"setup": "set-up", "teacher_api": "teacher's API"}
 def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
     spec, _, teacher = fetch_lineage(spec, workspace)
     spec = gather_inputs(spec, workspace, spec_folder)
-    profile = find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
+    spec, profile = find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
     settings = load_settings()
     providers = quoted_providers(spec, settings.default_providers)
     if not shared_url() and set(providers) <= set(CLOUDS):  # List prices need no plane.

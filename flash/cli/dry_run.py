@@ -7,8 +7,10 @@ from flash.chat.renderer import Renderer
 from flash.cli import console
 from flash.cli.preflight import Checked
 from flash.core.pictures import size_of
+from flash.core.quote import Caps
 from flash.core.sample import Image, Sample
 from flash.core.wording import counted
+from flash.train.defaults import describe_derived
 from flash.train.rows import Row
 
 SHOWN_ROWS = 3
@@ -17,11 +19,11 @@ Stretches = list[tuple[str, bool]]
 """Text, and whether it carries loss."""
 
 
-def show_dry_run(checked: Checked, json: bool) -> None:
+def show_dry_run(checked: Checked, caps: Caps | None, json: bool) -> None:
     data = checked.data
     shown = [_passes(row, checked.renderer) for row in data.rows[:SHOWN_ROWS]]
     tokens = sum(row.tokens for row in data.rows)
-    trained_tokens = sum(len(sample.trained) for row in data.rows for sample in row.samples)
+    trained_tokens = sum(row.trained for row in data.rows)
     images = [image.length for row in data.rows for sample in row.passes for image in sample.images]
     warnings = checked.warnings + data.warnings
     for warning in data.warnings:
@@ -41,6 +43,7 @@ def show_dry_run(checked: Checked, json: bool) -> None:
         }
         counts |= {"tokens": tokens, "trained_tokens": trained_tokens, "warnings": warnings, "notes": checked.notes}
         counts |= {"images": len(images), "image_tokens": sum(images)}
+        counts |= {"dropped_tokens": data.dropped_tokens, "caps": caps.model_dump() if caps else None}
         console.print_json({"state": "dry_run", **counts, "samples": samples, "spec": checked.spec.to_tables()})
         return
     for row, passes in zip(data.rows, shown, strict=False):
@@ -66,6 +69,8 @@ def show_dry_run(checked: Checked, json: bool) -> None:
         console.say(
             f"The verdict uses {len(data.held_out):,} of {data.eval_rows:,} held-out rows (train.eval_examples)"
         )
+    if checked.spec.train.derived:
+        console.say(f"Chosen by Flash: {describe_derived(checked.spec)}")
     console.say("Dry run: nothing was submitted.")
 
 

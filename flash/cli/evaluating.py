@@ -19,7 +19,7 @@ from flash.core.messages import Message, Reply, Tool, answer_of, tool_call, with
 from flash.core.run_verdicts import verdict_on
 from flash.core.secrets import find_secrets
 from flash.core.specfile import load_environment_spec
-from flash.core.validate import parse_spec
+from flash.core.validate import stored_spec
 from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.core.wording import counted
@@ -37,7 +37,7 @@ class Evaluation:
         self._run = client.run(deployment.checkpoint.partition("/")[0])
 
     def run(self, params: list[str], split: str | None, suite: str | None, most: int | None) -> Result:
-        spec, deployment = parse_spec(self._run.spec), self._deployment
+        spec, deployment = stored_spec(self._run.spec), self._deployment
         if overrides := [f"environment.params.{text}" for text in [*params, *([f"split={split}"] if split else [])]]:
             if not spec.environment.id:
                 raise InputError(f"--param and --split are for an environment.py, and {self._run.id} has only data")

@@ -20,6 +20,7 @@ from flash.envs.checks import check_task
 from flash.envs.loading import open_task
 from flash.plan.families import require_suited
 from flash.train.data import Data, prepare
+from flash.train.defaults import with_learning_rate
 from flash.train.teacher_api.teacher import require_no_images
 
 
@@ -46,6 +47,8 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
         renderer = Renderer.load(source, thinking=spec.thinking)
         data = prepare(spec, task, renderer, workspace.trained_by_ancestors())
     workspace.write_secrets(workspace.read_secrets() | key)  # Only now, since the environment got all of them.
+    file = profile_file(spec, workspace)
+    spec = data.spec
     train = spec.train
     if train.structured_outputs:
         Grammar(train.structured_outputs, renderer.tokenizer, renderer.end_tokens, spec.thinking).check()
@@ -57,7 +60,8 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
     pinned = spec.model_copy(update={"revision": source.revision, "train": train})
     profile = profile_of(pinned, teacher_source, workspace, data, renderer.positions, task.multi_turn)
     require_suited(spec, profile.model)
-    keep_profile(profile_file(spec, workspace), profile)
+    pinned = with_learning_rate(pinned, profile.model, data.steps, workspace)
+    keep_profile(file, profile, pinned)
     if teacher_source and train.teacher_url:
         warnings = [*warnings, *try_api(spec, teacher_source, renderer, key)]
     return Checked(pinned, data, profile, renderer, warnings, task.notes)

@@ -6,7 +6,7 @@ import logging
 from contextlib import closing, suppress
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from flash import __version__
 from flash.chat.source import ModelSource
@@ -20,20 +20,26 @@ from flash.core.workspace import Workspace
 from flash.plan.catalog import catalog_shape
 from flash.plan.shapes import adapter_parameters, shape_of_loaded
 from flash.train.data import Data
+from flash.train.defaults import with_learning_rate
 from flash.train.profiling import make_profile
 
 ROUGH = "the rows are real, but with no tokenizer on this machine their tokens are guessed; --dry-run fetches it"
 
 
-def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspace) -> Profile:
-    """From the inputs in `workspace`. For a model of the catalog, nothing is downloaded."""
+class _Kept(BaseModel):
+    profile: Profile
+    derived: dict[str, int | float]
+
+
+def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspace) -> tuple[RunSpec, Profile]:
+    """Also the spec with its derived values. For a model of the catalog, nothing is downloaded."""
     file = profile_file(spec, workspace)
     kept, source = _read(file), ModelSource.of(spec)
-    if kept and not kept.estimated:
-        return kept
+    if kept and not kept.profile.estimated:
+        return spec.with_derived(kept.derived), kept.profile
     nearby = source.downloaded() if (shape := catalog_shape(spec.model)) else source
     if kept and not nearby:
-        return kept
+        return spec.with_derived(kept.derived), kept.profile
 
     from flash.chat.renderer import Renderer
     from flash.chat.rough import RoughRenderer
@@ -50,8 +56,9 @@ def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspac
         data = choose_rows(spec, task, renderer, workspace.trained_by_ancestors())
         profile = profile_of(spec, teacher, workspace, data, renderer.positions, task.multi_turn)
     profile = profile if nearby else profile.model_copy(update={"estimated": ROUGH})
-    keep_profile(file, profile)
-    return profile
+    spec = with_learning_rate(data.spec, profile.model, data.steps, workspace)
+    keep_profile(file, profile, spec)
+    return spec, profile
 
 
 def profile_of(
@@ -64,7 +71,7 @@ def profile_of(
 ) -> Profile:
     shape = _shape(ModelSource.of(spec))
     loaded = _shape(teacher) if teacher and not spec.train.teacher_url else None
-    profile = make_profile(spec, data, positions, multi_turn, shape, loaded)
+    profile = make_profile(data, positions, multi_turn, shape, loaded)
     if not spec.train.init_from_adapter:
         return profile
     config = json.loads((workspace.init / ADAPTER_FILES[0]).read_bytes())
@@ -85,16 +92,17 @@ def profile_file(spec: RunSpec, workspace: Workspace) -> Path:
     return load_settings().data_dir / "profiles" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
 
-def keep_profile(file: Path, profile: Profile) -> None:
+def keep_profile(file: Path, profile: Profile, spec: RunSpec) -> None:
+    kept = _Kept(profile=profile, derived={key: getattr(spec.train, key) for key in spec.train.derived or ()})
     with suppress(OSError):  # It only saves time.
         file.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
         file.parent.mkdir(exist_ok=True)
-        file.write_text(profile.model_dump_json())
+        file.write_text(kept.model_dump_json())
 
 
-def _read(file: Path) -> Profile | None:
+def _read(file: Path) -> _Kept | None:
     try:
-        return Profile.model_validate_json(file.read_bytes())
+        return _Kept.model_validate_json(file.read_bytes())
     except (OSError, ValidationError):
         return None
 

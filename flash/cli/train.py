@@ -77,9 +77,9 @@ def train(
             console.warn(warning)
         if require_gain is not None and len(checked.data.cases) < 2:
             raise InputError("--require-gain needs a verdict, and this data leaves fewer than two cases to hold out")
-        show_cloud_price(checked.spec, checked.profile)
+        caps = show_cloud_price(checked.spec, checked.profile)
         if dry_run:
-            show_dry_run(checked, json)
+            show_dry_run(checked, caps, json)
             return
         here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
         client = connect(to_train=here, fresh=True)

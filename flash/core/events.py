@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, TypeAdapter
 
 from flash.core.ids import Digest, Manifest
+from flash.core.spec import DerivedKey
 from flash.core.states import Reason
 from flash.core.verdict import Verdict
 from flash.core.watch import Alert, Best
@@ -37,6 +38,13 @@ class Progress(BaseModel):
     total: int = Field(default=0, ge=0, lt=2**63)
     detail: str = ""
     """How far the episodes under way have got."""
+
+
+class Derived(BaseModel):
+    """The values that the trainer has chosen for the keys that a run was submitted without."""
+
+    kind: Literal["derived"] = "derived"
+    train: dict[DerivedKey, int | FiniteFloat]
 
 
 class Stepped(BaseModel):
@@ -88,7 +96,7 @@ class Ended(BaseModel):
 
 
 Event = Annotated[
-    Log | Progress | Stepped | Spent | Warned | Tracked | Saved | Judged | Ended, Field(discriminator="kind")
+    Log | Progress | Derived | Stepped | Spent | Warned | Tracked | Saved | Judged | Ended, Field(discriminator="kind")
 ]
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 

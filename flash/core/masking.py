@@ -52,5 +52,7 @@ def _masked_verdict(verdict: Verdict, secrets: Collection[str]) -> Verdict:
         "metric": without_secrets(verdict.metric, secrets, LONGEST_TEXT),
         "examples": [masked_record(case, secrets, LONGEST_TEXT) for case in verdict.examples],
         "suites": [_masked_verdict(suite, secrets) for suite in verdict.suites],
+        "unjudged_suites": without_secrets(verdict.unjudged_suites, secrets, LONGEST_TEXT),
+        "best": verdict.best and _masked_verdict(verdict.best, secrets),
     }
     return verdict.model_copy(update=changes)

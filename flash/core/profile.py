@@ -94,6 +94,8 @@ class Profile(_Facts):
     """The most that is sampled for one turn."""
     longest: Size
     """The longest sequence that the run may meet, sampled tokens included."""
+    longest_case: Tally = 0
+    """What the sampler must hold, if more: the verdict lets its answers run on."""
     multi_turn: bool = False
     images: bool = False
     """Whether a row has one, or the environment may reply with one."""
@@ -103,3 +105,7 @@ class Profile(_Facts):
     """Known for a starting adapter; otherwise it follows from the spec."""
     estimated: str | None = Field(default=None, max_length=300)
     """Why the counts are guesses, if they are."""
+
+    @property
+    def longest_sampled(self) -> int:
+        return max(self.longest, self.longest_case)

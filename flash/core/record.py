@@ -30,6 +30,8 @@ class Inputs(BaseModel):
     package: Digest
     code: dict[str, Digest]
     """The environment's Python files, as they lay unpacked."""
+    rows: dict[str, Digest] = {}
+    """Of the training rows and of the held-out cases, as the environment gave them."""
     model: Manifest
     teacher: Manifest = {}
     adapters: dict[str, Digest] = {}

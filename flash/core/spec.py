@@ -3,7 +3,8 @@
 `make reference` writes docs/spec.md from this file, so the text under each key is Markdown for that page.
 """
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints
 
@@ -13,17 +14,29 @@ from flash.core.structured import StructuredOutputs
 Algorithm = Literal["sft", "grpo", "opd"]
 LoopWeighting = Literal["final", "uniform", "progressive"]
 RewardName = Literal["exact", "contains", "number", "math", "json"]
+DerivedKey = Literal["learning_rate", "batch_size", "prompts_per_step", "max_context_tokens", "max_completion_tokens"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 StopSequence = Annotated[str, Field(min_length=1, max_length=200)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Price = Annotated[float, Field(ge=0, le=10**6)]
 
+# Unless the spec has them, these follow the model and the rows. Until then, the values below stand in for them.
+DERIVED_KEYS: tuple[DerivedKey, ...] = get_args(DerivedKey)
 ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
     "grpo": {"prompts_per_step": 64, "group_size": 8, "max_completion_tokens": 320, "kl_penalty_coef": 0.0},
-    "opd": {"prompts_per_step": 8, "group_size": 1, "max_completion_tokens": 512, "kl_penalty_coef": 1.0},
+    "opd": {
+        "prompts_per_step": 8,
+        "group_size": 4,
+        "max_completion_tokens": 512,
+        "kl_penalty_coef": 1.0,
+        "lr_schedule": "linear",
+    },
 }
 DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
+MOST_CONTEXT_TOKENS = 32_768
+# AdamW moves each weight by about the rate in each step, and weights are smaller than this.
+MOST_LEARNING_RATE = 0.1
 LONGEST_KEEP_SECONDS = 3600
 # Reasoning takes room.
 THINKING_DEFAULTS = {
@@ -42,7 +55,6 @@ READ_BY = {
     "batch_size": ("sft",),
     "prompts_per_step": ("grpo", "opd"),
     "group_size": ("grpo", "opd"),
-    "max_completion_tokens": ("grpo", "opd"),
     "temperature": ("grpo", "opd"),
     "kl_penalty_coef": ("grpo", "opd"),
     "stop_sequences": ("grpo", "opd"),
@@ -87,7 +99,7 @@ class EnvironmentSpec(Table):
     system: str | None = None
     """The system prompt of rows that bring none."""
     reward: RewardName | None = None
-    """A [stock reward](rows.md): GRPO's signal, and the verdict's metric."""
+    """A [stock reward](rewards.md): GRPO's signal, and the verdict's metric."""
     timeout_seconds: float = Field(default=60, gt=0, le=86_400)
     """The limit for one call into the environment."""
 
@@ -109,16 +121,17 @@ class TrainSpec(Table):
     eval_every: Count | None = None
     """Steps between scorings, on cases set aside from the training rows. `RUN/best` names the winner."""
     batch_size: Count = 32
-    """Rows a step."""
+    """Rows a step. Unset, 32, or [fewer](defaults.md#rows-a-step) for a small set."""
     prompts_per_step: Count = 1
-    """Rows a step."""
+    """Rows a step. Unset, 64 for GRPO, or fewer for a small set; 8 for OPD."""
     group_size: Count = 1
     """Answers sampled for each row; at least 2 for GRPO."""
-    max_context_tokens: int = Field(default=1024, ge=2, le=32_768)
-    """Longer rows are counted and dropped, never cut; episodes end there. For GRPO and OPD, the default grows with
-    `max_completion_tokens`."""
-    max_completion_tokens: int = Field(default=1, ge=1, lt=32_768)
-    """The longest sampled turn."""
+    max_context_tokens: int = Field(default=1024, ge=2, le=MOST_CONTEXT_TOKENS)
+    """Longer rows are counted and dropped, never cut; episodes end there. Unset, it
+    [follows the rows](defaults.md#lengths), up to the model's own limit."""
+    max_completion_tokens: int = Field(default=1, ge=1, lt=MOST_CONTEXT_TOKENS)
+    """The longest sampled turn; for SFT, that of the verdict. Unset, it follows the references, and
+    [does not bind the verdict](verdict.md#answers-that-are-cut-off)."""
     temperature: float = Field(default=1.0, ge=0.01)  # vLLM would raise a lower one to this.
     """For sampling while training."""
     kl_penalty_coef: float = Field(default=0.0, ge=0)
@@ -161,7 +174,7 @@ class TrainSpec(Table):
     teacher_retries: int | None = Field(default=None, ge=0, le=100)
     """How often a request to that API is tried again."""
     learning_rate: float = Field(default=1e-5, gt=0)
-    """For AdamW."""
+    """For AdamW, at most 0.1. Unset, it [follows the model and the run's length](defaults.md#the-learning-rate)."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`linear` and `cosine` fall towards 0."""
     warmup_steps: int = Field(default=0, ge=0)
@@ -183,6 +196,8 @@ class TrainSpec(Table):
     """Steps between checkpoints; the last step is always saved."""
     save_at_steps: Annotated[list[Count], Field(min_length=1)] | None = None
     """A rising list that replaces `save_every`; needs `max_steps`."""
+    derived: list[DerivedKey] | None = Field(default=None, max_length=len(DERIVED_KEYS))
+    """Written by Flash into a run's spec: the keys whose values it chose."""
 
 
 class GpuSpec(Table):
@@ -231,7 +246,7 @@ class WandbSpec(Table):
 
 
 class RunSpec(Table):
-    """What the user asked for, with every default filled in."""
+    """What the user asked for, with the defaults filled in."""
 
     model: Name
     """A Hugging Face Hub id or a folder; unquantized, with a chat template."""
@@ -270,9 +285,27 @@ class RunSpec(Table):
         """The variables whose values travel with the run."""
         return [*self.environment.secrets, *filter(None, [self.train.teacher_api_key_env])]
 
+    @property
+    def undecided(self) -> list[DerivedKey]:
+        """The keys that still wait for a value from the model and the rows."""
+        unread = ("batch_size",) if self.has_rollouts else ("prompts_per_step", "max_completion_tokens")
+        return [key for key in DERIVED_KEYS if key not in self.train.model_fields_set and key not in unread]
+
+    def user_set(self, key: DerivedKey) -> bool:
+        return key in self.train.model_fields_set and key not in (self.train.derived or ())
+
+    def with_derived(self, values: Mapping[str, float]) -> "RunSpec":
+        """Takes those of `values` whose keys are undecided."""
+        taken: dict[str, Any] = {key: values[key] for key in self.undecided if key in values}
+        if not taken:
+            return self
+        derived = [key for key in DERIVED_KEYS if key in taken or key in (self.train.derived or ())]
+        return self.model_copy(update={"train": self.train.model_copy(update=taken | {"derived": derived})})
+
     def to_tables(self) -> dict[str, Any]:
         """The spec as a user could have written it: only the keys that this run reads."""
         unread = {key for key, algorithms in READ_BY.items() if self.algorithm not in algorithms}
+        unread.update(set(DERIVED_KEYS) - self.train.model_fields_set)
         if self.train.init_from_adapter:
             unread.update(ADAPTER_KEYS)
         if self.train.save_at_steps:

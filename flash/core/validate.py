@@ -19,6 +19,9 @@ from flash.core.spec import (
     ADAPTER_KEYS,
     ALGORITHM_DEFAULTS,
     DEFAULT_PROMPT_TOKENS,
+    DERIVED_KEYS,
+    MOST_CONTEXT_TOKENS,
+    MOST_LEARNING_RATE,
     READ_BY,
     TEACHER_API_KEYS,
     THINKING_DEFAULTS,
@@ -72,6 +75,16 @@ _UNQUOTED_KEYS = {
 
 def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
     """Validate `tables`. `origin` says where a dotted key was written, for the error."""
+    spec = stored_spec(tables, origin)
+    if (rate := spec.train.learning_rate) > MOST_LEARNING_RATE:
+        key = "train.learning_rate"
+        advice = "rates that work lie between 1e-6 and 5e-3, and without the key Flash chooses one"
+        raise InputError(f"{origin(key)}: {key}: {rate:g} would ruin the model in one step; {advice}")
+    return spec
+
+
+def stored_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
+    """That of a run which was accepted. It keeps its values, also those that a new run would be refused for."""
     tables = copy.deepcopy(tables)
     _drop_what_is_off(tables)
     problems: list[Problem] = []
@@ -91,6 +104,11 @@ def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key
     if problems:
         raise InputError("\n".join(f"{origin(key)}: {key}: {message}" for key, message in problems))
     return spec
+
+
+def with_derived_tables(tables: dict[str, Any], values: dict[Any, float]) -> dict[str, Any]:
+    """A stored spec with values for its undecided keys. The trainer and the plane must arrive at the same one."""
+    return stored_spec(stored_spec(tables).with_derived(values).to_tables()).to_tables()
 
 
 def with_environment(spec: RunSpec, environment_id: str) -> RunSpec:
@@ -141,9 +159,12 @@ def _with_defaults(given: RunSpec) -> RunSpec:
     train = ALGORITHM_DEFAULTS[given.algorithm] | longer | given.train.model_dump(exclude_unset=True)
     train.setdefault("lora_alpha", 2 * given.train.lora_rank)
     completion = train["max_completion_tokens"] if given.has_rollouts else 0
-    train.setdefault("max_context_tokens", min(DEFAULT_PROMPT_TOKENS[given.algorithm] + completion, 32_768))
+    context = DEFAULT_PROMPT_TOKENS[given.algorithm] + completion
+    train.setdefault("max_context_tokens", min(context, MOST_CONTEXT_TOKENS))
     train["max_steps"] = max(given.train.max_steps, 0)
-    return given.model_copy(update={"train": TrainSpec(**train)})
+    undecided = set(DERIVED_KEYS) - given.train.model_fields_set
+    filled = TrainSpec.model_construct(set(TrainSpec.model_fields) - undecided, **dict(TrainSpec(**train)))
+    return given.model_copy(update={"train": filled})
 
 
 def _ignored_keys(given: RunSpec) -> Iterator[Problem]:

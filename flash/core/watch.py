@@ -15,7 +15,7 @@ Word = Annotated[str, Field(pattern=r"^[a-z_.]{1,60}$")]
 
 class Alert(BaseModel):
     code: Word
-    """no_signal, cut_off, entropy_collapse, sampler_drift, held_out_falling or not_finite."""
+    """no_signal, cut_off, entropy_collapse, sampler_drift, held_out_falling, not_finite or no_verdict."""
     step: int = Field(ge=0, lt=2**31)
     text: str = Field(max_length=1000)
     """What is going wrong, and what to change."""

@@ -266,6 +266,8 @@ class Assignment(BaseModel):
     spec: dict[str, Any]
     package: Digest
     resume: Checkpoint | None
+    best: Checkpoint | None = None
+    """`RUN/best` so far, which gets a verdict of its own."""
     init: Checkpoint | None
     teacher: Checkpoint | None
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)

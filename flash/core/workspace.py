@@ -39,6 +39,10 @@ class Workspace:
         return self.root / "resume"
 
     @property
+    def best(self) -> Path:
+        return self.root / "best"
+
+    @property
     def init(self) -> Path:
         return self.root / "init"
 

@@ -99,6 +99,16 @@ class Policy:
             raise InputError(f"the adapter does not fit the model `{self.source.name}`: only one of them has {odd[0]}")
         return {weight: stored[name] for name, weight in own.items()}
 
+    def copy_of_weights(self) -> dict[Tensor, Tensor]:
+        """For each of the adapter's weights, its value now, on the host."""
+        return {weight: weight.detach().to("cpu", copy=True) for weight in self.trainable().values()}
+
+    @torch.no_grad()
+    def set_weights(self, values: dict[Tensor, Tensor]) -> None:
+        for weight, value in values.items():
+            weight.copy_(value)
+        self.version += 1
+
     def own_name(self, name: str) -> str:
         return adapter_names.own_name(name, self.model.config)
 

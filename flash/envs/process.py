@@ -21,6 +21,7 @@ import psutil
 
 from flash.core.errors import InputError
 from flash.core.secrets import mask
+from flash.envs.host import OUT_OF_MEMORY_STATUS
 
 PING_SECONDS = 2
 BUSY_PERCENT = 30
@@ -89,7 +90,8 @@ class HostProcess:
                 reply = None if self.ended and replies.empty() else replies.get(timeout=seconds)
                 if reply is None:
                     status = self._process.wait()
-                    raise DiedError(f"the process running {self._name} died (exit status {status})")
+                    how = "ran out of memory" if status == OUT_OF_MEMORY_STATUS else f"died (exit status {status})"
+                    raise DiedError(f"the process running {self._name} {how}")
                 if "needs_main_thread" in reply:
                     raise NeedsMainThreadError(f"{self._name} works only on the main thread")
                 if "error" in reply:

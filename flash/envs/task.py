@@ -32,6 +32,8 @@ class Example:
     """How many messages at the end of `prompt` SFT learns from too, as it does for a logged conversation."""
     variant: str = ""
     """What tells it from others, where most rows have the same input."""
+    columns: str = ""
+    """A digest of the whole row, where an environment's code may read any of it."""
     reference: str | None = None
     """What a stock reward compares, where that is not the answer itself."""
     held_out: bool = False
@@ -59,7 +61,16 @@ class Example:
 
     @property
     def key(self) -> str:
-        return hashlib.blake2b(self.folded_input.encode(), digest_size=8).hexdigest()
+        return _digest(self.folded_input)
+
+    @property
+    def content(self) -> str:
+        """A digest of what it asks and of its right answer. Its place and its prompt's wording play no part."""
+        return _digest(repr([self.suite, self.input, self.variant, self.columns or self.expected]))
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 class Opening(NamedTuple):
@@ -80,6 +91,13 @@ class Score(NamedTuple):
     error: str | None = None
     turns: list[float] | None = None
     """A reward for each of the assistant's turns, where the environment gave them; empty if they were unusable."""
+    crashed: bool = False
+    """The answer itself caused `error`, and `value` is the lowest score."""
+
+    @property
+    def failure(self) -> str | None:
+        """The error, unless that is the answer's fault."""
+        return None if self.crashed else self.error
 
 
 class Trial(NamedTuple):

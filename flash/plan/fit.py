@@ -65,7 +65,7 @@ def _least_plans(work: Work, compile: bool | None) -> Iterator[Plan]:
     # Gemma attends to an image in a way that cannot be compiled.
     eager = not work.model.compiles or (work.profile.images and work.model.family == "gemma3_text")
     compiling = [False] if eager else [False, True] if compile is None else [compile]
-    cache = _whole_blocks(longest + 3 * state_tokens(work.model)) if work.samples else 0
+    cache = _whole_blocks(work.profile.longest_sampled + 3 * state_tokens(work.model)) if work.samples else 0
     sleeping = (False, True) if work.samples and work.model.vllm else (False,)
     for pack, chunk, recompute, compiled, sleep in product(packs, GPU_CHUNKS, (False, True), compiling, sleeping):
         yield Plan(pack, chunk, recompute, compiled, cache, sleep)

@@ -13,7 +13,7 @@ from flash.client.worker import WorkerClient
 from flash.core.events import Ended
 from flash.core.settings import Device
 from flash.core.states import Reason
-from flash.core.validate import parse_spec
+from flash.core.validate import stored_spec
 from flash.core.wire import Assignment
 from flash.core.workspace import Workspace
 from flash.plan.shapes import shape_of_loaded
@@ -35,7 +35,7 @@ async def serve(
     workspace: Workspace, client: WorkerClient, device: Device, reporter: Reporter, should_stop: Callable[[], bool]
 ) -> Ended:
     assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
-    source = ModelSource.of(spec := parse_spec(assignment.spec))
+    source = ModelSource.of(spec := stored_spec(assignment.spec))
     if source.name in assignment.folders:
         source = replace(source, name=str(workspace.model(source.name)))
     reporter.info(f"Device: {require_device(device)}")

@@ -8,7 +8,7 @@ from flash.core.machines import CLOUDS, CPU, Offer, Placement
 from flash.core.profile import Profile
 from flash.core.spec import RunSpec
 from flash.core.states import Reason
-from flash.core.validate import parse_spec
+from flash.core.validate import stored_spec
 from flash.core.wording import dollars, duration
 from flash.plan.caps import with_defaults
 from flash.plan.hosting import rank_hosts
@@ -37,7 +37,7 @@ class Demand:
     def of(cls, run: RunRow, now: datetime) -> "Demand":
         lost = [one.machine.placed for one in run.attempts if one.reason and one.reason.worth_retrying]
         return cls(
-            parse_spec(run.spec).model_copy(update={"gpu": gpu_of(run)}),
+            stored_spec(run.spec).model_copy(update={"gpu": gpu_of(run)}),
             run.providers,
             Profile.model_validate(run.profile) if run.profile else None,
             run.device,

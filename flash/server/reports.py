@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -10,6 +11,7 @@ from flash.core.archive import size_text
 from flash.core.errors import ConflictError
 from flash.core.events import (
     LONGEST_TEXT,
+    Derived,
     Ended,
     Event,
     Judged,
@@ -24,6 +26,7 @@ from flash.core.events import (
 )
 from flash.core.masking import masked
 from flash.core.states import AttemptState, RunState
+from flash.core.validate import with_derived_tables
 from flash.core.watch import MOST_WARNINGS
 from flash.core.wording import counted
 from flash.server import history, holds, keeping, lifecycle
@@ -93,6 +96,8 @@ def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, no
             if event.phase != (run.progress or {}).get("phase"):
                 attempt.check_at = None
             run.progress = event.model_dump()
+        case Derived():
+            run.spec = with_derived_tables(run.spec, event.train)
         case Stepped():
             last = (run.latest_metrics or {}).get("seconds") if run.step > attempt.from_step else 0
             if (event.metrics.get("seconds") or 0) > SLOWER * (last or 0) + 1:
@@ -125,7 +130,9 @@ def _apply(session: Session, plane: Plane, attempt: AttemptRow, event: Event, no
             )
             _hold(session, plane, run, f"{run.id}/verdict", event, now)
             run.verdict, run.verdict_files = event.verdict.model_dump(), event.files
-            history.note(session, run, "verdict", **event.verdict.model_dump(exclude={"examples", "suites"}))
+            bulky = {"examples": True, "suites": True}
+            left_out: Any = {**bulky, "best": bulky}
+            history.note(session, run, "verdict", **event.verdict.model_dump(exclude=left_out))
         case Ended():
             lifecycle.end_attempt(session, attempt, event.reason, event.message, now, event.used_cache)
             if event.next_token_hash:

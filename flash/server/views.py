@@ -14,7 +14,7 @@ from flash.core.ids import CheckpointRef
 from flash.core.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.core.spec import RunSpec
 from flash.core.states import MachineState, RunState
-from flash.core.validate import parse_spec
+from flash.core.validate import stored_spec
 from flash.core.wire import Assignment, Attempt, Checkpoint, Run
 from flash.server import ledger
 from flash.server.caps import Budget, caps_of
@@ -101,13 +101,14 @@ def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
 
 def view_assignment(session: Session, plane: Plane, attempt: AttemptRow) -> Assignment:
     run = attempt.run
-    _, init, teacher = view_lineage(session, run.org, parse_spec(run.spec))
+    _, init, teacher = view_lineage(session, run.org, stored_spec(run.spec))
     resume = next((view_checkpoint(row) for row in run.checkpoints if row.step == attempt.from_step), None)
     inputs: dict[str, Any] = {"resume": resume, "init": init, "teacher": teacher, "folders": run.folders}
     secrets = {row.name: plane.vault.open(row.value) for row in run.secrets}
     assignment = Assignment(
         run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **inputs
     )
+    assignment.best = next(filter(lambda one: one.best, map(view_checkpoint, run.checkpoints)), None)
     assignment.serves = bool(run.serves)
     if placed := attempt.machine.placed:
         assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink

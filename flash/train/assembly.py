@@ -19,6 +19,7 @@ from flash.train.algorithms import Algorithm
 from flash.train.algorithms.grpo import Grpo
 from flash.train.algorithms.opd import Opd
 from flash.train.algorithms.sft import Sft
+from flash.train.answer_limits import AnswerLimits
 from flash.train.backends import open_forward, open_sampler, open_teacher
 from flash.train.data import Data
 from flash.train.evaluation import Evaluator
@@ -66,7 +67,7 @@ def assemble(
     translator: Translator | None = None,
 ) -> Parts:
     teacher_shape = teacher.shape if isinstance(teacher, Policy) else None
-    profile = make_profile(spec, data, renderer.positions, task.multi_turn, policy.shape, teacher_shape)
+    profile = make_profile(data, renderer.positions, task.multi_turn, policy.shape, teacher_shape)
     profile = profile.model_copy(update={"adapter_parameters": sum(x.numel() for x in policy.trainable().values())})
     plan = make_plan(spec, profile, policy, crew.size, crew.sharded, shrink)
     forward = open_forward(spec, policy, plan, reporter, crew)
@@ -83,5 +84,6 @@ def assemble(
     elif rollouts and spec.has_rollouts:
         start = crew.make(StartingForward, forward, starting_adapter) if spec.train.kl_penalty_coef else None
         algorithm = Grpo(spec.train, rollouts, forward, start, crew)
-    evaluator = Evaluator(spec, data, profile.turn_tokens, forward, teaching, rollouts, reporter, crew, translator)
+    limits = AnswerLimits.of(spec, profile, renderer.positions)
+    evaluator = Evaluator(spec, data, limits, forward, teaching, rollouts, reporter, crew, translator)
     return Parts(Trainer(spec, data.steps, forward, algorithm, reporter, crew), evaluator, rollouts)

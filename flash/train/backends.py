@@ -89,4 +89,4 @@ def _sampler(
     # With the same seed, two cards would give the same answers to the same prompt.
     seed = derive_seed(seed, "rank", crew.rank) if crew.rank and not crew.sharded else seed
     split = crew.size if crew.sharded else 1
-    return VllmSampler(policy, end_tokens, plan, profile.longest, seed, split, stops, grammar, profile.images)
+    return VllmSampler(policy, end_tokens, plan, profile.longest_sampled, seed, split, stops, grammar, profile.images)

@@ -22,10 +22,12 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 class State(BaseModel):
     """Row order, learning rate and random numbers all follow from `step`."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     step: int
-    before: dict[int, Outcome]
-    """How each held-out example fared before training, by its number."""
+    before: dict[str, Outcome]
+    """How each held-out case fared before training, by its id. In format 1 it is by the example's number."""
+    split_by_input: bool = False
+    """The run began with format 1, and keeps the training rows that it had."""
     watch: Memory = Memory()
     standing: Standing = Standing()
 
@@ -59,7 +61,9 @@ def snapshot(
 
 
 def read_state(folder: Path) -> State:
-    return State.model_validate_json((folder / STATE_FILE).read_bytes())
+    state = State.model_validate_json((folder / STATE_FILE).read_bytes())
+    state.split_by_input |= state.format == 1
+    return state
 
 
 def restore_optimizer(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer) -> None:

@@ -29,7 +29,7 @@ class Chooser:
 
     def measure(self, step: int) -> float | None:
         """None if most cases could not be scored."""
-        standing, metric, scores = self.standing, self._evaluator.metric, self._evaluator.score_choosing_cases()
+        standing, metric, scores = self.standing, self._evaluator.data.metric, self._evaluator.score_choosing_cases()
         if (score := _mean(scores)) is None:
             self._evaluator.reporter.warn(f"step {step} has no held-out score: most cases could not be scored")
             return None

@@ -1,55 +1,78 @@
 """Chooses a run's training and held-out rows. No torch: the CLI runs this too, before submitting."""
 
 import random
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
 
 from flash.chat.renderer import Renderer
 from flash.chat.vision import NO_VISION
 from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.spec import RunSpec
-from flash.core.watch import MOST_CHOOSING_CASES
 from flash.core.wording import counted
 from flash.envs.place import PlacedError
-from flash.envs.task import Example, Task
+from flash.envs.task import Task
 from flash.plan.schedule import count_steps
 from flash.train.cautions import about_rows, about_size
-from flash.train.rows import Encoder, Row, Tokenizing
-
-DEFAULT_CASES = 500
+from flash.train.defaults import with_sizes
+from flash.train.rows import Encoder, Row, Tokenizing, context_limit
+from flash.train.split.held_out import Splitter
+from flash.train.split.relatives import clusters
 
 
 @dataclass(frozen=True)
 class Data:
+    spec: RunSpec
+    """With the lengths and the rows a step that follow from these rows."""
     rows: list[Row]
     """In file order."""
     held_out: list[Row]
     suites: dict[str, list[Row]]
     """The cases of an `evaluations.py`."""
+    choosing: list[Row]
+    """The cases that choose the best checkpoint. Their rows are among those set aside."""
+    clusters: dict[int, str]
+    """By a case's number, the name that it shares with the cases that are related to it."""
     has_reward: bool
     context: int
     """The most tokens that a row or an episode may have."""
     dropped: dict[str, int]
     """Training rows that cannot be used, by reason."""
+    dropped_tokens: int
+    """What the rows that are too long would have trained."""
     set_aside: int
-    """Training rows that became held-out cases, or repeat one."""
+    """Training rows that became held-out cases, or are related to one."""
     not_sampled: int
     """Training rows beyond `max_examples`."""
     eval_rows: int
     """How many rows were given to hold out. The cases are chosen from them."""
     steps: int
     warnings: list[str]
-    images: bool = False
+    images: bool
     """Whether a row has an image, or the environment may reply with one."""
-    image_replies: bool = False
-    choosing: list[Row] = field(default_factory=list)
-    """The cases that choose the best checkpoint. Their rows are among those set aside."""
+    image_replies: bool
 
     @property
     def cases(self) -> list[Row]:
         return self.held_out + [row for rows in self.suites.values() for row in rows]
+
+    @cached_property
+    def case_ids(self) -> dict[int, str]:
+        """By each case's number. Cases that differ only in their prompts are told apart in the order of those."""
+        seen: Counter[str] = Counter()
+        ids = {}
+        for example in sorted((row.example for row in self.cases + self.choosing), key=lambda one: repr(one.prompt)):
+            content = example.content
+            ids[example.number] = f"{content}-{seen[content]}" if seen[content] else content
+            seen[content] += 1
+        return ids
+
+    @property
+    def metric(self) -> str:
+        if self.has_reward:
+            return self.spec.environment.reward or "reward"
+        return "kl" if self.spec.algorithm == "opd" else "loss"
 
     @property
     def sampled_cases(self) -> list[Row]:
@@ -62,8 +85,10 @@ class Data:
         return ", ".join(counted(*count) for count in counts) + more
 
 
-def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors: set[str]) -> Data:
-    data = choose_rows(spec, task, renderer, trained_by_ancestors)
+def prepare(
+    spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors: set[str], split_by_input: bool = False
+) -> Data:
+    data = choose_rows(spec, task, renderer, trained_by_ancestors, split_by_input)
     data.warnings.extend(about_rows(spec, data.rows, renderer))
     sampled = spec.has_rollouts or (task.has_reward and data.held_out)
     if sampled and (shown := next((row.example for row in data.rows + data.held_out if row.example.tools), None)):
@@ -74,14 +99,21 @@ def prepare(spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors:
     return data
 
 
-def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ancestors: set[str]) -> Data:
+def choose_rows(
+    spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ancestors: set[str], split_by_input: bool = False
+) -> Data:
     if task.first_image and not renderer.takes_images:
         cause = "it sets image_observations" if task.image_observations else "the row has an image"
         raise PlacedError(task.first_image, f"{cause}, but {NO_VISION}")
-    encoder, warnings = Encoder(spec, renderer, held_out=False), list[str]()
-    pool, held_out = _split(spec, task, renderer, trained_by_ancestors) if task.eval is None else (task.train, [])
-    pool, choosing = _set_aside_to_choose(spec, task, renderer, pool, trained_by_ancestors, warnings)
+    splitter = Splitter(spec, task, renderer, trained_by_ancestors, split_by_input)
+    warnings = splitter.warnings
+    has_verdict = spec.train.eval_examples != 0
+    held_out = splitter.verdict_cases() if has_verdict else []
+    suites = splitter.suite_cases() if has_verdict else {}
+    choosing = splitter.choosing_cases() if spec.train.eval_every else []
+    pool = splitter.pool
 
+    encoder = Encoder(spec, renderer, held_out=False)
     shuffled = random.Random(derive_seed(spec.seed, "rows")).sample(pool, len(pool))
     rows = encoder.rows(shuffled if spec.train.max_examples else pool, spec.train.max_examples or len(pool))
     rows.sort(key=lambda row: row.example.number)
@@ -89,89 +121,31 @@ def choose_rows(spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ance
     if not rows:
         raise InputError("\n".join(["no rows are left to train on", *warnings]))
     dropped = {reason: len(places) for reason, places in encoder.dropped.items()}
-    not_sampled = len(pool) - len(rows) - sum(dropped.values())
 
-    suites: dict[str, list[Row]] = {}
-    if spec.train.eval_examples != 0:
-        choose = partial(
-            _choose_cases, spec, renderer, trained_by_ancestors | {row.example.key for row in rows}, warnings
-        )
-        held_out = held_out if task.eval is None else choose(task.eval, "held-out row", not task.has_reward)
-        for name, cases in groupby((e for e in task.examples if e.suite), key=lambda example: str(example.suite)):
-            if chosen := choose(list(cases), f"`{name}` case", False):
-                suites[name] = chosen
-            else:
-                warnings.append(f"the suite `{name}` is not run: a verdict takes at least two cases")
+    if split_by_input:
+        held_out = splitter.unrelated_to(rows, held_out)
+        suites = {name: splitter.unrelated_to(rows, suite) for name, suite in suites.items()}
     if choosing and not held_out:
         raise InputError("train.eval_every needs held-out cases, and none of the held-out rows can be used")
+    cases = [*held_out, *choosing, *(row for suite in suites.values() for row in suite)]
+    spec = with_sizes(spec, renderer, rows, cases, task.multi_turn, overlong="too long" in dropped)
     steps = count_steps(spec, len(rows))
-    warnings += about_size(spec, len(held_out), bool(suites), steps)
-    counts = dropped, len(task.train) - len(pool), not_sampled, len(task.eval or ())
-    images = bool(task.first_image), task.image_observations
-    return Data(rows, held_out, suites, task.has_reward, encoder.context, *counts, steps, warnings, *images, choosing)
-
-
-def _split(spec: RunSpec, task: Task, renderer: Tokenizing, seen: set[str]) -> tuple[list[Example], list[Row]]:
-    asked = spec.train.eval_examples
-    wanted = min(len(task.train) // 10, DEFAULT_CASES) if asked is None else asked
-    return _hold_out(spec, task.train, renderer, seen, wanted)
-
-
-def _set_aside_to_choose(
-    spec: RunSpec, task: Task, renderer: Tokenizing, pool: list[Example], seen: set[str], warnings: list[str]
-) -> tuple[list[Example], list[Row]]:
-    """From the training rows, so that the verdict has the same cases with and without `eval_every`."""
-    if not spec.train.eval_every:
-        return pool, []
-    wanted = min(len(task.train) // 10, spec.train.eval_examples or DEFAULT_CASES, MOST_CHOOSING_CASES)
-    judged = {example.key for example in [*(task.eval or ()), *(one for one in task.examples if one.suite)]}
-    rest, cases = _hold_out(spec, pool, renderer, seen | judged, wanted)
-    if seen and 2 * len(cases) < wanted:
-        rest, cases = _hold_out(spec, pool, renderer, judged, wanted)
-        warnings.append("the cases that choose the best checkpoint were trained on by a run that this one builds on")
-    if not cases:
-        raise InputError("train.eval_every sets a tenth of the training rows aside, and needs at least 20 usable ones")
-    return rest, cases
-
-
-def _hold_out(
-    spec: RunSpec, examples: list[Example], renderer: Tokenizing, seen: set[str], wanted: int
-) -> tuple[list[Example], list[Row]]:
-    """The inputs whose keys sort first, with their repeats. The run's seed and the row order play no part."""
-    room = len(examples) // 2
-    encoder = Encoder(spec, renderer, held_out=True)
-    cases: list[Row] = []
-    for key, group in groupby(sorted(examples, key=lambda example: example.key), key=lambda example: example.key):
-        repeats = list(group)
-        if len(cases) == wanted or not room:
-            break
-        if key not in seen and len(repeats) <= room and (row := encoder.row(repeats[0])):
-            cases.append(row)
-            room -= len(repeats)
-    if len(cases) < 2:
-        return examples, []
-    keys = {row.example.key for row in cases}
-    return [example for example in examples if example.key not in keys], cases
-
-
-def _choose_cases(
-    spec: RunSpec,
-    renderer: Tokenizing,
-    seen: set[str],
-    warnings: list[str],
-    examples: list[Example],
-    noun: str,
-    needs_answer: bool,
-) -> list[Row]:
-    unseen = sorted((example for example in examples if example.key not in seen), key=lambda example: example.key)
-    if len(unseen) < len(examples):
-        overlap = counted(len(examples) - len(unseen), noun)
-        warnings.append(f"{overlap} left out of the verdict: this run, or one that it builds on, trains on that input")
-    # A repeat gets the same answer, so counting it would only make the interval look narrower than it is.
-    distinct = {repr((example.folded_input, example.prompt, example.answer)): example for example in unseen}.values()
-    if len(distinct) < len(unseen):
-        warnings.append(f"{counted(len(unseen) - len(distinct), f'repeated {noun}')} left out of the verdict")
-    encoder = Encoder(spec, renderer, held_out=True)
-    cases = encoder.rows(distinct, spec.train.eval_examples or DEFAULT_CASES, needs_answer)
-    warnings += encoder.account(noun)
-    return cases if len(cases) > 1 else []
+    return Data(
+        spec=spec,
+        rows=rows,
+        held_out=held_out,
+        suites=suites,
+        choosing=choosing,
+        clusters=clusters(splitter.relatives, [row.example for row in cases]) if cases else {},
+        has_reward=task.has_reward,
+        context=context_limit(spec, renderer.positions),
+        dropped=dropped,
+        dropped_tokens=encoder.too_long_tokens,
+        set_aside=len(task.train) - len(pool),
+        not_sampled=len(pool) - len(rows) - sum(dropped.values()),
+        eval_rows=len(task.eval or ()),
+        steps=steps,
+        warnings=warnings + about_size(spec, len(held_out), bool(suites), steps),
+        images=bool(task.first_image),
+        image_replies=task.image_observations,
+    )

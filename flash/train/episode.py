@@ -45,6 +45,10 @@ class Episode:
     out_of_room: bool = False
     """Whether it was ended because another turn would not fit into the context."""
     score: Score = field(default_factory=lambda: Score(None))
+    is_complete: bool = False
+    """Whether it was played to its end."""
+    raised: bool = False
+    """Whether the environment's code failed or hung on it, as against saying that it has no score."""
     advantages: list[float] | None = None
     """GRPO's weight for each turn. It is kept to be shown, as is `kl`."""
     kl: float | None = None
@@ -59,6 +63,9 @@ class Episode:
         """The messages after the prompt, as they are stored: with a few words for each image."""
         return [briefly(message) for message in self.messages[self.prompt_length :]]
 
+    def settle(self, score: Score) -> None:
+        self.score = score._replace(error=score.error and f"{self.row.example.where}: {score.error}")
+
     def samples(self, weights: Sequence[float] | None = None) -> list[Sample]:
         """`weights` has one for each turn."""
         pairs = zip(self.turns, weights or [1.0] * len(self.turns), strict=True)
@@ -69,7 +76,8 @@ def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:
     scored = [episode.score.value for episode in episodes if episode.score.value is not None]
     metrics: Metrics = {
         "reward": fmean(scored) if scored else None,
-        "reward_failures": sum(episode.score.error is not None for episode in episodes),
+        "reward_failures": sum(episode.score.failure is not None for episode in episodes),
+        "reward_crashes": sum(episode.score.crashed for episode in episodes),
         "completion_tokens": fmean(sum(len(turn.completion.tokens) for turn in e.turns) for e in episodes),
         "cut_off": sum(episode.cut_off for episode in episodes),
     }

@@ -8,13 +8,13 @@ from statistics import fmean
 
 from flash.chat.vocabulary import Translator
 from flash.core.ids import derive_seed
-from flash.core.judging import judge
 from flash.core.messages import answer_of
 from flash.core.spec import RunSpec
-from flash.core.verdict import Case, Outcome, Verdict
+from flash.core.verdict import Outcome
 from flash.engine.crew import Crew
 from flash.engine.forward import Forward
 from flash.plan.memory import KL_CASES_AT_ONCE
+from flash.train.answer_limits import AnswerLimits
 from flash.train.data import Data
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
@@ -25,27 +25,21 @@ from flash.train.teaching import Teacher, Teaching, mean_kl, readable_by, withou
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
 
-Outcomes = dict[int, Outcome]
-"""By the example's number."""
+Outcomes = dict[str, Outcome]
+"""By the case's id."""
 
 
 @dataclass
 class Evaluator:
     spec: RunSpec
     data: Data
-    answer_tokens: int
+    limits: AnswerLimits
     forward: Forward
     teacher: Teacher | None
     rollouts: Rollouts | None
     reporter: Reporter
     crew: Crew
     translator: Translator | None = None
-
-    @property
-    def metric(self) -> str:
-        if self.data.has_reward:
-            return self.spec.environment.reward or "reward"
-        return "kl" if self.teacher else "loss"
 
     def measure(self, phase: str) -> Outcomes:
         outcomes = self._measure(phase, self.data.held_out, self._own_measure)
@@ -56,23 +50,6 @@ class Evaluator:
     def score_choosing_cases(self) -> list[float | None]:
         """In the midst of training, so it is no phase of its own."""
         return [one.score for one in self._measure(None, self.data.choosing, self._own_measure).values()]
-
-    def judge(self, before: Outcomes, after: Outcomes) -> tuple[Verdict | None, list[Case]]:
-        """The verdict on the held-out cases, or else on the first suite, with the other suites' inside it."""
-        verdicts, every_case = [], []
-        for suite, rows in [(None, self.data.held_out), *self.data.suites.items()]:
-            cases = [
-                Case(input=e.input, expected=e.expected, suite=suite, before=before[e.number], after=after[e.number])
-                for e in (row.example for row in rows)
-                if e.number in before
-            ]
-            every_case += cases
-            if verdict := judge(f"suite {suite}" if suite else self.metric, cases):
-                verdicts.append(verdict)
-            elif rows:
-                subject = f"the suite `{suite}` has" if suite else "there is"
-                self.reporter.warn(f"{subject} no verdict: fewer than two held-out cases could be scored both times")
-        return verdicts[0].model_copy(update={"suites": verdicts[1:]}) if verdicts else None, every_case
 
     def _own_measure(self, rows: list[Row], seed: int) -> list[Outcome]:
         return (self._reward if self.data.has_reward else self._kl if self.teacher else self._loss)(rows, seed)
@@ -86,25 +63,18 @@ class Evaluator:
         for start in range(0, len(rows), size):
             self.reporter.progress(phase, start, len(rows)) if phase else self.reporter.tick()
             outcomes += measure(rows[start : start + size], derive_seed(self.spec.seed, "evaluation", start))
-        cut_off = sum(outcome.cut_off for outcome in outcomes)
-        if phase and self.metric != "exact" and 4 * cut_off > len(outcomes):
-            self.reporter.warn(
-                f"{phase}: {cut_off} of {len(outcomes)} answers were cut off at {self.answer_tokens} tokens, "
-                "so the verdict partly measures brevity"
-            )
-        return {row.example.number: outcome for row, outcome in zip(rows, outcomes, strict=True)}
+        return {self.data.case_ids[row.example.number]: outcome for row, outcome in zip(rows, outcomes, strict=True)}
 
     def _reward(self, rows: list[Row], seed: int) -> list[Outcome]:
         assert self.rollouts
-        episodes = self.rollouts.play(rows, Rules(self.answer_tokens, 0.0), seed)
-        return [_outcome(episode, episode.score.value, episode.cut_off) for episode in episodes]
+        return score_answers(self.rollouts, rows, self.limits, seed)
 
     def _kl(self, rows: list[Row], seed: int) -> list[Outcome]:
         """The teacher's distance, along answers that the student samples."""
         assert self.rollouts and self.teacher
         # An API scores at no other temperature.
         temperature = 1.0 if isinstance(self.teacher, ApiTeacher) else self.spec.train.temperature
-        episodes = self.rollouts.play(rows, Rules(self.answer_tokens, temperature, whole_turns_only=True), seed)
+        episodes = self.rollouts.play(rows, Rules(self.limits.first_tokens, temperature, whole_turns_only=True), seed)
         if self.translator or isinstance(self.teacher, ApiTeacher):  # Only what was sampled can be compared.
             found = map(mean_kl, Teaching(self.teacher, self.translator, self.crew, temperature).mark(episodes))
             return [_outcome(episode, kl and _finite(kl)) for episode, kl in zip(episodes, found, strict=True)]
@@ -125,10 +95,22 @@ class Evaluator:
         return [Outcome(score=_finite(-sum(values) / len(values))) for values in cases]
 
 
-def _outcome(episode: Episode, score: float | None, cut_off: bool = False) -> Outcome:
+def score_answers(rollouts: Rollouts, rows: Sequence[Row], limits: AnswerLimits, seed: int) -> list[Outcome]:
+    """The reward of each row's greedy answer."""
+    outcomes = []
+    for episode in rollouts.play(rows, Rules(limits.first_tokens, 0.0, limits=limits), seed):
+        outcome = _outcome(episode, episode.score.value)
+        outcome.cut_off = episode.cut_off or episode.out_of_room
+        outcome.limit = limits.owner(episode)
+        outcome.crashed = episode.score.crashed
+        outcomes.append(outcome)
+    return outcomes
+
+
+def _outcome(episode: Episode, score: float | None) -> Outcome:
     answer = answer_of(episode.turns[-1].reply.message) if episode.turns else None
     played = episode.played
-    return Outcome(score=score, answer=answer, cut_off=cut_off, messages=played if len(played) > 1 else None)
+    return Outcome(score=score, answer=answer, error=episode.score.error, messages=played if len(played) > 1 else None)
 
 
 def _finite(value: float) -> float | None:

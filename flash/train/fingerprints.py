@@ -27,7 +27,9 @@ class Fingerprints:
         from_step: int,
         model: ModelSource,
         teacher: ModelSource | None,
+        rows: dict[str, str],
     ) -> None:
+        self._rows = rows
         self._assignment, self._workspace, self._from_step = assignment, workspace, from_step
         self._model, self._teacher = model, teacher
         self._threads = ThreadPoolExecutor(THREADS)
@@ -46,7 +48,7 @@ class Fingerprints:
             "teacher": self._begin(_by_name(files_of(self._teacher, with_weights) if self._teacher else ())),
             "adapters": self._begin(roles),
         }
-        known = {"run": assignment.run, "from_step": self._from_step, "phase": phase}
+        known = {"run": assignment.run, "from_step": self._from_step, "phase": phase, "rows": self._rows}
 
         def finish() -> Inputs:
             # A file that has gone is left out, which an audit then reports.

@@ -9,7 +9,9 @@ from flash.core.profile import Profile, Rows, Shape
 from flash.core.sample import Sample, common_length
 from flash.core.spec import RunSpec
 from flash.plan.schedule import count_steps, rows_of_step
+from flash.train.answer_limits import longest_case
 from flash.train.data import Data
+from flash.train.defaults import room_for
 from flash.train.rows import Row
 
 # How many steps are looked at to see what their rows share.
@@ -18,9 +20,8 @@ SAMPLED_STEPS = 8
 TYPICAL_IMAGE_TOKENS = 256
 
 
-def make_profile(
-    spec: RunSpec, data: Data, positions: int | None, multi_turn: bool, model: Shape, teacher: Shape | None
-) -> Profile:
+def make_profile(data: Data, positions: int | None, multi_turn: bool, model: Shape, teacher: Shape | None) -> Profile:
+    spec = data.spec
     turn_tokens = _answer_limit(spec, data, positions)
     sampled = data.cases if spec.has_rollouts else data.sampled_cases
     others = (data.rows if spec.has_rollouts else []) + (data.choosing if spec.has_rollouts or data.has_reward else [])
@@ -29,6 +30,7 @@ def make_profile(
     longest = prompt + turn_tokens
     if prompt and spec.environment.id:  # An environment's code may make an episode longer than its row.
         longest = max(longest, data.context if multi_turn else min(data.context, longest + prompt))
+    is_scored = bool(data.sampled_cases)
     return Profile(
         model=model,
         teacher=teacher,
@@ -37,6 +39,7 @@ def make_profile(
         sampled_cases=len(sampled),
         turn_tokens=turn_tokens,
         longest=max([longest, *(len(sample.tokens) for row in every_row for sample in row.samples)]),
+        longest_case=longest_case(spec, longest, turn_tokens, multi_turn, positions) if is_scored else 0,
         multi_turn=multi_turn,
         images=data.images,
         reply_image=_reply_image(data.rows) if multi_turn and data.image_replies else 0,
@@ -53,7 +56,7 @@ def _count(rows: Sequence[Row], shared: float = 0) -> Rows:
     if not rows:
         return Rows()
     lengths = [row.tokens for row in rows]
-    trained = [sum(len(sample.trained) for sample in row.samples) for row in rows]
+    trained = [row.trained for row in rows]
     return Rows(
         count=len(rows),
         tokens=fmean(lengths),
@@ -84,7 +87,7 @@ def _distinct(sample: Sample) -> list[int]:
 
 
 def _answer_limit(spec: RunSpec, data: Data, positions: int | None) -> int:
-    """How many tokens a sampled turn may have."""
+    """How many tokens a sampled turn may have, at least at its first try."""
     if spec.has_rollouts:
         return spec.train.max_completion_tokens
     if not (cases := data.sampled_cases):
@@ -94,7 +97,9 @@ def _answer_limit(spec: RunSpec, data: Data, positions: int | None) -> int:
     answered += data.rows if data.suites or spec.thinking or not answered else []
     longest = max(_longest_turn(sample.trained) for row in answered for sample in row.samples)
     # An answer much longer than every reference cannot match one exactly. Other rewards accept a sentence around it.
-    limit = int(longest * 1.25) + (4 if spec.environment.reward == "exact" and not spec.thinking else 64)
+    limit = int(longest * 1.25) + 4 if spec.environment.reward == "exact" and not spec.thinking else room_for(longest)
+    if spec.user_set("max_completion_tokens"):
+        limit = spec.train.max_completion_tokens
     return max(1, min(limit, positions - max(len(row.prompt) for row in cases + data.choosing))) if positions else limit
 
 

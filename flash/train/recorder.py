@@ -11,6 +11,8 @@ from flash.train.fingerprints import Fingerprints
 class Recorder:
     def __init__(self, fingerprints: Fingerprints) -> None:
         self._fingerprints = fingerprints
+        self.at_set_up = fingerprints.take("set-up")
+        """Every record begins with these, so that a resumed run can be held against them."""
         self._entries: list[Entry | Callable[[], Inputs]] = []
         self.last_round: Sampled | None = None
 
@@ -24,7 +26,7 @@ class Recorder:
 
     def take(self, step: int | None = None) -> Callable[[Path], None]:
         """All since the last time. With `step`, it is to be written into that checkpoint, after its adapter."""
-        entries, self._entries = self._entries, []
+        entries, self._entries = [self.at_set_up, *self._entries], []
 
         def write(folder: Path) -> None:
             kept = [] if step is None else [Kept(step=step, tensors=tensor_digests(folder / ADAPTER_FILES[1]))]

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from flash.chat.renderer import Renderer
@@ -15,6 +15,8 @@ from flash.core.messages import images_of
 from flash.core.pictures import MAX_IMAGES
 from flash.engine.sampler import Completion, Request, Sampler
 from flash.envs.task import LostError, Opening, Score, Step, Task
+from flash.train.answer_limits import AnswerLimits
+from flash.train.blame import Blame
 from flash.train.environment_calls import EnvironmentCalls
 from flash.train.episode import Episode, Turn
 from flash.train.reporter import Reporter
@@ -43,6 +45,8 @@ class Rules:
     group_size: int = 1
     whole_turns_only: bool = False
     """Whether a turn that is cut off, empty or garbled ends its episode."""
+    limits: AnswerLimits | None = None
+    """For the verdict, where a turn that is cut off is sampled again with more room."""
 
 
 @dataclass
@@ -56,17 +60,33 @@ class Rollouts:
 
     def __post_init__(self) -> None:
         self._recent: list[str | None] = []
+        self._has_crashed = False
+        self.blame = Blame(self.task, self.reporter)
 
     def play(self, rows: Sequence[Row], rules: Rules, seed: int, meanwhile: Meanwhile | None = None) -> list[Episode]:
         """A group of episodes for each row, in order. One that could not be scored has no score; it is not a zero."""
         with closing(EnvironmentCalls(self.task.concurrency)) as calls:
             episodes = _Round(self, calls, rows, rules, seed).play(meanwhile)
         self.sampler.rest()
-        self._recent += [episode.score.error for episode in episodes]
+        self.blame.assign(episodes)
+        self._tell_of_first_failures(episodes)
+        self._recent += [episode.score.failure for episode in episodes]
         del self._recent[: -max(RECENT_SCORES, len(episodes))]
         if len(self._recent) >= FEWEST_SCORES or all(self._recent):
             stop_if_most_failed(self._recent)
         return episodes
+
+    def _tell_of_first_failures(self, episodes: Sequence[Episode]) -> None:
+        """A crash, once for the attempt; a failure of the scorer's own, once for each round."""
+        if failures := [episode.score.failure for episode in episodes if episode.score.failure]:
+            self.reporter.warn(f"an answer could not be scored: {failures[0]}")
+        crashes = [episode.score.error for episode in episodes if episode.score.crashed]
+        if crashes and not self._has_crashed:
+            self._has_crashed = True
+            self.reporter.warn(
+                f"{len(crashes):,} of {len(episodes):,} answers made the scorer fail, though other answers to their "
+                f"rows do not. Such answers get the lowest score. The first: {crashes[0]}"
+            )
 
 
 def stop_if_most_failed(outcomes: Sequence[str | None]) -> None:
@@ -91,6 +111,8 @@ class _Round:
         self._finished: dict[int, list[Episode]] = {}
         self._restarts: Counter[int] = Counter()
         self._turns = self._failures_in_a_row = 0
+        self._context = rules.limits.context if rules.limits else of.context
+        self._last_failed: Episode | None = None
 
     def play(self, meanwhile: Meanwhile | None) -> list[Episode]:
         sampler, started = self._of.sampler, time.monotonic()
@@ -106,9 +128,14 @@ class _Round:
             # Waiting counts as progress too, since every call has a time limit of its own.
             self._of.reporter.tick(f"{len(self._outcomes)}/{len(self._episodes)} episodes, {self._turns} turns")
             if self._failures_in_a_row >= 2 * FEWEST_SCORES and time.monotonic() - started > SLOW_SECONDS:
-                stop_if_most_failed(self._outcomes)
+                self._stop_if_scorer_is_down()
+                started = time.monotonic()
         self._of.reporter.tick("")
         return self._episodes
+
+    def _stop_if_scorer_is_down(self) -> None:
+        if not (self._last_failed and self._of.blame.is_answers_fault(self._last_failed)):
+            stop_if_most_failed(self._outcomes)
 
     def _wait(self, meanwhile: Meanwhile | None) -> None:
         """Until the environment answers, or for a second if there is nothing else to do."""
@@ -130,12 +157,12 @@ class _Round:
             prompt = self._of.renderer.prompt_with_images(messages, tools)
             if prompt.images and not self._of.task.first_image:  # The sampler was started without the vision tower.
                 raise InputError("this time its prompt has an image, as none had before; set image_observations = True")
-        if (length := len(prompt.tokens)) >= self._of.context:
+        if (length := len(prompt.tokens)) >= self._context:
             raise InputError(f"this time its prompt has {length:,} tokens, which leaves no room for an answer")
         self._ask(index, prompt)
 
     def _ask(self, index: int, prompt: Prompt) -> None:
-        room = min(self._rules.turn_tokens, self._of.context - len(prompt.tokens))
+        room = min(self._rules.turn_tokens, self._context - len(prompt.tokens))
         seed = derive_seed(self._seed, f"episode {index}", len(self._episodes[index].turns))
         # With one latent for the whole round, its episodes can share any prefix.
         self._sampling[index] = Request(prompt.tokens, room, self._rules.temperature, seed, prompt.images, self._seed)
@@ -144,6 +171,12 @@ class _Round:
     def _sampled(self, index: int, completion: Completion) -> None:
         episode, asked = self._episodes[index], self._sampling.pop(index)
         reply = self._of.renderer.reply(asked.prompt, completion.tokens, episode.tools)
+        if completion.cut_off and self._rules.limits:
+            wanted = self._rules.limits.more_tokens(episode.row, completion.tokens, reply)
+            if (room := min(wanted, self._context - len(asked.prompt))) > asked.max_tokens:
+                # From its start, since a grammar and a stop sequence must see the whole turn.
+                self._sampling[index] = replace(asked, max_tokens=room)
+                return self._of.sampler.add(index, self._sampling[index])
         episode.turns.append(Turn(asked.prompt, completion, reply, asked.images, asked.latent))
         episode.messages.append(reply.message)
         self._turns += 1
@@ -160,9 +193,10 @@ class _Round:
             if len(images_of(episode.messages)) <= MAX_IMAGES:
                 asked, sampled = Prompt(last.prompt, last.images), last.completion.tokens
                 prompt = self._of.renderer.next_prompt(asked, sampled, episode.messages, place, episode.tools)
-                if len(prompt.tokens) < self._of.context:
+                if len(prompt.tokens) < self._context:
                     return self._ask(index, prompt)
             episode.out_of_room = True
+        episode.is_complete = True
         self._end(index)
 
     def _failed(self, indexes: list[int], error: InputError) -> None:
@@ -171,6 +205,9 @@ class _Round:
             for index in indexes:
                 self._restart(index)
             return
+        for index in indexes:
+            self._episodes[index].raised = not isinstance(error, LostError)
+        self._last_failed = self._episodes[indexes[0]]
         self._settle(indexes, [Score(None, str(error))] * len(indexes))
         if indexes[0] not in self._ended:  # Its group may have been waiting for it.
             self._end(indexes[0])
@@ -203,13 +240,13 @@ class _Round:
     def _settle(self, indexes: list[int], scores: list[Score]) -> None:
         for index, score in zip(indexes, scores, strict=True):
             episode = self._episodes[index]
-            episode.score = score._replace(error=score.error and f"{episode.row.example.where}: {score.error}")
-            if score.error and not any(self._outcomes):
-                self._of.reporter.warn(f"an answer could not be scored: {episode.score.error}")
+            episode.settle(score)
             self._outcomes.append(episode.score.error)
             self._failures_in_a_row = self._failures_in_a_row + 1 if score.error else 0
             self._sessions[index].close()
             group, size = index // self._rules.group_size, self._rules.group_size
             self._settled[group] += 1
-            if self._settled[group] == size:
-                self._finished[group] = self._episodes[group * size : (group + 1) * size]
+            members = self._episodes[group * size : (group + 1) * size]
+            # Where one has raised, the group's scores are not final before the round has ended.
+            if self._settled[group] == size and not any(member.raised for member in members):
+                self._finished[group] = members

@@ -10,7 +10,7 @@ from flash.chat.template import RefusedError
 from flash.chat.vision import Prompt
 from flash.core.messages import Message, Tool
 from flash.core.sample import Image, Sample
-from flash.core.spec import RunSpec
+from flash.core.spec import MOST_CONTEXT_TOKENS, RunSpec
 from flash.core.wording import counted
 from flash.envs.place import Place, first_few
 from flash.envs.task import Example
@@ -35,6 +35,15 @@ class Row:
     def tokens(self) -> int:
         return sum(len(sample.tokens) for sample in self.samples) or len(self.prompt)
 
+    @property
+    def trained(self) -> int:
+        return sum(len(sample.trained) for sample in self.samples)
+
+    @property
+    def longest(self) -> int:
+        """Of its sequences."""
+        return max([len(self.prompt), *(len(sample.tokens) for sample in self.samples)])
+
 
 class Tokenizing(Protocol):
     """A Renderer, or a RoughRenderer."""
@@ -47,13 +56,21 @@ class Tokenizing(Protocol):
     def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]: ...
 
 
+def context_limit(spec: RunSpec, positions: int | None) -> int:
+    """The most tokens that a row or an episode may have."""
+    own = MOST_CONTEXT_TOKENS if "max_context_tokens" in spec.undecided else spec.train.max_context_tokens
+    return min(own, positions or own)
+
+
 class Encoder:
     def __init__(self, spec: RunSpec, renderer: Tokenizing, held_out: bool) -> None:
         self._renderer, self._supervised = renderer, not spec.has_rollouts
         self._prompts = held_out or spec.has_rollouts
         self.dropped: dict[str, list[Place]] = defaultdict(list)
-        self.context = context = min(spec.train.max_context_tokens, renderer.positions or spec.train.max_context_tokens)
-        own = context == spec.train.max_context_tokens
+        self.too_long_tokens = 0
+        """Those that the rows which are too long would have trained, or for GRPO and OPD their prompts'."""
+        context = context_limit(spec, renderer.positions)
+        own = context != renderer.positions
         self._limit_name = f"train.max_context_tokens = {context}" if own else f"the model's {context} positions"
         self._limit, self._largest_dropped_image = context, 0
         if spec.has_rollouts:
@@ -75,6 +92,9 @@ class Encoder:
         for reason, places in self.dropped.items():
             why = f"too long (over {self._limit_name})" if reason == "too long" else reason
             lines.append(f"{counted(len(places), noun)} dropped, {why}: {first_few(places)}")
+            if reason == "too long":
+                kind = "to train on" if self._supervised else "of prompts"
+                lines[-1] += f"; that is {counted(self.too_long_tokens, 'token')} {kind}"
             if reason == "too long" and (largest := self._largest_dropped_image):
                 lines[-1] += f"; one image there takes {largest:,} tokens"
         return lines
@@ -92,7 +112,8 @@ class Encoder:
         if needs_answer and not samples:
             return "nothing to train on"
         row = Row(example, prompt.tokens, samples, prompt.images)
-        if max([len(row.prompt), *(len(sample.tokens) for sample in samples)]) > self._limit:
+        if row.longest > self._limit:
+            self.too_long_tokens += row.trained or len(row.prompt)
             lengths = (image.length for sample in row.passes for image in sample.images)
             self._largest_dropped_image = max([self._largest_dropped_image, *lengths])
             return "too long"

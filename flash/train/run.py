@@ -1,7 +1,7 @@
 """One attempt at a run: set up, measure, train, measure again."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -10,14 +10,14 @@ from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.chat.vocabulary import translator_for
 from flash.core.errors import ScoringError
-from flash.core.events import Judged, Metrics, Stepped
+from flash.core.events import Derived, Judged, Metrics, Stepped, Warned
 from flash.core.ids import derive_seed
 from flash.core.masking import masked_record
 from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.states import Reason
-from flash.core.validate import parse_spec
-from flash.core.verdict import Case, Outcome, Verdict
+from flash.core.validate import stored_spec, with_derived_tables
+from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE, EPISODES_FILE, Assignment
 from flash.core.workspace import Workspace
 from flash.engine.crew import ALONE, Crew
@@ -29,16 +29,20 @@ from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
 from flash.train.choosing import Chooser
 from flash.train.data import prepare
+from flash.train.defaults import describe_derived, with_learning_rate
 from flash.train.endings import CapError
+from flash.train.evaluation import Outcomes
 from flash.train.fingerprints import Fingerprints
 from flash.train.journal import Journal
 from flash.train.probing import Prober
 from flash.train.recorder import Recorder
 from flash.train.reporter import Reporter
+from flash.train.resuming import require_same_inputs, row_digests, scores_before
 from flash.train.saving import Saver, manifest
 from flash.train.teacher_api.calls import Caller
 from flash.train.teacher_api.meter import Meter
 from flash.train.teacher_api.teacher import ApiTeacher, require_no_images
+from flash.train.verdicts import NoVerdictError, paired_cases, verdict_of
 from flash.train.watch import Watch
 from flash.train.witness import Witness
 
@@ -49,7 +53,7 @@ def run_attempt(
     workspace: Workspace, device: Device, reporter: Reporter, should_stop: Callable[[], bool], crew: Crew = ALONE
 ) -> Reason:
     assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
-    spec = parse_spec(assignment.spec)
+    spec = stored_spec(assignment.spec)
     reporter.info(f"Device: {require_device(device)}")
     if crew.size > 1:
         share = "a part of the weights (FSDP2)" if crew.sharded else "a copy of the model (data parallel)"
@@ -83,7 +87,9 @@ class _Attempt:
         student = _located(ModelSource.of(spec), assignment, workspace)
         renderer = Renderer.load(student, assignment.submitted_at.date(), spec.thinking)
         inherited = workspace.trained_by_ancestors()
-        self._data = prepare(spec, task, renderer, inherited)
+        self._resumed = checkpoint.read_state(workspace.resume) if assignment.resume else None
+        self._split_by_input = bool(self._resumed and self._resumed.split_by_input)
+        self._data = prepare(spec, task, renderer, inherited, self._split_by_input)
         self._trained = inherited | {row.example.key for row in self._data.rows}
         reporter.info(f"Data: {self._data.summary()}")
         for warning in self._data.warnings:
@@ -97,7 +103,6 @@ class _Attempt:
             translator = teacher.translator
 
         reporter.progress("loading the model")
-        self._resumed = checkpoint.read_state(workspace.resume) if assignment.resume else None
         self._step = self._saved_step = self._resumed.step if self._resumed else 0
         self._policy = crew.load(_load_policy, spec, assignment, workspace, device, crew)
         if source and not teacher:
@@ -105,8 +110,10 @@ class _Attempt:
             if translator := translator_for(renderer, teacher.source, today, self._data.images):
                 reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
         teacher_files = source and _located(source, assignment, workspace)
-        self._recorder = Recorder(Fingerprints(assignment, workspace, self._step, student, teacher_files))
-        self._recorder.begin("set-up")
+        assignment = self._derive_the_rest(assignment)
+        spec = self._spec
+        rows = row_digests(self._data)
+        self._recorder = Recorder(Fingerprints(assignment, workspace, self._step, student, teacher_files, rows))
         first_step, start = self._step + 1, workspace.init if assignment.init else None
         settings = (first_step, assignment.shrink, crew, start, translator)
         self._parts = assemble(spec, self._data, task, renderer, self._policy, teacher, reporter, *settings)
@@ -118,9 +125,23 @@ class _Attempt:
         if rollouts := self._parts.rollouts:
             self._witness = Witness(rollouts.sampler, self._policy, renderer, crew, self._secrets, self._recorder.add)
             rollouts.sampler, self._witness.version, self._witness.kept = self._witness, self._step, self._step
+        self._best_weights = self._policy.stored_weights(workspace.best) if assignment.best else None
         if self._resumed:
+            require_same_inputs(spec, self._recorder.at_set_up(), self._trained, workspace.resume)
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
             reporter.info(f"Resuming from the checkpoint of step {self._step}")
+
+    def _derive_the_rest(self, assignment: Assignment) -> Assignment:
+        """The CLI has done so for its runs. The plane stores the values, so that every attempt has the same."""
+        undecided = self._spec.undecided
+        self._spec = with_learning_rate(self._data.spec, self._policy.shape, self._data.steps, self._workspace)
+        if self._spec.train.derived:
+            self._reporter.info(f"Chosen by Flash: {describe_derived(self._spec)}")
+        if not undecided:
+            return assignment
+        values = {key: getattr(self._spec.train, key) for key in undecided}
+        self._reporter.send(Derived(train=values))
+        return assignment.model_copy(update={"spec": with_derived_tables(assignment.spec, values)})
 
     def _call_teacher(
         self, source: ModelSource, assignment: Assignment, student: Renderer, secrets: dict[str, str]
@@ -143,8 +164,7 @@ class _Attempt:
             self._recorder.close()
 
     def _train_and_judge(self) -> Reason:
-        evaluator = self._parts.evaluator
-        before = self._resumed.before if self._resumed else self._measure("scoring before training")
+        before = scores_before(self._resumed, self._data) if self._resumed else self._measure("scoring before training")
         if self._data.choosing and not self._resumed:
             self._chooser.measure(0)
         self._recorder.begin("training")
@@ -166,10 +186,29 @@ class _Attempt:
             elif is_save_step(self._spec.train, self._step) or self._chooser.best_at(self._step):
                 self._save(before)
         self._saver.finish()
-        self._publish(*evaluator.judge(before, self._measure("scoring after training")))
+        if self._spec.train.eval_examples != 0:
+            self._judge(before)
         return Reason.COMPLETED
 
-    def _measure(self, phase: str) -> dict[int, Outcome]:
+    def _judge(self, before: Outcomes) -> None:
+        cases = paired_cases(self._data, before, self._measure("scoring after training"))
+        try:
+            verdict = verdict_of(self._data, cases, self._step)
+        except NoVerdictError as error:
+            return self._reporter.send(Warned(code="no_verdict", step=self._step, text=str(error)[:1000], keys=[]))
+        best = self._chooser.standing.best
+        if best and best.step != self._step and self._best_weights:
+            self._policy.set_weights(self._best_weights)
+            if self._witness:
+                self._witness.version = best.step
+            of_best = paired_cases(self._data, before, self._measure("scoring the best checkpoint"))
+            for case, other in zip(cases, of_best, strict=True):
+                case.best = other.after
+            with suppress(NoVerdictError):
+                verdict.best = verdict_of(self._data, of_best, best.step)
+        self._publish(verdict, cases)
+
+    def _measure(self, phase: str) -> Outcomes:
         if self._data.cases:
             self._recorder.begin(phase)
         return self._parts.evaluator.measure(phase)
@@ -179,7 +218,7 @@ class _Attempt:
         if self._witness:
             self._witness.kept, spec = self._step, self._spec
             rows = self._data.rows if spec.has_rollouts else self._data.sampled_cases
-            tokens, seed = self._parts.evaluator.answer_tokens, derive_seed(spec.seed, "witness")
+            tokens, seed = self._parts.evaluator.limits.first_tokens, derive_seed(spec.seed, "witness")
             self._witness.draw(rows, tokens, spec.train.temperature, seed)
 
     def _train_one_step(self) -> None:
@@ -196,15 +235,18 @@ class _Attempt:
         try:
             if is_choosing_step(self._spec.train, self._step, steps):
                 metrics["held_out"] = self._chooser.measure(self._step)
+                if self._chooser.best_at(self._step):
+                    self._best_weights = self._policy.copy_of_weights()
         finally:  # The step is taken, whatever becomes of its score.
             self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
             self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
 
-    def _save(self, before: dict[int, Outcome]) -> None:
+    def _save(self, before: Outcomes) -> None:
         if self._step == self._saved_step:
             return
         self._saved_step = self._step
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
+        state.split_by_input = self._split_by_input
         state.watch, state.standing = deepcopy((self._watch.memory, self._chooser.standing))
         optimizer, probe = self._parts.trainer.optimizer, self._prober.take()
         record = self._recorder.take(self._step)
@@ -215,9 +257,7 @@ class _Attempt:
         if self._has_ranks:  # When another fails, torchrun ends this one at once.
             self._saver.finish()
 
-    def _publish(self, verdict: Verdict | None, cases: list[Case]) -> None:
-        if verdict is None:
-            return
+    def _publish(self, verdict: Verdict, cases: list[Case]) -> None:
         self._watch.held_out_compared(self._step, 0, verdict)
         folder = self._workspace.verdict
         folder.mkdir()

@@ -29,7 +29,7 @@ class Trainer:
         self, spec: RunSpec, steps: int, forward: Forward, algorithm: Algorithm, reporter: Reporter, crew: Crew = ALONE
     ) -> None:
         self._spec, self._steps, self._forward = spec, steps, forward
-        self._algorithm, self._reporter, self._crew = algorithm, reporter, crew
+        self.algorithm, self._reporter, self._crew = algorithm, reporter, crew
         self._weights = list(forward.policy.trainable().values())
         self._bad_steps = 0
         self.episodes: Sequence[Episode] = ()
@@ -47,7 +47,7 @@ class Trainer:
         seed, temperature = derive_seed(self._spec.seed, "step", number), self._spec.train.temperature
         head_start = HeadStart(self._forward, temperature)
         early = Early(head_start.add, self._forward.plan.pack_tokens) if self.starts_early else None
-        samples, metrics, self.episodes = self._algorithm.batch(rows, seed, early)
+        samples, metrics, self.episodes = self.algorithm.batch(rows, seed, early)
         if head_start.taken:
             loss = head_start.finish(samples)
         else:

@@ -14,7 +14,8 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
     workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
     if assignment.resume:
         client.download_checkpoint(assignment.resume, workspace.resume)
-    for checkpoint, folder in ((assignment.init, workspace.init), (assignment.teacher, workspace.teacher)):
+    adapters = {workspace.init: assignment.init, workspace.teacher: assignment.teacher, workspace.best: assignment.best}
+    for folder, checkpoint in adapters.items():
         if checkpoint:
             client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
     for path, files in assignment.folders.items():

@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flash.client.worker import WorkerClient
 from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Orders, Progress
 from flash.core.masking import masked
 from flash.core.nesting import DEEPEST_JSON, is_deeper
+from flash.core.verdict import Verdict
 from flash.core.wording import counted
 
 # The least between two reports, unless the first was full.
@@ -112,12 +113,17 @@ def _ever_smaller(event: Event) -> Iterator[Event]:
     if not isinstance(event, Judged) or not is_deeper(event.verdict.model_dump(), DEEPEST_VERDICT):
         yield event
     if isinstance(event, Judged):
-        suites = [suite.model_copy(update={"examples": []}) for suite in event.verdict.suites]
-        suites.sort(key=lambda suite: suite.at_worst != "worse")  # The gate must see these.
-        for some in _halves(suites):
-            verdict = event.verdict.model_copy(update={"examples": [], "suites": some})
-            yield event.model_copy(update={"verdict": verdict})
+        count = len(event.verdict.suites)
+        for halvings in range(count.bit_length() + 1):
+            yield event.model_copy(update={"verdict": _without_examples(event.verdict, count >> halvings)})
 
 
-def _halves(items: list[Any]) -> Iterator[list[Any]]:
-    return (items[: len(items) >> times] for times in range(len(items).bit_length() + 1))
+def _without_examples(verdict: Verdict, most_suites: int) -> Verdict:
+    # Those that the gate must see come first.
+    suites = sorted(verdict.suites, key=lambda suite: suite.at_worst != "worse")[:most_suites]
+    changes = {
+        "examples": [],
+        "suites": [_without_examples(suite, 0) for suite in suites],
+        "best": verdict.best and _without_examples(verdict.best, most_suites),
+    }
+    return verdict.model_copy(update=changes)

@@ -17,7 +17,7 @@ from typing import Any
 
 from flash.core.errors import InputError
 from flash.core.wording import HALF_A_PAIR
-from flash.envs.host import calling
+from flash.envs.host import OUT_OF_MEMORY_STATUS, calling
 from flash.envs.host.calls import Calls
 from flash.envs.images import sent
 
@@ -56,6 +56,8 @@ class Server:
             result = getattr(self._calls, name)(*arguments)
             rest = self._stream(number, result) if inspect.isgenerator(result) else [result]
             reply = _encode({"id": number, "last": True, "results": rest})
+        except MemoryError:  # What it has leaked stays, so only a new process can go on.
+            os._exit(OUT_OF_MEMORY_STATUS)
         except BaseException as error:  # sys.exit() in a user's code is an error like any other.
             reply = _encode({"id": number, "error": calling.describe(error)})
         if threaded and calling.needs_main_thread.is_set():

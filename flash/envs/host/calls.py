@@ -132,14 +132,15 @@ def _describe(episode: Episode, inputs_repeat: bool) -> dict[str, Any]:
     for part in (text, *(message["content"] for message in episode.prompt + answer)):
         if not part.isascii() and _SURROGATE.search(part):
             raise InputError(HALF_A_PAIR)
-    fields: dict[str, Any] = {"input": text, "prompt": episode.prompt, "answer": answer}
+    columns = _columns(episode.row.example, _content).replace(str(Path.cwd()), "")  # It differs between machines.
+    digest = hashlib.sha256(columns.encode()).hexdigest()
+    fields: dict[str, Any] = {"input": text, "prompt": episode.prompt, "answer": answer, "columns": digest[:16]}
     if not (shown := images_of(episode.prompt)):
         if inputs_repeat:
             fields["variant"] = _columns(episode.row.example, lambda value: type(value).__name__)
     elif inputs_repeat or not episode.hosted.images(episode.row):
         # An image that the code draws may differ each time, so the columns that it is drawn from tell rows apart.
-        columns = _columns(episode.row.example, _content).replace(str(Path.cwd()), "")  # It differs between machines.
-        fields["variant"] = hashlib.sha256(columns.encode()).hexdigest()
+        fields["variant"] = digest
     if earlier := episode.hosted.earlier_turns(episode.row):
         fields["earlier_turns"] = earlier
     if episode.tools:

@@ -66,11 +66,11 @@ def _describe_spec(schemas: Schemas) -> None:
             holder = field["anyOf"][0] if "anyOf" in field else field
             holder.clear()
             holder["$ref"] = _REFERENCE.format(model="RunSpec")
-    derived = {"lora_alpha", "max_context_tokens", *(key for keys in spec.ALGORITHM_DEFAULTS.values() for key in keys)}
+    derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for keys in spec.ALGORITHM_DEFAULTS.values() for key in keys)}
     for key in derived:
         field = schemas["TrainSpec"]["properties"][key]
         del field["default"]
-        field["description"] = "Its default depends on the algorithm or on other keys."
+        field["description"] = "Its default depends on the algorithm, the model, the rows or other keys."
     for table in ("environment", "train", "gpu"):
         schemas["RunSpec"]["properties"][table].pop("default", None)
     schemas["GpuSpec"]["properties"]["type"]["anyOf"].insert(0, {"type": "string"})

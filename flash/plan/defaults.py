@@ -1,0 +1,49 @@
+"""The default learning rate and step size. docs/defaults.md gives the sweeps and the sources behind these figures."""
+
+import math
+
+from flash.core.profile import Shape
+from flash.core.spec import Algorithm
+
+# The best SFT rate by the model's width, for a run of 1,000 steps with lora_alpha = 32. Between two widths it follows
+# a power law. The first is measured on SmolLM2, and the others are Tinker's published rules.
+_LLAMA_RATES = ((960, 1.7e-3), (2000, 5e-4), (20_000, 8.3e-5))
+_QWEN_RATES = ((200, 6e-4), (20_000, 4.2e-4))
+BASE_ALPHA, ALPHA_EXPONENT = 32, 0.5
+# Short runs want more, up to one and a half times as much.
+BASE_STEPS, STEPS_EXPONENT, SHORTEST_RUN = 1000, 0.176, 100
+SHARE_OF_SFT_RATE = {"sft": 1.0, "grpo": 0.11, "opd": 0.17}
+
+# Few rows teach more in many small steps than in a few large ones, at about the same cost.
+ENOUGH_STEPS = 100
+FEWEST_ROWS_PER_STEP = {"sft": 4, "grpo": 8, "opd": 8}
+
+
+def default_learning_rate(algorithm: Algorithm, model: Shape, alpha: float, steps: int) -> float:
+    rate = _rate_of(model) * SHARE_OF_SFT_RATE[algorithm]
+    rate *= (BASE_ALPHA / alpha) ** ALPHA_EXPONENT
+    rate *= (BASE_STEPS / max(steps, SHORTEST_RUN)) ** STEPS_EXPONENT
+    return float(f"{rate:.2g}")
+
+
+def default_rows_per_step(algorithm: Algorithm, rows_in_all_epochs: int, most: int) -> int:
+    """`most`, halved until the run has enough steps."""
+    size = most
+    while size > FEWEST_ROWS_PER_STEP[algorithm] and rows_in_all_epochs < ENOUGH_STEPS * size:
+        size //= 2
+    return size
+
+
+def _rate_of(model: Shape) -> float:
+    llama = _interpolated(_LLAMA_RATES, model.hidden)
+    qwen = _interpolated(_QWEN_RATES, model.hidden)
+    if model.family == "llama":
+        return llama
+    # Too low a rate costs a little, and too high a one the whole run, so other families get the lower.
+    return qwen if model.family.startswith("qwen") else min(llama, qwen)
+
+
+def _interpolated(rates: tuple[tuple[int, float], ...], width: int) -> float:
+    import numpy as np  # Slow to import, and most commands choose no rate.
+
+    return math.exp(np.interp(math.log(width), *np.log(rates).T))

@@ -1,0 +1,100 @@
+"""How long a held-out answer may be. The user's limit binds it. At one that Flash chose, it gets more room."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from flash.core.messages import Reply
+from flash.core.profile import Profile
+from flash.core.spec import RunSpec
+from flash.train.episode import Episode
+from flash.train.rows import Row
+
+# Where Flash stops waiting for an answer's end. The verdict then allows for any score.
+MOST_TOKENS, MOST_THINKING_TOKENS = 2048, 8192
+GROWTH = 4
+# An answer loops if its later half, of at least this many tokens, is one stretch said several times.
+LOOP_TOKENS, LOOP_REPEATS = 128, 3
+
+Owner = Literal["user", "flash"]
+
+
+@dataclass(frozen=True)
+class AnswerLimits:
+    first_tokens: int
+    """For a turn's first try."""
+    most_tokens: int
+    context: int
+    turn_owner: Owner
+    context_owner: Owner
+    must_equal_reference: bool
+
+    @classmethod
+    def of(cls, spec: RunSpec, profile: Profile, positions: int | None) -> "AnswerLimits":
+        context = profile.longest_sampled
+        # The model's own limit is as little Flash's choice as the user's is.
+        is_given = context == positions or (_context_binds(spec, profile.multi_turn) and _fills(spec, context))
+        return cls(
+            first_tokens=profile.turn_tokens,
+            most_tokens=_most_tokens(spec, profile.turn_tokens),
+            context=context,
+            turn_owner="user" if spec.user_set("max_completion_tokens") else "flash",
+            context_owner="user" if is_given else "flash",
+            must_equal_reference=_must_equal_reference(spec),
+        )
+
+    def more_tokens(self, row: Row, tokens: list[int], reply: Reply) -> int:
+        """For another try at a turn that was cut off; no more than it had, if that would be of no use."""
+        if self._is_hopeless(row, tokens, reply):
+            return len(tokens)
+        return min(self.most_tokens, max(GROWTH * len(tokens), 2 * LOOP_TOKENS))
+
+    def owner(self, episode: Episode) -> Owner | None:
+        """Whose limit cut the episode short, if one did."""
+        owners = {self.context_owner} if episode.out_of_room else set()
+        for turn in episode.turns:
+            tokens = turn.completion.tokens
+            owner = self.turn_owner if len(tokens) >= self.most_tokens else self.context_owner
+            if turn.completion.cut_off and (owner == "user" or not self._is_hopeless(episode.row, tokens, turn.reply)):
+                owners.add(owner)
+        return "flash" if "flash" in owners else next(iter(owners), None)
+
+    def _is_hopeless(self, row: Row, tokens: list[int], reply: Reply) -> bool:
+        if self.must_equal_reference and not row.example.tools:
+            return not (row.example.expected or "").startswith(reply.message["content"].strip().rstrip("\ufffd"))
+        return is_looping(tokens)
+
+
+def longest_case(spec: RunSpec, longest: int, turn_tokens: int, multi_turn: bool, positions: int | None) -> int:
+    """The tokens that a held-out episode may grow to, where `longest` has room for turns of `turn_tokens`."""
+    extra = _most_tokens(spec, turn_tokens) - turn_tokens
+    wanted = longest + (2 * max(extra, MOST_TOKENS) if multi_turn else extra)
+    if _context_binds(spec, multi_turn):
+        wanted = min(wanted, spec.train.max_context_tokens)
+    return min(wanted, positions or wanted)
+
+
+def is_looping(tokens: list[int]) -> bool:
+    """Greedy decoding does not leave such a loop."""
+    tail = tokens[len(tokens) // 2 :]
+    if len(tail) < LOOP_TOKENS:
+        return False
+    return any(tail[period:] == tail[:-period] for period in range(1, len(tail) // LOOP_REPEATS + 1))
+
+
+def _most_tokens(spec: RunSpec, turn_tokens: int) -> int:
+    if spec.user_set("max_completion_tokens"):
+        return turn_tokens
+    return max(2 * turn_tokens, MOST_THINKING_TOKENS if spec.thinking else MOST_TOKENS)
+
+
+def _context_binds(spec: RunSpec, multi_turn: bool) -> bool:
+    """In SFT of single turns it only says which rows are trained."""
+    return spec.user_set("max_context_tokens") and (spec.has_rollouts or multi_turn)
+
+
+def _fills(spec: RunSpec, context: int) -> bool:
+    return context >= spec.train.max_context_tokens
+
+
+def _must_equal_reference(spec: RunSpec) -> bool:
+    return spec.environment.reward == "exact" and not spec.thinking

@@ -1,0 +1,1 @@
+"""Holds cases out of the training rows, so that nothing which the verdict asks has been trained on."""

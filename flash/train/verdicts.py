@@ -1,0 +1,59 @@
+"""Puts a run's outcomes together into its verdict: on the held-out cases, on each suite, and on `RUN/best`."""
+
+from flash.core.errors import FlashError
+from flash.core.judging import judge, with_crashes_lowest
+from flash.core.verdict import Case, Verdict
+from flash.train.data import Data
+from flash.train.evaluation import Outcomes
+
+
+class NoVerdictError(FlashError):
+    """Says why there is none."""
+
+
+def paired_cases(data: Data, before: Outcomes, after: Outcomes) -> list[Case]:
+    cases = []
+    for rows in (data.held_out, *data.suites.values()):
+        examples = {data.case_ids[row.example.number]: row.example for row in rows}
+        cases += with_crashes_lowest(
+            [
+                Case(
+                    id=name,
+                    cluster=data.clusters[example.number],
+                    input=example.input,
+                    expected=example.expected,
+                    suite=example.suite,
+                    before=before[name],
+                    after=after[name],
+                )
+                for name, example in examples.items()
+                if name in before
+            ]
+        )
+    return cases
+
+
+def verdict_of(data: Data, cases: list[Case], step: int) -> Verdict:
+    """On the held-out cases or, where the run has none, on its first suite. The other suites' are inside it."""
+    if not data.cases:
+        raise NoVerdictError("too few rows could be held out; add rows or an eval_dataset")
+    main, *others = [None, *data.suites] if data.held_out else list(data.suites)
+    verdict = _judge(data, cases, main)
+    if verdict is None:
+        errors = [one.error for case in cases if case.suite == main for one in (case.before, case.after) if one.error]
+        cause = f". The last failure: {errors[-1].strip().splitlines()[-1]}" if errors else ""
+        raise NoVerdictError(f"fewer than two held-out cases could be scored both before and after training{cause}")
+    suites = {str(name): _judge(data, cases, name) for name in others}
+    verdict.step = step
+    verdict.suites = [suite for suite in suites.values() if suite]
+    verdict.unjudged_suites = [name for name, suite in suites.items() if not suite]
+    return verdict
+
+
+def _judge(data: Data, cases: list[Case], suite: str | None) -> Verdict | None:
+    own = [case for case in cases if case.suite == suite]
+    if suite:
+        return judge(f"suite {suite}", own)
+    # A loss is counted in the model's own tokens, and a KL is a distance from one teacher.
+    basis = {"loss": data.spec.model, "kl": f"{data.spec.model} {data.spec.train.teacher_model}"}
+    return judge(data.metric, own, basis.get(data.metric, ""))
