@@ -7,7 +7,7 @@ PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: install tools demo test slow lint learn bench reference lock
+.PHONY: install tools demo test slow lint learn simulate bench reference lock
 
 install: $(INSTALLED)
 
@@ -54,6 +54,10 @@ slow: install
 # Long runs that show a real model learning.
 learn: install
 	$(BIN)/pytest -m learning -s tests/test_learning.py
+
+# How often the verdict errs, over simulated runs.
+simulate: install
+	$(BIN)/pytest -m simulation -s tests/test_verdict_simulation.py
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -1,0 +1,55 @@
+"""A run's verdict from the trainer's own parts, with a function in place of each model."""
+
+from flash.engine.sampler import Completion
+from flash.plan.catalog import MODELS
+from flash.train.answer_limits import AnswerLimits
+from flash.train.evaluation import score_answers
+from flash.train.profiling import make_profile
+from flash.train.reporter import Reporter
+from flash.train.rollouts import Rollouts
+from flash.train.verdicts import paired_cases, verdict_of
+from tests.scripted import RENDERER
+from tests.tiny import END
+
+
+class Answering:
+    """A sampler for which `answer(question)` is the text that follows the user's last turn."""
+
+    gathering = False
+
+    def __init__(self, answer):
+        self.answer, self.waiting, self.sampled = answer, {}, 0
+
+    def rest(self):
+        assert not self.waiting
+
+    def add(self, key, request):
+        self.waiting[key] = request
+
+    def step(self):
+        ended, waiting, self.waiting = {}, self.waiting, {}
+        for key, request in waiting.items():
+            question = RENDERER.tokenizer.decode(request.prompt).rpartition("user\n")[2].partition("<|im_end|>")[0]
+            tokens = [*RENDERER.tokenizer.encode(self.answer(question)), END][: request.max_tokens]
+            ended[key] = Completion(tokens, [], cut_off=tokens[-1] != END)
+            self.sampled += len(tokens)
+        return ended
+
+
+class Trial:
+    def __init__(self, task, data):
+        self.task, self.data, self.events, self.sampler = task, data, [], Answering(None)
+        profile = make_profile(data, None, task.multi_turn, MODELS["Qwen/Qwen3-0.6B"], None)
+        self.limits = AnswerLimits.of(data.spec, profile, None)
+        self.rollouts = Rollouts(self.sampler, RENDERER, task, Reporter(self.events.append), profile.longest)
+
+    def measure(self, answer):
+        self.sampler.answer = answer
+        outcomes = score_answers(self.rollouts, self.data.cases, self.limits, seed=0)
+        return {self.data.case_ids[row.example.number]: one for row, one in zip(self.data.cases, outcomes, strict=True)}
+
+    def judge(self, before, after):
+        return verdict_of(self.data, paired_cases(self.data, before, after), step=1)
+
+    def verdict(self, start, trained):
+        return self.judge(self.measure(start), self.measure(trained))
