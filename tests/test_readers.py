@@ -15,7 +15,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from flash.core.errors import InputError
@@ -62,10 +62,12 @@ def short_id(value):
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
 
-    def read(name, content, columns=(), notes=None):
+    def read(name, content, columns=(), notes=None, encoding=None):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         notes = [] if notes is None else notes
-        return list(read_records(folder / name, None, lambda where, text: notes.append(f"{where}: {text}"), columns))
+        return list(
+            read_records(folder / name, None, lambda where, text: notes.append(f"{where}: {text}"), columns, encoding)
+        )
 
     return read
 
@@ -150,12 +152,13 @@ def test_places(read, name, content, places):
 
 
 def test_nothing_is_skipped_without_a_count(read):
-    read("a.csv", "Café\nMenu\n\na,b\n1,2\n,\na,b\n3,4\n".encode("cp1252"), notes=(notes := []))
+    read("a.csv", "Café\nLe menu de la journée\n\na,b\n1,2\n,\na,b\n3,4\n".encode("cp1252"), notes=(notes := []))
     read("a.jsonl", '"a"\n\n \n"b"\n', notes=notes)
     read("a.json", '{"system": "s", "data": ["a"]}', notes=notes)
     assert fields(read("a.xlsx", xlsx([["About"]], TABLE), HINT, notes)) == ROWS
     assert notes == [
-        "a.csv: not UTF-8, so read as Windows-1252",
+        "a.csv: not UTF-8, so read as cp1252, which gives `Café journée`; "
+        'if that is wrong, set environment.encoding ("utf-8" finds a damaged byte)',
         "a.csv line 1: skipped 2 title lines above the header in line 4",
         "a.csv line 3: skipped 2 blank rows",
         "a.csv line 7: skipped 1 repeated header row",
@@ -175,12 +178,12 @@ def test_nothing_is_skipped_without_a_count(read):
         ("a.jsonl", '{"a": 1, "a ": 2}\n"b"', "line 1: two keys are named `a`"),
         ("a.jsonl", '{"a": 1e999}\n"b"', "line 1: 1e999 is not a number"),
         ("a.jsonl", '"a"\n' + "[" * 10**5 + '\n"b"', "line 2: not valid JSON: Nested too deeply"),
-        ("a.jsonl", b'"caf\xc3\xa9"\n"caf\xc3"\n"b"', "line 2: this is not UTF-8"),
+        ("a.jsonl", b'"caf\xc3\xa9"\n"caf\xc3"\n"b"', "line 2: this is not text"),
         ("a.json", '[\n{"a": NaN},\n"b"]', "line 2: NaN is not a number"),
-        ("a.txt", b"caf\xe9\ncaf\xc3\xa9", "line 1: this is not UTF-8"),
-        ("a.csv", b"a,b\n\xff,1\n" + b"1,2\n" * 20000 + b"\xc3\xa9,1", "line 2: this is not UTF-8"),
+        ("a.txt", b"caf\xe9\ncaf\xc3\xa9", "line 1: this is not text"),
+        ("a.csv", b"a,b\n\xff,1\n" + b"1,2\n" * 20000 + b"\xc3\xa9,1", "line 2: this is not text"),
         ("a.csv", 'a,b\n"1\n2",3\n4,5,6\n7,8', "line 4: 3 values under 2 column names"),
-        ("a.csv", "a,b\n1\0,2\n7,8", "line 2: this is not UTF-8"),
+        ("a.csv", "a,b\n1\0,2\n7,8", "line 2: this is not text"),
         ("a.csv", "a,b\n1,2\n3\n7,8", "line 3: 1 value under 2 column names"),
         ("a.csv", "a,,b\n1,2,3\n7,,8", "line 2: '2' stands under no column name"),
         ("a.csv", 'a,b\n"1" 2,3\n7,8', "line 2: a quote is not closed properly"),
@@ -196,7 +199,7 @@ def test_nothing_is_skipped_without_a_count(read):
     ids=short_id,
 )
 def test_a_bad_row_does_not_stop_the_next(read, name, content, message):
-    records = read(name, content)
+    records = read(name, content, encoding="utf-8")
     (bad,) = [record for record in records if record.fault]
     assert f"{bad.where}: {bad.fault}".startswith(f"{name} {message}")
     assert (bad.fields, records[-1].fault) == ({}, None)
@@ -212,13 +215,13 @@ def test_a_bad_row_does_not_stop_the_next(read, name, content, message):
         ("a.xlsx", xlsx(), ": the file has no rows"),
         ("a.csv", "a,b, a\n1,2,3", " line 1: two columns are named `a`"),
         ("a.csv", 'a,b\n"1,2\n3,4\n', " line 2: a quote is not closed"),
-        ("a.csv", xlsx(TABLE), ": this is not UTF-8 text"),
+        ("a.csv", xlsx(TABLE), ": its encoding cannot be told"),
         ("a.tsv", 'a\tb\n"1\t2\n3"\t4\n', " line 2: a quote opens here and closes on a later line"),
         ("a.json", '[\n"a",\n {"b" 1}]', " line 3: not valid JSON: Expecting ':' delimiter (column 7)"),
         ("a.json", '// Mine\n[\n"a"\n]', " line 1: not valid JSON"),
         ("a.json", '[\n"a",\n"b"', " line 3: not valid JSON: The file ends too early"),
         ("a.json", '[\n"a"]\n["b"]', " line 3: not valid JSON: Extra data"),
-        ("a.json", b'[\n"\xc3\xa9",\n"\xe9"]', " line 3: this is not UTF-8"),
+        ("a.json", b'[\n"\xc3\xa9",\n"\xe9"]', ": its encoding cannot be told"),
         ("a.json", '{"data": ["a"], "data": ["b"]}', " line 1: two keys are named `data`"),
         ("a.json", '{"input": {"0": "a"}, "output": {"0": "b"}}', ": expected a list of rows"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", " line 1: this is a Git LFS pointer"),
@@ -338,12 +341,11 @@ def test_any_table_reads_the_same_in_every_format(
     files = [("a.xlsx", xlsx(sheet)), ("a.parquet", parquet(rows)), ("a.bson", b"".join(map(bson.encode, rows)))]
     for name, text in texts:
         data = text.replace("\n", line_end).encode(encoding)
-        if encoding == "cp1252":
-            assume(data.decode(errors="ignore").isascii())  # `é€€` is also a character in UTF-8.
         files.append((f"{name}.gz", gzip.compress(data)) if gzipped else (name, data))
+    stated = encoding if encoding == "cp1252" else None  # Random characters are no language.
     for name, content in files:
         try:
-            assert fields(read(name, content, columns)) == rows, name
+            assert fields(read(name, content, columns, encoding=stated)) == rows, name
         except PlacedError as error:
             assert "one row or several" in error.cause
 
@@ -375,9 +377,11 @@ def test_importing_needs_only_the_standard_library():
 def test_read_text(tmp_path):
     path = tmp_path / "spec.toml"
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
-        path.write_bytes("a\r\n“café”\r".encode(encoding))
-        assert read_text(path, "spec") == "a\n“café”\n"
-    for damaged in (b"\xc3\xa9\r\n\xe9", b"a\n\x81", "a\nb".encode("utf-16")[:-1]):
-        path.write_bytes(damaged)
-        with pytest.raises(InputError, match="spec line 2: this is not UTF-8"):
-            read_text(path, "spec")
+        path.write_bytes("a\r\nOrder at the “café” on the corner\r".encode(encoding))
+        assert read_text(path, "spec") == "a\nOrder at the “café” on the corner\n"
+    path.write_bytes("a\nb".encode("utf-16")[:-1])
+    with pytest.raises(InputError, match="spec line 2: this is not text"):
+        read_text(path, "spec")
+    path.write_bytes(b"a\n\x81")
+    with pytest.raises(InputError, match="spec: its encoding cannot be told"):
+        read_text(path, "spec")

@@ -9,7 +9,16 @@ from flash.core.errors import InputError
 
 DAMAGE = "\0"
 """Stands for bytes that do not decode, so that a reader can name their line. No text holds it otherwise."""
-NOT_TEXT = "this is not UTF-8 text (it holds a damaged byte or a NUL); mend it, or save the file as UTF-8"
+NOT_TEXT = "this is not text (it holds a damaged byte or a NUL); mend it, or save the file as UTF-8"
+UNKNOWN_ENCODING = "its encoding cannot be told (it may be damaged, or not text); save it as UTF-8"
+
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp874", "cp932", "gb18030", "cp949", "big5hkscs", *(f"cp{page}" for page in range(1250, 1259))),
+)
+_LEAST_CONFIDENCE = 0.01
+_SAMPLE = 2**14  # chardet's statistics read no more.
+_BLOCK = 128
 
 codecs.register_error("flash.damage", lambda error: (DAMAGE, error.end))
 
@@ -17,30 +26,46 @@ codecs.register_error("flash.damage", lambda error: (DAMAGE, error.end))
 def read_text(path: Path, name: str) -> str:
     """The file's text with `\\n` line ends."""
     try:
-        text = as_text(io.BytesIO(path.read_bytes())).read()
+        stream = io.BytesIO(path.read_bytes())
     except OSError as error:
         raise InputError(f"{name}: cannot be read ({error.strerror})") from None
+    encoding = detect_encoding(stream)
+    if encoding is None:
+        raise InputError(f"{name}: {UNKNOWN_ENCODING}")
+    text = as_text(stream, encoding).read()
     if DAMAGE in text:
         line = text.count("\n", 0, text.index(DAMAGE)) + 1
         raise InputError(f"{name} line {line}: {NOT_TEXT}")
     return text
 
 
-def as_text(stream: IO[bytes]) -> io.TextIOWrapper:
-    """UTF-8, UTF-16 with a byte-order mark, or Windows-1252, with `\\n` line ends."""
-    encoding = _encoding(stream)
+def as_text(stream: IO[bytes], encoding: str) -> io.TextIOWrapper:
+    """From its start, with `\\n` line ends, and without UTF-8's byte-order mark."""
     stream.seek(0)
-    return io.TextIOWrapper(stream, encoding, errors="flash.damage")
+    is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding, errors="flash.damage")
 
 
-def _encoding(stream: IO[bytes]) -> str:
-    if stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    stream.seek(0)
-    decode, is_ascii = codecs.getincrementaldecoder("utf-8")("ignore").decode, True
-    while chunk := stream.read(2**16):
-        # One whole character settles it: Windows-1252 would turn a damaged UTF-8 file into mojibake.
-        if not decode(chunk).isascii():
-            return "utf-8-sig"
-        is_ascii = is_ascii and chunk.isascii()
-    return "utf-8" if is_ascii else "cp1252"
+def detect_encoding(stream: IO[bytes]) -> str | None:
+    """A Unicode encoding or a Windows code page; None where chardet is unsure."""
+    import chardet  # An environment's process imports this module, and must do without it.
+
+    found = chardet.detect(
+        _beyond_ascii(stream),
+        max_bytes=_SAMPLE,
+        include_encodings=_ENCODINGS,
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    return found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
+
+
+def _beyond_ascii(stream: IO[bytes]) -> bytes:
+    """The file less its stretches of ASCII, which would fill chardet's sample and tell it nothing."""
+    sample = bytearray()
+    is_mid_character = False
+    while len(sample) <= _SAMPLE and (block := stream.read(_BLOCK)):
+        if is_mid_character or not block.isascii() or 0 in block:
+            sample += block
+        is_mid_character = block[-1] > 127
+    return bytes(sample)

@@ -90,12 +90,15 @@ class DatasetTask(Task):
             return self._hosts.run(lambda process: process.call(limit, "compare_math", response, expected))
         return float(REWARDS[self._spec.reward](response, expected))
 
+    def _records(self, file: Path) -> Iterator[Record]:
+        return read_records(file, note=self._note, columns=self._finder.likely_names, encoding=self._spec.encoding)
+
     def _read(self, file: Path, numbers: Iterator[int]) -> Iterator[Example]:
         """A row may lack a column that others have. It is an error only when no row has it."""
         first: Record | None = None
         has_input = has_output = False
         load = loader(ImageFiles(file).read)
-        for record in read_records(file, note=self._note, columns=self._finder.likely_names):
+        for record in self._records(file):
             number, (where, fields, fault) = next(numbers), record
             if fault:
                 yield Example.unreadable(number, where, fault)

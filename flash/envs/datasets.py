@@ -13,15 +13,26 @@ from flash.envs.shapes import task_example
 
 Source = str | Path | Iterable[dict[str, Any] | str]
 
+_encodings: dict[str, str] = {}
+_default_encoding: str | None = None
+
 
 @dataclass(frozen=True)
 class Dataset:
     examples: list[TaskExample]
 
 
+def use_encodings(by_path: dict[str, str], default: str) -> None:
+    """For an environment's process, which is told them: its `pip` may have replaced the library that detects them."""
+    global _default_encoding
+    _encodings.update(by_path)
+    _default_encoding = default
+
+
 def load_records(path: str | Path) -> list[dict[str, Any]]:
     rows = []
-    for where, fields, fault in read_records(Path(path), columns=ColumnFinder().likely_names):
+    encoding = _encodings.get(str(Path(path).resolve()), _default_encoding)
+    for where, fields, fault in read_records(Path(path), columns=ColumnFinder().likely_names, encoding=encoding):
         if fault:
             raise PlacedError(where, fault)
         rows.append(fields)

@@ -16,6 +16,7 @@ from flash.envs.readers.data_file import format_of
 from flash.envs.shapes import conversation
 
 _SUFFIX = re.compile(rf"\.(?i:{SUFFIXES})".encode())
+_NOT_SEARCHABLE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
 _PLAIN_TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
 
@@ -29,7 +30,8 @@ def named_images(spec: EnvironmentSpec, file: Path) -> list[str]:
 
     finder = ColumnFinder(spec.input, spec.output, lenient=bool(spec.id))
     with suppress(InputError, OSError):
-        for _, fields, _ in read_records(file, columns=finder.likely_names) if _may_name_any(file) else ():
+        records = read_records(file, columns=finder.likely_names, encoding=spec.encoding)
+        for _, fields, _ in records if _may_name_any(file) else ():
             with suppress(InputError):
                 conversation(fields, finder.find(fields), note)
             for cell in fields.values() if spec.id else ():  # An environment's code may show any column.
@@ -46,7 +48,8 @@ def _may_name_any(file: Path) -> bool:
     if file.suffix.lower() not in _PLAIN_TEXT:
         return True
     with file.open("rb") as content:
-        if (end := content.read(2)) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b"):
+        end = content.read(256)
+        if end.startswith(_NOT_SEARCHABLE) or 0 in end or _SUFFIX.search(end):  # NULs are UTF-16's or UTF-32's.
             return True
         while block := content.read(2**20):
             if _SUFFIX.search(end + block):

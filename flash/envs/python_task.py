@@ -18,7 +18,7 @@ from flash.envs.hosts import Hosts
 from flash.envs.images import receive
 from flash.envs.place import Place, PlacedError
 from flash.envs.process import DiedError, HostProcess, HungError
-from flash.envs.readers import read_records
+from flash.envs.readers import detect_encodings, read_records
 from flash.envs.requirements import install
 from flash.envs.task import OTHER_ROWS, ROWS_AT_ONCE, Example, Score, Session, Task, Trial
 
@@ -51,6 +51,8 @@ class PythonTask(Task):
             "entry": str(entry),
             "params": spec.params,
             "columns": [spec.input, spec.output],
+            "encodings": {} if spec.encoding else detect_encodings(entry.parent),
+            "default_encoding": spec.encoding or "utf-8",
             "prompt_text": spec.system or found.prompt_text,
             "offered": {
                 name: str(file)
@@ -66,7 +68,7 @@ class PythonTask(Task):
         beside = found.held_out if not (eval or train) else None
         held_out = list(eval) or ([beside] if beside else [])
         if beside and found.default:
-            firsts = islice(read_records(found.default, columns=self._hints), ROWS_COMPARED)
+            firsts = islice(read_records(found.default, columns=self._hints, encoding=spec.encoding), ROWS_COMPARED)
             self._settings["file_rows"] = [record.fields for record in firsts]
         self._files = {"train": chosen or ([found.default] if found.default else []), "held_out": held_out}
         self._spools = tempfile.TemporaryDirectory(prefix="flash-rows-", dir=entry.parent.parent)
@@ -169,7 +171,7 @@ class PythonTask(Task):
                 for number, file in enumerate(self._files[part]):
                     inside = file.is_relative_to(self._entry.parent)
                     name = file.relative_to(self._entry.parent).as_posix() if inside else file.name
-                    records = read_records(file, name, self._note, self._hints)
+                    records = read_records(file, name, self._note, self._hints, self._spec.encoding)
                     out.writelines(json.dumps([*record, number]) + "\n" for record in records)
         return str(spool)
 

@@ -3,18 +3,20 @@
 import gzip
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from flash.core.text import detect_encoding
 from flash.envs.place import Place, Record
 from flash.envs.readers.bson_file import read_bson
 from flash.envs.readers.csv_file import read_csv
-from flash.envs.readers.data_file import DataFile, format_of
+from flash.envs.readers.data_file import DataFile, format_of, open_unzipped
 from flash.envs.readers.json_file import read_json
 from flash.envs.readers.parquet_file import read_parquet
 from flash.envs.readers.txt_file import read_txt
 from flash.envs.readers.xlsx_file import read_xlsx
 
-__all__ = ["is_data_file", "read_records"]
+__all__ = ["detect_encodings", "is_data_file", "read_records"]
 
 _READERS = {
     ".jsonl": read_json,
@@ -33,18 +35,32 @@ def is_data_file(path: Path) -> bool:
     return format_of(path) in _READERS
 
 
+def detect_encodings(folder: Path) -> dict[str, str]:
+    """Of the text data files in a folder, by resolved path, less those whose encoding cannot be told."""
+    encodings = {}
+    for path in folder.resolve().rglob("*"):
+        if _READERS.get(format_of(path)) not in (read_json, read_csv, read_txt):
+            continue
+        # A fault is reported if the file is ever read.
+        with suppress(OSError, EOFError, zlib.error), open_unzipped(path) as stream:
+            if encoding := detect_encoding(stream):
+                encodings[str(path)] = encoding
+    return encodings
+
+
 def read_records(
     path: Path,
     name: str | None = None,
     note: Callable[[Place, str], None] = lambda where, text: None,
     columns: Collection[str] = (),
+    encoding: str | None = None,
 ) -> Iterator[Record]:
     """A row that cannot be read comes with its `fault`; a fault that ends the file raises PlacedError.
 
     `note` is told what was assumed or skipped; the counts come after the last row. `columns` are case-folded names
-    that the header is likely to hold.
+    that the header is likely to hold. `encoding` is a text file's, in place of the detected one.
     """
-    file = DataFile(path, name or path.name, note, frozenset(columns))
+    file = DataFile(path, name or path.name, note, frozenset(columns), encoding)
     if not is_data_file(path):
         raise file.error(f"Flash reads {', '.join(_READERS)} and gzipped text files; save it as one of those")
     try:
@@ -56,6 +72,8 @@ def read_records(
         yield from records
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise file.error(f"the gzip file is cut off or damaged ({error}); copy or download it again") from None
+    except UnicodeError as error:  # Such as UTF-16 without its byte-order mark.
+        raise file.error(f"cannot be read as {encoding} ({error}); check environment.encoding") from None
     except OSError as error:
         raise file.error(f"cannot be read ({error.strerror or error})") from None
     file.note_skipped()

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,9 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, cast
 
-from flash.core.text import as_text
+from flash.core.text import UNKNOWN_ENCODING, as_text, detect_encoding
 from flash.core.wording import counted
 from flash.envs.place import Place, PlacedError
+
+_WORD_BEYOND_ASCII = re.compile(r"\w{0,20}[^\x00-\x7f]{1,20}\w{0,20}")
 
 
 def format_of(path: Path) -> str:
@@ -21,12 +24,21 @@ def format_of(path: Path) -> str:
     return ".gz" if name.endswith(".gz") and suffix in (".parquet", ".xlsx") else suffix
 
 
+def open_unzipped(path: Path) -> IO[bytes]:
+    # By content, since a browser may unpack a download and keep its name.
+    with path.open("rb") as stream:
+        is_gzip = stream.read(3) == b"\x1f\x8b\x08"
+    return cast(IO[bytes], gzip.open(path)) if is_gzip else path.open("rb")
+
+
 @dataclass
 class DataFile:
     path: Path
     name: str
     note: Callable[[Place, str], None]
     columns: frozenset[str]
+    encoding: str | None = None
+    """Of a text file. Unset, it is detected."""
     _skipped: Counter[str] = field(default_factory=Counter)
     _first_skipped: dict[str, Place] = field(default_factory=dict)
 
@@ -45,24 +57,26 @@ class DataFile:
             self.note(self._first_skipped[noun], f"skipped {counted(count, noun)}")
 
     def open_bytes(self) -> IO[bytes]:
-        # By content, since a browser may unpack a download and keep its name.
-        with self.path.open("rb") as stream:
-            is_gzip = stream.read(3) == b"\x1f\x8b\x08"
-        return cast(IO[bytes], gzip.open(self.path)) if is_gzip else self.path.open("rb")
+        return open_unzipped(self.path)
 
     @contextmanager
     def open_text(self) -> Iterator[io.TextIOWrapper]:
         with self.open_bytes() as stream:
-            is_binary = stream.read(256).count(0) > 4  # A stray NUL spoils only its own row.
-            stream.seek(0)
-            with as_text(stream) as text:
-                if is_binary and text.encoding != "utf-16":
-                    raise self.error(
-                        "this is not UTF-8 text (it holds NUL bytes); check its suffix, or save it as UTF-8"
-                    )
-                if text.encoding == "cp1252":
-                    self.note(Place(self.name), "not UTF-8, so read as Windows-1252")
+            encoding = self.encoding or detect_encoding(stream)
+            if encoding is None:
+                raise self.error(f'{UNKNOWN_ENCODING}, or name it under [environment], as in encoding = "cp1252"')
+            with as_text(stream, encoding) as text:
+                if not (self.encoding or encoding.startswith(("utf", "ascii"))):
+                    self._note_code_page(text)
                 yield text
+
+    def _note_code_page(self, text: io.TextIOWrapper) -> None:
+        """A few words show at a glance whether the guess is right."""
+        piece = next((piece for piece in iter(lambda: text.read(2**12), "") if not piece.isascii()), "")
+        words = " ".join(_WORD_BEYOND_ASCII.findall(piece)[:3])
+        advice = 'if that is wrong, set environment.encoding ("utf-8" finds a damaged byte)'
+        self.note(Place(self.name), f"not UTF-8, so read as {text.encoding}, which gives `{words}`; {advice}")
+        text.seek(0)
 
     def refuse_stand_ins(self) -> None:
         """What a failed clone or download leaves in place of the data."""
