@@ -39,7 +39,8 @@ def folder_of(tmp_path, names):
         (["sft_train.jsonl.gz"], ["constraints.csv", ".cache/train.json", "train_test.csv"], "train"),
         (["train/0.csv", "train/1.csv"], ["test/0.csv"], "train"),
         (["part-0.jsonl", "part-1.jsonl"], ["dataset_infos.json", "LICENSE.txt"], "train"),
-        (["Test.csv"], ["train.csv", "validation.csv"], "eval"),
+        (["Validation.csv"], ["train.csv", "test.csv"], "eval"),
+        (["Test.csv"], ["train.csv"], "eval"),
         (["dev.tsv"], ["train.tsv"], "eval"),
     ],
 )
@@ -53,7 +54,7 @@ def test_a_folder_gives_the_shards_of_the_split(tmp_path, wanted, others, split)
         (["en/train-0.csv", "en/train-1.csv", "fr/train.csv"], "train", r"several .*: en/train-\*.csv, fr/train.csv"),
         (["train.csv", "train.jsonl"], "train", "several sets"),
         (["train_v1.csv", "train_v2.csv"], "train", "several sets"),
-        (["train.csv"], "eval", "no file is named as the test or validation or eval split.*: train.csv"),
+        (["train.csv"], "eval", "no file is named as the eval or validation or test split.*: train.csv"),
         (["rows.csv"], "eval", "no file is named"),
         (["rows.csv", "test.csv"], "train", "no file is named as the train split"),
         (["load.py"], "train", "holds no data file"),

@@ -10,6 +10,7 @@ from flash.envs.readers import is_data_file
 CONTRACT_FILE = "TRAINING_CONTRACT.md"
 EVALUATIONS_FILE = "evaluations.py"
 HELD_OUT_SPLITS = ("eval", "validation", "valid", "val", "dev", "test")
+"""In order of preference. A test split comes last: it is for the final model, and often has no answers."""
 OWN_PARAMETERS = ("split", "records", "dataset_path", "contract_path", "contract_text")
 _DATA_FOLDERS = ("dataset", "", "datasets")
 

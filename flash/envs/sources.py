@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from flash.core.errors import FlashError, InputError, did_you_mean, first_line
+from flash.envs.conventions import HELD_OUT_SPLITS
 from flash.envs.readers import is_data_file
 
 _HUB = re.compile(
@@ -21,7 +22,7 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(("eval", "evaluation"), "eval"),
 }
 # In order of preference.
-_SPLITS = {"train": ("train",), "eval": ("test", "validation", "eval")}
+_SPLITS = {"train": ("train",), "eval": tuple(dict.fromkeys(_SPLIT_OF_WORD[word] for word in HELD_OUT_SPLITS))}
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(?:-[0-9a-f]+)?(?=\.[^/]*$)|(?<![^-_./])\d+(?=\.[^/\d]*$)")
 _NOT_ROWS = re.compile(
     r"(dataset_infos?|dataset_dict|state|config)\.json|(readme|licen[cs]e|requirements)\.txt", re.IGNORECASE
