@@ -19,7 +19,7 @@ class RoughRenderer:
         self._family, self.takes_images = family, family is not None
 
     def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Prompt:
-        tokens, images = _pieces(json.dumps(list(tools))) if tools else [], []
+        tokens, images = _pieces(json.dumps(list(tools), ensure_ascii=False)) if tools else [], []
         for message in messages:
             tokens += _opening(message["role"])
             if self._family and "images" in message:
@@ -47,7 +47,7 @@ def _opening(role: str) -> list[int]:
 
 
 def _turn(message: Message) -> list[int]:
-    calls = json.dumps(message["tool_calls"]) if "tool_calls" in message else ""
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False) if "tool_calls" in message else ""
     return [*_pieces(message.get("reasoning_content", "") + message["content"] + calls), 0]
 
 

@@ -154,7 +154,7 @@ def as_text(value: Any) -> str:
     """A cell as the model reads it: text is trimmed, and anything else is written as JSON."""
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value, indent=2, sort_keys=True, default=str)
+    return value.strip() if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False, default=str)
 
 
 def target_messages(output: Any) -> list[Message]:
