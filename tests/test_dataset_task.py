@@ -124,7 +124,6 @@ def logged(*messages):
         ([{"text": "a", "label": "b"}], "none of the columns (text, label) has a usual name for the input"),
         ([{"input": "a", "label": "b"}], "has a usual name for the output"),
         ([{"prompt": "a", "chosen": "b", "rejected": "c"}], "these are preference pairs"),
-        ([{"prompt": "a", "completion": "b", "label": False}], "marks this completion as a bad one"),
         ([{"input": "a", "output": "b", "images": ["x.png"]}], "line 1: x.png: there is no such file"),
         ([{"input": "a", "output": "b", "tools": [{}]}], "a tool must be a function's JSON schema"),
         ([{"system": "x", "messages": turns(("system", "y"), ("user", "a"))}], "two different system prompts"),
@@ -177,7 +176,7 @@ def test_an_answer_column_beside_a_whole_log_is_only_the_rewards_reference(tmp_p
     ("row", "remark"),
     [
         ({"question": "a", "context": "b", "answer": "c"}, "`context` is not shown"),
-        ({"prompt": "a", "completion": "b", "label": 0}, "trained as a good one"),
+        ({"prompt": "a", "completion": "b", "rating": 2}, "whatever the scale in `rating` says"),
         ({"input": "a", "output": ["b", "B"]}, "not as choices"),
     ],
 )

@@ -1,8 +1,9 @@
 """Finds out what each of a row's columns is for."""
 
+import json
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flash.core.errors import InputError, did_you_mean
 
@@ -13,6 +14,13 @@ _USUAL = {
 }
 IMAGE_COLUMNS = ("image", "images")
 _LAST_RESORTS = ("solution", "target")
+_PAIRS = {
+    "chosen": "rejected",
+    "chosen_response": "rejected_response",
+    "response_chosen": "response_rejected",
+    "preferred_output": "non_preferred_output",
+}
+_ABSENT = object()
 
 
 class Columns(NamedTuple):
@@ -25,7 +33,16 @@ class Columns(NamedTuple):
     is_conversation: bool
     extras: dict[str, str]
     """`system`, `tools`, `history` and the like."""
-    unused: list[str]
+    unused: tuple[str, ...]
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether it has one of the shapes that chat logs and KTO data have, as against a plain table."""
+        return self.is_conversation or (self.input.casefold() == "prompt" and self.has_usual_output)
+
+    @property
+    def has_usual_output(self) -> bool:
+        return (self.output or "").casefold() in _USUAL["output"]
 
 
 class NoColumnError(InputError):
@@ -38,18 +55,38 @@ class ColumnFinder:
         self._named, self._lenient = {"input": input, "output": output}, lenient
         self._find = lru_cache(maxsize=256)(self._work_out)
         self.likely_names = {name.casefold() for name in (input, output, *_USUAL["input"], *_USUAL["output"]) if name}
+        self._dotted = [name for name in (input, output) if name and "." in name]
+        self.likely_names |= {name.partition(".")[0].casefold() for name in self._dotted}
+
+    def with_nested(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The row, with a column for each dotted name that reaches into it. A column of that very name comes first."""
+        for name in self._dotted:
+            if _member(fields, name) is _ABSENT:
+                value: Any = fields
+                for part in name.split("."):
+                    value = _member(value, part)
+                if value is not _ABSENT:
+                    fields = fields | {name: value}
+        return fields
 
     def find(self, names: Iterable[str]) -> Columns:
         return self._find(tuple(names))
 
     def missing(self, role: str, names: Iterable[str]) -> NoColumnError:
-        listed, named = ", ".join(names := list(map(str, names))), self._named[role]
+        named = self._named[role]
+        names = _dotted_names(names) if isinstance(names, dict) and named in self._dotted else list(map(str, names))
+        listed = ", ".join(names)
         if named:
             return NoColumnError(
                 f"environment.{role} is `{named}`, but the columns are {listed}" + did_you_mean(named, names)
             )
-        if role == "output" and {"chosen", "rejected"} <= set(map(str.casefold, names)):
-            return NoColumnError('these are preference pairs; to train on the better answers, set output = "chosen"')
+        if pair := _pair(tuple(names)):
+            return NoColumnError(f'these are preference pairs; to train on the better ones, set {role} = "{pair[0]}"')
+        if role == "output" and (log := next((name for name in names if name.casefold() in _CONVERSATIONS), None)):
+            return NoColumnError(
+                f"in `{log}`, the assistant never answers the user; add its turns, "
+                'or name the column that holds them with output = "..." under [environment]'
+            )
         return NoColumnError(
             f"none of the columns ({listed}) has a usual name for the {role}; "
             f'say which it is with {role} = "..." under [environment]'
@@ -77,12 +114,14 @@ class ColumnFinder:
             raise InputError(f"`{chosen}` cannot be both the input and the output")
         extras: dict[str, str] = {
             usual: folded[usual][0]
-            for usual in ("system", "system_prompt", "tools", "functions", "history", *IMAGE_COLUMNS, "label")
+            for usual in ("system", "system_prompt", "tools", "functions", "history", *IMAGE_COLUMNS)
             if usual in folded and folded[usual][0] not in (chosen, output)
         }
-        used = {chosen, output, *context, *(name for usual, name in extras.items() if usual != "label")}
-        unused = [str(name) for name in names if name not in used]
-        return Columns(chosen, output, context, chosen.strip().casefold() in _CONVERSATIONS, extras, unused)
+        used = {chosen, output, *context, *extras.values()}
+        used |= {name.partition(".")[0] for name in self._dotted}
+        unused = tuple(str(name) for name in names if name not in used)
+        is_conversation = chosen.rpartition(".")[2].strip().casefold() in _CONVERSATIONS
+        return Columns(chosen, output, context, is_conversation, extras, unused)
 
     def _choose(self, role: str, usual: list[str], folded: dict[str, list[str]]) -> str | None:
         if named := self._named[role]:
@@ -96,3 +135,42 @@ class ColumnFinder:
                 f'choose with {role} = "..." under [environment]'
             )
         return next(iter(found), None)
+
+
+def rejected_column(names: Iterable[str]) -> str | None:
+    """Of a row that is a preference pair."""
+    pair = _pair(tuple(names))
+    return pair[1] if pair else None
+
+
+@lru_cache(maxsize=256)
+def _pair(names: tuple[str, ...]) -> tuple[str, str] | None:
+    folded = {str(name).casefold(): name for name in names}
+    for chosen, rejected in _PAIRS.items():
+        if chosen in folded and rejected in folded:
+            return folded[chosen], folded[rejected]
+    return None
+
+
+def _member(value: Any, name: str) -> Any:
+    """Of an object, by a key in any letter case, or of a list, by its index. A table's cell holds these as JSON."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return _ABSENT
+    if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
+        return value[int(name)]
+    if not isinstance(value, dict):
+        return _ABSENT
+    if name in value:
+        return value[name]
+    return next((item for key, item in value.items() if str(key).casefold() == name.casefold()), _ABSENT)
+
+
+def _dotted_names(fields: dict[str, Any]) -> list[str]:
+    names = []
+    for name, value in fields.items():
+        inner = _dotted_names(value) if isinstance(value, dict) else []
+        names += [f"{name}.{one}" for one in inner] or [str(name)]
+    return names

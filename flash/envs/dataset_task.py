@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from flash.envs.images import Load, loader, looks_like_image
 from flash.envs.messages import with_system
 from flash.envs.place import Place, PlacedError, Record
 from flash.envs.process import HostProcess, HungError
+from flash.envs.ratings import Ratings, Rejection, Table, graded_column
 from flash.envs.readers import read_records
 from flash.envs.rewards import REWARDS, reference_flaw
 from flash.envs.shapes import Conversation, conversation
@@ -46,6 +48,7 @@ class DatasetTask(Task):
         super().__init__(train[0].name)
         self._spec, self._files, self._supervised = spec, {False: train, True: eval}, supervised
         self._finder = ColumnFinder(spec.input, spec.output)
+        self._ratings = Ratings(self._table)
         self.has_reward, self.reward_advice = spec.reward is not None, "set environment.reward"
         # Comparing two formulas can take very long, so that reward gets a process that can be ended.
         self._hosts = Hosts(lambda: HostProcess("the math reward"), 1) if spec.reward == "math" else None
@@ -91,7 +94,15 @@ class DatasetTask(Task):
         return float(REWARDS[self._spec.reward](response, expected))
 
     def _records(self, file: Path) -> Iterator[Record]:
-        return read_records(file, note=self._note, columns=self._finder.likely_names, encoding=self._spec.encoding)
+        hints = self._finder.likely_names
+        for where, fields, fault in read_records(file, note=self._note, columns=hints, encoding=self._spec.encoding):
+            yield Record(where, self._finder.with_nested(fields), fault)
+
+    def _table(self) -> Table:
+        for file in chain(*self._files.values()):
+            for record in self._records(file):
+                with suppress(InputError):  # It is reported when its turn comes.
+                    yield record.fields, self._finder.find(record.fields)
 
     def _read(self, file: Path, numbers: Iterator[int]) -> Iterator[Example]:
         """A row may lack a column that others have. It is an error only when no row has it."""
@@ -115,7 +126,8 @@ class DatasetTask(Task):
                 self._note(Place(where.file), f"columns that training does not use: {', '.join(columns.unused)}")
             example = self._example(number, record, columns, load)
             has_input = True
-            has_output |= bool(columns.output or example.fault or (example.answer and not self._spec.output))
+            is_log = example.answer or example.flaw not in (None, "empty input", "empty output")
+            has_output |= bool(columns.output or example.fault or (is_log and not self._spec.output))
             yield example
         if first and not has_input:
             raise PlacedError(first.where, str(self._finder.missing("input", first.fields)))
@@ -125,6 +137,7 @@ class DatasetTask(Task):
     def _example(self, number: int, record: Record, columns: Columns, load: Load) -> Example:
         try:
             talk = conversation(record.fields, columns, load)
+            rejection = self._rejection(record.fields, columns, talk)
         except InputError as error:
             return Example.unreadable(number, record.where, str(error))
         # One turn is sampled and compared: the assistant's last. SFT also learns from those before it.
@@ -140,11 +153,30 @@ class DatasetTask(Task):
         example.reference, example.remark = talk.reference, remark or self._remark(record.fields, columns, talk)
         if results := [message for message in prompt if "images" in message and message["role"] == "tool"]:
             example.variant = repr(images_of(results))
+        if rejection:
+            example.answer = []
         if not example.input:
-            example.flaw = "empty input"
+            has_no_user = bool(prompt) and all(message["role"] != "user" for message in prompt)
+            example.flaw = "a conversation with no user turn" if has_no_user else "empty input"
+        elif rejection and self._needs_answer(talk):
+            example.flaw = rejection.reason
         elif self._spec.reward:
             example.flaw = reference_flaw(self._spec.reward, example.expected)
         return example
+
+    def _needs_answer(self, talk: Conversation) -> bool:
+        """To imitate it or to score against it. Otherwise the prompt of a rejected answer is as good as any."""
+        return self._supervised or bool(self._spec.reward and not talk.reference)
+
+    def _rejection(self, fields: dict[str, Any], columns: Columns, talk: Conversation) -> Rejection | None:
+        if talk.last_turn is None:
+            return None
+        rejection = self._ratings.rejection(fields, columns, talk.reference is not None)
+        if rejection and self._needs_answer(talk):
+            rejection.require_certain()
+        if not rejection and talk.is_unwanted:
+            return Rejection(None)
+        return rejection
 
     def _remark(self, fields: dict[str, Any], columns: Columns, talk: Conversation) -> str | None:
         """What the row may mean that training does not see."""
@@ -153,8 +185,8 @@ class DatasetTask(Task):
                 return f"the column `{name}` is not shown to the model; join it to `{columns.input}` if it should be"
             if looks_like_image(fields[name]) and not images_of(talk.prompt + talk.answer):
                 return f"the image in `{name}` is not shown to the model; name the column `image` if it should be"
-            if name.casefold() == "label" and columns.input.casefold() == "prompt" and fields[name] in (0, "0"):
-                return "`label` is 0, but the completion is trained as a good one"
+        if talk.answer and (graded := graded_column(fields, columns)):
+            return f"answers count as good whatever the scale in `{graded}` says; remove the rows that are too low"
         if self._spec.system and talk.prompt and talk.prompt[0]["role"] == "system":
             return "the row's own system prompt is used in place of environment.system"
         is_list = isinstance(output := fields.get(columns.output or ""), list) and not any(

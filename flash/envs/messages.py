@@ -6,6 +6,7 @@ from typing import Any
 from flash.core.errors import InputError
 from flash.core.messages import IMAGE, Message, Tool, tool_call
 from flash.core.pictures import Picture
+from flash.envs.feedback import is_rated_down
 from flash.envs.images import INLINE, Load, is_image_part, listed, source_of, with_images
 
 _ROLES = {
@@ -15,6 +16,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("text", "value", "content")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -36,6 +38,8 @@ def marked_messages(messages: Any, load: Load) -> list[Message]:
         elif last["role"] == "assistant" and "tool_calls" in message and not message["content"]:
             # ShareGPT writes what is said and each call as messages of their own; a model says them in one turn.
             last["tool_calls"] = [*last.get("tool_calls", ()), *message["tool_calls"]]
+            if "weight" in message:
+                last["weight"] = 0
         else:
             cleaned.append(message)
     return cleaned
@@ -101,7 +105,8 @@ def _clean_message(given: Any, load: Load) -> Message:
         weight = next((given[key] for key in ("weight", "loss", "train", "training") if key in given), 1)
         if weight not in (0, 1):
             raise InputError(f"a message's weight is {weight!r}; it must be 0 (not trained) or 1")
-        message |= {} if weight else {"weight": 0}
+        if not weight or is_rated_down(given):
+            message["weight"] = 0
     return message
 
 
@@ -126,14 +131,29 @@ def _text(content: Any, role: str) -> str:
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
-    all_text = all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS and "text" in part for part in parts)
-    if all_text and (parts or role != "tool"):  # A tool's empty list is a result.
-        return "\n".join(str(part["text"]) for part in parts if part["text"] is not None)
+    if all(map(_is_text_part, parts)) and (parts or role != "tool"):  # A tool's empty list is a result.
+        return "\n".join(text for text in map(_part_text, parts) if text is not None)
     kinds = [str(part["type"]) for part in parts if isinstance(part, dict) and "type" in part]
     if role == "tool" or isinstance(content, int | float):
         return json.dumps(content, ensure_ascii=False, default=str)
-    other = next((f"a part of type `{kind}`" for kind in kinds if kind not in _TEXT_PARTS), _kind(content))
+    if len(kinds) == len(parts) and set(kinds) <= set(_TEXT_PARTS):
+        raise InputError("a text part must hold its text under `text` or `value`")
+    odd = next(part for part in parts if not _is_text_part(part))
+    other = f"a part of type `{odd['type']}`" if isinstance(odd, dict) and "type" in odd else _kind(odd)
+    if isinstance(content, list) and not isinstance(odd, dict):
+        other = f"a list that holds a bare {other}"
     raise InputError(f"a message's content must be text or images, not {other}")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and not part.keys().isdisjoint(_TEXT_KEYS)
+
+
+def _part_text(part: dict[str, Any]) -> str | None:
+    text = next((part[key] for key in _TEXT_KEYS if part.get(key) is not None), None)
+    if isinstance(text, dict) and isinstance(text.get("value"), str):  # As OpenAI's Assistants API has it.
+        return text["value"]
+    return text if isinstance(text, str | None) else json.dumps(text, ensure_ascii=False, default=str)
 
 
 def _clean_call(call: Any) -> dict[str, Any]:
@@ -141,8 +161,9 @@ def _clean_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError("a tool call must be an object with `name` and `arguments`")
     name, arguments = function["name"], function.get("arguments", function.get("parameters")) or {}
-    if isinstance(arguments, str):
+    while isinstance(arguments, str):  # A log may encode what was JSON text already.
         arguments = from_json(arguments, f"the arguments text of the call to `{name}`")
+        arguments = {} if arguments in ("", None) else arguments
     if not isinstance(arguments, dict):
         raise InputError(f"the arguments of the call to `{name}` must be an object, not {_kind(arguments)}")
     return tool_call(name, arguments, call.get("id"))

@@ -33,7 +33,8 @@ def named_images(spec: EnvironmentSpec, file: Path) -> list[str]:
         records = read_records(file, columns=finder.likely_names, encoding=spec.encoding)
         for _, fields, _ in records if _may_name_any(file) else ():
             with suppress(InputError):
-                conversation(fields, finder.find(fields), note)
+                nested = finder.with_nested(fields)
+                conversation(nested, finder.find(nested), note)
             for cell in fields.values() if spec.id else ():  # An environment's code may show any column.
                 with suppress(InputError):
                     for one in listed(cell):

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool, answer_of, briefly
 from flash.envs.api import TaskExample, as_text, is_conversation
-from flash.envs.columns import IMAGE_COLUMNS, Columns
+from flash.envs.columns import IMAGE_COLUMNS, Columns, rejected_column
 from flash.envs.images import UNREAD, Load, is_image_part, is_inline, is_pixels, listed, looks_like_image, with_images
 from flash.envs.messages import clean_tools, from_json, marked_messages, says_something, with_system
 
 _MESSAGE_KEY = re.compile("[\"'](role|from)[\"']")
+_ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](from|role)["']:\s*["'](gpt|assistant|function_call)["']""")
 
 
 class Conversation(NamedTuple):
@@ -30,21 +31,29 @@ class Conversation(NamedTuple):
 
     @property
     def last_turn(self) -> int | None:
-        """Where in `answer` the assistant last says something."""
-        return next((at for at in reversed(range(len(self.answer))) if says_something(self.answer[at])), None)
+        """Where in `answer` the assistant last says something. A turn that is not to be trained is a last resort."""
+        spoken = [at for at, message in enumerate(self.answer) if says_something(message)]
+        trained = [at for at in spoken if self.answer[at].get("weight") != 0]
+        return max(trained or spoken, default=None)
+
+    @property
+    def is_unwanted(self) -> bool:
+        """Whether the assistant speaks, but only in turns that are not to be trained."""
+        return self.last_turn is not None and self.answer[self.last_turn].get("weight") == 0
 
 
 def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conversation:
     extras = {usual: fields[name] for usual, name in columns.extras.items()}
-    if columns.input.casefold() == "prompt" and str(extras.get("label")).casefold() == "false":
-        raise InputError("`label` marks this completion as a bad one, but training would imitate it; remove such rows")
     given, output = _parsed(fields[columns.input], columns.is_conversation), fields.get(columns.output or "")
     answer, reference = [] if output is None else _answer(output, load), None
     asking = 0
     if isinstance(given, list) and (columns.is_conversation or _are_messages(given)):
         prompt = marked_messages(given, load)
         roles = [message["role"] for message in prompt]
-        if (output is None or roles[-1:] == ["assistant"]) and _answers_user(roles):
+        answer = _without_prompt(answer, prompt)
+        # The conversation of a preference pair is only what led up to its two answers.
+        is_log = roles[-1:] == ["assistant"] or (output is None and not _is_pair(fields, columns))
+        if is_log and _answers_user(roles):
             if answer and not columns.is_conversation:
                 raise InputError(f"`{columns.input}` ends with the assistant's turn, and `{columns.output}` is another")
             first, reference = roles.index("assistant", roles.index("user")), answer_of(answer[-1]) if answer else None
@@ -53,6 +62,7 @@ def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conver
         question = {"role": "user", "content": given if has_image_part(given) else _question(fields, columns)}
         prompt, asking = _history(extras.get("history"), load), -1
         prompt += [question] if isinstance(question["content"], str) else marked_messages([question], load)
+        answer = _without_prompt(answer, prompt)
     pictures = [load(one) for one in column_images(fields, columns)]
     if pictures or any("images" in message for message in prompt + answer):
         asking = sum(message["role"] == "user" for message in prompt) - 1 if asking else 0
@@ -89,7 +99,7 @@ def task_example(fields: dict[str, Any], columns: Columns, multi_turn: bool = Fa
     if not (columns.is_conversation or has_image_part(fields[columns.input])):
         return TaskExample(fields, _question(fields, columns), None, metadata, output)
     talk = conversation(fields, columns, lambda _: UNREAD)
-    if output is None and talk.last_turn is not None:
+    if output is None and talk.last_turn is not None and not talk.is_unwanted:
         output = answer_of(talk.answer[talk.last_turn])
     asked = talk.prompt if multi_turn else talk.prompt + talk.answer
     return TaskExample(fields, _said(briefly(message, lambda _: "") for message in asked), None, metadata, output)
@@ -112,6 +122,21 @@ def _question(fields: dict[str, Any], columns: Columns) -> str:
     if not columns.context:
         return as_text(fields[columns.input])
     return "\n\n".join(filter(None, (as_text(fields[name]) for name in (columns.input, *columns.context))))
+
+
+def _is_pair(fields: dict[str, Any], columns: Columns) -> bool:
+    rejected = rejected_column(columns.unused)
+    return rejected is not None and bool(fields[rejected])
+
+
+def _without_prompt(answer: list[Message], prompt: list[Message]) -> list[Message]:
+    """An output, such as a pair's `chosen`, may be the whole conversation."""
+    if not prompt or len(answer) <= len(prompt):
+        return answer
+    for asked, repeated in zip(prompt, answer, strict=False):
+        if asked["role"] != repeated["role"] or asked["content"].strip() != repeated["content"].strip():
+            return answer
+    return answer[len(prompt) :]
 
 
 def _answers_user(roles: list[str]) -> bool:
@@ -139,7 +164,8 @@ def _parsed(value: Any, must_be_messages: bool = False) -> Any:
     """A list of messages, if that is what the value holds: as text in a table's cell, wrapped, or one alone."""
     parsed = value
     if isinstance(value, str):
-        if not (value.lstrip().startswith("[") and (must_be_messages or _MESSAGE_KEY.search(value))):
+        is_list = value.lstrip().startswith("[") and (must_be_messages or _MESSAGE_KEY.search(value))
+        if not (is_list or _ONE_MESSAGE.match(value)):
             return value
         try:
             parsed = from_json(value, "the list of messages")
@@ -150,11 +176,21 @@ def _parsed(value: Any, must_be_messages: bool = False) -> Any:
                 if must_be_messages:
                     raise InputError("the list of messages is neither valid JSON nor a Python list") from None
     if isinstance(parsed, dict):
-        is_one = parsed.keys() == {"role", "content"} and parsed["role"] in ("user", "assistant")
-        parsed = [parsed] if is_one else parsed["messages"] if parsed.keys() == {"messages"} else parsed
+        if _is_one_message(parsed):
+            parsed = [parsed]
+        elif parsed.keys() == {"messages"}:
+            parsed = parsed["messages"]
     if must_be_messages and isinstance(parsed, dict):
         raise InputError("messages must be a list of objects with `role` and `content`, not one object")
     return parsed if must_be_messages or _are_messages(parsed) else value
+
+
+def _is_one_message(value: dict[str, Any]) -> bool:
+    """As against a JSON output that happens to have such keys."""
+    if value.keys() == {"from", "value"}:
+        return value["from"] in ("human", "gpt", "function_call", "user", "assistant")
+    is_message = value.keys() <= {"role", "content", "tool_calls", "reasoning_content"} and len(value) > 1
+    return is_message and value.get("role") in ("user", "assistant")
 
 
 def _history(pairs: Any, load: Load) -> list[Message]:

@@ -1,12 +1,14 @@
 """All of an environment's rows under one numbering: training rows, held-out rows, then each suite's cases."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.envs.conventions import EVALUATIONS_FILE
 from flash.envs.host.hosted import Hosted, Row
+from flash.envs.host.ratings import RowRatings
 from flash.envs.host.rows import OwnRows, Raw, Rows, SpooledRows
 from flash.envs.host.suites import Suite, load_suites
 
@@ -25,6 +27,7 @@ class Catalog:
         self._hosted, self._entry, params = hosted, entry, settings["params"]
         self._own: dict[str, Rows] = {}
         self._parts: list[Part] = []
+        self._ratings = RowRatings(hosted.finder, entry.parent, self._given_rows)
         if "records" in params:
             self._own["train"] = OwnRows(params["records"], "environment.params.records")
         elif not settings["rows_chosen"]:
@@ -66,7 +69,9 @@ class Catalog:
             raise InputError(raw.fault)
         if part.suite:
             return part.suite.row(self._hosted, raw.row, index)
-        return self._hosted.row(raw.row, index, file=raw.file)
+        row = self._hosted.row(raw.row, index, file=raw.file)
+        self._ratings.apply(row, raw.row)
+        return row
 
     def outline(self) -> int | None:
         """A hash of the rows that the user's code made, if it made any."""
@@ -80,6 +85,11 @@ class Catalog:
             with contextlib.suppress(InputError):
                 inputs.append(self._hosted.input(self.row(*self.find(number))))
         return 4 * len(set(inputs)) <= len(inputs)
+
+    def _given_rows(self) -> Iterator[Any]:
+        for part in self._parts:
+            if not part.suite:
+                yield from (part.rows[index].row for index in range(len(part.rows)))
 
     def _take_own(self, part: str, unit: str, *attributes: str) -> None:
         for name in attributes:

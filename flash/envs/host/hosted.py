@@ -40,6 +40,8 @@ class Row:
     images: list[Picture] | None = None
     talk: Conversation | None = None
     """These two are kept once they are known, since images take time to read."""
+    is_rejected: bool = False
+    """Whether a column marks its answer as a bad one."""
 
 
 class Hosted:
@@ -58,7 +60,7 @@ class Hosted:
             method: getattr(environment, method) for method in _METHODS if defines(environment, method)
         }
         self._opener = self._own.get("start_episode") or self._own.get("build_prompt_messages")
-        self._finder = ColumnFinder(columns[0], columns[1], lenient=self._opener is not None)
+        self.finder = ColumnFinder(columns[0], columns[1], lenient=self._opener is not None)
         self._from_sdk = is_freesolo(environment)
         # The SDK's own classes, in case the user's code asks what it was given.
         self.shapes: Any = sys.modules["freesolo.environments"] if self._from_sdk else api
@@ -88,7 +90,9 @@ class Hosted:
         """`named` says that the spec's column names hold for it, as they do not for a suite's case."""
         if not isinstance(given, dict):
             return Row(given, self.loader(file))
-        columns = (self._finder if named else _USUAL_NAMES).find(given)
+        finder = self.finder if named else _USUAL_NAMES
+        given = finder.with_nested(given)
+        columns = finder.find(given)
         example = task_example(given, columns, self.multi_turn)
         given.setdefault("id", positional_id(index))
         return Row(self._example_class(**vars(example)) if self._example_class else example, self.loader(file), columns)
@@ -118,7 +122,8 @@ class Hosted:
     def raw_input(self, given: Any) -> Any:
         if isinstance(given, dict):
             try:
-                return given[self._finder.find(given).input]
+                given = self.finder.with_nested(given)
+                return given[self.finder.find(given).input]
             except InputError:
                 return None
         return given if isinstance(given, str) else getattr(given, "input", None)
@@ -146,6 +151,8 @@ class Hosted:
         end = len(messages)
         while end and not says_something(messages[end - 1]):
             end -= 1
+        if all(message.get("weight") == 0 for message in messages if says_something(message)):
+            return [], False
         return messages[:end], 0 < end < len(messages)
 
     def earlier_turns(self, row: Row) -> int:
@@ -166,6 +173,8 @@ class Hosted:
         if own := self._own.get("sft_completion"):
             if not row.suite:
                 return _returned(own, clean_messages, row)
+        elif row.is_rejected:
+            return []
         elif row.columns and (row.columns.is_conversation or not self._opener):
             return _talk(row).answer[self._logged_turns(row) :]
         return clean_messages(api.target_messages(getattr(row.example, "output", None)), row.load)
