@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from flash.core.errors import InputError
+from flash.core.specfile import load_spec
 from flash.envs import datasets
 from flash.envs.conventions import find_files
 from flash.envs.readers import detect_encodings, read_records
@@ -97,6 +98,7 @@ def rated(shape, column="label", good=True, bad=False):
         ("rating", 1, -1),
         ("rating", 0, -1),
         ("Rating", 1.0, 0.0),
+        ("rating", "1", "(1)"),
         ("feedback", "thumbs_up", "thumbs_down"),
         ("user_feedback", None, "Thumbs Down"),
         ("feedback", {"value": "like"}, {"value": "dislike"}),
@@ -312,6 +314,34 @@ def test_damaged_utf8_that_passes_for_a_code_page_is_shown_as_it_reads(tmp_path)
     task = load_task(make_spec(dataset=tmp_path / "a.csv"), tmp_path)
     misread = task.train[0].input.split()[0]
     assert re.search(rf'not UTF-8.*gives `{re.escape(misread)}.*"utf-8" finds a damaged byte', task.notes[0])
+
+
+def test_a_closing_row_of_totals_is_skipped_and_counted(tmp_path):
+    write_files(tmp_path, {"a.csv": "input,output,rating\nTotal,3,1\nb,99,0\nc,4,1\nTotal,106,2\n\n"})
+    task = load_task(make_spec(dataset=tmp_path / "a.csv"), tmp_path)
+    assert answers(task.train) == ["3", "4"]
+    assert "a.csv line 5: skipped 1 closing row of totals" in task.notes
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", "```csv\ninput,output\na,b\n```", "line 1: this is a Markdown code fence"),
+        ("a.jsonl", '# Mine\n{"input": "a", "output": "b"}', "line 1: not valid JSON: It allows no comments"),
+        ("a.jsonl", '{"input": "a",}\n', "line 1: not valid JSON: .*comma before"),
+    ],
+)
+def test_what_a_paste_leaves_in_data_is_named(tmp_path, name, text, cause):
+    write_files(tmp_path, {name: text})
+    with pytest.raises(InputError, match=cause):
+        answers(load_task(make_spec(dataset=tmp_path / name), tmp_path).train)
+
+
+@pytest.mark.parametrize(("text", "cause"), [("```toml\n```", "code fence"), ('model =\xa0"m"', "no-break spaces")])
+def test_what_a_paste_leaves_in_a_spec_is_named(tmp_path, text, cause):
+    write_files(tmp_path, {"spec.toml": text})
+    with pytest.raises(InputError, match=cause):
+        load_spec(tmp_path / "spec.toml")
 
 
 @pytest.mark.parametrize("part", [{"value": "2"}, {"content": "2"}, {"text": {"value": "2", "annotations": []}}])

@@ -13,7 +13,7 @@ from flash.core.contents import ENTRY_FILE
 from flash.core.errors import InputError
 from flash.core.ids import EnvironmentRef, is_github
 from flash.core.spec import EnvironmentSpec, RunSpec
-from flash.core.text import read_text
+from flash.core.text import CODE_FENCE, read_text
 from flash.core.validate import parse_spec
 
 # These name a model on the hub, or a checkpoint, unless a folder of that name exists.
@@ -90,10 +90,14 @@ def locate_environment(value: str, folders: list[Path]) -> str:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, str(path))
+    if text.startswith("```"):
+        raise InputError(f"{path} line 1: {CODE_FENCE}")
     try:
-        return tomllib.loads(read_text(path, str(path)))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
+        advice = "; the file holds no-break spaces, which TOML allows only in quotes" if "\xa0" in text else ""
+        raise InputError(f"{path}: not valid TOML: {error}{advice}") from None
 
 
 def _parse_override(text: str) -> dict[str, Any]:

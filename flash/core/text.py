@@ -10,6 +10,7 @@ from flash.core.errors import InputError
 DAMAGE = "\0"
 """Stands for bytes that do not decode, so that a reader can name their line. No text holds it otherwise."""
 NOT_TEXT = "this is not text (it holds a damaged byte or a NUL); mend it, or save the file as UTF-8"
+CODE_FENCE = "this is a Markdown code fence; remove it, and the one that closes it"
 UNKNOWN_ENCODING = "its encoding cannot be told (it may be damaged, or not text); save it as UTF-8"
 
 _ENCODINGS = (

@@ -24,7 +24,8 @@ _POLARITY = {
     **dict.fromkeys(("1", "true", "yes", "good", "up", "positive", "accepted", "approved", "chosen"), True),
     **dict.fromkeys(("accept", "correct", "right", "helpful", "desirable"), True),
 }
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?")
+_ACCOUNTANTS_MINUS = re.compile(r"^\(([\d.]+)\)$|^([\d.]+)-$")
 
 
 class Mark(NamedTuple):
@@ -74,6 +75,7 @@ def is_rated_down(message: dict[str, Any]) -> bool:
 def spelling(cell: Any) -> str:
     """One for JSON's and a spreadsheet's: `false` and `FALSE`, `0` and `0.0`, `thumbs_down` and `Thumbs Down`."""
     text = str(cell)[:40].strip().casefold().replace("\u2212", "-")
+    text = _ACCOUNTANTS_MINUS.sub(r"-\1\2", text)
     if is_number(text):
         return f"{float(text):zg}"
     return text.replace(" ", "_").replace("-", "_")

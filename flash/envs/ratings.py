@@ -65,8 +65,11 @@ class Ratings:
     def _surveys(self) -> dict[str, "_Survey"]:
         surveys: dict[str, _Survey] = defaultdict(_Survey)
         for fields, columns in self._table():
+            answer = _answer(fields, columns)
+            if answer is None or fields[columns.input] == "":  # Such as a row of sums or units.
+                continue
             for mark in marks(fields, columns.unused):
-                surveys[mark.column].add(mark.value, _answer(fields, columns))
+                surveys[mark.column].add(mark.value, answer)
         return surveys
 
 
@@ -81,11 +84,9 @@ class _Survey:
     echoes: bool = True
     """Whether each answer says the same as the value beside it, as `no` does beside 0."""
 
-    def add(self, value: str, answer: str | None) -> None:
+    def add(self, value: str, answer: str) -> None:
         if len(self.values) <= _MOST_CLASSES:
             self.values.add(value)
-        if answer is None:
-            return
         self.rows += 1
         self.echoes = self.echoes and polarity(spelling(answer)) == polarity(value)
         if len(self.answers) <= _MOST_CLASSES and value in self.values:

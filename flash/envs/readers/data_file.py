@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, cast
 
-from flash.core.text import UNKNOWN_ENCODING, as_text, detect_encoding
+from flash.core.text import CODE_FENCE, UNKNOWN_ENCODING, as_text, detect_encoding
 from flash.core.wording import counted
 from flash.envs.place import Place, PlacedError
 
@@ -79,10 +79,12 @@ class DataFile:
         text.seek(0)
 
     def refuse_stand_ins(self) -> None:
-        """What a failed clone or download leaves in place of the data."""
+        """What a failed clone, download or paste leaves in place of the data."""
         with self.open_bytes() as stream:
             start = stream.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
         if start.startswith(b"version https://git-lfs"):
             raise self.error("this is a Git LFS pointer, not the data; run `git lfs pull`", 1)
         if start.startswith((b"<!doctype html", b"<html")):
             raise self.error("this is an HTML page, not the data; download the raw file", 1)
+        if start.startswith(b"```") and format_of(self.path) != ".txt":
+            raise self.error(CODE_FENCE, 1)

@@ -68,7 +68,18 @@ def _lines(file: DataFile, text: IO[str]) -> Iterator[Record]:
                     raise json.JSONDecodeError("Extra data", line, at)
                 yield Record(where, {}, fault) if fault else as_record(where, value)
         except json.JSONDecodeError as error:
-            yield Record(where, {}, NOT_TEXT if DAMAGE in line else syntax_fault(error.msg, error.pos + 1))
+            yield Record(where, {}, _line_fault(line, error))
+
+
+def _line_fault(line: str, error: json.JSONDecodeError) -> str:
+    if DAMAGE in line:
+        return NOT_TEXT
+    message = error.msg
+    if line.startswith(("#", "//"), error.pos):
+        message = "It allows no comments"
+    elif line[: error.pos].rstrip().endswith(",") and line.startswith(("}", "]"), error.pos):
+        message = "It allows no comma before a closing bracket"
+    return syntax_fault(message, error.pos + 1)
 
 
 def _values(file: DataFile, cursor: JsonCursor, has_lines: bool) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Finds the header of a table of text cells, and makes records of the rows under it."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 
@@ -14,9 +15,24 @@ Row = tuple[int, list[str], str | None]
 
 _SAMPLE_ROWS = 50
 _MOST_TITLE_ROWS = 15
+_TOTALS = re.compile(r"\s*(grand total|totals?|sum):?\t[-\s.,%$€£]*\d[-\d\s.,%$€£]*", re.IGNORECASE)
 
 
 def table_records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]:
+    records = _records(file, rows, unit)
+    last = next(records, None)
+    if last is None:
+        return
+    for record in records:
+        yield last
+        last = record
+    if _TOTALS.fullmatch("\t".join(last.fields.values())):
+        file.skip(last.where, "closing row of totals")
+    else:
+        yield last
+
+
+def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]:
     sample = take_sample(rows)
     if (at := find_header(file, sample)) is None:
         return
