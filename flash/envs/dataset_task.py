@@ -160,6 +160,8 @@ class DatasetTask(Task):
             example.flaw = "a conversation with no user turn" if has_no_user else "empty input"
         elif rejection and self._needs_answer(talk):
             example.flaw = rejection.reason
+        elif self._spec.reward and self._needs_answer(talk) and talk.is_unwanted:
+            example.flaw = "nothing to train on" if self._supervised else "a reference that is marked as not to train"
         elif self._spec.reward:
             example.flaw = reference_flaw(self._spec.reward, example.expected)
         return example
@@ -169,13 +171,11 @@ class DatasetTask(Task):
         return self._supervised or bool(self._spec.reward and not talk.reference)
 
     def _rejection(self, fields: dict[str, Any], columns: Columns, talk: Conversation) -> Rejection | None:
-        if talk.last_turn is None:
+        if not talk.answer:
             return None
         rejection = self._ratings.rejection(fields, columns, talk.reference is not None)
         if rejection and self._needs_answer(talk):
             rejection.require_certain()
-        if not rejection and talk.is_unwanted:
-            return Rejection(None)
         return rejection
 
     def _remark(self, fields: dict[str, Any], columns: Columns, talk: Conversation) -> str | None:
@@ -185,7 +185,7 @@ class DatasetTask(Task):
                 return f"the column `{name}` is not shown to the model; join it to `{columns.input}` if it should be"
             if looks_like_image(fields[name]) and not images_of(talk.prompt + talk.answer):
                 return f"the image in `{name}` is not shown to the model; name the column `image` if it should be"
-        if talk.answer and (graded := graded_column(fields, columns)):
+        if columns.unused and talk.answer and (graded := graded_column(fields, columns)):
             return f"answers count as good whatever the scale in `{graded}` says; remove the rows that are too low"
         if self._spec.system and talk.prompt and talk.prompt[0]["role"] == "system":
             return "the row's own system prompt is used in place of environment.system"

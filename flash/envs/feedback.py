@@ -74,7 +74,12 @@ def is_rated_down(message: dict[str, Any]) -> bool:
 
 def spelling(cell: Any) -> str:
     """One for JSON's and a spreadsheet's: `false` and `FALSE`, `0` and `0.0`, `thumbs_down` and `Thumbs Down`."""
-    text = str(cell)[:40].strip().casefold().replace("\u2212", "-")
+    return _spelling(str(cell)[:40])
+
+
+@lru_cache(maxsize=256)
+def _spelling(written: str) -> str:
+    text = written.strip().casefold().replace("\u2212", "-")
     text = _ACCOUNTANTS_MINUS.sub(r"-\1\2", text)
     if is_number(text):
         return f"{float(text):zg}"

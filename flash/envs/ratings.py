@@ -19,14 +19,13 @@ _MOST_CLASSES = 2000
 
 
 class Rejection(NamedTuple):
-    column: str | None
-    """None where the message says so itself."""
+    column: str
     is_certain: bool = True
     """False where the column may just as well hold a class."""
 
     @property
     def reason(self) -> str:
-        return f"a rejected answer (by `{self.column}`)" if self.column else "a rejected answer (by its own message)"
+        return f"a rejected answer (by `{self.column}`)"
 
     def require_certain(self) -> None:
         if not self.is_certain:

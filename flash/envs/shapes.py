@@ -32,9 +32,14 @@ class Conversation(NamedTuple):
     @property
     def last_turn(self) -> int | None:
         """Where in `answer` the assistant last says something. A turn that is not to be trained is a last resort."""
-        spoken = [at for at, message in enumerate(self.answer) if says_something(message)]
-        trained = [at for at in spoken if self.answer[at].get("weight") != 0]
-        return max(trained or spoken, default=None)
+        last_resort = None
+        for at in reversed(range(len(self.answer))):
+            if says_something(self.answer[at]):
+                if self.answer[at].get("weight") != 0:
+                    return at
+                if last_resort is None:
+                    last_resort = at
+        return last_resort
 
     @property
     def is_unwanted(self) -> bool:

@@ -33,7 +33,7 @@ class RowRatings:
         if not rejection:
             return
         # The code may train a judge on this very column. It keeps the row, but Flash takes no reference from that.
-        if (rejection.column or "").rpartition(".")[2] in self._names_in_code:
+        if rejection.column.rpartition(".")[2] in self._names_in_code:
             row.is_rejected = True
             return
         rejection.require_certain()
