@@ -20,14 +20,11 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 from benchmarks.learners import ANSWER_TOKENS, DEVICE, LEARNERS, Recipe, chat
-from flash.core.validate import parse_spec
 
 SEEDS = (0, 1, 2)
-DEFAULT_RATE = parse_spec({"model": "a/b", "algorithm": "grpo", "environment": {"id": "any"}}).train.learning_rate
 RECIPES = {
     "sft": Recipe("sft", 1e-3, steps=125, rows=16),
     "grpo": Recipe("grpo", 1e-4, steps=40, rows=32),
-    "grpo, default rate": Recipe("grpo", DEFAULT_RATE, steps=40, rows=32),
 }
 # Every GRPO run starts from this one adapter, which knows how the labels are spelt.
 START = Recipe("sft", 1e-3, steps=38, rows=16)

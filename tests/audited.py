@@ -9,6 +9,7 @@ from flash.audit.bundle import INDEX_FILE, Bundle, Index
 from flash.audit.weights import audit_weights
 from flash.chat.source import ModelSource
 from flash.core.ids import file_digest
+from flash.core.validate import with_derived_tables
 from flash.core.wire import Assignment, Checkpoint, Run
 from flash.engine.transformers_sampler import TransformersSampler
 from flash.train import backends
@@ -56,7 +57,8 @@ class Played:
         workspace = lay_out(folder / "first", tables)
         self._attempt(workspace, device, lambda: len(self.of("stepped")) == stop_at)
         if stop_at:
-            again = lay_out(folder / "second", tables, self.root / f"step-{stop_at}")
+            best = next((self.root / f"step-{one.step}" for one in self.of("saved")[::-1] if one.best), None)
+            again = lay_out(folder / "second", tables, self.root / f"step-{stop_at}", best)
             self._attempt(again, device, lambda: False)
         write_bundle(self.root, workspace, self.events)
 
@@ -101,6 +103,8 @@ def with_own_weights(monkeypatch, skips):
 def write_bundle(root, workspace, events):
     """`root` holds the checkpoints already."""
     given, now = Assignment.model_validate_json(workspace.assignment.read_bytes()), datetime.now(UTC)
+    for derived in (one for one in events if one.kind == "derived"):
+        given.spec = with_derived_tables(given.spec, derived.train)
     shutil.copy(workspace.package, root / "package.tar.gz")
     known = {"model": given.spec["model"], "created_at": now}
     saved = [

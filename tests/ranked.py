@@ -35,7 +35,7 @@ def on_ranks(count, job, *arguments, backend="gloo", seconds=500):
         return pickle.loads(Path(folder, "result").read_bytes())
 
 
-def lay_out(root, tables, resume=None, **placement):
+def lay_out(root, tables, resume=None, best=None, **placement):
     """A workspace as a worker leaves it. `resume` is a checkpoint's folder, which may appear later."""
     root.mkdir()
     spec, workspace, checkpoint = parse_spec(tables), Workspace(root), None
@@ -45,6 +45,9 @@ def lay_out(root, tables, resume=None, **placement):
         known = {"id": "run/step-0", "step": 0, "final": False, "model": spec.model, "revision": None, "files": {}}
         checkpoint = Checkpoint(created_at=datetime.now(UTC), **known)
     inputs = {"package": "0" * 64, "resume": checkpoint, "init": None, "teacher": None}
+    if best:
+        workspace.best.symlink_to(best)
+        inputs["best"] = checkpoint
     assignment = Assignment(run="run", submitted_at=datetime.now(UTC), spec=spec.to_tables(), **inputs, **placement)
     workspace.assignment.write_text(assignment.model_dump_json())
     return workspace

@@ -155,10 +155,9 @@ def test_swapped_checkpoints_are_named(root, tiny_model, part, relisted):
     assert "the sampler did not hold base plus step-4" in faults
 
 
-def test_one_skipped_hand_over_is_named_at_the_default_learning_rate(tiny_model, tmp_path, monkeypatch):
+def test_one_skipped_hand_over_is_named_at_a_low_learning_rate(tiny_model, tmp_path, monkeypatch):
     with_own_weights(monkeypatch, [3])
-    run = play(tmp_path, tiny_model, max_steps=6, save_every=6)
-    assert {step["learning_rate"] for step in run.metrics} == {1e-5}
+    run = play(tmp_path, tiny_model, max_steps=6, save_every=6, learning_rate=1e-5)
     assert max(step["sampler_gap"] for step in run.metrics) < 0.005, "less than bf16 makes on a card"
     assert told(audited(run.root, tiny_model), "failed") == [
         "hand-overs: the hand-over after step 3 was skipped: the sampler kept its earlier weights"

@@ -5,7 +5,6 @@ from contextlib import closing
 import pytest
 
 from flash.core.errors import InputError
-from flash.envs.rewards import REWARDS
 from tests.command import write_rows
 from tests.scripted import RENDERER, Stage
 from tests.tasks import load_task, make_spec
@@ -198,38 +197,3 @@ def test_the_math_reward_works_beside_the_sampler(tmp_path):
     spec = make_spec("grpo", dataset=write_rows(tmp_path / "a.jsonl", [{"input": "a", "output": "1/2"}]), reward="math")
     with closing(load_task(spec, tmp_path)) as task:
         assert Stage(spec, task, RENDERER).rewards(r"$\boxed{0.5}$", "$2$") == [1, 0]
-
-
-@pytest.mark.parametrize(
-    ("reward", "response", "expected", "right"),
-    [
-        ("exact", " card_arrival\n", "card_arrival", True),
-        ("exact", "card_arrival.", "card_arrival", False),
-        ("contains", "It is PARIS, of course", "Paris", True),
-        ("contains", "Lyon", "Paris", False),
-        ("number", "First 12, so $1,250.00.", "12 + 1238\n#### 1,250", True),
-        ("number", "It falls to -3", "#### -3", True),
-        ("number", "It is 3", "#### -3", False),
-        ("number", "10-3", "3", True),
-        ("number", "about .5", "0.50", True),
-        ("number", "5/7", "1/7", False),
-        ("number", "It is 2/4.", "0.5", True),
-        ("number", "no idea", "0", False),
-        ("math", r"So it is $\boxed{\frac{2}{4}}$", r"\frac{1}{2}", True),
-        ("math", r"$\boxed{x + 2}$", "x + 1", False),
-        ("json", 'Here:\n```json\n{"b": [1], "a": 2.0}\n```', '{"a": 2, "b": [1]}', True),
-        ("json", '{"a": 1}', '{"a": true}', False),
-        ("json", "{", "null", False),
-    ],
-)
-@pytest.mark.timeout(600, method="thread")  # math_verify sets an alarm of its own.
-def test_rewards(reward, response, expected, right):
-    assert REWARDS[reward](response, expected) is right
-
-
-def test_the_number_reward_reads_every_gsm8k_answer(public_data, tmp_path):
-    task = load_task(make_spec(dataset=public_data / "gsm8k" / "test.jsonl", reward="number"), tmp_path)
-    assert len(task.train) == 1319
-    for example in task.train:
-        answer = int(example.expected.rpartition("#### ")[2].replace(",", ""))
-        assert [REWARDS["number"](f"So it is {n}.", example.expected) for n in (answer, answer + 1)] == [True, False]

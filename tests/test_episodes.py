@@ -128,7 +128,8 @@ def test_other_episodes_go_on_while_one_waits(counting, held_up):
 def test_a_hang_or_crash_costs_only_its_own_episode(counting, fault):
     with counting(timeout_seconds=2) as stage:
         episodes = stage.play(["1", fault], ["2", "nap", "3"], ["4", "nap", "nap"])
-        assert [episode.score.value for episode in episodes] == [None, 5, 4]
+        assert [episode.score.value for episode in episodes] == [0, 5, 4]
+        assert episodes[0].score.crashed
         assert ("exit status 9" if fault == "crash" else "within 2 s") in episodes[0].score.error
         assert stage.rewards(["1", "1", "1"]) == [3], "a new process should have taken over"
 
@@ -136,14 +137,14 @@ def test_a_hang_or_crash_costs_only_its_own_episode(counting, fault):
 def test_episodes_that_cannot_be_played_back_after_a_crash_begin_again(tmp_path):
     code = COUNTING.replace('f"Total {', 'f"{os.getpid()} {')
     with staged(tmp_path, code, params={"folder": str(tmp_path)}) as stage:
-        assert stage.rewards(["crash"], ["2", "nap", "3"], ["4", "nap", "nap"]) == [None, 5, 4]
+        assert stage.rewards(["crash"], ["2", "nap", "3"], ["4", "nap", "nap"]) == [0, 5, 4]
     assert any("begin again" in event.text for event in stage.events if event.kind == "log")
 
 
 @pytest.mark.parametrize(
     ("method", "work", "rewards"),
     [
-        ("async def", "time.sleep(600 * (text == 'a'))", [None, 1, 1, 1, 1, 1]),
+        ("async def", "time.sleep(600 * (text == 'a'))", [0, 1, 1, 1, 1, 1]),
         ("def", "start = time.thread_time()\n        while time.thread_time() < start + 0.15: pass", [1] * 12),
     ],
     ids=["one blocks the event loop", "all compute"],

@@ -196,6 +196,30 @@ def test_a_label_that_could_be_either_is_named_with_its_fix(tmp_path, row, names
         assert len(answers(read(tmp_path, renamed, **names))) == kept
 
 
+@pytest.mark.parametrize("shape", ["messages", "completion", "input"])
+def test_an_environments_rejected_answers_are_dropped_too(tmp_path, shape):
+    examples = read_by_code(tmp_path, rated(shape))
+    assert answers(examples) == GOOD
+    assert examples[1].flaw == "a rejected answer (by `label`)"
+
+
+@pytest.mark.parametrize(("written", "stated"), [("cp1251", None), ("koi8-r", "koi8-r")])
+def test_an_environments_process_reads_a_code_page_without_chardet(tmp_path, written, stated):
+    code = """
+import sys
+sys.modules["chardet"] = None
+from flash.envs import load_task_examples
+class Cards:
+    dataset = load_task_examples("dataset/rows.csv")
+def load_environment():
+    return Cards()
+"""
+    write_files(tmp_path, {"env/environment.py": code, "env/dataset/rows.csv": ""})
+    (tmp_path / "env/dataset/rows.csv").write_bytes(table(TEXTS["cp1251"]).encode(written))
+    with closing(load_task(make_spec(id=tmp_path / "env", encoding=stated), tmp_path)) as task:
+        assert task.train[0].input == TEXTS["cp1251"]
+
+
 def test_code_that_reads_the_rating_keeps_the_row_but_not_as_a_reference(tmp_path):
     code = SCORER.replace("example.output", 'str(example.record["label"])')
     assert answers(read_by_code(tmp_path, rated("input"), code)) == ["2", None, "4", None, "6", None, "8", None]

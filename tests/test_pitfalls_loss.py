@@ -29,6 +29,8 @@ class Told:
     def score_response(self, example, text):
         if text == "hang":
             time.sleep(600)
+        if text == "down":
+            raise ConnectionError("the judge is down")
         return None if text == "none" else 1 / 0 if text == "raise" else float(text)
 
 def load_environment():
@@ -90,7 +92,7 @@ def test_no_state_leaks_from_one_row_to_the_next_on_a_linear_attention_model(tmp
     assert token_logprobs(forward, [joined])[0] != pytest.approx(alone, abs=1e-2), "a leak should show"
 
 
-@pytest.mark.parametrize("failure", ["none", "nan", "raise", "hang"])
+@pytest.mark.parametrize("failure", ["none", "nan", "down"])
 def test_an_unscored_answer_is_left_out_and_counted_and_is_not_a_zero(tmp_path, failure):
     with staged(tmp_path, REWARDS, timeout_seconds=1) as stage:
         samples, metrics, _ = grpo_on(stage, "-1", "-1", failure)
@@ -98,10 +100,18 @@ def test_an_unscored_answer_is_left_out_and_counted_and_is_not_a_zero(tmp_path, 
     assert (metrics["reward"], metrics["reward_failures"], metrics["groups_without_signal"]) == (-1, 1, 1)
 
 
+@pytest.mark.parametrize("failure", ["raise", "hang"])
+def test_an_answer_that_fails_the_scorer_is_as_bad_as_the_worst(tmp_path, failure):
+    with staged(tmp_path, REWARDS, timeout_seconds=1) as stage:
+        samples, metrics, _ = grpo_on(stage, "-1", "2", failure)
+    assert [set(sample.weights) for sample in samples] == [{-1.0}, {2.0}, {-1.0}]
+    assert (metrics["reward"], metrics["reward_failures"], metrics["reward_crashes"]) == (0, 0, 1)
+
+
 def test_a_run_in_which_most_scoring_fails_stops_with_the_traceback(tmp_path):
-    message = r'failed for 6 of the last 8 answers(.|\n)*File "environment.py", line \d+(.|\n)*ZeroDivisionError'
+    message = r'failed for 6 of the last 8 answers(.|\n)*File "environment.py", line \d+(.|\n)*ConnectionError'
     with staged(tmp_path, REWARDS) as stage, pytest.raises(ScoringError, match=message):
-        grpo_on(stage, *["raise", "raise", "raise", "1"] * 2)
+        grpo_on(stage, *["down", "down", "down", "1"] * 2)
 
 
 def test_equal_rewards_give_advantages_of_exactly_zero(tmp_path):

@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 
-from flash.core.errors import InputError, ScoringError
+from flash.core.errors import InputError
 from flash.envs.loading import make_task
 from flash.envs.package import Layout
 from tests.command import wait_until
@@ -69,12 +69,12 @@ def test_rows_prompts_and_scores(tmp_path, monkeypatch, capfd):
     assert capfd.readouterr().out == ""
 
 
-def test_a_failure_leaves_that_answer_unscored_and_the_next_one_works(tmp_path):
+def test_a_failure_costs_only_that_answer_and_the_next_one_works(tmp_path):
     causes = {"text": "returned '1'", "error": "judge is down", "exit": "sys.exit", "die": "died (exit status 7)"}
     with staged(tmp_path, ENVIRONMENT, FILES) as stage:
         for response, cause in causes.items():
             failed, fine = stage.play(response, "plain")
-            assert (failed.score.value, fine.score.value) == (None, 2)
+            assert (failed.score.value, fine.score.value) == (0 if response in ("exit", "die") else None, 2)
             assert cause in failed.score.error
 
 
@@ -163,8 +163,7 @@ def reward_funcs(completions):
 """
     with staged(tmp_path, code, FILES) as stage:
         assert stage.rewards("<a>77</a>", "x") == [2, 0]
-        with pytest.raises(ScoringError, match="NoneType"):
-            stage.play("<a>7")
+        assert "NoneType" in stage.play("<a>7")[0].score.error
         assert stage.rewards("<a>77</a>", "x") == [2, 0]
 
 

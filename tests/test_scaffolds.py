@@ -50,7 +50,7 @@ def test_each_scaffold_passes_its_checks_and_trains(tmp_path, tiny_model, kind, 
     folder = write_files(tmp_path / "env", scaffold(kind, reasoning, project='a "b"\n'))
     report = check_in_place(load_spec(folder / "grpo.toml").environment, "grpo", folder)
     assert (report.problems, report.reference_reward) == ([], 1)
-    events, _ = train(folder / "spec.toml", tiny_model)
+    events, _ = train(folder / "spec.toml", tiny_model, "train.max_completion_tokens=40")
     assert all(step.metrics["grad_norm"] > 0 for step in events["stepped"])
     assert events["judged"][0].verdict.cases == 4
 

@@ -23,9 +23,9 @@ def spec_file(tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "expected"),
     [
-        ("sft", {"epochs": 2, "learning_rate": 1e-4, "batch_size": 32, "max_context_tokens": 1024, "save_every": 50}),
-        ("grpo", {"epochs": 1, "learning_rate": 1e-5, "prompts_per_step": 64, "max_context_tokens": 2368}),
-        ("opd", {"prompts_per_step": 8, "group_size": 1, "max_context_tokens": 1536, "kl_penalty_coef": 1}),
+        ("sft", {"epochs": 2, "batch_size": 32, "max_context_tokens": 1024, "save_every": 50}),
+        ("grpo", {"epochs": 1, "prompts_per_step": 64, "max_context_tokens": 2368}),
+        ("opd", {"prompts_per_step": 8, "group_size": 4, "max_context_tokens": 1536, "kl_penalty_coef": 1}),
     ],
 )
 def test_defaults_follow_the_algorithm(spec_file, algorithm, expected):

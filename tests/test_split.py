@@ -121,7 +121,9 @@ def with_variants(variants, words=6, count=100):
 
 
 def marks(rows):
-    return {word for row in rows for word in row.example.input.strip(".!").split() if word[0] + word[-1] == "tx"} - {"thx"}
+    return {word for row in rows for word in row.example.input.strip(".!").split() if word[0] + word[-1] == "tx"} - {
+        "thx"
+    }
 
 
 @pytest.mark.parametrize("words", [1, 3, 12, 200])

@@ -44,7 +44,7 @@ def test_bad_keys_are_refused_without_showing_a_secret(train, cause):
 
 
 def quote(gpu=None, **train):
-    spec = parse_spec(tables({"provider": "runpod"} | (gpu or {}), max_completion_tokens=300, **train))
+    spec = parse_spec(tables({"provider": "runpod"} | (gpu or {}), max_completion_tokens=300, group_size=1, **train))
     profile = estimated_profile(spec, catalog_shape(MODEL), None if spec.train.teacher_url else catalog_shape(MODEL))
     counted = {"rows": Rows(count=1000, tokens=200, longest=200), "cases": Rows(count=50, tokens=100, longest=100)}
     return make_quote(spec, profile.model_copy(update=counted), listed_offers("runpod"))

@@ -137,7 +137,12 @@ def test_a_process_that_leaks_until_memory_runs_out_is_replaced(tmp_path):
     leak = "self.calls = getattr(self, 'calls', 0) + 1\n        if self.calls > 50: raise MemoryError\n        "
     code = numbers(leak + "return int(text) == truth", 40)
     verdict = verdict_in(tmp_path, code, right_below(10, "-1"), right_below(40, ""))
-    assert (verdict.result, verdict.cases, bool(verdict.unscored), bool(verdict.crashed)) == ("better", 40, False, False)
+    assert (verdict.result, verdict.cases, bool(verdict.unscored), bool(verdict.crashed)) == (
+        "better",
+        40,
+        False,
+        False,
+    )
 
 
 def test_a_suite_cannot_stand_in_for_cases_that_were_not_scored(tmp_path):
@@ -238,7 +243,11 @@ def test_a_run_is_not_resumed_with_other_weights_or_rows(flash, tmp_path):
     outside.write_text(json.dumps([{"input": "a new row", "truth": 1}, *(row | {"truth": 2} for row in rows)]))
     refused = flash.json("runs", "resume", run, code=1)
     assert refused["reason"] == "bad_input" and refused["verdict"] is None
-    for part in ("the model's model.safetensors", "the environment's training rows", "the environment's held-out cases"):
+    for part in (
+        "the model's model.safetensors",
+        "the environment's training rows",
+        "the environment's held-out cases",
+    ):
         assert part in refused["message"]
 
     shutil.copy(kept, model)
@@ -260,7 +269,9 @@ def test_cases_pair_by_content_and_not_by_place(tmp_path):
 def test_the_best_checkpoint_has_a_verdict_of_its_own(flash, tiny_model, tmp_path):
     """Random answers to 20 rows are soon learnt by heart, and the held-out loss turns up again."""
     chance = random.Random(0)
-    rows = [{"input": f"item {number}", "output": "is " + "".join(chance.choices("abcdef", k=9))} for number in range(60)]
+    rows = [
+        {"input": f"item {number}", "output": "is " + "".join(chance.choices("abcdef", k=9))} for number in range(60)
+    ]
     write_rows(tmp_path / "rows.jsonl", rows)
     train = {"max_examples": 4, "max_steps": 60, "eval_every": 5, "learning_rate": 0.01, "eval_examples": 20}
     run = flash.train(write_spec(tmp_path, tiny_model, lr_schedule="constant", **train))

@@ -76,7 +76,7 @@ def test_a_loss_that_is_not_finite_is_not_applied(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("eval_every", [{"eval_every": 4}, {}])
 def test_a_held_out_score_that_falls_while_the_reward_climbs(tiny_model, tmp_path, eval_every):
-    settings = {"max_steps": 12, "learning_rate": 0.005, "eval_examples": 4, **eval_every, **WHOLE}
+    settings = {"max_steps": 12, "learning_rate": 0.005, "eval_examples": 12, **eval_every, **WHOLE}
     trained = inputs(data_of(parse_spec(tables_for(tmp_path, tiny_model, **settings)), tmp_path).rows)
     reward = f"text.count('a') * (1 if example.input in {trained} else -1) + len(example.input) / 100"
     alert = warned(play(tmp_path, tiny_model, reward=reward, **settings))["held_out_falling"]
@@ -102,6 +102,8 @@ def test_the_best_checkpoint_is_kept_across_attempts(overfitted):
     assert best.step == min(scores, key=scores.get) < 35
     assert (best.metric, best.score, best.cases) == ("loss", scores[best.step], 8) and best.beats_the_start
     assert read_state(overfitted.root / "step-62").standing.best == best
+    verdict = overfitted.of("judged")[0].verdict
+    assert verdict.best.step == best.step and verdict.best.after < verdict.after
     assert "while the training loss fell" in warned(overfitted)["held_out_falling"].text
     assert "Take RUN/best" in warned(overfitted)["held_out_falling"].text
 

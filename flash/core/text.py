@@ -51,14 +51,25 @@ def detect_encoding(stream: IO[bytes]) -> str | None:
     """A Unicode encoding or a Windows code page; None where chardet is unsure."""
     import chardet  # An environment's process imports this module, and must do without it.
 
+    sample = _beyond_ascii(stream)
+    if _is_damaged_utf8(sample):
+        return "utf-8"
     found = chardet.detect(
-        _beyond_ascii(stream),
+        sample,
         max_bytes=_SAMPLE,
         include_encodings=_ENCODINGS,
         no_match_encoding=None,
         compat_names=False,
     )
     return found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """A code page accepts any byte, so chardet would turn such a file into mojibake in place of an error."""
+    text = sample.decode(errors="replace")
+    damaged = text.count("\ufffd")
+    whole = len(text) - len(text.encode("ascii", errors="ignore")) - damaged
+    return 0 < damaged <= whole
 
 
 def _beyond_ascii(stream: IO[bytes]) -> bytes:

@@ -12,12 +12,10 @@ from flash.core.errors import InputError
 from flash.core.messages import Reply, answer_of, images_of
 from flash.core.spec import EnvironmentSpec
 from flash.envs.columns import ColumnFinder, Columns, NoColumnError
-from flash.envs.hosts import Hosts
 from flash.envs.image_files import ImageFiles
 from flash.envs.images import Load, loader, looks_like_image
 from flash.envs.messages import with_system
 from flash.envs.place import Place, PlacedError, Record
-from flash.envs.process import HostProcess, HungError
 from flash.envs.ratings import Ratings, Rejection, Table, graded_column
 from flash.envs.readers import read_records
 from flash.envs.rewards import REWARDS, reference_flaw
@@ -50,9 +48,7 @@ class DatasetTask(Task):
         self._finder = ColumnFinder(spec.input, spec.output)
         self._ratings = Ratings(self._table)
         self.has_reward, self.reward_advice = spec.reward is not None, "set environment.reward"
-        # Comparing two formulas can take very long, so that reward gets a process that can be ended.
-        self._hosts = Hosts(lambda: HostProcess("the math reward"), 1) if spec.reward == "math" else None
-        self.concurrency = 1 if self._hosts else 0
+        self.concurrency = 1 if spec.reward == "math" else 0  # Comparing two formulas can take seconds.
 
     def read(self) -> Iterator[Example]:
         numbers = count()
@@ -72,26 +68,19 @@ class DatasetTask(Task):
         deadline = time.monotonic() + seconds
         for example, made_up in rows:
             for index, answer in [(None, example.expected or ""), *enumerate(made_up)]:
-                started, hung = time.monotonic(), False
-                try:
-                    score = Score(self._compare(example, answer))
-                except InputError as error:
-                    score, hung = Score(None, str(error)), isinstance(error, HungError)
-                yield Trial(example.number, index, score, time.monotonic() - started, hung)
+                started = time.monotonic()
+                score = Score(self._compare(example, answer))
+                yield Trial(example.number, index, score, time.monotonic() - started)
             if time.monotonic() > deadline:
                 return
 
     def close(self) -> None:
-        if self._hosts:
-            self._hosts.close()
+        """Nothing is held open."""
 
     def _compare(self, example: Example, response: str) -> float:
         expected = example.expected
         assert self._spec.reward and expected is not None
-        if self._hosts:
-            limit = self._spec.timeout_seconds
-            return self._hosts.run(lambda process: process.call(limit, "compare_math", response, expected))
-        return float(REWARDS[self._spec.reward](response, expected))
+        return REWARDS[self._spec.reward](response, expected)
 
     def _records(self, file: Path) -> Iterator[Record]:
         hints = self._finder.likely_names

@@ -18,6 +18,7 @@ from flash.core.errors import InputError
 from flash.core.messages import Reply, images_of
 from flash.core.wording import HALF_A_PAIR
 from flash.envs.columns import NoColumnError
+from flash.envs.datasets import use_encodings
 from flash.envs.host import building
 from flash.envs.host.calling import describe
 from flash.envs.host.catalog import Catalog
@@ -25,6 +26,7 @@ from flash.envs.host.episode import Episode
 from flash.envs.host.hosted import Hosted
 from flash.envs.host.rewards import Scored, Scorer
 from flash.envs.host.trials import Trials
+from flash.envs.ratings import RejectedError
 
 PRINTING_ROWS = 5
 _NOWHERE = Path(os.devnull).open("w")  # noqa: SIM115
@@ -41,15 +43,11 @@ class Calls:
     def ping(self) -> None:
         """Answered at once, unless the process is frozen."""
 
-    def compare_math(self, response: str, expected: str) -> float:
-        from flash.envs.rewards import math
-
-        return float(math(response, expected))
-
     def load(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Build the environment, and say what it is like."""
         entry, params = Path(settings["entry"]), settings["params"]
         random.seed(0)  # Rows are known by their numbers, so a shuffle must come out the same in every process.
+        use_encodings(settings["encodings"], settings["default_encoding"])
         factory = building.find_factory(entry)
         environment = building.build(factory, entry.name, params, settings["offered"])
         data_file = settings["offered"].get("dataset_path")
@@ -87,6 +85,8 @@ class Calls:
                 fields |= _describe(episode, self._inputs_repeat)
             except NoColumnError as error:
                 fields |= {"flaw": "empty input"} if index else {"fault": str(error)}
+            except RejectedError as error:
+                fields["flaw"] = str(error)
             except InputError as error:
                 fields["fault"] = str(error)
             except Exception as error:

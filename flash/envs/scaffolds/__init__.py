@@ -21,7 +21,6 @@ id = "."
 _SFT = """\
 epochs = 1
 batch_size = 8
-learning_rate = 5e-4
 eval_examples = 30
 """
 _GRPO = """\
@@ -30,7 +29,6 @@ prompts_per_step = 4
 group_size = 8
 max_completion_tokens = {turn_tokens}
 max_context_tokens = 1024
-learning_rate = 1e-4
 eval_examples = 30
 """
 _GRPO_PURPOSE = """\
