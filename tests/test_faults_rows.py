@@ -318,7 +318,7 @@ def test_load_records_takes_the_encodings_that_it_is_told(tmp_path, monkeypatch)
 
 
 def test_an_encoding_that_cannot_be_told_is_asked_for(tmp_path):
-    (tmp_path / "a.csv").write_bytes(table(TEXTS["cp1251"]).encode() + b"\xff,card\n")
+    (tmp_path / "a.csv").write_bytes(bytes(range(1, 256)))
     with pytest.raises(InputError, match=r"encoding cannot be told.*encoding = "):
         list(read_records(tmp_path / "a.csv"))
     with pytest.raises(InputError, match=r"cannot be read as utf-16.*environment\.encoding"):
@@ -333,11 +333,11 @@ def test_a_damaged_byte_spoils_only_its_line(tmp_path, rows, encoding):
     assert "damaged byte" in damaged.fault
 
 
-def test_damaged_utf8_that_passes_for_a_code_page_is_shown_as_it_reads(tmp_path):
-    (tmp_path / "a.csv").write_bytes(table(TEXTS["cp1252"]).encode() + b"caf\xe9,card\n")
-    task = load_task(make_spec(dataset=tmp_path / "a.csv"), tmp_path)
-    misread = task.train[0].input.split()[0]
-    assert re.search(rf'not UTF-8.*gives `{re.escape(misread)}.*"utf-8" finds a damaged byte', task.notes[0])
+@pytest.mark.parametrize("text", [TEXTS["cp1252"], "A café, and nothing else beyond ASCII"])
+def test_damaged_utf8_does_not_pass_for_a_code_page(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(table(text).encode() + b"caf\xe9,card\n")
+    *whole, damaged = read_records(tmp_path / "a.csv")
+    assert {record.fields["input"] for record in whole} == {text} and "damaged byte" in damaged.fault
 
 
 def test_a_closing_row_of_totals_is_skipped_and_counted(tmp_path):

@@ -221,7 +221,7 @@ def test_a_bad_row_does_not_stop_the_next(read, name, content, message):
         ("a.json", '// Mine\n[\n"a"\n]', " line 1: not valid JSON"),
         ("a.json", '[\n"a",\n"b"', " line 3: not valid JSON: The file ends too early"),
         ("a.json", '[\n"a"]\n["b"]', " line 3: not valid JSON: Extra data"),
-        ("a.json", b'[\n"\xc3\xa9",\n"\xe9"]', ": its encoding cannot be told"),
+        ("a.json", b'[\n"\xc3\xa9",\n"\xe9"]', " line 3: this is not text"),
         ("a.json", '{"data": ["a"], "data": ["b"]}', " line 1: two keys are named `data`"),
         ("a.json", '{"input": {"0": "a"}, "output": {"0": "b"}}', ": expected a list of rows"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", " line 1: this is a Git LFS pointer"),

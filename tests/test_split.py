@@ -87,6 +87,11 @@ def test_a_greeting_does_not_join_all_conversations_and_is_not_scored():
     assert not first_words(data.held_out) & first_words(data.rows)
 
 
+def test_conversations_that_all_end_in_one_question_are_still_cases():
+    data = split([{"messages": messages_of([*one, ("Which?", one[0][1])])} for one in numbered_conversations(100, 1)])
+    assert (len(data.held_out), data.set_aside) == (10, 10)
+
+
 def test_few_shot_prompts_that_quote_other_rows_still_leave_cases():
     chance = random.Random(0)
     pairs = [(text(chance), text(chance, 1)) for _ in range(300)]

@@ -157,7 +157,7 @@ class Suite:
 EVALUATIONS = [Suite()]
 """
     code = numbers("return None if text == '-1' else 1", 10)
-    with pytest.raises(NoVerdictError, match="fewer than two held-out cases could be scored.*returned None"):
+    with pytest.raises(NoVerdictError, match=r"fewer than two held-out cases could be scored.*returned None"):
         verdict_in(tmp_path, code, lambda _: "-1", right_below(999, ""), files={"evaluations.py": suite})
 
 

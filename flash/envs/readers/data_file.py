@@ -74,7 +74,7 @@ class DataFile:
         """A few words show at a glance whether the guess is right."""
         piece = next((piece for piece in iter(lambda: text.read(2**12), "") if not piece.isascii()), "")
         words = " ".join(_WORD_BEYOND_ASCII.findall(piece)[:3])
-        advice = 'if that is wrong, set environment.encoding ("utf-8" finds a damaged byte)'
+        advice = "if that is wrong, set environment.encoding"
         self.note(Place(self.name), f"not UTF-8, so read as {text.encoding}, which gives `{words}`; {advice}")
         text.seek(0)
 

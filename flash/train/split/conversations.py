@@ -18,7 +18,7 @@ Link = tuple[str | None, str | None]
 
 
 class Conversations:
-    """Two rows are linked if an exchange in the history of one occurs in the other."""
+    """Two rows are linked if they share an exchange, and one of them has a history."""
 
     def __init__(self, examples: Sequence[Example]) -> None:
         self._rows_with: dict[Link, list[Example]] = defaultdict(list)
@@ -54,15 +54,18 @@ class Conversations:
 
     def _link(self, examples: Sequence[Example], in_histories: set[Link]) -> None:
         endings = {link for example in examples for link in _last_links(example)}
+        later = (example for example in examples if any(_exchanges(example.prompt)))
+        shared = {link for link in in_histories if None not in link or link in endings}
+        shared |= {link for example in later for link in _last_links(example) if None not in link}
         for example in examples:
-            for link in {*_history_links(example), *_last_links(example)} & in_histories:
-                if None not in link or link in endings:
-                    self._rows_with[link].append(example)
+            for link in {*_history_links(example), *_last_links(example)} & shared:
+                self._rows_with[link].append(example)
         for link, rows in self._rows_with.items():
             # A conversation's log has about a request for each turn, so no more can hold one of its exchanges.
             turns = max(sum(message["role"] == "assistant" for message in row.prompt) + 1 for row in rows)
             if len(rows) > 2 * turns and len({row.key for row in rows}) > 2 * turns:
-                self._stock.add(link)
+                if link in in_histories:  # Otherwise it is a closing question, whose answer the history decides.
+                    self._stock.add(link)
                 continue
             for row in rows:
                 self._links[row.number].append(link)
