@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import re
 from contextlib import closing
 
 import pytest

@@ -157,8 +157,7 @@ def test_nothing_is_skipped_without_a_count(read):
     read("a.json", '{"system": "s", "data": ["a"]}', notes=notes)
     assert fields(read("a.xlsx", xlsx([["About"]], TABLE), HINT, notes)) == ROWS
     assert notes == [
-        "a.csv: not UTF-8, so read as cp1252, which gives `Café journée`; "
-        'if that is wrong, set environment.encoding ("utf-8" finds a damaged byte)',
+        "a.csv: not UTF-8, so read as cp1252, which gives `Café journée`; if that is wrong, set environment.encoding",
         "a.csv line 1: skipped 2 title lines above the header in line 4",
         "a.csv line 3: skipped 2 blank rows",
         "a.csv line 7: skipped 1 repeated header row",
