@@ -3,7 +3,7 @@
 from flash.engine.sampler import Completion
 from flash.plan.catalog import MODELS
 from flash.train.answer_limits import AnswerLimits
-from flash.train.evaluation import score_answers
+from flash.train.evaluation import score_answers, with_crashes_confirmed
 from flash.train.profiling import make_profile
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
@@ -49,6 +49,7 @@ class Trial:
         return {self.data.case_ids[row.example.number]: one for row, one in zip(self.data.cases, outcomes, strict=True)}
 
     def judge(self, before, after):
+        before = with_crashes_confirmed(self.rollouts, self.data, before)
         return verdict_of(self.data, paired_cases(self.data, before, after), step=1)
 
     def verdict(self, start, trained):

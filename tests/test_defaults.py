@@ -5,6 +5,7 @@ import pytest
 from flash.chat.renderer import Renderer
 from flash.client import Client
 from flash.core.errors import InputError
+from flash.core.specfile import load_spec
 from flash.core.validate import parse_spec, stored_spec
 from flash.plan.catalog import MODELS
 from flash.plan.defaults import default_learning_rate, default_rows_per_step
@@ -83,6 +84,12 @@ def test_what_the_user_set_stays(tmp_path):
     given = {"prompts_per_step": 64, "max_completion_tokens": 9, "max_context_tokens": 99}
     train = data_of(tmp_path, ROWS, "grpo", **given).spec.train
     assert {key: getattr(train, key) for key in given} == given and not train.derived
+
+
+def test_in_a_copy_of_a_runs_spec_the_values_are_the_users(tmp_path):
+    write_rows(tmp_path / "rows.jsonl", ROWS)
+    spec = load_spec(write_spec(tmp_path, "a/b", max_completion_tokens=16, derived=["max_completion_tokens"]))
+    assert spec.user_set("max_completion_tokens")
 
 
 def test_a_ruinous_rate_is_an_error_but_a_stored_run_keeps_it():

@@ -1,6 +1,7 @@
 """Nothing that a case asks has been trained on: not in its own row, in its conversation, or in a near-duplicate."""
 
 import random
+import re
 import tempfile
 from itertools import pairwise
 from pathlib import Path
@@ -80,6 +81,17 @@ def test_a_log_that_the_user_has_split_by_request_gives_nothing_away():
     assert "36 training rows set aside" in data.warnings[0]
 
 
+def test_follow_ups_to_one_opening_are_one_conversation():
+    branches = [[opening, follow_up] for opening, *rest in numbered_conversations(60, 6) for follow_up in rest]
+    data = split([{"messages": messages_of(branch)} for branch in branches])
+    assert len(data.held_out) == 30 and not first_words(data.held_out) & first_words(data.rows)
+
+
+def test_one_of_a_few_long_conversations_is_held_out():
+    data = split(request_log(numbered_conversations(3, 60)), max_examples=1)
+    assert (len(data.held_out), data.set_aside, len(set(data.clusters.values()))) == (18, 60, 1)
+
+
 def test_a_greeting_does_not_join_all_conversations_and_is_not_scored():
     data = split(request_log([[("hi", "Hello!"), *rest] for rest in numbered_conversations(60, 2)]))
     assert len(data.held_out) == 18 and len(data.rows) > 150
@@ -150,6 +162,34 @@ def test_near_duplicates_with_the_same_answer_fall_on_one_side(words):
 def test_greetings_typos_ids_and_fillers_make_no_new_case(variant):
     data = split(with_variants([str, variant], 10))
     assert len(data.held_out) == 20 and not marks(data.held_out) & marks(data.rows)
+
+
+@pytest.mark.parametrize("words", [3, 10])
+def test_a_ticket_number_or_a_time_makes_no_new_case(words):
+    chance = random.Random(1)
+    stamped = [lambda base: f"Ticket {chance.randrange(10**6)} at 10:{chance.randrange(60)}: {base}"] * 4
+    rows = [row | {"input": re.sub(r"t(\d+)x", spelt_out, row["input"])} for row in with_variants(stamped, words)]
+    data = split(rows)
+    assert len(data.held_out) == 40 and not marks(data.held_out) & marks(data.rows)
+
+
+def spelt_out(mark):
+    return f"t{mark[1].translate(str.maketrans('0123456789', 'abcdefghij'))}x"
+
+
+def test_answers_that_differ_by_a_closing_word_are_the_same():
+    chance = random.Random(0)
+    pairs = [(f"t{number}x {text(chance)}", text(chance, 8)) for number in range(100)]
+    data = split([{"input": asked + end, "output": answer + end} for asked, answer in pairs for end in ENDINGS])
+    assert len(data.held_out) == 40 and not marks(data.held_out) & marks(data.rows)
+
+
+@pytest.mark.parametrize(("symbols", "length"), [("01", 24), ("XO_", 9), ("0123456789", 8)])
+def test_inputs_of_few_distinct_words_are_told_apart_by_their_order(symbols, length):
+    chance = random.Random(0)
+    inputs = {" ".join(chance.choices(symbols, k=length)): chance.choice("AB") for _ in range(1000)}
+    data = split([{"input": asked, "output": label} for asked, label in inputs.items()])
+    assert len(data.held_out) == data.set_aside == len(inputs) // 10
 
 
 def test_near_duplicates_are_found_in_a_script_without_spaces():

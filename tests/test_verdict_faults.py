@@ -7,9 +7,12 @@ import shutil
 import pytest
 
 from flash.core.errors import ScoringError
+from flash.train import checkpoint
 from flash.train.algorithms.grpo import Grpo
+from flash.train.checkpoint import read_state
 from flash.train.data import prepare
 from flash.train.verdicts import NoVerdictError
+from tests.audited import Played, audited, tables_for, told
 from tests.command import wait_until, write_rows, write_spec
 from tests.judged import Trial
 from tests.scripted import RENDERER, staged
@@ -123,6 +126,35 @@ def test_an_outage_is_not_blamed_on_answers_where_the_reference_needs_no_judge(t
     assert (verdict.unscored.before, verdict.crashed.before, verdict.result) == (15, 0, "no clear change")
 
 
+def test_an_outage_that_passed_for_crashes_is_found_out_when_the_run_ends(tmp_path):
+    (down := tmp_path / "down").touch()
+    body = f"if ' ' not in text: return 0\n        assert not os.path.exists({str(down)!r}), '503'; return truth % 2"
+    with staged(tmp_path, numbers(body, 40)) as stage:
+        trial = Trial(stage.task, stage.data)
+        before = trial.measure(str)
+        down.unlink()
+        verdict = trial.judge(before | dict(list(trial.measure(str).items())[:4]), trial.measure(str))
+    assert (verdict.result, verdict.unscored.before, verdict.crashed.before) == ("no clear change", 36, 0)
+
+
+def test_a_time_out_inside_the_reward_can_be_the_answers_fault(tmp_path):
+    body = "if text == 'loop': raise __import__('subprocess').TimeoutExpired('python', 1)\n        return 1"
+    verdict = verdict_in(tmp_path, numbers(body), right_below(40, "loop"), right_below(90, "loop"))
+    assert (verdict.result, verdict.before, verdict.after) == ("better", 0.4, 0.9)
+
+
+def test_one_wild_answer_does_not_lower_the_starts_crashes_into_a_gain(tmp_path):
+    def off(question):
+        return str(number_of(question) + (20 if number_of(question) else 320))
+
+    assert verdict_in(tmp_path, numbers("return -abs(int(text) - truth)"), right_below(70, "many"), off).low < 0
+
+
+def test_runs_that_other_code_has_scored_have_another_digest(tmp_path):
+    one, other = (verdict_in(tmp_path / body[-1], numbers(body, 4), str, str) for body in ("return 0", "return 1"))
+    assert one.digest != other.digest
+
+
 def test_a_scorer_that_fails_at_random_blames_no_answer(tmp_path):
     verdict = verdict_in(tmp_path, numbers("assert random.random() > 0.4; return 1"), str, str)
     assert not verdict.crashed and verdict.unscored
@@ -226,15 +258,16 @@ def load_environment(folder):
 
 
 def test_a_run_is_not_resumed_with_other_weights_or_rows(flash, tmp_path):
-    model, rows = write_model(tmp_path / "model"), [{"input": f"item {number}", "truth": 1} for number in range(12)]
+    model, rows = write_model(tmp_path / "model"), [{"input": f"item {number}", "truth": 1} for number in range(30)]
     (outside := tmp_path / "outside.json").write_text(json.dumps(rows))
     (tmp_path / "slow").touch()
     (code := tmp_path / "env").mkdir()
     (code / "environment.py").write_text(OUTSIDE)
-    train = {"max_steps": 30, "prompts_per_step": 1, "group_size": 2, "max_completion_tokens": 4, "eval_examples": 4}
+    train = {"max_steps": 12, "prompts_per_step": 1, "group_size": 2, "max_completion_tokens": 4, "eval_examples": 4}
+    train |= {"eval_every": 1, "learning_rate": 1e-9}  # The first step stays the best.
     spec = write_spec(tmp_path, model, "grpo", {"id": "env", "params": {"folder": str(tmp_path)}}, **train)
     run = flash.train(spec, "--background")["id"]
-    wait_until(lambda: flash.status(run)["step"])
+    wait_until(lambda: flash.status(run)["step"] > 1)
     flash("runs", "cancel", run)
     (tmp_path / "slow").unlink()
 
@@ -253,7 +286,26 @@ def test_a_run_is_not_resumed_with_other_weights_or_rows(flash, tmp_path):
     shutil.copy(kept, model)
     outside.write_text(json.dumps(rows))
     resumed = flash.json("runs", "resume", run)
-    assert (resumed["state"], resumed["verdict"]["cases"]) == ("done", 4)
+    assert (resumed["state"], resumed["verdict"]["cases"], resumed["verdict"]["best"]["step"]) == ("done", 4, 1)
+
+
+@pytest.mark.parametrize("stale", [{"format": 1, "scoring": ""}, {"scoring": "of other prompts"}])
+def test_a_start_that_was_scored_otherwise_is_scored_again(tiny_model, tmp_path, monkeypatch, stale):
+    tables = tables_for(tmp_path, tiny_model, eval_examples=4, learning_rate=0.01)
+    unbroken = Played(tmp_path / "unbroken", tables).of("judged")[0].verdict
+
+    def read_stale(folder):
+        (file := folder / "stale" / "state.json").parent.mkdir()
+        state = json.loads((folder / "state.json").read_text())
+        file.write_text(json.dumps(state | stale | {"before": {"3": {"score": -5}}}))
+        found = read_state(file.parent)
+        shutil.rmtree(file.parent)
+        return found
+
+    monkeypatch.setattr(checkpoint, "read_state", read_stale)
+    resumed = Played(tmp_path / "resumed", tables, stop_at=3)
+    assert resumed.of("judged")[0].verdict == unbroken
+    assert not told(audited(resumed.root, tiny_model), "failed")
 
 
 def test_cases_pair_by_content_and_not_by_place(tmp_path):

@@ -73,7 +73,14 @@ def _extremes(cases: Sequence[Case], clusters: Sequence[str | int], sign: int) -
             return possible
         return _Range(sign * outcome.score, sign * outcome.score)
 
-    least = [range_of(case.after).worst - range_of(case.before).best for case in cases]
+    # Or one very bad answer of the trained model would lower all the start's crashes with it.
+    scored_before = [case.before.score for case in cases if case.before.score is not None and not case.before.crashed]
+    lowest_before = min([0.0, *scored_before]) if scored_before else seen.worst
+
+    def best_before(case: Case) -> float:
+        return lowest_before if case.before.crashed and not case.after.crashed else range_of(case.before).best
+
+    least = [range_of(case.after).worst - best_before(case) for case in cases]
     most = [range_of(case.after).best - range_of(case.before).worst for case in cases]
     if sign < 0:  # The spread of losses only says how hard the cases are, so the gains give the scale.
         swing = math.hypot(*least, *most) / math.sqrt(2 * len(cases))

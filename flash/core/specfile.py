@@ -64,6 +64,9 @@ def _load(files: dict[Path, dict[str, Any]], path: Path, overrides: Sequence[str
     for override in overrides:
         _merge(tables, _parse_override(override), "--set", origins)
 
+    if isinstance(tables.get("train"), dict):  # In a copy of a run's spec, the values are now the user's.
+        tables["train"].pop("derived", None)
+
     missing = []
     for dotted in (*_MODEL_KEYS, *_PATH_KEYS):
         table_name, _, key = dotted.rpartition(".")

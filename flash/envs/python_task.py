@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from flash.core.errors import InputError
 from flash.core.messages import Tool
+from flash.core.record import short_digest
 from flash.core.spec import EnvironmentSpec
 from flash.envs.columns import ColumnFinder
 from flash.envs.conventions import find_files
@@ -44,6 +45,8 @@ class PythonTask(Task):
     ) -> None:
         super().__init__(entry.name)
         self._spec, self._entry, self._secrets, self._keys = spec, entry, secrets, count()
+        code = [file.read_bytes() for file in sorted(entry.parent.rglob("*.py"))]
+        self.scorer = short_digest(repr([code, sorted(spec.params.items(), key=str)]).encode())
         self._packages, found = install(spec.pip, entry.parent), find_files(entry.parent, spec.params)
         self._hints = ColumnFinder(spec.input, spec.output).likely_names
         chosen = list(train) or ([found.chosen] if found.chosen else [])

@@ -128,6 +128,8 @@ class Session(Protocol):
 class Task(ABC):
     has_reward = False
     reward_advice = "define score_response, score_episode or reward_funcs"
+    scorer = ""
+    """A digest of the code and the parameters that its scores depend on."""
     multi_turn = False
     scores_groups = False
     """Whether the reward wants all of a row's episodes in one call."""

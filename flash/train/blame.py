@@ -25,7 +25,10 @@ MOST_CONTROLS = 4
 # Tried where a row has no reference, and no answer has been scored yet.
 MADE_UP_ANSWERS = ("1", "{}")
 # A judge that is down fails every answer but those that the reward settles without it, so it could pass the test.
-_OUTAGE = re.compile(r"Connect|Timeout|RateLimit|HTTP|URLError|API|Server|Service|Auth|Permission|Overload|socket\.")
+_OUTAGE = re.compile(
+    r"Connect|(Read|Write|Pool)Timeout|RateLimit|HTTP|URLError|API|Server|Service|Overload|Authentication"
+    r"|^(httpx|requests|urllib3|aiohttp|openai|anthropic|socket)\."
+)
 _EXCEPTION = re.compile(r"^[\w.]+(?=: |$)", re.MULTILINE)
 
 
@@ -77,6 +80,10 @@ class Blame:
             return False
         return self._map(self._can_score, [[episode]])[0]
 
+    def score_by_now(self, answers: Sequence[tuple[Example, list[Message]]]) -> list[bool]:
+        """For answers that were blamed earlier, each given as the messages after its prompt."""
+        return self._map(lambda answer: self._scores(answer[0], _script_of(answer[1])), answers)
+
     def _retry(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Each alone. Returns those that fail again."""
         for episode, again in zip(episodes, self._map(self._play_again, episodes), strict=True):
@@ -99,7 +106,7 @@ class Blame:
     def _can_score(self, group: Sequence[Episode]) -> bool:
         example = group[0].row.example
         own = [_script(episode) for episode in group if episode.score.value is not None and episode.turns]
-        reference = [_turn(message) for message in example.answer if message["role"] == "assistant"]
+        reference = _script_of(example.answer)
         made_up = [[_turn({"role": "assistant", "content": text})] for text in MADE_UP_ANSWERS]
         controls = [script for script in [*own[:1], reference, self._scored_script, *made_up] if script]
         return any(self._scores(example, script) for script in controls[:MOST_CONTROLS])
@@ -161,6 +168,10 @@ def _script(episode: Episode) -> Script:
     return [(turn.reply, turn.completion.tokens) for turn in episode.turns]
 
 
+def _script_of(messages: Sequence[Message]) -> Script:
+    return [_turn(message) for message in messages if message["role"] == "assistant"]
+
+
 def _turn(message: Message) -> tuple[Reply, list[int]]:
     text = answer_of(message)
     return Reply(message, text), list(text.encode()[::4])  # About as many as it has tokens.
@@ -168,4 +179,6 @@ def _turn(message: Message) -> tuple[Reply, list[int]]:
 
 def _kind(score: Score) -> str:
     """The class of the exception that ends its traceback. A time-out and a dead process have none."""
-    return "".join(_EXCEPTION.findall((score.error or "").partition("Traceback")[2])[-1:])
+    _, header, rest = (score.error or "").rpartition("Traceback (most recent call last):")
+    found = _EXCEPTION.search(rest) if header else None
+    return found[0] if found else ""

@@ -25,7 +25,9 @@ class State(BaseModel):
     format: Literal[1, 2] = 2
     step: int
     before: dict[str, Outcome]
-    """How each held-out case fared before training, by its id. In format 1 it is by the example's number."""
+    """How each held-out case fared before training, by its id."""
+    scoring: str = ""
+    """A digest of how they were asked and scored. Where that has changed, or format 1 lacks it, `before` is void."""
     split_by_input: bool = False
     """The run began with format 1, and keeps the training rows that it had."""
     watch: Memory = Memory()

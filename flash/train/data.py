@@ -35,6 +35,8 @@ class Data:
     clusters: dict[int, str]
     """By a case's number, the name that it shares with the cases that are related to it."""
     has_reward: bool
+    scorer: str
+    """As the task's."""
     context: int
     """The most tokens that a row or an episode may have."""
     dropped: dict[str, int]
@@ -138,6 +140,7 @@ def choose_rows(
         choosing=choosing,
         clusters=clusters(splitter.relatives, [row.example for row in cases]) if cases else {},
         has_reward=task.has_reward,
+        scorer=task.scorer,
         context=context_limit(spec, renderer.positions),
         dropped=dropped,
         dropped_tokens=encoder.too_long_tokens,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from statistics import fmean
 
 from flash.chat.vocabulary import Translator
@@ -105,6 +105,18 @@ def score_answers(rollouts: Rollouts, rows: Sequence[Row], limits: AnswerLimits,
         outcome.crashed = episode.score.crashed
         outcomes.append(outcome)
     return outcomes
+
+
+def with_crashes_confirmed(rollouts: Rollouts, data: Data, before: Outcomes) -> Outcomes:
+    """An outage can look like a crash while it lasts. One that is over by the run's end leaves its cases unscored."""
+    examples = {data.case_ids[row.example.number]: row.example for row in data.cases}
+    crashed = {name: outcome for name, outcome in before.items() if outcome.crashed}
+    answers = [
+        (examples[name], outcome.messages or [{"role": "assistant", "content": outcome.answer or ""}])
+        for name, outcome in crashed.items()
+    ]
+    cleared = compress(crashed, rollouts.blame.score_by_now(answers))
+    return before | {name: before[name].model_copy(update={"score": None, "crashed": False}) for name in cleared}
 
 
 def _outcome(episode: Episode, score: float | None) -> Outcome:

@@ -6,6 +6,8 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
+from torch import Tensor
+
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.chat.vocabulary import translator_for
@@ -31,13 +33,13 @@ from flash.train.choosing import Chooser
 from flash.train.data import prepare
 from flash.train.defaults import describe_derived, with_learning_rate
 from flash.train.endings import CapError
-from flash.train.evaluation import Outcomes
+from flash.train.evaluation import Outcomes, with_crashes_confirmed
 from flash.train.fingerprints import Fingerprints
 from flash.train.journal import Journal
 from flash.train.probing import Prober
 from flash.train.recorder import Recorder
 from flash.train.reporter import Reporter
-from flash.train.resuming import require_same_inputs, row_digests, scores_before
+from flash.train.resuming import require_same_inputs, row_digests, scoring_digest
 from flash.train.saving import Saver, manifest
 from flash.train.teacher_api.calls import Caller
 from flash.train.teacher_api.meter import Meter
@@ -127,7 +129,7 @@ class _Attempt:
             rollouts.sampler, self._witness.version, self._witness.kept = self._witness, self._step, self._step
         self._best_weights = self._policy.stored_weights(workspace.best) if assignment.best else None
         if self._resumed:
-            require_same_inputs(spec, self._recorder.at_set_up(), self._trained, workspace.resume)
+            require_same_inputs(spec, self._recorder.at_set_up(), workspace.resume)
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
             reporter.info(f"Resuming from the checkpoint of step {self._step}")
 
@@ -164,7 +166,7 @@ class _Attempt:
             self._recorder.close()
 
     def _train_and_judge(self) -> Reason:
-        before = scores_before(self._resumed, self._data) if self._resumed else self._measure("scoring before training")
+        before = self._scores_before()
         if self._data.choosing and not self._resumed:
             self._chooser.measure(0)
         self._recorder.begin("training")
@@ -190,18 +192,43 @@ class _Attempt:
             self._judge(before)
         return Reason.COMPLETED
 
+    def _scores_before(self) -> Outcomes:
+        phase = "scoring before training"
+        if not self._resumed:
+            return self._measure(phase)
+        if self._resumed.scoring == scoring_digest(self._data):
+            return self._resumed.before
+        if self._spec.train.init_from_adapter:
+            return self._measure_with(self._policy.stored_weights(self._workspace.init), 0, phase)
+        no_adapter = {weight: value.zero_() for weight, value in self._policy.copy_of_weights().items()}
+        return self._measure_with(no_adapter, 0, phase)
+
+    def _measure_with(self, weights: dict[Tensor, Tensor], step: int, phase: str) -> Outcomes:
+        """Under the adapter of an earlier step."""
+        current = self._policy.copy_of_weights()
+        self._set_weights(weights, step)
+        outcomes = self._measure(phase)
+        self._set_weights(current, self._step)
+        return outcomes
+
+    def _set_weights(self, weights: dict[Tensor, Tensor], step: int) -> None:
+        self._policy.set_weights(weights)
+        if self._witness:
+            self._witness.version = step
+
     def _judge(self, before: Outcomes) -> None:
-        cases = paired_cases(self._data, before, self._measure("scoring after training"))
+        after = self._measure("scoring after training")
+        if self._parts.rollouts:
+            before = with_crashes_confirmed(self._parts.rollouts, self._data, before)
+        cases = paired_cases(self._data, before, after)
         try:
             verdict = verdict_of(self._data, cases, self._step)
         except NoVerdictError as error:
             return self._reporter.send(Warned(code="no_verdict", step=self._step, text=str(error)[:1000], keys=[]))
         best = self._chooser.standing.best
         if best and best.step != self._step and self._best_weights:
-            self._policy.set_weights(self._best_weights)
-            if self._witness:
-                self._witness.version = best.step
-            of_best = paired_cases(self._data, before, self._measure("scoring the best checkpoint"))
+            outcomes = self._measure_with(self._best_weights, best.step, "scoring the best checkpoint")
+            of_best = paired_cases(self._data, before, outcomes)
             for case, other in zip(cases, of_best, strict=True):
                 case.best = other.after
             with suppress(NoVerdictError):
@@ -246,6 +273,7 @@ class _Attempt:
             return
         self._saved_step = self._step
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
+        state.scoring = scoring_digest(self._data)
         state.split_by_input = self._split_by_input
         state.watch, state.standing = deepcopy((self._watch.memory, self._chooser.standing))
         optimizer, probe = self._parts.trainer.optimizer, self._prober.take()

@@ -27,7 +27,6 @@ def paired_cases(data: Data, before: Outcomes, after: Outcomes) -> list[Case]:
                     after=after[name],
                 )
                 for name, example in examples.items()
-                if name in before
             ]
         )
     return cases
@@ -36,7 +35,7 @@ def paired_cases(data: Data, before: Outcomes, after: Outcomes) -> list[Case]:
 def verdict_of(data: Data, cases: list[Case], step: int) -> Verdict:
     """On the held-out cases or, where the run has none, on its first suite. The other suites' are inside it."""
     if not data.cases:
-        raise NoVerdictError("too few rows could be held out; add rows or an eval_dataset")
+        raise NoVerdictError("too few rows could be held out whole; add unrelated rows, or an eval_dataset")
     main, *others = [None, *data.suites] if data.held_out else list(data.suites)
     verdict = _judge(data, cases, main)
     if verdict is None:
@@ -53,7 +52,7 @@ def verdict_of(data: Data, cases: list[Case], step: int) -> Verdict:
 def _judge(data: Data, cases: list[Case], suite: str | None) -> Verdict | None:
     own = [case for case in cases if case.suite == suite]
     if suite:
-        return judge(f"suite {suite}", own)
+        return judge(f"suite {suite}", own, data.scorer)
     # A loss is counted in the model's own tokens, and a KL is a distance from one teacher.
     basis = {"loss": data.spec.model, "kl": f"{data.spec.model} {data.spec.train.teacher_model}"}
-    return judge(data.metric, own, basis.get(data.metric, ""))
+    return judge(data.metric, own, basis.get(data.metric, data.scorer))

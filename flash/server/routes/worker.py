@@ -76,7 +76,9 @@ def put_output(plane: ThePlane, worker: TheWorker, digest: DigestInPath, request
 @router.get("/artifacts/{digest}", **GIVES_BYTES)
 def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: Range = None) -> Response:
     assignment = get_assignment(plane, worker)
-    checkpoints = [one.files for one in (assignment.resume, assignment.init, assignment.teacher) if one]
+    checkpoints = [
+        one.files for one in (assignment.resume, assignment.best, assignment.init, assignment.teacher) if one
+    ]
     if assignment.serves:
         with plane.reads.begin() as session:
             adapters = [one.checkpoint.files for one in wanted_by(session, worker)]

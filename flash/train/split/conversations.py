@@ -11,7 +11,9 @@ from flash.envs.task import Example
 # An answer of fewer characters may well be given in two conversations.
 TELLING_ANSWER = 40
 # Rows that quote each other, as few-shot prompts do, are no conversation, though all may be linked.
-MOST_SHARE, MOST_ROWS = 0.25, 50
+MOST_SHARE, MOST_ROWS = 0.5, 50
+# So many rows may go on from one exchange, as edits and retries do, before it counts as a stock phrase.
+MOST_BRANCHES = 20
 
 Link = tuple[str | None, str | None]
 """A user's turn and the assistant's reply, or one of them alone."""
@@ -25,6 +27,7 @@ class Conversations:
         self._links: dict[int, list[Link]] = defaultdict(list)
         self._stock: set[Link] = set()
         self._members: dict[int, list[Example]] = {}
+        self._quoting: set[int] = set()
         self._most = max(MOST_SHARE * len(examples), MOST_ROWS)
         if in_histories := {link for example in examples for link in _history_links(example)}:
             self._link(examples, in_histories)
@@ -33,12 +36,19 @@ class Conversations:
         """The rows of its conversation, itself among them."""
         if example.number not in self._members:
             found = self._reachable(example)
-            self._members |= {one.number: found if len(found) <= self._most else [one] for one in found}
+            is_conversation = len(found) <= self._most
+            self._members |= {one.number: found if is_conversation else [one] for one in found}
+            if not is_conversation:
+                self._quoting.update(one.number for one in found)
         return self._members[example.number]
 
-    def neighbours(self, example: Example) -> list[Example]:
-        """The rows that share an exchange with it."""
-        return [other for link in self._links.get(example.number, ()) for other in self._rows_with[link]]
+    def are_linked(self, one: Example, other: Example) -> bool:
+        return self.members(one) is self.members(other)
+
+    def quoting(self, example: Example) -> list[Example]:
+        """The rows outside its conversation that share an exchange with it."""
+        links = self._links[example.number] if example.number in self._quoting else ()
+        return [other for link in links for other in self._rows_with[link]]
 
     def as_case(self, example: Example) -> Example | None:
         """Stock exchanges, such as greetings, are trained in other conversations, so no case is scored on them."""
@@ -60,10 +70,11 @@ class Conversations:
         for example in examples:
             for link in {*_history_links(example), *_last_links(example)} & shared:
                 self._rows_with[link].append(example)
+        turns = {one.number: sum(message["role"] == "assistant" for message in one.prompt) + 1 for one in examples}
         for link, rows in self._rows_with.items():
             # A conversation's log has about a request for each turn, so no more can hold one of its exchanges.
-            turns = max(sum(message["role"] == "assistant" for message in row.prompt) + 1 for row in rows)
-            if len(rows) > 2 * turns and len({row.key for row in rows}) > 2 * turns:
+            most = max(2 * max(turns[row.number] for row in rows), MOST_BRANCHES)
+            if len(rows) > most and len({row.key for row in rows}) > most:
                 if link in in_histories:  # Otherwise it is a closing question, whose answer the history decides.
                     self._stock.add(link)
                 continue

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 
 from flash.core.errors import InputError
 from flash.core.spec import RunSpec
@@ -14,6 +14,8 @@ from flash.train.rows import Encoder, Row, Tokenizing
 from flash.train.split.relatives import Family, Relatives, Repeats
 
 DEFAULT_CASES = 500
+# Where nearly every row is related to too many others, the search gives up after this many tries for each case.
+MOST_TRIES = 40
 _RELATED = "a near-duplicate with the same answer, or a part of the same conversation"
 
 
@@ -95,7 +97,7 @@ class Splitter:
         left_before = set(self._left)
         candidates = (one for one in _one_of_each_key(self.pool) if one.number in self._left and one.key not in seen)
         cases: list[Row] = []
-        for family in relatives.families(candidates, 2 * wanted):
+        for family in relatives.families(islice(candidates, MOST_TRIES * wanted), 2 * wanted):
             if len(cases) == wanted or len(self._left) == self._fewest_left:
                 break
             if family.example.number not in self._left or _meets(family, seen) or not self._has_room_for(family):

@@ -41,28 +41,29 @@ class Relatives(Repeats):
     def __init__(self, examples: Sequence[Example]) -> None:
         super().__init__(examples)
         self._usable = [row for key in sorted(self._by_key) for row in self._by_key[key] if not row.flaw]
-        self._similar: dict[int, list[Example]] = {}
+        self._known: dict[int, list[Example]] = {}
 
     def families(self, examples: Iterable[Example], batch: int) -> Iterator[Family]:
         waiting = iter(examples)
         while some := list(islice(waiting, batch)):
-            members = {one.number: one for example in some for one in self._conversations.members(example)}
-            if unknown := [one for number, one in members.items() if number not in self._similar]:
-                self._similar |= self._near_duplicates.of(unknown)
-            yield from map(self._family, some)
+            conversations = self._conversations_of(example for example in some if example.number not in self._known)
+            members = [member for conversation in conversations for member in conversation]
+            similar = self._near_duplicates.of(members) if members else {}
+            for conversation in conversations:
+                twins = (twin for one in conversation for twin in [*self._by_key[one.key], *similar[one.number]])
+                rows = [row for other in self._conversations_of(twins) for row in other]
+                rows += [row for member in conversation for row in self._conversations.quoting(member)]
+                distinct = list({row.number: row for row in rows}.values())
+                self._known |= dict.fromkeys((member.number for member in conversation), distinct)
+            yield from (Family(one, self._conversations.members(one), self._known[one.number]) for one in some)
             batch *= 2
 
     def as_case(self, example: Example) -> Example | None:
         return self._conversations.as_case(example)
 
-    def _family(self, example: Example) -> Family:
-        conversation = self._conversations.members(example)
-        rows: dict[int, Example] = {}
-        for member in conversation:
-            rows |= {one.number: one for one in self._conversations.neighbours(member)}
-            for twin in [*self._by_key[member.key], *self._similar[member.number]]:
-                rows |= {one.number: one for one in self._conversations.members(twin)}
-        return Family(example, sorted(conversation, key=lambda one: one.key), list(rows.values()))
+    def _conversations_of(self, examples: Iterable[Example]) -> list[list[Example]]:
+        """Each once."""
+        return list({id(members): members for members in map(self._conversations.members, examples)}.values())
 
     @cached_property
     def _conversations(self) -> Conversations:
@@ -70,7 +71,7 @@ class Relatives(Repeats):
 
     @cached_property
     def _near_duplicates(self) -> NearDuplicates:
-        return NearDuplicates(self._usable)
+        return NearDuplicates(self._usable, self._conversations.are_linked)
 
 
 def clusters(relatives: Relatives, cases: Sequence[Example]) -> dict[int, str]:
