@@ -418,3 +418,28 @@ def test_a_file_of_system_and_assistant_turns_lacks_the_users(tmp_path):
 def test_a_dataset_and_an_environment_hold_out_the_same_file(tmp_path, splits):
     write_files(tmp_path, {f"{split}.jsonl": '"a"' for split in ("train", *splits)})
     assert data_files(str(tmp_path), "eval") == [find_files(tmp_path, {}).held_out] == [tmp_path / f"{splits[0]}.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        lambda good: {"reaction": "thumbs_up" if good else "thumbs_down"},
+        lambda good: {"feedback_score": int(good)},
+        lambda good: {"feedback": [{"key": "thumbs", "score": int(good)}]},
+    ],
+)
+def test_the_marks_of_tracing_tools_reject_an_answer(tmp_path, mark):
+    chats = [[{"role": "user", "content": f"q{n}"}, {"role": "assistant", "content": f"a{n}"}] for n in range(4)]
+    rows = [{"messages": chat} | mark(n != 1) for n, chat in enumerate(chats)]
+    assert answers(read(tmp_path, rows)) == ["a0", "a2", "a3"]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"id": "chatcmpl-1", "choices": [{"index": 0, "message": {"role": "assistant", "content": "4"}}], "usage": {}},
+        {"id": "msg_1", "type": "message", "role": "assistant", "content": [{"type": "text", "text": "4"}]},
+    ],
+)
+def test_a_logged_response_trains_its_message_and_not_its_envelope(tmp_path, response):
+    assert answers(read(tmp_path, [{"messages": [{"role": "user", "content": "2+2"}], "response": response}])) == ["4"]

@@ -485,3 +485,7 @@ def test_gsm8k_references_score_1_against_themselves_and_their_number(public_dat
         value = int(reference.rpartition("#### ")[2].replace(",", ""))
         answers = (reference, f"So it is {value}.", f"So it is {value + 1}.")
         assert [REWARDS[name](answer, reference) for answer in answers] == [1, 1, 0], reference
+
+
+def test_math_tells_orderings_apart():
+    assert [rewards.math(rf"\boxed{{{answer}}}", "ABC") for answer in ("ABC", "ACB")] == [1, 0]

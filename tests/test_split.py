@@ -174,7 +174,7 @@ def test_a_ticket_number_or_a_time_makes_no_new_case(words):
 
 
 def spelt_out(mark):
-    return f"t{mark[1].translate(str.maketrans('0123456789', 'abcdefghij'))}x"
+    return f"t{mark[1].translate(str.maketrans('0123456789', 'ghijklmnop'))}x"
 
 
 def test_answers_that_differ_by_a_closing_word_are_the_same():

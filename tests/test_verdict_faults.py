@@ -3,10 +3,13 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from flash.core.errors import ScoringError
+from flash.cli.gain import require_gain
+from flash.core.errors import FlashError, ScoringError
+from flash.core.states import RunState
 from flash.train import checkpoint
 from flash.train.algorithms.grpo import Grpo
 from flash.train.checkpoint import read_state
@@ -220,6 +223,7 @@ def test_answers_that_outlast_flashs_patience_decide_nothing(sums):
     verdict = sums().verdict(lambda question: f"{reasoning(3000)} {question[4:]}", right_below(60, "-1"))
     assert (verdict.result, verdict.unfinished.before, verdict.cut_off.before) == ("no clear change", 100, 100)
     assert "train.max_completion_tokens" in verdict.caveats[0]
+    assert verdict.label == "no clear change (100 unfinished before training)"
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "grpo"])
@@ -230,13 +234,26 @@ def test_cut_offs_under_the_users_own_limit_count(sums, algorithm):
     assert "100 answers before training and 0 after were cut off" in verdict.caveats[0]
 
 
-@pytest.mark.parametrize(("reward", "answer", "most"), [("number", "on and " * 900, 340), ("exact", reasoning(900), 9)])
+@pytest.mark.parametrize(("reward", "answer", "most"), [("number", "on and " * 900, 600), ("exact", reasoning(900), 9)])
 def test_an_answer_that_cannot_come_right_is_not_waited_for(sums, reward, answer, most):
     trial = sums(reward=reward)
     before = trial.measure(lambda _: answer)
     assert trial.sampler.sampled <= 100 * most
     verdict = trial.judge(before, trial.measure(right_below(60, "-1")))
     assert (verdict.result, verdict.cut_off.before, verdict.caveats) == ("better", 100, [])
+
+
+def test_a_model_that_has_learnt_only_the_commonest_answer_fails_the_gate(tmp_path):
+    rows = [{"input": f"say {n}", "output": "no" if n % 5 else "yes"} for n in range(200)]
+    spec = make_spec(dataset=write_rows(tmp_path / "rows.jsonl", rows), reward="exact", train={"eval_examples": 50})
+    task = load_task(spec, tmp_path)
+    trial = Trial(task, prepare(spec, task, RENDERER, set()))
+    constant = trial.verdict(lambda _: "Well, it depends", lambda _: "no")
+    assert constant.label == "better, but not than a constant answer" and constant.constant == constant.after
+    run = SimpleNamespace(state=RunState.DONE, verdict=constant)
+    with pytest.raises(FlashError, match="commonest reference"):
+        require_gain(run, 0)
+    assert not trial.verdict(lambda _: "Well", lambda question: rows[number_of(question)]["output"]).regressions
 
 
 OUTSIDE = """

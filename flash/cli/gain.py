@@ -23,5 +23,5 @@ def require_gain(run: Run, bar: float) -> str:
     if not verdict.low > bar:
         raise FlashError(f"--require-gain: {bound} is not above {bar:g}{caveats}")
     if verdict.regressions:
-        raise FlashError(f"--require-gain: {bound} is above {bar:g}, but a suite got worse, or may have{caveats}")
+        raise FlashError(f"--require-gain: {bound} is above {bar:g}, but it is not enough: {verdict.label}{caveats}")
     return f"Passed: {bound} is above {bar:g}.{caveats}"

@@ -107,7 +107,8 @@ def _show_examples(verdict: Verdict) -> None:
         for label, outcome in (("before", case.before), ("after", case.after)):
             answer = _played(outcome)
             _quote(label, answer)
-            _quote(label if answer is None else "", mishap_of(outcome), "yellow")
+            cause = outcome.error and outcome.error.strip().rpartition("\n")[2]  # A traceback ends with it.
+            _quote(label if answer is None else "", mishap_of(outcome.model_copy(update={"error": cause})), "yellow")
     console.say()
 
 

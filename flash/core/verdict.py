@@ -86,6 +86,8 @@ class Verdict(BaseModel):
     """Of those cut off, the ones that met a limit in the spec. They are scored as they stood."""
     unfinished: Counts | None = None
     """Of those cut off, the ones that were still going at Flash's own limit."""
+    constant: FiniteFloat | None = None
+    """Under a stock reward, the score of giving the commonest reference to every case."""
     examples: list[Case]
     suites: list["Verdict"] = []
     """One for each suite of an `evaluations.py`."""
@@ -105,7 +107,19 @@ class Verdict(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def regressions(self) -> list[str]:
-        """The caveats that fail `--require-gain`, whatever the gain: a suite got worse, or may have."""
+        """The caveats that fail `--require-gain`, whatever the gain."""
+        found = self._suite_regressions()
+        if self._is_no_better_than_constant():
+            found.append(
+                f"giving the commonest reference to every case scores {self.constant:.3g}, "
+                "so the model may have learnt only the answers' form"
+            )
+        return found
+
+    def _is_no_better_than_constant(self) -> bool:
+        return self.result == "better" and self.constant is not None and self.after <= self.constant
+
+    def _suite_regressions(self) -> list[str]:
         found = [f"the suite {name} could not be scored" for name in self.unjudged_suites]
         for suite in self.suites:
             if suite.result == "worse":
@@ -119,7 +133,9 @@ class Verdict(BaseModel):
     def label(self) -> str:
         """The result with its caveats in a few words, as in `better (12 unscored)`."""
         label: str = self.result
-        if self.regressions:
+        if self._is_no_better_than_constant():
+            label += ", but not than a constant answer"
+        if self._suite_regressions():
             change = "got" if any(suite.result == "worse" for suite in self.suites) else "may have got"
             label += f", {'and' if self.result == 'worse' else 'but'} a suite {change} worse"
         marks = ", ".join(self._marks())
@@ -137,7 +153,7 @@ class Verdict(BaseModel):
         for name, counts in (named | {"cut off": self.over_limit}).items():
             if counts:
                 sides = [f"{count:,}" for count in (counts.before, counts.after) if count]
-                yield f"{'+'.join(sides)} {name}"
+                yield f"{'+'.join(sides)} {name}{'' if counts.after else ' before training'}"
         if self.clusters and self.clusters < self.cases:
             yield f"{self.clusters:,} of {self.cases:,} independent"
 

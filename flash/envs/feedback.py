@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 VERDICTS = ("kto_tag", "kto_label", "thumbs", "thumbs_up", "thumbs_down", "desirable", "undesirable")
 FEEDBACK = (
     *("rating", "feedback", "vote", "correct", "correctness", "helpful", "good", "bad"),
-    *("liked", "disliked", "upvoted", "downvoted", "chosen", "preferred"),
+    *("liked", "disliked", "upvoted", "downvoted", "chosen", "preferred", "reaction"),
 )
 LABELS = ("label", "score", "reward", "quality", "accepted", "approved", "rejected", "status")
 _INVERTED = ("thumbs_down", "undesirable", "bad", "disliked", "downvoted", "rejected")
@@ -56,6 +56,8 @@ def marks(fields: dict[str, Any], names: tuple[str, ...]) -> Iterator[Mark]:
     """Among the columns `names`, and inside those that hold metadata."""
     for name, kind in _kinds(names):
         cell = fields.get(name)
+        if isinstance(cell, list) and kind in _CONTAINERS:  # As tracing tools export their feedback.
+            cell = next((one for one in cell if isinstance(one, dict)), None)
         if isinstance(cell, dict) and kind in _CONTAINERS:
             for mark in marks(cell, tuple(cell)):
                 yield mark._replace(column=f"{name}.{mark.column}")
@@ -102,4 +104,6 @@ def _kinds(names: tuple[str, ...]) -> list[tuple[str, str]]:
         bare = spelling(name).replace("_", "").removeprefix("user").removeprefix("human").removeprefix("is")
         if bare in _KINDS:
             kinds.append((name, _KINDS[bare]))
+        elif bare.removesuffix("score").removesuffix("value").removesuffix("type") in ("feedback", "thumbs", "rating"):
+            kinds.append((name, "feedback"))
     return kinds

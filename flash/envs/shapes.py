@@ -151,10 +151,20 @@ def _answers_user(roles: list[str]) -> bool:
 def _answer(output: Any, load: Load) -> list[Message]:
     if is_inline(output) if isinstance(output, str) else is_pixels(output):
         raise InputError("the output is an image, but a model answers in text")
-    parsed = _parsed(output)
+    parsed = _parsed(_without_envelope(output))
     if _are_messages(parsed):
         return marked_messages(parsed, load)
     return [{"role": "assistant", "content": as_text(output)}]
+
+
+def _without_envelope(output: Any) -> Any:
+    """A request log holds the API's whole response, with its id and its usage."""
+    match output:
+        case {"choices": [{"message": {"role": "assistant"} as message}, *_]}:
+            return [message]
+        case {"type": "message", "role": "assistant", "content": content}:
+            return [{"role": "assistant", "content": content}]
+    return output
 
 
 def _are_messages(value: Any) -> bool:

@@ -11,7 +11,9 @@ from flash.train.rows import Row
 
 # Where Flash stops waiting for an answer's end. The verdict then allows for any score.
 MOST_TOKENS, MOST_THINKING_TOKENS = 2048, 8192
-GROWTH = 4
+# A CPU takes minutes for as many, so it waits for this share of them.
+CPU_SHARE = 0.25
+SECOND_TRY_TOKENS, GROWTH = 512, 4
 # An answer loops if its later half, of at least this many tokens, is one stretch said several times.
 LOOP_TOKENS, LOOP_REPEATS = 128, 3
 
@@ -29,16 +31,16 @@ class AnswerLimits:
     must_equal_reference: bool
 
     @classmethod
-    def of(cls, spec: RunSpec, profile: Profile, positions: int | None) -> "AnswerLimits":
+    def of(cls, spec: RunSpec, profile: Profile, positions: int | None, on_cpu: bool = False) -> "AnswerLimits":
         context = profile.longest_sampled
         # The model's own limit is as little Flash's choice as the user's is.
-        is_given = context == positions or (_context_binds(spec, profile.multi_turn) and _fills(spec, context))
+        is_users = _context_binds(spec, profile.multi_turn) and context >= spec.train.max_context_tokens
         return cls(
             first_tokens=profile.turn_tokens,
-            most_tokens=_most_tokens(spec, profile.turn_tokens),
+            most_tokens=_most_tokens(spec, profile.turn_tokens, CPU_SHARE if on_cpu else 1),
             context=context,
             turn_owner="user" if spec.user_set("max_completion_tokens") else "flash",
-            context_owner="user" if is_given else "flash",
+            context_owner="user" if is_users or context == positions else "flash",
             must_equal_reference=_must_equal_reference(spec),
         )
 
@@ -46,7 +48,7 @@ class AnswerLimits:
         """For another try at a turn that was cut off; no more than it had, if that would be of no use."""
         if self._is_hopeless(row, tokens, reply):
             return len(tokens)
-        return min(self.most_tokens, max(GROWTH * len(tokens), 2 * LOOP_TOKENS))
+        return min(self.most_tokens, max(GROWTH * len(tokens), SECOND_TRY_TOKENS))
 
     def owner(self, episode: Episode) -> Owner | None:
         """Whose limit cut the episode short, if one did."""
@@ -81,19 +83,15 @@ def is_looping(tokens: list[int]) -> bool:
     return any(tail[period:] == tail[:-period] for period in range(1, len(tail) // LOOP_REPEATS + 1))
 
 
-def _most_tokens(spec: RunSpec, turn_tokens: int) -> int:
+def _most_tokens(spec: RunSpec, turn_tokens: int, share: float = 1) -> int:
     if spec.user_set("max_completion_tokens"):
         return turn_tokens
-    return max(2 * turn_tokens, MOST_THINKING_TOKENS if spec.thinking else MOST_TOKENS)
+    return max(2 * turn_tokens, int(share * (MOST_THINKING_TOKENS if spec.thinking else MOST_TOKENS)))
 
 
 def _context_binds(spec: RunSpec, multi_turn: bool) -> bool:
     """In SFT of single turns it only says which rows are trained."""
     return spec.user_set("max_context_tokens") and (spec.has_rollouts or multi_turn)
-
-
-def _fills(spec: RunSpec, context: int) -> bool:
-    return context >= spec.train.max_context_tokens
 
 
 def _must_equal_reference(spec: RunSpec) -> bool:

@@ -84,6 +84,6 @@ def assemble(
     elif rollouts and spec.has_rollouts:
         start = crew.make(StartingForward, forward, starting_adapter) if spec.train.kl_penalty_coef else None
         algorithm = Grpo(spec.train, rollouts, forward, start, crew)
-    limits = AnswerLimits.of(spec, profile, renderer.positions)
+    limits = AnswerLimits.of(spec, profile, renderer.positions, on_cpu=policy.device.type == "cpu")
     evaluator = Evaluator(spec, data, limits, forward, teaching, rollouts, reporter, crew, translator)
     return Parts(Trainer(spec, data.steps, forward, algorithm, reporter, crew), evaluator, rollouts)

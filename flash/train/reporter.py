@@ -13,7 +13,7 @@ class Reporter:
     def __init__(self, send: Callable[[Event], None]) -> None:
         self._send, self._sending = send, threading.Lock()
         self._progress, self._sent_at, self._detail = Progress(phase="starting"), 0.0, ""
-        self._warned: set[str] = set()
+        self._said: set[str] = set()
 
     def send(self, event: Event) -> None:
         with self._sending:  # Checkpoints are told from another thread.
@@ -29,9 +29,15 @@ class Reporter:
         self.send(Log(level="warning", text=text))
 
     def warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.warn(text)
+        self._once(Log(level="warning", text=text))
+
+    def inform_once(self, text: str) -> None:
+        self._once(Log(text=text))
+
+    def _once(self, line: Log) -> None:
+        if line.text not in self._said:
+            self._said.add(line.text)
+            self.send(line)
 
     def progress(self, phase: str, done: int = 0, total: int = 0) -> None:
         self._progress, self._sent_at = Progress(phase=phase, done=done, total=total), time.monotonic()

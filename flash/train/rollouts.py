@@ -174,6 +174,10 @@ class _Round:
         if completion.cut_off and self._rules.limits:
             wanted = self._rules.limits.more_tokens(episode.row, completion.tokens, reply)
             if (room := min(wanted, self._context - len(asked.prompt))) > asked.max_tokens:
+                self._of.reporter.inform_once(
+                    f"Long answers are sampled again with room for up to {self._rules.limits.most_tokens:,} tokens, "
+                    "so that no limit decides the verdict. To cut them off sooner, set train.max_completion_tokens"
+                )
                 # From its start, since a grammar and a stop sequence must see the whole turn.
                 self._sampling[index] = replace(asked, max_tokens=room)
                 return self._of.sampler.add(index, self._sampling[index])

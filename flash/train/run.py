@@ -1,12 +1,10 @@
 """One attempt at a run: set up, measure, train, measure again."""
 
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-
-from torch import Tensor
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
@@ -19,7 +17,6 @@ from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.states import Reason
 from flash.core.validate import stored_spec, with_derived_tables
-from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE, EPISODES_FILE, Assignment
 from flash.core.workspace import Workspace
 from flash.engine.crew import ALONE, Crew
@@ -33,8 +30,9 @@ from flash.train.choosing import Chooser
 from flash.train.data import prepare
 from flash.train.defaults import describe_derived, with_learning_rate
 from flash.train.endings import CapError
-from flash.train.evaluation import Outcomes, with_crashes_confirmed
+from flash.train.evaluation import Outcomes
 from flash.train.fingerprints import Fingerprints
+from flash.train.held_out_scoring import HeldOutScoring
 from flash.train.journal import Journal
 from flash.train.probing import Prober
 from flash.train.recorder import Recorder
@@ -44,7 +42,7 @@ from flash.train.saving import Saver, manifest
 from flash.train.teacher_api.calls import Caller
 from flash.train.teacher_api.meter import Meter
 from flash.train.teacher_api.teacher import ApiTeacher, require_no_images
-from flash.train.verdicts import NoVerdictError, paired_cases, verdict_of
+from flash.train.verdicts import NoVerdictError
 from flash.train.watch import Watch
 from flash.train.witness import Witness
 
@@ -127,7 +125,8 @@ class _Attempt:
         if rollouts := self._parts.rollouts:
             self._witness = Witness(rollouts.sampler, self._policy, renderer, crew, self._secrets, self._recorder.add)
             rollouts.sampler, self._witness.version, self._witness.kept = self._witness, self._step, self._step
-        self._best_weights = self._policy.stored_weights(workspace.best) if assignment.best else None
+        best = self._policy.stored_weights(workspace.best) if assignment.best else None
+        self._held_out = HeldOutScoring(self._parts.evaluator, self._policy, self._recorder, self._witness, best)
         if self._resumed:
             require_same_inputs(spec, self._recorder.at_set_up(), workspace.resume)
             checkpoint.restore_optimizer(workspace.resume, self._policy, self._parts.trainer.optimizer)
@@ -166,7 +165,7 @@ class _Attempt:
             self._recorder.close()
 
     def _train_and_judge(self) -> Reason:
-        before = self._scores_before()
+        before = self._held_out.before(self._resumed, self._workspace)
         if self._data.choosing and not self._resumed:
             self._chooser.measure(0)
         self._recorder.begin("training")
@@ -189,56 +188,8 @@ class _Attempt:
                 self._save(before)
         self._saver.finish()
         if self._spec.train.eval_examples != 0:
-            self._judge(before)
+            self._publish_verdict(before)
         return Reason.COMPLETED
-
-    def _scores_before(self) -> Outcomes:
-        phase = "scoring before training"
-        if not self._resumed:
-            return self._measure(phase)
-        if self._resumed.scoring == scoring_digest(self._data):
-            return self._resumed.before
-        if self._spec.train.init_from_adapter:
-            return self._measure_with(self._policy.stored_weights(self._workspace.init), 0, phase)
-        no_adapter = {weight: value.zero_() for weight, value in self._policy.copy_of_weights().items()}
-        return self._measure_with(no_adapter, 0, phase)
-
-    def _measure_with(self, weights: dict[Tensor, Tensor], step: int, phase: str) -> Outcomes:
-        """Under the adapter of an earlier step."""
-        current = self._policy.copy_of_weights()
-        self._set_weights(weights, step)
-        outcomes = self._measure(phase)
-        self._set_weights(current, self._step)
-        return outcomes
-
-    def _set_weights(self, weights: dict[Tensor, Tensor], step: int) -> None:
-        self._policy.set_weights(weights)
-        if self._witness:
-            self._witness.version = step
-
-    def _judge(self, before: Outcomes) -> None:
-        after = self._measure("scoring after training")
-        if self._parts.rollouts:
-            before = with_crashes_confirmed(self._parts.rollouts, self._data, before)
-        cases = paired_cases(self._data, before, after)
-        try:
-            verdict = verdict_of(self._data, cases, self._step)
-        except NoVerdictError as error:
-            return self._reporter.send(Warned(code="no_verdict", step=self._step, text=str(error)[:1000], keys=[]))
-        best = self._chooser.standing.best
-        if best and best.step != self._step and self._best_weights:
-            outcomes = self._measure_with(self._best_weights, best.step, "scoring the best checkpoint")
-            of_best = paired_cases(self._data, before, outcomes)
-            for case, other in zip(cases, of_best, strict=True):
-                case.best = other.after
-            with suppress(NoVerdictError):
-                verdict.best = verdict_of(self._data, of_best, best.step)
-        self._publish(verdict, cases)
-
-    def _measure(self, phase: str) -> Outcomes:
-        if self._data.cases:
-            self._recorder.begin(phase)
-        return self._parts.evaluator.measure(phase)
 
     def _close_record(self) -> None:
         self._recorder.begin("the last save")
@@ -263,7 +214,7 @@ class _Attempt:
             if is_choosing_step(self._spec.train, self._step, steps):
                 metrics["held_out"] = self._chooser.measure(self._step)
                 if self._chooser.best_at(self._step):
-                    self._best_weights = self._policy.copy_of_weights()
+                    self._held_out.best_weights = self._policy.copy_of_weights()
         finally:  # The step is taken, whatever becomes of its score.
             self._reporter.send(Stepped(step=self._step, steps=steps, metrics=metrics))
             self._reporter.detail(f"step {self._step}/{steps}  {_format(metrics)}")
@@ -285,7 +236,12 @@ class _Attempt:
         if self._has_ranks:  # When another fails, torchrun ends this one at once.
             self._saver.finish()
 
-    def _publish(self, verdict: Verdict, cases: list[Case]) -> None:
+    def _publish_verdict(self, before: Outcomes) -> None:
+        try:
+            verdict, cases = self._held_out.judge(before, self._step, self._chooser.standing.best)
+        except NoVerdictError as error:
+            self._reporter.send(Warned(code="no_verdict", step=self._step, text=str(error)[:1000], keys=[]))
+            return
         self._watch.held_out_compared(self._step, 0, verdict)
         folder = self._workspace.verdict
         folder.mkdir()

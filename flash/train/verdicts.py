@@ -1,5 +1,7 @@
 """Puts a run's outcomes together into its verdict: on the held-out cases, on each suite, and on `RUN/best`."""
 
+from collections import Counter
+
 from flash.core.errors import FlashError
 from flash.core.judging import judge, with_crashes_lowest
 from flash.core.verdict import Case, Verdict
@@ -44,9 +46,17 @@ def verdict_of(data: Data, cases: list[Case], step: int) -> Verdict:
         raise NoVerdictError(f"fewer than two held-out cases could be scored both before and after training{cause}")
     suites = {str(name): _judge(data, cases, name) for name in others}
     verdict.step = step
+    if data.spec.environment.reward:
+        verdict.constant = _score_of_a_constant(cases)
     verdict.suites = [suite for suite in suites.values() if suite]
     verdict.unjudged_suites = [name for name, suite in suites.items() if not suite]
     return verdict
+
+
+def _score_of_a_constant(cases: list[Case]) -> float | None:
+    """None where all have one reference, which is then the task."""
+    counts = Counter(case.expected for case in cases)
+    return max(counts.values()) / len(cases) if len(counts) > 1 else None
 
 
 def _judge(data: Data, cases: list[Case], suite: str | None) -> Verdict | None:

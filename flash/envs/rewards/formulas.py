@@ -242,4 +242,5 @@ def _spelling(formula: str) -> str:
 
 def _is_word(formula: str) -> bool:
     spelling = _spelling(formula)
-    return len(spelling) > 3 and spelling.isalpha()
+    is_ordering = len(spelling) == 3 and spelling.isupper()  # As in ABC, where abc is a product.
+    return spelling.isalpha() and (len(spelling) > 3 or is_ordering)

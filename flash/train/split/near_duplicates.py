@@ -133,8 +133,8 @@ def _pairs(words: Words) -> set[Pair]:
 
 
 def _skeleton(words: Words) -> Words:
-    """Without those that hold a digit."""
-    return tuple(filter(str.isalpha, words))
+    """Without those that hold a digit, or could be a part of a UUID."""
+    return tuple(word for word in words if word.isalpha() and word.strip("abcdef"))
 
 
 def _answer_class(example: Example) -> str | None:
