@@ -32,7 +32,7 @@ def data_of(folder, rows, algorithm="sft", positions=None, **train):
 
 @pytest.mark.parametrize(("algorithm", "low", "high"), [("sft", 1.2e-3, 2.4e-3), ("grpo", 1e-4, 2e-4)])
 def test_the_rate_for_banking77_is_among_those_that_the_sweeps_found_best(algorithm, low, high):
-    assert low <= default_learning_rate(algorithm, SMOL, alpha=64, steps=126) <= high
+    assert low <= default_learning_rate(algorithm, SMOL, alpha=64, steps=126, rows_per_step=32) <= high
 
 
 @pytest.mark.parametrize(("family", "exponent"), [("qwen3", 0.0775), ("llama", 0.781), ("gemma3_text", 0.781)])
@@ -40,13 +40,15 @@ def test_the_rate_for_banking77_is_among_those_that_the_sweeps_found_best(algori
 def test_large_models_get_the_published_rate(family, exponent, hidden):
     model = QWEN.model_copy(update={"family": family, "hidden": hidden})
     published = 5e-4 * (2000 / hidden) ** exponent
-    assert default_learning_rate("sft", model, alpha=32, steps=1000) == pytest.approx(published, rel=0.04)
+    rate = default_learning_rate("sft", model, alpha=32, steps=1000, rows_per_step=128)
+    assert rate == pytest.approx(published, rel=0.04)
 
 
-def test_the_rate_falls_with_alpha_and_with_the_runs_length():
-    rates = [default_learning_rate("sft", QWEN, 64, steps) for steps in (5, 100, 1000, 10_000)]
+def test_the_rate_falls_with_alpha_with_the_runs_length_and_in_small_steps():
+    rates = [default_learning_rate("sft", QWEN, 64, steps, 32) for steps in (5, 100, 1000, 10_000)]
     assert rates[0] == rates[1] > rates[2] > rates[3]
-    assert default_learning_rate("sft", QWEN, 256, 100) == pytest.approx(rates[1] / 2, rel=0.05)
+    assert default_learning_rate("sft", QWEN, 256, 100, 32) == pytest.approx(rates[1] / 2, rel=0.05)
+    assert default_learning_rate("sft", QWEN, 64, 100, 4) == pytest.approx(rates[1] / 2, rel=0.05)
 
 
 def test_small_sets_get_small_steps():

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,9 @@ def make_tasks(data: Path, scratch: Path) -> dict[str, Task]:
         begun = [(row["category"], row["text"].split()[:3], row["text"]) for row in csv.DictReader(file)]
     asked = ({"input": f"{intent}: {' '.join(words)}", "output": text} for intent, words, text in begun)
     messages = {"dataset": _written(scratch / "messages.jsonl", asked)}
+    backwards = ({"input": problem["answer"], "output": problem["question"]} for problem in problems)
+    reversed_problems = {"dataset": _written(scratch / "questions.jsonl", backwards)}
+    replies = {"dataset": _written(scratch / "replies.jsonl", _replies(json.loads(glaive["dataset"].read_bytes())))}
     questions = {"dataset": EXAMPLES / "opd" / "questions.jsonl", "system": "Answer in a few words."}
     city = {"id": EXAMPLES / "grpo" / "environment.py"}
     tools = {"id": EXAMPLES / "tools" / "environment.py"}
@@ -63,10 +67,12 @@ def make_tasks(data: Path, scratch: Path) -> dict[str, Task]:
         "intents-300": Task("sft", banking, intents(300), fitted=True),
         "intents-2000": Task("sft", banking, intents(2000), fitted=True, also_larger=True),
         "solutions": Task("sft", gsm8k, {"max_examples": 1000}, fitted=True),
-        "tool-logs": Task("sft", glaive, {}, fitted=False, also_larger=True),
+        "tool-logs": Task("sft", glaive, {}, fitted=True, also_larger=True),
         "numbers": Task("sft", numbers, {"max_examples": 600}, fitted=False, also_larger=True),
         "sums": Task("sft", sums, {"max_examples": 5000, "eval_examples": 1000}, fitted=False),
         "messages": Task("sft", messages, {"max_examples": 1000}, fitted=False),
+        "questions": Task("sft", reversed_problems, {"max_examples": 150}, fitted=False, also_larger=True),
+        "replies": Task("sft", replies, {}, fitted=False),
         "intents-grpo": Task("grpo", banking, intents(2000), fitted=True, start="intents-300", seeds=2),
         "city-grpo": Task("grpo", city, {}, fitted=True),
         "tools-grpo": Task("grpo", tools, {}, fitted=False, is_slow=True),
@@ -88,6 +94,13 @@ def _sums(problems: list[Row]) -> Iterator[Row]:
     """Arithmetic: the calculator's notes in GSM8K's solutions."""
     found = (pair for problem in problems for pair in re.findall(r"<<([^=>]+)=([\d.]+)>>", problem["answer"]))
     return ({"input": f"{left} =", "output": right} for left, right in dict(found).items())
+
+
+def _replies(logs: list[dict[str, Any]]) -> Iterator[Row]:
+    """Data to text: what Glaive's assistant says of a tool's result."""
+    for result, reply in (pair for log in logs for pair in pairwise(log["conversations"])):
+        if result["from"] == "observation":
+            yield {"input": result["value"], "output": reply["value"]}
 
 
 def _written(file: Path, rows: Iterable[Row]) -> Path:

@@ -154,8 +154,12 @@ class Verdict(BaseModel):
             if counts:
                 sides = [f"{count:,}" for count in (counts.before, counts.after) if count]
                 yield f"{'+'.join(sides)} {name}{'' if counts.after else ' before training'}"
-        if self.clusters and self.clusters < self.cases:
+        if self._has_many_related_cases():
             yield f"{self.clusters:,} of {self.cases:,} independent"
+
+    def _has_many_related_cases(self) -> bool:
+        """A few are usual in any test set, and hardly widen the interval."""
+        return self.clusters is not None and self.clusters < 0.9 * self.cases
 
     def _doubts(self) -> Iterator[str]:
         allowed_for = "the interval holds however they would have gone"
@@ -168,5 +172,5 @@ class Verdict(BaseModel):
             yield f"{self.crashed} made the scorer fail, and have the lowest score"
         if self.over_limit:
             yield f"{self.over_limit} were cut off at the spec's limit, and are scored as they stood"
-        if self.clusters and self.clusters < self.cases:
+        if self._has_many_related_cases():
             yield f"cases of one conversation, and near-duplicates, count as one: {self.clusters:,} are independent"

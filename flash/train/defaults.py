@@ -47,7 +47,8 @@ def with_learning_rate(spec: RunSpec, model: Shape, steps: int, workspace: Works
     alpha = spec.train.lora_alpha
     if spec.train.init_from_adapter:
         alpha = json.loads((workspace.init / ADAPTER_FILES[0]).read_bytes())["lora_alpha"]
-    return spec.with_derived({"learning_rate": default_learning_rate(spec.algorithm, model, alpha, steps)})
+    rate = default_learning_rate(spec.algorithm, model, alpha, steps, spec.rows_per_step)
+    return spec.with_derived({"learning_rate": rate})
 
 
 def describe_derived(spec: RunSpec) -> str:

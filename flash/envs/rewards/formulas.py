@@ -242,5 +242,5 @@ def _spelling(formula: str) -> str:
 
 def _is_word(formula: str) -> bool:
     spelling = _spelling(formula)
-    is_ordering = len(spelling) == 3 and spelling.isupper()  # As in ABC, where abc is a product.
+    is_ordering = len(spelling) == 3 and formula.isupper()  # As in ABC, where abc is a product.
     return spelling.isalpha() and (len(spelling) > 3 or is_ordering)
