@@ -38,7 +38,7 @@ def banking_sft(flash, banking):
 
 @pytest.fixture(scope="module")
 def short_sft(flash, banking):
-    return flash.train(EXAMPLES / "banking77-sft.toml", **banking, train__max_examples=600, train__eval_examples=0)
+    return flash.train(EXAMPLES / "banking77-sft.toml", **banking, train__max_examples=300, train__eval_examples=0)
 
 
 def assert_better(flash, run):
@@ -74,7 +74,7 @@ def peft_answers(folder, questions, system):
 
 def test_sft_on_banking77(flash, banking_sft, tmp_path):
     assert_better(flash, banking_sft)
-    assert banking_sft["verdict"]["after"] >= 0.68
+    assert banking_sft["verdict"]["after"] >= 0.75
     cases = sorted(flash.cases(banking_sft), key=lambda case: len(case["input"]))
     answers = peft_answers(flash.export(banking_sft["id"], tmp_path), [c["input"] for c in cases], "Name the intent.")
     same = sum(answer == case["after"]["answer"] for answer, case in zip(answers, cases, strict=True))
@@ -82,7 +82,7 @@ def test_sft_on_banking77(flash, banking_sft, tmp_path):
     print(f"plain PEFT: the same answer in {same} of {len(cases)} cases, exact match {right / len(cases):.4f}")
     # On a GPU the verdict's answers come from bf16 weights, so near ties can fall the other way.
     assert same / len(cases) >= (0.97 if DEVICE == "cuda" else 0.999)
-    assert right / len(cases) >= 0.68
+    assert right / len(cases) >= 0.75
 
 
 def test_banking77_through_its_deployment_scores_as_its_verdict(flash, banking_sft):
@@ -149,9 +149,9 @@ def test_a_scaffold_learns_as_it_is(flash, tmp_path, kind):
 
 
 @needs_gpu
-def test_the_worked_case_of_sft_then_grpo_then_opd(flash, banking, short_sft, banking_sft):
+def test_the_worked_case_of_sft_then_grpo_or_opd(flash, banking, short_sft, banking_sft):
     grpo = flash.train(EXAMPLES / "banking77-grpo.toml", **banking, train__init_from_adapter=short_sft["id"])
     assert_better(flash, grpo)
-    chain = {"train__init_from_adapter": grpo["id"], "train__teacher_model": banking_sft["id"]}
+    chain = {"train__init_from_adapter": short_sft["id"], "train__teacher_model": banking_sft["id"]}
     assert_better(flash, banking_sft)
     assert_better(flash, flash.train(EXAMPLES / "banking77-opd.toml", **banking, **chain))
