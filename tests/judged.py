@@ -8,23 +8,16 @@ from flash.train.profiling import make_profile
 from flash.train.reporter import Reporter
 from flash.train.rollouts import Rollouts
 from flash.train.verdicts import paired_cases, verdict_of
-from tests.scripted import RENDERER
+from tests.scripted import RENDERER, ScriptedSampler
 from tests.tiny import END
 
 
-class Answering:
+class Answering(ScriptedSampler):
     """A sampler for which `answer(question)` is the text that follows the user's last turn."""
 
-    gathering = False
-
-    def __init__(self, answer):
-        self.answer, self.waiting, self.sampled = answer, {}, 0
-
-    def rest(self):
-        assert not self.waiting
-
-    def add(self, key, request):
-        self.waiting[key] = request
+    def __init__(self):
+        super().__init__(None)
+        self.answer, self.sampled = None, 0
 
     def step(self):
         ended, waiting, self.waiting = {}, self.waiting, {}
@@ -38,7 +31,7 @@ class Answering:
 
 class Trial:
     def __init__(self, task, data):
-        self.task, self.data, self.events, self.sampler = task, data, [], Answering(None)
+        self.task, self.data, self.events, self.sampler = task, data, [], Answering()
         profile = make_profile(data, None, task.multi_turn, MODELS["Qwen/Qwen3-0.6B"], None)
         self.limits = AnswerLimits.of(data.spec, profile, None)
         self.rollouts = Rollouts(self.sampler, RENDERER, task, Reporter(self.events.append), profile.longest)
