@@ -312,7 +312,7 @@ def test_load_records_takes_the_encodings_that_it_is_told(tmp_path, monkeypatch)
     monkeypatch.setattr(datasets, "_encodings", {})
     monkeypatch.setattr(datasets, "_default_encoding", None)
     datasets.use_encodings(detect_encodings(tmp_path), "utf-8")
-    monkeypatch.delattr("chardet.detect")
+    monkeypatch.delattr("chardet.detect_all")
     assert datasets.load_records(tmp_path / "a.csv")[0]["input"] == TEXTS["cp1251"]
 
 
@@ -443,3 +443,13 @@ def test_the_marks_of_tracing_tools_reject_an_answer(tmp_path, mark):
 )
 def test_a_logged_response_trains_its_message_and_not_its_envelope(tmp_path, response):
     assert answers(read(tmp_path, [{"messages": [{"role": "user", "content": "2+2"}], "response": response}])) == ["4"]
+
+
+@pytest.mark.parametrize("words", ["très bien, merci", "à la carte", "£20 refund", "Zoë Müller-Ångström", "crème"])
+@pytest.mark.parametrize("rows", [1, 30])
+def test_a_few_western_accents_are_read_rightly_or_asked_about(tmp_path, words, rows):
+    (tmp_path / "a.csv").write_bytes(table(words, rows=rows).encode("cp1252"))
+    try:
+        assert {record.fields["input"] for record in read_records(tmp_path / "a.csv")} == {words}
+    except InputError as error:
+        assert "too few accents" in str(error) and "encoding = " in str(error)

@@ -11,13 +11,17 @@ DAMAGE = "\0"
 """Stands for bytes that do not decode, so that a reader can name their line. No text holds it otherwise."""
 NOT_TEXT = "this is not text (it holds a damaged byte or a NUL); mend it, or save the file as UTF-8"
 CODE_FENCE = "this is a Markdown code fence; remove it, and the one that closes it"
-UNKNOWN_ENCODING = "its encoding cannot be told (it may be damaged, or not text); save it as UTF-8"
+UNKNOWN_ENCODING = (
+    "its encoding cannot be told (it may have too few accents, be damaged, or not be text); save it as UTF-8"
+)
 
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp874", "cp932", "gb18030", "cp949", "big5hkscs", *(f"cp{page}" for page in range(1250, 1259))),
 )
 _LEAST_CONFIDENCE = 0.01
+# A few accents fit several Latin code pages. The commonest, 1252, takes a tie; where it is close behind, Flash asks.
+_A_TIE, _TOO_CLOSE = 0.8, 0.4
 _SAMPLE = 2**14  # chardet's statistics read no more.
 _BLOCK = 128
 
@@ -54,14 +58,22 @@ def detect_encoding(stream: IO[bytes]) -> str | None:
     sample = _beyond_ascii(stream)
     if _is_damaged_utf8(sample):
         return "utf-8"
-    found = chardet.detect(
+    found = chardet.detect_all(
         sample,
+        ignore_threshold=True,
         max_bytes=_SAMPLE,
         include_encodings=_ENCODINGS,
         no_match_encoding=None,
         compat_names=False,
     )
-    return found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
+    encoding, confidence = found[0]["encoding"], found[0]["confidence"]
+    if encoding is None or confidence < _LEAST_CONFIDENCE:
+        return None
+    western = next((one["confidence"] / confidence for one in found if one["encoding"] == "cp1252"), 0)
+    if western >= _A_TIE:
+        return "cp1252"
+    is_ambiguous = western >= _TOO_CLOSE and sample.decode(encoding, "replace") != sample.decode("cp1252", "replace")
+    return None if is_ambiguous else encoding
 
 
 def _is_damaged_utf8(sample: bytes) -> bool:
