@@ -94,6 +94,10 @@ def test_in_a_copy_of_a_runs_spec_the_values_are_the_users(tmp_path):
     assert spec.user_set("max_completion_tokens")
 
 
+def test_an_algorithm_may_be_written_in_capitals():
+    assert make_spec("GRPO", dataset="rows.csv", reward="exact").algorithm == "grpo"
+
+
 def test_a_ruinous_rate_is_an_error_but_a_stored_run_keeps_it():
     tables = {"model": "a/b", "environment": {"dataset": "rows.csv"}, "train": {"learning_rate": 50}}
     with pytest.raises(InputError, match=r"train\.learning_rate: 50 would ruin the model"):

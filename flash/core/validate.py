@@ -87,6 +87,8 @@ def stored_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda ke
     """That of a run which was accepted. It keeps its values, also those that a new run would be refused for."""
     tables = copy.deepcopy(tables)
     _drop_what_is_off(tables)
+    if isinstance(tables.get("algorithm"), str):  # People write "SFT".
+        tables["algorithm"] = tables["algorithm"].lower()
     problems: list[Problem] = []
     try:
         given = RunSpec.model_validate(tables)
