@@ -60,7 +60,8 @@ class Run:
         run = self.flash.json("runs", "status", self.id, "-f")
         weights = (self.flash.export(self.id, self.folder / "out") / "adapter_model.safetensors").read_bytes()
         steps = [(s["step"], s["loss"], s["reward"]) for s in self.flash.json("runs", "metrics", self.id)]
-        return (weights, steps, run["verdict"]), [(a["from_step"], a["reason"]) for a in run["attempts"]]
+        verdict = run["verdict"] | {"digest": None}  # Each run's environment has another folder as its parameter.
+        return (weights, steps, verdict), [(a["from_step"], a["reason"]) for a in run["attempts"]]
 
 
 @pytest.fixture(scope="module")
