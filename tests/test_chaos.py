@@ -116,7 +116,8 @@ class Job:
         metrics = [(one["step"], one["loss"], one["reward"]) for one in self.get("/metrics")]
         assert [step for step, _, _ in metrics] == list(range(1, run["step"] + 1))
         adapters = {one["step"]: one["files"]["adapter_model.safetensors"] for one in checkpoints}
-        return metrics, adapters, run["verdict"]
+        # Each run's environment has another folder as its parameter, and so another digest.
+        return metrics, adapters, run["verdict"] and run["verdict"] | {"digest": None}
 
 
 class Faults:
