@@ -6,7 +6,6 @@ import re
 import shlex
 import tomllib
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -181,7 +180,8 @@ def _python(text):
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "flash":
             for one in node.names:
-                _require(hasattr(import_module(node.module), one.name), f"{node.module} has no {one.name}")
+                module = __import__(node.module, fromlist=[one.name])  # As `from` does, it also finds a submodule.
+                _require(hasattr(module, one.name), f"{node.module} has no {one.name}")
 
 
 def _link(address, page):
