@@ -47,7 +47,7 @@ lint: install
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
 
-# What CI has no time for.
+# Tests that take long, such as the chaos test and the images' installation.
 slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
 
