@@ -70,6 +70,19 @@ def test_ids_that_name_nothing_or_too_much(world):
     assert "Invalid JSON" in world.user.post("/envs", content=b"\xff").json()["detail"]
 
 
+def test_an_id_with_a_project_never_gives_or_deletes_another_projects_code(world):
+    ours = world.push(tar_gz({"environment.py": b"ours"}), project_id="ours").json()
+    assert world.user.get("/envs/acme/ours/sums").json() == ours
+    theirs = world.push(tar_gz({"environment.py": b"theirs"}), project_id="theirs").json()
+    for refused in (submit(world, "acme/ours/sums"), world.user.delete("/envs/acme/ours/sums")):
+        assert refused.status_code == 422
+        assert f"`sums@{ours['digest'][:12]}` in ours" in refused.text
+    assert world.user.get(f"/envs/acme/ours/{ours['pinned']}").json() == ours
+    assert world.user.delete("/envs/acme/ours/sums", headers={"X-Freesolo-Project-Id": "ours"}).json() == [ours]
+    assert submit(world, "acme/ours/sums").status_code == 422
+    assert world.user.get("/envs/acme/theirs/sums").json() == theirs
+
+
 def test_delete_takes_a_version_a_projects_versions_or_all(world):
     pinned = [world.push(tar_gz({"environment.py": b"%d" % n}), project_id=f"p{n}").json()["pinned"] for n in range(4)]
 

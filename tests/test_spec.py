@@ -124,7 +124,8 @@ def test_an_id_is_a_path_if_there_is_one_and_else_a_pushed_environment(spec_file
         return load_spec(spec_file, overrides=[f"environment.id={value}"]).environment.id
 
     assert located("sums") == str(tmp_path / "sums")
-    assert [located(value) for value in ("other", "sums@1a2b", "org/project/sums")] == ["other", "sums@1a2b", "sums"]
+    for pushed in ("other", "sums@1a2b", "org/project/sums"):
+        assert located(pushed) == pushed
     for value in ("./other", "other.py", "sums/a/b", "a/b", "/no/where"):
         with pytest.raises(InputError, match="does not exist"):
             located(value)

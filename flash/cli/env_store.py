@@ -126,7 +126,7 @@ def delete(
     from flash.core.ids import EnvironmentRef, short_id
 
     wanted, client = EnvironmentRef.parse(reference), connect()
-    found = client.environment(reference)
+    found = client.environment(reference if wanted.digest else wanted.name)
     what = short_id(found.pinned) if wanted.digest else f"every version of {wanted.name}"
     what += f" in the project {project}" if project else ""
     confirm_deleting(what, yes)

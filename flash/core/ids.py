@@ -21,7 +21,7 @@ LONGEST_PROJECT = 500
 SHORT_DIGEST = 12
 
 _NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{LONGEST_NAME - 1}}}(?<!\.py)")
-_ENVIRONMENT = re.compile(rf"(?:\w[\w.-]*/\w[\w.-]*/)?({_NAME.pattern})(?:@([0-9a-f]{{4,64}}))?")
+_ENVIRONMENT = re.compile(rf"(?:(\w[\w.-]*)/(\w[\w.-]*)/)?({_NAME.pattern})(?:@([0-9a-f]{{4,64}}))?")
 _GITHUB = re.compile(r"github:|git@github\.com:|(https?://)?(www\.)?github\.com/")
 _RUN_ID = re.compile(r"run-[0-9a-f]{8}")
 _REFERENCE = re.compile(rf"({_RUN_ID.pattern})(?:/(?:step-([0-9]+)|(final)|(best)))?")
@@ -46,11 +46,14 @@ class CheckpointRef(NamedTuple):
 
 
 class EnvironmentRef(NamedTuple):
-    """`NAME` (its newest version) or `NAME@DIGEST`. Of Freesolo's `org/project/name`, only the name counts."""
+    """`NAME` (its newest version), `NAME@DIGEST`, or Freesolo's `org/project/name`."""
 
     name: str
     digest: str = ""
     """Or the start of one."""
+    org: str = ""
+    """Only kept, since a key decides the organisation."""
+    project: str = ""
 
     @classmethod
     def parse(cls, text: str) -> "EnvironmentRef":
@@ -61,10 +64,13 @@ class EnvironmentRef(NamedTuple):
             raise InputError(
                 f"`{text}` does not name a pushed environment; write NAME, or NAME@DIGEST with at least 4 of its digits"
             )
-        return cls(match[1], match[2] or "")
+        org, project, name, digest = match.groups(default="")
+        return cls(name, digest, org, project)
 
     def __str__(self) -> str:
-        return f"{self.name}@{self.digest}" if self.digest else self.name
+        if self.digest:
+            return f"{self.name}@{self.digest}"
+        return f"{self.org}/{self.project}/{self.name}" if self.project else self.name
 
 
 def environment_name(text: str) -> str:

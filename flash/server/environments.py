@@ -10,10 +10,10 @@ from sqlalchemy.orm import Session
 
 from flash.core.contents import Contents, check_environment
 from flash.core.errors import InputError, NotFoundError, UnavailableError, did_you_mean
-from flash.core.ids import EnvironmentRef
+from flash.core.ids import EnvironmentRef, short_id
 from flash.core.wire import Environment
 from flash.server import holds
-from flash.server.accounts import find_org, use_project
+from flash.server.accounts import find_org, find_project, use_project
 from flash.server.columns import now
 from flash.server.plane import Plane
 from flash.server.tables import EnvironmentRow
@@ -55,7 +55,10 @@ def _record(plane: Plane, org: str, name: str, archive: bytes, contents: Content
 def withdraw(plane: Plane, org: str, reference: str, project: str) -> list[Environment]:
     with plane.sessions.begin() as session:
         find_org(session, org, lock=True)
-        rows = [row for row in find_versions(session, org, reference) if not project or row.project == project]
+        wanted = EnvironmentRef.parse(reference)
+        if project:
+            wanted = wanted._replace(project="")
+        rows = [row for row in find_versions(session, org, wanted) if not project or row.project == project]
         if not rows:
             raise NotFoundError(f"`{reference}` was not pushed to the project `{project}`")
         holds.release(session, org, [_holder(row) for row in rows], plane.clock())
@@ -64,9 +67,10 @@ def withdraw(plane: Plane, org: str, reference: str, project: str) -> list[Envir
         return [view_environment(row) for row in rows]
 
 
-def find_versions(session: Session, org: str, reference: str) -> list[EnvironmentRow]:
+def find_versions(session: Session, org: str, reference: EnvironmentRef) -> list[EnvironmentRow]:
     """Every version of a bare name, newest first, or the one that a digest names."""
-    name, digest = EnvironmentRef.parse(reference)
+    name = reference.name
+    digest = reference.digest
     own = select(EnvironmentRow).where(EnvironmentRow.org == org)
     versions = session.scalars(own.where(EnvironmentRow.name == name).order_by(EnvironmentRow.pushed_at.desc())).all()
     if not versions:
@@ -77,12 +81,23 @@ def find_versions(session: Session, org: str, reference: str) -> list[Environmen
         raise NotFoundError(f"`{name}` has no version {digest}; `flash env list` shows its versions")
     if digest and len(matching) > 1:
         raise InputError(f"`{reference}` fits {len(matching)} versions; give more of the digest")
+    if reference.project and not digest:
+        _require_one_project(session, org, reference, matching)
     return matching
+
+
+def _require_one_project(session: Session, org: str, reference: EnvironmentRef, versions: list[EnvironmentRow]) -> None:
+    """Projects share a name, so `org/project/name` could otherwise train or delete another project's code."""
+    newest = {row.project: row for row in reversed(versions) if row.project}
+    projects = {use.id for label in [*newest, reference.project] if (use := find_project(session, org, label))}
+    if len(projects) > 1:
+        choices = [f"`{short_id(view_environment(row).pinned)}` in {label}" for label, row in newest.items()]
+        raise InputError(f"`{reference}` could be another project's; name a version: {', '.join(choices)}")
 
 
 def find_environment(plane: Plane, org: str, reference: str) -> Environment:
     with plane.reads.begin() as session:
-        return view_environment(find_versions(session, org, reference)[0])
+        return view_environment(find_versions(session, org, EnvironmentRef.parse(reference))[0])
 
 
 def view_environment(row: EnvironmentRow) -> Environment:
