@@ -113,6 +113,7 @@ NUMBERS_IN_OTHER_FORMS = [
     ("The answer is twenty-one.", 21, [1, 20]),
     ("Twelve.", 12, []),
     ("Es sind 3,5 Liter.", 3.5, [5, 35]),
+    ("Das kostet 1.250,50 €.", 1250.5, [50, 1.25]),
 ]
 NO_ONE_NUMBER = [
     "The answer is 14 or 15.",

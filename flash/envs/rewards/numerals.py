@@ -41,7 +41,8 @@ _LATEX = [
 
 CURRENCY = r"(?: [$€£¥₹₩] | \b(?:USD|EUR|GBP|Rs\.?) )"
 _DECIMAL = r"""(?>
-      \d{1,3} (?: (?:,\d{3})+ | (?:,\d\d){1,8},\d{3} | (?:\ \d{3})+(?!/) ) (?!\d) (?:\.\d+)?  # In thousands, or lakhs.
+      [1-9]\d{0,2} (?:\.\d{3})+ ,\d\d?(?![\d)\]]|[.,]\d)  # Points between thousands, as its decimal comma shows.
+    | \d{1,3} (?: (?:,\d{3})+ | (?:,\d\d){1,8},\d{3} | (?:\ \d{3})+(?!/) ) (?!\d) (?:\.\d+)?  # In thousands, or lakhs.
     | \d++ (?: \.\d+ | ,\d\d?(?![\d)\]]|,\d) )?  # A point, or a decimal comma where it makes no pair.
     | (?<![\w.]) \.\d+
 )"""
@@ -125,4 +126,6 @@ def number_of(numeral: re.Match[str]) -> Number | None:
 
 
 def _decimal(text: str) -> Decimal:
+    if _DECIMAL_COMMA.search(text):
+        text = text.replace(".", "")
     return Decimal(_DECIMAL_COMMA.sub(".", text).replace(",", "").replace(" ", ""))
