@@ -72,7 +72,7 @@ EXTRAS := --extra server --extra dev
 ON_GPU := --python-version 3.12 --python-platform x86_64-manylinux_2_35
 PINS := flash/worker/image/pins.txt
 lock:
-	$(COMPILE) $(EXTRAS) --extra kubernetes --extra postgres --extra s3 --extra train --universal --python-version 3.11 -o requirements/cpu.txt
+	$(COMPILE) $(EXTRAS) --extra clients --extra kubernetes --extra postgres --extra s3 --extra train --universal --python-version 3.11 -o requirements/cpu.txt
 	$(COMPILE) $(EXTRAS) --extra gpu --extra bench $(ON_GPU) -o requirements/gpu.txt
 	@# Without torch's CUDA packages, pip can take a CPU build of it wherever one is on offer.
 	grep -vE '^(nvidia-|cuda-)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt
