@@ -9,15 +9,19 @@ from pydantic import BaseModel, ConfigDict, Field
 from flash.core.events import Step
 from flash.core.ids import Digest
 from flash.core.machines import ProviderName
+from flash.core.probe import PROBE_FILE
+from flash.core.prompting import PROMPTING_FILE
 from flash.core.settings import Device
 from flash.core.spec import Name
 from flash.core.structured import StructuredOutputs
-from flash.core.wire import Checkpoint, HubToken
+from flash.core.wire import ADAPTER_FILES, Checkpoint, HubToken
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 IDLE_SECONDS = 600
 # How long the requests under way get when a machine is given back.
 DRAIN_SECONDS = 600
+# All that a machine which serves may read of a checkpoint.
+SERVED_FILES = (*ADAPTER_FILES, PROBE_FILE, PROMPTING_FILE)
 
 Tally = Annotated[int, Field(ge=0, le=10**12)]
 
@@ -149,6 +153,8 @@ class Adapter(BaseModel):
     thinking: bool
     today: date
     """The date that the template saw in training."""
+    system: str | None = None
+    """The spec's, for a checkpoint that does not hold its own."""
     stop_sequences: list[str] = []
     structured_outputs: StructuredOutputs | None = None
 

@@ -7,10 +7,10 @@ from anyio import to_thread
 from fastapi import Depends, Request, Response
 
 from flash.core.caches import CACHE_LIMITS
+from flash.core.deployments import SERVED_FILES
 from flash.core.errors import NotFoundError, RefusedError
 from flash.core.events import Orders, Report
-from flash.core.probe import PROBE_FILE
-from flash.core.wire import ADAPTER_FILES, Assignment, NextAttempt
+from flash.core.wire import Assignment, NextAttempt
 from flash.server import caches, holds, keeping
 from flash.server.accounts import hash_token
 from flash.server.deploying.stock import wanted_by
@@ -82,7 +82,7 @@ def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: R
     if assignment.serves:
         with plane.reads.begin() as session:
             adapters = [one.checkpoint.files for one in wanted_by(session, worker)]
-        checkpoints = [{name: one[name] for name in (*ADAPTER_FILES, PROBE_FILE) if name in one} for one in adapters]
+        checkpoints = [{name: one[name] for name in SERVED_FILES if name in one} for one in adapters]
     is_package = digest == assignment.package and not assignment.serves
     if not is_package and not any(digest in one.values() for one in (*checkpoints, *assignment.folders.values())):
         raise NotFoundError(f"this attempt has no artifact {digest}")
