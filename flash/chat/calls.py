@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from flash.core.messages import Tool, tool_call
 
@@ -79,19 +80,68 @@ def _from_xml(body: str, tools: Sequence[Tool]) -> dict[str, Any]:
     if not match:
         raise ValueError("it holds no <function=...></function>")
     function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == match[1]), {})
-    schemas = (function.get("parameters") or {}).get("properties") or {}
-    arguments = {name: _typed(value, schemas.get(name) or {}) for name, value in _PARAMETER.findall(match[2])}
+    root = function.get("parameters")
+    arguments = {name: _typed(value, _schemas_of(name, root)) for name, value in _PARAMETER.findall(match[2])}
     return tool_call(match[1], arguments)
 
 
-def _typed(value: str, schema: dict[str, Any]) -> Any:
+def _typed(value: str, schemas: list[dict[str, Any]]) -> Any:
     """This form writes "7" and 7 alike, so only the tool's schema can tell them apart."""
-    if "string" in schema.get("type", ()):
-        return value
     try:
-        return _PYTHON_WORDS[value] if value in _PYTHON_WORDS else _loads(value)
+        parsed = _PYTHON_WORDS[value] if value in _PYTHON_WORDS else _loads(value)
     except (ValueError, RecursionError):
         return value
+    if not any(_admits(schema, value, "string") for schema in schemas):
+        return parsed
+    # Where both would do, a number stays text, as a postcode must. `None`, a list or an object does not.
+    kind = {type(None): "null", list: "array", dict: "object"}.get(type(parsed))
+    return parsed if kind and any(_admits(schema, parsed, kind) for schema in schemas) else value
+
+
+def _admits(schema: dict[str, Any], value: Any, kind: str) -> bool:
+    if "const" in schema:
+        return schema["const"] == value
+    if isinstance(schema.get("enum"), list):
+        return value in schema["enum"]
+    kinds = schema.get("type")
+    return kind in (kinds if isinstance(kinds, list) else [kinds]) or (
+        kind == "null" and schema.get("nullable") is True
+    )
+
+
+def _schemas_of(name: str, root: Any) -> list[dict[str, Any]]:
+    """Each that an argument may follow."""
+    own = []
+    for parameters in _alternatives([root], root):
+        properties = parameters.get("properties")
+        is_named = isinstance(properties, dict) and name in properties
+        own.append(parameters["properties"][name] if is_named else parameters.get("additionalProperties"))
+    return _alternatives(own, root)
+
+
+def _alternatives(schemas: list[Any], root: Any) -> list[dict[str, Any]]:
+    """These, and all that they combine or refer to. Each is visited once, since references may form a circle."""
+    found: dict[int, dict[str, Any]] = {}
+    waiting = list(schemas)
+    while waiting:
+        schema = waiting.pop()
+        if isinstance(schema, dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            waiting.append(_referred_to(schema.get("$ref"), root))
+            for key in ("anyOf", "oneOf", "allOf"):
+                waiting += schema[key] if isinstance(schema.get(key), list) else []
+    return list(found.values())
+
+
+def _referred_to(reference: Any, root: Any) -> Any:
+    """Only within the tool's own schema: nothing is fetched."""
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    target = root
+    for step in unquote(reference).split("/")[1:]:
+        holder = {str(index): one for index, one in enumerate(target)} if isinstance(target, list) else target
+        target = holder.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(holder, dict) else None
+    return target
 
 
 def _loads(text: str) -> Any:
