@@ -152,6 +152,10 @@ class Site:
                 self.hosts[name] = _Hosting(self, order.variables["FLASH_WORKER_TOKEN"])
                 self.hosts[name].start()
 
+    @property
+    def last_prompt(self):
+        return self.renderer.as_seen(self.backend.asked[-1].prompt.tokens)
+
     def ask(self, model, messages=HELLO, **fields):
         """A greedy chat completion, with its tokens and their log-probs."""
         asked = {"max_tokens": 8, "temperature": 0, "logprobs": True, "return_token_ids": True} | fields
@@ -167,13 +171,17 @@ class Oracle:
         self._policy = Policy.load(source, "cpu")
         self._policy.load_adapter(adapter, trainable=False)
 
-    @torch.no_grad()
     def gap(self, answer, images=()):
-        """The mean distance of an answer's log-probs from these."""
-        prompt, choice = answer["prompt_token_ids"], answer["choices"][0]
-        trained = list(range(len(prompt), len(tokens := prompt + choice["token_ids"])))
+        """The mean distance of a chat completion's log-probs from these."""
+        choice = answer["choices"][0]
+        served = [one["logprob"] for one in choice["logprobs"]["content"]]
+        return self.distance(answer["prompt_token_ids"] + choice["token_ids"], served, images)
+
+    @torch.no_grad()
+    def distance(self, tokens, served, images=()):
+        """`served` are the log-probs of the last tokens."""
+        trained = list(range(len(tokens) - len(served), len(tokens)))
         sample = Sample(tokens, trained, [1.0] * len(trained), images=images)
         (ours,) = token_logprobs(ReferenceForward(self._policy, plan()), [sample])
-        served = [one["logprob"] for one in choice["logprobs"]["content"]]
         print(f"gap {(gap := distance(ours, served)):.2g}", end="; ")
         return gap

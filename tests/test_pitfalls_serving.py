@@ -23,6 +23,7 @@ from tests.test_serving import write_talker
 LONG = {"model": "model", "ignore_eos": True}
 PROTOCOLS = {
     "/chat/completions": LONG | {"messages": HELLO, "max_tokens": 4000},
+    "/completions": LONG | {"prompt": "Hello", "max_tokens": 4000},
     "/responses": LONG | {"input": HELLO, "max_output_tokens": 4000},
     "/v1/messages": LONG | {"messages": HELLO, "max_tokens": 4000},
 }
@@ -55,10 +56,6 @@ def posting(site, path, body, length=None):
         yield connection
 
 
-def last_prompt(site):
-    return site.renderer.as_seen(site.backend.asked[-1].prompt.tokens)
-
-
 def test_an_adapter_whose_keys_match_no_module_fails_to_load(site):
     failed = site.deploy(site.run, step=2, name="nested")
     assert failed.state == "failed" and "keys match no layer of the model" in failed.message
@@ -70,18 +67,18 @@ def test_an_adapter_whose_keys_match_no_module_fails_to_load(site):
 def test_system_and_developer_messages_become_one_at_the_start(site, order):
     messages = [{"role": role, "content": f"The {role}'s."} for role in order.split()]
     site.openai.chat.completions.create(model="model", messages=messages, max_tokens=1)
-    prompt = last_prompt(site)
+    prompt = site.last_prompt
     assert prompt.startswith("<|im_start|>system\nThe system's.\n\nThe developer's.<|im_end|>\n<|im_start|>user\n")
     assert (prompt.count("developer"), prompt.count("<|im_start|>")) == (1, 5)
     site.openai.responses.create(model="model", input=messages, max_output_tokens=1)
-    assert last_prompt(site) == prompt
+    assert site.last_prompt == prompt
 
 
 def test_a_continued_message_of_a_reasoning_model_goes_on_as_content(site):
     site.backend.script, begun = saying(site.renderer, " is 4."), {"role": "assistant", "content": "The sum"}
     (choice,) = site.ask("model", [*HELLO, begun], continue_final_message=True, max_tokens=50)["choices"]
     assert choice["message"] == {"role": "assistant", "content": " is 4."}
-    assert last_prompt(site).endswith("assistant\n<think>\n\n</think>\n\nThe sum")
+    assert site.last_prompt.endswith("assistant\n<think>\n\n</think>\n\nThe sum")
     message = site.anthropic.messages.create(model="model", messages=[*HELLO, begun], max_tokens=50)
     assert [(block.type, block.text) for block in message.content] == [("text", " is 4.")]
 

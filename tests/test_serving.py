@@ -178,6 +178,15 @@ class TestText:
         assert (last.content[0].text, last.stop_reason, last.stop_sequence) == ("Grüße, 世界. ", "stop_sequence", "END")
         assert_shows_the_call_and_its_result(site)
 
+    @pytest.mark.parametrize("opening", ["<", "{"])
+    def test_a_json_format_leaves_room_for_a_call(self, site, opening):
+        """As the Agents SDK asks, for an agent that has tools and an `output_type`."""
+        schema = {"type": "json_schema", "json_schema": {"name": "days", "schema": DAYS}}
+        (token,) = site.renderer.tokenizer.encode(opening)
+        asked = {"tools": [{"type": "function", "function": FUNCTION}], "response_format": schema, "max_tokens": 11}
+        (choice,) = site.ask("first", logit_bias={str(token): 100}, **asked)["choices"]
+        assert choice["raw_text"].startswith("<tool_call>" if opening == "<" else "{")
+
     def test_new_weights_under_a_name_answer_as_from_a_cold_start_and_no_request_is_dropped(self, site):
         moved, answers = threading.Event(), []
         long = [{"role": "user", "content": "A prefix that is worth caching. " * 8}]
@@ -247,6 +256,13 @@ class TestLinearAttentionAndImages:
         items = [{"type": "input_text", "text": "What?"}, {"type": "input_image", "image_url": vision.data_uri(red)}]
         seeing.openai.responses.create(model="first", input=[{"role": "user", "content": items}], max_output_tokens=1)
         assert [one.prompt for one in seeing.backend.asked[-2:]] == [shown(red)] * 2
+
+    def test_a_prompt_is_scored_as_the_trainer_scores_it(self, seeing):
+        tokens = seeing.renderer.prompt(HELLO)
+        asked = {"model": "first", "prompt": tokens, "echo": True, "logprobs": 2, "max_tokens": 0}
+        served = seeing.openai.completions.create(**asked).choices[0].logprobs.token_logprobs[1:]
+        own, other = (x.distance(tokens, served) for x in (seeing.oracles.first, seeing.oracles.second))
+        assert own < 3 * seeing.tolerance and own < other
 
     def test_a_large_image_under_the_limit_is_answered(self, seeing):
         url = vision.data_uri(vision.png(size=(1300, 1300)))

@@ -109,26 +109,28 @@ def undeploy(target: Target, json: Json = False) -> None:
 def chat(
     target: Target,
     message: Annotated[str, typer.Option("--message", "-m", help="What to say.")],
-    system: Annotated[str | None, typer.Option(help="By default, the run's `environment.system`.")] = None,
+    system: Annotated[str | None, typer.Option(help="By default, the one that it was trained with.")] = None,
     max_tokens: MaxTokens = 512,
     temperature: Temperature = 0,
     json: Json = False,
 ) -> None:
-    """Ask a deployed model one thing. Its reasoning goes to standard error."""
+    """Ask a deployed model one thing, with the tools that it was trained with. Its reasoning goes to standard error."""
     from flash.cli import console
     from flash.cli.embedded import connect
 
     client = connect()
     deployment = deployed_as(client, target)[0]
-    if system is None:
-        system = client.run(deployment.checkpoint.partition("/")[0]).spec["environment"].get("system")
+    # Where there is none, the endpoint adds the trained one.
     messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": message}]
-    settings = {"max_tokens": max_tokens, "temperature": temperature}
+    settings: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
+    if tools := _trained_tools(client, deployment):
+        settings["tools"] = tools
     if not deployment.awake:
         console.note(f"Waking {deployment.model}", "dim")
     if json:
         return console.print_json(client.chat(deployment.model, messages, **settings))
     finish, has_reasoned = None, False
+    has_spoken = False
     for chunk in client.stream_chat(deployment.model, messages, **settings):
         delta, finish = chunk["choices"][0]["delta"], chunk["choices"][0]["finish_reason"]
         if thought := delta.get("reasoning_content"):
@@ -138,6 +140,13 @@ def chat(
             console.err.print(end="\n" * has_reasoned)
             console.out.print(console.text(said), end="")
             has_reasoned = False
+            has_spoken = True
+        for call in delta.get("tool_calls", ()):
+            console.err.print(end="\n" * has_reasoned)
+            written = f"{call['function']['name']}({call['function']['arguments']})"
+            console.out.print(console.text("\n" * has_spoken + written), end="")
+            has_reasoned = False
+            has_spoken = True
     console.say()
     if finish == "length":
         console.warn("the answer was cut off; raise --max-tokens")
@@ -158,6 +167,20 @@ def deployed_as(client: "Client", target: str) -> list["Deployment"]:
     if not found:
         raise NotFoundError(f"`{target}` is not deployed; `flash models deployments` lists what is")
     return sorted(found, key=lambda one: (one.state != "ready", one.state == "failed"))
+
+
+def _trained_tools(client: "Client", deployment: "Deployment") -> list[dict[str, Any]]:
+    from pathlib import Path
+    from tempfile import TemporaryDirectory
+
+    from flash.core.prompting import PROMPTING_FILE, Prompting
+
+    checkpoint = client.checkpoint(deployment.checkpoint)
+    if PROMPTING_FILE not in checkpoint.files:
+        return []
+    with TemporaryDirectory(prefix="flash-") as folder:
+        client.download_checkpoint(checkpoint, Path(folder), [PROMPTING_FILE])
+        return Prompting.model_validate_json(Path(folder, PROMPTING_FILE).read_bytes()).tools
 
 
 def _until_ready(client: "Client", deployment: "Deployment", seconds: float) -> "Deployment":

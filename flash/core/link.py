@@ -12,6 +12,8 @@ from enum import IntEnum, StrEnum
 MESSAGE_BYTES = 2**20
 MOST_REQUEST_BYTES = 32 * 2**20
 MOST_ANSWER_BYTES = 128 * 2**20
+# The code of a bad request whose prompt is too long. OpenAI's clients look for it, to shorten the conversation.
+CONTEXT_EXCEEDED = "context_length_exceeded"
 _HEAD = struct.Struct("!BQI")
 
 
@@ -34,6 +36,7 @@ class Kind(IntEnum):
 
 class Protocol(StrEnum):
     CHAT = "chat"
+    COMPLETIONS = "completions"
     RESPONSES = "responses"
     MESSAGES = "messages"
     COUNT = "count"

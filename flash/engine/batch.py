@@ -25,6 +25,20 @@ class Batch:
         images: Sequence[Sequence[Image]] | None = None,
     ) -> Tensor:
         """Each row's logits for the token after these. `real` is false for padding, which stands on the left."""
+        return self._forward(tokens, real, positions, images, kept=1)[:, -1]
+
+    def read(self, tokens: np.ndarray) -> Tensor:
+        """Each row's logits after each of these tokens."""
+        return self._forward(tokens, None, None, None, kept=tokens.shape[1])
+
+    def _forward(
+        self,
+        tokens: np.ndarray,
+        real: np.ndarray | None,
+        positions: np.ndarray | None,
+        images: Sequence[Sequence[Image]] | None,
+        kept: int,
+    ) -> Tensor:
         policy = self._policy
         if positions is None:
             positions = self._next + policy.sight.positions(tokens.shape[1], ())[:, None]
@@ -34,10 +48,10 @@ class Batch:
         mask = policy.to_device(self._mask)
         with policy.autocast():
             output = policy.model(
-                **inputs, attention_mask=mask, past_key_values=self._cache, use_cache=True, logits_to_keep=1
+                **inputs, attention_mask=mask, past_key_values=self._cache, use_cache=True, logits_to_keep=kept
             )
         self._cache = output.past_key_values
-        return output.logits[:, -1].float()
+        return output.logits[:, -kept:].float()
 
     def keep(self, rows: list[int]) -> None:
         """Some rows end, or are repeated."""

@@ -64,6 +64,8 @@ class Backend(Protocol):
     config: Any
     """The base's, as transformers reads it."""
     context: int
+    longest_scored: int
+    """The longest prompt that `score_prompt` takes."""
     vocabulary: int
     rounded: bool
     """Whether it computes in 16 bits."""
@@ -77,6 +79,9 @@ class Backend(Protocol):
 
     async def score(self, adapter: str | None, tokens: list[int], count: int) -> list[float]:
         """The log-probs of the last `count` tokens. None is the base."""
+
+    async def score_prompt(self, adapter: str | None, tokens: list[int], top: int) -> list[Token]:
+        """Each token but the first, with its log-prob and the `top` likeliest in its place."""
 
     def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
         """Until an end token or `max_tokens`. Closing it stops the decoding."""

@@ -1,5 +1,6 @@
 """A request and its answer, in the one form that all protocols are turned into and made from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +34,11 @@ class Chat:
     """The last message is the assistant's, and goes on."""
     choices: int = 1
     top_logprobs: int | None = None
+    prompts: Sequence[str | list[int]] = ()
+    """In place of messages: texts or tokens, each of which is continued as it is, `choices` times."""
+    adds_special_tokens: bool = True
+    """To a prompt that is a text."""
+    scores_prompts: bool = False
 
 
 @dataclass(slots=True)
@@ -69,8 +75,15 @@ class Choice:
 
 @dataclass
 class Answer:
-    prompt: list[int]
-    choices: list[Choice]
+    prompts: list[list[int]] = field(default_factory=list)
+    """One, except in a completion. Each has as many of the choices, in this order."""
+    choices: list[Choice] = field(default_factory=list)
+    scores: list[list[Token]] = field(default_factory=list)
+    """If they are asked for: each prompt's tokens but its first, with their log-probs."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
 
     @property
     def completion_tokens(self) -> int:

@@ -10,6 +10,13 @@ from flash.engine.masks import RULED_OUT, among
 from flash.serve.backend import Generation, Token
 
 
+def scored(token: int, logits: Tensor, top: int) -> Token:
+    """With its log-prob, and those of the `top` likeliest tokens."""
+    logprobs = logits.log_softmax(-1)
+    values, ids = logprobs.topk(top)
+    return Token(token, logprobs[token].item(), tuple(zip(ids.tolist(), values.tolist(), strict=True)))
+
+
 class Chooser:
     def __init__(self, generation: Generation) -> None:
         self._generation, self._sampling = generation, generation.sampling
@@ -28,9 +35,7 @@ class Chooser:
             self._matcher.allowed.clear()  # Only training needs them.
         if (count := self._generation.top_logprobs) is None:
             return Token(token)
-        logprobs = logits.log_softmax(-1)
-        values, ids = logprobs.topk(count)
-        return Token(token, logprobs[token].item(), tuple(zip(ids.tolist(), values.tolist(), strict=True)))
+        return scored(token, logits, count)
 
     def _adjusted(self, logits: Tensor) -> Tensor:
         sampling, counts = self._sampling, self._counts

@@ -3,14 +3,18 @@
 import base64
 import binascii
 import json
+import re
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.messages import IMAGE, Message, Tool, tool_call
+from flash.core.messages import IMAGE, Message, Tool, images_of, tool_call
 from flash.core.pictures import MAX_IMAGES, Picture
 
 Piece = str | Picture
+# Claude Code opens its system prompt with this line. It differs in each request, so no prefix could be cached.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class Conversation:
@@ -23,35 +27,39 @@ class Conversation:
     @property
     def messages(self) -> list[Message]:
         """With one system message, at the start: most templates take no other."""
-        if not self._turns:
+        if not (self._turns or self._system):
             raise InputError("the request has no message from the user")
-        system = [{"role": "system", "content": "\n\n".join(self._system)}] if self._system else []
-        return system + self._turns
+        system = [{"role": "system", "content": "\n\n".join(filter(None, self._system))}] if self._system else []
+        return system + (self._turns or [{"role": "user", "content": ""}])  # Alone, some would leave it out.
 
     def add(self, role: str, pieces: Iterable[Piece], **more: Any) -> None:
         pieces = list(pieces)
-        text = "".join(one.replace(IMAGE, "") if isinstance(one, str) else IMAGE for one in pieces)
         if (images := [one for one in pieces if isinstance(one, Picture)]) and role not in ("user", "tool"):
             raise InputError(f"only a user's or a tool's message can have an image, and this is the {role}'s")
         if role in ("system", "developer"):
-            self._system.append(text)
+            text, headers = _BILLING_HEADER.subn("", _joined(pieces))
+            if text or not headers:
+                self._system.append(text)
         else:
             extra = {key: value for key, value in (more | {"images": images}).items() if value}
-            self._turns.append({"role": role, "content": text, **extra})
+            self._turns.append({"role": role, "content": _joined(pieces), **extra})
 
     def add_to_reply(self, text: str = "", reasoning: str = "") -> Message:
         """For protocols in which the assistant's turn comes in several items."""
         if not self._turns or self._turns[-1]["role"] != "assistant":
             self.add("assistant", [])
         turn = self._turns[-1]
-        turn["content"] += text.replace(IMAGE, "")
+        turn["content"] = _joined(filter(None, [turn["content"], text]))
         if reasoning:
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + reasoning
+            turn["reasoning_content"] = _joined(filter(None, [turn.get("reasoning_content"), reasoning]))
         return turn
 
     def add_call(self, call_id: str | None, name: str, arguments: str | dict[str, Any]) -> None:
         try:
-            parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+            parsed: Any = arguments
+            while isinstance(parsed, str):  # A client may encode what was JSON text already.
+                parsed = json.loads(parsed or "null")
+            parsed = {} if parsed is None else parsed
             json.dumps(parsed, ensure_ascii=False).encode()  # An escape can spell half of a surrogate pair.
         except (ValueError, RecursionError):
             parsed = None
@@ -77,6 +85,35 @@ class Conversation:
             raise InputError("an image is not valid base64") from None
 
 
+def _joined(pieces: Iterable[Piece]) -> str:
+    """As in a training row: a line break between two texts, and none beside an image."""
+    runs = groupby(pieces, lambda one: isinstance(one, str))
+    return "".join(
+        "\n".join(map(str, run)).replace(IMAGE, "") if is_text else IMAGE * len(list(run)) for is_text, run in runs
+    )
+
+
+def taking_turns(messages: list[Message]) -> list[Message]:
+    """For templates, such as Gemma's and Mistral's, in which the user begins and nobody speaks twice in a row."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        turns += run if role == "tool" else [_merged(run)]
+    first = int(turns[0]["role"] == "system")
+    if turns[first]["role"] != "user":
+        turns.insert(first, {"role": "user", "content": ""})
+    return turns
+
+
+def _merged(run: list[Message]) -> Message:
+    merged = run[-1] | {"content": "\n\n".join(one["content"] for one in run if one["content"])}
+    if images := images_of(run):
+        merged["images"] = images
+    if calls := [call for one in run for call in one.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    return merged
+
+
 def tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> Tool:
     given = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
@@ -85,5 +122,5 @@ def tool(name: str, description: str | None, parameters: dict[str, Any] | None) 
 def named(tools: list[Tool], name: str | None) -> list[Tool]:
     """Those that a `tool_choice` forces: all, if it has no name."""
     if not (found := [one for one in tools if name in (None, one["function"]["name"])]):
-        raise InputError(f"tool_choice: the request has no tool{f' `{name[:100]}`' if name else 's'}")
+        raise InputError(f"tool_choice: the request has no function tool{f' `{name[:100]}`' if name else 's'}")
     return found

@@ -49,7 +49,7 @@ class Reader:
     def __init__(self, voice: Voice, chat: Chat, generation: Generation) -> None:
         self.choice, self._voice, self._chat, self._generation = Choice(), voice, chat, generation
         prompt = generation.prompt.tokens
-        self._decoder = Decoder(voice.decode, prompt[-4:] if chat.continues else ())
+        self._decoder = Decoder(voice.decode, prompt[-4:] if chat.continues or chat.prompts else ())
         self._is_opened = voice.opens_thought(prompt)
         self._part = _Part.OPENING if voice.may_reason(chat) else _Part.TEXT
         self._parser = _whole_call if chat.must_call else voice.call_parser(chat)

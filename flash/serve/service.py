@@ -11,16 +11,17 @@ from typing import TypeVar
 from pydantic_core import to_json
 
 from flash.core.errors import InputError, first_line
-from flash.core.link import Kind, Protocol
+from flash.core.link import MOST_ANSWER_BYTES, Kind, Protocol
 from flash.serve.backend import Backend, Generation, Token
-from flash.serve.chat import Answer, Chat
+from flash.serve.chat import Answer, Chat, Delta
 from flash.serve.protocols.chat_completions import ChatCompletion
 from flash.serve.protocols.common import Exchange
+from flash.serve.protocols.completions import Completion
 from flash.serve.protocols.messages import Message
 from flash.serve.protocols.responses import Response
 from flash.serve.reading import Reader
 from flash.serve.shelf import Shelf
-from flash.serve.voice import Voice
+from flash.serve.voice import ContextError, Voice
 
 # After its first, a choice's tokens are read and sent at most this often. A small model makes several in that time.
 GATHER_SECONDS = 0.02
@@ -29,6 +30,7 @@ T = TypeVar("T")
 Put = Callable[[Kind, bytes], None]
 _EXCHANGES: dict[Protocol, type[Exchange]] = {
     Protocol.CHAT: ChatCompletion,
+    Protocol.COMPLETIONS: Completion,
     Protocol.RESPONSES: Response,
     Protocol.MESSAGES: Message,
     Protocol.COUNT: Message,
@@ -50,7 +52,7 @@ class Service:
         protocol, adapter, model = head.decode().split(" ", 2)
         if self.is_closing or not (loaded := self._shelf.loaded.get(adapter)) or not loaded.is_wanted:
             return put(Kind.ELSEWHERE, b"")
-        exchange, answer = _EXCHANGES[Protocol(protocol)](model, loaded.voice.spell), Answer([], [])
+        exchange, answer = _EXCHANGES[Protocol(protocol)](model, loaded.voice), Answer()
         self.moved_at = self.moved_at if self.open else time.monotonic()
         loaded.open, self.open = loaded.open + 1, self.open + 1
         try:
@@ -64,7 +66,7 @@ class Service:
         finally:
             loaded.open, self.open, served = loaded.open - 1, self.open - 1, self._shelf.served[adapter]
             served.requests += bool(answer.choices)
-            served.prompt_tokens += len(answer.prompt)
+            served.prompt_tokens += answer.prompt_tokens
             served.completion_tokens += answer.completion_tokens
 
     async def _complete(self, exchange: Exchange, voice: Voice, body: bytes, answer: Answer, put: Put) -> None:
@@ -73,17 +75,26 @@ class Service:
 
         chat, generations = await self._render(prepare)
         readers, has_begun = [Reader(voice, chat, one) for one in generations], False
-        answer.prompt, answer.choices = generations[0].prompt.tokens, [reader.choice for reader in readers]
+        answer.prompts = [one.prompt.tokens for one in generations[:: chat.choices]]
+        answer.choices = [reader.choice for reader in readers]
+        if chat.scores_prompts:
+            answer.scores = await self._score(generations[:: chat.choices])
+
+        def tell(index: int, delta: Delta) -> None:
+            nonlocal has_begun
+            if chat.stream:  # It begins only now, so that a refusal can still have its status.
+                opening, has_begun = b"" if has_begun else exchange.begin(answer), True
+                if events := opening + exchange.tell(answer, index, delta):
+                    put(Kind.EVENTS, _sendable(events))
 
         async def choose(index: int) -> None:
-            nonlocal has_begun
+            if not generations[index].max_tokens:  # Only the prompt is wanted back.
+                answer.choices[index].finish = "length"
+                return tell(index, Delta([], finish="length"))
             async with aclosing(_gathered(self._backend.generate(generations[index]))) as steps:
                 async for tokens in steps:
                     delta, self.moved_at = readers[index].add(tokens), time.monotonic()
-                    if chat.stream:  # It begins only now, so that a refusal can still have its status.
-                        opening, has_begun = b"" if has_begun else exchange.begin(answer), True
-                        if events := opening + exchange.tell(answer, index, delta):
-                            put(Kind.EVENTS, events)
+                    tell(index, delta)
                     if delta.finish:
                         return
             raise RuntimeError("the engine gave up before the answer's end")
@@ -91,11 +102,23 @@ class Service:
         async with asyncio.TaskGroup() as choices:  # One that fails cancels the others.
             for index in range(len(generations)):
                 choices.create_task(choose(index))
-        put(*((Kind.END, exchange.end(answer)) if chat.stream else (Kind.WHOLE, to_json(exchange.whole(answer)))))
+        if chat.stream:
+            put(Kind.END, _sendable(exchange.end(answer)))
+        else:
+            put(Kind.WHOLE, _sendable(to_json(exchange.whole(answer))))
+
+    async def _score(self, generations: list[Generation]) -> list[list[Token]]:
+        """One after another, since the transformers backend holds a cache for each that is under way."""
+        scores = []
+        for one in generations:
+            scores.append(await self._backend.score_prompt(one.adapter, one.prompt.tokens, one.top_logprobs or 0))
+            self.moved_at = time.monotonic()
+        return scores
 
     def _failure(self, error: BaseException) -> tuple[Kind, bytes]:
         if isinstance(error, InputError):
-            return Kind.FAILED, f"bad_request\n{error}".encode(errors="replace")
+            code = error.code if isinstance(error, ContextError) else "bad_request"
+            return Kind.FAILED, f"{code}\n{error}".encode(errors="replace")
         traceback.print_exception(error)
         text = f"the model could not answer: {type(error).__name__}: {first_line(error)}"
         return Kind.FAILED, f"{'internal' if self._backend.is_alive() else 'unavailable'}\n{text}".encode(
@@ -104,6 +127,13 @@ class Service:
 
     async def _render(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._rendering, work)
+
+
+def _sendable(data: bytes) -> bytes:
+    """The plane closes a link on which a larger frame comes, and that would cost the other requests too."""
+    if len(data) > MOST_ANSWER_BYTES:
+        raise InputError(f"the answer is over {MOST_ANSWER_BYTES // 2**20} MiB; ask for fewer log-probs or choices")
+    return data
 
 
 async def _gathered(steps: AsyncGenerator[list[Token], None]) -> AsyncGenerator[list[Token], None]:

@@ -8,20 +8,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from flash.chat.renderer import Renderer
-from flash.core.deployments import Adapter, Served, Stock
+from flash.core.deployments import SERVED_FILES, Adapter, Served, Stock
 from flash.core.errors import FlashError, InputError, RefusedError, UnavailableError
 from flash.core.probe import PROBE_CHAT, PROBE_FILE, Probe, distance, probe_tokens, scored_count
-from flash.core.wire import ADAPTER_FILES, Checkpoint
+from flash.core.prompting import PROMPTING_FILE, Prompting
+from flash.core.wire import Checkpoint
 from flash.serve.adapters import keep_own_names, require_fit
 from flash.serve.backend import Backend
 from flash.serve.voice import Voice
 from flash.train.reporter import Reporter
 
 Fetch = Callable[[Checkpoint, Path, list[str]], None]
+T = TypeVar("T", bound=BaseModel)
 
 
 @dataclass
@@ -82,23 +85,21 @@ class Shelf:
 
     async def _load(self, adapter: Adapter, folder: Path) -> Loaded:
         checkpoint, config = adapter.checkpoint, self._backend.config
-        names = [name for name in (*ADAPTER_FILES, PROBE_FILE) if name in checkpoint.files]
+        names = [name for name in SERVED_FILES if name in checkpoint.files]
         await asyncio.to_thread(self._fetch, checkpoint, folder, names)
         await asyncio.to_thread(keep_own_names, folder, config)
         changes = await asyncio.to_thread(require_fit, folder, self._backend.layers, config)
+        prompting = _saved(Prompting, folder / PROMPTING_FILE) or Prompting(system=adapter.system)
         await self._backend.load(adapter.id, folder)
         try:
             finding = await self._probe(adapter.id, self._saved_probe(folder / PROBE_FILE), changes)
-            return Loaded(Voice(self._renderer, adapter), finding)
+            return Loaded(Voice(self._renderer, adapter, prompting), finding)
         except InputError:
             await self._backend.unload(adapter.id)
             raise
 
     def _saved_probe(self, file: Path) -> Probe | None:
-        try:
-            saved = Probe.model_validate_json(file.read_bytes()) if file.exists() else None
-        except ValidationError:
-            raise InputError(f"its {PROBE_FILE} is damaged") from None
+        saved = _saved(Probe, file)
         if saved and not all(0 <= token < self._backend.vocabulary for token in saved.tokens):
             raise InputError("it was trained on a model with another vocabulary")
         return saved
@@ -118,3 +119,10 @@ class Shelf:
         if saved:
             return f"its log-probs are {distance(saved.adapted, adapted):.2g} from the checkpoint's, and {from_base}"
         return f"its checkpoint has no log-probs to compare; its keys fit, and its log-probs are {from_base}"
+
+
+def _saved(kind: type[T], file: Path) -> T | None:
+    try:
+        return kind.model_validate_json(file.read_bytes()) if file.exists() else None
+    except ValidationError:
+        raise InputError(f"its {file.name} is damaged") from None

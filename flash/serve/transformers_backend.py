@@ -9,9 +9,11 @@ import warnings
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from peft import LoraConfig
 from peft.functional import delete_adapter, inject_adapter_in_model, set_adapter
@@ -19,15 +21,18 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from flash.chat.source import ModelSource
+from flash.engine.batch import Batch
 from flash.engine.policy import Policy
 from flash.engine.sampler import Request
 from flash.engine.transformers_sampler import MOST_SEQUENCES, TransformersSampler
 from flash.serve.adapters import WEIGHTS_FILE, layer_sizes
 from flash.serve.backend import LONGEST_CONTEXT, Generation, Token
-from flash.serve.choosing import Chooser
+from flash.serve.choosing import Chooser, scored
 
 # What a sequence chooses to leave its batch. The real end tokens may have to be decoded past.
 _OVER = -1
+# A prompt is scored so many tokens at a time, which bounds its logits and lets the open requests step in between.
+SCORED_AT_ONCE = 128
 T = TypeVar("T")
 
 
@@ -66,6 +71,7 @@ class TransformersBackend:
         self.config = (model := self._policy.model).config
         config = self.config.get_text_config()
         self.context = min(getattr(config, "max_position_embeddings", None) or LONGEST_CONTEXT, LONGEST_CONTEXT)
+        self.longest_scored = self.context
         self.vocabulary, self.rounded, self.layers = config.vocab_size, model.dtype != torch.float32, layer_sizes(model)
         self._thread = ThreadPoolExecutor(1)  # All that touches the model runs in it.
         self._waiting: list[_Sequence] = []
@@ -84,10 +90,26 @@ class TransformersBackend:
         wanted = iter(tokens[-count:])
 
         def force(logits: Tensor) -> Token:
-            return Token(token := next(wanted), logits.log_softmax(-1)[token].item())
+            return scored(next(wanted), logits, 0)
 
         steps = self._decode(_Sequence(adapter, Request(tokens[:-count], count, 0, 0), force))
         return [token.logprob async for some in steps for token in some]
+
+    async def score_prompt(self, adapter: str | None, tokens: list[int], top: int) -> list[Token]:
+        batch = Batch(self._policy, [0])
+        # Not every recurrent layer goes on from its state by more than one token.
+        width = 1 if self._policy.shape.state_width else SCORED_AT_ONCE
+
+        @torch.no_grad()
+        def read(piece: list[int]) -> list[Token]:
+            self._activate(adapter)
+            (logits,) = batch.read(np.array([piece[:-1]]))
+            return [scored(token, row, top) for token, row in zip(piece[1:], logits, strict=True)]
+
+        found: list[Token] = []
+        for start in range(0, len(tokens) - 1, width):
+            found += await self._in_thread(partial(read, tokens[start : start + width + 1]))
+        return found
 
     def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
         request = Request(generation.prompt.tokens, generation.max_tokens, 0, 0, generation.prompt.images)
@@ -144,10 +166,13 @@ class TransformersBackend:
             self._batches.append((sampler, sequences))
 
     def _step(self, sampler: TransformersSampler, adapter: str | None) -> None:
+        self._activate(adapter)
+        sampler.step()
+
+    def _activate(self, adapter: str | None) -> None:
         if self._active != (active := [adapter] if adapter else []):
             set_adapter(self._policy.model, active, inference_mode=True)
             self._active = active
-        sampler.step()
 
     @torch.no_grad()
     def _attach(self, adapter: str, folder: Path) -> None:

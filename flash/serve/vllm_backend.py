@@ -27,6 +27,9 @@ from flash.serve.backend import LONGEST_CONTEXT, MOST_TOP_LOGPROBS, Generation, 
 # Adapters in one step of decoding, and in the host's memory. Others wait a step, or are read from the disk again.
 ADAPTERS_AT_ONCE, ADAPTERS_HELD = 4, 32
 PREFILL_TOKENS = 8192
+# vLLM's older model runner, which hybrid models and most MoEs get, holds all of a prompt's logits to score it, at six
+# bytes each. It sets no memory aside for that, and dies if there is too little.
+MOST_PROMPT_LOGITS = 2**28
 # The numbers of tokens in a step for which a CUDA graph is captured. vLLM's own 51 add half a minute to each wake.
 _GRAPHS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 WORKER = "flash.serve.vllm_worker.Worker"
@@ -115,6 +118,8 @@ class VllmBackend:
         self._sight, self._own_end = Sight(skeleton, vision), self._engine.renderer.get_eos_token_id()
         self.config, self.context = skeleton.config, min(self._engine.model_config.max_model_len, LONGEST_CONTEXT)
         self.vocabulary, self.layers = self._engine.model_config.get_vocab_size(), layer_sizes(skeleton)
+        is_chunked = self._engine.vllm_config.use_v2_model_runner
+        self.longest_scored = self.context if is_chunked else MOST_PROMPT_LOGITS // self.vocabulary
         self._adapters: dict[str | None, Any] = {None: None}
         self._numbers = count(1)
 
@@ -134,14 +139,17 @@ class VllmBackend:
         await self._engine.remove_lora(self._adapters.pop(adapter).lora_int_id)
 
     async def score(self, adapter: str | None, tokens: list[int], count: int) -> list[float]:
+        return [token.logprob for token in (await self.score_prompt(adapter, tokens, 0))[-count:]]
+
+    async def score_prompt(self, adapter: str | None, tokens: list[int], top: int) -> list[Token]:
         from vllm import SamplingParams
 
-        settings = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
-        outputs = [
-            output async for output in self._ask({"type": "token", "prompt_token_ids": tokens}, settings, adapter)
-        ]
-        scored = zip(tokens[-count:], outputs[-1].prompt_logprobs[-count:], strict=True)
-        return [logprobs[token].logprob for token, logprobs in scored]
+        if len(tokens) == 1:
+            return []
+        settings = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=top, detokenize=False)
+        async with aclosing(self._ask({"type": "token", "prompt_token_ids": tokens}, settings, adapter)) as steps:
+            outputs = [output async for output in steps]
+        return _scored(tokens[1:], outputs[-1].prompt_logprobs[1:], top)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
         tokens, images = generation.prompt
@@ -204,8 +212,12 @@ def _settings(generation: Generation, own_end: int | None) -> Any:
 def _tokens(choice: Any, top: int | None) -> list[Token]:
     if top is None:
         return [Token(token) for token in choice.token_ids]
+    return _scored(choice.token_ids, choice.logprobs, top)
+
+
+def _scored(ids: list[int], logprobs: list[dict[int, Any]], top: int) -> list[Token]:
     tokens = []
-    for token, found in zip(choice.token_ids, choice.logprobs, strict=True):
+    for token, found in zip(ids, logprobs, strict=True):
         best = sorted(((other, one.logprob) for other, one in found.items()), key=lambda pair: -pair[1])
         tokens.append(Token(token, found[token].logprob, tuple(best[:top])))
     return tokens

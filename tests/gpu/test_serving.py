@@ -1,10 +1,18 @@
-"""The tests of tests/test_serving.py, with vLLM behind the plane. `-n 2 --dist loadscope` runs both models together."""
+"""The tests of tests/test_serving.py and test_completions.py, with vLLM behind the plane.
+
+`-n 2 --dist loadscope` runs both models together.
+"""
 
 import pytest
 
+from tests import test_completions, test_serving
 from tests.families import write_family
 from tests.gpu.cut_down import SIZES
-from tests.test_serving import TestLinearAttentionAndImages, TestText, serve, write_talker  # noqa: F401
+from tests.test_serving import TestLinearAttentionAndImages, serve, write_talker  # noqa: F401
+
+
+class TestText(test_serving.TestText, test_completions.TestCompletions):
+    """One class, so that vLLM starts once for both."""
 
 
 def on_the_card(folder, model):

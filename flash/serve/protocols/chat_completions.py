@@ -2,17 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
-from pydantic_core import to_json
+from pydantic import BeforeValidator, Field, model_validator
 
 from flash.core.errors import InputError
 from flash.serve.chat import Answer, Call, Chat, Delta
-from flash.serve.conversation import Conversation, Piece, named, tool
+from flash.serve.conversation import Conversation, Piece, named
 from flash.serve.protocols import common
 from flash.serve.protocols.common import Body, Exchange, Json, MaxTokens, Part, arguments_text, form_of
-
-MOST_CHOICES = 64
-_FINISH = {"end": "stop", "stop": "stop", "length": "length", "calls": "tool_calls", None: None}
 
 
 class _Url(Part):
@@ -20,10 +16,21 @@ class _Url(Part):
 
 
 class _Content(Part):
-    type: Literal["text", "refusal", "image_url"]
+    type: Literal["text", "input_text", "output_text", "refusal", "image_url"]
     text: str = ""
     refusal: str = ""
     image_url: _Url | str = ""
+
+
+def _as_part(given: Any) -> Any:
+    return {"type": "text", "text": given} if isinstance(given, str) else given
+
+
+# LangChain leaves bare strings among the parts, and a history from another API has blocks that repeat other fields.
+_Parts = Annotated[
+    list[Annotated[_Content, BeforeValidator(_as_part)]],
+    common.passing_over(lambda kind: kind in ("thinking", "redacted_thinking", "reasoning", "tool_use")),
+]
 
 
 class _Function(Part):
@@ -31,6 +38,15 @@ class _Function(Part):
     description: str | None = None
     parameters: Json | None = None
     arguments: str | Json = ""
+    written: Json
+    """With all of its keys and in their order, as a training row's tool is shown."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_as_written(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return given | {"written": {key: value for key, value in given.items() if value is not None}}
 
 
 class _Tool(Part):
@@ -41,9 +57,19 @@ class _Tool(Part):
     id: str | None = None
 
 
+class _Allowed(Part):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[_Tool], common.ONLY_FUNCTIONS]
+
+
+class _AllowedChoice(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
 class _Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Content] = ""
+    content: str | _Parts = ""
     name: str | None = None
     reasoning_content: str = ""
     reasoning: str = ""
@@ -55,31 +81,25 @@ class _Schema(Part):
     value: Json | None = Field(default=None, alias="schema")
 
 
-class _Format(Part):
+class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema = _Schema()
-
-
-class _StreamOptions(Part):
-    include_usage: bool = False
 
 
 class _Request(Body):
     messages: list[_Message] = Field(min_length=1, max_length=common.MOST_MESSAGES)
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
-    n: int = Field(default=1, ge=1, le=MOST_CHOICES)
-    stop: Annotated[common.Stops, BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = Field(
-        default_factory=list
-    )
+    n: common.Choices = 1
+    stop: common.Stops = Field(default_factory=list)
     logprobs: bool = False
     top_logprobs: common.TopLogprobs = 0
-    tools: list[_Tool] = Field(default_factory=list, max_length=common.MOST_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    tools: Annotated[list[_Tool], common.ONLY_FUNCTIONS] = Field(default_factory=list, max_length=common.MOST_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: _Format | None = None
+    response_format: ResponseFormat | None = None
     reasoning_effort: str | None = None
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: common.StreamOptions = common.StreamOptions()
     continue_final_message: bool = False
     return_token_ids: bool = False
     functions: Any = None
@@ -94,18 +114,20 @@ class ChatCompletion(Exchange):
         if asked.top_logprobs and not asked.logprobs:
             raise InputError("top_logprobs: it needs `logprobs` to be true")
         chat = Chat(_messages(asked.messages), asked, asked.max_completion_tokens or asked.max_tokens, asked.stream)
-        chat.tools = [tool(x.function.name, x.function.description, x.function.parameters) for x in asked.tools]
-        if (choice := asked.tool_choice) not in ("auto", "none"):
-            chat.must_call = named(chat.tools, None if isinstance(choice, str) else choice.function.name)
-        chat.may_call, chat.several_calls, chat.form = (
-            choice != "none",
-            asked.parallel_tool_calls,
-            asked.structured_outputs,
-        )
+        chat.tools = [{"type": "function", "function": one.function.written} for one in asked.tools]
+        match asked.tool_choice:
+            case _Tool(function=function):
+                chat.must_call = named(chat.tools, function.name)
+            case _AllowedChoice(allowed_tools=allowed):
+                common.choose_tools(chat, allowed.mode, {one.function.name for one in allowed.tools})
+            case str(mode):
+                common.choose_tools(chat, mode)
+        chat.several_calls = asked.parallel_tool_calls
+        chat.form = asked.structured_outputs
         if form := asked.response_format:
             chat.form = form_of(form.type, form.json_schema.value, "response_format") or chat.form
             chat.is_free_text = not chat.form
-        chat.thinking = asked.thinking_by(False if asked.reasoning_effort == "none" else None)
+        chat.thinking = asked.thinking_by(common.thinking_at(asked.reasoning_effort))
         chat.stop, chat.choices, chat.continues = asked.stop, asked.n, asked.continue_final_message
         chat.top_logprobs = asked.top_logprobs if asked.logprobs else None
         return chat
@@ -117,8 +139,8 @@ class ChatCompletion(Exchange):
             message = {"role": "assistant", "content": None if one.calls else "", **_fields(said)}
             unread = {"raw_text": one.raw, "bad_call": one.bad_call} if self._asked.return_token_ids else {}
             choices.append(self._choice(index, said) | {"message": message, **unread})
-        ids = {"prompt_token_ids": answer.prompt} if self._asked.return_token_ids else {}
-        return self._envelope("chat.completion", choices) | {"usage": _usage(answer), **ids}
+        ids = {"prompt_token_ids": answer.prompts[0]} if self._asked.return_token_ids else {}
+        return self._envelope("chat.completion", choices) | {"usage": common.usage_of(answer), **ids}
 
     def begin(self, answer: Answer) -> bytes:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -133,13 +155,13 @@ class ChatCompletion(Exchange):
         return self._chunk([self._choice(index, delta) | {"delta": fields}])
 
     def end(self, answer: Answer) -> bytes:
-        usage = self._chunk([], usage=_usage(answer)) if self._asked.stream_options.include_usage else b""
-        return usage + b"data: [DONE]\n\n"
+        usage = self._chunk([], usage=common.usage_of(answer)) if self._asked.stream_options.include_usage else b""
+        return usage + common.DONE
 
     def _choice(self, index: int, delta: Delta) -> Json:
         logprobs = {"content": self.logprobs(delta.tokens)} if self._asked.logprobs else None
         ids = {"token_ids": [token.id for token in delta.tokens]} if self._asked.return_token_ids else {}
-        return {"index": index, "logprobs": logprobs, "finish_reason": _FINISH[delta.finish], **ids}
+        return {"index": index, "logprobs": logprobs, "finish_reason": common.FINISH_REASONS[delta.finish], **ids}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -151,7 +173,7 @@ class ChatCompletion(Exchange):
         }
 
     def _chunk(self, choices: list[Json], **more: Any) -> bytes:
-        return b"data: %b\n\n" % to_json(self._envelope("chat.completion.chunk", choices) | more)
+        return common.data_event(self._envelope("chat.completion.chunk", choices) | more)
 
 
 def _messages(given: list[_Message]) -> list[Json]:
@@ -187,9 +209,3 @@ def _fields(delta: Delta) -> Json:
 def _call(call: Call) -> Json:
     function = {"name": call["name"], "arguments": arguments_text(call["arguments"])}
     return {"id": call["id"], "type": "function", "function": function}
-
-
-def _usage(answer: Answer) -> Json:
-    prompt, completion = len(answer.prompt), answer.completion_tokens
-    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    return counts | {"completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens}}

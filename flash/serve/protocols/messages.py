@@ -1,6 +1,6 @@
 """Anthropic's messages."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -18,8 +18,15 @@ class _Source(Part):
     data: str = ""
 
 
+def _is_built_in(kind: str) -> bool:
+    """Whether a block is of a tool that runs on Anthropic's servers, which a history from another model may hold."""
+    return kind.endswith(("_tool_use", "_tool_result"))
+
+
 class _Block(Part):
-    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal[
+        "text", "image", "document", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference"
+    ]
     text: str = ""
     thinking: str = ""
     source: _Source = _Source(type="none")
@@ -27,12 +34,13 @@ class _Block(Part):
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str | None = None
+    tool_name: str = ""
     content: "str | list[_Block]" = ""
 
 
 class _Message(Part):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | Annotated[list[_Block], common.passing_over(_is_built_in)]
 
 
 class _Tool(Part):
@@ -40,6 +48,9 @@ class _Tool(Part):
     name: common.ToolName
     description: str | None = None
     input_schema: Json
+
+
+_Tools = Annotated[list[_Tool], common.passing_over(lambda kind: kind != "custom")]
 
 
 class _ToolChoice(Part):
@@ -66,10 +77,11 @@ class _Request(Body):
     max_tokens: common.MaxTokens | None = None
     system: str | list[_Block] = ""
     stop_sequences: common.Stops = Field(default_factory=list)
-    tools: list[_Tool] = Field(default_factory=list, max_length=common.MOST_TOOLS)
+    tools: _Tools = Field(default_factory=list, max_length=common.MOST_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _Output = _Output()
+    output_format: _Format | None = None
     mcp_servers: Any = None
 
 
@@ -82,7 +94,7 @@ class Message(Exchange):
         if (choice := asked.tool_choice).type in ("any", "tool"):
             chat.must_call = named(chat.tools, choice.name if choice.type == "tool" else None)
         chat.may_call, chat.several_calls = choice.type != "none", not choice.disable_parallel_tool_use
-        form = asked.output_config.format
+        form = asked.output_config.format or asked.output_format
         chat.form = form_of(form.type, form.value, "output_config.format") if form else asked.structured_outputs
         chat.thinking = asked.thinking_by({"enabled": True, "disabled": False}.get(asked.thinking.type))
         chat.continues = chat.messages[-1]["role"] == "assistant"
@@ -133,7 +145,7 @@ class Message(Exchange):
 
     def _envelope(self, answer: Answer, choice: Choice) -> Json:
         own = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
-        usage = {"input_tokens": len(answer.prompt), "output_tokens": len(choice.tokens)}
+        usage = {"input_tokens": answer.prompt_tokens, "output_tokens": len(choice.tokens)}
         stop = choice.stop if choice.finish == "stop" else None
         return own | {"stop_reason": _REASONS[choice.finish], "stop_sequence": stop, "usage": usage}
 
@@ -147,12 +159,18 @@ def _messages(asked: _Request) -> list[Json]:
     def piece(block: _Block) -> Piece:
         if block.type == "image":
             return conversation.image(f"data:;{block.source.type},{block.source.data}")
+        if block.type == "document":
+            if block.source.type != "text":
+                raise InputError("a `document` block must have a source of plain text; no PDF is read")
+            return block.source.data
+        if block.type == "tool_reference":  # Every tool is shown from the start, also one with `defer_loading`.
+            return block.tool_name
         if block.type != "text":
             raise InputError(f"a `{block.type}` block cannot stand in that message")
         return block.text
 
-    for block in blocks(asked.system) if asked.system else ():
-        conversation.add("system", [piece(block)])
+    if asked.system:
+        conversation.add("system", map(piece, blocks(asked.system)))
     for message in asked.messages:
         given = blocks(message.content)
         if message.role == "assistant":

@@ -1,7 +1,7 @@
 """OpenAI's Responses, without state: the caller sends the whole conversation each time."""
 
 from itertools import count
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -22,22 +22,48 @@ class _Content(Part):
     image_url: str = ""
 
 
-class _Item(Part):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[_Content] = ""
-    call_id: str | None = None
-    name: str = ""
-    arguments: str = ""
-    output: str | list[_Content] = ""
-
-
 class _Tool(Part):
     type: Literal["function"]
     name: common.ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+
+
+_Tools = Annotated[list[_Tool], Field(max_length=common.MOST_TOOLS), common.ONLY_FUNCTIONS]
+
+
+class _AllowedChoice(Part):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: _Tools
+
+
+class _Item(Part):
+    type: Literal[
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "additional_tools",
+        "item_reference",
+    ] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[_Content] = ""
+    call_id: str | None = None
+    name: str = ""
+    arguments: str = ""
+    input: str = ""
+    output: str | list[_Content] = ""
+    tools: _Tools = Field(default_factory=list)
+
+
+def _is_built_in(kind: str) -> bool:
+    """Whether an item is of a tool such as web search, which a history from another model may hold."""
+    is_of_a_tool = kind.endswith(("_call", "_output")) or kind.startswith("mcp_")
+    return is_of_a_tool and not kind.startswith(("function_", "custom_"))
 
 
 class _Format(Part):
@@ -55,11 +81,11 @@ class _Reasoning(Part):
 
 
 class _Request(Body):
-    input: str | list[_Item]
+    input: str | Annotated[list[_Item], common.passing_over(_is_built_in)]
     instructions: str | None = None
     max_output_tokens: common.MaxTokens | None = None
-    tools: list[_Tool] = Field(default_factory=list, max_length=common.MOST_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
+    tools: _Tools = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
@@ -80,18 +106,23 @@ class Response(Exchange):
             previous_response_id=_STATELESS, conversation=_STATELESS, prompt=_STATELESS, background="stream it"
         )
         chat = Chat(_messages(asked), asked, asked.max_output_tokens, asked.stream, stop=asked.stop)
-        chat.tools = [tool(one.name, one.description, one.parameters) for one in asked.tools]
-        if (choice := asked.tool_choice) not in ("auto", "none"):
-            chat.must_call = named(chat.tools, None if isinstance(choice, str) else choice.name)
-        chat.may_call, chat.several_calls, chat.form = (
-            choice != "none",
-            asked.parallel_tool_calls,
-            asked.structured_outputs,
-        )
+        added = [] if isinstance(asked.input, str) else [one for item in asked.input for one in item.tools]
+        chat.tools = [tool(one.name, one.description, one.parameters) for one in (*asked.tools, *added)]
+        if len(chat.tools) > common.MOST_TOOLS:
+            raise InputError(f"tools: a request may have {common.MOST_TOOLS}")
+        match asked.tool_choice:
+            case _Tool(name=name):
+                chat.must_call = named(chat.tools, name)
+            case _AllowedChoice(mode=mode, tools=allowed):
+                common.choose_tools(chat, mode, {one.name for one in allowed})
+            case str(word):
+                common.choose_tools(chat, word)
+        chat.several_calls = asked.parallel_tool_calls
+        chat.form = asked.structured_outputs
         if form := asked.text.format:
             chat.form = form_of(form.type, form.value, "text.format") or chat.form
             chat.is_free_text = not chat.form
-        chat.thinking = asked.thinking_by(False if asked.reasoning.effort == "none" else None)
+        chat.thinking = asked.thinking_by(common.thinking_at(asked.reasoning.effort))
         self._has_logprobs = bool(asked.top_logprobs) or "message.output_text.logprobs" in asked.include
         chat.top_logprobs = asked.top_logprobs if self._has_logprobs else None
         self._numbers, self._done, self._told = count(), 0, 0
@@ -99,7 +130,7 @@ class Response(Exchange):
         return chat
 
     def whole(self, answer: Answer) -> Json:
-        (choice,), prompt = answer.choices, len(answer.prompt)
+        (choice,), prompt = answer.choices, answer.prompt_tokens
         kinds = ["reasoning"] * bool(choice.reasoning) + ["message"] * choice.shows_text
         usage = {
             "input_tokens": prompt,
@@ -195,7 +226,7 @@ def _messages(asked: _Request) -> list[Json]:
         return [conversation.image(x.image_url) if x.type == "input_image" else x.text or x.refusal for x in parts]
 
     def text(content: str | list[_Content]) -> str:
-        return content if isinstance(content, str) else "".join(part.text or part.refusal for part in content)
+        return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
 
     if asked.instructions:
         conversation.add("system", [asked.instructions])
@@ -205,7 +236,13 @@ def _messages(asked: _Request) -> list[Json]:
     for index, item in enumerate(items):
         if item.type == "function_call":
             conversation.add_call(item.call_id, item.name, item.arguments)
-        elif item.type == "function_call_output":
+        elif item.type == "custom_tool_call":
+            conversation.add_call(item.call_id, item.name, {"input": item.input})
+        elif item.type == "item_reference":
+            raise InputError(f"input.{index}: an `item_reference` is not served; {_STATELESS}")
+        elif item.type == "additional_tools":
+            continue
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
             conversation.add_result(item.call_id, pieces(item.output))
         elif item.type == "reasoning":
             conversation.add_to_reply(reasoning=text(item.content))

@@ -48,6 +48,7 @@ def wanted_by(session: Session, worker: Worker) -> list[Adapter]:
         spec, checkpoint = row.run.spec, view_checkpoint(session.get_one(CheckpointRow, (row.run_id, row.step)))
         manner = {key: spec.get("train", {}).get(key) for key in ("stop_sequences", "structured_outputs")}
         manner = {key: value for key, value in manner.items() if value} | {"thinking": bool(spec.get("thinking"))}
+        manner["system"] = spec.get("environment", {}).get("system")
         adapters.append(Adapter(id=row.id, checkpoint=checkpoint, today=row.run.created_at.date(), **manner))
     return adapters
 

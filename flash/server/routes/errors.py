@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from flash.core.errors import FlashError, FolderNeededError, StorageError, first_line
+from flash.core.link import CONTEXT_EXCEEDED
 from flash.core.wire import Error
 
 STATUSES = {
@@ -57,11 +58,12 @@ def refusal(code: str, detail: str, headers: dict[str, str] | None = None, **mor
 
 def refusal_for(request: Request, code: str, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
     """Under `/serve`, also in the form and with the status that the clients of models expect."""
+    cause = "bad_request" if code == "invalid" else code
     if not request.scope["path"].startswith("/v1/serve/"):
-        return refusal(code, detail, headers)
-    code = "bad_request" if code == "invalid" else code
+        return refusal("bad_request" if code == CONTEXT_EXCEEDED else code, detail, headers)
+    code = "bad_request" if cause == CONTEXT_EXCEEDED else cause
     kind = _KINDS.get(STATUSES[code], "api_error" if STATUSES[code] >= 500 else "invalid_request_error")
-    return refusal(code, detail, headers, type="error", error={"type": kind, "code": code, "message": _shown(detail)})
+    return refusal(code, detail, headers, type="error", error={"type": kind, "code": cause, "message": _shown(detail)})
 
 
 def _shown(detail: str) -> str:

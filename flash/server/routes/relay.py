@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from flash.core.errors import UnavailableError
-from flash.core.link import Kind, Protocol
+from flash.core.link import CONTEXT_EXCEEDED, Kind, Protocol
 from flash.server.deploying.links import Link, Links
 from flash.server.deploying.lookups import Lookups
 from flash.server.deploying.routing import find_target
@@ -21,6 +21,7 @@ from flash.server.routes.front import HUNG_UP, STATUS
 
 PATHS = {
     Protocol.CHAT: "/chat/completions",
+    Protocol.COMPLETIONS: "/completions",
     Protocol.RESPONSES: "/responses",
     Protocol.MESSAGES: "/v1/messages",
     Protocol.COUNT: "/v1/messages/count_tokens",
@@ -92,7 +93,7 @@ class Relay(Response):
             await self._write(call.last, is_last=True)
         elif call.ending is Kind.FAILED:
             code, _, text = call.last.decode(errors="replace").partition("\n")
-            await self._refuse(code if code in ("bad_request", "unavailable") else "internal", text)
+            await self._refuse(code if code in ("bad_request", CONTEXT_EXCEEDED, "unavailable") else "internal", text)
         elif call.ending is not Kind.ELSEWHERE:
             await self._lose()
 
@@ -126,7 +127,7 @@ class Relay(Response):
 
     async def _refuse(self, code: str, text: str, headers: dict[str, str] | None = None) -> None:
         refusal = refusal_for(self._request, code, text, headers)
-        if self._has_begun:  # In a form that the clients of all three protocols raise.
+        if self._has_begun:  # In a form that the clients of every protocol raise.
             error = {"type": "api_error", "code": code, "message": text}
             event = b"\n\nevent: error\ndata: %b\n\n" % to_json(error | {"type": "error", "error": error})
             self._scope["state"][STATUS] = refusal.status_code

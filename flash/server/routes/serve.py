@@ -40,6 +40,12 @@ async def create_chat_completion(request: Request, caller: Asker, asked: ModelRe
     return Relay(request, caller.org, Protocol.CHAT, asked.model, await request.body())
 
 
+@router.post(PATHS[Protocol.COMPLETIONS], **ANSWERS)
+async def create_completion(request: Request, caller: Asker, asked: ModelRequest) -> Response:
+    """Continues text or tokens as they are, with no chat template."""
+    return Relay(request, caller.org, Protocol.COMPLETIONS, asked.model, await request.body())
+
+
 @router.post(PATHS[Protocol.RESPONSES], **ANSWERS)
 async def create_response(request: Request, caller: Asker, asked: ModelRequest) -> Response:
     return Relay(request, caller.org, Protocol.RESPONSES, asked.model, await request.body())
