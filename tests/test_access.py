@@ -54,6 +54,7 @@ ACCESS = {
     "GET /serve/models": READS_OWN,
     "GET /serve/models/{model}": READS_ACMES,
     "POST /serve/chat/completions": WRITES_ACMES,
+    "POST /serve/completions": WRITES_ACMES,
     "POST /serve/responses": WRITES_ACMES,
     "POST /serve/v1/messages": WRITES_ACMES,
     "POST /serve/v1/messages/count_tokens": WRITES_ACMES,
