@@ -128,7 +128,8 @@ def test_samples_shows_groups_with_advantages_and_the_cases_that_changed(flash, 
     shown = flash("runs", "samples", run.id).stdout
     assert "reward 1, advantage +0.5" in shown and "-0.5 then +0.25" in shown and "\\x1b[2J[bold]" in shown
     assert "group 2 of 2, rows.csv:2: no signal" in shown and shown.count("no signal") == 1
-    assert flash.json("runs", "samples", run.id, "--group", 1) == first
+    unstored = {"prompt": None, "expected": None, "reason": None, "parts": {}}
+    assert flash.json("runs", "samples", run.id, "--group", 1) == [one | unstored for one in first]
     assert "has 2 groups" in flash("runs", "samples", run.id, "--group", 3, code=1).stderr
     assert "no verdict yet" in flash("runs", "samples", run.id, "--cases", "all", code=1).stderr
     run.finish("loss", [(2, 1), (2, 3), (5, 1), (1, 1), (1, None)])

@@ -50,9 +50,10 @@ class Tracking(EnvironmentMultiTurn):
     def score_episode(self, example: TaskExample, episode: EnvironmentEpisode) -> RewardResult:
         """Half for looking the order up, and half for then naming its city, in as few words as can be."""
         if not any(turn.role == "tool" and turn.content == track(example.record["order"]) for turn in episode.turns):
-            return RewardResult(0.0)
+            return RewardResult(0.0, reason="It did not look the order up.", metrics={"lookup": 0, "city": 0})
         words = re.findall(r"\w+", episode.response_text)
-        return RewardResult(0.5 + (0.5 / len(words) if example.output in words else 0.0))
+        city = 1 / len(words) if example.output in words else 0.0
+        return RewardResult(0.5 + 0.5 * city, metrics={"lookup": 1, "city": city})
 
 
 def load_environment(rows: int = 300) -> Tracking:

@@ -1,7 +1,7 @@
 """The terminal. Text from users and models is never read as markup or as control codes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -43,7 +43,7 @@ def print_json(value: Any) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in headings:
-        table.add_column(heading, no_wrap=True)
+        table.add_column(text(heading), no_wrap=True)
     for row in rows:
         table.add_row(*map(text, row))
     # Never squeezed to fit: an id or a number that is cut in two cannot be copied or read.
@@ -54,3 +54,8 @@ def number(value: float | None, digits: int = 4) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{digits}g}"
+
+
+def named_numbers(values: Mapping[str, float | None]) -> str:
+    """As in `format 1, length -0.25`."""
+    return ", ".join(f"{name} {number(value)}" for name, value in values.items())

@@ -16,6 +16,7 @@ from flash.client import Client
 from flash.core.deployments import Deployment
 from flash.core.errors import InputError, did_you_mean
 from flash.core.messages import Message, Reply, Tool, answer_of, tool_call, with_parts
+from flash.core.reward_parts import mean_parts
 from flash.core.run_verdicts import verdict_on
 from flash.core.secrets import find_secrets
 from flash.core.specfile import load_environment_spec
@@ -24,11 +25,20 @@ from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.core.wording import counted
 from flash.core.workspace import Workspace
+from flash.engine.sampler import Completion
 from flash.envs.loading import open_task
-from flash.envs.task import Example
+from flash.envs.task import Example, LostError, Score
+from flash.train.blame import Blame
+from flash.train.episode import Episode, Turn
+from flash.train.reporter import Reporter
+from flash.train.rows import Row
 
 HELD_OUT = "held-out"
 Result = dict[str, Any]
+
+
+class _UnansweredError(InputError):
+    """The endpoint refused a request, which is no fault of the environment or of an earlier answer."""
 
 
 class Evaluation:
@@ -97,42 +107,58 @@ class Evaluation:
         return suites
 
     def _score(self, name: str, examples: list[Example]) -> Result:
-        cases, pool = list[Result](), ThreadPoolExecutor(self._concurrency)
+        episodes: list[Episode] = []
+        pool = ThreadPoolExecutor(self._concurrency)
         try:
             with console.err.status(f"{name}: waiting for {self._deployment.model}") as status:
-                for case in pool.map(self._case, examples):
-                    cases.append(case)
-                    status.update(console.text(f"{name}: {len(cases):,} of {counted(len(examples), 'case')}"))
+                for episode in pool.map(self._play, examples):
+                    episodes.append(episode)
+                    status.update(console.text(f"{name}: {len(episodes):,} of {counted(len(examples), 'case')}"))
+                Blame(self._task, Reporter(lambda _: None)).assign(episodes)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        scores = [case["score"] for case in cases if case["score"] is not None]
-        counts = {"cases": len(cases), "errors": len(cases) - len(scores), "cut_off": sum(x["cut_off"] for x in cases)}
-        return {"name": name, "score": fmean(scores) if scores else None, **counts, "results": cases}
+        scored = [episode.score for episode in episodes if episode.score.value is not None]
+        return {
+            "name": name,
+            "score": fmean(score.value or 0.0 for score in scored) if scored else None,
+            "parts": mean_parts(score.parts for score in scored),
+            "cases": len(episodes),
+            "errors": len(episodes) - len(scored),
+            "crashed": sum(score.crashed for score in scored),
+            "cut_off": sum(episode.cut_off for episode in episodes),
+            "results": list(map(_result, episodes)),
+        }
 
-    def _case(self, example: Example) -> Result:
+    def _play(self, example: Example) -> Episode:
         """One that could not be scored has no score; it is not a zero."""
-        case: Result = {"input": example.input, "expected": example.expected, "answer": None, "cut_off": False}
+        episode = Episode(Row(example, [], []))
         with closing(self._task.session(example)) as session:
             try:
                 with self._turn:
                     opening = session.start()
-                messages, is_done = list(opening.prompt), False
-                while not is_done:
-                    reply, tokens, is_cut_off = self._ask(messages, list(opening.tools))
-                    case |= {"answer": answer_of(reply.message), "cut_off": case["cut_off"] or is_cut_off}
+                episode.messages = list(opening.prompt)
+                episode.prompt_length = len(opening.prompt)
+                while not episode.is_complete:
+                    turn = self._ask(episode.messages, list(opening.tools))
+                    episode.turns.append(turn)
                     with self._turn:
-                        step = session.step(reply, tokens)
-                    messages, is_done = [*messages, reply.message, *step.messages], step.done
+                        step = session.step(turn.reply, turn.completion.tokens)
+                    episode.messages += [turn.reply.message, *step.messages]
+                    episode.is_complete = step.done
                 with self._turn:
                     (score,) = self._task.score([session])
             except InputError as error:
-                return case | {"score": None, "error": f"{example.where}: {error}"}
-        return case | {"score": score.value, "error": score.error and f"{example.where}: {score.error}"}
+                episode.raised = not isinstance(error, LostError | _UnansweredError)
+                score = Score(None, str(error))
+        episode.settle(score)
+        return episode
 
-    def _ask(self, messages: list[Message], tools: list[Tool]) -> tuple[Reply, list[int], bool]:
-        # By its id, so that a name which moves meanwhile cannot mix two checkpoints.
+    def _ask(self, messages: list[Message], tools: list[Tool]) -> Turn:
         asked = self._settings | {"tools": tools, "return_token_ids": True}
-        (choice,) = self._client.chat(self._deployment.id, [*map(with_parts, messages)], **asked)["choices"]
+        try:  # By its id, so that a name which moves meanwhile cannot mix two checkpoints.
+            (choice,) = self._client.chat(self._deployment.id, [*map(with_parts, messages)], **asked)["choices"]
+        except InputError as error:
+            raise _UnansweredError(str(error)) from None
         said = choice["message"]
         message: Message = {"role": "assistant", "content": said["content"] or ""}
         if thought := said.get("reasoning_content"):
@@ -140,11 +166,24 @@ class Evaluation:
         for call in said.get("tool_calls", ()):
             name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
             message.setdefault("tool_calls", []).append(tool_call(name, arguments, call["id"]))
-        return (
-            Reply(message, choice["raw_text"], choice["bad_call"]),
-            choice["token_ids"],
-            choice["finish_reason"] == "length",
-        )
+        completion = Completion(choice["token_ids"], [], cut_off=choice["finish_reason"] == "length")
+        return Turn([], completion, Reply(message, choice["raw_text"], choice["bad_call"]))
+
+
+def _result(episode: Episode) -> Result:
+    example = episode.row.example
+    return {
+        "input": example.input,
+        "prompt": episode.prompt,
+        "expected": example.expected,
+        "answer": answer_of(episode.turns[-1].reply.message) if episode.turns else None,
+        "cut_off": episode.cut_off,
+        "score": episode.score.value,
+        "parts": episode.score.parts,
+        "reason": episode.score.reason,
+        "crashed": episode.score.crashed,
+        "error": episode.score.error,
+    }
 
 
 def show(result: Result) -> None:
@@ -156,15 +195,22 @@ def show(result: Result) -> None:
             console.number(x["score"]),
             console.number(x["verdict"]),
             x["cut_off"],
+            x["crashed"],
             x["errors"],
         ]
         for x in result["suites"]
     ]
-    console.print_table(["suite", "cases", "score", "run's verdict", "cut off", "errors"], rows)
+    console.print_table(["suite", "cases", "score", "run's verdict", "cut off", "crashed", "errors"], rows)
     for one in result["suites"]:
+        if one["parts"]:
+            console.say(f"The parts of {one['name']}, on average: {console.named_numbers(one['parts'])}.")
         for caveat in one["caveats"]:
             console.say(f"In the run's verdict on {one['name']}: {caveat}.", "yellow")
-    if errors := [case["error"] for one in result["suites"] for case in one["results"] if case["score"] is None]:
+    cases = [case for one in result["suites"] for case in one["results"]]
+    if crashes := [case["error"] for case in cases if case["crashed"]]:
+        answers = counted(len(crashes), "answer")
+        console.warn(f"{answers} made the scorer fail, and got the lowest score. The first:\n{crashes[0]}")
+    if errors := [case["error"] for case in cases if case["score"] is None]:
         console.error(f"{counted(len(errors), 'case')} could not be scored. The first:\n{errors[0]}")
 
 

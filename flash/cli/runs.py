@@ -9,6 +9,7 @@ from flash.cli.compare import compare
 from flash.cli.options import Background, Follow, Json, RequireGain, RunId, Yes, confirm_deleting, group
 from flash.cli.samples import samples
 from flash.core.errors import ConflictError
+from flash.core.reward_parts import CURVE_PREFIX
 from flash.core.states import RunState
 
 app = group("List, watch, compare, cancel, resume and delete runs.")
@@ -109,7 +110,7 @@ def log(run: RunId, follow: Follow = False, json: Json = False) -> None:
 
 @app.command()
 def metrics(run: RunId, json: Json = False) -> None:
-    """Show a run's loss, reward and speed, step by step."""
+    """Show a run's loss, its reward with each part, and its speed, step by step."""
     from flash.cli import console
     from flash.cli.embedded import connect
 
@@ -119,9 +120,11 @@ def metrics(run: RunId, json: Json = False) -> None:
     elif not steps:
         console.say(f"{run} has taken no step.")
     else:
-        names = [name for name in _METRIC_HEADINGS if any(step.get(name) is not None for step in steps)]
+        measured = dict.fromkeys(name for step in steps for name, value in step.items() if value is not None)
+        names = [name for name in _METRIC_HEADINGS if name in measured]
+        names += [name for name in measured if name.startswith(CURVE_PREFIX)]
         rows = [[console.number(step.get(name), digits=3) for name in names] for step in steps]
-        console.print_table([_METRIC_HEADINGS[name] for name in names], rows)
+        console.print_table([_METRIC_HEADINGS.get(name, name) for name in names], rows)
 
 
 @app.command()

@@ -24,17 +24,22 @@ Lines = Iterator[tuple[str, str]]
 
 def show_step(client: Client, run: str, step: int | None, only: int | None, limit: int, json: bool) -> None:
     step, entries = _stored(client, run, step)
-    groups = dict(enumerate(in_groups(entries), 1))
+    groups = dict(enumerate(in_groups(entries, client.run(run).algorithm), 1))
     if only and only not in groups:
         raise NotFoundError(f"--group: step {step} has {counted(len(groups), 'group')}")
     if json:
-        numbers = [number for number, group in groups.items() for _ in group.episodes]
-        return console.print_json([one for one, at in zip(entries, numbers, strict=True) if only in (None, at)])
+        places = [(at, episode) for at, group in groups.items() for episode in group.episodes]
+        pairs = zip(entries, places, strict=True)
+        return console.print_json(
+            [_sample(one, groups[at], played) for one, (at, played) in pairs if only in (None, at)]
+        )
     chosen = [(at, *one) for at, group in groups.items() if only in (None, at) for one in enumerate(group.episodes, 1)]
     for at, number, episode in islice(chosen, limit or None):
+        group = groups[at]
         if number == 1:
-            console.say(f"step {step}, group {at} of {len(groups)}, {groups[at].row}{_signal(groups[at])}", "bold")
-            _print([("input", groups[at].input)])
+            signal = f": no signal, since {group.no_signal}" if group.no_signal else ""
+            console.say(f"step {step}, group {at} of {len(groups)}, {group.row}{signal}", "bold")
+            _print(_asked(group))
         console.say(f"  episode {number}: {_scores(episode)}", "bold")
         _print(_played(episode))
     if 0 < limit < len(chosen):
@@ -65,8 +70,7 @@ def show_cases(client: Client, run_id: str, change: str, limit: int, json: bool)
 
 def _show_case(case: Case, kinds: list[str], metric: str) -> None:
     scores = f"{console.number(case.before.score)} -> {console.number(case.after.score)}"
-    quoted = [("input", case.input), *([("expected", case.expected)] if case.expected is not None else [])]
-    quoted += [*_outcome("before", case.before), *_outcome("after", case.after)]
+    quoted = [*_asked(case), *_outcome("before", case.before), *_outcome("after", case.after)]
     if case.best:
         scores += f" ({console.number(case.best.score)} at the best step)"
         quoted += _outcome("best", case.best)
@@ -90,13 +94,24 @@ def _stored(client: Client, run: str, step: int | None) -> tuple[int, list[dict[
             return step, list(read_step(file, step))
 
 
-def _signal(group: Group) -> str:
-    advantages = [advantage for episode in group.episodes for advantage in episode.advantages or ()]
-    return ": no signal, since its rewards are all alike" if advantages and not any(advantages) else ""
+def _sample(entry: dict[str, Any], group: Group, episode: Played) -> dict[str, Any]:
+    """The stored entry, with what is stored once for its group."""
+    prompt = group.prompt_of(episode)
+    return entry | {"prompt": prompt, "expected": group.expected, "reason": episode.reason, "parts": episode.parts}
+
+
+def _asked(asked: Group | Case) -> Lines:
+    if asked.prompt and asked.prompt != [{"role": "user", "content": asked.input}]:
+        yield "prompt", _transcript(asked.prompt)
+    else:
+        yield "input", asked.input
+    if asked.expected is not None:
+        yield "expected", asked.expected
 
 
 def _scores(episode: Played) -> str:
-    scores = [f"reward {console.number(episode.reward)}"]
+    has_only_kl = episode.reward is None and episode.kl is not None
+    scores = [] if has_only_kl else [f"reward {console.number(episode.reward)}"]
     if advantages := episode.advantages:
         shown = advantages if len(set(advantages)) > 1 else advantages[:1]
         scores.append(f"advantage {' then '.join(f'{advantage:+.3g}' for advantage in shown)}")
@@ -104,10 +119,24 @@ def _scores(episode: Played) -> str:
 
 
 def _played(episode: Played) -> Lines:
+    if episode.prompt:
+        yield "prompt", _transcript(episode.prompt)
     yield from _said(episode.messages)
     yield from (("cut off", f"turn {number}") for number, turn in enumerate(episode.turns, 1) if turn.cut_off)
+    yield from _explained(episode)
     if episode.error:
         yield "unscored" if episode.reward is None else "crashed", episode.error
+
+
+def _explained(scored: Played | Outcome) -> Lines:
+    if scored.parts:
+        yield "parts", console.named_numbers(scored.parts)
+    if scored.reason:
+        yield "reason", scored.reason
+
+
+def _transcript(messages: Iterable[Message]) -> str:
+    return "\n".join(f"{role}: {text}" for role, text in _said(messages))
 
 
 def _said(messages: Iterable[Message]) -> Lines:
@@ -121,15 +150,16 @@ def _said(messages: Iterable[Message]) -> Lines:
 
 
 def _outcome(label: str, outcome: Outcome) -> Lines:
-    if outcome.messages:
-        texts = [f"{role}: {text}" for role, text in _said(outcome.messages)]
-    else:
-        texts = [] if outcome.answer is None else [outcome.answer]
+    said = _transcript(outcome.messages) if outcome.messages else outcome.answer
+    texts = [] if said is None else [said]
     mishap = mishap_of(outcome)
     if mishap:
         texts.append(f"({mishap})")
     if texts:
         yield label, "\n".join(texts)
+    if outcome.prompt:
+        yield "  prompt", _transcript(outcome.prompt)
+    yield from ((f"  {name}", text) for name, text in _explained(outcome))
 
 
 def _gain(case: Case, metric: str) -> float | None:

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from flash.core.events import Metrics
+from flash.core.reward_parts import CURVE_PREFIX
 
 # A worker may name its metrics anew at each step.
 MOST_CURVES = 200
+# So may a reward name its parts at each attempt. They leave room for Flash's own metrics.
+MOST_CURVES_WITH_PARTS = 150
 
 
 class Curve(BaseModel):
@@ -45,7 +48,7 @@ def thin(stretches: Iterable[Stretch]) -> dict[str, Curve]:
     curves: dict[str, Curve] = {}
     for steps, metrics in stretches:
         for name, values in _columns(metrics):
-            if name not in curves and len(curves) == MOST_CURVES:
+            if name not in curves and len(curves) >= (MOST_CURVES_WITH_PARTS if _is_part(name) else MOST_CURVES):
                 continue
             try:
                 last, total = steps[-1], sum(values)
@@ -66,4 +69,9 @@ def _columns(metrics: Sequence[Metrics]) -> Iterable[tuple[str, Sequence[Any]]]:
     names = tuple(metrics[0])
     if all(map(names.__eq__, map(tuple, metrics))):  # As nearly always.
         return zip(names, zip(*map(dict.values, metrics), strict=True), strict=True)
-    return ((name, [one.get(name) for one in metrics]) for name in sorted(set[str]().union(*metrics))[:MOST_CURVES])
+    every = sorted(set[str]().union(*metrics), key=lambda name: (_is_part(name), name))
+    return ((name, [one.get(name) for one in metrics]) for name in every[:MOST_CURVES])
+
+
+def _is_part(name: str) -> bool:
+    return name.startswith(CURVE_PREFIX)

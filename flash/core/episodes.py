@@ -4,7 +4,6 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from typing import IO, Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
@@ -13,6 +12,7 @@ from pydantic_core import from_json
 from flash.core.archive import size_text
 from flash.core.errors import ConflictError, first_line
 from flash.core.messages import Message
+from flash.core.reward_parts import Parts
 
 _STEP = b'{"step": '
 
@@ -24,11 +24,17 @@ class PlayedTurn(BaseModel):
 
 
 class Played(BaseModel):
+    prompt: list[Message] | None = None
+    """Only where it is not its group's."""
     messages: list[Message] = []
     """Those after the prompt."""
     turns: list[PlayedTurn] = []
     out_of_room: bool = False
     reward: float | None = None
+    parts: Parts = {}
+    """Of the reward, by name."""
+    reason: str | None = None
+    """What the reward said of it."""
     turn_rewards: list[float] | None = None
     advantages: list[float] | None = None
     """For GRPO, the weight that each turn was trained with. Older runs did not store it."""
@@ -43,7 +49,17 @@ class Group(BaseModel):
 
     row: str
     input: str
+    prompt: list[Message] | None = None
+    """The messages that its episodes began with. Older runs stored neither this nor `expected`."""
+    expected: str | None = None
+    """The row's reference answer."""
+    no_signal: str | None = None
+    """Why it teaches nothing, if that is so."""
     episodes: list[Played]
+
+    def prompt_of(self, episode: Played) -> list[Message] | None:
+        """The messages that one of its episodes began with."""
+        return self.prompt if episode.prompt is None else episode.prompt
 
 
 class Rollouts(BaseModel):
@@ -74,13 +90,61 @@ def read_step(file: IO[bytes], step: int, most_bytes: int | None = None) -> Iter
         raise ConflictError(f"the stored episodes cannot be read: {first_line(error)}") from None
 
 
-def in_groups(entries: Iterable[dict[str, Any]]) -> list[Group]:
-    """A step holds each row once, and a row's episodes follow each other."""
-    rows = groupby(entries, lambda entry: (entry.get("row", ""), entry.get("input", "")))
+def in_groups(entries: Iterable[dict[str, Any]], algorithm: str | None = None) -> list[Group]:
+    """A row's episodes follow each other, and only the first has `expected`. `algorithm` is for `no_signal`."""
+    groups: list[list[dict[str, Any]]] = []
+    for entry in entries:
+        if (
+            not groups
+            or "expected" in entry
+            or any(entry.get(key) != groups[-1][0].get(key) for key in ("row", "input"))
+        ):
+            groups.append([])
+        groups[-1].append(entry)
     try:
-        return [Group.model_validate({"row": row, "input": text, "episodes": [*some]}) for (row, text), some in rows]
+        return [_group(group, algorithm) for group in groups]
     except ValidationError as error:
         raise ConflictError(f"the stored episodes cannot be read: {error.errors()[0]['msg']}") from None
+
+
+def _group(entries: list[dict[str, Any]], algorithm: str | None) -> Group:
+    """Its first entry holds what all have in common."""
+    first, *others = entries
+    episodes = [first | {"prompt": None}, *others]
+    group = Group.model_validate({"row": "", "input": ""} | first | {"episodes": episodes})
+    if algorithm == "grpo":
+        group.no_signal = _why_no_advantage(group.episodes)
+    elif algorithm == "opd":
+        group.no_signal = _why_not_distilled(group.episodes)
+    return group
+
+
+def _why_no_advantage(episodes: list[Played]) -> str | None:
+    scored = [episode for episode in episodes if episode.reward is not None]
+    rewards = {episode.reward for episode in scored}
+    advantages = [advantage for episode in scored for advantage in episode.advantages or ()]
+    has_signal = any(advantages) if advantages else len(rewards) > 1
+    crashes = sum(bool(episode.error) for episode in scored)
+    if has_signal:
+        return None
+    if not scored:
+        return "no answer could be scored"
+    if crashes == len(episodes):
+        return "every answer crashed the scorer"
+    if crashes == len(scored):
+        return "every answer crashed the scorer or is unscored"
+    if len(scored) == 1:
+        return "only one answer has a score"
+    if len(rewards) > 1:
+        return "no turn did better than the others at its place"
+    if crashes:
+        return f"{crashes:,} of {len(episodes):,} answers crashed the scorer, and the others scored no higher"
+    return "its rewards are all alike"
+
+
+def _why_not_distilled(episodes: list[Played]) -> str | None:
+    turns = [turn for episode in episodes for turn in episode.turns]
+    return "every answer was cut off" if turns and all(turn.cut_off for turn in turns) else None
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def judge(metric: str, cases: Sequence[Case], basis: str = "") -> Verdict | None
     at_worst, at_best = _extremes(cases, clusters, sign)
     gain = fmean(sign * (after - before) for before, after in pairs)
     interval = Interval(min(at_worst.low, gain), max(at_best.high, gain))
+    examples = [case for case in cases if case.after.answer is not None][:SHOWN_CASES]
     return Verdict(
         metric=metric,
         before=fmean(before for before, _ in pairs),
@@ -47,7 +48,7 @@ def judge(metric: str, cases: Sequence[Case], basis: str = "") -> Verdict | None
         cut_off=_count(cases, lambda one: one.cut_off),
         over_limit=_count(cases, lambda one: one.limit == "user"),
         unfinished=_count(cases, lambda one: one.limit == "flash"),
-        examples=[case for case in cases if case.after.answer is not None][:SHOWN_CASES],
+        examples=[case.model_copy(update={"prompt": None}) for case in examples],
     )
 
 

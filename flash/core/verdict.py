@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, FiniteFloat, computed_field
 
 from flash.core.messages import Message
+from flash.core.reward_parts import Parts
 from flash.core.wording import counted
 
 LOWER_IS_BETTER = ("loss", "kl")
@@ -28,6 +29,12 @@ class Outcome(BaseModel):
     """How the scorer failed."""
     messages: list[Message] | None = None
     """What followed the prompt, where that was more than the answer."""
+    prompt: list[Message] | None = None
+    """Only where it is not its case's."""
+    parts: Parts = {}
+    """Of the reward, by name."""
+    reason: str | None = None
+    """What the reward said of it."""
 
 
 class Case(BaseModel):
@@ -36,6 +43,8 @@ class Case(BaseModel):
     cluster: str = ""
     """The same for cases that are not independent, as the requests of one conversation are."""
     input: str
+    prompt: list[Message] | None = None
+    """The messages that its answers were sampled from. A verdict's `examples` leave them out."""
     expected: str | None
     suite: str | None = None
     before: Outcome

@@ -1,7 +1,7 @@
 """The classes of an `environment.py`. Flash calls an environment by its methods, so subclassing is optional."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ class TaskExample:
 
 @dataclass(frozen=True)
 class RewardMetric:
+    """A part of a reward. It is shown and gets a curve, but only the RewardResult's `score` is trained on."""
+
     name: str
     score: float | None = None
     value: Any = None
@@ -35,6 +37,8 @@ class RewardMetric:
 
 @dataclass(frozen=True)
 class RewardResult:
+    """A score, with the parts that it is made of and the reason for it."""
+
     score: float
     metadata: dict[str, Any] = field(default_factory=dict)
     """`per_turn_rewards`, one number for each of the assistant's turns, is what per-turn credit reads."""
@@ -46,7 +50,7 @@ class RewardResult:
     error: str | None = None
     """Set it when the answer could not be scored: the score is then left out, not counted as zero."""
     return_type: str = "numeric"
-    metrics: Sequence[RewardMetric] = ()
+    metrics: Sequence[RewardMetric] | Mapping[str, float | None] = ()
     latency_ms: float | None = None
     total_tokens: int | None = None
 

@@ -11,9 +11,11 @@ from typing import Any, cast
 from flash.core.errors import InputError
 from flash.core.messages import Tool
 from flash.core.record import short_digest
+from flash.core.reward_parts import LONGEST_REASON, distinct_names
 from flash.core.spec import EnvironmentSpec
 from flash.envs.columns import ColumnFinder
 from flash.envs.conventions import find_files
+from flash.envs.host.reward_details import Details
 from flash.envs.hosted_session import HostedSession
 from flash.envs.hosts import Hosts
 from flash.envs.images import receive
@@ -183,5 +185,22 @@ class PythonTask(Task):
             return Place(*process.call(LOAD_SECONDS, "place", number))
 
 
-def _score(process: HostProcess, value: float | None, error: str | None, turns: list[float] | None) -> Score:
-    return Score(value, error and process.masked(error), turns)
+def _score(
+    process: HostProcess, value: float | None, error: str | None, turns: list[float] | None, sent: list[Any]
+) -> Score:
+    """Texts are masked before they are cut, or half of a secret would be left."""
+
+    def shown(text: str) -> str:
+        masked = process.masked(text)
+        return masked if len(masked) <= LONGEST_REASON else f"{masked[:LONGEST_REASON]} [cut]"
+
+    details = Details(*sent)
+    names = distinct_names(process.masked(name) for name, _ in details.parts)
+    return Score(
+        value,
+        error and process.masked(error),
+        turns,
+        reason=details.reason and shown(details.reason),
+        parts={name: part for name, (_, part) in zip(names, details.parts, strict=True)},
+        parts_problem=details.problem and shown(details.problem),
+    )

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -93,6 +93,11 @@ class Score(NamedTuple):
     """A reward for each of the assistant's turns, where the environment gave them; empty if they were unusable."""
     crashed: bool = False
     """The answer itself caused `error`, and `value` is the lowest score."""
+    reason: str | None = None
+    parts: Mapping[str, float | None] = {}
+    """By name. They are shown, and play no part in training."""
+    parts_problem: str | None = None
+    """Why some of them cannot be shown."""
 
     @property
     def failure(self) -> str | None:

@@ -11,7 +11,8 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple, TypeVar
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Reply, answer_of
+from flash.core.messages import Message, Reply
+from flash.envs.host.trials import made_up_turn
 from flash.envs.task import Example, Score, Session, Task
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
@@ -107,7 +108,7 @@ class Blame:
         example = group[0].row.example
         own = [_script(episode) for episode in group if episode.score.value is not None and episode.turns]
         reference = _script_of(example.answer)
-        made_up = [[_turn({"role": "assistant", "content": text})] for text in MADE_UP_ANSWERS]
+        made_up = [[made_up_turn({"role": "assistant", "content": text})] for text in MADE_UP_ANSWERS]
         controls = [script for script in [*own[:1], reference, self._scored_script, *made_up] if script]
         return any(self._scores(example, script) for script in controls[:MOST_CONTROLS])
 
@@ -169,12 +170,7 @@ def _script(episode: Episode) -> Script:
 
 
 def _script_of(messages: Sequence[Message]) -> Script:
-    return [_turn(message) for message in messages if message["role"] == "assistant"]
-
-
-def _turn(message: Message) -> tuple[Reply, list[int]]:
-    text = answer_of(message)
-    return Reply(message, text), list(text.encode()[::4])  # About as many as it has tokens.
+    return [made_up_turn(message) for message in messages if message["role"] == "assistant"]
 
 
 def _kind(score: Score) -> str:

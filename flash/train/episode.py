@@ -59,6 +59,11 @@ class Episode:
         return any(turn.completion.cut_off for turn in self.turns)
 
     @property
+    def prompt(self) -> list[Message]:
+        """What the environment opened it with, as that is stored."""
+        return [briefly(message) for message in self.messages[: self.prompt_length]]
+
+    @property
     def played(self) -> list[Message]:
         """The messages after the prompt, as they are stored: with a few words for each image."""
         return [briefly(message) for message in self.messages[self.prompt_length :]]

@@ -122,7 +122,16 @@ def with_crashes_confirmed(rollouts: Rollouts, data: Data, before: Outcomes) -> 
 def _outcome(episode: Episode, score: float | None) -> Outcome:
     answer = answer_of(episode.turns[-1].reply.message) if episode.turns else None
     played = episode.played
-    return Outcome(score=score, answer=answer, error=episode.score.error, messages=played if len(played) > 1 else None)
+    has_own_prompt = episode.turns and episode.messages[: episode.prompt_length] != episode.row.example.prompt
+    return Outcome(
+        score=score,
+        answer=answer,
+        error=episode.score.error,
+        messages=played if len(played) > 1 else None,
+        prompt=episode.prompt if has_own_prompt else None,
+        parts=dict(episode.score.parts),
+        reason=episode.score.reason,
+    )
 
 
 def _finite(value: float) -> float | None:

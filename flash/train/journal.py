@@ -3,7 +3,8 @@
 import gzip
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ class Journal:
         if episodes:
             head = {"step": step} | ({"version": sampled.version, "weights": sampled.weights} if sampled else {})
             with gzip.open(self._file, "at", compresslevel=1, encoding="utf-8") as out:
-                out.writelines(json.dumps(head | self._masked(_entry(one))) + "\n" for one in episodes)
+                out.writelines(json.dumps(head | self._masked(entry)) + "\n" for entry in _entries(episodes))
 
     def move_to(self, folder: Path) -> None:
         if self._file.exists():
@@ -37,6 +38,15 @@ class Journal:
         return masked
 
 
+def _entries(episodes: Sequence[Episode]) -> Iterator[dict[str, Any]]:
+    """A prompt may be long, so an episode that has that of its group's first does not repeat it."""
+    for example, group in groupby(episodes, lambda episode: episode.row.example):
+        first, *others = group
+        yield _entry(first) | {"prompt": first.prompt, "expected": example.expected}
+        for episode in others:
+            yield _entry(episode) | ({} if episode.prompt == first.prompt else {"prompt": episode.prompt})
+
+
 def _entry(episode: Episode) -> dict[str, Any]:
     return {
         "row": str(episode.row.example.where),
@@ -45,6 +55,8 @@ def _entry(episode: Episode) -> dict[str, Any]:
         "turns": [{"tokens": turn.completion.tokens, "cut_off": turn.completion.cut_off} for turn in episode.turns],
         "out_of_room": episode.out_of_room,
         "reward": episode.score.value,
+        "parts": dict(episode.score.parts),
+        "reason": episode.score.reason,
         "turn_rewards": episode.score.turns,
         "advantages": episode.advantages,
         "kl": episode.kl if episode.kl is None or math.isfinite(episode.kl) else None,

@@ -17,6 +17,7 @@ from flash.engine.loss import HeadStart, Loss
 from flash.plan.schedule import learning_rate
 from flash.train.algorithms import Algorithm, Early
 from flash.train.episode import Episode
+from flash.train.part_curves import PartCurves
 from flash.train.reporter import Reporter
 from flash.train.rows import Row
 from flash.train.updating import Movement, has_signal
@@ -32,6 +33,7 @@ class Trainer:
         self.algorithm, self._reporter, self._crew = algorithm, reporter, crew
         self._weights = list(forward.policy.trainable().values())
         self._bad_steps = 0
+        self._part_curves = PartCurves(reporter)
         self.episodes: Sequence[Episode] = ()
         """Those of the last step."""
         self.update = Update(step=0, signal=False, applied=False, moved=False)
@@ -58,6 +60,7 @@ class Trainer:
         metrics |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
         if self._spec.has_rollouts:
             metrics["sampler_gap"] = loss.sampler_gap
+            metrics |= self._part_curves.measure(self.episodes)
         self.update.signal = has_signal(self._spec, samples, len(rows), metrics)
         return {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 from flash.core.errors import FlashError
 from flash.core.judging import judge, with_crashes_lowest
+from flash.core.messages import briefly
 from flash.core.verdict import Case, Verdict
 from flash.train.data import Data
 from flash.train.evaluation import Outcomes
@@ -23,6 +24,7 @@ def paired_cases(data: Data, before: Outcomes, after: Outcomes) -> list[Case]:
                     id=name,
                     cluster=data.clusters[example.number],
                     input=example.input,
+                    prompt=None if after[name].answer is None else list(map(briefly, example.prompt)),
                     expected=example.expected,
                     suite=example.suite,
                     before=before[name],

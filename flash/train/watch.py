@@ -16,12 +16,14 @@ WINDOW = 10
 FEWEST_GROUPS = 8
 MOST_WITHOUT_SIGNAL = 0.9
 MOST_CUT_OFF = 0.5
+MOST_CRASHED = 0.5
 # A collapse is to this share of the first steps' entropy, and to fewer nats a token than this.
 LEAST_ENTROPY_SHARE, LEAST_ENTROPY = 0.1, 0.1
 MOST_GAP, GAP_STEPS = 0.1, 3
 # What training pushes on, and which way.
 _AIM = {"sft": ("loss", -1), "grpo": ("reward", 1), "opd": ("kl", -1)}
-_WATCHED = ("loss", "reward", "kl", "entropy", "sampler_gap", "groups_without_signal", "cut_off", "groups", "episodes")
+_COUNTS = ("groups_without_signal", "cut_off", "reward_crashes", "groups", "episodes")
+_WATCHED = ("loss", "reward", "kl", "entropy", "sampler_gap", *_COUNTS)
 
 
 class Memory(BaseModel):
@@ -104,6 +106,14 @@ class Watch:
         recent, share = self.memory.recent, _share(self.memory.recent, "groups_without_signal", "groups")
         if self._spec.algorithm != "grpo" or share <= MOST_WITHOUT_SIGNAL or _total(recent, "groups") < FEWEST_GROUPS:
             return
+        crashed = _share(recent, "reward_crashes", "episodes")
+        if crashed > MOST_CRASHED:
+            return self._raise(
+                "no_signal",
+                f"{crashed:.0%} of the answers {self._lately} crashed the scorer, so {share:.0%} of the groups teach "
+                "nothing. Make the reward give partial credit to answers that it cannot read; the log has a traceback",
+                [],
+            )
         rewards = _values(recent, "reward")
         fact = f"in {share:.0%} of the groups {self._lately} all answers got the same reward, which teaches nothing"
         fact += f" (mean reward {fmean(rewards):.3g}). " if rewards else ". "

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from flash.core.reward_parts import Parts
 from flash.envs.place import Place, first_few
 
 
@@ -36,6 +37,9 @@ class Report:
     references_scored: int = 0
     reference_reward: float | None = None
     wrong_reward: float | None = None
+    reference_parts: Parts = field(default_factory=dict)
+    wrong_parts: Parts = field(default_factory=dict)
+    """These two are means over a sample of the rows."""
     readable: bool = False
     """Whether every row could be read."""
     problems: list[Problem] = field(default_factory=list)

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
+from flash.core.reward_parts import mean_parts
 from flash.envs.checks.report import Report, Tally
 from flash.envs.place import Place
-from flash.envs.task import Example, Task, Trial
+from flash.envs.task import Example, Score, Task, Trial
 
 SAMPLED_ROWS = 24
 # A quick reward is tried on every reference. A slower one, which may also cost money, gets about this long.
@@ -18,6 +19,7 @@ SAMPLE_SECONDS = 3.0
 SLOW_SECONDS = 0.25
 WRONG = ("", "I do not know.", "lorem ipsum -918273.645 dolor " * 12)
 _EMPTY = WRONG.index("")
+_WRONG_PLACES = range(len(WRONG) + 1)  # With another row's answer.
 # A reward may want the reference in a form that only the prompt spells out.
 DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}")
 
@@ -31,6 +33,7 @@ class RewardCheck:
         self._calls: dict[str | None, int] = defaultdict(int)
         self._seconds = self._reference_total = 0.0
         self._hung, self._bad_turns = False, Tally(1)
+        self._bad_parts = Tally(1)
 
     def take(self, examples: list[Example]) -> None:
         examples = [example for example in examples if self._task.has_reward or example.suite]
@@ -57,7 +60,7 @@ class RewardCheck:
             nearly_all = not self._hung and failures.count > 0.9 * self._calls[suite]
             for where, message in failures.entries():
                 report.fail(where, message, stops_training=nearly_all)
-        for where, message in self._bad_turns.entries():
+        for where, message in [*self._bad_turns.entries(), *self._bad_parts.entries()]:
             report.warn(where, message)
         if (calls := sum(self._calls.values())) and (each := self._seconds / calls) > SLOW_SECONDS:
             at_once = max(self._task.concurrency, 1)
@@ -89,6 +92,8 @@ class RewardCheck:
                     self._bad_turns.add(
                         example.where, "per_turn_rewards is not one finite number for each assistant turn"
                     )
+                if trial.score.parts_problem:
+                    self._bad_parts.add(example.where, trial.score.parts_problem)
                 continue
             answer = "its reference answer" if trial.answer is None else f"the answer {made_up[trial.answer][:30]!r}"
             verb = "hangs or crashes" if trial.hung else "fails"
@@ -102,13 +107,17 @@ class RewardCheck:
 
     def _compare_answers(self, suite: str | None, sample: list[Example]) -> None:
         by_row: dict[int, dict[int | None, float]] = defaultdict(dict)
-        for trial in self._try([(example, _made_up(example, sample)) for example in sample], SAMPLE_SECONDS):
+        trials = self._try([(example, _made_up(example, sample)) for example in sample], SAMPLE_SECONDS)
+        references = {trial.number: trial.score for trial in trials if trial.answer is None}
+        for trial in trials:
             by_row[trial.number][trial.answer] = trial.score.value or 0.0
-        wrong = [scores[at] for scores in by_row.values() for at in range(len(WRONG) + 1) if at in scores]
+        wrong = [scores[at] for scores in by_row.values() for at in _WRONG_PLACES if at in scores]
         if not wrong:
             return
         if not suite:
             self._report.wrong_reward = fmean(wrong)
+            self._report.reference_parts = mean_parts(score.parts for score in references.values())
+            self._report.wrong_parts = mean_parts(one.score.parts for one in trials if one.answer in _WRONG_PLACES)
         name, where = (f"the suite `{suite}`", Place(sample[0].where.file)) if suite else ("the reward", self._source)
         answered = [example for example in sample if None in by_row.get(example.number, ())]
         # A model soon learns to say something, so telling that from nothing is no signal.
@@ -124,21 +133,25 @@ class RewardCheck:
                 hopeless = self._algorithm == "grpo" and not suite and not (self._task.multi_turn and not any(values))
                 self._report.fail(where, f"{name} is constant: it {gives}, right or wrong", stops_training=hopeless)
         elif not self._task.multi_turn:
-            self._compare_references(name, answered, by_row)
+            self._compare_references(name, answered, by_row, references)
 
-    def _compare_references(self, name: str, rows: list[Example], by_row: dict[int, dict[int | None, float]]) -> None:
+    def _compare_references(
+        self, name: str, rows: list[Example], by_row: dict[int, dict[int | None, float]], references: dict[int, Score]
+    ) -> None:
         beaten = []
         for example in rows:
             scores = by_row[example.number]
             best = max(range(len(WRONG)), key=lambda at: scores.get(at, -math.inf))
             if scores.get(best, -math.inf) >= scores[None]:
-                beaten.append((example.where, scores[None], WRONG[best][:30], scores[best]))
+                beaten.append((example, scores[None], WRONG[best][:30], scores[best]))
         if 4 * len(beaten) > len(rows):
-            where, own, text, other = beaten[0]
+            example, own, text, other = beaten[0]
+            reason = references[example.number].reason
+            explained = f". Its reason for the reference's score: {reason}" if reason else ""
             self._report.warn(
-                where,
+                example.where,
                 f"{name} gives the reference answer {own:g}, and the wrong answer {text!r} {other:g}; "
-                f"the reference does no better in {len(beaten)} of the {len(rows)} rows tried",
+                f"the reference does no better in {len(beaten)} of the {len(rows)} rows tried{explained}",
             )
 
 

@@ -2,28 +2,36 @@
 
 import inspect
 import math
-import numbers
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.core.messages import with_parts
-from flash.envs.api import is_conversation
+from flash.core.reward_parts import distinct_names
+from flash.envs.api import RewardMetric, RewardResult, is_conversation
 from flash.envs.host.building import defines, is_freesolo, parameters_of
 from flash.envs.host.calling import call
 from flash.envs.host.episode import Episode
 from flash.envs.host.hosted import BY_EPISODE, BY_RESPONSE, Hosted
-
-Scored = tuple[float | None, str | None, list[float] | None]
-"""The reward, or else why there is none, and the rewards of the turns."""
+from flash.envs.host.reward_details import Details, details_of, finite
 
 # How Python objects to a text that is read as messages, and to messages that are read as a text.
 _WRONG_FORM = {
     False: "string indices must be|'str' object has no attribute 'get'",
     True: "'list' object has no|got 'list'",
 }
+
+
+class Scored(NamedTuple):
+    """The reward, or else why there is none."""
+
+    value: float | None
+    error: str | None = None
+    turns: list[float] | None = None
+    details: Details = Details()
 
 
 class Scorer:
@@ -67,22 +75,36 @@ class Scorer:
         return normal
 
     def _sum_of_functions(self, episodes: Sequence[Episode]) -> list[Any]:
-        """A function's None means that it does not apply to that row, as in TRL."""
-        totals: list[Any] = [None] * len(episodes)
-        for function in self._functions:
-            for index, result in enumerate(function.score(episodes)):
-                if result is not None:
-                    value = checked(result, function.name)[0]
-                    totals[index] = (totals[index] or 0.0) + function.weight * (math.nan if value is None else value)
-        return totals
+        by_function = [function.score(episodes) for function in self._functions]
+        return [self._weighted_sum(results) for results in zip(*by_function, strict=True)]
+
+    def _weighted_sum(self, results: Sequence[Any]) -> RewardResult:
+        """As in TRL, None means that a function does not apply to the row, and a part is shown without its weight."""
+        total: Any = None
+        error = None
+        own_parts = []
+        inner_parts = []
+        for function, result in zip(self._functions, results, strict=True):
+            if result is None:
+                own_parts.append(RewardMetric(function.name))
+                continue
+            scored = checked(result, function.name)
+            shown = math.nan if scored.value is None else scored.value
+            own_parts.append(RewardMetric(function.name, shown, reason=scored.details.reason))
+            inner_parts += [RewardMetric(f"{function.name}/{name}", value) for name, value in scored.details.parts]
+            if scored.value is not None:
+                total = (total or 0.0) + function.weight * scored.value
+            elif function.weight:  # One without weight is only watched.
+                error = error or scored.error
+        return RewardResult(total, error=error, metrics=own_parts + inner_parts)
 
 
 class _RewardFunction:
     """In TRL's form: it takes `completions`, and the row's columns as keyword arguments, each as a list."""
 
-    def __init__(self, function: Callable[..., Any], weight: float) -> None:
+    def __init__(self, function: Callable[..., Any], weight: float, name: str) -> None:
         self._function, self.weight = function, weight
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self.name = name
         self._names, self._takes_any = parameters_of(function)
         self._wants_other_form = False
         # Many catch their own errors and return 0, so failing on a text is not a sign to wait for.
@@ -123,28 +145,24 @@ class _RewardFunction:
 
 def checked(result: Any, source: str, turns: int = 0) -> Scored:
     """`result` is a number, or an object with a `score`."""
+    details = details_of(result)
     # In the SDK, `error` only says that the answer is no success; its score stands.
     if (error := getattr(result, "error", None)) and not is_freesolo(result):
-        return None, f"{source} reported an error: {error}", None
+        return Scored(None, f"{source} reported an error: {error}", details=details)
     given = getattr(result, "score", result)
-    if (value := _finite(given)) is None:
-        return None, f"{source} returned {given!r:.200}, not a finite number", None
+    if (value := finite(given)) is None:
+        return Scored(None, f"{source} returned {given!r:.200}, not a finite number", details=details)
     metadata = getattr(result, "metadata", None)
     listed = metadata.get("per_turn_rewards") if isinstance(metadata, dict) else None
-    each = [_finite(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
-    finite = [one for one in each if one is not None]
-    return value, None, None if listed is None else finite if len(finite) == len(each) == turns else []
+    each = [finite(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
+    usable = [one for one in each if one is not None]
+    turn_rewards = usable if len(usable) == len(each) == turns else []
+    return Scored(value, None, None if listed is None else turn_rewards, details)
 
 
 def _holds_constant(code: CodeType | None, text: str) -> bool:
     constants = code.co_consts if code else ()
     return any(_holds_constant(one, text) if isinstance(one, CodeType) else one == text for one in constants)
-
-
-def _finite(value: Any) -> float | None:
-    if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
-        value = value.item()
-    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
 
 
 def _one_each(results: Any, count: int, source: str) -> list[Any]:
@@ -159,4 +177,11 @@ def _reward_functions(environment: Any) -> list[_RewardFunction]:
     weights = list(getattr(environment, "reward_weights", None) or [1.0] * len(functions))
     if not all(map(callable, functions)) or len(weights) != len(functions):
         raise InputError("reward_funcs must be a list of functions, and reward_weights must have one number for each")
-    return [_RewardFunction(function, float(weight)) for function, weight in zip(functions, weights, strict=True)]
+    names = distinct_names(map(_name_of, functions))
+    return list(map(_RewardFunction, functions, map(float, weights), names))
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    if hasattr(function, "__name__"):
+        return str(function.__name__).strip("<>")  # As around `lambda`.
+    return _name_of(function.func) if isinstance(function, partial) else type(function).__name__

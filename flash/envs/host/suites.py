@@ -75,10 +75,10 @@ class Graded:
         }
         episode.step(Reply({key: value for key, value in message.items() if value or key == "content"}, response), [])
         (result,) = self._scorer.results([episode])
-        value, error, _ = checked(result, "the environment")
-        if value is None:
-            raise InputError(str(error))
-        return value, result
+        scored = checked(result, "the environment")
+        if scored.value is None:
+            raise InputError(str(scored.error))
+        return scored.value, result
 
 
 def load_suites(file: Path, hosted: Hosted) -> list[Suite]:

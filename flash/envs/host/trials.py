@@ -32,8 +32,7 @@ class Trials:
                 for answer in together:
                     episodes.append(episode := self.start(number))
                     for message in _script(episode, answer):
-                        text = answer_of(message)
-                        said, _, failures = episode.step(Reply(message, text), list(text.encode()[::4]))  # Like tokens.
+                        said, _, failures = episode.step(*made_up_turn(message))
                         if failures and answer is None and not _expects_errors(episode):
                             errors = [one["content"] for one in said if one["content"].startswith("Error: ")]
                             raise InputError(f"a tool failed on the reference's own call: {errors[0]}")
@@ -44,10 +43,16 @@ class Trials:
                             break
                 scores = self.score(episodes)
             except (Exception, SystemExit) as error:
-                scores = [(None, describe(error), None)] * len(together)
+                scores = [Scored(None, describe(error))] * len(together)
             seconds = (time.monotonic() - started) / (calls + 1)
             for score in scores:
                 yield score, seconds
+
+
+def made_up_turn(message: Message) -> tuple[Reply, list[int]]:
+    """A message that no model sampled, as a reply with about as many ids as it would have tokens."""
+    text = answer_of(message)
+    return Reply(message, text), list(text.encode()[::4])
 
 
 def _script(episode: Episode, answer: str | None) -> list[Message]:

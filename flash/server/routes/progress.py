@@ -58,14 +58,15 @@ def get_rollouts(
     saved = select(CheckpointRow.step, CheckpointRow.files[EPISODES_FILE].as_string().label("digest"))
     saved = saved.where(CheckpointRow.run_id == run_id, saved.selected_columns.digest.is_not(None)).limit(1)
     with plane.reads.begin() as session:
-        find_run(session, caller.org, run_id)
+        algorithm = find_run(session, caller.org, run_id).spec["algorithm"]
         if not (last := session.execute(saved.order_by(CheckpointRow.step.desc())).first()):
             return Rollouts(step=0, last_step=0, groups=[])
         if (step := step or last.step) > last.step:
             raise NotFoundError(f"{run_id} has stored its episodes only up to step {last.step}")
         holder = session.execute(saved.where(CheckpointRow.step >= step).order_by(CheckpointRow.step)).one()
     with plane.artifacts.open(holder.digest) as file:
-        return Rollouts(step=step, last_step=last.step, groups=in_groups(read_step(file, step, MOST_STEP_BYTES)))
+        groups = in_groups(read_step(file, step, MOST_STEP_BYTES), algorithm)
+    return Rollouts(step=step, last_step=last.step, groups=groups)
 
 
 def _stretches(session: Session, run_id: str, wanted: ColumnElement[bool], stride: int) -> Iterator[Stretch]:
