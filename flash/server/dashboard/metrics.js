@@ -29,12 +29,19 @@ const HEADLINES = { sft: "loss", grpo: "reward", opd: "kl" };
 
 export const headline = (run) => HEADLINES[run.algorithm];
 
+export const isRewardPart = (name) => name.startsWith("reward/");
+
 export function describe(name, algorithm) {
+  if (isRewardPart(name)) return { title: name, hint: "A part of the reward: its mean in a step" };
   const [title, hint] = KNOWN.get(name) ?? [capital(words(name))];
   return { title, hint: name === "loss" && algorithm === "sft" ? "On a step's trained tokens" : hint };
 }
 
 export function inOrder(names, first) {
-  const rank = (name) => (name === first ? -1 : KNOWN.has(name) ? ORDER.indexOf(name) : ORDER.length);
+  function rank(name) {
+    if (name === first) return -1;
+    if (isRewardPart(name)) return ORDER.indexOf("reward") + 0.5;
+    return KNOWN.has(name) ? ORDER.indexOf(name) : ORDER.length;
+  }
   return [...names].sort((a, b) => rank(a) - rank(b));
 }

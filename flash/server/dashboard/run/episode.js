@@ -4,21 +4,19 @@ import { h } from "../dom.js";
 import { counted, number, signed } from "../format.js";
 import { message } from "../messages.js";
 import { badge } from "../parts.js";
+import { foldedPrompt, rewardDetails } from "./reward.js";
 
-const rewards = (group) => group.episodes.map((episode) => episode.reward).filter((reward) => reward !== null);
-
-export function meanReward(group) {
-  const scored = rewards(group);
-  if (new Set(scored).size < 2) return scored[0] ?? null; // The mean of equal numbers can differ from them.
-  return scored.reduce((sum, reward) => sum + reward) / scored.length;
+// Of "reward" or "kl", over the episodes that have it.
+export function meanOf(group, field) {
+  const values = group.episodes.map((episode) => episode[field]).filter((value) => value !== null);
+  if (new Set(values).size < 2) return values[0] ?? null; // The mean of equal numbers can differ from them.
+  return values.reduce((sum, value) => sum + value) / values.length;
 }
 
 // Older runs did not store theirs.
 function advantagesOf(episode, group) {
-  return episode.advantages ?? (episode.reward === null ? [] : [episode.reward - meanReward(group)]);
+  return episode.advantages ?? (episode.reward === null ? [] : [episode.reward - meanOf(group, "reward")]);
 }
-
-export const hasSignal = (group) => group.episodes.some((episode) => advantagesOf(episode, group).some(Boolean));
 
 const toned = (advantage) => h("b.toned", { class: advantage > 0 ? "good" : advantage < 0 && "bad" }, signed(advantage, 3));
 
@@ -29,11 +27,11 @@ export function episodeCard(episode, group, algorithm) {
   function note() {
     const [played, reward] = [episode.turns[++turn], episode.turn_rewards?.[turn]];
     return h(
-      "span",
-      played?.cut_off && [h("b.toned.warn", "cut off"), " · "],
-      reward !== undefined && `reward ${number(reward, 3)} · `,
-      isByTurn && turn in advantages && [toned(advantages[turn]), " · "],
-      played && counted(played.tokens, "token"),
+      "span.turn-notes",
+      played?.cut_off && h("b.toned.warn", algorithm === "opd" ? "cut off, so not distilled" : "cut off"),
+      reward !== undefined && h("span", `reward ${number(reward, 3)}`),
+      isByTurn && turn in advantages && h("span", "advantage ", toned(advantages[turn])),
+      played && h("span", counted(played.tokens, "token")),
     );
   }
   return h(
@@ -46,8 +44,10 @@ export function episodeCard(episode, group, algorithm) {
       advantages.length > 0 && !isByTurn && h("span", "advantage ", toned(advantages[0])),
       episode.kl !== null && h("span", "KL ", h("b", number(episode.kl, 3))),
     ),
-    episode.messages.map((one) => message(one, one.role === "assistant" && note())),
+    foldedPrompt(episode.prompt, null, "Its own prompt"),
+    episode.messages.map((one) => message(one, one.role === "assistant" && note(), { foldsReasoning: false })),
     episode.out_of_room && h("div.message", badge("ended: the context was full", "warn")),
+    rewardDetails(episode),
     episode.error && h("div.message.text.toned.bad", `${episode.reward === null ? "Unscored" : "Crashed the scorer"}: ${episode.error}`),
   );
 }

@@ -4,9 +4,10 @@ import { remember } from "../address.js";
 import { call, runPath } from "../api.js";
 import { fill, h, patch } from "../dom.js";
 import { count, counted, number } from "../format.js";
-import { text } from "../messages.js";
-import { badge, button, empty, isLive, prose } from "../parts.js";
-import { episodeCard, hasSignal, meanReward } from "./episode.js";
+import { message, text } from "../messages.js";
+import { button, empty, isLive, notice, prose } from "../parts.js";
+import { episodeCard, meanOf } from "./episode.js";
+import { promptView } from "./reward.js";
 
 const LOOK_AGAIN_MS = 5000;
 const LONG_TURN = 120;
@@ -15,6 +16,7 @@ export function rolloutsTab(root, { query, signal, refresh }) {
   const whole = (value) => Math.max(Math.trunc(Number(value)) || 0, 0);
   let [step, chosen] = [whole(query.get("step")), whole(query.get("group")) || 1];
   let [shown, lookedAt, lookedFor] = [null, 0, null];
+  let refusal = null;
   const [tools, body] = [h("div.row.wraps"), h("div")];
   fill(root, tools, body);
 
@@ -47,41 +49,79 @@ export function rolloutsTab(root, { query, signal, refresh }) {
     patch(body, h("div.browser", h("div.card.flush.groups", { role: "group", "aria-label": "Groups" }, entries), groupView(groups[chosen - 1], run)));
   }
 
+  function showLatest() {
+    step = 0;
+    remember({});
+    refresh();
+  }
+
+  function drawRefusal(run, error) {
+    const latest = button("Show the latest", showLatest);
+    const mayCome = isLive(run) && !(run.steps && step > run.steps);
+    patch(tools);
+    if (error.status === 404 && mayCome) patch(body, empty(`Step ${count(step)} is not stored yet`, "It shows here once a checkpoint holds it.", latest));
+    else patch(body, empty("This step cannot be shown", prose(error.message), latest));
+  }
+
   return async (run) => {
-    const path = runPath(run.id, "/rollouts");
-    const mayHaveMore = run.step > shown?.last_step && Date.now() - lookedAt > LOOK_AGAIN_MS;
-    if (lookedFor === step && !mayHaveMore) return shown?.last_step === 0 && draw(run);
-    const asked = step;
-    let answer;
-    try {
-      answer = await call(path, { query: { step }, signal });
-    } catch (error) {
-      if (![404, 409, 422].includes(error.status)) throw error;
-      [lookedFor, lookedAt] = [asked, Date.now()];
-      return patch(body, empty("This step cannot be shown", prose(error.message), button("Show the latest", () => refresh((step = 0)))));
+    const mayHaveMore = refusal?.status === 404 || run.step > shown?.last_step;
+    const isDue = lookedFor !== step || (mayHaveMore && Date.now() - lookedAt > LOOK_AGAIN_MS);
+    if (isDue) {
+      const asked = step;
+      let answer = null;
+      let failure = null;
+      try {
+        answer = await call(runPath(run.id, "/rollouts"), { query: { step }, signal });
+      } catch (error) {
+        if (![404, 409, 422].includes(error.status)) throw error;
+        failure = error;
+      }
+      if (step !== asked) return; // The user has moved on meanwhile.
+      shown = answer;
+      refusal = failure;
+      step = answer?.step || step; // While none is stored, the step that was asked for is still awaited.
+      lookedFor = step;
+      lookedAt = Date.now();
     }
-    if (step !== asked) return; // The user has moved on meanwhile.
-    [shown, step, lookedFor, lookedAt] = [answer, answer.step, answer.step, Date.now()];
-    draw(run);
+    if (refusal) drawRefusal(run, refusal);
+    else if (isDue || !shown.last_step) draw(run);
   };
 }
 
 function entry(group, run, isChosen, choose) {
-  const idle = run.algorithm === "grpo" && !hasSignal(group) && " · no signal";
-  const label = [h("span.clipped", group.input.slice(0, 200) || group.row), h("small", `reward ${number(meanReward(group), 3)}`, idle)];
+  const reward = meanOf(group, "reward");
+  const isOpd = run.algorithm === "opd";
+  const facts = [
+    isOpd && `KL ${number(meanOf(group, "kl"), 3)}`,
+    (reward !== null || !isOpd) && `reward ${number(reward, 3)}`,
+    group.no_signal && "no signal",
+  ];
+  const label = [h("span.clipped", group.input.slice(0, 200) || group.row), h("small", facts.filter(Boolean).join(" · "))];
   return button(label, choose, { "aria-pressed": String(isChosen) });
 }
 
-function groupView(group, run) {
-  const idle = run.algorithm === "grpo" && !hasSignal(group) && badge("no signal: its rewards are all alike", "warn");
-  const facts = `${group.row} · ${counted(group.episodes.length, "episode")}`;
-  const numbered = group.episodes.map((episode, at) => ({ ...episode, number: at + 1 }));
-  const bestFirst = numbered.sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
+// OPD learns from the teacher alone, so its best episode is the closest to that.
+function bestFirst(episodes, algorithm) {
+  const merit = ({ reward, kl }) => (algorithm === "opd" ? -(kl ?? Infinity) : (reward ?? -Infinity));
+  const numbered = episodes.map((episode, at) => ({ ...episode, number: at + 1 }));
+  return numbered.sort((a, b) => merit(b) - merit(a) || Boolean(a.error) - Boolean(b.error));
+}
+
+function groupView(group, { algorithm }) {
+  const order = algorithm === "opd" ? "lowest KL first" : "highest reward first";
+  const facts = `${group.row} · ${counted(group.episodes.length, "episode")}, ${order}`;
   const isLong = group.episodes.some((episode) => episode.turns.some((turn) => turn.tokens > LONG_TURN));
+  const hasPrompt = group.prompt?.length > 0;
   return h(
     "div.stack",
-    h("section.card", h("div.row.wraps", h("h2", "Input"), h("span.muted.grows", facts), idle), text(group.input)),
-    h("div.episodes", { class: isLong && "long" }, bestFirst.map((episode) => episodeCard(episode, group, run.algorithm))),
+    h(
+      "section.card.asked",
+      h("div.row.wraps", h("h2", hasPrompt ? "Prompt" : "Input"), h("span.muted.grows", facts)),
+      hasPrompt ? promptView(group.prompt) : text(group.input),
+      group.expected !== null && h("div.prompt.expected", message({ role: "expected", content: group.expected })),
+    ),
+    group.no_signal && notice("warn", `No signal: ${group.no_signal}`),
+    h("div.episodes", { class: isLong && "long" }, bestFirst(group.episodes, algorithm).map((episode) => episodeCard(episode, group, algorithm))),
   );
 }
 
