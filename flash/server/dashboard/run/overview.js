@@ -4,7 +4,7 @@ import { Chart } from "../chart.js";
 import { Curves } from "../curves.js";
 import { fill, h, patch } from "../dom.js";
 import { count } from "../format.js";
-import { describe, headline, inOrder } from "../metrics.js";
+import { describe, headline, inOrder, isRewardPart } from "../metrics.js";
 import { checkbox, empty } from "../parts.js";
 import { bestCheckpoint, figures } from "./figures.js";
 
@@ -17,7 +17,7 @@ export function overviewTab(root, { signal }) {
   function draw(run) {
     const names = inOrder(curves.lines.keys(), headline(run));
     // A count of mishaps that stays at zero is good news, but no curve.
-    const isFlat = (name) => name !== names[0] && [...curves.lines.get(name).low, ...curves.lines.get(name).high].every((value) => !value);
+    const isFlat = (name) => name !== names[0] && !isRewardPart(name) && [...curves.lines.get(name).low, ...curves.lines.get(name).high].every((value) => !value);
     const shown = names.filter((name) => !isFlat(name));
     for (const name of shown) if (!charts.has(name)) charts.set(name, new Chart());
     const elements = shown.map((name) => charts.get(name).element);

@@ -8,6 +8,7 @@ import { message, text } from "../messages.js";
 import { badge, button, choices, empty, prose } from "../parts.js";
 import { scale } from "../scales.js";
 import { caveatList, verdictTone } from "../verdicts.js";
+import { foldedPrompt, rewardDetails } from "./reward.js";
 
 const PAGE = 20;
 const LOWER_IS_BETTER = ["loss", "kl"];
@@ -108,11 +109,11 @@ function interval(verdict) {
   );
 }
 
-function caseCard({ input, expected, before, after, gain }) {
+function caseCard({ input, prompt, expected, before, after, gain }) {
   const change = gain !== null && badge(signed(gain, 3), gain > 0 ? "good" : gain < 0 ? "bad" : "");
   return h(
     "article.card.flush.case",
-    h("header", h("div.row.top", h("div.grows", text(input)), change), expected !== null && h("div.text.muted", "Expected: ", expected)),
+    h("header", h("div.row.top", h("div.grows", text(input)), change), expected !== null && h("div.text.muted", "Expected: ", expected), foldedPrompt(prompt, input)),
     h("div.sides", outcome("Before", before), outcome("After", after)),
   );
 }
@@ -122,7 +123,7 @@ function outcome(label, played) {
   const mishap = mishapOf(played);
   const note = h("span", mishap && [h("b.toned.warn", mishap), " · "], "score ", h("b", number(score)));
   const said = messages ? messages.map((one) => message(one)) : answer !== null && text(answer);
-  return h("div", h("div.speaker", h("span", label), note), said, error && h("div.text.toned.bad.error", error));
+  return h("div", h("div.speaker", h("span", label), note), foldedPrompt(played.prompt), said, rewardDetails(played), error && h("div.text.toned.bad.error", error));
 }
 
 function mishapOf({ score, crashed, limit, cut_off: isCutOff }) {
