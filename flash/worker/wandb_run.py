@@ -3,7 +3,6 @@
 Whatever ends it with an error, the last line of its standard error tells why.
 """
 
-import gzip
 import json
 import os
 import re
@@ -15,9 +14,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from flash.core.episodes import in_groups, read_step
 from flash.core.errors import first_line
 from flash.core.events import EVENT, Event, Judged, Log, Saved, Stepped, Tracked, Warned
 from flash.core.messages import answer_of
+from flash.core.reward_parts import Parts
 from flash.core.spec import WANDB_KEY, WandbSpec
 from flash.core.verdict import Case, Verdict
 
@@ -106,11 +107,13 @@ def _record(run: Any, event: Event, file: Path | None) -> None:
                 run.summary.update({"best/step": event.step, "best/score": event.best.score})
             if rows := list(_samples(file, event.step)) if file else []:
                 columns = ["step", "row", "input", "answer", "reward", "advantage", "kl", "error"]
+                columns += ["prompt", "expected", "parts", "reason"]
                 run.log({"samples": wandb.Table(columns=columns, data=rows), "step": event.step})
         case Judged():
             run.summary.update(_summary(event.verdict, "verdict"))
             if file:
                 columns = ["input", "expected", "before", "after", "score before", "score after"]
+                columns += ["prompt", "parts before", "parts after", "reason before", "reason after"]
                 run.log({"verdict/answers": wandb.Table(columns=columns, data=list(_cases(file)))})
 
 
@@ -126,18 +129,28 @@ def _summary(verdict: Verdict, prefix: str) -> dict[str, Any]:
 
 def _samples(file: Path, step: int) -> Iterator[list[Any]]:
     """The first episodes of the checkpoint's own step."""
-    with gzip.open(file) as lines:
-        for one in islice((one for one in map(json.loads, lines) if one["step"] == step), MOST_ROWS):
-            advantage = fmean(one["advantages"]) if one["advantages"] else None
-            texts = [_cell(one["row"]), _cell(one["input"]), _cell(_transcript(one["messages"]))]
-            yield [step, *texts, one["reward"], advantage, one["kl"], _cell(one["error"])]
+    with file.open("rb") as stored:
+        groups = in_groups(islice(read_step(stored, step), MOST_ROWS))
+    for group in groups:
+        for one in group.episodes:
+            advantage = fmean(one.advantages) if one.advantages else None
+            texts = [group.row, group.input, _transcript(one.messages)]
+            more = [one.error, _transcript(group.prompt_of(one) or []), group.expected, _named(one.parts), one.reason]
+            yield [step, *map(_cell, texts), one.reward, advantage, one.kl, *map(_cell, more)]
 
 
 def _cases(file: Path) -> Iterator[list[Any]]:
     with file.open("rb") as lines:
         for case in map(Case.model_validate_json, islice(lines, MOST_CASES)):
             answers = [_transcript(one.messages) if one.messages else one.answer for one in (case.before, case.after)]
-            yield [*map(_cell, [case.input, case.expected, *answers]), case.before.score, case.after.score]
+            texts = [case.input, case.expected, *answers]
+            more = [_transcript(case.prompt or []), _named(case.before.parts), _named(case.after.parts)]
+            reasons = [case.before.reason, case.after.reason]
+            yield [*map(_cell, texts), case.before.score, case.after.score, *map(_cell, [*more, *reasons])]
+
+
+def _named(parts: Parts) -> str:
+    return json.dumps(parts, ensure_ascii=False) if parts else ""
 
 
 def _transcript(messages: list[Any]) -> str:
