@@ -99,6 +99,9 @@ def show_report(report: Report) -> None:
         console.say(f"Scored {scored}: {console.number(report.reference_reward)} on average.{rest}")
     if report.wrong_reward is not None:
         console.say(f"Scored wrong answers on a sample of the rows: {console.number(report.wrong_reward)} on average.")
+    for answers, means in (("reference", report.reference_parts), ("wrong", report.wrong_parts)):
+        if means:
+            console.say(f"The reward's parts for the sample's {answers} answers: {console.named_numbers(means)}.")
     for problem in sorted(report.problems, key=lambda problem: problem.severity != "warning"):
         style = "yellow" if problem.severity == "warning" else "bold red"
         console.out.print(console.text(f"{problem.severity}: ", style) + console.text(problem))
