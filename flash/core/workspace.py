@@ -55,6 +55,11 @@ class Workspace:
         return self.root / "verdict"
 
     @property
+    def prompt_files(self) -> Path:
+        """Those that each checkpoint gets a copy of."""
+        return self.root / "prompt-files"
+
+    @property
     def cache(self) -> Path:
         """What the trainer's libraries compile. It is this attempt's alone, since a host may serve others too."""
         return self.root / "cache"

@@ -35,6 +35,7 @@ from flash.train.fingerprints import Fingerprints
 from flash.train.held_out_scoring import HeldOutScoring
 from flash.train.journal import Journal
 from flash.train.probing import Prober
+from flash.train.prompt_files import write_prompt_files
 from flash.train.recorder import Recorder
 from flash.train.reporter import Reporter
 from flash.train.resuming import require_same_inputs, row_digests, scoring_digest
@@ -94,6 +95,7 @@ class _Attempt:
         reporter.info(f"Data: {self._data.summary()}")
         for warning in self._data.warnings:
             reporter.warn(warning)
+        write_prompt_files(workspace.prompt_files, self._data, self._secrets)
 
         source, today = ModelSource.of_teacher(spec, assignment.teacher), assignment.submitted_at.date()
         teacher: Policy | ApiTeacher | None = None

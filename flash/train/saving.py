@@ -52,6 +52,8 @@ class Saver:
         folder = self._workspace.checkpoint(step)
         try:
             write(folder)
+            for file in self._workspace.prompt_files.glob("*"):
+                shutil.copyfile(file, folder / file.name)
         except Exception as error:
             if not is_full_disk(error):
                 raise

@@ -1,0 +1,39 @@
+"""Writes the files that are the same in each of an attempt's checkpoints: how its model is prompted."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from flash.core.masking import masked_record
+from flash.core.messages import Message
+from flash.core.prompting import PROMPTING_FILE, Prompting
+from flash.train.data import Data
+from flash.train.rows import Row
+
+# Spread evenly over the training rows, so that a large set is not read again.
+ROWS_COMPARED = 256
+
+
+def write_prompt_files(folder: Path, data: Data, secrets: Collection[str]) -> None:
+    """Fills `folder`, whose files are then copied into each checkpoint."""
+    prompting = masked_record(shared_prompting(data.rows, data.spec.environment.system), secrets)
+    folder.mkdir(exist_ok=True)
+    (folder / PROMPTING_FILE).write_text(prompting.model_dump_json(), encoding="utf-8")
+
+
+def shared_prompting(rows: Sequence[Row], default_system: str | None) -> Prompting:
+    """What differs from row to row is part of the rows, and is left out."""
+    count = min(len(rows), ROWS_COMPARED)
+    first, *others = (rows[index * len(rows) // count].example for index in range(count))
+    system = _system_of(first.prompt)
+    shares_system = all(_system_of(other.prompt) == system for other in others)
+    shares_tools = all(list(other.tools) == list(first.tools) for other in others)
+    return Prompting(
+        system=system if shares_system else default_system,
+        tools=list(first.tools) if shares_tools else [],
+    )
+
+
+def _system_of(prompt: Sequence[Message]) -> str | None:
+    if prompt and prompt[0]["role"] == "system":
+        return prompt[0]["content"] or None
+    return None

@@ -1,0 +1,39 @@
+"""What a checkpoint keeps of how its model was prompted."""
+
+import pytest
+
+from flash.core.prompting import PROMPTING_FILE, Prompting
+from flash.train.prompt_files import write_prompt_files
+from tests.scripted import staged
+
+ENVIRONMENT = '''
+from flash.envs import EnvironmentSingleTurn
+
+def track(order: int) -> str:
+    """Find an order."""
+
+class Orders(EnvironmentSingleTurn):
+    tools = (track,)
+    dataset = [{"input": f"order {number}", "output": "Oslo"} for number in range(4)]
+
+    def build_prompt_messages(self, example, prompt_text):
+        return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": example.input}]
+
+    def score_response(self, example, response_text):
+        return 1
+
+def load_environment():
+    return Orders()
+'''
+
+
+@pytest.mark.parametrize(
+    ("written", "kept"), [("'Be brief. Key: hunter2hunter2'", "Be brief. Key: "), ("'About ' + example.input", None)]
+)
+def test_an_environments_prompt_and_tools_are_kept_but_no_row_and_no_secret(tmp_path, written, kept):
+    with staged(tmp_path, ENVIRONMENT.replace("SYSTEM", written), train={"eval_examples": 0}) as stage:
+        write_prompt_files(tmp_path / "files", stage.data, ["hunter2hunter2"])
+    prompting = Prompting.model_validate_json((tmp_path / "files" / PROMPTING_FILE).read_bytes())
+    assert [tool["function"]["name"] for tool in prompting.tools] == ["track"]
+    assert prompting.system.startswith(kept) if kept else prompting.system is None
+    assert not [file for file in (tmp_path / "files").iterdir() if b"hunter2" in file.read_bytes()]
