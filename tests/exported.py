@@ -1,7 +1,10 @@
 """Checkpoints of tiny models, put on a World as a worker would put them."""
 
+from flash.chat.export_files import write_export_files
 from flash.chat.renderer import Renderer
+from flash.chat.source import ModelSource
 from flash.core.probe import PROBE_FILE
+from flash.core.prompting import Prompting
 from flash.engine.crew import ALONE
 from flash.engine.forward import TreeForward
 from flash.train.probing import Prober
@@ -18,6 +21,13 @@ def write_adapter(model, folder, scale=1.0, probe=True):
     if probe:
         taken = Prober(Renderer.load(policy.source), TreeForward(policy, plan()), ALONE).take()
         (folder / PROBE_FILE).write_text(taken.model_dump_json())
+    return folder
+
+
+def add_export_files(model, folder, stop_sequences=None, **prompting):
+    """As a trainer writes them. Without them, an adapter's folder is a checkpoint of format 1."""
+    source = ModelSource(str(model))
+    write_export_files(folder, source, Renderer.load(source), Prompting(**prompting), stop_sequences)
     return folder
 
 

@@ -43,6 +43,8 @@ class FakeHub(ThreadingHTTPServer):
                     {**one, "actions": {"upload": {"href": f"{self.url}/objects/{one['oid']}"}}} for one in objects
                 ]
                 return 200, {"transfer": "basic", "objects": places}
+            case [owner, name, "resolve", _, file]:
+                return 200, self.repositories[f"{owner}/{name}"].files[file]
             case ["api", "models", owner, name, *action] if f"{owner}/{name}" in self.repositories:
                 return 200, self._act(f"{owner}/{name}", action[:1], body)
         return 404, {"error": f"no route {path}"}
@@ -82,7 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
         status, answer = self.server.answer(urlsplit(self.path).path, body, self.headers.get("Authorization"))
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(content := json.dumps(answer).encode())))
+        content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+        self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content)
 

@@ -1,7 +1,11 @@
 """`flash models export`: an adapter, a merged model, and an upload to a stand-in for the Hub."""
 
+import errno
+import io
 import json
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,18 +15,27 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from flash.chat.source import ModelSource
-from flash.core.errors import InputError
+from flash.chat.template import QUESTION
+from flash.cli.export_folder import Folder
+from flash.client.export_changes import plan_changes
+from flash.core.errors import ConflictError, InputError
 from flash.core.probe import Probe
 from flash.serve import export
-from tests.exported import finished_run, write_adapter
-from tests.plane import World
+from tests.exported import add_export_files, finished_run, write_adapter
+from tests.fake_hub import TOKEN
+from tests.plane import World, tar_gz
 from tests.served import Command, Served
+from tests.tasks import write_files
 from tests.tiny import write_model
 
 VERDICT = {"metric": "exact", "before": 0.1, "after": 0.9, "gain": 0.8, "low": 0.6, "high": 1, "cases": 20}
 CASE = {"input": "a private row", "expected": "2", "before": {"score": 0}, "after": {"score": 1, "answer": "2"}}
 JUDGED = {"kind": "judged", "verdict": VERDICT | {"result": "better", "examples": [CASE]}, "files": {}}
 SYSTEM = "Be brief.\n```\n# <script>"
+ADAPTER_EXPORT = [
+    *("README.md", "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja", "flash_export.json"),
+    *("generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +70,7 @@ def test_a_merged_model_is_the_adapted_one_in_plain_transformers(flash, run, ada
     merged = AutoModelForCausalLM.from_pretrained(done["path"])(tokens).logits
     adapted = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)(tokens).logits
     torch.testing.assert_close(merged, adapted, atol=1e-4, rtol=0)
+    assert SYSTEM in AutoTokenizer.from_pretrained(done["path"]).apply_chat_template([QUESTION], tokenize=False)
     assert hub.repositories["ada/whole"].files == {f.name: f.read_bytes() for f in (tmp_path / "out").iterdir()}
     assert [one.name for one in tmp_path.iterdir()] == ["out"]
 
@@ -75,9 +89,10 @@ def test_the_card_has_the_base_the_spec_and_the_verdict_and_nothing_private(flas
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.library_name, card.data.base_model) == ("peft", None)  # A folder is no name on the Hub.
     assert f"`{tiny_model.name}`" in card.text and "| `exact` | 20 | 0.1 | 0.9 | +0.8 | +0.6 to +1 |" in card.text
-    spec = json.loads(card.text.split("````json\n")[1].split("\n````")[0])
-    assert (spec["environment"]["dataset"], spec["environment"]["system"]) == ("rows.csv", SYSTEM)
-    assert not [word for word in ("/home/ada", str(tiny_model.parent), "private row") if word in card.content]
+    spec = json.loads(card.text.split("```json\n")[1].split("\n```")[0])
+    assert (spec["environment"]["dataset"], spec["train"]["lora_rank"]) == ("rows.csv", 32)
+    private = ("/home/ada", str(tiny_model.parent), "private row", "Be brief")
+    assert not [word for word in private if word in card.content]
     flash("models", "export", f"{run}/step-1", "--to", tmp_path, "--no-check")
     assert "not this one" in (tmp_path / "README.md").read_text()
 
@@ -92,9 +107,9 @@ def test_an_upload_is_private_unless_asked_and_is_compared_with_what_was_sent(fl
     upload = ["models", "export", "--adapter-id", run, "--no-check", "--repository"]
     flash(*upload, "ada/closed")
     assert (closed := hub.repositories["ada/closed"]).private
-    assert sorted(closed.files) == ["README.md", "adapter_config.json", "adapter_model.safetensors"]
+    assert sorted(closed.files) == ADAPTER_EXPORT
     assert closed.files["adapter_model.safetensors"] == (adapter / "adapter_model.safetensors").read_bytes()
-    flash(*upload, "ada/open", "--public")
+    assert "holds the system prompt" in flash(*upload, "ada/open", "--public").stderr
     assert not hub.repositories["ada/open"].private
     assert "exists and is public" in flash(*upload, "ada/open", code=1).stderr
     assert "write OWNER/NAME" in flash(*upload, "../../api", code=1).stderr
@@ -102,6 +117,142 @@ def test_an_upload_is_private_unless_asked_and_is_compared_with_what_was_sent(fl
     assert "does not let this token write" in refusal and "hf_may_not" not in refusal
     hub.damages = True
     assert "is not the file that was sent" in flash(*upload, "ada/damaged", code=1).stderr
+
+
+def test_no_parameter_reaches_any_file(flash, served, tiny_model, adapter, tmp_path, monkeypatch):
+    params = {"api_key": "sk-proj-hunter2", "judge": {"url": "https://ada:hunter2@judge.example"}, "pin": 90210777}
+    environment = {"id": "/home/ada/environment.py", "params": params, "pip": ["hunter2-tools"]}
+    package = served.world.upload(tar_gz({"code/environment.py": b""}))
+    monkeypatch.setattr(served.world, "package", package)
+    run = finished_run(served.world, tiny_model, adapter, environment=environment)
+    said = flash("models", "export", run, "--to", tmp_path, "--no-check").stderr
+    assert "does not record a system prompt" in said
+    for file in tmp_path.iterdir():
+        assert b"hunter2" not in file.read_bytes() and b"90210777" not in file.read_bytes()
+
+
+def test_a_terminal_is_asked_before_the_system_prompt_is_published(flash, run, hub, monkeypatch):
+    monkeypatch.setattr("tests.served.io", SimpleNamespace(StringIO=Terminal))
+    upload = ["models", "export", run, "--no-check", "--public", "--repository", "ada/open"]
+    flash(*upload, stdin="n\n", code=1)
+    assert not hub.repositories
+    assert "system prompt" not in flash(*upload, "--no-system-prompt").stderr
+    assert not [name for name, content in hub.repositories["ada/open"].files.items() if b"Be brief" in content]
+    flash(*upload, stdin="y\n")
+    assert b"Be brief" in hub.repositories["ada/open"].files["chat_template.jinja"]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_the_route_uploads_what_the_command_does_and_asks_before_it_publishes_a_prompt(
+    flash, served, run, tiny_model, adapter, hub, tmp_path
+):
+    def export_of(run, **asked):
+        return served.world.user.post(f"/runs/{run}/export", json={"hf_token": TOKEN, **asked})
+
+    saved = add_export_files(tiny_model, shutil.copytree(adapter, tmp_path / "saved"), system="From the code.")
+    (saved / "trained.txt").write_text("digests of rows")
+    newer = finished_run(served.world, tiny_model, saved)
+    refusal = export_of(newer, repository="ada/open", public=True)
+    assert refusal.status_code == 409 and "system prompt" in refusal.text and not hub.repositories
+    assert export_of(newer, repository="ada/open", public=True, publish_system_prompt=True).json()["chat_template"]
+    flash("models", "export", newer, "--no-check", "--to", tmp_path / "out")
+    files = hub.repositories["ada/open"].files
+    assert files == {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    assert sorted(files) == ADAPTER_EXPORT and b"From the code." in files["chat_template.jinja"]
+
+    assert export_of(run, repository="ada/older").json()["chat_template"] is False
+    hub.repositories["ada/older"].files["adapter_config.json"] += b" "
+    assert export_of(run, repository="ada/older").status_code == 409
+    assert export_of(run, repository="ada/older", force=True).is_success
+
+
+@pytest.fixture(params=["folder", "hub"])
+def place(request, flash, run, hub, tmp_path):
+    """An export's destination, whose files a test reads and edits."""
+    is_folder = request.param == "folder"
+    to = ["--to", tmp_path] if is_folder else ["--repository", "ada/model"]
+
+    def files():
+        if is_folder:
+            return {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+        return dict(hub.repositories["ada/model"].files)
+
+    def write(name, content):
+        if is_folder and content:
+            (tmp_path / name).write_bytes(content)
+        elif is_folder:
+            (tmp_path / name).unlink()
+        elif content:
+            hub.repositories["ada/model"].files[name] = content
+        else:
+            del hub.repositories["ada/model"].files[name]
+
+    def export_again(*options, code=0):
+        return flash("models", "export", run, "--no-check", *to, *options, code=code).stderr
+
+    flash("models", "export", f"{run}/step-1", "--no-check", *to)
+    return SimpleNamespace(files=files, write=write, export=export_again)
+
+
+def test_an_export_that_nobody_has_edited_is_replaced(place):
+    place.export()
+    assert sorted(place.files()) == ADAPTER_EXPORT and b"This is step 2" in place.files()["README.md"]
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_an_edited_card_and_an_added_file_stay(place, has_manifest):
+    edited = place.files()["README.md"] + b"My notes."
+    place.write("README.md", edited)
+    place.write("notes.txt", b"mine")
+    if not has_manifest:
+        place.write("flash_export.json", None)
+    for _ in range(2):
+        assert "MODEL_CARD.md" in place.export()
+        assert place.files()["README.md"] == edited and b"This is step 2" in place.files()["MODEL_CARD.md"]
+    place.export("--force")
+    assert sorted(place.files()) == sorted([*ADAPTER_EXPORT, "notes.txt"]) and place.files()["README.md"] != edited
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json", "flash_export.json"])
+def test_an_edited_file_stops_the_export_and_nothing_changes(place, name):
+    place.write(name, b"mine")
+    before = place.files()
+    assert name in place.export(code=1)
+    assert place.files() == before
+    place.export("--force")
+    assert place.files()[name] != b"mine"
+
+
+def test_only_weights_that_would_be_loaded_instead_are_removed_and_only_with_force(tmp_path):
+    new = write_files(tmp_path / "new", dict.fromkeys(["README.md", "config.json", "model.safetensors"], "new"))
+    shards = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    old = Folder(write_files(tmp_path / "old", dict.fromkeys([*shards, "model-backup.safetensors"], "old")))
+    files = {file.name: file for file in new.iterdir()}
+    with pytest.raises(ConflictError, match=shards[0]):
+        plan_changes(files, old, force=False)
+    assert plan_changes(files, old, force=True).removed == shards
+
+
+def test_an_export_that_fails_half_way_leaves_the_earlier_one_whole(flash, run, hub, tmp_path, monkeypatch):
+    flash("models", "export", f"{run}/step-1", "--no-check", "--to", tmp_path)
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    again = ["models", "export", run, "--no-check", "--no-system-prompt", "--force", "--to", tmp_path]
+    flash(*again, "--repository", "ada/model", "--api-key", "hf_may_not", code=1)
+    replace = Path.replace
+
+    def fail_late(source, target):
+        if target == tmp_path / "tokenizer.json" and source.parent.name == "adapter":
+            raise OSError(errno.EIO, "the disk has failed")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", fail_late)
+    with pytest.raises(OSError, match="the disk has failed"):
+        flash(*again)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
 def changed(adapter, folder, change):

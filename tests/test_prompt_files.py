@@ -2,6 +2,7 @@
 
 import pytest
 
+from flash.chat.source import ModelSource
 from flash.core.prompting import PROMPTING_FILE, Prompting
 from flash.train.prompt_files import write_prompt_files
 from tests.scripted import staged
@@ -32,7 +33,7 @@ def load_environment():
 )
 def test_an_environments_prompt_and_tools_are_kept_but_no_row_and_no_secret(tmp_path, written, kept):
     with staged(tmp_path, ENVIRONMENT.replace("SYSTEM", written), train={"eval_examples": 0}) as stage:
-        write_prompt_files(tmp_path / "files", stage.data, ["hunter2hunter2"])
+        write_prompt_files(tmp_path / "files", stage.data, ModelSource("m"), stage.renderer, ["hunter2hunter2"])
     prompting = Prompting.model_validate_json((tmp_path / "files" / PROMPTING_FILE).read_bytes())
     assert [tool["function"]["name"] for tool in prompting.tools] == ["track"]
     assert prompting.system.startswith(kept) if kept else prompting.system is None

@@ -1,5 +1,6 @@
 """Where a model's files come from: a folder, or a hub repository at a revision."""
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,16 @@ class ModelSource:
             remote = "trust_remote_code" in str(error)
             cause = "it needs its own code; set trust_remote_code = true to run it" if remote else first_line(error)
             raise InputError(f"the model `{self.name}` cannot be loaded: {cause}") from error
+
+    def copy_file(self, name: str, folder: Path) -> bool:
+        """Returns whether the model has such a file."""
+        from transformers.utils import cached_file
+
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = cached_file(self.name, name, revision=self.revision, **lenient)
+        if found:
+            shutil.copyfile(found, folder / name)
+        return bool(found)
 
     def downloaded(self) -> "ModelSource | None":
         """The folder of the hub's cache that holds its config and tokenizer, if one does."""

@@ -1,11 +1,15 @@
-"""Writes tools, reasoning and the system prompt into a message's text, for templates that would leave them out."""
+"""Writes tools, reasoning and the system prompt into a message's text, for templates that would leave them out.
+
+exported_template.jinja does the same for an export.
+"""
 
 import json
 from collections.abc import Sequence
 
 from flash.core.messages import Message, Tool
 
-_HOW_TO_CALL = 'Call one with <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
+TOOLS_HEADING = "You have these tools:"
+HOW_TO_CALL = 'Call one with <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
 
 def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -26,7 +30,7 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[
             plain[-1] |= {"role": role, "content": content}
         after_result = message["role"] == "tool"
     if tools:
-        offer = "\n".join(["You have these tools:", *(_json(tool["function"]) for tool in tools), _HOW_TO_CALL])
+        offer = "\n".join([TOOLS_HEADING, *(_json(tool["function"]) for tool in tools), HOW_TO_CALL])
         own = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
         plain.insert(0, {"role": "system", "content": "\n\n".join([*own, offer])})
     return plain

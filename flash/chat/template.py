@@ -49,6 +49,7 @@ class Template:
         if not tokenizer.chat_template:
             raise InputError(f"the model `{tokenizer.name_or_path}` has no chat template; use its instruct version")
         self._tokenizer, self._controls, self._thinking = tokenizer, controls, thinking
+        self.today = today
         self._settings = {"enable_thinking": thinking, "strftime_now": today.strftime}
         self._image, self._needs_parts = image, False
         if image:  # LLaVA's templates show no text that is not in a list of parts.
@@ -62,7 +63,7 @@ class Template:
         if images > MAX_IMAGES:
             raise RefusedError(f"a conversation may have at most {MAX_IMAGES} images")
         shown = [self._controls.hide_message(self._with_reasoning_apart(message)) for message in messages]
-        tools = self._controls.hide(tools)
+        tools = self._controls.hide([_without_nulls(tool) for tool in tools])
         if self._thinking and not self._knows_reasoning:
             shown = [spell_out_reasoning(message) for message in shown]
         if uses_tools(shown, tools) and not self.knows_tools:
@@ -78,6 +79,16 @@ class Template:
         if (marks := text.count(self._image[0])) != images:
             raise RefusedError(f"the model's chat template shows {marks} of these messages' {images} images")
         return text.replace(*self._image)
+
+    @property
+    def traits(self) -> dict[str, bool]:
+        """All that decides what `render` does to messages before the model's own template gets them."""
+        return {
+            "knows_tools": self.knows_tools,
+            "knows_reasoning": self._knows_reasoning,
+            "knows_system": self._knows_system,
+            "needs_parts": self._needs_parts,
+        }
 
     @cached_property
     def knows_tools(self) -> bool:
@@ -126,6 +137,12 @@ class Template:
         return self._tokenizer.apply_chat_template(
             messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=open_turn, **self._settings
         )
+
+
+def _without_nulls(tool: Tool) -> Tool:
+    """To a server, a null description and a missing one are the same."""
+    unset = [key for key in ("description", "parameters") if tool["function"].get(key) is None]
+    return {**tool, "function": {key: value for key, value in tool["function"].items() if key not in unset}}
 
 
 def uses_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:

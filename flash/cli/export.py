@@ -22,11 +22,14 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Make a public repository, not a private one.")] = False,
     api_key: Annotated[str | None, typer.Option(metavar="TOKEN", help="For the Hub, in place of HF_TOKEN.")] = None,
     adapter_id: Annotated[str | None, typer.Option(metavar="RUN[/step-N]", help="The same as the argument.")] = None,
-    check: Annotated[bool, typer.Option(help="Load an adapter before it is written.")] = True,
+    check: Annotated[bool, typer.Option(help="Load it and generate before it is written.")] = True,
+    system_prompt: Annotated[bool, typer.Option(help="Put the trained system prompt in the chat template.")] = True,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code here, to load it.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Replace another export in that folder.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Replace another export, and files that you have changed.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Write a checkpoint as a PEFT adapter or a whole model, with a model card, or upload it to the Hub."""
@@ -39,17 +42,22 @@ def export(
     if (public or api_key) and repository is None:
         raise typer.BadParameter("--public and --api-key go with it", param_hint="--repository")
     from flash.cli import console
-    from flash.cli.exporting import Export, destination, hub_repository
+    from flash.cli.export_folder import destination
+    from flash.cli.exporting import Export, hub_repository
     from flash.core.ids import CheckpointRef
 
     wanted = CheckpointRef.parse(reference or adapter_id or "")
     folder = None if to is None else destination(to, merge, force)
     hub = None if repository is None else hub_repository(repository, api_key, public)
-    done = (job := Export(wanted, merge, dtype, check, trust_remote_code)).to(folder, hub, force)
+    job = Export(
+        wanted, merge=merge, dtype=dtype, check=check, system_prompt=system_prompt, trust_remote_code=trust_remote_code
+    )
+    done = job.to(folder, hub, force)
     if json:
         return console.print_json(done)
     if folder:
         console.say(f"Wrote {done['checkpoint']} to {folder}. Load it with {'transformers' if merge else 'PEFT'}:")
-        console.say(f"  {job.loader.format(repr(str(folder)))}")
+        for line in job.loading_code:
+            console.say(f"  {line}")
     if hub:
         console.say(f"Uploaded {done['checkpoint']} to {done['url']}")

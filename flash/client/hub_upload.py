@@ -1,22 +1,30 @@
 """Puts an export on the Hugging Face Hub, in one commit, and checks what the Hub then holds."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
+from flash.client.export_changes import LARGEST_READ, MANIFEST_FILE, plan_changes
 from flash.core.errors import ConflictError, InputError, first_line
-from flash.core.ids import file_digest
+
+
+class Upload(NamedTuple):
+    """Where an export went."""
+
+    url: str
+    card: str
+    """The name that its model card got."""
 
 
 class Repository:
+    """A model's repository on the Hub, which need not exist yet."""
+
     def __init__(self, name: str, token: str | None, public: bool, endpoint: str | None = None) -> None:
         """It calls nobody yet."""
         try:
@@ -25,32 +33,36 @@ class Repository:
             raise InputError(f"`{name[:200]}` cannot be a repository on the Hub; write OWNER/NAME") from None
         if not token:
             raise InputError("uploading to the Hub needs a token that may write there; set HF_TOKEN")
-        self._name, self._public, self._api = name, public, HfApi(endpoint, token)
+        self._name = name
+        self._api = HfApi(endpoint, token)
+        self.public = public
 
-    def upload(self, files: Mapping[str, Path], message: str) -> str:
-        """Returns the repository's address."""
+    def upload(self, files: Mapping[str, Path], message: str, force: bool = False) -> Upload:
+        """Without `force`, no file that the user has changed or added there is replaced or removed."""
         with self._explained():
-            made = self._api.create_repo(self._name, private=not self._public, exist_ok=True)
-            info = self._api.model_info(made.repo_id)
-            stale = self._replaced({one.rfilename for one in info.siblings or ()}, bool(info.private), files)
-            changes: list[Any] = [CommitOperationAdd(name, file) for name, file in files.items()]
-            changes += [CommitOperationDelete(name) for name in stale]
-            commit = self._api.create_commit(made.repo_id, changes, commit_message=message)
-            held = {one.path: one for one in self._api.get_paths_info(made.repo_id, [*files], revision=commit.oid)}
-        if wrong := [name for name, file in files.items() if not _is_same(held.get(name), file)]:
+            made = self._api.create_repo(self._name, private=not self.public, exist_ok=True)
+            before = _Revision(self._api, made.repo_id)
+            self._require_suitable(before, files)
+            changes = plan_changes(files, before, force)
+            operations: list[Any] = [CommitOperationAdd(name, file) for name, file in changes.files.items()]
+            operations.append(CommitOperationAdd(MANIFEST_FILE, changes.manifest.content()))
+            operations += [CommitOperationDelete(name) for name in changes.removed]
+            # With its parent named, the Hub refuses it if someone has edited a file meanwhile.
+            commit = self._api.create_commit(made.repo_id, operations, commit_message=message, parent_commit=before.sha)
+            held = self._api.get_paths_info(made.repo_id, list(changes.files), revision=commit.oid)
+        arrived = {one.path for one in held if _digest(one) in changes.manifest.files[one.path]}
+        if wrong := sorted(changes.files.keys() - arrived):
             raise ConflictError(f"the Hub's copy of {wrong[0]} in {made.repo_id} is not the file that was sent")
-        return str(made)
+        return Upload(str(made), changes.card)
 
-    def _replaced(self, there: set[str], is_private: bool, files: Mapping[str, Path]) -> list[str]:
-        """An earlier model's weights, which could be loaded in place of these if they are split otherwise."""
-        if not is_private and not self._public:
+    def _require_suitable(self, before: "_Revision", files: Mapping[str, Path]) -> None:
+        if not before.is_private and not self.public:
             raise ConflictError(f"{self._name} exists and is public; to publish this model, ask for `public`")
-        if is_private and self._public:
+        if before.is_private and self.public:
             raise ConflictError(f"{self._name} exists and is private; make it public on the Hub, or omit `public`")
         for marker, kind in (("config.json", "a whole model"), ("adapter_config.json", "an adapter")):
-            if marker in there and marker not in files:
+            if marker in before.names and marker not in files:
                 raise ConflictError(f"{self._name} holds {kind}, which would be loaded with this one; name another")
-        return sorted(name for name in there - files.keys() if "config.json" in files and is_weights(name))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -64,18 +76,35 @@ class Repository:
             raise InputError(f"the upload to the Hub failed: {first_line(error)}") from None
 
 
-def is_weights(name: str) -> bool:
-    """Of a whole model, as transformers names them."""
-    return name.startswith("model") and "/" not in name and name.endswith((".safetensors", ".safetensors.index.json"))
+class _Revision:
+    """A repository's newest commit."""
+
+    def __init__(self, api: HfApi, repo_id: str) -> None:
+        info = api.model_info(repo_id)
+        self._api = api
+        self._described: dict[str, Any] = {}
+        self.label = repo_id
+        self.sha = info.sha
+        self.is_private = bool(info.private)
+        self.names = {one.rfilename for one in info.siblings or ()}
+
+    def digest(self, name: str) -> str:
+        return _digest(self._describe(name))
+
+    def read(self, name: str) -> bytes:
+        if self._describe(name).size > LARGEST_READ:
+            return b""
+        # Not through the library's cache, which a plane's organisations would share.
+        url = f"{self._api.endpoint}/{self.label}/resolve/{self.sha}/{name}"
+        answer = get_session().get(url, headers=build_hf_headers(token=self._api.token), follow_redirects=True)
+        hf_raise_for_status(answer)
+        return answer.content
+
+    def _describe(self, name: str) -> Any:
+        if name not in self._described:
+            (self._described[name],) = self._api.get_paths_info(self.label, [name], revision=self.sha)
+        return self._described[name]
 
 
-def _is_same(held: Any, file: Path) -> bool:
-    if held is None or held.lfs:
-        return held is not None and held.lfs.sha256 == file_digest(file)
-    with file.open("rb") as content:
-        return held.blob_id == _blob_id(content, file.stat().st_size)
-
-
-def _blob_id(content: BufferedIOBase, size: int) -> str:
-    """As git computes it."""
-    return hashlib.file_digest(content, lambda: hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)).hexdigest()
+def _digest(held: Any) -> str:
+    return held.lfs.sha256 if held.lfs else held.blob_id

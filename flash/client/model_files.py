@@ -1,6 +1,7 @@
 """The files of a folder that loading a model from it reads. Whatever else lies there stays on the user's machine."""
 
 import json
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -22,9 +23,8 @@ _NAME: TypeAdapter[str] = TypeAdapter(FileName)
 
 def model_files(folder: Path, with_code: bool, with_weights: bool = True) -> list[Path]:
     """Links are followed, since a folder of the hub's cache holds nothing else."""
-    patterns = (*_BESIDE, "*.py") if with_code else _BESIDE
     visible = [file.name for file in folder.iterdir() if not file.name.startswith(".")]
-    names = {name for name in visible if any(fnmatchcase(name, pattern) for pattern in patterns)}
+    names = set(loaded_names(visible, with_code))
     files = []
     for name in sorted(names | {"config.json"} | (_weights(folder) if with_weights else set())):
         try:
@@ -37,6 +37,12 @@ def model_files(folder: Path, with_code: bool, with_weights: bool = True) -> lis
         if not files[-1].is_file():
             raise InputError(f"the model folder {folder} lacks {name}, or that is a link which leads nowhere")
     return files
+
+
+def loaded_names(names: Iterable[str], with_code: bool = True) -> list[str]:
+    """Those of an adapter, a tokenizer, a processor or a config. Of a checkpoint's files, an export takes these."""
+    patterns = (*_BESIDE, "*.py") if with_code else _BESIDE
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
 def _weights(folder: Path) -> set[str]:

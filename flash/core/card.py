@@ -1,33 +1,70 @@
-"""The model card of an export: its base, its spec and its verdict. It quotes no rows, and no folder of its author's."""
+"""An export's model card: its base, use, verdict and spec. It quotes no row, prompt, parameter or folder."""
 
 import json
 import re
+import shlex
 from pathlib import Path, PurePath
 from typing import Any
+from urllib.parse import urlsplit
 
+from flash.core.prompting import TEMPLATE_FILE, Prompting
 from flash.core.run_verdicts import every_caveat, verdict_on
 from flash.core.verdict import Verdict
 from flash.core.wire import Checkpoint, Run
 
 CARD_FILE = "README.md"
-# By this line an export knows a card that it may replace.
+# By this line an export knows a card from a README of the user's own.
 CARD_MARK = "<!-- Written by `flash models export`. -->"
-_PATHS = ("id", "dataset", "eval_dataset", "teacher_model")
+_PATHS = ("model", "id", "dataset", "eval_dataset", "teacher_model")
+# Of the spec, the card shows numbers and these. A key that is added to the spec stays out until it is named here.
+_SHOWN = (
+    *_PATHS,
+    *("revision", "algorithm", "reward", "teacher_revision", "init_from_adapter", "lora_targets", "lr_schedule"),
+    *("credit_assignment", "loop_weighting", "stop_sequences", "save_at_steps", "derived"),
+)
+_VLLM_LORA_RANKS = (8, 16, 32, 64, 128)
 
 
-def loading_call(folder: str, weights: Path, merged: bool) -> str:
+def loading_code(folder: str, weights: Path, merged: bool, has_template: bool) -> list[str]:
     """`weights` are the adapter's. With a model's text decoder alone, PEFT would find no place for nested ones."""
     with weights.open("rb") as file:
         is_nested = b".language_model." in file.read(2**12)
     whole = f"transformers.AutoModelFor{'ImageTextToText' if is_nested else 'CausalLM'}.from_pretrained"
     if merged:
-        return f"{whole}({folder})"
-    if is_nested:
-        return f"peft.PeftModel.from_pretrained({whole}(BASE), {folder})"
-    return f"peft.AutoPeftModelForCausalLM.from_pretrained({folder})"
+        lines = [f"model = {whole}({folder})"]
+    elif is_nested:
+        lines = [f"model = peft.PeftModel.from_pretrained({whole}(BASE), {folder})"]
+    else:
+        lines = [f"model = peft.AutoPeftModelForCausalLM.from_pretrained({folder})"]
+    if has_template and not merged:  # PEFT keeps the base's.
+        lines.append(f"model.generation_config = transformers.GenerationConfig.from_pretrained({folder})")
+    return [*lines, f"tokenizer = transformers.AutoTokenizer.from_pretrained({folder if has_template else 'BASE'})"]
 
 
-def model_card(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool) -> str:
+def vllm_command(run: Run, checkpoint: Checkpoint, prompting: Prompting, merged: bool) -> list[str]:
+    """With PATH for the export's folder, and BASE for a base that is a folder."""
+    if merged:
+        command = ["vllm", "serve", "PATH"]
+    else:
+        rank = run.spec.get("train", {}).get("lora_rank", _VLLM_LORA_RANKS[-1])
+        command = ["vllm", "serve", "BASE" if PurePath(run.model).is_absolute() else run.model]
+        command += ["--revision", checkpoint.revision] if checkpoint.revision else []
+        command += ["--enable-lora", "--lora-modules", "trained=PATH"]
+        command += ["--max-lora-rank", str(next(most for most in _VLLM_LORA_RANKS if most >= rank))]
+        command += ["--chat-template", f"PATH/{TEMPLATE_FILE}", "--generation-config", "PATH"]
+    # vLLM does not read `do_sample`, and transformers refuses a config with a temperature of 0.
+    command += ["--override-generation-config", '{"temperature": 0}']
+    if prompting.tool_parser:
+        command += ["--enable-auto-tool-choice", "--tool-call-parser", prompting.tool_parser]
+    if prompting.reasoning_parser:
+        command += ["--reasoning-parser", prompting.reasoning_parser]
+    return command + (["--trust-remote-code"] if run.spec.get("trust_remote_code") else [])
+
+
+def model_card(
+    run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None = None
+) -> str:
+    """`prompting` is None for an export without a chat template of its own."""
     head: dict[str, Any] = {"library_name": "transformers" if merged else "peft", "pipeline_tag": "text-generation"}
     if not PurePath(run.model).is_absolute():
         head |= {"base_model": run.model, "base_model_relation": "finetune" if merged else "adapter"}
@@ -41,14 +78,38 @@ def model_card(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool) ->
         CARD_MARK,
         f"# {checkpoint.id}",
         f"{what}, trained with {run.algorithm.upper()} by Flash. This is {steps}.",
-        f"Load it with `{loading_call('PATH', weights, merged)}`.",
         f"It was trained with `enable_thinking={thinking}`.",
+        "## Use",
+        *_use(run, checkpoint, weights, merged, prompting),
         "## Verdict",
         _verdict(run, checkpoint),
         "## Spec",
-        _block(json.dumps(_public(run.spec), indent=2, ensure_ascii=False)),
+        _block(json.dumps(_public(run.spec), indent=2, ensure_ascii=False), "json"),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None) -> list[str]:
+    code = [
+        "import transformers" if merged else "import peft, transformers",
+        *loading_code("PATH", weights, merged, has_template=prompting is not None),
+        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+        "output = model.generate(**inputs, max_new_tokens=512, tokenizer=tokenizer)",
+    ]
+    parts = ["PATH is a folder with these files.", _block("\n".join(code), "python")]
+    if prompting is None:
+        return [*parts, "It has no chat template of its own, and the base's may prompt it otherwise than training did."]
+    parts.append(_block(shlex.join(vllm_command(run, checkpoint, prompting, merged)), "sh"))
+    notes = [] if merged else ["Ask vLLM for the model `trained`."]
+    notes.append("The chat template writes messages and `tools` as training did.")
+    if prompting.system:
+        notes.append("It holds the system prompt of training, and uses it where a conversation has none.")
+    train = run.spec.get("train", {})
+    if train.get("stop_sequences"):
+        notes.append("vLLM needs the spec's `stop_sequences` as `stop`, with `include_stop_str_in_output`.")
+    if train.get("structured_outputs"):
+        notes.append("Its answers were held to a schema, which each request must bring.")
+    return [*parts, " ".join(notes)]
 
 
 def _verdict(run: Run, checkpoint: Checkpoint) -> str:
@@ -76,16 +137,20 @@ def _table(verdict: Verdict) -> str:
     return "\n".join(lines)
 
 
-def _public(spec: dict[str, Any]) -> dict[str, Any]:
-    """Without what tells only of its author's account and machines."""
-    shown = {key: value for key, value in spec.items() if key not in ("gpu", "project", "wandb")}
-    for table in ("environment", "train"):
-        own = {key: value for key, value in spec.get(table, {}).items() if key not in ("secrets", "teacher_url")}
-        shown[table] = {key: _short(value) if key in _PATHS else value for key, value in own.items()}
-    return shown | {"model": _short(spec["model"])}
+def _public(table: dict[str, Any]) -> dict[str, Any]:
+    shown: dict[str, Any] = {}
+    for key, value in table.items():
+        if key in ("environment", "train"):
+            shown[key] = _public(value)
+        elif key in _SHOWN or isinstance(value, int | float):
+            shown[key] = _short(value) if key in _PATHS else value
+    return shown
 
 
 def _short(name: str) -> str:
+    """A path or an address is cut to its last part. A name on the Hub is kept."""
+    if "://" in name and not name.startswith("hf://"):
+        return PurePath(urlsplit(name).path).name
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
@@ -94,8 +159,9 @@ def _code(text: str) -> str:
     return f"{ticks} {line} {ticks}" if "`" in text else f"`{line}`"
 
 
-def _block(text: str) -> str:
-    return f"{(ticks := _ticks(text, 3))}json\n{text}\n{ticks}"
+def _block(text: str, language: str) -> str:
+    ticks = _ticks(text, 3)
+    return f"{ticks}{language}\n{text}\n{ticks}"
 
 
 def _ticks(text: str, least: int) -> str:

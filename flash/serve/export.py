@@ -12,22 +12,26 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils import cached_file
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.dynamic_module_utils import get_relative_imports
 
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
+from flash.client.model_files import loaded_names
 from flash.core.errors import FlashError, InputError
 from flash.core.probe import PROBE_CHAT, PROBE_FILE, Probe, distance, probe_tokens, scored_count
+from flash.core.wire import ADAPTER_FILES
+from flash.engine.looped import LoopedModel
 from flash.engine.policy import Policy
 from flash.serve.adapters import has_only_flat_names, keep_own_names, layer_sizes, require_fit, skeleton
+from flash.serve.export_check import Training, require_behaviour
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
-
-def check(source: ModelSource, adapter: Path) -> dict[str, Any]:
+def check(source: ModelSource, adapter: Path, training: Training | None = None) -> dict[str, Any]:
+    """It needs none of the base's weights. With `training`, the files beside the adapter are checked too."""
     try:
         model = skeleton(source)
+        renderer = training.renderer(source) if training else None
     except InputError as error:  # The adapter is none the worse for that.
         return {"unchecked": str(error)}
     require_fit(adapter, layer_sizes(model), model.config)
@@ -35,10 +39,15 @@ def check(source: ModelSource, adapter: Path) -> dict[str, Any]:
         model = skeleton(source, AutoModelForCausalLM)
     with warnings.catch_warnings(action="ignore"):
         PeftModel.from_pretrained(model, adapter, low_cpu_mem_usage=True, torch_device="cpu")
+    if training and renderer:
+        require_behaviour(adapter, renderer, training, source.trust_remote_code)
     return {}
 
 
-def merge(source: ModelSource, adapter: Path, to: Path, dtype: str | None) -> dict[str, Any]:
+def merge(
+    source: ModelSource, adapter: Path, to: Path, dtype: str | None, training: Training | None = None
+) -> dict[str, Any]:
+    """The merged model gets the tokenizer and the generation config that lie beside the adapter."""
     precision = getattr(torch, dtype) if dtype else source.load(AutoConfig).dtype or torch.float32
     renderer, policy = Renderer.load(source), Policy.load(source, "cpu", precision)
     keep_own_names(adapter, policy.model.config)
@@ -50,19 +59,39 @@ def merge(source: ModelSource, adapter: Path, to: Path, dtype: str | None) -> di
     unmerged = Probe(tokens=tokens, adapted=_score(policy.model, tokens), base=base, rounded=precision.itemsize < 4)
     if saved and (fault := saved.fault(unmerged)):
         raise InputError(f"`{source.name}` with this adapter is not the model that was trained: {fault}")
-    adapted.merge_and_unload(safe_merge=True).save_pretrained(to)
-    renderer.tokenizer.save_pretrained(to)
-    for name in _PROCESSOR_FILES:
-        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        if found := cached_file(source.name, name, revision=source.revision, **lenient):
-            shutil.copyfile(found, to / name)
-    del adapted, policy
+    whole = adapted.merge_and_unload(safe_merge=True)
+    # transformers loads sampling settings that it refuses to save, such as a temperature without `do_sample`.
+    whole.generation_config = GenerationConfig()
+    whole.save_pretrained(to)
+    if isinstance(whole, LoopedModel):
+        _restore_makers_files(source, to)
+    for name in loaded_names(file.name for file in adapter.iterdir()):
+        if name not in ADAPTER_FILES:
+            shutil.copyfile(adapter / name, to / name)
+    del adapted, policy, whole
     loaded = Policy.load(ModelSource(str(to), None, source.trust_remote_code), "cpu", precision)
     merged = unmerged.model_copy(update={"adapted": _score(loaded.model, tokens)})
     if fault := unmerged.fault(merged):
         advice = ". 16 bits may have rounded the adapter away; try --dtype float32" if merged.rounded else ""
         raise InputError(f"the merged model is not the adapted one: {fault}{advice}")
+    if training:
+        require_behaviour(to, training.renderer(source), training, source.trust_remote_code, loaded.model)
     return {"gap": distance(unmerged.adapted, merged.adapted), "shift": unmerged.shift}
+
+
+def _restore_makers_files(source: ModelSource, to: Path) -> None:
+    """Flash runs a looped model with classes of its own. Other programs need its makers' config and code."""
+    config_file = to / "config.json"
+    dtype = json.loads(config_file.read_bytes())["dtype"]
+    source.copy_file(config_file.name, to)
+    config = json.loads(config_file.read_bytes()) | {"dtype": dtype, "torch_dtype": dtype}
+    config_file.write_text(json.dumps(config, indent=2))
+    wanted = [name.rpartition(".")[0] for name in config.get("auto_map", {}).values() if isinstance(name, str)]
+    while wanted:
+        module = wanted.pop()
+        file = to / f"{module}.py"
+        if module.isidentifier() and not file.exists() and source.copy_file(file.name, to):
+            wanted += get_relative_imports(file)
 
 
 @torch.no_grad()
@@ -75,8 +104,12 @@ def _score(model: Any, tokens: list[int]) -> list[float]:
 def main(file: Path) -> None:
     job = json.loads(file.read_bytes())
     source, adapter = ModelSource(**job["source"]), Path(job["adapter"])
+    training = Training.model_validate(job["training"]) if job["training"] else None
     try:
-        outcome = merge(source, adapter, Path(job["to"]), job["dtype"]) if job["to"] else check(source, adapter)
+        if job["to"]:
+            outcome = merge(source, adapter, Path(job["to"]), job["dtype"], training)
+        else:
+            outcome = check(source, adapter, training)
     except (FlashError, OSError) as error:
         outcome = {"error": str(error)}
     file.write_text(json.dumps(outcome))

@@ -3,9 +3,12 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from flash.chat.export_files import write_export_files
+from flash.chat.renderer import Renderer
+from flash.chat.source import ModelSource
 from flash.core.masking import masked_record
 from flash.core.messages import Message
-from flash.core.prompting import PROMPTING_FILE, Prompting
+from flash.core.prompting import Prompting
 from flash.train.data import Data
 from flash.train.rows import Row
 
@@ -13,11 +16,12 @@ from flash.train.rows import Row
 ROWS_COMPARED = 256
 
 
-def write_prompt_files(folder: Path, data: Data, secrets: Collection[str]) -> None:
+def write_prompt_files(
+    folder: Path, data: Data, source: ModelSource, renderer: Renderer, secrets: Collection[str]
+) -> None:
     """Fills `folder`, whose files are then copied into each checkpoint."""
     prompting = masked_record(shared_prompting(data.rows, data.spec.environment.system), secrets)
-    folder.mkdir(exist_ok=True)
-    (folder / PROMPTING_FILE).write_text(prompting.model_dump_json(), encoding="utf-8")
+    write_export_files(folder, source, renderer, prompting, data.spec.train.stop_sequences)
 
 
 def shared_prompting(rows: Sequence[Row], default_system: str | None) -> Prompting:

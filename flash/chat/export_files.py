@@ -1,0 +1,68 @@
+"""Writes the tokenizer, chat template and generation config with which other programs run a model as training did."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+
+from flash.chat import calls
+from flash.chat.exported_template import exported_template
+from flash.chat.renderer import Renderer
+from flash.chat.source import ModelSource
+from flash.core.errors import InputError
+from flash.core.prompting import PROMPTING_FILE, Prompting, ToolParser
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_VLLM_TOOL_PARSERS: dict[calls.Parser, ToolParser] = {
+    calls.tagged_json: "hermes",
+    calls.tagged_xml: "qwen3_xml",
+    calls.bare_json: "llama3_json",
+}
+
+
+def write_export_files(
+    folder: Path, source: ModelSource, renderer: Renderer, prompting: Prompting, stop_sequences: Sequence[str] | None
+) -> None:
+    """Also writes `prompting`, with the names of the parsers that read this model's answers."""
+    folder.mkdir(exist_ok=True)
+    tokenizer = copy.copy(renderer.tokenizer)
+    tokenizer.chat_template = exported_template(renderer, prompting.system)
+    tokenizer.save_pretrained(folder)
+    _write_generation_config(folder, renderer, stop_sequences)
+    if renderer.vision:
+        for name in _PROCESSOR_FILES:
+            source.copy_file(name, folder)
+    parsers = {"tool_parser": _tool_parser(renderer), "reasoning_parser": _reasoning_parser(renderer)}
+    (folder / PROMPTING_FILE).write_text(prompting.model_copy(update=parsers).model_dump_json(), encoding="utf-8")
+
+
+def _write_generation_config(folder: Path, renderer: Renderer, stop_sequences: Sequence[str] | None) -> None:
+    """Greedy, as the verdict was. Nothing is taken from the base's, whose sampling settings training never used."""
+    from transformers import GenerationConfig
+
+    tokenizer = renderer.tokenizer
+    end_of_turn = renderer.end_of_turn()
+    # Some programs read only the first.
+    end_tokens = sorted(renderer.end_tokens, key=lambda token: (token != end_of_turn, token))
+    config = GenerationConfig(
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=end_tokens,
+        pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        stop_strings=list(stop_sequences) if stop_sequences else None,
+        # `generate` would fill these from the base's config, where an adapter's is passed to it.
+        do_sample=False,
+        repetition_penalty=1.0,
+    )
+    config.save_pretrained(folder)
+
+
+def _tool_parser(renderer: Renderer) -> ToolParser | None:
+    try:
+        return _VLLM_TOOL_PARSERS.get(renderer.call_parser())
+    except InputError:  # Flash cannot read its calls either.
+        return None
+
+
+def _reasoning_parser(renderer: Renderer) -> str | None:
+    """vLLM's parser looks for the tags as tokens."""
+    has_tags = {"<think>", "</think>"} <= renderer.tokenizer.get_added_vocab().keys()
+    return "qwen3" if renderer.thinking and has_tags else None

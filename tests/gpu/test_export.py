@@ -1,0 +1,86 @@
+"""The merged tools example scores its verdict outside Flash. FLASH_TEST_MODEL names the model; -s prints scores."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import closing, contextmanager, suppress
+
+import httpx
+import openai
+import pytest
+
+from flash.chat.renderer import Renderer
+from flash.chat.source import ModelSource
+from flash.core.specfile import load_spec
+from flash.serve.vllm_backend import VARIABLES, WORKER
+from tests.command import EXAMPLES, SMOL, Flash, wait_until
+from tests.played import in_transformers, mean_score, through_openai
+from tests.services import free_port
+from tests.tasks import load_task
+
+SPEC = EXAMPLES / "tools" / "spec.toml"
+# These only shorten the server's start and leave room on the card. The worker's class skips warming up kernels.
+QUICK_START = [
+    *("--enforce-eager", f"--worker-cls={WORKER}", "--max-model-len=1024", "--max-num-seqs=8"),
+    *(f"--kv-cache-memory-bytes={2**30}", "--gpu-memory-utilization=0.01"),
+]
+
+
+@contextmanager
+def vllm_serve(folder, log):
+    """Runs the model card's own line. Gives a function that waits for the server, and returns a client of it."""
+    line = re.search(r"^vllm (serve .*)$", (folder / "README.md").read_text(), re.MULTILINE)[1]
+    port = free_port()
+    arguments = [word.replace("PATH", str(folder)) for word in shlex.split(line)]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments, *QUICK_START]
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    with log.open("w") as output:
+        server = subprocess.Popen(command, env=os.environ | VARIABLES, stdout=output, stderr=output, process_group=0)
+
+    def is_ready():
+        assert server.poll() is None, "vLLM has ended"
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+
+    def connect():
+        wait_until(is_ready, seconds=180)
+        return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+
+    try:
+        yield connect
+    except BaseException:
+        print(log.read_text()[-6000:])
+        raise
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_the_merged_tools_example_scores_its_verdict_in_transformers_and_in_vllm(tmp_path):
+    folder = tmp_path / "merged"
+    with Flash(tmp_path / "data", FLASH_DEVICE="cuda") as flash:
+        run = flash.train(SPEC, model=SMOL)
+        verdict = run["verdict"]["after"]
+        print(f"\nverdict: {verdict:.4f} on {run['verdict']['cases']} cases")
+        assert flash.json("models", "export", run["id"], "--merge", "--to", folder)["checked"]
+        cases = flash.cases(run)
+
+    spec = load_spec(SPEC)
+    most_tokens = spec.train.max_completion_tokens
+    prompts = []
+    with closing(load_task(spec, tmp_path)) as task, vllm_serve(folder, tmp_path / "vllm.log") as connect:
+        plain = mean_score(task, cases, in_transformers(folder, "cuda", most_tokens))
+        print(f"transformers: {plain:.4f}")
+        served = mean_score(task, cases, through_openai(connect(), str(folder), most_tokens, prompts))
+        print(f"vllm serve: {served:.4f}")
+
+    assert verdict > 0.5, "a model that has learnt nothing shows nothing"
+    assert plain == pytest.approx(verdict, abs=0.01)
+    assert served == pytest.approx(verdict, abs=0.01)
+    renderer = Renderer.load(ModelSource(SMOL))
+    for messages, tools, tokens in prompts:
+        assert tokens == renderer.prompt(messages, tools)
