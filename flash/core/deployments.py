@@ -134,11 +134,19 @@ class ExportRequest(BaseModel):
     """It must be able to write there. It is not stored."""
     step: Step | None = None
     public: bool = False
+    publish_system_prompt: bool = False
+    """Needed with `public`, where the chat template holds the system prompt."""
+    force: bool = False
+    """Also replace files in the repository that were changed since an export wrote them."""
 
 
 class Exported(BaseModel):
     checkpoint: str
     url: str
+    card: str
+    """The model card's file: `README.md`, unless the repository has one of the user's."""
+    chat_template: bool
+    """False for a checkpoint that was saved without one. The command can make one from the base."""
 
 
 class Adapter(BaseModel):

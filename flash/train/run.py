@@ -95,7 +95,7 @@ class _Attempt:
         reporter.info(f"Data: {self._data.summary()}")
         for warning in self._data.warnings:
             reporter.warn(warning)
-        write_prompt_files(workspace.prompt_files, self._data, self._secrets)
+        write_prompt_files(workspace.prompt_files, self._data, student, renderer, self._secrets)
 
         source, today = ModelSource.of_teacher(spec, assignment.teacher), assignment.submitted_at.date()
         teacher: Policy | ApiTeacher | None = None

@@ -1,25 +1,19 @@
 """Deploy, find, undeploy and export checkpoints."""
 
-import shutil
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
 from anyio import to_thread
 from fastapi import Request, Response
 from pydantic_core import to_json
 from sqlalchemy import select
 
-from flash.client.hub_upload import Repository
-from flash.core.card import CARD_FILE, model_card
 from flash.core.deployments import Deployment, DeployRequest, Exported, ExportRequest, RunChat
-from flash.core.errors import ConflictError, NotFoundError
+from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
 from flash.core.link import Protocol
-from flash.core.wire import ADAPTER_FILES
 from flash.server.deploying import naming
 from flash.server.deploying.routing import named_by
 from flash.server.deploying.tables import LISTED, DeploymentRow, lock_deployments
 from flash.server.deploying.views import by_name, by_run, view_deployment
+from flash.server.exporting import upload_adapter
 from flash.server.plane import Plane
 from flash.server.routes.access import Reader, ThePlane, Writer, gated_router
 from flash.server.routes.lanes import in_own_lane
@@ -105,16 +99,7 @@ def export_run(plane: ThePlane, caller: Writer, run_id: str, asked: ExportReques
     with plane.reads.begin() as session:
         checkpoint = find_checkpoint(session, caller.org, CheckpointRef(run_id, asked.step))
         run = show_run(session, caller.org, run_id, plane.clock())
-    repository = Repository(asked.repository, asked.hf_token, asked.public, plane.hub_url)
-    if not all(name in checkpoint.files for name in ADAPTER_FILES):
-        raise ConflictError(f"{checkpoint.id} holds no adapter")
-    with TemporaryDirectory(prefix="flash-") as scratch:
-        files = {name: Path(scratch, name) for name in (*ADAPTER_FILES, CARD_FILE)}
-        for name in ADAPTER_FILES:
-            with plane.artifacts.open(checkpoint.files[name]) as stored, files[name].open("wb") as copy:
-                shutil.copyfileobj(stored, copy)
-        files[CARD_FILE].write_text(model_card(run, checkpoint, files[ADAPTER_FILES[1]], False), encoding="utf-8")
-        return Exported(checkpoint=checkpoint.id, url=repository.upload(files, f"Export {checkpoint.id}"))
+    return upload_adapter(plane, run, checkpoint, asked)
 
 
 def _url(plane: Plane, request: Request) -> str:
