@@ -15,6 +15,7 @@ from flash.core.verdict import Verdict
 from flash.core.watch import Alert, Best
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+OPTIMIZER_FILE = "optimizer.safetensors"
 TRAINED_FILE = "trained.txt"
 CASES_FILE = "cases.jsonl"
 EPISODES_FILE = "episodes.jsonl.gz"
@@ -36,6 +37,8 @@ class Error(BaseModel):
     """For a program."""
     folders: list[str] = []
     """With `folder_needed` alone: those to upload."""
+    disk_full: bool = False
+    """With `storage` alone: the store is full, and not merely away."""
     error: dict[str, str] | None = None
     """Under `/serve` alone: the same, as the OpenAI and Anthropic clients read it."""
 
