@@ -1,7 +1,10 @@
 """Errors whose message is written for the user, and shown without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+NO_SPACE_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 
 
 class FlashError(Exception):
@@ -78,6 +81,10 @@ class StorageError(UnavailableError):
     """The artifact store is full, or cannot be reached."""
 
     code = "storage"
+
+
+class DiskFullError(StorageError):
+    """It is full, which lasts until somebody frees space."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

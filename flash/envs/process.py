@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -20,7 +21,9 @@ from typing import Any
 import psutil
 
 from flash.core.errors import InputError
+from flash.core.processes import KILL_SECONDS
 from flash.core.secrets import mask
+from flash.core.supervisor import supervised
 from flash.envs.host import OUT_OF_MEMORY_STATUS
 
 PING_SECONDS = 2
@@ -58,14 +61,16 @@ class HostProcess:
         self._numbers, self._outbox = count(), SimpleQueue[list[Any] | None]()
         self._connection, theirs = socket.socketpair()
         variables = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
+        paths = {}
         for variable, first in (("PYTHONPATH", packages), ("PATH", packages and packages / "bin")):
             if first:
-                variables[variable] = os.pathsep.join(filter(None, [str(first), variables.get(variable)]))
+                paths[variable] = os.pathsep.join(filter(None, [str(first), variables.get(variable)]))
         with theirs, tempfile.TemporaryFile() as shared:
             shared.truncate(8)
             self._counter, descriptors = mmap.mmap(shared.fileno(), 8), [theirs.fileno(), shared.fileno()]
+            command = [sys.executable, "-P", "-u", "-m", "flash.envs.host", *map(str, descriptors)]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "flash.envs.host", *map(str, descriptors)],
+                supervised(command, descriptors, paths),
                 pass_fds=descriptors,
                 # A fixed hash seed keeps rows that were built from sets in the same order after a restart.
                 env={**variables, **secrets, "PYTHONHASHSEED": "0"},
@@ -127,9 +132,14 @@ class HostProcess:
     def clocks(self) -> tuple[float, float]:
         """The time, and the seconds for which it has computed."""
         try:
-            return time.monotonic(), sum(psutil.Process(self._process.pid).cpu_times()[:2])
-        except psutil.Error:
+            return time.monotonic(), sum(self._host.cpu_times()[:2])
+        except (psutil.Error, ValueError):
             return time.monotonic(), 0
+
+    @cached_property
+    def _host(self) -> psutil.Process:
+        """The supervisor's oldest child. Any others are orphans that it has adopted."""
+        return min(psutil.Process(self._process.pid).children(), key=psutil.Process.create_time)
 
     def was_busy(self, since: tuple[float, float]) -> bool:
         """Whether it has been computing, rather than waiting. It may have just finished, so a look now cannot tell."""
@@ -137,11 +147,10 @@ class HostProcess:
         return 100 * (computed - since[1]) > BUSY_PERCENT * (now - since[0])
 
     def kill(self) -> None:
-        if self._process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for helper in psutil.Process(self._process.pid).children(recursive=True):
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        helper.kill()  # Left alive, it would hold our standard error open.
+        """With all that it has started."""
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(KILL_SECONDS)
         self._process.kill()
         self._process.wait()
         self.ended = True

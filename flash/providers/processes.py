@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from flash.core.errors import NO_SPACE_ERRNOS, DiskFullError
+from flash.core.processes import descendants, is_alive, kill_all
 from flash.providers.base import DeclinedError, Machine, ProviderError
 
 # Handed down from the worker, so that a process is found even after it has lost its parent and left its session.
@@ -24,7 +26,10 @@ _WITHHELD = re.compile(
     r"|FLASH_ARTIFACTS_URL|AWS_.*|PG[A-Z]+"
 )
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
-KILL_SECONDS = 10
+
+
+class _NoRoomToStartError(ProviderError, DiskFullError):
+    """The worker's folder could not be written."""
 
 
 class WorkerProcesses:
@@ -53,6 +58,8 @@ class WorkerProcesses:
                 )
                 (folder / "pid").write_text(str(process.pid))
             except OSError as error:
+                if error.errno in NO_SPACE_ERRNOS:
+                    raise _NoRoomToStartError("the machine's disk ran out of space while its worker started") from None
                 raise ProviderError(f"the worker could not be started: {error}") from None
 
     def machines(self) -> list[Machine]:
@@ -69,16 +76,10 @@ class WorkerProcesses:
         return [_cards_of(folder) for folder, state in folders if state == "running" or _processes_of(folder)]
 
     def end(self, name: str) -> None:
-        folder, deadline = self._folder(name), time.monotonic() + KILL_SECONDS
-        # Again and again: one may start another before it dies, and a card is free only once its process has gone.
-        doomed: set[psutil.Process] = set()
-        while doomed := set(filter(_is_alive, doomed | _processes_of(folder))):
-            if time.monotonic() > deadline:
-                raise ProviderError(f"{name} has processes that do not die: {[process.pid for process in doomed]}")
-            for process in doomed:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.02)
+        folder = self._folder(name)
+        # A card is free only once its process has gone.
+        if survivors := kill_all(lambda: _processes_of(folder)):
+            raise ProviderError(f"{name} has processes that do not die: {[process.pid for process in survivors]}")
         if child := self._children.pop(name, None):
             child.kill()
             child.wait()
@@ -127,20 +128,12 @@ def _processes_of(folder: Path) -> set[psutil.Process]:
     worker, sessions, tied = _pid_of(folder), {}, set()
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
-            if _is_alive(process):
+            if is_alive(process):
                 sessions[process] = session = os.getsid(process.pid)
                 marked = process.environ().get(_MARK) == str(folder)
                 if marked or (session == worker and Path(process.cwd()).is_relative_to(folder)):
                     tied.add(session)
     found = {process for process, session in sessions.items() if session in tied - {os.getsid(0)}}
     for process in list(found):
-        with contextlib.suppress(psutil.Error):
-            found.update(process.children(recursive=True))
+        found.update(descendants(process.pid))
     return found
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

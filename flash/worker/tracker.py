@@ -15,6 +15,7 @@ import psutil
 
 from flash.core.events import EVENT, Event, Judged, Log, Saved, Stepped, Warned
 from flash.core.masking import masked
+from flash.core.processes import descendants, kill_all
 from flash.core.spec import WANDB_KEY
 from flash.core.states import Reason
 from flash.core.wire import CASES_FILE, EPISODES_FILE, Assignment
@@ -71,9 +72,8 @@ class Tracker:
         if self._process and self._process.poll() is None:
             self._is_dropped = True
             with suppress(psutil.Error):
-                for process in [own := psutil.Process(self._process.pid), *own.children(recursive=True)]:
-                    with suppress(psutil.Error):
-                        process.kill()
+                own = psutil.Process(self._process.pid)
+                kill_all(lambda: [own, *descendants(own.pid)])
             self._warn("it had not taken everything when the attempt ended")
 
     def _feed(self) -> None:
