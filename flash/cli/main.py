@@ -12,6 +12,7 @@ from flash import __version__
 from flash.cli import accounts, dashboard, doctor, env, gpus, login, models, runs, server, train, usage, worker
 from flash.cli.options import Json, flags, group
 from flash.core.errors import FlashError
+from flash.core.scratch import temporary_files_in_scratch
 
 app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
 app.command("train")(train.train)
@@ -66,7 +67,8 @@ def main() -> None:
         )  # A terminal that cannot show a character still gets the rest.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that temporary files and processes are cleared away.
     try:
-        app(prog_name="flash")
+        with temporary_files_in_scratch():  # Rows are copied there, and must not stay after a `kill -9`.
+            app(prog_name="flash")
     except (FlashError, OSError) as error:
         if flags.debug:
             raise

@@ -1,0 +1,56 @@
+"""Temporary folders that do not stay for good when their process is killed: a later process sweeps them."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+_PREFIX = "flash-scratch-"
+_LOCK = "lock"
+_FILES = "files"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """An empty folder that only this user can read. Its lock is held until it is removed, or its process dies."""
+    _sweep()
+    root = Path(tempfile.mkdtemp(prefix=_PREFIX))
+    draft = root / f"{_LOCK}.new"
+    with draft.open("wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            draft.rename(root / _LOCK)  # So no sweep ever finds it unlocked while it is in use.
+            (root / _FILES).mkdir()
+            yield root / _FILES
+        finally:
+            _remove(root)
+
+
+@contextmanager
+def temporary_files_in_scratch() -> Iterator[None]:
+    """Meanwhile all that this process makes with `tempfile`, in any library, lies in one scratch folder."""
+    usual = tempfile.tempdir
+    with ExitStack() as stack:
+        with suppress(OSError):  # The disk may be full, and deleting a run needs no temporary file.
+            tempfile.tempdir = str(stack.enter_context(scratch_folder()))
+        try:
+            yield
+        finally:
+            tempfile.tempdir = usual
+
+
+def _sweep() -> None:
+    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # It is in use, or another process has just swept it.
+            if not root.is_symlink() and root.stat().st_uid == os.getuid():
+                with (root / _LOCK).open("r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _remove(root)
+
+
+def _remove(root: Path) -> None:
+    shutil.rmtree(root / _FILES, ignore_errors=True)  # First, so that the lock is still there if this is cut short.
+    shutil.rmtree(root, ignore_errors=True)
