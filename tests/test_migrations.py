@@ -37,9 +37,8 @@ class Upgraded(World):
         self.folder, self.now = folder, datetime.fromisoformat(record.now) if record.now else datetime.now(UTC)
         self.machines = cloud() if record.now else Machines()
         settings = Settings(data_dir=folder, public_url=None)
-        if record.secret_key:  # From then on secrets were encrypted, and checkpoints were due to be pruned.
+        if record.secret_key:  # From then on secrets were encrypted.
             (folder / "secret.key").write_text(record.secret_key)
-            settings.keep_checkpoint_days = 365
         plane = opening.open_plane(settings, "http://plane", "key", shared=False)
         stand_ins = {"providers": {self.machines.name: self.machines}, "transport": httpx.MockTransport(self._answer)}
         self.plane = replace(plane, clock=lambda: self.now, hf_token=None, **stand_ins)

@@ -11,7 +11,7 @@ from flash.server.artifacts import ArtifactStore, FolderStore
 from flash.server.database import migrate, open_postgres, open_sqlite
 from flash.server.plane import Plane
 from flash.server.pool import PoolProvider
-from flash.server.resealing import reseal
+from flash.server.stored_settings import apply_stored_settings
 from flash.server.vault import Vault, find_keys
 
 # These run users' code on the plane's own host.
@@ -57,7 +57,7 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
         vault=vault,
         shared=shared,
     )
-    reseal(plane, strict=bool(settings.secret_key) and not new_secret_key)
+    apply_stored_settings(plane, new_secret_key)
     return plane
 
 

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def reseal(plane: Plane, strict: bool) -> None:
-    """With `strict`, a key other than the database's is an error: it would be one replica's mistake."""
+    """With `strict`, a key other than the database's is an error: it would be one start's mistake."""
     vault = plane.vault
     with plane.sessions.begin() as session:
         row = session.scalars(select(PlaneRow).with_for_update()).one()
@@ -24,9 +24,10 @@ def reseal(plane: Plane, strict: bool) -> None:
             sample = vault.open(row.sealed_id) if row.sealed_id else None
         except SealedError:
             if strict:
+                fault = "not" if plane.settings.secret_key else "missing, and secret.key is not"
                 raise FlashError(
-                    "FLASH_SECRET_KEY is not the key that this database's secrets were encrypted with. If that one is "
-                    "lost, start once with --new-secret-key; runs that have secrets cannot go on after that"
+                    f"FLASH_SECRET_KEY is {fault} the key that this database's secrets were encrypted with. If that is "
+                    "lost, start flash-server once with --new-secret-key; runs that have secrets cannot go on then"
                 ) from None
             logger.warning("the key of the stored secrets is gone; runs that have secrets cannot go on")
             sample = None

@@ -22,6 +22,13 @@ class PlaneRow(Base):
     """The replica that runs the reconciler, and a count of its renewals."""
     sealed_id: Mapped[str | None]
     """The id, encrypted, by which a replica knows that it has the right key."""
+    needs_secret_key: Mapped[bool] = mapped_column(server_default=false())
+    """Whether that key was last given as FLASH_SECRET_KEY."""
+    artifacts_url: Mapped[str | None]
+    keep_checkpoint_days: Mapped[float | None]
+    """The last FLASH_KEEP_CHECKPOINT_DAYS that a replica was started with."""
+    retention_unknown_until: Mapped[datetime | None]
+    """Runs up to this time may have had a longer retention, which was not stored. They are not pruned until it is."""
 
 
 class RunRow(Base):

@@ -1,0 +1,45 @@
+"""Stores the settings whose absence would lose something, and holds a plane that starts without them to those."""
+
+from sqlalchemy import select
+
+from flash.core.errors import FlashError
+from flash.server.artifact_tables import HoldRow
+from flash.server.plane import Plane
+from flash.server.resealing import reseal
+from flash.server.tables import PlaneRow
+
+SAMPLED_FILES = 20
+
+
+def apply_stored_settings(plane: Plane, new_secret_key: bool = False) -> None:
+    """Raises, with nothing changed, if this start lacks the database's artifact store or its secret key."""
+    settings = plane.settings
+    with plane.reads.begin() as session:
+        stored_url, needs_secret_key = session.execute(select(PlaneRow.artifacts_url, PlaneRow.needs_secret_key)).one()
+    if not settings.artifacts_url:
+        _require_files_in_folder(plane, stored_url)
+    # The embedded plane has no --new-secret-key, so it goes on if its own key file is lost.
+    reseal(plane, strict=(plane.shared or needs_secret_key) and not new_secret_key)
+    with plane.sessions.begin() as session:
+        row = session.scalars(select(PlaneRow).with_for_update()).one()
+        row.needs_secret_key = bool(settings.secret_key)
+        row.artifacts_url = settings.artifacts_url
+        if "keep_checkpoint_days" in settings.model_fields_set:
+            row.keep_checkpoint_days = settings.keep_checkpoint_days
+            row.retention_unknown_until = None
+
+
+def _require_files_in_folder(plane: Plane, stored_url: str | None) -> None:
+    """Otherwise runs would fail for want of their files, and new ones would be stored where no replica looks."""
+    folder = plane.settings.data_dir / "artifacts"
+    # A database whose store is not recorded shows that it had a bucket by having files, and no folder for them.
+    if not stored_url and (not plane.shared or folder.exists()):
+        return
+    with plane.reads.begin() as session:
+        digests = session.scalars(select(HoldRow.digest).order_by(HoldRow.digest).limit(SAMPLED_FILES)).all()
+    is_here = all(map(plane.artifacts.has, digests)) if digests else not stored_url
+    if not is_here:
+        raise FlashError(
+            f"this database's files are not in {folder}. Start flash-server with "
+            f"FLASH_ARTIFACTS_URL={stored_url or 's3://BUCKET/FOLDER'} as before, or copy them into that folder"
+        )
