@@ -19,6 +19,8 @@ from flash.envs.host.hosted import BY_EPISODE, BY_RESPONSE, Hosted
 Scored = tuple[float | None, str | None, list[float] | None]
 """The reward, or else why there is none, and the rewards of the turns."""
 
+# Gradients grow with rewards, and their squares must fit float32.
+LARGEST_REWARD = 1e12
 # How Python objects to a text that is read as messages, and to messages that are read as a text.
 _WRONG_FORM = {
     False: "string indices must be|'str' object has no attribute 'get'",
@@ -128,7 +130,7 @@ def checked(result: Any, source: str, turns: int = 0) -> Scored:
         return None, f"{source} reported an error: {error}", None
     given = getattr(result, "score", result)
     if (value := _finite(given)) is None:
-        return None, f"{source} returned {given!r:.200}, not a finite number", None
+        return None, f"{source} returned {given!r:.200}, not a finite number between -1e12 and 1e12", None
     metadata = getattr(result, "metadata", None)
     listed = metadata.get("per_turn_rewards") if isinstance(metadata, dict) else None
     each = [_finite(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
@@ -144,7 +146,8 @@ def _holds_constant(code: CodeType | None, text: str) -> bool:
 def _finite(value: Any) -> float | None:
     if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
         value = value.item()
-    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+    is_number = isinstance(value, numbers.Real)
+    return float(value) if is_number and abs(value) <= LARGEST_REWARD else None
 
 
 def _one_each(results: Any, count: int, source: str) -> list[Any]:
