@@ -7,16 +7,14 @@ import asyncio
 import os
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
-
-import psutil
 
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
 from flash.core.errors import UnavailableError
 from flash.core.events import Ended, Event
 from flash.core.importing import uncollected
+from flash.core.processes import descendants, kill_all
 from flash.core.settings import load_settings
 from flash.core.states import Reason
 from flash.core.workspace import Workspace
@@ -59,9 +57,7 @@ def _watch_worker(stop: threading.Event) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    for child in psutil.Process().children(recursive=True):  # vLLM's, which hold the cards.
-        with suppress(psutil.Error):
-            child.kill()
+    kill_all(descendants)  # vLLM's, which hold the cards.
     sys.stdout.flush()
     os._exit(status)
 

@@ -1,7 +1,6 @@
 """A rented machine's attempts, one after another. Each has a process of its own, and its secrets die with that."""
 
 import contextlib
-import ctypes
 import hashlib
 import json
 import os
@@ -14,18 +13,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from flash.client.worker import WorkerClient
 from flash.core.errors import FlashError, NotFoundError, RefusedError
+from flash.core.processes import adopt_orphans, end_descendants
 from flash.core.states import Reason
 from flash.core.wire import HANDOVER_SECONDS, Assignment
 from flash.core.workspace import Workspace
 from flash.worker.attempt import KILL_SECONDS, Attempt
 
 POLL_SECONDS = 1
-_PR_SET_CHILD_SUBREAPER = 36
 _HUB_IN_HOME = (".cache", "huggingface", "hub")
 _COMPLETED, _BROKEN, _OTHERWISE_ENDED = 0, 1, 3
 
@@ -38,9 +36,7 @@ class Tenancy:
         self._models: set[str] = set()
         """Those of the last run, whose weights are on the disk."""
         # So every process that a run leaves behind becomes a child of this one, and can be found.
-        self._adopts_orphans = (
-            sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
-        )
+        self._adopts_orphans = adopt_orphans()
 
     def serve(self, token: str) -> None:
         """Until the plane has no further run for this machine."""
@@ -85,7 +81,8 @@ class Tenancy:
         return {name: str(folder) for name, folder in folders.items()}
 
     def _clear(self) -> None:
-        _end_descendants()
+        if not end_descendants(KILL_SECONDS):
+            raise FlashError("the last run has left processes that do not die")
         try:
             self._models = _models_of(Assignment.model_validate_json(self._workspace.assignment.read_bytes()))
             _remove(*(set(self._workspace.root.iterdir()) - {self._workspace.models}))
@@ -128,22 +125,6 @@ def _lend(real: Path, own: Path, through: Sequence[str]) -> None:
     if inner:
         (own / inner).mkdir()
         _lend(real / inner, own / inner, through[1:])
-
-
-def _end_descendants() -> None:
-    deadline = time.monotonic() + KILL_SECONDS
-    while True:
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:  # The kernel's word that none is left, which a listing cannot give.
-            return
-        if time.monotonic() > deadline:
-            raise FlashError("the last run has left processes that do not die")
-        time.sleep(0.02)
 
 
 def _remove(*paths: Path) -> None:
