@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
@@ -26,6 +25,7 @@ from flash.core.lineage import pick_checkpoint
 from flash.core.machines import PROVIDERS
 from flash.core.profile import Profile
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
+from flash.core.scratch import scratch_folder
 from flash.core.settings import Device
 from flash.core.spec import GpuSpec, RunSpec
 from flash.core.specfile import load_spec
@@ -250,13 +250,13 @@ class Client(Session):
     ) -> tuple[RunSpec, str | None]:
         """Packs one if none is given, and one is needed. A pushed environment in it comes back pinned."""
         named, code = spec.environment, None
-        with TemporaryDirectory(prefix="flash-") as scratch:
+        with scratch_folder() as scratch:
             if package is None:
                 if named.id and not is_local(named.id):
                     if not named.dataset and not named.eval_dataset:
                         return spec, None
                     pushed = self.environment(named.id)
-                    self.download_environment(pushed, code := Path(scratch, "code.tar.gz"))
+                    self.download_environment(pushed, code := scratch / "code.tar.gz")
                     spec = with_environment(spec, pushed.pinned)
                 from flash.envs.package import pack  # It brings the readers of every data format.
 

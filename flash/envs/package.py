@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from flash.core.archive import Member, Tally, unpack_archive, write_archive
 from flash.core.contents import CODE, EVAL, PACKAGE_LIMITS, TRAIN, Contents, as_code, check_environment
 from flash.core.errors import InputError
 from flash.core.ids import is_local
+from flash.core.scratch import scratch_folder
 from flash.core.spec import EnvironmentSpec
 from flash.envs.image_files import BUNDLE, Bundle, Folder
 from flash.envs.named_images import named_images
@@ -52,11 +52,11 @@ def pack_environment(selection: Selection, archive: Path) -> Contents:
 
 def pack(spec: EnvironmentSpec, archive: Path, code: Path | None = None) -> None:
     """Write a run's package. `code` is the environment's archive; without it, `spec.id` must be a path."""
-    with TemporaryDirectory(prefix="flash-") as scratch:
+    with scratch_folder() as scratch:
         if spec.id and not code:
-            pack_environment(select_files(Path(spec.id)), code := Path(scratch, "code.tar.gz"))
+            pack_environment(select_files(Path(spec.id)), code := scratch / "code.tar.gz")
         with archive.open("wb") as file:
-            write_archive(file, _members(spec, code, Path(scratch)), level=1)
+            write_archive(file, _members(spec, code, scratch), level=1)
 
 
 def unpack(archive: Path, root: Path) -> None:
