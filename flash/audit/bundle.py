@@ -12,11 +12,11 @@ from flash.core.events import Metrics
 from flash.core.ids import Manifest
 from flash.core.record import RECORD_FILE, Entry, Inputs, read_record
 from flash.core.validate import stored_spec
-from flash.core.wire import Checkpoint, Run
+from flash.core.wire import OPTIMIZER_FILE, Checkpoint, Run
 
 INDEX_FILE = "run.json"
 # An audit has no use for it, and it is two thirds of a checkpoint.
-LEFT_OUT = "optimizer.safetensors"
+LEFT_OUT = OPTIMIZER_FILE
 
 E = TypeVar("E", bound=Entry)
 

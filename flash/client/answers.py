@@ -72,6 +72,8 @@ def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
         detail, code = f"{response.url} answered {response.status_code} {response.reason_phrase}", ""
     if detail in ("Not Found", "Method Not Allowed"):  # All that an older plane says of a route that it lacks.
         detail = f"the plane at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
+    if code == errors.StorageError.code and body.get("disk_full"):
+        return errors.DiskFullError(detail)
     if code == errors.FolderNeededError.code:
         return errors.FolderNeededError(detail, body.get("folders", ()))
     if code == "bad_request" and "error" in body:  # A model's, which has the status that its other clients expect.

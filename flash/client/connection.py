@@ -11,7 +11,7 @@ import httpx
 
 from flash import __version__
 from flash.client.answers import certificate_fault, checked, error_of, json_of
-from flash.core.errors import DamagedError, FlashError
+from flash.core.errors import DamagedError, DiskFullError, FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
 
@@ -141,10 +141,13 @@ class Connection:
     def _wait_or_raise(self, failure: httpx.HTTPError, outage: Outage, repeatable: bool = True) -> None:
         if isinstance(failure, httpx.ConnectError) and self._revive:
             self._http.base_url = httpx.URL(f"{self._revive()}/v1")
-        if not (_may_pass(failure, repeatable) and outage.wait(_asked_wait(failure))):
-            raise error_of(failure, self.url) from failure
+        error = error_of(failure, self.url)
+        if isinstance(error, DiskFullError) or not _may_pass(failure, repeatable):
+            raise error from failure
+        if not outage.wait(_asked_wait(failure)):
+            raise error from failure
         if outage.tries == QUIET_TRIES and self.on_outage:
-            self.on_outage(error_of(failure, self.url))
+            self.on_outage(error)
 
 
 def _authorities() -> ssl.SSLContext:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,6 +82,8 @@ class EmbeddedPlane:
                 return address
             time.sleep(0.05)
         process.kill()
+        if not shutil.disk_usage(self.files.folder).free:  # Then it could not even write why.
+            raise FlashError(f"the control plane did not start: the disk of {self.files.folder} is full; free 1 MB")
         last_words = self.files.log.read_text(errors="replace").strip().rpartition("\n")[2]
         raise FlashError(f"the control plane did not start: {last_words} (see {self.files.log})")
 

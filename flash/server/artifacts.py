@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from flash.core.errors import InputError, NotFoundError, StorageError
+from flash.core.errors import NO_SPACE_ERRNOS, DiskFullError, InputError, NotFoundError, StorageError
 
 BLOCK_BYTES = 2**20
 
@@ -133,4 +133,6 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in NO_SPACE_ERRNOS:
+            raise DiskFullError("the control plane's disk ran out of space; `flash runs delete` frees some") from error
         raise StorageError(f"the artifact store cannot be written or read: {error.strerror}") from error

@@ -4,6 +4,8 @@ On SQLite, a transaction that writes has the database to itself. On PostgreSQL, 
 it changes, which also stands for that run's attempts, machines, checkpoints and log.
 """
 
+import sqlite3
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,15 +16,18 @@ from alembic.util import CommandError
 from pydantic_core import from_json, to_json
 from sqlalchemy import URL, Connection, Engine, Executable, create_engine, event, func, insert, make_url, select
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import ArgumentError, OperationalError
 from sqlalchemy.orm import Session
 
 from flash.core.errors import FlashError, first_line
 from flash.server.columns import Base
+from flash.server.disk_reserve import DiskReserve
 
 # For each replica.
 CONNECTIONS = 20
 _MIGRATION_LOCK = 0x466C617368
+_NO_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 _OPTIONS: dict[str, Any] = {
     "hide_parameters": True,  # Errors must not quote what is stored.
     "json_serializer": lambda value: to_json(value, inf_nan_mode="null").decode(),  # PostgreSQL refuses NaN.
@@ -34,6 +39,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def open_sqlite(file: Path) -> Engine:
+    reserve = DiskReserve(file.with_name("disk.reserve"))
     # Others may not read it, and deleted rows are overwritten.
     if not file.exists():
         file.touch(mode=0o600)
@@ -42,14 +48,26 @@ def open_sqlite(file: Path) -> Engine:
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
+        reserve.adjust()  # The first connection makes the write-ahead log's index, even to read.
         connection.isolation_level = None  # Transactions are begun below, not by the driver.
         for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON", "secure_delete=ON"):
             connection.execute(f"PRAGMA {pragma}")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
+        if connection.get_execution_options().get("reading"):
+            connection.exec_driver_sql("BEGIN")
+            return
+        if reserve.adjust():
+            with suppress(OperationalError):  # After a checkpoint, the write-ahead log reuses the space that it has.
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)")
         # With the write lock taken first, a transaction never acts on a row that another has changed since.
-        connection.exec_driver_sql("BEGIN" if connection.get_execution_options().get("reading") else "BEGIN IMMEDIATE")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    @event.listens_for(engine, "handle_error")
+    def make_room(context: ExceptionContext) -> None:
+        if getattr(context.original_exception, "sqlite_errorcode", None) in _NO_SPACE:
+            reserve.release()
 
     return engine
 

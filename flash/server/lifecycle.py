@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 from flash.core.errors import ConflictError
 from flash.core.states import AttemptState, Reason, RunState
 from flash.core.wire import Allowance
+from flash.server import holds, retention
 from flash.server.accounts import hash_token
 from flash.server.caps import caps_of, grant, name_cap
 from flash.server.history import log, move
@@ -61,6 +62,8 @@ def end_attempt(
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}: {message}"
     attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
     run.progress = None
+    if reason is Reason.DISK_FULL:  # The files of a checkpoint that was cut short.
+        holds.release(session, run.org, [f"{run.id}/uploads"], now)
     if attempt.stop_asked_at and not attempt.cap:
         return  # Its run was cancelled, and may have been resumed since.
     if saved > attempt.from_step:
@@ -69,12 +72,25 @@ def end_attempt(
         run.out_of_memory = [*run.out_of_memory, placed]  # The planner says when there is nothing left to try.
         move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
+    elif reason is Reason.DISK_FULL and _was_full_before(run, attempt):
+        advice = (
+            "Free some space (`flash runs delete` removes a run's checkpoints), "
+            f"and then `flash runs resume {run.id}` goes on from {origin}"
+        )
+        finish(session, run, reason, message if run.serves else f"{message}. {advice}", now)
     elif worth_retrying and run.retries < MOST_RETRIES:
         run.retries += 1
         move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ended: {message}. Trying again from {origin}")
     else:
         finish(session, run, reason, message, now)
+
+
+def _was_full_before(run: RunRow, attempt: AttemptRow) -> bool:
+    """A disk may be full for a moment, so it gets one more try. Further ones would only take the same steps again."""
+    if run.retries >= MOST_RETRIES:
+        return True
+    return run.retries > 0 and run.attempts[attempt.number - 2].reason is Reason.DISK_FULL
 
 
 def finish(session: Session, run: RunRow, reason: Reason, message: str, now: datetime) -> None:
@@ -131,6 +147,8 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
 def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
     run.reason, run.message, run.ended_at, run.waiting = reason, message or None, now, None
     move(session, run, state)
+    if state is RunState.DONE:
+        retention.drop_optimizer_states(session, run, now)
     if state is RunState.DONE or run.serves:
         run.secrets.clear()
         run.hf_token = None

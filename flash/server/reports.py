@@ -29,7 +29,7 @@ from flash.core.states import AttemptState, RunState
 from flash.core.validate import with_derived_tables
 from flash.core.watch import MOST_WARNINGS
 from flash.core.wording import counted
-from flash.server import history, holds, keeping, lifecycle
+from flash.server import history, holds, keeping, lifecycle, retention
 from flash.server.artifact_tables import HoldRow
 from flash.server.database import add_at_commit
 from flash.server.plane import Plane
@@ -152,6 +152,7 @@ def _publish(session: Session, plane: Plane, run: RunRow, event: Saved, now: dat
         if (row is last or row.step == old_best) and row.step not in spared:
             row.superseded_at = now
     run.checkpoints.append(CheckpointRow(step=event.step, final=event.final, files=event.files))
+    retention.drop_optimizer_states(session, run, now)
     history.log(session, run, "detail", f"Saved {name}")
     history.note(session, run, "checkpoint", id=name, step=event.step, final=event.final)
 

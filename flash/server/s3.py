@@ -10,7 +10,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from flash.core.errors import NotFoundError, StorageError
+from flash.core.errors import DiskFullError, NotFoundError, StorageError
 from flash.server.artifacts import BLOCK_BYTES, ArtifactStore
 
 # An upload holds one part in memory. S3 takes 10,000 of them.
@@ -96,5 +96,7 @@ def _explained(digest: str | None = None) -> Iterator[None]:
         code = error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
         if digest and code in ("404", "NoSuchKey"):
             raise NotFoundError(f"there is no artifact {digest}") from None
+        if isinstance(error, ClientError) and error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") == 507:
+            raise DiskFullError("the artifact store ran out of space; `flash runs delete` frees some") from error
         # Botocore's own words name the bucket and the endpoint, which are for the operator's log alone.
         raise StorageError(f"the artifact store cannot be written or read: {code or type(error).__name__}") from error

@@ -10,13 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from flash.core.probe import PROBE_FILE, Probe
 from flash.core.verdict import Outcome
-from flash.core.wire import TRAINED_FILE
+from flash.core.wire import OPTIMIZER_FILE, TRAINED_FILE
 from flash.engine.policy import Policy
 from flash.train.choosing import Standing
 from flash.train.watch import Memory
 
 STATE_FILE = "state.json"
-OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class State(BaseModel):
@@ -69,6 +68,9 @@ def read_state(folder: Path) -> State:
 
 
 def restore_optimizer(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
+    """Without the file, of which the worker has warned, the optimizer starts afresh."""
+    if not (folder / OPTIMIZER_FILE).exists():
+        return
     weights = policy.trainable()
     for key, tensor in load_file(folder / OPTIMIZER_FILE).items():
         name, _, part = key.rpartition("/")

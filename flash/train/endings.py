@@ -1,11 +1,10 @@
 """Names the way in which a trainer's process ended."""
 
-import errno
 import re
 import signal
 import traceback
 
-from flash.core.errors import FlashError, ScoringError, first_line
+from flash.core.errors import NO_SPACE_ERRNOS, FlashError, ScoringError, first_line
 from flash.core.events import Ended
 from flash.core.states import Reason
 
@@ -42,7 +41,7 @@ def is_full_disk(error: BaseException | None) -> bool:
     """Also where that has been put into other words since, as when a model cannot be downloaded."""
     if error is None:
         return False
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in NO_SPACE_ERRNOS:
         return True
     if not isinstance(error, FlashError) and _NO_ROOM.search(str(error)):
         return True

@@ -9,16 +9,18 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from flash.client.connection import Outage
 from flash.client.worker import WorkerClient
 from flash.core.deployments import DRAIN_SECONDS
-from flash.core.errors import FlashError, RefusedError
+from flash.core.errors import DiskFullError, FlashError, RefusedError
 from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped, Warned
 from flash.core.spec import WANDB_KEY
 from flash.core.states import Reason
-from flash.core.wire import Assignment
+from flash.core.wire import OPTIMIZER_FILE, Assignment
 from flash.core.workspace import Workspace
 from flash.train.endings import ending_of_full_disk, is_full_disk
 from flash.worker.cache import CompileCache
@@ -33,7 +35,9 @@ STOP_SECONDS = 60
 # How long a killed trainer is waited for. One that is stuck in the driver may never go.
 KILL_SECONDS = 30
 # With less than this free, a trainer that crashed may not even have been able to record why.
-FULL_DISK_BYTES = 2**16
+FULL_DISK_BYTES = 2**20
+# How long a plane on this machine gets to free space by itself, as it does of the optimizer state before.
+FULL_PLANE_SECONDS = 5
 # How long the compile cache may hold up the trainer's start, and the attempt's end.
 CACHE_FETCH_SECONDS, CACHE_SAVE_SECONDS = 20, 10
 # How long W&B may hold up the attempt's end, and that of one that is told to stop.
@@ -109,6 +113,9 @@ class Attempt:
         self._paths = {str(self._workspace.model(path)): path for path in assignment.folders}
         self._make_room(assignment)
         fetch_inputs(self._client, assignment, self._workspace)
+        if assignment.resume and not (self._workspace.resume / OPTIMIZER_FILE).exists():
+            text = f"the optimizer state of {assignment.resume.id} is not in the store, so the optimizer starts afresh"
+            self._tell(Log(level="warning", text=text))
         self._workspace.write_secrets({name: one for name, one in assignment.secrets.items() if name != WANDB_KEY})
         return assignment
 
@@ -210,16 +217,32 @@ class Attempt:
             folder = self._workspace.checkpoint(event.step) if isinstance(event, Saved) else self._workspace.verdict
             try:
                 for name, digest in event.files.items():
-                    self._client.upload(folder / name, digest)
+                    self._store(folder / name, digest)
                 if self._tracker:
                     self._tracker.put(event, folder)
                 shutil.rmtree(folder)
             except RefusedError:
                 raise
+            except DiskFullError:
+                message = f"the control plane's disk ran out of space while {folder.name} was stored"
+                return Ended(reason=Reason.DISK_FULL, message=message)
             except (FlashError, OSError) as error:
                 return Ended(reason=Reason.UPLOAD_FAILED, message=f"{folder.name} could not be stored: {error}")
             self._tell(event)
         return None
+
+    def _store(self, file: Path, digest: str) -> None:
+        """On a disk of its own, a worker trains on while an operator makes room. It holds up no cancel for that."""
+        outage = Outage(FULL_PLANE_SECONDS if self._client.is_nearby else self._client.patience)
+        while True:
+            try:
+                return self._client.upload(file, digest)
+            except DiskFullError:
+                orders = self._outbox.orders
+                if (orders.stop and not orders.finish_step) or not outage.wait():
+                    raise
+                if outage.tries == 1:
+                    self._tell(Log(level="warning", text=f"{file.parent.name} waits: the control plane's disk is full"))
 
     def _tell(self, event: Event) -> None:
         for copy, path in self._paths.items():

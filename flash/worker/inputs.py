@@ -1,8 +1,11 @@
 """Lays out in the workspace all that the trainer will read."""
 
+from contextlib import nullcontext, suppress
+
 from flash.client.worker import WorkerClient
+from flash.core.errors import NotFoundError
 from flash.core.ids import file_digest
-from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, Assignment
+from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignment
 from flash.core.workspace import Workspace
 
 
@@ -12,8 +15,10 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
     else:
         client.download(assignment.package, workspace.package)
     workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
-    if assignment.resume:
-        client.download_checkpoint(assignment.resume, workspace.resume)
+    for name, digest in assignment.resume.files.items() if assignment.resume else ():
+        # A backup's database may name an optimizer state that was replaced before the files were copied.
+        with suppress(NotFoundError) if name == OPTIMIZER_FILE else nullcontext():
+            client.download(digest, workspace.resume / name)
     adapters = {workspace.init: assignment.init, workspace.teacher: assignment.teacher, workspace.best: assignment.best}
     for folder, checkpoint in adapters.items():
         if checkpoint:

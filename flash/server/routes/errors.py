@@ -10,7 +10,7 @@ from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from flash.core.errors import FlashError, FolderNeededError, StorageError, first_line
+from flash.core.errors import DiskFullError, FlashError, FolderNeededError, StorageError, first_line
 from flash.core.wire import Error
 
 STATUSES = {
@@ -73,6 +73,8 @@ def answer_errors(app: FastAPI) -> None:
     async def explain(request: Request, error: FlashError) -> JSONResponse:
         if isinstance(error, StorageError):
             logger.error("the artifact store failed: %s", error.__cause__)
+        if isinstance(error, DiskFullError):
+            return refusal(error.code, str(error), disk_full=True)
         if isinstance(error, FolderNeededError):
             return refusal(error.code, str(error), folders=error.folders)
         return refusal_for(request, error.code, str(error))

@@ -1,9 +1,11 @@
 """Submit, find, cancel, resume and delete runs."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
 from fastapi import Header, Query, Response
+from sqlalchemy.exc import OperationalError
 
 from flash.core.states import RunState
 from flash.core.wire import Resumption, Run, Submission
@@ -82,3 +84,5 @@ def delete_run(plane: ThePlane, caller: Writer, run_id: str) -> None:
     """Removes its checkpoints, samples, metrics, log and inputs. Its bill stays in `/usage`."""
     with plane.sessions.begin() as session:
         retention.delete_run(session, find_run(session, caller.org, run_id, lock=True), plane.clock())
+    with suppress(OperationalError):  # The run is deleted by now, and the cleaner finishes this.
+        retention.erase_history(plane, run_id)

@@ -21,3 +21,4 @@ class Cleaner:
         if self._drafts.allows(DRAFTS_EVERY_SECONDS):
             self._drafts.succeeded()
             self._plane.artifacts.clear_drafts(self._plane.clock() - holds.WRITING_LASTS)
+            retention.finish_deletions(self._plane)

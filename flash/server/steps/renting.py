@@ -6,9 +6,9 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from flash.core.errors import first_line
+from flash.core.errors import DiskFullError, first_line
 from flash.core.machines import Offer, Placement
-from flash.core.states import AttemptState, MachineState, RunState
+from flash.core.states import AttemptState, MachineState, Reason, RunState
 from flash.core.wording import dollars
 from flash.providers.base import DeclinedError, NoCapacityError, Order, Provider
 from flash.providers.boot import boot
@@ -43,6 +43,12 @@ def rent(plane: Plane, provider: Provider, run_id: str, attempts: int, placement
         with plane.sessions.begin() as session:
             lifecycle.withdraw_attempt(session, lock_machine(session, order.name).attempt)
         raise
+    except DiskFullError as error:
+        _record(plane, order, None)  # So that what it left is ended like any machine.
+        with plane.sessions.begin() as session:
+            attempt = lock_machine(session, order.name).attempt
+            if attempt.state is not AttemptState.ENDED:
+                lifecycle.end_attempt(session, attempt, Reason.DISK_FULL, str(error), plane.clock())
     except Exception as error:
         _record(plane, order, first_line(error))
     else:
