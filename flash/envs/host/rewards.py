@@ -18,6 +18,8 @@ from flash.envs.host.episode import Episode
 from flash.envs.host.hosted import BY_EPISODE, BY_RESPONSE, Hosted
 from flash.envs.host.reward_details import Details, details_of, finite
 
+# Gradients grow with rewards, and their squares must fit float32.
+LARGEST_REWARD = 1e12
 # How Python objects to a text that is read as messages, and to messages that are read as a text.
 _WRONG_FORM = {
     False: "string indices must be|'str' object has no attribute 'get'",
@@ -150,14 +152,20 @@ def checked(result: Any, source: str, turns: int = 0) -> Scored:
     if (error := getattr(result, "error", None)) and not is_freesolo(result):
         return Scored(None, f"{source} reported an error: {error}", details=details)
     given = getattr(result, "score", result)
-    if (value := finite(given)) is None:
-        return Scored(None, f"{source} returned {given!r:.200}, not a finite number", details=details)
+    if (value := _trainable(given)) is None:
+        problem = f"{source} returned {given!r:.200}, not a finite number between -1e12 and 1e12"
+        return Scored(None, problem, details=details)
     metadata = getattr(result, "metadata", None)
     listed = metadata.get("per_turn_rewards") if isinstance(metadata, dict) else None
-    each = [finite(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
+    each = [_trainable(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
     usable = [one for one in each if one is not None]
     turn_rewards = usable if len(usable) == len(each) == turns else []
     return Scored(value, None, None if listed is None else turn_rewards, details)
+
+
+def _trainable(reward: Any) -> float | None:
+    value = finite(reward)
+    return value if value is not None and abs(value) <= LARGEST_REWARD else None
 
 
 def _holds_constant(code: CodeType | None, text: str) -> bool:
