@@ -124,7 +124,8 @@ def _has_worker(folder: Path) -> bool:
 
 def _processes_of(folder: Path) -> set[psutil.Process]:
     """Those that are tied to the folder, all in their sessions, and all that descend from any of these."""
-    worker, sessions, tied = _pid_of(folder), {}, set()
+    worker, sessions = _pid_of(folder), {}
+    tied = {worker} if _has_worker(folder) else set()  # A pool's worker shows its command line, and nothing else.
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
             if _is_alive(process):
