@@ -26,6 +26,7 @@ class ScopeName(StrEnum):
     READ = "read"
     WRITE = "write"
     ADMIN = "admin"
+    MEMBER = "member"
 
 
 @projects.command("create")
@@ -62,7 +63,9 @@ def list_projects(json: Json = False) -> None:
 @keys.command("create")
 def create_key(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Who or what it is for.")],
-    scope: Annotated[ScopeName, typer.Option(help="read looks, write trains, admin manages keys.")] = ScopeName.WRITE,
+    scope: Annotated[
+        ScopeName, typer.Option(help="read looks, write trains, admin manages keys, member joins the pool.")
+    ] = ScopeName.WRITE,
     org: OtherOrg = None,
     json: Json = False,
 ) -> None:
@@ -111,7 +114,8 @@ def revoke_key(
     if json:
         console.print_json(key)
     else:
-        console.say(f"Revoked {key.id} ({key.name}). Runs that it submitted go on.")
+        result = "Its machines have left the pool" if key.scope == ScopeName.MEMBER else "Runs that it submitted go on"
+        console.say(f"Revoked {key.id} ({key.name}). {result}.")
 
 
 @orgs.command("create")

@@ -17,27 +17,33 @@ from flash.cli import console
 from flash.cli.login import warn_if_unencrypted
 from flash.cli.machine_checks import check_data_folder, check_training, describe
 from flash.cli.member import PoolMember
+from flash.cli.member_key import drop_saved_key, log_out_of, save_key, take_keys
 from flash.client.embedded import portable_environment
-from flash.client.login import find_key, is_plane_url
+from flash.client.login import is_plane_url
 from flash.core.accounts import OPERATORS
-from flash.core.errors import FlashError, ForbiddenError, NotFoundError
+from flash.core.errors import FlashError, ForbiddenError, NotFoundError, RefusedError
 from flash.core.settings import Settings, load_settings
 from flash.providers.cards import Card, host_memory_gib
+from flash.providers.isolation import PRIVATE_FOLDER, can_hide_files, hide_process
 from flash.providers.pool_wire import MEMBER_NAME, Joining
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_KEY_NEEDED = f"an admin key of the plane's operators (the organisation `{OPERATORS}`)"
+_KEY_NEEDED = f"a member key, or an admin key of the plane's operators (the organisation `{OPERATORS}`)"
 
 
 def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
-    settings, name = load_settings(), socket.gethostname().partition(".")[0] if name is None else name
+    hide_process()
+    name = socket.gethostname().partition(".")[0] if name is None else name
     _check_arguments(url, name, hourly_usd)
-    if not (key := find_key(url)):
+    folder = load_settings().data_dir / "pool" / name
+    if not (keys := take_keys(url, folder)):
         raise FlashError(f"set FLASH_API_KEY to {_KEY_NEEDED}")
+    settings = load_settings()  # Only now, so that they hold no key.
     os.environ.update(portable_environment())  # Each worker has a working folder of its own.
-    cards, folder = _usable_cards(settings), settings.data_dir / "pool" / name
+    cards = _usable_cards(settings)
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
+    os.environ[PRIVATE_FOLDER] = str(settings.data_dir)
     try:
         with FileLock(folder / "lock", blocking=False):
             joining = Joining(
@@ -49,21 +55,39 @@ def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
                 cpu_runs=settings.local_runs,
                 hourly_usd=hourly_usd,
             )
-            _be_member(PoolMember(url, key, joining, folder, _say), url, joining)
+            _be_member(_join(url, keys, joining, folder), url, joining)
     except Timeout:
         raise FlashError(f"`flash worker join` is already running on this machine as `{name}`") from None
 
 
-def _be_member(member: PoolMember, url: str, joining: Joining) -> None:
+def _join(url: str, keys: list[str], joining: Joining, folder: Path) -> PoolMember:
+    """With the first of `keys` that the plane takes. The list is emptied, since it may hold an operator's."""
+    key = keys.pop(0)
+    member = PoolMember(url, key, joining, folder, _say)
     try:
         member.join()
-    except ForbiddenError:
+    except (RefusedError, ForbiddenError) as error:
+        if keys:
+            return _join(url, keys, joining, folder)
+        fault = "not one" if isinstance(error, ForbiddenError) else "wrong or revoked"
         raise FlashError(
             f"joining needs {_KEY_NEEDED}, since a member is handed every organisation's code and secrets. "
-            "This key is not one; ask an operator"
+            f"This key is {fault}; ask an operator"
         ) from None
     except (NotFoundError, ValueError, TypeError):
         raise FlashError(f"{url} is not a Flash plane with a pool; give its address without a path") from None
+    keys.clear()
+    if can_hide_files():
+        save_key(url, folder, member.key)
+    else:
+        drop_saved_key(folder)
+        _say("Without Landlock (Linux 5.19), runs can read each other and every file, so no key is saved for a restart")
+    if log_out_of(key):
+        _say("Logged out: the saved login's key was traded for a member key, and is not kept where runs are taken")
+    return member
+
+
+def _be_member(member: PoolMember, url: str, joining: Joining) -> None:
     try:
         with contextlib.suppress(KeyboardInterrupt):
             for number in _SIGNALS:

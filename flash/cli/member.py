@@ -23,13 +23,17 @@ class PoolMember:
     def __init__(self, url: str, key: str, joining: Joining, folder: Path, say: Callable[[str], None]) -> None:
         """Workers that an earlier member left running in `folder` are taken over."""
         self._url, self._joining, self._say = url, joining, say
-        self._as_user = self._plane = Connection(url, key, patience=5)
+        self.key = key
+        """Once it has joined, a member key."""
+        self._plane = Connection(url, "")
         self._workers = WorkerProcesses(folder / "machines")
         self._unstarted: dict[str, str] = {}
         self._polls = 0
 
     def join(self) -> None:
-        welcome = Welcome(**self._as_user.call("POST", "/pool/members", json=self._joining.model_dump()))
+        with Connection(self._url, self.key, patience=5) as plane:
+            welcome = Welcome(**plane.call("POST", "/pool/members", json=self._joining.model_dump()))
+        self.key = welcome.key or self.key
         self._plane, self._polls = Connection(self._url, welcome.token, patience=0), 0
 
     def serve(self) -> None:

@@ -17,7 +17,7 @@ def join(
 ) -> None:
     """Take runs on this machine until Ctrl-C. It only dials out.
 
-    FLASH_API_KEY must be an admin key of the plane's operators, since a member gets every organisation's runs.
+    FLASH_API_KEY is a member key, or an operator's key, which is traded for one. Later starts need neither.
     """
     from flash.cli.joining import take_runs
 
@@ -41,8 +41,8 @@ def list_members(json: Json = False) -> None:
         rows = [
             [
                 *(one.name, one.state, describe(one.cards), one.free_cards if one.cards else "-", len(one.machines)),
-                *(f"{one.hourly_usd:.2f}", f"{one.heard_at.astimezone():%b %d %H:%M:%S}"),
+                *(f"{one.hourly_usd:.2f}", f"{one.heard_at.astimezone():%b %d %H:%M:%S}", one.key_id or "-"),
             ]
             for one in members
         ]
-        console.print_table(["name", "state", "cards", "free", "runs", "$/card-hour", "last heard"], rows)
+        console.print_table(["name", "state", "cards", "free", "runs", "$/card-hour", "last heard", "key"], rows)

@@ -14,14 +14,15 @@ Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, ma
 
 
 class Scope(StrEnum):
-    """Each allows all that the ones before it do."""
+    """Read, write and admin each allow all that the ones before do. A member key can only join the pool."""
 
     READ = "read"
     WRITE = "write"
     ADMIN = "admin"
+    MEMBER = "member"
 
     def allows(self, needed: "Scope") -> bool:
-        return list(Scope).index(self) >= list(Scope).index(needed)
+        return self in (needed, Scope.ADMIN) or (self is Scope.WRITE and needed is Scope.READ)
 
 
 class _Asked(BaseModel):

@@ -26,6 +26,8 @@ class Joining(BaseModel):
 
 class Welcome(BaseModel):
     token: str = Field(repr=False)
+    key: str | None = Field(default=None, repr=False)
+    """A member key, for one that joined with an operator's."""
 
 
 class Worker(BaseModel):
@@ -60,5 +62,6 @@ class Member(BaseModel):
     machines: list[str]
     hourly_usd: float
     version: str
+    key_id: str | None = None
     joined_at: datetime
     heard_at: datetime

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, or_, select
 from sqlalchemy.orm import Session
 
 from flash.core.accounts import OPERATORS, IssuedKey, Key, Scope
-from flash.core.errors import ConflictError, NotFoundError
+from flash.core.errors import ConflictError, InputError, NotFoundError
 from flash.server.account_tables import KeyRow, OrgRow, ProjectRow
 from flash.server.database import insert_or
 
@@ -48,6 +48,8 @@ def find_org(session: Session, name: str, lock: bool = False) -> OrgRow:
 
 
 def issue_key(session: Session, org: str, name: str, scope: Scope, now: datetime) -> IssuedKey:
+    if scope is Scope.MEMBER and org != OPERATORS:
+        raise InputError(f"scope: a member gets every organisation's runs, so only `{OPERATORS}` has member keys")
     key = f"flash_{secrets.token_urlsafe(32)}"
     row = KeyRow(id=f"key-{secrets.token_hex(6)}", org=org, name=name, scope=scope, created_at=now)
     row.token_hash, row.ends_with = hash_token(key), key[-4:]

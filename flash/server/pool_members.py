@@ -4,13 +4,15 @@ import secrets
 from collections.abc import Sequence
 from datetime import datetime
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from flash import __version__
+from flash.core.accounts import OPERATORS, IssuedKey, Scope
 from flash.core.errors import ConflictError
-from flash.providers.pool_wire import Duties, Joining, Member, Poll, Start
-from flash.server.accounts import hash_token
+from flash.providers.pool_wire import Duties, Joining, Member, Poll, Start, Welcome
+from flash.server.account_tables import KeyRow
+from flash.server.accounts import Caller, hash_token, issue_key
 from flash.server.pool_tables import QUIET, MemberRow, PoolMachineRow
 from flash.server.vault import Vault
 
@@ -24,12 +26,14 @@ def machines_of(session: Session, member: MemberRow) -> Sequence[PoolMachineRow]
     return session.scalars(own.order_by(PoolMachineRow.created_at)).all()
 
 
-def join(session: Session, joining: Joining, now: datetime) -> str:
-    """Returns the member's token. One that returns keeps its workers."""
+def join(session: Session, caller: Caller, joining: Joining, now: datetime) -> Welcome:
+    """One that returns keeps its workers. One that comes with an operator's key is given a member key."""
     if joining.version != __version__:
         raise ConflictError(
             f"this machine has Flash {joining.version} and the plane has {__version__}; install the plane's version"
         )
+    # Keys are locked before members, as when one is revoked.
+    issued = _replace_key(session, joining.name, now) if caller.is_operator else None
     for other in all_members(session):
         if not other.is_quiet(now):
             _require_no_clash(joining, other)
@@ -39,12 +43,13 @@ def join(session: Session, joining: Joining, now: datetime) -> str:
         setattr(member, field, getattr(joining, field))
     member.card_list = [card.model_dump() for card in joining.cards]
     member.token_hash, member.last_poll, member.joined_at = hash_token(token), 0, now
+    member.key_id = issued.id if issued else caller.key_id
     member.hear(now)
     session.add(member)
     for machine in machines_of(session, member):
         if machine.variables is not None and not set(machine.cards) <= {card.uuid for card in joining.cards}:
             machine.fail(f"the pool member {member.name} came back without the cards for it")
-    return token
+    return Welcome(token=token, key=issued.key if issued else None)
 
 
 def answer(session: Session, vault: Vault, member: MemberRow, poll: Poll, now: datetime) -> Duties:
@@ -79,15 +84,31 @@ def leave(session: Session, member: MemberRow) -> None:
     session.delete(member)
 
 
+def dismiss(session: Session, key_id: str) -> None:
+    """Removes the members that joined with a key which is revoked. Their runs go on elsewhere."""
+    for member in all_members(session):
+        if member.key_id == key_id:
+            leave(session, member)
+
+
 def view_member(session: Session, member: MemberRow, now: datetime) -> Member:
     machines, outdated = machines_of(session, member), member.version != __version__
     held = {uuid for machine in machines for uuid in machine.cards}
     return Member(
         **{name: getattr(member, name) for name in ("name", "cards", "hourly_usd", "version", "joined_at", "heard_at")},
+        key_id=member.key_id,
         state="silent" if member.is_quiet(now) else "outdated" if outdated else "busy" if machines else "idle",
         free_cards=sum(card.uuid not in held for card in member.cards),
         machines=[machine.name for machine in machines],
     )
+
+
+def _replace_key(session: Session, member: str, now: datetime) -> IssuedKey:
+    """The key from its last trade is revoked, so that restarts leave none lying about."""
+    name = f"pool member {member}"
+    earlier = update(KeyRow).where(KeyRow.scope == Scope.MEMBER, KeyRow.name == name, KeyRow.revoked_at.is_(None))
+    session.execute(earlier.values(revoked_at=now))
+    return issue_key(session, OPERATORS, name, Scope.MEMBER, now)
 
 
 def _require_no_clash(joining: Joining, other: MemberRow) -> None:

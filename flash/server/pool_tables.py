@@ -19,6 +19,8 @@ class MemberRow(Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     identity: Mapped[str]
     token_hash: Mapped[str] = mapped_column(unique=True)
+    key_id: Mapped[str | None]
+    """The member key that it joined with. None if it joined before there were any."""
     version: Mapped[str]
     card_list: Mapped[list[dict[str, Any]]] = mapped_column(JSON)
     memory_gib: Mapped[float]

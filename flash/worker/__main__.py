@@ -15,6 +15,7 @@ from flash.core.workspace import Workspace
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
 from flash.providers.base import ProviderError
 from flash.providers.cards import read_cards
+from flash.providers.isolation import PRIVATE_FOLDER, erase_variables, hide_process
 from flash.providers.self_end import Rental, take_rental
 from flash.worker.attempt import Attempt
 from flash.worker.tenancy import Tenancy
@@ -24,8 +25,13 @@ GRACE_SECONDS = 180
 
 
 def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> None:
-    # Taken out of the environment, so that the trainer does not inherit them.
-    token, rental = os.environ.pop("FLASH_WORKER_TOKEN", None), take_rental(os.environ)
+    # Taken out of the environment, so that a run's code neither inherits them nor reads them there.
+    variables = dict(os.environ)
+    token = variables.pop("FLASH_WORKER_TOKEN", None)
+    rental = take_rental(variables)
+    erase_variables(os.environ.keys() - variables.keys())
+    if PRIVATE_FOLDER in variables:
+        hide_process()
     try:
         _work(token, rental, patience)
         if rental and rental.can_end:

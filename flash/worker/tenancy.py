@@ -10,7 +10,7 @@ import shutil
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,10 +23,10 @@ from flash.core.states import Reason
 from flash.core.wire import HANDOVER_SECONDS, Assignment
 from flash.core.workspace import Workspace
 from flash.worker.attempt import KILL_SECONDS, Attempt
+from flash.worker.home import own_folders
 
 POLL_SECONDS = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_HUB_IN_HOME = (".cache", "huggingface", "hub")
 _COMPLETED, _BROKEN, _OTHERWISE_ENDED = 0, 1, 3
 
 
@@ -62,7 +62,7 @@ class Tenancy:
     def _be_attempt(self, token: str, next_token_hash: str | None) -> NoReturn:
         status = _BROKEN
         try:
-            os.environ.update(self._own_folders())
+            os.environ.update(own_folders(self._workspace))
             attempt = Attempt(self._connect(token), self._workspace, self._stall_seconds, self._make_room)
             status = _COMPLETED if attempt.run(next_token_hash) is Reason.COMPLETED else _OTHERWISE_ENDED
         except FlashError as error:
@@ -71,18 +71,6 @@ class Tenancy:
             traceback.print_exc()
         finally:
             os._exit(status)
-
-    def _own_folders(self) -> dict[str, str]:
-        """What a run's code and libraries leave in the usual places, such as a login, then goes with its workspace."""
-        own = self._workspace.root / "own"
-        shutil.rmtree(own, ignore_errors=True)
-        folders = {"HOME": own / "home", "TMPDIR": own / "tmp", "FLASH_DATA_DIR": own / "data"}
-        for folder in folders.values():
-            folder.mkdir(parents=True)
-        with contextlib.suppress(OSError):
-            self._hub.mkdir(parents=True, exist_ok=True)
-        _lend(Path.home(), folders["HOME"], _HUB_IN_HOME)
-        return {name: str(folder) for name, folder in folders.items()}
 
     def _clear(self) -> None:
         _end_descendants()
@@ -117,17 +105,6 @@ def _models_of(assignment: Assignment) -> set[str]:
     return {
         json.dumps([name, revision, assignment.folders.get(name)], sort_keys=True) for name, revision in models if name
     }
-
-
-def _lend(real: Path, own: Path, through: Sequence[str]) -> None:
-    """Links what the image has in `real`. The folders on the way to the last of `through` are `own`'s own."""
-    inner = through[0] if len(through) > 1 else None
-    for entry in real.glob("*"):
-        if entry.name != inner and not own.is_relative_to(entry):
-            (own / entry.name).symlink_to(entry)
-    if inner:
-        (own / inner).mkdir()
-        _lend(real / inner, own / inner, through[1:])
 
 
 def _end_descendants() -> None:

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from fastapi.security.utils import get_authorization_scheme_param
-from sqlalchemy import select
+from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 from starlette.datastructures import State
 from starlette.requests import HTTPConnection
@@ -96,7 +96,8 @@ class MemberGate(Gate):
 
 
 def member_of(session: Session, token_hash: str, lock: bool = True) -> MemberRow:
-    query = select(MemberRow).where(MemberRow.token_hash == token_hash)
+    is_revoked = exists().where(KeyRow.id == MemberRow.key_id, KeyRow.revoked_at.is_not(None))
+    query = select(MemberRow).where(MemberRow.token_hash == token_hash, ~is_revoked)
     if member := session.scalar(query.with_for_update() if lock else query):
         return member
     raise RefusedError("this token belongs to no member of the pool")
@@ -142,6 +143,7 @@ Writer = Annotated[Caller, Depends(KeyGate(Scope.WRITE))]
 Admin = Annotated[Caller, Depends(KeyGate(Scope.ADMIN))]
 Onlooker = Annotated[Caller, Depends(KeyGate(Scope.READ, operators_only=True))]
 Operator = Annotated[Caller, Depends(KeyGate(Scope.ADMIN, operators_only=True))]
+Joiner = Annotated[Caller, Depends(KeyGate(Scope.MEMBER, operators_only=True))]
 TheWorker = Annotated[Worker, Depends(WorkerGate("worker"))]
 Reporter = Annotated[Worker, Depends(ReporterGate("worker"))]
 MemberHash = Annotated[str, Depends(MemberGate("member"))]

@@ -21,7 +21,7 @@ from flash.core.accounts import (
     Scope,
 )
 from flash.core.errors import ConflictError, ForbiddenError
-from flash.server import accounts
+from flash.server import accounts, pool_members
 from flash.server.account_tables import KeyRow, OrgRow, ProjectRow
 from flash.server.accounts import Caller
 from flash.server.routes.access import Admin, Onlooker, Operator, Reader, ThePlane, Writer, gated_router
@@ -83,9 +83,12 @@ def list_keys(plane: ThePlane, caller: Admin, page: ThePage, org: str | None = N
 
 @router.delete("/keys/{key_id}")
 def revoke_key(plane: ThePlane, caller: Admin, key_id: str) -> Key:
-    """It stops working at once, on every replica. Runs that it submitted go on."""
+    """It stops working at once, on every replica. Runs that it submitted go on; members that joined with it leave."""
     with plane.sessions.begin() as session:
-        return accounts.revoke_key(session, caller, key_id, plane.clock())
+        key = accounts.revoke_key(session, caller, key_id, plane.clock())
+        if key.scope is Scope.MEMBER:
+            pool_members.dismiss(session, key.id)
+        return key
 
 
 @router.post("/projects", status_code=201)

@@ -1,8 +1,8 @@
-"""The pool. A member gets any organisation's code and secrets, so only an operator can add one."""
+"""The pool. A member gets any organisation's code and secrets, so only operators give out member keys."""
 
 from flash.providers.pool_wire import Duties, Joining, Member, Poll, Welcome
 from flash.server import pool_members
-from flash.server.routes.access import MemberHash, Onlooker, Operator, ThePlane, gated_router, member_of
+from flash.server.routes.access import Joiner, MemberHash, Onlooker, ThePlane, gated_router, member_of
 
 router = gated_router("/pool")
 
@@ -14,9 +14,9 @@ def list_members(plane: ThePlane, _: Onlooker) -> list[Member]:
 
 
 @router.post("/members")
-def join(plane: ThePlane, _: Operator, joining: Joining) -> Welcome:
+def join(plane: ThePlane, caller: Joiner, joining: Joining) -> Welcome:
     with plane.sessions.begin() as session:
-        return Welcome(token=pool_members.join(session, joining, plane.clock()))
+        return pool_members.join(session, caller, joining, plane.clock())
 
 
 @router.post("/polls")

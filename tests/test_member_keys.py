@@ -1,0 +1,191 @@
+"""A pool member holds a key that can only be a member, and its runs reach neither that nor their worker's token."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from flash import __version__
+from flash.client import Client
+from flash.providers.isolation import can_hide_files
+from flash.server.pool import PoolProvider
+from tests.command import Flash, wait_until
+from tests.plane import World
+from tests.providers.processes import kill_workers, workers_under
+from tests.served import Served
+from tests.tasks import write_files
+
+JOINING = {"name": "box", "identity": "1", "version": __version__, "cards": [], "memory_gib": 8}
+POLL = {"number": 1, "workers": []}
+# It looks at itself and its ancestors up to the member, and at the member's folder, and writes down all that it reads.
+NOSY = """
+import json, os, pathlib, stat, time
+
+def read(path):
+    try:
+        return pathlib.Path(path).read_bytes().decode(errors="replace") if stat.S_ISREG(os.stat(path).st_mode) else ""
+    except OSError:
+        return ""
+
+def opens(path):
+    try:
+        open(path, "rb").close()
+    except OSError:
+        return False
+    return True
+
+def load_environment(member, data, report):
+    seen, chain = [], [os.getpid()]
+    while chain[-1] != member:
+        chain.append(int(read(f"/proc/{chain[-1]}/stat").rpartition(")")[2].split()[1]))
+    for pid in chain:
+        seen += [read(f"/proc/{pid}/environ"), read(f"/proc/{pid}/cmdline")]
+        seen += [read(f"/proc/{pid}/fd/{number}") for number in range(64)]
+    for root in (data, f"/proc/{member}/root{data}", os.path.join(os.path.dirname(data), "link")):
+        seen.append(read(f"{root}/pool/box/key.json"))
+    seen += [read(file) for file in pathlib.Path(data).rglob("*") if file.suffix in ("", ".json")]
+    (pathlib.Path.home() / "note").write_text("its home works")
+    found = {"text": "\\n".join(seen), "memory": [opens(f"/proc/{pid}/mem") for pid in chain[-2:]]}
+    found["note"] = read(pathlib.Path.home() / "note")
+    pathlib.Path(report).write_text(json.dumps(found))
+    time.sleep(600)
+"""
+
+
+def test_an_operators_key_is_traded_for_one_that_can_only_join(world):
+    welcome = world.user.post("/pool/members", json=JOINING).json()
+    member = world.client(welcome["key"])
+    refused = [member.get(path) for path in ("/me", "/runs", "/keys", "/pool/members", "/orgs")]
+    refused.append(member.post("/keys", json={"name": "more", "scope": "member"}))
+    assert {answer.status_code for answer in refused} == {403}
+    assert member.post("/pool/members", json=JOINING).json()["key"] is None
+    (listed,) = world.user.get("/keys").json()
+    assert (listed["name"], listed["scope"]) == ("pool member box", "member")
+    assert world.user.get("/pool/members").json()[0]["key_id"] == listed["id"]
+
+    world.user.post("/pool/members", json=JOINING)  # A second trade takes the place of the first.
+    assert member.post("/pool/members", json=JOINING).status_code == 401
+
+
+def test_revoking_a_member_key_ends_the_membership_at_once(world):
+    issued = world.user.post("/keys", json={"name": "rack", "scope": "member"}).json()
+    joiner = world.client(issued["key"])
+    member = world.client(joiner.post("/pool/members", json=JOINING).json()["token"])
+    assert member.post("/pool/polls", json=POLL).is_success
+    assert world.user.delete(f"/keys/{issued['id']}").is_success
+    assert member.post("/pool/polls", json=POLL).status_code == 401
+    assert joiner.post("/pool/members", json=JOINING).status_code == 401
+    assert world.user.get("/pool/members").json() == []
+
+
+def test_only_operators_give_out_member_keys(world):
+    refusal = world.tenant("acme").user.post("/keys", json={"name": "mine", "scope": "member"})
+    assert refusal.status_code == 422 and "only `default` has member keys" in refusal.text
+
+
+@pytest.fixture
+def world(tmp_path, backend):
+    return World(tmp_path)
+
+
+@pytest.fixture
+def plane(tmp_path):
+    (folder := tmp_path / "plane").mkdir()
+    world = World(folder)
+    world.plane.providers["pool"] = PoolProvider(world.plane.sessions, world.plane.vault, world.plane.clock)
+    world.restart()
+    with Served(world) as served:
+        served.operator = world.user.post("/keys", json={"name": "operator", "scope": "admin"}).json()["key"]
+        yield served
+    kill_workers(tmp_path)
+
+
+@contextmanager
+def joined(plane, data, prefix=(), **variables):
+    command = [*prefix, sys.executable, "-m", "flash", "worker", "join", plane.url, "--name", "box"]
+    with subprocess.Popen(command, env=Flash(data, **variables).variables, stderr=subprocess.PIPE, text=True) as member:
+        try:
+            member.said = ""
+            while "Joined" not in member.said:
+                member.said += (line := member.stderr.readline())
+                assert line, member.said
+            yield member
+        finally:
+            member.send_signal(signal.SIGTERM)
+            member.stderr.read()
+
+
+def files_under(folder):
+    return b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file()).decode(errors="replace")
+
+
+needs_landlock = pytest.mark.skipif(not can_hide_files(), reason="needs Landlock")
+# The kernel treats root without its capabilities as any other user.
+UNPRIVILEGED = pytest.param(
+    ["setpriv", "--bounding-set=-all"],
+    id="unprivileged",
+    marks=pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv"),
+)
+
+
+@needs_landlock
+@pytest.mark.parametrize("prefix", [pytest.param([], id="as it is", marks=pytest.mark.slow), UNPRIVILEGED])
+def test_another_organisations_code_finds_no_key_and_no_token(plane, tmp_path, tiny_model, prefix):
+    world, data, report = plane.world, tmp_path / "member", tmp_path / "report.json"
+    write_files(data, {"pool/box/machines/other.1/secrets.json": "another run's secret"})
+    (tmp_path / "link").symlink_to(data)
+    acme = world.user.post("/orgs", json={"name": "acme"}).json()["admin_key"]["key"]
+    given = {"FLASH_API_KEY": plane.operator, "COPY": plane.operator, "HF_TOKEN": "the member's hub token"}
+    with joined(plane, data, prefix, **given) as member:
+        params = {"member": member.pid, "data": str(data), "report": str(report)}
+        environment = {"id": str(write_files(tmp_path / "nosy", {"environment.py": NOSY})), "params": params}
+        spec = {"model": str(tiny_model), "algorithm": "grpo", "environment": environment, "gpu": {"provider": "pool"}}
+        client = Client(plane.url, acme)
+        run = client.submit(spec).id
+
+        def has_reported():
+            world.tick()
+            assert not client.run(run).ended_at, client.log(run)
+            return report.exists() and report.read_text().endswith("}")
+
+        wait_until(has_reported)
+
+        found, key = json.loads(report.read_text()), json.loads((data / "pool/box/key.json").read_text())["key"]
+        tokens = {one.headers["authorization"].split()[1] for one in plane.seen("POST /pool/polls")}
+        tokens |= {one.headers["authorization"].split()[1] for one in plane.seen("GET /worker/assignment")}
+        assert len(tokens) == 2 and "flash.train" in found["text"] and found["note"] == "its home works"
+        for secret in (*given.values(), key, *tokens, "another run's secret"):
+            assert secret not in found["text"]
+        assert found["memory"] == [False, False]
+
+        # Nor does one who may read everything find them.
+        if os.getuid() == 0:
+            (worker,) = workers_under(data).values()
+            shown = "".join(files_of_process(pid) for pid in (member.pid, worker.pid))
+            assert "FLASH_DATA_DIR" in shown and not [one for one in (plane.operator, key, *tokens) if one in shown]
+        assert plane.operator not in files_under(data)
+    assert not workers_under(data)
+
+
+def files_of_process(pid):
+    return "".join(Path(f"/proc/{pid}/{name}").read_text(errors="replace") for name in ("environ", "cmdline"))
+
+
+@needs_landlock
+def test_a_saved_login_is_traded_and_a_restart_needs_no_key_until_it_is_revoked(plane, tmp_path):
+    data, world = tmp_path / "member", plane.world
+    write_files(data, {"config.json": json.dumps({"api_url": plane.url, "api_key": plane.operator})})
+    with joined(plane, data) as member:
+        assert "Logged out" in member.said and plane.operator not in files_under(data)
+        member.kill()
+    with joined(plane, data, FLASH_API_KEY="an operator's key that has been revoked since") as member:
+        (listed,) = world.user.get("/pool/members").json()
+        world.user.delete(f"/keys/{listed['key_id']}")
+        assert member.wait(60) == 1 and "has dropped this machine" in member.stderr.read()
+    assert "wrong or revoked" in Flash(data)("worker", "join", plane.url, "--name", "box", code=1).stderr
