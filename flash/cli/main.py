@@ -12,6 +12,7 @@ from flash import __version__
 from flash.cli import accounts, dashboard, doctor, env, gpus, login, models, runs, server, train, usage, worker
 from flash.cli.options import Json, flags, group
 from flash.core.errors import FlashError
+from flash.core.proxies import align_proxy_variables
 
 app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
 app.command("train")(train.train)
@@ -65,6 +66,7 @@ def main() -> None:
             errors="backslashreplace"
         )  # A terminal that cannot show a character still gets the rest.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that temporary files and processes are cleared away.
+    align_proxy_variables()
     try:
         app(prog_name="flash")
     except (FlashError, OSError) as error:
