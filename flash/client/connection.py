@@ -11,6 +11,7 @@ import httpx
 
 from flash import __version__
 from flash.client.answers import certificate_fault, checked, error_of, json_of
+from flash.core.addresses import reach_of
 from flash.core.errors import DamagedError, FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
@@ -56,11 +57,13 @@ class Connection:
                 base_url=f"{url.rstrip('/')}/v1",
                 headers={"Authorization": f"Bearer {key}", "User-Agent": f"flash/{__version__}"},
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
-                trust_env=httpx.URL(url).host not in LOOPBACK,  # No proxy can reach our loopback.
+                trust_env=reach_of(url) != "loopback",  # No proxy can reach our loopback.
                 verify=_authorities() if httpx.URL(url).scheme == "https" else True,
             )
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
             raise FlashError(f"the plane's URL or key is malformed: {error}") from None
+        except ValueError as error:  # httpx hides the proxy's password.
+            raise FlashError(f"the plane's URL or a proxy variable cannot be used: {error}") from None
         if not key.isprintable() or key != key.rstrip():  # The error from sending it would quote it.
             raise FlashError("the plane's URL or key is malformed: the key holds a line break or ends in a space")
 
