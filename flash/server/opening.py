@@ -4,7 +4,7 @@ from huggingface_hub import get_token
 from sqlalchemy.orm import sessionmaker
 
 from flash.core.errors import FlashError, StorageError, did_you_mean, first_line
-from flash.core.machines import PROVIDERS
+from flash.core.machines import OPT_IN_CLOUDS, PROVIDERS
 from flash.core.settings import Settings
 from flash.providers.registry import configure_all
 from flash.server.artifacts import ArtifactStore, FolderStore
@@ -41,7 +41,7 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
             f"it runs users' code on the plane's own host, and FLASH_HOST_PROVIDERS is not set to `{name}`"
         )
     # A cloud's key in somebody's shell must not start a bill.
-    usual = [name for name in providers if name not in HOST_PROVIDERS] if shared else ["local"]
+    usual = [name for name in providers if name not in (*HOST_PROVIDERS, *OPT_IN_CLOUDS)] if shared else ["local"]
     if usual == ["pool"]:  # With nothing to rent from, a host provider that was turned on is meant to be used.
         usual += [name for name in providers if name in HOST_PROVIDERS]
     plane = Plane(
