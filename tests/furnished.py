@@ -75,6 +75,7 @@ class Furnished:
             "rival's admin": rival.user,
             "operator's read": world.client(self._key(world, "read")["key"]),
             "operator": world.user,
+            "member key": world.client(self._key(world, "member")["key"]),
             "worker": successor,
             "stale worker": stale,
             "rival's worker": self._worker(),

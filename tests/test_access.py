@@ -12,8 +12,8 @@ OK = "ok"
 
 
 def keys(*answers):
-    """For read, write, admin, then the rival's admin, an operator's read key and an operator. Others get 401."""
-    return dict(zip((*OWN_KEYS, *OTHER_KEYS), answers, strict=True))
+    """For read, write, admin, then the rival's admin, an operator's read key and an operator. Non-keys get 401."""
+    return dict(zip((*OWN_KEYS, *OTHER_KEYS), answers, strict=True)) | {"member key": 403}
 
 
 PUBLIC = None
@@ -92,7 +92,7 @@ ACCESS = {
     "GET /envs/{env_id}/package": READS_ACMES,
     "DELETE /envs/{env_id}": WRITES_ACMES,
     "GET /pool/members": WATCHES_PLANE,
-    "POST /pool/members": RUNS_PLANE,
+    "POST /pool/members": RUNS_PLANE | {"member key": OK},
     "POST /pool/polls": {"member": OK},
     "DELETE /pool/membership": {"member": OK},
 }
@@ -157,6 +157,7 @@ def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hu
             *OWN_KEYS,
             "host" if "/stock" in operation else "worker",
             "member",
+            "member key",
             *(["operator"] if operation in FOR_ACME else []),
         )
         rightful = [caller for caller in insiders if expected(operation, caller) == OK]

@@ -249,7 +249,7 @@ def test_no_fit_tells_an_unlisted_machine_from_a_small_one_and_asks_for_the_fewe
     assert first.endswith("none is listed")
     assert sorted(line.partition("with ")[2].split()[0] for line in remedies) == ["--gpus", "gpu.provider", "gpu.type"]
     assert not any(" and " in line for line in remedies)
-    with pytest.raises(NoFitError, match=r'It would fit:\n  1 x H100 SXM, with gpu.provider = "vast"$'):
+    with pytest.raises(NoFitError, match=r'It would fit:\n  1 x H100 SXM, with gpu.provider = "runpod"$'):
         rank(*job(gpu={"type": "H100 SXM"}), [Offer(provider="local", gpu=CPU, count=1, memory_gib=8)])
 
 

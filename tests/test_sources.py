@@ -121,13 +121,13 @@ for line in sys.stdin:
 """
 
 
-def client(port, home):
+def client(port, home, **variables):
     """A process of its own, since huggingface_hub reads its settings when it is imported."""
     settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
     return subprocess.Popen(
         [sys.executable, "-c", CLIENT],
         cwd=Path(__file__).parents[1],
-        env={"PATH": os.environ["PATH"], **settings},
+        env={"PATH": os.environ["PATH"], **settings, **variables},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -199,3 +199,25 @@ def test_no_network(tmp_path):
         closed.bind(("127.0.0.1", 0))  # Ours, and not listening.
         with client(closed.getsockname()[1], tmp_path) as process:
             assert "cannot reach the Hub" in ask(process, "hf://datasets/me/plain")
+
+
+@pytest.mark.parametrize("variables", [{"HF_HUB_OFFLINE": "1"}, {}])
+def test_what_was_fetched_once_is_read_without_the_hub(port, tmp_path, variables):
+    references = ["hf://datasets/me/plain", "hf://datasets/me/plain@refs/convert/parquet/data"]
+    with client(port, tmp_path) as process:
+        online = [ask(process, reference) for reference in references]
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with client(closed.getsockname()[1], tmp_path, **variables) as process:
+            assert [ask(process, reference) for reference in references] == online
+            assert "cannot reach the Hub" in ask(process, references[0], "eval")
+
+
+def test_another_programs_cache_is_read_only_if_it_has_every_shard(port, tmp_path):
+    cache = tmp_path / "hub/datasets--me--plain"
+    folder_of(cache, ["refs/main", f"snapshots/{COMMITS['main']}/{SHARDS[0]}"])
+    (cache / "refs/main").write_text(COMMITS["main"])
+    with client(port, tmp_path, HF_HUB_OFFLINE="1") as process:
+        assert "lacks some of the shards" in ask(process, "hf://datasets/me/plain")
+        folder_of(cache, [f"snapshots/{COMMITS['main']}/{SHARDS[1]}"])
+        assert ask(process, "hf://datasets/me/plain") == [[Path(name).name, ""] for name in SHARDS]

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,14 +13,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from flash.cli.tracking import with_tracking
+from flash.cli.uploading import show_notice
+from flash.client.tracking import with_tracking
 from flash.core.errors import InputError
 from flash.core.events import Judged, Saved, Stepped, Warned
 from flash.core.spec import WANDB_KEY, WandbSpec
 from flash.core.states import Reason
 from flash.core.validate import parse_spec
-from flash.core.wire import EPISODES_FILE, Assignment
-from flash.core.workspace import Workspace
+from flash.core.wire import CASES_FILE, EPISODES_FILE, Assignment
 from flash.worker.tracker import Tracker
 from tests.audited import ROLLOUTS, tables_for
 from tests.command import Flash, wait_until, write_spec
@@ -58,7 +59,13 @@ def sync(folder, server, home):
 def test_offline_it_holds_the_curves_of_flash_runs_metrics(tiny_model, tmp_path, server):
     spec = grpo_spec(tmp_path, tiny_model, max_steps=4, save_every=2, eval_examples=4, eval_every=2)
     with Flash(tmp_path / "data", WANDB_MODE="", WANDB_API_KEY=KEY, WANDB_BASE_URL=server.url) as flash:
-        run = flash.train(spec, wandb__offline_dir=tmp_path / "offline", wandb__project="letters", wandb__run_name=7)
+        run = flash.train(
+            spec,
+            wandb__offline_dir=tmp_path / "offline",
+            wandb__project="letters",
+            wandb__run_name=7,
+            wandb__samples="true",
+        )
         metrics, episodes = flash.json("runs", "metrics", run["id"]), flash.json("runs", "samples", run["id"])
         assert f"W&B: offline, in {tmp_path}/offline/wandb/" in flash("runs", "log", run["id"]).stdout
         assert "passed its audit." in flash("runs", "audit", run["id"], "--strict").stdout
@@ -79,8 +86,9 @@ def test_offline_it_holds_the_curves_of_flash_runs_metrics(tiny_model, tmp_path,
 
 
 class Attempted:
-    def __init__(self, folder, server, key=KEY):
-        spec, unused = {"model": "m", "wandb": {"base_url": server.url}}, dict.fromkeys(("resume", "init", "teacher"))
+    def __init__(self, folder, server, key=KEY, samples=True, **tables):
+        spec = {"model": "m", "wandb": {"base_url": server.url, "samples": samples}} | tables
+        unused = dict.fromkeys(("resume", "init", "teacher"))
         secrets = {WANDB_KEY: key, "JUDGE_KEY": "the judge's key"}
         given = Assignment(run=RUN, submitted_at=datetime.now(UTC), spec=spec, package="0" * 64, **unused)
         self.told, self._folder = [], folder
@@ -94,7 +102,7 @@ class Attempted:
         return self
 
     def save(self, step):
-        episode = {"step": step, "row": "rows line 1", "input": "item", "messages": [], "reward": 1.0}
+        episode = {"step": step, "row": "rows line 1", "input": "a private row", "messages": [], "reward": 1.0}
         episode |= {"advantages": [], "kl": None, "error": None}
         (files := self._folder.parent / f"step-{step}").mkdir()
         (files / EPISODES_FILE).write_bytes(gzip.compress(json.dumps(episode).encode()))
@@ -116,6 +124,26 @@ def test_attempts_share_one_run_and_its_link(tmp_path, server):
     assert list(server.runs) == [RUN] and server.exit_codes == [1, 0]
     assert [(one["step"], one["loss"]) for one in curves(server.lines(RUN))] == [(1, 1), (2, 1), (3, 0.5), (4, 0.5)]
     assert b"*** was refused" in server.heard and b"judge" not in server.heard and KEY.encode() not in server.heard
+
+
+def test_without_samples_it_gets_figures_and_no_text_of_the_users(tmp_path, server):
+    environment = {"system": "a private prompt", "params": {"type": "a private key"}, "dataset": "/a private path"}
+    train = {"lora_rank": 16, "teacher_url": "https://a-private-host", "stop_sequences": ["a private word"]}
+    attempt = Attempted(tmp_path / "tracker", server, samples=None, environment=environment, train=train)
+    wait_until(lambda: attempt.told)
+    attempt.step([1]).save(1)
+    verdict, _ = judged("exact", BEST_EARLIER)
+    (files := tmp_path / "verdict").mkdir()
+    answer = {"score": 1, "answer": "a private answer"}
+    case = {"input": "a private case", "expected": "a private reference", "before": answer, "after": answer}
+    (files / CASES_FILE).write_text(json.dumps(case))
+    attempt.tracker.put(Judged(verdict=verdict, files={}), files)
+    attempt.end()
+    assert [one["step"] for one in curves(server.lines(RUN))] == [1] and server.exit_codes == [0]
+    assert json.loads(server.runs[RUN]["config"])["train"]["value"] == {"lora_rank": 16}
+    assert {path.rpartition("/")[2] for path in server.uploads} <= {"config.yaml", "wandb-summary.json"}
+    assert not re.findall(rb"a.private", server.heard) and server.runs[RUN]["host"] == "flash"
+    assert not server.runs[RUN].keys() & {"commit", "repo"} and not server.lines(RUN, "output.log")
 
 
 def test_the_summary_has_the_verdicts_caveats_its_suites_and_the_best_steps(tmp_path, server):
@@ -231,7 +259,8 @@ def choose(tmp_path, monkeypatch):
         for name, value in (variables | {"NETRC": str(tmp_path / "netrc")}).items():
             monkeypatch.setenv(name, value)
         tables = {"model": "m", "environment": {"dataset": "rows"}} | ({} if table is None else {"wandb": table})
-        client, workspace = SimpleNamespace(capabilities=capabilities, url="the plane"), Workspace(tmp_path)
-        return with_tracking(client, parse_spec(tables), workspace, tmp_path).wandb, workspace.read_secrets()
+        client = SimpleNamespace(capabilities=capabilities, url="the plane")
+        spec, secrets = with_tracking(client, parse_spec(tables), None, [tmp_path], show_notice)
+        return spec.wandb, secrets
 
     return choose

@@ -24,7 +24,8 @@ def push(
 
     from flash.cli import console
     from flash.cli.embedded import connect
-    from flash.cli.inputs import default_name, show_left_out
+    from flash.cli.inputs import show_left_out
+    from flash.client.submitting import default_name
     from flash.core.archive import size_text
     from flash.core.ids import environment_name, short_id
     from flash.envs.package import pack_environment

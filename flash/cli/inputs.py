@@ -1,22 +1,16 @@
-"""Gathers what a run needs from the user's machine, and from environments that were pushed, and submits it."""
+"""Gathers what a run needs from the user's machine, and from environments that were pushed."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 
 from flash.cli import console
 from flash.cli.embedded import connect
-from flash.cli.uploading import upload_progress
-from flash.client import Client
-from flash.client.submitting import Submitted
 from flash.core.archive import unpack_archive
-from flash.core.contents import ENTRY_FILE, ENTRY_NOTE, ENVIRONMENT_LIMITS
+from flash.core.contents import ENTRY_NOTE, ENVIRONMENT_LIMITS
 from flash.core.errors import InputError, NotFoundError
-from flash.core.ids import LONGEST_NAME, is_local, short_id
+from flash.core.ids import is_local, short_id
 from flash.core.lineage import Lineage, trace_lineage
-from flash.core.profile import Profile
 from flash.core.secrets import find_secrets
-from flash.core.settings import Device
 from flash.core.spec import RunSpec
 from flash.core.specfile import locate_environment
 from flash.core.validate import with_environment
@@ -70,25 +64,6 @@ def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Run
         raise InputError(f"environment.id: {error}") from None
     pack(spec.environment, workspace.package, workspace.code if reference else None)
     return spec
-
-
-def submit(
-    client: Client, spec: RunSpec, workspace: Workspace, device: Device | None, profile: Profile, key: str | None
-) -> Submitted:
-    """Submit what `gather_inputs` wrote. A local environment is pushed as it was then, whatever changed since."""
-    if (reference := spec.environment.id) and is_local(reference):
-        pushed = client.push_environment(default_name(Path(reference)), workspace.code, spec.project)
-        console.note(f"Pushed {short_id(pushed.pinned)}")
-        spec = with_environment(spec, pushed.pinned)
-    with upload_progress() as progress:
-        secrets = workspace.read_secrets()
-        return client.submit(spec, workspace.package, device, secrets, profile, idempotency_key=key, progress=progress)
-
-
-def default_name(path: Path) -> str:
-    """That of the folder, or of a file that is not called environment.py, cut down to what a name may hold."""
-    name = (path.parent if path.name == ENTRY_FILE else path).name.removesuffix(".py")
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:LONGEST_NAME] or "environment"
 
 
 def show_left_out(selection: Selection) -> None:

@@ -65,9 +65,8 @@ def train(
         from flash.cli.dry_run import show_dry_run
         from flash.cli.embedded import choose_device, connect
         from flash.cli.follow import watch
-        from flash.cli.inputs import submit
         from flash.cli.preflight import check
-        from flash.cli.tracking import with_tracking
+        from flash.cli.uploading import show_notice, upload_progress
 
         with console.err.status("checking the spec and its data"):
             checked = check(spec, workspace, spec_file.parent, force)
@@ -83,8 +82,19 @@ def train(
             return
         here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
         client = connect(to_train=here, fresh=True)
-        tracked = with_tracking(client, checked.spec, workspace, spec_file.parent)
-        run = submit(client, tracked, workspace, choose_device(), checked.profile, idempotency_key)
+        with upload_progress() as progress:
+            run = client.submit(
+                checked.spec,
+                workspace.package,
+                choose_device(),
+                workspace.read_secrets(),
+                checked.profile,
+                idempotency_key=idempotency_key,
+                progress=progress,
+                code=workspace.code,
+                spec_folder=spec_file.parent,
+                notify=show_notice,
+            )
     again = " earlier, with this idempotency key" * bool(run.repeated and idempotency_key)
     console.note(f"Submitted {run.id}{again}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.

@@ -1,4 +1,4 @@
-"""Shows how far a submission's files have got."""
+"""Shows how far a submission has got."""
 
 import time
 from collections.abc import Iterator
@@ -11,6 +11,14 @@ from flash.core.archive import size_text
 # Without a terminal, a file gets a line when it begins and then this often.
 PLAIN_SECONDS = 10
 NOTABLE_BYTES = 16 * 2**20
+
+
+def show_notice(level: str, text: str) -> None:
+    """A submission's `Notify`."""
+    if level == "warning":
+        console.warn(text)
+    else:
+        console.note(text)
 
 
 @contextmanager

@@ -1,19 +1,30 @@
 """Gets a submission to the plane, with the model folders that it needs."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
 from flash.client.model_files import model_files
 from flash.client.session import Progress, Session
+from flash.core.contents import ENTRY_FILE
 from flash.core.errors import ConflictError, FolderNeededError, InputError
-from flash.core.ids import Manifest, file_digest, is_checkpoint_ref
+from flash.core.ids import LONGEST_NAME, Manifest, file_digest, is_checkpoint_ref
 from flash.core.spec import RunSpec
 from flash.core.wire import Checkpoint, Folders, Run, Submission
+
+Notify = Callable[[Literal["info", "warning"], str], None]
+"""Is told what a submission has done or left undone, a line at a time."""
+
+
+def log_notice(level: str, text: str) -> None:
+    """The `Notify` of a program that gives none."""
+    logging.getLogger("flash.client").log(logging.WARNING if level == "warning" else logging.INFO, text)
 
 
 class Submitted(Run):
@@ -67,6 +78,12 @@ class Submitter:
             teacher = self.find_checkpoint(teacher).model
         names = dict.fromkeys(name for name in (spec.model, teacher) if name)
         return [name for name in names if Path(name).is_absolute() and Path(name).is_dir()]
+
+
+def default_name(path: Path) -> str:
+    """That of the folder, or of a file that is not called environment.py, cut down to what a name may hold."""
+    name = (path.parent if path.name == ENTRY_FILE else path).name.removesuffix(".py")
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:LONGEST_NAME] or "environment"
 
 
 def checked_idempotency_key(key: str) -> str:

@@ -12,22 +12,25 @@ from typing import Any
 from urllib.parse import quote
 
 from flash.client.session import MODEL_TIMEOUT, Progress, Session
-from flash.client.submitting import Submitted, Submitter, checked_idempotency_key
+from flash.client.submitting import Notify, Submitted, Submitter, checked_idempotency_key, default_name, log_notice
+from flash.client.tracking import with_tracking
 from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
 from flash.core.checkup import Checkup, Examination
 from flash.core.comparison import Comparison
+from flash.core.contents import check_environment
 from flash.core.curves import Curves
 from flash.core.deployments import NAME_PATTERN, Deployment
 from flash.core.episodes import Rollouts
 from flash.core.errors import FlashError, NotFoundError
 from flash.core.events import Metrics
-from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id
+from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id, short_id
 from flash.core.lineage import pick_checkpoint
 from flash.core.machines import PROVIDERS
 from flash.core.profile import Profile
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
+from flash.core.secrets import find_secrets
 from flash.core.settings import Device
-from flash.core.spec import GpuSpec, RunSpec
+from flash.core.spec import WANDB_KEY, GpuSpec, RunSpec
 from flash.core.specfile import load_spec
 from flash.core.states import RunState
 from flash.core.validate import parse_spec, with_environment
@@ -45,6 +48,7 @@ from flash.core.wire import (
     Submission,
     Usage,
 )
+from flash.core.workspace import Workspace
 
 _CHAT = "/serve/chat/completions"
 
@@ -66,10 +70,33 @@ class Client(Session):
         idempotency_key: str | None = None,
         dry_run: bool = False,
         progress: Progress | None = None,
+        code: Path | None = None,
+        spec_folder: Path | None = None,
+        notify: Notify = log_notice,
     ) -> Submitted:
-        """Uploads the data and code that the spec names, unless `package` has them, and model folders if asked to."""
+        """Finds the spec's secrets, pushes its environment, and uploads its data, and model folders if asked to.
+
+        A caller that has packed the run gives its `package`, and as `code` the environment's archive that went into it.
+        """
         key = uuid.uuid4().hex if idempotency_key is None else checked_idempotency_key(idempotency_key)
-        spec, digest = self._upload_package(_parsed(spec), package, progress)
+        if isinstance(spec, str | os.PathLike):
+            spec_folder = spec_folder or Path(spec).parent
+        folders = [Path.cwd(), spec_folder or Path.cwd()]
+        spec = _parsed(spec)
+        secrets = dict(secrets or {})
+        secrets |= find_secrets([name for name in spec.secret_names if name not in secrets], folders, "secrets")
+        spec, wandb_key = with_tracking(self, spec, secrets.pop(WANDB_KEY, None), folders, notify)
+        secrets |= wandb_key
+        with TemporaryDirectory(prefix="flash-") as scratch:
+            if package is None:
+                spec, package, code = self._pack(spec, Path(scratch))
+            if code and is_local(named := spec.environment.id or "") and not dry_run:
+                pushed = self.push_environment(default_name(Path(named)), code, spec.project)
+                notify("info", f"Pushed {short_id(pushed.pinned)}")
+                spec = with_environment(spec, pushed.pinned)
+            digest = None
+            if package:
+                self.upload(package, digest := file_digest(package), progress)
         submission = Submission(
             spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device, profile=profile
         )
@@ -183,6 +210,9 @@ class Client(Session):
         return self._chunks(_CHAT, {"model": model, "messages": messages, **fields, "stream": True})
 
     def push_environment(self, name: str, archive: Path, project: str | None = None) -> Environment:
+        """An archive that holds a key is refused before it is sent."""
+        with archive.open("rb") as file:
+            check_environment(file)
         push = Push(name=name, package_b64=base64.b64encode(archive.read_bytes()).decode(), project_id=project)
         return Environment(**self.call("POST", "/envs", json=push.model_dump()))
 
@@ -245,24 +275,23 @@ class Client(Session):
             asked.spec, asked.hf_token = (spec := _parsed(spec)).to_tables(), self._hub_token(spec.gpu)
         return Checkup(**self.call("POST", "/doctor", json=asked.model_dump()))
 
-    def _upload_package(
-        self, spec: RunSpec, package: Path | None, progress: Progress | None
-    ) -> tuple[RunSpec, str | None]:
-        """Packs one if none is given, and one is needed. A pushed environment in it comes back pinned."""
-        named, code = spec.environment, None
-        with TemporaryDirectory(prefix="flash-") as scratch:
-            if package is None:
-                if named.id and not is_local(named.id):
-                    if not named.dataset and not named.eval_dataset:
-                        return spec, None
-                    pushed = self.environment(named.id)
-                    self.download_environment(pushed, code := Path(scratch, "code.tar.gz"))
-                    spec = with_environment(spec, pushed.pinned)
-                from flash.envs.package import pack  # It brings the readers of every data format.
+    def _pack(self, spec: RunSpec, scratch: Path) -> tuple[RunSpec, Path | None, Path | None]:
+        """The spec with a pushed environment pinned, the run's package if it needs one, and its code's archive."""
+        from flash.envs.package import pack, pack_environment  # They bring the readers of every data format.
+        from flash.envs.selection import select_files
 
-                pack(spec.environment, package := Path(scratch, "package.tar.gz"), code)
-            self.upload(package, digest := file_digest(package), progress)
-        return spec, digest
+        named, workspace = spec.environment, Workspace(scratch)
+        if named.id and is_local(named.id):
+            pack_environment(select_files(Path(named.id)), workspace.code)
+        elif named.id:
+            if not named.dataset and not named.eval_dataset:
+                return spec, None, None
+            pushed = self.environment(named.id)
+            self.download_environment(pushed, workspace.code)
+            spec = with_environment(spec, pushed.pinned)
+        code = workspace.code if named.id else None
+        pack(spec.environment, workspace.package, code)
+        return spec, workspace.package, code
 
     def _hub_token(self, gpu: GpuSpec) -> str | None:
         """It goes only where a worker may need it. The embedded plane has it already."""

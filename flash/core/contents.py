@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
-from flash.core.access_tokens import without_tokens
+from flash.core.access_tokens import Token, TokenSearch
 from flash.core.archive import Limits, Member, read_archive
 from flash.core.errors import InputError
 
 ENTRY_FILE = "environment.py"
 # Holds the name of the entry file, where that is another.
 ENTRY_NOTE = ".flash-entry"
+# Lists the files that ship although they look like secrets, a path a line.
+ALLOW_LIST = ".flash-allow"
 CODE, TRAIN, EVAL = "code", "train", "eval"
 
 ENVIRONMENT_LIMITS = Limits(
@@ -21,6 +23,7 @@ ENVIRONMENT_LIMITS = Limits(
     entries=5000,
     advice="give it a folder of its own, and keep large data elsewhere, named by environment.dataset",
 )
+MOST_NAMED_FILES = 10
 PACKAGE_LIMITS = Limits("the run's package", 8 * 2**30, 8 * 2**30, entries=20_000, advice="use a part of the data")
 
 
@@ -32,11 +35,15 @@ class Contents(NamedTuple):
 
 
 def check_environment(file: IO[bytes]) -> Contents:
+    """Refuses an archive that is malformed, or that holds a key."""
     return _survey(read_archive(file, ENVIRONMENT_LIMITS))
 
 
-def check_package(file: IO[bytes], has_code: bool, entry: str = ENTRY_FILE) -> str | None:
-    """Returns the digest of the environment in a run's package. `entry` holds where the package has no note of it."""
+def check_package(file: IO[bytes], has_code: bool, entry: str = ENTRY_FILE, is_pushed: bool = False) -> str | None:
+    """Returns the digest of the environment in a run's package. `entry` holds where the package has no note of it.
+
+    One that `is_pushed` was searched for keys then, and rules that came later must not lock it out.
+    """
     folders = (CODE, TRAIN, EVAL) if has_code else (TRAIN, EVAL)
 
     def code() -> Iterator[Member]:
@@ -48,7 +55,7 @@ def check_package(file: IO[bytes], has_code: bool, entry: str = ENTRY_FILE) -> s
                 yield member._replace(name=name)
 
     if has_code:
-        return _survey(code(), entry).digest
+        return _survey(code(), entry, search=not is_pushed).digest
     next(code(), None)  # With no code to stop at, this reads it all.
     return None
 
@@ -66,21 +73,49 @@ def parse_entry_note(note: bytes) -> str:
     return entry
 
 
-def _survey(members: Iterable[Member], entry: str = ENTRY_FILE) -> Contents:
+def parse_allow_list(text: bytes) -> set[str]:
+    """The paths in it, relative to the environment's root."""
+    return {line.strip().removeprefix("./") for line in text.decode("utf-8-sig", errors="replace").splitlines()}
+
+
+def _survey(members: Iterable[Member], entry: str = ENTRY_FILE, search: bool = True) -> Contents:
     """The digest covers the entry and each file's name, executable bit and bytes, but not how they were packed."""
     files, size = [], 0
+    tokens: dict[str, Token] = {}
+    allowed: set[str] = set()
     for member in members:
         if member.name == ENTRY_NOTE:
             entry = parse_entry_note(next(member.blocks, b""))
             continue
         content = hashlib.sha256()
-        for block in without_tokens(member.name, member.blocks):
+        token_search = TokenSearch()
+        for number, block in enumerate(member.blocks):
             content.update(block)
+            if search:
+                token_search.feed(block)
+            if member.name == ALLOW_LIST and number == 0:  # A block has room for every path of an environment.
+                allowed = parse_allow_list(block)
+        if search and (token := token_search.finish()):
+            tokens[member.name] = token
         files.append((member.name, member.executable, content.hexdigest()))
         size += member.size
+    _refuse_tokens({name: token for name, token in tokens.items() if name not in allowed})
     files.sort()
     names = [name for name, _, _ in files]
     if entry not in names:
         raise InputError(f"the environment has no {entry} at its root; pack it with `tar -czf env.tar.gz -C FOLDER .`")
     digest = hashlib.sha256(json.dumps([entry, files], separators=(",", ":")).encode()).hexdigest()
     return Contents(entry, digest, names, size)
+
+
+def _refuse_tokens(tokens: dict[str, Token]) -> None:
+    if not tokens:
+        return
+    lines = [f"{name} line {token.line}: this looks like {token.kind}" for name, token in tokens.items()]
+    if len(lines) > MOST_NAMED_FILES:
+        lines[MOST_NAMED_FILES:] = [f"and so do lines of {len(lines) - MOST_NAMED_FILES:,} more files"]
+    advice = (
+        "Take it out, put it in a variable, and name that variable in [environment] secrets. "
+        f"To ship a file as it is, write its path on a line of {ALLOW_LIST} in the environment's folder"
+    )
+    raise InputError("\n".join([*lines, advice]))

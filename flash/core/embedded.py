@@ -25,6 +25,7 @@ _INHERITED = (
     "FLASH_WORKER_IMAGE",
     "DOCKER_",
     "FLASH_DOCKER",
+    *("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
 )
 # Without these, a plane loses sight of the machines that it has rented, or their workers lose sight of it.
 _RENTING = (

@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict
 ProviderName = Literal["local", "docker", "kubernetes", "pool", "runpod", "lambda", "vast"]
 PROVIDERS: tuple[ProviderName, ...] = get_args(ProviderName)
 CLOUDS: tuple[ProviderName, ...] = ("runpod", "lambda", "vast")
+# A Vast host's owner can read what is on the machine, so Vast is used only where a spec or an operator names it.
+OPT_IN_CLOUDS: tuple[ProviderName, ...] = ("vast",)
+USUAL_CLOUDS = tuple(cloud for cloud in CLOUDS if cloud not in OPT_IN_CLOUDS)
 COUNTS = (1, 2, 4, 8)
 CPU = "cpu"
 """An Offer's `gpu` where the machine has no card."""

@@ -234,7 +234,7 @@ class GpuSpec(Table):
 
 class WandbSpec(Table):
     project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
-    """The Weights & Biases project that gets the run's curves and samples."""
+    """The Weights & Biases project that gets the run's curves."""
     run_name: Name | None = None
     """The run's name there."""
     entity: Name | None = None
@@ -243,6 +243,8 @@ class WandbSpec(Table):
     """The address of a W&B server of your own."""
     offline_dir: Name | None = None
     """Upload nothing, and write to this folder on the machine that trains."""
+    samples: bool | None = None
+    """If true, W&B also gets tables of your rows and the model's answers. Otherwise it gets only figures."""
 
 
 class RunSpec(Table):

@@ -6,7 +6,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from flash.core.archive import Member, Tally, name_fault
-from flash.core.contents import ENTRY_FILE, ENTRY_NOTE, ENVIRONMENT_LIMITS, parse_entry_note
+from flash.core.contents import (
+    ALLOW_LIST,
+    ENTRY_FILE,
+    ENTRY_NOTE,
+    ENVIRONMENT_LIMITS,
+    parse_allow_list,
+    parse_entry_note,
+)
 from flash.core.errors import InputError
 from flash.core.settings import load_settings
 from flash.envs.conventions import CONTRACT_FILE, EVALUATIONS_FILE, HELD_OUT_SPLITS
@@ -59,7 +66,9 @@ def select_files(path: Path) -> Selection:
 
     ignored, files = Ignored(entry), {entry}
     for child in root.iterdir():
-        if path.is_dir():
+        if child.name == ALLOW_LIST:
+            files.update(walk.files(child))
+        elif path.is_dir():
             exempt = child == entry or (child.name in DATA_FOLDERS and child.is_dir())
             files.update(walk.files(child, child in reached, None if exempt else ignored))
         elif child in reached or child.name in _BESIDE_A_FILE:
@@ -101,6 +110,8 @@ class _Walk:
     def __init__(self, root: Path) -> None:
         self._root, self.data_dir = root, load_settings().data_dir
         self.left_out: dict[str, str] = {}
+        listing = root / ALLOW_LIST
+        self._allowed = {ALLOW_LIST, *parse_allow_list(listing.read_bytes())} if listing.is_file() else set()
 
     def files(self, path: Path, imported: bool = False, ignored: Ignored | None = None) -> Iterator[Path]:
         if not path.is_symlink() and not path.exists():
@@ -128,6 +139,8 @@ class _Walk:
             reason = self._reason_against_folder(path, imported)
         elif not path.is_file():
             reason = "not a regular file"
+        elif relative.as_posix() in self._allowed:
+            return None
         else:
             # Of an imported package called `secrets`, the code ships, but not what lies beside the code.
             among_secrets = any(part.lower() in _SECRET_FOLDERS for part in relative.parent.parts)

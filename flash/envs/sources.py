@@ -2,14 +2,16 @@
 
 import glob
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from flash.core.errors import FlashError, InputError, did_you_mean, first_line
 from flash.envs.conventions import HELD_OUT_SPLITS
+from flash.envs.hub_listings import Listing, cached_listing, save_listing
 from flash.envs.readers import is_data_file
 
 _HUB = re.compile(
@@ -46,18 +48,41 @@ def data_files(reference: str, split: str) -> list[Path]:
 
 
 def _download(reference: str, split: str) -> list[Path]:
-    from huggingface_hub import HfApi
+    import httpx
+    from huggingface_hub import HfApi, errors
 
     if not (parts := _HUB.fullmatch(reference)):
         raise InputError(f"{reference}: write hf://datasets/OWNER/NAME, then optionally @REVISION and /PATH")
     api, repo, revision = HfApi(), parts["repo"], parts["revision"] and unquote(parts["revision"])
     with _hub_errors(reference, repo):
-        info = api.dataset_info(repo, revision=revision, timeout=30)
-        names = [file.rfilename for file in info.siblings or ()]
-        chosen = _choose(reference, (parts["path"] or "").strip("/"), names, split)
+        is_offline = False
+        try:
+            info = api.dataset_info(repo, revision=revision, timeout=30)
+            listing = Listing(commit=info.sha or "", names=[file.rfilename for file in info.siblings or ()])
+        except (httpx.TransportError, errors.OfflineModeIsEnabled):
+            if not (cached := cached_listing(repo, revision)):
+                raise
+            listing = cached
+            is_offline = True
+        chosen = _choose(reference, (parts["path"] or "").strip("/"), listing.names, split)
         # By commit, so that a push between two downloads cannot mix versions. The links are left unresolved: the
         # files behind them are named by hash, with no suffix.
-        return [Path(api.hf_hub_download(repo, name, repo_type="dataset", revision=info.sha)) for name in chosen]
+        fetch = partial(api.hf_hub_download, repo, repo_type="dataset", revision=listing.commit)
+        files = [Path(fetch(name, local_files_only=is_offline)) for name in chosen]
+    if is_offline:
+        _require_all_shards(reference, chosen, listing.names)
+    else:
+        save_listing(repo, revision, listing)
+    return files
+
+
+def _require_all_shards(reference: str, chosen: list[str], names: list[str]) -> None:
+    """A cache may hold only some of a split's files."""
+    counts = Counter(_SHARD_NUMBER.sub("*", name) for name in names)
+    for name in chosen:
+        total = re.search(r"\d-of-(\d+)", name)
+        if total and counts[_SHARD_NUMBER.sub("*", name)] < int(total[1]) and not reference.endswith(name):
+            raise FlashError(f"{reference}: cannot reach the Hub, and the cache lacks some of the shards beside {name}")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from flash.core.errors import InputError, did_you_mean
-from flash.core.machines import CLOUDS, COUNTS, CPU, Offer, Placement
+from flash.core.machines import CLOUDS, COUNTS, CPU, USUAL_CLOUDS, Offer, Placement
 from flash.core.profile import Profile, Shape
 from flash.core.spec import RunSpec
 from flash.plan.fit import LEANEST, leanest_plan, plan_for_gpu, usable_bytes
@@ -168,7 +168,7 @@ def _remedies(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> list[str]:
     """The best machine for each set of keys that would have to change, unless some of those keys would do."""
     asked = {offer.provider for offer in offers}
     market = [offer for offer in offers if offer.gpu != CPU and not _allowed(spec, offer)]
-    market += [offer for cloud in CLOUDS if cloud not in asked for offer in listed_offers(cloud)]
+    market += [offer for cloud in USUAL_CLOUDS if cloud not in asked for offer in listed_offers(cloud)]
     fitting = [placed for offer in market if (placed := fitter.place(offer))]
     remedies: dict[frozenset[str], str] = {}
     for one in sorted(fitting, key=lambda one: (one.offer.count, one.total_usd or 0)):

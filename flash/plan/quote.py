@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from flash.core.machines import CLOUDS, COUNTS, CPU, Offer, Placement
+from flash.core.machines import CLOUDS, COUNTS, CPU, USUAL_CLOUDS, Offer, Placement
 from flash.core.profile import Profile
 from flash.core.quote import Choice, Part, Quote
 from flash.core.spec import RunSpec
@@ -27,7 +27,7 @@ RESERVED_SECONDS, RESERVED_SHARE = 140, 0.25
 
 def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:
     """A run that would stay on this machine costs nothing, so whoever asks its price means a rented one."""
-    return spec.gpu.named_providers or (CLOUDS if set(defaults) <= {"local"} else defaults)
+    return spec.gpu.named_providers or (USUAL_CLOUDS if set(defaults) <= {"local"} else defaults)
 
 
 def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], defaults: Sequence[str] = ()) -> Quote:

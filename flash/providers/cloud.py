@@ -12,6 +12,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from flash import __version__
+from flash.core.addresses import reach_of
 from flash.core.secrets import mask
 from flash.plan.gpus import Gpu, classes_named
 from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, Order, ProviderError
@@ -63,7 +64,7 @@ class Cloud:
             headers={"Authorization": f"Bearer {key}", "User-Agent": f"Mozilla/5.0 (compatible; flash/{__version__})"},
             timeout=httpx.Timeout(30, connect=10),
             transport=transport,
-            trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost"),  # No proxy can reach our loopback.
+            trust_env=reach_of(url) != "loopback",  # No proxy can reach our loopback.
         )
 
     @classmethod

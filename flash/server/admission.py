@@ -43,7 +43,7 @@ def admit(plane: Plane, org: str, spec: RunSpec, package: str | None) -> tuple[R
         raise PACKAGE_LIMITS.exceeded(f"{size_text(PACKAGE_LIMITS.packed)} compressed")
     with plane.artifacts.open(package) as file:
         entry = as_path.name if as_path and as_path.suffix == ".py" else ENTRY_FILE
-        digest = check_package(file, bool(named), entry)
+        digest = check_package(file, bool(named), entry, is_pushed=bool(environment))
     if environment and digest != environment.digest:
         raise InputError(f"package: the files under code/ are not those of {environment.pinned}")
     return spec, package

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from flash.core.accounts import OPERATORS, Scope
 from flash.core.embedded import PlaneFiles
 from flash.core.errors import FlashError
+from flash.core.proxies import align_proxy_variables
 from flash.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     arguments = argument_parser().parse_args()
+    align_proxy_variables()
     try:
         from flash.server.serving import run_plane
     except ModuleNotFoundError as error:

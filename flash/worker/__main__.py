@@ -9,6 +9,7 @@ from pathlib import Path
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
 from flash.core.errors import FlashError
 from flash.core.events import Ended
+from flash.core.proxies import align_proxy_variables
 from flash.core.settings import load_settings
 from flash.core.states import Reason
 from flash.core.workspace import Workspace
@@ -32,6 +33,7 @@ def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> No
     erase_variables(os.environ.keys() - variables.keys())
     if PRIVATE_FOLDER in variables:
         hide_process()
+    align_proxy_variables()
     try:
         _work(token, rental, patience)
         if rental and rental.can_end:

@@ -46,7 +46,7 @@ class TrainerProcess:
         self._module, self._who = ("flash.serve", "the server") if serves else ("flash.train", "the trainer")
         reading, writing = os.pipe()
         start = partial(
-            subprocess.Popen,
+            subprocess.Popen[bytes],
             [sys.executable, "-P", "-u", "-m", self._module, str(workspace.root), str(writing)],
             pass_fds=[writing],
             stdin=subprocess.PIPE,

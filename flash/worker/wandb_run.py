@@ -26,6 +26,9 @@ MOST_ROWS, MOST_CASES, LONGEST_CELL = 64, 1000, 20_000
 # A refused key, entity or project comes as the same class of error as an outage. Only the status in its text differs.
 _REFUSAL = re.compile(r"\berror 40[0134]\b")
 _VERDICT = {"metric", "before", "after", "gain", "low", "high", "cases", "result", "label"}
+# The spec's text that W&B gets. Any other may hold a prompt, a key or a private address.
+_NAMES = {"model", "revision", "algorithm", "reward", "teacher_model", "teacher_revision", "init_from_adapter"}
+_NAMES |= {"lr_schedule", "credit_assignment", "loop_weighting", "lora_targets", "provider", "type"}
 
 
 def main(lines: Iterable[bytes], tell: Callable[[Event], None]) -> None:
@@ -35,13 +38,14 @@ def main(lines: Iterable[bytes], tell: Callable[[Event], None]) -> None:
     # W&B's own step can only rise, and an attempt goes back to its checkpoint.
     run.define_metric("step", hidden=True)
     run.define_metric("*", step_metric="step")
+    sends_samples = head["spec"].get("wandb", {}).get("samples")
     exit_code = 1  # Unless the worker lives to say otherwise.
     is_told = False
     for message in messages:
         if "event" in message:
             file = Path(message["file"]) if "file" in message else None
             try:
-                _record(run, EVENT.validate_json(message["event"]), file)
+                _record(run, EVENT.validate_json(message["event"]), file if sends_samples else None)
             except Exception as error:  # Unlike a step, a table asks the server first, and so fails in an outage.
                 if not file:
                     raise
@@ -70,14 +74,13 @@ def _start(run_id: str, spec: dict[str, Any], tell: Callable[[Event], None]) -> 
         sys.exit("the wandb package is not on the machine that trains; install Flash with its [wandb] extra")
     # This process's own command line, packages and output say nothing of the run.
     quiet = {"console": "off", "silent": True, "disable_git": True, "x_disable_meta": True, "save_code": False}
-    settings = wandb.Settings(init_timeout=INIT_SECONDS, x_save_requirements=False, **quiet)
+    settings = wandb.Settings(init_timeout=INIT_SECONDS, x_save_requirements=False, host="flash", **quiet)
     options: dict[str, Any] = {"id": run_id, "name": own.run_name or run_id, "entity": own.entity}
     options |= {"project": own.project or "flash", "resume": None if own.offline_dir else "allow"}
-    config = {key: spec[key] for key in spec if key != "wandb"}
     is_told = False
     while True:
         try:
-            run = wandb.init(**options, config=config, settings=settings)
+            run = wandb.init(**options, config=_config(spec), settings=settings)
             break
         except wandb.errors.Error as error:
             why = first_line(error).rstrip(".")
@@ -91,6 +94,12 @@ def _start(run_id: str, spec: dict[str, Any], tell: Callable[[Event], None]) -> 
             time.sleep(RETRY_SECONDS)
     tell(Log(text=f"W&B: offline, in {Path(run.dir).parent}") if own.offline_dir else Tracked(url=run.url))
     return run
+
+
+def _config(table: dict[str, Any]) -> dict[str, Any]:
+    """A spec's numbers, switches and `_NAMES`."""
+    config = {key: value for key, value in table.items() if isinstance(value, int | float) or key in _NAMES}
+    return config | {key: _config(table[key]) for key in ("environment", "train", "gpu") if key in table}
 
 
 def _record(run: Any, event: Event, file: Path | None) -> None:

@@ -1,0 +1,87 @@
+"""With ALL_PROXY naming a SOCKS proxy, Flash's clients go through it, except to loopback."""
+
+import asyncio
+import os
+import select
+import socket
+import threading
+from socketserver import BaseRequestHandler, ThreadingTCPServer
+
+import httpx
+import pytest
+import requests
+from websockets.exceptions import InvalidStatus
+
+from flash.client import Client
+from flash.core.errors import FlashError
+from flash.core.proxies import align_proxy_variables
+from flash.serve.dialling import Dialler
+from tests.command import Flash
+from tests.plane import World
+from tests.served import Served
+
+FAR = "http://plane.test"  # Only the proxy knows this name.
+
+
+class Socks(BaseRequestHandler):
+    """Notes the host that it is asked for, and connects to the test's plane whatever that is."""
+
+    def handle(self):
+        client = self.request
+        client.recv(257)
+        client.sendall(b"\x05\x00")
+        request = client.recv(262)
+        self.server.asked.append(request[5:-2].decode() if request[3] == 3 else socket.inet_ntoa(request[4:8]))
+        with socket.create_connection(("127.0.0.1", httpx.URL(self.server.plane).port)) as plane:
+            client.sendall(b"\x05\x00\x00\x01" + bytes(6))
+            while data := (source := select.select([client, plane], [], [])[0][0]).recv(2**16):
+                (plane if source is client else client).sendall(data)
+
+
+@pytest.fixture
+def proxy(tmp_path, monkeypatch):
+    with Served(World(tmp_path, shared=True)) as plane, ThreadingTCPServer(("127.0.0.1", 0), Socks) as server:
+        server.daemon_threads = True
+        server.asked = []
+        server.plane = plane.url
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        variables = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        monkeypatch.setattr(os, "environ", variables | {"ALL_PROXY": f"socks5://127.0.0.1:{server.server_address[1]}"})
+        yield server
+        server.shutdown()
+
+
+def test_the_client_takes_the_proxy_but_not_to_loopback(proxy):
+    assert Client(proxy.plane, "key").me().operator and not proxy.asked
+    assert Client(FAR, "key").me().operator and proxy.asked == ["plane.test"]
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks"])
+def test_the_command_takes_it(proxy, tmp_path, scheme):
+    address = os.environ["ALL_PROXY"].replace("socks5", scheme)
+    flash = Flash(tmp_path / "data", FLASH_API_URL=FAR, FLASH_API_KEY="key", ALL_PROXY=address)
+    assert flash.json("runs", "list") == [] and set(proxy.asked) == {"plane.test"}
+
+
+@pytest.mark.parametrize("library", [httpx, requests])  # The hub's, and W&B's and pip's.
+def test_other_libraries_take_it_but_not_to_loopback(proxy, library):
+    align_proxy_variables()
+    assert library.get(f"{proxy.plane}/v1/health").status_code == 200 and not proxy.asked
+    assert library.get(f"{FAR}/v1/health").status_code == 200 and proxy.asked == ["plane.test"]
+
+
+def test_a_hosts_websocket_takes_it(proxy):
+    async def dial():
+        await Dialler(FAR, "no worker's token", None, print)._connect()
+
+    align_proxy_variables()
+    with pytest.raises(InvalidStatus, match=r"40[13]"):  # The plane's own answer.
+        asyncio.run(dial())
+    assert proxy.asked == ["plane.test"]
+
+
+def test_a_proxy_of_an_unknown_kind_is_a_plain_error(proxy):
+    os.environ["ALL_PROXY"] = "gopher://me:hunter2@127.0.0.1:1"
+    with pytest.raises(FlashError, match="proxy variable") as raised:
+        Client(FAR, "key")
+    assert "hunter2" not in str(raised.value)
