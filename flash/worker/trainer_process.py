@@ -45,14 +45,14 @@ class TrainerProcess:
         variables |= {"FLASH_API_URL": serves.url, "FLASH_WORKER_TOKEN": serves.token} if serves else {}
         self._module, self._who = ("flash.serve", "the server") if serves else ("flash.train", "the trainer")
         reading, writing = os.pipe()
-        start = partial(
-            subprocess.Popen[bytes],
-            [sys.executable, "-P", "-u", "-m", self._module, str(workspace.root), str(writing)],
-            pass_fds=[writing],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        command = [sys.executable, "-P", "-u", "-m", self._module, str(workspace.root), str(writing)]
+
+        def start(env: dict[str, str]) -> subprocess.Popen[bytes]:
+            pipe = subprocess.PIPE
+            return subprocess.Popen(
+                command, env=env, pass_fds=[writing], stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+            )
+
         self._process = _start(start, _DEFAULT_VARIABLES | variables | caches.variables(workspace.cache), workspace)
         os.close(writing)
         self._events = threading.Thread(target=self._read_events, args=[reading], daemon=True)
@@ -96,15 +96,15 @@ class TrainerProcess:
 
 
 def _start(
-    start: Callable[..., subprocess.Popen[bytes]], variables: dict[str, str], workspace: Workspace
+    start: Callable[[dict[str, str]], subprocess.Popen[bytes]], variables: dict[str, str], workspace: Workspace
 ) -> subprocess.Popen[bytes]:
     """On a pool member, a run is kept from the member's keys and from the other runs."""
     if PRIVATE_FOLDER not in variables:
-        return start(env=variables)
+        return start(variables)
     private = Path(variables.pop(PRIVATE_FOLDER))
     # A new file in a folder above the private one could not be read, and the home is usually such a folder.
     folders = own_folders(workspace)
     if not private.is_relative_to(Path(tempfile.gettempdir()).resolve()):
         del folders["TMPDIR"]  # The machine's is shorter, and a socket's path has only 107 bytes.
     needed = [Path(folder).resolve() for folder in (workspace.root, sys.prefix, HF_HOME, HF_HUB_CACHE)]
-    return start_isolated(partial(start, env=variables | folders), private, needed)
+    return start_isolated(partial(start, variables | folders), private, needed)
