@@ -55,6 +55,14 @@ def test_a_well_known_key_is_named_by_its_place_and_never_shown(tmp_path, kind, 
     assert not [start for start in range(len(KEYS[kind]) - 12) if KEYS[kind][start : start + 12] in str(raised.value)]
 
 
+def test_the_search_stops_at_ten_files_but_allowed_ones_do_not_count(tmp_path):
+    files = {f"{number}.json": OPENAI for number in range(30)}
+    with pytest.raises(InputError) as raised:
+        pack(tmp_path, files)
+    assert str(raised.value).count("this looks like") == 10
+    assert len(pack(tmp_path, files | {".flash-allow": "\n".join(files)}).files) == 32
+
+
 def test_a_manuals_examples_are_no_keys(tmp_path):
     manual = f"""OPENAI_API_KEY=sk-proj-your-key-goes-right-here sk-ant-api03-{"x" * 40} AKIAIOSFODNN7EXAMPLE
     postgresql://scott:tiger@db.example.com/test curl -H "Authorization: Bearer sk-1234abcd5678" http://localhost

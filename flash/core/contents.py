@@ -88,18 +88,21 @@ def _survey(members: Iterable[Member], entry: str = ENTRY_FILE, search: bool = T
             entry = parse_entry_note(next(member.blocks, b""))
             continue
         content = hashlib.sha256()
-        token_search = TokenSearch()
+        token_search = TokenSearch() if search and member.name not in allowed else None
         for number, block in enumerate(member.blocks):
             content.update(block)
-            if search:
+            if token_search:
                 token_search.feed(block)
             if member.name == ALLOW_LIST and number == 0:  # A block has room for every path of an environment.
                 allowed = parse_allow_list(block)
-        if search and (token := token_search.finish()):
+                tokens = {name: token for name, token in tokens.items() if name not in allowed}
+        if token_search and (token := token_search.finish()):
             tokens[member.name] = token
+        if len(tokens) == MOST_NAMED_FILES:  # A file full of keys is slow to search.
+            break
         files.append((member.name, member.executable, content.hexdigest()))
         size += member.size
-    _refuse_tokens({name: token for name, token in tokens.items() if name not in allowed})
+    _refuse_tokens(tokens)
     files.sort()
     names = [name for name, _, _ in files]
     if entry not in names:
@@ -112,8 +115,6 @@ def _refuse_tokens(tokens: dict[str, Token]) -> None:
     if not tokens:
         return
     lines = [f"{name} line {token.line}: this looks like {token.kind}" for name, token in tokens.items()]
-    if len(lines) > MOST_NAMED_FILES:
-        lines[MOST_NAMED_FILES:] = [f"and so do lines of {len(lines) - MOST_NAMED_FILES:,} more files"]
     advice = (
         "Take it out, put it in a variable, and name that variable in [environment] secrets. "
         f"To ship a file as it is, write its path on a line of {ALLOW_LIST} in the environment's folder"
