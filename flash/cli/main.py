@@ -12,6 +12,7 @@ from flash import __version__
 from flash.cli import accounts, dashboard, doctor, env, gpus, login, models, runs, server, train, usage, worker
 from flash.cli.options import Json, flags, group
 from flash.core.errors import FlashError
+from flash.core.proxies import align_proxy_variables
 from flash.core.scratch import temporary_files_in_scratch
 
 app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
@@ -66,6 +67,7 @@ def main() -> None:
             errors="backslashreplace"
         )  # A terminal that cannot show a character still gets the rest.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that temporary files and processes are cleared away.
+    align_proxy_variables()
     try:
         with temporary_files_in_scratch():  # Rows are copied there, and must not stay after a `kill -9`.
             app(prog_name="flash")

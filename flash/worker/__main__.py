@@ -9,12 +9,14 @@ from pathlib import Path
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
 from flash.core.errors import FlashError
 from flash.core.events import Ended
+from flash.core.proxies import align_proxy_variables
 from flash.core.settings import load_settings
 from flash.core.states import Reason
 from flash.core.workspace import Workspace
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
 from flash.providers.base import ProviderError
 from flash.providers.cards import read_cards
+from flash.providers.isolation import PRIVATE_FOLDER, erase_variables, hide_process
 from flash.providers.self_end import Rental, take_rental
 from flash.worker.attempt import Attempt
 from flash.worker.tenancy import Tenancy
@@ -24,8 +26,14 @@ GRACE_SECONDS = 180
 
 
 def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> None:
-    # Taken out of the environment, so that the trainer does not inherit them.
-    token, rental = os.environ.pop("FLASH_WORKER_TOKEN", None), take_rental(os.environ)
+    # Taken out of the environment, so that a run's code neither inherits them nor reads them there.
+    variables = dict(os.environ)
+    token = variables.pop("FLASH_WORKER_TOKEN", None)
+    rental = take_rental(variables)
+    erase_variables(os.environ.keys() - variables.keys())
+    if PRIVATE_FOLDER in variables:
+        hide_process()
+    align_proxy_variables()
     try:
         _work(token, rental, patience)
         if rental and rental.can_end:

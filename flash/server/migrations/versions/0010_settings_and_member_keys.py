@@ -1,13 +1,14 @@
-"""The plane stores the settings whose absence would lose something."""
+"""The plane stores the settings whose absence would lose something, and the key that each pool member joined with."""
 
 import sqlalchemy as sa
 from alembic import op
 
-revision = "0011"
+revision = "0010"
 down_revision = "0009"
 
 
 def upgrade() -> None:
+    op.add_column("pool_members", sa.Column("key_id", sa.String))
     op.add_column("plane", sa.Column("keep_checkpoint_days", sa.Double))
     op.add_column("plane", sa.Column("retention_unknown_until", sa.DateTime(timezone=True)))
     op.add_column("plane", sa.Column("artifacts_url", sa.String))
