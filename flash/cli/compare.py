@@ -53,9 +53,15 @@ def compare(
     for pair in comparison.pairs:
         console.say(_paired(pair))
     if any(curves):
-        console.say(f"\n{metric}, by step", "bold")
+        console.say(f"\n{_name_of(metric, found)}, by step", "bold")
         for line in plot(curves, min(console.out.width, 100)):
             console.out.print(line)
+
+
+def _name_of(metric: str, runs: list["Run"]) -> str:
+    """`held_out` is each run's own metric."""
+    names = dict.fromkeys(run.best.name for run in runs if run.best and metric == "held_out")
+    return " and ".join(names) or metric
 
 
 def _results(run: "Run") -> dict[str, str]:

@@ -15,8 +15,9 @@ _SHARED = ("*", "")
 
 def plot(curves: Sequence[Curve | None], width: int) -> Iterator[Text]:
     width = max(width - MARGIN - 2, 20)
+    first = min(1, *(curve.steps[0] for curve in curves if curve))
     last = max(curve.steps[-1] for curve in curves if curve)
-    traces = {place: _trace(curve, last, width) for place, curve in enumerate(curves) if curve}
+    traces = {place: _trace(curve, first, last, width) for place, curve in enumerate(curves) if curve}
     values = [value for trace in traces.values() for value in trace.values()]
     low, high = min(values), max(values)
     cells: dict[tuple[int, int], tuple[str, str]] = {}
@@ -29,12 +30,12 @@ def plot(curves: Sequence[Curve | None], width: int) -> Iterator[Text]:
         marks = (cells.get((row, column), " ") for column in range(width))
         (line := Text.assemble((f"{label:>{MARGIN}} |", "dim"), *marks)).rstrip()
         yield line
-    yield Text(f"{'':>{MARGIN}} +{'-' * width}\n{'':>{MARGIN}}  1{last:>{width - 1},}", "dim")
+    yield Text(f"{'':>{MARGIN}} +{'-' * width}\n{'':>{MARGIN}}  {first}{last:>{width - 1},}", "dim")
 
 
-def _trace(curve: Curve, last: int, width: int) -> dict[int, float]:
+def _trace(curve: Curve, first: int, last: int, width: int) -> dict[int, float]:
     """By column: the mean of the points in it, or between points a straight line."""
-    columns = np.rint((np.array(curve.steps) - 1) * (width - 1) / max(last - 1, 1)).astype(int)
+    columns = np.rint((np.array(curve.steps) - first) * (width - 1) / max(last - first, 1)).astype(int)
     taken = np.unique(columns)
     means = np.bincount(columns, curve.mean)[taken] / np.bincount(columns)[taken]
     return {column: float(np.interp(column, taken, means)) for column in range(taken[0], taken[-1] + 1)}

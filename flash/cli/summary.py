@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from flash.cli import console
 from flash.core.machines import CPU
 from flash.core.messages import answer_of
-from flash.core.states import Reason, RunState
+from flash.core.states import RunState
 from flash.core.verdict import Outcome, Verdict
 from flash.core.wire import Attempt, Bill, GpuTotal, Run
 from flash.core.wording import dollars, duration
@@ -18,7 +18,7 @@ SCORER_FAILURES = {"reward_failures": "unscored", "reward_crashes": "crashed"}
 def show_run(run: Run) -> None:
     elapsed = timedelta(seconds=round(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds()))
     facts = [f"{run.algorithm} on {run.model}", *([f"step {steps_of(run)}"] if run.steps else [])]
-    facts += [*headline_metrics(run), str(elapsed), f"${run.cost_usd:.2f}"]
+    facts += [*headline_metrics(run), str(elapsed), dollars(run.cost_usd)]
     if run.teacher_usd:
         facts[-1] = f"{dollars(run.cost_usd)} ({dollars(run.teacher_usd)} for the teacher's API)"
     if len(run.attempts) > 1:
@@ -30,14 +30,15 @@ def show_run(run: Run) -> None:
     for attempt in run.attempts:
         if attempt.provider != "local":
             console.say(f"  attempt {attempt.number}: {_machine_of(attempt)}", "dim")
-    if run.message:
-        console.say(f"{run.reason}: {run.message}", "red")
+    _show_ending(run)
     for alert in run.warnings:
         console.say(f"Warning at step {alert.step:,}: {alert.text}.", "yellow")
     if best := run.best:
         start = "" if best.start is None else f", from {console.number(best.start)} before training"
-        score = f"{best.metric} {console.number(best.score)} on {best.cases:,} cases apart from the verdict's{start}"
+        score = f"{best.name} {console.number(best.score)} on {best.cases:,} cases apart from the verdict's{start}"
         console.say(f"{run.id}/best is step {best.step:,}: {score}.", "" if best.beats_the_start else "yellow")
+    if run.recovery:
+        console.say(run.recovery.advice)
     for label, command in [*_next_steps(run), *([("Curves at W&B", run.wandb_url)] if run.wandb_url else [])]:
         console.say(f"  {label + ':':<18}{command}")
     if run.verdict:
@@ -76,6 +77,14 @@ def mishap_of(outcome: Outcome) -> str | None:
     return "cut off" if outcome.cut_off else None
 
 
+def _show_ending(run: Run) -> None:
+    if run.recovery and run.recovery.cause:
+        console.say(f"{run.reason}: {run.recovery.cause}", "bold red")
+        console.say(run.message, "dim")
+    elif run.message:
+        console.say(f"{run.reason}: {run.message}", "red")
+
+
 def _machine_of(attempt: Attempt) -> str:
     price = f" at {dollars(attempt.hourly_usd)} an hour, {dollars(attempt.cost_usd)}" if attempt.hourly_usd else ""
     ending = attempt.reason or attempt.state
@@ -92,11 +101,9 @@ def _next_steps(run: Run) -> list[tuple[str, str]]:
     if not run.state.ended:
         return [("Follow it", f"flash runs status {run.id} -f"), ("Stop it", f"flash runs cancel {run.id}")]
     steps = [("Read the log", f"flash runs log {run.id}")] if run.state is RunState.FAILED else []
-    if run.reason in (Reason.COST_CAP, Reason.TIME_CAP):
-        option = "--max-cost-usd X" if run.reason is Reason.COST_CAP else "--max-wall-seconds N"
-        return [*steps, ("Go on", f"flash runs resume {run.id} [{option}]")]
-    # A run keeps its own copy of the spec and the environment, so a fault in those takes a new run.
-    return steps if run.reason is Reason.BAD_INPUT else [*steps, ("Go on", f"flash runs resume {run.id}")]
+    if run.recovery and run.recovery.resume:
+        steps.append(("Go on" if run.recovery.saved_step else "Resume it", run.recovery.resume))
+    return steps
 
 
 def _show_examples(verdict: Verdict) -> None:

@@ -62,6 +62,15 @@ def thin(stretches: Iterable[Stretch]) -> dict[str, Curve]:
     return curves
 
 
+def add_start(curves: dict[str, Curve], held_out: float | None) -> None:
+    """Begins the held-out curve with the score from before training, which belongs to no step."""
+    if held_out is None or not (curve := curves.get("held_out")):
+        return
+    curve.steps.insert(0, 0)
+    for values in (curve.mean, curve.low, curve.high):
+        values.insert(0, held_out)
+
+
 def _columns(metrics: Sequence[Metrics]) -> Iterable[tuple[str, Sequence[Any]]]:
     names = tuple(metrics[0])
     if all(map(names.__eq__, map(tuple, metrics))):  # As nearly always.

@@ -2,7 +2,7 @@
 
 from datetime import date, datetime
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -20,6 +20,7 @@ IDLE_SECONDS = 600
 DRAIN_SECONDS = 600
 
 Tally = Annotated[int, Field(ge=0, le=10**12)]
+Status = Literal["starting", "awake", "asleep", "waking", "failed", "undeployed"]
 
 
 class DeploymentState(StrEnum):
@@ -72,8 +73,10 @@ class Deployment(BaseModel):
     state: DeploymentState
     awake: bool
     """Whether it is loaded on a machine. One that is ready and not awake wakes on a request."""
+    status: Status | None = None
+    """`state` and `awake` in one plain word."""
     message: str | None
-    """What it waits for, what its probe found, or why it failed."""
+    """What it waits for, what its probe found if it is awake, or why it failed."""
     checkpoint: str
     base: str
     package: Digest
@@ -83,6 +86,10 @@ class Deployment(BaseModel):
     """The run that has, or last had, its machine, with the log and the bill."""
     hourly_usd: float
     """Of that machine while it is open, which other adapters of the same base share."""
+    hourly_share_usd: float = 0
+    """Its part of that. The deployments on a machine have equal parts, which add up to the whole."""
+    sharing: int = 0
+    """How many deployments are on that machine, itself included."""
     requests: int
     prompt_tokens: int
     completion_tokens: int

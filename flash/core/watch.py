@@ -31,6 +31,11 @@ class Best(BaseModel):
     cases: int = Field(ge=0, lt=2**31)
 
     @property
+    def name(self) -> str:
+        """Of the curve `held_out`, with its direction."""
+        return f"held-out {self.metric} ({'lower' if self.metric in LOWER_IS_BETTER else 'higher'} is better)"
+
+    @property
     def beats_the_start(self) -> bool:
         return self.start is None or is_better(self.metric, self.score, self.start)
 

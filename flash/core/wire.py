@@ -1,9 +1,10 @@
 """The bodies of the REST API."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import LONGEST_PROJECT, Digest, Manifest
@@ -25,6 +26,10 @@ HubToken = Annotated[str | None, Field(repr=False, pattern=r"^[!-~]{1,1000}$")]
 EventKind = Literal["log", "state", "step", "checkpoint", "verdict", "end"]
 # For each folder that a spec names as its model or teacher, its uploaded files.
 Folders = dict[str, Annotated[Manifest, Field(min_length=1, max_length=1000)]]
+
+# What programs write for a terminal: colours and cursor moves, links and titles, and the choice of a character set.
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|\(B)")
+Printed = Annotated[str, AfterValidator(lambda text: _TERMINAL_CODES.sub("", text))]
 
 
 class Error(BaseModel):
@@ -124,7 +129,7 @@ class Attempt(Bill):
     number: int
     state: AttemptState
     reason: Reason | None
-    message: str | None
+    message: Printed | None
     from_step: int
     started_at: datetime
     ended_at: datetime | None
@@ -135,11 +140,24 @@ class Attempt(Bill):
     quoted_seconds: float | None = None
 
 
+class Recovery(BaseModel):
+    """What can be done about a run that failed or was cancelled."""
+
+    cause: Printed | None
+    """Where the run's message holds a traceback: the exception and its place, in one line."""
+    advice: str
+    resume: str | None
+    """The command that resumes it. None where that would fail in the same way."""
+    saved_step: int
+    """That of its latest checkpoint, or 0."""
+
+
 class Run(BaseModel):
     id: str
     state: RunState
     reason: Reason | None
-    message: str | None
+    message: Printed | None
+    recovery: Recovery | None = None
     waiting: str | None = None
     """Why a queued run has no machine yet."""
     project: str | None = None
@@ -198,6 +216,18 @@ class OpenMachine(Bill):
     """Why the plane cannot see or end it."""
     kept_until: datetime | None = None
     """Its run is done, and pays for it to wait for the next until then."""
+    serves: bool = False
+    """Its run is the host of deployments."""
+
+
+class Month(BaseModel):
+    """What machines have cost in this calendar month, by UTC. That is what the budget limits."""
+
+    since: datetime
+    cost_usd: float
+    serving_usd: float
+    """The part of it that went on deployments. The rest went on training."""
+    budget_usd: float | None
 
 
 class Usage(Total):
@@ -205,6 +235,10 @@ class Usage(Total):
     by_gpu: list[GpuTotal]
     by_run: list[RunTotal]
     open_machines: list[OpenMachine]
+    hosts: list[str] = []
+    """The runs in `by_run` that served deployments."""
+    month: Month | None = None
+    """Whatever `since` is."""
 
 
 class Checkpoint(BaseModel):
@@ -223,7 +257,7 @@ class Checkpoint(BaseModel):
 class LogLine(BaseModel):
     time: datetime
     level: Level
-    text: str
+    text: Printed
 
 
 class LogPage(BaseModel):

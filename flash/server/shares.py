@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import ColumnElement, and_, func, or_, select
 from sqlalchemy.orm import Session
 
 from flash.core.machines import Placement
@@ -76,13 +76,27 @@ def month_of(now: datetime) -> tuple[datetime, datetime]:
 
 
 def spent_this_month(session: Session, org: str, now: datetime) -> float:
-    """As `flash usage` has it, but for the billing unit that an open machine has begun."""
-    start, own = month_of(now)[0], MachineRow.org == org
-    closed = (own, MachineRow.ended_at >= start)
-    spent = session.scalar(select(func.sum(MachineRow.cost_usd)).where(*closed, MachineRow.created_at >= start)) or 0.0
-    unsummed = select(MachineRow).where(*closed, or_(MachineRow.created_at < start, MachineRow.cost_usd.is_(None)))
-    spent += sum(ledger.bill(machine, now, start).cost_usd for machine in session.scalars(unsummed))
+    """As `billed_this_month`, but without the rest of the billing unit that an open machine has begun."""
+    start = month_of(now)[0]
+    own = MachineRow.org == org
+    spent = _cost_of_closed(session, own, start, now)
     charges = select(ChargeRow.hourly_usd, ChargeRow.began_at, ChargeRow.ended_at).join(MachineRow).where(OPEN, own)
     for rate, began, ended in session.execute(charges):
         spent += rate * max(((ended or now) - max(began, start)).total_seconds(), 0) / 3600
     return spent
+
+
+def billed_this_month(session: Session, org: str, now: datetime, *only: ColumnElement[bool]) -> float:
+    """The sum of its machines' bills since the month began. It is the figure that users are shown."""
+    start = month_of(now)[0]
+    machines = and_(MachineRow.org == org, *only)
+    still_open = session.scalars(select(MachineRow).where(OPEN, machines)).all()
+    of_open = sum(ledger.bill(machine, now, start).cost_usd for machine in still_open)
+    return _cost_of_closed(session, machines, start, now) + of_open
+
+
+def _cost_of_closed(session: Session, machines: ColumnElement[bool], start: datetime, now: datetime) -> float:
+    closed = (machines, MachineRow.ended_at >= start)
+    spent = session.scalar(select(func.sum(MachineRow.cost_usd)).where(*closed, MachineRow.created_at >= start)) or 0.0
+    unsummed = select(MachineRow).where(*closed, or_(MachineRow.created_at < start, MachineRow.cost_usd.is_(None)))
+    return spent + sum(ledger.bill(machine, now, start).cost_usd for machine in session.scalars(unsummed))

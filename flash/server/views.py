@@ -6,8 +6,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy import Row, bindparam, join, select
-from sqlalchemy.orm import Session, joinedload
+from sqlalchemy import Row, bindparam, func, join, select
+from sqlalchemy.orm import Session, joinedload, object_session
 
 from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
@@ -15,10 +15,11 @@ from flash.core.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.core.spec import RunSpec
 from flash.core.states import MachineState, RunState
 from flash.core.validate import stored_spec
-from flash.core.wire import Assignment, Attempt, Checkpoint, Run
+from flash.core.wire import Assignment, Attempt, Checkpoint, Recovery, Run
 from flash.server import ledger
 from flash.server.caps import Budget, caps_of
 from flash.server.plane import Plane
+from flash.server.recovery import has_recovery, recovery_of
 from flash.server.tables import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
 
 _WHOLE_RUN = (
@@ -34,7 +35,13 @@ _PARTS_OF_RUNS = (
     .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
     .order_by(AttemptRow.number, ChargeRow.id)
 )
-_SHOWN = (one for one in RunRow.__table__.c if one.key in (*_RUN_FIELDS, "serves", "allowance", "counted_from"))
+_NEEDED = (*_RUN_FIELDS, "org", "serves", "allowance", "counted_from")
+_SHOWN = (one for one in RunRow.__table__.c if one.key in _NEEDED)
+_SAVED_STEPS = (
+    select(CheckpointRow.run_id, func.max(CheckpointRow.step))
+    .where(CheckpointRow.run_id.in_(bindparam("runs", expanding=True)))
+    .group_by(CheckpointRow.run_id)
+)
 SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.serves.is_(None))
 
 
@@ -66,10 +73,24 @@ def view_runs(session: Session, rows: Sequence[Row[Any]], now: datetime) -> list
             attempts.append(attempt)
         if charge.id is not None:
             attempts[-1].machine.charges.append(charge)
-    return [view_run(run, now) for run in runs.values()]
+    return _view_all(session, list(runs.values()), now)
 
 
 def view_run(run: RunRow, now: datetime) -> Run:
+    session = object_session(run)
+    assert session
+    return _view_all(session, [run], now)[0]
+
+
+def _view_all(session: Session, runs: Sequence[RunRow], now: datetime) -> list[Run]:
+    stopped = [run for run in runs if has_recovery(run)]
+    found = session.execute(_SAVED_STEPS, {"runs": [run.id for run in stopped]}).all() if stopped else []
+    saved_steps = {run_id: step for run_id, step in found}
+    recoveries = {run.id: recovery_of(session, run, saved_steps.get(run.id, 0), now) for run in stopped}
+    return [_view_run(run, recoveries.get(run.id), now) for run in runs]
+
+
+def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
     attempts = [_view_attempt(attempt, now) for attempt in run.attempts]
     derived = {
         "model": run.spec["model"],
@@ -79,6 +100,7 @@ def view_run(run: RunRow, now: datetime) -> Run:
         "caps": caps_of(run, now),
         "attempts": attempts,
         "waiting": _waiting(run),
+        "recovery": recovery,
     }
     return Run(**{name: getattr(run, name) for name in _RUN_FIELDS if name not in derived}, **derived)
 

@@ -53,7 +53,7 @@ def deploy(plane: Plane, org: str, run_id: str, asked: DeployRequest, url: str) 
         session.flush()
         view = view_deployment(row, url)
         if asked.dry_run:
-            return view.model_copy(update={"state": State.DRY_RUN, "host": None, "message": None})
+            return view.model_copy(update={"state": State.DRY_RUN, "status": None, "host": None, "message": None})
         session.commit()
         return view
 
