@@ -3,7 +3,6 @@
 An answer is to blame if it fails again just after another answer to the same row has been scored.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, answer_of
+from flash.core.tracebacks import exception_of, is_outage
 from flash.envs.task import Example, Score, Session, Task
 from flash.train.episode import Episode
 from flash.train.reporter import Reporter
@@ -24,12 +24,6 @@ Script = list[tuple[Reply, list[int]]]
 MOST_CONTROLS = 4
 # Tried where a row has no reference, and no answer has been scored yet.
 MADE_UP_ANSWERS = ("1", "{}")
-# A judge that is down fails every answer but those that the reward settles without it, so it could pass the test.
-_OUTAGE = re.compile(
-    r"Connect|(Read|Write|Pool)Timeout|RateLimit|HTTP|URLError|API|Server|Service|Overload|Authentication"
-    r"|^(httpx|requests|urllib3|aiohttp|openai|anthropic|socket)\."
-)
-_EXCEPTION = re.compile(r"^[\w.]+(?=: |$)", re.MULTILINE)
 
 
 class _Replayed(NamedTuple):
@@ -59,7 +53,8 @@ class Blame:
         suspects = failed
         if self._task.scores_groups:  # One answer has failed its whole group.
             suspects = self._retry(failed)
-        suspects = [episode for episode in suspects if not _OUTAGE.search(_kind(episode.score))]
+        # A judge that is down fails every answer but those that the reward settles without it, so it could pass.
+        suspects = [episode for episode in suspects if not is_outage(_kind(episode.score))]
         numbers = list(dict.fromkeys(episode.row.example.number for episode in suspects))
         working = dict(zip(numbers, self._map(self._can_score, [rows[number] for number in numbers]), strict=True))
         suspects = [episode for episode in suspects if working[episode.row.example.number]]
@@ -76,7 +71,7 @@ class Blame:
 
     def is_answers_fault(self, episode: Episode) -> bool:
         """For one that has failed, while others are still under way."""
-        if not (episode.raised and episode.turns) or _OUTAGE.search(_kind(episode.score)):
+        if not (episode.raised and episode.turns) or is_outage(_kind(episode.score)):
             return False
         return self._map(self._can_score, [[episode]])[0]
 
@@ -178,7 +173,4 @@ def _turn(message: Message) -> tuple[Reply, list[int]]:
 
 
 def _kind(score: Score) -> str:
-    """The class of the exception that ends its traceback. A time-out and a dead process have none."""
-    _, header, rest = (score.error or "").rpartition("Traceback (most recent call last):")
-    found = _EXCEPTION.search(rest) if header else None
-    return found[0] if found else ""
+    return exception_of(score.error or "")
