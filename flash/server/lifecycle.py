@@ -3,7 +3,7 @@
 import secrets
 from datetime import datetime
 
-from sqlalchemy import delete
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from flash.core.errors import ConflictError
@@ -30,6 +30,7 @@ def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datet
     move(session, run, RunState.PROVISIONING)
     # The steps after that checkpoint will be taken again.
     session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
+    run.latest_metrics = session.scalar(select(StepRow.metrics).filter_by(run_id=run.id, step=run.step))
     attempt = AttemptRow(number=len(run.attempts) + 1, token_hash=hash_token(token), from_step=run.step)
     attempt.machine, attempt.started_at, attempt.heard_at = machine, now, now
     run.attempts.append(attempt)
