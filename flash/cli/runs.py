@@ -113,12 +113,17 @@ def metrics(run: RunId, json: Json = False) -> None:
     from flash.cli import console
     from flash.cli.embedded import connect
 
-    steps = connect().metrics(run)
+    client = connect()
+    steps = client.metrics(run)
     if json:
         console.print_json(steps)
     elif not steps:
         console.say(f"{run} has taken no step.")
     else:
+        best = client.run(run).best
+        if best and best.start is not None:
+            console.note(f"`held out` is the {best.name}. Step 0 is before training.", "dim")
+            steps = [{"step": 0, "held_out": best.start}, *steps]
         names = [name for name in _METRIC_HEADINGS if any(step.get(name) is not None for step in steps)]
         rows = [[console.number(step.get(name), digits=3) for name in names] for step in steps]
         console.print_table([_METRIC_HEADINGS[name] for name in names], rows)

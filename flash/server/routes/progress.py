@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from sqlalchemy import ColumnElement, String, cast, func, select, true
 from sqlalchemy.orm import Session
 
-from flash.core.curves import Curves, Stretch, stride_for, thin
+from flash.core.curves import Curves, Stretch, add_start, stride_for, thin
 from flash.core.episodes import Rollouts, in_groups, read_step
 from flash.core.errors import NotFoundError
 from flash.core.wire import EPISODES_FILE
@@ -36,12 +36,14 @@ def get_curves(
 ) -> Response:
     """Every metric, thinned. Each point has the mean, the lowest and the highest value of its steps."""
     with plane.reads.begin() as session:
-        find_run(session, caller.org, run_id)
+        best = find_run(session, caller.org, run_id).best
         last = session.scalar(select(func.max(StepRow.step)).where(StepRow.run_id == run_id)) or 0
         attempt = session.scalar(select(func.max(AttemptRow.number)).where(AttemptRow.run_id == run_id)) or 0
         after -= after % (stride := stride_for(last, points))
         wanted = StepRow.step.in_([*range(stride, last, stride), last]) if sketch else true()
         curves = thin(_stretches(session, run_id, wanted & (StepRow.step > after), stride))
+    if best and not after:
+        add_start(curves, best["start"])
     answer = Curves(stride=stride, after=after, attempt=attempt, curves=curves)
     return Response(answer.model_dump_json(), media_type="application/json")
 
