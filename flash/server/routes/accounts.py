@@ -26,7 +26,7 @@ from flash.server.account_tables import KeyRow, OrgRow, ProjectRow
 from flash.server.accounts import Caller
 from flash.server.routes.access import Admin, Onlooker, Operator, Reader, ThePlane, Writer, gated_router
 from flash.server.routes.paging import PAGED, ThePage
-from flash.server.shares import Share, spent_this_month
+from flash.server.shares import Share, billed_this_month
 
 router = gated_router()
 
@@ -111,7 +111,7 @@ def _whose(caller: Caller, org: str | None) -> str:
 def _view_org(session: Session, org: OrgRow, now: datetime) -> Org:
     stored = {name: getattr(org, name) for name in ("name", "monthly_budget_usd", "max_gpus", "created_at")}
     return Org(
-        **stored, spent_usd=spent_this_month(session, org.name, now), gpus_in_use=Share.of(session, org, now).gpus
+        **stored, spent_usd=billed_this_month(session, org.name, now), gpus_in_use=Share.of(session, org, now).gpus
     )
 
 
