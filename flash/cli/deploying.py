@@ -83,11 +83,13 @@ def deployments(json: Json = False) -> None:
     if not found:
         return console.say("Nothing is deployed. `flash models deploy RUN` serves a checkpoint.")
     rows = [
-        [x.model, x.checkpoint, _state(x), f"{x.requests:,}", f"{x.completion_tokens:,}", x.host, dollars(x.hourly_usd)]
+        [x.model, x.checkpoint, _state(x), f"{x.requests:,}", f"{x.completion_tokens:,}", x.host, _share(x)]
         for x in found
     ]
-    console.print_table(["model", "checkpoint", "state", "requests", "tokens out", "host", "host an hour"], rows)
-    for one in (one for one in found if one.state != "ready"):
+    console.print_table(["model", "checkpoint", "state", "requests", "tokens out", "host", "an hour"], rows)
+    if total := sum(one.hourly_share_usd for one in found):
+        console.say(f"Together they cost {dollars(total)} an hour.")
+    for one in (one for one in found if not one.awake):
         console.say(f"{one.model}: {one.message}")
     console.note(f"Base URL: {found[0].url}", "dim")
 
@@ -198,4 +200,11 @@ def _describe(one: "Deployment") -> None:
 
 
 def _state(one: "Deployment") -> str:
-    return "asleep" if one.state == "ready" and not one.awake else one.state
+    return one.status if one.status and not one.awake else one.state
+
+
+def _share(one: "Deployment") -> str:
+    from flash.core.wording import dollars
+
+    whole = f" of {dollars(one.hourly_usd)}" if one.hourly_usd and one.sharing > 1 else ""
+    return f"{dollars(one.hourly_share_usd)}{whole}"
