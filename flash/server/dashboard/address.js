@@ -6,5 +6,5 @@ export function setTitle(title) {
 
 export function remember(choices) {
   const query = new URLSearchParams(Object.entries(choices).filter(([, value]) => value)).toString();
-  history.replaceState(null, "", `${location.hash.split("?")[0] || "#/"}${query && `?${query}`}`);
+  history.replaceState(history.state, "", `${location.hash.split("?")[0] || "#/"}${query && `?${query}`}`);
 }

@@ -1,6 +1,12 @@
 // Calls the plane's routes with the user's key.
 
-import { key } from "./session.js";
+import { awaited } from "./outage.js";
+import { key as ownKey } from "./session.js";
+
+const PATIENCE_MS = 15_000;
+const FROM_A_PROXY = [502, 503, 504];
+// By path, for those that have run out of time. It doubles, so that an answer which is only slow still comes.
+const longerPatience = new Map();
 
 export class ApiError extends Error {
   constructor(status, message) {
@@ -13,21 +19,39 @@ export class ApiError extends Error {
   }
 }
 
-export async function request(path, { query = {}, body, method = body ? "POST" : "GET", signal } = {}) {
+export async function request(path, { query = {}, body, method = body ? "POST" : "GET", signal, key = ownKey() } = {}) {
   const url = new URL(`../v1${path}`, import.meta.url);
   for (const [name, values] of Object.entries(query)) {
     for (const value of [values].flat()) if (value) url.searchParams.append(name, value);
   }
-  if (!/^[!-~]+$/.test(key() ?? "")) throw new ApiError(401, "that is not a key");
-  const headers = { Authorization: `Bearer ${key()}`, ...(body && { "Content-Type": "application/json" }) };
+  if (!/^[!-~]+$/.test(key ?? "")) throw new ApiError(401, "that is not a key");
+  const headers = { Authorization: `Bearer ${key}`, ...(body && { "Content-Type": "application/json" }) };
   const options = { method, headers, body: body && JSON.stringify(body), signal, cache: "no-store" };
   const response = await fetch(url, options).catch(lost);
   if (response.ok) return response;
   const refusal = await response.json().catch(() => ({}));
-  throw new ApiError(response.status, refusal.detail ?? `the plane answered with status ${response.status}`);
+  const who = FROM_A_PROXY.includes(response.status) ? "the plane is away: its proxy" : "the plane";
+  throw new ApiError(response.status, refusal.detail ?? `${who} answered with status ${response.status}`);
 }
 
-export const call = async (path, options) => (await request(path, options)).json().catch(lost);
+// A whole answer, in a limited time: a connection to a plane that hangs may never close.
+async function fetchJson(path, options = {}) {
+  const patience = longerPatience.get(path) ?? PATIENCE_MS;
+  const deadline = AbortSignal.timeout(patience);
+  const signal = AbortSignal.any([deadline, options.signal].filter(Boolean));
+  const read = async (response) => ({ value: await response.json().catch(lost), headers: response.headers });
+  try {
+    const answer = await awaited(request(path, { ...options, signal }).then(read));
+    longerPatience.delete(path);
+    return answer;
+  } catch (error) {
+    if (!deadline.aborted) throw error;
+    longerPatience.set(path, 2 * patience);
+    throw unanswered();
+  }
+}
+
+export const call = async (path, options) => (await fetchJson(path, options)).value;
 
 export const runPath = (id, part = "") => `/runs/${encodeURIComponent(id)}${part}`;
 
@@ -37,9 +61,9 @@ export async function list(path, most, { query, signal }) {
   let cursor;
   do {
     const limit = Math.min(most - items.length, 1000);
-    const response = await request(path, { query: { ...query, limit, cursor }, signal });
-    items.push(...(await response.json().catch(lost)));
-    cursor = response.headers.get("X-Next-Cursor");
+    const { value, headers } = await fetchJson(path, { query: { ...query, limit, cursor }, signal });
+    items.push(...value);
+    cursor = headers.get("X-Next-Cursor");
   } while (cursor && items.length < most);
   return { items, hasMore: Boolean(cursor) };
 }
@@ -55,6 +79,8 @@ export async function* lines(response) {
   if (rest) yield rest;
 }
 
+const unanswered = () => new ApiError(0, "the plane does not answer");
+
 function lost(error) {
-  throw error.name === "AbortError" ? error : new ApiError(0, "the plane does not answer");
+  throw error.name === "AbortError" ? error : unanswered();
 }

@@ -12,23 +12,27 @@ export class Curves {
   isSketch = false;
   #attempt = null;
   #step = 0;
+  #hasStart = false;
 
   async refresh(run, signal) {
-    if (run.step === this.#step && run.attempts.length === this.#attempt) return false;
+    // The held-out curve's start comes with the first best checkpoint, which may be later than its step.
+    const isStartNew = Boolean(run.best) !== this.#hasStart;
+    if (run.step === this.#step && run.attempts.length === this.#attempt && !isStartNew) return false;
     const sketch = this.#attempt === null && run.step > SKETCHED_ABOVE;
     const fetchAfter = (after) => call(runPath(run.id, "/curves"), { query: { after, sketch }, signal });
-    let answer = await fetchAfter(this.#step);
+    let answer = await fetchAfter(isStartNew ? 0 : this.#step);
     if (answer.after && (answer.stride !== this.stride || answer.attempt !== this.#attempt)) answer = await fetchAfter(0);
     const lines = new Map();
     for (const name of new Set([...this.lines.keys(), ...Object.keys(answer.curves)])) {
       const [old, added] = [this.lines.get(name), answer.curves[name]];
-      const kept = old?.steps.filter((step) => step <= answer.after).length;
+      const kept = answer.after && old?.steps.filter((step) => step <= answer.after).length;
       const joined = LISTS.map((list) => [list, [...(old?.[list].slice(0, kept) ?? []), ...(added?.[list] ?? [])]]);
       const line = { ...Object.fromEntries(joined), stride: answer.stride };
       if (line.steps.length) lines.set(name, line);
     }
     [this.lines, this.stride, this.isSketch] = [lines, answer.stride, sketch];
     [this.#attempt, this.#step] = [answer.attempt, sketch ? 0 : run.step];
+    this.#hasStart = Boolean(run.best);
     return true;
   }
 }

@@ -6,7 +6,7 @@ import { sentence, words } from "./format.js";
 const TONES = {
   good: ["done", "better", "ready", "completed", "awake"],
   bad: ["failed", "worse"],
-  busy: ["running", "provisioning", "starting", "smoke_testing"],
+  busy: ["running", "provisioning", "starting", "waking"],
   warn: ["queued", "no clear change"],
 };
 
@@ -67,6 +67,8 @@ export function confirm(title, text, action) {
   const form = h("form", { method: "dialog" }, h("h2", title), h("p", text), h("div.row.end", buttons));
   const dialog = document.body.appendChild(h("dialog", { "aria-label": title }, form));
   dialog.showModal();
+  // The second click of a double click may land on one of these buttons.
+  form.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
   return new Promise((answer) => {
     dialog.onclose = () => {
       dialog.remove();

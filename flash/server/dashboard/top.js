@@ -13,6 +13,8 @@ const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 const systemTheme = () => (prefersDark.matches ? "dark" : "light");
 root.dataset.theme = localStorage.getItem(THEME) ?? "";
 
+const identity = (me) => `${me.org.name} · ${me.key_name}`;
+
 export function showTop(me, section) {
   prefersDark.onchange = () => showTop(me, section);
   const other = (root.dataset.theme || systemTheme()) === "dark" ? "light" : "dark";
@@ -29,7 +31,7 @@ export function showTop(me, section) {
       button("Skip to the page", () => document.getElementById("page").focus(), { class: "skip" }),
       h("a.brand", { href: "#/", "aria-label": "Flash" }, h("img", { src: "icon.svg", alt: "" }), h("span", "Flash")),
       h("nav.grows", { "aria-label": "Sections" }, me && Object.entries(SECTIONS).map(link)),
-      me?.key_id && h("span.muted.wide-only", `${me.org.name} · ${me.key_name}`),
+      me?.key_id && h("span.muted.clipped.identity", { title: identity(me) }, identity(me)),
       button(capital(other), switchTheme, { class: "quiet", "aria-label": `Switch to the ${other} theme` }),
       me && button("Sign out", signOut, { class: "quiet" }),
     ),

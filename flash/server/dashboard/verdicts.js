@@ -4,6 +4,8 @@ import { h } from "./dom.js";
 import { capital, sentence } from "./format.js";
 import { toneOf } from "./parts.js";
 
+export const LOWER_IS_BETTER = ["loss", "kl"];
+
 export const verdictTone = ({ result, regressions }) => (result === "better" && regressions.length ? "warn" : toneOf(result));
 
 // Its own caveats, and then those of `suites`, each under its name.

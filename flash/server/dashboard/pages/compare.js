@@ -6,8 +6,9 @@ import { Chart, swatch } from "../chart.js";
 import { Curves } from "../curves.js";
 import { fill, h, patch } from "../dom.js";
 import { count, dollars, NONE, number, runTime, shortModel, signed } from "../format.js";
+import { describeCurve } from "../held-out.js";
 import { live } from "../live.js";
-import { describe, headline, inOrder } from "../metrics.js";
+import { headline, inOrder } from "../metrics.js";
 import { badge, button, card, checkbox, empty, isLive, notice, prose, runLink, table } from "../parts.js";
 import { caveatList, verdictTone } from "../verdicts.js";
 
@@ -24,7 +25,10 @@ export async function comparePage(root, context) {
   let comparedFor = "";
   const [tools, chart, body] = [h("div.row.wraps"), new Chart(), h("div.stack")];
   chart.element.classList.add("large");
-  fill(root, h("h1", "Compare runs"), tools, chart.element, body);
+  // By id, why the plane has no such run.
+  const missing = new Map();
+  const absence = h("div", { role: "status" });
+  fill(root, h("h1", "Compare runs"), absence, tools, chart.element, body);
 
   function change(action) {
     action();
@@ -33,15 +37,16 @@ export async function comparePage(root, context) {
   }
 
   function draw() {
-    const names = inOrder(new Set([...curves.values()].flatMap((one) => [...one.lines.keys()])), runs[0] && headline(runs[0]));
+    const names = inOrder(new Set(runs.flatMap((run) => [...(curves.get(run.id)?.lines.keys() ?? [])])), runs[0] && headline(runs[0]));
     const shown = names.includes(metric) ? metric : names[0];
-    const others = recent.filter((run) => !curves.has(run.id));
+    const others = recent.filter((run) => !curves.has(run.id) && !missing.has(run.id));
+    patch(absence, missing.size > 0 && notice("warn", "Left out of the comparison", [...missing.values()].map((why) => h("p", prose(why)))));
     const add = ({ target }) => change(() => curves.set(target.value, new Curves(), (target.value = "")));
     const pick = ({ target }) => change(() => (metric = target.value));
     patch(
       tools,
       h("select", { "aria-label": "Metric", hidden: !shown, onchange: pick },
-        names.map((name) => h("option", { value: name, selected: name === shown }, describe(name).title))),
+        names.map((name) => h("option", { value: name, selected: name === shown }, describeCurve(name, runs).title))),
       h("select", { "aria-label": "Add a run", disabled: !others.length || curves.size >= MOST_COMPARED, onchange: add },
         h("option", { value: "" }, "Add a run…"),
         others.map((run) => h("option", { value: run.id }, `${run.id} · ${run.algorithm.toUpperCase()} · ${shortModel(run.model)}`))),
@@ -50,7 +55,7 @@ export async function comparePage(root, context) {
     );
     const lines = runs.map((run, colour) => ({ name: run.id, colour, ...curves.get(run.id)?.lines.get(shown) }));
     chart.element.hidden = !shown;
-    if (shown) chart.show(describe(shown, runs[0].algorithm), lines.filter((line) => line.steps), smooth);
+    if (shown) chart.show(describeCurve(shown, runs), lines.filter((line) => line.steps), smooth);
     if (!runs.length) return patch(body, empty("Nothing to compare", "Add runs above, or tick them in the list of runs."));
     const remove = (id) => change(() => curves.delete(id));
     const own = card("Results", results(runs, remove));
@@ -74,16 +79,34 @@ export async function comparePage(root, context) {
     comparedFor = state;
   }
 
-  const { items: recent } = await list("/runs", 50, { signal });
-  const refresh = await live(context, async () => {
-    async function load([id, own]) {
+  async function load([id, own]) {
+    try {
       const run = await call(runPath(id), { signal });
       await own.refresh(run, signal);
       return run;
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      missing.set(id, error.message);
+      curves.delete(id);
+      return null;
     }
-    const loaded = await Promise.all([...curves].map(load));
-    await compare(loaded);
-    runs = loaded;
+  }
+
+  async function loadAll() {
+    const loaded = (await Promise.all([...curves].map(load))).filter(Boolean);
+    try {
+      await compare(loaded);
+      return loaded;
+    } catch (error) {
+      // One may have been deleted since it was loaded.
+      if (error.status !== 404 || (await Promise.all([...curves].map(load))).every(Boolean)) throw error;
+      return loadAll();
+    }
+  }
+
+  const { items: recent } = await list("/runs", 50, { signal });
+  const refresh = await live(context, async () => {
+    runs = await loadAll();
     draw();
     if ([...curves.values()].some((one) => one.isSketch)) return 0;
     return runs.some(isLive) ? 2 : 10;

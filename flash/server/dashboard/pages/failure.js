@@ -2,7 +2,7 @@
 
 import { setTitle } from "../address.js";
 import { fill, h } from "../dom.js";
-import { restartAdvice } from "../live.js";
+import { restartAdvice } from "../outage.js";
 import { button, empty, prose } from "../parts.js";
 
 const home = () => h("a.button", { href: "#/" }, "All runs");
@@ -12,7 +12,7 @@ export function failure(error, retry) {
   const title = error.status === 404 ? "Not found" : "This page cannot be shown";
   setTitle(title);
   const actions = h("div.row", error.status !== 404 && button("Try again", retry, { class: "primary" }), home());
-  return h("div", { role: "alert" }, empty(title, [prose(error.message), restartAdvice(error)], actions));
+  return h("div", { role: "alert" }, empty(title, [prose(error.message), restartAdvice(error), error.isPassing && " This page keeps trying."], actions));
 }
 
 export function unknownPage(root) {

@@ -5,7 +5,8 @@ import { call, runPath } from "../api.js";
 import { fill, h, patch } from "../dom.js";
 import { ago, moment } from "../format.js";
 import { live } from "../live.js";
-import { badge, button, confirm, isLive, notice, prose, runAddress } from "../parts.js";
+import { badge, isLive, runAddress } from "../parts.js";
+import { runActions } from "../run/actions.js";
 import { detailsTab } from "../run/details.js";
 import { logTab } from "../run/log.js";
 import { notices } from "../run/notices.js";
@@ -27,34 +28,30 @@ const TABS = new Map([
 export async function runPage(root, context) {
   const [id, tab = ""] = context.params;
   if (!TABS.has(tab)) return unknownPage(root);
-  const [head, refusal, body] = [h("div.stack"), h("div", { role: "alert" }), h("div.stack")];
-  const update = TABS.get(tab)[1](body, { ...context, refresh: () => refresh() });
-  fill(root, refusal, head, body);
-
-  async function cancel() {
-    if (!(await confirm(`Cancel ${id}?`, "It saves the step that it is on, and can be resumed.", "Cancel the run"))) return;
-    const refused = (error) => fill(refusal, notice("bad", "The run was not cancelled", h("p", prose(error.message))));
-    await call(runPath(id, "/cancel"), { method: "POST" }).then(() => fill(refusal), refused);
-    refresh();
-  }
+  const head = h("div.stack");
+  const body = h("div.stack");
+  const own = { ...context, refresh: () => refresh() };
+  const update = TABS.get(tab)[1](body, own);
+  const actions = runActions(id, own);
+  fill(root, actions.element, head, body);
 
   const refresh = await live(context, async () => {
     const run = await call(runPath(id), { signal: context.signal });
     setTitle(`${id} ${run.state}`);
-    const mayCancel = !run.ended_at && context.me.scope !== "read";
-    patch(head, heading(run, mayCancel && cancel), tabs(run, tab), notices(run, tab));
+    actions.see(run);
+    patch(head, heading(run, actions.cancelButton(run)), tabs(run, tab), notices(run, tab, actions.resumeButton(run)));
     if (await update(run)) return 0;
     return isLive(run) ? 1 : 10;
   });
 }
 
-function heading(run, cancel) {
+function heading(run, cancelButton) {
   const submitted = h("time", { title: moment(run.created_at) }, `submitted ${ago(run.created_at)}`);
-  const facts = [run.algorithm.toUpperCase(), " on ", run.model, run.project && ` · ${run.project}`, " · ", submitted];
+  const facts = [run.algorithm === "serve" ? "Serves adapters of " : `${run.algorithm.toUpperCase()} on `, run.model, run.project && ` · ${run.project}`, " · ", submitted];
   const actions = [
     /^https?:\/\//.test(run.wandb_url) && h("a.button", { href: run.wandb_url, target: "_blank", rel: "noreferrer" }, "W&B"),
     h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"),
-    cancel && button("Cancel run", cancel),
+    cancelButton,
   ];
   const title = h("div.row.grows", h("h1.id", run.id), badge(run.state));
   return h("div", h("div.row.wraps", title, h("div.row", actions)), h("p.muted.facts", facts));

@@ -5,7 +5,8 @@ import { call, list } from "../api.js";
 import { fill, h, patch } from "../dom.js";
 import { ago, count, counted, dollars, moment, NONE, number, shortModel } from "../format.js";
 import { live } from "../live.js";
-import { badge, bar, button, choices, command, empty, isLive, runLink, table, tile, toneOf } from "../parts.js";
+import { badge, bar, button, choices, command, empty, isLive, runLink, table, toneOf } from "../parts.js";
+import { fetchUsage, spendingTiles } from "../spending.js";
 import { verdictTone } from "../verdicts.js";
 import { MOST_COMPARED } from "./compare.js";
 
@@ -16,14 +17,16 @@ export async function runsPage(root, context) {
   setTitle("Runs");
   const { signal } = context;
   const query = { state: context.query.get("state") ?? "", project: context.query.get("project") ?? "" };
-  const chosen = new Set();
+  // The ticks, and how many runs are listed, outlast a visit to another page.
+  const kept = (context.memory.runs ??= { chosen: new Set(), most: PAGE });
+  const { chosen } = kept;
   const [tiles, tools, body] = [h("div.tiles"), h("div.row.wraps"), h("div.stack")];
-  let [most, runs] = [PAGE, null];
+  let runs = null;
   fill(root, h("h1", "Runs"), tiles, tools, body);
 
   function filter(change) {
     remember(Object.assign(query, change));
-    most = PAGE;
+    kept.most = PAGE;
     refresh();
   }
 
@@ -41,13 +44,14 @@ export async function runsPage(root, context) {
     const pick = (project) => h("option", { value: project, selected: project === query.project }, project || "All projects");
     const onchange = (event) => filter({ project: event.target.value });
     const compare = () => (location.hash = `#/compare?runs=${[...chosen]}`);
-    const showMore = () => refresh((most += PAGE));
+    const showMore = () => refresh((kept.most += PAGE));
     tools.hidden = !isFiltered && !runs.items.length;
     patch(
       tools,
       choices("State", STATES, query.state, (state) => filter({ state })),
       h("select", { "aria-label": "Project", hidden: !projects.length, onchange }, ["", ...projects].map(pick)),
       h("span.grows"),
+      button("Untick all", () => draw(chosen.clear()), { class: "quiet", hidden: !chosen.size }),
       button(chosen.size ? `Compare ${counted(chosen.size, "run")}` : "Tick runs to compare", compare, {
         class: chosen.size && "primary",
         disabled: !chosen.size,
@@ -60,11 +64,9 @@ export async function runsPage(root, context) {
 
   const projects = (await list("/projects", 1000, { signal })).items.map((project) => project.name);
   const refresh = await live(context, async () => {
-    // From now on, so that it lists the open machines without adding up the whole ledger.
-    const usage = call("/usage", { query: { since: new Date().toISOString() }, signal });
-    const answers = await Promise.all([list("/runs", most, { query, signal }), call("/me", { signal }), usage]);
-    runs = answers[0];
-    patch(tiles, spending(answers[1].org, answers[2].open_machines));
+    const [listed, me, usage] = await Promise.all([list("/runs", kept.most, { query, signal }), call("/me", { signal }), fetchUsage(signal)]);
+    runs = listed;
+    patch(tiles, spendingTiles(usage, me.org));
     draw();
     return runs.items.some(isLive) ? 2 : 5;
   });
@@ -85,16 +87,6 @@ function cells(run) {
     verdict ? [result(verdict), h("small", change)] : NONE,
     dollars(run.cost_usd),
     h("time.muted", { datetime: run.created_at, title: moment(run.created_at) }, ago(run.created_at)),
-  ];
-}
-
-function spending({ spent_usd: spent, monthly_budget_usd: budget, gpus_in_use: gpus, max_gpus: mostGpus }, machines) {
-  const rate = machines.reduce((sum, one) => sum + one.hourly_usd, 0);
-  const used = budget !== null && bar(spent, budget, "Budget", spent > 0.9 * budget && "bad");
-  return [
-    tile("Spent this month", dollars(spent), budget === null ? "No budget is set" : `of ${dollars(budget)}`, used),
-    tile("Spending now", [dollars(rate), h("small", " an hour")], "On training and serving"),
-    tile("Machines open", count(machines.length), mostGpus === null ? "No limit is set" : `${gpus} of ${counted(mostGpus, "GPU")}`),
   ];
 }
 

@@ -3,17 +3,15 @@
 import { setTitle } from "../address.js";
 import { h } from "../dom.js";
 import { command, notice } from "../parts.js";
-import { keep } from "../session.js";
 
-export function signIn(wasRefused, proceed) {
+export function signIn(wasRefused, offer) {
   setTitle("Sign in");
   // No `name`: nothing of this form can then end up in an address.
   const key = h("input", { id: "key", type: "password", required: true, autofocus: true, autocomplete: "current-password" });
   const lasting = h("input", { type: "checkbox" });
   function onsubmit(event) {
     event.preventDefault();
-    keep(key.value.trim(), lasting.checked);
-    proceed();
+    offer(key.value.trim(), lasting.checked);
   }
   const form = h(
     "form.card.stack.sign-in",
@@ -27,4 +25,9 @@ export function signIn(wasRefused, proceed) {
     command("flash dashboard"),
   );
   return h("div", form);
+}
+
+export function refusedLink({ org }) {
+  const text = `It is wrong, or was revoked. You are still signed in to ${org.name}.`;
+  return h("div.refused-link", { role: "alert" }, notice("warn", "The plane refused the link's key", h("p", text)));
 }

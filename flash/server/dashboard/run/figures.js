@@ -1,15 +1,16 @@
-// A run's four headline figures.
+// A run's headline figures.
 
 import { h } from "../dom.js";
 import { capital, count, counted, dollars, duration, machine, NONE, number, runTime, signed } from "../format.js";
+import { direction } from "../held-out.js";
 import { describe, headline } from "../metrics.js";
 import { bar, runAddress, tile, toneOf } from "../parts.js";
 import { caveatList, verdictTone } from "../verdicts.js";
 
-export const figures = (run) => [progress(run), result(run), time(run), cost(run)];
+export const figures = (run) => [run.algorithm !== "serve" && [progress(run), result(run)], time(run), cost(run)];
 
 export function bestCheckpoint({ id, verdict, best: { step, metric, score, start, cases } }) {
-  const scores = `${metric} ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
+  const scores = `${metric} (${direction(metric)}) ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
   const choice = h("p.muted", "The best checkpoint, ", h("code", `${id}/best`), `, is that of step ${count(step)}: ${scores}`);
   return [choice, verdict?.best && bestVerdict(id, verdict.best)];
 }

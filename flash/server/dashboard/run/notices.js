@@ -5,7 +5,6 @@ import { capital, count, words } from "../format.js";
 import { command, notice, prose, runAddress } from "../parts.js";
 import { caveatList } from "../verdicts.js";
 
-const CAPS = { cost_cap: " --max-cost-usd X", time_cap: " --max-wall-seconds N" };
 const WARNINGS = new Map([
   ["no_signal", "Most groups have no signal"],
   ["cut_off", "Completions are cut off"],
@@ -16,11 +15,11 @@ const WARNINGS = new Map([
   ["no_verdict", "The run ended without a verdict"],
 ]);
 
-export function notices(run, tab) {
+export function notices(run, tab, resumeButton) {
   return [
     run.waiting && notice("warn", "Waiting for a machine", h("p", prose(run.waiting))),
-    run.state === "failed" && failed(run, tab),
-    run.state === "cancelled" && !tab && notice("", "Cancelled", h("p", "It can go on from its latest checkpoint."), resume(run)),
+    run.state === "failed" && failed(run, tab, resumeButton),
+    run.state === "cancelled" && run.recovery && notice("", "Cancelled", nextStep(run, resumeButton)),
     !tab && run.verdict && caveats(run.verdict),
     !tab && run.warnings.map(warning),
   ];
@@ -37,12 +36,15 @@ function warning({ code, step, text, keys }) {
   return notice("warn", title, h("p", prose(text)), advice);
 }
 
-function failed(run, tab) {
+// The cause comes first, then what can be done, and last the traceback, which can be long.
+function failed(run, tab, resumeButton) {
   const log = tab !== "log" && h("a", { href: runAddress(run.id, "log") }, "Read the log");
-  return notice("bad", capital(words(run.reason ?? "failed")), h("p.text", run.message && prose(run.message), " ", log), resume(run));
+  const cause = run.recovery?.cause;
+  const why = cause ? h("p.text", h("code", cause), " ", log) : h("p.text", run.message && prose(run.message), " ", log);
+  const traceback = cause && h("details", h("summary", "The whole error"), h("div.text.traceback", run.message));
+  return notice("bad", capital(words(run.reason ?? "failed")), why, nextStep(run, resumeButton), traceback);
 }
 
-// A run keeps its own copy of the spec and the environment, so a fault in those takes a new run.
-function resume(run) {
-  return run.reason !== "bad_input" && run.algorithm !== "serve" && command(`flash runs resume ${run.id}${CAPS[run.reason] ?? ""}`);
+function nextStep({ recovery }, resumeButton) {
+  return recovery && [h("p", prose(recovery.advice)), recovery.resume && h("div.row.wraps.next-step", resumeButton, command(recovery.resume))];
 }

@@ -4,7 +4,8 @@ import { Chart } from "../chart.js";
 import { Curves } from "../curves.js";
 import { fill, h, patch } from "../dom.js";
 import { count } from "../format.js";
-import { describe, headline, inOrder } from "../metrics.js";
+import { describeCurve } from "../held-out.js";
+import { headline, inOrder } from "../metrics.js";
 import { checkbox, empty } from "../parts.js";
 import { bestCheckpoint, figures } from "./figures.js";
 
@@ -22,7 +23,7 @@ export function overviewTab(root, { signal }) {
     for (const name of shown) if (!charts.has(name)) charts.set(name, new Chart());
     const elements = shown.map((name) => charts.get(name).element);
     if (elements.length !== grid.children.length || elements.some((one, at) => one !== grid.children[at])) fill(grid, elements);
-    for (const name of shown) charts.get(name).show(describe(name, run.algorithm), [curves.lines.get(name)], smooth);
+    for (const name of shown) charts.get(name).show(describeCurve(name, [run]), [curves.lines.get(name)], smooth);
 
     const thinned = curves.isSketch
       ? `This is one step in ${count(curves.stride)}. The others are being read…`
@@ -30,7 +31,7 @@ export function overviewTab(root, { signal }) {
     const toggle = checkbox("Smooth", smooth, (checked) => draw(run, (smooth = checked)));
     grid.ariaBusy = String(curves.isSketch);
     patch(tools, shown.length > 0 && [h("h2", "Curves"), h("span.muted.grows", thinned), toggle]);
-    const flat = names.filter(isFlat).map((name) => describe(name).title.toLowerCase());
+    const flat = names.filter(isFlat).map((name) => describeCurve(name, [run]).title.toLowerCase());
     patch(foot, flat.length > 0 && !curves.isSketch && h("p.muted", `Zero at every step: ${flat.join(", ")}.`));
   }
 

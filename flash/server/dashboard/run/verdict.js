@@ -7,10 +7,9 @@ import { capital, count, counted, number, signed } from "../format.js";
 import { message, text } from "../messages.js";
 import { badge, button, choices, empty, prose } from "../parts.js";
 import { scale } from "../scales.js";
-import { caveatList, verdictTone } from "../verdicts.js";
+import { caveatList, LOWER_IS_BETTER, verdictTone } from "../verdicts.js";
 
 const PAGE = 20;
-const LOWER_IS_BETTER = ["loss", "kl"];
 const CHANGES = ["better", "worse", "same"];
 const KINDS = [...CHANGES, "unscored", "unfinished", "crashed"];
 
