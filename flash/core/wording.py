@@ -8,7 +8,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def dollars(usd: float) -> str:
-    return f"${usd:,.2f}" if usd == 0 or usd >= 0.01 else f"${usd:.4f}"
+    """Half a cent goes up, however the sum was formed. The dashboard's format.js does the same."""
+    nudged = usd + 1e-9
+    return f"${nudged:,.2f}" if usd == 0 or nudged >= 0.01 else f"${nudged:.4f}"
 
 
 def duration(seconds: float) -> str:

@@ -38,7 +38,7 @@ _PARTS_OF_RUNS = (
 _NEEDED = (*_RUN_FIELDS, "org", "serves", "allowance", "counted_from")
 _SHOWN = (one for one in RunRow.__table__.c if one.key in _NEEDED)
 _SAVED_STEPS = (
-    select(CheckpointRow.run_id, func.max(CheckpointRow.step))
+    select(CheckpointRow.run_id, func.max(CheckpointRow.step).label("step"))
     .where(CheckpointRow.run_id.in_(bindparam("runs", expanding=True)))
     .group_by(CheckpointRow.run_id)
 )
@@ -85,7 +85,7 @@ def view_run(run: RunRow, now: datetime) -> Run:
 def _view_all(session: Session, runs: Sequence[RunRow], now: datetime) -> list[Run]:
     stopped = [run for run in runs if has_recovery(run)]
     found = session.execute(_SAVED_STEPS, {"runs": [run.id for run in stopped]}).all() if stopped else []
-    saved_steps = {run_id: step for run_id, step in found}
+    saved_steps = {row.run_id: row.step for row in found}
     recoveries = {run.id: recovery_of(session, run, saved_steps.get(run.id, 0), now) for run in stopped}
     return [_view_run(run, recoveries.get(run.id), now) for run in runs]
 

@@ -14,9 +14,11 @@ export function number(value, digits = 4) {
 
 export const signed = (value, digits) => (value > 0 ? "+" : "") + number(value, digits);
 
+// Half a cent goes up, however the sum was formed.
 export function dollars(usd) {
-  const digits = usd === 0 || usd >= 0.01 ? 2 : 4;
-  return `$${usd.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+  const nudged = usd + 1e-9;
+  const digits = usd === 0 || nudged >= 0.01 ? 2 : 4;
+  return `$${nudged.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
 export function duration(seconds) {

@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+import pytest
+
+from tests.browser import chromium, watched_page
+from tests.plane import World, cloud
+from tests.served import Command, Served
+from tests.staged import MARKUP
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def stage(browser, tmp_path):
+    world = World(tmp_path, cloud(), shared=True)
+    key = world.user.post("/keys", json={"name": MARKUP, "scope": "write"}).json()
+    with Served(world) as served, watched_page(browser, served.url, key["key"]) as page:
+
+        def visit(place):
+            page.goto(f"{served.url}/dashboard/#key={key['key']}&to={place}")
+
+        yield SimpleNamespace(world=world, served=served, page=page, key=key, visit=visit)
+
+
+@pytest.fixture
+def terminal(stage, capsys, monkeypatch, tmp_path):
+    """The command, on the stage's plane."""
+    monkeypatch.setenv("FLASH_DATA_DIR", str(tmp_path / "user"))
+    monkeypatch.setenv("FLASH_API_URL", stage.served.url)
+    monkeypatch.setenv("FLASH_API_KEY", stage.key["key"])
+    return Command(capsys, monkeypatch)

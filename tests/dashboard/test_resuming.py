@@ -1,0 +1,123 @@
+"""A run that failed or was cancelled: its cause, the next step, and the Resume button."""
+
+from playwright.sync_api import expect
+
+from tests.browser import PHONE, assert_fits, watched_page
+from tests.command import write_spec
+from tests.plane import ended
+from tests.staged import Staged
+
+BROKEN_REWARD = """
+import json
+from flash.envs import EnvironmentSingleTurn
+
+class Parsed(EnvironmentSingleTurn):
+    dataset = [{"input": f"row {number}"} for number in range(20)]
+
+    def score_response(self, example, response_text):
+        return json.loads("not " + response_text)
+
+def load_environment():
+    return Parsed()
+"""
+JUDGE_IS_DOWN = """scoring failed for 8 of the last 8 answers. The latest:
+Traceback (most recent call last):
+  File "judged.py", line 7, in score_response
+    return ask(response_text)
+httpx.ConnectError: refused"""
+
+
+def resume_button(page):
+    return page.get_by_role("button", name="Resume", exact=True)
+
+
+def test_a_reward_that_fails_in_a_library_shows_its_cause_first_and_no_resume(browser, flash, tiny_model, tmp_path):
+    (tmp_path / "parsed.py").write_text(BROKEN_REWARD)
+    spec = write_spec(tmp_path, tiny_model, "grpo", {"id": "parsed.py"}, max_completion_tokens=2, eval_examples=0)
+    run = flash.train(spec, "--force", code=1)["id"]
+    cause = "parsed.py line 9: json.decoder.JSONDecodeError: Expecting value"
+    shown = flash("runs", "status", run).stdout
+    assert shown.splitlines()[1].startswith(f"scoring_failed: {cause}")
+    assert "Mend the reward" in shown and "resume" not in shown
+    plane = flash.json("server", "status")
+    with watched_page(browser, plane["url"], plane["api_key"]) as page:
+        page.set_viewport_size(PHONE)
+        page.goto(f"{plane['url']}/dashboard/#key={plane['api_key']}&to=/runs/{run}")
+        expect(page.get_by_text(cause)).to_be_in_viewport()
+        expect(page.get_by_text("Mend the reward")).to_be_in_viewport()
+        expect(page.locator("main")).not_to_contain_text("resume", ignore_case=True)
+        page.get_by_text("The whole error").click()
+        expect(page.locator(".traceback")).to_contain_text("raw_decode")
+        assert_fits(page)
+
+
+def test_resume_is_offered_only_where_it_can_work(stage, terminal):
+    page = stage.page
+    bug = JUDGE_IS_DOWN.replace("httpx.ConnectError", "KeyError")
+    endings = [
+        ("scoring_failed", JUDGE_IS_DOWN, True, "It can go on from its checkpoint of step 1. Steps up to 2 are"),
+        ("scoring_failed", bug, False, "train.init_from_adapter="),
+        ("bad_input", "row 3 is empty", False, "start a new run"),
+        ("trainer_crashed", "RuntimeError: CUDA error", True, "checkpoint of step 1"),
+        ("completed", "", False, "done"),
+    ]
+    for reason, message, is_offered, words in endings:
+        run = Staged(stage.world).step([{"reward": 0}]).save(1, []).step([{"reward": 0}], first=2)
+        run.send({"kind": "ended", "reason": reason, "message": message})
+        stage.visit(f"/runs/{run.id}")
+        expect(page.locator("h1")).to_have_text(run.id)
+        expect(page.locator("main")).to_contain_text(words)
+        assert resume_button(page).count() == is_offered
+        shown = terminal("runs", "status", run.id).stdout
+        assert words in shown and ("Go on:" in shown) == is_offered
+        assert stage.world.user.get("/runs").json()[0]["recovery"] == stage.world.get(run.id)["recovery"]
+
+
+def test_a_run_that_is_cancelled_before_its_first_step_resumes_from_the_beginning_and_only_once(stage, terminal):
+    page, run = stage.page, stage.world.start()
+    stage.visit(f"/runs/{run}")
+    page.get_by_role("button", name="Cancel run").dblclick()
+    expect(page.get_by_role("dialog")).to_contain_text("It has taken no step yet")
+    page.get_by_role("button", name="Cancel the run").click()
+    advice = "It has no checkpoint, so resuming starts it from the beginning."
+    expect(page.locator(".notice")).to_contain_text(advice)
+    assert advice in terminal("runs", "status", run).stdout
+    resume_button(page).dblclick()
+    expect(page.locator("h1 + .badge")).to_have_text("queued")
+    expect(page.locator(".notice")).to_have_count(0)
+    assert len(stage.served.seen(f"POST /v1/runs/{run}/resume")) == 1
+
+
+def test_a_refused_resume_says_why_and_a_read_key_has_no_button(stage):
+    page, run = stage.page, Staged(stage.world).send(ended("trainer_crashed"))
+    reader = stage.world.user.post("/keys", json={"name": "looks", "scope": "read"}).json()["key"]
+    page.goto(f"{stage.served.url}/dashboard/#key={reader}&to=/runs/{run.id}")
+    expect(page.get_by_text(f"flash runs resume {run.id}")).to_be_visible()
+    assert resume_button(page).count() == 0
+
+    def finish_it_first(route):
+        stage.world.user.post(f"/runs/{run.id}/resume")
+        run.attend()
+        run.send(ended("completed"))
+        route.continue_()
+
+    stage.visit(f"/runs/{run.id}")
+    page.route("**/resume", finish_it_first)
+    resume_button(page).click()
+    expect(page.locator("h1 + .badge")).to_have_text("done")
+    expect(page.get_by_role("alert")).to_contain_text(f"The run was not resumed{run.id} is done")
+
+
+def test_a_run_over_its_budget_can_be_resumed_once_there_is_more(stage):
+    page, world = stage.page, stage.world
+    world.user.patch("/orgs/default", json={"monthly_budget_usd": 0.7})
+    run = Staged(world)
+    world.wait(700, every=10, worker=run.worker)
+    assert world.get(run.id)["reason"] == "over_budget"
+    stage.visit(f"/runs/{run.id}")
+    expect(page.get_by_text("once the monthly budget is raised")).to_be_visible()
+    assert resume_button(page).count() == 0
+    world.user.patch("/orgs/default", json={"monthly_budget_usd": 100})
+    page.reload()
+    resume_button(page).click()
+    expect(page.locator("h1 + .badge")).to_have_text("queued")
