@@ -1,5 +1,8 @@
 """nginx on loopback in front of some replicas, set up as the manual says, with a self-signed certificate."""
 
+import grp
+import os
+import pwd
 import re
 import ssl
 import subprocess
@@ -44,7 +47,8 @@ class Nginx:
         assert (upstreams, listeners) == (len(replicas), 1)
         site = site.replace("/etc/ssl", str(self._folder))
         temp = "".join(f"{name}_temp_path {self._folder / name};\n" for name in _TEMP_FOLDERS)
-        one_process = f"daemon off; master_process off; pid {self._folder / 'pid'};"
+        user = f"user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};"
+        one_process = f"{user} daemon off; master_process off; pid {self._folder / 'pid'};"
         return f"{one_process}\nevents {{}}\nhttp {{\naccess_log {self._folder / 'access.log'};\n{temp}{site}}}\n"
 
     def _is_up(self):

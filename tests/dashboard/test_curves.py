@@ -62,7 +62,7 @@ def test_the_held_out_curve_starts_before_training_and_is_named_with_its_directi
     best = {"step": 2, "metric": metric, "score": 9, "start": 2, "cases": 9}
     run.send(stage.world.saved(2, run.worker) | {"best": best})
     held_out = chart(page, f"Held-out {metric}")
-    expect(held_out).to_contain_text(f"{direction} is better")
+    expect(held_out).to_contain_text(f"{direction.title()} is better")
     run.step([{"loss": 9}, {"loss": 9, "held_out": 9}], first=3)
     expect(held_out.locator("output")).to_have_text("9step 4")
     assert len(held_out.locator("polyline").get_attribute("points").split()) == 3
@@ -70,7 +70,7 @@ def test_the_held_out_curve_starts_before_training_and_is_named_with_its_directi
     expect(held_out.locator("output")).to_have_text("2step 0")
 
     stage.visit(f"/compare?runs={run.id}%26metric=held_out")
-    expect(page.locator(".chart.large")).to_contain_text(f"Held-out {metric}From before training; {direction}")
+    expect(page.locator(".chart.large")).to_contain_text(f"Held-out {metric}{direction.title()} is better")
     name = f"held-out {metric} ({direction} is better)"
     assert name in terminal("runs", "status", run.id).stdout
     assert name in terminal("runs", "compare", run.id, "--metric", "held_out").stdout

@@ -50,7 +50,7 @@ function heading(run, cancelButton) {
   const facts = [run.algorithm === "serve" ? "Serves adapters of " : `${run.algorithm.toUpperCase()} on `, run.model, run.project && ` · ${run.project}`, " · ", submitted];
   const actions = [
     /^https?:\/\//.test(run.wandb_url) && h("a.button", { href: run.wandb_url, target: "_blank", rel: "noreferrer" }, "W&B"),
-    h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"),
+    run.algorithm !== "serve" && h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"),
     cancelButton,
   ];
   const title = h("div.row.grows", h("h1.id", run.id), badge(run.state));

@@ -41,8 +41,7 @@ export function runActions(id, { me, signal, refresh }) {
   }
 
   function cancelButton(run) {
-    const effect = run.step ? "It saves the step that it is on, and can be resumed." : "It has taken no step yet. It can be resumed later.";
-    return mayAct && !run.ended_at && button("Cancel run", () => act(CANCEL, () => confirm(`Cancel ${id}?`, effect, "Cancel the run")));
+    return mayAct && !run.ended_at && button("Cancel run", () => act(CANCEL, () => confirm(`Cancel ${id}?`, effectOfCancelling(run), "Cancel the run")));
   }
 
   const resumeButton = (run) => mayAct && Boolean(run.recovery?.resume) && button("Resume", () => act(RESUME), { class: "primary" });
@@ -55,4 +54,9 @@ export function runActions(id, { me, signal, refresh }) {
   }
 
   return { element, cancelButton, resumeButton, see };
+}
+
+function effectOfCancelling({ algorithm, step }) {
+  if (algorithm === "serve") return "Its deployments sleep, and the next request to one of them starts another machine.";
+  return step ? "It saves the step that it is on, and can be resumed." : "It has taken no step yet. It can be resumed later.";
 }
