@@ -23,14 +23,14 @@ $(INSTALLED): pyproject.toml requirements/$(LOCK).txt
 	@echo "Installed. To use the flash command: source .venv/bin/activate"
 
 # Programs that some tests start, and are skipped without.
-TOOLS := kubernetes-server=1.34 etcd docker-compose postgresql=18 minio-server jq
-tools: .tools/bin/minio
+TOOLS := kubernetes-server=1.34 etcd docker-compose postgresql=18 minio-server jq nginx
+tools: .tools/bin/nginx
 	@# conda-forge has no Chromium.
 	@command -v chromium > /dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && \
 		apt-get install -qq --yes --no-install-recommends chromium fonts-dejavu-core > /dev/null; } || \
 		echo "The dashboard's tests need Chromium: install your system's, or run: $(BIN)/playwright install chromium"
 
-.tools/bin/minio:
+.tools/bin/nginx:
 	@command -v micromamba > /dev/null || { echo "make tools needs micromamba, to install from conda-forge: $(TOOLS)"; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge $(TOOLS)
 
