@@ -114,12 +114,17 @@ def metrics(run: RunId, json: Json = False) -> None:
     from flash.cli import console
     from flash.cli.embedded import connect
 
-    steps = connect().metrics(run)
+    client = connect()
+    steps = client.metrics(run)
     if json:
         console.print_json(steps)
     elif not steps:
         console.say(f"{run} has taken no step.")
     else:
+        best = client.run(run).best
+        if best and best.start is not None:
+            console.note(f"`held out` is the {best.name}. Step 0 is before training.", "dim")
+            steps = [{"step": 0, "held_out": best.start}, *steps]
         measured = dict.fromkeys(name for step in steps for name, value in step.items() if value is not None)
         names = [name for name in _METRIC_HEADINGS if name in measured]
         names += [name for name in measured if name.startswith(CURVE_PREFIX)]

@@ -1,15 +1,16 @@
-// A run's four headline figures.
+// A run's headline figures.
 
 import { h } from "../dom.js";
 import { capital, count, counted, dollars, duration, machine, NONE, number, runTime, signed } from "../format.js";
+import { direction } from "../held-out.js";
 import { describe, headline } from "../metrics.js";
 import { bar, runAddress, tile, toneOf } from "../parts.js";
 import { caveatList, verdictTone } from "../verdicts.js";
 
-export const figures = (run) => [progress(run), result(run), time(run), cost(run)];
+export const figures = (run) => [run.algorithm !== "serve" && [progress(run), result(run)], time(run), cost(run)];
 
 export function bestCheckpoint({ id, verdict, best: { step, metric, score, start, cases } }) {
-  const scores = `${metric} ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
+  const scores = `${metric} (${direction(metric)}) ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
   const choice = h("p.muted", "The best checkpoint, ", h("code", `${id}/best`), `, is that of step ${count(step)}: ${scores}`);
   return [choice, verdict?.best && bestVerdict(id, verdict.best)];
 }
@@ -56,11 +57,13 @@ function time(run) {
 function cost({ cost_usd: total, teacher_usd: teacher, attempts, caps }) {
   const [quote, cap, spent] = [attempts[0]?.quoted_usd, caps.max_cost_usd, total - teacher];
   const isFree = attempts.length > 0 && attempts.every((attempt) => !attempt.hourly_usd);
+  const rate = attempts.find((attempt) => attempt.state !== "ended")?.hourly_usd;
   const notes = [
-    quote ? `${Math.round((100 * spent) / quote)}% of the ${dollars(quote)} quote` : isFree ? "Your own machine is free" : "No quote",
+    rate && `${dollars(rate)} an hour`,
+    quote ? `${Math.round((100 * spent) / quote)}% of the ${dollars(quote)} quote` : isFree ? "Your own machine is free" : "no quote",
     teacher && `${dollars(teacher)} for the teacher`,
     cap && `capped at ${dollars(cap)}${caps.cost_is_default ? " by default" : ""}`,
   ];
   const against = quote > 0 && bar(spent, quote, "Cost against the quote", spent > quote && "warn");
-  return tile("Cost", dollars(total), notes.filter(Boolean).join(" · "), against);
+  return tile("Cost", dollars(total), capital(notes.filter(Boolean).join(" · ")), against);
 }
