@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import flash
 from flash import __version__
 from flash.client import Client
 from flash.providers.isolation import can_hide_files
@@ -40,7 +41,14 @@ def opens(path):
         return False
     return True
 
-def load_environment(member, data, report):
+def changes(path):
+    try:
+        open(path, "ab").close()
+    except OSError:
+        return False
+    return True
+
+def load_environment(member, data, report, hub, installed):
     seen, chain = [], [os.getpid()]
     while chain[-1] != member:
         chain.append(int(read(f"/proc/{chain[-1]}/stat").rpartition(")")[2].split()[1]))
@@ -50,9 +58,12 @@ def load_environment(member, data, report):
     for root in (data, f"/proc/{member}/root{data}", os.path.join(os.path.dirname(data), "link")):
         seen.append(read(f"{root}/pool/box/key.json"))
     seen += [read(file) for file in pathlib.Path(data).rglob("*") if file.suffix in ("", ".json")]
+    seen += [read(f"{hub}/token"), read(f"{hub}/hub/models--private/weights")]
     (pathlib.Path.home() / "note").write_text("its home works")
     found = {"text": "\\n".join(seen), "memory": [opens(f"/proc/{pid}/mem") for pid in chain[-2:]]}
     found["note"] = read(pathlib.Path.home() / "note")
+    targets = [installed, f"{data}/pool/box/machines/other.1/secrets.json", f"{os.environ['HF_HOME']}/model"]
+    found["changes"] = [changes(path) for path in targets]
     pathlib.Path(report).write_text(json.dumps(found))
     time.sleep(600)
 """
@@ -137,13 +148,17 @@ UNPRIVILEGED = pytest.param(
 @needs_landlock
 @pytest.mark.parametrize("prefix", [pytest.param([], id="as it is", marks=pytest.mark.slow), UNPRIVILEGED])
 def test_another_organisations_code_finds_no_key_and_no_token(plane, tmp_path, tiny_model, prefix):
-    world, data, report = plane.world, tmp_path / "member", tmp_path / "report.json"
+    world, data, report = plane.world, tmp_path / "member", tmp_path / "out/report.json"
+    report.parent.mkdir()
     write_files(data, {"pool/box/machines/other.1/secrets.json": "another run's secret"})
     (tmp_path / "link").symlink_to(data)
     acme = world.user.post("/orgs", json={"name": "acme"}).json()["admin_key"]["key"]
     given = {"FLASH_API_KEY": plane.operator, "COPY": plane.operator, "HF_TOKEN": "the member's hub token"}
-    with joined(plane, data, prefix, **given) as member:
-        params = {"member": member.pid, "data": str(data), "report": str(report)}
+    cached = {"token": "the user's hub login", "hub/models--private/weights": "the operators' private model"}
+    hub = str(write_files(tmp_path / "hub", cached))
+    with joined(plane, data, prefix, HF_HOME=hub, HF_HUB_OFFLINE="0", **given) as member:
+        params = {"member": member.pid, "data": str(data), "report": str(report), "hub": hub}
+        params["installed"] = flash.__file__
         environment = {"id": str(write_files(tmp_path / "nosy", {"environment.py": NOSY})), "params": params}
         spec = {"model": str(tiny_model), "algorithm": "grpo", "environment": environment, "gpu": {"provider": "pool"}}
         client = Client(plane.url, acme)
@@ -160,9 +175,10 @@ def test_another_organisations_code_finds_no_key_and_no_token(plane, tmp_path, t
         tokens = {one.headers["authorization"].split()[1] for one in plane.seen("POST /pool/polls")}
         tokens |= {one.headers["authorization"].split()[1] for one in plane.seen("GET /worker/assignment")}
         assert len(tokens) == 2 and "flash.train" in found["text"] and found["note"] == "its home works"
-        for secret in (*given.values(), key, *tokens, "another run's secret"):
+        for secret in (*given.values(), *cached.values(), key, *tokens, "another run's secret"):
             assert secret not in found["text"]
         assert found["memory"] == [False, False]
+        assert found["changes"] == [False, False, True] and (data / "hub/acme/model").exists()
 
         # Nor does one who may read everything find them.
         if os.getuid() == 0:

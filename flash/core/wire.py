@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from flash.core.accounts import OPERATORS
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import LONGEST_PROJECT, Digest, Manifest
 from flash.core.profile import Profile
@@ -299,6 +300,7 @@ class Assignment(BaseModel):
     """All that a worker needs for one attempt."""
 
     run: str
+    org: str = OPERATORS
     submitted_at: datetime
     spec: dict[str, Any]
     package: Digest

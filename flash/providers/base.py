@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, Protocol
 
+from flash.core.accounts import OPERATORS
 from flash.core.errors import FlashError
 from flash.core.machines import Offer
 
@@ -43,6 +44,7 @@ class Order:
     image: str
     command: Sequence[str]
     """It replaces the image's entry point. `local` and `pool` use neither."""
+    org: str = OPERATORS
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from flash.core.accounts import OPERATORS
 from flash.core.machines import CPU, Offer
 from flash.core.settings import Settings
 from flash.plan.gpus import DRIVER_VERSION
@@ -95,8 +96,9 @@ class DockerProvider:
         return self._cards, [uuid for uuids in held for uuid in uuids], held.count([]) < self._cpu_runs
 
     def _container(self, order: Order, uuids: list[str]) -> dict[str, Any]:
-        # Models are kept from run to run. Compiled kernels are not in it, since organisations share it.
-        mounts = [{"Type": "volume", "Source": "flash-cache", "Target": "/root/.cache", "ReadOnly": False}]
+        # Models are kept from run to run. They may be private, and a run's code can change them.
+        volume = "flash-cache" if order.org == OPERATORS else f"flash-cache-{order.org}"
+        mounts = [{"Type": "volume", "Source": volume, "Target": "/root/.cache", "ReadOnly": False}]
         if self.models:
             mounts.append({"Type": "bind", "Source": str(self.models), "Target": str(self.models), "ReadOnly": True})
         # vLLM's image asks for every card, which an engine with NVIDIA's runtime as its default would grant.

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,10 +28,33 @@ _CAPABILITIES = {
     "PERFMON": 38,
     "BPF": 39,
 }
-# The last two keep a hidden file or folder from being moved to where it could be read.
-_GUARDED = FSAccess.READ_FILE | FSAccess.REFER | FSAccess.REMOVE_DIR
+_CHANGES = (
+    FSAccess.WRITE_FILE
+    | FSAccess.REMOVE_FILE
+    | FSAccess.REMOVE_DIR
+    | FSAccess.MAKE_REG
+    | FSAccess.MAKE_DIR
+    | FSAccess.MAKE_SYM
+    | FSAccess.REFER
+)
+# The others mean something only for a folder.
+_FILE_RIGHTS = FSAccess.READ_FILE | FSAccess.WRITE_FILE | FSAccess.TRUNCATE
 
 T = TypeVar("T")
+
+
+@dataclass
+class FileAccess:
+    """Whatever is not named may be read and changed, as far as the user may."""
+
+    hidden: list[Path]
+    read_only: list[Path]
+    own: list[Path]
+    """These are open also where they lie in one of the others. So is a read-only folder that lies in a hidden one."""
+
+    def can_create_in(self, folder: Path) -> bool:
+        """Landlock can only allow whole folders, so nothing can be made right above a guarded one."""
+        return not any(path.resolve().is_relative_to(folder.resolve()) for path in self.hidden + self.read_only)
 
 
 def erase_variables(names: Iterable[str]) -> None:
@@ -56,30 +80,50 @@ def can_hide_files() -> bool:
         return False
 
 
-def start_isolated(start: Callable[[], T], private: Path, own: Iterable[Path]) -> T:
-    """Calls `start`. Its processes can look into no others, and read nothing of `private` but `own`."""
+def start_isolated(start: Callable[[], T], access: FileAccess) -> T:
+    """Calls `start`. Its processes can look into no others, and reach files as `access` says."""
 
     def restrict_and_start() -> T:
         for capability in _CAPABILITIES.values():
             _prctl(_PR_CAPBSET_DROP, capability)  # Refused unless this is root, who alone would have them.
         if can_hide_files():
-            rules = Ruleset(_GUARDED)
-            for path in [*_all_but(private), *(path for path in own if not private.is_relative_to(path))]:
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    rules.allow(path, rules=_GUARDED if path.is_dir() else FSAccess.READ_FILE)
-            rules.apply()
+            _rules_of(access).apply()
         return start()
 
     with ThreadPoolExecutor(1) as thread:  # The restrictions hold for one thread and its children, and for good.
         return thread.submit(restrict_and_start).result()
 
 
-def _all_but(private: Path) -> Iterator[Path]:
-    """Landlock can only allow, so this is all that lies beside `private` and beside each folder above it."""
-    for path in [private, *private.parents][:-1]:
-        with contextlib.suppress(PermissionError):
-            # A link may lead into `private`. Any other target is allowed where it lies.
-            yield from (other for other in path.parent.iterdir() if other != path and not other.is_symlink())
+def _rules_of(access: FileAccess) -> Ruleset:
+    changes = _CHANGES | FSAccess.TRUNCATE if landlock_abi_version() >= 3 else _CHANGES
+    rules = Ruleset(FSAccess.READ_FILE | changes)
+    hidden = [path.resolve() for path in access.hidden]
+    read_only = [path.resolve() for path in access.read_only]
+    own = [path.resolve() for path in access.own]
+
+    def allow(paths: Iterable[Path], rights: FSAccess) -> None:
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                rules.allow(path, rules=rights if path.is_dir() else rights & _FILE_RIGHTS)
+
+    def above_none(paths: list[Path]) -> list[Path]:
+        return [path for path in paths if not any(path in other.parents for other in hidden)]
+
+    allow([*_all_but(hidden), *above_none(read_only + own)], FSAccess.READ_FILE)
+    allow([*_all_but(hidden + read_only), *above_none(own)], changes)
+    return rules
+
+
+def _all_but(guarded: list[Path]) -> Iterator[Path]:
+    """Landlock can only allow, so this is all that lies beside a guarded path and beside each folder above one."""
+    above = {folder for path in guarded for folder in path.parents}
+    for folder in above:
+        if any(folder.is_relative_to(path) for path in guarded):
+            continue
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            # A link may lead into a guarded path. Any other target is allowed where it lies.
+            entries = [entry for entry in folder.iterdir() if not entry.is_symlink()]
+            yield from (entry for entry in entries if entry not in above and entry not in guarded)
 
 
 def _prctl(option: int, value: int) -> None:

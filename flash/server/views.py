@@ -131,6 +131,7 @@ def view_assignment(session: Session, plane: Plane, attempt: AttemptRow) -> Assi
         run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **inputs
     )
     assignment.best = next(filter(lambda one: one.best, map(view_checkpoint, run.checkpoints)), None)
+    assignment.org = run.org
     assignment.serves = bool(run.serves)
     if placed := attempt.machine.placed:
         assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink

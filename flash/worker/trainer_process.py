@@ -4,22 +4,16 @@ import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-
-from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
 from flash.client.worker import WorkerClient
 from flash.core import caches
 from flash.core.events import EVENT, Ended, Event, Log
 from flash.core.secrets import mask
 from flash.core.workspace import Workspace
-from flash.providers.isolation import PRIVATE_FOLDER, start_isolated
 from flash.train.endings import ending_of_exit
-from flash.worker.home import own_folders
+from flash.worker.isolation import start_run
 
 LONGEST_LINE = 4000
 # No more of a line is held. That leaves room for the longest secret, quoted, to be seen whole and masked.
@@ -53,7 +47,7 @@ class TrainerProcess:
                 command, env=env, pass_fds=[writing], stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
             )
 
-        self._process = _start(start, _DEFAULT_VARIABLES | variables | caches.variables(workspace.cache), workspace)
+        self._process = start_run(start, _DEFAULT_VARIABLES | variables | caches.variables(workspace.cache), workspace)
         os.close(writing)
         self._events = threading.Thread(target=self._read_events, args=[reading], daemon=True)
         self._output = threading.Thread(target=self._read_output, daemon=True)
@@ -93,18 +87,3 @@ class TrainerProcess:
             if is_start and (text := mask(line.decode(errors="replace"), self._secrets).rstrip()[:LONGEST_LINE]):
                 self._on_event(Log(level="output", text=text))
             is_start = line.endswith(b"\n")
-
-
-def _start(
-    start: Callable[[dict[str, str]], subprocess.Popen[bytes]], variables: dict[str, str], workspace: Workspace
-) -> subprocess.Popen[bytes]:
-    """On a pool member, a run is kept from the member's keys and from the other runs."""
-    if PRIVATE_FOLDER not in variables:
-        return start(variables)
-    private = Path(variables.pop(PRIVATE_FOLDER))
-    # A new file in a folder above the private one could not be read, and the home is usually such a folder.
-    folders = own_folders(workspace)
-    if not private.is_relative_to(Path(tempfile.gettempdir()).resolve()):
-        del folders["TMPDIR"]  # The machine's is shorter, and a socket's path has only 107 bytes.
-    needed = [Path(folder).resolve() for folder in (workspace.root, sys.prefix, HF_HOME, HF_HUB_CACHE)]
-    return start_isolated(partial(start, variables | folders), private, needed)

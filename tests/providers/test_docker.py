@@ -89,6 +89,14 @@ class TestDocker(Contract):
         assert {"Type": "bind", "Source": "/srv/models", "Target": "/srv/models", "ReadOnly": True} in host["Mounts"]
         assert harness.engine.processes[order.name].arguments == ["sleep", "600"]
 
+    def test_organisations_do_not_share_their_models(self, scene, harness):
+        volumes = []
+        for org in ("default", "acme"):
+            machine = scene.start(replace(scene.order(), org=org))
+            mounts = harness.engine.created[machine.name]["HostConfig"]["Mounts"]
+            volumes += [mount["Source"] for mount in mounts if mount["Type"] == "volume"]
+        assert volumes == ["flash-cache", "flash-cache-acme"]
+
     def test_a_pull_holds_its_cards_and_blocks_nothing(self, scene, harness):
         engine, whole = harness.engine, offer_of(scene, True, 4)
         engine.registry["host.invalid:5000/new:latest"] = {}

@@ -76,7 +76,7 @@ def _commit(plane: Plane, provider: Provider, run_id: str, attempts: int, placem
             "FLASH_WORKER_TOKEN": lifecycle.start_attempt(session, run, machine, now),
             "FLASH_DEVICE": device_on(offer, run.device),
         }
-    return Order(name, offer, placement.disk_gb, variables, start.image, start.command)
+        return Order(name, offer, placement.disk_gb, variables, start.image, start.command, run.org)
 
 
 def _record(plane: Plane, order: Order, error: str | None) -> None:
