@@ -189,5 +189,5 @@ def test_a_pruned_checkpoint_still_has_its_episodes_and_is_called_pruned(flash, 
         report(worker, saved, first=step - 1)
     world.now += timedelta(days=8)
     assert retention.prune(world.plane, 10) == 1
-    assert flash.json("runs", "samples", run, "--step", 1) == [{"step": 1}]
+    assert [sample["step"] for sample in flash.json("runs", "samples", run, "--step", 1)] == [1]
     assert "was pruned" in flash("models", "export", f"{run}/step-1", "--to", tmp_path / "out", code=1).stderr

@@ -17,8 +17,7 @@ LEAKY = """
 import json, pathlib, psutil
 
 def load_environment():
-    trainer = psutil.Process().parent()
-    if "flash.train" in trainer.cmdline():
+    for trainer in [one for one in psutil.Process().parents() if "flash.train" in one.cmdline()]:
         workspace = pathlib.Path(trainer.cmdline()[-2])
         value = json.loads((workspace / "secrets.json").read_text())["JUDGE_KEY"]
         print("exposed:", value in str(trainer.environ()) + (workspace / "assignment.json").read_text())

@@ -68,8 +68,9 @@ def test_a_sampler_that_is_left_behind(tiny_model, tmp_path, monkeypatch):
     assert (alert.code, alert.step) == ("sampler_drift", 4)
 
 
-def test_a_loss_that_is_not_finite_is_not_applied(tiny_model, tmp_path):
-    run = play(tmp_path, tiny_model, reward=f"1e300 * {SHARE_OF_A}", max_steps=2, **WHOLE)
+def test_a_loss_that_is_not_finite_is_not_applied(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("flash.train.algorithms.grpo.advantages", lambda rewards: [1e300] * len(rewards))
+    run = play(tmp_path, tiny_model, max_steps=2, **WHOLE)
     assert [(one.code, one.step) for one in run.of("warned")] == [("not_finite", 1), ("not_finite", 2)]
     assert "learning: the adapter of step-2 is still the start" in told(audited(run.root, tiny_model), "failed")
 
