@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from flash.chat.compiled_template import CompiledTemplate
 from flash.chat.controls import Controls
 from flash.chat.spelt_out import (
     spell_out_reasoning,
@@ -56,15 +57,26 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), open_turn: bool = False) -> str:
         """The text still holds masked control tokens, which `Controls.encode` makes into plain text again."""
-        images = len(images_of(messages))
+        return self.write(self.shown(messages), self.shown_tools(tools), open_turn)
+
+    def shown(self, messages: Sequence[Message]) -> list[Message]:
+        """Each message as `write` takes it. That is the same in every part of a conversation."""
+        shown = [self._controls.hide_message(self._with_reasoning_apart(message)) for message in messages]
+        if self._thinking and not self._knows_reasoning:
+            return [spell_out_reasoning(message) for message in shown]
+        return shown
+
+    def shown_tools(self, tools: Sequence[Tool]) -> Sequence[Tool]:
+        """As `write` takes them."""
+        return self._controls.hide(tools) if tools else ()
+
+    def write(self, shown: list[Message], tools: Sequence[Tool], open_turn: bool) -> str:
+        """`render`, for messages and tools that are `shown` already."""
+        images = len(images_of(shown))
         if images and not self._image:
             raise RefusedError(NO_VISION)
         if images > MAX_IMAGES:
             raise RefusedError(f"a conversation may have at most {MAX_IMAGES} images")
-        shown = [self._controls.hide_message(self._with_reasoning_apart(message)) for message in messages]
-        tools = self._controls.hide(tools)
-        if self._thinking and not self._knows_reasoning:
-            shown = [spell_out_reasoning(message) for message in shown]
         if uses_tools(shown, tools) and not self.knows_tools:
             shown, tools = spell_out_tools(shown, tools), []
         if shown and shown[0]["role"] == "system" and not self._knows_system:
@@ -123,9 +135,11 @@ class Template:
                 else message
                 for message in messages
             ]
-        return self._tokenizer.apply_chat_template(
-            messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=open_turn, **self._settings
-        )
+        return self._compiled.render(messages, tools, open_turn)
+
+    @cached_property
+    def _compiled(self) -> CompiledTemplate:
+        return CompiledTemplate(self._tokenizer, self._settings)
 
 
 def uses_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
