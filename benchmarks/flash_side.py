@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +35,10 @@ class RandomTask(DatasetTask):
     def __init__(self, spec: RunSpec, workload: Workload, steps: int) -> None:
         super().__init__(spec.environment, [Path("random")], [], not spec.has_rollouts)
         rows = [row for step in range(steps) for row in workload.token_rows(step)]
-        self.examples = [_example(number, row, not spec.has_rollouts) for number, row in enumerate(rows)]
+        self._examples = [_example(number, row, not spec.has_rollouts) for number, row in enumerate(rows)]
+
+    def read(self) -> Iterator[Example]:
+        return iter(self._examples)
 
     def score(self, sessions: Sequence[Session]) -> list[Score]:
         return [Score(random.random()) for _ in sessions]

@@ -9,6 +9,12 @@ from flash.core.messages import IMAGE, Message
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 _NO_TOKEN = 10**9
+_PLAIN = {"role", "content"}
+
+
+def has_hidden(text: str) -> bool:
+    """Whether a rendered text holds a masked control token."""
+    return _OPEN in text and bool(_HIDDEN.search(text))
 
 
 class Controls:
@@ -30,13 +36,15 @@ class Controls:
 
     def hide_message(self, message: Message) -> Message:
         """The marks of its own images are left."""
+        if message.keys() == _PLAIN and not self._spells_any(message["role"] + message["content"]):
+            return message  # By far the commonest, and data sets are long.
         if "images" not in message:
             return self.hide(message)
         return self.hide(message) | {"content": IMAGE.join(self.hide(message["content"].split(IMAGE)))}
 
     def encode(self, text: str) -> list[int]:
         """Tokens of a rendered text. The template writes the start token itself, where the model has one."""
-        if not _HIDDEN.search(text):
+        if not has_hidden(text):
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         tokens = []
         for piece in self.pattern.split(text):
@@ -46,3 +54,6 @@ class Controls:
                 plain = _HIDDEN.sub(lambda match: self._spellings.get(int(match[1]), match[0]), piece)
                 tokens += self._tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True)
         return tokens
+
+    def _spells_any(self, text: str) -> bool:
+        return IMAGE in text or bool(self.pattern.search(text))

@@ -1,15 +1,20 @@
 """Conversations to tokens, and sampled tokens back to messages."""
 
 import contextlib
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from flash.chat import calls
+from flash.chat.batching import tokenize
 from flash.chat.controls import Controls
+from flash.chat.segments import Segmenter
 from flash.chat.source import ModelSource
 from flash.chat.spelt_out import spell_out_reasoning, split_reasoning, without_reasoning
-from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, Template
+from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, RefusedError, Template
+from flash.chat.turns import Conversation, Tokenized, trained_turns
 from flash.chat.vision import Prompt, Vision
 from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool, answer_of, images_of
@@ -32,7 +37,8 @@ class Renderer:
         self.tokenizer, self.thinking, self._controls = tokenizer, thinking, Controls(tokenizer)
         self.vision, self.takes_images = vision, vision is not None
         image = vision.spelling(tokenizer) if vision else None
-        self.template = Template(tokenizer, self._controls, thinking, today or date.today(), image)
+        self._today = today or date.today()
+        self.template = Template(tokenizer, self._controls, thinking, self._today, image)
         self._parser: calls.Parser | None = None
         self.positions = positions
         """The longest sequence that the model was built for."""
@@ -62,7 +68,7 @@ class Renderer:
 
     def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = "") -> Prompt:
         text = self.template.render(messages, tools, open_turn=True) + self._controls.hide(begun)
-        return self._expanded(self._controls.encode(text), messages)
+        return self.expanded(self._controls.encode(text), messages)
 
     def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
         """Samples that train each assistant turn from index `first` on, after the prompt it would be sampled from.
@@ -70,15 +76,30 @@ class Renderer:
         That is one Sample, unless the template rewrites earlier turns as the conversation goes on.
         """
         turns = []
-        for index in range(max(first, 1), len(messages)):
-            if messages[index]["role"] == "assistant" and messages[index].get("weight", 1):
-                context = messages[:index]
-                short = self._controls.encode(self.template.render(context, tools, open_turn=True))
-                prompt, images = self._expanded(short, context)
-                tokens = prompt + self._answer(context, tools, short, messages[index])
-                trained = list(range(len(prompt), len(tokens)))
-                turns.append(Sample(tokens, trained, [1.0] * len(trained), images=images))
+        for index in trained_turns(messages, first):
+            context = messages[:index]
+            opening = self.template.render(context, tools, open_turn=True)
+            short = self._controls.encode(opening)
+            prompt, images = self.expanded(short, context)
+            tokens = prompt + self._answer(context, tools, opening, short, messages[index])
+            trained = list(range(len(prompt), len(tokens)))
+            turns.append(Sample(tokens, trained, [1.0] * len(trained), images=images))
         return joined(turns)
+
+    def tokenize(self, conversations: Iterable[Conversation]) -> Iterator[Tokenized | RefusedError]:
+        """What `prompt_with_images` and `samples` give or raise for each, in far less time."""
+        return tokenize(self, self._segmenter, conversations)
+
+    def digest(self) -> str | None:
+        """Of all that decides the tokens of a text conversation. None where that includes a tokenizer's own code."""
+        if not self._segmenter.backend:
+            return None
+        tokenizer = self.tokenizer
+        today = self._today if "strftime_now" in str(tokenizer.chat_template) else None
+        image = self.vision.spelling(tokenizer) if self.vision else None
+        settings = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+        settings += [sorted(self.end_tokens), self.positions, self.thinking, today, image]
+        return hashlib.sha256((repr(settings) + self._segmenter.backend.to_str()).encode()).hexdigest()
 
     def next_prompt(
         self, prompt: Prompt, sampled: list[int], messages: Sequence[Message], turn: int, tools: Sequence[Tool]
@@ -99,8 +120,8 @@ class Renderer:
                 # Encoded from the end token on, because SentencePiece would open a text of its own with a space.
                 rest = self._controls.encode(text[end.start() :])[ended:]
                 # Only the rest is searched for placeholders: one that was sampled stands for no image.
-                return prompt.extended(sampled).extended(*self._expanded(rest, messages[turn:]))
-        return self._expanded(self._controls.encode(text), messages)
+                return prompt.extended(sampled).extended(*self.expanded(rest, messages[turn:]))
+        return self.expanded(self._controls.encode(text), messages)
 
     def reply(self, prompt: Sequence[int], tokens: Sequence[int], tools: Sequence[Tool] = ()) -> Reply:
         """A sampled turn as a message. Calls are looked for only where there are tools."""
@@ -154,26 +175,46 @@ class Renderer:
         opens_thought = self.template.render([QUESTION], open_turn=True).rstrip().endswith("<think>")
         return opens_thought or self.answer_text(sample.targets).strip() != "yes"
 
-    def _expanded(self, tokens: list[int], messages: Sequence[Message]) -> Prompt:
+    def expanded(self, tokens: list[int], messages: Sequence[Message]) -> Prompt:
+        """With all the tokens of the messages' images, where `tokens` has a placeholder for each."""
         return self.vision.expand(tokens, images_of(messages)) if self.vision else Prompt(tokens)
 
-    def _answer(self, context: Sequence[Message], tools: Sequence[Tool], prompt: list[int], turn: Message) -> list[int]:
-        encode, whole = self._controls.encode, self.template.render([*context, turn], tools)
+    def answer_apart(
+        self, context: Sequence[Message], tools: Sequence[Tool], turn: Message, opening: str, whole: str
+    ) -> str:
+        """The text of a turn whose `whole` conversation does not begin with the tokens of its `opening`."""
+        if whole.startswith(opening):  # One token spans the boundary.
+            return whole[len(opening) :]
+        # The template opens a turn for sampling otherwise than it writes a finished one.
+        own = self._controls.hide(turn)
+        text = (spell_out_reasoning(own) if self.thinking else own)["content"]
+        if opening.rstrip().endswith("<think>"):
+            text = text.removeprefix("<think>").lstrip("\n")
+        rest = self._after_answer(context, tools, without_reasoning(turn))
+        return text + rest if text else rest.lstrip("\n")
+
+    def until_end(self, answer: list[int]) -> list[int]:
+        """What follows the end token, often a line break, is never sampled."""
+        ends = [answer.index(token) for token in self.end_tokens.intersection(answer)]
+        return answer[: min(ends) + 1] if ends else [*answer, self.tokenizer.eos_token_id]
+
+    def _answer(
+        self, context: Sequence[Message], tools: Sequence[Tool], opening: str, prompt: list[int], turn: Message
+    ) -> list[int]:
+        whole = self.template.render([*context, turn], tools)
         # Cut from the whole, because SentencePiece would open a text of its own with a space.
-        if (tokens := encode(whole))[: len(prompt)] == prompt:
-            tokens = tokens[len(prompt) :]
-        elif whole.startswith(opening := self.template.render(context, tools, open_turn=True)):
-            tokens = encode(whole[len(opening) :])  # One token spans the boundary.
-        else:  # The template opens a turn for sampling otherwise than it writes a finished one.
-            own = self._controls.hide(turn)
-            text = (spell_out_reasoning(own) if self.thinking else own)["content"]
-            if opening.rstrip().endswith("<think>"):
-                text = text.removeprefix("<think>").lstrip("\n")
-            rest = self._after_answer(context, tools, without_reasoning(turn))
-            tokens = encode(text + rest if text else rest.lstrip("\n"))
-        # What follows the end token, often a line break, is never sampled.
-        end = next((index for index, token in enumerate(tokens) if token in self.end_tokens), None)
-        return [*tokens, self.tokenizer.eos_token_id] if end is None else tokens[: end + 1]
+        tokens = self._controls.encode(whole)
+        if tokens[: len(prompt)] == prompt:
+            return self.until_end(tokens[len(prompt) :])
+        return self.until_end(self._controls.encode(self.answer_apart(context, tools, turn, opening, whole)))
+
+    @cached_property
+    def _segmenter(self) -> Segmenter:
+        try:
+            specimen = self.template.render([QUESTION, {"role": "assistant", "content": "!"}, QUESTION], (), True)
+        except RefusedError:
+            specimen = ""
+        return Segmenter(self.tokenizer, self._controls, specimen)
 
     def _after_answer(self, context: Sequence[Message], tools: Sequence[Tool], turn: Message) -> str:
         """What the template writes after a turn's text: its calls and its end."""

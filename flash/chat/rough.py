@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 
+from flash.chat.turns import Conversation, Tokenized, Turns, trained_turns
 from flash.chat.vision import Family, Prompt
 from flash.core.messages import IMAGE, Message, Tool
-from flash.core.sample import Image, Sample, joined
+from flash.core.sample import Image, Sample
 
 # As the common tokenizers cut text: most words are whole, digits stand alone, and other scripts cost more.
 _PIECE = re.compile(r" ?[A-Za-z]{1,9}| ?[!-/:-@\[-`{-~]{1,2}|\s+|.", re.S)
@@ -19,9 +21,31 @@ class RoughRenderer:
         self._family, self.takes_images = family, family is not None
 
     def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Prompt:
-        tokens, images = _pieces(json.dumps(list(tools), ensure_ascii=False)) if tools else [], []
+        tokens, images, _ = self._read(messages, tools)
+        return Prompt(tokens + _opening("assistant"), tuple(images))
+
+    def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
+        indexes = trained_turns(messages, first)
+        if not indexes:
+            return []
+        tokens, images, spans = self._read(messages[: indexes[-1] + 1], tools)
+        trained = [place for index in indexes for place in spans[index]]
+        return [Sample(tokens, trained, [1.0] * len(trained), images=tuple(images))]
+
+    def tokenize(self, conversations: Iterable[Conversation]) -> Iterator[Tokenized]:
+        """As the Renderer's."""
+        for messages, tools, first, prompt_length in conversations:
+            prompt = Prompt([]) if prompt_length is None else self.prompt_with_images(messages[:prompt_length], tools)
+            yield Tokenized(prompt, Turns.of([] if first is None else self.samples(messages, first, tools)))
+
+    def _read(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[int], list[Image], list[range]]:
+        """The tokens, the images, and where each message's text lies."""
+        tokens = _pieces(json.dumps(list(tools), ensure_ascii=False)) if tools else []
+        images = []
+        spans = []
         for message in messages:
             tokens += _opening(message["role"])
+            start = len(tokens)
             if self._family and "images" in message:
                 *texts, rest = message["content"].split(IMAGE)
                 for text, picture in zip(texts, message["images"], strict=True):
@@ -30,16 +54,8 @@ class RoughRenderer:
                     tokens += [1] * (images[-1].length + 2)  # With a token that opens it, and one that closes it.
                 message = {"content": rest}
             tokens += _turn(message)
-        return Prompt(tokens + _opening("assistant"), tuple(images))
-
-    def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
-        turns = []
-        for index in range(max(first, 1), len(messages)):
-            if messages[index]["role"] == "assistant" and messages[index].get("weight", 1):
-                (prompt, images), answer = self.prompt_with_images(messages[:index], tools), _turn(messages[index])
-                trained = list(range(len(prompt), len(prompt + answer)))
-                turns.append(Sample(prompt + answer, trained, [1.0] * len(answer), images=images))
-        return joined(turns)
+            spans.append(range(start, len(tokens)))
+        return tokens, images, spans
 
 
 def _opening(role: str) -> list[int]:
@@ -53,4 +69,4 @@ def _turn(message: Message) -> list[int]:
 
 def _pieces(text: str) -> list[int]:
     """Like pieces get like numbers, so that shared beginnings show."""
-    return [int.from_bytes(piece.encode(errors="replace")) for piece in _PIECE.findall(text)]
+    return [zlib.crc32(piece.encode(errors="replace")) // 2 for piece in _PIECE.findall(text)]

@@ -18,6 +18,7 @@ from flash.core.specfile import load_environment_spec, load_spec, spec_beside
 from flash.core.wording import counted
 from flash.envs.checks import check_task
 from flash.envs.checks.report import Report
+from flash.envs.limits import within_limit
 from flash.envs.loading import make_task
 from flash.envs.package import Layout
 from flash.envs.place import Place, PlacedError
@@ -57,7 +58,7 @@ def check_in_place(spec: EnvironmentSpec, algorithm: str | None, given: Path, ev
             layout = Layout(entry, *(data_files(reference, split) if reference else [] for reference, split in named))
             source = Place(entry.name) if entry else source
             with closing(make_task(spec, layout, algorithm == "sft", secrets)) as task:
-                report = check_task(task, task.read(), algorithm, every_reference)
+                report = check_task(task, map(within_limit, task.read()), algorithm, every_reference)
             if too_large:
                 report.stop(source, too_large)
         except PlacedError as error:

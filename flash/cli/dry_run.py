@@ -22,9 +22,9 @@ Stretches = list[tuple[str, bool]]
 def show_dry_run(checked: Checked, caps: Caps | None, json: bool) -> None:
     data = checked.data
     shown = [_passes(row, checked.renderer) for row in data.rows[:SHOWN_ROWS]]
-    tokens = sum(row.tokens for row in data.rows)
-    trained_tokens = sum(row.trained for row in data.rows)
-    images = [image.length for row in data.rows for sample in row.passes for image in sample.images]
+    tokens = sum(data.rows.sizes("tokens"))
+    trained_tokens = sum(data.rows.sizes("trained"))
+    images = data.rows.image_lengths()
     warnings = checked.warnings + data.warnings
     for warning in data.warnings:
         console.warn(warning)

@@ -13,13 +13,17 @@ from flash.cli.checking import require_trainable
 from flash.cli.inputs import fetch_lineage, gather_inputs
 from flash.cli.profiles import keep_profile, profile_file, profile_of
 from flash.cli.teacher import find_teacher_key, pinned_teacher, try_api
+from flash.core.caches import rows_of_user
 from flash.core.profile import Profile
+from flash.core.settings import load_settings
 from flash.core.spec import RunSpec
 from flash.core.workspace import Workspace
+from flash.data.examples import ExampleTable
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
 from flash.plan.families import require_suited
-from flash.train.data import Data, prepare
+from flash.train.caching import cached_prepare
+from flash.train.data import Data
 from flash.train.defaults import with_learning_rate
 from flash.train.teacher_api.teacher import require_no_images
 
@@ -42,10 +46,12 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
     key = find_teacher_key(spec, spec_folder)
     spec = gather_inputs(spec, workspace, spec_folder)
     with closing(open_task(spec, workspace)) as task:
-        warnings = require_trainable(check_task(task, task.examples, spec.algorithm), force)
+        examples = ExampleTable.of(task.read())
+        warnings = require_trainable(check_task(task, examples, spec.algorithm), force)
         source = ModelSource.of(spec).pinned()
         renderer = Renderer.load(source, thinking=spec.thinking)
-        data = prepare(spec, task, renderer, workspace.trained_by_ancestors())
+        cache = rows_of_user(load_settings().data_dir)
+        data = cached_prepare(spec, task, renderer, workspace, cache, examples=examples)
     workspace.write_secrets(workspace.read_secrets() | key)  # Only now, since the environment got all of them.
     file = profile_file(spec, workspace)
     spec = data.spec

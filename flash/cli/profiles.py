@@ -44,16 +44,19 @@ def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspac
     from flash.chat.renderer import Renderer
     from flash.chat.rough import RoughRenderer
     from flash.chat.vision import FAMILIES
+    from flash.data.examples import ExampleTable
     from flash.envs.loading import open_task
     from flash.train.data import choose_rows
 
     logging.disable(logging.WARNING)
     with closing(open_task(spec, workspace)) as task:
+        examples = ExampleTable.of(task.read())
+        has_images = task.image_observations or examples.first_with("has_images")
         family = FAMILIES.get(shape.family.removesuffix("_text")) if shape and shape.tower_parameters else None
-        if family and nearby and task.first_image and not any(Path(nearby.name).glob("*processor_config.json")):
+        if family and nearby and has_images and not any(Path(nearby.name).glob("*processor_config.json")):
             nearby = None  # Only its tokenizer has been fetched.
         renderer = Renderer.load(nearby, thinking=spec.thinking) if nearby else RoughRenderer(family)
-        data = choose_rows(spec, task, renderer, workspace.trained_by_ancestors())
+        data = choose_rows(spec, task, renderer, workspace.trained_by_ancestors(), examples=examples)
         profile = profile_of(spec, teacher, workspace, data, renderer.positions, task.multi_turn)
     profile = profile if nearby else profile.model_copy(update={"estimated": ROUGH})
     spec = with_learning_rate(data.spec, profile.model, data.steps, workspace)

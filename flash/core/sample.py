@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import compress, count
+from operator import ne
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def is_forced(allowed: bytes) -> bool:
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many tokens, or bytes, both begin with."""
-    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    differing = compress(count(), map(ne, first, second))
     return next(differing, min(len(first), len(second)))
 
 

@@ -5,6 +5,7 @@ import secrets
 import socket
 from urllib.parse import urlsplit
 
+from flash.core.caches import share_rows
 from flash.core.embedded import Address, PlaneFiles, fingerprint, renting_variables
 from flash.core.settings import Settings
 from flash.server.opening import open_plane
@@ -19,6 +20,7 @@ def _listen(port: int) -> socket.socket:
 
 
 def _run(settings: Settings, files: PlaneFiles) -> None:
+    share_rows(settings.data_dir)
     last = files.read()
     listener = _listen(last.port if last else 0)
     address = Address(

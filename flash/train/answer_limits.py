@@ -41,7 +41,7 @@ class AnswerLimits:
             context=context,
             turn_owner="user" if spec.user_set("max_completion_tokens") else "flash",
             context_owner="user" if is_users or context == positions else "flash",
-            must_equal_reference=_must_equal_reference(spec),
+            must_equal_reference=must_equal_reference(spec),
         )
 
     def more_tokens(self, row: Row, tokens: list[int], reply: Reply) -> int:
@@ -94,5 +94,6 @@ def _context_binds(spec: RunSpec, multi_turn: bool) -> bool:
     return spec.user_set("max_context_tokens") and (spec.has_rollouts or multi_turn)
 
 
-def _must_equal_reference(spec: RunSpec) -> bool:
+def must_equal_reference(spec: RunSpec) -> bool:
+    """Whether only the reference's own text scores."""
     return spec.environment.reward == "exact" and not spec.thinking

@@ -1,14 +1,14 @@
 """Warnings about a run that can go ahead, but may not do what its author expects."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from flash.chat.renderer import Renderer
 from flash.chat.template import uses_tools
 from flash.core.spec import RunSpec
 from flash.core.wording import counted
 from flash.envs.place import Place, first_few
-from flash.train.rows import Row
+from flash.envs.task import Example
 
 FEW_CASES = 30
 
@@ -28,42 +28,43 @@ def about_size(spec: RunSpec, cases: int, has_suites: bool, steps: int) -> list[
     return cautions
 
 
-def about_rows(spec: RunSpec, rows: list[Row], renderer: Renderer) -> list[str]:
+def about_rows(spec: RunSpec, examples: Iterable[Example], renderer: Renderer) -> list[str]:
+    """`examples` are those that are trained on."""
     cautions = []
     if not spec.thinking and renderer.always_reasons():
         cautions.append(
             "this model's template cannot turn reasoning off. Unless you set thinking = true, rewards see the "
             "reasoning as part of the answer, and SFT trains answers where the reasoning belongs"
         )
-    with_tools = any(uses_tools(row.example.prompt + row.example.answer, row.example.tools) for row in rows)
+    with_tools = False
+    places: dict[str, list[Place]] = defaultdict(list)
+    for example in examples:
+        with_tools = with_tools or uses_tools(example.prompt + example.answer, example.tools)
+        if example.remark:
+            places[example.remark].append(example.where)
+        if not spec.has_rollouts:
+            for remark in _about_answer(example, renderer):
+                places[remark].append(example.where)
     if with_tools and not renderer.template.knows_tools:
         cautions.append(
             "this model's template has no place for tools, so they are written into the messages' text as --dry-run "
             "shows; prompt the trained model in the same way"
         )
-    places: dict[str, list[Place]] = defaultdict(list)
-    for row in rows:
-        for remark in set(_remarks(row, renderer)):
-            places[remark].append(row.example.where)
     return cautions + [f"{text}, in {counted(len(at), 'row')}: {first_few(at)}" for text, at in sorted(places.items())]
 
 
-def _remarks(row: Row, renderer: Renderer) -> Iterator[str]:
-    example = row.example
-    if example.remark:
-        yield example.remark
-    if not row.samples:
-        return
-    messages = (example.prompt + example.answer)[len(example.prompt) - example.earlier_turns :]
-    turns = [message for message in messages if message["role"] == "assistant"]
-    apart = any("reasoning_content" in turn for turn in turns)
-    inline = any("</think>" in turn["content"] for turn in turns)
+def _about_answer(example: Example, renderer: Renderer) -> Iterator[str]:
+    apart = inline = beside_call = False
+    for message in (example.prompt + example.answer)[len(example.prompt) - example.earlier_turns :]:
+        if message["role"] == "assistant":
+            apart |= "reasoning_content" in message
+            inline |= "</think>" in message["content"]
+            beside_call |= "tool_calls" in message and bool(message["content"].strip())
     if renderer.thinking and not (apart or inline):
         yield "thinking is on, but the answer has no reasoning, so the model learns to skip it"
     if apart and not renderer.thinking:
         yield "reasoning is left out unless you set thinking = true"
     if inline and not renderer.thinking:
         yield "<think> is trained as answer text unless you set thinking = true"
-    beside_call = any("tool_calls" in turn and turn["content"].strip() for turn in turns)
     if beside_call and renderer.template.drops_text_beside_calls:
         yield "this model's template leaves out the text beside a tool call"

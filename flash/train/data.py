@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from flash.chat.renderer import Renderer
 from flash.chat.vision import NO_VISION
@@ -11,6 +12,8 @@ from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.spec import RunSpec
 from flash.core.wording import counted
+from flash.data.examples import ExampleTable
+from flash.data.rows import RowTable
 from flash.envs.place import PlacedError
 from flash.envs.task import Task
 from flash.plan.schedule import count_steps
@@ -23,9 +26,11 @@ from flash.train.split.relatives import clusters
 
 @dataclass(frozen=True)
 class Data:
+    """What a run trains on and is judged on, and what became of the other rows."""
+
     spec: RunSpec
     """With the lengths and the rows a step that follow from these rows."""
-    rows: list[Row]
+    rows: RowTable
     """In file order."""
     held_out: list[Row]
     suites: dict[str, list[Row]]
@@ -88,12 +93,19 @@ class Data:
 
 
 def prepare(
-    spec: RunSpec, task: Task, renderer: Renderer, trained_by_ancestors: set[str], split_by_input: bool = False
+    spec: RunSpec,
+    task: Task,
+    renderer: Renderer,
+    trained_by_ancestors: set[str],
+    split_by_input: bool = False,
+    examples: ExampleTable | None = None,
 ) -> Data:
-    data = choose_rows(spec, task, renderer, trained_by_ancestors, split_by_input)
-    data.warnings.extend(about_rows(spec, data.rows, renderer))
+    """`choose_rows`, with the warnings and refusals that need the model's own template."""
+    data = choose_rows(spec, task, renderer, trained_by_ancestors, split_by_input, examples)
+    data.warnings.extend(about_rows(spec, data.rows.examples(), renderer))
     sampled = spec.has_rollouts or (task.has_reward and data.held_out)
-    if sampled and (shown := next((row.example for row in data.rows + data.held_out if row.example.tools), None)):
+    every_example = chain(data.rows.examples(), (row.example for row in data.held_out))
+    if sampled and (shown := next((example for example in every_example if example.tools), None)):
         if spec.train.structured_outputs:
             cause = "the model is shown tools, which it could never call with every turn held to a form"
             raise PlacedError(shown.where, f"{cause}; remove them or train.structured_outputs")
@@ -102,31 +114,44 @@ def prepare(
 
 
 def choose_rows(
-    spec: RunSpec, task: Task, renderer: Tokenizing, trained_by_ancestors: set[str], split_by_input: bool = False
+    spec: RunSpec,
+    task: Task,
+    renderer: Tokenizing,
+    trained_by_ancestors: set[str],
+    split_by_input: bool = False,
+    examples: ExampleTable | None = None,
 ) -> Data:
-    if task.first_image and not renderer.takes_images:
-        cause = "it sets image_observations" if task.image_observations else "the row has an image"
-        raise PlacedError(task.first_image, f"{cause}, but {NO_VISION}")
-    splitter = Splitter(spec, task, renderer, trained_by_ancestors, split_by_input)
+    """`examples` are the task's, if they have been read already."""
+    if examples is None:
+        examples = ExampleTable.of(task.read())
+    with_image = examples.first_with("has_images")
+    if task.image_observations and not renderer.takes_images:
+        raise PlacedError(task.source, f"it sets image_observations, but {NO_VISION}")
+    if with_image and not renderer.takes_images:
+        raise PlacedError(with_image.where, f"the row has an image, but {NO_VISION}")
+    if faulty := examples.first_with("has_fault"):
+        raise PlacedError(faulty.where, str(faulty.fault))
+    splitter = Splitter(spec, examples, renderer, trained_by_ancestors, split_by_input)
     warnings = splitter.warnings
     has_verdict = spec.train.eval_examples != 0
-    held_out = splitter.verdict_cases() if has_verdict else []
+    held_out = splitter.verdict_cases(task.has_reward) if has_verdict else []
     suites = splitter.suite_cases() if has_verdict else {}
     choosing = splitter.choosing_cases() if spec.train.eval_every else []
     pool = splitter.pool
 
     encoder = Encoder(spec, renderer, held_out=False)
-    shuffled = random.Random(derive_seed(spec.seed, "rows")).sample(pool, len(pool))
-    rows = encoder.rows(shuffled if spec.train.max_examples else pool, spec.train.max_examples or len(pool))
-    rows.sort(key=lambda row: row.example.number)
+    if spec.train.max_examples:
+        pool = random.Random(derive_seed(spec.seed, "rows")).sample(pool, len(pool))
+    rows = encoder.table(examples, pool, spec.train.max_examples or len(pool))
     warnings += encoder.account("training row")
     if not rows:
         raise InputError("\n".join(["no rows are left to train on", *warnings]))
     dropped = {reason: len(places) for reason, places in encoder.dropped.items()}
 
     if split_by_input:
-        held_out = splitter.unrelated_to(rows, held_out)
-        suites = {name: splitter.unrelated_to(rows, suite) for name, suite in suites.items()}
+        trained = rows.keys()
+        held_out = splitter.unrelated_to(trained, held_out)
+        suites = {name: splitter.unrelated_to(trained, suite) for name, suite in suites.items()}
     if choosing and not held_out:
         raise InputError("train.eval_every needs held-out cases, and none of the held-out rows can be used")
     cases = [*held_out, *choosing, *(row for suite in suites.values() for row in suite)]
@@ -144,11 +169,11 @@ def choose_rows(
         context=context_limit(spec, renderer.positions),
         dropped=dropped,
         dropped_tokens=encoder.too_long_tokens,
-        set_aside=len(task.train) - len(pool),
+        set_aside=len(splitter.train) - len(pool),
         not_sampled=len(pool) - len(rows) - sum(dropped.values()),
-        eval_rows=len(task.eval or ()),
+        eval_rows=len(splitter.eval),
         steps=steps,
         warnings=warnings + about_size(spec, len(held_out), bool(suites), steps),
-        images=bool(task.first_image),
+        images=bool(with_image) or task.image_observations,
         image_replies=task.image_observations,
     )

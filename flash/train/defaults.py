@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 
-from flash.chat.template import RefusedError
+from flash.chat.template import QUESTION, RefusedError
+from flash.chat.turns import Conversation
 from flash.core.messages import answer_of
 from flash.core.profile import Shape
 from flash.core.spec import RunSpec
 from flash.core.wire import ADAPTER_FILES
 from flash.core.workspace import Workspace
+from flash.data.rows import RowTable, Sizes
 from flash.plan.defaults import default_learning_rate, default_rows_per_step
 from flash.plan.work import TYPICAL_TURNS
 from flash.train.rows import Row, Tokenizing, context_limit
@@ -18,7 +20,7 @@ REFERENCE_QUANTILE = 0.99
 
 
 def with_sizes(
-    spec: RunSpec, renderer: Tokenizing, rows: Sequence[Row], cases: Sequence[Row], multi_turn: bool, overlong: bool
+    spec: RunSpec, renderer: Tokenizing, rows: RowTable, cases: Sequence[Row], multi_turn: bool, overlong: bool
 ) -> RunSpec:
     """Lengths only grow beyond their usual values: a good answer may be much longer than its reference.
 
@@ -26,7 +28,7 @@ def with_sizes(
     """
     train = spec.train
     ceiling = context_limit(spec, renderer.positions)
-    longest = max(row.longest for row in [*rows, *cases])
+    longest = max([rows.longest(), *(row.longest for row in cases)])
     values = {}
     if spec.has_rollouts:
         wanted = min(room_for(_long_reference(rows, renderer)), ceiling - longest)
@@ -60,14 +62,16 @@ def room_for(reference_tokens: int) -> int:
     return int(reference_tokens * 1.25) + 64
 
 
-def _long_reference(rows: Sequence[Row], renderer: Tokenizing) -> int:
+def _long_reference(rows: RowTable, renderer: Tokenizing) -> int:
     """The tokens of one of the longest turns that the rows give as answers."""
-    turns = [turn for row in rows for turn in row.example.answer if turn["role"] == "assistant"]
-    turns.sort(key=lambda turn: len(answer_of(turn)) + len(turn.get("reasoning_content", "")))
+    turns = sorted(
+        (len(answer_of(turn)) + len(turn.get("reasoning_content", "")), index, place)
+        for index, example in enumerate(rows.examples())
+        for place, turn in enumerate(example.answer)
+        if turn["role"] == "assistant"
+    )
     if not turns:
         return 0
-    try:
-        samples = renderer.samples([{"role": "user", "content": "?"}, turns[int(REFERENCE_QUANTILE * len(turns))]])
-    except RefusedError:
-        return 0
-    return sum(len(sample.trained) for sample in samples)
+    _, index, place = turns[int(REFERENCE_QUANTILE * len(turns))]
+    (tokenized,) = renderer.tokenize([Conversation([QUESTION, rows[index].example.answer[place]], (), 0, None)])
+    return 0 if isinstance(tokenized, RefusedError) else Sizes.of(tokenized).trained

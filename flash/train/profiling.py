@@ -1,18 +1,17 @@
 """Counts what the planner needs to know of a run's rows. No torch: the CLI runs this too."""
 
 import zlib
-from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 from statistics import fmean
 
 from flash.core.profile import Profile, Rows, Shape
 from flash.core.sample import Sample, common_length
 from flash.core.spec import RunSpec
+from flash.data.rows import RowTable, Sizes
 from flash.plan.schedule import count_steps, rows_of_step
-from flash.train.answer_limits import longest_case
+from flash.train.answer_limits import longest_case, must_equal_reference
 from flash.train.data import Data
 from flash.train.defaults import room_for
-from flash.train.rows import Row
 
 # How many steps are looked at to see what their rows share.
 SAMPLED_STEPS = 8
@@ -24,9 +23,9 @@ def make_profile(data: Data, positions: int | None, multi_turn: bool, model: Sha
     spec = data.spec
     turn_tokens = _answer_limit(spec, data, positions)
     sampled = data.cases if spec.has_rollouts else data.sampled_cases
-    others = (data.rows if spec.has_rollouts else []) + (data.choosing if spec.has_rollouts or data.has_reward else [])
-    prompt = max((len(row.prompt) for row in sampled + others), default=0)
-    every_row = data.rows + data.cases + data.choosing
+    others = data.choosing if spec.has_rollouts or data.has_reward else []
+    prompt = max([*data.rows.sizes("prompt"), *(len(row.prompt) for row in sampled + others)])
+    samples = [len(sample.tokens) for row in data.cases + data.choosing for sample in row.samples]
     longest = prompt + turn_tokens
     if prompt and spec.environment.id:  # An environment's code may make an episode longer than its row.
         longest = max(longest, data.context if multi_turn else min(data.context, longest + prompt))
@@ -34,11 +33,11 @@ def make_profile(data: Data, positions: int | None, multi_turn: bool, model: Sha
     return Profile(
         model=model,
         teacher=teacher,
-        rows=_count(data.rows, _shared(spec, data.rows)),
-        cases=_count(data.cases),
+        rows=_count(data.rows.sizes("tokens"), data.rows.sizes("trained"), _shared(spec, data.rows)),
+        cases=_count([row.tokens for row in data.cases], [row.trained for row in data.cases]),
         sampled_cases=len(sampled),
         turn_tokens=turn_tokens,
-        longest=max([longest, *(len(sample.tokens) for row in every_row for sample in row.samples)]),
+        longest=max([longest, *samples, *data.rows.sizes("longest_sample")]),
         longest_case=longest_case(spec, longest, turn_tokens, multi_turn, positions) if is_scored else 0,
         multi_turn=multi_turn,
         images=data.images,
@@ -46,19 +45,17 @@ def make_profile(data: Data, positions: int | None, multi_turn: bool, model: Sha
     )
 
 
-def _reply_image(rows: Sequence[Row]) -> int:
+def _reply_image(rows: RowTable) -> int:
     """An environment that opens with an image mostly goes on with others of that size."""
-    lengths = [image.length for row in rows for sample in row.passes for image in sample.images]
+    lengths = rows.image_lengths()
     return round(fmean(lengths)) if lengths else TYPICAL_IMAGE_TOKENS
 
 
-def _count(rows: Sequence[Row], shared: float = 0) -> Rows:
-    if not rows:
+def _count(lengths: list[int], trained: list[int], shared: float = 0) -> Rows:
+    if not lengths:
         return Rows()
-    lengths = [row.tokens for row in rows]
-    trained = [row.trained for row in rows]
     return Rows(
-        count=len(rows),
+        count=len(lengths),
         tokens=fmean(lengths),
         trained=fmean(trained),
         squared=fmean(length**2 for length in lengths),
@@ -68,7 +65,7 @@ def _count(rows: Sequence[Row], shared: float = 0) -> Rows:
     )
 
 
-def _shared(spec: RunSpec, rows: Sequence[Row]) -> float:
+def _shared(spec: RunSpec, rows: RowTable) -> float:
     shared, counted = 0, 0
     for step in range(1, min(SAMPLED_STEPS, count_steps(spec, len(rows))) + 1):
         chosen = [rows[index] for index in rows_of_step(spec, len(rows), step)]
@@ -93,15 +90,12 @@ def _answer_limit(spec: RunSpec, data: Data, positions: int | None) -> int:
     if not (cases := data.sampled_cases):
         return 0
     # A suite's expected text, like a reference without reasoning, may be only the end of a good answer.
-    answered = [row for row in data.held_out if row.samples]
-    answered += data.rows if data.suites or spec.thinking or not answered else []
-    longest = max(_longest_turn(sample.trained) for row in answered for sample in row.samples)
+    answers = [Sizes.of(row.tokenized).longest_answer for row in data.held_out if row.samples]
+    if data.suites or spec.thinking or not answers:
+        answers += data.rows.sizes("longest_answer")
+    longest = max(answers)
     # An answer much longer than every reference cannot match one exactly. Other rewards accept a sentence around it.
-    limit = int(longest * 1.25) + 4 if spec.environment.reward == "exact" and not spec.thinking else room_for(longest)
+    limit = int(longest * 1.25) + 4 if must_equal_reference(spec) else room_for(longest)
     if spec.user_set("max_completion_tokens"):
         limit = spec.train.max_completion_tokens
     return max(1, min(limit, positions - max(len(row.prompt) for row in cases + data.choosing))) if positions else limit
-
-
-def _longest_turn(trained: list[int]) -> int:
-    return max(len(list(run)) for _, run in groupby(enumerate(trained), key=lambda pair: pair[1] - pair[0]))

@@ -17,7 +17,7 @@ _ADVICE = "Put that back and resume again, or start a new run"
 def row_digests(data: Data) -> dict[str, str]:
     """By a name for each part. Training rows count in their order, which decides the steps."""
     return {
-        "training rows": _digest(row.example.content for row in data.rows),
+        "training rows": _digest(example.content for example in data.rows.examples()),
         "held-out cases": _digest(sorted(row.example.content for row in data.cases + data.choosing)),
     }
 

@@ -1,48 +1,21 @@
 """Tokenizes examples, and keeps account of those that cannot be used."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, tee
 from typing import Protocol
 
 from flash.chat.template import RefusedError
-from flash.chat.vision import Prompt
-from flash.core.messages import Message, Tool
-from flash.core.sample import Image, Sample
+from flash.chat.turns import Conversation, Tokenized
 from flash.core.spec import MOST_CONTEXT_TOKENS, RunSpec
 from flash.core.wording import counted
+from flash.data.examples import ExampleTable
+from flash.data.rows import Row as Row
+from flash.data.rows import RowImages, RowTable, Sizes
 from flash.envs.place import Place, first_few
 from flash.envs.task import Example
 
-
-@dataclass(frozen=True)
-class Row:
-    example: Example
-    prompt: list[int]
-    """Empty for a row that SFT only trains on."""
-    samples: list[Sample]
-    """The reference answer, ready to train on. Empty unless the run is SFT."""
-    images: tuple[Image, ...] = ()
-    """Those of `prompt`."""
-
-    @property
-    def passes(self) -> list[Sample]:
-        """What the model reads of it."""
-        return self.samples or [Sample(self.prompt, [], [], images=self.images)]
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(sample.tokens) for sample in self.samples) or len(self.prompt)
-
-    @property
-    def trained(self) -> int:
-        return sum(len(sample.trained) for sample in self.samples)
-
-    @property
-    def longest(self) -> int:
-        """Of its sequences."""
-        return max([len(self.prompt), *(len(sample.tokens) for sample in self.samples)])
+_NOTHING = Conversation((), (), None, None)
 
 
 class Tokenizing(Protocol):
@@ -51,9 +24,7 @@ class Tokenizing(Protocol):
     positions: int | None
     takes_images: bool
 
-    def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Prompt: ...
-
-    def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]: ...
+    def tokenize(self, conversations: Iterable[Conversation]) -> Iterator[Tokenized | RefusedError]: ...
 
 
 def context_limit(spec: RunSpec, positions: int | None) -> int:
@@ -62,32 +33,45 @@ def context_limit(spec: RunSpec, positions: int | None) -> int:
     return min(own, positions or own)
 
 
+def limit_name(spec: RunSpec, positions: int | None) -> str:
+    """How a warning names the limit that a row is over."""
+    context = context_limit(spec, positions)
+    name = f"the model's {context} positions" if context == positions else f"train.max_context_tokens = {context}"
+    return f"{name}, less {spec.train.max_completion_tokens} for the completion" if spec.has_rollouts else name
+
+
 class Encoder:
+    """Makes rows of examples. `dropped` has the places of the others, by reason."""
+
     def __init__(self, spec: RunSpec, renderer: Tokenizing, held_out: bool) -> None:
-        self._renderer, self._supervised = renderer, not spec.has_rollouts
+        self._renderer = renderer
+        self._supervised = not spec.has_rollouts
         self._prompts = held_out or spec.has_rollouts
         self.dropped: dict[str, list[Place]] = defaultdict(list)
         self.too_long_tokens = 0
         """Those that the rows which are too long would have trained, or for GRPO and OPD their prompts'."""
-        context = context_limit(spec, renderer.positions)
-        own = context != renderer.positions
-        self._limit_name = f"train.max_context_tokens = {context}" if own else f"the model's {context} positions"
-        self._limit, self._largest_dropped_image = context, 0
+        self._limit_name = limit_name(spec, renderer.positions)
+        self._limit = context_limit(spec, renderer.positions)
         if spec.has_rollouts:
             self._limit -= spec.train.max_completion_tokens
-            self._limit_name += f", less {spec.train.max_completion_tokens} for the completion"
+        self._largest_dropped_image = 0
+
+    def table(self, source: ExampleTable, places: Sequence[int], most: int) -> RowTable:
+        """The first `most` usable rows of the examples at `places`."""
+        usable = islice(self._usable(source.at(places), needs_answer=True), most)
+        return RowTable.build(source, ((places[index], tokenized, sizes) for index, _, tokenized, sizes in usable))
 
     def rows(self, examples: Iterable[Example], most: int, needs_answer: bool = True) -> list[Row]:
-        return list(islice((row for example in examples if (row := self.row(example, needs_answer))), most))
+        """The first `most` usable ones."""
+        usable = islice(self._usable(examples, needs_answer), most)
+        return [Row.of(example, tokenized) for _, example, tokenized, _ in usable]
 
     def row(self, example: Example, needs_answer: bool = True) -> Row | None:
-        row = example.flaw or self._encode(example, needs_answer and self._supervised)
-        if isinstance(row, Row):
-            return row
-        self.dropped[row].append(example.where)
-        return None
+        """None if it is dropped."""
+        return next(iter(self.rows([example], 1, needs_answer)), None)
 
     def account(self, noun: str) -> list[str]:
+        """A warning for each reason."""
         lines = []
         for reason, places in self.dropped.items():
             why = f"too long (over {self._limit_name})" if reason == "too long" else reason
@@ -99,22 +83,36 @@ class Encoder:
                 lines[-1] += f"; one image there takes {largest:,} tokens"
         return lines
 
-    def _encode(self, example: Example, needs_answer: bool) -> Row | str:
-        """The Row, or why there is none."""
-        if needs_answer and not example.answer:
-            return "empty output"
-        messages, first = example.prompt + example.answer, len(example.prompt) - example.earlier_turns
-        try:
-            prompt = self._renderer.prompt_with_images(example.prompt, example.tools) if self._prompts else Prompt([])
-            samples = self._renderer.samples(messages, first, example.tools) if self._supervised else []
-        except RefusedError as error:
-            return str(error)
-        if needs_answer and not samples:
-            return "nothing to train on"
-        row = Row(example, prompt.tokens, samples, prompt.images)
-        if row.longest > self._limit:
-            self.too_long_tokens += row.trained or len(row.prompt)
-            lengths = (image.length for sample in row.passes for image in sample.images)
-            self._largest_dropped_image = max([self._largest_dropped_image, *lengths])
-            return "too long"
-        return row
+    def _usable(
+        self, examples: Iterable[Example], needs_answer: bool
+    ) -> Iterator[tuple[int, Example, Tokenized, Sizes]]:
+        """Each with its index. The renderer reads ahead, but a dropped row counts only when its turn has come."""
+        needs_answer = needs_answer and self._supervised
+        ahead, behind = tee(examples)
+        results = self._renderer.tokenize(self._conversation(example, needs_answer) for example in ahead)
+        for index, (example, tokenized) in enumerate(zip(behind, results, strict=True)):
+            if reason := _flaw(example, needs_answer):
+                self.dropped[reason].append(example.where)
+            elif isinstance(tokenized, RefusedError):
+                self.dropped[str(tokenized)].append(example.where)
+            elif needs_answer and not tokenized.turns.bounds:
+                self.dropped["nothing to train on"].append(example.where)
+            elif (sizes := Sizes.of(tokenized)).longest > self._limit:
+                self.dropped["too long"].append(example.where)
+                self.too_long_tokens += sizes.trained or sizes.prompt
+                self._largest_dropped_image = max([self._largest_dropped_image, *RowImages.of(tokenized).lengths()])
+            else:
+                yield index, example, tokenized, sizes
+
+    def _conversation(self, example: Example, needs_answer: bool) -> Conversation:
+        if _flaw(example, needs_answer):
+            return _NOTHING
+        length = len(example.prompt)
+        if not self._supervised:
+            return Conversation(example.prompt, example.tools, None, length)
+        first = length - example.earlier_turns
+        return Conversation(example.prompt + example.answer, example.tools, first, length if self._prompts else None)
+
+
+def _flaw(example: Example, needs_answer: bool) -> str | None:
+    return example.flaw or ("empty output" if needs_answer and not example.answer else None)

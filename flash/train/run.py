@@ -9,6 +9,7 @@ from functools import partial
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.chat.vocabulary import translator_for
+from flash.core.caches import rows_of_trainer
 from flash.core.errors import ScoringError
 from flash.core.events import Derived, Judged, Metrics, Stepped, Warned
 from flash.core.ids import derive_seed
@@ -26,8 +27,8 @@ from flash.envs.task import Task
 from flash.plan.schedule import is_choosing_step, is_save_step, rows_of_step
 from flash.train import checkpoint
 from flash.train.assembly import assemble, require_device
+from flash.train.caching import cached_prepare
 from flash.train.choosing import Chooser
-from flash.train.data import prepare
 from flash.train.defaults import describe_derived, with_learning_rate
 from flash.train.endings import CapError
 from flash.train.evaluation import Outcomes
@@ -44,7 +45,7 @@ from flash.train.teacher_api.meter import Meter
 from flash.train.teacher_api.teacher import ApiTeacher, require_no_images
 from flash.train.verdicts import NoVerdictError
 from flash.train.watch import Watch
-from flash.train.witness import Witness
+from flash.train.witness import KEPT_TURNS, Witness
 
 _LOGGED = ("loss", "reward", "kl", "held_out", "aligned", "turns", "grad_norm", "sampler_gap", "tokens_per_second")
 
@@ -89,8 +90,9 @@ class _Attempt:
         inherited = workspace.trained_by_ancestors()
         self._resumed = checkpoint.read_state(workspace.resume) if assignment.resume else None
         self._split_by_input = bool(self._resumed and self._resumed.split_by_input)
-        self._data = prepare(spec, task, renderer, inherited, self._split_by_input)
-        self._trained = inherited | {row.example.key for row in self._data.rows}
+        self._data = cached_prepare(spec, task, renderer, workspace, rows_of_trainer(workspace), self._split_by_input)
+        self._trained = inherited | self._data.rows.keys()
+        self._scoring_digest = scoring_digest(self._data)
         reporter.info(f"Data: {self._data.summary()}")
         for warning in self._data.warnings:
             reporter.warn(warning)
@@ -195,7 +197,7 @@ class _Attempt:
         self._recorder.begin("the last save")
         if self._witness:
             self._witness.kept, spec = self._step, self._spec
-            rows = self._data.rows if spec.has_rollouts else self._data.sampled_cases
+            rows = self._data.rows.shortest(KEPT_TURNS) if spec.has_rollouts else self._data.sampled_cases
             tokens, seed = self._parts.evaluator.limits.first_tokens, derive_seed(spec.seed, "witness")
             self._witness.draw(rows, tokens, spec.train.temperature, seed)
 
@@ -224,7 +226,7 @@ class _Attempt:
             return
         self._saved_step = self._step
         state = masked_record(checkpoint.State(step=self._step, before=before), self._secrets)
-        state.scoring = scoring_digest(self._data)
+        state.scoring = self._scoring_digest
         state.split_by_input = self._split_by_input
         state.watch, state.standing = deepcopy((self._watch.memory, self._chooser.standing))
         optimizer, probe = self._parts.trainer.optimizer, self._prober.take()

@@ -1,11 +1,14 @@
 """Finds the rows that are parts of one conversation, as the requests in a log are."""
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+
+import numpy
 
 from flash.core.messages import Message, answer_of, briefly
+from flash.data.examples import ExampleTable
 from flash.envs.task import Example
 
 # An answer of fewer characters may well be given in two conversations.
@@ -15,39 +18,41 @@ MOST_SHARE, MOST_ROWS = 0.5, 50
 # So many rows may go on from one exchange, as edits and retries do, before it counts as a stock phrase.
 MOST_BRANCHES = 20
 
-Link = tuple[str | None, str | None]
-"""A user's turn and the assistant's reply, or one of them alone."""
+Link = int
+"""The hash of a user's turn and the assistant's reply, or of one of them alone. The first kind is even."""
 
 
 class Conversations:
-    """Two rows are linked if they share an exchange, and one of them has a history."""
+    """Two rows are linked if they share an exchange, and one of them has a history. Rows are named by their numbers."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self._rows_with: dict[Link, list[Example]] = defaultdict(list)
+    def __init__(self, examples: ExampleTable, numbers: Sequence[int]) -> None:
+        """`numbers` are the rows to look at, in an order that their content decides."""
+        self._rows_with: dict[Link, list[int]] = {}
         self._links: dict[int, list[Link]] = defaultdict(list)
         self._stock: set[Link] = set()
-        self._members: dict[int, list[Example]] = {}
+        self._members: dict[int, list[int]] = {}
         self._quoting: set[int] = set()
-        self._most = max(MOST_SHARE * len(examples), MOST_ROWS)
-        if in_histories := {link for example in examples for link in _history_links(example)}:
-            self._link(examples, in_histories)
+        self._most = max(MOST_SHARE * len(numbers), MOST_ROWS)
+        if examples.first_with("has_history"):
+            self._link(examples, numbers)
 
-    def members(self, example: Example) -> list[Example]:
+    def members(self, number: int) -> list[int]:
         """The rows of its conversation, itself among them."""
-        if example.number not in self._members:
-            found = self._reachable(example)
+        if number not in self._members:
+            found = self._reachable(number)
             is_conversation = len(found) <= self._most
-            self._members |= {one.number: found if is_conversation else [one] for one in found}
+            self._members |= {one: found if is_conversation else [one] for one in found}
             if not is_conversation:
-                self._quoting.update(one.number for one in found)
-        return self._members[example.number]
+                self._quoting.update(found)
+        return self._members[number]
 
-    def are_linked(self, one: Example, other: Example) -> bool:
+    def are_linked(self, one: int, other: int) -> bool:
+        """Whether they are parts of one conversation."""
         return self.members(one) is self.members(other)
 
-    def quoting(self, example: Example) -> list[Example]:
+    def quoting(self, number: int) -> list[int]:
         """The rows outside its conversation that share an exchange with it."""
-        links = self._links[example.number] if example.number in self._quoting else ()
+        links = self._links[number] if number in self._quoting else ()
         return [other for link in links for other in self._rows_with[link]]
 
     def as_case(self, example: Example) -> Example | None:
@@ -57,71 +62,125 @@ class Conversations:
         if self._stock.intersection(_last_links(example)):
             return None
         prompt = list(example.prompt)
-        for place, exchange in _exchanges(example.prompt):
-            if exchange in self._stock:
+        for place, asked, answered in _exchanges(example.prompt):
+            if _both(asked, answered) in self._stock:
                 prompt[place] = prompt[place] | {"weight": 0}
         return replace(example, prompt=prompt) if example.earlier_turns else example
 
-    def _link(self, examples: Sequence[Example], in_histories: set[Link]) -> None:
-        endings = {link for example in examples for link in _last_links(example)}
-        later = (example for example in examples if any(_exchanges(example.prompt)))
-        shared = {link for link in in_histories if None not in link or link in endings}
-        shared |= {link for example in later for link in _last_links(example) if None not in link}
-        for example in examples:
-            for link in {*_history_links(example), *_last_links(example)} & shared:
-                self._rows_with[link].append(example)
-        turns = {one.number: sum(message["role"] == "assistant" for message in one.prompt) + 1 for one in examples}
-        for link, rows in self._rows_with.items():
+    def _link(self, examples: ExampleTable, numbers: Sequence[int]) -> None:
+        survey = _Survey(examples, numbers)
+        for link, rows in survey.shared_links():
+            self._rows_with[link] = rows
             # A conversation's log has about a request for each turn, so no more can hold one of its exchanges.
-            most = max(2 * max(turns[row.number] for row in rows), MOST_BRANCHES)
-            if len(rows) > most and len({row.key for row in rows}) > most:
-                if link in in_histories:  # Otherwise it is a closing question, whose answer the history decides.
+            most = max(2 * max(survey.turns[row] for row in rows), MOST_BRANCHES)
+            if len(rows) > most and len({examples.keys[row] for row in rows}) > most:
+                if survey.is_in_a_history(link):  # Otherwise it is a closing question, which the history decides.
                     self._stock.add(link)
                 continue
             for row in rows:
-                self._links[row.number].append(link)
+                self._links[row].append(link)
 
-    def _reachable(self, start: Example) -> list[Example]:
-        found = {start.number: start}
+    def _reachable(self, start: int) -> list[int]:
+        found = {start: None}
         followed: set[Link] = set()
         waiting = [start]
         while waiting:
-            for link in set(self._links.get(waiting.pop().number, ())) - followed:
-                followed.add(link)
-                fresh = [row for row in self._rows_with[link] if row.number not in found]
-                found |= {row.number: row for row in fresh}
-                waiting += fresh
-        return list(found.values())
+            for link in self._links.get(waiting.pop(), ()):
+                if link not in followed:
+                    followed.add(link)
+                    fresh = [row for row in self._rows_with[link] if row not in found]
+                    found |= dict.fromkeys(fresh)
+                    waiting += fresh
+        return list(found)
 
 
-def _history_links(example: Example) -> Iterator[Link]:
-    for _, (asked, answered) in _exchanges(example.prompt):
-        yield asked, answered
-        yield asked, None
-        if answered and len(answered) >= TELLING_ANSWER:
-            yield None, answered
+class _Survey:
+    """Every row's links, in arrays."""
+
+    def __init__(self, examples: ExampleTable, numbers: Sequence[int]) -> None:
+        self._numbers = numbers
+        self.turns = [1] * len(examples)
+        links = array("q")
+        rows = array("q")
+        in_histories = array("q")
+        endings = array("q")
+        later_endings = array("q")
+        for example in examples.at(sorted(numbers)):
+            own = _last_links(example)
+            endings.extend(own)
+            if len(example.prompt) > 1:
+                self.turns[example.number] += sum(message["role"] == "assistant" for message in example.prompt)
+                if history := _history_links(example):
+                    in_histories.extend(history)
+                    later_endings.extend(own)
+                    own = list(dict.fromkeys(history + own))
+            links.extend(own)
+            rows.extend([example.number] * len(own))
+        self._links = numpy.asarray(links)
+        self._rows = numpy.asarray(rows)
+        self._in_histories = numpy.sort(in_histories)
+        self._endings = numpy.asarray(endings)
+        self._later_endings = numpy.asarray(later_endings)
+
+    def is_in_a_history(self, link: Link) -> bool:
+        place = self._in_histories.searchsorted(link)
+        return place < len(self._in_histories) and self._in_histories[place] == link
+
+    def shared_links(self) -> list[tuple[Link, list[int]]]:
+        """Those that tie several rows together, each with its rows, and both in the order of the rows."""
+        ordered = numpy.sort(self._links)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        is_pair = repeated % 2 == 0
+        in_history = numpy.isin(repeated, self._in_histories)
+        ties = in_history & (is_pair | numpy.isin(repeated, self._endings))
+        ties |= is_pair & numpy.isin(repeated, self._later_endings)
+        kept = numpy.flatnonzero(numpy.isin(self._links, repeated[ties]))
+
+        rank = numpy.zeros(len(self.turns), int)
+        rank[self._numbers] = numpy.arange(len(self._numbers))
+        kept = kept[rank[self._rows[kept]].argsort(kind="stable")]
+        rows_with: dict[Link, list[int]] = defaultdict(list)
+        for link, row in zip(self._links[kept].tolist(), self._rows[kept].tolist(), strict=True):
+            rows_with[link].append(row)
+        return list(rows_with.items())
 
 
-def _last_links(example: Example) -> Iterator[Link]:
+def _history_links(example: Example) -> list[Link]:
+    links = []
+    for _, asked, answered in _exchanges(example.prompt):
+        links += _both(asked, answered), _alone(asked, None)
+        if len(answered) >= TELLING_ANSWER:
+            links.append(_alone(None, answered))
+    return links
+
+
+def _last_links(example: Example) -> list[Link]:
     """How the row's own turn would look in a later request. There, retrieved text may be gone from the question."""
     if not example.prompt:
-        return
+        return []
     asked = _text(example.prompt[-1])
     if not example.answer:
-        yield asked, None
-        return
+        return [_alone(asked, None)]
     answered = _text(example.answer[0])
-    yield asked, answered
     if len(answered) >= TELLING_ANSWER:
-        yield None, answered
+        return [_both(asked, answered), _alone(None, answered)]
+    return [_both(asked, answered)]
 
 
-def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[int, Link]]:
-    """Each of the assistant's turns, by its place, with the message that it answers."""
-    for place, (asked, answered) in enumerate(pairwise(messages), 1):
-        if answered["role"] == "assistant":
-            yield place, (_text(asked), _text(answered))
+def _both(asked: str, answered: str) -> Link:
+    return hash((asked, answered)) & ~1
+
+
+def _alone(asked: str | None, answered: str | None) -> Link:
+    return hash((asked, answered)) | 1
+
+
+def _exchanges(messages: Sequence[Message]) -> list[tuple[int, str, str]]:
+    """Each of the assistant's turns: its place, the text of the message that it answers, and its own."""
+    places = [place for place in range(1, len(messages)) if messages[place]["role"] == "assistant"]
+    return [(place, _text(messages[place - 1]), _text(messages[place])) for place in places]
 
 
 def _text(message: Message) -> str:
-    return " ".join(answer_of(briefly(message)).casefold().split())
+    text = message["content"] if len(message) == 2 else answer_of(briefly(message))
+    return " ".join(text.casefold().split())

@@ -6,10 +6,11 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
-from itertools import pairwise
+from functools import lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
-from flash.envs.task import Example
+from flash.data.examples import ExampleTable
 
 # Two inputs are near-duplicates if they share this much of their words' weight; or the second figure, if one only adds.
 LEAST_SHARE = 0.8
@@ -31,72 +32,87 @@ RARE_SHARE = 0.01
 # Scripts without spaces have a word in about each character.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
+# For ASCII, turning all else into spaces finds the same words several times sooner.
+_ONLY_WORDS = bytes(byte if _WORD.match(chr(byte)) else ord(" ") for byte in range(256))
 
 Pair = tuple[str, str]
 Words = tuple[str, ...]
 
 
 class _Query(NamedTuple):
-    example: Example
+    answer: str | None
     words: Words
     least_anchors: int
+
+
+class _Answered(NamedTuple):
+    number: int
+    answer: str | None
 
 
 class NearDuplicates:
     """Words weigh by their rarity, so a template that all rows share counts for nothing, and neither does "thx"."""
 
-    def __init__(self, examples: Sequence[Example], are_linked: Callable[[Example, Example], bool]) -> None:
-        """`examples` must be in an order that their content decides. Rows that `are_linked` need no comparing."""
+    def __init__(self, examples: ExampleTable, numbers: Sequence[int], are_linked: Callable[[int, int], bool]) -> None:
+        """`numbers` name the rows, in an order that their content decides. Rows that `are_linked` need no comparing."""
         self._examples = examples
+        self._numbers = sorted(numbers)
         self._are_linked = are_linked
-        sample = [_words(example.folded_input) for example in examples[:SAMPLED_ROWS]]
-        self._rows_with_word = Counter(word for words in sample for word in set(words))
-        self._rows_with_pair = Counter(pair for words in sample for pair in _pairs(words))
-        self._sampled = len(sample)
+        self._sampled = min(len(numbers), SAMPLED_ROWS)
+        self._rows_with_word: Counter[str] = Counter()
+        self._rows_with_pair: Counter[Pair] = Counter()
+        for example in examples.at(sorted(numbers[:SAMPLED_ROWS])):
+            words = _words(example.folded_input)
+            self._rows_with_word.update(set(words))
+            self._rows_with_pair.update(_pairs(words))
 
-    def of(self, queries: Iterable[Example]) -> dict[int, list[Example]]:
+    def of(self, queries: Iterable[int]) -> dict[int, list[int]]:
         """By each query's number. It reads all rows once, so many are best asked for together."""
         anchored: dict[str | None, dict[Pair, list[int]]] = defaultdict(lambda: defaultdict(list))
         asked: dict[int, _Query] = {}
-        for example in queries:
+        for example in self._examples.at(sorted(queries)):
             words = _words(example.folded_input)
             anchors = self._anchors(words)
-            asked[example.number] = _Query(example, words, math.ceil(len(anchors) / 4))
+            asked[example.number] = _Query(example.expected, words, math.ceil(len(anchors) / 4))
             for pair in anchors:
-                anchored[_answer_class(example)][pair].append(example.number)
+                anchored[_answer_class(example.expected)][pair].append(example.number)
 
-        found: dict[int, list[Example]] = {number: [] for number in asked}
-        with_words: dict[Words, list[Example]] = {query.words: [] for query in asked.values() if query.words}
-        with_skeleton: dict[Words, list[Example]] = {_skeleton(words): [] for words in with_words}
-        for example in self._examples:
+        found: dict[int, list[int]] = {number: [] for number in asked}
+        with_words: dict[Words, list[_Answered]] = {query.words: [] for query in asked.values() if query.words}
+        with_skeleton: dict[Words, list[_Answered]] = {_skeleton(words): [] for words in with_words}
+        for example in self._examples.at(self._numbers):
             words = _words(example.folded_input)
-            with_words.get(words, []).append(example)
-            with_skeleton.get(_skeleton(words), []).append(example)
-            for number in self._matches(example, words, anchored.get(_answer_class(example), {}), asked):
-                found[number].append(example)
+            row = _Answered(example.number, example.expected)
+            if (alike := with_skeleton.get(_skeleton(words))) is not None:
+                alike.append(row)
+                with_words.get(words, []).append(row)
+            if own_anchors := anchored.get(_answer_class(row.answer)):
+                for number in self._matches(row, words, own_anchors, asked):
+                    found[number].append(row.number)
 
         # Where rows that differ only in their numbers all have one answer, those numbers are ids or times.
         same_text = {
-            skeleton: rows
+            skeleton: [row.number for row in rows]
             for skeleton, rows in with_skeleton.items()
             if self._has_rare_word(skeleton) and _have_one_answer(rows)
         }
         for number, query in asked.items():
-            found[number] += [row for row in with_words.get(query.words, ()) if _same_answer(query.example, row)]
+            same_words = with_words.get(query.words, ())
+            found[number] += [row.number for row in same_words if _same_answer(query.answer, row.answer)]
             found[number] += same_text.get(_skeleton(query.words), ())
         return found
 
     def _matches(
-        self, example: Example, words: Words, anchored: dict[Pair, list[int]], asked: dict[int, _Query]
+        self, row: _Answered, words: Words, anchored: dict[Pair, list[int]], asked: dict[int, _Query]
     ) -> Iterator[int]:
-        if not anchored:
-            return
-        hits = Counter(number for pair in anchored.keys() & _pairs(words) for number in anchored[pair])
+        hits: dict[int, int] = {}
+        for number in chain.from_iterable(map(anchored.__getitem__, anchored.keys() & pairwise(["", *words, ""]))):
+            hits[number] = hits.get(number, 0) + 1
         for number, count in hits.items():
             query = asked[number]
-            if count < query.least_anchors or self._are_linked(query.example, example):
+            if count < query.least_anchors or self._are_linked(number, row.number):
                 continue
-            if self._are_alike(set(query.words), set(words)) and _same_answer(query.example, example):
+            if self._are_alike(set(query.words), set(words)) and _same_answer(query.answer, row.answer):
                 yield number
 
     def _are_alike(self, ours: set[str], theirs: set[str]) -> bool:
@@ -125,6 +141,8 @@ class NearDuplicates:
 
 
 def _words(text: str) -> Words:
+    if text.isascii():
+        return tuple(text.encode().translate(_ONLY_WORDS).decode().split())
     return tuple(_WORD.findall(text))
 
 
@@ -134,26 +152,31 @@ def _pairs(words: Words) -> set[Pair]:
 
 def _skeleton(words: Words) -> Words:
     """Without those that hold a digit, or could be a part of a UUID."""
-    return tuple(word for word in words if word.isalpha() and word.strip("abcdef"))
+    return tuple(filter(_is_no_id, words))
 
 
-def _answer_class(example: Example) -> str | None:
+@lru_cache(maxsize=2**15)
+def _is_no_id(word: str) -> bool:
+    return word.isalpha() and bool(word.strip("abcdef"))
+
+
+def _answer_class(answer: str | None) -> str | None:
     """Equal for equal answers, and None for all the long ones."""
-    answer = example.expected or ""
+    answer = answer or ""
     is_short = len(answer.split(maxsplit=SHORT_ANSWER_WORDS)) <= SHORT_ANSWER_WORDS
     return answer.casefold().strip(" .!\n") if is_short else None
 
 
-def _same_answer(one: Example, other: Example) -> bool:
+def _same_answer(one: str | None, other: str | None) -> bool:
     ours, theirs = _answer_class(one), _answer_class(other)
     if ours is not None or theirs is not None:
         return ours == theirs
-    our_words, their_words = (set(_words(str(example.expected).casefold())) for example in (one, other))
+    our_words, their_words = (set(_words(str(answer).casefold())) for answer in (one, other))
     return len(our_words & their_words) >= LEAST_ANSWER_SHARE * len(our_words | their_words)
 
 
-def _have_one_answer(rows: Sequence[Example]) -> bool:
-    return bool(rows) and rows[0].expected is not None and all(row.expected == rows[0].expected for row in rows)
+def _have_one_answer(rows: Sequence[_Answered]) -> bool:
+    return bool(rows) and rows[0].answer is not None and all(row.answer == rows[0].answer for row in rows)
 
 
 def _without_misspelt(ours: set[str], theirs: set[str]) -> tuple[set[str], set[str]]:

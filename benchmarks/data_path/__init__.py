@@ -1,0 +1,1 @@
+"""The time and memory that it takes to make rows ready for training."""
