@@ -73,6 +73,8 @@ def require_trainable(report: Report, force: bool) -> list[str]:
     """For a run: refuse what could not work. Returns the other problems, as warnings."""
     fatal = [str(problem) for problem in report.problems if problem.stops_training]
     if fatal and not (force and report.readable):
+        if not report.readable:  # Dropped rows may be why none is left.
+            fatal += [str(problem) for problem in report.problems if problem.counted_by_run]
         raise InputError("\n".join([*fatal, *(["To train all the same, add --force."] if report.readable else [])]))
     return [str(problem) for problem in report.problems if not problem.counted_by_run]
 

@@ -11,7 +11,7 @@ from flash.chat.source import ModelSource
 from flash.chat.vocabulary import translator_for
 from flash.cli.checking import require_trainable
 from flash.cli.inputs import fetch_lineage, gather_inputs
-from flash.cli.profiles import keep_profile, profile_file, profile_of
+from flash.cli.profiles import import_transformers_alone, keep_profile, profile_file, profile_of
 from flash.cli.teacher import find_teacher_key, pinned_teacher, try_api
 from flash.core.caches import rows_of_user
 from flash.core.profile import Profile
@@ -42,6 +42,7 @@ class Checked:
 
 def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -> Checked:
     logging.disable(logging.WARNING)  # The libraries' advice is about work that only the trainer does.
+    import_transformers_alone(spec)
     spec, _, teacher = fetch_lineage(spec, workspace)
     key = find_teacher_key(spec, spec_folder)
     spec = gather_inputs(spec, workspace, spec_folder)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -49,6 +50,8 @@ def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspac
     from flash.train.data import choose_rows
 
     logging.disable(logging.WARNING)
+    if nearby:
+        import_transformers_alone(spec)
     with closing(open_task(spec, workspace)) as task:
         examples = ExampleTable.of(task.read())
         has_images = task.image_observations or examples.first_with("has_images")
@@ -62,6 +65,19 @@ def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspac
     spec = with_learning_rate(data.spec, profile.model, data.steps, workspace)
     keep_profile(file, profile, spec)
     return spec, profile
+
+
+def import_transformers_alone(spec: RunSpec) -> None:
+    """As in an installation without the trainer: torch would cost seconds and 370 MB, and counts no token."""
+    if spec.trust_remote_code or "torch" in sys.modules:  # A model's own code may need it.
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from transformers.utils import is_torch_available
+
+        is_torch_available()  # It remembers the answer.
+    finally:
+        del sys.modules["torch"]
 
 
 def profile_of(

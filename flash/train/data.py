@@ -125,10 +125,11 @@ def choose_rows(
     if examples is None:
         examples = ExampleTable.of(task.read())
     with_image = examples.first_with("has_images")
-    if task.image_observations and not renderer.takes_images:
-        raise PlacedError(task.source, f"it sets image_observations, but {NO_VISION}")
-    if with_image and not renderer.takes_images:
-        raise PlacedError(with_image.where, f"the row has an image, but {NO_VISION}")
+    if not task.image_observations:  # Or the task would read its rows again to find out, and hold them.
+        task.first_image = with_image.where if with_image else None
+    if task.first_image and not renderer.takes_images:
+        cause = "it sets image_observations" if task.image_observations else "the row has an image"
+        raise PlacedError(task.first_image, f"{cause}, but {NO_VISION}")
     if faulty := examples.first_with("has_fault"):
         raise PlacedError(faulty.where, str(faulty.fault))
     splitter = Splitter(spec, examples, renderer, trained_by_ancestors, split_by_input)
@@ -174,6 +175,6 @@ def choose_rows(
         eval_rows=len(splitter.eval),
         steps=steps,
         warnings=warnings + about_size(spec, len(held_out), bool(suites), steps),
-        images=bool(with_image) or task.image_observations,
+        images=bool(task.first_image),
         image_replies=task.image_observations,
     )

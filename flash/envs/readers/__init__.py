@@ -12,6 +12,7 @@ from flash.envs.readers.bson_file import read_bson
 from flash.envs.readers.csv_file import read_csv
 from flash.envs.readers.data_file import DataFile, format_of, open_unzipped
 from flash.envs.readers.json_file import read_json
+from flash.envs.readers.limits import SwollenError
 from flash.envs.readers.parquet_file import read_parquet
 from flash.envs.readers.txt_file import read_txt
 from flash.envs.readers.xlsx_file import read_xlsx
@@ -74,6 +75,8 @@ def read_records(
         raise file.error(f"the gzip file is cut off or damaged ({error}); copy or download it again") from None
     except UnicodeError as error:  # Such as UTF-16 without its byte-order mark.
         raise file.error(f"cannot be read as {encoding} ({error}); check environment.encoding") from None
+    except SwollenError as error:
+        raise file.error(f"{error}; if that is right, unpack it yourself") from None
     except OSError as error:
         raise file.error(f"cannot be read ({error.strerror or error})") from None
     file.note_skipped()

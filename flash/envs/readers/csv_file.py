@@ -8,11 +8,10 @@ from typing import IO, Any, NamedTuple
 
 from flash.envs.place import Place, Record
 from flash.envs.readers.data_file import DataFile, format_of
+from flash.envs.readers.limits import LONGEST_CELL
 from flash.envs.readers.table import Row, count_filled, find_header, table_records, take_sample
 
 _SAMPLE = 2**18
-# Also bounds the memory that a quote left open can take.
-_LONGEST_CELL = 2**25
 _NO_DELIMITER = "\udfff"  # No decoded text holds it.
 _SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)
 _BARE_QUOTE = re.compile(r'(?:^|\t)[^"\t][^"\t]*"')
@@ -27,7 +26,7 @@ class _Reading(NamedTuple):
 
 
 def read_csv(file: DataFile) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     usual = "\t" if format_of(file.path) == ".tsv" else ","
     with file.open_text() as text:
         sample = text.read(_SAMPLE)
@@ -53,7 +52,7 @@ def read_csv(file: DataFile) -> Iterator[Record]:
 
 
 def _rows(file: DataFile, text: IO[str], dialect: dict[str, Any], first_line: int) -> Iterator[Row]:
-    reader, line = csv.reader(text, strict=True, **dialect), first_line
+    reader, line = csv.reader(file.lines(text, first_line), strict=True, **dialect), first_line
     while True:
         try:
             for cells in reader:
@@ -62,6 +61,8 @@ def _rows(file: DataFile, text: IO[str], dialect: dict[str, Any], first_line: in
             return
         except csv.Error as error:
             cause = 'a quote is not closed properly; inside a quoted text, write " as ""'
+            if "field limit" in str(error):
+                cause = f"a cell is over the limit of {LONGEST_CELL:,} characters, or {cause}"
             # Past the end of its own line, there is no telling where the next row starts.
             if first_line + reader.line_num > line + 1 or "expected after" not in str(error):
                 raise file.error(cause, line) from None
@@ -86,7 +87,7 @@ def _tabs_are_quoted(file: DataFile, text: IO[str], width: int) -> bool:
     held: list[str] = []  # The lines of the row in hand.
 
     def lines() -> Iterator[str]:
-        for line in text:
+        for line in file.lines(text):
             held.append(line)
             yield line
 

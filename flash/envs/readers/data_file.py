@@ -1,18 +1,19 @@
 """The file that a reader works on: opens it, and counts what is skipped in it."""
 
-import gzip
 import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from flash.core.text import CODE_FENCE, UNKNOWN_ENCODING, as_text, detect_encoding
 from flash.core.wording import counted
 from flash.envs.place import Place, PlacedError
+from flash.envs.readers.limits import LONGEST_ROW, ROW_TOO_LONG, BoundedGzip
 
 _WORD_BEYOND_ASCII = re.compile(r"\w{0,20}[^\x00-\x7f]{1,20}\w{0,20}")
 
@@ -28,7 +29,7 @@ def open_unzipped(path: Path) -> IO[bytes]:
     # By content, since a browser may unpack a download and keep its name.
     with path.open("rb") as stream:
         is_gzip = stream.read(3) == b"\x1f\x8b\x08"
-    return cast(IO[bytes], gzip.open(path)) if is_gzip else path.open("rb")
+    return io.BufferedReader(BoundedGzip(path), 2**16) if is_gzip else path.open("rb")
 
 
 @dataclass
@@ -53,8 +54,8 @@ class DataFile:
         self._first_skipped.setdefault(noun, where)
 
     def note_skipped(self) -> None:
-        for noun, count in self._skipped.items():
-            self.note(self._first_skipped[noun], f"skipped {counted(count, noun)}")
+        for noun, times in self._skipped.items():
+            self.note(self._first_skipped[noun], f"skipped {counted(times, noun)}")
 
     def open_bytes(self) -> IO[bytes]:
         return open_unzipped(self.path)
@@ -69,6 +70,16 @@ class DataFile:
                 if not (self.encoding or encoding.startswith(("utf", "ascii"))):
                     self._note_code_page(text)
                 yield text
+
+    def lines(self, text: IO[str], first: int = 1) -> Iterator[str]:
+        """From where the text stands, which is at line `first`. One over the limit is an error, and is not read."""
+        for number in count(first):
+            line = text.readline(LONGEST_ROW + 1)
+            if not line:
+                return
+            if len(line) > LONGEST_ROW:
+                raise self.error(ROW_TOO_LONG, number)
+            yield line
 
     def _note_code_page(self, text: io.TextIOWrapper) -> None:
         """A few words show at a glance whether the guess is right."""

@@ -10,7 +10,7 @@ from flash.core.text import DAMAGE, NOT_TEXT
 from flash.core.wording import counted
 from flash.envs.place import Place, PlacedError, Record
 from flash.envs.readers.data_file import DataFile, format_of
-from flash.envs.readers.json_parser import JsonCursor, JsonParser, syntax_fault
+from flash.envs.readers.json_parser import NOT_SPACE, JsonCursor, JsonParser, syntax_fault
 from flash.envs.readers.values import as_record
 
 _SAMPLE = 2**20
@@ -53,7 +53,7 @@ def _by_layout(file: DataFile, text: IO[str]) -> Iterator[Record]:
 def _lines(file: DataFile, text: IO[str]) -> Iterator[Record]:
     text.seek(0)
     parse, name = JsonParser().parse, file.name
-    for number, line in enumerate(text, 1):
+    for number, line in enumerate(file.lines(text), 1):
         where = Place(name, number)
         if line.isspace():
             file.skip(where, "blank line")
@@ -63,7 +63,7 @@ def _lines(file: DataFile, text: IO[str]) -> Iterator[Record]:
         try:
             while at < len(line):
                 value, end, fault = parse(line, at)
-                at = len(line) - len(line[end:].lstrip(_SPACE))
+                at = after.start() if (after := NOT_SPACE.search(line, end)) else len(line)
                 if at < len(line) and line[end - 1] + line[at] != "}{":
                     raise json.JSONDecodeError("Extra data", line, at)
                 yield Record(where, {}, fault) if fault else as_record(where, value)

@@ -9,10 +9,11 @@ from flash.core.text import DAMAGE, NOT_TEXT
 from flash.core.wording import HALF_A_PAIR
 from flash.envs.place import PlacedError
 from flash.envs.readers.data_file import DataFile
+from flash.envs.readers.limits import LONGEST_ROW, ROW_TOO_LONG
 from flash.envs.readers.values import repeated
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
+NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
 _CHUNK = 2**16
 # A number, an escape or a word like `false` that the buffer's end cuts short fails within this many characters of it.
 _MARGIN = 16
@@ -71,7 +72,7 @@ class JsonCursor:
 
     def peek(self) -> str:
         """The next character that is not space; empty at the end."""
-        while not (found := _NOT_SPACE.search(self._buffer, self._at)):
+        while not (found := NOT_SPACE.search(self._buffer, self._at)):
             self._move(len(self._buffer))
             if not self._read_more():
                 return ""
@@ -117,7 +118,10 @@ class JsonCursor:
         self._at = to
 
     def _read_more(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held > LONGEST_ROW:
+            raise self._file.error(ROW_TOO_LONG, self.line)
         # Doubling keeps a long value from being parsed over and over.
-        if more := self._text.read(max(_CHUNK, len(self._buffer) - self._at)):
+        if more := self._text.read(max(_CHUNK, min(held, LONGEST_ROW - held))):
             self._buffer, self._line_start, self._at = self._buffer[self._at :] + more, self._line_start - self._at, 0
         return bool(more)

@@ -9,7 +9,7 @@ from flash.envs.readers.data_file import DataFile
 
 def read_txt(file: DataFile) -> Iterator[Record]:
     with file.open_text() as text:
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(file.lines(text), 1):
             where = Place(file.name, number)
             if line.isspace():
                 file.skip(where, "blank line")

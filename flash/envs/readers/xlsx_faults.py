@@ -12,7 +12,7 @@ def cell_faults(path: Path, sheet_name: str) -> dict[int, str]:
     """The first fault of each row, by row number."""
     faults: dict[int, str] = {}
     with zipfile.ZipFile(path) as archive:
-        member = _member(archive, sheet_name)
+        member = sheet_members(archive)[sheet_name]
         if not _may_have_faults(archive, member):
             return faults
         number = 0
@@ -40,12 +40,14 @@ def _fault(cell: ElementTree.Element) -> str | None:
     return None
 
 
-def _member(archive: zipfile.ZipFile, sheet_name: str) -> str:
+def sheet_members(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Where in the archive each sheet lies, by its name."""
     sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
-    ids = {sheet.get("name"): value for sheet in sheets for key, value in sheet.items() if key.endswith("}id")}
+    ids = {sheet.attrib["name"]: value for sheet in sheets for key, value in sheet.items() if key.endswith("}id")}
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    target = {link.get("Id"): link.attrib["Target"] for link in links}[ids[sheet_name]]
-    return target[1:] if target.startswith("/") else f"xl/{target}"
+    targets = {link.get("Id"): link.attrib["Target"] for link in links}
+    members = {name: targets[link] for name, link in ids.items() if link in targets}
+    return {name: member[1:] if member.startswith("/") else f"xl/{member}" for name, member in members.items()}
 
 
 def _may_have_faults(archive: zipfile.ZipFile, member: str) -> bool:

@@ -1,7 +1,8 @@
 """Reads the one sheet of an Excel workbook that holds the data. Cells become text, as they are in CSV."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
@@ -12,14 +13,15 @@ from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.table import Row, find_header, table_records, take_sample
 from flash.envs.readers.values import json_scalar
 from flash.envs.readers.xlsx_faults import cell_faults, has_pictures
+from flash.envs.readers.xlsx_gaps import without_gaps
 
 
 def read_xlsx(file: DataFile) -> Iterator[Record]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        # From a stream, since by path calamine wants a suffix in lower case.
-        with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+        stream, row_numbers = without_gaps(file)
+        with stream, CalamineWorkbook.from_filelike(stream) as book:
             sheet = _choose(file, [book.get_sheet_by_name(name) for name in book.sheet_names])
         if sheet is None:
             return
@@ -28,10 +30,11 @@ def read_xlsx(file: DataFile) -> Iterator[Record]:
             file.note(Place(file.name), "skipped the pictures in it; to show them, put their paths in a column `image`")
     except (CalamineError, zipfile.BadZipFile, ParseError, KeyError) as error:
         raise file.error(f"not a readable workbook ({first_line(error)}); save it as .xlsx, with no password") from None
+    numbers = row_numbers.get(sheet.name) or range(1, sheet.end[0] + 2)
     for (top, _), (bottom, _) in sheet.merged_cell_ranges or ():
-        for number in range(top + 2, min(bottom, sheet.end[0]) + 2):
+        for number in range(top + 2, min(bottom + 1, numbers[-1]) + 1):
             faults.setdefault(number, f"a cell is merged with row {top + 1}; unmerge it and give each row its value")
-    yield from table_records(file, _rows(sheet, faults), "row")
+    yield from table_records(file, _rows(sheet, numbers, faults), "row")
 
 
 def _choose(file: DataFile, sheets: list[Any]) -> Any:
@@ -49,13 +52,16 @@ def _choose(file: DataFile, sheets: list[Any]) -> Any:
 
 
 def _header(file: DataFile, sheet: Any) -> list[str]:
-    sample = take_sample(_rows(sheet, {}))
+    sample = take_sample(_rows(sheet, count(1), {}))
     at = find_header(file, sample)
     return [] if at is None else sample[at][1]
 
 
-def _rows(sheet: Any, faults: dict[int, str]) -> Iterator[Row]:
-    for number, values in enumerate(sheet.iter_rows(), 1):
+def _rows(sheet: Any, numbers: Iterable[int], faults: dict[int, str]) -> Iterator[Row]:
+    last = 0
+    for number, values in zip(numbers, sheet.iter_rows(), strict=False):
+        yield from ((blank, [], faults.pop(blank, None)) for blank in range(last + 1, number))
+        last = number
         yield number, [_text(value) for value in values], faults.pop(number, None)
     # Rows of formulas without results, which calamine takes to be past the end.
     for number, fault in faults.items():
