@@ -1,6 +1,5 @@
 """`python -m benchmarks.env_test [ROWS ...]`: the time and memory that `flash env test` takes."""
 
-import contextlib
 import csv
 import json
 import random
@@ -12,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from benchmarks.memory import resident_bytes
 
 ENVIRONMENT = """
 from flash.envs import EnvironmentSingleTurn, RewardResult, load_task_examples
@@ -64,8 +65,7 @@ def measure(folder: Path, arguments: list[str]) -> tuple[float, int, dict[str, i
     command = [sys.executable, "-m", "flash", "env", "test", "--json", *arguments]
     process = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE)
     while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)]))
+        peak = max(peak, resident_bytes(process))
         time.sleep(0.1)
     report = json.load(process.stdout)
     if not report["ok"]:

@@ -11,8 +11,10 @@ from pathlib import Path
 SYSTEM_PROMPTS = ("You are a support agent of a bank.", "Solve the problem step by step.", "Answer briefly.")
 SYSTEM_SHARE = 0.25
 # How many exchanges a chat row has, and how often.
-EXCHANGES, EXCHANGE_WEIGHTS = (1, 2, 3), (80, 15, 5)
-QUESTION_WORDS, ANSWER_WORDS = 15, 26
+EXCHANGES = (1, 2, 3)
+EXCHANGE_WEIGHTS = (80, 15, 5)
+QUESTION_WORDS = 14
+ANSWER_WORDS = 23
 
 
 class Writer:

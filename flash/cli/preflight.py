@@ -19,6 +19,7 @@ from flash.core.settings import load_settings
 from flash.core.spec import RunSpec
 from flash.core.workspace import Workspace
 from flash.data.examples import ExampleTable
+from flash.data.tables import release_memory
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
 from flash.plan.families import require_suited
@@ -53,6 +54,8 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
         renderer = Renderer.load(source, thinking=spec.thinking)
         cache = rows_of_user(load_settings().data_dir)
         data = cached_prepare(spec, task, renderer, workspace, cache, examples=examples)
+        del examples  # `data` has them mapped from the cache.
+        release_memory()
     workspace.write_secrets(workspace.read_secrets() | key)  # Only now, since the environment got all of them.
     file = profile_file(spec, workspace)
     spec = data.spec

@@ -13,7 +13,7 @@ _SUBFOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
     "CUDA_CACHE_PATH": "cuda",
 }
-_ROWS_VARIABLE = "FLASH_ROW_CACHE"
+ROWS_VARIABLE = "FLASH_ROW_CACHE"
 
 
 def variables(folder: Path) -> dict[str, str]:
@@ -28,9 +28,9 @@ def rows_of_user(data_dir: Path) -> Path:
 
 def share_rows(data_dir: Path) -> None:
     """Let the trainers that descend from this process use the CLI's rows. Only for a plane that has one user."""
-    os.environ[_ROWS_VARIABLE] = str(rows_of_user(data_dir))
+    os.environ[ROWS_VARIABLE] = str(rows_of_user(data_dir))
 
 
 def rows_of_trainer(workspace: Workspace) -> Path:
     """Unless they are shared, in the attempt's own folder, so that it trains only on tokens that it has made."""
-    return Path(os.environ.get(_ROWS_VARIABLE) or workspace.root / "rows")
+    return Path(os.environ.get(ROWS_VARIABLE) or workspace.root / "rows")

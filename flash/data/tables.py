@@ -39,6 +39,11 @@ class TableBuilder:
         self._bytes = 0
 
 
+def release_memory() -> None:
+    """Arrow's allocator would keep that of the tables which are gone."""
+    pyarrow.default_memory_pool().release_unused()
+
+
 def write_table(table: pyarrow.Table, file: Path) -> None:
     """As an Arrow stream, in which each batch may have dictionaries of its own."""
     with file.open("xb") as sink, pyarrow.ipc.new_stream(sink, table.schema) as writer:

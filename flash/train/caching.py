@@ -14,6 +14,7 @@ import flash
 from flash.chat.renderer import Renderer
 from flash.core.ids import file_digest
 from flash.core.spec import ADAPTER_KEYS, DERIVED_KEYS, RunSpec
+from flash.core.validate import stored_spec
 from flash.core.workspace import Workspace
 from flash.data.cache import Entry, TableCache
 from flash.data.examples import ExampleTable
@@ -61,7 +62,8 @@ def cached_prepare(
 
 def _deciding_keys(spec: RunSpec) -> dict[str, Any]:
     """The same before and after Flash has chosen the values that the spec leaves open."""
-    tables = {key: value for key, value in spec.to_tables().items() if key not in _UNREAD_KEYS}
+    stored = stored_spec(spec.to_tables()).to_tables()  # As the trainer gets it: 60.0 for a default of 60.
+    tables = {key: value for key, value in stored.items() if key not in _UNREAD_KEYS}
     unread = {*_UNREAD_TRAIN_KEYS, *(key for key in DERIVED_KEYS if not spec.user_set(key))}
     tables["train"] = {key: value for key, value in tables["train"].items() if key not in unread}
     tables["environment"].pop("id", None)

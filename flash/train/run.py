@@ -20,6 +20,7 @@ from flash.core.states import Reason
 from flash.core.validate import stored_spec, with_derived_tables
 from flash.core.wire import CASES_FILE, EPISODES_FILE, Assignment
 from flash.core.workspace import Workspace
+from flash.data.tables import release_memory
 from flash.engine.crew import ALONE, Crew
 from flash.engine.policy import Policy
 from flash.envs.loading import open_task
@@ -91,6 +92,7 @@ class _Attempt:
         self._resumed = checkpoint.read_state(workspace.resume) if assignment.resume else None
         self._split_by_input = bool(self._resumed and self._resumed.split_by_input)
         self._data = cached_prepare(spec, task, renderer, workspace, rows_of_trainer(workspace), self._split_by_input)
+        release_memory()
         self._trained = inherited | self._data.rows.keys()
         self._scoring_digest = scoring_digest(self._data)
         reporter.info(f"Data: {self._data.summary()}")
