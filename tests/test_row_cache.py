@@ -161,10 +161,10 @@ def test_old_entries_drafts_and_those_used_longest_ago_are_swept(tmp_path, monke
         for file in (tmp_path / key).iterdir():
             os.utime(file, (time.time() - age,) * 2)
     assert tables.get("used")
-    assert sorted(os.listdir(tmp_path)) == ["unused", "used"]
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["unused", "used"]
     monkeypatch.setattr(cache, "MOST_BYTES", 20_000)
     tables.put("new", ENTRY)
-    assert sorted(os.listdir(tmp_path)) == ["new", "used"]
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["new", "used"]
 
 
 def test_any_other_trainer_than_the_embedded_planes_keeps_to_its_own_folder(tmp_path, monkeypatch):

@@ -21,6 +21,8 @@ MOST_FOR_TEN_TIMES_THE_ROWS = 12
 MOST_FOR_TEN_TIMES_THE_TURNS = 1.5
 # Logs of 200 turns with as many words in each message fit SmolLM2's 8,192 positions.
 LOG_WORDS = 8
+# With the template's own tokens, ten such messages are as long as one of this many words.
+WORDS_FOR_EQUAL_TOKENS = 114
 
 
 class Bench:
@@ -51,6 +53,11 @@ class Bench:
         print(f"| {case} | {megabytes:.0f} | {figures} |", flush=True)
         return result
 
+    def check_logs(self, writer: Writer, count: int, turns: int, words: int) -> DryRun:
+        """Of logs that have that many words in each message."""
+        spec = self.write(f"logs-{turns}-{words}", (writer.log(turns, words) for _ in range(count)))
+        return self.check(f"{count:,} logs of {turns} turns, {words} words a message", spec)
+
     def require(self, what: str, value: float, most: float) -> None:
         """Prints a target, and remembers if it was missed."""
         print(f"{what}: {value:.2f} (at most {most:.3g})", flush=True)
@@ -65,16 +72,16 @@ def measure(bench: Bench, writer: Writer, rows: int, baseline: Path | None) -> N
     whole = bench.check(f"{rows:,} chat rows", spec)
     before = bench.check("the same, by the baseline", spec, baseline) if baseline else None
     tenth = bench.check(f"{rows // 10:,} chat rows", bench.write("tenth", (writer.chat() for _ in range(rows // 10))))
-    logs = {}
-    for turns in (20, 200):
-        count = max(rows // 2 // turns, 1)
-        log = bench.write(f"turns-{turns}", (writer.log(turns, LOG_WORDS) for _ in range(count)))
-        logs[turns] = bench.check(f"{count:,} logs of {turns} turns", log)
+    count = max(rows // 400, 1)
+    long = bench.check_logs(writer, count, turns=200, words=LOG_WORDS)
+    more_logs = bench.check_logs(writer, 10 * count, turns=20, words=LOG_WORDS)
+    more_words = bench.check_logs(writer, count, turns=20, words=WORDS_FOR_EQUAL_TOKENS)
     print()
     if before:
         bench.require("Share of the baseline's time", whole.seconds / before.seconds, MOST_SHARE_OF_BASELINE)
     bench.require("Ten times the rows", whole.seconds / tenth.seconds, MOST_FOR_TEN_TIMES_THE_ROWS)
-    bench.require("Ten times the turns", logs[200].seconds / logs[20].seconds, MOST_FOR_TEN_TIMES_THE_TURNS)
+    for how, short in (("in a tenth of the logs", more_logs), ("each a tenth as long", more_words)):
+        bench.require(f"Ten times the turns, {how}", long.seconds / short.seconds, MOST_FOR_TEN_TIMES_THE_TURNS)
     data_dir = bench.data_dir(spec)
     warm = trainer_start(CHECKOUT, whole, data_dir, shares_rows=True)
     bench.require("Seconds to the trainer's start, on the CLI's rows", warm, MOST_START_SECONDS)

@@ -22,12 +22,13 @@ class Segmenter:
         """`specimen` is a rendered conversation, which shows what stands between messages."""
         self._controls = controls
         self.backend = _own_backend(tokenizer)
-        self.cut = None
+        self.cut = ""
+        """The control token before which texts are cut, if one will do."""
         if self.backend and not tokenizer.split_special_tokens:
             added = list(tokenizer.added_tokens_decoder.values())
             used = [token for token in added if token.special and token.content in specimen]
             clean = [token.content for token in used if _cuts_cleanly(token, added)]
-            self.cut = max(clean, key=specimen.count, default=None)
+            self.cut = max(clean, key=specimen.count, default="")
 
     def encode(self, text: str) -> list[int]:
         """As `Controls.encode`. A text far beyond any context may be off by a token for each chunk."""

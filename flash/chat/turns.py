@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flash.chat.vision import Prompt
 from flash.core.messages import Message, Tool
-from flash.core.sample import Image, Sample
+from flash.core.sample import Image, Sample, common_length
 
 
 class Conversation(NamedTuple):
@@ -39,9 +39,11 @@ class Turns:
     def of(cls, samples: Sequence[Sample]) -> "Turns":
         """Of Samples whose weights are one, and which end with a trained token."""
         turns = cls(images=[sample.images for sample in samples] if any(one.images for one in samples) else ())
+        before: list[int] = []
         for sample in samples:
-            turns.tokens += sample.tokens
-            kept = 0
+            kept = min(common_length(before[:-1], sample.tokens), sample.trained[0])
+            turns.tokens += sample.tokens[kept:]
+            before = sample.tokens
             for _, run in groupby(enumerate(sample.trained), key=lambda pair: pair[1] - pair[0]):
                 places = [place for _, place in run]
                 turns.bounds += kept, places[0], places[-1] + 1

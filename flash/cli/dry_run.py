@@ -11,17 +11,15 @@ from flash.core.quote import Caps
 from flash.core.sample import Image, Sample
 from flash.core.wording import counted
 from flash.train.defaults import describe_derived
-from flash.train.rows import Row
 
 SHOWN_ROWS = 3
-
-Stretches = list[tuple[str, bool]]
-"""Text, and whether it carries loss."""
+# Each part of a long conversation repeats all that came before it.
+SHOWN_PARTS = 5
 
 
 def show_dry_run(checked: Checked, caps: Caps | None, json: bool) -> None:
     data = checked.data
-    shown = [_passes(row, checked.renderer) for row in data.rows[:SHOWN_ROWS]]
+    shown = data.rows[:SHOWN_ROWS]
     tokens = sum(data.rows.sizes("tokens"))
     trained_tokens = sum(data.rows.sizes("trained"))
     images = data.rows.image_lengths()
@@ -29,7 +27,7 @@ def show_dry_run(checked: Checked, caps: Caps | None, json: bool) -> None:
     for warning in data.warnings:
         console.warn(warning)
     if json:
-        rows = [[stretch for stretches in passes for stretch in stretches] for passes in shown]
+        rows = [[stretch for part in row.passes for stretch in _stretches(part, checked.renderer)] for row in shown]
         samples = [
             {"text": "".join(text for text, _ in row), "trained": [text for text, trained in row if trained]}
             for row in rows
@@ -46,11 +44,12 @@ def show_dry_run(checked: Checked, caps: Caps | None, json: bool) -> None:
         counts |= {"dropped_tokens": data.dropped_tokens, "caps": caps.model_dump() if caps else None}
         console.print_json({"state": "dry_run", **counts, "samples": samples, "spec": checked.spec.to_tables()})
         return
-    for row, passes in zip(data.rows, shown, strict=False):
-        for number, stretches in enumerate(passes, 1):
+    for row in shown:
+        passes = row.passes
+        for number, sample in enumerate(passes[:SHOWN_PARTS], 1):
             part = f", part {number} of {len(passes)} (the template rewrites earlier turns)" if passes[1:] else ""
             console.say(f"{row.example.where}{part}", "bold")
-            for text, trained in stretches:
+            for text, trained in _stretches(sample, checked.renderer):
                 console.out.print(console.text(f"⟦{text}⟧", "green") if trained else console.text(text, "dim"), end="")
             console.say("\n")
     console.say(f"{checked.spec.algorithm} on {checked.spec.model}: {data.summary()}")
@@ -74,11 +73,8 @@ def show_dry_run(checked: Checked, caps: Caps | None, json: bool) -> None:
     console.say("Dry run: nothing was submitted.")
 
 
-def _passes(row: Row, renderer: Renderer) -> list[Stretches]:
-    return [list(_stretches(sample, renderer)) for sample in row.passes]
-
-
 def _stretches(sample: Sample, renderer: Renderer) -> Iterator[tuple[str, bool]]:
+    """Text, and whether it carries loss."""
     kinds: dict[int, bool | Image] = dict.fromkeys(sample.trained, True)
     kinds |= {at: image for image in sample.images for at in range(image.at, image.at + image.length)}
     for kind, places in groupby(range(len(sample.tokens)), key=lambda at: kinds.get(at, False)):

@@ -136,7 +136,8 @@ def _pack(example: Example, has_images: bool) -> tuple[bytes, bytes]:
     values[_WHERE] = tuple(example.where)
     values[_PROMPT] = prompt[systems:]
     values[_TOOLS] = None
-    return marshal.dumps(values, _MARSHAL_VERSION), marshal.dumps((prompt[:systems], example.tools), _MARSHAL_VERSION)
+    preamble: Any = prompt[:systems], example.tools
+    return marshal.dumps(values, _MARSHAL_VERSION), marshal.dumps(preamble, _MARSHAL_VERSION)
 
 
 def _with_digests(message: Message) -> Message:

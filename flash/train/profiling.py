@@ -15,6 +15,8 @@ from flash.train.defaults import room_for
 
 # How many steps are looked at to see what their rows share.
 SAMPLED_STEPS = 8
+# Fewer will do once they have held this many.
+SAMPLED_TOKENS = 10_000_000
 # Gemma's count for any image, and Qwen3.5's for 512 x 512 pixels.
 TYPICAL_IMAGE_TOKENS = 256
 
@@ -66,12 +68,15 @@ def _count(lengths: list[int], trained: list[int], shared: float = 0) -> Rows:
 
 
 def _shared(spec: RunSpec, rows: RowTable) -> float:
-    shared, counted = 0, 0
+    shared = counted = tokens = 0
     for step in range(1, min(SAMPLED_STEPS, count_steps(spec, len(rows))) + 1):
         chosen = [rows[index] for index in rows_of_step(spec, len(rows), step)]
         inputs = sorted(_distinct(sample) for row in chosen for sample in row.passes)
         shared += sum(common_length(*pair) for pair in pairwise(inputs))
         counted += len(chosen)
+        tokens += sum(map(len, inputs))
+        if tokens > SAMPLED_TOKENS:
+            break
     return shared / counted
 
 

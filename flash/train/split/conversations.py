@@ -124,7 +124,7 @@ class _Survey:
 
     def is_in_a_history(self, link: Link) -> bool:
         place = self._in_histories.searchsorted(link)
-        return place < len(self._in_histories) and self._in_histories[place] == link
+        return link in self._in_histories[place : place + 1]
 
     def shared_links(self) -> list[tuple[Link, list[int]]]:
         """Those that tie several rows together, each with its rows, and both in the order of the rows."""
@@ -146,7 +146,7 @@ class _Survey:
 
 
 def _history_links(example: Example) -> list[Link]:
-    links = []
+    links: list[Link] = []
     for _, asked, answered in _exchanges(example.prompt):
         links += _both(asked, answered), _alone(asked, None)
         if len(answered) >= TELLING_ANSWER:

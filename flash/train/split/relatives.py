@@ -63,7 +63,8 @@ class Relatives(Repeats):
                 twins = (twin for one in conversation for twin in [*self._repeats(one), *similar[one]])
                 rows = [row for other in self._conversations_of(twins) for row in other]
                 rows += [row for member in conversation for row in self._conversations.quoting(member)]
-                self._known |= dict.fromkeys(conversation, list(dict.fromkeys(rows)))
+                distinct = list(dict.fromkeys(rows))
+                self._known |= dict.fromkeys(conversation, distinct)
             yield from (Family(one, self._conversations.members(one), self._known[one]) for one in some)
             batch *= 2
 
