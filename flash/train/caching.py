@@ -1,8 +1,11 @@
 """Keeps a run's prepared rows, so that the CLI's check, the trainer and a resume on one machine make them once."""
 
+import gc
 import hashlib
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
 from importlib.metadata import version
@@ -53,11 +56,23 @@ def cached_prepare(
     tables = TableCache(folder)
     if tokenizer and (found := _from_entry(tables.get(key), spec, renderer)):
         return found
-    data = prepare(spec, task, renderer, inherited, split_by_input, examples)
+    with _seldom_collected():
+        data = prepare(spec, task, renderer, inherited, split_by_input, examples)
     if not tokenizer or data.images:
         return data
     tables.put(key, _as_entry(data, spec, renderer))
     return _from_entry(tables.get(key), spec, renderer) or data
+
+
+@contextmanager
+def _seldom_collected() -> Iterator[None]:
+    """At its usual rate, the garbage collector takes a quarter of the time to walk the batches under way."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _deciding_keys(spec: RunSpec) -> dict[str, Any]:
