@@ -122,7 +122,7 @@ def test_the_choosing_cases_are_apart_and_leave_the_verdicts_as_they_were(tmp_pa
         )
     plain, data = (data_of(make_spec(train=train, **files), tmp_path) for train in ({}, {"eval_every": 5}))
     assert len(data.choosing) == 20 and inputs(data.held_out) == inputs(plain.held_out)
-    assert not inputs(data.choosing) & inputs(data.rows + data.held_out)
+    assert not inputs(data.choosing) & inputs([*data.rows, *data.held_out])
 
     later = data_of(make_spec(train={"eval_every": 5}, **files), tmp_path, {row.example.key for row in plain.rows})
     assert len(later.choosing) == 20 and any("trained on by a run that this one" in one for one in later.warnings)
