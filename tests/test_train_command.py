@@ -143,7 +143,7 @@ def test_a_dry_run_shows_rows_as_text_and_starts_nothing(tiny_model, tmp_path):
     assert "⟦[/b]<|im_end|>⟧" in shown
     refused = flash("train", spec, "--set", "train.max_context_tokens=8", code=1)
     assert refused.stderr.startswith("error: no rows are left to train on")
-    assert [path.name for path in flash.data_dir.iterdir()] == ["profiles"]
+    assert sorted(path.name for path in flash.data_dir.iterdir()) == ["profiles", "rows"]
 
 
 @pytest.mark.parametrize(
