@@ -119,6 +119,16 @@ def test_an_upload_is_private_unless_asked_and_is_compared_with_what_was_sent(fl
     assert "is not the file that was sent" in flash(*upload, "ada/damaged", code=1).stderr
 
 
+def test_the_path_of_a_local_base_stays_on_this_machine(flash, served, run, tiny_model, hub, tmp_path):
+    flash("models", "export", run, "--no-check", "--repository", "ada/command", "--to", tmp_path)
+    served.world.user.post(f"/runs/{run}/export", json={"hf_token": TOKEN, "repository": "ada/route"})
+    for name in ("ada/command", "ada/route"):
+        files = hub.repositories[name].files
+        assert not [name for name, content in files.items() if str(tiny_model.parent).encode() in content]
+        assert json.loads(files["adapter_config.json"])["r"] and b"(BASE), PATH)" in files["README.md"]
+    assert json.loads((tmp_path / "adapter_config.json").read_bytes())["base_model_name_or_path"] == str(tiny_model)
+
+
 def test_no_parameter_reaches_any_file(flash, served, tiny_model, adapter, tmp_path, monkeypatch):
     params = {"api_key": "sk-proj-hunter2", "judge": {"url": "https://ada:hunter2@judge.example"}, "pin": 90210777}
     environment = {"id": "/home/ada/environment.py", "params": params, "pip": ["hunter2-tools"]}

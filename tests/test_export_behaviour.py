@@ -81,7 +81,7 @@ def test_the_cards_code_gives_an_adapter_that_stops(base, adapter):
     known = {"id": "run/step-1", "step": 1, "final": True, "model": str(base), "revision": None, "files": {}}
     checkpoint = Checkpoint(created_at=datetime.now(UTC), **known)
     card = model_card(run, checkpoint, adapter / "adapter_model.safetensors", False, Prompting(tool_parser="hermes"))
-    names = {"PATH": adapter, "messages": chat("hi")}
+    names = {"PATH": adapter, "BASE": base, "messages": chat("hi")}
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("512", "3"), names)
     assert stops(names["model"], names["inputs"])
     assert names["model"].generation_config.repetition_penalty == 1

@@ -1,8 +1,10 @@
 """Puts an export on the Hugging Face Hub, in one commit, and checks what the Hub then holds."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import httpx
@@ -12,6 +14,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from flash.client.export_changes import LARGEST_READ, MANIFEST_FILE, plan_changes
 from flash.core.errors import ConflictError, InputError, first_line
+from flash.core.wire import ADAPTER_FILES
 
 
 class Upload(NamedTuple):
@@ -39,7 +42,8 @@ class Repository:
 
     def upload(self, files: Mapping[str, Path], message: str, force: bool = False) -> Upload:
         """Without `force`, no file that the user has changed or added there is replaced or removed."""
-        with self._explained():
+        with self._explained(), TemporaryDirectory(prefix="flash-") as scratch:
+            files = _without_local_base(files, Path(scratch))
             made = self._api.create_repo(self._name, private=not self.public, exist_ok=True)
             before = _Revision(self._api, made.repo_id)
             self._require_suitable(before, files)
@@ -104,6 +108,20 @@ class _Revision:
         if name not in self._described:
             (self._described[name],) = self._api.get_paths_info(self.label, [name], revision=self.sha)
         return self._described[name]
+
+
+def _without_local_base(files: Mapping[str, Path], scratch: Path) -> Mapping[str, Path]:
+    """A folder's path is private. Its last part alone could be taken for another model on the Hub."""
+    name = ADAPTER_FILES[0]
+    if name not in files:
+        return files
+    with files[name].open("rb") as file:
+        config = json.loads(file.read(LARGEST_READ))
+    match config:
+        case {"base_model_name_or_path": str(base), **others} if PurePath(base).is_absolute():
+            (scratch / name).write_text(json.dumps(others, indent=2))
+            return {**files, name: scratch / name}
+    return files
 
 
 def _digest(held: Any) -> str:

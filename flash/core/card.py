@@ -25,14 +25,14 @@ _SHOWN = (
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128)
 
 
-def loading_code(folder: str, weights: Path, merged: bool, has_template: bool) -> list[str]:
+def loading_code(folder: str, weights: Path, merged: bool, has_template: bool, names_base: bool = True) -> list[str]:
     """`weights` are the adapter's. With a model's text decoder alone, PEFT would find no place for nested ones."""
     with weights.open("rb") as file:
         is_nested = b".language_model." in file.read(2**12)
     whole = f"transformers.AutoModelFor{'ImageTextToText' if is_nested else 'CausalLM'}.from_pretrained"
     if merged:
         lines = [f"model = {whole}({folder})"]
-    elif is_nested:
+    elif is_nested or not names_base:
         lines = [f"model = peft.PeftModel.from_pretrained({whole}(BASE), {folder})"]
     else:
         lines = [f"model = peft.AutoPeftModelForCausalLM.from_pretrained({folder})"]
@@ -90,13 +90,15 @@ def model_card(
 
 
 def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None) -> list[str]:
+    is_local = PurePath(run.model).is_absolute()  # An upload then does not name the base.
     code = [
         "import transformers" if merged else "import peft, transformers",
-        *loading_code("PATH", weights, merged, has_template=prompting is not None),
+        *loading_code("PATH", weights, merged, has_template=prompting is not None, names_base=not is_local),
         'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
         "output = model.generate(**inputs, max_new_tokens=512, tokenizer=tokenizer)",
     ]
-    parts = ["PATH is a folder with these files.", _block("\n".join(code), "python")]
+    base = ", and BASE is the base model" if any("BASE" in line for line in code) else ""
+    parts = [f"PATH is a folder with these files{base}.", _block("\n".join(code), "python")]
     if prompting is None:
         return [*parts, "It has no chat template of its own, and the base's may prompt it otherwise than training did."]
     parts.append(_block(shlex.join(vllm_command(run, checkpoint, prompting, merged)), "sh"))
