@@ -21,6 +21,7 @@ from flash.serve.voice import Voice
 from tests import vision
 from tests.deployed import HELLO, Site, saying
 from tests.exported import write_adapter
+from tests.plane import tar_gz
 from tests.served import Command
 from tests.templates import TEMPLATES, WEATHER, chat, renderer_for, template_text
 from tests.test_serving import CALL, DAYS, FUNCTION, write_talker
@@ -30,6 +31,23 @@ BACKEND = SimpleNamespace(context=4096, longest_scored=8, vocabulary=300)
 RULE = {"role": "system", "content": "Be brief."}
 TOOL = {"type": "function", "function": FUNCTION}
 HEADER = "x-anthropic-billing-header: cc_version=2.1.37; cch=a1b2c;"
+HELD_OUT_WITHOUT_SYSTEM = b"""
+from flash.envs import EnvironmentSingleTurn
+
+class Greetings(EnvironmentSingleTurn):
+    dataset = [{"input": "train", "output": "1"}]
+    eval_dataset = [{"input": "Hello", "output": "1"}]
+
+    def build_prompt_messages(self, example, prompt_text):
+        rules = [{"role": "system", "content": "Only in training."}] if example.input == "train" else []
+        return [*rules, {"role": "user", "content": example.input}]
+
+    def score_response(self, example, text):
+        return 1
+
+def load_environment():
+    return Greetings()
+"""
 
 
 def generation(protocol, renderer=None, prompting=None, **body):
@@ -290,6 +308,18 @@ class TestDeployed:
         assert shown == 'Wait.\nforecast({"days":2})\n'
         wanted = site.renderer.prompt([RULE | {"content": "From environment.py."}, *HELLO], [TOOL])
         assert site.backend.asked[-1].prompt.tokens == wanted
+
+    def test_env_eval_adds_no_system_prompt_to_a_case_that_was_judged_without(self, tmp_path, capsys, monkeypatch):
+        model = write_talker(tmp_path / "talker")
+        adapter = write_adapter(model, tmp_path / "adapter")
+        (adapter / PROMPTING_FILE).write_text(Prompting(system="Only in training.").model_dump_json())
+        with Site(tmp_path, model) as site:
+            monkeypatch.setenv("FLASH_API_URL", site.url)
+            monkeypatch.setenv("FLASH_API_KEY", "key")
+            site.world.package = site.world.upload(tar_gz({"code/environment.py": HELD_OUT_WITHOUT_SYSTEM}))
+            site.deploy(site.trained(adapter, environment={"id": "/code/environment.py"}), name="bare")
+            Command(capsys, monkeypatch)("env", "eval", "bare", "--max-tokens=1")
+            assert site.backend.asked[-1].prompt.tokens == site.renderer.prompt(HELLO)
 
     @pytest.mark.parametrize("length", [5000, 500_000])
     def test_too_long_a_prompt_has_the_code_and_the_words_that_clients_look_for(self, site, length):

@@ -154,7 +154,7 @@ class Evaluation:
         return episode
 
     def _ask(self, messages: list[Message], tools: list[Tool]) -> Turn:
-        asked = self._settings | {"tools": tools, "return_token_ids": True}
+        asked = self._settings | {"tools": tools, "return_token_ids": True, "add_system_prompt": False}
         try:  # By its id, so that a name which moves meanwhile cannot mix two checkpoints.
             (choice,) = self._client.chat(self._deployment.id, [*map(with_parts, messages)], **asked)["choices"]
         except InputError as error:

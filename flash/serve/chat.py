@@ -32,6 +32,8 @@ class Chat:
     """None is as in training."""
     continues: bool = False
     """The last message is the assistant's, and goes on."""
+    adds_system_prompt: bool = True
+    """The trained one, where the messages have none."""
     choices: int = 1
     top_logprobs: int | None = None
     prompts: Sequence[str | list[int]] = ()

@@ -58,7 +58,7 @@ class Voice:
     def prompt(self, chat: Chat, backend: Backend) -> Prompt:
         """Of a request that has messages."""
         _require_short(sum(len(message["content"]) for message in chat.messages), backend.context)
-        messages = with_system(chat.messages, self._prompting.system)
+        messages = with_system(chat.messages, self._prompting.system if chat.adds_system_prompt else None)
         tools = [self._as_trained(tool) for tool in chat.tools]
         try:
             return self._render(chat, messages, tools)

@@ -101,6 +101,7 @@ class _Request(Body):
     reasoning_effort: str | None = None
     stream_options: common.StreamOptions = common.StreamOptions()
     continue_final_message: bool = False
+    add_system_prompt: bool = True
     return_token_ids: bool = False
     functions: Any = None
     audio: Any = None
@@ -129,6 +130,7 @@ class ChatCompletion(Exchange):
             chat.is_free_text = not chat.form
         chat.thinking = asked.thinking_by(common.thinking_at(asked.reasoning_effort))
         chat.stop, chat.choices, chat.continues = asked.stop, asked.n, asked.continue_final_message
+        chat.adds_system_prompt = asked.add_system_prompt
         chat.top_logprobs = asked.top_logprobs if asked.logprobs else None
         return chat
 
