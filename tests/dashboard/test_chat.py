@@ -7,11 +7,14 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
+from flash.core.prompting import PROMPTING_FILE, Prompting
 from flash.serve.backend import Token
 from tests.browser import watched_page
-from tests.deployed import Site, saying
+from tests.deployed import HELLO, Site, saying
 from tests.exported import write_adapter
-from tests.test_serving import write_talker
+from tests.test_serving import CALL, FUNCTION, write_talker
+
+TOOL = {"type": "function", "function": FUNCTION}
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +24,8 @@ def site(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("site"), model) as site:
         environments = ({"dataset": "rows.csv", "system": system} for system in ("Be old.", "Be new."))
         site.old, site.new = (site.trained(adapter, environment=one) for one in environments)
+        (adapter / PROMPTING_FILE).write_text(Prompting(system="From the rows.", tools=[TOOL]).model_dump_json())
+        site.with_tools = site.trained(adapter, environment={"dataset": "rows.csv", "system": "From the spec."})
         site.deploy(site.old, name="another")
         yield site
 
@@ -94,6 +99,19 @@ def test_a_moved_name_brings_its_system_prompt_unless_the_user_wrote_one(site, c
     chat.send("Once more")
     expect(chat.texts).to_have_text(["Again", "Amen", "Once more", "Amen"])
     assert "Be mine." in chat.last_prompt()
+
+
+def test_it_has_the_system_prompt_and_the_tools_of_training(site, chat):
+    chat.move_to(site.with_tools)
+    site.backend.script = saying(site.renderer, CALL)
+    chat.send("Hello")
+    expect(chat.texts.last).to_contain_text("forecast")
+    wanted = site.renderer.prompt([{"role": "system", "content": "From the rows."}, *HELLO], [TOOL])
+    assert chat.last_prompt() == site.renderer.tokenizer.decode(wanted)
+    expect(chat.page.get_by_role("button", name="Stop")).to_be_hidden()
+    chat.send("And then?")
+    expect(chat.page.locator(".transcript .call")).to_have_count(2)
+    assert '"days": 2' in chat.last_prompt()
 
 
 def test_a_question_that_fails_while_the_next_is_typed_can_be_sent_again(chat):

@@ -53,7 +53,7 @@ export function chatBox({ model, url }, lookUp, { me, signal }) {
 
   async function ask(text) {
     const question = { role: "user", content: text };
-    const said = [...turns, question].filter((turn) => !turn.isUnanswered).map(({ role, content }) => ({ role, content }));
+    const said = [...turns, question].filter((turn) => !turn.isUnanswered).map(({ role, content, tool_calls }) => ({ role, content, tool_calls }));
     const answer = newAnswer();
     turns.push(question, answer);
     stopping = new AbortController();
