@@ -1,11 +1,14 @@
 """What a checkpoint keeps of how its model was prompted."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from flash.chat.source import ModelSource
 from flash.core.prompting import PROMPTING_FILE, Prompting
-from flash.train.prompt_files import write_prompt_files
+from flash.train.prompt_files import ROWS_COMPARED, shared_prompting, write_prompt_files
 from tests.scripted import staged
+from tests.templates import chat
 
 ENVIRONMENT = '''
 from flash.envs import EnvironmentSingleTurn
@@ -38,3 +41,12 @@ def test_an_environments_prompt_and_tools_are_kept_but_no_row_and_no_secret(tmp_
     assert [tool["function"]["name"] for tool in prompting.tools] == ["track"]
     assert prompting.system.startswith(kept) if kept else prompting.system is None
     assert not [file for file in (tmp_path / "files").iterdir() if b"hunter2" in file.read_bytes()]
+
+
+def row(prompt, tools=()):
+    return SimpleNamespace(example=SimpleNamespace(prompt=prompt, tools=tools))
+
+
+def test_a_system_prompt_that_every_other_row_has_is_not_shared():
+    rows = [row([{"role": "system", "content": "Be brief."}, *chat("hi")]), row(chat("hi"))] * 2 * ROWS_COMPARED
+    assert shared_prompting(rows, None).system is None

@@ -1,5 +1,6 @@
 """Writes the files that are the same in each of an attempt's checkpoints: how its model is prompted."""
 
+import random
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from flash.core.prompting import Prompting
 from flash.train.data import Data
 from flash.train.rows import Row
 
-# Spread evenly over the training rows, so that a large set is not read again.
+# A sample, so that a large set is not read again. Rows at even steps would miss kinds that take turns.
 ROWS_COMPARED = 256
 
 
@@ -26,8 +27,8 @@ def write_prompt_files(
 
 def shared_prompting(rows: Sequence[Row], default_system: str | None) -> Prompting:
     """What differs from row to row is part of the rows, and is left out."""
-    count = min(len(rows), ROWS_COMPARED)
-    first, *others = (rows[index * len(rows) // count].example for index in range(count))
+    places = random.Random(0).sample(range(len(rows)), min(len(rows), ROWS_COMPARED))
+    first, *others = (rows[index].example for index in sorted(places))
     system = _system_of(first.prompt)
     shares_system = all(_system_of(other.prompt) == system for other in others)
     shares_tools = all(list(other.tools) == list(first.tools) for other in others)
