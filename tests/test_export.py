@@ -141,6 +141,18 @@ def test_no_parameter_reaches_any_file(flash, served, tiny_model, adapter, tmp_p
         assert b"hunter2" not in file.read_bytes() and b"90210777" not in file.read_bytes()
 
 
+def test_an_export_without_its_system_prompt_keeps_the_order_of_tools_keys(
+    flash, served, tiny_model, adapter, tmp_path
+):
+    saved = shutil.copytree(adapter, tmp_path / "saved")
+    add_export_files(tiny_model, saved, system="Be brief.", tool_keys=["description", "name"])
+    run = finished_run(served.world, tiny_model, saved)
+    assert flash.json("models", "export", run, "--no-system-prompt", "--to", tmp_path / "out")["checked"]
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    text = tokenizer.apply_chat_template([QUESTION], [{"name": "f", "description": "g"}], tokenize=False)
+    assert '{"description": "g", "name": "f"}' in text and "Be brief." not in text
+
+
 def test_a_terminal_is_asked_before_the_system_prompt_is_published(flash, run, hub, monkeypatch):
     monkeypatch.setattr("tests.served.io", SimpleNamespace(StringIO=Terminal))
     upload = ["models", "export", run, "--no-check", "--public", "--repository", "ada/open"]

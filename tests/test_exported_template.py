@@ -87,7 +87,10 @@ def test_the_exported_template_gives_trainings_tokens(name, thinking):
         except RefusedError:
             return
         trained = renderer.tokenizer.encode(text, add_special_tokens=False)
-        options = {"chat_template": exported_template(renderer, system), "add_generation_prompt": is_open}
+        options = {
+            "chat_template": exported_template(renderer, Prompting(system=system)),
+            "add_generation_prompt": is_open,
+        }
         for asked, offered in [(messages, tools), as_vllm_passes(messages, tools)]:
             assert renderer.tokenizer.apply_chat_template(asked, tools=offered, **options)["input_ids"] == trained
         compared.append(messages)
@@ -113,14 +116,18 @@ def test_images_keep_their_places(tmp_path, family, template):
 
 def test_a_caller_may_turn_thinking_round_send_a_developer_message_or_send_arguments_as_text():
     plain = base_renderer("qwen3", False)
-    options = {"chat_template": exported_template(plain, "Trained."), "add_generation_prompt": True, "tokenize": False}
+    options = {
+        "chat_template": exported_template(plain, Prompting(system="Trained.")),
+        "add_generation_prompt": True,
+        "tokenize": False,
+    }
     asked = [{"role": "developer", "content": "Mine."}, *chat("hi")]
     text = plain.tokenizer.apply_chat_template(asked, enable_thinking=True, **options)
     assert text == base_renderer("qwen3", True).template.render(clean_messages(asked), open_turn=True)
 
     smol = base_renderer("smollm2", False)
     asked = [*chat("hi"), {"role": "assistant", "content": None, "tool_calls": [tool_call("f", json.dumps({"a": 1}))]}]
-    text = smol.tokenizer.apply_chat_template(asked, chat_template=exported_template(smol, None), tokenize=False)
+    text = smol.tokenizer.apply_chat_template(asked, chat_template=exported_template(smol, Prompting()), tokenize=False)
     assert text == smol.template.render(clean_messages(asked))
 
 
@@ -135,3 +142,13 @@ def test_the_files_name_the_parser_of_the_calls_and_leave_the_trainers_tokenizer
     assert renderer.tokenizer.chat_template == template_text(name)
     tokens = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(chat("hi"), add_generation_prompt=True)
     assert tokens["input_ids"] == renderer.prompt(with_system(chat("hi"), AWKWARD))
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "llama3_1"])
+def test_tools_get_back_the_order_of_keys_that_they_had_in_training(name):
+    renderer = base_renderer(name, False)
+    tool = WEATHER | {"function": dict(sorted(WEATHER["function"].items()))}
+    messages, tools = as_vllm_passes(chat("hi"), [tool])
+    template = exported_template(renderer, Prompting(tool_keys=list(tool["function"])))
+    given = renderer.tokenizer.apply_chat_template(messages, tools, chat_template=template, add_generation_prompt=True)
+    assert given["input_ids"] == renderer.prompt(chat("hi"), [tool]) != renderer.prompt(chat("hi"), tools)

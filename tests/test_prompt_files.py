@@ -50,3 +50,12 @@ def row(prompt, tools=()):
 def test_a_system_prompt_that_every_other_row_has_is_not_shared():
     rows = [row([{"role": "system", "content": "Be brief."}, *chat("hi")]), row(chat("hi"))] * 2 * ROWS_COMPARED
     assert shared_prompting(rows, None).system is None
+
+
+@pytest.mark.parametrize(
+    ("other", "kept"), [(["name", "parameters"], ["description", "name", "parameters"]), (["name", "description"], [])]
+)
+def test_the_order_of_tools_keys_is_kept_where_the_rows_agree_on_it(other, kept):
+    orders = (other, ["description", "name", "parameters"])
+    rows = [row(chat("hi"), [{"type": "function", "function": dict.fromkeys(keys, "x")}]) for keys in orders]
+    assert shared_prompting(rows, None).tool_keys == kept

@@ -218,6 +218,12 @@ class TestTools:
         prompt = served(ChatCompletion, prompting=Prompting(tools=[own]), messages=HELLO, tools=[rewritten, WEATHER])
         assert prompt == trained(HELLO, [own, WEATHER])
 
+    def test_another_tool_gets_the_order_of_keys_of_training(self):
+        own = TOOL | {"function": dict(sorted(FUNCTION.items()))}
+        prompting = Prompting(tool_keys=list(own["function"]))
+        prompt = served(Response, prompting=prompting, input=HELLO, tools=[{"type": "function", **own["function"]}])
+        assert prompt == trained(HELLO, [own]) != trained(HELLO, [TOOL])
+
     @pytest.mark.parametrize("arguments", ["", "null", '"{}"'])
     def test_a_call_without_arguments(self, arguments):
         call = {"id": "c", "function": {"name": "forecast", "arguments": arguments}}

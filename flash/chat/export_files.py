@@ -25,7 +25,7 @@ def write_export_files(
     """Also writes `prompting`, with the names of the parsers that read this model's answers."""
     folder.mkdir(exist_ok=True)
     tokenizer = copy.copy(renderer.tokenizer)
-    tokenizer.chat_template = exported_template(renderer, prompting.system)
+    tokenizer.chat_template = exported_template(renderer, prompting)
     tokenizer.save_pretrained(folder)
     _write_generation_config(folder, renderer, stop_sequences)
     if renderer.vision:

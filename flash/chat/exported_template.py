@@ -10,16 +10,18 @@ from importlib.resources import files
 from flash.chat.renderer import Renderer
 from flash.chat.spelt_out import HOW_TO_CALL, TOOLS_HEADING
 from flash.core.messages import IMAGE
+from flash.core.prompting import Prompting
 
 _DATE_DIRECTIVES = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBdeFHIjmMpSyY"))
 
 
-def exported_template(renderer: Renderer, system: str | None) -> str:
-    """`system` is the prompt for a conversation that brings none."""
+def exported_template(renderer: Renderer, prompting: Prompting) -> str:
+    """It holds the system prompt, for a conversation that brings none, but no tool."""
     own = _as_one_template(renderer.tokenizer.chat_template)
     directives = _DATE_DIRECTIVES if "strftime_now" in own else ()
     training = {
-        "system": system or "",
+        "system": prompting.system or "",
+        "tool_keys": prompting.tool_keys,
         "thinking": renderer.thinking,
         **renderer.template.traits,
         "tools_heading": TOOLS_HEADING,

@@ -122,8 +122,11 @@ class Export:
         system = environment.get("system") if self._with_system else None
         if self._with_system and environment.get("id"):
             console.warn("the checkpoint does not record a system prompt that its environment's code may have built")
+        file = adapter / PROMPTING_FILE
+        prompting = Prompting.model_validate_json(file.read_bytes()) if file.exists() else Prompting()
+        prompting.system = system
         renderer = Renderer.load(self._source, self._run.created_at.date(), self._thinking)
-        write_export_files(adapter, self._source, renderer, Prompting(system=system), self._stop_sequences)
+        write_export_files(adapter, self._source, renderer, prompting, self._stop_sequences)
 
     def _build(self, adapter: Path, built: Path, prompting: Prompting | None) -> bool:
         """Merges and checks it as asked, and writes its card. Returns whether it has passed every check."""

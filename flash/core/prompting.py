@@ -19,7 +19,15 @@ class Prompting(BaseModel):
     """The system prompt that the training rows share, or else the spec's."""
     tools: list[Tool] = []
     """Those that the training rows share. Empty where they differ from row to row."""
+    tool_keys: list[str] = []
+    """The order in which all tools had their functions' keys. Empty where they differ in that."""
     tool_parser: ToolParser | None = None
     """vLLM's name for the form of the model's tool calls."""
     reasoning_parser: Literal["qwen3"] | None = None
     """The same for its reasoning."""
+
+    def in_trained_order(self, tool: Tool) -> Tool:
+        """Clients and servers reorder a tool's keys, and many templates write them as they come."""
+        function = tool["function"]
+        known = {key: function[key] for key in self.tool_keys if key in function}
+        return {**tool, "function": known | function}

@@ -66,7 +66,7 @@ def _conversations(prompting: Prompting) -> Iterator[tuple[list[Message], list[T
     yield [QUESTION], []
     yield [_SYSTEM, QUESTION], []
     yield [QUESTION, {**_ANSWER, "reasoning_content": "Surely."}, QUESTION], []
-    yield [QUESTION, PROBE_CALL, _RESULT], [PROBE_TOOL]
+    yield [QUESTION, PROBE_CALL, _RESULT], [prompting.in_trained_order(PROBE_TOOL)]
     yield [QUESTION], prompting.tools
 
 

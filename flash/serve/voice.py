@@ -67,7 +67,8 @@ class Voice:
 
     def _as_trained(self, tool: Tool) -> Tool:
         """Clients reorder a tool's keys and add their own, such as `strict`, and a template would show that."""
-        return next((own for own in self._prompting.tools if _declared(own) == _declared(tool)), tool)
+        same = (own for own in self._prompting.tools if _declared(own) == _declared(tool))
+        return next(same, None) or self._prompting.in_trained_order(tool)
 
     def _render(self, chat: Chat, messages: list[Message], tools: list[Tool]) -> Prompt:
         renderer, (*earlier, last) = self._renderer(chat), messages

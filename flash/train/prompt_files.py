@@ -8,7 +8,7 @@ from flash.chat.export_files import write_export_files
 from flash.chat.renderer import Renderer
 from flash.chat.source import ModelSource
 from flash.core.masking import masked_record
-from flash.core.messages import Message
+from flash.core.messages import Message, Tool
 from flash.core.prompting import Prompting
 from flash.train.data import Data
 from flash.train.rows import Row
@@ -35,7 +35,16 @@ def shared_prompting(rows: Sequence[Row], default_system: str | None) -> Prompti
     return Prompting(
         system=system if shares_system else default_system,
         tools=list(first.tools) if shares_tools else [],
+        tool_keys=_shared_keys([tool for example in (first, *others) for tool in example.tools]),
     )
+
+
+def _shared_keys(tools: Sequence[Tool]) -> list[str]:
+    """A tool may lack some of them."""
+    orders = [list(tool["function"]) for tool in tools]
+    longest = max(orders, key=len, default=[])
+    is_shared = all(order == [key for key in longest if key in order] for order in orders)
+    return longest if is_shared else []
 
 
 def _system_of(prompt: Sequence[Message]) -> str | None:
