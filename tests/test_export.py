@@ -73,6 +73,7 @@ def test_a_merged_model_is_the_adapted_one_in_plain_transformers(flash, run, ada
     assert SYSTEM in AutoTokenizer.from_pretrained(done["path"]).apply_chat_template([QUESTION], tokenize=False)
     assert hub.repositories["ada/whole"].files == {f.name: f.read_bytes() for f in (tmp_path / "out").iterdir()}
     assert [one.name for one in tmp_path.iterdir()] == ["out"]
+    assert not any(bytes(adapter.parent) in content for content in hub.repositories["ada/whole"].files.values())
 
     again = ["models", "export", run, "--no-check"]
     assert "--force" in flash(*again, "--merge", "--to", done["path"], code=1).stderr
@@ -181,9 +182,9 @@ def test_the_route_uploads_what_the_command_does_and_asks_before_it_publishes_a_
     refusal = export_of(newer, repository="ada/open", public=True)
     assert refusal.status_code == 409 and "system prompt" in refusal.text and not hub.repositories
     assert export_of(newer, repository="ada/open", public=True, publish_system_prompt=True).json()["chat_template"]
-    flash("models", "export", newer, "--no-check", "--to", tmp_path / "out")
+    flash("models", "export", newer, "--no-check", "--repository", "ada/command")
     files = hub.repositories["ada/open"].files
-    assert files == {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    assert files == hub.repositories["ada/command"].files
     assert sorted(files) == ADAPTER_EXPORT and b"From the code." in files["chat_template.jinja"]
 
     assert export_of(run, repository="ada/older").json()["chat_template"] is False
