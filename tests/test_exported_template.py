@@ -17,8 +17,10 @@ from flash.chat.template import RefusedError
 from flash.core.messages import tool_call
 from flash.core.prompting import Prompting
 from flash.envs.messages import clean_messages, with_system
+from flash.serve.protocols.chat_completions import ChatCompletion
 from tests import vision
 from tests.templates import TEMPLATES, WEATHER, chat, renderer_for, template_text
+from tests.test_requests import generation
 from tests.tiny import CHATML, byte_tokenizer
 
 AWKWARD = 'Say {{ 7 * 7 }} {% endif %} {# "it\'s" #} \\n \\\u00e9 \\u0041 \r\n\t\u2028 \U0001f600 -%}\\'
@@ -152,3 +154,12 @@ def test_tools_get_back_the_order_of_keys_that_they_had_in_training(name):
     template = exported_template(renderer, Prompting(tool_keys=list(tool["function"])))
     given = renderer.tokenizer.apply_chat_template(messages, tools, chat_template=template, add_generation_prompt=True)
     assert given["input_ids"] == renderer.prompt(chat("hi"), [tool]) != renderer.prompt(chat("hi"), tools)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("qwen3", [WEATHER]), ("gptoss", [])])
+def test_a_chat_is_given_no_tools_for_which_the_endpoint_would_refuse_it(tmp_path, name, kept):
+    renderer = base_renderer(name, False)
+    write_export_files(tmp_path, ModelSource("base"), renderer, Prompting(tools=[WEATHER]), None)
+    tools = Prompting.model_validate_json((tmp_path / "prompting.json").read_bytes()).tools
+    assert generation(ChatCompletion, renderer, messages=chat("hi"), tools=tools)
+    assert tools == kept

@@ -31,8 +31,12 @@ def write_export_files(
     if renderer.vision:
         for name in _PROCESSOR_FILES:
             source.copy_file(name, folder)
-    parsers = {"tool_parser": _tool_parser(renderer), "reasoning_parser": _reasoning_parser(renderer)}
-    (folder / PROMPTING_FILE).write_text(prompting.model_copy(update=parsers).model_dump_json(), encoding="utf-8")
+    learnt: dict[str, object] = {"reasoning_parser": _reasoning_parser(renderer)}
+    try:
+        learnt["tool_parser"] = _VLLM_TOOL_PARSERS.get(renderer.call_parser())
+    except InputError:  # The endpoint cannot read its calls, and would refuse a chat that offered these.
+        learnt["tools"] = []
+    (folder / PROMPTING_FILE).write_text(prompting.model_copy(update=learnt).model_dump_json(), encoding="utf-8")
 
 
 def _write_generation_config(folder: Path, renderer: Renderer, stop_sequences: Sequence[str] | None) -> None:
@@ -53,13 +57,6 @@ def _write_generation_config(folder: Path, renderer: Renderer, stop_sequences: S
         repetition_penalty=1.0,
     )
     config.save_pretrained(folder)
-
-
-def _tool_parser(renderer: Renderer) -> ToolParser | None:
-    try:
-        return _VLLM_TOOL_PARSERS.get(renderer.call_parser())
-    except InputError:  # Flash cannot read its calls either.
-        return None
 
 
 def _reasoning_parser(renderer: Renderer) -> str | None:

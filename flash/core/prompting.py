@@ -18,7 +18,7 @@ class Prompting(BaseModel):
     system: str | None = None
     """The system prompt that the training rows share, or else the spec's."""
     tools: list[Tool] = []
-    """Those that the training rows share. Empty where they differ from row to row."""
+    """Those that the training rows share. Empty where they differ from row to row, or Flash cannot read calls."""
     tool_keys: list[str] = []
     """The order in which all tools had their functions' keys. Empty where they differ in that."""
     tool_parser: ToolParser | None = None
