@@ -73,6 +73,7 @@ def test_a_merged_model_is_the_adapted_one_in_plain_transformers(flash, run, ada
     assert SYSTEM in AutoTokenizer.from_pretrained(done["path"]).apply_chat_template([QUESTION], tokenize=False)
     assert hub.repositories["ada/whole"].files == {f.name: f.read_bytes() for f in (tmp_path / "out").iterdir()}
     assert [one.name for one in tmp_path.iterdir()] == ["out"]
+    assert not any(bytes(adapter.parent) in content for content in hub.repositories["ada/whole"].files.values())
 
     again = ["models", "export", run, "--no-check"]
     assert "--force" in flash(*again, "--merge", "--to", done["path"], code=1).stderr
@@ -119,6 +120,16 @@ def test_an_upload_is_private_unless_asked_and_is_compared_with_what_was_sent(fl
     assert "is not the file that was sent" in flash(*upload, "ada/damaged", code=1).stderr
 
 
+def test_the_path_of_a_local_base_stays_on_this_machine(flash, served, run, tiny_model, hub, tmp_path):
+    flash("models", "export", run, "--no-check", "--repository", "ada/command", "--to", tmp_path)
+    served.world.user.post(f"/runs/{run}/export", json={"hf_token": TOKEN, "repository": "ada/route"})
+    for name in ("ada/command", "ada/route"):
+        files = hub.repositories[name].files
+        assert not [name for name, content in files.items() if str(tiny_model.parent).encode() in content]
+        assert json.loads(files["adapter_config.json"])["r"] and b"(BASE), PATH)" in files["README.md"]
+    assert json.loads((tmp_path / "adapter_config.json").read_bytes())["base_model_name_or_path"] == str(tiny_model)
+
+
 def test_no_parameter_reaches_any_file(flash, served, tiny_model, adapter, tmp_path, monkeypatch):
     params = {"api_key": "sk-proj-hunter2", "judge": {"url": "https://ada:hunter2@judge.example"}, "pin": 90210777}
     environment = {"id": "/home/ada/environment.py", "params": params, "pip": ["hunter2-tools"]}
@@ -129,6 +140,18 @@ def test_no_parameter_reaches_any_file(flash, served, tiny_model, adapter, tmp_p
     assert "does not record a system prompt" in said
     for file in tmp_path.iterdir():
         assert b"hunter2" not in file.read_bytes() and b"90210777" not in file.read_bytes()
+
+
+def test_an_export_without_its_system_prompt_keeps_the_order_of_tools_keys(
+    flash, served, tiny_model, adapter, tmp_path
+):
+    saved = shutil.copytree(adapter, tmp_path / "saved")
+    add_export_files(tiny_model, saved, system="Be brief.", tool_keys=["description", "name"])
+    run = finished_run(served.world, tiny_model, saved)
+    assert flash.json("models", "export", run, "--no-system-prompt", "--to", tmp_path / "out")["checked"]
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    text = tokenizer.apply_chat_template([QUESTION], [{"name": "f", "description": "g"}], tokenize=False)
+    assert '{"description": "g", "name": "f"}' in text and "Be brief." not in text
 
 
 def test_a_terminal_is_asked_before_the_system_prompt_is_published(flash, run, hub, monkeypatch):
@@ -159,9 +182,9 @@ def test_the_route_uploads_what_the_command_does_and_asks_before_it_publishes_a_
     refusal = export_of(newer, repository="ada/open", public=True)
     assert refusal.status_code == 409 and "system prompt" in refusal.text and not hub.repositories
     assert export_of(newer, repository="ada/open", public=True, publish_system_prompt=True).json()["chat_template"]
-    flash("models", "export", newer, "--no-check", "--to", tmp_path / "out")
+    flash("models", "export", newer, "--no-check", "--repository", "ada/command")
     files = hub.repositories["ada/open"].files
-    assert files == {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    assert files == hub.repositories["ada/command"].files
     assert sorted(files) == ADAPTER_EXPORT and b"From the code." in files["chat_template.jinja"]
 
     assert export_of(run, repository="ada/older").json()["chat_template"] is False

@@ -17,8 +17,10 @@ from flash.chat.template import RefusedError
 from flash.core.messages import tool_call
 from flash.core.prompting import Prompting
 from flash.envs.messages import clean_messages, with_system
+from flash.serve.protocols.chat_completions import ChatCompletion
 from tests import vision
 from tests.templates import TEMPLATES, WEATHER, chat, renderer_for, template_text
+from tests.test_requests import generation
 from tests.tiny import CHATML, byte_tokenizer
 
 AWKWARD = 'Say {{ 7 * 7 }} {% endif %} {# "it\'s" #} \\n \\\u00e9 \\u0041 \r\n\t\u2028 \U0001f600 -%}\\'
@@ -87,7 +89,10 @@ def test_the_exported_template_gives_trainings_tokens(name, thinking):
         except RefusedError:
             return
         trained = renderer.tokenizer.encode(text, add_special_tokens=False)
-        options = {"chat_template": exported_template(renderer, system), "add_generation_prompt": is_open}
+        options = {
+            "chat_template": exported_template(renderer, Prompting(system=system)),
+            "add_generation_prompt": is_open,
+        }
         for asked, offered in [(messages, tools), as_vllm_passes(messages, tools)]:
             assert renderer.tokenizer.apply_chat_template(asked, tools=offered, **options)["input_ids"] == trained
         compared.append(messages)
@@ -113,14 +118,18 @@ def test_images_keep_their_places(tmp_path, family, template):
 
 def test_a_caller_may_turn_thinking_round_send_a_developer_message_or_send_arguments_as_text():
     plain = base_renderer("qwen3", False)
-    options = {"chat_template": exported_template(plain, "Trained."), "add_generation_prompt": True, "tokenize": False}
+    options = {
+        "chat_template": exported_template(plain, Prompting(system="Trained.")),
+        "add_generation_prompt": True,
+        "tokenize": False,
+    }
     asked = [{"role": "developer", "content": "Mine."}, *chat("hi")]
     text = plain.tokenizer.apply_chat_template(asked, enable_thinking=True, **options)
     assert text == base_renderer("qwen3", True).template.render(clean_messages(asked), open_turn=True)
 
     smol = base_renderer("smollm2", False)
     asked = [*chat("hi"), {"role": "assistant", "content": None, "tool_calls": [tool_call("f", json.dumps({"a": 1}))]}]
-    text = smol.tokenizer.apply_chat_template(asked, chat_template=exported_template(smol, None), tokenize=False)
+    text = smol.tokenizer.apply_chat_template(asked, chat_template=exported_template(smol, Prompting()), tokenize=False)
     assert text == smol.template.render(clean_messages(asked))
 
 
@@ -135,3 +144,22 @@ def test_the_files_name_the_parser_of_the_calls_and_leave_the_trainers_tokenizer
     assert renderer.tokenizer.chat_template == template_text(name)
     tokens = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(chat("hi"), add_generation_prompt=True)
     assert tokens["input_ids"] == renderer.prompt(with_system(chat("hi"), AWKWARD))
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "llama3_1"])
+def test_tools_get_back_the_order_of_keys_that_they_had_in_training(name):
+    renderer = base_renderer(name, False)
+    tool = WEATHER | {"function": dict(sorted(WEATHER["function"].items()))}
+    messages, tools = as_vllm_passes(chat("hi"), [tool])
+    template = exported_template(renderer, Prompting(tool_keys=list(tool["function"])))
+    given = renderer.tokenizer.apply_chat_template(messages, tools, chat_template=template, add_generation_prompt=True)
+    assert given["input_ids"] == renderer.prompt(chat("hi"), [tool]) != renderer.prompt(chat("hi"), tools)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("qwen3", [WEATHER]), ("gptoss", [])])
+def test_a_chat_is_given_no_tools_for_which_the_endpoint_would_refuse_it(tmp_path, name, kept):
+    renderer = base_renderer(name, False)
+    write_export_files(tmp_path, ModelSource("base"), renderer, Prompting(tools=[WEATHER]), None)
+    tools = Prompting.model_validate_json((tmp_path / "prompting.json").read_bytes()).tools
+    assert generation(ChatCompletion, renderer, messages=chat("hi"), tools=tools)
+    assert tools == kept
