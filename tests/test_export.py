@@ -4,6 +4,8 @@ import errno
 import io
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -253,6 +255,16 @@ def test_an_export_that_fails_half_way_leaves_the_earlier_one_whole(flash, run, 
     with pytest.raises(OSError, match="the disk has failed"):
         flash(*again)
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_the_next_export_sweeps_what_a_killed_one_left(flash, run, tmp_path):
+    killed = "import os; from flash.cli import exporting, main; exporting._deliver = lambda *_: os.kill(os.getpid(), 9)"
+    words = ["models", "export", run, "--no-check", "--to", str(tmp_path / "model")]
+    assert subprocess.run([sys.executable, "-c", f"{killed}; main.main()", *words]).returncode == -9
+    assert list(tmp_path.rglob("adapter_model.safetensors"))
+    write_files(tmp_path, {".flash-notes/lock": "the user's own"})
+    flash(*words)
+    assert sorted(file.name for file in tmp_path.iterdir()) == [".flash-notes", "model"]
 
 
 def changed(adapter, folder, change):

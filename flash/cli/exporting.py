@@ -6,7 +6,6 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -22,6 +21,7 @@ from flash.core.errors import FlashError, InputError
 from flash.core.ids import CheckpointRef, file_digest
 from flash.core.probe import PROBE_FILE
 from flash.core.prompting import PROMPTING_FILE, TEMPLATE_FILE, Prompting
+from flash.core.scratch import scratch_folder
 from flash.core.wire import ADAPTER_FILES
 
 if TYPE_CHECKING:
@@ -72,8 +72,7 @@ class Export:
             self._refuse_another_adapter(folder)
         # On the folder's own disk, so that the files need only be renamed.
         near = next(one for one in (folder, *folder.parents) if one.exists()) if folder else None
-        with TemporaryDirectory(prefix=".flash-", dir=near) as name:
-            scratch = Path(name)
+        with scratch_folder(near) as scratch:
             adapter = scratch / "adapter"
             prompting = self._fetch(adapter)
             if hub and hub.public and prompting and prompting.system:

@@ -14,19 +14,23 @@ _FILES = "files"
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """An empty folder that only this user can read. Its lock is held until it is removed, or its process dies."""
-    _sweep()
-    root = Path(tempfile.mkdtemp(prefix=_PREFIX))
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty folder that only this user can read: hidden in `parent`, or else in the temporary folder."""
+    prefix = f".{_PREFIX}" if parent else _PREFIX
+    parent = parent or Path(tempfile.gettempdir())
+    for root in parent.glob(f"{prefix}*"):
+        _sweep(root)
+    root = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     draft = root / f"{_LOCK}.new"
-    with draft.open("wb") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            draft.rename(root / _LOCK)  # So no sweep ever finds it unlocked while it is in use.
+    try:
+        with draft.open("wb") as lock:
+            with suppress(OSError):  # Some network disks have no locks. It is then never swept.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                draft.rename(root / _LOCK)  # So no sweep ever finds it unlocked while it is in use.
             (root / _FILES).mkdir()
             yield root / _FILES
-        finally:
-            _remove(root)
+    finally:
+        _remove(root)
 
 
 @contextmanager
@@ -42,15 +46,15 @@ def temporary_files_in_scratch() -> Iterator[None]:
             tempfile.tempdir = usual
 
 
-def _sweep() -> None:
-    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # It is in use, or another process has just swept it.
-            if not root.is_symlink() and root.stat().st_uid == os.getuid():
-                with (root / _LOCK).open("r+b") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _remove(root)
+def _sweep(root: Path) -> None:
+    with suppress(OSError):  # It is in use, or another process has just swept it.
+        if not root.is_symlink() and root.stat().st_uid == os.getuid():
+            with (root / _LOCK).open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove(root)
 
 
 def _remove(root: Path) -> None:
+    """Only once the lock's file is closed: NFS keeps a file that is open, and so its folder."""
     shutil.rmtree(root / _FILES, ignore_errors=True)  # First, so that the lock is still there if this is cut short.
     shutil.rmtree(root, ignore_errors=True)
