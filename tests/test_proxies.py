@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import threading
+from http.server import BaseHTTPRequestHandler
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import httpx
@@ -16,6 +17,7 @@ from flash.client import Client
 from flash.core.errors import FlashError
 from flash.core.proxies import align_proxy_variables
 from flash.serve.dialling import Dialler
+from flash.server.s3 import S3Store
 from tests.command import Flash
 from tests.plane import World
 from tests.served import Served
@@ -85,3 +87,29 @@ def test_a_proxy_of_an_unknown_kind_is_a_plain_error(proxy):
     with pytest.raises(FlashError, match="proxy variable") as raised:
         Client(FAR, "key")
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("scheme", "is_taken"), [("socks5", False), ("http", True)])
+def test_a_bucket_is_reached_past_a_proxy_that_boto_cannot_speak_to(monkeypatch, scheme, is_taken):
+    asked = []
+
+    class Bucket(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_response(200)
+            self.send_header("Content-Length", "3")
+            self.end_headers()
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Bucket) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        address = f"127.0.0.1:{server.server_address[1]}"
+        variables = {"ALL_PROXY": f"{scheme}://{address}", "AWS_ENDPOINT_URL": f"http://{address}"}
+        variables |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "AWS_EC2_METADATA_DISABLED": "true"}
+        monkeypatch.setattr(os, "environ", variables)
+        align_proxy_variables()
+        del variables["no_proxy"], variables["NO_PROXY"]  # So this server stands for a distant one.
+        try:
+            assert S3Store("s3://bucket").size("a" * 64) == 3
+        finally:
+            server.shutdown()
+    assert [path.startswith("http://") for path in asked] == [is_taken]

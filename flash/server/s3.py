@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from itertools import chain
 from typing import Any
+from urllib.request import getproxies
 
 import boto3
 from botocore.config import Config
@@ -24,8 +25,11 @@ class S3Store(ArtifactStore):
         patience = {"connect_timeout": 5, "read_timeout": 120, "retries": {"mode": "standard", "max_attempts": 2}}
         # The plane checks SHA-256 itself, and not every S3 server knows AWS's newer checksums.
         checksums = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
+        # Boto does not speak SOCKS, and would take such a proxy's scheme for a host's name.
+        is_socks = any(getproxies().get(scheme, "").startswith("socks") for scheme in ("http", "https"))
+        config = Config(max_pool_connections=50, proxies={} if is_socks else None, **patience, **checksums)
         with _explained():
-            self._s3 = boto3.Session().client("s3", config=Config(max_pool_connections=50, **patience, **checksums))
+            self._s3 = boto3.Session().client("s3", config=config)
 
     def size(self, digest: str) -> int | None:
         with suppress(NotFoundError), _explained(digest):
