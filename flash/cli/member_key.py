@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from flash.client.login import find_key, forget_login, stored_login
-from flash.providers.isolation import erase_variables
+from flash.core.settings import load_settings
+from flash.providers.isolation import can_hide_files, erase_variables
 
 # The plane hands each run the hub token that is its due. This machine's must not go to every organisation.
 _KEY_VARIABLES = ("FLASH_API_KEY", "FREESOLO_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
@@ -18,8 +19,10 @@ class _Saved(BaseModel):
 
 
 def take_keys(url: str, folder: Path) -> list[str]:
-    """The key that was given, and then the one from the last start. No variable holds either afterwards."""
+    """The key that was given and the one from the last start, in the order to try. No variable then holds either."""
     keys = [key for key in (find_key(url), _saved_key(url, folder)) if key]
+    if can_hide_files() and not load_settings().api_key:  # A login that is not needed is not traded, and so stays.
+        keys.reverse()
     erase_variables([name for name, value in os.environ.items() if name in _KEY_VARIABLES or value in keys])
     return keys
 
