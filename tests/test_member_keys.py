@@ -20,7 +20,7 @@ from tests.command import Flash, wait_until
 from tests.plane import World
 from tests.providers.processes import kill_workers, workers_under
 from tests.served import Served
-from tests.tasks import write_files
+from tests.tasks import write_files, write_wheel
 
 JOINING = {"name": "box", "identity": "1", "version": __version__, "cards": [], "memory_gib": 8}
 POLL = {"number": 1, "workers": []}
@@ -67,6 +67,24 @@ def load_environment(member, data, report, hub, installed):
     pathlib.Path(report).write_text(json.dumps(found))
     time.sleep(600)
 """
+# It uses what a member has to provide: a library of its own, a temporary file, and a model that the machine has.
+ORDINARY = """
+import pathlib, tempfile
+import helper
+from huggingface_hub import hf_hub_download
+
+class Ordinary:
+    dataset = [{"input": f"row {number}", "output": helper.VERSION} for number in range(8)]
+
+    def score_response(self, example, text):
+        return float(len(text) % 2)
+
+def load_environment():
+    with tempfile.TemporaryFile() as file:
+        file.write(pathlib.Path(hf_hub_download("lab/judge", "config.json")).read_bytes())
+    return Ordinary()
+"""
+WITHOUT_LANDLOCK = "import landlock; landlock.landlock_abi_version = lambda: 1; from flash.cli.main import main; main()"
 
 
 def test_an_operators_key_is_traded_for_one_that_can_only_join(world):
@@ -118,8 +136,8 @@ def plane(tmp_path):
 
 
 @contextmanager
-def joined(plane, data, prefix=(), **variables):
-    command = [*prefix, sys.executable, "-m", "flash", "worker", "join", plane.url, "--name", "box"]
+def joined(plane, data, prefix=(), program=("-m", "flash"), **variables):
+    command = [*prefix, sys.executable, *program, "worker", "join", plane.url, "--name", "box"]
     with subprocess.Popen(command, env=Flash(data, **variables).variables, stderr=subprocess.PIPE, text=True) as member:
         try:
             member.said = ""
@@ -130,6 +148,10 @@ def joined(plane, data, prefix=(), **variables):
         finally:
             member.send_signal(signal.SIGTERM)
             member.stderr.read()
+
+
+def log_in(plane, data):
+    write_files(data, {"config.json": json.dumps({"api_url": plane.url, "api_key": plane.operator})})
 
 
 def files_under(folder):
@@ -196,7 +218,7 @@ def files_of_process(pid):
 @needs_landlock
 def test_a_saved_login_is_traded_and_a_restart_needs_no_key_until_it_is_revoked(plane, tmp_path):
     data, world = tmp_path / "member", plane.world
-    write_files(data, {"config.json": json.dumps({"api_url": plane.url, "api_key": plane.operator})})
+    log_in(plane, data)
     with joined(plane, data) as member:
         assert "Logged out" in member.said and plane.operator not in files_under(data)
         member.kill()
@@ -205,3 +227,51 @@ def test_a_saved_login_is_traded_and_a_restart_needs_no_key_until_it_is_revoked(
         world.user.delete(f"/keys/{listed['key_id']}")
         assert member.wait(60) == 1 and "has dropped this machine" in member.stderr.read()
     assert "wrong or revoked" in Flash(data)("worker", "join", plane.url, "--name", "box", code=1).stderr
+
+
+@needs_landlock
+def test_a_member_that_has_its_key_leaves_a_later_login_alone(plane, tmp_path):
+    data = tmp_path / "member"
+    with joined(plane, data, FLASH_API_KEY=plane.operator):
+        log_in(plane, data)
+    with joined(plane, data) as member:
+        assert "Logged out" not in member.said and plane.operator in (data / "config.json").read_text()
+
+
+def test_without_landlock_no_key_stays_on_the_disk(plane, tmp_path):
+    data = tmp_path / "member"
+    earlier = plane.world.user.post("/keys", json={"name": "earlier", "scope": "member"}).json()["key"]
+    write_files(data, {"pool/box/key.json": json.dumps({"url": plane.url, "key": earlier})})
+    log_in(plane, data)
+    with joined(plane, data, program=("-c", WITHOUT_LANDLOCK)) as member:
+        assert "Without Landlock" in member.said and "Logged out" in member.said
+        assert "flash_" not in files_under(data)
+        assert [one["state"] for one in plane.world.user.get("/pool/members").json()] == ["idle"]
+    assert "set FLASH_API_KEY" in Flash(data)("worker", "join", plane.url, "--name", "box", code=1).stderr
+
+
+@needs_landlock
+@pytest.mark.slow
+def test_another_organisations_environment_trains_with_its_library_and_an_offline_members_model(
+    plane, tmp_path, tiny_model
+):
+    commit = "a" * 40
+    cached = {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}
+    write_files(tmp_path / "hub/hub/models--lab--judge", cached)
+    (wheels := tmp_path / "wheels").mkdir()
+    write_wheel(wheels, "helper", "1.0")
+    variables = {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    variables |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)}
+    code = write_files(tmp_path / "ordinary", {"environment.py": ORDINARY})
+    spec = {"model": str(tiny_model), "algorithm": "sft", "gpu": {"provider": "pool"}, "train": {"max_steps": 2}}
+    spec["environment"] = {"id": str(code), "pip": ["helper"]}
+    client = Client(plane.url, plane.world.user.post("/orgs", json={"name": "acme"}).json()["admin_key"]["key"])
+    with joined(plane, tmp_path / "member", FLASH_API_KEY=plane.operator, **variables):
+        run = client.submit(spec).id
+
+        def has_ended():
+            plane.world.tick()
+            return client.run(run).ended_at
+
+        wait_until(has_ended)
+    assert client.run(run).state == "done", client.run(run).message
