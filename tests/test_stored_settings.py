@@ -11,6 +11,7 @@ import pytest
 
 from flash.core.errors import FlashError
 from flash.core.settings import Settings
+from flash.server.artifacts import FolderStore
 from flash.server.opening import open_plane
 from flash.server.stored_settings import apply_stored_settings
 from tests.backends import SECRET_KEY
@@ -96,3 +97,8 @@ def test_a_database_whose_store_was_never_recorded_is_not_served_without_its_fil
     shutil.rmtree(tmp_path / "artifacts")
     with pytest.raises(FlashError, match="FLASH_ARTIFACTS_URL=s3://"):
         start(tmp_path)
+
+
+def test_a_lone_plane_may_give_up_a_bucket_in_which_it_has_stored_nothing(tmp_path, servers):
+    start(tmp_path, artifacts_url=servers.s3.new_url())
+    assert isinstance(start(tmp_path).artifacts, FolderStore)

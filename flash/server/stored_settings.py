@@ -37,8 +37,9 @@ def _require_files_in_folder(plane: Plane, stored_url: str | None) -> None:
         return
     with plane.reads.begin() as session:
         digests = session.scalars(select(HoldRow.digest).order_by(HoldRow.digest).limit(SAMPLED_FILES)).all()
-    is_here = all(map(plane.artifacts.has, digests)) if digests else not stored_url
-    if not is_here:
+    # Before the first file is stored, only other replicas can still depend on the bucket.
+    may_be_in_use = not digests and stored_url and plane.settings.database_url
+    if may_be_in_use or not all(map(plane.artifacts.has, digests)):
         raise FlashError(
             f"this database's files are not in {folder}. Start flash-server with "
             f"FLASH_ARTIFACTS_URL={stored_url or 's3://BUCKET/FOLDER'} as before, or copy them into that folder"
