@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import openpyxl
 import PIL.Image
@@ -142,6 +143,83 @@ def test_a_parquet_row_over_the_limit_is_refused(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"input": ["x" * (LONGEST_ROW + 1)]}), file, compression="zstd")
     with pytest.raises(PlacedError, match="a row is over the limit"):
         list(read_records(file))
+
+
+def repeating_parquet(path, value, count, shape="column"):
+    """It is written without ever holding the repeats."""
+    values = pyarrow.DictionaryArray.from_arrays(pyarrow.array([0] * count, pyarrow.int32()), [value])
+    if shape == "messages":
+        turns = pyarrow.StructArray.from_arrays([pyarrow.array(["user"] * count), values], ["role", "content"])
+        values = pyarrow.ListArray.from_arrays(range(count + 1), turns)
+    outputs = [f"answer {number}" for number in range(count)]
+    table = pyarrow.table({"input": values, "output": outputs})
+    pyarrow.parquet.write_table(table, path, store_schema=False, dictionary_pagesize_limit=2**24)
+    return path
+
+
+def repeating_workbook(path, value, count):
+    """With a table of shared strings, as Excel writes it."""
+    cells = '<row r="{0}"><c r="A{0}" t="s"><v>{1}</v></c><c r="B{0}" s="0" t="s"><v>{2}</v></c></row>'
+    rows = [cells.format(1, 0, 1), *(cells.format(number + 2, 2, number + 3) for number in range(count))]
+    strings = ["input", "output", value, *(f"answer {number}" for number in range(count))]
+    members = {
+        "xl/worksheets/sheet1.xml": f"<worksheet><sheetData>{''.join(rows)}</sheetData></worksheet>",
+        "xl/sharedStrings.xml": f"<sst>{''.join(f'<si><t>{text}</t></si>' for text in strings)}</sst>",
+    }
+    with zipfile.ZipFile(workbook(io.BytesIO())) as source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target:
+        for name, content in ({name: source.read(name) for name in source.namelist()} | members).items():
+            target.writestr(name, content)
+    return path
+
+
+REPEATING = {
+    "column.parquet": repeating_parquet,
+    "messages.parquet": partial(repeating_parquet, shape="messages"),
+    "rows.xlsx": repeating_workbook,
+}
+
+
+@pytest.mark.parametrize("name", REPEATING)
+def test_a_small_file_that_repeats_a_huge_value_is_refused(tmp_path, dry_run, name):
+    file = REPEATING[name](tmp_path / name, words(3_000_000), 1000)
+    assert "with its repeated values written out, it unpacks to over 300 times its size" in dry_run(file, code=1)
+
+
+@pytest.mark.parametrize("name", REPEATING)
+def test_a_short_value_has_a_limit_too(tmp_path, name):
+    file = REPEATING[name](tmp_path / name, words(190_000), 20_000)
+    with pytest.raises(PlacedError, match="repeated values"):
+        next(read_records(file))
+
+
+@pytest.mark.parametrize("name", REPEATING)
+def test_a_log_that_stores_its_long_system_prompt_once_is_read(tmp_path, name):
+    file = REPEATING[name](tmp_path / name, words(30_000), 5000)
+    assert sum(not record.fault for record in read_records(file)) == 5000
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(pyarrow.json_(), {}), (pyarrow.string(), {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"})],
+)
+def test_repeats_count_in_json_columns_and_shared_prefixes(tmp_path, kind, options):
+    file = tmp_path / "rows.parquet"
+    values = pyarrow.array([json.dumps(words(1_000_000))] * 100, kind)
+    pyarrow.parquet.write_table(pyarrow.table({"input": values}), file, data_page_size=2**24, **options)
+    with pytest.raises(PlacedError, match="repeated values"):
+        next(read_records(file))
+
+
+def test_every_kind_of_parquet_column_is_measured_and_read(tmp_path):
+    texts = [None if number % 7 == 0 else f'"{number:0600}"' for number in range(5000)]  # More than a dictionary takes.
+    columns = {str(kind): pyarrow.array(texts, kind) for kind in (pyarrow.string_view(), pyarrow.json_())}
+    columns["category"] = pyarrow.array(texts).dictionary_encode()
+    columns["nothing"] = pyarrow.nulls(len(texts), pyarrow.large_string())
+    columns["turns"] = [text and [{"role": "user", "content": text}, None] for text in texts]
+    pairs = pyarrow.map_(pyarrow.string(), pyarrow.string())
+    columns["pairs"] = pyarrow.array([[("key", text)] for text in texts], pairs)
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := tmp_path / "rows.parquet", row_group_size=4000)
+    assert [record.fields["pairs"]["key"] for record in read_records(file)] == texts
 
 
 def test_a_cell_over_the_limit_is_refused(tmp_path):

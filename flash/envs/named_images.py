@@ -12,7 +12,7 @@ from flash.core.spec import EnvironmentSpec
 from flash.envs.columns import ColumnFinder
 from flash.envs.images import SUFFIXES, UNREAD, listed, path_of, source_of
 from flash.envs.readers import read_records
-from flash.envs.readers.data_file import format_of
+from flash.envs.readers.data_file import DataFile, format_of
 from flash.envs.shapes import conversation
 
 _SUFFIX = re.compile(rf"\.(?i:{SUFFIXES})".encode())
@@ -63,12 +63,15 @@ def _may_hold_paths(file: Path) -> bool:
     import pyarrow
     import pyarrow.parquet
 
+    from flash.envs.readers.parquet_sizes import rows_that_fit
+
     with (
         suppress(pyarrow.ArrowException),
         pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as table,
     ):
         texts = [column.path for column in table.schema if column.logical_type.type in ("STRING", "JSON")]
-        for batch in table.iter_batches(batch_size=512, columns=texts, use_threads=False):
+        rows = min(512, rows_that_fit(DataFile(file, file.name, lambda *_: None, frozenset()), table.metadata))
+        for batch in table.iter_batches(batch_size=rows, columns=texts, use_threads=False):
             buffers = (buffer for column in batch.columns for buffer in _buffers(column) if buffer)
             if any(_SUFFIX.search(buffer) for buffer in buffers):
                 return True

@@ -15,6 +15,9 @@ MOST_SHEET_CELLS = 20_000_000
 MOST_SWELLING = 300
 FREE_BYTES = 32 * 2**20
 SWOLLEN = f"it unpacks to over {MOST_SWELLING} times its size, the limit beyond the first {FREE_BYTES // 2**20} MiB"
+# Parquet and xlsx store a repeated value once, so there such logs shrink a thousandfold.
+SHORT_VALUE_BYTES = 200_000
+SHORT_VALUE_DISCOUNT = 10
 
 
 class SwollenError(OSError):

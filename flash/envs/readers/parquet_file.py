@@ -8,16 +8,16 @@ from flash.core.errors import first_line
 from flash.envs.place import Place, PlacedError, Record
 from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.json_parser import JsonParser
-from flash.envs.readers.limits import LONGEST_ROW, ROW_TOO_LONG
 from flash.envs.readers.values import BadValueError, json_scalar, repeated
 
 _Convert = Callable[[Any], Any]
-_BATCH_BYTES = 2**23
 
 
 def read_parquet(file: DataFile) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
+
+    from flash.envs.readers.parquet_sizes import rows_that_fit
 
     number = 0
     try:
@@ -28,7 +28,7 @@ def read_parquet(file: DataFile) -> Iterator[Record]:
                 raise file.error(f"two columns are named `{twice}`")
             converters = dict(zip(names, map(_converter, table.schema_arrow.types), strict=True))
             has_files = any(c.physical_type == "BYTE_ARRAY" and c.logical_type.type == "NONE" for c in table.schema)
-            batch_rows = min(16 if has_files else 512, _rows_that_fit(file, table.metadata))
+            batch_rows = min(16 if has_files else 512, rows_that_fit(file, table.metadata))
             for batch in table.iter_batches(batch_size=batch_rows, use_threads=False):
                 for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
                     number += 1
@@ -36,15 +36,6 @@ def read_parquet(file: DataFile) -> Iterator[Record]:
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         where = Place(file.name, number + 1 if number else None, "row")
         raise PlacedError(where, f"not a readable Parquet file ({first_line(error)})") from None
-
-
-def _rows_that_fit(file: DataFile, metadata: Any) -> int:
-    """In a batch, by the row group whose rows are longest on average."""
-    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    longest = max((group.total_byte_size / group.num_rows for group in groups if group.num_rows), default=1)
-    if longest > LONGEST_ROW:
-        raise file.error(ROW_TOO_LONG)
-    return max(1, int(_BATCH_BYTES / max(longest, 1)))
 
 
 def _record(where: Place, converters: dict[str, _Convert], values: tuple[Any, ...]) -> Record:

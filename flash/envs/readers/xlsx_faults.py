@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -48,6 +49,19 @@ def sheet_members(archive: zipfile.ZipFile) -> dict[str, str]:
     targets = {link.get("Id"): link.attrib["Target"] for link in links}
     members = {name: targets[link] for name, link in ids.items() if link in targets}
     return {name: member[1:] if member.startswith("/") else f"xl/{member}" for name, member in members.items()}
+
+
+def member_chunks(archive: zipfile.ZipFile, member: str) -> Iterator[bytes]:
+    """No tag is cut in two."""
+    rest = b""
+    with archive.open(member) as stream:
+        while more := stream.read(2**20):
+            whole, opening, begun = more.rpartition(b"<")
+            if opening:
+                yield rest + whole
+                rest = b""
+            rest += opening + begun
+    yield rest
 
 
 def _may_have_faults(archive: zipfile.ZipFile, member: str) -> bool:

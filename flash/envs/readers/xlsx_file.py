@@ -13,11 +13,12 @@ from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.table import Row, find_header, table_records, take_sample
 from flash.envs.readers.values import json_scalar
 from flash.envs.readers.xlsx_faults import cell_faults, has_pictures
-from flash.envs.readers.xlsx_gaps import without_gaps
 
 
 def read_xlsx(file: DataFile) -> Iterator[Record]:
     from python_calamine import CalamineError, CalamineWorkbook
+
+    from flash.envs.readers.xlsx_gaps import without_gaps
 
     try:
         stream, row_numbers = without_gaps(file)

@@ -9,7 +9,8 @@ from typing import IO, NamedTuple
 
 from flash.envs.readers.data_file import DataFile
 from flash.envs.readers.limits import MOST_SHEET_CELLS, SWOLLEN, is_swollen
-from flash.envs.readers.xlsx_faults import sheet_members
+from flash.envs.readers.xlsx_faults import member_chunks, sheet_members
+from flash.envs.readers.xlsx_strings import count_shared_strings
 
 # A sheet that spans more cells loses its empty rows and columns.
 WIDE_SPAN = 2_000_000
@@ -38,13 +39,14 @@ def without_gaps(file: DataFile) -> Workbook:
         if is_swollen(file.path.stat().st_size, sum(member.file_size for member in archive.infolist())):
             raise file.error(SWOLLEN)
         members = sheet_members(archive)
+        count_shared_strings(file, archive, members.values())
         sparse = {}
         for name, member in members.items():
             columns, rows = used = _used(archive, member)
             if len(columns) * len(rows) > MOST_SHEET_CELLS:
                 raise file.error(f"the sheet `{name}` is over the limit of {MOST_SHEET_CELLS:,} cells; save it as CSV")
             if rows and _column_number(columns[-1]) * rows[-1] > max(WIDE_SPAN, 2 * len(columns) * len(rows)):
-                if any(map(_UNPLACED_CELL.search, _chunks(archive, member))):
+                if any(map(_UNPLACED_CELL.search, member_chunks(archive, member))):
                     raise file.error(f"the sheet `{name}` has a cell far from the others; remove it, or save it as CSV")
                 sparse[member] = used
         if not sparse:
@@ -56,7 +58,7 @@ def without_gaps(file: DataFile) -> Workbook:
 def _used(archive: zipfile.ZipFile, member: str) -> _Used:
     columns = set()
     rows = set()
-    for chunk in _chunks(archive, member):
+    for chunk in member_chunks(archive, member):
         for _, column, row in _CELL.findall(chunk):
             columns.add(column)
             rows.add(row)
@@ -69,7 +71,7 @@ def _closed_up(archive: zipfile.ZipFile, sparse: dict[str, _Used]) -> IO[bytes]:
         for member in archive.namelist():
             with closed.open(member, "w") as target:
                 if member in sparse:
-                    target.writelines(_renumbered(_chunks(archive, member), sparse[member]))
+                    target.writelines(_renumbered(member_chunks(archive, member), sparse[member]))
                 else:
                     with archive.open(member) as source:
                         shutil.copyfileobj(source, target)
@@ -82,19 +84,6 @@ def _renumbered(chunks: Iterator[bytes], used: _Used) -> Iterator[bytes]:
     rows = {row: number for number, row in enumerate(used.rows, 1)}
     for chunk in chunks:
         yield _CELL.sub(lambda cell: b"%s%s%d" % (cell[1], columns[cell[2]], rows[int(cell[3])]), chunk)
-
-
-def _chunks(archive: zipfile.ZipFile, member: str) -> Iterator[bytes]:
-    """No tag is cut in two."""
-    rest = b""
-    with archive.open(member) as stream:
-        while more := stream.read(2**20):
-            whole, opening, begun = more.rpartition(b"<")
-            if opening:
-                yield rest + whole
-                rest = b""
-            rest += opening + begun
-    yield rest
 
 
 def _column_number(name: bytes) -> int:
