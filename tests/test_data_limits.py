@@ -10,6 +10,7 @@ import sys
 import zipfile
 from functools import partial
 
+import bson
 import openpyxl
 import PIL.Image
 import pyarrow
@@ -220,6 +221,15 @@ def test_every_kind_of_parquet_column_is_measured_and_read(tmp_path):
     columns["pairs"] = pyarrow.array([[("key", text)] for text in texts], pairs)
     pyarrow.parquet.write_table(pyarrow.table(columns), file := tmp_path / "rows.parquet", row_group_size=4000)
     assert [record.fields["pairs"]["key"] for record in read_records(file)] == texts
+
+
+def test_code_in_a_bson_file_is_trained_as_text(tmp_path):
+    file = tmp_path / "rows.bson"
+    turns = [{"role": "user", "content": "Return one"}, {"role": "assistant", "content": bson.Code("return 1")}]
+    file.write_bytes(bson.encode({"messages": turns}))
+    spec = make_spec(dataset=file)
+    data = choose_rows(spec, load_task(spec, tmp_path), RoughRenderer(), set())
+    assert data.rows[0].example.expected == "return 1"
 
 
 def test_a_cell_over_the_limit_is_refused(tmp_path):

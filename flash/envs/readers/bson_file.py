@@ -10,10 +10,10 @@ from flash.envs.readers.values import BadValueError, as_record, json_scalar
 
 def read_bson(file: DataFile) -> Iterator[Record]:
     try:
-        from bson import Decimal128, Int64, InvalidBSON, ObjectId, decode_file_iter
+        from bson import Code, Decimal128, Int64, InvalidBSON, ObjectId, decode_file_iter
     except ImportError:
         raise file.error("reading .bson needs pymongo: run `pip install pymongo`, or export the data as JSON") from None
-    own_types = {ObjectId: str, Int64: int, Decimal128: Decimal128.to_decimal}
+    own_types = {ObjectId: str, Code: str, Int64: int, Decimal128: Decimal128.to_decimal}
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
