@@ -99,6 +99,7 @@ class Renderer:
         image = self.vision.spelling(tokenizer) if self.vision else None
         settings = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
         settings += [sorted(self.end_tokens), self.positions, self.thinking, today, image]
+        settings.append(getattr(tokenizer, "response_template", None))  # Rows whose calls cannot be read are refused.
         return hashlib.sha256((repr(settings) + self._segmenter.backend.to_str()).encode()).hexdigest()
 
     def next_prompt(
