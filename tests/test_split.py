@@ -1,5 +1,6 @@
 """Nothing that a case asks has been trained on: not in its own row, in its conversation, or in a near-duplicate."""
 
+import math
 import random
 import re
 import tempfile
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from flash.chat.rough import RoughRenderer
 from flash.train.data import choose_rows
+from flash.train.split import near_duplicates
 from tests.command import write_rows
 from tests.tasks import load_task, make_spec
 
@@ -223,3 +225,33 @@ def test_a_run_from_a_checkpoint_of_format_1_keeps_its_rows_and_loses_the_cases_
     data = split(rows, split_by_input=True)
     assert (len(data.rows), data.set_aside) == (180, 20)
     assert 2 <= len(data.held_out) < 20 and not marks(data.held_out) & marks(data.rows)
+
+
+def templated_rows(count, seed):
+    """Six slots of eight values, some rows with a typo or an ending, and answers too long to be classes."""
+    chance = random.Random(seed)
+    slots = [text(chance, 8).split() for _ in range(6)]
+    rows = []
+    for _ in range(count):
+        asked = "Write about the " + " and the ".join(chance.choice(values) for values in slots)
+        rows.append({"input": asked, "output": text(chance)})
+    twins = [row | {"input": row["input"] + chance.choice([" thx", "s", " please do"])} for row in rows[: count // 3]]
+    return rows + twins
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_both_indexes_find_the_same_near_duplicates(monkeypatch, seed):
+    found = []
+    for most_hits in (-1, math.inf):
+        monkeypatch.setattr(near_duplicates, "MOST_ANCHOR_HITS", most_hits)
+        data = split(templated_rows(300, seed))
+        assert data.set_aside > len(data.held_out) == 40
+        found.append([row.example.number for row in [*data.held_out, *data.rows]])
+    assert found[0] == found[1]
+
+
+def test_rows_that_fill_one_template_are_not_each_compared_with_each_case(monkeypatch):
+    compared = []
+    monkeypatch.setattr(near_duplicates.NearDuplicates, "_are_alike", lambda *_: compared.append(1))
+    data = split(templated_rows(3000, 0))
+    assert len(data.held_out) == 400 and len(compared) < 10 * 4000

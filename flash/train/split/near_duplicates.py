@@ -4,13 +4,13 @@ import math
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
-from itertools import chain, pairwise
 from typing import NamedTuple
 
 from flash.data.examples import ExampleTable
+from flash.train.split.candidates import AnchorIndex, Pair, Query, WeightIndex, Words, word_pairs
 
 # Two inputs are near-duplicates if they share this much of their words' weight; or the second figure, if one only adds.
 LEAST_SHARE = 0.8
@@ -28,21 +28,14 @@ COMMON_SHARE = 0.2
 # A row is compared only with inputs of whose word pairs it has a quarter. This many stand for each input.
 ANCHORS = 12
 RARE_SHARE = 0.01
+# From this many anchors that a row can be expected to have, looking them up takes longer than adding weights.
+MOST_ANCHOR_HITS = 100
 
 # Scripts without spaces have a word in about each character.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
 # For ASCII, turning all else into spaces finds the same words several times sooner.
 _ONLY_WORDS = bytes(byte if _WORD.match(chr(byte)) else ord(" ") for byte in range(256))
-
-Pair = tuple[str, str]
-Words = tuple[str, ...]
-
-
-class _Query(NamedTuple):
-    answer: str | None
-    words: Words
-    least_anchors: int
 
 
 class _Answered(NamedTuple):
@@ -64,18 +57,21 @@ class NearDuplicates:
         for example in examples.at(sorted(numbers[:SAMPLED_ROWS])):
             words = _words(example.folded_input)
             self._rows_with_word.update(set(words))
-            self._rows_with_pair.update(_pairs(words))
+            self._rows_with_pair.update(set(word_pairs(words)))
+        self._unseen_weight = math.log(self._sampled + 1)
+        self._weights = {word: math.log((self._sampled + 1) / rows) for word, rows in self._rows_with_word.items()}
 
     def of(self, queries: Iterable[int]) -> dict[int, list[int]]:
         """By each query's number. It reads all rows once, so many are best asked for together."""
-        anchored: dict[str | None, dict[Pair, list[int]]] = defaultdict(lambda: defaultdict(list))
-        asked: dict[int, _Query] = {}
+        asked: dict[int, Query] = {}
+        by_answer: dict[str | None, list[Query]] = defaultdict(list)
         for example in self._examples.at(sorted(queries)):
             words = _words(example.folded_input)
-            anchors = self._anchors(words)
-            asked[example.number] = _Query(example.expected, words, math.ceil(len(anchors) / 4))
-            for pair in anchors:
-                anchored[_answer_class(example.expected)][pair].append(example.number)
+            asked[example.number] = Query(example.number, example.expected, words, frozenset(self._anchors(words)))
+        for query in asked.values():
+            if query.anchors:
+                by_answer[_answer_class(query.answer)].append(query)
+        indexes = {answer: self._index(some) for answer, some in by_answer.items()}
 
         found: dict[int, list[int]] = {number: [] for number in asked}
         with_words: dict[Words, list[_Answered]] = {query.words: [] for query in asked.values() if query.words}
@@ -86,9 +82,10 @@ class NearDuplicates:
             if (alike := with_skeleton.get(_skeleton(words))) is not None:
                 alike.append(row)
                 with_words.get(words, []).append(row)
-            if own_anchors := anchored.get(_answer_class(row.answer)):
-                for number in self._matches(row, words, own_anchors, asked):
-                    found[number].append(row.number)
+            if index := indexes.get(_answer_class(row.answer)):
+                for query in index.candidates(words):
+                    if self._is_match(query, row, words):
+                        found[query.number].append(row.number)
 
         # Where rows that differ only in their numbers all have one answer, those numbers are ids or times.
         same_text = {
@@ -102,18 +99,16 @@ class NearDuplicates:
             found[number] += same_text.get(_skeleton(query.words), ())
         return found
 
-    def _matches(
-        self, row: _Answered, words: Words, anchored: dict[Pair, list[int]], asked: dict[int, _Query]
-    ) -> Iterator[int]:
-        hits: dict[int, int] = {}
-        for number in chain.from_iterable(map(anchored.__getitem__, anchored.keys() & pairwise(["", *words, ""]))):
-            hits[number] = hits.get(number, 0) + 1
-        for number, count in hits.items():
-            query = asked[number]
-            if count < query.least_anchors or self._are_linked(number, row.number):
-                continue
-            if self._are_alike(set(query.words), set(words)) and _same_answer(query.answer, row.answer):
-                yield number
+    def _index(self, queries: list[Query]) -> AnchorIndex | WeightIndex:
+        hits = sum(self._rows_with_pair[pair] for query in queries for pair in query.anchors)
+        if hits > MOST_ANCHOR_HITS * self._sampled:
+            return WeightIndex(queries, self._weight_of)
+        return AnchorIndex(queries)
+
+    def _is_match(self, query: Query, row: _Answered, words: Words) -> bool:
+        if self._are_linked(query.number, row.number):
+            return False
+        return self._are_alike(set(query.words), set(words)) and _same_answer(query.answer, row.answer)
 
     def _are_alike(self, ours: set[str], theirs: set[str]) -> bool:
         shared = self._weight(ours & theirs)
@@ -124,7 +119,10 @@ class NearDuplicates:
         return shared >= least * (shared + self._weight(only_ours | only_theirs))
 
     def _weight(self, words: set[str]) -> float:
-        return math.fsum(math.log((self._sampled + 1) / max(1, self._rows_with_word[word])) for word in words)
+        return math.fsum(map(self._weight_of, words))
+
+    def _weight_of(self, word: str) -> float:
+        return self._weights.get(word, self._unseen_weight)
 
     def _has_rare_word(self, words: Words) -> bool:
         return any(self._rows_with_word[word] <= COMMON_SHARE * self._sampled for word in words)
@@ -137,17 +135,13 @@ class NearDuplicates:
         def rank(pair: Pair) -> tuple[float, int]:
             return max(self._rows_with_pair[pair], RARE_SHARE * self._sampled), zlib.crc32(repr(pair).encode())
 
-        return sorted(_pairs(words), key=rank)[:ANCHORS]
+        return sorted(set(word_pairs(words)), key=rank)[:ANCHORS]
 
 
 def _words(text: str) -> Words:
     if text.isascii():
         return tuple(text.encode().translate(_ONLY_WORDS).decode().split())
     return tuple(_WORD.findall(text))
-
-
-def _pairs(words: Words) -> set[Pair]:
-    return set(pairwise(["", *words, ""]))
 
 
 def _skeleton(words: Words) -> Words:
