@@ -80,9 +80,11 @@ def test_the_cards_code_gives_an_adapter_that_stops(base, adapter):
     run = SimpleNamespace(model=str(base), algorithm="sft", steps=1, verdict=None, spec={"train": {"lora_rank": 24}})
     known = {"id": "run/step-1", "step": 1, "final": True, "model": str(base), "revision": None, "files": {}}
     checkpoint = Checkpoint(created_at=datetime.now(UTC), **known)
-    card = model_card(run, checkpoint, adapter / "adapter_model.safetensors", False, Prompting(tool_parser="hermes"))
-    names = {"PATH": adapter, "BASE": base, "messages": chat("hi")}
+    prompting = Prompting(tools=[WEATHER], tool_parser="hermes")
+    card = model_card(run, checkpoint, adapter / "adapter_model.safetensors", False, prompting)
+    names = {"PATH": adapter, "BASE": base, "messages": chat("hi"), "tools": [WEATHER]}
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("512", "3"), names)
+    assert WEATHER["function"]["name"] in names["tokenizer"].decode(names["inputs"]["input_ids"][0])
     assert stops(names["model"], names["inputs"])
     assert names["model"].generation_config.repetition_penalty == 1
     assert "--max-lora-rank 32" in card and "--tool-call-parser hermes" in card

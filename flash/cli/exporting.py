@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ from flash.cli.embedded import connect
 from flash.cli.export_folder import Folder
 from flash.client.export_changes import plan_changes
 from flash.client.model_files import loaded_names
-from flash.core.card import CARD_FILE, loading_code, model_card
+from flash.core.card import CARD_FILE, TOOLS_NEEDED, loading_code, model_card
 from flash.core.errors import FlashError, InputError
 from flash.core.ids import CheckpointRef, file_digest
 from flash.core.probe import PROBE_FILE
@@ -83,7 +84,13 @@ class Export:
                 repr(str(folder)), adapter / ADAPTER_FILES[1], self._merge, bool(prompting)
             )
             files = {file.name: file for file in sorted(built.iterdir()) if file.name != PROMPTING_FILE}
+            for file in files.values():  # safetensors writes for its owner alone, whatever the umask.
+                shutil.copymode(files[CARD_FILE], file)
             url = _deliver(files, folder, hub, f"Export {self._checkpoint.id}", force, scratch)
+        if prompting and prompting.system and not (hub and hub.public):
+            console.note("Its chat template holds the system prompt; --no-system-prompt omits it.", "dim")
+        if prompting and prompting.tools:
+            console.note(TOOLS_NEEDED, "dim")
         facts = {"checkpoint": self._checkpoint.id, "model": self._checkpoint.model, "merged": self._merge}
         return {"path": folder, "url": url, **facts, "checked": checked}
 

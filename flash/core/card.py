@@ -15,6 +15,7 @@ from flash.core.wire import Checkpoint, Run
 CARD_FILE = "README.md"
 # By this line an export knows a card from a README of the user's own.
 CARD_MARK = "<!-- Written by `flash models export`. -->"
+TOOLS_NEEDED = "It was trained with tools, and answers well only where their schemas are given as `tools`."
 _PATHS = ("model", "id", "dataset", "eval_dataset", "teacher_model")
 # Of the spec, the card shows numbers and these. A key that is added to the spec stays out until it is named here.
 _SHOWN = (
@@ -91,10 +92,11 @@ def model_card(
 
 def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None) -> list[str]:
     is_local = PurePath(run.model).is_absolute()  # An upload then does not name the base.
+    tools = "tools=tools, " if prompting and prompting.tools else ""
     code = [
         "import transformers" if merged else "import peft, transformers",
         *loading_code("PATH", weights, merged, has_template=prompting is not None, names_base=not is_local),
-        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+        f'inputs = tokenizer.apply_chat_template(messages, {tools}add_generation_prompt=True, return_tensors="pt")',
         "output = model.generate(**inputs, max_new_tokens=512, tokenizer=tokenizer)",
     ]
     base = ", and BASE is the base model" if any("BASE" in line for line in code) else ""
@@ -104,6 +106,8 @@ def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, promptin
     parts.append(_block(shlex.join(vllm_command(run, checkpoint, prompting, merged)), "sh"))
     notes = [] if merged else ["Ask vLLM for the model `trained`."]
     notes.append("The chat template writes messages and `tools` as training did.")
+    if prompting.tools:
+        notes.append(TOOLS_NEEDED)
     if prompting.system:
         notes.append("It holds the system prompt of training, and uses it where a conversation has none.")
     train = run.spec.get("train", {})
