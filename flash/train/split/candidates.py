@@ -80,6 +80,7 @@ class WeightIndex:
         for word in self._with_word.keys() & distinct:
             shared[self._with_word[word]] += self._weight_of(word)
         total = sum(map(self._weight_of, distinct))
-        near = [self._queries[index] for index in (3 * shared - self._total >= total - _ROUNDING).nonzero()[0]]
+        is_near = 3 * shared - self._total >= total - _ROUNDING
+        near = [self._queries[index] for index in is_near.nonzero()[0].tolist()]
         pairs = set(word_pairs(words)) if near else set()
         return [query for query in near if len(query.anchors & pairs) >= query.least_anchors]
