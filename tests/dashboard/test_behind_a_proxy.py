@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser import chart, watched_page
-from tests.command import Flash, write_rows, write_spec
+from tests.command import Flash, wait_until, write_rows, write_spec
 from tests.nginx import Nginx
 from tests.providers.processes import kill_workers
 from tests.replica import Replica
@@ -37,6 +37,12 @@ def assert_steps_go_on(page):
     steps = page.locator(".tile .value").first
     expect(steps).not_to_have_text(steps.text_content(), timeout=PATIENCE_MS)
     expect(page.locator("#outage")).to_be_empty()
+
+
+def restart(replica):
+    """nginx passes a replica over for 2 s after it has failed, so this waits for the page's next request there."""
+    logged = len(replica.start().wait().output)
+    wait_until(lambda: '"path": "/v1/deployments' in replica.output[logged:])
 
 
 def assert_answers(page, question):
@@ -82,7 +88,7 @@ def test_signing_in_following_resuming_and_chatting_go_on_when_a_replica_stops(b
             replica.process.terminate()
             replica.process.wait()
             assert_answers(page, "With one")
-            replica.start().wait()
+            restart(replica)
 
         for replica in replicas:
             replica.kill()
