@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
+from statistics import fmean
 
 import httpx
 import openai
@@ -17,14 +18,16 @@ from flash.chat.source import ModelSource
 from flash.core.specfile import load_spec
 from flash.serve.vllm_backend import VARIABLES, WORKER
 from tests.command import EXAMPLES, SMOL, Flash, wait_until
-from tests.played import in_transformers, mean_score, through_openai
+from tests.played import AT_ONCE, in_transformers, scores_of, through_openai
 from tests.services import free_port
 from tests.tasks import load_task
 
 SPEC = EXAMPLES / "tools" / "spec.toml"
+# In 16 bits, two engines may break a near tie differently. Of the example's 40 cases, each would be 2.5 points.
+MORE_CASES = ["environment.params.rows=900", "train.eval_examples=400"]
 # These only shorten the server's start and leave room on the card. The worker's class skips warming up kernels.
 QUICK_START = [
-    *("--enforce-eager", f"--worker-cls={WORKER}", "--max-model-len=1024", "--max-num-seqs=8"),
+    *("--enforce-eager", f"--worker-cls={WORKER}", "--max-model-len=1024", f"--max-num-seqs={AT_ONCE}"),
     *(f"--kv-cache-memory-bytes={2**30}", "--gpu-memory-utilization=0.01"),
 ]
 
@@ -60,27 +63,34 @@ def vllm_serve(folder, log):
         server.wait()
 
 
+def mean_of(name, scores, cases):
+    gaps = [score - case["after"]["score"] for score, case in zip(scores, cases, strict=True)]
+    higher = sum(gap > 0 for gap in gaps)
+    lower = sum(gap < 0 for gap in gaps)
+    print(f"{name}: {fmean(scores):.4f}; {higher} cases are higher than in the verdict, and {lower} lower")
+    return fmean(scores)
+
+
 def test_the_merged_tools_example_scores_its_verdict_in_transformers_and_in_vllm(tmp_path):
     folder = tmp_path / "merged"
     with Flash(tmp_path / "data", FLASH_DEVICE="cuda") as flash:
-        run = flash.train(SPEC, model=SMOL)
+        run = flash.train(SPEC, *(f"--set={setting}" for setting in MORE_CASES), model=SMOL)
         verdict = run["verdict"]["after"]
         print(f"\nverdict: {verdict:.4f} on {run['verdict']['cases']} cases")
         assert flash.json("models", "export", run["id"], "--merge", "--to", folder)["checked"]
         cases = flash.cases(run)
 
-    spec = load_spec(SPEC)
+    spec = load_spec(SPEC, overrides=MORE_CASES)
     most_tokens = spec.train.max_completion_tokens
     prompts = []
     with closing(load_task(spec, tmp_path)) as task, vllm_serve(folder, tmp_path / "vllm.log") as connect:
-        plain = mean_score(task, cases, in_transformers(folder, "cuda", most_tokens))
-        print(f"transformers: {plain:.4f}")
-        served = mean_score(task, cases, through_openai(connect(), str(folder), most_tokens, prompts))
-        print(f"vllm serve: {served:.4f}")
+        plain = mean_of("transformers", scores_of(task, cases, in_transformers(folder, "cuda", most_tokens)), cases)
+        answer_all = through_openai(connect(), str(folder), most_tokens, prompts)
+        served = mean_of("vllm serve", scores_of(task, cases, answer_all), cases)
 
-    assert verdict > 0.5, "a model that has learnt nothing shows nothing"
-    assert plain == pytest.approx(verdict, abs=0.01)
-    assert served == pytest.approx(verdict, abs=0.01)
     renderer = Renderer.load(ModelSource(SMOL))
     for messages, tools, tokens in prompts:
         assert tokens == renderer.prompt(messages, tools)
+    assert verdict > 0.5, "a model that has learnt nothing shows nothing"
+    assert plain == pytest.approx(verdict, abs=0.01)
+    assert served == pytest.approx(verdict, abs=0.01)
