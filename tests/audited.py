@@ -4,13 +4,18 @@ import copy
 import shutil
 from datetime import UTC, datetime
 
+import torch
+
 from flash.audit.auditing import audit
 from flash.audit.bundle import INDEX_FILE, Bundle, Index
 from flash.audit.weights import audit_weights
 from flash.chat.source import ModelSource
 from flash.core.ids import file_digest
+from flash.core.record import Reading
 from flash.core.validate import with_derived_tables
 from flash.core.wire import Assignment, Checkpoint, Run
+from flash.engine.digests import digests_of
+from flash.engine.readings import own_weights, place_of
 from flash.engine.transformers_sampler import TransformersSampler
 from flash.train import backends
 from flash.train.reporter import Reporter
@@ -93,6 +98,26 @@ class OwnWeights(TransformersSampler):
             self._policy.model.load_state_dict(self.trainer.model.state_dict())
         self.version = self.trainer.version
         super().add(key, request)
+
+
+class MergedWeights(TransformersSampler):
+    """As vLLM, it samples from a copy of the base into which the adapter is merged in bf16."""
+
+    def __init__(self, policy, *rest):
+        self.trainer = policy
+        super().__init__(copy.deepcopy(policy), *rest)
+
+    def add(self, key, request):
+        weights = own_weights(self._policy)
+        for name, weight in self.trainer.merged_weights(dtype=torch.bfloat16):
+            weights[name].data.copy_(weight)
+        super().add(key, request)
+
+    def read_back(self, afresh=False):
+        weights = own_weights(self._policy)
+        held = {f"{name}.weight": weights[f"{name}.weight"].bfloat16() for name, _ in self._policy.adapted_layers()}
+        places = [place_of(name, weight) for name, weight in held.items()]
+        return [Reading(merged=True, places=places, digests=digests_of(list(held.values())))]
 
 
 def with_own_weights(monkeypatch, skips):

@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from flash.audit.bundle import INDEX_FILE, Bundle, Index
 from flash.core.errors import InputError
+from flash.core.probe import TOLERANCE
 from flash.core.record import RECORD_FILE, Inputs, Sampled
 from flash.core.wire import EPISODES_FILE
 from flash.train.saving import manifest
-from tests.audited import audited, play, told, with_own_weights
+from tests.audited import MergedWeights, audited, play, told, with_own_weights
 from tests.families import write_family
 from tests.tiny import write_model
 
@@ -162,6 +163,15 @@ def test_one_skipped_hand_over_is_named_at_a_low_learning_rate(tiny_model, tmp_p
     assert told(audited(run.root, tiny_model), "failed") == [
         "hand-overs: the hand-over after step 3 was skipped: the sampler kept its earlier weights"
     ]
+
+
+def test_what_merging_in_bf16_rounds_away_is_not_held_against_the_sampler(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("flash.train.backends.TransformersSampler", MergedWeights)
+    run = play(tmp_path, tiny_model, max_steps=4, save_every=2)
+    assert run.metrics[-1]["sampler_gap"] > 1e-3
+    monkeypatch.setitem(TOLERANCE, True, 1e-4)  # SmolLM2's gap passes the real one in a few steps.
+    report = audited(run.root, tiny_model)
+    assert report.complete and told(report, "failed") == []
 
 
 def test_a_sampler_that_holds_the_right_weights_and_reports_other_log_probs_is_named(root, tiny_model):

@@ -21,6 +21,7 @@ from flash.core.record import Drawn, Reading, Sampled
 from flash.core.sample import Image, Sample
 from flash.core.wire import ADAPTER_FILES
 from flash.core.wording import counted
+from flash.engine.merging import merged_forward
 from flash.engine.policy import Policy
 from flash.engine.readings import Known, rebuilt
 from flash.engine.reference import ReferenceForward
@@ -74,7 +75,7 @@ class Auditor:
         elif is_own and any(self._bundle.entries(Sampled)) and self._bundle.spec.has_rollouts:
             self._found.append(unchecked("weights", f"{name}: no later checkpoint holds a reading of its weights"))
         if drawn := [drawn for one in rounds for drawn in one.drawn]:
-            self._found += self._score_again(name, drawn, _is_rounded(readings))
+            self._found += self._score_again(name, drawn, readings)
         elif readings and self._bundle.spec.has_rollouts:
             self._found.append(unchecked("log-probs", f"{name}: no sample of it was kept"))
         if is_own and folder and (folder / PROBE_FILE).is_file():
@@ -106,11 +107,15 @@ class Auditor:
                     "weights", f"{detail}, {sum(x in adapted for x in unread)} adapted: {some_of(unread, 2)}"
                 )
 
-    def _score_again(self, name: str, drawn: list[Drawn], rounded: bool) -> Iterator[Check]:
+    def _score_again(self, name: str, drawn: list[Drawn], readings: list[Reading]) -> Iterator[Check]:
         temperature = drawn[0].temperature
-        ours = [x for row in token_logprobs(self._forward, list(map(_sample, drawn)), temperature) for x in row]
+        # Merging in bf16 rounds away part of a young adapter, and that can move log-probs by more than the tolerance.
+        is_merged = any(reading.merged for reading in readings)
+        with merged_forward(layer for _, layer in self._policy.adapted_layers() if is_merged):
+            rows = token_logprobs(self._forward, list(map(_sample, drawn)), temperature)
+        ours = [x for row in rows for x in row]
         gap = distance(ours, [math.nan if x is None else x for one in drawn for x in one.logprobs])
-        allowed = TOLERANCE[rounded or self._is_rounded] / min(temperature, 1)
+        allowed = TOLERANCE[_is_rounded(readings) or self._is_rounded] / min(temperature, 1)
         self._gaps += [gap] * len(ours)
         if not gap <= allowed:
             detail = f"the sampler's are {gap:.3g} a token from those of {name}, and rounding explains {allowed:.3g}"

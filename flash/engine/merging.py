@@ -7,6 +7,8 @@ of its sum with the base, and IEEE 754 fixes those. The grid costs about as much
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +40,22 @@ def merged(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return (left @ right).add_(base)
     finally:
         settings.allow_bf16_reduced_precision_reduction = before
+
+
+@contextmanager
+def merged_forward(layers: Iterable[Any]) -> Iterator[None]:
+    """Meanwhile these LoRA layers compute with their merged weights. Each is made when it is used, to save memory."""
+    layers = list(layers)
+    with ExitStack() as hooks:
+        for layer, factors in zip(layers, rounded_factors(layers), strict=True):
+            hooks.enter_context(layer.register_forward_hook(partial(_merged_output, factors)))
+        yield
+
+
+def _merged_output(factors: tuple[Tensor, Tensor], layer: Any, inputs: tuple[Any, ...], _: Tensor) -> Tensor:
+    base = layer.get_base_layer()
+    weight = merged(base.weight.bfloat16(), *factors).to(base.weight.dtype)
+    return torch.func.functional_call(base, {"weight": weight}, inputs)
 
 
 def _on_grid(values: Tensor, dim: int) -> Tensor:
