@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import chromium, watched_page
+from tests.browser import watched_page
 from tests.plane import World, cloud, ended
 from tests.served import Served
 from tests.staged import MARKUP, Staged, episode, judged
@@ -17,12 +17,6 @@ LINES = """(element) => {
   range.selectNodeContents(element);
   return new Set([...range.getClientRects()].map((box) => Math.round(box.bottom))).size;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
 
 
 @pytest.fixture
