@@ -86,15 +86,16 @@ def test_offline_it_holds_the_curves_of_flash_runs_metrics(tiny_model, tmp_path,
 
 
 class Attempted:
-    def __init__(self, folder, server, key=KEY, samples=True, **tables):
+    def __init__(self, folder, server, key=KEY, samples=True, started=True, **tables):
         spec = {"model": "m", "wandb": {"base_url": server.url, "samples": samples}} | tables
         unused = dict.fromkeys(("resume", "init", "teacher"))
         secrets = {WANDB_KEY: key, "JUDGE_KEY": "the judge's key"}
         given = Assignment(run=RUN, submitted_at=datetime.now(UTC), spec=spec, package="0" * 64, **unused)
         self.told, self._folder = [], folder
         self.tracker = Tracker(given.model_copy(update={"secrets": secrets}), folder, self.told.append)
-        self._thread = Thread(target=self.tracker.run, daemon=True)
-        self._thread.start()
+        self.thread = Thread(target=self.tracker.run, daemon=True)
+        if started:
+            self.thread.start()
 
     def step(self, numbers, loss=1.0):
         for number in numbers:
@@ -111,9 +112,16 @@ class Attempted:
 
     def end(self, reason=Reason.COMPLETED):
         self.tracker.finish(reason)
-        self._thread.join(120)
+        self.thread.join(120)
         self.tracker.drop()
         return self.told
+
+
+def test_samples_that_come_before_the_tracker_has_begun_are_sent(tmp_path, server):
+    attempt = Attempted(tmp_path / "tracker", server, started=False).save(1)
+    attempt.thread.start()
+    attempt.end()
+    assert [[row["input"] for row in table] for table in server.tables("samples")] == [["a private row"]]
 
 
 def test_attempts_share_one_run_and_its_link(tmp_path, server):

@@ -58,6 +58,7 @@ class Tracker:
         message: dict[str, Any] = {"event": masked(event, self._secrets).model_dump_json()}
         if files:
             with suppress(OSError):  # SFT has no episodes.
+                self._folder.mkdir(exist_ok=True)  # `run` may not have begun.
                 link = self._folder / files.name
                 link.hardlink_to(files / (CASES_FILE if isinstance(event, Judged) else EPISODES_FILE))
                 message["file"] = str(link)
