@@ -53,11 +53,11 @@ slow: install
 
 # Long runs that show a real model learning.
 learn: install
-	$(BIN)/pytest -m learning -s tests/test_learning.py
+	$(BIN)/pytest -m learning -s tests/e2e/test_learning.py
 
 # How often the verdict errs, over simulated runs.
 simulate: install
-	$(BIN)/pytest -m simulation -s tests/test_verdict_simulation.py
+	$(BIN)/pytest -m simulation -s tests/train/test_verdict_simulation.py
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -18,16 +18,17 @@ from typing import Any
 import torch
 
 from benchmarks.random_model import END, FIRST_WORD, write_models
-from flash.chat.source import ModelSource
+from flash.chat.model_source import ModelSource
 from flash.core.sample import Sample
-from flash.core.spec import TrainSpec
-from flash.engine.forward import Forward, make_forward
-from flash.engine.loss import accumulate_gradients
-from flash.engine.policy import Policy
-from flash.engine.sampler import Request
-from flash.engine.scoring import token_logprobs
-from flash.engine.vllm_sampler import VllmSampler
+from flash.engine.forward.base import Forward
+from flash.engine.forward.selection import make_forward
+from flash.engine.logprobs import token_logprobs
+from flash.engine.losses import accumulate_gradients
+from flash.engine.model.policy import Policy
+from flash.engine.sampling.base import SampleRequest
+from flash.engine.sampling.vllm.sampler import VllmSampler
 from flash.plan.work import Plan
+from flash.spec.schema import TrainSpec
 
 DENSE = ["smollm2-135m-instruct", "qwen3-0.6b", "qwen3-1.7b", "qwen3-4b"]
 OTHERS = ["qwen3.5-0.8b", "moe-6-layers"]
@@ -94,11 +95,11 @@ def _samplings(policy: Policy, sleep: bool) -> Iterator[dict[str, Any]]:
         policy.version += 1
         starts = [_tokens(policy, prompt) for _ in range(prompts)]
         for key in range(prompts * group):
-            sampler.add(key, Request(starts[key // group], answer, 1.0, 0))
+            sampler.add(key, SampleRequest(starts[key // group], answer, 1.0, 0))
         left = prompts * group
         while left:
             left -= len(sampler.step())
-        sampler.rest()
+        sampler.sleep()
 
     torch.cuda.empty_cache()
     plan, free, started = Plan(0, 0, False, True, 160_000, sleep), torch.cuda.mem_get_info()[0], time.perf_counter()

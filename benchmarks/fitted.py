@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.random_model import SHAPES
-from flash.core.profile import Profile, Rows
-from flash.core.validate import parse_spec
+from flash.core.profile import Profile, RowStatistics
 from flash.plan.gpus import MEASURED
 from flash.plan.memory import GIB, memory_of
-from flash.plan.shapes import shape_of
-from flash.plan.speed import sampling_seconds, scoring_seconds, training_seconds
+from flash.plan.model_shapes import shape_of
+from flash.plan.throughput import sampling_seconds, scoring_seconds, training_seconds
 from flash.plan.work import Plan, Work
+from flash.spec.validation import parse_spec
 
 
 def modelled(row: dict[str, Any]) -> tuple[float, float]:
@@ -20,7 +20,7 @@ def modelled(row: dict[str, Any]) -> tuple[float, float]:
     (prompts, group, prompt, answer), plan = row["sizes"], Plan(**row["plan"])
     train = {"prompts_per_step": prompts, "group_size": group, "teacher_model": "any/model"}
     spec = parse_spec({"model": "any", "algorithm": "opd", "environment": {"dataset": "any"}, "train": train})
-    rows = Rows(count=prompts, tokens=prompt, squared=prompt**2, longest=prompt)
+    rows = RowStatistics(count=prompts, tokens=prompt, squared=prompt**2, longest=prompt)
     work = Work(
         spec, Profile(model=shape_of(SHAPES[row["shape"]]), rows=rows, turn_tokens=answer, longest=prompt + answer)
     )

@@ -12,21 +12,21 @@ import torch
 
 from benchmarks.random_model import words
 from benchmarks.workloads import LORA_RANK, Step, Workload
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
+from flash.core.audit_record import WeightChecksums
 from flash.core.profile import Profile
-from flash.core.record import Reading
-from flash.core.spec import RunSpec
-from flash.core.validate import parse_spec
-from flash.engine.policy import Policy
-from flash.engine.sampler import Completion, Request, Sampler
+from flash.data.location import SourceLocation
+from flash.data.prepare import PreparedData, prepare
+from flash.data.statistics import make_profile
+from flash.data.task import EpisodeSession, Example, Score
+from flash.engine.model.policy import Policy
+from flash.engine.sampling.base import Completion, Sampler, SampleRequest
 from flash.envs.dataset_task import DatasetTask
-from flash.envs.place import Place
-from flash.envs.task import Example, Score, Session
-from flash.train.assembly import Parts, assemble
-from flash.train.data import Data, prepare
-from flash.train.profiling import make_profile
+from flash.spec.schema import RunSpec
+from flash.spec.validation import parse_spec
 from flash.train.reporter import Reporter
+from flash.train.setup import Parts, assemble
 
 
 class RandomTask(DatasetTask):
@@ -40,7 +40,7 @@ class RandomTask(DatasetTask):
     def read(self) -> Iterator[Example]:
         return iter(self._examples)
 
-    def score(self, sessions: Sequence[Session]) -> list[Score]:
+    def score(self, sessions: Sequence[EpisodeSession]) -> list[Score]:
         return [Score(random.random()) for _ in sessions]
 
 
@@ -55,22 +55,22 @@ class SetLengths:
     def gathering(self) -> bool:
         return self._sampler.gathering
 
-    def add(self, key: int, request: Request) -> None:
+    def add(self, key: int, request: SampleRequest) -> None:
         self._sampler.add(key, replace(request, max_tokens=self.lengths[key]))
 
     def step(self) -> dict[int, Completion]:
         return {key: replace(completion, cut_off=False) for key, completion in self._sampler.step().items()}
 
-    def read_back(self, afresh: bool = False) -> list[Reading]:
-        return self._sampler.read_back(afresh)
+    def weight_checksums(self, afresh: bool = False) -> list[WeightChecksums]:
+        return self._sampler.weight_checksums(afresh)
 
-    def rest(self) -> None:
-        self._sampler.rest()
+    def sleep(self) -> None:
+        self._sampler.sleep()
 
 
 class Bench(NamedTuple):
     spec: RunSpec
-    data: Data
+    data: PreparedData
     profile: Profile
     parts: Parts
 
@@ -118,7 +118,7 @@ def _example(number: int, tokens: list[int], supervised: bool) -> Example:
     # For SFT, the first token is the prompt and the template's end token takes the place of the last.
     prompt, answer = (words(tokens[:1]), words(tokens[1:-1])) if supervised else (words(tokens), None)
     reference = [{"role": "assistant", "content": answer}] if answer else []
-    return Example(number, Place("random", number), prompt, [{"role": "user", "content": prompt}], reference)
+    return Example(number, SourceLocation("random", number), prompt, [{"role": "user", "content": prompt}], reference)
 
 
 def _spec(workload: Workload, models: Path, steps: int) -> RunSpec:

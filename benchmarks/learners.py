@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
-from flash.core.validate import parse_spec
-from flash.engine.policy import Policy
+from flash.data.prepare import prepare
+from flash.engine.model.policy import Policy
 from flash.envs.dataset_task import DatasetTask
 from flash.plan.schedule import rows_of_step
-from flash.train.assembly import assemble
-from flash.train.data import prepare
+from flash.spec.validation import parse_spec
 from flash.train.reporter import Reporter
+from flash.train.setup import assemble
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SYSTEM, ANSWER_TOKENS, GROUP, RANK, ALPHA = "Name the intent.", 24, 8, 32, 64

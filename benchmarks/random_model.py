@@ -45,7 +45,7 @@ def _write_model(shape: str, folder: Path) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, PreTrainedTokenizerFast
 
-    from flash.engine.policy import model_class
+    from flash.engine.model.policy import model_class
 
     text: dict[str, Any] = SHAPES[shape] | {"max_position_embeddings": 40_960, "eos_token_id": END}
     config = AutoConfig.for_model(**_with_tower(text) if text["model_type"].startswith("qwen3_5") else text)

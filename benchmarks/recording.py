@@ -15,10 +15,10 @@ import torch
 from benchmarks.flash_side import SetLengths, set_up
 from benchmarks.random_model import write_models
 from benchmarks.workloads import Workload
-from flash.engine.crew import ALONE
-from flash.engine.policy import Policy
-from flash.train import trainer, updating
-from flash.train.witness import Witness
+from flash.engine.backend import ALONE
+from flash.engine.model.policy import Policy
+from flash.train import trainer, update_checks
+from flash.train.callbacks.audit import Witness
 
 STEPS, WARM_UP = 9, 2
 ON_A_CARD = torch.cuda.is_available()
@@ -51,7 +51,7 @@ def timing(spent: list[float]) -> Iterator[None]:
 
         return call
 
-    parts = [(Witness, "_observe"), (updating.Movement, "__init__"), (updating.Movement, "is_beyond_decay")]
+    parts = [(Witness, "_observe"), (update_checks.Movement, "__init__"), (update_checks.Movement, "is_beyond_decay")]
     with ExitStack() as patches:
         for owner, name in [*parts, (trainer, "has_signal")]:
             patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
@@ -87,7 +87,7 @@ def _addmm(policy: Policy) -> None:
 
 
 def measure_reading(gigabytes: int) -> None:
-    from flash.engine.fused.digest import Digester
+    from flash.engine.kernels.fused_checksum import Digester
 
     digester = Digester([torch.ones(50_000_000, dtype=torch.bfloat16, device="cuda") for _ in range(10 * gigabytes)])
     print(f"reading {gigabytes} GB back: {1000 * seconds_of(digester):.1f} ms")

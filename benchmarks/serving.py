@@ -22,10 +22,10 @@ from typing import Any
 import httpx
 
 from benchmarks.streams import Endpoint, measure
-from flash.chat.source import ModelSource
-from flash.core.settings import load_settings
-from flash.plan.shapes import shape_of_loaded
-from flash.serve.vllm_backend import VARIABLES, WORKER, engine_options
+from flash.chat.model_source import ModelSource
+from flash.common.settings import load_settings
+from flash.plan.model_shapes import shape_of_loaded
+from flash.serve.engines.vllm_engine import VARIABLES, WORKER, engine_options
 
 NAME, RANK = "measured", 32
 SPEC = """

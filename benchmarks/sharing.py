@@ -10,13 +10,14 @@ from statistics import median
 import torch
 
 from benchmarks.random_model import FIRST_WORD, write_models
-from flash.chat.source import ModelSource
+from flash.chat.model_source import ModelSource
 from flash.core.sample import Sample
-from flash.core.spec import TrainSpec
-from flash.engine.forward import Forward, make_forward
-from flash.engine.loss import accumulate_gradients
-from flash.engine.policy import Policy
+from flash.engine.forward.base import Forward
+from flash.engine.forward.selection import make_forward
+from flash.engine.losses import accumulate_gradients
+from flash.engine.model.policy import Policy
 from flash.plan.work import Plan
+from flash.spec.schema import TrainSpec
 
 # Prompts, responses to each, and a prompt's tokens. All prompts begin with the same few, as a chat template's do.
 CASES = {"24-token prompts": (6, 8, 24), "one response a prompt": (36, 1, 256)}

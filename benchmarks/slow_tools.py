@@ -10,15 +10,15 @@ from pathlib import Path
 
 import torch
 
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
-from flash.core.validate import parse_spec
-from flash.engine.policy import Policy
+from flash.data.prepare import prepare
+from flash.engine.model.policy import Policy
 from flash.envs.python_task import PythonTask
-from flash.train.assembly import assemble
-from flash.train.data import prepare
+from flash.spec.validation import parse_spec
 from flash.train.reporter import Reporter
-from flash.train.rollouts import Rules
+from flash.train.rollouts.generator import RolloutConfig
+from flash.train.setup import assemble
 
 EPISODES, TURNS, TURN_TOKENS = 128, 4, 64
 SLOW_SHARE, SLOW_SECONDS = 0.03, 2.0
@@ -64,7 +64,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
                 seconds = []
                 for seed in range(4):
                     started = time.perf_counter()
-                    rollouts.play(rows, Rules(TURN_TOKENS, 1.0), seed)
+                    rollouts.play(rows, RolloutConfig(TURN_TOKENS, 1.0), seed)
                     seconds.append(time.perf_counter() - started)
                 print(f"{name}: {statistics.median(seconds[1:]):.2f} s")
     print(f"the longest episode waits {max(map(sum, slow)):g} s")

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.random_model import words, write_models
 from benchmarks.workloads import WORKLOADS, Workload
-from flash.core import caches
+from flash.common import caches
 
 ENVIRONMENT = """
 import random

@@ -6,9 +6,9 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.random_model import FIRST_WORD, SHAPES
-from flash.core.spec import Algorithm
 from flash.plan.memory import cache_bytes_per_token
-from flash.plan.shapes import shape_of
+from flash.plan.model_shapes import shape_of
+from flash.spec.schema import Algorithm
 
 LORA_RANK = 32
 WARM_UP_STEPS = 1

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 from typer.main import get_command
 
 from flash.cli.main import app
-from flash.server.shared import argument_parser
+from flash.server.main import argument_parser
 from reference.markdown import either, table
 
 

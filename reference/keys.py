@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, BeforeValidator
 
-from flash.core.spec import DERIVED_KEYS, READ_BY, Algorithm, EnvironmentSpec, GpuSpec, RunSpec, TrainSpec, WandbSpec
-from flash.core.validate import parse_spec
+from flash.spec.schema import DERIVED_KEYS, READ_BY, Algorithm, EnvironmentSpec, GpuSpec, RunSpec, TrainSpec, WandbSpec
+from flash.spec.validation import parse_spec
 from reference.markdown import either, table
 
 TABLES: dict[str, type[BaseModel]] = {

@@ -6,12 +6,12 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
-from tests.backends import Files, Servers, migrated_template
-from tests.command import Flash
-from tests.fake_hub import TOKEN, FakeHub
-from tests.plane import World
-from tests.services import S3, Postgres
-from tests.tiny import write_model
+from tests.support.fakes.hub import TOKEN, FakeHub
+from tests.support.harness.command import Flash
+from tests.support.harness.control_plane import World
+from tests.support.harness.services import S3, Postgres
+from tests.support.harness.storage_backends import Files, Servers, migrated_template
+from tests.support.models.tiny import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.memory import resident_bytes
-from flash.core.caches import ROWS_VARIABLE, rows_of_user
-from flash.core.validate import stored_spec
+from flash.common.caches import ROWS_VARIABLE, rows_of_user
+from flash.common.workspace import Workspace
 from flash.core.wire import Assignment
-from flash.core.workspace import Workspace
-from flash.envs.package import pack
+from flash.envs.packaging.package import pack
+from flash.spec.validation import stored_spec
 
 POLL_SECONDS = 0.05
 _SETTING_UP = ("starting", "reading the data", "loading the model")

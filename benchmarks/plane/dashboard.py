@@ -12,8 +12,8 @@ from sqlalchemy import delete, insert, update
 
 from benchmarks.plane.replica import open_in, replica
 from benchmarks.plane.stored import fill, run_id
-from flash.server.plane import Plane
-from flash.server.tables import LogRow, RunRow, StepRow
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import LogRow, RunRow, StepRow
 
 # Those of a GRPO step.
 _MEASURED = ["loss", "grad_norm", "learning_rate", "reward", "completion_tokens", "seconds", "tokens_per_second"]
@@ -27,7 +27,7 @@ _DRAWN = """([selector, count]) => new Promise((done) => {
 })"""
 
 
-def store_steps(plane: Plane, run: str, steps: int) -> None:
+def store_steps(plane: ControlPlane, run: str, steps: int) -> None:
     """Each with its event and its line of the log, as a worker's report stores them."""
     draw = random.Random(0)
     with plane.engine.begin() as connection:

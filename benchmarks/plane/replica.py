@@ -14,28 +14,28 @@ import httpx
 import psutil
 from sqlalchemy import select
 
-from flash.core.embedded import PlaneFiles
+from flash.common.embedded_server import PlaneFiles
+from flash.common.settings import Settings
 from flash.core.machines import Offer
-from flash.core.settings import Settings
-from flash.providers.base import Machine, NoCapacityError, Order, Wanted
-from flash.server.opening import open_plane
-from flash.server.plane import Plane
-from flash.server.serving import Server, run_plane
-from flash.server.tables import OPEN, MachineRow
+from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import OPEN, MachineRow
+from flash.server.http_server import HttpServer, run_plane
+from flash.server.startup.open_plane import open_plane
 
 
 class PaperCloud:
     name, billing_seconds = "runpod", 1
 
-    def __init__(self, plane: Plane) -> None:
+    def __init__(self, plane: ControlPlane) -> None:
         with plane.reads.begin() as session:
             rows = session.execute(select(MachineRow.name, MachineRow.hourly_usd).where(OPEN))
             self._machines = {name: Machine(name, name, "running", rate) for name, rate in rows}
 
-    def offers(self, wanted: Wanted) -> list[Offer]:
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
         return []
 
-    def launch(self, order: Order) -> None:
+    def launch(self, order: LaunchRequest) -> None:
         raise NoCapacityError("this cloud is on paper")
 
     def machines(self) -> list[Machine]:
@@ -45,7 +45,7 @@ class PaperCloud:
         self._machines.pop(machine.name, None)
 
 
-def open_in(folder: Path) -> Plane:
+def open_in(folder: Path) -> ControlPlane:
     return open_plane(Settings(data_dir=folder), "", "", shared=True)
 
 
@@ -74,7 +74,7 @@ def _is_ready(port: int) -> bool:
 def _serve(settings: Settings, _: PlaneFiles) -> None:
     plane = open_plane(settings, "", "", shared=True)
     plane = replace(plane, providers={"runpod": PaperCloud(plane), "pool": plane.providers["pool"]})
-    Server(plane).serve_on(socket.socket(fileno=int(sys.argv[1])))
+    HttpServer(plane).serve_on(socket.socket(fileno=int(sys.argv[1])))
 
 
 if __name__ == "__main__":

@@ -7,16 +7,16 @@ from typing import Any
 from sqlalchemy import func, insert, select, text
 
 from flash.core.accounts import OPERATORS, Scope
-from flash.core.judging import judge
 from flash.core.machines import Offer, Placement
-from flash.core.validate import parse_spec
 from flash.core.verdict import Case, Outcome
 from flash.plan.catalog import MODELS
 from flash.plan.estimate import estimated_profile
-from flash.server.accounts import find_org, hash_token, issue_key
-from flash.server.columns import Base
-from flash.server.plane import Plane
-from flash.server.tables import AttemptRow, ChargeRow, CheckpointRow, LogRow, MachineRow, RunRow, StepRow
+from flash.results.paired_test import paired_test
+from flash.server.accounts.keys import find_org, hash_token, issue_key
+from flash.server.control_plane import ControlPlane
+from flash.server.db.columns import Base
+from flash.server.db.tables.runs import AttemptRow, ChargeRow, CheckpointRow, LogRow, MachineRow, RunRow, StepRow
+from flash.spec.validation import parse_spec
 
 MODEL, RATE, HISTORY = "Qwen/Qwen3-4B", 2.5, 10
 METRICS = dict.fromkeys(["loss", "grad_norm", "learning_rate", "reward", "tokens", "seconds", "sampler_gap"], 1.2345)
@@ -25,7 +25,7 @@ _SPEC = parse_spec({"model": MODEL, "algorithm": "grpo", "environment": {"datase
 _CASE = Case(
     input="a question " * 20, expected="b", before=Outcome(score=0, answer="a"), after=Outcome(score=1, answer="b")
 )
-_VERDICT = judge("exact", [_CASE] * 50)
+_VERDICT = paired_test("exact", [_CASE] * 50)
 _OFFER = Offer(provider="runpod", gpu="H100 SXM", count=1, memory_gib=79.6, hourly_usd=RATE)
 _RUN = {"spec": _SPEC.to_tables(), "package": "0" * 64, "providers": ["runpod"], "steps": 10**6}
 _RUN |= {"profile": estimated_profile(_SPEC, MODELS[MODEL], None).model_dump(), "latest_metrics": METRICS}
@@ -40,7 +40,7 @@ def token_of(number: int) -> str:
     return f"token-{number}"
 
 
-def fill(plane: Plane, ended: int, live: int) -> str:
+def fill(plane: ControlPlane, ended: int, live: int) -> str:
     """The live runs are numbered from 0. All are one organisation's, which has a budget. Returns a key of it."""
     now, prefix = plane.clock(), plane.machine_prefix
     with plane.sessions.begin() as session:

@@ -12,12 +12,12 @@ import psutil
 
 from benchmarks.plane.replica import open_in, replica
 from benchmarks.plane.stored import MODEL, fill, run_id, token_of
-from flash.client.user import Client
+from flash.client.client import Client
 from flash.client.worker import WorkerClient
 from flash.core.events import Saved
 from flash.core.ids import file_digest
-from flash.core.validate import parse_spec
-from flash.envs.package import pack
+from flash.envs.packaging.package import pack
+from flash.spec.validation import parse_spec
 
 MIB = 2**20
 

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.rates.tasks import LARGER, Task, make_tasks
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
-from flash.core.spec import RunSpec
-from flash.core.validate import parse_spec
-from flash.core.workspace import Workspace
-from flash.engine.policy import Policy
+from flash.common.workspace import Workspace
+from flash.data.defaults import with_learning_rate
+from flash.data.prepare import prepare
+from flash.engine.model.policy import Policy
 from flash.envs.loading import open_task
-from flash.envs.package import pack
+from flash.envs.packaging.package import pack
 from flash.plan import fit
 from flash.plan.schedule import rows_of_step
-from flash.train.assembly import assemble
-from flash.train.data import prepare
-from flash.train.defaults import with_learning_rate
+from flash.spec.schema import RunSpec
+from flash.spec.validation import parse_spec
+from flash.train.evaluation.verdicts import paired_cases, verdict_of
 from flash.train.reporter import Reporter
+from flash.train.setup import assemble
 from flash.train.trainer import Trainer
-from flash.train.verdicts import paired_cases, verdict_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RESULTS_FILE = "results.jsonl"

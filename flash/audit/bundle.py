@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from flash.core.audit_record import RECORD_FILE, Entry, Inputs, read_record
 from flash.core.errors import InputError
 from flash.core.events import Metrics
 from flash.core.ids import Manifest
-from flash.core.record import RECORD_FILE, Entry, Inputs, read_record
-from flash.core.validate import stored_spec
 from flash.core.wire import OPTIMIZER_FILE, Checkpoint, Run
+from flash.spec.validation import stored_spec
 
 INDEX_FILE = "run.json"
 # An audit has no use for it, and it is two thirds of a checkpoint.
@@ -31,7 +31,7 @@ class Index(BaseModel):
     """None also where the one that the spec names is gone."""
 
 
-class Part(NamedTuple):
+class BundlePart(NamedTuple):
     """A checkpoint, or the verdict's files."""
 
     folder: Path
@@ -43,7 +43,7 @@ class Part(NamedTuple):
         return self.folder.name
 
 
-class Bundle:
+class AuditBundle:
     def __init__(self, root: Path) -> None:
         self.root, self.package, self.init, self.model = root, root / "package.tar.gz", root / "init", root / "model"
         try:
@@ -56,8 +56,10 @@ class Bundle:
             raise InputError(f"{root / INDEX_FILE} cannot be read: {why}") from None
         self.run = self.index.run
         self.spec = stored_spec(self.run.spec, lambda _: f"the spec in {root / INDEX_FILE}")
-        self.checkpoints = [Part(root / f"step-{one.step}", one.files, one.step) for one in self.index.checkpoints]
-        self.parts = [*self.checkpoints, Part(root / "verdict", self.run.verdict_files)]
+        self.checkpoints = [
+            BundlePart(root / f"step-{one.step}", one.files, one.step) for one in self.index.checkpoints
+        ]
+        self.parts = [*self.checkpoints, BundlePart(root / "verdict", self.run.verdict_files)]
 
     @cached_property
     def records(self) -> dict[str, list[Entry]]:

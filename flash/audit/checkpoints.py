@@ -4,20 +4,20 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from flash.audit.bundle import LEFT_OUT, Bundle, Part
-from flash.audit.findings import Check, failed, passed_unless, some_of, unchecked
+from flash.audit.bundle import LEFT_OUT, AuditBundle, BundlePart
+from flash.audit.findings import AuditCheck, failed, passed_unless, some_of, unchecked
+from flash.core.audit_record import RECORD_FILE, Inputs, SavedAdapter, Update, read_record, tensor_digests
 from flash.core.errors import InputError
 from flash.core.ids import file_digest
-from flash.core.record import RECORD_FILE, Inputs, Kept, Update, read_record, tensor_digests
 from flash.core.wire import ADAPTER_FILES
 from flash.core.wording import counted
 
 NAME, WEIGHTS = "checkpoints", ADAPTER_FILES[1]
 
 
-def check_checkpoints(bundle: Bundle) -> list[Check]:
+def check_checkpoints(bundle: AuditBundle) -> list[AuditCheck]:
     found = [check for part in bundle.parts for check in _files(bundle, part)]
-    kept = list(bundle.entries(Kept))
+    kept = list(bundle.entries(SavedAdapter))
     for earlier, part in zip([None, *bundle.checkpoints], bundle.checkpoints, strict=False):
         found += [*_identity(bundle, part, kept), *_steps(bundle, part, earlier.step or 0 if earlier else 0)]
     found += _sources(bundle)
@@ -27,7 +27,7 @@ def check_checkpoints(bundle: Bundle) -> list[Check]:
     return passed_unless(found, NAME, f"{counted(whole, 'checkpoint')}, each whole and of its own step")
 
 
-def _files(bundle: Bundle, part: Part) -> Iterator[Check]:
+def _files(bundle: AuditBundle, part: BundlePart) -> Iterator[AuditCheck]:
     for name, digest in part.files.items():
         if name == LEFT_OUT:
             continue
@@ -46,11 +46,11 @@ def _files(bundle: Bundle, part: Part) -> Iterator[Check]:
                 yield failed(NAME, f"{part.name}/{error}")
 
 
-def _is_intact(part: Part, name: str) -> bool:
+def _is_intact(part: BundlePart, name: str) -> bool:
     return (part.folder / name).is_file() and file_digest(part.folder / name) == part.files[name]
 
 
-def _identity(bundle: Bundle, part: Part, kept: list[Kept]) -> Iterator[Check]:
+def _identity(bundle: AuditBundle, part: BundlePart, kept: list[SavedAdapter]) -> Iterator[AuditCheck]:
     """By the trainer's own word, and not by the plane's list of files."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if (step := json.loads((part.folder / "state.json").read_bytes())["step"]) != part.step:
@@ -74,7 +74,7 @@ def _identity(bundle: Bundle, part: Part, kept: list[Kept]) -> Iterator[Check]:
         )
 
 
-def _steps(bundle: Bundle, part: Part, after: int) -> Iterator[Check]:
+def _steps(bundle: AuditBundle, part: BundlePart, after: int) -> Iterator[AuditCheck]:
     steps = [entry.step for entry in bundle.records.get(part.name, ()) if isinstance(entry, Update)]
     last = part.step or 0
     if part.name in bundle.records and (len(steps) != last - after or steps != list(range(after + 1, last + 1))):
@@ -82,11 +82,15 @@ def _steps(bundle: Bundle, part: Part, after: int) -> Iterator[Check]:
         yield failed(NAME, f"the record in {part.name} is of {told}, and should be of {after + 1} to {last}")
 
 
-def _sources(bundle: Bundle) -> Iterator[Check]:
+def _sources(bundle: AuditBundle) -> Iterator[AuditCheck]:
     index, saved = bundle.index, {one.step: one for one in bundle.index.checkpoints}
     for one in bundle.entries(Inputs):
         for role, source in (("resume", saved.get(one.from_step)), ("init", index.init), ("teacher", index.teacher)):
             if source and WEIGHTS in source.files and one.adapters.get(role) != source.files[WEIGHTS]:
                 yield failed(NAME, f"at {bundle.when(one)}, the trainer had another adapter in place of {source.id}")
-    if index.init and WEIGHTS in index.init.files and not _is_intact(Part(bundle.init, index.init.files), WEIGHTS):
+    if (
+        index.init
+        and WEIGHTS in index.init.files
+        and not _is_intact(BundlePart(bundle.init, index.init.files), WEIGHTS)
+    ):
         yield failed(NAME, f"init/{WEIGHTS} is not the adapter of {index.init.id}")

@@ -6,23 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from flash.audit.bundle import Bundle
-from flash.audit.findings import Check, failed, passed_unless, some_of, unchecked
-from flash.chat.source import ModelSource
-from flash.core.archive import read_archive
-from flash.core.contents import CODE, PACKAGE_LIMITS
+from flash.audit.bundle import AuditBundle
+from flash.audit.findings import AuditCheck, failed, passed_unless, some_of, unchecked
+from flash.chat.model_source import ModelSource
+from flash.common.archive import read_archive
+from flash.common.package_contents import CODE, PACKAGE_LIMITS
+from flash.core.audit_record import Inputs, spec_digest
 from flash.core.errors import InputError
 from flash.core.ids import Manifest, file_digest
-from flash.core.record import Inputs, spec_digest
 from flash.core.wording import counted
-from flash.train.fingerprints import THREADS, files_of, folder_of
+from flash.train.checkpoints.fingerprints import THREADS, files_of, folder_of
 
 NO_RECORD = "the run has no record of it; runs of earlier versions have none"
 NO_MODEL = "the model is not on this machine; name a copy with --model DIR"
 _TOKENIZER = ("*token*", "chat_template.*", "vocab.*", "merges.txt", "*.model", "tekken.json")
 
 
-def check_inputs(bundle: Bundle, model: Path | None) -> Iterator[Check]:
+def check_inputs(bundle: AuditBundle, model: Path | None) -> Iterator[AuditCheck]:
     # Each of an attempt's records repeats its set-up.
     if not (phases := list({one.model_dump_json(): one for one in bundle.entries(Inputs)}.values())):
         yield from (unchecked(name, NO_RECORD) for name in ("spec", "environment", "model", "tokenizer"))
@@ -48,7 +48,7 @@ def check_inputs(bundle: Bundle, model: Path | None) -> Iterator[Check]:
         yield from _files("teacher", own, folder, "the teacher is not on this machine", everywhere)
 
 
-def _spec(bundle: Bundle, phases: list[Inputs]) -> Iterator[Check]:
+def _spec(bundle: AuditBundle, phases: list[Inputs]) -> Iterator[AuditCheck]:
     for one in phases:
         if one.run != bundle.run.id:
             yield failed("spec", f"the record is that of another run, {one.run}")
@@ -57,7 +57,7 @@ def _spec(bundle: Bundle, phases: list[Inputs]) -> Iterator[Check]:
             return
 
 
-def _environment(bundle: Bundle, phases: list[Inputs], everywhere: str) -> list[Check]:
+def _environment(bundle: AuditBundle, phases: list[Inputs], everywhere: str) -> list[AuditCheck]:
     if not bundle.package.is_file():
         return [unchecked("environment", "its package is not in the bundle")]
     digest = file_digest(bundle.package)
@@ -88,7 +88,7 @@ def _code_of(package: Path) -> Manifest:
 
 def _files(
     name: str, recorded: list[tuple[str, Manifest]], folder: Path | None, absent: str, everywhere: str
-) -> list[Check]:
+) -> list[AuditCheck]:
     (began, first), found = recorded[0], []
     if not first:
         return [unchecked(name, "its files were not recorded, since their folder is laid out in a way of its own")]

@@ -11,40 +11,40 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from flash.audit.bundle import Bundle
-from flash.audit.findings import Check, failed, passed_unless, some_of, unchecked
+from flash.audit.bundle import AuditBundle
+from flash.audit.findings import AuditCheck, failed, passed_unless, some_of, unchecked
 from flash.audit.inputs import NO_RECORD
-from flash.chat.source import ModelSource
+from flash.chat.model_source import ModelSource
+from flash.core.audit_record import SampledTurn, SamplingRound, WeightChecksums
 from flash.core.errors import InputError, first_line
-from flash.core.probe import PROBE_FILE, TOLERANCE, Probe, distance
-from flash.core.record import Drawn, Reading, Sampled
+from flash.core.probe import PROBE_FILE, TOLERANCE, LogprobProbe, distance
 from flash.core.sample import Image, Sample
 from flash.core.wire import ADAPTER_FILES
 from flash.core.wording import counted
-from flash.engine.merging import merged_forward
-from flash.engine.policy import Policy
-from flash.engine.readings import Known, rebuilt
-from flash.engine.reference import ReferenceForward
-from flash.engine.scoring import token_logprobs
+from flash.engine.forward.unpacked import UnpackedForward
+from flash.engine.logprobs import token_logprobs
+from flash.engine.model.merging import merged_forward
+from flash.engine.model.policy import Policy
+from flash.engine.model.weight_checksums import Known, rebuilt
 from flash.plan.work import Plan
-from flash.train.fingerprints import files_of
-from flash.train.updating import is_beyond_scaling
+from flash.train.checkpoints.fingerprints import files_of
+from flash.train.update_checks import is_beyond_scaling
 
 _PLAN = Plan(pack_tokens=512, chunk_tokens=64, recompute=False, compile=False, cache_tokens=0)
 _UNREADABLE = (InputError, OSError, ValueError, RuntimeError, IndexError, KeyError, TypeError, SafetensorError)
 
 
 class Auditor:
-    def __init__(self, bundle: Bundle, policy: Policy) -> None:
-        self._bundle, self._policy, self._forward = bundle, policy, ReferenceForward(policy, _PLAN)
+    def __init__(self, bundle: AuditBundle, policy: Policy) -> None:
+        self._bundle, self._policy, self._forward = bundle, policy, UnpackedForward(policy, _PLAN)
         self._known: Known = {}
-        self._found: list[Check] = []
+        self._found: list[AuditCheck] = []
         self._rebuilt: list[str] = []
         self._gaps: list[float] = []
         self._probes = 0
 
-    def run(self) -> list[Check]:
-        bundle, rounds = self._bundle, list(self._bundle.entries(Sampled))
+    def run(self) -> list[AuditCheck]:
+        bundle, rounds = self._bundle, list(self._bundle.entries(SamplingRound))
         kept = {part.step or 0: part.folder for part in bundle.checkpoints if ADAPTER_FILES[1] in part.files}
         start = bundle.init if bundle.spec.train.init_from_adapter else None
         if pruned := [part.name for part in bundle.checkpoints if part.step not in kept]:
@@ -66,20 +66,20 @@ class Auditor:
             self._found += [unchecked("weights", NO_RECORD), unchecked("log-probs", f"of samples: {NO_RECORD}")]
         return self._summed_up()
 
-    def _examine(self, name: str, folder: Path | None, rounds: list[Sampled], is_own: bool) -> None:
+    def _examine(self, name: str, folder: Path | None, rounds: list[SamplingRound], is_own: bool) -> None:
         self._load(folder)
         readings = [reading for one in rounds for reading in one.readings]
         if readings:
             self._found += self._compare(name, readings, is_new=folder is None)
             self._rebuilt.append(name)
-        elif is_own and any(self._bundle.entries(Sampled)) and self._bundle.spec.has_rollouts:
+        elif is_own and any(self._bundle.entries(SamplingRound)) and self._bundle.spec.has_rollouts:
             self._found.append(unchecked("weights", f"{name}: no later checkpoint holds a reading of its weights"))
         if drawn := [drawn for one in rounds for drawn in one.drawn]:
             self._found += self._score_again(name, drawn, readings)
         elif readings and self._bundle.spec.has_rollouts:
             self._found.append(unchecked("log-probs", f"{name}: no sample of it was kept"))
         if is_own and folder and (folder / PROBE_FILE).is_file():
-            self._found += self._probe(name, Probe.model_validate_json((folder / PROBE_FILE).read_bytes()))
+            self._found += self._probe(name, LogprobProbe.model_validate_json((folder / PROBE_FILE).read_bytes()))
 
     @torch.no_grad()
     def _load(self, folder: Path | None) -> None:
@@ -90,7 +90,7 @@ class Auditor:
         for weight in self._policy.trainable().values():
             weight.copy_(stored[weight]) if folder else weight.zero_()
 
-    def _compare(self, name: str, readings: list[Reading], is_new: bool) -> Iterator[Check]:
+    def _compare(self, name: str, readings: list[WeightChecksums], is_new: bool) -> Iterator[AuditCheck]:
         adapted = {f"{layer}.weight" for layer, _ in self._policy.adapted_layers()}
         for theirs, ours in zip(readings, rebuilt(self._policy, readings, self._known), strict=True):
             pairs = zip(theirs.places, theirs.digests, ours.digests, strict=True)
@@ -107,7 +107,9 @@ class Auditor:
                     "weights", f"{detail}, {sum(x in adapted for x in unread)} adapted: {some_of(unread, 2)}"
                 )
 
-    def _score_again(self, name: str, drawn: list[Drawn], readings: list[Reading]) -> Iterator[Check]:
+    def _score_again(
+        self, name: str, drawn: list[SampledTurn], readings: list[WeightChecksums]
+    ) -> Iterator[AuditCheck]:
         temperature = drawn[0].temperature
         # Merging in bf16 rounds away part of a young adapter, and that can move log-probs by more than the tolerance.
         is_merged = any(reading.merged for reading in readings)
@@ -121,21 +123,21 @@ class Auditor:
             detail = f"the sampler's are {gap:.3g} a token from those of {name}, and rounding explains {allowed:.3g}"
             yield failed("log-probs", detail)
 
-    def _probe(self, name: str, saved: Probe) -> Iterator[Check]:
+    def _probe(self, name: str, saved: LogprobProbe) -> Iterator[AuditCheck]:
         count, tokens = len(saved.adapted), saved.tokens
         samples = [Sample(tokens, list(range(len(tokens) - count, len(tokens))), [1.0] * count)]
         (adapted,) = token_logprobs(self._forward, samples)
         with self._policy.adapter.disable_adapter():
             (base,) = token_logprobs(self._forward, samples)
         self._probes += 1
-        if fault := saved.fault(Probe(tokens=tokens, adapted=adapted, base=base, rounded=self._is_rounded)):
+        if fault := saved.fault(LogprobProbe(tokens=tokens, adapted=adapted, base=base, rounded=self._is_rounded)):
             yield failed("log-probs", f"{name} does not score its probe as the trainer did: {fault}")
 
     @property
     def _is_rounded(self) -> bool:
         return self._policy.model.dtype != torch.float32
 
-    def _summed_up(self) -> list[Check]:
+    def _summed_up(self) -> list[AuditCheck]:
         told = [f"{counted(len(self._gaps), 'sampled token')} scored again"] if self._gaps else []
         told = [f"{one}, {max(self._gaps):.2g} from the sampler's at worst" for one in told]
         told += [f"{counted(self._probes, 'probe')} as the trainer had them"] if self._probes else []
@@ -146,17 +148,17 @@ class Auditor:
         return [check for name, found in named.items() for check in passed_unless(found, name, details[name])]
 
 
-def _is_rounded(readings: list[Reading]) -> bool:
+def _is_rounded(readings: list[WeightChecksums]) -> bool:
     return any(one.merged or place.dtype != "float32" for one in readings for place in one.places)
 
 
-def _sample(drawn: Drawn) -> Sample:
+def _sample(drawn: SampledTurn) -> Sample:
     tokens, images = drawn.prompt + drawn.tokens, tuple(Image(*image) for image in drawn.images)
     trained = list(range(len(drawn.prompt), len(tokens)))
     return Sample(tokens, trained, [1.0] * len(trained), None, images, drawn.latent, drawn.allowed)
 
 
-def _beyond_decay(bundle: Bundle, start: Path | None, last: Path, steps: int) -> Iterator[Check]:
+def _beyond_decay(bundle: AuditBundle, start: Path | None, last: Path, steps: int) -> Iterator[AuditCheck]:
     """From the weights alone. Decay can only scale a tensor, and so leaves a new adapter's B at zero."""
     try:
         after = load_file(last / ADAPTER_FILES[1])
@@ -173,10 +175,10 @@ def _beyond_decay(bundle: Bundle, start: Path | None, last: Path, steps: int) ->
     yield failed("learning", f"the adapter of {last.name} {how}")
 
 
-def audit_weights(bundle: Bundle, source: ModelSource) -> list[Check]:
+def audit_weights(bundle: AuditBundle, source: ModelSource) -> list[AuditCheck]:
     size = sum(file.stat().st_size for file in files_of(source))
     free = psutil.virtual_memory().available
-    in_fp32 = any(not _is_rounded(one.readings) for one in bundle.entries(Sampled) if one.readings)
+    in_fp32 = any(not _is_rounded(one.readings) for one in bundle.entries(SamplingRound) if one.readings)
     try:
         if size > free:
             raise InputError(f"the model takes {size / 2**30:.0f} GiB, and this machine has {free / 2**30:.0f} free")
@@ -189,5 +191,5 @@ def audit_weights(bundle: Bundle, source: ModelSource) -> list[Check]:
 
 if __name__ == "__main__":
     root, model, out, *trust = sys.argv[1:]
-    checks = audit_weights(Bundle(Path(root)), ModelSource(model, trust_remote_code=bool(trust)))
-    Path(out).write_bytes(TypeAdapter(list[Check]).dump_json(checks))
+    checks = audit_weights(AuditBundle(Path(root)), ModelSource(model, trust_remote_code=bool(trust)))
+    Path(out).write_bytes(TypeAdapter(list[AuditCheck]).dump_json(checks))

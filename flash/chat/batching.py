@@ -12,9 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 from flash.chat.segments import Segmenter, TextBatch, Ticket
-from flash.chat.template import QUESTION, RefusedError
-from flash.chat.turns import Conversation, Tokenized, Turns, trained_turns
-from flash.chat.vision import Prompt
+from flash.chat.template import QUESTION, TemplateRefusedError
+from flash.chat.turns import Tokenized, TokenizeRequest, Turns, trained_turns
+from flash.chat.vision import MultimodalPrompt
 from flash.core.messages import Message, Tool, images_of
 from flash.core.sample import Sample, common_length, joined
 
@@ -51,8 +51,8 @@ class _Turn(NamedTuple):
 
 
 def tokenize(
-    renderer: "Renderer", segmenter: Segmenter, conversations: Iterable[Conversation]
-) -> Iterator[Tokenized | RefusedError]:
+    renderer: "Renderer", segmenter: Segmenter, conversations: Iterable[TokenizeRequest]
+) -> Iterator[Tokenized | TemplateRefusedError]:
     """In order. One batch is rendered while the one before is encoded."""
     waiting: deque[tuple[Future[None], list[_Job]]] = deque()
     with ThreadPoolExecutor(1) as thread:
@@ -72,7 +72,7 @@ def tokenize(
     yield from (job.finish() for job in jobs)
 
 
-def _finish(encoding: Future[None], jobs: list["_Job"]) -> Iterator[Tokenized | RefusedError]:
+def _finish(encoding: Future[None], jobs: list["_Job"]) -> Iterator[Tokenized | TemplateRefusedError]:
     encoding.result()
     return (job.finish() for job in jobs)
 
@@ -80,29 +80,29 @@ def _finish(encoding: Future[None], jobs: list["_Job"]) -> Iterator[Tokenized | 
 class _Job:
     """One conversation. It is rendered into a batch when it is made, and finished once that is encoded."""
 
-    def __init__(self, renderer: "Renderer", segmenter: Segmenter, batch: TextBatch, conversation: Conversation):
+    def __init__(self, renderer: "Renderer", segmenter: Segmenter, batch: TextBatch, conversation: TokenizeRequest):
         self._renderer = renderer
         self._segmenter = segmenter
         self._batch = batch
         self._conversation = conversation
-        self._refusal: RefusedError | None = None
+        self._refusal: TemplateRefusedError | None = None
         self._prompt: Ticket | None = None
         self._whole: list[_Rendered] = []
         self._windows: list[_Rendered | None] = []
         try:
             self._render()
-        except RefusedError as error:
+        except TemplateRefusedError as error:
             self._refusal = error
 
-    def finish(self) -> Tokenized | RefusedError:
+    def finish(self) -> Tokenized | TemplateRefusedError:
         if self._refusal:
             return self._refusal
         try:
             steps = self._steps()
-        except RefusedError as error:
+        except TemplateRefusedError as error:
             return error
         messages = self._conversation.messages
-        prompt = Prompt([])
+        prompt = MultimodalPrompt([])
         if self._prompt is not None:
             asked = messages[: self._conversation.prompt_length]
             prompt = self._renderer.expanded(self._batch.tokens(self._prompt), asked)
@@ -134,14 +134,14 @@ class _Job:
         self._windows = [None] * (len(self._trained) - 1)
         try:
             self._stand_in = self._batch.add(template.write(shown_history, shown_tools, True))
-        except RefusedError:
+        except TemplateRefusedError:
             return
         for number in range(len(self._windows)):
             window = slice(self._trained[number], self._trained[number + 1] + 1)
             shown = shown_history + self._shown[window]
             try:
                 texts = template.write(shown[:-1], shown_tools, True), template.write(shown, shown_tools, False)
-            except RefusedError:
+            except TemplateRefusedError:
                 continue  # Rendering it whole will tell whether the stand-in is to blame.
             tickets = map(self._batch.add, texts)
             self._windows[number] = _Rendered([*history, *messages[window]], tools[:1], *texts, *tickets)

@@ -4,18 +4,18 @@ import copy
 from collections.abc import Sequence
 from pathlib import Path
 
-from flash.chat import calls
+from flash.chat import tool_calls
 from flash.chat.exported_template import exported_template
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
 from flash.core.errors import InputError
 from flash.core.prompting import PROMPTING_FILE, Prompting, ToolParser
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-_VLLM_TOOL_PARSERS: dict[calls.Parser, ToolParser] = {
-    calls.tagged_json: "hermes",
-    calls.tagged_xml: "qwen3_xml",
-    calls.bare_json: "llama3_json",
+_VLLM_TOOL_PARSERS: dict[tool_calls.Parser, ToolParser] = {
+    tool_calls.tagged_json: "hermes",
+    tool_calls.tagged_xml: "qwen3_xml",
+    tool_calls.bare_json: "llama3_json",
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 
 from flash.chat.renderer import Renderer
-from flash.chat.spelt_out import HOW_TO_CALL, TOOLS_HEADING
+from flash.chat.template_fallbacks import HOW_TO_CALL, TOOLS_HEADING
 from flash.core.messages import IMAGE
 from flash.core.prompting import Prompting
 

@@ -8,7 +8,7 @@ from typing import Any
 import llguidance
 
 from flash.core.errors import InputError
-from flash.core.structured import StructuredOutputs
+from flash.core.structured_outputs import StructuredOutputs
 
 
 class Grammar:

@@ -7,15 +7,15 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from flash.chat import calls
+from flash.chat import tool_calls
 from flash.chat.batching import tokenize
-from flash.chat.controls import Controls
+from flash.chat.control_tokens import ControlTokens
+from flash.chat.model_source import ModelSource
 from flash.chat.segments import Segmenter
-from flash.chat.source import ModelSource
-from flash.chat.spelt_out import spell_out_reasoning, split_reasoning, without_reasoning
-from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, RefusedError, Template
-from flash.chat.turns import Conversation, Tokenized, trained_turns
-from flash.chat.vision import Prompt, Vision
+from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, Template, TemplateRefusedError
+from flash.chat.template_fallbacks import spell_out_reasoning, split_reasoning, without_reasoning
+from flash.chat.turns import Tokenized, TokenizeRequest, trained_turns
+from flash.chat.vision import MultimodalPrompt, Vision
 from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool, answer_of, images_of
 from flash.core.sample import Sample, joined
@@ -34,12 +34,12 @@ class Renderer:
         vision: Vision | None = None,
     ) -> None:
         """Some templates write the date. A run fixes it as `today`, so that its tokens do not change at midnight."""
-        self.tokenizer, self.thinking, self._controls = tokenizer, thinking, Controls(tokenizer)
+        self.tokenizer, self.thinking, self._controls = tokenizer, thinking, ControlTokens(tokenizer)
         self.vision, self.takes_images = vision, vision is not None
         image = vision.spelling(tokenizer) if vision else None
         self._today = today or date.today()
         self.template = Template(tokenizer, self._controls, thinking, self._today, image)
-        self._parser: calls.Parser | None = None
+        self._parser: tool_calls.Parser | None = None
         self.positions = positions
         """The longest sequence that the model was built for."""
         ends = {*end_tokens, tokenizer.eos_token_id, self.end_of_turn()}
@@ -66,7 +66,9 @@ class Renderer:
         """The tokens from which the assistant's next turn is sampled, or goes on after the text that it has `begun`."""
         return self.prompt_with_images(messages, tools, begun).tokens
 
-    def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = "") -> Prompt:
+    def prompt_with_images(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = ""
+    ) -> MultimodalPrompt:
         text = self.template.render(messages, tools, open_turn=True) + self._controls.hide(begun)
         return self.expanded(self._controls.encode(text), messages)
 
@@ -86,7 +88,7 @@ class Renderer:
             turns.append(Sample(tokens, trained, [1.0] * len(trained), images=images))
         return joined(turns)
 
-    def tokenize(self, conversations: Iterable[Conversation]) -> Iterator[Tokenized | RefusedError]:
+    def tokenize(self, conversations: Iterable[TokenizeRequest]) -> Iterator[Tokenized | TemplateRefusedError]:
         """What `prompt_with_images` and `samples` give or raise for each, in far less time."""
         return tokenize(self, self._segmenter, conversations)
 
@@ -103,8 +105,13 @@ class Renderer:
         return hashlib.sha256((repr(settings) + self._segmenter.backend.to_str()).encode()).hexdigest()
 
     def next_prompt(
-        self, prompt: Prompt, sampled: list[int], messages: Sequence[Message], turn: int, tools: Sequence[Tool]
-    ) -> Prompt:
+        self,
+        prompt: MultimodalPrompt,
+        sampled: list[int],
+        messages: Sequence[Message],
+        turn: int,
+        tools: Sequence[Tool],
+    ) -> MultimodalPrompt:
         """The prompt for `messages`, of which number `turn` was `sampled` after `prompt`.
 
         The sampled ids stay as they are. Only a template that rewrites the past gets a prompt that is made anew, as a
@@ -146,16 +153,16 @@ class Renderer:
         message["content"] = self._controls.pattern.sub("", text)
         return Reply({**message, "tool_calls": found} if found else message, raw, bad_call)
 
-    def call_parser(self) -> calls.Parser:
+    def call_parser(self) -> tool_calls.Parser:
         """The parser that reads back a call which this model's template has written."""
         self._parser = self._parser or self._find_parser()
         return self._parser
 
-    def _find_parser(self) -> calls.Parser:
+    def _find_parser(self) -> tool_calls.Parser:
         (sample,) = self.samples([QUESTION, PROBE_CALL], tools=[PROBE_TOOL])
         text = self.as_seen(sample.targets[:-1]).rpartition("</think>")[2].strip()
-        own = [calls.declared_by(self.tokenizer)] if getattr(self.tokenizer, "response_template", None) else []
-        for parser in (calls.tagged_json, calls.tagged_xml, calls.bare_json, *own):
+        own = [tool_calls.declared_by(self.tokenizer)] if getattr(self.tokenizer, "response_template", None) else []
+        for parser in (tool_calls.tagged_json, tool_calls.tagged_xml, tool_calls.bare_json, *own):
             with contextlib.suppress(ValueError):
                 if answer_of({"content": "", "tool_calls": parser(text, [PROBE_TOOL])[1]}) == answer_of(PROBE_CALL):
                     return parser
@@ -176,9 +183,9 @@ class Renderer:
         opens_thought = self.template.render([QUESTION], open_turn=True).rstrip().endswith("<think>")
         return opens_thought or self.answer_text(sample.targets).strip() != "yes"
 
-    def expanded(self, tokens: list[int], messages: Sequence[Message]) -> Prompt:
+    def expanded(self, tokens: list[int], messages: Sequence[Message]) -> MultimodalPrompt:
         """With all the tokens of the messages' images, where `tokens` has a placeholder for each."""
-        return self.vision.expand(tokens, images_of(messages)) if self.vision else Prompt(tokens)
+        return self.vision.expand(tokens, images_of(messages)) if self.vision else MultimodalPrompt(tokens)
 
     def answer_apart(
         self, context: Sequence[Message], tools: Sequence[Tool], turn: Message, opening: str, whole: str
@@ -213,7 +220,7 @@ class Renderer:
     def _segmenter(self) -> Segmenter:
         try:
             specimen = self.template.render([QUESTION, {"role": "assistant", "content": "!"}, QUESTION], (), True)
-        except RefusedError:
+        except TemplateRefusedError:
             specimen = ""
         return Segmenter(self.tokenizer, self._controls, specimen)
 

@@ -4,8 +4,8 @@ import copy
 import re
 from typing import Any
 
-from flash.chat.controls import Controls, has_hidden
-from flash.core.spec import MOST_CONTEXT_TOKENS
+from flash.chat.control_tokens import ControlTokens, has_hidden
+from flash.spec.schema import MOST_CONTEXT_TOKENS
 
 # A tokenizer takes over 300 bytes for each character, so a longer segment is read a chunk at a time.
 CHUNK_CHARACTERS = 2**17
@@ -18,7 +18,7 @@ Ticket = list[int] | str
 class Segmenter:
     """A tokenizer cuts a text at its control tokens first, so a cut just before one changes no token."""
 
-    def __init__(self, tokenizer: Any, controls: Controls, specimen: str) -> None:
+    def __init__(self, tokenizer: Any, controls: ControlTokens, specimen: str) -> None:
         """`specimen` is a rendered conversation, which shows what stands between messages."""
         self._controls = controls
         self.backend = _own_backend(tokenizer)
@@ -31,7 +31,7 @@ class Segmenter:
             self.cut = max(clean, key=specimen.count, default="")
 
     def encode(self, text: str) -> list[int]:
-        """As `Controls.encode`. A text far beyond any context may be off by a token for each chunk."""
+        """As `ControlTokens.encode`. A text far beyond any context may be off by a token for each chunk."""
         if len(text) > CHUNK_CHARACTERS:
             tokens = []
             start = 0

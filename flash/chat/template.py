@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from flash.chat.compiled_template import CompiledTemplate
-from flash.chat.controls import Controls
-from flash.chat.spelt_out import (
+from flash.chat.control_tokens import ControlTokens
+from flash.chat.template_fallbacks import (
     spell_out_reasoning,
     spell_out_system,
     spell_out_tools,
@@ -19,8 +19,8 @@ from flash.chat.spelt_out import (
 )
 from flash.chat.vision import NO_VISION
 from flash.core.errors import InputError
+from flash.core.images import MAX_IMAGES
 from flash.core.messages import IMAGE, Message, Tool, as_parts, images_of, tool_call
-from flash.core.pictures import MAX_IMAGES
 
 QUESTION = {"role": "user", "content": "?"}
 PROBE_TOOL = {
@@ -38,13 +38,13 @@ PROBE_CALL: Message = {
 }
 
 
-class RefusedError(InputError):
+class TemplateRefusedError(InputError):
     """The template does not take these messages."""
 
 
 class Template:
     def __init__(
-        self, tokenizer: Any, controls: Controls, thinking: bool, today: date, image: tuple[str, str] | None = None
+        self, tokenizer: Any, controls: ControlTokens, thinking: bool, today: date, image: tuple[str, str] | None = None
     ) -> None:
         """`image` is what the template writes for an image and what that becomes, for a model that takes them."""
         if not tokenizer.chat_template:
@@ -57,7 +57,7 @@ class Template:
             self._needs_parts = not self._shows(["probe_text"], [{"role": "user", "content": "probe_text"}])
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), open_turn: bool = False) -> str:
-        """The text still holds masked control tokens, which `Controls.encode` makes into plain text again."""
+        """The text still holds masked control tokens, which `ControlTokens.encode` makes into plain text again."""
         return self.write(self.shown(messages), self.shown_tools(tools), open_turn)
 
     def shown(self, messages: Sequence[Message]) -> list[Message]:
@@ -75,9 +75,9 @@ class Template:
         """`render`, for messages and tools that are `shown` already."""
         images = len(images_of(shown))
         if images and not self._image:
-            raise RefusedError(NO_VISION)
+            raise TemplateRefusedError(NO_VISION)
         if images > MAX_IMAGES:
-            raise RefusedError(f"a conversation may have at most {MAX_IMAGES} images")
+            raise TemplateRefusedError(f"a conversation may have at most {MAX_IMAGES} images")
         if uses_tools(shown, tools) and not self.knows_tools:
             shown, tools = spell_out_tools(shown, tools), []
         if shown and shown[0]["role"] == "system" and not self._knows_system:
@@ -85,11 +85,11 @@ class Template:
         try:
             text = self._apply(shown, tools, open_turn)
         except (TemplateError, TypeError) as error:
-            raise RefusedError(f"the model's chat template refuses these messages: {error}") from None
+            raise TemplateRefusedError(f"the model's chat template refuses these messages: {error}") from None
         if not (images and self._image):
             return text
         if (marks := text.count(self._image[0])) != images:
-            raise RefusedError(f"the model's chat template shows {marks} of these messages' {images} images")
+            raise TemplateRefusedError(f"the model's chat template shows {marks} of these messages' {images} images")
         return text.replace(*self._image)
 
     @property

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from flash.chat.vision import Prompt
+from flash.chat.vision import MultimodalPrompt
 from flash.core.messages import Message, Tool
 from flash.core.sample import Image, Sample, common_length
 
 
-class Conversation(NamedTuple):
+class TokenizeRequest(NamedTuple):
     """What is to be tokenized."""
 
     messages: Sequence[Message]
@@ -83,7 +83,7 @@ class Turns:
 class Tokenized(NamedTuple):
     """Either part is empty if it was not asked for."""
 
-    prompt: Prompt
+    prompt: MultimodalPrompt
     turns: Turns
 
 

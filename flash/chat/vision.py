@@ -8,27 +8,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flash.chat.source import ModelSource
-from flash.core.pictures import Picture, open_image, size_of
+from flash.chat.model_source import ModelSource
+from flash.core.images import ImageData, open_image, size_of
 from flash.core.sample import Image
 
 if TYPE_CHECKING:
     import numpy as np
 
-__all__ = ["FAMILIES", "Prompt", "Vision", "open_image"]
+__all__ = ["FAMILIES", "MultimodalPrompt", "Vision", "open_image"]
 
 
-class Prompt(NamedTuple):
+class MultimodalPrompt(NamedTuple):
     tokens: list[int]
     images: tuple[Image, ...] = ()
 
-    def extended(self, tokens: list[int], images: Sequence[Image] = ()) -> "Prompt":
+    def extended(self, tokens: list[int], images: Sequence[Image] = ()) -> "MultimodalPrompt":
         moved = (Image(image.data, image.at + len(self.tokens), image.length) for image in images)
-        return Prompt(self.tokens + tokens, (*self.images, *moved))
+        return MultimodalPrompt(self.tokens + tokens, (*self.images, *moved))
 
 
 @dataclass(frozen=True)
-class Family:
+class VisionFamily:
     length: Callable[["Vision", int, int], int]
     """The tokens for an image of this width and height."""
     guess: Callable[[int, int], int]
@@ -39,11 +39,13 @@ class Family:
     """What the model's processor makes of the mark, before it repeats `{image}`."""
 
 
-def _qwen(side: int, fewest: int) -> Family:
+def _qwen(side: int, fewest: int) -> VisionFamily:
     def length(vision: "Vision", width: int, height: int) -> int:
         return vision.processor.get_number_of_image_patches(height, width, {}) // vision.processor.merge_size**2
 
-    return Family(length, lambda width, height: min(max(round(width / side) * round(height / side), fewest), 16384))
+    return VisionFamily(
+        length, lambda width, height: min(max(round(width / side) * round(height / side), fewest), 16384)
+    )
 
 
 def _tower_patches(vision: "Vision", width: int, height: int) -> int:
@@ -56,10 +58,10 @@ def _tower_patches(vision: "Vision", width: int, height: int) -> int:
 FAMILIES = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl"), _qwen(side=32, fewest=64)),
     "qwen2_5_vl": _qwen(side=28, fewest=4),
-    "gemma3": Family(
+    "gemma3": VisionFamily(
         lambda vision, *_: vision.config.mm_tokens_per_image, lambda *_: 256, "{boi}", "\n\n{boi}{image}{eoi}\n\n"
     ),
-    "llava": Family(_tower_patches, lambda *_: 576),
+    "llava": VisionFamily(_tower_patches, lambda *_: 576),
 }
 NO_VISION = f"the model takes no images here; the families that do are {', '.join(FAMILIES)}"
 
@@ -104,9 +106,9 @@ class Vision:
         """How many tokens the tower's output replaces."""
         return self.family.length(self, *size_of(data))
 
-    def expand(self, tokens: list[int], pictures: Sequence[Picture]) -> Prompt:
+    def expand(self, tokens: list[int], pictures: Sequence[ImageData]) -> MultimodalPrompt:
         """`tokens` has one placeholder for each picture."""
-        prompt, start = Prompt([]), 0
+        prompt, start = MultimodalPrompt([]), 0
         for picture in pictures:
             at, length = tokens.index(self.token, start), self.family.length(self, *picture.size)
             prompt = prompt.extended(

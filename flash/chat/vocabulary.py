@@ -6,8 +6,8 @@ from datetime import date
 from typing import NamedTuple
 
 from flash.chat.alignment import TokenBytes, align
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
 from flash.chat.vision import Vision
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool

@@ -9,10 +9,10 @@ import typer
 from rich.markup import escape
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
-from flash.cli import console
-from flash.cli.gain import require_gain
+from flash.cli.gain_gate import require_gain
 from flash.cli.options import flags
-from flash.cli.summary import headline_metrics, show_run
+from flash.cli.output import console
+from flash.cli.output.summary import headline_metrics, show_run
 from flash.client import Client
 from flash.core.errors import UnavailableError
 from flash.core.states import RunState

@@ -9,11 +9,14 @@ from typing import Annotated
 import typer
 
 from flash import __version__
-from flash.cli import accounts, dashboard, doctor, env, gpus, login, models, runs, server, train, usage, worker
+from flash.cli.commands import accounts, dashboard, doctor, gpus, login, server, train, usage, worker
+from flash.cli.commands.env import group as env
+from flash.cli.commands.models import group as models
+from flash.cli.commands.runs import group as runs
 from flash.cli.options import Json, flags, group
+from flash.common.proxies import align_proxy_variables
+from flash.common.scratch import temporary_files_in_scratch
 from flash.core.errors import FlashError
-from flash.core.proxies import align_proxy_variables
-from flash.core.scratch import temporary_files_in_scratch
 
 app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
 app.command("train")(train.train)
@@ -74,7 +77,7 @@ def main() -> None:
     except (FlashError, OSError) as error:
         if flags.debug:
             raise
-        from flash.cli import console
+        from flash.cli.output import console
 
         console.error(str(error))
         sys.exit(1)

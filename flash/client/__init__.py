@@ -1,5 +1,5 @@
 """The typed client of the REST API. docs/api.md describes it."""
 
-from flash.client.user import Client
+from flash.client.client import Client
 
 __all__ = ["Client"]

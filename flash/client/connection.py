@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from flash import __version__
-from flash.client.answers import certificate_fault, checked, error_of, json_of
-from flash.core.addresses import reach_of
+from flash.client.responses import certificate_fault, checked, error_of, json_of
+from flash.common.addresses import reach_of
 from flash.core.errors import DamagedError, DiskFullError, FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint

@@ -12,9 +12,9 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel, ValidationError
 
-from flash.core.card import CARD_FILE, CARD_MARK
 from flash.core.errors import ConflictError
 from flash.core.ids import FileName
+from flash.results.model_card import CARD_FILE, CARD_MARK
 
 MANIFEST_FILE = "flash_export.json"
 OTHER_CARD_FILE = "MODEL_CARD.md"

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from flash.common.settings import load_settings
 from flash.core.errors import FlashError
-from flash.core.settings import load_settings
 
 # Freesolo's command keeps its login in the same file, under the same names.
 _FIELDS = ("api_url", "api_key")

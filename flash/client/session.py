@@ -11,10 +11,10 @@ from typing import Any
 
 import httpx
 
-from flash.client.answers import checked, json_of
 from flash.client.connection import ANSWER_SECONDS, CONNECT_SECONDS, Connection, Outage
-from flash.client.embedded import EmbeddedPlane
+from flash.client.embedded_server import EmbeddedPlane
 from flash.client.login import require_key, shared_url
+from flash.client.responses import checked, json_of
 from flash.core.errors import FlashError, InputError, NotFoundError, first_line
 from flash.core.wire import RunEvent
 
@@ -32,7 +32,7 @@ Progress = Callable[[str, int, int], None]
 """Is given a file's name, how many of its bytes the plane has, and its size."""
 
 
-class Session(Connection):
+class ApiSession(Connection):
     def __init__(self, url: str | None = None, key: str | None = None, patience: float = 15) -> None:
         """What is left out is found as the `flash` command finds it. `patience` is in seconds."""
         self._is_embedded = not (url := url or shared_url())

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from flash.client.answers import checked
 from flash.client.connection import Connection
-from flash.core.deployments import Stock, Wanted
+from flash.client.responses import checked
+from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.events import Event, Orders
 from flash.core.wire import Assignment, NextAttempt
 
@@ -32,8 +32,8 @@ class WorkerClient(Connection):
         self._sent += len(events)
         return Orders(**answer)
 
-    def tell_stock(self, stock: Stock) -> Wanted:
-        return Wanted(**self.call("POST", "/worker/stock", json=stock.model_dump()))
+    def tell_stock(self, stock: ServingHeartbeat) -> DesiredAdapters:
+        return DesiredAdapters(**self.call("POST", "/worker/stock", json=stock.model_dump()))
 
     def next_attempt(self) -> NextAttempt:
         return NextAttempt(**self.call("POST", "/worker/polls"))

@@ -1,1 +1,1 @@
-"""What every layer shares: the spec, ids, events, states and errors."""
+"""The API's models and errors, and the plain types that every layer shares."""

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from flash.core.settings import Device
+from flash.core.machines import Device
 from flash.core.wire import HubToken
 
 

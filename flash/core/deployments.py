@@ -8,13 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from flash.core.events import Step
 from flash.core.ids import Digest
-from flash.core.machines import ProviderName
+from flash.core.machines import Device, ProviderName
 from flash.core.probe import PROBE_FILE
 from flash.core.prompting import PROMPTING_FILE
-from flash.core.settings import Device
-from flash.core.spec import Name
-from flash.core.structured import StructuredOutputs
-from flash.core.wire import ADAPTER_FILES, Checkpoint, HubToken
+from flash.core.structured_outputs import StructuredOutputs
+from flash.core.wire import ADAPTER_FILES, Checkpoint, HubToken, Name
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 IDLE_SECONDS = 600
@@ -174,7 +172,7 @@ class Adapter(BaseModel):
     structured_outputs: StructuredOutputs | None = None
 
 
-class Stock(BaseModel):
+class ServingHeartbeat(BaseModel):
     """What a machine serves. They are numbered, so that one which is repeated counts once."""
 
     number: Step
@@ -185,7 +183,7 @@ class Stock(BaseModel):
     """Since the last one, for each adapter that has had a request open."""
 
 
-class Wanted(BaseModel):
+class DesiredAdapters(BaseModel):
     adapters: list[Adapter]
     pace: float
     """The seconds until the next Stock."""

@@ -4,17 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, TypeAdapter
 
+from flash.core.alerts import Alert, Best
 from flash.core.ids import Digest, Manifest
-from flash.core.spec import DerivedKey
 from flash.core.states import Reason
 from flash.core.verdict import Verdict
-from flash.core.watch import Alert, Best
 
 # The plane cuts a longer line or message, and refuses a larger body.
 LONGEST_TEXT = 2**16
 MOST_JSON_BYTES = 4 * 2**20
 
 Step = Annotated[int, Field(ge=0, lt=2**31)]
+DerivedKey = Literal["learning_rate", "batch_size", "prompts_per_step", "max_context_tokens", "max_completion_tokens"]
 Metrics = dict[str, int | float | None]
 # A followed run shows the first two. `output` is whatever the trainer's libraries and the user's code printed.
 Level = Literal["warning", "info", "detail", "output"]

@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict
 
+Device = Literal["cpu", "cuda"]
 ProviderName = Literal["local", "docker", "kubernetes", "pool", "runpod", "lambda", "vast"]
 PROVIDERS: tuple[ProviderName, ...] = get_args(ProviderName)
 CLOUDS: tuple[ProviderName, ...] = ("runpod", "lambda", "vast")

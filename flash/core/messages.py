@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from flash.core.pictures import Picture, data_uri
+from flash.core.images import ImageData, data_uri
 
 Message = dict[str, Any]
 """`role` and text `content`. An assistant's may add `tool_calls` (arguments as objects) and `reasoning_content`.
@@ -34,11 +34,11 @@ def tool_call(name: str, arguments: dict[str, Any], call_id: str | None = None) 
     return {"id": call_id, **call} if call_id else call
 
 
-def images_of(messages: Iterable[Message]) -> list[Picture]:
+def images_of(messages: Iterable[Message]) -> list[ImageData]:
     return [picture for message in messages if "images" in message for picture in message["images"]]
 
 
-def briefly(message: Message, label: Callable[[Picture], str] = repr) -> Message:
+def briefly(message: Message, label: Callable[[ImageData], str] = repr) -> Message:
     """With a few words for each image, to be shown or stored."""
     if not message.get("images"):
         return message

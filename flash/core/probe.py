@@ -17,7 +17,7 @@ TOLERANCE = {False: 0.01, True: 0.2}
 LEAST_SHIFT = {False: 1e-3, True: 0.02}
 
 
-class Probe(BaseModel):
+class LogprobProbe(BaseModel):
     tokens: list[int]
     adapted: list[float]
     """The log-probs of the last tokens, with the adapter."""
@@ -30,7 +30,7 @@ class Probe(BaseModel):
     def shift(self) -> float:
         return distance(self.adapted, self.base)
 
-    def fault(self, found: "Probe") -> str | None:
+    def fault(self, found: "LogprobProbe") -> str | None:
         """Why the model that gave `found` for the same tokens is not this one."""
         rounded, gap = self.rounded or found.rounded, distance(self.adapted, found.adapted)
         if self.shift > LEAST_SHIFT[rounded] and not found.shift:

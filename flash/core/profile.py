@@ -15,7 +15,7 @@ class _Facts(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Shape(_Facts):
+class ModelShape(_Facts):
     """The sizes of a text decoder."""
 
     family: str = Field(max_length=100)
@@ -68,7 +68,7 @@ class Shape(_Facts):
         return self.key_heads * self.head
 
 
-class Rows(_Facts):
+class RowStatistics(_Facts):
     """Token counts of some rows: for SFT with their reference answers, for GRPO and OPD of the prompts."""
 
     count: Tally = 0
@@ -83,10 +83,10 @@ class Rows(_Facts):
 
 
 class Profile(_Facts):
-    model: Shape
-    teacher: Shape | None = None
-    rows: Rows
-    cases: Rows = Rows()
+    model: ModelShape
+    teacher: ModelShape | None = None
+    rows: RowStatistics
+    cases: RowStatistics = RowStatistics()
     """The held-out cases."""
     sampled_cases: Tally = 0
     """How many of those are answered by sampling. The others are scored by their loss."""

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from flash.core.machines import Device
 from flash.core.profile import Profile
-from flash.core.settings import Device
 from flash.core.wording import dollars, duration
 
 

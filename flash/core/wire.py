@@ -4,17 +4,17 @@ import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
 
 from flash.core.accounts import OPERATORS
+from flash.core.alerts import Alert, Best
 from flash.core.events import Level, Metrics, Progress
 from flash.core.ids import LONGEST_PROJECT, Digest, Manifest
+from flash.core.machines import Device
 from flash.core.profile import Profile
 from flash.core.quote import Caps
-from flash.core.settings import Device
 from flash.core.states import AttemptState, MachineState, Reason, RunState, is_settled
 from flash.core.verdict import Verdict
-from flash.core.watch import Alert, Best
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -32,6 +32,7 @@ Folders = dict[str, Annotated[Manifest, Field(min_length=1, max_length=1000)]]
 # What programs write for a terminal: colours and cursor moves, links and titles, and the choice of a character set.
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|\(B)")
 Printed = Annotated[str, AfterValidator(lambda text: _TERMINAL_CODES.sub("", text))]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 
 
 class Error(BaseModel):
@@ -101,7 +102,7 @@ class Push(BaseModel):
     project_id: str | None = Field(default=None, max_length=LONGEST_PROJECT)
 
 
-class Environment(BaseModel):
+class EnvironmentVersion(BaseModel):
     """One version of a pushed environment."""
 
     id: str
@@ -288,7 +289,7 @@ class NextAttempt(BaseModel):
     """How much longer it may have to wait."""
 
 
-class Purse(BaseModel):
+class RemainingBudget(BaseModel):
     """What the cost cap leaves to an attempt, after what is kept back for saving."""
 
     usd: float
@@ -315,6 +316,6 @@ class Assignment(BaseModel):
     cards: int = 1
     sharded: bool = False
     shrink: int = 0
-    purse: Purse | None = None
+    purse: RemainingBudget | None = None
     serves: bool = False
     """The run is a host. It has no package, and its spec names only its base."""

@@ -1,1 +1,1 @@
-"""Rows in a compact form, and the cache that holds them. No torch."""
+"""From a user's files to tokenized rows: readers, dataset formats, splits and statistics. No torch."""

@@ -1,11 +1,11 @@
 """The classes of an `environment.py`. Flash calls an environment by its methods, so subclassing is optional."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from flash.core.messages import Message
+from flash.data.formats.messages import as_text, is_conversation
 
 DEFAULT_TURNS = 8
 MOST_TURNS = 64
@@ -154,19 +154,8 @@ class EnvironmentMultiTurn(Environment):
         return DEFAULT_TURNS
 
 
-def as_text(value: Any) -> str:
-    """A cell as the model reads it: text is trimmed, and anything else is written as JSON."""
-    if value is None:
-        return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False, default=str)
-
-
 def target_messages(output: Any) -> list[Message]:
     """A row's output as messages: those that it holds, or else one assistant message."""
     if isinstance(output, dict) and output.keys() == {"messages"}:
         output = output["messages"]
     return output if is_conversation(output) else [{"role": "assistant", "content": as_text(output)}]
-
-
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)

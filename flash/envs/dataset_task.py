@@ -10,17 +10,17 @@ from typing import Any, cast
 
 from flash.core.errors import InputError
 from flash.core.messages import Reply, answer_of, images_of
-from flash.core.spec import EnvironmentSpec
-from flash.envs.columns import ColumnFinder, Columns, NoColumnError
-from flash.envs.image_files import ImageFiles
-from flash.envs.images import Load, loader, looks_like_image
-from flash.envs.messages import with_system
-from flash.envs.place import Place, PlacedError, Record
-from flash.envs.ratings import Ratings, Rejection, Table, graded_column
-from flash.envs.readers import read_records
+from flash.data.formats.columns import ColumnFinder, Columns, NoColumnError
+from flash.data.formats.conversations import Conversation, conversation
+from flash.data.formats.image_files import ImageFiles
+from flash.data.formats.images import Load, loader, looks_like_image
+from flash.data.formats.messages import with_system
+from flash.data.formats.ratings import Ratings, Rejection, Table, graded_column
+from flash.data.location import LocatedError, Record, SourceLocation
+from flash.data.readers import read_records
+from flash.data.task import EpisodeSession, Example, Opening, Score, Step, Task, Trial
 from flash.envs.rewards import REWARDS, reference_flaw
-from flash.envs.shapes import Conversation, conversation
-from flash.envs.task import Example, Opening, Score, Session, Step, Task, Trial
+from flash.spec.schema import EnvironmentSpec
 
 _PART_OF_THE_QUESTION = ("context", "passage", "document", "choices", "options", "instruction")
 
@@ -58,10 +58,10 @@ class DatasetTask(Task):
                     example.held_out = held_out
                     yield example
 
-    def session(self, example: Example) -> Session:
+    def session(self, example: Example) -> EpisodeSession:
         return OneAnswer(example)
 
-    def score(self, sessions: Sequence[Session]) -> list[Score]:
+    def score(self, sessions: Sequence[EpisodeSession]) -> list[Score]:
         return [Score(self._compare(one.example, one.response)) for one in cast(Sequence[OneAnswer], sessions)]
 
     def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
@@ -110,18 +110,20 @@ class DatasetTask(Task):
                 yield Example(number, where, "", [], [], flaw="empty input")
                 continue
             except InputError as error:
-                raise PlacedError(where, str(error)) from None
+                raise LocatedError(where, str(error)) from None
             if not has_input and columns.unused:
-                self._note(Place(where.file), f"columns that training does not use: {', '.join(columns.unused)}")
+                self._note(
+                    SourceLocation(where.file), f"columns that training does not use: {', '.join(columns.unused)}"
+                )
             example = self._example(number, record, columns, load)
             has_input = True
             is_log = example.answer or example.flaw not in (None, "empty input", "empty output")
             has_output |= bool(columns.output or example.fault or (is_log and not self._spec.output))
             yield example
         if first and not has_input:
-            raise PlacedError(first.where, str(self._finder.missing("input", first.fields)))
+            raise LocatedError(first.where, str(self._finder.missing("input", first.fields)))
         if first and not has_output and (self._supervised or self._spec.reward or self._spec.output):
-            raise PlacedError(first.where, str(self._finder.missing("output", first.fields)))
+            raise LocatedError(first.where, str(self._finder.missing("output", first.fields)))
 
     def _example(self, number: int, record: Record, columns: Columns, load: Load) -> Example:
         try:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from flash.core.messages import answer_of, briefly
+from flash.data.formats.columns import ColumnFinder, Columns
+from flash.data.formats.conversations import conversation, has_image_part, question_of, user_text
+from flash.data.formats.images import UNREAD
+from flash.data.location import LocatedError
+from flash.data.readers import read_records
 from flash.envs.api import TaskExample
-from flash.envs.columns import ColumnFinder
-from flash.envs.place import PlacedError
-from flash.envs.readers import read_records
-from flash.envs.shapes import task_example
 
 Source = str | Path | Iterable[dict[str, Any] | str]
 
@@ -34,7 +36,7 @@ def load_records(path: str | Path) -> list[dict[str, Any]]:
     encoding = _encodings.get(str(Path(path).resolve()), _default_encoding)
     for where, fields, fault in read_records(Path(path), columns=ColumnFinder().likely_names, encoding=encoding):
         if fault:
-            raise PlacedError(where, fault)
+            raise LocatedError(where, fault)
         rows.append(fields)
     return rows
 
@@ -59,3 +61,16 @@ def positional_id(index: int) -> str:
 
 
 _FINDER = ColumnFinder(lenient=True)
+
+
+def task_example(fields: dict[str, Any], columns: Columns, multi_turn: bool = False) -> TaskExample:
+    """The row as an `environment.py` gets it. One that plays the later turns itself gets only the first as input."""
+    metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
+    output = fields.get(columns.output or "")
+    if not (columns.is_conversation or has_image_part(fields[columns.input])):
+        return TaskExample(fields, question_of(fields, columns), None, metadata, output)
+    talk = conversation(fields, columns, lambda _: UNREAD)
+    if output is None and talk.last_turn is not None and not talk.is_unwanted:
+        output = answer_of(talk.answer[talk.last_turn])
+    asked = talk.prompt if multi_turn else talk.prompt + talk.answer
+    return TaskExample(fields, user_text(briefly(message, lambda _: "") for message in asked), None, metadata, output)

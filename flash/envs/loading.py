@@ -3,23 +3,23 @@
 import shutil
 from collections.abc import Mapping
 
-from flash.core.spec import EnvironmentSpec, RunSpec
-from flash.core.workspace import Workspace
+from flash.common.workspace import Workspace
+from flash.data.task import Task
 from flash.envs.dataset_task import DatasetTask
-from flash.envs.package import Layout, unpack
+from flash.envs.packaging.package import PackageLayout, unpack
 from flash.envs.python_task import PythonTask
-from flash.envs.task import Task
+from flash.spec.schema import EnvironmentSpec, RunSpec
 
 
 def open_task(spec: RunSpec, workspace: Workspace) -> Task:
     """From the run's package."""
     shutil.rmtree(workspace.environment, ignore_errors=True)
     unpack(workspace.package, workspace.environment)
-    layout = Layout.of(spec.environment, workspace.environment)
+    layout = PackageLayout.of(spec.environment, workspace.environment)
     return make_task(spec.environment, layout, spec.algorithm == "sft", workspace.read_secrets())
 
 
-def make_task(spec: EnvironmentSpec, layout: Layout, supervised: bool, secrets: Mapping[str, str]) -> Task:
+def make_task(spec: EnvironmentSpec, layout: PackageLayout, supervised: bool, secrets: Mapping[str, str]) -> Task:
     if layout.entry:
         return PythonTask(spec, layout.entry, layout.train_files, layout.eval_files, secrets)
     return DatasetTask(spec, layout.train_files, layout.eval_files, supervised)

@@ -8,22 +8,22 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, cast
 
+from flash.core.audit_record import short_digest
 from flash.core.errors import InputError
 from flash.core.messages import Tool
-from flash.core.record import short_digest
 from flash.core.reward_parts import LONGEST_REASON, distinct_names
-from flash.core.spec import EnvironmentSpec
-from flash.envs.columns import ColumnFinder
-from flash.envs.conventions import find_files
-from flash.envs.host.reward_details import Details
-from flash.envs.hosted_session import HostedSession
-from flash.envs.hosts import Hosts
-from flash.envs.images import receive
-from flash.envs.place import Place, PlacedError
-from flash.envs.process import DiedError, HostProcess, HungError
-from flash.envs.readers import detect_encodings, read_records
-from flash.envs.requirements import install
-from flash.envs.task import OTHER_ROWS, ROWS_AT_ONCE, Example, Score, Session, Task, Trial
+from flash.data.conventions import find_files
+from flash.data.formats.columns import ColumnFinder
+from flash.data.formats.images import receive
+from flash.data.location import LocatedError, SourceLocation
+from flash.data.readers import detect_encodings, read_records
+from flash.data.task import OTHER_ROWS, ROWS_AT_ONCE, EpisodeSession, Example, Score, Task, Trial
+from flash.envs.client.process import DiedError, HungError, ServerProcess
+from flash.envs.client.requirements import install
+from flash.envs.client.session import RemoteSession
+from flash.envs.client.supervisor import ServerSupervisor
+from flash.envs.server.reward_details import Details
+from flash.spec.schema import EnvironmentSpec
 
 # Loading may import large libraries and read every row, so it gets longer than other calls.
 LOAD_SECONDS = 600
@@ -83,11 +83,13 @@ class PythonTask(Task):
         self.has_reward, self.multi_turn = self._traits["has_reward"], self._traits["multi_turn"]
         self.scores_groups, self.concurrency = self._traits["scores_groups"], self._traits["concurrency"]
         if beside and "held_out" not in self._traits["wants_files"]:
-            self._note(Place(beside.name), "not used: the environment prepares its own rows (see `eval_dataset`)")
+            self._note(
+                SourceLocation(beside.name), "not used: the environment prepares its own rows (see `eval_dataset`)"
+            )
         self.unread_parameters = self._traits["unread_parameters"]
         self.image_observations = self._traits["image_observations"]
         # That many turns and that many scorings, unless the environment must have one call at a time.
-        self._hosts = Hosts(self._launch, 2 * self.concurrency if self.concurrency > 1 else 1, first)
+        self._hosts = ServerSupervisor(self._launch, 2 * self.concurrency if self.concurrency > 1 else 1, first)
 
     def read(self) -> Iterator[Example]:
         tools: Sequence[Tool] = ()
@@ -96,24 +98,24 @@ class PythonTask(Task):
             try:
                 with self._hosts.alone() as process:
                     for where, fields in process.stream(self._spec.timeout_seconds, "examples", first, ROWS_AT_ONCE):
-                        example = Example(first + len(page), Place(*where), **fields)
+                        example = Example(first + len(page), SourceLocation(*where), **fields)
                         receive(example.prompt + example.answer)
                         example.tools = tools = tools if example.tools == tools else example.tools  # One copy will do.
                         example.fault = example.fault and process.masked(example.fault)
                         page.append(example)
             except (HungError, DiedError) as error:
-                raise PlacedError(
+                raise LocatedError(
                     self._place(first + process.streamed), f"its prompt cannot be built: {error}"
                 ) from None
             yield from page
 
-    def session(self, example: Example) -> Session:
-        return HostedSession(next(self._keys), example.number, self._hosts, self._spec.timeout_seconds)
+    def session(self, example: Example) -> EpisodeSession:
+        return RemoteSession(next(self._keys), example.number, self._hosts, self._spec.timeout_seconds)
 
-    def score(self, sessions: Sequence[Session]) -> list[Score]:
-        episodes = cast(Sequence[HostedSession], sessions)
+    def score(self, sessions: Sequence[EpisodeSession]) -> list[Score]:
+        episodes = cast(Sequence[RemoteSession], sessions)
 
-        def score_in(process: HostProcess) -> list[Score]:
+        def score_in(process: ServerProcess) -> list[Score]:
             for episode in episodes:
                 episode.move_to(process)
             scores = process.call(self._spec.timeout_seconds, "score", [episode.key for episode in episodes])
@@ -153,8 +155,8 @@ class PythonTask(Task):
         self._hosts.close()
         self._spools.cleanup()
 
-    def _launch(self) -> HostProcess:
-        process = HostProcess(self._entry.name, self._entry.parent, self._packages, self._secrets)
+    def _launch(self) -> ServerProcess:
+        process = ServerProcess(self._entry.name, self._entry.parent, self._packages, self._secrets)
         try:
             traits = process.call(LOAD_SECONDS, "load", self._settings)
             files = {part: list(map(str, self._files[part])) for part in traits["wants_files"] if self._files[part]}
@@ -180,13 +182,13 @@ class PythonTask(Task):
                     out.writelines(json.dumps([*record, number]) + "\n" for record in records)
         return str(spool)
 
-    def _place(self, number: int) -> Place:
+    def _place(self, number: int) -> SourceLocation:
         with self._hosts.alone() as process:
-            return Place(*process.call(LOAD_SECONDS, "place", number))
+            return SourceLocation(*process.call(LOAD_SECONDS, "place", number))
 
 
 def _score(
-    process: HostProcess, value: float | None, error: str | None, turns: list[float] | None, sent: list[Any]
+    process: ServerProcess, value: float | None, error: str | None, turns: list[float] | None, sent: list[Any]
 ) -> Score:
     """Texts are masked before they are cut, or half of a secret would be left."""
 

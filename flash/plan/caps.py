@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from flash.core.profile import Profile
 from flash.core.quote import Caps
-from flash.core.spec import GpuSpec, RunSpec
 from flash.plan.estimate import estimated_profile
 from flash.plan.teacher_api import calls_of, price
 from flash.plan.work import Work
+from flash.spec.schema import GpuSpec, RunSpec
 
 HOUR = 3600
 DAY = 24 * HOUR

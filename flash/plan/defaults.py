@@ -2,8 +2,8 @@
 
 import math
 
-from flash.core.profile import Shape
-from flash.core.spec import Algorithm
+from flash.core.profile import ModelShape
+from flash.spec.schema import Algorithm
 
 # The best SFT rate by the model's width, for a run of 1,000 steps with lora_alpha = 32. Between two widths it follows
 # a power law. The first is measured on SmolLM2, and the others are Tinker's published rules.
@@ -21,7 +21,9 @@ ENOUGH_STEPS = 100
 FEWEST_ROWS_PER_STEP = {"sft": 4, "grpo": 8, "opd": 8}
 
 
-def default_learning_rate(algorithm: Algorithm, model: Shape, alpha: float, steps: int, rows_per_step: int) -> float:
+def default_learning_rate(
+    algorithm: Algorithm, model: ModelShape, alpha: float, steps: int, rows_per_step: int
+) -> float:
     rate = _rate_of(model) * SHARE_OF_SFT_RATE[algorithm]
     rate *= (BASE_ALPHA / alpha) ** ALPHA_EXPONENT
     rate *= (BASE_STEPS / max(steps, SHORTEST_RUN)) ** STEPS_EXPONENT
@@ -38,7 +40,7 @@ def default_rows_per_step(algorithm: Algorithm, rows_in_all_epochs: int, most: i
     return size
 
 
-def _rate_of(model: Shape) -> float:
+def _rate_of(model: ModelShape) -> float:
     llama = _interpolated(_LLAMA_RATES, model.hidden)
     qwen = _interpolated(_QWEN_RATES, model.hidden)
     if model.family == "llama":

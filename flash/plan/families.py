@@ -1,8 +1,8 @@
 """The architectures that are known to train in tree packs, by their text model's `model_type`."""
 
 from flash.core.errors import InputError
-from flash.core.profile import Layers, Shape
-from flash.core.spec import RunSpec
+from flash.core.profile import Layers, ModelShape
+from flash.spec.schema import RunSpec
 
 # Each with the best way in which its layers can run on a card. Any other is probed when its run starts.
 FAMILIES: dict[str, Layers] = {
@@ -13,6 +13,6 @@ FAMILIES: dict[str, Layers] = {
 }
 
 
-def require_suited(spec: RunSpec, shape: Shape) -> None:
+def require_suited(spec: RunSpec, shape: ModelShape) -> None:
     if spec.train.loop_weighting and shape.loops == 1:
         raise InputError(f"train.loop_weighting is for looped models, and `{spec.model}` runs its layers once")

@@ -6,7 +6,7 @@ from itertools import product
 
 from flash.plan.gpus import Gpu
 from flash.plan.memory import GIB, SLACK, cache_bytes_per_token, kept_bytes, memory_of
-from flash.plan.speed import step_seconds
+from flash.plan.throughput import step_seconds
 from flash.plan.timeline import COMPILE_SECONDS, evaluation_seconds
 from flash.plan.work import Plan, Work, state_tokens
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from flash.core.profile import Rows, Shape
+from flash.core.profile import ModelShape, RowStatistics
 from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan, Work
 
 GIB = 2**30
@@ -20,7 +20,7 @@ KL_CASES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     """In bytes."""
 
     runtime: float
@@ -43,9 +43,9 @@ class Memory:
         return self.runtime + self.weights + self.teacher + SLACK * (self.adapter + phases)
 
 
-def memory_of(work: Work, plan: Plan) -> Memory:
+def memory_of(work: Work, plan: Plan) -> MemoryEstimate:
     model, teacher, sampling = work.model, work.profile.teacher, work.samples
-    return Memory(
+    return MemoryEstimate(
         runtime=RUNTIME_BYTES + SAMPLER_RUNTIME_BYTES * sampling + NCCL_BYTES * (work.cards > 1),
         weights=_weights(model, work.split),
         adapter=(16 + 4 * work.keeps_start) * work.adapter + _adapter_in_bf16(work, plan),
@@ -59,14 +59,14 @@ def memory_of(work: Work, plan: Plan) -> Memory:
     )
 
 
-def cache_bytes_per_token(shape: Shape, split: int = 1) -> int:
+def cache_bytes_per_token(shape: ModelShape, split: int = 1) -> int:
     """On one card. Split further than it has key heads, each card keeps a copy of one."""
     keys = 2 * 2 * shape.cached_layers * max(1, shape.key_heads // split) * shape.head
     # vLLM pads the state of a linear-attention layer to a page of keys, and stores one for each page.
     return max(1, keys * shape.layers // max(1, shape.cached_layers))
 
 
-def kept_bytes(shape: Shape, compiled: bool, fused: bool = False) -> float:
+def kept_bytes(shape: ModelShape, compiled: bool, fused: bool = False) -> float:
     """What the mean layer keeps of one token for the backward pass."""
     attention, normed = shape.query + shape.key, shape.family.startswith(("qwen3", "gemma3", "olmo2"))
     full, gate = shape.cached_layers / shape.layers, 4 * shape.query if shape.state_width else 0
@@ -80,12 +80,12 @@ def kept_bytes(shape: Shape, compiled: bool, fused: bool = False) -> float:
     return (4 + 8 * norms) * shape.hidden + mixer + 8 * shape.feed_forward + routed
 
 
-def path_bytes(shape: Shape) -> int:
+def path_bytes(shape: ModelShape) -> int:
     """Attention's copies of one token of a path, with their gradients. They last for one layer."""
     return 4 * shape.query + 12 * shape.key
 
 
-def _weights(shape: Shape, split: int) -> float:
+def _weights(shape: ModelShape, split: int) -> float:
     if split == 1:
         return 2 * (shape.parameters + shape.tower_parameters)
     # The embedding, the head and a tower stay whole, and two layers are gathered at a time, through a buffer each.
@@ -157,14 +157,14 @@ def _scratch(work: Work, plan: Plan) -> float:
     return max(needs)
 
 
-def _scoring(work: Work, plan: Plan, shape: Shape, rows: Rows, sequences: int) -> float:
+def _scoring(work: Work, plan: Plan, shape: ModelShape, rows: RowStatistics, sequences: int) -> float:
     trained = _most_trained(work, plan, shape, rows, sequences)
     layer = _pass_tokens(work, plan) * kept_bytes(shape, compiled=False)
     logits = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile and shape.compiles else 10.5)
     return max(layer, logits) + (0 if shape.packs else 4 * trained * shape.vocabulary)
 
 
-def _most_trained(work: Work, plan: Plan, shape: Shape, rows: Rows, sequences: int) -> float:
+def _most_trained(work: Work, plan: Plan, shape: ModelShape, rows: RowStatistics, sequences: int) -> float:
     """How many rows of logits one pass can ask for."""
     each = work.profile.longest if work.profile.multi_turn else work.answer or rows.most_trained
     return min(_pass_tokens(work, plan), each * (sequences if shape.packs else 1))

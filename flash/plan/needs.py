@@ -3,14 +3,14 @@
 from typing import get_args
 
 from flash.core.quote import CatalogModel
-from flash.core.spec import Algorithm
-from flash.core.validate import parse_spec
 from flash.plan.catalog import MODELS
 from flash.plan.estimate import estimated_profile
 from flash.plan.fit import leanest_plan
 from flash.plan.memory import GIB, memory_of
 from flash.plan.timeline import disk_gb
 from flash.plan.work import Work
+from flash.spec.schema import Algorithm
+from flash.spec.validation import parse_spec
 
 
 def catalog_needs() -> list[CatalogModel]:

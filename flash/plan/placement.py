@@ -6,15 +6,15 @@ from functools import lru_cache
 
 from flash.core.errors import InputError, did_you_mean
 from flash.core.machines import CLOUDS, COUNTS, CPU, USUAL_CLOUDS, Offer, Placement
-from flash.core.profile import Profile, Shape
-from flash.core.spec import RunSpec
+from flash.core.profile import ModelShape, Profile
 from flash.plan.fit import LEANEST, leanest_plan, plan_for_gpu, usable_bytes
 from flash.plan.gpus import GPUS, STAND_IN, is_type, listed_offers
 from flash.plan.memory import GIB, memory_of
-from flash.plan.speed import step_seconds
 from flash.plan.teacher_api import calls_of, waiting_seconds
+from flash.plan.throughput import step_seconds
 from flash.plan.timeline import disk_gb, timeline
 from flash.plan.work import Plan, Work
+from flash.spec.schema import RunSpec
 
 __all__ = ["NoFitError", "disk_gb", "outlasts", "plan_of", "rank", "wanted_counts"]
 
@@ -78,7 +78,7 @@ def _has_type(spec: RunSpec, offer: Offer) -> bool:
     return not spec.gpu.types or any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types)
 
 
-def _splits(shape: Shape, cards: int) -> bool:
+def _splits(shape: ModelShape, cards: int) -> bool:
     """Whether a tensor-parallel sampler can divide the attention heads."""
     return shape.heads % cards == 0 and (shape.key_heads % cards == 0 or cards % shape.key_heads == 0)
 

@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from flash.core.machines import CLOUDS, COUNTS, CPU, USUAL_CLOUDS, Offer, Placement
 from flash.core.profile import Profile
 from flash.core.quote import Choice, Part, Quote
-from flash.core.spec import RunSpec
 from flash.core.wording import counted, dollars, duration
 from flash.plan.caps import cap_basis, quoted_caps
 from flash.plan.gpus import GPUS, MEASURED
@@ -16,6 +15,7 @@ from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
 from flash.plan.teacher_api import CALL_SECONDS, UNPRICED, calls_of
 from flash.plan.timeline import BOOT_SECONDS, DOWNLOAD_RATE, timeline
 from flash.plan.work import TYPICAL_TURNS, Plan, Work
+from flash.spec.schema import RunSpec
 
 ALTERNATIVES = 5
 SHORT_COMPLETIONS = 0.25

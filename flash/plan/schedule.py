@@ -4,9 +4,9 @@ import math
 import random
 from functools import lru_cache
 
+from flash.core.alerts import MOST_CHOOSING_CASES
 from flash.core.ids import derive_seed
-from flash.core.spec import RunSpec, TrainSpec
-from flash.core.watch import MOST_CHOOSING_CASES
+from flash.spec.schema import RunSpec, TrainSpec
 
 
 def count_steps(spec: RunSpec, rows: int) -> int:

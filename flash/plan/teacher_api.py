@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from flash.core.spec import TrainSpec
 from flash.plan.schedule import held_out_passes
 from flash.plan.work import TYPICAL_TURNS, Work
+from flash.spec.schema import TrainSpec
 
 CONCURRENCY = 8
 # Assumed. The machine waits meanwhile.
@@ -13,7 +13,7 @@ CALL_SECONDS = 1
 UNPRICED = "without train.teacher_input_usd_per_million, the teacher's API counts as free, also for gpu.max_cost_usd"
 
 
-class Calls(NamedTuple):
+class TeacherUsage(NamedTuple):
     number: float = 0
     tokens: float = 0
     usd: float = 0
@@ -25,10 +25,10 @@ def price(train: TrainSpec, read: float, written: float = 1) -> float:
     return (read * reading + written * (reading if writing is None else writing)) / 1e6
 
 
-def calls_of(work: Work, from_step: int = 0) -> Calls:
+def calls_of(work: Work, from_step: int = 0) -> TeacherUsage:
     """Those of the steps that are left, and of the verdict. At worst, each turn is a call with all that came before."""
     if not work.spec.train.teacher_url:
-        return Calls()
+        return TeacherUsage()
     profile, turns = work.profile, _turns(work)
     per_epoch = math.ceil(max(1, profile.rows.count) / work.rows)
     epochs, rest = divmod(max(0, work.steps - from_step), per_epoch)
@@ -38,7 +38,7 @@ def calls_of(work: Work, from_step: int = 0) -> Calls:
     prompts = trained * profile.rows.tokens + judged * profile.cases.tokens
     number = turns * (trained + judged)
     tokens = turns * prompts + number * work.played * (turns + 1) / (2 * turns)
-    return Calls(number, tokens, price(work.spec.train, tokens, number))
+    return TeacherUsage(number, tokens, price(work.spec.train, tokens, number))
 
 
 def judged_cases(work: Work) -> int:

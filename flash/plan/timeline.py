@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from flash.core.profile import Profile
-from flash.core.spec import RunSpec
 from flash.plan.gpus import Gpu
 from flash.plan.schedule import held_out_passes
-from flash.plan.speed import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
 from flash.plan.teacher_api import judged_cases, waiting_seconds
+from flash.plan.throughput import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
 from flash.plan.work import Plan, Work
+from flash.spec.schema import RunSpec
 
 # Assumed of a rented machine: its boot with the image's download, and its network in bytes a second.
 BOOT_SECONDS = 300

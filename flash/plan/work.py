@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from flash.core.profile import Layers, Profile, Shape
-from flash.core.spec import RunSpec
+from flash.core.profile import Layers, ModelShape, Profile
+from flash.plan.model_shapes import adapter_parameters
 from flash.plan.schedule import count_steps
-from flash.plan.shapes import adapter_parameters
+from flash.spec.schema import RunSpec
 
 # The GPU's sampler decodes this many sequences at once, and reads prompts this many tokens at a time.
 MOST_SEQUENCES = 256
@@ -18,7 +18,7 @@ TYPICAL_TURNS = 3
 ROOM_COST = 0.05
 
 
-def state_tokens(shape: Shape) -> int:
+def state_tokens(shape: ModelShape) -> int:
     """The tokens whose keys and values take the room of one linear attention state, in fp32 with keys of 128."""
     return math.ceil(shape.state_width * 540 / (4 * shape.key))
 
@@ -48,7 +48,7 @@ class Work:
     """False where the loaded model turns out to differ from its family in a way that its Shape does not show."""
 
     @property
-    def model(self) -> Shape:
+    def model(self) -> ModelShape:
         return self.profile.model
 
     @property
@@ -70,7 +70,7 @@ class Work:
         """Whether it scores each step under the adapter that it started from, for GRPO's KL penalty."""
         return self.spec.algorithm == "grpo" and self.spec.train.kl_penalty_coef > 0
 
-    def layers(self, plan: Plan, shape: Shape | None = None) -> Layers:
+    def layers(self, plan: Plan, shape: ModelShape | None = None) -> Layers:
         """How those of `shape` run, or the model's."""
         shape = shape or self.model
         if not (plan.compile and shape.compiles):

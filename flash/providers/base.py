@@ -27,7 +27,7 @@ class NotConfiguredError(FlashError):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class OfferQuery:
     counts: Sequence[int]
     disk_gb: int = 0
     spot: bool = False
@@ -35,7 +35,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Order:
+class LaunchRequest:
     name: str
     """Unique. At most 63 lower-case letters, digits and hyphens."""
     offer: Offer
@@ -64,10 +64,10 @@ class Provider(Protocol):
     billing_seconds: int
     """A machine's time is rounded up to a multiple of this."""
 
-    def offers(self, wanted: Wanted) -> list[Offer]:
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
         """What can be had now, on which the worker's CUDA version runs."""
 
-    def launch(self, order: Order) -> None:
+    def launch(self, order: LaunchRequest) -> None:
         """Start a worker. It is never tried twice: after a plain ProviderError, only `machines` can tell."""
 
     def machines(self) -> list[Machine]:

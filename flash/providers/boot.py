@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash import __version__
-from flash.core.settings import Settings
+from flash.common.settings import Settings
 
 # CUDA 13.0, Python 3.12 and the GPU lock's torch. Its tag follows the lock's vLLM.
 VLLM_IMAGE = "vllm/vllm-openai:v0.26.0"

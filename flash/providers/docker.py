@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from flash.common.settings import Settings
 from flash.core.accounts import OPERATORS
 from flash.core.machines import CPU, Offer
-from flash.core.settings import Settings
 from flash.plan.gpus import DRIVER_VERSION
-from flash.providers.base import Machine, NoCapacityError, NotConfiguredError, Order, ProviderError, Wanted
-from flash.providers.cards import Card, card_offers, cpu_offer, pick_cards, read_cards
+from flash.providers.base import LaunchRequest, Machine, NoCapacityError, NotConfiguredError, OfferQuery, ProviderError
 from flash.providers.docker_engine import Engine
+from flash.providers.host.gpus import InstalledGpu, cpu_offer, gpu_offers, pick_gpus, read_gpus
 
 NAME_LABEL, CARDS_LABEL = "flash.machine", "flash.cards"
 # A ceiling, not a reservation. Docker's 64 MiB is too little for NCCL.
@@ -44,20 +44,20 @@ class DockerProvider:
     def __init__(self, engine: Engine, models: Path | None, cpu_runs: int) -> None:
         self.models = models
         self._engine, self._cpu_runs = engine, cpu_runs
-        self._cards: list[Card] = []
+        self._cards: list[InstalledGpu] = []
         self._waiting: dict[str, _Waiting] = {}
         self._lock = threading.RLock()
 
-    def offers(self, wanted: Wanted) -> list[Offer]:
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
         cards, in_use, cpu_is_free = self._look()
-        return [*card_offers(self.name, cards, in_use, wanted.counts), cpu_offer(self.name, cpu_is_free)]
+        return [*gpu_offers(self.name, cards, in_use, wanted.counts), cpu_offer(self.name, cpu_is_free)]
 
-    def launch(self, order: Order) -> None:
+    def launch(self, order: LaunchRequest) -> None:
         with self._lock:
             cards, in_use, cpu_is_free = self._look()
             if order.offer.gpu == CPU and not cpu_is_free:
                 raise NoCapacityError(f"Docker already has its {self._cpu_runs} runs on the CPU (FLASH_LOCAL_RUNS)")
-            uuids = [] if order.offer.gpu == CPU else [card.uuid for card in pick_cards(order.offer, cards, in_use)]
+            uuids = [] if order.offer.gpu == CPU else [card.uuid for card in pick_gpus(order.offer, cards, in_use)]
             if self._engine.has_image(order.image):
                 self._engine.run(order.name, self._container(order, uuids))
             else:
@@ -75,7 +75,7 @@ class DockerProvider:
             self._waiting.pop(machine.name, None)
             self._engine.remove(machine.name)
 
-    def _pull_and_run(self, order: Order, uuids: list[str]) -> None:
+    def _pull_and_run(self, order: LaunchRequest, uuids: list[str]) -> None:
         try:
             self._engine.pull(order.image)
             with self._lock:
@@ -86,7 +86,7 @@ class DockerProvider:
             if waiting := self._waiting.get(order.name):
                 waiting.machine = replace(waiting.machine, state="failed", detail=str(error))
 
-    def _look(self) -> tuple[list[Card], list[str], bool]:
+    def _look(self) -> tuple[list[InstalledGpu], list[str], bool]:
         """The cards, the UUIDs of those in use, and whether another run may have the CPU."""
         self._cards = self._cards or _usable_cards()  # Asking the driver can take seconds.
         with self._lock:
@@ -95,7 +95,7 @@ class DockerProvider:
             held += [one.uuids for one in self._waiting.values()]
         return self._cards, [uuid for uuids in held for uuid in uuids], held.count([]) < self._cpu_runs
 
-    def _container(self, order: Order, uuids: list[str]) -> dict[str, Any]:
+    def _container(self, order: LaunchRequest, uuids: list[str]) -> dict[str, Any]:
         # Models are kept from run to run. They may be private, and a run's code can change them.
         volume = "flash-cache" if order.org == OPERATORS else f"flash-cache-{order.org}"
         mounts = [{"Type": "volume", "Source": volume, "Target": "/root/.cache", "ReadOnly": False}]
@@ -129,9 +129,9 @@ def configure(settings: Settings) -> DockerProvider:
     return DockerProvider(Engine(socket), own.models, settings.local_runs)
 
 
-def _usable_cards() -> list[Card]:
+def _usable_cards() -> list[InstalledGpu]:
     """A broken or old driver is an error, so that no run crawls on the CPU beside a card."""
-    cards = read_cards()
+    cards = read_gpus()
     if cards and (major := cards[0].driver.partition(".")[0]).isdecimal() and int(major) < DRIVER_VERSION:
         raise ProviderError(
             f"this host's NVIDIA driver is {cards[0].driver}, and workers need {DRIVER_VERSION} or later"

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from flash.common.settings import Settings
 from flash.core.machines import Offer
-from flash.core.settings import Settings
-from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
-from flash.providers.cloud import Cloud, Reply, State, well_formed
+from flash.providers.base import DeclinedError, LaunchRequest, Machine, NoCapacityError, OfferQuery, ProviderError
+from flash.providers.cloud_api import CloudApi, CloudResponse, State, well_formed
 
 # A launch must name an SSH key. Nobody holds this one's private half.
 NO_LOGIN_KEY = "flash-no-login"
@@ -88,14 +88,14 @@ class _Launched(BaseModel):
     data: _Ids
 
 
-class Lambda(Cloud):
+class Lambda(CloudApi):
     name, title, key_variable = "lambda", "Lambda", "LAMBDA_API_KEY"
     billing_seconds = 60
     limits: ClassVar = {"any": (1, 1), "list": (1, 2), "launch": (1, 12)}
     ssh_key: str | None = None
     image_family: str | None = None
 
-    def offers(self, wanted: Wanted) -> list[Offer]:
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
         """Lambda does not say which CUDA a machine has: the worker checks the driver when it starts."""
         types = self._read(_Object, self._call("offers", "GET", "/instance-types")).data
         offers = []
@@ -118,7 +118,7 @@ class Lambda(Cloud):
                 ]
         return offers
 
-    def launch(self, order: Order) -> None:
+    def launch(self, order: LaunchRequest) -> None:
         kind, _, region = order.offer.key.partition("@")
         instance = {
             "name": order.name,
@@ -169,7 +169,7 @@ class Lambda(Cloud):
         error = _error(body)
         return " ".join(str(error[part]) for part in ("message", "suggestion", "code") if error.get(part))
 
-    def _kind_of(self, reply: Reply) -> type[ProviderError]:
+    def _kind_of(self, reply: CloudResponse) -> type[ProviderError]:
         if _error(reply.body).get("code") == "instance-operations/launch/insufficient-capacity":
             return NoCapacityError
         return DeclinedError if reply.status in (400, 401, 403, 404) else ProviderError
@@ -179,7 +179,7 @@ def _error(body: dict[str, Any]) -> dict[str, Any]:
     return error if isinstance(error := body.get("error"), dict) else {}
 
 
-def _user_data(order: Order, variables: Mapping[str, str]) -> str:
+def _user_data(order: LaunchRequest, variables: Mapping[str, str]) -> str:
     """Docker takes the values from its own environment: arguments would show them, and --env-file has no quoting."""
     run = ["docker", "run", "--detach", "--init", "--gpus=all", "--shm-size=32g", f"--entrypoint={order.command[0]}"]
     run += [*(f"--env={name}" for name in variables), "--", order.image, *order.command[1:]]

@@ -3,11 +3,11 @@
 import math
 import threading
 
-from flash.core.machines import CPU, Offer
-from flash.core.settings import Device, Settings
-from flash.providers.base import Machine, NoCapacityError, Order, Wanted
-from flash.providers.cards import Card, card_offers, cpu_offer, installed_cards, pick_cards
-from flash.providers.processes import WorkerProcesses
+from flash.common.settings import Settings
+from flash.core.machines import CPU, Device, Offer
+from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery
+from flash.providers.host.gpus import InstalledGpu, cpu_offer, gpu_offers, installed_gpus, pick_gpus
+from flash.providers.host.processes import WorkerProcesses
 
 
 class LocalProvider:
@@ -18,19 +18,19 @@ class LocalProvider:
         self._workers = WorkerProcesses(settings.data_dir / "machines")
         self._runs = settings.local_runs
         self._runs_were_set = "local_runs" in settings.model_fields_set
-        self._cards: list[Card] = []
+        self._cards: list[InstalledGpu] = []
         self._handing_out = threading.Lock()
 
-    def offers(self, wanted: Wanted) -> list[Offer]:
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
         cards, held = self._look()
-        on_cards = card_offers(self.name, cards, _in_use(held), wanted.counts, self._runs_a_card(held))
+        on_cards = gpu_offers(self.name, cards, _in_use(held), wanted.counts, self._runs_a_card(held))
         return [*on_cards, cpu_offer(self.name, self._cpu_is_free(held))]
 
-    def launch(self, order: Order) -> None:
+    def launch(self, order: LaunchRequest) -> None:
         with self._handing_out:
             cards, held = self._look()
             if order.offer.gpu != CPU:
-                chosen = pick_cards(order.offer, cards, _in_use(held), self._runs_a_card(held))
+                chosen = pick_gpus(order.offer, cards, _in_use(held), self._runs_a_card(held))
             elif self._cpu_is_free(held):
                 chosen = []
             else:
@@ -43,9 +43,9 @@ class LocalProvider:
     def terminate(self, machine: Machine) -> None:
         self._workers.end(machine.name)
 
-    def _look(self) -> tuple[list[Card], list[list[str]]]:
+    def _look(self) -> tuple[list[InstalledGpu], list[list[str]]]:
         """The cards, and the UUIDs of those that each run holds."""
-        self._cards = self._cards or installed_cards()  # Asking the driver can take seconds.
+        self._cards = self._cards or installed_gpus()  # Asking the driver can take seconds.
         first = [card.uuid for card in self._cards[:1]]  # What a worker took before cards were handed out.
         return self._cards, [first if uuids is None else uuids for uuids in self._workers.holdings()]
 
@@ -65,7 +65,7 @@ def configure(settings: Settings) -> LocalProvider:
 
 def detect_device() -> Device:
     """Asks the driver, not torch: a machine with a card and the wrong torch should fail, not crawl on its CPU."""
-    return "cuda" if installed_cards() else "cpu"
+    return "cuda" if installed_gpus() else "cpu"
 
 
 def _in_use(held: list[list[str]]) -> list[str]:

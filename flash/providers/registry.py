@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from flash.core.settings import Settings
+from flash.common.settings import Settings
 from flash.providers.base import NotConfiguredError, Provider
 
 # The pool lives in the plane's database, so the plane adds it.

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from flash.common.settings import Settings
 from flash.core.machines import Offer
-from flash.core.settings import Settings
 from flash.plan.gpus import CUDA_VERSION
-from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
-from flash.providers.cloud import Cloud, Reply, State, well_formed
+from flash.providers.base import DeclinedError, LaunchRequest, Machine, NoCapacityError, OfferQuery, ProviderError
+from flash.providers.cloud_api import CloudApi, CloudResponse, State, well_formed
 
 DISK_USD_PER_GB_HOUR = 0.10 / 720
 SMALLEST_DISK_GB = 10
@@ -69,13 +69,13 @@ class _Pods(BaseModel):
     pagination: _Paging | None = None
 
 
-class RunPod(Cloud):
+class RunPod(CloudApi):
     name, title, key_variable = "runpod", "RunPod", "RUNPOD_API_KEY"
     billing_seconds = 1
     # Within the documented 3,000 calls an hour and 50,000 a day.
     limits: ClassVar = {"any": (50, 60), "list": (5, 10)}
 
-    def offers(self, wanted: Wanted) -> list[Offer]:
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
         disk_usd = max(wanted.disk_gb, SMALLEST_DISK_GB) * DISK_USD_PER_GB_HOUR
         query = {"include": "AVAILABILITY", "product": "POD", "cloud": "SECURE", "minCudaVersion": CUDA_VERSION}
         offers = []
@@ -95,7 +95,7 @@ class RunPod(Cloud):
                     offers.append(offer)
         return offers
 
-    def launch(self, order: Order) -> None:
+    def launch(self, order: LaunchRequest) -> None:
         pod = {
             "name": order.name,
             "image": order.image,
@@ -137,7 +137,7 @@ class RunPod(Cloud):
     def _complaint(self, body: dict[str, Any]) -> str:
         return " ".join(str(part) for part in (body.get("detail") or body.get("title"), body.get("errors")) if part)
 
-    def _kind_of(self, reply: Reply) -> type[ProviderError]:
+    def _kind_of(self, reply: CloudResponse) -> type[ProviderError]:
         if reply.status == 400 and _SOLD_OUT.search(self._complaint(reply.body)):
             return NoCapacityError
         return DeclinedError if reply.status in (400, 401, 402, 403, 413, 422) else ProviderError

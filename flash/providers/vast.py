@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from flash.common.settings import Settings
 from flash.core.machines import Offer
-from flash.core.settings import Settings
 from flash.plan.gpus import CUDA_VERSION, provider_ids
-from flash.providers.base import DeclinedError, Machine, NoCapacityError, Order, ProviderError, Wanted
-from flash.providers.cloud import Cloud, Reply, State, well_formed
+from flash.providers.base import DeclinedError, LaunchRequest, Machine, NoCapacityError, OfferQuery, ProviderError
+from flash.providers.cloud_api import CloudApi, CloudResponse, State, well_formed
 
 SMALLEST_DISK_GB = 8
 HOSTS_PER_SHAPE = 8
@@ -67,19 +67,19 @@ class _Done(BaseModel):
     success: Literal[True]
 
 
-class Vast(Cloud):
+class Vast(CloudApi):
     name, title, key_variable = "vast", "Vast", "VAST_API_KEY"
     billing_seconds = 1
     limits: ClassVar = {"offers": (10, 60), "launch": (1, 4.5), "list": (1, 1), "terminate": (1, 3)}
 
-    def offers(self, wanted: Wanted) -> list[Offer]:
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
         found = self._search(wanted, spot=False) + (self._search(wanted, spot=True) if wanted.spot else [])
         shapes: dict[tuple[str, int, bool], dict[str, Offer]] = defaultdict(dict)
         for offer in sorted(found, key=lambda offer: offer.hourly_usd):
             shapes[offer.gpu, offer.count, offer.spot].setdefault(offer.host, offer)
         return [offer for hosts in shapes.values() for offer in list(hosts.values())[:HOSTS_PER_SHAPE]]
 
-    def launch(self, order: Order) -> None:
+    def launch(self, order: LaunchRequest) -> None:
         ask, _, bid = order.offer.key.partition("@")
         contract = {
             "client_id": "me",
@@ -121,7 +121,7 @@ class Vast(Cloud):
         if reply.body.get("error") not in ("not_found", "no_such_instance"):
             self._read(_Done, reply)
 
-    def _search(self, wanted: Wanted, spot: bool) -> list[Offer]:
+    def _search(self, wanted: OfferQuery, spot: bool) -> list[Offer]:
         disk_gb = max(wanted.disk_gb, SMALLEST_DISK_GB)
         query = {
             "type": "bid" if spot else "on-demand",
@@ -164,13 +164,13 @@ class Vast(Cloud):
             return ""
         return ": ".join(str(body[part]) for part in ("error", "msg") if body.get(part))
 
-    def _kind_of(self, reply: Reply) -> type[ProviderError]:
+    def _kind_of(self, reply: CloudResponse) -> type[ProviderError]:
         if "no_such_ask" in self._complaint(reply.body):
             return NoCapacityError
         declined = self._blames_key(reply) or reply.body.get("error") in ("insufficient_credit", "invalid_args")
         return DeclinedError if declined or reply.status in (400, 403, 422) else ProviderError
 
-    def _blames_key(self, reply: Reply) -> bool:
+    def _blames_key(self, reply: CloudResponse) -> bool:
         return reply.status == 401 or reply.body.get("error") == "auth_error"
 
 

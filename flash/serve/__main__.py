@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
+from flash.common.importing import uncollected
+from flash.common.processes import descendants, kill_all
+from flash.common.settings import load_settings
+from flash.common.workspace import Workspace
 from flash.core.errors import UnavailableError
 from flash.core.events import Ended, Event
-from flash.core.importing import uncollected
-from flash.core.processes import descendants, kill_all
-from flash.core.settings import load_settings
 from flash.core.states import Reason
-from flash.core.workspace import Workspace
-from flash.train.endings import ending_of_error
+from flash.train.exits import ending_of_error
 from flash.train.reporter import Reporter
 
 
@@ -35,7 +35,7 @@ def main(workspace: Workspace, events_fd: int) -> None:
     reporter.progress("starting")
     try:
         with uncollected():
-            from flash.serve.host import serve
+            from flash.serve.model_server import serve
 
         settings = load_settings()
         client = WorkerClient(settings.api_url or "", token, PATIENCE_SECONDS)

@@ -13,11 +13,11 @@ from torch.nn import Linear
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from flash.chat.source import ModelSource
+from flash.chat.model_source import ModelSource
 from flash.core.errors import InputError, first_line
 from flash.core.wire import ADAPTER_FILES
-from flash.engine.adapter_names import own_name
-from flash.engine.policy import model_class
+from flash.engine.model.adapter_names import own_name
+from flash.engine.model.policy import model_class
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")

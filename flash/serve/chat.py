@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from flash.core.messages import Message, Tool
-from flash.core.structured import StructuredOutputs
-from flash.serve.backend import Sampling, Token
+from flash.core.structured_outputs import StructuredOutputs
+from flash.serve.engines.base import SamplingParams, Token
 
 Finish = Literal["end", "stop", "length", "calls"]
 Call = dict[str, Any]
@@ -16,7 +16,7 @@ Call = dict[str, Any]
 @dataclass
 class Chat:
     messages: list[Message]
-    sampling: Sampling
+    sampling: SamplingParams
     max_tokens: int | None = None
     stream: bool = False
     tools: list[Tool] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Delta:
 
 
 @dataclass
-class Choice:
+class AnswerChoice:
     tokens: list[Token] = field(default_factory=list)
     reasoning: str = ""
     text: str = ""
@@ -79,7 +79,7 @@ class Choice:
 class Answer:
     prompts: list[list[int]] = field(default_factory=list)
     """One, except in a completion. Each has as many of the choices, in this order."""
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[AnswerChoice] = field(default_factory=list)
     scores: list[list[Token]] = field(default_factory=list)
     """If they are asked for: each prompt's tokens but its first, with their log-probs."""
 

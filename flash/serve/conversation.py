@@ -9,15 +9,15 @@ from itertools import groupby
 from typing import Any
 
 from flash.core.errors import InputError
+from flash.core.images import MAX_IMAGES, ImageData
 from flash.core.messages import IMAGE, Message, Tool, images_of, tool_call
-from flash.core.pictures import MAX_IMAGES, Picture
 
-Piece = str | Picture
+Piece = str | ImageData
 # Claude Code opens its system prompt with this line. It differs in each request, so no prefix could be cached.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-class Conversation:
+class MessageBuilder:
     def __init__(self) -> None:
         self._system: list[str] = []
         self._turns: list[Message] = []
@@ -34,7 +34,7 @@ class Conversation:
 
     def add(self, role: str, pieces: Iterable[Piece], **more: Any) -> None:
         pieces = list(pieces)
-        if (images := [one for one in pieces if isinstance(one, Picture)]) and role not in ("user", "tool"):
+        if (images := [one for one in pieces if isinstance(one, ImageData)]) and role not in ("user", "tool"):
             raise InputError(f"only a user's or a tool's message can have an image, and this is the {role}'s")
         if role in ("system", "developer"):
             text, headers = _BILLING_HEADER.subn("", _joined(pieces))
@@ -71,7 +71,7 @@ class Conversation:
     def add_result(self, call_id: str | None, pieces: Iterable[Piece], name: str | None = None) -> None:
         self.add("tool", pieces, name=name or self._names.get(call_id or ""), tool_call_id=call_id)
 
-    def image(self, url: str) -> Picture:
+    def image(self, url: str) -> ImageData:
         """Nothing is fetched: the machine would reach whatever address a caller names."""
         head, _, data = url.partition(",")
         if not (head.startswith("data:") and head.endswith(";base64")):
@@ -80,7 +80,7 @@ class Conversation:
             raise InputError(f"a request may have {MAX_IMAGES} images")
         self._images = count
         try:
-            return Picture.of(base64.b64decode(data))
+            return ImageData.of(base64.b64decode(data))
         except (binascii.Error, ValueError):
             raise InputError("an image is not valid base64") from None
 

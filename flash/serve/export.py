@@ -15,14 +15,14 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.dynamic_module_utils import get_relative_imports
 
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
 from flash.client.model_files import loaded_names
 from flash.core.errors import FlashError, InputError
-from flash.core.probe import PROBE_CHAT, PROBE_FILE, Probe, distance, probe_tokens, scored_count
+from flash.core.probe import PROBE_CHAT, PROBE_FILE, LogprobProbe, distance, probe_tokens, scored_count
 from flash.core.wire import ADAPTER_FILES
-from flash.engine.looped import LoopedModel
-from flash.engine.policy import Policy
+from flash.engine.model.looped import LoopedModel
+from flash.engine.model.policy import Policy
 from flash.serve.adapters import has_only_flat_names, keep_own_names, layer_sizes, require_fit, skeleton
 from flash.serve.export_check import Training, require_behaviour
 
@@ -52,11 +52,13 @@ def merge(
     renderer, policy = Renderer.load(source), Policy.load(source, "cpu", precision)
     keep_own_names(adapter, policy.model.config)
     require_fit(adapter, layer_sizes(policy.model), policy.model.config)
-    saved = Probe.model_validate_json(file.read_bytes()) if (file := adapter / PROBE_FILE).exists() else None
+    saved = LogprobProbe.model_validate_json(file.read_bytes()) if (file := adapter / PROBE_FILE).exists() else None
     tokens = saved.tokens if saved else probe_tokens(renderer.samples(PROBE_CHAT)[-1].tokens, renderer.positions)
     base = _score(policy.model, tokens)
     adapted = PeftModel.from_pretrained(policy.model, adapter, torch_device="cpu").eval()
-    unmerged = Probe(tokens=tokens, adapted=_score(policy.model, tokens), base=base, rounded=precision.itemsize < 4)
+    unmerged = LogprobProbe(
+        tokens=tokens, adapted=_score(policy.model, tokens), base=base, rounded=precision.itemsize < 4
+    )
     if saved and (fault := saved.fault(unmerged)):
         raise InputError(f"`{source.name}` with this adapter is not the model that was trained: {fault}")
     whole = adapted.merge_and_unload(safe_merge=True)

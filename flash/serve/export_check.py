@@ -9,13 +9,13 @@ import torch
 from pydantic import BaseModel
 from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
-from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, RefusedError
+from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, TemplateRefusedError
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool
 from flash.core.prompting import Prompting
-from flash.envs.messages import with_system
+from flash.data.formats.messages import with_system
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _ANSWER = {"role": "assistant", "content": "Yes."}
@@ -55,7 +55,7 @@ def _require_trained_tokens(tokenizer: Any, renderer: Renderer, prompting: Promp
     for messages, tools in _conversations(prompting):
         try:
             trained = renderer.prompt(with_system(messages, prompting.system), tools)
-        except RefusedError:  # Training had no such conversation.
+        except TemplateRefusedError:  # Training had no such conversation.
             continue
         given = tokenizer.apply_chat_template(messages, tools=tools or None, add_generation_prompt=True)["input_ids"]
         if given != trained:

@@ -10,18 +10,18 @@ from typing import TypeVar
 
 from pydantic_core import to_json
 
+from flash.common.tunnel import MOST_ANSWER_BYTES, Kind, Protocol
 from flash.core.errors import InputError, first_line
-from flash.core.link import MOST_ANSWER_BYTES, Kind, Protocol
-from flash.serve.backend import Backend, Generation, Token
+from flash.serve.adapter_registry import AdapterRegistry
 from flash.serve.chat import Answer, Chat, Delta
+from flash.serve.engines.base import Generation, InferenceEngine, Token
+from flash.serve.output_parser import OutputParser
+from flash.serve.prompt_builder import ContextError, PromptBuilder
 from flash.serve.protocols.chat_completions import ChatCompletion
 from flash.serve.protocols.common import Exchange
-from flash.serve.protocols.completions import Completion
+from flash.serve.protocols.completions import TextCompletion
 from flash.serve.protocols.messages import Message
 from flash.serve.protocols.responses import Response
-from flash.serve.reading import Reader
-from flash.serve.shelf import Shelf
-from flash.serve.voice import ContextError, Voice
 
 # After its first, a choice's tokens are read and sent at most this often. A small model makes several in that time.
 GATHER_SECONDS = 0.02
@@ -30,7 +30,7 @@ T = TypeVar("T")
 Put = Callable[[Kind, bytes], None]
 _EXCHANGES: dict[Protocol, type[Exchange]] = {
     Protocol.CHAT: ChatCompletion,
-    Protocol.COMPLETIONS: Completion,
+    Protocol.COMPLETIONS: TextCompletion,
     Protocol.RESPONSES: Response,
     Protocol.MESSAGES: Message,
     Protocol.COUNT: Message,
@@ -38,7 +38,7 @@ _EXCHANGES: dict[Protocol, type[Exchange]] = {
 
 
 class Service:
-    def __init__(self, backend: Backend, shelf: Shelf) -> None:
+    def __init__(self, backend: InferenceEngine, shelf: AdapterRegistry) -> None:
         self._backend, self._shelf = backend, shelf
         # Off the loop, so that a long prompt holds up no stream. One thread, since tokenizers change their settings.
         self._rendering = ThreadPoolExecutor(1)
@@ -69,12 +69,12 @@ class Service:
             served.prompt_tokens += answer.prompt_tokens
             served.completion_tokens += answer.completion_tokens
 
-    async def _complete(self, exchange: Exchange, voice: Voice, body: bytes, answer: Answer, put: Put) -> None:
+    async def _complete(self, exchange: Exchange, voice: PromptBuilder, body: bytes, answer: Answer, put: Put) -> None:
         def prepare() -> tuple[Chat, list[Generation]]:
             return (chat := exchange.read(body)), voice.generations(chat, self._backend)
 
         chat, generations = await self._render(prepare)
-        readers, has_begun = [Reader(voice, chat, one) for one in generations], False
+        readers, has_begun = [OutputParser(voice, chat, one) for one in generations], False
         answer.prompts = [one.prompt.tokens for one in generations[:: chat.choices]]
         answer.choices = [reader.choice for reader in readers]
         if chat.scores_prompts:

@@ -5,11 +5,11 @@ import secrets
 import socket
 from urllib.parse import urlsplit
 
-from flash.core.caches import share_rows
-from flash.core.embedded import Address, PlaneFiles, fingerprint, renting_variables
-from flash.core.settings import Settings
-from flash.server.opening import open_plane
-from flash.server.serving import Server, run_plane
+from flash.common.caches import share_rows
+from flash.common.embedded_server import Address, PlaneFiles, fingerprint, renting_variables
+from flash.common.settings import Settings
+from flash.server.http_server import HttpServer, run_plane
+from flash.server.startup.open_plane import open_plane
 
 
 def _listen(port: int) -> socket.socket:
@@ -33,7 +33,7 @@ def _run(settings: Settings, files: PlaneFiles) -> None:
     plane = open_plane(settings, address.url, address.api_key, shared=False)
     # The Host check keeps a web page from reaching the plane through a name that resolves to loopback.
     hosts = ["127.0.0.1", "localhost", *filter(None, [urlsplit(settings.public_url or "").hostname])]
-    server = Server(plane, hosts, settings.idle_seconds)
+    server = HttpServer(plane, hosts, settings.idle_seconds)
     files.write(address)
     server.serve_on(listener)
 

@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from flash.common.addresses import reach_of
 from flash.core.accounts import OPERATORS
-from flash.core.addresses import reach_of
 from flash.core.checkup import Check, Checkup, Examination
 from flash.core.errors import InputError, first_line
 from flash.core.machines import CLOUDS, COUNTS, PROVIDERS, Offer
-from flash.core.spec import RunSpec
-from flash.core.validate import parse_spec
 from flash.core.wire import Checkpoint
 from flash.core.wording import counted
 from flash.plan.placement import rank
-from flash.providers.base import DeclinedError, Wanted
-from flash.server.market import known_offers
-from flash.server.plane import Plane
-from flash.server.pool_members import all_members, view_member
-from flash.server.readiness import Models, model_obstacles, obstacles
-from flash.server.views import view_lineage
+from flash.providers.base import DeclinedError, OfferQuery
+from flash.server.control_plane import ControlPlane
+from flash.server.placement.offers import known_offers
+from flash.server.placement.readiness import Models, model_obstacles, obstacles
+from flash.server.pool.members import all_members, view_member
+from flash.server.runs.views import view_lineage
+from flash.spec.schema import RunSpec
+from flash.spec.validation import parse_spec
 
 
-def examine(plane: Plane, org: str, asked: Examination) -> Checkup:
+def examine(plane: ControlPlane, org: str, asked: Examination) -> Checkup:
     spec = parse_spec(asked.spec) if asked.spec is not None else None
     needed: list[str] = [*((spec and spec.gpu.named_providers) or plane.default_providers)]
     if org == OPERATORS:
@@ -41,20 +41,20 @@ def examine(plane: Plane, org: str, asked: Examination) -> Checkup:
     return Checkup.of(checks, needed)
 
 
-def _check_offered(plane: Plane, name: str) -> Check:
+def _check_offered(plane: ControlPlane, name: str) -> Check:
     if name in plane.providers:
         return Check(subject=name, status="ok", detail="this plane offers it")
     return Check(subject=name, status="failed", detail="this plane does not offer it", advice="ask its operator")
 
 
-def _check_provider(plane: Plane, name: str, needed: Sequence[str], for_a_spec: bool) -> Check:
+def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], for_a_spec: bool) -> Check:
     if (provider := plane.providers.get(name)) is None:
         cause = plane.unconfigured.get(name, "it is not set up")
         untouched = name not in needed and "is not set" in cause
         advice = "set it where the plane starts" if "is not set" in cause else "mend that where the plane starts"
         return Check(subject=name, status="off" if untouched else "failed", detail=cause, advice=advice)
     try:
-        machines, offers = provider.machines(), provider.offers(Wanted(COUNTS))
+        machines, offers = provider.machines(), provider.offers(OfferQuery(COUNTS))
     except Exception as error:  # One provider's fault must not hide the others' lines.
         declined = isinstance(error, DeclinedError)
         advice = "check its key and account" if declined else "check that it is up, and that the plane can reach it"
@@ -70,7 +70,7 @@ def _check_provider(plane: Plane, name: str, needed: Sequence[str], for_a_spec: 
     return Check(subject=name, status="ok", detail=detail)
 
 
-def _check_pool(plane: Plane, seen: str, used: bool, needed: bool) -> Check:
+def _check_pool(plane: ControlPlane, seen: str, used: bool, needed: bool) -> Check:
     with plane.sessions.begin() as session:
         members = [view_member(session, member, plane.clock()) for member in all_members(session)]
     away = [f"{member.name} is {member.state}" for member in members if member.state in ("silent", "outdated")]
@@ -83,7 +83,7 @@ def _check_pool(plane: Plane, seen: str, used: bool, needed: bool) -> Check:
     return Check(subject="pool", status="warning" if used or away else "off", detail=detail, advice=advice)
 
 
-def _check_spec(plane: Plane, org: str, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:
+def _check_spec(plane: ControlPlane, org: str, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:
     teacher: Checkpoint | None = None
     checks = []
     try:

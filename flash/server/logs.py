@@ -4,8 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from flash.common.settings import Settings
 from flash.core.errors import FlashError
-from flash.core.settings import Settings
 
 
 class _Json(logging.Formatter):

@@ -2,13 +2,13 @@
 
 import httpx
 
-from flash.core.addresses import reach_of
-from flash.server.plane import Plane
+from flash.common.addresses import reach_of
+from flash.server.control_plane import ControlPlane
 
 CALL_SECONDS = 10
 
 
-def client_for(plane: Plane, url: str, token: str | None = None) -> httpx.Client:
+def client_for(plane: ControlPlane, url: str, token: str | None = None) -> httpx.Client:
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     return httpx.Client(
         transport=plane.transport, timeout=CALL_SECONDS, headers=headers, trust_env=reach_of(url) != "loopback"

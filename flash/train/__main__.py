@@ -8,12 +8,12 @@ import sys
 import threading
 from pathlib import Path
 
+from flash.common.importing import uncollected
+from flash.common.settings import load_settings
+from flash.common.workspace import Workspace
 from flash.core.events import Ended, Event
-from flash.core.importing import uncollected
-from flash.core.settings import load_settings
 from flash.core.wire import Assignment
-from flash.core.workspace import Workspace
-from flash.train.endings import ending_of_error
+from flash.train.exits import ending_of_error
 from flash.train.reporter import Reporter
 
 
@@ -37,11 +37,11 @@ def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) ->
     try:
         device = load_settings().device or "cpu"
         if (cards := Assignment.model_validate_json(workspace.assignment.read_bytes()).cards) > 1:
-            from flash.train.launch import run_on_ranks
+            from flash.train.torchrun import run_on_ranks
 
             return run_on_ranks(workspace, cards, device, reporter.send, stop)
         with uncollected():
-            from flash.train.run import run_attempt
+            from flash.train.loop import run_attempt
 
         return Ended(reason=run_attempt(workspace, device, reporter, stop.is_set))
     except Exception as error:

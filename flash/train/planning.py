@@ -6,17 +6,17 @@ import shutil
 import psutil
 import torch
 
+from flash.common.settings import load_settings
 from flash.core.errors import InputError
 from flash.core.profile import Profile
-from flash.core.settings import load_settings
-from flash.core.spec import RunSpec
-from flash.engine.forward import can_fuse, why_no_tree
-from flash.engine.policy import Policy
+from flash.engine.forward.selection import can_fuse, why_no_tree
+from flash.engine.model.policy import Policy
 from flash.plan.families import require_suited
 from flash.plan.fit import leanest_plan, plan_for_cpu, plan_for_gpu, usable_bytes
 from flash.plan.gpus import STAND_IN, identify
 from flash.plan.memory import GIB, memory_of
 from flash.plan.work import Plan, Work
+from flash.spec.schema import RunSpec
 
 CONTEXT_BYTES = 0.5 * GIB
 

@@ -8,14 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+from flash.common.importing import uncollected
+from flash.common.settings import load_settings
+from flash.common.workspace import Workspace
 from flash.core.errors import FlashError
 from flash.core.events import Ended
-from flash.core.importing import uncollected
-from flash.core.settings import load_settings
 from flash.core.states import Reason
 from flash.core.wire import Assignment
-from flash.core.workspace import Workspace
-from flash.train.endings import ending_of_error
+from flash.train.exits import ending_of_error
 from flash.train.reporter import Reporter
 
 # In the folder that the launcher and its ranks share.
@@ -56,10 +56,10 @@ def _work(folder: Path) -> Reason | None:
     with uncollected():
         import torch
 
-        from flash.engine.crew import RankCrew
-        from flash.engine.ranks import Ranks
-        from flash.train.assembly import require_device
-        from flash.train.run import run_attempt
+        from flash.engine.backend import RankCrew
+        from flash.engine.distributed.ranks import Ranks
+        from flash.train.loop import run_attempt
+        from flash.train.setup import require_device
 
     workspace, device = Workspace(folder.parent), load_settings().device or "cpu"
     if device == "cuda" and torch.cuda.is_available():

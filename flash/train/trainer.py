@@ -6,21 +6,21 @@ from collections.abc import Sequence
 
 import torch
 
+from flash.core.audit_record import Update
 from flash.core.errors import InputError
 from flash.core.events import Metrics, Warned
 from flash.core.ids import derive_seed
-from flash.core.record import Update
-from flash.core.spec import RunSpec
-from flash.engine.crew import ALONE, Crew
-from flash.engine.forward import Forward
-from flash.engine.loss import HeadStart, Loss
+from flash.data.tokenizing import Row
+from flash.engine.backend import ALONE, Crew
+from flash.engine.forward.base import Forward
+from flash.engine.losses import HeadStart, Loss
 from flash.plan.schedule import learning_rate
+from flash.spec.schema import RunSpec
 from flash.train.algorithms import Algorithm, Early
-from flash.train.episode import Episode
-from flash.train.part_curves import PartCurves
+from flash.train.callbacks.reward_curves import RewardCurves
 from flash.train.reporter import Reporter
-from flash.train.rows import Row
-from flash.train.updating import Movement, has_signal
+from flash.train.rollouts.episode import Episode
+from flash.train.update_checks import Movement, has_signal
 
 MOST_BAD_STEPS = 3
 
@@ -33,7 +33,7 @@ class Trainer:
         self.algorithm, self._reporter, self._crew = algorithm, reporter, crew
         self._weights = list(forward.policy.trainable().values())
         self._bad_steps = 0
-        self._part_curves = PartCurves(reporter)
+        self._part_curves = RewardCurves(reporter)
         self.episodes: Sequence[Episode] = ()
         """Those of the last step."""
         self.update = Update(step=0, signal=False, applied=False, moved=False)

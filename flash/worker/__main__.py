@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
+from flash.common.proxies import align_proxy_variables
+from flash.common.settings import load_settings
+from flash.common.workspace import Workspace
 from flash.core.errors import FlashError
 from flash.core.events import Ended
-from flash.core.proxies import align_proxy_variables
-from flash.core.settings import load_settings
 from flash.core.states import Reason
-from flash.core.workspace import Workspace
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
 from flash.providers.base import ProviderError
-from flash.providers.cards import read_cards
-from flash.providers.isolation import PRIVATE_FOLDER, erase_variables, hide_process
-from flash.providers.self_end import Rental, take_rental
-from flash.worker.attempt import Attempt
-from flash.worker.tenancy import Tenancy
+from flash.providers.host.gpus import read_gpus
+from flash.providers.host.isolation import PRIVATE_FOLDER, erase_variables, hide_process
+from flash.providers.self_termination import Rental, take_rental
+from flash.worker.attempt import AttemptRunner
+from flash.worker.warm_machine import WarmMachineLoop
 
 # How long the plane gets to terminate a rented machine whose attempt is over.
 GRACE_SECONDS = 180
@@ -59,14 +59,14 @@ def _work(token: str | None, rental: Rental | None, patience: float) -> None:
     if rental and settings.device == "cuda" and (fault := _driver_fault()):
         connect(token).report([Ended(reason=Reason.LAUNCH_FAILED, message=fault)])
     elif rental:
-        Tenancy(connect, workspace, settings.stall_seconds).serve(token)
+        WarmMachineLoop(connect, workspace, settings.stall_seconds).serve(token)
     else:
-        Attempt(connect(token), workspace, settings.stall_seconds).run()
+        AttemptRunner(connect(token), workspace, settings.stall_seconds).run()
 
 
 def _driver_fault() -> str | None:
     try:
-        cards = read_cards()
+        cards = read_gpus()
     except ProviderError as error:
         return f"the machine's NVIDIA driver does not work: {error}"
     if not cards:

@@ -15,19 +15,19 @@ from typing import Any, TypeVar
 
 from flash.client.connection import Outage
 from flash.client.worker import WorkerClient
+from flash.common.secrets import WANDB_KEY
+from flash.common.workspace import Workspace
 from flash.core.deployments import DRAIN_SECONDS
 from flash.core.errors import DiskFullError, FlashError, RefusedError
 from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped, Warned
-from flash.core.spec import WANDB_KEY
 from flash.core.states import Reason
 from flash.core.wire import OPTIMIZER_FILE, Assignment
-from flash.core.workspace import Workspace
-from flash.train.endings import ending_of_full_disk, is_full_disk
-from flash.worker.cache import CompileCache
+from flash.train.exits import ending_of_full_disk, is_full_disk
+from flash.worker.compile_cache import CompileCache
 from flash.worker.inputs import fetch_inputs
 from flash.worker.outbox import Outbox
-from flash.worker.tracker import Tracker
 from flash.worker.trainer_process import TrainerProcess
+from flash.worker.wandb_logger import WandbLogger
 
 WATCH_SECONDS = 0.1
 # How long a cancelled trainer gets to finish its step and save it.
@@ -48,7 +48,7 @@ _CALM_ENDINGS = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
 T = TypeVar("T")
 
 
-class Attempt:
+class AttemptRunner:
     def __init__(
         self,
         client: WorkerClient,
@@ -63,7 +63,7 @@ class Attempt:
         self._to_upload: SimpleQueue[Saved | Judged | None] = SimpleQueue()
         self._paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
-        self._tracker: Tracker | None = None
+        self._tracker: WandbLogger | None = None
         self._ending: Ended | None = None
         self._is_training = self._is_serving = False
         self._last_step = self._saved_step = 0
@@ -121,7 +121,7 @@ class Attempt:
 
     def _start_tracking(self, assignment: Assignment) -> None:
         if not assignment.serves and ("wandb" in assignment.spec or WANDB_KEY in assignment.secrets):
-            self._tracker = Tracker(assignment, self._workspace.root / "tracker", self._tell)
+            self._tracker = WandbLogger(assignment, self._workspace.root / "tracker", self._tell)
             self._tracking = _in_thread(self._tracker.run)
 
     def _finish_tracking(self, reason: Reason) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from flash.core.workspace import Workspace
+from flash.common.workspace import Workspace
 
 _HUB_IN_HOME = (".cache", "huggingface", "hub")
 

@@ -3,10 +3,10 @@
 from contextlib import nullcontext, suppress
 
 from flash.client.worker import WorkerClient
+from flash.common.workspace import Workspace
 from flash.core.errors import NotFoundError
 from flash.core.ids import file_digest
 from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignment
-from flash.core.workspace import Workspace
 
 
 def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:

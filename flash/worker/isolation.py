@@ -11,10 +11,10 @@ from typing import TypeVar
 from huggingface_hub import constants as hub
 
 import flash
+from flash.common.workspace import Workspace
 from flash.core.accounts import OPERATORS
 from flash.core.wire import Assignment
-from flash.core.workspace import Workspace
-from flash.providers.isolation import PRIVATE_FOLDER, FileAccess, start_isolated
+from flash.providers.host.isolation import PRIVATE_FOLDER, FileAccess, start_isolated
 from flash.worker.home import own_folders
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from itertools import count
 from typing import NamedTuple
 
 from flash.client.worker import WorkerClient
+from flash.common.json_depth import DEEPEST_JSON, is_deeper
+from flash.common.redaction import masked
 from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Orders, Progress
-from flash.core.masking import masked
-from flash.core.nesting import DEEPEST_JSON, is_deeper
 from flash.core.verdict import Verdict
 from flash.core.wording import counted
 

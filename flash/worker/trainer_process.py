@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable
 
 from flash.client.worker import WorkerClient
-from flash.core import caches
+from flash.common import caches
+from flash.common.secrets import mask
+from flash.common.workspace import Workspace
 from flash.core.events import EVENT, Ended, Event, Log
-from flash.core.secrets import mask
-from flash.core.workspace import Workspace
-from flash.train.endings import ending_of_exit
+from flash.train.exits import ending_of_exit
 from flash.worker.isolation import start_run
 
 LONGEST_LINE = 4000

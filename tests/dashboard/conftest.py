@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.browser import chromium, watched_page
-from tests.plane import World, cloud
-from tests.served import Command, Served
-from tests.staged import MARKUP
+from tests.support.harness.browser import chromium, watched_page
+from tests.support.harness.control_plane import World, cloud
+from tests.support.harness.http_server import Command, ServedWorld
+from tests.support.harness.reported_runs import MARKUP
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def browser():
 def stage(browser, tmp_path):
     world = World(tmp_path, cloud(), shared=True)
     key = world.user.post("/keys", json={"name": MARKUP, "scope": "write"}).json()
-    with Served(world) as served, watched_page(browser, served.url, key["key"]) as page:
+    with ServedWorld(world) as served, watched_page(browser, served.url, key["key"]) as page:
 
         def visit(place):
             page.goto(f"{served.url}/dashboard/#key={key['key']}&to={place}")

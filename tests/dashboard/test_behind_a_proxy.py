@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import chart, watched_page
-from tests.command import Flash, wait_until, write_rows, write_spec
-from tests.nginx import Nginx
 from tests.providers.processes import kill_workers
-from tests.replica import Replica
+from tests.support.harness.browser import chart, watched_page
+from tests.support.harness.command import Flash, wait_until, write_rows, write_spec
+from tests.support.harness.nginx import Nginx
+from tests.support.harness.replica import Replica
 
 pytestmark = pytest.mark.slow
 PATIENCE_MS = 180_000

@@ -8,11 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 from flash.core.prompting import PROMPTING_FILE, Prompting
-from flash.serve.backend import Token
-from tests.browser import watched_page
-from tests.deployed import HELLO, Site, saying
-from tests.exported import write_adapter
-from tests.test_serving import CALL, FUNCTION, write_talker
+from flash.serve.engines.base import Token
+from tests.serve.test_serving import CALL, FUNCTION, write_talker
+from tests.support.harness.browser import watched_page
+from tests.support.harness.checkpoints import write_adapter
+from tests.support.harness.deployment import HELLO, Site, saying
 
 TOOL = {"type": "function", "function": FUNCTION}
 

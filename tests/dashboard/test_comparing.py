@@ -4,16 +4,16 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.plane import tar_gz
-from tests.staged import RISING, Staged
+from tests.support.harness.control_plane import tar_gz
+from tests.support.harness.reported_runs import RISING, ReportedRun
 
 
 def test_compare_ranks_only_runs_with_the_same_cases(stage):
     page, world = stage.page, stage.world
-    weak = Staged(world).finish("exact", [(0, 0)] * 40)
-    strong = Staged(world).finish("exact", RISING)
+    weak = ReportedRun(world).finish("exact", [(0, 0)] * 40)
+    strong = ReportedRun(world).finish("exact", RISING)
     world.package = world.upload(tar_gz({"train/rows.csv": b"input,output\nother,rows"}))
-    changed = Staged(world).finish("exact", RISING, rows="other")
+    changed = ReportedRun(world).finish("exact", RISING, rows="other")
     stage.visit(f"/compare?runs={weak.id},{strong.id},{changed.id}")
     pairs = page.get_by_role("region", name="Pairs").locator("tbody tr")
     expect(pairs).to_have_text([re.compile(rf"{strong.id}{weak.id}exact, 40 cases\+1 better")])
@@ -26,7 +26,7 @@ def test_compare_ranks_only_runs_with_the_same_cases(stage):
 
 def test_a_deleted_run_leaves_the_others_compared(stage):
     page = stage.page
-    runs = [Staged(stage.world).step([{"reward": at}]).finish("exact", RISING).id for at in range(4)]
+    runs = [ReportedRun(stage.world).step([{"reward": at}]).finish("exact", RISING).id for at in range(4)]
     stage.visit(f"/compare?runs={','.join(runs)}")
     results = page.get_by_role("region", name="Results").locator("tbody tr")
     expect(results).to_have_count(4)

@@ -5,13 +5,13 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import chart
-from tests.plane import ended
-from tests.staged import Staged
+from tests.support.harness.browser import chart
+from tests.support.harness.control_plane import ended
+from tests.support.harness.reported_runs import ReportedRun
 
 
 def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_took(stage):
-    page, run = stage.page, Staged(stage.world, "sft")
+    page, run = stage.page, ReportedRun(stage.world, "sft")
     run.step({"loss": 99 if step == 3 else 1} for step in range(1, 401)).save(400, [])
     stage.visit(f"/runs/{run.id}")
     loss = chart(page, "Loss")
@@ -39,7 +39,7 @@ def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_to
 
 
 def test_a_long_run_opens_as_a_sketch_and_then_shows_its_spike(stage):
-    page, run, held = stage.page, Staged(stage.world, "sft"), []
+    page, run, held = stage.page, ReportedRun(stage.world, "sft"), []
     run.step([{"loss": 1}, {"loss": 97}]).step([{"loss": 2}], first=16_000).finish("loss", [(2, 1), (3, 1)])
     page.route(re.compile(r"/curves$"), lambda route: held.append(route))
     with page.expect_request(re.compile(r"/curves$")):
@@ -55,7 +55,7 @@ def test_a_long_run_opens_as_a_sketch_and_then_shows_its_spike(stage):
 @pytest.mark.parametrize(("metric", "direction"), [("loss", "lower"), ("exact", "higher")])
 def test_the_held_out_curve_starts_before_training_and_is_named_with_its_direction(stage, terminal, metric, direction):
     page = stage.page
-    run = Staged(stage.world, "sft").step([{"loss": 3}, {"loss": 9, "held_out": 9}])
+    run = ReportedRun(stage.world, "sft").step([{"loss": 3}, {"loss": 9, "held_out": 9}])
     stage.visit(f"/runs/{run.id}")
     expect(chart(page, "Held-out score")).to_be_visible()
     # The checkpoint that tells the start is uploaded after its step is reported.
@@ -79,7 +79,7 @@ def test_the_held_out_curve_starts_before_training_and_is_named_with_its_directi
 
 @pytest.mark.parametrize("is_saved", [True, False])
 def test_a_step_that_a_lost_attempt_took_is_not_shown_as_the_latest(stage, terminal, is_saved):
-    run = Staged(stage.world, "sft").step([{"loss": 1.25}])
+    run = ReportedRun(stage.world, "sft").step([{"loss": 1.25}])
     if is_saved:
         run.save(1, [])
     run.step([{"loss": 77.5}], first=2).send(ended("interrupted")).attend()

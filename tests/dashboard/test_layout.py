@@ -2,20 +2,26 @@
 
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, assert_fits, assert_only_text
-from tests.staged import FALLING, MARKUP, RISING, Staged, episode
+from tests.support.harness.browser import PHONE, assert_fits, assert_only_text
+from tests.support.harness.reported_runs import FALLING, MARKUP, RISING, ReportedRun, episode
 
 
 def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
     page, call = stage.page, {"function": {"name": MARKUP, "arguments": {"word": "x" * 300}}}
     turns = [{"role": "assistant", "content": "", "reasoning_content": MARKUP, "tool_calls": [call]}]
     turns += [{"role": "tool", "content": MARKUP}]
-    one = Staged(stage.world, project=MARKUP, stop_sequences=[MARKUP]).step([{"reward": 0, MARKUP: 1}, {"reward": 1}])
+    one = ReportedRun(stage.world, project=MARKUP, stop_sequences=[MARKUP]).step(
+        [{"reward": 0, MARKUP: 1}, {"reward": 1}]
+    )
     one.save(2, [episode(2, 1, 1, messages=turns), episode(2, 1, 0), episode(2, 1, None, error=MARKUP)])
     warned = {"kind": "warned", "code": "no_signal", "step": 2, "text": MARKUP, "keys": ["train.group_size"]}
     one.send(warned, {"kind": "tracked", "url": (tracked := f"{stage.served.url}/wandb")})
     one.finish("loss", [(2, 1), (2, 3), (3, 1)])
-    two = Staged(stage.world).step([{"reward": 0.5}]).send({"kind": "ended", "reason": "bad_input", "message": MARKUP})
+    two = (
+        ReportedRun(stage.world)
+        .step([{"reward": 0.5}])
+        .send({"kind": "ended", "reason": "bad_input", "message": MARKUP})
+    )
     page.set_viewport_size({"width": 360, "height": 700})
     stage.visit("/")
     for run in (one, two):
@@ -55,9 +61,11 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
 
 def test_long_names_run_into_nothing_on_a_phone(stage):
     page, long = stage.page, "W" * 60
-    run = Staged(stage.world, project=long).step([{"reward": 1, long: 1}])
+    run = ReportedRun(stage.world, project=long).step([{"reward": 1, long: 1}])
     run.finish("exact", RISING, suites={long: FALLING})
-    failed = Staged(stage.world, project=long).send({"kind": "ended", "reason": "trainer_crashed", "message": long})
+    failed = ReportedRun(stage.world, project=long).send(
+        {"kind": "ended", "reason": "trainer_crashed", "message": long}
+    )
     page.set_viewport_size(PHONE)
     views = {
         "/": ".runs",
@@ -74,7 +82,7 @@ def test_long_names_run_into_nothing_on_a_phone(stage):
 
 def test_the_log_is_shown_without_codes_for_a_terminal(stage, terminal):
     printed = "\x1b[1;31mred\x1b[0m \x1b]8;;file:///a\x1b\\link\x1b]8;;\x07\x1b[2K\x1b(B [31m"
-    run = Staged(stage.world).send({"kind": "log", "level": "output", "text": printed})
+    run = ReportedRun(stage.world).send({"kind": "log", "level": "output", "text": printed})
     stage.visit(f"/runs/{run.id}/log")
     expect(stage.page.locator(".log span").last).to_have_text("red link [31m")
     assert terminal("runs", "log", run.id).stdout.endswith(" red link [31m\n")

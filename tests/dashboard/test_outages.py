@@ -2,12 +2,12 @@
 
 from playwright.sync_api import expect
 
-from tests.browser import chart
-from tests.staged import Staged
+from tests.support.harness.browser import chart
+from tests.support.harness.reported_runs import ReportedRun
 
 
 def test_a_plane_that_hangs_is_told_and_its_dead_connection_given_up(stage):
-    page, run, held = stage.page, Staged(stage.world), []
+    page, run, held = stage.page, ReportedRun(stage.world), []
     stage.visit(f"/runs/{run.id}")
     expect(page.get_by_text("No steps yet")).to_be_visible()
     page.route(f"**/v1/runs/{run.id}", lambda route: route.continue_() if held else held.append(route))
@@ -19,7 +19,7 @@ def test_a_plane_that_hangs_is_told_and_its_dead_connection_given_up(stage):
 
 
 def test_a_link_that_is_followed_during_an_outage_opens_afterwards(stage):
-    page, run = stage.page, Staged(stage.world)
+    page, run = stage.page, ReportedRun(stage.world)
     stage.visit("/")
     expect(page.get_by_role("link", name=run.id)).to_be_visible()
     page.route("**/v1/**", lambda route: route.abort())
@@ -31,7 +31,7 @@ def test_a_link_that_is_followed_during_an_outage_opens_afterwards(stage):
 
 
 def test_a_cancel_during_an_outage_takes_effect_afterwards(stage):
-    page, run = stage.page, Staged(stage.world)
+    page, run = stage.page, ReportedRun(stage.world)
     stage.visit(f"/runs/{run.id}")
     page.get_by_role("button", name="Cancel run").click()
     page.route("**/v1/**", lambda route: route.abort())

@@ -4,9 +4,9 @@ import pytest
 from playwright.sync_api import expect
 
 from flash.core.wording import dollars
-from tests.browser import chart, tab, watched_page
-from tests.command import wait_until, write_rows, write_spec
 from tests.providers.test_clouds_end_to_end import MODEL, UNSEEN_SECONDS, flash, hosts, hub
+from tests.support.harness.browser import chart, tab, watched_page
+from tests.support.harness.command import wait_until, write_rows, write_spec
 
 __all__ = ["flash", "hosts", "hub"]  # Fixtures.
 

@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from tests.browser import assert_only_text, chart, tab, watched_page
-from tests.command import write_spec
+from tests.support.harness.browser import assert_only_text, chart, tab, watched_page
+from tests.support.harness.command import write_spec
 
 SCRIPT = "m <script>alert(1)</script>"
 ANSWERS = [SCRIPT, "<b>no</b>", "<i>no</i>"]  # Untrained, the tiny model prefers a "<" to an "m".

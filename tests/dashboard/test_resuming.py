@@ -2,10 +2,10 @@
 
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, assert_fits, watched_page
-from tests.command import write_spec
-from tests.plane import ended
-from tests.staged import Staged
+from tests.support.harness.browser import PHONE, assert_fits, watched_page
+from tests.support.harness.command import write_spec
+from tests.support.harness.control_plane import ended
+from tests.support.harness.reported_runs import ReportedRun
 
 BROKEN_REWARD = """
 import json
@@ -62,7 +62,7 @@ def test_resume_is_offered_only_where_it_can_work(stage, terminal):
         ("completed", "", False, "done"),
     ]
     for reason, message, is_offered, words in endings:
-        run = Staged(stage.world).step([{"reward": 0}]).save(1, []).step([{"reward": 0}], first=2)
+        run = ReportedRun(stage.world).step([{"reward": 0}]).save(1, []).step([{"reward": 0}], first=2)
         run.send({"kind": "ended", "reason": reason, "message": message})
         stage.visit(f"/runs/{run.id}")
         expect(page.locator("h1")).to_have_text(run.id)
@@ -89,7 +89,7 @@ def test_a_run_that_is_cancelled_before_its_first_step_resumes_from_the_beginnin
 
 
 def test_a_refused_resume_says_why_and_a_read_key_has_no_button(stage):
-    page, run = stage.page, Staged(stage.world).send(ended("trainer_crashed"))
+    page, run = stage.page, ReportedRun(stage.world).send(ended("trainer_crashed"))
     reader = stage.world.user.post("/keys", json={"name": "looks", "scope": "read"}).json()["key"]
     page.goto(f"{stage.served.url}/dashboard/#key={reader}&to=/runs/{run.id}")
     expect(page.get_by_text(f"flash runs resume {run.id}")).to_be_visible()
@@ -111,7 +111,7 @@ def test_a_refused_resume_says_why_and_a_read_key_has_no_button(stage):
 def test_a_run_over_its_budget_can_be_resumed_once_there_is_more(stage):
     page, world = stage.page, stage.world
     world.user.patch("/orgs/default", json={"monthly_budget_usd": 0.7})
-    run = Staged(world)
+    run = ReportedRun(world)
     world.wait(700, every=10, worker=run.worker)
     assert world.get(run.id)["reason"] == "over_budget"
     stage.visit(f"/runs/{run.id}")

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import watched_page
-from tests.plane import World, cloud, ended
-from tests.served import Served
-from tests.staged import MARKUP, Staged, episode, judged
+from tests.support.harness.browser import watched_page
+from tests.support.harness.control_plane import World, cloud, ended
+from tests.support.harness.http_server import ServedWorld
+from tests.support.harness.reported_runs import MARKUP, ReportedRun, episode, judged
 
 PROMPT = [{"role": "system", "content": f"Be brief. {MARKUP}"}, {"role": "user", "content": "Say question 1"}]
 # The lines that an element's text takes.
@@ -23,7 +23,7 @@ LINES = """(element) => {
 def stage(browser, tmp_path):
     world = World(tmp_path, cloud(), shared=True)
     key = world.user.post("/keys", json={"name": "page", "scope": "read"}).json()["key"]
-    with Served(world) as served, watched_page(browser, served.url, key) as page:
+    with ServedWorld(world) as served, watched_page(browser, served.url, key) as page:
         page.goto(f"{served.url}/dashboard/#key={key}")
         expect(page.get_by_text("No runs yet")).to_be_visible()
 
@@ -42,7 +42,7 @@ def test_parts_reasons_prompts_and_references_are_shown_as_text_and_each_part_ha
     page = stage.page
     explained = {"parts": {MARKUP: 0.25, "n" * 64: None}, "reason": f"because {MARKUP}"}
     own = [{"role": "user", "content": "Another opening"}]
-    run = Staged(stage.world).step([{"loss": 1, "reward": 1, f"reward/{MARKUP}": 0.25, "reward/never_Paid": 0}])
+    run = ReportedRun(stage.world).step([{"loss": 1, "reward": 1, f"reward/{MARKUP}": 0.25, "reward/never_Paid": 0}])
     run.save(1, [episode(1, 1, 1, prompt=PROMPT, expected="forty", **explained), episode(1, 1, 0, prompt=own)])
     verdict, cases = judged("reward", [(0, {"score": 1, **explained})] * 2)
     run.finish_with(verdict, [case.model_copy(update={"prompt": PROMPT}) for case in cases])
@@ -71,7 +71,7 @@ def test_parts_reasons_prompts_and_references_are_shown_as_text_and_each_part_ha
 @pytest.mark.parametrize("stored", [0, 2])
 def test_a_step_that_is_not_stored_yet_appears_when_it_is(stage, stored):
     page = stage.page
-    run = Staged(stage.world).step([{"reward": 1}] * 2)
+    run = ReportedRun(stage.world).step([{"reward": 1}] * 2)
     if stored:
         run.save(stored, [episode(stored, 1, 1)])
     stage.visit(run, "/rollouts?step=3")
@@ -82,7 +82,7 @@ def test_a_step_that_is_not_stored_yet_appears_when_it_is(stage, stored):
 
 def test_a_step_that_will_never_be_stored_is_not_promised(stage):
     page = stage.page
-    run = Staged(stage.world).step([{"reward": 1}]).save(1, [episode(1, 1, 1, "first")]).send(ended("bad_input"))
+    run = ReportedRun(stage.world).step([{"reward": 1}]).save(1, [episode(1, 1, 1, "first")]).send(ended("bad_input"))
     stage.visit(run, "/rollouts?step=3")
     expect(page.locator(".empty")).to_contain_text("only up to step 1")
     page.get_by_role("button", name="Show the latest").click()
@@ -95,7 +95,7 @@ def test_reasoning_and_tool_calls_are_in_view_and_a_long_prompt_shows_its_end(st
     call = {"function": {"name": "track", "arguments": {"order": 17}}}
     turn = {"role": "assistant", "content": "", "reasoning_content": "I should look it up.", "tool_calls": [call]}
     prompt = [{"role": "user", "content": f"line {number}"} for number in range(20)]
-    stage.visit(Staged(stage.world).save(1, [episode(1, 1, 1, messages=[turn], prompt=prompt)]))
+    stage.visit(ReportedRun(stage.world).save(1, [episode(1, 1, 1, messages=[turn], prompt=prompt)]))
     for words in ("I should look it up.", 'track({"order":17})', "line 19", "16 earlier messages"):
         expect(page.get_by_text(words)).to_be_visible()
     expect(page.get_by_text("line 0")).to_be_hidden()
@@ -103,7 +103,7 @@ def test_reasoning_and_tool_calls_are_in_view_and_a_long_prompt_shows_its_end(st
 
 def test_a_group_that_all_crashed_says_so(stage):
     page = stage.page
-    run = Staged(stage.world).save(1, [episode(1, 1, 0, error="ValueError", advantages=[0])] * 2)
+    run = ReportedRun(stage.world).save(1, [episode(1, 1, 0, error="ValueError", advantages=[0])] * 2)
     stage.visit(run)
     expect(page.locator(".browser .notice")).to_have_text("No signal: every answer crashed the scorer")
     expect(page.locator("main")).not_to_contain_text("alike")
@@ -114,7 +114,7 @@ def test_opd_episodes_are_sorted_by_their_distance_from_the_teacher(stage):
     cut_off = {"turns": [{"tokens": [1], "cut_off": True}]}
     entries = [episode(1, 1, None, kl=2.0), episode(1, 1, None), episode(1, 1, None, kl=-0.5)]
     entries += [episode(1, 1, None, kl=1.5), episode(1, 2, 1, kl=3.0, **cut_off)]
-    stage.visit(Staged(stage.world, "opd", teacher_model="Qwen/Qwen3-4B").save(1, entries))
+    stage.visit(ReportedRun(stage.world, "opd", teacher_model="Qwen/Qwen3-4B").save(1, entries))
     expect(page.locator(".episode header .muted")).to_have_text(["#3", "#4", "#1", "#2"])
     expect(page.locator(".groups small")).to_have_text(["KL 1", "KL 3 · reward 1 · no signal"])
     page.get_by_role("button", name="question 2").click()
@@ -126,7 +126,7 @@ def test_per_turn_credit_breaks_no_word_and_hides_no_number(stage, width):
     page = stage.page
     turns = {"messages": [{"role": "assistant", "content": "yes"}] * 2, "turn_rewards": [-0.00123, 0.456]}
     turns |= {"turns": [{"tokens": [7] * 100, "cut_off": True}] * 2, "advantages": [-0.00123, 0.456]}
-    run = Staged(stage.world).save(1, [episode(1, 1, 1, **turns)] * 8)
+    run = ReportedRun(stage.world).save(1, [episode(1, 1, 1, **turns)] * 8)
     page.set_viewport_size({"width": width, "height": 900})
     stage.visit(run)
     card = page.get_by_label("Episode 1")

@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, chart
-from tests.staged import Staged
+from tests.support.harness.browser import PHONE, chart
+from tests.support.harness.reported_runs import ReportedRun
 
 
 def test_signing_in_a_second_tab_an_outage_and_a_revoked_key(stage):
@@ -20,7 +20,7 @@ def test_signing_in_a_second_tab_an_outage_and_a_revoked_key(stage):
     expect(second.get_by_role("alert")).to_contain_text("There is no run run-00000000")
     second.close()
 
-    run = Staged(stage.world)
+    run = ReportedRun(stage.world)
     stage.visit(f"/runs/{run.id}")
     expect(page.get_by_text("No steps yet")).to_be_visible()
     stage.served.spoil(f"GET /v1/runs/{run.id}", 502)

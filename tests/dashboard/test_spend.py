@@ -9,9 +9,9 @@ from playwright.sync_api import expect
 
 from flash.core.wire import ADAPTER_FILES
 from flash.core.wording import dollars
-from tests.browser import PHONE, assert_fits
-from tests.plane import cloud, ended, report
-from tests.staged import Staged
+from tests.support.harness.browser import PHONE, assert_fits
+from tests.support.harness.control_plane import cloud, ended, report
+from tests.support.harness.reported_runs import ReportedRun
 
 PROBE = "its log-probs are within 0.0001 of the checkpoint's"
 NAMES = ["one", "two", "W" * 64]
@@ -19,7 +19,7 @@ NAMES = ["one", "two", "W" * 64]
 
 def deploy(world, names):
     """On one host that has loaded them all. Returns its worker."""
-    run = Staged(world)
+    run = ReportedRun(world)
     config = world.upload(b'{"r": 8}', run.worker, "/worker/artifacts")
     run.send({"kind": "saved", "step": 1, "final": True, "files": dict.fromkeys(ADAPTER_FILES, config)})
     run.send(ended("completed"))
@@ -82,7 +82,7 @@ def test_usage_is_labelled_and_equal_to_the_page(stage, terminal, far_from_utc):
     world.now = datetime(year, 3, 31, 23, 55, tzinfo=UTC)
     world.machines.billing_seconds = 60
     world.user.patch("/orgs/default", json={"monthly_budget_usd": 50})
-    run = Staged(world)
+    run = ReportedRun(world)
     world.wait(500, every=10, worker=run.worker)
     whole = world.get(run.id)["cost_usd"]
     month = terminal.json("usage")["month"]["cost_usd"]

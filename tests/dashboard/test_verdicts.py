@@ -4,15 +4,24 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.browser import assert_only_text, chart, tab
-from tests.plane import ended
-from tests.staged import BEST_EARLIER, FALLING, JUDGE_DOWN, MARKUP, MISHAPS, RISING, Staged, episode
+from tests.support.harness.browser import assert_only_text, chart, tab
+from tests.support.harness.control_plane import ended
+from tests.support.harness.reported_runs import (
+    BEST_EARLIER,
+    FALLING,
+    JUDGE_DOWN,
+    MARKUP,
+    MISHAPS,
+    RISING,
+    ReportedRun,
+    episode,
+)
 
 
 def test_caveats_stand_beside_the_result_in_every_view(stage):
     page = stage.page
-    fallen = Staged(stage.world).finish("exact", RISING, suites={MARKUP: FALLING, "style": JUDGE_DOWN})
-    unscored = Staged(stage.world).finish("exact", JUDGE_DOWN)
+    fallen = ReportedRun(stage.world).finish("exact", RISING, suites={MARKUP: FALLING, "style": JUDGE_DOWN})
+    unscored = ReportedRun(stage.world).finish("exact", JUDGE_DOWN)
     labels = {fallen: "better, but a suite got worse", unscored: "better (12 unscored)"}
     caveats = {fallen: f"{MARKUP} got worse, from 0.79 to 0", unscored: "12 after could not be scored"}
     page.set_viewport_size({"width": 360, "height": 700})
@@ -38,7 +47,7 @@ def test_caveats_stand_beside_the_result_in_every_view(stage):
 
 def test_cases_and_episodes_say_what_befell_them_and_a_missing_verdict_why(stage):
     page = stage.page
-    run = Staged(stage.world).step([{"reward": 0.5, "reward_crashes": 3}])
+    run = ReportedRun(stage.world).step([{"reward": 0.5, "reward_crashes": 3}])
     run.save(1, [episode(1, 1, 0, error="ValueError"), episode(1, 1, None, error="timed out")]).finish("exact", MISHAPS)
     stage.visit(f"/runs/{run.id}")
     expect(chart(page, "Scorer crashes")).to_be_visible()
@@ -64,7 +73,7 @@ def test_cases_and_episodes_say_what_befell_them_and_a_missing_verdict_why(stage
         "text": "the environment ran out of memory",
         "keys": [],
     }
-    without = Staged(stage.world).send(warned, ended("completed"))
+    without = ReportedRun(stage.world).send(warned, ended("completed"))
     for view in ("", "/verdict"):
         stage.visit(f"/runs/{without.id}{view}")
         expect(page.locator(".empty" if view else ".notice")).to_contain_text("The environment ran out of memory.")
@@ -72,7 +81,7 @@ def test_cases_and_episodes_say_what_befell_them_and_a_missing_verdict_why(stage
 
 def test_the_best_checkpoint_has_a_verdict_and_cases_of_its_own(stage):
     page = stage.page
-    run = Staged(stage.world).save_adapter(2, best=True).finish("exact", BEST_EARLIER, best_step=2)
+    run = ReportedRun(stage.world).save_adapter(2, best=True).finish("exact", BEST_EARLIER, best_step=2)
     stage.visit(f"/runs/{run.id}")
     page.get_by_role("link", name="Better (2 unscored)").click()
     expect(page.locator(".verdict h2")).to_have_text("Better (2 unscored)")

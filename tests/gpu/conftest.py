@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.tiny import write_model
+from tests.support.models.tiny import write_model
 
 
 @pytest.fixture(scope="session", autouse=True)

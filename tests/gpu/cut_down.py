@@ -5,8 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from tests import vision
-from tests.families import write_family
+from tests.support.models import vision
+from tests.support.models.families import write_family
 
 _DENSE = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 2, "initializer_range": 0.02}
 _DENSE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "vocab_size": 32_000}

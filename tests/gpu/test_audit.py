@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flash.engine import merging
-from flash.engine.readings import rebuilt
-from flash.engine.sampler import Request
-from flash.engine.vllm_sampler import VllmSampler
-from tests.audited import Played, audited, tables_for, told
-from tests.command import EXAMPLES, SMOL, Flash
+from flash.engine.model import merging
+from flash.engine.model.weight_checksums import rebuilt
+from flash.engine.sampling.base import SampleRequest
+from flash.engine.sampling.vllm.sampler import VllmSampler
 from tests.gpu.cut_down import in_own_process, write_cut_down
-from tests.scripted import generate
-from tests.tiny import END, plan, trained_policy
+from tests.support.harness.attempts import Played, audited, tables_for, told
+from tests.support.harness.command import EXAMPLES, SMOL, Flash
+from tests.support.harness.scripted import generate
+from tests.support.models.tiny import END, plan, trained_policy
 
 
 def test_an_honest_run_passes_an_audit_on_the_cpu(tmp_path):
@@ -26,13 +26,13 @@ def test_an_honest_run_passes_an_audit_on_the_cpu(tmp_path):
 
 
 def skip_a_hand_over(folder, model):
-    honest = VllmSampler._hand_over
+    honest = VllmSampler.sync_weights
 
     def hand_over(self):
         self._version = 3 if self._policy.version == 3 else self._version
         honest(self)
 
-    VllmSampler._hand_over = hand_over
+    VllmSampler.sync_weights = hand_over
     run = Played(folder, tables_for(folder, model, max_steps=6, save_every=2), "cuda")
     print("gaps:", [round(step["sampler_gap"], 4) for step in run.metrics])
     return run.root
@@ -72,9 +72,9 @@ def read_after_a_sleep(folder, family, images):
     sampler = VllmSampler(policy, {END}, replace(plan(sleep=True), cache_tokens=40_000), 2048, seed=0, images=images)
     readings = []
     for _ in range(2):
-        generate(sampler, [Request([1000, 1001, 1002], 2, 1.0, 0)])
-        readings += sampler.read_back()
-        sampler.rest()
+        generate(sampler, [SampleRequest([1000, 1001, 1002], 2, 1.0, 0)])
+        readings += sampler.weight_checksums()
+        sampler.sleep()
     return readings
 
 

@@ -13,14 +13,14 @@ import httpx
 import openai
 import pytest
 
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.source import ModelSource
-from flash.core.specfile import load_spec
-from flash.serve.vllm_backend import VARIABLES, WORKER
-from tests.command import EXAMPLES, SMOL, Flash, wait_until
-from tests.played import AT_ONCE, in_transformers, scores_of, through_openai
-from tests.services import free_port
-from tests.tasks import load_task
+from flash.serve.engines.vllm_engine import VARIABLES, WORKER
+from flash.spec.loading import load_spec
+from tests.support.harness.command import EXAMPLES, SMOL, Flash, wait_until
+from tests.support.harness.export_replay import AT_ONCE, in_transformers, scores_of, through_openai
+from tests.support.harness.services import free_port
+from tests.support.harness.tasks import load_task
 
 SPEC = EXAMPLES / "tools" / "spec.toml"
 # In 16 bits, two engines may break a near tie differently. Of the example's 40 cases, each would be 2.5 points.

@@ -12,18 +12,19 @@ from transformers import AutoTokenizer
 from flash.chat.grammar import Grammar
 from flash.chat.vision import Vision
 from flash.core.sample import Image, Sample
-from flash.core.structured import StructuredOutputs
-from flash.engine.forward import ReferenceForward, make_forward
-from flash.engine.sampler import Completion, Request
-from flash.engine.scoring import token_logprobs
-from flash.engine.vllm_sampler import VllmSampler
-from flash.engine.vllm_start import _for_family, quick_start
-from tests import vision
+from flash.core.structured_outputs import StructuredOutputs
+from flash.engine.forward.selection import make_forward
+from flash.engine.forward.unpacked import UnpackedForward
+from flash.engine.logprobs import token_logprobs
+from flash.engine.sampling.base import Completion, SampleRequest
+from flash.engine.sampling.vllm.sampler import VllmSampler
+from flash.engine.sampling.vllm.startup import _for_family, quick_start
 from tests.gpu.cut_down import SIZES, in_own_process, write_cut_down
 from tests.gpu.test_packs_in_bf16 import error_ratios
-from tests.scripted import generate
-from tests.tiny import END, plan, trained_policy
-from tests.trees import group, loss_and_gradients, random_forest
+from tests.support.harness.scripted import generate
+from tests.support.models import vision
+from tests.support.models.sample_trees import group, loss_and_gradients, random_forest
+from tests.support.models.tiny import END, plan, trained_policy
 
 
 def words(length, seed=0):
@@ -53,11 +54,11 @@ def follow_updates(folder, family):
     forward, optimizer = make_forward(policy, plan(4096, 512)), torch.optim.AdamW(policy.trainable().values(), 1e-3)
     sampler = VllmSampler(policy, {END}, replace(plan(sleep=True), cache_tokens=40_000), 2048, seed=0)
     # The long prompt spans vLLM's pages of linear attention, so that a stale state in its cache would show.
-    requests = [Request(words(length), 40, 1.0, seed) for length in (30, 1500) for seed in range(8)]
+    requests = [SampleRequest(words(length), 40, 1.0, seed) for length in (30, 1500) for seed in range(8)]
     old, figures = None, []
     for _ in range(3):
         new = generate(sampler, requests)
-        sampler.rest()
+        sampler.sleep()
         figures.append((gap(forward, requests, new), base_gap(forward, requests, new)))
         figures[-1] += (gap(forward, requests, old),) if old else ()
         print(f"{family}: gap to the trainer, to the base and from before the update: {figures[-1]}", flush=True)
@@ -90,12 +91,14 @@ def see_and_keep_to_a_form(folder, family):
     def asking(colour):
         data = vision.png(colour, size=(64, 32))
         image = Image(data, 11, eyes.length(data))
-        return Request([*words(10), marks[0], *[eyes.token] * image.length, marks[1], *words(5)], 20, 1.0, 0, (image,))
+        return SampleRequest(
+            [*words(10), marks[0], *[eyes.token] * image.length, marks[1], *words(5)], 20, 1.0, 0, (image,)
+        )
 
-    requests = [asking(colour) for colour in ("red", "green", None) * 4] + [Request(words(30), 20, 1.0, 0)]
+    requests = [asking(colour) for colour in ("red", "green", None) * 4] + [SampleRequest(words(30), 20, 1.0, 0)]
     for _ in range(2):  # The second time after a sleep with the tower's weights kept.
         answers = generate(sampler, requests)
-        sampler.rest()
+        sampler.sleep()
     figures = gap(forward, requests, answers), gap(forward, [asking("blue")] * 12, answers[:12])
     print(f"{family}: gap with the same images and with others: {figures}", flush=True)
     return figures, [tokenizer.decode(one.tokens[:-1]) for one in answers]
@@ -120,7 +123,7 @@ def load_in_vllm(folder, family):
     options = {"enable_lora": True, "enforce_eager": True, "skip_tokenizer_init": True}
     with quick_start(policy.model.config):
         llm = LLM(str(folder / "base"), **room, **options, **_for_family(policy.shape, images=False))
-    requests = [Request(words(50, seed), 30, 1.0, 0) for seed in range(8)]
+    requests = [SampleRequest(words(50, seed), 30, 1.0, 0) for seed in range(8)]
     outputs = llm.generate(
         [{"prompt_token_ids": request.prompt} for request in requests],
         SamplingParams(max_tokens=30, logprobs=0, detokenize=False),
@@ -148,7 +151,7 @@ def test_vllm_applies_the_saved_adapter(tmp_path, family):
 @pytest.mark.parametrize("family", SIZES)
 def test_packs_err_at_most_twice_as_much_as_the_reference_path(tmp_path, family):
     policy = trained_policy(write_cut_down(tmp_path, family), "cuda")
-    exact = ReferenceForward(trained_policy(tmp_path, "cuda", torch.float32), plan())
+    exact = UnpackedForward(trained_policy(tmp_path, "cuda", torch.float32), plan())
     modes = [{}, {"compile": policy.shape.compiles, "recompute": True}]
     print(family)
     ratios = [

@@ -3,10 +3,19 @@
 import pytest
 import torch
 
-from flash.engine.forward import ReferenceForward, TreeForward, make_forward
-from flash.engine.scoring import token_logprobs
-from tests.tiny import plan, trained_policy
-from tests.trees import GROUPS, LeakyForward, group, loss_and_gradients, random_forest, worst_error
+from flash.engine.forward.packed import PackedForward
+from flash.engine.forward.selection import make_forward
+from flash.engine.forward.unpacked import UnpackedForward
+from flash.engine.logprobs import token_logprobs
+from tests.support.models.sample_trees import (
+    GROUPS,
+    LeakyForward,
+    group,
+    loss_and_gradients,
+    random_forest,
+    worst_error,
+)
+from tests.support.models.tiny import plan, trained_policy
 
 CASES = {str(sizes): group(*sizes) for sizes in GROUPS} | {f"forest {seed}": random_forest(seed) for seed in range(6)}
 MODES = {"eager": {}, "compiled": {"compile": True}, "compiled, recomputed": {"compile": True, "recompute": True}}
@@ -14,7 +23,7 @@ MODES = {"eager": {}, "compiled": {"compile": True}, "compiled, recomputed": {"c
 
 @pytest.fixture(scope="module")
 def exact(small_model):
-    return ReferenceForward(trained_policy(small_model, "cuda", torch.float32), plan())
+    return UnpackedForward(trained_policy(small_model, "cuda", torch.float32), plan())
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +44,7 @@ def errors(forward, exact, samples):
 
 
 def error_ratios(forward, exact, samples):
-    packed, reference = (errors(f, exact, samples) for f in (forward, ReferenceForward(forward.policy, plan())))
+    packed, reference = (errors(f, exact, samples) for f in (forward, UnpackedForward(forward.policy, plan())))
     print(f"log-probs {packed[0]:.2e} against {reference[0]:.2e}, gradients {packed[1]:.2e} against {reference[1]:.2e}")
     return [ours / theirs for ours, theirs in zip(packed, reference, strict=True)]
 
@@ -43,7 +52,7 @@ def error_ratios(forward, exact, samples):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("mode", MODES)
 def test_error_is_at_most_twice_the_reference_paths(policy, exact, mode, case):
-    assert all(ratio <= 2 for ratio in error_ratios(TreeForward(policy, plan(**MODES[mode])), exact, CASES[case]))
+    assert all(ratio <= 2 for ratio in error_ratios(PackedForward(policy, plan(**MODES[mode])), exact, CASES[case]))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -11,27 +11,28 @@ from torch.distributed.tensor import DTensor
 
 from flash.core.sample import Sample
 from flash.core.states import Reason
-from flash.engine.crew import RankCrew
-from flash.engine.forward import ReferenceForward, TreeForward
-from flash.engine.sampler import Request
-from flash.engine.vllm_sampler import VllmSampler
+from flash.engine.backend import RankCrew
+from flash.engine.forward.packed import PackedForward
+from flash.engine.forward.unpacked import UnpackedForward
+from flash.engine.sampling.base import SampleRequest
+from flash.engine.sampling.vllm.sampler import VllmSampler
+from flash.train.loop import run_attempt
 from flash.train.reporter import Reporter
-from flash.train.run import run_attempt
-from tests.command import write_rows
-from tests.ranked import lay_out, on_ranks
-from tests.scripted import generate
-from tests.tasks import write_files
-from tests.tiny import END, plan, trained_policy
-from tests.trees import group, loss_and_gradients, random_forest, take_gradients, worst_error
+from tests.support.harness.command import write_rows
+from tests.support.harness.scripted import generate
+from tests.support.harness.tasks import write_files
+from tests.support.harness.torchrun import lay_out, on_ranks
+from tests.support.models.sample_trees import group, loss_and_gradients, random_forest, take_gradients, worst_error
+from tests.support.models.tiny import END, plan, trained_policy
 
 WORK = {"many packs": random_forest(0) + group(256, 32, 8), "an empty rank": group(24, 1, 8)}
 PATHS = {
-    "tree": (TreeForward, plan(384)),
-    "tree, compiled and recomputed": (TreeForward, plan(384, compile=True, recompute=True)),
-    "reference, recomputed": (ReferenceForward, plan(recompute=True)),
+    "tree": (PackedForward, plan(384)),
+    "tree, compiled and recomputed": (PackedForward, plan(384, compile=True, recompute=True)),
+    "reference, recomputed": (UnpackedForward, plan(recompute=True)),
 }
 # One prompt, long enough to be cached, more often than one rank keeps it to itself.
-REQUESTS = [Request(group(100, 1, 1)[0].tokens, 20, 0.6, seed) for seed in range(32)]
+REQUESTS = [SampleRequest(group(100, 1, 1)[0].tokens, 20, 0.6, seed) for seed in range(32)]
 GAME = """
 class Game:
     dataset = [{"input": f"item {number}"} for number in range(12)]
@@ -83,13 +84,13 @@ def sharded_sampling(ranks, model, its_plan):
         ranks.run(split_over_gloo)
     crew = ranks.make(RankCrew, ranks, "cuda", True)
     policy = crew.load(load, model, crew)
-    forward = crew.make(TreeForward, policy, its_plan)
+    forward = crew.make(PackedForward, policy, its_plan)
     sampler = crew.sampler(policy, VllmSampler, {END}, its_plan, 256, 0, ranks.size)
 
     def sample():
         torch.rand(1, device="cuda")  # As the loop may, on rank 0 alone.
         completions, prompt = generate(sampler, REQUESTS), REQUESTS[0].prompt
-        sampler.rest()
+        sampler.sleep()
         places = [list(range(len(prompt), len(prompt) + len(one.tokens))) for one in completions]
         pairs = zip(completions, places, strict=True)
         return [Sample(prompt + one.tokens, at, [1.0] * len(at), one.logprobs) for one, at in pairs]
@@ -146,7 +147,7 @@ def launches(small_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def error_ratio(small_model):
     """Against fp32, the error of some gradients over that of one rank's reference path in bf16."""
-    exact, plain = (ReferenceForward(trained_policy(small_model, "cuda", x), plan()) for x in (torch.float32, None))
+    exact, plain = (UnpackedForward(trained_policy(small_model, "cuda", x), plan()) for x in (torch.float32, None))
 
     def ratio(found, samples, temperature=1.0):
         wanted, usual = (loss_and_gradients(forward, samples, temperature)[1] for forward in (exact, plain))

@@ -1,14 +1,14 @@
-"""The tests of tests/test_serving.py and test_completions.py, with vLLM behind the plane.
+"""The tests of tests/serve/test_serving.py and test_completions.py, with vLLM behind the plane.
 
 `-n 2 --dist loadscope` runs both models together.
 """
 
 import pytest
 
-from tests import test_completions, test_serving
-from tests.families import write_family
 from tests.gpu.cut_down import SIZES
-from tests.test_serving import TestLinearAttentionAndImages, serve, write_talker  # noqa: F401
+from tests.serve import test_completions, test_serving
+from tests.serve.test_serving import TestLinearAttentionAndImages, serve, write_talker  # noqa: F401
+from tests.support.models.families import write_family
 
 
 class TestText(test_serving.TestText, test_completions.TestCompletions):

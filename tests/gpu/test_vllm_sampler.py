@@ -3,12 +3,12 @@ import random
 import torch
 
 from flash.core.sample import Sample
-from flash.engine.forward import make_forward
-from flash.engine.sampler import Request
-from flash.engine.scoring import token_logprobs
-from flash.engine.vllm_sampler import VllmSampler
-from tests.scripted import generate
-from tests.tiny import END, VOCABULARY, plan, trained_policy
+from flash.engine.forward.selection import make_forward
+from flash.engine.logprobs import token_logprobs
+from flash.engine.sampling.base import SampleRequest
+from flash.engine.sampling.vllm.sampler import VllmSampler
+from tests.support.harness.scripted import generate
+from tests.support.models.tiny import END, VOCABULARY, plan, trained_policy
 
 
 class Switch:
@@ -34,9 +34,9 @@ def test_vllm_follows_the_adapter_through_an_update(small_model):
     forward = make_forward(policy, plan(compile=True))
     sampler = VllmSampler(policy, {END}, plan(compile=True, sleep=True), 256, seed=0, stops=(stops := Switch()))
     # The prompt is long enough to be cached, so a cache that outlived the update would show.
-    requests = [Request(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
+    requests = [SampleRequest(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
     old = generate(sampler, requests)
-    sampler.rest()
+    sampler.sleep()
     old_gap = gap(forward, requests, old, 0.6)
     with torch.no_grad():
         for name, weight in policy.trainable().items():
@@ -50,9 +50,9 @@ def test_vllm_follows_the_adapter_through_an_update(small_model):
     assert all(c.cut_off == (c.tokens[-1] != END) and END not in c.tokens[:-1] for c in old + new)
 
     # A request that comes late joins the running batch, and ends before those that were there.
-    sampler.add(0, Request(requests[0].prompt, 100, 0.0, 0))
+    sampler.add(0, SampleRequest(requests[0].prompt, 100, 0.0, 0))
     assert not sampler.step()
-    sampler.add(1, Request(requests[0].prompt[:50], 2, 0.0, 0))
+    sampler.add(1, SampleRequest(requests[0].prompt[:50], 2, 0.0, 0))
     order = []
     while len(order) < 2:
         order += sampler.step()

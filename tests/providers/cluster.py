@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import yaml
 
-from tests.command import wait_until
-from tests.services import ROOT, program
+from tests.support.harness.command import wait_until
+from tests.support.harness.services import ROOT, program
 
 NAMESPACE = "flash"
 CONTROLLERS = "job,garbagecollector,serviceaccount,persistentvolume-binder"

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 import pytest
 
 from flash.core.machines import COUNTS, CPU, PROVIDERS, Offer
-from flash.providers.base import Machine, NoCapacityError, Order, Provider, Wanted
+from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery, Provider
 
 DISK_GB = 40
 AWKWARD = {
@@ -72,7 +72,7 @@ class Scene:
         self.harness, self.provider, self._plane_url = harness, harness.provider(), plane_url
         self.names: list[str] = []
 
-    def order(self, offer: Offer | None = None, **variables: str) -> Order:
+    def order(self, offer: Offer | None = None, **variables: str) -> LaunchRequest:
         offer = offer or self.offer()
         self.names.append(name := f"flash-{uuid.uuid4().hex}".ljust(63, "0"))  # As long as a name may be.
         variables |= {
@@ -80,16 +80,16 @@ class Scene:
             "FLASH_WORKER_TOKEN": f"token-{uuid.uuid4().hex}",
             "FLASH_DEVICE": "cpu" if offer.gpu == CPU else "cuda",
         }
-        return Order(name, offer, DISK_GB, variables, self.harness.image, self.harness.command)
+        return LaunchRequest(name, offer, DISK_GB, variables, self.harness.image, self.harness.command)
 
     def offer(self) -> Offer:
         def free() -> Offer | None:
-            offers = self.provider.offers(Wanted(COUNTS, DISK_GB))
+            offers = self.provider.offers(OfferQuery(COUNTS, DISK_GB))
             return min((offer for offer in offers if offer.available), key=lambda offer: offer.count, default=None)
 
         return self.until(free, "an offer")
 
-    def start(self, order: Order | None = None) -> Machine:
+    def start(self, order: LaunchRequest | None = None) -> Machine:
         self.provider.launch(order := order or self.order())
         return self.until(lambda: (found := self.find(order.name)) and found.state == "running" and found, "running")
 
@@ -122,7 +122,7 @@ class Contract:
 
     def test_offers_are_well_formed(self, scene):
         scene.offer()
-        offers = scene.provider.offers(Wanted(COUNTS, DISK_GB))
+        offers = scene.provider.offers(OfferQuery(COUNTS, DISK_GB))
         assert scene.provider.name in PROVIDERS and scene.provider.billing_seconds >= 1
         assert len(set(offers)) == len(offers)
         for offer in offers:
@@ -136,7 +136,7 @@ class Contract:
         scene.offer()
 
         def shapes(counts):
-            offers = scene.provider.offers(Wanted(counts, DISK_GB))
+            offers = scene.provider.offers(OfferQuery(counts, DISK_GB))
             return {(offer.gpu, offer.count) for offer in offers if offer.gpu != CPU}
 
         assert shapes(counts) == {(gpu, count) for gpu, count in shapes(COUNTS) if count in counts}

@@ -4,9 +4,9 @@ import pytest
 
 from flash.core.machines import COUNTS
 from flash.providers.base import ProviderError
-from flash.providers.cards import card_offers, host_memory_gib, installed_cards, read_cards
+from flash.providers.host.gpus import gpu_offers, host_memory_gib, installed_gpus, read_gpus
 from flash.providers.local import detect_device
-from tests.providers.nvidia_smi import H100, RTX, uuid, write_answers, write_nvidia_smi
+from tests.support.fakes.nvidia_smi import H100, RTX, uuid, write_answers, write_nvidia_smi
 
 
 @pytest.fixture(autouse=True)
@@ -30,13 +30,13 @@ def test_only_visible_cards_count(tmp_path, monkeypatch, visible, indices):
     monkeypatch.setenv("PATH", write_nvidia_smi(tmp_path, H100, H100, RTX))
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [card.uuid for card in installed_cards()] == [uuid(index) for index in indices]
+    assert [card.uuid for card in installed_gpus()] == [uuid(index) for index in indices]
     assert detect_device() == ("cuda" if indices else "cpu")
 
 
 def test_only_like_cards_are_offered_together(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", write_nvidia_smi(tmp_path, RTX, ("Acme, Inc. Z9", 16384), RTX, RTX))
-    offers = card_offers("local", installed_cards(), [uuid(0), uuid(3)], COUNTS)
+    offers = gpu_offers("local", installed_gpus(), [uuid(0), uuid(3)], COUNTS)
     assert [(offer.gpu, offer.count, offer.memory_gib, offer.available) for offer in offers] == [
         ("RTX 4090", 1, 23.99, True),
         ("RTX 4090", 2, 23.99, False),
@@ -46,17 +46,17 @@ def test_only_like_cards_are_offered_together(tmp_path, monkeypatch):
 
 def test_a_broken_or_absent_driver_gives_no_cards(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", write_answers(tmp_path, "Failed to initialize NVML: version mismatch", status=18))
-    assert installed_cards() == []
+    assert installed_gpus() == []
     with pytest.raises(ProviderError, match="version mismatch"):
-        read_cards()
+        read_gpus()
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert read_cards() == []
+    assert read_gpus() == []
 
 
 def test_a_card_without_memory_of_its_own_has_the_computers(tmp_path, monkeypatch):
     answer = f"0, {uuid(0)}, [N/A], 580.95.05, [N/A], NVIDIA GB10\nWARNING: infoROM is corrupted"
     monkeypatch.setenv("PATH", write_answers(tmp_path, answer, status=14))
-    assert [card.memory_gib for card in installed_cards()] == [host_memory_gib()]
+    assert [card.memory_gib for card in installed_gpus()] == [host_memory_gib()]
 
 
 def test_a_split_card_is_its_slices_one_at_a_time(tmp_path, monkeypatch):
@@ -69,10 +69,10 @@ def test_a_split_card_is_its_slices_one_at_a_time(tmp_path, monkeypatch):
         "  MIG 1g.10gb     Device  0: (UUID: MIG-cc)",
     ]
     monkeypatch.setenv("PATH", write_answers(tmp_path, "\n".join(rows), "\n".join(listing)))
-    offers = card_offers("local", installed_cards(), [], COUNTS)
+    offers = gpu_offers("local", installed_gpus(), [], COUNTS)
     assert [(offer.gpu, offer.count, offer.memory_gib) for offer in offers] == [
         (f"{H100[0]} MIG 2g.20gb", 1, 19),
         (f"{H100[0]} MIG 1g.10gb", 1, 9.5),
     ]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-bb")
-    assert [card.uuid for card in installed_cards()] == ["MIG-bb"]
+    assert [card.uuid for card in installed_gpus()] == ["MIG-bb"]

@@ -9,18 +9,25 @@ from dataclasses import replace
 import httpx
 import pytest
 
+from flash.common.settings import Settings
 from flash.core.machines import COUNTS
-from flash.core.settings import Settings
 from flash.providers import lambda_cloud, runpod, vast
-from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, Order, ProviderError, Wanted
+from flash.providers.base import (
+    DeclinedError,
+    LaunchRequest,
+    NoCapacityError,
+    NotConfiguredError,
+    OfferQuery,
+    ProviderError,
+)
 from flash.providers.boot import boot
-from tests.command import wait_until
 from tests.providers.contract import AWKWARD
-from tests.providers.fake_cloud import ROUGH
-from tests.providers.fake_host import Host
-from tests.providers.fake_lambda import FakeLambda
-from tests.providers.fake_runpod import FakeRunPod
-from tests.providers.fake_vast import FakeVast
+from tests.support.fakes.cloud import ROUGH
+from tests.support.fakes.cloud_host import Host
+from tests.support.fakes.lambda_cloud import FakeLambda
+from tests.support.fakes.runpod import FakeRunPod
+from tests.support.fakes.vast import FakeVast
+from tests.support.harness.command import wait_until
 
 FAKES = [FakeRunPod, FakeLambda, FakeVast]
 MODULES = {"runpod": runpod, "lambda": lambda_cloud, "vast": vast}
@@ -29,9 +36,11 @@ each_cloud = pytest.mark.parametrize("fake", FAKES, ids=lambda fake: fake.name)
 
 
 def order_for(provider, name="ours", spot=False, **changes):
-    offers = [offer for offer in provider.offers(Wanted([1], 100, spot)) if offer.spot == spot]
+    offers = [offer for offer in provider.offers(OfferQuery([1], 100, spot)) if offer.spot == spot]
     offer = min(offers, key=lambda offer: offer.hourly_usd)
-    return replace(Order(name, offer, 100, {"FLASH_WORKER_TOKEN": TOKEN}, "image:1", ["start", "now"]), **changes)
+    return replace(
+        LaunchRequest(name, offer, 100, {"FLASH_WORKER_TOKEN": TOKEN}, "image:1", ["start", "now"]), **changes
+    )
 
 
 def ready(fake, **options):
@@ -154,7 +163,7 @@ def test_a_reply_that_makes_no_sense_proves_nothing(fake, response):
     cloud, provider, order = ready(fake)
     provider.launch(order)
     (machine,) = provider.machines()
-    for call, *arguments in [("machines",), ("offers", Wanted([1])), ("launch", order), ("terminate", machine)]:
+    for call, *arguments in [("machines",), ("offers", OfferQuery([1])), ("launch", order), ("terminate", machine)]:
         assert type(raised(getattr(answering(cloud, response), call), *arguments)) is ProviderError
 
 
@@ -273,7 +282,7 @@ def shapes(offers):
 def test_runpod_prices_each_card_and_the_disk_and_skips_old_cuda():
     cloud = FakeRunPod()
     cloud.sold_out = {"NVIDIA H200", "NVIDIA A100-SXM4-80GB"}
-    assert shapes(cloud.provider().offers(Wanted([1, 4], 72, spot=True))) == {
+    assert shapes(cloud.provider().offers(OfferQuery([1, 4], 72, spot=True))) == {
         ("RTX 4090", 1): 0.70,
         ("RTX 4090", 4): 2.77,
         ("L40S", 1): 1.0,
@@ -292,7 +301,7 @@ def test_runpod_opens_no_port_and_tells_a_broken_rule_from_no_stock():
 
 
 def test_lambda_prices_machines_in_cents_and_has_fixed_disks():
-    offers = FakeLambda().provider().offers(Wanted(COUNTS, 600))
+    offers = FakeLambda().provider().offers(OfferQuery(COUNTS, 600))
     assert shapes(offers) == {
         ("A100 40 PCIe", 2): 3.98,
         ("A100 80 SXM", 8): 25.52,
@@ -325,7 +334,7 @@ def test_lambda_bills_whole_minutes_until_the_machine_is_gone():
 
 
 def test_vast_checks_each_cards_memory_and_skips_doubtful_hosts():
-    offers = FakeVast().provider().offers(Wanted([1], 36))
+    offers = FakeVast().provider().offers(OfferQuery([1], 36))
     assert shapes(offers) == {
         ("RTX 4090", 1): 0.41,
         ("A100 40 SXM", 1): 0.67,

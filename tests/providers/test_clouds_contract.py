@@ -1,9 +1,9 @@
 import pytest
 
 from tests.providers.contract import Contract, Harness
-from tests.providers.fake_lambda import FakeLambda
-from tests.providers.fake_runpod import FakeRunPod
-from tests.providers.fake_vast import FakeVast
+from tests.support.fakes.lambda_cloud import FakeLambda
+from tests.support.fakes.runpod import FakeRunPod
+from tests.support.fakes.vast import FakeVast
 
 
 class CloudHarness(Harness):

@@ -10,11 +10,11 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.command import Flash, wait_until, write_rows, write_spec
-from tests.providers.fake_host import IMAGE, Host
-from tests.providers.fake_lambda import FakeLambda
-from tests.providers.fake_runpod import FakeRunPod
-from tests.providers.fake_vast import FakeVast
+from tests.support.fakes.cloud_host import IMAGE, Host
+from tests.support.fakes.lambda_cloud import FakeLambda
+from tests.support.fakes.runpod import FakeRunPod
+from tests.support.fakes.vast import FakeVast
+from tests.support.harness.command import Flash, wait_until, write_rows, write_spec
 
 MODEL = "somebody/tiny"
 FAULTS = {

@@ -10,14 +10,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from flash.core.workspace import Workspace
-from flash.providers.base import DeclinedError, Order, Wanted
-from flash.providers.self_end import take_rental
-from tests.command import wait_until
-from tests.providers.fake_host import IMAGE, Host
-from tests.providers.fake_lambda import FakeLambda
-from tests.providers.fake_runpod import FakeRunPod
-from tests.providers.fake_vast import FakeVast
+from flash.common.workspace import Workspace
+from flash.providers.base import DeclinedError, LaunchRequest, OfferQuery
+from flash.providers.self_termination import take_rental
+from tests.support.fakes.cloud_host import IMAGE, Host
+from tests.support.fakes.lambda_cloud import FakeLambda
+from tests.support.fakes.runpod import FakeRunPod
+from tests.support.fakes.vast import FakeVast
+from tests.support.harness.command import wait_until
 
 IMPATIENT = [sys.executable, "-P", "-c", "from flash.worker.__main__ import main; main(patience=0.2, grace=0.2)"]
 each_cloud = pytest.mark.parametrize("fake", [FakeRunPod, FakeVast], ids=lambda fake: fake.name)
@@ -54,7 +54,9 @@ def plane():
 def rent(cloud, provider, port=0):
     cloud.ssh_keys, provider.ssh_key = ["mine"], "mine"
     variables = {"FLASH_API_URL": f"http://127.0.0.1:{port}", "FLASH_WORKER_TOKEN": "worker-token"}
-    provider.launch(Order("ours", provider.offers(Wanted([1]))[0], 40, variables, IMAGE, ["flash-worker-start"]))
+    provider.launch(
+        LaunchRequest("ours", provider.offers(OfferQuery([1]))[0], 40, variables, IMAGE, ["flash-worker-start"])
+    )
     return cloud.named("ours")
 
 

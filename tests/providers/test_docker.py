@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
-from flash.core.settings import Settings
-from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, ProviderError, Wanted
+from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, OfferQuery, ProviderError
 from flash.providers.docker import configure
 from tests.providers.contract import Contract, Harness
-from tests.providers.docker_engine import FakeEngine
-from tests.providers.nvidia_smi import H100, uuid, write_nvidia_smi
+from tests.support.fakes.docker_engine import FakeEngine
+from tests.support.fakes.nvidia_smi import H100, uuid, write_nvidia_smi
 
 
 class DockerHarness(Harness):
@@ -48,7 +48,9 @@ def no_settings(monkeypatch):
 
 
 def offer_of(scene, gpu, count=1):
-    return next(one for one in scene.provider.offers(Wanted(COUNTS)) if (one.gpu == CPU, one.count) == (not gpu, count))
+    return next(
+        one for one in scene.provider.offers(OfferQuery(COUNTS)) if (one.gpu == CPU, one.count) == (not gpu, count)
+    )
 
 
 class TestDocker(Contract):

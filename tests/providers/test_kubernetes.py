@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
+from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
-from flash.core.settings import Settings
-from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, ProviderError, Wanted
-from flash.providers.kubernetes import configure
-from tests.command import wait_until
+from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, OfferQuery, ProviderError
+from flash.providers.kubernetes.provider import configure
 from tests.providers.cluster import JOBS, NAMESPACE, PODS, SECRETS, control_plane, documented_access
 from tests.providers.contract import Contract, Harness
-from tests.providers.kubelet import H100_LABELS, Kubelet
+from tests.support.fakes.kubelet import H100_LABELS, Kubelet
+from tests.support.harness.command import wait_until
 
 pytest.importorskip("kubernetes", reason="needs the kubernetes extra, which the CPU lock has")
 OTHERS_PODS = "/api/v1/namespaces/default/pods"
@@ -72,7 +72,7 @@ def settle(monkeypatch, **values):
 
 
 def shapes(provider):
-    return {(offer.gpu, offer.count): offer for offer in provider.offers(Wanted(COUNTS))}
+    return {(offer.gpu, offer.count): offer for offer in provider.offers(OfferQuery(COUNTS))}
 
 
 def failure(scene, order):

@@ -8,14 +8,14 @@ import sys
 import psutil
 import pytest
 
+from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
-from flash.core.settings import Settings
-from flash.providers.base import NoCapacityError, Order, Wanted
+from flash.providers.base import LaunchRequest, NoCapacityError, OfferQuery
 from flash.providers.local import configure
-from tests.command import wait_until
 from tests.providers.contract import Contract, Harness
-from tests.providers.nvidia_smi import H100, RTX, uuid, write_nvidia_smi
 from tests.providers.processes import is_alive, kill_workers, variables_of, workers_under
+from tests.support.fakes.nvidia_smi import H100, RTX, uuid, write_nvidia_smi
+from tests.support.harness.command import wait_until
 
 # As torchrun does it: a rank in a session of its own. That has a child with none of its variables.
 WORKER_WITH_RANKS = """
@@ -46,15 +46,15 @@ class LocalHarness(Harness):
         workers_under(self.folder)[name].kill()
 
     def take(self, offer):
-        while offer in self.provider().offers(Wanted(COUNTS)):
+        while offer in self.provider().offers(OfferQuery(COUNTS)):
             self._rivals += 1
             self.start(self.provider(), f"rival-{self._rivals}", offer.gpu)
 
     def start(self, provider, name, gpu, count=1):
         """Returns the cards that its worker sees."""
-        (offer,) = [offer for offer in provider.offers(Wanted([count])) if offer.gpu == gpu]
+        (offer,) = [offer for offer in provider.offers(OfferQuery([count])) if offer.gpu == gpu]
         variables = {"FLASH_API_URL": self._plane_url, "FLASH_WORKER_TOKEN": "token"}
-        provider.launch(Order(name, offer, 0, variables, self.image, self.command))
+        provider.launch(LaunchRequest(name, offer, 0, variables, self.image, self.command))
         return wait_until(lambda: self.variables(name)).get("CUDA_VISIBLE_DEVICES")
 
 
@@ -70,7 +70,7 @@ def harness(tmp_path, monkeypatch):
 
 
 def free(provider):
-    return {(offer.gpu, offer.count) for offer in provider.offers(Wanted(COUNTS)) if offer.available}
+    return {(offer.gpu, offer.count) for offer in provider.offers(OfferQuery(COUNTS)) if offer.available}
 
 
 def end_all(provider):

@@ -9,19 +9,19 @@ import uvicorn
 from sqlalchemy.orm import sessionmaker
 
 from flash import __version__
-from flash.cli.member import DismissedError, PoolMember
 from flash.core.errors import ConflictError
 from flash.core.machines import COUNTS, CPU
-from flash.providers.base import NoCapacityError, Order, Wanted
-from flash.providers.cards import Card
-from flash.providers.pool_wire import Joining
-from flash.server.pool import LOST_SECONDS, PoolProvider
-from flash.server.vault import Vault
-from tests.backends import SECRET_KEY
-from tests.command import wait_until
-from tests.plane import SPEC, World
+from flash.providers.base import LaunchRequest, NoCapacityError, OfferQuery
+from flash.providers.host.gpus import InstalledGpu
+from flash.providers.pool_protocol import JoinRequest
+from flash.server.pool.provider import LOST_SECONDS, PoolProvider
+from flash.server.storage.encryption import Vault
+from flash.worker.pool.agent import DismissedError, PoolAgent
 from tests.providers.contract import Contract, Harness, Scene
 from tests.providers.processes import kill_workers, variables_of, workers_under
+from tests.support.harness.command import wait_until
+from tests.support.harness.control_plane import SPEC, World
+from tests.support.harness.storage_backends import SECRET_KEY
 
 IDLE_WORKER = "import time; time.sleep(600)"
 TOKEN = "the-workers-own-token"
@@ -29,8 +29,10 @@ TOKEN = "the-workers-own-token"
 
 def joining(name, cards=2, **changes):
     rtx = {"name": "NVIDIA GeForce RTX 4090", "memory_gib": 23.99, "driver": "580.1"}
-    own = [Card(index=index, uuid=f"GPU-{name}-{index}", **rtx) for index in range(cards)]
-    return Joining(name=name, identity=name, version=__version__, cards=own, memory_gib=64).model_copy(update=changes)
+    own = [InstalledGpu(index=index, uuid=f"GPU-{name}-{index}", **rtx) for index in range(cards)]
+    return JoinRequest(name=name, identity=name, version=__version__, cards=own, memory_gib=64).model_copy(
+        update=changes
+    )
 
 
 class Pool(Harness):
@@ -47,7 +49,7 @@ class Pool(Harness):
 
     def join(self, name, details=None, url=None, **options):
         details = details or joining(name, **options)
-        member = PoolMember(url or self.url, "key", details, self.folder / name, self.said.append)
+        member = PoolAgent(url or self.url, "key", details, self.folder / name, self.said.append)
         member.join()
         self.members[name] = member
         return member
@@ -74,8 +76,10 @@ class Pool(Harness):
 
     def launch(self, name, host, count=1):
         provider = self.world.machines
-        (offer,) = [offer for offer in provider.offers(Wanted([count])) if offer.host == host]
-        provider.launch(Order(name, offer, 0, {"FLASH_API_URL": "http://plane", "FLASH_WORKER_TOKEN": TOKEN}, "", []))
+        (offer,) = [offer for offer in provider.offers(OfferQuery([count])) if offer.host == host]
+        provider.launch(
+            LaunchRequest(name, offer, 0, {"FLASH_API_URL": "http://plane", "FLASH_WORKER_TOKEN": TOKEN}, "", [])
+        )
 
     def run(self, name, host, count=1):
         """Returns its worker's variables."""
@@ -88,7 +92,7 @@ class Pool(Harness):
         return {machine.name: machine.state for machine in self.world.machines.machines()}
 
     def offers(self):
-        offers = self.world.machines.offers(Wanted(COUNTS))
+        offers = self.world.machines.offers(OfferQuery(COUNTS))
         return [(offer.host, offer.gpu, offer.count, offer.hourly_usd, offer.available) for offer in offers]
 
     def listing(self):

@@ -25,9 +25,9 @@ else:
     providers = [old.Machines("runpod", offer)]
     providers[0].capacity = 9
     if SCHEMA > 3:
+        from flash.server.database import open_sqlite
         from sqlalchemy.orm import sessionmaker
 
-        from flash.server.database import open_sqlite
         from flash.server.pool import PoolProvider
 
         vault = [old.Vault([old.SECRET_KEY])] if SCHEMA > 4 else []

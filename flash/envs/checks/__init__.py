@@ -3,16 +3,18 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from flash.envs.checks.report import Report
+from flash.data.location import LocatedError
+from flash.data.task import OTHER_ROWS, ROWS_AT_ONCE, Example, Task
+from flash.envs.checks.report import CheckReport
 from flash.envs.checks.reward import RewardCheck
 from flash.envs.checks.rows import RowCheck
-from flash.envs.place import PlacedError
-from flash.envs.task import OTHER_ROWS, ROWS_AT_ONCE, Example, Task
 
 
-def check_task(task: Task, examples: Iterable[Example], algorithm: str | None, every_reference: bool = False) -> Report:
+def check_task(
+    task: Task, examples: Iterable[Example], algorithm: str | None, every_reference: bool = False
+) -> CheckReport:
     """`examples` are the task's, which are never all held at once."""
-    report, examples, source = Report(), iter(examples), task.source
+    report, examples, source = CheckReport(), iter(examples), task.source
     for name in task.unread_parameters:
         report.stop(source, f"environment.params.{name} is set, but nothing reads it")
     if not task.loads_alike():
@@ -23,8 +25,8 @@ def check_task(task: Task, examples: Iterable[Example], algorithm: str | None, e
     try:
         while not rows.hopeless and (page := list(islice(examples, ROWS_AT_ONCE))):
             reward.take(rows.take(page))
-    except PlacedError as error:
-        report = Report(problems=report.problems)  # Its counts would be of a part only.
+    except LocatedError as error:
+        report = CheckReport(problems=report.problems)  # Its counts would be of a part only.
         report.stop(error.where, error.cause)
     else:
         rows.conclude(source, task.has_reward)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from flash.core.reward_parts import Parts
-from flash.envs.place import Place, first_few
+from flash.data.location import SourceLocation, first_few
 
 
 class Problem(NamedTuple):
-    where: Place
+    where: SourceLocation
     message: str
     severity: Literal["error", "warning"]
     """An error fails `flash env test`."""
@@ -24,7 +24,7 @@ class Problem(NamedTuple):
 
 
 @dataclass
-class Report:
+class CheckReport:
     rows: int = 0
     """Training rows, whether they can be used or not."""
     held_out: int = 0
@@ -49,25 +49,25 @@ class Report:
     def ok(self) -> bool:
         return all(problem.severity == "warning" for problem in self.problems)
 
-    def stop(self, where: Place, message: str) -> None:
+    def stop(self, where: SourceLocation, message: str) -> None:
         self.fail(where, message, stops_training=True)
 
-    def fail(self, where: Place, message: str, stops_training: bool = False) -> None:
+    def fail(self, where: SourceLocation, message: str, stops_training: bool = False) -> None:
         self.problems.append(Problem(where, message, "error", stops_training))
 
-    def warn(self, where: Place, message: str, counted_by_run: bool = False) -> None:
+    def warn(self, where: SourceLocation, message: str, counted_by_run: bool = False) -> None:
         self.problems.append(Problem(where, message, "warning", counted_by_run=counted_by_run))
 
 
-class Tally:
+class ProblemCounter:
     """Problems with the same cause are listed once, with their first places and their count."""
 
     def __init__(self, listed: int = 3) -> None:
         self.count, self._listed = 0, listed
-        self._first: dict[str, tuple[str, list[Place]]] = {}
+        self._first: dict[str, tuple[str, list[SourceLocation]]] = {}
         self._counts: Counter[str] = Counter()
 
-    def add(self, where: Place, message: str, cause: str | None = None) -> None:
+    def add(self, where: SourceLocation, message: str, cause: str | None = None) -> None:
         self.count += 1
         cause = cause or message
         if cause not in self._first and len(self._first) == self._listed:
@@ -77,7 +77,7 @@ class Tally:
             self._counts[cause] += 1
             places += [where] if len(places) < 5 else []
 
-    def entries(self) -> Iterator[tuple[Place, str]]:
+    def entries(self) -> Iterator[tuple[SourceLocation, str]]:
         for cause, (message, (where, *others)) in self._first.items():
             head, line_break, rest = message.partition("\n")
             more = f" (and {self._counts[cause] - 1:,} more like it: {first_few(others, where)})" if others else ""

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from flash.core.reward_parts import mean_parts
-from flash.envs.checks.report import Report, Tally
-from flash.envs.place import Place
-from flash.envs.task import Example, Score, Task, Trial
+from flash.data.location import SourceLocation
+from flash.data.task import Example, Score, Task, Trial
+from flash.envs.checks.report import CheckReport, ProblemCounter
 
 SAMPLED_ROWS = 24
 # A quick reward is tried on every reference. A slower one, which may also cost money, gets about this long.
@@ -25,15 +25,15 @@ DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}"
 
 
 class RewardCheck:
-    def __init__(self, task: Task, report: Report, algorithm: str | None, every_reference: bool) -> None:
+    def __init__(self, task: Task, report: CheckReport, algorithm: str | None, every_reference: bool) -> None:
         self._task, self._report, self._source, self._algorithm = task, report, task.source, algorithm
         self._chance, self._samples, self._seen = random.Random(0), defaultdict[str | None, list[Example]](list), 0
         self._seconds_left = math.inf if every_reference else REFERENCE_SECONDS
-        self._failures: dict[str | None, Tally] = defaultdict(Tally)
+        self._failures: dict[str | None, ProblemCounter] = defaultdict(ProblemCounter)
         self._calls: dict[str | None, int] = defaultdict(int)
         self._seconds = self._reference_total = 0.0
-        self._hung, self._bad_turns = False, Tally(1)
-        self._bad_parts = Tally(1)
+        self._hung, self._bad_turns = False, ProblemCounter(1)
+        self._bad_parts = ProblemCounter(1)
 
     def take(self, examples: list[Example]) -> None:
         examples = [example for example in examples if self._task.has_reward or example.suite]
@@ -118,7 +118,9 @@ class RewardCheck:
             self._report.wrong_reward = fmean(wrong)
             self._report.reference_parts = mean_parts(score.parts for score in references.values())
             self._report.wrong_parts = mean_parts(one.score.parts for one in trials if one.answer in _WRONG_PLACES)
-        name, where = (f"the suite `{suite}`", Place(sample[0].where.file)) if suite else ("the reward", self._source)
+        name, where = (
+            (f"the suite `{suite}`", SourceLocation(sample[0].where.file)) if suite else ("the reward", self._source)
+        )
         answered = [example for example in sample if None in by_row.get(example.number, ())]
         # A model soon learns to say something, so telling that from nothing is no signal.
         levels = [{score for at, score in scores.items() if at != _EMPTY or not answered} for scores in by_row.values()]

@@ -4,20 +4,20 @@ from array import array
 from collections import defaultdict
 
 from flash.core.messages import images_of
-from flash.envs.checks.report import Report, Tally
-from flash.envs.place import Place
-from flash.envs.task import Example
+from flash.data.location import SourceLocation
+from flash.data.task import Example
+from flash.envs.checks.report import CheckReport, ProblemCounter
 
 LISTED_FAULTS = 20
 MOST_FAULTS = 1000
 
 
 class RowCheck:
-    def __init__(self, report: Report, algorithm: str | None) -> None:
+    def __init__(self, report: CheckReport, algorithm: str | None) -> None:
         self._report, self._needs_answer = report, algorithm == "sft"
-        self._faults, self._usable = Tally(LISTED_FAULTS), 0
+        self._faults, self._usable = ProblemCounter(LISTED_FAULTS), 0
         self._answered = False
-        self._warnings: dict[str, Tally] = defaultdict(lambda: Tally(1))
+        self._warnings: dict[str, ProblemCounter] = defaultdict(lambda: ProblemCounter(1))
         self._trained, self._held_out = _Seen(), _Seen()
 
     @property
@@ -47,7 +47,7 @@ class RowCheck:
                 self._usable += not example.held_out
         return usable
 
-    def conclude(self, source: Place, has_reward: bool) -> None:
+    def conclude(self, source: SourceLocation, has_reward: bool) -> None:
         for where, message in self._faults.entries():
             self._report.stop(where, message)
         if self.hopeless:
@@ -92,15 +92,15 @@ class _Seen:
         self._sources: dict[tuple[str, str], int] = {}
         self._packed = array("q")
 
-    def add(self, key: int, where: Place, answer: int) -> None:
+    def add(self, key: int, where: SourceLocation, answer: int) -> None:
         self._slots[key] = len(self._packed)
         self._packed.extend(
             (self._sources.setdefault((where.file, where.unit), len(self._sources)), where.line or 0, answer)
         )
 
-    def find(self, key: int) -> tuple[Place, int] | None:
+    def find(self, key: int) -> tuple[SourceLocation, int] | None:
         if (slot := self._slots.get(key)) is None:
             return None
         source, line, answer = self._packed[slot : slot + 3]
         file, unit = list(self._sources)[source]
-        return Place(file, line, unit), answer
+        return SourceLocation(file, line, unit), answer

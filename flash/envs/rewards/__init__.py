@@ -6,7 +6,7 @@ Each gives 1.0 for a right answer and 0.0 for a wrong one. A reference is text, 
 from collections.abc import Callable
 from typing import Any
 
-from flash.envs.api import as_text
+from flash.data.formats.messages import as_text
 from flash.envs.rewards.final_number import final_number
 from flash.envs.rewards.formulas import final_formula, same_formula
 from flash.envs.rewards.json_values import NOT_JSON, final_json, holds_json, parse_json

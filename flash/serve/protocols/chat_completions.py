@@ -6,16 +6,16 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from flash.core.errors import InputError
 from flash.serve.chat import Answer, Call, Chat, Delta
-from flash.serve.conversation import Conversation, Piece, named
+from flash.serve.conversation import MessageBuilder, Piece, named
 from flash.serve.protocols import common
-from flash.serve.protocols.common import Body, Exchange, Json, MaxTokens, Part, arguments_text, form_of
+from flash.serve.protocols.common import Body, Exchange, Json, MaxTokens, RequestModel, arguments_text, form_of
 
 
-class _Url(Part):
+class _Url(RequestModel):
     url: str
 
 
-class _Content(Part):
+class _Content(RequestModel):
     type: Literal["text", "input_text", "output_text", "refusal", "image_url"]
     text: str = ""
     refusal: str = ""
@@ -33,7 +33,7 @@ _Parts = Annotated[
 ]
 
 
-class _Function(Part):
+class _Function(RequestModel):
     name: common.ToolName
     description: str | None = None
     parameters: Json | None = None
@@ -49,7 +49,7 @@ class _Function(Part):
         return given | {"written": {key: value for key, value in given.items() if value is not None}}
 
 
-class _Tool(Part):
+class _Tool(RequestModel):
     """Also a call to one, and the choice of one."""
 
     type: Literal["function"] = "function"
@@ -57,17 +57,17 @@ class _Tool(Part):
     id: str | None = None
 
 
-class _Allowed(Part):
+class _Allowed(RequestModel):
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[_Tool], common.ONLY_FUNCTIONS]
 
 
-class _AllowedChoice(Part):
+class _AllowedChoice(RequestModel):
     type: Literal["allowed_tools"]
     allowed_tools: _Allowed
 
 
-class _Message(Part):
+class _Message(RequestModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | _Parts = ""
     name: str | None = None
@@ -77,11 +77,11 @@ class _Message(Part):
     tool_call_id: str | None = None
 
 
-class _Schema(Part):
+class _Schema(RequestModel):
     value: Json | None = Field(default=None, alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema = _Schema()
 
@@ -179,7 +179,7 @@ class ChatCompletion(Exchange):
 
 
 def _messages(given: list[_Message]) -> list[Json]:
-    conversation = Conversation()
+    conversation = MessageBuilder()
 
     def piece(part: _Content) -> Piece:
         if part.type != "image_url":

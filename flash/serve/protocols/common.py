@@ -10,11 +10,11 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 from pydantic_core import to_json
 
 from flash.core.errors import InputError
-from flash.core.structured import StructuredOutputs
-from flash.serve.backend import MOST_TOP_LOGPROBS, Sampling, Token
+from flash.core.structured_outputs import StructuredOutputs
 from flash.serve.chat import Answer, Chat, Delta
 from flash.serve.conversation import named
-from flash.serve.voice import Voice
+from flash.serve.engines.base import MOST_TOP_LOGPROBS, SamplingParams, Token
+from flash.serve.prompt_builder import PromptBuilder
 
 MOST_MESSAGES, MOST_TOOLS, MOST_STOPS = 10_000, 512, 32
 MOST_CHOICES = 64
@@ -40,7 +40,7 @@ Stops = Annotated[
 ToolName = Annotated[str, Field(min_length=1, max_length=200)]
 
 
-class Part(BaseModel):
+class RequestModel(BaseModel):
     """Clients send null for what they leave out, and many fields that do not bear on the answer."""
 
     @model_validator(mode="before")
@@ -62,15 +62,15 @@ def passing_over(is_foreign: Callable[[str], bool]) -> BeforeValidator:
 ONLY_FUNCTIONS = passing_over(lambda kind: kind != "function")
 
 
-class StreamOptions(Part):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class TemplateOptions(Part):
+class TemplateOptions(RequestModel):
     enable_thinking: bool | None = None
 
 
-class Body(Part, Sampling):
+class Body(RequestModel, SamplingParams):
     stream: bool = False
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     structured_outputs: StructuredOutputs | None = None
@@ -95,7 +95,7 @@ class Body(Part, Sampling):
 class Exchange(ABC):
     """One request. The methods that return bytes make its server-sent events, in the order in which they stand here."""
 
-    def __init__(self, model: str, voice: Voice) -> None:
+    def __init__(self, model: str, voice: PromptBuilder) -> None:
         self.model, self._voice = model, voice
         self.id, self.created = secrets.token_hex(12), int(time.time())
 

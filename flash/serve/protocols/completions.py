@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, StrictInt
 
 from flash.core.errors import InputError
-from flash.serve.backend import Token
 from flash.serve.chat import Answer, Chat, Delta
+from flash.serve.engines.base import Token
 from flash.serve.protocols import common
 from flash.serve.protocols.chat_completions import ResponseFormat
 from flash.serve.protocols.common import LEAST_LOGPROB, Body, Exchange, Json, form_of
@@ -49,7 +49,7 @@ class _Request(Body):
     use_beam_search: Any = None
 
 
-class Completion(Exchange):
+class TextCompletion(Exchange):
     """The choices of the first prompt come first."""
 
     def read(self, body: bytes) -> Chat:

@@ -5,15 +5,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from flash.core.errors import InputError
-from flash.serve.chat import Answer, Call, Chat, Choice, Delta
-from flash.serve.conversation import Conversation, Piece, named, tool
+from flash.serve.chat import Answer, AnswerChoice, Call, Chat, Delta
+from flash.serve.conversation import MessageBuilder, Piece, named, tool
 from flash.serve.protocols import common
-from flash.serve.protocols.common import Body, Exchange, Json, Part, arguments_text, form_of, typed_event
+from flash.serve.protocols.common import Body, Exchange, Json, RequestModel, arguments_text, form_of, typed_event
 
 _REASONS = {"end": "end_turn", "stop": "stop_sequence", "length": "max_tokens", "calls": "tool_use", None: None}
 
 
-class _Source(Part):
+class _Source(RequestModel):
     type: str
     data: str = ""
 
@@ -23,7 +23,7 @@ def _is_built_in(kind: str) -> bool:
     return kind.endswith(("_tool_use", "_tool_result"))
 
 
-class _Block(Part):
+class _Block(RequestModel):
     type: Literal[
         "text", "image", "document", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference"
     ]
@@ -38,12 +38,12 @@ class _Block(Part):
     content: "str | list[_Block]" = ""
 
 
-class _Message(Part):
+class _Message(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[_Block], common.passing_over(_is_built_in)]
 
 
-class _Tool(Part):
+class _Tool(RequestModel):
     type: Literal["custom"] = "custom"
     name: common.ToolName
     description: str | None = None
@@ -53,22 +53,22 @@ class _Tool(Part):
 _Tools = Annotated[list[_Tool], common.passing_over(lambda kind: kind != "custom")]
 
 
-class _ToolChoice(Part):
+class _ToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Part):
+class _Thinking(RequestModel):
     type: str = "adaptive"
 
 
-class _Format(Part):
+class _Format(RequestModel):
     type: Literal["json_schema"]
     value: Json = Field(alias="schema")
 
 
-class _Output(Part):
+class _Output(RequestModel):
     format: _Format | None = None
 
 
@@ -109,7 +109,7 @@ class Message(Exchange):
         return self._envelope(answer, choice) | {"content": [*content, *map(_call, choice.calls)]}
 
     def begin(self, answer: Answer) -> bytes:
-        return typed_event("message_start", message=self._envelope(answer, Choice()) | {"content": []})
+        return typed_event("message_start", message=self._envelope(answer, AnswerChoice()) | {"content": []})
 
     def tell(self, answer: Answer, index: int, delta: Delta) -> bytes:
         events = b""
@@ -143,7 +143,7 @@ class Message(Exchange):
         self._open, self._blocks = None, self._blocks + 1
         return typed_event("content_block_stop", index=self._blocks - 1)
 
-    def _envelope(self, answer: Answer, choice: Choice) -> Json:
+    def _envelope(self, answer: Answer, choice: AnswerChoice) -> Json:
         own = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
         usage = {"input_tokens": answer.prompt_tokens, "output_tokens": len(choice.tokens)}
         stop = choice.stop if choice.finish == "stop" else None
@@ -151,7 +151,7 @@ class Message(Exchange):
 
 
 def _messages(asked: _Request) -> list[Json]:
-    conversation = Conversation()
+    conversation = MessageBuilder()
 
     def blocks(content: str | list[_Block]) -> list[_Block]:
         return [_Block(type="text", text=content)] if isinstance(content, str) else content

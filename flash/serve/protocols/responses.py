@@ -6,23 +6,23 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from flash.core.errors import InputError
-from flash.serve.backend import Token
-from flash.serve.chat import Answer, Call, Chat, Choice, Delta
-from flash.serve.conversation import Conversation, Piece, named, tool
+from flash.serve.chat import Answer, AnswerChoice, Call, Chat, Delta
+from flash.serve.conversation import MessageBuilder, Piece, named, tool
+from flash.serve.engines.base import Token
 from flash.serve.protocols import common
-from flash.serve.protocols.common import Body, Exchange, Json, Part, arguments_text, form_of, typed_event
+from flash.serve.protocols.common import Body, Exchange, Json, RequestModel, arguments_text, form_of, typed_event
 
 _STATELESS = "nothing is stored, so send the whole conversation as `input`"
 
 
-class _Content(Part):
+class _Content(RequestModel):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image"]
     text: str = ""
     refusal: str = ""
     image_url: str = ""
 
 
-class _Tool(Part):
+class _Tool(RequestModel):
     type: Literal["function"]
     name: common.ToolName
     description: str | None = None
@@ -33,13 +33,13 @@ class _Tool(Part):
 _Tools = Annotated[list[_Tool], Field(max_length=common.MOST_TOOLS), common.ONLY_FUNCTIONS]
 
 
-class _AllowedChoice(Part):
+class _AllowedChoice(RequestModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: _Tools
 
 
-class _Item(Part):
+class _Item(RequestModel):
     type: Literal[
         "message",
         "reasoning",
@@ -66,17 +66,17 @@ def _is_built_in(kind: str) -> bool:
     return is_of_a_tool and not kind.startswith(("function_", "custom_"))
 
 
-class _Format(Part):
+class _Format(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "answer"
     value: Json | None = Field(default=None, alias="schema")
 
 
-class _Text(Part):
+class _Text(RequestModel):
     format: _Format | None = None
 
 
-class _Reasoning(Part):
+class _Reasoning(RequestModel):
     effort: str | None = None
 
 
@@ -172,7 +172,7 @@ class Response(Exchange):
             events += self._event("output_item.done", output_index=index, item=item)
         return events + self._event(_status(choice), response=self.whole(answer))
 
-    def _turn_to(self, kind: str | None, choice: Choice) -> bytes:
+    def _turn_to(self, kind: str | None, choice: AnswerChoice) -> bytes:
         """Closes the open item and opens one of this kind, unless that is the one."""
         events = b""
         if self._open and self._open != kind:
@@ -184,13 +184,13 @@ class Response(Exchange):
             events += self._event("output_item.done", output_index=self._done, item=item)
             self._open, self._done = None, self._done + 1
         if kind and not self._open:
-            self._open, item = kind, self._item(kind, Choice())
+            self._open, item = kind, self._item(kind, AnswerChoice())
             opening = item | {"content": [], "status": "in_progress"}
             events += self._event("output_item.added", output_index=self._done, item=opening)
             events += self._event("content_part.added", **self._place(), part=item["content"][0])
         return events
 
-    def _item(self, kind: str, choice: Choice) -> Json:
+    def _item(self, kind: str, choice: AnswerChoice) -> Json:
         head = {"type": kind, "id": self._id_of(kind)}
         if kind == "reasoning":
             return head | {"summary": [], "content": [{"type": "reasoning_text", "text": choice.reasoning}]}
@@ -219,7 +219,7 @@ class Response(Exchange):
 
 
 def _messages(asked: _Request) -> list[Json]:
-    conversation = Conversation()
+    conversation = MessageBuilder()
 
     def pieces(content: str | list[_Content]) -> list[Piece]:
         parts = [_Content(type="text", text=content)] if isinstance(content, str) else content
@@ -255,7 +255,7 @@ def _messages(asked: _Request) -> list[Json]:
     return conversation.messages
 
 
-def _status(choice: Choice) -> str:
+def _status(choice: AnswerChoice) -> str:
     return "incomplete" if choice.finish == "length" else "completed"
 
 

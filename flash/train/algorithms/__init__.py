@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from flash.core.events import Metrics
 from flash.core.sample import Sample
-from flash.train.episode import Episode
-from flash.train.rows import Row
+from flash.data.tokenizing import Row
+from flash.train.rollouts.episode import Episode
 
 
 class Batch(NamedTuple):

@@ -7,15 +7,21 @@ from statistics import fmean
 from typing import NamedTuple
 
 from flash.core.sample import Sample
-from flash.core.spec import TrainSpec
-from flash.engine.crew import ALONE, Crew
-from flash.engine.forward import Forward
+from flash.data.tokenizing import Row
+from flash.engine.backend import ALONE, Crew
+from flash.engine.forward.base import Forward
+from flash.spec.schema import TrainSpec
 from flash.train.algorithms import Batch, Early
-from flash.train.algorithms.shaping import charged, least_sure_only, pulled_back, reasoning_tokens, unforced
+from flash.train.algorithms.shaping import (
+    reasoning_tokens,
+    unforced,
+    with_entropy_mask,
+    with_kl_penalty,
+    with_length_penalty,
+)
 from flash.train.algorithms.weighing import play_and_weigh
-from flash.train.episode import Episode, rollout_metrics
-from flash.train.rollouts import Rollouts, Rules
-from flash.train.rows import Row
+from flash.train.rollouts.episode import Episode, rollout_metrics
+from flash.train.rollouts.generator import RolloutConfig, RolloutGenerator
 
 
 class _Weighed(NamedTuple):
@@ -29,7 +35,7 @@ class _Weighed(NamedTuple):
 @dataclass
 class Grpo:
     train: TrainSpec
-    rollouts: Rollouts
+    rollouts: RolloutGenerator
     forward: Forward | None = None
     """Needed for `entropy_quantile`."""
     start: Forward | None = None
@@ -37,7 +43,7 @@ class Grpo:
     crew: Crew = ALONE
 
     def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
-        rules = Rules(self.train.max_completion_tokens, self.train.temperature, self.train.group_size)
+        rules = RolloutConfig(self.train.max_completion_tokens, self.train.temperature, self.train.group_size)
         early = None if self.train.entropy_quantile else early  # The quantile is that of the whole step.
         episodes, groups = play_and_weigh(self.rollouts, rows, rules, seed, self._weigh, early)
         samples = [sample for group in groups for sample in group.samples]
@@ -66,7 +72,9 @@ class Grpo:
     def _credit(self, group: list[Episode]) -> _Weighed:
         scored = played = [episode for episode in group if episode.score.value is not None]
         if price := (self.train.thinking_length_penalty_coef or 0) / self.train.max_completion_tokens:
-            scored = [charged(e, [price * x for x in reasoning_tokens(e, self.rollouts.renderer)]) for e in scored]
+            scored = [
+                with_length_penalty(e, [price * x for x in reasoning_tokens(e, self.rollouts.renderer)]) for e in scored
+            ]
         # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
         turnwise = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in scored)
         credits = (per_turn if turnwise else per_episode)(scored)
@@ -80,7 +88,7 @@ class Grpo:
         if not (samples := [sample for group in groups if group.has_signal for sample in group.samples]):
             return groups
         entropies = self.crew.token_entropies(self.forward, samples, self.train.temperature)
-        chosen = iter(least_sure_only(samples, entropies, share))
+        chosen = iter(with_entropy_mask(samples, entropies, share))
         return [g._replace(samples=list(islice(chosen, len(g.samples)))) if g.has_signal else g for g in groups]
 
     def _pull_back(self, groups: list[_Weighed]) -> list[_Weighed]:
@@ -88,7 +96,7 @@ class Grpo:
         samples, pulled = [sample for group in groups for sample in group.samples], []
         at_start = iter(self.crew.token_logprobs(self.start, samples, self.train.temperature) if samples else ())
         for group in groups:
-            pairs = [pulled_back(sample, next(at_start), self.train.kl_penalty_coef) for sample in group.samples]
+            pairs = [with_kl_penalty(sample, next(at_start), self.train.kl_penalty_coef) for sample in group.samples]
             pulled.append(group._replace(samples=[one for one, _ in pairs], drift=sum(drift for _, drift in pairs)))
         return pulled
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from flash.chat.vocabulary import Translator
 from flash.core.sample import Sample, joined
-from flash.core.spec import TrainSpec
-from flash.engine.crew import ALONE, Crew
-from flash.engine.forward import Forward
+from flash.data.tokenizing import Row
+from flash.engine.backend import ALONE, Crew
+from flash.engine.forward.base import Forward
+from flash.spec.schema import TrainSpec
 from flash.train.algorithms import Batch, Early
 from flash.train.algorithms.weighing import play_and_weigh
-from flash.train.episode import Episode, rollout_metrics
-from flash.train.rollouts import Rollouts, Rules
-from flash.train.rows import Row
-from flash.train.teacher_api.teacher import ApiTeacher
-from flash.train.teaching import Marks, Teacher, Teaching, mean_kl
+from flash.train.rollouts.episode import Episode, rollout_metrics
+from flash.train.rollouts.generator import RolloutConfig, RolloutGenerator
+from flash.train.teachers.api.teacher import ApiTeacher
+from flash.train.teachers.scoring import Marks, Teacher, Teaching, mean_kl
 
 
 class _Weighed(NamedTuple):
@@ -31,7 +31,7 @@ class Opd:
     """A reward plays no part in the update; it is scored to be watched."""
 
     train: TrainSpec
-    rollouts: Rollouts
+    rollouts: RolloutGenerator
     teacher: Teacher
     crew: Crew = ALONE
     translator: Translator | None = None
@@ -39,7 +39,7 @@ class Opd:
     student: Forward | None = None
 
     def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
-        rules = Rules(self.train.max_completion_tokens, self.train.temperature, self.train.group_size, True)
+        rules = RolloutConfig(self.train.max_completion_tokens, self.train.temperature, self.train.group_size, True)
         meter = self.teacher.meter if isinstance(self.teacher, ApiTeacher) else None
         spent = meter.spent if meter else 0
         episodes, groups = play_and_weigh(self.rollouts, rows, rules, seed, self._weigh, early)

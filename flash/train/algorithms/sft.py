@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from flash.data.tokenizing import Row
 from flash.train.algorithms import Batch, Early
-from flash.train.rows import Row
 
 
 class Sft:

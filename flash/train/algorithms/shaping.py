@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from flash.chat.renderer import Renderer
 from flash.core.sample import Sample, is_forced
-from flash.train.episode import Episode
+from flash.train.rollouts.episode import Episode
 
 
 def reasoning_tokens(episode: Episode, renderer: Renderer) -> list[int]:
@@ -14,7 +14,7 @@ def reasoning_tokens(episode: Episode, renderer: Renderer) -> list[int]:
     return [len(renderer.tokenizer.encode(text, add_special_tokens=False)) if text else 0 for text in texts]
 
 
-def charged(episode: Episode, costs: list[float]) -> Episode:
+def with_length_penalty(episode: Episode, costs: list[float]) -> Episode:
     """A copy with each turn's cost taken off its rewards. What is reported stays the environment's own score."""
     score = episode.score
     assert score.value is not None
@@ -31,7 +31,7 @@ def unforced(sample: Sample) -> Sample:
     )
 
 
-def least_sure_only(samples: list[Sample], entropies: list[list[float]], share: float) -> list[Sample]:
+def with_entropy_mask(samples: list[Sample], entropies: list[list[float]], share: float) -> list[Sample]:
     """Of the tokens with credit, that `share` keeps it which has the highest entropy. Ties keep it too."""
     tokens = [list(zip(one.weights, row, strict=True)) for one, row in zip(samples, entropies, strict=True)]
     credited = sorted(entropy for row in tokens for weight, entropy in row if weight)
@@ -43,7 +43,7 @@ def least_sure_only(samples: list[Sample], entropies: list[list[float]], share: 
     return [replace(one, weights=weights) for one, weights in zip(samples, kept, strict=True)]
 
 
-def pulled_back(sample: Sample, at_start: list[float], strength: float) -> tuple[Sample, float]:
+def with_kl_penalty(sample: Sample, at_start: list[float], strength: float) -> tuple[Sample, float]:
     """With the gradient of `strength` times KL(policy || start) added, and the sum of its tokens' estimates of it."""
     drifts = [ours - theirs for ours, theirs in zip(sample.sampler_logprobs or (), at_start, strict=True)]
     weights = [weight - strength * drift for weight, drift in zip(sample.weights, drifts, strict=True)]

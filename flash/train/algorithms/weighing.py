@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from flash.core.sample import Sample
+from flash.data.tokenizing import Row
 from flash.train.algorithms import Early
-from flash.train.episode import Episode
-from flash.train.rollouts import Rollouts, Rules
-from flash.train.rows import Row
+from flash.train.rollouts.episode import Episode
+from flash.train.rollouts.generator import RolloutConfig, RolloutGenerator
 
 
 class _HasSamples(Protocol):
@@ -19,9 +19,9 @@ T = TypeVar("T", bound=_HasSamples)
 
 
 def play_and_weigh(
-    rollouts: Rollouts,
+    rollouts: RolloutGenerator,
     rows: Sequence[Row],
-    rules: Rules,
+    rules: RolloutConfig,
     seed: int,
     weigh: Callable[[list[list[Episode]]], list[T]],
     early: Early | None,

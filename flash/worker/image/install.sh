@@ -23,7 +23,7 @@ pip_install --requirement "$pins"
 [ -n "$flash" ] || exit 0
 pip_install --no-deps --ignore-installed "$flash"
 
-modules="flash.worker.attempt, flash.train.run"
+modules="flash.worker.attempt, flash.train.loop"
 [ "${FLASH_DEVICE:-cuda}" = cpu ] || modules="$modules, vllm, wandb"
 "$python" -P -c "import $modules"
 

@@ -1,0 +1,88 @@
+"""What the record says of a run's steps: each update reached the sampler, and something was learnt."""
+
+import gzip
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+
+from flash.audit.bundle import AuditBundle, BundlePart
+from flash.audit.findings import AuditCheck, failed, passed_unless, some_of, unchecked
+from flash.audit.inputs import NO_RECORD
+from flash.core.audit_record import LONGEST_ENTRY, SamplingRound, Update
+from flash.core.wire import EPISODES_FILE
+from flash.core.wording import counted
+
+_NO_SIGNAL = {
+    "sft": "no row had a token to train on",
+    "grpo": "the rewards within every group were constant",
+    "opd": "the teacher never differed from the student, or no answer could be distilled",
+}
+
+
+def check_course(bundle: AuditBundle) -> Iterator[AuditCheck]:
+    if not bundle.records:
+        yield from (unchecked(name, NO_RECORD) for name in ("hand-overs", "episodes") if bundle.spec.has_rollouts)
+    elif rounds := list(bundle.entries(SamplingRound)):
+        versions = counted(len({one.version for one in rounds}), "version")
+        yield from passed_unless(_hand_overs(rounds), "hand-overs", f"{versions} read back, and none left stale")
+    if bundle.records and bundle.spec.has_rollouts:
+        yield from _episodes(bundle)
+    yield from _learning(bundle)
+
+
+def _hand_overs(rounds: list[SamplingRound]) -> Iterator[AuditCheck]:
+    for one in rounds:
+        if one.is_stale:
+            holder = "a card's sampler" if len(one.digests) > 1 else "the sampler"
+            yield failed(
+                "hand-overs", f"the hand-over after step {one.version} was skipped: {holder} kept its earlier weights"
+            )
+        elif len(one.digests) > 1 and not one.split:
+            yield failed("hand-overs", f"after step {one.version}, the cards' samplers held different weights")
+
+
+def _episodes(bundle: AuditBundle) -> list[AuditCheck]:
+    found, total = [], 0
+    for part in (part for part in bundle.checkpoints if part.name in bundle.records):
+        entries = bundle.records[part.name]
+        read = {(one.version, one.weights) for one in entries if isinstance(one, SamplingRound)}
+        try:
+            named = _versions(part)
+        except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
+            found.append(failed("episodes", f"{part.name}/{EPISODES_FILE} cannot be read"))
+            continue
+        total += named.total()
+        for step, version, weights in named:
+            if version != step - 1 or (version, weights) not in read:
+                detail = f"episodes of step {step} name version {version} ({weights}), which was not the sampler's then"
+                found.append(failed("episodes", detail))
+        if lacking := sorted({one.step for one in entries if isinstance(one, Update)} - {one[0] for one in named}):
+            found.append(failed("episodes", f"{part.name} has no episodes of step {some_of(lacking)}"))
+    return passed_unless(found, "episodes", f"{counted(total, 'episode')}, each from the weights of the step before")
+
+
+def _versions(part: BundlePart) -> Counter[tuple[int, int | None, str | None]]:
+    with gzip.open(part.folder / EPISODES_FILE) as lines:
+        episodes = map(json.loads, iter(lambda: lines.readline(LONGEST_ENTRY), b""))
+        return Counter((int(one["step"]), one.get("version"), one.get("weights")) for one in episodes)
+
+
+def _learning(bundle: AuditBundle) -> list[AuditCheck]:
+    updates, steps = list(bundle.entries(Update)), bundle.checkpoints[-1].step if bundle.checkpoints else 0
+    if real := sum(one.signal and one.moved for one in updates):
+        detail = f"{real:,} of {counted(len(updates), 'step')} had a learning signal and an update from it"
+        return passed_unless([], "learning", detail)
+    if len(updates) != steps:
+        norms = [step.get("grad_norm") for step in bundle.index.metrics]
+        if norms and not any(norms):
+            return [failed("learning", "no step had a gradient")]
+        return [unchecked("learning", f"whether a step had both a signal and an update: {NO_RECORD}")]
+    if not any(one.signal for one in updates):
+        return [failed("learning", f"no step had a learning signal: {_NO_SIGNAL[bundle.spec.algorithm]}")]
+    if not any(one.signal and one.applied for one in updates):
+        return [failed("learning", "no step with a signal was applied: each gradient was zero or not finite")]
+    cause = "weight decay was the only update" if bundle.spec.train.weight_decay else "the weights never moved"
+    return [
+        failed("learning", f"{cause}, although there was a signal; see train.max_grad_norm and train.learning_rate")
+    ]

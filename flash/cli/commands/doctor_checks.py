@@ -1,0 +1,146 @@
+"""Gathers the lines of `flash doctor`. A part that fails is a line like any other, and the rest goes on."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import get_token
+from pydantic import ValidationError
+
+from flash import __version__
+from flash.chat.model_source import ModelSource
+from flash.cli.commands.login import key_source
+from flash.cli.connection import choose_device
+from flash.cli.preflight.machine import check_data_folder, check_extra, check_python, check_training
+from flash.client.connection import Connection
+from flash.client.embedded_server import EmbeddedPlane
+from flash.client.login import require_key, shared_url
+from flash.client.responses import UnreachableError
+from flash.common.settings import load_settings
+from flash.core.accounts import Identity, Scope
+from flash.core.checkup import Check, Checkup, Examination
+from flash.core.errors import FlashError, NotFoundError, RefusedError, UnavailableError
+from flash.core.ids import is_checkpoint_ref
+from flash.spec.loading import load_spec
+from flash.spec.schema import RunSpec
+
+PATIENCE_SECONDS = 2
+
+
+def check_up(spec_file: Path | None) -> Checkup:
+    try:
+        settings, url = load_settings(), shared_url()
+    except (FlashError, OSError) as error:
+        return Checkup.of([check_python(), _failed("settings", error, "correct or unset it")], [])
+    spec, of_spec = _check_spec(spec_file) if spec_file else (None, [])
+    folder = check_data_folder(settings.data_dir)
+    server = check_extra("server", "server", ["fastapi", "uvicorn", "sqlalchemy", "alembic", "cryptography"])
+    if url or "failed" not in (server.status, folder.status):
+        of_plane = _check_plane(url, spec)
+    else:
+        advice = "mend the lines above, or use a shared one with `flash login`"
+        absent = _failed("plane", "none can start on this machine", advice)
+        of_plane = Checkup.of([absent if spec else absent.softened()], [])
+
+    # A bare install is enough to check, push and quote, so a missing extra fails only the spec that needs it.
+    providers = of_plane.providers or (spec and spec.gpu.named_providers) or ["local"]
+    trains_here = not url and "local" in providers
+    *cards, trainer = check_training(settings.device)[1]
+    here = [
+        check_python(),
+        _weighed(server, used=not url, needed=bool(spec)),
+        _weighed(trainer, used=trains_here, needed=bool(spec)),
+        *(check if trains_here else check.softened() for check in cards),
+        folder,
+    ]
+    return Checkup.of([*here, *of_spec, *of_plane.checks], of_plane.providers)
+
+
+def _weighed(extra: Check, used: bool, needed: bool) -> Check:
+    if extra.status == "failed" and not used:
+        return extra.model_copy(update={"status": "off", "advice": ""})
+    return extra if needed else extra.softened()
+
+
+def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
+    try:
+        spec = load_spec(file)
+    except FlashError as error:
+        return None, [_failed("spec", error, "correct that, and check again")]
+    checks = [Check(subject="spec", status="ok", detail=f"{spec.algorithm} on {spec.model}")]
+    sources = {"model": ModelSource.of(spec)}
+    if (teacher := ModelSource.of_teacher(spec, None)) and not is_checkpoint_ref(teacher.name):
+        sources["teacher"] = teacher
+    logging.disable(logging.WARNING)  # The hub's client reports each of its tries.
+    for subject, source in sources.items():
+        try:
+            source.pinned()
+            checks.append(Check(subject=subject, status="ok", detail=f"{source.name} can be read from here"))
+        except FlashError as error:
+            checks.append(_failed(subject, error, "check its path" if Path(source.name).is_absolute() else ""))
+    return spec, checks
+
+
+def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
+    checks: list[Check] = []
+    try:
+        url, key = _find_plane(shared)
+        plane = Connection(url, key, PATIENCE_SECONDS)
+        checks.append(_check_version(plane, url))
+        checks += [_check_key(plane, to_train=spec is not None)] if shared else []
+        checkup = Checkup(**plane.call("POST", "/doctor", json=_examination(spec).model_dump()))
+    except RefusedError:
+        checks.append(_failed("key", f"the plane does not accept the key from {key_source()}", "ask an admin for one"))
+    except NotFoundError:
+        checks.append(_failed("providers", "the plane is too old to check them", "upgrade it").softened())
+    except UnavailableError as error:
+        checks.append(_failed("plane", error, "check its URL, and that the plane is running"))
+    except (FlashError, OSError) as error:
+        checks.append(_failed("plane", error))
+    else:
+        return Checkup.of([*checks, *checkup.checks], checkup.providers)
+    return Checkup.of(checks, [])
+
+
+def _find_plane(shared: str | None) -> tuple[str, str]:
+    if shared:
+        return shared, require_key(shared)
+    address = EmbeddedPlane().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
+    return address.url, address.api_key
+
+
+def _check_key(plane: Connection, to_train: bool) -> Check:
+    try:
+        me = Identity(**plane.call("GET", "/me"))
+    except NotFoundError:  # A plane from before there were organisations has one key, for everything.
+        plane.call("GET", "/models")
+        return Check(subject="key", status="ok", detail="accepted")
+    detail = f"accepted: the {me.scope} key `{me.key_name}` of {me.org.name}, from {key_source()}"
+    if to_train and not me.scope.allows(Scope.WRITE):
+        return Check(subject="key", status="warning", detail=detail, advice="to train, use one with the scope `write`")
+    return Check(subject="key", status="ok", detail=detail)
+
+
+def _check_version(plane: Connection, url: str) -> Check:
+    try:
+        version = plane.call("GET", "/health", timeout=15)["version"]
+    except UnreachableError:
+        raise
+    except (FlashError, ValueError, LookupError, TypeError):
+        raise FlashError(f"what answers at {url} is not a Flash plane; set FLASH_API_URL to its address") from None
+    if version == __version__:
+        return Check(subject="plane", status="ok", detail=f"Flash {version} at {url}")
+    detail = f"Flash {version} at {url}, and {__version__} here"
+    return Check(subject="plane", status="warning", detail=detail, advice="install the same version on both")
+
+
+def _examination(spec: RunSpec | None) -> Examination:
+    if spec is None:
+        return Examination()
+    try:
+        return Examination(spec=spec.to_tables(), device=choose_device(), hf_token=get_token())
+    except ValidationError:
+        raise FlashError("HF_TOKEN holds a character that no token has; set it again") from None
+
+
+def _failed(subject: str, cause: object, advice: str = "") -> Check:
+    return Check(subject=subject, status="failed", detail=str(cause), advice=advice)

@@ -1,0 +1,220 @@
+"""Plays a run's held-out cases between its environment, on this machine, and a deployed model."""
+
+import json
+import random
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from flash.cli.output import console
+from flash.client import Client
+from flash.common.secrets import find_secrets
+from flash.common.workspace import Workspace
+from flash.core.deployments import Deployment
+from flash.core.errors import InputError, did_you_mean
+from flash.core.messages import Message, Reply, Tool, answer_of, tool_call, with_parts
+from flash.core.reward_parts import mean_parts
+from flash.core.verdict import Case, Verdict
+from flash.core.wire import CASES_FILE
+from flash.core.wording import counted
+from flash.data.task import Example, LostError, Score
+from flash.data.tokenizing import Row
+from flash.engine.sampling.base import Completion
+from flash.envs.loading import open_task
+from flash.results.run_verdicts import verdict_on
+from flash.spec.loading import load_environment_spec
+from flash.spec.validation import stored_spec
+from flash.train.reporter import Reporter
+from flash.train.rollouts.episode import Episode, Turn
+from flash.train.rollouts.scorer_failures import FailureAttribution
+
+HELD_OUT = "held-out"
+Result = dict[str, Any]
+
+
+class _UnansweredError(InputError):
+    """The endpoint refused a request, which is no fault of the environment or of an earlier answer."""
+
+
+class Evaluation:
+    def __init__(self, client: Client, deployment: Deployment, settings: dict[str, Any], concurrency: int) -> None:
+        self._client, self._deployment, self._settings, self._concurrency = client, deployment, settings, concurrency
+        self._run = client.run(deployment.checkpoint.partition("/")[0])
+
+    def run(self, params: list[str], split: str | None, suite: str | None, most: int | None) -> Result:
+        spec, deployment = stored_spec(self._run.spec), self._deployment
+        if overrides := [f"environment.params.{text}" for text in [*params, *([f"split={split}"] if split else [])]]:
+            if not spec.environment.id:
+                raise InputError(f"--param and --split are for an environment.py, and {self._run.id} has only data")
+            given = {"id": "any", "params": spec.environment.params}
+            changed = {"params": load_environment_spec(Path("TARGET"), given, overrides).params}
+            spec = spec.model_copy(update={"environment": spec.environment.model_copy(update=changed)})
+        with TemporaryDirectory(prefix="flash-") as scratch:
+            self._client.download(deployment.package, (workspace := Workspace(Path(scratch))).package)
+            workspace.write_secrets(find_secrets(spec.environment.secrets, [Path.cwd()]))
+            with closing(open_task(spec, workspace)) as task:
+                self._task, self._turn = task, threading.Semaphore(max(1, task.concurrency))
+                suites = self._suites(split, None if overrides else self._judged(workspace.root))
+                if suite and suite not in suites:
+                    advice = did_you_mean(suite, suites) or f"; it has {', '.join(suites)}"
+                    raise InputError(f"--suite: {self._run.id} has no suite `{suite}`{advice}")
+                chosen = {name: _sample(cases, most) for name, cases in suites.items() if suite in (None, name)}
+                results = [self._score(name, cases) for name, cases in chosen.items()]
+        # A verdict says nothing of other cases than its own.
+        verdicts = {} if overrides or most else self._verdicts()
+        for one in results:
+            verdict = verdicts.get(one["name"])
+            one["verdict"] = verdict.after if verdict else None
+            one["caveats"] = verdict.caveats if verdict else []
+        ok = not any(one["errors"] for one in results)
+        return {"ok": ok, "model": deployment.model, "checkpoint": deployment.checkpoint, "suites": results}
+
+    def _verdicts(self) -> dict[str, Verdict]:
+        """Those on the deployed checkpoint, by suite."""
+        own = verdict_on(self._run, self._client.checkpoint(self._deployment.checkpoint))
+        found = [own, *own.suites] if own else []
+        return {x.metric.removeprefix("suite ") if x.metric.startswith("suite ") else HELD_OUT: x for x in found}
+
+    def _judged(self, folder: Path) -> Counter[tuple[str, str | None]] | None:
+        """The held-out cases of the run's verdict."""
+        if not (digest := self._run.verdict_files.get(CASES_FILE)):
+            return None
+        self._client.download(digest, file := folder / CASES_FILE)
+        cases = map(Case.model_validate_json, file.read_bytes().splitlines())
+        return Counter((case.input, case.expected) for case in cases if not case.suite)
+
+    def _suites(self, split: str | None, judged: Counter[tuple[str, str | None]] | None) -> dict[str, list[Example]]:
+        task, suites = self._task, dict[str, list[Example]]()
+        if task.has_reward:
+            suites[split or HELD_OUT] = task.train if split else task.eval or []
+        if task.has_reward and judged:
+            suites[HELD_OUT] = []
+            for example in task.eval or task.train:
+                if judged[key := (example.input, example.expected)] > 0 and not example.flaw:
+                    judged[key] -= 1
+                    suites[HELD_OUT].append(example)
+        for example in (example for example in task.examples if example.suite):
+            suites.setdefault(str(example.suite), []).append(example)
+        suites = {name: usable for name, cases in suites.items() if (usable := [x for x in cases if not x.flaw])}
+        if not suites:
+            lack = "no held-out cases; name some with --split" if task.has_reward else "no reward, and no suites"
+            raise InputError(f"there is nothing to score: {self._run.id} has {lack}")
+        return suites
+
+    def _score(self, name: str, examples: list[Example]) -> Result:
+        episodes: list[Episode] = []
+        pool = ThreadPoolExecutor(self._concurrency)
+        try:
+            with console.err.status(f"{name}: waiting for {self._deployment.model}") as status:
+                for episode in pool.map(self._play, examples):
+                    episodes.append(episode)
+                    status.update(console.text(f"{name}: {len(episodes):,} of {counted(len(examples), 'case')}"))
+                FailureAttribution(self._task, Reporter(lambda _: None)).assign(episodes)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        scored = [episode.score for episode in episodes if episode.score.value is not None]
+        return {
+            "name": name,
+            "score": fmean(score.value or 0.0 for score in scored) if scored else None,
+            "parts": mean_parts(score.parts for score in scored),
+            "cases": len(episodes),
+            "errors": len(episodes) - len(scored),
+            "crashed": sum(score.crashed for score in scored),
+            "cut_off": sum(episode.cut_off for episode in episodes),
+            "results": list(map(_result, episodes)),
+        }
+
+    def _play(self, example: Example) -> Episode:
+        """One that could not be scored has no score; it is not a zero."""
+        episode = Episode(Row(example, [], []))
+        with closing(self._task.session(example)) as session:
+            try:
+                with self._turn:
+                    opening = session.start()
+                episode.messages = list(opening.prompt)
+                episode.prompt_length = len(opening.prompt)
+                while not episode.is_complete:
+                    turn = self._ask(episode.messages, list(opening.tools))
+                    episode.turns.append(turn)
+                    with self._turn:
+                        step = session.step(turn.reply, turn.completion.tokens)
+                    episode.messages += [turn.reply.message, *step.messages]
+                    episode.is_complete = step.done
+                with self._turn:
+                    (score,) = self._task.score([session])
+            except InputError as error:
+                episode.raised = not isinstance(error, LostError | _UnansweredError)
+                score = Score(None, str(error))
+        episode.settle(score)
+        return episode
+
+    def _ask(self, messages: list[Message], tools: list[Tool]) -> Turn:
+        asked = self._settings | {"tools": tools, "return_token_ids": True, "add_system_prompt": False}
+        try:  # By its id, so that a name which moves meanwhile cannot mix two checkpoints.
+            (choice,) = self._client.chat(self._deployment.id, [*map(with_parts, messages)], **asked)["choices"]
+        except InputError as error:
+            raise _UnansweredError(str(error)) from None
+        said = choice["message"]
+        message: Message = {"role": "assistant", "content": said["content"] or ""}
+        if thought := said.get("reasoning_content"):
+            message["reasoning_content"] = thought
+        for call in said.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            message.setdefault("tool_calls", []).append(tool_call(name, arguments, call["id"]))
+        completion = Completion(choice["token_ids"], [], cut_off=choice["finish_reason"] == "length")
+        return Turn([], completion, Reply(message, choice["raw_text"], choice["bad_call"]))
+
+
+def _result(episode: Episode) -> Result:
+    example = episode.row.example
+    return {
+        "input": example.input,
+        "prompt": episode.prompt,
+        "expected": example.expected,
+        "answer": answer_of(episode.turns[-1].reply.message) if episode.turns else None,
+        "cut_off": episode.cut_off,
+        "score": episode.score.value,
+        "parts": episode.score.parts,
+        "reason": episode.score.reason,
+        "crashed": episode.score.crashed,
+        "error": episode.score.error,
+    }
+
+
+def show(result: Result) -> None:
+    console.say(f"{result['model']} is {result['checkpoint']}.")
+    rows = [
+        [
+            x["name"],
+            f"{x['cases']:,}",
+            console.number(x["score"]),
+            console.number(x["verdict"]),
+            x["cut_off"],
+            x["crashed"],
+            x["errors"],
+        ]
+        for x in result["suites"]
+    ]
+    console.print_table(["suite", "cases", "score", "run's verdict", "cut off", "crashed", "errors"], rows)
+    for one in result["suites"]:
+        if one["parts"]:
+            console.say(f"The parts of {one['name']}, on average: {console.named_numbers(one['parts'])}.")
+        for caveat in one["caveats"]:
+            console.say(f"In the run's verdict on {one['name']}: {caveat}.", "yellow")
+    cases = [case for one in result["suites"] for case in one["results"]]
+    if crashes := [case["error"] for case in cases if case["crashed"]]:
+        answers = counted(len(crashes), "answer")
+        console.warn(f"{answers} made the scorer fail, and got the lowest score. The first:\n{crashes[0]}")
+    if errors := [case["error"] for case in cases if case["score"] is None]:
+        console.error(f"{counted(len(errors), 'case')} could not be scored. The first:\n{errors[0]}")
+
+
+def _sample(examples: list[Example], most: int | None) -> list[Example]:
+    """Never the head of a file, which may be sorted."""
+    chosen = random.Random(0).sample(examples, most) if most and most < len(examples) else examples
+    return sorted(chosen, key=lambda example: example.number)

@@ -1,0 +1,207 @@
+"""Builds an export in a folder of its own, and puts it in its place only once it has been checked."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from flash.chat.model_source import ModelSource
+from flash.cli.commands.models.export_folder import ExportFolder
+from flash.cli.connection import connect
+from flash.cli.output import console
+from flash.client.export_changes import plan_changes
+from flash.client.model_files import loaded_names
+from flash.common.scratch import scratch_folder
+from flash.core.errors import FlashError, InputError
+from flash.core.ids import CheckpointRef, file_digest
+from flash.core.probe import PROBE_FILE
+from flash.core.prompting import PROMPTING_FILE, TEMPLATE_FILE, Prompting
+from flash.core.wire import ADAPTER_FILES
+from flash.results.model_card import CARD_FILE, TOOLS_NEEDED, loading_code, model_card
+
+if TYPE_CHECKING:
+    from flash.client.hub_upload import Repository
+
+_NO_TORCH = "that needs torch and PEFT; install Flash with its [train] extra"
+
+
+def hub_repository(name: str, token: str | None, public: bool) -> "Repository":
+    """With the token of `hf auth login`, unless another is given."""
+    from huggingface_hub import get_token
+
+    from flash.client.hub_upload import Repository
+
+    return Repository(name, token or get_token(), public)
+
+
+class Export:
+    """One checkpoint, on its way to a folder, the Hub or both."""
+
+    def __init__(
+        self,
+        wanted: CheckpointRef,
+        *,
+        merge: bool,
+        dtype: str | None,
+        check: bool,
+        system_prompt: bool,
+        trust_remote_code: bool,
+    ) -> None:
+        self._merge = merge
+        self._dtype = dtype
+        self._check = check
+        self._with_system = system_prompt
+        self._client = connect()
+        self._checkpoint = self._client.checkpoint(wanted)
+        self._run = self._client.run(wanted.run)
+        self._source = ModelSource(self._checkpoint.model, self._checkpoint.revision, trust_remote_code)
+        self._thinking = bool(self._run.spec.get("thinking"))
+        self._stop_sequences = self._run.spec.get("train", {}).get("stop_sequences") or []
+        self.loading_code: list[str] = []
+        if wanted.step is None and not wanted.best and not self._checkpoint.final:
+            console.warn(f"{wanted.run} has not finished; its latest checkpoint is step {self._checkpoint.step}")
+
+    def to(self, folder: Path | None, hub: "Repository | None", force: bool) -> dict[str, Any]:
+        """Returns what `--json` prints."""
+        if folder and not force:
+            self._refuse_another_adapter(folder)
+        # On the folder's own disk, so that the files need only be renamed.
+        near = next(one for one in (folder, *folder.parents) if one.exists()) if folder else None
+        with scratch_folder(near) as scratch:
+            adapter = scratch / "adapter"
+            prompting = self._fetch(adapter)
+            if hub and hub.public and prompting and prompting.system:
+                _confirm_publishing_system_prompt()
+            built = scratch / "merged" if self._merge else adapter
+            checked = self._build(adapter, built, prompting)
+            self.loading_code = loading_code(
+                repr(str(folder)), adapter / ADAPTER_FILES[1], self._merge, bool(prompting)
+            )
+            files = {file.name: file for file in sorted(built.iterdir()) if file.name != PROMPTING_FILE}
+            for file in files.values():  # safetensors writes for its owner alone, whatever the umask.
+                shutil.copymode(files[CARD_FILE], file)
+            url = _deliver(files, folder, hub, f"Export {self._checkpoint.id}", force, scratch)
+        if prompting and prompting.system and not (hub and hub.public):
+            console.note("Its chat template holds the system prompt; --no-system-prompt omits it.", "dim")
+        if prompting and prompting.tools:
+            console.note(TOOLS_NEEDED, "dim")
+        facts = {"checkpoint": self._checkpoint.id, "model": self._checkpoint.model, "merged": self._merge}
+        return {"path": folder, "url": url, **facts, "checked": checked}
+
+    def _refuse_another_adapter(self, folder: Path) -> None:
+        for name in ADAPTER_FILES:
+            if (folder / name).is_file() and file_digest(folder / name) != self._checkpoint.files.get(name):
+                raise FlashError(f"{folder} holds another adapter; choose a new folder, or replace it with --force")
+
+    def _fetch(self, adapter: Path) -> Prompting | None:
+        """Lays out the adapter with its tokenizer. None where it has to go without one."""
+        stored = self._checkpoint.files
+        if not all(name in stored for name in ADAPTER_FILES):
+            raise FlashError(f"{self._checkpoint.id} holds no adapter")
+        names = [PROMPTING_FILE, PROBE_FILE] if self._merge else [PROMPTING_FILE]
+        names = [name for name in names if name in stored]
+        has_template = self._with_system and TEMPLATE_FILE in stored
+        names += loaded_names(stored) if has_template else ADAPTER_FILES
+        self._client.download_checkpoint(self._checkpoint, adapter, names)
+        if not has_template:
+            try:
+                self._write_template(adapter)
+            except InputError as error:
+                if self._merge:
+                    raise
+                console.warn(f"the adapter has no chat template, since the base's could not be read: {error}")
+                return None
+        return Prompting.model_validate_json((adapter / PROMPTING_FILE).read_bytes())
+
+    def _write_template(self, adapter: Path) -> None:
+        """From the base's, for a checkpoint that has none or whose system prompt is to be left out."""
+        from flash.chat.export_files import write_export_files
+        from flash.chat.renderer import Renderer
+
+        environment = self._run.spec["environment"]
+        system = environment.get("system") if self._with_system else None
+        if self._with_system and environment.get("id"):
+            console.warn("the checkpoint does not record a system prompt that its environment's code may have built")
+        file = adapter / PROMPTING_FILE
+        prompting = Prompting.model_validate_json(file.read_bytes()) if file.exists() else Prompting()
+        prompting.system = system
+        renderer = Renderer.load(self._source, self._run.created_at.date(), self._thinking)
+        write_export_files(adapter, self._source, renderer, prompting, self._stop_sequences)
+
+    def _build(self, adapter: Path, built: Path, prompting: Prompting | None) -> bool:
+        """Merges and checks it as asked, and writes its card. Returns whether it has passed every check."""
+        outcome = self._load(adapter, built, prompting) if self._merge or self._check else {}
+        if why := outcome.get("unchecked"):
+            if self._merge:
+                raise FlashError(f"the adapter cannot be merged: {why}")
+            console.warn(f"the adapter was not checked by loading it: {why}")
+        elif self._merge:
+            moved = f"log-probs are {outcome['gap']:.2g} from the adapter's, which moves them by {outcome['shift']:.2g}"
+            console.note(f"Loaded the merged model: its {moved}.", "dim")
+        card = model_card(self._run, self._checkpoint, adapter / ADAPTER_FILES[1], self._merge, prompting)
+        (built / CARD_FILE).write_text(card, encoding="utf-8")
+        return self._check and prompting is not None and not why
+
+    def _load(self, adapter: Path, built: Path, prompting: Prompting | None) -> dict[str, Any]:
+        if not (find_spec("torch") and find_spec("peft")):
+            return {"unchecked": _NO_TORCH}
+        if self._run.spec.get("trust_remote_code") and not self._source.trust_remote_code:
+            return {"unchecked": "that would run the model's own code on this machine; add --trust-remote-code"}
+        job: dict[str, Any] = {"source": vars(self._source), "adapter": adapter, "dtype": self._dtype, "training": None}
+        job["to"] = built if self._merge else None
+        if prompting and self._check:
+            job["training"] = {
+                "prompting": prompting.model_dump(),
+                "thinking": self._thinking,
+                "today": self._run.created_at.date(),
+                "stop_sequences": self._stop_sequences,
+            }
+        file = adapter.with_name("job.json")
+        file.write_text(json.dumps(job, default=str))
+        with console.err.status("merging" if self._merge else "loading the adapter"):
+            command = [sys.executable, "-P", "-m", "flash.serve.export", str(file)]
+            variables = os.environ | {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+            process = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
+        if status := process.returncode:
+            last = process.stderr.strip().rpartition("\n")[2]
+            cause = f"it was ended by signal {-status}, as when memory runs out" if status < 0 else last
+            raise FlashError(f"{self._checkpoint.id} could not be loaded: {cause}")
+        outcome = json.loads(file.read_bytes())
+        if error := outcome.get("error"):
+            raise FlashError(f"{self._checkpoint.id} was not exported: {error}")
+        return outcome
+
+
+def _confirm_publishing_system_prompt() -> None:
+    console.warn("the chat template holds the system prompt, which anyone can then read; --no-system-prompt omits it")
+    if sys.stdin.isatty():
+        typer.confirm("Publish it?", abort=True, err=True)
+
+
+def _deliver(
+    files: dict[str, Path], folder: Path | None, hub: "Repository | None", message: str, force: bool, scratch: Path
+) -> str | None:
+    """Returns the repository's address. A refusal by either place leaves both as they were."""
+    url = None
+    if hub:
+        if folder:
+            plan_changes(files, ExportFolder(folder), force)
+        url, card = hub.upload(files, message, force)
+        _tell_of_card(url, card)
+    if folder:
+        place = ExportFolder(folder)  # Read anew, since an upload may take long.
+        changes = plan_changes(files, place, force)
+        place.apply(changes, scratch)
+        _tell_of_card(str(folder), changes.card)
+    return url
+
+
+def _tell_of_card(place: str, card: str) -> None:
+    if card != CARD_FILE:
+        console.warn(f"the {CARD_FILE} in {place} may be your own work, so it stays, and the model card is {card}")

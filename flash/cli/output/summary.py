@@ -1,0 +1,143 @@
+"""A run, and its verdict, for a person to read."""
+
+from datetime import UTC, datetime, timedelta
+
+from flash.cli.output import console
+from flash.core.machines import CPU
+from flash.core.messages import answer_of
+from flash.core.states import RunState
+from flash.core.verdict import Outcome, Verdict
+from flash.core.wire import Attempt, Bill, GpuTotal, Run
+from flash.core.wording import dollars, duration
+
+LONGEST_QUOTE = 200
+RESULT_STYLES = {"better": "bold green", "worse": "bold red", "no clear change": "bold yellow"}
+SCORER_FAILURES = {"reward_failures": "unscored", "reward_crashes": "crashed"}
+
+
+def show_run(run: Run) -> None:
+    elapsed = timedelta(seconds=round(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds()))
+    facts = [f"{run.algorithm} on {run.model}", *([f"step {steps_of(run)}"] if run.steps else [])]
+    facts += [*headline_metrics(run), str(elapsed), dollars(run.cost_usd)]
+    if run.teacher_usd:
+        facts[-1] = f"{dollars(run.cost_usd)} ({dollars(run.teacher_usd)} for the teacher's API)"
+    if len(run.attempts) > 1:
+        facts.append(f"{len(run.attempts)} attempts")
+    phase = f" ({run.progress.phase})" if run.progress and not run.state.ended else ""
+    console.out.print(console.text(f"{run.id} {run.state}{phase}: ", "bold") + console.text(", ".join(facts)))
+    if run.waiting:
+        console.say(f"Waiting for a machine: {run.waiting}", "yellow")
+    for attempt in run.attempts:
+        if attempt.provider != "local":
+            console.say(f"  attempt {attempt.number}: {_machine_of(attempt)}", "dim")
+    _show_ending(run)
+    for alert in run.warnings:
+        console.say(f"Warning at step {alert.step:,}: {alert.text}.", "yellow")
+    if best := run.best:
+        start = "" if best.start is None else f", from {console.number(best.start)} before training"
+        score = f"{best.name} {console.number(best.score)} on {best.cases:,} cases apart from the verdict's{start}"
+        console.say(f"{run.id}/best is step {best.step:,}: {score}.", "" if best.beats_the_start else "yellow")
+    if run.recovery:
+        console.say(run.recovery.advice)
+    for label, command in [*_next_steps(run), *([("Curves at W&B", run.wandb_url)] if run.wandb_url else [])]:
+        console.say(f"  {label + ':':<18}{command}")
+    if run.verdict:
+        _show_examples(run.verdict)
+        _show_verdict(run.verdict)
+        if run.verdict.best:
+            console.say(f"\nThe verdict on {run.id}/best, step {run.verdict.best.step}:", "bold")
+            _show_verdict(run.verdict.best)
+
+
+def steps_of(run: Run) -> str:
+    return f"{run.step}/{run.steps}" if run.steps else "-"
+
+
+def shape_of(machine: Bill | GpuTotal) -> str:
+    return machine.gpu or "-" if machine.gpu in (None, CPU) else f"{machine.count} x {machine.gpu}"
+
+
+def headline_metrics(run: Run) -> list[str]:
+    """The latest value of what the algorithm is trying to move, and how many answers the scorer failed on."""
+    metrics = run.latest_metrics or {}
+    names = {"sft": ["loss"], "grpo": ["reward"], "opd": ["kl", "reward"], "serve": []}[run.algorithm]
+    values = [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
+    return values + [f"{metrics[name]:,g} {word}" for name, word in SCORER_FAILURES.items() if metrics.get(name)]
+
+
+def mishap_of(outcome: Outcome) -> str | None:
+    """What kept an answer from being scored as any other."""
+    error = f": {outcome.error}" if outcome.error else ""
+    if outcome.crashed:
+        return f"crashed the scorer{error}"
+    if outcome.score is None:
+        return f"unscored{error}"
+    if outcome.limit == "flash":
+        return "unfinished at Flash's limit"
+    return "cut off" if outcome.cut_off else None
+
+
+def _show_ending(run: Run) -> None:
+    if run.recovery and run.recovery.cause:
+        console.say(f"{run.reason}: {run.recovery.cause}", "bold red")
+        console.say(run.message, "dim")
+    elif run.message:
+        console.say(f"{run.reason}: {run.message}", "red")
+
+
+def _machine_of(attempt: Attempt) -> str:
+    price = f" at {dollars(attempt.hourly_usd)} an hour, {dollars(attempt.cost_usd)}" if attempt.hourly_usd else ""
+    ending = attempt.reason or attempt.state
+    return f"{shape_of(attempt)} at {attempt.provider}, {duration(attempt.seconds)}{price}, {ending}"
+
+
+def _next_steps(run: Run) -> list[tuple[str, str]]:
+    if run.algorithm == "serve":  # A host has no adapter, and is not resumed.
+        return [("Read the log", f"flash runs log {run.id}"), ("See its models", "flash models deployments")]
+    if run.state is RunState.DONE:
+        best = [("Or the best one", f"flash models export {run.id}/best --to DIR")]
+        is_earlier = run.best and run.best.step != run.step
+        return [("Get the adapter", f"flash models export {run.id} --to DIR"), *(best if is_earlier else [])]
+    if not run.state.ended:
+        return [("Follow it", f"flash runs status {run.id} -f"), ("Stop it", f"flash runs cancel {run.id}")]
+    steps = [("Read the log", f"flash runs log {run.id}")] if run.state is RunState.FAILED else []
+    if run.recovery and run.recovery.resume:
+        steps.append(("Go on" if run.recovery.saved_step else "Resume it", run.recovery.resume))
+    return steps
+
+
+def _show_examples(verdict: Verdict) -> None:
+    for case in verdict.examples:
+        console.say()
+        _quote("input", case.input)
+        _quote("expected", case.expected)
+        for label, outcome in (("before", case.before), ("after", case.after)):
+            answer = _played(outcome)
+            _quote(label, answer)
+            cause = outcome.error and outcome.error.strip().rpartition("\n")[2]  # A traceback ends with it.
+            _quote(label if answer is None else "", mishap_of(outcome.model_copy(update={"error": cause})), "yellow")
+    console.say()
+
+
+def _show_verdict(verdict: Verdict) -> None:
+    for one in (verdict, *verdict.suites):
+        is_clouded = one.regressions and one.result == "better"
+        summary = console.text(one.summary())
+        summary.highlight_words([f"{one.label}."], "bold yellow" if is_clouded else RESULT_STYLES[one.result])
+        console.out.print(summary)
+        for caveat in one.caveats:
+            console.say(f"  - {caveat}", "red" if caveat in one.regressions else "yellow")
+
+
+def _quote(label: str, value: str | None, style: str = "") -> None:
+    if value is not None:
+        console.out.print(console.text(f"  {label:<10}", "dim") + console.text(_one_line(value), style))
+
+
+def _played(outcome: Outcome) -> str | None:
+    return " -> ".join(map(answer_of, outcome.messages)) if outcome.messages else outcome.answer
+
+
+def _one_line(value: str) -> str:
+    line = value.strip().replace("\n", "\\n") or "(empty)"
+    return line if len(line) <= LONGEST_QUOTE else line[:LONGEST_QUOTE] + "..."

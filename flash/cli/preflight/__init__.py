@@ -1,0 +1,1 @@
+"""Checks and quotes on the user's machine, before anything is rented."""

@@ -1,0 +1,83 @@
+"""Gathers what a run needs from the user's machine, and from environments that were pushed."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from flash.cli.connection import connect
+from flash.cli.output import console
+from flash.common.archive import unpack_archive
+from flash.common.package_contents import ENTRY_NOTE, ENVIRONMENT_LIMITS
+from flash.common.secrets import find_secrets
+from flash.common.workspace import Workspace
+from flash.core.errors import InputError, NotFoundError
+from flash.core.ids import is_local, short_id
+from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, EnvironmentVersion
+from flash.envs.packaging.package import pack, pack_environment
+from flash.envs.packaging.selection import HOUSEKEEPING, Selection, select_files
+from flash.spec.lineage import Lineage, trace_lineage
+from flash.spec.loading import locate_environment
+from flash.spec.schema import RunSpec
+from flash.spec.validation import with_environment
+
+SHOWN_NAMES = 8
+
+
+def resolve_environment(reference: str, scratch: Path) -> Selection:
+    """The files of a local environment where they are, or those of a pushed one, unpacked under `scratch`."""
+    reference = locate_environment(reference, [Path.cwd()])
+    if is_local(reference):
+        return select_files(Path(reference))
+    return fetch_environment(_find_pushed(reference), scratch)
+
+
+def fetch_environment(environment: EnvironmentVersion, scratch: Path) -> Selection:
+    archive, root = scratch / "pulled.tar.gz", scratch / "pulled" / environment.id
+    connect().download_environment(environment, archive)
+    names = unpack_archive(archive, root, ENVIRONMENT_LIMITS)
+    return Selection(root, environment.entry, sorted(name for name in names if name != ENTRY_NOTE))
+
+
+def fetch_lineage(spec: RunSpec, workspace: Workspace) -> Lineage:
+    """Pin the earlier runs that a spec names, and fetch what checking it needs of them."""
+    lineage = trace_lineage(spec, lambda reference: connect().checkpoint(reference))
+    for checkpoint, folder in ((lineage.init, workspace.init), (lineage.teacher, workspace.teacher)):
+        if checkpoint:
+            connect().download_checkpoint(checkpoint, folder, [TRAINED_FILE, ADAPTER_FILES[0]])
+    return lineage
+
+
+def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> RunSpec:
+    """Write the run's package and secrets into `workspace`, pushing nothing. A pushed id comes back pinned."""
+    workspace.write_secrets(find_secrets(spec.environment.secrets, [Path.cwd(), spec_folder]))
+    reference = spec.environment.id
+    try:
+        if reference and is_local(reference):
+            selection = select_files(Path(reference))
+            show_left_out(selection)
+            pack_environment(selection, workspace.code)
+        elif reference:
+            environment = _find_pushed(reference)
+            console.note(f"Using the pushed environment {short_id(environment.pinned)}")
+            connect().download_environment(environment, workspace.code)
+            spec = with_environment(spec, environment.pinned)
+    except InputError as error:
+        raise InputError(f"environment.id: {error}") from None
+    pack(spec.environment, workspace.package, workspace.code if reference else None)
+    return spec
+
+
+def show_left_out(selection: Selection) -> None:
+    by_reason = defaultdict(list)
+    for name, reason in selection.left_out.items():
+        if reason != HOUSEKEEPING:
+            by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        more = f" and {len(names) - SHOWN_NAMES:,} more" if len(names) > SHOWN_NAMES else ""
+        console.note(f"Left out ({reason}): {', '.join(names[:SHOWN_NAMES])}{more}")
+
+
+def _find_pushed(reference: str) -> EnvironmentVersion:
+    try:
+        return connect().environment(reference)
+    except NotFoundError as error:
+        raise InputError(str(error) if "@" in reference else f"there is no folder `{reference}`, and {error}") from None

@@ -1,0 +1,319 @@
+"""The client that a user's key opens: one method for each route."""
+
+import base64
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from flash.client.session import MODEL_TIMEOUT, ApiSession, Progress
+from flash.client.submission import Notify, Submitted, Submitter, checked_idempotency_key, default_name, log_notice
+from flash.client.wandb import with_tracking
+from flash.common.package_contents import check_environment
+from flash.common.scratch import scratch_folder
+from flash.common.secrets import WANDB_KEY, find_secrets
+from flash.common.workspace import Workspace
+from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
+from flash.core.checkup import Checkup, Examination
+from flash.core.deployments import NAME_PATTERN, Deployment
+from flash.core.errors import FlashError, NotFoundError
+from flash.core.events import Metrics
+from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id, short_id
+from flash.core.machines import PROVIDERS, Device
+from flash.core.profile import Profile
+from flash.core.quote import CatalogModel, Quote, QuoteRequest
+from flash.core.states import RunState
+from flash.core.wire import (
+    ADAPTER_FILES,
+    Allowance,
+    Checkpoint,
+    EnvironmentVersion,
+    Health,
+    LogLine,
+    LogPage,
+    Push,
+    Run,
+    RunEvent,
+    Submission,
+    Usage,
+)
+from flash.results.comparison import Comparison
+from flash.results.curves import Curves
+from flash.results.rollouts import Rollouts
+from flash.spec.lineage import pick_checkpoint
+from flash.spec.loading import load_spec
+from flash.spec.schema import GpuSpec, RunSpec
+from flash.spec.validation import parse_spec, with_environment
+
+_CHAT = "/serve/chat/completions"
+
+Spec = RunSpec | dict[str, Any] | Path | str
+"""Parsed, as tables, or the path of a TOML file."""
+
+
+class Client(ApiSession):
+    """Its errors are those of `flash.core.errors`."""
+
+    def submit(
+        self,
+        spec: Spec,
+        package: Path | None = None,
+        device: Device | None = None,
+        secrets: dict[str, str] | None = None,
+        profile: Profile | None = None,
+        *,
+        idempotency_key: str | None = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+        code: Path | None = None,
+        spec_folder: Path | None = None,
+        notify: Notify = log_notice,
+    ) -> Submitted:
+        """Finds the spec's secrets, pushes its environment, and uploads its data, and model folders if asked to.
+
+        A caller that has packed the run gives its `package`, and as `code` the environment's archive that went into it.
+        """
+        key = uuid.uuid4().hex if idempotency_key is None else checked_idempotency_key(idempotency_key)
+        if isinstance(spec, str | os.PathLike):
+            spec_folder = spec_folder or Path(spec).parent
+        folders = [Path.cwd(), spec_folder or Path.cwd()]
+        spec = _parsed(spec)
+        secrets = dict(secrets or {})
+        secrets |= find_secrets([name for name in spec.secret_names if name not in secrets], folders, "secrets")
+        spec, wandb_key = with_tracking(self, spec, secrets.pop(WANDB_KEY, None), folders, notify)
+        secrets |= wandb_key
+        with scratch_folder() as scratch:
+            if package is None:
+                spec, package, code = self._pack(spec, scratch)
+            if code and is_local(named := spec.environment.id or "") and not dry_run:
+                pushed = self.push_environment(default_name(Path(named)), code, spec.project)
+                notify("info", f"Pushed {short_id(pushed.pinned)}")
+                spec = with_environment(spec, pushed.pinned)
+            digest = None
+            if package:
+                self.upload(package, digest := file_digest(package), progress)
+        submission = Submission(
+            spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device, profile=profile
+        )
+        submission.dry_run, submission.hf_token = dry_run, self._hub_token(spec.gpu)
+        return Submitter(self, self.checkpoint, key, progress).submit(spec, submission)
+
+    def quote(self, spec: Spec, profile: Profile | None = None, device: Device | None = None) -> Quote:
+        request = QuoteRequest(spec=_parsed(spec).to_tables(), profile=profile, device=device)
+        return Quote(**self.call("POST", "/quotes", json=request.model_dump()))
+
+    def runs(
+        self, project: str | None = None, state: RunState | str | None = None, limit: int | None = None
+    ) -> list[Run]:
+        """Newest first."""
+        return list(self.iter_runs(project, state, limit))
+
+    def iter_runs(
+        self, project: str | None = None, state: RunState | str | None = None, limit: int | None = None
+    ) -> Iterator[Run]:
+        """The same, fetched a page at a time."""
+        if (project or state) and "paging" not in self.capabilities:  # It would give all runs, as if they matched.
+            raise FlashError(f"the plane at {self.url} is too old to filter runs; upgrade it")
+        return (Run(**run) for run in self._items("/runs", limit, project=project, state=state and str(state)))
+
+    def run(self, run: str) -> Run:
+        return Run(**self.call("GET", _path(run)))
+
+    def events(self, run: str, cursor: int = 0, follow: bool = True) -> Iterator[RunEvent]:
+        """Each event after `cursor` once, across broken connections, until `end` or, without `follow`, until now."""
+        return self._events(f"{_path(run)}/events", cursor, follow)
+
+    def log(self, run: str, offset: int = 0, output_only: bool = False) -> tuple[list[LogLine], int]:
+        """Every line after `offset`, and the offset from which to read on."""
+        lines: list[LogLine] = []
+        path = f"{_path(run)}/{'worker' if output_only else 'logs'}"
+        while (page := LogPage(**self.call("GET", path, params={"offset": offset}))).lines:
+            lines += page.lines
+            offset = page.offset
+        return lines, offset
+
+    def metrics(self, run: str) -> list[Metrics]:
+        return self.call("GET", f"{_path(run)}/metrics")
+
+    def curves(self, run: str, points: int = 500) -> Curves:
+        """Each metric in at most `points` points."""
+        return Curves(**self.call("GET", f"{_path(run)}/curves", params={"points": points}))
+
+    def rollouts(self, run: str, step: int | None = None) -> Rollouts:
+        return Rollouts(**self.call("GET", f"{_path(run)}/rollouts", params={"step": step} if step else {}))
+
+    def compare(self, run: str, *others: str) -> Comparison:
+        """Where the runs differ, and the paired difference of each two that were judged on the same cases."""
+        return Comparison(**self.call("GET", f"{_path(run)}/comparison", params={"with": list(others)}))
+
+    def checkpoints(self, run: str, pruned: bool = False) -> list[Checkpoint]:
+        """With `pruned`, also those of which only the episodes are left."""
+        return [Checkpoint(**one) for one in self._items(f"{_path(run)}/checkpoints", pruned=pruned)]
+
+    def checkpoint(self, reference: CheckpointRef | str) -> Checkpoint:
+        wanted = CheckpointRef.parse(reference) if isinstance(reference, str) else reference
+        return pick_checkpoint(wanted, self.checkpoints(wanted.run, pruned=True))
+
+    def download_adapter(self, reference: CheckpointRef | str, folder: Path | str) -> Checkpoint:
+        self.download_checkpoint(checkpoint := self.checkpoint(reference), Path(folder), ADAPTER_FILES)
+        return checkpoint
+
+    def cancel(self, run: str) -> Run:
+        return Run(**self.call("POST", f"{_path(run)}/cancel"))
+
+    def resume(self, run: str, allowance: Allowance | None = None) -> Run:
+        body = (allowance or Allowance()).model_dump()
+        token = self._hub_token(GpuSpec.model_validate(self.run(run).spec.get("gpu", {})))
+        if token and "organisations" in self.capabilities:  # A plane from before them refuses the field.
+            body["hf_token"] = token
+        return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False, json=body))
+
+    def delete(self, run: str) -> None:
+        self.call("DELETE", _path(run), repeatable=False)
+
+    def usage(self, since: datetime | None = None) -> Usage:
+        return Usage(**self.call("GET", "/usage", params={"since": since.isoformat()} if since else {}))
+
+    def deploy(self, reference: CheckpointRef | str, name: str | None = None, **options: Any) -> Deployment:
+        """It returns at once. `options` are `idle_seconds`, `provider`, `gpu`, `device` and `dry_run`."""
+        checkpoint = self.checkpoint(reference)
+        run, provider = checkpoint.id.partition("/")[0], options.get("provider")
+        named = {"provider": provider} if provider in PROVIDERS else self.run(run).spec.get("gpu", {})
+        token = self._hub_token(GpuSpec.model_validate(named))
+        body = {"step": checkpoint.step, "name": name, "hf_token": token, **options}
+        return Deployment(**self.call("POST", f"{_path(run)}/deploy", json=body))
+
+    def deployment(self, name: str) -> Deployment:
+        """A name's newest, or the one with that id."""
+        return Deployment(**self.call("GET", _deployed(name)))
+
+    def deployments(self) -> list[Deployment]:
+        return [Deployment(**one) for one in self._items("/deployments")]
+
+    def undeploy(self, name: str) -> list[Deployment]:
+        """A run's id stands for all deployments of that run."""
+        path = f"/runs/{name}/deploy" if is_run_id(name) else _deployed(name)
+        return [Deployment(**one) for one in self.call("DELETE", path, repeatable=False)]
+
+    def chat(self, model: str, messages: list[dict[str, Any]], **fields: Any) -> dict[str, Any]:
+        """A chat completion, as OpenAI writes it. It waits for a model that has to wake."""
+        body = {"model": model, "messages": messages, **fields}
+        return self.call("POST", _CHAT, json=body, timeout=MODEL_TIMEOUT)
+
+    def stream_chat(self, model: str, messages: list[dict[str, Any]], **fields: Any) -> Iterator[dict[str, Any]]:
+        """The same in chunks."""
+        return self._chunks(_CHAT, {"model": model, "messages": messages, **fields, "stream": True})
+
+    def push_environment(self, name: str, archive: Path, project: str | None = None) -> EnvironmentVersion:
+        """An archive that holds a key is refused before it is sent."""
+        with archive.open("rb") as file:
+            check_environment(file)
+        push = Push(name=name, package_b64=base64.b64encode(archive.read_bytes()).decode(), project_id=project)
+        return EnvironmentVersion(**self.call("POST", "/envs", json=push.model_dump()))
+
+    def environments(self) -> list[EnvironmentVersion]:
+        return [EnvironmentVersion(**one) for one in self._items("/envs")]
+
+    def environment(self, reference: str) -> EnvironmentVersion:
+        return EnvironmentVersion(**self.call("GET", f"/envs/{EnvironmentRef.parse(reference)}"))
+
+    def download_environment(self, environment: EnvironmentVersion, archive: Path) -> None:
+        self.download(environment.archive, archive, f"/envs/{EnvironmentRef.parse(environment.pinned)}/package")
+
+    def delete_environment(self, reference: str, project: str | None = None) -> list[EnvironmentVersion]:
+        path, headers = f"/envs/{EnvironmentRef.parse(reference)}", {"X-Freesolo-Project-Id": quote(project or "")}
+        return [EnvironmentVersion(**one) for one in self.call("DELETE", path, repeatable=False, headers=headers)]
+
+    def me(self) -> Identity:
+        return Identity(**self.call("GET", "/me"))
+
+    def create_project(self, name: str, description: str = "") -> Project:
+        return Project(**self.call("POST", "/projects", json={"name": name, "description": description}))
+
+    def projects(self) -> list[Project]:
+        return [Project(**one) for one in self._items("/projects")]
+
+    def create_key(self, name: str, scope: Scope | str = Scope.WRITE, org: str | None = None) -> IssuedKey:
+        body = {"name": name, "scope": scope, "org": org}
+        return IssuedKey(**self.call("POST", "/keys", repeatable=False, json=body))
+
+    def api_keys(self, org: str | None = None) -> list[Key]:
+        return [Key(**one) for one in self._items("/keys", org=org)]
+
+    def revoke_key(self, key_id: str) -> Key:
+        if not re.fullmatch(r"key-[0-9a-f]+", key_id):  # It may be the key itself, which must stay out of logs.
+            raise NotFoundError("that is not a key's id; `flash keys list` shows the ids, as in key-1a2b3c4d5e6f")
+        return Key(**self.call("DELETE", f"/keys/{key_id}"))
+
+    def create_org(self, name: str, limits: Limits | None = None) -> FoundedOrg:
+        body = {"name": name, **(limits or Limits()).model_dump()}
+        return FoundedOrg(**self.call("POST", "/orgs", repeatable=False, json=body))
+
+    def orgs(self) -> list[Org]:
+        return [Org(**one) for one in self._items("/orgs")]
+
+    def set_limits(self, org: str, limits: Limits) -> Org:
+        """A limit that is given as None is lifted, and one that is left out stays."""
+        if not re.fullmatch(r"[\w-]+", org, re.ASCII):
+            raise NotFoundError(f"there is no organisation `{org}`; `flash orgs list` shows the names")
+        return Org(**self.call("PATCH", f"/orgs/{org}", json=limits.model_dump(exclude_unset=True)))
+
+    def health(self) -> Health:
+        return Health(**self.call("GET", "/health"))
+
+    def models(self) -> list[CatalogModel]:
+        return [CatalogModel(**one) for one in self.call("GET", "/models")]
+
+    def doctor(self, spec: Spec | None = None, device: Device | None = None) -> Checkup:
+        asked = Examination(device=device)
+        if spec is not None:
+            asked.spec, asked.hf_token = (spec := _parsed(spec)).to_tables(), self._hub_token(spec.gpu)
+        return Checkup(**self.call("POST", "/doctor", json=asked.model_dump()))
+
+    def _pack(self, spec: RunSpec, scratch: Path) -> tuple[RunSpec, Path | None, Path | None]:
+        """The spec with a pushed environment pinned, the run's package if it needs one, and its code's archive."""
+        from flash.envs.packaging.package import pack, pack_environment  # They bring the readers of every data format.
+        from flash.envs.packaging.selection import select_files
+
+        named, workspace = spec.environment, Workspace(scratch)
+        if named.id and is_local(named.id):
+            pack_environment(select_files(Path(named.id)), workspace.code)
+        elif named.id:
+            if not named.dataset and not named.eval_dataset:
+                return spec, None, None
+            pushed = self.environment(named.id)
+            self.download_environment(pushed, workspace.code)
+            spec = with_environment(spec, pushed.pinned)
+        code = workspace.code if named.id else None
+        pack(spec.environment, workspace.package, code)
+        return spec, workspace.package, code
+
+    def _hub_token(self, gpu: GpuSpec) -> str | None:
+        """It goes only where a worker may need it. The embedded plane has it already."""
+        if (named := gpu.named_providers) == ["local"] or (not named and self._is_embedded):
+            return None
+        from huggingface_hub import get_token
+
+        return get_token()
+
+
+def _parsed(spec: Spec) -> RunSpec:
+    if isinstance(spec, str | os.PathLike):
+        return load_spec(Path(spec))
+    return parse_spec(spec) if isinstance(spec, dict) else spec
+
+
+def _deployed(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise NotFoundError(f"`{name}` is not deployed; `flash models deployments` lists what is")
+    return f"/deployments/{name}"
+
+
+def _path(run: str) -> str:
+    if not is_run_id(run):
+        raise NotFoundError(f"there is no run `{run}`; `flash runs list` shows the ids")
+    return f"/runs/{run}"

@@ -1,0 +1,125 @@
+"""Starts, finds and stops the control plane that serves this machine when no server is configured."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from flash.client.connection import Connection
+from flash.common.embedded_server import Address, PlaneFiles, fingerprint, renting_variables
+from flash.common.settings import load_settings
+from flash.core.errors import FlashError
+from flash.core.wire import OpenMachine, Usage
+
+START_SECONDS = 120
+
+
+class EmbeddedPlane:
+    def __init__(self) -> None:
+        self.files = PlaneFiles(load_settings().data_dir)
+        # Held while starting or stopping: until a new plane is up, the recorded process id is the last one's.
+        self._turn = FileLock(self.files.folder / "start.lock")
+
+    def address(self) -> Address | None:
+        """Where it listens, if it is running."""
+        return self.files.read() if self._is_running() else None
+
+    def start(self, fresh_environment: bool = False) -> Address:
+        """With `fresh_environment`, a plane started under other settings (HF_TOKEN, say) is replaced; runs go on."""
+        self.files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._turn:
+            address = self.address()
+            if address and fresh_environment and address.fingerprint != fingerprint():
+                _require_same_reach(address)
+                self.stop()
+                address = None
+            return address or self._spawn()
+
+    def stop(self) -> bool:
+        """Returns whether it was running."""
+        if not self._is_running():
+            return False
+        with self._turn, contextlib.suppress(ProcessLookupError):
+            if address := self.address():
+                os.kill(address.pid, signal.SIGTERM)
+        try:
+            with FileLock(self.files.lock, timeout=30):
+                return True
+        except Timeout:
+            raise FlashError(f"the control plane did not stop; see {self.files.log}") from None
+
+    def _is_running(self) -> bool:
+        if not self.files.folder.exists():
+            return False
+        try:
+            with FileLock(self.files.lock, blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def _spawn(self) -> Address:
+        require_modules("a control plane on this machine", "fastapi", "sqlalchemy")
+        with self.files.log.open("ab") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "flash.server"],
+                env=portable_environment() | {"FLASH_DATA_DIR": str(self.files.folder)},
+                cwd=self.files.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C and a closed terminal must not reach it.
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            if (address := self.files.read()) and address.pid == process.pid:
+                return address
+            time.sleep(0.05)
+        process.kill()
+        if not shutil.disk_usage(self.files.folder).free:  # Then it could not even write why.
+            raise FlashError(f"the control plane did not start: the disk of {self.files.folder} is full; free 1 MB")
+        last_words = self.files.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise FlashError(f"the control plane did not start: {last_words} (see {self.files.log})")
+
+
+def paid_machines(address: Address) -> list[OpenMachine]:
+    """Those that are open. A plane that does not answer must still be stoppable, so then there are none."""
+    try:
+        usage = Usage(**Connection(address.url, address.api_key, patience=1).call("GET", "/usage"))
+    except FlashError:
+        return []
+    return [one for one in usage.open_machines if one.hourly_usd]
+
+
+def _require_same_reach(address: Address) -> None:
+    missing = [name for name in address.renting if name not in renting_variables()]
+    if missing and paid_machines(address):
+        raise FlashError(
+            f"the control plane has paid machines open (see `flash usage`), and this shell lacks {', '.join(missing)}, "
+            "which it was started with. Set the same here, since the plane is restarted with this shell's settings"
+        )
+
+
+def portable_environment() -> dict[str, str]:
+    """Ours, with paths that still hold in the plane's working folder."""
+    variables = dict(os.environ)
+    for name in ("PYTHONPATH", "HF_HOME"):
+        if value := variables.get(name):
+            variables[name] = os.pathsep.join(
+                str(Path(path).expanduser().absolute()) for path in value.split(os.pathsep)
+            )
+    return variables
+
+
+def require_modules(purpose: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise FlashError(
+            f"{purpose} needs {', '.join(missing)}. Install Flash again with its extras, [server,train] for a CPU "
+            "or [server,gpu] for a GPU, or use a shared plane with `flash login` or FLASH_API_URL"
+        )

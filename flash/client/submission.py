@@ -1,0 +1,92 @@
+"""Gets a submission to the plane, with the model folders that it needs."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from flash.client.model_files import model_files
+from flash.client.session import ApiSession, Progress
+from flash.common.package_contents import ENTRY_FILE
+from flash.core.errors import ConflictError, FolderNeededError, InputError
+from flash.core.ids import LONGEST_NAME, Manifest, file_digest, is_checkpoint_ref
+from flash.core.wire import Checkpoint, Folders, Run, Submission
+from flash.spec.schema import RunSpec
+
+Notify = Callable[[Literal["info", "warning"], str], None]
+"""Is told what a submission has done or left undone, a line at a time."""
+
+
+def log_notice(level: str, text: str) -> None:
+    """The `Notify` of a program that gives none."""
+    logging.getLogger("flash.client").log(logging.WARNING if level == "warning" else logging.INFO, text)
+
+
+class Submitted(Run):
+    repeated: bool = Field(default=False, exclude=True)
+    """Whether it is the run of an earlier submission with the same idempotency key."""
+
+
+@dataclass
+class Submitter:
+    session: ApiSession
+    find_checkpoint: Callable[[str], Checkpoint]
+    key: str
+    progress: Progress | None
+
+    def submit(self, spec: RunSpec, submission: Submission) -> Submitted:
+        """A model's folder may take hours to send, so it goes only once the plane has asked for it."""
+        try:
+            return self._post(submission, {})
+        except FolderNeededError as error:
+            # Only folders that the spec names leave this machine, whatever the plane asks for.
+            if not (wanted := [folder for folder in self._model_folders(spec) if folder in error.folders]):
+                raise
+        except ConflictError:
+            # The key's first submission may have ended up with folders, and then only the same ones match it.
+            known = {folder: self._manifest(folder, spec, upload=False) for folder in self._model_folders(spec)}
+            for some in [known, *({name: known[name]} for name in known if len(known) > 1)]:
+                with contextlib.suppress(ConflictError):
+                    return self._post(submission, some)
+            raise
+        return self._post(submission, {folder: self._manifest(folder, spec, upload=True) for folder in wanted})
+
+    def _post(self, submission: Submission, folders: Folders) -> Submitted:
+        body, headers = submission.model_dump() | {"folders": folders}, {"Idempotency-Key": self.key}
+        repeatable = "idempotency" in self.session.capabilities  # An older plane would start the run twice.
+        answer = self.session.request("POST", "/runs", repeatable, json=body, headers=headers)
+        return Submitted(**answer.json(), repeated="Idempotent-Replayed" in answer.headers)
+
+    def _manifest(self, folder: str, spec: RunSpec, upload: bool) -> Manifest:
+        manifest = {}
+        with_weights = folder == spec.model or not spec.train.teacher_url  # Behind an API, the tokenizer will do.
+        for file in model_files(Path(folder), spec.trust_remote_code, with_weights):
+            manifest[file.name] = file_digest(file)
+            if upload:
+                self.session.upload(file, manifest[file.name], self.progress)
+        return manifest
+
+    def _model_folders(self, spec: RunSpec) -> list[str]:
+        """Those of the model and of the teacher that are on this machine."""
+        teacher = spec.train.teacher_model
+        if teacher and is_checkpoint_ref(teacher):
+            teacher = self.find_checkpoint(teacher).model
+        names = dict.fromkeys(name for name in (spec.model, teacher) if name)
+        return [name for name in names if Path(name).is_absolute() and Path(name).is_dir()]
+
+
+def default_name(path: Path) -> str:
+    """That of the folder, or of a file that is not called environment.py, cut down to what a name may hold."""
+    name = (path.parent if path.name == ENTRY_FILE else path).name.removesuffix(".py")
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:LONGEST_NAME] or "environment"
+
+
+def checked_idempotency_key(key: str) -> str:
+    if not re.fullmatch(r"[ -~]{1,255}", key) or key != key.strip():
+        raise InputError("an idempotency key is 1 to 255 printable ASCII characters, with no space at either end")
+    return key

@@ -1,0 +1,1 @@
+"""What any part of Flash may need on a machine: settings, archives, secrets, redaction and processes."""

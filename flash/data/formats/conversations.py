@@ -1,0 +1,224 @@
+"""Makes a conversation of a row: input and output, prompt and completion, messages, ShareGPT or Alpaca."""
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from flash.core.errors import InputError
+from flash.core.messages import Message, Tool, answer_of, briefly
+from flash.data.formats.columns import IMAGE_COLUMNS, Columns, rejected_column
+from flash.data.formats.images import (
+    Load,
+    is_image_part,
+    is_inline,
+    is_pixels,
+    listed,
+    looks_like_image,
+    with_images,
+)
+from flash.data.formats.messages import (
+    as_text,
+    clean_tools,
+    from_json,
+    is_conversation,
+    marked_messages,
+    says_something,
+    with_system,
+)
+
+_MESSAGE_KEY = re.compile("[\"'](role|from)[\"']")
+_ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](from|role)["']:\s*["'](gpt|assistant|function_call)["']""")
+
+
+class Conversation(NamedTuple):
+    prompt: list[Message]
+    answer: list[Message]
+    """All that SFT learns from. A log's answer begins at the assistant's first turn."""
+    tools: list[Tool]
+    reference: str | None = None
+    """What a reward compares, where a log has a column for that beside its last turn."""
+
+    @property
+    def input(self) -> str:
+        """What the user says, with a few words for each image."""
+        return user_text(map(briefly, self.prompt + self.answer))
+
+    @property
+    def last_turn(self) -> int | None:
+        """Where in `answer` the assistant last says something. A turn that is not to be trained is a last resort."""
+        last_resort = None
+        for at in reversed(range(len(self.answer))):
+            if says_something(self.answer[at]):
+                if self.answer[at].get("weight") != 0:
+                    return at
+                if last_resort is None:
+                    last_resort = at
+        return last_resort
+
+    @property
+    def is_unwanted(self) -> bool:
+        """Whether the assistant speaks, but only in turns that are not to be trained."""
+        return self.last_turn is not None and self.answer[self.last_turn].get("weight") == 0
+
+
+def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conversation:
+    extras = {usual: fields[name] for usual, name in columns.extras.items()}
+    given, output = _parsed(fields[columns.input], columns.is_conversation), fields.get(columns.output or "")
+    answer, reference = [] if output is None else _answer(output, load), None
+    asking = 0
+    if isinstance(given, list) and (columns.is_conversation or _are_messages(given)):
+        prompt = marked_messages(given, load)
+        roles = [message["role"] for message in prompt]
+        answer = _without_prompt(answer, prompt)
+        # The conversation of a preference pair is only what led up to its two answers.
+        is_log = roles[-1:] == ["assistant"] or (output is None and not _is_pair(fields, columns))
+        if is_log and _answers_user(roles):
+            if answer and not columns.is_conversation:
+                raise InputError(f"`{columns.input}` ends with the assistant's turn, and `{columns.output}` is another")
+            first, reference = roles.index("assistant", roles.index("user")), answer_of(answer[-1]) if answer else None
+            prompt, answer = prompt[:first], prompt[first:]
+    else:
+        question = {"role": "user", "content": given if has_image_part(given) else question_of(fields, columns)}
+        prompt, asking = _history(extras.get("history"), load), -1
+        prompt += [question] if isinstance(question["content"], str) else marked_messages([question], load)
+        answer = _without_prompt(answer, prompt)
+    pictures = [load(one) for one in column_images(fields, columns)]
+    if pictures or any("images" in message for message in prompt + answer):
+        asking = sum(message["role"] == "user" for message in prompt) - 1 if asking else 0
+        messages = with_images(prompt + answer, pictures, asking)
+        prompt, answer = messages[: len(prompt)], messages[len(prompt) :]
+    system = as_text(extras.get("system") or extras.get("system_prompt"))
+    if system and any(message["role"] == "system" and message["content"].strip() != system for message in prompt):
+        raise InputError("the row has two different system prompts, in its `system` column and among its messages")
+    return Conversation(with_system(prompt, system), answer, row_tools(fields, columns), reference or None)
+
+
+def column_images(fields: dict[str, Any], columns: Columns) -> list[Any]:
+    names = [columns.extras[usual] for usual in IMAGE_COLUMNS if usual in columns.extras]
+    if _input_is_image(fields, columns):
+        names.insert(0, columns.input)
+    return [one for name in names for one in listed(fields[name])]
+
+
+def has_image_part(cell: Any) -> bool:
+    """Whether it is a list of parts, or of messages, with an image among them."""
+    if not isinstance(cell, list):
+        return False
+    return any(is_image_part(one) or (isinstance(one, dict) and has_image_part(one.get("content"))) for one in cell)
+
+
+def row_tools(fields: dict[str, Any], columns: Columns) -> list[Tool]:
+    return clean_tools(fields.get(columns.extras.get("tools") or columns.extras.get("functions") or ""))
+
+
+def user_text(messages: Iterable[Message]) -> str:
+    return "\n".join(message["content"] for message in messages if message["role"] == "user").strip()
+
+
+def _input_is_image(fields: dict[str, Any], columns: Columns) -> bool:
+    cell = fields[columns.input]
+    if columns.input.casefold() in IMAGE_COLUMNS:
+        return all(map(looks_like_image, listed(cell)))
+    return is_inline(cell) if isinstance(cell, str) else is_pixels(cell)
+
+
+def question_of(fields: dict[str, Any], columns: Columns) -> str:
+    if _input_is_image(fields, columns):
+        return ""
+    if not columns.context:
+        return as_text(fields[columns.input])
+    return "\n\n".join(filter(None, (as_text(fields[name]) for name in (columns.input, *columns.context))))
+
+
+def _is_pair(fields: dict[str, Any], columns: Columns) -> bool:
+    rejected = rejected_column(columns.unused)
+    return rejected is not None and bool(fields[rejected])
+
+
+def _without_prompt(answer: list[Message], prompt: list[Message]) -> list[Message]:
+    """An output, such as a pair's `chosen`, may be the whole conversation."""
+    if not prompt or len(answer) <= len(prompt):
+        return answer
+    for asked, repeated in zip(prompt, answer, strict=False):
+        if asked["role"] != repeated["role"] or asked["content"].strip() != repeated["content"].strip():
+            return answer
+    return answer[len(prompt) :]
+
+
+def _answers_user(roles: list[str]) -> bool:
+    return "user" in roles and "assistant" in roles[roles.index("user") :]
+
+
+def _answer(output: Any, load: Load) -> list[Message]:
+    if is_inline(output) if isinstance(output, str) else is_pixels(output):
+        raise InputError("the output is an image, but a model answers in text")
+    parsed = _parsed(_without_envelope(output))
+    if _are_messages(parsed):
+        return marked_messages(parsed, load)
+    return [{"role": "assistant", "content": as_text(output)}]
+
+
+def _without_envelope(output: Any) -> Any:
+    """A request log holds the API's whole response, with its id and its usage."""
+    match output:
+        case {"choices": [{"message": {"role": "assistant"} as message}, *_]}:
+            return [message]
+        case {"type": "message", "role": "assistant", "content": content}:
+            return [{"role": "assistant", "content": content}]
+    return output
+
+
+def _are_messages(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    return is_conversation(value) or (
+        bool(value) and all(isinstance(m, dict) and m.keys() >= {"from", "value"} for m in value)
+    )
+
+
+def _parsed(value: Any, must_be_messages: bool = False) -> Any:
+    """A list of messages, if that is what the value holds: as text in a table's cell, wrapped, or one alone."""
+    parsed = value
+    if isinstance(value, str):
+        is_list = value.lstrip().startswith("[") and (must_be_messages or _MESSAGE_KEY.search(value))
+        if not (is_list or _ONE_MESSAGE.match(value)):
+            return value
+        try:
+            parsed = from_json(value, "the list of messages")
+        except InputError:
+            try:
+                parsed = ast.literal_eval(value.strip())  # As pandas writes a list into a CSV file.
+            except (ValueError, SyntaxError, RecursionError):
+                if must_be_messages:
+                    raise InputError("the list of messages is neither valid JSON nor a Python list") from None
+    if isinstance(parsed, dict):
+        if _is_one_message(parsed):
+            parsed = [parsed]
+        elif parsed.keys() == {"messages"}:
+            parsed = parsed["messages"]
+    if must_be_messages and isinstance(parsed, dict):
+        raise InputError("messages must be a list of objects with `role` and `content`, not one object")
+    return parsed if must_be_messages or _are_messages(parsed) else value
+
+
+def _is_one_message(value: dict[str, Any]) -> bool:
+    """As against a JSON output that happens to have such keys."""
+    if value.keys() == {"from", "value"}:
+        return value["from"] in ("human", "gpt", "function_call", "user", "assistant")
+    is_message = value.keys() <= {"role", "content", "tool_calls", "reasoning_content"} and len(value) > 1
+    return is_message and value.get("role") in ("user", "assistant")
+
+
+def _history(pairs: Any, load: Load) -> list[Message]:
+    """Alpaca's earlier turns: a list of [question, answer]."""
+    if isinstance(pairs, str):
+        pairs = from_json(pairs, "`history`") if pairs.lstrip().startswith("[") else pairs.strip()
+    if not pairs:
+        return []
+    if is_conversation(pairs):
+        return marked_messages(pairs, load)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise InputError("`history` must be a list of [question, answer] pairs; rename the column if it is not that")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": as_text(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]

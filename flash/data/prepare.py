@@ -1,0 +1,180 @@
+"""Chooses a run's training and held-out rows. No torch: the CLI runs this too, before submitting."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+from flash.chat.renderer import Renderer
+from flash.chat.vision import NO_VISION
+from flash.core.errors import InputError
+from flash.core.ids import derive_seed
+from flash.core.wording import counted
+from flash.data.defaults import with_sizes
+from flash.data.location import LocatedError
+from flash.data.splits.held_out import Splitter
+from flash.data.splits.relatives import clusters
+from flash.data.tables.examples import ExampleTable
+from flash.data.tables.rows import RowTable
+from flash.data.task import Task
+from flash.data.tokenizing import Encoder, Row, Tokenizing, context_limit
+from flash.data.warnings import about_rows, about_size
+from flash.plan.schedule import count_steps
+from flash.spec.schema import RunSpec
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """What a run trains on and is judged on, and what became of the other rows."""
+
+    spec: RunSpec
+    """With the lengths and the rows a step that follow from these rows."""
+    rows: RowTable
+    """In file order."""
+    held_out: list[Row]
+    suites: dict[str, list[Row]]
+    """The cases of an `evaluations.py`."""
+    choosing: list[Row]
+    """The cases that choose the best checkpoint. Their rows are among those set aside."""
+    clusters: dict[int, str]
+    """By a case's number, the name that it shares with the cases that are related to it."""
+    has_reward: bool
+    scorer: str
+    """As the task's."""
+    context: int
+    """The most tokens that a row or an episode may have."""
+    dropped: dict[str, int]
+    """Training rows that cannot be used, by reason."""
+    dropped_tokens: int
+    """What the rows that are too long would have trained."""
+    set_aside: int
+    """Training rows that became held-out cases, or are related to one."""
+    not_sampled: int
+    """Training rows beyond `max_examples`."""
+    eval_rows: int
+    """How many rows were given to hold out. The cases are chosen from them."""
+    steps: int
+    warnings: list[str]
+    images: bool
+    """Whether a row has an image, or the environment may reply with one."""
+    image_replies: bool
+
+    @property
+    def cases(self) -> list[Row]:
+        return self.held_out + [row for rows in self.suites.values() for row in rows]
+
+    @cached_property
+    def case_ids(self) -> dict[int, str]:
+        """By each case's number. Cases that differ only in their prompts are told apart in the order of those."""
+        seen: Counter[str] = Counter()
+        ids = {}
+        for example in sorted((row.example for row in self.cases + self.choosing), key=lambda one: repr(one.prompt)):
+            content = example.content
+            ids[example.number] = f"{content}-{seen[content]}" if seen[content] else content
+            seen[content] += 1
+        return ids
+
+    @property
+    def metric(self) -> str:
+        if self.has_reward:
+            return self.spec.environment.reward or "reward"
+        return "kl" if self.spec.algorithm == "opd" else "loss"
+
+    @property
+    def sampled_cases(self) -> list[Row]:
+        """Those whose answers are sampled and scored."""
+        return self.cases if self.has_reward else self.cases[len(self.held_out) :]
+
+    def summary(self) -> str:
+        counts = (len(self.rows), "training row"), (len(self.cases), "held-out case"), (self.steps, "step")
+        more = f"; {counted(len(self.choosing), 'more case')} choose the best checkpoint" if self.choosing else ""
+        return ", ".join(counted(*count) for count in counts) + more
+
+
+def prepare(
+    spec: RunSpec,
+    task: Task,
+    renderer: Renderer,
+    trained_by_ancestors: set[str],
+    split_by_input: bool = False,
+    examples: ExampleTable | None = None,
+) -> PreparedData:
+    """`choose_rows`, with the warnings and refusals that need the model's own template."""
+    data = choose_rows(spec, task, renderer, trained_by_ancestors, split_by_input, examples)
+    data.warnings.extend(about_rows(spec, data.rows.examples(), renderer))
+    sampled = spec.has_rollouts or (task.has_reward and data.held_out)
+    every_example = chain(data.rows.examples(), (row.example for row in data.held_out))
+    if sampled and (shown := next((example for example in every_example if example.tools), None)):
+        if spec.train.structured_outputs:
+            cause = "the model is shown tools, which it could never call with every turn held to a form"
+            raise LocatedError(shown.where, f"{cause}; remove them or train.structured_outputs")
+        renderer.call_parser()  # It refuses a model whose calls cannot be read.
+    return data
+
+
+def choose_rows(
+    spec: RunSpec,
+    task: Task,
+    renderer: Tokenizing,
+    trained_by_ancestors: set[str],
+    split_by_input: bool = False,
+    examples: ExampleTable | None = None,
+) -> PreparedData:
+    """`examples` are the task's, if they have been read already."""
+    if examples is None:
+        examples = ExampleTable.of(task.read())
+    with_image = examples.first_with("has_images")
+    if not task.image_observations:  # Or the task would read its rows again to find out, and hold them.
+        task.first_image = with_image.where if with_image else None
+    if task.first_image and not renderer.takes_images:
+        cause = "it sets image_observations" if task.image_observations else "the row has an image"
+        raise LocatedError(task.first_image, f"{cause}, but {NO_VISION}")
+    if faulty := examples.first_with("has_fault"):
+        raise LocatedError(faulty.where, str(faulty.fault))
+    splitter = Splitter(spec, examples, renderer, trained_by_ancestors, split_by_input)
+    warnings = splitter.warnings
+    has_verdict = spec.train.eval_examples != 0
+    held_out = splitter.verdict_cases(task.has_reward) if has_verdict else []
+    suites = splitter.suite_cases() if has_verdict else {}
+    choosing = splitter.choosing_cases() if spec.train.eval_every else []
+    pool = splitter.pool
+
+    encoder = Encoder(spec, renderer, held_out=False)
+    if spec.train.max_examples:
+        pool = random.Random(derive_seed(spec.seed, "rows")).sample(pool, len(pool))
+    rows = encoder.table(examples, pool, spec.train.max_examples or len(pool))
+    warnings += encoder.account("training row")
+    if not rows:
+        raise InputError("\n".join(["no rows are left to train on", *warnings]))
+    dropped = {reason: len(places) for reason, places in encoder.dropped.items()}
+
+    if split_by_input:
+        trained = rows.keys()
+        held_out = splitter.unrelated_to(trained, held_out)
+        suites = {name: splitter.unrelated_to(trained, suite) for name, suite in suites.items()}
+    if choosing and not held_out:
+        raise InputError("train.eval_every needs held-out cases, and none of the held-out rows can be used")
+    cases = [*held_out, *choosing, *(row for suite in suites.values() for row in suite)]
+    spec = with_sizes(spec, renderer, rows, cases, task.multi_turn, overlong="too long" in dropped)
+    steps = count_steps(spec, len(rows))
+    return PreparedData(
+        spec=spec,
+        rows=rows,
+        held_out=held_out,
+        suites=suites,
+        choosing=choosing,
+        clusters=clusters(splitter.relatives, [row.example for row in cases]) if cases else {},
+        has_reward=task.has_reward,
+        scorer=task.scorer,
+        context=context_limit(spec, renderer.positions),
+        dropped=dropped,
+        dropped_tokens=encoder.too_long_tokens,
+        set_aside=len(splitter.train) - len(pool),
+        not_sampled=len(pool) - len(rows) - sum(dropped.values()),
+        eval_rows=len(splitter.eval),
+        steps=steps,
+        warnings=warnings + about_size(spec, len(held_out), bool(suites), steps),
+        images=bool(task.first_image),
+        image_replies=task.image_observations,
+    )

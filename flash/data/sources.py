@@ -1,0 +1,167 @@
+"""Finds the files that a dataset reference names: a local file, folder or glob, or the same on the Hugging Face Hub."""
+
+import glob
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from flash.core.errors import FlashError, InputError, did_you_mean, first_line
+from flash.data.conventions import HELD_OUT_SPLITS
+from flash.data.hub_listings import Listing, cached_listing, save_listing
+from flash.data.readers import is_data_file
+
+_HUB = re.compile(
+    r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
+)
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("eval", "evaluation"), "eval"),
+}
+# In order of preference.
+_SPLITS = {"train": ("train",), "eval": tuple(dict.fromkeys(_SPLIT_OF_WORD[word] for word in HELD_OUT_SPLITS))}
+_SHARD_NUMBER = re.compile(r"\d+-of-\d+(?:-[0-9a-f]+)?(?=\.[^/]*$)|(?<![^-_./])\d+(?=\.[^/\d]*$)")
+_NOT_ROWS = re.compile(
+    r"(dataset_infos?|dataset_dict|state|config)\.json|(readme|licen[cs]e|requirements)\.txt", re.IGNORECASE
+)
+
+
+def data_files(reference: str, split: str) -> list[Path]:
+    """A file or a glob gives what it names; a folder or a repository gives the shards of `split`, train or eval."""
+    if reference.startswith("hf://"):
+        return _download(reference, split)
+    path = Path(reference)
+    if path.is_dir():
+        names = (file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+        return [path / name for name in _shards(reference, path.name, names, split)]
+    if path.exists():
+        return [path]
+    matches = filter(_holds_rows, glob.glob(reference, recursive=True))  # noqa: PTH207 (Path.glob takes no full path)
+    if files := sorted(map(Path, matches)):
+        return files
+    raise InputError(f"{reference} does not exist")
+
+
+def _download(reference: str, split: str) -> list[Path]:
+    import httpx
+    from huggingface_hub import HfApi, errors
+
+    if not (parts := _HUB.fullmatch(reference)):
+        raise InputError(f"{reference}: write hf://datasets/OWNER/NAME, then optionally @REVISION and /PATH")
+    api, repo, revision = HfApi(), parts["repo"], parts["revision"] and unquote(parts["revision"])
+    with _hub_errors(reference, repo):
+        is_offline = False
+        try:
+            info = api.dataset_info(repo, revision=revision, timeout=30)
+            listing = Listing(commit=info.sha or "", names=[file.rfilename for file in info.siblings or ()])
+        except (httpx.TransportError, errors.OfflineModeIsEnabled):
+            if not (cached := cached_listing(repo, revision)):
+                raise
+            listing = cached
+            is_offline = True
+        chosen = _choose(reference, (parts["path"] or "").strip("/"), listing.names, split)
+        # By commit, so that a push between two downloads cannot mix versions. The links are left unresolved: the
+        # files behind them are named by hash, with no suffix.
+        fetch = partial(api.hf_hub_download, repo, repo_type="dataset", revision=listing.commit)
+        files = [Path(fetch(name, local_files_only=is_offline)) for name in chosen]
+    if is_offline:
+        _require_all_shards(reference, chosen, listing.names)
+    else:
+        save_listing(repo, revision, listing)
+    return files
+
+
+def _require_all_shards(reference: str, chosen: list[str], names: list[str]) -> None:
+    """A cache may hold only some of a split's files."""
+    counts = Counter(_SHARD_NUMBER.sub("*", name) for name in names)
+    for name in chosen:
+        total = re.search(r"\d-of-(\d+)", name)
+        if total and counts[_SHARD_NUMBER.sub("*", name)] < int(total[1]) and not reference.endswith(name):
+            raise FlashError(f"{reference}: cannot reach the Hub, and the cache lacks some of the shards beside {name}")
+
+
+@contextmanager
+def _hub_errors(reference: str, repo: str) -> Iterator[None]:
+    import httpx
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{reference}: {repo} is gated; ask for access on its page on the Hub, then {log_in}"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise InputError(f"{reference}: the Hub has no dataset {repo}; if it is private, {log_in}") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{reference}: {repo} has no such branch, tag or commit") from None
+    except errors.HFValidationError as error:
+        raise InputError(f"{reference}: {first_line(error)}") from None
+    except (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+        cause = first_line(error.__cause__ or error)
+        raise FlashError(f"{reference}: cannot reach the Hub ({cause}); check the network, or use a copy") from None
+    except (OSError, RuntimeError) as error:
+        raise FlashError(f"{reference}: the download failed ({first_line(error)})") from None
+
+
+def _choose(reference: str, path: str, names: list[str], split: str) -> list[str]:
+    from pathspec import GitIgnoreSpec
+
+    if path in names:
+        return [path]
+    prefix = f"{path}/" if path else ""
+    inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    if inside or not path:
+        return [prefix + name for name in _shards(reference, PurePosixPath(path).name, inside, split)]
+    files = sorted(filter(_holds_rows, names))
+    if matches := list(filter(GitIgnoreSpec.from_lines([f"/{path}"]).match_file, files)):
+        return matches
+    raise InputError(f"{reference}: no data file matches `{path}`" + (did_you_mean(path, files) or _choices(files)))
+
+
+def _shards(reference: str, folder: str, names: Iterable[str], split: str) -> list[str]:
+    """The one set of shards in a folder that is the split. `names` are relative to the folder."""
+    files = sorted(name for name in names if _holds_rows(name) and not re.search(r"(^|/)(\.|__)", name))
+    if not files:
+        raise InputError(f"{reference}: it holds no data file in a format that Flash reads")
+    by_split = defaultdict(list)
+    for name in files:
+        by_split[_split_of(name)].append(name)
+    chosen = next((by_split[name] for name in _SPLITS[split] if name in by_split), None)
+    # Files that name no split are training data, unless their folder says otherwise.
+    if by_split.keys() == {None} and (split == "train" or _SPLIT_OF_WORD.get(folder.lower()) in _SPLITS[split]):
+        chosen = files
+    if not chosen:
+        raise InputError(f"{reference}: no file is named as the {' or '.join(_SPLITS[split])} split{_choices(files)}")
+    if len(_patterns(chosen)) > 1:
+        raise InputError(f"{reference}: several sets of files could be the {split} split{_choices(chosen)}")
+    return chosen
+
+
+def _holds_rows(name: str) -> bool:
+    return is_data_file(Path(name)) and not _NOT_ROWS.fullmatch(Path(name).name)
+
+
+def _split_of(name: str) -> str | None:
+    """By the file's own name, or else the nearest folder's."""
+    for part in reversed(name.lower().split("/")):
+        splits = {_SPLIT_OF_WORD[word] for word in re.findall("[a-z]+", part) if word in _SPLIT_OF_WORD}
+        if splits:
+            return "+".join(sorted(splits))  # `train_test.csv` is neither.
+    return None
+
+
+def _patterns(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(_SHARD_NUMBER.sub("*", name) for name in names))
+
+
+def _choices(names: list[str]) -> str:
+    patterns = _patterns(names)
+    listed = ", ".join(patterns[:20]) + (f" and {len(patterns) - 20} more" if len(patterns) > 20 else "")
+    return f"; name a folder, a file or a glob. The choices are: {listed}" if names else ""

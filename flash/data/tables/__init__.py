@@ -1,0 +1,1 @@
+"""Examples and tokenized rows in Arrow tables, and the cache that holds them."""

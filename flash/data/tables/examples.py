@@ -1,0 +1,144 @@
+"""A task's examples in an Arrow table. Each becomes a Python object only while it is used."""
+
+import dataclasses
+import hashlib
+import marshal
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import pyarrow
+
+from flash.core.images import ImageData
+from flash.core.messages import Message, images_of
+from flash.data.limits import within_limit
+from flash.data.location import SourceLocation
+from flash.data.tables.arrow import TableBuilder
+from flash.data.task import Example
+
+_SCHEMA = pyarrow.schema(
+    {
+        "example": pyarrow.binary(),
+        # The system prompt and the tools, which may be long and are mostly the same.
+        "preamble": pyarrow.dictionary(pyarrow.int32(), pyarrow.binary()),
+        "key": pyarrow.string(),
+        "held_out": pyarrow.bool_(),
+        "suite": pyarrow.string(),
+        "has_flaw": pyarrow.bool_(),
+        "has_fault": pyarrow.bool_(),
+        "has_images": pyarrow.bool_(),
+        "has_history": pyarrow.bool_(),
+    }
+)
+_FIELDS = [field.name for field in dataclasses.fields(Example)]
+_WHERE, _PROMPT, _ANSWER, _TOOLS = map(_FIELDS.index, ("where", "prompt", "answer", "tools"))
+_values_of = attrgetter(*_FIELDS)
+# Later versions write equal values differently, by how often they are referred to.
+_MARSHAL_VERSION = 2
+
+
+class ExampleTable:
+    """Examples by their place in it. Images stay in memory beside the table, each file once."""
+
+    def __init__(self, table: pyarrow.Table, pictures: dict[str, ImageData] | None = None) -> None:
+        self.table = table
+        self._pictures = pictures or {}
+        self._examples = table["example"]
+        self._preambles = table["preamble"]
+
+    @classmethod
+    def of(cls, examples: Iterable[Example]) -> "ExampleTable":
+        """An example with too much text is kept only as its flaw."""
+        builder = TableBuilder(_SCHEMA)
+        pictures: dict[str, ImageData] = {}
+        for example in map(within_limit, examples):
+            own = images_of(example.prompt + example.answer)
+            if own:
+                pictures |= {picture.digest: picture for picture in own}
+            packed, preamble = _pack(example, bool(own))
+            has_history = len(example.prompt) > 1 and any(one["role"] == "assistant" for one in example.prompt)
+            flags = bool(example.flaw), bool(example.fault), bool(own), has_history
+            row = packed, preamble, example.key, example.held_out, example.suite, *flags
+            builder.add(row, len(packed) + len(preamble))
+        return cls(builder.finish(), pictures)
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def __getitem__(self, place: int) -> Example:
+        return self._unpack(self._examples[place].as_py(), self._preambles[place].as_py())
+
+    def __iter__(self) -> Iterator[Example]:
+        return self.at(range(len(self)))
+
+    def at(self, places: Iterable[int]) -> Iterator[Example]:
+        """Quickest for places that ascend and lie close together."""
+        waiting = iter(places)
+        place = next(waiting, None)
+        start = 0
+        for packed, preambles in zip(self._examples.chunks, self._preambles.chunks, strict=True):
+            end = start + len(packed)
+            if place is not None and start <= place < end:
+                examples = packed.to_pylist()
+                distinct = preambles.dictionary.to_pylist()
+                chosen = preambles.indices.to_pylist()
+                while place is not None and start <= place < end:
+                    yield self._unpack(examples[place - start], distinct[chosen[place - start]])
+                    place = next(waiting, None)
+            start = end
+        if place is not None:
+            yield self[place]
+            yield from map(self.__getitem__, waiting)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Each example's `key`."""
+        return self.column("key")
+
+    def column(self, name: str) -> list[Any]:
+        """One of the small ones, for every example."""
+        return self.table[name].to_pylist()
+
+    def first_with(self, flag: str) -> Example | None:
+        """By a column of flags."""
+        flags = self.column(flag)
+        return self[flags.index(True)] if True in flags else None
+
+    def digest(self) -> str:
+        """Of all that the examples hold."""
+        digest = hashlib.sha256()
+        for packed, preambles in zip(self._examples.chunks, self._preambles.chunks, strict=True):
+            parts = packed.to_pylist(), preambles.dictionary.to_pylist(), preambles.indices.to_pylist()
+            digest.update(marshal.dumps(parts, _MARSHAL_VERSION))
+        return digest.hexdigest()
+
+    def _unpack(self, packed: bytes, preamble: bytes) -> Example:
+        values = marshal.loads(packed)
+        system, values[_TOOLS] = marshal.loads(preamble)
+        values[_PROMPT][:0] = system
+        values[_WHERE] = SourceLocation._make(values[_WHERE])
+        example = Example(*values)
+        if self._pictures:
+            for message in example.prompt + example.answer:
+                if "images" in message:
+                    message["images"] = [self._pictures[digest] for digest in message["images"]]
+        return example
+
+
+def _pack(example: Example, has_images: bool) -> tuple[bytes, bytes]:
+    values = list(_values_of(example))
+    prompt = example.prompt
+    if has_images:
+        prompt = list(map(_with_digests, prompt))
+        values[_ANSWER] = list(map(_with_digests, example.answer))
+    systems = 1 if prompt and prompt[0]["role"] == "system" else 0
+    values[_WHERE] = tuple(example.where)
+    values[_PROMPT] = prompt[systems:]
+    values[_TOOLS] = None
+    preamble: Any = prompt[:systems], example.tools
+    return marshal.dumps(values, _MARSHAL_VERSION), marshal.dumps(preamble, _MARSHAL_VERSION)
+
+
+def _with_digests(message: Message) -> Message:
+    return message | {"images": [one.digest for one in message["images"]]} if "images" in message else message

@@ -1,0 +1,118 @@
+"""Tokenizes examples, and keeps account of those that cannot be used."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, tee
+from typing import Protocol
+
+from flash.chat.template import TemplateRefusedError
+from flash.chat.turns import Tokenized, TokenizeRequest
+from flash.core.wording import counted
+from flash.data.location import SourceLocation, first_few
+from flash.data.tables.examples import ExampleTable
+from flash.data.tables.rows import Row as Row
+from flash.data.tables.rows import RowImages, RowTable, Sizes
+from flash.data.task import Example
+from flash.spec.schema import MOST_CONTEXT_TOKENS, RunSpec
+
+_NOTHING = TokenizeRequest((), (), None, None)
+
+
+class Tokenizing(Protocol):
+    """A Renderer, or a RoughRenderer."""
+
+    positions: int | None
+    takes_images: bool
+
+    def tokenize(self, conversations: Iterable[TokenizeRequest]) -> Iterator[Tokenized | TemplateRefusedError]: ...
+
+
+def context_limit(spec: RunSpec, positions: int | None) -> int:
+    """The most tokens that a row or an episode may have."""
+    own = MOST_CONTEXT_TOKENS if "max_context_tokens" in spec.undecided else spec.train.max_context_tokens
+    return min(own, positions or own)
+
+
+def limit_name(spec: RunSpec, positions: int | None) -> str:
+    """How a warning names the limit that a row is over."""
+    context = context_limit(spec, positions)
+    name = f"the model's {context} positions" if context == positions else f"train.max_context_tokens = {context}"
+    return f"{name}, less {spec.train.max_completion_tokens} for the completion" if spec.has_rollouts else name
+
+
+class Encoder:
+    """Makes rows of examples. `dropped` has the places of the others, by reason."""
+
+    def __init__(self, spec: RunSpec, renderer: Tokenizing, held_out: bool) -> None:
+        self._renderer = renderer
+        self._supervised = not spec.has_rollouts
+        self._prompts = held_out or spec.has_rollouts
+        self.dropped: dict[str, list[SourceLocation]] = defaultdict(list)
+        self.too_long_tokens = 0
+        """Those that the rows which are too long would have trained, or for GRPO and OPD their prompts'."""
+        self._limit_name = limit_name(spec, renderer.positions)
+        self._limit = context_limit(spec, renderer.positions)
+        if spec.has_rollouts:
+            self._limit -= spec.train.max_completion_tokens
+        self._largest_dropped_image = 0
+
+    def table(self, source: ExampleTable, places: Sequence[int], most: int) -> RowTable:
+        """The first `most` usable rows of the examples at `places`."""
+        usable = islice(self._usable(source.at(places), needs_answer=True), most)
+        return RowTable.build(source, ((places[index], tokenized, sizes) for index, _, tokenized, sizes in usable))
+
+    def rows(self, examples: Iterable[Example], most: int, needs_answer: bool = True) -> list[Row]:
+        """The first `most` usable ones."""
+        usable = islice(self._usable(examples, needs_answer), most)
+        return [Row.of(example, tokenized) for _, example, tokenized, _ in usable]
+
+    def row(self, example: Example, needs_answer: bool = True) -> Row | None:
+        """None if it is dropped."""
+        return next(iter(self.rows([example], 1, needs_answer)), None)
+
+    def account(self, noun: str) -> list[str]:
+        """A warning for each reason."""
+        lines = []
+        for reason, places in self.dropped.items():
+            why = f"too long (over {self._limit_name})" if reason == "too long" else reason
+            lines.append(f"{counted(len(places), noun)} dropped, {why}: {first_few(places)}")
+            if reason == "too long":
+                kind = "to train on" if self._supervised else "of prompts"
+                lines[-1] += f"; that is {counted(self.too_long_tokens, 'token')} {kind}"
+            if reason == "too long" and (largest := self._largest_dropped_image):
+                lines[-1] += f"; one image there takes {largest:,} tokens"
+        return lines
+
+    def _usable(
+        self, examples: Iterable[Example], needs_answer: bool
+    ) -> Iterator[tuple[int, Example, Tokenized, Sizes]]:
+        """Each with its index. The renderer reads ahead, but a dropped row counts only when its turn has come."""
+        needs_answer = needs_answer and self._supervised
+        ahead, behind = tee(examples)
+        results = self._renderer.tokenize(self._conversation(example, needs_answer) for example in ahead)
+        for index, (example, tokenized) in enumerate(zip(behind, results, strict=True)):
+            if reason := _flaw(example, needs_answer):
+                self.dropped[reason].append(example.where)
+            elif isinstance(tokenized, TemplateRefusedError):
+                self.dropped[str(tokenized)].append(example.where)
+            elif needs_answer and not tokenized.turns.bounds:
+                self.dropped["nothing to train on"].append(example.where)
+            elif (sizes := Sizes.of(tokenized)).longest > self._limit:
+                self.dropped["too long"].append(example.where)
+                self.too_long_tokens += sizes.trained or sizes.prompt
+                self._largest_dropped_image = max([self._largest_dropped_image, *RowImages.of(tokenized).lengths()])
+            else:
+                yield index, example, tokenized, sizes
+
+    def _conversation(self, example: Example, needs_answer: bool) -> TokenizeRequest:
+        if _flaw(example, needs_answer):
+            return _NOTHING
+        length = len(example.prompt)
+        if not self._supervised:
+            return TokenizeRequest(example.prompt, example.tools, None, length)
+        first = length - example.earlier_turns
+        return TokenizeRequest(example.prompt + example.answer, example.tools, first, length if self._prompts else None)
+
+
+def _flaw(example: Example, needs_answer: bool) -> str | None:
+    return example.flaw or ("empty output" if needs_answer and not example.answer else None)

@@ -1,0 +1,70 @@
+"""Warnings about a run that can go ahead, but may not do what its author expects."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from flash.chat.renderer import Renderer
+from flash.chat.template import uses_tools
+from flash.core.wording import counted
+from flash.data.location import SourceLocation, first_few
+from flash.data.task import Example
+from flash.spec.schema import RunSpec
+
+FEW_CASES = 30
+
+
+def about_size(spec: RunSpec, cases: int, has_suites: bool, steps: int) -> list[str]:
+    cautions, asked = [], spec.train.eval_examples
+    if asked != 0 and not cases:
+        cautions += (
+            [] if has_suites else ["there will be no verdict: too few rows to hold out; add rows or an eval_dataset"]
+        )
+    elif asked and cases < asked:
+        cautions.append(f"train.eval_examples asks for {asked:,} held-out cases, but only {cases:,} can be had")
+    elif 0 < cases < FEW_CASES and not asked:
+        cautions.append(f"with only {cases} held-out cases, the verdict can show only a large change")
+    if spec.train.warmup_steps >= steps:
+        cautions.append(f"train.warmup_steps covers the whole run of {counted(steps, 'step')}")
+    return cautions
+
+
+def about_rows(spec: RunSpec, examples: Iterable[Example], renderer: Renderer) -> list[str]:
+    """`examples` are those that are trained on."""
+    cautions = []
+    if not spec.thinking and renderer.always_reasons():
+        cautions.append(
+            "this model's template cannot turn reasoning off. Unless you set thinking = true, rewards see the "
+            "reasoning as part of the answer, and SFT trains answers where the reasoning belongs"
+        )
+    with_tools = False
+    places: dict[str, list[SourceLocation]] = defaultdict(list)
+    for example in examples:
+        with_tools = with_tools or uses_tools(example.prompt + example.answer, example.tools)
+        if example.remark:
+            places[example.remark].append(example.where)
+        if not spec.has_rollouts:
+            for remark in _about_answer(example, renderer):
+                places[remark].append(example.where)
+    if with_tools and not renderer.template.knows_tools:
+        cautions.append(
+            "this model's template has no place for tools, so they are written into the messages' text as --dry-run "
+            "shows; deployments and exports write them in the same way"
+        )
+    return cautions + [f"{text}, in {counted(len(at), 'row')}: {first_few(at)}" for text, at in sorted(places.items())]
+
+
+def _about_answer(example: Example, renderer: Renderer) -> Iterator[str]:
+    apart = inline = beside_call = False
+    for message in (example.prompt + example.answer)[len(example.prompt) - example.earlier_turns :]:
+        if message["role"] == "assistant":
+            apart |= "reasoning_content" in message
+            inline |= "</think>" in message["content"]
+            beside_call |= "tool_calls" in message and bool(message["content"].strip())
+    if renderer.thinking and not (apart or inline):
+        yield "thinking is on, but the answer has no reasoning, so the model learns to skip it"
+    if apart and not renderer.thinking:
+        yield "reasoning is left out unless you set thinking = true"
+    if inline and not renderer.thinking:
+        yield "<think> is trained as answer text unless you set thinking = true"
+    if beside_call and renderer.template.drops_text_beside_calls:
+        yield "this model's template leaves out the text beside a tool call"

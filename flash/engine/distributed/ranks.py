@@ -1,0 +1,149 @@
+"""The processes of a run on several cards. Rank 0 gives orders, and the others carry them out in turn.
+
+An order is a function and its arguments. It goes over a private Unix socket, which has no time limit for a slow
+environment to trip, and which can be asked whether anything has come. Tensors go through torch.distributed.
+"""
+
+import contextlib
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Client, Connection, Listener, wait
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+# The worker's stall clock ends a run that hangs, and knows better than torch when it does.
+PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class _RemoteRef:
+    """Stands in an order for an object of which every rank has its own."""
+
+    number: int
+
+
+class Ranks:
+    def __init__(self, folder: Path, backend: str) -> None:
+        """Joins the other processes that torchrun started. They meet in `folder`, so no port is opened for it."""
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store = dist.FileStore(str(folder / "store"), self.size)
+        store.set_timeout(PATIENCE)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+        self._lines = self._connect(store)
+        self._twins: list[Any] = [self]
+        self._orders = SimpleQueue[Any]()
+
+    def pair(self, twin: T) -> T:
+        """From now on, an order's argument that is rank 0's `twin` means each rank's own. All ranks call it."""
+        self._twins.append(twin)
+        return twin
+
+    def make(self, build: Callable[..., T], *arguments: Any) -> T:
+        """Build an object on every rank, and pair them."""
+        self._send(range(1, self.size), _build, (self, build, *arguments), answered=True)
+        twin = self.pair(build(*arguments))
+        self._answers()
+        return twin
+
+    def ask(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
+        """Each rank's result, for its own arguments."""
+        for rank in range(1, self.size):
+            self._send([rank], function, arguments[rank], answered=True)
+        return [function(*arguments[0]), *self._answers()]
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call it on every rank. This rank's result comes back, and the others are not waited for."""
+        self._send(range(1, self.size), function, arguments)
+        return function(*arguments)
+
+    def tell(self, rank: int, function: Callable[..., Any], *arguments: Any) -> None:
+        self._send([rank], function, arguments)
+
+    def news(self, ranks: Sequence[int], seconds: float | None) -> dict[int, Any]:
+        """A message from each of `ranks` that has sent one with `report`, waiting that long for the first."""
+        lines = {self._lines[rank]: rank for rank in ranks}
+        ready = wait(list(lines), seconds) if lines else []
+        return {rank: _receive(line) for line, rank in lines.items() if line in ready}
+
+    def report(self, message: Any) -> None:
+        self._lines[0].send_bytes(pickle.dumps(message))
+
+    @property
+    def has_orders(self) -> bool:
+        return not self._orders.empty()
+
+    def serve(self) -> None:
+        """On the other ranks: carry out orders until rank 0 is gone."""
+        threading.Thread(target=self._take_orders, daemon=True).start()
+        while order := self._orders.get():
+            function, arguments, answered = order
+            result = function(*(self._twins[x.number] if isinstance(x, _RemoteRef) else x for x in arguments))
+            if answered:
+                self.report(result)
+
+    def _take_orders(self) -> None:
+        """In a thread, so that rank 0 is never held up by a rank that is busy, or that is writing to it."""
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):
+                while True:
+                    self._orders.put(self._lines[0].recv())
+        finally:
+            self._orders.put(None)
+
+    def _send(self, ranks: Sequence[int], function: Any, arguments: Sequence[Any], answered: bool = False) -> None:
+        twins = {id(twin): _RemoteRef(number) for number, twin in enumerate(self._twins)}
+        order = pickle.dumps((function, [twins.get(id(argument), argument) for argument in arguments], answered))
+        for rank in ranks:
+            self._lines[rank].send_bytes(order)
+
+    def _answers(self) -> list[Any]:
+        return [_receive(self._lines[rank]) for rank in range(1, self.size)]
+
+    def _connect(self, store: dist.Store) -> dict[int, Connection]:
+        if self.rank:
+            line = Client(store.get("orders").decode())
+            line.send(self.rank)
+            return {0: line}
+        with tempfile.TemporaryDirectory() as private, Listener(f"{private}/orders", backlog=self.size) as listener:
+            store.set("orders", f"{private}/orders")
+            lines = [listener.accept() for _ in range(1, self.size)]
+        return {_receive(line): line for line in lines}
+
+
+def _build(ranks: Ranks, build: Callable[..., Any], *arguments: Any) -> None:
+    ranks.pair(build(*arguments))
+
+
+def _receive(line: Connection) -> Any:
+    try:
+        return line.recv()
+    except EOFError:
+        raise ConnectionError("Connection closed by peer") from None
+
+
+def broadcast(tensors: Sequence[torch.Tensor]) -> None:
+    """Give every rank rank 0's values, in one message."""
+    _as_one(tensors, lambda flat: dist.broadcast(flat, 0))
+
+
+def add_up(tensors: Sequence[torch.Tensor]) -> None:
+    """Leave the sum over the ranks on rank 0, in one message. What the others are left with is of no use."""
+    _as_one(tensors, lambda flat: dist.reduce(flat, 0))
+
+
+@torch.no_grad()
+def _as_one(tensors: Sequence[torch.Tensor], collective: Callable[[torch.Tensor], Any]) -> None:
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    collective(flat)
+    for tensor, values in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(values.view_as(tensor))

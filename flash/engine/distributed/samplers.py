@@ -1,0 +1,151 @@
+"""The ranks' samplers, made to look like one. Requests wait for the next step, so that a batch goes together."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from flash.core.audit_record import WeightChecksums
+from flash.engine.distributed.ranks import Ranks
+from flash.engine.sampling.base import Completion, Sampler, SampleRequest
+
+# A prompt's episodes stay on one rank, whose cache holds it, until that has this many more than another rank.
+MOST_LEAD = 16
+HEARTBEAT_SECONDS = 1
+SILENT_SECONDS = 5
+# How long rank 0 waits for the others when it has nothing to decode. The environment's replies wait meanwhile.
+IDLE_SECONDS = 0.005
+
+Requests = dict[int, SampleRequest]
+
+
+class _Seat:
+    """One rank's sampler."""
+
+    def __init__(self, ranks: Ranks, sampler: Sampler) -> None:
+        self.ranks, self.sampler, self.open, self.digest = ranks, sampler, 0, 0
+        self._has_sampled = False
+
+    def admit(self, requests: Requests) -> None:
+        self.open += len(requests)
+        self._has_sampled |= bool(requests)
+        for key, request in requests.items():
+            self.sampler.add(key, request)
+
+    def step(self, requests: Requests) -> dict[int, Completion]:
+        self.admit(requests)
+        ended = self.sampler.step() if self.open else {}
+        self.open -= len(ended)
+        self.digest += sum(hash((key, *completion.tokens)) for key, completion in ended.items())
+        return ended
+
+    def decode(self, requests: Requests) -> None:
+        """Go on until all is done, or until the next order, which brings more."""
+        self.admit(requests)
+        reported_at = time.monotonic()
+        while self.open and not self.ranks.has_orders:
+            if (ended := self.step({})) or time.monotonic() - reported_at > HEARTBEAT_SECONDS:
+                self.ranks.report(ended)
+                reported_at = time.monotonic()
+
+    def weight_checksums(self, afresh: bool) -> list[WeightChecksums]:
+        """A rank that got no request was handed no weights."""
+        return self.sampler.weight_checksums(afresh) if self._has_sampled else []
+
+    def sleep(self) -> int:
+        self.sampler.sleep()
+        self._has_sampled = False
+        return self.digest
+
+
+class _Samplers:
+    def __init__(self, ranks: Ranks, own: Sampler, share_adapter: Callable[[], None]) -> None:
+        self._ranks, self._seat, self._share_adapter = ranks, ranks.make(_Seat, ranks, own), share_adapter
+        self._waiting: Requests = {}
+
+    def add(self, key: int, request: SampleRequest) -> None:
+        self._waiting[key] = request
+
+    def weight_checksums(self, afresh: bool = False) -> list[WeightChecksums]:
+        of_ranks = self._ranks.ask(_Seat.weight_checksums, [(self._seat, afresh)] * self._ranks.size)
+        return [reading for readings in of_ranks for reading in readings]
+
+    def _admitted(self) -> Requests:
+        self._share_adapter()
+        requests, self._waiting = self._waiting, {}
+        return requests
+
+    def _rest(self) -> list[int]:
+        return self._ranks.ask(_Seat.rest, [(self._seat,)] * self._ranks.size)
+
+
+class SamplersInStep(_Samplers):
+    """For split weights: every rank admits the same requests before the same step, and rank 0's results count."""
+
+    @property
+    def gathering(self) -> bool:
+        return self._seat.sampler.gathering
+
+    def step(self) -> dict[int, Completion]:
+        return self._ranks.run(_Seat.step, self._seat, self._admitted())
+
+    def sleep(self) -> None:
+        if len(set(self._rest())) > 1:  # Each would have fed its part of the model other tokens.
+            raise RuntimeError("the ranks of the split sampler drew different tokens")
+
+
+class SamplersSideBySide(_Samplers):
+    """For whole copies: each rank decodes its share at its own pace, and reports what has ended."""
+
+    def __init__(self, ranks: Ranks, own: Sampler, share_adapter: Callable[[], None]) -> None:
+        super().__init__(ranks, own, share_adapter)
+        self._rank_of_key: dict[int, int] = {}
+        self._rank_of_prompt: dict[tuple[int, ...], int] = {}
+        self._episodes: Counter[int] = Counter()
+        self._open: Counter[int] = Counter()
+        self._heard_at: dict[int, float] = {}
+
+    @property
+    def gathering(self) -> bool:
+        return self._seat.sampler.gathering and not self._open.total()
+
+    def step(self) -> dict[int, Completion]:
+        shares: dict[int, Requests] = {}
+        for key, request in sorted(self._admitted().items()):
+            shares.setdefault(self._place(key, request), {})[key] = request
+        own = shares.pop(0, {})
+        for rank, requests in shares.items():
+            self._ranks.tell(rank, _Seat.decode, self._seat, requests)
+            if not self._open[rank]:
+                self._heard_at[rank] = time.monotonic()
+            self._open[rank] += len(requests)
+        ended = self._seat.step(own)
+        return ended | self._collect(0 if ended or self._seat.open else IDLE_SECONDS)
+
+    def sleep(self) -> None:
+        self._rest()
+        for table in (self._rank_of_key, self._rank_of_prompt, self._episodes):
+            table.clear()
+
+    def _place(self, key: int, request: SampleRequest) -> int:
+        """An episode's later turns go where its first went."""
+        if key not in self._rank_of_key:
+            # Among equals rank 0 comes last, since it also runs the loop.
+            lightest = min(reversed(range(self._ranks.size)), key=self._episodes.__getitem__)
+            prompt = tuple(request.prompt)
+            rank = self._rank_of_prompt.get(prompt, lightest)
+            if self._episodes[rank] - self._episodes[lightest] >= MOST_LEAD:
+                rank = lightest
+            self._rank_of_key[key] = self._rank_of_prompt[prompt] = rank
+            self._episodes[rank] += 1
+        return self._rank_of_key[key]
+
+    def _collect(self, seconds: float) -> dict[int, Completion]:
+        busy = list(+self._open)
+        # A silent rank is waited for. Going on would pass for progress, and a hang would never be seen as one.
+        silent = [rank for rank in busy if time.monotonic() - self._heard_at[rank] > SILENT_SECONDS]
+        ended: dict[int, Completion] = {}
+        for rank, completions in self._ranks.news(silent or busy, None if silent else seconds).items():
+            self._open[rank] -= len(completions)
+            self._heard_at[rank] = time.monotonic()
+            ended |= completions
+        return ended

@@ -1,0 +1,1 @@
+"""The forward passes: unpacked, packed and fused."""

@@ -1,0 +1,87 @@
+"""Qwen3.5's linear attention, the gated delta rule, over a tree pack.
+
+Its state runs from token to token, so the pack is cut at every fork into *nodes*. A node starts from its parent's last
+state, or from nothing, and its convolution looks back along its own path.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+from flash.engine.packing import Pack
+
+
+class Forks:
+    def __init__(self, pack: Pack, to_device: Callable[..., Tensor]) -> None:
+        self.to_device, starts = to_device, pack.segment_bounds[:-1]
+        self.previous = np.arange(len(pack.tokens)) - 1
+        """For each place, that of the token before it on its path, or -1."""
+        shared = pack.positions[starts]
+        self.previous[starts] = np.where(shared > 0, pack.paths[pack.path_bounds[:-1] + shared - 1], -1)
+        self.bounds = np.union1d(pack.segment_bounds, self.previous[starts] + 1)
+        self.parents = np.searchsorted(self.bounds, self.previous[self.bounds[:-1]], side="right") - 1
+        self.on_card: Any = None
+        """The same for the kernels, made by the first layer."""
+
+
+def install(model: Any) -> None:
+    """Linear attention layers follow a tree where they are given its `forks`, and otherwise run as before."""
+    for module in model.modules():
+        if type(module).__name__ in ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"):
+            module.forward = partial(_forward, module)
+
+
+def _forward(layer: Any, hidden_states: Tensor, forks: Forks | None = None, **rest: Any) -> Tensor:
+    if forks is None:
+        return type(layer).forward(layer, hidden_states, **rest)
+    strength = layer.in_proj_b(hidden_states).sigmoid()
+    decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden_states).float() + layer.dt_bias)
+    gate = layer.in_proj_z(hidden_states)
+    mixed = _mix(layer, layer.in_proj_qkv(hidden_states), decay, strength, forks)
+    return layer.out_proj(layer.norm(mixed, gate.view_as(mixed)).flatten(2))
+
+
+@torch.compiler.disable
+def _mix(layer: Any, inputs: Tensor, decay: Tensor, strength: Tensor, forks: Forks) -> Tensor:
+    convolve, recur = _convolve, _recur
+    if inputs.is_cuda and inputs.dtype == torch.bfloat16:
+        from flash.engine.kernels.gated_deltanet import convolve, recur  # They need Triton.
+    widths = [layer.key_dim, layer.key_dim, layer.value_dim]
+    query, key, value = convolve(inputs, layer.conv1d.weight[:, 0], forks).split(widths, dim=-1)
+    query, key = (x.unflatten(-1, (-1, layer.head_k_dim)) for x in (query, key))
+    return recur(query, key, value.unflatten(-1, (-1, layer.head_v_dim)), decay, strength, forks)
+
+
+def _convolve(inputs: Tensor, taps: Tensor, forks: Forks) -> Tensor:
+    # Place -1 is a row of zeros, and is its own predecessor.
+    rows, previous = pad(inputs[0], (0, 0, 0, 1)), forks.to_device(np.append(forks.previous, -1) % (len(inputs[0]) + 1))
+    total = rows * taps[:, -1]
+    for back in range(2, taps.shape[1] + 1):
+        rows = rows.index_select(0, previous)
+        total = total + rows * taps[:, -back]
+    return silu(total[None, :-1])
+
+
+def _recur(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: Tensor, forks: Forks) -> Tensor:
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    query, key = (x.repeat_interleave(value.shape[2] // key.shape[2], dim=2) for x in (query, key))
+    sizes = [end - start for start, end in pairwise(forks.bounds.tolist())]
+    nodes = zip(*(x.split(sizes, dim=1) for x in (query, key, value, decay, strength)), strict=True)
+    outputs, states = [], dict[int, Tensor]()
+    for number, (node, parent) in enumerate(zip(nodes, forks.parents.tolist(), strict=True)):
+        output, states[number] = torch_chunk_gated_delta_rule(
+            *node,
+            chunk_size=min(64, sizes[number]),
+            initial_state=states.get(parent),
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        outputs.append(output)
+    return torch.cat(outputs, dim=1)

@@ -1,0 +1,63 @@
+"""The choice of a way through a model: fused layers, its own layers in tree packs, or one sequence at a time."""
+
+from collections.abc import Callable
+
+from torch.distributed.tensor import DTensor
+
+from flash.engine.forward.base import Forward
+from flash.engine.forward.packed import PackedForward
+from flash.engine.forward.packing_check import check_packing
+from flash.engine.forward.unpacked import UnpackedForward
+from flash.engine.model.policy import Policy
+from flash.plan.work import Plan
+from flash.spec.schema import LoopWeighting
+
+
+def why_no_tree(policy: Policy) -> str | None:
+    """Why this model cannot share prefixes, or None when it can."""
+    if policy.obstacle is None:
+        # A probe that fails halfway would leave sharded ranks waiting for each other.
+        found = (
+            None if policy.shape.packs else "is not probed when sharded" if _sharded(policy) else check_packing(policy)
+        )
+        policy.obstacle = f"the `{policy.model.config.model_type}` architecture {found}" if found else ""
+    return policy.obstacle or None
+
+
+def can_fuse(policy: Policy) -> bool:
+    """Whether the fused layers compute what this model's own do. They also need its weights whole."""
+    adapted = [layer for _, layer in policy.adapted_layers()]
+    return (
+        policy.shape.fuses
+        and type(policy.model).__module__.startswith("transformers.models.")
+        and policy.model.config.hidden_act == "silu"
+        and not _sharded(policy)
+        and len({layer.scaling["default"] for layer in adapted}) <= 1
+        and not any(layer.lora_variant or layer.lora_bias["default"] for layer in adapted)
+    )
+
+
+def make_forward(
+    policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None, loop_weighting: LoopWeighting | None = None
+) -> Forward:
+    if why_no_tree(policy):
+        return UnpackedForward(policy, plan, tick)
+    if plan.compile and policy.device.type == "cuda" and can_fuse(policy):
+        from flash.engine.forward.fused.forward import FusedForward  # It needs Triton, which a CPU's torch lacks.
+
+        return FusedForward(policy, plan, tick)
+    forward = PackedForward(policy, plan, tick)
+    forward.loop_weights = loop_weights(loop_weighting, policy.shape.loops)
+    return forward
+
+
+def loop_weights(weighting: LoopWeighting | None, loops: int) -> list[float]:
+    """Empty where the last loop gets all the credit."""
+    if loops == 1 or weighting in (None, "final"):
+        return []
+    shares = [number if weighting == "progressive" else 1 for number in range(1, loops + 1)]
+    return [share / sum(shares) for share in shares]
+
+
+def _sharded(policy: Policy) -> bool:
+    return any(isinstance(weight, DTensor) for weight in policy.model.parameters())

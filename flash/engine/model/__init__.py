@@ -1,0 +1,1 @@
+"""The frozen base model, its LoRA adapters, and their merged weights."""

@@ -1,0 +1,61 @@
+"""What a model needs besides token ids: images, the positions that they imply, and the seed of a latent."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from flash.chat.vision import Vision
+from flash.core.errors import InputError
+from flash.core.sample import Image
+from flash.engine.model.looped import LoopedModel
+
+# A group's episodes, and a conversation's turns, show the same images.
+KEPT_IMAGES = 32
+
+
+class MultimodalInputs:
+    def __init__(self, model: Any, vision: Vision | None) -> None:
+        self._model, self._vision = model, vision
+        self.pixels = lru_cache(KEPT_IMAGES)(self._pixels)
+        self.on_a_grid = hasattr(model.base_model, "get_rope_index")
+        """Whether a position is three numbers: time, row and column, which are equal for text."""
+        self.both_ways = model.config.model_type == "gemma3"
+        """Whether an image's tokens also attend to its later ones."""
+
+    def positions(self, length: int, images: Sequence[Image]) -> np.ndarray:
+        """Of one sequence, as one row or three."""
+        if not (self.on_a_grid and images):
+            return np.tile(np.arange(length), (3 if self.on_a_grid else 1, 1))
+        kinds = torch.from_numpy(covered(length, images))[None].long()
+        grids = torch.from_numpy(np.concatenate([self.pixels(one.data)["image_grid_thw"] for one in images]))
+        return self._model.base_model.get_rope_index(kinds, kinds, image_grid_thw=grids)[0][:, 0].numpy()
+
+    def inputs(
+        self, tokens: np.ndarray, positions: np.ndarray, images: Sequence[Sequence[Image]], latent: Any
+    ) -> dict[str, Any]:
+        """The model's arguments for rows of `tokens`. `positions` has one more dimension in front, as `positions()`."""
+        arrays = {"input_ids": tokens, "position_ids": positions if self.on_a_grid else positions[0]}
+        if shown := [self.pixels(one.data) for row in images for one in row]:
+            arrays |= {name: np.concatenate([one[name] for one in shown]) for name in shown[0]}
+        if self._vision:
+            inside = np.stack([covered(tokens.shape[1], row) for row in images])
+            # The model finds its images by this id, which can also be sampled, and then reads as token 0.
+            arrays["input_ids"] = np.where((tokens == self._vision.token) & ~inside, 0, tokens)
+            arrays |= {"token_type_ids": inside.astype(int)} if shown and self.both_ways else {}
+        return arrays | ({"latent": latent} if isinstance(self._model, LoopedModel) else {})
+
+    def _pixels(self, data: bytes) -> dict[str, np.ndarray]:
+        if not self._vision:
+            raise InputError(f"a `{self._model.config.model_type}` model cannot be shown images")
+        return self._vision.pixels(data)
+
+
+def covered(length: int, images: Sequence[Image]) -> np.ndarray:
+    """Which tokens stand for an image."""
+    inside = np.zeros(length, dtype=bool)
+    for image in images:
+        inside[image.at : image.at + image.length] = True
+    return inside

@@ -1,0 +1,72 @@
+"""Reads a policy's weights as a sampler would hold them, to compare with what one does hold."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from flash.core.audit_record import TensorSlice, WeightChecksums
+from flash.engine.kernels.checksum import digests_of
+from flash.engine.model.fsdp import whole
+from flash.engine.model.policy import Policy
+
+Known = dict[str, str]
+"""Digests of the base's tensors that need not be taken again, by `repr` of their Place."""
+
+
+def place_of(name: str, tensor: Tensor, **part: tuple[int, int] | None) -> TensorSlice:
+    return TensorSlice.model_validate({"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), **part})
+
+
+def own_weights(policy: Policy) -> dict[str, Tensor]:
+    """The base's under their own names, and the adapter's."""
+    return {name.replace(".base_layer", ""): weight for name, weight in policy.model.named_parameters()}
+
+
+class ModelReader:
+    """For a sampler that decodes from a policy's own model. The frozen base is read only when that is asked for."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._places: list[TensorSlice] = []
+        self._digests: dict[str, str] = {}
+
+    def read(self, afresh: bool) -> WeightChecksums:
+        weights = own_weights(self._policy)
+        adapter = {name: weight for name, weight in weights.items() if ".lora_" in name}
+        if afresh or not self._places:
+            self._places = [place_of(name, weight) for name, weight in weights.items()]
+            self._digests = {name: "" if name in adapter else digests_of([whole(x)])[0] for name, x in weights.items()}
+        self._digests.update(zip(adapter, digests_of(list(adapter.values())), strict=True))
+        return WeightChecksums(merged=False, places=self._places, digests=list(self._digests.values()))
+
+
+def rebuilt(policy: Policy, readings: list[WeightChecksums], known: Known | None = None) -> list[WeightChecksums]:
+    """What each would be with the policy's weights. A tensor that the policy lacks has an empty digest."""
+    known, adapted = {} if known is None else known, {f"{name}.weight" for name, _ in policy.adapted_layers()}
+    places: dict[str, dict[str, TensorSlice]] = {}
+    for place in (place for reading in readings for place in reading.places):
+        places.setdefault(place.name, {})[repr(place)] = place
+    found: Known = {}
+    is_merged = any(reading.merged for reading in readings)
+    for name, tensor in _tensors(policy, places, is_merged):
+        digests = found if ".lora_" in name or (is_merged and name in adapted) else known
+        if missing := {key: place for key, place in places[name].items() if key not in digests}:
+            tensor = whole(tensor)
+            digests.update(zip(missing, digests_of([_part(tensor, one) for one in missing.values()]), strict=True))
+        found |= {key: digests[key] for key in places[name]}
+    return [one.model_copy(update={"digests": [found.get(repr(x), "") for x in one.places]}) for one in readings]
+
+
+def _tensors(policy: Policy, wanted: Mapping[str, object], is_merged: bool) -> Iterator[tuple[str, Tensor]]:
+    rest = own_weights(policy)
+    for name, tensor in policy.merged_weights(dtype=torch.bfloat16) if is_merged else ():
+        del rest[name]
+        if name in wanted:
+            yield name, tensor
+    yield from ((name, tensor) for name, tensor in rest.items() if name in wanted)
+
+
+def _part(tensor: Tensor, place: TensorSlice) -> Tensor:
+    tensor = tensor[slice(*place.rows)] if place.rows else tensor
+    return (tensor[:, slice(*place.columns)] if place.columns else tensor).to(getattr(torch, place.dtype))

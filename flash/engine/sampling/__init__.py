@@ -1,0 +1,1 @@
+"""Samplers, which generate rollouts from the policy's current weights."""

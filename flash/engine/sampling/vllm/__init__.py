@@ -1,0 +1,1 @@
+"""vLLM, colocated with the trainer."""

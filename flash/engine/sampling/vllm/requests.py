@@ -1,0 +1,80 @@
+"""Images and grammars in the forms that vLLM's core takes, so that it sees exactly what the trainer will."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+from flash.chat.grammar import Matcher
+from flash.engine.model.multimodal import MultimodalInputs
+from flash.engine.sampling.base import SampleRequest
+
+
+def with_images(request: SampleRequest, sight: MultimodalInputs) -> dict[str, Any]:
+    """Already processed. vLLM would find the images by their token, and scale them with another library."""
+    return {
+        "type": "multimodal",
+        "prompt_token_ids": request.prompt,
+        "mm_kwargs": MultiModalKwargsItems({"image": [_item(sight.pixels(one.data)) for one in request.images]}),
+        "mm_hashes": {"image": [str(one.digest) for one in request.images]},
+        "mm_placeholders": {"image": [PlaceholderRange(one.at, one.length) for one in request.images]},
+    }
+
+
+def _item(arrays: dict[str, np.ndarray]) -> Any:
+    inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    inputs["pixel_values"] = inputs["pixel_values"].to(torch.bfloat16)
+    fields = {
+        "pixel_values": MultiModalFieldConfig.flat_from_sizes("image", torch.tensor([len(inputs["pixel_values"])]))
+    }
+    inputs |= {} if "image_grid_thw" in inputs else {"num_patches": torch.tensor([1])}  # Gemma's count of crops
+    fields |= {name: MultiModalFieldConfig.batched("image", keep_on_cpu=True) for name in inputs.keys() - fields.keys()}
+    return MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"][0]
+
+
+class Matchers:
+    """Stands in for vLLM's own backends, which keep no record of their masks and know only one end token."""
+
+    def __init__(self, core: Any, vocabulary: int) -> None:
+        self._words, self._coming = -(-vocabulary // 32), dict[str, Matcher]()
+        manager = core.structured_output_manager
+        manager.backend, manager._use_async_grammar_compilation = self, False
+
+    def attach(self, request: Any, matcher: Matcher) -> None:
+        self._coming[request.request_id] = matcher
+        request.sampling_params.structured_outputs = StructuredOutputsParams(grammar=request.request_id)
+
+    def compile_grammar(self, _: Any, name: str) -> "_Following":
+        return _Following(self._coming.pop(name))
+
+    def allocate_token_bitmask(self, rows: int) -> Tensor:
+        return torch.full((rows, self._words), -1, dtype=torch.int32)
+
+    def destroy(self) -> None:
+        self._coming.clear()
+
+
+class _Following(StructuredOutputGrammar):
+    def __init__(self, matcher: Matcher) -> None:
+        self._matcher = matcher
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        for token in tokens:
+            self._matcher.consume(token)
+        return True
+
+    def fill_bitmask(self, bitmask: Tensor, row: int) -> None:
+        size = 4 * bitmask.shape[1]
+        bitmask.numpy()[row] = np.frombuffer(self._matcher.mask()[:size].ljust(size, b"\0"), np.int32)
+
+    def is_terminated(self) -> bool:
+        return False  # A request ends with its end token.
+
+    def _speculate(self, *_: Any) -> Any:
+        raise NotImplementedError("only speculative decoding asks for this")
+
+    validate_tokens = rollback = reset = _speculate

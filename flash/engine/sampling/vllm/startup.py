@@ -1,0 +1,91 @@
+"""Starts vLLM in this process, on the trainer's card, without the slow steps that serve only its other uses."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import DEFAULT, patch
+
+import torch
+
+from flash.core.errors import InputError
+from flash.core.profile import ModelShape
+from flash.engine.forward.selection import can_fuse
+from flash.engine.kernels.autotuning import take_one_setting
+from flash.engine.model.policy import Policy
+from flash.plan.memory import cache_bytes_per_token
+from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan, state_tokens
+
+
+def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, images: bool = False) -> Any:
+    # In this process, weights are handed over on the card with no copy through the host.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # FlashInfer speeds up top-k and top-p, which are not used here, and may compile its kernels at start-up.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    try:
+        from vllm import LLM
+    except ImportError as error:
+        raise InputError(
+            f"sampling on a GPU needs vLLM, which cannot be imported ({error}); "
+            "install Flash with its `gpu` extra, or set FLASH_DEVICE=cpu"
+        ) from error
+    if plan.compile and can_fuse(policy):
+        from flash.engine.sampling.vllm import kernels
+
+        kernels.install()
+    among_ranks = "LOCAL_RANK" in os.environ and torch.distributed.is_initialized()
+    with quick_start(policy.model.config):
+        return LLM(
+            model=policy.source.name,
+            revision=policy.source.revision,
+            trust_remote_code=policy.source.trust_remote_code,
+            dtype="bfloat16",
+            seed=seed,
+            skip_tokenizer_init=not images,  # It sizes its cache of images with the model's processor.
+            generation_config="vllm",
+            max_model_len=longest,
+            max_num_seqs=min(MOST_SEQUENCES, plan.cache_tokens // max(1, state_tokens(policy.shape))),
+            max_num_batched_tokens=min(PREFILL_TOKENS, MOST_SEQUENCES * longest),
+            # The plan sizes the cache. The share of the card then only decides whether vLLM agrees to start.
+            kv_cache_memory_bytes=plan.cache_tokens * cache_bytes_per_token(policy.shape, split),
+            gpu_memory_utilization=0.01,
+            enable_prefix_caching=True,
+            enable_sleep_mode=plan.sleep,
+            tensor_parallel_size=split,
+            # Among torchrun's ranks, only this executor takes its rank and card from there, with a split of 1 too.
+            distributed_executor_backend="external_launcher" if among_ranks else None,
+            disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
+            # By default, vLLM reports log-probs from before the temperature is applied.
+            logprobs_mode="processed_logprobs",
+            # CUDA graphs make decoding fast. Compiling on top would add most of a minute to every start.
+            compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+            **_for_family(policy.shape, images),
+        )
+
+
+@contextmanager
+def quick_start(config: Any) -> Iterator[None]:
+    from vllm import ModelRegistry
+
+    # To look at a class that it has not imported, vLLM would start another Python and import itself again.
+    for name in set(config.architectures or ()) & ModelRegistry.models.keys():
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    take_one_setting(*(module for name, module in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
+    # Its warm-up compiles kernels for every sampling option. The few that are needed compile when first used.
+    worker = patch.multiple("vllm.v1.worker.gpu_worker", warmup_kernels=DEFAULT, kernel_warmup=DEFAULT)
+    with worker, patch("vllm.utils.jit_monitor.activate"):
+        yield
+
+
+def _for_family(shape: ModelShape, images: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if shape.state_width:  # FlashInfer's kernel would be built with nvcc, for minutes.
+        options["gdn_prefill_backend"] = "triton"
+    if shape.experts:  # The others rearrange the experts' weights after loading, which a hand-over would undo.
+        options["moe_backend"] = "triton"
+    if images:
+        return options | {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0, "skip_mm_profiling": True}
+    return options | ({"language_model_only": True} if shape.tower_parameters else {})

@@ -1,0 +1,75 @@
+"""Finds each of a model's tensors inside vLLM, by names and shapes alone: how they were sent plays no part."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash.core.audit_record import TensorSlice, WeightChecksums
+from flash.engine.model.policy import Policy
+from flash.engine.model.weight_checksums import own_weights, place_of
+
+
+class VllmReader:
+    def __init__(self, policy: Policy, model: Any, rank: int = 0) -> None:
+        """`rank` is this card's among those that split the model."""
+        from flash.engine.kernels.fused_checksum import Digester  # It needs Triton, as vLLM does.
+
+        self._ours = {name: weight for name, weight in own_weights(policy).items() if ".lora_" not in name}
+        self._model, self._rank = model, rank
+        self._theirs: Mapping[str, Tensor] = dict(model.named_parameters())
+        found = {name: self._find(name) for name in self._ours}
+        self._places = [one[0] for one in found.values() if one]
+        self._unread = [name for name, one in found.items() if not one]
+        self._digester = Digester([one[1] for one in found.values() if one])
+
+    def read(self) -> WeightChecksums:
+        return WeightChecksums(merged=True, places=self._places, digests=self._digester(), unread=self._unread)
+
+    def _find(self, name: str) -> tuple[TensorSlice, Tensor] | None:
+        ours, held = self._ours[name], self._view(name)
+        # What vLLM keeps in fp32 it reads from the files, and not from the policy's rounded copy.
+        if held is None or not held.dtype == ours.dtype == torch.bfloat16:
+            return None
+        if held.numel() == ours.numel() and len(held) == len(ours):
+            return place_of(name, held), held
+        if held.dim() == ours.dim() == 2 and len(held) == len(ours) and ours.shape[1] % held.shape[1] == 0:
+            return place_of(name, held, columns=(self._rank * held.shape[1], (self._rank + 1) * held.shape[1])), held
+        if rows := self._rows(name, len(held)) if held.shape[1:] == ours.shape[1:] else None:
+            return place_of(name, held, rows=rows), held[: rows[1] - rows[0]]
+        return None
+
+    def _view(self, name: str) -> Tensor | None:
+        """Layers that read the same input are rows of one matrix there."""
+        layer, fused, siblings = self._layer(name)
+        if (held := self._theirs.get(f"{layer}.{name.rpartition('.')[2]}")) is None or not fused:
+            return None if held is None else held.data
+        sizes = [len(self._ours[one]) if one in self._ours else 0 for one in siblings]
+        if sum(sizes) != len(held):  # It is split over cards.
+            sizes = list(getattr(self._model.get_submodule(layer), "output_partition_sizes", ()))
+        if len(sizes) != len(siblings) or sum(sizes) != len(held):
+            return None
+        return held.data.split(sizes)[siblings.index(name)]
+
+    def _layer(self, name: str) -> tuple[str, bool, list[str]]:
+        """vLLM's name for its layer, whether that is fused, and our names for all that it holds."""
+        mapper = getattr(self._model, "hf_to_vllm_mapper", None)
+        layer = ((mapper.get_unstacked_mapper()._map_name(name) if mapper else name) or "").rpartition(".")[0]
+        parent, _, own = layer.rpartition(".")
+        for fused, parts in getattr(self._model, "packed_modules_mapping", {}).items():
+            if own in parts and len(parts) > 1:
+                return f"{parent}.{fused}", True, [name.replace(f".{own}.", f".{part}.") for part in parts]
+        return layer, False, [name]
+
+    def _rows(self, name: str, held: int) -> tuple[int, int] | None:
+        """Those of a padded vocabulary, or this card's share."""
+        (layer, fused, _), total = self._layer(name), len(self._ours[name])
+        module = self._model.get_submodule(layer)
+        if shard := getattr(module, "shard_indices", None):
+            return shard.org_vocab_start_index, shard.org_vocab_end_index
+        if not fused or total % held:
+            return None
+        # With fewer key heads than cards, neighbours hold the same one.
+        share = self._rank * (total // held) // module.tp_size
+        return share * held, (share + 1) * held

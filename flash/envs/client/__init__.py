@@ -1,0 +1,1 @@
+"""The trainer's side of an environment server: starts its process, calls it and restarts it."""

@@ -1,0 +1,1 @@
+"""Chooses the files of an environment that ship, and packs them."""

@@ -1,0 +1,102 @@
+"""`python -m flash.envs.server SOCKET_FD COUNTER_FD`: answers the calls of `flash.envs.client.process`."""
+
+import inspect
+import json
+import mmap
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.core.wording import HALF_A_PAIR
+from flash.data.formats.images import sent
+from flash.envs.server import OUT_OF_MEMORY_STATUS, user_calls
+from flash.envs.server.handlers import Handlers
+
+MOST_THREADS = 4096  # The caller limits how many calls are under way, but a hung one keeps its thread.
+BATCH_SECONDS = 0.01
+
+
+class EnvironmentServer:
+    def __init__(self, connection: socket.socket, counter: mmap.mmap) -> None:
+        self._connection, self._counter, self._sending = connection, counter, threading.Lock()
+        self._calls, self._pool = Handlers(), ThreadPoolExecutor(MOST_THREADS)
+        self._for_main_thread: SimpleQueue[list[Any]] = SimpleQueue()
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        while True:
+            self._answer(*self._for_main_thread.get())
+
+    def _listen(self) -> None:
+        try:
+            for line in self._connection.makefile("rb"):
+                number, name, arguments, threaded = request = json.loads(line)
+                if name == "ping":
+                    user_calls.after_the_loop(partial(self._answer, number, name, arguments, False))
+                elif name == "drop":
+                    self._answer(number, name, arguments, False)
+                elif threaded:
+                    self._pool.submit(self._answer, *request)
+                else:
+                    self._for_main_thread.put(request)
+        finally:
+            os._exit(0)  # The caller is gone; a call that hangs must not keep this process alive.
+
+    def _answer(self, number: int | None, name: str, arguments: list[Any], threaded: bool) -> None:
+        try:
+            result = getattr(self._calls, name)(*arguments)
+            rest = self._stream(number, result) if inspect.isgenerator(result) else [result]
+            reply = _encode({"id": number, "last": True, "results": rest})
+        except MemoryError:  # What it has leaked stays, so only a new process can go on.
+            os._exit(OUT_OF_MEMORY_STATUS)
+        except BaseException as error:  # sys.exit() in a user's code is an error like any other.
+            reply = _encode({"id": number, "error": user_calls.describe(error)})
+        if threaded and user_calls.needs_main_thread.is_set():
+            reply = _encode({"id": number, "needs_main_thread": True})
+        if number is not None:
+            self._send(reply)
+
+    def _stream(self, number: int | None, results: Iterator[Any]) -> list[Any]:
+        """Sends them in batches, and returns those that are left. None only shows that the work goes on."""
+        batch, made, sent_at = [], 0, time.monotonic()
+        self._counter[:] = bytes(8)
+        for result in results:
+            if result is not None:
+                batch.append(result)
+                self._counter[:] = (made := made + 1).to_bytes(8)
+            if time.monotonic() - sent_at > BATCH_SECONDS:
+                self._send(_encode({"id": number, "results": batch}))
+                batch, sent_at = [], time.monotonic()
+        return batch
+
+    def _send(self, data: bytes) -> None:
+        with self._sending:
+            self._connection.sendall(data)
+
+
+def _encode(reply: dict[str, Any]) -> bytes:
+    try:
+        return _ENCODER.encode(reply).encode() + b"\n"
+    except UnicodeEncodeError:
+        raise InputError(HALF_A_PAIR) from None
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the environment gave something that JSON cannot hold: {error}") from None
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=sent)
+
+if __name__ == "__main__":
+    descriptor, shared = map(int, sys.argv[1:])
+    os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the caller, which then ends this process.
+    user_calls.watch_for_signals()
+    EnvironmentServer(socket.socket(fileno=descriptor), mmap.mmap(shared, 8)).serve()

@@ -1,0 +1,208 @@
+"""A user's environment, with a default for each part of the contract that it leaves out."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.core.images import ImageData
+from flash.core.messages import Message, Tool, images_of
+from flash.data.formats.columns import IMAGE_COLUMNS, ColumnFinder, Columns
+from flash.data.formats.conversations import Conversation, column_images, conversation, has_image_part, row_tools
+from flash.data.formats.image_files import ImageFiles
+from flash.data.formats.images import Load, listed, loader, looks_like_image, with_images
+from flash.data.formats.messages import clean_messages, marked_messages, says_something, with_system
+from flash.envs import api
+from flash.envs.datasets import positional_id, task_example
+from flash.envs.server.loader import defines, is_freesolo
+from flash.envs.server.tools import Toolbox
+from flash.envs.server.user_calls import call
+
+BY_RESPONSE, BY_EPISODE = ("score_responses", "score_response"), ("score_episodes", "score_episode")
+_METHODS = ("start_episode", "build_prompt_messages", "step_episode", "max_episode_turns", "sft_completion")
+_USUAL_NAMES = ColumnFinder(lenient=True)
+MOST_CONCURRENCY = 1024
+
+
+@dataclass(slots=True)
+class AdaptedRow:
+    example: Any
+    """The TaskExample that the user's code gets."""
+    load: Load
+    """For the images that it, or the code, names."""
+    columns: Columns | None = None
+    """None where the user's code made the example itself."""
+    suite: Any = None
+    case: Any = None
+    images: list[ImageData] | None = None
+    talk: Conversation | None = None
+    """These two are kept once they are known, since images take time to read."""
+    is_rejected: bool = False
+    """Whether a column marks its answer as a bad one."""
+
+
+class EnvironmentAdapter:
+    def __init__(
+        self, environment: Any, entry: Path, prompt_text: str, columns: list[str | None], data_file: str | None
+    ) -> None:
+        """`data_file` is the one that its own rows may come from."""
+        name, self._folder, self._data_file = entry.name, entry.parent, data_file
+        self._loaders: dict[str | None, Load] = {}
+        if isinstance(environment, list | tuple) or (callable(environment) and not isinstance(environment, type)):
+            functions = environment if isinstance(environment, list | tuple) else [environment]
+            if not any(defines(environment, method) for method in (*_METHODS, "score_response")):
+                environment = SimpleNamespace(reward_funcs=functions)
+        self.environment, self._prompt_text = environment, prompt_text
+        self._own: dict[str, Callable[..., Any]] = {
+            method: getattr(environment, method) for method in _METHODS if defines(environment, method)
+        }
+        self._opener = self._own.get("start_episode") or self._own.get("build_prompt_messages")
+        self.finder = ColumnFinder(columns[0], columns[1], lenient=self._opener is not None)
+        self._from_sdk = is_freesolo(environment)
+        # The SDK's own classes, in case the user's code asks what it was given.
+        self.shapes: Any = sys.modules["freesolo.environments"] if self._from_sdk else api
+        self._example_class = sys.modules["freesolo.datasets"].TaskExample if self._from_sdk else None
+        self.step_episode = self._own.get("step_episode")
+        # The SDK gives `tools` no meaning, so an environment of its kind that steps by itself may keep anything there.
+        tools = None if self._from_sdk and self.step_episode else getattr(environment, "tools", None)
+        self.image_observations = bool(getattr(environment, "image_observations", False))
+        self.toolbox = Toolbox(tools if isinstance(tools, list | tuple) else [], self.image_observations)
+        if tools and not self.toolbox.schemas and not self._from_sdk:
+            raise InputError(f"{name}: `tools` must be a list of functions or JSON schemas, not {type(tools).__name__}")
+        self.multi_turn = bool(self.step_episode or self.toolbox.functions)
+        if isinstance(environment, type):
+            raise InputError(f"{name}: load_environment() returned the class {environment.__name__}; call it")
+        scores = any(defines(environment, method) for method in (*BY_RESPONSE, *BY_EPISODE))
+        if not (self._own or scores or hasattr(environment, "dataset") or hasattr(environment, "reward_funcs")):
+            kind = type(environment).__name__
+            raise InputError(f"{name}: load_environment() returned {kind}, which has no score_response")
+
+    @property
+    def concurrency(self) -> int:
+        if not getattr(self.environment, "reward_thread_safe", True):
+            return 1
+        return min(max(int(getattr(self.environment, "max_score_concurrency", 32) or 1), 1), MOST_CONCURRENCY)
+
+    def row(self, given: Any, index: int = 0, named: bool = True, file: str | None = None) -> AdaptedRow:
+        """`named` says that the spec's column names hold for it, as they do not for a suite's case."""
+        if not isinstance(given, dict):
+            return AdaptedRow(given, self.loader(file))
+        finder = self.finder if named else _USUAL_NAMES
+        given = finder.with_nested(given)
+        columns = finder.find(given)
+        example = task_example(given, columns, self.multi_turn)
+        given.setdefault("id", positional_id(index))
+        return AdaptedRow(
+            self._example_class(**vars(example)) if self._example_class else example, self.loader(file), columns
+        )
+
+    def loader(self, file: str | None = None) -> Load:
+        if (file := file or self._data_file) not in self._loaders:
+            self._loaders[file] = loader(ImageFiles(Path(file) if file else None, self._folder).read)
+        return self._loaders[file]
+
+    def images(self, row: AdaptedRow) -> list[ImageData]:
+        """The row's own, as against those that the code adds."""
+        if row.images is None:
+            record = getattr(row.example, "record", None) or {}
+            if row.columns and (row.columns.is_conversation or has_image_part(record.get(row.columns.input))):
+                talk = _talk(row)
+                row.images = images_of(talk.prompt + talk.answer[: self._logged_turns(row)])
+            elif row.columns and not self._opener:
+                row.images = images_of(_talk(row).prompt)
+            else:  # To the code, `image` may mean something else, such as a container's.
+                given = column_images(record, row.columns) if row.columns else _named_images(record)
+                row.images = [row.load(one) for one in given if looks_like_image(one)]
+        return row.images
+
+    def input(self, row: AdaptedRow) -> str:
+        return "".join(map(repr, self.images(row))) + api.as_text(row.example.input)
+
+    def raw_input(self, given: Any) -> Any:
+        if isinstance(given, dict):
+            try:
+                given = self.finder.with_nested(given)
+                return given[self.finder.find(given).input]
+            except InputError:
+                return None
+        return given if isinstance(given, str) else getattr(given, "input", None)
+
+    def opening(self, row: AdaptedRow) -> list[Message]:
+        if self._opener:
+            messages = _returned(self._opener, marked_messages, row, self._prompt_text)
+            shown = images_of(messages)  # Code that shows images itself gets no more.
+            messages = with_images(messages, [] if shown and all(shown) else self.images(row))
+        elif row.columns:
+            talk = _talk(row)
+            messages = talk.prompt + talk.answer[: self._logged_turns(row)]
+        else:
+            messages = with_images([{"role": "user", "content": api.as_text(row.example.input)}], self.images(row))
+        return with_system(messages, self._prompt_text) if messages else []
+
+    def tools(self, row: AdaptedRow) -> list[Tool]:
+        if self.toolbox.schemas or self._from_sdk or not row.columns:
+            return self.toolbox.schemas
+        return row_tools(row.example.record, row.columns)
+
+    def reference(self, row: AdaptedRow) -> tuple[list[Message], bool]:
+        """The reference up to the assistant's last turn, and whether there is more after that."""
+        messages = self._given_reference(row)
+        end = len(messages)
+        while end and not says_something(messages[end - 1]):
+            end -= 1
+        if all(message.get("weight") == 0 for message in messages if says_something(message)):
+            return [], False
+        return messages[:end], 0 < end < len(messages)
+
+    def earlier_turns(self, row: AdaptedRow) -> int:
+        """How many messages at the end of the opening SFT learns from too."""
+        return 0 if self._opener else self._logged_turns(row)
+
+    def most_turns(self, row: AdaptedRow) -> int:
+        # A suite that grades single answers gets single answers, unless tools are the way to one.
+        plain_case = row.suite and not row.suite.grades_episodes and not self.toolbox.functions
+        if not self.multi_turn or plain_case:
+            return 1
+        turns = call(own, row.example) if (own := self._own.get("max_episode_turns")) else api.DEFAULT_TURNS
+        if not hasattr(turns, "__index__") or turns < 1:
+            raise InputError(f"max_episode_turns returned {turns!r}, not a whole number from 1 up")
+        return min(int(turns), api.MOST_TURNS)
+
+    def _given_reference(self, row: AdaptedRow) -> list[Message]:
+        if own := self._own.get("sft_completion"):
+            if not row.suite:
+                return _returned(own, clean_messages, row)
+        elif row.is_rejected:
+            return []
+        elif row.columns and (row.columns.is_conversation or not self._opener):
+            return _talk(row).answer[self._logged_turns(row) :]
+        return clean_messages(api.target_messages(getattr(row.example, "output", None)), row.load)
+
+    def _logged_turns(self, row: AdaptedRow) -> int:
+        """A single-turn environment samples and scores a log's last turn. This many messages lead up to it."""
+        if self.multi_turn or not (row.columns and row.columns.is_conversation):
+            return 0
+        return _talk(row).last_turn or 0
+
+
+def _talk(row: AdaptedRow) -> Conversation:
+    assert row.columns
+    row.talk = row.talk or conversation(row.example.record, row.columns, row.load)
+    return row.talk
+
+
+def _named_images(record: dict[str, Any]) -> list[Any]:
+    return [one for name in IMAGE_COLUMNS for one in listed(record.get(name))]
+
+
+def _returned(
+    method: Callable[..., Any], clean: Callable[[Any, Load], list[Message]], row: AdaptedRow, *arguments: Any
+) -> list[Message]:
+    messages = call(method, row.example, *arguments)
+    try:
+        return clean(messages, row.load)
+    except InputError as error:
+        raise InputError(f"in what {getattr(method, '__name__', method)} returned, {error}") from None

@@ -1,0 +1,122 @@
+"""A model's sizes, from the keys of its config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flash.core.errors import InputError
+from flash.core.profile import MOST, ModelShape
+from flash.plan.families import FAMILIES
+from flash.spec.schema import TrainSpec
+
+_UNGATED = ("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "phi", "falcon", "starcoder2")
+_OTHER_KEYS = {
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("moe_k",),
+}
+
+
+def shape_of(whole: Mapping[str, Any]) -> ModelShape:
+    config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
+
+    def size(key: str, default: int | None = None) -> int:
+        for name in (key, *_OTHER_KEYS.get(key, ())):
+            if isinstance(value := config.get(name), str | float) and value:  # The default would be a silent guess.
+                raise InputError(f"its config.json gives `{name}` as {value!r}, and not as a whole number")
+            numbers = [one for one in (value if isinstance(value, list) else [value]) if type(one) is int and one > 0]
+            if numbers:  # A list has a size for each layer.
+                return max(numbers)
+        if default is None:
+            raise InputError(f"its config.json gives no `{key}`")
+        return default
+
+    family = str(config.get("model_type", "unknown"))
+    hidden, layers, vocabulary = size("hidden_size"), size("num_hidden_layers"), size("vocab_size")
+    heads = size("num_attention_heads", 1)
+    head, key_heads = size("head_dim", max(1, hidden // heads)), size("num_key_value_heads", heads)
+
+    # Qwen3.5's full attention has a gate as wide as its queries; its other layers keep a state of fixed size.
+    linear_heads = size("linear_num_value_heads", 0)
+    cached = layers // size("full_attention_interval", 4) if linear_heads else layers
+    attention = hidden * head * (heads * (3 if linear_heads else 2) + 2 * key_heads)
+    values = linear_heads * size("linear_value_head_dim", 0)
+    keys = size("linear_num_key_heads", 0) * size("linear_key_head_dim", 0)
+    mixers = cached * attention + (layers - cached) * hidden * (2 * keys + 3 * values + 2 * linear_heads)
+
+    experts, dense = size("num_experts", 0), size("intermediate_size", 4 * hidden)
+    expert, shared = size("moe_intermediate_size", dense), size("shared_expert_intermediate_size", 0)
+    passed = size("num_experts_per_tok", 1) * expert + shared if experts else dense
+    stored = experts * expert + shared if experts else dense
+    matrices = 2 if family in _UNGATED else 3
+    tied = config.get("tie_word_embeddings", whole.get("tie_word_embeddings", True))
+    tables = vocabulary * hidden * (1 if tied else 2)
+    parameters = tables + mixers + layers * hidden * (matrices * stored + experts)
+    active = mixers + layers * hidden * (matrices * passed + experts)
+
+    # Ouro repeats all of its layers, and Huginn those of its core, with a layer that feeds it the input again.
+    loops = size("total_ut_steps", 1) * size("mean_recurrence", 1)
+    passes = layers + (loops - 1) * size("n_layers_in_recurrent_block", layers)
+    feeding = 2 * hidden * hidden if family == "huginn_raven" else 0
+    parameters, active = parameters + feeding, active * passes // layers + loops * feeding
+
+    fastest, tower = FAMILIES.get(family, "eager"), _tower_parameters(whole.get("vision_config"), hidden)
+    if fastest == "fused" and (tower or (config.get("sliding_window") and config.get("use_sliding_window", True))):
+        fastest = "compiled"
+    if max(parameters, active, passes, tower) > MOST:
+        raise InputError(f"its config.json describes more than {MOST:.0e} parameters")
+    return ModelShape(
+        family=family,
+        layers=passes,
+        hidden=hidden,
+        heads=heads,
+        key_heads=key_heads,
+        head=head,
+        feed_forward=passed,
+        vocabulary=vocabulary,
+        parameters=parameters,
+        table_parameters=tables,
+        active_parameters=active,
+        cached_layers=cached * passes // layers,
+        state_width=values,
+        experts=experts,
+        packs=family in FAMILIES,
+        fastest=fastest,
+        distinct_layers=layers if loops > 1 else 0,
+        loops=loops,
+        tower_parameters=tower,
+        vllm=family != "huginn_raven" and not (family.startswith("qwen3_5") and not tower),
+    )
+
+
+def _tower_parameters(tower: Any, text_width: int) -> int:
+    """Roughly: its layers, and one that merges four patches into a token."""
+    if not isinstance(tower, dict):
+        return 0
+    sizes = {key: value for key, value in tower.items() if type(value) is int and value > 0}
+    width, layers = sizes.get("hidden_size", 1024), sizes.get("depth", sizes.get("num_hidden_layers", 24))
+    return layers * width * (4 * width + 2 * sizes.get("intermediate_size", 4 * width)) + 4 * width * (
+        4 * width + text_width
+    )
+
+
+def shape_of_loaded(config: Any) -> ModelShape:
+    """From a transformers config, which knows the usual names of these three whatever its file calls them."""
+    text = config.get_text_config()
+    usual = {key: getattr(text, key, None) for key in ("hidden_size", "num_hidden_layers", "vocab_size")}
+    return shape_of({"text_config": text.to_dict() | usual, "vision_config": config.to_dict().get("vision_config")})
+
+
+def adapter_parameters(shape: ModelShape, train: TrainSpec) -> int:
+    """Where a target is none of the usual seven, all linear layers are counted."""
+    query, key = shape.hidden + shape.query, shape.hidden + shape.key
+    wide = 0 if shape.experts else shape.hidden + shape.feed_forward  # Fused experts are not adapted.
+    sides = {"q_proj": query, "k_proj": key, "v_proj": key, "o_proj": query}
+    sides |= {"gate_proj": wide, "up_proj": wide, "down_proj": wide}
+    targets = {target.rpartition(".")[2] for target in train.lora_targets or sides}
+    layers = shape.distinct_layers or shape.layers
+    if shape.state_width or not targets <= sides.keys():
+        return train.lora_rank * layers * (sum(sides.values()) + 2 * shape.state_width)
+    return train.lora_rank * layers * sum(sides[target] for target in targets)

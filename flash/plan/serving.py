@@ -1,0 +1,58 @@
+"""Which machines can serve a model, cheapest first."""
+
+from collections.abc import Sequence
+
+from flash.core.machines import CPU, Offer, Placement
+from flash.core.profile import ModelShape, Profile
+from flash.plan.memory import GIB, cache_bytes_per_token
+from flash.plan.placement import NoFitError, _splits, disk_gb, rank
+from flash.plan.work import state_tokens
+from flash.spec.schema import RunSpec
+
+# vLLM takes this share of a card. It is a guess that its graphs, buffers and adapters need no more than the second.
+CARD_SHARE, RUNTIME_GIB = 0.9, 4
+LEAST_CACHE_TOKENS, MOST_SEQUENCES = 32_768, 256
+
+
+def rank_hosts(
+    spec: RunSpec, profile: Profile | None, offers: Sequence[Offer], failed: Sequence[Placement], whole_market: bool
+) -> list[Placement]:
+    """`failed` is where it has run out of memory. Without a profile, every card is taken to fit."""
+    disk, least = disk_gb(spec, profile), max((one.offer.memory_gib * one.offer.count for one in failed), default=0)
+
+    def fits(offer: Offer) -> bool:
+        if (offer.disk_gb or disk) < disk or offer.memory_gib * offer.count <= least:
+            return False
+        if offer.gpu == CPU or profile is None:
+            return True
+        can_split = offer.count == 1 or (profile.model.vllm and _splits(profile.model, offer.count))
+        return can_split and memory_gib(profile.model, offer.count) <= offer.memory_gib
+
+    if not (fitting := [offer for offer in offers if fits(offer)]):
+        needs = (
+            f": on one card it needs {memory_gib(profile.model, 1):,.1f} GiB, and {disk} GB of disk" if profile else ""
+        )
+        raise NoFitError(f"no machine can serve this model{', which has run out of memory' if failed else needs}")
+    placements = rank(spec, None, fitting, whole_market=whole_market)
+    return [one.model_copy(update={"disk_gb": disk, "sharded": one.offer.count > 1}) for one in placements]
+
+
+def memory_gib(shape: ModelShape, cards: int) -> float:
+    held = 2 * shape.parameters / cards + LEAST_CACHE_TOKENS * cache_bytes_per_token(shape, cards)
+    return (held / GIB + RUNTIME_GIB) / CARD_SHARE
+
+
+def card_share(free: float, total: float) -> float:
+    """Less than CARD_SHARE where another program holds a part of the card. That one keeps some room to grow."""
+    return min(CARD_SHARE, 0.95 * free / total)
+
+
+def cache_gib(shape: ModelShape, cards: int, card_gib: float) -> float:
+    """On each card."""
+    return card_gib * CARD_SHARE - RUNTIME_GIB - 2 * shape.parameters / cards / GIB
+
+
+def most_sequences(shape: ModelShape, cards: int, cache_gib: float) -> int:
+    """That decode at once. vLLM does not start unless the cache has a linear-attention state for each."""
+    tokens = cache_gib * GIB / cache_bytes_per_token(shape, cards)
+    return max(1, min(MOST_SEQUENCES, int(tokens / max(1, 2 * state_tokens(shape)))))

@@ -1,0 +1,1 @@
+"""This computer's GPUs and worker processes, for `local`, `docker` and the pool's agent."""

@@ -1,0 +1,140 @@
+"""The cards in this computer, and how they are shared out among runs."""
+
+import os
+import re
+import subprocess
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import psutil
+from pydantic import BaseModel, ConfigDict, Field
+
+from flash.core.errors import first_line
+from flash.core.machines import CPU, Offer
+from flash.plan.gpus import identify
+from flash.providers.base import NoCapacityError, ProviderError
+
+_QUERY = ("--query-gpu=index,uuid,memory.total,driver_version,mig.mode.current,name", "--format=csv,noheader,nounits")
+_SLICE = re.compile(r"MIG (\S*?(\d+)gb\S*) +Device +\d+: \(UUID: (MIG-[^)]+)\)")
+# A MIG slice is named for a round number that is a little above what it has.
+_SLICE_SHARE = 0.95
+
+
+class InstalledGpu(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    index: int
+    uuid: str
+    name: str
+    memory_gib: float = Field(gt=0, allow_inf_nan=False)
+    driver: str
+
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+    @property
+    def kind(self) -> str:
+        """Only cards of one kind work together."""
+        return f"{self.name}/{self.memory_gib:.0f}"
+
+    @property
+    def gpu(self) -> str:
+        """Its class, or else the driver's name for it."""
+        known = None if self.is_slice else identify(self.name, self.memory_gib)
+        return known.name if known else self.name
+
+
+def installed_gpus() -> list[InstalledGpu]:
+    """Those that this process may use. None where the driver is absent or broken."""
+    try:
+        return read_gpus()
+    except ProviderError:
+        return []
+
+
+def read_gpus() -> list[InstalledGpu]:
+    """The same, but a driver that is there and broken is an error."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return []
+    cards = [card for line in _ask(*_QUERY).splitlines() for card in _parse(line)]
+    if visible is None:
+        return cards
+    chosen: list[InstalledGpu] = []
+    for entry in map(str.strip, visible.split(",")):
+        named = [card for card in cards if entry == str(card.index) or ("-" in entry and card.uuid.startswith(entry))]
+        if not named:
+            break  # CUDA, too, ignores all from the first entry that it does not know.
+        chosen.append(named[0])
+    return list(dict.fromkeys(chosen))
+
+
+def gpu_offers(
+    provider: str, cards: Sequence[InstalledGpu], in_use: Iterable[str], counts: Sequence[int], runs_a_card: int = 1
+) -> list[Offer]:
+    """One offer for each kind and count. `in_use` has a card's UUID once for each run that holds it."""
+    load, kinds = Counter(in_use), defaultdict(list)
+    for card in cards:
+        kinds[card.kind].append(card)
+    return [
+        Offer(
+            provider=provider,
+            gpu=alike[0].gpu,
+            count=count,
+            memory_gib=min(card.memory_gib for card in alike),
+            available=sum(load[card.uuid] < runs_a_card for card in alike) >= count,
+            key=kind,
+        )
+        for kind, alike in kinds.items()
+        for count in counts
+        if count <= (1 if alike[0].is_slice else len(alike))
+    ]
+
+
+def cpu_offer(provider: str, available: bool = True) -> Offer:
+    return Offer(provider=provider, gpu=CPU, count=1, memory_gib=host_memory_gib(), available=available, key=CPU)
+
+
+def pick_gpus(
+    offer: Offer, cards: Sequence[InstalledGpu], in_use: Iterable[str], runs_a_card: int = 1
+) -> list[InstalledGpu]:
+    """The least used cards for one of `card_offers`. They may have been taken since it was made."""
+    load = Counter(in_use)
+    free = [card for card in cards if card.kind == offer.key and load[card.uuid] < runs_a_card]
+    if len(free) < offer.count:
+        raise NoCapacityError(f"{offer.count} x {offer.gpu} are needed, and {len(free)} are free")
+    return sorted(free, key=lambda card: load[card.uuid])[: offer.count]
+
+
+def host_memory_gib() -> float:
+    return round(psutil.virtual_memory().total / 2**30, 1)
+
+
+def _parse(line: str) -> list[InstalledGpu]:
+    fields = [field.strip() for field in line.split(",", 5)]
+    if len(fields) != 6 or not fields[0].isdecimal():
+        return []  # Warnings come among the rows.
+    index, uuid, mib, driver, mig, name = fields
+    # A card that shares the computer's memory reports none of its own.
+    memory = round(int(mib) / 1024, 2) if mib.isdecimal() and int(mib) else host_memory_gib()
+    card = InstalledGpu(index=int(index), uuid=uuid, name=name, memory_gib=memory, driver=driver)
+    if mig != "Enabled":
+        return [card]
+    listing = _ask("-L").partition(uuid)[2].partition("\nGPU ")[0]
+    return [
+        card.model_copy(update={"uuid": own, "name": f"{name} MIG {profile}", "memory_gib": int(gb) * _SLICE_SHARE})
+        for profile, gb, own in _SLICE.findall(listing)
+    ]
+
+
+def _ask(*arguments: str) -> str:
+    try:
+        answer = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60, check=False)
+    except FileNotFoundError:
+        return ""
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ProviderError(f"nvidia-smi failed: {first_line(error)}") from None
+    if answer.returncode and "GPU-" not in answer.stdout:  # With one broken card, it still lists the others.
+        words = " ".join((answer.stdout + answer.stderr).split()) or f"status {answer.returncode}"
+        raise ProviderError(f"nvidia-smi failed: {words}")
+    return answer.stdout

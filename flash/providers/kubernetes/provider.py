@@ -1,0 +1,115 @@
+"""The `kubernetes` provider: a machine is a Job in one namespace."""
+
+import threading
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from pydantic import ValidationError
+
+from flash.common.settings import Settings
+from flash.core.machines import CPU, Offer
+from flash.providers.base import (
+    DeclinedError,
+    LaunchRequest,
+    Machine,
+    NoCapacityError,
+    NotConfiguredError,
+    OfferQuery,
+    ProviderError,
+)
+from flash.providers.kubernetes.api import Cluster, Json
+from flash.providers.kubernetes.jobs import LABEL, KubernetesSettings, is_over, job_for, machine_of, secret_for
+from flash.providers.kubernetes.nodes import RESOURCE, cards_of, has_cards, node_offers, usable_nodes, why_unusable
+
+_NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+class KubernetesProvider:
+    name = "kubernetes"
+    billing_seconds = 1
+
+    def __init__(self, settings: KubernetesSettings) -> None:
+        self.models = settings.models
+        self._settings, self._namespace, self._cluster = settings, settings.namespace, Cluster(settings.context)
+        self._handing_out = threading.Lock()
+
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
+        nodes = self._nodes()
+        if not self._settings.cpu_runs and all(map(why_unusable, nodes)):
+            causes = "; ".join(f"{node['metadata']['name']} {why_unusable(node)}" for node in nodes[:3])
+            raise ProviderError(f"Kubernetes has no usable card: {causes or f'no node has any {RESOURCE}'}")
+        return self._offers(nodes, wanted.counts)
+
+    def launch(self, order: LaunchRequest) -> None:
+        with self._handing_out:
+            offers = self._offers(self._nodes(), [order.offer.count])
+            if not any(offer.key == order.offer.key and offer.available for offer in offers):
+                raise NoCapacityError(f"the cluster has no {order.offer.count} x {order.offer.gpu} free")
+            job = self._cluster.call("create_namespaced_job", self._namespace, job_for(order, self._settings))
+        try:
+            self._cluster.call("create_namespaced_secret", self._namespace, secret_for(order, job))
+        except ProviderError:
+            self._delete(order.name, "Background")  # Without its Secret the pod never started.
+            raise
+
+    def machines(self) -> list[Machine]:
+        jobs = self._jobs()
+        pods = {
+            _name(pod): pod for pod in self._cluster.list("list_namespaced_pod", self._namespace, label_selector=LABEL)
+        }
+        machines = [machine_of(job, pods.pop(_name(job), None), self._settings.pending_seconds) for job in jobs]
+        # A pod can outlive its Job, and holds its cards meanwhile.
+        return machines + [Machine(name, name, "ending") for name, pod in pods.items() if not is_over(pod)]
+
+    def terminate(self, machine: Machine) -> None:
+        self._delete(machine.id, "Foreground")
+
+    def _delete(self, name: str, policy: str) -> None:
+        self._cluster.call("delete_namespaced_job", name, self._namespace, propagation_policy=policy, missing_ok=True)
+
+    def _offers(self, nodes: list[Json], counts: Sequence[int]) -> list[Offer]:
+        jobs = [job for job in self._jobs() if not (job["status"].get("failed") or job["status"].get("succeeded"))]
+        specs = {_name(job): job["spec"]["template"]["spec"] for job in jobs}
+        pods = self._pods() if nodes else []
+        placed = {_name(pod) for pod in pods if pod["spec"].get("nodeName")}
+        waiting = [spec for name, spec in specs.items() if name not in placed]
+        offers = node_offers(usable_nodes(nodes, pods, waiting), counts, self._settings.card_hourly_usd)
+        if most := self._settings.cpu_runs:
+            free = sum(not cards_of(spec) for spec in specs.values()) < most
+            offers.append(Offer(provider=self.name, gpu=CPU, count=1, memory_gib=0, available=free, key=CPU))
+        return offers
+
+    def _nodes(self) -> list[Json]:
+        return list(filter(has_cards, self._cluster.list("list_node")))
+
+    def _jobs(self) -> list[Json]:
+        return self._cluster.list("list_namespaced_job", self._namespace, label_selector=LABEL)
+
+    def _pods(self) -> list[Json]:
+        """Everybody's, where we may see them. Otherwise the scheduler finds out what is taken."""
+        try:
+            return self._cluster.list("list_pod_for_all_namespaces", field_selector=_NOT_OVER)
+        except DeclinedError:
+            return self._cluster.list("list_namespaced_pod", self._namespace, field_selector=_NOT_OVER)
+
+
+def configure(settings: Settings) -> KubernetesProvider:
+    try:
+        own = KubernetesSettings()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = f"FLASH_KUBERNETES_{str(problem['loc'][0]).upper()}"
+        raise NotConfiguredError(f"{name}={problem['input']}: {problem['msg']}") from None
+    if not own.namespace:
+        raise NotConfiguredError("FLASH_KUBERNETES_NAMESPACE is not set")
+    if bool(own.models_claim) != bool(own.models) or (own.models and not own.models.is_absolute()):
+        raise NotConfiguredError(
+            "FLASH_KUBERNETES_MODELS_CLAIM and FLASH_KUBERNETES_MODELS, an absolute path, go together"
+        )
+    if not find_spec("kubernetes"):
+        raise NotConfiguredError('its client is missing; in Flash\'s checkout, run: pip install ".[kubernetes]"')
+    return KubernetesProvider(own)
+
+
+def _name(thing: Json) -> str:
+    return thing["metadata"].get("labels", {}).get(LABEL, "")

@@ -1,0 +1,174 @@
+"""An export's model card: its base, use, verdict and spec. It quotes no row, prompt, parameter or folder."""
+
+import json
+import re
+import shlex
+from pathlib import Path, PurePath
+from typing import Any
+from urllib.parse import urlsplit
+
+from flash.core.prompting import TEMPLATE_FILE, Prompting
+from flash.core.verdict import Verdict
+from flash.core.wire import Checkpoint, Run
+from flash.results.run_verdicts import every_caveat, verdict_on
+
+CARD_FILE = "README.md"
+# By this line an export knows a card from a README of the user's own.
+CARD_MARK = "<!-- Written by `flash models export`. -->"
+TOOLS_NEEDED = "It was trained with tools, and answers well only where their schemas are given as `tools`."
+_PATHS = ("model", "id", "dataset", "eval_dataset", "teacher_model")
+# Of the spec, the card shows numbers and these. A key that is added to the spec stays out until it is named here.
+_SHOWN = (
+    *_PATHS,
+    *("revision", "algorithm", "reward", "teacher_revision", "init_from_adapter", "lora_targets", "lr_schedule"),
+    *("credit_assignment", "loop_weighting", "stop_sequences", "save_at_steps", "derived"),
+)
+_VLLM_LORA_RANKS = (8, 16, 32, 64, 128)
+
+
+def loading_code(folder: str, weights: Path, merged: bool, has_template: bool, names_base: bool = True) -> list[str]:
+    """`weights` are the adapter's. With a model's text decoder alone, PEFT would find no place for nested ones."""
+    with weights.open("rb") as file:
+        is_nested = b".language_model." in file.read(2**12)
+    whole = f"transformers.AutoModelFor{'ImageTextToText' if is_nested else 'CausalLM'}.from_pretrained"
+    if merged:
+        lines = [f"model = {whole}({folder})"]
+    elif is_nested or not names_base:
+        lines = [f"model = peft.PeftModel.from_pretrained({whole}(BASE), {folder})"]
+    else:
+        lines = [f"model = peft.AutoPeftModelForCausalLM.from_pretrained({folder})"]
+    if has_template and not merged:  # PEFT keeps the base's.
+        lines.append(f"model.generation_config = transformers.GenerationConfig.from_pretrained({folder})")
+    return [*lines, f"tokenizer = transformers.AutoTokenizer.from_pretrained({folder if has_template else 'BASE'})"]
+
+
+def vllm_command(run: Run, checkpoint: Checkpoint, prompting: Prompting, merged: bool) -> list[str]:
+    """With PATH for the export's folder, and BASE for a base that is a folder."""
+    if merged:
+        command = ["vllm", "serve", "PATH"]
+    else:
+        rank = run.spec.get("train", {}).get("lora_rank", _VLLM_LORA_RANKS[-1])
+        command = ["vllm", "serve", "BASE" if PurePath(run.model).is_absolute() else run.model]
+        command += ["--revision", checkpoint.revision] if checkpoint.revision else []
+        command += ["--enable-lora", "--lora-modules", "trained=PATH"]
+        command += ["--max-lora-rank", str(next(most for most in _VLLM_LORA_RANKS if most >= rank))]
+        command += ["--chat-template", f"PATH/{TEMPLATE_FILE}", "--generation-config", "PATH"]
+    # vLLM does not read `do_sample`, and transformers refuses a config with a temperature of 0.
+    command += ["--override-generation-config", '{"temperature": 0}']
+    if prompting.tool_parser:
+        command += ["--enable-auto-tool-choice", "--tool-call-parser", prompting.tool_parser]
+    if prompting.reasoning_parser:
+        command += ["--reasoning-parser", prompting.reasoning_parser]
+    return command + (["--trust-remote-code"] if run.spec.get("trust_remote_code") else [])
+
+
+def model_card(
+    run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None = None
+) -> str:
+    """`prompting` is None for an export without a chat template of its own."""
+    head: dict[str, Any] = {"library_name": "transformers" if merged else "peft", "pipeline_tag": "text-generation"}
+    if not PurePath(run.model).is_absolute():
+        head |= {"base_model": run.model, "base_model_relation": "finetune" if merged else "adapter"}
+    head["tags"] = ["lora", run.algorithm]
+    base = _code(_short(run.model)) + (f" at revision {_code(checkpoint.revision)}" if checkpoint.revision else "")
+    what = f"{base} with a LoRA adapter merged into it" if merged else f"A LoRA adapter for {base}"
+    steps = f"step {checkpoint.step} of {run.steps}" if run.steps else f"step {checkpoint.step}"
+    thinking = bool(run.spec.get("thinking"))
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"]),
+        CARD_MARK,
+        f"# {checkpoint.id}",
+        f"{what}, trained with {run.algorithm.upper()} by Flash. This is {steps}.",
+        f"It was trained with `enable_thinking={thinking}`.",
+        "## Use",
+        *_use(run, checkpoint, weights, merged, prompting),
+        "## Verdict",
+        _verdict(run, checkpoint),
+        "## Spec",
+        _block(json.dumps(_public(run.spec), indent=2, ensure_ascii=False), "json"),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None) -> list[str]:
+    is_local = PurePath(run.model).is_absolute()  # An upload then does not name the base.
+    tools = "tools=tools, " if prompting and prompting.tools else ""
+    code = [
+        "import transformers" if merged else "import peft, transformers",
+        *loading_code("PATH", weights, merged, has_template=prompting is not None, names_base=not is_local),
+        f'inputs = tokenizer.apply_chat_template(messages, {tools}add_generation_prompt=True, return_tensors="pt")',
+        "output = model.generate(**inputs, max_new_tokens=512, tokenizer=tokenizer)",
+    ]
+    base = ", and BASE is the base model" if any("BASE" in line for line in code) else ""
+    parts = [f"PATH is a folder with these files{base}.", _block("\n".join(code), "python")]
+    if prompting is None:
+        return [*parts, "It has no chat template of its own, and the base's may prompt it otherwise than training did."]
+    parts.append(_block(shlex.join(vllm_command(run, checkpoint, prompting, merged)), "sh"))
+    notes = [] if merged else ["Ask vLLM for the model `trained`."]
+    notes.append("The chat template writes messages and `tools` as training did.")
+    if prompting.tools:
+        notes.append(TOOLS_NEEDED)
+    if prompting.system:
+        notes.append("It holds the system prompt of training, and uses it where a conversation has none.")
+    train = run.spec.get("train", {})
+    if train.get("stop_sequences"):
+        notes.append("vLLM needs the spec's `stop_sequences` as `stop`, with `include_stop_str_in_output`.")
+    if train.get("structured_outputs"):
+        notes.append("Its answers were held to a schema, which each request must bring.")
+    return [*parts, " ".join(notes)]
+
+
+def _verdict(run: Run, checkpoint: Checkpoint) -> str:
+    if run.verdict is None:
+        return "The run has no verdict on held-out cases."
+    own = verdict_on(run, checkpoint)
+    if own is None:
+        whose = "before training and after its last step, not this one"
+    else:
+        whose = "before and after training" if checkpoint.final else "before training and at this step"
+    verdict = own or run.verdict
+    parts = [f"The same held-out cases, {whose}:", _table(verdict)]
+    caveats = [f"- {_code(caveat)}" for caveat in every_caveat(verdict)]  # As code, since users name the suites.
+    if caveats:
+        parts += ["Caveats:", "\n".join(caveats)]
+    return "\n\n".join(parts)
+
+
+def _table(verdict: Verdict) -> str:
+    lines = ["| metric | cases | before | after | gain | its 95% interval | result |", "|---" * 7 + "|"]
+    for one in (verdict, *verdict.suites):
+        metric = _code(one.metric).replace("|", "\\|")
+        figures = f"{one.before:.4g} | {one.after:.4g} | {one.gain:+.4g} | {one.low:+.4g} to {one.high:+.4g}"
+        lines.append(f"| {metric} | {one.cases:,} | {figures} | {one.label} |")
+    return "\n".join(lines)
+
+
+def _public(table: dict[str, Any]) -> dict[str, Any]:
+    shown: dict[str, Any] = {}
+    for key, value in table.items():
+        if key in ("environment", "train"):
+            shown[key] = _public(value)
+        elif key in _SHOWN or isinstance(value, int | float):
+            shown[key] = _short(value) if key in _PATHS else value
+    return shown
+
+
+def _short(name: str) -> str:
+    """A path or an address is cut to its last part. A name on the Hub is kept."""
+    if "://" in name and not name.startswith("hf://"):
+        return PurePath(urlsplit(name).path).name
+    return PurePath(name).name if PurePath(name).is_absolute() else name
+
+
+def _code(text: str) -> str:
+    ticks, line = _ticks(text, 1), " ".join(text.split())
+    return f"{ticks} {line} {ticks}" if "`" in text else f"`{line}`"
+
+
+def _block(text: str, language: str) -> str:
+    ticks = _ticks(text, 3)
+    return f"{ticks}{language}\n{text}\n{ticks}"
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

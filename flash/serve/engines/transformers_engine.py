@@ -1,0 +1,194 @@
+"""Serves with the trainer's own transformers sampler: on a CPU, and for models that vLLM lacks.
+
+Requests for one adapter that arrive together form a batch. The batches take a step each in turn, so none waits for
+another's end.
+"""
+
+import asyncio
+import warnings
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from peft import LoraConfig
+from peft.functional import delete_adapter, inject_adapter_in_model, set_adapter
+from safetensors.torch import load_file
+from torch import Tensor
+
+from flash.chat.model_source import ModelSource
+from flash.engine.model.policy import Policy
+from flash.engine.sampling.base import SampleRequest
+from flash.engine.sampling.kv_cache import DecodeBatch
+from flash.engine.sampling.transformers_sampler import MOST_SEQUENCES, TransformersSampler
+from flash.serve.adapters import WEIGHTS_FILE, layer_sizes
+from flash.serve.engines.base import LONGEST_CONTEXT, Generation, Token
+from flash.serve.engines.logits_processors import TokenSampler, scored
+
+# What a sequence chooses to leave its batch. The real end tokens may have to be decoded past.
+_OVER = -1
+# A prompt is scored so many tokens at a time, which bounds its logits and lets the open requests step in between.
+SCORED_AT_ONCE = 128
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Sequence:
+    adapter: str | None
+    request: SampleRequest
+    choose: Callable[[Tensor], Token]
+    end_tokens: frozenset[int] = frozenset()
+    count: int = 0
+    is_over: bool = False
+    is_dropped: bool = False
+    error: Exception | None = None
+    new: list[Token] = field(default_factory=list)
+    stepped: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def next(self, logits: Tensor) -> int:
+        if self.is_dropped:
+            self.is_over = True
+            return _OVER
+        try:
+            self.new.append(token := self.choose(logits))
+        except Exception as error:  # It must not cost the others in its batch.
+            self.error, self.is_over = error, True
+            return _OVER
+        self.count += 1
+        self.is_over = token.id in self.end_tokens or self.count == self.request.max_tokens
+        return _OVER if self.is_over else token.id
+
+
+class TransformersEngine:
+    name = "transformers"
+
+    def __init__(self, source: ModelSource, device: str) -> None:
+        self._policy = Policy.load(source, device)
+        self.config = (model := self._policy.model).config
+        config = self.config.get_text_config()
+        self.context = min(getattr(config, "max_position_embeddings", None) or LONGEST_CONTEXT, LONGEST_CONTEXT)
+        self.longest_scored = self.context
+        self.vocabulary, self.rounded, self.layers = config.vocab_size, model.dtype != torch.float32, layer_sizes(model)
+        self._thread = ThreadPoolExecutor(1)  # All that touches the model runs in it.
+        self._waiting: list[_Sequence] = []
+        self._batches: list[tuple[TransformersSampler, list[_Sequence]]] = []
+        self._turning: asyncio.Task[None] | None = None
+        self._active: list[str] | None = None
+
+    async def load(self, adapter: str, folder: Path) -> None:
+        await self._in_thread(lambda: self._attach(adapter, folder))
+
+    async def unload(self, adapter: str) -> None:
+        await self._in_thread(lambda: self._detach(adapter))
+
+    async def score(self, adapter: str | None, tokens: list[int], count: int) -> list[float]:
+        """By decoding them, so that it takes the very path that answers take."""
+        wanted = iter(tokens[-count:])
+
+        def force(logits: Tensor) -> Token:
+            return scored(next(wanted), logits, 0)
+
+        steps = self._decode(_Sequence(adapter, SampleRequest(tokens[:-count], count, 0, 0), force))
+        return [token.logprob async for some in steps for token in some]
+
+    async def score_prompt(self, adapter: str | None, tokens: list[int], top: int) -> list[Token]:
+        batch = DecodeBatch(self._policy, [0])
+        # Not every recurrent layer goes on from its state by more than one token.
+        width = 1 if self._policy.shape.state_width else SCORED_AT_ONCE
+
+        @torch.no_grad()
+        def read(piece: list[int]) -> list[Token]:
+            self._activate(adapter)
+            (logits,) = batch.read(np.array([piece[:-1]]))
+            return [scored(token, row, top) for token, row in zip(piece[1:], logits, strict=True)]
+
+        found: list[Token] = []
+        for start in range(0, len(tokens) - 1, width):
+            found += await self._in_thread(partial(read, tokens[start : start + width + 1]))
+        return found
+
+    def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
+        request = SampleRequest(generation.prompt.tokens, generation.max_tokens, 0, 0, generation.prompt.images)
+        ends = frozenset() if generation.sampling.ignore_eos else generation.end_tokens
+        return self._decode(_Sequence(generation.adapter, request, TokenSampler(generation), ends))
+
+    def is_alive(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _decode(self, sequence: _Sequence) -> AsyncGenerator[list[Token], None]:
+        self._waiting.append(sequence)
+        if not self._turning or self._turning.done():
+            self._turning = asyncio.create_task(self._take_turns())
+        try:
+            told, is_over = 0, False
+            while not is_over:
+                await sequence.stepped.wait()
+                sequence.stepped.clear()
+                is_over, new = sequence.is_over, sequence.new[told:]  # In this order: its thread may be adding more.
+                if new:
+                    told += len(new)
+                    yield new
+            if sequence.error:
+                raise sequence.error
+        finally:
+            sequence.is_dropped = True
+
+    async def _take_turns(self) -> None:
+        while self._waiting or self._batches:
+            self._form_batches()
+            for sampler, sequences in self._batches:
+                try:
+                    await self._in_thread(lambda: self._step(sampler, sequences[0].adapter))  # noqa: B023
+                except Exception as error:
+                    for one in (one for one in sequences if not one.is_over):
+                        one.error, one.is_over = error, True
+                for one in sequences:
+                    one.stepped.set()
+            self._batches = [batch for batch in self._batches if not all(one.is_over for one in batch[1])]
+
+    def _form_batches(self) -> None:
+        room = MOST_SEQUENCES - sum(not one.is_over for _, sequences in self._batches for one in sequences)
+        waiting = [one for one in self._waiting if not one.is_dropped]
+        self._waiting, groups = waiting[room:], dict[tuple[str | None, int], list[_Sequence]]()
+        for one in waiting[:room]:  # Prompts of like length go together, so that little is padded.
+            groups.setdefault((one.adapter, (len(one.request.prompt) // 256).bit_length()), []).append(one)
+        for sequences in groups.values():
+            sampler = TransformersSampler(self._policy, {_OVER}, MOST_SEQUENCES * self.context)
+            for key, one in enumerate(sequences):
+                sampler.add(key, replace(one.request, choose=one.next))
+            self._batches.append((sampler, sequences))
+
+    def _step(self, sampler: TransformersSampler, adapter: str | None) -> None:
+        self._activate(adapter)
+        sampler.step()
+
+    def _activate(self, adapter: str | None) -> None:
+        if self._active != (active := [adapter] if adapter else []):
+            set_adapter(self._policy.model, active, inference_mode=True)
+            self._active = active
+
+    @torch.no_grad()
+    def _attach(self, adapter: str, folder: Path) -> None:
+        model, self._active = self._policy.model, None
+        with warnings.catch_warnings(action="ignore"):  # That it has other adapters already.
+            inject_adapter_in_model(LoraConfig.from_pretrained(folder), model, adapter)
+        for key, weight in load_file(folder / WEIGHTS_FILE).items():
+            name = key.removeprefix("base_model.model.").removesuffix(".weight")
+            model.get_parameter(f"{name}.{adapter}.weight").copy_(weight)
+        model.eval()
+
+    def _detach(self, adapter: str) -> None:
+        with warnings.catch_warnings(action="ignore"):  # That another is active now.
+            delete_adapter(self._policy.model, adapter, "lora_")
+        self._policy.model.peft_config.pop(adapter, None)
+        self._active = None
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)

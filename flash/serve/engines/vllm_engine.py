@@ -1,0 +1,223 @@
+"""Serves with vLLM's engine, whose core has a process of its own. Each request names its adapter."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from flash.chat.model_source import ModelSource
+from flash.chat.vision import Vision
+from flash.common.settings import Settings, load_settings
+from flash.core.errors import InputError, first_line
+from flash.core.profile import ModelShape
+from flash.engine.model.multimodal import MultimodalInputs
+from flash.engine.sampling.base import SampleRequest
+from flash.engine.sampling.vllm.startup import _for_family, quick_start
+from flash.plan.memory import GIB
+from flash.plan.serving import CARD_SHARE, cache_gib, most_sequences
+from flash.serve.adapters import layer_sizes
+from flash.serve.engines.base import LONGEST_CONTEXT, MOST_TOP_LOGPROBS, Generation, Token
+
+# Adapters in one step of decoding, and in the host's memory. Others wait a step, or are read from the disk again.
+ADAPTERS_AT_ONCE, ADAPTERS_HELD = 4, 32
+PREFILL_TOKENS = 8192
+# vLLM's older model runner, which hybrid models and most MoEs get, holds all of a prompt's logits to score it, at six
+# bytes each. It sets no memory aside for that, and dies if there is too little.
+MOST_PROMPT_LOGITS = 2**28
+# The numbers of tokens in a step for which a CUDA graph is captured. vLLM's own 51 add half a minute to each wake.
+_GRAPHS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
+WORKER = "flash.serve.engines.vllm_worker.VllmWorker"
+# It names the file to which the core writes its first error.
+FAULT_FILE = "FLASH_VLLM_FAULT_FILE"
+VARIABLES = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It may compile its kernels with nvcc, which a worker need not have.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # This process has threads.
+}
+
+
+def engine_options(
+    shape: ModelShape, rank: int, cards: int, card_gib: float, settings: Settings, images: bool = False
+) -> dict[str, Any]:
+    room = settings.serve_cache_gib or cache_gib(shape, cards, card_gib)
+    options: dict[str, Any] = {
+        "dtype": "bfloat16",
+        "generation_config": "vllm",
+        "tensor_parallel_size": cards,
+        "enable_lora": True,
+        "max_lora_rank": rank,
+        "max_loras": ADAPTERS_AT_ONCE,
+        "max_cpu_loras": ADAPTERS_HELD,
+        "max_model_len": -1,  # As long as the cache has room for.
+        "max_num_seqs": most_sequences(shape, cards, room),
+        "max_num_batched_tokens": PREFILL_TOKENS,
+        "max_logprobs": MOST_TOP_LOGPROBS,
+        "gpu_memory_utilization": CARD_SHARE,
+        # Linear attention has one state for a whole prefix, which a conversation that diverges inside it cannot use.
+        "enable_prefix_caching": not shape.state_width,
+        "compilation_config": {"cudagraph_capture_sizes": _GRAPHS},
+    }
+    if settings.serve_cache_gib:  # The share then only decides whether vLLM agrees to start.
+        options |= {"kv_cache_memory_bytes": int(room * GIB), "gpu_memory_utilization": 0.01}
+    if settings.compile is False:
+        options["compilation_config"] |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    options |= _for_family(shape, images)
+    if images and not settings.serve_cache_gib:  # Or the cache would take the room that the vision tower needs.
+        options["skip_mm_profiling"] = False
+    return options
+
+
+@contextmanager
+def naming_the_cores_fault() -> Iterator[None]:
+    with TemporaryDirectory(prefix="flash-") as folder:
+        os.environ[FAULT_FILE] = str(file := Path(folder, "fault"))
+        try:
+            yield
+        except RuntimeError as error:
+            if not file.exists():
+                raise
+            raise RuntimeError(f"vLLM could not start: {file.read_text(encoding='utf-8')}") from error
+        finally:
+            del os.environ[FAULT_FILE]
+
+
+class VllmEngine:
+    name, rounded = "vLLM", True
+
+    def __init__(self, source: ModelSource, skeleton: Any, shape: ModelShape, rank: int, cards: int) -> None:
+        os.environ.update(VARIABLES | os.environ)
+        try:
+            from vllm.engine.arg_utils import AsyncEngineArgs
+            from vllm.v1.engine.async_llm import AsyncLLM
+        except ImportError as error:
+            raise InputError(
+                f"serving on a GPU needs vLLM, which cannot be imported ({error}); install Flash with its `gpu` extra"
+            ) from error
+        from vllm.config import StructuredOutputsConfig
+
+        vision, card_gib = Vision.load(source, skeleton.config), torch.cuda.get_device_properties(0).total_memory / GIB
+        arguments = AsyncEngineArgs(
+            model=source.name,
+            revision=source.revision,
+            trust_remote_code=source.trust_remote_code,
+            worker_cls=WORKER,
+            structured_outputs_config=StructuredOutputsConfig(backend="guidance"),
+            disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
+            disable_log_stats=True,
+            **engine_options(shape, rank, cards, card_gib, load_settings(), bool(vision)),
+        )
+        with quick_start(skeleton.config), naming_the_cores_fault():
+            self._engine = AsyncLLM.from_engine_args(arguments)
+        self._sight, self._own_end = MultimodalInputs(skeleton, vision), self._engine.renderer.get_eos_token_id()
+        self.config, self.context = skeleton.config, min(self._engine.model_config.max_model_len, LONGEST_CONTEXT)
+        self.vocabulary, self.layers = self._engine.model_config.get_vocab_size(), layer_sizes(skeleton)
+        is_chunked = self._engine.vllm_config.use_v2_model_runner
+        self.longest_scored = self.context if is_chunked else MOST_PROMPT_LOGITS // self.vocabulary
+        self._adapters: dict[str | None, Any] = {None: None}
+        self._numbers = count(1)
+
+    async def load(self, adapter: str, folder: Path) -> None:
+        from vllm.lora.request import LoRARequest
+
+        request = LoRARequest(adapter, next(self._numbers), str(folder))
+        try:
+            await self._engine.add_lora(request)
+        except Exception as error:
+            if not self.is_alive():
+                raise
+            raise InputError(f"vLLM cannot load the adapter: {first_line(error)}") from error
+        self._adapters[adapter] = request
+
+    async def unload(self, adapter: str) -> None:
+        await self._engine.remove_lora(self._adapters.pop(adapter).lora_int_id)
+
+    async def score(self, adapter: str | None, tokens: list[int], count: int) -> list[float]:
+        return [token.logprob for token in (await self.score_prompt(adapter, tokens, 0))[-count:]]
+
+    async def score_prompt(self, adapter: str | None, tokens: list[int], top: int) -> list[Token]:
+        from vllm import SamplingParams
+
+        if len(tokens) == 1:
+            return []
+        settings = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=top, detokenize=False)
+        async with aclosing(self._ask({"type": "token", "prompt_token_ids": tokens}, settings, adapter)) as steps:
+            outputs = [output async for output in steps]
+        return _scored(tokens[1:], outputs[-1].prompt_logprobs[1:], top)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
+        tokens, images = generation.prompt
+        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": tokens}
+        if images:
+            from flash.engine.sampling.vllm.requests import with_images
+
+            prompt = await asyncio.to_thread(with_images, SampleRequest(tokens, 0, 0, 0, images), self._sight)
+        try:
+            settings = _settings(generation, self._own_end)
+            async with aclosing(self._ask(prompt, settings, generation.adapter)) as outputs:
+                async for output in outputs:
+                    (choice,) = output.outputs
+                    if choice.token_ids:
+                        yield _tokens(choice, generation.top_logprobs)
+        except ValueError as error:  # How vLLM refuses a request.
+            raise InputError(first_line(error)) from None
+
+    def is_alive(self) -> bool:
+        return not self._engine.errored
+
+    def close(self) -> None:
+        self._engine.shutdown()
+
+    def _ask(self, prompt: dict[str, Any], settings: Any, adapter: str | None) -> AsyncGenerator[Any, None]:
+        return self._engine.generate(prompt, settings, str(next(self._numbers)), lora_request=self._adapters[adapter])
+
+
+def grammar_text(generation: Generation, own_end: int | None) -> str | None:
+    """vLLM lets only the tokenizer's own end token follow a form, and a model's turns may end with another."""
+    if not generation.grammar:
+        return None
+    text = generation.grammar.text(generation.prompt.tokens)
+    others = " | ".join(f"<[{token}]>" for token in sorted(generation.end_tokens - {own_end}))
+    return text.replace("start:", f"start: whole_turn ({others})?\nwhole_turn:", 1) if others else text
+
+
+def _settings(generation: Generation, own_end: int | None) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    sampling, grammar = generation.sampling, grammar_text(generation, own_end)
+    same = ("top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
+    return SamplingParams(
+        temperature=0 if sampling.is_greedy else sampling.temperature,
+        top_p=sampling.top_p or 1,
+        seed=generation.seed,
+        max_tokens=generation.max_tokens,
+        logit_bias=sampling.logit_bias or None,
+        logprobs=generation.top_logprobs,
+        stop_token_ids=[] if sampling.ignore_eos else sorted(generation.end_tokens),
+        ignore_eos=True,  # The renderer's end tokens are the only ones.
+        structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+        **{name: getattr(sampling, name) for name in same},
+    )
+
+
+def _tokens(choice: Any, top: int | None) -> list[Token]:
+    if top is None:
+        return [Token(token) for token in choice.token_ids]
+    return _scored(choice.token_ids, choice.logprobs, top)
+
+
+def _scored(ids: list[int], logprobs: list[dict[int, Any]], top: int) -> list[Token]:
+    tokens = []
+    for token, found in zip(ids, logprobs, strict=True):
+        best = sorted(((other, one.logprob) for other, one in found.items()), key=lambda pair: -pair[1])
+        tokens.append(Token(token, found[token].logprob, tuple(best[:top])))
+    return tokens

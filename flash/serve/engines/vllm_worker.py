@@ -1,0 +1,57 @@
+"""What holds the card, in the process of vLLM's core."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from vllm.v1.worker import gpu_worker
+
+from flash.core.errors import first_line
+from flash.engine.kernels.autotuning import take_one_setting
+from flash.engine.sampling.vllm.startup import quick_start
+from flash.plan.memory import GIB
+from flash.plan.serving import card_share
+from flash.serve.engines.vllm_engine import FAULT_FILE
+
+
+class _FaultWriter(logging.Handler):
+    """vLLM only logs why its core has failed, and tells the process that started it to look there."""
+
+    circumstance = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and (error := record.exc_info[1]):
+            with suppress(OSError, KeyError), Path(os.environ[FAULT_FILE]).open("x", encoding="utf-8") as file:
+                file.write(f"{self.circumstance}{type(error).__name__}: {first_line(error)}")
+
+
+class VllmWorker(gpu_worker.Worker):
+    def init_device(self) -> None:
+        logging.getLogger("vllm").addHandler(writer := _FaultWriter(logging.ERROR))
+        request_memory = gpu_worker.request_memory
+
+        def within_what_is_free(card: Any, cache: Any) -> int:
+            if (share := card_share(card.free_memory, card.total_memory)) < cache.gpu_memory_utilization:
+                cache.gpu_memory_utilization = share
+                free = f"only {card.free_memory / GIB:.1f} of the card's {card.total_memory / GIB:.1f} GiB are free"
+                print(f"The cache is smaller, since {free}")
+                writer.circumstance = f"{free}. "
+            return request_memory(card, cache)
+
+        with patch.object(gpu_worker, "request_memory", within_what_is_free):
+            super().init_device()
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        take_one_setting(*(one for name, one in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
+
+    def compile_or_warm_up_model(self) -> Any:
+        """Where the start is to be quick, a sampling option's kernels are compiled by the first request to use it."""
+        # Whatever the model, `kernel_warmup` compiles dozens of kernels for the routers of other families.
+        without_others = patch.object(gpu_worker, "kernel_warmup")
+        with without_others if self.compilation_config.mode else quick_start(self.model_config.hf_config):
+            return super().compile_or_warm_up_model()

@@ -1,0 +1,1 @@
+"""The REST API: the application, its middleware and its routers."""

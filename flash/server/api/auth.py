@@ -1,0 +1,149 @@
+"""Who may call a route. Every route names one gate, which is passed before the request's body is read."""
+
+import secrets
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from fastapi.security.utils import get_authorization_scheme_param
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+from starlette.datastructures import State
+from starlette.requests import HTTPConnection
+
+from flash.core.accounts import OPERATORS, Scope
+from flash.core.errors import ForbiddenError, RefusedError
+from flash.core.events import MOST_JSON_BYTES
+from flash.server.accounts.keys import Caller, find_caller, hash_token
+from flash.server.accounts.worker_tokens import WorkerIdentity, find_worker
+from flash.server.api.body import JsonRequest
+from flash.server.api.errors import DOCUMENTED
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.accounts import KeyRow
+from flash.server.db.tables.pool import MemberRow
+
+MOST_REPORTERS = 20_000
+
+
+class Gate(HTTPBearer):
+    access = ""
+    """As the OpenAPI document has it, under `x-access`."""
+
+    def __init__(self, scheme: str) -> None:
+        super().__init__(scheme_name=scheme)
+
+    def admit(self, plane: ControlPlane, token: str) -> Any:
+        raise NotImplementedError
+
+    async def pass_through(self, state: State, token: str) -> Any:
+        return await to_thread.run_sync(self.admit, state.plane, token)
+
+    async def __call__(self, request: Request) -> Any:
+        return request.state.admitted
+
+
+class KeyGate(Gate):
+    def __init__(self, scope: Scope, operators_only: bool = False) -> None:
+        super().__init__("key")
+        self._scope, self._operators_only = scope, operators_only
+        self.access = f"operator-{scope}" if operators_only else scope.value
+
+    def admit(self, plane: ControlPlane, token: str) -> Caller:
+        with plane.reads.begin() as session:
+            caller, hashed = find_caller(session, token), hash_token(token)
+            is_own = not caller and token and secrets.compare_digest(hashed, hash_token(plane.api_key))
+            # FLASH_API_KEY is also the client's variable. A stored key that the operator's shell held gains nothing.
+            if is_own and not session.scalar(select(KeyRow.id).where(KeyRow.token_hash == hashed)):
+                caller = Caller(OPERATORS, Scope.ADMIN, None, "the plane's own")
+        if caller is None:
+            raise RefusedError("the API key is missing, wrong or revoked; set FLASH_API_KEY, or use `flash login`")
+        if self._operators_only and caller.org != OPERATORS:
+            raise ForbiddenError(f"this is for the plane's operators: it needs a key of the organisation `{OPERATORS}`")
+        if not caller.scope.allows(self._scope):
+            raise ForbiddenError(f"this needs a key with the scope `{self._scope}`, and this one has `{caller.scope}`")
+        return caller
+
+
+class WorkerGate(Gate):
+    access = "worker"
+
+    def admit(self, plane: ControlPlane, token: str) -> WorkerIdentity:
+        with plane.reads.begin() as session:
+            return find_worker(session, token)
+
+
+class ReporterGate(WorkerGate):
+    """A token is looked up once, since reports are many and their transaction checks the attempt anyway."""
+
+    async def pass_through(self, state: State, token: str) -> WorkerIdentity:
+        if not (worker := state.reporters.get(hashed := hash_token(token))):
+            if len(state.reporters) >= MOST_REPORTERS:
+                del state.reporters[next(iter(state.reporters))]
+            state.reporters[hashed] = worker = await super().pass_through(state, token)
+        return worker
+
+
+class MemberGate(Gate):
+    access = "member"
+
+    def admit(self, plane: ControlPlane, token: str) -> str:
+        with plane.reads.begin() as session:
+            member_of(session, hashed := hash_token(token), lock=False)
+        return hashed
+
+
+def member_of(session: Session, token_hash: str, lock: bool = True) -> MemberRow:
+    is_revoked = exists().where(KeyRow.id == MemberRow.key_id, KeyRow.revoked_at.is_not(None))
+    query = select(MemberRow).where(MemberRow.token_hash == token_hash, ~is_revoked)
+    if member := session.scalar(query.with_for_update() if lock else query):
+        return member
+    raise RefusedError("this token belongs to no member of the pool")
+
+
+def token_of(request: HTTPConnection) -> str:
+    """Anthropic's client sends its key in a header of its own."""
+    scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
+    return token if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+
+
+class GatedRoute(APIRoute):
+    most_json_bytes = MOST_JSON_BYTES
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        (gate,) = [one.call for one in self.dependant.dependencies if isinstance(one.call, Gate)]
+        self.openapi_extra = {**(self.openapi_extra or {}), "x-access": gate.access}
+
+        async def admit_and_handle(request: Request) -> Response:
+            token, state = token_of(request), request.app.state
+            state.throttle.refuse_if_empty(token)
+            request.state.admitted = await gate.pass_through(state, token)
+            state.throttle.spend(token)
+            if self.body_field:
+                await (request := JsonRequest(request.scope, request.receive)).read(self.most_json_bytes)
+            return await handle(request)
+
+        return admit_and_handle
+
+
+def gated_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=GatedRoute, responses=DOCUMENTED)
+
+
+async def _plane(request: Request) -> ControlPlane:
+    return request.app.state.plane
+
+
+ThePlane = Annotated[ControlPlane, Depends(_plane)]
+Reader = Annotated[Caller, Depends(KeyGate(Scope.READ))]
+Writer = Annotated[Caller, Depends(KeyGate(Scope.WRITE))]
+Admin = Annotated[Caller, Depends(KeyGate(Scope.ADMIN))]
+Onlooker = Annotated[Caller, Depends(KeyGate(Scope.READ, operators_only=True))]
+Operator = Annotated[Caller, Depends(KeyGate(Scope.ADMIN, operators_only=True))]
+Joiner = Annotated[Caller, Depends(KeyGate(Scope.MEMBER, operators_only=True))]
+TheWorker = Annotated[WorkerIdentity, Depends(WorkerGate("worker"))]
+Reporter = Annotated[WorkerIdentity, Depends(ReporterGate("worker"))]
+MemberHash = Annotated[str, Depends(MemberGate("member"))]

@@ -1,0 +1,84 @@
+"""The OpenAPI document: what FastAPI makes of the routes, and what it cannot know."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from flash.core import accounts, checkup, deployments, events, profile, quote, verdict, wire
+from flash.providers import pool_protocol
+from flash.results import comparison, curves, rollouts
+from flash.server.api.errors import STATUSES
+from flash.spec import schema as spec
+
+_DESCRIPTION = """Train LoRA adapters. Send a key as `Authorization: Bearer KEY`.
+
+Each operation's `x-access` says who may call it: `public`; a key with at least the scope `read`, `write` or `admin`;
+such a key of the organisation `default` (`operator-read`, `operator-admin`); a `worker`; or a `member` of the pool."""
+_SCHEMES = {
+    "key": "An organisation's key.",
+    "worker": "The token of one attempt at a run. It ends with that attempt.",
+    "member": "The token that a machine gets when it joins the pool.",
+}
+_REFERENCE = "#/components/schemas/{model}"
+_DOCUMENTED = (
+    *(accounts, checkup, comparison, curves, deployments, rollouts, events),
+    *(pool_protocol, profile, quote, spec, verdict, wire),
+)
+
+Schemas = dict[str, Any]
+
+
+def make_document(app: FastAPI) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
+    schemas = document["components"]["schemas"]
+    # The routes parse these two themselves: a spec for better errors, and a push for its size.
+    _, own = models_json_schema([(spec.RunSpec, "validation"), (wire.Push, "validation")], ref_template=_REFERENCE)
+    schemas |= own["$defs"]
+    _describe_spec(schemas)
+    _describe_fields(schemas)
+    schemas["Error"]["properties"]["code"]["enum"] = list(STATUSES)
+    for name, scheme in document["components"]["securitySchemes"].items():
+        scheme["description"] = _SCHEMES[name]
+    return document
+
+
+def _describe_spec(schemas: Schemas) -> None:
+    for schema in schemas.values():
+        if field := schema.get("properties", {}).get("spec"):
+            holder = field["anyOf"][0] if "anyOf" in field else field
+            holder.clear()
+            holder["$ref"] = _REFERENCE.format(model="RunSpec")
+    derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for keys in spec.ALGORITHM_DEFAULTS.values() for key in keys)}
+    for key in derived:
+        field = schemas["TrainSpec"]["properties"][key]
+        del field["default"]
+        field["description"] = "Its default depends on the algorithm, the model, the rows or other keys."
+    for table in ("environment", "train", "gpu"):
+        schemas["RunSpec"]["properties"][table].pop("default", None)
+    schemas["GpuSpec"]["properties"]["type"]["anyOf"].insert(0, {"type": "string"})
+
+
+def _describe_fields(schemas: Schemas) -> None:
+    """Pydantic can do this too, but as each model is defined, which would slow every command's start."""
+    classes = [(one, node) for one in _DOCUMENTED for node in ast.parse(inspect.getsource(one)).body]
+    nodes = {getattr(module, node.name): node for module, node in classes if isinstance(node, ast.ClassDef)}
+    models = {model.__name__: model for model in nodes if issubclass(model, BaseModel)}
+    for schema in schemas.values():
+        if model := models.get(schema.get("title")):
+            for base in filter(nodes.__contains__, reversed(model.__mro__)):
+                for field, text in _docstrings(nodes[base]):
+                    schema["properties"][field]["description"] = text
+
+
+def _docstrings(model: ast.ClassDef) -> Iterator[tuple[str, str]]:
+    for pair in pairwise(model.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=field)), ast.Expr(value=ast.Constant(value=str(text))):
+                yield field, inspect.cleandoc(text)

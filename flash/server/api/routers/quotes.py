@@ -1,0 +1,42 @@
+"""Prices, and the models that can be priced with no network."""
+
+from flash.core.errors import InputError
+from flash.core.machines import CLOUDS
+from flash.core.quote import CatalogModel, Quote, QuoteRequest
+from flash.plan.needs import catalog_needs
+from flash.plan.quote import make_quote, quoted_providers
+from flash.server.api.auth import Reader, ThePlane, gated_router
+from flash.server.api.concurrency_limit import with_concurrency_limit
+from flash.server.placement.offers import known_offers
+from flash.server.placement.profiles import complete_profile
+from flash.server.runs.views import view_lineage
+from flash.spec.validation import parse_spec
+
+router = gated_router()
+
+
+@router.post("/quotes")
+@with_concurrency_limit
+def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
+    with plane.reads.begin() as session:
+        spec, _, teacher = view_lineage(session, caller.org, parse_spec(request.spec))
+    profile = complete_profile(plane, spec, request.profile, teacher, plane.hub_token(caller.org, None))
+    if profile is None:
+        raise InputError(
+            "model: the plane cannot read the config.json of this model or its teacher. "
+            "Check the name, or use `flash train --cost`, which sends the sizes along"
+        )
+    providers = quoted_providers(spec, plane.default_providers)
+    missing = [name for name in providers if name not in plane.providers]
+    if own := [name for name in missing if name not in CLOUDS]:
+        raise InputError("\n".join(map(plane.why_unconfigured, own)))
+    if not (offers := known_offers(plane, spec, providers, request.device)):
+        raise InputError(f"there is no machine to quote: {' and '.join(providers)} shows none; see `flash doctor`")
+    quote = make_quote(spec, profile, offers, plane.default_providers)
+    quote.warnings += [plane.why_unconfigured(quote.provider)] if quote.provider in missing else []
+    return quote
+
+
+@router.get("/models")
+def list_models(_: Reader) -> list[CatalogModel]:
+    return catalog_needs()

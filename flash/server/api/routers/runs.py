@@ -1,0 +1,88 @@
+"""Submit, find, cancel, resume and delete runs."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+from fastapi import Header, Query, Response
+from sqlalchemy.exc import OperationalError
+
+from flash.core.states import RunState
+from flash.core.wire import Resumption, Run, Submission
+from flash.server.accounts.keys import find_project
+from flash.server.api.auth import Reader, ThePlane, Writer, gated_router
+from flash.server.api.concurrency_limit import with_concurrency_limit
+from flash.server.api.pagination import PAGED, ThePage
+from flash.server.db.tables.runs import RunRow
+from flash.server.runs import lifecycle, retention
+from flash.server.runs.submission import submit
+from flash.server.runs.views import SHOWN_RUNS, find_run, show_run, view_run, view_runs
+
+IdempotencyKey = Annotated[
+    str | None,
+    Header(pattern=r"^[ -~]{1,255}$", description="A repeated submission with the same key returns the first run."),
+]
+
+router = gated_router("/runs")
+
+
+@router.post("", status_code=201)
+@with_concurrency_limit
+def submit_run(
+    plane: ThePlane, caller: Writer, submission: Submission, response: Response, idempotency_key: IdempotencyKey = None
+) -> Run:
+    run, is_repeated = submit(plane, caller.org, submission, idempotency_key)
+    if is_repeated:
+        response.headers["Idempotent-Replayed"] = "true"
+    return run
+
+
+@router.get("", response_model=list[Run], responses=PAGED)
+def list_runs(
+    plane: ThePlane,
+    caller: Reader,
+    page: ThePage,
+    project: Annotated[str | None, Query(description="A name or an id.")] = None,
+    state: RunState | None = None,
+) -> Response:
+    """Newest first."""
+    runs = SHOWN_RUNS.where(RunRow.org == caller.org)
+    if project:
+        with plane.reads.begin() as session:
+            found = find_project(session, caller.org, project)
+            runs = runs.where(RunRow.project == (found.name if found else project))
+    runs = runs.where(RunRow.state == state) if state else runs
+    order = [RunRow.created_at, RunRow.id]
+    return page.answer_columns(runs, order, partial(view_runs, now=plane.clock()), newest_first=True)
+
+
+@router.get("/{run_id}")
+def get_run(plane: ThePlane, caller: Reader, run_id: str) -> Run:
+    with plane.reads.begin() as session:
+        return show_run(session, caller.org, run_id, plane.clock())
+
+
+@router.post("/{run_id}/cancel")
+def cancel_run(plane: ThePlane, caller: Writer, run_id: str) -> Run:
+    with plane.sessions.begin() as session:
+        lifecycle.cancel(session, run := find_run(session, caller.org, run_id, lock=True), now := plane.clock())
+        return view_run(run, now)
+
+
+@router.post("/{run_id}/resume")
+def resume_run(plane: ThePlane, caller: Writer, run_id: str, asked: Resumption | None = None) -> Run:
+    with plane.sessions.begin() as session:
+        run = find_run(session, caller.org, run_id, lock=True)
+        lifecycle.resume(session, run, asked or Resumption(), now := plane.clock())
+        if asked and asked.hf_token and run.providers != ["local"]:
+            run.hf_token = plane.vault.seal(asked.hf_token)
+        return view_run(run, now)
+
+
+@router.delete("/{run_id}", status_code=204)
+def delete_run(plane: ThePlane, caller: Writer, run_id: str) -> None:
+    """Removes its checkpoints, samples, metrics, log and inputs. Its bill stays in `/usage`."""
+    with plane.sessions.begin() as session:
+        retention.delete_run(session, find_run(session, caller.org, run_id, lock=True), plane.clock())
+    with suppress(OperationalError):  # The run is deleted by now, and the cleaner finishes this.
+        retention.erase_history(plane, run_id)

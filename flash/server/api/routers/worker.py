@@ -1,0 +1,106 @@
+"""What a worker calls. It only ever dials out."""
+
+import asyncio
+from typing import Annotated
+
+from anyio import to_thread
+from fastapi import Depends, Request, Response
+
+from flash.common.caches import CACHE_LIMITS
+from flash.core.deployments import SERVED_FILES
+from flash.core.errors import NotFoundError, RefusedError
+from flash.core.events import Orders, Report
+from flash.core.wire import Assignment, NextAttempt
+from flash.server.accounts.keys import hash_token
+from flash.server.accounts.worker_tokens import attempt_of
+from flash.server.api.auth import Gate, Reporter, ThePlane, TheWorker, gated_router
+from flash.server.api.body import body_blocks
+from flash.server.api.concurrency_limit import with_concurrency_limit
+from flash.server.api.routers.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TAKES_BYTES, DigestInPath, Range, send
+from flash.server.artifacts import compile_caches, references
+from flash.server.control_plane import ControlPlane
+from flash.server.deployments.heartbeat import wanted_by
+from flash.server.runs import warm_pool
+from flash.server.runs.report_batcher import ReportBatcher
+from flash.server.runs.views import view_assignment
+
+_NO_CACHE = {204: {"description": "There is none, or this attempt must not use it."}}
+
+router = gated_router("/worker")
+
+
+class NextGate(Gate):
+    """The token of an attempt that is going on, or of the one that a kept machine waits for."""
+
+    access = "worker"
+
+    def admit(self, plane: ControlPlane, token: str) -> NextAttempt:
+        with plane.reads.begin() as session:
+            answer = warm_pool.next_attempt(session, hashed := hash_token(token), plane.clock())
+        if not answer.is_ready:
+            warm_pool.note_poll(plane, hashed)
+        return answer
+
+
+@router.get("/assignment")
+def get_assignment(plane: ThePlane, worker: TheWorker) -> Assignment:
+    with plane.reads.begin() as session:
+        assignment = view_assignment(session, plane, attempt_of(session, worker, lock=False))
+    if "keep_seconds" in (gpu := assignment.spec.get("gpu", {})):  # An older worker would refuse the whole spec.
+        assignment.spec = assignment.spec | {"gpu": {key: gpu[key] for key in gpu if key != "keep_seconds"}}
+    return assignment
+
+
+@router.post("/polls")
+async def post_worker_poll(answer: Annotated[NextAttempt, Depends(NextGate("worker"))]) -> NextAttempt:
+    """A worker has cleared its machine, and asks whether its new token opens an attempt yet."""
+    return answer
+
+
+@router.post("/reports")
+async def post_report(request: Request, worker: Reporter, report: Report) -> Orders:
+    intake: ReportBatcher = request.app.state.intake
+    try:
+        orders = await asyncio.wrap_future(intake.together(worker, report))
+        return orders or await to_thread.run_sync(intake.alone, worker, report)
+    except RefusedError:
+        request.app.state.reporters.pop(worker.token_hash, None)
+        raise
+
+
+@router.put("/artifacts/{digest}", status_code=204, openapi_extra=TAKES_BYTES)
+@with_concurrency_limit
+def put_output(plane: ThePlane, worker: TheWorker, digest: DigestInPath, request: Request) -> None:
+    references.store(plane, worker.org, digest, body_blocks(request, LARGEST_ARTIFACT), f"{worker.run}/uploads")
+
+
+@router.get("/artifacts/{digest}", **GIVES_BYTES)
+def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: Range = None) -> Response:
+    assignment = get_assignment(plane, worker)
+    checkpoints = [
+        one.files for one in (assignment.resume, assignment.best, assignment.init, assignment.teacher) if one
+    ]
+    if assignment.serves:
+        with plane.reads.begin() as session:
+            adapters = [one.checkpoint.files for one in wanted_by(session, worker)]
+        checkpoints = [{name: one[name] for name in SERVED_FILES if name in one} for one in adapters]
+    is_package = digest == assignment.package and not assignment.serves
+    if not is_package and not any(digest in one.values() for one in (*checkpoints, *assignment.folders.values())):
+        raise NotFoundError(f"this attempt has no artifact {digest}")
+    return send(plane, digest, range)
+
+
+@router.get("/caches/{versions}", response_class=Response, responses=GIVES_BYTES["responses"] | _NO_CACHE)
+def get_cache(plane: ThePlane, worker: TheWorker, versions: DigestInPath) -> Response:
+    """The organisation's compile cache for this attempt's model and card, and the worker's versions."""
+    with plane.reads.begin() as session:
+        digest = compile_caches.find(session, attempt_of(session, worker, lock=False), versions, plane.clock())
+    return send(plane, digest) if digest else Response(status_code=204)
+
+
+@router.put("/caches/{versions}/{digest}", status_code=204, openapi_extra=TAKES_BYTES)
+@with_concurrency_limit
+def put_cache(
+    plane: ThePlane, worker: TheWorker, versions: DigestInPath, digest: DigestInPath, request: Request
+) -> None:
+    compile_caches.store(plane, worker, versions, digest, body_blocks(request, CACHE_LIMITS.packed))

@@ -1,0 +1,1 @@
+"""The ledger, each run's caps, and each organisation's quotas."""

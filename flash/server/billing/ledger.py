@@ -1,0 +1,121 @@
+"""What machines cost. A charge is a stretch of one machine's life at the rate that its provider reported."""
+
+import math
+from datetime import datetime, timedelta
+
+from flash.core.wire import Bill
+from flash.providers.base import Machine
+from flash.server.db.tables.runs import ChargeRow, MachineRow
+
+
+def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> Bill:
+    seconds = usd = 0.0
+    for instance in dict.fromkeys(charge.instance for charge in machine.charges):
+        charges = _of(machine, instance)
+        lived = sum(_seconds(charge, now) for charge in charges)
+        rounding = math.ceil(round(lived, 6) / machine.billing_seconds) * machine.billing_seconds - lived
+        for charge in charges:
+            counted = _seconds(charge, now, since)
+            if charge is charges[-1] and (since is None or (charge.ended_at or now) > since):
+                counted += rounding
+            seconds, usd = seconds + counted, usd + counted * charge.hourly_usd / 3600
+    result = Bill(provider=machine.provider, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
+    if machine.placement:
+        result.gpu, result.count = machine.placement["offer"]["gpu"], machine.placement["offer"]["count"]
+    return result
+
+
+def paid_ahead(machine: MachineRow, now: datetime) -> float:
+    """The seconds that are left of the billing unit that has begun."""
+    lived = sum(_seconds(charge, now) for charge in machine.charges)
+    return -round(lived, 6) % machine.billing_seconds
+
+
+def running(machine: MachineRow) -> list[ChargeRow]:
+    return [charge for charge in machine.charges if charge.ended_at is None]
+
+
+def was_listed(machine: MachineRow) -> bool:
+    return any(charge.instance is not None for charge in machine.charges)
+
+
+def begin(machine: MachineRow, now: datetime) -> None:
+    """Until a listing shows the machine, it is taken to exist, at the offer's rate."""
+    machine.charges.append(ChargeRow(hourly_usd=machine.hourly_usd, began_at=now))
+
+
+def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: datetime) -> None:
+    """Bring the charges into line with a listing. What changed at an unknown moment is dated to cost the most."""
+    for one in listed:
+        # Taken for free, a machine without a price would never reach its cap.
+        rate = machine.hourly_usd if one.hourly_usd is None else one.hourly_usd
+        if one.state == "running" and rate:
+            machine.hourly_usd = rate
+        charge = charges[-1] if (charges := _of(machine, one.id)) else _first_charge(machine, one, now)
+        charge.ended_at = None
+        if one.state == "starting" and rate < machine.hourly_usd:
+            _discount(machine, one.id, rate, max(asked_at, charge.began_at))
+        elif charge.hourly_usd != rate:
+            _change_rate(machine, charge, rate, now)
+    for charge in running(machine):
+        if charge.instance not in [one.id for one in listed]:
+            charge.ended_at = now
+
+
+def extend(machine: MachineRow, until: datetime) -> None:
+    """It was alive then, although a listing had left it out."""
+    if (charge := machine.charges[-1]).ended_at:
+        charge.ended_at = max(charge.ended_at, until)
+
+
+def stop(machine: MachineRow, instance: str, now: datetime) -> None:
+    """The provider has agreed to end it. If it is listed again all the same, its charge goes on."""
+    for charge in _of(machine, instance):
+        charge.ended_at = charge.ended_at or now
+
+
+def settle(machine: MachineRow, now: datetime) -> list[ChargeRow]:
+    """Takes out its charges, as if it ended now. New ones begin with the next billing unit, so none is paid twice."""
+    (going,), paid_until = running(machine), now + timedelta(seconds=paid_ahead(machine, now))
+    settled = [
+        ChargeRow(instance=one.instance, hourly_usd=one.hourly_usd, began_at=one.began_at, ended_at=one.ended_at or now)
+        for one in machine.charges
+    ]
+    going.began_at, machine.charges = max(paid_until, going.began_at), [going]
+    return settled
+
+
+def _first_charge(machine: MachineRow, listed: Machine, now: datetime) -> ChargeRow:
+    if not _of(machine, None):
+        begin(machine, machine.charges[0].began_at if machine.charges else machine.created_at)
+    (charge,) = _of(machine, None)
+    charge.instance = listed.id
+    if listed.created_at:  # Bounded, since the provider's clock is not ours.
+        charge.began_at = min(max(listed.created_at, machine.created_at), now)
+    if listed.state == "starting":
+        machine.hourly_usd = max(machine.hourly_usd, listed.hourly_usd or 0)
+    charge.hourly_usd = machine.hourly_usd
+    return charge
+
+
+def _discount(machine: MachineRow, instance: str, hourly_usd: float, until: datetime) -> None:
+    """It has cost less so far. It may run at any moment, so from here on it is charged in full until listed again."""
+    *earlier, charge = _of(machine, instance)
+    if earlier and earlier[-1].hourly_usd == hourly_usd:
+        earlier[-1].ended_at = charge.began_at = until
+    else:
+        charge.hourly_usd = hourly_usd
+        _change_rate(machine, charge, machine.hourly_usd, until)
+
+
+def _change_rate(machine: MachineRow, charge: ChargeRow, hourly_usd: float, when: datetime) -> None:
+    charge.ended_at = when
+    machine.charges.append(ChargeRow(instance=charge.instance, hourly_usd=hourly_usd, began_at=when))
+
+
+def _of(machine: MachineRow, instance: str | None) -> list[ChargeRow]:
+    return [charge for charge in machine.charges if charge.instance == instance]
+
+
+def _seconds(charge: ChargeRow, now: datetime, since: datetime | None = None) -> float:
+    return max(((charge.ended_at or now) - max(charge.began_at, since or charge.began_at)).total_seconds(), 0)

@@ -1,0 +1,1 @@
+"""The tables. A change to one needs a migration in db/migrations/versions/."""

@@ -1,0 +1,124 @@
+"""Deploys a checkpoint under a name, and takes names down."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from flash.core.deployments import Deployment, DeployRequest
+from flash.core.deployments import DeploymentState as State
+from flash.core.errors import ConflictError, InputError
+from flash.core.ids import CheckpointRef, is_run_id
+from flash.core.profile import Profile
+from flash.core.wire import ADAPTER_FILES, Checkpoint
+from flash.server.accounts.keys import find_org
+from flash.server.billing.quotas import Quota
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.deployments import DEPLOYED, LISTED, DeploymentRow, lock_deployments
+from flash.server.db.tables.runs import RunRow
+from flash.server.deployments import hosts
+from flash.server.deployments.views import view_deployment
+from flash.server.placement.demand import Demand
+from flash.server.placement.offers import providers_of
+from flash.server.placement.readiness import Models
+from flash.server.runs.admission import find_a_place
+from flash.server.runs.views import find_checkpoint, find_run
+from flash.spec.validation import parse_spec
+
+MOST_DEPLOYED = 500
+# The ranks that a host is started for. The first is the spec's default.
+RANKS = (32, 64, 128)
+_LARGEST_CONFIG = 2**20
+# A host is ended for being idle, or for its organisation's budget, and never for its age.
+_NO_TIME_CAP = 10**9
+
+
+def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url: str) -> Deployment:
+    name = asked.name or run_id
+    if name != run_id and (is_run_id(name) or re.fullmatch("dep-[0-9a-f]{12}", name)):
+        raise InputError(f"name: `{name}` would be taken for an id")
+    row = _checked(plane, org, CheckpointRef(run_id, asked.step), asked)
+    row.id, row.name, row.idle_seconds = f"dep-{secrets.token_hex(6)}", name, asked.idle_seconds
+    with plane.sessions() as session:
+        lock_deployments(session, org)
+        find_run(session, org, run_id, lock=True)
+        find_checkpoint(session, org, CheckpointRef(run_id, row.step))  # It may have been pruned since it was checked.
+        hosts.place(session, row := _enter(session, row, now := plane.clock()), now)
+        session.flush()
+        view = view_deployment(row, url)
+        if asked.dry_run:
+            return view.model_copy(update={"state": State.DRY_RUN, "status": None, "host": None, "message": None})
+        session.commit()
+        return view
+
+
+def undeploy(rows: Sequence[DeploymentRow]) -> None:
+    """Requests that are under way are still answered."""
+    for row in rows:
+        row.end(State.UNDEPLOYED, None)
+
+
+def _enter(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRow:
+    """The name's row for that checkpoint. One that is ready answers until this one is."""
+    own = select(DeploymentRow).where(DeploymentRow.org == new.org)
+    same = None
+    for row in session.scalars(own.where(DeploymentRow.name == new.name, LISTED)).all():
+        if (row.checkpoint, row.base) == (new.checkpoint, new.base) and row.state is not State.FAILED:
+            same, row.idle_seconds, row.hf_token = row, new.idle_seconds, new.hf_token or row.hf_token
+        elif row.state is not State.READY:
+            row.end(State.UNDEPLOYED, f"{new.checkpoint} was deployed in its place")
+    if same:
+        return same
+    if (session.scalar(own.with_only_columns(func.count()).where(DEPLOYED)) or 0) >= MOST_DEPLOYED:
+        raise ConflictError(f"`{new.org}` is at its limit of {MOST_DEPLOYED} deployments; undeploy one")
+    new.created_at = new.used_at = now
+    session.add(new)
+    session.flush()
+    return new
+
+
+def _checked(plane: ControlPlane, org: str, reference: CheckpointRef, asked: DeployRequest) -> DeploymentRow:
+    """Refuses what no machine could serve, before one is paid for."""
+    with plane.reads.begin() as session:
+        checkpoint, run = find_checkpoint(session, org, reference), find_run(session, org, reference.run)
+        tables, folders, profile = _host_spec(run, _rank_of(plane, checkpoint), asked), run.folders, run.profile
+        spec, share = parse_spec(tables), Quota.of(session, find_org(session, org), plane.clock())
+        as_trained = [] if asked.provider else [name for name in run.providers if name in plane.providers]
+        device = asked.device or run.device
+    shape = Profile.model_validate(profile | {"teacher": None}) if profile else None
+    demand = Demand(spec, as_trained or providers_of(plane, spec), shape, device, serves=True)
+    demand, _ = find_a_place(plane, demand, Models(spec, None, plane.hub_token(org, asked.hf_token), folders), share)
+    shared = [spec.model, spec.revision, spec.trust_remote_code, folders.get(spec.model), asked.provider, asked.gpu]
+    row = DeploymentRow(org=org, run_id=reference.run, step=checkpoint.step, host_spec=tables, device=device)
+    row.base, row.providers = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest(), demand.providers
+    row.hf_token = plane.vault.seal(asked.hf_token) if asked.hf_token and demand.providers != ["local"] else None
+    return row
+
+
+def _host_spec(run: RunRow, rank: int, asked: DeployRequest) -> dict[str, Any]:
+    gpu = {"provider": asked.provider, "type": asked.gpu, "count": run.spec.get("gpu", {}).get("count")}
+    return {
+        **{key: run.spec[key] for key in ("model", "revision", "trust_remote_code") if key in run.spec},
+        "algorithm": "sft",
+        "environment": {"dataset": "none"},
+        "train": {"lora_rank": next(one for one in RANKS if one >= rank)},
+        "gpu": {key: value for key, value in gpu.items() if value} | {"max_wall_seconds": _NO_TIME_CAP},
+    }
+
+
+def _rank_of(plane: ControlPlane, checkpoint: Checkpoint) -> int:
+    """The spec does not have it, if the run went on from another's adapter."""
+    if all(name in checkpoint.files for name in ADAPTER_FILES):
+        with plane.artifacts.open(checkpoint.files[ADAPTER_FILES[0]]) as file:
+            try:
+                if 1 <= (rank := json.loads(file.read(_LARGEST_CONFIG))["r"]) <= RANKS[-1]:
+                    return rank
+            except (ValueError, KeyError, TypeError, RecursionError):
+                pass
+    raise ConflictError(f"{checkpoint.id} holds no adapter that can be served")

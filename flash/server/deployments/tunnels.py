@@ -1,0 +1,120 @@
+"""The links that workers have dialled to this replica, and the requests that are open on each. For the loop alone."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+import httpx
+
+from flash.common.tunnel import MOST_ANSWER_BYTES, Kind, Sender
+from flash.core.errors import TooFastError
+
+# For each organisation, at each replica.
+MOST_OPEN = 1024
+CONNECT_SECONDS = 5
+
+
+class Call:
+    """One request on a link."""
+
+    def __init__(self) -> None:
+        self._data, self._arrived = bytearray(), asyncio.Event()
+        self.ending: Kind | None = None
+        self.last = b""
+        """The payload of the frame that ended it."""
+        self.is_lost = False
+        """Its link broke, or its caller read too slowly."""
+
+    def take(self, kind: Kind, payload: bytes) -> None:
+        if kind is Kind.EVENTS:
+            self._data += payload
+            self.is_lost |= len(self._data) > MOST_ANSWER_BYTES
+        else:
+            self.ending, self.last = kind, payload
+        self._arrived.set()
+
+    def lose(self) -> None:
+        self.is_lost = self.ending is None
+        self._arrived.set()
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._data)
+
+    async def events(self) -> bytes:
+        """All that have come since the last call, so a replica that falls behind writes less often."""
+        await self._arrived.wait()
+        self._arrived.clear()
+        data, self._data = bytes(self._data), bytearray()
+        return data
+
+
+class Tunnel:
+    def __init__(self) -> None:
+        self.sender, self._numbers = Sender(), count()
+        self.calls: dict[int, Call] = {}
+
+    @contextmanager
+    def ask(self, payload: bytes) -> Iterator[Call]:
+        """Leaving it before the answer's end stops the decoding."""
+        self.calls[number := next(self._numbers)] = call = Call()
+        self.sender.put(Kind.ASK, number, payload)
+        try:
+            yield call
+        finally:
+            del self.calls[number]
+            if call.ending is None:
+                self.sender.put(Kind.DROP, number)
+
+    def take(self, kind: Kind, number: int, payload: bytes) -> None:
+        if (call := self.calls.get(number)) and not (call.is_lost or call.ending):
+            call.take(kind, payload)
+
+
+class Tunnels:
+    def __init__(self) -> None:
+        self.by_attempt: dict[int, Tunnel] = {}
+        self._all: set[Tunnel] = set()
+        self._open = Counter[str]()
+        self._peers: httpx.AsyncClient | None = None
+
+    @property
+    def peers(self) -> httpx.AsyncClient:
+        """For requests whose worker has dialled another replica."""
+        timeout, limits = httpx.Timeout(None, connect=CONNECT_SECONDS), httpx.Limits(max_connections=None)
+        self._peers = self._peers or httpx.AsyncClient(timeout=timeout, limits=limits, trust_env=False)
+        return self._peers
+
+    @contextmanager
+    def holding(self, attempt: int) -> Iterator[Tunnel]:
+        self._all.add(link := Tunnel())
+        self.by_attempt[attempt] = link
+        try:
+            yield link
+        finally:
+            self._all.remove(link)
+            if self.by_attempt.get(attempt) is link:
+                del self.by_attempt[attempt]
+            for call in link.calls.values():
+                call.lose()
+
+    @contextmanager
+    def counting(self, org: str) -> Iterator[None]:
+        if self._open[org] >= MOST_OPEN:
+            raise TooFastError(f"`{org}` is at its limit of {MOST_OPEN:,} open requests to its models")
+        self._open[org] += 1
+        try:
+            yield
+        finally:
+            self._open[org] -= 1
+
+    async def drain(self, seconds: float) -> None:
+        """Sends the workers to other replicas, and waits for what is open here."""
+        deadline = asyncio.get_running_loop().time() + seconds
+        self.by_attempt.clear()
+        for link in self._all:
+            link.sender.put(Kind.LEAVE, 0)
+        while any(link.calls for link in self._all) and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.05)

@@ -1,0 +1,66 @@
+"""What Prometheus sees: this replica's requests, and the plane's queue and machines."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from sqlalchemy import func, select
+from sqlalchemy.exc import SQLAlchemyError
+
+from flash.core.states import RunState
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import OPEN, MachineRow, RunRow
+
+# The reconciler's threads belong to the process, not to an application.
+LEADING = Gauge("flash_leader", "1 on the replica that runs the reconciler", registry=None)
+RECONCILER_ERRORS = Counter("flash_reconciler_errors", "Turns of the reconciler that failed", ["thread"], registry=None)
+
+
+class PrometheusMetrics(Collector):
+    def __init__(self, plane: ControlPlane) -> None:
+        self._plane, self.registry = plane, CollectorRegistry()
+        labels = ["method", "route", "status"]
+        self.requests = Histogram("flash_request_seconds", "Until an answer begins", labels, registry=self.registry)
+        ProcessCollector(registry=self.registry)
+        for collector in (LEADING, RECONCILER_ERRORS, self):
+            self.registry.register(collector)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        try:
+            families = self._from_database()
+        except SQLAlchemyError:
+            families = []
+        yield GaugeMetricFamily("flash_database_up", "Whether this replica reaches the database", bool(families))
+        yield from families
+
+    def _from_database(self) -> list[GaugeMetricFamily]:
+        states = [state for state in RunState if not state.ended]
+        by_state = select(RunRow.state, func.count()).where(RunRow.state.in_(states)).group_by(RunRow.state)
+        waiting = select(func.min(func.coalesce(RunRow.resumed_at, RunRow.created_at)))
+        totals = func.count(), func.sum(MachineRow.hourly_usd), func.count(MachineRow.problem)
+        with self._plane.reads.begin() as session:
+            counts = dict.fromkeys(states, 0) | {state: count for state, count in session.execute(by_state)}  # noqa: C416
+            oldest = session.scalar(waiting.where(RunRow.state == RunState.QUEUED))
+            machines = session.execute(
+                select(MachineRow.provider, *totals).where(OPEN).group_by(MachineRow.provider)
+            ).all()
+        runs = GaugeMetricFamily("flash_runs", "Runs that have not ended", labels=["state"])
+        for state, count in counts.items():
+            runs.add_metric([state.value], count)
+        age = (self._plane.clock() - oldest).total_seconds() if oldest else 0
+        by_provider = [
+            GaugeMetricFamily("flash_machines", "Open machines", labels=["provider"]),
+            GaugeMetricFamily("flash_hourly_usd", "What the open machines cost", labels=["provider"]),
+            GaugeMetricFamily(
+                "flash_machine_problems", "Open machines that cannot be seen or ended", labels=["provider"]
+            ),
+        ]
+        for provider, *values in machines:
+            for family, value in zip(by_provider, values, strict=True):
+                family.add_metric([provider], value)
+        return [
+            runs,
+            GaugeMetricFamily("flash_oldest_queued_seconds", "The age of the oldest queued run", age),
+            *by_provider,
+        ]

@@ -1,0 +1,104 @@
+"""What a run asks of its next machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from flash.core.machines import CLOUDS, CPU, Offer, Placement
+from flash.core.profile import Profile
+from flash.core.states import Reason
+from flash.core.wording import dollars, duration
+from flash.plan.caps import with_defaults
+from flash.plan.placement import disk_gb, rank, wanted_counts
+from flash.plan.serving import rank_hosts
+from flash.providers.base import OfferQuery
+from flash.server.billing.caps import Budget, Room, gpu_of, name_cap
+from flash.server.db.tables.runs import RunRow
+from flash.server.provider_timeouts import timeouts_of
+from flash.spec.schema import RunSpec
+from flash.spec.validation import stored_spec
+
+
+@dataclass(frozen=True)
+class Demand:
+    spec: RunSpec
+    providers: list[str]
+    profile: Profile | None
+    device: str | None
+    from_step: int = 0
+    out_of_memory: Sequence[Placement] = ()
+    bad_hosts: Sequence[tuple[str, str]] = ()
+    """By provider and host: where its earlier machines were lost."""
+    spent: Budget | None = None
+    had_card: bool = False
+    serves: bool = False
+
+    @classmethod
+    def of(cls, run: RunRow, now: datetime) -> "Demand":
+        lost = [one.machine.placed for one in run.attempts if one.reason and one.reason.worth_retrying]
+        return cls(
+            stored_spec(run.spec).model_copy(update={"gpu": gpu_of(run)}),
+            run.providers,
+            Profile.model_validate(run.profile) if run.profile else None,
+            run.device,
+            run.checkpoints[-1].step if run.checkpoints else 0,
+            [Placement.model_validate(placement) for placement in run.out_of_memory],
+            [(placed.offer.provider, placed.offer.host) for placed in lost if placed and placed.offer.host],
+            Budget.for_next_machine(run, now),
+            any((placed := one.machine.placed) and placed.offer.gpu != CPU for one in run.attempts),
+            bool(run.serves),
+        )
+
+    @property
+    def wanted(self) -> OfferQuery:
+        return OfferQuery(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), self.spec.gpu.spot)
+
+    def takes(self, offer: Offer) -> bool:
+        """A run that has had a card, or could rent one, waits for it rather than crawl on a pool's CPU."""
+        expects_card = self.had_card or any(name in CLOUDS for name in self.providers)
+        return not (expects_card and offer.provider == "pool" and offer.gpu == CPU)
+
+    def rank(self, offers: Sequence[Offer], whole_market: bool = False) -> list[Placement]:
+        """Best first, but a host that has let the run down comes after all others."""
+        if self.serves:
+            ranked = rank_hosts(self.spec, self.profile, offers, self.out_of_memory, whole_market)
+        else:
+            ranked = rank(
+                self._spec_for(offers), self.profile, offers, self.from_step, self.out_of_memory, whole_market
+            )
+        return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
+
+    def can_afford(self, placement: Placement) -> bool:
+        room = self._room(placement)
+        return room is None or room.seconds > self._least_seconds(placement)
+
+    def shortfall(self, placements: Sequence[Placement]) -> tuple[Reason, str]:
+        """Why it can afford none of them."""
+        cheapest = min(placements, key=lambda one: one.offer.hourly_usd)
+        room, offer = self._room(cheapest), cheapest.offer
+        assert room
+        rate = f" at {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
+        return room.cap, (
+            f"{name_cap(self._budget.caps, room.cap)} leaves the run {duration(max(room.seconds, 0))} on "
+            f"{offer.count} x {offer.gpu}{rate}, but starting up, one step and saving take at least "
+            f"{duration(self._least_seconds(cheapest))}"
+        )
+
+    @property
+    def _budget(self) -> Budget:
+        return self.spent or Budget(with_defaults(self.spec.gpu))
+
+    def _spec_for(self, offers: Sequence[Offer]) -> RunSpec:
+        """A default that does not follow the quote ranks paid machines as a cap that the user has set would."""
+        if not all(offer.hourly_usd for offer in offers):
+            return self.spec
+        gpu = self.spec.gpu.model_copy(update={"max_wall_seconds": self._budget.caps.max_wall_seconds})
+        return self.spec.model_copy(update={"gpu": gpu})
+
+    def _room(self, placement: Placement) -> Room | None:
+        return self._budget.room(placement.offer.hourly_usd)
+
+    def _least_seconds(self, placement: Placement) -> float:
+        offer = placement.offer
+        reserve = self._budget.reserve(offer.hourly_usd)
+        return timeouts_of(offer.provider).start_up + (placement.step_seconds or 0) + reserve.to_save + reserve.to_end

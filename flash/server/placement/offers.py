@@ -1,0 +1,46 @@
+"""Which providers a run may use, and what they are known to have without asking a cloud."""
+
+from collections.abc import Sequence
+
+from flash.core.errors import InputError
+from flash.core.machines import CLOUDS, CPU, Offer
+from flash.plan.gpus import listed_offers
+from flash.plan.placement import wanted_counts
+from flash.providers.base import OfferQuery, ProviderError
+from flash.server.control_plane import ControlPlane
+from flash.spec.schema import RunSpec
+
+
+def providers_of(plane: ControlPlane, spec: RunSpec) -> list[str]:
+    names: list[str] = [*(spec.gpu.named_providers or plane.default_providers)]
+    key = "gpu.provider" if spec.gpu.provider else "gpu.providers" if spec.gpu.providers else "FLASH_PROVIDERS"
+    if not names:
+        raise InputError("gpu.provider: this plane has no default provider; name one, or set FLASH_PROVIDERS on it")
+    if missing := [name for name in names if name not in plane.providers]:
+        raise InputError("\n".join(f"{key}: {plane.why_unconfigured(name)}" for name in missing))
+    return names
+
+
+def known_offers(plane: ControlPlane, spec: RunSpec, provider_names: Sequence[str], device: str | None) -> list[Offer]:
+    """A cloud's list prices, which need no key, and the own machines that are installed, busy or not."""
+    offers: list[Offer] = []
+    for name in provider_names:
+        if name in CLOUDS:
+            offers += listed_offers(name)
+        elif name in plane.providers:
+            try:
+                offers += usable(plane.providers[name].offers(OfferQuery(tuple(wanted_counts(spec)))), device)
+            except ProviderError:
+                continue  # A run waits for it, and says why.
+    return offers
+
+
+def usable(offers: list[Offer], device: str | None) -> list[Offer]:
+    """Of one provider's offers. A run waits for a busy card rather than crawl on the CPU beside it."""
+    cpus, cards = [one for one in offers if one.gpu == CPU], [one for one in offers if one.gpu != CPU]
+    return cpus if not cards or (device == "cpu" and cards[0].provider == "local") else cards
+
+
+def device_on(offer: Offer, device: str | None) -> str:
+    """A run that asked for this machine's card and finds none must fail, and its trainer says why."""
+    return "cuda" if offer.gpu != CPU or (offer.provider, device) == ("local", "cuda") else "cpu"

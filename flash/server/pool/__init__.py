@@ -1,0 +1,1 @@
+"""The pool of users' own machines."""

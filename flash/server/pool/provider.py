@@ -1,0 +1,110 @@
+"""The `pool` provider: machines that joined. They only dial out, so an order waits here for the next poll."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session, sessionmaker
+
+from flash import __version__
+from flash.core.machines import CPU, Offer
+from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery
+from flash.providers.host.gpus import gpu_offers, pick_gpus
+from flash.server.db.columns import now
+from flash.server.db.tables.pool import MemberRow, PoolMachineRow
+from flash.server.pool.members import all_members, machines_of
+from flash.server.provider_timeouts import timeouts_of
+from flash.server.storage.encryption import Vault
+
+LOST_SECONDS = timeouts_of("pool").silence
+# A longer gap between two looks at the pool may be the plane's own downtime, so no more of it counts as silence.
+LONGEST_GAP_SECONDS = 20
+SHORTEST_GAP_SECONDS = 5  # So that looking at a healthy pool writes nothing.
+FORGOTTEN = timedelta(days=1)
+
+
+class PoolProvider:
+    name = "pool"
+    billing_seconds = 1
+
+    def __init__(self, sessions: sessionmaker[Session], vault: Vault, clock: Callable[[], datetime] = now) -> None:
+        self._sessions, self._vault, self._clock = sessions, vault, clock
+
+    def offers(self, wanted: OfferQuery) -> list[Offer]:
+        with self._sessions.begin() as session:
+            members = _count_silence(session, self._clock())
+            return [offer for member in members for offer in self._offers(session, member, wanted.counts)]
+
+    def launch(self, order: LaunchRequest) -> None:
+        offer = order.offer
+        with self._sessions.begin() as session:
+            member = session.get(MemberRow, offer.host, with_for_update=True)
+            current = self._offers(session, member, [offer.count]) if member else []
+            if not member or offer.model_copy(update={"available": True}) not in current:
+                raise NoCapacityError(f"the pool member {offer.host} is busy, or has gone or changed")
+            cards = pick_gpus(offer, member.cards, _in_use(session, member)) if member.cards else []
+            machine = PoolMachineRow(name=order.name, member=member.name, hourly_usd=offer.hourly_usd)
+            machine.cards = [card.uuid for card in cards]
+            machine.variables = {name: self._vault.seal(value) for name, value in order.variables.items()}
+            machine.created_at = self._clock()
+            session.add(machine)
+
+    def machines(self) -> list[Machine]:
+        with self._sessions.begin() as session:
+            members = _count_silence(session, self._clock())
+            present = {member.name for member in members if member.silent_seconds < LOST_SECONDS}
+            machines = []
+            for row in session.scalars(select(PoolMachineRow)).all():
+                if row.member not in present:
+                    row.fail(f"the pool member {row.member} fell silent")
+                if row.ending and row.member not in present:
+                    session.delete(row)  # Should the member return, it is told to end what the plane does not know.
+                else:
+                    machines.append(_view(row))
+            return machines
+
+    def terminate(self, machine: Machine) -> None:
+        with self._sessions.begin() as session:
+            all_members(session)  # Their locks also stand for their machines.
+            if row := session.get(PoolMachineRow, machine.name):
+                row.ending, row.variables = True, None
+
+    def _offers(self, session: Session, member: MemberRow, counts: Sequence[int]) -> list[Offer]:
+        if member.cards:
+            offers = gpu_offers(self.name, member.cards, _in_use(session, member), counts)
+        else:
+            free = len(machines_of(session, member)) < member.cpu_runs
+            offers = [Offer(provider=self.name, gpu=CPU, count=1, memory_gib=member.memory_gib, available=free)]
+        # One that is away or behind is still shown, so that a run waits for it instead of failing or taking a CPU.
+        ready = not member.is_quiet(self._clock()) and member.version == __version__
+        own = {"host": member.name} | ({} if ready else {"available": False})
+        return [offer.model_copy(update=own | {"hourly_usd": member.hourly_usd * offer.count}) for offer in offers]
+
+
+def _count_silence(session: Session, now: datetime) -> list[MemberRow]:
+    """Returns the members that are not forgotten."""
+    members = []
+    for member in all_members(session):
+        if abs(gap := (now - member.counted_at).total_seconds()) >= SHORTEST_GAP_SECONDS:
+            member.silent_seconds += min(max(gap, 0), LONGEST_GAP_SECONDS)
+            member.counted_at = now
+        if member.silent_seconds >= LOST_SECONDS and now - member.heard_at > FORGOTTEN:
+            session.delete(member)
+        else:
+            members.append(member)
+    return members
+
+
+def _in_use(session: Session, member: MemberRow) -> list[str]:
+    return [uuid for machine in machines_of(session, member) for uuid in machine.cards]
+
+
+def _view(row: PoolMachineRow) -> Machine:
+    return Machine(
+        name=row.name,
+        id=f"{row.member}/{row.name}",
+        state="ending" if row.ending else "failed" if row.failure else "starting" if row.variables else "running",
+        hourly_usd=row.hourly_usd,
+        created_at=row.created_at,
+        detail=row.failure or "",
+    )

@@ -1,0 +1,1 @@
+"""The background loop that makes the machines match the database."""

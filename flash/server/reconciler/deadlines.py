@@ -1,0 +1,179 @@
+"""Ends attempts that never report, fall silent, ignore a cancel, or reach a cap or budget. It calls no provider."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from sqlalchemy import Row, bindparam, or_, select
+from sqlalchemy.orm import Session, selectinload
+
+from flash.core.states import AttemptState, Reason
+from flash.core.wording import duration
+from flash.server.billing import ledger
+from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget, caps_of, name_cap
+from flash.server.billing.quotas import Quota, month_of
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.accounts import OrgRow
+from flash.server.db.tables.runs import LIVE, OPEN, AttemptRow, MachineRow, RunRow, lock_run
+from flash.server.provider_timeouts import timeouts_of
+from flash.server.runs import history, lifecycle
+from flash.server.scheduler.faults import contained
+from flash.server.scheduler.pacing import Pace
+
+# A gap between two steps that is longer than this means that the plane was down, or the laptop asleep.
+ABSENCE = timedelta(seconds=30)
+STEPS_AHEAD = 1.5
+# How long a cancelled run's worker gets to upload its last checkpoint and end.
+CANCEL_SECONDS = 900
+# The longest between two looks at an attempt, and between two at the organisations' budgets.
+LONGEST_CHECK_SECONDS = 300
+BUDGET_SECONDS = 5
+# Once a budget has only this long left, its runs are looked at with it.
+NEARLY_SPENT_SECONDS = 3600
+AT_ONCE = 20
+
+_FREE_RUNS = (
+    select(RunRow)
+    .where(RunRow.id.in_(bindparam("ids", expanding=True)))
+    .options(selectinload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
+    .with_for_update(key_share=True, skip_locked=True)
+)
+
+
+class Deadlines:
+    def __init__(self, plane: ControlPlane) -> None:
+        self._plane, self._budgets = plane, Pace(plane.clock)
+        self._listening_since = self._last_step = plane.clock()
+        self._spent_at: dict[str, datetime] = {}
+        """When each budget that is nearly spent runs out."""
+
+    def step(self) -> None:
+        due = self._due()
+        now = self._plane.clock()
+        if now - self._last_step > ABSENCE:  # No worker could be heard meanwhile.
+            self._listening_since = now
+        self._last_step = now
+        for first in range(0, len(due), AT_ONCE):
+            checked = self._check_together(some := due[first : first + AT_ONCE])
+            for run_id, attempt_id in (one for one in some if one.run_id not in checked):
+                with contained(run_id), self._plane.sessions.begin() as session:
+                    self._check_run(session, lock_run(session, run_id), {attempt_id})
+                self._last_step = self._plane.clock()
+            self._last_step = self._plane.clock()
+
+    def _check_together(self, due: Sequence[Row[str, int]]) -> set[str]:
+        """The runs that it checked. A transaction for each would keep a busy plane from its requests for seconds."""
+        try:
+            with self._plane.sessions.begin() as session:
+                runs = session.scalars(_FREE_RUNS, {"ids": [one.run_id for one in due]}).all()
+                for run in runs:
+                    self._check_run(session, run, {one.id for one in due})
+                return {run.id for run in runs}
+        except Exception:  # Checked alone, each meets its own fault, or none.
+            return set()
+
+    def _check_run(self, session: Session, run: RunRow, due: set[int]) -> None:
+        for attempt in run.attempts:
+            if attempt.id in due and attempt.state is not AttemptState.ENDED:
+                self._check(session, attempt, self._plane.clock())
+
+    def _due(self) -> Sequence[Row[str, int]]:
+        now = self._plane.clock()
+        latest = now + timedelta(seconds=LONGEST_CHECK_SECONDS)  # Beyond it, the clock was set back.
+        due = or_(AttemptRow.check_at.is_(None), AttemptRow.check_at <= now, AttemptRow.check_at > latest)
+        with self._plane.reads.begin() as session:
+            if self._budgets.allows(BUDGET_SECONDS):
+                self._spent_at = _nearly_spent(session, now)
+                self._budgets.succeeded()
+                paying = select(MachineRow.attempt_id).where(OPEN, MachineRow.org.in_(self._spent_at))
+                due = or_(due, AttemptRow.id.in_(paying))
+            return session.execute(select(AttemptRow.run_id, AttemptRow.id).where(LIVE, due)).all()
+
+    def _check(self, session: Session, attempt: AttemptRow, now: datetime) -> None:
+        limits = [*_own_limit(attempt, now)]
+        if (spent_at := self._spent_at.get(attempt.run.org)) and attempt.machine.hourly_usd:
+            left = (spent_at - now).total_seconds() - attempt.machine.billing_seconds
+            limits.append(_Limit(left - END_SECONDS, SAVE_SECONDS, Reason.OVER_BUDGET))
+        endings = [_keep(session, attempt, limit, now) for limit in sorted(limits)]
+        if ending := next(filter(None, endings), None) or self._silence(attempt, now) or self._overdue(attempt, now):
+            lifecycle.end_attempt(session, attempt, *ending, now)
+            return
+        # Half of the time to a cap, since the steps may slow down meanwhile.
+        waits = [(one.left - (0 if attempt.stop_asked_at else _ahead(attempt, one))) / 2 for one in limits]
+        if (quiet := timeouts_of(attempt.machine.provider).silence - self._unheard(attempt, now)) < 0:
+            quiet = timeouts_of(attempt.machine.provider).boot - (now - attempt.started_at).total_seconds()
+        waits += [CANCEL_SECONDS - self._stopping(attempt, now), quiet]
+        # Spread out, or all that a new leader has looked at together would come due together for ever.
+        share = 0.25 + 0.75 * (attempt.id * 0.618 % 1)
+        attempt.check_at = now + timedelta(seconds=share * max(0, min(LONGEST_CHECK_SECONDS, *waits)))
+
+    def _stopping(self, attempt: AttemptRow, now: datetime) -> float:
+        asked_at = None if attempt.cap else attempt.stop_asked_at
+        return (now - max(asked_at, self._listening_since)).total_seconds() if asked_at else 0
+
+    def _unheard(self, attempt: AttemptRow, now: datetime) -> float:
+        return (now - max(attempt.heard_at, self._listening_since)).total_seconds()
+
+    def _overdue(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
+        if self._stopping(attempt, now) <= CANCEL_SECONDS:
+            return None
+        return Reason.CANCELLED, f"its worker did not stop within {duration(CANCEL_SECONDS)}"
+
+    def _silence(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
+        allowed = timeouts_of(attempt.machine.provider)
+        if self._unheard(attempt, now) <= allowed.silence:
+            return None
+        if attempt.state is AttemptState.RUNNING:
+            return Reason.WORKER_LOST, "its worker stopped reporting"
+        if (now - attempt.started_at).total_seconds() > allowed.boot:
+            return Reason.LAUNCH_FAILED, f"its worker did not report within {duration(allowed.boot)}"
+        return None
+
+
+class _Limit(NamedTuple):
+    left: float
+    """The seconds until the machine must be ended."""
+    to_save: float
+    cap: Reason
+
+
+def _nearly_spent(session: Session, now: datetime) -> dict[str, datetime]:
+    paying = OrgRow.name.in_(select(MachineRow.org).where(OPEN, MachineRow.hourly_usd > 0))
+    orgs = session.scalars(select(OrgRow).where(OrgRow.monthly_budget_usd.is_not(None), paying)).all()
+    lefts = {org.name: max(Quota.of(session, org, now).seconds_left(), 0) for org in orgs}
+    horizon = min(NEARLY_SPENT_SECONDS, (month_of(now)[1] - now).total_seconds())
+    return {org: now + timedelta(seconds=left) for org, left in lefts.items() if left < horizon}
+
+
+def _own_limit(attempt: AttemptRow, now: datetime) -> Iterator[_Limit]:
+    run, machine = attempt.run, attempt.machine
+    rate = max(machine.hourly_usd, sum(charge.hourly_usd for charge in ledger.running(machine)))
+    if attempt.number < run.counted_from:  # Cancelled, and resumed since with an allowance that is not this one's.
+        return
+    budget = Budget.of(run, now)
+    if room := budget.room(rate, machine.billing_seconds):
+        # The billing unit that has begun is counted as spent, and the rest of it is still to be had.
+        reserve = budget.reserve(rate)
+        yield _Limit(room.seconds + ledger.paid_ahead(machine, now) - reserve.to_end, reserve.to_save, room.cap)
+
+
+def _ahead(attempt: AttemptRow, limit: _Limit) -> float:
+    return STEPS_AHEAD * _step_seconds(attempt) + limit.to_save
+
+
+def _keep(session: Session, attempt: AttemptRow, limit: _Limit, now: datetime) -> tuple[Reason, str] | None:
+    if limit.left <= _ahead(attempt, limit) and not attempt.stop_asked_at:
+        attempt.stop_asked_at, attempt.cap = now, limit.cap
+        cap = name_cap(caps_of(attempt.run, now), limit.cap)
+        history.log(session, attempt.run, "warning", f"stopping the run, to keep {cap}")
+    if limit.left <= 0 or (attempt.cap and attempt.state is AttemptState.STARTING):
+        return attempt.cap or Reason.CANCELLED, ""
+    return None
+
+
+def _step_seconds(attempt: AttemptRow) -> float:
+    """As measured on this machine, or else as estimated. Until training begins, there is no step to finish."""
+    run, placed = attempt.run, attempt.machine.placed
+    if run.step > attempt.from_step:
+        return (run.latest_metrics or {}).get("seconds") or 0
+    return placed.step_seconds or 0 if placed and (run.progress or {}).get("phase") == "training" else 0

@@ -1,0 +1,156 @@
+"""Compares one provider's listing with the database: finds machines, notices lost ones, and closes those gone."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from flash.core.errors import first_line
+from flash.core.machines import CLOUDS
+from flash.core.states import AttemptState, MachineState, Reason
+from flash.providers.base import Machine, Provider
+from flash.server.billing import ledger
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import KEPT, LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
+from flash.server.provider_timeouts import timeouts_of
+from flash.server.runs import lifecycle, warm_pool
+from flash.server.scheduler.faults import contained
+from flash.server.scheduler.pacing import Pace
+
+SWEEP_SECONDS = 600
+_STEADY = (MachineRow.state == MachineState.UP) & MachineRow.missing_since.is_(None) & (LIVE | KEPT)
+_WAS_LISTED = MachineRow.charges.any(ChargeRow.instance.is_not(None))
+
+logger = logging.getLogger(__name__)
+
+
+class MachineSync:
+    def __init__(self, plane: ControlPlane, provider: Provider) -> None:
+        self._plane, self._provider, self._terms = plane, provider, timeouts_of(provider.name)
+        self._here = MachineRow.provider == provider.name
+        self._pace = Pace(plane.clock)
+        self._in_use: bool | None = provider.name in plane.default_providers or None
+        self._has_orphans = False
+
+    def step(self) -> list[Machine]:
+        """Returns this plane's orphans: machines that bear its id, of which the database knows nothing."""
+        if not self._is_due():
+            return []
+        asked_at = self._plane.clock()
+        try:
+            listed = self._provider.machines()
+        except Exception as error:  # It proves nothing, so nothing changes.
+            self._note_failure(error)
+            return []
+        self._pace.succeeded()
+        now, prefix, by_name = self._plane.clock(), self._plane.machine_prefix, defaultdict(list)
+        for one in listed:
+            by_name[one.name].append(one)
+        known, changed = self._compare(by_name, prefix)
+        for name in changed:
+            with contained(name), self._plane.sessions.begin() as session:
+                machine = lock_machine(session, name)
+                ledger.record(machine, found := by_name.get(name, []), asked_at, now)
+                if found:
+                    _found(session, machine, found, now)
+                else:
+                    self._missing(session, machine, now)
+                machine.attempt.check_at = None  # Its rate may have changed.
+        orphans = [one for one in listed if one.name.startswith(prefix) and one.name not in known]
+        self._has_orphans = bool(orphans)
+        return [one for one in orphans if one.state != "ending"]
+
+    def _compare(self, listed: Mapping[str, list[Machine]], prefix: str) -> tuple[set[str], list[str]]:
+        """The names that have rows, and those to be looked at. Most machines just run on, and cost no transaction."""
+        is_calm = _STEADY & MachineRow.problem.is_(None) & AttemptRow.message.is_(None)
+        columns = MachineRow.name, is_calm, ChargeRow.instance, ChargeRow.hourly_usd, MachineRow.hourly_usd
+        running = (ChargeRow.machine_name == MachineRow.name) & ChargeRow.ended_at.is_(None)
+        query = select(*columns).join(AttemptRow).outerjoin(ChargeRow, running).where(self._here, OPEN)
+        recorded = defaultdict(list)
+        with self._plane.reads.begin() as session:
+            for name, *facts in session.execute(query.order_by(AttemptRow.id)):
+                recorded[name].append(facts)
+            others = [name for name in listed if name.startswith(prefix) and name not in recorded]
+            closed = select(MachineRow.name).where(self._here, MachineRow.name.in_(others))
+            back = session.scalars(closed).all() if others else []
+
+        def is_unchanged(name: str) -> bool:
+            found = listed.get(name, [])
+            if len(found) != 1 or found[0].state != "running":
+                return False
+            rate = recorded[name][0][-1] if found[0].hourly_usd is None else found[0].hourly_usd
+            return recorded[name] == [[True, found[0].id, rate, rate]]
+
+        return {*recorded, *back}, [*(name for name in recorded if not is_unchanged(name)), *back]
+
+    def _is_due(self) -> bool:
+        if not self._pace.allows(self._terms.pace):
+            return False
+        here = select(MachineRow.name).where(self._here).limit(1)
+        with self._plane.reads.begin() as session:
+            is_open = bool(session.scalar(here.where(OPEN)))
+            if self._in_use is None:  # A cloud whose key merely lies in the shell is never called.
+                self._in_use = bool(session.scalar(here))
+            self._in_use |= is_open
+            if not is_open and not self._has_orphans:
+                return self._in_use and self._pace.allows(SWEEP_SECONDS)
+            unsteady = here.join(AttemptRow).where(OPEN, ~(_STEADY & _WAS_LISTED))
+            return self._pace.allows(self._terms.watch) or bool(session.scalar(unsteady))
+
+    def _note_failure(self, error: Exception) -> None:
+        if self._pace.failed() == 1:
+            logger.warning("could not list the machines of %s: %s", self._provider.name, error)
+        problem = f"{self._provider.name} does not list its machines: {first_line(error)}"
+        with self._plane.sessions.begin() as session:
+            session.execute(update(MachineRow).where(self._here, OPEN).values(problem=problem))
+
+    def _missing(self, session: Session, machine: MachineRow, now: datetime) -> None:
+        attempt, machine.problem = machine.attempt, None
+        since = machine.missing_since = machine.missing_since or now
+        if attempt.state is AttemptState.RUNNING and self._terms.recheck:
+            since = max(since, attempt.heard_at)  # A worker that reports has a machine, whatever the listing says.
+            ledger.extend(machine, attempt.heard_at)
+        proof = self._terms.recheck if ledger.was_listed(machine) else self._terms.settle
+        if machine.state is not MachineState.ENDING and (now - since).total_seconds() < proof:
+            return
+        existed = machine.state is not MachineState.REQUESTED or attempt.heard_at > attempt.started_at
+        if not existed:
+            machine.charges.clear()
+        if attempt.state is not AttemptState.ENDED:
+            never = Reason.LAUNCH_FAILED, f"its machine did not start ({attempt.message or 'the plane was stopped'})"
+            lifecycle.end_attempt(session, attempt, *(_loss(attempt, "") if existed else never), now)
+        warm_pool.let_go(session, machine, "it is no longer listed")
+        machine.state, machine.reason, machine.ended_at = MachineState.GONE, attempt.reason, now
+        machine.cost_usd = ledger.bill(machine, now).cost_usd
+
+
+def _found(session: Session, machine: MachineRow, found: list[Machine], now: datetime) -> None:
+    attempt, alive = machine.attempt, [one for one in found if one.state != "ending"]
+    # Also one that was closed: it is billed again, and ended again.
+    machine.state = MachineState.UP if alive else MachineState.ENDING
+    machine.missing_since = machine.ended_at = machine.cost_usd = None
+    if attempt.state is AttemptState.ENDED:
+        if len(found) > 1 or found[0].state in ("failed", "ending"):
+            warm_pool.let_go(session, machine, found[0].detail or "it has stopped")
+        elif machine.kept_until:
+            machine.problem = None
+        return
+    machine.problem = attempt.message = None
+    if len(found) > 1:  # Their workers would share one token.
+        lifecycle.end_attempt(session, attempt, Reason.LAUNCH_FAILED, f"{machine.provider} made its machine twice", now)
+    elif found[0].state in ("failed", "ending"):
+        lifecycle.end_attempt(session, attempt, *_loss(attempt, found[0].detail or "it has stopped"), now)
+
+
+def _loss(attempt: AttemptRow, detail: str) -> tuple[Reason, str]:
+    provider = attempt.machine.provider
+    if provider == "local":
+        return Reason.WORKER_LOST, "its worker disappeared (the plane's server.log may say why)"
+    detail = detail or "it is no longer listed"
+    if attempt.state is AttemptState.STARTING:
+        return Reason.LAUNCH_FAILED, f"its machine at {provider} failed to start ({detail})"
+    reason = Reason.INTERRUPTED if provider in CLOUDS else Reason.WORKER_LOST
+    return reason, f"its machine at {provider} was lost ({detail})"

@@ -1,0 +1,1 @@
+"""A run's life: submission, state changes, reports and retention."""

@@ -1,0 +1,30 @@
+"""A run's log and its other events, in one order. The run's lock makes ids rise in the order of their commits."""
+
+from typing import Any
+
+from sqlalchemy.orm import Session
+
+from flash.core.events import Level
+from flash.core.states import RunState
+from flash.core.wire import EventKind, RunEvent
+from flash.server.db.engine import add_at_commit
+from flash.server.db.tables.runs import LogRow, RunRow
+
+
+def log(session: Session, run: RunRow, level: Level, text: str) -> None:
+    if not run.deleted_at:
+        add_at_commit(session, LogRow, run_id=run.id, kind="log", level=level, text=text, data=None)
+
+
+def note(session: Session, run: RunRow, kind: EventKind, **data: Any) -> None:
+    add_at_commit(session, LogRow, run_id=run.id, kind=kind, level="", text="", data=data)
+
+
+def move(session: Session, run: RunRow, state: RunState) -> None:
+    run.state = state
+    note(session, run, "state", state=state, reason=run.reason, message=run.message)
+
+
+def view_event(row: LogRow) -> RunEvent:
+    data = {"level": row.level, "text": row.text} if row.kind == "log" else row.data
+    return RunEvent.model_validate({"cursor": row.id, "time": row.time, "kind": row.kind, "data": data})

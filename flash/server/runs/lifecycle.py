@@ -1,0 +1,156 @@
+"""Every change of a run's or an attempt's state."""
+
+import secrets
+from datetime import datetime
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from flash.core.errors import ConflictError
+from flash.core.states import AttemptState, Reason, RunState
+from flash.core.wire import Allowance
+from flash.server.accounts.keys import hash_token
+from flash.server.artifacts import references
+from flash.server.billing.caps import caps_of, grant, name_cap
+from flash.server.db.tables.runs import AttemptRow, MachineRow, RunRow, StepRow
+from flash.server.runs import retention
+from flash.server.runs.history import log, move
+
+MOST_RETRIES = 5
+
+
+def wait(session: Session, run: RunRow, why: str) -> None:
+    if run.waiting is None:
+        log(session, run, "info", f"Waiting for a machine: {why}")
+    run.waiting = why
+
+
+def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datetime) -> str:
+    """Record an attempt from the latest checkpoint, on a machine that is not yet launched. Returns its token."""
+    token = secrets.token_urlsafe(32)
+    run.step = run.checkpoints[-1].step if run.checkpoints else 0
+    move(session, run, RunState.PROVISIONING)
+    # The steps after that checkpoint will be taken again.
+    session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
+    run.latest_metrics = session.scalar(select(StepRow.metrics).filter_by(run_id=run.id, step=run.step))
+    attempt = AttemptRow(number=len(run.attempts) + 1, token_hash=hash_token(token), from_step=run.step)
+    attempt.machine, attempt.started_at, attempt.heard_at = machine, now, now
+    run.attempts.append(attempt)
+    return token
+
+
+def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
+    """The provider created nothing, so this was no try at the run."""
+    run = attempt.run
+    run.counted_from = min(run.counted_from, attempt.number)
+    if run.state is RunState.PROVISIONING:
+        move(session, run, RunState.QUEUED)
+    session.delete(attempt.machine)
+    session.delete(attempt)
+
+
+def end_attempt(
+    session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime, used_cache: bool = False
+) -> None:
+    run, placed = attempt.run, attempt.machine.placement
+    saved = run.checkpoints[-1].step if run.checkpoints else 0
+    origin = f"the checkpoint of step {saved}" if saved else "the start"
+    worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
+    if attempt.cap and (worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
+        reason = attempt.cap
+        message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}"
+        message += "" if run.serves else f"; it can be resumed from {origin}"
+    elif reason is Reason.COST_CAP:  # The trainer has kept it, and says what its teacher would have cost.
+        message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}: {message}"
+    attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
+    run.progress = None
+    if reason is Reason.DISK_FULL:  # The files of a checkpoint that was cut short.
+        references.release(session, run.org, [f"{run.id}/uploads"], now)
+    if attempt.stop_asked_at and not attempt.cap:
+        return  # Its run was cancelled, and may have been resumed since.
+    if saved > attempt.from_step:
+        run.retries = 0  # A long run on spot machines is interrupted any number of times, and still gets there.
+    if reason is Reason.OUT_OF_MEMORY and placed:
+        run.out_of_memory = [*run.out_of_memory, placed]  # The planner says when there is nothing left to try.
+        move(session, run, RunState.QUEUED)
+        log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
+    elif reason is Reason.DISK_FULL and _was_full_before(run, attempt):
+        advice = (
+            "Free some space (`flash runs delete` removes a run's checkpoints), "
+            f"and then `flash runs resume {run.id}` goes on from {origin}"
+        )
+        finish(session, run, reason, message if run.serves else f"{message}. {advice}", now)
+    elif worth_retrying and run.retries < MOST_RETRIES:
+        run.retries += 1
+        move(session, run, RunState.QUEUED)
+        log(session, run, "warning", f"attempt {attempt.number} ended: {message}. Trying again from {origin}")
+    else:
+        finish(session, run, reason, message, now)
+
+
+def _was_full_before(run: RunRow, attempt: AttemptRow) -> bool:
+    """A disk may be full for a moment, so it gets one more try. Further ones would only take the same steps again."""
+    if run.retries >= MOST_RETRIES:
+        return True
+    return run.retries > 0 and run.attempts[attempt.number - 2].reason is Reason.DISK_FULL
+
+
+def finish(session: Session, run: RunRow, reason: Reason, message: str, now: datetime) -> None:
+    _end_run(session, run, RunState.DONE if reason is Reason.COMPLETED else RunState.FAILED, reason, message, now)
+    log(session, run, "detail", f"Run {run.state}" + (f": {message}" if message else ""))
+
+
+def cancel(session: Session, run: RunRow, now: datetime) -> None:
+    if run.state is RunState.CANCELLED:
+        return
+    if run.state.ended:
+        raise ConflictError(f"{run.id} has already ended: it is {run.state}")
+    _end_run(session, run, RunState.CANCELLED, Reason.CANCELLED, "", now)
+    log(session, run, "detail", "Run cancelled")
+    _ask_to_stop(session, run, now)
+
+
+def release(session: Session, host: RunRow, now: datetime) -> None:
+    """It has nothing left to serve. Its worker answers the requests that are under way."""
+    _end_run(session, host, RunState.DONE, Reason.COMPLETED, "", now)
+    log(session, host, "info", "Nothing is left to serve, so the machine is given back")
+    _ask_to_stop(session, host, now)
+
+
+def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
+    if run.attempts and (attempt := run.attempts[-1]).state is not AttemptState.ENDED:
+        attempt.stop_asked_at, attempt.cap, attempt.check_at = attempt.stop_asked_at or now, None, None
+        if attempt.state is AttemptState.STARTING:  # It has nothing to save, and may take minutes to boot.
+            end_attempt(session, attempt, Reason.CANCELLED, "", now)
+
+
+def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -> None:
+    if run.serves:
+        raise ConflictError(f"{run.id} was the host of deployments; the next request to one of them starts another")
+    if run.state is RunState.DONE:
+        raise ConflictError(f'{run.id} is done; to train it further, start a run with init_from_adapter = "{run.id}"')
+    if not run.state.ended:
+        raise ConflictError(f"{run.id} is still {run.state}; only a cancelled or failed run can be resumed")
+    if run.reason is Reason.OUT_OF_MEMORY:
+        run.out_of_memory = []  # Whatever else was using the card may have gone.
+    run.reason, run.message, run.ended_at, run.retries = None, None, None, 0
+    move(session, run, RunState.QUEUED)
+    run.resumed_at = now
+    was_capped = bool(caps_of(run, now).describe())
+    grant(run, allowance)
+    if granted := caps_of(run, now).describe():
+        log(session, run, "info", f"Run resumed with a fresh allowance of {granted}")
+    elif was_capped:
+        log(session, run, "info", "Run resumed with a fresh allowance: its next machine gets the default caps")
+    else:
+        log(session, run, "detail", "Run resumed")
+
+
+def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
+    run.reason, run.message, run.ended_at, run.waiting = reason, message or None, now, None
+    move(session, run, state)
+    if state is RunState.DONE:
+        retention.drop_optimizer_states(session, run, now)
+    if state is RunState.DONE or run.serves:
+        run.secrets.clear()
+        run.hf_token = None

@@ -1,0 +1,136 @@
+"""Takes a submission from its checks to a queued run."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from pydantic_core import to_json
+from sqlalchemy import select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from flash.common.archive import size_text
+from flash.common.secrets import require_secrets
+from flash.core.errors import ConflictError, InputError, NotFoundError, TooLargeError
+from flash.core.ids import LONGEST_PROJECT, CheckpointRef, new_run_id
+from flash.core.states import RunState
+from flash.core.wire import Folders, Run, Submission
+from flash.plan.caps import cap_basis
+from flash.server.accounts.keys import find_org, use_project
+from flash.server.artifacts import references
+from flash.server.billing.caps import follow_quote
+from flash.server.billing.quotas import Quota
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import RunRow, SecretRow, SourceRow
+from flash.server.placement.demand import Demand
+from flash.server.placement.offers import providers_of
+from flash.server.placement.profiles import complete_profile
+from flash.server.placement.readiness import Models
+from flash.server.runs import history
+from flash.server.runs.admission import admit, find_a_place
+from flash.server.runs.views import find_run, view_lineage, view_run
+from flash.spec.lineage import Lineage
+from flash.spec.validation import parse_spec
+
+MOST_SPEC_BYTES = 256 * 2**10
+
+
+def submit(plane: ControlPlane, org: str, submission: Submission, key: str | None) -> tuple[Run, bool]:
+    """The run, and whether it is that of an earlier submission with the same idempotency key."""
+    key = None if submission.dry_run else key
+    if first := _earlier(plane, org, submission, key):
+        return first, True
+    try:
+        return _submit(plane, org, submission, key), False
+    except IntegrityError:  # The same submission has just reached another thread or replica.
+        if first := _earlier(plane, org, submission, key):
+            return first, True
+        raise
+
+
+def _earlier(plane: ControlPlane, org: str, submission: Submission, key: str | None) -> Run | None:
+    with plane.reads.begin() as session:
+        run = session.scalar(select(RunRow).where(RunRow.org == org, RunRow.idempotency_key == key)) if key else None
+        if run and run.request_digest != _digest(submission):
+            raise ConflictError(f"this Idempotency-Key was used for {run.id}, whose spec or files are different")
+        return view_run(run, plane.clock()) if run else None
+
+
+def _digest(submission: Submission) -> str:
+    """Without the secrets, which could be guessed from it."""
+    asked = submission.model_dump(include={"spec", "package", "folders"})
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
+
+
+def _submit(plane: ControlPlane, org: str, submission: Submission, key: str | None) -> Run:
+    # Every list of runs carries the one, and every line of the log is searched for the other.
+    for name in ("spec", "runtime_secrets") if plane.shared else ():
+        if len(to_json(getattr(submission, name))) > MOST_SPEC_BYTES:
+            raise TooLargeError(f"{name}: it is over its limit of {size_text(MOST_SPEC_BYTES)}; put data in files")
+    spec, secrets = parse_spec(submission.spec), submission.runtime_secrets or {}
+    if len(spec.project or "") > LONGEST_PROJECT:
+        raise InputError(f"project: a name has at most {LONGEST_PROJECT} characters")
+    require_secrets(spec.secret_names, secrets)
+    providers = providers_of(plane, spec)
+    spec, package = admit(plane, org, spec, submission.package)
+    with plane.reads.begin() as session:
+        lineage = view_lineage(session, org, spec)
+        share = Quota.of(session, find_org(session, org), plane.clock())
+        models = Models(lineage.spec, lineage.teacher, plane.hub_token(org, submission.hf_token))
+        folders = _folders(session, org, lineage, models, submission.folders)
+    profile = complete_profile(plane, lineage.spec, submission.profile, lineage.teacher, models.hub_token)
+    demand = Demand(lineage.spec, providers, profile, submission.device)
+    demand, warnings = find_a_place(plane, demand, models._replace(uploaded=folders), share)
+
+    run = RunRow(org=org, spec=demand.spec.to_tables(), package=package, folders=folders, created_at=plane.clock())
+    run.providers, run.device, run.profile = demand.providers, demand.device, profile.model_dump() if profile else None
+    follow_quote(run, cap_basis(demand.spec, profile))
+    run.idempotency_key, run.request_digest = key, key and _digest(submission)
+    run.secrets = [SecretRow(name=name, value=plane.vault.seal(value)) for name, value in secrets.items()]
+    if submission.hf_token and providers != ["local"]:
+        run.hf_token = plane.vault.seal(submission.hf_token)
+    with plane.sessions() as session:
+        _queue(session, plane, run, lineage, warnings)
+        view = view_run(run, plane.clock())
+        if submission.dry_run:
+            return view.model_copy(update={"state": RunState.DRY_RUN, "message": "; ".join(warnings) or None})
+        session.commit()
+        return view
+
+
+def _folders(session: Session, org: str, lineage: Lineage, models: Models, given: Folders) -> Folders:
+    """An earlier run's model is the one that was uploaded for it, whatever that path holds now."""
+    names = {name for _, name, _ in models.named()}
+    if extra := given.keys() - {name for name in names if name.startswith("/")}:
+        raise InputError(f"folders: `{min(extra)}` is not a folder that the spec names as its model or teacher")
+    folders = dict(given)
+    for source in filter(None, (lineage.teacher, lineage.init)):
+        if files := find_run(session, org, CheckpointRef.parse(source.id).run).folders.get(source.model):
+            folders[source.model] = files
+    return folders
+
+
+def _sources(lineage: Lineage) -> list[CheckpointRef]:
+    return sorted({CheckpointRef.parse(one.id) for one in (lineage.init, lineage.teacher) if one})
+
+
+def _queue(session: Session, plane: ControlPlane, run: RunRow, lineage: Lineage, warnings: Sequence[str]) -> None:
+    for source in _sources(lineage):
+        find_run(session, run.org, source.run, lock=True)
+    view_lineage(session, run.org, lineage.spec)  # They may have been pruned or deleted since they were checked.
+    while session.get(RunRow, run_id := new_run_id()):
+        pass
+    label = lineage.spec.project
+    run.id, run.project = run_id, label and use_project(session, run.org, label, run.created_at).name
+    session.add(run)
+    session.flush()
+    session.add_all(SourceRow(run_id=run.id, source=source.run, step=source.step) for source in _sources(lineage))
+    inputs = [run.package, *(digest for files in run.folders.values() for digest in files.values())]
+    try:
+        references.take(session, plane, run.org, run.id, inputs)
+    except NotFoundError as error:
+        raise InputError(str(error)) from None
+    references.release(session, run.org, [references.UPLOADS], run.created_at, only=inputs)
+    history.move(session, run, RunState.QUEUED)
+    for warning in warnings:
+        history.log(session, run, "warning", warning)

@@ -1,0 +1,160 @@
+"""Rows as the API shows them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from sqlalchemy import Row, bindparam, func, join, select
+from sqlalchemy.orm import Session, joinedload, object_session
+
+from flash.core.errors import NotFoundError
+from flash.core.ids import CheckpointRef
+from flash.core.states import MachineState, RunState
+from flash.core.wire import Assignment, Attempt, Checkpoint, Recovery, Run
+from flash.server.billing import ledger
+from flash.server.billing.caps import Budget, caps_of
+from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
+from flash.server.runs.recovery import has_recovery, recovery_of
+from flash.spec.lineage import Lineage, pick_checkpoint, trace_lineage
+from flash.spec.schema import RunSpec
+from flash.spec.validation import stored_spec
+
+_WHOLE_RUN = (
+    select(RunRow)
+    .where(RunRow.id == bindparam("run"), RunRow.org == bindparam("org"), RunRow.deleted_at.is_(None))
+    .options(joinedload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
+)
+_RUN_FIELDS, _ATTEMPT_FIELDS = tuple(Run.model_fields), tuple(Attempt.model_fields)
+_PARTS = tuple(table.__table__.c for table in (AttemptRow, MachineRow, ChargeRow))
+_PARTS_OF_RUNS = (
+    select(*(column for columns in _PARTS for column in columns))
+    .select_from(join(AttemptRow, MachineRow).outerjoin(ChargeRow))
+    .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
+    .order_by(AttemptRow.number, ChargeRow.id)
+)
+_NEEDED = (*_RUN_FIELDS, "org", "serves", "allowance", "counted_from")
+_SHOWN = (one for one in RunRow.__table__.c if one.key in _NEEDED)
+_SAVED_STEPS = (
+    select(CheckpointRow.run_id, func.max(CheckpointRow.step).label("step"))
+    .where(CheckpointRow.run_id.in_(bindparam("runs", expanding=True)))
+    .group_by(CheckpointRow.run_id)
+)
+SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.serves.is_(None))
+
+
+def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
+    """Another organisation's run is answered as one that does not exist."""
+    own = select(RunRow).where(RunRow.id == run_id, RunRow.org == org)
+    run = session.scalar(own.with_for_update(key_share=True) if lock else own)
+    if run is None:
+        raise NotFoundError(f"there is no run `{run_id}`; `flash runs list` shows the ids")
+    if run.deleted_at:
+        raise NotFoundError(f"{run_id} was deleted; only its bill is left, in `flash usage`")
+    return run
+
+
+def show_run(session: Session, org: str, run_id: str, now: datetime) -> Run:
+    """In one query, since it is what users ask for most."""
+    run = session.scalars(_WHOLE_RUN, {"org": org, "run": run_id}).unique().first()
+    return view_run(run or find_run(session, org, run_id), now)
+
+
+def view_runs(session: Session, rows: Sequence[Row[Any]], now: datetime) -> list[Run]:
+    """Of rows from SHOWN_RUNS. Plain records stand in for the ORM's objects, which would take most of a list's time."""
+    runs: dict[str, Any] = {row.id: SimpleNamespace(**row._asdict(), attempts=[]) for row in rows}
+    names = [columns.keys() for columns in _PARTS]
+    for values in map(iter, session.execute(_PARTS_OF_RUNS, {"runs": list(runs)}).all()):
+        attempt, machine, charge = (SimpleNamespace(**dict(zip(some, values, strict=False))) for some in names)
+        if not (attempts := runs[attempt.run_id].attempts) or attempts[-1].id != attempt.id:
+            attempt.machine, machine.charges = machine, []
+            attempts.append(attempt)
+        if charge.id is not None:
+            attempts[-1].machine.charges.append(charge)
+    return _view_all(session, list(runs.values()), now)
+
+
+def view_run(run: RunRow, now: datetime) -> Run:
+    session = object_session(run)
+    assert session
+    return _view_all(session, [run], now)[0]
+
+
+def _view_all(session: Session, runs: Sequence[RunRow], now: datetime) -> list[Run]:
+    stopped = [run for run in runs if has_recovery(run)]
+    found = session.execute(_SAVED_STEPS, {"runs": [run.id for run in stopped]}).all() if stopped else []
+    saved_steps = {row.run_id: row.step for row in found}
+    recoveries = {run.id: recovery_of(session, run, saved_steps.get(run.id, 0), now) for run in stopped}
+    return [_view_run(run, recoveries.get(run.id), now) for run in runs]
+
+
+def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
+    attempts = [_view_attempt(attempt, now) for attempt in run.attempts]
+    derived = {
+        "model": run.spec["model"],
+        "algorithm": "serve" if run.serves else run.spec["algorithm"],
+        "cost_usd": sum(attempt.cost_usd + attempt.teacher_usd for attempt in attempts),
+        "teacher_usd": sum(attempt.teacher_usd for attempt in attempts),
+        "caps": caps_of(run, now),
+        "attempts": attempts,
+        "waiting": _waiting(run),
+        "recovery": recovery,
+    }
+    return Run(**{name: getattr(run, name) for name in _RUN_FIELDS if name not in derived}, **derived)
+
+
+def view_checkpoint(row: CheckpointRow) -> Checkpoint:
+    stored = {name: getattr(row, name) for name in ("step", "final", "files", "created_at", "pruned")}
+    spec, stored["best"] = row.run.spec, (row.run.best or {}).get("step") == row.step
+    return Checkpoint(id=f"{row.run_id}/step-{row.step}", model=spec["model"], revision=spec.get("revision"), **stored)
+
+
+def find_checkpoint(session: Session, org: str, reference: CheckpointRef) -> Checkpoint:
+    return pick_checkpoint(
+        reference, [view_checkpoint(row) for row in find_run(session, org, reference.run).checkpoints]
+    )
+
+
+def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
+    return trace_lineage(spec, partial(find_checkpoint, session, org))
+
+
+def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) -> Assignment:
+    run = attempt.run
+    _, init, teacher = view_lineage(session, run.org, stored_spec(run.spec))
+    resume = next((view_checkpoint(row) for row in run.checkpoints if row.step == attempt.from_step), None)
+    inputs: dict[str, Any] = {"resume": resume, "init": init, "teacher": teacher, "folders": run.folders}
+    secrets = {row.name: plane.vault.open(row.value) for row in run.secrets}
+    assignment = Assignment(
+        run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **inputs
+    )
+    assignment.best = next(filter(lambda one: one.best, map(view_checkpoint, run.checkpoints)), None)
+    assignment.org = run.org
+    assignment.serves = bool(run.serves)
+    if placed := attempt.machine.placed:
+        assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink
+    if attempt.machine.provider != "local":  # A local worker inherits it.
+        assignment.hf_token = hub_token_of(plane, run)
+    if run.spec.get("train", {}).get("teacher_url"):
+        assignment.purse = Budget.of(run, plane.clock()).purse(attempt.machine.hourly_usd)
+    return assignment
+
+
+def hub_token_of(plane: ControlPlane, run: RunRow) -> str | None:
+    return plane.hub_token(run.org, run.hf_token and plane.vault.open(run.hf_token))
+
+
+def _waiting(run: RunRow) -> str | None:
+    if run.state is not RunState.QUEUED:
+        return None
+    if run.attempts and (machine := run.attempts[-1].machine).state is not MachineState.GONE:
+        return "its last machine is not yet confirmed gone" + (f" ({machine.problem})" if machine.problem else "")
+    return run.waiting
+
+
+def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:
+    bill, placed = ledger.bill(attempt.machine, now).model_dump(), attempt.machine.placement or {}
+    bill |= {"quoted_usd": placed.get("total_usd"), "quoted_seconds": placed.get("seconds")}
+    return Attempt(**{name: getattr(attempt, name) for name in _ATTEMPT_FIELDS if name not in bill}, **bill)

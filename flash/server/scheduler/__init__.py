@@ -1,0 +1,1 @@
+"""Finds machines for queued runs. Providers are called outside transactions."""

@@ -1,0 +1,1 @@
+"""Opens the control plane from its settings."""

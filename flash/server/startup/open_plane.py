@@ -1,0 +1,86 @@
+"""Builds a plane from its settings: the database, the artifact store, the keys and the providers."""
+
+from huggingface_hub import get_token
+from sqlalchemy.orm import sessionmaker
+
+from flash.common.settings import Settings
+from flash.core.errors import FlashError, StorageError, did_you_mean, first_line
+from flash.core.machines import OPT_IN_CLOUDS, PROVIDERS
+from flash.providers.registry import configure_all
+from flash.server.control_plane import ControlPlane
+from flash.server.db.engine import migrate, open_postgres, open_sqlite
+from flash.server.pool.provider import PoolProvider
+from flash.server.startup.stored_settings import apply_stored_settings
+from flash.server.storage.encryption import Vault, find_keys
+from flash.server.storage.object_store import ArtifactStore, FolderStore
+
+# These run users' code on the plane's own host.
+HOST_PROVIDERS = ("local", "docker")
+
+
+def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_secret_key: bool = False) -> ControlPlane:
+    if not shared:  # What a shell holds for `flash-server` must not redirect the embedded plane.
+        settings = settings.model_copy(update=dict.fromkeys(["database_url", "artifacts_url", "secret_key"]))
+    if settings.database_url and not settings.secret_key:
+        raise FlashError("FLASH_DATABASE_URL needs FLASH_SECRET_KEY, the same on every replica: `openssl rand -hex 32`")
+    named, on_host = (
+        _names("FLASH_PROVIDERS", settings.providers),
+        _names("FLASH_HOST_PROVIDERS", settings.host_providers),
+    )
+    vault = Vault(find_keys(settings.secret_key, settings.data_dir / "secret.key"))
+    artifacts = _open_store(settings)
+    engine = (
+        open_postgres(settings.database_url) if settings.database_url else open_sqlite(settings.data_dir / "flash.db")
+    )
+    migrate(engine)
+    providers, unconfigured = configure_all(settings)
+    providers["pool"] = PoolProvider(sessionmaker(engine), vault)
+    for name in {*HOST_PROVIDERS} - {*named, *on_host} if shared else ():
+        providers.pop(name, None)
+        unconfigured[name] = (
+            f"it runs users' code on the plane's own host, and FLASH_HOST_PROVIDERS is not set to `{name}`"
+        )
+    # A cloud's key in somebody's shell must not start a bill.
+    usual = [name for name in providers if name not in (*HOST_PROVIDERS, *OPT_IN_CLOUDS)] if shared else ["local"]
+    if usual == ["pool"]:  # With nothing to rent from, a host provider that was turned on is meant to be used.
+        usual += [name for name in providers if name in HOST_PROVIDERS]
+    plane = ControlPlane(
+        url,
+        api_key,
+        engine,
+        artifacts,
+        providers,
+        unconfigured,
+        named or usual,
+        settings,
+        get_token(),
+        vault=vault,
+        shared=shared,
+    )
+    apply_stored_settings(plane, new_secret_key)
+    return plane
+
+
+def _open_store(settings: Settings) -> ArtifactStore:
+    if not (url := settings.artifacts_url):
+        return FolderStore(settings.data_dir / "artifacts")
+    if not url.startswith("s3://"):
+        raise FlashError("FLASH_ARTIFACTS_URL must look like s3://BUCKET or s3://BUCKET/FOLDER")
+    try:
+        from flash.server.storage.s3 import S3Store
+
+        (store := S3Store(url)).check()
+    except ModuleNotFoundError:
+        raise FlashError("FLASH_ARTIFACTS_URL needs boto3; install Flash again with its [s3] extra") from None
+    except (StorageError, ValueError) as error:
+        raise FlashError(f"FLASH_ARTIFACTS_URL: cannot reach {url}: {first_line(error.__cause__ or error)}") from None
+    return store
+
+
+def _names(variable: str, text: str | None) -> list[str]:
+    names = [name.strip() for name in (text or "").split(",") if name.strip()]
+    for name in names:
+        if name not in PROVIDERS:
+            hint = did_you_mean(name, PROVIDERS) or f"; the providers are {', '.join(PROVIDERS)}"
+            raise FlashError(f"{variable}: `{name}` is not a provider{hint}")
+    return list(dict.fromkeys(names))

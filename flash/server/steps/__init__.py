@@ -1,1 +1,0 @@
-"""The steps of the reconciler. Providers are called outside transactions."""

@@ -1,0 +1,1 @@
+"""The object store for files, and encryption at rest."""

@@ -1,0 +1,166 @@
+"""Reads a spec from TOML files and `--set` overrides, remembering where each key was written."""
+
+import contextlib
+import glob
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from flash.common.package_contents import ENTRY_FILE
+from flash.common.text import CODE_FENCE, read_text
+from flash.core.errors import InputError
+from flash.core.ids import EnvironmentRef, is_github
+from flash.spec.schema import EnvironmentSpec, RunSpec
+from flash.spec.validation import parse_spec
+
+# These name a model on the hub, or a checkpoint, unless a folder of that name exists.
+_MODEL_KEYS = ("model", "train.teacher_model")
+_PATH_KEYS = ("environment.id", "environment.dataset", "environment.eval_dataset")
+# These take text, even where it looks like a number.
+_TEXT_KEYS = (
+    *("revision", "project", "train.teacher_revision", *_MODEL_KEYS, *_PATH_KEYS),
+    *("environment.input", "environment.output", "environment.system", "train.teacher_served_name"),
+    *("environment.encoding", "wandb.project", "wandb.run_name", "wandb.entity"),
+)
+
+
+def load_spec(path: Path, extras: Sequence[Path] = (), overrides: Sequence[str] = ()) -> RunSpec:
+    """Merge `extras` over the spec at `path`, then apply `a.b=value` overrides. Paths come back absolute."""
+    return _load({file: _read_toml(file) for file in (path, *extras)}, path, overrides)
+
+
+def load_environment_spec(path: Path, environment: dict[str, Any], overrides: Sequence[str]) -> EnvironmentSpec:
+    """An `[environment]` table alone, read as if it stood in the file `path`."""
+    return _load({path: {"model": "none", "environment": environment}}, path, overrides).environment
+
+
+def spec_beside(code: Path) -> tuple[Path, dict[str, Any]] | None:
+    """A spec that lies with an environment and names it, and its `[environment]` table. spec.toml comes first."""
+    folder = code if code.is_dir() else code.parent
+    same = {folder.resolve(), (folder / ENTRY_FILE).resolve()}
+    names = same if code.resolve() in same else {code.resolve()}
+    for file in sorted(folder.glob("*.toml"), key=lambda file: (file.name != "spec.toml", file.name)):
+        with contextlib.suppress(InputError):
+            table = _read_toml(file).get("environment")
+            if (
+                isinstance(table, dict)
+                and isinstance(table.get("id"), str)
+                and (folder / table["id"]).resolve() in names
+            ):
+                return file, table
+    return None
+
+
+def _load(files: dict[Path, dict[str, Any]], path: Path, overrides: Sequence[str]) -> RunSpec:
+    tables: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    folders = {"--set": [Path.cwd(), path.parent]}
+    for file, given in files.items():
+        folders[str(file)] = [file.parent]
+        _merge(tables, given, str(file), origins)
+    for override in overrides:
+        _merge(tables, _parse_override(override), "--set", origins)
+
+    if isinstance(tables.get("train"), dict):  # In a copy of a run's spec, the values are now the user's.
+        tables["train"].pop("derived", None)
+
+    missing = []
+    for dotted in (*_MODEL_KEYS, *_PATH_KEYS):
+        table_name, _, key = dotted.rpartition(".")
+        table = tables.get(table_name) if table_name else tables
+        if isinstance(table, dict) and isinstance(value := table.get(key), str) and value.strip():
+            try:
+                table[key] = _locate_key(dotted, value, folders[origins[dotted]])
+            except InputError as error:
+                missing.append(f"{origins[dotted]}: {dotted}: {error}")
+    spec = parse_spec(tables, lambda key: origins.get(key, str(path)))
+    if missing:
+        raise InputError("\n".join(missing))
+    return spec
+
+
+def locate_environment(value: str, folders: list[Path]) -> str:
+    """The absolute path of a folder or file, or else the id of a pushed environment. What is on disk comes first."""
+    # The first part decides, so that a mistyped envs/math/v2 does not pass for Freesolo's org/project/name.
+    begins_here = any((folder / value.partition("/")[0]).exists() for folder in folders)
+    is_path = value.startswith((".", "~")) or value.endswith((".py", "/")) or value.count("/") not in (0, 2)
+    if begins_here or ((is_path or "://" in value) and not is_github(value)):
+        return _locate(value, folders, is_model=False)
+    return str(EnvironmentRef.parse(value))
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, str(path))
+    if text.startswith("```"):
+        raise InputError(f"{path} line 1: {CODE_FENCE}")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        advice = "; the file holds no-break spaces, which TOML allows only in quotes" if "\xa0" in text else ""
+        raise InputError(f"{path}: not valid TOML: {error}{advice}") from None
+
+
+def _parse_override(text: str) -> dict[str, Any]:
+    dotted, equals, written = text.partition("=")
+    keys = dotted.strip().split(".")
+    if not equals or not all(keys):
+        raise InputError(f"--set {text}: write KEY=VALUE, as in --set train.epochs=3")
+    if text != text.encode(errors="replace").decode():
+        raise InputError(f"--set {dotted}: the value is not UTF-8 text")
+    value = _parse_value(written, is_text=dotted.strip() in _TEXT_KEYS)
+    for key in reversed(keys):
+        value = {key: value}
+    return value
+
+
+def _parse_value(written: str, is_text: bool) -> Any:
+    """As TOML if it is that; the shell has usually taken the quotes off a string."""
+    try:
+        value = tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = float(written) if re.fullmatch(r"\.[0-9]+|[0-9]+\.", written) else written
+    return written if is_text and not isinstance(value, str) else value
+
+
+def _merge(base: dict[str, Any], extra: dict[str, Any], origin: str, origins: dict[str, str], prefix: str = "") -> None:
+    for key, value in extra.items():
+        origins[prefix + key] = origin
+        if isinstance(value, dict):
+            if not isinstance(base.get(key), dict):
+                base[key] = {}
+            _merge(base[key], value, origin, origins, f"{prefix}{key}.")
+        else:
+            base[key] = value
+
+
+def _locate_key(dotted: str, value: str, folders: list[Path]) -> str:
+    if dotted == "environment.id":
+        return locate_environment(value, folders)
+    if dotted in _PATH_KEYS and value.startswith("hf://"):
+        return value
+    if dotted in _PATH_KEYS and not any((folder / value).exists() for folder in folders):
+        patterns = (str(Path(glob.escape(str(one.resolve())), os.path.expanduser(value))) for one in folders)
+        if re.search(r"[*?[]", value) and (pattern := next(filter(_has_matches, patterns), None)):
+            return pattern
+    return _locate(value, folders, is_model=dotted in _MODEL_KEYS)
+
+
+def _has_matches(pattern: str) -> bool:
+    return any(glob.iglob(pattern, recursive=True))  # noqa: PTH207 (Path.glob takes no full path)
+
+
+def _locate(value: str, folders: list[Path], is_model: bool) -> str:
+    if "://" in value or value.startswith("github:"):
+        raise InputError(f"Flash cannot fetch `{value}`; download it first")
+    candidates = [(folder / os.path.expanduser(value)).resolve() for folder in folders]
+    for candidate in candidates:
+        if (candidate / "config.json" if is_model else candidate).exists():
+            return str(candidate)
+    if not is_model:
+        raise InputError(f"{candidates[0]} does not exist")
+    if value.startswith((".", "/", "~")):
+        raise InputError(f"{candidates[0]} is not a model folder: it has no config.json")
+    return value

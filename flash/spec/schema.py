@@ -1,0 +1,314 @@
+"""The run spec: its keys, their ranges and their defaults. `flash.spec.validation` builds one from a user's tables.
+
+`make reference` writes docs/spec.md from this file, so the text under each key is Markdown for that page.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+from flash.core.events import DerivedKey
+from flash.core.machines import ProviderName
+from flash.core.structured_outputs import StructuredOutputs
+from flash.core.wire import Name
+
+Algorithm = Literal["sft", "grpo", "opd"]
+LoopWeighting = Literal["final", "uniform", "progressive"]
+RewardName = Literal["exact", "contains", "number", "math", "json"]
+StopSequence = Annotated[str, Field(min_length=1, max_length=200)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Price = Annotated[float, Field(ge=0, le=10**6)]
+
+# Unless the spec has them, these follow the model and the rows. Until then, the values below stand in for them.
+DERIVED_KEYS: tuple[DerivedKey, ...] = get_args(DerivedKey)
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sft": {"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
+    "grpo": {"prompts_per_step": 64, "group_size": 8, "max_completion_tokens": 320, "kl_penalty_coef": 0.0},
+    "opd": {
+        "prompts_per_step": 8,
+        "group_size": 4,
+        "max_completion_tokens": 512,
+        "kl_penalty_coef": 1.0,
+        "lr_schedule": "linear",
+    },
+}
+DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
+MOST_CONTEXT_TOKENS = 32_768
+# AdamW moves each weight by about the rate in each step, and weights are smaller than this.
+MOST_LEARNING_RATE = 0.1
+LONGEST_KEEP_SECONDS = 3600
+# Reasoning takes room.
+THINKING_DEFAULTS = {
+    "sft": {"max_context_tokens": 2048},
+    "grpo": {"max_completion_tokens": 1536},
+    "opd": {"max_completion_tokens": 1536},
+}
+
+# `[train]` keys that need `teacher_url`.
+TEACHER_API_KEYS = (
+    *("teacher_api_key_env", "teacher_served_name", "teacher_input_usd_per_million", "teacher_output_usd_per_million"),
+    *("teacher_concurrency", "teacher_timeout_seconds", "teacher_retries"),
+)
+# `[train]` keys that only some algorithms read.
+READ_BY = {
+    "batch_size": ("sft",),
+    "prompts_per_step": ("grpo", "opd"),
+    "group_size": ("grpo", "opd"),
+    "temperature": ("grpo", "opd"),
+    "kl_penalty_coef": ("grpo", "opd"),
+    "stop_sequences": ("grpo", "opd"),
+    "structured_outputs": ("grpo", "opd"),
+    "credit_assignment": ("grpo",),
+    "loop_weighting": ("grpo",),
+    "entropy_quantile": ("grpo",),
+    "thinking_length_penalty_coef": ("grpo",),
+    "teacher_model": ("opd",),
+    "teacher_revision": ("opd",),
+    **dict.fromkeys(("teacher_url", *TEACHER_API_KEYS), ("opd",)),
+}
+# Its value may travel with any run, and goes only to the worker.
+ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class EnvironmentSpec(Table):
+    id: Name | None = None
+    """An [environment](environments.md): a `.py` file, a folder, or a [pushed](packaging.md) `name` or `name@digest`.
+    This or `dataset` is required."""
+    params: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for `load_environment`."""
+    pip: list[Name] = Field(default_factory=list, max_length=1000)
+    """Requirements to install for the environment alone; no options or URL credentials."""
+    secrets: list[Name] = Field(default_factory=list, max_length=100)
+    """Names of [variables](packaging.md#secrets) to pass to it, from the shell or `.env`."""
+    dataset: Name | None = None
+    """The training [rows](rows.md): a [file, glob, folder or `hf://` address](data-files.md)."""
+    eval_dataset: Name | None = None
+    """The held-out rows. Unset, a split of `dataset`."""
+    encoding: Name | None = None
+    """The [encoding](data-files.md#encodings) of the data's text files, as in `"cp1251"`. Unset, it is detected."""
+    input: Name | None = None
+    """The input's column, if it has none of the usual names. A dotted name reaches a nested one."""
+    output: Name | None = None
+    """The answer's column, likewise."""
+    system: str | None = None
+    """The system prompt of rows that bring none."""
+    reward: RewardName | None = None
+    """A [stock reward](rewards.md): GRPO's signal, and the verdict's metric."""
+    timeout_seconds: float = Field(default=60, gt=0, le=86_400)
+    """The limit for one call into the environment."""
+
+
+def _listed(value: object) -> object:
+    """One name stands for a list of it. `--set gpu.type=4090` gives a number."""
+    return [str(value)] if type(value) in (str, int) else value
+
+
+class TrainSpec(Table):
+    epochs: Count = 1
+    """Passes over the rows."""
+    max_steps: int = Field(default=0, le=10**9)
+    """Take exactly this many steps, whatever `epochs` says; 0 or less is unset."""
+    max_examples: int = Field(default=0, ge=0)
+    """Train on a seeded sample of this many rows; 0 is all."""
+    eval_examples: int | None = Field(default=None, ge=0)
+    """Held-out cases. Unset, up to 500; 0 turns the verdict off."""
+    eval_every: Count | None = None
+    """Steps between scorings, on cases set aside from the training rows. `RUN/best` names the winner."""
+    batch_size: Count = 32
+    """Rows a step. Unset, 32, or [fewer](defaults.md#rows-a-step) for a small set."""
+    prompts_per_step: Count = 1
+    """Rows a step. Unset, 64 for GRPO, or fewer for a small set; 8 for OPD."""
+    group_size: Count = 1
+    """Answers sampled for each row; at least 2 for GRPO."""
+    max_context_tokens: int = Field(default=1024, ge=2, le=MOST_CONTEXT_TOKENS)
+    """Longer rows are counted and dropped, never cut; episodes end there. Unset, it
+    [follows the rows](defaults.md#lengths), up to the model's own limit."""
+    max_completion_tokens: int = Field(default=1, ge=1, lt=MOST_CONTEXT_TOKENS)
+    """The longest sampled turn; for SFT, that of the verdict. Unset, it follows the references, and
+    [does not bind the verdict](verdict.md#answers-that-are-cut-off)."""
+    temperature: float = Field(default=1.0, ge=0.01)  # vLLM would raise a lower one to this.
+    """For sampling while training."""
+    kl_penalty_coef: float = Field(default=0.0, ge=0)
+    """Scales OPD's signal. In GRPO, the weight of KL(policy, start) on each token, where the start is the base model or
+    `init_from_adapter`; it costs a forward pass."""
+    entropy_quantile: float | None = Field(default=None, gt=0, le=1)
+    """Of a step's tokens with credit, only this share keeps it: those with the highest entropy. It costs a forward
+    pass."""
+    thinking_length_penalty_coef: float | None = Field(default=None, ge=0, le=1)
+    """Needs `thinking`. This times a turn's reasoning tokens over `max_completion_tokens` is taken off its reward
+    before answers are compared. `reward` and the verdict do not include it."""
+    stop_sequences: Annotated[list[StopSequence], BeforeValidator(_listed), Field(max_length=32)] | None = None
+    """A turn ends with the token that completes one, also in its reasoning and in the verdict. That token stays in the
+    answer, and the turn is not cut off."""
+    structured_outputs: StructuredOutputs | None = None
+    """The [form](structured-outputs.md) of every sampled answer: a JSON schema, or a table with one of `json`, `regex`,
+    `choice` and `json_object`."""
+    credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
+    """Whether [each turn](environments.md#several-turns) has a reward of its own."""
+    loop_weighting: LoopWeighting | None = None
+    """How credit is spread over the loops of a [looped model](models.md#looped-models). Unset, `final`."""
+    teacher_model: Name | None = None
+    """Required. A [teacher](teachers.md): a hub id, a folder, `RUN` or `RUN/step-N`."""
+    teacher_revision: Name | None = None
+    """As `revision`, for a teacher on the hub."""
+    teacher_url: Name | None = None
+    """The base URL of an [OpenAI-style API](teachers.md#behind-an-api) that serves `teacher_model`."""
+    teacher_api_key_env: Name | None = None
+    """The variable that holds that API's key."""
+    teacher_served_name: Name | None = None
+    """That API's name for the model, if it has another."""
+    teacher_input_usd_per_million: Price | None = None
+    """That API's price for input tokens."""
+    teacher_output_usd_per_million: Price | None = None
+    """That API's price for output tokens."""
+    teacher_concurrency: int | None = Field(default=None, ge=1, le=256)
+    """Requests to that API at once."""
+    teacher_timeout_seconds: float | None = Field(default=None, gt=0, le=3600)
+    """The limit for one request to that API."""
+    teacher_retries: int | None = Field(default=None, ge=0, le=100)
+    """How often a request to that API is tried again."""
+    learning_rate: float = Field(default=1e-5, gt=0)
+    """For AdamW, at most 0.1. Unset, it [follows the model and the run's length](defaults.md#the-learning-rate)."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` fall towards 0."""
+    warmup_steps: int = Field(default=0, ge=0)
+    """Steps over which the rate rises."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """For AdamW."""
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    """Gradients are clipped to this norm."""
+    lora_rank: int = Field(default=32, ge=1, le=128)
+    """The adapter's rank."""
+    lora_alpha: Count = 64
+    """The adapter is scaled by alpha / rank. The default is twice `lora_rank`."""
+    lora_targets: Annotated[list[Name], Field(min_length=1)] | None = None
+    """Names of linear layers, as in `["q_proj", "v_proj"]`; not the output head. Unset, all. Checked when the model
+    loads, not by `--dry-run`."""
+    init_from_adapter: Name | None = None
+    """`RUN`, `RUN/best` or `RUN/step-N`, of the same `model`; it decides the three `lora_` keys."""
+    save_every: Count = 20
+    """Steps between checkpoints; the last step is always saved."""
+    save_at_steps: Annotated[list[Count], Field(min_length=1)] | None = None
+    """A rising list that replaces `save_every`; needs `max_steps`."""
+    derived: list[DerivedKey] | None = Field(default=None, max_length=len(DERIVED_KEYS))
+    """Written by Flash into a run's spec: the keys whose values it chose."""
+
+
+class GpuSpec(Table):
+    provider: ProviderName | None = None
+    """Unset, [the plane's](machines.md#which-providers), which is `local` on your own machine."""
+    providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
+    """In place of `provider`; the best offer of any is taken."""
+    type: Annotated[list[Name], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
+    """GPU classes from `flash gpus`. Unset, any."""
+    count: int = Field(default=1, ge=1, le=8)
+    """A [ceiling](cost.md#choosing-the-machine) on cards; `--gpus` sets it."""
+    prefer: Literal["cost", "time"] = "cost"
+    """What machines are ranked by."""
+    spot: bool = False
+    """Also take interruptible offers."""
+    max_cost_usd: float | None = Field(default=None, gt=0)
+    """[Stop](machines.md#caps) with a checkpoint before this is spent on machines and a teacher's API. Unset, it
+    [follows the quote](machines.md#default-caps)."""
+    max_wall_seconds: float | None = Field(default=None, ge=60, le=10**9)
+    """The same for machine time."""
+    keep_seconds: float | None = Field(default=None, ge=0, le=LONGEST_KEEP_SECONDS)
+    """Once the run is done, its rented machine [waits](machines.md#keeping-a-machine) this long for your next, at this
+    run's cost."""
+
+    @property
+    def named_providers(self) -> list[ProviderName]:
+        """Empty where the choice is left to the plane."""
+        return [self.provider] if self.provider else list(dict.fromkeys(self.providers or []))
+
+    @property
+    def types(self) -> list[str]:
+        return self.type or []
+
+
+class WandbSpec(Table):
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    """The Weights & Biases project that gets the run's curves."""
+    run_name: Name | None = None
+    """The run's name there."""
+    entity: Name | None = None
+    """The team or user that owns the project."""
+    base_url: Name | None = None
+    """The address of a W&B server of your own."""
+    offline_dir: Name | None = None
+    """Upload nothing, and write to this folder on the machine that trains."""
+    samples: bool | None = None
+    """If true, W&B also gets tables of your rows and the model's answers. Otherwise it gets only figures."""
+
+
+class RunSpec(Table):
+    """What the user asked for, with the defaults filled in."""
+
+    model: Name
+    """A Hugging Face Hub id or a folder; unquantized, with a chat template."""
+    revision: Name | None = None
+    """Unset, the main branch. It is pinned to a commit at submission. A folder is read in place, so leave it
+    unchanged."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the model and the teacher."""
+    algorithm: Algorithm = "sft"
+    """[Which to choose](../TRAINING.md)."""
+    thinking: bool = False
+    """Let the model reason before it answers. Reasoning is trained, and rewards see the answer without it."""
+    project: Name | None = None
+    """A label kept with the run."""
+    seed: int = Field(default=42, ge=0, le=2**63 - 1)
+    """Decides row order, the adapter's start and sampling; never the held-out split."""
+    environment: EnvironmentSpec = EnvironmentSpec()
+    train: TrainSpec = TrainSpec()
+    gpu: GpuSpec = GpuSpec()
+    wandb: WandbSpec | None = None
+
+    @property
+    def has_rollouts(self) -> bool:
+        return self.algorithm != "sft"
+
+    @property
+    def has_reward(self) -> bool:
+        return self.environment.reward is not None or self.environment.id is not None
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.train.prompts_per_step if self.has_rollouts else self.train.batch_size
+
+    @property
+    def secret_names(self) -> list[str]:
+        """The variables whose values travel with the run."""
+        return [*self.environment.secrets, *filter(None, [self.train.teacher_api_key_env])]
+
+    @property
+    def undecided(self) -> list[DerivedKey]:
+        """The keys that still wait for a value from the model and the rows."""
+        unread = ("batch_size",) if self.has_rollouts else ("prompts_per_step", "max_completion_tokens")
+        return [key for key in DERIVED_KEYS if key not in self.train.model_fields_set and key not in unread]
+
+    def user_set(self, key: DerivedKey) -> bool:
+        return key in self.train.model_fields_set and key not in (self.train.derived or ())
+
+    def with_derived(self, values: Mapping[str, float]) -> "RunSpec":
+        """Takes those of `values` whose keys are undecided."""
+        taken: dict[str, Any] = {key: values[key] for key in self.undecided if key in values}
+        if not taken:
+            return self
+        derived = [key for key in DERIVED_KEYS if key in taken or key in (self.train.derived or ())]
+        return self.model_copy(update={"train": self.train.model_copy(update=taken | {"derived": derived})})
+
+    def to_tables(self) -> dict[str, Any]:
+        """The spec as a user could have written it: only the keys that this run reads."""
+        unread = {key for key, algorithms in READ_BY.items() if self.algorithm not in algorithms}
+        unread.update(set(DERIVED_KEYS) - self.train.model_fields_set)
+        if self.train.init_from_adapter:
+            unread.update(ADAPTER_KEYS)
+        if self.train.save_at_steps:
+            unread.add("save_every")
+        return self.model_dump(exclude={"train": unread}, exclude_none=True)

@@ -1,0 +1,316 @@
+"""Turns a user's tables into a RunSpec, or names every key that is wrong."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from typing import Any
+from urllib.parse import urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from flash.core.errors import InputError, did_you_mean, first_line
+from flash.core.ids import CheckpointRef
+from flash.spec.schema import (
+    ADAPTER_KEYS,
+    ALGORITHM_DEFAULTS,
+    DEFAULT_PROMPT_TOKENS,
+    DERIVED_KEYS,
+    MOST_CONTEXT_TOKENS,
+    MOST_LEARNING_RATE,
+    READ_BY,
+    TEACHER_API_KEYS,
+    THINKING_DEFAULTS,
+    EnvironmentSpec,
+    GpuSpec,
+    RunSpec,
+    TrainSpec,
+    WandbSpec,
+)
+
+Problem = tuple[str, str]
+# Each takes a search for the nearest key, and a plane checks specs from anyone.
+MOST_PROBLEMS = 100
+
+_KEYS = {
+    "": list(RunSpec.model_fields),
+    "environment": list(EnvironmentSpec.model_fields),
+    "train": list(TrainSpec.model_fields),
+    "gpu": list(GpuSpec.model_fields),
+    "wandb": list(WandbSpec.model_fields),
+}
+# Names that people bring from other trainers, too far from ours for a spelling match.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "r": "lora_rank",
+    "rank": "lora_rank",
+    "alpha": "lora_alpha",
+    "env": "environment",
+    "num_generations": "group_size",
+    "num_train_epochs": "epochs",
+    "target_modules": "lora_targets",
+    "max_length": "max_context_tokens",
+}
+# With these values a key asks for nothing, so any algorithm may have it.
+_OFF = {"stop_sequences": [], "thinking_length_penalty_coef": 0, "structured_outputs": False, "loop_weighting": "final"}
+_HOSTED_TEACHERS = ("glm-", "kimi-", "deepseek-", "qwen3.5-397b", "qwen3-vl-", "qwen3.8-")
+# The platform's own keys, and variables that change how a process runs.
+_RESERVED_VARIABLES = (
+    *("FLASH_*", "FREESOLO_*", "HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HF_HUB_*", "HUGGING_FACE_HUB_TOKEN"),
+    *("WANDB_API_KEY", "RUNPOD_API_KEY", "LAMBDA_API_KEY", "VAST_API_KEY", "PARASAIL_API_KEY"),
+    *("PATH", "HOME", "TMPDIR", "PYTHON*", "PIP_*", "LD_*", "DYLD_*", "CUDA_*"),
+)
+# `git@` in an SSH address names an account, and is no secret.
+_URL_CREDENTIALS = re.compile(r"(?<!ssh)://[^/\s]*@|://[^/\s:]*:[^/\s]*@|[?&][\w-]*(token|key|password|secret)=", re.I)
+# A mistake under these keys may well be a password, so errors do not quote it.
+_UNQUOTED_KEYS = {
+    **dict.fromkeys(("environment.secrets", "environment.pip"), "should be a list of strings, none of them empty"),
+    **dict.fromkeys(("train.teacher_url", "train.teacher_api_key_env"), "should be a string that is not empty"),
+}
+
+
+def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
+    """Validate `tables`. `origin` says where a dotted key was written, for the error."""
+    spec = stored_spec(tables, origin)
+    if (rate := spec.train.learning_rate) > MOST_LEARNING_RATE:
+        key = "train.learning_rate"
+        advice = "rates that work lie between 1e-6 and 5e-3, and without the key Flash chooses one"
+        raise InputError(f"{origin(key)}: {key}: {rate:g} would ruin the model in one step; {advice}")
+    return spec
+
+
+def stored_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
+    """That of a run which was accepted. It keeps its values, also those that a new run would be refused for."""
+    tables = copy.deepcopy(tables)
+    _drop_what_is_off(tables)
+    if isinstance(tables.get("algorithm"), str):  # People write "SFT".
+        tables["algorithm"] = tables["algorithm"].lower()
+    problems: list[Problem] = []
+    try:
+        given = RunSpec.model_validate(tables)
+    except ValidationError as error:
+        problems += [_explain(details) for details in error.errors()[:MOST_PROBLEMS]]
+    else:
+        spec = _with_defaults(given)
+        problems += [
+            *_ignored_keys(given),
+            *_environment_problems(spec),
+            *_train_problems(spec),
+            *_gpu_problems(spec.gpu),
+            *_wandb_problems(spec.wandb or WandbSpec()),
+        ]
+    if problems:
+        raise InputError("\n".join(f"{origin(key)}: {key}: {message}" for key, message in problems))
+    return spec
+
+
+def with_derived_tables(tables: dict[str, Any], values: dict[Any, float]) -> dict[str, Any]:
+    """A stored spec with values for its undecided keys. The trainer and the plane must arrive at the same one."""
+    return stored_spec(stored_spec(tables).with_derived(values).to_tables()).to_tables()
+
+
+def with_environment(spec: RunSpec, environment_id: str) -> RunSpec:
+    return spec.model_copy(update={"environment": spec.environment.model_copy(update={"id": environment_id})})
+
+
+def _drop_what_is_off(tables: dict[str, Any]) -> None:
+    for key, off in _OFF.items():
+        if isinstance(train := tables.get("train"), dict) and train.get(key) == off:
+            del train[key]
+
+
+def _explain(details: ErrorDetails) -> Problem:
+    parts = [part for part in details["loc"][:2] if isinstance(part, str)]
+    key = ".".join(parts)
+    if details["type"] == "extra_forbidden":
+        return key, "unknown key" + _nearest_key(".".join(parts[:-1]), parts[-1])
+    if details["type"] == "value_error":
+        return key, str(details.get("ctx", {})["error"])
+    if key == "wandb.project" and details["type"] == "string_pattern_mismatch":
+        return key, "should have 1 to 128 characters, and none of / \\ # ? % :"
+    if details["type"] == "missing":
+        return key, "is required"
+    if details["type"] in ("too_long", "string_too_long"):
+        most = details.get("ctx", {})["max_length"]
+        return key, f"is over its limit of {most:,} {'entries' if details['type'] == 'too_long' else 'characters'}"
+    if key in _UNQUOTED_KEYS:
+        return key, _UNQUOTED_KEYS[key]
+    message = "should be a table" if details["type"] == "model_type" else details["msg"].removeprefix("Input ")
+    return key, f"{message}, not {json.dumps(details['input'], default=str, ensure_ascii=False)}"
+
+
+def _nearest_key(table: str, key: str) -> str:
+    key = _OTHER_NAMES.get(key, key)
+    home = next((name for name, keys in _KEYS.items() if key in keys), table)
+    if home != table:
+        return f"; `{key}` belongs " + (f"under [{home}]" if home else "at the top, above the first table")
+    everywhere = [f"{name}.{other}".lstrip(".") for name, keys in _KEYS.items() for other in keys]
+    return (
+        did_you_mean(key, _KEYS[table])
+        or did_you_mean(key, everywhere)
+        or f"; the keys here are {', '.join(_KEYS[table])}"
+    )
+
+
+def _with_defaults(given: RunSpec) -> RunSpec:
+    longer: dict[str, Any] = THINKING_DEFAULTS[given.algorithm] if given.thinking else {}
+    train = ALGORITHM_DEFAULTS[given.algorithm] | longer | given.train.model_dump(exclude_unset=True)
+    train.setdefault("lora_alpha", 2 * given.train.lora_rank)
+    completion = train["max_completion_tokens"] if given.has_rollouts else 0
+    context = DEFAULT_PROMPT_TOKENS[given.algorithm] + completion
+    train.setdefault("max_context_tokens", min(context, MOST_CONTEXT_TOKENS))
+    train["max_steps"] = max(given.train.max_steps, 0)
+    undecided = set(DERIVED_KEYS) - given.train.model_fields_set
+    filled = TrainSpec.model_construct(set(TrainSpec.model_fields) - undecided, **dict(TrainSpec(**train)))
+    return given.model_copy(update={"train": filled})
+
+
+def _ignored_keys(given: RunSpec) -> Iterator[Problem]:
+    written = set(given.train.model_fields_set)
+    if given.train.credit_assignment == "per_episode":  # It asks for nothing, so any algorithm may say it.
+        written.discard("credit_assignment")
+    for key, algorithms in READ_BY.items():
+        if key in written and given.algorithm not in algorithms:
+            twin = {"batch_size": "prompts_per_step", "prompts_per_step": "batch_size"}.get(key)
+            advice = f"use `{twin}`" if twin else f"it is for {' and '.join(algorithms)}"
+            yield f"train.{key}", f"{given.algorithm} ignores this key; {advice}"
+    if given.train.init_from_adapter:
+        for key in sorted(written.intersection(ADAPTER_KEYS)):
+            yield f"train.{key}", "cannot be set with `init_from_adapter`, which keeps the shape of that adapter"
+
+
+def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
+    environment = spec.environment
+    if not environment.id and not environment.dataset:
+        yield "environment.dataset", "is required, unless `id` names an environment.py"
+    if environment.id and environment.reward:
+        yield "environment.reward", "is ignored with `id`: that environment scores its own answers"
+    if environment.encoding and not _is_text_encoding(environment.encoding):
+        yield "environment.encoding", f'`{environment.encoding}` is no text encoding; name one such as "cp1251"'
+    if environment.params and not environment.id:
+        yield "environment.params", "is ignored without `id`: only an environment.py reads parameters"
+    if environment.secrets and not environment.id:
+        yield "environment.secrets", "is ignored without `id`: only an environment.py reads secrets"
+    if environment.pip and not environment.id:
+        yield "environment.pip", "is ignored without `id`: only an environment.py imports packages"
+    for number, name in enumerate(environment.secrets, 1):
+        if fault := _variable_fault(name, f"entry {number}"):
+            yield "environment.secrets", fault
+    for number, requirement in enumerate(environment.pip, 1):
+        if fault := _requirement_fault(requirement):
+            yield "environment.pip", f"entry {number} {fault}"
+    if spec.algorithm == "grpo" and not spec.has_reward:
+        yield "environment.reward", "grpo needs a reward: exact, contains, number, math or json, or an environment.py"
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+def _variable_fault(name: str, subject: str) -> str | None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
+        return f"{subject} is not a variable's name; its value goes in the shell or .env"
+    if any(fnmatchcase(name.upper(), pattern) for pattern in _RESERVED_VARIABLES):
+        return f"`{name}` is reserved for the platform; pass the value under another name"
+    return None
+
+
+def _requirement_fault(text: str) -> str | None:
+    if _URL_CREDENTIALS.search(text):
+        return "has credentials in its URL, and a spec is stored and shown as it is"
+    if re.search(r"(^|\s)--?[A-Za-z]", text):
+        return 'has an option of pip; only requirements are allowed, such as "numpy>=2"'
+    if not text.isprintable():
+        return "has a line break or a control character"
+    try:
+        Requirement(text)
+    except InvalidRequirement as error:
+        return f'is not a requirement such as "numpy>=2" or "name @ https://...": `{text}` ({first_line(error)})'
+    return None
+
+
+def _train_problems(spec: RunSpec) -> Iterator[Problem]:
+    train = spec.train
+    if spec.has_rollouts and train.max_context_tokens <= train.max_completion_tokens:
+        yield "train.max_context_tokens", f"must be above max_completion_tokens ({train.max_completion_tokens})"
+    if spec.algorithm == "grpo" and train.group_size < 2:
+        yield "train.group_size", "must be at least 2: grpo compares the answers within a group"
+    if spec.algorithm == "grpo" and train.thinking_length_penalty_coef and not spec.thinking:
+        yield "train.thinking_length_penalty_coef", "needs `thinking = true`: without it, no reasoning is counted"
+    if spec.algorithm == "opd":
+        yield from _teacher_problems(train)
+    if train.init_from_adapter:
+        try:
+            CheckpointRef.parse(train.init_from_adapter)
+        except InputError as error:
+            yield "train.init_from_adapter", str(error)
+    if train.eval_examples == 1:
+        yield "train.eval_examples", "must be 0 (no verdict) or at least 2: one case gives no interval"
+    if train.eval_every and train.eval_examples == 0:
+        yield "train.eval_every", "needs held-out cases, and `eval_examples = 0` holds none out"
+    if steps := train.save_at_steps:
+        if any(a >= b for a, b in pairwise(steps)):
+            yield "train.save_at_steps", "must be strictly increasing"
+        if max(steps) > train.max_steps:
+            yield "train.save_at_steps", f"needs `max_steps`, of at least {max(steps)}"
+
+
+def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
+    if gpu.provider and gpu.providers and gpu.providers != [gpu.provider]:
+        yield "gpu.providers", "cannot be set with `provider`; keep one of them"
+
+
+def _wandb_problems(wandb: WandbSpec) -> Iterator[Problem]:
+    if wandb.base_url and not re.fullmatch(r"https?://(?!.*[@?#])[!-~]+", wandb.base_url):
+        yield "wandb.base_url", "should be the server's address with no credentials, as in https://HOST"
+    if wandb.offline_dir and not wandb.offline_dir.startswith("/"):
+        yield "wandb.offline_dir", "should be an absolute path, on the machine that trains"
+
+
+def _teacher_problems(train: TrainSpec) -> Iterator[Problem]:
+    choices = "a hub id, a folder or RUN/step-N"
+    if train.teacher_url:
+        yield from _teacher_api_problems(train, train.teacher_url)
+    elif not train.teacher_model:
+        yield "train.teacher_model", f"opd needs a teacher: {choices}"
+    elif "/" not in train.teacher_model and train.teacher_model.startswith(_HOSTED_TEACHERS):
+        yield "train.teacher_model", f"`{train.teacher_model}` is an alias on Freesolo's platform; name {choices}"
+    for key in () if train.teacher_url else TEACHER_API_KEYS:
+        if getattr(train, key) is not None:
+            yield f"train.{key}", "is ignored without `teacher_url`"
+    if not train.kl_penalty_coef:
+        yield "train.kl_penalty_coef", "must be above 0 for opd: it scales the whole signal"
+
+
+def _teacher_api_problems(train: TrainSpec, url: str) -> Iterator[Problem]:
+    if not train.teacher_model:
+        yield "train.teacher_model", "is required: the hub id or folder of the model that `teacher_url` serves"
+    if fault := _url_fault(url):
+        yield "train.teacher_url", fault
+    if train.teacher_api_key_env and (fault := _variable_fault(train.teacher_api_key_env, "this")):
+        yield "train.teacher_api_key_env", fault
+    if train.teacher_output_usd_per_million is not None and train.teacher_input_usd_per_million is None:
+        yield "train.teacher_input_usd_per_million", "is required with an output price: nearly all the tokens are input"
+
+
+def _url_fault(url: str) -> str | None:
+    if re.search(r"[@?#]", url):
+        return "may have no credentials, query or fragment, since a spec is stored and shown; see `teacher_api_key_env`"
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not re.fullmatch("[!-~]+", url):
+        return "should be the base URL of an OpenAI-style API, as in https://HOST/v1"
+    if parts.path.rstrip("/").endswith("/completions"):
+        return "should be the API's base URL, which mostly ends in /v1; Flash adds /completions"
+    return None

@@ -1,0 +1,1 @@
+"""What happens around a training step: logs, alerts, the best checkpoint and the audit's record."""

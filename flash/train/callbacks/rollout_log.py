@@ -1,0 +1,64 @@
+"""Records every turn of the training episodes. Each checkpoint takes those since the one before it."""
+
+import gzip
+import json
+import math
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from flash.common.redaction import without_secrets
+from flash.core.audit_record import SamplingRound
+from flash.train.rollouts.episode import Episode
+
+
+class RolloutLog:
+    def __init__(self, file: Path, secrets: Collection[str]) -> None:
+        self._file, self._secrets = file, secrets
+
+    def record(self, step: int, episodes: Sequence[Episode], sampled: SamplingRound | None = None) -> None:
+        if episodes:
+            head = {"step": step} | ({"version": sampled.version, "weights": sampled.weights} if sampled else {})
+            with gzip.open(self._file, "at", compresslevel=1, encoding="utf-8") as out:
+                out.writelines(json.dumps(head | self._masked(entry)) + "\n" for entry in _entries(episodes))
+
+    def move_to(self, folder: Path) -> None:
+        if self._file.exists():
+            self._file.rename(folder / self._file.name)
+
+    def _masked(self, entry: dict[str, Any]) -> dict[str, Any]:
+        if not self._secrets:
+            return entry
+        masked = without_secrets(entry, self._secrets)
+        pairs = zip(entry["messages"], masked["messages"], strict=True)
+        if any(said["role"] == "assistant" and said != shown for said, shown in pairs):
+            # The model has repeated a secret, and its tokens would spell it out.
+            masked["turns"] = [turn | {"tokens": []} for turn in masked["turns"]]
+        return masked
+
+
+def _entries(episodes: Sequence[Episode]) -> Iterator[dict[str, Any]]:
+    """A prompt may be long, so an episode that has that of its group's first does not repeat it."""
+    for example, group in groupby(episodes, lambda episode: episode.row.example):
+        first, *others = group
+        yield _entry(first) | {"prompt": first.prompt, "expected": example.expected}
+        for episode in others:
+            yield _entry(episode) | ({} if episode.prompt == first.prompt else {"prompt": episode.prompt})
+
+
+def _entry(episode: Episode) -> dict[str, Any]:
+    return {
+        "row": str(episode.row.example.where),
+        "input": episode.row.example.input,
+        "messages": episode.played,
+        "turns": [{"tokens": turn.completion.tokens, "cut_off": turn.completion.cut_off} for turn in episode.turns],
+        "out_of_room": episode.out_of_room,
+        "reward": episode.score.value,
+        "parts": dict(episode.score.parts),
+        "reason": episode.score.reason,
+        "turn_rewards": episode.score.turns,
+        "advantages": episode.advantages,
+        "kl": episode.kl if episode.kl is None or math.isfinite(episode.kl) else None,
+        "error": episode.score.error,
+    }

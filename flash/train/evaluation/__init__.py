@@ -1,0 +1,1 @@
+"""Scores the held-out cases before and after training, for the verdict."""

@@ -1,0 +1,70 @@
+"""Puts a run's outcomes together into its verdict: on the held-out cases, on each suite, and on `RUN/best`."""
+
+from collections import Counter
+
+from flash.core.errors import FlashError
+from flash.core.messages import briefly
+from flash.core.verdict import Case, Verdict
+from flash.data.prepare import PreparedData
+from flash.results.paired_test import paired_test, with_crashes_lowest
+from flash.train.evaluation.evaluator import Outcomes
+
+
+class NoVerdictError(FlashError):
+    """Says why there is none."""
+
+
+def paired_cases(data: PreparedData, before: Outcomes, after: Outcomes) -> list[Case]:
+    cases = []
+    for rows in (data.held_out, *data.suites.values()):
+        examples = {data.case_ids[row.example.number]: row.example for row in rows}
+        cases += with_crashes_lowest(
+            [
+                Case(
+                    id=name,
+                    cluster=data.clusters[example.number],
+                    input=example.input,
+                    prompt=None if after[name].answer is None else list(map(briefly, example.prompt)),
+                    expected=example.expected,
+                    suite=example.suite,
+                    before=before[name],
+                    after=after[name],
+                )
+                for name, example in examples.items()
+            ]
+        )
+    return cases
+
+
+def verdict_of(data: PreparedData, cases: list[Case], step: int) -> Verdict:
+    """On the held-out cases or, where the run has none, on its first suite. The other suites' are inside it."""
+    if not data.cases:
+        raise NoVerdictError("too few rows could be held out whole; add unrelated rows, or an eval_dataset")
+    main, *others = [None, *data.suites] if data.held_out else list(data.suites)
+    verdict = _judge(data, cases, main)
+    if verdict is None:
+        errors = [one.error for case in cases if case.suite == main for one in (case.before, case.after) if one.error]
+        cause = f". The last failure: {errors[-1].strip().splitlines()[-1]}" if errors else ""
+        raise NoVerdictError(f"fewer than two held-out cases could be scored both before and after training{cause}")
+    suites = {str(name): _judge(data, cases, name) for name in others}
+    verdict.step = step
+    if data.spec.environment.reward:
+        verdict.constant = _score_of_a_constant(cases)
+    verdict.suites = [suite for suite in suites.values() if suite]
+    verdict.unjudged_suites = [name for name, suite in suites.items() if not suite]
+    return verdict
+
+
+def _score_of_a_constant(cases: list[Case]) -> float | None:
+    """None where all have one reference, which is then the task."""
+    counts = Counter(case.expected for case in cases)
+    return max(counts.values()) / len(cases) if len(counts) > 1 else None
+
+
+def _judge(data: PreparedData, cases: list[Case], suite: str | None) -> Verdict | None:
+    own = [case for case in cases if case.suite == suite]
+    if suite:
+        return paired_test(f"suite {suite}", own, data.scorer)
+    # A loss is counted in the model's own tokens, and a KL is a distance from one teacher.
+    basis = {"loss": data.spec.model, "kl": f"{data.spec.model} {data.spec.train.teacher_model}"}
+    return paired_test(data.metric, own, basis.get(data.metric, data.scorer))

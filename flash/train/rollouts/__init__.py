@@ -1,0 +1,1 @@
+"""Generates episodes between the sampler and the environment."""

@@ -1,0 +1,1 @@
+"""Teachers for on-policy distillation: a model on the same machine, or one behind an API."""

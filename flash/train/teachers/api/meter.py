@@ -1,0 +1,33 @@
+"""Counts what the teacher's API costs, and refuses a call that the cap has no room for."""
+
+import time
+from dataclasses import dataclass, field
+
+from flash.core.wire import RemainingBudget
+from flash.core.wording import dollars
+from flash.train.exits import CapError
+
+
+@dataclass
+class Meter:
+    purse: RemainingBudget | None = None
+    since: float = field(default_factory=time.time)
+    """When the purse was counted. The machine has been drawing on it from then on."""
+    spent: float = 0
+    held: float = 0
+    """For calls that are under way."""
+
+    def require(self, usd: float) -> None:
+        if not (self.purse and usd):
+            return
+        left = self.purse.usd - self.purse.hourly_usd * (time.time() - self.since) / 3600 - self.spent - self.held
+        if usd > left:
+            # The plane puts the cap's name before this.
+            raise CapError(f"the teacher's next calls would cost {dollars(usd)}, and {dollars(max(left, 0))} is left")
+
+    def hold(self, usd: float) -> None:
+        self.require(usd)
+        self.held += usd
+
+    def settle(self, held: float, paid: float) -> None:
+        self.held, self.spent = self.held - held, self.spent + paid

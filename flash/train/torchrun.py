@@ -1,0 +1,78 @@
+"""Runs an attempt on several cards. This process becomes torchrun, and speaks to the worker for all its ranks."""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from flash.common.workspace import Workspace
+from flash.core.errors import InputError
+from flash.core.events import EVENT, Ended, Event
+from flash.core.machines import Device
+from flash.train.exits import ending_of_exit
+from flash.train.rank import ENDINGS, EVENTS, STOP
+
+# Nothing listens beyond loopback. torchrun's own store would, on every interface, so a file takes its place.
+_VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def run_on_ranks(
+    workspace: Workspace, cards: int, device: Device, send: Callable[[Event], None], stop: threading.Event
+) -> Ended:
+    if sys.platform != "linux":
+        raise InputError("training on several cards needs Linux; set gpu.count = 1")
+    if device == "cuda" and 0 < (seen := torch.cuda.device_count()) < cards:
+        raise InputError(f"this run was placed on {cards} cards, but torch sees {seen}")
+    folder = Path(tempfile.mkdtemp(prefix="ranks-", dir=workspace.root))
+    # torchrun hands no descriptor down, so events come through a named pipe and a stop goes back as a file.
+    os.mkfifo(folder / EVENTS)
+    (folder / ENDINGS).touch()
+    relay = threading.Thread(target=_relay, args=[folder / EVENTS, send], daemon=True)
+    relay.start()
+    threading.Thread(target=_pass_on, args=[stop, folder / STOP], daemon=True).start()
+    with (folder / EVENTS).open("wb"):  # The relay ends when this is closed, even if rank 0 never got so far.
+        statuses = start_ranks("flash.train.rank", cards, folder)
+    relay.join()
+    if endings := (folder / ENDINGS).read_bytes().splitlines():
+        return Ended.model_validate_json(endings[0])
+    # Once one has died, torchrun ends the others with SIGTERM.
+    rank = min(statuses, key=lambda rank: (statuses[rank] == -signal.SIGTERM, rank), default=0)
+    return ending_of_exit(statuses.get(rank, 0), f"the trainer's rank {rank}")
+
+
+def start_ranks(module: str, count: int, folder: Path) -> dict[int, int]:
+    """Run `python -m MODULE FOLDER THIS_PID` as ranks, to their end. Returns the exit statuses other than 0."""
+    os.environ |= _VARIABLES
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(psutil.Process().cpu_affinity()) // count)))
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'rendezvous'}"]
+    options = [f"--nproc-per-node={count}", "--local-addr=127.0.0.1", f"--log-dir={folder / 'logs'}", "--no-python"]
+    # torchrun fills in `$` templates in the arguments.
+    command = [sys.executable, "-P", "-u", "-m", module, str(folder).replace("$", "$$"), str(os.getpid())]
+    try:
+        torchrun.run(torchrun.parse_args([*meeting, *options, *command]))
+    except ChildFailedError as error:
+        return {rank: failure.exitcode for rank, failure in error.failures.items()}
+    except SignalException as error:  # It has passed the signal on.
+        return dict.fromkeys(range(count), -error.sigval)
+    return {}
+
+
+def _pass_on(stop: threading.Event, file: Path) -> None:
+    stop.wait()
+    file.touch()
+
+
+def _relay(pipe: Path, send: Callable[[Event], None]) -> None:
+    with pipe.open("rb") as lines:
+        for line in lines:
+            if line.endswith(b"\n"):  # A kill can tear the last one.
+                send(EVENT.validate_json(line))

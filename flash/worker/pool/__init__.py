@@ -1,0 +1,1 @@
+"""The agent that offers this computer to a server's pool."""

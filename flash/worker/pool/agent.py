@@ -1,0 +1,109 @@
+"""This computer as a member of a plane's pool: it polls for orders, and runs each as a worker process."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from flash.client.connection import Connection
+from flash.core.errors import ConflictError, FlashError, ForbiddenError, RefusedError, first_line
+from flash.providers.base import ProviderError
+from flash.providers.host.processes import WorkerProcesses
+from flash.providers.pool_protocol import JoinRequest, JoinResponse, PollRequest, PollResponse, StartOrder, WorkerStatus
+
+POLL_SECONDS = 1
+ANSWER_SECONDS = 15
+
+
+class DismissedError(FlashError):
+    """The plane will no longer have this member."""
+
+
+class PoolAgent:
+    def __init__(self, url: str, key: str, joining: JoinRequest, folder: Path, say: Callable[[str], None]) -> None:
+        """Workers that an earlier member left running in `folder` are taken over."""
+        self._url, self._joining, self._say = url, joining, say
+        self.key = key
+        """Once it has joined, a member key."""
+        self._plane = Connection(url, "")
+        self._workers = WorkerProcesses(folder / "machines")
+        self._unstarted: dict[str, str] = {}
+        self._polls = 0
+
+    def join(self) -> None:
+        with Connection(self._url, self.key, patience=5) as plane:
+            welcome = JoinResponse(**plane.call("POST", "/pool/members", json=self._joining.model_dump()))
+        self.key = welcome.key or self.key
+        self._plane, self._polls = Connection(self._url, welcome.token, patience=0), 0
+
+    def serve(self) -> None:
+        """Until it is interrupted or dismissed. It waits for an absent plane for ever."""
+        in_trouble = False
+        while True:
+            try:
+                self.poll()
+                if in_trouble:
+                    self._say("Polling works again.")
+                in_trouble = False
+            except DismissedError:
+                raise
+            except (FlashError, ValueError, TypeError) as error:  # A proxy may answer anything in the plane's stead.
+                if not in_trouble:
+                    self._say(f"Trying again until this passes: {first_line(error)}")
+                in_trouble = True
+            time.sleep(POLL_SECONDS)
+
+    def poll(self) -> None:
+        self._polls += 1
+        poll = PollRequest(number=self._polls, workers=self._report())
+        try:
+            duties = PollResponse(
+                **self._plane.call("POST", "/pool/polls", json=poll.model_dump(), timeout=ANSWER_SECONDS)
+            )
+        except RefusedError:
+            self._join_again()
+            return
+        for name in duties.end:  # First, since a new worker may have been given their cards.
+            self._end(name)
+        for start in duties.start:
+            self._start(start)
+        if duties.version != self._joining.version and not poll.workers and not duties.start:
+            raise DismissedError(
+                f"the plane now has Flash {duties.version} and this machine has {self._joining.version}; "
+                "install the plane's version and join again"
+            )
+
+    def leave(self) -> None:
+        for worker in self._report():
+            self._end(worker.name)
+        try:
+            with contextlib.suppress(RefusedError):  # It has forgotten this member already.
+                self._plane.call("DELETE", "/pool/membership", timeout=ANSWER_SECONDS)
+        except (FlashError, ValueError) as error:
+            self._say(f"The plane was not told, and will find out from the silence: {first_line(error)}")
+
+    def _join_again(self) -> None:
+        try:
+            self.join()
+        except (RefusedError, ForbiddenError, ConflictError) as error:
+            raise DismissedError(f"the plane has dropped this machine, and it cannot join again: {error}") from None
+
+    def _report(self) -> list[WorkerStatus]:
+        failures = {machine.name: machine.detail or None for machine in self._workers.machines()} | self._unstarted
+        return [WorkerStatus(name=name, failure=failure) for name, failure in failures.items()]
+
+    def _start(self, start: StartOrder) -> None:
+        try:
+            self._workers.start(start.name, start.variables | {"FLASH_API_URL": self._url}, start.cards)
+            self._say(f"Started {start.name}")
+        except ProviderError as error:
+            self._unstarted[start.name] = str(error)
+            self._say(f"{start.name}: {error}")
+
+    def _end(self, name: str) -> None:
+        self._unstarted.pop(name, None)
+        try:
+            self._workers.end(name)
+            self._say(f"Ended {name}")
+        except ProviderError as error:
+            self._say(str(error))

@@ -1,0 +1,147 @@
+"""The fused layers give the loss and gradients of one sequence at a time. Triton's interpreter runs their kernels."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flash.chat.model_source import ModelSource
+from flash.core.profile import Profile, RowStatistics
+from flash.core.sample import Sample
+from flash.engine.forward.selection import can_fuse
+from flash.engine.forward.unpacked import UnpackedForward
+from flash.engine.logprobs import token_logprobs
+from flash.engine.model.policy import Policy
+from flash.engine.packing import make_packs
+from flash.plan.memory import memory_of
+from flash.plan.work import Work
+from flash.spec.schema import TrainSpec
+from tests.support.harness.tasks import make_spec
+from tests.support.models.paged_cache import decoding_error, paged_batch
+from tests.support.models.sample_trees import group, loss_and_gradients, oracle, random_forest, worst_error
+from tests.support.models.tiny import plan, trained_policy, write_model
+
+pytest.importorskip("triton")
+if torch.cuda.is_available():
+    pytest.skip("on a GPU the kernels are compiled, and tests/gpu checks them", allow_module_level=True)
+
+from flash.engine.forward.fused.forward import FusedForward
+from flash.engine.kernels import attention_tiles, cascade_attention
+from flash.engine.kernels.rowwise import Heads
+
+TOLERANCE = 1e-5
+
+
+def uneven_policy(folder, family="qwen3", **overrides):
+    """Norms and biases start as ones and zeros, with which a kernel could forget them."""
+    policy = trained_policy(write_model(folder, family, **({"head_dim": 16, "sliding_window": None} | overrides)))
+    generator = torch.Generator().manual_seed(2)
+    for weight in policy.model.parameters():
+        if weight.dim() == 1:
+            weight += torch.randn(weight.shape, generator=generator) * 0.2
+    return policy
+
+
+def assert_agree(forward, samples, temperature=1.0):
+    loss, gradients = loss_and_gradients(forward, samples, temperature)
+    expected_loss, expected = oracle(forward.policy, samples, temperature)
+    assert loss == pytest.approx(expected_loss, rel=TOLERANCE)
+    assert worst_error(gradients, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings"),
+    [
+        ("qwen3", {}, {}),
+        ("qwen2", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_size": 48}, {"recompute": True}),
+        ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, {"pack_tokens": 16}),
+    ],
+)
+def test_each_family_agrees_with_its_own_layers(tmp_path, family, sizes, settings):
+    policy = uneven_policy(tmp_path, family, **sizes)
+    assert can_fuse(policy)
+    assert_agree(FusedForward(policy, plan(**settings)), random_forest(2), temperature=0.7)
+
+
+@pytest.mark.parametrize("tilings", [attention_tiles.HOPPER, attention_tiles.OTHERS], ids=["hopper", "others"])
+def test_a_prompt_longer_than_a_tile_is_shared(tmp_path, monkeypatch, tilings):
+    monkeypatch.setattr(attention_tiles, "OTHERS", tilings)
+    monkeypatch.setattr(attention_tiles, "SHORTEST_STRETCH", 64)  # So that the prompt's gradient is summed from parts.
+    policy = uneven_policy(tmp_path, num_hidden_layers=1)
+    assert_agree(FusedForward(policy, plan()), group(70, 3, 9))
+
+
+def test_an_adapter_on_some_layers_is_followed_as_it_changes(tmp_path):
+    policy = Policy.load(ModelSource(str(write_model(tmp_path, head_dim=16))), "cpu")
+    policy.add_adapter(TrainSpec(lora_rank=3, lora_targets=["v_proj", "layers.1.mlp.up_proj"]), seed=0)
+    forward = FusedForward(policy, plan())
+    for _ in range(2):
+        for weight in policy.trainable().values():
+            weight.data.normal_(0, 0.1)
+        assert_agree(forward, group(4, 2, 3))
+
+
+def test_a_teacher_without_an_adapter_scores_as_before(tmp_path):
+    teacher, samples = Policy.load(ModelSource(str(write_model(tmp_path, head_dim=16))), "cpu"), group(5, 2, 4)
+    expected = token_logprobs(UnpackedForward(teacher, plan()), samples)
+    assert np.allclose(token_logprobs(FusedForward(teacher, plan()), samples), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("sizes", [{"head_dim": 24}, {"head_dim": 16, "hidden_act": "gelu"}], ids=str)
+def test_layers_without_kernels_are_not_fused(tmp_path, sizes):
+    assert not can_fuse(trained_policy(write_model(tmp_path, **sizes)))
+
+
+def test_decoding_reads_shared_pages_together_and_gives_plain_attention(monkeypatch):
+    monkeypatch.setattr(cascade_attention, "PROGRAMS", 5)  # So that three of these few sequences go together.
+    # A prompt with four answers, one of them still empty; one with a long answer; padding; and two with none shared.
+    batch = paged_batch(
+        [(40, [0, 1, 9, 30]), (8, [600]), (0, [0]), (0, [5, 17])], Heads(6, 2, 16), "cpu", torch.float32
+    )
+    sharing, error = decoding_error(batch)
+    assert error < TOLERANCE
+    assert sharing.shared.tolist() == [32] * 4 + [0] * 4
+    assert sorted((sharing.bunches >= 0).sum(1).tolist()) == [0, 0, 0, 0, 1, 1, 3, 3]
+
+
+sequences = st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=14), min_size=1, max_size=12)
+
+
+@given(sequences, st.integers(1, 3), st.integers(1, 8), st.integers(1, 8))
+def test_the_tiles_cover_exactly_what_each_token_sees(rows, heads, tall, wide):
+    (pack,) = make_packs([Sample(row, [len(row) - 1], [1.0]) for row in rows], 1000, copied_paths=False)
+    count = len(pack.tokens)
+    expected = np.zeros((count, count), bool)
+    for end, path in zip(pack.segment_bounds[1:], np.split(pack.paths, pack.path_bounds[1:-1]), strict=True):
+        for depth, place in enumerate(path):
+            expected[place, path[: depth + 1]] = True
+        assert path[-1] == end - 1
+    found = attention_tiles.tiles_of(
+        pack, Heads(heads, 1, 16), attention_tiles.Tilings(*[attention_tiles.Tiling(tall, wide, 1, 1)] * 3), np.asarray
+    )
+    places = np.arange(count)
+    assert (expected == (places <= places[:, None]) & (places[:, None] < found.ends)).all()
+
+    expected = np.pad(expected.repeat(heads, 0), [(0, 0), (0, -count % wide)])
+    order, bounds, codes = found.forward
+    assert sorted(order) == list(range(-(-len(expected) // tall)))
+    for tile in order:
+        seen = expected[tile * tall : (tile + 1) * tall].reshape(-1, expected.shape[1] // wide, wide)
+        wanted = [2 * at + (not seen[:, at].all()) for at in range(seen.shape[1]) if seen[:, at].any()]
+        assert codes[bounds[tile] : bounds[tile + 1]].tolist() == wanted
+
+
+def test_the_planner_counts_the_border_that_the_adapter_adds(tmp_path):
+    def held(policy):
+        bases = [weight for name, weight in policy.model.named_parameters() if "base_layer" in name]
+        return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in bases}.values())
+
+    policy = trained_policy(write_model(tmp_path, head_dim=16), dtype=torch.bfloat16)
+    before = held(policy)
+    FusedForward(policy, plan())
+    work = Work(
+        make_spec(dataset="d", train={"lora_rank": 8}),
+        Profile(model=policy.shape, rows=RowStatistics(count=1), longest=8),
+    )
+    assert memory_of(work, plan(compile=True)).adapter - 16 * work.adapter == held(policy) - before

@@ -1,0 +1,61 @@
+"""The CPU's sampler."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from flash.core.sample import Sample
+from flash.engine.forward.selection import make_forward
+from flash.engine.logprobs import token_logprobs
+from flash.engine.sampling.base import SampleRequest
+from flash.engine.sampling.transformers_sampler import TransformersSampler
+from tests.support.harness.scripted import generate
+from tests.support.models.tiny import VOCABULARY, plan, trained_policy, write_model
+
+ENDS = set(range(20))
+
+
+@pytest.fixture(scope="module", params=["qwen3", "gemma2"])
+def forward(request, tmp_path_factory):
+    folder = write_model(tmp_path_factory.mktemp("model"), request.param, sliding_window=6)
+    return make_forward(trained_policy(folder), plan())
+
+
+def mixed_requests(temperature, seed=0):
+    rng = random.Random(0)
+    prompts = [[30, 31, 32, *rng.choices(range(VOCABULARY), k=rng.randint(0, 20))] for _ in range(8)]
+    return [SampleRequest(prompt, rng.randint(1, 20), temperature, seed + at) for at, prompt in enumerate(prompts * 3)]
+
+
+def test_sampler_and_trainer_agree_at_temperature_0_6(forward):
+    requests, sampler = mixed_requests(0.6), TransformersSampler(forward.policy, ENDS, cache_tokens=300)
+    completions = generate(sampler, requests)
+    assert {completion.cut_off for completion in completions} == {True, False}
+    for request, completion in zip(requests, completions, strict=True):
+        tokens = request.prompt + completion.tokens
+        (expected,) = token_logprobs(forward, [Sample(tokens, list(range(len(request.prompt), len(tokens))), [])], 0.6)
+        assert completion.logprobs == pytest.approx(expected, abs=1e-4)
+        assert not ENDS & set(completion.tokens[:-1])
+        assert len(completion.tokens) == request.max_tokens if completion.cut_off else completion.tokens[-1] in ENDS
+    assert completions == generate(sampler, requests) != generate(sampler, mixed_requests(0.6, seed=100))
+    assert generate(sampler, requests[5:6])[0].tokens == completions[5].tokens, "its batch should play no part"
+
+
+def test_greedy_answers_are_those_of_generate(forward):
+    requests = mixed_requests(0.0)[:8]
+    completions = generate(TransformersSampler(forward.policy, ENDS, 4096), requests)
+    for request, completion in zip(requests, completions, strict=True):
+        settings = {"max_new_tokens": request.max_tokens, "do_sample": False, "eos_token_id": list(ENDS)}
+        expected = forward.policy.model.generate(torch.tensor([request.prompt]), **settings)
+        assert completion.tokens == expected[0, len(request.prompt) :].tolist()
+
+
+def test_tokens_are_drawn_as_often_as_their_probability_says(tiny_model):
+    policy = trained_policy(tiny_model)
+    requests = [SampleRequest([5], 1, 0.3, seed) for seed in range(4000)]
+    drawn = Counter(one.tokens[0] for one in generate(TransformersSampler(policy, ENDS, 4096), requests))
+    expected = (policy.model(torch.tensor([[5]])).logits[0, -1] / 0.3).softmax(-1).tolist()
+    assert max(expected) > 0.1
+    assert [drawn[token] / 4000 for token in range(VOCABULARY)] == pytest.approx(expected, abs=0.025)

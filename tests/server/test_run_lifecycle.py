@@ -1,0 +1,187 @@
+"""The plane's rules for runs."""
+
+import hashlib
+import json
+
+import pytest
+from alembic import command
+from alembic.autogenerate import compare_metadata
+from alembic.config import Config
+from alembic.migration import MigrationContext
+
+from flash.core.errors import FlashError
+from flash.envs.packaging.package import PackageLayout, unpack
+from flash.server.db.columns import Base
+from flash.server.db.engine import migrate, open_sqlite
+from flash.spec.validation import parse_spec
+from tests.support.harness.control_plane import SPEC, World, ended, report, stepped, tar_gz
+from tests.support.harness.storage_backends import sqlite_only
+
+
+@pytest.fixture
+def world(tmp_path, backend):
+    return World(tmp_path)
+
+
+def test_the_migrations_build_the_tables(world):
+    with world.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+@pytest.mark.parametrize(("path", "entry"), [("/gone/env", "environment.py"), ("/gone/sums.py", "sums.py")])
+@sqlite_only
+def test_a_run_in_the_first_schema_opens_whole_and_resumes(tmp_path, backend, path, entry):
+    spec = SPEC | {"algorithm": "sft", "environment": {"id": path, "dataset": "/gone/a.csv", "eval_dataset": "/b.csv"}}
+    package = tar_gz({f"code/{entry}": b"", "code/other.py": b"", "train/a.csv": b"", "eval/b.csv": b""})
+    digest, time, run = hashlib.sha256(package).hexdigest(), "2026-01-02 03:04:05.000000", "run-0000abcd"
+    rows = {
+        "runs": (
+            run,
+            json.dumps(spec),
+            digest,
+            "cpu",
+            "failed",
+            "stalled",
+            "why",
+            5,
+            3,
+            9,
+            None,
+            None,
+            None,
+            "{}",
+            time,
+            time,
+        ),
+        "attempts": (1, run, 1, "hash", "ended", "stalled", "why", 0, 4, time, time, None, time),
+        "machines": ("machine", 1, "paper", 0.0, "gone", "stalled", time, time),
+        "checkpoints": (run, 3, False, json.dumps({"weights": digest}), time),
+        "steps": (run, 3, '{"loss": 0.5}'),
+        "logs": (1, run, time, "info", "hello"),
+    }
+    with open_sqlite(tmp_path / "flash.db").begin() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "flash.server:migrations")
+        command.upgrade(config, "0001")
+        for table, row in rows.items():
+            connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+
+    world = World(tmp_path)
+    world.upload(package)
+    assert (world.get(run)["spec"], world.get(run)["attempts"][0]["reason"]) == (spec, "stalled")
+    assert (world.get(run, "/metrics"), world.get(run, "/logs")["logs"]) == ([{"step": 3, "loss": 0.5}], "hello\n")
+    world.user.post(f"/runs/{run}/resume")
+    assignment = world.worker().get("/worker/assignment").json()
+    assert (assignment["resume"]["step"], assignment["secrets"]) == (3, {})
+    (tmp_path / "package").write_bytes(world.worker().get(f"/worker/artifacts/{assignment['package']}").content)
+    unpack(tmp_path / "package", root := tmp_path / "unpacked")
+    layout = PackageLayout.of(parse_spec(assignment["spec"]).environment, root)
+    assert layout == (root / "code" / entry, [root / "train/a.csv"], [root / "eval/b.csv"])
+
+
+def test_a_database_from_a_later_version_is_refused(world):
+    with world.engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(FlashError, match="newer Flash"):
+        migrate(world.engine)
+
+
+def test_a_worker_reads_only_its_own_inputs(world):
+    world.submit()
+    statuses = [world.worker().get(f"/worker/artifacts/{d}").status_code for d in (world.package, world.upload(b"x"))]
+    assert statuses == [200, 404]
+
+
+def test_bad_submissions_say_why(world):
+    assert "train.epochs" in world.submit(train={"epochs": 0}).json()["detail"]
+    assert "no run `run-00000000`" in world.submit(train={"init_from_adapter": "run-00000000"}).json()["detail"]
+    assert "upload it first" in world.user.post("/runs", json={"spec": SPEC, "package": "0" * 64}).json()["detail"]
+    assert world.user.put(f"/artifacts/{'0' * 64}", content=b"other").status_code == 422
+    assert world.user.get(f"/artifacts/{'0' * 64}").status_code == 404
+    assert world.user.get("/runs").json() == []
+
+
+def test_a_repeated_report_counts_once(world):
+    run, worker = world.submit().json()["id"], world.worker()
+    lines = [{"kind": "log", "text": text} for text in "abc"]
+    for first, events in ((0, lines[:2]), (0, lines[:2]), (1, lines[1:])):
+        assert report(worker, *events, first=first).status_code == 200
+    assert report(worker, first=9).status_code == 409
+    assert report(worker, first=0).status_code == 409  # A second worker on the same machine.
+    assert world.get(run, "/logs")["logs"] == "a\nb\nc\n"
+
+
+def test_a_checkpoint_with_a_missing_or_escaping_file_is_not_published(world):
+    run, worker = world.submit().json()["id"], world.worker()
+    assert report(worker, world.saved(1) | {"files": {"weights": "0" * 64}}).status_code == 409
+    assert report(worker, world.saved(1) | {"files": {"../weights": world.package}}).status_code == 422
+    assert world.get(run, "/checkpoints") == []
+
+
+def test_a_lost_worker_is_replaced_from_the_checkpoint_and_cannot_come_back(world):
+    run, old = world.submit().json()["id"], world.worker()
+    report(old, stepped(1), world.saved(1), stepped(2), stepped(3))
+    world.machines.up.clear()
+    new = world.worker()
+    assert new.get("/worker/assignment").json()["resume"]["step"] == 1
+    assert report(old, stepped(4), first=4).status_code == 401
+    report(new, stepped(2, loss=0.5), ended("completed"))
+    assert world.get(run, "/metrics") == [{"step": 1, "loss": 1.0}, {"step": 2, "loss": 0.5}]
+    assert [attempt["reason"] for attempt in world.get(run)["attempts"]] == ["worker_lost", "completed"]
+
+
+@pytest.mark.parametrize(("reason", "attempts"), [("bad_input", 1), ("trainer_crashed", 1), ("trainer_killed", 6)])
+def test_only_faults_outside_the_run_are_retried_and_only_five_times(world, reason, attempts):
+    run = world.submit().json()["id"]
+    for _ in range(attempts):
+        report(world.worker(), ended(reason))
+    world.tick()
+    assert [world.get(run)[key] for key in ("state", "reason", "message")] == ["failed", reason, "why"]
+    assert not world.machines.up
+
+
+def test_every_attempt_gets_the_device_that_the_run_was_submitted_with(world):
+    world.user.post("/runs", json={"spec": SPEC, "package": world.package, "device": "cuda"})
+    for _ in range(2):
+        report(world.worker(), ended("trainer_killed"))
+        assert world.machines.orders[-1].variables["FLASH_DEVICE"] == "cuda"
+
+
+def test_a_failed_launch_is_tried_again(world):
+    run, world.machines.launch_errors = world.submit().json()["id"], [OSError("no stock")]
+    world.tick()
+    report(world.worker())
+    assert world.get(run)["state"] == "running"
+    assert "no stock" in world.get(run)["attempts"][0]["message"]
+
+
+def test_a_machine_stays_open_until_it_is_gone_and_the_next_run_waits(world):
+    _, second = (world.submit().json()["id"] for _ in range(2))
+    report(world.worker(), ended("completed"))
+    world.machines.failing_deletes, states = 3, []
+    for _ in range(4):
+        world.tick()
+        states.append(world.get(second)["state"])
+    assert states == ["queued"] * 3 + ["provisioning"]
+    assert [second in name for name in world.machines.up] == [True]
+
+
+def test_a_resume_waits_for_the_cancelled_attempt_to_save(world):
+    world.machines.capacity = 2
+    run, old = world.submit().json()["id"], world.worker()
+    report(old)
+    assert world.user.post(f"/runs/{run}/resume").status_code == 409
+    assert world.user.post(f"/runs/{run}/cancel").json()["state"] == "cancelled"
+    assert world.user.post(f"/runs/{run}/resume").json()["state"] == "queued"
+    assert report(world.worker(), stepped(1)).json() == {"stop": True, "finish_step": False, "pace": 0.3}
+    report(old, world.saved(1), ended("cancelled"), first=1)
+    assert world.worker().get("/worker/assignment").json()["resume"]["step"] == 1
+
+
+def test_a_starting_adapter_is_pinned_to_its_step_and_its_model(world):
+    parent = world.submit(revision="abc").json()["id"]
+    report(world.worker(), world.saved(2), world.saved(4))
+    spec = world.submit(train={"init_from_adapter": parent}).json()["spec"]
+    assert (spec["train"]["init_from_adapter"], spec["revision"]) == (f"{parent}/step-4", "abc")
+    assert "it saved steps 2, 4" in world.submit(train={"init_from_adapter": f"{parent}/step-3"}).json()["detail"]
+    assert "an adapter for `org/model`" in world.submit(model="b", train={"init_from_adapter": parent}).json()["detail"]

@@ -1,0 +1,84 @@
+"""No machine is left running, none is rented twice, and the ledger is the clouds' own bill.
+
+FLASH_TEST_SIMULATED_RUNS=500 plays the whole set; add -s for the figures.
+"""
+
+import os
+from collections import Counter, defaultdict
+
+from sqlalchemy import select
+
+from flash.server.db.tables.runs import AttemptRow, MachineRow
+from tests.support.harness.cloud_simulation import RUNS, Simulation
+
+SEEDS = range(int(os.environ.get("FLASH_TEST_SIMULATED_RUNS", "30")) // RUNS)
+# Floating point, and the microseconds that the database keeps.
+EXACT_USD = 1e-8
+
+
+def check(simulation):
+    """Returns the figures of one seed."""
+    world, figures = simulation.world, Counter(simulation.happened)
+    runs = [run for one in simulation.users for run in one.user.get("/runs").json()]
+    usages = [one.user.get("/usage").json() for one in simulation.users]
+    assert all(run["ended_at"] for run in runs)
+    assert [one.name for one in simulation.ours() if one.gone_at is None] == []
+    assert not any(usage["open_machines"] for usage in usages)
+    assert simulation.rented_twice == []
+    assert max(Counter(one.name for one in simulation.ours() if not one.twin).values()) == 1
+
+    billed = defaultdict(lambda: [0.0, 0.0, 0.0])
+    for cloud in simulation.clouds:
+        figures += cloud.happened
+        for machine in cloud.machines:
+            if machine.foreign:
+                assert (machine.gone_at, machine.status) == (None, cloud.running)
+                continue
+            key = machine.name, cloud.name
+            amounts = cloud.cost(machine), *simulation.doubt(cloud, machine)
+            billed[key] = [sum(pair) for pair in zip(billed[key], amounts, strict=True)]
+    with world.plane.reads.begin() as session:
+        named = select(AttemptRow.run_id, AttemptRow.number, MachineRow.name).join(MachineRow)
+        names = {(run, number): name.partition(".")[0] for run, number, name in session.execute(named)}
+    charged = defaultdict(float)  # Over all the attempts that a machine has served.
+    for run in runs:
+        figures.update({f"ended {run['reason']}": 1, "attempts": len(run["attempts"])})
+        for attempt in run["attempts"]:
+            charged[names[run["id"], attempt["number"]], attempt["provider"]] += attempt["cost_usd"]
+    for (name, where), usd in charged.items():
+        bill, under, over = billed.pop((name, where), (0, 0, 0))
+        assert bill - under - EXACT_USD <= usd <= bill + over + EXACT_USD, name
+        error = usd - bill
+        kinds = {"billed": True, "knowable": under == over == 0, "exact": abs(error) <= EXACT_USD}
+        figures.update(f"{where} {kind}" for kind, holds in kinds.items() if holds and bill)
+        figures.update({f"{where} under": error < -EXACT_USD})
+        figures.update({"usd billed": bill, "usd over": max(error, 0), "usd under": max(-error, 0)})
+        figures.update({"usd allowed over": over, "usd allowed under": under})
+    # A cloud refused the launch and made two machines all the same. The plane could only end the second as an orphan.
+    refused = {one.name for one in simulation.ours() if one.twin} - simulation.confirmed
+    for (name, _), (bill, _, _) in billed.items():
+        assert not bill or name in refused, "a machine was paid for that no attempt has"
+        figures.update({"orphans paid for": bool(bill), "usd billed": bill, "usd under": bill})
+    assert abs(sum(usage["cost_usd"] for usage in usages) - sum(run["cost_usd"] for run in runs)) <= EXACT_USD
+    return figures
+
+
+def test_under_faults_and_restarts_nothing_is_left_or_rented_twice_and_the_ledger_is_the_bill(tmp_path):
+    figures = Counter()
+    for seed in SEEDS:
+        (tmp_path / str(seed)).mkdir()
+        print(f"seed {seed}")
+        figures.update(check(Simulation(tmp_path / str(seed), seed).play()))
+    print(*(f"{name}: {value:.6g}" for name, value in sorted(figures.items())), sep="\n")
+    assert figures["ended completed"] > len(SEEDS) * RUNS / 2
+    met = [
+        "crash before launch",
+        "crash after launch",
+        "lost_reply",
+        "failing_delete",
+        "interruption",
+        "runpod knowable",
+        "kept in vain",
+    ]
+    assert any(name.endswith("handed over") for name in +figures)
+    assert [name for name in met if not figures[name]] == []
