@@ -1,4 +1,4 @@
-# The control plane. It has no torch: the lock only fixes the versions of what the plane needs.
+# The control plane. It has no torch: the lock only fixes the versions of what the server needs.
 #   docker compose up --build
 FROM python:3.12.13-slim-bookworm
 

@@ -1,4 +1,4 @@
-"""Runs each workload through Flash and through tuned TRL, back to back on the same card."""
+"""Runs each workload through Flash and through tuned TRL, back to back on the same GPU."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ SIDES = ("flash", "trl")
 
 
 class _Case:
-    """All cases import their libraries side by side, and then take turns on the card."""
+    """All cases import their libraries side by side, and then take turns on the GPU."""
 
     def __init__(self, side: str, workload: Workload, settings: int, scratch: Path, args: argparse.Namespace) -> None:
         self.side, self.workload, self._settings = side, workload, workload.trl[settings] if side == "trl" else None

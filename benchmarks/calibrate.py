@@ -1,6 +1,6 @@
 """Times and sizes of bare passes and of bare sampling, to which the constants in flash/plan are fitted.
 
-One process a shape. They start and compile side by side, and then take turns on the card.
+One process a shape. They start and compile side by side, and then take turns on the GPU.
 """
 
 import argparse

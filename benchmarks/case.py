@@ -1,4 +1,4 @@
-"""One side of one workload, in a process of its own. It imports its libraries, and then waits for the card."""
+"""One side of one workload, in a process of its own. It imports its libraries, and then waits for the GPU."""
 
 import argparse
 import json

@@ -1,6 +1,6 @@
 """Trains SmolLM2-135M-Instruct on Banking77 with Flash and with TRL, over three seeds, and judges both alike.
 
-Runs share the card, each in a process of its own. The judge is plain PEFT with greedy decoding.
+Runs share the GPU, each in a process of its own. The judge is plain PEFT with greedy decoding.
 """
 
 import argparse
@@ -29,7 +29,7 @@ RECIPES = {
 # Every GRPO run starts from this one adapter, which knows how the labels are spelt.
 START = Recipe("sft", 1e-3, steps=38, rows=16)
 LAST_STEPS = 10
-# How many of a side's runs hold memory on the card at once. One of TRL's takes up to 12 GiB.
+# How many of a side's runs hold memory on the GPU at once. One of TRL's takes up to 12 GiB.
 AT_ONCE = {"flash": 6, "trl": 3}
 
 

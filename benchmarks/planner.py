@@ -1,6 +1,6 @@
-"""Holds the quote's memory and step time against real runs on one card.
+"""Holds the quote's memory and step time against real runs on one GPU.
 
-The peak is the driver's own figure for the whole card, read from outside every 20 ms.
+The peak is the driver's own figure for the whole GPU, read from outside every 20 ms.
 """
 
 import argparse
@@ -35,7 +35,7 @@ class Case(NamedTuple):
     planned_steps: int = 1000
     """Enough for compiling to pay, unless it is small."""
     card_gib: float | None = None
-    """The rest of the card is taken away, so that a plan beyond this really runs out of memory."""
+    """The rest of the GPU is taken away, so that a plan beyond this really runs out of memory."""
 
 
 CASES = {
@@ -58,7 +58,7 @@ def _take_away(card_gib: float) -> int:
     """Allocated past torch, as another program would."""
     size = int(torch.cuda.mem_get_info()[0] + CONTEXT_BYTES - usable_bytes(card_gib))
     if ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size)):
-        raise MemoryError(f"{size} bytes could not be taken from the card")
+        raise MemoryError(f"{size} bytes could not be taken from the GPU")
     return size
 
 
@@ -69,7 +69,7 @@ def _run_case(case: Case, models: Path, out: Path, ready: Any, turn: Any) -> Non
         ready.wait()
     turn.acquire()
     gpu = identify(torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1] / GIB)
-    assert gpu, "the card must be of a listed class"
+    assert gpu, "the GPU must be of a listed class"
     taken = _take_away(case.card_gib) if case.card_gib else 0
     bench = set_up(case.workload, models, STEPS, case.planned_steps)
     offer = Offer(provider="local", gpu=gpu.name, count=1, memory_gib=case.card_gib or gpu.memory_gib)
@@ -83,7 +83,7 @@ def _run_case(case: Case, models: Path, out: Path, ready: Any, turn: Any) -> Non
 
 
 def _watch(process: Any, turn: Any, readings: Path) -> float:
-    """The card's peak in GiB while the process has its turn."""
+    """The GPU's peak in GiB while the process has its turn."""
     with readings.open("w") as file:
         query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "20"]
         with subprocess.Popen(query, stdout=file) as watcher:
@@ -111,7 +111,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     context, models, one = multiprocessing.get_context("spawn"), args.models.resolve(), args.out / "case.json"
     ready, turns = context.Barrier(len(args.cases) + 1), {name: context.Semaphore(0) for name in args.cases}
-    # They import side by side, and touch the card only in their turn.
+    # They import side by side, and touch the GPU only in their turn.
     processes = {n: context.Process(target=_run_case, args=(CASES[n], models, one, ready, turns[n])) for n in turns}
     for process in processes.values():
         process.start()

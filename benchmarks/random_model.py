@@ -22,7 +22,7 @@ def words(tokens: list[int]) -> str:
 
 
 def write_models(shapes: Iterable[str], models: Path) -> None:
-    """Those that are missing. Other processes write them, so that this one never holds memory on the card."""
+    """Those that are missing. Other processes write them, so that this one never holds memory on the GPU."""
     missing = [shape for shape in set(shapes) if not (models / shape / "tokenizer.json").exists()]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         list(pool.map(_write_model, missing, [models / shape for shape in missing]))

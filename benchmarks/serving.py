@@ -1,4 +1,4 @@
-"""Streams through the plane against a bare vLLM server with the same adapter and engine options, on one card.
+"""Streams through the server against a bare vLLM server with the same adapter and engine options, on one GPU.
 
     python -m benchmarks.serving [--model MODEL]
 

@@ -35,7 +35,7 @@ def _samples(vocabulary: int, prompts: int, group: int, length: int) -> list[Sam
 
 def _seconds(forward: Forward, samples: list[Sample]) -> float:
     started = time.perf_counter()
-    accumulate_gradients(forward, samples)  # It waits for the card, to read the loss.
+    accumulate_gradients(forward, samples)  # It waits for the GPU, to read the loss.
     return time.perf_counter() - started
 
 

@@ -56,7 +56,7 @@ class Workload:
         return [rng.choices(words, k=length) for length in lengths]
 
     def floor(self, step: int) -> float:
-        """The seconds that no trainer beats on an H100: its products at the card's peak, and decoding's reads."""
+        """The seconds that no trainer beats on an H100: its products at the GPU's peak, and decoding's reads."""
         model, lengths = shape_of(SHAPES[self.model]), self.lengths(step)
         prompts, weights = self.rows * self.prompt, model.active_parameters + model.hidden * model.vocabulary
         flops = 4 * weights * (prompts + sum(lengths))

@@ -1,6 +1,6 @@
 import os
 from pathlib import Path
 
-# Without a card, Triton interprets its kernels. It reads this when first imported, which PEFT does early.
+# Without a GPU, Triton interprets its kernels. It reads this when first imported, which PEFT does early.
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")

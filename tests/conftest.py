@@ -26,7 +26,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def flash(tmp_path_factory):
-    """The real command, with an embedded plane that the tests share."""
+    """The real command, with an embedded server that the tests share."""
     with Flash(tmp_path_factory.mktemp("data")) as command:
         yield command
 

@@ -1,4 +1,4 @@
-"""How quickly a plane answers users while many workers report to it.
+"""How quickly a server answers users while many workers report to it.
 
 Requests leave on a schedule, whether or not earlier ones are answered, and count from when they were due.
 Workers and users are dealt to the replicas in turn, as a balancer would.
@@ -41,7 +41,7 @@ class Caller:
     async def __call__(self, method: str, path: str, body: Any = None) -> None:
         reader, writer = self._idle.pop(0) if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
         content = json.dumps(body).encode() if body else b""
-        head = f"{method} /v1{path} HTTP/1.1\r\nHost: plane\r\nAuthorization: Bearer {self._token}\r\n"
+        head = f"{method} /v1{path} HTTP/1.1\r\nHost: server\r\nAuthorization: Bearer {self._token}\r\n"
         writer.write(
             f"{head}Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
         )

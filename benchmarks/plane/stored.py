@@ -1,4 +1,4 @@
-"""Fills a plane with runs: many that have ended, and some whose workers are still to report."""
+"""Fills a server with runs: many that have ended, and some whose workers are still to report."""
 
 from collections import defaultdict
 from datetime import datetime, timedelta

@@ -48,7 +48,7 @@ def _pass_through(folder: Path, url: str, key: str, server: psutil.Process, numb
     user, worker = Client(url, key), WorkerClient(url, token_of(number))
     data, package, copy = folder / "rows.jsonl", folder / "package.tar.gz", folder / "copy"
     spec = parse_spec({"model": MODEL, "environment": {"dataset": str(data)}, "gpu": {"provider": "pool"}})
-    worker.report([])  # Or the plane would give it up as silent.
+    worker.report([])  # Or the server would give it up as silent.
     _write_random(data, mib)
     pack(spec.environment, package)
     data_digest, package_digest = file_digest(data), file_digest(package)

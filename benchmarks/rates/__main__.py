@@ -1,6 +1,6 @@
 """Trains each task at its default learning rate and at four others, and prints how much of the best gain it gets.
 
-The jobs share the card, each in a process of its own.
+The jobs share the GPU, each in a process of its own.
 """
 
 import argparse
@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--larger", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--only", nargs="+", metavar="TASK", help="these tasks, and those that they start from")
-    parser.add_argument("--at-once", type=int, default=15, help="how many jobs share the card")
+    parser.add_argument("--at-once", type=int, default=15, help="how many jobs share the GPU")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks/rates"))
     parser.add_argument("--tiny", action="store_true", help="two rows at the default rate, to check it on a CPU")
     args = parser.parse_args()

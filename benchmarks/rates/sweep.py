@@ -48,7 +48,7 @@ class Setting(NamedTuple):
 
 
 def sweep(job: Job, setting: Setting) -> None:
-    fit.GPU_PACKS = (6144,)  # type: ignore[assignment]  # So that all the jobs fit on one card.
+    fit.GPU_PACKS = (6144,)  # type: ignore[assignment]  # So that all the jobs fit on one GPU.
     with TemporaryDirectory() as scratch:
         _sweep(job, setting, Workspace(Path(scratch)))
     os._exit(0)  # vLLM is slow to shut down.

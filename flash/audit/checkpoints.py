@@ -51,7 +51,7 @@ def _is_intact(part: BundlePart, name: str) -> bool:
 
 
 def _identity(bundle: AuditBundle, part: BundlePart, kept: list[SavedAdapter]) -> Iterator[AuditCheck]:
-    """By the trainer's own word, and not by the plane's list of files."""
+    """By the trainer's own word, and not by the server's list of files."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if (step := json.loads((part.folder / "state.json").read_bytes())["step"]) != part.step:
             yield failed(NAME, f"{part.name} is swapped: it holds the state of step {step}")

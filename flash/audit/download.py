@@ -1,4 +1,4 @@
-"""Writes a run's bundle from what its plane holds, and finds the model that it trained."""
+"""Writes a run's bundle from what its server holds, and finds the model that it trained."""
 
 import shutil
 from contextlib import suppress
@@ -74,7 +74,7 @@ def _fetch(client: Client, digest: str, file: Path) -> None:
 
 
 def _uploaded(client: Client, local: Path, files: Manifest, scratch: Path) -> Path:
-    """A folder that was uploaded is the plane's copy, whatever its path holds now."""
+    """A folder that was uploaded is the server's copy, whatever its path holds now."""
     for digest in files.values():
         client.call("GET", f"/artifacts/{digest}/size")
     (folder := scratch / "uploaded").mkdir()

@@ -28,7 +28,7 @@ def check_inputs(bundle: AuditBundle, model: Path | None) -> Iterator[AuditCheck
         yield from (unchecked(name, NO_RECORD) for name in ("spec", "environment", "model", "tokenizer"))
         return
     everywhere = f"in all {counted(len(phases), 'phase')}"
-    yield from passed_unless(_spec(bundle, phases), "spec", f"the same {everywhere} as the plane's")
+    yield from passed_unless(_spec(bundle, phases), "spec", f"the same {everywhere} as the server's")
     yield from _environment(bundle, phases, everywhere)
     recorded = [(bundle.when(one), one.model) for one in phases]
     for name in ("model", "tokenizer"):

@@ -34,12 +34,12 @@ def check_course(bundle: AuditBundle) -> Iterator[AuditCheck]:
 def _hand_overs(rounds: list[SamplingRound]) -> Iterator[AuditCheck]:
     for one in rounds:
         if one.is_stale:
-            holder = "a card's sampler" if len(one.digests) > 1 else "the sampler"
+            holder = "a GPU's sampler" if len(one.digests) > 1 else "the sampler"
             yield failed(
                 "hand-overs", f"the hand-over after step {one.version} was skipped: {holder} kept its earlier weights"
             )
         elif len(one.digests) > 1 and not one.split:
-            yield failed("hand-overs", f"after step {one.version}, the cards' samplers held different weights")
+            yield failed("hand-overs", f"after step {one.version}, the GPUs' samplers held different weights")
 
 
 def _episodes(bundle: AuditBundle) -> list[AuditCheck]:

@@ -1,4 +1,4 @@
-"""The plane and the device that a command uses."""
+"""The server and the device that a command uses."""
 
 from flash.client import Client
 from flash.client.embedded_server import EmbeddedPlane, require_modules
@@ -9,9 +9,9 @@ from flash.providers.local import detect_device
 
 
 def connect(to_train: bool = False, fresh: bool = False) -> Client:
-    """A client of the configured plane, or else of the embedded one, which is started if need be.
+    """A client of the configured server, or else of the embedded one, which is started if need be.
 
-    `to_train` says that this machine will train, and `fresh` that the plane must have this shell's settings.
+    `to_train` says that this machine will train, and `fresh` that the server must have this shell's settings.
     """
     if (to_train or fresh) and not shared_url():
         if to_train:

@@ -20,7 +20,7 @@ from flash.core.wire import LogLine, Run
 from flash.core.wording import duration
 
 NEAR_POLL_SECONDS, FAR_POLL_SECONDS = 0.3, 2
-# Long enough for a plane to be upgraded, or for its database to fail over.
+# Long enough for a server to be upgraded, or for its database to fail over.
 PATIENCE_SECONDS = 300
 # Without a terminal there is no bar; a plain line is printed this often instead.
 PLAIN_SECONDS = 10
@@ -58,7 +58,7 @@ def follow_log(client: Client, run_id: str) -> Iterator[LogLine]:
         yield from (LogLine(time=event.time, **event.data) for event in client.events(run_id) if event.kind == "log")
         return
     is_over, offset = False, 0
-    while not is_over:  # An older plane has to be polled.
+    while not is_over:  # An older server has to be polled.
         is_over = client.run(run_id).is_settled
         lines, offset = client.log(run_id, offset)
         yield from lines
@@ -66,13 +66,13 @@ def follow_log(client: Client, run_id: str) -> Iterator[LogLine]:
 
 
 def pause(client: Client) -> None:
-    """A shared plane has many followers, and a limit on each key's requests."""
+    """A shared server has many followers, and a limit on each key's requests."""
     time.sleep(NEAR_POLL_SECONDS if client.is_nearby else FAR_POLL_SECONDS)
 
 
 @contextmanager
 def following(client: Client, run_id: str, way_back: str) -> Iterator[None]:
-    """Neither Ctrl-C nor a plane that is away ends the run, and the user is told so."""
+    """Neither Ctrl-C nor a server that is away ends the run, and the user is told so."""
     client.patience = PATIENCE_SECONDS
     client.on_outage = lambda error: console.warn(f"{error}. Trying for up to {duration(PATIENCE_SECONDS)}")
     try:

@@ -117,7 +117,7 @@ class Client(ApiSession):
     ) -> Iterator[Run]:
         """The same, fetched a page at a time."""
         if (project or state) and "paging" not in self.capabilities:  # It would give all runs, as if they matched.
-            raise FlashError(f"the plane at {self.url} is too old to filter runs; upgrade it")
+            raise FlashError(f"the server at {self.url} is too old to filter runs; upgrade it")
         return (Run(**run) for run in self._items("/runs", limit, project=project, state=state and str(state)))
 
     def run(self, run: str) -> Run:
@@ -168,7 +168,7 @@ class Client(ApiSession):
     def resume(self, run: str, allowance: Allowance | None = None) -> Run:
         body = (allowance or Allowance()).model_dump()
         token = self._hub_token(GpuSpec.model_validate(self.run(run).spec.get("gpu", {})))
-        if token and "organisations" in self.capabilities:  # A plane from before them refuses the field.
+        if token and "organisations" in self.capabilities:  # A server from before them refuses the field.
             body["hf_token"] = token
         return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False, json=body))
 
@@ -293,7 +293,7 @@ class Client(ApiSession):
         return spec, workspace.package, code
 
     def _hub_token(self, gpu: GpuSpec) -> str | None:
-        """It goes only where a worker may need it. The embedded plane has it already."""
+        """It goes only where a worker may need it. The embedded server has it already."""
         if (named := gpu.named_providers) == ["local"] or (not named and self._is_embedded):
             return None
         from huggingface_hub import get_token

@@ -1,4 +1,4 @@
-"""HTTP to the plane: the key, retries, and files that are checked by their digest."""
+"""HTTP to the server: the key, retries, and files that are checked by their digest."""
 
 import math
 import ssl
@@ -48,7 +48,7 @@ class Connection:
     artifacts = "/artifacts"
 
     def __init__(self, url: str, key: str, patience: float = 15, revive: Callable[[], str] | None = None) -> None:
-        """`patience` is how long to keep trying, in seconds. `revive` restarts a plane that is down, giving its URL."""
+        """`patience` is how long to keep trying, in seconds. `revive` restarts a server that is down, giving its URL."""
         self.patience, self._revive = patience, revive
         self.on_outage: Callable[[FlashError], None] | None = None
         """Called once in each outage that lasts more than a moment."""
@@ -61,11 +61,11 @@ class Connection:
                 verify=_authorities() if httpx.URL(url).scheme == "https" else True,
             )
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
-            raise FlashError(f"the plane's URL or key is malformed: {error}") from None
+            raise FlashError(f"the server's URL or key is malformed: {error}") from None
         except ValueError as error:  # httpx hides the proxy's password.
-            raise FlashError(f"the plane's URL or a proxy variable cannot be used: {error}") from None
+            raise FlashError(f"the server's URL or a proxy variable cannot be used: {error}") from None
         if not key.isprintable() or key != key.rstrip():  # The error from sending it would quote it.
-            raise FlashError("the plane's URL or key is malformed: the key holds a line break or ends in a space")
+            raise FlashError("the server's URL or key is malformed: the key holds a line break or ends in a space")
 
     def __enter__(self) -> Self:
         return self

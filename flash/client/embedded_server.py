@@ -24,7 +24,7 @@ START_SECONDS = 120
 class EmbeddedPlane:
     def __init__(self) -> None:
         self.files = PlaneFiles(load_settings().data_dir)
-        # Held while starting or stopping: until a new plane is up, the recorded process id is the last one's.
+        # Held while starting or stopping: until a new server is up, the recorded process id is the last one's.
         self._turn = FileLock(self.files.folder / "start.lock")
 
     def address(self) -> Address | None:
@@ -32,7 +32,7 @@ class EmbeddedPlane:
         return self.files.read() if self._is_running() else None
 
     def start(self, fresh_environment: bool = False) -> Address:
-        """With `fresh_environment`, a plane started under other settings (HF_TOKEN, say) is replaced; runs go on."""
+        """With `fresh_environment`, a server started under other settings (HF_TOKEN, say) is replaced; runs go on."""
         self.files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._turn:
             address = self.address()
@@ -89,7 +89,7 @@ class EmbeddedPlane:
 
 
 def paid_machines(address: Address) -> list[OpenMachine]:
-    """Those that are open. A plane that does not answer must still be stoppable, so then there are none."""
+    """Those that are open. A server that does not answer must still be stoppable, so then there are none."""
     try:
         usage = Usage(**Connection(address.url, address.api_key, patience=1).call("GET", "/usage"))
     except FlashError:
@@ -102,12 +102,12 @@ def _require_same_reach(address: Address) -> None:
     if missing and paid_machines(address):
         raise FlashError(
             f"the control plane has paid machines open (see `flash usage`), and this shell lacks {', '.join(missing)}, "
-            "which it was started with. Set the same here, since the plane is restarted with this shell's settings"
+            "which it was started with. Set the same here, since the server is restarted with this shell's settings"
         )
 
 
 def portable_environment() -> dict[str, str]:
-    """Ours, with paths that still hold in the plane's working folder."""
+    """Ours, with paths that still hold in the server's working folder."""
     variables = dict(os.environ)
     for name in ("PYTHONPATH", "HF_HOME"):
         if value := variables.get(name):
@@ -121,5 +121,5 @@ def require_modules(purpose: str, *modules: str) -> None:
     if missing := [module for module in modules if find_spec(module) is None]:
         raise FlashError(
             f"{purpose} needs {', '.join(missing)}. Install Flash again with its extras, [server,train] for a CPU "
-            "or [server,gpu] for a GPU, or use a shared plane with `flash login` or FLASH_API_URL"
+            "or [server,gpu] for a GPU, or use a shared server with `flash login` or FLASH_API_URL"
         )

@@ -98,7 +98,7 @@ class _Revision:
     def read(self, name: str) -> bytes:
         if self._describe(name).size > LARGEST_READ:
             return b""
-        # Not through the library's cache, which a plane's organisations would share.
+        # Not through the library's cache, which a server's organisations would share.
         url = f"{self._api.endpoint}/{self.label}/resolve/{self.sha}/{name}"
         answer = get_session().get(url, headers=build_hf_headers(token=self._api.token), follow_redirects=True)
         hf_raise_for_status(answer)

@@ -1,6 +1,6 @@
-"""Which shared plane to use, and with what key: the variables, or else what `flash login` stored.
+"""Which shared server to use, and with what key: the variables, or else what `flash login` stored.
 
-This is kept out of the settings, which planes and workers read too, and which must never take up a user's login.
+This is kept out of the settings, which servers and workers read too, and which must never take up a user's login.
 """
 
 import json
@@ -26,14 +26,14 @@ class Login:
 
 
 def shared_url() -> str | None:
-    """None where the embedded plane is to be used."""
+    """None where the embedded server is to be used."""
     if url := load_settings().api_url:
         return url
     return stored.url if (stored := stored_login()) else None
 
 
 def find_key(url: str) -> str | None:
-    """A stored key goes only to the plane that it was stored for."""
+    """A stored key goes only to the server that it was stored for."""
     if key := load_settings().api_key:
         return key
     return stored.key if (stored := stored_login()) and _normal(stored.url) == _normal(url) else None
@@ -51,7 +51,7 @@ def config_file() -> Path:
 
 def stored_login() -> Login | None:
     if (login := _login_in(_read())) and not is_plane_url(login.url):
-        raise _damaged("its `api_url` is not a plane's address, as in https://flash.example.com")
+        raise _damaged("its `api_url` is not a server's address, as in https://flash.example.com")
     return login
 
 
@@ -109,7 +109,7 @@ def _read() -> dict[str, Any]:
 
 
 def _damaged(cause: str) -> FlashError:
-    """To pass over the file would send the run to another plane than the user's."""
+    """To pass over the file would send the run to another server than the user's."""
     return FlashError(f"{config_file()}: {cause}; mend or delete it, and log in again")
 
 

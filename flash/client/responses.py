@@ -1,4 +1,4 @@
-"""Turns the plane's refusals back into the errors that it raised."""
+"""Turns the server's refusals back into the errors that it raised."""
 
 import ssl
 from typing import Any
@@ -10,11 +10,11 @@ from flash.core.errors import FlashError, InputError, UnavailableError
 
 
 class UnreachableError(UnavailableError):
-    """The plane did not answer in time."""
+    """The server did not answer in time."""
 
 
 class NotAPlaneError(FlashError):
-    """Something else answers at the plane's address."""
+    """Something else answers at the server's address."""
 
 
 _BY_CODE: dict[str, type[FlashError]] = {
@@ -25,7 +25,7 @@ _BY_CODE: dict[str, type[FlashError]] = {
         *(UnavailableError, errors.TooFastError, errors.StorageError),
     )
 }
-# For a plane from before there were codes, and for a proxy that answers in its stead.
+# For a server from before there were codes, and for a proxy that answers in its stead.
 _BY_STATUS: dict[int, type[FlashError]] = {
     401: errors.RefusedError,
     403: errors.ForbiddenError,
@@ -54,7 +54,7 @@ def json_of(response: httpx.Response) -> Any:
     try:
         return response.json()
     except ValueError:  # A sign-in page, or another service.
-        raise NotAPlaneError(f"what answers at {response.url} is not a Flash plane: it sent no JSON") from None
+        raise NotAPlaneError(f"what answers at {response.url} is not a Flash server: it sent no JSON") from None
 
 
 def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
@@ -70,8 +70,8 @@ def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
         detail, code = (body := response.json())["detail"], str(body.get("code"))
     except (ValueError, KeyError, TypeError):
         detail, code = f"{response.url} answered {response.status_code} {response.reason_phrase}", ""
-    if detail in ("Not Found", "Method Not Allowed"):  # All that an older plane says of a route that it lacks.
-        detail = f"the plane at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
+    if detail in ("Not Found", "Method Not Allowed"):  # All that an older server says of a route that it lacks.
+        detail = f"the server at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
     if code == errors.StorageError.code and body.get("disk_full"):
         return errors.DiskFullError(detail)
     if code == errors.FolderNeededError.code:

@@ -1,4 +1,4 @@
-"""What a user's key adds to a connection: finding the plane, lists in pages, events, and uploads that can go on."""
+"""What a user's key adds to a connection: finding the server, lists in pages, events, and uploads that can go on."""
 
 import contextlib
 import hashlib
@@ -20,16 +20,16 @@ from flash.core.wire import RunEvent
 
 PAGE = 200
 BLOCK_BYTES, PART_BYTES = 2**20, 64 * 2**20
-# The plane reads and writes all of a file to join its parts. A slow store still does this much.
+# The server reads and writes all of a file to join its parts. A slow store still does this much.
 JOINED_BYTES_PER_SECOND = 5 * 2**20
-# The plane says something every 10 seconds, so a stream that is silent for longer has been lost.
+# The server says something every 10 seconds, so a stream that is silent for longer has been lost.
 SILENT_SECONDS = 35
 REOPEN_SECONDS = 0.5
 # A model may have to wake, and then write a long answer.
 MODEL_TIMEOUT = httpx.Timeout(3600, connect=CONNECT_SECONDS)
 
 Progress = Callable[[str, int, int], None]
-"""Is given a file's name, how many of its bytes the plane has, and its size."""
+"""Is given a file's name, how many of its bytes the server has, and its size."""
 
 
 class ApiSession(Connection):
@@ -47,7 +47,7 @@ class ApiSession(Connection):
         return self.call("GET", "/health").get("capabilities", [])
 
     def upload(self, file: Path, digest: str, progress: Progress | None = None) -> None:
-        """Sends only what the plane lacks, so that an upload which broke off goes on where it stopped."""
+        """Sends only what the server lacks, so that an upload which broke off goes on where it stopped."""
         size = file.stat().st_size
 
         def tell(sent: int) -> None:

@@ -1,4 +1,4 @@
-"""Gets a submission to the plane, with the model folders that it needs."""
+"""Gets a submission to the server, with the model folders that it needs."""
 
 import contextlib
 import logging
@@ -40,11 +40,11 @@ class Submitter:
     progress: Progress | None
 
     def submit(self, spec: RunSpec, submission: Submission) -> Submitted:
-        """A model's folder may take hours to send, so it goes only once the plane has asked for it."""
+        """A model's folder may take hours to send, so it goes only once the server has asked for it."""
         try:
             return self._post(submission, {})
         except FolderNeededError as error:
-            # Only folders that the spec names leave this machine, whatever the plane asks for.
+            # Only folders that the spec names leave this machine, whatever the server asks for.
             if not (wanted := [folder for folder in self._model_folders(spec) if folder in error.folders]):
                 raise
         except ConflictError:
@@ -58,7 +58,7 @@ class Submitter:
 
     def _post(self, submission: Submission, folders: Folders) -> Submitted:
         body, headers = submission.model_dump() | {"folders": folders}, {"Idempotency-Key": self.key}
-        repeatable = "idempotency" in self.session.capabilities  # An older plane would start the run twice.
+        repeatable = "idempotency" in self.session.capabilities  # An older server would start the run twice.
         answer = self.session.request("POST", "/runs", repeatable, json=body, headers=headers)
         return Submitted(**answer.json(), repeated="Idempotent-Replayed" in answer.headers)
 

@@ -33,7 +33,7 @@ def with_tracking(
         notify("info", "Not sent to W&B: WANDB_MODE is disabled")
         return off, {}
     if "wandb" not in session.capabilities:
-        notify("warning", f"not sent to W&B: the plane at {session.url} is too old for that")
+        notify("warning", f"not sent to W&B: the server at {session.url} is too old for that")
         return off, {}
     try:
         spec = spec.model_copy(update={"wandb": parse_spec(tables | {"wandb": own}).wandb})

@@ -9,7 +9,7 @@ from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.events import Event, Orders
 from flash.core.wire import Assignment, NextAttempt
 
-# How long a worker holds on while the plane is away.
+# How long a worker holds on while the server is away.
 PATIENCE_SECONDS = 600
 
 
@@ -41,7 +41,7 @@ class WorkerClient(Connection):
     def download_cache(self, versions: str, file: Path) -> bool:
         """Whether there is one. Like its upload it is tried once, since a run can do without."""
         with self._http.stream("GET", f"/worker/caches/{versions}") as response, file.open("wb") as out:
-            if response.status_code in (204, 404):  # An older plane lacks the route.
+            if response.status_code in (204, 404):  # An older server lacks the route.
                 return False
             out.writelines(checked(response).iter_bytes())
         return True

@@ -29,7 +29,7 @@ def rows_of_user(data_dir: Path) -> Path:
 
 
 def share_rows(data_dir: Path) -> None:
-    """Let the trainers that descend from this process use the CLI's rows. Only for a plane that has one user."""
+    """Let the trainers that descend from this process use the CLI's rows. Only for a server that has one user."""
     os.environ[ROWS_VARIABLE] = str(rows_of_user(data_dir))
 
 

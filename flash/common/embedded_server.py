@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-# What a run on this machine inherits from the shell in which the plane was started.
+# What a run on this machine inherits from the shell in which the server was started.
 _INHERITED = (
     "HF_",
     "CUDA_",
@@ -27,7 +27,7 @@ _INHERITED = (
     "FLASH_DOCKER",
     *("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
 )
-# Without these, a plane loses sight of the machines that it has rented, or their workers lose sight of it.
+# Without these, a server loses sight of the machines that it has rented, or their workers lose sight of it.
 _RENTING = (
     *("RUNPOD_API_KEY", "LAMBDA_API_KEY", "VAST_API_KEY", "KUBECONFIG"),
     *("FLASH_PUBLIC_URL", "FLASH_RUNPOD", "FLASH_LAMBDA", "FLASH_VAST", "FLASH_KUBERNETES"),
@@ -35,7 +35,7 @@ _RENTING = (
 
 
 class Address(BaseModel):
-    """It outlives the plane, so that the next one keeps the port that workers know, and the key."""
+    """It outlives the server, so that the next one keeps the port that workers know, and the key."""
 
     port: int
     api_key: str
@@ -55,7 +55,7 @@ class PlaneFiles:
 
     @property
     def lock(self) -> Path:
-        """Held for as long as the plane runs."""
+        """Held for as long as the server runs."""
         return self.folder / "server.lock"
 
     @property
@@ -80,8 +80,8 @@ def renting_variables() -> list[str]:
 
 
 def fingerprint() -> str:
-    """Changes when a new run would behave otherwise under a plane started from this shell."""
+    """Changes when a new run would behave otherwise under a server started from this shell."""
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_INHERITED + _RENTING))
-    package = Path(__file__).parents[1]  # An upgrade in place must replace the plane too.
+    package = Path(__file__).parents[1]  # An upgrade in place must replace the server too.
     code = package, max(file.stat().st_mtime_ns for file in package.rglob("*.py"))
     return hashlib.sha256(repr((code, sys.prefix, variables)).encode()).hexdigest()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# The plane refuses a body with more levels.
+# The server refuses a body with more levels.
 DEEPEST_JSON = 64
 
 

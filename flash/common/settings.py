@@ -38,7 +38,7 @@ class Settings(BaseSettings):
 
     @property
     def default_providers(self) -> list[str]:
-        """Those of the embedded plane, for a spec that names none."""
+        """Those of the embedded server, for a spec that names none."""
         return [name.strip() for name in (self.providers or "local").split(",") if name.strip()]
 
     @field_validator("public_url", "replica_url")

@@ -1,4 +1,4 @@
-"""The frames in which the plane hands requests to a machine that serves, and gets the answers.
+"""The frames in which the server hands requests to a machine that serves, and gets the answers.
 
 They travel over one WebSocket, which the machine dials. All that is ready at one moment goes in one message, so a step
 of decoding costs one write however many streams there are.

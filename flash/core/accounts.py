@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-# It runs the plane, and owns all that was stored before there were organisations.
+# It runs the server, and owns all that was stored before there were organisations.
 OPERATORS = "default"
 
 OrgName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]{0,38}$")]
@@ -69,7 +69,7 @@ class Key(BaseModel):
 
 class IssuedKey(Key):
     key: str = Field(repr=False)
-    """Shown this once. The plane keeps only its hash."""
+    """Shown this once. The server keeps only its hash."""
 
 
 class FoundedOrg(Org):
@@ -79,7 +79,7 @@ class FoundedOrg(Org):
 class Identity(BaseModel):
     org: Org
     key_id: str | None
-    """Null for the key that the plane was started with."""
+    """Null for the key that the server was started with."""
     key_name: str
     scope: Scope
     operator: bool

@@ -39,7 +39,7 @@ class Inputs(BaseModel):
 
 
 class TensorSlice(BaseModel):
-    """One of the model's tensors, or the part of it that a card holds."""
+    """One of the model's tensors, or the part of it that a GPU holds."""
 
     name: str
     dtype: Literal["bfloat16", "float16", "float32"]
@@ -48,7 +48,7 @@ class TensorSlice(BaseModel):
 
 
 class WeightChecksums(BaseModel):
-    """The weights of one card's sampler, as they were read back from it."""
+    """The weights of one GPU's sampler, as they were read back from it."""
 
     merged: bool
     """Whether the adapter is added into the base's tensors."""
@@ -84,7 +84,7 @@ class SamplingRound(BaseModel):
     version: int
     """How many steps the trainer had taken."""
     digests: list[str]
-    """One, unless the cards hold different weights."""
+    """One, unless the GPUs hold different weights."""
     split: bool = False
     """Whether they are meant to."""
     expected: list[str] = []

@@ -22,7 +22,7 @@ class Check(BaseModel):
 
 
 class Examination(BaseModel):
-    """What the plane is asked to check for."""
+    """What the server is asked to check for."""
 
     spec: dict[str, Any] | None = None
     device: Device | None = None
@@ -32,7 +32,7 @@ class Examination(BaseModel):
 class Checkup(BaseModel):
     ok: bool
     providers: list[str]
-    """Those that the spec would use, or else the plane's defaults."""
+    """Those that the spec would use, or else the server's defaults."""
     checks: list[Check]
 
     @classmethod

@@ -54,7 +54,7 @@ class DeployRequest(BaseModel):
     device: Device | None = None
     """For the `local` provider. By default, the run's."""
     hf_token: HubToken = None
-    """For a private or gated base, on machines other than the plane's own."""
+    """For a private or gated base, on machines other than the server's own."""
     dry_run: bool = False
 
 

@@ -52,7 +52,7 @@ class TooLargeError(InputError):
 
 
 class RefusedError(FlashError):
-    """The plane does not accept this key or token."""
+    """The server does not accept this key or token."""
 
     code = "unauthorized"
 

@@ -1,4 +1,4 @@
-"""What a trainer tells its worker, and the worker tells the plane."""
+"""What a trainer tells its worker, and the worker tells the server."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ from flash.core.ids import Digest, Manifest
 from flash.core.states import Reason
 from flash.core.verdict import Verdict
 
-# The plane cuts a longer line or message, and refuses a larger body.
+# The server cuts a longer line or message, and refuses a larger body.
 LONGEST_TEXT = 2**16
 MOST_JSON_BYTES = 4 * 2**20
 
@@ -21,7 +21,7 @@ Level = Literal["warning", "info", "detail", "output"]
 
 
 def _sensible(metrics: Metrics) -> Metrics:
-    """The plane reckons with them, and PostgreSQL stores no infinity."""
+    """The server reckons with them, and PostgreSQL stores no infinity."""
     return {name[:200]: value if value is None or abs(value) < 1e300 else None for name, value in metrics.items()}
 
 

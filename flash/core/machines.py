@@ -13,7 +13,7 @@ OPT_IN_CLOUDS: tuple[ProviderName, ...] = ("vast",)
 USUAL_CLOUDS = tuple(cloud for cloud in CLOUDS if cloud not in OPT_IN_CLOUDS)
 COUNTS = (1, 2, 4, 8)
 CPU = "cpu"
-"""An Offer's `gpu` where the machine has no card."""
+"""An Offer's `gpu` where the machine has no GPU."""
 
 
 class Offer(BaseModel):
@@ -21,10 +21,10 @@ class Offer(BaseModel):
 
     provider: str
     gpu: str
-    """A class of `flash gpus`; for an own card of no listed class, the driver's name for it; or CPU."""
+    """A class of `flash gpus`; for an own GPU of no listed class, the driver's name for it; or CPU."""
     count: int
     memory_gib: float
-    """Of each card, as the driver reports it."""
+    """Of each GPU, as the driver reports it."""
     hourly_usd: float = 0.0
     """For the whole machine."""
     disk_gb: float | None = None
@@ -45,12 +45,12 @@ class Placement(BaseModel):
 
     offer: Offer
     sharded: bool = False
-    """Whether the weights are split over the cards. Otherwise each card has a copy."""
+    """Whether the weights are split over the GPUs. Otherwise each GPU has a copy."""
     shrink: int = 0
     """How far the plan is cut back, after attempts that ran out of memory."""
     disk_gb: int = 0
     memory_gib: float | None = None
-    """Needed on each card."""
+    """Needed on each GPU."""
     step_seconds: float | None = None
     seconds: float | None = None
     total_usd: float | None = None

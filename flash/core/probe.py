@@ -8,7 +8,7 @@ from pydantic import BaseModel
 PROBE_FILE = "probe.json"
 PROBE_TOKENS, SCORED_TOKENS = 128, 32
 PROBE_CHAT = [
-    {"role": "user", "content": "My card has not arrived, and it has been 12 days. What can I do?"},
+    {"role": "user", "content": "My GPU has not arrived, and it has been 12 days. What can I do?"},
     {"role": "assistant", "content": "I am sorry to hear that. Please check your address, and then order another."},
 ]
 # The mean difference in nats that rounding explains, by whether either side computes in 16 bits.

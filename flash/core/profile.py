@@ -1,4 +1,4 @@
-"""What the planner knows of a run beyond its spec. The client counts it, so that the plane runs no user's code."""
+"""What the planner knows of a run beyond its spec. The client counts it, so that the server runs no user's code."""
 
 from typing import Annotated, Literal
 
@@ -41,7 +41,7 @@ class ModelShape(_Facts):
     packs: bool = True
     """Whether it trains in tree packs, and not one sequence at a time."""
     fastest: Layers = "fused"
-    """The best way in which its family's layers can run on a card."""
+    """The best way in which its family's layers can run on a GPU."""
     distinct_layers: Tally = 0
     """Those that a looped model stores. 0 for any other."""
     loops: Size = 1

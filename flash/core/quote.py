@@ -16,7 +16,7 @@ class QuoteRequest(BaseModel):
 
 
 class Choice(BaseModel):
-    """A machine for the run. What cannot be known of a CPU or of an unlisted card is None."""
+    """A machine for the run. What cannot be known of a CPU or of an unlisted GPU is None."""
 
     provider: str
     gpu: str
@@ -75,4 +75,4 @@ class CatalogModel(BaseModel):
     weights_gib: float
     disk_gb: int
     memory_gib: dict[str, float]
-    """The least on one card for each algorithm, with the spec's defaults and a teacher of the same size."""
+    """The least on one GPU for each algorithm, with the spec's defaults and a teacher of the same size."""

@@ -76,7 +76,7 @@ class Submission(BaseModel):
     """For the `local` provider, kept for all the run's attempts. Without it, that goes by what the machine has."""
     profile: Profile | None = None
     hf_token: HubToken = None
-    """For a private or gated model, on machines other than the plane's own."""
+    """For a private or gated model, on machines other than the server's own."""
     folders: Folders = Field(default_factory=dict, max_length=2)
     dry_run: bool = False
     """Check everything, and store nothing."""
@@ -141,7 +141,7 @@ class Attempt(Bill):
     teacher_usd: float = 0.0
     """Paid to a teacher's API, beside the machine's `cost_usd`."""
     quoted_usd: float | None = None
-    """What its machine was expected to cost, for the rest of the run. None for a CPU or an unlisted card."""
+    """What its machine was expected to cost, for the rest of the run. None for a CPU or an unlisted GPU."""
     quoted_seconds: float | None = None
 
 
@@ -218,7 +218,7 @@ class OpenMachine(Bill):
     state: MachineState
     created_at: datetime
     problem: str | None
-    """Why the plane cannot see or end it."""
+    """Why the server cannot see or end it."""
     kept_until: datetime | None = None
     """Its run is done, and pays for it to wait for the next until then."""
     serves: bool = False

@@ -21,7 +21,7 @@ DUMMY = Sample([0] * 8, [4, 5, 6, 7], [0.0] * 4)
 
 
 class Crew:
-    """One card."""
+    """One GPU."""
 
     rank, size, sharded = 0, 1, False
     loads_at: str | None = None

@@ -4,7 +4,7 @@ from flash.core.errors import InputError
 from flash.core.profile import Layers, ModelShape
 from flash.spec.schema import RunSpec
 
-# Each with the best way in which its layers can run on a card. Any other is probed when its run starts.
+# Each with the best way in which its layers can run on a GPU. Any other is probed when its run starts.
 FAMILIES: dict[str, Layers] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "fused"),
     **dict.fromkeys(("gemma", "gemma3_text", "qwen3_5_text", "ouro"), "compiled"),

@@ -27,13 +27,13 @@ class Gpu:
 _TABLES = tomllib.loads(files("flash.plan").joinpath("data/gpus.toml").read_text())
 GPUS = {name: Gpu(name, **table) for name, table in _TABLES.items()}
 MEASURED = GPUS["H100 SXM"]
-"""The card on which the memory and time models were fitted."""
+"""The GPU on which the memory and time models were fitted."""
 STAND_IN = GPUS["A100 80 PCIe"]
-"""Its speed chooses among the plans for a card of no listed class."""
+"""Its speed chooses among the plans for a GPU of no listed class."""
 
 
 def classes_named(provider: str, provider_id: str) -> list[Gpu]:
-    """There are two where a cloud has one name for both sizes of a card."""
+    """There are two where a cloud has one name for both sizes of a GPU."""
     return [gpu for gpu in GPUS.values() if provider_id in gpu.ids.get(provider, ())]
 
 
@@ -59,7 +59,7 @@ def listed_offers(provider: str) -> list[Offer]:
 
 
 def is_type(name: str, wanted: str) -> bool:
-    """Whether `gpu.type` means this card: "H100" is either H100, and "a100-80gb" either large A100."""
+    """Whether `gpu.type` means this GPU: "H100" is either H100, and "a100-80gb" either large A100."""
     return bool(_words(wanted)) and _words(wanted) <= _words(name)
 
 

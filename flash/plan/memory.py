@@ -1,4 +1,4 @@
-"""The memory that a run takes on each card, following what the trainer allocates. docs/cost.md has the method."""
+"""The memory that a run takes on each GPU, following what the trainer allocates. docs/cost.md has the method."""
 
 import math
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def memory_of(work: Work, plan: Plan) -> MemoryEstimate:
 
 
 def cache_bytes_per_token(shape: ModelShape, split: int = 1) -> int:
-    """On one card. Split further than it has key heads, each card keeps a copy of one."""
+    """On one GPU. Split further than it has key heads, each GPU keeps a copy of one."""
     keys = 2 * 2 * shape.cached_layers * max(1, shape.key_heads // split) * shape.head
     # vLLM pads the state of a linear-attention layer to a page of keys, and stores one for each page.
     return max(1, keys * shape.layers // max(1, shape.cached_layers))

@@ -148,7 +148,7 @@ def _require_known_types(spec: RunSpec, offers: list[Offer]) -> None:
 def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
     where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
     what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
-    cards = "one card" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} cards"
+    cards = "one GPU" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} GPUs"
     line = f"no {what}machine of {cards} at {where} fits this run"
     if offers and not any(_allowed(spec, offer) for offer in offers):
         line += ": none is listed"
@@ -157,7 +157,7 @@ def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
     elif fitter.profile:
         work = Work(spec, fitter.profile)
         needed = memory_of(work, leanest_plan(work)).total / GIB
-        line += f". On one card it needs {needed:,.1f} GiB at the least, and {fitter.disk_gb:,} GB of disk"
+        line += f". On one GPU it needs {needed:,.1f} GiB at the least, and {fitter.disk_gb:,} GB of disk"
     if fitter.profile and (remedies := _remedies(spec, offers, fitter)):
         return "\n".join([line, "It would fit:", *remedies])
     too_large = fitter.profile or fitter.failed

@@ -21,7 +21,7 @@ ALTERNATIVES = 5
 SHORT_COMPLETIONS = 0.25
 # Models that share a tokenizer pad their vocabularies differently, by less than this share.
 PADDING = 0.02
-# So that it can save, the plane stops a run this long before its cap, or this share of the cap if that is less.
+# So that it can save, the server stops a run this long before its cap, or this share of the cap if that is less.
 RESERVED_SECONDS, RESERVED_SHARE = 140, 0.25
 
 
@@ -135,7 +135,7 @@ def _warnings(work: Work, best: Placement) -> Iterator[str]:
         yield f"this is an estimate: {work.profile.estimated}"
     if offer.count > 1:
         how = "FSDP2" + (" with a tensor-parallel sampler" if work.samples else "") if best.sharded else "DDP"
-        yield f"training on several cards ({how}) has not yet run on real ones; its speed and memory are modelled"
+        yield f"training on several GPUs ({how}) has not yet run on real ones; its speed and memory are modelled"
     if offer.gpu != CPU and not work.model.packs:
         sampling = "; sampling it on a GPU is untested" if work.samples else ""
         yield (
@@ -178,11 +178,11 @@ def _about_teacher(work: Work) -> Iterator[str]:
 def _about_machine(work: Work, offer: Offer) -> Iterator[str]:
     gpu = work.spec.gpu
     if gpu.count not in COUNTS:
-        yield f"a ceiling of {gpu.count} cards is rounded down to {wanted_counts(work.spec)[-1]}"
+        yield f"a ceiling of {gpu.count} GPUs is rounded down to {wanted_counts(work.spec)[-1]}"
     if offer.gpu not in GPUS:
         yield f"the speed of {'a CPU' if offer.gpu == CPU else offer.gpu} is not modelled"
     elif GPUS[offer.gpu] is not MEASURED:
-        yield f"speed is scaled from measurements on an {MEASURED.name}, by the cards' data sheets"
+        yield f"speed is scaled from measurements on an {MEASURED.name}, by the GPUs' data sheets"
     if offer.provider in CLOUDS:
         yield f"the machine boots in {duration(BOOT_SECONDS)} and downloads at {DOWNLOAD_RATE / 1e6:.0f} MB/s"
         spot = ", which may be a cheaper interruptible one" if gpu.spot else ""

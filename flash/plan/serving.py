@@ -9,7 +9,7 @@ from flash.plan.placement import NoFitError, _splits, disk_gb, rank
 from flash.plan.work import state_tokens
 from flash.spec.schema import RunSpec
 
-# vLLM takes this share of a card. It is a guess that its graphs, buffers and adapters need no more than the second.
+# vLLM takes this share of a GPU. It is a guess that its graphs, buffers and adapters need no more than the second.
 CARD_SHARE, RUNTIME_GIB = 0.9, 4
 LEAST_CACHE_TOKENS, MOST_SEQUENCES = 32_768, 256
 
@@ -17,7 +17,7 @@ LEAST_CACHE_TOKENS, MOST_SEQUENCES = 32_768, 256
 def rank_hosts(
     spec: RunSpec, profile: Profile | None, offers: Sequence[Offer], failed: Sequence[Placement], whole_market: bool
 ) -> list[Placement]:
-    """`failed` is where it has run out of memory. Without a profile, every card is taken to fit."""
+    """`failed` is where it has run out of memory. Without a profile, every GPU is taken to fit."""
     disk, least = disk_gb(spec, profile), max((one.offer.memory_gib * one.offer.count for one in failed), default=0)
 
     def fits(offer: Offer) -> bool:
@@ -30,7 +30,7 @@ def rank_hosts(
 
     if not (fitting := [offer for offer in offers if fits(offer)]):
         needs = (
-            f": on one card it needs {memory_gib(profile.model, 1):,.1f} GiB, and {disk} GB of disk" if profile else ""
+            f": on one GPU it needs {memory_gib(profile.model, 1):,.1f} GiB, and {disk} GB of disk" if profile else ""
         )
         raise NoFitError(f"no machine can serve this model{', which has run out of memory' if failed else needs}")
     placements = rank(spec, None, fitting, whole_market=whole_market)
@@ -43,12 +43,12 @@ def memory_gib(shape: ModelShape, cards: int) -> float:
 
 
 def card_share(free: float, total: float) -> float:
-    """Less than CARD_SHARE where another program holds a part of the card. That one keeps some room to grow."""
+    """Less than CARD_SHARE where another program holds a part of the GPU. That one keeps some room to grow."""
     return min(CARD_SHARE, 0.95 * free / total)
 
 
 def cache_gib(shape: ModelShape, cards: int, card_gib: float) -> float:
-    """On each card."""
+    """On each GPU."""
     return card_gib * CARD_SHARE - RUNTIME_GIB - 2 * shape.parameters / cards / GIB
 
 

@@ -1,4 +1,4 @@
-"""How long a card takes over packs and over sampling. docs/cost.md has the method."""
+"""How long a GPU takes over packs and over sampling. docs/cost.md has the method."""
 
 import math
 
@@ -7,12 +7,12 @@ from flash.plan.gpus import Gpu
 from flash.plan.memory import cache_bytes_per_token, kept_bytes, path_bytes
 from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work, state_tokens
 
-# The shares of a card's peaks that are reached.
+# The shares of a GPU's peaks that are reached.
 PRODUCTS = 0.62
 ATTENTION = 0.31
 BANDWIDTH = 0.8
 # By how the layers run: the bytes moved for each byte that a layer keeps, and for each logit; the seconds that the host
-# needs to launch a layer's kernels, forward and backward; and those that the card loses between and at the end of them.
+# needs to launch a layer's kernels, forward and backward; and those that the GPU loses between and at the end of them.
 LAYER_TRAFFIC = {"eager": 19.8, "compiled": 8.2, "fused": 1.85}
 PREFILL_TRAFFIC = 1.3
 LOGIT_TRAFFIC = {"eager": 50.0, "compiled": 16.0, "fused": 3.7}
@@ -22,10 +22,10 @@ CHUNK_SECONDS = 0.0002
 # The host's besides, for a layer of linear attention or of experts.
 LINEAR_LAUNCH_SECONDS = 0.004
 EXPERTS_LAUNCH_SECONDS = 0.002
-# As shares of a forward and a backward pass: the card's time and the host's.
+# As shares of a forward and a backward pass: the GPU's time and the host's.
 RECOMPUTING = {"eager": (1.4, 2.1), "compiled": (1.4, 2.1), "fused": (1.3, 1.4)}
 FORWARD = (0.4, 0.32)
-# For one decoding step: the card's overhead for each layer; and the host's time, which overlaps the card's.
+# For one decoding step: the GPU's overhead for each layer; and the host's time, which overlaps the GPU's.
 DECODE_LAYER_SECONDS = 44e-6
 DECODE_SECONDS = 0.0023
 DECODE_SEQUENCE_SECONDS = 13e-6
@@ -34,7 +34,7 @@ REQUEST_SECONDS = 0.0008
 PROMPT_TOKEN_SECONDS = 2.9e-6
 # Bytes of the sampler a second, for its sleep and waking. Torch also gives up its cached memory, and maps it again.
 WAKING_RATE = 75e9
-# Modelled, not measured; by whether the cards have NVLink. Bytes a second, and the seconds of one small all-reduce.
+# Modelled, not measured; by whether the GPUs have NVLink. Bytes a second, and the seconds of one small all-reduce.
 LINK = {True: 200e9, False: 12e9}
 LATENCY = {True: 20e-6, False: 60e-6}
 IMBALANCE = 1.08
@@ -84,7 +84,7 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     stored = max(shape.parameters - shape.table_parameters, shape.active_parameters)
     weights = min(stored, batch * shape.active_parameters) + head
     products = max(2 * weights / bandwidth, 2 * batch * (shape.active_parameters + head) / flops) / split
-    # The fused kernel reads a prompt once for several answers. vLLM's own finds a part of it in the card's cache.
+    # The fused kernel reads a prompt once for several answers. vLLM's own finds a part of it in the GPU's cache.
     fused = work.layers(plan) == "fused"
     readers = min(group, max(1, batch / 16), 8) if fused else math.sqrt(group)
     full = shape.cached_layers / shape.layers  # The other layers read and write a state.

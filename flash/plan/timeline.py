@@ -27,7 +27,7 @@ TOKENIZING_RATE = 300_000
 
 @dataclass(frozen=True)
 class Timeline:
-    """In seconds. More cards divide only the steps and the evaluation."""
+    """In seconds. More GPUs divide only the steps and the evaluation."""
 
     setup: float
     training: float

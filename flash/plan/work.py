@@ -58,7 +58,7 @@ class Work:
 
     @property
     def split(self) -> int:
-        """The cards that make up one sampler."""
+        """The GPUs that make up one sampler."""
         return self.cards if self.sharded else 1
 
     @property
@@ -151,7 +151,7 @@ class Work:
         return room - left if left < room and prompt > ROOM_COST * left else room
 
     def most_step_tokens(self) -> int:
-        """What few steps exceed on one card: three standard deviations above the mean."""
+        """What few steps exceed on one GPU: three standard deviations above the mean."""
         rows = self.profile.rows
         spread = math.sqrt(self.rows * max(0, rows.squared - rows.tokens**2))
         uneven = rows.shared + self.length if self.cards > 1 else 0

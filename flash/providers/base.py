@@ -1,4 +1,4 @@
-"""What the plane asks of a provider. tests/providers/contract.py holds every provider to it."""
+"""What the server asks of a provider. tests/providers/contract.py holds every provider to it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

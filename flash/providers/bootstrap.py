@@ -1,4 +1,4 @@
-"""Installs the plane's build of Flash and starts the worker. It is a container's command: Vast allows 4,096 bytes."""
+"""Installs the server's build of Flash and starts the worker. It is a container's command: Vast allows 4,096 bytes."""
 
 import io
 import json
@@ -62,7 +62,7 @@ def start(plane: str, token: str) -> None:
 if __name__ == "__main__":
     try:
         start(env["FLASH_API_URL"].rstrip("/") + "/v1/worker/", env["FLASH_WORKER_TOKEN"])
-    except SystemExit:  # The plane is away or has no use for this machine.
+    except SystemExit:  # The server is away or has no use for this machine.
         if cloud := CLOUDS.get(env.get("FLASH_RENTED_FROM", "")):
             call("DELETE", env["FLASH_RENTED_AT"].rstrip("/") + cloud[0].format_map(env), env[cloud[1]])
         raise

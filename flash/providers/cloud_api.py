@@ -23,7 +23,7 @@ State = Literal["starting", "running", "failed", "ending"]
 # They tell a worker that its machine was rented for it, and from whom.
 CLOUD_VARIABLE, URL_VARIABLE = "FLASH_RENTED_FROM", "FLASH_RENTED_AT"
 TRIES = 4
-# Rather than wait longer, a call fails, and the plane comes back to it.
+# Rather than wait longer, a call fails, and the server comes back to it.
 LONGEST_WAIT = 20
 _LONGEST_MESSAGE = 300
 
@@ -84,7 +84,7 @@ class CloudApi:
         return {**order.variables, CLOUD_VARIABLE: self.name, URL_VARIABLE: self.url}
 
     def _class_of(self, provider_id: str, memory_gib: float | None) -> Gpu | None:
-        """One name can cover two sizes of a card, and hosts sell rebuilt cards under the stock name."""
+        """One name can cover two sizes of a GPU, and hosts sell rebuilt GPUs under the stock name."""
         for gpu in classes_named(self.name, provider_id):
             if memory_gib is None or 0.97 <= memory_gib / gpu.memory_gib <= 1.1:
                 return gpu
@@ -108,7 +108,7 @@ class CloudApi:
                 if order and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                     raise ProviderError(f"{self.title} did not answer the launch ({problem})") from None
                 if isinstance(error, httpx.TimeoutException):
-                    break  # The plane has waited long enough.
+                    break  # The server has waited long enough.
             else:
                 if response.status_code == 429:
                     problem, pause = "its rate limit is used up", _retry_after(response) or 2 * pause

@@ -1,4 +1,4 @@
-"""The `docker` provider: a machine is a container on the plane's own host, with cards of its own."""
+"""The `docker` provider: a machine is a container on the server's own host, with GPUs of its own."""
 
 import threading
 from dataclasses import dataclass, replace
@@ -87,7 +87,7 @@ class DockerProvider:
                 waiting.machine = replace(waiting.machine, state="failed", detail=str(error))
 
     def _look(self) -> tuple[list[InstalledGpu], list[str], bool]:
-        """The cards, the UUIDs of those in use, and whether another run may have the CPU."""
+        """The GPUs, the UUIDs of those in use, and whether another run may have the CPU."""
         self._cards = self._cards or _usable_cards()  # Asking the driver can take seconds.
         with self._lock:
             running = [one for one in self._engine.containers(NAME_LABEL) if one["State"] not in ("exited", "dead")]
@@ -101,7 +101,7 @@ class DockerProvider:
         mounts = [{"Type": "volume", "Source": volume, "Target": "/root/.cache", "ReadOnly": False}]
         if self.models:
             mounts.append({"Type": "bind", "Source": str(self.models), "Target": str(self.models), "ReadOnly": True})
-        # vLLM's image asks for every card, which an engine with NVIDIA's runtime as its default would grant.
+        # vLLM's image asks for every GPU, which an engine with NVIDIA's runtime as its default would grant.
         variables = {**order.variables, "NVIDIA_VISIBLE_DEVICES": ",".join(uuids) or "void"}
         return {
             "Image": order.image,
@@ -110,7 +110,7 @@ class DockerProvider:
             "Labels": {NAME_LABEL: order.name, CARDS_LABEL: " ".join(uuids)},
             "HostConfig": {
                 "Init": True,
-                "NetworkMode": "host",  # The plane may listen on loopback alone.
+                "NetworkMode": "host",  # The server may listen on loopback alone.
                 "ShmSize": SHARED_MEMORY_BYTES,
                 "Mounts": mounts,
                 "DeviceRequests": [{"DeviceIDs": uuids, "Capabilities": [["gpu"]]}] if uuids else [],
@@ -130,7 +130,7 @@ def configure(settings: Settings) -> DockerProvider:
 
 
 def _usable_cards() -> list[InstalledGpu]:
-    """A broken or old driver is an error, so that no run crawls on the CPU beside a card."""
+    """A broken or old driver is an error, so that no run crawls on the CPU beside a GPU."""
     cards = read_gpus()
     if cards and (major := cards[0].driver.partition(".")[0]).isdecimal() and int(major) < DRIVER_VERSION:
         raise ProviderError(

@@ -101,7 +101,7 @@ class Lambda(CloudApi):
         offers = []
         for stock in well_formed(_Stock, types.values()):
             kind = stock.instance_type
-            size = re.search(r"(\d+) GB", kind.gpu_description)  # The only place that gives a card's memory.
+            size = re.search(r"(\d+) GB", kind.gpu_description)  # The only place that gives a GPU's memory.
             gpu = self._class_of(kind.name, float(size[1]) if size else None)
             if gpu and kind.specs.gpus in wanted.counts and kind.specs.storage_gib >= wanted.disk_gb:
                 offers += [
@@ -153,7 +153,7 @@ class Lambda(CloudApi):
         try:
             if not self._has_no_login_key():
                 reply = self._call("keys", "POST", "/ssh-keys", json={"name": NO_LOGIN_KEY})
-                # The name is refused if another plane, or a request whose reply was lost, has just added it.
+                # The name is refused if another server, or a request whose reply was lost, has just added it.
                 if "data" not in reply.body and not self._has_no_login_key():
                     raise self._failure(reply)
         except DeclinedError:

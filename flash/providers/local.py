@@ -1,4 +1,4 @@
-"""The `local` provider: a machine is a worker process on this computer, with cards of its own."""
+"""The `local` provider: a machine is a worker process on this computer, with GPUs of its own."""
 
 import math
 import threading
@@ -44,16 +44,16 @@ class LocalProvider:
         self._workers.end(machine.name)
 
     def _look(self) -> tuple[list[InstalledGpu], list[list[str]]]:
-        """The cards, and the UUIDs of those that each run holds."""
+        """The GPUs, and the UUIDs of those that each run holds."""
         self._cards = self._cards or installed_gpus()  # Asking the driver can take seconds.
-        first = [card.uuid for card in self._cards[:1]]  # What a worker took before cards were handed out.
+        first = [card.uuid for card in self._cards[:1]]  # What a worker took before GPUs were handed out.
         return self._cards, [first if uuids is None else uuids for uuids in self._workers.holdings()]
 
     def _cpu_is_free(self, held: list[list[str]]) -> bool:
         return held.count([]) < self._runs
 
     def _runs_a_card(self, held: list[list[str]]) -> int:
-        """One, unless FLASH_LOCAL_RUNS asks for more runs than there are cards, or has been reached."""
+        """One, unless FLASH_LOCAL_RUNS asks for more runs than there are GPUs, or has been reached."""
         if self._runs_were_set and sum(map(bool, held)) >= self._runs:
             return 0
         return math.ceil(self._runs / max(len(self._cards), 1))
@@ -64,7 +64,7 @@ def configure(settings: Settings) -> LocalProvider:
 
 
 def detect_device() -> Device:
-    """Asks the driver, not torch: a machine with a card and the wrong torch should fail, not crawl on its CPU."""
+    """Asks the driver, not torch: a machine with a GPU and the wrong torch should fail, not crawl on its CPU."""
     return "cuda" if installed_gpus() else "cpu"
 
 

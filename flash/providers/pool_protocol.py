@@ -1,4 +1,4 @@
-"""What a member of the pool and the plane say to each other."""
+"""What a member of the pool and the server say to each other."""
 
 from datetime import datetime
 from typing import Literal
@@ -19,9 +19,9 @@ class JoinRequest(BaseModel):
     memory_gib: float = Field(ge=0, allow_inf_nan=False)
     """The computer's own."""
     cpu_runs: int = Field(default=1, ge=1, le=10**6)
-    """How many runs it takes at once, if it has no cards."""
+    """How many runs it takes at once, if it has no GPUs."""
     hourly_usd: float = Field(default=0, ge=0, le=10**6)
-    """For each card in use, or for each run if it has none."""
+    """For each GPU in use, or for each run if it has none."""
 
 
 class JoinResponse(BaseModel):

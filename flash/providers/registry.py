@@ -5,7 +5,7 @@ from importlib import import_module
 from flash.common.settings import Settings
 from flash.providers.base import NotConfiguredError, Provider
 
-# The pool lives in the plane's database, so the plane adds it.
+# The pool lives in the server's database, so the server adds it.
 _MODULES = {
     "local": "local",
     "docker": "docker",

@@ -136,7 +136,7 @@ class Vast(CloudApi):
             "reliability2": {"gte": 0.95},
             "duration": {"gte": 24 * 3600},
             "order": [["dph_total", "asc"]],
-            "limit": 3000,  # Or the cheap cards would crowd out the large ones.
+            "limit": 3000,  # Or the cheap GPUs would crowd out the large ones.
         }
         offers = []
         for ask in well_formed(

@@ -1,6 +1,6 @@
 """The serving process, which a worker starts as it would a trainer: `python -m flash.serve WORKSPACE EVENTS_FD`.
 
-It is given the attempt's token and calls the plane itself, so that tokens pass through no other process.
+It is given the attempt's token and calls the server itself, so that tokens pass through no other process.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ def _watch_worker(stop: threading.Event) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    kill_all(descendants)  # vLLM's, which hold the cards.
+    kill_all(descendants)  # vLLM's, which hold the GPUs.
     sys.stdout.flush()
     os._exit(status)
 

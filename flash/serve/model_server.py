@@ -1,4 +1,4 @@
-"""One attempt at serving: load the base, link to the plane, and keep the adapters that it wants until told to stop."""
+"""One attempt at serving: load the base, link to the server, and keep the adapters that it wants until told to stop."""
 
 import asyncio
 import gc

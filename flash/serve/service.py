@@ -130,7 +130,7 @@ class Service:
 
 
 def _sendable(data: bytes) -> bytes:
-    """The plane closes a link on which a larger frame comes, and that would cost the other requests too."""
+    """The server closes a link on which a larger frame comes, and that would cost the other requests too."""
     if len(data) > MOST_ANSWER_BYTES:
         raise InputError(f"the answer is over {MOST_ANSWER_BYTES // 2**20} MiB; ask for fewer log-probs or choices")
     return data

@@ -1,4 +1,4 @@
-"""Keeps a link to the plane open, and answers the requests that come down it."""
+"""Keeps a link to the server open, and answers the requests that come down it."""
 
 import asyncio
 import random
@@ -16,7 +16,7 @@ from flash.core.errors import InputError, first_line
 from flash.serve.service import Service
 
 FIRST_WAIT, LONGEST_WAIT = 0.1, 2
-# A plane that answers the worker's other calls, but has refused this many links in a row, will never take one.
+# A server that answers the worker's other calls, but has refused this many links in a row, will never take one.
 MOST_REFUSALS = 30
 PING_SECONDS = 10
 
@@ -47,11 +47,11 @@ class TunnelClient:
             try:
                 socket = await self._connect()
             except (OSError, WebSocketException) as error:
-                # A proxy's 502 to 504 say that the plane is away.
+                # A proxy's 502 to 504 say that the server is away.
                 is_refusal = isinstance(error, InvalidStatus) and error.response.status_code not in (502, 503, 504)
                 if (refusals := refusals + 1 if is_refusal else 0) == MOST_REFUSALS:
                     raise InputError(
-                        f"the plane takes no link ({first_line(error)}); a proxy in front of it must pass WebSockets"
+                        f"the server takes no link ({first_line(error)}); a proxy in front of it must pass WebSockets"
                     ) from None
                 wait = min(2 * wait, LONGEST_WAIT)
             else:
@@ -60,7 +60,7 @@ class TunnelClient:
                 link.add_done_callback(self._links.pop)
                 self.has_linked.set()
                 await left.wait()
-                self._say("The link to the plane is closing; dialling again")
+                self._say("The link to the server is closing; dialling again")
             await asyncio.sleep(wait * random.random())
 
     async def _attend(self, socket: ClientConnection, sender: Sender, left: asyncio.Event) -> None:

@@ -1,4 +1,4 @@
-"""`python -m flash.server`: the embedded plane. Loopback only, SQLite and files, and it exits when idle."""
+"""`python -m flash.server`: the embedded server. Loopback only, SQLite and files, and it exits when idle."""
 
 import os
 import secrets
@@ -31,7 +31,7 @@ def _run(settings: Settings, files: PlaneFiles) -> None:
         renting=renting_variables(),
     )
     plane = open_plane(settings, address.url, address.api_key, shared=False)
-    # The Host check keeps a web page from reaching the plane through a name that resolves to loopback.
+    # The Host check keeps a web page from reaching the server through a name that resolves to loopback.
     hosts = ["127.0.0.1", "localhost", *filter(None, [urlsplit(settings.public_url or "").hostname])]
     server = HttpServer(plane, hosts, settings.idle_seconds)
     files.write(address)

@@ -39,7 +39,7 @@ class ControlPlane:
     """For the operators' runs that bring none."""
     clock: Callable[[], datetime] = now
     transport: httpx.BaseTransport | None = None
-    """For the plane's calls to its own public URL and to the hub."""
+    """For the server's calls to its own public URL and to the hub."""
     hub_url: str | None = None
     """Where exports go, if not to the hub that HF_ENDPOINT names."""
     vault: Vault = field(default_factory=Vault, repr=False)
@@ -70,9 +70,9 @@ class ControlPlane:
         return self.url if provider == "local" else (self.settings.public_url or self.url).rstrip("/")
 
     def hub_token(self, org: str, own: str | None) -> str | None:
-        """A run's code can read the token that its worker gets, so the plane's goes to no other organisation."""
+        """A run's code can read the token that its worker gets, so the server's goes to no other organisation."""
         return own or (self.hf_token if org == OPERATORS else None)
 
     def why_unconfigured(self, provider: str) -> str:
         cause = self.unconfigured.get(provider)
-        return f"`{provider}` is not configured on this plane" + (f": {cause}" if cause else "")
+        return f"`{provider}` is not configured on this server" + (f": {cause}" if cause else "")

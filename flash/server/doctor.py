@@ -1,4 +1,4 @@
-"""The plane's part of `flash doctor`. It asks each provider for its listing and its offers, and launches nothing."""
+"""The server's part of `flash doctor`. It asks each provider for its listing and its offers, and launches nothing."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,21 +43,21 @@ def examine(plane: ControlPlane, org: str, asked: Examination) -> Checkup:
 
 def _check_offered(plane: ControlPlane, name: str) -> Check:
     if name in plane.providers:
-        return Check(subject=name, status="ok", detail="this plane offers it")
-    return Check(subject=name, status="failed", detail="this plane does not offer it", advice="ask its operator")
+        return Check(subject=name, status="ok", detail="this server offers it")
+    return Check(subject=name, status="failed", detail="this server does not offer it", advice="ask its operator")
 
 
 def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], for_a_spec: bool) -> Check:
     if (provider := plane.providers.get(name)) is None:
         cause = plane.unconfigured.get(name, "it is not set up")
         untouched = name not in needed and "is not set" in cause
-        advice = "set it where the plane starts" if "is not set" in cause else "mend that where the plane starts"
+        advice = "set it where the server starts" if "is not set" in cause else "mend that where the server starts"
         return Check(subject=name, status="off" if untouched else "failed", detail=cause, advice=advice)
     try:
         machines, offers = provider.machines(), provider.offers(OfferQuery(COUNTS))
     except Exception as error:  # One provider's fault must not hide the others' lines.
         declined = isinstance(error, DeclinedError)
-        advice = "check its key and account" if declined else "check that it is up, and that the plane can reach it"
+        advice = "check its key and account" if declined else "check that it is up, and that the server can reach it"
         return Check(subject=name, status="failed", detail=first_line(error), advice=advice)
     prefix = "" if name in ("local", "pool") else plane.machine_prefix
     ours, free = [one for one in machines if one.name.startswith(prefix)], sum(one.available for one in offers)

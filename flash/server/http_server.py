@@ -1,4 +1,4 @@
-"""Serves a plane over HTTP, with its reconciler, until a signal or idleness ends it."""
+"""Serves a server over HTTP, with its reconciler, until a signal or idleness ends it."""
 
 import gc
 import logging
@@ -99,7 +99,7 @@ class HttpServer(uvicorn.Server):
 
 
 def run_plane(run: Callable[[Settings, PlaneFiles], None], shared: bool, alone: bool = True) -> None:
-    """With `alone`, it sees to it that no other plane has the same SQLite file."""
+    """With `alone`, it sees to it that no other server has the same SQLite file."""
     try:
         set_up_logs(settings := load_settings(), shared)
         files = PlaneFiles(settings.data_dir)

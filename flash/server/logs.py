@@ -1,4 +1,4 @@
-"""The plane's own log: a JSON object a line for a collector, or plain text for a person."""
+"""The server's own log: a JSON object a line for a collector, or plain text for a person."""
 
 import json
 import logging

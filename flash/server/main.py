@@ -1,4 +1,4 @@
-"""`flash-server`: a plane that others reach over the network. It stays up until it is stopped."""
+"""`flash-server`: a server that others reach over the network. It stays up until it is stopped."""
 
 import argparse
 import logging
@@ -22,7 +22,7 @@ logger = logging.getLogger("flash.server")
 
 def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "flash-server", description="Serve a shared plane. docs/self-hosting.md has its settings."
+        "flash-server", description="Serve a shared server. docs/self-hosting.md has its settings."
     )
     host, port = os.environ.get("FLASH_SERVER_HOST") or "127.0.0.1", os.environ.get("FLASH_SERVER_PORT") or "8080"
     parser.add_argument("--host", default=host, help="where to listen (FLASH_SERVER_HOST, or 127.0.0.1)")
@@ -74,7 +74,7 @@ def _print_new_key(settings: Settings, _: PlaneFiles) -> None:
 
     if not settings.database_url and not (settings.data_dir / "flash.db").exists():
         raise FlashError(
-            f"there is no plane in {settings.data_dir}; set FLASH_DATA_DIR or FLASH_DATABASE_URL as for it"
+            f"there is no server in {settings.data_dir}; set FLASH_DATA_DIR or FLASH_DATABASE_URL as for it"
         )
     print(_issue(open_plane(settings, "", "", shared=True), "from flash-server --new-admin-key"))
 

@@ -1,4 +1,4 @@
-"""What Prometheus sees: this replica's requests, and the plane's queue and machines."""
+"""What Prometheus sees: this replica's requests, and the server's queue and machines."""
 
 from collections.abc import Iterator
 

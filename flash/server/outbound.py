@@ -1,4 +1,4 @@
-"""The plane's own calls: to its public URL and to the hub. No spec chooses their host."""
+"""The server's own calls: to its public URL and to the hub. No spec chooses their host."""
 
 import httpx
 

@@ -1,4 +1,4 @@
-"""How patient and how polite the plane is with each kind of provider. All times are in seconds."""
+"""How patient and how polite the server is with each kind of provider. All times are in seconds."""
 
 from dataclasses import dataclass, replace
 

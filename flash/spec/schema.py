@@ -201,13 +201,13 @@ class TrainSpec(Table):
 
 class GpuSpec(Table):
     provider: ProviderName | None = None
-    """Unset, [the plane's](machines.md#which-providers), which is `local` on your own machine."""
+    """Unset, [the server's](machines.md#which-providers), which is `local` on your own machine."""
     providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
     """In place of `provider`; the best offer of any is taken."""
     type: Annotated[list[Name], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
     """GPU classes from `flash gpus`. Unset, any."""
     count: int = Field(default=1, ge=1, le=8)
-    """A [ceiling](cost.md#choosing-the-machine) on cards; `--gpus` sets it."""
+    """A [ceiling](cost.md#choosing-the-machine) on GPUs; `--gpus` sets it."""
     prefer: Literal["cost", "time"] = "cost"
     """What machines are ranked by."""
     spot: bool = False
@@ -223,7 +223,7 @@ class GpuSpec(Table):
 
     @property
     def named_providers(self) -> list[ProviderName]:
-        """Empty where the choice is left to the plane."""
+        """Empty where the choice is left to the server."""
         return [self.provider] if self.provider else list(dict.fromkeys(self.providers or []))
 
     @property

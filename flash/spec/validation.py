@@ -33,7 +33,7 @@ from flash.spec.schema import (
 )
 
 Problem = tuple[str, str]
-# Each takes a search for the nearest key, and a plane checks specs from anyone.
+# Each takes a search for the nearest key, and a server checks specs from anyone.
 MOST_PROBLEMS = 100
 
 _KEYS = {
@@ -109,7 +109,7 @@ def stored_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda ke
 
 
 def with_derived_tables(tables: dict[str, Any], values: dict[Any, float]) -> dict[str, Any]:
-    """A stored spec with values for its undecided keys. The trainer and the plane must arrive at the same one."""
+    """A stored spec with values for its undecided keys. The trainer and the server must arrive at the same one."""
     return stored_spec(stored_spec(tables).with_derived(values).to_tables()).to_tables()
 
 

@@ -84,10 +84,10 @@ def _sampler(
         reporter.info("Sampler: transformers, batched with a cache")
         return TransformersSampler(policy, end_tokens, plan.cache_tokens, reporter.tick, stops, grammar)
     asleep = ", asleep during training" if plan.sleep else ""
-    where = "split over the cards" if crew.sharded else "on each card" if crew.size > 1 else "on the same card"
+    where = "split over the GPUs" if crew.sharded else "on each GPU" if crew.size > 1 else "on the same GPU"
     reporter.info(f"Sampler: vLLM {where}, caching {plan.cache_tokens:,} tokens{asleep}")
     reporter.progress("starting vLLM")
-    # With the same seed, two cards would give the same answers to the same prompt.
+    # With the same seed, two GPUs would give the same answers to the same prompt.
     seed = derive_seed(seed, "rank", crew.rank) if crew.rank and not crew.sharded else seed
     split = crew.size if crew.sharded else 1
     return VllmSampler(policy, end_tokens, plan, profile.longest_sampled, seed, split, stops, grammar, profile.images)

@@ -139,7 +139,7 @@ class _Attempt:
             reporter.info(f"Resuming from the checkpoint of step {self._step}")
 
     def _derive_the_rest(self, assignment: Assignment) -> Assignment:
-        """The CLI has done so for its runs. The plane stores the values, so that every attempt has the same."""
+        """The CLI has done so for its runs. The server stores the values, so that every attempt has the same."""
         undecided = self._spec.undecided
         self._spec = with_learning_rate(self._data.spec, self._policy.shape, self._data.steps, self._workspace)
         if self._spec.train.derived:

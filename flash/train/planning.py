@@ -35,13 +35,13 @@ def make_plan(
     gpu, compile = identify(torch.cuda.get_device_name(), total / GIB), load_settings().compile
     if compile is None and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         compile = False  # Triton builds its launchers with one.
-    # Other programs may hold a part of the card.
+    # Other programs may hold a part of the GPU.
     budget = free + torch.cuda.memory_reserved() + CONTEXT_BYTES
     budget = min(budget, usable_bytes(gpu.memory_gib)) if gpu else budget
     if plan := plan_for_gpu(work, gpu or STAND_IN, budget, shrink, compile):
         return plan
     short = (memory_of(work, leanest_plan(work, compile)).total - budget) / GIB
     raise InputError(
-        f"this run needs about {short:.1f} GiB more than the card has free; "
-        "use a smaller model or a larger card, or lower train.max_context_tokens"
+        f"this run needs about {short:.1f} GiB more than the GPU has free; "
+        "use a smaller model or a larger GPU, or lower train.max_context_tokens"
     )

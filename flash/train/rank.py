@@ -1,4 +1,4 @@
-"""One card's process, started by torchrun as `python -m flash.train.rank FOLDER LAUNCHER_PID`."""
+"""One GPU's process, started by torchrun as `python -m flash.train.rank FOLDER LAUNCHER_PID`."""
 
 import ctypes
 import os

@@ -46,9 +46,7 @@ def require_device(device: Device) -> str:
     if not torch.cuda.is_available():
         raise InputError(f"this run was placed on a GPU, but torch {torch.__version__} cannot use one; {advice}")
     if torch.cuda.get_device_capability() < (8, 0):
-        raise InputError(
-            f"{torch.cuda.get_device_name()} has no bf16; use an Ampere or later card, or FLASH_DEVICE=cpu"
-        )
+        raise InputError(f"{torch.cuda.get_device_name()} has no bf16; use an Ampere or later GPU, or FLASH_DEVICE=cpu")
     return f"{torch.cuda.get_device_name()}, bf16"
 
 

@@ -1,4 +1,4 @@
-"""Runs an attempt on several cards. This process becomes torchrun, and speaks to the worker for all its ranks."""
+"""Runs an attempt on several GPUs. This process becomes torchrun, and speaks to the worker for all its ranks."""
 
 import os
 import signal
@@ -29,9 +29,9 @@ def run_on_ranks(
     workspace: Workspace, cards: int, device: Device, send: Callable[[Event], None], stop: threading.Event
 ) -> Ended:
     if sys.platform != "linux":
-        raise InputError("training on several cards needs Linux; set gpu.count = 1")
+        raise InputError("training on several GPUs needs Linux; set gpu.count = 1")
     if device == "cuda" and 0 < (seen := torch.cuda.device_count()) < cards:
-        raise InputError(f"this run was placed on {cards} cards, but torch sees {seen}")
+        raise InputError(f"this run was placed on {cards} GPUs, but torch sees {seen}")
     folder = Path(tempfile.mkdtemp(prefix="ranks-", dir=workspace.root))
     # torchrun hands no descriptor down, so events come through a named pipe and a stop goes back as a file.
     os.mkfifo(folder / EVENTS)

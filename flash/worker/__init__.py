@@ -1,1 +1,1 @@
-"""Runs one attempt on a machine and reports it to the plane."""
+"""Runs one attempt on a machine and reports it to the server."""

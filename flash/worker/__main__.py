@@ -1,4 +1,4 @@
-"""`python -m flash.worker FOLDER`: runs the attempt that FLASH_WORKER_TOKEN opens on the plane at FLASH_API_URL."""
+"""`python -m flash.worker FOLDER`: runs the attempt that FLASH_WORKER_TOKEN opens on the server at FLASH_API_URL."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ from flash.providers.self_termination import Rental, take_rental
 from flash.worker.attempt import AttemptRunner
 from flash.worker.warm_machine import WarmMachineLoop
 
-# How long the plane gets to terminate a rented machine whose attempt is over.
+# How long the server gets to terminate a rented machine whose attempt is over.
 GRACE_SECONDS = 180
 
 
@@ -70,7 +70,7 @@ def _driver_fault() -> str | None:
     except ProviderError as error:
         return f"the machine's NVIDIA driver does not work: {error}"
     if not cards:
-        return "the machine's container has no NVIDIA card"
+        return "the machine's container has no NVIDIA GPU"
     major = cards[0].driver.partition(".")[0]
     if major.isdecimal() and int(major) < DRIVER_VERSION:
         return (

@@ -1,6 +1,6 @@
 """One attempt: fetch the inputs, supervise the trainer, and pass on what it produces.
 
-Reports and uploads have threads of their own, so the trainer goes on, and is watched, while the plane is away.
+Reports and uploads have threads of their own, so the trainer goes on, and is watched, while the server is away.
 """
 
 import os
@@ -36,7 +36,7 @@ STOP_SECONDS = 60
 KILL_SECONDS = 30
 # With less than this free, a trainer that crashed may not even have been able to record why.
 FULL_DISK_BYTES = 2**20
-# How long a plane on this machine gets to free space by itself, as it does of the optimizer state before.
+# How long a server on this machine gets to free space by itself, as it does of the optimizer state before.
 FULL_PLANE_SECONDS = 5
 # How long the compile cache may hold up the trainer's start, and the attempt's end.
 CACHE_FETCH_SECONDS, CACHE_SAVE_SECONDS = 20, 10
@@ -72,7 +72,7 @@ class AttemptRunner:
         self._killed_at: float | None = None
 
     def run(self, next_token_hash: str | None = None) -> Reason:
-        """Raises, with the trainer killed, once the plane refuses this worker or has been away for too long."""
+        """Raises, with the trainer killed, once the server refuses this worker or has been away for too long."""
         self._delivering = _in_thread(self._outbox.deliver)
         try:
             ending = self._work()
@@ -186,7 +186,7 @@ class AttemptRunner:
     def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
         if self._is_serving:  # It answers the requests that are under way.
             return waited <= DRAIN_SECONDS
-        if orders.finish_step:  # The plane ends the attempt when its time is up.
+        if orders.finish_step:  # The server ends the attempt when its time is up.
             return self._is_training
         return self._saved_step < self._last_step and waited <= STOP_SECONDS
 

@@ -1,4 +1,4 @@
-"""Holds a worker's events until the plane has them. Putting one in never waits, however long the plane is away."""
+"""Holds a worker's events until the server has them. Putting one in never waits, however long the server is away."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from flash.core.wording import counted
 
 # The least between two reports, unless the first was full.
 GATHER_SECONDS = 0.3
-# However slow a pace is ordered: the plane takes a long silence for a lost worker.
+# However slow a pace is ordered: the server takes a long silence for a lost worker.
 SLOWEST_PACE = 60
 EVENTS_PER_REPORT = 1000
 BYTES_PER_REPORT = MOST_JSON_BYTES - 2048  # The rest is for the envelope and the commas.
@@ -35,7 +35,7 @@ class Outbox:
     def __init__(self, client: WorkerClient) -> None:
         self.secrets: Collection[str] = ()
         self.orders = Orders(stop=False)
-        """The plane's latest."""
+        """The server's latest."""
         self._client, self._changed, self._numbers = client, threading.Condition(), count()
         self._kept: deque[_Waiting] = deque()
         self._output: deque[_Waiting] = deque()
@@ -63,12 +63,12 @@ class Outbox:
             self._changed.notify()
 
     def deliver(self) -> None:
-        """Until the ending is delivered. Raises if the plane refuses a report, or outlasts the client's patience."""
+        """Until the ending is delivered. Raises if the server refuses a report, or outlasts the client's patience."""
         while True:
             with self._changed:
                 events = self._take()
                 is_behind, is_last = self._has_news(), self._has_ending and not self._kept
-            self.orders = self._client.report(events)  # It repeats these very events until the plane has them.
+            self.orders = self._client.report(events)  # It repeats these very events until the server has them.
             if is_last:
                 return
             if not is_behind:
@@ -86,7 +86,7 @@ class Outbox:
     def _take(self) -> list[bytes]:
         events = []
         if self._dropped:
-            text = f"{counted(self._dropped, 'line')} of output dropped: the plane could not take them in time"
+            text = f"{counted(self._dropped, 'line')} of output dropped: the server could not take them in time"
             events.append(Log(level="warning", text=text).model_dump_json().encode())
         room, self._dropped = BYTES_PER_REPORT - sum(map(len, events)), 0
         queues = self._kept, self._output, self._progress

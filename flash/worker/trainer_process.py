@@ -31,10 +31,10 @@ class TrainerProcess:
     ) -> None:
         """`on_event` is called from threads of this object's own, with the trainer's events in their order.
 
-        With `serves`, it is a server in the trainer's place, which calls the plane as that client does.
+        With `serves`, it is a server in the trainer's place, which calls the server as that client does.
         """
         self._secrets, self._on_event = secrets, on_event
-        # A local worker inherits them from the shell that started the plane.
+        # A local worker inherits them from the shell that started the server.
         variables = {name: value for name, value in os.environ.items() if name not in secrets}
         variables |= {"FLASH_API_URL": serves.url, "FLASH_WORKER_TOKEN": serves.token} if serves else {}
         self._module, self._who = ("flash.serve", "the server") if serves else ("flash.train", "the trainer")

@@ -39,7 +39,7 @@ class WarmMachineLoop:
         self._adopts_orphans = adopt_orphans()
 
     def serve(self, token: str) -> None:
-        """Until the plane has no further run for this machine."""
+        """Until the server has no further run for this machine."""
         while self._attempt(token, next_token := secrets.token_urlsafe(32)) and self._adopts_orphans:
             self._clear()
             if not self._is_given_a_run(token := next_token):
@@ -83,7 +83,7 @@ class WarmMachineLoop:
             _remove(self._workspace.models, *(set(self._hub.glob("*")) - self._from_image))
 
     def _is_given_a_run(self, token: str) -> bool:
-        """Raises if the plane is away when the time that it has named is up."""
+        """Raises if the server is away when the time that it has named is up."""
         with self._connect(token) as client, contextlib.suppress(RefusedError, NotFoundError):
             most, client.patience = client.patience, min(client.patience, HANDOVER_SECONDS)
             while not (answer := client.next_attempt()).is_ready:

@@ -39,7 +39,7 @@ def model(tiny_model, tmp_path):
 
 
 def relist(root, edit=lambda index: None):
-    """Makes the plane's lists of files agree with the files, as if it had been sent these."""
+    """Makes the server's lists of files agree with the files, as if it had been sent these."""
     index = Index.model_validate_json((root / INDEX_FILE).read_bytes())
     for checkpoint in index.checkpoints:
         checkpoint.files = manifest(root / f"step-{checkpoint.step}")
@@ -159,7 +159,7 @@ def test_swapped_checkpoints_are_named(root, tiny_model, part, relisted):
 def test_one_skipped_hand_over_is_named_at_a_low_learning_rate(tiny_model, tmp_path, monkeypatch):
     with_own_weights(monkeypatch, [3])
     run = play(tmp_path, tiny_model, max_steps=6, save_every=6, learning_rate=1e-5)
-    assert max(step["sampler_gap"] for step in run.metrics) < 0.005, "less than bf16 makes on a card"
+    assert max(step["sampler_gap"] for step in run.metrics) < 0.005, "less than bf16 makes on a GPU"
     assert told(audited(run.root, tiny_model), "failed") == [
         "hand-overs: the hand-over after step 3 was skipped: the sampler kept its earlier weights"
     ]

@@ -1,4 +1,4 @@
-"""`flash login`, the commands for accounts, and those for the runs on a shared plane."""
+"""`flash login`, the commands for accounts, and those for the runs on a shared server."""
 
 import gzip
 import json
@@ -55,12 +55,12 @@ def finish(world, *events):
 def test_a_login_is_checked_kept_private_and_sent_nowhere_else(flash, plane, config, monkeypatch):
     assert config.stat().st_mode & 0o777 == 0o600
     assert Client().me().operator and flash.json("whoami")["key_source"] == str(config)
-    assert (load_settings().api_url, load_settings().api_key) == (None, None)  # As a worker or a plane reads them.
+    assert (load_settings().api_url, load_settings().api_key) == (None, None)  # As a worker or a server reads them.
     stored = config.read_text()
     for options, cause in (
         (["--api-key", "wrong"], "does not accept this key"),
-        (["--api-key", "key", "--api-url", f"{plane.url}/v1"], "is not a Flash plane"),
-        (["--api-key", "key", "--api-url", "plane.example"], "must be the plane's address"),
+        (["--api-key", "key", "--api-url", f"{plane.url}/v1"], "is not a Flash server"),
+        (["--api-key", "key", "--api-url", "plane.example"], "must be the server's address"),
         ([], "no key was given"),
     ):
         assert cause in flash("login", *options, code=1).stderr and config.read_text() == stored
@@ -95,7 +95,7 @@ def test_a_login_that_was_edited_is_read_or_refused_but_never_passed_over(flash,
         ("", "it is empty"),
         ('{\n"api_url": "https://a.example",\n}', "line "),
         ("[]", "not a JSON object"),
-        ('{"api_url": "flash.example.com", "api_key": "key"}', "`api_url` is not a plane's address"),
+        ('{"api_url": "flash.example.com", "api_key": "key"}', "`api_url` is not a server's address"),
     ):
         config.write_text(text)
         assert f"{config}: " in (error := flash("runs", "list", code=1).stderr) and cause in error
@@ -112,7 +112,7 @@ def test_an_operator_founds_an_organisation_whose_admin_manages_its_keys(flash, 
     flash("login", "--api-key", admin)
     assert "operators" in flash("orgs", "list", code=1).stderr
     monkeypatch.setattr("flash.cli.commands.worker_join._usable_cards", lambda _: [])
-    assert "an admin key of the plane's operators" in flash("worker", "join", plane.url, "--name", "a", code=1).stderr
+    assert "an admin key of the server's operators" in flash("worker", "join", plane.url, "--name", "a", code=1).stderr
     project = flash.json("projects", "create", "[bold]tickets", "--description", "routing")
     assert flash.json("projects", "list") == [project] and "[bold]tickets" in flash("projects", "list").stdout
     reader = flash.json("keys", "create", "dashboard", "--scope", "read")

@@ -1,4 +1,4 @@
-"""The command itself, and the plane that it starts."""
+"""The command itself, and the server that it starts."""
 
 import subprocess
 import sys
@@ -29,7 +29,7 @@ def test_help_imports_nothing_heavy():
         (["runs", "log", "../health"], 1, "there is no run `../health`"),
         (["models", "export", "nonsense", "--to", "x"], 1, "does not name a checkpoint"),
         (["models", "export", "run-00000000", "--to", ""], 1, "--to must name a folder"),
-        (["login", "--api-key", "x"], 1, "name the shared plane with --api-url"),
+        (["login", "--api-key", "x"], 1, "name the shared server with --api-url"),
         (["train"], 2, "Missing argument"),
     ],
 )

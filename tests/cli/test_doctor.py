@@ -45,7 +45,7 @@ def test_a_laptop_passes_until_a_cloud_is_set_up_that_could_not_reach_it(tiny_mo
 
         flash.variables |= host.settings | {"FLASH_PUBLIC_URL": f"{url}/elsewhere"}
         report = flash("doctor", code=1).stdout
-        assert "key accepted" in report and "is not this plane" in report and "1 check failed" in report
+        assert "key accepted" in report and "is not this server" in report and "1 check failed" in report
         assert host.cloud.key not in report and not host.cloud.machines
 
 

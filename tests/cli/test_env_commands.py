@@ -1,4 +1,4 @@
-"""`flash env push`, `pull`, `list` and `delete`, and a run of a local environment, against the embedded plane."""
+"""`flash env push`, `pull`, `list` and `delete`, and a run of a local environment, against the embedded server."""
 
 import json
 

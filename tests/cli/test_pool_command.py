@@ -62,7 +62,7 @@ def test_a_run_on_a_joined_machine_outlives_restarts_and_moves_when_it_leaves(ti
 @pytest.mark.parametrize(
     ("arguments", "key", "message"),
     [
-        (["plane.example"], "key", "URL must be the plane's address"),
+        (["plane.example"], "key", "URL must be the server's address"),
         ([NOWHERE, "--name", "../x"], "key", "`../x` cannot be a name"),
         ([NOWHERE, "--hourly-usd", "nan"], "key", "--hourly-usd must be from 0"),
         ([NOWHERE], "", "set FLASH_API_KEY"),
@@ -84,5 +84,5 @@ def test_a_machine_whose_cards_cannot_train_does_not_join(tmp_path):
         return member("worker", "join", NOWHERE, code=1).stderr
 
     assert "535.1 is too old for CUDA 13.0; install" in refusal(write_nvidia_smi(tmp_path, RTX, driver="535.1"))
-    assert "torch 2.11 cannot use a card; install" in refusal(write_nvidia_smi(tmp_path, RTX))
+    assert "torch 2.11 cannot use a GPU; install" in refusal(write_nvidia_smi(tmp_path, RTX))
     assert "mismatch; mend the NVIDIA driver" in refusal(write_answers(tmp_path, "NVML: mismatch", status=18))

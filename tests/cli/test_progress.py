@@ -1,4 +1,4 @@
-"""Curves, rollouts and the end of the log: from the plane, and in a terminal."""
+"""Curves, rollouts and the end of the log: from the server, and in a terminal."""
 
 import gzip
 import os

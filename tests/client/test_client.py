@@ -1,4 +1,4 @@
-"""`flash.client.Client` against a plane, over a network that fails."""
+"""`flash.client.Client` against a server, over a network that fails."""
 
 import json
 import random
@@ -234,7 +234,7 @@ def test_a_shared_plane_behind_a_tunnel_on_loopback_gets_the_hub_token(plane, cl
 def test_an_answer_that_is_not_json_is_named(plane, client):
     plane.spoil("GET", 200, 200)
     for call in (client.me, client.runs):
-        with pytest.raises(errors.FlashError, match="is not a Flash plane"):
+        with pytest.raises(errors.FlashError, match="is not a Flash server"):
             call()
 
 

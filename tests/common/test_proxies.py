@@ -26,7 +26,7 @@ FAR = "http://plane.test"  # Only the proxy knows this name.
 
 
 class Socks(BaseRequestHandler):
-    """Notes the host that it is asked for, and connects to the test's plane whatever that is."""
+    """Notes the host that it is asked for, and connects to the test's server whatever that is."""
 
     def handle(self):
         client = self.request
@@ -77,7 +77,7 @@ def test_a_hosts_websocket_takes_it(proxy):
         await TunnelClient(FAR, "no worker's token", None, print)._connect()
 
     align_proxy_variables()
-    with pytest.raises(InvalidStatus, match=r"40[13]"):  # The plane's own answer.
+    with pytest.raises(InvalidStatus, match=r"40[13]"):  # The server's own answer.
         asyncio.run(dial())
     assert proxy.asked == ["plane.test"]
 

@@ -1,4 +1,4 @@
-"""Secrets: found on the user's machine, kept apart on the plane, and hidden in logs."""
+"""Secrets: found on the user's machine, kept apart on the server, and hidden in logs."""
 
 import json
 
@@ -111,4 +111,4 @@ def test_a_key_can_be_replaced_and_a_wrong_one_is_refused(tmp_path, backend):
     report(worker, ended("trainer_killed"))
     reseal((world := World(tmp_path, lost := cloud(), vault=Vault(["third"]))).plane, strict=False)
     world.wait(240, every=10)
-    assert ("a key that the plane no longer has" in world.get(run)["message"], lost.orders) == (True, [])
+    assert ("a key that the server no longer has" in world.get(run)["message"], lost.orders) == (True, [])

@@ -28,7 +28,7 @@ def stage(browser, tmp_path):
 
 @pytest.fixture
 def terminal(stage, capsys, monkeypatch, tmp_path):
-    """The command, on the stage's plane."""
+    """The command, on the stage's server."""
     monkeypatch.setenv("FLASH_DATA_DIR", str(tmp_path / "user"))
     monkeypatch.setenv("FLASH_API_URL", stage.served.url)
     monkeypatch.setenv("FLASH_API_KEY", stage.key["key"])

@@ -92,7 +92,7 @@ def test_signing_in_following_resuming_and_chatting_go_on_when_a_replica_stops(b
 
         for replica in replicas:
             replica.kill()
-        expect(page.locator("#outage")).to_contain_text("The plane is away")
+        expect(page.locator("#outage")).to_contain_text("The server is away")
         replicas[1].start().wait()
         expect(page.locator("#outage")).to_be_empty()
         assert_answers(page, "After an outage")

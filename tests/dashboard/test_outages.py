@@ -1,4 +1,4 @@
-"""The page says when the plane hangs or is down, and recovers by itself."""
+"""The page says when the server hangs or is down, and recovers by itself."""
 
 from playwright.sync_api import expect
 
@@ -24,7 +24,7 @@ def test_a_link_that_is_followed_during_an_outage_opens_afterwards(stage):
     expect(page.get_by_role("link", name=run.id)).to_be_visible()
     page.route("**/v1/**", lambda route: route.abort())
     page.get_by_role("link", name=run.id).click()
-    expect(page.get_by_role("alert")).to_contain_text("The plane does not answer")
+    expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
     page.unroute("**/v1/**")
     expect(page.get_by_text("No steps yet")).to_be_visible()
     expect(page.get_by_text("does not answer")).to_have_count(0)

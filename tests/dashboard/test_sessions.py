@@ -15,7 +15,7 @@ def test_signing_in_a_second_tab_an_outage_and_a_revoked_key(stage):
     for key in ("wrong", stage.key["key"]):
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
-        expect(page.get_by_text("The plane refused the key" if key == "wrong" else "No runs yet")).to_be_visible()
+        expect(page.get_by_text("The server refused the key" if key == "wrong" else "No runs yet")).to_be_visible()
     (second := page.context.new_page()).goto(f"{stage.served.url}/dashboard/#/runs/run-00000000")
     expect(second.get_by_role("alert")).to_contain_text("There is no run run-00000000")
     second.close()
@@ -29,7 +29,7 @@ def test_signing_in_a_second_tab_an_outage_and_a_revoked_key(stage):
     expect(chart(page, "Reward")).to_be_visible()
     expect(page.locator("#outage")).to_be_empty()
     stage.world.user.delete(f"/keys/{stage.key['id']}")
-    expect(page.get_by_text("The plane refused the key")).to_be_visible()
+    expect(page.get_by_text("The server refused the key")).to_be_visible()
     assert page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
@@ -97,6 +97,6 @@ def test_an_old_link_with_a_revoked_key_ends_no_session(stage):
     sign_in(page, url, stage.key["key"], lasting=True)
     for one in (page, page.context.new_page()):
         one.goto(f"{url}/dashboard/#key={old['key']}")
-        expect(one.get_by_text("The plane refused the link's key")).to_be_visible()
+        expect(one.get_by_text("The server refused the link's key")).to_be_visible()
         assert_shows(one, "default", run)
         assert one.evaluate("localStorage['flash-key']") == stage.key["key"]

@@ -208,7 +208,7 @@ def test_an_environments_process_reads_a_code_page_without_chardet(tmp_path, wri
 import sys
 sys.modules["chardet"] = None
 from flash.envs import load_task_examples
-class Cards:
+class GPUs:
     dataset = load_task_examples("dataset/rows.csv")
 def load_environment():
     return Cards()

@@ -145,7 +145,7 @@ class Faults:
         self._postgres.crash()
         try:
             if is_training:
-                self._job.advance(3)  # Training and saving go on with no plane to hear of them.
+                self._job.advance(3)  # Training and saving go on with no server to hear of them.
             time.sleep(self._random.uniform(0.5, 2))
         finally:
             self._postgres.start()

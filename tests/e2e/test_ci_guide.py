@@ -116,7 +116,7 @@ def test_the_curl_gate_has_the_rule_of_require_gain(tmp_path, verdict, passes, t
 @pytest.mark.parametrize("learns", [True, False])
 @pytest.mark.slow
 def test_the_job_passes_only_with_a_gain(plane, hub, tmp_path, learns):
-    """Its model is a folder, which the plane cannot see and so has to be sent."""
+    """Its model is a folder, which the server cannot see and so has to be sent."""
     (model,) = hub.glob("*/snapshots/*")
     write_rows(tmp_path / "rows.jsonl", ROWS)
     train = {"batch_size": 8, "eval_examples": 20, "learning_rate": 1e-3, "max_steps": 24 if learns else 1}

@@ -69,7 +69,7 @@ def test_runs_are_listed_cancelled_and_deleted_with_no_byte_free(disk, tmp_path)
         disk.fill()
         client.delete(first)
         flash("server", "stop")
-        disk.fill()  # The next command has to start a plane, too.
+        disk.fill()  # The next command has to start a server, too.
         assert flash.json("runs", "cancel", second)["state"] == "cancelled"
         disk.fill()
         assert [run["id"] for run in flash.json("runs", "list")] == [second]

@@ -36,7 +36,7 @@ class Game(EnvironmentMultiTurn):
 def load_environment():
     return Game()
 """
-# A model's own code, in which the second card is too small.
+# A model's own code, in which the second GPU is too small.
 TOO_LARGE = """
 import os, torch, transformers
 

@@ -1,4 +1,4 @@
-"""`flash train` through the real plane, worker and trainer."""
+"""`flash train` through the real server, worker and trainer."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The card's way through linear attention, in Triton's interpreter."""
+"""The GPU's way through linear attention, in Triton's interpreter."""
 
 import numpy as np
 import pytest

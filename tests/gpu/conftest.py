@@ -12,6 +12,6 @@ def card():
 
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
-    """Large enough for the card's kernels, which want heads of 32 or more."""
+    """Large enough for the GPU's kernels, which want heads of 32 or more."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3, "head_dim": 128}
     return write_model(tmp_path_factory.mktemp("small"), initializer_range=0.05, **sizes)

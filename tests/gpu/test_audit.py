@@ -1,4 +1,4 @@
-"""What a card has sampled with is rebuilt on the CPU. `-n 10` runs these together."""
+"""What a GPU has sampled with is rebuilt on the CPU. `-n 10` runs these together."""
 
 from dataclasses import replace
 

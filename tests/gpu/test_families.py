@@ -1,4 +1,4 @@
-"""Each family on a card: its packs in bf16, and vLLM's log-probs against the trainer's. `-n 18` runs them together."""
+"""Each family on a GPU: its packs in bf16, and vLLM's log-probs against the trainer's. `-n 18` runs them together."""
 
 import os
 import random

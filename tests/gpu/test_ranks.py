@@ -1,4 +1,4 @@
-"""What one card can show of several: a world of one over NCCL, and two ranks that share the card over gloo."""
+"""What one GPU can show of several: a world of one over NCCL, and two ranks that share the GPU over gloo."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -61,14 +61,14 @@ def gradients(ranks, model):
 
 
 def gather_plainly(weight):
-    """DTensor's own gather is a coalesced one, in which gloo crashes on a card's tensors."""
+    """DTensor's own gather is a coalesced one, in which gloo crashes on a GPU's tensors."""
     whole = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
     torch.distributed.all_gather_into_tensor(whole, weight.to_local(), weight.device_mesh.get_group())
     return whole
 
 
 def split_over_gloo():
-    """NCCL refuses two ranks on one card. gloo takes them, but cannot be captured in CUDA graphs."""
+    """NCCL refuses two ranks on one GPU. gloo takes them, but cannot be captured in CUDA graphs."""
     os.environ |= {"VLLM_DISABLE_PYNCCL": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
     import vllm
     from vllm.platforms import current_platform
@@ -187,6 +187,6 @@ def test_a_sampler_split_over_two_ranks_follows_the_adapter(launches, error_rati
 
 
 def test_sharded_weights_wake_a_sleeping_sampler_over_nccl(small_model, error_ratio):
-    # By itself, because vLLM takes it for an error when the card has less free after a sleep than before.
+    # By itself, because vLLM takes it for an error when the GPU has less free after a sleep than before.
     its_plan = plan(compile=True, recompute=True, sleep=True)
     check_sampling(on_ranks(1, sharded_sampling, small_model, its_plan, backend="nccl", seconds=120), error_ratio)

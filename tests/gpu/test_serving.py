@@ -1,4 +1,4 @@
-"""The tests of tests/serve/test_serving.py and test_completions.py, with vLLM behind the plane.
+"""The tests of tests/serve/test_serving.py and test_completions.py, with vLLM behind the server.
 
 `-n 2 --dist loadscope` runs both models together.
 """

@@ -209,7 +209,7 @@ def test_attention_heads_constrain_tensor_parallelism_alone():
         odd = profile.model.model_copy(update={"heads": 42, "key_heads": 6})
         return {one.offer.count for one in rank(spec, profile.model_copy(update={"model": odd}), cards(gpu, 2, 4, 8))}
 
-    assert counts("grpo", "H200") == {2, 4, 8}  # A copy on each card.
+    assert counts("grpo", "H200") == {2, 4, 8}  # A copy on each GPU.
     assert counts("sft", "RTX 4090") == {2, 4, 8}  # Split, but with no sampler.
     assert counts("grpo", "L40S") == {2}
 
@@ -233,7 +233,7 @@ def test_running_out_of_memory_shrinks_the_plan_before_the_machine_grows():
 
 def test_no_fit_says_what_would_and_that_does():
     large = "meta-llama/Llama-3.1-70B-Instruct"
-    with pytest.raises(NoFitError, match=r"(?s)one card.*It would fit:\n  2 x B200, with --gpus 2"):
+    with pytest.raises(NoFitError, match=r"(?s)one GPU.*It would fit:\n  2 x B200, with --gpus 2"):
         rank(*job(large, "grpo"), LISTED)
     assert shapes(rank(*job(large, "grpo", {"count": 2}), LISTED))[0] == (2, "B200")
     with pytest.raises(NoFitError, match=r'(?s)with gpu.type = "RTX PRO 6000".*8 x RTX 4090, with --gpus 8'):

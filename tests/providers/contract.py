@@ -40,7 +40,7 @@ class Harness(ABC):
 
     @abstractmethod
     def provider(self) -> Provider:
-        """A new provider object on the same world, as after a restart of the plane."""
+        """A new provider object on the same world, as after a restart of the server."""
 
     @abstractmethod
     def existing(self) -> set[str]:
@@ -48,7 +48,7 @@ class Harness(ABC):
 
     @abstractmethod
     def make_foreign(self, name: str) -> None:
-        """Start a machine as another owner would: another plane, or somebody by hand."""
+        """Start a machine as another owner would: another server, or somebody by hand."""
 
     @abstractmethod
     def variables(self, name: str) -> Mapping[str, str] | None:
@@ -129,7 +129,7 @@ class Contract:
             assert offer.provider == scene.provider.name and offer.gpu
             assert offer.gpu == CPU or (offer.count in COUNTS and offer.memory_gib > 0)
             assert offer.hourly_usd >= 0 and not offer.spot
-            assert Offer.model_validate_json(offer.model_dump_json()) == offer  # The plane stores it.
+            assert Offer.model_validate_json(offer.model_dump_json()) == offer  # The server stores it.
 
     @pytest.mark.parametrize("counts", [[1], [2, 8]], ids=str)
     def test_offers_have_the_wanted_counts(self, scene, counts):
@@ -142,7 +142,7 @@ class Contract:
         assert shapes(counts) == {(gpu, count) for gpu, count in shapes(COUNTS) if count in counts}
 
     def test_a_launch_is_listed_at_once_under_its_name(self, scene):
-        """At once, or the plane could not tell a lost reply from a launch that failed."""
+        """At once, or the server could not tell a lost reply from a launch that failed."""
         scene.provider.launch(order := scene.order())
         machine = scene.find(order.name)
         assert machine and machine.id and machine.state in ("starting", "running")

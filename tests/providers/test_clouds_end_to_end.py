@@ -1,4 +1,4 @@
-"""`flash train` to an adapter, through the embedded plane, a provider, its fake on loopback and a real worker."""
+"""`flash train` to an adapter, through the embedded server, a provider, its fake on loopback and a real worker."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ FAULTS = {
     "lambda": ["bad_gateway", "garbled_reply"],
     "vast": ["throttled", "low_bid"],
 }
-# The ledger learns that Vast has begun to charge only at the plane's next listing.
+# The ledger learns that Vast has begun to charge only at the server's next listing.
 UNSEEN_SECONDS = {"runpod": 5, "lambda": 5, "vast": 12}
 
 

@@ -1,4 +1,4 @@
-"""A real worker on a fake cloud's machine, with a plane that is away, refuses it, or never terminates it."""
+"""A real worker on a fake cloud's machine, with a server that is away, refuses it, or never terminates it."""
 
 import json
 import socket
@@ -112,7 +112,7 @@ def test_on_lambda_a_broken_driver_is_reported_and_the_machine_cannot_end_itself
         machine,
     ):
         wait_until(lambda: machine.starts and not machine.working)
-    assert [event["message"] for event in plane.events] == ["the machine's container has no NVIDIA card"]
+    assert [event["message"] for event in plane.events] == ["the machine's container has no NVIDIA GPU"]
     assert machine.gone_at is None and not host.cloud.calls["terminate"]
 
 

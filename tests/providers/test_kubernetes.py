@@ -126,7 +126,7 @@ class TestKubernetes(Contract):
             ({"ready": False}, "odd is not ready"),
             ({"taints": [{"key": "team", "effect": "NoSchedule"}]}, "odd has the taint team"),
             ({"labels": {}}, "odd lacks the labels nvidia.com/gpu.product"),
-            ({"labels": H100_LABELS | {"nvidia.com/gpu.replicas": "4"}}, "odd shares each card"),
+            ({"labels": H100_LABELS | {"nvidia.com/gpu.replicas": "4"}}, "odd shares each GPU"),
             ({"labels": H100_LABELS | {"nvidia.com/cuda.driver-version.major": "550"}}, "odd has driver 550"),
             ({"cards": 0}, "no node has any nvidia.com/gpu"),
         ],

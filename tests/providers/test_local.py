@@ -51,7 +51,7 @@ class LocalHarness(Harness):
             self.start(self.provider(), f"rival-{self._rivals}", offer.gpu)
 
     def start(self, provider, name, gpu, count=1):
-        """Returns the cards that its worker sees."""
+        """Returns the GPUs that its worker sees."""
         (offer,) = [offer for offer in provider.offers(OfferQuery([count])) if offer.gpu == gpu]
         variables = {"FLASH_API_URL": self._plane_url, "FLASH_WORKER_TOKEN": "token"}
         provider.launch(LaunchRequest(name, offer, 0, variables, self.image, self.command))

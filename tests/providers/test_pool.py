@@ -1,4 +1,4 @@
-"""The pool: the plane's routes on a socket, real members, and real worker processes. The test turns the clock."""
+"""The pool: the server's routes on a socket, real members, and real worker processes. The test turns the clock."""
 
 import socket
 import threading
@@ -99,7 +99,7 @@ class Pool(Harness):
         return {member["name"]: member["state"] for member in self.world.user.get("/pool/members").json()}
 
     def pass_time(self, seconds, every=10):
-        """With the plane looking at the pool that often, and no member polling."""
+        """With the server looking at the pool that often, and no member polling."""
         for _ in range(round(seconds / every)):
             self.world.now += timedelta(seconds=every)
             self.states()
@@ -134,7 +134,7 @@ class TestPool(Contract):
 
     @pytest.fixture
     def scene(self, harness):
-        """A member gives its workers the URL by which it reached the plane, so that is the one to order."""
+        """A member gives its workers the URL by which it reached the server, so that is the one to order."""
         return Scene(harness, harness.url)
 
 
@@ -253,9 +253,9 @@ def test_a_worker_that_cannot_start_fails_its_machine(pool):
 @pytest.mark.parametrize(
     ("details", "message"),
     [
-        (joining("new", version="0.0.0"), f"has Flash 0.0.0 and the plane has {__version__}"),
+        (joining("new", version="0.0.0"), f"has Flash 0.0.0 and the server has {__version__}"),
         (joining("box", identity="another"), "another machine is in the pool as `box`"),
-        (joining("box").model_copy(update={"name": "twin"}), "`box` has already brought some of these cards"),
+        (joining("box").model_copy(update={"name": "twin"}), "`box` has already brought some of these GPUs"),
     ],
 )
 def test_a_clash_is_refused_and_costs_the_member_nothing(pool, details, message):
@@ -276,5 +276,5 @@ def test_after_the_planes_upgrade_a_member_finishes_its_run_and_stops(pool, monk
     assert pool.existing() == {"run"}
     pool.world.machines.terminate(pool.world.machines.machines()[0])
     pool.wait()
-    with pytest.raises(DismissedError, match="install the plane's version"):
+    with pytest.raises(DismissedError, match="install the server's version"):
         pool.wait()

@@ -50,7 +50,7 @@ def site(shared_site):
 @contextmanager
 def posting(site, path, body, length=None):
     """Leaving it hangs up."""
-    head = f"POST /v1/serve{path} HTTP/1.1\r\nHost: plane\r\nX-Api-Key: key\r\nContent-Type: application/json\r\n"
+    head = f"POST /v1/serve{path} HTTP/1.1\r\nHost: server\r\nX-Api-Key: key\r\nContent-Type: application/json\r\n"
     with socket.create_connection(("127.0.0.1", urlsplit(site.url).port), 20) as connection:
         connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n{body}".encode())
         yield connection

@@ -1,4 +1,4 @@
-"""What a busy plane does for many runs at once comes out as it would for each alone."""
+"""What a busy server does for many runs at once comes out as it would for each alone."""
 
 from dataclasses import replace
 

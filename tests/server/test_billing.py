@@ -89,7 +89,7 @@ def test_a_creation_time_may_be_in_any_zone(tmp_path):
 
 
 def train_until_stopped(world, step_seconds, heeds=True):
-    """Plays a worker, from its boot until the plane has ended its machine. Returns its last step."""
+    """Plays a worker, from its boot until the server has ended its machine. Returns its last step."""
     worker, step, events = world.worker(), 0, 0
     while True:
         for _ in range(step_seconds // 20):
@@ -224,7 +224,7 @@ def test_a_real_worker_saves_within_its_time_cap_and_the_run_is_resumed(flash, t
     assert run["reason"] == "time_cap"
     assert [one["step"] for one in flash.json("runs", "checkpoint", run["id"])] == [run["step"]]
     (used,) = [one for one in flash.json("usage", "--since", "2020-01-01")["by_run"] if one["run"] == run["id"]]
-    assert used["seconds"] <= 60  # The ledger's figure, which the plane enforces.
+    assert used["seconds"] <= 60  # The ledger's figure, which the server enforces.
     assert f"flash runs resume {run['id']} [--max-wall-seconds N]" in flash("runs", "status", run["id"]).stdout
     assert "--max-wall-seconds: " in flash("runs", "resume", run["id"], "--max-wall-seconds", 5, code=1).stderr
     assert "is not a date" in flash("usage", "--since", "May", code=1).stderr

@@ -1,4 +1,4 @@
-"""A deployment's life on the plane: its probe, its machine, its bill and its commands."""
+"""A deployment's life on the server: its probe, its machine, its bill and its commands."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Pushed environments, the archives that the plane refuses, and runs that pin them."""
+"""Pushed environments, the archives that the server refuses, and runs that pin them."""
 
 import gzip
 import io

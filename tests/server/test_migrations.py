@@ -26,7 +26,7 @@ DAY = 86_400
 
 
 class Upgraded(World):
-    """A data folder as it was left, opened as the embedded plane opens it."""
+    """A data folder as it was left, opened as the embedded server opens it."""
 
     def __init__(self, folder, record):
         with closing(sqlite3.connect(folder / "flash.db")) as database:

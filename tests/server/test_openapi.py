@@ -1,4 +1,4 @@
-"""The OpenAPI document is true, and no request that schemathesis makes from it is a fault of the plane's.
+"""The OpenAPI document is true, and no request that schemathesis makes from it is a fault of the server's.
 
 FLASH_TEST_EXAMPLES=300 makes that many for each route, and FLASH_TEST_SEED makes others.
 """

@@ -1,4 +1,4 @@
-"""Nothing is rented for a worker that could not reach the plane or get its model."""
+"""Nothing is rented for a worker that could not reach the server or get its model."""
 
 import threading
 import time
@@ -48,8 +48,8 @@ def refuse(request):
         ("http://192.168.1.4", refuse, "is a private address"),
         ("http://[fd00::1]:80", refuse, "is a private address"),
         (PUBLIC, refuse, "does not answer (refused)"),
-        (PUBLIC, lambda request: httpx.Response(200, json={"plane": "another"}), "is not this plane"),
-        (PUBLIC, lambda request: httpx.Response(200, html="<h1>Log in</h1>"), "is not this plane"),
+        (PUBLIC, lambda request: httpx.Response(200, json={"plane": "another"}), "is not this server"),
+        (PUBLIC, lambda request: httpx.Response(200, html="<h1>Log in</h1>"), "is not this server"),
     ],
 )
 def test_a_url_that_does_not_lead_to_this_plane_is_refused_for_a_cloud(tmp_path, url, answer, cause):
@@ -73,7 +73,7 @@ def test_the_url_is_tried_again_before_renting(tmp_path):
     run = world.start(provider="runpod")
     outages.append("the tunnel is down")
     world.wait(5)
-    assert ("is not this plane" in world.get(run)["waiting"], world.machines.orders) == (True, [])
+    assert ("is not this server" in world.get(run)["waiting"], world.machines.orders) == (True, [])
     outages.clear()
     world.wait(15, every=5)
     assert world.machines.orders[0].variables["FLASH_API_URL"] == PUBLIC

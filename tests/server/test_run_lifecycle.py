@@ -1,4 +1,4 @@
-"""The plane's rules for runs."""
+"""The server's rules for runs."""
 
 import hashlib
 import json

@@ -31,7 +31,7 @@ def test_an_unconfigured_provider_and_a_run_that_fits_nothing_are_refused(tmp_pa
     world = World(tmp_path, cloud(), unconfigured={"vast": "VAST_API_KEY is not set"})
     refusals = [world.submit(gpu={"provider": "vast"}), world.submit(model="Qwen/Qwen3-32B", gpu={"type": "RTX 4090"})]
     assert [response.status_code for response in refusals] == [422, 422]
-    assert "`vast` is not configured on this plane: VAST_API_KEY is not set" in refusals[0].json()["detail"]
+    assert "`vast` is not configured on this server: VAST_API_KEY is not set" in refusals[0].json()["detail"]
     assert "It would fit" in refusals[1].json()["detail"]
     assert (world.user.get("/runs").json(), world.machines.calls) == ([], {})
 
@@ -92,9 +92,9 @@ def test_a_run_that_could_rent_or_has_had_a_card_waits_rather_than_take_a_pools_
 
 
 def test_a_type_that_only_an_own_machine_has_does_not_keep_a_cloud_from_offering_the_other(tmp_path):
-    world = World(tmp_path, pool := Machines("pool", *cards("pool", 1, gpu="Odd Card")), runpod := cloud())
+    world = World(tmp_path, pool := Machines("pool", *cards("pool", 1, gpu="Odd GPU")), runpod := cloud())
     pool.capacity = 0
-    world.start(type=["Odd Card", "H100 SXM"])
+    world.start(type=["Odd GPU", "H100 SXM"])
     world.wait(5)
     assert [order.offer.gpu for order in runpod.orders] == ["H100 SXM"]
 
@@ -234,7 +234,7 @@ def test_small_runs_pass_a_large_one_only_for_a_while(tmp_path):
     world.wait(620, every=20, worker=worker_of(world, first))
     third = world.start()
     world.wait(3)
-    assert world.get(third)["waiting"] == "local: an earlier run is waiting for its cards"
+    assert world.get(third)["waiting"] == "local: an earlier run is waiting for its GPUs"
     report(worker_of(world, first), ended("completed"))
     world.wait(3)
     assert worker_of(world, large).get("/worker/assignment").json()["cards"] == 2

@@ -54,7 +54,7 @@ def check(simulation):
         figures.update({f"{where} under": error < -EXACT_USD})
         figures.update({"usd billed": bill, "usd over": max(error, 0), "usd under": max(-error, 0)})
         figures.update({"usd allowed over": over, "usd allowed under": under})
-    # A cloud refused the launch and made two machines all the same. The plane could only end the second as an orphan.
+    # A cloud refused the launch and made two machines all the same. The server could only end the second as an orphan.
     refused = {one.name for one in simulation.ours() if one.twin} - simulation.confirmed
     for (name, _), (bill, _, _) in billed.items():
         assert not bill or name in refused, "a machine was paid for that no attempt has"

@@ -1,4 +1,4 @@
-"""A plane that is started without a variable that it once had loses nothing for that."""
+"""A server that is started without a variable that it once had loses nothing for that."""
 
 import gzip
 import json

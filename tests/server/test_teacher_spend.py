@@ -1,4 +1,4 @@
-"""A teacher's API in the spec, the quote and the plane's caps. Nothing here calls one."""
+"""A teacher's API in the spec, the quote and the server's caps. Nothing here calls one."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What one organisation sends does not stall or break the plane for the others."""
+"""What one organisation sends does not stall or break the server for the others."""
 
 import random
 import string

@@ -1,4 +1,4 @@
-"""The plane keeps a finished machine for its organisation's next run. The test plays the workers."""
+"""The server keeps a finished machine for its organisation's next run. The test plays the workers."""
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -183,7 +183,7 @@ def test_the_runs_cap_and_the_budget_bound_the_wait(tmp_path):
     [
         (lambda world: world.wait(70, every=10), "its worker has fallen silent"),
         (lambda world: world.machines.up.clear(), "it is no longer listed"),
-        (lambda world: world.restart(settings=Settings(public_url=None, worker_image="new")), "the plane has another"),
+        (lambda world: world.restart(settings=Settings(public_url=None, worker_image="new")), "the server has another"),
         (lambda world: setattr(world, "now", world.now - timedelta(days=1)), "its time is up"),
     ],
     ids=["dead worker", "lost machine", "new image", "clock set back"],

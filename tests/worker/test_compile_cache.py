@@ -1,4 +1,4 @@
-"""Compile caches, from a real worker through a real plane to the next. The trainer is a script that acts as Triton."""
+"""Compile caches, from a real worker through a real server to the next. The trainer is a script that acts as Triton."""
 
 import hashlib
 import json

@@ -268,7 +268,7 @@ def choose(tmp_path, monkeypatch):
         for name, value in (variables | {"NETRC": str(tmp_path / "netrc")}).items():
             monkeypatch.setenv(name, value)
         tables = {"model": "m", "environment": {"dataset": "rows"}} | ({} if table is None else {"wandb": table})
-        client = SimpleNamespace(capabilities=capabilities, url="the plane")
+        client = SimpleNamespace(capabilities=capabilities, url="the server")
         spec, secrets = with_tracking(client, parse_spec(tables), None, [tmp_path], show_notice)
         return spec.wandb, secrets
 

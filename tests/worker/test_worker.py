@@ -1,4 +1,4 @@
-"""A real worker against a real plane that is away, full or refusing, with a trainer that the test plays."""
+"""A real worker against a real server that is away, full or refusing, with a trainer that the test plays."""
 
 import gzip
 import json
@@ -237,7 +237,7 @@ def test_any_verdict_gets_through_without_secrets(served, start, message, times,
 
 
 class Recorder:
-    """Stands for the plane where the reports themselves are what is looked at."""
+    """Stands for the server where the reports themselves are what is looked at."""
 
     def __init__(self, pace=0):
         self.reports, self._pace = [], pace

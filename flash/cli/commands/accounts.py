@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 projects = group("Projects group an organisation's runs. A spec names its own with `project`.")
 keys = group("The keys of your organisation. These commands need an admin key.")
-orgs = group("The organisations on a shared plane, and their limits. For its operators.")
+orgs = group("The organisations on a shared server, and their limits. For its operators.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 OtherOrg = Annotated[str | None, typer.Option("--org", metavar="NAME", help="Another organisation's; for operators.")]

@@ -24,7 +24,7 @@ def dashboard(
 
     client = connect()
     if "dashboard" not in client.capabilities:
-        raise FlashError(f"the plane at {client.url} is too old to have a dashboard; upgrade it, or restart it")
+        raise FlashError(f"the server at {client.url} is too old to have a dashboard; upgrade it, or restart it")
     place = f"/runs/{client.run(run).id}" if run else "/"
     client.me()  # A wrong key is told here, and not in the browser.
     page = f"{client.url}/dashboard/"

@@ -14,7 +14,7 @@ def doctor(
     spec_file: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="Also check what this run needs.")] = None,
     json: Json = False,
 ) -> None:
-    """Check this machine, the plane and its providers. It rents nothing."""
+    """Check this machine, the server and its providers. It rents nothing."""
     from flash.cli.commands.doctor_checks import check_up
     from flash.cli.output import console
     from flash.core.wording import counted

@@ -89,11 +89,11 @@ def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
         checks += [_check_key(plane, to_train=spec is not None)] if shared else []
         checkup = Checkup(**plane.call("POST", "/doctor", json=_examination(spec).model_dump()))
     except RefusedError:
-        checks.append(_failed("key", f"the plane does not accept the key from {key_source()}", "ask an admin for one"))
+        checks.append(_failed("key", f"the server does not accept the key from {key_source()}", "ask an admin for one"))
     except NotFoundError:
-        checks.append(_failed("providers", "the plane is too old to check them", "upgrade it").softened())
+        checks.append(_failed("providers", "the server is too old to check them", "upgrade it").softened())
     except UnavailableError as error:
-        checks.append(_failed("plane", error, "check its URL, and that the plane is running"))
+        checks.append(_failed("plane", error, "check its URL, and that the server is running"))
     except (FlashError, OSError) as error:
         checks.append(_failed("plane", error))
     else:
@@ -111,7 +111,7 @@ def _find_plane(shared: str | None) -> tuple[str, str]:
 def _check_key(plane: Connection, to_train: bool) -> Check:
     try:
         me = Identity(**plane.call("GET", "/me"))
-    except NotFoundError:  # A plane from before there were organisations has one key, for everything.
+    except NotFoundError:  # A server from before there were organisations has one key, for everything.
         plane.call("GET", "/models")
         return Check(subject="key", status="ok", detail="accepted")
     detail = f"accepted: the {me.scope} key `{me.key_name}` of {me.org.name}, from {key_source()}"
@@ -126,7 +126,7 @@ def _check_version(plane: Connection, url: str) -> Check:
     except UnreachableError:
         raise
     except (FlashError, ValueError, LookupError, TypeError):
-        raise FlashError(f"what answers at {url} is not a Flash plane; set FLASH_API_URL to its address") from None
+        raise FlashError(f"what answers at {url} is not a Flash server; set FLASH_API_URL to its address") from None
     if version == __version__:
         return Check(subject="plane", status="ok", detail=f"Flash {version} at {url}")
     detail = f"Flash {version} at {url}, and {__version__} here"

@@ -4,7 +4,7 @@ from flash.cli.options import Json
 
 
 def gpus(json: Json = False) -> None:
-    """List the GPU classes, with each cloud's list price and card counts."""
+    """List the GPU classes, with each cloud's list price and GPU counts."""
     from flash.cli.output import console
     from flash.core.machines import CLOUDS
     from flash.plan.gpus import GPUS, listed_offers
@@ -27,7 +27,7 @@ def gpus(json: Json = False) -> None:
     ]
     console.print_table(["GPU", "GiB", "TFLOP/s", "GB/s", *CLOUDS], rows)
     console.note(
-        "Dollars a card-hour (the highest, where counts differ), and card counts.\n"
+        "Dollars a card-hour (the highest, where counts differ), and GPU counts.\n"
         "These are list prices from 2026; a run pays the live price.",
         "dim",
     )

@@ -20,7 +20,7 @@ def login(
     freesolo_url: Annotated[str | None, typer.Option(hidden=True)] = None,
     json: Json = False,
 ) -> None:
-    """Use a shared plane from now on. The key is checked, and stored for that URL alone."""
+    """Use a shared server from now on. The key is checked, and stored for that URL alone."""
     from flash.cli.output import console
     from flash.client import Client
     from flash.client.login import Login, config_file, is_hosted, is_plane_url, shared_url, store_login
@@ -29,11 +29,11 @@ def login(
 
     url = (api_url or shared_url() or "").rstrip("/")
     if url and not is_plane_url(url):
-        raise FlashError("--api-url must be the plane's address and no more, as in https://flash.example.com")
+        raise FlashError("--api-url must be the server's address and no more, as in https://flash.example.com")
     if freesolo_url or is_hosted(url):
         raise FlashError("Flash does not use Freesolo's platform; give the address of a `flash-server` as --api-url")
     if not url:
-        raise FlashError("name the shared plane with --api-url; to train on this machine, no login is needed")
+        raise FlashError("name the shared server with --api-url; to train on this machine, no login is needed")
     warn_if_unencrypted(url)
     key = (api_key or _ask_for_key(url)).strip()
     if not key:
@@ -43,11 +43,11 @@ def login(
     except RefusedError:
         raise FlashError(f"{url} does not accept this key; it is wrong or revoked. Nothing was stored") from None
     except (NotFoundError, NotAPlaneError, ValueError, TypeError):
-        raise FlashError(f"{url} is not a Flash plane that takes logins; give its address without /v1") from None
+        raise FlashError(f"{url} is not a Flash server that takes logins; give its address without /v1") from None
     store_login(Login(url, key))
     settings = load_settings()
     if settings.api_url and settings.api_url.rstrip("/") != url:
-        console.warn("FLASH_API_URL names another plane, and overrides this login until you unset it")
+        console.warn("FLASH_API_URL names another server, and overrides this login until you unset it")
     if settings.api_key not in (None, key):
         console.warn(f"{_key_variable()} holds another key, and overrides this one until you unset it")
     if json:
@@ -65,7 +65,7 @@ def logout(json: Json = False) -> None:
 
     forgotten = forget_login()
     if load_settings().api_url:
-        console.warn("FLASH_API_URL is set, so commands still go to that plane")
+        console.warn("FLASH_API_URL is set, so commands still go to that server")
     if json:
         console.print_json({"logged_out": forgotten is not None, "url": forgotten and forgotten.url})
     elif forgotten:
@@ -75,7 +75,7 @@ def logout(json: Json = False) -> None:
 
 
 def whoami(json: Json = False) -> None:
-    """Show the plane, the organisation and the key that commands use."""
+    """Show the server, the organisation and the key that commands use."""
     from flash.cli.commands.accounts import describe_limits
     from flash.cli.connection import connect
     from flash.cli.output import console
@@ -92,7 +92,7 @@ def whoami(json: Json = False) -> None:
     key = [me.key_name, *filter(None, [me.key_id]), f"scope {me.scope}", f"from {source}"]
     lines = {
         "plane": client.url + ("" if shared_url() else " (embedded, on this machine)"),
-        "organisation": me.org.name + " (you operate this plane)" * me.operator,
+        "organisation": me.org.name + " (you operate this server)" * me.operator,
         "key": ", ".join(key),
         "limits": describe_limits(me.org),
     }
@@ -105,7 +105,7 @@ def key_source() -> str:
     from flash.common.settings import load_settings
 
     if not shared_url():
-        return "the embedded plane"
+        return "the embedded server"
     return _key_variable() if load_settings().api_key else str(config_file())
 
 

@@ -26,7 +26,7 @@ def stop(json: Json = False) -> None:
     stopped = plane.stop()
     for one in paid:
         console.warn(
-            f"{one.name} is still open at {one.provider}, for {dollars(one.hourly_usd)} an hour. Until the plane is "
+            f"{one.name} is still open at {one.provider}, for {dollars(one.hourly_usd)} an hour. Until the server is "
             f"back, no cap is kept. To end it: flash runs cancel {one.run}"
         )
     if json:

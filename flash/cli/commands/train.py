@@ -17,7 +17,7 @@ def train(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.epochs=3.")
     ] = None,
     gpus: Annotated[
-        int | None, typer.Option("--gpus", metavar="N", min=1, max=8, help="Use at most this many cards.")
+        int | None, typer.Option("--gpus", metavar="N", min=1, max=8, help="Use at most this many GPUs.")
     ] = None,
     cost: Annotated[bool, typer.Option("--cost", help="Show the price and the time; train nothing.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and show the data; train nothing.")] = False,

@@ -6,14 +6,14 @@ import typer
 
 from flash.cli.options import Json, group
 
-app = group('Lend machines to a plane. Runs with [gpu] provider = "pool" are placed on them.')
+app = group('Lend machines to a server. Runs with [gpu] provider = "pool" are placed on them.')
 
 
 @app.command()
 def join(
-    url: Annotated[str, typer.Argument(metavar="URL", help="The plane's address.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="The server's address.")],
     name: Annotated[str | None, typer.Option(help="Its name in the pool; by default the host's.")] = None,
-    hourly_usd: Annotated[float, typer.Option(help="What the ledger charges for an hour of one card.")] = 0,
+    hourly_usd: Annotated[float, typer.Option(help="What the ledger charges for an hour of one GPU.")] = 0,
 ) -> None:
     """Take runs on this machine until Ctrl-C. It only dials out.
 
@@ -26,7 +26,7 @@ def join(
 
 @app.command("list")
 def list_members(json: Json = False) -> None:
-    """List the machines that have joined. For the plane's operators."""
+    """List the machines that have joined. For the server's operators."""
     from flash.cli.connection import connect
     from flash.cli.output import console
     from flash.cli.preflight.machine import describe

@@ -28,7 +28,7 @@ from flash.worker.pool.agent import PoolAgent
 from flash.worker.pool.keys import drop_saved_key, log_out_of, save_key, take_keys
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_KEY_NEEDED = f"a member key, or an admin key of the plane's operators (the organisation `{OPERATORS}`)"
+_KEY_NEEDED = f"a member key, or an admin key of the server's operators (the organisation `{OPERATORS}`)"
 
 
 def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
@@ -61,7 +61,7 @@ def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
 
 
 def _join(url: str, keys: list[str], joining: JoinRequest, folder: Path) -> PoolAgent:
-    """With the first of `keys` that the plane takes. The list is emptied, since it may hold an operator's."""
+    """With the first of `keys` that the server takes. The list is emptied, since it may hold an operator's."""
     key = keys.pop(0)
     member = PoolAgent(url, key, joining, folder, _say)
     try:
@@ -75,7 +75,7 @@ def _join(url: str, keys: list[str], joining: JoinRequest, folder: Path) -> Pool
             f"This key is {fault}; ask an operator"
         ) from None
     except (NotFoundError, ValueError, TypeError):
-        raise FlashError(f"{url} is not a Flash plane with a pool; give its address without a path") from None
+        raise FlashError(f"{url} is not a Flash server with a pool; give its address without a path") from None
     keys.clear()
     if can_hide_files():
         save_key(url, folder, member.key)
@@ -104,7 +104,7 @@ def _be_member(member: PoolAgent, url: str, joining: JoinRequest) -> None:
 
 def _check_arguments(url: str, name: str, hourly_usd: float) -> None:
     if not is_plane_url(url):
-        raise FlashError("URL must be the plane's address and no more, as in https://flash.example.com")
+        raise FlashError("URL must be the server's address and no more, as in https://flash.example.com")
     if not re.fullmatch(MEMBER_NAME, name):
         raise FlashError(f"`{name}` cannot be a name; give a --name of up to 63 letters, digits, `.`, `_` and `-`")
     if not 0 <= hourly_usd <= 10**6:
@@ -121,7 +121,7 @@ def _usable_cards(settings: Settings) -> list[InstalledGpu]:
 
 
 def _identity(folder: Path, cards: list[InstalledGpu]) -> str:
-    """With the cards in it, copies of one disk image still differ."""
+    """With the GPUs in it, copies of one disk image still differ."""
     if not (file := folder / "identity").exists():
         file.write_text(uuid.uuid4().hex)
     return hashlib.sha256(repr((file.read_text(), [card.uuid for card in cards])).encode()).hexdigest()

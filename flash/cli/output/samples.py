@@ -79,7 +79,7 @@ def _show_case(case: Case, kinds: list[str], metric: str) -> None:
 
 
 def _stored(client: Client, run: str, step: int | None) -> tuple[int, list[dict[str, Any]]]:
-    """From the file, since the plane's own route leaves out the token ids and limits a step's size."""
+    """From the file, since the server's own route leaves out the token ids and limits a step's size."""
     saved = [checkpoint for checkpoint in client.checkpoints(run, pruned=True) if EPISODES_FILE in checkpoint.files]
     if not saved:
         advice = "`--cases all` shows a verdict's cases"

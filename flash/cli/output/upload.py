@@ -28,7 +28,7 @@ def upload_progress() -> Iterator[Progress]:
     def show(name: str, sent: int, size: int) -> None:
         if name == "config.json" and name not in shown_at:  # Every model has one.
             shown_at[name] = time.monotonic()
-            console.note("The run's machine cannot see the model's folder; uploading what the plane lacks of it")
+            console.note("The run's machine cannot see the model's folder; uploading what the server lacks of it")
         line = f"Uploading {name}: {size_text(sent)} of {size_text(size)}"
         status.update(console.text(line if sent < size else "submitting"))
         is_due = name not in shown_at or time.monotonic() - shown_at[name] > PLAIN_SECONDS

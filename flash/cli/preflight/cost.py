@@ -29,7 +29,7 @@ def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
     spec, profile = find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
     settings = load_settings()
     providers = quoted_providers(spec, settings.default_providers)
-    if not shared_url() and set(providers) <= set(CLOUDS):  # List prices need no plane.
+    if not shared_url() and set(providers) <= set(CLOUDS):  # List prices need no server.
         return _quote_clouds(spec, profile, providers, settings.default_providers)
     return connect(fresh=True).quote(spec, profile, choose_device())
 
@@ -75,7 +75,7 @@ def show_quote(quote: Quote, spec: RunSpec, json: bool) -> None:
 def _show(quote: Quote, spec: RunSpec) -> None:
     console.say(f"{spec.algorithm} on {spec.model}: {_headline(quote)}", "bold")
     facts = [counted(quote.steps, "step") + (f" of {quote.step_seconds:.2f} s" if quote.step_seconds else "")]
-    facts += [f"{quote.memory_gib:.1f} GiB on each card"] if quote.memory_gib else []
+    facts += [f"{quote.memory_gib:.1f} GiB on each GPU"] if quote.memory_gib else []
     console.say(", ".join([*facts, f"{quote.disk_gb} GB of disk"] if quote.provider in CLOUDS else facts))
     if plan := quote.plan:
         flags = {"recompute": "activations recomputed", "compile": "compiled layers", "sleep": "a sampler that sleeps"}

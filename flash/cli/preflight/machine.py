@@ -20,11 +20,11 @@ from flash.providers.host.gpus import InstalledGpu, read_gpus
 
 LOW_DISK_GB = 10
 _USE_CPU = "or set FLASH_DEVICE=cpu to train on the CPU"
-# In a process of its own: torch is heavy, and would keep a hold on the card.
+# In a process of its own: torch is heavy, and would keep a hold on the GPU.
 _TRY_TORCH = """
 import sys, torch
 if not torch.cuda.is_available():
-    sys.exit(f"torch {torch.__version__} cannot use a card")
+    sys.exit(f"torch {torch.__version__} cannot use a GPU")
 for index in range(torch.cuda.device_count()):
     if torch.cuda.get_device_capability(index) < (8, 0):
         sys.exit(f"{torch.cuda.get_device_name(index)} has no bf16")
@@ -44,7 +44,7 @@ def check_extra(subject: str, extra: str, modules: Sequence[str]) -> Check:
 
 
 def check_training(device: Device | None) -> tuple[list[InstalledGpu], list[Check]]:
-    """The cards that runs would use, and the checks of those and of the trainer."""
+    """The GPUs that runs would use, and the checks of those and of the trainer."""
     cards, found = _find_cards(device)
     if not cards:
         return [], [found, check_extra("trainer", "train", ["torch", "peft"])]
@@ -85,7 +85,7 @@ def _find_cards(device: Device | None) -> tuple[list[InstalledGpu], Check]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     detail = "nvidia-smi is absent or lists none" if visible is None else f"none with CUDA_VISIBLE_DEVICES={visible}"
     if device == "cuda":
-        advice = f"FLASH_DEVICE is cuda, so make a card visible, {_USE_CPU}"
+        advice = f"FLASH_DEVICE is cuda, so make a GPU visible, {_USE_CPU}"
         return [], Check(subject="cards", status="failed", detail=detail, advice=advice)
     return [], Check(subject="cards", status="off", detail=f"{detail}, so this machine trains on its CPU")
 
@@ -98,20 +98,18 @@ def _check_driver(driver: str) -> Check:
         detail = f"{driver} is too old for CUDA {CUDA_VERSION}"
         advice = f"install NVIDIA driver {DRIVER_VERSION} or later, {_USE_CPU}"
     elif trouble.endswith("bf16"):
-        detail, advice = trouble, f"use Ampere or later cards, hiding the others with CUDA_VISIBLE_DEVICES, {_USE_CPU}"
+        detail, advice = trouble, f"use Ampere or later GPUs, hiding the others with CUDA_VISIBLE_DEVICES, {_USE_CPU}"
     elif trouble:
         detail, advice = f"{driver}, but {trouble}", f"install Flash again with its [gpu] extra, {_USE_CPU}"
     else:
-        return Check(
-            subject="driver", status="ok", detail=f"{driver}, and torch can use the cards" if tried else driver
-        )
+        return Check(subject="driver", status="ok", detail=f"{driver}, and torch can use the GPUs" if tried else driver)
     return Check(subject="driver", status="failed", detail=detail, advice=advice)
 
 
 def _try_torch() -> str:
-    """Why it cannot train on the cards, or nothing."""
+    """Why it cannot train on the GPUs, or nothing."""
     try:
         trial = subprocess.run([sys.executable, "-P", "-c", _TRY_TORCH], capture_output=True, text=True, timeout=300)
     except subprocess.TimeoutExpired:
-        return "torch hangs when it looks for a card"
+        return "torch hangs when it looks for a GPU"
     return (trial.stderr.strip().rpartition("\n")[2] or "torch crashes") if trial.returncode else ""

@@ -1,4 +1,4 @@
-"""The processes of a run on several cards. Rank 0 gives orders, and the others carry them out in turn.
+"""The processes of a run on several GPUs. Rank 0 gives orders, and the others carry them out in turn.
 
 An order is a function and its arguments. It goes over a private Unix socket, which has no time limit for a slow
 environment to trip, and which can be asked whether anything has come. Tensors go through torch.distributed.

@@ -75,7 +75,7 @@ class _Samplers:
         return requests
 
     def _rest(self) -> list[int]:
-        return self._ranks.ask(_Seat.rest, [(self._seat,)] * self._ranks.size)
+        return self._ranks.ask(_Seat.sleep, [(self._seat,)] * self._ranks.size)
 
 
 class SamplersInStep(_Samplers):

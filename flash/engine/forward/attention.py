@@ -78,7 +78,7 @@ def _segment_by_segment(
     sizes = tree.segment_bounds.diff().tolist()
     reaches = [None] * len(sizes) if tree.reach is None else tree.reach.split(sizes)
     segments = zip(query.split(sizes), tree.paths.split(tree.path_bounds.diff().tolist()), reaches, strict=True)
-    # On a card, the copies of the paths are made again for the backward pass, as the plan counts them.
+    # On a GPU, the copies of the paths are made again for the backward pass, as the plan counts them.
     return torch.cat([checkpoint(attend, *x, use_reentrant=False) if query.is_cuda else attend(*x) for x in segments])
 
 

@@ -1,4 +1,4 @@
-"""Which tiles of a pack's attention hold any work, and in which order the card takes them.
+"""Which tiles of a pack's attention hold any work, and in which order the GPU takes them.
 
 A pack lies in depth-first order, so the tokens that see a token follow it without a gap, up to its *end*:
 query i sees key j if j <= i < ends[j].
@@ -35,11 +35,11 @@ class Tilings(NamedTuple):
     queries: Tiling
     keys: Tiling
     copier: bool = False
-    """Whether the card has a unit that copies tiles. Where Triton has to imitate one, the kernels get slow."""
+    """Whether the GPU has a unit that copies tiles. Where Triton has to imitate one, the kernels get slow."""
 
 
 HOPPER = Tilings(Tiling(64, 32, 4, 3), Tiling(128, 32, 4, 3), Tiling(32, 64, 4, 3), copier=True)
-# These fit the 99 KiB of shared memory that the smallest supported cards have.
+# These fit the 99 KiB of shared memory that the smallest supported GPUs have.
 OTHERS = Tilings(Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 2))
 
 

@@ -4,7 +4,7 @@ from types import ModuleType
 
 
 def take_one_setting(*modules: ModuleType) -> None:
-    """Of those that each kernel's makers list: one with four warps and the fewest stages, which any card can hold."""
+    """Of those that each kernel's makers list: one with four warps and the fewest stages, which any GPU can hold."""
     from triton.runtime import Autotuner, KernelInterface
 
     for kernel in (value for module in modules for value in vars(module).values()):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flash.engine.kernels.tree_attention import LOG2_E
 
-# About the number of a card's cores. Fewer sequences go together where that is needed to keep them all busy.
+# About the number of a GPU's cores. Fewer sequences go together where that is needed to keep them all busy.
 PROGRAMS = 128
 # The most queries that read shared pages together.
 ROWS = 32

@@ -1,4 +1,4 @@
-"""The gated delta rule over a tree pack on a card, through TRL's kernels."""
+"""The gated delta rule over a tree pack on a GPU, through TRL's kernels."""
 
 from functools import partial
 from typing import Any

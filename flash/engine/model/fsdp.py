@@ -15,7 +15,7 @@ from flash.core.errors import InputError
 
 
 def shard(model: Any, device: torch.device) -> None:
-    """Rank 0's model is on the host, and the others' on the meta device. It reaches the cards a layer at a time."""
+    """Rank 0's model is on the host, and the others' on the meta device. It reaches the GPUs a layer at a time."""
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
     layers = _layers(model)
     for layer in layers:
@@ -42,7 +42,7 @@ def whole(weight: Tensor) -> Tensor:
 def _layers(model: Any) -> list[Module]:
     stacks = [module for module in model.get_decoder().modules() if isinstance(module, ModuleList)]
     if not stacks:
-        raise InputError(f"a `{model.config.model_type}` model has no list of layers to split over cards")
+        raise InputError(f"a `{model.config.model_type}` model has no list of layers to split over GPUs")
     return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
 
 

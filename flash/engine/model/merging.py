@@ -1,4 +1,4 @@
-"""Base plus adapter in bf16, with the same bits on every card and on a CPU, so that an audit can rebuild them.
+"""Base plus adapter in bf16, with the same bits on every GPU and on a CPU, so that an audit can rebuild them.
 
 A matrix product's last bits depend on the order of its sums. So each row of B and each column of A is first rounded
 to whole multiples of a power of two, at most 256 of it. Up to rank 256, every partial sum is then a whole number of

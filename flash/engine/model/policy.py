@@ -138,7 +138,7 @@ class Policy:
 
     def to_device(self, values: Any, dtype: Any = None) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(values, dtype=dtype))
-        # From pinned memory the copy does not wait for the card, so the next pass is queued while one runs.
+        # From pinned memory the copy does not wait for the GPU, so the next pass is queued while one runs.
         return tensor.pin_memory().cuda(non_blocking=True) if self.device.type == "cuda" else tensor
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:

@@ -46,7 +46,7 @@ class Sampler(Protocol):
         """Decode about one token of the open requests, and return those that ended."""
 
     def weight_checksums(self, afresh: bool = False) -> list[WeightChecksums]:
-        """The weights of each card that has sampled since the last `sleep`. `afresh` also reads what cannot change."""
+        """The weights of each GPU that has sampled since the last `sleep`. `afresh` also reads what cannot change."""
 
     def sleep(self) -> None:
         """No request is open, and the trainer is about to work: memory can be given back until the next `add`."""

@@ -43,7 +43,7 @@ class PackageLayout(NamedTuple):
 
 
 def pack_environment(selection: Selection, archive: Path) -> Contents:
-    """Write what `flash env push` sends, and check it as the plane will."""
+    """Write what `flash env push` sends, and check it as the server will."""
     check_limits(selection)
     with archive.open("w+b") as file:
         write_archive(file, selection.members(), level=6)

@@ -81,7 +81,7 @@ def select_files(path: Path) -> Selection:
 
 
 def check_limits(selection: Selection) -> None:
-    """The limits on count and size, as the plane applies them. The compressed size shows only in an archive."""
+    """The limits on count and size, as the server applies them. The compressed size shows only in an archive."""
     tally = ArchiveCounter(ENVIRONMENT_LIMITS._replace(subject=f"the environment in {selection.root}"))
     for member in selection.members():
         tally.add(member.name, member.size)

@@ -1,4 +1,4 @@
-"""The cards in this computer, and how they are shared out among runs."""
+"""The GPUs in this computer, and how they are shared out among runs."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class InstalledGpu(BaseModel):
 
     @property
     def kind(self) -> str:
-        """Only cards of one kind work together."""
+        """Only GPUs of one kind work together."""
         return f"{self.name}/{self.memory_gib:.0f}"
 
     @property
@@ -72,7 +72,7 @@ def read_gpus() -> list[InstalledGpu]:
 def gpu_offers(
     provider: str, cards: Sequence[InstalledGpu], in_use: Iterable[str], counts: Sequence[int], runs_a_card: int = 1
 ) -> list[Offer]:
-    """One offer for each kind and count. `in_use` has a card's UUID once for each run that holds it."""
+    """One offer for each kind and count. `in_use` has a GPU's UUID once for each run that holds it."""
     load, kinds = Counter(in_use), defaultdict(list)
     for card in cards:
         kinds[card.kind].append(card)
@@ -98,7 +98,7 @@ def cpu_offer(provider: str, available: bool = True) -> Offer:
 def pick_gpus(
     offer: Offer, cards: Sequence[InstalledGpu], in_use: Iterable[str], runs_a_card: int = 1
 ) -> list[InstalledGpu]:
-    """The least used cards for one of `card_offers`. They may have been taken since it was made."""
+    """The least used GPUs for one of `card_offers`. They may have been taken since it was made."""
     load = Counter(in_use)
     free = [card for card in cards if card.kind == offer.key and load[card.uuid] < runs_a_card]
     if len(free) < offer.count:
@@ -115,7 +115,7 @@ def _parse(line: str) -> list[InstalledGpu]:
     if len(fields) != 6 or not fields[0].isdecimal():
         return []  # Warnings come among the rows.
     index, uuid, mib, driver, mig, name = fields
-    # A card that shares the computer's memory reports none of its own.
+    # A GPU that shares the computer's memory reports none of its own.
     memory = round(int(mib) / 1024, 2) if mib.isdecimal() and int(mib) else host_memory_gib()
     card = InstalledGpu(index=int(index), uuid=uuid, name=name, memory_gib=memory, driver=driver)
     if mig != "Enabled":
@@ -134,7 +134,7 @@ def _ask(*arguments: str) -> str:
         return ""
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProviderError(f"nvidia-smi failed: {first_line(error)}") from None
-    if answer.returncode and "GPU-" not in answer.stdout:  # With one broken card, it still lists the others.
+    if answer.returncode and "GPU-" not in answer.stdout:  # With one broken GPU, it still lists the others.
         words = " ".join((answer.stdout + answer.stderr).split()) or f"status {answer.returncode}"
         raise ProviderError(f"nvidia-smi failed: {words}")
     return answer.stdout

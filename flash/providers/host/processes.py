@@ -71,13 +71,13 @@ class WorkerProcesses:
         return found
 
     def holdings(self) -> list[list[str] | None]:
-        """The UUIDs of the cards of each worker that still has a process. None where they were not recorded."""
+        """The UUIDs of the GPUs of each worker that still has a process. None where they were not recorded."""
         folders = [(self._root / machine.name, machine.state) for machine in self.machines()]
         return [_cards_of(folder) for folder, state in folders if state == "running" or _processes_of(folder)]
 
     def end(self, name: str) -> None:
         folder = self._folder(name)
-        # A card is free only once its process has gone.
+        # A GPU is free only once its process has gone.
         if survivors := kill_all(lambda: _processes_of(folder)):
             raise ProviderError(f"{name} has processes that do not die: {[process.pid for process in survivors]}")
         if child := self._children.pop(name, None):

@@ -50,7 +50,7 @@ class Cluster:
         from kubernetes import client, config
 
         configuration, file = client.Configuration(), os.environ.get("KUBECONFIG")
-        configuration.retries = False  # The plane decides what is tried again.
+        configuration.retries = False  # The server decides what is tried again.
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not (file or self._context):
                 config.load_incluster_config(configuration)

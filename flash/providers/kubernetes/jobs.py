@@ -50,7 +50,7 @@ def job_for(order: LaunchRequest, settings: KubernetesSettings) -> Json:
         "shareProcessNamespace": True,  # The worker is then not process 1, which ignores signals and must reap orphans.
     }
     if order.offer.gpu == CPU:
-        worker["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]  # vLLM's image asks for every card.
+        worker["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]  # vLLM's image asks for every GPU.
     else:
         worker["resources"]["limits"] = {RESOURCE: str(order.offer.count)}
         pod["nodeSelector"] = json.loads(order.offer.key)
@@ -62,7 +62,7 @@ def job_for(order: LaunchRequest, settings: KubernetesSettings) -> Json:
     return {
         "metadata": {"name": order.name, "labels": labels, "annotations": {PRICE: str(order.offer.hourly_usd)}},
         "spec": {
-            "backoffLimit": 0,  # The plane makes the next attempt, with a new token.
+            "backoffLimit": 0,  # The server makes the next attempt, with a new token.
             "ttlSecondsAfterFinished": 3600,
             "template": {"metadata": {"labels": labels}, "spec": pod},
         },

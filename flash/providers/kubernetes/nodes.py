@@ -40,7 +40,7 @@ def why_unusable(node: Json) -> str | None:
     if not labels.get(PRODUCT) or not labels.get(MEMORY, "").isdecimal():
         return f"lacks the labels {PRODUCT} and {MEMORY}"
     if labels.get("nvidia.com/gpu.replicas", "1") not in ("0", "1"):
-        return "shares each card among several pods"
+        return "shares each GPU among several pods"
     if driver.isdecimal() and int(driver) < DRIVER_VERSION:
         return f"has driver {driver}, and {DRIVER_VERSION} is needed"
     return None

@@ -37,7 +37,7 @@ class KubernetesProvider:
         nodes = self._nodes()
         if not self._settings.cpu_runs and all(map(why_unusable, nodes)):
             causes = "; ".join(f"{node['metadata']['name']} {why_unusable(node)}" for node in nodes[:3])
-            raise ProviderError(f"Kubernetes has no usable card: {causes or f'no node has any {RESOURCE}'}")
+            raise ProviderError(f"Kubernetes has no usable GPU: {causes or f'no node has any {RESOURCE}'}")
         return self._offers(nodes, wanted.counts)
 
     def launch(self, order: LaunchRequest) -> None:
@@ -58,7 +58,7 @@ class KubernetesProvider:
             _name(pod): pod for pod in self._cluster.list("list_namespaced_pod", self._namespace, label_selector=LABEL)
         }
         machines = [machine_of(job, pods.pop(_name(job), None), self._settings.pending_seconds) for job in jobs]
-        # A pod can outlive its Job, and holds its cards meanwhile.
+        # A pod can outlive its Job, and holds its GPUs meanwhile.
         return machines + [Machine(name, name, "ending") for name, pod in pods.items() if not is_over(pod)]
 
     def terminate(self, machine: Machine) -> None:

@@ -1,4 +1,4 @@
-"""What holds the card, in the process of vLLM's core."""
+"""What holds the GPU, in the process of vLLM's core."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ class VllmWorker(gpu_worker.Worker):
         def within_what_is_free(card: Any, cache: Any) -> int:
             if (share := card_share(card.free_memory, card.total_memory)) < cache.gpu_memory_utilization:
                 cache.gpu_memory_utilization = share
-                free = f"only {card.free_memory / GIB:.1f} of the card's {card.total_memory / GIB:.1f} GiB are free"
+                free = f"only {card.free_memory / GIB:.1f} of the GPU's {card.total_memory / GIB:.1f} GiB are free"
                 print(f"The cache is smaller, since {free}")
                 writer.circumstance = f"{free}. "
             return request_memory(card, cache)

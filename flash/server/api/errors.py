@@ -45,7 +45,7 @@ LONGEST_DETAIL = 8000
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Error, "description": "The request was refused, and `code` tells why."},
-    "5XX": {"model": Error, "description": "The plane cannot answer now; try again."},
+    "5XX": {"model": Error, "description": "The server cannot answer now; try again."},
 }
 
 logger = logging.getLogger(__name__)
@@ -102,4 +102,4 @@ def answer_errors(app: FastAPI) -> None:
     @app.exception_handler(exc.TimeoutError)
     async def explain_database(_: Request, error: Exception) -> JSONResponse:
         logger.warning("the database failed: %s", first_line(error))
-        return refusal("unavailable", "the plane's database is unavailable, full or overloaded; try again")
+        return refusal("unavailable", "the server's database is unavailable, full or overloaded; try again")

@@ -41,7 +41,7 @@ class RequestMiddleware:
             await send(message)
 
         if self._hosts is not None and Headers(scope=scope).get("host", "").partition(":")[0] not in self._hosts:
-            return await refusal("bad_request", "this plane does not answer under that Host")(
+            return await refusal("bad_request", "this server does not answer under that Host")(
                 scope, receive, send_noted
             )
         try:
@@ -49,7 +49,7 @@ class RequestMiddleware:
         except Exception:
             logger.exception("a request failed", extra={"fields": {"request": request_id}})
             if not answered:  # Otherwise the answer is left unfinished, and its connection closed.
-                detail = f"the plane failed; its log has the cause, under request {request_id}"
+                detail = f"the server failed; its log has the cause, under request {request_id}"
                 await refusal("internal", detail)(scope, receive, send_noted)
         if status := scope.get("state", {}).get(STATUS):
             self._note(scope, request_id, status, time.perf_counter() - started)

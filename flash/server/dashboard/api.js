@@ -1,4 +1,4 @@
-// Calls the plane's routes with the user's key.
+// Calls the server's routes with the user's key.
 
 import { awaited } from "./outage.js";
 import { key as ownKey } from "./session.js";
@@ -30,11 +30,11 @@ export async function request(path, { query = {}, body, method = body ? "POST" :
   const response = await fetch(url, options).catch(lost);
   if (response.ok) return response;
   const refusal = await response.json().catch(() => ({}));
-  const who = FROM_A_PROXY.includes(response.status) ? "the plane is away: its proxy" : "the plane";
+  const who = FROM_A_PROXY.includes(response.status) ? "the server is away: its proxy" : "the server";
   throw new ApiError(response.status, refusal.detail ?? `${who} answered with status ${response.status}`);
 }
 
-// A whole answer, in a limited time: a connection to a plane that hangs may never close.
+// A whole answer, in a limited time: a connection to a server that hangs may never close.
 async function fetchJson(path, options = {}) {
   const patience = longerPatience.get(path) ?? PATIENCE_MS;
   const deadline = AbortSignal.timeout(patience);
@@ -79,7 +79,7 @@ export async function* lines(response) {
   if (rest) yield rest;
 }
 
-const unanswered = () => new ApiError(0, "the plane does not answer");
+const unanswered = () => new ApiError(0, "the server does not answer");
 
 function lost(error) {
   throw error.name === "AbortError" ? error : unanswered();

@@ -36,7 +36,7 @@ export class Chart {
     new ResizeObserver(() => this.#draw()).observe(this.#area);
   }
 
-  // A line is a curve from the plane with its `stride`, and among several with a `name` and a `colour`.
+  // A line is a curve from the server with its `stride`, and among several with a `name` and a `colour`.
   show({ title, hint }, lines, smooth) {
     [this.#lines, this.#smooth] = [lines, smooth];
     this.#steps = [...new Set(lines.flatMap((line) => line.steps))].sort((a, b) => a - b);

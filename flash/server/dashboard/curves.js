@@ -3,7 +3,7 @@
 import { call, runPath } from "./api.js";
 
 const LISTS = ["steps", "mean", "low", "high"];
-// To read every step of a longer run takes the plane a moment, so a sketch of it is shown meanwhile.
+// To read every step of a longer run takes the server a moment, so a sketch of it is shown meanwhile.
 const SKETCHED_ABOVE = 10_000;
 
 export class Curves {

@@ -1,4 +1,4 @@
-// Keeps a page current, also through an outage of the plane.
+// Keeps a page current, also through an outage of the server.
 
 import { showOutage } from "./outage.js";
 

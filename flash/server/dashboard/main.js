@@ -24,7 +24,7 @@ const main = document.getElementById("page");
 let me = null;
 // What pages keep between visits, for as long as the key is the same.
 let memory = {};
-// A key from a link or the form. It replaces the tab's own only once the plane has accepted it.
+// A key from a link or the form. It replaces the tab's own only once the server has accepted it.
 let offered = null;
 let leaving = new AbortController();
 

@@ -1,4 +1,4 @@
-// The banner that says when the plane is away, or keeps the page waiting.
+// The banner that says when the server is away, or keeps the page waiting.
 
 import { fill, h } from "./dom.js";
 import { sentence } from "./format.js";
@@ -38,7 +38,7 @@ export async function awaited(answer) {
 }
 
 function draw() {
-  const late = lateAnswers ? "the plane is slow to answer, so what you see may be out of date" : null;
+  const late = lateAnswers ? "the server is slow to answer, so what you see may be out of date" : null;
   const message = failure?.message ?? late;
   if (message === shown) return; // A screen reader would read it out at each try.
   shown = message;

@@ -59,7 +59,7 @@ export function command(text) {
 
 export const empty = (title, advice, ...more) => h("div.empty", h("h2", title), h("p", advice), more);
 
-// The plane's messages put commands and keys between backticks.
+// The server's messages put commands and keys between backticks.
 export const prose = (message) => sentence(message).split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
 
 export function confirm(title, text, action) {

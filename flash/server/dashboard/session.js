@@ -31,7 +31,7 @@ export function keep(value, isLasting = false) {
   if (isLasting) localStorage.setItem(KEY, own);
 }
 
-// For a key that the plane refuses. Another that this browser keeps stays.
+// For a key that the server refuses. Another that this browser keeps stays.
 export function forget() {
   if (localStorage.getItem(KEY) === own) localStorage.removeItem(KEY);
   sessionStorage.clear();

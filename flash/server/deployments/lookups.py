@@ -20,7 +20,7 @@ class Lookups:
         self._next: dict[tuple[Any, ...], asyncio.Task[Any]] = {}
 
     async def find(self, query: Callable[..., T], *arguments: str) -> T:
-        """`query(plane, *arguments)`, in a thread."""
+        """`query(server, *arguments)`, in a thread."""
         if (key := (query, *arguments)) not in self._next:
             self._next[key] = asyncio.create_task(self._run(key))
         return await asyncio.shield(self._next[key])  # One caller's hanging up must not cost the others.

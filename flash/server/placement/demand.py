@@ -54,7 +54,7 @@ class Demand:
         return OfferQuery(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), self.spec.gpu.spot)
 
     def takes(self, offer: Offer) -> bool:
-        """A run that has had a card, or could rent one, waits for it rather than crawl on a pool's CPU."""
+        """A run that has had a GPU, or could rent one, waits for it rather than crawl on a pool's CPU."""
         expects_card = self.had_card or any(name in CLOUDS for name in self.providers)
         return not (expects_card and offer.provider == "pool" and offer.gpu == CPU)
 

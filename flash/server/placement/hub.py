@@ -1,4 +1,4 @@
-"""What the plane asks of the Hugging Face Hub: one small file of a model, which it never stores."""
+"""What the server asks of the Hugging Face Hub: one small file of a model, which it never stores."""
 
 import httpx
 from huggingface_hub import constants, hf_hub_url

@@ -15,7 +15,7 @@ def providers_of(plane: ControlPlane, spec: RunSpec) -> list[str]:
     names: list[str] = [*(spec.gpu.named_providers or plane.default_providers)]
     key = "gpu.provider" if spec.gpu.provider else "gpu.providers" if spec.gpu.providers else "FLASH_PROVIDERS"
     if not names:
-        raise InputError("gpu.provider: this plane has no default provider; name one, or set FLASH_PROVIDERS on it")
+        raise InputError("gpu.provider: this server has no default provider; name one, or set FLASH_PROVIDERS on it")
     if missing := [name for name in names if name not in plane.providers]:
         raise InputError("\n".join(f"{key}: {plane.why_unconfigured(name)}" for name in missing))
     return names
@@ -36,11 +36,11 @@ def known_offers(plane: ControlPlane, spec: RunSpec, provider_names: Sequence[st
 
 
 def usable(offers: list[Offer], device: str | None) -> list[Offer]:
-    """Of one provider's offers. A run waits for a busy card rather than crawl on the CPU beside it."""
+    """Of one provider's offers. A run waits for a busy GPU rather than crawl on the CPU beside it."""
     cpus, cards = [one for one in offers if one.gpu == CPU], [one for one in offers if one.gpu != CPU]
     return cpus if not cards or (device == "cpu" and cards[0].provider == "local") else cards
 
 
 def device_on(offer: Offer, device: str | None) -> str:
-    """A run that asked for this machine's card and finds none must fail, and its trainer says why."""
+    """A run that asked for this machine's GPU and finds none must fail, and its trainer says why."""
     return "cuda" if offer.gpu != CPU or (offer.provider, device) == ("local", "cuda") else "cpu"

@@ -1,4 +1,4 @@
-"""What the plane knows of a run's size."""
+"""What the server knows of a run's size."""
 
 import json
 from pathlib import PurePath
@@ -33,7 +33,7 @@ def complete_profile(
 
 
 def _find_shape(plane: ControlPlane, token: str | None, model: str, revision: str | None) -> ModelShape | None:
-    if (shape := catalog_shape(model)) or PurePath(model).is_absolute():  # The plane reads no path that a spec names.
+    if (shape := catalog_shape(model)) or PurePath(model).is_absolute():  # The server reads no path that a spec names.
         return shape
     try:
         config = json.loads(hub.read_config(plane, model, revision, token) or b"")

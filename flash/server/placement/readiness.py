@@ -1,4 +1,4 @@
-"""Why a machine would be of no use: its worker could not reach the plane, or could not get the model."""
+"""Why a machine would be of no use: its worker could not reach the server, or could not get the model."""
 
 import os
 from collections.abc import Collection
@@ -17,7 +17,7 @@ from flash.server.outbound import client_for
 from flash.server.placement import hub
 from flash.spec.schema import RunSpec
 
-_ADVICE = "set it to an address of the plane that they can reach, such as a tunnel's"
+_ADVICE = "set it to an address of the server that they can reach, such as a tunnel's"
 
 
 class Models(NamedTuple):
@@ -79,22 +79,22 @@ def _url_obstacle(plane: ControlPlane, provider: str) -> str | None:
     if provider in CLOUDS:
         if reach == "public" or _is_on_this_machine(plane, provider):
             return _probe(plane, url) if is_set else None
-    # A container shares the plane's network, a pool dials in, and a name inside a cluster need not resolve here.
+    # A container shares the server's network, a pool dials in, and a name inside a cluster need not resolve here.
     elif provider != "kubernetes" or is_set or reach != "loopback":
         return None
     cause = f"FLASH_PUBLIC_URL ({url}) is a {reach} address" if is_set else "FLASH_PUBLIC_URL is not set"
-    return f"workers could not reach this plane: {cause}; {_ADVICE}"
+    return f"workers could not reach this server: {cause}; {_ADVICE}"
 
 
 def _is_out_of_reach(plane: ControlPlane, provider: str, url: str) -> bool:
-    """By its name alone: the plane calls no host that a spec chooses."""
+    """By its name alone: the server calls no host that a spec chooses."""
     if provider in CLOUDS:
         return reach_of(url) != "public" and not _is_on_this_machine(plane, provider)
     return provider == "kubernetes" and reach_of(url) == "loopback" and not _is_on_this_machine(plane, provider)
 
 
 def _sees(plane: ControlPlane, provider: str, folder: str) -> bool:
-    """On a shared plane, a spec can name no file of the operator's, except under a folder that is offered for it."""
+    """On a shared server, a spec can name no file of the operator's, except under a folder that is offered for it."""
     if not plane.shared and (provider in ("local", "pool") or _is_on_this_machine(plane, provider)):
         return True
     mounted = getattr(plane.providers.get(provider), "models", None)
@@ -107,12 +107,12 @@ def _probe(plane: ControlPlane, url: str) -> str | None:
             answer = http.get(f"{url}/v1/health")
         body = answer.json() if answer.is_success else None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        return f"FLASH_PUBLIC_URL: {url} does not answer ({first_line(error)}), so workers could not reach this plane"
+        return f"FLASH_PUBLIC_URL: {url} does not answer ({first_line(error)}), so workers could not reach this server"
     except ValueError:
         body = None
     if isinstance(body, dict) and body.get("plane") == plane.id:
         return None
-    return f"FLASH_PUBLIC_URL: what answers at {url} (with status {answer.status_code}) is not this plane"
+    return f"FLASH_PUBLIC_URL: what answers at {url} (with status {answer.status_code}) is not this server"
 
 
 def _is_on_this_machine(plane: ControlPlane, provider: str) -> bool:
@@ -121,7 +121,7 @@ def _is_on_this_machine(plane: ControlPlane, provider: str) -> bool:
 
 
 def _hub_obstacle(plane: ControlPlane, key: str, model: str, revision: str | None, token: str | None) -> str | None:
-    """Only a refusal counts: a hub that the plane cannot reach may well answer the worker."""
+    """Only a refusal counts: a hub that the server cannot reach may well answer the worker."""
     if not hub.is_name(model):
         return f"{key}: `{model}` is neither an absolute path nor a name on the hub"
     if not hub.refuses(plane, model, revision, token):

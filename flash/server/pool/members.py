@@ -30,7 +30,7 @@ def join(session: Session, caller: Caller, joining: JoinRequest, now: datetime) 
     """One that returns keeps its workers. One that comes with an operator's key is given a member key."""
     if joining.version != __version__:
         raise ConflictError(
-            f"this machine has Flash {joining.version} and the plane has {__version__}; install the plane's version"
+            f"this machine has Flash {joining.version} and the server has {__version__}; install the server's version"
         )
     # Keys are locked before members, as when one is revoked.
     issued = _replace_key(session, joining.name, now) if caller.is_operator else None
@@ -48,7 +48,7 @@ def join(session: Session, caller: Caller, joining: JoinRequest, now: datetime) 
     session.add(member)
     for machine in machines_of(session, member):
         if machine.variables is not None and not set(machine.cards) <= {card.uuid for card in joining.cards}:
-            machine.fail(f"the pool member {member.name} came back without the cards for it")
+            machine.fail(f"the pool member {member.name} came back without the GPUs for it")
     return JoinResponse(token=token, key=issued.key if issued else None)
 
 
@@ -120,5 +120,5 @@ def _require_no_clash(joining: JoinRequest, other: MemberRow) -> None:
             )
     elif {card.uuid for card in other.cards} & {card.uuid for card in joining.cards}:
         raise ConflictError(
-            f"`{other.name}` has already brought some of these cards; give each its own with CUDA_VISIBLE_DEVICES"
+            f"`{other.name}` has already brought some of these GPUs; give each its own with CUDA_VISIBLE_DEVICES"
         )

@@ -17,7 +17,7 @@ from flash.server.provider_timeouts import timeouts_of
 from flash.server.storage.encryption import Vault
 
 LOST_SECONDS = timeouts_of("pool").silence
-# A longer gap between two looks at the pool may be the plane's own downtime, so no more of it counts as silence.
+# A longer gap between two looks at the pool may be the server's own downtime, so no more of it counts as silence.
 LONGEST_GAP_SECONDS = 20
 SHORTEST_GAP_SECONDS = 5  # So that looking at a healthy pool writes nothing.
 FORGOTTEN = timedelta(days=1)
@@ -58,7 +58,7 @@ class PoolProvider:
                 if row.member not in present:
                     row.fail(f"the pool member {row.member} fell silent")
                 if row.ending and row.member not in present:
-                    session.delete(row)  # Should the member return, it is told to end what the plane does not know.
+                    session.delete(row)  # Should the member return, it is told to end what the server does not know.
                 else:
                     machines.append(_view(row))
             return machines

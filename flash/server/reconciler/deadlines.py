@@ -20,7 +20,7 @@ from flash.server.runs import history, lifecycle
 from flash.server.scheduler.faults import contained
 from flash.server.scheduler.pacing import Pace
 
-# A gap between two steps that is longer than this means that the plane was down, or the laptop asleep.
+# A gap between two steps that is longer than this means that the server was down, or the laptop asleep.
 ABSENCE = timedelta(seconds=30)
 STEPS_AHEAD = 1.5
 # How long a cancelled run's worker gets to upload its last checkpoint and end.
@@ -62,7 +62,7 @@ class Deadlines:
             self._last_step = self._plane.clock()
 
     def _check_together(self, due: Sequence[Row[str, int]]) -> set[str]:
-        """The runs that it checked. A transaction for each would keep a busy plane from its requests for seconds."""
+        """The runs that it checked. A transaction for each would keep a busy server from its requests for seconds."""
         try:
             with self._plane.sessions.begin() as session:
                 runs = session.scalars(_FREE_RUNS, {"ids": [one.run_id for one in due]}).all()

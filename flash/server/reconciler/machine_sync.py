@@ -36,7 +36,7 @@ class MachineSync:
         self._has_orphans = False
 
     def step(self) -> list[Machine]:
-        """Returns this plane's orphans: machines that bear its id, of which the database knows nothing."""
+        """Returns this server's orphans: machines that bear its id, of which the database knows nothing."""
         if not self._is_due():
             return []
         asked_at = self._plane.clock()
@@ -148,7 +148,7 @@ def _found(session: Session, machine: MachineRow, found: list[Machine], now: dat
 def _loss(attempt: AttemptRow, detail: str) -> tuple[Reason, str]:
     provider = attempt.machine.provider
     if provider == "local":
-        return Reason.WORKER_LOST, "its worker disappeared (the plane's server.log may say why)"
+        return Reason.WORKER_LOST, "its worker disappeared (the server's server.log may say why)"
     detail = detail or "it is no longer listed"
     if attempt.state is AttemptState.STARTING:
         return Reason.LAUNCH_FAILED, f"its machine at {provider} failed to start ({detail})"

@@ -1,4 +1,4 @@
-"""Speaks up for the runs and machines of providers that this plane was started without."""
+"""Speaks up for the runs and machines of providers that this server was started without."""
 
 from sqlalchemy import select
 

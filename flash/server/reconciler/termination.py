@@ -51,7 +51,7 @@ class Terminator:
     def sweep(self, orphans: list[Machine]) -> None:
         for machine in orphans:
             logger.warning(
-                "ending %s at %s: it bears this plane's id, and no run has it", machine.name, self._provider.name
+                "ending %s at %s: it bears this server's id, and no run has it", machine.name, self._provider.name
             )
             self._terminate(machine)
 

@@ -27,7 +27,7 @@ from flash.spec.validation import with_environment
 def admit(plane: ControlPlane, org: str, spec: RunSpec, package: str | None) -> tuple[RunSpec, str]:
     """The pinned spec and its package. That holds a copy of the environment, so deleting one breaks no run."""
     named = spec.environment.id or ""
-    # With a package, a path only says which file in it is the entry. The plane never looks at that path.
+    # With a package, a path only says which file in it is the entry. The server never looks at that path.
     as_path = PurePath(named) if package and is_local(named) else None
     try:
         environment = find_environment(plane, org, named) if named and not as_path else None

@@ -132,7 +132,7 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
     if not run.state.ended:
         raise ConflictError(f"{run.id} is still {run.state}; only a cancelled or failed run can be resumed")
     if run.reason is Reason.OUT_OF_MEMORY:
-        run.out_of_memory = []  # Whatever else was using the card may have gone.
+        run.out_of_memory = []  # Whatever else was using the GPU may have gone.
     run.reason, run.message, run.ended_at, run.retries = None, None, None, 0
     move(session, run, RunState.QUEUED)
     run.resumed_at = now

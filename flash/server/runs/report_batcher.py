@@ -20,7 +20,7 @@ from flash.server.runs.reports import receive
 GATHER_SECONDS = 0.1
 LARGEST_BATCH = 40
 MOST_ROUTINE_EVENTS = 50
-# Between a worker's reports to a shared plane, while it has only progress to tell.
+# Between a worker's reports to a shared server, while it has only progress to tell.
 SHARED_PACE_SECONDS = 5
 
 _NEEDED = RunRow.state, RunRow.spec, RunRow.hf_token, RunRow.deleted_at, RunRow.progress, RunRow.latest_metrics

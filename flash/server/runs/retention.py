@@ -92,7 +92,7 @@ def prune(plane: ControlPlane, most: int) -> int:
 def _past_retention(plane: ControlPlane, now: datetime) -> ColumnElement[bool]:
     with plane.reads.begin() as session:  # Each time, since another replica may have been started with more days.
         stored = session.scalars(select(PlaneRow)).one()
-        # So a plane that lacks the variable keeps them no shorter than was asked for, nor than the default.
+        # So a server that lacks the variable keeps them no shorter than was asked for, nor than the default.
         days = max(stored.keep_checkpoint_days or 0, plane.settings.keep_checkpoint_days)
         old = CheckpointRow.superseded_at <= now - timedelta(days=days)
         if stored.retention_unknown_until:

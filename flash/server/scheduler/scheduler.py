@@ -39,7 +39,7 @@ PATIENCE_SECONDS = 20
 FRESH_SECONDS = 30
 # A provider that has declined a run is not asked again for this long.
 DECLINED_SECONDS = 300
-# For this long, runs that need fewer cards may pass one that waits for an own machine.
+# For this long, runs that need fewer GPUs may pass one that waits for an own machine.
 PASSING_SECONDS = 600
 # After a search that took longer, machines are ended before the next search begins.
 SLOW_SECONDS = 1
@@ -101,7 +101,7 @@ class Scheduler:
             if search.run in on_hold:
                 self._bid(search)
                 continue
-            if (share := shares[search.org]).is_full:  # It asks no provider, and keeps no cards from others.
+            if (share := shares[search.org]).is_full:  # It asks no provider, and keeps no GPUs from others.
                 self._tell(search, share.why_no_room())
                 continue
             bid = self._bid(search)
@@ -216,7 +216,7 @@ class Scheduler:
         return bid if bid and not bid.is_older(self._plane.clock(), PATIENCE_SECONDS) else None
 
     def _wait_or_fail(self, search: Search, bids: dict[str, Bid | None]) -> None:
-        passed = "an earlier run is waiting for its cards"
+        passed = "an earlier run is waiting for its GPUs"
         why = "; ".join(f"{name}: {bid.why_not or passed if bid else 'no answer yet'}" for name, bid in bids.items())
         verdicts = [bid and bid.verdict for bid in bids.values()]
         if not all(verdicts):
@@ -260,7 +260,7 @@ class Scheduler:
             self._answers.clear()
 
     def _require_inputs(self, search: Search) -> None:
-        """Since the run was submitted, its token may have been revoked, or the plane restarted without a key."""
+        """Since the run was submitted, its token may have been revoked, or the server restarted without a key."""
         if search.has_inputs:
             return
         try:

@@ -137,7 +137,7 @@ class WarmPool:
 
     def _fault(self, session: Session, machine: MachineRow, now: datetime) -> str | None:
         if machine.build != self._build:
-            return "the plane has another version or worker image now"
+            return "the server has another version or worker image now"
         if (now - (machine.polled_at or machine.attempt.ended_at or now)).total_seconds() > SILENT_SECONDS:
             return "its worker has fallen silent"
         if self._is_reviewing and (org := find_org(session, machine.org)).monthly_budget_usd is not None:

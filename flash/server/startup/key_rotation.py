@@ -1,4 +1,4 @@
-"""Brings all that is encrypted under the plane's first key, as it starts."""
+"""Brings all that is encrypted under the server's first key, as it starts."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Builds a plane from its settings: the database, the artifact store, the keys and the providers."""
+"""Builds a server from its settings: the database, the artifact store, the keys and the providers."""
 
 from huggingface_hub import get_token
 from sqlalchemy.orm import sessionmaker
@@ -14,12 +14,12 @@ from flash.server.startup.stored_settings import apply_stored_settings
 from flash.server.storage.encryption import Vault, find_keys
 from flash.server.storage.object_store import ArtifactStore, FolderStore
 
-# These run users' code on the plane's own host.
+# These run users' code on the server's own host.
 HOST_PROVIDERS = ("local", "docker")
 
 
 def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_secret_key: bool = False) -> ControlPlane:
-    if not shared:  # What a shell holds for `flash-server` must not redirect the embedded plane.
+    if not shared:  # What a shell holds for `flash-server` must not redirect the embedded server.
         settings = settings.model_copy(update=dict.fromkeys(["database_url", "artifacts_url", "secret_key"]))
     if settings.database_url and not settings.secret_key:
         raise FlashError("FLASH_DATABASE_URL needs FLASH_SECRET_KEY, the same on every replica: `openssl rand -hex 32`")
@@ -38,7 +38,7 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
     for name in {*HOST_PROVIDERS} - {*named, *on_host} if shared else ():
         providers.pop(name, None)
         unconfigured[name] = (
-            f"it runs users' code on the plane's own host, and FLASH_HOST_PROVIDERS is not set to `{name}`"
+            f"it runs users' code on the server's own host, and FLASH_HOST_PROVIDERS is not set to `{name}`"
         )
     # A cloud's key in somebody's shell must not start a bill.
     usual = [name for name in providers if name not in (*HOST_PROVIDERS, *OPT_IN_CLOUDS)] if shared else ["local"]

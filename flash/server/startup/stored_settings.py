@@ -1,4 +1,4 @@
-"""Stores the settings whose absence would lose something, and holds a plane that starts without them to those."""
+"""Stores the settings whose absence would lose something, and holds a server that starts without them to those."""
 
 from sqlalchemy import select
 
@@ -18,7 +18,7 @@ def apply_stored_settings(plane: ControlPlane, new_secret_key: bool = False) -> 
         stored_url, needs_secret_key = session.execute(select(PlaneRow.artifacts_url, PlaneRow.needs_secret_key)).one()
     if not settings.artifacts_url:
         _require_files_in_folder(plane, stored_url)
-    # The embedded plane has no --new-secret-key, so it goes on if its own key file is lost.
+    # The embedded server has no --new-secret-key, so it goes on if its own key file is lost.
     reseal(plane, strict=(plane.shared or needs_secret_key) and not new_secret_key)
     with plane.sessions.begin() as session:
         row = session.scalars(select(PlaneRow).with_for_update()).one()

@@ -12,12 +12,12 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from flash.core.errors import ConflictError, FlashError
 
 SHORTEST_KEY = 32
-# The migration marks with this what was stored in the clear. It is encrypted before the plane serves.
+# The migration marks with this what was stored in the clear. It is encrypted before the server serves.
 PLAIN = "plain:"
 
 
 class SealedError(ConflictError):
-    """None of the plane's keys opens it."""
+    """None of the server's keys opens it."""
 
 
 class Vault:
@@ -36,7 +36,7 @@ class Vault:
         try:
             return self._any.decrypt(sealed).decode()
         except InvalidToken:
-            raise SealedError("this run's secrets were encrypted with a key that the plane no longer has") from None
+            raise SealedError("this run's secrets were encrypted with a key that the server no longer has") from None
 
     def renew(self, sealed: str) -> str:
         """Under the first key. What is so already, or cannot be opened, stays as it is."""

@@ -23,7 +23,7 @@ class S3Store(ArtifactStore):
         self._bucket, _, folder = url.removeprefix("s3://").partition("/")
         self._prefix = f"{folder.strip('/')}/".lstrip("/")
         patience = {"connect_timeout": 5, "read_timeout": 120, "retries": {"mode": "standard", "max_attempts": 2}}
-        # The plane checks SHA-256 itself, and not every S3 server knows AWS's newer checksums.
+        # The server checks SHA-256 itself, and not every S3 server knows AWS's newer checksums.
         checksums = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
         # Boto does not speak SOCKS, and would take such a proxy's scheme for a host's name.
         is_socks = any(getproxies().get(scheme, "").startswith("socks") for scheme in ("http", "https"))

@@ -16,7 +16,7 @@ class Batch(NamedTuple):
 
 
 class Early(NamedTuple):
-    """How to use the card while a slow environment leaves it idle."""
+    """How to use the GPU while a slow environment leaves it idle."""
 
     train: Callable[[list[Sample]], None]
     """Gets some of the very Samples that the Batch will hold."""

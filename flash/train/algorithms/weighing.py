@@ -1,4 +1,4 @@
-"""Plays a step's groups and has each turned into Samples once: early if the card is idle, and otherwise at the end."""
+"""Plays a step's groups and has each turned into Samples once: early if the GPU is idle, and otherwise at the end."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar

@@ -29,7 +29,7 @@ class Saver:
         self.finish()
         while self._is_far_ahead_of_uploads():
             self._reporter.warn_once(
-                "training waits until the plane has taken earlier checkpoints: the disk is filling"
+                "training waits until the server has taken earlier checkpoints: the disk is filling"
             )
             self._reporter.tick()
             time.sleep(0.2)
@@ -62,7 +62,7 @@ class Saver:
         self._reporter.send(Saved(step=step, final=final, files=manifest(folder), best=best))
 
     def _is_far_ahead_of_uploads(self) -> bool:
-        """Checkpoints that wait may take about half of the room. The rest may be needed by a plane on the same disk."""
+        """Checkpoints that wait may take about half of the room. The rest may be needed by a server on the same disk."""
         waiting = 0
         for folder in self._workspace.checkpoints():
             with suppress(FileNotFoundError):  # It has just been uploaded.

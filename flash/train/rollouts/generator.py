@@ -31,11 +31,11 @@ MOST_RESTARTS = 3
 # With an environment that answers within this, a sampler that works in batches always forms the same ones.
 GATHER_SECONDS = 0.5
 OPENING_SECONDS = 5  # The checks have built every prompt once, so these calls are known to be quick.
-# An environment that is silent for this long has left the card idle.
+# An environment that is silent for this long has left the GPU idle.
 IDLE_SECONDS = 0.02
 
 Meanwhile = Callable[[dict[int, list[Episode]]], bool]
-"""Gets the groups that are finished, by number, when the card is idle. Says whether it found work in them."""
+"""Gets the groups that are finished, by number, when the GPU is idle. Says whether it found work in them."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""This computer as a member of a plane's pool: it polls for orders, and runs each as a worker process."""
+"""This computer as a member of a server's pool: it polls for orders, and runs each as a worker process."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ ANSWER_SECONDS = 15
 
 
 class DismissedError(FlashError):
-    """The plane will no longer have this member."""
+    """The server will no longer have this member."""
 
 
 class PoolAgent:
@@ -37,7 +37,7 @@ class PoolAgent:
         self._plane, self._polls = Connection(self._url, welcome.token, patience=0), 0
 
     def serve(self) -> None:
-        """Until it is interrupted or dismissed. It waits for an absent plane for ever."""
+        """Until it is interrupted or dismissed. It waits for an absent server for ever."""
         in_trouble = False
         while True:
             try:
@@ -47,7 +47,7 @@ class PoolAgent:
                 in_trouble = False
             except DismissedError:
                 raise
-            except (FlashError, ValueError, TypeError) as error:  # A proxy may answer anything in the plane's stead.
+            except (FlashError, ValueError, TypeError) as error:  # A proxy may answer anything in the server's stead.
                 if not in_trouble:
                     self._say(f"Trying again until this passes: {first_line(error)}")
                 in_trouble = True
@@ -63,14 +63,14 @@ class PoolAgent:
         except RefusedError:
             self._join_again()
             return
-        for name in duties.end:  # First, since a new worker may have been given their cards.
+        for name in duties.end:  # First, since a new worker may have been given their GPUs.
             self._end(name)
         for start in duties.start:
             self._start(start)
         if duties.version != self._joining.version and not poll.workers and not duties.start:
             raise DismissedError(
-                f"the plane now has Flash {duties.version} and this machine has {self._joining.version}; "
-                "install the plane's version and join again"
+                f"the server now has Flash {duties.version} and this machine has {self._joining.version}; "
+                "install the server's version and join again"
             )
 
     def leave(self) -> None:
@@ -80,13 +80,13 @@ class PoolAgent:
             with contextlib.suppress(RefusedError):  # It has forgotten this member already.
                 self._plane.call("DELETE", "/pool/membership", timeout=ANSWER_SECONDS)
         except (FlashError, ValueError) as error:
-            self._say(f"The plane was not told, and will find out from the silence: {first_line(error)}")
+            self._say(f"The server was not told, and will find out from the silence: {first_line(error)}")
 
     def _join_again(self) -> None:
         try:
             self.join()
         except (RefusedError, ForbiddenError, ConflictError) as error:
-            raise DismissedError(f"the plane has dropped this machine, and it cannot join again: {error}") from None
+            raise DismissedError(f"the server has dropped this machine, and it cannot join again: {error}") from None
 
     def _report(self) -> list[WorkerStatus]:
         failures = {machine.name: machine.detail or None for machine in self._workers.machines()} | self._unstarted

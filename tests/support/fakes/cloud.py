@@ -6,7 +6,7 @@ In this process, with no real waiting:
     cloud = FakeVast(clock, seed=7, faults=ROUGH)     # the chance of each fault; none by default
     cloud.on_start = lambda machine: ...              # its worker starts: machine.variables, machine.command
     cloud.on_stop = lambda machine: ...               # its worker is cut off
-    provider = cloud.provider()                       # the real provider; call it again for a restarted plane
+    provider = cloud.provider()                       # the real provider; call it again for a restarted server
     clock.sleep(30); cloud.tick()                     # machines boot and are interrupted (any request ticks too)
     cloud.inject("lost_reply", times=2)               # for certain, at the next chances
     cloud.worker_exited(machine)                      # RunPod starts it again, Vast says so, Lambda sees nothing

@@ -1,6 +1,6 @@
 """Puts a fake cloud on a loopback socket, and runs its machines' commands as real processes.
 
-Give the cloud the `time` module as its clock, and the plane `host.settings` and FLASH_WORKER_IMAGE=IMAGE.
+Give the cloud the `time` module as its clock, and the server `host.settings` and FLASH_WORKER_IMAGE=IMAGE.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ STAND_INS = {
 
 class Host:
     def __init__(self, cloud, folder, driver="580.65.06", **variables):
-        """`variables` are laid over each machine's own, as is FLASH_DEVICE=cpu: this computer has no card."""
+        """`variables` are laid over each machine's own, as is FLASH_DEVICE=cpu: this computer has no GPU."""
         self.cloud, self.folder, self.variables = cloud, folder, {"FLASH_DEVICE": "cpu"} | variables
         self.worker = [sys.executable, "-P", "-m", "flash.worker"]
         """What the image's `flash-worker-start` runs, with the machine's folder."""

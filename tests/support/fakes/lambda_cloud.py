@@ -9,7 +9,7 @@ import httpx
 from flash.providers.lambda_cloud import Lambda
 from tests.support.fakes.cloud import FakeCloud
 
-# name: the card, cards, cents for the machine, GiB of disk, regions with capacity
+# name: the GPU, GPUs, cents for the machine, GiB of disk, regions with capacity
 TYPES = {
     "gpu_1x_a10": ("A10 (24 GB PCIe)", 1, 129, 1400, ["us-east-1"]),
     "gpu_1x_a100_sxm4": ("A100 (40 GB SXM4)", 1, 199, 512, ["us-east-1", "us-west-2"]),

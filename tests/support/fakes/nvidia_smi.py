@@ -11,7 +11,7 @@ def uuid(index):
 
 
 def write_nvidia_smi(folder, *cards, driver="580.105.08"):
-    """Each card is its name and MiB. Returns a PATH on which the program comes first."""
+    """Each GPU is its name and MiB. Returns a PATH on which the program comes first."""
     rows = [f"{index}, {uuid(index)}, {mib}, {driver}, [N/A], {name}" for index, (name, mib) in enumerate(cards)]
     listing = [f"GPU {index}: {name} (UUID: {uuid(index)})" for index, (name, _) in enumerate(cards)]
     return write_answers(folder, "\n".join(rows), "\n".join(listing))

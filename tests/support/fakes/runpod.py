@@ -9,7 +9,7 @@ import httpx
 from flash.providers.runpod import RunPod
 from tests.support.fakes.cloud import FakeCloud, Refusal
 
-# id: GB, dollars per card-hour, most cards in a pod, the hosts' CUDA
+# id: GB, dollars per card-hour, most GPUs in a pod, the hosts' CUDA
 CARDS = {
     "NVIDIA GeForce RTX 4090": (24, 0.69, 8, "13.0"),
     "NVIDIA GeForce RTX 5090": (32, 1.19, 8, "12.8"),

@@ -10,7 +10,7 @@ import httpx
 from flash.providers.vast import Vast
 from tests.support.fakes.cloud import FakeCloud, Refusal
 
-# machine_id: the card, cards, MiB of each, dollars an hour for them all, what differs from a good host
+# machine_id: the GPU, GPUs, MiB of each, dollars an hour for them all, what differs from a good host
 HOSTS = {
     **{100 + n: ("RTX 4090", 1, 24564, 0.40 + n / 100, {}) for n in range(6)},
     110: ("RTX 4090", 1, 49140, 0.30, {}),

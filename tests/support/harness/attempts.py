@@ -1,4 +1,4 @@
-"""Whole attempts in this process, and the bundle that a plane would make of them."""
+"""Whole attempts in this process, and the bundle that a server would make of them."""
 
 import copy
 import shutil

@@ -40,7 +40,7 @@ def watched_page(browser, plane_url, key, **options):
             faults.append(f"asked for {sent}")
 
     def note_message(message):
-        # Chromium also reports each refusal by the plane, which the page deals with.
+        # Chromium also reports each refusal by the server, which the page deals with.
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 
@@ -68,6 +68,6 @@ def assert_only_text(page):
 
 
 def assert_fits(page):
-    """The page does not scroll sideways, and no text of a table runs into another cell or out of its card."""
+    """The page does not scroll sideways, and no text of a table runs into another cell or out of its GPU."""
     assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
     assert page.evaluate(_SPILLING) == []

@@ -1,4 +1,4 @@
-"""Runs on the three fake clouds, under faults and plane restarts, on a simulated clock.
+"""Runs on the three fake clouds, under faults and server restarts, on a simulated clock.
 
 The reconciler, the database and the providers are the real ones. Only the workers and the clouds are played.
 """
@@ -31,7 +31,7 @@ from tests.support.harness.control_plane import World
 
 RUNS, STEPS, STEP_SECONDS, TICK_SECONDS = 10, 6, 20, 8
 FAULTS = ROUGH | {"late_listing": 0.1, "duplicate_name": 0.05, "stuck": 0.02}
-# The chance that the plane dies just before, and just after, a call of each kind.
+# The chance that the server dies just before, and just after, a call of each kind.
 CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
 OUTAGE = 0.004
 # The second organisation's limit, so that its runs queue for each other's machines.
@@ -45,7 +45,7 @@ class Crash(BaseException):
 
 @dataclass
 class Look:
-    """A listing that reached the plane, or the acceptance of a termination."""
+    """A listing that reached the server, or the acceptance of a termination."""
 
     asked_at: float
     answered_at: float
@@ -54,7 +54,7 @@ class Look:
 
 
 class Tap:
-    """Stands between the plane and a provider, to kill the plane and to note what it could know."""
+    """Stands between the server and a provider, to kill the server and to note what it could know."""
 
     def __init__(self, simulation, cloud):
         self._simulation, self._cloud, self._provider = simulation, cloud, cloud.provider()
@@ -249,7 +249,7 @@ class Simulation:
 
     def note_second_machine(self, run, name):
         """Also one too many for its organisation."""
-        # A twin that no listing has shown yet is nothing that the plane could have waited for.
+        # A twin that no listing has shown yet is nothing that the server could have waited for.
         alive = [one for one in self.ours() if one.gone_at is None and (not one.twin or self.was_shown(one))]
         others = [self.serving.get(other, run_of(other)) for other in {one.name for one in alive} - {name}]
         self.rented_twice += [name] * others.count(run)
@@ -263,14 +263,14 @@ class Simulation:
         return any(machine.id in look.shown for looks in self.looks.values() for look in looks)
 
     def doubt(self, cloud, machine):
-        """The dollars by which a ledger may be under and over this machine's bill, given what the cloud told the plane.
+        """The dollars by which a ledger may be under and over this machine's bill, given what the cloud told the server.
 
         Both are zero unless the machine began, ended or changed its rate at a moment that no answer gave away.
         """
         rate, unit = (machine.cards_usd + machine.disk_usd) / 3600, cloud.billing_seconds
         looks = [look for look in self.looks[cloud.name] if look.answered_at >= machine.created_at]
         sights = [look for look in looks if machine.id in look.shown]
-        if not sights:  # It came and went unseen, so the plane knows no more than the offer.
+        if not sights:  # It came and went unseen, so the server knows no more than the offer.
             # The clock stands still within a tick, so the listing before the launch bears the same time.
             after = next(look for look in looks if not look.ended and look.answered_at > machine.created_at)
             return cloud.cost(machine), rate * (after.answered_at - self.ordered_at[machine.name] + unit)

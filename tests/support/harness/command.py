@@ -67,7 +67,7 @@ class Flash:
         return [json.loads(line) for line in lines if line]
 
     def process(self, module):
-        """The worker or trainer that this data folder's plane has started."""
+        """The worker or trainer that this data folder's server has started."""
         for file in (self.data_dir / "machines").glob("*/pid"):
             worker = psutil.Process(int(file.read_text()))
             for process in [worker, *worker.children()]:

@@ -1,4 +1,4 @@
-"""A plane in this process, with the test playing both the user and the workers."""
+"""A server in this process, with the test playing both the user and the workers."""
 
 import base64
 import copy
@@ -91,7 +91,7 @@ class World:
         self.package = self.upload(tar_gz({"train/rows.csv": b"input,output"}))
 
     def _answer(self, request):
-        """The hub has every model, and any other URL leads to this plane."""
+        """The hub has every model, and any other URL leads to this server."""
         return httpx.Response(200, json={"plane": self.plane.id})
 
     def restart(self, **changes):
@@ -120,7 +120,7 @@ class World:
         return digest
 
     def tenant(self, name, **limits):
-        """The same plane as another organisation's admin sees it."""
+        """The same server as another organisation's admin sees it."""
         other = copy.copy(self)
         other.user = self.client(self.user.post("/orgs", json={"name": name, **limits}).json()["admin_key"]["key"])
         other.package = other.upload(tar_gz({"train/rows.csv": f"input,output\n{name},b".encode()}))

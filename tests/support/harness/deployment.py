@@ -137,7 +137,7 @@ class Site:
         return found
 
     def wait(self, seconds):
-        """By the plane's clock."""
+        """By the server's clock."""
         self.world.wait(seconds, every=seconds)
         for name, host in list(self.hosts.items()):
             if host.error:

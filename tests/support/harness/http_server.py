@@ -36,8 +36,8 @@ class ServedWorld:
     def spoil(self, request, *faults):
         """For the next requests that hold these words, one each.
 
-        A status is answered in the plane's stead, with its headers if in a pair. `("cut", n)` breaks the connection
-        after n bytes of the plane's own answer, and None lets a request pass.
+        A status is answered in the server's stead, with its headers if in a pair. `("cut", n)` breaks the connection
+        after n bytes of the server's own answer, and None lets a request pass.
         """
         self._faults += [(request.split(), fault) for fault in faults]
 

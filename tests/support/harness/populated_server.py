@@ -1,4 +1,4 @@
-"""A shared plane on which one organisation has one of everything, and a valid request for each route."""
+"""A shared server on which one organisation has one of everything, and a valid request for each route."""
 
 import base64
 import hashlib

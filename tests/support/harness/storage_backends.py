@@ -1,4 +1,4 @@
-"""Where a plane keeps its state. The server's tests run on both kinds, through the `backend` fixture."""
+"""Where a server keeps its state. The server's tests run on both kinds, through the `backend` fixture."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ sqlite_only = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 
 
 class Files:
-    """SQLite and a folder. A test's folder stands for one plane's state, on both kinds."""
+    """SQLite and a folder. A test's folder stands for one server's state, on both kinds."""
 
     name = "sqlite"
 
@@ -53,7 +53,7 @@ class Servers(Files):
     def variables(self, folder):
         if folder not in self._places:
             self._places[folder] = (database := self.postgres.create(self._template)), self.s3.new_url()
-            self.postgres.execute(f"UPDATE plane SET id = '{database[-10:]}'", database)
+            self.postgres.execute(f"UPDATE server SET id = '{database[-10:]}'", database)
         database, bucket = self._places[folder]
         own = {"FLASH_DATABASE_URL": self.postgres.url(database), "FLASH_ARTIFACTS_URL": bucket}
         return super().variables(folder) | self.s3.variables | own

@@ -46,7 +46,7 @@ def deploy(
         float, typer.Option(metavar="[SECONDS]", min=0, callback=finite, help="How long to wait until it is ready.")
     ] = WAIT_SECONDS,
     background: Annotated[bool, typer.Option("--background", help="Return at once.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Make the plane's checks, and deploy nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Make the server's checks, and deploy nothing.")] = False,
     json: Json = False,
 ) -> None:
     """Serve a checkpoint to OpenAI and Anthropic clients. A name that is in use moves to it once it is ready."""

@@ -26,7 +26,7 @@ def list_models(json: Json = False) -> None:
         ["model", "size", "weights GiB", *(f"{name} GiB" for name in models[0].memory_gib), "disk GB"], rows
     )
     console.note(
-        "The least memory on one card with the default settings; opd with a teacher of the same size.\n"
+        "The least memory on one GPU with the default settings; opd with a teacher of the same size.\n"
         "A teacher needs disk of its own. Any other model is planned from its config.json.",
         "dim",
     )

@@ -27,7 +27,7 @@ def audit(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Check that a run trained what it says, from its record. A bundle needs no plane and no network."""
+    """Check that a run trained what it says, from its record. A bundle needs no server and no network."""
     from functools import partial
     from tempfile import TemporaryDirectory
 

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.sample import sampler
 from flash.engine.kernels import cascade_attention
 from flash.engine.kernels.cross_entropy import read_logprobs
 
-# With fewer, attention is a small part of a step, and vLLM's kernel spreads it better over the card.
+# With fewer, attention is a small part of a step, and vLLM's kernel spreads it better over the GPU.
 FEWEST_SEQUENCES = 24
 
 

@@ -1,4 +1,4 @@
-"""The GPU's sampler: vLLM in this process, on the trainer's card, with the adapter merged into its weights."""
+"""The GPU's sampler: vLLM in this process, on the trainer's GPU, with the adapter merged into its weights."""
 
 from collections.abc import Collection
 from itertools import count

@@ -1,4 +1,4 @@
-"""Starts vLLM in this process, on the trainer's card, without the slow steps that serve only its other uses."""
+"""Starts vLLM in this process, on the trainer's GPU, without the slow steps that serve only its other uses."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan, state_tokens
 
 
 def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, images: bool = False) -> Any:
-    # In this process, weights are handed over on the card with no copy through the host.
+    # In this process, weights are handed over on the GPU with no copy through the host.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -49,13 +49,13 @@ def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, 
             max_model_len=longest,
             max_num_seqs=min(MOST_SEQUENCES, plan.cache_tokens // max(1, state_tokens(policy.shape))),
             max_num_batched_tokens=min(PREFILL_TOKENS, MOST_SEQUENCES * longest),
-            # The plan sizes the cache. The share of the card then only decides whether vLLM agrees to start.
+            # The plan sizes the cache. The share of the GPU then only decides whether vLLM agrees to start.
             kv_cache_memory_bytes=plan.cache_tokens * cache_bytes_per_token(policy.shape, split),
             gpu_memory_utilization=0.01,
             enable_prefix_caching=True,
             enable_sleep_mode=plan.sleep,
             tensor_parallel_size=split,
-            # Among torchrun's ranks, only this executor takes its rank and card from there, with a split of 1 too.
+            # Among torchrun's ranks, only this executor takes its rank and GPU from there, with a split of 1 too.
             distributed_executor_backend="external_launcher" if among_ranks else None,
             disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
             # By default, vLLM reports log-probs from before the temperature is applied.

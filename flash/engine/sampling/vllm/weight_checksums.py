@@ -13,7 +13,7 @@ from flash.engine.model.weight_checksums import own_weights, place_of
 
 class VllmReader:
     def __init__(self, policy: Policy, model: Any, rank: int = 0) -> None:
-        """`rank` is this card's among those that split the model."""
+        """`rank` is this GPU's among those that split the model."""
         from flash.engine.kernels.fused_checksum import Digester  # It needs Triton, as vLLM does.
 
         self._ours = {name: weight for name, weight in own_weights(policy).items() if ".lora_" not in name}
@@ -46,7 +46,7 @@ class VllmReader:
         if (held := self._theirs.get(f"{layer}.{name.rpartition('.')[2]}")) is None or not fused:
             return None if held is None else held.data
         sizes = [len(self._ours[one]) if one in self._ours else 0 for one in siblings]
-        if sum(sizes) != len(held):  # It is split over cards.
+        if sum(sizes) != len(held):  # It is split over GPUs.
             sizes = list(getattr(self._model.get_submodule(layer), "output_partition_sizes", ()))
         if len(sizes) != len(siblings) or sum(sizes) != len(held):
             return None
@@ -63,13 +63,13 @@ class VllmReader:
         return layer, False, [name]
 
     def _rows(self, name: str, held: int) -> tuple[int, int] | None:
-        """Those of a padded vocabulary, or this card's share."""
+        """Those of a padded vocabulary, or this GPU's share."""
         (layer, fused, _), total = self._layer(name), len(self._ours[name])
         module = self._model.get_submodule(layer)
         if shard := getattr(module, "shard_indices", None):
             return shard.org_vocab_start_index, shard.org_vocab_end_index
         if not fused or total % held:
             return None
-        # With fewer key heads than cards, neighbours hold the same one.
+        # With fewer key heads than GPUs, neighbours hold the same one.
         share = self._rank * (total // held) // module.tp_size
         return share * held, (share + 1) * held

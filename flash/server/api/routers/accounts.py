@@ -108,7 +108,7 @@ def list_projects(caller: Reader, page: ThePage) -> Response:
 
 def _whose(caller: Caller, org: str | None) -> str:
     if org and org != caller.org and not caller.is_operator:
-        raise ForbiddenError("only the plane's operators manage the keys of another organisation")
+        raise ForbiddenError("only the server's operators manage the keys of another organisation")
     return org or caller.org
 
 

@@ -1,4 +1,4 @@
-"""The plane's own build of Flash, for a machine that starts from a public image."""
+"""The server's own build of Flash, for a machine that starts from a public image."""
 
 import base64
 import hashlib

@@ -95,7 +95,7 @@ async def chat_with_run(plane: ThePlane, caller: Writer, request: Request, run_i
 @router.post("/runs/{run_id}/export")
 @with_concurrency_limit
 def export_run(plane: ThePlane, caller: Writer, run_id: str, asked: ExportRequest) -> Exported:
-    """Uploads an adapter and its model card to the Hugging Face Hub. The plane loads no model, so it does not merge."""
+    """Uploads an adapter and its model card to the Hugging Face Hub. The server loads no model, so it does not merge."""
     with plane.reads.begin() as session:
         checkpoint = find_checkpoint(session, caller.org, CheckpointRef(run_id, asked.step))
         run = show_run(session, caller.org, run_id, plane.clock())

@@ -1,4 +1,4 @@
-"""Whether the plane could place a run."""
+"""Whether the server could place a run."""
 
 from flash.core.checkup import Checkup, Examination
 from flash.server.api.auth import Reader, ThePlane, gated_router

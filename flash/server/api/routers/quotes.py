@@ -23,7 +23,7 @@ def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
     profile = complete_profile(plane, spec, request.profile, teacher, plane.hub_token(caller.org, None))
     if profile is None:
         raise InputError(
-            "model: the plane cannot read the config.json of this model or its teacher. "
+            "model: the server cannot read the config.json of this model or its teacher. "
             "Check the name, or use `flash train --cost`, which sends the sizes along"
         )
     providers = quoted_providers(spec, plane.default_providers)

@@ -92,7 +92,7 @@ def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: R
 
 @router.get("/caches/{versions}", response_class=Response, responses=GIVES_BYTES["responses"] | _NO_CACHE)
 def get_cache(plane: ThePlane, worker: TheWorker, versions: DigestInPath) -> Response:
-    """The organisation's compile cache for this attempt's model and card, and the worker's versions."""
+    """The organisation's compile cache for this attempt's model and GPU, and the worker's versions."""
     with plane.reads.begin() as session:
         digest = compile_caches.find(session, attempt_of(session, worker, lock=False), versions, plane.clock())
     return send(plane, digest) if digest else Response(status_code=204)

@@ -25,7 +25,7 @@ export async function comparePage(root, context) {
   let comparedFor = "";
   const [tools, chart, body] = [h("div.row.wraps"), new Chart(), h("div.stack")];
   chart.element.classList.add("large");
-  // By id, why the plane has no such run.
+  // By id, why the server has no such run.
   const missing = new Map();
   const absence = h("div", { role: "status" });
   fill(root, h("h1", "Compare runs"), absence, tools, chart.element, body);
@@ -70,7 +70,7 @@ export async function comparePage(root, context) {
     );
   }
 
-  // The plane reads every case for this, so it is asked again only when a run or a verdict has changed.
+  // The server reads every case for this, so it is asked again only when a run or a verdict has changed.
   async function compare(loaded) {
     const state = JSON.stringify(loaded.map((run) => [run.id, run.verdict_files]));
     if (loaded.length < 2 || state === comparedFor) return;

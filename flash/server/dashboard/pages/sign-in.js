@@ -17,7 +17,7 @@ export function signIn(wasRefused, offer) {
     "form.card.stack.sign-in",
     { onsubmit },
     h("h1", "Sign in"),
-    wasRefused && h("div", { role: "alert" }, notice("bad", "The plane refused the key", h("p", "It is wrong, or was revoked."))),
+    wasRefused && h("div", { role: "alert" }, notice("bad", "The server refused the key", h("p", "It is wrong, or was revoked."))),
     h("label.field", "API key", key),
     h("label.check", lasting, "Stay signed in on this browser"),
     h("button.primary", "Sign in"),
@@ -29,5 +29,5 @@ export function signIn(wasRefused, offer) {
 
 export function refusedLink({ org }) {
   const text = `It is wrong, or was revoked. You are still signed in to ${org.name}.`;
-  return h("div.refused-link", { role: "alert" }, notice("warn", "The plane refused the link's key", h("p", text)));
+  return h("div.refused-link", { role: "alert" }, notice("warn", "The server refused the link's key", h("p", text)));
 }

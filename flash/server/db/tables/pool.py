@@ -30,7 +30,7 @@ class MemberRow(Base):
     joined_at: Mapped[datetime]
     heard_at: Mapped[datetime]
     silent_seconds: Mapped[float]
-    """Since `heard_at`, counting only the time in which the plane was seen to be up."""
+    """Since `heard_at`, counting only the time in which the server was seen to be up."""
     counted_at: Mapped[datetime]
 
     @property

@@ -13,7 +13,7 @@ from flash.server.db.columns import Base, now
 
 
 class PlaneRow(Base):
-    """One row. Its random id is in the name of every machine, which tells this plane's from anyone else's."""
+    """One row. Its random id is in the name of every machine, which tells this server's from anyone else's."""
 
     __tablename__ = "plane"
 

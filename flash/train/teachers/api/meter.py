@@ -22,7 +22,7 @@ class Meter:
             return
         left = self.purse.usd - self.purse.hourly_usd * (time.time() - self.since) / 3600 - self.spent - self.held
         if usd > left:
-            # The plane puts the cap's name before this.
+            # The server puts the cap's name before this.
             raise CapError(f"the teacher's next calls would cost {dollars(usd)}, and {dollars(max(left, 0))} is left")
 
     def hold(self, usd: float) -> None:
