@@ -23,13 +23,15 @@ from flash.train.reporter import Reporter
 
 
 def main(workspace: Workspace, events_fd: int) -> None:
-    events, token = os.fdopen(events_fd, "w", buffering=1, encoding="utf-8"), os.environ.pop("FLASH_WORKER_TOKEN")
+    events = os.fdopen(events_fd, "w", buffering=1, encoding="utf-8")
+    token = os.environ.pop("FLASH_WORKER_TOKEN")
     os.set_inheritable(events_fd, False)
 
     def send(event: Event) -> None:
         events.write(event.model_dump_json() + "\n")
 
-    stop, reporter = threading.Event(), Reporter(send)
+    stop = threading.Event()
+    reporter = Reporter(send)
     threading.Thread(target=_watch_worker, args=[stop], daemon=True).start()
     sys.setswitchinterval(0.001)  # A stream waits this long for a thread that renders a prompt.
     reporter.progress("starting")

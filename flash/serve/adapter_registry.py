@@ -41,8 +41,12 @@ class AdapterRegistry:
     def __init__(
         self, backend: InferenceEngine, renderer: Renderer, folder: Path, fetch: Fetch, reporter: Reporter
     ) -> None:
-        self._backend, self._renderer, self._folder, self._fetch = backend, renderer, folder, fetch
-        self._reporter, self._numbers = reporter, count(1)
+        self._backend = backend
+        self._renderer = renderer
+        self._folder = folder
+        self._fetch = fetch
+        self._reporter = reporter
+        self._numbers = count(1)
         self._faults: dict[str, str] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
         self.loaded: dict[str, LoadedAdapter] = {}
@@ -52,7 +56,8 @@ class AdapterRegistry:
 
     def stock(self) -> ServingHeartbeat:
         busy = {key: Served() for key, one in self.loaded.items() if one.open}
-        served, self.served = busy | self.served, defaultdict(Served)
+        served = busy | self.served
+        self.served = defaultdict(Served)
         findings = {key: one.finding for key, one in self.loaded.items()}
         self.changed.clear()
         return ServingHeartbeat(number=next(self._numbers), loaded=findings, faults=self._faults, served=served)
@@ -86,7 +91,8 @@ class AdapterRegistry:
             self.changed.set()
 
     async def _load(self, adapter: Adapter, folder: Path) -> LoadedAdapter:
-        checkpoint, config = adapter.checkpoint, self._backend.config
+        checkpoint = adapter.checkpoint
+        config = self._backend.config
         names = [name for name in SERVED_FILES if name in checkpoint.files]
         await asyncio.to_thread(self._fetch, checkpoint, folder, names)
         await asyncio.to_thread(keep_own_names, folder, config)
@@ -107,7 +113,8 @@ class AdapterRegistry:
         return saved
 
     async def _probe(self, adapter: str, saved: LogprobProbe | None, changes: bool) -> str:
-        backend, renderer = self._backend, self._renderer
+        backend = self._backend
+        renderer = self._renderer
         tokens = saved.tokens if saved else probe_tokens(renderer.samples(PROBE_CHAT)[-1].tokens, backend.context)
         adapted, base = [await backend.score(one, tokens, scored_count(tokens)) for one in (adapter, None)]
         found = LogprobProbe(tokens=tokens, adapted=adapted, base=base, rounded=backend.rounded)

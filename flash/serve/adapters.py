@@ -57,7 +57,8 @@ def require_fit(folder: Path, layers: dict[str, tuple[int, int]], model_config: 
     """Returns whether the adapter changes the model at all."""
     try:
         config = json.loads((folder / CONFIG_FILE).read_bytes())
-        rank, targets = int(config["r"]), list(config["target_modules"])
+        rank = int(config["r"])
+        targets = list(config["target_modules"])
         with safe_open(folder / WEIGHTS_FILE, "pt") as file:
             keys = file.keys()
             shapes = {own_name(key, model_config): tuple(file.get_slice(key).get_shape()) for key in keys}

@@ -49,7 +49,8 @@ def merge(
 ) -> dict[str, Any]:
     """The merged model gets the tokenizer and the generation config that lie beside the adapter."""
     precision = getattr(torch, dtype) if dtype else source.load(AutoConfig).dtype or torch.float32
-    renderer, policy = Renderer.load(source), Policy.load(source, "cpu", precision)
+    renderer = Renderer.load(source)
+    policy = Policy.load(source, "cpu", precision)
     keep_own_names(adapter, policy.model.config)
     require_fit(adapter, layer_sizes(policy.model), policy.model.config)
     saved = LogprobProbe.model_validate_json(file.read_bytes()) if (file := adapter / PROBE_FILE).exists() else None
@@ -98,14 +99,16 @@ def _restore_makers_files(source: ModelSource, to: Path) -> None:
 
 @torch.no_grad()
 def _score(model: Any, tokens: list[int]) -> list[float]:
-    count, ids = scored_count(tokens), torch.tensor(tokens)
+    count = scored_count(tokens)
+    ids = torch.tensor(tokens)
     logits = model(ids[None, :-1]).logits[0, -count:]
     return logits.float().log_softmax(-1).gather(1, ids[-count:, None])[:, 0].tolist()
 
 
 def main(file: Path) -> None:
     job = json.loads(file.read_bytes())
-    source, adapter = ModelSource(**job["source"]), Path(job["adapter"])
+    source = ModelSource(**job["source"])
+    adapter = Path(job["adapter"])
     training = Training.model_validate(job["training"]) if job["training"] else None
     try:
         if job["to"]:

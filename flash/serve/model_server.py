@@ -58,12 +58,16 @@ class ModelServer:
     def __init__(
         self, backend: InferenceEngine, shelf: AdapterRegistry, client: WorkerClient, reporter: Reporter
     ) -> None:
-        self._backend, self._shelf, self._client, self._reporter = backend, shelf, client, reporter
+        self._backend = backend
+        self._shelf = shelf
+        self._client = client
+        self._reporter = reporter
         self._service = Service(backend, shelf)
         self._dialler = TunnelClient(client.url, client.token, self._service, reporter.detail)
 
     async def run(self, should_stop: Callable[[], bool]) -> Ended:
-        service, dialling = self._service, asyncio.create_task(self._dialler.run())
+        service = self._service
+        dialling = asyncio.create_task(self._dialler.run())
         self._reporter.progress("serving")
         try:
             while self._backend.is_alive():

@@ -11,7 +11,9 @@ from flash.serve.chat import AnswerChoice, Chat, Delta, Finish
 from flash.serve.engines.base import Generation, Token
 from flash.serve.prompt_builder import PromptBuilder
 
-_OPEN, _CLOSE, _CALL = "<think>", "</think>", "<tool_call>"
+_OPEN = "<think>"
+_CLOSE = "</think>"
+_CALL = "<tool_call>"
 _BARE_OPENINGS = ("{", "<|python_tag|>")
 # No character takes more tokens, so what still ends in U+FFFD after these is garbled.
 _MOST_PENDING = 64
@@ -29,7 +31,9 @@ class Decoder:
     """Tokens to text, a token at a time. Each is decoded after the one before, on which its spacing may depend."""
 
     def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int]) -> None:
-        self._decode, self._tokens, self._told = decode, list(before), len(before)
+        self._decode = decode
+        self._tokens = list(before)
+        self._told = len(before)
         self._known = len(decode(self._tokens))
 
     def add(self, token: int) -> str:
@@ -37,7 +41,8 @@ class Decoder:
         text = self._decode(self._tokens)
         if text.endswith("\ufffd") and len(self._tokens) - self._told < _MOST_PENDING:
             return ""
-        new, self._tokens = text[self._known :], self._tokens[self._told :]
+        new = text[self._known :]
+        self._tokens = self._tokens[self._told :]
         self._told, self._known = len(self._tokens), len(self._decode(self._tokens))
         return new
 
@@ -47,7 +52,10 @@ class Decoder:
 
 class OutputParser:
     def __init__(self, voice: PromptBuilder, chat: Chat, generation: Generation) -> None:
-        self.choice, self._voice, self._chat, self._generation = AnswerChoice(), voice, chat, generation
+        self.choice = AnswerChoice()
+        self._voice = voice
+        self._chat = chat
+        self._generation = generation
         prompt = generation.prompt.tokens
         self._decoder = Decoder(voice.decode, prompt[-4:] if chat.continues or chat.prompts else ())
         self._is_opened = voice.opens_thought(prompt)
@@ -57,11 +65,13 @@ class OutputParser:
             *chat.stop,
             *([_CALL] if self._parser in (tool_calls.tagged_json, tool_calls.tagged_xml) else []),
         ]
-        self._held, self._ids = "", list[int]()
+        self._held = ""
+        self._ids = list[int]()
 
     def add(self, tokens: list[Token]) -> Delta:
         """Tokens beyond the turn's end are left out."""
-        delta, choice = Delta([]), self.choice
+        delta = Delta([])
+        choice = self.choice
         for token in tokens:
             delta.tokens.append(token)
             self._ids.append(token.id)
@@ -79,14 +89,16 @@ class OutputParser:
                 break
         choice.tokens += delta.tokens
         if delta.finish:
-            choice.calls, choice.finish = delta.calls, delta.finish
+            choice.calls = delta.calls
+            choice.finish = delta.finish
             choice.raw = self._voice.without_controls(self._voice.decode(self._ids))
         return delta
 
     def _read(self, delta: Delta, added: int, finish: Finish | None) -> None:
         if self._part is _Part.OPENING:
             if (text := self._held.lstrip()).startswith(_OPEN):
-                self._part, self._held = _Part.REASONING, text.removeprefix(_OPEN)
+                self._part = _Part.REASONING
+                self._held = text.removeprefix(_OPEN)
             elif finish or not _OPEN.startswith(text):
                 self._part = _Part.REASONING if self._is_opened else _Part.TEXT
         if self._part is _Part.REASONING:
@@ -122,15 +134,18 @@ class OutputParser:
         return bool(found)
 
     def _read_text(self, delta: Delta, is_last: bool) -> None:
-        held, text = self._held, self._held if is_last else _sure(self._held, self._marks)
+        held = self._held
+        text = self._held if is_last else _sure(self._held, self._marks)
         if self._parser in (tool_calls.tagged_json, tool_calls.tagged_xml):
             if _CALL in text:
-                self._part, text = _Part.CALLS, text.partition(_CALL)[0]
+                self._part = _Part.CALLS
+                text = text.partition(_CALL)[0]
             text = text if is_last and self._part is _Part.TEXT else text.rstrip()
         elif self._parser and not self.choice.text:
             opening = held.lstrip()
             if self._parser is not tool_calls.bare_json or opening.startswith(_BARE_OPENINGS):
-                self._part, text = _Part.CALLS, ""
+                self._part = _Part.CALLS
+                text = ""
             elif not is_last and _BARE_OPENINGS[1].startswith(opening):
                 text = ""
         self._held = held[len(text) :]
@@ -142,7 +157,9 @@ class OutputParser:
         try:
             text, found = self._parser(said + self._held, self._chat.tools)
         except ValueError as error:  # What cannot be read as a call is text.
-            text, found, self.choice.bad_call = said + self._held, [], str(error)
+            text = said + self._held
+            found = []
+            self.choice.bad_call = str(error)
         self._say(delta, text[len(said) :])
         # Ids of nine letters and digits, which is all that Mistral's templates take.
         found = found if self._chat.several_calls else found[:1]

@@ -43,10 +43,13 @@ class ContextError(InputError):
 class PromptBuilder:
     def __init__(self, base: Renderer, adapter: Adapter, prompting: Prompting) -> None:
         self._prompting = prompting
-        self._adapter, self._base, tokenizer = adapter, base, base.tokenizer
+        self._adapter = adapter
+        self._base = base
+        tokenizer = base.tokenizer
         settings = (tokenizer, sorted(base.end_tokens), base.positions, adapter.today)
         self._renderers = {mode: Renderer(*settings, thinking=mode, vision=base.vision) for mode in (False, True)}
-        self._controls, self.stops = ControlTokens(tokenizer).pattern, StopSequences(tokenizer, adapter.stop_sequences)
+        self._controls = ControlTokens(tokenizer).pattern
+        self.stops = StopSequences(tokenizer, adapter.stop_sequences)
         # The library's own wrapper takes several times as long, and this runs for every token.
         core = getattr(tokenizer, "backend_tokenizer", None)
         self.decode = partial(core.decode, skip_special_tokens=False) if core else base.as_seen
@@ -73,7 +76,8 @@ class PromptBuilder:
         return next(same, None) or self._prompting.in_trained_order(tool)
 
     def _render(self, chat: Chat, messages: list[Message], tools: list[Tool]) -> MultimodalPrompt:
-        renderer, (*earlier, last) = self._renderer(chat), messages
+        renderer = self._renderer(chat)
+        (*earlier, last) = messages
         if not chat.continues:
             return renderer.prompt_with_images(messages, tools)
         if last["role"] != "assistant" or last.get("tool_calls") or not earlier:

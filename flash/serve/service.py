@@ -39,10 +39,12 @@ _EXCHANGES: dict[Protocol, type[Exchange]] = {
 
 class Service:
     def __init__(self, backend: InferenceEngine, shelf: AdapterRegistry) -> None:
-        self._backend, self._shelf = backend, shelf
+        self._backend = backend
+        self._shelf = shelf
         # Off the loop, so that a long prompt holds up no stream. One thread, since tokenizers change their settings.
         self._rendering = ThreadPoolExecutor(1)
-        self.is_closing, self.open = False, 0
+        self.is_closing = False
+        self.open = 0
         self.moved_at = time.monotonic()
         """When a token last came, or the first of the open requests."""
 
@@ -52,9 +54,11 @@ class Service:
         protocol, adapter, model = head.decode().split(" ", 2)
         if self.is_closing or not (loaded := self._shelf.loaded.get(adapter)) or not loaded.is_wanted:
             return put(Kind.ELSEWHERE, b"")
-        exchange, answer = _EXCHANGES[Protocol(protocol)](model, loaded.voice), Answer()
+        exchange = _EXCHANGES[Protocol(protocol)](model, loaded.voice)
+        answer = Answer()
         self.moved_at = self.moved_at if self.open else time.monotonic()
-        loaded.open, self.open = loaded.open + 1, self.open + 1
+        loaded.open = loaded.open + 1
+        self.open = self.open + 1
         try:
             if protocol == Protocol.COUNT:
                 prompt = await self._render(lambda: loaded.voice.prompt(exchange.read(body), self._backend))
@@ -64,7 +68,9 @@ class Service:
         except Exception as error:
             put(*self._failure(error.exceptions[0] if isinstance(error, ExceptionGroup) else error))
         finally:
-            loaded.open, self.open, served = loaded.open - 1, self.open - 1, self._shelf.served[adapter]
+            loaded.open = loaded.open - 1
+            self.open = self.open - 1
+            served = self._shelf.served[adapter]
             served.requests += bool(answer.choices)
             served.prompt_tokens += answer.prompt_tokens
             served.completion_tokens += answer.completion_tokens
@@ -74,7 +80,8 @@ class Service:
             return (chat := exchange.read(body)), voice.generations(chat, self._backend)
 
         chat, generations = await self._render(prepare)
-        readers, has_begun = [OutputParser(voice, chat, one) for one in generations], False
+        readers = [OutputParser(voice, chat, one) for one in generations]
+        has_begun = False
         answer.prompts = [one.prompt.tokens for one in generations[:: chat.choices]]
         answer.choices = [reader.choice for reader in readers]
         if chat.scores_prompts:
@@ -83,7 +90,8 @@ class Service:
         def tell(index: int, delta: Delta) -> None:
             nonlocal has_begun
             if chat.stream:  # It begins only now, so that a refusal can still have its status.
-                opening, has_begun = b"" if has_begun else exchange.begin(answer), True
+                opening = b"" if has_begun else exchange.begin(answer)
+                has_begun = True
                 if events := opening + exchange.tell(answer, index, delta):
                     put(Kind.EVENTS, _sendable(events))
 
@@ -93,7 +101,8 @@ class Service:
                 return tell(index, Delta([], finish="length"))
             async with aclosing(_gathered(self._backend.generate(generations[index]))) as steps:
                 async for tokens in steps:
-                    delta, self.moved_at = readers[index].add(tokens), time.monotonic()
+                    delta = readers[index].add(tokens)
+                    self.moved_at = time.monotonic()
                     tell(index, delta)
                     if delta.finish:
                         return
@@ -137,12 +146,14 @@ def _sendable(data: bytes) -> bytes:
 
 
 async def _gathered(steps: AsyncGenerator[list[Token], None]) -> AsyncGenerator[list[Token], None]:
-    held, due = list[Token](), 0.0
+    held = list[Token]()
+    due = 0.0
     async with aclosing(steps):
         async for tokens in steps:
             held += tokens
             if (now := time.monotonic()) >= due:
                 yield held
-                held, due = [], now + GATHER_SECONDS
+                held = []
+                due = now + GATHER_SECONDS
     if held:
         yield held

@@ -15,7 +15,8 @@ from flash.common.tunnel import Kind, Receiver, Sender
 from flash.core.errors import InputError, first_line
 from flash.serve.service import Service
 
-FIRST_WAIT, LONGEST_WAIT = 0.1, 2
+FIRST_WAIT = 0.1
+LONGEST_WAIT = 2
 # A server that answers the worker's other calls, but has refused this many links in a row, will never take one.
 MOST_REFUSALS = 30
 PING_SECONDS = 10
@@ -23,7 +24,9 @@ PING_SECONDS = 10
 
 class TunnelClient:
     def __init__(self, plane: str, token: str, service: Service, say: Callable[[str], None]) -> None:
-        url, self._service, self._say = httpx.URL(plane), service, say
+        url = httpx.URL(plane)
+        self._service = service
+        self._say = say
         self._connect = partial(
             connect,
             f"ws{plane.removeprefix('http')}/v1/worker/link",
@@ -42,7 +45,8 @@ class TunnelClient:
         return all(sender.is_empty for sender in self._links.values())
 
     async def run(self) -> None:
-        wait, refusals = FIRST_WAIT, 0
+        wait = FIRST_WAIT
+        refusals = 0
         while True:
             try:
                 socket = await self._connect()
@@ -55,7 +59,10 @@ class TunnelClient:
                     ) from None
                 wait = min(2 * wait, LONGEST_WAIT)
             else:
-                wait, refusals, sender, left = FIRST_WAIT, 0, Sender(), asyncio.Event()
+                wait = FIRST_WAIT
+                refusals = 0
+                sender = Sender()
+                left = asyncio.Event()
                 self._links[link := asyncio.create_task(self._attend(socket, sender, left))] = sender
                 link.add_done_callback(self._links.pop)
                 self.has_linked.set()
@@ -64,7 +71,8 @@ class TunnelClient:
             await asyncio.sleep(wait * random.random())
 
     async def _attend(self, socket: ClientConnection, sender: Sender, left: asyncio.Event) -> None:
-        receiver, requests = Receiver(), dict[int, asyncio.Task[None]]()
+        receiver = Receiver()
+        requests = dict[int, asyncio.Task[None]]()
 
         async def send() -> None:
             with suppress(WebSocketException):

@@ -49,10 +49,8 @@ def _work(token: str | None, rental: Rental | None, patience: float) -> None:
     settings = load_settings()
     if not token or not settings.api_url or len(sys.argv) != 2:
         raise FlashError("usage: FLASH_API_URL=... FLASH_WORKER_TOKEN=... python -m flash.worker FOLDER")
-    connect, workspace = (
-        partial(WorkerClient, settings.api_url, patience=patience),
-        Workspace(Path(sys.argv[1]).resolve()),
-    )
+    connect = partial(WorkerClient, settings.api_url, patience=patience)
+    workspace = Workspace(Path(sys.argv[1]).resolve())
     # RunPod starts a command again when it dies. A second worker would number its events from 0, and be misheard.
     if rental and workspace.assignment.exists():
         raise FlashError("this machine's worker has been started a second time")

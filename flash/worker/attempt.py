@@ -39,9 +39,11 @@ FULL_DISK_BYTES = 2**20
 # How long a server on this machine gets to free space by itself, as it does of the optimizer state before.
 FULL_PLANE_SECONDS = 5
 # How long the compile cache may hold up the trainer's start, and the attempt's end.
-CACHE_FETCH_SECONDS, CACHE_SAVE_SECONDS = 20, 10
+CACHE_FETCH_SECONDS = 20
+CACHE_SAVE_SECONDS = 10
 # How long W&B may hold up the attempt's end, and that of one that is told to stop.
-FINISH_SECONDS, STOP_FINISH_SECONDS = 30, 10
+FINISH_SECONDS = 30
+STOP_FINISH_SECONDS = 10
 # After these the cache is sound, and nobody has asked for the machine to stop.
 _CALM_ENDINGS = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
 
@@ -56,7 +58,9 @@ class AttemptRunner:
         stall_seconds: float,
         make_room: Callable[[Assignment], None] = lambda _: None,
     ) -> None:
-        self._client, self._workspace, self._stall_seconds = client, workspace, stall_seconds
+        self._client = client
+        self._workspace = workspace
+        self._stall_seconds = stall_seconds
         self._make_room = make_room
         self._outbox = Outbox(client)
         self._cache = CompileCache(client, workspace.cache, lambda text: self._tell(Log(level="detail", text=text)))
@@ -85,7 +89,8 @@ class AttemptRunner:
         return ending.reason
 
     def _work(self) -> Ended:
-        fetching, caching = _in_thread(self._fetch), _in_thread(self._cache.fetch)
+        fetching = _in_thread(self._fetch)
+        caching = _in_thread(self._cache.fetch)
         while not self._has_finished(fetching):
             if self._outbox.orders.stop:
                 return Ended(reason=Reason.CANCELLED)

@@ -23,8 +23,11 @@ _LIBRARIES = ("torch", "triton", "vllm", "transformers")
 
 class CompileCache:
     def __init__(self, client: WorkerClient, folder: Path, tell: Callable[[str], None]) -> None:
-        self._client, self._folder, self._tell = client, folder, tell
-        self._fetched, self._archive = folder.with_suffix(".fetched"), folder.with_suffix(".tar.gz")
+        self._client = client
+        self._folder = folder
+        self._tell = tell
+        self._fetched = folder.with_suffix(".fetched")
+        self._archive = folder.with_suffix(".tar.gz")
         self._known: set[str] = set()
         """The files that were fetched, or have been stored since."""
         self._busy = threading.Lock()
@@ -53,10 +56,8 @@ class CompileCache:
         with self._alone("stored"):
             if (names := _files(self._folder)) <= self._known:
                 return
-            members, tally = (
-                [ArchiveMember.of(name, self._folder / name) for name in sorted(names)],
-                ArchiveCounter(CACHE_LIMITS),
-            )
+            members = [ArchiveMember.of(name, self._folder / name) for name in sorted(names)]
+            tally = ArchiveCounter(CACHE_LIMITS)
             for member in members:
                 tally.add(member.name, member.size)
             with self._archive.open("wb") as file:

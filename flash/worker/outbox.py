@@ -36,7 +36,9 @@ class Outbox:
         self.secrets: Collection[str] = ()
         self.orders = Orders(stop=False)
         """The server's latest."""
-        self._client, self._changed, self._numbers = client, threading.Condition(), count()
+        self._client = client
+        self._changed = threading.Condition()
+        self._numbers = count()
         self._kept: deque[_Waiting] = deque()
         self._output: deque[_Waiting] = deque()
         self._progress: deque[_Waiting] = deque(maxlen=1)
@@ -49,7 +51,8 @@ class Outbox:
         with self._changed:
             if self._has_ending:
                 return
-            self._has_ending, waiting = isinstance(event, Ended), _Waiting(next(self._numbers), json)
+            self._has_ending = isinstance(event, Ended)
+            waiting = _Waiting(next(self._numbers), json)
             if isinstance(event, Progress):
                 self._progress.append(waiting)
             elif isinstance(event, Log) and event.level == "output":
@@ -67,7 +70,8 @@ class Outbox:
         while True:
             with self._changed:
                 events = self._take()
-                is_behind, is_last = self._has_news(), self._has_ending and not self._kept
+                is_behind = self._has_news()
+                is_last = self._has_ending and not self._kept
             self.orders = self._client.report(events)  # It repeats these very events until the server has them.
             if is_last:
                 return
@@ -75,7 +79,8 @@ class Outbox:
                 self._wait()
 
     def _wait(self) -> None:
-        began, pace = time.monotonic(), min(self.orders.pace, SLOWEST_PACE)
+        began = time.monotonic()
+        pace = min(self.orders.pace, SLOWEST_PACE)
         with self._changed:
             self._changed.wait_for(lambda: self._has_ending, GATHER_SECONDS)
             self._changed.wait_for(self._has_news, pace - (time.monotonic() - began))
@@ -88,7 +93,8 @@ class Outbox:
         if self._dropped:
             text = f"{counted(self._dropped, 'line')} of output dropped: the server could not take them in time"
             events.append(Log(level="warning", text=text).model_dump_json().encode())
-        room, self._dropped = BYTES_PER_REPORT - sum(map(len, events)), 0
+        room = BYTES_PER_REPORT - sum(map(len, events))
+        self._dropped = 0
         queues = self._kept, self._output, self._progress
         while len(events) < EVENTS_PER_REPORT and any(queues):
             oldest = min(filter(None, queues), key=lambda queue: queue[0].number)

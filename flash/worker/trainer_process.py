@@ -33,7 +33,8 @@ class TrainerProcess:
 
         With `serves`, it is a server in the trainer's place, which calls the server as that client does.
         """
-        self._secrets, self._on_event = secrets, on_event
+        self._secrets = secrets
+        self._on_event = on_event
         # A local worker inherits them from the shell that started the server.
         variables = {name: value for name, value in os.environ.items() if name not in secrets}
         variables |= {"FLASH_API_URL": serves.url, "FLASH_WORKER_TOKEN": serves.token} if serves else {}

@@ -25,11 +25,14 @@ _FOLDERS = ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"
 
 class WandbLogger:
     def __init__(self, assignment: Assignment, folder: Path, tell: Callable[[Event], None]) -> None:
-        self._assignment, self._folder, self._tell = assignment, folder, tell
+        self._assignment = assignment
+        self._folder = folder
+        self._tell = tell
         self._secrets = [*assignment.secrets.values(), *filter(None, [assignment.hf_token])]
         self._waiting: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
-        self._is_open, self._is_dropped = True, False
+        self._is_open = True
+        self._is_dropped = False
 
     def run(self) -> None:
         """Until W&B has all that was put in before `finish`, or its process has ended."""

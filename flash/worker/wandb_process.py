@@ -23,8 +23,11 @@ from flash.core.verdict import Case, Verdict
 from flash.results.rollouts import in_groups, read_step
 from flash.spec.schema import WandbSpec
 
-INIT_SECONDS, RETRY_SECONDS = 20, 10
-MOST_ROWS, MOST_CASES, LONGEST_CELL = 64, 1000, 20_000
+INIT_SECONDS = 20
+RETRY_SECONDS = 10
+MOST_ROWS = 64
+MOST_CASES = 1000
+LONGEST_CELL = 20_000
 # A refused key, entity or project comes as the same class of error as an outage. Only the status in its text differs.
 _REFUSAL = re.compile(r"\berror 40[0134]\b")
 _VERDICT = {"metric", "before", "after", "gain", "low", "high", "cases", "result", "label"}

@@ -25,12 +25,16 @@ from flash.worker.attempt import KILL_SECONDS, AttemptRunner
 from flash.worker.home import own_folders
 
 POLL_SECONDS = 1
-_COMPLETED, _BROKEN, _OTHERWISE_ENDED = 0, 1, 3
+_COMPLETED = 0
+_BROKEN = 1
+_OTHERWISE_ENDED = 3
 
 
 class WarmMachineLoop:
     def __init__(self, connect: Callable[[str], WorkerClient], workspace: Workspace, stall_seconds: float) -> None:
-        self._connect, self._workspace, self._stall_seconds = connect, workspace, stall_seconds
+        self._connect = connect
+        self._workspace = workspace
+        self._stall_seconds = stall_seconds
         self._hub = Path(HF_HUB_CACHE)
         self._from_image = set(self._hub.glob("*"))
         self._models: set[str] = set()
@@ -85,7 +89,8 @@ class WarmMachineLoop:
     def _is_given_a_run(self, token: str) -> bool:
         """Raises if the server is away when the time that it has named is up."""
         with self._connect(token) as client, contextlib.suppress(RefusedError, NotFoundError):
-            most, client.patience = client.patience, min(client.patience, HANDOVER_SECONDS)
+            most = client.patience
+            client.patience = min(client.patience, HANDOVER_SECONDS)
             while not (answer := client.next_attempt()).is_ready:
                 client.patience = min(most, answer.kept_seconds)
                 time.sleep(POLL_SECONDS)
@@ -94,7 +99,9 @@ class WarmMachineLoop:
 
 
 def _models_of(assignment: Assignment) -> set[str]:
-    spec, train, teacher = assignment.spec, assignment.spec.get("train", {}), assignment.teacher
+    spec = assignment.spec
+    train = assignment.spec.get("train", {})
+    teacher = assignment.teacher
     models = [(spec["model"], spec.get("revision"))]
     models += [
         (teacher.model, teacher.revision) if teacher else (train.get("teacher_model"), train.get("teacher_revision"))

@@ -19,8 +19,10 @@ def scored(token: int, logits: Tensor, top: int) -> Token:
 
 class TokenSampler:
     def __init__(self, generation: Generation) -> None:
-        self._generation, self._sampling = generation, generation.sampling
-        self._chance, self._counts = random.Random(generation.seed), Counter[int]()
+        self._generation = generation
+        self._sampling = generation.sampling
+        self._chance = random.Random(generation.seed)
+        self._counts = Counter[int]()
         self._matcher = generation.grammar.matcher(generation.prompt.tokens) if generation.grammar else None
         self._seen = set(generation.prompt.tokens)
 
@@ -38,7 +40,8 @@ class TokenSampler:
         return scored(token, logits, count)
 
     def _adjusted(self, logits: Tensor) -> Tensor:
-        sampling, counts = self._sampling, self._counts
+        sampling = self._sampling
+        counts = self._counts
         if sampling.logit_bias:
             logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
         if (penalty := sampling.repetition_penalty) != 1:
@@ -56,7 +59,8 @@ class TokenSampler:
         sampling = self._sampling
         if sampling.is_greedy:
             return int(logits.argmax())
-        chances, ids = (logits.double() / sampling.temperature).softmax(-1), torch.arange(len(logits))
+        chances = (logits.double() / sampling.temperature).softmax(-1)
+        ids = torch.arange(len(logits))
         chances[chances < sampling.min_p * chances.max()] = 0
         if sampling.top_k > 0 or sampling.top_p < 1:
             chances, ids = chances.topk(min(sampling.top_k if sampling.top_k > 0 else len(ids), len(ids)))

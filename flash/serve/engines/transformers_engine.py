@@ -56,7 +56,8 @@ class _Sequence:
         try:
             self.new.append(token := self.choose(logits))
         except Exception as error:  # It must not cost the others in its batch.
-            self.error, self.is_over = error, True
+            self.error = error
+            self.is_over = True
             return _OVER
         self.count += 1
         self.is_over = token.id in self.end_tokens or self.count == self.request.max_tokens
@@ -72,7 +73,9 @@ class TransformersEngine:
         config = self.config.get_text_config()
         self.context = min(getattr(config, "max_position_embeddings", None) or LONGEST_CONTEXT, LONGEST_CONTEXT)
         self.longest_scored = self.context
-        self.vocabulary, self.rounded, self.layers = config.vocab_size, model.dtype != torch.float32, layer_sizes(model)
+        self.vocabulary = config.vocab_size
+        self.rounded = model.dtype != torch.float32
+        self.layers = layer_sizes(model)
         self._thread = ThreadPoolExecutor(1)  # All that touches the model runs in it.
         self._waiting: list[_Sequence] = []
         self._batches: list[tuple[TransformersSampler, list[_Sequence]]] = []
@@ -127,11 +130,13 @@ class TransformersEngine:
         if not self._turning or self._turning.done():
             self._turning = asyncio.create_task(self._take_turns())
         try:
-            told, is_over = 0, False
+            told = 0
+            is_over = False
             while not is_over:
                 await sequence.stepped.wait()
                 sequence.stepped.clear()
-                is_over, new = sequence.is_over, sequence.new[told:]  # In this order: its thread may be adding more.
+                is_over = sequence.is_over  # In this order: its thread may be adding more.
+                new = sequence.new[told:]
                 if new:
                     told += len(new)
                     yield new
@@ -148,7 +153,8 @@ class TransformersEngine:
                     await self._in_thread(lambda: self._step(sampler, sequences[0].adapter))  # noqa: B023
                 except Exception as error:
                     for one in (one for one in sequences if not one.is_over):
-                        one.error, one.is_over = error, True
+                        one.error = error
+                        one.is_over = True
                 for one in sequences:
                     one.stepped.set()
             self._batches = [batch for batch in self._batches if not all(one.is_over for one in batch[1])]
@@ -156,7 +162,8 @@ class TransformersEngine:
     def _form_batches(self) -> None:
         room = MOST_SEQUENCES - sum(not one.is_over for _, sequences in self._batches for one in sequences)
         waiting = [one for one in self._waiting if not one.is_dropped]
-        self._waiting, groups = waiting[room:], dict[tuple[str | None, int], list[_Sequence]]()
+        self._waiting = waiting[room:]
+        groups = dict[tuple[str | None, int], list[_Sequence]]()
         for one in waiting[:room]:  # Prompts of like length go together, so that little is padded.
             groups.setdefault((one.adapter, (len(one.request.prompt) // 256).bit_length()), []).append(one)
         for sequences in groups.values():
@@ -176,7 +183,8 @@ class TransformersEngine:
 
     @torch.no_grad()
     def _attach(self, adapter: str, folder: Path) -> None:
-        model, self._active = self._policy.model, None
+        model = self._policy.model
+        self._active = None
         with warnings.catch_warnings(action="ignore"):  # That it has other adapters already.
             inject_adapter_in_model(LoraConfig.from_pretrained(folder), model, adapter)
         for key, weight in load_file(folder / WEIGHTS_FILE).items():

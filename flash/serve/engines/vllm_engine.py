@@ -25,7 +25,8 @@ from flash.serve.adapters import layer_sizes
 from flash.serve.engines.base import LONGEST_CONTEXT, MOST_TOP_LOGPROBS, Generation, Token
 
 # Adapters in one step of decoding, and in the host's memory. Others wait a step, or are read from the disk again.
-ADAPTERS_AT_ONCE, ADAPTERS_HELD = 4, 32
+ADAPTERS_AT_ONCE = 4
+ADAPTERS_HELD = 32
 PREFILL_TOKENS = 8192
 # vLLM's older model runner, which hybrid models and most MoEs get, holds all of a prompt's logits to score it, at six
 # bytes each. It sets no memory aside for that, and dies if there is too little.
@@ -89,7 +90,8 @@ def naming_the_cores_fault() -> Iterator[None]:
 
 
 class VllmEngine:
-    name, rounded = "vLLM", True
+    name = "vLLM"
+    rounded = True
 
     def __init__(self, source: ModelSource, skeleton: Any, shape: ModelShape, rank: int, cards: int) -> None:
         os.environ.update(VARIABLES | os.environ)
@@ -102,7 +104,8 @@ class VllmEngine:
             ) from error
         from vllm.config import StructuredOutputsConfig
 
-        vision, card_gib = Vision.load(source, skeleton.config), torch.cuda.get_device_properties(0).total_memory / GIB
+        vision = Vision.load(source, skeleton.config)
+        card_gib = torch.cuda.get_device_properties(0).total_memory / GIB
         arguments = AsyncEngineArgs(
             model=source.name,
             revision=source.revision,
@@ -115,9 +118,12 @@ class VllmEngine:
         )
         with quick_start(skeleton.config), naming_the_cores_fault():
             self._engine = AsyncLLM.from_engine_args(arguments)
-        self._sight, self._own_end = MultimodalInputs(skeleton, vision), self._engine.renderer.get_eos_token_id()
-        self.config, self.context = skeleton.config, min(self._engine.model_config.max_model_len, LONGEST_CONTEXT)
-        self.vocabulary, self.layers = self._engine.model_config.get_vocab_size(), layer_sizes(skeleton)
+        self._sight = MultimodalInputs(skeleton, vision)
+        self._own_end = self._engine.renderer.get_eos_token_id()
+        self.config = skeleton.config
+        self.context = min(self._engine.model_config.max_model_len, LONGEST_CONTEXT)
+        self.vocabulary = self._engine.model_config.get_vocab_size()
+        self.layers = layer_sizes(skeleton)
         is_chunked = self._engine.vllm_config.use_v2_model_runner
         self.longest_scored = self.context if is_chunked else MOST_PROMPT_LOGITS // self.vocabulary
         self._adapters: dict[str | None, Any] = {None: None}
@@ -190,7 +196,8 @@ def grammar_text(generation: Generation, own_end: int | None) -> str | None:
 def _settings(generation: Generation, own_end: int | None) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-    sampling, grammar = generation.sampling, grammar_text(generation, own_end)
+    sampling = generation.sampling
+    grammar = grammar_text(generation, own_end)
     same = ("top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
     return SamplingParams(
         temperature=0 if sampling.is_greedy else sampling.temperature,

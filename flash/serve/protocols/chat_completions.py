@@ -129,7 +129,9 @@ class ChatCompletion(Exchange):
             chat.form = form_of(form.type, form.json_schema.value, "response_format") or chat.form
             chat.is_free_text = not chat.form
         chat.thinking = asked.thinking_by(common.thinking_at(asked.reasoning_effort))
-        chat.stop, chat.choices, chat.continues = asked.stop, asked.n, asked.continue_final_message
+        chat.stop = asked.stop
+        chat.choices = asked.n
+        chat.continues = asked.continue_final_message
         chat.adds_system_prompt = asked.add_system_prompt
         chat.top_logprobs = asked.top_logprobs if asked.logprobs else None
         return chat

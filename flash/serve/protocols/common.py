@@ -16,7 +16,9 @@ from flash.serve.conversation import named
 from flash.serve.engines.base import MOST_TOP_LOGPROBS, SamplingParams, Token
 from flash.serve.prompt_builder import PromptBuilder
 
-MOST_MESSAGES, MOST_TOOLS, MOST_STOPS = 10_000, 512, 32
+MOST_MESSAGES = 10_000
+MOST_TOOLS = 512
+MOST_STOPS = 32
 MOST_CHOICES = 64
 # JSON has no infinity.
 LEAST_LOGPROB = -9999.0
@@ -96,8 +98,10 @@ class Exchange(ABC):
     """One request. The methods that return bytes make its server-sent events, in the order in which they stand here."""
 
     def __init__(self, model: str, voice: PromptBuilder) -> None:
-        self.model, self._voice = model, voice
-        self.id, self.created = secrets.token_hex(12), int(time.time())
+        self.model = model
+        self._voice = voice
+        self.id = secrets.token_hex(12)
+        self.created = int(time.time())
 
     @abstractmethod
     def read(self, body: bytes) -> Chat: ...
@@ -137,7 +141,8 @@ def data_event(fields: Json) -> bytes:
 
 def usage_of(answer: Answer) -> Json:
     """As chat completions and completions report it."""
-    prompt, completion = answer.prompt_tokens, answer.completion_tokens
+    prompt = answer.prompt_tokens
+    completion = answer.completion_tokens
     counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
     return counts | {"completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens}}
 

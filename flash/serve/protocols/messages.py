@@ -93,7 +93,8 @@ class Message(Exchange):
         chat.tools = [tool(one.name, one.description, one.input_schema) for one in asked.tools]
         if (choice := asked.tool_choice).type in ("any", "tool"):
             chat.must_call = named(chat.tools, choice.name if choice.type == "tool" else None)
-        chat.may_call, chat.several_calls = choice.type != "none", not choice.disable_parallel_tool_use
+        chat.may_call = choice.type != "none"
+        chat.several_calls = not choice.disable_parallel_tool_use
         form = asked.output_config.format or asked.output_format
         chat.form = form_of(form.type, form.value, "output_config.format") if form else asked.structured_outputs
         chat.thinking = asked.thinking_by({"enabled": True, "disabled": False}.get(asked.thinking.type))
@@ -131,7 +132,8 @@ class Message(Exchange):
         return events + typed_event("message_stop")
 
     def _start(self, block: Json) -> bytes:
-        closing, self._open = self._stop(), block["type"]
+        closing = self._stop()
+        self._open = block["type"]
         return closing + typed_event("content_block_start", index=self._blocks, content_block=block)
 
     def _delta(self, delta: Json) -> bytes:
@@ -140,7 +142,8 @@ class Message(Exchange):
     def _stop(self) -> bytes:
         if not self._open:
             return b""
-        self._open, self._blocks = None, self._blocks + 1
+        self._open = None
+        self._blocks = self._blocks + 1
         return typed_event("content_block_stop", index=self._blocks - 1)
 
     def _envelope(self, answer: Answer, choice: AnswerChoice) -> Json:

@@ -125,12 +125,15 @@ class Response(Exchange):
         chat.thinking = asked.thinking_by(common.thinking_at(asked.reasoning.effort))
         self._has_logprobs = bool(asked.top_logprobs) or "message.output_text.logprobs" in asked.include
         chat.top_logprobs = asked.top_logprobs if self._has_logprobs else None
-        self._numbers, self._done, self._told = count(), 0, 0
+        self._numbers = count()
+        self._done = 0
+        self._told = 0
         self._open: str | None = None
         return chat
 
     def whole(self, answer: Answer) -> Json:
-        (choice,), prompt = answer.choices, answer.prompt_tokens
+        (choice,) = answer.choices
+        prompt = answer.prompt_tokens
         kinds = ["reasoning"] * bool(choice.reasoning) + ["message"] * choice.shows_text
         usage = {
             "input_tokens": prompt,
@@ -148,7 +151,8 @@ class Response(Exchange):
         return self._event("created", response=opening) + self._event("in_progress", response=opening)
 
     def tell(self, answer: Answer, index: int, delta: Delta) -> bytes:
-        choice, events = answer.choices[0], b""
+        choice = answer.choices[0]
+        events = b""
         if delta.reasoning:
             events += self._turn_to("reasoning", choice)
             events += self._event("reasoning_text.delta", **self._place(), delta=delta.reasoning)
@@ -163,7 +167,8 @@ class Response(Exchange):
         choice = answer.choices[0]
         events = (self._turn_to("message", choice) if choice.shows_text else b"") + self._turn_to(None, choice)
         for index, item in enumerate(map(_call, choice.calls), self._done):
-            place, opening = {"item_id": item["id"], "output_index": index}, {"arguments": "", "status": "in_progress"}
+            place = {"item_id": item["id"], "output_index": index}
+            opening = {"arguments": "", "status": "in_progress"}
             events += self._event("output_item.added", output_index=index, item=item | opening)
             events += self._event("function_call_arguments.delta", **place, delta=item["arguments"])
             events += self._event(
@@ -182,7 +187,8 @@ class Response(Exchange):
             events += self._event(f"{part['type']}.done", **self._place(), **texts)
             events += self._event("content_part.done", **self._place(), part=part)
             events += self._event("output_item.done", output_index=self._done, item=item)
-            self._open, self._done = None, self._done + 1
+            self._open = None
+            self._done = self._done + 1
         if kind and not self._open:
             self._open, item = kind, self._item(kind, AnswerChoice())
             opening = item | {"content": [], "status": "in_progress"}

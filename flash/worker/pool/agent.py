@@ -22,7 +22,9 @@ class DismissedError(FlashError):
 class PoolAgent:
     def __init__(self, url: str, key: str, joining: JoinRequest, folder: Path, say: Callable[[str], None]) -> None:
         """Workers that an earlier member left running in `folder` are taken over."""
-        self._url, self._joining, self._say = url, joining, say
+        self._url = url
+        self._joining = joining
+        self._say = say
         self.key = key
         """Once it has joined, a member key."""
         self._plane = Connection(url, "")
@@ -34,7 +36,8 @@ class PoolAgent:
         with Connection(self._url, self.key, patience=5) as plane:
             welcome = JoinResponse(**plane.call("POST", "/pool/members", json=self._joining.model_dump()))
         self.key = welcome.key or self.key
-        self._plane, self._polls = Connection(self._url, welcome.token, patience=0), 0
+        self._plane = Connection(self._url, welcome.token, patience=0)
+        self._polls = 0
 
     def serve(self) -> None:
         """Until it is interrupted or dismissed. It waits for an absent server for ever."""
