@@ -1,6 +1,6 @@
-"""The serving process, which a worker starts as it would a trainer: `python -m flash.serve WORKSPACE EVENTS_FD`.
+"""The inference server, which a worker starts as it would a trainer: `python -m flash.serve WORKSPACE EVENTS_FD`.
 
-It is given the attempt's token and calls the server itself, so that tokens pass through no other process.
+It gets the attempt's token and calls the control plane itself, so that answers pass through no other process.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from flash.train.reporter import Reporter
 
 
 def main(workspace: Workspace, events_fd: int) -> None:
+    """Events go to `events_fd` as lines of JSON. A line on standard input asks it to drain and stop."""
     events = os.fdopen(events_fd, "w", buffering=1, encoding="utf-8")
     token = os.environ.pop("FLASH_WORKER_TOKEN")
     os.set_inheritable(events_fd, False)
@@ -47,7 +48,7 @@ def main(workspace: Workspace, events_fd: int) -> None:
     except UnavailableError as error:
         ending = Ended(reason=Reason.WORKER_LOST, message=str(error))
     except Exception as error:
-        ending = ending_of_error(error, "the server", "deploy with a larger --gpu")
+        ending = ending_of_error(error, "the inference server", "deploy with a larger --gpu")
     reporter.send(ending)
     _exit(0)
 

@@ -1,4 +1,4 @@
-"""A request and its answer, in the one form that all protocols are turned into and made from."""
+"""A request and its answer, in the one form that all protocols are parsed into and written from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,13 +8,15 @@ from flash.core.messages import Message, Tool
 from flash.core.structured_outputs import StructuredOutputs
 from flash.serve.engines.base import SamplingParams, Token
 
-Finish = Literal["end", "stop", "length", "calls"]
+FinishReason = Literal["end", "stop", "length", "calls"]
 Call = dict[str, Any]
-"""`id`, `name`, and `arguments` as an object."""
+"""A tool call: `id`, `name`, and `arguments` as an object."""
 
 
 @dataclass
 class Chat:
+    """What a request asks for, whatever its protocol."""
+
     messages: list[Message]
     sampling: SamplingParams
     max_tokens: int | None = None
@@ -23,15 +25,15 @@ class Chat:
     may_call: bool = True
     must_call: list[Tool] = field(default_factory=list)
     """The answer is a call to one of these."""
-    several_calls: bool = True
+    parallel_calls: bool = True
     stop: list[str] = field(default_factory=list)
-    form: StructuredOutputs | None = None
+    structured_outputs: StructuredOutputs | None = None
     is_free_text: bool = False
     """It has asked for text, although the run may have had structured outputs."""
     thinking: bool | None = None
     """None is as in training."""
     continues: bool = False
-    """The last message is the assistant's, and goes on."""
+    """The last message is the assistant's, and goes on (a prefill)."""
     adds_system_prompt: bool = True
     """The trained one, where the messages have none."""
     choices: int = 1
@@ -47,20 +49,17 @@ class Chat:
 class Delta:
     """What some tokens add to a choice. Reasoning always comes before text, and text before calls."""
 
-    tokens: list[Token]
-    reasoning: str = ""
-    text: str = ""
-    calls: list[Call] = field(default_factory=list)
-    finish: Finish | None = None
-
-
-@dataclass
-class AnswerChoice:
     tokens: list[Token] = field(default_factory=list)
     reasoning: str = ""
     text: str = ""
     calls: list[Call] = field(default_factory=list)
-    finish: Finish | None = None
+    finish: FinishReason | None = None
+
+
+@dataclass
+class AnswerChoice(Delta):
+    """One choice so far: the sum of its deltas."""
+
     stop: str | None = None
     """The stop sequence that ended it."""
     reasoning_tokens: int = 0
@@ -77,11 +76,13 @@ class AnswerChoice:
 
 @dataclass
 class Answer:
+    """All of a request's choices, and the token counts for its usage."""
+
     prompts: list[list[int]] = field(default_factory=list)
     """One, except in a completion. Each has as many of the choices, in this order."""
     choices: list[AnswerChoice] = field(default_factory=list)
-    scores: list[list[Token]] = field(default_factory=list)
-    """If they are asked for: each prompt's tokens but its first, with their log-probs."""
+    prompt_logprobs: list[list[Token]] = field(default_factory=list)
+    """If they are asked for: each prompt's tokens but its first."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -90,7 +91,3 @@ class Answer:
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
-
-    @property
-    def reasoning_tokens(self) -> int:
-        return sum(choice.reasoning_tokens for choice in self.choices)

@@ -1,4 +1,4 @@
-"""One attempt at serving: load the base, link to the server, and keep the adapters that it wants until told to stop."""
+"""The inference server: loads the base model, opens the tunnel, and holds the adapters that the control plane wants."""
 
 import asyncio
 import gc
@@ -17,23 +17,24 @@ from flash.core.states import Reason
 from flash.core.wire import Assignment
 from flash.plan.model_shapes import shape_of_loaded
 from flash.serve.adapter_registry import AdapterRegistry
-from flash.serve.adapters import skeleton
+from flash.serve.adapters import meta_model
 from flash.serve.engines.base import InferenceEngine
 from flash.serve.engines.transformers_engine import TransformersEngine
 from flash.serve.engines.vllm_engine import VllmEngine
-from flash.serve.service import Service
+from flash.serve.service import InferenceService
 from flash.serve.tunnel_client import TunnelClient
 from flash.spec.validation import stored_spec
 from flash.train.reporter import Reporter
 from flash.train.setup import require_device
 
-# With requests open and no token for this long, the worker is no longer told that work goes on.
+# With requests in flight and no token for this long, the worker is no longer told that work goes on.
 STUCK_SECONDS = 60
 
 
 async def serve(
     workspace: Workspace, client: WorkerClient, device: Device, reporter: Reporter, should_stop: Callable[[], bool]
 ) -> Ended:
+    """One attempt at serving, until it is told to stop or the inference engine dies."""
     assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
     source = ModelSource.of(spec := stored_spec(assignment.spec))
     if source.name in assignment.folders:
@@ -41,54 +42,47 @@ async def serve(
     reporter.info(f"Device: {require_device(device)}")
     reporter.progress("loading the model")
     renderer = Renderer.load(source)
-    with closing(open_backend(source, device, spec.train.lora_rank, assignment.cards)) as backend:
-        reporter.info(f"Server: {backend.name}, with a context of {backend.context:,} tokens")
+    with closing(open_backend(source, device, spec.train.lora_rank, assignment.cards)) as engine:
+        reporter.info(f"Inference engine: {engine.name}, with a context of {engine.context:,} tokens")
         gc.freeze()  # Or every full collection would walk the libraries, and hold up all streams meanwhile.
-        shelf = AdapterRegistry(backend, renderer, workspace.root / "adapters", client.download_checkpoint, reporter)
-        return await ModelServer(backend, shelf, client, reporter).run(should_stop)
+        registry = AdapterRegistry(engine, renderer, workspace.root / "adapters", client, reporter)
+        return await serve_adapters(registry, client, reporter, should_stop)
 
 
-def open_backend(source: ModelSource, device: Device, rank: int, cards: int) -> InferenceEngine:
-    if device == "cuda" and (shape := shape_of_loaded((layers := skeleton(source)).config)).vllm:
-        return VllmEngine(source, layers, shape, rank, cards)
+def open_backend(source: ModelSource, device: Device, rank: int, gpus: int) -> InferenceEngine:
+    """vLLM on a GPU, for the models that it has; otherwise transformers."""
+    if device == "cuda":
+        model = meta_model(source)
+        shape = shape_of_loaded(model.config)
+        if shape.vllm:
+            return VllmEngine(source, model, shape, rank, gpus)
     return TransformersEngine(source, device)
 
 
-class ModelServer:
-    def __init__(
-        self, backend: InferenceEngine, shelf: AdapterRegistry, client: WorkerClient, reporter: Reporter
-    ) -> None:
-        self._backend = backend
-        self._shelf = shelf
-        self._client = client
-        self._reporter = reporter
-        self._service = Service(backend, shelf)
-        self._dialler = TunnelClient(client.url, client.token, self._service, reporter.detail)
-
-    async def run(self, should_stop: Callable[[], bool]) -> Ended:
-        service = self._service
-        dialling = asyncio.create_task(self._dialler.run())
-        self._reporter.progress("serving")
-        try:
-            while self._backend.is_alive():
-                service.is_closing = should_stop()
-                is_last = service.is_closing and not service.open and self._dialler.has_sent_all
-                if dialling.done():
-                    dialling.result()
-                await self._take_stock(is_last)
-                if is_last:
-                    return Ended(reason=Reason.CANCELLED)
-                if not service.open or time.monotonic() - service.moved_at < STUCK_SECONDS:
-                    self._reporter.tick()
-            return Ended(reason=Reason.TRAINER_KILLED, message=f"{self._backend.name}'s engine died")
-        finally:
-            dialling.cancel()
-
-    async def _take_stock(self, is_last: bool) -> None:
-        wanted = await asyncio.to_thread(self._client.tell_stock, self._shelf.stock())
-        if is_last:
-            return
-        if self._dialler.has_linked.is_set():  # Or it would be ready, and could not be reached.
-            await self._shelf.keep(wanted.adapters)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._shelf.changed.wait(), wanted.pace)
+async def serve_adapters(
+    registry: AdapterRegistry, client: WorkerClient, reporter: Reporter, should_stop: Callable[[], bool]
+) -> Ended:
+    """Answers the tunnel's requests, and sends heartbeats, each of which is answered with the adapters to hold."""
+    engine = registry.engine
+    service = InferenceService(registry)
+    tunnel = TunnelClient(client.url, client.token, service, reporter.detail)
+    tunnelling = asyncio.create_task(tunnel.run())
+    reporter.progress("serving")
+    try:
+        while engine.is_alive():
+            service.is_draining = should_stop()
+            is_drained = service.is_draining and not service.in_flight and tunnel.has_sent_all
+            if tunnelling.done():
+                tunnelling.result()
+            desired = await asyncio.to_thread(client.tell_stock, registry.heartbeat())
+            if is_drained:
+                return Ended(reason=Reason.CANCELLED)
+            if tunnel.has_connected:  # Or a deployment would be ready, and could not be reached.
+                await registry.reconcile(desired.adapters)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(registry.changed.wait(), desired.pace)
+            if not service.in_flight or time.monotonic() - service.progress_at < STUCK_SECONDS:
+                reporter.tick()
+        return Ended(reason=Reason.TRAINER_KILLED, message=f"{engine.name}'s engine died")
+    finally:
+        tunnelling.cancel()

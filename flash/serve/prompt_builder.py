@@ -1,10 +1,11 @@
-"""How one adapter is spoken to: as in its training, with its template, system prompt, thinking mode, date and stops."""
+"""Turns a request into the prompts, limits and grammar that the inference engine is given."""
 
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 from flash.chat import tool_calls
@@ -14,61 +15,62 @@ from flash.chat.grammar import Grammar
 from flash.chat.renderer import Renderer
 from flash.chat.template import TemplateRefusedError
 from flash.chat.vision import MultimodalPrompt
-from flash.common.tunnel import CONTEXT_EXCEEDED
 from flash.core.deployments import Adapter
 from flash.core.errors import InputError
-from flash.core.messages import Message, Tool
+from flash.core.messages import Message, Tool, images_of
 from flash.core.prompting import Prompting
 from flash.core.structured_outputs import StructuredOutputs
 from flash.data.formats.messages import with_system
 from flash.engine.sampling.stop_sequences import StopSequences
 from flash.serve.chat import Chat
-from flash.serve.conversation import taking_turns
 from flash.serve.engines.base import Generation, InferenceEngine
-from flash.serve.tool_grammars import FormOrCalls, call_form
+from flash.serve.tool_grammars import AnswerOrCallsGrammar, forced_call_schema
 
 # No text has more characters for each token, so a longer one is refused before it is tokenized.
-_MOST_CHARACTERS = 64
-MOST_SCORED_TOKENS = 2**17
-_GRAMMARS_KEPT = 64
+_MAX_CHARACTERS_PER_TOKEN = 64
+MAX_SCORED_TOKENS = 2**17
+_CACHED_GRAMMARS = 64
 _MARK = "flash_marks_the_text"
 
 
-class ContextError(InputError):
-    """The prompt leaves no room for an answer."""
+class ContextLengthError(InputError):
+    """The prompt leaves no room for an answer. Claude Code and LiteLLM know it by its first words, Anthropic's."""
 
-    code = CONTEXT_EXCEEDED
+    def __init__(self, length: str, context: int) -> None:
+        sizes = f"{length} tokens > {context - 1} maximum"
+        super().__init__(f"the prompt is too long: {sizes}, since this model's context is {context:,}")
 
 
 class PromptBuilder:
-    def __init__(self, base: Renderer, adapter: Adapter, prompting: Prompting) -> None:
+    """Prompts one adapter as in its training: its chat template, system prompt, thinking mode, date and stops."""
+
+    def __init__(self, base: Renderer, engine: InferenceEngine, adapter: Adapter, prompting: Prompting) -> None:
+        self._engine = engine
         self._prompting = prompting
         self._adapter = adapter
         self._base = base
         tokenizer = base.tokenizer
-        settings = (tokenizer, sorted(base.end_tokens), base.positions, adapter.today)
-        self._renderers = {mode: Renderer(*settings, thinking=mode, vision=base.vision) for mode in (False, True)}
+        renderer = partial(Renderer, tokenizer, sorted(base.end_tokens), base.positions, adapter.today)
+        self._renderers = {mode: renderer(thinking=mode, vision=base.vision) for mode in (False, True)}
         self._controls = ControlTokens(tokenizer).pattern
         self.stops = StopSequences(tokenizer, adapter.stop_sequences)
         # The library's own wrapper takes several times as long, and this runs for every token.
         core = getattr(tokenizer, "backend_tokenizer", None)
         self.decode = partial(core.decode, skip_special_tokens=False) if core else base.as_seen
-        self._grammar = lru_cache(_GRAMMARS_KEPT)(self._compile)
+        self._grammar = lru_cache(_CACHED_GRAMMARS)(self._compile)
         self._bytes: TokenBytes | None = None
         with suppress(InputError):
             self._bytes = TokenBytes(tokenizer)
 
-    def prompt(self, chat: Chat, backend: InferenceEngine) -> MultimodalPrompt:
-        """Of a request that has messages."""
-        _require_short(sum(len(message["content"]) for message in chat.messages), backend.context)
+    def prompt(self, chat: Chat) -> MultimodalPrompt:
+        """Renders a request's messages and tools."""
+        self._require_short(sum(len(message["content"]) for message in chat.messages))
         messages = with_system(chat.messages, self._prompting.system if chat.adds_system_prompt else None)
         tools = [self._as_trained(tool) for tool in chat.tools]
         try:
             return self._render(chat, messages, tools)
-        except (
-            TemplateRefusedError
-        ):  # Only then, since training shows each message as a turn wherever the template can.
-            return self._render(chat, taking_turns(messages), tools)
+        except TemplateRefusedError:  # Only then: training shows each message as a turn wherever the template can.
+            return self._render(chat, _with_alternating_roles(messages), tools)
 
     def _as_trained(self, tool: Tool) -> Tool:
         """Clients reorder a tool's keys and add their own, such as `strict`, and a template would show that."""
@@ -77,64 +79,69 @@ class PromptBuilder:
 
     def _render(self, chat: Chat, messages: list[Message], tools: list[Tool]) -> MultimodalPrompt:
         renderer = self._renderer(chat)
-        (*earlier, last) = messages
+        *earlier, last = messages
         if not chat.continues:
             return renderer.prompt_with_images(messages, tools)
         if last["role"] != "assistant" or last.get("tool_calls") or not earlier:
             raise InputError("only an assistant's text that follows another message can be continued")
-        begun = last["content"]
-        if renderer.thinking and "<think>" not in begun and "</think>" not in begun:
+        prefill = last["content"]
+        if renderer.thinking and "<think>" not in prefill and "</think>" not in prefill:
             # The reasoning is closed as in a turn that was trained on, so that what follows the text is text too.
             marked = {**last, "content": _MARK}
             turn = renderer.as_seen(renderer.samples([*earlier, marked], len(earlier), tools)[-1].targets)
-            begun = turn.partition(_MARK)[0] + begun
-        return renderer.prompt_with_images(earlier, tools, begun)
+            prefill = turn.partition(_MARK)[0] + prefill
+        return renderer.prompt_with_images(earlier, tools, prefill)
 
-    def _encode(self, given: str | list[int], chat: Chat, backend: InferenceEngine) -> MultimodalPrompt:
+    def _encode(self, given: str | list[int], chat: Chat) -> MultimodalPrompt:
         """A completion's prompt, in which control tokens are the caller's to write."""
         tokenizer = self._base.tokenizer
         if isinstance(given, str):
-            _require_short(len(given), backend.context)
-            is_begun = bool(tokenizer.bos_token) and given.startswith(tokenizer.bos_token)
-            tokens = tokenizer.encode(
-                given, add_special_tokens=chat.adds_special_tokens and not is_begun, verbose=False
-            )
+            self._require_short(len(given))
+            has_bos = bool(tokenizer.bos_token) and given.startswith(tokenizer.bos_token)
+            tokens = tokenizer.encode(given, add_special_tokens=chat.adds_special_tokens and not has_bos, verbose=False)
         else:
             tokens = given
         if not tokens:
             raise InputError("prompt: it is empty")
-        _require_known(tokens, "prompt", backend.vocabulary)
+        self._require_known(tokens, "prompt")
         return MultimodalPrompt(tokens)
 
-    def generations(self, chat: Chat, backend: InferenceEngine) -> list[Generation]:
+    def generations(self, chat: Chat) -> list[Generation]:
         """One for each choice of each prompt."""
         sampling = chat.sampling
-        _require_known(sampling.logit_bias, "logit_bias", backend.vocabulary)
-        if chat.prompts:
-            firsts = [self._generation(chat, self._encode(one, chat, backend), backend) for one in chat.prompts]
-        else:
-            firsts = [self._generation(chat, self.prompt(chat, backend), backend)]
-        if chat.scores_prompts and chat.choices * sum(len(one.prompt.tokens) for one in firsts) > MOST_SCORED_TOKENS:
-            raise InputError(f"echo: an answer may hold the log-probs of {MOST_SCORED_TOKENS:,} tokens of prompts")
+        self._require_known(sampling.logit_bias, "logit_bias")
+        prompts = (self._encode(one, chat) for one in chat.prompts) if chat.prompts else [self.prompt(chat)]
+        firsts = [self._generation(chat, prompt) for prompt in prompts]
+        if chat.scores_prompts and chat.choices * sum(len(one.prompt.tokens) for one in firsts) > MAX_SCORED_TOKENS:
+            raise InputError(f"echo: an answer may hold the log-probs of {MAX_SCORED_TOKENS:,} tokens of prompts")
         grammar = None
-        if form := self._form(chat):
-            parser = self.call_parser(chat) if form.choice is None and form.regex is None else None
-            grammar = self._grammar(form.model_dump_json(exclude_none=True), self.may_reason(chat), parser)
-        self.call_parser(chat)  # It refuses a template whose calls cannot be read.
+        if structured := self._structured_outputs(chat):
+            parser = self.call_parser(chat) if structured.choice is None and structured.regex is None else None
+            grammar = self._grammar(structured.model_dump_json(exclude_none=True), self.may_reason(chat), parser)
+        self.call_parser(chat)  # It refuses a template whose calls cannot be parsed.
         seeds = [None if sampling.seed is None else (sampling.seed + index) % 2**63 for index in range(chat.choices)]
         return [replace(first, seed=seed, grammar=grammar) for first in firsts for seed in seeds]
 
-    def _generation(self, chat: Chat, prompt: MultimodalPrompt, backend: InferenceEngine) -> Generation:
-        if (room := backend.context - len(prompt.tokens)) < 1:
-            raise _too_long(str(len(prompt.tokens)), backend.context)
-        if chat.scores_prompts and len(prompt.tokens) > backend.longest_scored:
-            raise InputError(
-                f"echo: the prompt is too long to score; this model scores {backend.longest_scored:,} tokens"
-            )
-        most = room if chat.max_tokens is None else min(chat.max_tokens, room)
-        if chat.sampling.min_tokens > most:
-            raise InputError(f"min_tokens: the answer has room for {most:,} tokens")
-        return Generation(self._adapter.id, prompt, most, self._base.end_tokens, chat.sampling, None, chat.top_logprobs)
+    def _generation(self, chat: Chat, prompt: MultimodalPrompt) -> Generation:
+        room = self._engine.context - len(prompt.tokens)
+        if room < 1:
+            raise ContextLengthError(str(len(prompt.tokens)), self._engine.context)
+        scorable = self._engine.max_scored_tokens
+        if chat.scores_prompts and len(prompt.tokens) > scorable:
+            raise InputError(f"echo: the prompt is too long to score; this model scores {scorable:,} tokens")
+        limit = room if chat.max_tokens is None else min(chat.max_tokens, room)
+        if chat.sampling.min_tokens > limit:
+            raise InputError(f"min_tokens: the answer has room for {limit:,} tokens")
+        return Generation(self._adapter.id, prompt, limit, self._base.end_tokens, chat.sampling, chat.top_logprobs)
+
+    def _require_short(self, characters: int) -> None:
+        if characters > _MAX_CHARACTERS_PER_TOKEN * self._engine.context:
+            raise ContextLengthError(f"over {characters // _MAX_CHARACTERS_PER_TOKEN}", self._engine.context)
+
+    def _require_known(self, tokens: Iterable[int], field: str) -> None:
+        size = self._engine.vocab_size
+        if any(not 0 <= token < size for token in tokens):
+            raise InputError(f"{field}: a token is out of vocabulary; this model's are 0 to {size - 1}")
 
     def call_parser(self, chat: Chat) -> tool_calls.Parser | None:
         return self._renderer(chat).call_parser() if chat.tools and chat.may_call and not chat.must_call else None
@@ -142,52 +149,56 @@ class PromptBuilder:
     def may_reason(self, chat: Chat) -> bool:
         return self._renderer(chat).thinking and not (chat.continues or chat.prompts)
 
-    def opens_thought(self, prompt: Sequence[int]) -> bool:
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
         return self.decode(list(prompt[-8:])).rstrip().endswith("<think>")
 
     def without_controls(self, text: str) -> str:
         return self._controls.sub("", text)
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         return self._bytes([token])[0] if self._bytes else self.decode([token]).encode()
 
     def _renderer(self, chat: Chat) -> Renderer:
         return self._renderers[self._adapter.thinking if chat.thinking is None else chat.thinking]
 
-    def _form(self, chat: Chat) -> StructuredOutputs | None:
-        asked = call_form(chat.must_call) if chat.must_call else chat.form
+    def _structured_outputs(self, chat: Chat) -> StructuredOutputs | None:
+        requested = forced_call_schema(chat.must_call) if chat.must_call else chat.structured_outputs
         sampling = chat.sampling
         if chat.continues or sampling.min_tokens or sampling.ignore_eos:
-            if asked:
-                raise InputError("a form or a forced call goes with no continued message, min_tokens or ignore_eos")
+            if requested:
+                raise InputError("structured outputs and forced calls rule out a prefill, min_tokens and ignore_eos")
             return None
         is_open = chat.is_free_text or chat.prompts or (chat.tools and chat.may_call)
-        return asked or (None if is_open else self._adapter.structured_outputs)
+        return requested or (None if is_open else self._adapter.structured_outputs)
 
-    def _compile(self, form: str, thinking: bool, parser: tool_calls.Parser | None) -> Grammar:
-        """The form is JSON, by which its grammar is kept."""
-        parsed = StructuredOutputs.model_validate(json.loads(form))
-        grammar = FormOrCalls(parsed, self._base.tokenizer, self._base.end_tokens, thinking, parser)
+    def _compile(self, structured: str, thinking: bool, parser: tool_calls.Parser | None) -> Grammar:
+        """`structured` is JSON, by which its grammar is cached."""
+        parsed = StructuredOutputs.model_validate(json.loads(structured))
+        grammar = AnswerOrCallsGrammar(parsed, self._base.tokenizer, self._base.end_tokens, thinking, parser)
         grammar.check()
         return grammar
 
 
-def _too_long(length: str, context: int) -> ContextError:
-    """Claude Code and LiteLLM know the error by its first words, which are Anthropic's."""
-    return ContextError(
-        f"the prompt is too long: {length} tokens > {context - 1} maximum, since this model's context is {context:,}"
-    )
-
-
-def _require_short(characters: int, context: int) -> None:
-    if characters > _MOST_CHARACTERS * context:
-        raise _too_long(f"over {characters // _MOST_CHARACTERS}", context)
-
-
-def _require_known(tokens: Iterable[int], field: str, vocabulary: int) -> None:
-    if any(not 0 <= token < vocabulary for token in tokens):
-        raise InputError(f"{field}: a token is out of vocabulary; this model's are 0 to {vocabulary - 1}")
-
-
 def _declared(tool: Tool) -> list[Any]:
     return [tool["function"].get(key) or None for key in ("name", "description", "parameters")]
+
+
+def _with_alternating_roles(messages: list[Message]) -> list[Message]:
+    """For templates, such as Gemma's and Mistral's, in which the user begins and nobody speaks twice in a row."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        turns += run if role == "tool" else [_merged(run)]
+    first = int(turns[0]["role"] == "system")
+    if turns[first]["role"] != "user":
+        turns.insert(first, {"role": "user", "content": ""})
+    return turns
+
+
+def _merged(run: list[Message]) -> Message:
+    merged = run[-1] | {"content": "\n\n".join(one["content"] for one in run if one["content"])}
+    if images := images_of(run):
+        merged["images"] = images
+    if calls := [call for one in run for call in one.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    return merged

@@ -1,4 +1,4 @@
-"""The forms to which an answer is held when a request has tools."""
+"""Constrained decoding for a request that has tools."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -10,22 +10,22 @@ from flash.core.messages import Tool
 from flash.core.structured_outputs import StructuredOutputs
 
 
-class FormOrCalls(Grammar):
+class AnswerOrCallsGrammar(Grammar):
     """A JSON format holds for the final answer. Until then the model may call tools, in the way that `parser` reads."""
 
     def __init__(
         self,
-        form: StructuredOutputs,
+        structured: StructuredOutputs,
         tokenizer: Any,
         end_tokens: Collection[int],
         thinking: bool,
         parser: tool_calls.Parser | None,
     ) -> None:
         if parser is tool_calls.bare_json:
-            own = {"type": "object"} if form.json_schema is None else form.json_schema
+            own = {"type": "object"} if structured.json_schema is None else structured.json_schema
             call = _object(name={"type": "string"}, parameters={"type": "object"})
-            form = form.model_copy(update={"json_schema": {"anyOf": [own | {"$id": "urn:answer"}, call]}})
-        super().__init__(form, tokenizer, end_tokens, thinking)
+            structured = structured.model_copy(update={"json_schema": {"anyOf": [own | {"$id": "urn:answer"}, call]}})
+        super().__init__(structured, tokenizer, end_tokens, thinking)
         self._has_tags = parser in (tool_calls.tagged_json, tool_calls.tagged_xml)
 
     def text(self, prompt: Sequence[int]) -> str:
@@ -44,7 +44,7 @@ class FormOrCalls(Grammar):
         return text.replace("\nanswer:", "\n" + "\n".join(rules), 1)
 
 
-def call_form(tools: list[Tool]) -> StructuredOutputs:
+def forced_call_schema(tools: list[Tool]) -> StructuredOutputs:
     """A call to one of these, which a `tool_choice` forces."""
 
     def one(index: int, function: dict[str, Any]) -> dict[str, Any]:

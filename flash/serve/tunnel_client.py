@@ -1,7 +1,6 @@
-"""Keeps a link to the server open, and answers the requests that come down it."""
+"""The inference server's end of the reverse tunnel, a WebSocket over which the control plane sends it requests."""
 
 import asyncio
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,25 +10,27 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from flash.client.connection import LOOPBACK
+from flash.common.retries import Backoff
 from flash.common.tunnel import Kind, Receiver, Sender
 from flash.core.errors import InputError, first_line
-from flash.serve.service import Service
+from flash.serve.service import InferenceService
 
-FIRST_WAIT = 0.1
-LONGEST_WAIT = 2
-# A server that answers the worker's other calls, but has refused this many links in a row, will never take one.
-MOST_REFUSALS = 30
+BACKOFF = Backoff(first=0.1, longest=2, jitter=(0, 1))
+# A control plane that answers the worker's other calls, but has refused this many tunnels in a row, never takes one.
+MAX_REFUSALS = 30
 PING_SECONDS = 10
 
 
 class TunnelClient:
-    def __init__(self, plane: str, token: str, service: Service, say: Callable[[str], None]) -> None:
-        url = httpx.URL(plane)
+    """Keeps the tunnel open, and passes its requests to the InferenceService."""
+
+    def __init__(self, api_url: str, token: str, service: InferenceService, log: Callable[[str], None]) -> None:
+        url = httpx.URL(api_url)
         self._service = service
-        self._say = say
+        self._log = log
         self._connect = partial(
             connect,
-            f"ws{plane.removeprefix('http')}/v1/worker/link",
+            f"ws{api_url.removeprefix('http')}/v1/worker/link",
             additional_headers={"Authorization": f"Bearer {token}"},
             proxy=None if url.host in LOOPBACK else True,
             ssl=httpx.create_ssl_context() if url.scheme == "https" else None,
@@ -37,40 +38,44 @@ class TunnelClient:
             max_size=None,
             ping_interval=PING_SECONDS,
         )
-        self._links: dict[asyncio.Task[None], Sender] = {}
-        self.has_linked = asyncio.Event()
+        self._senders: dict[asyncio.Task[None], Sender] = {}
+        self.has_connected = False
 
     @property
     def has_sent_all(self) -> bool:
-        return all(sender.is_empty for sender in self._links.values())
+        return all(sender.is_empty for sender in self._senders.values())
 
     async def run(self) -> None:
-        wait = FIRST_WAIT
-        refusals = 0
+        """Reconnects for ever. A tunnel whose replica is stopping finishes its requests beside the next."""
+        while True:
+            socket = await self._connect_with_retries()
+            sender = Sender()
+            closing = asyncio.Event()
+            serving = asyncio.create_task(self._serve(socket, sender, closing))
+            self._senders[serving] = sender
+            serving.add_done_callback(self._senders.pop)
+            self.has_connected = True
+            await closing.wait()
+            self._log("The tunnel to the control plane is closing; reconnecting")
+            await asyncio.sleep(BACKOFF.seconds(1))
+
+    async def _connect_with_retries(self) -> ClientConnection:
+        """No tenacity stop counts only the refusals in a row, so the loop is ours."""
+        failures = refusals = 0
         while True:
             try:
-                socket = await self._connect()
+                return await self._connect()
             except (OSError, WebSocketException) as error:
-                # A proxy's 502 to 504 say that the server is away.
+                # A proxy's 502 to 504 say that the control plane is away.
                 is_refusal = isinstance(error, InvalidStatus) and error.response.status_code not in (502, 503, 504)
-                if (refusals := refusals + 1 if is_refusal else 0) == MOST_REFUSALS:
-                    raise InputError(
-                        f"the server takes no link ({first_line(error)}); a proxy in front of it must pass WebSockets"
-                    ) from None
-                wait = min(2 * wait, LONGEST_WAIT)
-            else:
-                wait = FIRST_WAIT
-                refusals = 0
-                sender = Sender()
-                left = asyncio.Event()
-                self._links[link := asyncio.create_task(self._attend(socket, sender, left))] = sender
-                link.add_done_callback(self._links.pop)
-                self.has_linked.set()
-                await left.wait()
-                self._say("The link to the server is closing; dialling again")
-            await asyncio.sleep(wait * random.random())
+                refusals = refusals + 1 if is_refusal else 0
+                if refusals == MAX_REFUSALS:
+                    refusal = f"the control plane refuses the tunnel ({first_line(error)})"
+                    raise InputError(f"{refusal}; a proxy in front of it must pass WebSockets") from None
+            failures += 1
+            await asyncio.sleep(BACKOFF.seconds(failures + 1))
 
-    async def _attend(self, socket: ClientConnection, sender: Sender, left: asyncio.Event) -> None:
+    async def _serve(self, socket: ClientConnection, sender: Sender, closing: asyncio.Event) -> None:
         receiver = Receiver()
         requests = dict[int, asyncio.Task[None]]()
 
@@ -78,7 +83,7 @@ class TunnelClient:
             with suppress(WebSocketException):
                 await sender.run(socket.send)
 
-        def take(number: int, payload: bytes) -> None:
+        def start_request(number: int, payload: bytes) -> None:
             answering = self._service.answer(payload, lambda kind, data: sender.put(kind, number, data))
             requests[number] = asyncio.create_task(answering)
             requests[number].add_done_callback(lambda _: requests.pop(number))
@@ -89,13 +94,13 @@ class TunnelClient:
                 while True:
                     for kind, number, payload in receiver.frames(await socket.recv(decode=False)):
                         if kind is Kind.ASK:
-                            take(number, payload)
+                            start_request(number, payload)
                         elif kind is Kind.DROP and number in requests:
                             requests[number].cancel()
                         elif kind is Kind.LEAVE:
-                            left.set()
+                            closing.set()
         finally:
-            left.set()
+            closing.set()
             for task in (sending, *requests.values()):
                 task.cancel()
             await socket.close()

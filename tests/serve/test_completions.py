@@ -136,8 +136,8 @@ def test_a_prompt_that_is_scored_in_pieces_gets_the_logprobs_of_one_pass(tmp_pat
     """Gemma's window is shorter than a piece."""
     source = ModelSource(str(write_model(tmp_path, family, **({} if family == "llama" else {"sliding_window": 50}))))
     tokens = torch.randint(258, (300,), generator=torch.Generator().manual_seed(0))
-    with closing(TransformersEngine(source, "cpu")) as backend:
-        scored = asyncio.run(backend.score_prompt(None, tokens.tolist(), 1))
+    with closing(TransformersEngine(source, "cpu")) as engine:
+        scored = asyncio.run(engine.score_prompt(None, tokens.tolist(), 1))
     with torch.no_grad():
         whole = Policy.load(source, "cpu").model(tokens[None]).logits[0, :-1].log_softmax(-1)
     assert [one.logprob for one in scored] == pytest.approx(whole.gather(1, tokens[1:, None])[:, 0].tolist(), abs=1e-3)

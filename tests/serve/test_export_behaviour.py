@@ -19,7 +19,7 @@ from flash.core.sample import Sample
 from flash.core.wire import Checkpoint
 from flash.results.model_card import model_card
 from flash.serve import export
-from flash.serve.export_check import Training
+from flash.serve.export import TrainedBehaviour
 from tests.support.harness.checkpoints import add_export_files, write_adapter
 from tests.support.models.families import FAMILIES, LOOPED, in_peft, plain_logprobs, write_family
 from tests.support.models.templates import WEATHER, chat, template_text
@@ -30,7 +30,9 @@ SAMPLING = {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.5}
 
 
 def training(stop_sequences=(), **prompting):
-    return Training(prompting=Prompting(**prompting), thinking=False, today=date.today(), stop_sequences=stop_sequences)
+    return TrainedBehaviour(
+        prompting=Prompting(**prompting), thinking=False, today=date.today(), stop_sequences=stop_sequences
+    )
 
 
 def edit(file, **values):
@@ -76,7 +78,7 @@ def test_a_merged_model_has_its_tools_stops_at_a_turns_end_and_does_not_sample(b
     model.save_pretrained(tmp_path / "again")
 
 
-def test_the_cards_code_gives_an_adapter_that_stops(base, adapter):
+def test_the_model_cards_code_gives_an_adapter_that_stops(base, adapter):
     run = SimpleNamespace(model=str(base), algorithm="sft", steps=1, verdict=None, spec={"train": {"lora_rank": 24}})
     known = {"id": "run/step-1", "step": 1, "final": True, "model": str(base), "revision": None, "files": {}}
     checkpoint = Checkpoint(created_at=datetime.now(UTC), **known)
@@ -93,7 +95,8 @@ def test_the_cards_code_gives_an_adapter_that_stops(base, adapter):
 @pytest.mark.parametrize("merged", [False, True])
 def test_the_check_fails_an_export_that_does_not_stop_or_has_other_tokens(base, adapter, tmp_path, merged):
     def check(**trained):
-        source, wanted = ModelSource(str(base)), training(system="Be kind.", **trained)
+        source = ModelSource(str(base))
+        wanted = training(system="Be kind.", **trained)
         if merged:
             return export.merge(source, adapter, tmp_path / "out", "float32", wanted)
         return export.check(source, adapter, wanted)
@@ -121,7 +124,8 @@ def test_the_check_names_a_control_token_in_the_system_prompt(base, adapter):
 def test_every_family_passes_the_checks(tmp_path, family):
     model = write_family(tmp_path / "base", family)
     adapter = add_export_files(model, write_adapter(model, tmp_path / "adapter"), system="Be kind.")
-    source, trained = ModelSource(str(model)), training(system="Be kind.")
+    source = ModelSource(str(model))
+    trained = training(system="Be kind.")
     assert export.check(source, adapter, trained) == {}
     assert export.merge(source, adapter, tmp_path / "out", "float32", trained)["gap"] < 0.01
     if family in LOOPED:  # Its makers' code, from the export alone.

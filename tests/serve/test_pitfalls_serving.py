@@ -31,8 +31,10 @@ PROTOCOLS = {
 
 @pytest.fixture(scope="module")
 def shared_site(tmp_path_factory):
-    model, folder = write_talker(tmp_path_factory.mktemp("talker")), tmp_path_factory.mktemp("site")
-    adapter, nested = write_adapter(model, folder / "adapter"), write_adapter(model, folder / "nested")
+    model = write_talker(tmp_path_factory.mktemp("talker"))
+    folder = tmp_path_factory.mktemp("site")
+    adapter = write_adapter(model, folder / "adapter")
+    nested = write_adapter(model, folder / "nested")
     weights = load_file(file := nested / "adapter_model.safetensors")
     save_file({key.replace(".layers.", ".language_model.layers."): x.clone() for key, x in weights.items()}, file)
     with Site(folder, model) as site:
@@ -75,7 +77,8 @@ def test_system_and_developer_messages_become_one_at_the_start(site, order):
 
 
 def test_a_continued_message_of_a_reasoning_model_goes_on_as_content(site):
-    site.backend.script, begun = saying(site.renderer, " is 4."), {"role": "assistant", "content": "The sum"}
+    site.backend.script = saying(site.renderer, " is 4.")
+    begun = {"role": "assistant", "content": "The sum"}
     (choice,) = site.ask("model", [*HELLO, begun], continue_final_message=True, max_tokens=50)["choices"]
     assert choice["message"] == {"role": "assistant", "content": " is 4."}
     assert site.last_prompt.endswith("assistant\n<think>\n\n</think>\n\nThe sum")
@@ -128,7 +131,8 @@ def test_a_choice_that_fails_cancels_its_siblings_and_usage_is_still_recorded(si
         await asyncio.sleep(0.05 if generation.seed == 1 else 600)
         raise FloatingPointError("the second choice broke")
 
-    site.backend.script, name = script, f"failing-{stream}"
+    site.backend.script = script
+    name = f"failing-{stream}"
     site.deploy(site.run, step=1, name=name)
     asked = {"model": name, "messages": HELLO, "n": 3, "seed": 0, "stream": stream}
     answer = site.http.post("/chat/completions", json=asked)

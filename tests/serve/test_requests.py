@@ -16,8 +16,8 @@ from flash.data.formats.messages import clean_messages, clean_tools
 from flash.serve.prompt_builder import PromptBuilder
 from flash.serve.protocols.chat_completions import ChatCompletion
 from flash.serve.protocols.completions import TextCompletion
-from flash.serve.protocols.messages import Message
-from flash.serve.protocols.responses import Response
+from flash.serve.protocols.messages import AnthropicMessage
+from flash.serve.protocols.responses import OpenAIResponse
 from tests.serve.test_serving import CALL, DAYS, FUNCTION, write_talker
 from tests.support.harness.checkpoints import write_adapter
 from tests.support.harness.control_plane import tar_gz
@@ -27,7 +27,7 @@ from tests.support.models import vision
 from tests.support.models.templates import TEMPLATES, WEATHER, chat, renderer_for, template_text
 from tests.support.models.tiny import byte_tokenizer
 
-BACKEND = SimpleNamespace(context=4096, longest_scored=8, vocabulary=300)
+ENGINE = SimpleNamespace(context=4096, max_scored_tokens=8, vocab_size=300)
 RULE = {"role": "system", "content": "Be brief."}
 TOOL = {"type": "function", "function": FUNCTION}
 HEADER = "x-anthropic-billing-header: cc_version=2.1.37; cch=a1b2c;"
@@ -52,8 +52,8 @@ def load_environment():
 
 def generation(protocol, renderer=None, prompting=None, **body):
     adapter = SimpleNamespace(id="a", thinking=False, today=date.today(), stop_sequences=[], structured_outputs=None)
-    voice = PromptBuilder(renderer or renderer_for("qwen3"), adapter, prompting or Prompting())
-    return voice.generations(protocol("model", voice).read(json.dumps(body).encode()), BACKEND)[0]
+    builder = PromptBuilder(renderer or renderer_for("qwen3"), ENGINE, adapter, prompting or Prompting())
+    return builder.generations(protocol("model", builder).parse(json.dumps(body).encode()))[0]
 
 
 def served(protocol, template="qwen3", prompting=None, **body):
@@ -69,8 +69,8 @@ def trained(messages, tools=(), template="qwen3", thinking=False):
 def in_each_protocol(messages, **options):
     return {
         served(ChatCompletion, messages=messages, **options),
-        served(Response, input=messages, **options),
-        served(Message, messages=messages, **options),
+        served(OpenAIResponse, input=messages, **options),
+        served(AnthropicMessage, messages=messages, **options),
     }
 
 
@@ -84,20 +84,20 @@ class TestMessages:
         messages = [{"role": role, "content": parts("line one", "line two")} for role in roles]
         assert trained(messages).count("line one\nline two") == 4
         assert in_each_protocol(messages) == {trained(messages)}
-        assert served(Message, system=messages[0]["content"], messages=messages[1:]) == trained(messages)
+        assert served(AnthropicMessage, system=messages[0]["content"], messages=messages[1:]) == trained(messages)
 
     def test_no_line_break_stands_beside_an_image(self):
         image = {"type": "image_url", "image_url": {"url": vision.data_uri(vision.png())}}
         messages = [{"role": "user", "content": [*parts("a", "b"), image, image, *parts("c", "", "d")]}]
-        read = ChatCompletion("model", None).read(json.dumps({"messages": messages}).encode())
+        read = ChatCompletion("model", None).parse(json.dumps({"messages": messages}).encode())
         assert read.messages[0]["content"] == clean_messages(messages)[0]["content"]
 
     @pytest.mark.parametrize("system", [parts(HEADER, "Be brief."), f"{HEADER}\n\nBe brief."])
     def test_the_billing_header_is_left_out_also_behind_a_proxy(self, system):
-        assert served(Message, system=system, messages=HELLO) == trained([RULE, *HELLO])
+        assert served(AnthropicMessage, system=system, messages=HELLO) == trained([RULE, *HELLO])
         assert in_each_protocol([RULE | {"content": system}, *HELLO]) == {trained([RULE, *HELLO])}
-        assert served(Message, system=parts(HEADER), messages=HELLO) == trained(HELLO)
-        assert HEADER in served(Message, messages=chat(HEADER))
+        assert served(AnthropicMessage, system=parts(HEADER), messages=HELLO) == trained(HELLO)
+        assert HEADER in served(AnthropicMessage, messages=chat(HEADER))
 
     @pytest.mark.parametrize("template", TEMPLATES)
     def test_the_trained_system_prompt_stands_in_for_none(self, template):
@@ -128,13 +128,13 @@ class TestMessages:
     def test_an_effort_turns_thinking_on(self, effort, thinking):
         assert trained(HELLO, thinking=True) != trained(HELLO)
         assert served(ChatCompletion, messages=HELLO, reasoning_effort=effort) == trained(HELLO, thinking=thinking)
-        assert served(Response, input=HELLO, reasoning={"effort": effort}) == trained(HELLO, thinking=thinking)
+        assert served(OpenAIResponse, input=HELLO, reasoning={"effort": effort}) == trained(HELLO, thinking=thinking)
 
     @pytest.mark.parametrize("stop", ["", [""], [], None])
-    @pytest.mark.parametrize("protocol", [ChatCompletion, Response, Message])
+    @pytest.mark.parametrize("protocol", [ChatCompletion, OpenAIResponse, AnthropicMessage])
     def test_an_empty_stop_is_none(self, protocol, stop):
         body = {"messages": HELLO, "input": HELLO, "stop": stop, "stop_sequences": stop}
-        assert protocol("model", None).read(json.dumps(body).encode()).stop == []
+        assert protocol("model", None).parse(json.dumps(body).encode()).stop == []
 
     @pytest.mark.parametrize("prompt", ["Hi", "<bos>Hi"])
     def test_a_completions_text_has_one_start_token(self, prompt):
@@ -166,9 +166,9 @@ class TestTools:
         call = {"role": "assistant", "tool_calls": [{"name": "apply_patch", "arguments": {"input": "*** Begin"}}]}
         wanted = trained([*HELLO, call, {"role": "tool", "content": "Done"}], [TOOL])
         function = {"type": "function", "strict": False, **FUNCTION}
-        assert served(Response, input=history, tools=[*others, function]) == wanted
+        assert served(OpenAIResponse, input=history, tools=[*others, function]) == wanted
         added = {"type": "additional_tools", "role": "developer", "tools": [*others, function]}
-        assert served(Response, input=[added, *history]) == wanted
+        assert served(OpenAIResponse, input=[added, *history]) == wanted
         assert served(ChatCompletion, messages=HELLO, tools=[others[1], TOOL]) == trained(HELLO, [TOOL])
 
     def test_what_claude_code_sends(self):
@@ -184,16 +184,20 @@ class TestTools:
         tools = [{"type": "web_search_20250305", "name": "web_search"}, own]
         call = {"role": "assistant", "tool_calls": [{"name": "forecast"}]}
         wanted = trained([*HELLO, call, {"role": "tool", "content": "forecast\nSun"}], [TOOL])
-        assert served(Message, messages=chat("Hello", said, [result]), tools=tools) == wanted
+        assert served(AnthropicMessage, messages=chat("Hello", said, [result]), tools=tools) == wanted
 
     @pytest.mark.parametrize(
         ("protocol", "body", "cause"),
         [
-            (Response, {"input": "Hi", "tools": [{"type": "web_search"}], "tool_choice": "required"}, "no function"),
-            (Response, {"input": "Hi", "tool_choice": {"type": "web_search"}}, "tool_choice"),
-            (Response, {"input": [{"type": "item_reference", "id": "x"}]}, "nothing is stored"),
-            (Response, {"input": "Hi", "tools": [{"type": "function"}]}, "tools.0.name"),
-            (Message, {"messages": chat([{"type": "document", "source": {"type": "base64"}}])}, "no PDF"),
+            (
+                OpenAIResponse,
+                {"input": "Hi", "tools": [{"type": "web_search"}], "tool_choice": "required"},
+                "no function",
+            ),
+            (OpenAIResponse, {"input": "Hi", "tool_choice": {"type": "web_search"}}, "tool_choice"),
+            (OpenAIResponse, {"input": [{"type": "item_reference", "id": "x"}]}, "nothing is stored"),
+            (OpenAIResponse, {"input": "Hi", "tools": [{"type": "function"}]}, "tools.0.name"),
+            (AnthropicMessage, {"messages": chat([{"type": "document", "source": {"type": "base64"}}])}, "no PDF"),
         ],
     )
     def test_what_cannot_be_passed_over_is_refused_by_name(self, protocol, body, cause):
@@ -207,8 +211,8 @@ class TestTools:
         assert served(ChatCompletion, messages=HELLO, tools=[WEATHER, TOOL], tool_choice=choice) == wanted
         flat = [{"type": "function", **one["function"]} for one in (WEATHER, TOOL)]
         choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "forecast"}]}
-        assert served(Response, input=HELLO, tools=flat, tool_choice=choice) == wanted
-        assert generation(Response, input=HELLO, tools=flat, tool_choice=choice).grammar
+        assert served(OpenAIResponse, input=HELLO, tools=flat, tool_choice=choice) == wanted
+        assert generation(OpenAIResponse, input=HELLO, tools=flat, tool_choice=choice).grammar
 
     def test_a_tool_is_shown_as_in_training(self):
         function = {"parameters": DAYS, "name": "forecast", "description": "The weather.", "return": {"type": "string"}}
@@ -221,7 +225,9 @@ class TestTools:
     def test_another_tool_gets_the_order_of_keys_of_training(self):
         own = TOOL | {"function": dict(sorted(FUNCTION.items()))}
         prompting = Prompting(tool_keys=list(own["function"]))
-        prompt = served(Response, prompting=prompting, input=HELLO, tools=[{"type": "function", **own["function"]}])
+        prompt = served(
+            OpenAIResponse, prompting=prompting, input=HELLO, tools=[{"type": "function", **own["function"]}]
+        )
         assert prompt == trained(HELLO, [own]) != trained(HELLO, [TOOL])
 
     @pytest.mark.parametrize("arguments", ["", "null", '"{}"'])
@@ -340,7 +346,7 @@ class TestDeployed:
         with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long\D*\d+ tokens > 4095 maximum"):
             site.anthropic.messages.create(model="older", messages=messages, max_tokens=1)
 
-    def test_an_answer_that_the_link_cannot_carry_is_refused_alone(self, site, monkeypatch):
+    def test_an_answer_that_the_tunnel_cannot_carry_is_refused_alone(self, site, monkeypatch):
         monkeypatch.setattr("flash.serve.service.MOST_ANSWER_BYTES", 2000)
         with pytest.raises(openai.BadRequestError, match="fewer log-probs"):
             site.openai.completions.create(model="older", prompt="a" * 99, echo=True, logprobs=20, max_tokens=0)

@@ -1,6 +1,6 @@
 """The real `openai` and `anthropic` clients against a deployment. tests/gpu/test_serving.py runs the same on vLLM.
 
-The models are random. A form with one choice makes them say what a test needs, through the real sampler.
+The models are random. Structured outputs with one choice make them say what a test needs, through the real sampler.
 """
 
 import json
@@ -40,7 +40,8 @@ def serve(folder, model, device):
     """Two steps of one run: `first` and `second` are deployed, and have their Oracles."""
     adapters = [write_adapter(model, folder / name, scale) for name, scale in (("first", 1), ("second", -1))]
     with Site(folder, model, device) as site:
-        site.run, site.tolerance = site.trained(*adapters), 0.05 if device == "cuda" else 1e-4
+        site.run = site.trained(*adapters)
+        site.tolerance = 0.05 if device == "cuda" else 1e-4
         site.oracles = SimpleNamespace(**{one.name: Oracle(site.source, one) for one in adapters})
         for step, one in enumerate(adapters, 1):
             deployed = site.deploy(site.run, step=step, name=one.name)
@@ -81,7 +82,8 @@ class TestText:
             site.anthropic.with_options(api_key="wrong").messages.create(model="first", messages=HELLO, max_tokens=1)
 
     def test_chat_completions_whole_and_streamed(self, site):
-        chat, asked = site.openai.chat.completions, {"model": "first", "messages": HELLO, **says(TEXT)}
+        chat = site.openai.chat.completions
+        asked = {"model": "first", "messages": HELLO, **says(TEXT)}
         with chat.stream(**asked, n=2, stream_options={"include_usage": True}) as stream:
             streamed = stream.get_final_completion()
         for answer in (chat.create(**asked, n=2), streamed):
@@ -123,7 +125,8 @@ class TestText:
         assert isinstance(site.anthropic.messages.parse(**asked, output_format=Mood).parsed_output, Mood)
 
     def test_chat_completions_call_tools(self, site):
-        chat, tools = site.openai.chat.completions, [{"type": "function", "function": FUNCTION}]
+        chat = site.openai.chat.completions
+        tools = [{"type": "function", "function": FUNCTION}]
         asked = {"model": "first", "messages": HELLO, "tools": tools}
         with chat.stream(
             **asked | {"tools": [tools[0] | {"function": FUNCTION | {"strict": True}}]}, **says(CALL)
@@ -141,7 +144,8 @@ class TestText:
         assert_shows_the_call_and_its_result(site)
 
     def test_responses(self, site):
-        responses, tools = site.openai.responses, [{"type": "function", **FUNCTION}]
+        responses = site.openai.responses
+        tools = [{"type": "function", **FUNCTION}]
         with responses.stream(model="first", input="Hello", tools=tools, **says(CALL)) as stream:
             told = "".join(one.delta for one in stream if one.type == "response.output_text.delta")
             streamed = stream.get_final_response()
@@ -159,7 +163,8 @@ class TestText:
             responses.create(model="first", input="And?", previous_response_id=last.id)
 
     def test_messages(self, site):
-        messages, tools = site.anthropic.messages, [{"name": "forecast", "input_schema": DAYS}]
+        messages = site.anthropic.messages
+        tools = [{"name": "forecast", "input_schema": DAYS}]
         asked = {"model": "first", "messages": HELLO, "tools": tools}
         with messages.stream(**asked, max_tokens=200, **says(CALL)) as stream:
             streamed = stream.get_final_message()
@@ -188,7 +193,8 @@ class TestText:
         assert choice["raw_text"].startswith("<tool_call>" if opening == "<" else "{")
 
     def test_new_weights_under_a_name_answer_as_from_a_cold_start_and_no_request_is_dropped(self, site):
-        moved, answers = threading.Event(), []
+        moved = threading.Event()
+        answers = []
         long = [{"role": "user", "content": "A prefix that is worth caching. " * 8}]
         site.deploy(site.run, step=1, name="moving")
 

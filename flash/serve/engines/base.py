@@ -1,4 +1,4 @@
-"""What serving asks of an engine: tokens in, tokens out, with any of several adapters of one base."""
+"""What serving asks of an inference engine."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from flash.chat.grammar import Grammar
 from flash.chat.vision import MultimodalPrompt
 
-LONGEST_CONTEXT = 2**17
-MOST_TOP_LOGPROBS = 20
+MAX_CONTEXT = 2**17
+MAX_TOP_LOGPROBS = 20
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -30,7 +30,7 @@ class SamplingParams(BaseModel):
     repetition_penalty: float = Field(default=1, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=1024)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    min_tokens: int = Field(default=0, ge=0, le=LONGEST_CONTEXT)
+    min_tokens: int = Field(default=0, ge=0, le=MAX_CONTEXT)
     ignore_eos: bool = False
 
     @property
@@ -40,19 +40,23 @@ class SamplingParams(BaseModel):
 
 @dataclass(frozen=True)
 class Generation:
+    """One sequence to generate."""
+
     adapter: str
     prompt: MultimodalPrompt
     max_tokens: int
     end_tokens: frozenset[int]
     sampling: SamplingParams
-    seed: int | None = None
-    """In place of the Sampling's, since each of a request's choices has its own."""
     top_logprobs: int | None = None
     """None where no log-probs are wanted at all."""
+    seed: int | None = None
+    """In place of `sampling.seed`, since each of a request's choices has its own."""
     grammar: Grammar | None = None
 
 
 class Token(NamedTuple):
+    """A token, with its log-prob and the likeliest in its place if those were asked for."""
+
     id: int
     logprob: float = 0
     """The model's own, before temperature, penalties and a grammar."""
@@ -60,13 +64,15 @@ class Token(NamedTuple):
 
 
 class InferenceEngine(Protocol):
+    """Tokens in, tokens out, with any of several LoRA adapters of one base model (multi-LoRA)."""
+
     name: str
     config: Any
     """The base's, as transformers reads it."""
     context: int
-    longest_scored: int
+    max_scored_tokens: int
     """The longest prompt that `score_prompt` takes."""
-    vocabulary: int
+    vocab_size: int
     rounded: bool
     """Whether it computes in 16 bits."""
     layers: dict[str, tuple[int, int]]

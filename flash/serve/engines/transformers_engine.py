@@ -9,7 +9,6 @@ import warnings
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,13 +25,13 @@ from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.kv_cache import DecodeBatch
 from flash.engine.sampling.transformers_sampler import MOST_SEQUENCES, TransformersSampler
 from flash.serve.adapters import WEIGHTS_FILE, layer_sizes
-from flash.serve.engines.base import LONGEST_CONTEXT, Generation, Token
-from flash.serve.engines.logits_processors import TokenSampler, scored
+from flash.serve.engines.base import MAX_CONTEXT, Generation, Token
+from flash.serve.engines.logits_processors import TokenSampler, with_logprobs
 
 # What a sequence chooses to leave its batch. The real end tokens may have to be decoded past.
-_OVER = -1
+_FINISHED = -1
 # A prompt is scored so many tokens at a time, which bounds its logits and lets the open requests step in between.
-SCORED_AT_ONCE = 128
+SCORING_CHUNK_TOKENS = 128
 T = TypeVar("T")
 
 
@@ -42,76 +41,78 @@ class _Sequence:
     request: SampleRequest
     choose: Callable[[Tensor], Token]
     end_tokens: frozenset[int] = frozenset()
-    count: int = 0
-    is_over: bool = False
-    is_dropped: bool = False
+    is_finished: bool = False
+    is_aborted: bool = False
     error: Exception | None = None
-    new: list[Token] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
     stepped: asyncio.Event = field(default_factory=asyncio.Event)
 
     def next(self, logits: Tensor) -> int:
-        if self.is_dropped:
-            self.is_over = True
-            return _OVER
+        if self.is_aborted:
+            return self.finish()
         try:
-            self.new.append(token := self.choose(logits))
+            token = self.choose(logits)
         except Exception as error:  # It must not cost the others in its batch.
-            self.error = error
-            self.is_over = True
-            return _OVER
-        self.count += 1
-        self.is_over = token.id in self.end_tokens or self.count == self.request.max_tokens
-        return _OVER if self.is_over else token.id
+            return self.finish(error)
+        self.tokens.append(token)
+        if token.id in self.end_tokens or len(self.tokens) == self.request.max_tokens:
+            return self.finish()
+        return token.id
+
+    def finish(self, error: Exception | None = None) -> int:
+        self.error = error
+        self.is_finished = True
+        return _FINISHED
 
 
 class TransformersEngine:
+    """An InferenceEngine on transformers and PEFT."""
+
     name = "transformers"
 
     def __init__(self, source: ModelSource, device: str) -> None:
         self._policy = Policy.load(source, device)
-        self.config = (model := self._policy.model).config
+        model = self._policy.model
+        self.config = model.config
         config = self.config.get_text_config()
-        self.context = min(getattr(config, "max_position_embeddings", None) or LONGEST_CONTEXT, LONGEST_CONTEXT)
-        self.longest_scored = self.context
-        self.vocabulary = config.vocab_size
+        self.context = min(getattr(config, "max_position_embeddings", None) or MAX_CONTEXT, MAX_CONTEXT)
+        self.max_scored_tokens = self.context
+        self.vocab_size = config.vocab_size
         self.rounded = model.dtype != torch.float32
         self.layers = layer_sizes(model)
         self._thread = ThreadPoolExecutor(1)  # All that touches the model runs in it.
         self._waiting: list[_Sequence] = []
         self._batches: list[tuple[TransformersSampler, list[_Sequence]]] = []
-        self._turning: asyncio.Task[None] | None = None
+        self._stepping: asyncio.Task[None] | None = None
         self._active: list[str] | None = None
 
     async def load(self, adapter: str, folder: Path) -> None:
-        await self._in_thread(lambda: self._attach(adapter, folder))
+        await self._in_thread(self._attach, adapter, folder)
 
     async def unload(self, adapter: str) -> None:
-        await self._in_thread(lambda: self._detach(adapter))
+        await self._in_thread(self._detach, adapter)
 
     async def score(self, adapter: str | None, tokens: list[int], count: int) -> list[float]:
         """By decoding them, so that it takes the very path that answers take."""
-        wanted = iter(tokens[-count:])
-
-        def force(logits: Tensor) -> Token:
-            return scored(next(wanted), logits, 0)
-
-        steps = self._decode(_Sequence(adapter, SampleRequest(tokens[:-count], count, 0, 0), force))
+        forced = iter(tokens[-count:])
+        request = SampleRequest(tokens[:-count], count, 0, 0)
+        steps = self._decode(_Sequence(adapter, request, lambda logits: with_logprobs(next(forced), logits, 0)))
         return [token.logprob async for some in steps for token in some]
 
     async def score_prompt(self, adapter: str | None, tokens: list[int], top: int) -> list[Token]:
         batch = DecodeBatch(self._policy, [0])
         # Not every recurrent layer goes on from its state by more than one token.
-        width = 1 if self._policy.shape.state_width else SCORED_AT_ONCE
+        width = 1 if self._policy.shape.state_width else SCORING_CHUNK_TOKENS
 
         @torch.no_grad()
-        def read(piece: list[int]) -> list[Token]:
+        def read(chunk: list[int]) -> list[Token]:
             self._activate(adapter)
-            (logits,) = batch.read(np.array([piece[:-1]]))
-            return [scored(token, row, top) for token, row in zip(piece[1:], logits, strict=True)]
+            (logits,) = batch.read(np.array([chunk[:-1]]))
+            return [with_logprobs(token, row, top) for token, row in zip(chunk[1:], logits, strict=True)]
 
         found: list[Token] = []
         for start in range(0, len(tokens) - 1, width):
-            found += await self._in_thread(partial(read, tokens[start : start + width + 1]))
+            found += await self._in_thread(read, tokens[start : start + width + 1])
         return found
 
     def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
@@ -127,47 +128,46 @@ class TransformersEngine:
 
     async def _decode(self, sequence: _Sequence) -> AsyncGenerator[list[Token], None]:
         self._waiting.append(sequence)
-        if not self._turning or self._turning.done():
-            self._turning = asyncio.create_task(self._take_turns())
+        if not self._stepping or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_batches())
         try:
-            told = 0
-            is_over = False
-            while not is_over:
+            sent = 0
+            is_finished = False
+            while not is_finished:
                 await sequence.stepped.wait()
                 sequence.stepped.clear()
-                is_over = sequence.is_over  # In this order: its thread may be adding more.
-                new = sequence.new[told:]
-                if new:
-                    told += len(new)
+                is_finished = sequence.is_finished  # In this order: its thread may be adding more.
+                if new := sequence.tokens[sent:]:
+                    sent += len(new)
                     yield new
             if sequence.error:
                 raise sequence.error
         finally:
-            sequence.is_dropped = True
+            sequence.is_aborted = True
 
-    async def _take_turns(self) -> None:
+    async def _step_batches(self) -> None:
         while self._waiting or self._batches:
             self._form_batches()
             for sampler, sequences in self._batches:
                 try:
-                    await self._in_thread(lambda: self._step(sampler, sequences[0].adapter))  # noqa: B023
+                    await self._in_thread(self._step, sampler, sequences[0].adapter)
                 except Exception as error:
-                    for one in (one for one in sequences if not one.is_over):
-                        one.error = error
-                        one.is_over = True
+                    for one in sequences:
+                        if not one.is_finished:
+                            one.finish(error)
                 for one in sequences:
                     one.stepped.set()
-            self._batches = [batch for batch in self._batches if not all(one.is_over for one in batch[1])]
+            self._batches = [batch for batch in self._batches if not all(one.is_finished for one in batch[1])]
 
     def _form_batches(self) -> None:
-        room = MOST_SEQUENCES - sum(not one.is_over for _, sequences in self._batches for one in sequences)
-        waiting = [one for one in self._waiting if not one.is_dropped]
+        room = MOST_SEQUENCES - sum(not one.is_finished for _, sequences in self._batches for one in sequences)
+        waiting = [one for one in self._waiting if not one.is_aborted]
         self._waiting = waiting[room:]
         groups = dict[tuple[str | None, int], list[_Sequence]]()
         for one in waiting[:room]:  # Prompts of like length go together, so that little is padded.
             groups.setdefault((one.adapter, (len(one.request.prompt) // 256).bit_length()), []).append(one)
         for sequences in groups.values():
-            sampler = TransformersSampler(self._policy, {_OVER}, MOST_SEQUENCES * self.context)
+            sampler = TransformersSampler(self._policy, {_FINISHED}, MOST_SEQUENCES * self.context)
             for key, one in enumerate(sequences):
                 sampler.add(key, replace(one.request, choose=one.next))
             self._batches.append((sampler, sequences))
@@ -177,7 +177,8 @@ class TransformersEngine:
         sampler.step()
 
     def _activate(self, adapter: str | None) -> None:
-        if self._active != (active := [adapter] if adapter else []):
+        active = [adapter] if adapter else []
+        if self._active != active:
             set_adapter(self._policy.model, active, inference_mode=True)
             self._active = active
 
@@ -198,5 +199,5 @@ class TransformersEngine:
         self._policy.model.peft_config.pop(adapter, None)
         self._active = None
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

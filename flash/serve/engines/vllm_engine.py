@@ -22,17 +22,17 @@ from flash.engine.sampling.vllm.startup import _for_family, quick_start
 from flash.plan.memory import GIB
 from flash.plan.serving import CARD_SHARE, cache_gib, most_sequences
 from flash.serve.adapters import layer_sizes
-from flash.serve.engines.base import LONGEST_CONTEXT, MOST_TOP_LOGPROBS, Generation, Token
+from flash.serve.engines.base import MAX_CONTEXT, MAX_TOP_LOGPROBS, Generation, Token
 
 # Adapters in one step of decoding, and in the host's memory. Others wait a step, or are read from the disk again.
-ADAPTERS_AT_ONCE = 4
-ADAPTERS_HELD = 32
+MAX_LORAS = 4
+MAX_CPU_LORAS = 32
 PREFILL_TOKENS = 8192
 # vLLM's older model runner, which hybrid models and most MoEs get, holds all of a prompt's logits to score it, at six
 # bytes each. It sets no memory aside for that, and dies if there is too little.
-MOST_PROMPT_LOGITS = 2**28
-# The numbers of tokens in a step for which a CUDA graph is captured. vLLM's own 51 add half a minute to each wake.
-_GRAPHS = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
+MAX_PROMPT_LOGITS = 2**28
+# The numbers of tokens in a step for which a CUDA graph is captured. vLLM's own 51 add half a minute to a cold start.
+_CUDA_GRAPH_SIZES = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 WORKER = "flash.serve.engines.vllm_worker.VllmWorker"
 # It names the file to which the core writes its first error.
 FAULT_FILE = "FLASH_VLLM_FAULT_FILE"
@@ -45,40 +45,43 @@ VARIABLES = {
 
 
 def engine_options(
-    shape: ModelShape, rank: int, cards: int, card_gib: float, settings: Settings, images: bool = False
+    shape: ModelShape, rank: int, gpus: int, gpu_gib: float, settings: Settings, images: bool = False
 ) -> dict[str, Any]:
-    room = settings.serve_cache_gib or cache_gib(shape, cards, card_gib)
+    """vLLM's engine arguments for a model of this shape."""
+    kv_cache_gib = settings.serve_cache_gib or cache_gib(shape, gpus, gpu_gib)
     options: dict[str, Any] = {
         "dtype": "bfloat16",
         "generation_config": "vllm",
-        "tensor_parallel_size": cards,
+        "tensor_parallel_size": gpus,
         "enable_lora": True,
         "max_lora_rank": rank,
-        "max_loras": ADAPTERS_AT_ONCE,
-        "max_cpu_loras": ADAPTERS_HELD,
-        "max_model_len": -1,  # As long as the cache has room for.
-        "max_num_seqs": most_sequences(shape, cards, room),
+        "max_loras": MAX_LORAS,
+        "max_cpu_loras": MAX_CPU_LORAS,
+        "max_model_len": -1,  # As long as the KV cache has room for.
+        "max_num_seqs": most_sequences(shape, gpus, kv_cache_gib),
         "max_num_batched_tokens": PREFILL_TOKENS,
-        "max_logprobs": MOST_TOP_LOGPROBS,
+        "max_logprobs": MAX_TOP_LOGPROBS,
         "gpu_memory_utilization": CARD_SHARE,
         # Linear attention has one state for a whole prefix, which a conversation that diverges inside it cannot use.
         "enable_prefix_caching": not shape.state_width,
-        "compilation_config": {"cudagraph_capture_sizes": _GRAPHS},
+        "compilation_config": {"cudagraph_capture_sizes": _CUDA_GRAPH_SIZES},
     }
     if settings.serve_cache_gib:  # The share then only decides whether vLLM agrees to start.
-        options |= {"kv_cache_memory_bytes": int(room * GIB), "gpu_memory_utilization": 0.01}
+        options |= {"kv_cache_memory_bytes": int(kv_cache_gib * GIB), "gpu_memory_utilization": 0.01}
     if settings.compile is False:
         options["compilation_config"] |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
     options |= _for_family(shape, images)
-    if images and not settings.serve_cache_gib:  # Or the cache would take the room that the vision tower needs.
+    if images and not settings.serve_cache_gib:  # Or the KV cache would take the room that the vision tower needs.
         options["skip_mm_profiling"] = False
     return options
 
 
 @contextmanager
 def naming_the_cores_fault() -> Iterator[None]:
+    """Puts the first error of vLLM's core into the error that says it could not start."""
     with TemporaryDirectory(prefix="flash-") as folder:
-        os.environ[FAULT_FILE] = str(file := Path(folder, "fault"))
+        file = Path(folder, "fault")
+        os.environ[FAULT_FILE] = str(file)
         try:
             yield
         except RuntimeError as error:
@@ -90,22 +93,23 @@ def naming_the_cores_fault() -> Iterator[None]:
 
 
 class VllmEngine:
+    """An InferenceEngine on vLLM's AsyncLLM."""
+
     name = "vLLM"
     rounded = True
 
-    def __init__(self, source: ModelSource, skeleton: Any, shape: ModelShape, rank: int, cards: int) -> None:
+    def __init__(self, source: ModelSource, model: Any, shape: ModelShape, rank: int, gpus: int) -> None:
         os.environ.update(VARIABLES | os.environ)
         try:
+            from vllm.config import StructuredOutputsConfig
             from vllm.engine.arg_utils import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM
         except ImportError as error:
             raise InputError(
                 f"serving on a GPU needs vLLM, which cannot be imported ({error}); install Flash with its `gpu` extra"
             ) from error
-        from vllm.config import StructuredOutputsConfig
-
-        vision = Vision.load(source, skeleton.config)
-        card_gib = torch.cuda.get_device_properties(0).total_memory / GIB
+        vision = Vision.load(source, model.config)
+        gpu_gib = torch.cuda.get_device_properties(0).total_memory / GIB
         arguments = AsyncEngineArgs(
             model=source.name,
             revision=source.revision,
@@ -114,18 +118,18 @@ class VllmEngine:
             structured_outputs_config=StructuredOutputsConfig(backend="guidance"),
             disable_custom_all_reduce=True,  # It cannot share expandable segments between processes.
             disable_log_stats=True,
-            **engine_options(shape, rank, cards, card_gib, load_settings(), bool(vision)),
+            **engine_options(shape, rank, gpus, gpu_gib, load_settings(), bool(vision)),
         )
-        with quick_start(skeleton.config), naming_the_cores_fault():
+        with quick_start(model.config), naming_the_cores_fault():
             self._engine = AsyncLLM.from_engine_args(arguments)
-        self._sight = MultimodalInputs(skeleton, vision)
-        self._own_end = self._engine.renderer.get_eos_token_id()
-        self.config = skeleton.config
-        self.context = min(self._engine.model_config.max_model_len, LONGEST_CONTEXT)
-        self.vocabulary = self._engine.model_config.get_vocab_size()
-        self.layers = layer_sizes(skeleton)
+        self._multimodal = MultimodalInputs(model, vision)
+        self._eos = self._engine.renderer.get_eos_token_id()
+        self.config = model.config
+        self.context = min(self._engine.model_config.max_model_len, MAX_CONTEXT)
+        self.vocab_size = self._engine.model_config.get_vocab_size()
+        self.layers = layer_sizes(model)
         is_chunked = self._engine.vllm_config.use_v2_model_runner
-        self.longest_scored = self.context if is_chunked else MOST_PROMPT_LOGITS // self.vocabulary
+        self.max_scored_tokens = self.context if is_chunked else MAX_PROMPT_LOGITS // self.vocab_size
         self._adapters: dict[str | None, Any] = {None: None}
         self._numbers = count(1)
 
@@ -153,9 +157,9 @@ class VllmEngine:
         if len(tokens) == 1:
             return []
         settings = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=top, detokenize=False)
-        async with aclosing(self._ask({"type": "token", "prompt_token_ids": tokens}, settings, adapter)) as steps:
+        async with aclosing(self._submit({"type": "token", "prompt_token_ids": tokens}, settings, adapter)) as steps:
             outputs = [output async for output in steps]
-        return _scored(tokens[1:], outputs[-1].prompt_logprobs[1:], top)
+        return _tokens(tokens[1:], outputs[-1].prompt_logprobs[1:], top)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[list[Token], None]:
         tokens, images = generation.prompt
@@ -163,14 +167,14 @@ class VllmEngine:
         if images:
             from flash.engine.sampling.vllm.requests import with_images
 
-            prompt = await asyncio.to_thread(with_images, SampleRequest(tokens, 0, 0, 0, images), self._sight)
+            prompt = await asyncio.to_thread(with_images, SampleRequest(tokens, 0, 0, 0, images), self._multimodal)
         try:
-            settings = _settings(generation, self._own_end)
-            async with aclosing(self._ask(prompt, settings, generation.adapter)) as outputs:
+            settings = _sampling_params(generation, self._eos)
+            async with aclosing(self._submit(prompt, settings, generation.adapter)) as outputs:
                 async for output in outputs:
                     (choice,) = output.outputs
                     if choice.token_ids:
-                        yield _tokens(choice, generation.top_logprobs)
+                        yield _tokens(choice.token_ids, choice.logprobs, generation.top_logprobs)
         except ValueError as error:  # How vLLM refuses a request.
             raise InputError(first_line(error)) from None
 
@@ -180,24 +184,24 @@ class VllmEngine:
     def close(self) -> None:
         self._engine.shutdown()
 
-    def _ask(self, prompt: dict[str, Any], settings: Any, adapter: str | None) -> AsyncGenerator[Any, None]:
+    def _submit(self, prompt: dict[str, Any], settings: Any, adapter: str | None) -> AsyncGenerator[Any, None]:
         return self._engine.generate(prompt, settings, str(next(self._numbers)), lora_request=self._adapters[adapter])
 
 
-def grammar_text(generation: Generation, own_end: int | None) -> str | None:
-    """vLLM lets only the tokenizer's own end token follow a form, and a model's turns may end with another."""
+def _grammar_text(generation: Generation, eos: int | None) -> str | None:
+    """vLLM lets only the tokenizer's own end token follow a grammar, and a model's turns may end with another."""
     if not generation.grammar:
         return None
     text = generation.grammar.text(generation.prompt.tokens)
-    others = " | ".join(f"<[{token}]>" for token in sorted(generation.end_tokens - {own_end}))
+    others = " | ".join(f"<[{token}]>" for token in sorted(generation.end_tokens - {eos}))
     return text.replace("start:", f"start: whole_turn ({others})?\nwhole_turn:", 1) if others else text
 
 
-def _settings(generation: Generation, own_end: int | None) -> Any:
+def _sampling_params(generation: Generation, eos: int | None) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
     sampling = generation.sampling
-    grammar = grammar_text(generation, own_end)
+    grammar = _grammar_text(generation, eos)
     same = ("top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens")
     return SamplingParams(
         temperature=0 if sampling.is_greedy else sampling.temperature,
@@ -216,13 +220,9 @@ def _settings(generation: Generation, own_end: int | None) -> Any:
     )
 
 
-def _tokens(choice: Any, top: int | None) -> list[Token]:
+def _tokens(ids: list[int], logprobs: list[dict[int, Any]], top: int | None) -> list[Token]:
     if top is None:
-        return [Token(token) for token in choice.token_ids]
-    return _scored(choice.token_ids, choice.logprobs, top)
-
-
-def _scored(ids: list[int], logprobs: list[dict[int, Any]], top: int) -> list[Token]:
+        return [Token(token) for token in ids]
     tokens = []
     for token, found in zip(ids, logprobs, strict=True):
         best = sorted(((other, one.logprob) for other, one in found.items()), key=lambda pair: -pair[1])

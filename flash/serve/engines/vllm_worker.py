@@ -1,4 +1,4 @@
-"""What holds the GPU, in the process of vLLM's core."""
+"""vLLM's GPU worker for serving. It runs in the process of vLLM's core."""
 
 import logging
 import os
@@ -21,26 +21,30 @@ from flash.serve.engines.vllm_engine import FAULT_FILE
 class _FaultWriter(logging.Handler):
     """vLLM only logs why its core has failed, and tells the process that started it to look there."""
 
-    circumstance = ""
+    context = ""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and (error := record.exc_info[1]):
             with suppress(OSError, KeyError), Path(os.environ[FAULT_FILE]).open("x", encoding="utf-8") as file:
-                file.write(f"{self.circumstance}{type(error).__name__}: {first_line(error)}")
+                file.write(f"{self.context}{type(error).__name__}: {first_line(error)}")
 
 
 class VllmWorker(gpu_worker.Worker):
+    """Fits into the memory that is free, records why it failed, and starts sooner."""
+
     def init_device(self) -> None:
-        logging.getLogger("vllm").addHandler(writer := _FaultWriter(logging.ERROR))
+        writer = _FaultWriter(logging.ERROR)
+        logging.getLogger("vllm").addHandler(writer)
         request_memory = gpu_worker.request_memory
 
-        def within_what_is_free(card: Any, cache: Any) -> int:
-            if (share := card_share(card.free_memory, card.total_memory)) < cache.gpu_memory_utilization:
+        def within_what_is_free(memory: Any, cache: Any) -> int:
+            share = card_share(memory.free_memory, memory.total_memory)
+            if share < cache.gpu_memory_utilization:
                 cache.gpu_memory_utilization = share
-                free = f"only {card.free_memory / GIB:.1f} of the GPU's {card.total_memory / GIB:.1f} GiB are free"
-                print(f"The cache is smaller, since {free}")
-                writer.circumstance = f"{free}. "
-            return request_memory(card, cache)
+                free = f"only {memory.free_memory / GIB:.1f} of the GPU's {memory.total_memory / GIB:.1f} GiB are free"
+                print(f"The KV cache is smaller, since {free}")
+                writer.context = f"{free}. "
+            return request_memory(memory, cache)
 
         with patch.object(gpu_worker, "request_memory", within_what_is_free):
             super().init_device()

@@ -1,1 +1,1 @@
-"""The chat protocols. Each turns its request into a Chat, and an Answer into its body or its events."""
+"""The OpenAI- and Anthropic-compatible APIs. Each turns its request into a Chat, and an Answer into JSON or events."""

@@ -1,16 +1,16 @@
 """Anthropic's messages."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from flash.core.errors import InputError
 from flash.serve.chat import Answer, AnswerChoice, Call, Chat, Delta
-from flash.serve.conversation import MessageBuilder, Piece, named, tool
 from flash.serve.protocols import common
-from flash.serve.protocols.common import Body, Exchange, Json, RequestModel, arguments_text, form_of, typed_event
+from flash.serve.protocols.common import Json, ProtocolHandler, RequestBody, RequestModel, typed_event
+from flash.serve.protocols.message_builder import ContentPart, MessageBuilder
 
-_REASONS = {"end": "end_turn", "stop": "stop_sequence", "length": "max_tokens", "calls": "tool_use", None: None}
+_STOP_REASONS = {"end": "end_turn", "stop": "stop_sequence", "length": "max_tokens", "calls": "tool_use", None: None}
 
 
 class _Source(RequestModel):
@@ -40,7 +40,7 @@ class _Block(RequestModel):
 
 class _Message(RequestModel):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[_Block], common.passing_over(_is_built_in)]
+    content: str | Annotated[list[_Block], common.skip_types(_is_built_in)]
 
 
 class _Tool(RequestModel):
@@ -50,7 +50,7 @@ class _Tool(RequestModel):
     input_schema: Json
 
 
-_Tools = Annotated[list[_Tool], common.passing_over(lambda kind: kind != "custom")]
+_Tools = Annotated[list[_Tool], common.skip_types(lambda kind: kind != "custom")]
 
 
 class _ToolChoice(RequestModel):
@@ -72,94 +72,101 @@ class _Output(RequestModel):
     format: _Format | None = None
 
 
-class _Request(Body):
-    messages: list[_Message] = Field(min_length=1, max_length=common.MOST_MESSAGES)
+class _Request(RequestBody):
+    messages: list[_Message] = Field(min_length=1, max_length=common.MAX_MESSAGES)
     max_tokens: common.MaxTokens | None = None
     system: str | list[_Block] = ""
     stop_sequences: common.Stops = Field(default_factory=list)
-    tools: _Tools = Field(default_factory=list, max_length=common.MOST_TOOLS)
+    tools: _Tools = Field(default_factory=list, max_length=common.MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _Output = _Output()
     output_format: _Format | None = None
-    mcp_servers: Any = None
 
 
-class Message(Exchange):
-    def read(self, body: bytes) -> Chat:
-        asked = _Request.parse(body)
-        asked.refuse(mcp_servers="offer their tools as your own")
-        chat = Chat(_messages(asked), asked, asked.max_tokens, asked.stream, stop=asked.stop_sequences)
-        chat.tools = [tool(one.name, one.description, one.input_schema) for one in asked.tools]
-        if (choice := asked.tool_choice).type in ("any", "tool"):
-            chat.must_call = named(chat.tools, choice.name if choice.type == "tool" else None)
-        chat.may_call = choice.type != "none"
-        chat.several_calls = not choice.disable_parallel_tool_use
-        form = asked.output_config.format or asked.output_format
-        chat.form = form_of(form.type, form.value, "output_config.format") if form else asked.structured_outputs
-        chat.thinking = asked.thinking_by({"enabled": True, "disabled": False}.get(asked.thinking.type))
+class AnthropicMessage(ProtocolHandler):
+    """`POST /v1/messages`, and its `count_tokens`."""
+
+    _index = 0
+    _open: str | None = None
+    """The type of the content block that is being streamed, whose number is `_index`."""
+
+    def parse(self, body: bytes) -> Chat:
+        request = _Request.parse(body, mcp_servers="offer their tools as your own")
+        choice = request.tool_choice
+        chat = request.to_chat(
+            _messages(request),
+            thinking={"enabled": True, "disabled": False}.get(request.thinking.type),
+            max_tokens=request.max_tokens,
+            stop=request.stop_sequences,
+            tools=[common.function_tool(one.name, one.description, one.input_schema) for one in request.tools],
+            may_call=choice.type != "none",
+            parallel_calls=not choice.disable_parallel_tool_use,
+        )
+        if choice.type in ("any", "tool"):
+            common.force_call(chat, choice.name if choice.type == "tool" else None)
+        if output := request.output_config.format or request.output_format:
+            common.apply_format(chat, output.type, output.value, "output_config.format")
         chat.continues = chat.messages[-1]["role"] == "assistant"
-        self._blocks = 0
-        self._open: str | None = None
         return chat
 
-    def whole(self, answer: Answer) -> Json:
+    def response(self, answer: Answer) -> Json:
         (choice,) = answer.choices
         content = [_block("thinking", choice.reasoning)] if choice.reasoning else []
         content += [_block("text", choice.text)] if choice.shows_text else []
         return self._envelope(answer, choice) | {"content": [*content, *map(_call, choice.calls)]}
 
-    def begin(self, answer: Answer) -> bytes:
+    def stream_start(self, answer: Answer) -> bytes:
         return typed_event("message_start", message=self._envelope(answer, AnswerChoice()) | {"content": []})
 
-    def tell(self, answer: Answer, index: int, delta: Delta) -> bytes:
+    def stream_delta(self, answer: Answer, index: int, delta: Delta) -> bytes:
         events = b""
         for kind, text in (("thinking", delta.reasoning), ("text", delta.text)):
             if text:
-                events += self._start(_block(kind, "")) if self._open != kind else b""
+                events += self._start_block(_block(kind, "")) if self._open != kind else b""
                 events += self._delta({"type": f"{kind}_delta", kind: text})
         return events
 
-    def end(self, answer: Answer) -> bytes:
+    def stream_end(self, answer: Answer) -> bytes:
         (choice,) = answer.choices
-        events = self._start(_block("text", "")) if choice.shows_text and not choice.text else b""
+        events = self._start_block(_block("text", "")) if choice.shows_text and not choice.text else b""
         for call in choice.calls:
-            events += self._start(_call(call) | {"input": {}})
-            events += self._delta({"type": "input_json_delta", "partial_json": arguments_text(call["arguments"])})
-        whole = self._envelope(answer, choice)
-        ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
-        events += self._stop() + typed_event("message_delta", delta=ending, usage=whole["usage"])
+            events += self._start_block(_call(call) | {"input": {}})
+            events += self._delta({"type": "input_json_delta", "partial_json": common.arguments_text(call)})
+        response = self._envelope(answer, choice)
+        ending = {key: response[key] for key in ("stop_reason", "stop_sequence")}
+        events += self._stop_block() + typed_event("message_delta", delta=ending, usage=response["usage"])
         return events + typed_event("message_stop")
 
-    def _start(self, block: Json) -> bytes:
-        closing = self._stop()
+    def _start_block(self, block: Json) -> bytes:
+        closing = self._stop_block()
         self._open = block["type"]
-        return closing + typed_event("content_block_start", index=self._blocks, content_block=block)
+        return closing + typed_event("content_block_start", index=self._index, content_block=block)
 
     def _delta(self, delta: Json) -> bytes:
-        return typed_event("content_block_delta", index=self._blocks, delta=delta)
+        return typed_event("content_block_delta", index=self._index, delta=delta)
 
-    def _stop(self) -> bytes:
+    def _stop_block(self) -> bytes:
         if not self._open:
             return b""
         self._open = None
-        self._blocks = self._blocks + 1
-        return typed_event("content_block_stop", index=self._blocks - 1)
+        self._index += 1
+        return typed_event("content_block_stop", index=self._index - 1)
 
     def _envelope(self, answer: Answer, choice: AnswerChoice) -> Json:
         own = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
         usage = {"input_tokens": answer.prompt_tokens, "output_tokens": len(choice.tokens)}
         stop = choice.stop if choice.finish == "stop" else None
-        return own | {"stop_reason": _REASONS[choice.finish], "stop_sequence": stop, "usage": usage}
+        return own | {"stop_reason": _STOP_REASONS[choice.finish], "stop_sequence": stop, "usage": usage}
 
 
-def _messages(asked: _Request) -> list[Json]:
+def _messages(request: _Request) -> list[Json]:
     conversation = MessageBuilder()
 
     def blocks(content: str | list[_Block]) -> list[_Block]:
         return [_Block(type="text", text=content)] if isinstance(content, str) else content
 
-    def piece(block: _Block) -> Piece:
+    def content_part(block: _Block) -> ContentPart:
         if block.type == "image":
             return conversation.image(f"data:;{block.source.type},{block.source.data}")
         if block.type == "document":
@@ -172,9 +179,9 @@ def _messages(asked: _Request) -> list[Json]:
             raise InputError(f"a `{block.type}` block cannot stand in that message")
         return block.text
 
-    if asked.system:
-        conversation.add("system", map(piece, blocks(asked.system)))
-    for message in asked.messages:
+    if request.system:
+        conversation.add("system", map(content_part, blocks(request.system)))
+    for message in request.messages:
         given = blocks(message.content)
         if message.role == "assistant":
             for block in given:
@@ -184,9 +191,9 @@ def _messages(asked: _Request) -> list[Json]:
                     conversation.add_to_reply(block.text, block.thinking)
             continue
         for result in (block for block in given if block.type == "tool_result"):
-            conversation.add_result(result.tool_use_id, map(piece, blocks(result.content)))
+            conversation.add_result(result.tool_use_id, map(content_part, blocks(result.content)))
         if rest := [block for block in given if block.type != "tool_result"]:
-            conversation.add(message.role, map(piece, rest))
+            conversation.add(message.role, map(content_part, rest))
     return conversation.messages
 
 

@@ -7,12 +7,13 @@ from pydantic import Field
 
 from flash.core.errors import InputError
 from flash.serve.chat import Answer, AnswerChoice, Call, Chat, Delta
-from flash.serve.conversation import MessageBuilder, Piece, named, tool
 from flash.serve.engines.base import Token
 from flash.serve.protocols import common
-from flash.serve.protocols.common import Body, Exchange, Json, RequestModel, arguments_text, form_of, typed_event
+from flash.serve.protocols.common import Json, ProtocolHandler, RequestBody, RequestModel, typed_event
+from flash.serve.protocols.message_builder import ContentPart, MessageBuilder
 
 _STATELESS = "nothing is stored, so send the whole conversation as `input`"
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg"}
 
 
 class _Content(RequestModel):
@@ -30,7 +31,7 @@ class _Tool(RequestModel):
     strict: bool | None = None
 
 
-_Tools = Annotated[list[_Tool], Field(max_length=common.MOST_TOOLS), common.ONLY_FUNCTIONS]
+_Tools = Annotated[list[_Tool], Field(max_length=common.MAX_TOOLS), common.ONLY_FUNCTIONS]
 
 
 class _AllowedChoice(RequestModel):
@@ -80,8 +81,8 @@ class _Reasoning(RequestModel):
     effort: str | None = None
 
 
-class _Request(Body):
-    input: str | Annotated[list[_Item], common.passing_over(_is_built_in)]
+class _Request(RequestBody):
+    input: str | Annotated[list[_Item], common.skip_types(_is_built_in)]
     instructions: str | None = None
     max_output_tokens: common.MaxTokens | None = None
     tools: _Tools = Field(default_factory=list)
@@ -93,111 +94,112 @@ class _Request(Body):
     top_logprobs: common.TopLogprobs = 0
     stop: common.Stops = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    background: Any = None
 
 
-class Response(Exchange):
-    def read(self, body: bytes) -> Chat:
-        self._asked = asked = _Request.parse(body)
-        asked.refuse(
-            previous_response_id=_STATELESS, conversation=_STATELESS, prompt=_STATELESS, background="stream it"
+class OpenAIResponse(ProtocolHandler):
+    """`POST /responses`."""
+
+    _sent_tokens = 0
+    _index = 0
+    _open = ""
+    """The type of the output item that is being streamed, whose number is `_index`."""
+
+    def parse(self, body: bytes) -> Chat:
+        self._request = request = _Request.parse(
+            body, previous_response_id=_STATELESS, conversation=_STATELESS, prompt=_STATELESS, background="stream it"
         )
-        chat = Chat(_messages(asked), asked, asked.max_output_tokens, asked.stream, stop=asked.stop)
-        added = [] if isinstance(asked.input, str) else [one for item in asked.input for one in item.tools]
-        chat.tools = [tool(one.name, one.description, one.parameters) for one in (*asked.tools, *added)]
-        if len(chat.tools) > common.MOST_TOOLS:
-            raise InputError(f"tools: a request may have {common.MOST_TOOLS}")
-        match asked.tool_choice:
+        self._sequence_numbers = count()
+        self._has_logprobs = bool(request.top_logprobs) or "message.output_text.logprobs" in request.include
+        added = [] if isinstance(request.input, str) else [one for item in request.input for one in item.tools]
+        chat = request.to_chat(
+            _messages(request),
+            thinking=common.thinking_at(request.reasoning.effort),
+            max_tokens=request.max_output_tokens,
+            stop=request.stop,
+            tools=[common.function_tool(one.name, one.description, one.parameters) for one in request.tools + added],
+            parallel_calls=request.parallel_tool_calls,
+            top_logprobs=request.top_logprobs if self._has_logprobs else None,
+        )
+        if len(chat.tools) > common.MAX_TOOLS:
+            raise InputError(f"tools: a request may have {common.MAX_TOOLS}")
+        match request.tool_choice:
             case _Tool(name=name):
-                chat.must_call = named(chat.tools, name)
+                common.force_call(chat, name)
             case _AllowedChoice(mode=mode, tools=allowed):
-                common.choose_tools(chat, mode, {one.name for one in allowed})
+                common.apply_tool_choice(chat, mode, {one.name for one in allowed})
             case str(word):
-                common.choose_tools(chat, word)
-        chat.several_calls = asked.parallel_tool_calls
-        chat.form = asked.structured_outputs
-        if form := asked.text.format:
-            chat.form = form_of(form.type, form.value, "text.format") or chat.form
-            chat.is_free_text = not chat.form
-        chat.thinking = asked.thinking_by(common.thinking_at(asked.reasoning.effort))
-        self._has_logprobs = bool(asked.top_logprobs) or "message.output_text.logprobs" in asked.include
-        chat.top_logprobs = asked.top_logprobs if self._has_logprobs else None
-        self._numbers = count()
-        self._done = 0
-        self._told = 0
-        self._open: str | None = None
+                common.apply_tool_choice(chat, word)
+        if output := request.text.format:
+            common.apply_format(chat, output.type, output.value, "text.format")
         return chat
 
-    def whole(self, answer: Answer) -> Json:
+    def response(self, answer: Answer) -> Json:
         (choice,) = answer.choices
-        prompt = answer.prompt_tokens
-        kinds = ["reasoning"] * bool(choice.reasoning) + ["message"] * choice.shows_text
+        output = [self._item("reasoning", choice)] if choice.reasoning else []
+        output += [self._item("message", choice)] if choice.shows_text else []
+        output += map(_call, choice.calls)
         usage = {
-            "input_tokens": prompt,
+            "input_tokens": answer.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": len(choice.tokens),
             "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
-            "total_tokens": prompt + len(choice.tokens),
+            "total_tokens": answer.prompt_tokens + len(choice.tokens),
         }
         details = {"reason": "max_output_tokens"} if choice.finish == "length" else None
-        output = [*(self._item(kind, choice) for kind in kinds), *map(_call, choice.calls)]
         return self._envelope(_status(choice)) | {"output": output, "usage": usage, "incomplete_details": details}
 
-    def begin(self, answer: Answer) -> bytes:
+    def stream_start(self, answer: Answer) -> bytes:
         opening = self._envelope("in_progress")
         return self._event("created", response=opening) + self._event("in_progress", response=opening)
 
-    def tell(self, answer: Answer, index: int, delta: Delta) -> bytes:
+    def stream_delta(self, answer: Answer, index: int, delta: Delta) -> bytes:
         choice = answer.choices[0]
         events = b""
         if delta.reasoning:
-            events += self._turn_to("reasoning", choice)
-            events += self._event("reasoning_text.delta", **self._place(), delta=delta.reasoning)
+            events += self._switch_item("reasoning", choice)
+            events += self._event("reasoning_text.delta", **self._position(), delta=delta.reasoning)
         if delta.text:
-            events += self._turn_to("message", choice)
-            logprobs = self._logprobs(choice.tokens[max(self._told, choice.reasoning_tokens) :])
-            events += self._event("output_text.delta", **self._place(), delta=delta.text, logprobs=logprobs)
-            self._told = len(choice.tokens)
+            events += self._switch_item("message", choice)
+            logprobs = self._logprobs(choice.tokens[max(self._sent_tokens, choice.reasoning_tokens) :])
+            events += self._event("output_text.delta", **self._position(), delta=delta.text, logprobs=logprobs)
+            self._sent_tokens = len(choice.tokens)
         return events
 
-    def end(self, answer: Answer) -> bytes:
+    def stream_end(self, answer: Answer) -> bytes:
         choice = answer.choices[0]
-        events = (self._turn_to("message", choice) if choice.shows_text else b"") + self._turn_to(None, choice)
-        for index, item in enumerate(map(_call, choice.calls), self._done):
-            place = {"item_id": item["id"], "output_index": index}
+        events = (self._switch_item("message", choice) if choice.shows_text else b"") + self._switch_item("", choice)
+        for index, item in enumerate(map(_call, choice.calls), self._index):
+            position = {"item_id": item["id"], "output_index": index}
             opening = {"arguments": "", "status": "in_progress"}
+            arguments = item["arguments"]
             events += self._event("output_item.added", output_index=index, item=item | opening)
-            events += self._event("function_call_arguments.delta", **place, delta=item["arguments"])
-            events += self._event(
-                "function_call_arguments.done", **place, name=item["name"], arguments=item["arguments"]
-            )
+            events += self._event("function_call_arguments.delta", **position, delta=arguments)
+            events += self._event("function_call_arguments.done", **position, name=item["name"], arguments=arguments)
             events += self._event("output_item.done", output_index=index, item=item)
-        return events + self._event(_status(choice), response=self.whole(answer))
+        return events + self._event(_status(choice), response=self.response(answer))
 
-    def _turn_to(self, kind: str | None, choice: AnswerChoice) -> bytes:
-        """Closes the open item and opens one of this kind, unless that is the one."""
+    def _switch_item(self, kind: str, choice: AnswerChoice) -> bytes:
+        """Closes the open item and opens one of this kind, if any, unless that is the one."""
         events = b""
         if self._open and self._open != kind:
             item = self._item(self._open, choice)
             (part,) = item["content"]
             texts = {key: part[key] for key in ("text", "logprobs") if key in part}
-            events += self._event(f"{part['type']}.done", **self._place(), **texts)
-            events += self._event("content_part.done", **self._place(), part=part)
-            events += self._event("output_item.done", output_index=self._done, item=item)
-            self._open = None
-            self._done = self._done + 1
+            events += self._event(f"{part['type']}.done", **self._position(), **texts)
+            events += self._event("content_part.done", **self._position(), part=part)
+            events += self._event("output_item.done", output_index=self._index, item=item)
+            self._open = ""
+            self._index += 1
         if kind and not self._open:
-            self._open, item = kind, self._item(kind, AnswerChoice())
+            self._open = kind
+            item = self._item(kind, AnswerChoice())
             opening = item | {"content": [], "status": "in_progress"}
-            events += self._event("output_item.added", output_index=self._done, item=opening)
-            events += self._event("content_part.added", **self._place(), part=item["content"][0])
+            events += self._event("output_item.added", output_index=self._index, item=opening)
+            events += self._event("content_part.added", **self._position(), part=item["content"][0])
         return events
 
     def _item(self, kind: str, choice: AnswerChoice) -> Json:
-        head = {"type": kind, "id": self._id_of(kind)}
+        head = {"type": kind, "id": f"{_ID_PREFIXES[kind]}_{self.id}"}
         if kind == "reasoning":
             return head | {"summary": [], "content": [{"type": "reasoning_text", "text": choice.reasoning}]}
         logprobs = self._logprobs(choice.tokens[choice.reasoning_tokens :])
@@ -207,38 +209,36 @@ class Response(Exchange):
     def _logprobs(self, tokens: list[Token]) -> list[Json]:
         return self.logprobs(tokens) if self._has_logprobs else []
 
-    def _id_of(self, kind: str | None) -> str:
-        return f"{'rs' if kind == 'reasoning' else 'msg'}_{self.id}"
-
-    def _place(self) -> Json:
-        return {"item_id": self._id_of(self._open), "output_index": self._done, "content_index": 0}
+    def _position(self) -> Json:
+        return {"item_id": f"{_ID_PREFIXES[self._open]}_{self.id}", "output_index": self._index, "content_index": 0}
 
     def _envelope(self, status: str) -> Json:
         echoed = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "text"}
         echoed |= {"temperature", "top_p", "metadata"}
         own = {"id": f"resp_{self.id}", "object": "response", "created_at": self.created, "model": self.model}
-        asked = self._asked.model_dump(include=echoed, by_alias=True, exclude_none=True)
-        return own | asked | {"status": status, "output": [], "error": None, "store": False}
+        settings = self._request.model_dump(include=echoed, by_alias=True, exclude_none=True)
+        return own | settings | {"status": status, "output": [], "error": None, "store": False}
 
     def _event(self, kind: str, **fields: Any) -> bytes:
-        return typed_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+        return typed_event(f"response.{kind}", sequence_number=next(self._sequence_numbers), **fields)
 
 
-def _messages(asked: _Request) -> list[Json]:
+def _messages(request: _Request) -> list[Json]:
     conversation = MessageBuilder()
 
-    def pieces(content: str | list[_Content]) -> list[Piece]:
-        parts = [_Content(type="text", text=content)] if isinstance(content, str) else content
-        return [conversation.image(x.image_url) if x.type == "input_image" else x.text or x.refusal for x in parts]
+    def parts(content: str | list[_Content]) -> list[ContentPart]:
+        if isinstance(content, str):
+            return [content]
+        return [conversation.image(x.image_url) if x.type == "input_image" else x.text or x.refusal for x in content]
 
     def text(content: str | list[_Content]) -> str:
         return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
 
-    if asked.instructions:
-        conversation.add("system", [asked.instructions])
-    items = [_Item(role="user", content=asked.input)] if isinstance(asked.input, str) else asked.input
-    if len(items) > common.MOST_MESSAGES:
-        raise InputError(f"input: it may have {common.MOST_MESSAGES:,} items")
+    if request.instructions:
+        conversation.add("system", [request.instructions])
+    items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
+    if len(items) > common.MAX_MESSAGES:
+        raise InputError(f"input: it may have {common.MAX_MESSAGES:,} items")
     for index, item in enumerate(items):
         if item.type == "function_call":
             conversation.add_call(item.call_id, item.name, item.arguments)
@@ -249,13 +249,13 @@ def _messages(asked: _Request) -> list[Json]:
         elif item.type == "additional_tools":
             continue
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            conversation.add_result(item.call_id, pieces(item.output))
+            conversation.add_result(item.call_id, parts(item.output))
         elif item.type == "reasoning":
             conversation.add_to_reply(reasoning=text(item.content))
         elif item.role == "assistant":
             conversation.add_to_reply(text(item.content))
         elif item.role:
-            conversation.add(item.role, pieces(item.content))
+            conversation.add(item.role, parts(item.content))
         else:
             raise InputError(f"input.{index}: a message needs a `role`")
     return conversation.messages
@@ -267,4 +267,4 @@ def _status(choice: AnswerChoice) -> str:
 
 def _call(call: Call) -> Json:
     own = {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": "completed"}
-    return own | {"name": call["name"], "arguments": arguments_text(call["arguments"])}
+    return own | {"name": call["name"], "arguments": common.arguments_text(call)}

@@ -22,7 +22,7 @@ from flash.engine.logprobs import token_logprobs
 from flash.engine.model.policy import Policy
 from flash.serve.adapter_registry import AdapterRegistry
 from flash.serve.engines.base import Token
-from flash.serve.model_server import ModelServer, open_backend
+from flash.serve.model_server import open_backend, serve_adapters
 from flash.train.reporter import Reporter
 from tests.support.harness.checkpoints import finished_run
 from tests.support.harness.control_plane import Machines, World, ended, report
@@ -33,10 +33,14 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Watched:
-    """A real backend. It keeps what it is asked, and a test may put a `script` in the model's place."""
+    """A real inference engine. It keeps what it is asked, and a test may put a `script` in the model's place."""
 
     def __init__(self, backend):
-        self._backend, self.asked, self.open, self.tokens, self.script = backend, [], 0, 0, None
+        self._backend = backend
+        self.asked = []
+        self.open = 0
+        self.tokens = 0
+        self.script = None
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -64,11 +68,18 @@ def saying(renderer, text):
 class _Hosting(threading.Thread):
     def __init__(self, site, token):
         super().__init__(daemon=True)
-        self._site, self._token, self.worker = site, token, site.world.client(token)
-        self.told_to_stop, self.error, self._serving, self._loop = False, None, None, asyncio.new_event_loop()
+        self._site = site
+        self._token = token
+        self.worker = site.world.client(token)
+        self.told_to_stop = False
+        self.error = None
+        self._serving = None
+        self._loop = asyncio.new_event_loop()
 
     def run(self):
-        site, client, reporter = self._site, WorkerClient(self._site.url, self._token, 5), Reporter(lambda _: None)
+        site = self._site
+        client = WorkerClient(self._site.url, self._token, 5)
+        reporter = Reporter(lambda _: None)
         try:
             self._loop.run_until_complete(self._serve(site, client, reporter))
             report(self.worker, ended("cancelled"))
@@ -81,14 +92,14 @@ class _Hosting(threading.Thread):
 
     async def _serve(self, site, client, reporter):
         self._serving = asyncio.current_task()
-        site.backend = backend = Watched(open_backend(site.source, site.device, 32, 1))
-        shelf = AdapterRegistry(backend, site.renderer, site.folder / self.name, client.download_checkpoint, reporter)
+        site.backend = engine = Watched(open_backend(site.source, site.device, 32, 1))
+        registry = AdapterRegistry(engine, site.renderer, site.folder / self.name, client, reporter)
         try:
-            await ModelServer(backend, shelf, client, reporter).run(lambda: self.told_to_stop)
+            await serve_adapters(registry, client, reporter, lambda: self.told_to_stop)
         finally:
             for task in asyncio.all_tasks() - {self._serving}:
                 task.cancel()
-            backend.close()
+            engine.close()
 
     def kill(self):
         self._loop.call_soon_threadsafe(lambda: self._serving.cancel())
@@ -97,10 +108,16 @@ class _Hosting(threading.Thread):
 
 class Site:
     def __init__(self, folder, model, device="cpu", machines=None):
-        self.folder, self.source, self.device = folder, ModelSource(str(model)), device
-        self.renderer, self.world = Renderer.load(self.source), World(folder, machines or Machines())
-        self.served, self.hosts, self.backend = ServedWorld(self.world), {}, None
-        self.url, self.base_url = self.served.url, f"{self.served.url}/v1/serve"
+        self.folder = folder
+        self.source = ModelSource(str(model))
+        self.device = device
+        self.renderer = Renderer.load(self.source)
+        self.world = World(folder, machines or Machines())
+        self.served = ServedWorld(self.world)
+        self.hosts = {}
+        self.backend = None
+        self.url = self.served.url
+        self.base_url = f"{self.served.url}/v1/serve"
         self.openai = openai.OpenAI(base_url=self.base_url, api_key="key", max_retries=0, timeout=60)
         self.anthropic = anthropic.Anthropic(base_url=self.base_url, api_key="key", max_retries=0, timeout=60)
         self.http = httpx.Client(base_url=self.base_url, headers={"X-Api-Key": "key"}, timeout=60, trust_env=False)

@@ -1,7 +1,6 @@
 """Builds the messages that the Renderer takes from those of any protocol."""
 
 import base64
-import binascii
 import json
 import re
 from collections.abc import Iterable
@@ -10,14 +9,16 @@ from typing import Any
 
 from flash.core.errors import InputError
 from flash.core.images import MAX_IMAGES, ImageData
-from flash.core.messages import IMAGE, Message, Tool, images_of, tool_call
+from flash.core.messages import IMAGE, Message, tool_call
 
-Piece = str | ImageData
+ContentPart = str | ImageData
 # Claude Code opens its system prompt with this line. It differs in each request, so no prefix could be cached.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class MessageBuilder:
+    """Collects a request's turns, tool calls, tool results and images."""
+
     def __init__(self) -> None:
         self._system: list[str] = []
         self._turns: list[Message] = []
@@ -32,17 +33,18 @@ class MessageBuilder:
         system = [{"role": "system", "content": "\n\n".join(filter(None, self._system))}] if self._system else []
         return system + (self._turns or [{"role": "user", "content": ""}])  # Alone, some would leave it out.
 
-    def add(self, role: str, pieces: Iterable[Piece], **more: Any) -> None:
-        pieces = list(pieces)
-        if (images := [one for one in pieces if isinstance(one, ImageData)]) and role not in ("user", "tool"):
+    def add(self, role: str, parts: Iterable[ContentPart], **more: Any) -> None:
+        parts = list(parts)
+        images = [one for one in parts if isinstance(one, ImageData)]
+        if images and role not in ("user", "tool"):
             raise InputError(f"only a user's or a tool's message can have an image, and this is the {role}'s")
         if role in ("system", "developer"):
-            text, headers = _BILLING_HEADER.subn("", _joined(pieces))
+            text, headers = _BILLING_HEADER.subn("", _joined(parts))
             if text or not headers:
                 self._system.append(text)
         else:
             extra = {key: value for key, value in (more | {"images": images}).items() if value}
-            self._turns.append({"role": role, "content": _joined(pieces), **extra})
+            self._turns.append({"role": role, "content": _joined(parts), **extra})
 
     def add_to_reply(self, text: str = "", reasoning: str = "") -> Message:
         """For protocols in which the assistant's turn comes in several items."""
@@ -68,59 +70,26 @@ class MessageBuilder:
         self.add_to_reply().setdefault("tool_calls", []).append(tool_call(name, parsed, call_id))
         self._names[call_id or ""] = name
 
-    def add_result(self, call_id: str | None, pieces: Iterable[Piece], name: str | None = None) -> None:
-        self.add("tool", pieces, name=name or self._names.get(call_id or ""), tool_call_id=call_id)
+    def add_result(self, call_id: str | None, parts: Iterable[ContentPart], name: str | None = None) -> None:
+        self.add("tool", parts, name=name or self._names.get(call_id or ""), tool_call_id=call_id)
 
     def image(self, url: str) -> ImageData:
         """Nothing is fetched: the machine would reach whatever address a caller names."""
         head, _, data = url.partition(",")
         if not (head.startswith("data:") and head.endswith(";base64")):
             raise InputError("an image must be in the request itself, as base64; no URL is fetched")
-        if (count := self._images + 1) > MAX_IMAGES:
+        self._images += 1
+        if self._images > MAX_IMAGES:
             raise InputError(f"a request may have {MAX_IMAGES} images")
-        self._images = count
         try:
             return ImageData.of(base64.b64decode(data))
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise InputError("an image is not valid base64") from None
 
 
-def _joined(pieces: Iterable[Piece]) -> str:
+def _joined(parts: Iterable[ContentPart]) -> str:
     """As in a training row: a line break between two texts, and none beside an image."""
-    runs = groupby(pieces, lambda one: isinstance(one, str))
+    runs = groupby(parts, lambda one: isinstance(one, str))
     return "".join(
         "\n".join(map(str, run)).replace(IMAGE, "") if is_text else IMAGE * len(list(run)) for is_text, run in runs
     )
-
-
-def taking_turns(messages: list[Message]) -> list[Message]:
-    """For templates, such as Gemma's and Mistral's, in which the user begins and nobody speaks twice in a row."""
-    turns: list[Message] = []
-    for role, group in groupby(messages, lambda message: message["role"]):
-        run = list(group)
-        turns += run if role == "tool" else [_merged(run)]
-    first = int(turns[0]["role"] == "system")
-    if turns[first]["role"] != "user":
-        turns.insert(first, {"role": "user", "content": ""})
-    return turns
-
-
-def _merged(run: list[Message]) -> Message:
-    merged = run[-1] | {"content": "\n\n".join(one["content"] for one in run if one["content"])}
-    if images := images_of(run):
-        merged["images"] = images
-    if calls := [call for one in run for call in one.get("tool_calls", ())]:
-        merged["tool_calls"] = calls
-    return merged
-
-
-def tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> Tool:
-    given = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": {key: value for key, value in given.items() if value is not None}}
-
-
-def named(tools: list[Tool], name: str | None) -> list[Tool]:
-    """Those that a `tool_choice` forces: all, if it has no name."""
-    if not (found := [one for one in tools if name in (None, one["function"]["name"])]):
-        raise InputError(f"tool_choice: the request has no function tool{f' `{name[:100]}`' if name else 's'}")
-    return found
