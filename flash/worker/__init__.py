@@ -1,1 +1,1 @@
-"""Runs one attempt on a machine and reports it to the server."""
+"""Runs one attempt on a machine and reports it to the control plane."""

@@ -1,4 +1,4 @@
-"""`python -m flash.worker FOLDER`: runs the attempt that FLASH_WORKER_TOKEN opens on the server at FLASH_API_URL."""
+"""`python -m flash.worker FOLDER`: runs the attempt of FLASH_WORKER_TOKEN for the control plane at FLASH_API_URL."""
 
 import os
 import sys
@@ -21,11 +21,12 @@ from flash.providers.self_termination import Rental, take_rental
 from flash.worker.attempt import AttemptRunner
 from flash.worker.warm_machine import WarmMachineLoop
 
-# How long the server gets to terminate a rented machine whose attempt is over.
+# How long the control plane gets to terminate a rented machine whose attempt is over.
 GRACE_SECONDS = 180
 
 
 def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> None:
+    """Runs the attempt. A rented machine that the control plane then fails to terminate terminates itself."""
     # Taken out of the environment, so that a run's code neither inherits them nor reads them there.
     variables = dict(os.environ)
     token = variables.pop("FLASH_WORKER_TOKEN", None)
@@ -42,7 +43,10 @@ def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> No
         sys.exit(f"flash worker: {error}")
     finally:
         if rental and rental.can_end:
-            _end(rental)
+            try:
+                rental.end()
+            except ProviderError as error:
+                print(f"flash worker: this machine could not terminate itself: {error}", file=sys.stderr)
 
 
 def _work(token: str | None, rental: Rental | None, patience: float) -> None:
@@ -54,7 +58,8 @@ def _work(token: str | None, rental: Rental | None, patience: float) -> None:
     # RunPod starts a command again when it dies. A second worker would number its events from 0, and be misheard.
     if rental and workspace.assignment.exists():
         raise FlashError("this machine's worker has been started a second time")
-    if rental and settings.device == "cuda" and (fault := _driver_fault()):
+    fault = _driver_fault() if rental and settings.device == "cuda" else None
+    if fault:
         connect(token).report([Ended(reason=Reason.LAUNCH_FAILED, message=fault)])
     elif rental:
         WarmMachineLoop(connect, workspace, settings.stall_seconds).serve(token)
@@ -64,25 +69,17 @@ def _work(token: str | None, rental: Rental | None, patience: float) -> None:
 
 def _driver_fault() -> str | None:
     try:
-        cards = read_gpus()
+        gpus = read_gpus()
     except ProviderError as error:
         return f"the machine's NVIDIA driver does not work: {error}"
-    if not cards:
+    if not gpus:
         return "the machine's container has no NVIDIA GPU"
-    major = cards[0].driver.partition(".")[0]
+    driver = gpus[0].driver
+    major = driver.partition(".")[0]
     if major.isdecimal() and int(major) < DRIVER_VERSION:
-        return (
-            f"the machine's NVIDIA driver is {cards[0].driver}, "
-            f"and the worker's CUDA {CUDA_VERSION} needs {DRIVER_VERSION} or later"
-        )
+        needs = f"the worker's CUDA {CUDA_VERSION} needs {DRIVER_VERSION} or later"
+        return f"the machine's NVIDIA driver is {driver}, and {needs}"
     return None
-
-
-def _end(rental: Rental) -> None:
-    try:
-        rental.end()
-    except ProviderError as error:
-        print(f"flash worker: this machine could not end itself: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":

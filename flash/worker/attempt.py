@@ -1,8 +1,9 @@
 """One attempt: fetch the inputs, supervise the trainer, and pass on what it produces.
 
-Reports and uploads have threads of their own, so the trainer goes on, and is watched, while the server is away.
+Reports and uploads have threads of their own, so the trainer goes on, and is watched, during an outage.
 """
 
+import math
 import os
 import shutil
 import threading
@@ -13,8 +14,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from flash.client.connection import Outage
 from flash.client.worker import WorkerClient
+from flash.common.retries import Outage
 from flash.common.secrets import WANDB_KEY
 from flash.common.workspace import Workspace
 from flash.core.deployments import DRAIN_SECONDS
@@ -29,28 +30,30 @@ from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 from flash.worker.wandb_logger import WandbLogger
 
-WATCH_SECONDS = 0.1
+POLL_SECONDS = 0.1
 # How long a cancelled trainer gets to finish its step and save it.
 STOP_SECONDS = 60
 # How long a killed trainer is waited for. One that is stuck in the driver may never go.
 KILL_SECONDS = 30
 # With less than this free, a trainer that crashed may not even have been able to record why.
 FULL_DISK_BYTES = 2**20
-# How long a server on this machine gets to free space by itself, as it does of the optimizer state before.
-FULL_PLANE_SECONDS = 5
+# How long a control plane on this machine gets to free space by itself, as it does of the optimizer state before.
+LOCAL_DISK_FULL_SECONDS = 5
 # How long the compile cache may hold up the trainer's start, and the attempt's end.
 CACHE_FETCH_SECONDS = 20
 CACHE_SAVE_SECONDS = 10
 # How long W&B may hold up the attempt's end, and that of one that is told to stop.
-FINISH_SECONDS = 30
-STOP_FINISH_SECONDS = 10
+WANDB_FINISH_SECONDS = 30
+WANDB_STOP_SECONDS = 10
 # After these the cache is sound, and nobody has asked for the machine to stop.
-_CALM_ENDINGS = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
+_SAVES_CACHE_AFTER = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
 
 T = TypeVar("T")
 
 
 class AttemptRunner:
+    """Runs one attempt of a training or serving job to its end."""
+
     def __init__(
         self,
         client: WorkerClient,
@@ -63,28 +66,28 @@ class AttemptRunner:
         self._stall_seconds = stall_seconds
         self._make_room = make_room
         self._outbox = Outbox(client)
-        self._cache = CompileCache(client, workspace.cache, lambda text: self._tell(Log(level="detail", text=text)))
+        self._cache = CompileCache(client, workspace.cache, lambda text: self._emit(Log(level="detail", text=text)))
         self._to_upload: SimpleQueue[Saved | Judged | None] = SimpleQueue()
-        self._paths: dict[str, str] = {}
+        self._user_paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
-        self._tracker: WandbLogger | None = None
+        self._wandb: WandbLogger | None = None
         self._ending: Ended | None = None
-        self._is_training = self._is_serving = False
+        self._phases: set[str] = set()
         self._last_step = self._saved_step = 0
-        self._heard_at = time.monotonic()
+        self._progress_at = time.monotonic()
         self._stop_asked_at: float | None = None
-        self._killed_at: float | None = None
+        self._killed_at = math.inf
 
     def run(self, next_token_hash: str | None = None) -> Reason:
-        """Raises, with the trainer killed, once the server refuses this worker or has been away for too long."""
+        """Raises, with the trainer killed, once the control plane refuses this worker or has been away for too long."""
         self._delivering = _in_thread(self._outbox.deliver)
         try:
             ending = self._work()
-            self._finish_tracking(ending.reason)
+            self._finish_wandb(ending.reason)
         finally:
-            if self._tracker:
-                self._tracker.drop()
-        self._tell(ending.model_copy(update={"next_token_hash": next_token_hash}))
+            if self._wandb:
+                self._wandb.drop()
+        self._emit(ending.model_copy(update={"next_token_hash": next_token_hash}))
         self._delivering.result()
         return ending.reason
 
@@ -99,14 +102,14 @@ class AttemptRunner:
                 return ending_of_full_disk("the run's files were fetched")
             return Ended(reason=Reason.LAUNCH_FAILED, message=f"the run's files could not be fetched: {error}")
         used_cache = bool(self._result_within(CACHE_FETCH_SECONDS, caching)) and self._cache.adopt()
-        self._start_tracking(fetching.result())
+        self._start_wandb(fetching.result())
         uploading = _in_thread(self._upload)
         try:
             ending = self._train(fetching.result(), uploading)
         finally:
             self._to_upload.put(None)
             self._workspace.write_secrets({})
-        if ending.reason in _CALM_ENDINGS:  # Beside the last checkpoint's upload.
+        if ending.reason in _SAVES_CACHE_AFTER:  # Beside the last checkpoint's upload.
             self._result_within(CACHE_SAVE_SECONDS, _in_thread(self._cache.save))
         while not self._has_finished(uploading):
             pass
@@ -115,26 +118,27 @@ class AttemptRunner:
     def _fetch(self) -> Assignment:
         assignment = self._client.assignment()
         self._outbox.secrets = [*assignment.secrets.values(), *filter(None, [assignment.hf_token])]
-        self._paths = {str(self._workspace.model(path)): path for path in assignment.folders}
+        self._user_paths = {str(self._workspace.model(path)): path for path in assignment.folders}
         self._make_room(assignment)
         fetch_inputs(self._client, assignment, self._workspace)
         if assignment.resume and not (self._workspace.resume / OPTIMIZER_FILE).exists():
             text = f"the optimizer state of {assignment.resume.id} is not in the store, so the optimizer starts afresh"
-            self._tell(Log(level="warning", text=text))
+            self._emit(Log(level="warning", text=text))
         self._workspace.write_secrets({name: one for name, one in assignment.secrets.items() if name != WANDB_KEY})
         return assignment
 
-    def _start_tracking(self, assignment: Assignment) -> None:
+    def _start_wandb(self, assignment: Assignment) -> None:
         if not assignment.serves and ("wandb" in assignment.spec or WANDB_KEY in assignment.secrets):
-            self._tracker = WandbLogger(assignment, self._workspace.root / "tracker", self._tell)
-            self._tracking = _in_thread(self._tracker.run)
+            self._wandb = WandbLogger(assignment, self._workspace.root / "wandb-files", self._emit)
+            self._logging_to_wandb = _in_thread(self._wandb.run)
 
-    def _finish_tracking(self, reason: Reason) -> None:
-        if self._tracker:
-            self._tracker.finish(reason)
+    def _finish_wandb(self, reason: Reason) -> None:
+        if self._wandb:
+            self._wandb.finish(reason)
             began = time.monotonic()
-            while not self._has_finished(self._tracking):
-                if time.monotonic() - began > (STOP_FINISH_SECONDS if self._outbox.orders.stop else FINISH_SECONDS):
+            while not self._has_finished(self._logging_to_wandb):
+                limit = WANDB_STOP_SECONDS if self._outbox.orders.stop else WANDB_FINISH_SECONDS
+                if time.monotonic() - began > limit:
                     break
 
     def _train(self, assignment: Assignment, uploading: Future[Ended | None]) -> Ended:
@@ -142,10 +146,10 @@ class AttemptRunner:
         if assignment.hf_token:
             # The trainer inherits it, and an environment's process does not. It is masked under a name of no variable.
             os.environ["HF_TOKEN"] = secrets["the hub's token"] = assignment.hf_token
-        self._heard_at = time.monotonic()
+        self._progress_at = time.monotonic()
         trainer = TrainerProcess(self._workspace, secrets, self._on_event, self._client if assignment.serves else None)
         try:
-            while not trainer.is_over() and not self._has_outlived_its_kill():
+            while not trainer.is_over() and time.monotonic() <= self._killed_at + KILL_SECONDS:
                 if self._has_finished(uploading) and (failure := uploading.result()):
                     return failure
                 self._supervise(trainer, self._outbox.orders)
@@ -158,7 +162,7 @@ class AttemptRunner:
 
     def _has_finished(self, job: Future[T]) -> bool:
         """It waits a moment for that, and raises what has stopped the reports, if anything has."""
-        wait(list[Future[Any]]([job, self._delivering]), WATCH_SECONDS, FIRST_COMPLETED)
+        wait(list[Future[Any]]([job, self._delivering]), POLL_SECONDS, FIRST_COMPLETED)
         if self._delivering.done():
             self._delivering.result()
         return job.done()
@@ -175,35 +179,31 @@ class AttemptRunner:
         if orders.stop and self._stop_asked_at is None:
             self._stop_asked_at = now
             trainer.ask_to_stop()
-            self._tell(Log(level="detail", text="Stopping"))
+            self._emit(Log(level="detail", text="Stopping"))
         if self._stop_asked_at is not None and not self._is_worth_waiting(orders, now - self._stop_asked_at):
             self._ending = self._ending or Ended(reason=Reason.CANCELLED)
-        elif now - self._heard_at > self._stall_seconds:
+        elif now - self._progress_at > self._stall_seconds:
             message = f"the trainer showed no progress for {self._stall_seconds:g} s"
             self._ending = self._ending or Ended(reason=Reason.STALLED, message=message)
         if self._ending:
-            self._killed_at = self._killed_at or now
+            self._killed_at = min(self._killed_at, now)
             trainer.kill()
 
-    def _has_outlived_its_kill(self) -> bool:
-        return self._killed_at is not None and time.monotonic() - self._killed_at > KILL_SECONDS
-
     def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
-        if self._is_serving:  # It answers the requests that are under way.
+        if "serving" in self._phases:  # It drains the requests in flight.
             return waited <= DRAIN_SECONDS
-        if orders.finish_step:  # The server ends the attempt when its time is up.
-            return self._is_training
+        if orders.finish_step:  # The control plane ends the attempt when its time is up.
+            return "training" in self._phases
         return self._saved_step < self._last_step and waited <= STOP_SECONDS
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Ended):
             self._ending = self._ending or event
             return
-        if isinstance(event, Progress) and event.phase == "training":
-            self._is_training = True
-        if isinstance(event, Progress) and event.phase == "serving" and not self._is_serving:
-            self._is_serving = True
-            _in_thread(self._cache.save)  # So that the next wake compiles nothing.
+        if isinstance(event, Progress):
+            if event.phase == "serving" and event.phase not in self._phases:
+                _in_thread(self._cache.save)  # So that the next cold start compiles nothing.
+            self._phases.add(event.phase)
         if isinstance(event, Stepped):
             if not self._last_step:  # Most has been compiled by now.
                 _in_thread(self._cache.save)
@@ -211,20 +211,23 @@ class AttemptRunner:
         if isinstance(event, Saved):
             self._saved_step = event.step
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.
-            self._heard_at = time.monotonic()
-        if self._tracker and isinstance(event, Stepped | Warned):
-            self._tracker.put(event)
-        self._to_upload.put(event) if isinstance(event, Saved | Judged) else self._tell(event)
+            self._progress_at = time.monotonic()
+        if self._wandb and isinstance(event, Stepped | Warned):
+            self._wandb.put(event)
+        if isinstance(event, Saved | Judged):
+            self._to_upload.put(event)
+        else:
+            self._emit(event)
 
     def _upload(self) -> Ended | None:
-        """Each is told only when all its files are stored, so nobody sees a torn checkpoint. Steps go ahead of it."""
+        """Each is reported once all its files are stored, so nobody sees a torn checkpoint. Steps go ahead of it."""
         while event := self._to_upload.get():
             folder = self._workspace.checkpoint(event.step) if isinstance(event, Saved) else self._workspace.verdict
             try:
                 for name, digest in event.files.items():
                     self._store(folder / name, digest)
-                if self._tracker:
-                    self._tracker.put(event, folder)
+                if self._wandb:
+                    self._wandb.put(event, folder)
                 shutil.rmtree(folder)
             except RefusedError:
                 raise
@@ -233,12 +236,12 @@ class AttemptRunner:
                 return Ended(reason=Reason.DISK_FULL, message=message)
             except (FlashError, OSError) as error:
                 return Ended(reason=Reason.UPLOAD_FAILED, message=f"{folder.name} could not be stored: {error}")
-            self._tell(event)
+            self._emit(event)
         return None
 
     def _store(self, file: Path, digest: str) -> None:
         """On a disk of its own, a worker trains on while an operator makes room. It holds up no cancel for that."""
-        outage = Outage(FULL_PLANE_SECONDS if self._client.is_nearby else self._client.patience)
+        outage = Outage(LOCAL_DISK_FULL_SECONDS if self._client.is_nearby else self._client.patience)
         while True:
             try:
                 return self._client.upload(file, digest)
@@ -247,10 +250,10 @@ class AttemptRunner:
                 if (orders.stop and not orders.finish_step) or not outage.wait():
                     raise
                 if outage.tries == 1:
-                    self._tell(Log(level="warning", text=f"{file.parent.name} waits: the control plane's disk is full"))
+                    self._emit(Log(level="warning", text=f"{file.parent.name} waits: the control plane's disk is full"))
 
-    def _tell(self, event: Event) -> None:
-        for copy, path in self._paths.items():
+    def _emit(self, event: Event) -> None:
+        for copy, path in self._user_paths.items():
             if isinstance(event, Log):
                 event = event.model_copy(update={"text": event.text.replace(copy, path)})
             elif isinstance(event, Ended):

@@ -22,10 +22,12 @@ _LIBRARIES = ("torch", "triton", "vllm", "transformers")
 
 
 class CompileCache:
-    def __init__(self, client: WorkerClient, folder: Path, tell: Callable[[str], None]) -> None:
+    """The Triton, torch.compile and vLLM caches, kept as one archive at the control plane."""
+
+    def __init__(self, client: WorkerClient, folder: Path, log: Callable[[str], None]) -> None:
         self._client = client
         self._folder = folder
-        self._tell = tell
+        self._log = log
         self._fetched = folder.with_suffix(".fetched")
         self._archive = folder.with_suffix(".tar.gz")
         self._known: set[str] = set()
@@ -34,47 +36,49 @@ class CompileCache:
 
     def fetch(self) -> bool:
         """Whether there was one. It is laid out beside its folder, since the trainer may start without waiting."""
-        with self._alone("fetched"):
+        with self._best_effort("fetched"):
             if not self._client.download_cache(versions(), self._archive):
                 return False
             unpack_archive(self._archive, self._fetched, CACHE_LIMITS)
             for group in self._fetched.rglob("__grp__*.json"):
-                _move_group(group, self._folder / group.parent.relative_to(self._fetched))
+                _relocate_group(group, self._folder / group.parent.relative_to(self._fetched))
             return True
         shutil.rmtree(self._fetched, ignore_errors=True)
         return False
 
     def adopt(self) -> bool:
         """Puts what was fetched in its place."""
-        with self._alone("used"):
+        with self._best_effort("used"):
             self._known = _files(self._fetched.rename(self._folder))
-            self._tell(f"Compile cache: {counted(len(self._known), 'file')} from earlier runs")
+            self._log(f"Compile cache: {counted(len(self._known), 'file')} from earlier runs")
         return bool(self._known)
 
     def save(self) -> None:
-        """If it has grown."""
-        with self._alone("stored"):
-            if (names := _files(self._folder)) <= self._known:
+        """Uploads it, if it has grown."""
+        with self._best_effort("stored"):
+            names = _files(self._folder)
+            if names <= self._known:
                 return
             members = [ArchiveMember.of(name, self._folder / name) for name in sorted(names)]
-            tally = ArchiveCounter(CACHE_LIMITS)
+            counter = ArchiveCounter(CACHE_LIMITS)
             for member in members:
-                tally.add(member.name, member.size)
+                counter.add(member.name, member.size)
             with self._archive.open("wb") as file:
                 write_archive(file, members, level=1)
-            if (size := self._archive.stat().st_size) > CACHE_LIMITS.packed:
+            size = self._archive.stat().st_size
+            if size > CACHE_LIMITS.packed:
                 raise CACHE_LIMITS.exceeded(f"{size_text(CACHE_LIMITS.packed)} compressed")
             self._client.upload_cache(versions(), self._archive, file_digest(self._archive))
             self._known = names
-            self._tell(f"Compile cache: stored {counted(len(names), 'file')}, {size_text(size)}")
+            self._log(f"Compile cache: stored {counted(len(names), 'file')}, {size_text(size)}")
 
     @contextmanager
-    def _alone(self, done: str) -> Iterator[None]:
+    def _best_effort(self, done: str) -> Iterator[None]:
         with self._busy:
             try:
                 yield
             except Exception as error:
-                self._tell(f"The compile cache could not be {done}: {first_line(error)}")
+                self._log(f"The compile cache could not be {done}: {first_line(error)}")
             finally:
                 self._archive.unlink(missing_ok=True)
 
@@ -91,14 +95,14 @@ def versions() -> str:
 def _files(folder: Path) -> set[str]:
     """Without those that are still being written: Triton does that in tmp.*, and Inductor in *.tmp."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-    return {path.as_posix() for path in paths if not any(map(_is_passing, path.parts))}
+    return {path.as_posix() for path in paths if not any(map(_is_temporary, path.parts))}
 
 
-def _is_passing(name: str) -> bool:
+def _is_temporary(name: str) -> bool:
     return name.startswith("tmp.") or name.endswith((".tmp", ".lock"))
 
 
-def _move_group(group: Path, folder: Path) -> None:
+def _relocate_group(group: Path, folder: Path) -> None:
     """Triton lists a kernel's files by absolute path. Without the list it compiles; with a bad one it crashes."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         names = {key: Path(path).name for key, path in json.loads(group.read_bytes())["child_paths"].items()}

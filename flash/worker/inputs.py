@@ -15,7 +15,8 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
     else:
         client.download(assignment.package, workspace.package)
     workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
-    for name, digest in assignment.resume.files.items() if assignment.resume else ():
+    resumed = assignment.resume.files if assignment.resume else {}
+    for name, digest in resumed.items():
         # A backup's database may name an optimizer state that was replaced before the files were copied.
         with suppress(NotFoundError) if name == OPTIMIZER_FILE else nullcontext():
             client.download(digest, workspace.resume / name)
@@ -26,5 +27,6 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
     for path, files in assignment.folders.items():
         for name, digest in files.items():
             # The machine's last run may have had the same model.
-            if not (file := workspace.model(path) / name).is_file() or file_digest(file) != digest:
+            file = workspace.model(path) / name
+            if not file.is_file() or file_digest(file) != digest:
                 client.download(digest, file)

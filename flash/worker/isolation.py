@@ -1,9 +1,11 @@
-"""What a run on a pool member may read and change. Runs of several organisations share that machine and its user."""
+"""What a run may read and change on a machine that other runs share: a pool member, or one of the warm pool."""
 
 import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,15 +17,14 @@ from flash.common.workspace import Workspace
 from flash.core.accounts import OPERATORS
 from flash.core.wire import Assignment
 from flash.providers.host.isolation import PRIVATE_FOLDER, FileAccess, start_isolated
-from flash.worker.home import own_folders
 
 T = TypeVar("T")
 
 
-def start_run(start: Callable[[dict[str, str]], T], variables: dict[str, str], workspace: Workspace) -> T:
-    """Calls `start` with the run's variables. On any other machine than a member, that is all."""
+def start_run(start: Callable[..., T], variables: dict[str, str], workspace: Workspace) -> T:
+    """Calls `start` with the run's variables as `env`. On any other machine than a pool member, that is all."""
     if PRIVATE_FOLDER not in variables:
-        return start(variables)
+        return start(env=variables)
     private = Path(variables.pop(PRIVATE_FOLDER))
     org = Assignment.model_validate_json(workspace.assignment.read_bytes()).org
     # Code that a run left in the installation would get the member's key at its next start.
@@ -36,7 +37,7 @@ def start_run(start: Callable[[dict[str, str]], T], variables: dict[str, str], w
         folders |= _give_own_hub_cache(access, private / "hub" / org)
     if access.can_create_in(Path(tempfile.gettempdir())):
         del folders["TMPDIR"]  # The machine's is shorter, and a socket's path has only 107 bytes.
-    return start_isolated(partial(start, variables | folders), access)
+    return start_isolated(partial(start, env=variables | folders), access)
 
 
 def _give_own_hub_cache(access: FileAccess, home: Path) -> dict[str, str]:
@@ -49,3 +50,27 @@ def _give_own_hub_cache(access: FileAccess, home: Path) -> dict[str, str]:
         cache = Path(hub.HF_HUB_CACHE)
         access.read_only.append(cache)
     return {"HF_HOME": os.fspath(home), "HF_HUB_CACHE": os.fspath(cache)}
+
+
+def own_folders(workspace: Workspace) -> dict[str, str]:
+    """Makes a run's HOME and TMPDIR, and returns the variables. What it leaves there goes with its workspace."""
+    own = workspace.root / "own"
+    shutil.rmtree(own, ignore_errors=True)
+    folders = {"HOME": own / "home", "TMPDIR": own / "tmp", "FLASH_DATA_DIR": own / "data"}
+    for folder in folders.values():
+        folder.mkdir(parents=True)
+    with suppress(OSError):
+        Path(hub.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+    _link_entries(Path.home(), folders["HOME"], (".cache", "huggingface", "hub"))
+    return {name: str(folder) for name, folder in folders.items()}
+
+
+def _link_entries(real: Path, own: Path, through: Sequence[str]) -> None:
+    """Links what the machine has in `real`. The folders on the way to the last of `through` are `own`'s own."""
+    inner = through[0] if len(through) > 1 else None
+    for entry in real.glob("*"):
+        if entry.name != inner and not own.is_relative_to(entry):
+            (own / entry.name).symlink_to(entry)
+    if inner:
+        (own / inner).mkdir()
+        _link_entries(real / inner, own / inner, through[1:])

@@ -1,4 +1,4 @@
-"""Holds a worker's events until the server has them. Putting one in never waits, however long the server is away."""
+"""Holds a worker's events until the control plane has them. Putting one in never waits, even in an outage."""
 
 import threading
 import time
@@ -15,33 +15,35 @@ from flash.core.verdict import Verdict
 from flash.core.wording import counted
 
 # The least between two reports, unless the first was full.
-GATHER_SECONDS = 0.3
-# However slow a pace is ordered: the server takes a long silence for a lost worker.
-SLOWEST_PACE = 60
+MIN_INTERVAL_SECONDS = 0.3
+# Whatever pace is ordered: each report is a heartbeat, and the control plane takes a long silence for a lost worker.
+MAX_INTERVAL_SECONDS = 60
 EVENTS_PER_REPORT = 1000
 BYTES_PER_REPORT = MOST_JSON_BYTES - 2048  # The rest is for the envelope and the commas.
-DEEPEST_VERDICT = DEEPEST_JSON - 16  # The rest is for the report around it.
+MAX_VERDICT_DEPTH = DEEPEST_JSON - 16  # The rest is for the report around it.
 # Beyond this, the oldest lines of output give way: the last ones tell why a trainer died.
-MOST_OUTPUT_BYTES = 8 * 2**20
+MAX_OUTPUT_BYTES = 8 * 2**20
 LINE_OVERHEAD = 200
 
 
-class _Waiting(NamedTuple):
+class _Queued(NamedTuple):
     number: int
     json: bytes
 
 
 class Outbox:
+    """Batches events into reports, with secrets masked. Of the progress events it keeps only the latest."""
+
     def __init__(self, client: WorkerClient) -> None:
         self.secrets: Collection[str] = ()
         self.orders = Orders(stop=False)
-        """The server's latest."""
+        """The control plane's latest."""
         self._client = client
         self._changed = threading.Condition()
         self._numbers = count()
-        self._kept: deque[_Waiting] = deque()
-        self._output: deque[_Waiting] = deque()
-        self._progress: deque[_Waiting] = deque(maxlen=1)
+        self._kept: deque[_Queued] = deque()
+        self._output: deque[_Queued] = deque()
+        self._progress: deque[_Queued] = deque(maxlen=1)
         self._output_bytes = self._dropped = 0
         self._has_ending = False
 
@@ -52,27 +54,27 @@ class Outbox:
             if self._has_ending:
                 return
             self._has_ending = isinstance(event, Ended)
-            waiting = _Waiting(next(self._numbers), json)
+            queued = _Queued(next(self._numbers), json)
             if isinstance(event, Progress):
-                self._progress.append(waiting)
+                self._progress.append(queued)
             elif isinstance(event, Log) and event.level == "output":
-                self._output.append(waiting)
+                self._output.append(queued)
                 self._output_bytes += len(json) + LINE_OVERHEAD
-                while self._output_bytes > MOST_OUTPUT_BYTES:
+                while self._output_bytes > MAX_OUTPUT_BYTES:
                     self._pop(self._output)
                     self._dropped += 1
             else:
-                self._kept.append(waiting)
+                self._kept.append(queued)
             self._changed.notify()
 
     def deliver(self) -> None:
-        """Until the ending is delivered. Raises if the server refuses a report, or outlasts the client's patience."""
+        """Until the ending is delivered. Raises if a report is refused, or an outage outlasts the client's patience."""
         while True:
             with self._changed:
                 events = self._take()
                 is_behind = self._has_news()
                 is_last = self._has_ending and not self._kept
-            self.orders = self._client.report(events)  # It repeats these very events until the server has them.
+            self.orders = self._client.report(events)  # It repeats these very events until they arrive.
             if is_last:
                 return
             if not is_behind:
@@ -80,9 +82,9 @@ class Outbox:
 
     def _wait(self) -> None:
         began = time.monotonic()
-        pace = min(self.orders.pace, SLOWEST_PACE)
+        pace = min(self.orders.pace, MAX_INTERVAL_SECONDS)
         with self._changed:
-            self._changed.wait_for(lambda: self._has_ending, GATHER_SECONDS)
+            self._changed.wait_for(lambda: self._has_ending, MIN_INTERVAL_SECONDS)
             self._changed.wait_for(self._has_news, pace - (time.monotonic() - began))
 
     def _has_news(self) -> bool:
@@ -91,19 +93,20 @@ class Outbox:
     def _take(self) -> list[bytes]:
         events = []
         if self._dropped:
-            text = f"{counted(self._dropped, 'line')} of output dropped: the server could not take them in time"
+            text = f"{counted(self._dropped, 'line')} of output dropped: the control plane could not take them in time"
             events.append(Log(level="warning", text=text).model_dump_json().encode())
         room = BYTES_PER_REPORT - sum(map(len, events))
         self._dropped = 0
         queues = self._kept, self._output, self._progress
         while len(events) < EVENTS_PER_REPORT and any(queues):
             oldest = min(filter(None, queues), key=lambda queue: queue[0].number)
-            if (room := room - len(oldest[0].json)) < 0:
+            room -= len(oldest[0].json)
+            if room < 0:
                 break
             events.append(self._pop(oldest))
         return events
 
-    def _pop(self, queue: deque[_Waiting]) -> bytes:
+    def _pop(self, queue: deque[_Queued]) -> bytes:
         json = queue.popleft().json
         if queue is self._output:
             self._output_bytes -= len(json) + LINE_OVERHEAD
@@ -112,11 +115,12 @@ class Outbox:
 
 def _fitted(event: Event) -> bytes:
     """Its JSON, small enough for a report. Only a verdict can be too large, and cases.jsonl keeps its cases whole."""
-    return next(json for one in _ever_smaller(event) if len(json := one.model_dump_json().encode()) <= BYTES_PER_REPORT)
+    candidates = (one.model_dump_json().encode() for one in _ever_smaller(event))
+    return next(json for json in candidates if len(json) <= BYTES_PER_REPORT)
 
 
 def _ever_smaller(event: Event) -> Iterator[Event]:
-    if not isinstance(event, Judged) or not is_deeper(event.verdict.model_dump(), DEEPEST_VERDICT):
+    if not isinstance(event, Judged) or not is_deeper(event.verdict.model_dump(), MAX_VERDICT_DEPTH):
         yield event
     if isinstance(event, Judged):
         count = len(event.verdict.suites)

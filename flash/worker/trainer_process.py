@@ -2,10 +2,12 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
+from subprocess import PIPE, STDOUT, Popen
+from typing import Any
 
 from flash.client.worker import WorkerClient
 from flash.common import caches
@@ -15,13 +17,15 @@ from flash.core.events import EVENT, Ended, Event, Log
 from flash.train.exits import ending_of_exit
 from flash.worker.isolation import start_run
 
-LONGEST_LINE = 4000
+MAX_LINE_CHARACTERS = 4000
 # No more of a line is held. That leaves room for the longest secret, quoted, to be seen whole and masked.
-LONGEST_READ = 2**19
+MAX_READ_BYTES = 2**19
 _DEFAULT_VARIABLES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false", "TQDM_DISABLE": "1"}
 
 
 class TrainerProcess:
+    """Starts the trainer, and reads its events and its output."""
+
     def __init__(
         self,
         workspace: Workspace,
@@ -31,24 +35,20 @@ class TrainerProcess:
     ) -> None:
         """`on_event` is called from threads of this object's own, with the trainer's events in their order.
 
-        With `serves`, it is a server in the trainer's place, which calls the server as that client does.
+        With `serves`, it is an inference server, which calls the control plane as that client does.
         """
         self._secrets = secrets
         self._on_event = on_event
-        # A local worker inherits them from the shell that started the server.
+        # A local worker inherits them from the shell that started the control plane.
         variables = {name: value for name, value in os.environ.items() if name not in secrets}
         variables |= {"FLASH_API_URL": serves.url, "FLASH_WORKER_TOKEN": serves.token} if serves else {}
-        self._module, self._who = ("flash.serve", "the server") if serves else ("flash.train", "the trainer")
+        self._who = "the inference server" if serves else "the trainer"
+        module = "flash.serve" if serves else "flash.train"
         reading, writing = os.pipe()
-        command = [sys.executable, "-P", "-u", "-m", self._module, str(workspace.root), str(writing)]
-
-        def start(env: dict[str, str]) -> subprocess.Popen[bytes]:
-            pipe = subprocess.PIPE
-            return subprocess.Popen(
-                command, env=env, pass_fds=[writing], stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
-            )
-
-        self._process = start_run(start, _DEFAULT_VARIABLES | variables | caches.variables(workspace.cache), workspace)
+        command = [sys.executable, "-P", "-u", "-m", module, str(workspace.root), str(writing)]
+        start: partial[Any] = partial(Popen, command, pass_fds=[writing], stdin=PIPE, stdout=PIPE, stderr=STDOUT)
+        variables = _DEFAULT_VARIABLES | variables | caches.variables(workspace.cache)
+        self._process: Popen[bytes] = start_run(start, variables, workspace)
         os.close(writing)
         self._events = threading.Thread(target=self._read_events, args=[reading], daemon=True)
         self._output = threading.Thread(target=self._read_output, daemon=True)
@@ -83,8 +83,9 @@ class TrainerProcess:
     def _read_output(self) -> None:
         assert self._process.stdout
         is_start = True
-        while line := self._process.stdout.readline(LONGEST_READ):
+        while line := self._process.stdout.readline(MAX_READ_BYTES):
             # Masked before it is cut, or half of a secret would be left.
-            if is_start and (text := mask(line.decode(errors="replace"), self._secrets).rstrip()[:LONGEST_LINE]):
-                self._on_event(Log(level="output", text=text))
+            text = mask(line.decode(errors="replace"), self._secrets).rstrip() if is_start else ""
+            if text:
+                self._on_event(Log(level="output", text=text[:MAX_LINE_CHARACTERS]))
             is_start = line.endswith(b"\n")

@@ -2,13 +2,13 @@
 
 import json
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
+from subprocess import PIPE, Popen
 from typing import Any
 
 import psutil
@@ -24,13 +24,16 @@ _FOLDERS = ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"
 
 
 class WandbLogger:
-    def __init__(self, assignment: Assignment, folder: Path, tell: Callable[[Event], None]) -> None:
+    """The worker's side: queues events for `wandb_process`, and passes on what that reports."""
+
+    def __init__(self, assignment: Assignment, folder: Path, emit: Callable[[Event], None]) -> None:
         self._assignment = assignment
         self._folder = folder
-        self._tell = tell
+        self._emit = emit
         self._secrets = [*assignment.secrets.values(), *filter(None, [assignment.hf_token])]
         self._waiting: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._waiting.put({"run": assignment.run, "spec": assignment.spec})
+        self._process: Popen[bytes] | None = None
         self._is_open = True
         self._is_dropped = False
 
@@ -38,15 +41,16 @@ class WandbLogger:
         """Until W&B has all that was put in before `finish`, or its process has ended."""
         try:
             self._folder.mkdir(exist_ok=True)
-            with (output := self._folder / "output.log").open("wb") as errors:
+            output = self._folder / "output.log"
+            with output.open("wb") as errors:
                 command = [sys.executable, "-P", "-m", "flash.worker.wandb_process"]
-                pipe = subprocess.PIPE
-                self._process = subprocess.Popen(command, env=self._variables(), stdin=pipe, stdout=pipe, stderr=errors)
+                self._process = Popen(command, env=self._variables(), stdin=PIPE, stdout=PIPE, stderr=errors)
             threading.Thread(target=self._feed, daemon=True).start()
             for line in self._process.stdout or ():
                 if line.endswith(b"\n"):
-                    self._tell(EVENT.validate_json(line))
-            if (status := self._process.wait()) and not self._is_dropped:
+                    self._emit(EVENT.validate_json(line))
+            status = self._process.wait()
+            if status and not self._is_dropped:
                 last = output.read_text(errors="replace").strip().rpartition("\n")[2]
                 self._warn(last if status > 0 else f"its process was ended by signal {-status}")
         except OSError as error:
@@ -83,11 +87,9 @@ class WandbLogger:
     def _feed(self) -> None:
         assert self._process and self._process.stdin
         with suppress(BrokenPipeError), self._process.stdin as pipe:
-            message: dict[str, Any] | None = {"run": self._assignment.run, "spec": self._assignment.spec}
-            while message:
+            while message := self._waiting.get():
                 pipe.write(json.dumps(message).encode() + b"\n")
                 pipe.flush()
-                message = self._waiting.get()
 
     def _variables(self) -> dict[str, str]:
         """The machine's own login and settings are not this run's."""
@@ -97,4 +99,4 @@ class WandbLogger:
 
     def _warn(self, why: str) -> None:
         text = f"W&B's curves are missing or incomplete: {why.rstrip('.')}. `flash runs metrics` has them all"
-        self._tell(Log(level="warning", text=text))
+        self._emit(Log(level="warning", text=text))

@@ -1,4 +1,4 @@
-"""The process that talks to W&B. It reads a Tracker's lines of JSON, and answers with events.
+"""The process that talks to W&B. It reads a WandbLogger's lines of JSON, and answers with events.
 
 Whatever ends it with an error, the last line of its standard error tells why.
 """
@@ -25,9 +25,9 @@ from flash.spec.schema import WandbSpec
 
 INIT_SECONDS = 20
 RETRY_SECONDS = 10
-MOST_ROWS = 64
-MOST_CASES = 1000
-LONGEST_CELL = 20_000
+MAX_ROWS = 64
+MAX_CASES = 1000
+MAX_CELL_CHARACTERS = 20_000
 # A refused key, entity or project comes as the same class of error as an outage. Only the status in its text differs.
 _REFUSAL = re.compile(r"\berror 40[0134]\b")
 _VERDICT = {"metric", "before", "after", "gain", "low", "high", "cases", "result", "label"}
@@ -36,43 +36,45 @@ _NAMES = {"model", "revision", "algorithm", "reward", "teacher_model", "teacher_
 _NAMES |= {"lr_schedule", "credit_assignment", "loop_weighting", "lora_targets", "provider", "type"}
 
 
-def main(lines: Iterable[bytes], tell: Callable[[Event], None]) -> None:
+def main(lines: Iterable[bytes], emit: Callable[[Event], None]) -> None:
+    """The first line has the run and its spec, and each other an event or the exit code."""
     messages = map(json.loads, lines)
     head = next(messages)
-    run = _start(head["run"], head["spec"], tell)
+    run = _start(head["run"], head["spec"], emit)
     # W&B's own step can only rise, and an attempt goes back to its checkpoint.
     run.define_metric("step", hidden=True)
     run.define_metric("*", step_metric="step")
     sends_samples = head["spec"].get("wandb", {}).get("samples")
     exit_code = 1  # Unless the worker lives to say otherwise.
-    is_told = False
+    has_warned = False
     for message in messages:
         if "event" in message:
             file = Path(message["file"]) if "file" in message else None
             try:
                 _record(run, EVENT.validate_json(message["event"]), file if sends_samples else None)
-            except Exception as error:  # Unlike a step, a table asks the server first, and so fails in an outage.
+            except Exception as error:  # Unlike a step, a table asks W&B first, and so fails in an outage.
                 if not file:
                     raise
-                if not is_told:
+                if not has_warned:
                     why = first_line(error).rstrip(".")
-                    tell(Log(level="warning", text=f"W&B has not taken a table of samples ({why}). Its curves go on"))
-                is_told = True
+                    emit(Log(level="warning", text=f"W&B has not taken a table of samples ({why}). Its curves go on"))
+                has_warned = True
             if file:
                 file.unlink()
         exit_code = message.get("exit_code", exit_code)
     run.finish(exit_code)
 
 
-def _start(run_id: str, spec: dict[str, Any], tell: Callable[[Event], None]) -> Any:
-    own = WandbSpec(**spec.get("wandb", {}))
-    if not own.offline_dir and not os.environ.get(WANDB_KEY):
+def _start(run_id: str, spec: dict[str, Any], emit: Callable[[Event], None]) -> Any:
+    wanted = WandbSpec(**spec.get("wandb", {}))
+    if not wanted.offline_dir and not os.environ.get(WANDB_KEY):
         sys.exit(f"the run was submitted without {WANDB_KEY}")
-    if own.offline_dir:  # Tables wait in the second until they are synced.
-        Path(own.offline_dir).mkdir(parents=True, exist_ok=True)
-        os.environ.update(WANDB_DIR=own.offline_dir, WANDB_DATA_DIR=own.offline_dir)
-    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline" if own.offline_dir else "online")
-    os.environ.update({"WANDB_BASE_URL": own.base_url} if own.base_url else {})
+    if wanted.offline_dir:  # Tables wait in the second until they are synced.
+        Path(wanted.offline_dir).mkdir(parents=True, exist_ok=True)
+        os.environ.update(WANDB_DIR=wanted.offline_dir, WANDB_DATA_DIR=wanted.offline_dir)
+    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_MODE="offline" if wanted.offline_dir else "online")
+    if wanted.base_url:
+        os.environ["WANDB_BASE_URL"] = wanted.base_url
     try:
         import wandb
     except ImportError:
@@ -80,9 +82,9 @@ def _start(run_id: str, spec: dict[str, Any], tell: Callable[[Event], None]) -> 
     # This process's own command line, packages and output say nothing of the run.
     quiet = {"console": "off", "silent": True, "disable_git": True, "x_disable_meta": True, "save_code": False}
     settings = wandb.Settings(init_timeout=INIT_SECONDS, x_save_requirements=False, host="flash", **quiet)
-    options: dict[str, Any] = {"id": run_id, "name": own.run_name or run_id, "entity": own.entity}
-    options |= {"project": own.project or "flash", "resume": None if own.offline_dir else "allow"}
-    is_told = False
+    options: dict[str, Any] = {"id": run_id, "name": wanted.run_name or run_id, "entity": wanted.entity}
+    options |= {"project": wanted.project or "flash", "resume": None if wanted.offline_dir else "allow"}
+    has_warned = False
     while True:
         try:
             run = wandb.init(**options, config=_config(spec), settings=settings)
@@ -91,13 +93,13 @@ def _start(run_id: str, spec: dict[str, Any], tell: Callable[[Event], None]) -> 
             why = first_line(error).rstrip(".")
             if isinstance(error, wandb.errors.AuthenticationError | wandb.errors.UsageError) or _REFUSAL.search(why):
                 sys.exit(why)
-            if not is_told:
+            if not has_warned:
                 text = f"W&B has not started the run ({why}). Its steps are kept until it does"
-                tell(Log(level="warning", text=text))
-            is_told = True
+                emit(Log(level="warning", text=text))
+            has_warned = True
             wandb.teardown()
             time.sleep(RETRY_SECONDS)
-    tell(Log(text=f"W&B: offline, in {Path(run.dir).parent}") if own.offline_dir else Tracked(url=run.url))
+    emit(Log(text=f"W&B: offline, in {Path(run.dir).parent}") if wanted.offline_dir else Tracked(url=run.url))
     return run
 
 
@@ -118,7 +120,8 @@ def _record(run: Any, event: Event, file: Path | None) -> None:
         case Saved():
             if event.best:
                 run.summary.update({"best/step": event.step, "best/score": event.best.score})
-            if rows := list(_samples(file, event.step)) if file else []:
+            rows = list(_samples(file, event.step)) if file else []
+            if rows:
                 columns = ["step", "row", "input", "answer", "reward", "advantage", "kl", "error"]
                 columns += ["prompt", "expected", "parts", "reason"]
                 run.log({"samples": wandb.Table(columns=columns, data=rows), "step": event.step})
@@ -143,7 +146,7 @@ def _summary(verdict: Verdict, prefix: str) -> dict[str, Any]:
 def _samples(file: Path, step: int) -> Iterator[list[Any]]:
     """The first episodes of the checkpoint's own step."""
     with file.open("rb") as stored:
-        groups = in_groups(islice(read_step(stored, step), MOST_ROWS))
+        groups = in_groups(islice(read_step(stored, step), MAX_ROWS))
     for group in groups:
         for one in group.episodes:
             advantage = fmean(one.advantages) if one.advantages else None
@@ -154,7 +157,7 @@ def _samples(file: Path, step: int) -> Iterator[list[Any]]:
 
 def _cases(file: Path) -> Iterator[list[Any]]:
     with file.open("rb") as lines:
-        for case in map(Case.model_validate_json, islice(lines, MOST_CASES)):
+        for case in map(Case.model_validate_json, islice(lines, MAX_CASES)):
             answers = [_transcript(one.messages) if one.messages else one.answer for one in (case.before, case.after)]
             texts = [case.input, case.expected, *answers]
             more = [_transcript(case.prompt or []), _named(case.before.parts), _named(case.after.parts)]
@@ -173,7 +176,7 @@ def _transcript(messages: list[Any]) -> str:
 
 
 def _cell(text: str | None) -> str:
-    return (text or "")[:LONGEST_CELL].encode(errors="replace").decode()
+    return (text or "")[:MAX_CELL_CHARACTERS].encode(errors="replace").decode()
 
 
 if __name__ == "__main__":

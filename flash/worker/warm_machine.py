@@ -22,7 +22,7 @@ from flash.core.errors import FlashError, NotFoundError, RefusedError
 from flash.core.states import Reason
 from flash.core.wire import HANDOVER_SECONDS, Assignment
 from flash.worker.attempt import KILL_SECONDS, AttemptRunner
-from flash.worker.home import own_folders
+from flash.worker.isolation import own_folders
 
 POLL_SECONDS = 1
 _COMPLETED = 0
@@ -31,6 +31,8 @@ _OTHERWISE_ENDED = 3
 
 
 class WarmMachineLoop:
+    """After a completed attempt, clears the machine and waits in the warm pool for another."""
+
     def __init__(self, connect: Callable[[str], WorkerClient], workspace: Workspace, stall_seconds: float) -> None:
         self._connect = connect
         self._workspace = workspace
@@ -43,23 +45,28 @@ class WarmMachineLoop:
         self._adopts_orphans = adopt_orphans()
 
     def serve(self, token: str) -> None:
-        """Until the server has no further run for this machine."""
-        while self._attempt(token, next_token := secrets.token_urlsafe(32)) and self._adopts_orphans:
+        """Until the control plane has no further run for this machine."""
+        while True:
+            next_token = secrets.token_urlsafe(32)
+            if not (self._attempt(token, next_token) and self._adopts_orphans):
+                return
             self._clear()
-            if not self._is_given_a_run(token := next_token):
+            token = next_token
+            if not self._wait_for_run(token):
                 return
 
     def _attempt(self, token: str, next_token: str) -> bool:
         """Whether it was completed."""
-        if not (child := os.fork()):
-            self._be_attempt(token, hashlib.sha256(next_token.encode()).hexdigest() if self._adopts_orphans else None)
-        while (ended := os.wait())[0] != child:
-            pass
-        if (status := os.waitstatus_to_exitcode(ended[1])) not in (_COMPLETED, _OTHERWISE_ENDED):
+        child = os.fork()
+        if not child:
+            self._run_in_child(token, hashlib.sha256(next_token.encode()).hexdigest() if self._adopts_orphans else None)
+        ended = iter(os.wait, None)  # Adopted orphans are reaped too.
+        status = next(os.waitstatus_to_exitcode(code) for pid, code in ended if pid == child)
+        if status not in (_COMPLETED, _OTHERWISE_ENDED):
             raise FlashError(f"the attempt's process exited with status {status}")
         return status == _COMPLETED
 
-    def _be_attempt(self, token: str, next_token_hash: str | None) -> NoReturn:
+    def _run_in_child(self, token: str, next_token_hash: str | None) -> NoReturn:
         status = _BROKEN
         try:
             os.environ.update(own_folders(self._workspace))
@@ -86,8 +93,8 @@ class WarmMachineLoop:
         if not self._models <= _models_of(assignment):
             _remove(self._workspace.models, *(set(self._hub.glob("*")) - self._from_image))
 
-    def _is_given_a_run(self, token: str) -> bool:
-        """Raises if the server is away when the time that it has named is up."""
+    def _wait_for_run(self, token: str) -> bool:
+        """Raises if the control plane is away when the time that it has named is up."""
         with self._connect(token) as client, contextlib.suppress(RefusedError, NotFoundError):
             most = client.patience
             client.patience = min(client.patience, HANDOVER_SECONDS)
@@ -100,17 +107,18 @@ class WarmMachineLoop:
 
 def _models_of(assignment: Assignment) -> set[str]:
     spec = assignment.spec
-    train = assignment.spec.get("train", {})
-    teacher = assignment.teacher
-    models = [(spec["model"], spec.get("revision"))]
-    models += [
-        (teacher.model, teacher.revision) if teacher else (train.get("teacher_model"), train.get("teacher_revision"))
-    ]
-    return {
-        json.dumps([name, revision, assignment.folders.get(name)], sort_keys=True) for name, revision in models if name
-    }
+    train = spec.get("train", {})
+    teacher = (train.get("teacher_model"), train.get("teacher_revision"))
+    if assignment.teacher:
+        teacher = (assignment.teacher.model, assignment.teacher.revision)
+    models = [(spec["model"], spec.get("revision")), teacher]
+    folders = assignment.folders
+    return {json.dumps([name, revision, folders.get(name)], sort_keys=True) for name, revision in models if name}
 
 
 def _remove(*paths: Path) -> None:
     for path in paths:
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

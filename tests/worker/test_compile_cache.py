@@ -57,9 +57,9 @@ def served(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("HOLD", str(tmp_path / "hold"))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    with closing(GatedServer(World(tmp_path))) as plane:
-        plane.folders = (tmp_path / f"work-{number}" for number in count())
-        yield plane
+    with closing(GatedServer(World(tmp_path))) as server:
+        server.folders = (tmp_path / f"work-{number}" for number in count())
+        yield server
 
 
 def train(served, user=None):
@@ -157,7 +157,8 @@ def test_an_oversized_cache_is_neither_sent_nor_taken(served, monkeypatch):
 @pytest.mark.slow
 def test_a_store_that_hangs_holds_up_neither_the_start_nor_the_end(served, monkeypatch):
     train(served)
-    store, over = served.world.plane.artifacts, threading.Event()
+    store = served.world.plane.artifacts
+    over = threading.Event()
     read = store.read
     monkeypatch.setattr(attempt, "CACHE_FETCH_SECONDS", 0.1)
     monkeypatch.setattr(attempt, "CACHE_SAVE_SECONDS", 0.1)
@@ -182,7 +183,7 @@ def test_a_variable_that_is_set_wins(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_cache_is_for_one_model_card_provider_and_rented_host(tmp_path):
+def test_a_cache_is_for_one_model_gpu_provider_and_rented_host(tmp_path):
     own = Machines(
         "docker", *(Offer(provider="docker", gpu=gpu, count=1, memory_gib=80) for gpu in ("H100 SXM", "H200"))
     )
@@ -212,7 +213,9 @@ def test_an_organisation_keeps_its_newest_caches_for_a_month(tmp_path, backend):
     put(worker := world.worker(), b"the rival's")
     report(worker, ended("completed"))
     world.submit()
-    worker, before, keys = world.worker(), world.stored(), [f"{number:064}" for number in range(MOST_CACHES + 2)]
+    worker = world.worker()
+    before = world.stored()
+    keys = [f"{number:064}" for number in range(MOST_CACHES + 2)]
     for key in [*keys, keys[-1]]:
         world.wait(1)
         assert put(worker, f"{key} {world.now}".encode(), key).is_success

@@ -124,7 +124,7 @@ def world(tmp_path, backend):
 
 
 @pytest.fixture
-def plane(tmp_path):
+def server(tmp_path):
     (folder := tmp_path / "plane").mkdir()
     world = World(folder)
     world.plane.providers["pool"] = PoolProvider(world.plane.sessions, world.plane.vault, world.plane.clock)
@@ -136,8 +136,8 @@ def plane(tmp_path):
 
 
 @contextmanager
-def joined(plane, data, prefix=(), program=("-m", "flash"), **variables):
-    command = [*prefix, sys.executable, *program, "worker", "join", plane.url, "--name", "box"]
+def joined(server, data, prefix=(), program=("-m", "flash"), **variables):
+    command = [*prefix, sys.executable, *program, "worker", "join", server.url, "--name", "box"]
     with subprocess.Popen(command, env=Flash(data, **variables).variables, stderr=subprocess.PIPE, text=True) as member:
         try:
             member.said = ""
@@ -150,8 +150,8 @@ def joined(plane, data, prefix=(), program=("-m", "flash"), **variables):
             member.stderr.read()
 
 
-def log_in(plane, data):
-    write_files(data, {"config.json": json.dumps({"api_url": plane.url, "api_key": plane.operator})})
+def log_in(server, data):
+    write_files(data, {"config.json": json.dumps({"api_url": server.url, "api_key": server.operator})})
 
 
 def files_under(folder):
@@ -169,21 +169,23 @@ UNPRIVILEGED = pytest.param(
 
 @needs_landlock
 @pytest.mark.parametrize("prefix", [pytest.param([], id="as it is", marks=pytest.mark.slow), UNPRIVILEGED])
-def test_another_organisations_code_finds_no_key_and_no_token(plane, tmp_path, tiny_model, prefix):
-    world, data, report = plane.world, tmp_path / "member", tmp_path / "out/report.json"
+def test_another_organisations_code_finds_no_key_and_no_token(server, tmp_path, tiny_model, prefix):
+    world = server.world
+    data = tmp_path / "member"
+    report = tmp_path / "out/report.json"
     report.parent.mkdir()
     write_files(data, {"pool/box/machines/other.1/secrets.json": "another run's secret"})
     (tmp_path / "link").symlink_to(data)
     acme = world.user.post("/orgs", json={"name": "acme"}).json()["admin_key"]["key"]
-    given = {"FLASH_API_KEY": plane.operator, "COPY": plane.operator, "HF_TOKEN": "the member's hub token"}
+    given = {"FLASH_API_KEY": server.operator, "COPY": server.operator, "HF_TOKEN": "the member's hub token"}
     cached = {"token": "the user's hub login", "hub/models--private/weights": "the operators' private model"}
     hub = str(write_files(tmp_path / "hub", cached))
-    with joined(plane, data, prefix, HF_HOME=hub, HF_HUB_OFFLINE="0", **given) as member:
+    with joined(server, data, prefix, HF_HOME=hub, HF_HUB_OFFLINE="0", **given) as member:
         params = {"member": member.pid, "data": str(data), "report": str(report), "hub": hub}
         params["installed"] = flash.__file__
         environment = {"id": str(write_files(tmp_path / "nosy", {"environment.py": NOSY})), "params": params}
         spec = {"model": str(tiny_model), "algorithm": "grpo", "environment": environment, "gpu": {"provider": "pool"}}
-        client = Client(plane.url, acme)
+        client = Client(server.url, acme)
         run = client.submit(spec).id
 
         def has_reported():
@@ -193,9 +195,10 @@ def test_another_organisations_code_finds_no_key_and_no_token(plane, tmp_path, t
 
         wait_until(has_reported)
 
-        found, key = json.loads(report.read_text()), json.loads((data / "pool/box/key.json").read_text())["key"]
-        tokens = {one.headers["authorization"].split()[1] for one in plane.seen("POST /pool/polls")}
-        tokens |= {one.headers["authorization"].split()[1] for one in plane.seen("GET /worker/assignment")}
+        found = json.loads(report.read_text())
+        key = json.loads((data / "pool/box/key.json").read_text())["key"]
+        tokens = {one.headers["authorization"].split()[1] for one in server.seen("POST /pool/polls")}
+        tokens |= {one.headers["authorization"].split()[1] for one in server.seen("GET /worker/assignment")}
         assert len(tokens) == 2 and "flash.train" in found["text"] and found["note"] == "its home works"
         for secret in (*given.values(), *cached.values(), key, *tokens, "another run's secret"):
             assert secret not in found["text"]
@@ -206,8 +209,8 @@ def test_another_organisations_code_finds_no_key_and_no_token(plane, tmp_path, t
         if os.getuid() == 0:
             (worker,) = workers_under(data).values()
             shown = "".join(files_of_process(pid) for pid in (member.pid, worker.pid))
-            assert "FLASH_DATA_DIR" in shown and not [one for one in (plane.operator, key, *tokens) if one in shown]
-        assert plane.operator not in files_under(data)
+            assert "FLASH_DATA_DIR" in shown and not [one for one in (server.operator, key, *tokens) if one in shown]
+        assert server.operator not in files_under(data)
     assert not workers_under(data)
 
 
@@ -216,44 +219,45 @@ def files_of_process(pid):
 
 
 @needs_landlock
-def test_a_saved_login_is_traded_and_a_restart_needs_no_key_until_it_is_revoked(plane, tmp_path):
-    data, world = tmp_path / "member", plane.world
-    log_in(plane, data)
-    with joined(plane, data) as member:
-        assert "Logged out" in member.said and plane.operator not in files_under(data)
+def test_a_saved_login_is_traded_and_a_restart_needs_no_key_until_it_is_revoked(server, tmp_path):
+    data = tmp_path / "member"
+    world = server.world
+    log_in(server, data)
+    with joined(server, data) as member:
+        assert "Logged out" in member.said and server.operator not in files_under(data)
         member.kill()
-    with joined(plane, data, FLASH_API_KEY="an operator's key that has been revoked since") as member:
+    with joined(server, data, FLASH_API_KEY="an operator's key that has been revoked since") as member:
         (listed,) = world.user.get("/pool/members").json()
         world.user.delete(f"/keys/{listed['key_id']}")
         assert member.wait(60) == 1 and "has dropped this machine" in member.stderr.read()
-    assert "wrong or revoked" in Flash(data)("worker", "join", plane.url, "--name", "box", code=1).stderr
+    assert "wrong or revoked" in Flash(data)("worker", "join", server.url, "--name", "box", code=1).stderr
 
 
 @needs_landlock
-def test_a_member_that_has_its_key_leaves_a_later_login_alone(plane, tmp_path):
+def test_a_member_that_has_its_key_leaves_a_later_login_alone(server, tmp_path):
     data = tmp_path / "member"
-    with joined(plane, data, FLASH_API_KEY=plane.operator):
-        log_in(plane, data)
-    with joined(plane, data) as member:
-        assert "Logged out" not in member.said and plane.operator in (data / "config.json").read_text()
+    with joined(server, data, FLASH_API_KEY=server.operator):
+        log_in(server, data)
+    with joined(server, data) as member:
+        assert "Logged out" not in member.said and server.operator in (data / "config.json").read_text()
 
 
-def test_without_landlock_no_key_stays_on_the_disk(plane, tmp_path):
+def test_without_landlock_no_key_stays_on_the_disk(server, tmp_path):
     data = tmp_path / "member"
-    earlier = plane.world.user.post("/keys", json={"name": "earlier", "scope": "member"}).json()["key"]
-    write_files(data, {"pool/box/key.json": json.dumps({"url": plane.url, "key": earlier})})
-    log_in(plane, data)
-    with joined(plane, data, program=("-c", WITHOUT_LANDLOCK)) as member:
+    earlier = server.world.user.post("/keys", json={"name": "earlier", "scope": "member"}).json()["key"]
+    write_files(data, {"pool/box/key.json": json.dumps({"url": server.url, "key": earlier})})
+    log_in(server, data)
+    with joined(server, data, program=("-c", WITHOUT_LANDLOCK)) as member:
         assert "Without Landlock" in member.said and "Logged out" in member.said
         assert "flash_" not in files_under(data)
-        assert [one["state"] for one in plane.world.user.get("/pool/members").json()] == ["idle"]
-    assert "set FLASH_API_KEY" in Flash(data)("worker", "join", plane.url, "--name", "box", code=1).stderr
+        assert [one["state"] for one in server.world.user.get("/pool/members").json()] == ["idle"]
+    assert "set FLASH_API_KEY" in Flash(data)("worker", "join", server.url, "--name", "box", code=1).stderr
 
 
 @needs_landlock
 @pytest.mark.slow
 def test_another_organisations_environment_trains_with_its_library_and_an_offline_members_model(
-    plane, tmp_path, tiny_model
+    server, tmp_path, tiny_model
 ):
     commit = "a" * 40
     cached = {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}
@@ -265,12 +269,12 @@ def test_another_organisations_environment_trains_with_its_library_and_an_offlin
     code = write_files(tmp_path / "ordinary", {"environment.py": ORDINARY})
     spec = {"model": str(tiny_model), "algorithm": "sft", "gpu": {"provider": "pool"}, "train": {"max_steps": 2}}
     spec["environment"] = {"id": str(code), "pip": ["helper"]}
-    client = Client(plane.url, plane.world.user.post("/orgs", json={"name": "acme"}).json()["admin_key"]["key"])
-    with joined(plane, tmp_path / "member", FLASH_API_KEY=plane.operator, **variables):
+    client = Client(server.url, server.world.user.post("/orgs", json={"name": "acme"}).json()["admin_key"]["key"])
+    with joined(server, tmp_path / "member", FLASH_API_KEY=server.operator, **variables):
         run = client.submit(spec).id
 
         def has_ended():
-            plane.world.tick()
+            server.world.tick()
             return client.run(run).ended_at
 
         wait_until(has_ended)

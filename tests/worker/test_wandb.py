@@ -67,7 +67,8 @@ def test_offline_it_holds_the_curves_of_flash_runs_metrics(tiny_model, tmp_path,
             wandb__run_name=7,
             wandb__samples="true",
         )
-        metrics, episodes = flash.json("runs", "metrics", run["id"]), flash.json("runs", "samples", run["id"])
+        metrics = flash.json("runs", "metrics", run["id"])
+        episodes = flash.json("runs", "samples", run["id"])
         assert f"W&B: offline, in {tmp_path}/offline/wandb/" in flash("runs", "log", run["id"]).stdout
         assert "passed its audit." in flash("runs", "audit", run["id"], "--strict").stdout
     assert not server.heard
@@ -80,7 +81,8 @@ def test_offline_it_holds_the_curves_of_flash_runs_metrics(tiny_model, tmp_path,
     assert [(one["input"], one["answer"], one["reward"]) for one in tables[4]] == [
         (one["input"], one["messages"][0]["content"], one["reward"]) for one in episodes
     ]
-    summary, (cases,) = server.lines(run["id"], SUMMARY)[-1], server.tables("verdict")
+    summary = server.lines(run["id"], SUMMARY)[-1]
+    (cases,) = server.tables("verdict")
     assert (summary["verdict/after"], len(cases)) == (run["verdict"]["after"], 4)
     assert summary["best/step"] == run["best"]["step"]
     assert summary["warning/cut_off"] == run["warnings"][0]["text"]
@@ -92,15 +94,16 @@ class Attempted:
         unused = dict.fromkeys(("resume", "init", "teacher"))
         secrets = {WANDB_KEY: key, "JUDGE_KEY": "the judge's key"}
         given = Assignment(run=RUN, submitted_at=datetime.now(UTC), spec=spec, package="0" * 64, **unused)
-        self.told, self._folder = [], folder
-        self.tracker = WandbLogger(given.model_copy(update={"secrets": secrets}), folder, self.told.append)
-        self.thread = Thread(target=self.tracker.run, daemon=True)
+        self.told = []
+        self._folder = folder
+        self.logger = WandbLogger(given.model_copy(update={"secrets": secrets}), folder, self.told.append)
+        self.thread = Thread(target=self.logger.run, daemon=True)
         if started:
             self.thread.start()
 
     def step(self, numbers, loss=1.0):
         for number in numbers:
-            self.tracker.put(Stepped(step=number, steps=10**4, metrics={"loss": loss, "kl": None}))
+            self.logger.put(Stepped(step=number, steps=10**4, metrics={"loss": loss, "kl": None}))
         return self
 
     def save(self, step):
@@ -108,18 +111,18 @@ class Attempted:
         episode |= {"advantages": [], "kl": None, "error": None}
         (files := self._folder.parent / f"step-{step}").mkdir()
         (files / EPISODES_FILE).write_bytes(gzip.compress(json.dumps(episode).encode()))
-        self.tracker.put(Saved(step=step, final=False, files={}), files)
+        self.logger.put(Saved(step=step, final=False, files={}), files)
         return self
 
     def end(self, reason=Reason.COMPLETED):
-        self.tracker.finish(reason)
+        self.logger.finish(reason)
         self.thread.join(120)
-        self.tracker.drop()
+        self.logger.drop()
         return self.told
 
 
-def test_samples_that_come_before_the_tracker_has_begun_are_sent(tmp_path, server):
-    attempt = Attempted(tmp_path / "tracker", server, started=False).save(1)
+def test_samples_that_come_before_the_logger_has_begun_are_sent(tmp_path, server):
+    attempt = Attempted(tmp_path / "wandb-files", server, started=False).save(1)
     attempt.thread.start()
     attempt.end()
     assert [[row["input"] for row in table] for table in server.tables("samples")] == [["a private row"]]
@@ -127,7 +130,7 @@ def test_samples_that_come_before_the_tracker_has_begun_are_sent(tmp_path, serve
 
 def test_attempts_share_one_run_and_its_link(tmp_path, server):
     first = Attempted(tmp_path / "first", server).step([1, 2, 3])
-    first.tracker.put(Warned(code="cut_off", step=3, text="the judge's key was refused", keys=[]))
+    first.logger.put(Warned(code="cut_off", step=3, text="the judge's key was refused", keys=[]))
     links = first.end(Reason.TRAINER_CRASHED) + Attempted(tmp_path / "second", server).step([3, 4], 0.5).end()
     assert [one.url for one in links] == [f"{server.url}/me/flash/runs/{RUN}"] * 2
     assert list(server.runs) == [RUN] and server.exit_codes == [1, 0]
@@ -138,7 +141,7 @@ def test_attempts_share_one_run_and_its_link(tmp_path, server):
 def test_without_samples_it_gets_figures_and_no_text_of_the_users(tmp_path, server):
     environment = {"system": "a private prompt", "params": {"type": "a private key"}, "dataset": "/a private path"}
     train = {"lora_rank": 16, "teacher_url": "https://a-private-host", "stop_sequences": ["a private word"]}
-    attempt = Attempted(tmp_path / "tracker", server, samples=None, environment=environment, train=train)
+    attempt = Attempted(tmp_path / "wandb-files", server, samples=None, environment=environment, train=train)
     wait_until(lambda: attempt.told)
     attempt.step([1]).save(1)
     verdict, _ = judged("exact", BEST_EARLIER)
@@ -146,7 +149,7 @@ def test_without_samples_it_gets_figures_and_no_text_of_the_users(tmp_path, serv
     answer = {"score": 1, "answer": "a private answer"}
     case = {"input": "a private case", "expected": "a private reference", "before": answer, "after": answer}
     (files / CASES_FILE).write_text(json.dumps(case))
-    attempt.tracker.put(Judged(verdict=verdict, files={}), files)
+    attempt.logger.put(Judged(verdict=verdict, files={}), files)
     attempt.end()
     assert [one["step"] for one in curves(server.lines(RUN))] == [1] and server.exit_codes == [0]
     assert json.loads(server.runs[RUN]["config"])["train"]["value"] == {"lora_rank": 16}
@@ -158,7 +161,7 @@ def test_without_samples_it_gets_figures_and_no_text_of_the_users(tmp_path, serv
 def test_the_summary_has_the_verdicts_caveats_its_suites_and_the_best_steps(tmp_path, server):
     verdict, _ = judged("exact", BEST_EARLIER, suites={"safety": FALLING}, best_step=2)
     attempt = Attempted(tmp_path, server).step([1])
-    attempt.tracker.put(Judged(verdict=verdict, files={}))
+    attempt.logger.put(Judged(verdict=verdict, files={}))
     attempt.end()
     summary = server.lines(RUN, SUMMARY)[-1]
     assert summary["verdict/label"] == "no clear change, but a suite got worse"
@@ -174,7 +177,8 @@ def test_a_key_that_does_not_work_is_told(tmp_path, server, key, why):
 
 
 def test_a_table_that_fails_does_not_end_the_curves(tmp_path, server):
-    server.takes_tables, attempt = False, Attempted(tmp_path / "tracker", server)
+    server.takes_tables = False
+    attempt = Attempted(tmp_path / "wandb-files", server)
     wait_until(lambda: attempt.told)
     _, told = attempt.step([1]).save(1).step([2]).save(2).step([3]).end()
     assert "has not taken a table" in told.text
@@ -185,19 +189,20 @@ def test_steps_never_wait_for_a_server_that_is_down(tmp_path, server):
     server.is_down = True
     attempt = Attempted(tmp_path, server).step(range(1, 10_000))  # Far more than a pipe holds.
     wait_until(lambda: server.heard)
-    attempt.tracker.drop()
+    attempt.logger.drop()
     assert "had not taken everything" in attempt.end()[-1].text
 
 
 @pytest.mark.slow
 def test_steps_from_an_outage_arrive_after_it(tmp_path, server):
     server.is_down = True
-    attempt = Attempted(tmp_path / "tracker", server).step([1, 2])
+    attempt = Attempted(tmp_path / "wandb-files", server).step([1, 2])
     assert "kept until it does" in wait_until(lambda: attempt.told)[0].text
     server.is_down = False
     wait_until(lambda: attempt.told[-1].kind == "tracked")
 
-    server.is_down, server.heard = True, b""  # And again, while the run is open and a table is due.
+    server.is_down = True  # And again, while the run is open and a table is due.
+    server.heard = b""
     attempt.step([3]).save(3).step([4])
     wait_until(lambda: server.heard)
     time.sleep(5)

@@ -44,7 +44,8 @@ def test_the_next_run_finds_the_weights_and_nothing_else(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(TRAINER)
     for folder in ("home/.config/pip", "home/.cache/huggingface/hub/baked", "home/.flash/attempt"):
         (tmp_path / folder).mkdir(parents=True)
-    world, daemons = World(tmp_path, cloud()), []
+    world = World(tmp_path, cloud())
+    daemons = []
     spec = {"model": "Qwen/Qwen3-1.7B", "gpu": {"keep_seconds": 600}}
     spec["environment"] = {"id": "/code/environment.py", "secrets": ["JUDGE_KEY"]}
     body = {"spec": spec, "package": world.upload(tar_gz({"code/environment.py": b""})), "hf_token": "hf_first"}

@@ -37,8 +37,10 @@ COMPLETED = Ended(reason=Reason.COMPLETED)
 class Trainer:
     dies = True
 
-    def __init__(self, workspace, tell):
-        self.workspace, self.tell, self.killed = workspace, tell, threading.Event()
+    def __init__(self, workspace, emit):
+        self.workspace = workspace
+        self.emit = emit
+        self.killed = threading.Event()
 
     def is_over(self):
         return self.killed.is_set() and self.dies
@@ -47,26 +49,27 @@ class Trainer:
         self.killed.set()
 
     def step(self, number, save=False):
-        self.tell(Stepped(step=number, steps=9, metrics={"loss": 1.0}))
+        self.emit(Stepped(step=number, steps=9, metrics={"loss": 1.0}))
         if save:
             (folder := self.workspace.checkpoint(number)).mkdir()
             (folder / "weights").write_bytes(bytes([number]) * 2**20)
-            self.tell(Saved(step=number, final=False, files={"weights": file_digest(folder / "weights")}))
+            self.emit(Saved(step=number, final=False, files={"weights": file_digest(folder / "weights")}))
 
 
 @pytest.fixture
 def served(tmp_path):
-    with closing(GatedServer(World(tmp_path))) as plane:
-        yield plane
+    with closing(GatedServer(World(tmp_path))) as server:
+        yield server
 
 
 @pytest.fixture
 def start(served, tmp_path, monkeypatch):
     def start(**options):
-        trainers, world = queue.SimpleQueue(), served.world
+        trainers = queue.SimpleQueue()
+        world = served.world
 
-        def make(workspace, secrets, tell, serves):
-            trainers.put(trainer := Trainer(workspace, tell))
+        def make(workspace, secrets, emit, serves):
+            trainers.put(trainer := Trainer(workspace, emit))
             return trainer
 
         monkeypatch.setattr(attempt, "TrainerProcess", make)
@@ -85,9 +88,11 @@ def steps(world, run, part):
 
 
 def lines(world, run):
-    found, offset = [], 0
+    found = []
+    offset = 0
     while (page := world.get(run, f"/logs?offset={offset}"))["lines"]:
-        found, offset = found + [line["text"] for line in page["lines"]], page["offset"]
+        found = found + [line["text"] for line in page["lines"]]
+        offset = page["offset"]
     return found
 
 
@@ -96,13 +101,13 @@ def test_events_outlast_an_outage_and_lost_answers_and_arrive_once_and_in_order(
     served.gate = lambda _: 503
     for step in range(1, 10):
         for line in range(300):
-            trainer.tell(Log(level="output" if line % 2 else "info", text=f"line {step} {line}"))
+            trainer.emit(Log(level="output" if line % 2 else "info", text=f"line {step} {line}"))
         trainer.step(step, save=step % 3 == 0)
     wait_until(lambda: {("POST", 503), ("PUT", 503)} <= set(served.requests))
     fates = {"POST": ["lose", None] * 3, "PUT": ["lose"]}
     served.gate = lambda method: fates[method].pop(0) if fates[method] else None
     wait_until(lambda: steps(served.world, run, "/checkpoints") == [3, 6, 9] and not fates["POST"])
-    trainer.tell(COMPLETED)
+    trainer.emit(COMPLETED)
     work.result()
     assert served.world.get(run)["state"] == "done" and steps(served.world, run, "/metrics") == list(range(1, 10))
     told = [line for line in lines(served.world, run) if line.startswith("line")]
@@ -115,7 +120,7 @@ def test_a_full_store_holds_up_checkpoints_alone_until_there_is_room(served, sta
     served.gate = lambda method: 507 if method == "PUT" else None
     for step in (1, 2, 3):
         trainer.step(step, save=True)
-    trainer.tell(COMPLETED)
+    trainer.emit(COMPLETED)
     wait_until(lambda: steps(served.world, run, "/metrics") == [1, 2, 3] and ("PUT", 507) in served.requests)
     assert (served.world.get(run)["state"], steps(served.world, run, "/checkpoints")) == ("running", [])
     served.gate = lambda _: None
@@ -160,7 +165,7 @@ def test_a_refused_worker_kills_its_trainer_even_in_the_middle_of_an_upload(serv
     assert not trainer.workspace.secrets.exists() and steps(served.world, run, "/checkpoints") == []
 
 
-def test_a_worker_gives_up_on_a_plane_that_stays_away(served, start):
+def test_a_worker_gives_up_on_a_control_plane_that_stays_away(served, start):
     _, work, trainer = start(patience=0.2)
     served.gate = lambda _: 503
     assert isinstance(work.exception(60), UnavailableError) and trainer.killed.is_set()
@@ -228,8 +233,8 @@ def test_any_verdict_gets_through_without_secrets(served, start, message, times,
     outcome = Outcome(score=1, answer="a", messages=[message] * times)
     verdict = paired_test("reward", [Case(input="q", expected=None, before=outcome, after=outcome)] * 2)
     trainer.workspace.verdict.mkdir()
-    trainer.tell(Judged(verdict=verdict.model_copy(update={"suites": [verdict]}), files={}))
-    trainer.tell(COMPLETED)
+    trainer.emit(Judged(verdict=verdict.model_copy(update={"suites": [verdict]}), files={}))
+    trainer.emit(COMPLETED)
     work.result()
     stored = served.world.get(run)["verdict"]
     assert (stored["cases"], len(stored["examples"]), len(stored["suites"])) == (2, examples, 1)
@@ -240,7 +245,8 @@ class Recorder:
     """Stands for the server where the reports themselves are what is looked at."""
 
     def __init__(self, pace=0):
-        self.reports, self._pace = [], pace
+        self.reports = []
+        self._pace = pace
 
     def report(self, events):
         self.reports.append(events)
@@ -252,7 +258,9 @@ class Recorder:
 
 
 def test_a_flood_costs_old_output_alone_and_every_report_is_within_the_limits():
-    box, flood = Outbox(plane := Recorder()), 6000
+    server = Recorder()
+    box = Outbox(server)
+    flood = 6000
     box.secrets = [SECRET]
     for number in range(flood):
         box.put(Log(level="output", text=f"{number} {SECRET} {'x' * 4000}"))
@@ -265,12 +273,12 @@ def test_a_flood_costs_old_output_alone_and_every_report_is_within_the_limits():
     box.put(Log(text="too late"))
     box.deliver()
 
-    assert all(len(report) <= 1000 and len(b",".join(report)) < MOST_JSON_BYTES - 100 for report in plane.reports)
-    notice, *events = plane.events
+    assert all(len(report) <= 1000 and len(b",".join(report)) < MOST_JSON_BYTES - 100 for report in server.reports)
+    notice, *events = server.events
     dropped = int(re.match(r"([\d,]+) lines of output dropped", notice["text"])[1].replace(",", ""))
     output = [event["text"] for event in events if event.get("level") == "output"]
     assert [int(text.split()[0]) for text in output] == list(range(dropped, flood))
-    assert outbox.MOST_OUTPUT_BYTES / 2 < sum(map(len, output)) < outbox.MOST_OUTPUT_BYTES
+    assert outbox.MAX_OUTPUT_BYTES / 2 < sum(map(len, output)) < outbox.MAX_OUTPUT_BYTES
     assert [event["step"] for event in events if event["kind"] == "stepped"] == list(range(flood + 1))
     assert [event["done"] for event in events if event["kind"] == "progress"] == [flood - 1]
     assert sum(event.get("level") == "info" for event in events) == 30
@@ -278,17 +286,18 @@ def test_a_flood_costs_old_output_alone_and_every_report_is_within_the_limits():
 
 
 def test_progress_waits_for_the_pace_and_a_log_line_does_not(monkeypatch):
-    monkeypatch.setattr(outbox, "SLOWEST_PACE", 10**6)
-    box = Outbox(plane := Recorder(pace=10**6))
+    monkeypatch.setattr(outbox, "MAX_INTERVAL_SECONDS", 10**6)
+    server = Recorder(pace=10**6)
+    box = Outbox(server)
     (delivering := threading.Thread(target=box.deliver, daemon=True)).start()
-    wait_until(lambda: plane.reports)
+    wait_until(lambda: server.reports)
     box.put(Progress(phase="training"))
-    delivering.join(3 * outbox.GATHER_SECONDS)
+    delivering.join(3 * outbox.MIN_INTERVAL_SECONDS)
     box.put(Log(text="news"))
-    wait_until(lambda: plane.events)
+    wait_until(lambda: server.events)
     box.put(COMPLETED)
     delivering.join(60)
-    kinds = [[json.loads(event)["kind"] for event in report] for report in plane.reports]
+    kinds = [[json.loads(event)["kind"] for event in report] for report in server.reports]
     assert kinds == [[], ["progress", "log"], ["ended"]]
 
 

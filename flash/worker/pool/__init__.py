@@ -1,1 +1,1 @@
-"""The agent that offers this computer to a server's pool."""
+"""The agent that offers this computer to a control plane's pool."""
