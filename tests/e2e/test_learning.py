@@ -90,7 +90,8 @@ def test_banking77_through_its_deployment_scores_as_its_verdict(flash, banking_s
     began, deployed = time.monotonic(), flash.json("models", "deploy", banking_sft["id"], "--name=intents", code=None)
     log = flash("runs", "log", deployed["host"]).stdout
     print(f"{deployed['state']} after {time.monotonic() - began:.0f} s: {deployed['message']}", flush=True)
-    assert deployed["state"] == "ready" and f"Server: {'vLLM' if DEVICE == 'cuda' else 'transformers'}" in log, log
+    assert deployed["state"] == "ready", log
+    assert f"Inference engine: {'vLLM' if DEVICE == 'cuda' else 'transformers'}" in log, log
     (result,) = flash.json("env", "eval", "intents", "--concurrency=64", "--max-tokens=32")["suites"]
     verdict = banking_sft["verdict"]
     print(f"{result['score']:.4f} in {result['cases']} cases; the verdict has {verdict['after']:.4f}", flush=True)

@@ -141,7 +141,7 @@ def test_wandb_gets_the_curves_and_with_samples_the_prompts_parts_and_reasons(tr
         for event in trained.events:
             folder = {Saved: trained.root / "step-2", Judged: trained.root / "verdict"}.get(type(event))
             if folder or isinstance(event, Stepped):
-                attempt.tracker.put(event, folder)
+                attempt.logger.put(event, folder)
         attempt.end()
         logged = [row["reward/letters"] for row in server.lines(RUN) if "reward" in row]
         (samples,) = server.tables("samples")
