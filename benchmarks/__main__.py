@@ -22,9 +22,12 @@ class _Case:
     """All cases import their libraries side by side, and then take turns on the GPU."""
 
     def __init__(self, side: str, workload: Workload, settings: int, scratch: Path, args: argparse.Namespace) -> None:
-        self.side, self.workload, self._settings = side, workload, workload.trl[settings] if side == "trl" else None
+        self.side = side
+        self.workload = workload
+        self._settings = workload.trl[settings] if side == "trl" else None
         self._name = f"{workload.name}-{side}" + f"-{settings}" * bool(settings)
-        self._result, self._log = scratch / f"{self._name}.json", args.out / f"{self._name}.log"
+        self._result = scratch / f"{self._name}.json"
+        self._log = args.out / f"{self._name}.log"
         command = [sys.executable, "-u", "-m", "benchmarks.case", side, workload.name, str(settings)]
         command += [str(WARM_UP_STEPS + args.steps), str(args.models), str(self._result), *["--tiny"] * args.tiny]
         with self._log.open("w") as output:
@@ -92,7 +95,8 @@ def _table(results: dict[str, dict[str, list[Any]]]) -> str:
         key, form = ("tokens_per_second", "{:,.0f} tokens/s") if name == "sft" else ("seconds", "{:.2f} s a step")
         ours, theirs = (one.get(key) for one in best)
         ratio = f"{ours / theirs if name == 'sft' else theirs / ours:.2f}x" if ours and theirs else "-"
-        share, device = f"{best[0]['share_of_floor']:.0%}" if ours else "-", (best[0] or best[1]).get("device", "-")
+        share = f"{best[0]['share_of_floor']:.0%}" if ours else "-"
+        device = (best[0] or best[1]).get("device", "-")
         cells = [name, *(form.format(value) if value else "-" for value in (ours, theirs)), ratio, share, device]
         lines.append(f"| {' | '.join(cells)} |")
     if "distil" in results:

@@ -23,7 +23,7 @@ from flash.core.sample import Sample
 from flash.engine.forward.base import Forward
 from flash.engine.forward.selection import make_forward
 from flash.engine.logprobs import token_logprobs
-from flash.engine.losses import accumulate_gradients
+from flash.engine.losses import add_gradients
 from flash.engine.model.policy import Policy
 from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.vllm.sampler import VllmSampler
@@ -63,6 +63,11 @@ def _samples(policy: Policy, prompts: int, group: int, prompt: int, answer: int)
     return [Sample(x + _tokens(policy, answer), list(range(prompt, prompt + answer)), [1.0] * answer) for x in starts]
 
 
+def accumulate_gradients(forward: Forward, samples: list[Sample]) -> None:
+    """The pass of a training step."""
+    add_gradients(forward, samples, "cross_entropy", 1, len(samples)).tolist()
+
+
 def _measure(call: Callable[[], object]) -> dict[str, float]:
     """The second of two calls."""
     torch.cuda.empty_cache()
@@ -77,7 +82,8 @@ def _measure(call: Callable[[], object]) -> dict[str, float]:
 
 def _passes(policy: Policy, eager: bool) -> Iterator[dict[str, Any]]:
     def run(plan: Plan, sizes: list[int], call: Callable[[Forward, list[Sample]], object]) -> dict[str, Any]:
-        forward, samples = make_forward(policy, plan), _samples(policy, *sizes)
+        forward = make_forward(policy, plan)
+        samples = _samples(policy, *sizes)
         return {"kind": call.__name__, "plan": asdict(plan), "sizes": sizes, **_measure(lambda: call(forward, samples))}
 
     packs = policy.shape.packs
@@ -102,7 +108,9 @@ def _samplings(policy: Policy, sleep: bool) -> Iterator[dict[str, Any]]:
         sampler.sleep()
 
     torch.cuda.empty_cache()
-    plan, free, started = Plan(0, 0, False, True, 160_000, sleep), torch.cuda.mem_get_info()[0], time.perf_counter()
+    plan = Plan(0, 0, False, True, 160_000, sleep)
+    free = torch.cuda.mem_get_info()[0]
+    started = time.perf_counter()
     sampler = VllmSampler(policy, {END}, plan, 2048, 0)
     torch.cuda.empty_cache()
     yield {"kind": "start", "seconds": time.perf_counter() - started, "bytes": free - torch.cuda.mem_get_info()[0]}
@@ -143,7 +151,8 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     write_models(args.shapes, args.models)
     context = multiprocessing.get_context("spawn")
-    ready, turns = context.Barrier(len(args.shapes) + 1), [context.Semaphore(0) for _ in args.shapes]
+    ready = context.Barrier(len(args.shapes) + 1)
+    turns = [context.Semaphore(0) for _ in args.shapes]
     processes = [
         context.Process(target=_one_shape, args=(s, args, ready, t)) for s, t in zip(args.shapes, turns, strict=True)
     ]

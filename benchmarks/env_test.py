@@ -43,7 +43,8 @@ CASES = {
 
 def rows(count: int) -> Iterator[dict[str, str]]:
     """About 230 bytes each, so that a million still fit into an environment's folder."""
-    chance, words = random.Random(0), ["".join(random.Random(n).choices("abcdefghij", k=5)) for n in range(5000)]
+    chance = random.Random(0)
+    words = ["".join(random.Random(n).choices("abcdefghij", k=5)) for n in range(5000)]
     for number in range(count):
         text = " ".join(chance.choices(words, k=30))
         yield {"input": f"{number}: {text[:120]}", "output": f"{text[120:]}\n#### {number}"}
@@ -61,7 +62,8 @@ def write_case_files(folder: Path, count: int) -> None:
 
 def measure(folder: Path, arguments: list[str]) -> tuple[float, int, dict[str, int]]:
     """Seconds, the peak of all its processes' resident memory together, and the report."""
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     command = [sys.executable, "-m", "flash", "env", "test", "--json", *arguments]
     process = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE)
     while process.poll() is None:

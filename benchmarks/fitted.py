@@ -17,7 +17,8 @@ from flash.spec.validation import parse_spec
 
 def modelled(row: dict[str, Any]) -> tuple[float, float]:
     """Seconds and bytes."""
-    (prompts, group, prompt, answer), plan = row["sizes"], Plan(**row["plan"])
+    (prompts, group, prompt, answer) = row["sizes"]
+    plan = Plan(**row["plan"])
     train = {"prompts_per_step": prompts, "group_size": group, "teacher_model": "any/model"}
     spec = parse_spec({"model": "any", "algorithm": "opd", "environment": {"dataset": "any"}, "train": train})
     rows = RowStatistics(count=prompts, tokens=prompt, squared=prompt**2, longest=prompt)

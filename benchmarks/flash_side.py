@@ -25,8 +25,8 @@ from flash.engine.sampling.base import Completion, Sampler, SampleRequest
 from flash.envs.dataset_task import DatasetTask
 from flash.spec.schema import RunSpec
 from flash.spec.validation import parse_spec
+from flash.train.components import Components, TeacherModel, assemble
 from flash.train.reporter import Reporter
-from flash.train.setup import Parts, assemble
 
 
 class RandomTask(DatasetTask):
@@ -72,7 +72,7 @@ class Bench(NamedTuple):
     spec: RunSpec
     data: PreparedData
     profile: Profile
-    parts: Parts
+    parts: Components
 
 
 def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
@@ -84,17 +84,22 @@ def set_up(workload: Workload, models: Path, steps: int, planned_steps: int) -> 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     spec = _spec(workload, models, planned_steps)
     task = RandomTask(spec, workload, steps)
-    renderer, policy = Renderer.load(ModelSource.of(spec)), Policy.load(ModelSource.of(spec), device)
+    renderer = Renderer.load(ModelSource.of(spec))
+    policy = Policy.load(ModelSource.of(spec), device)
     policy.add_adapter(spec.train, seed=0)
     teacher = Policy.load(ModelSource(spec.train.teacher_model), device) if spec.train.teacher_model else None
     data = prepare(spec, task, renderer, set())
     reporter = Reporter(lambda event: print(event.text) if event.kind == "log" else None)
     profile = make_profile(data, renderer.positions, False, policy.shape, teacher.shape if teacher else None)
-    return Bench(spec, data, profile, assemble(spec, data, task, renderer, policy, teacher, reporter))
+    return Bench(
+        spec, data, profile, assemble(spec, data, task, renderer, policy, teacher and TeacherModel(teacher), reporter)
+    )
 
 
 def run_steps(workload: Workload, bench: Bench, steps: int) -> list[Step]:
-    data, parts, sampler = bench.data, bench.parts, None
+    data = bench.data
+    parts = bench.parts
+    sampler = None
     if parts.rollouts:
         parts.rollouts.sampler = sampler = SetLengths(parts.rollouts.sampler)
 
@@ -104,13 +109,13 @@ def run_steps(workload: Workload, bench: Bench, steps: int) -> list[Step]:
         if sampler:
             sampler.lengths = workload.lengths(step)
         started = time.perf_counter()
-        metrics = parts.trainer.step(step + 1, rows)
+        result = parts.trainer.step(step + 1, rows)
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        sampled = sum(len(turn.completion.tokens) for episode in parts.trainer.episodes for turn in episode.turns)
+        sampled = sum(len(turn.completion.tokens) for episode in result.episodes for turn in episode.turns)
         tokens = sampled or sum(len(row.samples[0].trained) for row in rows)
         timed.append(Step(time.perf_counter() - started, tokens))
-        print(timed[-1], metrics)
+        print(timed[-1], result.metrics)
     return timed
 
 

@@ -14,11 +14,15 @@ from flash.engine.model.policy import Policy
 from flash.envs.dataset_task import DatasetTask
 from flash.plan.schedule import rows_of_step
 from flash.spec.validation import parse_spec
+from flash.train.components import assemble
 from flash.train.reporter import Reporter
-from flash.train.setup import assemble
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SYSTEM, ANSWER_TOKENS, GROUP, RANK, ALPHA = "Name the intent.", 24, 8, 32, 64
+SYSTEM = "Name the intent."
+ANSWER_TOKENS = 24
+GROUP = 8
+RANK = 32
+ALPHA = 64
 Rows = list[dict[str, str]]
 
 
@@ -50,12 +54,17 @@ def _flash(model: str, recipe: Recipe, rows: Rows, seed: int, start: Callable[[]
     environment = {"dataset": str(file), "input": "text", "output": "category", "system": SYSTEM, "reward": "exact"}
     tables = {"model": model, "algorithm": recipe.algorithm, "seed": seed, "environment": environment, "train": train}
     spec = parse_spec(tables)
-    task, renderer = DatasetTask(spec.environment, [file], [], supervised), Renderer.load(ModelSource.of(spec))
-    data, policy = prepare(spec, task, renderer, set()), Policy.load(ModelSource.of(spec), DEVICE)
-    policy.add_adapter(spec.train, seed) if supervised else policy.load_adapter(start(), trainable=True)
+    task = DatasetTask(spec.environment, [file], [], supervised)
+    renderer = Renderer.load(ModelSource.of(spec))
+    data = prepare(spec, task, renderer, set())
+    policy = Policy.load(ModelSource.of(spec), DEVICE)
+    if supervised:
+        policy.add_adapter(spec.train, seed)
+    else:
+        policy.load_adapter(start(), trainable=True)
     trainer = assemble(spec, data, task, renderer, policy, None, Reporter(lambda _: None)).trainer
     steps = [
-        trainer.step(step, [data.rows[index] for index in rows_of_step(spec, len(data.rows), step)])
+        trainer.step(step, [data.rows[index] for index in rows_of_step(spec, len(data.rows), step)]).metrics
         for step in range(1, recipe.steps + 1)
     ]
     policy.save_adapter(out)

@@ -51,7 +51,8 @@ def _read(file: Path) -> list[dict[str, str]]:
 @torch.no_grad()
 def _accuracy(adapter: Path, model: str, cases: list[dict[str, str]]) -> float:
     judged = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32).merge_and_unload().to(DEVICE)
-    tokenizer, right = AutoTokenizer.from_pretrained(model, padding_side="left"), 0
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
+    right = 0
     torch.set_float32_matmul_precision("high")
     cases = sorted(cases, key=lambda case: len(case["text"]))
     for some in (cases[start : start + 512] for start in range(0, len(cases), 512)):
@@ -66,7 +67,8 @@ def _accuracy(adapter: Path, model: str, cases: list[dict[str, str]]) -> float:
 def _run(run: Run, start: Run, args: argparse.Namespace, started: Any, places: Any) -> None:
     if run != start:
         places.acquire()  # The parent gives it back when this process has ended, in whatever way.
-    recipe, folder = run.recipe._replace(steps=2, rows=2) if args.tiny else run.recipe, run.folder(args.out)
+    recipe = run.recipe._replace(steps=2, rows=2) if args.tiny else run.recipe
+    folder = run.folder(args.out)
     rows = random.Random(f"{run.name} {run.seed}").sample(_read(args.data / "train.csv"), recipe.steps * recipe.rows)
 
     def adapter() -> Path:
@@ -99,7 +101,8 @@ def main() -> None:
     for result in args.out.glob("*/result.json"):
         result.unlink()
     os.environ |= {"OMP_NUM_THREADS": "1", "FLASH_COMPILE": "1"}
-    start, seeds = Run("start", START, "flash", 0), SEEDS[: 1 if args.tiny else None]
+    start = Run("start", START, "flash", 0)
+    seeds = SEEDS[: 1 if args.tiny else None]
     runs = [Run(name, recipe, side, seed) for name, recipe in RECIPES.items() for side in LEARNERS for seed in seeds]
     runs = [run for run in runs if args.only in (None, run.recipe.algorithm)]
     context = multiprocessing.get_context("spawn")

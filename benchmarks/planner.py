@@ -73,7 +73,8 @@ def _run_case(case: Case, models: Path, out: Path, ready: Any, turn: Any) -> Non
     taken = _take_away(case.card_gib) if case.card_gib else 0
     bench = set_up(case.workload, models, STEPS, case.planned_steps)
     offer = Offer(provider="local", gpu=gpu.name, count=1, memory_gib=case.card_gib or gpu.memory_gib)
-    quote, steps = make_quote(bench.spec, bench.profile, [offer]), run_steps(case.workload, bench, STEPS)
+    quote = make_quote(bench.spec, bench.profile, [offer])
+    steps = run_steps(case.workload, bench, STEPS)
     result = {"spec": bench.spec.to_tables(), "profile": bench.profile.model_dump(), "quote": quote.model_dump()}
     measured = {"plan": asdict(bench.parts.evaluator.forward.plan), "steps": steps, "seconds": speed(steps)[0]}
     torchs = {"reserved_gib": torch.cuda.max_memory_reserved() / GIB, "taken_gib": taken / GIB}
@@ -96,7 +97,9 @@ def _watch(process: Any, turn: Any, readings: Path) -> float:
 def _line(name: str, result: dict[str, Any] | None) -> str:
     if result is None:
         return f"| {name} | failed |"
-    plan, memory, seconds = result["plan"], result["quote"]["memory_gib"], result["quote"]["step_seconds"]
+    plan = result["plan"]
+    memory = result["quote"]["memory_gib"]
+    seconds = result["quote"]["step_seconds"]
     how = ", ".join([f"{plan['pack_tokens']:,}", *(key for key in ("compile", "recompute", "sleep") if plan[key])])
     peak = f"{memory:.1f} | {result['peak_gib']:.1f} | {result['peak_gib'] / memory:.2f}"
     return f"| {name} | {how} | {peak} | {seconds:.2f} | {result['seconds']:.2f} | {result['seconds'] / seconds:.2f} |"
@@ -109,8 +112,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    context, models, one = multiprocessing.get_context("spawn"), args.models.resolve(), args.out / "case.json"
-    ready, turns = context.Barrier(len(args.cases) + 1), {name: context.Semaphore(0) for name in args.cases}
+    context = multiprocessing.get_context("spawn")
+    models = args.models.resolve()
+    one = args.out / "case.json"
+    ready = context.Barrier(len(args.cases) + 1)
+    turns = {name: context.Semaphore(0) for name in args.cases}
     # They import side by side, and touch the GPU only in their turn.
     processes = {n: context.Process(target=_run_case, args=(CASES[n], models, one, ready, turns[n])) for n in turns}
     for process in processes.values():

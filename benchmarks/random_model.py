@@ -8,7 +8,8 @@ from typing import Any
 
 from flash.plan.catalog import CONFIGS
 
-END, FIRST_WORD = 0, 2
+END = 0
+FIRST_WORD = 2
 SHAPES: dict[str, dict[str, Any]] = {name.partition("/")[2].lower(): config for name, config in CONFIGS.items()}
 SHAPES["moe-6-layers"] = SHAPES["qwen3-30b-a3b"] | {"num_hidden_layers": 6}
 SHAPES["tiny"] = SHAPES["qwen3-0.6b"] | {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8}

@@ -15,17 +15,18 @@ import torch
 from benchmarks.flash_side import SetLengths, set_up
 from benchmarks.random_model import write_models
 from benchmarks.workloads import Workload
-from flash.engine.backend import ALONE
+from flash.engine import optimizer
 from flash.engine.model.policy import Policy
-from flash.train import trainer, update_checks
-from flash.train.callbacks.audit import Witness
+from flash.train.algorithms.grpo import Grpo
+from flash.train.callbacks.audit_sampler import AuditedSampler
 
-STEPS, WARM_UP = 9, 2
-ON_A_CARD = torch.cuda.is_available()
+STEPS = 9
+WARM_UP = 2
+ON_A_GPU = torch.cuda.is_available()
 
 
 def now() -> float:
-    if ON_A_CARD:
+    if ON_A_GPU:
         torch.cuda.synchronize()
     return time.perf_counter()
 
@@ -45,15 +46,16 @@ def timing(spent: list[float]) -> Iterator[None]:
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            began, result = now(), function(*arguments)
+            began = now()
+            result = function(*arguments)
             spent[-1] += now() - began
             return result
 
         return call
 
-    parts = [(Witness, "_observe"), (update_checks.Movement, "__init__"), (update_checks.Movement, "is_beyond_decay")]
+    parts = [(AuditedSampler, "_observe"), (optimizer, "with_largest_gradient"), (optimizer, "is_beyond_scaling")]
     with ExitStack() as patches:
-        for owner, name in [*parts, (trainer, "has_signal")]:
+        for owner, name in [*parts, (Grpo, "has_signal")]:
             patches.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         yield
 
@@ -61,21 +63,29 @@ def timing(spent: list[float]) -> Iterator[None]:
 def measure_steps(workload: Workload, models: Path) -> None:
     _, data, _, parts = set_up(workload, models, STEPS, STEPS)
     assert parts.rollouts
-    policy, lengths = parts.evaluator.forward.policy, SetLengths(parts.rollouts.sampler)
-    parts.rollouts.sampler = witness = Witness(lengths, policy, parts.rollouts.renderer, ALONE, [], lambda _: None)
-    steps, spent = [], list[float]()
+    policy = parts.backend.policy
+    lengths = SetLengths(parts.rollouts.sampler)
+    parts.rollouts.sampler = audited = AuditedSampler(
+        lengths, parts.backend, parts.rollouts.renderer, [], lambda _: None
+    )
+    steps = []
+    spent = list[float]()
     with timing(spent):
         for step in range(STEPS):
-            witness.version, witness.kept, lengths.lengths = step, STEPS - 1, workload.lengths(step)
+            audited.version = step
+            audited.saved_version = STEPS - 1
+            lengths.lengths = workload.lengths(step)
             spent.append(0)
             began = now()
             parts.trainer.step(step + 1, data.rows[step * workload.rows : (step + 1) * workload.rows])
             steps.append(now() - began)
-    step_seconds, usual = median(steps[WARM_UP:-1]), median(spent[WARM_UP:-1])
+    step_seconds = median(steps[WARM_UP:-1])
+    usual = median(spent[WARM_UP:-1])
     print(f"step {step_seconds:.3f} s, of which recording {1000 * usual:.1f} ms ({usual / step_seconds:.2%})")
     print(f"recording in the first step {1000 * spent[0]:.0f} ms, and after a checkpoint {1000 * spent[-1]:.1f} ms")
-    if ON_A_CARD:
-        exact, plain = seconds_of(lambda: sum(1 for _ in policy.merged_weights())), seconds_of(lambda: _addmm(policy))
+    if ON_A_GPU:
+        exact = seconds_of(lambda: sum(1 for _ in policy.merged_weights()))
+        plain = seconds_of(lambda: _addmm(policy))
         print(f"merging with the same bits everywhere {1000 * exact:.1f} ms, and with addmm {1000 * plain:.1f} ms")
 
 
@@ -97,12 +107,12 @@ def measure_reading(gigabytes: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="qwen3-0.6b" if ON_A_CARD else "tiny")
+    parser.add_argument("--model", default="qwen3-0.6b" if ON_A_GPU else "tiny")
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--completion", type=int, default=64)
     parser.add_argument("--gigabytes", type=int, default=70, help="for a reading of a large model alone; 0 is none")
     options = parser.parse_args()
-    if ON_A_CARD and options.gigabytes:
+    if ON_A_GPU and options.gigabytes:
         measure_reading(options.gigabytes)
     with TemporaryDirectory() as folder:
         write_models([options.model], Path(folder))

@@ -27,7 +27,8 @@ from flash.common.settings import load_settings
 from flash.plan.model_shapes import shape_of_loaded
 from flash.serve.engines.vllm_engine import VARIABLES, WORKER, engine_options
 
-NAME, RANK = "measured", 32
+NAME = "measured"
+RANK = 32
 SPEC = """
 model = {model}
 algorithm = "sft"
@@ -109,8 +110,10 @@ def compare(sides: dict[str, Endpoint], words: list[str], streams: int, rounds: 
             _say(f"round {seed}, {name}: {figures}")
             found[name] += [figures] if seed else []
     medians = {name: {key: median(one[key] for one in every) for key in every[0]} for name, every in found.items()}
-    ours, bare = medians["flash"], medians["bare"]
-    ratio, added = ours["tokens_per_second"] / bare["tokens_per_second"], ours["first_ms"] - bare["first_ms"]
+    ours = medians["flash"]
+    bare = medians["bare"]
+    ratio = ours["tokens_per_second"] / bare["tokens_per_second"]
+    added = ours["first_ms"] - bare["first_ms"]
     return medians | {"ratio": round(ratio, 3), "added_ms": round(added, 1)}
 
 
@@ -138,7 +141,8 @@ def main() -> None:
         _flash("models", "export", run, "--to", folder / "adapter", "--no-check")
         _load_into_bare(bare, bare_url, folder / "adapter", logs / "bare.log")
         _say("the bare server is ready")
-        deployed, key = _flash("models", "deploy", run, f"--name={NAME}"), _flash("server", "status")["api_key"]
+        deployed = _flash("models", "deploy", run, f"--name={NAME}")
+        key = _flash("server", "status")["api_key"]
         _say(f"the deployment is ready: {deployed['message']}")
         sides = {"bare": Endpoint(bare_url, "none", NAME), "flash": Endpoint(deployed["url"], key, NAME)}
         for streams in asked.streams:

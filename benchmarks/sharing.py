@@ -12,30 +12,33 @@ import torch
 from benchmarks.random_model import FIRST_WORD, write_models
 from flash.chat.model_source import ModelSource
 from flash.core.sample import Sample
+from flash.engine.backend import Backend
 from flash.engine.forward.base import Forward
 from flash.engine.forward.selection import make_forward
-from flash.engine.losses import accumulate_gradients
 from flash.engine.model.policy import Policy
 from flash.plan.work import Plan
 from flash.spec.schema import TrainSpec
 
 # Prompts, responses to each, and a prompt's tokens. All prompts begin with the same few, as a chat template's do.
 CASES = {"24-token prompts": (6, 8, 24), "one response a prompt": (36, 1, 256)}
-TEMPLATE_TOKENS, RESPONSE_TOKENS, REPEATS = 8, 512, 3
+TEMPLATE_TOKENS = 8
+RESPONSE_TOKENS = 512
+REPEATS = 3
 
 
 def _samples(vocabulary: int, prompts: int, group: int, length: int) -> list[Sample]:
     def words(count: int) -> list[int]:
         return random.choices(range(FIRST_WORD, vocabulary), k=count)
 
-    template, trained = words(TEMPLATE_TOKENS), list(range(length, length + RESPONSE_TOKENS))
+    template = words(TEMPLATE_TOKENS)
+    trained = list(range(length, length + RESPONSE_TOKENS))
     starts = [template + words(length - TEMPLATE_TOKENS) for _ in range(prompts)] * group
     return [Sample(start + words(RESPONSE_TOKENS), trained, [1.0] * RESPONSE_TOKENS) for start in starts]
 
 
 def _seconds(forward: Forward, samples: list[Sample]) -> float:
     started = time.perf_counter()
-    accumulate_gradients(forward, samples)  # It waits for the GPU, to read the loss.
+    Backend(forward).forward_backward(samples, "cross_entropy")  # It waits for the GPU, to read the loss.
     return time.perf_counter() - started
 
 

@@ -16,12 +16,15 @@ from flash.data.prepare import prepare
 from flash.engine.model.policy import Policy
 from flash.envs.python_task import PythonTask
 from flash.spec.validation import parse_spec
+from flash.train.components import assemble
 from flash.train.reporter import Reporter
 from flash.train.rollouts.generator import RolloutConfig
-from flash.train.setup import assemble
 
-EPISODES, TURNS, TURN_TOKENS = 128, 4, 64
-SLOW_SHARE, SLOW_SECONDS = 0.03, 2.0
+EPISODES = 128
+TURNS = 4
+TURN_TOKENS = 64
+SLOW_SHARE = 0.03
+SLOW_SECONDS = 2.0
 ENVIRONMENT = """
 import time
 from flash.envs import EnvironmentMultiTurn, EnvironmentStepResult
@@ -50,8 +53,10 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     train = {"prompts_per_step": EPISODES, "max_completion_tokens": TURN_TOKENS, "eval_examples": 0}
     environment = {"id": "waiting", "params": {"records": records}}
     spec = parse_spec({"model": model, "algorithm": "grpo", "environment": environment, "train": train})
-    source, device = ModelSource.of(spec), "cuda" if torch.cuda.is_available() else "cpu"
-    renderer, policy = Renderer.load(source), Policy.load(source, device)
+    source = ModelSource.of(spec)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    renderer = Renderer.load(source)
+    policy = Policy.load(source, device)
     policy.add_adapter(spec.train, seed=0)
     with tempfile.TemporaryDirectory() as folder:
         (entry := Path(folder, "code", "environment.py")).parent.mkdir()
@@ -64,7 +69,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
                 seconds = []
                 for seed in range(4):
                     started = time.perf_counter()
-                    rollouts.play(rows, RolloutConfig(TURN_TOKENS, 1.0), seed)
+                    rollouts.generate(rows, RolloutConfig(TURN_TOKENS, 1.0), seed)
                     seconds.append(time.perf_counter() - started)
                 print(f"{name}: {statistics.median(seconds[1:]):.2f} s")
     print(f"the longest episode waits {max(map(sum, slow)):g} s")

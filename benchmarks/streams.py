@@ -9,7 +9,8 @@ from statistics import median, quantiles
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-PROMPT_WORDS, ANSWER_TOKENS = 100, (64, 192)
+PROMPT_WORDS = 100
+ANSWER_TOKENS = (64, 192)
 
 
 class Endpoint(NamedTuple):
@@ -25,8 +26,10 @@ def measure(endpoint: Endpoint, words: list[str], streams: int, requests: int, s
         seeds = (f"{seed} {streams} {number}" for number in range(streams))
         return await asyncio.gather(*(_stream(endpoint, words, requests, one) for one in seeds))
 
-    began, found = time.perf_counter(), asyncio.run(together())
-    seconds, waits = time.perf_counter() - began, [wait for one in found for wait, _ in one[1:]]
+    began = time.perf_counter()
+    found = asyncio.run(together())
+    seconds = time.perf_counter() - began
+    waits = [wait for one in found for wait, _ in one[1:]]
     figures = {
         "tokens_per_second": sum(tokens for one in found for _, tokens in one) / seconds,
         "first_ms": median(waits),
@@ -38,10 +41,13 @@ def measure(endpoint: Endpoint, words: list[str], streams: int, requests: int, s
 
 async def _stream(endpoint: Endpoint, words: list[str], requests: int, seed: str) -> list[tuple[float, int]]:
     """For each request, the milliseconds to its first token, and its tokens."""
-    url, chance, found = urlsplit(endpoint.url), random.Random(seed), []
+    url = urlsplit(endpoint.url)
+    chance = random.Random(seed)
+    found = []
     reader, writer = await asyncio.open_connection(url.hostname, url.port, limit=2**22)
     for _ in range(requests):
-        tokens, text = chance.randint(*ANSWER_TOKENS), " ".join(chance.choices(words, k=PROMPT_WORDS))
+        tokens = chance.randint(*ANSWER_TOKENS)
+        text = " ".join(chance.choices(words, k=PROMPT_WORDS))
         asked = {"model": endpoint.model, "messages": [{"role": "user", "content": text}], "max_tokens": tokens}
         body = json.dumps(asked | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}})
         head = f"POST {url.path}/chat/completions HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {len(body)}\r\n"
@@ -51,7 +57,8 @@ async def _stream(endpoint: Endpoint, words: list[str], requests: int, seed: str
         if b" 200 " not in (status := await reader.readuntil(b"\r\n\r\n"))[:20]:
             raise RuntimeError((status + await reader.read(2000)).decode())
         await reader.readuntil(b"data: ")  # Both servers send their first event with the first token.
-        wait, rest = time.perf_counter() - began, await reader.readuntil(b"\r\n0\r\n\r\n")
+        wait = time.perf_counter() - began
+        rest = await reader.readuntil(b"\r\n0\r\n\r\n")
         if not re.search(rb'"completion_tokens":%d\b' % tokens, rest[-2000:]):
             raise RuntimeError(f"an answer of {tokens} tokens ended in {rest[-2000:]!r}")
         found.append((1000 * wait, tokens))

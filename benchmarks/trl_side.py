@@ -38,7 +38,8 @@ class Clock(TrainerCallback):
 
 
 def measure(workload: Workload, models: Path, steps: int) -> list[Step]:
-    clock, model = Clock(), str(models / workload.model)
+    clock = Clock()
+    model = str(models / workload.model)
     settings = {
         "output_dir": str(models / "trl-output"),
         "max_steps": steps,

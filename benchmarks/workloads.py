@@ -8,12 +8,12 @@ from typing import NamedTuple
 from benchmarks.random_model import FIRST_WORD, SHAPES
 from flash.plan.memory import cache_bytes_per_token
 from flash.plan.model_shapes import shape_of
-from flash.spec.schema import Algorithm
 
 LORA_RANK = 32
 WARM_UP_STEPS = 1
 # A second, as measured on an H100.
-PEAK_FLOPS, PEAK_BYTES = 798e12, 3.0e12
+PEAK_FLOPS = 798e12
+PEAK_BYTES = 3.0e12
 
 
 class TrlSettings(NamedTuple):
@@ -25,7 +25,7 @@ class TrlSettings(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     name: str
-    algorithm: Algorithm
+    algorithm: str
     rows: int
     group: int = 1
     prompt: int = 0
@@ -43,7 +43,8 @@ class Workload:
         return [self.model, *([self.teacher] if self.teacher else [])]
 
     def lengths(self, step: int) -> list[int]:
-        rng, count = random.Random(step), self.rows * self.group
+        rng = random.Random(step)
+        count = self.rows * self.group
         if self.lognormal is None:
             return [self.longest] * count
         shortest = 32 if self.algorithm == "sft" else 1
@@ -51,14 +52,17 @@ class Workload:
 
     def token_rows(self, step: int) -> list[list[int]]:
         """The step's prompts, or for SFT its whole rows."""
-        rng, words = random.Random(f"tokens {step}"), range(FIRST_WORD, SHAPES[self.model]["vocab_size"])
+        rng = random.Random(f"tokens {step}")
+        words = range(FIRST_WORD, SHAPES[self.model]["vocab_size"])
         lengths = self.lengths(step) if self.algorithm == "sft" else [self.prompt] * self.rows
         return [rng.choices(words, k=length) for length in lengths]
 
     def floor(self, step: int) -> float:
         """The seconds that no trainer beats on an H100: its products at the GPU's peak, and decoding's reads."""
-        model, lengths = shape_of(SHAPES[self.model]), self.lengths(step)
-        prompts, weights = self.rows * self.prompt, model.active_parameters + model.hidden * model.vocabulary
+        model = shape_of(SHAPES[self.model])
+        lengths = self.lengths(step)
+        prompts = self.rows * self.prompt
+        weights = model.active_parameters + model.hidden * model.vocabulary
         flops = 4 * weights * (prompts + sum(lengths))
         if self.algorithm == "sft":
             return flops / PEAK_FLOPS

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, BeforeValidator
 
-from flash.spec.schema import DERIVED_KEYS, READ_BY, Algorithm, EnvironmentSpec, GpuSpec, RunSpec, TrainSpec, WandbSpec
+from flash.spec.algorithms import ALGORITHMS, readers_of
+from flash.spec.schema import DERIVED_KEYS, EnvironmentSpec, GpuSpec, RunSpec, TrainSpec, WandbSpec
 from flash.spec.validation import parse_spec
 from reference.markdown import either, table
 
@@ -72,13 +73,13 @@ def _values(schema: dict[str, Any], takes_one: bool = False) -> str:
 
 def _defaults(model: type[BaseModel], key: str) -> list[str]:
     if model is TrainSpec:
-        return [_train_default(key, algorithm) for algorithm in get_args(Algorithm)]
+        return [_train_default(key, algorithm) for algorithm in ALGORITHMS]
     field = model.model_fields[key]
     return ["required" if field.is_required() else _written(field.get_default(call_default_factory=True))]
 
 
 def _train_default(key: str, algorithm: str) -> str:
-    if algorithm not in READ_BY.get(key, [algorithm]):
+    if algorithm not in readers_of(key):
         return "\N{EN DASH}"
     if key in DERIVED_KEYS:
         return "" if (algorithm, key) == ("sft", "max_completion_tokens") else "derived"

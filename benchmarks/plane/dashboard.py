@@ -60,7 +60,8 @@ def main() -> None:
         key = fill(plane := open_in(Path(scratch)), ended=1, live=0)
         store_steps(plane, run_id(0), asked.steps)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        place, curves = f"/runs/{run_id(0)}", len(_MEASURED + _COUNTED)
+        place = f"/runs/{run_id(0)}"
+        curves = len(_MEASURED + _COUNTED)
         views = {
             "curves, by their link": (place, "polyline", curves, None),
             "curves, once every step is in them": (place, "[aria-busy=false] > .chart polyline", curves, None),

@@ -28,14 +28,17 @@ from benchmarks.plane.stored import METRICS, fill, run_id, token_of
 
 REPORT_SECONDS = 5
 WARM_UP_SECONDS = 20
-STATUSES_A_SECOND, LISTS_A_SECOND, PAGE = 10, 3, 50
+STATUSES_A_SECOND = 10
+LISTS_A_SECOND = 3
+PAGE = 50
 
 
 class Caller:
     """HTTP/1.1 on kept connections, by hand: a client library would take a core of the two."""
 
     def __init__(self, port: int, token: str) -> None:
-        self._port, self._token = port, token
+        self._port = port
+        self._token = token
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
     async def __call__(self, method: str, path: str, body: Any = None) -> None:
@@ -54,13 +57,17 @@ class Caller:
 
 class Load:
     def __init__(self, ports: list[int], key: str, workers: int, runs: int, seconds: float) -> None:
-        self._ports, self._key, self._workers, self._runs = ports, key, workers, runs
+        self._ports = ports
+        self._key = key
+        self._workers = workers
+        self._runs = runs
         self.counted_from = time.monotonic() + WARM_UP_SECONDS
         self._until = self.counted_from + seconds
         self.times: dict[str, list[float]] = defaultdict(list)
 
     async def play(self, folder: Path) -> None:
-        users, rng = cycle([Caller(port, self._key) for port in self._ports]), random.Random(0)
+        users = cycle([Caller(port, self._key) for port in self._ports])
+        rng = random.Random(0)
 
         def status() -> Awaitable[None]:
             return next(users)("GET", f"/runs/{run_id(rng.randrange(rng.choice([self._workers, self._runs])))}")
@@ -77,7 +84,8 @@ class Load:
     async def _work(self, number: int, delay: float) -> None:
         """Each report has a step, its progress and a line of the log. The first worker's are followed."""
         call = Caller(self._ports[number % len(self._ports)], token_of(number))
-        due, step = time.monotonic() + delay, 0
+        due = time.monotonic() + delay
+        step = 0
         while due < self._until:
             await asyncio.sleep(due - time.monotonic())
             events = [
@@ -86,7 +94,8 @@ class Load:
                 {"kind": "log", "level": "output", "text": f"written at {due} " + "and more " * 8},
             ]
             await self._timed("report", due, call("POST", "/worker/reports", {"first": 3 * step, "events": events}))
-            due, step = due + (REPORT_SECONDS if number else 0.37), step + 1
+            due = due + (REPORT_SECONDS if number else 0.37)
+            step = step + 1
 
     async def _ask(self, name: str, rate: float, request: Callable[[], Awaitable[None]], rng: random.Random) -> None:
         due = time.monotonic()

@@ -25,7 +25,8 @@ from flash.server.startup.open_plane import open_plane
 
 
 class PaperCloud:
-    name, billing_seconds = "runpod", 1
+    name = "runpod"
+    billing_seconds = 1
 
     def __init__(self, plane: ControlPlane) -> None:
         with plane.reads.begin() as session:
@@ -53,7 +54,8 @@ def open_in(folder: Path) -> ControlPlane:
 def replica(folder: Path) -> Iterator[tuple[int, psutil.Process]]:
     """Its port and its process."""
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, (folder / "server.log").open("a") as log:
-        command, port = [sys.executable, "-m", __name__, str(listener.fileno())], listener.getsockname()[1]
+        command = [sys.executable, "-m", __name__, str(listener.fileno())]
+        port = listener.getsockname()[1]
         variables = os.environ | {"FLASH_DATA_DIR": str(folder)}
         with subprocess.Popen(command, env=variables, pass_fds=[listener.fileno()], stderr=log) as server:
             try:

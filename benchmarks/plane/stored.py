@@ -18,7 +18,9 @@ from flash.server.db.columns import Base
 from flash.server.db.tables.runs import AttemptRow, ChargeRow, CheckpointRow, LogRow, MachineRow, RunRow, StepRow
 from flash.spec.validation import parse_spec
 
-MODEL, RATE, HISTORY = "Qwen/Qwen3-4B", 2.5, 10
+MODEL = "Qwen/Qwen3-4B"
+RATE = 2.5
+HISTORY = 10
 METRICS = dict.fromkeys(["loss", "grad_norm", "learning_rate", "reward", "tokens", "seconds", "sampler_gap"], 1.2345)
 
 _SPEC = parse_spec({"model": MODEL, "algorithm": "grpo", "environment": {"dataset": "rows.csv", "reward": "exact"}})
@@ -42,7 +44,8 @@ def token_of(number: int) -> str:
 
 def fill(plane: ControlPlane, ended: int, live: int) -> str:
     """The live runs are numbered from 0. All are one organisation's, which has a budget. Returns a key of it."""
-    now, prefix = plane.clock(), plane.machine_prefix
+    now = plane.clock()
+    prefix = plane.machine_prefix
     with plane.sessions.begin() as session:
         assert not session.scalar(select(func.count()).select_from(RunRow)), "the database must be empty"
         find_org(session, OPERATORS).monthly_budget_usd = 10**9
@@ -64,7 +67,8 @@ def fill(plane: ControlPlane, ended: int, live: int) -> str:
 def _add(
     tables: dict[type[Base], list[dict[str, Any]]], number: int, prefix: str, now: datetime, is_live: bool
 ) -> None:
-    run, name = run_id(number), f"{prefix}{run_id(number)}-1-0000"
+    run = run_id(number)
+    name = f"{prefix}{run_id(number)}-1-0000"
     began = now - (timedelta(seconds=number) if is_live else timedelta(minutes=5 * number))
     ended = None if is_live else began + timedelta(hours=1)
     end = {"reason": None if is_live else "completed", "ended_at": ended}

@@ -24,7 +24,9 @@ MIB = 2**20
 
 def _peaks(action: Callable[[], object], processes: list[psutil.Process]) -> str:
     """Read every 10 ms."""
-    peaks, done, started = [0] * len(processes), threading.Event(), time.monotonic()
+    peaks = [0] * len(processes)
+    done = threading.Event()
+    started = time.monotonic()
 
     def watch() -> None:
         while not done.wait(0.01):
@@ -45,13 +47,17 @@ def _write_random(file: Path, mib: int) -> None:
 
 
 def _pass_through(folder: Path, url: str, key: str, server: psutil.Process, number: int, mib: int) -> None:
-    user, worker = Client(url, key), WorkerClient(url, token_of(number))
-    data, package, copy = folder / "rows.jsonl", folder / "package.tar.gz", folder / "copy"
+    user = Client(url, key)
+    worker = WorkerClient(url, token_of(number))
+    data = folder / "rows.jsonl"
+    package = folder / "package.tar.gz"
+    copy = folder / "copy"
     spec = parse_spec({"model": MODEL, "environment": {"dataset": str(data)}, "gpu": {"provider": "pool"}})
     worker.report([])  # Or the server would give it up as silent.
     _write_random(data, mib)
     pack(spec.environment, package)
-    data_digest, package_digest = file_digest(data), file_digest(package)
+    data_digest = file_digest(data)
+    package_digest = file_digest(package)
 
     def save() -> None:
         worker.upload(data, data_digest)

@@ -15,6 +15,7 @@ from flash.chat.renderer import Renderer
 from flash.common.workspace import Workspace
 from flash.data.defaults import with_learning_rate
 from flash.data.prepare import prepare
+from flash.engine.backend import Backend
 from flash.engine.model.policy import Policy
 from flash.envs.loading import open_task
 from flash.envs.packaging.package import pack
@@ -22,9 +23,9 @@ from flash.plan import fit
 from flash.plan.schedule import rows_of_step
 from flash.spec.schema import RunSpec
 from flash.spec.validation import parse_spec
+from flash.train.components import TeacherModel, assemble
 from flash.train.evaluation.verdicts import paired_cases, verdict_of
 from flash.train.reporter import Reporter
-from flash.train.setup import assemble
 from flash.train.trainer import Trainer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -77,9 +78,10 @@ def _sweep(job: Job, setting: Setting, workspace: Workspace) -> None:
         policy.set_weights(start)
         rate = factor * spec.train.learning_rate
         trial = spec.model_copy(update={"train": spec.train.model_copy(update={"learning_rate": rate})})
-        trainer = Trainer(trial, data.steps, parts.evaluator.forward, parts.trainer.algorithm, reporter)
+        backend = Backend(parts.backend.model)  # With an optimizer of its own.
+        trainer = Trainer(trial, data.steps, backend, parts.trainer.algorithm, reporter)
         steps = [
-            trainer.step(step, [data.rows[index] for index in rows_of_step(spec, len(data.rows), step)])
+            trainer.step(step, [data.rows[index] for index in rows_of_step(spec, len(data.rows), step)]).metrics
             for step in range(1, data.steps + 1)
         ]
         if factor == 1 and not job.is_larger and not job.seed:
@@ -108,13 +110,13 @@ def _spec(job: Job, task: Task, setting: Setting) -> RunSpec:
     )
 
 
-def _teacher(spec: RunSpec, task: Task, setting: Setting) -> Policy | None:
+def _teacher(spec: RunSpec, task: Task, setting: Setting) -> TeacherModel | None:
     if not (task.teacher and spec.train.teacher_model):
         return None
     teacher = Policy.load(ModelSource(spec.train.teacher_model), DEVICE)
     if task.teacher != LARGER:
         teacher.load_adapter(_when_saved(setting.adapters / task.teacher), trainable=False)
-    return teacher
+    return TeacherModel(teacher)
 
 
 def _when_saved(folder: Path) -> Path:

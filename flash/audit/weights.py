@@ -26,9 +26,9 @@ from flash.engine.logprobs import token_logprobs
 from flash.engine.model.merging import merged_forward
 from flash.engine.model.policy import Policy
 from flash.engine.model.weight_checksums import Known, rebuilt
+from flash.engine.optimizer import is_beyond_scaling
 from flash.plan.work import Plan
 from flash.train.checkpoints.fingerprints import files_of
-from flash.train.update_checks import is_beyond_scaling
 
 _PLAN = Plan(pack_tokens=512, chunk_tokens=64, recompute=False, compile=False, cache_tokens=0)
 _UNREADABLE = (InputError, OSError, ValueError, RuntimeError, IndexError, KeyError, TypeError, SafetensorError)
@@ -84,7 +84,7 @@ class Auditor:
     @torch.no_grad()
     def _load(self, folder: Path | None) -> None:
         """Without a folder, an adapter as it begins: B is zero, so A plays no part."""
-        if folder and not self._policy.adapter:
+        if folder and not self._policy.peft:
             self._policy.load_adapter(folder, trainable=True)
         stored = self._policy.stored_weights(folder) if folder else {}
         for weight in self._policy.trainable().values():
@@ -127,7 +127,7 @@ class Auditor:
         count, tokens = len(saved.adapted), saved.tokens
         samples = [Sample(tokens, list(range(len(tokens) - count, len(tokens))), [1.0] * count)]
         (adapted,) = token_logprobs(self._forward, samples)
-        with self._policy.adapter.disable_adapter():
+        with self._policy.peft.disable_adapter():
             (base,) = token_logprobs(self._forward, samples)
         self._probes += 1
         if fault := saved.fault(LogprobProbe(tokens=tokens, adapted=adapted, base=base, rounded=self._is_rounded)):

@@ -1,144 +1,176 @@
-"""Who does a run's arithmetic: this process alone, or all the ranks. The loop asks the same of both."""
+"""The backend computes, for any of the named adapters on one frozen base. The loop above it only decides what."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from flash.core.sample import Sample
-from flash.engine import logprobs, losses
-from flash.engine.distributed.partition import partition
-from flash.engine.distributed.ranks import Ranks, add_up, broadcast
-from flash.engine.distributed.samplers import SamplersInStep, SamplersSideBySide
+from flash.core.wire import OPTIMIZER_FILE
+from flash.engine import logprobs
+from flash.engine.distributed.executor import ONE_PROCESS, Executor
 from flash.engine.forward.base import Forward
-from flash.engine.model.fsdp import shard
-from flash.engine.model.policy import Policy
-from flash.engine.sampling.base import Sampler
-
-T = TypeVar("T")
-# Stands in for a pack that a rank lacks. No size in it is 1, for which a layer would be compiled again.
-DUMMY = Sample([0] * 8, [4, 5, 6, 7], [0.0] * 4)
+from flash.engine.forward.reference_policy import ReferencePolicy
+from flash.engine.model.policy import DEFAULT_ADAPTER, Policy
+from flash.engine.optimizer import AdamParams, AdapterOptimizer, OptimResult
+from flash.engine.sampling.base import Completion, Sampler, SampleRequest
+from flash.spec.schema import TrainSpec
 
 
-class Crew:
-    """One GPU."""
+class LossResult(NamedTuple):
+    """What `forward_backward` measured."""
 
-    rank, size, sharded = 0, 1, False
-    loads_at: str | None = None
-    """Where a model is loaded, if not on its device."""
-
-    def make(self, build: Callable[..., T], *arguments: Any) -> T:
-        """Build it on every rank. An argument that was itself made so is, on each rank, that rank's own."""
-        return build(*arguments)
-
-    def load(self, build: Callable[..., Policy], *arguments: Any) -> Policy:
-        """`make` for a policy, which is then split if the weights are sharded."""
-        return build(*arguments)
-
-    def sampler(self, policy: Policy, build: Callable[..., Sampler], *arguments: Any) -> Sampler:
-        """`make` for samplers, which then act as one. `policy` is the first argument of `build`."""
-        return build(policy, *arguments)
-
-    def accumulate_gradients(self, forward: Forward, samples: Sequence[Sample], temperature: float) -> losses.Loss:
-        return losses.accumulate_gradients(forward, samples, temperature)
-
-    def token_logprobs(self, forward: Forward, samples: Sequence[Sample], temperature: float = 1) -> list[list[float]]:
-        return logprobs.token_logprobs(forward, samples, temperature)
-
-    def token_entropies(self, forward: Forward, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
-        return logprobs.token_entropies(forward, samples, temperature)
-
-    def reverse_kl(self, ours: Forward, theirs: Forward, samples: Sequence[Sample], temperature: float) -> list[float]:
-        return logprobs.reverse_kl(ours, theirs, samples, temperature)
+    value: float
+    sampler_gap: float | None = None
+    """The mean distance between the sampler's and the trainer's log-prob of a sampled token."""
 
 
-ALONE = Crew()
+@dataclass
+class _Training:
+    """One adapter's optimizer, and what has been accumulated since its last update."""
+
+    optimizer: AdapterOptimizer
+    sums: Tensor
+    """What `add_gradients` has returned for a `forward_backward` that is under way."""
+    early: dict[int, Sample] = field(default_factory=dict)
+    """By identity, since two answers can be equal."""
+    is_finite: bool = True
 
 
-class RankCrew(Crew):
-    """Gradients are summed on rank 0, which alone has an optimizer. The others get its adapter when they need it."""
+class Backend:
+    """Log-probs, gradients, updates, samples and checkpoints, on one GPU or several."""
 
-    def __init__(self, ranks: Ranks, device: str, sharded: bool) -> None:
-        self.rank, self.size, self.sharded = ranks.rank, ranks.size, sharded
-        self.loads_at = ("meta" if ranks.rank else "cpu") if sharded else None
-        self._ranks, self._device = ranks, device
-        self._versions: dict[int, int] = {}
+    def __init__(self, model: Forward, executor: Executor = ONE_PROCESS, sampler: Sampler | None = None) -> None:
+        self.model = model
+        self.policy = model.policy
+        self.executor = executor
+        self.sampler = sampler
+        """Takes requests one by one, for the active adapter."""
+        self._training: dict[str, _Training] = {}
 
-    def make(self, build: Callable[..., T], *arguments: Any) -> T:
-        return self._ranks.make(build, *arguments)
+    def add_adapter(self, adapter: str, train: TrainSpec, seed: int) -> None:
+        """A new LoRA adapter beside the others."""
+        self.executor.run(Policy.add_adapter, self.policy, train, seed, adapter)
 
-    def load(self, build: Callable[..., Policy], *arguments: Any) -> Policy:
-        policy = self.make(build, *arguments)
-        if self.sharded:
-            self._ranks.run(_shard, policy, self._device)
-        return policy
+    def forward(
+        self, samples: Sequence[Sample], temperature: float = 1, adapter: str = DEFAULT_ADAPTER
+    ) -> list[list[float]]:
+        """For each Sample, the log-probs of its trained tokens."""
+        self.policy.activate(adapter)
+        return self.executor.map(logprobs.token_logprobs, [self.model], samples, temperature) if samples else []
 
-    def sampler(self, policy: Policy, build: Callable[..., Sampler], *arguments: Any) -> Sampler:
-        kind = SamplersInStep if self.sharded else SamplersSideBySide
-        return kind(self._ranks, self.make(build, policy, *arguments), lambda: self._share_adapter(policy))
+    def entropies(
+        self, samples: Sequence[Sample], temperature: float, adapter: str = DEFAULT_ADAPTER
+    ) -> list[list[float]]:
+        """For each Sample, the entropy at each of its trained tokens."""
+        self.policy.activate(adapter)
+        return self.executor.map(logprobs.token_entropies, [self.model], samples, temperature)
 
-    def accumulate_gradients(self, forward: Forward, samples: Sequence[Sample], temperature: float) -> losses.Loss:
-        active, trained_tokens = losses.active_samples(samples)
-        _, sums = self._spread(_gradients, [forward], active, temperature, trained_tokens)
-        self._ranks.run(_add_up_gradients, self._ranks, forward.policy)
-        total, gap = map(sum, zip(*sums, strict=True))
-        return losses.summary(active, total, gap)
+    def reverse_kl(
+        self, teacher: "Backend", samples: Sequence[Sample], temperature: float, adapter: str = DEFAULT_ADAPTER
+    ) -> list[float]:
+        """For each Sample, KL(policy || teacher) over the whole vocabulary."""
+        self.policy.activate(adapter)
+        return self.executor.map(logprobs.reverse_kl, [self.model, teacher.model], samples, temperature)
 
-    def token_logprobs(self, forward: Forward, samples: Sequence[Sample], temperature: float = 1) -> list[list[float]]:
-        return self._each_sample(logprobs.token_logprobs, [forward], samples, temperature)
+    def reference_model(self, folder: Path | None) -> "Backend":
+        """For `forward` alone: this model with the saved adapter in `folder`, or with none."""
+        return Backend(self.executor.make(ReferencePolicy, self.model, folder), self.executor)
 
-    def token_entropies(self, forward: Forward, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
-        return self._each_sample(logprobs.token_entropies, [forward], samples, temperature)
+    def forward_backward(
+        self, samples: Sequence[Sample], loss: str, temperature: float = 1, adapter: str = DEFAULT_ADAPTER
+    ) -> LossResult:
+        """Adds the gradient of a loss in `LOSSES`, as a mean over all the trained tokens of `samples`."""
+        if not samples:
+            return LossResult(0)
+        training = self._train(adapter)
+        tokens = sum(len(sample.trained) for sample in samples)
+        # Samples without weight count in the mean but need no pass. One is run regardless, to measure the gap.
+        weighted = [sample for sample in samples if any(sample.weights)] or list(samples[:1])
+        if training.early:
+            weights = training.optimizer.weights.values()
+            torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], tokens)
+            training.sums[0] /= tokens
+        if rest := [sample for sample in weighted if id(sample) not in training.early]:
+            training.sums += self.executor.add_gradients(self.model, rest, loss, temperature, tokens)
+        value, gap = training.sums.tolist()
+        training.sums.zero_()
+        training.early.clear()
+        training.is_finite &= math.isfinite(value)
+        if weighted[0].sampler_logprobs is None:
+            return LossResult(value)
+        return LossResult(value, gap / sum(len(sample.trained) for sample in weighted))
 
-    def reverse_kl(self, ours: Forward, theirs: Forward, samples: Sequence[Sample], temperature: float) -> list[float]:
-        return self._each_sample(logprobs.reverse_kl, [ours, theirs], samples, temperature)
+    def forward_backward_early(
+        self, samples: Sequence[Sample], loss: str, temperature: float = 1, adapter: str = DEFAULT_ADAPTER
+    ) -> None:
+        """Begins on some of the very Samples that the step's one `forward_backward` will get."""
+        training = self._train(adapter)
+        if weighted := [sample for sample in samples if any(sample.weights)]:
+            training.sums += self.executor.add_gradients(self.model, weighted, loss, temperature, 1)
+            training.early |= {id(sample): sample for sample in weighted}
 
-    def _each_sample(self, score: Any, forwards: list[Forward], samples: Sequence[Sample], temperature: float) -> Any:
-        indexes, results = self._spread(_scores, forwards, samples, score, temperature)
-        found = dict(zip(indexes, (result for of_rank in results for result in of_rank), strict=True))
-        return [found[index] for index in range(len(samples))]
+    def forward_backward_custom(
+        self, samples: Sequence[Sample], loss: Callable[[list[Tensor]], Tensor], adapter: str = DEFAULT_ADAPTER
+    ) -> LossResult:
+        """Adds the gradient of any function of the Samples' log-probs, for the cost of one more forward pass."""
+        found = [torch.tensor(values, requires_grad=True) for values in self.forward(samples, adapter=adapter)]
+        value = loss(found)
+        # Cross-entropy has the same gradient, once its weights are minus the derivative.
+        derivatives = torch.autograd.grad(value * sum(map(len, found)), found, materialize_grads=True)
+        linear = [replace(one, weights=(-its).tolist()) for one, its in zip(samples, derivatives, strict=True)]
+        self.forward_backward(linear, "cross_entropy", adapter=adapter)
+        return LossResult(value.item())
 
-    def _spread(
-        self, work: Callable[..., T], forwards: list[Forward], samples: Sequence[Sample], *settings: Any
-    ) -> tuple[list[int], list[T]]:
-        """The order in which the Samples were dealt, and each rank's result for its packs."""
-        self._share_adapter(forwards[0].policy)
-        # Sharded ranks must make the same passes, so a pack has to be one pass for each of the models.
-        trees = all(forward.packs for forward in forwards)
-        hands = partition(samples, self.size, forwards[0].plan.pack_tokens if trees else None)
-        packs = [[[samples[index] for index in pack] for pack in hand] for hand in hands]
-        results = self._ranks.ask(work, [(own, *settings, *forwards) for own in packs])
-        return [index for hand in hands for pack in hand for index in pack], results
+    def optim_step(self, params: AdamParams, adapter: str = DEFAULT_ADAPTER) -> OptimResult:
+        """Applies the accumulated gradients, unless they are zero, or they or a loss were not finite."""
+        training = self._train(adapter)
+        result = training.optimizer.step(params, skip=not training.is_finite)
+        training.is_finite = True
+        if result.applied:
+            self.policy.version += 1
+        return result
 
-    def _share_adapter(self, policy: Policy) -> None:
-        if self._versions.get(id(policy)) != policy.version:
-            self._versions[id(policy)] = policy.version
-            self._ranks.run(_take_adapter, policy, policy.version)
+    def sample(self, requests: Sequence[SampleRequest], adapter: str = DEFAULT_ADAPTER) -> list[Completion]:
+        """Each request's completion, in order."""
+        assert self.sampler
+        self.policy.activate(adapter)
+        for key, request in enumerate(requests):
+            self.sampler.add(key, request)
+        completions: dict[int, Completion] = {}
+        while len(completions) < len(requests):
+            completions |= self.sampler.step()
+        self.sampler.sleep()
+        return [completions[key] for key in range(len(requests))]
 
+    def save_state(self, adapter: str = DEFAULT_ADAPTER) -> Callable[[Path], None]:
+        """Copies the adapter and its optimizer to the host. The result writes them to a folder, from any thread."""
+        moments = self._train(adapter).optimizer.state_dict()
+        write_adapter = self.policy.snapshot_adapter()
 
-def _shard(policy: Policy, device: str) -> None:
-    shard(policy.model, torch.device(device))
+        def write(folder: Path) -> None:
+            write_adapter(folder)
+            save_file(moments, folder / OPTIMIZER_FILE)
 
+        return write
 
-def _take_adapter(policy: Policy, version: int) -> None:
-    if weights := list(policy.trainable().values()):
-        broadcast(weights)
-    policy.version = version
+    def load_state(self, folder: Path, adapter: str = DEFAULT_ADAPTER) -> None:
+        """Reads what `save_state` wrote, also under a new name. Without the optimizer's file, that starts afresh."""
+        if adapter not in self.policy.adapters:
+            self.executor.run(Policy.load_adapter, self.policy, folder, True, adapter)
+        optimizer = self._train(adapter).optimizer
+        self.policy.set_weights(self.policy.stored_weights(folder))
+        stored = load_file(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
+        optimizer.load_state_dict({self.policy.own_name(key): value for key, value in stored.items()})
 
-
-def _gradients(packs: list[list[Sample]], temperature: float, trained_tokens: int, forward: Forward) -> list[float]:
-    sums = [losses.add_gradients(forward, pack or [DUMMY], temperature, trained_tokens) for pack in packs]
-    return torch.stack(sums).sum(0).tolist()
-
-
-def _add_up_gradients(ranks: Ranks, policy: Policy) -> None:
-    weights = policy.trainable().values()
-    for weight in weights:
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-    add_up([weight.grad for weight in weights if weight.grad is not None])
-    if ranks.rank:
-        policy.model.zero_grad()
-
-
-def _scores(packs: list[list[Sample]], score: Any, temperature: float, *forwards: Forward) -> list[Any]:
-    return [result for pack in packs for result in score(*forwards, pack or [DUMMY], temperature)[: len(pack)]]
+    def _train(self, adapter: str) -> _Training:
+        self.policy.activate(adapter)
+        if adapter not in self._training:
+            sums = torch.zeros(2, dtype=torch.float64, device=self.policy.device)
+            self._training[adapter] = _Training(AdapterOptimizer(self.policy.adapter_weights()), sums)
+        return self._training[adapter]

@@ -1,13 +1,11 @@
-"""The one loss of all three algorithms:
+"""The losses, each a function from log-probs to one loss for each token. A step's loss is their mean."""
 
-loss = -sum(weight * stop_gradient(min(p / p_sampler, 2)) * log p) / N
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flash.core.sample import Sample
 from flash.engine.forward.base import Forward
@@ -15,77 +13,53 @@ from flash.engine.forward.base import Forward
 RATIO_CAP = 2.0
 
 
-class Loss(NamedTuple):
-    value: float
-    sampler_gap: float | None
-    """The mean distance between the sampler's and the trainer's log-prob of a sampled token."""
+class LossInputs(NamedTuple):
+    """One value for each trained token. Only `trainer_logprobs` has a gradient."""
+
+    trainer_logprobs: Tensor
+    sampler_logprobs: Tensor | None
+    advantages: Tensor
 
 
-def accumulate_gradients(forward: Forward, samples: Sequence[Sample], temperature: float = 1.0) -> Loss:
-    """Add the gradient of the loss over `samples`, one step's worth, to the adapter's."""
-    active, trained_tokens = active_samples(samples)
-    return summary(active, *add_gradients(forward, active, temperature, trained_tokens).tolist())
+def cross_entropy(inputs: LossInputs) -> Tensor:
+    """The weighted negative log-likelihood."""
+    return -inputs.advantages * inputs.trainer_logprobs
 
 
-class HeadStart:
-    """Gradients of a step's first Samples, taken before N is known."""
-
-    def __init__(self, forward: Forward, temperature: float) -> None:
-        self._forward, self._temperature = forward, temperature
-        self._sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
-        self.taken: dict[int, Sample] = {}
-        """By identity, since two answers can be equal."""
-
-    def add(self, samples: Sequence[Sample]) -> None:
-        if active := [sample for sample in samples if any(sample.weights)]:
-            self._sums += add_gradients(self._forward, active, self._temperature, 1)
-            self.taken |= {id(sample): sample for sample in active}
-
-    def finish(self, samples: Sequence[Sample]) -> Loss:
-        """As `accumulate_gradients` of all the step's `samples`, among which are those that were added."""
-        active, trained_tokens = active_samples(samples)
-        weights = self._forward.policy.trainable().values()
-        torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], trained_tokens)
-        self._sums[0] /= trained_tokens
-        if rest := [sample for sample in active if id(sample) not in self.taken]:
-            self._sums += add_gradients(self._forward, rest, self._temperature, trained_tokens)
-        return summary(active, *self._sums.tolist())
+def importance_sampling(inputs: LossInputs) -> Tensor:
+    """The policy gradient, with a truncated ratio that corrects for the sampler's log-probs not being the trainer's."""
+    assert inputs.sampler_logprobs is not None
+    ratio = (inputs.trainer_logprobs.detach() - inputs.sampler_logprobs).exp().clamp(max=RATIO_CAP)
+    return -inputs.advantages * ratio * inputs.trainer_logprobs
 
 
-def active_samples(samples: Sequence[Sample]) -> tuple[list[Sample], int]:
-    """Those that need a pass, and N."""
-    # Samples without weight count in N but need no pass. One is run regardless, so that the gap is always measured.
-    active = [sample for sample in samples if any(sample.weights)] or list(samples[:1])
-    return active, sum(len(sample.trained) for sample in samples)
+# Samples whose weights are all zero are not run, so a loss must be zero where the advantage is.
+LOSSES: dict[str, Callable[[LossInputs], Tensor]] = {
+    "cross_entropy": cross_entropy,
+    "importance_sampling": importance_sampling,
+}
 
 
-def summary(active: Sequence[Sample], total: float, gap: float) -> Loss:
-    compared = sum(len(sample.trained) for sample in active)
-    return Loss(total, None if active[0].sampler_logprobs is None else gap / compared)
-
-
-def add_gradients(forward: Forward, samples: Sequence[Sample], temperature: float, trained_tokens: int) -> torch.Tensor:
-    """For a part of a step. Returns its share of the loss, and the sum of its distances from the sampler."""
-    sampled = samples[0].sampler_logprobs is not None
-    total, gap = sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
+def add_gradients(forward: Forward, samples: Sequence[Sample], loss: str, temperature: float, divisor: int) -> Tensor:
+    """Adds to the adapter's gradients. Returns the loss, and the sum of the log-probs' distances from the sampler's."""
+    sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
     for members, states in forward.passes(samples):
-        held = [samples[index] for index in members]
-        weights = forward.to_device(np.concatenate([sample.weights for sample in held]), np.float32)
-        if sampled:
-            expected = forward.to_device(np.concatenate([s.sampler_logprobs or [] for s in held]), np.float32)
+        packed = [samples[index] for index in members]
+        advantages = forward.to_device(np.concatenate([sample.weights for sample in packed]), np.float32)
+        sampled = None
+        if packed[0].sampler_logprobs is not None:
+            sampled = forward.to_device(np.concatenate([one.sampler_logprobs or [] for one in packed]), np.float32)
         # Each chunk is differentiated as soon as it is made, so its logits are neither kept nor computed twice.
         gradient = torch.empty_like(states)
-        for chunk in forward.chunks(held):
+        for chunk in forward.chunks(packed):
             rows = chunk.rows
-            own = states[rows].detach().requires_grad_()
-            logprobs = forward.score(own, chunk, temperature)
-            weight = weights[rows]
-            if sampled:
-                difference = logprobs.detach() - expected[rows]
-                weight = weight * difference.exp().clamp(max=RATIO_CAP)
-                gap += difference.abs().sum()
-            loss = -(weight * logprobs).sum() / trained_tokens
-            (gradient[rows],) = torch.autograd.grad(loss, own)
-            total += loss.detach()
+            chunk_states = states[rows].detach().requires_grad_()
+            logprobs = forward.score(chunk_states, chunk, temperature)
+            inputs = LossInputs(logprobs, None if sampled is None else sampled[rows], advantages[rows])
+            value = LOSSES[loss](inputs).sum() / divisor
+            (gradient[rows],) = torch.autograd.grad(value, chunk_states)
+            sums[0].add_(value.detach())
+            if inputs.sampler_logprobs is not None:
+                sums[1].add_((logprobs.detach() - inputs.sampler_logprobs).abs().sum())
         states.backward(gradient)
     return sums

@@ -3,7 +3,7 @@
 import math
 
 from flash.core.profile import ModelShape
-from flash.spec.schema import Algorithm
+from flash.spec.algorithms import ALGORITHMS
 
 # The best SFT rate by the model's width, for a run of 1,000 steps with lora_alpha = 32. Between two widths it follows
 # a power law. The first is measured on SmolLM2, and the others are Tinker's published rules.
@@ -14,28 +14,24 @@ BASE_ALPHA, ALPHA_EXPONENT = 32, 0.5
 BASE_STEPS, STEPS_EXPONENT, SHORTEST_RUN = 1000, 0.176, 100
 # Smaller steps of SFT are noisier, and a small set is soon learnt by heart.
 FULL_BATCH, BATCH_EXPONENT = 32, 1 / 3
-SHARE_OF_SFT_RATE = {"sft": 1.0, "grpo": 0.11, "opd": 0.17}
 
 # Few rows teach more in many small steps than in a few large ones, at about the same cost.
 ENOUGH_STEPS = 100
-FEWEST_ROWS_PER_STEP = {"sft": 4, "grpo": 8, "opd": 8}
 
 
-def default_learning_rate(
-    algorithm: Algorithm, model: ModelShape, alpha: float, steps: int, rows_per_step: int
-) -> float:
-    rate = _rate_of(model) * SHARE_OF_SFT_RATE[algorithm]
+def default_learning_rate(algorithm: str, model: ModelShape, alpha: float, steps: int, rows_per_step: int) -> float:
+    rate = _rate_of(model) * ALGORITHMS[algorithm].learning_rate_factor
     rate *= (BASE_ALPHA / alpha) ** ALPHA_EXPONENT
     rate *= (BASE_STEPS / max(steps, SHORTEST_RUN)) ** STEPS_EXPONENT
-    if algorithm == "sft":
+    if not ALGORITHMS[algorithm].has_rollouts:
         rate *= min(1, rows_per_step / FULL_BATCH) ** BATCH_EXPONENT
     return float(f"{rate:.2g}")
 
 
-def default_rows_per_step(algorithm: Algorithm, rows_in_all_epochs: int, most: int) -> int:
+def default_rows_per_step(algorithm: str, rows_in_all_epochs: int, most: int) -> int:
     """`most`, halved until the run has enough steps."""
     size = most
-    while size > FEWEST_ROWS_PER_STEP[algorithm] and rows_in_all_epochs < ENOUGH_STEPS * size:
+    while size > ALGORITHMS[algorithm].fewest_rows_per_step and rows_in_all_epochs < ENOUGH_STEPS * size:
         size //= 2
     return size
 

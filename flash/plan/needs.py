@@ -1,7 +1,5 @@
 """What each model of the catalog needs."""
 
-from typing import get_args
-
 from flash.core.quote import CatalogModel
 from flash.plan.catalog import MODELS
 from flash.plan.estimate import estimated_profile
@@ -9,14 +7,14 @@ from flash.plan.fit import leanest_plan
 from flash.plan.memory import GIB, memory_of
 from flash.plan.timeline import disk_gb
 from flash.plan.work import Work
-from flash.spec.schema import Algorithm
+from flash.spec.algorithms import ALGORITHMS
 from flash.spec.validation import parse_spec
 
 
 def catalog_needs() -> list[CatalogModel]:
     listed = []
     for name, shape in MODELS.items():
-        works = {algorithm: _default_work(name, algorithm) for algorithm in get_args(Algorithm)}
+        works = {algorithm: _default_work(name, algorithm) for algorithm in ALGORITHMS}
         memory = {key: round(memory_of(work, leanest_plan(work)).total / GIB, 1) for key, work in works.items()}
         disk, weights = disk_gb(works["sft"].spec, works["sft"].profile), round(2 * shape.parameters / GIB, 1)
         listed.append(
@@ -25,8 +23,8 @@ def catalog_needs() -> list[CatalogModel]:
     return listed
 
 
-def _default_work(name: str, algorithm: Algorithm) -> Work:
-    environment = {"dataset": "any"} | ({"reward": "exact"} if algorithm == "grpo" else {})
-    train = {"teacher_model": name} if algorithm == "opd" else {}
+def _default_work(name: str, algorithm: str) -> Work:
+    environment = {"dataset": "any"} | ({"reward": "exact"} if ALGORITHMS[algorithm].trains_on == "reward" else {})
+    train = {"teacher_model": name} if ALGORITHMS[algorithm].trains_on == "teacher" else {}
     spec = parse_spec({"model": name, "algorithm": algorithm, "environment": environment, "train": train})
     return Work(spec, estimated_profile(spec, MODELS[name], MODELS[name] if train else None))

@@ -24,8 +24,8 @@ from flash.serve.engines.vllm_engine import VllmEngine
 from flash.serve.service import Service
 from flash.serve.tunnel_client import TunnelClient
 from flash.spec.validation import stored_spec
+from flash.train.planning import require_device
 from flash.train.reporter import Reporter
-from flash.train.setup import require_device
 
 # With requests open and no token for this long, the worker is no longer told that work goes on.
 STUCK_SECONDS = 60

@@ -10,6 +10,8 @@ from flash.spec.schema import RunSpec
 
 
 class Lineage(NamedTuple):
+    """A spec, and the checkpoints that it names."""
+
     spec: RunSpec
     """With each reference pinned to a step, so that it means the same checkpoint in every attempt."""
     init: Checkpoint | None
@@ -35,9 +37,11 @@ def pick_checkpoint(reference: CheckpointRef, saved: list[Checkpoint]) -> Checkp
 
 
 def trace_lineage(spec: RunSpec, find: Callable[[CheckpointRef], Checkpoint]) -> Lineage:
+    """Finds the checkpoints that a spec names."""
     found: dict[str, Checkpoint] = {}
     for key in ("init_from_adapter", "teacher_model"):
-        if (text := getattr(spec.train, key)) and is_checkpoint_ref(text):
+        text = getattr(spec.train, key)
+        if text and is_checkpoint_ref(text):
             try:
                 found[key] = find(CheckpointRef.parse(text))
             except NotFoundError as error:

@@ -12,8 +12,8 @@ from flash.core.events import DerivedKey
 from flash.core.machines import ProviderName
 from flash.core.structured_outputs import StructuredOutputs
 from flash.core.wire import Name
+from flash.spec.algorithms import ALGORITHMS, AlgorithmInfo, AlgorithmName, readers_of
 
-Algorithm = Literal["sft", "grpo", "opd"]
 LoopWeighting = Literal["final", "uniform", "progressive"]
 RewardName = Literal["exact", "contains", "number", "math", "json"]
 StopSequence = Annotated[str, Field(min_length=1, max_length=200)]
@@ -22,60 +22,22 @@ Price = Annotated[float, Field(ge=0, le=10**6)]
 
 # Unless the spec has them, these follow the model and the rows. Until then, the values below stand in for them.
 DERIVED_KEYS: tuple[DerivedKey, ...] = get_args(DerivedKey)
-ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
-    "sft": {"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
-    "grpo": {"prompts_per_step": 64, "group_size": 8, "max_completion_tokens": 320, "kl_penalty_coef": 0.0},
-    "opd": {
-        "prompts_per_step": 8,
-        "group_size": 4,
-        "max_completion_tokens": 512,
-        "kl_penalty_coef": 1.0,
-        "lr_schedule": "linear",
-    },
-}
-DEFAULT_PROMPT_TOKENS = {"sft": 1024, "grpo": 2048, "opd": 1024}
 MOST_CONTEXT_TOKENS = 32_768
 # AdamW moves each weight by about the rate in each step, and weights are smaller than this.
 MOST_LEARNING_RATE = 0.1
 LONGEST_KEEP_SECONDS = 3600
-# Reasoning takes room.
-THINKING_DEFAULTS = {
-    "sft": {"max_context_tokens": 2048},
-    "grpo": {"max_completion_tokens": 1536},
-    "opd": {"max_completion_tokens": 1536},
-}
-
-# `[train]` keys that need `teacher_url`.
-TEACHER_API_KEYS = (
-    *("teacher_api_key_env", "teacher_served_name", "teacher_input_usd_per_million", "teacher_output_usd_per_million"),
-    *("teacher_concurrency", "teacher_timeout_seconds", "teacher_retries"),
-)
-# `[train]` keys that only some algorithms read.
-READ_BY = {
-    "batch_size": ("sft",),
-    "prompts_per_step": ("grpo", "opd"),
-    "group_size": ("grpo", "opd"),
-    "temperature": ("grpo", "opd"),
-    "kl_penalty_coef": ("grpo", "opd"),
-    "stop_sequences": ("grpo", "opd"),
-    "structured_outputs": ("grpo", "opd"),
-    "credit_assignment": ("grpo",),
-    "loop_weighting": ("grpo",),
-    "entropy_quantile": ("grpo",),
-    "thinking_length_penalty_coef": ("grpo",),
-    "teacher_model": ("opd",),
-    "teacher_revision": ("opd",),
-    **dict.fromkeys(("teacher_url", *TEACHER_API_KEYS), ("opd",)),
-}
-# Its value may travel with any run, and goes only to the worker.
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
 
 
 class Table(BaseModel):
+    """One of a spec's tables."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
 class EnvironmentSpec(Table):
+    """`[environment]`: the rows and the reward."""
+
     id: Name | None = None
     """An [environment](environments.md): a `.py` file, a folder, or a [pushed](packaging.md) `name` or `name@digest`.
     This or `dataset` is required."""
@@ -109,6 +71,8 @@ def _listed(value: object) -> object:
 
 
 class TrainSpec(Table):
+    """`[train]`: the hyperparameters."""
+
     epochs: Count = 1
     """Passes over the rows."""
     max_steps: int = Field(default=0, le=10**9)
@@ -134,8 +98,8 @@ class TrainSpec(Table):
     temperature: float = Field(default=1.0, ge=0.01)  # vLLM would raise a lower one to this.
     """For sampling while training."""
     kl_penalty_coef: float = Field(default=0.0, ge=0)
-    """Scales OPD's signal. In GRPO, the weight of KL(policy, start) on each token, where the start is the base model or
-    `init_from_adapter`; it costs a forward pass."""
+    """Scales OPD's signal. In GRPO, the weight of KL(policy, reference) on each token. The reference model is the base
+    or `init_from_adapter`; it costs a forward pass."""
     entropy_quantile: float | None = Field(default=None, gt=0, le=1)
     """Of a step's tokens with credit, only this share keeps it: those with the highest entropy. It costs a forward
     pass."""
@@ -200,6 +164,8 @@ class TrainSpec(Table):
 
 
 class GpuSpec(Table):
+    """`[gpu]`: the machine and its caps."""
+
     provider: ProviderName | None = None
     """Unset, [the server's](machines.md#which-providers), which is `local` on your own machine."""
     providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
@@ -232,6 +198,8 @@ class GpuSpec(Table):
 
 
 class WandbSpec(Table):
+    """`[wandb]`: where the curves go."""
+
     project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
     """The Weights & Biases project that gets the run's curves."""
     run_name: Name | None = None
@@ -256,7 +224,7 @@ class RunSpec(Table):
     unchanged."""
     trust_remote_code: bool = False
     """Run the code that comes with the model and the teacher."""
-    algorithm: Algorithm = "sft"
+    algorithm: AlgorithmName = "sft"
     """[Which to choose](../TRAINING.md)."""
     thinking: bool = False
     """Let the model reason before it answers. Reasoning is trained, and rewards see the answer without it."""
@@ -270,8 +238,12 @@ class RunSpec(Table):
     wandb: WandbSpec | None = None
 
     @property
+    def info(self) -> AlgorithmInfo:
+        return ALGORITHMS[self.algorithm]
+
+    @property
     def has_rollouts(self) -> bool:
-        return self.algorithm != "sft"
+        return self.info.has_rollouts
 
     @property
     def has_reward(self) -> bool:
@@ -305,7 +277,7 @@ class RunSpec(Table):
 
     def to_tables(self) -> dict[str, Any]:
         """The spec as a user could have written it: only the keys that this run reads."""
-        unread = {key for key, algorithms in READ_BY.items() if self.algorithm not in algorithms}
+        unread = {key for key in TrainSpec.model_fields if self.algorithm not in readers_of(key)}
         unread.update(set(DERIVED_KEYS) - self.train.model_fields_set)
         if self.train.init_from_adapter:
             unread.update(ADAPTER_KEYS)

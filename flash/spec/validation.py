@@ -15,16 +15,12 @@ from pydantic_core import ErrorDetails
 
 from flash.core.errors import InputError, did_you_mean, first_line
 from flash.core.ids import CheckpointRef
+from flash.spec.algorithms import TEACHER_API_KEYS, readers_of
 from flash.spec.schema import (
     ADAPTER_KEYS,
-    ALGORITHM_DEFAULTS,
-    DEFAULT_PROMPT_TOKENS,
     DERIVED_KEYS,
     MOST_CONTEXT_TOKENS,
     MOST_LEARNING_RATE,
-    READ_BY,
-    TEACHER_API_KEYS,
-    THINKING_DEFAULTS,
     EnvironmentSpec,
     GpuSpec,
     RunSpec,
@@ -76,7 +72,8 @@ _UNQUOTED_KEYS = {
 def parse_spec(tables: dict[str, Any], origin: Callable[[str], str] = lambda key: "spec") -> RunSpec:
     """Validate `tables`. `origin` says where a dotted key was written, for the error."""
     spec = stored_spec(tables, origin)
-    if (rate := spec.train.learning_rate) > MOST_LEARNING_RATE:
+    rate = spec.train.learning_rate
+    if rate > MOST_LEARNING_RATE:
         key = "train.learning_rate"
         advice = "rates that work lie between 1e-6 and 5e-3, and without the key Flash chooses one"
         raise InputError(f"{origin(key)}: {key}: {rate:g} would ruin the model in one step; {advice}")
@@ -114,12 +111,14 @@ def with_derived_tables(tables: dict[str, Any], values: dict[Any, float]) -> dic
 
 
 def with_environment(spec: RunSpec, environment_id: str) -> RunSpec:
+    """The same spec with another `environment.id`."""
     return spec.model_copy(update={"environment": spec.environment.model_copy(update={"id": environment_id})})
 
 
 def _drop_what_is_off(tables: dict[str, Any]) -> None:
+    train = tables.get("train")
     for key, off in _OFF.items():
-        if isinstance(train := tables.get("train"), dict) and train.get(key) == off:
+        if isinstance(train, dict) and train.get(key) == off:
             del train[key]
 
 
@@ -157,11 +156,11 @@ def _nearest_key(table: str, key: str) -> str:
 
 
 def _with_defaults(given: RunSpec) -> RunSpec:
-    longer: dict[str, Any] = THINKING_DEFAULTS[given.algorithm] if given.thinking else {}
-    train = ALGORITHM_DEFAULTS[given.algorithm] | longer | given.train.model_dump(exclude_unset=True)
+    longer = given.info.thinking_defaults if given.thinking else {}
+    train = given.info.defaults | longer | given.train.model_dump(exclude_unset=True)
     train.setdefault("lora_alpha", 2 * given.train.lora_rank)
     completion = train["max_completion_tokens"] if given.has_rollouts else 0
-    context = DEFAULT_PROMPT_TOKENS[given.algorithm] + completion
+    context = given.info.prompt_tokens + completion
     train.setdefault("max_context_tokens", min(context, MOST_CONTEXT_TOKENS))
     train["max_steps"] = max(given.train.max_steps, 0)
     undecided = set(DERIVED_KEYS) - given.train.model_fields_set
@@ -173,7 +172,8 @@ def _ignored_keys(given: RunSpec) -> Iterator[Problem]:
     written = set(given.train.model_fields_set)
     if given.train.credit_assignment == "per_episode":  # It asks for nothing, so any algorithm may say it.
         written.discard("credit_assignment")
-    for key, algorithms in READ_BY.items():
+    for key in TrainSpec.model_fields:
+        algorithms = readers_of(key)
         if key in written and given.algorithm not in algorithms:
             twin = {"batch_size": "prompts_per_step", "prompts_per_step": "batch_size"}.get(key)
             advice = f"use `{twin}`" if twin else f"it is for {' and '.join(algorithms)}"
@@ -191,20 +191,18 @@ def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
         yield "environment.reward", "is ignored with `id`: that environment scores its own answers"
     if environment.encoding and not _is_text_encoding(environment.encoding):
         yield "environment.encoding", f'`{environment.encoding}` is no text encoding; name one such as "cp1251"'
-    if environment.params and not environment.id:
-        yield "environment.params", "is ignored without `id`: only an environment.py reads parameters"
-    if environment.secrets and not environment.id:
-        yield "environment.secrets", "is ignored without `id`: only an environment.py reads secrets"
-    if environment.pip and not environment.id:
-        yield "environment.pip", "is ignored without `id`: only an environment.py imports packages"
+    for key, use in {"params": "reads parameters", "secrets": "reads secrets", "pip": "imports packages"}.items():
+        if getattr(environment, key) and not environment.id:
+            yield f"environment.{key}", f"is ignored without `id`: only an environment.py {use}"
     for number, name in enumerate(environment.secrets, 1):
         if fault := _variable_fault(name, f"entry {number}"):
             yield "environment.secrets", fault
     for number, requirement in enumerate(environment.pip, 1):
         if fault := _requirement_fault(requirement):
             yield "environment.pip", f"entry {number} {fault}"
-    if spec.algorithm == "grpo" and not spec.has_reward:
-        yield "environment.reward", "grpo needs a reward: exact, contains, number, math or json, or an environment.py"
+    if spec.info.trains_on == "reward" and not spec.has_reward:
+        choices = "exact, contains, number, math or json, or an environment.py"
+        yield "environment.reward", f"{spec.algorithm} needs a reward: {choices}"
 
 
 def _is_text_encoding(name: str) -> bool:
@@ -241,12 +239,12 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
     train = spec.train
     if spec.has_rollouts and train.max_context_tokens <= train.max_completion_tokens:
         yield "train.max_context_tokens", f"must be above max_completion_tokens ({train.max_completion_tokens})"
-    if spec.algorithm == "grpo" and train.group_size < 2:
-        yield "train.group_size", "must be at least 2: grpo compares the answers within a group"
-    if spec.algorithm == "grpo" and train.thinking_length_penalty_coef and not spec.thinking:
+    if spec.info.trains_on == "reward" and train.group_size < 2:
+        yield "train.group_size", f"must be at least 2: {spec.algorithm} compares the answers within a group"
+    if "thinking_length_penalty_coef" in spec.info.keys and train.thinking_length_penalty_coef and not spec.thinking:
         yield "train.thinking_length_penalty_coef", "needs `thinking = true`: without it, no reasoning is counted"
-    if spec.algorithm == "opd":
-        yield from _teacher_problems(train)
+    if spec.info.trains_on == "teacher":
+        yield from _teacher_problems(train, spec.algorithm)
     if train.init_from_adapter:
         try:
             CheckpointRef.parse(train.init_from_adapter)
@@ -275,19 +273,19 @@ def _wandb_problems(wandb: WandbSpec) -> Iterator[Problem]:
         yield "wandb.offline_dir", "should be an absolute path, on the machine that trains"
 
 
-def _teacher_problems(train: TrainSpec) -> Iterator[Problem]:
+def _teacher_problems(train: TrainSpec, algorithm: str) -> Iterator[Problem]:
     choices = "a hub id, a folder or RUN/step-N"
     if train.teacher_url:
         yield from _teacher_api_problems(train, train.teacher_url)
     elif not train.teacher_model:
-        yield "train.teacher_model", f"opd needs a teacher: {choices}"
+        yield "train.teacher_model", f"{algorithm} needs a teacher: {choices}"
     elif "/" not in train.teacher_model and train.teacher_model.startswith(_HOSTED_TEACHERS):
         yield "train.teacher_model", f"`{train.teacher_model}` is an alias on Freesolo's platform; name {choices}"
     for key in () if train.teacher_url else TEACHER_API_KEYS:
         if getattr(train, key) is not None:
             yield f"train.{key}", "is ignored without `teacher_url`"
     if not train.kl_penalty_coef:
-        yield "train.kl_penalty_coef", "must be above 0 for opd: it scales the whole signal"
+        yield "train.kl_penalty_coef", f"must be above 0 for {algorithm}: it scales the whole signal"
 
 
 def _teacher_api_problems(train: TrainSpec, url: str) -> Iterator[Problem]:

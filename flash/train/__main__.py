@@ -18,6 +18,7 @@ from flash.train.reporter import Reporter
 
 
 def main(workspace: Workspace, events_fd: int) -> None:
+    """Runs the attempt, and reports how it ended."""
     events = os.fdopen(events_fd, "w", buffering=1, encoding="utf-8")
     os.set_inheritable(events_fd, False)
 
@@ -36,10 +37,11 @@ def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) ->
     reporter.progress("starting")
     try:
         device = load_settings().device or "cpu"
-        if (cards := Assignment.model_validate_json(workspace.assignment.read_bytes()).cards) > 1:
+        gpus = Assignment.model_validate_json(workspace.assignment.read_bytes()).cards
+        if gpus > 1:
             from flash.train.torchrun import run_on_ranks
 
-            return run_on_ranks(workspace, cards, device, reporter.send, stop)
+            return run_on_ranks(workspace, gpus, device, reporter.send, stop)
         with uncollected():
             from flash.train.loop import run_attempt
 

@@ -1,12 +1,20 @@
-"""Chooses how a run's models are passed through and sampled, on every rank, and says in the log what it chose."""
+"""Builds the backend, the algorithm and the evaluator for the machine at hand, and says in the log what it chose."""
 
 from collections.abc import Collection
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 from flash.chat.grammar import Grammar
 from flash.chat.renderer import Renderer
+from flash.chat.vocabulary import Translator
 from flash.core.ids import derive_seed
 from flash.core.profile import Profile
-from flash.engine.backend import Crew
+from flash.data.prepare import PreparedData
+from flash.data.statistics import make_profile
+from flash.data.task import Task
+from flash.engine.backend import Backend
+from flash.engine.distributed.executor import ONE_PROCESS, Executor
 from flash.engine.forward.base import Forward
 from flash.engine.forward.selection import can_fuse, make_forward, why_no_tree
 from flash.engine.model.policy import Policy
@@ -16,40 +24,72 @@ from flash.engine.sampling.transformers_sampler import TransformersSampler
 from flash.engine.sampling.vllm.sampler import VllmSampler
 from flash.plan.work import Plan
 from flash.spec.schema import LoopWeighting, RunSpec
+from flash.train.algorithms.base import AlgorithmContext
+from flash.train.evaluation.evaluator import Evaluator
+from flash.train.planning import make_plan
 from flash.train.reporter import Reporter
+from flash.train.rollouts.answer_limits import AnswerLimits
+from flash.train.rollouts.generator import RolloutGenerator
+from flash.train.teachers.base import LocalTeacher, Teacher
+from flash.train.trainer import Trainer
 
 
-def open_forward(spec: RunSpec, policy: Policy, plan: Plan, reporter: Reporter, crew: Crew) -> Forward:
-    forward = crew.make(_forward, policy, plan, reporter, spec.train.loop_weighting)
-    reporter.info(_describe(forward))
+class TeacherModel(NamedTuple):
+    """A loaded teacher. It becomes a `LocalTeacher` once the Plan, which counts its memory, is made."""
+
+    policy: Policy
+    translator: Translator | None = None
+
+
+class Components(NamedTuple):
+    """The parts of a run that compute."""
+
+    backend: Backend
+    trainer: Trainer
+    evaluator: Evaluator
+    rollouts: RolloutGenerator | None
+
+
+def assemble(
+    spec: RunSpec,
+    data: PreparedData,
+    task: Task,
+    renderer: Renderer,
+    policy: Policy,
+    teacher: TeacherModel | Teacher | None,
+    reporter: Reporter,
+    *,
+    first_step: int = 1,
+    shrink: int = 0,
+    executor: Executor = ONE_PROCESS,
+    starting_adapter: Path | None = None,
+) -> Components:
+    """`shrink` counts the attempts that ran out of memory."""
+    teacher_shape = teacher.policy.shape if isinstance(teacher, TeacherModel) else None
+    profile = make_profile(data, renderer.positions, task.multi_turn, policy.shape, teacher_shape)
+    profile = profile.model_copy(update={"adapter_parameters": sum(x.numel() for x in policy.trainable().values())})
+    plan = make_plan(spec, profile, policy, executor.size, executor.sharded, shrink)
+
+    backend = Backend(executor.make(_forward, policy, plan, reporter, spec.train.loop_weighting), executor)
+    reporter.info(_describe(backend.model))
     if obstacle := why_no_tree(policy):
         reporter.warn(f"training takes one sequence at a time, which is slow: {obstacle}")
-    return forward
+    if isinstance(teacher, TeacherModel):
+        model = executor.make(_forward, teacher.policy, plan, reporter, None)
+        if obstacle := why_no_tree(teacher.policy):
+            reporter.warn(f"the teacher reads one sequence at a time, which is slow: {obstacle}")
+        teacher = LocalTeacher(Backend(model, executor), teacher.translator)
 
+    rollouts = None
+    if spec.has_rollouts or profile.sampled_cases:
+        backend.sampler = _open_sampler(spec, backend, renderer, profile, first_step, reporter)
+        rollouts = RolloutGenerator(backend.sampler, renderer, task, reporter, profile.longest)
 
-def open_teacher(teacher: Policy, plan: Plan, reporter: Reporter, crew: Crew) -> Forward:
-    forward = crew.make(_forward, teacher, plan, reporter, None)
-    if obstacle := why_no_tree(teacher):
-        reporter.warn(f"the teacher reads one sequence at a time, which is slow: {obstacle}")
-    return forward
-
-
-def open_sampler(
-    spec: RunSpec,
-    policy: Policy,
-    renderer: Renderer,
-    plan: Plan,
-    profile: Profile,
-    seed: int,
-    reporter: Reporter,
-    crew: Crew,
-) -> Sampler:
-    train, ends = spec.train, renderer.end_tokens
-    stops = StopSequences(renderer.tokenizer, train.stop_sequences) if train.stop_sequences else NO_STOPS
-    grammar = train.structured_outputs and Grammar(train.structured_outputs, renderer.tokenizer, ends, spec.thinking)
-    if grammar:
-        grammar.check()
-    return crew.sampler(policy, _sampler, ends, stops, grammar, plan, profile, seed, reporter, crew)
+    context = AlgorithmContext(spec.train, backend, rollouts, teacher, starting_adapter)
+    algorithm = resolve_name(spec.info.implementation).build(context)
+    limits = AnswerLimits.of(spec, profile, renderer.positions, on_cpu=policy.device.type == "cpu")
+    evaluator = Evaluator(spec, data, limits, backend, teacher, rollouts, reporter)
+    return Components(backend, Trainer(spec, data.steps, backend, algorithm, reporter), evaluator, rollouts)
 
 
 def _forward(policy: Policy, plan: Plan, reporter: Reporter, loop_weighting: LoopWeighting | None) -> Forward:
@@ -57,37 +97,60 @@ def _forward(policy: Policy, plan: Plan, reporter: Reporter, loop_weighting: Loo
 
 
 def _describe(forward: Forward) -> str:
-    plan, shape, notes = forward.plan, forward.policy.shape, ["one sequence at a time"]
+    plan = forward.plan
+    shape = forward.policy.shape
+    notes = ["one sequence at a time"]
     if forward.packs:
-        notes = [f"tree packs of up to {plan.pack_tokens:,} tokens with shared prefixes", "chunked log-probs"]
-        notes += [] if shape.packs else ["an unlisted architecture that passed the probe"]
+        notes = [f"sequence packing (up to {plan.pack_tokens:,} tokens, shared prefixes computed once)"]
+        notes.append("chunked log-probs")
+        if not shape.packs:
+            notes.append("an unlisted architecture that passed the packing check")
         if forward.policy.device.type == "cuda" and shape.compiles:
             compiled = "fused layers" if can_fuse(forward.policy) else "compiled layers"
             notes.append(compiled if plan.compile else "layers not compiled (FLASH_COMPILE=1 compiles them)")
     if shape.loops > 1:
         notes.append(f"{shape.loops} loops, with credit for {'each' if forward.loop_weights else 'the last'}")
-    return "Trainer: " + ", ".join([*notes, *(["activations recomputed"] if plan.recompute else [])])
+    if plan.recompute:
+        notes.append("gradient checkpointing")
+    return "Trainer: " + ", ".join(notes)
 
 
-def _sampler(
-    policy: Policy,
-    end_tokens: Collection[int],
-    stops: StopSequences,
-    grammar: Grammar | None,
-    plan: Plan,
-    profile: Profile,
-    seed: int,
-    reporter: Reporter,
-    crew: Crew,
+def _open_sampler(
+    spec: RunSpec, backend: Backend, renderer: Renderer, profile: Profile, first_step: int, reporter: Reporter
 ) -> Sampler:
+    train = spec.train
+    stops = StopSequences(renderer.tokenizer, train.stop_sequences) if train.stop_sequences else NO_STOPS
+    grammar = None
+    if train.structured_outputs:
+        grammar = Grammar(train.structured_outputs, renderer.tokenizer, renderer.end_tokens, spec.thinking)
+        grammar.check()
+    seed = derive_seed(spec.seed, "sampler", first_step)
+    settings = _SamplerSettings(renderer.end_tokens, stops, grammar, backend.model.plan, profile, seed)
+    return backend.executor.sampler(backend.policy, _sampler, settings, reporter, backend.executor)
+
+
+class _SamplerSettings(NamedTuple):
+    end_tokens: Collection[int]
+    stops: StopSequences
+    grammar: Grammar | None
+    plan: Plan
+    profile: Profile
+    seed: int
+
+
+def _sampler(policy: Policy, settings: _SamplerSettings, reporter: Reporter, executor: Executor) -> Sampler:
+    """On each rank."""
+    end_tokens, stops, grammar, plan, profile, seed = settings
     if policy.device.type == "cpu" or not policy.shape.vllm:
-        reporter.info("Sampler: transformers, batched with a cache")
+        reporter.info("Sampler: transformers, batched with a KV cache")
         return TransformersSampler(policy, end_tokens, plan.cache_tokens, reporter.tick, stops, grammar)
-    asleep = ", asleep during training" if plan.sleep else ""
-    where = "split over the GPUs" if crew.sharded else "on each GPU" if crew.size > 1 else "on the same GPU"
-    reporter.info(f"Sampler: vLLM {where}, caching {plan.cache_tokens:,} tokens{asleep}")
+    where = "on each GPU" if executor.size > 1 else "on the same GPU"
+    if executor.sharded:
+        where = "with tensor parallelism"
+    elif executor.rank:  # With the same seed, two GPUs would give the same answers to the same prompt.
+        seed = derive_seed(seed, "rank", executor.rank)
+    sleeps = ", in sleep mode (its memory freed) while the trainer works" if plan.sleep else ""
+    reporter.info(f"Sampler: vLLM {where}, with a KV cache of {plan.cache_tokens:,} tokens{sleeps}")
     reporter.progress("starting vLLM")
-    # With the same seed, two GPUs would give the same answers to the same prompt.
-    seed = derive_seed(seed, "rank", crew.rank) if crew.rank and not crew.sharded else seed
-    split = crew.size if crew.sharded else 1
+    split = executor.size if executor.sharded else 1
     return VllmSampler(policy, end_tokens, plan, profile.longest_sampled, seed, split, stops, grammar, profile.images)

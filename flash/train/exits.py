@@ -24,6 +24,7 @@ class CapError(FlashError):
 
 
 def ending_of_error(error: Exception, who: str = "the trainer", advice: str = _TO_FIT) -> Ended:
+    """`advice` is for running out of memory (OOM)."""
     if is_full_disk(error):
         return ending_of_full_disk(str(error) if isinstance(error, SaveError) else f"{who} ran")
     if isinstance(error, CapError):
@@ -49,6 +50,7 @@ def is_full_disk(error: BaseException | None) -> bool:
 
 
 def ending_of_full_disk(during: str) -> Ended:
+    """`during` says what was being done."""
     return Ended(reason=Reason.DISK_FULL, message=f"the machine's disk ran out of space while {during}")
 
 

@@ -1,4 +1,4 @@
-"""The Plan for the machine at hand, by the functions that made the quote."""
+"""The machine at hand: whether its device can be used, and the Plan for it."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import torch
 
 from flash.common.settings import load_settings
 from flash.core.errors import InputError
+from flash.core.machines import Device
 from flash.core.profile import Profile
 from flash.engine.forward.selection import can_fuse, why_no_tree
 from flash.engine.model.policy import Policy
@@ -21,18 +22,33 @@ from flash.spec.schema import RunSpec
 CONTEXT_BYTES = 0.5 * GIB
 
 
+def require_device(device: Device) -> str:
+    """A description of the device. A run that was placed on a GPU never moves to the CPU."""
+    if device == "cpu":
+        return f"CPU, {torch.get_num_threads()} threads, fp32"
+    if not torch.cuda.is_available():
+        advice = "install Flash with its `gpu` extra, or set FLASH_DEVICE=cpu to train on the CPU"
+        raise InputError(f"this run was placed on a GPU, but torch {torch.__version__} cannot use one; {advice}")
+    name = torch.cuda.get_device_name()
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise InputError(f"{name} has no bf16; use an Ampere or later GPU, or FLASH_DEVICE=cpu")
+    return f"{name}, bf16"
+
+
 def make_plan(
-    spec: RunSpec, profile: Profile, policy: Policy, cards: int = 1, sharded: bool = False, shrink: int = 0
+    spec: RunSpec, profile: Profile, policy: Policy, gpus: int = 1, sharded: bool = False, shrink: int = 0
 ) -> Plan:
+    """By the functions that made the quote, for the memory that is free now."""
     require_suited(spec, profile.model)
     model = profile.model.model_copy(update={"packs": not why_no_tree(policy)})  # The quote could not probe it.
     profile = profile.model_copy(update={"model": model})
-    work = Work(spec, profile, cards, sharded, fusable=can_fuse(policy))
+    work = Work(spec, profile, gpus, sharded, fusable=can_fuse(policy))
     if policy.device.type == "cpu":
-        return plan_for_cpu(work, psutil.virtual_memory().total // cards, shrink)
+        return plan_for_cpu(work, psutil.virtual_memory().total // gpus, shrink)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    gpu, compile = identify(torch.cuda.get_device_name(), total / GIB), load_settings().compile
+    gpu = identify(torch.cuda.get_device_name(), total / GIB)
+    compile = load_settings().compile
     if compile is None and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         compile = False  # Triton builds its launchers with one.
     # Other programs may hold a part of the GPU.

@@ -19,7 +19,9 @@ from flash.train.exits import ending_of_error
 from flash.train.reporter import Reporter
 
 # In the folder that the launcher and its ranks share.
-EVENTS, STOP, ENDINGS = "events", "stop", "endings.jsonl"
+EVENTS = "events"
+STOP = "stop"
+ENDINGS = "endings.jsonl"
 _PR_SET_PDEATHSIG = 1
 # What gloo, NCCL and a socket say when the other end has died. If a rank did, torchrun ends this one while it waits,
 # and the attempt ends with the cause instead of its echo.
@@ -28,8 +30,10 @@ _PEER_LOST = re.compile(r"(closed|reset) by (remote )?peer|broken pipe|remote pr
 
 
 def main(folder: Path, launcher: int) -> None:
+    """Rank 0 runs the attempt, and the others serve it."""
     die_with(launcher)
-    rank, status = int(os.environ["RANK"]), 0
+    rank = int(os.environ["RANK"])
+    status = 0
     try:
         if reason := _work(folder):
             _record(folder, Ended(reason=reason))
@@ -56,25 +60,26 @@ def _work(folder: Path) -> Reason | None:
     with uncollected():
         import torch
 
-        from flash.engine.backend import RankCrew
+        from flash.engine.distributed.executor import MultiGpuExecutor
         from flash.engine.distributed.ranks import Ranks
         from flash.train.loop import run_attempt
-        from flash.train.setup import require_device
+        from flash.train.planning import require_device
 
-    workspace, device = Workspace(folder.parent), load_settings().device or "cpu"
+    workspace = Workspace(folder.parent)
+    device = load_settings().device or "cpu"
     if device == "cuda" and torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     require_device(device)
     ranks = Ranks(folder, "nccl" if device == "cuda" else "gloo")
     sharded = Assignment.model_validate_json(workspace.assignment.read_bytes()).sharded
-    crew = ranks.pair(RankCrew(ranks, device, sharded))
+    executor = ranks.pair(MultiGpuExecutor(ranks, device, sharded))
     if ranks.rank:
         ranks.pair(Reporter(lambda _: None))
         ranks.serve()
         return None
     events = (folder / EVENTS).open("w", buffering=1, encoding="utf-8")
     reporter = ranks.pair(Reporter(lambda event: print(event.model_dump_json(), file=events)))
-    return run_attempt(workspace, device, reporter, (folder / STOP).exists, crew)
+    return run_attempt(workspace, device, reporter, (folder / STOP).exists, executor)
 
 
 def _record(folder: Path, ending: Ended) -> None:

@@ -10,9 +10,14 @@ TICK_SECONDS = 2.0
 
 
 class Reporter:
+    """Sends logs, progress and other events."""
+
     def __init__(self, send: Callable[[Event], None]) -> None:
-        self._send, self._sending = send, threading.Lock()
-        self._progress, self._sent_at, self._detail = Progress(phase="starting"), 0.0, ""
+        self._send = send
+        self._sending = threading.Lock()
+        self._progress = Progress(phase="starting")
+        self._sent_at = 0.0
+        self._detail = ""
         self._said: set[str] = set()
 
     def send(self, event: Event) -> None:
@@ -40,7 +45,8 @@ class Reporter:
             self.send(line)
 
     def progress(self, phase: str, done: int = 0, total: int = 0) -> None:
-        self._progress, self._sent_at = Progress(phase=phase, done=done, total=total), time.monotonic()
+        self._progress = Progress(phase=phase, done=done, total=total)
+        self._sent_at = time.monotonic()
         self.send(self._progress)
 
     def tick(self, detail: str | None = None) -> None:

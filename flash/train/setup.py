@@ -1,87 +1,193 @@
-"""Builds a run's parts for the machine at hand."""
+"""Sets an attempt up: reads its rows, loads its models, and resumes from its checkpoint if it has one."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-import torch
-
+from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.vocabulary import Translator
-from flash.core.errors import InputError
+from flash.chat.vocabulary import translator_for
+from flash.common.caches import rows_of_trainer
+from flash.common.workspace import Workspace
+from flash.core.events import Derived
 from flash.core.ids import derive_seed
 from flash.core.machines import Device
+from flash.core.profile import ModelShape
+from flash.core.wire import Assignment
+from flash.data.defaults import describe_derived, with_learning_rate
 from flash.data.prepare import PreparedData
-from flash.data.statistics import make_profile
+from flash.data.prepare_cache import cached_prepare
+from flash.data.tables.arrow import release_memory
 from flash.data.task import Task
-from flash.engine.backend import ALONE, Crew
-from flash.engine.forward.reference_policy import ReferencePolicy
-from flash.engine.model.policy import Policy
+from flash.engine.distributed.executor import Executor
+from flash.engine.model.policy import DEFAULT_ADAPTER, Policy
+from flash.envs.loading import open_task
 from flash.spec.schema import RunSpec
-from flash.train.algorithms import Algorithm
-from flash.train.algorithms.grpo import Grpo
-from flash.train.algorithms.opd import Opd
-from flash.train.algorithms.sft import Sft
-from flash.train.components import open_forward, open_sampler, open_teacher
-from flash.train.evaluation.answer_limits import AnswerLimits
-from flash.train.evaluation.evaluator import Evaluator
-from flash.train.planning import make_plan
+from flash.spec.validation import stored_spec, with_derived_tables
+from flash.train.callbacks.base import TrainingRun
+from flash.train.callbacks.registry import make_callbacks
+from flash.train.checkpoints.fingerprints import Fingerprints
+from flash.train.checkpoints.prompt_files import write_prompt_files
+from flash.train.checkpoints.resume import require_same_inputs, row_digests
+from flash.train.checkpoints.saver import Saver
+from flash.train.checkpoints.state import TrainerState, read_state
+from flash.train.components import TeacherModel, assemble
+from flash.train.planning import require_device
 from flash.train.reporter import Reporter
-from flash.train.rollouts.generator import RolloutGenerator
-from flash.train.teachers.api.teacher import ApiTeacher
-from flash.train.trainer import Trainer
+from flash.train.teachers.api.client import TeacherClient
+from flash.train.teachers.api.meter import Meter
+from flash.train.teachers.api.teacher import ApiTeacher, require_no_images
 
 
-@dataclass(frozen=True)
-class Parts:
-    trainer: Trainer
-    evaluator: Evaluator
-    rollouts: RolloutGenerator | None
+class Setup:
+    """From the files that the worker laid out to a `TrainingRun`."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        device: Device,
+        reporter: Reporter,
+        should_stop: Callable[[], bool],
+        executor: Executor,
+    ) -> None:
+        self._workspace = workspace
+        self._device = device
+        self._reporter = reporter
+        self._should_stop = should_stop
+        self._executor = executor
+        self._assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
+        self._spec = stored_spec(self._assignment.spec)
+        self._secrets = workspace.read_secrets()
+        self._date = self._assignment.submitted_at.date()
+        reporter.info(f"Device: {require_device(device)}")
+        if executor.size > 1:
+            share = "a part of the weights (FSDP2)" if executor.sharded else "a copy of the model (data parallel)"
+            reporter.info(f"Ranks: {executor.size}, each with {share}")
+
+    def open_task(self) -> Task:
+        self._reporter.progress("reading the data")
+        # An environment is given all that this file holds, and the teacher's key is not for it.
+        if self._spec.train.teacher_api_key_env:
+            self._workspace.write_secrets({name: self._secrets[name] for name in self._spec.environment.secrets})
+        return open_task(self._spec, self._workspace)
+
+    def build(self, task: Task) -> TrainingRun:
+        workspace = self._workspace
+        assignment = self._assignment
+        secrets = list(self._secrets.values())
+        student = self._located(ModelSource.of(self._spec))
+        renderer = Renderer.load(student, self._date, self._spec.thinking)
+        state = read_state(workspace.resume) if assignment.resume else TrainerState(step=0, before={})
+        data = self._prepare(task, renderer, state)
+        write_prompt_files(workspace.prompt_files, data, student, renderer, secrets)
+
+        teacher_source = ModelSource.of_teacher(self._spec, assignment.teacher)
+        teacher_source = teacher_source and self._located(teacher_source)
+        teacher: TeacherModel | ApiTeacher | None = None
+        if teacher_source and self._spec.train.teacher_url:  # First, since a fault in it shows at once.
+            teacher = self._connect_teacher(teacher_source, renderer, data)
+        self._reporter.progress("loading the model")
+        starting_adapter = workspace.init if assignment.init else None
+        adapter = workspace.resume if assignment.resume else starting_adapter
+        policy = self._executor.load(_load_policy, self._spec, student, adapter, self._device, self._executor)
+        if teacher_source and not teacher:
+            teacher = self._load_teacher(teacher_source, renderer, data)
+
+        spec = self._derive_the_rest(data, policy.shape)
+        fingerprints = Fingerprints(assignment, workspace, state.step, student, teacher_source, row_digests(data))
+        components = assemble(
+            spec,
+            data,
+            task,
+            renderer,
+            policy,
+            teacher,
+            self._reporter,
+            first_step=state.step + 1,
+            shrink=assignment.shrink,
+            executor=self._executor,
+            starting_adapter=starting_adapter,
+        )
+        if assignment.resume:
+            require_same_inputs(spec, fingerprints.at_set_up(), workspace.resume)
+            components.backend.load_state(workspace.resume)
+            self._reporter.info(f"Resuming from the checkpoint of step {state.step}")
+        run = TrainingRun(
+            spec=spec,
+            data=data,
+            workspace=workspace,
+            reporter=self._reporter,
+            secrets=secrets,
+            renderer=renderer,
+            components=components,
+            fingerprints=fingerprints,
+            state=state,
+            saver=Saver(workspace, self._reporter, state.step, workspace.trained_by_ancestors() | data.rows.keys()),
+            best_weights=policy.stored_weights(workspace.best) if assignment.best else None,
+        )
+        run.callbacks.extend(make_callbacks(run))
+        return run
+
+    def _prepare(self, task: Task, renderer: Renderer, state: TrainerState) -> PreparedData:
+        cache = rows_of_trainer(self._workspace)
+        data = cached_prepare(self._spec, task, renderer, self._workspace, cache, state.split_by_input)
+        release_memory()
+        self._reporter.info(f"Data: {data.summary()}")
+        for warning in data.warnings:
+            self._reporter.warn(warning)
+        return data
+
+    def _derive_the_rest(self, data: PreparedData, shape: ModelShape) -> RunSpec:
+        """The CLI has done so for its runs. The server stores the values, so that every attempt has the same."""
+        spec = with_learning_rate(data.spec, shape, data.steps, self._workspace)
+        if spec.train.derived:
+            self._reporter.info(f"Chosen by Flash: {describe_derived(spec)}")
+        if values := {key: getattr(spec.train, key) for key in self._spec.undecided}:
+            self._reporter.send(Derived(train=values))
+            self._assignment.spec = with_derived_tables(self._assignment.spec, values)
+        return spec
+
+    def _connect_teacher(self, source: ModelSource, student: Renderer, data: PreparedData) -> ApiTeacher:
+        require_no_images(data.images)
+        self._reporter.progress("calling the teacher")
+        key = self._secrets.get(self._spec.train.teacher_api_key_env or "")
+        meter = Meter(self._assignment.purse, self._workspace.assignment.stat().st_mtime)
+        client = TeacherClient(self._spec.train, key, self._reporter, meter, self._should_stop)
+        teacher = ApiTeacher(client, source, student, self._date)
+        why = "it has another tokenizer" if teacher.takes_ids else "it takes no token ids"
+        how = f"; {why}, so answers are aligned by their text" if teacher.translator else ""
+        self._reporter.info(f"Teacher: {client.name} at {client.url}{how}")
+        return teacher
+
+    def _load_teacher(self, source: ModelSource, student: Renderer, data: PreparedData) -> TeacherModel:
+        adapter = self._workspace.teacher if self._assignment.teacher else None
+        policy = self._executor.load(_load_teacher, source, adapter, self._device, self._executor)
+        translator = translator_for(student, source, self._date, data.images)
+        if translator:
+            self._reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
+        return TeacherModel(policy, translator)
+
+    def _located(self, source: ModelSource) -> ModelSource:
+        """An uploaded folder is read from the worker's copy. The worker puts the user's path back in every message."""
+        if source.name in self._assignment.folders:
+            return replace(source, name=str(self._workspace.model(source.name)))
+        return source
 
 
-def require_device(device: Device) -> str:
-    """A description of the device. A run that was placed on a GPU never moves to the CPU."""
-    if device == "cpu":
-        return f"CPU, {torch.get_num_threads()} threads, fp32"
-    advice = "install Flash with its `gpu` extra, or set FLASH_DEVICE=cpu to train on the CPU"
-    if not torch.cuda.is_available():
-        raise InputError(f"this run was placed on a GPU, but torch {torch.__version__} cannot use one; {advice}")
-    if torch.cuda.get_device_capability() < (8, 0):
-        raise InputError(f"{torch.cuda.get_device_name()} has no bf16; use an Ampere or later GPU, or FLASH_DEVICE=cpu")
-    return f"{torch.cuda.get_device_name()}, bf16"
+def _load_policy(
+    spec: RunSpec, source: ModelSource, adapter: Path | None, device: Device, executor: Executor
+) -> Policy:
+    policy = Policy.load(source, device, at=executor.loads_at)
+    if adapter:
+        policy.load_adapter(adapter, trainable=True)
+    else:
+        policy.add_adapter(spec.train, derive_seed(spec.seed, "adapter"))
+    policy.peft.peft_config[DEFAULT_ADAPTER].base_model_name_or_path = spec.model  # PEFT would name the worker's copy.
+    return policy
 
 
-def assemble(
-    spec: RunSpec,
-    data: PreparedData,
-    task: Task,
-    renderer: Renderer,
-    policy: Policy,
-    teacher: Policy | ApiTeacher | None,
-    reporter: Reporter,
-    first_step: int = 1,
-    shrink: int = 0,
-    crew: Crew = ALONE,
-    starting_adapter: Path | None = None,
-    translator: Translator | None = None,
-) -> Parts:
-    teacher_shape = teacher.shape if isinstance(teacher, Policy) else None
-    profile = make_profile(data, renderer.positions, task.multi_turn, policy.shape, teacher_shape)
-    profile = profile.model_copy(update={"adapter_parameters": sum(x.numel() for x in policy.trainable().values())})
-    plan = make_plan(spec, profile, policy, crew.size, crew.sharded, shrink)
-    forward = open_forward(spec, policy, plan, reporter, crew)
-    teaching = open_teacher(teacher, plan, reporter, crew) if isinstance(teacher, Policy) else teacher
-    rollouts = None
-    if spec.has_rollouts or profile.sampled_cases:
-        seed = derive_seed(spec.seed, "sampler", first_step)
-        sampler = open_sampler(spec, policy, renderer, plan, profile, seed, reporter, crew)
-        rollouts = RolloutGenerator(sampler, renderer, task, reporter, profile.longest)
-
-    algorithm: Algorithm = Sft()
-    if rollouts and teaching:
-        algorithm = Opd(spec.train, rollouts, teaching, crew, translator, forward)
-    elif rollouts and spec.has_rollouts:
-        start = crew.make(ReferencePolicy, forward, starting_adapter) if spec.train.kl_penalty_coef else None
-        algorithm = Grpo(spec.train, rollouts, forward, start, crew)
-    limits = AnswerLimits.of(spec, profile, renderer.positions, on_cpu=policy.device.type == "cpu")
-    evaluator = Evaluator(spec, data, limits, forward, teaching, rollouts, reporter, crew, translator)
-    return Parts(Trainer(spec, data.steps, forward, algorithm, reporter, crew), evaluator, rollouts)
+def _load_teacher(source: ModelSource, adapter: Path | None, device: Device, executor: Executor) -> Policy:
+    teacher = Policy.load(source, device, at=executor.loads_at)
+    if adapter:
+        teacher.load_adapter(adapter, trainable=False)
+    return teacher

@@ -26,12 +26,14 @@ _VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "
 
 
 def run_on_ranks(
-    workspace: Workspace, cards: int, device: Device, send: Callable[[Event], None], stop: threading.Event
+    workspace: Workspace, gpus: int, device: Device, send: Callable[[Event], None], stop: threading.Event
 ) -> Ended:
+    """One rank for each GPU."""
     if sys.platform != "linux":
         raise InputError("training on several GPUs needs Linux; set gpu.count = 1")
-    if device == "cuda" and 0 < (seen := torch.cuda.device_count()) < cards:
-        raise InputError(f"this run was placed on {cards} GPUs, but torch sees {seen}")
+    seen = torch.cuda.device_count() if device == "cuda" else 0
+    if 0 < seen < gpus:
+        raise InputError(f"this run was placed on {gpus} GPUs, but torch sees {seen}")
     folder = Path(tempfile.mkdtemp(prefix="ranks-", dir=workspace.root))
     # torchrun hands no descriptor down, so events come through a named pipe and a stop goes back as a file.
     os.mkfifo(folder / EVENTS)
@@ -40,7 +42,7 @@ def run_on_ranks(
     relay.start()
     threading.Thread(target=_pass_on, args=[stop, folder / STOP], daemon=True).start()
     with (folder / EVENTS).open("wb"):  # The relay ends when this is closed, even if rank 0 never got so far.
-        statuses = start_ranks("flash.train.rank", cards, folder)
+        statuses = start_ranks("flash.train.rank", gpus, folder)
     relay.join()
     if endings := (folder / ENDINGS).read_bytes().splitlines():
         return Ended.model_validate_json(endings[0])

@@ -3,85 +3,93 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
-import torch
-
-from flash.core.audit_record import Update
+from flash.core.audit_record import SamplingRound, Update
 from flash.core.errors import InputError
 from flash.core.events import Metrics, Warned
 from flash.core.ids import derive_seed
 from flash.data.tokenizing import Row
-from flash.engine.backend import ALONE, Crew
-from flash.engine.forward.base import Forward
-from flash.engine.losses import HeadStart, Loss
+from flash.engine.backend import Backend
+from flash.engine.optimizer import AdamParams
 from flash.plan.schedule import learning_rate
 from flash.spec.schema import RunSpec
-from flash.train.algorithms import Algorithm, Early
-from flash.train.callbacks.reward_curves import RewardCurves
+from flash.train.algorithms.base import Algorithm, Overlap
 from flash.train.reporter import Reporter
 from flash.train.rollouts.episode import Episode
-from flash.train.update_checks import Movement, has_signal
 
 MOST_BAD_STEPS = 3
 
 
-class Trainer:
-    def __init__(
-        self, spec: RunSpec, steps: int, forward: Forward, algorithm: Algorithm, reporter: Reporter, crew: Crew = ALONE
-    ) -> None:
-        self._spec, self._steps, self._forward = spec, steps, forward
-        self.algorithm, self._reporter, self._crew = algorithm, reporter, crew
-        self._weights = list(forward.policy.trainable().values())
-        self._bad_steps = 0
-        self._part_curves = RewardCurves(reporter)
-        self.episodes: Sequence[Episode] = ()
-        """Those of the last step."""
-        self.update = Update(step=0, signal=False, applied=False, moved=False)
-        """What it did."""
-        # A CPU's sums must repeat exactly, a sampler that sleeps holds the trainer's memory, and ranks work in step.
-        self.starts_early = forward.policy.device.type == "cuda" and not forward.plan.sleep and crew.size == 1
-        """Whether finished groups are trained on while the environment is waited for. The weights change only after."""
-        self.optimizer = torch.optim.AdamW(self._weights, weight_decay=spec.train.weight_decay, fused=True)
+@dataclass
+class StepResult:
+    """What a step did. Callbacks may add to it."""
 
-    def step(self, number: int, rows: Sequence[Row]) -> Metrics:
+    step: int
+    rows: int
+    metrics: Metrics
+    episodes: Sequence[Episode]
+    update: Update
+    sampled_from: SamplingRound | None = None
+
+
+class Trainer:
+    """Takes steps through a backend."""
+
+    def __init__(self, spec: RunSpec, steps: int, backend: Backend, algorithm: Algorithm, reporter: Reporter) -> None:
+        self.algorithm = algorithm
+        self._spec = spec
+        self._steps = steps
+        self._backend = backend
+        self._reporter = reporter
+        self._bad_steps = 0
+        # A CPU's sums must repeat exactly, vLLM's sleep mode holds the trainer's memory, and ranks work in step.
+        is_one_gpu = backend.policy.device.type == "cuda" and backend.executor.size == 1
+        self.overlaps = is_one_gpu and not backend.model.plan.sleep
+        """Whether finished groups are trained on while the environment is waited for. The weights change only after."""
+
+    def step(self, number: int, rows: Sequence[Row]) -> StepResult:
         started = time.perf_counter()
-        rate = learning_rate(self._spec.train, number, self._steps)
-        seed, temperature = derive_seed(self._spec.seed, "step", number), self._spec.train.temperature
-        head_start = HeadStart(self._forward, temperature)
-        early = Early(head_start.add, self._forward.plan.pack_tokens) if self.starts_early else None
-        samples, metrics, self.episodes = self.algorithm.batch(rows, seed, early)
-        if head_start.taken:
-            loss = head_start.finish(samples)
-        else:
-            loss = self._crew.accumulate_gradients(self._forward, samples, temperature) if samples else Loss(0, None)
-        grad_norm = self._update(number, rate, loss.value)
-        seconds, tokens = time.perf_counter() - started, sum(len(sample.tokens) for sample in samples)
-        metrics = {"loss": loss.value, "grad_norm": grad_norm, "learning_rate": rate, **metrics}
+        train = self._spec.train
+        rate = learning_rate(train, number, self._steps)
+
+        batch = self.algorithm.batch(rows, derive_seed(self._spec.seed, "step", number), self._overlap())
+        loss = self._backend.forward_backward(batch.samples, self.algorithm.loss, train.temperature)
+        update = self._backend.optim_step(AdamParams(rate, train.weight_decay, train.max_grad_norm))
+        self._check_finite(number, loss.value, update.grad_norm)
+
+        seconds = time.perf_counter() - started
+        tokens = sum(len(sample.tokens) for sample in batch.samples)
+        metrics = {"loss": loss.value, "grad_norm": update.grad_norm, "learning_rate": rate, **batch.metrics}
         metrics |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
         if self._spec.has_rollouts:
             metrics["sampler_gap"] = loss.sampler_gap
-            metrics |= self._part_curves.measure(self.episodes)
-        self.update.signal = has_signal(self._spec, samples, len(rows), metrics)
-        return {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}
+        signal = self.algorithm.has_signal(batch, loss.sampler_gap or 0)
+        record = Update(step=number, signal=signal, applied=update.applied, moved=update.moved)
+        return StepResult(number, len(rows), finite_metrics(metrics), batch.episodes, record)
 
-    def _update(self, number: int, rate: float, loss: float) -> float:
-        self.update = Update(step=number, signal=False, applied=False, moved=False)
-        norm = torch.nn.utils.clip_grad_norm_(self._weights, self._spec.train.max_grad_norm).item()
-        self._bad_steps = 0 if math.isfinite(norm) and math.isfinite(loss) else self._bad_steps + 1
+    def _overlap(self) -> Overlap | None:
+        if not self.overlaps:
+            return None
+        temperature = self._spec.train.temperature
+        train = partial(self._backend.forward_backward_early, loss=self.algorithm.loss, temperature=temperature)
+        return Overlap(train, self._backend.model.plan.pack_tokens)
+
+    def _check_finite(self, number: int, loss: float, grad_norm: float) -> None:
+        if math.isfinite(loss) and math.isfinite(grad_norm):
+            self._bad_steps = 0
+            return
+        self._bad_steps += 1
         if self._bad_steps == MOST_BAD_STEPS:
             raise InputError(f"{MOST_BAD_STEPS} steps in a row had no finite gradient; lower train.learning_rate")
-        if self._bad_steps:
-            rewards = ", or keep rewards within a few units" * (self._spec.algorithm == "grpo")
-            text = f"step {number} was not applied: its {'gradient' if math.isfinite(loss) else 'loss'} is not finite"
-            advice = f". Lower train.learning_rate{rewards}"
-            self._reporter.send(
-                Warned(code="not_finite", step=number, text=text + advice, keys=["train.learning_rate"])
-            )
-        elif norm:  # With no signal, Adam would still move the weights on momentum alone.
-            self.optimizer.param_groups[0]["lr"] = rate
-            movement = Movement(self._weights)
-            self.optimizer.step()
-            self.update.applied, self.update.moved = True, movement.is_beyond_decay(rate, self._spec.train.weight_decay)
-            self._forward.policy.version += 1
-        self.optimizer.zero_grad()
-        return norm
+        culprit = "gradient" if math.isfinite(loss) else "loss"
+        text = f"step {number} was not applied: its {culprit} is not finite. Lower train.learning_rate"
+        if self._spec.info.trains_on == "reward":
+            text += ", or keep rewards within a few units"
+        self._reporter.send(Warned(code="not_finite", step=number, text=text, keys=["train.learning_rate"]))
+
+
+def finite_metrics(metrics: Metrics) -> Metrics:
+    """With None for each value that JSON cannot hold."""
+    return {name: value if value is None or math.isfinite(value) else None for name, value in metrics.items()}

@@ -13,10 +13,12 @@ from flash.chat.alignment import TokenBytes, align
 from flash.chat.model_source import ModelSource
 from flash.chat.vocabulary import Translator, translator_for
 from flash.core.errors import InputError
+from flash.engine.backend import Backend
 from flash.engine.forward.selection import make_forward
 from flash.engine.model.policy import Policy
 from flash.spec.schema import TrainSpec
 from flash.train.algorithms.opd import Opd
+from flash.train.teachers.base import LocalTeacher
 from tests.support.harness.scripted import RENDERER, scripted_stage
 from tests.support.models.tiny import CHATML, END, byte_tokenizer, plan, write_model
 from tests.train.test_pitfalls_loss import CONVERSATION
@@ -94,8 +96,7 @@ def test_each_token_gets_the_lead_of_its_stretch(tmp_path, template):
         opd = Opd(
             train,
             stage.rollouts(lambda *_: "hello"),
-            make_forward(teacher, plan()),
-            translator=translator_for(RENDERER, source),
+            LocalTeacher(Backend(make_forward(teacher, plan())), translator_for(RENDERER, source)),
         )
         (sample,), metrics, (episode,) = opd.batch(stage.data.rows, 0)
 
@@ -122,8 +123,7 @@ def test_a_turn_beyond_the_teachers_context_is_not_distilled(tmp_path):
         opd = Opd(
             TrainSpec(max_completion_tokens=20),
             stage.rollouts(lambda *_: "hello"),
-            make_forward(teacher, plan()),
-            translator=translator,
+            LocalTeacher(Backend(make_forward(teacher, plan())), translator),
         )
         _, metrics, _ = opd.batch(stage.data.rows, 0)
     assert (metrics["not_distilled"], metrics["aligned"]) == (2, pytest.approx(1 / 3))

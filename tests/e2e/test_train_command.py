@@ -49,7 +49,7 @@ def test_sft_learns_and_reports(flash, sft):
     assert flash("runs", "status", sft["id"]).stdout.endswith(": better.\n")
     assert "tokens/s" in flash("runs", "metrics", sft["id"]).stdout
     log = flash("runs", "log", sft["id"], "-f").stdout
-    assert all(part in log for part in ("Device: CPU", "tree packs", "Sampler: transformers", "step 25/25"))
+    assert all(part in log for part in ("Device: CPU", "sequence packing", "Sampler: transformers", "step 25/25"))
     assert "init_from_adapter" in flash("runs", "resume", sft["id"], code=1).stderr
 
 

@@ -37,7 +37,7 @@ def trl_gradients(trainer_class, config_class, folder, scratch, rows, settings, 
     config = config_class(output_dir=scratch, report_to=[], save_strategy="no", **common, **settings)
     tokenizer = Renderer.load(ModelSource(str(folder))).tokenizer
     parts |= {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer, "callbacks": [Capture()]}
-    trainer_class(model=policy.adapter, args=config, **parts).train()
+    trainer_class(model=policy.peft, args=config, **parts).train()
     return gradients
 
 

@@ -14,6 +14,7 @@ from flash.chat.model_source import ModelSource
 from flash.chat.vision import Vision
 from flash.core.errors import InputError
 from flash.core.sample import Image, Sample
+from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
 from flash.engine.forward.selection import make_forward, why_no_tree
 from flash.engine.forward.unpacked import UnpackedForward
@@ -24,7 +25,6 @@ from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.transformers_sampler import TransformersSampler
 from flash.plan import families
 from flash.spec.schema import TrainSpec
-from flash.train.checkpoints import state
 from tests.support.harness.scripted import generate
 from tests.support.models import vision
 from tests.support.models.families import FAMILIES, LOOPED, in_peft, picked, plain_logprobs, plain_output, write_family
@@ -114,17 +114,22 @@ def test_a_checkpoint_of_qwen3_5s_text_model_alone_still_resumes(folders, tmp_pa
     optimizer = torch.optim.AdamW(old.trainable().values(), lr=0.05)
     plain_output(old.model, samples[0]).logits.square().sum().backward()
     optimizer.step()
-    state.snapshot(state.TrainerState(step=1, before={}), old, optimizer, set())(tmp_path)
+    old.save_adapter(tmp_path)
+    # As format 1 names them.
+    moments = {f"{name}/{part}": x for name, w in old.trainable().items() for part, x in optimizer.state[w].items()}
+    save_file(moments, tmp_path / "optimizer.safetensors")
     assert not any("language_model" in name for name in load_file(tmp_path / "adapter_model.safetensors"))
 
     new = Policy.load(source, "cpu")
     new.load_adapter(tmp_path, trainable=True)
-    restored = torch.optim.AdamW(new.trainable().values())
-    state.restore_optimizer(tmp_path, new, restored)
+    backend = Backend(make_forward(new, plan()))
+    backend.load_state(tmp_path)
+    backend.save_state()(tmp_path / "again")
+    restored = load_file(tmp_path / "again" / "optimizer.safetensors")
     (logprobs,) = token_logprobs(make_forward(new, plan()), samples)
     assert logprobs == pytest.approx(plain_logprobs(old.model, samples[0]), abs=1e-4)
-    for before, after in zip(old.trainable().values(), new.trainable().values(), strict=True):
-        assert optimizer.state[before]["exp_avg"].equal(restored.state[after]["exp_avg"])
+    for before, name in zip(old.trainable().values(), new.adapter_weights(), strict=True):
+        assert optimizer.state[before]["exp_avg"].equal(restored[f"{name}/exp_avg"])
 
 
 def test_an_adapter_whose_names_match_nothing_is_refused(folders, tmp_path):

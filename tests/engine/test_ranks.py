@@ -9,17 +9,20 @@ import torch
 from safetensors.torch import load_file
 
 from flash.core.states import Reason
-from flash.engine.backend import ALONE, RankCrew
+from flash.engine.backend import Backend
+from flash.engine.distributed.executor import ONE_PROCESS, MultiGpuExecutor
 from flash.engine.forward.selection import make_forward
+from flash.engine.optimizer import AdamParams
 from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.transformers_sampler import TransformersSampler
+from flash.spec.schema import TrainSpec
 from flash.train.loop import run_attempt
 from flash.train.reporter import Reporter
 from tests.support.harness.command import write_rows
 from tests.support.harness.scripted import generate
 from tests.support.harness.torchrun import lay_out, on_ranks
 from tests.support.models.families import write_family
-from tests.support.models.sample_trees import group, random_forest, take_gradients, worst_error
+from tests.support.models.sample_trees import accumulate_gradients, group, random_forest, take_gradients, worst_error
 from tests.support.models.tiny import END, plan, trained_policy, write_model
 
 MODES = {"ddp": False, "fsdp2": True}
@@ -45,7 +48,7 @@ REQUESTS += [SampleRequest([1, 80 + seed] * seed, 4, seed % 2, seed) for seed in
 TOLERANCE = 2e-5
 STEPS = 6
 
-each_crew = pytest.mark.parametrize(("count", "mode"), list(product((2, 4), MODES)))
+each_layout = pytest.mark.parametrize(("count", "mode"), list(product((2, 4), MODES)))
 
 
 def held(policy):
@@ -54,27 +57,29 @@ def held(policy):
     return sum(getattr(weight, "to_local", weight.detach)().numel() for weight in frozen)
 
 
-def load(folder, crew):
-    return trained_policy(folder, at=crew.loads_at)
+def load(folder, executor):
+    return trained_policy(folder, at=executor.loads_at)
 
 
 def merged(policy):
     return {name: weight.detach().clone() for name, weight in policy.merged_weights(everything=True)}
 
 
-def compute(crew, models, ask):
+def compute(executor, models, ask):
     found, forwards = {}, {}
     for path, (family, recompute) in PATHS.items():
-        policy = crew.load(load, models / family, crew)
-        forwards[path] = forward = crew.make(make_forward, policy, plan(96, 16, recompute))
+        policy = executor.load(load, models / family, executor)
+        forwards[path] = forward = executor.make(make_forward, policy, plan(96, 16, recompute))
         for name, samples in WORK.items():
-            found[path, name] = crew.accumulate_gradients(forward, samples, 0.8), take_gradients(policy)
+            found[path, name] = accumulate_gradients(forward, samples, 0.8, executor), take_gradients(policy)
         found[path, "held"] = ask(held, policy)
     for family, recompute in OTHERS.items():
-        forward = crew.make(make_forward, policy := crew.load(load, models / family, crew), plan(96, 16, recompute))
-        found[family] = crew.accumulate_gradients(forward, WORK["uneven"], 0.8), take_gradients(policy)
+        forward = executor.make(
+            make_forward, policy := executor.load(load, models / family, executor), plan(96, 16, recompute)
+        )
+        found[family] = accumulate_gradients(forward, WORK["uneven"], 0.8, executor), take_gradients(policy)
     tree, reference = forwards["tree"], forwards["reference"]
-    sampler = crew.sampler(tree.policy, TransformersSampler, {END}, 4096)
+    sampler = executor.sampler(tree.policy, TransformersSampler, {END}, 4096)
     for update in ("before", "after"):
         found["samples", update] = generate(sampler, REQUESTS)
         sampler.sleep()
@@ -86,21 +91,32 @@ def compute(crew, models, ask):
         score
         for samples in WORK.values()
         for score in (
-            *(value for one in (tree, reference) for row in crew.token_logprobs(one, samples, 0.8) for value in row),
-            *crew.reverse_kl(tree, forwards["tree, recomputed"], samples, 0.8),
-            *crew.reverse_kl(tree, reference, samples, 0.8),
+            *(
+                value
+                for one in (tree, reference)
+                for row in Backend(one, executor).forward(samples, 0.8)
+                for value in row
+            ),
+            *Backend(tree, executor).reverse_kl(Backend(forwards["tree, recomputed"]), samples, 0.8),
+            *Backend(tree, executor).reverse_kl(Backend(reference), samples, 0.8),
         )
     ]
     found["merged"] = ask(merged, tree.policy)
+    backend = Backend(tree, executor)
+    backend.add_adapter("second", TrainSpec(lora_rank=2, lora_targets=["q_proj"]), seed=1)
+    for name in ("second", "default", "second"):
+        backend.forward_backward(FEW, "cross_entropy", adapter=name)
+        backend.optim_step(AdamParams(0.01), adapter=name)
+    found["adapters"] = [backend.forward(FEW, adapter=name)[0] for name in ("second", "default")]
     return found
 
 
-def train(workspace, crew, reporter, events, steps):
+def train(workspace, executor, reporter, events, steps):
     def enough():
         return sum(event.kind == "stepped" for event in events) == steps
 
     events.clear()
-    return run_attempt(workspace, "cpu", reporter, enough, crew), list(events)
+    return run_attempt(workspace, "cpu", reporter, enough, executor), list(events)
 
 
 def silent():
@@ -111,9 +127,9 @@ def job(ranks, models, legs):
     found, events, reporter = {}, [], ranks.make(silent)
     reporter.send = events.append
     for mode, sharded in MODES.items():
-        crew = ranks.make(RankCrew, ranks, "cpu", sharded)
-        found[mode] = compute(crew, models, lambda function, one: ranks.ask(function, [(one,)] * ranks.size))
-        found[mode]["leg"] = train(legs[mode], crew, reporter, events, steps=2)
+        executor = ranks.make(MultiGpuExecutor, ranks, "cpu", sharded)
+        found[mode] = compute(executor, models, lambda function, one: ranks.ask(function, [(one,)] * ranks.size))
+        found[mode]["leg"] = train(legs[mode], executor, reporter, events, steps=2)
     return found
 
 
@@ -138,7 +154,7 @@ def sft(models, name, resume=None):
 
 @pytest.fixture(scope="module")
 def one(models):
-    return compute(ALONE, models, lambda function, policy: [function(policy)])
+    return compute(ONE_PROCESS, models, lambda function, policy: [function(policy)])
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +166,7 @@ def several(models):
     return {2: on_ranks(2, job, models, first), 4: on_ranks(4, job, models, second)}
 
 
-@each_crew
+@each_layout
 def test_unclipped_gradients_are_one_ranks(one, several, count, mode):
     errors = {}
     for case in product(PATHS, WORK):
@@ -161,7 +177,7 @@ def test_unclipped_gradients_are_one_ranks(one, several, count, mode):
     assert max(errors.values()) < TOLERANCE, errors
 
 
-@each_crew
+@each_layout
 @pytest.mark.parametrize("family", OTHERS)
 def test_so_are_those_of_other_families(one, several, count, mode, family):
     (loss, gradients), (expected_loss, expected) = several[count][mode][family], one[family]
@@ -169,12 +185,18 @@ def test_so_are_those_of_other_families(one, several, count, mode, family):
     assert worst_error(gradients, expected) < 1e-4
 
 
-@each_crew
+@each_layout
 def test_log_probs_and_kl_are_one_ranks(one, several, count, mode):
     assert several[count][mode]["scores"] == pytest.approx(one["scores"], abs=1e-4)
 
 
-@each_crew
+@each_layout
+def test_two_adapters_train_as_on_one_rank(one, several, count, mode):
+    for ours, expected in zip(several[count][mode]["adapters"], one["adapters"], strict=True):
+        assert ours == pytest.approx(expected, abs=1e-3)
+
+
+@each_layout
 def test_samplers_draw_what_one_does_and_follow_an_update(one, several, count, mode):
     assert one["samples", "before"] != one["samples", "after"]
     for update in ("before", "after"):
@@ -183,8 +205,8 @@ def test_samplers_draw_what_one_does_and_follow_an_update(one, several, count, m
             assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
-@each_crew
-def test_every_rank_can_hand_over_whole_merged_weights(one, several, count, mode):
+@each_layout
+def test_every_rank_can_sync_whole_merged_weights(one, several, count, mode):
     for weights in several[count][mode]["merged"]:
         torch.testing.assert_close(weights, one["merged"][0], rtol=0, atol=0)
 
@@ -201,11 +223,11 @@ def test_sharded_ranks_hold_the_layers_once_between_them(one, several, count, pa
 def test_a_run_resumed_on_other_counts_ends_as_an_unbroken_one(models, several, mode):
     events, (other,) = [], set(MODES) - {mode}
     unbroken, last = sft(models, f"whole-{mode}"), sft(models, f"1-{mode}", f"4-{other}/step-4")
-    _, expected = train(unbroken, ALONE, Reporter(events.append), events, None)
+    _, expected = train(unbroken, ONE_PROCESS, Reporter(events.append), events, None)
     legs = [
         several[2][mode]["leg"],
         several[4][other]["leg"],
-        train(last, ALONE, Reporter(events.append), events, None),
+        train(last, ONE_PROCESS, Reporter(events.append), events, None),
     ]
     assert [reason for reason, _ in legs] == [Reason.CANCELLED, Reason.CANCELLED, Reason.COMPLETED]
 

@@ -12,11 +12,11 @@ from flash.core.sample import Sample
 from flash.engine.forward.packed import PackedForward
 from flash.engine.forward.unpacked import UnpackedForward
 from flash.engine.logprobs import reverse_kl, token_logprobs
-from flash.engine.losses import accumulate_gradients
 from flash.engine.packing import make_packs
 from tests.support.models.sample_trees import (
     GROUPS,
     LeakyForward,
+    accumulate_gradients,
     group,
     loss_and_gradients,
     oracle,

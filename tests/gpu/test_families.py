@@ -45,7 +45,7 @@ def gap(forward, requests, completions):
 
 
 def base_gap(forward, requests, completions):
-    with forward.policy.adapter.disable_adapter():
+    with forward.policy.peft.disable_adapter():
         return gap(forward, requests, completions)
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from flash.core.sample import Sample
 from flash.core.states import Reason
-from flash.engine.backend import RankCrew
+from flash.engine.distributed.executor import MultiGpuExecutor
 from flash.engine.forward.packed import PackedForward
 from flash.engine.forward.unpacked import UnpackedForward
 from flash.engine.sampling.base import SampleRequest
@@ -22,7 +22,14 @@ from tests.support.harness.command import write_rows
 from tests.support.harness.scripted import generate
 from tests.support.harness.tasks import write_files
 from tests.support.harness.torchrun import lay_out, on_ranks
-from tests.support.models.sample_trees import group, loss_and_gradients, random_forest, take_gradients, worst_error
+from tests.support.models.sample_trees import (
+    accumulate_gradients,
+    group,
+    loss_and_gradients,
+    random_forest,
+    take_gradients,
+    worst_error,
+)
 from tests.support.models.tiny import END, plan, trained_policy
 
 WORK = {"many packs": random_forest(0) + group(256, 32, 8), "an empty rank": group(24, 1, 8)}
@@ -45,17 +52,17 @@ def load_environment():
 """
 
 
-def load(model, crew):
-    return trained_policy(model, "cuda", at=crew.loads_at)
+def load(model, executor):
+    return trained_policy(model, "cuda", at=executor.loads_at)
 
 
 def gradients(ranks, model):
     found = {}
     for sharded in (False, True):
-        crew = ranks.make(RankCrew, ranks, "cuda", sharded)
-        policy = crew.load(load, model, crew)
+        executor = ranks.make(MultiGpuExecutor, ranks, "cuda", sharded)
+        policy = executor.load(load, model, executor)
         for (path, (kind, its_plan)), name in product(PATHS.items(), WORK):
-            crew.accumulate_gradients(crew.make(kind, policy, its_plan), WORK[name], 1.0)
+            accumulate_gradients(executor.make(kind, policy, its_plan), WORK[name], 1.0, executor)
             found[sharded, path, name] = take_gradients(policy)
     return found
 
@@ -82,10 +89,10 @@ def sharded_sampling(ranks, model, its_plan):
     """The sampler's gap before and after an update, that of stale samples, and the gradients in between."""
     if ranks.size > 1:
         ranks.run(split_over_gloo)
-    crew = ranks.make(RankCrew, ranks, "cuda", True)
-    policy = crew.load(load, model, crew)
-    forward = crew.make(PackedForward, policy, its_plan)
-    sampler = crew.sampler(policy, VllmSampler, {END}, its_plan, 256, 0, ranks.size)
+    executor = ranks.make(MultiGpuExecutor, ranks, "cuda", True)
+    policy = executor.load(load, model, executor)
+    forward = executor.make(PackedForward, policy, its_plan)
+    sampler = executor.sampler(policy, VllmSampler, {END}, its_plan, 256, 0, ranks.size)
 
     def sample():
         torch.rand(1, device="cuda")  # As the loop may, on rank 0 alone.
@@ -96,7 +103,7 @@ def sharded_sampling(ranks, model, its_plan):
         return [Sample(prompt + one.tokens, at, [1.0] * len(at), one.logprobs) for one, at in pairs]
 
     def gap(samples):
-        return crew.accumulate_gradients(forward, samples, 0.6).sampler_gap
+        return accumulate_gradients(forward, samples, 0.6, executor).sampler_gap
 
     old = sample()
     before, first_gradients = gap(old), take_gradients(policy)
@@ -114,8 +121,8 @@ def silent():
 def attempt(ranks, workspace, sharded):
     events, reporter = [], ranks.make(silent)
     reporter.send = events.append
-    crew = ranks.make(RankCrew, ranks, "cuda", sharded)
-    return run_attempt(workspace, "cuda", reporter, lambda: False, crew), events
+    executor = ranks.make(MultiGpuExecutor, ranks, "cuda", sharded)
+    return run_attempt(workspace, "cuda", reporter, lambda: False, executor), events
 
 
 def workspace_for(folder, model, algorithm):

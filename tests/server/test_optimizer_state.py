@@ -6,7 +6,6 @@ import pytest
 
 from flash.common.workspace import Workspace
 from flash.core.wire import OPTIMIZER_FILE
-from flash.train.checkpoints.state import restore_optimizer
 from flash.worker.inputs import fetch_inputs
 from tests.server.test_storage import digest_of
 from tests.support.harness.control_plane import World, ended, report
@@ -66,4 +65,3 @@ def test_a_run_resumes_from_a_backup_that_missed_the_state(tmp_path):
     with closing(GatedServer(world)) as served, served.client() as client:
         fetch_inputs(client, client.assignment(), workspace := Workspace(tmp_path / "work"))
     assert [file.name for file in workspace.resume.iterdir()] == ["weights"]
-    restore_optimizer(workspace.resume, policy=None, optimizer=None)

@@ -11,9 +11,10 @@ from flash.core.errors import InputError
 from flash.data.prepare import choose_rows
 from flash.plan.schedule import held_out_passes
 from flash.spec.validation import parse_spec
-from flash.train.callbacks.alerts import Alerts, AlertState
-from flash.train.checkpoints.state import TrainerState, read_state
+from flash.train.callbacks.alerts import Alerts
+from flash.train.checkpoints.state import AlertState, TrainerState, read_state
 from flash.train.reporter import Reporter
+from flash.train.trainer import StepResult
 from tests.support.harness.attempts import Played, audited, play, tables_for, told, with_own_weights
 from tests.support.harness.command import write_rows
 from tests.support.harness.control_plane import World, ended, report
@@ -169,8 +170,9 @@ NUMBERS = st.none() | st.floats(-1e300, 1e300)
 @given(st.lists(st.dictionaries(st.sampled_from(["reward", "entropy", "sampler_gap"]), NUMBERS), max_size=30))
 def test_no_figures_can_end_a_run(steps):
     events, spec = [], make_spec("grpo", dataset="rows", reward="exact")
-    watch = Alerts(spec, len(steps), Reporter(events.append), AlertState())
+    state = AlertState()
+    alerts = Alerts(spec, len(steps), Reporter(events.append), state)
     for number, metrics in enumerate(steps, 1):
-        watch.stepped(number, metrics | {"groups_without_signal": 4}, 4, 8)
+        alerts.on_step_end(StepResult(number, 4, metrics | {"groups_without_signal": 4}, [None] * 8, None))
     assert len({event.code for event in events}) == len(events)
-    assert AlertState.model_validate_json(watch.memory.model_dump_json()) == watch.memory
+    assert AlertState.model_validate_json(state.model_dump_json()) == state

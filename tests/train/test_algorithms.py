@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from flash.chat.model_source import ModelSource
 from flash.core.errors import InputError
 from flash.core.sample import Sample
 from flash.data.task import Score
 from flash.data.tokenizing import Row
+from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
 from flash.engine.model.policy import Policy
 from flash.spec.schema import TrainSpec
@@ -19,6 +21,7 @@ from flash.train.algorithms.opd import Opd
 from flash.train.algorithms.sft import Sft
 from flash.train.reporter import Reporter
 from flash.train.rollouts.generator import RolloutGenerator
+from flash.train.teachers.base import LocalTeacher
 from flash.train.trainer import Trainer
 from tests.support.harness.scripted import RENDERER, ScriptedSampler, ScriptedTask, row_of
 from tests.support.harness.tasks import make_spec
@@ -66,7 +69,7 @@ def test_whether_most_scoring_failed_is_judged_on_the_whole_batch():
 
 def test_opd_counts_the_groups_that_had_nothing_to_distil(forward):
     script, train = Script([HELLO, [END], [END], [END]], []), TrainSpec(group_size=2, max_completion_tokens=9)
-    (sample,), metrics, _ = Opd(train, script.rollouts, forward).batch([ROW, ROW], 0)
+    (sample,), metrics, _ = Opd(train, script.rollouts, LocalTeacher(Backend(forward))).batch([ROW, ROW], 0)
     assert sample.targets == HELLO
     assert (metrics["not_distilled"], metrics["groups_without_signal"], metrics["reward"]) == (3, 1, None)
 
@@ -74,12 +77,16 @@ def test_opd_counts_the_groups_that_had_nothing_to_distil(forward):
 def test_a_step_without_signal_leaves_the_weights_alone(forward):
     script, spec = Script([HELLO, HELLO[2:]], [1.0, 0.0, 1.0, 1.0]), make_spec("grpo", dataset="d", reward="exact")
     trainer = Trainer(
-        spec, 2, forward, Grpo(TrainSpec(group_size=2, max_completion_tokens=9), script.rollouts), script.reporter
+        spec,
+        2,
+        Backend(forward),
+        Grpo(TrainSpec(group_size=2, max_completion_tokens=9), script.rollouts),
+        script.reporter,
     )
     start = weights_of(forward)
     trainer.step(1, [ROW])
     moved = weights_of(forward)
-    metrics = trainer.step(2, [ROW])
+    metrics = trainer.step(2, [ROW]).metrics
     assert not torch.equal(start, moved)
     assert torch.equal(moved, weights_of(forward))
     assert (metrics["grad_norm"], forward.policy.version) == (0, 1)
@@ -88,9 +95,9 @@ def test_a_step_without_signal_leaves_the_weights_alone(forward):
 
 def test_a_gradient_that_is_not_finite_is_never_applied(forward):
     script, start = Script(), weights_of(forward)
-    trainer = Trainer(make_spec(dataset="d"), 9, forward, Sft(), script.reporter)
+    trainer = Trainer(make_spec(dataset="d"), 9, Backend(forward), Sft(), script.reporter)
     poisoned = Row(ROW.example, ROW.prompt, [Sample([1, 70, 71], [2], [float("inf")])])
-    assert trainer.step(1, [poisoned])["loss"] is None
+    assert trainer.step(1, [poisoned]).metrics["loss"] is None
     assert "step 1 was not applied" in script.events[-1].text
     trainer.step(2, [poisoned])
     with pytest.raises(InputError, match="3 steps in a row"):
@@ -103,7 +110,7 @@ def test_optimizer_keys_act(tiny_model, change):
     results = []
     for train in ({}, change):
         forward = PackedForward(trained_policy(tiny_model), plan())
-        Trainer(make_spec(dataset="d", train=train), 9, forward, Sft(), Script().reporter).step(1, [ROW])
+        Trainer(make_spec(dataset="d", train=train), 9, Backend(forward), Sft(), Script().reporter).step(1, [ROW])
         results.append(weights_of(forward))
     assert not torch.equal(*results)
 
@@ -156,13 +163,20 @@ def test_training_on_finished_groups_while_others_are_scored_gives_the_same_step
         script.rollouts.task = SlowlyScored(begun)
         forward = PackedForward(trained_policy(tiny_model), plan(pack_tokens=16), tick=begun.set)
         train = TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=float(name == "opd"))
-        algorithm = Grpo(train, script.rollouts) if name == "grpo" else Opd(train, script.rollouts, teacher)
-        trainer = Trainer(make_spec("grpo", dataset="d", reward="exact"), 1, forward, algorithm, script.reporter)
-        trainer.starts_early = early
+        algorithm = (
+            Grpo(train, script.rollouts)
+            if name == "grpo"
+            else Opd(train, script.rollouts, LocalTeacher(Backend(teacher)))
+        )
+        backend = Backend(forward)
+        trainer = Trainer(make_spec("grpo", dataset="d", reward="exact"), 1, backend, algorithm, script.reporter)
+        trainer.overlaps = early
         if not early:
             begun.set()
-        metrics = trainer.step(1, rows)
-        moments = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
+        metrics = trainer.step(1, rows).metrics
+        backend.save_state()(tmp_path / "state")
+        stored = load_file(tmp_path / "state" / "optimizer.safetensors")
+        moments = torch.cat([value.flatten() for key, value in stored.items() if key.endswith("/exp_avg")])
         results.append(({k: v for k, v in metrics.items() if "second" not in k}, moments))
     (metrics, moments), (early_metrics, early_moments) = results
     assert early_metrics == pytest.approx(metrics, rel=1e-5)

@@ -7,18 +7,19 @@ import pytest
 from flash.chat.model_source import ModelSource
 from flash.chat.vocabulary import require_same_tokens
 from flash.core.errors import InputError, ScoringError
+from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
 from flash.engine.forward.selection import make_forward
 from flash.engine.logprobs import token_logprobs
-from flash.engine.losses import accumulate_gradients
 from flash.engine.packing import make_packs
 from flash.engine.sampling.transformers_sampler import TransformersSampler
 from flash.spec.schema import TrainSpec
 from flash.train.algorithms.grpo import Grpo
 from flash.train.algorithms.opd import Opd
 from flash.train.rollouts.episode import rollout_metrics
+from flash.train.teachers.base import LocalTeacher
 from tests.support.harness.scripted import RENDERER, scripted_stage
-from tests.support.models.sample_trees import group, loss_and_gradients, oracle, worst_error
+from tests.support.models.sample_trees import accumulate_gradients, group, loss_and_gradients, oracle, worst_error
 from tests.support.models.tiny import END, byte_tokenizer, plan, trained_policy, write_model
 
 REWARDS = """
@@ -141,7 +142,9 @@ def test_a_teacher_is_compared_by_token_map_and_used_directly_when_it_only_pads_
     teacher = PackedForward(trained_policy(padded), plan())
     with scripted_stage(tmp_path, CONVERSATION) as stage:
         train = TrainSpec(kl_penalty_coef=0.5, max_completion_tokens=20)
-        (sample,), _, _ = Opd(train, stage.rollouts(lambda *_: "hello"), teacher).batch(stage.data.rows, 0)
+        (sample,), _, _ = Opd(train, stage.rollouts(lambda *_: "hello"), LocalTeacher(Backend(teacher))).batch(
+            stage.data.rows, 0
+        )
     assert RENDERER.as_seen(sample.targets) == "hello<|im_end|>" * 3
     assert sample.weights == pytest.approx([0.5 * (p + 5) for p in token_logprobs(teacher, [sample])[0]], abs=1e-5)
 
@@ -153,7 +156,7 @@ def test_a_broken_student_turn_is_recorded_and_counted_ends_the_episode_and_is_n
     with scripted_stage(tmp_path, CONVERSATION) as stage:
         rollouts = stage.rollouts(lambda episode, turn: ["fine", broken, "never"][turn])
         train = TrainSpec(kl_penalty_coef=1.0, max_completion_tokens=8)
-        (sample,), metrics, (episode,) = Opd(train, rollouts, forward).batch(stage.data.rows, 0)
+        (sample,), metrics, (episode,) = Opd(train, rollouts, LocalTeacher(Backend(forward))).batch(stage.data.rows, 0)
     assert [turn.is_whole for turn in episode.turns] == [True, False]
     assert RENDERER.as_seen(sample.targets) == "fine<|im_end|>"
     assert (metrics["not_distilled"], metrics["cut_off"]) == (1, broken == "much too long")

@@ -14,10 +14,12 @@ from flash.core.wire import CASES_FILE, EPISODES_FILE
 from flash.envs.python_task import PythonTask
 from flash.results.curves import Stretch, thin
 from flash.results.rollouts import in_groups
-from flash.train.callbacks.alerts import Alerts, AlertState
-from flash.train.callbacks.reward_curves import RewardCurves
+from flash.train.callbacks.alerts import Alerts
+from flash.train.callbacks.logging import RewardCurves
 from flash.train.callbacks.rollout_log import RolloutLog
+from flash.train.checkpoints.state import AlertState
 from flash.train.reporter import Reporter
+from flash.train.trainer import StepResult
 from tests.serve.test_serving import write_talker
 from tests.support.fakes.wandb import FakeWandb
 from tests.support.harness.attempts import Played, audited, tables_for, told
@@ -272,8 +274,9 @@ def test_a_group_without_signal_gives_the_true_cause(fields, why):
 
 def test_the_warning_of_no_signal_names_crashes_where_they_are_the_cause():
     events = []
-    watch = Alerts(make_spec("grpo", dataset="rows.csv", reward="exact"), 1, Reporter(events.append), AlertState())
-    watch.stepped(1, {"reward": 0, "groups_without_signal": 8, "reward_crashes": 60}, groups=8, episodes=64)
+    alerts = Alerts(make_spec("grpo", dataset="rows.csv", reward="exact"), 1, Reporter(events.append), AlertState())
+    metrics = {"reward": 0, "groups_without_signal": 8, "reward_crashes": 60}
+    alerts.on_step_end(StepResult(1, rows=8, metrics=metrics, episodes=[None] * 64, update=None))
     assert [event.text[:48] for event in events] == ["94% of the answers in step 1 crashed the scorer,"]
 
 

@@ -12,8 +12,8 @@ from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
 from flash.core.errors import InputError
 from flash.core.wire import EPISODES_FILE
+from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
-from flash.engine.forward.reference_policy import ReferencePolicy
 from flash.engine.logprobs import token_logprobs
 from flash.engine.model.policy import Policy
 from flash.engine.sampling.stop_sequences import StopSequences
@@ -71,7 +71,9 @@ def test_the_kl_penalty_pulls_each_token_towards_the_start(tiny_model, tmp_path,
         TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=0.25),
     )
     grpo = Grpo(
-        train, played(["yes", "never"], [1.0, 0.0]), start=ReferencePolicy(forward, tmp_path if from_adapter else None)
+        train,
+        played(["yes", "never"], [1.0, 0.0]),
+        reference=Backend(forward).reference_model(tmp_path if from_adapter else None),
     )
     samples, metrics, _ = grpo.batch([ROW], 0)
 
@@ -93,7 +95,7 @@ def test_only_the_least_sure_tokens_keep_their_credit(tiny_model):
     forward = PackedForward(trained_policy(tiny_model), plan(chunk_tokens=24))
     train = TrainSpec(group_size=2, max_completion_tokens=20, entropy_quantile=0.25, temperature=0.7)
     rollouts = played(["the first", "and another", "no signal", "in these"], [1.0, 0.0, 1.0, 1.0])
-    samples = Grpo(train, rollouts, forward).batch([ROW, ROW], 0).samples
+    samples = Grpo(train, rollouts, Backend(forward)).batch([ROW, ROW], 0).samples
     entropies = torch.cat([distributions(forward.policy.model, one, 0.7).entropy() for one in samples[:2]])
     expected = torch.tensor([0.5] * 10 + [-0.5] * 12) * (entropies >= entropies.topk(6).values[-1])
     assert samples[0].weights + samples[1].weights == expected.tolist()

@@ -14,12 +14,11 @@ from flash.core.sample import Sample, is_forced
 from flash.core.structured_outputs import StructuredOutputs
 from flash.engine.forward.selection import make_forward
 from flash.engine.logprobs import reverse_kl, token_entropies
-from flash.engine.losses import accumulate_gradients
 from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.transformers_sampler import TransformersSampler
 from flash.spec.validation import parse_spec
 from tests.support.harness.scripted import generate
-from tests.support.models.sample_trees import loss_and_gradients, take_gradients, worst_error
+from tests.support.models.sample_trees import accumulate_gradients, loss_and_gradients, take_gradients, worst_error
 from tests.support.models.tiny import END, byte_tokenizer, plan, trained_policy, write_model
 from tests.train.test_spec_keys import attempt
 

@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from flash.chat.model_source import ModelSource
+from flash.common.retries import Backoff
 from flash.core.errors import FlashError, InputError, ScoringError
 from flash.core.sample import Sample
 from flash.core.wire import ADAPTER_FILES, RemainingBudget
+from flash.engine.backend import Backend
 from flash.engine.forward.selection import make_forward
 from flash.spec.schema import TrainSpec
 from flash.train.algorithms.opd import Opd
@@ -49,7 +51,7 @@ def teachers(tmp_path_factory):
 
 @pytest.fixture
 def server(teachers, monkeypatch):
-    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(client, "BACKOFF", Backoff(first=0.01))
     with FakeTeacher(teachers["same"]) as served:
         yield served
 
@@ -134,7 +136,9 @@ def test_at_another_temperature_both_are_compared_at_one(server, tiny_model):
         ScriptedSampler(lambda *_: "hello"), RENDERER, ScriptedTask([]), Reporter(lambda _: None), 99
     )
     train = TrainSpec(temperature=0.5, kl_penalty_coef=1, max_completion_tokens=9)
-    (sample,), _, _ = Opd(train, rollouts, connect(server), student=student).batch([row_of([], [1, 70, 71])], 0)
+    (sample,), _, _ = Opd(train, rollouts, connect(server), student=Backend(student)).batch(
+        [row_of([], [1, 70, 71])], 0
+    )
     theirs, ours = (
         model(torch.tensor([sample.tokens])).logits[0, 2:-1].log_softmax(-1)[range(6), sample.targets]
         for model in (server.model, student.policy.model)
@@ -154,7 +158,7 @@ def test_no_more_calls_are_open_than_allowed_and_answers_keep_their_order(server
 def test_passing_faults_are_tried_again_and_only_what_may_be_charged_counts(server):
     events, released = [], threading.Event()
     teacher = connect(server, events=events, teacher_timeout_seconds=1, teacher_input_usd_per_million=1e6)
-    expected, spent = teacher.logprobs(SAMPLES[:1]), teacher.meter.spent
+    expected, spent = teacher.logprobs(SAMPLES[:1]), teacher.spent_usd
     faults = [
         lambda: (503, error("overloaded"), {}),
         lambda: (200, b"<html>", {}),
@@ -167,7 +171,7 @@ def test_passing_faults_are_tried_again_and_only_what_may_be_charged_counts(serv
     causes = [event.text for event in events if event.kind == "log" and event.level == "detail"]
     for cause, words in zip(causes, ["503 (overloaded)", "not a JSON object", "broke off", "within 1 s"], strict=True):
         assert words in cause
-    assert teacher.meter.spent - spent == 4 * (4 + 1)
+    assert teacher.spent_usd - spent == 4 * (4 + 1)
 
 
 @pytest.mark.parametrize("as_date", [False, True])
@@ -305,7 +309,7 @@ def test_the_machine_and_tries_that_fail_draw_on_the_same_cap(server):
     server.meddle = lambda *_: (200, b"?", {})
     with pytest.raises(CapError):
         teacher.logprobs(SAMPLES[:1])
-    assert (teacher.meter.spent, len(server.calls)) == (58, 4)
+    assert (teacher.spent_usd, len(server.calls)) == (58, 4)
 
 
 PRYING = """

@@ -8,12 +8,14 @@ import torch
 from flash.chat.model_source import ModelSource
 from flash.chat.vocabulary import translator_for
 from flash.core.sample import Sample
+from flash.engine.backend import Backend
 from flash.engine.forward.selection import make_forward
 from flash.engine.model.policy import Policy
 from flash.spec.schema import TrainSpec
 from flash.train.algorithms.opd import Opd
 from flash.train.reporter import Reporter
 from flash.train.rollouts.generator import RolloutGenerator
+from flash.train.teachers.base import LocalTeacher
 from flash.train.teachers.scoring import without_forced
 from tests.chat.test_alignment import HELLO, QUESTION
 from tests.support.fakes.teacher import FakeTeacher
@@ -49,7 +51,7 @@ def test_forced_tokens_get_no_weight_and_do_not_count_in_the_kl(tmp_path, by_tex
     rollouts = RolloutGenerator(
         Constrained(lambda *_: "hello"), RENDERER, ScriptedTask([]), Reporter(lambda _: None), 99
     )
-    opd = Opd(train, rollouts, make_forward(teacher, plan()), translator=translator_for(RENDERER, source))
+    opd = Opd(train, rollouts, LocalTeacher(Backend(make_forward(teacher, plan())), translator_for(RENDERER, source)))
     (sample,), metrics, _ = opd.batch([row_of(QUESTION, RENDERER.prompt(QUESTION))], 0)
 
     text = tokenizer.apply_chat_template(QUESTION, tokenize=False, add_generation_prompt=True) + "hello"

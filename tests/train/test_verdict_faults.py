@@ -12,7 +12,6 @@ from flash.core.errors import FlashError, ScoringError
 from flash.core.states import RunState
 from flash.data.prepare import prepare
 from flash.train.algorithms.grpo import Grpo
-from flash.train.checkpoints import state as checkpoint
 from flash.train.checkpoints.state import read_state
 from flash.train.evaluation.verdicts import NoVerdictError
 from tests.support.harness.attempts import Played, audited, tables_for, told
@@ -319,7 +318,7 @@ def test_a_start_that_was_scored_otherwise_is_scored_again(tiny_model, tmp_path,
         shutil.rmtree(file.parent)
         return found
 
-    monkeypatch.setattr(checkpoint, "read_state", read_stale)
+    monkeypatch.setattr("flash.train.setup.read_state", read_stale)
     resumed = Played(tmp_path / "resumed", tables, stop_at=3)
     assert resumed.of("judged")[0].verdict == unbroken
     assert not told(audited(resumed.root, tiny_model), "failed")

@@ -1,6 +1,6 @@
-"""The processes of a run on several GPUs. Rank 0 gives orders, and the others carry them out in turn.
+"""The processes of a multi-GPU run. Rank 0 sends commands, and the others carry them out in turn.
 
-An order is a function and its arguments. It goes over a private Unix socket, which has no time limit for a slow
+A command is a function and its arguments. It goes over a private Unix socket, which has no time limit for a slow
 environment to trip, and which can be asked whether anything has come. Tensors go through torch.distributed.
 """
 
@@ -27,33 +27,36 @@ PATIENCE = timedelta(days=1)
 
 @dataclass(frozen=True)
 class _RemoteRef:
-    """Stands in an order for an object of which every rank has its own."""
+    """Stands in a command for an object of which every rank has its own."""
 
     number: int
 
 
 class Ranks:
+    """Remote calls from rank 0 to the others."""
+
     def __init__(self, folder: Path, backend: str) -> None:
         """Joins the other processes that torchrun started. They meet in `folder`, so no port is opened for it."""
-        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.rank = int(os.environ["RANK"])
+        self.size = int(os.environ["WORLD_SIZE"])
         store = dist.FileStore(str(folder / "store"), self.size)
         store.set_timeout(PATIENCE)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
-        self._lines = self._connect(store)
-        self._twins: list[Any] = [self]
-        self._orders = SimpleQueue[Any]()
+        self._connections = self._connect(store)
+        self._paired: list[Any] = [self]
+        self._commands = SimpleQueue[Any]()
 
-    def pair(self, twin: T) -> T:
-        """From now on, an order's argument that is rank 0's `twin` means each rank's own. All ranks call it."""
-        self._twins.append(twin)
-        return twin
+    def pair(self, own: T) -> T:
+        """From now on, a command's argument that is rank 0's `own` means each rank's own. All ranks call it."""
+        self._paired.append(own)
+        return own
 
     def make(self, build: Callable[..., T], *arguments: Any) -> T:
         """Build an object on every rank, and pair them."""
         self._send(range(1, self.size), _build, (self, build, *arguments), answered=True)
-        twin = self.pair(build(*arguments))
+        own = self.pair(build(*arguments))
         self._answers()
-        return twin
+        return own
 
     def ask(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
         """Each rank's result, for its own arguments."""
@@ -66,67 +69,67 @@ class Ranks:
         self._send(range(1, self.size), function, arguments)
         return function(*arguments)
 
-    def tell(self, rank: int, function: Callable[..., Any], *arguments: Any) -> None:
+    def send_to(self, rank: int, function: Callable[..., Any], *arguments: Any) -> None:
         self._send([rank], function, arguments)
 
-    def news(self, ranks: Sequence[int], seconds: float | None) -> dict[int, Any]:
+    def poll(self, ranks: Sequence[int], seconds: float | None) -> dict[int, Any]:
         """A message from each of `ranks` that has sent one with `report`, waiting that long for the first."""
-        lines = {self._lines[rank]: rank for rank in ranks}
-        ready = wait(list(lines), seconds) if lines else []
-        return {rank: _receive(line) for line, rank in lines.items() if line in ready}
+        connections = {self._connections[rank]: rank for rank in ranks}
+        ready = wait(list(connections), seconds) if connections else []
+        return {rank: _receive(connection) for connection, rank in connections.items() if connection in ready}
 
     def report(self, message: Any) -> None:
-        self._lines[0].send_bytes(pickle.dumps(message))
+        self._connections[0].send_bytes(pickle.dumps(message))
 
     @property
-    def has_orders(self) -> bool:
-        return not self._orders.empty()
+    def has_commands(self) -> bool:
+        return not self._commands.empty()
 
     def serve(self) -> None:
-        """On the other ranks: carry out orders until rank 0 is gone."""
-        threading.Thread(target=self._take_orders, daemon=True).start()
-        while order := self._orders.get():
-            function, arguments, answered = order
-            result = function(*(self._twins[x.number] if isinstance(x, _RemoteRef) else x for x in arguments))
+        """On the other ranks: carry out commands until rank 0 is gone."""
+        threading.Thread(target=self._take_commands, daemon=True).start()
+        while command := self._commands.get():
+            function, arguments, answered = command
+            result = function(*(self._paired[x.number] if isinstance(x, _RemoteRef) else x for x in arguments))
             if answered:
                 self.report(result)
 
-    def _take_orders(self) -> None:
+    def _take_commands(self) -> None:
         """In a thread, so that rank 0 is never held up by a rank that is busy, or that is writing to it."""
         try:
             with contextlib.suppress(EOFError, ConnectionError):
                 while True:
-                    self._orders.put(self._lines[0].recv())
+                    self._commands.put(self._connections[0].recv())
         finally:
-            self._orders.put(None)
+            self._commands.put(None)
 
     def _send(self, ranks: Sequence[int], function: Any, arguments: Sequence[Any], answered: bool = False) -> None:
-        twins = {id(twin): _RemoteRef(number) for number, twin in enumerate(self._twins)}
-        order = pickle.dumps((function, [twins.get(id(argument), argument) for argument in arguments], answered))
+        refs = {id(own): _RemoteRef(number) for number, own in enumerate(self._paired)}
+        command = pickle.dumps((function, [refs.get(id(argument), argument) for argument in arguments], answered))
         for rank in ranks:
-            self._lines[rank].send_bytes(order)
+            self._connections[rank].send_bytes(command)
 
     def _answers(self) -> list[Any]:
-        return [_receive(self._lines[rank]) for rank in range(1, self.size)]
+        return [_receive(self._connections[rank]) for rank in range(1, self.size)]
 
     def _connect(self, store: dist.Store) -> dict[int, Connection]:
         if self.rank:
-            line = Client(store.get("orders").decode())
-            line.send(self.rank)
-            return {0: line}
-        with tempfile.TemporaryDirectory() as private, Listener(f"{private}/orders", backlog=self.size) as listener:
-            store.set("orders", f"{private}/orders")
-            lines = [listener.accept() for _ in range(1, self.size)]
-        return {_receive(line): line for line in lines}
+            connection = Client(store.get("commands").decode())
+            connection.send(self.rank)
+            return {0: connection}
+        with tempfile.TemporaryDirectory() as private, Listener(f"{private}/commands", backlog=self.size) as listener:
+            store.set("commands", f"{private}/commands")
+            connections = [listener.accept() for _ in range(1, self.size)]
+        return {_receive(connection): connection for connection in connections}
 
 
 def _build(ranks: Ranks, build: Callable[..., Any], *arguments: Any) -> None:
     ranks.pair(build(*arguments))
 
 
-def _receive(line: Connection) -> Any:
+def _receive(connection: Connection) -> Any:
     try:
-        return line.recv()
+        return connection.recv()
     except EOFError:
         raise ConnectionError("Connection closed by peer") from None
 
@@ -136,7 +139,7 @@ def broadcast(tensors: Sequence[torch.Tensor]) -> None:
     _as_one(tensors, lambda flat: dist.broadcast(flat, 0))
 
 
-def add_up(tensors: Sequence[torch.Tensor]) -> None:
+def reduce_sum(tensors: Sequence[torch.Tensor]) -> None:
     """Leave the sum over the ranks on rank 0, in one message. What the others are left with is of no use."""
     _as_one(tensors, lambda flat: dist.reduce(flat, 0))
 

@@ -18,11 +18,14 @@ IDLE_SECONDS = 0.005
 Requests = dict[int, SampleRequest]
 
 
-class _Seat:
+class _RankSampler:
     """One rank's sampler."""
 
     def __init__(self, ranks: Ranks, sampler: Sampler) -> None:
-        self.ranks, self.sampler, self.open, self.digest = ranks, sampler, 0, 0
+        self.ranks = ranks
+        self.sampler = sampler
+        self.open = 0
+        self.digest = 0
         self._has_sampled = False
 
     def admit(self, requests: Requests) -> None:
@@ -39,11 +42,12 @@ class _Seat:
         return ended
 
     def decode(self, requests: Requests) -> None:
-        """Go on until all is done, or until the next order, which brings more."""
+        """Go on until all is done, or until the next command, which brings more."""
         self.admit(requests)
         reported_at = time.monotonic()
-        while self.open and not self.ranks.has_orders:
-            if (ended := self.step({})) or time.monotonic() - reported_at > HEARTBEAT_SECONDS:
+        while self.open and not self.ranks.has_commands:
+            ended = self.step({})
+            if ended or time.monotonic() - reported_at > HEARTBEAT_SECONDS:
                 self.ranks.report(ended)
                 reported_at = time.monotonic()
 
@@ -57,47 +61,50 @@ class _Seat:
         return self.digest
 
 
-class _Samplers:
-    def __init__(self, ranks: Ranks, own: Sampler, share_adapter: Callable[[], None]) -> None:
-        self._ranks, self._seat, self._share_adapter = ranks, ranks.make(_Seat, ranks, own), share_adapter
+class _MultiGpuSampler:
+    def __init__(self, ranks: Ranks, own: Sampler, broadcast_adapter: Callable[[], None]) -> None:
+        self._ranks = ranks
+        self._own = ranks.make(_RankSampler, ranks, own)
+        self._broadcast_adapter = broadcast_adapter
         self._waiting: Requests = {}
 
     def add(self, key: int, request: SampleRequest) -> None:
         self._waiting[key] = request
 
     def weight_checksums(self, afresh: bool = False) -> list[WeightChecksums]:
-        of_ranks = self._ranks.ask(_Seat.weight_checksums, [(self._seat, afresh)] * self._ranks.size)
-        return [reading for readings in of_ranks for reading in readings]
+        of_ranks = self._ranks.ask(_RankSampler.weight_checksums, [(self._own, afresh)] * self._ranks.size)
+        return [one for checksums in of_ranks for one in checksums]
 
     def _admitted(self) -> Requests:
-        self._share_adapter()
-        requests, self._waiting = self._waiting, {}
+        self._broadcast_adapter()
+        requests = self._waiting
+        self._waiting = {}
         return requests
 
-    def _rest(self) -> list[int]:
-        return self._ranks.ask(_Seat.sleep, [(self._seat,)] * self._ranks.size)
+    def _sleep_all(self) -> list[int]:
+        return self._ranks.ask(_RankSampler.sleep, [(self._own,)] * self._ranks.size)
 
 
-class SamplersInStep(_Samplers):
+class TensorParallelSampler(_MultiGpuSampler):
     """For split weights: every rank admits the same requests before the same step, and rank 0's results count."""
 
     @property
     def gathering(self) -> bool:
-        return self._seat.sampler.gathering
+        return self._own.sampler.gathering
 
     def step(self) -> dict[int, Completion]:
-        return self._ranks.run(_Seat.step, self._seat, self._admitted())
+        return self._ranks.run(_RankSampler.step, self._own, self._admitted())
 
     def sleep(self) -> None:
-        if len(set(self._rest())) > 1:  # Each would have fed its part of the model other tokens.
+        if len(set(self._sleep_all())) > 1:  # Each would have fed its part of the model other tokens.
             raise RuntimeError("the ranks of the split sampler drew different tokens")
 
 
-class SamplersSideBySide(_Samplers):
+class DataParallelSampler(_MultiGpuSampler):
     """For whole copies: each rank decodes its share at its own pace, and reports what has ended."""
 
-    def __init__(self, ranks: Ranks, own: Sampler, share_adapter: Callable[[], None]) -> None:
-        super().__init__(ranks, own, share_adapter)
+    def __init__(self, ranks: Ranks, own: Sampler, broadcast_adapter: Callable[[], None]) -> None:
+        super().__init__(ranks, own, broadcast_adapter)
         self._rank_of_key: dict[int, int] = {}
         self._rank_of_prompt: dict[tuple[int, ...], int] = {}
         self._episodes: Counter[int] = Counter()
@@ -106,7 +113,7 @@ class SamplersSideBySide(_Samplers):
 
     @property
     def gathering(self) -> bool:
-        return self._seat.sampler.gathering and not self._open.total()
+        return self._own.sampler.gathering and not self._open.total()
 
     def step(self) -> dict[int, Completion]:
         shares: dict[int, Requests] = {}
@@ -114,15 +121,15 @@ class SamplersSideBySide(_Samplers):
             shares.setdefault(self._place(key, request), {})[key] = request
         own = shares.pop(0, {})
         for rank, requests in shares.items():
-            self._ranks.tell(rank, _Seat.decode, self._seat, requests)
+            self._ranks.send_to(rank, _RankSampler.decode, self._own, requests)
             if not self._open[rank]:
                 self._heard_at[rank] = time.monotonic()
             self._open[rank] += len(requests)
-        ended = self._seat.step(own)
-        return ended | self._collect(0 if ended or self._seat.open else IDLE_SECONDS)
+        ended = self._own.step(own)
+        return ended | self._collect(0 if ended or self._own.open else IDLE_SECONDS)
 
     def sleep(self) -> None:
-        self._rest()
+        self._sleep_all()
         for table in (self._rank_of_key, self._rank_of_prompt, self._episodes):
             table.clear()
 
@@ -144,7 +151,7 @@ class SamplersSideBySide(_Samplers):
         # A silent rank is waited for. Going on would pass for progress, and a hang would never be seen as one.
         silent = [rank for rank in busy if time.monotonic() - self._heard_at[rank] > SILENT_SECONDS]
         ended: dict[int, Completion] = {}
-        for rank, completions in self._ranks.news(silent or busy, None if silent else seconds).items():
+        for rank, completions in self._ranks.poll(silent or busy, None if silent else seconds).items():
             self._open[rank] -= len(completions)
             self._heard_at[rank] = time.monotonic()
             ended |= completions

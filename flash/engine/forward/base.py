@@ -1,4 +1,4 @@
-"""What every way through a model offers."""
+"""What every forward pass offers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,9 @@ class Forward(ABC):
     """The share of a token's credit that each loop's prediction gets. With any, a row of states is one for each."""
 
     def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
-        self.policy, self.plan, self.tick = policy, plan, tick
+        self.policy = policy
+        self.plan = plan
+        self.tick = tick
 
     @abstractmethod
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
@@ -76,5 +78,6 @@ class Forward(ABC):
 
 
 def logprobs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """In fp32."""
     scaled = logits.float() if temperature == 1 else logits.float() / temperature
     return -cross_entropy(scaled, targets, reduction="none")

@@ -1,4 +1,4 @@
-"""The policy as it was before the run: the same model, with its adapter off or with the one that it started from."""
+"""The reference model of a KL penalty: the same model, with its adapter off or with the one that it started from."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +15,8 @@ class ReferencePolicy(Forward):
 
     def __init__(self, forward: Forward, adapter: Path | None) -> None:
         super().__init__(forward.policy, forward.plan, forward.tick)
-        self._forward, self.packs = forward, forward.packs
+        self._forward = forward
+        self.packs = forward.packs
         stored = forward.policy.stored_weights(adapter) if adapter else {}
         self._aside = {
             weight: stored[weight].to(weight.detach()) if adapter else torch.zeros_like(weight)

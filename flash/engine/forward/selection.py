@@ -1,4 +1,4 @@
-"""The choice of a way through a model: fused layers, its own layers in tree packs, or one sequence at a time."""
+"""The choice of a forward pass: fused layers, the model's own layers on packed sequences, or one sequence at a time."""
 
 from collections.abc import Callable
 
@@ -16,10 +16,9 @@ from flash.spec.schema import LoopWeighting
 def why_no_tree(policy: Policy) -> str | None:
     """Why this model cannot share prefixes, or None when it can."""
     if policy.obstacle is None:
-        # A probe that fails halfway would leave sharded ranks waiting for each other.
-        found = (
-            None if policy.shape.packs else "is not probed when sharded" if _sharded(policy) else check_packing(policy)
-        )
+        found = None
+        if not policy.shape.packs:  # A check that fails halfway would leave sharded ranks waiting for each other.
+            found = "is not checked for packing when sharded" if _sharded(policy) else check_packing(policy)
         policy.obstacle = f"the `{policy.model.config.model_type}` architecture {found}" if found else ""
     return policy.obstacle or None
 
@@ -32,14 +31,15 @@ def can_fuse(policy: Policy) -> bool:
         and type(policy.model).__module__.startswith("transformers.models.")
         and policy.model.config.hidden_act == "silu"
         and not _sharded(policy)
-        and len({layer.scaling["default"] for layer in adapted}) <= 1
-        and not any(layer.lora_variant or layer.lora_bias["default"] for layer in adapted)
+        and len({layer.scaling[policy.active] for layer in adapted}) <= 1
+        and not any(layer.lora_variant or layer.lora_bias[policy.active] for layer in adapted)
     )
 
 
 def make_forward(
     policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None, loop_weighting: LoopWeighting | None = None
 ) -> Forward:
+    """The fastest that suits the model. `tick` is called after each pass."""
     if why_no_tree(policy):
         return UnpackedForward(policy, plan, tick)
     if plan.compile and policy.device.type == "cuda" and can_fuse(policy):

@@ -1,7 +1,8 @@
-"""A base model with its unmerged LoRA adapter."""
+"""A base model with its LoRA adapters."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.nn import Linear
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.pytorch_utils import Conv1D
 
 from flash.chat.model_source import ModelSource
 from flash.chat.vision import FAMILIES as VISION_FAMILIES
@@ -27,13 +26,14 @@ from flash.core.sample import Image
 from flash.engine.model import adapter_names
 from flash.engine.model.fsdp import whole
 from flash.engine.model.looped import LoopedModel
+from flash.engine.model.lora_targets import lora_targets
 from flash.engine.model.merging import merged, rounded_factors
 from flash.engine.model.multimodal import MultimodalInputs
 from flash.plan.model_shapes import shape_of_loaded
 from flash.spec.schema import TrainSpec
 
-# Layers that choose experts, or a loop to stop at. A small change in one is a jump in the model's output.
-_CHOOSERS = ("gate", "router", "shared_expert_gate", "early_exit_gate")
+DEFAULT_ADAPTER = "default"
+_PEFT_PREFIX = "base_model.model."
 
 
 def model_class(config: Any) -> Any:
@@ -43,21 +43,24 @@ def model_class(config: Any) -> Any:
 
 @dataclass
 class Policy:
+    """A frozen base and any number of unmerged adapters. Passes, samples and the methods here use the active one."""
+
     source: ModelSource
     model: Any
-    """The transformers model; an adapter's layers are put inside it."""
-    adapter: Any = None
-    """The PEFT wrapper, which saves the adapter."""
+    """The transformers model; the adapters' layers are put inside it."""
+    peft: Any = None
+    """The PEFT wrapper, once there is an adapter."""
+    active: str = field(default=DEFAULT_ADAPTER, init=False)
     version: int = field(default=0, init=False)
-    """Counts updates, so that a sampler with weights of its own knows when they are stale."""
+    """Counts updates and changes of adapter, so that a sampler with weights of its own knows when they are stale."""
     obstacle: str | None = field(default=None, init=False)
-    """Why it cannot train in tree packs: empty if it can, and None until that is known."""
+    """Why its sequences cannot be packed: empty if they can, and None until that is known."""
 
     @classmethod
     def load(
         cls, source: ModelSource, device: str, dtype: torch.dtype | None = None, at: str | None = None
     ) -> "Policy":
-        """`at` is where a model that will be sharded waits for that."""
+        """In bf16 on a GPU. `at` is where a model that will be sharded waits for that."""
         dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
         options = {"dtype": dtype, "device_map": at or device, "output_loading_info": True}
         config = source.load(AutoConfig)
@@ -71,37 +74,68 @@ class Policy:
         # It stays in eval mode: with dropout, the trainer's log-probs would not be the sampler's.
         return cls(source, model.requires_grad_(False).eval())
 
-    def add_adapter(self, train: TrainSpec, seed: int) -> None:
-        targets = self._targets(train.lora_targets)
-        config = LoraConfig(r=train.lora_rank, lora_alpha=train.lora_alpha, target_modules=targets)
-        config.task_type, config.revision = "CAUSAL_LM", self.source.revision
+    @property
+    def adapters(self) -> list[str]:
+        return list(self.peft.peft_config) if self.peft else []
+
+    def add_adapter(self, train: TrainSpec, seed: int, name: str = DEFAULT_ADAPTER) -> None:
+        """A new adapter, which becomes the active one."""
+        config = LoraConfig(
+            r=train.lora_rank,
+            lora_alpha=train.lora_alpha,
+            target_modules=lora_targets(self.model, train.lora_targets),
+            task_type="CAUSAL_LM",
+            revision=self.source.revision,
+        )
         torch.manual_seed(seed)
         try:
-            self._attach(get_peft_model(self.model, config))
+            if self.peft:
+                self.peft.add_adapter(name, config)
+            else:
+                self.peft = get_peft_model(self.model, config, name)
         except ValueError as error:
             raise InputError(f"PEFT cannot adapt this model; set train.lora_targets: {first_line(error)}") from error
+        self._take_on(name)
 
-    def load_adapter(self, folder: Path, trainable: bool) -> None:
+    def load_adapter(self, folder: Path, trainable: bool, name: str = DEFAULT_ADAPTER) -> None:
+        """A saved adapter, which becomes the active one."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* to a meta parameter")  # Sharding brings those from rank 0.
             warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")  # They are checked below.
-            self._attach(PeftModel.from_pretrained(self.model, folder, is_trainable=trainable, torch_device="cpu"))
+            if self.peft:
+                self.peft.load_adapter(folder, name, is_trainable=trainable, torch_device="cpu")
+            else:
+                self.peft = PeftModel.from_pretrained(self.model, folder, name, trainable, torch_device="cpu")
+        self._take_on(name)
         with torch.no_grad():  # PEFT leaves out what it finds under another name.
             for weight, stored in self.stored_weights(folder).items():
                 weight.copy_(stored)
 
+    def activate(self, name: str) -> None:
+        if name != self.active:
+            self.peft.set_adapter(name)
+            self.active = name
+            self.version += 1
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        """By the names that a saved adapter has for them, less PEFT's prefix."""
+        return {
+            f"{name}.{factor}.weight": getattr(layer, factor)[self.active].weight
+            for name, layer in self.adapted_layers()
+            for factor in ("lora_A", "lora_B")
+        }
+
     def stored_weights(self, folder: Path) -> dict[Tensor, Tensor]:
         """For each of the adapter's weights, its value in a saved adapter."""
-        stored = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
-        stored = {self.own_name(name.removeprefix("base_model.model.")): value for name, value in stored.items()}
-        own = {name.replace(".default.", "."): x for name, x in self.model.named_parameters() if ".lora_" in name}
+        stored = {self.own_name(name): value for name, value in load_file(folder / SAFETENSORS_WEIGHTS_NAME).items()}
+        own = self.adapter_weights()
         if odd := sorted(own.keys() ^ stored.keys()):
             raise InputError(f"the adapter does not fit the model `{self.source.name}`: only one of them has {odd[0]}")
         return {weight: stored[name] for name, weight in own.items()}
 
     def copy_of_weights(self) -> dict[Tensor, Tensor]:
         """For each of the adapter's weights, its value now, on the host."""
-        return {weight: weight.detach().to("cpu", copy=True) for weight in self.trainable().values()}
+        return {weight: weight.detach().to("cpu", copy=True) for weight in self.adapter_weights().values()}
 
     @torch.no_grad()
     def set_weights(self, values: dict[Tensor, Tensor]) -> None:
@@ -109,15 +143,26 @@ class Policy:
             weight.copy_(value)
         self.version += 1
 
-    def own_name(self, name: str) -> str:
+    def own_name(self, stored: str) -> str:
+        """A stored tensor's name in `adapter_weights`. Format 1 has the adapter's own name in the optimizer's keys."""
+        name = stored.removeprefix(_PEFT_PREFIX).replace(f".{DEFAULT_ADAPTER}.", ".")
         return adapter_names.own_name(name, self.model.config)
 
-    def save_adapter(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
-        """`weights` are an earlier copy of `trainable()`."""
-        wrapped = weights and {f"base_model.model.{name}": weight for name, weight in weights.items()}
-        self.adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=wrapped)
-        (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
-        adapter_names.add_flat_names(folder, self.model.config)
+    def snapshot_adapter(self) -> Callable[[Path], None]:
+        """Copies the adapter to the host. The result writes it to a folder in PEFT's format, from any thread."""
+        weights = {_PEFT_PREFIX + name: x.detach().to("cpu", copy=True) for name, x in self.adapter_weights().items()}
+        config = copy(self.peft.peft_config[self.active])
+        config.inference_mode = True
+
+        def write(folder: Path) -> None:
+            config.save_pretrained(folder)
+            save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+            adapter_names.add_flat_names(folder, self.model.config)
+
+        return write
+
+    def save_adapter(self, folder: Path) -> None:
+        self.snapshot_adapter()(folder)
 
     @property
     def device(self) -> torch.device:
@@ -162,35 +207,21 @@ class Policy:
             if (dtype or base.dtype) == torch.bfloat16:
                 yield f"{name}.weight", merged(base.bfloat16(), *factors)
             else:
-                yield f"{name}.weight", base + layer.get_delta_weight("default").to(base.dtype)
-        for name, weight in self.model.named_parameters() if everything else ():
-            if ".lora_" not in name and not name.endswith(".base_layer.weight"):
+                yield f"{name}.weight", base + layer.get_delta_weight(self.active).to(base.dtype)
+        if not everything and len(self.adapters) < 2:
+            return
+        for name, weight in self.model.named_parameters():
+            if ".lora_" in name or name.removesuffix(".base_layer.weight") in layers:
+                continue
+            if everything or name.endswith(".base_layer.weight"):  # Another adapter may have been merged into it.
                 yield name.replace(".base_layer", ""), whole(weight)
 
     def adapted_layers(self) -> list[tuple[str, Any]]:
-        return [(name, module) for name, module in self.model.named_modules() if isinstance(module, LoraLayer)]
+        modules = self.model.named_modules()
+        return [(name, x) for name, x in modules if isinstance(x, LoraLayer) and self.active in x.r]
 
-    def _attach(self, adapter: Any) -> None:
-        self.adapter = adapter.eval()
+    def _take_on(self, name: str) -> None:
+        self.activate(name)
+        self.peft.eval()
         for _, layer in self.adapted_layers():
             layer.cast_input_dtype_enabled = False  # PEFT would copy each input to fp32, for autocast to copy back.
-
-    def _targets(self, wanted: list[str] | None) -> list[str]:
-        """Among the text decoder's linear layers: not the head, a vision tower, or fused experts."""
-        inner = set(self.model.get_decoder().modules()) - {self.model.get_output_embeddings()}
-        modules = dict(self.model.named_modules())
-        linear = [name for name, module in modules.items() if module in inner and isinstance(module, Linear | Conv1D)]
-        known = sorted({name.rpartition(".")[2] for name in linear})
-
-        def matching(names: Iterable[str], targets: list[str]) -> list[str]:
-            return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
-
-        for target in wanted or []:
-            if not matching(linear, [target]):
-                raise InputError(
-                    f"train.lora_targets: `{target}` is not one of this model's layers: {', '.join(known)}"
-                )
-        targets = wanted or [name for name in known if name not in _CHOOSERS]
-        # Short names are what other tools expect in an adapter, but they must not reach further.
-        chosen = matching(linear, targets)
-        return targets if chosen == matching(modules, targets) else chosen

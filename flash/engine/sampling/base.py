@@ -10,6 +10,8 @@ from flash.core.sample import Image
 
 @dataclass(frozen=True)
 class SampleRequest:
+    """A prompt, and how to continue it."""
+
     prompt: list[int]
     max_tokens: int
     temperature: float
@@ -24,6 +26,8 @@ class SampleRequest:
 
 @dataclass(frozen=True)
 class Completion:
+    """What was sampled for a request."""
+
     tokens: list[int]
     """Exactly as sampled, with the end token if there was one."""
     logprobs: list[float]

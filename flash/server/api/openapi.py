@@ -16,6 +16,7 @@ from flash.providers import pool_protocol
 from flash.results import comparison, curves, rollouts
 from flash.server.api.errors import STATUSES
 from flash.spec import schema as spec
+from flash.spec.algorithms import ALGORITHMS
 
 _DESCRIPTION = """Train LoRA adapters. Send a key as `Authorization: Bearer KEY`.
 
@@ -55,7 +56,7 @@ def _describe_spec(schemas: Schemas) -> None:
             holder = field["anyOf"][0] if "anyOf" in field else field
             holder.clear()
             holder["$ref"] = _REFERENCE.format(model="RunSpec")
-    derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for keys in spec.ALGORITHM_DEFAULTS.values() for key in keys)}
+    derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for info in ALGORITHMS.values() for key in info.defaults)}
     for key in derived:
         field = schemas["TrainSpec"]["properties"][key]
         del field["default"]

@@ -4,58 +4,61 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from statistics import fmean
-from typing import NamedTuple
+from typing import Self
 
-from flash.core.sample import Sample
 from flash.data.tokenizing import Row
-from flash.engine.backend import ALONE, Crew
-from flash.engine.forward.base import Forward
+from flash.engine.backend import Backend
 from flash.spec.schema import TrainSpec
-from flash.train.algorithms import Batch, Early
-from flash.train.algorithms.shaping import (
-    reasoning_tokens,
-    unforced,
-    with_entropy_mask,
-    with_kl_penalty,
-    with_length_penalty,
-)
-from flash.train.algorithms.weighing import play_and_weigh
+from flash.train.algorithms import shaping
+from flash.train.algorithms.base import Algorithm, AlgorithmContext, Batch, Overlap
+from flash.train.algorithms.groups import WeightedGroup, generate_groups
 from flash.train.rollouts.episode import Episode, rollout_metrics
 from flash.train.rollouts.generator import RolloutConfig, RolloutGenerator
 
 
-class _Weighed(NamedTuple):
-    samples: list[Sample]
-    turnwise: bool
+@dataclass
+class _Group(WeightedGroup):
+    is_per_turn: bool
     has_signal: bool
-    drift: float = 0
-    """The sum of its tokens' estimates of the KL from the start."""
+    kl: float = 0
+    """The sum of its tokens' estimates of the KL from the reference model."""
 
 
 @dataclass
-class Grpo:
+class Grpo(Algorithm):
+    """Group-relative advantages, which are not divided by their deviation."""
+
+    loss = "importance_sampling"
+
     train: TrainSpec
     rollouts: RolloutGenerator
-    forward: Forward | None = None
+    backend: Backend | None = None
     """Needed for `entropy_quantile`."""
-    start: Forward | None = None
+    reference: Backend | None = None
     """Needed for `kl_penalty_coef`."""
-    crew: Crew = ALONE
 
-    def batch(self, rows: Sequence[Row], seed: int, early: Early | None = None) -> Batch:
-        rules = RolloutConfig(self.train.max_completion_tokens, self.train.temperature, self.train.group_size)
-        early = None if self.train.entropy_quantile else early  # The quantile is that of the whole step.
-        episodes, groups = play_and_weigh(self.rollouts, rows, rules, seed, self._weigh, early)
+    @classmethod
+    def build(cls, context: AlgorithmContext) -> Self:
+        assert context.rollouts
+        reference = context.backend.reference_model(context.starting_adapter) if context.train.kl_penalty_coef else None
+        return cls(context.train, context.rollouts, context.backend, reference)
+
+    def batch(self, rows: Sequence[Row], seed: int, overlap: Overlap | None = None) -> Batch:
+        config = RolloutConfig(self.train.max_completion_tokens, self.train.temperature, self.train.group_size)
+        if self.train.entropy_quantile:  # The quantile is that of the whole step.
+            overlap = None
+        episodes, groups = generate_groups(self.rollouts, rows, config, seed, self._weigh, overlap)
         samples = [sample for group in groups for sample in group.samples]
         metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn)
         metrics["groups_without_signal"] = sum(not group.has_signal for group in groups)
         if self.train.kl_penalty_coef:
             tokens = sum(len(sample.trained) for sample in samples)
-            metrics["kl"] = sum(group.drift for group in groups) / tokens if tokens else None
+            metrics["kl"] = sum(group.kl for group in groups) / tokens if tokens else None
         if self.train.thinking_length_penalty_coef:
-            metrics["thinking_tokens"] = fmean(sum(reasoning_tokens(e, self.rollouts.renderer)) for e in episodes)
+            lengths = [sum(shaping.reasoning_tokens(episode, self.rollouts.renderer)) for episode in episodes]
+            metrics["thinking_tokens"] = fmean(lengths)
         if self.train.credit_assignment == "per_turn":
-            metrics["groups_without_turn_rewards"] = sum(not group.turnwise for group in groups)
+            metrics["groups_without_turn_rewards"] = sum(not group.is_per_turn for group in groups)
             if metrics["groups_without_turn_rewards"]:
                 self.rollouts.reporter.warn_once(
                     "a group got credit by episode: per_turn needs RewardResult.metadata['per_turn_rewards'], "
@@ -63,42 +66,48 @@ class Grpo:
                 )
         return Batch(samples, metrics, episodes)
 
-    def _weigh(self, groups: list[list[Episode]]) -> list[_Weighed]:
-        weighed = [self._credit(group) for group in groups]
+    def has_signal(self, batch: Batch, sampler_gap: float) -> bool:
+        """A KL penalty does not count."""
+        return (batch.metrics["groups_without_signal"] or 0) < len(batch.episodes) / self.train.group_size
+
+    def _weigh(self, episodes: list[list[Episode]]) -> list[_Group]:
+        groups = [self._with_advantages(group) for group in episodes]
         if self.train.entropy_quantile:
-            weighed = self._choose_tokens(weighed, self.train.entropy_quantile)
-        return self._pull_back(weighed) if self.train.kl_penalty_coef else weighed
+            self._mask_by_entropy([group for group in groups if group.has_signal], self.train.entropy_quantile)
+        if self.train.kl_penalty_coef:
+            self._add_kl_penalty(groups)
+        return groups
 
-    def _credit(self, group: list[Episode]) -> _Weighed:
-        scored = played = [episode for episode in group if episode.score.value is not None]
+    def _with_advantages(self, group: list[Episode]) -> _Group:
+        scored = [episode for episode in group if episode.score.value is not None]
+        compared = scored
         if price := (self.train.thinking_length_penalty_coef or 0) / self.train.max_completion_tokens:
-            scored = [
-                with_length_penalty(e, [price * x for x in reasoning_tokens(e, self.rollouts.renderer)]) for e in scored
-            ]
+            compared = [shaping.with_length_penalty(episode, price, self.rollouts.renderer) for episode in scored]
         # A turn's reward is never compared with an episode's, so one episode without them decides for its group.
-        turnwise = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in scored)
-        credits = (per_turn if turnwise else per_episode)(scored)
-        for episode, weights in zip(played, credits, strict=True):
+        is_per_turn = self.train.credit_assignment == "per_turn" and all(episode.score.turns for episode in compared)
+        credits = per_turn(compared) if is_per_turn else per_episode(compared)
+        samples = []
+        for episode, weights in zip(scored, credits, strict=True):
             episode.advantages = weights
-        samples = [unforced(x) for e, weights in zip(scored, credits, strict=True) for x in e.samples(weights)]
-        return _Weighed(samples, turnwise, any(map(any, credits)))
+            samples += [shaping.without_forced_credit(sample) for sample in episode.samples(weights)]
+        return _Group(samples, is_per_turn, any(map(any, credits)))
 
-    def _choose_tokens(self, groups: list[_Weighed], share: float) -> list[_Weighed]:
-        assert self.forward
-        if not (samples := [sample for group in groups if group.has_signal for sample in group.samples]):
-            return groups
-        entropies = self.crew.token_entropies(self.forward, samples, self.train.temperature)
-        chosen = iter(with_entropy_mask(samples, entropies, share))
-        return [g._replace(samples=list(islice(chosen, len(g.samples)))) if g.has_signal else g for g in groups]
+    def _mask_by_entropy(self, groups: list[_Group], share: float) -> None:
+        assert self.backend
+        if samples := [sample for group in groups for sample in group.samples]:
+            entropies = self.backend.entropies(samples, self.train.temperature)
+            masked = iter(shaping.with_entropy_mask(samples, entropies, share))
+            for group in groups:
+                group.samples = list(islice(masked, len(group.samples)))
 
-    def _pull_back(self, groups: list[_Weighed]) -> list[_Weighed]:
-        assert self.start
-        samples, pulled = [sample for group in groups for sample in group.samples], []
-        at_start = iter(self.crew.token_logprobs(self.start, samples, self.train.temperature) if samples else ())
+    def _add_kl_penalty(self, groups: list[_Group]) -> None:
+        assert self.reference
+        samples = [sample for group in groups for sample in group.samples]
+        reference = iter(self.reference.forward(samples, self.train.temperature))
         for group in groups:
-            pairs = [with_kl_penalty(sample, next(at_start), self.train.kl_penalty_coef) for sample in group.samples]
-            pulled.append(group._replace(samples=[one for one, _ in pairs], drift=sum(drift for _, drift in pairs)))
-        return pulled
+            pairs = [shaping.with_kl_penalty(one, next(reference), self.train.kl_penalty_coef) for one in group.samples]
+            group.samples = [sample for sample, _ in pairs]
+            group.kl = sum(kl for _, kl in pairs)
 
 
 def per_episode(group: Sequence[Episode]) -> list[list[float]]:

@@ -1,4 +1,4 @@
-"""What a spec can change in GRPO's credit: a price on reasoning, a choice of tokens, and a pull towards the start."""
+"""What a spec can change in GRPO's advantages: a length penalty, an entropy mask and a KL penalty."""
 
 import math
 from dataclasses import replace
@@ -14,15 +14,16 @@ def reasoning_tokens(episode: Episode, renderer: Renderer) -> list[int]:
     return [len(renderer.tokenizer.encode(text, add_special_tokens=False)) if text else 0 for text in texts]
 
 
-def with_length_penalty(episode: Episode, costs: list[float]) -> Episode:
-    """A copy with each turn's cost taken off its rewards. What is reported stays the environment's own score."""
+def with_length_penalty(episode: Episode, price: float, renderer: Renderer) -> Episode:
+    """A copy with `price` for each reasoning token taken off its rewards. The environment's own score is reported."""
+    costs = [price * tokens for tokens in reasoning_tokens(episode, renderer)]
     score = episode.score
     assert score.value is not None
     turns = score.turns and [reward - cost for reward, cost in zip(score.turns, costs, strict=True)]
     return replace(episode, score=score._replace(value=score.value - sum(costs), turns=turns))
 
 
-def unforced(sample: Sample) -> Sample:
+def without_forced_credit(sample: Sample) -> Sample:
     """With no credit for the tokens that a grammar left no choice about."""
     if not sample.allowed:
         return sample
@@ -43,8 +44,8 @@ def with_entropy_mask(samples: list[Sample], entropies: list[list[float]], share
     return [replace(one, weights=weights) for one, weights in zip(samples, kept, strict=True)]
 
 
-def with_kl_penalty(sample: Sample, at_start: list[float], strength: float) -> tuple[Sample, float]:
-    """With the gradient of `strength` times KL(policy || start) added, and the sum of its tokens' estimates of it."""
-    drifts = [ours - theirs for ours, theirs in zip(sample.sampler_logprobs or (), at_start, strict=True)]
-    weights = [weight - strength * drift for weight, drift in zip(sample.weights, drifts, strict=True)]
-    return replace(sample, weights=weights), sum(drifts)
+def with_kl_penalty(sample: Sample, reference: list[float], strength: float) -> tuple[Sample, float]:
+    """With the gradient of `strength` times KL(policy || reference) added, and the sum of its tokens' estimates."""
+    estimates = [ours - theirs for ours, theirs in zip(sample.sampler_logprobs or (), reference, strict=True)]
+    weights = [weight - strength * kl for weight, kl in zip(sample.weights, estimates, strict=True)]
+    return replace(sample, weights=weights), sum(estimates)

@@ -2,53 +2,56 @@
 
 from statistics import fmean
 
-from pydantic import BaseModel
-
 from flash.core.alerts import Best, is_better
 from flash.core.verdict import Case, Outcome
+from flash.plan.schedule import is_choosing_step
 from flash.results.paired_test import paired_test
-from flash.train.callbacks.alerts import Alerts
-from flash.train.evaluation.evaluator import Evaluator
-
-Scores = list[float | None]
+from flash.train.callbacks.base import Callback, TrainingRun
+from flash.train.trainer import StepResult
 
 
-class Standing(BaseModel):
-    """It is saved with each checkpoint."""
+class BestCheckpoint(Callback):
+    """Adds the metric `held_out`. The loop saves each step that is the best so far."""
 
-    start: float | None = None
-    best: Best | None = None
-    peak_step: int = 0
-    peak: Scores = []
-    """Each case's score under the best weights so far, which may be those from before training."""
+    def __init__(self, run: TrainingRun) -> None:
+        self._run = run
 
+    def on_train_begin(self) -> None:
+        if self._run.data.choosing and not self._run.state.step:
+            self._measure(0)
 
-class BestCheckpoint:
-    def __init__(self, evaluator: Evaluator, watch: Alerts, standing: Standing) -> None:
-        self._evaluator, self._watch, self.standing = evaluator, watch, standing
+    def on_step_end(self, result: StepResult) -> None:
+        run = self._run
+        if is_choosing_step(run.spec.train, result.step, run.data.steps):
+            result.metrics["held_out"] = self._measure(result.step)
+            if run.state.best_now:
+                run.best_weights = run.components.backend.policy.copy_of_weights()
 
-    def measure(self, step: int) -> float | None:
+    def _measure(self, step: int) -> float | None:
         """None if most cases could not be scored."""
-        standing, metric, scores = self.standing, self._evaluator.data.metric, self._evaluator.score_choosing_cases()
-        if (score := _mean(scores)) is None:
-            self._evaluator.reporter.warn(f"step {step} has no held-out score: most cases could not be scored")
+        standing = self._run.state.standing
+        metric = self._run.data.metric
+        scores = self._run.components.evaluator.score_choosing_cases()
+        score = _mean(scores)
+        if score is None:
+            self._run.reporter.warn(f"step {step} has no held-out score: most cases could not be scored")
             return None
         if not step:
             standing.start = score
         elif not standing.best or is_better(metric, score, standing.best.score):
             standing.best = Best(step=step, metric=metric, score=score, start=standing.start, cases=len(scores))
-        if (peak := _mean(standing.peak)) is None or is_better(metric, score, peak):
-            standing.peak_step, standing.peak = step, scores
-            self._watch.peaked()
-        elif change := paired_test(metric, [_case(*pair) for pair in zip(standing.peak, scores, strict=False)]):
-            self._watch.held_out_compared(step, standing.peak_step, change)
+        peak = _mean(standing.peak)
+        change = None
+        if peak is None or is_better(metric, score, peak):
+            standing.peak_step = step
+            standing.peak = scores
+        else:
+            change = paired_test(metric, [_case(*pair) for pair in zip(standing.peak, scores, strict=False)])
+        self._run.callbacks.on_evaluate(step, standing.peak_step, change)
         return score
 
-    def best_at(self, step: int) -> Best | None:
-        return best if (best := self.standing.best) and best.step == step else None
 
-
-def _mean(scores: Scores) -> float | None:
+def _mean(scores: list[float | None]) -> float | None:
     scored = [score for score in scores if score is not None]
     return fmean(scored) if 2 * len(scored) > len(scores) else None
 

@@ -10,22 +10,31 @@ from typing import Any
 
 from flash.common.redaction import without_secrets
 from flash.core.audit_record import SamplingRound
+from flash.train.callbacks.base import Callback
+from flash.train.checkpoints.saver import PendingCheckpoint
 from flash.train.rollouts.episode import Episode
+from flash.train.trainer import StepResult
 
 
-class RolloutLog:
+class RolloutLog(Callback):
+    """Appends to `file`, without the secrets."""
+
     def __init__(self, file: Path, secrets: Collection[str]) -> None:
-        self._file, self._secrets = file, secrets
+        self._file = file
+        self._secrets = secrets
+
+    def on_step_end(self, result: StepResult) -> None:
+        self.record(result.step, result.episodes, result.sampled_from)
+
+    def on_save(self, checkpoint: PendingCheckpoint) -> None:
+        if self._file.exists():
+            self._file.rename(checkpoint.folder / self._file.name)
 
     def record(self, step: int, episodes: Sequence[Episode], sampled: SamplingRound | None = None) -> None:
         if episodes:
             head = {"step": step} | ({"version": sampled.version, "weights": sampled.weights} if sampled else {})
             with gzip.open(self._file, "at", compresslevel=1, encoding="utf-8") as out:
                 out.writelines(json.dumps(head | self._masked(entry)) + "\n" for entry in _entries(episodes))
-
-    def move_to(self, folder: Path) -> None:
-        if self._file.exists():
-            self._file.rename(folder / self._file.name)
 
     def _masked(self, entry: dict[str, Any]) -> dict[str, Any]:
         if not self._secrets:

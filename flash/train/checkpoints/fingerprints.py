@@ -20,6 +20,8 @@ Pending = dict[str, Future[str]]
 
 
 class Fingerprints:
+    """Takes the digests of the package, the code, the models and the adapters at the start of each phase."""
+
     def __init__(
         self,
         assignment: Assignment,
@@ -30,14 +32,20 @@ class Fingerprints:
         rows: dict[str, str],
     ) -> None:
         self._rows = rows
-        self._assignment, self._workspace, self._from_step = assignment, workspace, from_step
-        self._model, self._teacher = model, teacher
+        self._assignment = assignment
+        self._workspace = workspace
+        self._from_step = from_step
+        self._model = model
+        self._teacher = teacher
         self._threads = ThreadPoolExecutor(THREADS)
         self._known: dict[tuple[object, ...], Future[str]] = {}
+        self.at_set_up = self.take("set-up")
+        """Every record begins with these, so that a resumed run can be held against them."""
 
     def take(self, phase: str) -> Callable[[], Inputs]:
         """The function that it returns waits for the large files."""
-        workspace, assignment = self._workspace, self._assignment
+        workspace = self._workspace
+        assignment = self._assignment
         code = workspace.environment / CODE
         roles = {role: getattr(workspace, role) / ADAPTER_FILES[1] for role in ("resume", "init", "teacher")}
         with_weights = not assignment.spec.get("train", {}).get("teacher_url")
@@ -99,7 +107,8 @@ def folder_of(source: ModelSource) -> Path | None:
 def files_of(source: ModelSource, with_weights: bool = True) -> list[Path]:
     """None for a folder that is laid out in a way of its own."""
     try:
-        return model_files(folder, source.trust_remote_code, with_weights) if (folder := folder_of(source)) else []
+        folder = folder_of(source)
+        return model_files(folder, source.trust_remote_code, with_weights) if folder else []
     except (InputError, OSError):
         return []
 

@@ -23,6 +23,7 @@ def row_digests(data: PreparedData) -> dict[str, str]:
 
 
 def require_same_inputs(spec: RunSpec, now: Inputs, checkpoint: Path) -> None:
+    """Holds this attempt's inputs against those in the checkpoint's record."""
     entries = read_record(checkpoint / RECORD_FILE) if (checkpoint / RECORD_FILE).exists() else []
     earlier = next((entry for entry in entries if isinstance(entry, Inputs)), None)
     if earlier is None:  # Format 1, whose start is scored again in any case.

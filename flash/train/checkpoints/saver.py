@@ -5,27 +5,48 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from flash.common.workspace import Workspace
 from flash.core.alerts import Best
 from flash.core.events import Saved
 from flash.core.ids import file_digest
-from flash.train.callbacks.rollout_log import RolloutLog
+from flash.core.wire import TRAINED_FILE
+from flash.train.checkpoints.state import STATE_FILE, TrainerState
 from flash.train.exits import SaveError, is_full_disk
 from flash.train.reporter import Reporter
 
 
+@dataclass
+class PendingCheckpoint:
+    """A checkpoint whose folder is there, and whose files are yet to be written."""
+
+    step: int
+    folder: Path
+    final: bool
+    best: Best | None
+    writers: list[Callable[[Path], object]] = field(default_factory=list)
+    """Each is called with the folder, in order, while training goes on. So it must hold copies."""
+
+    def add_text(self, name: str, text: str) -> None:
+        self.writers.append(lambda folder: (folder / name).write_text(text, encoding="utf-8"))
+
+
 class Saver:
-    def __init__(self, workspace: Workspace, journal: RolloutLog, reporter: Reporter) -> None:
-        self._workspace, self._journal, self._reporter = workspace, journal, reporter
+    """`trained` holds the hashes of the inputs that the run or an ancestor trains on."""
+
+    def __init__(self, workspace: Workspace, reporter: Reporter, last_step: int, trained: set[str]) -> None:
+        self.last_step = last_step
+        self._workspace = workspace
+        self._reporter = reporter
+        self._trained = trained
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def begin(
-        self, step: int, final: bool, snapshot: Callable[[], Callable[[Path], None]], best: Best | None = None
-    ) -> None:
-        """`snapshot` copies what is to be saved, and returns the function that writes it to a folder."""
+    def reserve(self, state: TrainerState, final: bool) -> PendingCheckpoint:
+        """Waits for the last checkpoint, and for room on the disk."""
+        self.last_step = state.step
         self.finish()
         while self._is_far_ahead_of_uploads():
             self._reporter.warn_once(
@@ -33,10 +54,13 @@ class Saver:
             )
             self._reporter.tick()
             time.sleep(0.2)
-        folder = self._workspace.checkpoint(step)
-        folder.mkdir(exist_ok=True)
-        self._journal.move_to(folder)
-        self._writing = self._thread.submit(self._write, step, final, snapshot(), best)
+        checkpoint = PendingCheckpoint(state.step, self._workspace.checkpoint(state.step), final, state.best_now)
+        checkpoint.folder.mkdir(exist_ok=True)
+        checkpoint.add_text(STATE_FILE, state.model_dump_json())
+        return checkpoint
+
+    def write(self, checkpoint: PendingCheckpoint) -> None:
+        self._writing = self._thread.submit(self._write, checkpoint)
 
     def check(self) -> None:
         """Raises if the last one has failed."""
@@ -44,25 +68,30 @@ class Saver:
             self.finish()
 
     def finish(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
 
-    def _write(self, step: int, final: bool, write: Callable[[Path], None], best: Best | None) -> None:
-        folder = self._workspace.checkpoint(step)
+    def _write(self, checkpoint: PendingCheckpoint) -> None:
+        folder = checkpoint.folder
         try:
-            write(folder)
+            for write in checkpoint.writers:
+                write(folder)
+            (folder / TRAINED_FILE).write_text("\n".join(sorted(self._trained)))
             for file in self._workspace.prompt_files.glob("*"):
                 shutil.copyfile(file, folder / file.name)
         except Exception as error:
             if not is_full_disk(error):
                 raise
             shutil.rmtree(folder, ignore_errors=True)
-            raise SaveError(f"the checkpoint of step {step} was written") from error
-        self._reporter.send(Saved(step=step, final=final, files=manifest(folder), best=best))
+            raise SaveError(f"the checkpoint of step {checkpoint.step} was written") from error
+        self._reporter.send(
+            Saved(step=checkpoint.step, final=checkpoint.final, files=manifest(folder), best=checkpoint.best)
+        )
 
     def _is_far_ahead_of_uploads(self) -> bool:
-        """Checkpoints that wait may take about half of the room. The rest may be needed by a server on the same disk."""
+        """Checkpoints that wait may take about half of the room. A server on the same disk may need the rest."""
         waiting = 0
         for folder in self._workspace.checkpoints():
             with suppress(FileNotFoundError):  # It has just been uploaded.
@@ -71,4 +100,5 @@ class Saver:
 
 
 def manifest(folder: Path) -> dict[str, str]:
+    """The digest of each of its files."""
     return {file.name: file_digest(file) for file in sorted(folder.iterdir())}

@@ -1,21 +1,35 @@
-"""Writes and reads the folder from which a run resumes. docs/architecture.md describes the format."""
+"""A checkpoint's `state.json`: all that a run resumes from, beside its adapter and its optimizer."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-import torch
 from pydantic import BaseModel
-from safetensors.torch import load_file, save_file
 
-from flash.core.probe import PROBE_FILE, LogprobProbe
+from flash.core.alerts import Best
+from flash.core.events import Metrics
 from flash.core.verdict import Outcome
-from flash.core.wire import OPTIMIZER_FILE, TRAINED_FILE
-from flash.engine.model.policy import Policy
-from flash.train.callbacks.alerts import AlertState
-from flash.train.callbacks.best_checkpoint import Standing
 
 STATE_FILE = "state.json"
+
+
+class AlertState(BaseModel):
+    """The steps that the alerts look at, so that a resumed run gets those of an unbroken one."""
+
+    first: list[Metrics] = []
+    recent: list[Metrics] = []
+    at_peak: list[Metrics] = []
+    """The steps that led up to the best held-out score."""
+    raised: list[str] = []
+
+
+class BestScores(BaseModel):
+    """The held-out scores of `eval_every` so far."""
+
+    start: float | None = None
+    best: Best | None = None
+    peak_step: int = 0
+    peak: list[float | None] = []
+    """Each case's score under the best weights so far, which may be those from before training."""
 
 
 class TrainerState(BaseModel):
@@ -30,48 +44,18 @@ class TrainerState(BaseModel):
     split_by_input: bool = False
     """The run began with format 1, and keeps the training rows that it had."""
     watch: AlertState = AlertState()
-    standing: Standing = Standing()
+    standing: BestScores = BestScores()
 
-
-def snapshot(
-    state: TrainerState,
-    policy: Policy,
-    optimizer: torch.optim.Optimizer,
-    trained: set[str],
-    probe: LogprobProbe | None = None,
-    add_record: Callable[[Path], None] = lambda _: None,
-) -> Callable[[Path], None]:
-    """Copies all that training changes to the host. The function that it returns can then write it at leisure."""
-    weights = {name: weight.detach().to("cpu", copy=True) for name, weight in policy.trainable().items()}
-    moments = {
-        f"{name}/{part}": tensor.to("cpu", copy=True)
-        for name, weight in policy.trainable().items()
-        for part, tensor in optimizer.state.get(weight, {}).items()
-    }
-
-    def write(folder: Path) -> None:
-        policy.save_adapter(folder, weights)
-        save_file(moments, folder / OPTIMIZER_FILE)
-        (folder / STATE_FILE).write_text(state.model_dump_json())
-        (folder / TRAINED_FILE).write_text("\n".join(sorted(trained)))
-        if probe:
-            (folder / PROBE_FILE).write_text(probe.model_dump_json())
-        add_record(folder)
-
-    return write
+    @property
+    def best_now(self) -> Best | None:
+        """Where this very step is the best so far."""
+        best = self.standing.best
+        return best if best and best.step == self.step else None
 
 
 def read_state(folder: Path) -> TrainerState:
+    """In the current format."""
     state = TrainerState.model_validate_json((folder / STATE_FILE).read_bytes())
     state.split_by_input |= state.format == 1
+    state.format = 2
     return state
-
-
-def restore_optimizer(folder: Path, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
-    """Without the file, of which the worker has warned, the optimizer starts afresh."""
-    if not (folder / OPTIMIZER_FILE).exists():
-        return
-    weights = policy.trainable()
-    for key, tensor in load_file(folder / OPTIMIZER_FILE).items():
-        name, _, part = key.rpartition("/")
-        optimizer.state[weights[policy.own_name(name)]][part] = tensor.to(policy.device, copy=True)

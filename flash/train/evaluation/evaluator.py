@@ -6,22 +6,20 @@ from dataclasses import dataclass
 from itertools import compress, islice
 from statistics import fmean
 
-from flash.chat.vocabulary import Translator
 from flash.core.ids import derive_seed
 from flash.core.messages import answer_of
 from flash.core.verdict import Outcome
 from flash.data.prepare import PreparedData
 from flash.data.tokenizing import Row
-from flash.engine.backend import Crew
-from flash.engine.forward.base import Forward
+from flash.engine.backend import Backend
 from flash.plan.memory import KL_CASES_AT_ONCE
 from flash.spec.schema import RunSpec
-from flash.train.evaluation.answer_limits import AnswerLimits
 from flash.train.reporter import Reporter
+from flash.train.rollouts.answer_limits import AnswerLimits
 from flash.train.rollouts.episode import Episode
 from flash.train.rollouts.generator import RolloutConfig, RolloutGenerator
-from flash.train.teachers.api.teacher import ApiTeacher
-from flash.train.teachers.scoring import Teacher, Teaching, mean_kl, readable_by, without_forced
+from flash.train.teachers.base import Teacher
+from flash.train.teachers.scoring import mean_kl, readable_by, score_turns, without_forced
 
 CASES_AT_ONCE = {"cpu": 64, "cuda": 512}
 
@@ -31,15 +29,15 @@ Outcomes = dict[str, Outcome]
 
 @dataclass
 class Evaluator:
+    """Scores by the reward if there is one, else by the KL from the teacher, else by the loss."""
+
     spec: RunSpec
     data: PreparedData
     limits: AnswerLimits
-    forward: Forward
+    backend: Backend
     teacher: Teacher | None
     rollouts: RolloutGenerator | None
     reporter: Reporter
-    crew: Crew
-    translator: Translator | None = None
 
     def measure(self, phase: str) -> Outcomes:
         outcomes = self._measure(phase, self.data.held_out, self._own_measure)
@@ -52,16 +50,21 @@ class Evaluator:
         return [one.score for one in self._measure(None, self.data.choosing, self._own_measure).values()]
 
     def _own_measure(self, rows: list[Row], seed: int) -> list[Outcome]:
-        return (self._reward if self.data.has_reward else self._kl if self.teacher else self._loss)(rows, seed)
+        if self.data.has_reward:
+            return self._reward(rows, seed)
+        return self._kl(rows, seed) if self.teacher else self._loss(rows)
 
     def _measure(
         self, phase: str | None, rows: Sequence[Row], measure: Callable[[list[Row], int], list[Outcome]]
     ) -> Outcomes:
-        size = CASES_AT_ONCE[self.forward.policy.device.type]
+        size = CASES_AT_ONCE[self.backend.policy.device.type]
         rows = sorted(rows, key=lambda row: len(row.prompt))  # Like lengths go together, so that little is padded.
         outcomes: list[Outcome] = []
         for start in range(0, len(rows), size):
-            self.reporter.progress(phase, start, len(rows)) if phase else self.reporter.tick()
+            if phase:
+                self.reporter.progress(phase, start, len(rows))
+            else:
+                self.reporter.tick()
             outcomes += measure(rows[start : start + size], derive_seed(self.spec.seed, "evaluation", start))
         return {self.data.case_ids[row.example.number]: outcome for row, outcome in zip(rows, outcomes, strict=True)}
 
@@ -72,13 +75,11 @@ class Evaluator:
     def _kl(self, rows: list[Row], seed: int) -> list[Outcome]:
         """The teacher's distance, along answers that the student samples."""
         assert self.rollouts and self.teacher
-        # An API scores at no other temperature.
-        temperature = 1.0 if isinstance(self.teacher, ApiTeacher) else self.spec.train.temperature
-        episodes = self.rollouts.play(
-            rows, RolloutConfig(self.limits.first_tokens, temperature, whole_turns_only=True), seed
-        )
-        if self.translator or isinstance(self.teacher, ApiTeacher):  # Only what was sampled can be compared.
-            found = map(mean_kl, Teaching(self.teacher, self.translator, self.crew, temperature).mark(episodes))
+        temperature = self.teacher.fixed_temperature or self.spec.train.temperature
+        config = RolloutConfig(self.limits.first_tokens, temperature, whole_turns_only=True)
+        episodes = self.rollouts.generate(rows, config, seed)
+        if not self.teacher.full_logits:  # Only what was sampled can be compared.
+            found = map(mean_kl, score_turns(self.teacher, episodes, temperature, self.backend))
             return [_outcome(episode, kl and _finite(kl)) for episode, kl in zip(episodes, found, strict=True)]
         scored = {index: without_forced(episodes[index].samples()) for index in readable_by(self.teacher, episodes)}
         readable = [index for index, samples in scored.items() if samples]
@@ -86,13 +87,13 @@ class Evaluator:
         for start in range(0, len(readable), KL_CASES_AT_ONCE):
             chosen = {index: scored[index] for index in readable[start : start + KL_CASES_AT_ONCE]}
             every = [sample for samples in chosen.values() for sample in samples]
-            means = iter(self.crew.reverse_kl(self.forward, self.teacher, every, temperature))
+            means = iter(self.backend.reverse_kl(self.teacher.full_logits, every, temperature))
             for index, samples in chosen.items():
                 kls[index] = fmean(list(islice(means, len(samples))), [len(sample.trained) for sample in samples])
         return [_outcome(episode, _finite(kls.get(index, math.nan))) for index, episode in enumerate(episodes)]
 
-    def _loss(self, rows: list[Row], seed: int) -> list[Outcome]:
-        logprobs = iter(self.crew.token_logprobs(self.forward, [sample for row in rows for sample in row.samples]))
+    def _loss(self, rows: list[Row]) -> list[Outcome]:
+        logprobs = iter(self.backend.forward([sample for row in rows for sample in row.samples]))
         cases = [[value for values in islice(logprobs, len(row.samples)) for value in values] for row in rows]
         return [Outcome(score=_finite(-sum(values) / len(values))) for values in cases]
 
@@ -100,7 +101,7 @@ class Evaluator:
 def score_answers(rollouts: RolloutGenerator, rows: Sequence[Row], limits: AnswerLimits, seed: int) -> list[Outcome]:
     """The reward of each row's greedy answer."""
     outcomes = []
-    for episode in rollouts.play(rows, RolloutConfig(limits.first_tokens, 0.0, limits=limits), seed):
+    for episode in rollouts.generate(rows, RolloutConfig(limits.first_tokens, 0.0, limits=limits), seed):
         outcome = _outcome(episode, episode.score.value)
         outcome.cut_off = episode.cut_off or episode.out_of_room
         outcome.limit = limits.owner(episode)
@@ -117,7 +118,7 @@ def with_crashes_confirmed(rollouts: RolloutGenerator, data: PreparedData, befor
         (examples[name], outcome.messages or [{"role": "assistant", "content": outcome.answer or ""}])
         for name, outcome in crashed.items()
     ]
-    cleared = compress(crashed, rollouts.blame.score_by_now(answers))
+    cleared = compress(crashed, rollouts.attribution.score_by_now(answers))
     return before | {name: before[name].model_copy(update={"score": None, "crashed": False}) for name in cleared}
 
 

@@ -15,6 +15,7 @@ class NoVerdictError(FlashError):
 
 
 def paired_cases(data: PreparedData, before: Outcomes, after: Outcomes) -> list[Case]:
+    """Each held-out case and each suite's, with both its outcomes."""
     cases = []
     for rows in (data.held_out, *data.suites.values()):
         examples = {data.case_ids[row.example.number]: row.example for row in rows}

@@ -13,6 +13,8 @@ Otherwise = Callable[[InputError], None]
 
 
 class EnvironmentCalls:
+    """With a `concurrency` of 0, each call is made at once, in the caller's thread."""
+
     def __init__(self, concurrency: int) -> None:
         self._pool = ThreadPoolExecutor(concurrency) if concurrency else None
         # Scoring has threads of its own, or a slow scorer would keep the episodes that go on from their tools.
@@ -24,7 +26,8 @@ class EnvironmentCalls:
     def begin(self, call: Callable[[], Any], then: Then, otherwise: Otherwise, scoring: bool = False) -> None:
         """`then` gets the result and `otherwise` the environment's failure, both in `finish`'s thread."""
         self.turns_open += not scoring
-        if pool := self._scoring_pool if scoring else self._pool:
+        pool = self._scoring_pool if scoring else self._pool
+        if pool:
             future = pool.submit(call)
         else:
             future = Future()
@@ -39,7 +42,9 @@ class EnvironmentCalls:
                 future, then, otherwise, scoring = self._finished.get(timeout=wait)
             except Empty:
                 break
-            self.turns_open, wait, handled = self.turns_open - (not scoring), 0, True
+            self.turns_open = self.turns_open - (not scoring)
+            wait = 0
+            handled = True
             try:
                 then(future.result())
             except InputError as error:
@@ -49,8 +54,8 @@ class EnvironmentCalls:
     def gather(self, seconds: float) -> None:
         """Handle the calls that may lead to a turn, if they end within `seconds`."""
         deadline = time.monotonic() + seconds
-        while self.turns_open and (left := deadline - time.monotonic()) > 0:
-            self.finish(left)
+        while self.turns_open and time.monotonic() < deadline:
+            self.finish(max(0, deadline - time.monotonic()))
 
     def close(self) -> None:
         for pool in filter(None, [self._pool, self._scoring_pool]):

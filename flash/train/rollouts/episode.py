@@ -14,6 +14,8 @@ from flash.engine.sampling.base import Completion
 
 
 class Turn(NamedTuple):
+    """One of the assistant's turns."""
+
     prompt: list[int]
     completion: Completion
     reply: Reply
@@ -29,12 +31,15 @@ class Turn(NamedTuple):
     def sample(self, weights: list[float]) -> Sample:
         """The sampled ids themselves are trained: decoding and encoding again could split the text otherwise."""
         tokens = self.prompt + self.completion.tokens
-        trained, sampled = list(range(len(self.prompt), len(tokens))), self.completion
+        trained = list(range(len(self.prompt), len(tokens)))
+        sampled = self.completion
         return Sample(tokens, trained, weights, sampled.logprobs, self.images, self.latent, sampled.allowed)
 
 
 @dataclass
 class Episode:
+    """One conversation with the environment, from its prompt to its score."""
+
     row: Row
     messages: list[Message] = field(default_factory=list)
     prompt_length: int = 0
@@ -78,6 +83,7 @@ class Episode:
 
 
 def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:
+    """What every algorithm reports of its rollouts."""
     scored = [episode.score.value for episode in episodes if episode.score.value is not None]
     metrics: Metrics = {
         "reward": fmean(scored) if scored else None,
@@ -88,7 +94,8 @@ def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:
     }
     # The mean of -log p over sampled tokens estimates it without bias, and needs no pass.
     sampled = [turn.completion.logprobs for episode in episodes for turn in episode.turns]
-    metrics["entropy"] = -sum(map(sum, sampled)) / tokens if (tokens := sum(map(len, sampled))) else None
+    tokens = sum(map(len, sampled))
+    metrics["entropy"] = -sum(map(sum, sampled)) / tokens if tokens else None
     if multi_turn:
         metrics["turns"] = fmean(len(episode.turns) for episode in episodes)
         metrics["tool_calls"] = sum(len(t.reply.message.get("tool_calls", ())) for e in episodes for t in e.turns)

@@ -34,6 +34,8 @@ class _Replayed(NamedTuple):
 
 
 class FailureAttribution:
+    """Replays failed episodes beside answers that are known to score."""
+
     def __init__(self, task: Task, reporter: Reporter) -> None:
         self._task = task
         self._reporter = reporter

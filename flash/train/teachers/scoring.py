@@ -1,87 +1,78 @@
 """How much more likely a teacher finds each sampled token than the student did."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, compress, islice, takewhile
 from typing import NamedTuple
 
 from flash.chat.vocabulary import Translation, Translator
 from flash.core.sample import Sample
-from flash.engine.backend import Crew
-from flash.engine.forward.base import Forward
+from flash.engine.backend import Backend
 from flash.train.rollouts.episode import Episode
-from flash.train.teachers.api.teacher import ApiTeacher
+from flash.train.teachers.base import Teacher
 
-Teacher = Forward | ApiTeacher
-Stretches = list[tuple[slice, slice]]
-# A turn's log-probs under the teacher, and the stretches of the student's tokens and of those.
-_Reading = tuple[list[float], Stretches]
+# A turn's log-probs under the teacher, and the spans of the student's tokens and of those that have the same text.
+_Aligned = tuple[list[float], list[tuple[slice, slice]]]
 
 
-class Marks(NamedTuple):
-    """For one turn. A token that a grammar forced counts nowhere."""
+class TurnScore(NamedTuple):
+    """The teacher against the student, on one turn. A token that a grammar forced counts nowhere."""
 
-    leads: list[float]
-    """For each token, the teacher's log-prob minus the student's: that of its whole stretch, or 0 outside of any."""
+    log_ratios: list[float]
+    """For each token, the teacher's log-prob minus the student's: that of its whole span, or 0 outside of any."""
     total: float
-    """With each stretch counted once."""
+    """With each span counted once."""
     aligned: int
-    """How many of its tokens lie in a stretch."""
+    """How many of its tokens lie in a span."""
     tokens: int
 
 
-@dataclass(frozen=True)
-class Teaching:
-    teacher: Teacher
-    translator: Translator | None
-    crew: Crew
-    temperature: float
-    student: Forward | None = None
-    """Needed for a teacher behind an API, unless the temperature is 1."""
+def score_turns(
+    teacher: Teacher, episodes: Sequence[Episode], temperature: float, student: Backend | None
+) -> list[list[TurnScore]]:
+    """For each episode, its turns'. The episodes were sampled at `temperature`."""
+    if teacher.translator:
+        theirs = _by_text(teacher, teacher.translator, episodes, temperature)
+    else:
+        theirs = _by_token(teacher, episodes, temperature)
+    completions = [turn.completion for episode in episodes for turn in episode.turns]
+    ours = [completion.logprobs for completion in completions]
+    if teacher.fixed_temperature not in (None, temperature):  # The two must be compared at the same.
+        assert student and teacher.fixed_temperature
+        samples = [sample for episode in episodes for sample in episode.samples()]
+        again = chain.from_iterable(student.forward(samples, teacher.fixed_temperature))
+        ours = [list(islice(again, len(logprobs))) for logprobs in ours]
+    scores = (
+        _compared(own, other, _chosen(completion.allowed, len(own)))
+        for completion, own, other in zip(completions, ours, theirs, strict=True)
+    )
+    return [list(islice(scores, len(episode.turns))) for episode in episodes]
 
-    def mark(self, episodes: Sequence[Episode]) -> list[list[Marks]]:
-        """For each episode, its turns'."""
-        readings = self._by_text(self.translator, episodes) if self.translator else self._by_token(episodes)
-        turns = [turn for episode in episodes for turn in episode.turns]
-        marks = (
-            _compared(ours, *reading, _chosen(turn.completion.allowed, len(ours)))
-            for turn, ours, reading in zip(turns, self._ours(episodes), readings, strict=True)
-        )
-        return [list(islice(marks, len(episode.turns))) for episode in episodes]
 
-    def _ours(self, episodes: Sequence[Episode]) -> list[list[float]]:
-        """For each turn. An API scores at a temperature of 1, and the two must be compared at the same."""
-        sampled = [turn.completion.logprobs for episode in episodes for turn in episode.turns]
-        if self.temperature == 1 or not sampled or not isinstance(self.teacher, ApiTeacher):
-            return sampled
-        assert self.student
-        again = chain.from_iterable(self.crew.token_logprobs(self.student, [x for e in episodes for x in e.samples()]))
-        return [list(islice(again, len(one))) for one in sampled]
+def _by_token(teacher: Teacher, episodes: Sequence[Episode], temperature: float) -> list[_Aligned]:
+    samples = {index: episodes[index].samples() for index in readable_by(teacher, episodes)}
+    answers = (one or [] for one in teacher.logprobs(list(chain.from_iterable(samples.values())), temperature))
+    aligned: list[_Aligned] = []
+    for index, episode in enumerate(episodes):
+        # Once the teacher could not read a Sample, the rest of its episode is left out.
+        taught = chain.from_iterable(takewhile(bool, [next(answers) for _ in samples.get(index, ())]))
+        for turn in episode.turns:
+            theirs = list(islice(taught, len(turn.completion.tokens)))
+            aligned.append((theirs, [(slice(at, at + 1),) * 2 for at in range(len(theirs))]))
+    return aligned
 
-    def _by_token(self, episodes: Sequence[Episode]) -> list[_Reading]:
-        samples = {index: episodes[index].samples() for index in readable_by(self.teacher, episodes)}
-        answers = (one or [] for one in self._logprobs([sample for some in samples.values() for sample in some]))
-        readings: list[_Reading] = []
-        for index, episode in enumerate(episodes):
-            # Once the teacher could not read a Sample, the rest of its episode is left out.
-            taught = chain.from_iterable(takewhile(bool, [next(answers) for _ in samples.get(index, ())]))
-            for turn in episode.turns:
-                theirs = list(islice(taught, len(turn.completion.tokens)))
-                readings.append((theirs, [(slice(at, at + 1),) * 2 for at in range(len(theirs))]))
-        return readings
 
-    def _by_text(self, translator: Translator, episodes: Sequence[Episode]) -> list[_Reading]:
-        turns = [one for episode in episodes for one in _translated(translator, episode)]
-        read = [
-            Sample(x.tokens, list(range(x.first, len(x.tokens))), [], images=x.images) for x in turns if x.stretches
-        ]
-        answers = iter(self._logprobs(read))
-        return [(theirs, x.stretches) if x.stretches and (theirs := next(answers)) else ([], []) for x in turns]
-
-    def _logprobs(self, samples: list[Sample]) -> Sequence[list[float] | None]:
-        if isinstance(self.teacher, ApiTeacher):
-            return self.teacher.logprobs(samples)
-        return self.crew.token_logprobs(self.teacher, samples, self.temperature) if samples else []
+def _by_text(
+    teacher: Teacher, translator: Translator, episodes: Sequence[Episode], temperature: float
+) -> list[_Aligned]:
+    turns = [one for episode in episodes for one in _translated(translator, episode)]
+    read = [Sample(x.tokens, list(range(x.first, len(x.tokens))), [], images=x.images) for x in turns if x.stretches]
+    answers = iter(teacher.logprobs(read, temperature))
+    aligned: list[_Aligned] = []
+    for turn in turns:
+        theirs = next(answers) if turn.stretches else None
+        aligned.append((theirs, turn.stretches) if theirs else ([], []))
+    return aligned
 
 
 def _translated(translator: Translator, episode: Episode) -> list[Translation]:
@@ -94,13 +85,18 @@ def _translated(translator: Translator, episode: Episode) -> list[Translation]:
     return [x._replace(stretches=[]) if len(x.tokens) > (translator.positions or len(x.tokens)) else x for x in turns]
 
 
-def _compared(ours: list[float], theirs: list[float], stretches: Stretches, chosen: list[bool]) -> Marks:
-    leads, total, aligned = [0.0] * len(ours), 0.0, 0
-    for own, other in stretches:
+def _compared(ours: list[float], teachers: _Aligned, chosen: list[bool]) -> TurnScore:
+    theirs, spans = teachers
+    log_ratios = [0.0] * len(ours)
+    total = 0.0
+    aligned = 0
+    for own, other in spans:
         if count := sum(chosen[own]):
-            lead = sum(theirs[other]) - sum(ours[own])
-            leads[own], total, aligned = [lead if one else 0.0 for one in chosen[own]], total + lead, aligned + count
-    return Marks(leads, total, aligned, sum(chosen))
+            log_ratio = sum(theirs[other]) - sum(ours[own])
+            log_ratios[own] = [log_ratio if one else 0.0 for one in chosen[own]]
+            total += log_ratio
+            aligned += count
+    return TurnScore(log_ratios, total, aligned, sum(chosen))
 
 
 def _chosen(allowed: list[bytes] | None, count: int) -> list[bool]:
@@ -112,24 +108,25 @@ def without_forced(samples: Sequence[Sample]) -> list[Sample]:
     """For scoring: only the tokens that the student chose are trained."""
     kept = []
     for sample in samples:
-        if any(chosen := _chosen(sample.allowed, len(sample.trained))):
-            trained, weights = list(compress(sample.trained, chosen)), list(compress(sample.weights, chosen))
+        chosen = _chosen(sample.allowed, len(sample.trained))
+        if any(chosen):
+            trained = list(compress(sample.trained, chosen))
+            weights = list(compress(sample.weights, chosen))
             allowed = sample.allowed and list(compress(sample.allowed, chosen))
             kept.append(replace(sample, trained=trained, weights=weights, sampler_logprobs=None, allowed=allowed))
     return kept
 
 
-def mean_kl(marks: Sequence[Marks]) -> float | None:
+def mean_kl(scores: Sequence[TurnScore]) -> float | None:
     """The estimate of KL(student || teacher), for each aligned token."""
-    aligned = sum(one.aligned for one in marks)
-    return -sum(one.total for one in marks) / aligned if aligned else None
+    aligned = sum(one.aligned for one in scores)
+    return -sum(one.total for one in scores) / aligned if aligned else None
 
 
 def readable_by(teacher: Teacher, episodes: Sequence[Episode]) -> list[int]:
     """Which episodes have turns, of ids that the teacher has. A student with more padding can sample beyond them."""
-    if isinstance(teacher, ApiTeacher):
-        vocabulary = teacher.vocabulary
-    else:
-        vocabulary = teacher.policy.model.config.get_text_config().vocab_size
-    highest = [max((max(turn.completion.tokens) for turn in e.turns), default=vocabulary) for e in episodes]
-    return [index for index, token in enumerate(highest) if token < vocabulary]
+    return [
+        index
+        for index, episode in enumerate(episodes)
+        if episode.turns and all(max(turn.completion.tokens) < teacher.vocabulary for turn in episode.turns)
+    ]

@@ -5,9 +5,9 @@ from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
 from flash.core.probe import PROBE_FILE
 from flash.core.prompting import Prompting
-from flash.engine.backend import ALONE
+from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
-from flash.train.checkpoints.probe import Prober
+from flash.train.callbacks.probe import ProbeWriter
 from tests.support.harness.control_plane import ended, report, stepped
 from tests.support.models.tiny import plan, trained_policy
 
@@ -19,7 +19,7 @@ def write_adapter(model, folder, scale=1.0, probe=True):
         weight.data *= scale if ".lora_B." in name else 1
     policy.save_adapter(folder)
     if probe:
-        taken = Prober(Renderer.load(policy.source), PackedForward(policy, plan()), ALONE).take()
+        taken = ProbeWriter(Renderer.load(policy.source), Backend(PackedForward(policy, plan()))).take()
         (folder / PROBE_FILE).write_text(taken.model_dump_json())
     return folder
 

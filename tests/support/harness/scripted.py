@@ -94,7 +94,7 @@ class Stage:
         """One episode of the first row for each script, which lists its turns."""
         scripts = [[script] if isinstance(script, str) else script for script in scripts]
         rollouts = self.rollouts(lambda episode, turn: scripts[episode % len(scripts)][turn], context)
-        return rollouts.play(rows or self.data.rows[:1], RolloutConfig(400, 1.0, len(scripts), **rules), seed=0)
+        return rollouts.generate(rows or self.data.rows[:1], RolloutConfig(400, 1.0, len(scripts), **rules), seed=0)
 
     def rewards(self, *scripts, **options):
         return [episode.score.value for episode in self.play(*scripts, **options)]

@@ -3,10 +3,10 @@
 from flash.data.statistics import make_profile
 from flash.engine.sampling.base import Completion
 from flash.plan.catalog import MODELS
-from flash.train.evaluation.answer_limits import AnswerLimits
 from flash.train.evaluation.evaluator import score_answers, with_crashes_confirmed
 from flash.train.evaluation.verdicts import paired_cases, verdict_of
 from flash.train.reporter import Reporter
+from flash.train.rollouts.answer_limits import AnswerLimits
 from flash.train.rollouts.generator import RolloutGenerator
 from tests.support.harness.scripted import RENDERER, ScriptedSampler
 from tests.support.models.tiny import END

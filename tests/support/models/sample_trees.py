@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from flash.core.sample import Sample
+from flash.engine.backend import Backend
+from flash.engine.distributed.executor import ONE_PROCESS
 from flash.engine.forward.packed import PackedForward
-from flash.engine.losses import accumulate_gradients
 from tests.support.models.tiny import VOCABULARY
 
 # Prompt length, responses, response length.
@@ -45,6 +46,11 @@ def take_gradients(policy):
     gradients = {name: weight.grad.clone() for name, weight in policy.trainable().items()}
     policy.model.zero_grad()
     return gradients
+
+
+def accumulate_gradients(forward, samples, temperature=1.0, executor=ONE_PROCESS):
+    loss = "cross_entropy" if samples[0].sampler_logprobs is None else "importance_sampling"
+    return Backend(forward, executor).forward_backward(samples, loss, temperature)
 
 
 def loss_and_gradients(forward, samples, temperature=1.0):

@@ -2,9 +2,8 @@
 
 import json
 import random
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -17,12 +16,13 @@ from flash.common.secrets import find_secrets
 from flash.common.workspace import Workspace
 from flash.core.deployments import Deployment
 from flash.core.errors import InputError, did_you_mean
+from flash.core.events import Event
 from flash.core.messages import Message, Reply, Tool, answer_of, tool_call, with_parts
 from flash.core.reward_parts import mean_parts
 from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.core.wording import counted
-from flash.data.task import Example, LostError, Score
+from flash.data.task import Example
 from flash.data.tokenizing import Row
 from flash.engine.sampling.base import Completion
 from flash.envs.loading import open_task
@@ -31,34 +31,42 @@ from flash.spec.loading import load_environment_spec
 from flash.spec.validation import stored_spec
 from flash.train.reporter import Reporter
 from flash.train.rollouts.episode import Episode, Turn
+from flash.train.rollouts.episode_loop import EpisodeLoop
 from flash.train.rollouts.scorer_failures import FailureAttribution
 
 HELD_OUT = "held-out"
+OPEN_EPISODES = 512
 Result = dict[str, Any]
 
 
-class _UnansweredError(InputError):
-    """The endpoint refused a request, which is no fault of the environment or of an earlier answer."""
-
-
 class Evaluation:
+    """`flash env eval` for one deployment."""
+
     def __init__(self, client: Client, deployment: Deployment, settings: dict[str, Any], concurrency: int) -> None:
-        self._client, self._deployment, self._settings, self._concurrency = client, deployment, settings, concurrency
+        self._client = client
+        self._deployment = deployment
+        self._settings = settings
+        self._concurrency = concurrency
         self._run = client.run(deployment.checkpoint.partition("/")[0])
 
     def run(self, params: list[str], split: str | None, suite: str | None, most: int | None) -> Result:
-        spec, deployment = stored_spec(self._run.spec), self._deployment
-        if overrides := [f"environment.params.{text}" for text in [*params, *([f"split={split}"] if split else [])]]:
+        spec = stored_spec(self._run.spec)
+        deployment = self._deployment
+        overrides = [f"environment.params.{text}" for text in params]
+        if split:
+            overrides.append(f"environment.params.split={split}")
+        if overrides:
             if not spec.environment.id:
                 raise InputError(f"--param and --split are for an environment.py, and {self._run.id} has only data")
             given = {"id": "any", "params": spec.environment.params}
             changed = {"params": load_environment_spec(Path("TARGET"), given, overrides).params}
             spec = spec.model_copy(update={"environment": spec.environment.model_copy(update=changed)})
         with TemporaryDirectory(prefix="flash-") as scratch:
-            self._client.download(deployment.package, (workspace := Workspace(Path(scratch))).package)
+            workspace = Workspace(Path(scratch))
+            self._client.download(deployment.package, workspace.package)
             workspace.write_secrets(find_secrets(spec.environment.secrets, [Path.cwd()]))
             with closing(open_task(spec, workspace)) as task:
-                self._task, self._turn = task, threading.Semaphore(max(1, task.concurrency))
+                self._task = task
                 suites = self._suites(split, None if overrides else self._judged(workspace.root))
                 if suite and suite not in suites:
                     advice = did_you_mean(suite, suites) or f"; it has {', '.join(suites)}"
@@ -84,23 +92,27 @@ class Evaluation:
         """The held-out cases of the run's verdict."""
         if not (digest := self._run.verdict_files.get(CASES_FILE)):
             return None
-        self._client.download(digest, file := folder / CASES_FILE)
+        file = folder / CASES_FILE
+        self._client.download(digest, file)
         cases = map(Case.model_validate_json, file.read_bytes().splitlines())
         return Counter((case.input, case.expected) for case in cases if not case.suite)
 
     def _suites(self, split: str | None, judged: Counter[tuple[str, str | None]] | None) -> dict[str, list[Example]]:
-        task, suites = self._task, dict[str, list[Example]]()
+        task = self._task
+        suites = dict[str, list[Example]]()
         if task.has_reward:
             suites[split or HELD_OUT] = task.train if split else task.eval or []
         if task.has_reward and judged:
             suites[HELD_OUT] = []
             for example in task.eval or task.train:
-                if judged[key := (example.input, example.expected)] > 0 and not example.flaw:
+                key = example.input, example.expected
+                if judged[key] > 0 and not example.flaw:
                     judged[key] -= 1
                     suites[HELD_OUT].append(example)
         for example in (example for example in task.examples if example.suite):
             suites.setdefault(str(example.suite), []).append(example)
-        suites = {name: usable for name, cases in suites.items() if (usable := [x for x in cases if not x.flaw])}
+        usable = {name: [case for case in cases if not case.flaw] for name, cases in suites.items()}
+        suites = {name: cases for name, cases in usable.items() if cases}
         if not suites:
             lack = "no held-out cases; name some with --split" if task.has_reward else "no reward, and no suites"
             raise InputError(f"there is nothing to score: {self._run.id} has {lack}")
@@ -108,15 +120,20 @@ class Evaluation:
 
     def _score(self, name: str, examples: list[Example]) -> Result:
         episodes: list[Episode] = []
-        pool = ThreadPoolExecutor(self._concurrency)
-        try:
-            with console.err.status(f"{name}: waiting for {self._deployment.model}") as status:
-                for episode in pool.map(self._play, examples):
-                    episodes.append(episode)
-                    status.update(console.text(f"{name}: {len(episodes):,} of {counted(len(examples), 'case')}"))
-                FailureAttribution(self._task, Reporter(lambda _: None)).assign(episodes)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        actor = _DeployedModel(self._client, self._deployment, self._settings, self._concurrency)
+        with closing(actor), console.err.status(f"{name}: waiting for {self._deployment.model}") as status:
+
+            def show_progress(_: Event) -> None:
+                status.update(
+                    console.text(f"{name}: {counted(actor.answers, 'answer')} to {counted(len(examples), 'case')}")
+                )
+
+            reporter = Reporter(show_progress)
+            attribution = FailureAttribution(self._task, reporter)
+            for start in range(0, len(examples), OPEN_EPISODES):
+                rows = [Row(example, [], []) for example in examples[start : start + OPEN_EPISODES]]
+                episodes += EpisodeLoop(actor, self._task, reporter, attribution, rows).run()
+            attribution.assign(episodes)
         scored = [episode.score for episode in episodes if episode.score.value is not None]
         return {
             "name": name,
@@ -129,42 +146,47 @@ class Evaluation:
             "results": list(map(_result, episodes)),
         }
 
-    def _play(self, example: Example) -> Episode:
-        """One that could not be scored has no score; it is not a zero."""
-        episode = Episode(Row(example, [], []))
-        with closing(self._task.session(example)) as session:
-            try:
-                with self._turn:
-                    opening = session.start()
-                episode.messages = list(opening.prompt)
-                episode.prompt_length = len(opening.prompt)
-                while not episode.is_complete:
-                    turn = self._ask(episode.messages, list(opening.tools))
-                    episode.turns.append(turn)
-                    with self._turn:
-                        step = session.step(turn.reply, turn.completion.tokens)
-                    episode.messages += [turn.reply.message, *step.messages]
-                    episode.is_complete = step.done
-                with self._turn:
-                    (score,) = self._task.score([session])
-            except InputError as error:
-                episode.raised = not isinstance(error, LostError | _UnansweredError)
-                score = Score(None, str(error))
-        episode.settle(score)
-        return episode
 
-    def _ask(self, messages: list[Message], tools: list[Tool]) -> Turn:
-        asked = self._settings | {"tools": tools, "return_token_ids": True, "add_system_prompt": False}
+class _DeployedModel:
+    """The episode loop's `Actor`, through the chat endpoint."""
+
+    gathering = False
+
+    def __init__(self, client: Client, deployment: Deployment, settings: dict[str, Any], concurrency: int) -> None:
+        self.answers = 0
+        self._client = client
+        self._deployment = deployment
+        self._settings = settings | {"return_token_ids": True, "add_system_prompt": False}
+        self._pool = ThreadPoolExecutor(concurrency)
+        self._open: dict[Future[Turn | InputError], int] = {}
+
+    def ask(self, index: int, episode: Episode) -> bool:
+        self._open[self._pool.submit(self._chat, list(episode.messages), list(episode.tools))] = index
+        return True
+
+    def step(self) -> dict[int, Turn | InputError]:
+        done = wait(self._open, timeout=0.05, return_when=FIRST_COMPLETED).done
+        self.answers += len(done)
+        return {self._open.pop(call): call.result() for call in done}
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _chat(self, messages: list[Message], tools: list[Tool]) -> Turn | InputError:
         try:  # By its id, so that a name which moves meanwhile cannot mix two checkpoints.
-            (choice,) = self._client.chat(self._deployment.id, [*map(with_parts, messages)], **asked)["choices"]
+            answer = self._client.chat(
+                self._deployment.id, [*map(with_parts, messages)], **self._settings | {"tools": tools}
+            )
         except InputError as error:
-            raise _UnansweredError(str(error)) from None
+            return error
+        (choice,) = answer["choices"]
         said = choice["message"]
         message: Message = {"role": "assistant", "content": said["content"] or ""}
         if thought := said.get("reasoning_content"):
             message["reasoning_content"] = thought
         for call in said.get("tool_calls", ()):
-            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            name = call["function"]["name"]
+            arguments = json.loads(call["function"]["arguments"])
             message.setdefault("tool_calls", []).append(tool_call(name, arguments, call["id"]))
         completion = Completion(choice["token_ids"], [], cut_off=choice["finish_reason"] == "length")
         return Turn([], completion, Reply(message, choice["raw_text"], choice["bad_call"]))
@@ -187,6 +209,7 @@ def _result(episode: Episode) -> Result:
 
 
 def show(result: Result) -> None:
+    """The scores as a table, with their caveats and first failures."""
     console.say(f"{result['model']} is {result['checkpoint']}.")
     rows = [
         [

@@ -1,16 +1,15 @@
 """Posts prompts to `/completions`: so many at once, each with a time limit, retries and a price."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 import httpx
 
 from flash.common.addresses import reach_of
+from flash.common.retries import Backoff, retry_after
 from flash.common.secrets import mask
 from flash.core.errors import InputError, ScoringError, first_line
 from flash.core.events import Spent
@@ -23,7 +22,7 @@ from flash.train.teachers.api.responses import is_beyond_it, usage_of
 
 TIMEOUT_SECONDS = 120
 RETRIES = 8
-FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.5, 30
+BACKOFF = Backoff(first=0.5, longest=30, jitter=(0.75, 1.25))
 # A machine is paid for meanwhile. Beyond this, it is cheaper to save and be resumed.
 LONGEST_RETRY_AFTER = 600
 LONGEST_COMPLAINT = 300
@@ -45,12 +44,16 @@ class TeacherDownError(ScoringError):
 
 
 class TeacherRejectedError(ScoringError):
+    """The API has refused a call, and would refuse it again."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
 class TeacherPrompt(NamedTuple):
+    """Token ids or text, and how many tokens the server will count."""
+
     content: list[int] | str
     tokens: int
 
@@ -61,6 +64,8 @@ class _Failure(NamedTuple):
 
 
 class TeacherClient:
+    """One rate limit pauses all its calls, and a stop of the run ends their waits."""
+
     def __init__(
         self,
         train: TrainSpec,
@@ -70,8 +75,12 @@ class TeacherClient:
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         assert train.teacher_url
-        self.url, self.name = train.teacher_url.rstrip("/"), train.teacher_served_name or train.teacher_model
-        self.meter, self.reporter, self._train, self._should_stop = meter, reporter, train, should_stop
+        self.url = train.teacher_url.rstrip("/")
+        self.name = train.teacher_served_name or train.teacher_model
+        self.meter = meter
+        self.reporter = reporter
+        self._train = train
+        self._should_stop = should_stop
         self._key = (key or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"train.teacher_api_key_env: {train.teacher_api_key_env} must be one line of ASCII")
@@ -99,14 +108,16 @@ class TeacherClient:
             verify=self._tls,
             trust_env=reach_of(self.url) != "loopback",
         ) as http:
-            waiting = set(calls := [asyncio.create_task(self._ask_one(http, slots, one)) for one in prompts])
+            calls = [asyncio.create_task(self._ask_one(http, slots, one)) for one in prompts]
+            waiting = set(calls)
             try:
                 while waiting:
                     done, waiting = await asyncio.wait(waiting, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
                     for call in done:
                         call.result()
                     # Waiting counts as progress too, since every call has a time limit of its own.
-                    self.reporter.tick(f"{len(calls) - len(waiting)}/{len(calls)} calls to the teacher" * bool(waiting))
+                    progress = f"{len(calls) - len(waiting)}/{len(calls)} calls to the teacher"
+                    self.reporter.tick(progress if waiting else "")
                     self._tell_spend()
             finally:
                 for call in waiting:
@@ -116,18 +127,21 @@ class TeacherClient:
 
     async def _ask_one(self, http: httpx.AsyncClient, slots: asyncio.Semaphore, prompt: TeacherPrompt) -> Any:
         async with slots:  # Kept between tries, so that a server in trouble gets fewer calls.
-            tries, due, cause = 0, 0.0, "it asked for a pause"
+            tries = 0
+            due = 0.0
+            cause = "it asked for a pause"
             while await self._wait_until(due):
-                if not isinstance(answer := await self._try(http, prompt), _Failure):
+                answer = await self._try(http, prompt)
+                if not isinstance(answer, _Failure):
                     return answer
-                tries, cause = tries + 1, answer.cause
+                tries += 1
+                cause = answer.cause
                 if answer.retry_after > LONGEST_RETRY_AFTER:
                     cause += f", and asks for a pause of {duration(answer.retry_after)}"
                 if tries > self._retries or answer.retry_after > LONGEST_RETRY_AFTER:
                     break
                 self._tell_retry(f"Teacher: try {tries} of {self._retries + 1} failed: {cause}")
-                wait = min(FIRST_WAIT_SECONDS * 2 ** (tries - 1), LONGEST_WAIT_SECONDS) * random.uniform(0.75, 1.25)
-                due = time.monotonic() + wait
+                due = time.monotonic() + BACKOFF.seconds(tries)
                 self._not_before = max(self._not_before, time.monotonic() + answer.retry_after)  # For every call.
         times = f" {tries} times in a row" if tries > 1 else ""
         raise TeacherDownError(
@@ -155,7 +169,8 @@ class TeacherClient:
                 paid = 0
                 return self._failure_of(response)
             with suppress(ValueError):
-                if isinstance(answer := response.json(), dict):
+                answer = response.json()
+                if isinstance(answer, dict):
                     paid = price(self._train, *usage_of(answer) or (prompt.tokens, 1))
                     return answer
             return _Failure(f"its answer is not a JSON object ({self._complaint(response.text)})")
@@ -170,14 +185,15 @@ class TeacherClient:
             self.meter.settle(held, paid)
 
     def _failure_of(self, response: httpx.Response) -> _Failure | None:
-        status, said = response.status_code, response.text
+        status = response.status_code
+        said = response.text
         if is_beyond_it(status, said):
             return None
         with suppress(ValueError, KeyError, TypeError):
             said = str(response.json()["error"]["message"])
         cause = f"status {status} ({self._complaint(said) or response.reason_phrase})"
         if status in _PASSING or (status >= 500 and status != 501):
-            return _Failure(f"it answered with {cause}", _retry_after(response.headers.get("retry-after", "")))
+            return _Failure(f"it answered with {cause}", retry_after(response.headers))
         if status < 400:
             cause = f"a redirect to {self._complaint(response.headers.get('location', 'nowhere'))}"
         advice = "the key follows none, so set train.teacher_url to the API" if status < 400 else _ADVICE.get(status)
@@ -197,12 +213,3 @@ class TeacherClient:
         if self.meter.spent != self._told_usd:
             self._told_usd = self.meter.spent
             self.reporter.send(Spent(teacher_usd=self.meter.spent))
-
-
-def _retry_after(header: str) -> float:
-    """It holds seconds or a date."""
-    with suppress(ValueError):
-        return max(0, min(float(header), 10**9))
-    with suppress(ValueError, OverflowError):
-        return max(0, parsedate_to_datetime(header).timestamp() - time.time())
-    return 0

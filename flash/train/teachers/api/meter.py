@@ -10,17 +10,19 @@ from flash.train.exits import CapError
 
 @dataclass
 class Meter:
-    purse: RemainingBudget | None = None
+    """The spend of one attempt."""
+
+    budget: RemainingBudget | None = None
     since: float = field(default_factory=time.time)
-    """When the purse was counted. The machine has been drawing on it from then on."""
+    """When the budget was counted. The machine has been drawing on it from then on."""
     spent: float = 0
     held: float = 0
     """For calls that are under way."""
 
     def require(self, usd: float) -> None:
-        if not (self.purse and usd):
+        if not (self.budget and usd):
             return
-        left = self.purse.usd - self.purse.hourly_usd * (time.time() - self.since) / 3600 - self.spent - self.held
+        left = self.budget.usd - self.budget.hourly_usd * (time.time() - self.since) / 3600 - self.spent - self.held
         if usd > left:
             # The server puts the cap's name before this.
             raise CapError(f"the teacher's next calls would cost {dollars(usd)}, and {dollars(max(left, 0))} is left")
@@ -30,4 +32,5 @@ class Meter:
         self.held += usd
 
     def settle(self, held: float, paid: float) -> None:
-        self.held, self.spent = self.held - held, self.spent + paid
+        self.held = self.held - held
+        self.spent = self.spent + paid

@@ -4,7 +4,8 @@ import re
 from typing import Any, NamedTuple
 
 # JSON has no infinity, so servers write this for a token that they rule out. As a weight, it would swamp a step.
-RULED_OUT, LEAST_LOGPROB = -9999, -100.0
+RULED_OUT = -9999
+LEAST_LOGPROB = -100.0
 _BEYOND = re.compile(r"(context|model)[ _-](len|size|window)|too long|too many tokens|out of vocab", re.IGNORECASE)
 
 
@@ -31,18 +32,20 @@ def usage_of(answer: dict[str, Any]) -> tuple[int, int] | None:
 
 
 def echo_of(answer: dict[str, Any]) -> Echo | None:
+    """None for an answer without the prompt's log-probs."""
     match answer:
         case {"prompt": [{"logprobs": {"token_logprobs": list(logprobs), **rest}}, *_]}:  # Together's form.
             count = len(logprobs)
         case {"choices": [{"logprobs": {"token_logprobs": list(logprobs), **rest}}, *_]}:
             # The written token follows, unless it was an end token and the server leaves those out.
-            count = usage[0] if (usage := usage_of(answer)) else len(logprobs) - 1
+            usage = usage_of(answer)
+            count = usage[0] if usage else len(logprobs) - 1
         case _:
             return None
     if not 1 < count <= len(logprobs) <= count + 1:
         return None
-    texts, ids = (x[:count] if isinstance(x := rest.get(key), list) else None for key in ("tokens", "token_ids"))
-    return Echo(logprobs[:count], texts or None, ids or None)
+    lists = {key: value[:count] for key, value in rest.items() if isinstance(value, list) and value}
+    return Echo(logprobs[:count], lists.get("tokens"), lists.get("token_ids"))
 
 
 def numbers(logprobs: list[Any]) -> list[float] | None:

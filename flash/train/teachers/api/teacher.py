@@ -18,6 +18,7 @@ _BAD_REQUEST = (400, 415, 422)
 
 
 def require_no_images(has_images: bool) -> None:
+    """Refuses a run that a teacher's API could not read."""
     if has_images:
         raise InputError(
             "train.teacher_url: this run has images, and /completions takes none; "
@@ -26,17 +27,23 @@ def require_no_images(has_images: bool) -> None:
 
 
 class ApiTeacher:
-    """`source` gives its tokenizer and template."""
+    """A `Teacher` behind `/completions`. `source` gives its tokenizer and template."""
+
+    fixed_temperature: float | None = 1.0
+    full_logits = None
 
     def __init__(
-        self, caller: TeacherClient, source: ModelSource, student: Renderer, today: date | None = None
+        self, client: TeacherClient, source: ModelSource, student: Renderer, today: date | None = None
     ) -> None:
         from transformers import AutoTokenizer
 
-        self._caller, self._source, self._tokenizer = caller, source, source.load(AutoTokenizer)
-        self.vocabulary, self.meter = size_in_config(source, "vocab_size") or len(self._tokenizer), caller.meter
+        self._client = client
+        self._source = source
+        self._tokenizer = source.load(AutoTokenizer)
+        self.vocabulary = size_in_config(source, "vocab_size") or len(self._tokenizer)
         self.translator = translator_for(student, source, today)
-        self.takes_ids, self._adds_start = True, False
+        self.takes_ids = True
+        self._adds_start = False
         try:
             self._probe()
         except TeacherRejectedError as error:
@@ -44,17 +51,21 @@ class ApiTeacher:
         if not self.takes_ids:  # The server may split a text otherwise than it was sampled.
             self.translator = self.translator or Translator(student, source, today)
 
-    def logprobs(self, samples: Sequence[Sample]) -> list[list[float] | None]:
+    @property
+    def spent_usd(self) -> float:
+        return self._client.meter.spent
+
+    def logprobs(self, samples: Sequence[Sample], temperature: float = 1) -> list[list[float] | None]:
         """Of each one's trained tokens, at a temperature of 1. None where the server cannot read those very tokens."""
         prompts = [self._prompt(sample.tokens) for sample in samples]
-        answers = iter(self._caller.ask([one for one in prompts if one]))
+        answers = iter(self._client.ask([one for one in prompts if one]))
         found = [
             self._read(next(answers), one, prompt) if prompt else None
             for one, prompt in zip(samples, prompts, strict=True)
         ]
         if None in found:
             why = "too long for its context" + ("" if self.takes_ids else ", or it splits their text otherwise")
-            self._caller.reporter.warn_once(f"the teacher's API cannot score some answers: they are {why}")
+            self._client.reporter.warn_once(f"the teacher's API cannot score some answers: they are {why}")
         return found
 
     def _probe(self) -> None:
@@ -66,10 +77,11 @@ class ApiTeacher:
                 raise
             echo = None
         if not echo:
-            self.takes_ids, echo = False, self._echo(TeacherPrompt(PROBE, len(tokens)))
+            self.takes_ids = False
+            echo = self._echo(TeacherPrompt(PROBE, len(tokens)))
         if not echo:
             raise InputError(
-                f"the API at {self._caller.url} cannot be a teacher: it gives no log-probs for a text that it is given "
+                f"the API at {self._client.url} cannot be a teacher: it gives no log-probs for a text that it is given "
                 "(/completions with `echo` and `logprobs`). vLLM and SGLang do"
             )
         added = len(echo.logprobs) - len(tokens)
@@ -79,12 +91,12 @@ class ApiTeacher:
         has_texts = theirs and not theirs[0].startswith("token_id:")  # vLLM can be set to write those.
         if added not in (0, 1) or _differs(echo, tokens) or (has_texts and _bare(theirs) != _bare(ours)):
             raise InputError(
-                f"`{self._caller.name}` at {self._caller.url} has another tokenizer than `{self._source.name}`; "
+                f"`{self._client.name}` at {self._client.url} has another tokenizer than `{self._source.name}`; "
                 "train.teacher_model must name the model that is served"
             )
 
     def _echo(self, prompt: TeacherPrompt) -> Echo | None:
-        (answer,) = self._caller.ask([prompt])
+        (answer,) = self._client.ask([prompt])
         echo = echo_of(answer or {})
         # A server that cannot score a prompt may fill in nulls or zeros.
         return echo if echo and any(numbers(echo.logprobs[1:]) or ()) else None
@@ -103,7 +115,7 @@ class ApiTeacher:
     def _read(self, answer: dict[str, Any] | None, sample: Sample, prompt: TeacherPrompt) -> list[float] | None:
         if answer is None:
             return None
-        fault = f"the teacher's API at {self._caller.url} gave"
+        fault = f"the teacher's API at {self._client.url} gave"
         if not (echo := echo_of(answer)):
             raise ScoringError(f"{fault} an answer without the prompt's log-probs")
         if len(echo.logprobs) != prompt.tokens or _differs(echo, sample.tokens):

@@ -12,15 +12,19 @@ from flash.train.rollouts.episode import Episode
 
 # A CPU takes minutes for as many, so it waits for this share of them.
 CPU_SHARE = 0.25
-SECOND_TRY_TOKENS, GROWTH = 512, 4
+SECOND_TRY_TOKENS = 512
+GROWTH = 4
 # An answer loops if its later half, of at least this many tokens, is one stretch said several times.
-LOOP_TOKENS, LOOP_REPEATS = 128, 3
+LOOP_TOKENS = 128
+LOOP_REPEATS = 3
 
 Owner = Literal["user", "flash"]
 
 
 @dataclass(frozen=True)
 class AnswerLimits:
+    """The limits on a held-out episode, and whose they are."""
+
     first_tokens: int
     """For a turn's first try."""
     most_tokens: int

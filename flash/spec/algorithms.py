@@ -1,0 +1,98 @@
+"""The table of algorithms: what each needs of a spec, and its defaults. Nothing else tests an algorithm's name."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+ROLLOUT_KEYS = ("prompts_per_step", "group_size", "temperature", "stop_sequences", "structured_outputs")
+# These need `teacher_url`.
+TEACHER_API_KEYS = (
+    "teacher_api_key_env",
+    "teacher_served_name",
+    "teacher_input_usd_per_million",
+    "teacher_output_usd_per_million",
+    "teacher_concurrency",
+    "teacher_timeout_seconds",
+    "teacher_retries",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmInfo:
+    """All that the CLI, the planner and the server know of an algorithm, none of which imports torch."""
+
+    implementation: str
+    """Its subclass of `flash.train.algorithms.base.Algorithm`, as `module:Class`."""
+    trains_on: Literal["answers", "reward", "teacher"]
+    """The rows' own answers, or rollouts that a reward or a teacher scores."""
+    keys: tuple[str, ...]
+    """The `[train]` keys that it reads, among those that not every algorithm does."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """With rollouts, it must have `prompts_per_step`, `group_size` and `max_completion_tokens`."""
+    thinking_defaults: dict[str, Any] = field(default_factory=dict)
+    """These replace them with `thinking`, since reasoning takes room."""
+    prompt_tokens: int = 1024
+    """Stands in for the longest prompt until the rows have been read."""
+    learning_rate_factor: float = 1.0
+    """Of SFT's default rate."""
+    fewest_rows_per_step: int = 8
+
+    @property
+    def has_rollouts(self) -> bool:
+        return self.trains_on in ("reward", "teacher")
+
+    @property
+    def objective(self) -> str:
+        """The metric that training should improve."""
+        return {"reward": "reward", "teacher": "kl"}.get(self.trains_on, "loss")
+
+
+ALGORITHMS = {
+    "sft": AlgorithmInfo(
+        implementation="flash.train.algorithms.sft:Sft",
+        trains_on="answers",
+        keys=("batch_size",),
+        defaults={"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
+        thinking_defaults={"max_context_tokens": 2048},
+        fewest_rows_per_step=4,
+    ),
+    "grpo": AlgorithmInfo(
+        implementation="flash.train.algorithms.grpo:Grpo",
+        trains_on="reward",
+        keys=(
+            *ROLLOUT_KEYS,
+            "kl_penalty_coef",
+            "credit_assignment",
+            "loop_weighting",
+            "entropy_quantile",
+            "thinking_length_penalty_coef",
+        ),
+        defaults={"prompts_per_step": 64, "group_size": 8, "max_completion_tokens": 320, "kl_penalty_coef": 0.0},
+        thinking_defaults={"max_completion_tokens": 1536},
+        prompt_tokens=2048,
+        learning_rate_factor=0.11,
+    ),
+    "opd": AlgorithmInfo(
+        implementation="flash.train.algorithms.opd:Opd",
+        trains_on="teacher",
+        keys=(*ROLLOUT_KEYS, "kl_penalty_coef", "teacher_model", "teacher_revision", "teacher_url", *TEACHER_API_KEYS),
+        defaults={
+            "prompts_per_step": 8,
+            "group_size": 4,
+            "max_completion_tokens": 512,
+            "kl_penalty_coef": 1.0,
+            "lr_schedule": "linear",
+        },
+        thinking_defaults={"max_completion_tokens": 1536},
+        learning_rate_factor=0.17,
+    ),
+}
+
+if TYPE_CHECKING:
+    AlgorithmName = str
+else:
+    AlgorithmName = Literal[*ALGORITHMS]
+
+
+def readers_of(key: str) -> list[str]:
+    """The algorithms that read a `[train]` key."""
+    return [name for name, info in ALGORITHMS.items() if key in info.keys] or list(ALGORITHMS)

@@ -1,0 +1,61 @@
+"""What the trainer asks of an algorithm, and what it offers one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+from flash.core.events import Metrics
+from flash.core.sample import Sample
+from flash.data.tokenizing import Row
+from flash.engine.backend import Backend
+from flash.spec.schema import TrainSpec
+from flash.train.rollouts.episode import Episode
+from flash.train.rollouts.generator import RolloutGenerator
+from flash.train.teachers.base import Teacher
+
+
+class AlgorithmContext(NamedTuple):
+    """What an algorithm may be built from."""
+
+    train: TrainSpec
+    backend: Backend
+    rollouts: RolloutGenerator | None
+    teacher: Teacher | None
+    starting_adapter: Path | None
+
+
+class Batch(NamedTuple):
+    """A step's Samples, and what is to be reported of them."""
+
+    samples: list[Sample]
+    metrics: Metrics
+    episodes: Sequence[Episode] = ()
+
+
+class Overlap(NamedTuple):
+    """How to train on finished groups while a slow environment leaves the GPU idle."""
+
+    train: Callable[[list[Sample]], None]
+    """Gets some of the very Samples that the Batch will hold."""
+    tokens: int
+    """About how many at a time."""
+
+
+class Algorithm(ABC):
+    """Turns rows into Samples, whose tokens' weights are the advantages of its loss."""
+
+    loss: ClassVar[str]
+    """Its name in `flash.engine.losses.LOSSES`."""
+
+    @classmethod
+    def build(cls, context: AlgorithmContext) -> Self:
+        return cls()
+
+    @abstractmethod
+    def batch(self, rows: Sequence[Row], seed: int, overlap: Overlap | None = None) -> Batch:
+        """`overlap` may be ignored."""
+
+    def has_signal(self, batch: Batch, sampler_gap: float) -> bool:
+        """For the audit: whether there was anything to learn from."""
+        return any(any(sample.weights) for sample in batch.samples)

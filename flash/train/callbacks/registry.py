@@ -1,0 +1,23 @@
+"""The callbacks of every run."""
+
+from flash.core.wire import EPISODES_FILE
+from flash.train.callbacks.alerts import Alerts
+from flash.train.callbacks.audit import AuditRecorder
+from flash.train.callbacks.base import Callback, TrainingRun
+from flash.train.callbacks.best_checkpoint import BestCheckpoint
+from flash.train.callbacks.logging import MetricsLogger, RewardCurves
+from flash.train.callbacks.probe import ProbeWriter
+from flash.train.callbacks.rollout_log import RolloutLog
+
+
+def make_callbacks(run: TrainingRun) -> list[Callback]:
+    """In the order in which they are called."""
+    return [
+        AuditRecorder(run),
+        RolloutLog(run.workspace.root / EPISODES_FILE, run.secrets),
+        RewardCurves(run.reporter),
+        Alerts(run.spec, run.data.steps, run.reporter, run.state.watch),
+        BestCheckpoint(run),
+        ProbeWriter(run.renderer, run.components.backend),
+        MetricsLogger(run.reporter, run.data.steps),
+    ]
