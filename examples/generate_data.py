@@ -13,7 +13,7 @@ COMPLAINTS = {
     "team-billing": [
         "I was charged twice for the {}.",
         "the invoice for my {} shows the wrong price.",
-        "why did my GPU pay extra for the {}?",
+        "why did my card pay extra for the {}?",
         "I need a receipt for the {}.",
     ],
     "team-shipping": [

@@ -97,7 +97,7 @@ def test_banking77_through_its_deployment_scores_as_its_verdict(flash, banking_s
     assert result["cases"] == verdict["cases"] and abs(result["score"] - verdict["after"]) <= 0.01
 
     reach = {"base_url": deployed["url"], "api_key": flash.json("server", "status")["api_key"]}
-    asked, system = [{"role": "user", "content": "I am still waiting for my GPU to arrive."}], "Name the intent."
+    asked, system = [{"role": "user", "content": "I am still waiting for my card to arrive."}], "Name the intent."
     chat = openai.OpenAI(**reach).chat.completions.create(
         model="intents", messages=[{"role": "system", "content": system}, *asked], temperature=0
     )
