@@ -79,7 +79,8 @@ def main() -> None:
     print("| rows | case | seconds | peak MiB | references scored |\n|---|---|---|---|---|")
     for count in map(int, sys.argv[1:] or ["100000", "1000000"]):
         with tempfile.TemporaryDirectory() as name:
-            write_case_files(folder := Path(name), count)
+            folder = Path(name)
+            write_case_files(folder, count)
             for case, arguments in CASES.items():
                 if "--param=holds_rows=true" in arguments:
                     (folder / "dataset").mkdir()

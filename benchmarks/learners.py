@@ -44,7 +44,8 @@ def chat(row: dict[str, str]) -> list[dict[str, str]]:
 
 def _flash(model: str, recipe: Recipe, rows: Rows, seed: int, start: Callable[[], Path], out: Path) -> list[Any]:
     out.mkdir(parents=True, exist_ok=True)
-    (file := out / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    file = out / "rows.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     train = {"max_steps": recipe.steps, "learning_rate": recipe.learning_rate, "lr_schedule": recipe.schedule}
     train |= {"eval_examples": 0, "lora_rank": RANK, "lora_alpha": ALPHA}
     if supervised := recipe.algorithm == "sft":

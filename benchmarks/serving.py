@@ -128,14 +128,16 @@ def main() -> None:
     asked = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        (logs := asked.logs or folder).mkdir(parents=True, exist_ok=True)
+        logs = asked.logs or folder
+        logs.mkdir(parents=True, exist_ok=True)
         os.environ.pop("FLASH_API_URL", None)
         os.environ.update(FLASH_DATA_DIR=str(folder / "data"), FLASH_SERVE_CACHE_GIB=str(asked.cache_gib))
         bare, bare_url = _start_bare(asked.model, logs / "bare.log")
         stack.callback(bare.wait)
         stack.callback(bare.terminate)
         stack.callback(_stop_plane, logs)
-        run = _train(asked.model, words := _words_of(asked.model), folder)
+        words = _words_of(asked.model)
+        run = _train(asked.model, words, folder)
         _say(f"trained {run}")
         _flash("models", "deploy", run, f"--name={NAME}", "--background")
         _flash("models", "export", run, "--to", folder / "adapter", "--no-check")

@@ -59,7 +59,8 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     policy = Policy.load(source, device)
     policy.add_adapter(spec.train, seed=0)
     with tempfile.TemporaryDirectory() as folder:
-        (entry := Path(folder, "code", "environment.py")).parent.mkdir()
+        entry = Path(folder, "code", "environment.py")
+        entry.parent.mkdir()
         entry.write_text(ENVIRONMENT)
         with closing(PythonTask(spec.environment, entry)) as task:
             data = prepare(spec, task, renderer, set())

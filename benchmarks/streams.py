@@ -54,7 +54,8 @@ async def _stream(endpoint: Endpoint, words: list[str], requests: int, seed: str
         head += f"Authorization: Bearer {endpoint.key}\r\nContent-Type: application/json\r\n\r\n"
         began = time.perf_counter()
         writer.write((head + body).encode())
-        if b" 200 " not in (status := await reader.readuntil(b"\r\n\r\n"))[:20]:
+        status = await reader.readuntil(b"\r\n\r\n")
+        if b" 200 " not in status[:20]:
             raise RuntimeError((status + await reader.read(2000)).decode())
         await reader.readuntil(b"data: ")  # Both servers send their first event with the first token.
         wait = time.perf_counter() - began

@@ -46,7 +46,8 @@ def store_steps(plane: ControlPlane, run: str, steps: int) -> None:
 def seconds_to_draw(browser: Browser, link: str, selector: str, count: int, click: str | None = None) -> float:
     """With an empty cache, or from a click on the page that `link` opens."""
     with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-        (page := context.new_page()).goto(link, wait_until="commit")
+        page = context.new_page()
+        page.goto(link, wait_until="commit")
         clicked = page.locator(click).evaluate("(link) => (link.click(), performance.now() / 1000)") if click else 0
         return page.evaluate(_DRAWN, [selector, count]) - clicked
 
@@ -57,7 +58,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7)
     asked = parser.parse_args()
     with TemporaryDirectory() as scratch, sync_playwright() as playwright:
-        key = fill(plane := open_in(Path(scratch)), ended=1, live=0)
+        plane = open_in(Path(scratch))
+        key = fill(plane, ended=1, live=0)
         store_steps(plane, run_id(0), asked.steps)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         place = f"/runs/{run_id(0)}"

@@ -152,7 +152,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120)
     args = parser.parse_args()
     with TemporaryDirectory() as name:
-        key = fill(plane := open_in(folder := Path(name)), args.stored, args.workers)
+        folder = Path(name)
+        plane = open_in(folder)
+        key = fill(plane, args.stored, args.workers)
         plane.engine.dispose()
         with ExitStack() as stack:
             started = [stack.enter_context(replica(folder)) for _ in range(args.replicas)]

@@ -79,7 +79,8 @@ def main() -> None:
     sizes = parser.parse_args().sizes
     os.environ["HF_HUB_OFFLINE"] = "1"
     with TemporaryDirectory() as name:
-        key = fill(open_in(folder := Path(name)), ended=0, live=len(sizes))
+        folder = Path(name)
+        key = fill(open_in(folder), ended=0, live=len(sizes))
         with replica(folder) as (port, server):
             print(f"Idle, the replica has {server.memory_info().rss / MIB:.0f} MiB.")
             print("| what | MiB | seconds | replica's peak MiB | client's peak MiB |\n" + "|---" * 5 + "|")

@@ -45,12 +45,9 @@ def spec_beside(code: Path) -> tuple[Path, dict[str, Any]] | None:
     for file in sorted(folder.glob("*.toml"), key=lambda file: (file.name != "spec.toml", file.name)):
         with contextlib.suppress(InputError):
             table = _read_toml(file).get("environment")
-            if (
-                isinstance(table, dict)
-                and isinstance(table.get("id"), str)
-                and (folder / table["id"]).resolve() in names
-            ):
-                return file, table
+            match table:
+                case {"id": str(named)} if (folder / named).resolve() in names:
+                    return file, table
     return None
 
 
@@ -71,7 +68,8 @@ def _load(files: dict[Path, dict[str, Any]], path: Path, overrides: Sequence[str
     for dotted in (*_MODEL_KEYS, *_PATH_KEYS):
         table_name, _, key = dotted.rpartition(".")
         table = tables.get(table_name) if table_name else tables
-        if isinstance(table, dict) and isinstance(value := table.get(key), str) and value.strip():
+        value = table.get(key) if isinstance(table, dict) else None
+        if table and isinstance(value, str) and value.strip():
             try:
                 table[key] = _locate_key(dotted, value, folders[origins[dotted]])
             except InputError as error:
@@ -141,9 +139,10 @@ def _locate_key(dotted: str, value: str, folders: list[Path]) -> str:
         return locate_environment(value, folders)
     if dotted in _PATH_KEYS and value.startswith("hf://"):
         return value
-    if dotted in _PATH_KEYS and not any((folder / value).exists() for folder in folders):
+    is_glob = dotted in _PATH_KEYS and re.search(r"[*?[]", value)
+    if is_glob and not any((folder / value).exists() for folder in folders):
         patterns = (str(Path(glob.escape(str(one.resolve())), os.path.expanduser(value))) for one in folders)
-        if re.search(r"[*?[]", value) and (pattern := next(filter(_has_matches, patterns), None)):
+        if pattern := next(filter(_has_matches, patterns), None):
             return pattern
     return _locate(value, folders, is_model=dotted in _MODEL_KEYS)
 

@@ -293,7 +293,7 @@ def _teacher_api_problems(train: TrainSpec, url: str) -> Iterator[Problem]:
         yield "train.teacher_model", "is required: the hub id or folder of the model that `teacher_url` serves"
     if fault := _url_fault(url):
         yield "train.teacher_url", fault
-    if train.teacher_api_key_env and (fault := _variable_fault(train.teacher_api_key_env, "this")):
+    if fault := train.teacher_api_key_env and _variable_fault(train.teacher_api_key_env, "this"):
         yield "train.teacher_api_key_env", fault
     if train.teacher_output_usd_per_million is not None and train.teacher_input_usd_per_million is None:
         yield "train.teacher_input_usd_per_million", "is required with an output price: nearly all the tokens are input"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from flash.chat.renderer import Renderer
 from flash.common.secrets import mask
@@ -15,27 +16,21 @@ KEPT_TOKENS = 32
 KEPT_IMAGE_BYTES = 2**20
 
 
+@dataclass
 class AuditedSampler:
     """A `Sampler` that passes everything on."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        backend: Backend,
-        renderer: Renderer,
-        secrets: Collection[str],
-        on_round: Callable[[SamplingRound], None],
-    ) -> None:
-        self._sampler = sampler
-        self._policy = backend.policy
-        self._renderer = renderer
-        self._executor = backend.executor
-        self._secrets = secrets
-        self._on_round = on_round
-        self.version = 0
-        """The steps that the trainer has taken."""
-        self.saved_version: int | None = None
-        """The latest version that an audit will have: the start, or a checkpoint."""
+    sampler: Sampler
+    backend: Backend
+    renderer: Renderer
+    secrets: Collection[str]
+    on_round: Callable[[SamplingRound], None]
+    version: int = 0
+    """The steps that the trainer has taken."""
+    saved_version: int | None = None
+    """The latest version that an audit will have: the start, or a checkpoint."""
+
+    def __post_init__(self) -> None:
         self._listed = self._scored = -1
         """The latest for which every tensor's digest, and some turns, are written down."""
         self._first_seen: dict[str, int] = {}
@@ -46,39 +41,39 @@ class AuditedSampler:
 
     @property
     def gathering(self) -> bool:
-        return self._sampler.gathering
+        return self.sampler.gathering
 
     def add(self, key: int, request: SampleRequest) -> None:
         self._has_sampled = True
         if request.temperature and self.version == self.saved_version != self._scored:
             self._asked[key] = request
-        self._sampler.add(key, request)
+        self.sampler.add(key, request)
 
     def step(self) -> dict[int, Completion]:
-        ended = self._sampler.step()
+        ended = self.sampler.step()
         if self._asked:
             self._turns += [(self._asked.pop(key), completion) for key, completion in ended.items()]
         return ended
 
     def weight_checksums(self, afresh: bool = False) -> list[WeightChecksums]:
-        return self._sampler.weight_checksums(afresh)
+        return self.sampler.weight_checksums(afresh)
 
     def sleep(self) -> None:
         """The weights are read now, since these are the ones that have sampled, and they may be dropped next."""
         if self._has_sampled:
-            self._on_round(self._observe())
+            self.on_round(self._observe())
         self._has_sampled = False
-        self._sampler.sleep()
+        self.sampler.sleep()
 
     def _observe(self) -> SamplingRound:
         lists = self.version == self.saved_version != self._listed
-        checksums = {one.digest: one for one in self._sampler.weight_checksums(afresh=lists)}
-        split = self._executor.sharded and any(one.merged for one in checksums.values())
+        checksums = {one.digest: one for one in self.sampler.weight_checksums(afresh=lists)}
+        split = self.backend.executor.sharded and any(one.merged for one in checksums.values())
         found = SamplingRound(version=self.version, digests=sorted(checksums), split=split)
-        now = self._policy.version
+        now = self.backend.policy.version
         # bf16 may have rounded the whole update away, so unchanged weights are no fault until they are compared.
         if any(self._first_seen.get(digest, now) != now for digest in checksums):
-            expected = self._executor.make(rebuilt, self._policy, list(checksums.values()))
+            expected = self.backend.executor.make(rebuilt, self.backend.policy, list(checksums.values()))
             found.expected = sorted({one.digest for one in expected})
         if not found.is_stale:
             self._first_seen = {digest: at for digest, at in self._first_seen.items() if at >= now - 1}
@@ -114,5 +109,5 @@ class AuditedSampler:
         return chosen
 
     def _spells_a_secret(self, tokens: list[int]) -> bool:
-        text = self._renderer.tokenizer.decode(tokens) if self._secrets else ""
-        return mask(text, self._secrets) != text
+        text = self.renderer.tokenizer.decode(tokens) if self.secrets else ""
+        return mask(text, self.secrets) != text

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from flash.chat.model_source import ModelSource
@@ -19,24 +20,18 @@ LARGE_BYTES = 32 * 2**20
 Pending = dict[str, Future[str]]
 
 
+@dataclass
 class Fingerprints:
     """Takes the digests of the package, the code, the models and the adapters at the start of each phase."""
 
-    def __init__(
-        self,
-        assignment: Assignment,
-        workspace: Workspace,
-        from_step: int,
-        model: ModelSource,
-        teacher: ModelSource | None,
-        rows: dict[str, str],
-    ) -> None:
-        self._rows = rows
-        self._assignment = assignment
-        self._workspace = workspace
-        self._from_step = from_step
-        self._model = model
-        self._teacher = teacher
+    assignment: Assignment
+    workspace: Workspace
+    from_step: int
+    model: ModelSource
+    teacher: ModelSource | None
+    rows: dict[str, str]
+
+    def __post_init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS)
         self._known: dict[tuple[object, ...], Future[str]] = {}
         self.at_set_up = self.take("set-up")
@@ -44,19 +39,19 @@ class Fingerprints:
 
     def take(self, phase: str) -> Callable[[], Inputs]:
         """The function that it returns waits for the large files."""
-        workspace = self._workspace
-        assignment = self._assignment
+        workspace = self.workspace
+        assignment = self.assignment
         code = workspace.environment / CODE
         roles = {role: getattr(workspace, role) / ADAPTER_FILES[1] for role in ("resume", "init", "teacher")}
         with_weights = not assignment.spec.get("train", {}).get("teacher_url")
         pending = {
             "package": self._begin({"": workspace.package}),
             "code": self._begin({file.relative_to(code).as_posix(): file for file in sorted(code.rglob("*.py"))}),
-            "model": self._begin(_by_name(files_of(self._model))),
-            "teacher": self._begin(_by_name(files_of(self._teacher, with_weights) if self._teacher else ())),
+            "model": self._begin(_by_name(files_of(self.model))),
+            "teacher": self._begin(_by_name(files_of(self.teacher, with_weights) if self.teacher else ())),
             "adapters": self._begin(roles),
         }
-        known = {"run": assignment.run, "from_step": self._from_step, "phase": phase, "rows": self._rows}
+        known = {"run": assignment.run, "from_step": self.from_step, "phase": phase, "rows": self.rows}
 
         def finish() -> Inputs:
             # A file that has gone is left out, which an audit then reports.

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -44,26 +45,21 @@ class Actor(Protocol):
         """Works on the open turns for a moment, and returns those that have ended or failed."""
 
 
+@dataclass
 class EpisodeLoop:
     """A group of episodes for each row. Each goes from `_start` through `_answered` and `_stepped` to `_settle`."""
 
-    def __init__(
-        self,
-        actor: Actor,
-        task: Task,
-        reporter: Reporter,
-        attribution: FailureAttribution,
-        rows: Sequence[Row],
-        group_size: int = 1,
-    ) -> None:
-        self._actor = actor
-        self._task = task
-        self._reporter = reporter
-        self._attribution = attribution
-        self._group_size = group_size
-        self._calls = EnvironmentCalls(task.concurrency)
-        self._episodes = [Episode(row) for row in rows for _ in range(group_size)]
-        self._sessions = [task.session(episode.row.example) for episode in self._episodes]
+    actor: Actor
+    task: Task
+    reporter: Reporter
+    attribution: FailureAttribution
+    rows: Sequence[Row]
+    group_size: int = 1
+
+    def __post_init__(self) -> None:
+        self._calls = EnvironmentCalls(self.task.concurrency)
+        self._episodes = [Episode(row) for row in self.rows for _ in range(self.group_size)]
+        self._sessions = [self.task.session(episode.row.example) for episode in self._episodes]
         self._ended: set[int] = set()
         self._outcomes: list[str | None] = []
         self._settled: Counter[int] = Counter()
@@ -81,12 +77,12 @@ class EpisodeLoop:
             while len(self._outcomes) < len(self._episodes):
                 self._advance(on_idle)
                 # Waiting counts as progress too, since every call has a time limit of its own.
-                self._reporter.tick(f"{len(self._outcomes)}/{len(self._episodes)} episodes, {self._turns} turns")
+                self.reporter.tick(f"{len(self._outcomes)}/{len(self._episodes)} episodes, {self._turns} turns")
                 if self._failures_in_a_row >= 2 * FEWEST_SCORES and time.monotonic() - started > SLOW_SECONDS:
-                    if not (self._last_failed and self._attribution.is_answers_fault(self._last_failed)):
+                    if not (self._last_failed and self.attribution.is_answers_fault(self._last_failed)):
                         stop_if_most_failed(self._outcomes)
                     started = time.monotonic()
-        self._reporter.tick("")
+        self.reporter.tick("")
         return self._episodes
 
     def _advance(self, on_idle: OnIdle | None) -> None:
@@ -95,9 +91,9 @@ class EpisodeLoop:
         else:
             self._wait(on_idle)
         if self._asked:
-            if self._actor.gathering:
+            if self.actor.gathering:
                 self._calls.gather(GATHER_SECONDS if self._turns else OPENING_SECONDS)
-            for index, turn in self._actor.step().items():
+            for index, turn in self.actor.step().items():
                 self._answered(index, turn)
 
     def _wait(self, on_idle: OnIdle | None) -> None:
@@ -116,7 +112,7 @@ class EpisodeLoop:
         episode.messages = list(opening.prompt)
         episode.prompt_length = len(opening.prompt)
         episode.tools = opening.tools
-        self._actor.ask(index, episode)
+        self.actor.ask(index, episode)
         self._asked += 1
 
     def _answered(self, index: int, turn: Turn | InputError) -> None:
@@ -135,7 +131,7 @@ class EpisodeLoop:
         episode.messages += step.messages
         episode.tool_errors += step.tool_errors
         self._failures_in_a_row = 0
-        if not step.done and self._actor.ask(index, episode):
+        if not step.done and self.actor.ask(index, episode):
             self._asked += 1
         else:
             episode.is_complete = True
@@ -143,7 +139,7 @@ class EpisodeLoop:
 
     def _failed(self, indexes: list[int], error: InputError) -> None:
         if isinstance(error, LostError) and max(self._restarts[index] for index in indexes) < MOST_RESTARTS:
-            self._reporter.warn_once("the environment's process hung or died; episodes that it held begin again")
+            self.reporter.warn_once("the environment's process hung or died; episodes that it held begin again")
             for index in indexes:
                 self._restart(index)
             return
@@ -161,14 +157,14 @@ class EpisodeLoop:
         row = self._episodes[index].row
         self._sessions[index].close()
         self._episodes[index] = Episode(row)
-        self._sessions[index] = self._task.session(row.example)
+        self._sessions[index] = self.task.session(row.example)
         self._ended.discard(index)
         self._restarts[index] += 1
         self._start(index)
 
     def _end(self, index: int) -> None:
-        task = self._task
-        size = self._group_size
+        task = self.task
+        size = self.group_size
         example = self._episodes[index].row.example
         self._ended.add(index)
         first = index - index % size
@@ -192,8 +188,8 @@ class EpisodeLoop:
             self._outcomes.append(episode.score.error)
             self._failures_in_a_row = self._failures_in_a_row + 1 if score.error else 0
             self._sessions[index].close()
-            group = index // self._group_size
-            size = self._group_size
+            group = index // self.group_size
+            size = self.group_size
             self._settled[group] += 1
             members = self._episodes[group * size : (group + 1) * size]
             # Where one has raised, the group's scores are not final before the round has ended.

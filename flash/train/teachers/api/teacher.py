@@ -123,7 +123,8 @@ class ApiTeacher:
                 raise ScoringError(f"{fault} log-probs for other tokens than the {prompt.tokens:,} that it was sent")
             return None
         added = prompt.tokens - len(sample.tokens)
-        if (found := numbers([echo.logprobs[index + added] for index in sample.trained])) is None:
+        found = numbers([echo.logprobs[index + added] for index in sample.trained])
+        if found is None:
             raise ScoringError(f"{fault} a log-prob that is missing, above zero or not a number")
         return found
 
