@@ -92,7 +92,7 @@ def set_up(workload: Workload, models: Path, steps: int, planned_steps: int) -> 
     reporter = Reporter(lambda event: print(event.text) if event.kind == "log" else None)
     profile = make_profile(data, renderer.positions, False, policy.shape, teacher.shape if teacher else None)
     return Bench(
-        spec, data, profile, assemble(spec, data, task, renderer, policy, teacher and TeacherModel(teacher), reporter)
+        spec, data, profile, assemble(spec, data, task, renderer, policy, TeacherModel(teacher) if teacher else None, reporter)
     )
 
 

@@ -76,7 +76,7 @@ def _run_case(case: Case, models: Path, out: Path, ready: Any, turn: Any) -> Non
     quote = make_quote(bench.spec, bench.profile, [offer])
     steps = run_steps(case.workload, bench, STEPS)
     result = {"spec": bench.spec.to_tables(), "profile": bench.profile.model_dump(), "quote": quote.model_dump()}
-    measured = {"plan": asdict(bench.parts.evaluator.forward.plan), "steps": steps, "seconds": speed(steps)[0]}
+    measured = {"plan": asdict(bench.parts.backend.model.plan), "steps": steps, "seconds": speed(steps)[0]}
     torchs = {"reserved_gib": torch.cuda.max_memory_reserved() / GIB, "taken_gib": taken / GIB}
     out.write_text(json.dumps(result | measured | torchs))
     sys.stdout.flush()

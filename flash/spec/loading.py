@@ -44,10 +44,9 @@ def spec_beside(code: Path) -> tuple[Path, dict[str, Any]] | None:
     names = same if code.resolve() in same else {code.resolve()}
     for file in sorted(folder.glob("*.toml"), key=lambda file: (file.name != "spec.toml", file.name)):
         with contextlib.suppress(InputError):
-            table = _read_toml(file).get("environment")
-            match table:
-                case {"id": str(named)} if (folder / named).resolve() in names:
-                    return file, table
+            match _read_toml(file):
+                case {"environment": {"id": str(named)} as table} if (folder / named).resolve() in names:
+                    return file, dict(table)
     return None
 
 
