@@ -48,7 +48,8 @@ def align(ours: Sequence[bytes], theirs: Sequence[bytes], skipped: int = 0) -> l
 
     A tokenizer may have normalised the text. Then only what lies before the first change and after the last is aligned.
     """
-    our_text, their_text = b"".join(ours), b"".join(theirs)[skipped:]
+    our_text = b"".join(ours)
+    their_text = b"".join(theirs)[skipped:]
     head = common_length(our_text, their_text)
     tail = common_length(our_text[head:][::-1], their_text[head:][::-1])
     our_bounds = {place: index for index, place in enumerate(accumulate(map(len, ours), initial=0))}

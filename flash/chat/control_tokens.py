@@ -6,7 +6,8 @@ from typing import Any
 from flash.core.messages import IMAGE, Message
 
 # Unicode noncharacters, which are set aside for a program's internal use.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_OPEN = "\ufdd0"
+_CLOSE = "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 _NO_TOKEN = 10**9
 _PLAIN = {"role", "content"}

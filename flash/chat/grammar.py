@@ -16,8 +16,11 @@ class Grammar:
         self, form: StructuredOutputs, tokenizer: Any, end_tokens: Collection[int], thinking: bool = False
     ) -> None:
         """With `thinking`, the form holds for what follows the reasoning."""
-        self._form, self._tokenizer, self._thinking = form, tokenizer, thinking
-        self._end_tokens, self._starts = tuple(sorted(end_tokens)), dict[bool, llguidance.LLMatcher]()
+        self._form = form
+        self._tokenizer = tokenizer
+        self._thinking = thinking
+        self._end_tokens = tuple(sorted(end_tokens))
+        self._starts = dict[bool, llguidance.LLMatcher]()
 
     def check(self) -> None:
         if error := llguidance.LLMatcher.validate_grammar(self.text([]), self._vocabulary):
@@ -28,7 +31,8 @@ class Grammar:
         answer = f"answer: {_answer(self._form)}"
         if not self._thinking:
             return f"start: answer\n{answer}"
-        begin, end = self._mark("<think>"), self._mark("</think>")
+        begin = self._mark("<think>")
+        end = self._mark("</think>")
         thought = f"thought: /(?s:.*)/ {end}" if end.startswith("<") else f"thought[lazy]: /(?s:.*)/ {end}"
         reasoning = r"thought /\n{0,2}/" if self._opens_reasoning(prompt) else rf"({begin} thought /\n{{0,2}}/)?"
         return f"start: {reasoning} answer\n{thought}\n{answer}"
@@ -59,7 +63,8 @@ class Matcher:
     """For one turn."""
 
     def __init__(self, parser: llguidance.LLMatcher) -> None:
-        self._parser, self._mask = parser, b""
+        self._parser = parser
+        self._mask = b""
         self.allowed: list[bytes] = []
         """The mask of each token so far."""
 

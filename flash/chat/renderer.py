@@ -34,8 +34,11 @@ class Renderer:
         vision: Vision | None = None,
     ) -> None:
         """Some templates write the date. A run fixes it as `today`, so that its tokens do not change at midnight."""
-        self.tokenizer, self.thinking, self._controls = tokenizer, thinking, ControlTokens(tokenizer)
-        self.vision, self.takes_images = vision, vision is not None
+        self.tokenizer = tokenizer
+        self.thinking = thinking
+        self._controls = ControlTokens(tokenizer)
+        self.vision = vision
+        self.takes_images = vision is not None
         image = vision.spelling(tokenizer) if vision else None
         self._today = today or date.today()
         self.template = Template(tokenizer, self._controls, thinking, self._today, image)
@@ -50,7 +53,8 @@ class Renderer:
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
         whole = source.load(AutoConfig)
-        config, vision = whole.get_text_config(), Vision.load(source, whole)
+        config = whole.get_text_config()
+        vision = Vision.load(source, whole)
         if any(getattr(part, "quantization_config", None) for part in (whole, config)):
             raise InputError(f"the model `{source.name}` is quantized; Flash trains on the original weights")
         ends: Any = []
@@ -138,7 +142,8 @@ class Renderer:
         if not (self.thinking or tools):
             return Reply(message, raw)
         # Some families mark reasoning and calls with control tokens.
-        text, bad_call = self.as_seen(tokens[:-1] if tokens[-1] in self.end_tokens else tokens), None
+        text = self.as_seen(tokens[:-1] if tokens[-1] in self.end_tokens else tokens)
+        bad_call = None
         if self.thinking:
             reasoning, text = split_reasoning(text, opened=self.as_seen(prompt[-8:]).rstrip().endswith("<think>"))
             message |= {"reasoning_content": reasoning} if reasoning else {}

@@ -49,10 +49,13 @@ class Template:
         """`image` is what the template writes for an image and what that becomes, for a model that takes them."""
         if not tokenizer.chat_template:
             raise InputError(f"the model `{tokenizer.name_or_path}` has no chat template; use its instruct version")
-        self._tokenizer, self._controls, self._thinking = tokenizer, controls, thinking
+        self._tokenizer = tokenizer
+        self._controls = controls
+        self._thinking = thinking
         self.today = today
         self._settings = {"enable_thinking": thinking, "strftime_now": today.strftime}
-        self._image, self._needs_parts = image, False
+        self._image = image
+        self._needs_parts = False
         if image:  # LLaVA's templates show no text that is not in a list of parts.
             self._needs_parts = not self._shows(["probe_text"], [{"role": "user", "content": "probe_text"}])
 
@@ -79,7 +82,8 @@ class Template:
         if images > MAX_IMAGES:
             raise TemplateRefusedError(f"a conversation may have at most {MAX_IMAGES} images")
         if uses_tools(shown, tools) and not self.knows_tools:
-            shown, tools = spell_out_tools(shown, tools), []
+            shown = spell_out_tools(shown, tools)
+            tools = []
         if shown and shown[0]["role"] == "system" and not self._knows_system:
             shown = spell_out_system(shown)
         try:

@@ -17,9 +17,11 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[
     plain: list[Message] = []
     after_result = False
     for message in messages:
-        role, content = message["role"], message["content"]
+        role = message["role"]
+        content = message["content"]
         if role == "tool":
-            role, content = "user", f"<tool_response>{content}</tool_response>"
+            role = "user"
+            content = f"<tool_response>{content}</tool_response>"
         calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
         content = "\n".join(filter(None, [content, *calls]))
         # Some templates insist that user and assistant take turns.

@@ -18,7 +18,8 @@ class TokenEstimator:
     positions: int | None = None
 
     def __init__(self, family: VisionFamily | None = None) -> None:
-        self._family, self.takes_images = family, family is not None
+        self._family = family
+        self.takes_images = family is not None
 
     def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> MultimodalPrompt:
         tokens, images, _ = self._read(messages, tools)

@@ -69,7 +69,8 @@ def _from_json(body: str) -> dict[str, Any]:
 
 def _checked(call: Any) -> dict[str, Any]:
     if isinstance(call, dict):
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        name = call.get("name")
+        arguments = call.get("arguments", call.get("parameters", {}))
         if isinstance(name, str) and isinstance(arguments, dict):
             return tool_call(name, arguments)
     raise ValueError("it needs a name, and its arguments as an object")

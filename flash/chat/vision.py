@@ -68,7 +68,9 @@ NO_VISION = f"the model takes no images here; the families that do are {', '.joi
 
 class Vision:
     def __init__(self, source: ModelSource, config: Any) -> None:
-        self._source, self.config, self.family = source, config, FAMILIES[config.model_type]
+        self._source = source
+        self.config = config
+        self.family = FAMILIES[config.model_type]
         self.token: int = config.image_token_id
 
     @classmethod
@@ -108,9 +110,11 @@ class Vision:
 
     def expand(self, tokens: list[int], pictures: Sequence[ImageData]) -> MultimodalPrompt:
         """`tokens` has one placeholder for each picture."""
-        prompt, start = MultimodalPrompt([]), 0
+        prompt = MultimodalPrompt([])
+        start = 0
         for picture in pictures:
-            at, length = tokens.index(self.token, start), self.family.length(self, *picture.size)
+            at = tokens.index(self.token, start)
+            length = self.family.length(self, *picture.size)
             prompt = prompt.extended(
                 tokens[start:at] + [self.token] * length, [Image(picture.data, at - start, length)]
             )

@@ -28,7 +28,8 @@ def require_same_tokens(student: Renderer, teacher: ModelSource) -> None:
     """Token maps are compared, not sizes: equal sizes can hide other ids, and padding changes nothing."""
     from transformers import AutoTokenizer
 
-    ours, theirs = student.tokenizer.get_vocab(), teacher.load(AutoTokenizer).get_vocab()
+    ours = student.tokenizer.get_vocab()
+    theirs = teacher.load(AutoTokenizer).get_vocab()
     if any(theirs.get(token) != number for token, number in ours.items()):
         raise OtherTokensError(f"`{teacher.name}` has another tokenizer than the student")
 
@@ -63,11 +64,13 @@ class Translator:
         tokenizer = teacher.load(AutoTokenizer)
         if vision:
             tokenizer.chat_template = vision.chat_template() or tokenizer.chat_template
-        has_turns, tokenizer.chat_template = bool(tokenizer.chat_template), tokenizer.chat_template or _TRANSCRIPT
+        has_turns = bool(tokenizer.chat_template)
+        tokenizer.chat_template = tokenizer.chat_template or _TRANSCRIPT
         self.positions = size_in_config(teacher, "max_position_embeddings")
         self._student = student
         self._teacher = Renderer(tokenizer, today=today, thinking=student.thinking, vision=vision)
-        self._our_bytes, self._their_bytes = TokenBytes(student.tokenizer), TokenBytes(tokenizer)
+        self._our_bytes = TokenBytes(student.tokenizer)
+        self._their_bytes = TokenBytes(tokenizer)
         # A model that knows no turns hardly ever ends a text there, and would teach the student never to.
         self._end = self._teacher.end_of_turn() if has_turns else None
 

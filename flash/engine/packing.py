@@ -39,7 +39,8 @@ def make_packs(samples: Sequence[Sample], limit: int, copied_paths: bool = True)
     """
     order, inputs, shared = in_order(samples)
     lengths = [len(tokens) for tokens in inputs]
-    packs, start = [], 0
+    packs = []
+    start = 0
     while start < len(order):
         end = _end_of_pack(lengths, shared, start, limit, PATH_FACTOR * limit if copied_paths else math.inf)
         packs.append(_lay_out(samples, order[start:end], inputs[start:end], [0, *shared[start + 1 : end]]))
@@ -77,8 +78,13 @@ def _end_of_pack(lengths: list[int], shared: list[int], start: int, limit: int, 
 
 
 def _lay_out(samples: Sequence[Sample], members: list[int], inputs: list[np.ndarray], shared: list[int]) -> Pack:
-    owners, segments, positions, paths, predictors = [], [], [], [], []
-    path, size = np.arange(0), 0
+    owners = []
+    segments = []
+    positions = []
+    paths = []
+    predictors = []
+    path = np.arange(0)
+    size = 0
     for member, tokens, common in zip(members, inputs, shared, strict=True):
         added = len(tokens) - common
         path = np.concatenate([path[:common], np.arange(size, size + added)])

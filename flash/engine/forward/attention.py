@@ -43,7 +43,9 @@ def _attention(
     tree: Tree | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    scale, window, cap = rest.get("scaling") or query.shape[-1] ** -0.5, rest.get("sliding_window"), rest.get("softcap")
+    scale = rest.get("scaling") or query.shape[-1] ** -0.5
+    window = rest.get("sliding_window")
+    cap = rest.get("softcap")
     if tree is None:  # The reference path and the transformers sampler run the same model.
         if cap:  # transformers' function would ignore it.
             return _capped(query, key, value, attention_mask, scale, cap).transpose(1, 2).contiguous(), None
@@ -117,7 +119,8 @@ def _flash(
     scale: float,
     window: int | None,
 ) -> tuple[Tensor, Tensor]:
-    keys, values = key.index_select(0, paths), value.index_select(0, paths)
+    keys = key.index_select(0, paths)
+    values = value.index_select(0, paths)
     output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
         query, keys, values, segment_bounds, path_bounds, *longest.tolist(), 0.0, True, False, **_options(scale, window)
     )
@@ -139,7 +142,8 @@ def _flash_backward(
     scale: float,
     window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    keys, values = key.index_select(0, paths), value.index_select(0, paths)
+    keys = key.index_select(0, paths)
+    values = value.index_select(0, paths)
     layout = (segment_bounds, path_bounds, *longest.tolist())
     no_dropout = (query.new_empty(2, dtype=torch.uint64), query.new_empty(0))
     to_query, *to_paths = torch.ops.aten._flash_attention_backward(

@@ -19,7 +19,8 @@ from flash.engine.packing import Pack
 
 class Forks:
     def __init__(self, pack: Pack, to_device: Callable[..., Tensor]) -> None:
-        self.to_device, starts = to_device, pack.segment_bounds[:-1]
+        self.to_device = to_device
+        starts = pack.segment_bounds[:-1]
         self.previous = np.arange(len(pack.tokens)) - 1
         """For each place, that of the token before it on its path, or -1."""
         shared = pack.positions[starts]
@@ -49,7 +50,8 @@ def _forward(layer: Any, hidden_states: Tensor, forks: Forks | None = None, **re
 
 @torch.compiler.disable
 def _mix(layer: Any, inputs: Tensor, decay: Tensor, strength: Tensor, forks: Forks) -> Tensor:
-    convolve, recur = _convolve, _recur
+    convolve = _convolve
+    recur = _recur
     if inputs.is_cuda and inputs.dtype == torch.bfloat16:
         from flash.engine.kernels.gated_deltanet import convolve, recur  # They need Triton.
     widths = [layer.key_dim, layer.key_dim, layer.value_dim]
@@ -60,7 +62,8 @@ def _mix(layer: Any, inputs: Tensor, decay: Tensor, strength: Tensor, forks: For
 
 def _convolve(inputs: Tensor, taps: Tensor, forks: Forks) -> Tensor:
     # Place -1 is a row of zeros, and is its own predecessor.
-    rows, previous = pad(inputs[0], (0, 0, 0, 1)), forks.to_device(np.append(forks.previous, -1) % (len(inputs[0]) + 1))
+    rows = pad(inputs[0], (0, 0, 0, 1))
+    previous = forks.to_device(np.append(forks.previous, -1) % (len(inputs[0]) + 1))
     total = rows * taps[:, -1]
     for back in range(2, taps.shape[1] + 1):
         rows = rows.index_select(0, previous)
@@ -74,7 +77,8 @@ def _recur(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: T
     query, key = (x.repeat_interleave(value.shape[2] // key.shape[2], dim=2) for x in (query, key))
     sizes = [end - start for start, end in pairwise(forks.bounds.tolist())]
     nodes = zip(*(x.split(sizes, dim=1) for x in (query, key, value, decay, strength)), strict=True)
-    outputs, states = [], dict[int, Tensor]()
+    outputs = []
+    states = dict[int, Tensor]()
     for number, (node, parent) in enumerate(zip(nodes, forks.parents.tolist(), strict=True)):
         output, states[number] = torch_chunk_gated_delta_rule(
             *node,

@@ -26,7 +26,8 @@ class PackedForward(Forward):
 
     def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
         super().__init__(policy, plan, tick)
-        model, shape = policy.model, policy.shape
+        model = policy.model
+        shape = policy.shape
         attention.install(model)
         gated_deltanet.install(model)
         for layer in model.get_decoder().modules():
@@ -34,7 +35,8 @@ class PackedForward(Forward):
                 layer.forward = partial(_dispatch, layer)
         self._head = model.get_output_embeddings().weight
         self._cap = getattr(model.config, "final_logit_softcapping", None)
-        self._forks, self._compiles = shape.state_width > 0, plan.compile and shape.fastest != "eager"
+        self._forks = shape.state_width > 0
+        self._compiles = plan.compile and shape.fastest != "eager"
         # Linear attention runs between two compiled graphs.
         self._compiled = torch.compile(_layer, fullgraph=not self._forks) if self._compiles else _layer
         self._head_logprobs = torch.compile(_head_logprobs, fullgraph=True) if self._compiles else _head_logprobs
@@ -55,7 +57,9 @@ class PackedForward(Forward):
         return self._head_logprobs(states, self._head, self._cap, targets, temperature)
 
     def _states(self, pack: Pack) -> Tensor:
-        sight, positions, images = self.policy.multimodal, [], []
+        sight = self.policy.multimodal
+        positions = []
+        images = []
         for owner, start, end in zip(pack.owners, pack.segment_bounds, pack.segment_bounds[1:], strict=False):
             shared = pack.positions[start]
             positions.append(sight.positions(shared + end - start, owner.images)[:, shared:])
@@ -85,7 +89,8 @@ class PackedForward(Forward):
     def _through(self, layer: Any, hidden: Tensor, *arguments: Any, **named: Any) -> Tensor:
         run: Callable[..., Tensor] = _layer
         if self._compiles and named["tree"].reach is None:
-            run, named = self._compiled, {key: named[key] for key in _FOR_COMPILED if key in named}
+            run = self._compiled
+            named = {key: named[key] for key in _FOR_COMPILED if key in named}
             if torch.is_grad_enabled() and not hidden.requires_grad:  # The first layer then shares the others' graph.
                 hidden = hidden.detach().requires_grad_()
             self._any_length(1, hidden, *named["position_embeddings"])

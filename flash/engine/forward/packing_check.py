@@ -21,12 +21,14 @@ _PLAN = Plan(pack_tokens=256, chunk_tokens=256, recompute=False, compile=False, 
 
 def check_packing(policy: Policy) -> str | None:
     """What stands against tree packs, if anything does. The model is then left with the attention that it had."""
-    model, config = policy.model, policy.model.config.get_text_config()
+    model = policy.model
+    config = policy.model.config.get_text_config()
     if _acts_only_when_long(config):
         return "has windows or positions that act only on long sequences, which a probe cannot check"
     if not any(isinstance(layer, GradientCheckpointingLayer) for layer in model.get_decoder().modules()):
         return "has layers that Flash cannot find"
-    samples, implementation = _forest(config.vocab_size), config._attn_implementation
+    samples = _forest(config.vocab_size)
+    implementation = config._attn_implementation
     expected = _logits(UnpackedForward(policy, _PLAN), samples)
     try:
         errors = (_logits(PackedForward(policy, _PLAN), samples) - expected).norm(dim=1)
@@ -49,7 +51,8 @@ def _acts_only_when_long(config: Any) -> bool:
 
 def _forest(vocabulary: int) -> list[Sample]:
     """Short trees with long neighbours, so that whatever leaks from a neighbour is most of what a token sees."""
-    chance, sequences = random.Random(0), []
+    chance = random.Random(0)
+    sequences = []
     for root in (1, 4, 2):
         stem = chance.choices(range(vocabulary), k=root)
         sequences += [stem + chance.choices(range(vocabulary), k=length) for length in (12, 3, 7)]

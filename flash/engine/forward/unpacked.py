@@ -30,7 +30,8 @@ class UnpackedForward(Forward):
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
         for index, sample in enumerate(samples):
-            tokens, rows = np.array([sample.inputs]), self.to_device(sample.trained) - 1
+            tokens = np.array([sample.inputs])
+            rows = self.to_device(sample.trained) - 1
             positions = self.policy.multimodal.positions(tokens.shape[1], sample.images)[:, None]
             inputs = self.policy.inputs(tokens, positions, [sample.images], sample.latent) | self._of_loops()
             if not self.policy.multimodal.on_a_grid:  # Not every architecture takes them.

@@ -10,7 +10,8 @@ from typing import Any
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
-_NESTED, _FLAT = "model.language_model.layers.", "model.layers."
+_NESTED = "model.language_model.layers."
+_FLAT = "model.layers."
 
 
 def own_name(name: str, config: Any) -> str:

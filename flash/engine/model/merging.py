@@ -35,7 +35,8 @@ def merged(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if not base.is_cuda:  # Most CPUs multiply bf16 slowly.
         return (left.float() @ right.float()).bfloat16().add_(base)
     settings = torch.backends.cuda.matmul
-    before, settings.allow_bf16_reduced_precision_reduction = settings.allow_bf16_reduced_precision_reduction, False
+    before = settings.allow_bf16_reduced_precision_reduction
+    settings.allow_bf16_reduced_precision_reduction = False
     try:
         return (left @ right).add_(base)
     finally:
@@ -66,13 +67,16 @@ def _on_grid(values: Tensor, dim: int) -> Tensor:
 
 def _batches(layers: Iterable[Any]) -> Iterator[list[Any]]:
     batch: list[Any] = []
-    size, kind = 0, None
+    size = 0
+    kind = None
     for layer in layers:
         own = layer.r["default"], layer.scaling["default"]
         if batch and (own != kind or size >= ELEMENTS_AT_ONCE):
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(layer)
-        size, kind = size + own[0] * (layer.in_features + layer.out_features), own
+        size = size + own[0] * (layer.in_features + layer.out_features)
+        kind = own
     if batch:
         yield batch

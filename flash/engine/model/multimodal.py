@@ -18,7 +18,8 @@ KEPT_IMAGES = 32
 
 class MultimodalInputs:
     def __init__(self, model: Any, vision: Vision | None) -> None:
-        self._model, self._vision = model, vision
+        self._model = model
+        self._vision = vision
         self.pixels = lru_cache(KEPT_IMAGES)(self._pixels)
         self.on_a_grid = hasattr(model.base_model, "get_rope_index")
         """Whether a position is three numbers: time, row and column, which are equal for text."""

@@ -43,7 +43,8 @@ class ModelReader:
 
 def rebuilt(policy: Policy, readings: list[WeightChecksums], known: Known | None = None) -> list[WeightChecksums]:
     """What each would be with the policy's weights. A tensor that the policy lacks has an empty digest."""
-    known, adapted = {} if known is None else known, {f"{name}.weight" for name, _ in policy.adapted_layers()}
+    known = {} if known is None else known
+    adapted = {f"{name}.weight" for name, _ in policy.adapted_layers()}
     places: dict[str, dict[str, TensorSlice]] = {}
     for place in (place for reading in readings for place in reading.places):
         places.setdefault(place.name, {})[repr(place)] = place

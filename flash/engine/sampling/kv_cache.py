@@ -13,8 +13,10 @@ from flash.engine.model.policy import Policy
 class DecodeBatch:
     def __init__(self, policy: Policy, latents: Sequence[int]) -> None:
         """One row for each of `latents`."""
-        self._policy, self._latents = policy, np.array(latents)[:, None]
-        self._mask, self._next = np.zeros((len(latents), 0), dtype=int), np.zeros((len(latents), 1), dtype=int)
+        self._policy = policy
+        self._latents = np.array(latents)[:, None]
+        self._mask = np.zeros((len(latents), 0), dtype=int)
+        self._next = np.zeros((len(latents), 1), dtype=int)
         self._cache: Any = None
 
     def extend(
@@ -56,4 +58,6 @@ class DecodeBatch:
     def keep(self, rows: list[int]) -> None:
         """Some rows end, or are repeated."""
         self._cache.reorder_cache(self._policy.to_device(rows))
-        self._mask, self._next, self._latents = self._mask[rows], self._next[rows], self._latents[rows]
+        self._mask = self._mask[rows]
+        self._next = self._next[rows]
+        self._latents = self._latents[rows]

@@ -6,7 +6,8 @@ from typing import Any
 
 class StopSequences:
     def __init__(self, tokenizer: Any = None, sequences: Sequence[str] = ()) -> None:
-        self._tokenizer, self._sequences = tokenizer, sequences
+        self._tokenizer = tokenizer
+        self._sequences = sequences
         # A token has a byte at least. One more, since some tokenizers drop the space that opens a text.
         self._window = max((len(text.encode()) for text in sequences), default=0) + 1
         self._may_end: dict[int, bool] = {}

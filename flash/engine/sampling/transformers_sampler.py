@@ -43,12 +43,17 @@ class TransformersSampler:
         stops: StopSequences = NO_STOPS,
         grammar: Grammar | None = None,
     ) -> None:
-        self._stops, self._grammar = stops, grammar
-        self._policy, self._end_tokens, self._cache_tokens, self._tick = policy, end_tokens, cache_tokens, tick
+        self._stops = stops
+        self._grammar = grammar
+        self._policy = policy
+        self._end_tokens = end_tokens
+        self._cache_tokens = cache_tokens
+        self._tick = tick
         self._waiting: dict[int, SampleRequest] = {}
         self._batches: list[dict[int, SampleRequest]] = []
         self._decoding: Iterator[dict[int, Completion]] | None = None
-        self._open, self._reader = 0, ModelReader(policy)
+        self._open = 0
+        self._reader = ModelReader(policy)
 
     @property
     def gathering(self) -> bool:
@@ -60,7 +65,8 @@ class TransformersSampler:
     @torch.no_grad()
     def step(self) -> dict[int, Completion]:
         if self.gathering:
-            self._batches, self._waiting = list(self._batched(self._waiting)), {}
+            self._batches = list(self._batched(self._waiting))
+            self._waiting = {}
         if not self._open:
             self._open, self._decoding = len(self._batches[0]), self._decode(self._batches.pop(0))
         assert self._decoding
@@ -96,7 +102,8 @@ class TransformersSampler:
             one.matcher = self._grammar.matcher(one.request.prompt) if self._grammar else None
         while True:
             _choose(logits, live)
-            going_on, ended = [], {}
+            going_on = []
+            ended = {}
             for row, one in enumerate(live):
                 cut_off = one.tokens[-1] not in self._end_tokens and not self._stops.reached(one.tokens)
                 if cut_off and len(one.tokens) < one.request.max_tokens:
@@ -115,7 +122,9 @@ class TransformersSampler:
         """Read each distinct prompt once, and what all of them begin with only once."""
         keys = [(one.latent, *told_apart(one.prompt, one.images)) for one in requests]
         distinct = dict(sorted(zip(keys, requests, strict=True), key=lambda pair: pair[0]))
-        prompts, sight, common = list(distinct.values()), self._policy.multimodal, 0
+        prompts = list(distinct.values())
+        sight = self._policy.multimodal
+        common = 0
         # Padding then stands after the prefix, which only full attention allows.
         if _attends_fully(self._policy):
             common = shared_length(np.array(min(keys)), np.array(max(keys))) - 1
@@ -125,7 +134,9 @@ class TransformersSampler:
             batch.extend(np.array([prompts[0].prompt[:common]]))
             batch.keep([0] * len(prompts))
         width = max(len(one.prompt) for one in prompts) - common
-        tokens, positions, images = np.zeros((len(prompts), width), dtype=int), [], []
+        tokens = np.zeros((len(prompts), width), dtype=int)
+        positions = []
+        images = []
         gaps = [width + common - len(one.prompt) for one in prompts]
         for row, (one, gap) in enumerate(zip(prompts, gaps, strict=True)):
             tokens[row, gap:] = one.prompt[common:]

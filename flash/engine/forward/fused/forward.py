@@ -22,7 +22,8 @@ from flash.plan.work import Plan
 class FusedForward(Forward):
     def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
         super().__init__(policy, plan, tick)
-        config, self._body = policy.model.config, policy.model.model
+        config = policy.model.config
+        self._body = policy.model.model
         size = self._body.layers[0].self_attn.head_dim
         self._heads = Heads(config.num_attention_heads, config.num_key_value_heads, size)
         self._layers = [Layer(module, self._heads) for module in self._body.layers]
@@ -61,13 +62,17 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, layers: list[Layer], layout: PackLayout, recompute: bool) -> Tensor:
-        ctx.layers, ctx.layout, ctx.kept = layers, layout, []
-        hidden, update = hidden.detach(), None
+        ctx.layers = layers
+        ctx.layout = layout
+        ctx.kept = []
+        hidden = hidden.detach()
+        update = None
         for layer in layers:
             kept = layer.begin(hidden, update, layout)
             if ctx.needs_input_grad[0]:
                 ctx.kept.append(kept.hidden if recompute else kept)
-            hidden, update = kept.middle, layer.update(kept)
+            hidden = kept.middle
+            update = layer.update(kept)
             del kept
         return hidden if update is None else hidden + update
 

@@ -35,9 +35,12 @@ class SavedActivations(NamedTuple):
 
 class Layer:
     def __init__(self, module: Any, heads: rowwise.Heads) -> None:
-        attention, mlp = module.self_attn, module.mlp
-        self._attention, self._heads = attention, heads
-        self._first_norm, self._second_norm = module.input_layernorm, module.post_attention_layernorm
+        attention = module.self_attn
+        mlp = module.mlp
+        self._attention = attention
+        self._heads = heads
+        self._first_norm = module.input_layernorm
+        self._second_norm = module.post_attention_layernorm
         self._qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj])
         self._out = Projection([attention.o_proj])
         self._gate_up = Projection([mlp.gate_proj, mlp.up_proj])
@@ -71,14 +74,16 @@ class Layer:
 
     def backward(self, gradient: Tensor, kept: SavedActivations, layout: PackLayout, first: bool) -> None:
         """Turn the output's `gradient` into the input's, in place. Nothing needs that of the `first` layer."""
-        count, heads = len(gradient), self._heads
+        count = len(gradient)
+        heads = self._heads
         of_gate_up = self._gate_up.new_gradient(count)
         rowwise.gate_backward(self._down.backward(gradient, kept.gated), kept.gate_up, of_gate_up)
         of_normed = self._gate_up.backward(of_gate_up, kept.middle_normed)
         rowwise.norm_backward(of_normed, kept.middle, self._second_norm, gradient)
         del of_gate_up
 
-        of_attended, of_qkv = self._out.backward(gradient, kept.attended), self._qkv.new_gradient(count)
+        of_attended = self._out.backward(gradient, kept.attended)
+        of_qkv = self._qkv.new_gradient(count)
         scale = self._attention.scaling
         attend_backward(of_attended, kept.qk, kept.qkv, kept.attended, kept.logs, heads, scale, layout.tiles, of_qkv)
         rowwise.rotate_backward(of_qkv, kept.qkv, self._attention, heads, layout.rotation)

@@ -31,13 +31,16 @@ class Projection:
         """The layers' own weights become views of the matrix, so the model goes on working and takes no more room."""
         bases = [layer.get_base_layer() if isinstance(layer, LoraLayer) else layer for layer in layers]
         adapted = [layer for layer in layers if isinstance(layer, LoraLayer)]
-        self.inputs, self.outputs = bases[0].in_features, sum(base.out_features for base in bases)
+        self.inputs = bases[0].in_features
+        self.outputs = sum(base.out_features for base in bases)
         self.rank = _rounded_up(sum(layer.r["default"] for layer in adapted), 16)
         self._scale = adapted[0].scaling["default"] if adapted else 0
         self._bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
         matrix = rows_like(bases[0].weight, self.outputs + self.rank, self.inputs + self.rank).zero_()
-        self._forward, self._backward = matrix[: self.outputs], matrix[:, : self.inputs]
-        self._a, self._b = self._backward[self.outputs :], self._forward[:, self.inputs :]
+        self._forward = matrix[: self.outputs]
+        self._backward = matrix[:, : self.inputs]
+        self._a = self._backward[self.outputs :]
+        self._b = self._forward[:, self.inputs :]
         self._adapters: list[_Adapter] = []
         outputs = ranks = slice(0)
         for layer, base in zip(layers, bases, strict=True):
@@ -77,7 +80,8 @@ class Projection:
         """Add to the adapter's gradients, and fill the last columns of `gradient`."""
         if not self.rank:
             return
-        of_output, of_narrow = gradient[:, : self.outputs], gradient[:, self.outputs : self.outputs + self.rank]
+        of_output = gradient[:, : self.outputs]
+        of_narrow = gradient[:, self.outputs : self.outputs + self.rank]
         of_narrow.addmm_(of_output, self._b, beta=0, alpha=self._scale)
         of_b = _in_fp32(of_output.T, wide[:, self.inputs :])
         of_a = _in_fp32(of_narrow.T, wide[:, : self.inputs])

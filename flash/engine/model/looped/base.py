@@ -15,7 +15,8 @@ class _Entries:
     """Stands in for the cache. Layers know only their own number, and would overwrite the last loop's keys."""
 
     def __init__(self, cache: Any) -> None:
-        self._cache, self._numbers = cache, count()
+        self._cache = cache
+        self._numbers = count()
 
     def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         return self._cache.update(keys, values, next(self._numbers))

@@ -40,7 +40,8 @@ class _Attention(nn.Module):
 
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        self.config, self.size = config, config.n_embd // config.n_heads
+        self.config = config
+        self.size = config.n_embd // config.n_heads
         self.Wqkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
         self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
         self.qk_bias = nn.Parameter(torch.zeros(2, 1, config.n_heads, self.size)) if config.qk_bias else None
@@ -50,7 +51,8 @@ class _Attention(nn.Module):
     ) -> Tensor:
         query, key, value = self.Wqkv(hidden).unflatten(-1, (3, -1, self.size)).unbind(2)
         if self.qk_bias is not None:
-            query, key = query + self.qk_bias[0], key + self.qk_bias[1]
+            query = query + self.qk_bias[0]
+            key = key + self.qk_bias[1]
         query, key, value = (x.transpose(1, 2) for x in (_turned(query, turns), _turned(key, turns), value))
         if past_key_values is not None:
             key, value = past_key_values.update(key, value)
@@ -67,7 +69,8 @@ def _turned(heads: Tensor, turns: Tensor) -> Tensor:
 class _Layer(GradientCheckpointingLayer):
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        width, inner = config.n_embd, config.intermediate_size
+        width = config.n_embd
+        inner = config.intermediate_size
         self.norm_1, self.norm_2, self.norm_3, self.norm_4 = (LlamaRMSNorm(width, config.norm_eps) for _ in range(4))
         self.attn = _Attention(config)
         self.mlp = nn.ModuleDict({"fc": nn.Linear(width, 2 * inner, False), "proj": nn.Linear(inner, width, False)})
@@ -81,7 +84,8 @@ class _Layer(GradientCheckpointingLayer):
 class _Body(LoopedBody):
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        self.config, self.gradient_checkpointing = config, False
+        self.config = config
+        self.gradient_checkpointing = False
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.prelude = nn.ModuleList(_Layer(config) for _ in range(config.n_layers_in_prelude))
         self.adapter = nn.Linear(2 * config.n_embd, config.n_embd, bias=config.bias)
@@ -90,7 +94,8 @@ class _Body(LoopedBody):
         self.ln_f = LlamaRMSNorm(config.n_embd, config.norm_eps)
 
     def loops(self, tokens: Tensor, positions: Tensor, latent: Any, every: bool, **to_layers: Any) -> Iterator[Tensor]:
-        config, size = self.config, self.config.n_embd // self.config.n_heads
+        config = self.config
+        size = self.config.n_embd // self.config.n_heads
         angles = positions[..., None, None] * config.rope_base ** -(torch.arange(0, size, 2).to(tokens.device) / size)
         turns = torch.polar(torch.ones_like(angles), angles)
 
@@ -108,7 +113,8 @@ class _Body(LoopedBody):
 
 
 class RavenForCausalLM(LoopedModel):
-    config_class, base_model_prefix = HuginnConfig, "transformer"
+    config_class = HuginnConfig
+    base_model_prefix = "transformer"
     _tied_weights_keys: ClassVar = {"lm_head.weight": "transformer.wte.weight"}
     _keys_to_ignore_on_load_unexpected: ClassVar = ["freqs_cis"]
 

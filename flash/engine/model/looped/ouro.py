@@ -25,7 +25,8 @@ class _Layer(LlamaDecoderLayer):
 class _Body(LoopedBody):
     def __init__(self, config: OuroConfig) -> None:
         super().__init__()
-        self.config, self.gradient_checkpointing = config, False
+        self.config = config
+        self.gradient_checkpointing = False
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(_Layer(config, number) for number in range(config.num_hidden_layers))
         self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -44,7 +45,8 @@ class _Body(LoopedBody):
 
 
 class OuroForCausalLM(LoopedModel):
-    config_class, base_model_prefix = OuroConfig, "model"
+    config_class = OuroConfig
+    base_model_prefix = "model"
     _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: OuroConfig) -> None:

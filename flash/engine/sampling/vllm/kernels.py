@@ -36,8 +36,11 @@ class CascadeAttention(FlashAttentionImpl):
     ) -> Tensor:
         if step is None or step.max_query_len > 1 or step.num_actual_tokens < FEWEST_SEQUENCES:
             return super().forward(layer, query, key, value, cache, step, output, **rest)
-        count, (keys, values) = step.num_actual_tokens, cache.transpose(1, 2).split(self.head_size, dim=-1)
-        query, pages, lengths = query[:count], step.block_table[:count], step.seq_lens[:count]
+        count = step.num_actual_tokens
+        (keys, values) = cache.transpose(1, 2).split(self.head_size, dim=-1)
+        query = query[:count]
+        pages = step.block_table[:count]
+        lengths = step.seq_lens[:count]
         # The first layer works it out for all, each time: a CUDA graph must hold this work too.
         if vars(step).setdefault("first_layer", self) is self:
             step.sharing = cascade_attention.find_sharing(pages, lengths, query, keys)

@@ -40,9 +40,11 @@ class Matchers:
     """Stands in for vLLM's own backends, which keep no record of their masks and know only one end token."""
 
     def __init__(self, core: Any, vocabulary: int) -> None:
-        self._words, self._coming = -(-vocabulary // 32), dict[str, Matcher]()
+        self._words = -(-vocabulary // 32)
+        self._coming = dict[str, Matcher]()
         manager = core.structured_output_manager
-        manager.backend, manager._use_async_grammar_compilation = self, False
+        manager.backend = self
+        manager._use_async_grammar_compilation = False
 
     def attach(self, request: Any, matcher: Matcher) -> None:
         self._coming[request.request_id] = matcher

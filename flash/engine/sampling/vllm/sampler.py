@@ -41,15 +41,21 @@ class VllmSampler:
         images: bool = False,
     ) -> None:
         """With `split` above 1, that many ranks each hold a part of the model, and must all get the same requests."""
-        self._policy, self._end_tokens, self._stops = policy, sorted(end_tokens), stops
+        self._policy = policy
+        self._end_tokens = sorted(end_tokens)
+        self._stops = stops
         self._version: int | None = None
-        self._sleeps, self._asleep, self._split = plan.sleep, False, split
+        self._sleeps = plan.sleep
+        self._asleep = False
+        self._split = split
         self._llm = start_vllm(policy, plan, longest, seed, split, images)
-        self._engine, self._numbers = self._llm.llm_engine, count()
+        self._engine = self._llm.llm_engine
+        self._numbers = count()
         self._open: dict[str, _Open] = {}
         self._reader: VllmReader | None = None
         # Asleep, its weights are dropped: the policy has them all, though those of a vision tower under other names.
-        self._drops_weights, self._grammar = not images, grammar
+        self._drops_weights = not images
+        self._grammar = grammar
         if grammar:
             from flash.engine.sampling.vllm.requests import Matchers
 
@@ -75,7 +81,8 @@ class VllmSampler:
             skip_clone=True,
         )
         # A key comes again with an episode's next turn, perhaps while vLLM still has a step of the last one queued.
-        name, prompt = str(next(self._numbers)), {"type": "token", "prompt_token_ids": request.prompt}
+        name = str(next(self._numbers))
+        prompt = {"type": "token", "prompt_token_ids": request.prompt}
         if request.images:
             from flash.engine.sampling.vllm.requests import with_images
 
@@ -114,7 +121,8 @@ class VllmSampler:
             self._asleep = True
 
     def sync_weights(self) -> None:
-        waking, self._asleep = self._asleep, False
+        waking = self._asleep
+        self._asleep = False
         if waking:
             torch.cuda.empty_cache()
             self._llm.wake_up()

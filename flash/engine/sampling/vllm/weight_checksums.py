@@ -17,7 +17,8 @@ class VllmReader:
         from flash.engine.kernels.fused_checksum import Digester  # It needs Triton, as vLLM does.
 
         self._ours = {name: weight for name, weight in own_weights(policy).items() if ".lora_" not in name}
-        self._model, self._rank = model, rank
+        self._model = model
+        self._rank = rank
         self._theirs: Mapping[str, Tensor] = dict(model.named_parameters())
         found = {name: self._find(name) for name in self._ours}
         self._places = [one[0] for one in found.values() if one]
@@ -28,7 +29,8 @@ class VllmReader:
         return WeightChecksums(merged=True, places=self._places, digests=self._digester(), unread=self._unread)
 
     def _find(self, name: str) -> tuple[TensorSlice, Tensor] | None:
-        ours, held = self._ours[name], self._view(name)
+        ours = self._ours[name]
+        held = self._view(name)
         # What vLLM keeps in fp32 it reads from the files, and not from the policy's rounded copy.
         if held is None or not held.dtype == ours.dtype == torch.bfloat16:
             return None
@@ -64,7 +66,8 @@ class VllmReader:
 
     def _rows(self, name: str, held: int) -> tuple[int, int] | None:
         """Those of a padded vocabulary, or this GPU's share."""
-        (layer, fused, _), total = self._layer(name), len(self._ours[name])
+        (layer, fused, _) = self._layer(name)
+        total = len(self._ours[name])
         module = self._model.get_submodule(layer)
         if shard := getattr(module, "shard_indices", None):
             return shard.org_vocab_start_index, shard.org_vocab_end_index
