@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from flash.engine.kernels.checksum import SPAN, digests_of
 from flash.engine.model.merging import _on_grid, merged
 from flash.engine.model.weight_checksums import rebuilt
-from flash.engine.sampling.vllm.weight_checksums import VllmReader
+from flash.engine.sampling.vllm.weight_checksums import VllmChecksumReader
 from tests.support.models.tiny import VOCABULARY, trained_policy, write_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -96,7 +96,7 @@ def test_a_cards_share_of_bf16_weights_is_rebuilt_from_fp32(tmp_path, rank, spli
     pytest.importorskip("triton")
     sampled, auditors = trained_policy(write_model(tmp_path), DEVICE, torch.bfloat16), trained_policy(tmp_path)
     model = as_vllm_holds_it(sampled, rank, split)
-    reader = VllmReader(sampled, model, rank)
+    reader = VllmChecksumReader(sampled, model, rank)
     honest = reader.read()
     assert not honest.unread and len(honest.places) == 25
     assert rebuilt(auditors, [honest]) == [honest]

@@ -5,13 +5,16 @@ import torch
 from flash.core.sample import Sample
 from flash.engine.forward.selection import make_forward
 from flash.engine.logprobs import token_logprobs
+from flash.engine.model.weight_checksums import rebuilt
 from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.vllm.sampler import VllmSampler
+from flash.engine.sampling.vllm.weight_sync import LoraWeightSync
+from tests.gpu.cut_down import in_own_process
 from tests.support.harness.scripted import generate
 from tests.support.models.tiny import END, VOCABULARY, plan, trained_policy
 
 
-class Switch:
+class StopAtFive:
     """Stops a turn at its fifth token, once it is on."""
 
     on = False
@@ -29,19 +32,24 @@ def gap(forward, requests, completions, temperature):
     return (ours - torch.tensor([x for completion in completions for x in completion.logprobs])).abs().mean().item()
 
 
+@torch.no_grad()
+def negate_adapter(policy):
+    for name, weight in policy.trainable().items():
+        weight *= -1 if "lora_B" in name else 1
+    policy.version += 1
+
+
 def test_vllm_follows_the_adapter_through_an_update(small_model):
     policy = trained_policy(small_model, "cuda")
     forward = make_forward(policy, plan(compile=True))
-    sampler = VllmSampler(policy, {END}, plan(compile=True, sleep=True), 256, seed=0, stops=(stops := Switch()))
+    stops = StopAtFive()
+    sampler = VllmSampler(policy, {END}, plan(compile=True, sleep=True), 256, seed=0, stops=stops)
     # The prompt is long enough to be cached, so a cache that outlived the update would show.
     requests = [SampleRequest(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
     old = generate(sampler, requests)
     sampler.sleep()
     old_gap = gap(forward, requests, old, 0.6)
-    with torch.no_grad():
-        for name, weight in policy.trainable().items():
-            weight *= -1 if "lora_B" in name else 1
-    policy.version += 1
+    negate_adapter(policy)
     new = generate(sampler, requests)
     new_gap, stale_gap = gap(forward, requests, new, 0.6), gap(forward, requests, old, 0.6)
     print(f"gap {old_gap:.4f} before the update and {new_gap:.4f} after; with stale weights {stale_gap:.4f}")
@@ -58,8 +66,34 @@ def test_vllm_follows_the_adapter_through_an_update(small_model):
         order += sampler.step()
     assert order == [1, 0]
 
-    # A stopped turn gives its pages back, or the next hand-over could not reset the cache.
+    # A stopped turn gives its pages back, or the next weight sync could not reset the cache.
     stops.on = True
     for _ in range(2):
         policy.version += 1
         assert all(len(one.tokens) <= 5 and not one.cut_off for one in generate(sampler, requests))
+
+
+def sample_as_a_lora(model):
+    policy = trained_policy(model, "cuda")
+    forward = make_forward(policy, plan(compile=True))
+    sampler = VllmSampler(policy, {END}, plan(compile=True, sleep=True), 256, seed=0, weight_sync=LoraWeightSync)
+    requests = [SampleRequest(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
+    old = generate(sampler, requests)
+    (checksums,) = sampler.weight_checksums()
+    assert rebuilt(policy, [checksums]) == [checksums]
+    assert checksums.unread and all(".lora_" in name for name in checksums.unread)
+    gaps = {"at first": gap(forward, requests, old, 0.6)}
+
+    negate_adapter(policy)  # vLLM stays awake, so its prefix cache still holds the prompt.
+    gaps["after an update"] = gap(forward, requests, generate(sampler, requests), 0.6)
+    stale = gap(forward, requests, old, 0.6)
+    sampler.sleep()
+    gaps["after a sleep"] = gap(forward, requests, generate(sampler, requests), 0.6)
+    return gaps, stale
+
+
+def test_vllm_follows_the_adapter_as_a_lora(small_model):
+    gaps, stale = in_own_process(sample_as_a_lora, small_model)
+    print(f"gaps {gaps}; with stale weights {stale:.4f}")
+    assert max(gaps.values()) < 0.05
+    assert stale > 10 * gaps["after an update"]

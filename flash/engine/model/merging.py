@@ -9,6 +9,7 @@ of its sum with the base, and IEEE 754 fixes those. The grid costs about as much
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -23,15 +24,17 @@ _SMALLEST = 2.0**-40
 
 def rounded_factors(layers: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
     """For each LoRA layer, the two bf16 matrices whose product is added to its weight."""
-    for batch in _batches(layers):
-        a, b = ([getattr(layer, half)["default"].weight for layer in batch] for half in ("lora_A", "lora_B"))
+    for adapter, batch in _batches(layers):
+        a = [layer.lora_A[adapter].weight for layer in batch]
+        b = [layer.lora_B[adapter].weight for layer in batch]
         all_a = _on_grid(torch.cat(a, dim=1).float(), dim=0).split([one.shape[1] for one in a], dim=1)
-        all_b = _on_grid(torch.cat(b).float() * batch[0].scaling["default"], dim=1).split([len(one) for one in b])
+        all_b = _on_grid(torch.cat(b).float() * batch[0].scaling[adapter], dim=1).split([len(one) for one in b])
         for layer, its_a, its_b in zip(batch, all_a, all_b, strict=True):
             yield (its_a.T, its_b.T) if layer.fan_in_fan_out else (its_b, its_a)
 
 
 def merged(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`base + left @ right`, for a pair of `rounded_factors`."""
     if not base.is_cuda:  # Most CPUs multiply bf16 slowly.
         return (left.float() @ right.float()).bfloat16().add_(base)
     settings = torch.backends.cuda.matmul
@@ -65,18 +68,21 @@ def _on_grid(values: Tensor, dim: int) -> Tensor:
     return values.div_(unit).round_().mul_(unit).bfloat16()
 
 
-def _batches(layers: Iterable[Any]) -> Iterator[list[Any]]:
-    batch: list[Any] = []
-    size = 0
-    kind = None
-    for layer in layers:
-        own = layer.r["default"], layer.scaling["default"]
-        if batch and (own != kind or size >= ELEMENTS_AT_ONCE):
-            yield batch
-            batch = []
-            size = 0
-        batch.append(layer)
-        size = size + own[0] * (layer.in_features + layer.out_features)
-        kind = own
-    if batch:
-        yield batch
+def _batches(layers: Iterable[Any]) -> Iterator[tuple[str, list[Any]]]:
+    """The active adapter, and neighbouring layers in which it has one rank and scale."""
+
+    def kind(layer: Any) -> tuple[str, int, float]:
+        (adapter,) = layer.active_adapters
+        return adapter, layer.r[adapter], layer.scaling[adapter]
+
+    for (adapter, rank, _), alike in groupby(layers, kind):
+        batch: list[Any] = []
+        size = 0
+        for layer in alike:
+            if size >= ELEMENTS_AT_ONCE:
+                yield adapter, batch
+                batch = []
+                size = 0
+            batch.append(layer)
+            size += rank * (layer.in_features + layer.out_features)
+        yield adapter, batch

@@ -1,4 +1,4 @@
-"""Reads a policy's weights as a sampler would hold them, to compare with what one does hold."""
+"""Takes the checksums of a policy's weights as a sampler would hold them, to compare with what one does hold."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,10 +11,11 @@ from flash.engine.model.fsdp import whole
 from flash.engine.model.policy import Policy
 
 Known = dict[str, str]
-"""Digests of the base's tensors that need not be taken again, by `repr` of their Place."""
+"""Digests of the base's tensors that need not be taken again, by `repr` of their TensorSlice."""
 
 
 def place_of(name: str, tensor: Tensor, **part: tuple[int, int] | None) -> TensorSlice:
+    """Names a tensor, or the `rows` or `columns` of it that a GPU holds."""
     return TensorSlice.model_validate({"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), **part})
 
 

@@ -14,12 +14,13 @@ from flash.engine.model.multimodal import MultimodalInputs
 from flash.engine.sampling.base import SampleRequest
 
 
-def with_images(request: SampleRequest, sight: MultimodalInputs) -> dict[str, Any]:
+def with_images(request: SampleRequest, multimodal: MultimodalInputs) -> dict[str, Any]:
     """Already processed. vLLM would find the images by their token, and scale them with another library."""
+    items = [_item(multimodal.pixels(one.data)) for one in request.images]
     return {
         "type": "multimodal",
         "prompt_token_ids": request.prompt,
-        "mm_kwargs": MultiModalKwargsItems({"image": [_item(sight.pixels(one.data)) for one in request.images]}),
+        "mm_kwargs": MultiModalKwargsItems({"image": items}),
         "mm_hashes": {"image": [str(one.digest) for one in request.images]},
         "mm_placeholders": {"image": [PlaceholderRange(one.at, one.length) for one in request.images]},
     }
@@ -28,39 +29,35 @@ def with_images(request: SampleRequest, sight: MultimodalInputs) -> dict[str, An
 def _item(arrays: dict[str, np.ndarray]) -> Any:
     inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
     inputs["pixel_values"] = inputs["pixel_values"].to(torch.bfloat16)
-    fields = {
-        "pixel_values": MultiModalFieldConfig.flat_from_sizes("image", torch.tensor([len(inputs["pixel_values"])]))
-    }
-    inputs |= {} if "image_grid_thw" in inputs else {"num_patches": torch.tensor([1])}  # Gemma's count of crops
-    fields |= {name: MultiModalFieldConfig.batched("image", keep_on_cpu=True) for name in inputs.keys() - fields.keys()}
+    if "image_grid_thw" not in inputs:
+        inputs["num_patches"] = torch.tensor([1])  # Gemma's count of crops
+    fields = {name: MultiModalFieldConfig.batched("image", keep_on_cpu=True) for name in inputs}
+    fields["pixel_values"] = MultiModalFieldConfig.flat_from_sizes("image", torch.tensor([len(inputs["pixel_values"])]))
     return MultiModalKwargsItems.from_hf_inputs(inputs, fields)["image"][0]
 
 
-class Matchers:
-    """Stands in for vLLM's own backends, which keep no record of their masks and know only one end token."""
+class GrammarBackend:
+    """Stands in for vLLM's structured output backends, which keep no record of their masks and know one end token."""
 
-    def __init__(self, core: Any, vocabulary: int) -> None:
+    def __init__(self, vocabulary: int) -> None:
         self._words = -(-vocabulary // 32)
-        self._coming = dict[str, Matcher]()
-        manager = core.structured_output_manager
-        manager.backend = self
-        manager._use_async_grammar_compilation = False
+        self._attached: dict[str, Matcher] = {}
 
     def attach(self, request: Any, matcher: Matcher) -> None:
-        self._coming[request.request_id] = matcher
+        self._attached[request.request_id] = matcher
         request.sampling_params.structured_outputs = StructuredOutputsParams(grammar=request.request_id)
 
-    def compile_grammar(self, _: Any, name: str) -> "_Following":
-        return _Following(self._coming.pop(name))
+    def compile_grammar(self, _: Any, name: str) -> "_MatcherGrammar":
+        return _MatcherGrammar(self._attached.pop(name))
 
     def allocate_token_bitmask(self, rows: int) -> Tensor:
         return torch.full((rows, self._words), -1, dtype=torch.int32)
 
     def destroy(self) -> None:
-        self._coming.clear()
+        self._attached.clear()
 
 
-class _Following(StructuredOutputGrammar):
+class _MatcherGrammar(StructuredOutputGrammar):
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
 

@@ -1,24 +1,26 @@
-"""The GPU's sampler: vLLM in this process, on the trainer's GPU, with the adapter merged into its weights."""
+"""The GPU's sampler: vLLM in this process, colocated with the trainer on its GPU."""
 
 from collections.abc import Collection
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from flash.chat.grammar import Grammar, Matcher
 from flash.core.audit_record import WeightChecksums
-from flash.core.errors import InputError, first_line
+from flash.engine.model.adapter_names import active_adapter
 from flash.engine.model.policy import Policy
 from flash.engine.sampling.base import Completion, SampleRequest
 from flash.engine.sampling.stop_sequences import NO_STOPS, StopSequences
+from flash.engine.sampling.vllm.patches import install_grammar_backend
 from flash.engine.sampling.vllm.startup import start_vllm
-from flash.engine.sampling.vllm.weight_checksums import VllmReader
+from flash.engine.sampling.vllm.weight_checksums import VllmChecksumReader
+from flash.engine.sampling.vllm.weight_sync import MergedWeightSync, WeightSync
 from flash.plan.work import Plan
 
 
-class _Open(NamedTuple):
+class _OpenRequest(NamedTuple):
     key: int
     tokens: list[int]
     logprobs: list[float]
@@ -26,6 +28,8 @@ class _Open(NamedTuple):
 
 
 class VllmSampler:
+    """Samples each request from the adapter that is active when it is added."""
+
     gathering = False  # A request joins the running batch at the next step.
 
     def __init__(
@@ -39,27 +43,33 @@ class VllmSampler:
         stops: StopSequences = NO_STOPS,
         grammar: Grammar | None = None,
         images: bool = False,
+        weight_sync: type[WeightSync] = MergedWeightSync,
     ) -> None:
-        """With `split` above 1, that many ranks each hold a part of the model, and must all get the same requests."""
+        """`split` is the tensor parallel size. Its ranks each hold a part of the model, and need the same requests."""
         self._policy = policy
+        self._decoder = policy.model.get_decoder()
         self._end_tokens = sorted(end_tokens)
         self._stops = stops
+        self._grammar = grammar
+        self._split = split
+        self._weight_sync = weight_sync(policy)
+        self._adapter: str | None = None
         self._version: int | None = None
+        self._lora_request: Any = None
         self._sleeps = plan.sleep
         self._asleep = False
-        self._split = split
-        self._llm = start_vllm(policy, plan, longest, seed, split, images)
-        self._engine = self._llm.llm_engine
-        self._numbers = count()
-        self._open: dict[str, _Open] = {}
-        self._reader: VllmReader | None = None
         # Asleep, its weights are dropped: the policy has them all, though those of a vision tower under other names.
-        self._drops_weights = not images
-        self._grammar = grammar
+        self._drops_weights = self._weight_sync.merges and not images
+        self._llm = start_vllm(policy, plan, longest, seed, split, images, **self._weight_sync.engine_options())
+        self._engine = self._llm.llm_engine
+        self._request_ids = count()
+        self._open: dict[str, _OpenRequest] = {}
+        self._reader: VllmChecksumReader | None = None
         if grammar:
-            from flash.engine.sampling.vllm.requests import Matchers
+            from flash.engine.sampling.vllm.requests import GrammarBackend
 
-            self._matchers = Matchers(self._engine.engine_core.engine_core, policy.shape.vocabulary)
+            self._grammar_backend = GrammarBackend(policy.shape.vocabulary)
+            install_grammar_backend(self._llm, self._grammar_backend)
         self.sleep()
 
     def add(self, key: int, request: SampleRequest) -> None:
@@ -71,7 +81,7 @@ class VllmSampler:
             # Each rank draws the tokens for itself from these global generators, which rank 0's loop may have used.
             np.random.seed(request.seed)
             torch.cuda.manual_seed(request.seed)
-        settings = SamplingParams(
+        params = SamplingParams(
             temperature=request.temperature,
             max_tokens=request.max_tokens,
             stop_token_ids=list(self._end_tokens),
@@ -81,16 +91,19 @@ class VllmSampler:
             skip_clone=True,
         )
         # A key comes again with an episode's next turn, perhaps while vLLM still has a step of the last one queued.
-        name = str(next(self._numbers))
+        request_id = str(next(self._request_ids))
         prompt = {"type": "token", "prompt_token_ids": request.prompt}
         if request.images:
             from flash.engine.sampling.vllm.requests import with_images
 
             prompt = with_images(request, self._policy.multimodal)
-        processed = self._engine.input_processor.process_inputs(name, prompt, settings, supported_tasks=("generate",))
-        if matcher := self._grammar.matcher(request.prompt) if self._grammar else None:
-            self._matchers.attach(processed, matcher)
-        self._open[name] = _Open(key, [], [], matcher)
+        processed = self._engine.input_processor.process_inputs(
+            request_id, prompt, params, supported_tasks=("generate",), lora_request=self._lora_request
+        )
+        matcher = self._grammar.matcher(request.prompt) if self._grammar else None
+        if matcher:
+            self._grammar_backend.attach(processed, matcher)
+        self._open[request_id] = _OpenRequest(key, [], [], matcher)
         self._engine.engine_core.add_request(processed)
 
     def step(self) -> dict[int, Completion]:
@@ -101,7 +114,8 @@ class VllmSampler:
             tokens += output.new_token_ids
             if output.new_logprobs:
                 logprobs += output.new_logprobs.logprobs[:, 0].tolist()
-            if (stopped := bool(tokens) and self._stops.reached(tokens)) and not output.finished:
+            stopped = bool(tokens) and self._stops.reached(tokens)
+            if stopped and not output.finished:
                 self._engine.engine_core.abort_requests([output.request_id])
             if stopped or output.finished:
                 del self._open[output.request_id]
@@ -112,7 +126,8 @@ class VllmSampler:
     def weight_checksums(self, afresh: bool = False) -> list[WeightChecksums]:
         if afresh or not self._reader:
             (model,) = self._llm.apply_model(lambda model: model)
-            self._reader = VllmReader(self._policy, model, torch.distributed.get_rank() if self._split > 1 else 0)
+            rank = torch.distributed.get_rank() if self._split > 1 else 0
+            self._reader = VllmChecksumReader(self._policy, model, rank, merged=self._weight_sync.merges)
         return [self._reader.read()]
 
     def sleep(self) -> None:
@@ -121,21 +136,15 @@ class VllmSampler:
             self._asleep = True
 
     def sync_weights(self) -> None:
+        """Wakes vLLM, and gives it the active adapter if it has another, or an older version."""
+        adapter = active_adapter(self._decoder)
         waking = self._asleep
         self._asleep = False
         if waking:
             torch.cuda.empty_cache()
             self._llm.wake_up()
-        elif self._version == self._policy.version:
+        elif self._adapter == adapter and self._version == self._policy.version:
             return
-        weights = self._policy.merged_weights(everything=waking and self._drops_weights)
-        try:
-            self._llm.apply_model(lambda model: model.load_weights(weights))
-        except (KeyError, ValueError) as error:
-            raise InputError(
-                f"this version of Flash cannot sample from a `{self._policy.model.config.model_type}` model on a GPU: "
-                f"vLLM names its layers otherwise ({first_line(error)})"
-            ) from error
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
+        self._lora_request = self._weight_sync.push(self._llm, weights_dropped=waking and self._drops_weights)
+        self._adapter = adapter
         self._version = self._policy.version

@@ -1,25 +1,22 @@
-"""Starts vLLM in this process, on the trainer's GPU, without the slow steps that serve only its other uses."""
+"""Starts vLLM in this process, on the trainer's GPU."""
 
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest.mock import DEFAULT, patch
 
 import torch
 
 from flash.core.errors import InputError
 from flash.core.profile import ModelShape
 from flash.engine.forward.selection import can_fuse
-from flash.engine.kernels.autotuning import take_one_setting
 from flash.engine.model.policy import Policy
+from flash.engine.sampling.vllm.patches import install_decoding_kernels, quick_start
 from flash.plan.memory import cache_bytes_per_token
 from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan, state_tokens
 
 
-def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, images: bool = False) -> Any:
-    # In this process, weights are handed over on the GPU with no copy through the host.
+def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, images: bool, **options: Any) -> Any:
+    """A `vllm.LLM` whose KV cache has the size that the plan gives it."""
+    # In this process, weights are synced on the GPU with no copy through the host.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -33,9 +30,7 @@ def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, 
             "install Flash with its `gpu` extra, or set FLASH_DEVICE=cpu"
         ) from error
     if plan.compile and can_fuse(policy):
-        from flash.engine.sampling.vllm import kernels
-
-        kernels.install()
+        install_decoding_kernels()
     among_ranks = "LOCAL_RANK" in os.environ and torch.distributed.is_initialized()
     with quick_start(policy.model.config):
         return LLM(
@@ -63,28 +58,16 @@ def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, 
             # CUDA graphs make decoding fast. Compiling on top would add most of a minute to every start.
             compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
             **_for_family(policy.shape, images),
+            **options,
         )
 
 
-@contextmanager
-def quick_start(config: Any) -> Iterator[None]:
-    from vllm import ModelRegistry
-
-    # To look at a class that it has not imported, vLLM would start another Python and import itself again.
-    for name in set(config.architectures or ()) & ModelRegistry.models.keys():
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    take_one_setting(*(module for name, module in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
-    # Its warm-up compiles kernels for every sampling option. The few that are needed compile when first used.
-    worker = patch.multiple("vllm.v1.worker.gpu_worker", warmup_kernels=DEFAULT, kernel_warmup=DEFAULT)
-    with worker, patch("vllm.utils.jit_monitor.activate"):
-        yield
-
-
 def _for_family(shape: ModelShape, images: bool) -> dict[str, Any]:
+    """The options of vLLM's that a model of this family needs."""
     options: dict[str, Any] = {}
     if shape.state_width:  # FlashInfer's kernel would be built with nvcc, for minutes.
         options["gdn_prefill_backend"] = "triton"
-    if shape.experts:  # The others rearrange the experts' weights after loading, which a hand-over would undo.
+    if shape.experts:  # The others rearrange the experts' weights after loading, which a weight sync would undo.
         options["moe_backend"] = "triton"
     if images:
         return options | {"limit_mm_per_prompt": {"video": 0}, "mm_processor_cache_gb": 0, "skip_mm_profiling": True}

@@ -1,6 +1,5 @@
 """Finds each of a model's tensors inside vLLM, by names and shapes alone: how they were sent plays no part."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,22 +10,25 @@ from flash.engine.model.policy import Policy
 from flash.engine.model.weight_checksums import own_weights, place_of
 
 
-class VllmReader:
-    def __init__(self, policy: Policy, model: Any, rank: int = 0) -> None:
-        """`rank` is this GPU's among those that split the model."""
+class VllmChecksumReader:
+    """Takes the checksums of the weights that vLLM holds on one GPU."""
+
+    def __init__(self, policy: Policy, model: Any, rank: int = 0, merged: bool = True) -> None:
+        """`rank` is the tensor parallel rank. An adapter that is not `merged` counts as unread."""
         from flash.engine.kernels.fused_checksum import Digester  # It needs Triton, as vLLM does.
 
-        self._ours = {name: weight for name, weight in own_weights(policy).items() if ".lora_" not in name}
+        self._ours = {name: weight for name, weight in own_weights(policy).items() if not (merged and ".lora_" in name)}
+        self._theirs = {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()}
         self._model = model
         self._rank = rank
-        self._theirs: Mapping[str, Tensor] = dict(model.named_parameters())
-        found = {name: self._find(name) for name in self._ours}
+        self._merged = merged
+        found = {name: None if ".lora_" in name else self._find(name) for name in self._ours}
         self._places = [one[0] for one in found.values() if one]
         self._unread = [name for name, one in found.items() if not one]
         self._digester = Digester([one[1] for one in found.values() if one])
 
     def read(self) -> WeightChecksums:
-        return WeightChecksums(merged=True, places=self._places, digests=self._digester(), unread=self._unread)
+        return WeightChecksums(merged=self._merged, places=self._places, digests=self._digester(), unread=self._unread)
 
     def _find(self, name: str) -> tuple[TensorSlice, Tensor] | None:
         ours = self._ours[name]
@@ -38,18 +40,18 @@ class VllmReader:
             return place_of(name, held), held
         if held.dim() == ours.dim() == 2 and len(held) == len(ours) and ours.shape[1] % held.shape[1] == 0:
             return place_of(name, held, columns=(self._rank * held.shape[1], (self._rank + 1) * held.shape[1])), held
-        if rows := self._rows(name, len(held)) if held.shape[1:] == ours.shape[1:] else None:
-            return place_of(name, held, rows=rows), held[: rows[1] - rows[0]]
-        return None
+        rows = self._rows(name, len(held)) if held.shape[1:] == ours.shape[1:] else None
+        return (place_of(name, held, rows=rows), held[: rows[1] - rows[0]]) if rows else None
 
     def _view(self, name: str) -> Tensor | None:
         """Layers that read the same input are rows of one matrix there."""
         layer, fused, siblings = self._layer(name)
-        if (held := self._theirs.get(f"{layer}.{name.rpartition('.')[2]}")) is None or not fused:
+        held = self._theirs.get(f"{layer}.{name.rpartition('.')[2]}")
+        if held is None or not fused:
             return None if held is None else held.data
         sizes = [len(self._ours[one]) if one in self._ours else 0 for one in siblings]
         if sum(sizes) != len(held):  # It is split over GPUs.
-            sizes = list(getattr(self._model.get_submodule(layer), "output_partition_sizes", ()))
+            sizes = list(getattr(self._module(layer), "output_partition_sizes", ()))
         if len(sizes) != len(siblings) or sum(sizes) != len(held):
             return None
         return held.data.split(sizes)[siblings.index(name)]
@@ -64,11 +66,15 @@ class VllmReader:
                 return f"{parent}.{fused}", True, [name.replace(f".{own}.", f".{part}.") for part in parts]
         return layer, False, [name]
 
+    def _module(self, layer: str) -> Any:
+        module = self._model.get_submodule(layer)
+        return getattr(module, "base_layer", module)  # With LoRA enabled, vLLM wraps it.
+
     def _rows(self, name: str, held: int) -> tuple[int, int] | None:
         """Those of a padded vocabulary, or this GPU's share."""
         (layer, fused, _) = self._layer(name)
         total = len(self._ours[name])
-        module = self._model.get_submodule(layer)
+        module = self._module(layer)
         if shard := getattr(module, "shard_indices", None):
             return shard.org_vocab_start_index, shard.org_vocab_end_index
         if not fused or total % held:

@@ -1,0 +1,100 @@
+"""Weight sync: how the trainer's active adapter reaches vLLM, merged into its weights or as a LoRA."""
+
+from abc import ABC, abstractmethod
+from itertools import chain, count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from flash.core.errors import InputError, first_line
+from flash.engine.model.adapter_names import active_adapter
+from flash.engine.model.fsdp import whole
+from flash.engine.model.policy import Policy
+
+# The values of `max_lora_rank` that vLLM takes.
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+class WeightSync(ABC):
+    """One way to keep vLLM's weights in step with the policy's."""
+
+    merges: bool
+    """Whether it writes vLLM's base weights. Only then can they be dropped while vLLM sleeps."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def engine_options(self) -> dict[str, Any]:
+        """What vLLM must be started with."""
+        return {}
+
+    @abstractmethod
+    def push(self, llm: Any, weights_dropped: bool) -> Any:
+        """Gives vLLM the active adapter as it is now. Returns the `lora_request` for sampling from it, if any."""
+
+
+class MergedWeightSync(WeightSync):
+    """Base plus adapter overwrite vLLM's weights, from GPU to GPU. It decodes fastest, from one adapter at a time."""
+
+    merges = True
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self._merged_layers: dict[str, Any] = {}
+
+    def push(self, llm: Any, weights_dropped: bool) -> None:
+        layers = dict(self._policy.adapted_layers())
+        # The adapter before this one may have had other targets.
+        left = [(name, layer.get_base_layer()) for name, layer in self._merged_layers.items() if name not in layers]
+        restored = ((f"{name}.weight", whole(base.weight)) for name, base in left)
+        weights = chain(restored, self._policy.merged_weights(everything=weights_dropped))
+        try:
+            llm.apply_model(lambda model: model.load_weights(weights))
+        except (KeyError, ValueError) as error:
+            raise InputError(
+                f"this version of Flash cannot sample from a `{self._policy.model.config.model_type}` model on a GPU: "
+                f"vLLM names its layers otherwise ({first_line(error)})"
+            ) from error
+        if not llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
+        self._merged_layers = layers
+
+
+class LoraWeightSync(WeightSync):
+    """vLLM's own LoRA path, through files. It decodes more slowly, but one batch can hold several adapters."""
+
+    merges = False
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self._folder = TemporaryDirectory(prefix="flash-")  # vLLM reads an adapter again after evicting it.
+        self._ids = count(1)
+        self._loaded: dict[str | None, tuple[int, Any]] = {}
+        """For each adapter, the version that vLLM has, and its `lora_request`."""
+
+    def engine_options(self) -> dict[str, Any]:
+        """Room for as many adapters as the policy has now, of their highest rank."""
+        ranks = [pair for _, layer in self._policy.adapted_layers() for pair in layer.r.items()]
+        most = next(allowed for allowed in _LORA_RANKS if all(rank <= allowed for _, rank in ranks))
+        return {"enable_lora": True, "max_lora_rank": most, "max_loras": max(1, len(dict(ranks)))}
+
+    def push(self, llm: Any, weights_dropped: bool) -> Any:
+        from vllm.lora.request import LoRARequest
+
+        adapter = active_adapter(self._policy.model)
+        version, request = self._loaded.get(adapter, (None, None))
+        if adapter is None or version == self._policy.version:
+            return request
+        number = next(self._ids)
+        folder = request.lora_path if request else f"{self._folder.name}/{number}"
+        if request:
+            llm.llm_engine.remove_lora(request.lora_int_id)
+        self._policy.save_adapter(Path(folder))
+        # The prefix cache goes by the name, so with a new one no keys of the old weights are read.
+        request = LoRARequest(f"{adapter}-{number}", number, folder)
+        try:
+            llm.llm_engine.add_lora(request)
+        except ValueError as error:
+            raise InputError(f"vLLM cannot load the adapter: {first_line(error)}") from error
+        self._loaded[adapter] = (self._policy.version, request)
+        return request
