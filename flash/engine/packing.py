@@ -1,4 +1,4 @@
-"""Lays Samples out as tree packs, in which a prefix that several Samples share stands once.
+"""Sequence packing with prefix sharing: Samples are laid out as tree packs, in which a shared prefix stands once.
 
 In sorted order, each Sample shares its longest prefix with the one before it. So it adds one *segment* to the pack,
 the tokens after that prefix, and those tokens attend to the Sample's whole *path*: the places of all its tokens.
@@ -7,17 +7,20 @@ the tokens after that prefix, and those tokens attend to the Sample's whole *pat
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import sub
 
 import numpy as np
 
-from flash.core.sample import Sample, told_apart
+from flash.core.sample import Sample, common_length, told_apart
 from flash.plan.memory import PATH_FACTOR
 from flash.plan.work import ROOM_COST
 
 
 @dataclass(frozen=True)
 class Pack:
+    """One micro-batch, without padding."""
+
     members: list[int]
     """Which of the Samples it holds."""
     owners: list[Sample]
@@ -32,69 +35,68 @@ class Pack:
     """For each member's trained tokens in turn, the place whose output predicts it."""
 
 
+class SortedSamples:
+    """Samples in the order of a pack. Each pack is a *span* of them, from a start to before an end."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        keys = [(sample.latent, told_apart(sample.inputs, sample.images)) for sample in samples]
+        self.order = sorted(range(len(samples)), key=keys.__getitem__)
+        keys = [keys[index] for index in self.order]
+        self.shared = [0, *(common_length(a[1], b[1]) if a[0] == b[0] else 0 for a, b in pairwise(keys))]
+        """How many tokens each shares with the one before it."""
+        self._paths = [0, *accumulate(len(tokens) for _, tokens in keys)]
+        self._added = [0, *map(sub, self._paths[1:], accumulate(self.shared))]
+
+    def size(self, start: int, end: int) -> int:
+        """The tokens in a span's pack."""
+        return self._added[end] - self._added[start] + self.shared[start]
+
+    def cut(self, limit: int, path_limit: float, fill: bool) -> list[tuple[int, int]]:
+        """Spans within both limits. Unless told to `fill` them, it cuts between groups, not in a long prompt."""
+        count = len(self.order)
+        cuts = [0]
+        while cuts[-1] < count:
+            start = cuts[-1]
+            end = start + 1
+            while end < count and self.size(start, end + 1) <= limit:
+                if self._paths[end + 1] - self._paths[start] > path_limit:
+                    break
+                end += 1
+            if end < count and not fill:
+                ends = range(start + 1, end + 1)
+                _, end = min((self.shared[at] + ROOM_COST * (limit - self.size(start, at)), at) for at in ends)
+            cuts.append(end)
+        return list(pairwise(cuts))
+
+
 def make_packs(samples: Sequence[Sample], limit: int, copied_paths: bool = True) -> list[Pack]:
     """Packs of at most `limit` tokens; a longer Sample gets a pack of its own.
 
     Where attention copies each path's keys and values, the paths' lengths are bounded too.
     """
-    order, inputs, shared = in_order(samples)
-    lengths = [len(tokens) for tokens in inputs]
-    packs = []
-    start = 0
-    while start < len(order):
-        end = _end_of_pack(lengths, shared, start, limit, PATH_FACTOR * limit if copied_paths else math.inf)
-        packs.append(_lay_out(samples, order[start:end], inputs[start:end], [0, *shared[start + 1 : end]]))
-        start = end
-    return packs
+    ordered = SortedSamples(samples)
+    spans = ordered.cut(limit, PATH_FACTOR * limit if copied_paths else math.inf, fill=False)
+    return [_lay_out(samples, ordered.order[start:end], [0, *ordered.shared[start + 1 : end]]) for start, end in spans]
 
 
-def in_order(samples: Sequence[Sample]) -> tuple[list[int], list[np.ndarray], list[int]]:
-    """The Samples' indexes, sorted; their inputs; and how many of these each shares with the one before it."""
-    keys = [(sample.latent, told_apart(sample.inputs, sample.images)) for sample in samples]
-    order = sorted(range(len(samples)), key=keys.__getitem__)
-    marked = {index: np.array(keys[index][1]) for index in order}
-    shared = [shared_length(marked[a], marked[b]) if keys[a][0] == keys[b][0] else 0 for a, b in pairwise(order)]
-    inputs = [np.array(samples[index].inputs) if samples[index].images else marked[index] for index in order]
-    return order, inputs, [0, *shared]
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
-
-
-def _end_of_pack(lengths: list[int], shared: list[int], start: int, limit: int, path_limit: float) -> int:
-    """Where to close the pack: nearly full, but rather between two groups than through a long prompt."""
-    size = paths = lengths[start]
-    costs = {}
-    for end in range(start + 1, len(lengths)):
-        costs[end] = shared[end] + ROOM_COST * (limit - size)
-        size += lengths[end] - shared[end]
-        paths += lengths[end]
-        if size > limit or paths > path_limit:
-            return min(costs, key=costs.__getitem__)
-    return len(lengths)
-
-
-def _lay_out(samples: Sequence[Sample], members: list[int], inputs: list[np.ndarray], shared: list[int]) -> Pack:
+def _lay_out(samples: Sequence[Sample], members: list[int], shared: list[int]) -> Pack:
     owners = []
     segments = []
-    positions = []
     paths = []
     predictors = []
     path = np.arange(0)
     size = 0
-    for member, tokens, common in zip(members, inputs, shared, strict=True):
-        added = len(tokens) - common
-        path = np.concatenate([path[:common], np.arange(size, size + added)])
-        predictors.append(path[np.array(samples[member].trained) - 1])
+    for member, common in zip(members, shared, strict=True):
+        sample = samples[member]
+        added = sample.tokens[common : sample.trained[-1]]
+        path = np.concatenate([path[:common], np.arange(size, size + len(added))])
+        predictors.append(path[np.array(sample.trained) - 1])
         if added:  # A Sample that repeats the last one adds only its targets.
-            owners.append(samples[member])
-            segments.append(tokens[common:])
-            positions.append(np.arange(common, len(tokens)))
+            owners.append(sample)
+            segments.append(added)
             paths.append(path)
-            size += added
+            size += len(added)
+    positions = [np.arange(len(path) - len(added), len(path)) for path, added in zip(paths, segments, strict=True)]
     return Pack(
         members=members,
         owners=owners,

@@ -21,7 +21,9 @@ VALUES = torch.randn(2 * SPAN + 24, generator=torch.Generator().manual_seed(0))
 @given(st.sampled_from([torch.bfloat16, torch.float32]), st.integers(0, len(VALUES) - 1), st.integers(0, 14))
 def test_any_changed_bit_or_exchange_shows(dtype, at, bit):
     values = VALUES.to(dtype)
-    flipped, exchanged, negated = values.clone(), values.clone(), values.clone()
+    flipped = values.clone()
+    exchanged = values.clone()
+    negated = values.clone()
     flipped.view(torch.int16 if dtype == torch.bfloat16 else torch.int32)[at] ^= 1 << bit
     exchanged[[at, at - 1]] = values[[at - 1, at]]
     negated[[at, at - 4]] *= -1
@@ -49,7 +51,8 @@ def test_the_merge_does_not_depend_on_the_order_of_its_sums(rank, size, seed):
     generator = torch.Generator().manual_seed(seed)
     base, b, a = (torch.randn(shape, generator=generator) for shape in ((24, 40), (24, rank), (rank, 40)))
     b, a = (b.abs(), a.abs()) if seed % 2 else (b, a)  # The largest sums.
-    left, right = _on_grid(b * 2.0**size, 1), _on_grid(a.clone(), 0)
+    left = _on_grid(b * 2.0**size, 1)
+    right = _on_grid(a.clone(), 0)
     exact = left.double() @ right.double()
     terms = (left.float()[:, :, None] * right.float()).numpy()[:, torch.randperm(rank, generator=generator).numpy()]
     assert np.array_equal(terms.cumsum(1, dtype=np.float32)[:, -1], exact.numpy())
@@ -62,7 +65,8 @@ def test_the_merge_does_not_depend_on_the_order_of_its_sums(rank, size, seed):
 
 def as_vllm_holds_it(policy, rank, split):
     """With fused projections and a padded vocabulary, and split as its tensor parallelism does."""
-    weights, model = dict(policy.merged_weights(everything=True)), torch.nn.Module()
+    weights = dict(policy.merged_weights(everything=True))
+    model = torch.nn.Module()
     model.packed_modules_mapping = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],
@@ -83,7 +87,8 @@ def as_vllm_holds_it(policy, rank, split):
             hold(name.replace(parts[0], fused), torch.cat(own), output_partition_sizes=list(map(len, own)))
     for name, weight in weights.items():
         if len(weight) == VOCABULARY:
-            start, end = rank * 320 // split, min(VOCABULARY, (rank + 1) * 320 // split)
+            start = rank * 320 // split
+            end = min(VOCABULARY, (rank + 1) * 320 // split)
             shard = SimpleNamespace(org_vocab_start_index=start, org_vocab_end_index=end)
             hold(name, torch.nn.functional.pad(weight, (0, 0, 0, 56)).chunk(split)[rank], shard_indices=shard)
         else:
@@ -92,9 +97,10 @@ def as_vllm_holds_it(policy, rank, split):
 
 
 @pytest.mark.parametrize(("rank", "split"), [(0, 1), (1, 2), (1, 4), (3, 4)])
-def test_a_cards_share_of_bf16_weights_is_rebuilt_from_fp32(tmp_path, rank, split):
+def test_a_gpus_share_of_bf16_weights_is_rebuilt_from_fp32(tmp_path, rank, split):
     pytest.importorskip("triton")
-    sampled, auditors = trained_policy(write_model(tmp_path), DEVICE, torch.bfloat16), trained_policy(tmp_path)
+    sampled = trained_policy(write_model(tmp_path), DEVICE, torch.bfloat16)
+    auditors = trained_policy(tmp_path)
     model = as_vllm_holds_it(sampled, rank, split)
     reader = VllmChecksumReader(sampled, model, rank)
     honest = reader.read()
@@ -104,3 +110,12 @@ def test_a_cards_share_of_bf16_weights_is_rebuilt_from_fp32(tmp_path, rank, spli
     model.get_parameter("model.layers.1.self_attn.qkv_proj.weight").data.view(torch.int16)[-1, 0] ^= 1
     pairs = zip(honest.places, honest.digests, reader.read().digests, strict=True)
     assert [place.name for place, old, new in pairs if old != new] == ["model.layers.1.self_attn.v_proj.weight"]
+
+
+def test_beside_a_lora_the_base_is_read_and_the_adapter_counts_as_unread(tmp_path):
+    pytest.importorskip("triton")
+    policy = trained_policy(write_model(tmp_path), DEVICE, torch.bfloat16)
+    wrapped = policy.model  # vLLM wraps each layer as PEFT does, with its own weight in a `base_layer`.
+    checksums = VllmChecksumReader(policy, wrapped, merged=False).read()
+    assert len(checksums.places) == 25 and checksums.unread == list(policy.trainable())
+    assert rebuilt(policy, [checksums]) == [checksums]

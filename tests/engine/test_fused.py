@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 
 from flash.chat.model_source import ModelSource
 from flash.core.profile import Profile, RowStatistics
@@ -28,7 +29,7 @@ if torch.cuda.is_available():
 
 from flash.engine.forward.fused.forward import FusedForward
 from flash.engine.kernels import attention_tiles, cascade_attention
-from flash.engine.kernels.rowwise import Heads
+from flash.engine.kernels.attention_tiles import Heads
 
 TOLERANCE = 1e-5
 
@@ -67,7 +68,7 @@ def test_each_family_agrees_with_its_own_layers(tmp_path, family, sizes, setting
 @pytest.mark.parametrize("tilings", [attention_tiles.HOPPER, attention_tiles.OTHERS], ids=["hopper", "others"])
 def test_a_prompt_longer_than_a_tile_is_shared(tmp_path, monkeypatch, tilings):
     monkeypatch.setattr(attention_tiles, "OTHERS", tilings)
-    monkeypatch.setattr(attention_tiles, "SHORTEST_STRETCH", 64)  # So that the prompt's gradient is summed from parts.
+    monkeypatch.setattr(attention_tiles, "SHORTEST_SPAN", 64)  # So that the prompt's gradient is summed from parts.
     policy = uneven_policy(tmp_path, num_hidden_layers=1)
     assert_agree(FusedForward(policy, plan()), group(70, 3, 9))
 
@@ -82,8 +83,21 @@ def test_an_adapter_on_some_layers_is_followed_as_it_changes(tmp_path):
         assert_agree(forward, group(4, 2, 3))
 
 
+def test_a_switch_to_an_adapter_of_another_rank_and_other_targets_is_followed(tmp_path):
+    policy = Policy.load(ModelSource(str(write_model(tmp_path, head_dim=16, num_hidden_layers=1))), "cpu")
+    first = LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft_model = get_peft_model(policy.model, first, adapter_name="first")
+    forward = FusedForward(policy, plan())
+    second = LoraConfig(r=20, lora_alpha=5, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+    peft_model.add_adapter("second", second)
+    for name in ("first", "second", "first"):
+        peft_model.set_adapter(name)
+        assert_agree(forward, group(4, 2, 3))
+
+
 def test_a_teacher_without_an_adapter_scores_as_before(tmp_path):
-    teacher, samples = Policy.load(ModelSource(str(write_model(tmp_path, head_dim=16))), "cpu"), group(5, 2, 4)
+    teacher = Policy.load(ModelSource(str(write_model(tmp_path, head_dim=16))), "cpu")
+    samples = group(5, 2, 4)
     expected = token_logprobs(UnpackedForward(teacher, plan()), samples)
     assert np.allclose(token_logprobs(FusedForward(teacher, plan()), samples), expected, atol=1e-5)
 
@@ -102,14 +116,14 @@ def test_decoding_reads_shared_pages_together_and_gives_plain_attention(monkeypa
     sharing, error = decoding_error(batch)
     assert error < TOLERANCE
     assert sharing.shared.tolist() == [32] * 4 + [0] * 4
-    assert sorted((sharing.bunches >= 0).sum(1).tolist()) == [0, 0, 0, 0, 1, 1, 3, 3]
+    assert sorted((sharing.groups >= 0).sum(1).tolist()) == [0, 0, 0, 0, 1, 1, 3, 3]
 
 
 sequences = st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=14), min_size=1, max_size=12)
 
 
 @given(sequences, st.integers(1, 3), st.integers(1, 8), st.integers(1, 8))
-def test_the_tiles_cover_exactly_what_each_token_sees(rows, heads, tall, wide):
+def test_the_tiles_cover_exactly_what_each_token_sees(rows, heads, block_m, block_n):
     (pack,) = make_packs([Sample(row, [len(row) - 1], [1.0]) for row in rows], 1000, copied_paths=False)
     count = len(pack.tokens)
     expected = np.zeros((count, count), bool)
@@ -118,16 +132,19 @@ def test_the_tiles_cover_exactly_what_each_token_sees(rows, heads, tall, wide):
             expected[place, path[: depth + 1]] = True
         assert path[-1] == end - 1
     found = attention_tiles.tiles_of(
-        pack, Heads(heads, 1, 16), attention_tiles.Tilings(*[attention_tiles.Tiling(tall, wide, 1, 1)] * 3), np.asarray
+        pack,
+        Heads(heads, 1, 16),
+        attention_tiles.Tilings(*[attention_tiles.Tiling(block_m, block_n, 1, 1)] * 3),
+        np.asarray,
     )
     places = np.arange(count)
     assert (expected == (places <= places[:, None]) & (places[:, None] < found.ends)).all()
 
-    expected = np.pad(expected.repeat(heads, 0), [(0, 0), (0, -count % wide)])
+    expected = np.pad(expected.repeat(heads, 0), [(0, 0), (0, -count % block_n)])
     order, bounds, codes = found.forward
-    assert sorted(order) == list(range(-(-len(expected) // tall)))
+    assert sorted(order) == list(range(-(-len(expected) // block_m)))
     for tile in order:
-        seen = expected[tile * tall : (tile + 1) * tall].reshape(-1, expected.shape[1] // wide, wide)
+        seen = expected[tile * block_m : (tile + 1) * block_m].reshape(-1, expected.shape[1] // block_n, block_n)
         wanted = [2 * at + (not seen[:, at].all()) for at in range(seen.shape[1]) if seen[:, at].any()]
         assert codes[bounds[tile] : bounds[tile + 1]].tolist() == wanted
 

@@ -31,13 +31,18 @@ def test_trls_kernels_follow_the_tree_as_the_plain_loop_does(monkeypatch, own_gr
     forks = gated_deltanet.Forks(pack, lambda values, dtype=None: torch.as_tensor(np.asarray(values, dtype)).to(device))
     torch.manual_seed(0)
     sizes = [(1, len(pack.tokens), width) for width in (64, 2, 2)]
-    inputs, taps = [torch.randn(size, device=device, requires_grad=True) for size in sizes], torch.randn(64, 4)
+    inputs = [torch.randn(size, device=device, requires_grad=True) for size in sizes]
+    taps = torch.randn(64, 4)
 
-    def results(convolve, recur):
-        query, key, value = convolve(inputs[0], taps.to(device), forks).unflatten(-1, (4, 16)).split([1, 1, 2], dim=2)
-        output = recur(query, key, value, -0.1 * inputs[1].sigmoid(), inputs[2].sigmoid(), forks)
+    def results(causal_conv1d, gated_delta_rule):
+        query, key, value = (
+            causal_conv1d(inputs[0], taps.to(device), forks).unflatten(-1, (4, 16)).split([1, 1, 2], dim=2)
+        )
+        output = gated_delta_rule(query, key, value, -0.1 * inputs[1].sigmoid(), inputs[2].sigmoid(), forks)
         return output, *torch.autograd.grad(output.mul(30).sin().sum(), inputs)
 
-    expected = results(gated_deltanet._convolve, gated_deltanet._recur)
-    for ours, wanted in zip(results(delta_kernels.convolve, delta_kernels.recur), expected, strict=True):
+    expected = results(gated_deltanet._causal_conv1d, gated_deltanet._gated_delta_rule)
+    for ours, wanted in zip(
+        results(delta_kernels.causal_conv1d, delta_kernels.gated_delta_rule), expected, strict=True
+    ):
         assert (ours - wanted).norm() < (1e-4 if device == "cpu" else 1e-2) * wanted.norm()

@@ -30,7 +30,8 @@ def mixed_requests(temperature, seed=0):
 
 
 def test_sampler_and_trainer_agree_at_temperature_0_6(forward):
-    requests, sampler = mixed_requests(0.6), TransformersSampler(forward.policy, ENDS, cache_tokens=300)
+    requests = mixed_requests(0.6)
+    sampler = TransformersSampler(forward.policy, ENDS, cache_tokens=300)
     completions = generate(sampler, requests)
     assert {completion.cut_off for completion in completions} == {True, False}
     for request, completion in zip(requests, completions, strict=True):

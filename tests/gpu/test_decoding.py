@@ -9,7 +9,7 @@ from tests.support.models.paged_cache import decoding_error, paged_batch
 @pytest.mark.parametrize("sizes", [(32, 8, 128), (9, 3, 64)], ids=str)
 @pytest.mark.parametrize("prompts", [3, 40])
 def test_decoding_over_shared_pages_gives_plain_attention(sizes, prompts):
-    from flash.engine.kernels.rowwise import Heads
+    from flash.engine.kernels.attention_tiles import Heads
 
     rng = random.Random(prompts)
     groups = [(rng.randrange(900), [rng.randrange(1500) for _ in range(rng.randint(1, 11))]) for _ in range(prompts)]

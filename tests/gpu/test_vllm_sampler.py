@@ -51,7 +51,8 @@ def test_vllm_follows_the_adapter_through_an_update(small_model):
     old_gap = gap(forward, requests, old, 0.6)
     negate_adapter(policy)
     new = generate(sampler, requests)
-    new_gap, stale_gap = gap(forward, requests, new, 0.6), gap(forward, requests, old, 0.6)
+    new_gap = gap(forward, requests, new, 0.6)
+    stale_gap = gap(forward, requests, old, 0.6)
     print(f"gap {old_gap:.4f} before the update and {new_gap:.4f} after; with stale weights {stale_gap:.4f}")
     assert max(old_gap, new_gap) < 0.05
     assert stale_gap > 10 * new_gap

@@ -14,7 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 IMPLEMENTATION = "tree"
-CAPPED_QUERIES = 512
+SOFTCAP_QUERIES = 512
 
 
 class Tree(NamedTuple):
@@ -45,17 +45,18 @@ def _attention(
 ) -> tuple[Tensor, None]:
     scale = rest.get("scaling") or query.shape[-1] ** -0.5
     window = rest.get("sliding_window")
-    cap = rest.get("softcap")
-    if tree is None:  # The reference path and the transformers sampler run the same model.
-        if cap:  # transformers' function would ignore it.
-            return _capped(query, key, value, attention_mask, scale, cap).transpose(1, 2).contiguous(), None
+    softcap = rest.get("softcap")
+    if tree is None:  # The unpacked forward and the transformers sampler run the same model.
+        if softcap:  # transformers' function would ignore it.
+            return _softcapped(query, key, value, attention_mask, scale, softcap).transpose(1, 2).contiguous(), None
         return sdpa_attention_forward(module, query, key, value, attention_mask, **rest)
     # Normalisation under autocast can leave queries and keys in fp32.
     query, key, value = (x[0].transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
-    has_kernel = query.shape[-1] == value.shape[-1] <= 256 and not cap and tree.reach is None
+    has_kernel = query.shape[-1] == value.shape[-1] <= 256 and not softcap and tree.reach is None
     if query.is_cuda and query.dtype == torch.bfloat16 and has_kernel:
-        return _flash(query, key, value, *tree[:4], scale, window)[0][None], None
-    return _segment_by_segment(query, key, value, tree, scale, window, cap)[None], None
+        layout = (tree.paths, tree.segment_bounds, tree.path_bounds, tree.longest)
+        return _flash(query, key, value, *layout, scale, window)[0][None], None
+    return _segment_by_segment(query, key, value, tree, scale, window, softcap)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -63,15 +64,15 @@ AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
 
 
 def _segment_by_segment(
-    query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float, window: int | None, cap: float | None
+    query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
     def attend(q: Tensor, path: Tensor, reach: Tensor | None) -> Tensor:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, key.index_select(0, path), value.index_select(0, path)))
         mask = None
         if len(path) > min(q.shape[2], window or len(path)) or reach is not None:
             mask = _visible(q.shape[2], len(path), q.device, window, reach)
-        if cap:
-            return _capped(q, k, v, mask, scale, cap)[0].transpose(0, 1)
+        if softcap:
+            return _softcapped(q, k, v, mask, scale, softcap)[0].transpose(0, 1)
         if q.is_cuda:  # With a mask, only the kernel that holds all scores takes fewer heads of keys than of queries.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
@@ -92,16 +93,16 @@ def _visible(
     return (places <= (own if reach is None else reach[:, None])) & (places > own - (window or keys))
 
 
-def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float) -> Tensor:
+def _softcapped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softcap: float) -> Tensor:
     """Gemma 2's scores pass through a tanh, which no kernel of torch's does. Few of them are held at a time."""
 
     def attend(q: Tensor, seen: Tensor) -> Tensor:
-        scores = (q.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT).float().mul(scale / cap).tanh() * cap
-        chances = scores.masked_fill(~seen.unsqueeze(-3), torch.finfo(scores.dtype).min).softmax(-1)
-        return (chances.to(value.dtype) @ value[:, :, None]).flatten(1, 2)
+        scores = (q.unflatten(1, (key.shape[1], -1)) @ key[:, :, None].mT).float().mul(scale / softcap).tanh() * softcap
+        probs = scores.masked_fill(~seen.unsqueeze(-3), torch.finfo(scores.dtype).min).softmax(-1)
+        return (probs.to(value.dtype) @ value[:, :, None]).flatten(1, 2)
 
     mask = _visible(query.shape[2], key.shape[2], query.device) if mask is None else mask
-    blocks = zip(query.split(CAPPED_QUERIES, dim=2), mask.split(CAPPED_QUERIES, dim=-2), strict=True)
+    blocks = zip(query.split(SOFTCAP_QUERIES, dim=2), mask.split(SOFTCAP_QUERIES, dim=-2), strict=True)
     return torch.cat([checkpoint(attend, *block, use_reentrant=False) for block in blocks], dim=2)
 
 
@@ -146,13 +147,13 @@ def _flash_backward(
     values = value.index_select(0, paths)
     layout = (segment_bounds, path_bounds, *longest.tolist())
     no_dropout = (query.new_empty(2, dtype=torch.uint64), query.new_empty(0))
-    to_query, *to_paths = torch.ops.aten._flash_attention_backward(
+    dq, *dk_dv = torch.ops.aten._flash_attention_backward(
         gradient, query, keys, values, output, logsumexp, *layout, 0.0, True, *no_dropout, **_options(scale, window)
     )
     if len(paths) > len(key):  # Otherwise nothing is shared, and the paths are the pack itself.
-        sums = (torch.zeros_like(key, dtype=torch.float32).index_add_(0, paths, x.float()) for x in to_paths)
-        to_paths = [total.to(key.dtype) for total in sums]
-    return to_query, to_paths[0], to_paths[1]
+        sums = (torch.zeros_like(key, dtype=torch.float32).index_add_(0, paths, x.float()) for x in dk_dv)
+        dk_dv = [total.to(key.dtype) for total in sums]
+    return dq, dk_dv[0], dk_dv[1]
 
 
 def _options(scale: float, window: int | None) -> dict[str, Any]:
@@ -169,13 +170,13 @@ def _flash_backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(torch.empty_like(x) for x in arguments[3:6])
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.scale, ctx.window = inputs
     ctx.save_for_backward(*output, *tensors)
 
 
-def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return *_flash_backward(gradient.contiguous(), *ctx.saved_tensors, ctx.scale, ctx.window), *[None] * 6
 
 
-_flash.register_autograd(_differentiate, setup_context=_keep_for_backward)
+_flash.register_autograd(_backward, setup_context=_save_for_backward)

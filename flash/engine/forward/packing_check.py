@@ -24,7 +24,7 @@ def check_packing(policy: Policy) -> str | None:
     model = policy.model
     config = policy.model.config.get_text_config()
     if _acts_only_when_long(config):
-        return "has windows or positions that act only on long sequences, which a probe cannot check"
+        return "has windows or positions that act only on long sequences, which the packing check cannot test"
     if not any(isinstance(layer, GradientCheckpointingLayer) for layer in model.get_decoder().modules()):
         return "has layers that Flash cannot find"
     samples = _forest(config.vocab_size)
@@ -51,11 +51,11 @@ def _acts_only_when_long(config: Any) -> bool:
 
 def _forest(vocabulary: int) -> list[Sample]:
     """Short trees with long neighbours, so that whatever leaks from a neighbour is most of what a token sees."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     sequences = []
     for root in (1, 4, 2):
-        stem = chance.choices(range(vocabulary), k=root)
-        sequences += [stem + chance.choices(range(vocabulary), k=length) for length in (12, 3, 7)]
+        stem = rng.choices(range(vocabulary), k=root)
+        sequences += [stem + rng.choices(range(vocabulary), k=length) for length in (12, 3, 7)]
     return [Sample(tokens, list(range(1, len(tokens))), []) for tokens in sequences]
 
 

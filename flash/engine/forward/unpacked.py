@@ -1,4 +1,4 @@
-"""One sequence at a time, through the model as it is. Every other way is checked against this one."""
+"""The plain forward pass, against which every other is checked."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,8 @@ from flash.plan.work import Plan
 
 
 class UnpackedForward(Forward):
+    """One sequence at a time, through the model as it is. Its states are the logits themselves."""
+
     packs = False
 
     def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
@@ -34,7 +36,7 @@ class UnpackedForward(Forward):
             rows = self.to_device(sample.trained) - 1
             positions = self.policy.multimodal.positions(tokens.shape[1], sample.images)[:, None]
             inputs = self.policy.inputs(tokens, positions, [sample.images], sample.latent) | self._of_loops()
-            if not self.policy.multimodal.on_a_grid:  # Not every architecture takes them.
+            if not self.policy.multimodal.has_mrope:  # Not every architecture takes them.
                 del inputs["position_ids"]
             self._set_recomputing(self.plan.recompute)
             with self.policy.autocast():
@@ -50,7 +52,7 @@ class UnpackedForward(Forward):
         return states
 
     def _set_recomputing(self, on: bool) -> None:
-        """transformers recomputes only layers in training mode. Their children stay out of it."""
+        """transformers checkpoints only layers in training mode. Their children stay out of it."""
         for layer in self._layers:
             layer.training = on
 

@@ -1,4 +1,4 @@
-"""Digests of tensors, taken where they lie and at the speed of memory.
+"""Checksums of tensors, taken where they lie and at the speed of memory.
 
 A tensor is cut into spans. Each element's bits are multiplied by an odd number that depends on its place in the span,
 and summed modulo 2^64; the digest is a hash of those sums. Integer sums come out the same in any order and on any
@@ -16,19 +16,24 @@ from torch import Tensor
 from flash.core.audit_record import short_digest
 
 # A span is ROWS x COLUMNS elements. An element's multiplier is its row's times its column's.
-ROWS, COLUMNS = 64, 4096
+ROWS = 64
+COLUMNS = 4096
 SPAN = ROWS * COLUMNS
 SPANS_AT_ONCE = {"cpu": 1, "cuda": 32}
 
 
 @torch.no_grad()
 def digests_of(tensors: Sequence[Tensor]) -> list[str]:
+    """One for each tensor."""
     sums = [_span_sums(span) for tensor in tensors for span in _pieces(tensor)]
     return digests_of_sums(torch.cat(sums), tensors) if sums else []
 
 
 def digests_of_sums(sums: Tensor, tensors: Sequence[Tensor]) -> list[str]:
-    data, digests, start = sums.cpu().numpy().astype("<i8").tobytes(), [], 0
+    """From the sums of all their spans, in order."""
+    data = sums.cpu().numpy().astype("<i8").tobytes()
+    digests = []
+    start = 0
     for tensor in tensors:
         end = start + 8 * -(-tensor.numel() // SPAN)
         digests.append(short_digest(data[start:end]))
@@ -50,7 +55,8 @@ def _of_span(device: torch.device) -> Tensor:
 
 def _pieces(tensor: Tensor) -> list[Tensor]:
     """Each has one span, or a part of one, in a row."""
-    flat, size = tensor.detach().flatten(), SPAN * SPANS_AT_ONCE[tensor.device.type]
+    flat = tensor.detach().flatten()
+    size = SPAN * SPANS_AT_ONCE[tensor.device.type]
     whole = len(flat) - len(flat) % SPAN
     pieces = [flat[start : min(start + size, whole)].view(-1, SPAN) for start in range(0, whole, size)]
     return pieces + ([flat[None, whole:]] if whole < len(flat) else [])

@@ -1,4 +1,4 @@
-"""Log-probs of given tokens. The logits turn into their own gradient in place, so they are made once and not kept."""
+"""Fused linear cross-entropy. The logits turn into their own gradient in place, so they are made once and not kept."""
 
 from typing import Any
 
@@ -7,46 +7,51 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-COLUMNS = 8192
 
-
-def read_logprobs(logits: Tensor, targets: Tensor, temperature: float = 1, differentiate: bool = False) -> Tensor:
-    (count, vocabulary), out = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
-    settings = (1 / temperature, int(differentiate), logits.stride(0), vocabulary, COLUMNS)
-    _logprobs[count,](logits, targets, out, *settings, num_warps=16)
+def read_logprobs(logits: Tensor, targets: Tensor, temperature: float = 1, with_grad: bool = False) -> Tensor:
+    """The log-probs of `targets`. `with_grad` overwrites the logits with the gradient of those."""
+    count, vocabulary = logits.shape
+    out = logits.new_empty(count, dtype=torch.float32)
+    settings = {"VOCAB": vocabulary, "BLOCK": 8192, "num_warps": 16}
+    _logprobs[count,](logits, targets, out, 1 / temperature, int(with_grad), logits.stride(0), **settings)
     return out
 
 
-class Logprobs(torch.autograd.Function):
+class FusedLogprobs(torch.autograd.Function):
+    """From hidden states through the frozen LM head to the targets' log-probs."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        logits, differentiate = states @ head.T, ctx.needs_input_grad[0]
-        logprobs = read_logprobs(logits, targets, temperature, differentiate)
-        if differentiate:
+        logits = states @ head.T
+        logprobs = read_logprobs(logits, targets, temperature, with_grad=ctx.needs_input_grad[0])
+        if ctx.needs_input_grad[0]:
             ctx.save_for_backward(logits @ head)
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (of_states,) = ctx.saved_tensors
-        return (of_states * gradient[:, None]).to(of_states.dtype), None, None, None
+        (d_states,) = ctx.saved_tensors
+        return (d_states * gradient[:, None]).to(d_states.dtype), None, None, None
 
 
-@triton.jit(do_not_specialize=["differentiate"], do_not_specialize_on_alignment=["targets"])
-def _logprobs(logits, targets, out, sharpness, differentiate, stride, vocabulary: tl.constexpr, block: tl.constexpr):
+@triton.jit(do_not_specialize=["with_grad"], do_not_specialize_on_alignment=["targets"])
+def _logprobs(logits, targets, out, scale, with_grad, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
-    logits, target = logits + row * stride, tl.load(targets + row)
-    chosen = tl.load(logits + target).to(tl.float32) * sharpness
-    highest, total = chosen, 0.0
-    for start in range(0, vocabulary, block):
-        columns = start + tl.arange(0, block)
-        x = tl.load(logits + columns, columns < vocabulary, float("-inf")).to(tl.float32) * sharpness
-        higher = tl.maximum(highest, tl.max(x))
-        highest, total = higher, total * tl.exp(highest - higher) + tl.sum(tl.exp(x - higher))
-    tl.store(out + row, chosen - highest - tl.log(total))
-    if differentiate:
-        for start in range(0, vocabulary, block):
-            columns = start + tl.arange(0, block)
-            x = tl.load(logits + columns, columns < vocabulary, 0).to(tl.float32) * sharpness
-            slope = tl.where(columns == target, 1.0, 0.0) - tl.exp(x - highest) / total
-            tl.store(logits + columns, slope * sharpness, columns < vocabulary)
+    logits += row * stride
+    target = tl.load(targets + row)
+    chosen = tl.load(logits + target).to(tl.float32) * scale
+    m_i = chosen
+    l_i = 0.0
+    for start in range(0, VOCAB, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        x = tl.load(logits + cols, cols < VOCAB, float("-inf")).to(tl.float32) * scale
+        m_ij = tl.maximum(m_i, tl.max(x))
+        l_i = l_i * tl.exp(m_i - m_ij) + tl.sum(tl.exp(x - m_ij))
+        m_i = m_ij
+    tl.store(out + row, chosen - m_i - tl.log(l_i))
+    if with_grad:
+        for start in range(0, VOCAB, BLOCK):
+            cols = start + tl.arange(0, BLOCK)
+            x = tl.load(logits + cols, cols < VOCAB, 0).to(tl.float32) * scale
+            dx = tl.where(cols == target, 1.0, 0.0) - tl.exp(x - m_i) / l_i
+            tl.store(logits + cols, dx * scale, cols < VOCAB)

@@ -1,4 +1,4 @@
-"""`digests.digests_of` for a whole model's 16-bit tensors, in one launch that reads each element once."""
+"""`checksum.digests_of` for a whole model's 16-bit tensors, in one launch that reads each element once."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,12 @@ from flash.engine.kernels.checksum import COLUMNS, SPAN, digests_of, digests_of_
 
 
 class Digester:
+    """Call it for the digests of `tensors` as they are then."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         """They must keep their addresses, as they must for a CUDA graph."""
-        self._tensors, self._suited = tensors, [_is_suited(tensor) for tensor in tensors]
+        self._tensors = tensors
+        self._suited = [_is_suited(tensor) for tensor in tensors]
         spans = []
         for tensor in self._chosen(True):
             starts = np.arange(0, tensor.numel(), SPAN, dtype=np.int64)
@@ -38,14 +41,15 @@ def _is_suited(tensor: Tensor) -> bool:
 
 
 @triton.jit
-def _sum_spans(spans, of_rows, of_columns, out, width: tl.constexpr):
+def _sum_spans(spans, row_factors, col_factors, out, BLOCK: tl.constexpr):
     span = tl.program_id(0)
     data = tl.multiple_of(tl.load(spans + 2 * span).to(tl.pointer_type(tl.int16)), 16)
     count = tl.multiple_of(tl.load(spans + 2 * span + 1).to(tl.int32), 8)
-    columns, sums = tl.arange(0, width), tl.zeros([width], tl.int64)
-    for row in range(tl.cdiv(count, width)):
-        places = row * width + columns
-        bits = tl.load(data + places, places < count, 0).to(tl.int32)
+    cols = tl.arange(0, BLOCK)
+    acc = tl.zeros([BLOCK], tl.int64)
+    for row in range(tl.cdiv(count, BLOCK)):
+        offs = row * BLOCK + cols
+        bits = tl.load(data + offs, offs < count, 0).to(tl.int32)
         # Both have 32 bits, so that this is one instruction.
-        sums += tl.where(bits == -32768, 0, bits).to(tl.int64) * tl.load(of_rows + row).to(tl.int32).to(tl.int64)
-    tl.store(out + span, tl.sum(sums * tl.load(of_columns + columns)))
+        acc += tl.where(bits == -32768, 0, bits).to(tl.int64) * tl.load(row_factors + row).to(tl.int32).to(tl.int64)
+    tl.store(out + span, tl.sum(acc * tl.load(col_factors + cols)))

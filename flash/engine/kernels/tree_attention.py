@@ -12,94 +12,84 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from flash.engine.kernels.attention_tiles import Tiles, Tiling
-from flash.engine.kernels.rowwise import Heads
+from flash.engine.kernels.attention_tiles import Heads, Tiles, Tiling
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attend(qk: Tensor, qkv: Tensor, heads: Heads, scale: float, tiles: Tiles, out: Tensor) -> Tensor:
-    """Returns the log of each query's sum of exponentials, to base 2."""
-    tiling, count = tiles.tilings.forward, len(qk)
-    # The keys' kernel reads a whole tile of them at a time.
-    logs = qk.new_zeros(heads.queries, count + -count % 128, dtype=torch.float32)
+    """Returns each query's log-sum-exp, to base 2."""
+    tiling = tiles.tilings.forward
+    # `_backward_dkdv` reads a whole tile of them at a time.
+    lse = qk.new_zeros(heads.queries, len(qk) + -len(qk) % 128, dtype=torch.float32)
     _forward[len(tiles.forward.order) * heads.keys,](
-        qk, *_tiled(tiles, tiling.keys, heads, qk, qkv), out, logs, tiles.ends, *tiles.forward,
-        count, logs.stride(0), out.stride(0), scale, **_settings(heads, tiling),
+        qk, *_descriptors(tiles, tiling.block_n, heads, qk, qkv), out, lse, tiles.ends, **tiles.forward._asdict(),
+        count=len(qk), lse_stride=lse.stride(0), out_stride=out.stride(0), scale=scale, **_settings(heads, tiling),
     )  # fmt: skip
-    return logs
+    return lse
 
 
 def attend_backward(
-    gradient: Tensor,
-    qk: Tensor,
-    qkv: Tensor,
-    output: Tensor,
-    logs: Tensor,
-    heads: Heads,
-    scale: float,
-    tiles: Tiles,
-    out: Tensor,
+    do: Tensor, qk: Tensor, qkv: Tensor, o: Tensor, lse: Tensor, heads: Heads, scale: float, tiles: Tiles, out: Tensor
 ) -> None:
-    """Writes the gradients of the queries, keys and values side by side to `out`."""
-    tiling, count, means = tiles.tilings.queries, len(qk), torch.zeros_like(logs)
-    _query_gradient[len(tiles.queries.order) * heads.keys,](
-        qk, *_tiled(tiles, tiling.keys, heads, qk, qkv), gradient, output, out, logs, means, tiles.ends, *tiles.queries,
-        count, logs.stride(0), output.stride(0), out.stride(0), scale, **_settings(heads, tiling),
+    """Writes dq, dk and dv side by side to `out`."""
+    delta = torch.zeros_like(lse)
+    common = {"count": len(qk), "lse_stride": lse.stride(0), "out_stride": out.stride(0), "scale": scale}
+    tiling = tiles.tilings.dq
+    _backward_dq[len(tiles.dq.order) * heads.keys,](
+        qk, *_descriptors(tiles, tiling.block_n, heads, qk, qkv), do, o, out, lse, delta, tiles.ends,
+        **tiles.dq._asdict(), o_stride=o.stride(0), **common, **_settings(heads, tiling),
     )  # fmt: skip
-    tiling, (stretches, splits, slots) = tiles.tilings.keys, tiles.keys
-    parts, of_keys = (
-        logs.new_empty(slots, tiling.keys, 2 * heads.keys * heads.size),
-        out[:, heads.queries * heads.size :],
-    )
-    _key_gradient[len(stretches) * heads.keys,](
-        *_tiled(tiles, tiling.rows, heads, qk, gradient), *_tiled(tiles, tiling.keys, heads, qk, qkv),
-        of_keys, parts, logs, means, tiles.ends, stretches, count, logs.stride(0), out.stride(0), scale,
-        **_settings(heads, tiling),
+    tiling = tiles.tilings.dkdv
+    spans, splits, slots = tiles.dkdv
+    width = 2 * heads.keys * heads.size
+    partials = lse.new_empty(slots, tiling.block_n, width)
+    dkdv = out[:, heads.queries * heads.size :]
+    _backward_dkdv[len(spans) * heads.keys,](
+        *_descriptors(tiles, tiling.block_m, heads, qk, do), *_descriptors(tiles, tiling.block_n, heads, qk, qkv),
+        dkdv, partials, lse, delta, tiles.ends, spans, **common, **_settings(heads, tiling),
     )  # fmt: skip
     if slots:
-        width = parts.shape[2]
-        block = triton.next_power_of_2(width)
-        _sum_parts[len(splits), tiling.keys](parts, splits, of_keys, count, out.stride(0), width, tiling.keys, block)
+        sizes = {"DIM": width, "BLOCK_N": tiling.block_n, "BLOCK": triton.next_power_of_2(width)}
+        _sum_partials[len(splits), tiling.block_n](partials, splits, dkdv, len(qk), out.stride(0), **sizes)
 
 
-def _tiled(tiles: Tiles, tokens: int, heads: Heads, *matrices: Tensor) -> list[Any]:
-    """What `_tile` reads from."""
-    return [TensorDescriptor.from_tensor(x, [tokens, heads.size]) if tiles.tilings.copier else x for x in matrices]
+def _descriptors(tiles: Tiles, tokens: int, heads: Heads, *matrices: Tensor) -> list[Any]:
+    """What `_load_tile` reads from."""
+    return [TensorDescriptor.from_tensor(x, [tokens, heads.size]) if tiles.tilings.tma else x for x in matrices]
 
 
 def _settings(heads: Heads, tiling: Tiling) -> dict[str, Any]:
-    shape = {"heads": heads.keys, "group": heads.queries // heads.keys, "size": heads.size}
-    return shape | {"tall": tiling.rows, "wide": tiling.keys, "num_warps": tiling.warps, "num_stages": tiling.stages}
+    shape = {"H_KV": heads.keys, "GROUP": heads.queries // heads.keys, "HEAD_DIM": heads.size}
+    blocks = {"BLOCK_M": tiling.block_m, "BLOCK_N": tiling.block_n}
+    return shape | blocks | {"num_warps": tiling.num_warps, "num_stages": tiling.num_stages}
 
 
 @triton.jit
-def _places(rows, head, stride, group: tl.constexpr, size: tl.constexpr):
+def _offsets(rows, head, stride, GROUP: tl.constexpr, DIM: tl.constexpr):
     """Where the query heads of `rows` lie in a matrix with one row for each token."""
-    return (rows // group * stride + (head * group + rows % group) * size)[:, None] + tl.arange(0, size)[None, :]
+    return (rows // GROUP * stride + (head * GROUP + rows % GROUP) * DIM)[:, None] + tl.arange(0, DIM)[None, :]
 
 
 @triton.jit
-def _tile(source, heads: tl.constexpr, head, start, count, tokens: tl.constexpr, size: tl.constexpr):
-    """One of a matrix's `heads`, for that many tokens. Beyond the last token lie zeros."""
+def _load_tile(source, H: tl.constexpr, head, start, count, BLOCK: tl.constexpr, DIM: tl.constexpr):
+    """One of a matrix's `H` heads, for `BLOCK` tokens. Beyond the last token lie zeros."""
     if isinstance(source, tl.tensor_descriptor):
-        tile = source.load([start, head * size])
+        tile = source.load([start, head * DIM])
     else:
-        rows = start + tl.arange(0, tokens)[:, None]
-        tile = tl.load(source + (rows * heads + head) * size + tl.arange(0, size)[None, :], rows < count, 0)
+        rows = start + tl.arange(0, BLOCK)[:, None]
+        tile = tl.load(source + (rows * H + head) * DIM + tl.arange(0, DIM)[None, :], rows < count, 0)
     return tile
 
 
 @triton.jit
-def _keys_and_values(
-    qk, qkv, head, start, count, heads: tl.constexpr, group: tl.constexpr, tokens: tl.constexpr, size: tl.constexpr
-):
-    keys = _tile(qk, heads * (group + 1), heads * group + head, start, count, tokens, size)
-    return keys, _tile(qkv, heads * (group + 2), heads * (group + 1) + head, start, count, tokens, size)
+def _load_kv(qk, qkv, head, start, count, H: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr):
+    k = _load_tile(qk, H * (GROUP + 1), H * GROUP + head, start, count, BLOCK, DIM)
+    return k, _load_tile(qkv, H * (GROUP + 2), H * (GROUP + 1) + head, start, count, BLOCK, DIM)
 
 
 @triton.jit
-def _hide_unseen(scores, tokens, keys, ends, count, code):
+def _mask_scores(scores, tokens, keys, ends, count, code):
     if (code & 1) != 0:
         until = tl.load(ends + keys, keys < count, 0)
         seen = (keys[None, :] <= tokens[:, None]) & (tokens[:, None] < until[None, :])
@@ -109,95 +99,110 @@ def _hide_unseen(scores, tokens, keys, ends, count, code):
 
 @triton.jit(do_not_specialize=["count"])
 def _forward(
-    qk, qk_tiles, qkv_tiles, out, logs, ends, order, bounds, tiles, count, log_stride, out_stride, scale,
-    heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr, tall: tl.constexpr, wide: tl.constexpr,
+    qk, qk_desc, qkv_desc, out, lse, ends, order, bounds, tiles, count, lse_stride, out_stride, scale,
+    H_KV: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    tile, head = tl.load(order + tl.program_id(0) // heads), tl.program_id(0) % heads
-    rows = tile * tall + tl.arange(0, tall)
-    inside = rows < count * group
-    q = tl.load(qk + _places(rows, head, heads * (group + 1) * size, group, size), inside[:, None], 0)
-    # Finite, because a row may see nothing of the first tiles.
-    highest, total = tl.full([tall], -1e30, tl.float32), tl.zeros([tall], tl.float32)
-    result = tl.zeros([tall, size], tl.float32)
+    tile = tl.load(order + tl.program_id(0) // H_KV)
+    head = tl.program_id(0) % H_KV
+    rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    mask = rows < count * GROUP
+    q = tl.load(qk + _offsets(rows, head, H_KV * (GROUP + 1) * HEAD_DIM, GROUP, HEAD_DIM), mask[:, None], 0)
+    m_i = tl.full([BLOCK_M], -1e30, tl.float32)  # Finite, because a row may see nothing of the first tiles.
+    l_i = tl.zeros([BLOCK_M], tl.float32)
+    acc = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
     for visit in range(tl.load(bounds + tile), tl.load(bounds + tile + 1)):
         code = tl.load(tiles + visit)
-        start = (code >> 1) * wide
-        k, v = _keys_and_values(qk_tiles, qkv_tiles, head, start, count, heads, group, wide, size)
-        scores = _hide_unseen(tl.dot(q, tl.trans(k)), rows // group, start + tl.arange(0, wide), ends, count, code)
-        higher = tl.maximum(highest, tl.max(scores, 1) * (scale * LOG2_E))
-        weights, shrink = tl.exp2(scores * (scale * LOG2_E) - higher[:, None]), tl.exp2(highest - higher)
-        highest, total = higher, total * shrink + tl.sum(weights, 1)
-        result = tl.dot(weights.to(v.dtype), v, result * shrink[:, None])
-    total = tl.where(inside, total, 1)
-    tl.store(out + _places(rows, head, out_stride, group, size), result * (1 / total)[:, None], inside[:, None])
-    tl.store(logs + (head * group + rows % group) * log_stride + rows // group, highest + tl.log2(total), inside)
+        start = (code >> 1) * BLOCK_N
+        k, v = _load_kv(qk_desc, qkv_desc, head, start, count, H_KV, GROUP, BLOCK_N, HEAD_DIM)
+        scores = _mask_scores(tl.dot(q, tl.trans(k)), rows // GROUP, start + tl.arange(0, BLOCK_N), ends, count, code)
+        m_ij = tl.maximum(m_i, tl.max(scores, 1) * (scale * LOG2_E))
+        p = tl.exp2(scores * (scale * LOG2_E) - m_ij[:, None])
+        alpha = tl.exp2(m_i - m_ij)
+        m_i = m_ij
+        l_i = l_i * alpha + tl.sum(p, 1)
+        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+    l_i = tl.where(mask, l_i, 1)
+    tl.store(out + _offsets(rows, head, out_stride, GROUP, HEAD_DIM), acc * (1 / l_i)[:, None], mask[:, None])
+    tl.store(lse + (head * GROUP + rows % GROUP) * lse_stride + rows // GROUP, m_i + tl.log2(l_i), mask)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _query_gradient(
-    qk, qk_tiles, qkv_tiles, gradient, output, out, logs, means, ends, order, bounds, tiles,
-    count, log_stride, output_stride, out_stride, scale,
-    heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr, tall: tl.constexpr, wide: tl.constexpr,
+def _backward_dq(
+    qk, qk_desc, qkv_desc, do_ptr, o_ptr, out, lse, delta, ends, order, bounds, tiles,
+    count, lse_stride, o_stride, out_stride, scale,
+    H_KV: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """It also writes each query's mean of its weights' gradients, which the keys' kernel needs."""
-    tile, head = tl.load(order + tl.program_id(0) // heads), tl.program_id(0) % heads
-    rows = tile * tall + tl.arange(0, tall)
-    inside, own = rows < count * group, (head * group + rows % group) * log_stride + rows // group
-    q = tl.load(qk + _places(rows, head, heads * (group + 1) * size, group, size), inside[:, None], 0)
-    g = tl.load(gradient + _places(rows, head, heads * group * size, group, size), inside[:, None], 0)
-    o = tl.load(output + _places(rows, head, output_stride, group, size), inside[:, None], 0)
-    log, mean = tl.load(logs + own, inside, 0), tl.sum(g.to(tl.float32) * o.to(tl.float32), 1)
-    tl.store(means + own, mean, inside)
-    result = tl.zeros([tall, size], tl.float32)
+    """It also writes `delta`, each query's mean of its weights' gradients, which `_backward_dkdv` needs."""
+    tile = tl.load(order + tl.program_id(0) // H_KV)
+    head = tl.program_id(0) % H_KV
+    rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    mask = rows < count * GROUP
+    offs = (head * GROUP + rows % GROUP) * lse_stride + rows // GROUP
+    q = tl.load(qk + _offsets(rows, head, H_KV * (GROUP + 1) * HEAD_DIM, GROUP, HEAD_DIM), mask[:, None], 0)
+    do = tl.load(do_ptr + _offsets(rows, head, H_KV * GROUP * HEAD_DIM, GROUP, HEAD_DIM), mask[:, None], 0)
+    o = tl.load(o_ptr + _offsets(rows, head, o_stride, GROUP, HEAD_DIM), mask[:, None], 0)
+    lse_i = tl.load(lse + offs, mask, 0)
+    delta_i = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+    tl.store(delta + offs, delta_i, mask)
+    dq = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
     for visit in range(tl.load(bounds + tile), tl.load(bounds + tile + 1)):
         code = tl.load(tiles + visit)
-        start = (code >> 1) * wide
-        k, v = _keys_and_values(qk_tiles, qkv_tiles, head, start, count, heads, group, wide, size)
-        of_weights = tl.dot(g, tl.trans(v))
-        scores = _hide_unseen(tl.dot(q, tl.trans(k)), rows // group, start + tl.arange(0, wide), ends, count, code)
-        weights = tl.exp2(scores * (scale * LOG2_E) - log[:, None])
-        result = tl.dot((weights * (of_weights - mean[:, None])).to(k.dtype), k, result)
-    tl.store(out + _places(rows, head, out_stride, group, size), result * scale, inside[:, None])
+        start = (code >> 1) * BLOCK_N
+        k, v = _load_kv(qk_desc, qkv_desc, head, start, count, H_KV, GROUP, BLOCK_N, HEAD_DIM)
+        dp = tl.dot(do, tl.trans(v))
+        scores = _mask_scores(tl.dot(q, tl.trans(k)), rows // GROUP, start + tl.arange(0, BLOCK_N), ends, count, code)
+        p = tl.exp2(scores * (scale * LOG2_E) - lse_i[:, None])
+        dq = tl.dot((p * (dp - delta_i[:, None])).to(k.dtype), k, dq)
+    tl.store(out + _offsets(rows, head, out_stride, GROUP, HEAD_DIM), dq * scale, mask[:, None])
 
 
 @triton.jit(do_not_specialize=["count"])
-def _key_gradient(
-    query_tiles, gradient_tiles, qk_tiles, qkv_tiles, out, parts, logs, means, ends, stretches,
-    count, log_stride, out_stride, scale,
-    heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr, tall: tl.constexpr, wide: tl.constexpr,
+def _backward_dkdv(
+    q_desc, do_desc, qk_desc, qkv_desc, out, partials, lse, delta, ends, spans, count, lse_stride, out_stride, scale,
+    H_KV: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    stretch, head = stretches + tl.program_id(0) // heads * 4, tl.program_id(0) % heads
-    first_key, first_tile, tiles = tl.load(stretch) * wide, tl.load(stretch + 1), tl.load(stretch + 2)
-    keys = first_key + tl.arange(0, wide)
-    k, v = _keys_and_values(qk_tiles, qkv_tiles, head, first_key, count, heads, group, wide, size)
+    span = spans + tl.program_id(0) // H_KV * 4
+    head = tl.program_id(0) % H_KV
+    first_key = tl.load(span) * BLOCK_N
+    first_tile = tl.load(span + 1)
+    tiles = tl.load(span + 2)
+    keys = first_key + tl.arange(0, BLOCK_N)
+    k, v = _load_kv(qk_desc, qkv_desc, head, first_key, count, H_KV, GROUP, BLOCK_N, HEAD_DIM)
     until = tl.load(ends + keys, keys < count, 0)
-    of_k, of_v = tl.zeros([wide, size], tl.float32), tl.zeros([wide, size], tl.float32)
-    for visit in range(tiles * group):
-        start, own = (first_tile + visit // group) * tall, head * group + visit % group
-        tokens = start + tl.arange(0, tall)
-        q = _tile(query_tiles, heads * (group + 1), own, start, count, tall, size)
-        g = _tile(gradient_tiles, heads * group, own, start, count, tall, size)
-        log, mean = tl.load(logs + own * log_stride + tokens), tl.load(means + own * log_stride + tokens)
-        scores, of_weights = tl.dot(k, tl.trans(q)), tl.dot(v, tl.trans(g))
+    dk = tl.zeros([BLOCK_N, HEAD_DIM], tl.float32)
+    dv = tl.zeros([BLOCK_N, HEAD_DIM], tl.float32)
+    for visit in range(tiles * GROUP):
+        start = (first_tile + visit // GROUP) * BLOCK_M
+        q_head = head * GROUP + visit % GROUP
+        tokens = start + tl.arange(0, BLOCK_M)
+        q = _load_tile(q_desc, H_KV * (GROUP + 1), q_head, start, count, BLOCK_M, HEAD_DIM)
+        do = _load_tile(do_desc, H_KV * GROUP, q_head, start, count, BLOCK_M, HEAD_DIM)
+        lse_i = tl.load(lse + q_head * lse_stride + tokens)
+        delta_i = tl.load(delta + q_head * lse_stride + tokens)
+        scores = tl.dot(k, tl.trans(q))
+        dp = tl.dot(v, tl.trans(do))
         seen = (keys[:, None] <= tokens[None, :]) & (tokens[None, :] < until[:, None])
-        weights = tl.exp2(tl.where(seen, scores * (scale * LOG2_E) - log[None, :], float("-inf")))
-        of_v = tl.dot(weights.to(g.dtype), g, of_v)
-        of_k = tl.dot((weights * (of_weights - mean[None, :])).to(q.dtype), q, of_k)
-    slot, columns = tl.load(stretch + 3), head * size + tl.arange(0, size)[None, :]
+        p = tl.exp2(tl.where(seen, scores * (scale * LOG2_E) - lse_i[None, :], float("-inf")))
+        dv = tl.dot(p.to(do.dtype), do, dv)
+        dk = tl.dot((p * (dp - delta_i[None, :])).to(q.dtype), q, dk)
+    slot = tl.load(span + 3)
+    cols = head * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
     if slot < 0:
-        places = out + keys[:, None] * out_stride + columns
-        tl.store(places, of_k * scale, keys[:, None] < count)
-        tl.store(places + heads * size, of_v, keys[:, None] < count)
+        out_ptrs = out + keys[:, None] * out_stride + cols
+        tl.store(out_ptrs, dk * scale, keys[:, None] < count)
+        tl.store(out_ptrs + H_KV * HEAD_DIM, dv, keys[:, None] < count)
     else:
-        part = parts + (slot * wide + tl.arange(0, wide))[:, None] * (2 * heads * size) + columns
-        tl.store(part, of_k * scale)
-        tl.store(part + heads * size, of_v)
+        partial_ptrs = partials + (slot * BLOCK_N + tl.arange(0, BLOCK_N))[:, None] * (2 * H_KV * HEAD_DIM) + cols
+        tl.store(partial_ptrs, dk * scale)
+        tl.store(partial_ptrs + H_KV * HEAD_DIM, dv)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _sum_parts(parts, splits, out, count, out_stride, width: tl.constexpr, wide: tl.constexpr, block: tl.constexpr):
-    split, columns = splits + tl.program_id(0) * 3, tl.arange(0, block)
-    key, total = tl.load(split) * wide + tl.program_id(1), tl.zeros([block], tl.float32)
+def _sum_partials(partials, splits, out, count, stride, DIM: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK: tl.constexpr):
+    split = splits + tl.program_id(0) * 3
+    cols = tl.arange(0, BLOCK)
+    key = tl.load(split) * BLOCK_N + tl.program_id(1)
+    acc = tl.zeros([BLOCK], tl.float32)
     for slot in range(tl.load(split + 1), tl.load(split + 2)):
-        total += tl.load(parts + (slot * wide + tl.program_id(1)) * width + columns, columns < width, 0)
-    tl.store(out + key * out_stride + columns, total, (columns < width) & (key < count))
+        acc += tl.load(partials + (slot * BLOCK_N + tl.program_id(1)) * DIM + cols, cols < DIM, 0)
+    tl.store(out + key * stride + cols, acc, (cols < DIM) & (key < count))

@@ -1,4 +1,4 @@
-"""Splits the frozen weights of a model's layers over the ranks, with FSDP2. All else stays whole on every rank."""
+"""Shards the frozen weights of a model's layers over the ranks, with FSDP2. All else stays whole on every rank."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,11 +19,11 @@ def shard(model: Any, device: torch.device) -> None:
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
     layers = _layers(model)
     for layer in layers:
-        _fetch(list(layer.modules()), device)
+        _broadcast(list(layer.modules()), device)
         adapter = {weight for name, weight in layer.named_parameters() if "lora_" in name}
         fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=adapter)
     inside = {module for layer in layers for module in layer.modules()}
-    _fetch([module for module in model.modules() if module not in inside], device)
+    _broadcast([module for module in model.modules() if module not in inside], device)
     # The root holds no weights. Through it the layers share their streams, and fetch each other's weights ahead.
     fully_shard(model, mesh=mesh, ignored_params=set(model.parameters()))
 
@@ -36,6 +36,7 @@ def gathered(module: Module, function: Callable[..., Tensor]) -> Callable[..., T
 
 
 def whole(weight: Tensor) -> Tensor:
+    """The full tensor of a weight that may be sharded. All ranks must then ask for it together."""
     return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
 
@@ -47,17 +48,17 @@ def _layers(model: Any) -> list[Module]:
 
 
 @torch.no_grad()
-def _fetch(modules: list[Module], device: torch.device) -> None:
+def _broadcast(modules: list[Module], device: torch.device) -> None:
     """Put rank 0's values of the modules' own tensors on every rank's device. Tied ones stay tied."""
     places = [
         (module, name, tensor)
         for module in modules
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     ]
-    fetched: dict[Tensor, Tensor] = {}
+    received: dict[Tensor, Tensor] = {}
     for module, name, old in places:
-        if old not in fetched:
+        if old not in received:
             new = torch.empty(old.shape, dtype=old.dtype, device=device)
             dist.broadcast(new if dist.get_rank() else new.copy_(old), 0)
-            fetched[old] = Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
-        setattr(module, name, fetched[old])
+            received[old] = Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
+        setattr(module, name, received[old])

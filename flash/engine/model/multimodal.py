@@ -13,24 +13,26 @@ from flash.core.sample import Image
 from flash.engine.model.looped import LoopedModel
 
 # A group's episodes, and a conversation's turns, show the same images.
-KEPT_IMAGES = 32
+CACHED_IMAGES = 32
 
 
 class MultimodalInputs:
+    """Makes those for one model."""
+
     def __init__(self, model: Any, vision: Vision | None) -> None:
         self._model = model
         self._vision = vision
-        self.pixels = lru_cache(KEPT_IMAGES)(self._pixels)
-        self.on_a_grid = hasattr(model.base_model, "get_rope_index")
-        """Whether a position is three numbers: time, row and column, which are equal for text."""
-        self.both_ways = model.config.model_type == "gemma3"
+        self.pixels = lru_cache(CACHED_IMAGES)(self._pixels)
+        self.has_mrope = hasattr(model.base_model, "get_rope_index")
+        """Whether it has M-RoPE, in which a position is three numbers: time, row and column."""
+        self.bidirectional_images = model.config.model_type == "gemma3"
         """Whether an image's tokens also attend to its later ones."""
 
     def positions(self, length: int, images: Sequence[Image]) -> np.ndarray:
-        """Of one sequence, as one row or three."""
-        if not (self.on_a_grid and images):
-            return np.tile(np.arange(length), (3 if self.on_a_grid else 1, 1))
-        kinds = torch.from_numpy(covered(length, images))[None].long()
+        """Of one sequence, as one row, or three that are equal for text."""
+        if not (self.has_mrope and images):
+            return np.tile(np.arange(length), (3 if self.has_mrope else 1, 1))
+        kinds = torch.from_numpy(_image_mask(length, images))[None].long()
         grids = torch.from_numpy(np.concatenate([self.pixels(one.data)["image_grid_thw"] for one in images]))
         return self._model.base_model.get_rope_index(kinds, kinds, image_grid_thw=grids)[0][:, 0].numpy()
 
@@ -38,14 +40,15 @@ class MultimodalInputs:
         self, tokens: np.ndarray, positions: np.ndarray, images: Sequence[Sequence[Image]], latent: Any
     ) -> dict[str, Any]:
         """The model's arguments for rows of `tokens`. `positions` has one more dimension in front, as `positions()`."""
-        arrays = {"input_ids": tokens, "position_ids": positions if self.on_a_grid else positions[0]}
+        arrays = {"input_ids": tokens, "position_ids": positions if self.has_mrope else positions[0]}
         if shown := [self.pixels(one.data) for row in images for one in row]:
             arrays |= {name: np.concatenate([one[name] for one in shown]) for name in shown[0]}
         if self._vision:
-            inside = np.stack([covered(tokens.shape[1], row) for row in images])
+            inside = np.stack([_image_mask(tokens.shape[1], row) for row in images])
             # The model finds its images by this id, which can also be sampled, and then reads as token 0.
             arrays["input_ids"] = np.where((tokens == self._vision.token) & ~inside, 0, tokens)
-            arrays |= {"token_type_ids": inside.astype(int)} if shown and self.both_ways else {}
+            if shown and self.bidirectional_images:
+                arrays["token_type_ids"] = inside.astype(int)
         return arrays | ({"latent": latent} if isinstance(self._model, LoopedModel) else {})
 
     def _pixels(self, data: bytes) -> dict[str, np.ndarray]:
@@ -54,8 +57,7 @@ class MultimodalInputs:
         return self._vision.pixels(data)
 
 
-def covered(length: int, images: Sequence[Image]) -> np.ndarray:
-    """Which tokens stand for an image."""
+def _image_mask(length: int, images: Sequence[Image]) -> np.ndarray:
     inside = np.zeros(length, dtype=bool)
     for image in images:
         inside[image.at : image.at + image.length] = True

@@ -24,7 +24,7 @@ def own_weights(policy: Policy) -> dict[str, Tensor]:
     return {name.replace(".base_layer", ""): weight for name, weight in policy.model.named_parameters()}
 
 
-class ModelReader:
+class PolicyChecksumReader:
     """For a sampler that decodes from a policy's own model. The frozen base is read only when that is asked for."""
 
     def __init__(self, policy: Policy) -> None:
@@ -53,7 +53,8 @@ def rebuilt(policy: Policy, readings: list[WeightChecksums], known: Known | None
     is_merged = any(reading.merged for reading in readings)
     for name, tensor in _tensors(policy, places, is_merged):
         digests = found if ".lora_" in name or (is_merged and name in adapted) else known
-        if missing := {key: place for key, place in places[name].items() if key not in digests}:
+        missing = {key: place for key, place in places[name].items() if key not in digests}
+        if missing:
             tensor = whole(tensor)
             digests.update(zip(missing, digests_of([_part(tensor, one) for one in missing.values()]), strict=True))
         found |= {key: digests[key] for key in places[name]}

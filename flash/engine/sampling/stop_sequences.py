@@ -1,10 +1,12 @@
-"""Whether a turn has reached one of the spec's stop sequences."""
+"""The spec's stop sequences."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 class StopSequences:
+    """Tells whether a turn has reached one of them."""
+
     def __init__(self, tokenizer: Any = None, sequences: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._sequences = sequences
@@ -16,7 +18,8 @@ class StopSequences:
         """By the last token. It is asked after each, so most are answered without decoding."""
         if not self._sequences:
             return False
-        if (last := tokens[-1]) not in self._may_end:
+        last = tokens[-1]
+        if last not in self._may_end:
             own = " " + self._decode([last])
             self._may_end[last] = "\ufffd" in own or any(text[-1] in own for text in self._sequences)
         return self._may_end[last] and any(text in self._decode(tokens[-self._window :]) for text in self._sequences)

@@ -1,4 +1,4 @@
-"""What looped models have in common: a cache entry for each pass through a layer, and a prediction from each loop."""
+"""What looped models share: a KV cache entry for each pass through a layer, and a prediction from each loop."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -11,7 +11,7 @@ from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 
-class _Entries:
+class _LoopedCache:
     """Stands in for the cache. Layers know only their own number, and would overwrite the last loop's keys."""
 
     def __init__(self, cache: Any) -> None:
@@ -23,6 +23,8 @@ class _Entries:
 
 
 class LoopedBody(torch.nn.Module):
+    """A looped model without its head."""
+
     config: Any
 
     def loops(self, tokens: Tensor, positions: Tensor, latent: Any, every: bool, **to_layers: Any) -> Iterator[Tensor]:
@@ -47,12 +49,14 @@ class LoopedBody(torch.nn.Module):
             position_ids = torch.arange(seen, seen + input_ids.shape[1], device=input_ids.device)[None]
         like = next(self.parameters()).new_empty(*input_ids.shape, 0)
         rest["attention_mask"] = create_causal_mask(self.config, like, attention_mask, past_key_values=cache)
-        rest["past_key_values"] = None if cache is None else _Entries(cache)
+        rest["past_key_values"] = None if cache is None else _LoopedCache(cache)
         states = list(self.loops(input_ids, position_ids.expand_as(input_ids), latent, every_loop, **rest))
         return BaseModelOutputWithPast(torch.stack(states, dim=2) if every_loop else states[-1], cache)
 
 
 class LoopedModel(PreTrainedModel, GenerationMixin):
+    """A looped model with its head, as transformers' causal LMs."""
+
     supports_gradient_checkpointing = _supports_sdpa = _supports_attention_backend = True
 
     def forward(

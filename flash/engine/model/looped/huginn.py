@@ -28,10 +28,10 @@ def starting_latent(seeds: Any, positions: np.ndarray, width: int) -> Tensor:
 
 @lru_cache(maxsize=128)
 def _page(seed: int, number: int, width: int) -> np.ndarray:
-    chance = np.random.default_rng([seed, number])
-    values = chance.standard_normal((_PAGE, width), dtype=np.float32)
+    rng = np.random.default_rng([seed, number])
+    values = rng.standard_normal((_PAGE, width), dtype=np.float32)
     while (far := np.abs(values) > 3).any():
-        values[far] = chance.standard_normal(far.sum(), dtype=np.float32)
+        values[far] = rng.standard_normal(far.sum(), dtype=np.float32)
     return values * np.float32(LATENT_DEVIATION)
 
 
@@ -47,23 +47,23 @@ class _Attention(nn.Module):
         self.qk_bias = nn.Parameter(torch.zeros(2, 1, config.n_heads, self.size)) if config.qk_bias else None
 
     def forward(
-        self, hidden: Tensor, turns: Tensor, attention_mask: Tensor | None, past_key_values: Any, **rest: Any
+        self, hidden: Tensor, freqs_cis: Tensor, attention_mask: Tensor | None, past_key_values: Any, **rest: Any
     ) -> Tensor:
         query, key, value = self.Wqkv(hidden).unflatten(-1, (3, -1, self.size)).unbind(2)
         if self.qk_bias is not None:
             query = query + self.qk_bias[0]
             key = key + self.qk_bias[1]
-        query, key, value = (x.transpose(1, 2) for x in (_turned(query, turns), _turned(key, turns), value))
+        query, key, value = (x.transpose(1, 2) for x in (_rope(query, freqs_cis), _rope(key, freqs_cis), value))
         if past_key_values is not None:
             key, value = past_key_values.update(key, value)
         attend = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation]
         return self.proj(attend(self, query, key, value, attention_mask, scaling=self.size**-0.5, **rest)[0].flatten(2))
 
 
-def _turned(heads: Tensor, turns: Tensor) -> Tensor:
+def _rope(heads: Tensor, freqs_cis: Tensor) -> Tensor:
     """Each two neighbours are one complex number."""
     pairs = torch.view_as_complex(heads.float().contiguous().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(heads.dtype)
+    return torch.view_as_real(pairs * freqs_cis).flatten(-2).to(heads.dtype)
 
 
 class _Layer(GradientCheckpointingLayer):
@@ -97,11 +97,11 @@ class _Body(LoopedBody):
         config = self.config
         size = self.config.n_embd // self.config.n_heads
         angles = positions[..., None, None] * config.rope_base ** -(torch.arange(0, size, 2).to(tokens.device) / size)
-        turns = torch.polar(torch.ones_like(angles), angles)
+        freqs_cis = torch.polar(torch.ones_like(angles), angles)
 
         def through(layers: nn.ModuleList, hidden: Tensor) -> Tensor:
             for layer in layers:
-                hidden = layer(hidden, turns=turns, **to_layers)
+                hidden = layer(hidden, freqs_cis=freqs_cis, **to_layers)
             return hidden
 
         read = through(self.prelude, self.wte(tokens) * config.n_embd**0.5)
@@ -113,6 +113,8 @@ class _Body(LoopedBody):
 
 
 class RavenForCausalLM(LoopedModel):
+    """Huginn, under the name that its config gives."""
+
     config_class = HuginnConfig
     base_model_prefix = "transformer"
     _tied_weights_keys: ClassVar = {"lm_head.weight": "transformer.wte.weight"}

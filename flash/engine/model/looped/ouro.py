@@ -45,6 +45,8 @@ class _Body(LoopedBody):
 
 
 class OuroForCausalLM(LoopedModel):
+    """Ouro with its head."""
+
     config_class = OuroConfig
     base_model_prefix = "model"
     _tied_weights_keys: ClassVar = {"lm_head.weight": "model.embed_tokens.weight"}

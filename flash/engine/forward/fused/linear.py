@@ -1,4 +1,4 @@
-"""Linear layers that read the same input, with their adapters, as one matrix:
+"""Linear layers that read the same input, with their active adapter, as one matrix:
 
     [ W  B ]      forward:   y  = [ x   s x A' ] [ W  B ]'
     [ A  0 ]      backward:  dx = [ dy  s dy B ] [ W ; A ]
@@ -19,45 +19,41 @@ from torch.nn import Parameter
 ALIGNMENT = 64
 
 
-class _Adapter(NamedTuple):
+class _Lora(NamedTuple):
     a: Parameter
     b: Parameter
     outputs: slice
     ranks: slice
 
 
-class Projection:
-    def __init__(self, layers: Sequence[Any]) -> None:
-        """The layers' own weights become views of the matrix, so the model goes on working and takes no more room."""
+class FusedLinear:
+    """The layers' own weights become views of the matrix, so the model goes on working and takes no more room."""
+
+    def __init__(self, layers: Sequence[Any], adapter: str | None) -> None:
         bases = [layer.get_base_layer() if isinstance(layer, LoraLayer) else layer for layer in layers]
-        adapted = [layer for layer in layers if isinstance(layer, LoraLayer)]
+        adapted = [layer for layer in layers if isinstance(layer, LoraLayer) and adapter in layer.r]
         self.inputs = bases[0].in_features
         self.outputs = sum(base.out_features for base in bases)
-        self.rank = _rounded_up(sum(layer.r["default"] for layer in adapted), 16)
-        self._scale = adapted[0].scaling["default"] if adapted else 0
+        self.rank = _rounded_up(sum(layer.r[adapter] for layer in adapted), 16)
+        self._scale = adapted[0].scaling[adapter] if adapted else 0
         self._bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
         matrix = rows_like(bases[0].weight, self.outputs + self.rank, self.inputs + self.rank).zero_()
         self._forward = matrix[: self.outputs]
         self._backward = matrix[:, : self.inputs]
         self._a = self._backward[self.outputs :]
         self._b = self._forward[:, self.inputs :]
-        self._adapters: list[_Adapter] = []
+        self._loras: list[_Lora] = []
+        self.copies: list[tuple[Tensor, Parameter]] = []
+        """Each place in the matrix that must be kept equal to a weight of the adapter."""
         outputs = ranks = slice(0)
         for layer, base in zip(layers, bases, strict=True):
             outputs = slice(outputs.stop, outputs.stop + base.out_features)
             base.weight.data = self._backward[outputs].copy_(base.weight)
-            if layer is not base:
-                ranks = slice(ranks.stop, ranks.stop + layer.r["default"])
-                weights = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-                self._adapters.append(_Adapter(*weights, outputs, ranks))
-
-    def copies(self) -> list[tuple[Tensor, Parameter]]:
-        """Each place in the matrix that must be kept equal to a weight of the adapter."""
-        return [
-            pair
-            for one in self._adapters
-            for pair in ((self._a[one.ranks], one.a), (self._b[one.outputs, one.ranks], one.b))
-        ]
+            if layer in adapted:
+                ranks = slice(ranks.stop, ranks.stop + layer.r[adapter])
+                lora = _Lora(layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, outputs, ranks)
+                self._loras.append(lora)
+                self.copies += [(self._a[ranks], lora.a), (self._b[outputs, ranks], lora.b)]
 
     def new_input(self, count: int) -> Tensor:
         """The caller fills its first `inputs` columns."""
@@ -67,35 +63,35 @@ class Projection:
         """The caller fills its first `outputs` columns."""
         return rows_like(self._a, count, self.outputs + self.rank)
 
-    def narrow(self, wide: Tensor) -> None:
-        """Fill the input's last columns."""
+    def shrink(self, x: Tensor) -> None:
+        """Fills the input's last columns with `s x A'`."""
         if self.rank:
-            wide[:, self.inputs :].addmm_(wide[:, : self.inputs], self._a.T, beta=0, alpha=self._scale)
+            x[:, self.inputs :].addmm_(x[:, : self.inputs], self._a.T, beta=0, alpha=self._scale)
 
-    def forward(self, wide: Tensor) -> Tensor:
-        self.narrow(wide)
-        return torch.nn.functional.linear(wide, self._forward, self._bias)
+    def forward(self, x: Tensor) -> Tensor:
+        self.shrink(x)
+        return torch.nn.functional.linear(x, self._forward, self._bias)
 
-    def add_gradients(self, gradient: Tensor, wide: Tensor) -> None:
-        """Add to the adapter's gradients, and fill the last columns of `gradient`."""
+    def add_gradients(self, gradient: Tensor, x: Tensor) -> None:
+        """Adds to the adapter's gradients, and fills the last columns of `gradient`."""
         if not self.rank:
             return
-        of_output = gradient[:, : self.outputs]
-        of_narrow = gradient[:, self.outputs : self.outputs + self.rank]
-        of_narrow.addmm_(of_output, self._b, beta=0, alpha=self._scale)
-        of_b = _in_fp32(of_output.T, wide[:, self.inputs :])
-        of_a = _in_fp32(of_narrow.T, wide[:, : self.inputs])
-        for one in self._adapters:
-            _add_gradient(one.a, of_a[one.ranks])
-            _add_gradient(one.b, of_b[one.outputs, one.ranks])
+        dy = gradient[:, : self.outputs]
+        d_shrunk = gradient[:, self.outputs : self.outputs + self.rank].addmm_(dy, self._b, beta=0, alpha=self._scale)
+        db = _in_fp32(dy.T, x[:, self.inputs :])
+        da = _in_fp32(d_shrunk.T, x[:, : self.inputs])
+        for lora in self._loras:
+            _add_gradient(lora.a, da[lora.ranks])
+            _add_gradient(lora.b, db[lora.outputs, lora.ranks])
 
-    def backward(self, gradient: Tensor, wide: Tensor) -> Tensor:
+    def backward(self, gradient: Tensor, x: Tensor) -> Tensor:
         """`add_gradients`, and the input's gradient."""
-        self.add_gradients(gradient, wide)
+        self.add_gradients(gradient, x)
         return gradient[:, : self.outputs + self.rank] @ self._backward
 
 
 def rows_like(like: Tensor, count: int, width: int) -> Tensor:
+    """An empty matrix with aligned rows."""
     return like.new_empty(count, _rounded_up(width, ALIGNMENT))[:, :width]
 
 
