@@ -9,17 +9,14 @@ whole prompt. Where they do not, the turn in the middle is rendered whole too, a
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from flash.chat.segments import Segmenter, TextBatch, Ticket
-from flash.chat.template import QUESTION, TemplateRefusedError
+from flash.chat.template import QUESTION, Template, TemplateRefusedError
 from flash.chat.turns import Tokenized, TokenizeRequest, Turns, trained_turns
 from flash.chat.vision import MultimodalPrompt
 from flash.core.messages import Message, Tool, images_of
 from flash.core.sample import Sample, common_length, joined
-
-if TYPE_CHECKING:
-    from flash.chat.renderer import Renderer
 
 BATCH_CHARACTERS = 2**19
 # Up to here, rendering every turn whole is quicker.
@@ -51,7 +48,7 @@ class _Turn(NamedTuple):
 
 
 def tokenize(
-    renderer: "Renderer", segmenter: Segmenter, conversations: Iterable[TokenizeRequest]
+    template: Template, segmenter: Segmenter, conversations: Iterable[TokenizeRequest]
 ) -> Iterator[Tokenized | TemplateRefusedError]:
     """In order. One batch is rendered while the one before is encoded."""
     waiting: deque[tuple[Future[None], list[_Job]]] = deque()
@@ -59,7 +56,7 @@ def tokenize(
         batch = TextBatch(segmenter)
         jobs: list[_Job] = []
         for conversation in conversations:
-            jobs.append(_Job(renderer, segmenter, batch, conversation))
+            jobs.append(_Job(template, segmenter, batch, conversation))
             if batch.characters >= BATCH_CHARACTERS or len(jobs) * 64 >= BATCH_CHARACTERS:
                 waiting.append((thread.submit(batch.encode), jobs))
                 batch = TextBatch(segmenter)
@@ -80,8 +77,8 @@ def _finish(encoding: Future[None], jobs: list["_Job"]) -> Iterator[Tokenized | 
 class _Job:
     """One conversation. It is rendered into a batch when it is made, and finished once that is encoded."""
 
-    def __init__(self, renderer: "Renderer", segmenter: Segmenter, batch: TextBatch, conversation: TokenizeRequest):
-        self._renderer = renderer
+    def __init__(self, template: Template, segmenter: Segmenter, batch: TextBatch, conversation: TokenizeRequest):
+        self._template = template
         self._segmenter = segmenter
         self._batch = batch
         self._conversation = conversation
@@ -105,51 +102,50 @@ class _Job:
         prompt = MultimodalPrompt([])
         if self._prompt is not None:
             asked = messages[: self._conversation.prompt_length]
-            prompt = self._renderer.expanded(self._batch.tokens(self._prompt), asked)
-        if self._renderer.vision and images_of(messages):
+            prompt = self._template.expanded(self._batch.tokens(self._prompt), asked)
+        if self._template.vision and images_of(messages):
             return Tokenized(prompt, Turns.of(joined(self._with_images(steps))))
         return Tokenized(prompt, _compact(steps))
 
     def _render(self) -> None:
         messages, tools, first, prompt_length = self._conversation
-        template = self._renderer.template
-        self._shown = template.shown(messages)
-        self._shown_tools = template.shown_tools(tools)
+        self._shown = self._template.shown(messages)
+        self._shown_tools = self._template.shown_tools(tools)
         if prompt_length is not None:
-            self._prompt = self._batch.add(template.write(self._shown[:prompt_length], self._shown_tools, True))
+            prompt = self._template.write(self._shown[:prompt_length], self._shown_tools, open_turn=True)
+            self._prompt = self._batch.add(prompt)
         self._trained = [] if first is None else trained_turns(messages, first)
         if len(self._trained) <= FEW_TURNS:
             self._whole = [self._render_whole(index, self._batch) for index in self._trained]
             return
         self._whole = [self._render_whole(self._trained[0], self._batch)]
-        self._render_windows()
+        self._render_windows(self._batch)
         self._whole.append(self._render_whole(self._trained[-1], self._batch))
 
-    def _render_windows(self) -> None:
+    def _render_windows(self, batch: TextBatch) -> None:
         messages, tools, _, _ = self._conversation
-        template = self._renderer.template
         history = [messages[0], QUESTION] if messages[0]["role"] == "system" else [QUESTION]
-        shown_history = template.shown(history)
+        shown_history = self._template.shown(history)
         shown_tools = self._shown_tools[:1]
         self._windows = [None] * (len(self._trained) - 1)
         try:
-            self._stand_in = self._batch.add(template.write(shown_history, shown_tools, True))
+            self._stand_in = batch.add(self._template.write(shown_history, shown_tools, open_turn=True))
         except TemplateRefusedError:
             return
         for number in range(len(self._windows)):
             window = slice(self._trained[number], self._trained[number + 1] + 1)
             shown = shown_history + self._shown[window]
             try:
-                texts = template.write(shown[:-1], shown_tools, True), template.write(shown, shown_tools, False)
+                opening = self._template.write(shown[:-1], shown_tools, open_turn=True)
+                whole = self._template.write(shown, shown_tools, open_turn=False)
             except TemplateRefusedError:
                 continue  # Rendering it whole will tell whether the stand-in is to blame.
-            tickets = map(self._batch.add, texts)
-            self._windows[number] = _Rendered([*history, *messages[window]], tools[:1], *texts, *tickets)
+            turn = [*history, *messages[window]]
+            self._windows[number] = _Rendered(turn, tools[:1], opening, whole, batch.add(opening), batch.add(whole))
 
     def _render_whole(self, index: int, batch: TextBatch) -> _Rendered:
-        write = self._renderer.template.write
-        opening = write(self._shown[:index], self._shown_tools, True)
-        whole = write(self._shown[: index + 1], self._shown_tools, False)
+        opening = self._template.write(self._shown[:index], self._shown_tools, open_turn=True)
+        whole = self._template.write(self._shown[: index + 1], self._shown_tools, open_turn=False)
         messages, tools, _, _ = self._conversation
         return _Rendered(messages[: index + 1], tools, opening, whole, batch.add(opening), batch.add(whole))
 
@@ -160,9 +156,9 @@ class _Job:
         if tokens[: len(prompt)] == prompt:
             answer = tokens[len(prompt) :]
         else:
-            text = self._renderer.answer_apart(messages[:-1], tools, messages[-1], opening, whole)
+            text = self._template.answer_apart(messages, tools, opening, whole)
             answer = self._segmenter.encode(text)
-        return _Turn(prompt, self._renderer.until_end(answer))
+        return _Turn(prompt, self._template.until_end(answer))
 
     def _steps(self) -> list[_Step]:
         turns = [self._turn(rendered, self._batch) for rendered in self._whole]
@@ -197,7 +193,7 @@ class _Job:
         short: list[int] = []
         for index, (dropped, added, answer) in zip(self._trained, steps, strict=True):
             short[len(short) - len(dropped) :] = added
-            prompt, images = self._renderer.expanded(short, self._conversation.messages[:index])
+            prompt, images = self._template.expanded(short, self._conversation.messages[:index])
             trained = list(range(len(prompt), len(prompt) + len(answer)))
             yield Sample(prompt + answer, trained, [1.0] * len(answer), images=images)
 

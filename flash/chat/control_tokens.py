@@ -19,6 +19,8 @@ def has_hidden(text: str) -> bool:
 
 
 class ControlTokens:
+    """A tokenizer's special tokens, and the masking of those that a user's text spells."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.ids = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -1,15 +1,56 @@
 """Writes the tokenizer, chat template and generation config with which other programs run a model as training did."""
 
 import copy
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
 from pathlib import Path
 
 from flash.chat import tool_calls
-from flash.chat.exported_template import exported_template
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
+from flash.chat.template_fallbacks import HOW_TO_CALL, TOOLS_HEADING
 from flash.core.errors import InputError
+from flash.core.messages import IMAGE
 from flash.core.prompting import PROMPTING_FILE, Prompting, ToolParser
+
+_DATE_DIRECTIVES = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBdeFHIjmMpSyY"))
+
+
+def exported_template(renderer: Renderer, prompting: Prompting) -> str:
+    """The base's chat template, after a preamble that does in Jinja what `Template.render` does in Python.
+
+    It holds the system prompt, for a conversation that brings none, but no tool.
+    """
+    own = _as_one_template(renderer.tokenizer.chat_template)
+    directives = _DATE_DIRECTIVES if "strftime_now" in own else ()
+    training = {
+        "system": prompting.system or "",
+        "tool_keys": prompting.tool_keys,
+        "thinking": renderer.thinking,
+        **renderer.template.traits,
+        "tools_heading": TOOLS_HEADING,
+        "how_to_call": HOW_TO_CALL,
+        "date": {directive: renderer.template.today.strftime(directive) for directive in directives},
+        "media_mark": IMAGE,
+    }
+    # Jinja reads this as the same values, so a text stays text. It would not join an escaped surrogate pair.
+    settings = json.dumps(training, ensure_ascii=False, indent=4)
+    preamble = (files("flash.chat") / "exported_template.jinja").read_text(encoding="utf-8")
+    return f"{{%- set training = {settings} %}}\n{preamble}{own}"
+
+
+def _as_one_template(templates: str | Mapping[str, str]) -> str:
+    """Some tokenizers have one for conversations with tools, and one for the rest."""
+    if isinstance(templates, str):
+        return templates
+    if "tool_use" not in templates:
+        return templates["default"]
+    # Jinja drops a template's last line break.
+    with_tools = templates["tool_use"].removesuffix("\n")
+    without_tools = templates["default"].removesuffix("\n")
+    return f"{{% if tools %}}\n{with_tools}{{%+ else %}}\n{without_tools}{{%+ endif %}}"
+
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _VLLM_TOOL_PARSERS: dict[tool_calls.Parser, ToolParser] = {
@@ -44,7 +85,7 @@ def _write_generation_config(folder: Path, renderer: Renderer, stop_sequences: S
     from transformers import GenerationConfig
 
     tokenizer = renderer.tokenizer
-    end_of_turn = renderer.end_of_turn()
+    end_of_turn = renderer.template.end_of_turn
     # Some programs read only the first.
     end_tokens = sorted(renderer.end_tokens, key=lambda token: (token != end_of_turn, token))
     config = GenerationConfig(

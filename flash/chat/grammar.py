@@ -1,4 +1,4 @@
-"""Holds sampled turns to the form that `structured_outputs` asks for, with llguidance."""
+"""Structured outputs: constrained decoding with llguidance."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -12,6 +12,8 @@ from flash.core.structured_outputs import StructuredOutputs
 
 
 class Grammar:
+    """A spec's `structured_outputs`, for one tokenizer."""
+
     def __init__(
         self, form: StructuredOutputs, tokenizer: Any, end_tokens: Collection[int], thinking: bool = False
     ) -> None:
@@ -20,7 +22,7 @@ class Grammar:
         self._tokenizer = tokenizer
         self._thinking = thinking
         self._end_tokens = tuple(sorted(end_tokens))
-        self._starts = dict[bool, llguidance.LLMatcher]()
+        self._starts: dict[bool, llguidance.LLMatcher] = {}
 
     def check(self) -> None:
         if error := llguidance.LLMatcher.validate_grammar(self.text([]), self._vocabulary):
@@ -60,7 +62,7 @@ class Grammar:
 
 
 class Matcher:
-    """For one turn."""
+    """The state of a grammar within one turn."""
 
     def __init__(self, parser: llguidance.LLMatcher) -> None:
         self._parser = parser
@@ -108,9 +110,9 @@ def _answer(form: StructuredOutputs) -> str:
     spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern} if form.whitespace_pattern else {}
     if form.disable_any_whitespace:
         spacing = {"whitespace_flexible": False}
-    return "%json " + json.dumps(
-        {"x-guidance": spacing} | (_closed(schema) if form.disable_additional_properties else schema)
-    )
+    if form.disable_additional_properties:
+        schema = _closed(schema)
+    return "%json " + json.dumps({"x-guidance": spacing} | schema)
 
 
 def _closed(part: Any) -> Any:
@@ -119,9 +121,10 @@ def _closed(part: Any) -> Any:
         return [_closed(one) for one in part] if isinstance(part, list) else part
     closed = {}
     for key, value in part.items():
-        by_name = key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict)
-        is_data = key in ("const", "enum")
-        closed[key] = value if is_data else {k: _closed(v) for k, v in value.items()} if by_name else _closed(value)
+        if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+            closed[key] = {name: _closed(schema) for name, schema in value.items()}
+        else:
+            closed[key] = value if key in ("const", "enum") else _closed(value)
     return {"additionalProperties": False} | closed if "properties" in part else closed
 
 

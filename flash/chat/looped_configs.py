@@ -6,11 +6,15 @@ from transformers import AutoConfig, LlamaConfig, PreTrainedConfig
 
 
 class OuroConfig(LlamaConfig):
+    """Llama's, with the number of loops."""
+
     model_type = "ouro"
     total_ut_steps: int = 4
 
 
 class HuginnConfig(PreTrainedConfig):
+    """Under its makers' names, with the published model's values."""
+
     model_type = "huginn_raven"
     attribute_map: ClassVar = {
         "hidden_size": "n_embd",

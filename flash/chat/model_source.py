@@ -1,6 +1,8 @@
-"""Where a model's files come from: a folder, or a hub repository at a revision."""
+"""Where a model's files come from."""
 
+import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from flash.spec.schema import RunSpec
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A folder, or a repository of the Hugging Face Hub at a revision."""
+
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
@@ -46,6 +50,19 @@ class ModelSource:
             cause = "it needs its own code; set trust_remote_code = true to run it" if remote else first_line(error)
             raise InputError(f"the model `{self.name}` cannot be loaded: {cause}") from error
 
+    def load_tokenizer(self, for_images: bool = False) -> Any:
+        """Older models keep the chat template that knows images in a file that only their processor reads."""
+        from transformers import AutoTokenizer
+        from transformers.utils import cached_file
+
+        tokenizer = self.load(AutoTokenizer)
+        with suppress(OSError, ValueError, KeyError):
+            file = cached_file(self.name, "chat_template.json", revision=self.revision) if for_images else None
+            if file:
+                own = json.loads(Path(file).read_bytes())["chat_template"]
+                tokenizer.chat_template = own or tokenizer.chat_template
+        return tokenizer
+
     def copy_file(self, name: str, folder: Path) -> bool:
         """Returns whether the model has such a file."""
         from transformers.utils import cached_file
@@ -69,7 +86,8 @@ class ModelSource:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import HFValidationError
 
-        if (folder := Path(self.name)).is_absolute():
+        folder = Path(self.name)
+        if folder.is_absolute():
             if not any(file.suffix in (".safetensors", ".bin") for file in folder.glob("*")):
                 raise InputError(f"the model folder {folder} holds no weights (.safetensors or .bin)")
             return self

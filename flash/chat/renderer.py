@@ -9,21 +9,20 @@ from typing import Any
 
 from flash.chat import tool_calls
 from flash.chat.batching import tokenize
-from flash.chat.control_tokens import ControlTokens
 from flash.chat.model_source import ModelSource
 from flash.chat.segments import Segmenter
 from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, Template, TemplateRefusedError
-from flash.chat.template_fallbacks import spell_out_reasoning, split_reasoning, without_reasoning
+from flash.chat.template_fallbacks import split_reasoning
 from flash.chat.turns import Tokenized, TokenizeRequest, trained_turns
 from flash.chat.vision import MultimodalPrompt, Vision
 from flash.core.errors import InputError
-from flash.core.messages import Message, Reply, Tool, answer_of, images_of
+from flash.core.messages import Message, Reply, Tool, answer_of
 from flash.core.sample import Sample, joined
-
-_ANSWER = "\ufdd2"  # A noncharacter, which marks where a turn's own text begins.
 
 
 class Renderer:
+    """A model's tokenizer and chat template, as training, sampling and serving all use them."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -36,21 +35,18 @@ class Renderer:
         """Some templates write the date. A run fixes it as `today`, so that its tokens do not change at midnight."""
         self.tokenizer = tokenizer
         self.thinking = thinking
-        self._controls = ControlTokens(tokenizer)
         self.vision = vision
         self.takes_images = vision is not None
-        image = vision.spelling(tokenizer) if vision else None
-        self._today = today or date.today()
-        self.template = Template(tokenizer, self._controls, thinking, self._today, image)
-        self._parser: tool_calls.Parser | None = None
         self.positions = positions
         """The longest sequence that the model was built for."""
-        ends = {*end_tokens, tokenizer.eos_token_id, self.end_of_turn()}
-        self.end_tokens = frozenset(token for token in ends if token is not None)
+        self.template = Template(tokenizer, end_tokens, thinking, today or date.today(), vision)
+        self.end_tokens = self.template.end_tokens
+        self._controls = self.template.controls
+        self._parser: tool_calls.Parser | None = None
 
     @classmethod
     def load(cls, source: ModelSource, today: date | None = None, thinking: bool = False) -> "Renderer":
-        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+        from transformers import AutoConfig, GenerationConfig
 
         whole = source.load(AutoConfig)
         config = whole.get_text_config()
@@ -61,9 +57,7 @@ class Renderer:
         with contextlib.suppress(OSError):  # The file is optional.
             ends = GenerationConfig.from_pretrained(source.name, revision=source.revision).eos_token_id
         ends = [ends] if isinstance(ends, int) else ends or []
-        tokenizer = source.load(AutoTokenizer)
-        if vision:
-            tokenizer.chat_template = vision.chat_template() or tokenizer.chat_template
+        tokenizer = source.load_tokenizer(vision is not None)
         return cls(tokenizer, ends, getattr(config, "max_position_embeddings", None), today, thinking, vision)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = "") -> list[int]:
@@ -74,7 +68,7 @@ class Renderer:
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), begun: str = ""
     ) -> MultimodalPrompt:
         text = self.template.render(messages, tools, open_turn=True) + self._controls.hide(begun)
-        return self.expanded(self._controls.encode(text), messages)
+        return self.template.expanded(self._controls.encode(text), messages)
 
     def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
         """Samples that train each assistant turn from index `first` on, after the prompt it would be sampled from.
@@ -83,28 +77,32 @@ class Renderer:
         """
         turns = []
         for index in trained_turns(messages, first):
-            context = messages[:index]
-            opening = self.template.render(context, tools, open_turn=True)
+            opening = self.template.render(messages[:index], tools, open_turn=True)
             short = self._controls.encode(opening)
-            prompt, images = self.expanded(short, context)
-            tokens = prompt + self._answer(context, tools, opening, short, messages[index])
+            prompt, images = self.template.expanded(short, messages[:index])
+            whole = self.template.render(messages[: index + 1], tools)
+            # Cut from the whole, because SentencePiece would open a text of its own with a space.
+            tokens = self._controls.encode(whole)
+            answer = tokens[len(short) :]
+            if tokens[: len(short)] != short:
+                answer = self._controls.encode(self.template.answer_apart(messages[: index + 1], tools, opening, whole))
+            tokens = prompt + self.template.until_end(answer)
             trained = list(range(len(prompt), len(tokens)))
             turns.append(Sample(tokens, trained, [1.0] * len(trained), images=images))
         return joined(turns)
 
     def tokenize(self, conversations: Iterable[TokenizeRequest]) -> Iterator[Tokenized | TemplateRefusedError]:
         """What `prompt_with_images` and `samples` give or raise for each, in far less time."""
-        return tokenize(self, self._segmenter, conversations)
+        return tokenize(self.template, self._segmenter, conversations)
 
     def digest(self) -> str | None:
         """Of all that decides the tokens of a text conversation. None where that includes a tokenizer's own code."""
         if not self._segmenter.backend:
             return None
         tokenizer = self.tokenizer
-        today = self._today if "strftime_now" in str(tokenizer.chat_template) else None
-        image = self.vision.spelling(tokenizer) if self.vision else None
+        today = self.template.today if "strftime_now" in str(tokenizer.chat_template) else None
         settings = [tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
-        settings += [sorted(self.end_tokens), self.positions, self.thinking, today, image]
+        settings += [sorted(self.end_tokens), self.positions, self.thinking, today, self.template.image_spelling]
         settings.append(getattr(tokenizer, "response_template", None))  # Rows whose calls cannot be read are refused.
         return hashlib.sha256((repr(settings) + self._segmenter.backend.to_str()).encode()).hexdigest()
 
@@ -118,13 +116,14 @@ class Renderer:
     ) -> MultimodalPrompt:
         """The prompt for `messages`, of which number `turn` was `sampled` after `prompt`.
 
-        The sampled ids stay as they are. Only a template that rewrites the past gets a prompt that is made anew, as a
-        server would make it; the turn is still trained on its own ids.
+        The sampled ids stay as they are. Only a template that rewrites the past gets a prompt that is made anew, as an
+        inference server would make it; the turn is still trained on its own ids.
         """
         before = self.template.render(messages[:turn], tools, open_turn=True)
         text = self.template.render(messages, tools, open_turn=True)
         controls = self._controls.pattern.finditer(text, len(before)) if text.startswith(before) else ()
-        if end := next((match for match in controls if self._controls.ids[match[0]] in self.end_tokens), None):
+        end = next((match for match in controls if self._controls.ids[match[0]] in self.end_tokens), None)
+        if end:
             ended = sampled[-1] in self.end_tokens
             same_end = not ended or sampled[-1] == self._controls.ids[end[0]]
             keeps_reasoning = "</think>" in text[len(before) : end.start()] or "</think>" not in self.as_seen(sampled)
@@ -132,8 +131,8 @@ class Renderer:
                 # Encoded from the end token on, because SentencePiece would open a text of its own with a space.
                 rest = self._controls.encode(text[end.start() :])[ended:]
                 # Only the rest is searched for placeholders: one that was sampled stands for no image.
-                return prompt.extended(sampled).extended(*self.expanded(rest, messages[turn:]))
-        return self.expanded(self._controls.encode(text), messages)
+                return prompt.extended(sampled).extended(*self.template.expanded(rest, messages[turn:]))
+        return self.template.expanded(self._controls.encode(text), messages)
 
     def reply(self, prompt: Sequence[int], tokens: Sequence[int], tools: Sequence[Tool] = ()) -> Reply:
         """A sampled turn as a message. Calls are looked for only where there are tools."""
@@ -146,7 +145,8 @@ class Renderer:
         bad_call = None
         if self.thinking:
             reasoning, text = split_reasoning(text, opened=self.as_seen(prompt[-8:]).rstrip().endswith("<think>"))
-            message |= {"reasoning_content": reasoning} if reasoning else {}
+            if reasoning:
+                message["reasoning_content"] = reasoning
         found: list[dict[str, Any]] = []
         if tools:
             try:
@@ -188,39 +188,6 @@ class Renderer:
         opens_thought = self.template.render([QUESTION], open_turn=True).rstrip().endswith("<think>")
         return opens_thought or self.answer_text(sample.targets).strip() != "yes"
 
-    def expanded(self, tokens: list[int], messages: Sequence[Message]) -> MultimodalPrompt:
-        """With all the tokens of the messages' images, where `tokens` has a placeholder for each."""
-        return self.vision.expand(tokens, images_of(messages)) if self.vision else MultimodalPrompt(tokens)
-
-    def answer_apart(
-        self, context: Sequence[Message], tools: Sequence[Tool], turn: Message, opening: str, whole: str
-    ) -> str:
-        """The text of a turn whose `whole` conversation does not begin with the tokens of its `opening`."""
-        if whole.startswith(opening):  # One token spans the boundary.
-            return whole[len(opening) :]
-        # The template opens a turn for sampling otherwise than it writes a finished one.
-        own = self._controls.hide(turn)
-        text = (spell_out_reasoning(own) if self.thinking else own)["content"]
-        if opening.rstrip().endswith("<think>"):
-            text = text.removeprefix("<think>").lstrip("\n")
-        rest = self._after_answer(context, tools, without_reasoning(turn))
-        return text + rest if text else rest.lstrip("\n")
-
-    def until_end(self, answer: list[int]) -> list[int]:
-        """What follows the end token, often a line break, is never sampled."""
-        ends = [answer.index(token) for token in self.end_tokens.intersection(answer)]
-        return answer[: min(ends) + 1] if ends else [*answer, self.tokenizer.eos_token_id]
-
-    def _answer(
-        self, context: Sequence[Message], tools: Sequence[Tool], opening: str, prompt: list[int], turn: Message
-    ) -> list[int]:
-        whole = self.template.render([*context, turn], tools)
-        # Cut from the whole, because SentencePiece would open a text of its own with a space.
-        tokens = self._controls.encode(whole)
-        if tokens[: len(prompt)] == prompt:
-            return self.until_end(tokens[len(prompt) :])
-        return self.until_end(self._controls.encode(self.answer_apart(context, tools, turn, opening, whole)))
-
     @cached_property
     def _segmenter(self) -> Segmenter:
         try:
@@ -228,12 +195,3 @@ class Renderer:
         except TemplateRefusedError:
             specimen = ""
         return Segmenter(self.tokenizer, self._controls, specimen)
-
-    def _after_answer(self, context: Sequence[Message], tools: Sequence[Tool], turn: Message) -> str:
-        """What the template writes after a turn's text: its calls and its end."""
-        _, mark, rest = self.template.render([*context, {**turn, "content": _ANSWER}], tools).rpartition(_ANSWER)
-        return rest if mark else ""
-
-    def end_of_turn(self) -> int | None:
-        match = self._controls.pattern.search(self._after_answer([QUESTION], (), {"role": "assistant"}))
-        return self._controls.ids[match[0]] if match else None

@@ -17,7 +17,7 @@ from flash.chat.template_fallbacks import (
     split_reasoning,
     without_reasoning,
 )
-from flash.chat.vision import NO_VISION
+from flash.chat.vision import NO_VISION, MultimodalPrompt, Vision
 from flash.core.errors import InputError
 from flash.core.images import MAX_IMAGES
 from flash.core.messages import IMAGE, Message, Tool, as_parts, images_of, tool_call
@@ -36,6 +36,7 @@ PROBE_CALL: Message = {
     "content": "",
     "tool_calls": [tool_call("probe_tool", {"word": "probe_word"}, "call00001")],
 }
+_ANSWER = "\ufdd2"  # A noncharacter, which marks where a turn's own text begins.
 
 
 class TemplateRefusedError(InputError):
@@ -43,21 +44,28 @@ class TemplateRefusedError(InputError):
 
 
 class Template:
+    """A model's chat template, with what probing it shows: where its turns end, and what it has no place for."""
+
     def __init__(
-        self, tokenizer: Any, controls: ControlTokens, thinking: bool, today: date, image: tuple[str, str] | None = None
+        self, tokenizer: Any, end_tokens: Sequence[int], thinking: bool, today: date, vision: Vision | None
     ) -> None:
-        """`image` is what the template writes for an image and what that becomes, for a model that takes them."""
         if not tokenizer.chat_template:
             raise InputError(f"the model `{tokenizer.name_or_path}` has no chat template; use its instruct version")
-        self._tokenizer = tokenizer
-        self._controls = controls
-        self._thinking = thinking
+        self.controls = ControlTokens(tokenizer)
         self.today = today
-        self._settings = {"enable_thinking": thinking, "strftime_now": today.strftime}
-        self._image = image
+        self.vision = vision
+        self.image_spelling = vision.spelling(tokenizer) if vision else None
+        """What the template writes for an image, and what that becomes."""
+        self._eos_token = tokenizer.eos_token_id
+        self._thinking = thinking
+        self._compiled = CompiledTemplate(tokenizer, {"enable_thinking": thinking, "strftime_now": today.strftime})
         self._needs_parts = False
-        if image:  # LLaVA's templates show no text that is not in a list of parts.
+        if vision:  # LLaVA's templates show no text that is not in a list of parts.
             self._needs_parts = not self._shows(["probe_text"], [{"role": "user", "content": "probe_text"}])
+        end = self.controls.pattern.search(self._after_answer([QUESTION], (), {"role": "assistant"}))
+        self.end_of_turn = self.controls.ids[end[0]] if end else None
+        ends = {*end_tokens, self._eos_token, self.end_of_turn}
+        self.end_tokens = frozenset(token for token in ends if token is not None)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), open_turn: bool = False) -> str:
         """The text still holds masked control tokens, which `ControlTokens.encode` makes into plain text again."""
@@ -65,19 +73,19 @@ class Template:
 
     def shown(self, messages: Sequence[Message]) -> list[Message]:
         """Each message as `write` takes it. That is the same in every part of a conversation."""
-        shown = [self._controls.hide_message(self._with_reasoning_apart(message)) for message in messages]
+        shown = [self.controls.hide_message(self._with_reasoning_apart(message)) for message in messages]
         if self._thinking and not self._knows_reasoning:
             return [spell_out_reasoning(message) for message in shown]
         return shown
 
     def shown_tools(self, tools: Sequence[Tool]) -> Sequence[Tool]:
         """As `write` takes them."""
-        return self._controls.hide([_without_nulls(tool) for tool in tools]) if tools else ()
+        return self.controls.hide([_without_nulls(tool) for tool in tools]) if tools else ()
 
     def write(self, shown: list[Message], tools: Sequence[Tool], open_turn: bool) -> str:
         """`render`, for messages and tools that are `shown` already."""
         images = len(images_of(shown))
-        if images and not self._image:
+        if images and not self.image_spelling:
             raise TemplateRefusedError(NO_VISION)
         if images > MAX_IMAGES:
             raise TemplateRefusedError(f"a conversation may have at most {MAX_IMAGES} images")
@@ -90,11 +98,34 @@ class Template:
             text = self._apply(shown, tools, open_turn)
         except (TemplateError, TypeError) as error:
             raise TemplateRefusedError(f"the model's chat template refuses these messages: {error}") from None
-        if not (images and self._image):
+        if not (images and self.image_spelling):
             return text
-        if (marks := text.count(self._image[0])) != images:
+        mark, spelling = self.image_spelling
+        marks = text.count(mark)
+        if marks != images:
             raise TemplateRefusedError(f"the model's chat template shows {marks} of these messages' {images} images")
-        return text.replace(*self._image)
+        return text.replace(mark, spelling)
+
+    def expanded(self, tokens: list[int], messages: Sequence[Message]) -> MultimodalPrompt:
+        """With all the tokens of the messages' images, where `tokens` has a placeholder for each."""
+        return self.vision.expand(tokens, images_of(messages)) if self.vision else MultimodalPrompt(tokens)
+
+    def answer_apart(self, messages: Sequence[Message], tools: Sequence[Tool], opening: str, whole: str) -> str:
+        """The text of the last turn, where the `whole` conversation does not begin with its `opening`'s tokens."""
+        if whole.startswith(opening):  # One token spans the boundary.
+            return whole[len(opening) :]
+        # The template opens a turn for sampling otherwise than it writes a finished one.
+        own = self.controls.hide(messages[-1])
+        text = (spell_out_reasoning(own) if self._thinking else own)["content"]
+        if opening.rstrip().endswith("<think>"):
+            text = text.removeprefix("<think>").lstrip("\n")
+        rest = self._after_answer(messages[:-1], tools, without_reasoning(messages[-1]))
+        return text + rest if text else rest.lstrip("\n")
+
+    def until_end(self, answer: list[int]) -> list[int]:
+        """What follows the end token, often a line break, is never sampled."""
+        ends = [answer.index(token) for token in self.end_tokens.intersection(answer)]
+        return answer[: min(ends) + 1] if ends else [*answer, self._eos_token]
 
     @property
     def traits(self) -> dict[str, bool]:
@@ -127,6 +158,11 @@ class Template:
     def _knows_system(self) -> bool:
         return self._shows(["probe_rule"], [{"role": "system", "content": "probe_rule"}, QUESTION])
 
+    def _after_answer(self, context: Sequence[Message], tools: Sequence[Tool], turn: Message) -> str:
+        """What the template writes after a turn's text: its calls and its end."""
+        _, mark, rest = self.render([*context, {**turn, "content": _ANSWER}], tools).rpartition(_ANSWER)
+        return rest if mark else ""
+
     def _shows(self, words: list[str], messages: list[Message], tools: Sequence[Tool] = ()) -> bool:
         try:
             text = self._apply(messages, tools, open_turn=False)
@@ -143,7 +179,7 @@ class Template:
         return {**message, "content": answer, "reasoning_content": reasoning}
 
     def _apply(self, messages: list[Message], tools: Sequence[Tool], open_turn: bool) -> str:
-        if self._image:
+        if self.image_spelling:
             messages = [
                 {**message, "content": as_parts(message["content"], repeat({"type": "image"}))}
                 if self._needs_parts or IMAGE in message["content"]
@@ -152,16 +188,13 @@ class Template:
             ]
         return self._compiled.render(messages, tools, open_turn)
 
-    @cached_property
-    def _compiled(self) -> CompiledTemplate:
-        return CompiledTemplate(self._tokenizer, self._settings)
-
 
 def _without_nulls(tool: Tool) -> Tool:
-    """To a server, a null description and a missing one are the same."""
+    """To an inference server, a null description and a missing one are the same."""
     unset = [key for key in ("description", "parameters") if tool["function"].get(key) is None]
     return {**tool, "function": {key: value for key, value in tool["function"].items() if key not in unset}}
 
 
 def uses_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
+    """Whether a conversation offers a tool, calls one or holds a result."""
     return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)

@@ -39,6 +39,7 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[
 
 
 def spell_out_system(messages: list[Message]) -> list[Message]:
+    """The system prompt as the start of the first user turn."""
     system, *rest = messages
     if rest and rest[0]["role"] == "user":
         return [{**rest[0], "content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
@@ -46,6 +47,7 @@ def spell_out_system(messages: list[Message]) -> list[Message]:
 
 
 def spell_out_reasoning(message: Message) -> Message:
+    """With its reasoning in `<think>` tags before its text."""
     if not message.get("reasoning_content"):
         return message
     thought = f"<think>\n{message['reasoning_content']}\n</think>\n\n"
@@ -53,6 +55,7 @@ def spell_out_reasoning(message: Message) -> Message:
 
 
 def without_reasoning(message: Message) -> Message:
+    """A copy that has no `reasoning_content`."""
     return {key: value for key, value in message.items() if key != "reasoning_content"}
 
 

@@ -15,6 +15,8 @@ _PIECE = re.compile(r" ?[A-Za-z]{1,9}| ?[!-/:-@\[-`{-~]{1,2}|\s+|.", re.S)
 
 
 class TokenEstimator:
+    """Stands in for a Renderer where only counts matter."""
+
     positions: int | None = None
 
     def __init__(self, family: VisionFamily | None = None) -> None:
@@ -36,11 +38,9 @@ class TokenEstimator:
     def tokenize(self, conversations: Iterable[TokenizeRequest]) -> Iterator[Tokenized]:
         """As the Renderer's."""
         for messages, tools, first, prompt_length in conversations:
-            prompt = (
-                MultimodalPrompt([])
-                if prompt_length is None
-                else self.prompt_with_images(messages[:prompt_length], tools)
-            )
+            prompt = MultimodalPrompt([])
+            if prompt_length is not None:
+                prompt = self.prompt_with_images(messages[:prompt_length], tools)
             yield Tokenized(prompt, Turns.of([] if first is None else self.samples(messages, first, tools)))
 
     def _read(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[int], list[Image], list[range]]:

@@ -1,4 +1,8 @@
-"""Reads tool calls out of a sampled turn, in the ways that model families write them."""
+"""Tool call parsers, for the ways in which model families write calls.
+
+transformers' `parse_response` serves only models that ship a response template. With TRL's templates it takes a call
+that was cut off for a whole one, drops the text before a call, and strips the white space of string arguments.
+"""
 
 import json
 import re
@@ -105,9 +109,8 @@ def _admits(schema: dict[str, Any], value: Any, kind: str) -> bool:
     if isinstance(schema.get("enum"), list):
         return value in schema["enum"]
     kinds = schema.get("type")
-    return kind in (kinds if isinstance(kinds, list) else [kinds]) or (
-        kind == "null" and schema.get("nullable") is True
-    )
+    is_nullable = kind == "null" and schema.get("nullable") is True
+    return is_nullable or kind in (kinds if isinstance(kinds, list) else [kinds])
 
 
 def _schemas_of(name: str, root: Any) -> list[dict[str, Any]]:

@@ -1,11 +1,8 @@
 """How a model takes images: the tokens that stand for one, and the numbers that its vision tower reads."""
 
-import contextlib
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flash.chat.model_source import ModelSource
@@ -15,10 +12,10 @@ from flash.core.sample import Image
 if TYPE_CHECKING:
     import numpy as np
 
-__all__ = ["FAMILIES", "MultimodalPrompt", "Vision", "open_image"]
-
 
 class MultimodalPrompt(NamedTuple):
+    """Tokens, and the images that some of them stand for."""
+
     tokens: list[int]
     images: tuple[Image, ...] = ()
 
@@ -29,6 +26,8 @@ class MultimodalPrompt(NamedTuple):
 
 @dataclass(frozen=True)
 class VisionFamily:
+    """What differs between families of vision-language models."""
+
     length: Callable[["Vision", int, int], int]
     """The tokens for an image of this width and height."""
     guess: Callable[[int, int], int]
@@ -43,9 +42,10 @@ def _qwen(side: int, fewest: int) -> VisionFamily:
     def length(vision: "Vision", width: int, height: int) -> int:
         return vision.processor.get_number_of_image_patches(height, width, {}) // vision.processor.merge_size**2
 
-    return VisionFamily(
-        length, lambda width, height: min(max(round(width / side) * round(height / side), fewest), 16384)
-    )
+    def guess(width: int, height: int) -> int:
+        return min(max(round(width / side) * round(height / side), fewest), 16384)
+
+    return VisionFamily(length, guess)
 
 
 def _tower_patches(vision: "Vision", width: int, height: int) -> int:
@@ -67,6 +67,8 @@ NO_VISION = f"the model takes no images here; the families that do are {', '.joi
 
 
 class Vision:
+    """One model's image processor and image tokens."""
+
     def __init__(self, source: ModelSource, config: Any) -> None:
         self._source = source
         self.config = config
@@ -89,15 +91,6 @@ class Vision:
 
         return self._source.load(AutoImageProcessor, backend="pil")
 
-    def chat_template(self) -> str | None:
-        """Older models keep the one that knows images in a file that only their processor reads."""
-        from transformers.utils import cached_file
-
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            if file := cached_file(self._source.name, "chat_template.json", revision=self._source.revision):
-                return json.loads(Path(file).read_bytes())["chat_template"]
-        return None
-
     def spelling(self, tokenizer: Any) -> tuple[str, str]:
         """The family's `mark` and `spelling` as text."""
         names = [name for name in ("image", "boi", "eoi") if f"{{{name}}}" in self.family.spelling]
@@ -115,9 +108,8 @@ class Vision:
         for picture in pictures:
             at = tokens.index(self.token, start)
             length = self.family.length(self, *picture.size)
-            prompt = prompt.extended(
-                tokens[start:at] + [self.token] * length, [Image(picture.data, at - start, length)]
-            )
+            image = Image(picture.data, at - start, length)
+            prompt = prompt.extended(tokens[start:at] + [self.token] * length, [image])
             start = at + 1
         return prompt.extended(tokens[start:])
 

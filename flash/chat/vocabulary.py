@@ -26,10 +26,8 @@ class OtherTokensError(InputError):
 
 def require_same_tokens(student: Renderer, teacher: ModelSource) -> None:
     """Token maps are compared, not sizes: equal sizes can hide other ids, and padding changes nothing."""
-    from transformers import AutoTokenizer
-
     ours = student.tokenizer.get_vocab()
-    theirs = teacher.load(AutoTokenizer).get_vocab()
+    theirs = teacher.load_tokenizer().get_vocab()
     if any(theirs.get(token) != number for token, number in ours.items()):
         raise OtherTokensError(f"`{teacher.name}` has another tokenizer than the student")
 
@@ -44,6 +42,8 @@ def size_in_config(teacher: ModelSource, name: str) -> int | None:
 
 
 class Translation(NamedTuple):
+    """A student's turn as the teacher reads it."""
+
     tokens: list[int]
     """The teacher's own, of the conversation and the turn."""
     first: int
@@ -59,11 +59,7 @@ class Translator:
     def __init__(
         self, student: Renderer, teacher: ModelSource, today: date | None = None, vision: Vision | None = None
     ) -> None:
-        from transformers import AutoTokenizer
-
-        tokenizer = teacher.load(AutoTokenizer)
-        if vision:
-            tokenizer.chat_template = vision.chat_template() or tokenizer.chat_template
+        tokenizer = teacher.load_tokenizer(vision is not None)
         has_turns = bool(tokenizer.chat_template)
         tokenizer.chat_template = tokenizer.chat_template or _TRANSCRIPT
         self.positions = size_in_config(teacher, "max_position_embeddings")
@@ -72,7 +68,7 @@ class Translator:
         self._our_bytes = TokenBytes(student.tokenizer)
         self._their_bytes = TokenBytes(tokenizer)
         # A model that knows no turns hardly ever ends a text there, and would teach the student never to.
-        self._end = self._teacher.end_of_turn() if has_turns else None
+        self._end = self._teacher.template.end_of_turn if has_turns else None
 
     def translate(self, messages: Sequence[Message], tools: Sequence[Tool], sampled: list[int]) -> Translation:
         """`sampled` is the turn that follows `messages`."""

@@ -64,7 +64,8 @@ def test_aligned_stretches_cover_the_same_bytes_on_both_sides(translating, text)
     name, tokenizer, translator = translating
     sampled = RENDERER.tokenizer.encode(text, split_special_tokens=True)
     tokens, first, stretches, _ = translator.translate(QUESTION, (), sampled)
-    ours, theirs = TokenBytes(RENDERER.tokenizer)(sampled), TokenBytes(tokenizer)(tokens[first:])
+    ours = TokenBytes(RENDERER.tokenizer)(sampled)
+    theirs = TokenBytes(tokenizer)(tokens[first:])
     assert b"".join(ours) == text.encode()
     assert not set(tokens[first:]) & set(tokenizer.all_special_ids), "a spelt control token stays text"
     for own, other in stretches:
@@ -77,7 +78,8 @@ def test_aligned_stretches_cover_the_same_bytes_on_both_sides(translating, text)
 
 def test_stretches_are_the_shortest_and_skip_what_differs():
     def spans(ours, theirs, skipped=0):
-        ours, theirs = ours.split(b"|"), theirs.split(b"|")
+        ours = ours.split(b"|")
+        theirs = theirs.split(b"|")
         return [b"".join(ours[own]) for own, _ in align(ours, theirs, skipped)]
 
     assert spans(b"a|bc|d|ef", b"ab|c|d|e|f") == [b"abc", b"d", b"ef"]
@@ -89,7 +91,8 @@ def test_stretches_are_the_shortest_and_skip_what_differs():
 def test_each_token_gets_the_lead_of_its_stretch(tmp_path, template):
     tokenizer = byte_tokenizer(template, merges=HELLO, reverse=True)
     source = ModelSource(str(write_model(tmp_path / "teacher", tokenizer=tokenizer)))
-    teacher, train = Policy.load(source, "cpu"), TrainSpec(kl_penalty_coef=0.5, max_completion_tokens=20)
+    teacher = Policy.load(source, "cpu")
+    train = TrainSpec(kl_penalty_coef=0.5, max_completion_tokens=20)
     with scripted_stage(tmp_path, CONVERSATION) as stage:
         opd = Opd(
             train,
@@ -99,7 +102,8 @@ def test_each_token_gets_the_lead_of_its_stretch(tmp_path, template):
         )
         (sample,), metrics, (episode,) = opd.batch(stage.data.rows, 0)
 
-    expected, total = [], 0
+    expected = []
+    total = 0
     for place in [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]:
         before = episode.messages[:place]
         text = "".join(f"{m['role'].capitalize()}:\n{m['content']}\n\n" for m in before) + "Assistant:\n"
@@ -107,7 +111,8 @@ def test_each_token_gets_the_lead_of_its_stretch(tmp_path, template):
         tokens = torch.tensor([*tokenizer.encode(text + "hello"), END])
         he, llo, end = teacher.model(tokens[None]).logits[0, -4:-1].log_softmax(-1)[range(3), tokens[-3:]].tolist()
         leads = he + 2 * 5, llo + 3 * 5, end + 5 if template else 0  # The script gives each token -5.
-        expected, total = [*expected, *[leads[0]] * 2, *[leads[1]] * 3, leads[2]], total + sum(leads)
+        expected = [*expected, *[leads[0]] * 2, *[leads[1]] * 3, leads[2]]
+        total = total + sum(leads)
     assert sample.weights == pytest.approx([0.5 * lead for lead in expected], abs=1e-4)
     assert metrics["aligned"] == pytest.approx(1 if template else 5 / 6)
     assert metrics["kl"] == pytest.approx(-total / (18 if template else 15), abs=1e-4)
@@ -117,7 +122,8 @@ def test_a_turn_beyond_the_teachers_context_is_not_distilled(tmp_path):
     folder = write_model(
         tmp_path / "teacher", "gpt2", tokenizer=byte_tokenizer(reverse=True), max_position_embeddings=40
     )
-    teacher, translator = Policy.load(source := ModelSource(str(folder)), "cpu"), Translator(RENDERER, source)
+    teacher = Policy.load(source := ModelSource(str(folder)), "cpu")
+    translator = Translator(RENDERER, source)
     with scripted_stage(tmp_path, CONVERSATION) as stage:
         opd = Opd(
             TrainSpec(max_completion_tokens=20),

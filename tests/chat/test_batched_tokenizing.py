@@ -33,33 +33,33 @@ FAR_REACHING = {
 }
 
 
-def text(chance):
-    pieces = chance.choices(WORDS, k=chance.randint(0, 6))
-    if chance.random() < 0.03:
-        pieces.insert(chance.choice([0, len(pieces)]), chance.choice(ODD))
+def text(rng):
+    pieces = rng.choices(WORDS, k=rng.randint(0, 6))
+    if rng.random() < 0.03:
+        pieces.insert(rng.choice([0, len(pieces)]), rng.choice(ODD))
     return "".join(pieces)
 
 
-def conversation(chance):
+def conversation(rng):
     """A chat or an agent's log, with reasoning, unweighted turns, and now and then two questions in a row."""
-    tools = chance.choice([(), [WEATHER], [WEATHER, CLOCK]])
-    messages = [{"role": "system", "content": text(chance)}] if chance.random() < 0.4 else []
-    reasons = chance.choice([0, 0.5, 1])
+    tools = rng.choice([(), [WEATHER], [WEATHER, CLOCK]])
+    messages = [{"role": "system", "content": text(rng)}] if rng.random() < 0.4 else []
+    reasons = rng.choice([0, 0.5, 1])
 
     def answer(**more):
-        more |= {"reasoning_content": "so" + text(chance)} if chance.random() < reasons else {}
-        more |= {"weight": 0} if chance.random() < 0.1 else {}
-        return {"role": "assistant", "content": text(chance), **more}
+        more |= {"reasoning_content": "so" + text(rng)} if rng.random() < reasons else {}
+        more |= {"weight": 0} if rng.random() < 0.1 else {}
+        return {"role": "assistant", "content": text(rng), **more}
 
-    for _ in range(chance.choice([1, 2, 3, 6, 9])):
-        messages += [{"role": "user", "content": text(chance)} for _ in range(1 + (chance.random() < 0.02))]
-        for _ in range(chance.choice([0, 0, 1, 4]) if tools else 0):
-            call = tool_call("weather", {"city": text(chance)}, f"call{len(messages):05}")
-            result = {"role": "tool", "content": text(chance), "name": "weather", "tool_call_id": call["id"]}
+    for _ in range(rng.choice([1, 2, 3, 6, 9])):
+        messages += [{"role": "user", "content": text(rng)} for _ in range(1 + (rng.random() < 0.02))]
+        for _ in range(rng.choice([0, 0, 1, 4]) if tools else 0):
+            call = tool_call("weather", {"city": text(rng)}, f"call{len(messages):05}")
+            result = {"role": "tool", "content": text(rng), "name": "weather", "tool_call_id": call["id"]}
             messages += [answer(tool_calls=[call]), result]
         messages.append(answer())
-    first = chance.choice([0, 0, 0, len(messages) // 2, len(messages) - 1, None])
-    return TokenizeRequest(messages, tools, first, chance.choice([None, len(messages) - 1]))
+    first = rng.choice([0, 0, 0, len(messages) // 2, len(messages) - 1, None])
+    return TokenizeRequest(messages, tools, first, rng.choice([None, len(messages) - 1]))
 
 
 def plainly(renderer, one):
@@ -72,8 +72,8 @@ def plainly(renderer, one):
 
 
 def assert_agrees(renderer, seed, count=25):
-    chance = random.Random(seed)
-    conversations = [conversation(chance) for _ in range(count)]
+    rng = random.Random(seed)
+    conversations = [conversation(rng) for _ in range(count)]
     for one, result in zip(conversations, renderer.tokenize(conversations), strict=True):
         if isinstance(result, TemplateRefusedError):
             assert str(result) == plainly(renderer, one)

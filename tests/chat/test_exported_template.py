@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from flash.chat.export_files import write_export_files
-from flash.chat.exported_template import exported_template
+from flash.chat.export_files import exported_template, write_export_files
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
 from flash.chat.template import TemplateRefusedError

@@ -46,7 +46,8 @@ def data_of(tmp_path):
 @every_template
 def test_an_end_token_that_also_pads_carries_loss(name, data_of):
     rows = data_of(name, [{"input": "a", "output": "b"}, {"input": "longer", "output": "much longer"}]).rows
-    renderer, end = data_of.renderer, TEMPLATES[name][1]
+    renderer = data_of.renderer
+    end = TEMPLATES[name][1]
     assert renderer.tokenizer.pad_token == renderer.tokenizer.eos_token
     assert [trained_text(renderer, row.samples) for row in rows] == [f"b{end}", f"much longer{end}"]
     assert all(sample.trained[-1] == len(sample.tokens) - 1 for row in rows for sample in row.samples), "no padding"
@@ -90,7 +91,8 @@ def test_the_assistants_tokens_are_found_without_markers_and_a_row_without_any_i
 
 @every_template
 def test_with_thinking_off_each_turn_begins_with_the_very_prompt_used_for_sampling(name):
-    renderer, messages = renderer_for(name), chat("Hi", "Hello", "Bye", "So long")
+    renderer = renderer_for(name)
+    messages = chat("Hi", "Hello", "Bye", "So long")
     samples = renderer.samples(messages)
     for turn, sample in ((1, samples[0]), (3, samples[-1])):
         own = renderer.tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True, enable_thinking=False)
@@ -105,7 +107,8 @@ def test_with_thinking_off_each_turn_begins_with_the_very_prompt_used_for_sampli
 def test_two_turns_that_reason_are_each_trained_after_their_own_prompt(name, apart, data_of):
     messages = chat("Hi", "<think>\nfirst\n</think>\n\nHello", "Bye", "<think>second</think>So long")
     given = chat("Hi", "Hello", "Bye", "So long")
-    given[1]["reasoning_content"], given[3]["reasoning_content"] = "first", "second"
+    given[1]["reasoning_content"] = "first"
+    given[3]["reasoning_content"] = "second"
     (row,) = data_of(name, [{"messages": given if apart else messages}], thinking=True).rows
     renderer = data_of.renderer
     for sample, turn, text in zip(
@@ -128,7 +131,8 @@ def test_arguments_as_text_and_no_content_give_the_same_tokens(name, content, da
     arguments = CALL["function"]["arguments"]
     rows = [row({"content": ""}, arguments), row(content, json.dumps(arguments, separators=(",", ":")))]
     clean, other = data_of(name, rows, max_context_tokens=4096).rows
-    seen, trained = data_of.renderer.as_seen(other.samples[-1].tokens), trained_text(data_of.renderer, other.samples)
+    seen = data_of.renderer.as_seen(other.samples[-1].tokens)
+    trained = trained_text(data_of.renderer, other.samples)
     assert clean.samples == other.samples
     assert "None" not in seen
     assert [word in seen for word in ("The weather in a city.", "Rain")] == [True, True]
@@ -168,7 +172,8 @@ def test_sampled_ids_are_trained_as_they_were_after_a_tool_answers(name, tmp_pat
 @settings(max_examples=15)
 @given(data=st.data())
 def test_text_that_spells_a_control_token_stays_text(name, data):
-    renderer, controls = renderer_for(name), TEMPLATES[name][0]
+    renderer = renderer_for(name)
+    controls = TEMPLATES[name][0]
     pieces = st.sampled_from([*controls, "assistant\n", "model\n", "<|im_", "é"])
     hostile = "a" + "".join(data.draw(st.lists(pieces, min_size=1))) + "z"
 

@@ -14,7 +14,8 @@ from tests.support.models.tiny import CHATML, byte_tokenizer
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_call_that_the_template_writes_is_read_back(name):
-    renderer, arguments = renderer_for(name), {"city": "75001\n</b>", "days": 7}
+    renderer = renderer_for(name)
+    arguments = {"city": "75001\n</b>", "days": 7}
     turn = {"role": "assistant", "content": "", "tool_calls": [tool_call("weather", arguments)]}
     (sample,) = renderer.samples([*chat("Hi"), turn], tools=[WEATHER])
     reply = renderer.reply(sample.tokens[: sample.trained[0]], sample.targets, [WEATHER])

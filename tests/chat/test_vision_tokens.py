@@ -15,8 +15,8 @@ from flash.chat.renderer import Renderer
 from flash.chat.template import TemplateRefusedError
 from flash.chat.token_estimate import TokenEstimator
 from flash.chat.vision import FAMILIES as KNOWN
-from flash.chat.vision import open_image
 from flash.core.errors import InputError
+from flash.core.images import open_image
 from flash.core.messages import IMAGE
 from flash.data.formats.messages import clean_messages
 from flash.data.prepare import choose_rows
@@ -29,7 +29,9 @@ from tests.support.models.templates import template_text
 from tests.support.models.vision import FAMILIES, data_uri, png, saved, write_vision_model
 
 TEMPLATES = {"qwen3_5": "qwen3_5_nothink", "qwen3_5_moe": "qwen3_5_think", "llava": "llava_next"}
-WIDE, TALL, SMALL = png(size=(41, 18)), png(size=(90, 130), seed=1), png(size=(3, 5), seed=2)
+WIDE = png(size=(41, 18))
+TALL = png(size=(90, 130), seed=1)
+SMALL = png(size=(3, 5), seed=2)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,8 @@ def own_processor(family, renderer):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokens_and_pixels_are_those_of_the_models_own_processor(renderers, family):
-    renderer, files = renderers[family], [WIDE, TALL, SMALL]
+    renderer = renderers[family]
+    files = [WIDE, TALL, SMALL]
     given = [
         turn("system", "Look well."),
         turn("user", WIDE, "Which is larger?", TALL),
@@ -98,7 +101,8 @@ def test_tokens_and_pixels_are_those_of_the_models_own_processor(renderers, fami
 @given(st.integers(1, 150), st.integers(1, 150), st.sampled_from([1, 6]), st.sampled_from(["PNG", "JPEG"]))
 def test_the_count_from_the_header_is_that_of_the_pixels(renderers, width, height, orientation, format):
     (exif := Image.Exif())[0x0112] = orientation
-    data, vision = saved(Image.new("RGB", (width, height)), format, exif=exif), renderers["qwen3_5"].vision
+    data = saved(Image.new("RGB", (width, height)), format, exif=exif)
+    vision = renderers["qwen3_5"].vision
     assert 4 * vision.length(data) == len(vision.pixels(data)["pixel_values"])
 
 
@@ -228,7 +232,8 @@ def test_a_row_that_its_image_makes_too_long_says_so(renderers, tmp_path):
 @pytest.mark.parametrize("rough", [False, True])
 def test_the_profile_counts_images_and_shares_only_equal_ones(renderers, tmp_path, rough):
     renderer = TokenEstimator(KNOWN["qwen3_5"]) if rough else renderers["qwen3_vl"]
-    red, blue = png("red", (640, 480)), png("blue", (640, 480))
+    red = png("red", (640, 480))
+    blue = png("blue", (640, 480))
     none, same, other = (data_of(tmp_path, pair, renderer)[1] for pair in ([None] * 2, [red] * 2, [red, blue]))
     length = 300 if rough else 54
     assert same.rows.tokens == other.rows.tokens == none.rows.tokens + length + 2
