@@ -6,13 +6,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from vllm.v1.worker import gpu_worker
 
 from flash.core.errors import first_line
 from flash.engine.kernels.autotuning import take_one_setting
-from flash.engine.sampling.vllm.startup import quick_start
+from flash.engine.sampling.vllm.patches import do_nothing, quick_start, replaced
 from flash.plan.memory import GIB
 from flash.plan.serving import card_share
 from flash.serve.engines.vllm_engine import FAULT_FILE
@@ -42,7 +41,7 @@ class VllmWorker(gpu_worker.Worker):
                 writer.circumstance = f"{free}. "
             return request_memory(card, cache)
 
-        with patch.object(gpu_worker, "request_memory", within_what_is_free):
+        with replaced(gpu_worker, request_memory=within_what_is_free):
             super().init_device()
 
     def load_model(self, **options: Any) -> None:
@@ -52,6 +51,6 @@ class VllmWorker(gpu_worker.Worker):
     def compile_or_warm_up_model(self) -> Any:
         """Where the start is to be quick, a sampling option's kernels are compiled by the first request to use it."""
         # Whatever the model, `kernel_warmup` compiles dozens of kernels for the routers of other families.
-        without_others = patch.object(gpu_worker, "kernel_warmup")
+        without_others = replaced(gpu_worker, kernel_warmup=do_nothing)
         with without_others if self.compilation_config.mode else quick_start(self.model_config.hf_config):
             return super().compile_or_warm_up_model()
