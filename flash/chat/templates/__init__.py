@@ -1,0 +1,1 @@
+"""Messages to text, through a model's own chat template."""
