@@ -18,7 +18,7 @@ _DATE_DIRECTIVES = ("%-d", "%-m", *(f"%{letter}" for letter in "aAbBdeFHIjmMpSyY
 
 
 def exported_template(renderer: Renderer, prompting: Prompting) -> str:
-    """The base's chat template, after a preamble that does in Jinja what `Template.render` does in Python.
+    """The base's chat template, after a preamble that does in Jinja what training does in Python.
 
     It holds the system prompt, for a conversation that brings none, but no tool.
     """
