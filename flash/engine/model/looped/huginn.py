@@ -28,10 +28,10 @@ def starting_latent(seeds: Any, positions: np.ndarray, width: int) -> Tensor:
 
 @lru_cache(maxsize=128)
 def _page(seed: int, number: int, width: int) -> np.ndarray:
-    chance = np.random.default_rng([seed, number])
-    values = chance.standard_normal((_PAGE, width), dtype=np.float32)
+    rng = np.random.default_rng([seed, number])
+    values = rng.standard_normal((_PAGE, width), dtype=np.float32)
     while (far := np.abs(values) > 3).any():
-        values[far] = chance.standard_normal(far.sum(), dtype=np.float32)
+        values[far] = rng.standard_normal(far.sum(), dtype=np.float32)
     return values * np.float32(LATENT_DEVIATION)
 
 
@@ -40,34 +40,37 @@ class _Attention(nn.Module):
 
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        self.config, self.size = config, config.n_embd // config.n_heads
+        self.config = config
+        self.size = config.n_embd // config.n_heads
         self.Wqkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
         self.proj = nn.Linear(config.n_embd, config.n_embd, bias=False)
         self.qk_bias = nn.Parameter(torch.zeros(2, 1, config.n_heads, self.size)) if config.qk_bias else None
 
     def forward(
-        self, hidden: Tensor, turns: Tensor, attention_mask: Tensor | None, past_key_values: Any, **rest: Any
+        self, hidden: Tensor, freqs_cis: Tensor, attention_mask: Tensor | None, past_key_values: Any, **rest: Any
     ) -> Tensor:
         query, key, value = self.Wqkv(hidden).unflatten(-1, (3, -1, self.size)).unbind(2)
         if self.qk_bias is not None:
-            query, key = query + self.qk_bias[0], key + self.qk_bias[1]
-        query, key, value = (x.transpose(1, 2) for x in (_turned(query, turns), _turned(key, turns), value))
+            query = query + self.qk_bias[0]
+            key = key + self.qk_bias[1]
+        query, key, value = (x.transpose(1, 2) for x in (_rope(query, freqs_cis), _rope(key, freqs_cis), value))
         if past_key_values is not None:
             key, value = past_key_values.update(key, value)
         attend = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation]
         return self.proj(attend(self, query, key, value, attention_mask, scaling=self.size**-0.5, **rest)[0].flatten(2))
 
 
-def _turned(heads: Tensor, turns: Tensor) -> Tensor:
+def _rope(heads: Tensor, freqs_cis: Tensor) -> Tensor:
     """Each two neighbours are one complex number."""
     pairs = torch.view_as_complex(heads.float().contiguous().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(heads.dtype)
+    return torch.view_as_real(pairs * freqs_cis).flatten(-2).to(heads.dtype)
 
 
 class _Layer(GradientCheckpointingLayer):
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        width, inner = config.n_embd, config.intermediate_size
+        width = config.n_embd
+        inner = config.intermediate_size
         self.norm_1, self.norm_2, self.norm_3, self.norm_4 = (LlamaRMSNorm(width, config.norm_eps) for _ in range(4))
         self.attn = _Attention(config)
         self.mlp = nn.ModuleDict({"fc": nn.Linear(width, 2 * inner, False), "proj": nn.Linear(inner, width, False)})
@@ -81,7 +84,8 @@ class _Layer(GradientCheckpointingLayer):
 class _Body(LoopedBody):
     def __init__(self, config: HuginnConfig) -> None:
         super().__init__()
-        self.config, self.gradient_checkpointing = config, False
+        self.config = config
+        self.gradient_checkpointing = False
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.prelude = nn.ModuleList(_Layer(config) for _ in range(config.n_layers_in_prelude))
         self.adapter = nn.Linear(2 * config.n_embd, config.n_embd, bias=config.bias)
@@ -90,13 +94,14 @@ class _Body(LoopedBody):
         self.ln_f = LlamaRMSNorm(config.n_embd, config.norm_eps)
 
     def loops(self, tokens: Tensor, positions: Tensor, latent: Any, every: bool, **to_layers: Any) -> Iterator[Tensor]:
-        config, size = self.config, self.config.n_embd // self.config.n_heads
+        config = self.config
+        size = self.config.n_embd // self.config.n_heads
         angles = positions[..., None, None] * config.rope_base ** -(torch.arange(0, size, 2).to(tokens.device) / size)
-        turns = torch.polar(torch.ones_like(angles), angles)
+        freqs_cis = torch.polar(torch.ones_like(angles), angles)
 
         def through(layers: nn.ModuleList, hidden: Tensor) -> Tensor:
             for layer in layers:
-                hidden = layer(hidden, turns=turns, **to_layers)
+                hidden = layer(hidden, freqs_cis=freqs_cis, **to_layers)
             return hidden
 
         read = through(self.prelude, self.wte(tokens) * config.n_embd**0.5)
@@ -108,7 +113,10 @@ class _Body(LoopedBody):
 
 
 class RavenForCausalLM(LoopedModel):
-    config_class, base_model_prefix = HuginnConfig, "transformer"
+    """Huginn, under the name that its config gives."""
+
+    config_class = HuginnConfig
+    base_model_prefix = "transformer"
     _tied_weights_keys: ClassVar = {"lm_head.weight": "transformer.wte.weight"}
     _keys_to_ignore_on_load_unexpected: ClassVar = ["freqs_cis"]
 
