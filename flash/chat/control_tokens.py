@@ -6,7 +6,8 @@ from typing import Any
 from flash.core.messages import IMAGE, Message
 
 # Unicode noncharacters, which are set aside for a program's internal use.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_OPEN = "\ufdd0"
+_CLOSE = "\ufdd1"
 _HIDDEN = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 _NO_TOKEN = 10**9
 _PLAIN = {"role", "content"}
@@ -18,6 +19,8 @@ def has_hidden(text: str) -> bool:
 
 
 class ControlTokens:
+    """A tokenizer's special tokens, and the masking of those that a user's text spells."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.ids = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}

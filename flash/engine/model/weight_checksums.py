@@ -1,4 +1,4 @@
-"""Reads a policy's weights as a sampler would hold them, to compare with what one does hold."""
+"""Takes the checksums of a policy's weights as a sampler would hold them, to compare with what one does hold."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,10 +11,11 @@ from flash.engine.model.fsdp import whole
 from flash.engine.model.policy import Policy
 
 Known = dict[str, str]
-"""Digests of the base's tensors that need not be taken again, by `repr` of their Place."""
+"""Digests of the base's tensors that need not be taken again, by `repr` of their TensorSlice."""
 
 
 def place_of(name: str, tensor: Tensor, **part: tuple[int, int] | None) -> TensorSlice:
+    """Names a tensor, or the `rows` or `columns` of it that a GPU holds."""
     return TensorSlice.model_validate({"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), **part})
 
 
@@ -23,7 +24,7 @@ def own_weights(policy: Policy) -> dict[str, Tensor]:
     return {name.replace(".base_layer", ""): weight for name, weight in policy.model.named_parameters()}
 
 
-class ModelReader:
+class PolicyChecksumReader:
     """For a sampler that decodes from a policy's own model. The frozen base is read only when that is asked for."""
 
     def __init__(self, policy: Policy) -> None:
@@ -43,7 +44,8 @@ class ModelReader:
 
 def rebuilt(policy: Policy, readings: list[WeightChecksums], known: Known | None = None) -> list[WeightChecksums]:
     """What each would be with the policy's weights. A tensor that the policy lacks has an empty digest."""
-    known, adapted = {} if known is None else known, {f"{name}.weight" for name, _ in policy.adapted_layers()}
+    known = {} if known is None else known
+    adapted = {f"{name}.weight" for name, _ in policy.adapted_layers()}
     places: dict[str, dict[str, TensorSlice]] = {}
     for place in (place for reading in readings for place in reading.places):
         places.setdefault(place.name, {})[repr(place)] = place
@@ -51,7 +53,8 @@ def rebuilt(policy: Policy, readings: list[WeightChecksums], known: Known | None
     is_merged = any(reading.merged for reading in readings)
     for name, tensor in _tensors(policy, places, is_merged):
         digests = found if ".lora_" in name or (is_merged and name in adapted) else known
-        if missing := {key: place for key, place in places[name].items() if key not in digests}:
+        missing = {key: place for key, place in places[name].items() if key not in digests}
+        if missing:
             tensor = whole(tensor)
             digests.update(zip(missing, digests_of([_part(tensor, one) for one in missing.values()]), strict=True))
         found |= {key: digests[key] for key in places[name]}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from flash.chat.model_source import ModelSource
@@ -19,36 +20,38 @@ LARGE_BYTES = 32 * 2**20
 Pending = dict[str, Future[str]]
 
 
+@dataclass
 class Fingerprints:
-    def __init__(
-        self,
-        assignment: Assignment,
-        workspace: Workspace,
-        from_step: int,
-        model: ModelSource,
-        teacher: ModelSource | None,
-        rows: dict[str, str],
-    ) -> None:
-        self._rows = rows
-        self._assignment, self._workspace, self._from_step = assignment, workspace, from_step
-        self._model, self._teacher = model, teacher
+    """Takes the digests of the package, the code, the models and the adapters at the start of each phase."""
+
+    assignment: Assignment
+    workspace: Workspace
+    from_step: int
+    model: ModelSource
+    teacher: ModelSource | None
+    rows: dict[str, str]
+
+    def __post_init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS)
         self._known: dict[tuple[object, ...], Future[str]] = {}
+        self.at_set_up = self.take("set-up")
+        """Every record begins with these, so that a resumed run can be held against them."""
 
     def take(self, phase: str) -> Callable[[], Inputs]:
         """The function that it returns waits for the large files."""
-        workspace, assignment = self._workspace, self._assignment
+        workspace = self.workspace
+        assignment = self.assignment
         code = workspace.environment / CODE
         roles = {role: getattr(workspace, role) / ADAPTER_FILES[1] for role in ("resume", "init", "teacher")}
         with_weights = not assignment.spec.get("train", {}).get("teacher_url")
         pending = {
             "package": self._begin({"": workspace.package}),
             "code": self._begin({file.relative_to(code).as_posix(): file for file in sorted(code.rglob("*.py"))}),
-            "model": self._begin(_by_name(files_of(self._model))),
-            "teacher": self._begin(_by_name(files_of(self._teacher, with_weights) if self._teacher else ())),
+            "model": self._begin(_by_name(files_of(self.model))),
+            "teacher": self._begin(_by_name(files_of(self.teacher, with_weights) if self.teacher else ())),
             "adapters": self._begin(roles),
         }
-        known = {"run": assignment.run, "from_step": self._from_step, "phase": phase, "rows": self._rows}
+        known = {"run": assignment.run, "from_step": self.from_step, "phase": phase, "rows": self.rows}
 
         def finish() -> Inputs:
             # A file that has gone is left out, which an audit then reports.
@@ -99,7 +102,8 @@ def folder_of(source: ModelSource) -> Path | None:
 def files_of(source: ModelSource, with_weights: bool = True) -> list[Path]:
     """None for a folder that is laid out in a way of its own."""
     try:
-        return model_files(folder, source.trust_remote_code, with_weights) if (folder := folder_of(source)) else []
+        folder = folder_of(source)
+        return model_files(folder, source.trust_remote_code, with_weights) if folder else []
     except (InputError, OSError):
         return []
 
