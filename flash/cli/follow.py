@@ -19,7 +19,8 @@ from flash.core.states import RunState
 from flash.core.wire import LogLine, Run
 from flash.core.wording import duration
 
-NEAR_POLL_SECONDS, FAR_POLL_SECONDS = 0.3, 2
+NEAR_POLL_SECONDS = 0.3
+FAR_POLL_SECONDS = 2
 # Long enough for a server to be upgraded, or for its database to fail over.
 PATIENCE_SECONDS = 300
 # Without a terminal there is no bar; a plain line is printed this often instead.
@@ -57,7 +58,8 @@ def follow_log(client: Client, run_id: str) -> Iterator[LogLine]:
     if "events" in client.capabilities:
         yield from (LogLine(time=event.time, **event.data) for event in client.events(run_id) if event.kind == "log")
         return
-    is_over, offset = False, 0
+    is_over = False
+    offset = 0
     while not is_over:  # An older server has to be polled.
         is_over = client.run(run_id).is_settled
         lines, offset = client.log(run_id, offset)
@@ -99,7 +101,8 @@ class _Bar(Progress):
         super().__init__(*columns, console=console.err, transient=True, disable=not live, speed_estimate_period=900)
         self._phase: tuple[int, str] | None = None
         self._task = TaskID(-1)
-        self._printed_at, self._printed = 0.0, ""
+        self._printed_at = 0.0
+        self._printed = ""
 
     def show(self, run: Run) -> None:
         queued = run.state is RunState.QUEUED
@@ -108,7 +111,8 @@ class _Bar(Progress):
         if self._phase != (len(run.attempts), name):
             if self._phase:
                 self.remove_task(self._task)
-            self._phase, self._printed_at = (len(run.attempts), name), 0.0
+            self._phase = (len(run.attempts), name)
+            self._printed_at = 0.0
             self._task = self.add_task(name, total=total or None, completed=done, detail="")
         self.update(self._task, completed=done)
         parts = [f"{done:,}/{total:,}"] if total else []
@@ -123,5 +127,6 @@ class _Bar(Progress):
         self.update(self._task, detail=escape(console.text("  ".join(parts)).plain))
         line = "  ".join([name, *parts])
         if self.disable and line != self._printed and time.time() - self._printed_at > PLAIN_SECONDS:
-            self._printed_at, self._printed = time.time(), line
+            self._printed_at = time.time()
+            self._printed = line
             console.note(line)

@@ -60,7 +60,8 @@ def options(
     debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with each error.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show a followed run's whole log.")] = False,
 ) -> None:
-    flags.debug, flags.verbose = debug, verbose
+    flags.debug = debug
+    flags.verbose = verbose
 
 
 def main() -> None:

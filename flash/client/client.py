@@ -99,7 +99,8 @@ class Client(ApiSession):
         submission = Submission(
             spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device, profile=profile
         )
-        submission.dry_run, submission.hf_token = dry_run, self._hub_token(spec.gpu)
+        submission.dry_run = dry_run
+        submission.hf_token = self._hub_token(spec.gpu)
         return Submitter(self, self.checkpoint, key, progress).submit(spec, submission)
 
     def quote(self, spec: Spec, profile: Profile | None = None, device: Device | None = None) -> Quote:
@@ -181,7 +182,8 @@ class Client(ApiSession):
     def deploy(self, reference: CheckpointRef | str, name: str | None = None, **options: Any) -> Deployment:
         """It returns at once. `options` are `idle_seconds`, `provider`, `gpu`, `device` and `dry_run`."""
         checkpoint = self.checkpoint(reference)
-        run, provider = checkpoint.id.partition("/")[0], options.get("provider")
+        run = checkpoint.id.partition("/")[0]
+        provider = options.get("provider")
         named = {"provider": provider} if provider in PROVIDERS else self.run(run).spec.get("gpu", {})
         token = self._hub_token(GpuSpec.model_validate(named))
         body = {"step": checkpoint.step, "name": name, "hf_token": token, **options}
@@ -225,7 +227,8 @@ class Client(ApiSession):
         self.download(environment.archive, archive, f"/envs/{EnvironmentRef.parse(environment.pinned)}/package")
 
     def delete_environment(self, reference: str, project: str | None = None) -> list[EnvironmentVersion]:
-        path, headers = f"/envs/{EnvironmentRef.parse(reference)}", {"X-Freesolo-Project-Id": quote(project or "")}
+        path = f"/envs/{EnvironmentRef.parse(reference)}"
+        headers = {"X-Freesolo-Project-Id": quote(project or "")}
         return [EnvironmentVersion(**one) for one in self.call("DELETE", path, repeatable=False, headers=headers)]
 
     def me(self) -> Identity:
@@ -271,7 +274,8 @@ class Client(ApiSession):
     def doctor(self, spec: Spec | None = None, device: Device | None = None) -> Checkup:
         asked = Examination(device=device)
         if spec is not None:
-            asked.spec, asked.hf_token = (spec := _parsed(spec)).to_tables(), self._hub_token(spec.gpu)
+            asked.spec = (spec := _parsed(spec)).to_tables()
+            asked.hf_token = self._hub_token(spec.gpu)
         return Checkup(**self.call("POST", "/doctor", json=asked.model_dump()))
 
     def _pack(self, spec: RunSpec, scratch: Path) -> tuple[RunSpec, Path | None, Path | None]:
@@ -279,7 +283,8 @@ class Client(ApiSession):
         from flash.envs.packaging.package import pack, pack_environment  # They bring the readers of every data format.
         from flash.envs.packaging.selection import select_files
 
-        named, workspace = spec.environment, Workspace(scratch)
+        named = spec.environment
+        workspace = Workspace(scratch)
         if named.id and is_local(named.id):
             pack_environment(select_files(Path(named.id)), workspace.code)
         elif named.id:

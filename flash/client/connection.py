@@ -18,8 +18,10 @@ from flash.core.wire import Checkpoint
 
 T = TypeVar("T")
 
-ANSWER_SECONDS, CONNECT_SECONDS = 120, 10
-FIRST_WAIT, LONGEST_WAIT = 0.1, 2
+ANSWER_SECONDS = 120
+CONNECT_SECONDS = 10
+FIRST_WAIT = 0.1
+LONGEST_WAIT = 2
 QUIET_TRIES = 5
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -32,7 +34,9 @@ class Outage:
         self.end()
 
     def end(self) -> None:
-        self._deadline, self._wait, self.tries = math.inf, FIRST_WAIT, 0
+        self._deadline = math.inf
+        self._wait = FIRST_WAIT
+        self.tries = 0
 
     def wait(self, at_least: float = 0) -> bool:
         """Until the next try, if there is time for one."""
@@ -40,7 +44,8 @@ class Outage:
         if now + at_least >= self._deadline:
             return False
         time.sleep(max(self._wait, at_least))
-        self._wait, self.tries = min(2 * self._wait, LONGEST_WAIT), self.tries + 1
+        self._wait = min(2 * self._wait, LONGEST_WAIT)
+        self.tries = self.tries + 1
         return True
 
 
@@ -49,7 +54,8 @@ class Connection:
 
     def __init__(self, url: str, key: str, patience: float = 15, revive: Callable[[], str] | None = None) -> None:
         """`patience` is how long to keep trying, in seconds. `revive` restarts a server that is down, giving its URL."""
-        self.patience, self._revive = patience, revive
+        self.patience = patience
+        self._revive = revive
         self.on_outage: Callable[[FlashError], None] | None = None
         """Called once in each outage that lasts more than a moment."""
         try:
@@ -97,7 +103,9 @@ class Connection:
         self._persist(send)
 
     def download(self, digest: str, file: Path, path: str | None = None) -> None:
-        draft, outage, furthest = file.with_name(f".{file.name}.part"), Outage(self.patience), 0
+        draft = file.with_name(f".{file.name}.part")
+        outage = Outage(self.patience)
+        furthest = 0
 
         def fetch() -> None:
             nonlocal furthest

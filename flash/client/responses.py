@@ -67,9 +67,11 @@ def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
         return UnreachableError(f"the control plane at {plane} did not answer: {errors.first_line(failure)}")
     response = failure.response
     try:
-        detail, code = (body := response.json())["detail"], str(body.get("code"))
+        detail = (body := response.json())["detail"]
+        code = str(body.get("code"))
     except (ValueError, KeyError, TypeError):
-        detail, code = f"{response.url} answered {response.status_code} {response.reason_phrase}", ""
+        detail = f"{response.url} answered {response.status_code} {response.reason_phrase}"
+        code = ""
     if detail in ("Not Found", "Method Not Allowed"):  # All that an older server says of a route that it lacks.
         detail = f"the server at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
     if code == errors.StorageError.code and body.get("disk_full"):

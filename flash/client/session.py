@@ -19,7 +19,8 @@ from flash.core.errors import FlashError, InputError, NotFoundError, first_line
 from flash.core.wire import RunEvent
 
 PAGE = 200
-BLOCK_BYTES, PART_BYTES = 2**20, 64 * 2**20
+BLOCK_BYTES = 2**20
+PART_BYTES = 64 * 2**20
 # The server reads and writes all of a file to join its parts. A slow store still does this much.
 JOINED_BYTES_PER_SECOND = 5 * 2**20
 # The server says something every 10 seconds, so a stream that is silent for longer has been lost.
@@ -64,7 +65,8 @@ class ApiSession(Connection):
             return send(digest, 0, size)
         parts = []
         for start in range(0, size, PART_BYTES):
-            part, length = hashlib.sha256(), min(PART_BYTES, size - start)
+            part = hashlib.sha256()
+            length = min(PART_BYTES, size - start)
             for block in _blocks(file, start, length):
                 part.update(block)
             parts.append(part.hexdigest())
@@ -85,10 +87,12 @@ class ApiSession(Connection):
             yield from (page := json_of(response)[:most])
             if not (cursor := response.headers.get("X-Next-Cursor")):
                 return
-            query["cursor"], most = cursor, most and most - len(page)
+            query["cursor"] = cursor
+            most = most and most - len(page)
 
     def _events(self, path: str, cursor: int, follow: bool) -> Iterator[RunEvent]:
-        outage, timeout = Outage(self.patience), httpx.Timeout(SILENT_SECONDS, connect=CONNECT_SECONDS)
+        outage = Outage(self.patience)
+        timeout = httpx.Timeout(SILENT_SECONDS, connect=CONNECT_SECONDS)
         while True:
             query = {"cursor": cursor, "follow": follow}
             try:

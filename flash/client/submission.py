@@ -57,7 +57,8 @@ class Submitter:
         return self._post(submission, {folder: self._manifest(folder, spec, upload=True) for folder in wanted})
 
     def _post(self, submission: Submission, folders: Folders) -> Submitted:
-        body, headers = submission.model_dump() | {"folders": folders}, {"Idempotency-Key": self.key}
+        body = submission.model_dump() | {"folders": folders}
+        headers = {"Idempotency-Key": self.key}
         repeatable = "idempotency" in self.session.capabilities  # An older server would start the run twice.
         answer = self.session.request("POST", "/runs", repeatable, json=body, headers=headers)
         return Submitted(**answer.json(), repeated="Idempotent-Replayed" in answer.headers)

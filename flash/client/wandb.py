@@ -24,8 +24,11 @@ def with_tracking(
 ) -> tuple[RunSpec, dict[str, str]]:
     """The spec with the `[wandb]` that it is submitted with, or none, and the key as a secret, if one is needed."""
     found = look_up([WANDB_KEY, "WANDB_MODE", *_VARIABLES.values()], env_files(folders))
-    key, mode, is_asked = (given_key or found[WANDB_KEY]).strip(), found["WANDB_MODE"], spec.wandb is not None
-    off, tables = spec.model_copy(update={"wandb": None}), spec.to_tables()
+    key = (given_key or found[WANDB_KEY]).strip()
+    mode = found["WANDB_MODE"]
+    is_asked = spec.wandb is not None
+    off = spec.model_copy(update={"wandb": None})
+    tables = spec.to_tables()
     if not is_asked and (not key or mode == "disabled"):
         return spec, {}
     own = {name: found[variable] for name, variable in _VARIABLES.items() if found[variable]} | tables.get("wandb", {})

@@ -59,7 +59,8 @@ class ArchiveCounter:
     """Counts entries against limits. A folder counts once, whether or not the archive lists it."""
 
     def __init__(self, limits: ArchiveLimits) -> None:
-        self._limits, self._size = limits, 0
+        self._limits = limits
+        self._size = 0
         self._is_folder: dict[str, bool] = {}
 
     def add(self, name: str, size: int, is_folder: bool = False) -> None:
@@ -103,7 +104,8 @@ def write_archive(file: IO[bytes], members: Iterable[ArchiveMember], level: int)
     with gzip.GzipFile("", "wb", compresslevel=level, fileobj=file, mtime=0) as out:
         for member in members:
             header = tarfile.TarInfo(member.name)
-            header.size, header.mode = member.size, 0o755 if member.executable else 0o644
+            header.size = member.size
+            header.mode = 0o755 if member.executable else 0o644
             out.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
             if sum(map(out.write, member.blocks)) != member.size:
                 raise InputError(f"{member.name} changed while it was being packed; try again")
@@ -117,7 +119,8 @@ def read_archive(file: IO[bytes], limits: ArchiveLimits) -> Iterator[ArchiveMemb
         if file.seek(0, 2) > limits.packed:
             raise limits.exceeded(f"{size_text(limits.packed)} compressed")
         file.seek(0)
-    stream, tally = _Stream(file, limits), ArchiveCounter(limits)
+    stream = _Stream(file, limits)
+    tally = ArchiveCounter(limits)
     while header := stream.header():
         if header.type not in (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.DIRTYPE):
             kind = _REFUSED_KINDS.get(header.type, "a device or another special file")
@@ -152,7 +155,8 @@ class _Stream:
     """The tar inside the gzip. All that is not a file's content is charged to one allowance."""
 
     def __init__(self, file: IO[bytes], limits: ArchiveLimits) -> None:
-        self._tar, self._subject = gzip.GzipFile(fileobj=file, mode="rb"), limits.subject
+        self._tar = gzip.GzipFile(fileobj=file, mode="rb")
+        self._subject = limits.subject
         self._allowance = limits.entries * OVERHEAD_BYTES
 
     def header(self) -> tarfile.TarInfo | None:
@@ -193,12 +197,14 @@ class _Stream:
         data = self._overhead(header.size + -header.size % tarfile.BLOCKSIZE)[: header.size]
         if header.type in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
             return {b"path" if header.type == tarfile.GNUTYPE_LONGNAME else b"linkpath": data.rstrip(b"\0")}
-        fields, start = {}, 0
+        fields = {}
+        start = 0
         while start < len(data):
             record = _PAX_RECORD.match(data, start)
             if not record or (end := start + int(record[1])) <= record.end():
                 raise self._damaged("an extended header is malformed")
-            fields[record[2]], start = data[record.end() : end - 1], end
+            fields[record[2]] = data[record.end() : end - 1]
+            start = end
         return fields
 
     def _apply(self, extended: dict[bytes, bytes], header: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -14,7 +14,9 @@ ENTRY_FILE = "environment.py"
 ENTRY_NOTE = ".flash-entry"
 # Lists the files that ship although they look like secrets, a path a line.
 ALLOW_LIST = ".flash-allow"
-CODE, TRAIN, EVAL = "code", "train", "eval"
+CODE = "code"
+TRAIN = "train"
+EVAL = "eval"
 
 ENVIRONMENT_LIMITS = ArchiveLimits(
     "the environment",
@@ -82,7 +84,8 @@ def parse_allow_list(text: bytes) -> set[str]:
 
 def _survey(members: Iterable[ArchiveMember], entry: str = ENTRY_FILE, search: bool = True) -> Contents:
     """The digest covers the entry and each file's name, executable bit and bytes, but not how they were packed."""
-    files, size = [], 0
+    files = []
+    size = 0
     tokens: dict[str, FoundSecret] = {}
     allowed: set[str] = set()
     for member in members:

@@ -21,7 +21,8 @@ _ENCODINGS = (
 )
 _LEAST_CONFIDENCE = 0.01
 # A few accents fit several Latin code pages. The commonest, 1252, takes a tie; where it is close behind, Flash asks.
-_A_TIE, _TOO_CLOSE = 0.8, 0.4
+_A_TIE = 0.8
+_TOO_CLOSE = 0.4
 _SAMPLE = 2**14  # chardet's statistics read no more.
 _BLOCK = 128
 
@@ -66,7 +67,8 @@ def detect_encoding(stream: IO[bytes]) -> str | None:
         no_match_encoding=None,
         compat_names=False,
     )
-    encoding, confidence = found[0]["encoding"], found[0]["confidence"]
+    encoding = found[0]["encoding"]
+    confidence = found[0]["confidence"]
     if encoding is None or confidence < _LEAST_CONFIDENCE:
         return None
     western = next((one["confidence"] / confidence for one in found if one["encoding"] == "cp1252"), 0)

@@ -44,7 +44,8 @@ class Protocol(StrEnum):
 
 class Sender:
     def __init__(self) -> None:
-        self._buffer, self._ready = bytearray(), asyncio.Event()
+        self._buffer = bytearray()
+        self._ready = asyncio.Event()
 
     def put(self, kind: Kind, number: int, payload: bytes = b"") -> None:
         self._buffer += _HEAD.pack(kind, number, len(payload))

@@ -29,7 +29,8 @@ def dashboard(
     client.me()  # A wrong key is told here, and not in the browser.
     page = f"{client.url}/dashboard/"
     # A fragment is sent to no server, so no log or proxy sees the key.
-    with_key, url = f"{page}#{urlencode({'key': client.key, 'to': place})}", f"{page}#{place}" if run else page
+    with_key = f"{page}#{urlencode({'key': client.key, 'to': place})}"
+    url = f"{page}#{place}" if run else page
     opened = not link and open_privately(with_key)
     if json:
         console.print_json({"url": with_key if link else url, "opened": opened})

@@ -28,7 +28,8 @@ PATIENCE_SECONDS = 2
 
 def check_up(spec_file: Path | None) -> Checkup:
     try:
-        settings, url = load_settings(), shared_url()
+        settings = load_settings()
+        url = shared_url()
     except (FlashError, OSError) as error:
         return Checkup.of([check_python(), _failed("settings", error, "correct or unset it")], [])
     spec, of_spec = _check_spec(spec_file) if spec_file else (None, [])

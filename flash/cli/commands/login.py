@@ -83,7 +83,8 @@ def whoami(json: Json = False) -> None:
 
     client = connect()
     try:
-        me, source = client.me(), key_source()
+        me = client.me()
+        source = key_source()
     except RefusedError:
         raise FlashError(f"{client.url} does not accept the key from {key_source()}; it is wrong or revoked") from None
     if json:

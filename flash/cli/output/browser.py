@@ -14,7 +14,9 @@ def open_privately(link: str) -> bool:
     """The browser is given an address on loopback, which leads to `link` once. Returns whether it came."""
     if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
         return False  # Python would start a text browser.
-    path, unused, over = f"/{secrets.token_urlsafe(24)}", threading.Lock(), threading.Event()
+    path = f"/{secrets.token_urlsafe(24)}"
+    unused = threading.Lock()
+    over = threading.Event()
 
     class Redirect(BaseHTTPRequestHandler):
         def do_GET(self) -> None:

@@ -8,7 +8,8 @@ from rich.text import Text
 from flash.cli.output.console import number
 from flash.results.curves import Curve
 
-HEIGHT, MARGIN = 13, 10
+HEIGHT = 13
+MARGIN = 10
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red", "bright_blue", "bright_black")
 _SHARED = ("*", "")
 
@@ -19,7 +20,8 @@ def plot(curves: Sequence[Curve | None], width: int) -> Iterator[Text]:
     last = max(curve.steps[-1] for curve in curves if curve)
     traces = {place: _trace(curve, first, last, width) for place, curve in enumerate(curves) if curve}
     values = [value for trace in traces.values() for value in trace.values()]
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     cells: dict[tuple[int, int], tuple[str, str]] = {}
     for place, trace in traces.items():
         for column, value in trace.items():

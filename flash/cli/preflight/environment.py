@@ -51,7 +51,8 @@ def check_in_place(
     spec: EnvironmentSpec, algorithm: str | None, given: Path, every_reference: bool = False
 ) -> CheckReport:
     """Data files are read where they lie. Code runs from a copy of just the files that would ship."""
-    report, source = CheckReport(), SourceLocation(given.name or ENTRY_FILE)
+    report = CheckReport()
+    source = SourceLocation(given.name or ENTRY_FILE)
     with TemporaryDirectory(prefix="flash-") as scratch:
         try:
             secrets = find_secrets(spec.secrets, [Path.cwd(), given if given.is_dir() else given.parent])

@@ -31,7 +31,8 @@ def resolve_environment(reference: str, scratch: Path) -> Selection:
 
 
 def fetch_environment(environment: EnvironmentVersion, scratch: Path) -> Selection:
-    archive, root = scratch / "pulled.tar.gz", scratch / "pulled" / environment.id
+    archive = scratch / "pulled.tar.gz"
+    root = scratch / "pulled" / environment.id
     connect().download_environment(environment, archive)
     names = unpack_archive(archive, root, ENVIRONMENT_LIMITS)
     return Selection(root, environment.entry, sorted(name for name in names if name != ENTRY_NOTE))

@@ -58,7 +58,8 @@ def check_data_folder(folder: Path) -> Check:
         tempfile.TemporaryFile(dir=nearest).close()
         free = shutil.disk_usage(nearest).free / 10**9
     except OSError as error:
-        detail, advice = f"{folder} cannot be written: {error.strerror}", "set FLASH_DATA_DIR to a folder of your own"
+        detail = f"{folder} cannot be written: {error.strerror}"
+        advice = "set FLASH_DATA_DIR to a folder of your own"
         return Check(subject="data folder", status="failed", detail=detail, advice=advice)
     detail = f"{folder}, {free:,.0f} GB free"
     if free < LOW_DISK_GB:
@@ -92,15 +93,19 @@ def _find_cards(device: Device | None) -> tuple[list[InstalledGpu], Check]:
 
 def _check_driver(driver: str) -> Check:
     """torch has the last word: an older driver serves an older build, or one with NVIDIA's compatibility libraries."""
-    major, tried = driver.partition(".")[0], find_spec("torch") is not None
-    old, trouble = major.isdecimal() and int(major) < DRIVER_VERSION, _try_torch() if tried else ""
+    major = driver.partition(".")[0]
+    tried = find_spec("torch") is not None
+    old = major.isdecimal() and int(major) < DRIVER_VERSION
+    trouble = _try_torch() if tried else ""
     if old and (trouble or not tried):
         detail = f"{driver} is too old for CUDA {CUDA_VERSION}"
         advice = f"install NVIDIA driver {DRIVER_VERSION} or later, {_USE_CPU}"
     elif trouble.endswith("bf16"):
-        detail, advice = trouble, f"use Ampere or later GPUs, hiding the others with CUDA_VISIBLE_DEVICES, {_USE_CPU}"
+        detail = trouble
+        advice = f"use Ampere or later GPUs, hiding the others with CUDA_VISIBLE_DEVICES, {_USE_CPU}"
     elif trouble:
-        detail, advice = f"{driver}, but {trouble}", f"install Flash again with its [gpu] extra, {_USE_CPU}"
+        detail = f"{driver}, but {trouble}"
+        advice = f"install Flash again with its [gpu] extra, {_USE_CPU}"
     else:
         return Check(subject="driver", status="ok", detail=f"{driver}, and torch can use the GPUs" if tried else driver)
     return Check(subject="driver", status="failed", detail=detail, advice=advice)

@@ -35,7 +35,8 @@ class _Kept(BaseModel):
 def find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspace) -> tuple[RunSpec, Profile]:
     """Also the spec with its derived values. For a model of the catalog, nothing is downloaded."""
     file = profile_file(spec, workspace)
-    kept, source = _read(file), ModelSource.of(spec)
+    kept = _read(file)
+    source = ModelSource.of(spec)
     if kept and not kept.profile.estimated:
         return spec.with_derived(kept.derived), kept.profile
     nearby = source.downloaded() if (shape := catalog_shape(spec.model)) else source

@@ -39,7 +39,8 @@ def pinned_teacher(spec: RunSpec, source: ModelSource) -> ModelSource:
 
 def try_api(spec: RunSpec, source: ModelSource, student: Renderer, key: dict[str, str]) -> Iterator[str]:
     """Warnings. An API that is out of reach from here may not be so from another machine."""
-    train, url = spec.train, spec.train.teacher_url or ""
+    train = spec.train
+    url = spec.train.teacher_url or ""
     if reach_of(url) == "public" and key and url.lower().startswith("http:"):
         yield "over http, the teacher's key travels unencrypted"
     if (key or reach_of(url) == "public") and train.teacher_input_usd_per_million is None:

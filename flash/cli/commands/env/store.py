@@ -73,11 +73,13 @@ def pull(
     from flash.core.ids import short_id
 
     environment = connect().environment(reference)
-    target, label = Path(os.path.expanduser(output or ".")).resolve(), short_id(environment.pinned)
+    target = Path(os.path.expanduser(output or ".")).resolve()
+    label = short_id(environment.pinned)
     with TemporaryDirectory(prefix="flash-") as scratch:
         fetched = fetch_environment(environment, Path(scratch))
         if file is None:
-            names, target = fetched.files, target if output else target / environment.id
+            names = fetched.files
+            target = target if output else target / environment.id
             place_folder(fetched.root, target, force)
         else:
             names = [file := Path(file).as_posix()]
@@ -126,7 +128,8 @@ def delete(
     from flash.cli.output import console
     from flash.core.ids import EnvironmentRef, short_id
 
-    wanted, client = EnvironmentRef.parse(reference), connect()
+    wanted = EnvironmentRef.parse(reference)
+    client = connect()
     found = client.environment(reference if wanted.digest else wanted.name)
     what = short_id(found.pinned) if wanted.digest else f"every version of {wanted.name}"
     what += f" in the project {project}" if project else ""

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from flash.client import Client
     from flash.core.deployments import Deployment
 
-WAIT_SECONDS, POLL_SECONDS = 2400, 0.3
+WAIT_SECONDS = 2400
+POLL_SECONDS = 0.3
 
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A deployment's name, or a RUN[/step-N] that is deployed.")
@@ -131,10 +132,12 @@ def chat(
         console.note(f"Waking {deployment.model}", "dim")
     if json:
         return console.print_json(client.chat(deployment.model, messages, **settings))
-    finish, has_reasoned = None, False
+    finish = None
+    has_reasoned = False
     has_spoken = False
     for chunk in client.stream_chat(deployment.model, messages, **settings):
-        delta, finish = chunk["choices"][0]["delta"], chunk["choices"][0]["finish_reason"]
+        delta = chunk["choices"][0]["delta"]
+        finish = chunk["choices"][0]["finish_reason"]
         if thought := delta.get("reasoning_content"):
             console.err.print(console.text(thought, "dim"), end="")
             has_reasoned = True
@@ -189,7 +192,9 @@ def _until_ready(client: "Client", deployment: "Deployment", seconds: float) -> 
     from flash.cli.output import console
     from flash.core.wording import duration
 
-    deadline, shown, client.patience = time.monotonic() + seconds, None, 300
+    deadline = time.monotonic() + seconds
+    shown = None
+    client.patience = 300
     try:
         while deployment.state.is_pending:
             if time.monotonic() > deadline:

@@ -32,7 +32,8 @@ def compare(
     if len(runs := list(dict.fromkeys(runs))) > MOST_RUNS:
         raise InputError(f"at most {MOST_RUNS} runs fit on one chart, and these are {len(runs)}")
     client = connect()
-    found, measured = [client.run(run) for run in runs], [client.curves(run, POINTS).curves for run in runs]
+    found = [client.run(run) for run in runs]
+    measured = [client.curves(run, POINTS).curves for run in runs]
     if metric and metric not in (names := sorted(set[str]().union(*measured))):
         raise InputError(f"--metric: these runs have no `{metric}`; they have {', '.join(names) or 'taken no step'}")
     metric = metric or _HEADLINES.get(found[0].algorithm, "loss")

@@ -93,7 +93,8 @@ def log(run: RunId, follow: Follow = False, json: Json = False) -> None:
     from flash.cli.follow import follow_log, following
     from flash.cli.output import console
 
-    client, everything = connect(), []
+    client = connect()
+    everything = []
     client.run(run)  # A wrong id or URL is told at once, not waited out.
     with following(client, run, f"flash runs log {run} -f") if follow else nullcontext():
         for line in follow_log(client, run) if follow else client.log(run)[0]:
