@@ -1,7 +1,7 @@
 """The server and the device that a command uses."""
 
 from flash.client import Client
-from flash.client.embedded_server import EmbeddedPlane, require_modules
+from flash.client.embedded_server import EmbeddedServer, require_modules
 from flash.client.login import shared_url
 from flash.common.settings import load_settings
 from flash.core.machines import Device
@@ -16,7 +16,7 @@ def connect(to_train: bool = False, fresh: bool = False) -> Client:
     if (to_train or fresh) and not shared_url():
         if to_train:
             require_modules("training on this machine", "fastapi", "sqlalchemy", "torch", "peft")
-        EmbeddedPlane().start(fresh_environment=True)
+        EmbeddedServer().start(fresh_environment=True)
     return Client()
 
 

@@ -55,16 +55,7 @@ def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, b
 
 def follow_log(client: Client, run_id: str) -> Iterator[LogLine]:
     """All its lines, until it has ended."""
-    if "events" in client.capabilities:
-        yield from (LogLine(time=event.time, **event.data) for event in client.events(run_id) if event.kind == "log")
-        return
-    is_over = False
-    offset = 0
-    while not is_over:  # An older server has to be polled.
-        is_over = client.run(run_id).is_settled
-        lines, offset = client.log(run_id, offset)
-        yield from lines
-        pause(client)
+    return (LogLine(time=event.time, **event.data) for event in client.events(run_id) if event.kind == "log")
 
 
 def pause(client: Client) -> None:

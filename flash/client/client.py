@@ -20,7 +20,7 @@ from flash.common.workspace import Workspace
 from flash.core.accounts import FoundedOrg, Identity, IssuedKey, Key, Limits, Org, Project, Scope
 from flash.core.checkup import Checkup, Examination
 from flash.core.deployments import NAME_PATTERN, Deployment
-from flash.core.errors import FlashError, NotFoundError
+from flash.core.errors import NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id, short_id
 from flash.core.machines import PROVIDERS, Device
@@ -56,7 +56,7 @@ Spec = RunSpec | dict[str, Any] | Path | str
 
 
 class Client(ApiSession):
-    """Its errors are those of `flash.core.errors`."""
+    """The REST API, typed. Its errors are those of `flash.core.errors`."""
 
     def submit(
         self,
@@ -84,18 +84,20 @@ class Client(ApiSession):
         spec = _parsed(spec)
         secrets = dict(secrets or {})
         secrets |= find_secrets([name for name in spec.secret_names if name not in secrets], folders, "secrets")
-        spec, wandb_key = with_tracking(self, spec, secrets.pop(WANDB_KEY, None), folders, notify)
+        spec, wandb_key = with_tracking(spec, secrets.pop(WANDB_KEY, None), folders, notify)
         secrets |= wandb_key
         with scratch_folder() as scratch:
             if package is None:
                 spec, package, code = self._pack(spec, scratch)
-            if code and is_local(named := spec.environment.id or "") and not dry_run:
+            named = spec.environment.id or ""
+            if code and is_local(named) and not dry_run:
                 pushed = self.push_environment(default_name(Path(named)), code, spec.project)
                 notify("info", f"Pushed {short_id(pushed.pinned)}")
                 spec = with_environment(spec, pushed.pinned)
             digest = None
             if package:
-                self.upload(package, digest := file_digest(package), progress)
+                digest = file_digest(package)
+                self.upload(package, digest, progress)
         submission = Submission(
             spec=spec.to_tables(), package=digest, runtime_secrets=secrets, device=device, profile=profile
         )
@@ -117,8 +119,6 @@ class Client(ApiSession):
         self, project: str | None = None, state: RunState | str | None = None, limit: int | None = None
     ) -> Iterator[Run]:
         """The same, fetched a page at a time."""
-        if (project or state) and "paging" not in self.capabilities:  # It would give all runs, as if they matched.
-            raise FlashError(f"the server at {self.url} is too old to filter runs; upgrade it")
         return (Run(**run) for run in self._items("/runs", limit, project=project, state=state and str(state)))
 
     def run(self, run: str) -> Run:
@@ -160,7 +160,8 @@ class Client(ApiSession):
         return pick_checkpoint(wanted, self.checkpoints(wanted.run, pruned=True))
 
     def download_adapter(self, reference: CheckpointRef | str, folder: Path | str) -> Checkpoint:
-        self.download_checkpoint(checkpoint := self.checkpoint(reference), Path(folder), ADAPTER_FILES)
+        checkpoint = self.checkpoint(reference)
+        self.download_checkpoint(checkpoint, Path(folder), ADAPTER_FILES)
         return checkpoint
 
     def cancel(self, run: str) -> Run:
@@ -168,8 +169,7 @@ class Client(ApiSession):
 
     def resume(self, run: str, allowance: Allowance | None = None) -> Run:
         body = (allowance or Allowance()).model_dump()
-        token = self._hub_token(GpuSpec.model_validate(self.run(run).spec.get("gpu", {})))
-        if token and "organisations" in self.capabilities:  # A server from before them refuses the field.
+        if token := self._hub_token(GpuSpec.model_validate(self.run(run).spec.get("gpu", {}))):
             body["hf_token"] = token
         return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False, json=body))
 
@@ -202,12 +202,12 @@ class Client(ApiSession):
         return [Deployment(**one) for one in self.call("DELETE", path, repeatable=False)]
 
     def chat(self, model: str, messages: list[dict[str, Any]], **fields: Any) -> dict[str, Any]:
-        """A chat completion, as OpenAI writes it. It waits for a model that has to wake."""
+        """A chat completion, as OpenAI writes it. It waits out a cold start."""
         body = {"model": model, "messages": messages, **fields}
         return self.call("POST", _CHAT, json=body, timeout=MODEL_TIMEOUT)
 
     def stream_chat(self, model: str, messages: list[dict[str, Any]], **fields: Any) -> Iterator[dict[str, Any]]:
-        """The same in chunks."""
+        """The same, streamed in chunks."""
         return self._chunks(_CHAT, {"model": model, "messages": messages, **fields, "stream": True})
 
     def push_environment(self, name: str, archive: Path, project: str | None = None) -> EnvironmentVersion:
@@ -274,7 +274,8 @@ class Client(ApiSession):
     def doctor(self, spec: Spec | None = None, device: Device | None = None) -> Checkup:
         asked = Examination(device=device)
         if spec is not None:
-            asked.spec = (spec := _parsed(spec)).to_tables()
+            spec = _parsed(spec)
+            asked.spec = spec.to_tables()
             asked.hf_token = self._hub_token(spec.gpu)
         return Checkup(**self.call("POST", "/doctor", json=asked.model_dump()))
 

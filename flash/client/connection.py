@@ -1,8 +1,6 @@
 """HTTP to the server: the key, retries, and files that are checked by their digest."""
 
-import math
 import ssl
-import time
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,7 +9,8 @@ import httpx
 
 from flash import __version__
 from flash.client.responses import certificate_fault, checked, error_of, json_of
-from flash.common.addresses import reach_of
+from flash.common.addresses import is_loopback
+from flash.common.retries import Outage, retry_after
 from flash.core.errors import DamagedError, DiskFullError, FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
@@ -20,36 +19,12 @@ T = TypeVar("T")
 
 ANSWER_SECONDS = 120
 CONNECT_SECONDS = 10
-FIRST_WAIT = 0.1
-LONGEST_WAIT = 2
 QUIET_TRIES = 5
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
-
-
-class Outage:
-    """A row of failures. Patience counts from the first, so that a long transfer does not use it up."""
-
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self.end()
-
-    def end(self) -> None:
-        self._deadline = math.inf
-        self._wait = FIRST_WAIT
-        self.tries = 0
-
-    def wait(self, at_least: float = 0) -> bool:
-        """Until the next try, if there is time for one."""
-        self._deadline = min(self._deadline, (now := time.monotonic()) + self._patience)
-        if now + at_least >= self._deadline:
-            return False
-        time.sleep(max(self._wait, at_least))
-        self._wait = min(2 * self._wait, LONGEST_WAIT)
-        self.tries = self.tries + 1
-        return True
 
 
 class Connection:
+    """Requests to one server with one key or token. Failures that may pass are retried."""
+
     artifacts = "/artifacts"
 
     def __init__(self, url: str, key: str, patience: float = 15, revive: Callable[[], str] | None = None) -> None:
@@ -63,7 +38,7 @@ class Connection:
                 base_url=f"{url.rstrip('/')}/v1",
                 headers={"Authorization": f"Bearer {key}", "User-Agent": f"flash/{__version__}"},
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
-                trust_env=reach_of(url) != "loopback",  # No proxy can reach our loopback.
+                trust_env=not is_loopback(url),  # No proxy can reach our loopback.
                 verify=_authorities() if httpx.URL(url).scheme == "https" else True,
             )
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
@@ -89,9 +64,11 @@ class Connection:
 
     @property
     def is_nearby(self) -> bool:
-        return self._http.base_url.host in LOOPBACK
+        """Whether the server is on this machine."""
+        return is_loopback(self.url)
 
     def call(self, method: str, path: str, repeatable: bool = True, **options: Any) -> Any:
+        """The JSON that a route answers with. A request that is not `repeatable` is never sent twice."""
         response = self.request(method, path, repeatable, **options)
         return None if response.status_code == 204 else json_of(response)
 
@@ -100,9 +77,10 @@ class Connection:
             with file.open("rb") as content:
                 self._put(digest, content)
 
-        self._persist(send)
+        self._with_retries(send)
 
     def download(self, digest: str, file: Path, path: str | None = None) -> None:
+        """Resumes a download that breaks off, and checks the digest before `file` is replaced."""
         draft = file.with_name(f".{file.name}.part")
         outage = Outage(self.patience)
         furthest = 0
@@ -124,7 +102,7 @@ class Connection:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as out:
-                self._persist(fetch, outage=outage)
+                self._with_retries(fetch, outage=outage)
             if file_digest(draft) != digest:
                 raise DamagedError(f"the stored copy of {file.name} is damaged: it does not match its digest")
             draft.replace(file)
@@ -139,9 +117,9 @@ class Connection:
         checked(self._http.put(f"{self.artifacts}/{digest}", content=content, **options))
 
     def request(self, method: str, path: str, repeatable: bool = True, **options: Any) -> httpx.Response:
-        return self._persist(lambda: checked(self._http.request(method, path, **options)), repeatable)
+        return self._with_retries(lambda: checked(self._http.request(method, path, **options)), repeatable)
 
-    def _persist(self, action: Callable[[], T], repeatable: bool = True, outage: Outage | None = None) -> T:
+    def _with_retries(self, action: Callable[[], T], repeatable: bool = True, outage: Outage | None = None) -> T:
         outage = outage or Outage(self.patience)
         while True:
             try:
@@ -153,9 +131,8 @@ class Connection:
         if isinstance(failure, httpx.ConnectError) and self._revive:
             self._http.base_url = httpx.URL(f"{self._revive()}/v1")
         error = error_of(failure, self.url)
-        if isinstance(error, DiskFullError) or not _may_pass(failure, repeatable):
-            raise error from failure
-        if not outage.wait(_asked_wait(failure)):
+        may_retry = _is_transient(failure, repeatable) and not isinstance(error, DiskFullError)
+        if not may_retry or not outage.wait(_rate_limit_wait(failure)):
             raise error from failure
         if outage.tries == QUIET_TRIES and self.on_outage:
             self.on_outage(error)
@@ -168,8 +145,8 @@ def _authorities() -> ssl.SSLContext:
         raise FlashError(f"SSL_CERT_FILE does not name a file of certificates: {error}") from None
 
 
-def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:
-    """A request that was never sent, or was turned away for its rate, did nothing. So any may be tried again."""
+def _is_transient(failure: httpx.HTTPError, repeatable: bool) -> bool:
+    """A request that was never sent, or was refused by a rate limit, did nothing. So any may be tried again."""
     if isinstance(failure, httpx.HTTPStatusError):
         return failure.response.status_code == 429 or (repeatable and failure.response.is_server_error)
     if certificate_fault(failure):
@@ -178,7 +155,7 @@ def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:
     return isinstance(failure, httpx.ConnectError | httpx.ConnectTimeout) or (repeatable and lost)
 
 
-def _asked_wait(failure: httpx.HTTPError) -> float:
+def _rate_limit_wait(failure: httpx.HTTPError) -> float:
     if not isinstance(failure, httpx.HTTPStatusError) or failure.response.status_code != 429:
         return 0
-    return float(seconds) if (seconds := failure.response.headers.get("Retry-After", "")).isdecimal() else 1
+    return retry_after(failure.response.headers, default=1)

@@ -21,7 +21,9 @@ from flash.core.wire import OpenMachine, Usage
 START_SECONDS = 120
 
 
-class EmbeddedPlane:
+class EmbeddedServer:
+    """The background server of this user's data folder."""
+
     def __init__(self) -> None:
         self.files = PlaneFiles(load_settings().data_dir)
         # Held while starting or stopping: until a new server is up, the recorded process id is the last one's.
@@ -37,7 +39,7 @@ class EmbeddedPlane:
         with self._turn:
             address = self.address()
             if address and fresh_environment and address.fingerprint != fingerprint():
-                _require_same_reach(address)
+                _require_same_providers(address)
                 self.stop()
                 address = None
             return address or self._spawn()
@@ -78,7 +80,8 @@ class EmbeddedPlane:
             )
         deadline = time.monotonic() + START_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
-            if (address := self.files.read()) and address.pid == process.pid:
+            address = self.files.read()
+            if address and address.pid == process.pid:
                 return address
             time.sleep(0.05)
         process.kill()
@@ -89,7 +92,7 @@ class EmbeddedPlane:
 
 
 def paid_machines(address: Address) -> list[OpenMachine]:
-    """Those that are open. A server that does not answer must still be stoppable, so then there are none."""
+    """Those that are being billed. A server that does not answer must still be stoppable, so then there are none."""
     try:
         usage = Usage(**Connection(address.url, address.api_key, patience=1).call("GET", "/usage"))
     except FlashError:
@@ -97,11 +100,11 @@ def paid_machines(address: Address) -> list[OpenMachine]:
     return [one for one in usage.open_machines if one.hourly_usd]
 
 
-def _require_same_reach(address: Address) -> None:
+def _require_same_providers(address: Address) -> None:
     missing = [name for name in address.renting if name not in renting_variables()]
     if missing and paid_machines(address):
         raise FlashError(
-            f"the control plane has paid machines open (see `flash usage`), and this shell lacks {', '.join(missing)}, "
+            f"the control plane has rented machines running (see `flash usage`), and this shell lacks {', '.join(missing)}, "
             "which it was started with. Set the same here, since the server is restarted with this shell's settings"
         )
 
@@ -118,6 +121,7 @@ def portable_environment() -> dict[str, str]:
 
 
 def require_modules(purpose: str, *modules: str) -> None:
+    """Raises, naming the extras to install, unless all of them can be imported."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise FlashError(
             f"{purpose} needs {', '.join(missing)}. Install Flash again with its extras, [server,train] for a CPU "

@@ -18,7 +18,7 @@ from flash.results.model_card import CARD_FILE, CARD_MARK
 
 MANIFEST_FILE = "flash_export.json"
 OTHER_CARD_FILE = "MODEL_CARD.md"
-# A larger file is neither a manifest nor a card.
+# A larger file is neither a manifest nor a model card.
 LARGEST_READ = 2**20
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -94,7 +94,7 @@ def plan_changes(files: Mapping[str, Path], destination: Destination, force: boo
 
 
 def has_card_mark(destination: Destination, name: str) -> bool:
-    """Whether the file began as the card of an export."""
+    """Whether the file began as the model card of an export."""
     return name in destination.names and CARD_MARK.encode() in destination.read(name)
 
 

@@ -21,6 +21,8 @@ _SET_ASIDE = "freesolo"
 
 @dataclass(frozen=True)
 class Login:
+    """A shared server, and the key for it."""
+
     url: str
     key: str = field(repr=False)
 
@@ -29,48 +31,58 @@ def shared_url() -> str | None:
     """None where the embedded server is to be used."""
     if url := load_settings().api_url:
         return url
-    return stored.url if (stored := stored_login()) else None
+    stored = stored_login()
+    return stored.url if stored else None
 
 
 def find_key(url: str) -> str | None:
     """A stored key goes only to the server that it was stored for."""
     if key := load_settings().api_key:
         return key
-    return stored.key if (stored := stored_login()) and _normal(stored.url) == _normal(url) else None
+    stored = stored_login()
+    return stored.key if stored and stored.url.rstrip("/") == url.rstrip("/") else None
 
 
 def require_key(url: str) -> str:
+    """As `find_key`, but raises where there is none."""
     if key := find_key(url):
         return key
     raise FlashError(f"there is no key for {url}; set FLASH_API_KEY, or use `flash login`")
 
 
 def config_file() -> Path:
+    """Where the login is stored."""
     return load_settings().data_dir / "config.json"
 
 
 def stored_login() -> Login | None:
-    if (login := _login_in(_read())) and not is_plane_url(login.url):
+    """What `flash login` stored, if anything."""
+    login = _login_in(_read())
+    if login and not is_server_url(login.url):
         raise _damaged("its `api_url` is not a server's address, as in https://flash.example.com")
     return login
 
 
 def store_login(login: Login) -> None:
+    """A login to Freesolo's platform in the same file is set aside."""
     config = _read()
-    if not _login_in(config) and (hosted := {name: config[name] for name in _FIELDS if name in config}):
+    hosted = {name: config[name] for name in _FIELDS if name in config}
+    if hosted and not _login_in(config):
         config[_SET_ASIDE] = hosted
     _write(config | {"api_url": login.url, "api_key": login.key})
 
 
 def forget_login() -> Login | None:
     """Returns what was stored. A login to Freesolo's platform that it had displaced is put back."""
-    if login := _login_in(config := _read()):
+    config = _read()
+    if login := _login_in(config):
         hosted = config.pop(_SET_ASIDE) if isinstance(config.get(_SET_ASIDE), dict) else {}
         _write({name: value for name, value in config.items() if name not in _FIELDS} | hosted)
     return login
 
 
-def is_plane_url(url: str) -> bool:
+def is_server_url(url: str) -> bool:
+    """Whether it is an http(s) address with no user, query or fragment."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -81,24 +93,21 @@ def is_plane_url(url: str) -> bool:
 
 def is_hosted(url: str) -> bool:
     """Whether it belongs to Freesolo's hosted platform."""
-    return is_plane_url(url) and (urlsplit(url).hostname or "").rstrip(".").split(".")[-2:-1] == ["freesolo"]
+    return is_server_url(url) and (urlsplit(url).hostname or "").rstrip(".").split(".")[-2:-1] == ["freesolo"]
 
 
 def _login_in(config: dict[str, Any]) -> Login | None:
     """Freesolo's command takes a key without a URL to be for its platform."""
     url, key = map(config.get, _FIELDS)
-    if url and key and not is_hosted(url := str(url).strip()):
-        return Login(url, str(key).strip())
+    if url and key and not is_hosted(str(url).strip()):
+        return Login(str(url).strip(), str(key).strip())
     return None
-
-
-def _normal(url: str) -> str:
-    return url.rstrip("/")
 
 
 def _read() -> dict[str, Any]:
     try:
-        config = json.loads(text := config_file().read_bytes())
+        text = config_file().read_bytes()
+        config = json.loads(text)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (ValueError, RecursionError) as error:
@@ -110,11 +119,12 @@ def _read() -> dict[str, Any]:
 
 def _damaged(cause: str) -> FlashError:
     """To pass over the file would send the run to another server than the user's."""
-    return FlashError(f"{config_file()}: {cause}; mend or delete it, and log in again")
+    return FlashError(f"{config_file()}: {cause}; fix or delete it, and log in again")
 
 
 def _write(config: dict[str, Any]) -> None:
-    (file := config_file()).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = config_file()
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=".config-")  # With mode 0600 from the start.
     try:
         with os.fdopen(descriptor, "w") as out:

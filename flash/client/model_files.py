@@ -35,7 +35,7 @@ def model_files(folder: Path, with_code: bool, with_weights: bool = True) -> lis
                 "and be named with letters, digits, `_`, `-` and `.`"
             ) from None
         if not files[-1].is_file():
-            raise InputError(f"the model folder {folder} lacks {name}, or that is a link which leads nowhere")
+            raise InputError(f"the model folder {folder} lacks {name}, or that is a broken link")
     return files
 
 
@@ -46,7 +46,8 @@ def loaded_names(names: Iterable[str], with_code: bool = True) -> list[str]:
 
 
 def _weights(folder: Path) -> set[str]:
-    if not (found := next((name for name in _WEIGHTS if (folder / name).is_file()), None)):
+    found = next((name for name in _WEIGHTS if (folder / name).is_file()), None)
+    if not found:
         raise InputError(f"the model folder {folder} holds no weights: none of {', '.join(_WEIGHTS)}")
     if not found.endswith(".json"):
         return {found}

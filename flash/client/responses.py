@@ -13,8 +13,8 @@ class UnreachableError(UnavailableError):
     """The server did not answer in time."""
 
 
-class NotAPlaneError(FlashError):
-    """Something else answers at the server's address."""
+class NotAServerError(FlashError):
+    """Something other than a Flash server answers at its address."""
 
 
 _BY_CODE: dict[str, type[FlashError]] = {
@@ -25,7 +25,7 @@ _BY_CODE: dict[str, type[FlashError]] = {
         *(UnavailableError, errors.TooFastError, errors.StorageError),
     )
 }
-# For a server from before there were codes, and for a proxy that answers in its stead.
+# For a proxy that answers in the server's stead.
 _BY_STATUS: dict[int, type[FlashError]] = {
     401: errors.RefusedError,
     403: errors.ForbiddenError,
@@ -45,41 +45,43 @@ def checked(response: httpx.Response) -> httpx.Response:
 
 
 def certificate_fault(failure: BaseException | None) -> ssl.SSLCertVerificationError | None:
+    """The certificate error among its causes, if there is one."""
     if failure is None or isinstance(failure, ssl.SSLCertVerificationError):
         return failure
     return certificate_fault(failure.__cause__ or failure.__context__)
 
 
 def json_of(response: httpx.Response) -> Any:
+    """Its body, which must be JSON."""
     try:
         return response.json()
     except ValueError:  # A sign-in page, or another service.
-        raise NotAPlaneError(f"what answers at {response.url} is not a Flash server: it sent no JSON") from None
+        raise NotAServerError(f"what answers at {response.url} is not a Flash server: it sent no JSON") from None
 
 
-def error_of(failure: httpx.HTTPError, plane: str) -> FlashError:
+def error_of(failure: httpx.HTTPError, url: str) -> FlashError:
+    """The error to raise for a failed request to the server at `url`."""
     if untrusted := certificate_fault(failure):
         return FlashError(
-            f"the certificate of {plane} is not trusted ({untrusted.verify_message}); if it is self-signed or from "
+            f"the certificate of {url} is not trusted ({untrusted.verify_message}); if it is self-signed or from "
             "a private authority, set SSL_CERT_FILE to a file that holds that certificate"
         )
     if not isinstance(failure, httpx.HTTPStatusError):
-        return UnreachableError(f"the control plane at {plane} did not answer: {errors.first_line(failure)}")
+        return UnreachableError(f"the server at {url} did not answer: {errors.first_line(failure)}")
     response = failure.response
     try:
-        detail = (body := response.json())["detail"]
-        code = str(body.get("code"))
+        body = response.json()
+        detail = body["detail"]
+        code = str(body["code"])
     except (ValueError, KeyError, TypeError):
         detail = f"{response.url} answered {response.status_code} {response.reason_phrase}"
         code = ""
-    if detail in ("Not Found", "Method Not Allowed"):  # All that an older server says of a route that it lacks.
-        detail = f"the server at {plane} has no route {response.request.method} {response.url.path}; upgrade it"
     if code == errors.StorageError.code and body.get("disk_full"):
         return errors.DiskFullError(detail)
     if code == errors.FolderNeededError.code:
         return errors.FolderNeededError(detail, body.get("folders", ()))
-    if code == "bad_request" and "error" in body:  # A model's, which has the status that its other clients expect.
+    if code == "bad_request" and "error" in body:  # From inference, in the form that OpenAI's clients expect.
         return InputError(detail)
     if code not in _BY_CODE and response.is_server_error:
-        return UnreachableError(f"the control plane at {plane} did not answer: {detail}")
+        return UnreachableError(f"the server at {url} did not answer: {detail}")
     return (_BY_CODE.get(code) or _BY_STATUS.get(response.status_code, FlashError))(detail)

@@ -1,20 +1,21 @@
-"""What a user's key adds to a connection: finding the server, lists in pages, events, and uploads that can go on."""
+"""What a user's key adds to a connection: finding the server, paged lists, event streams and resumable uploads."""
 
 import contextlib
 import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import httpx
+from httpx_sse import EventSource, SSEError
 
-from flash.client.connection import ANSWER_SECONDS, CONNECT_SECONDS, Connection, Outage
-from flash.client.embedded_server import EmbeddedPlane
+from flash.client.connection import ANSWER_SECONDS, CONNECT_SECONDS, Connection
+from flash.client.embedded_server import EmbeddedServer
 from flash.client.login import require_key, shared_url
 from flash.client.responses import checked, json_of
+from flash.common.retries import Outage
 from flash.core.errors import FlashError, InputError, NotFoundError, first_line
 from flash.core.wire import RunEvent
 
@@ -26,7 +27,7 @@ JOINED_BYTES_PER_SECOND = 5 * 2**20
 # The server says something every 10 seconds, so a stream that is silent for longer has been lost.
 SILENT_SECONDS = 35
 REOPEN_SECONDS = 0.5
-# A model may have to wake, and then write a long answer.
+# A model may have a cold start, and then write a long answer.
 MODEL_TIMEOUT = httpx.Timeout(3600, connect=CONNECT_SECONDS)
 
 Progress = Callable[[str, int, int], None]
@@ -34,18 +35,18 @@ Progress = Callable[[str, int, int], None]
 
 
 class ApiSession(Connection):
+    """A connection with a user's key, to a shared server or the embedded one."""
+
     def __init__(self, url: str | None = None, key: str | None = None, patience: float = 15) -> None:
         """What is left out is found as the `flash` command finds it. `patience` is in seconds."""
-        self._is_embedded = not (url := url or shared_url())
+        url = url or shared_url()
+        self._is_embedded = not url
         if url:
             super().__init__(url, key or require_key(url), patience)
         else:
-            address = (plane := EmbeddedPlane()).start()
-            super().__init__(address.url, key or address.api_key, patience, revive=lambda: plane.start().url)
-
-    @cached_property
-    def capabilities(self) -> list[str]:
-        return self.call("GET", "/health").get("capabilities", [])
+            server = EmbeddedServer()
+            address = server.start()
+            super().__init__(address.url, key or address.api_key, patience, revive=lambda: server.start().url)
 
     def upload(self, file: Path, digest: str, progress: Progress | None = None) -> None:
         """Sends only what the server lacks, so that an upload which broke off goes on where it stopped."""
@@ -58,10 +59,10 @@ class ApiSession(Connection):
         def send(digest: str, start: int, length: int) -> None:
             if not self._has(digest):
                 stated = {"Content-Length": str(length)}
-                self._persist(lambda: self._put(digest, _blocks(file, start, length, tell), headers=stated))
+                self._with_retries(lambda: self._put(digest, _blocks(file, start, length, tell), headers=stated))
             tell(start + length)
 
-        if size <= PART_BYTES or "parts" not in self.capabilities or self._has(digest):
+        if size <= PART_BYTES or self._has(digest):
             return send(digest, 0, size)
         parts = []
         for start in range(0, size, PART_BYTES):
@@ -84,8 +85,10 @@ class ApiSession(Connection):
         query = {name: value for name, value in filters.items() if value is not None}
         while most is None or most > 0:
             response = self.request("GET", path, params=query | {"limit": min(most or PAGE, PAGE)})
-            yield from (page := json_of(response)[:most])
-            if not (cursor := response.headers.get("X-Next-Cursor")):
+            page = json_of(response)[:most]
+            yield from page
+            cursor = response.headers.get("X-Next-Cursor")
+            if not cursor:
                 return
             query["cursor"] = cursor
             most = most and most - len(page)
@@ -97,14 +100,15 @@ class ApiSession(Connection):
             query = {"cursor": cursor, "follow": follow}
             try:
                 with self._http.stream("GET", path, params=query, timeout=timeout) as response:
-                    if "text/event-stream" not in checked(response).headers.get("Content-Type", ""):
-                        raise FlashError(f"what answers at {self.url} sent no stream of events")
+                    checked(response)
                     outage.end()
-                    for event in map(RunEvent.model_validate_json, _data_lines(response)):
+                    for event in map(RunEvent.model_validate_json, _event_data(response)):
                         yield event
                         if event.kind == "end":
                             return
                         cursor = event.cursor
+            except SSEError:
+                raise FlashError(f"what answers at {self.url} sent no stream of events") from None
             except httpx.HTTPError as failure:
                 self._wait_or_raise(failure, outage)
             else:
@@ -115,11 +119,13 @@ class ApiSession(Connection):
     def _chunks(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         request = self._http.build_request("POST", path, json=body, timeout=MODEL_TIMEOUT)
         try:
-            with contextlib.closing(self._persist(lambda: checked(self._http.send(request, stream=True)))) as response:
-                for data in _data_lines(response):
-                    if data.strip() == b"[DONE]":
+            response = self._with_retries(lambda: checked(self._http.send(request, stream=True)))
+            with contextlib.closing(response):
+                for data in _event_data(response):
+                    if data.strip() == "[DONE]":
                         return
-                    if error := (chunk := json.loads(data)).get("error"):
+                    chunk = json.loads(data)
+                    if error := chunk.get("error"):
                         raise FlashError(error["message"])
                     yield chunk
         except (httpx.HTTPError, ValueError) as failure:
@@ -131,16 +137,14 @@ def _blocks(file: Path, start: int, length: int, tell: Callable[[int], None] | N
     with file.open("rb") as content:
         content.seek(start)
         while left := start + length - content.tell():
-            if not (block := content.read(min(BLOCK_BYTES, left))):
+            block = content.read(min(BLOCK_BYTES, left))
+            if not block:
                 raise InputError(f"{file} changed while it was being uploaded; try again")
             yield block
             if tell:
                 tell(content.tell())
 
 
-def _data_lines(response: httpx.Response) -> Iterator[bytes]:
-    # Not `iter_lines`: it also breaks at U+2028 and its like, which a log line may hold, and yields a cut-off line.
-    rest = b""
-    for block in response.iter_bytes():
-        *lines, rest = (rest + block).split(b"\n")
-        yield from (line[5:] for line in lines if line.startswith(b"data:"))
+def _event_data(response: httpx.Response) -> Iterator[str]:
+    """httpx-sse gives a keep-alive comment as an event without data."""
+    return (event.data for event in EventSource(response).iter_sse() if event.data)

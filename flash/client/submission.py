@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import Field
 
 from flash.client.model_files import model_files
+from flash.client.responses import json_of
 from flash.client.session import ApiSession, Progress
 from flash.common.package_contents import ENTRY_FILE
 from flash.core.errors import ConflictError, FolderNeededError, InputError
@@ -28,12 +29,16 @@ def log_notice(level: str, text: str) -> None:
 
 
 class Submitted(Run):
+    """The run that a submission made."""
+
     repeated: bool = Field(default=False, exclude=True)
     """Whether it is the run of an earlier submission with the same idempotency key."""
 
 
 @dataclass
 class Submitter:
+    """Posts one submission under one idempotency key."""
+
     session: ApiSession
     find_checkpoint: Callable[[str], Checkpoint]
     key: str
@@ -45,7 +50,8 @@ class Submitter:
             return self._post(submission, {})
         except FolderNeededError as error:
             # Only folders that the spec names leave this machine, whatever the server asks for.
-            if not (wanted := [folder for folder in self._model_folders(spec) if folder in error.folders]):
+            wanted = [folder for folder in self._model_folders(spec) if folder in error.folders]
+            if not wanted:
                 raise
         except ConflictError:
             # The key's first submission may have ended up with folders, and then only the same ones match it.
@@ -58,10 +64,8 @@ class Submitter:
 
     def _post(self, submission: Submission, folders: Folders) -> Submitted:
         body = submission.model_dump() | {"folders": folders}
-        headers = {"Idempotency-Key": self.key}
-        repeatable = "idempotency" in self.session.capabilities  # An older server would start the run twice.
-        answer = self.session.request("POST", "/runs", repeatable, json=body, headers=headers)
-        return Submitted(**answer.json(), repeated="Idempotent-Replayed" in answer.headers)
+        answer = self.session.request("POST", "/runs", json=body, headers={"Idempotency-Key": self.key})
+        return Submitted(**json_of(answer), repeated="Idempotent-Replayed" in answer.headers)
 
     def _manifest(self, folder: str, spec: RunSpec, upload: bool) -> Manifest:
         manifest = {}
@@ -88,6 +92,7 @@ def default_name(path: Path) -> str:
 
 
 def checked_idempotency_key(key: str) -> str:
+    """The key, if it can be sent as a header."""
     if not re.fullmatch(r"[ -~]{1,255}", key) or key != key.strip():
         raise InputError("an idempotency key is 1 to 255 printable ASCII characters, with no space at either end")
     return key

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from flash.client.session import ApiSession
 from flash.client.submission import Notify
 from flash.common.secrets import WANDB_KEY, env_files, look_up
 from flash.core.errors import InputError
@@ -20,7 +19,7 @@ _USUAL_URL = "https://api.wandb.ai"
 
 
 def with_tracking(
-    session: ApiSession, spec: RunSpec, given_key: str | None, folders: Sequence[Path], notify: Notify
+    spec: RunSpec, given_key: str | None, folders: Sequence[Path], notify: Notify
 ) -> tuple[RunSpec, dict[str, str]]:
     """The spec with the `[wandb]` that it is submitted with, or none, and the key as a secret, if one is needed."""
     found = look_up([WANDB_KEY, "WANDB_MODE", *_VARIABLES.values()], env_files(folders))
@@ -35,9 +34,6 @@ def with_tracking(
     if mode == "disabled":
         notify("info", "Not sent to W&B: WANDB_MODE is disabled")
         return off, {}
-    if "wandb" not in session.capabilities:
-        notify("warning", f"not sent to W&B: the server at {session.url} is too old for that")
-        return off, {}
     try:
         spec = spec.model_copy(update={"wandb": parse_spec(tables | {"wandb": own}).wandb})
     except InputError as error:
@@ -47,7 +43,8 @@ def with_tracking(
     if mode in ("offline", "dryrun"):
         notify("warning", f"not sent to W&B: WANDB_MODE is {mode}. To keep W&B's files, set wandb.offline_dir")
         return off, {}
-    if not (key := key or _key_of_login(own.get("base_url", _USUAL_URL))):
+    key = key or _key_of_login(own.get("base_url", _USUAL_URL))
+    if not key:
         notify("warning", f"not sent to W&B: set {WANDB_KEY}, run `wandb login`, or set wandb.offline_dir")
         return off, {}
     if not is_asked:

@@ -14,12 +14,14 @@ PATIENCE_SECONDS = 600
 
 
 class WorkerClient(Connection):
+    """One method for each route under /worker."""
+
     artifacts = "/worker/artifacts"
     _sent = 0
 
     @property
     def token(self) -> str:
-        return self._http.headers["Authorization"].removeprefix("Bearer ")
+        return self.key
 
     def assignment(self) -> Assignment:
         return Assignment(**self.call("GET", "/worker/assignment"))
@@ -41,7 +43,7 @@ class WorkerClient(Connection):
     def download_cache(self, versions: str, file: Path) -> bool:
         """Whether there is one. Like its upload it is tried once, since a run can do without."""
         with self._http.stream("GET", f"/worker/caches/{versions}") as response, file.open("wb") as out:
-            if response.status_code in (204, 404):  # An older server lacks the route.
+            if response.status_code in (204, 404):  # It has none, or has just dropped it.
                 return False
             out.writelines(checked(response).iter_bytes())
         return True

@@ -25,6 +25,8 @@ _REFUSED_KINDS = {tarfile.SYMTYPE: "a symbolic link", tarfile.LNKTYPE: "a hard l
 
 
 class ArchiveLimits(NamedTuple):
+    """How large an archive may be, and the words with which a larger one is refused."""
+
     subject: str
     packed: int
     unpacked: int
@@ -93,6 +95,7 @@ def name_fault(name: str) -> str | None:
 
 
 def size_text(size: int) -> str:
+    """As in `1.5 MiB`."""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:
             return f"{round(size / scale, 1):g} {unit}"
@@ -201,7 +204,8 @@ class _Stream:
         start = 0
         while start < len(data):
             record = _PAX_RECORD.match(data, start)
-            if not record or (end := start + int(record[1])) <= record.end():
+            end = start + int(record[1]) if record else start
+            if not record or end <= record.end():
                 raise self._damaged("an extended header is malformed")
             fields[record[2]] = data[record.end() : end - 1]
             start = end

@@ -35,7 +35,7 @@ _RENTING = (
 
 
 class Address(BaseModel):
-    """It outlives the server, so that the next one keeps the port that workers know, and the key."""
+    """Where the server listens. It outlives the server, so that the next one keeps its port and key."""
 
     port: int
     api_key: str
@@ -51,6 +51,8 @@ class Address(BaseModel):
 
 @dataclass(frozen=True)
 class PlaneFiles:
+    """The lock, the log and the address file in a server's data folder."""
+
     folder: Path
 
     @property
@@ -76,6 +78,7 @@ class PlaneFiles:
 
 
 def renting_variables() -> list[str]:
+    """The names of those that are set here."""
     return sorted(name for name, value in os.environ.items() if value and name.startswith(_RENTING))
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
+    """Pauses the garbage collector, and keeps it away from what was made meanwhile."""
     gc.disable()
     try:
         yield

@@ -32,6 +32,8 @@ PACKAGE_LIMITS = ArchiveLimits(
 
 
 class Contents(NamedTuple):
+    """What an environment's archive holds."""
+
     entry: str
     digest: str
     files: list[str]
@@ -71,6 +73,7 @@ def as_code(environment: IO[bytes]) -> Iterator[ArchiveMember]:
 
 
 def parse_entry_note(note: bytes) -> str:
+    """The entry file's name in an ENTRY_NOTE."""
     entry = note.decode(errors="replace").strip()
     if "/" in entry or not entry.endswith(".py") or len(entry) > 255:
         raise InputError(f"{ENTRY_NOTE} must hold the name of a .py file that lies beside it")
@@ -93,15 +96,16 @@ def _survey(members: Iterable[ArchiveMember], entry: str = ENTRY_FILE, search: b
             entry = parse_entry_note(next(member.blocks, b""))
             continue
         content = hashlib.sha256()
-        token_search = SecretScanner() if search and member.name not in allowed else None
+        scanner = SecretScanner() if search and member.name not in allowed else None
         for number, block in enumerate(member.blocks):
             content.update(block)
-            if token_search:
-                token_search.feed(block)
+            if scanner:
+                scanner.feed(block)
             if member.name == ALLOW_LIST and number == 0:  # A block has room for every path of an environment.
                 allowed = parse_allow_list(block)
                 tokens = {name: token for name, token in tokens.items() if name not in allowed}
-        if token_search and (token := token_search.finish()):
+        token = scanner.finish() if scanner else None
+        if token:
             tokens[member.name] = token
         if len(tokens) == MOST_NAMED_FILES:  # A file full of keys is slow to search.
             break

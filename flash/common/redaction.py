@@ -26,10 +26,13 @@ def without_secrets(value: Any, secrets: Collection[str], longest: int | None = 
 
 
 def masked_record(record: M, secrets: Collection[str], longest: int | None = None) -> M:
+    """A copy with every text in it masked."""
     return type(record).model_validate(without_secrets(record.model_dump(), secrets, longest))
 
 
 def masked(event: E, secrets: Collection[str]) -> E:
+    """The event with its texts masked, and cut to LONGEST_TEXT."""
+
     def clean(text: str) -> Any:
         return without_secrets(text, secrets, LONGEST_TEXT)
 

@@ -23,7 +23,8 @@ _SHORTEST_MASKED_LINE = 8
 
 def find_secrets(names: Sequence[str], folders: Iterable[Path], key: str = "environment.secrets") -> dict[str, str]:
     """Each name's first value that is not empty: in the shell, then in each folder's `.env.local` and `.env`."""
-    found = look_up(names, files := env_files(folders))
+    files = env_files(folders)
+    found = look_up(names, files)
     if missing := _blank(found):
         raise InputError(f"{key}: no value for {', '.join(missing)}; looked in the shell, {', '.join(map(str, files))}")
     _require_usable(found, key)
@@ -31,6 +32,7 @@ def find_secrets(names: Sequence[str], folders: Iterable[Path], key: str = "envi
 
 
 def env_files(folders: Iterable[Path]) -> list[Path]:
+    """The dotenv files of those folders, in the order in which they are read."""
     return list(dict.fromkeys(folder.resolve() / name for folder in folders for name in ENV_FILES))
 
 
@@ -38,7 +40,8 @@ def look_up(names: Sequence[str], files: Iterable[Path]) -> dict[str, str]:
     """Empty for a name that has no value."""
     found = {name: os.environ.get(name, "") for name in names}
     for file in files:
-        if (missing := _blank(found)) and file.is_file():
+        missing = _blank(found)
+        if missing and file.is_file():
             values = dotenv_values(stream=io.StringIO(read_text(file, str(file))), interpolate=False)
             found |= {name: values.get(name) or "" for name in missing}
     return found

@@ -11,6 +11,8 @@ from flash.core.machines import Device
 
 
 class Settings(BaseSettings):
+    """One field for each variable."""
+
     model_config = SettingsConfigDict(env_prefix="FLASH_", env_ignore_empty=True)
 
     api_url: str | None = None
@@ -44,7 +46,8 @@ class Settings(BaseSettings):
     @field_validator("public_url", "replica_url")
     @classmethod
     def _web_address(cls, url: str | None) -> str | None:
-        if url and not ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):
+        parts = urlsplit(url or "")
+        if url and not (parts.scheme in ("http", "https") and parts.hostname):
             raise ValueError("it must begin with http:// or https:// and name a host")
         return url
 
@@ -55,6 +58,7 @@ class Settings(BaseSettings):
 
 
 def load_settings() -> Settings:
+    """From the environment as it is now. A bad value is a FlashError that names its variable."""
     try:
         return Settings()
     except ValidationError as error:

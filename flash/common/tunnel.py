@@ -1,6 +1,6 @@
-"""The frames in which the server hands requests to a machine that serves, and gets the answers.
+"""The frames in which the server hands requests to an inference server, and gets the answers.
 
-They travel over one WebSocket, which the machine dials. All that is ready at one moment goes in one message, so a step
+They travel over one WebSocket, which the inference server opens. All that is ready at one moment goes in one message, so a step
 of decoding costs one write however many streams there are.
 """
 
@@ -18,12 +18,14 @@ _HEAD = struct.Struct("!BQI")
 
 
 class Kind(IntEnum):
+    """What a frame says."""
+
     ASK = 1
     """A line with the Protocol, the adapter's id and the name that was asked for, and then the request's body."""
     DROP = 2
     """The caller has hung up."""
     LEAVE = 3
-    """This replica is stopping: dial another, and finish what is open here."""
+    """This replica is stopping: connect to another, and finish what is open here."""
     WHOLE = 4
     EVENTS = 5
     END = 6
@@ -35,6 +37,8 @@ class Kind(IntEnum):
 
 
 class Protocol(StrEnum):
+    """The inference API that a request is for."""
+
     CHAT = "chat"
     COMPLETIONS = "completions"
     RESPONSES = "responses"
@@ -43,6 +47,8 @@ class Protocol(StrEnum):
 
 
 class Sender:
+    """Queues frames, and sends all that are waiting in one message."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._ready = asyncio.Event()
@@ -67,6 +73,8 @@ class Sender:
 
 
 class Receiver:
+    """Cuts messages into frames."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 
@@ -77,7 +85,8 @@ class Receiver:
             kind, number, size = _HEAD.unpack_from(self._buffer)
             if size > MOST_ANSWER_BYTES:
                 raise ValueError(f"a frame of {size} bytes")
-            if len(self._buffer) < (end := _HEAD.size + size):
+            end = _HEAD.size + size
+            if len(self._buffer) < end:
                 return
             payload = bytes(self._buffer[_HEAD.size : end])
             del self._buffer[:end]

@@ -11,6 +11,8 @@ from flash.core.wire import TRAINED_FILE
 
 @dataclass(frozen=True)
 class Workspace:
+    """The paths in one attempt's folder."""
+
     root: Path
 
     @property

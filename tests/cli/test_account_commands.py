@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from flash.cli.commands.runs import group
-from flash.client import Client, connection
+from flash.client import Client
 from flash.client.login import shared_url
+from flash.common import retries
 from flash.common.settings import load_settings
 from flash.core.checkup import Check
 from flash.core.wire import EPISODES_FILE
@@ -169,7 +170,7 @@ def test_a_gain_that_cannot_be_judged_is_refused_before_anything_is_sent(flash, 
 @pytest.mark.parametrize(("command", "route"), [("status", "/logs"), ("log", "/events")])
 def test_following_rides_out_minutes_without_a_plane(flash, plane, monkeypatch, command, route):
     waits = []
-    monkeypatch.setattr(connection, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits)))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits)))
     run = finish(plane.world, {"kind": "log", "text": "the only line"})
     plane.spoil(route, *[502] * 70)
     shown = flash("runs", command, run, "-f")

@@ -7,11 +7,13 @@ import subprocess
 import tracemalloc
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
-from flash.client import Client, connection, session
+from flash.client import Client, session
 from flash.client.model_files import model_files
-from flash.client.responses import UnreachableError
+from flash.client.responses import UnreachableError, error_of
+from flash.common import retries
 from flash.core import errors
 from flash.core.accounts import Limits
 from flash.core.ids import file_digest
@@ -28,7 +30,7 @@ def clock(monkeypatch):
     """The client's waits take no time, and are recorded."""
     clock = SimpleNamespace(waits=[], monotonic=lambda: sum(clock.waits))
     clock.sleep = clock.waits.append
-    monkeypatch.setattr(connection, "time", clock)
+    monkeypatch.setattr(retries, "time", clock)
     return clock
 
 
@@ -223,7 +225,7 @@ def test_resume_sends_a_fresh_hub_token_only_where_submit_would(plane, client, s
         assert sent[-1]["json"].get("hf_token") == expected
 
 
-def test_a_shared_plane_behind_a_tunnel_on_loopback_gets_the_hub_token(plane, client, spec, monkeypatch):
+def test_a_shared_server_behind_a_tunnel_on_loopback_gets_the_hub_token(plane, client, spec, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_own")
     plane.world.plane.default_providers[:] = ["pool"]
     run = client.submit(spec).id
@@ -238,7 +240,20 @@ def test_an_answer_that_is_not_json_is_named(plane, client):
             call()
 
 
-def test_a_self_signed_plane_is_refused_at_once_until_its_certificate_is_named(tmp_path, clock, monkeypatch):
+def test_another_services_404_is_named_by_its_url():
+    request = httpx.Request("GET", "http://127.0.0.1:8000/v1/runs")
+    response = httpx.Response(404, json={"detail": "Not Found"}, request=request)
+    error = error_of(httpx.HTTPStatusError("", request=request, response=response), "http://127.0.0.1:8000")
+    assert isinstance(error, errors.NotFoundError) and f"{request.url} answered 404" in str(error)
+
+
+def test_a_keep_alive_comment_is_no_event():
+    body = "id: 1\ndata: one\n\n: waiting\n\ndata: two\n\ndata: cut o"
+    response = httpx.Response(200, headers={"Content-Type": "text/event-stream"}, content=body)
+    assert list(session._event_data(response)) == ["one", "two"]
+
+
+def test_a_self_signed_server_is_refused_at_once_until_its_certificate_is_named(tmp_path, clock, monkeypatch):
     key, cert = tmp_path / "key.pem", tmp_path / "cert.pem"
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=flash -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([program("openssl"), *request.split(), "-keyout", key, "-out", cert], check=True)

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from flash.cli.options import Json
-from flash.core.errors import FlashError
 
 
 def dashboard(
@@ -23,8 +22,6 @@ def dashboard(
     from flash.cli.output.browser import open_privately
 
     client = connect()
-    if "dashboard" not in client.capabilities:
-        raise FlashError(f"the server at {client.url} is too old to have a dashboard; upgrade it, or restart it")
     place = f"/runs/{client.run(run).id}" if run else "/"
     client.me()  # A wrong key is told here, and not in the browser.
     page = f"{client.url}/dashboard/"

@@ -12,13 +12,13 @@ from flash.cli.commands.login import key_source
 from flash.cli.connection import choose_device
 from flash.cli.preflight.machine import check_data_folder, check_extra, check_python, check_training
 from flash.client.connection import Connection
-from flash.client.embedded_server import EmbeddedPlane
+from flash.client.embedded_server import EmbeddedServer
 from flash.client.login import require_key, shared_url
 from flash.client.responses import UnreachableError
 from flash.common.settings import load_settings
 from flash.core.accounts import Identity, Scope
 from flash.core.checkup import Check, Checkup, Examination
-from flash.core.errors import FlashError, NotFoundError, RefusedError, UnavailableError
+from flash.core.errors import FlashError, RefusedError, UnavailableError
 from flash.core.ids import is_checkpoint_ref
 from flash.spec.loading import load_spec
 from flash.spec.schema import RunSpec
@@ -91,8 +91,6 @@ def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
         checkup = Checkup(**plane.call("POST", "/doctor", json=_examination(spec).model_dump()))
     except RefusedError:
         checks.append(_failed("key", f"the server does not accept the key from {key_source()}", "ask an admin for one"))
-    except NotFoundError:
-        checks.append(_failed("providers", "the server is too old to check them", "upgrade it").softened())
     except UnavailableError as error:
         checks.append(_failed("plane", error, "check its URL, and that the server is running"))
     except (FlashError, OSError) as error:
@@ -105,16 +103,12 @@ def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
 def _find_plane(shared: str | None) -> tuple[str, str]:
     if shared:
         return shared, require_key(shared)
-    address = EmbeddedPlane().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
+    address = EmbeddedServer().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
     return address.url, address.api_key
 
 
 def _check_key(plane: Connection, to_train: bool) -> Check:
-    try:
-        me = Identity(**plane.call("GET", "/me"))
-    except NotFoundError:  # A server from before there were organisations has one key, for everything.
-        plane.call("GET", "/models")
-        return Check(subject="key", status="ok", detail="accepted")
+    me = Identity(**plane.call("GET", "/me"))
     detail = f"accepted: the {me.scope} key `{me.key_name}` of {me.org.name}, from {key_source()}"
     if to_train and not me.scope.allows(Scope.WRITE):
         return Check(subject="key", status="warning", detail=detail, advice="to train, use one with the scope `write`")

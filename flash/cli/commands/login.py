@@ -23,12 +23,12 @@ def login(
     """Use a shared server from now on. The key is checked, and stored for that URL alone."""
     from flash.cli.output import console
     from flash.client import Client
-    from flash.client.login import Login, config_file, is_hosted, is_plane_url, shared_url, store_login
-    from flash.client.responses import NotAPlaneError
+    from flash.client.login import Login, config_file, is_hosted, is_server_url, shared_url, store_login
+    from flash.client.responses import NotAServerError
     from flash.common.settings import load_settings
 
     url = (api_url or shared_url() or "").rstrip("/")
-    if url and not is_plane_url(url):
+    if url and not is_server_url(url):
         raise FlashError("--api-url must be the server's address and no more, as in https://flash.example.com")
     if freesolo_url or is_hosted(url):
         raise FlashError("Flash does not use Freesolo's platform; give the address of a `flash-server` as --api-url")
@@ -42,7 +42,7 @@ def login(
         me = Client(url, key, patience=2).me()
     except RefusedError:
         raise FlashError(f"{url} does not accept this key; it is wrong or revoked. Nothing was stored") from None
-    except (NotFoundError, NotAPlaneError, ValueError, TypeError):
+    except (NotFoundError, NotAServerError, ValueError, TypeError):
         raise FlashError(f"{url} is not a Flash server that takes logins; give its address without /v1") from None
     store_login(Login(url, key))
     settings = load_settings()
@@ -114,9 +114,9 @@ def warn_if_unencrypted(url: str) -> None:
     from urllib.parse import urlsplit
 
     from flash.cli.output import console
-    from flash.client.connection import LOOPBACK
+    from flash.common.addresses import is_loopback
 
-    if (parts := urlsplit(url)).scheme == "http" and parts.hostname not in LOOPBACK:
+    if urlsplit(url).scheme == "http" and not is_loopback(url):
         console.warn("over http, the key and the runs' secrets travel unencrypted")
 
 

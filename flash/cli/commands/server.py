@@ -8,9 +8,9 @@ app = group("The control plane on this machine. It starts by itself when needed,
 @app.command()
 def start(json: Json = False) -> None:
     """Start it now."""
-    from flash.client.embedded_server import EmbeddedPlane
+    from flash.client.embedded_server import EmbeddedServer
 
-    EmbeddedPlane().start(fresh_environment=True)
+    EmbeddedServer().start(fresh_environment=True)
     status(json)
 
 
@@ -18,10 +18,10 @@ def start(json: Json = False) -> None:
 def stop(json: Json = False) -> None:
     """Stop it. Unfinished runs go on when it next starts."""
     from flash.cli.output import console
-    from flash.client.embedded_server import EmbeddedPlane, paid_machines
+    from flash.client.embedded_server import EmbeddedServer, paid_machines
     from flash.core.wording import dollars
 
-    plane = EmbeddedPlane()
+    plane = EmbeddedServer()
     paid = paid_machines(address) if (address := plane.address()) else []
     stopped = plane.stop()
     for one in paid:
@@ -40,9 +40,9 @@ def stop(json: Json = False) -> None:
 def status(json: Json = False) -> None:
     """Show whether it runs, and where. --json includes its API key."""
     from flash.cli.output import console
-    from flash.client.embedded_server import EmbeddedPlane
+    from flash.client.embedded_server import EmbeddedServer
 
-    plane = EmbeddedPlane()
+    plane = EmbeddedServer()
     address = plane.address()
     if json:
         found = {name: getattr(address, name, None) for name in ("url", "api_key", "pid")}

@@ -17,7 +17,7 @@ from flash.cli.commands.login import warn_if_unencrypted
 from flash.cli.output import console
 from flash.cli.preflight.machine import check_data_folder, check_training, describe
 from flash.client.embedded_server import portable_environment
-from flash.client.login import is_plane_url
+from flash.client.login import is_server_url
 from flash.common.settings import Settings, load_settings
 from flash.core.accounts import OPERATORS
 from flash.core.errors import FlashError, ForbiddenError, NotFoundError, RefusedError
@@ -103,7 +103,7 @@ def _be_member(member: PoolAgent, url: str, joining: JoinRequest) -> None:
 
 
 def _check_arguments(url: str, name: str, hourly_usd: float) -> None:
-    if not is_plane_url(url):
+    if not is_server_url(url):
         raise FlashError("URL must be the server's address and no more, as in https://flash.example.com")
     if not re.fullmatch(MEMBER_NAME, name):
         raise FlashError(f"`{name}` cannot be a name; give a --name of up to 63 letters, digits, `.`, `_` and `-`")
