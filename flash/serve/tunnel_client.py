@@ -10,7 +10,7 @@ import httpx
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from flash.client.connection import LOOPBACK
+from flash.common.addresses import is_loopback
 from flash.common.tunnel import Kind, Receiver, Sender
 from flash.core.errors import InputError, first_line
 from flash.serve.service import Service
@@ -28,7 +28,7 @@ class TunnelClient:
             connect,
             f"ws{plane.removeprefix('http')}/v1/worker/link",
             additional_headers={"Authorization": f"Bearer {token}"},
-            proxy=None if url.host in LOOPBACK else True,
+            proxy=None if is_loopback(plane) else True,
             ssl=httpx.create_ssl_context() if url.scheme == "https" else None,
             compression=None,
             max_size=None,
