@@ -9,7 +9,6 @@ import sys
 import time
 from datetime import UTC, datetime
 from threading import Thread
-from types import SimpleNamespace
 
 import pytest
 
@@ -247,11 +246,6 @@ def test_what_is_submitted(choose, capsys, table, variables, sent, key, told):
     assert told in shown and bool(told) == bool(shown)
 
 
-def test_an_older_plane_is_sent_neither_table_nor_key(choose, capsys):
-    assert choose({}, {WANDB_KEY: "k"}, capabilities=[]) == (None, {})
-    assert "too old" in capsys.readouterr().err
-
-
 def test_a_bad_variable_is_named(choose):
     with pytest.raises(InputError, match=r"wandb\.project: .* \(from WANDB_PROJECT\)"):
         choose(None, {WANDB_KEY: "k", "WANDB_PROJECT": "a/b"})
@@ -264,12 +258,11 @@ def choose(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
 
-    def choose(table, variables, capabilities=("wandb",)):
+    def choose(table, variables):
         for name, value in (variables | {"NETRC": str(tmp_path / "netrc")}).items():
             monkeypatch.setenv(name, value)
         tables = {"model": "m", "environment": {"dataset": "rows"}} | ({} if table is None else {"wandb": table})
-        client = SimpleNamespace(capabilities=capabilities, url="the server")
-        spec, secrets = with_tracking(client, parse_spec(tables), None, [tmp_path], show_notice)
+        spec, secrets = with_tracking(parse_spec(tables), None, [tmp_path], show_notice)
         return spec.wandb, secrets
 
     return choose
