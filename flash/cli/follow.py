@@ -1,39 +1,35 @@
-"""Watches a run: its messages, and a live bar with its loss or reward and the time left."""
+"""Follows a run to its end, and applies `--require-gain` to its verdict."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 import typer
-from rich.markup import escape
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
-from flash.cli.gain_gate import require_gain
 from flash.cli.options import flags
 from flash.cli.output import console
-from flash.cli.output.summary import headline_metrics, show_run
+from flash.cli.output.progress import RunBar
+from flash.cli.output.runs import show_run
 from flash.client import Client
-from flash.core.errors import UnavailableError
+from flash.core.errors import FlashError, InputError, UnavailableError
 from flash.core.states import RunState
 from flash.core.wire import LogLine, Run
 from flash.core.wording import duration
+from flash.results.run_verdicts import every_caveat, why_no_verdict
 
 NEAR_POLL_SECONDS = 0.3
 FAR_POLL_SECONDS = 2
 # Long enough for a server to be upgraded, or for its database to fail over.
 PATIENCE_SECONDS = 300
-# Without a terminal there is no bar; a plain line is printed this often instead.
-PLAIN_SECONDS = 10
 
 
-def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, bar: float | None = None) -> None:
+def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, min_gain: float | None = None) -> None:
     """Report on `run`, after following it to its end if asked.
 
-    `offset` skips log lines that are old news, and `bar` is the gain that it must clear.
+    `offset` skips log lines that are old news, and `min_gain` is the gain that it must clear.
     """
     if follow:
-        with following(client, run.id, f"flash runs status {run.id} -f"), _Bar() as live:
+        with following(client, run.id, f"flash runs status {run.id} -f"), RunBar() as live:
             while True:
                 run = client.run(run.id)
                 lines, offset = client.log(run.id, offset)
@@ -43,23 +39,22 @@ def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, b
                     break
                 live.show(run)
                 pause(client)
-    if json:
-        console.print_json(run)
-    else:
-        show_run(run)
-    if bar is not None:
-        console.note(require_gain(run, bar), "green")
+    console.result(run, json, show_run)
+    if min_gain is not None:
+        console.note(require_gain(run, min_gain), "green")
     if follow and run.state is not RunState.DONE:
         raise typer.Exit(1)
 
 
-def follow_log(client: Client, run_id: str) -> Iterator[LogLine]:
-    """All its lines, until it has ended."""
+def log_lines(client: Client, run_id: str, follow: bool) -> Iterable[LogLine]:
+    """Those so far, or with `follow` all of them, until the run has ended."""
+    if not follow:
+        return client.log(run_id)[0]
     return (LogLine(time=event.time, **event.data) for event in client.events(run_id) if event.kind == "log")
 
 
 def pause(client: Client) -> None:
-    """A shared server has many followers, and a limit on each key's requests."""
+    """A shared server has many followers, and a rate limit for each key."""
     time.sleep(NEAR_POLL_SECONDS if client.is_nearby else FAR_POLL_SECONDS)
 
 
@@ -79,45 +74,31 @@ def following(client: Client, run_id: str, way_back: str) -> Iterator[None]:
 
 
 def show_line(line: LogLine) -> None:
+    """A line of the log. Details are shown only with --verbose."""
     if line.level == "warning":
         console.warn(line.text)
     elif line.level == "info" or flags.verbose:
         console.note(line.text, "dim")
 
 
-class _Bar(Progress):
-    def __init__(self) -> None:
-        columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(24), TextColumn("{task.fields[detail]}")
-        live = console.err.is_interactive
-        super().__init__(*columns, console=console.err, transient=True, disable=not live, speed_estimate_period=900)
-        self._phase: tuple[int, str] | None = None
-        self._task = TaskID(-1)
-        self._printed_at = 0.0
-        self._printed = ""
+def require_cases(eval_examples: int | None) -> None:
+    """Refuses `--require-gain` for a run that holds nothing out."""
+    if eval_examples == 0:
+        raise InputError("--require-gain needs a verdict, and train.eval_examples = 0 turns that off")
 
-    def show(self, run: Run) -> None:
-        queued = run.state is RunState.QUEUED
-        name = run.progress.phase if run.progress else "waiting for a machine" if queued else "starting"
-        done, total = (run.progress.done, run.progress.total) if run.progress else (0, 0)
-        if self._phase != (len(run.attempts), name):
-            if self._phase:
-                self.remove_task(self._task)
-            self._phase = (len(run.attempts), name)
-            self._printed_at = 0.0
-            self._task = self.add_task(name, total=total or None, completed=done, detail="")
-        self.update(self._task, completed=done)
-        parts = [f"{done:,}/{total:,}"] if total else []
-        if name == "training":
-            parts += headline_metrics(run)
-        if run.progress and run.progress.detail:
-            parts.append(run.progress.detail)
-        if run.waiting:
-            parts.append(run.waiting.partition("\n")[0])
-        if left := self.tasks[0].time_remaining:
-            parts.append(f"{timedelta(seconds=round(left))} left")
-        self.update(self._task, detail=escape(console.text("  ".join(parts)).plain))
-        line = "  ".join([name, *parts])
-        if self.disable and line != self._printed and time.time() - self._printed_at > PLAIN_SECONDS:
-            self._printed_at = time.time()
-            self._printed = line
-            console.note(line)
+
+def require_gain(run: Run, min_gain: float) -> str:
+    """Judged by the interval's lower bound, so that luck on a few cases cannot pass. Returns what to tell."""
+    verdict = run.verdict
+    if run.state is not RunState.DONE or not verdict:
+        cause = "ended without a verdict" if run.state is RunState.DONE else f"has no verdict: it is {run.state}"
+        reason = why_no_verdict(run)
+        raise FlashError(f"--require-gain: {run.id} {cause}" + (f": {reason}" if reason else ""))
+    bound = f"the lower bound of the gain in {verdict.metric}, {verdict.low:+.4g},"
+    caveats = "".join(f"\n  - {caveat}" for caveat in every_caveat(verdict))
+    if not verdict.low > min_gain:
+        raise FlashError(f"--require-gain: {bound} is not above {min_gain:g}{caveats}")
+    if verdict.regressions:
+        fault = f"is above {min_gain:g}, but it is not enough: {verdict.label}"
+        raise FlashError(f"--require-gain: {bound} {fault}{caveats}")
+    return f"Passed: {bound} is above {min_gain:g}.{caveats}"

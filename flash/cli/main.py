@@ -9,29 +9,27 @@ from typing import Annotated
 import typer
 
 from flash import __version__
-from flash.cli.commands import accounts, dashboard, doctor, gpus, login, server, train, usage, worker
-from flash.cli.commands.env import group as env
-from flash.cli.commands.models import group as models
-from flash.cli.commands.runs import group as runs
+from flash.cli.commands import accounts, environments, models, overview, runs, server, train, worker
 from flash.cli.options import Json, flags, group
+from flash.cli.output import console
 from flash.common.proxies import align_proxy_variables
 from flash.common.scratch import temporary_files_in_scratch
 from flash.core.errors import FlashError
 
 app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
 app.command("train")(train.train)
-app.command("dashboard")(dashboard.dashboard)
-app.command("gpus")(gpus.gpus)
-app.command("usage")(usage.usage)
-app.add_typer(env.app, name="env")
+app.command("dashboard")(overview.dashboard)
+app.command("gpus")(overview.gpus)
+app.command("usage")(overview.usage)
+app.add_typer(environments.app, name="env")
 app.add_typer(runs.app, name="runs")
 app.add_typer(models.app, name="models")
 app.add_typer(server.app, name="server")
 app.add_typer(worker.app, name="worker")
-app.command("doctor")(doctor.doctor)
-app.command("login")(login.login)
-app.command("logout")(login.logout)
-app.command("whoami")(login.whoami)
+app.command("doctor")(overview.doctor)
+app.command("login")(accounts.login)
+app.command("logout")(accounts.logout)
+app.command("whoami")(accounts.whoami)
 app.add_typer(accounts.projects, name="projects")
 app.add_typer(accounts.keys, name="keys")
 app.add_typer(accounts.orgs, name="orgs")
@@ -45,6 +43,7 @@ def version(json: Json = False) -> None:
 
 @app.command(hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def traces() -> None:
+    """Tells a user of Freesolo's command where its traces are."""
     raise FlashError("traces are kept by Freesolo's platform. Export them there, and name the file as your `dataset`")
 
 
@@ -55,7 +54,7 @@ def _version_and_exit(asked: bool) -> None:
 
 
 @app.callback()
-def options(
+def _options(
     _: Annotated[bool, typer.Option("--version", "-V", help="Show the version.", callback=_version_and_exit)] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with each error.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show a followed run's whole log.")] = False,
@@ -65,11 +64,10 @@ def options(
 
 
 def main() -> None:
+    """The `flash` program."""
     gc.set_threshold(50_000)  # Imports and rows make many small objects, and no cycles to collect.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # A terminal that cannot show a character still gets the rest.
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character still gets the rest.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that temporary files and processes are cleared away.
     align_proxy_variables()
     try:
@@ -78,7 +76,5 @@ def main() -> None:
     except (FlashError, OSError) as error:
         if flags.debug:
             raise
-        from flash.cli.output import console
-
         console.error(str(error))
         sys.exit(1)

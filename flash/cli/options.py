@@ -11,6 +11,7 @@ from flash.core.errors import FlashError
 
 
 def finite(value: float | None) -> float | None:
+    """Refuses `nan` and `inf`."""
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter("it must be a finite number")
     return value
@@ -18,9 +19,13 @@ def finite(value: float | None) -> float | None:
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value; all else goes to standard error.")]
 Background = Annotated[bool, typer.Option("--background", help="Return at once instead of following the run.")]
-Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep watching until the run ends.")]
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `flash runs list` shows it.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A deployment's name, or a RUN[/step-N] that is deployed.")
+]
+MaxTokens = Annotated[int, typer.Option(min=1, help="The most tokens in one answer.")]
+Temperature = Annotated[float, typer.Option(min=0, callback=finite, help="0 is greedy.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code here to load it.")]
 RequireGain = Annotated[
     float | None,
     typer.Option(
@@ -41,6 +46,7 @@ flags = Flags()
 
 
 def confirm_deleting(what: str, yes: bool) -> None:
+    """Asks in a terminal, and elsewhere requires --yes."""
     if not yes:
         if not sys.stdin.isatty():
             raise FlashError(f"this would delete {what}; add -y to confirm")
@@ -48,7 +54,7 @@ def confirm_deleting(what: str, yes: bool) -> None:
 
 
 def group(description: str) -> typer.Typer:
-    # Plain help: rich's costs more time to import than everything else together.
+    """A group of commands, with plain help: rich's costs more time to import than everything else together."""
     return typer.Typer(
         help=description,
         no_args_is_help=True,

@@ -1,8 +1,10 @@
 """HTTP to the server: the key, retries, and files that are checked by their digest."""
 
 import ssl
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 
 import httpx
@@ -28,7 +30,7 @@ class Connection:
     artifacts = "/artifacts"
 
     def __init__(self, url: str, key: str, patience: float = 15, revive: Callable[[], str] | None = None) -> None:
-        """`patience` is how long to keep trying, in seconds. `revive` restarts a server that is down, giving its URL."""
+        """`patience` is how many seconds to keep trying. `revive` restarts a server that is down, giving its URL."""
         self.patience = patience
         self._revive = revive
         self.on_outage: Callable[[FlashError], None] | None = None
@@ -108,6 +110,13 @@ class Connection:
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def downloaded(self, digest: str, name: str) -> Iterator[Path]:
+        """An artifact as a temporary file with that name."""
+        with TemporaryDirectory(prefix="flash-") as folder:
+            self.download(digest, Path(folder, name))
+            yield Path(folder, name)
 
     def download_checkpoint(self, checkpoint: Checkpoint, folder: Path, names: Collection[str] | None = None) -> None:
         for name in names or checkpoint.files:

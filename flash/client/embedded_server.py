@@ -104,7 +104,7 @@ def _require_same_providers(address: Address) -> None:
     missing = [name for name in address.renting if name not in renting_variables()]
     if missing and paid_machines(address):
         raise FlashError(
-            f"the control plane has rented machines running (see `flash usage`), and this shell lacks {', '.join(missing)}, "
+            f"the control plane is renting machines (see `flash usage`), and this shell lacks {', '.join(missing)}, "
             "which it was started with. Set the same here, since the server is restarted with this shell's settings"
         )
 

@@ -4,6 +4,7 @@ Each export lists its files' digests. A file that is not as that list has it is 
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel, ValidationError
 
-from flash.core.errors import ConflictError
-from flash.core.ids import FileName
+from flash.core.errors import ConflictError, FlashError
+from flash.core.ids import FileName, file_digest
 from flash.results.model_card import CARD_FILE, CARD_MARK
 
 MANIFEST_FILE = "flash_export.json"
@@ -58,6 +59,44 @@ class Changes:
     @property
     def card(self) -> str:
         return CARD_FILE if CARD_FILE in self.files else OTHER_CARD_FILE
+
+
+class ExportFolder:
+    """A folder as a `Destination`. It need not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.label = str(path)
+        self.names = {file.name for file in path.iterdir()} if path.exists() else set()
+
+    def digest(self, name: str) -> str:
+        if (self.path / name).is_dir():
+            raise FlashError(f"{self.path / name} is a folder, where the export has a file; choose a new folder")
+        return file_digest(self.path / name) if (self.path / name).is_file() else ""
+
+    def read(self, name: str) -> bytes:
+        file = self.path / name
+        return file.read_bytes() if file.is_file() and file.stat().st_size <= LARGEST_READ else b""
+
+    def apply(self, changes: Changes, scratch: Path) -> None:
+        """Makes all of the changes or none. `scratch` is on the same disk, and is left with what was replaced."""
+        replaced = scratch / "replaced"
+        replaced.mkdir()
+        (scratch / MANIFEST_FILE).write_bytes(changes.manifest.content())
+        files = changes.files | {MANIFEST_FILE: scratch / MANIFEST_FILE}
+        moves = [(self.path / name, replaced / name) for name in [*files, *changes.removed] if name in self.names]
+        moves += [(file, self.path / name) for name, file in files.items()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        begun = []
+        try:
+            for source, target in moves:
+                begun.append((source, target))
+                source.replace(target)
+        except BaseException:
+            for source, target in reversed(begun):
+                if not os.path.lexists(source):
+                    target.replace(source)
+            raise
 
 
 def plan_changes(files: Mapping[str, Path], destination: Destination, force: bool) -> Changes:

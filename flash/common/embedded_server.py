@@ -3,7 +3,6 @@
 import hashlib
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -49,20 +48,14 @@ class Address(BaseModel):
         return f"http://127.0.0.1:{self.port}"
 
 
-@dataclass(frozen=True)
 class PlaneFiles:
     """The lock, the log and the address file in a server's data folder."""
 
-    folder: Path
-
-    @property
-    def lock(self) -> Path:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.lock = folder / "server.lock"
         """Held for as long as the server runs."""
-        return self.folder / "server.lock"
-
-    @property
-    def log(self) -> Path:
-        return self.folder / "server.log"
+        self.log = folder / "server.log"
 
     def read(self) -> Address | None:
         try:

@@ -1,7 +1,7 @@
-"""The frames in which the server hands requests to an inference server, and gets the answers.
+"""The frames in which the control plane hands requests to an inference server, and gets the answers.
 
-They travel over one WebSocket, which the inference server opens. All that is ready at one moment goes in one message, so a step
-of decoding costs one write however many streams there are.
+They travel over one WebSocket, which the inference server opens. All that is ready at one moment goes in one message,
+so a step of decoding costs one write however many streams there are.
 """
 
 import asyncio

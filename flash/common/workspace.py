@@ -3,72 +3,32 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from flash.core.wire import TRAINED_FILE
 
 
-@dataclass(frozen=True)
 class Workspace:
     """The paths in one attempt's folder."""
 
-    root: Path
-
-    @property
-    def assignment(self) -> Path:
-        return self.root / "assignment.json"
-
-    @property
-    def package(self) -> Path:
-        return self.root / "package.tar.gz"
-
-    @property
-    def code(self) -> Path:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.assignment = root / "assignment.json"
+        self.package = root / "package.tar.gz"
+        self.code = root / "code.tar.gz"
         """The environment's own archive, on the user's machine."""
-        return self.root / "code.tar.gz"
-
-    @property
-    def secrets(self) -> Path:
-        return self.root / "secrets.json"
-
-    @property
-    def environment(self) -> Path:
-        return self.root / "environment"
-
-    @property
-    def resume(self) -> Path:
-        return self.root / "resume"
-
-    @property
-    def best(self) -> Path:
-        return self.root / "best"
-
-    @property
-    def init(self) -> Path:
-        return self.root / "init"
-
-    @property
-    def teacher(self) -> Path:
-        return self.root / "teacher"
-
-    @property
-    def verdict(self) -> Path:
-        return self.root / "verdict"
-
-    @property
-    def prompt_files(self) -> Path:
+        self.secrets = root / "secrets.json"
+        self.environment = root / "environment"
+        self.resume = root / "resume"
+        self.best = root / "best"
+        self.init = root / "init"
+        self.teacher = root / "teacher"
+        self.verdict = root / "verdict"
+        self.prompt_files = root / "prompt-files"
         """Those that each checkpoint gets a copy of."""
-        return self.root / "prompt-files"
-
-    @property
-    def cache(self) -> Path:
+        self.cache = root / "cache"
         """What the trainer's libraries compile. It is this attempt's alone, since a host may serve others too."""
-        return self.root / "cache"
-
-    @property
-    def models(self) -> Path:
-        return self.root / "models"
+        self.models = root / "models"
 
     def model(self, path: str) -> Path:
         """The copy of the folder that was uploaded from `path` on the user's machine."""

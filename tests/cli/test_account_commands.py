@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from flash.cli.commands.runs import group
+from flash.cli.commands import runs
 from flash.client import Client
 from flash.client.login import shared_url
 from flash.common import retries
@@ -112,7 +112,7 @@ def test_an_operator_founds_an_organisation_whose_admin_manages_its_keys(flash, 
 
     flash("login", "--api-key", admin)
     assert "operators" in flash("orgs", "list", code=1).stderr
-    monkeypatch.setattr("flash.cli.commands.worker_join._usable_cards", lambda _: [])
+    monkeypatch.setattr("flash.cli.worker_join._usable_gpus", lambda _: [])
     assert "an admin key of the server's operators" in flash("worker", "join", plane.url, "--name", "a", code=1).stderr
     project = flash.json("projects", "create", "[bold]tickets", "--description", "routing")
     assert flash.json("projects", "list") == [project] and "[bold]tickets" in flash("projects", "list").stdout
@@ -122,7 +122,7 @@ def test_an_operator_founds_an_organisation_whose_admin_manages_its_keys(flash, 
 
     flash("login", "--api-key", reader["key"])
     assert "acme" in flash("whoami").stdout and "scope `write`" in flash("projects", "create", "a", code=1).stderr
-    monkeypatch.setattr("flash.cli.commands.doctor_checks.check_training", lambda _: ([], [TRAINER]))
+    monkeypatch.setattr("flash.cli.preflight.doctor.check_training", lambda _: ([], [TRAINER]))
     checks = {check["subject"]: check for check in flash.json("doctor")["checks"]}
     assert plane.url in checks["plane"]["detail"] and "the read key `dashboard`" in checks["key"]["detail"]
     assert checks["trainer"]["status"] == "off"
@@ -131,7 +131,7 @@ def test_an_operator_founds_an_organisation_whose_admin_manages_its_keys(flash, 
 
 
 def test_runs_are_listed_in_part_and_deleted_only_when_meant(flash, plane, monkeypatch):
-    monkeypatch.setattr(group, "TABLE_ROWS", 2)
+    monkeypatch.setattr(runs, "TABLE_ROWS", 2)
     done = finish(plane.world)
     queued = [plane.world.submit(project="sums").json()["id"] for _ in range(2)]
     table = flash("runs", "list")
@@ -168,7 +168,7 @@ def test_a_gain_that_cannot_be_judged_is_refused_before_anything_is_sent(flash, 
 
 
 @pytest.mark.parametrize(("command", "route"), [("status", "/logs"), ("log", "/events")])
-def test_following_rides_out_minutes_without_a_plane(flash, plane, monkeypatch, command, route):
+def test_following_rides_out_minutes_without_a_server(flash, plane, monkeypatch, command, route):
     waits = []
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits)))
     run = finish(plane.world, {"kind": "log", "text": "the only line"})

@@ -40,7 +40,7 @@ def test_errors_are_plain(flash, arguments, code, message):
     assert result.stdout == ""
 
 
-def test_the_embedded_plane_starts_once_guards_itself_and_can_be_named(tmp_path):
+def test_the_embedded_server_starts_once_guards_itself_and_can_be_named(tmp_path):
     with Flash(tmp_path / "data") as flash:
         racing = [flash.start("runs", "list", "--json") for _ in range(3)]
         assert [process.communicate()[0].strip() for process in racing] == ["[]"] * 3
@@ -64,7 +64,7 @@ def test_the_embedded_plane_starts_once_guards_itself_and_can_be_named(tmp_path)
         assert (restarted["url"], restarted["api_key"]) == (plane["url"], plane["api_key"])
 
 
-def test_the_embedded_plane_exits_when_idle(tmp_path):
+def test_the_embedded_server_exits_when_idle(tmp_path):
     with Flash(tmp_path, FLASH_IDLE_SECONDS="2") as flash:
         assert flash.json("server", "start")["running"]
         assert wait_until(lambda: not flash.json("server", "status")["running"])

@@ -91,7 +91,7 @@ class TestTheRoute:
     def ask(self, world, hf_token=None, **gpu):
         return failures(world.user.post("/doctor", json={"spec": QWEN | {"gpu": gpu}, "hf_token": hf_token}).json())
 
-    def test_it_counts_only_this_planes_machines_and_rents_none(self, tmp_path, cloud):
+    def test_it_counts_only_this_servers_machines_and_rents_none(self, tmp_path, cloud):
         world = self.world(tmp_path, cloud)
         for name in ("theirs", f"{world.plane.machine_prefix}run"):
             cloud.make_foreign(name)

@@ -18,8 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from flash.chat.model_source import ModelSource
 from flash.chat.template import QUESTION
-from flash.cli.commands.models.export_folder import ExportFolder
-from flash.client.export_changes import plan_changes
+from flash.client.export_changes import ExportFolder, plan_changes
 from flash.core.errors import ConflictError, InputError
 from flash.core.probe import LogprobProbe
 from flash.serve import export
@@ -282,7 +281,7 @@ def test_an_export_that_fails_half_way_leaves_the_earlier_one_whole(flash, run, 
 
 
 def test_the_next_export_sweeps_what_a_killed_one_left(flash, run, tmp_path):
-    killed = "import os; from flash.cli import exporting, main; exporting._deliver = lambda *_: os.kill(os.getpid(), 9)"
+    killed = "import os; from flash.cli import export, main; export._deliver = lambda *_: os.kill(os.getpid(), 9)"
     words = ["models", "export", run, "--no-check", "--to", str(tmp_path / "model")]
     assert subprocess.run([sys.executable, "-c", f"{killed}; main.main()", *words]).returncode == -9
     assert list(tmp_path.rglob("adapter_model.safetensors"))

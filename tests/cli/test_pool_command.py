@@ -74,7 +74,7 @@ def test_bad_arguments_are_named(tmp_path, arguments, key, message):
     assert not member.data_dir.exists()
 
 
-def test_a_machine_whose_cards_cannot_train_does_not_join(tmp_path):
+def test_a_machine_whose_gpus_cannot_train_does_not_join(tmp_path):
     (torch := tmp_path / "site" / "torch").mkdir(parents=True)
     (torch / "__init__.py").write_text("__version__ = '2.11'\nclass cuda:\n    is_available = lambda: False")
 

@@ -15,7 +15,6 @@ from flash.server.api.routers import progress
 from flash.server.api.routers.dashboard import FOLDER
 from tests.support.harness.command import wait_until
 from tests.support.harness.control_plane import World, cloud, ended
-from tests.support.harness.http_server import Command, ServedWorld
 from tests.support.harness.reported_runs import MARKUP, ReportedRun, episode
 
 
@@ -25,11 +24,8 @@ def world(tmp_path):
 
 
 @pytest.fixture
-def flash(world, tmp_path, capsys, monkeypatch):
-    with ServedWorld(world) as served:
-        for name, value in {"API_URL": served.url, "API_KEY": "key", "DATA_DIR": str(tmp_path / "user")}.items():
-            monkeypatch.setenv(f"FLASH_{name}", value)
-        yield Command(capsys, monkeypatch)
+def flash(world_command):
+    return world_command
 
 
 @given(st.integers(0, 10**9), st.integers(1, 2000))

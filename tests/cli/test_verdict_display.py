@@ -10,7 +10,6 @@ from flash.results import comparison
 from flash.results.model_card import model_card
 from flash.results.paired_test import paired_test
 from tests.support.harness.control_plane import World, cloud, ended, tar_gz
-from tests.support.harness.http_server import Command, ServedWorld
 from tests.support.harness.reported_runs import (
     BEST_EARLIER,
     CRASHED,
@@ -35,11 +34,8 @@ def world(tmp_path):
 
 
 @pytest.fixture
-def flash(world, tmp_path, capsys, monkeypatch):
-    with ServedWorld(world) as served:
-        for name, value in {"API_URL": served.url, "API_KEY": "key", "DATA_DIR": str(tmp_path / "user")}.items():
-            monkeypatch.setenv(f"FLASH_{name}", value)
-        yield Command(capsys, monkeypatch)
+def flash(world_command):
+    return world_command
 
 
 @pytest.fixture

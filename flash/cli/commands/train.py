@@ -1,11 +1,15 @@
 """`flash train`."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
+from flash.cli.connection import choose_device, connect
 from flash.cli.options import Background, Json, RequireGain
+from flash.cli.output import console
+from flash.core.errors import InputError
 
 
 def train(
@@ -24,27 +28,23 @@ def train(
     force: Annotated[bool, typer.Option("--force", help="Train even if the checks say that it cannot work.")] = False,
     require_gain: RequireGain = None,
     idempotency_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Submitted again with this key, it is the first run.")
+        str | None, typer.Option(metavar="KEY", help="A repeat with this key starts no second run.")
     ] = None,
     background: Background = False,
     json: Json = False,
 ) -> None:
-    """Train an adapter from a spec, and follow the run to its verdict."""
-    from tempfile import TemporaryDirectory
-
-    from flash.cli.gain_gate import require_cases
-    from flash.cli.output import console
+    """Train an adapter from a spec, and follow the run to its verdict (held-out scores before and after)."""
+    from flash.cli.follow import require_cases, watch
     from flash.client.submission import checked_idempotency_key
     from flash.common.settings import load_settings
     from flash.common.workspace import Workspace
-    from flash.core.errors import InputError
     from flash.spec.loading import load_spec
 
     if cost and dry_run:
         raise typer.BadParameter("use either --cost or --dry-run")
     if require_gain is not None and (cost or dry_run or background):
         other = "--cost" if cost else "--dry-run" if dry_run else "--background"
-        advice = "; use it on `flash runs status RUN -f`" * (other == "--background")
+        advice = "; use it on `flash runs status RUN -f`" if other == "--background" else ""
         raise typer.BadParameter(f"--require-gain needs a verdict, and {other} does not wait for one{advice}")
     if idempotency_key is not None:
         checked_idempotency_key(idempotency_key)
@@ -52,52 +52,52 @@ def train(
     if require_gain is not None:
         require_cases(spec.train.eval_examples)
 
-    from flash.cli.preflight.cost import quote_spec, show_cloud_price, show_quote
+    from flash.cli.output.quote import show_quote
+    from flash.cli.preflight.cost import quote_spec, show_cloud_price
 
     with TemporaryDirectory(prefix="flash-") as folder:
         workspace = Workspace(Path(folder))
         if cost:
-            with console.err.status("counting rows and tokens"):
+            with console.status("counting rows and tokens"):
                 quote = quote_spec(spec, workspace, spec_file.parent)
-            show_quote(quote, spec, json)
-            return
+            return show_quote(quote, spec, json)
 
-        from flash.cli.connection import choose_device, connect
-        from flash.cli.follow import watch
-        from flash.cli.output.upload import show_notice, upload_progress
-        from flash.cli.preflight.dry_run import show_dry_run
-        from flash.cli.preflight.run import check
+        from flash.cli.output.dry_run import dry_run_as_json, show_dry_run
+        from flash.cli.output.progress import show_notice, upload_progress
+        from flash.cli.preflight.run import check_run
 
-        with console.err.status("checking the spec and its data"):
-            checked = check(spec, workspace, spec_file.parent, force)
+        with console.status("checking the spec and its data"):
+            checked = check_run(spec, workspace, spec_file.parent, force)
         for note in checked.notes:
             console.note(note, "dim")
-        for warning in checked.warnings:
-            console.warn(warning)
+        console.warn(*checked.warnings)
         if require_gain is not None and len(checked.data.cases) < 2:
             raise InputError("--require-gain needs a verdict, and this data leaves fewer than two cases to hold out")
         caps = show_cloud_price(checked.spec, checked.profile)
         if dry_run:
-            show_dry_run(checked, caps, json)
-            return
+            console.warn(*checked.data.warnings)
+            if not json:
+                return show_dry_run(checked.spec, checked.data, checked.renderer)
+            told = {"warnings": checked.warnings + checked.data.warnings, "notes": checked.notes, "caps": caps}
+            counts = dry_run_as_json(checked.data, checked.renderer)
+            return console.print_json({"state": "dry_run", **counts, **told, "spec": checked.spec.to_tables()})
         here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
         client = connect(to_train=here, fresh=True)
         with upload_progress() as progress:
             run = client.submit(
                 checked.spec,
-                workspace.package,
-                choose_device(),
-                workspace.read_secrets(),
-                checked.profile,
+                package=workspace.package,
+                device=choose_device(),
+                secrets=workspace.read_secrets(),
+                profile=checked.profile,
                 idempotency_key=idempotency_key,
                 progress=progress,
                 code=workspace.code,
                 spec_folder=spec_file.parent,
                 notify=show_notice,
             )
-    again = " earlier, with this idempotency key" * bool(run.repeated and idempotency_key)
+    again = " earlier, with this idempotency key" if run.repeated and idempotency_key else ""
     console.note(f"Submitted {run.id}{again}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.
-        for warning in checked.data.warnings:
-            console.warn(warning)
-    watch(client, run, json, follow=not background, bar=require_gain)
+        console.warn(*checked.data.warnings)
+    watch(client, run, json, follow=not background, min_gain=require_gain)

@@ -4,16 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from flash.cli.output import console
-from flash.cli.output.summary import mishap_of
-from flash.client import Client
+from flash.cli.output.runs import mishap_of
 from flash.core.errors import NotFoundError
 from flash.core.messages import Message, answer_of
 from flash.core.verdict import LOWER_IS_BETTER, Case, Outcome
-from flash.core.wire import CASES_FILE, EPISODES_FILE
+from flash.core.wire import Run
 from flash.core.wording import counted
 from flash.results.rollouts import Group, LoggedEpisode, in_groups, read_step
 
@@ -22,9 +20,11 @@ _CHANGES = ("better", "worse", "same", "unscored", "unfinished")
 Lines = Iterator[tuple[str, str]]
 
 
-def show_step(client: Client, run: str, step: int | None, only: int | None, limit: int, json: bool) -> None:
-    step, entries = _stored(client, run, step)
-    groups = dict(enumerate(in_groups(entries, client.run(run).algorithm), 1))
+def show_step(run: Run, step: int, episodes: Path, only: int | None, limit: int, json: bool) -> None:
+    """A step's rollouts from a checkpoint's file of `episodes`: every group, or `only` one."""
+    with episodes.open("rb") as file:
+        entries = list(read_step(file, step))
+    groups = dict(enumerate(in_groups(entries, run.algorithm), 1))
     if only and only not in groups:
         raise NotFoundError(f"--group: step {step} has {counted(len(groups), 'group')}")
     if json:
@@ -39,21 +39,16 @@ def show_step(client: Client, run: str, step: int | None, only: int | None, limi
         if number == 1:
             signal = f": no signal, since {group.no_signal}" if group.no_signal else ""
             console.say(f"step {step}, group {at} of {len(groups)}, {group.row}{signal}", "bold")
-            _print(_asked(group))
+            _print(_prompt_lines(group))
         console.say(f"  episode {number}: {_scores(episode)}", "bold")
-        _print(_played(episode))
+        _print(_episode_lines(episode))
     if 0 < limit < len(chosen):
         console.say(f"{limit} of {len(chosen)} episodes; --limit 0 shows all, and --group N another group.")
 
 
-def show_cases(client: Client, run_id: str, change: str, limit: int, json: bool) -> None:
-    run = client.run(run_id)
-    if not run.verdict or CASES_FILE not in run.verdict_files:
-        raise NotFoundError(f"{run_id} has no verdict{'' if run.state.ended else ' yet'}, and so no cases to show")
-    with TemporaryDirectory(prefix="flash-") as folder:
-        client.download(run.verdict_files[CASES_FILE], file := Path(folder, CASES_FILE))
-        every = [Case.model_validate_json(line) for line in file.read_bytes().splitlines()]
-    metric = run.verdict.metric
+def show_cases(cases: Path, metric: str, change: str, limit: int, json: bool) -> None:
+    """Those in a verdict's file of `cases` that changed in that way, the largest change first."""
+    every = [Case.model_validate_json(line) for line in cases.read_bytes().splitlines()]
     gains = sorted(((_gain(case, metric), case) for case in every), key=lambda pair: -abs(pair[0] or 0))
     chosen = [(gain, case) for gain, case in gains if change in ("all", *_kinds(case, gain))]
     if json:
@@ -70,28 +65,12 @@ def show_cases(client: Client, run_id: str, change: str, limit: int, json: bool)
 
 def _show_case(case: Case, kinds: list[str], metric: str) -> None:
     scores = f"{console.number(case.before.score)} -> {console.number(case.after.score)}"
-    quoted = [*_asked(case), *_outcome("before", case.before), *_outcome("after", case.after)]
+    quoted = [*_prompt_lines(case), *_outcome_lines("before", case.before), *_outcome_lines("after", case.after)]
     if case.best:
         scores += f" ({console.number(case.best.score)} at the best step)"
-        quoted += _outcome("best", case.best)
+        quoted += _outcome_lines("best", case.best)
     console.say(f"{', '.join(kinds)}: {f'suite {case.suite}' if case.suite else metric} {scores}", "bold")
     _print(quoted)
-
-
-def _stored(client: Client, run: str, step: int | None) -> tuple[int, list[dict[str, Any]]]:
-    """From the file, since the server's own route leaves out the token ids and limits a step's size."""
-    saved = [checkpoint for checkpoint in client.checkpoints(run, pruned=True) if EPISODES_FILE in checkpoint.files]
-    if not saved:
-        advice = "`--cases all` shows a verdict's cases"
-        raise NotFoundError(f"{run} has no episodes: GRPO and OPD store theirs with each checkpoint. {advice}")
-    step = step or saved[-1].step
-    holder = next((checkpoint for checkpoint in saved if checkpoint.step >= step), None)
-    if holder is None:
-        raise NotFoundError(f"{run} has stored its episodes only up to step {saved[-1].step}")
-    with TemporaryDirectory(prefix="flash-") as folder:
-        client.download_checkpoint(holder, Path(folder), [EPISODES_FILE])
-        with Path(folder, EPISODES_FILE).open("rb") as file:
-            return step, list(read_step(file, step))
 
 
 def _sample(entry: dict[str, Any], group: Group, episode: LoggedEpisode) -> dict[str, Any]:
@@ -100,7 +79,7 @@ def _sample(entry: dict[str, Any], group: Group, episode: LoggedEpisode) -> dict
     return entry | {"prompt": prompt, "expected": group.expected, "reason": episode.reason, "parts": episode.parts}
 
 
-def _asked(asked: Group | Case) -> Lines:
+def _prompt_lines(asked: Group | Case) -> Lines:
     if asked.prompt and asked.prompt != [{"role": "user", "content": asked.input}]:
         yield "prompt", _transcript(asked.prompt)
     else:
@@ -118,17 +97,17 @@ def _scores(episode: LoggedEpisode) -> str:
     return ", ".join(scores + ([] if episode.kl is None else [f"kl {console.number(episode.kl)}"]))
 
 
-def _played(episode: LoggedEpisode) -> Lines:
+def _episode_lines(episode: LoggedEpisode) -> Lines:
     if episode.prompt:
         yield "prompt", _transcript(episode.prompt)
-    yield from _said(episode.messages)
+    yield from _message_lines(episode.messages)
     yield from (("cut off", f"turn {number}") for number, turn in enumerate(episode.turns, 1) if turn.cut_off)
-    yield from _explained(episode)
+    yield from _reward_lines(episode)
     if episode.error:
         yield "unscored" if episode.reward is None else "crashed", episode.error
 
 
-def _explained(scored: LoggedEpisode | Outcome) -> Lines:
+def _reward_lines(scored: LoggedEpisode | Outcome) -> Lines:
     if scored.parts:
         yield "parts", console.named_numbers(scored.parts)
     if scored.reason:
@@ -136,10 +115,10 @@ def _explained(scored: LoggedEpisode | Outcome) -> Lines:
 
 
 def _transcript(messages: Iterable[Message]) -> str:
-    return "\n".join(f"{role}: {text}" for role, text in _said(messages))
+    return "\n".join(f"{role}: {text}" for role, text in _message_lines(messages))
 
 
-def _said(messages: Iterable[Message]) -> Lines:
+def _message_lines(messages: Iterable[Message]) -> Lines:
     for message in messages:
         if "reasoning_content" in message:
             yield "thinking", message["reasoning_content"]
@@ -149,7 +128,7 @@ def _said(messages: Iterable[Message]) -> Lines:
             yield "call", answer_of(message)
 
 
-def _outcome(label: str, outcome: Outcome) -> Lines:
+def _outcome_lines(label: str, outcome: Outcome) -> Lines:
     said = _transcript(outcome.messages) if outcome.messages else outcome.answer
     texts = [] if said is None else [said]
     mishap = mishap_of(outcome)
@@ -159,7 +138,7 @@ def _outcome(label: str, outcome: Outcome) -> Lines:
         yield label, "\n".join(texts)
     if outcome.prompt:
         yield "  prompt", _transcript(outcome.prompt)
-    yield from ((f"  {name}", text) for name, text in _explained(outcome))
+    yield from ((f"  {name}", text) for name, text in _reward_lines(outcome))
 
 
 def _gain(case: Case, metric: str) -> float | None:
@@ -185,5 +164,5 @@ def _kinds(case: Case, gain: float | None) -> list[str]:
 
 def _print(lines: Iterable[tuple[str, str]]) -> None:
     for label, value in lines:
-        console.out.print(console.text(f"  {label:<11}", "dim") + console.text(value.replace("\n", "\n" + " " * 13)))
+        console.labelled(f"  {label:<11}", "dim", value.replace("\n", "\n" + " " * 13))
     console.say()

@@ -1,32 +1,56 @@
-"""`flash train --cost`."""
+"""Estimates a run's price and time: for `flash train --cost`, and before a run that rents.
 
+An estimate rests on the run's Profile (its token counts and its model's shape), which is cached for the next.
+"""
+
+import hashlib
+import json
+import logging
+import sys
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
+from pydantic import BaseModel, ValidationError
+
+from flash import __version__
 from flash.chat.model_source import ModelSource
 from flash.cli.connection import choose_device, connect
 from flash.cli.output import console
+from flash.cli.output.quote import show_list_price
 from flash.cli.preflight.inputs import fetch_lineage, gather_inputs
-from flash.cli.preflight.profiles import find_profile
 from flash.client.login import shared_url
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
-from flash.core.machines import CLOUDS, CPU
-from flash.core.profile import Profile
-from flash.core.quote import Caps, Choice, Quote
-from flash.core.wording import counted, dollars, duration
+from flash.core.errors import InputError
+from flash.core.ids import file_digest
+from flash.core.machines import CLOUDS
+from flash.core.profile import ModelShape, Profile
+from flash.core.quote import Caps, Quote
+from flash.core.wire import ADAPTER_FILES
+from flash.data.defaults import with_learning_rate
+from flash.data.prepare import PreparedData
+from flash.data.statistics import make_profile
+from flash.plan.catalog import catalog_shape
 from flash.plan.gpus import listed_offers
+from flash.plan.model_shapes import adapter_parameters, shape_of_loaded
 from flash.plan.quote import make_quote, quoted_providers
 from flash.plan.teacher_api import UNPRICED
-from flash.spec.schema import RunSpec
+from flash.spec.schema import RunSpec, TrainSpec
 
-_PART_NAMES = {"setup": "set-up", "teacher_api": "teacher's API"}
+ESTIMATED = "the rows are real, but with no tokenizer on this machine their tokens are guessed; --dry-run fetches it"
+
+
+class _CachedProfile(BaseModel):
+    profile: Profile
+    derived: dict[str, int | float]
 
 
 def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
+    """From list prices if only clouds are named, or else from the server."""
     spec, _, teacher = fetch_lineage(spec, workspace)
     spec = gather_inputs(spec, workspace, spec_folder)
-    spec, profile = find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
+    spec, profile = _find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
     settings = load_settings()
     providers = quoted_providers(spec, settings.default_providers)
     if not shared_url() and set(providers) <= set(CLOUDS):  # List prices need no server.
@@ -41,11 +65,8 @@ def show_cloud_price(spec: RunSpec, profile: Profile) -> Caps | None:
     if not providers or not set(providers) <= set(CLOUDS):
         return None
     quote = _quote_clouds(spec, profile, providers, providers)
-    console.note(f"At list prices: {_headline(quote)}")
-    console.note(_caps_line(quote))
-    for warning in quote.warnings:
-        if warning != UNPRICED:  # The checks have said so.
-            console.warn(warning)
+    show_list_price(quote)
+    console.warn(*(warning for warning in quote.warnings if warning != UNPRICED))  # The checks have said that one.
     return quote.caps
 
 
@@ -53,61 +74,113 @@ def _quote_clouds(spec: RunSpec, profile: Profile, clouds: Sequence[str], defaul
     return make_quote(spec, profile, [offer for cloud in clouds for offer in listed_offers(cloud)], defaults)
 
 
-def _headline(quote: Quote) -> str:
-    price = "an unknown price" if quote.total_usd is None else dollars(quote.total_usd)
-    time = f"about {duration(quote.seconds)}" if quote.seconds else "an unknown time"
-    return f"{price} and {time} on {_machine(quote)} at {quote.provider} ({dollars(quote.hourly_usd)} an hour)"
+def _find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspace) -> tuple[RunSpec, Profile]:
+    """Also the spec with its derived values. For a model of the catalog, nothing is downloaded."""
+    file = profile_file(spec, workspace)
+    cached = _read(file)
+    source = ModelSource.of(spec)
+    if cached and not cached.profile.estimated:
+        return spec.with_derived(cached.derived), cached.profile
+    shape = catalog_shape(spec.model)
+    local = source.downloaded() if shape else source
+    if cached and not local:
+        return spec.with_derived(cached.derived), cached.profile
+
+    from flash.chat.renderer import Renderer
+    from flash.chat.token_estimate import TokenEstimator
+    from flash.chat.vision import FAMILIES
+    from flash.data.prepare import choose_rows
+    from flash.data.tables.examples import ExampleTable
+    from flash.envs.loading import open_task
+
+    logging.disable(logging.WARNING)
+    if local:
+        import_transformers_alone(spec)
+    with closing(open_task(spec, workspace)) as task:
+        examples = ExampleTable.of(task.read())
+        has_images = task.image_observations or examples.first_with("has_images")
+        family = FAMILIES.get(shape.family.removesuffix("_text")) if shape and shape.tower_parameters else None
+        if family and local and has_images and not any(Path(local.name).glob("*processor_config.json")):
+            local = None  # Only its tokenizer has been fetched.
+        renderer = Renderer.load(local, thinking=spec.thinking) if local else TokenEstimator(family)
+        data = choose_rows(spec, task, renderer, workspace.trained_by_ancestors(), examples=examples)
+        profile = profile_of(spec, teacher, workspace, data, renderer.positions, task.multi_turn)
+    profile = profile if local else profile.model_copy(update={"estimated": ESTIMATED})
+    spec = with_learning_rate(data.spec, profile.model, data.steps, workspace)
+    cache_profile(file, profile, spec)
+    return spec, profile
 
 
-def _caps_line(quote: Quote) -> str:
-    return f"Caps: {quote.caps.describe() or 'none'}"
+def import_transformers_alone(spec: RunSpec) -> None:
+    """As in an installation without the trainer: torch would cost seconds and 370 MB, and counts no token."""
+    if spec.trust_remote_code or "torch" in sys.modules:  # A model's own code may need it.
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from transformers.utils import is_torch_available
+
+        is_torch_available()  # It remembers the answer.
+    finally:
+        del sys.modules["torch"]
 
 
-def show_quote(quote: Quote, spec: RunSpec, json: bool) -> None:
-    if json:
-        console.print_json(quote)
-    else:
-        _show(quote, spec)
-    for warning in quote.warnings:
-        console.warn(warning)
+def profile_of(
+    spec: RunSpec,
+    teacher: ModelSource | None,
+    workspace: Workspace,
+    data: PreparedData,
+    positions: int | None,
+    multi_turn: bool,
+) -> Profile:
+    """The prepared data's statistics, with the shapes of the model, the teacher and an inherited adapter."""
+    shape = _shape(ModelSource.of(spec))
+    loaded = _shape(teacher) if teacher and not spec.train.teacher_url else None
+    profile = make_profile(data, positions, multi_turn, shape, loaded)
+    if not spec.train.init_from_adapter:
+        return profile
+    config = json.loads((workspace.init / ADAPTER_FILES[0]).read_bytes())
+    inherited = TrainSpec(lora_rank=config["r"], lora_targets=config["target_modules"])
+    return profile.model_copy(update={"adapter_parameters": adapter_parameters(shape, inherited)})
 
 
-def _show(quote: Quote, spec: RunSpec) -> None:
-    console.say(f"{spec.algorithm} on {spec.model}: {_headline(quote)}", "bold")
-    facts = [counted(quote.steps, "step") + (f" of {quote.step_seconds:.2f} s" if quote.step_seconds else "")]
-    facts += [f"{quote.memory_gib:.1f} GiB on each GPU"] if quote.memory_gib else []
-    console.say(", ".join([*facts, f"{quote.disk_gb} GB of disk"] if quote.provider in CLOUDS else facts))
-    if plan := quote.plan:
-        flags = {"recompute": "activations recomputed", "compile": "compiled layers", "sleep": "a sampler that sleeps"}
-        chosen = [words for flag, words in flags.items() if plan[flag]] + (["weights split"] if quote.sharded else [])
-        console.say(", ".join([f"Plan: up to {plan['pack_tokens']:,} tokens a pass", *chosen]))
-    console.say(_caps_line(quote))
-    if any(part.seconds or part.usd for part in quote.parts.values()):
-        console.say()
-        parts = [(_PART_NAMES.get(name, name), part.seconds, part.usd) for name, part in quote.parts.items()]
-        parts.append(("total", quote.seconds or 0, quote.total_usd or 0))
-        rows = [(name, duration(time) if time else "-", dollars(usd)) for name, time, usd in parts if time or usd]
-        console.print_table(["", "time", "cost"], rows)
-    if quote.alternatives:
-        console.say()
-        headings = ["next best", "provider", "an hour", "time", "cost"]
-        console.print_table(headings, map(_alternative, quote.alternatives))
-    console.say("\nAssumed:")
-    for assumption in quote.assumptions:
-        console.say(f"  - {assumption}")
-
-
-def _machine(choice: Choice) -> str:
-    return "a CPU" if choice.gpu == CPU else f"{choice.count} x {choice.gpu}"
-
-
-def _alternative(choice: Choice) -> list[str]:
-    time = (duration(choice.seconds) if choice.seconds else "-") + " (beyond the cap)" * choice.outlasts_time_cap
-    cost = "-" if choice.total_usd is None else dollars(choice.total_usd)
-    return [
-        _machine(choice) + " (modelled)" * (choice.count > 1),
-        choice.provider,
-        dollars(choice.hourly_usd),
-        time,
-        cost,
+def profile_file(spec: RunSpec, workspace: Workspace) -> Path:
+    """Named by all that the counts depend on: the package, the spec but for its [gpu], and any model folder."""
+    folders = [Path(name) for name in (spec.model, spec.train.teacher_model) if name and Path(name).is_absolute()]
+    files = [
+        (str(file), file.stat().st_mtime_ns)
+        for folder in folders
+        for file in sorted(folder.glob("*"))
+        if file.is_file()
     ]
+    key = json.dumps([__version__, file_digest(workspace.package), spec.to_tables() | {"gpu": None}, files])
+    return load_settings().data_dir / "profiles" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+
+
+def cache_profile(file: Path, profile: Profile, spec: RunSpec) -> None:
+    """With the values that were derived for the spec."""
+    cached = _CachedProfile(
+        profile=profile, derived={key: getattr(spec.train, key) for key in spec.train.derived or ()}
+    )
+    with suppress(OSError):  # It only saves time.
+        file.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(cached.model_dump_json())
+
+
+def _read(file: Path) -> _CachedProfile | None:
+    try:
+        return _CachedProfile.model_validate_json(file.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+def _shape(source: ModelSource) -> ModelShape:
+    if shape := catalog_shape(source.name):
+        return shape
+    from transformers import AutoConfig
+
+    config = source.load(AutoConfig)
+    try:
+        return shape_of_loaded(config)
+    except InputError as error:
+        raise InputError(f"the model `{source.name}` cannot be planned: {error}") from None

@@ -1,10 +1,10 @@
 """Gathers what a run needs from the user's machine, and from environments that were pushed."""
 
-from collections import defaultdict
 from pathlib import Path
 
 from flash.cli.connection import connect
 from flash.cli.output import console
+from flash.cli.output.environments import show_left_out
 from flash.common.archive import unpack_archive
 from flash.common.package_contents import ENTRY_NOTE, ENVIRONMENT_LIMITS
 from flash.common.secrets import find_secrets
@@ -13,13 +13,11 @@ from flash.core.errors import InputError, NotFoundError
 from flash.core.ids import is_local, short_id
 from flash.core.wire import ADAPTER_FILES, TRAINED_FILE, EnvironmentVersion
 from flash.envs.packaging.package import pack, pack_environment
-from flash.envs.packaging.selection import HOUSEKEEPING, Selection, select_files
+from flash.envs.packaging.selection import Selection, select_files
 from flash.spec.lineage import Lineage, trace_lineage
 from flash.spec.loading import locate_environment
 from flash.spec.schema import RunSpec
 from flash.spec.validation import with_environment
-
-SHOWN_NAMES = 8
 
 
 def resolve_environment(reference: str, scratch: Path) -> Selection:
@@ -31,6 +29,7 @@ def resolve_environment(reference: str, scratch: Path) -> Selection:
 
 
 def fetch_environment(environment: EnvironmentVersion, scratch: Path) -> Selection:
+    """Downloads a pushed environment, and unpacks it under `scratch`."""
     archive = scratch / "pulled.tar.gz"
     root = scratch / "pulled" / environment.id
     connect().download_environment(environment, archive)
@@ -54,7 +53,7 @@ def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Run
     try:
         if reference and is_local(reference):
             selection = select_files(Path(reference))
-            show_left_out(selection)
+            show_left_out(selection.left_out)
             pack_environment(selection, workspace.code)
         elif reference:
             environment = _find_pushed(reference)
@@ -65,16 +64,6 @@ def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Run
         raise InputError(f"environment.id: {error}") from None
     pack(spec.environment, workspace.package, workspace.code if reference else None)
     return spec
-
-
-def show_left_out(selection: Selection) -> None:
-    by_reason = defaultdict(list)
-    for name, reason in selection.left_out.items():
-        if reason != HOUSEKEEPING:
-            by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        more = f" and {len(names) - SHOWN_NAMES:,} more" if len(names) > SHOWN_NAMES else ""
-        console.note(f"Left out ({reason}): {', '.join(names[:SHOWN_NAMES])}{more}")
 
 
 def _find_pushed(reference: str) -> EnvironmentVersion:

@@ -6,12 +6,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from flash import __version__
+from flash.cli.output.machines import describe_gpus
 from flash.core.checkup import Check
 from flash.core.machines import Device
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
@@ -32,11 +32,13 @@ for index in range(torch.cuda.device_count()):
 
 
 def check_python() -> Check:
+    """Names the versions of Flash and Python."""
     detail = f"Flash {__version__} on Python {platform.python_version()} ({sys.executable})"
     return Check(subject="python", status="ok", detail=detail)
 
 
 def check_extra(subject: str, extra: str, modules: Sequence[str]) -> Check:
+    """Whether the modules of one of Flash's extras are installed."""
     if missing := [module for module in modules if find_spec(module) is None]:
         advice = f"install Flash again with its [{extra}] extra"
         return Check(subject=subject, status="failed", detail=f"{', '.join(missing)} not installed", advice=advice)
@@ -45,14 +47,15 @@ def check_extra(subject: str, extra: str, modules: Sequence[str]) -> Check:
 
 def check_training(device: Device | None) -> tuple[list[InstalledGpu], list[Check]]:
     """The GPUs that runs would use, and the checks of those and of the trainer."""
-    cards, found = _find_cards(device)
-    if not cards:
+    gpus, found = _find_gpus(device)
+    if not gpus:
         return [], [found, check_extra("trainer", "train", ["torch", "peft"])]
     trainer = check_extra("trainer", "gpu", ["torch", "peft", "vllm"])
-    return cards, [found, _check_driver(cards[0].driver), trainer]
+    return gpus, [found, _check_driver(gpus[0].driver), trainer]
 
 
 def check_data_folder(folder: Path) -> Check:
+    """Whether it can be written, and has room."""
     try:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
@@ -68,21 +71,16 @@ def check_data_folder(folder: Path) -> Check:
     return Check(subject="data folder", status="ok", detail=detail)
 
 
-def describe(cards: Sequence[InstalledGpu]) -> str:
-    kinds = Counter(f"{card.gpu} ({card.memory_gib:.0f} GiB)" for card in cards)
-    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "CPU"
-
-
-def _find_cards(device: Device | None) -> tuple[list[InstalledGpu], Check]:
+def _find_gpus(device: Device | None) -> tuple[list[InstalledGpu], Check]:
     if device == "cpu":
         return [], Check(subject="cards", status="off", detail="not used, since FLASH_DEVICE is cpu")
     try:
-        cards = read_gpus()
+        gpus = read_gpus()
     except ProviderError as error:
         advice = f"mend the NVIDIA driver (after an upgrade, reboot), {_USE_CPU}"
         return [], Check(subject="cards", status="failed", detail=str(error), advice=advice)
-    if cards:
-        return cards, Check(subject="cards", status="ok", detail=describe(cards))
+    if gpus:
+        return gpus, Check(subject="cards", status="ok", detail=describe_gpus(gpus))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     detail = "nvidia-smi is absent or lists none" if visible is None else f"none with CUDA_VISIBLE_DEVICES={visible}"
     if device == "cuda":

@@ -1,6 +1,7 @@
 """Checks a run on the user's machine, from the very package that a worker would get."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,16 @@ from flash.chat.grammar import Grammar
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
 from flash.chat.vocabulary import translator_for
+from flash.cli.preflight.cost import cache_profile, import_transformers_alone, profile_file, profile_of
 from flash.cli.preflight.environment import require_trainable
 from flash.cli.preflight.inputs import fetch_lineage, gather_inputs
-from flash.cli.preflight.profiles import import_transformers_alone, keep_profile, profile_file, profile_of
-from flash.cli.preflight.teacher import find_teacher_key, pinned_teacher, try_api
+from flash.client.login import shared_url
+from flash.common.addresses import reach_of
 from flash.common.caches import rows_of_user
+from flash.common.secrets import find_secrets
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
+from flash.core.errors import InputError
 from flash.core.profile import Profile
 from flash.data.defaults import with_learning_rate
 from flash.data.prepare import PreparedData
@@ -25,12 +29,20 @@ from flash.data.tables.examples import ExampleTable
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
 from flash.plan.families import require_suited
+from flash.plan.teacher_api import UNPRICED
 from flash.spec.schema import RunSpec
-from flash.train.teachers.api.teacher import require_no_images
+from flash.train.reporter import Reporter
+from flash.train.teachers.api.client import TeacherClient, TeacherDownError
+from flash.train.teachers.api.meter import Meter
+from flash.train.teachers.api.teacher import ApiTeacher, require_no_images
+
+TEACHER_TIMEOUT_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedRun:
+    """A run that is ready to be submitted."""
+
     spec: RunSpec
     """With its models and checkpoints pinned."""
     data: PreparedData
@@ -41,11 +53,12 @@ class Checked:
     notes: list[str]
 
 
-def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -> Checked:
+def check_run(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -> CheckedRun:
+    """Packs the run into `workspace`, checks its environment, tokenizes its rows and tries its teacher."""
     logging.disable(logging.WARNING)  # The libraries' advice is about work that only the trainer does.
     import_transformers_alone(spec)
     spec, _, teacher = fetch_lineage(spec, workspace)
-    key = find_teacher_key(spec, spec_folder)
+    key = _find_teacher_key(spec, spec_folder)
     spec = gather_inputs(spec, workspace, spec_folder)
     with closing(open_task(spec, workspace)) as task:
         examples = ExampleTable.of(task.read())
@@ -64,14 +77,51 @@ def check(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -
         Grammar(train.structured_outputs, renderer.tokenizer, renderer.end_tokens, spec.thinking).check()
     if teacher_source := ModelSource.of_teacher(spec, teacher):
         require_no_images(data.images and bool(train.teacher_url))
-        teacher_source = pinned_teacher(spec, teacher_source)
+        teacher_source = _pinned_teacher(spec, teacher_source)
         translator_for(renderer, teacher_source, images=data.images)  # It refuses one that cannot read the student.
         train = train.model_copy(update={"teacher_revision": teacher_source.revision})
     pinned = spec.model_copy(update={"revision": source.revision, "train": train})
     profile = profile_of(pinned, teacher_source, workspace, data, renderer.positions, task.multi_turn)
     require_suited(spec, profile.model)
     pinned = with_learning_rate(pinned, profile.model, data.steps, workspace)
-    keep_profile(file, profile, pinned)
+    cache_profile(file, profile, pinned)
     if teacher_source and train.teacher_url:
-        warnings = [*warnings, *try_api(spec, teacher_source, renderer, key)]
-    return Checked(pinned, data, profile, renderer, warnings, task.notes)
+        warnings = [*warnings, *_try_teacher_api(spec, teacher_source, renderer, key)]
+    return CheckedRun(pinned, data, profile, renderer, warnings, task.notes)
+
+
+def _find_teacher_key(spec: RunSpec, spec_folder: Path) -> dict[str, str]:
+    name = spec.train.teacher_api_key_env
+    return find_secrets([name], [Path.cwd(), spec_folder], "train.teacher_api_key_env") if name else {}
+
+
+def _pinned_teacher(spec: RunSpec, source: ModelSource) -> ModelSource:
+    if not spec.train.teacher_url:
+        return source.pinned()
+    try:
+        return source if Path(source.name).is_absolute() else source.pinned()  # A folder needs no weights.
+    except InputError as error:
+        raise InputError(
+            f"train.teacher_model: {error}\nFlash reads the teacher's tokenizer from there. "
+            "The name that the API knows it by goes in train.teacher_served_name."
+        ) from None
+
+
+def _try_teacher_api(spec: RunSpec, source: ModelSource, student: Renderer, key: dict[str, str]) -> Iterator[str]:
+    """Warnings. An API that is out of reach from here may not be so from another machine."""
+    train = spec.train
+    url = spec.train.teacher_url or ""
+    if reach_of(url) == "public" and key and url.lower().startswith("http:"):
+        yield "over http, the teacher's key travels unencrypted"
+    if (key or reach_of(url) == "public") and train.teacher_input_usd_per_million is None:
+        yield UNPRICED
+    seconds = min(train.teacher_timeout_seconds or TEACHER_TIMEOUT_SECONDS, TEACHER_TIMEOUT_SECONDS)
+    brief = train.model_copy(update={"teacher_timeout_seconds": seconds, "teacher_retries": 1})
+    client = TeacherClient(brief, next(iter(key.values()), None), Reporter(lambda _: None), Meter())
+    try:
+        ApiTeacher(client, source, student)
+    except TeacherDownError as error:
+        providers = spec.gpu.named_providers or load_settings().default_providers
+        if error.is_unreachable and not shared_url() and providers == ["local"]:
+            raise InputError(f"train.teacher_url: {error}") from None
+        yield f"{error}. The run's own machine will try again before it loads the model"

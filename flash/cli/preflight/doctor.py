@@ -8,8 +8,7 @@ from pydantic import ValidationError
 
 from flash import __version__
 from flash.chat.model_source import ModelSource
-from flash.cli.commands.login import key_source
-from flash.cli.connection import choose_device
+from flash.cli.connection import choose_device, key_source
 from flash.cli.preflight.machine import check_data_folder, check_extra, check_python, check_training
 from flash.client.connection import Connection
 from flash.client.embedded_server import EmbeddedServer
@@ -27,6 +26,7 @@ PATIENCE_SECONDS = 2
 
 
 def check_up(spec_file: Path | None) -> Checkup:
+    """The checks of this machine, of a spec if one is given, and of the server."""
     try:
         settings = load_settings()
         url = shared_url()
@@ -36,24 +36,24 @@ def check_up(spec_file: Path | None) -> Checkup:
     folder = check_data_folder(settings.data_dir)
     server = check_extra("server", "server", ["fastapi", "uvicorn", "sqlalchemy", "alembic", "cryptography"])
     if url or "failed" not in (server.status, folder.status):
-        of_plane = _check_plane(url, spec)
+        of_server = _check_server(url, spec)
     else:
         advice = "mend the lines above, or use a shared one with `flash login`"
         absent = _failed("plane", "none can start on this machine", advice)
-        of_plane = Checkup.of([absent if spec else absent.softened()], [])
+        of_server = Checkup.of([absent if spec else absent.softened()], [])
 
     # A bare install is enough to check, push and quote, so a missing extra fails only the spec that needs it.
-    providers = of_plane.providers or (spec and spec.gpu.named_providers) or ["local"]
+    providers = of_server.providers or (spec and spec.gpu.named_providers) or ["local"]
     trains_here = not url and "local" in providers
-    *cards, trainer = check_training(settings.device)[1]
+    *gpu_checks, trainer = check_training(settings.device)[1]
     here = [
         check_python(),
         _weighed(server, used=not url, needed=bool(spec)),
         _weighed(trainer, used=trains_here, needed=bool(spec)),
-        *(check if trains_here else check.softened() for check in cards),
+        *(check if trains_here else check.softened() for check in gpu_checks),
         folder,
     ]
-    return Checkup.of([*here, *of_spec, *of_plane.checks], of_plane.providers)
+    return Checkup.of([*here, *of_spec, *of_server.checks], of_server.providers)
 
 
 def _weighed(extra: Check, used: bool, needed: bool) -> Check:
@@ -81,14 +81,14 @@ def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
     return spec, checks
 
 
-def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
+def _check_server(shared: str | None, spec: RunSpec | None) -> Checkup:
     checks: list[Check] = []
     try:
-        url, key = _find_plane(shared)
-        plane = Connection(url, key, PATIENCE_SECONDS)
-        checks.append(_check_version(plane, url))
-        checks += [_check_key(plane, to_train=spec is not None)] if shared else []
-        checkup = Checkup(**plane.call("POST", "/doctor", json=_examination(spec).model_dump()))
+        url, key = _find_server(shared)
+        connection = Connection(url, key, PATIENCE_SECONDS)
+        checks.append(_check_version(connection, url))
+        checks += [_check_key(connection, to_train=spec is not None)] if shared else []
+        checkup = Checkup(**connection.call("POST", "/doctor", json=_examination(spec).model_dump()))
     except RefusedError:
         checks.append(_failed("key", f"the server does not accept the key from {key_source()}", "ask an admin for one"))
     except UnavailableError as error:
@@ -100,24 +100,24 @@ def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
     return Checkup.of(checks, [])
 
 
-def _find_plane(shared: str | None) -> tuple[str, str]:
+def _find_server(shared: str | None) -> tuple[str, str]:
     if shared:
         return shared, require_key(shared)
     address = EmbeddedServer().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
     return address.url, address.api_key
 
 
-def _check_key(plane: Connection, to_train: bool) -> Check:
-    me = Identity(**plane.call("GET", "/me"))
+def _check_key(connection: Connection, to_train: bool) -> Check:
+    me = Identity(**connection.call("GET", "/me"))
     detail = f"accepted: the {me.scope} key `{me.key_name}` of {me.org.name}, from {key_source()}"
     if to_train and not me.scope.allows(Scope.WRITE):
         return Check(subject="key", status="warning", detail=detail, advice="to train, use one with the scope `write`")
     return Check(subject="key", status="ok", detail=detail)
 
 
-def _check_version(plane: Connection, url: str) -> Check:
+def _check_version(connection: Connection, url: str) -> Check:
     try:
-        version = plane.call("GET", "/health", timeout=15)["version"]
+        version = connection.call("GET", "/health", timeout=15)["version"]
     except UnreachableError:
         raise
     except (FlashError, ValueError, LookupError, TypeError):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from flash.chat.model_source import ModelSource
-from flash.cli.commands.models.export_folder import ExportFolder
 from flash.cli.connection import connect
 from flash.cli.output import console
-from flash.client.export_changes import plan_changes
+from flash.client.export_changes import MANIFEST_FILE, OTHER_CARD_FILE, ExportFolder, has_card_mark, plan_changes
 from flash.client.model_files import loaded_names
 from flash.common.scratch import scratch_folder
 from flash.core.errors import FlashError, InputError
@@ -31,36 +31,42 @@ if TYPE_CHECKING:
 _NO_TORCH = "that needs torch and PEFT; install Flash with its [train] extra"
 
 
-def hub_repository(name: str, token: str | None, public: bool) -> "Repository":
-    """With the token of `hf auth login`, unless another is given."""
-    from huggingface_hub import get_token
+def destination(to: str, merge: bool, force: bool) -> Path:
+    """Refuses a folder that holds another kind of model, before any work is done."""
+    path = Path(os.path.expanduser(to)).resolve()
+    if not to or (path.exists() and not path.is_dir()):
+        raise FlashError(f"--to must name a folder, and `{to}` is not one")
+    folder = ExportFolder(path)
+    if merge and ADAPTER_FILES[0] in folder.names:
+        raise FlashError(f"{path} holds an adapter; transformers would load it on top of the merged model")
+    if "config.json" in folder.names:
+        if not merge:
+            raise FlashError(f"{path} looks like a model; transformers would load the adapter with it from then on")
+        has_card = has_card_mark(folder, CARD_FILE) or has_card_mark(folder, OTHER_CARD_FILE)
+        if not (has_card or MANIFEST_FILE in folder.names):  # It may well be the base.
+            raise FlashError(f"{path} holds a model that was not exported by Flash; choose a new folder")
+        if not force:
+            raise FlashError(f"{path} holds another model; choose a new folder, or replace it with --force")
+    return path
 
-    from flash.client.hub_upload import Repository
 
-    return Repository(name, token or get_token(), public)
-
-
+@dataclass
 class Export:
     """One checkpoint, on its way to a folder, the Hub or both."""
 
-    def __init__(
-        self,
-        wanted: CheckpointRef,
-        *,
-        merge: bool,
-        dtype: str | None,
-        check: bool,
-        system_prompt: bool,
-        trust_remote_code: bool,
-    ) -> None:
-        self._merge = merge
-        self._dtype = dtype
-        self._check = check
-        self._with_system = system_prompt
+    wanted: CheckpointRef
+    merge: bool
+    dtype: str | None
+    check: bool
+    system_prompt: bool
+    trust_remote_code: bool
+
+    def __post_init__(self) -> None:
+        wanted = self.wanted
         self._client = connect()
         self._checkpoint = self._client.checkpoint(wanted)
         self._run = self._client.run(wanted.run)
-        self._source = ModelSource(self._checkpoint.model, self._checkpoint.revision, trust_remote_code)
+        self._source = ModelSource(self._checkpoint.model, self._checkpoint.revision, self.trust_remote_code)
         self._thinking = bool(self._run.spec.get("thinking"))
         self._stop_sequences = self._run.spec.get("train", {}).get("stop_sequences") or []
         self.loading_code: list[str] = []
@@ -78,11 +84,9 @@ class Export:
             prompting = self._fetch(adapter)
             if hub and hub.public and prompting and prompting.system:
                 _confirm_publishing_system_prompt()
-            built = scratch / "merged" if self._merge else adapter
+            built = scratch / "merged" if self.merge else adapter
             checked = self._build(adapter, built, prompting)
-            self.loading_code = loading_code(
-                repr(str(folder)), adapter / ADAPTER_FILES[1], self._merge, bool(prompting)
-            )
+            self.loading_code = loading_code(repr(str(folder)), adapter / ADAPTER_FILES[1], self.merge, bool(prompting))
             files = {file.name: file for file in sorted(built.iterdir()) if file.name != PROMPTING_FILE}
             for file in files.values():  # safetensors writes for its owner alone, whatever the umask.
                 shutil.copymode(files[CARD_FILE], file)
@@ -91,7 +95,7 @@ class Export:
             console.note("Its chat template holds the system prompt; --no-system-prompt omits it.", "dim")
         if prompting and prompting.tools:
             console.note(TOOLS_NEEDED, "dim")
-        facts = {"checkpoint": self._checkpoint.id, "model": self._checkpoint.model, "merged": self._merge}
+        facts = {"checkpoint": self._checkpoint.id, "model": self._checkpoint.model, "merged": self.merge}
         return {"path": folder, "url": url, **facts, "checked": checked}
 
     def _refuse_another_adapter(self, folder: Path) -> None:
@@ -104,16 +108,16 @@ class Export:
         stored = self._checkpoint.files
         if not all(name in stored for name in ADAPTER_FILES):
             raise FlashError(f"{self._checkpoint.id} holds no adapter")
-        names = [PROMPTING_FILE, PROBE_FILE] if self._merge else [PROMPTING_FILE]
+        names = [PROMPTING_FILE, PROBE_FILE] if self.merge else [PROMPTING_FILE]
         names = [name for name in names if name in stored]
-        has_template = self._with_system and TEMPLATE_FILE in stored
+        has_template = self.system_prompt and TEMPLATE_FILE in stored
         names += loaded_names(stored) if has_template else ADAPTER_FILES
         self._client.download_checkpoint(self._checkpoint, adapter, names)
         if not has_template:
             try:
                 self._write_template(adapter)
             except InputError as error:
-                if self._merge:
+                if self.merge:
                     raise
                 console.warn(f"the adapter has no chat template, since the base's could not be read: {error}")
                 return None
@@ -125,8 +129,8 @@ class Export:
         from flash.chat.renderer import Renderer
 
         environment = self._run.spec["environment"]
-        system = environment.get("system") if self._with_system else None
-        if self._with_system and environment.get("id"):
+        system = environment.get("system") if self.system_prompt else None
+        if self.system_prompt and environment.get("id"):
             console.warn("the checkpoint does not record a system prompt that its environment's code may have built")
         file = adapter / PROMPTING_FILE
         prompting = Prompting.model_validate_json(file.read_bytes()) if file.exists() else Prompting()
@@ -135,27 +139,28 @@ class Export:
         write_export_files(adapter, self._source, renderer, prompting, self._stop_sequences)
 
     def _build(self, adapter: Path, built: Path, prompting: Prompting | None) -> bool:
-        """Merges and checks it as asked, and writes its card. Returns whether it has passed every check."""
-        outcome = self._load(adapter, built, prompting) if self._merge or self._check else {}
+        """Merges and checks it as asked, and writes its model card. Returns whether it has passed every check."""
+        outcome = self._load(adapter, built, prompting) if self.merge or self.check else {}
         if why := outcome.get("unchecked"):
-            if self._merge:
+            if self.merge:
                 raise FlashError(f"the adapter cannot be merged: {why}")
             console.warn(f"the adapter was not checked by loading it: {why}")
-        elif self._merge:
-            moved = f"log-probs are {outcome['gap']:.2g} from the adapter's, which moves them by {outcome['shift']:.2g}"
-            console.note(f"Loaded the merged model: its {moved}.", "dim")
-        card = model_card(self._run, self._checkpoint, adapter / ADAPTER_FILES[1], self._merge, prompting)
+        elif self.merge:
+            gap = f"Merging changed the log-probs of a test prompt by {outcome['gap']:.2g} nats a token"
+            shift = f"the adapter itself changes the base model's by {outcome['shift']:.2g}"
+            console.note(f"Loaded the merged model. {gap}; for scale, {shift}.", "dim")
+        card = model_card(self._run, self._checkpoint, adapter / ADAPTER_FILES[1], self.merge, prompting)
         (built / CARD_FILE).write_text(card, encoding="utf-8")
-        return self._check and prompting is not None and not why
+        return self.check and prompting is not None and not why
 
     def _load(self, adapter: Path, built: Path, prompting: Prompting | None) -> dict[str, Any]:
         if not (find_spec("torch") and find_spec("peft")):
             return {"unchecked": _NO_TORCH}
         if self._run.spec.get("trust_remote_code") and not self._source.trust_remote_code:
             return {"unchecked": "that would run the model's own code on this machine; add --trust-remote-code"}
-        job: dict[str, Any] = {"source": vars(self._source), "adapter": adapter, "dtype": self._dtype, "training": None}
-        job["to"] = built if self._merge else None
-        if prompting and self._check:
+        job: dict[str, Any] = {"source": vars(self._source), "adapter": adapter, "dtype": self.dtype, "training": None}
+        job["to"] = built if self.merge else None
+        if prompting and self.check:
             job["training"] = {
                 "prompting": prompting.model_dump(),
                 "thinking": self._thinking,
@@ -164,13 +169,13 @@ class Export:
             }
         file = adapter.with_name("job.json")
         file.write_text(json.dumps(job, default=str))
-        with console.err.status("merging" if self._merge else "loading the adapter"):
+        with console.status("merging" if self.merge else "loading the adapter"):
             command = [sys.executable, "-P", "-m", "flash.serve.export", str(file)]
             variables = os.environ | {"TQDM_DISABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
             process = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace")
         if status := process.returncode:
             last = process.stderr.strip().rpartition("\n")[2]
-            cause = f"it was ended by signal {-status}, as when memory runs out" if status < 0 else last
+            cause = f"it was ended by signal {-status}, as when memory runs out (OOM)" if status < 0 else last
             raise FlashError(f"{self._checkpoint.id} could not be loaded: {cause}")
         outcome = json.loads(file.read_bytes())
         if error := outcome.get("error"):
@@ -193,15 +198,15 @@ def _deliver(
         if folder:
             plan_changes(files, ExportFolder(folder), force)
         url, card = hub.upload(files, message, force)
-        _tell_of_card(url, card)
+        _warn_of_kept_readme(url, card)
     if folder:
         place = ExportFolder(folder)  # Read anew, since an upload may take long.
         changes = plan_changes(files, place, force)
         place.apply(changes, scratch)
-        _tell_of_card(str(folder), changes.card)
+        _warn_of_kept_readme(str(folder), changes.card)
     return url
 
 
-def _tell_of_card(place: str, card: str) -> None:
+def _warn_of_kept_readme(place: str, card: str) -> None:
     if card != CARD_FILE:
         console.warn(f"the {CARD_FILE} in {place} may be your own work, so it stays, and the model card is {card}")

@@ -1,21 +1,42 @@
-"""A run, and its verdict, for a person to read."""
+"""A run with its verdict, and tables of runs, metrics and checkpoints."""
 
 from datetime import UTC, datetime, timedelta
 
 from flash.cli.output import console
+from flash.core.events import Metrics
 from flash.core.machines import CPU
 from flash.core.messages import answer_of
+from flash.core.reward_parts import CURVE_PREFIX
 from flash.core.states import RunState
 from flash.core.verdict import Outcome, Verdict
-from flash.core.wire import Attempt, Bill, GpuTotal, Run
+from flash.core.wire import Attempt, Bill, Checkpoint, GpuTotal, Run
 from flash.core.wording import dollars, duration
 
 LONGEST_QUOTE = 200
 RESULT_STYLES = {"better": "bold green", "worse": "bold red", "no clear change": "bold yellow"}
 SCORER_FAILURES = {"reward_failures": "unscored", "reward_crashes": "crashed"}
+_METRIC_HEADINGS = {
+    "step": "step",
+    "loss": "loss",
+    "reward": "reward",
+    "kl": "kl",
+    "held_out": "held out",
+    "entropy": "entropy",
+    "aligned": "aligned tokens",
+    "turns": "turns",
+    "grad_norm": "grad norm",
+    "sampler_gap": "log-prob gap",
+    "groups_without_signal": "no-signal groups",
+    "reward_failures": "unscored",
+    "reward_crashes": "crashed",
+    "tool_errors": "tool errors",
+    "cut_off": "cut off",
+    "tokens_per_second": "tokens/s",
+}
 
 
 def show_run(run: Run) -> None:
+    """Its state, its machines, its warnings, what to do next, and its verdict."""
     elapsed = timedelta(seconds=round(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds()))
     facts = [f"{run.algorithm} on {run.model}", *([f"step {steps_of(run)}"] if run.steps else [])]
     facts += [*headline_metrics(run), str(elapsed), dollars(run.cost_usd)]
@@ -24,7 +45,7 @@ def show_run(run: Run) -> None:
     if len(run.attempts) > 1:
         facts.append(f"{len(run.attempts)} attempts")
     phase = f" ({run.progress.phase})" if run.progress and not run.state.ended else ""
-    console.out.print(console.text(f"{run.id} {run.state}{phase}: ", "bold") + console.text(", ".join(facts)))
+    console.labelled(f"{run.id} {run.state}{phase}: ", "bold", ", ".join(facts), "bold")
     if run.waiting:
         console.say(f"Waiting for a machine: {run.waiting}", "yellow")
     for attempt in run.attempts:
@@ -49,12 +70,53 @@ def show_run(run: Run) -> None:
             _show_verdict(run.verdict.best)
 
 
+def show_runs(runs: list[Run], is_filtered: bool, has_more: bool) -> None:
+    """`flash runs list`."""
+    rows = []
+    for run in runs:
+        model = run.model.rpartition("/")[2][:21]
+        verdict = run.verdict.label if run.verdict else "-"
+        submitted = f"{run.created_at.astimezone():%b %d %H:%M}"
+        rows.append([run.id, run.state, run.algorithm, model, steps_of(run), verdict, submitted])
+    advice = "No run matches." if is_filtered else "No runs yet. Start one with `flash train SPEC`."
+    console.print_table(["run", "state", "algo", "model", "step", "verdict", "submitted"], rows, if_empty=advice)
+    if has_more:
+        console.note(f"Only the newest {len(runs):,} shown; --limit 0 shows all.", "dim")
+
+
+def show_metrics(run: Run, steps: list[Metrics]) -> None:
+    """`flash runs metrics`: a column for each metric that was measured."""
+    if not steps:
+        return console.say(f"{run.id} has taken no step.")
+    if run.best and run.best.start is not None:
+        console.note(f"`held out` is the {run.best.name}. Step 0 is before training.", "dim")
+        steps = [{"step": 0, "held_out": run.best.start}, *steps]
+    measured = dict.fromkeys(name for step in steps for name, value in step.items() if value is not None)
+    names = [name for name in _METRIC_HEADINGS if name in measured]
+    names += [name for name in measured if name.startswith(CURVE_PREFIX)]
+    rows = [[console.number(step.get(name), digits=3) for name in names] for step in steps]
+    console.print_table([_METRIC_HEADINGS.get(name, name) for name in names], rows)
+
+
+def show_checkpoints(run_id: str, checkpoints: list[Checkpoint]) -> None:
+    """`flash runs checkpoint`."""
+    rows = []
+    for one in checkpoints:
+        marks = [mark for mark, applies in (("final", one.final), ("best", one.best)) if applies]
+        rows.append([one.id, f"{one.created_at.astimezone():%b %d %H:%M:%S}", " ".join(marks)])
+    console.print_table(["checkpoint", "saved", ""], rows, if_empty=f"{run_id} has no checkpoint.")
+
+
 def steps_of(run: Run) -> str:
+    """As in `20/100`."""
     return f"{run.step}/{run.steps}" if run.steps else "-"
 
 
-def shape_of(machine: Bill | GpuTotal) -> str:
-    return machine.gpu or "-" if machine.gpu in (None, CPU) else f"{machine.count} x {machine.gpu}"
+def gpus_of(machine: Bill | GpuTotal) -> str:
+    """As in `2 x H100`."""
+    if machine.gpu in (None, CPU):
+        return machine.gpu or "-"
+    return f"{machine.count} x {machine.gpu}"
 
 
 def headline_metrics(run: Run) -> list[str]:
@@ -88,11 +150,11 @@ def _show_ending(run: Run) -> None:
 def _machine_of(attempt: Attempt) -> str:
     price = f" at {dollars(attempt.hourly_usd)} an hour, {dollars(attempt.cost_usd)}" if attempt.hourly_usd else ""
     ending = attempt.reason or attempt.state
-    return f"{shape_of(attempt)} at {attempt.provider}, {duration(attempt.seconds)}{price}, {ending}"
+    return f"{gpus_of(attempt)} at {attempt.provider}, {duration(attempt.seconds)}{price}, {ending}"
 
 
 def _next_steps(run: Run) -> list[tuple[str, str]]:
-    if run.algorithm == "serve":  # A host has no adapter, and is not resumed.
+    if run.algorithm == "serve":  # A serving run has no adapter, and is not resumed.
         return [("Read the log", f"flash runs log {run.id}"), ("See its models", "flash models deployments")]
     if run.state is RunState.DONE:
         best = [("Or the best one", f"flash models export {run.id}/best --to DIR")]
@@ -112,7 +174,7 @@ def _show_examples(verdict: Verdict) -> None:
         _quote("input", case.input)
         _quote("expected", case.expected)
         for label, outcome in (("before", case.before), ("after", case.after)):
-            answer = _played(outcome)
+            answer = _answer_text(outcome)
             _quote(label, answer)
             cause = outcome.error and outcome.error.strip().rpartition("\n")[2]  # A traceback ends with it.
             _quote(label if answer is None else "", mishap_of(outcome.model_copy(update={"error": cause})), "yellow")
@@ -124,17 +186,17 @@ def _show_verdict(verdict: Verdict) -> None:
         is_clouded = one.regressions and one.result == "better"
         summary = console.text(one.summary())
         summary.highlight_words([f"{one.label}."], "bold yellow" if is_clouded else RESULT_STYLES[one.result])
-        console.out.print(summary)
+        console.terminal().print(summary)
         for caveat in one.caveats:
             console.say(f"  - {caveat}", "red" if caveat in one.regressions else "yellow")
 
 
 def _quote(label: str, value: str | None, style: str = "") -> None:
     if value is not None:
-        console.out.print(console.text(f"  {label:<10}", "dim") + console.text(_one_line(value), style))
+        console.labelled(f"  {label:<10}", "dim", _one_line(value), style)
 
 
-def _played(outcome: Outcome) -> str | None:
+def _answer_text(outcome: Outcome) -> str | None:
     return " -> ".join(map(answer_of, outcome.messages)) if outcome.messages else outcome.answer
 
 

@@ -13,9 +13,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from flash import __version__
-from flash.cli.commands.login import warn_if_unencrypted
+from flash.cli.connection import warn_if_unencrypted
 from flash.cli.output import console
-from flash.cli.preflight.machine import check_data_folder, check_training, describe
+from flash.cli.output.checks import label_of
+from flash.cli.output.machines import describe_gpus
+from flash.cli.preflight.machine import check_data_folder, check_training
 from flash.client.embedded_server import portable_environment
 from flash.client.login import is_server_url
 from flash.common.settings import Settings, load_settings
@@ -32,15 +34,17 @@ _KEY_NEEDED = f"a member key, or an admin key of the server's operators (the org
 
 
 def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
+    """Joins the server's pool, and trains for it until a signal comes."""
     hide_process()
     name = socket.gethostname().partition(".")[0] if name is None else name
     _check_arguments(url, name, hourly_usd)
     folder = load_settings().data_dir / "pool" / name
-    if not (keys := take_keys(url, folder)):
+    keys = take_keys(url, folder)
+    if not keys:
         raise FlashError(f"set FLASH_API_KEY to {_KEY_NEEDED}")
     settings = load_settings()  # Only now, so that they hold no key.
     os.environ.update(portable_environment())  # Each worker has a working folder of its own.
-    cards = _usable_cards(settings)
+    gpus = _usable_gpus(settings)
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
     os.environ[PRIVATE_FOLDER] = str(settings.data_dir)
@@ -48,14 +52,14 @@ def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
         with FileLock(folder / "lock", blocking=False):
             joining = JoinRequest(
                 name=name,
-                identity=_identity(folder, cards),
+                identity=_identity(folder, gpus),
                 version=__version__,
-                cards=cards,
+                cards=gpus,
                 memory_gib=host_memory_gib(),
                 cpu_runs=settings.local_runs,
                 hourly_usd=hourly_usd,
             )
-            _be_member(_join(url, keys, joining, folder), url, joining)
+            _serve_until_interrupted(_join(url, keys, joining, folder), url, joining)
     except Timeout:
         raise FlashError(f"`flash worker join` is already running on this machine as `{name}`") from None
 
@@ -87,13 +91,13 @@ def _join(url: str, keys: list[str], joining: JoinRequest, folder: Path) -> Pool
     return member
 
 
-def _be_member(member: PoolAgent, url: str, joining: JoinRequest) -> None:
+def _serve_until_interrupted(member: PoolAgent, url: str, joining: JoinRequest) -> None:
     try:
         with contextlib.suppress(KeyboardInterrupt):
             for number in _SIGNALS:
                 if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                     signal.signal(number, signal.default_int_handler)
-            _say(f"Joined {url} as {joining.name}, with {describe(joining.cards)}. Ctrl-C leaves.")
+            _say(f"Joined {url} as {joining.name}, with {describe_gpus(joining.cards)}. Ctrl-C leaves.")
             member.serve()
     finally:
         for number in _SIGNALS:  # A second Ctrl-C must not leave workers behind.
@@ -112,19 +116,20 @@ def _check_arguments(url: str, name: str, hourly_usd: float) -> None:
     warn_if_unencrypted(url)
 
 
-def _usable_cards(settings: Settings) -> list[InstalledGpu]:
-    cards, checks = check_training(settings.device)
+def _usable_gpus(settings: Settings) -> list[InstalledGpu]:
+    gpus, checks = check_training(settings.device)
     checks.append(check_data_folder(settings.data_dir))
-    if failed := [f"{one.subject}: {one.detail}; {one.advice}" for one in checks if one.status == "failed"]:
+    if failed := [f"{label_of(one)}: {one.detail}; {one.advice}" for one in checks if one.status == "failed"]:
         raise FlashError("\n  ".join(["this machine cannot take runs:", *failed]))
-    return cards
+    return gpus
 
 
-def _identity(folder: Path, cards: list[InstalledGpu]) -> str:
+def _identity(folder: Path, gpus: list[InstalledGpu]) -> str:
     """With the GPUs in it, copies of one disk image still differ."""
-    if not (file := folder / "identity").exists():
+    file = folder / "identity"
+    if not file.exists():
         file.write_text(uuid.uuid4().hex)
-    return hashlib.sha256(repr((file.read_text(), [card.uuid for card in cards])).encode()).hexdigest()
+    return hashlib.sha256(repr((file.read_text(), [gpu.uuid for gpu in gpus])).encode()).hexdigest()
 
 
 def _say(text: str) -> None:

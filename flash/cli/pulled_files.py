@@ -10,6 +10,7 @@ from flash.core.errors import FlashError
 
 
 def place_folder(source: Path, target: Path, force: bool) -> None:
+    """As `place_files`, for all files under `source`."""
     files: dict[Path, Path | None] = {target / ENTRY_NOTE: None}  # One from an earlier pull would name a wrong entry.
     files |= {target / file.relative_to(source): file for file in sorted(source.rglob("*")) if file.is_file()}
     place_files(files, target, force)
