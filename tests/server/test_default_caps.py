@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import update
 
-from flash.cli.preflight.cost import show_cloud_price, show_quote
+from flash.cli.output.quote import show_quote
+from flash.cli.preflight.cost import show_cloud_price
 from flash.core.machines import CPU, Offer
 from flash.plan.caps import DAY, HOUR, CapBasis, cap_basis, quoted_caps
 from flash.plan.catalog import catalog_shape

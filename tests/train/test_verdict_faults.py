@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from flash.cli.gain_gate import require_gain
+from flash.cli.follow import require_gain
 from flash.core.errors import FlashError, ScoringError
 from flash.core.states import RunState
 from flash.data.prepare import prepare

@@ -12,7 +12,7 @@ from threading import Thread
 
 import pytest
 
-from flash.cli.output.upload import show_notice
+from flash.cli.output.progress import show_notice
 from flash.client.wandb import with_tracking
 from flash.common.secrets import WANDB_KEY
 from flash.core.errors import InputError

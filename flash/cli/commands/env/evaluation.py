@@ -110,7 +110,7 @@ class Evaluation:
         episodes: list[Episode] = []
         pool = ThreadPoolExecutor(self._concurrency)
         try:
-            with console.err.status(f"{name}: waiting for {self._deployment.model}") as status:
+            with console.status(f"{name}: waiting for {self._deployment.model}") as status:
                 for episode in pool.map(self._play, examples):
                     episodes.append(episode)
                     status.update(console.text(f"{name}: {len(episodes):,} of {counted(len(examples), 'case')}"))
