@@ -132,10 +132,12 @@ class Client(ApiSession):
         """Every line after `offset`, and the offset from which to read on."""
         lines: list[LogLine] = []
         path = f"{_path(run)}/{'worker' if output_only else 'logs'}"
-        while (page := LogPage(**self.call("GET", path, params={"offset": offset}))).lines:
+        while True:
+            page = LogPage(**self.call("GET", path, params={"offset": offset}))
+            if not page.lines:
+                return lines, offset
             lines += page.lines
             offset = page.offset
-        return lines, offset
 
     def metrics(self, run: str) -> list[Metrics]:
         return self.call("GET", f"{_path(run)}/metrics")
@@ -300,7 +302,7 @@ class Client(ApiSession):
 
     def _hub_token(self, gpu: GpuSpec) -> str | None:
         """It goes only where a worker may need it. The embedded server has it already."""
-        if (named := gpu.named_providers) == ["local"] or (not named and self._is_embedded):
+        if gpu.named_providers == ["local"] or (not gpu.named_providers and self._is_embedded):
             return None
         from huggingface_hub import get_token
 

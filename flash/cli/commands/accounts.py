@@ -131,7 +131,7 @@ def list_projects(json: Json = False) -> None:
 def create_key(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Who or what it is for.")],
     scope: Annotated[
-        ScopeName, typer.Option(help="read only reads, write trains, admin manages keys, member joins the pool.")
+        ScopeName, typer.Option(help="read can view, write can train, admin manages keys, member joins the pool.")
     ] = ScopeName.WRITE,
     org: OtherOrg = None,
     json: Json = False,

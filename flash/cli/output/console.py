@@ -39,8 +39,8 @@ def say(value: object = "", style: str = "", end: str = "\n") -> None:
 
 
 def labelled(label: str, label_style: str, value: object, style: str = "") -> None:
-    """Prints a label and a value on one line of standard output."""
-    terminal().print(text("") + text(label, label_style) + text(value, style))
+    """Prints a label and a value on one line of standard output. The label's style underlies the whole line."""
+    terminal().print(text(label, label_style) + text(value, style))
 
 
 def note(value: object, style: str = "", end: str = "\n") -> None:

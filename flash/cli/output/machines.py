@@ -59,7 +59,7 @@ def show_usage(used: Usage, since: datetime | None) -> None:
     for one in used.open_machines:
         if one.kept_until:
             until = f"{one.kept_until.astimezone():%H:%M:%S}"
-            console.say(f"{one.name} is kept warm for the next run until {until}, and billed to {one.run}.")
+            console.say(f"{one.name} is kept warm for the next run until {until}, at the cost of {one.run}.")
         if one.problem:
             console.warn(f"{one.name}: {one.problem}")
 

@@ -45,7 +45,7 @@ def show_run(run: Run) -> None:
     if len(run.attempts) > 1:
         facts.append(f"{len(run.attempts)} attempts")
     phase = f" ({run.progress.phase})" if run.progress and not run.state.ended else ""
-    console.labelled(f"{run.id} {run.state}{phase}: ", "bold", ", ".join(facts), "bold")
+    console.labelled(f"{run.id} {run.state}{phase}: ", "bold", ", ".join(facts))
     if run.waiting:
         console.say(f"Waiting for a machine: {run.waiting}", "yellow")
     for attempt in run.attempts:

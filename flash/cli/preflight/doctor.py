@@ -69,7 +69,8 @@ def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
         return None, [_failed("spec", error, "correct that, and check again")]
     checks = [Check(subject="spec", status="ok", detail=f"{spec.algorithm} on {spec.model}")]
     sources = {"model": ModelSource.of(spec)}
-    if (teacher := ModelSource.of_teacher(spec, None)) and not is_checkpoint_ref(teacher.name):
+    teacher = ModelSource.of_teacher(spec, None)
+    if teacher and not is_checkpoint_ref(teacher.name):
         sources["teacher"] = teacher
     logging.disable(logging.WARNING)  # The hub's client reports each of its tries.
     for subject, source in sources.items():
