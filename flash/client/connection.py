@@ -1,55 +1,38 @@
 """HTTP to the server: the key, retries, and files that are checked by their digest."""
 
-import math
 import ssl
-import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 
 import httpx
 
 from flash import __version__
 from flash.client.responses import certificate_fault, checked, error_of, json_of
-from flash.common.addresses import reach_of
+from flash.common.addresses import is_loopback
+from flash.common.retries import Outage, retry_after
 from flash.core.errors import DamagedError, DiskFullError, FlashError
 from flash.core.ids import file_digest
 from flash.core.wire import Checkpoint
 
 T = TypeVar("T")
 
-ANSWER_SECONDS, CONNECT_SECONDS = 120, 10
-FIRST_WAIT, LONGEST_WAIT = 0.1, 2
+ANSWER_SECONDS = 120
+CONNECT_SECONDS = 10
 QUIET_TRIES = 5
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
-
-
-class Outage:
-    """A row of failures. Patience counts from the first, so that a long transfer does not use it up."""
-
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self.end()
-
-    def end(self) -> None:
-        self._deadline, self._wait, self.tries = math.inf, FIRST_WAIT, 0
-
-    def wait(self, at_least: float = 0) -> bool:
-        """Until the next try, if there is time for one."""
-        self._deadline = min(self._deadline, (now := time.monotonic()) + self._patience)
-        if now + at_least >= self._deadline:
-            return False
-        time.sleep(max(self._wait, at_least))
-        self._wait, self.tries = min(2 * self._wait, LONGEST_WAIT), self.tries + 1
-        return True
 
 
 class Connection:
+    """Requests to one server with one key or token. Failures that may pass are retried."""
+
     artifacts = "/artifacts"
 
     def __init__(self, url: str, key: str, patience: float = 15, revive: Callable[[], str] | None = None) -> None:
-        """`patience` is how long to keep trying, in seconds. `revive` restarts a server that is down, giving its URL."""
-        self.patience, self._revive = patience, revive
+        """`patience` is how many seconds to keep trying. `revive` restarts a server that is down, giving its URL."""
+        self.patience = patience
+        self._revive = revive
         self.on_outage: Callable[[FlashError], None] | None = None
         """Called once in each outage that lasts more than a moment."""
         try:
@@ -57,7 +40,7 @@ class Connection:
                 base_url=f"{url.rstrip('/')}/v1",
                 headers={"Authorization": f"Bearer {key}", "User-Agent": f"flash/{__version__}"},
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
-                trust_env=reach_of(url) != "loopback",  # No proxy can reach our loopback.
+                trust_env=not is_loopback(url),  # No proxy can reach our loopback.
                 verify=_authorities() if httpx.URL(url).scheme == "https" else True,
             )
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
@@ -83,9 +66,11 @@ class Connection:
 
     @property
     def is_nearby(self) -> bool:
-        return self._http.base_url.host in LOOPBACK
+        """Whether the server is on this machine."""
+        return is_loopback(self.url)
 
     def call(self, method: str, path: str, repeatable: bool = True, **options: Any) -> Any:
+        """The JSON that a route answers with. A request that is not `repeatable` is never sent twice."""
         response = self.request(method, path, repeatable, **options)
         return None if response.status_code == 204 else json_of(response)
 
@@ -94,10 +79,13 @@ class Connection:
             with file.open("rb") as content:
                 self._put(digest, content)
 
-        self._persist(send)
+        self._with_retries(send)
 
     def download(self, digest: str, file: Path, path: str | None = None) -> None:
-        draft, outage, furthest = file.with_name(f".{file.name}.part"), Outage(self.patience), 0
+        """Resumes a download that breaks off, and checks the digest before `file` is replaced."""
+        draft = file.with_name(f".{file.name}.part")
+        outage = Outage(self.patience)
+        furthest = 0
 
         def fetch() -> None:
             nonlocal furthest
@@ -116,12 +104,19 @@ class Connection:
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as out:
-                self._persist(fetch, outage=outage)
+                self._with_retries(fetch, outage=outage)
             if file_digest(draft) != digest:
                 raise DamagedError(f"the stored copy of {file.name} is damaged: it does not match its digest")
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def downloaded(self, digest: str, name: str) -> Iterator[Path]:
+        """An artifact as a temporary file with that name."""
+        with TemporaryDirectory(prefix="flash-") as folder:
+            self.download(digest, Path(folder, name))
+            yield Path(folder, name)
 
     def download_checkpoint(self, checkpoint: Checkpoint, folder: Path, names: Collection[str] | None = None) -> None:
         for name in names or checkpoint.files:
@@ -131,9 +126,9 @@ class Connection:
         checked(self._http.put(f"{self.artifacts}/{digest}", content=content, **options))
 
     def request(self, method: str, path: str, repeatable: bool = True, **options: Any) -> httpx.Response:
-        return self._persist(lambda: checked(self._http.request(method, path, **options)), repeatable)
+        return self._with_retries(lambda: checked(self._http.request(method, path, **options)), repeatable)
 
-    def _persist(self, action: Callable[[], T], repeatable: bool = True, outage: Outage | None = None) -> T:
+    def _with_retries(self, action: Callable[[], T], repeatable: bool = True, outage: Outage | None = None) -> T:
         outage = outage or Outage(self.patience)
         while True:
             try:
@@ -145,9 +140,8 @@ class Connection:
         if isinstance(failure, httpx.ConnectError) and self._revive:
             self._http.base_url = httpx.URL(f"{self._revive()}/v1")
         error = error_of(failure, self.url)
-        if isinstance(error, DiskFullError) or not _may_pass(failure, repeatable):
-            raise error from failure
-        if not outage.wait(_asked_wait(failure)):
+        may_retry = _is_transient(failure, repeatable) and not isinstance(error, DiskFullError)
+        if not may_retry or not outage.wait(_rate_limit_wait(failure)):
             raise error from failure
         if outage.tries == QUIET_TRIES and self.on_outage:
             self.on_outage(error)
@@ -160,8 +154,8 @@ def _authorities() -> ssl.SSLContext:
         raise FlashError(f"SSL_CERT_FILE does not name a file of certificates: {error}") from None
 
 
-def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:
-    """A request that was never sent, or was turned away for its rate, did nothing. So any may be tried again."""
+def _is_transient(failure: httpx.HTTPError, repeatable: bool) -> bool:
+    """A request that was never sent, or was refused by a rate limit, did nothing. So any may be tried again."""
     if isinstance(failure, httpx.HTTPStatusError):
         return failure.response.status_code == 429 or (repeatable and failure.response.is_server_error)
     if certificate_fault(failure):
@@ -170,7 +164,7 @@ def _may_pass(failure: httpx.HTTPError, repeatable: bool) -> bool:
     return isinstance(failure, httpx.ConnectError | httpx.ConnectTimeout) or (repeatable and lost)
 
 
-def _asked_wait(failure: httpx.HTTPError) -> float:
+def _rate_limit_wait(failure: httpx.HTTPError) -> float:
     if not isinstance(failure, httpx.HTTPStatusError) or failure.response.status_code != 429:
         return 0
-    return float(seconds) if (seconds := failure.response.headers.get("Retry-After", "")).isdecimal() else 1
+    return retry_after(failure.response.headers, default=1)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -35,7 +34,7 @@ _RENTING = (
 
 
 class Address(BaseModel):
-    """It outlives the server, so that the next one keeps the port that workers know, and the key."""
+    """Where the server listens. It outlives the server, so that the next one keeps its port and key."""
 
     port: int
     api_key: str
@@ -49,18 +48,14 @@ class Address(BaseModel):
         return f"http://127.0.0.1:{self.port}"
 
 
-@dataclass(frozen=True)
 class PlaneFiles:
-    folder: Path
+    """The lock, the log and the address file in a server's data folder."""
 
-    @property
-    def lock(self) -> Path:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.lock = folder / "server.lock"
         """Held for as long as the server runs."""
-        return self.folder / "server.lock"
-
-    @property
-    def log(self) -> Path:
-        return self.folder / "server.log"
+        self.log = folder / "server.log"
 
     def read(self) -> Address | None:
         try:
@@ -76,6 +71,7 @@ class PlaneFiles:
 
 
 def renting_variables() -> list[str]:
+    """The names of those that are set here."""
     return sorted(name for name, value in os.environ.items() if value and name.startswith(_RENTING))
 
 

@@ -9,7 +9,7 @@ import httpx
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from flash.client.connection import LOOPBACK
+from flash.common.addresses import is_loopback
 from flash.common.retries import Backoff
 from flash.common.tunnel import Kind, Receiver, Sender
 from flash.core.errors import InputError, first_line
@@ -25,15 +25,14 @@ class TunnelClient:
     """Keeps the tunnel open, and passes its requests to the InferenceService."""
 
     def __init__(self, api_url: str, token: str, service: InferenceService, log: Callable[[str], None]) -> None:
-        url = httpx.URL(api_url)
         self._service = service
         self._log = log
         self._connect = partial(
             connect,
             f"ws{api_url.removeprefix('http')}/v1/worker/link",
             additional_headers={"Authorization": f"Bearer {token}"},
-            proxy=None if url.host in LOOPBACK else True,
-            ssl=httpx.create_ssl_context() if url.scheme == "https" else None,
+            proxy=None if is_loopback(api_url) else True,
+            ssl=httpx.create_ssl_context() if api_url.startswith("https:") else None,
             compression=None,
             max_size=None,
             ping_interval=PING_SECONDS,

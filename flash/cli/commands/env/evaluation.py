@@ -121,7 +121,7 @@ class Evaluation:
     def _score(self, name: str, examples: list[Example]) -> Result:
         episodes: list[Episode] = []
         actor = _DeployedModel(self._client, self._deployment, self._settings, self._concurrency)
-        with closing(actor), console.err.status(f"{name}: waiting for {self._deployment.model}") as status:
+        with closing(actor), console.status(f"{name}: waiting for {self._deployment.model}") as status:
 
             def show_progress(_: Event) -> None:
                 status.update(

@@ -8,17 +8,16 @@ from pydantic import ValidationError
 
 from flash import __version__
 from flash.chat.model_source import ModelSource
-from flash.cli.commands.login import key_source
-from flash.cli.connection import choose_device
+from flash.cli.connection import choose_device, key_source
 from flash.cli.preflight.machine import check_data_folder, check_extra, check_python, check_training
 from flash.client.connection import Connection
-from flash.client.embedded_server import EmbeddedPlane
+from flash.client.embedded_server import EmbeddedServer
 from flash.client.login import require_key, shared_url
 from flash.client.responses import UnreachableError
 from flash.common.settings import load_settings
 from flash.core.accounts import Identity, Scope
 from flash.core.checkup import Check, Checkup, Examination
-from flash.core.errors import FlashError, NotFoundError, RefusedError, UnavailableError
+from flash.core.errors import FlashError, RefusedError, UnavailableError
 from flash.core.ids import is_checkpoint_ref
 from flash.spec.loading import load_spec
 from flash.spec.schema import RunSpec
@@ -27,32 +26,34 @@ PATIENCE_SECONDS = 2
 
 
 def check_up(spec_file: Path | None) -> Checkup:
+    """The checks of this machine, of a spec if one is given, and of the server."""
     try:
-        settings, url = load_settings(), shared_url()
+        settings = load_settings()
+        url = shared_url()
     except (FlashError, OSError) as error:
         return Checkup.of([check_python(), _failed("settings", error, "correct or unset it")], [])
     spec, of_spec = _check_spec(spec_file) if spec_file else (None, [])
     folder = check_data_folder(settings.data_dir)
     server = check_extra("server", "server", ["fastapi", "uvicorn", "sqlalchemy", "alembic", "cryptography"])
     if url or "failed" not in (server.status, folder.status):
-        of_plane = _check_plane(url, spec)
+        of_server = _check_server(url, spec)
     else:
         advice = "mend the lines above, or use a shared one with `flash login`"
         absent = _failed("plane", "none can start on this machine", advice)
-        of_plane = Checkup.of([absent if spec else absent.softened()], [])
+        of_server = Checkup.of([absent if spec else absent.softened()], [])
 
     # A bare install is enough to check, push and quote, so a missing extra fails only the spec that needs it.
-    providers = of_plane.providers or (spec and spec.gpu.named_providers) or ["local"]
+    providers = of_server.providers or (spec and spec.gpu.named_providers) or ["local"]
     trains_here = not url and "local" in providers
-    *cards, trainer = check_training(settings.device)[1]
+    *gpu_checks, trainer = check_training(settings.device)[1]
     here = [
         check_python(),
         _weighed(server, used=not url, needed=bool(spec)),
         _weighed(trainer, used=trains_here, needed=bool(spec)),
-        *(check if trains_here else check.softened() for check in cards),
+        *(check if trains_here else check.softened() for check in gpu_checks),
         folder,
     ]
-    return Checkup.of([*here, *of_spec, *of_plane.checks], of_plane.providers)
+    return Checkup.of([*here, *of_spec, *of_server.checks], of_server.providers)
 
 
 def _weighed(extra: Check, used: bool, needed: bool) -> Check:
@@ -68,7 +69,8 @@ def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
         return None, [_failed("spec", error, "correct that, and check again")]
     checks = [Check(subject="spec", status="ok", detail=f"{spec.algorithm} on {spec.model}")]
     sources = {"model": ModelSource.of(spec)}
-    if (teacher := ModelSource.of_teacher(spec, None)) and not is_checkpoint_ref(teacher.name):
+    teacher = ModelSource.of_teacher(spec, None)
+    if teacher and not is_checkpoint_ref(teacher.name):
         sources["teacher"] = teacher
     logging.disable(logging.WARNING)  # The hub's client reports each of its tries.
     for subject, source in sources.items():
@@ -80,18 +82,16 @@ def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
     return spec, checks
 
 
-def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
+def _check_server(shared: str | None, spec: RunSpec | None) -> Checkup:
     checks: list[Check] = []
     try:
-        url, key = _find_plane(shared)
-        plane = Connection(url, key, PATIENCE_SECONDS)
-        checks.append(_check_version(plane, url))
-        checks += [_check_key(plane, to_train=spec is not None)] if shared else []
-        checkup = Checkup(**plane.call("POST", "/doctor", json=_examination(spec).model_dump()))
+        url, key = _find_server(shared)
+        connection = Connection(url, key, PATIENCE_SECONDS)
+        checks.append(_check_version(connection, url))
+        checks += [_check_key(connection, to_train=spec is not None)] if shared else []
+        checkup = Checkup(**connection.call("POST", "/doctor", json=_examination(spec).model_dump()))
     except RefusedError:
         checks.append(_failed("key", f"the server does not accept the key from {key_source()}", "ask an admin for one"))
-    except NotFoundError:
-        checks.append(_failed("providers", "the server is too old to check them", "upgrade it").softened())
     except UnavailableError as error:
         checks.append(_failed("plane", error, "check its URL, and that the server is running"))
     except (FlashError, OSError) as error:
@@ -101,28 +101,24 @@ def _check_plane(shared: str | None, spec: RunSpec | None) -> Checkup:
     return Checkup.of(checks, [])
 
 
-def _find_plane(shared: str | None) -> tuple[str, str]:
+def _find_server(shared: str | None) -> tuple[str, str]:
     if shared:
         return shared, require_key(shared)
-    address = EmbeddedPlane().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
+    address = EmbeddedServer().start(fresh_environment=True)  # The one that `flash train` would get in this shell.
     return address.url, address.api_key
 
 
-def _check_key(plane: Connection, to_train: bool) -> Check:
-    try:
-        me = Identity(**plane.call("GET", "/me"))
-    except NotFoundError:  # A server from before there were organisations has one key, for everything.
-        plane.call("GET", "/models")
-        return Check(subject="key", status="ok", detail="accepted")
+def _check_key(connection: Connection, to_train: bool) -> Check:
+    me = Identity(**connection.call("GET", "/me"))
     detail = f"accepted: the {me.scope} key `{me.key_name}` of {me.org.name}, from {key_source()}"
     if to_train and not me.scope.allows(Scope.WRITE):
         return Check(subject="key", status="warning", detail=detail, advice="to train, use one with the scope `write`")
     return Check(subject="key", status="ok", detail=detail)
 
 
-def _check_version(plane: Connection, url: str) -> Check:
+def _check_version(connection: Connection, url: str) -> Check:
     try:
-        version = plane.call("GET", "/health", timeout=15)["version"]
+        version = connection.call("GET", "/health", timeout=15)["version"]
     except UnreachableError:
         raise
     except (FlashError, ValueError, LookupError, TypeError):
