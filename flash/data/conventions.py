@@ -25,7 +25,8 @@ class Found(NamedTuple):
 
 
 def find_files(root: Path, params: dict[str, Any]) -> Found:
-    split, default = str(params.get("split") or "train"), find_split(root, "train")
+    split = str(params.get("split") or "train")
+    default = find_split(root, "train")
     chosen = _named(root, params, "dataset_path")
     if chosen in (None, default):
         chosen = find_split(root, split) if split != "train" else None

@@ -40,4 +40,5 @@ class LocatedError(InputError):
 
     def __init__(self, where: SourceLocation, cause: str) -> None:
         super().__init__(f"{where}: {cause}")
-        self.where, self.cause = where, cause
+        self.where = where
+        self.cause = cause

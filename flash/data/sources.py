@@ -53,7 +53,9 @@ def _download(reference: str, split: str) -> list[Path]:
 
     if not (parts := _HUB.fullmatch(reference)):
         raise InputError(f"{reference}: write hf://datasets/OWNER/NAME, then optionally @REVISION and /PATH")
-    api, repo, revision = HfApi(), parts["repo"], parts["revision"] and unquote(parts["revision"])
+    api = HfApi()
+    repo = parts["repo"]
+    revision = parts["revision"] and unquote(parts["revision"])
     with _hub_errors(reference, repo):
         is_offline = False
         try:

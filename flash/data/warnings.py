@@ -14,7 +14,8 @@ FEW_CASES = 30
 
 
 def about_size(spec: RunSpec, cases: int, has_suites: bool, steps: int) -> list[str]:
-    cautions, asked = [], spec.train.eval_examples
+    cautions = []
+    asked = spec.train.eval_examples
     if asked != 0 and not cases:
         cautions += (
             [] if has_suites else ["there will be no verdict: too few rows to hold out; add rows or an eval_dataset"]

@@ -44,10 +44,13 @@ class OneAnswer:
 class DatasetTask(Task):
     def __init__(self, spec: EnvironmentSpec, train: Sequence[Path], eval: Sequence[Path], supervised: bool) -> None:
         super().__init__(train[0].name)
-        self._spec, self._files, self._supervised = spec, {False: train, True: eval}, supervised
+        self._spec = spec
+        self._files = {False: train, True: eval}
+        self._supervised = supervised
         self._finder = ColumnFinder(spec.input, spec.output)
         self._ratings = Ratings(self._table)
-        self.has_reward, self.reward_advice = spec.reward is not None, "set environment.reward"
+        self.has_reward = spec.reward is not None
+        self.reward_advice = "set environment.reward"
         self.concurrency = 1 if spec.reward == "math" else 0  # Comparing two formulas can take seconds.
 
     def read(self) -> Iterator[Example]:
@@ -99,7 +102,8 @@ class DatasetTask(Task):
         has_input = has_output = False
         load = loader(ImageFiles(file).read)
         for record in self._records(file):
-            number, (where, fields, fault) = next(numbers), record
+            number = next(numbers)
+            (where, fields, fault) = record
             if fault:
                 yield Example.unreadable(number, where, fault)
                 continue
@@ -132,16 +136,20 @@ class DatasetTask(Task):
         except InputError as error:
             return Example.unreadable(number, record.where, str(error))
         # One turn is sampled and compared: the assistant's last. SFT also learns from those before it.
-        spoken, last, remark = talk.last_turn is not None, talk.last_turn or 0, None
+        spoken = talk.last_turn is not None
+        last = talk.last_turn or 0
+        remark = None
         answer = talk.answer[last : last + 1] if spoken else []
         if spoken and last + 1 < len(talk.answer):
             if self._supervised or self._spec.reward or talk.answer[-1]["role"] == "assistant":
                 remark = "what follows the assistant's last turn is not used"
             else:
-                last, answer = len(talk.answer), []
+                last = len(talk.answer)
+                answer = []
         prompt = with_system(talk.prompt, self._spec.system) + talk.answer[:last]
         example = Example(number, record.where, talk.input, prompt, answer, talk.tools, last)
-        example.reference, example.remark = talk.reference, remark or self._remark(record.fields, columns, talk)
+        example.reference = talk.reference
+        example.remark = remark or self._remark(record.fields, columns, talk)
         if results := [message for message in prompt if "images" in message and message["role"] == "tool"]:
             example.variant = repr(images_of(results))
         if rejection:

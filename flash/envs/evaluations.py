@@ -59,7 +59,9 @@ class EnvironmentEvalSuite(EvalSuite):
     """Held-out cases under the environment's own reward."""
 
     def __init__(self, environment: Any, cases: Sequence[TaskExample], *, name: str | None = None) -> None:
-        self._environment, self._cases, self._name = environment, list(cases), name
+        self._environment = environment
+        self._cases = list(cases)
+        self._name = name
 
     @property
     def name(self) -> str:

@@ -29,7 +29,8 @@ from flash.spec.schema import EnvironmentSpec
 LOAD_SECONDS = 600
 ROWS_COMPARED = 500
 # A check loads an environment that makes its own rows a second time, unless that takes much memory or time.
-ROWS_LOADED_TWICE, SECONDS_LOADED_TWICE = 50_000, 20
+ROWS_LOADED_TWICE = 50_000
+SECONDS_LOADED_TWICE = 20
 
 
 class _OtherRowsError(InputError):
@@ -46,10 +47,14 @@ class PythonTask(Task):
         secrets: Mapping[str, str] = {},
     ) -> None:
         super().__init__(entry.name)
-        self._spec, self._entry, self._secrets, self._keys = spec, entry, secrets, count()
+        self._spec = spec
+        self._entry = entry
+        self._secrets = secrets
+        self._keys = count()
         code = [file.read_bytes() for file in sorted(entry.parent.rglob("*.py"))]
         self.scorer = short_digest(repr([code, sorted(spec.params.items(), key=str)]).encode())
-        self._packages, found = install(spec.pip, entry.parent), find_files(entry.parent, spec.params)
+        self._packages = install(spec.pip, entry.parent)
+        found = find_files(entry.parent, spec.params)
         self._hints = ColumnFinder(spec.input, spec.output).likely_names
         chosen = list(train) or ([found.chosen] if found.chosen else [])
         self._settings: dict[str, Any] = {
@@ -78,10 +83,13 @@ class PythonTask(Task):
         self._files = {"train": chosen or ([found.default] if found.default else []), "held_out": held_out}
         self._spools = tempfile.TemporaryDirectory(prefix="flash-rows-", dir=entry.parent.parent)
         self._traits: dict[str, Any] = {}
-        started, first = time.monotonic(), self._launch()
+        started = time.monotonic()
+        first = self._launch()
         self._load_seconds = time.monotonic() - started
-        self.has_reward, self.multi_turn = self._traits["has_reward"], self._traits["multi_turn"]
-        self.scores_groups, self.concurrency = self._traits["scores_groups"], self._traits["concurrency"]
+        self.has_reward = self._traits["has_reward"]
+        self.multi_turn = self._traits["multi_turn"]
+        self.scores_groups = self._traits["scores_groups"]
+        self.concurrency = self._traits["concurrency"]
         if beside and "held_out" not in self._traits["wants_files"]:
             self._note(
                 SourceLocation(beside.name), "not used: the environment prepares its own rows (see `eval_dataset`)"

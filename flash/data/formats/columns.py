@@ -52,7 +52,8 @@ class NoColumnError(InputError):
 class ColumnFinder:
     def __init__(self, input: str | None = None, output: str | None = None, lenient: bool = False) -> None:
         """`lenient` is for rows that the user's own code reads whole: the first usual name will do."""
-        self._named, self._lenient = {"input": input, "output": output}, lenient
+        self._named = {"input": input, "output": output}
+        self._lenient = lenient
         self._find = lru_cache(maxsize=256)(self._work_out)
         self.likely_names = {name.casefold() for name in (input, output, *_USUAL["input"], *_USUAL["output"]) if name}
         self._dotted = [name for name in (input, output) if name and "." in name]

@@ -64,8 +64,10 @@ class Conversation(NamedTuple):
 
 def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conversation:
     extras = {usual: fields[name] for usual, name in columns.extras.items()}
-    given, output = _parsed(fields[columns.input], columns.is_conversation), fields.get(columns.output or "")
-    answer, reference = [] if output is None else _answer(output, load), None
+    given = _parsed(fields[columns.input], columns.is_conversation)
+    output = fields.get(columns.output or "")
+    answer = [] if output is None else _answer(output, load)
+    reference = None
     asking = 0
     if isinstance(given, list) and (columns.is_conversation or _are_messages(given)):
         prompt = marked_messages(given, load)
@@ -76,11 +78,13 @@ def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conver
         if is_log and _answers_user(roles):
             if answer and not columns.is_conversation:
                 raise InputError(f"`{columns.input}` ends with the assistant's turn, and `{columns.output}` is another")
-            first, reference = roles.index("assistant", roles.index("user")), answer_of(answer[-1]) if answer else None
+            first = roles.index("assistant", roles.index("user"))
+            reference = answer_of(answer[-1]) if answer else None
             prompt, answer = prompt[:first], prompt[first:]
     else:
         question = {"role": "user", "content": given if has_image_part(given) else question_of(fields, columns)}
-        prompt, asking = _history(extras.get("history"), load), -1
+        prompt = _history(extras.get("history"), load)
+        asking = -1
         prompt += [question] if isinstance(question["content"], str) else marked_messages([question], load)
         answer = _without_prompt(answer, prompt)
     pictures = [load(one) for one in column_images(fields, columns)]

@@ -21,7 +21,9 @@ class MissingError(InputError):
 class ImageFolder:
     def __init__(self, base: Path, limit: Path | None = None, name: str = "the data file's folder") -> None:
         """Paths start at `base`, and stay within `limit`."""
-        self._base, self._limit, self._name = base, (limit or base).resolve(), name
+        self._base = base
+        self._limit = (limit or base).resolve()
+        self._name = name
 
     def read(self, path: str) -> bytes:
         try:

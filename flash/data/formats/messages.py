@@ -86,7 +86,8 @@ def _clean_message(given: Any, load: Load) -> Message:
     written = str(given.get("role", given.get("from", ""))).strip().casefold()
     if written not in _ROLES:
         raise InputError(f"a message's role is `{written}`; it must be system, user, assistant or tool")
-    role, content = _ROLES[written], given.get("content", given.get("value", given.get("refusal", "")))
+    role = _ROLES[written]
+    content = given.get("content", given.get("value", given.get("refusal", "")))
     calls = content if written == "function_call" else given.get("tool_calls") or given.get("function_call")
     message: Message = {"role": role, "content": ""}
     if written != "function_call":
@@ -118,7 +119,8 @@ def _content(content: Any, role: str, attached: list[Any], load: Load) -> Messag
     if role not in ("user", "tool"):
         raise InputError(f"a message of the {role} holds an image; only the user's and a tool's can")
     pictures: list[ImageData | None] = [load(one) for one in attached]
-    text, after_text = IMAGE * len(pictures), False
+    text = IMAGE * len(pictures)
+    after_text = False
     for part in parts:
         if is_image := is_image_part(part):
             pictures.append(None if source_of(part) is None else load(part))
@@ -160,7 +162,8 @@ def _clean_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError("a tool call must be an object with `name` and `arguments`")
-    name, arguments = function["name"], function.get("arguments", function.get("parameters")) or {}
+    name = function["name"]
+    arguments = function.get("arguments", function.get("parameters")) or {}
     while isinstance(arguments, str):  # A log may encode what was JSON text already.
         arguments = from_json(arguments, f"the arguments text of the call to `{name}`")
         arguments = {} if arguments in ("", None) else arguments

@@ -52,7 +52,8 @@ def read_csv(file: DataFile) -> Iterator[Record]:
 
 
 def _rows(file: DataFile, text: IO[str], dialect: dict[str, Any], first_line: int) -> Iterator[Row]:
-    reader, line = csv.reader(file.lines(text, first_line), strict=True, **dialect), first_line
+    reader = csv.reader(file.lines(text, first_line), strict=True, **dialect)
+    line = first_line
     while True:
         try:
             for cells in reader:
@@ -92,7 +93,8 @@ def _tabs_are_quoted(file: DataFile, text: IO[str], width: int) -> bool:
             yield line
 
     text.seek(0)
-    reader, doubtful = csv.reader(lines(), delimiter="\t", strict=True), None
+    reader = csv.reader(lines(), delimiter="\t", strict=True)
+    doubtful = None
     try:
         for cells in reader:
             if len(cells) >= width and '"' in held[0]:

@@ -29,7 +29,8 @@ def _by_layout(file: DataFile, text: IO[str]) -> Iterator[Record]:
     try:
         first, end, _ = JsonParser().parse(sample, 0)
     except json.JSONDecodeError:
-        first, end = None, 0  # It is broken, or longer than the sample.
+        first = None  # It is broken, or longer than the sample.
+        end = 0
     is_followed = 0 < end < len(sample)
 
     if has_lines and 0 < end <= len(first_line):
@@ -52,7 +53,8 @@ def _by_layout(file: DataFile, text: IO[str]) -> Iterator[Record]:
 
 def _lines(file: DataFile, text: IO[str]) -> Iterator[Record]:
     text.seek(0)
-    parse, name = JsonParser().parse, file.name
+    parse = JsonParser().parse
+    name = file.name
     for number, line in enumerate(file.lines(text), 1):
         where = SourceLocation(name, number)
         if line.isspace():

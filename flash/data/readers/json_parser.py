@@ -65,8 +65,11 @@ class JsonCursor:
 
     def __init__(self, file: DataFile, text: IO[str]) -> None:
         text.seek(0)
-        self._file, self._text, self._parse = file, text, JsonParser().parse
-        self._buffer, self._at = "", 0
+        self._file = file
+        self._text = text
+        self._parse = JsonParser().parse
+        self._buffer = ""
+        self._at = 0
         self._line_start = 0  # Negative once the line's start has left the buffer.
         self.line = 1
 
@@ -123,5 +126,7 @@ class JsonCursor:
             raise self._file.error(ROW_TOO_LONG, self.line)
         # Doubling keeps a long value from being parsed over and over.
         if more := self._text.read(max(_CHUNK, min(held, LONGEST_ROW - held))):
-            self._buffer, self._line_start, self._at = self._buffer[self._at :] + more, self._line_start - self._at, 0
+            self._buffer = self._buffer[self._at :] + more
+            self._line_start = self._line_start - self._at
+            self._at = 0
         return bool(more)

@@ -37,9 +37,11 @@ def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]
     if (at := find_header(file, sample)) is None:
         return
     names = _read_header(file, sample[: at + 1], unit)
-    width, name = len(names), file.name
+    width = len(names)
+    name = file.name
     unnamed = [index for index, column in enumerate(names) if not column]
-    has_unnamed, firsts = bool(unnamed), [cells[0] for _, cells, _ in sample[at + 1 :] if count_filled(cells)]
+    has_unnamed = bool(unnamed)
+    firsts = [cells[0] for _, cells, _ in sample[at + 1 :] if count_filled(cells)]
     if unnamed[:1] == [0] and firsts and all(cell.isdecimal() for cell in firsts):  # As pandas writes its index.
         file.note(
             SourceLocation(name, sample[at][0], unit), "the first column has no name; it is taken for row numbers"
@@ -47,7 +49,8 @@ def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]
         del unnamed[0]
 
     for line, cells, fault in chain(sample[at + 1 :], rows):
-        where, joined = SourceLocation(name, line, unit), "".join(cells)
+        where = SourceLocation(name, line, unit)
+        joined = "".join(cells)
         if fault or DAMAGE in joined:
             yield Record(where, {}, fault or NOT_TEXT)
         elif not joined or joined.isspace():
@@ -66,7 +69,8 @@ def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]
 
 def take_sample(rows: Iterator[Row]) -> list[Row]:
     """Enough rows to find the header in, however many blank ones come first."""
-    sample, filled = [], 0
+    sample = []
+    filled = 0
     for row in rows:
         sample.append(row)
         filled += bool(count_filled(row[1]))
@@ -118,7 +122,8 @@ def _read_header(file: DataFile, rows: list[Row], unit: str) -> list[str]:
         if not count_filled(row[1]):
             file.skip(SourceLocation(file.name, row[0], unit), "blank row")
 
-    where, names = SourceLocation(file.name, line, unit), [cell.strip() for cell in cells]
+    where = SourceLocation(file.name, line, unit)
+    names = [cell.strip() for cell in cells]
     while not names[-1]:
         names.pop()
     if fault or DAMAGE in "".join(names):

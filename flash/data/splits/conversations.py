@@ -14,7 +14,8 @@ from flash.data.task import Example
 # An answer of fewer characters may well be given in two conversations.
 TELLING_ANSWER = 40
 # Rows that quote each other, as few-shot prompts do, are no conversation, though all may be linked.
-MOST_SHARE, MOST_ROWS = 0.5, 50
+MOST_SHARE = 0.5
+MOST_ROWS = 50
 # So many rows may go on from one exchange, as edits and retries do, before it counts as a stock phrase.
 MOST_BRANCHES = 20
 

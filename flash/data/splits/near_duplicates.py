@@ -162,7 +162,8 @@ def _answer_class(answer: str | None) -> str | None:
 
 
 def _same_answer(one: str | None, other: str | None) -> bool:
-    ours, theirs = _answer_class(one), _answer_class(other)
+    ours = _answer_class(one)
+    theirs = _answer_class(other)
     if ours is not None or theirs is not None:
         return ours == theirs
     our_words, their_words = (set(_words(str(answer).casefold())) for answer in (one, other))

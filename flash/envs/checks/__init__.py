@@ -14,14 +14,17 @@ def check_task(
     task: Task, examples: Iterable[Example], algorithm: str | None, every_reference: bool = False
 ) -> CheckReport:
     """`examples` are the task's, which are never all held at once."""
-    report, examples, source = CheckReport(), iter(examples), task.source
+    report = CheckReport()
+    examples = iter(examples)
+    source = task.source
     for name in task.unread_parameters:
         report.stop(source, f"environment.params.{name} is set, but nothing reads it")
     if not task.loads_alike():
         report.stop(source, f"it {OTHER_ROWS}")
     if algorithm == "grpo" and not task.has_reward:
         report.stop(source, f"grpo needs a reward: {task.reward_advice}")
-    rows, reward = RowCheck(report, algorithm), RewardCheck(task, report, algorithm, every_reference)
+    rows = RowCheck(report, algorithm)
+    reward = RewardCheck(task, report, algorithm, every_reference)
     try:
         while not rows.hopeless and (page := list(islice(examples, ROWS_AT_ONCE))):
             reward.take(rows.take(page))

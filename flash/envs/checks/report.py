@@ -63,7 +63,8 @@ class ProblemCounter:
     """Problems with the same cause are listed once, with their first places and their count."""
 
     def __init__(self, listed: int = 3) -> None:
-        self.count, self._listed = 0, listed
+        self.count = 0
+        self._listed = listed
         self._first: dict[str, tuple[str, list[SourceLocation]]] = {}
         self._counts: Counter[str] = Counter()
 

@@ -14,7 +14,8 @@ from flash.envs.checks.report import CheckReport, ProblemCounter
 
 SAMPLED_ROWS = 24
 # A quick reward is tried on every reference. A slower one, which may also cost money, gets about this long.
-REFERENCE_SECONDS, SECONDS_PER_REFERENCE = 4.0, 3e-5
+REFERENCE_SECONDS = 4.0
+SECONDS_PER_REFERENCE = 3e-5
 SAMPLE_SECONDS = 3.0
 SLOW_SECONDS = 0.25
 WRONG = ("", "I do not know.", "lorem ipsum -918273.645 dolor " * 12)
@@ -26,13 +27,19 @@ DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}"
 
 class RewardCheck:
     def __init__(self, task: Task, report: CheckReport, algorithm: str | None, every_reference: bool) -> None:
-        self._task, self._report, self._source, self._algorithm = task, report, task.source, algorithm
-        self._chance, self._samples, self._seen = random.Random(0), defaultdict[str | None, list[Example]](list), 0
+        self._task = task
+        self._report = report
+        self._source = task.source
+        self._algorithm = algorithm
+        self._chance = random.Random(0)
+        self._samples = defaultdict[str | None, list[Example]](list)
+        self._seen = 0
         self._seconds_left = math.inf if every_reference else REFERENCE_SECONDS
         self._failures: dict[str | None, ProblemCounter] = defaultdict(ProblemCounter)
         self._calls: dict[str | None, int] = defaultdict(int)
         self._seconds = self._reference_total = 0.0
-        self._hung, self._bad_turns = False, ProblemCounter(1)
+        self._hung = False
+        self._bad_turns = ProblemCounter(1)
         self._bad_parts = ProblemCounter(1)
 
     def take(self, examples: list[Example]) -> None:
@@ -81,7 +88,8 @@ class RewardCheck:
 
     def _try(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> list[Trial]:
         """The trials that gave a score. The others are noted."""
-        scored, by_number = [], {example.number: (example, made_up) for example, made_up in rows}
+        scored = []
+        by_number = {example.number: (example, made_up) for example, made_up in rows}
         for trial in () if self._hung else self._task.try_answers(rows, seconds):
             example, made_up = by_number[trial.number]
             self._calls[example.suite] += 1

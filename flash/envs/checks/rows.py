@@ -14,11 +14,14 @@ MOST_FAULTS = 1000
 
 class RowCheck:
     def __init__(self, report: CheckReport, algorithm: str | None) -> None:
-        self._report, self._needs_answer = report, algorithm == "sft"
-        self._faults, self._usable = ProblemCounter(LISTED_FAULTS), 0
+        self._report = report
+        self._needs_answer = algorithm == "sft"
+        self._faults = ProblemCounter(LISTED_FAULTS)
+        self._usable = 0
         self._answered = False
         self._warnings: dict[str, ProblemCounter] = defaultdict(lambda: ProblemCounter(1))
-        self._trained, self._held_out = _Seen(), _Seen()
+        self._trained = _Seen()
+        self._held_out = _Seen()
 
     @property
     def hopeless(self) -> bool:
@@ -26,7 +29,8 @@ class RowCheck:
 
     def take(self, examples: list[Example]) -> list[Example]:
         """Returns those that can be used."""
-        report, usable = self._report, []
+        report = self._report
+        usable = []
         for example in examples:
             if example.suite:
                 report.suites[example.suite] += 1

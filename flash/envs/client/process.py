@@ -51,14 +51,16 @@ class ServerProcess:
         self, name: str, folder: Path | None = None, packages: Path | None = None, secrets: Mapping[str, str] = {}
     ) -> None:
         """`packages` is a folder of libraries that come before those installed beside Flash."""
-        self._name, self._secrets = name, secrets
+        self._name = name
+        self._secrets = secrets
         self.threaded = False
         """Whether calls run side by side, or in turn on its main thread."""
         self.episodes: set[int] = set()
         """Those whose state it holds."""
         self.ended = False
         self._waiting: dict[int, SimpleQueue[dict[str, Any] | None]] = {}
-        self._numbers, self._outbox = count(), SimpleQueue[list[Any] | None]()
+        self._numbers = count()
+        self._outbox = SimpleQueue[list[Any] | None]()
         self._connection, theirs = socket.socketpair()
         variables = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
         paths = {}
@@ -67,7 +69,8 @@ class ServerProcess:
                 paths[variable] = os.pathsep.join(filter(None, [str(first), variables.get(variable)]))
         with theirs, tempfile.TemporaryFile() as shared:
             shared.truncate(8)
-            self._counter, descriptors = mmap.mmap(shared.fileno(), 8), [theirs.fileno(), shared.fileno()]
+            self._counter = mmap.mmap(shared.fileno(), 8)
+            descriptors = [theirs.fileno(), shared.fileno()]
             command = [sys.executable, "-P", "-u", "-m", "flash.envs.server", *map(str, descriptors)]
             self._process = subprocess.Popen(
                 supervised(command, descriptors, paths),
@@ -177,7 +180,8 @@ class ServerProcess:
 
     def _received(self) -> Iterator[list[dict[str, Any]]]:
         """The replies, a line of JSON each, as they come."""
-        incoming, unread = select.poll(), bytearray()
+        incoming = select.poll()
+        unread = bytearray()
         incoming.register(self._connection, select.POLLIN)
         # A child that it forked may hold the connection open after its death.
         while (ready := incoming.poll(500)) or self._process.poll() is None:

@@ -17,7 +17,10 @@ class RemoteSession:
     """It remembers its calls, so that it can be played again in a new process if another episode ends its own."""
 
     def __init__(self, key: int, number: int, hosts: ServerSupervisor, seconds: float) -> None:
-        self.key, self._number, self._hosts, self._seconds = key, number, hosts, seconds
+        self.key = key
+        self._number = number
+        self._hosts = hosts
+        self._seconds = seconds
         self._home: ServerProcess | None = None
         self._calls: list[tuple[str, Any, Any]] = []
 

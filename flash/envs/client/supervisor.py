@@ -14,7 +14,9 @@ class _Gate:
     """Lets in a number of calls at once, or one alone."""
 
     def __init__(self, width: int) -> None:
-        self._width, self._places, self._queue = width, threading.Semaphore(width), threading.Lock()
+        self._width = width
+        self._places = threading.Semaphore(width)
+        self._queue = threading.Lock()
 
     @contextmanager
     def entered(self, alone: bool) -> Iterator[None]:
@@ -31,9 +33,13 @@ class _Gate:
 class ServerSupervisor:
     def __init__(self, launch: Callable[[], ServerProcess], width: int, first: ServerProcess | None = None) -> None:
         """`width` is how many calls may be under way at once."""
-        self._launch, self._gate, self._threaded = launch, _Gate(width), width > 1
-        self._current, self._retired = first, list[ServerProcess]()
-        self._changing, self._closed = threading.RLock(), False
+        self._launch = launch
+        self._gate = _Gate(width)
+        self._threaded = width > 1
+        self._current = first
+        self._retired = list[ServerProcess]()
+        self._changing = threading.RLock()
+        self._closed = False
 
     def run(self, action: Callable[[ServerProcess], T], home: ServerProcess | None = None) -> T:
         """Do `action`, in `home` if that still lives. It may be done again, in another process."""
@@ -51,7 +57,8 @@ class ServerSupervisor:
                         process.kill()
                     else:
                         self._retire(process)
-                        crowded, home = process.was_busy(started), None
+                        crowded = process.was_busy(started)
+                        home = None
                         if not crowded:
                             raise
                 except DiedError:

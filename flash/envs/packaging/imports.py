@@ -73,7 +73,8 @@ def _imports(nodes: list[ast.AST]) -> Iterator[tuple[int, str, list[str]]]:
         elif isinstance(node, ast.Call) and (importer := _importer(node.func, aliases)):
             name = _literal(_argument(node, 0, "name"))
             if importer == "__import__":
-                level, members = _argument(node, 4, "level"), getattr(_argument(node, 3, "fromlist"), "elts", [])
+                level = _argument(node, 4, "level")
+                members = getattr(_argument(node, 3, "fromlist"), "elts", [])
                 dots = level.value if isinstance(level, ast.Constant) and isinstance(level.value, int) else 0
                 yield dots, name, [_literal(member) for member in members]
             elif name.startswith(".") and (package := _literal(_argument(node, 1, "package"))):

@@ -78,7 +78,8 @@ def _data(spec: EnvironmentSpec, scratch: Path) -> Iterator[ArchiveMember]:
 
 
 def _members(spec: EnvironmentSpec, code: Path | None, scratch: Path) -> Iterator[ArchiveMember]:
-    tally, data = ArchiveCounter(PACKAGE_LIMITS), []
+    tally = ArchiveCounter(PACKAGE_LIMITS)
+    data = []
     for member in _data(spec, scratch):
         tally.add(member.name, member.size)
         data.append(member)

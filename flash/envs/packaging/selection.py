@@ -56,7 +56,8 @@ def select_files(path: Path) -> Selection:
     """What ships of a folder or a single .py file."""
     path = path.resolve()
     entry = _find_entry(path)
-    root, walk = entry.parent, _Walk(entry.parent)
+    root = entry.parent
+    walk = _Walk(entry.parent)
     if root == walk.data_dir:
         raise InputError(f"{root} is Flash's own data folder (FLASH_DATA_DIR); keep the environment elsewhere")
     if reason := walk.reason_against(entry, imported=True):
@@ -64,7 +65,8 @@ def select_files(path: Path) -> Selection:
     starts = [entry, *(file for file in walk.files(root / EVALUATIONS_FILE) if file.suffix == ".py")]
     reached = local_imports(root, starts, lambda found: walk.files(found, imported=True))
 
-    ignored, files = Ignored(entry), {entry}
+    ignored = Ignored(entry)
+    files = {entry}
     for child in root.iterdir():
         if child.name == ALLOW_LIST:
             files.update(walk.files(child))
@@ -108,7 +110,8 @@ def _find_entry(path: Path) -> Path:
 
 class _Walk:
     def __init__(self, root: Path) -> None:
-        self._root, self.data_dir = root, load_settings().data_dir
+        self._root = root
+        self.data_dir = load_settings().data_dir
         self.left_out: dict[str, str] = {}
         listing = root / ALLOW_LIST
         self._allowed = {ALLOW_LIST, *parse_allow_list(listing.read_bytes())} if listing.is_file() else set()
@@ -128,7 +131,8 @@ class _Walk:
             yield path
 
     def reason_against(self, path: Path, imported: bool) -> str | None:
-        relative, name = path.relative_to(self._root), path.name.lower()
+        relative = path.relative_to(self._root)
+        name = path.name.lower()
         if path.is_symlink():
             return "symbolic link"
         if fault := name_fault(relative.as_posix()):

@@ -23,7 +23,8 @@ class GuessTheNumber(EnvironmentMultiTurn):
         self, example: TaskExample, messages: list[ChatMessage], assistant_response: str
     ) -> EnvironmentStepResult:
         """`messages` ends with the model's turn. `example` is this episode's own copy, so it can hold state."""
-        guess, secret = last_number(assistant_response), example.record["secret"]
+        guess = last_number(assistant_response)
+        secret = example.record["secret"]
         if guess == secret:
             return EnvironmentStepResult(done=True)
         hint = "Answer with a number." if guess is None else "Higher." if guess < secret else "Lower."

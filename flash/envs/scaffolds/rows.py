@@ -23,7 +23,8 @@ def single_turn(reasoning: bool) -> Iterator[dict[str, Any]]:
 def multi_turn(reasoning: bool) -> Iterator[dict[str, Any]]:
     chance = random.Random(0)
     for low in chance.sample(range(1, 400), ROWS):
-        high, secret = low + 6, low + chance.randrange(7)
+        high = low + 6
+        secret = low + chance.randrange(7)
         row: dict[str, Any] = {"input": f"I think of a number from {low} to {high}.", "secret": secret, "output": []}
         while True:
             guess = (low + high) // 2

@@ -27,8 +27,11 @@ BATCH_SECONDS = 0.01
 
 class EnvironmentServer:
     def __init__(self, connection: socket.socket, counter: mmap.mmap) -> None:
-        self._connection, self._counter, self._sending = connection, counter, threading.Lock()
-        self._calls, self._pool = Handlers(), ThreadPoolExecutor(MOST_THREADS)
+        self._connection = connection
+        self._counter = counter
+        self._sending = threading.Lock()
+        self._calls = Handlers()
+        self._pool = ThreadPoolExecutor(MOST_THREADS)
         self._for_main_thread: SimpleQueue[list[Any]] = SimpleQueue()
 
     def serve(self) -> None:
@@ -67,7 +70,9 @@ class EnvironmentServer:
 
     def _stream(self, number: int | None, results: Iterator[Any]) -> list[Any]:
         """Sends them in batches, and returns those that are left. None only shows that the work goes on."""
-        batch, made, sent_at = [], 0, time.monotonic()
+        batch = []
+        made = 0
+        sent_at = time.monotonic()
         self._counter[:] = bytes(8)
         for result in results:
             if result is not None:
@@ -75,7 +80,8 @@ class EnvironmentServer:
                 self._counter[:] = (made := made + 1).to_bytes(8)
             if time.monotonic() - sent_at > BATCH_SECONDS:
                 self._send(_encode({"id": number, "results": batch}))
-                batch, sent_at = [], time.monotonic()
+                batch = []
+                sent_at = time.monotonic()
         return batch
 
     def _send(self, data: bytes) -> None:

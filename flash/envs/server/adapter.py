@@ -21,7 +21,8 @@ from flash.envs.server.loader import defines, is_freesolo
 from flash.envs.server.tools import Toolbox
 from flash.envs.server.user_calls import call
 
-BY_RESPONSE, BY_EPISODE = ("score_responses", "score_response"), ("score_episodes", "score_episode")
+BY_RESPONSE = ("score_responses", "score_response")
+BY_EPISODE = ("score_episodes", "score_episode")
 _METHODS = ("start_episode", "build_prompt_messages", "step_episode", "max_episode_turns", "sft_completion")
 _USUAL_NAMES = ColumnFinder(lenient=True)
 MOST_CONCURRENCY = 1024
@@ -49,13 +50,16 @@ class EnvironmentAdapter:
         self, environment: Any, entry: Path, prompt_text: str, columns: list[str | None], data_file: str | None
     ) -> None:
         """`data_file` is the one that its own rows may come from."""
-        name, self._folder, self._data_file = entry.name, entry.parent, data_file
+        name = entry.name
+        self._folder = entry.parent
+        self._data_file = data_file
         self._loaders: dict[str | None, Load] = {}
         if isinstance(environment, list | tuple) or (callable(environment) and not isinstance(environment, type)):
             functions = environment if isinstance(environment, list | tuple) else [environment]
             if not any(defines(environment, method) for method in (*_METHODS, "score_response")):
                 environment = SimpleNamespace(reward_funcs=functions)
-        self.environment, self._prompt_text = environment, prompt_text
+        self.environment = environment
+        self._prompt_text = prompt_text
         self._own: dict[str, Callable[..., Any]] = {
             method: getattr(environment, method) for method in _METHODS if defines(environment, method)
         }

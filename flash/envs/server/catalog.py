@@ -24,7 +24,9 @@ class CatalogSection(NamedTuple):
 class Catalog:
     def __init__(self, hosted: EnvironmentAdapter, entry: Path, settings: dict[str, Any], reads_split: bool) -> None:
         """Takes the rows that the environment has itself. `reads_split` says that it picks its split itself."""
-        self._hosted, self._entry, params = hosted, entry, settings["params"]
+        self._hosted = hosted
+        self._entry = entry
+        params = settings["params"]
         self._own: dict[str, Rows] = {}
         self._parts: list[CatalogSection] = []
         self._ratings = RowRatings(hosted.finder, entry.parent, self._given_rows)
@@ -82,7 +84,8 @@ class Catalog:
 
     def has_mostly_one_input(self) -> bool:
         """As a game has that always opens with the same words, and differs in a secret."""
-        inputs, count = [], len(self._parts[0].rows)
+        inputs = []
+        count = len(self._parts[0].rows)
         for number in range(0, count, max(1, count // INPUTS_COMPARED)):
             with contextlib.suppress(InputError):
                 inputs.append(self._hosted.input(self.row(*self.find(number))))

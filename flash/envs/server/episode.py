@@ -22,19 +22,24 @@ class ModelResponse(str):
     @classmethod
     def of(cls, answer: str, thinking: str = "", raw: str | None = None) -> "ModelResponse":
         response = cls(answer)
-        response.completion, response.thinking, response.raw = answer, thinking, answer if raw is None else raw
+        response.completion = answer
+        response.thinking = thinking
+        response.raw = answer if raw is None else raw
         return response
 
 
 class EpisodeState:
     def __init__(self, hosted: EnvironmentAdapter, row: AdaptedRow) -> None:
-        self.hosted, self.row = hosted, row
-        self.prompt, self.tools = hosted.opening(row), hosted.tools(row)
+        self.hosted = hosted
+        self.row = row
+        self.prompt = hosted.opening(row)
+        self.tools = hosted.tools(row)
         self._messages = list(self.prompt)
         self._most_turns = hosted.most_turns(row)
         self._steps: list[Any] = []
         self.response: str = ""
-        self.turns, self.done = 0, False
+        self.turns = 0
+        self.done = False
         self.tokens: list[int] = []
 
     @property
@@ -48,7 +53,8 @@ class EpisodeState:
 
     def step(self, reply: Reply, tokens: list[int]) -> tuple[list[Message], bool, int]:
         """The environment's messages, whether the episode is over, and how many tool calls failed."""
-        hosted, message = self.hosted, reply.message
+        hosted = self.hosted
+        message = reply.message
         thinking = message.get("reasoning_content", "")
         self.response = ModelResponse.of(
             message["content"] if hosted.multi_turn else answer_of(message), thinking, reply.raw
@@ -57,9 +63,11 @@ class EpisodeState:
         self.turns += 1
         self.tokens += tokens
         said: list[Message] = []
-        done, failures = True, 0
+        done = True
+        failures = 0
         if hosted.toolbox.functions and (reply.bad_call or "tool_calls" in message):
-            (said, failures), done = hosted.toolbox.answer(reply, self.row.example), False
+            (said, failures) = hosted.toolbox.answer(reply, self.row.example)
+            done = False
         elif hosted.step_episode:
             said, done = self._ask(hosted.step_episode)
         cleaned = said and clean_messages(said, self.row.load)

@@ -45,7 +45,8 @@ class Handlers:
 
     def load(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Build the environment, and say what it is like."""
-        entry, params = Path(settings["entry"]), settings["params"]
+        entry = Path(settings["entry"])
+        params = settings["params"]
         random.seed(0)  # Rows are known by their numbers, so a shuffle must come out the same in every process.
         use_encodings(settings["encodings"], settings["default_encoding"])
         factory = loader.find_factory(entry)
@@ -130,7 +131,8 @@ class Handlers:
 
 
 def _describe(episode: EpisodeState, inputs_repeat: bool) -> dict[str, Any]:
-    text, (answer, has_more) = episode.hosted.input(episode.row), episode.reference
+    text = episode.hosted.input(episode.row)
+    (answer, has_more) = episode.reference
     for part in (text, *(message["content"] for message in episode.prompt + answer)):
         if not part.isascii() and _SURROGATE.search(part):
             raise InputError(HALF_A_PAIR)

@@ -53,7 +53,8 @@ class Scorer:
 
     def score(self, episodes: Sequence[EpisodeState]) -> list[Scored]:
         """For episodes of one row."""
-        source, results = self._method or "reward_funcs", self.results(episodes)
+        source = self._method or "reward_funcs"
+        results = self.results(episodes)
         return [checked(result, source, episode.turns) for result, episode in zip(results, episodes, strict=True)]
 
     def results(self, episodes: Sequence[EpisodeState]) -> list[Any]:
@@ -106,7 +107,8 @@ class _RewardFunction:
     """In TRL's form: it takes `completions`, and the row's columns as keyword arguments, each as a list."""
 
     def __init__(self, function: Callable[..., Any], weight: float, name: str) -> None:
-        self._function, self.weight = function, weight
+        self._function = function
+        self.weight = weight
         self.name = name
         self._names, self._takes_any = parameters_of(function)
         self._wants_other_form = False

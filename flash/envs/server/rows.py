@@ -44,7 +44,8 @@ class SpooledRows:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Raw:
-        start, end = self._offsets[index], self._offsets[index + 1]
+        start = self._offsets[index]
+        end = self._offsets[index + 1]
         line = os.pread(self._file.fileno(), end - start, start).decode()
         where, fields, fault, source = _DECODER.raw_decode(line)[0]
         return Raw(SourceLocation(*where), fields, fault, self._sources[source])
@@ -62,7 +63,8 @@ class OwnRows:
         # A table of the `datasets` library decodes a row's images each time that it is asked for the row.
         lazy = hasattr(rows, "__len__") and "Image(" in repr(getattr(rows, "features", ""))
         self._rows: Any = rows if lazy or isinstance(rows, list) else list(rows)
-        self._name, self._unit = name, unit
+        self._name = name
+        self._unit = unit
         if not self._rows:
             raise InputError(f"{name}: the environment's dataset is empty")
 
@@ -74,7 +76,8 @@ class OwnRows:
         return hash(tuple(hash(_ADDRESS.sub("", repr(input_of(row)))) for row in self._rows))
 
     def __getitem__(self, index: int) -> Raw:
-        where, row = SourceLocation(self._name, index + 1, self._unit), self._rows[index]
+        where = SourceLocation(self._name, index + 1, self._unit)
+        row = self._rows[index]
         if isinstance(row, str):
             return Raw(where, {"input": row})
         if not (isinstance(row, dict) or hasattr(row, "input")):

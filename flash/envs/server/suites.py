@@ -16,7 +16,8 @@ from flash.envs.server.user_calls import call
 
 class Suite:
     def __init__(self, suite: Any, file: str) -> None:
-        self._suite, self.name = suite, getattr(suite, "name", None)
+        self._suite = suite
+        self.name = getattr(suite, "name", None)
         self.grades_episodes = bool(getattr(suite, "grades_episodes", False))
         if not isinstance(self.name, str) or not self.name.strip():
             raise InputError(f"{file}: every suite needs a `name`, and {suite!r:.100} has none")
@@ -50,7 +51,8 @@ class Graded:
     """What `load_evaluations` gets: the environment, with `reward` and `grade` for a response to a row."""
 
     def __init__(self, hosted: EnvironmentAdapter) -> None:
-        self._hosted, self._scorer = hosted, Scorer(hosted)
+        self._hosted = hosted
+        self._scorer = Scorer(hosted)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

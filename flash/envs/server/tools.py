@@ -37,7 +37,8 @@ class Toolbox:
         """The results of a turn's calls, and how many of them failed. A failure is the model's to read and mend."""
         if reply.bad_call:
             return [{"role": "tool", "content": f"Error: the tool call cannot be read: {reply.bad_call}"}], 1
-        results, failures = [], 0
+        results = []
+        failures = 0
         for made in reply.message["tool_calls"]:
             name = made["function"]["name"]
             try:
@@ -46,7 +47,8 @@ class Toolbox:
             except Exception as error:
                 note_thread_trouble(error)
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-                content, failures = f"Error: {kind}{error}", failures + 1
+                content = f"Error: {kind}{error}"
+                failures = failures + 1
             results.append({"role": "tool", "content": content, "name": name, "tool_call_id": made.get("id")})
         return results, failures
 
@@ -81,7 +83,8 @@ def schema_of(function: Callable[..., Any]) -> Tool:
         hints = typing.get_type_hints(function)
     except NameError:  # A name that is imported only for the type checker.
         hints = {}
-    properties, required = {}, []
+    properties = {}
+    required = []
     for key, parameter in inspect.signature(function).parameters.items():
         if key != "example" and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             properties[key] = _schema(hints.get(key)) | ({"description": described[key]} if key in described else {})
@@ -91,7 +94,8 @@ def schema_of(function: Callable[..., Any]) -> Tool:
 
 
 def _schema(hint: Any) -> dict[str, Any]:
-    origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin = typing.get_origin(hint) or hint
+    parts = typing.get_args(hint)
     if origin is Literal or (isinstance(hint, type) and issubclass(hint, enum.Enum)):
         choices = list(parts) or [member.value for member in hint]
         return _schema(type(choices[0])) | {"enum": choices}

@@ -27,7 +27,9 @@ class Trials:
         """
         answers = [*[None] * has_reference, *made_up]
         for together in [answers] if self.in_groups and answers else [[answer] for answer in answers]:
-            started, episodes, calls = time.monotonic(), [], 0
+            started = time.monotonic()
+            episodes = []
+            calls = 0
             try:
                 for answer in together:
                     episodes.append(episode := self.start(number))

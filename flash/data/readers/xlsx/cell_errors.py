@@ -33,7 +33,8 @@ def has_pictures(path: Path) -> bool:
 
 
 def _fault(cell: ElementTree.Element) -> str | None:
-    name, value = f"cell {cell.get('r')}" if cell.get("r") else "a cell", cell.findtext("{*}v")
+    name = f"cell {cell.get('r')}" if cell.get("r") else "a cell"
+    value = cell.findtext("{*}v")
     if cell.get("t") == "e":
         return f"{name} holds the error {value}"
     if not value and cell.get("t") != "str" and cell.find("{*}f") is not None:
