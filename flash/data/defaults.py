@@ -22,9 +22,9 @@ REFERENCE_QUANTILE = 0.99
 def with_sizes(
     spec: RunSpec, renderer: Tokenizing, rows: RowTable, cases: Sequence[Row], multi_turn: bool, overlong: bool
 ) -> RunSpec:
-    """Lengths only grow beyond their usual values: a good answer may be much longer than its reference.
+    """The spec with its open lengths and its batch size chosen. `overlong` says that some row was over any limit.
 
-    `overlong` says that some row was too long for any limit.
+    Lengths only grow beyond their usual values: a good answer may be much longer than its reference.
     """
     train = spec.train
     ceiling = context_limit(spec, renderer.positions)
@@ -46,6 +46,7 @@ def with_sizes(
 
 
 def with_learning_rate(spec: RunSpec, model: ModelShape, steps: int, workspace: Workspace) -> RunSpec:
+    """The spec with a default learning rate for this model, adapter and number of steps."""
     alpha = spec.train.lora_alpha
     if spec.train.init_from_adapter:
         alpha = json.loads((workspace.init / ADAPTER_FILES[0]).read_bytes())["lora_alpha"]
@@ -54,24 +55,25 @@ def with_learning_rate(spec: RunSpec, model: ModelShape, steps: int, workspace: 
 
 
 def describe_derived(spec: RunSpec) -> str:
+    """The values that Flash chose, for a message."""
     return ", ".join(f"{key} = {getattr(spec.train, key):g}" for key in spec.train.derived or ())
 
 
 def room_for(reference_tokens: int) -> int:
-    """For an answer like the reference, with a sentence around it."""
+    """The tokens to allow for an answer like the reference, with a sentence around it."""
     return int(reference_tokens * 1.25) + 64
 
 
 def _long_reference(rows: RowTable, renderer: Tokenizing) -> int:
     """The tokens of one of the longest turns that the rows give as answers."""
     turns = sorted(
-        (len(answer_of(turn)) + len(turn.get("reasoning_content", "")), index, place)
+        (len(answer_of(turn)) + len(turn.get("reasoning_content", "")), index, position)
         for index, example in enumerate(rows.examples())
-        for place, turn in enumerate(example.answer)
+        for position, turn in enumerate(example.answer)
         if turn["role"] == "assistant"
     )
     if not turns:
         return 0
-    _, index, place = turns[int(REFERENCE_QUANTILE * len(turns))]
-    (tokenized,) = renderer.tokenize([TokenizeRequest([QUESTION, rows[index].example.answer[place]], (), 0, None)])
+    _, index, position = turns[int(REFERENCE_QUANTILE * len(turns))]
+    (tokenized,) = renderer.tokenize([TokenizeRequest([QUESTION, rows[index].example.answer[position]], (), 0, None)])
     return 0 if isinstance(tokenized, TemplateRefusedError) else Sizes.of(tokenized).trained

@@ -1,4 +1,4 @@
-"""Where in a user's files something stands."""
+"""Source locations: where in a user's files a row or a fault stands."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ from flash.core.errors import InputError
 
 
 class SourceLocation(NamedTuple):
+    """A file, and a line or row in it."""
+
     file: str
     line: int | None = None
     unit: str = "line"
@@ -16,13 +18,13 @@ class SourceLocation(NamedTuple):
         return self.file if self.line is None else f"{self.file} {self.unit} {self.line}"
 
 
-def first_few(places: Sequence[SourceLocation], after: SourceLocation | None = None) -> str:
-    """A file is named once for the places in it that follow each other. `after` has just been named."""
+def first_few(locations: Sequence[SourceLocation], after: SourceLocation | None = None) -> str:
+    """The first three, for a message. A file is named once for neighbours in it; `after` has just been named."""
     named = [
-        f"{place.unit} {place.line}" if last and last.file == place.file else str(place)
-        for last, place in zip([after, *places[:2]], places[:3], strict=False)
+        f"{location.unit} {location.line}" if last and last.file == location.file else str(location)
+        for last, location in zip([after, *locations[:2]], locations[:3], strict=False)
     ]
-    return ", ".join(named + ["..."] * (len(places) > 3))
+    return ", ".join([*named, "..."] if len(locations) > 3 else named)
 
 
 class Record(NamedTuple):
@@ -36,7 +38,7 @@ class Record(NamedTuple):
 
 
 class LocatedError(InputError):
-    """A fault at a known place."""
+    """A fault at a known source location."""
 
     def __init__(self, where: SourceLocation, cause: str) -> None:
         super().__init__(f"{where}: {cause}")

@@ -14,12 +14,12 @@ from flash.core.wording import counted
 from flash.data.defaults import with_sizes
 from flash.data.location import LocatedError
 from flash.data.splits.held_out import Splitter
-from flash.data.splits.relatives import clusters
+from flash.data.splits.leakage import clusters
 from flash.data.tables.examples import ExampleTable
 from flash.data.tables.rows import RowTable
 from flash.data.task import Task
-from flash.data.tokenizing import Encoder, Row, Tokenizing, context_limit
-from flash.data.warnings import about_rows, about_size
+from flash.data.tokenizing import Row, RowEncoder, Tokenizing, context_limit
+from flash.data.warnings import row_warnings, size_warnings
 from flash.plan.schedule import count_steps
 from flash.spec.schema import RunSpec
 
@@ -36,12 +36,12 @@ class PreparedData:
     suites: dict[str, list[Row]]
     """The cases of an `evaluations.py`."""
     choosing: list[Row]
-    """The cases that choose the best checkpoint. Their rows are among those set aside."""
+    """The validation cases, which choose the best checkpoint. Their rows are among those set aside."""
     clusters: dict[int, str]
     """By a case's number, the name that it shares with the cases that are related to it."""
     has_reward: bool
     scorer: str
-    """As the task's."""
+    """A digest of the code and the parameters that the scores depend on."""
     context: int
     """The most tokens that a row or an episode may have."""
     dropped: dict[str, int]
@@ -87,9 +87,9 @@ class PreparedData:
         return self.cases if self.has_reward else self.cases[len(self.held_out) :]
 
     def summary(self) -> str:
-        counts = (len(self.rows), "training row"), (len(self.cases), "held-out case"), (self.steps, "step")
+        rows = counted(len(self.rows), "training row")
         more = f"; {counted(len(self.choosing), 'more case')} choose the best checkpoint" if self.choosing else ""
-        return ", ".join(counted(*count) for count in counts) + more
+        return f"{rows}, {counted(len(self.cases), 'held-out case')}, {counted(self.steps, 'step')}{more}"
 
 
 def prepare(
@@ -102,10 +102,11 @@ def prepare(
 ) -> PreparedData:
     """`choose_rows`, with the warnings and refusals that need the model's own template."""
     data = choose_rows(spec, task, renderer, trained_by_ancestors, split_by_input, examples)
-    data.warnings.extend(about_rows(spec, data.rows.examples(), renderer))
+    data.warnings.extend(row_warnings(spec, data.rows.examples(), renderer))
     sampled = spec.has_rollouts or (task.has_reward and data.held_out)
     every_example = chain(data.rows.examples(), (row.example for row in data.held_out))
-    if sampled and (shown := next((example for example in every_example if example.tools), None)):
+    shown = next((example for example in every_example if example.tools), None) if sampled else None
+    if shown:
         if spec.train.structured_outputs:
             cause = "the model is shown tools, which it could never call with every turn held to a form"
             raise LocatedError(shown.where, f"{cause}; remove them or train.structured_outputs")
@@ -121,7 +122,7 @@ def choose_rows(
     split_by_input: bool = False,
     examples: ExampleTable | None = None,
 ) -> PreparedData:
-    """`examples` are the task's, if they have been read already."""
+    """Split and tokenize a task's examples, and size the run. `examples` are those, if they have been read already."""
     if examples is None:
         examples = ExampleTable.of(task.read())
     with_image = examples.first_with("has_images")
@@ -137,17 +138,17 @@ def choose_rows(
     has_verdict = spec.train.eval_examples != 0
     held_out = splitter.verdict_cases(task.has_reward) if has_verdict else []
     suites = splitter.suite_cases() if has_verdict else {}
-    choosing = splitter.choosing_cases() if spec.train.eval_every else []
+    choosing = splitter.validation_cases() if spec.train.eval_every else []
     pool = splitter.pool
 
-    encoder = Encoder(spec, renderer, held_out=False)
+    encoder = RowEncoder(spec, renderer, held_out=False)
     if spec.train.max_examples:
         pool = random.Random(derive_seed(spec.seed, "rows")).sample(pool, len(pool))
     rows = encoder.table(examples, pool, spec.train.max_examples or len(pool))
-    warnings += encoder.account("training row")
+    warnings += encoder.drop_warnings("training row")
     if not rows:
         raise InputError("\n".join(["no rows are left to train on", *warnings]))
-    dropped = {reason: len(places) for reason, places in encoder.dropped.items()}
+    dropped = {reason: len(locations) for reason, locations in encoder.dropped.items()}
 
     if split_by_input:
         trained = rows.keys()
@@ -164,7 +165,7 @@ def choose_rows(
         held_out=held_out,
         suites=suites,
         choosing=choosing,
-        clusters=clusters(splitter.relatives, [row.example for row in cases]) if cases else {},
+        clusters=clusters(splitter.leakage, [row.example for row in cases]) if cases else {},
         has_reward=task.has_reward,
         scorer=task.scorer,
         context=context_limit(spec, renderer.positions),
@@ -174,7 +175,7 @@ def choose_rows(
         not_sampled=len(pool) - len(rows) - sum(dropped.values()),
         eval_rows=len(splitter.eval),
         steps=steps,
-        warnings=warnings + about_size(spec, len(held_out), bool(suites), steps),
+        warnings=warnings + size_warnings(spec, len(held_out), bool(suites), steps),
         images=bool(task.first_image),
         image_replies=task.image_observations,
     )

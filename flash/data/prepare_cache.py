@@ -1,11 +1,9 @@
-"""Keeps a run's prepared rows, so that the CLI's check, the trainer and a resume on one machine make them once."""
+"""Caches a run's prepared rows, so that the CLI's check, the trainer and a resume on one machine make them once."""
 
 import gc
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from functools import cache
 from importlib.metadata import version
@@ -18,7 +16,7 @@ from flash.chat.renderer import Renderer
 from flash.common.workspace import Workspace
 from flash.core.ids import file_digest
 from flash.data.prepare import PreparedData, prepare
-from flash.data.tables.cache import Entry, TableCache
+from flash.data.tables.arrow import CacheEntry, TableCache
 from flash.data.tables.examples import ExampleTable
 from flash.data.tables.rows import RowTable
 from flash.data.task import Task
@@ -54,25 +52,20 @@ def cached_prepare(
     key = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     tables = TableCache(folder)
-    if tokenizer and (found := _from_entry(tables.get(key), spec, renderer)):
+    found = _from_entry(tables.get(key), spec, renderer) if tokenizer else None
+    if found:
         return found
-    with _seldom_collected():
+    # At its usual rate, the garbage collector takes a quarter of the time to walk the batches under way.
+    usual_thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
         data = prepare(spec, task, renderer, inherited, split_by_input, examples)
+    finally:
+        gc.set_threshold(*usual_thresholds)
     if not tokenizer or data.images:
         return data
     tables.put(key, _as_entry(data, spec, renderer))
     return _from_entry(tables.get(key), spec, renderer) or data
-
-
-@contextmanager
-def _seldom_collected() -> Iterator[None]:
-    """At its usual rate, the garbage collector takes a quarter of the time to walk the batches under way."""
-    usual = gc.get_threshold()
-    gc.set_threshold(50_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def _deciding_keys(spec: RunSpec) -> dict[str, Any]:
@@ -93,7 +86,7 @@ def _code_digest() -> str:
     return digest.hexdigest()
 
 
-def _as_entry(data: PreparedData, asked: RunSpec, renderer: Renderer) -> Entry:
+def _as_entry(data: PreparedData, asked: RunSpec, renderer: Renderer) -> CacheEntry:
     cases = RowTable.of(data.cases + data.choosing)
     tables = {"examples": data.rows.source.table, "rows": data.rows.table}
     tables |= {"case_examples": cases.source.table, "cases": cases.table}
@@ -107,10 +100,10 @@ def _as_entry(data: PreparedData, asked: RunSpec, renderer: Renderer) -> Entry:
         "given": _derived(asked),
         "limit_name": limit_name(asked, renderer.positions),
     }
-    return Entry(tables, json.dumps(notes))
+    return CacheEntry(tables, json.dumps(notes))
 
 
-def _from_entry(entry: Entry | None, spec: RunSpec, renderer: Renderer) -> PreparedData | None:
+def _from_entry(entry: CacheEntry | None, spec: RunSpec, renderer: Renderer) -> PreparedData | None:
     """None for one that is incomplete, or was made with other chosen values."""
     if entry is None:
         return None

@@ -1,18 +1,24 @@
 """Finds the files that a dataset reference names: a local file, folder or glob, or the same on the Hugging Face Hub."""
 
 import glob
+import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+import httpx
+import huggingface_hub
+from huggingface_hub import errors
+from pathspec import GitIgnoreSpec
+from pydantic import BaseModel, ValidationError
+
 from flash.core.errors import FlashError, InputError, did_you_mean, first_line
-from flash.data.conventions import HELD_OUT_SPLITS
-from flash.data.hub_listings import Listing, cached_listing, save_listing
 from flash.data.readers import is_data_file
+from flash.data.splits import HELD_OUT_SPLITS
 
 _HUB = re.compile(
     r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
@@ -47,22 +53,28 @@ def data_files(reference: str, split: str) -> list[Path]:
     raise InputError(f"{reference} does not exist")
 
 
-def _download(reference: str, split: str) -> list[Path]:
-    import httpx
-    from huggingface_hub import HfApi, errors
+class _Listing(BaseModel):
+    """All the files of one commit, remembered for when the Hub is out of reach."""
 
-    if not (parts := _HUB.fullmatch(reference)):
+    commit: str
+    names: list[str]
+
+
+def _download(reference: str, split: str) -> list[Path]:
+    parts = _HUB.fullmatch(reference)
+    if not parts:
         raise InputError(f"{reference}: write hf://datasets/OWNER/NAME, then optionally @REVISION and /PATH")
-    api = HfApi()
+    api = huggingface_hub.HfApi()
     repo = parts["repo"]
     revision = parts["revision"] and unquote(parts["revision"])
     with _hub_errors(reference, repo):
         is_offline = False
         try:
             info = api.dataset_info(repo, revision=revision, timeout=30)
-            listing = Listing(commit=info.sha or "", names=[file.rfilename for file in info.siblings or ()])
+            listing = _Listing(commit=info.sha or "", names=[file.rfilename for file in info.siblings or ()])
         except (httpx.TransportError, errors.OfflineModeIsEnabled):
-            if not (cached := cached_listing(repo, revision)):
+            cached = _cached_listing(repo, revision)
+            if not cached:
                 raise
             listing = cached
             is_offline = True
@@ -74,8 +86,31 @@ def _download(reference: str, split: str) -> list[Path]:
     if is_offline:
         _require_all_shards(reference, chosen, listing.names)
     else:
-        save_listing(repo, revision, listing)
+        # The Hub's own cache records neither the branch nor the other files of what is fetched by commit.
+        with suppress(OSError):  # A cache may be read-only.
+            _listing_file(repo, revision).write_text(listing.model_dump_json(), encoding="utf-8")
     return files
+
+
+def _cached_listing(repo: str, revision: str | None) -> _Listing | None:
+    """The one that was saved, or else the files that another program, such as `hf download`, has cached."""
+    with suppress(OSError, ValidationError):
+        return _Listing.model_validate_json(_listing_file(repo, revision).read_bytes())
+    try:
+        # With no pattern allowed, a snapshot that lacks some files is found too.
+        found = huggingface_hub.snapshot_download(
+            repo, repo_type="dataset", revision=revision, allow_patterns=[], local_files_only=True
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+    folder = Path(found)
+    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    return _Listing(commit=folder.name, names=names)
+
+
+def _listing_file(repo: str, revision: str | None) -> Path:
+    name = hashlib.sha256(f"{repo}@{revision or 'main'}".encode()).hexdigest()
+    return huggingface_hub.cached_assets_path("flash", "datasets", "listings") / f"{name}.json"
 
 
 def _require_all_shards(reference: str, chosen: list[str], names: list[str]) -> None:
@@ -89,16 +124,12 @@ def _require_all_shards(reference: str, chosen: list[str], names: list[str]) -> 
 
 @contextmanager
 def _hub_errors(reference: str, repo: str) -> Iterator[None]:
-    import httpx
-    from huggingface_hub import errors
-
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     try:
         yield
     except errors.GatedRepoError:
-        raise InputError(
-            f"{reference}: {repo} is gated; ask for access on its page on the Hub, then {log_in}"
-        ) from None
+        advice = f"ask for access on its page on the Hub, then {log_in}"
+        raise InputError(f"{reference}: {repo} is gated; {advice}") from None
     except errors.RepositoryNotFoundError:
         raise InputError(f"{reference}: the Hub has no dataset {repo}; if it is private, {log_in}") from None
     except errors.RevisionNotFoundError:
@@ -113,8 +144,6 @@ def _hub_errors(reference: str, repo: str) -> Iterator[None]:
 
 
 def _choose(reference: str, path: str, names: list[str], split: str) -> list[str]:
-    from pathspec import GitIgnoreSpec
-
     if path in names:
         return [path]
     prefix = f"{path}/" if path else ""

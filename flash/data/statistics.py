@@ -1,4 +1,4 @@
-"""Counts what the planner needs to know of a run's rows. No torch: the CLI runs this too."""
+"""Dataset statistics: the token counts from which the planner estimates a run's memory, time and cost."""
 
 import zlib
 from itertools import pairwise
@@ -24,6 +24,7 @@ TYPICAL_IMAGE_TOKENS = 256
 def make_profile(
     data: PreparedData, positions: int | None, multi_turn: bool, model: ModelShape, teacher: ModelShape | None
 ) -> Profile:
+    """The dataset statistics, together with the models' shapes."""
     spec = data.spec
     turn_tokens = _answer_limit(spec, data, positions)
     sampled = data.cases if spec.has_rollouts else data.sampled_cases
@@ -37,8 +38,10 @@ def make_profile(
     return Profile(
         model=model,
         teacher=teacher,
-        rows=_count(data.rows.sizes("tokens"), data.rows.sizes("trained"), _shared(spec, data.rows)),
-        cases=_count([row.tokens for row in data.cases], [row.trained for row in data.cases]),
+        rows=_row_statistics(
+            data.rows.sizes("tokens"), data.rows.sizes("trained"), _mean_shared_prefix(spec, data.rows)
+        ),
+        cases=_row_statistics([row.tokens for row in data.cases], [row.trained for row in data.cases]),
         sampled_cases=len(sampled),
         turn_tokens=turn_tokens,
         longest=max([longest, *samples, *data.rows.sizes("longest_sample")]),
@@ -55,7 +58,7 @@ def _reply_image(rows: RowTable) -> int:
     return round(fmean(lengths)) if lengths else TYPICAL_IMAGE_TOKENS
 
 
-def _count(lengths: list[int], trained: list[int], shared: float = 0) -> RowStatistics:
+def _row_statistics(lengths: list[int], trained: list[int], shared: float = 0) -> RowStatistics:
     if not lengths:
         return RowStatistics()
     return RowStatistics(
@@ -69,12 +72,12 @@ def _count(lengths: list[int], trained: list[int], shared: float = 0) -> RowStat
     )
 
 
-def _shared(spec: RunSpec, rows: RowTable) -> float:
+def _mean_shared_prefix(spec: RunSpec, rows: RowTable) -> float:
     shared = counted = tokens = 0
     for step in range(1, min(SAMPLED_STEPS, count_steps(spec, len(rows))) + 1):
         chosen = [rows[index] for index in rows_of_step(spec, len(rows), step)]
         inputs = sorted(_distinct(sample) for row in chosen for sample in row.passes)
-        shared += sum(common_length(*pair) for pair in pairwise(inputs))
+        shared += sum(common_length(one, other) for one, other in pairwise(inputs))
         counted += len(chosen)
         tokens += sum(map(len, inputs))
         if tokens > SAMPLED_TOKENS:
@@ -94,7 +97,8 @@ def _answer_limit(spec: RunSpec, data: PreparedData, positions: int | None) -> i
     """How many tokens a sampled turn may have, at least at its first try."""
     if spec.has_rollouts:
         return spec.train.max_completion_tokens
-    if not (cases := data.sampled_cases):
+    cases = data.sampled_cases
+    if not cases:
         return 0
     # A suite's expected text, like a reference without reasoning, may be only the end of a good answer.
     answers = [Sizes.of(row.tokenized).longest_answer for row in data.held_out if row.samples]

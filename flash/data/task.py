@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,10 @@ from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool, answer_of, images_of
 from flash.data.location import LocatedError, SourceLocation
 
-# Rows are read and checked in pages of one size, so that an environment's process can reuse a page's episodes.
+# About a million tokens, and over a hundred characters for each token of the longest context.
+MAX_TEXT_CHARS = 4_000_000
+TOO_MUCH_TEXT = f"over the limit of {MAX_TEXT_CHARS:,} characters of text"
+# Rows are read and checked in pages of one size, so that an environment server can reuse a page's episodes.
 ROWS_AT_ONCE = 2000
 
 OTHER_ROWS = "has other rows, or another order, each time it loads; seed whatever makes them"
@@ -19,8 +22,10 @@ OTHER_ROWS = "has other rows, or another order, each time it loads; seed whateve
 
 @dataclass(slots=True)
 class Example:
+    """One row of a task, as messages that are not yet tokenized."""
+
     number: int
-    """Its place among all the task's examples."""
+    """Its index among all the task's examples."""
     where: SourceLocation
     input: str
     """With a few words for each of the row's images, which tell it from other images."""
@@ -39,12 +44,12 @@ class Example:
     held_out: bool = False
     suite: str | None = None
     """The suite of `evaluations.py` that it is a case of."""
-    flaw: str | None = None
+    drop_reason: str | None = None
     """Why the row is dropped."""
-    remark: str | None = None
-    """What part of the row goes unused."""
+    warning: str | None = None
+    """A data warning: what part of the row goes unused."""
     fault: str | None = None
-    """Why the row cannot be read. Unlike a flaw, this stops a run."""
+    """Why the row cannot be read. This stops a run."""
 
     @classmethod
     def unreadable(cls, number: int, where: SourceLocation, fault: str) -> "Example":
@@ -65,7 +70,7 @@ class Example:
 
     @property
     def content(self) -> str:
-        """A digest of what it asks and of its right answer. Its place and its prompt's wording play no part."""
+        """A digest of what it asks and of its right answer. Its location and its prompt's wording play no part."""
         return _digest(repr([self.suite, self.input, self.variant, self.columns or self.expected]))
 
 
@@ -73,7 +78,22 @@ def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
+def within_limit(example: Example) -> Example:
+    """The example, or a small one that is dropped if it has too much text. Images do not count."""
+    size = len(repr(example.tools)) if example.tools else 0
+    for message in example.prompt + example.answer:
+        size += len(message["content"])
+        if len(message) > 2:
+            size += len(repr([value for key, value in message.items() if key != "content"]))
+    if max(size, len(example.input), len(example.reference or "")) <= MAX_TEXT_CHARS:
+        return example
+    emptied = replace(example, prompt=[], answer=[], tools=(), earlier_turns=0, reference=None)
+    return replace(emptied, input=example.input[:MAX_TEXT_CHARS], drop_reason=TOO_MUCH_TEXT)
+
+
 class Opening(NamedTuple):
+    """How an episode begins."""
+
     prompt: list[Message]
     tools: Sequence[Tool]
 
@@ -87,6 +107,8 @@ class Step(NamedTuple):
 
 
 class Score(NamedTuple):
+    """An episode's reward, or why it has none."""
+
     value: float | None
     error: str | None = None
     turns: list[float] | None = None
@@ -131,6 +153,8 @@ class EpisodeSession(Protocol):
 
 
 class Task(ABC):
+    """A source of examples, episodes and rewards: a dataset or an `environment.py`."""
+
     has_reward = False
     reward_advice = "define score_response, score_episode or reward_funcs"
     scorer = ""
@@ -159,7 +183,7 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, sessions: Sequence[EpisodeSession]) -> list[Score]:
-        """For ended episodes of one example."""
+        """Score ended episodes of one example."""
 
     @abstractmethod
     def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
@@ -198,5 +222,12 @@ class Task(ABC):
         return self.examples
 
     def _note(self, where: SourceLocation, text: str) -> None:
-        if (line := f"{where}: {text}") not in self.notes:
+        line = f"{where}: {text}"
+        if line not in self.notes:
             self.notes.append(line)
+
+
+def made_up_turn(message: Message) -> tuple[Reply, list[int]]:
+    """A message that no model sampled, as a reply with about as many ids as it would have tokens."""
+    text = answer_of(message)
+    return Reply(message, text), list(text.encode()[::4])

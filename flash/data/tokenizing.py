@@ -1,4 +1,4 @@
-"""Tokenizes examples, and keeps account of those that cannot be used."""
+"""Tokenizes examples, and counts those that cannot be used."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,8 +10,7 @@ from flash.chat.turns import Tokenized, TokenizeRequest
 from flash.core.wording import counted
 from flash.data.location import SourceLocation, first_few
 from flash.data.tables.examples import ExampleTable
-from flash.data.tables.rows import Row as Row
-from flash.data.tables.rows import RowImages, RowTable, Sizes
+from flash.data.tables.rows import Row, RowImages, RowTable, Sizes
 from flash.data.task import Example
 from flash.spec.schema import MOST_CONTEXT_TOKENS, RunSpec
 
@@ -19,7 +18,7 @@ _NOTHING = TokenizeRequest((), (), None, None)
 
 
 class Tokenizing(Protocol):
-    """A Renderer, or a RoughRenderer."""
+    """A Renderer, or a TokenEstimator."""
 
     positions: int | None
     takes_images: bool
@@ -40,8 +39,8 @@ def limit_name(spec: RunSpec, positions: int | None) -> str:
     return f"{name}, less {spec.train.max_completion_tokens} for the completion" if spec.has_rollouts else name
 
 
-class Encoder:
-    """Makes rows of examples. `dropped` has the places of the others, by reason."""
+class RowEncoder:
+    """Makes rows of examples. `dropped` has the source locations of the others, by reason."""
 
     def __init__(self, spec: RunSpec, renderer: Tokenizing, held_out: bool) -> None:
         self._renderer = renderer
@@ -56,31 +55,27 @@ class Encoder:
             self._limit -= spec.train.max_completion_tokens
         self._largest_dropped_image = 0
 
-    def table(self, source: ExampleTable, places: Sequence[int], most: int) -> RowTable:
-        """The first `most` usable rows of the examples at `places`."""
-        usable = islice(self._usable(source.at(places), needs_answer=True), most)
-        return RowTable.build(source, ((places[index], tokenized, sizes) for index, _, tokenized, sizes in usable))
+    def table(self, source: ExampleTable, indices: Sequence[int], limit: int) -> RowTable:
+        """The first `limit` usable rows of the examples at `indices`."""
+        usable = islice(self._usable(source.at(indices), needs_answer=True), limit)
+        return RowTable.build(source, ((indices[index], tokenized, sizes) for index, _, tokenized, sizes in usable))
 
-    def rows(self, examples: Iterable[Example], most: int, needs_answer: bool = True) -> list[Row]:
-        """The first `most` usable ones."""
-        usable = islice(self._usable(examples, needs_answer), most)
+    def rows(self, examples: Iterable[Example], limit: int, needs_answer: bool = True) -> list[Row]:
+        """The first `limit` usable rows of these examples."""
+        usable = islice(self._usable(examples, needs_answer), limit)
         return [Row.of(example, tokenized) for _, example, tokenized, _ in usable]
 
-    def row(self, example: Example, needs_answer: bool = True) -> Row | None:
-        """None if it is dropped."""
-        return next(iter(self.rows([example], 1, needs_answer)), None)
-
-    def account(self, noun: str) -> list[str]:
-        """A warning for each reason."""
+    def drop_warnings(self, noun: str) -> list[str]:
+        """A warning for each reason why rows were dropped."""
         lines = []
-        for reason, places in self.dropped.items():
+        for reason, locations in self.dropped.items():
             why = f"too long (over {self._limit_name})" if reason == "too long" else reason
-            lines.append(f"{counted(len(places), noun)} dropped, {why}: {first_few(places)}")
+            lines.append(f"{counted(len(locations), noun)} dropped, {why}: {first_few(locations)}")
             if reason == "too long":
                 kind = "to train on" if self._supervised else "of prompts"
                 lines[-1] += f"; that is {counted(self.too_long_tokens, 'token')} {kind}"
-            if reason == "too long" and (largest := self._largest_dropped_image):
-                lines[-1] += f"; one image there takes {largest:,} tokens"
+                if self._largest_dropped_image:
+                    lines[-1] += f"; one image there takes {self._largest_dropped_image:,} tokens"
         return lines
 
     def _usable(
@@ -89,23 +84,25 @@ class Encoder:
         """Each with its index. The renderer reads ahead, but a dropped row counts only when its turn has come."""
         needs_answer = needs_answer and self._supervised
         ahead, behind = tee(examples)
-        results = self._renderer.tokenize(self._conversation(example, needs_answer) for example in ahead)
+        results = self._renderer.tokenize(self._request(example, needs_answer) for example in ahead)
         for index, (example, tokenized) in enumerate(zip(behind, results, strict=True)):
-            if reason := _flaw(example, needs_answer):
+            if reason := _drop_reason(example, needs_answer):
                 self.dropped[reason].append(example.where)
             elif isinstance(tokenized, TemplateRefusedError):
                 self.dropped[str(tokenized)].append(example.where)
             elif needs_answer and not tokenized.turns.bounds:
                 self.dropped["nothing to train on"].append(example.where)
-            elif (sizes := Sizes.of(tokenized)).longest > self._limit:
+            else:
+                sizes = Sizes.of(tokenized)
+                if sizes.longest <= self._limit:
+                    yield index, example, tokenized, sizes
+                    continue
                 self.dropped["too long"].append(example.where)
                 self.too_long_tokens += sizes.trained or sizes.prompt
                 self._largest_dropped_image = max([self._largest_dropped_image, *RowImages.of(tokenized).lengths()])
-            else:
-                yield index, example, tokenized, sizes
 
-    def _conversation(self, example: Example, needs_answer: bool) -> TokenizeRequest:
-        if _flaw(example, needs_answer):
+    def _request(self, example: Example, needs_answer: bool) -> TokenizeRequest:
+        if _drop_reason(example, needs_answer):
             return _NOTHING
         length = len(example.prompt)
         if not self._supervised:
@@ -114,5 +111,5 @@ class Encoder:
         return TokenizeRequest(example.prompt + example.answer, example.tools, first, length if self._prompts else None)
 
 
-def _flaw(example: Example, needs_answer: bool) -> str | None:
-    return example.flaw or ("empty output" if needs_answer and not example.answer else None)
+def _drop_reason(example: Example, needs_answer: bool) -> str | None:
+    return example.drop_reason or ("empty output" if needs_answer and not example.answer else None)

@@ -1,4 +1,4 @@
-"""Warnings about a run that can go ahead, but may not do what its author expects."""
+"""Data warnings: about a run that can go ahead, but may not do what its author expects."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,48 +13,48 @@ from flash.spec.schema import RunSpec
 FEW_CASES = 30
 
 
-def about_size(spec: RunSpec, cases: int, has_suites: bool, steps: int) -> list[str]:
-    cautions = []
+def size_warnings(spec: RunSpec, cases: int, has_suites: bool, steps: int) -> list[str]:
+    """Warnings about too few held-out cases or steps."""
+    warnings = []
     asked = spec.train.eval_examples
     if asked != 0 and not cases:
-        cautions += (
-            [] if has_suites else ["there will be no verdict: too few rows to hold out; add rows or an eval_dataset"]
-        )
+        if not has_suites:
+            warnings.append("there will be no verdict: too few rows to hold out; add rows or an eval_dataset")
     elif asked and cases < asked:
-        cautions.append(f"train.eval_examples asks for {asked:,} held-out cases, but only {cases:,} can be had")
+        warnings.append(f"train.eval_examples asks for {asked:,} held-out cases, but only {cases:,} can be had")
     elif 0 < cases < FEW_CASES and not asked:
-        cautions.append(f"with only {cases} held-out cases, the verdict can show only a large change")
+        warnings.append(f"with only {cases} held-out cases, the verdict can show only a large change")
     if spec.train.warmup_steps >= steps:
-        cautions.append(f"train.warmup_steps covers the whole run of {counted(steps, 'step')}")
-    return cautions
+        warnings.append(f"train.warmup_steps covers the whole run of {counted(steps, 'step')}")
+    return warnings
 
 
-def about_rows(spec: RunSpec, examples: Iterable[Example], renderer: Renderer) -> list[str]:
-    """`examples` are those that are trained on."""
-    cautions = []
+def row_warnings(spec: RunSpec, examples: Iterable[Example], renderer: Renderer) -> list[str]:
+    """Warnings about what the chat template makes of the training examples."""
+    warnings = []
     if not spec.thinking and renderer.always_reasons():
-        cautions.append(
+        warnings.append(
             "this model's template cannot turn reasoning off. Unless you set thinking = true, rewards see the "
             "reasoning as part of the answer, and SFT trains answers where the reasoning belongs"
         )
     with_tools = False
-    places: dict[str, list[SourceLocation]] = defaultdict(list)
+    rows: dict[str, list[SourceLocation]] = defaultdict(list)
     for example in examples:
         with_tools = with_tools or uses_tools(example.prompt + example.answer, example.tools)
-        if example.remark:
-            places[example.remark].append(example.where)
+        if example.warning:
+            rows[example.warning].append(example.where)
         if not spec.has_rollouts:
-            for remark in _about_answer(example, renderer):
-                places[remark].append(example.where)
+            for warning in _answer_warnings(example, renderer):
+                rows[warning].append(example.where)
     if with_tools and not renderer.template.knows_tools:
-        cautions.append(
+        warnings.append(
             "this model's template has no place for tools, so they are written into the messages' text as --dry-run "
             "shows; deployments and exports write them in the same way"
         )
-    return cautions + [f"{text}, in {counted(len(at), 'row')}: {first_few(at)}" for text, at in sorted(places.items())]
+    return warnings + [f"{text}, in {counted(len(at), 'row')}: {first_few(at)}" for text, at in sorted(rows.items())]
 
 
-def _about_answer(example: Example, renderer: Renderer) -> Iterator[str]:
+def _answer_warnings(example: Example, renderer: Renderer) -> Iterator[str]:
     apart = inline = beside_call = False
     for message in (example.prompt + example.answer)[len(example.prompt) - example.earlier_turns :]:
         if message["role"] == "assistant":

@@ -8,11 +8,13 @@ from flash.core.messages import Message
 from flash.data.formats.messages import as_text, is_conversation
 
 DEFAULT_TURNS = 8
-MOST_TURNS = 64
+MAX_TURNS = 64
 
 
 @dataclass(frozen=True)
 class TaskExample:
+    """One row, as an environment's methods get it."""
+
     record: dict[str, Any]
     """The whole row."""
     input: str
@@ -67,6 +69,8 @@ class RewardResult:
 
 @dataclass(frozen=True)
 class EnvironmentStepResult:
+    """The environment's reply to one of the model's turns."""
+
     done: bool = True
     messages: Sequence[Message] = ()
     """What the environment says to the model."""
@@ -77,6 +81,8 @@ class EnvironmentStepResult:
 
 @dataclass(frozen=True)
 class EnvironmentTurn:
+    """One message of an episode."""
+
     role: str
     content: str
     name: str | None = None
@@ -91,6 +97,8 @@ class EnvironmentTurn:
 
 @dataclass(frozen=True)
 class EnvironmentEpisode:
+    """A whole rollout, as `score_episode` gets it."""
+
     messages: Sequence[Message]
     """With the prompt."""
     response_text: str
@@ -108,6 +116,8 @@ Reward = RewardResult | float | None
 
 
 class Environment:
+    """Builds prompts and scores answers. Each method has a default."""
+
     max_score_concurrency = 32
     reward_thread_safe = True
     image_observations = False

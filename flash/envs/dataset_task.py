@@ -11,11 +11,10 @@ from typing import Any, cast
 from flash.core.errors import InputError
 from flash.core.messages import Reply, answer_of, images_of
 from flash.data.formats.columns import ColumnFinder, Columns, NoColumnError
-from flash.data.formats.conversations import Conversation, conversation
-from flash.data.formats.image_files import ImageFiles
-from flash.data.formats.images import Load, loader, looks_like_image
+from flash.data.formats.conversations import Conversation, to_conversation
+from flash.data.formats.images import ImageLoader, file_loader, looks_like_image
 from flash.data.formats.messages import with_system
-from flash.data.formats.ratings import Ratings, Rejection, Table, graded_column
+from flash.data.formats.ratings import Ratings, Table, graded_column
 from flash.data.location import LocatedError, Record, SourceLocation
 from flash.data.readers import read_records
 from flash.data.task import EpisodeSession, Example, Opening, Score, Step, Task, Trial
@@ -27,6 +26,8 @@ _PART_OF_THE_QUESTION = ("context", "passage", "document", "choices", "options",
 
 @dataclass
 class OneAnswer:
+    """An episode of a single turn."""
+
     example: Example
     response: str = ""
 
@@ -42,10 +43,12 @@ class OneAnswer:
 
 
 class DatasetTask(Task):
+    """Examples from data files, scored by a stock reward."""
+
     def __init__(self, spec: EnvironmentSpec, train: Sequence[Path], eval: Sequence[Path], supervised: bool) -> None:
         super().__init__(train[0].name)
         self._spec = spec
-        self._files = {False: train, True: eval}
+        self._files = {False: train, True: eval}  # By whether they are held out.
         self._supervised = supervised
         self._finder = ColumnFinder(spec.input, spec.output)
         self._ratings = Ratings(self._table)
@@ -100,10 +103,10 @@ class DatasetTask(Task):
         """A row may lack a column that others have. It is an error only when no row has it."""
         first: Record | None = None
         has_input = has_output = False
-        load = loader(ImageFiles(file).read)
+        load = file_loader(file)
         for record in self._records(file):
             number = next(numbers)
-            (where, fields, fault) = record
+            where, fields, fault = record
             if fault:
                 yield Example.unreadable(number, where, fault)
                 continue
@@ -111,17 +114,16 @@ class DatasetTask(Task):
             try:
                 columns = self._finder.find(fields)
             except NoColumnError:
-                yield Example(number, where, "", [], [], flaw="empty input")
+                yield Example(number, where, "", [], [], drop_reason="empty input")
                 continue
             except InputError as error:
                 raise LocatedError(where, str(error)) from None
             if not has_input and columns.unused:
-                self._note(
-                    SourceLocation(where.file), f"columns that training does not use: {', '.join(columns.unused)}"
-                )
+                unused = ", ".join(columns.unused)
+                self._note(SourceLocation(where.file), f"columns that training does not use: {unused}")
             example = self._example(number, record, columns, load)
             has_input = True
-            is_log = example.answer or example.flaw not in (None, "empty input", "empty output")
+            is_log = example.answer or example.drop_reason not in (None, "empty input", "empty output")
             has_output |= bool(columns.output or example.fault or (is_log and not self._spec.output))
             yield example
         if first and not has_input:
@@ -129,68 +131,65 @@ class DatasetTask(Task):
         if first and not has_output and (self._supervised or self._spec.reward or self._spec.output):
             raise LocatedError(first.where, str(self._finder.missing("output", first.fields)))
 
-    def _example(self, number: int, record: Record, columns: Columns, load: Load) -> Example:
+    def _example(self, number: int, record: Record, columns: Columns, load: ImageLoader) -> Example:
         try:
-            talk = conversation(record.fields, columns, load)
-            rejection = self._rejection(record.fields, columns, talk)
+            chat = to_conversation(record.fields, columns, load)
+            is_logged = chat.reference is not None
+            rejection = self._ratings.rejection(record.fields, columns, is_logged) if chat.answer else None
+            if rejection and self._needs_answer(chat):
+                rejection.require_certain()
         except InputError as error:
             return Example.unreadable(number, record.where, str(error))
         # One turn is sampled and compared: the assistant's last. SFT also learns from those before it.
-        spoken = talk.last_turn is not None
-        last = talk.last_turn or 0
-        remark = None
-        answer = talk.answer[last : last + 1] if spoken else []
-        if spoken and last + 1 < len(talk.answer):
-            if self._supervised or self._spec.reward or talk.answer[-1]["role"] == "assistant":
-                remark = "what follows the assistant's last turn is not used"
+        spoken = chat.last_turn is not None
+        last = chat.last_turn or 0
+        warning = None
+        answer = chat.answer[last : last + 1] if spoken else []
+        if spoken and last + 1 < len(chat.answer):
+            if self._supervised or self._spec.reward or chat.answer[-1]["role"] == "assistant":
+                warning = "what follows the assistant's last turn is not used"
             else:
-                last = len(talk.answer)
+                last = len(chat.answer)
                 answer = []
-        prompt = with_system(talk.prompt, self._spec.system) + talk.answer[:last]
-        example = Example(number, record.where, talk.input, prompt, answer, talk.tools, last)
-        example.reference = talk.reference
-        example.remark = remark or self._remark(record.fields, columns, talk)
+        prompt = with_system(chat.prompt, self._spec.system) + chat.answer[:last]
+        example = Example(number, record.where, chat.input, prompt, answer, tools=chat.tools, earlier_turns=last)
+        example.reference = chat.reference
+        example.warning = warning or self._warning(record.fields, columns, chat)
         if results := [message for message in prompt if "images" in message and message["role"] == "tool"]:
             example.variant = repr(images_of(results))
         if rejection:
             example.answer = []
         if not example.input:
             has_no_user = bool(prompt) and all(message["role"] != "user" for message in prompt)
-            example.flaw = "a conversation with no user turn" if has_no_user else "empty input"
-        elif rejection and self._needs_answer(talk):
-            example.flaw = rejection.reason
-        elif self._spec.reward and self._needs_answer(talk) and talk.is_unwanted:
-            example.flaw = "nothing to train on" if self._supervised else "a reference that is marked as not to train"
+            example.drop_reason = "a conversation with no user turn" if has_no_user else "empty input"
+        elif rejection and self._needs_answer(chat):
+            example.drop_reason = rejection.reason
+        elif self._spec.reward and self._needs_answer(chat) and chat.is_unwanted:
+            example.drop_reason = (
+                "nothing to train on" if self._supervised else "a reference that is marked as not to train"
+            )
         elif self._spec.reward:
-            example.flaw = reference_flaw(self._spec.reward, example.expected)
+            example.drop_reason = reference_flaw(self._spec.reward, example.expected)
         return example
 
-    def _needs_answer(self, talk: Conversation) -> bool:
+    def _needs_answer(self, chat: Conversation) -> bool:
         """To imitate it or to score against it. Otherwise the prompt of a rejected answer is as good as any."""
-        return self._supervised or bool(self._spec.reward and not talk.reference)
+        return self._supervised or bool(self._spec.reward and not chat.reference)
 
-    def _rejection(self, fields: dict[str, Any], columns: Columns, talk: Conversation) -> Rejection | None:
-        if not talk.answer:
-            return None
-        rejection = self._ratings.rejection(fields, columns, talk.reference is not None)
-        if rejection and self._needs_answer(talk):
-            rejection.require_certain()
-        return rejection
-
-    def _remark(self, fields: dict[str, Any], columns: Columns, talk: Conversation) -> str | None:
+    def _warning(self, fields: dict[str, Any], columns: Columns, chat: Conversation) -> str | None:
         """What the row may mean that training does not see."""
         for name in columns.unused:
             if name.casefold() in _PART_OF_THE_QUESTION and fields[name]:
                 return f"the column `{name}` is not shown to the model; join it to `{columns.input}` if it should be"
-            if looks_like_image(fields[name]) and not images_of(talk.prompt + talk.answer):
+            if looks_like_image(fields[name]) and not images_of(chat.prompt + chat.answer):
                 return f"the image in `{name}` is not shown to the model; name the column `image` if it should be"
-        if columns.unused and talk.answer and (graded := graded_column(fields, columns)):
+        graded = graded_column(fields, columns) if columns.unused and chat.answer else None
+        if graded:
             return f"answers count as good whatever the scale in `{graded}` says; remove the rows that are too low"
-        if self._spec.system and talk.prompt and talk.prompt[0]["role"] == "system":
+        if self._spec.system and chat.prompt and chat.prompt[0]["role"] == "system":
             return "the row's own system prompt is used in place of environment.system"
-        is_list = isinstance(output := fields.get(columns.output or ""), list) and not any(
-            isinstance(one, dict) for one in output
-        )
+        output = fields.get(columns.output or "")
+        is_list = isinstance(output, list) and not any(isinstance(one, dict) for one in output)
         if is_list and self._spec.reward in ("exact", "contains"):
             return f"the output is a list, which `{self._spec.reward}` compares as one JSON text, not as choices"
         return None

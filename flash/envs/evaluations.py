@@ -9,6 +9,8 @@ from flash.envs.api import Reward, TaskExample
 
 @dataclass(frozen=True)
 class EvalCase:
+    """One held-out question, and what its answer should hold."""
+
     input: str
     expected: Any = None
     id: str | None = None
@@ -17,6 +19,8 @@ class EvalCase:
 
 @dataclass(frozen=True)
 class EvalResult:
+    """The grade of one case."""
+
     case_id: str | None
     passed: bool
     score: float

@@ -12,7 +12,7 @@ from flash.spec.schema import EnvironmentSpec, RunSpec
 
 
 def open_task(spec: RunSpec, workspace: Workspace) -> Task:
-    """From the run's package."""
+    """Unpack a run's package and load its environment."""
     shutil.rmtree(workspace.environment, ignore_errors=True)
     unpack(workspace.package, workspace.environment)
     layout = PackageLayout.of(spec.environment, workspace.environment)
@@ -20,6 +20,7 @@ def open_task(spec: RunSpec, workspace: Workspace) -> Task:
 
 
 def make_task(spec: EnvironmentSpec, layout: PackageLayout, supervised: bool, secrets: Mapping[str, str]) -> Task:
+    """A PythonTask if there is code, and else a DatasetTask."""
     if layout.entry:
         return PythonTask(spec, layout.entry, layout.train_files, layout.eval_files, secrets)
     return DatasetTask(spec, layout.train_files, layout.eval_files, supervised)

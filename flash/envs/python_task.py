@@ -1,4 +1,4 @@
-"""An `environment.py`, run in a process of its own with time limits, and with no secrets but those it is given."""
+"""An `environment.py`, run in an environment server with time limits, and with no secrets but those it is given."""
 
 import json
 import tempfile
@@ -12,17 +12,15 @@ from flash.core.audit_record import short_digest
 from flash.core.errors import InputError
 from flash.core.messages import Tool
 from flash.core.reward_parts import LONGEST_REASON, distinct_names
-from flash.data.conventions import find_files
 from flash.data.formats.columns import ColumnFinder
-from flash.data.formats.images import receive
+from flash.data.formats.images import restore_images
 from flash.data.location import LocatedError, SourceLocation
 from flash.data.readers import detect_encodings, read_records
 from flash.data.task import OTHER_ROWS, ROWS_AT_ONCE, EpisodeSession, Example, Score, Task, Trial
 from flash.envs.client.process import DiedError, HungError, ServerProcess
 from flash.envs.client.requirements import install
-from flash.envs.client.session import RemoteSession
-from flash.envs.client.supervisor import ServerSupervisor
-from flash.envs.server.reward_details import Details
+from flash.envs.client.supervisor import RemoteSession, ServerSupervisor
+from flash.envs.conventions import find_files
 from flash.spec.schema import EnvironmentSpec
 
 # Loading may import large libraries and read every row, so it gets longer than other calls.
@@ -34,10 +32,12 @@ SECONDS_LOADED_TWICE = 20
 
 
 class _OtherRowsError(InputError):
-    pass
+    """A second load gave other rows than the first."""
 
 
 class PythonTask(Task):
+    """Examples, episodes and rewards from a user's code, which runs in an environment server."""
+
     def __init__(
         self,
         spec: EnvironmentSpec,
@@ -57,6 +57,7 @@ class PythonTask(Task):
         found = find_files(entry.parent, spec.params)
         self._hints = ColumnFinder(spec.input, spec.output).likely_names
         chosen = list(train) or ([found.chosen] if found.chosen else [])
+        offered = {"dataset_path": next(iter(chosen), found.default), "contract_path": found.contract}
         self._settings: dict[str, Any] = {
             "entry": str(entry),
             "params": spec.params,
@@ -64,14 +65,7 @@ class PythonTask(Task):
             "encodings": {} if spec.encoding else detect_encodings(entry.parent),
             "default_encoding": spec.encoding or "utf-8",
             "prompt_text": spec.system or found.prompt_text,
-            "offered": {
-                name: str(file)
-                for name, file in (
-                    ("dataset_path", next(iter(chosen), found.default)),
-                    ("contract_path", found.contract),
-                )
-                if file
-            },
+            "offered": {name: str(file) for name, file in offered.items() if file},
             "rows_chosen": bool(chosen),
             "held_out_chosen": bool(eval),
         }
@@ -82,43 +76,45 @@ class PythonTask(Task):
             self._settings["file_rows"] = [record.fields for record in firsts]
         self._files = {"train": chosen or ([found.default] if found.default else []), "held_out": held_out}
         self._spools = tempfile.TemporaryDirectory(prefix="flash-rows-", dir=entry.parent.parent)
-        self._traits: dict[str, Any] = {}
+        self._info: dict[str, Any] = {}
         started = time.monotonic()
         first = self._launch()
         self._load_seconds = time.monotonic() - started
-        self.has_reward = self._traits["has_reward"]
-        self.multi_turn = self._traits["multi_turn"]
-        self.scores_groups = self._traits["scores_groups"]
-        self.concurrency = self._traits["concurrency"]
-        if beside and "held_out" not in self._traits["wants_files"]:
-            self._note(
-                SourceLocation(beside.name), "not used: the environment prepares its own rows (see `eval_dataset`)"
-            )
-        self.unread_parameters = self._traits["unread_parameters"]
-        self.image_observations = self._traits["image_observations"]
+        self.has_reward = self._info["has_reward"]
+        self.multi_turn = self._info["multi_turn"]
+        self.scores_groups = self._info["scores_groups"]
+        self.concurrency = self._info["concurrency"]
+        if beside and "held_out" not in self._info["wants_files"]:
+            why = "the environment prepares its own rows (see `eval_dataset`)"
+            self._note(SourceLocation(beside.name), f"not used: {why}")
+        self.unread_parameters = self._info["unread_parameters"]
+        self.image_observations = self._info["image_observations"]
         # That many turns and that many scorings, unless the environment must have one call at a time.
-        self._hosts = ServerSupervisor(self._launch, 2 * self.concurrency if self.concurrency > 1 else 1, first)
+        self._supervisor = ServerSupervisor(self._launch, 2 * self.concurrency if self.concurrency > 1 else 1, first)
 
     def read(self) -> Iterator[Example]:
         tools: Sequence[Tool] = ()
-        for first in range(0, self._traits["rows"], ROWS_AT_ONCE):
+        for first in range(0, self._info["rows"], ROWS_AT_ONCE):
             page: list[Example] = []
             try:
-                with self._hosts.alone() as process:
+                with self._supervisor.alone() as process:
                     for where, fields in process.stream(self._spec.timeout_seconds, "examples", first, ROWS_AT_ONCE):
-                        example = Example(first + len(page), SourceLocation(*where), **fields)
-                        receive(example.prompt + example.answer)
-                        example.tools = tools = tools if example.tools == tools else example.tools  # One copy will do.
+                        example = Example(first + len(page), SourceLocation._make(where), **fields)
+                        restore_images(example.prompt + example.answer)
+                        if example.tools != tools:
+                            tools = example.tools
+                        example.tools = tools  # One copy will do.
                         example.fault = example.fault and process.masked(example.fault)
                         page.append(example)
             except (HungError, DiedError) as error:
-                raise LocatedError(
-                    self._place(first + process.streamed), f"its prompt cannot be built: {error}"
-                ) from None
+                number = first + process.streamed
+                with self._supervisor.alone() as process:
+                    where = SourceLocation._make(process.call(LOAD_SECONDS, "locate", number))
+                raise LocatedError(where, f"its prompt cannot be built: {error}") from None
             yield from page
 
     def session(self, example: Example) -> EpisodeSession:
-        return RemoteSession(next(self._keys), example.number, self._hosts, self._spec.timeout_seconds)
+        return RemoteSession(next(self._keys), example.number, self._supervisor, self._spec.timeout_seconds)
 
     def score(self, sessions: Sequence[EpisodeSession]) -> list[Score]:
         episodes = cast(Sequence[RemoteSession], sessions)
@@ -127,31 +123,30 @@ class PythonTask(Task):
             for episode in episodes:
                 episode.move_to(process)
             scores = process.call(self._spec.timeout_seconds, "score", [episode.key for episode in episodes])
-            return [_score(process, *score) for score in scores]
+            return [_score(process, score) for score in scores]
 
         return episodes[0].run(score_in, episodes)
 
     def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
         """It ends with the first trial that hangs or crashes."""
-        asked = [(example.number, bool(example.answer), made_up) for example, made_up in rows]
-        order = [(number, at) for number, answered, texts in asked for at in [*[None] * answered, *range(len(texts))]]
+        # None stands for the reference.
+        asked = [(example.number, [None, *texts] if example.answer else texts) for example, texts in rows]
+        order = [(example.number, at) for example, texts in rows for at in _answer_indices(example, texts)]
         trials: list[Trial] = []
-        with self._hosts.alone() as process:
+        with self._supervisor.alone() as process:
             try:
                 for score, took in process.stream(self._spec.timeout_seconds, "try_answers", asked, seconds):
-                    trials.append(Trial(*order[len(trials)], _score(process, *score), took))
+                    number, answer = order[len(trials)]
+                    trials.append(Trial(number, answer, _score(process, score), took))
             except (HungError, DiedError) as error:
                 process.kill()
-                culprit = order[min(process.streamed, len(order) - 1)]
-                trials.append(Trial(*culprit, Score(None, str(error)), 0, hung=True))
+                number, answer = order[min(process.streamed, len(order) - 1)]
+                trials.append(Trial(number, answer, Score(None, str(error)), 0, hung=True))
         return iter(trials)
 
     def loads_alike(self) -> bool:
-        if (
-            self._traits["outline"] is None
-            or self._traits["rows"] > ROWS_LOADED_TWICE
-            or self._load_seconds > SECONDS_LOADED_TWICE
-        ):
+        is_costly = self._info["rows"] > ROWS_LOADED_TWICE or self._load_seconds > SECONDS_LOADED_TWICE
+        if is_costly or self._info["fingerprint"] is None:
             return True  # Unknown, but a replacement process is compared in any case.
         try:
             self._launch().kill()
@@ -160,22 +155,22 @@ class PythonTask(Task):
         return True
 
     def close(self) -> None:
-        self._hosts.close()
+        self._supervisor.close()
         self._spools.cleanup()
 
     def _launch(self) -> ServerProcess:
         process = ServerProcess(self._entry.name, self._entry.parent, self._packages, self._secrets)
         try:
-            traits = process.call(LOAD_SECONDS, "load", self._settings)
-            files = {part: list(map(str, self._files[part])) for part in traits["wants_files"] if self._files[part]}
+            info = process.call(LOAD_SECONDS, "load", self._settings)
+            files = {part: list(map(str, self._files[part])) for part in info["wants_files"] if self._files[part]}
             spools = {part: (self._spool(part), files[part]) for part in files}
-            traits["rows"], traits["outline"] = process.call(LOAD_SECONDS, "take_rows", spools)
-            if any(self._traits.get(key, traits[key]) != traits[key] for key in ("rows", "outline")):
+            info["rows"], info["fingerprint"] = process.call(LOAD_SECONDS, "take_rows", spools)
+            if any(self._info.get(key, info[key]) != info[key] for key in ("rows", "fingerprint")):
                 raise _OtherRowsError(f"{self._entry.name} {OTHER_ROWS}")
         except BaseException:
             process.kill()
             raise
-        self._traits = traits
+        self._info = info
         return process
 
     def _spool(self, part: str) -> str:
@@ -190,27 +185,25 @@ class PythonTask(Task):
                     out.writelines(json.dumps([*record, number]) + "\n" for record in records)
         return str(spool)
 
-    def _place(self, number: int) -> SourceLocation:
-        with self._hosts.alone() as process:
-            return SourceLocation(*process.call(LOAD_SECONDS, "place", number))
+
+def _answer_indices(example: Example, made_up: list[str]) -> Sequence[int | None]:
+    return [None, *range(len(made_up))] if example.answer else range(len(made_up))
 
 
-def _score(
-    process: ServerProcess, value: float | None, error: str | None, turns: list[float] | None, sent: list[Any]
-) -> Score:
-    """Texts are masked before they are cut, or half of a secret would be left."""
+def _score(process: ServerProcess, sent: list[Any]) -> Score:
+    """From the server's `Scored`. Texts are masked before they are cut, or half of a secret would be left."""
 
     def shown(text: str) -> str:
         masked = process.masked(text)
         return masked if len(masked) <= LONGEST_REASON else f"{masked[:LONGEST_REASON]} [cut]"
 
-    details = Details(*sent)
-    names = distinct_names(process.masked(name) for name, _ in details.parts)
+    value, error, turns, (parts, reason, problem) = sent
+    names = distinct_names(process.masked(name) for name, _ in parts)
     return Score(
         value,
         error and process.masked(error),
         turns,
-        reason=details.reason and shown(details.reason),
-        parts={name: part for name, (_, part) in zip(names, details.parts, strict=True)},
-        parts_problem=details.problem and shown(details.problem),
+        reason=reason and shown(reason),
+        parts={name: part for name, (_, part) in zip(names, parts, strict=True)},
+        parts_problem=problem and shown(problem),
     )

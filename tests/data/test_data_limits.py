@@ -19,11 +19,11 @@ import pytest
 
 from flash.chat.token_estimate import TokenEstimator
 from flash.chat.vision import FAMILIES
-from flash.data.limits import MOST_TEXT
 from flash.data.location import LocatedError
 from flash.data.prepare import choose_rows
 from flash.data.readers import read_records
-from flash.data.readers.limits import LONGEST_CELL, LONGEST_ROW
+from flash.data.readers.data_file import MAX_CELL_CHARS, MAX_ROW_CHARS
+from flash.data.task import MAX_TEXT_CHARS
 from tests.support.harness.command import Flash, write_rows
 from tests.support.harness.tasks import load_task, make_spec
 
@@ -133,7 +133,7 @@ def test_a_gzipped_log_that_repeats_its_system_prompt_is_read(tmp_path):
 )
 def test_a_row_over_the_limit_is_refused_at_its_line(tmp_path, name, before, after):
     file = tmp_path / name
-    file.write_text(before + "x" * (LONGEST_ROW + 2**17) + after)
+    file.write_text(before + "x" * (MAX_ROW_CHARS + 2**17) + after)
     with pytest.raises(LocatedError, match="line 2: a row is over the limit of 100,000,000 characters"):
         list(read_records(file, encoding="utf-8"))
     file.unlink()
@@ -141,7 +141,7 @@ def test_a_row_over_the_limit_is_refused_at_its_line(tmp_path, name, before, aft
 
 def test_a_parquet_row_over_the_limit_is_refused(tmp_path):
     file = tmp_path / "rows.parquet"
-    pyarrow.parquet.write_table(pyarrow.table({"input": ["x" * (LONGEST_ROW + 1)]}), file, compression="zstd")
+    pyarrow.parquet.write_table(pyarrow.table({"input": ["x" * (MAX_ROW_CHARS + 1)]}), file, compression="zstd")
     with pytest.raises(LocatedError, match="a row is over the limit"):
         list(read_records(file))
 
@@ -234,7 +234,7 @@ def test_code_in_a_bson_file_is_trained_as_text(tmp_path):
 
 def test_a_cell_over_the_limit_is_refused(tmp_path):
     file = tmp_path / "rows.csv"
-    file.write_text("input,output\n" + "x" * (LONGEST_CELL + 1) + ",b\n")
+    file.write_text("input,output\n" + "x" * (MAX_CELL_CHARS + 1) + ",b\n")
     with pytest.raises(LocatedError, match="line 2: a cell is over the limit of 33,554,432 characters"):
         list(read_records(file))
 
@@ -243,7 +243,7 @@ def test_inline_images_are_not_text(tmp_path):
     noise = PIL.Image.frombytes("RGB", (1400, 1400), random.Random(0).randbytes(3 * 1400**2))
     noise.save(image := io.BytesIO(), "BMP")
     uri = "data:image/bmp;base64," + base64.b64encode(image.getvalue()).decode()
-    assert len(uri) > MOST_TEXT
+    assert len(uri) > MAX_TEXT_CHARS
     spec = make_spec(dataset=write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"image": uri}]))
     data = choose_rows(spec, load_task(spec, tmp_path), TokenEstimator(FAMILIES["llava"]), set())
     assert data.rows[0].samples[0].images[0].data == image.getvalue()

@@ -114,9 +114,9 @@ def test_the_dry_run_shows_the_values_that_a_run_gets_from_the_cli_or_the_client
     assert shown in flash("train", spec, "--dry-run").stdout
 
     assert flash.train(spec)["spec"]["train"] == chosen
-    plane = flash.json("server", "status")
+    server = flash.json("server", "status")
     tables = {"model": str(tiny_model), "environment": {"dataset": str(rows)}}
-    submitted = Client(plane["url"], plane["api_key"]).submit(tables, device="cpu")
+    submitted = Client(server["url"], server["api_key"]).submit(tables, device="cpu")
     run = flash.json("runs", "status", submitted.id, "-f")
     assert run["spec"]["train"] == chosen
     assert flash.json("runs", "metrics", run["id"])[0]["learning_rate"] == chosen["learning_rate"]

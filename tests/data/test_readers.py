@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from flash.common.text import read_text
 from flash.core.errors import InputError
 from flash.data.location import LocatedError
-from flash.data.readers import is_data_file, json_parser, read_records
+from flash.data.readers import is_data_file, json_file, read_records
 from tests.support.paths import ROOT
 
 HINT = ("input", "output", "question")
@@ -138,7 +138,7 @@ def test_a_label_with_a_usual_name_is_not_a_header(read):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "places"),
+    ("name", "content", "locations"),
     [
         ("a.csv", 'sep=,\nTitle\n\na,b\n"1\n2",3\n\n4,5', ["line 5", "line 8"]),
         ("a.json", "\n" + json.dumps({"data": ROWS}, indent=1), ["line 4", "line 8"]),
@@ -148,8 +148,8 @@ def test_a_label_with_a_usual_name_is_not_a_header(read):
     ],
     ids=short_id,
 )
-def test_places(read, name, content, places):
-    assert [str(record.where) for record in read(name, content)] == [f"{name} {place}" for place in places]
+def test_source_locations(read, name, content, locations):
+    assert [str(record.where) for record in read(name, content)] == [f"{name} {at}" for at in locations]
 
 
 def test_nothing_is_skipped_without_a_count(read):
@@ -282,7 +282,7 @@ def test_parquet_gives_back_nested_values_as_they_were_written(read):
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 5, 7, 64])
 def test_json_reads_the_same_wherever_the_buffer_ends(read, monkeypatch, chunk):
-    monkeypatch.setattr(json_parser, "_CHUNK", chunk)
+    monkeypatch.setattr(json_file, "_CHUNK", chunk)
     rows = [{"a": "😀\\" * size, "b": [-1.5e-7, False, None]} for size in range(20)]
     records = read("a.json", json.dumps({"size": 12345.678, "data": rows}, indent=1))
     assert fields(records) == rows

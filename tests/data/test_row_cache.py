@@ -15,8 +15,8 @@ from flash.common.workspace import Workspace
 from flash.core.wire import TRAINED_FILE
 from flash.data import prepare_cache
 from flash.data.prepare import prepare
-from flash.data.tables import cache
-from flash.data.tables.cache import Entry, TableCache
+from flash.data.tables import arrow
+from flash.data.tables.arrow import CacheEntry, TableCache
 from flash.envs.loading import open_task
 from flash.envs.packaging.package import pack
 from flash.spec.validation import parse_spec
@@ -26,7 +26,7 @@ from tests.support.models.tiny import CHATML, byte_tokenizer
 
 ROWS = [{"input": f"question {number}", "output": str(number)} for number in range(60)]
 LONG = {"input": "long " * 900, "output": "no"}
-ENTRY = Entry({"numbers": pyarrow.table({"number": range(1000)})}, "notes")
+ENTRY = CacheEntry({"numbers": pyarrow.table({"number": range(1000)})}, "notes")
 ENVIRONMENT = """
 import pathlib
 from flash.envs import EnvironmentSingleTurn, TaskExample
@@ -134,7 +134,7 @@ def test_a_damaged_entry_is_made_again(get, tmp_path, name, damage):
 
 def test_rows_are_prepared_all_the_same_where_nothing_can_be_stored(get, tmp_path, monkeypatch):
     with monkeypatch.context() as full:
-        full.setattr(cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
+        full.setattr(arrow.shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
         assert get() == "made" and not list(tmp_path.glob("cache/*"))
     (tmp_path / "cache").rmdir()
     (tmp_path / "cache").write_text("in the way")
@@ -148,7 +148,7 @@ def test_an_entry_is_private_mapped_and_outlives_its_files(tmp_path):
     found = tables.get("key")
     assert pyarrow.total_allocated_bytes() <= allocated
     assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("rows", "rows/key")} == {0o700}
-    tables.sweep(room=cache.MOST_BYTES)
+    tables.sweep(room=arrow.MAX_BYTES)
     assert tables.get("key") is None and found == ENTRY
 
 
@@ -162,12 +162,12 @@ def test_old_entries_drafts_and_those_used_longest_ago_are_swept(tmp_path, monke
             os.utime(file, (time.time() - age,) * 2)
     assert tables.get("used")
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["unused", "used"]
-    monkeypatch.setattr(cache, "MOST_BYTES", 20_000)
+    monkeypatch.setattr(arrow, "MAX_BYTES", 20_000)
     tables.put("new", ENTRY)
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["new", "used"]
 
 
-def test_any_other_trainer_than_the_embedded_planes_keeps_to_its_own_folder(tmp_path, monkeypatch):
+def test_any_other_trainer_than_the_embedded_servers_keeps_to_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASH_DATA_DIR", str(tmp_path / "home"))
     assert rows_of_trainer(Workspace(tmp_path / "attempt")).parent == tmp_path / "attempt"
 

@@ -9,11 +9,11 @@ from contextlib import closing
 import pytest
 
 from flash.core.errors import InputError
-from flash.data.conventions import find_files
 from flash.data.prepare import choose_rows
 from flash.data.readers import detect_encodings, read_records
 from flash.data.sources import data_files
 from flash.envs import datasets
+from flash.envs.conventions import find_files
 from flash.spec.loading import load_spec
 from tests.support.harness.scripted import RENDERER
 from tests.support.harness.tasks import load_task, make_spec, write_files
@@ -53,7 +53,7 @@ def read_by_code(folder, rows, code=SCORER, **environment):
 
 
 def answers(examples):
-    return [example.expected for example in examples if not example.flaw]
+    return [example.expected for example in examples if not example.drop_reason]
 
 
 def chat(*texts):
@@ -64,7 +64,7 @@ def sharegpt(*texts):
     return [{"from": ("human", "gpt")[at % 2], "value": text} for at, text in enumerate(texts)]
 
 
-SHAPES = {
+FORMATS = {
     "messages": lambda question, answer: {"messages": chat(question, answer)},
     "sharegpt": lambda question, answer: {"conversations": sharegpt(question, answer)},
     "completion": lambda question, answer: {"prompt": question, "completion": answer},
@@ -76,17 +76,17 @@ SHAPES = {
 GOOD = ["2", "4", "6", "8"]
 
 
-def rated(shape, column="label", good=True, bad=False):
+def rated(dataset_format, column="label", good=True, bad=False):
     """Each question twice: with its answer, and with 99."""
     rows = []
     for answer in GOOD:
         question = f"Double {int(answer) // 2}."
-        rows.append(SHAPES[shape](question, answer) | {column: good})
-        rows.append(SHAPES[shape](question, "99") | {column: bad})
+        rows.append(FORMATS[dataset_format](question, answer) | {column: good})
+        rows.append(FORMATS[dataset_format](question, "99") | {column: bad})
     return rows
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dataset_format", FORMATS)
 @pytest.mark.parametrize(
     ("column", "good", "bad"),
     [
@@ -110,10 +110,10 @@ def rated(shape, column="label", good=True, bad=False):
     ],
     ids=str,
 )
-def test_a_rejected_answer_is_dropped_in_any_shape(tmp_path, shape, column, good, bad):
-    examples = read(tmp_path, rated(shape, column, good, bad))
+def test_a_rejected_answer_is_dropped_in_any_format(tmp_path, dataset_format, column, good, bad):
+    examples = read(tmp_path, rated(dataset_format, column, good, bad))
     assert answers(examples) == GOOD
-    assert all(example.flaw.startswith(f"a rejected answer (by `{column}") for example in examples[1::2])
+    assert all(example.drop_reason.startswith(f"a rejected answer (by `{column}") for example in examples[1::2])
 
 
 @pytest.mark.parametrize(("good", "bad"), [(True, False), (1, 0)])
@@ -195,20 +195,20 @@ def test_a_label_that_could_be_either_is_named_with_its_fix(tmp_path, row, names
         assert len(answers(read(tmp_path, renamed, **names))) == kept
 
 
-@pytest.mark.parametrize("shape", ["messages", "completion", "input"])
-def test_an_environments_rejected_answers_are_dropped_too(tmp_path, shape):
-    examples = read_by_code(tmp_path, rated(shape))
+@pytest.mark.parametrize("dataset_format", ["messages", "completion", "input"])
+def test_an_environments_rejected_answers_are_dropped_too(tmp_path, dataset_format):
+    examples = read_by_code(tmp_path, rated(dataset_format))
     assert answers(examples) == GOOD
-    assert examples[1].flaw == "a rejected answer (by `label`)"
+    assert examples[1].drop_reason == "a rejected answer (by `label`)"
 
 
 @pytest.mark.parametrize(("written", "stated"), [("cp1251", None), ("koi8-r", "koi8-r")])
-def test_an_environments_process_reads_a_code_page_without_chardet(tmp_path, written, stated):
+def test_an_environment_server_reads_a_code_page_without_chardet(tmp_path, written, stated):
     code = """
 import sys
 sys.modules["chardet"] = None
 from flash.envs import load_task_examples
-class GPUs:
+class Cards:
     dataset = load_task_examples("dataset/rows.csv")
 def load_environment():
     return Cards()

@@ -243,7 +243,7 @@ def templated_rows(count, seed):
 def test_both_indexes_find_the_same_near_duplicates(monkeypatch, seed):
     found = []
     for most_hits in (-1, math.inf):
-        monkeypatch.setattr(near_duplicates, "MOST_ANCHOR_HITS", most_hits)
+        monkeypatch.setattr(near_duplicates, "MAX_ANCHOR_HITS", most_hits)
         data = split(templated_rows(300, seed))
         assert data.set_aside > len(data.held_out) == 40
         found.append([row.example.number for row in [*data.held_out, *data.rows]])

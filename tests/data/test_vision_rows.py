@@ -102,9 +102,9 @@ def test_every_form_gives_the_same_messages(folder):
     }
     examples = shipped(folder, dataset=write_rows(folder / "a.jsonl", [row for rows in forms.values() for row in rows]))
     assert [said(example) for example in examples] == [text for text, rows in forms.items() for _ in rows]
-    assert len({example.key for example in examples}) == len(forms) and not any(one.flaw for one in examples)
+    assert len({example.key for example in examples}) == len(forms) and not any(one.drop_reason for one in examples)
     assert examples[0].input == "[image 16x16 " + ImageData.of(RED).digest[:12] + "]What?"
-    assert examples[-2].remark.startswith("the image in `photo` is not shown")
+    assert examples[-2].warning.startswith("the image in `photo` is not shown")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

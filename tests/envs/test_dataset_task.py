@@ -24,7 +24,7 @@ def turns(*pairs, keys=("role", "content")):
 
 
 @pytest.mark.parametrize(
-    "shape",
+    "dataset_format",
     [
         lambda q, a: {"input": q, "output": a},
         lambda q, a: {"Prompt": q, "COMPLETION": a},
@@ -42,8 +42,8 @@ def turns(*pairs, keys=("role", "content")):
         lambda q, a: {"conversations": turns(("human", q), ("gpt", a), keys=("from", "value")), "tools": "[]"},
     ],
 )
-def test_the_same_rows_in_any_shape(tmp_path, shape):
-    examples = read(tmp_path, "a.jsonl", [shape(*pair) for pair in PAIRS])
+def test_the_same_rows_in_any_format(tmp_path, dataset_format):
+    examples = read(tmp_path, "a.jsonl", [dataset_format(*pair) for pair in PAIRS])
     assert [(e.prompt, e.answer, e.tools) for e in examples] == [
         (turns(("user", q)), turns(("assistant", a)), []) for q, a in PAIRS
     ]
@@ -146,7 +146,7 @@ def test_a_row_that_lacks_a_column_is_only_empty(tmp_path):
     examples = read(
         tmp_path, "a.jsonl", [{"output": "b"}, {"input": "a"}, {"input": "a", "output": "b"}], reward="exact"
     )
-    assert [example.flaw for example in examples] == ["empty input", "empty output", None]
+    assert [example.drop_reason for example in examples] == ["empty input", "empty output", None]
 
 
 def test_named_columns_and_system_prompt(tmp_path):
@@ -161,7 +161,7 @@ def test_a_logged_conversation_trains_every_assistant_turn_and_is_scored_on_the_
     messages = turns(*zip(["user", "assistant"] * 3, "abcde", strict=False))
     (example,) = read(tmp_path, "a.jsonl", [{"messages": messages}])
     assert (example.prompt, example.expected, example.earlier_turns) == (messages[:3], "d", 2)
-    assert "is not used" in example.remark
+    assert "is not used" in example.warning
     (example,) = read(tmp_path, "a.jsonl", [{"messages": messages}], "opd", train={"teacher_model": "t"})
     assert (example.prompt, example.answer) == (messages, [])
 
@@ -172,15 +172,15 @@ def test_an_answer_column_beside_a_whole_log_is_only_the_rewards_reference(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("row", "remark"),
+    ("row", "warning"),
     [
         ({"question": "a", "context": "b", "answer": "c"}, "`context` is not shown"),
         ({"prompt": "a", "completion": "b", "rating": 2}, "whatever the scale in `rating` says"),
         ({"input": "a", "output": ["b", "B"]}, "not as choices"),
     ],
 )
-def test_what_a_row_may_mean_besides_is_remarked_on(tmp_path, row, remark):
-    assert remark in read(tmp_path, "a.jsonl", [row], reward="exact")[0].remark
+def test_what_a_row_may_mean_besides_gets_a_warning(tmp_path, row, warning):
+    assert warning in read(tmp_path, "a.jsonl", [row], reward="exact")[0].warning
 
 
 def test_a_sampled_call_is_compared_with_the_reference_call(tmp_path):

@@ -127,7 +127,7 @@ def test_which_rows_come_first(tmp_path, own, params, expected):
         assert [example.input for example in stage.task.train] == [expected]
 
 
-def test_rows_of_any_shape_need_no_prompt_builder(tmp_path):
+def test_rows_of_any_format_need_no_prompt_builder(tmp_path):
     row = {
         "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}],
         "tools": [{"name": "f"}],

@@ -286,7 +286,7 @@ def test_hedged_or_broken_json_is_wrong(answer):
 
 
 @pytest.mark.parametrize(
-    ("name", "reference", "flaw"),
+    ("name", "reference", "drop_reason"),
     [
         ("exact", None, "empty output"),
         ("contains", " \n", "empty output"),
@@ -300,8 +300,8 @@ def test_hedged_or_broken_json_is_wrong(answer):
         ("json", '{"a": NaN}', "output is not JSON"),
     ],
 )
-def test_a_reference_that_no_answer_can_match_is_refused(name, reference, flaw):
-    assert reference_flaw(name, reference) == flaw
+def test_a_reference_that_no_answer_can_match_is_refused(name, reference, drop_reason):
+    assert reference_flaw(name, reference) == drop_reason
     assert REWARDS[name](reference or "", reference) == 0
 
 

@@ -37,7 +37,7 @@ class Columns(NamedTuple):
 
     @property
     def is_chat(self) -> bool:
-        """Whether it has one of the shapes that chat logs and KTO data have, as against a plain table."""
+        """Whether it has one of the formats that chat logs and KTO data have, as against a plain table."""
         return self.is_conversation or (self.input.casefold() == "prompt" and self.has_usual_output)
 
     @property
@@ -50,11 +50,13 @@ class NoColumnError(InputError):
 
 
 class ColumnFinder:
+    """Finds the input, output and other columns of a row, by the spec's names or by the usual ones."""
+
     def __init__(self, input: str | None = None, output: str | None = None, lenient: bool = False) -> None:
         """`lenient` is for rows that the user's own code reads whole: the first usual name will do."""
         self._named = {"input": input, "output": output}
         self._lenient = lenient
-        self._find = lru_cache(maxsize=256)(self._work_out)
+        self._find = lru_cache(maxsize=256)(self._assign_roles)
         self.likely_names = {name.casefold() for name in (input, output, *_USUAL["input"], *_USUAL["output"]) if name}
         self._dotted = [name for name in (input, output) if name and "." in name]
         self.likely_names |= {name.partition(".")[0].casefold() for name in self._dotted}
@@ -78,12 +80,12 @@ class ColumnFinder:
         names = _dotted_names(names) if isinstance(names, dict) and named in self._dotted else list(map(str, names))
         listed = ", ".join(names)
         if named:
-            return NoColumnError(
-                f"environment.{role} is `{named}`, but the columns are {listed}" + did_you_mean(named, names)
-            )
+            hint = did_you_mean(named, names)
+            return NoColumnError(f"environment.{role} is `{named}`, but the columns are {listed}{hint}")
         if pair := _pair(tuple(names)):
             return NoColumnError(f'these are preference pairs; to train on the better ones, set {role} = "{pair[0]}"')
-        if role == "output" and (log := next((name for name in names if name.casefold() in _CONVERSATIONS), None)):
+        log = next((name for name in names if name.casefold() in _CONVERSATIONS), None)
+        if role == "output" and log:
             return NoColumnError(
                 f"in `{log}`, the assistant never answers the user; add its turns, "
                 'or name the column that holds them with output = "..." under [environment]'
@@ -93,15 +95,15 @@ class ColumnFinder:
             f'say which it is with {role} = "..." under [environment]'
         )
 
-    def _work_out(self, names: tuple[str, ...]) -> Columns:
+    def _assign_roles(self, names: tuple[str, ...]) -> Columns:
         folded: dict[str, list[str]] = {}
         for name in names:
             folded.setdefault(str(name).strip().casefold(), []).append(name)
         taken = {name.casefold() for name in self._named.values() if name}
-        inputs, outputs = ([n for n in _USUAL[role] if n in folded and n not in taken] for role in ("input", "output"))
-        output = self._choose(
-            "output", outputs or [name for name in _LAST_RESORTS if name in folded and name not in taken][:1], folded
-        )
+        free = folded.keys() - taken
+        inputs = [name for name in _USUAL["input"] if name in free]
+        outputs = [name for name in _USUAL["output"] if name in free]
+        output = self._choose("output", outputs or [name for name in _LAST_RESORTS if name in free][:1], folded)
         context = []
         if "instruction" in inputs and not self._named["input"] and not (self._lenient and "input" in inputs):
             context = [name for usual in ("input", "context") if usual not in taken for name in folded.get(usual, ())]
@@ -139,7 +141,7 @@ class ColumnFinder:
 
 
 def rejected_column(names: Iterable[str]) -> str | None:
-    """Of a row that is a preference pair."""
+    """The column of the worse answer, if the row is a preference pair."""
     pair = _pair(tuple(names))
     return pair[1] if pair else None
 

@@ -1,22 +1,14 @@
-"""Makes a conversation of a row: input and output, prompt and completion, messages, ShareGPT or Alpaca."""
+"""Makes a conversation of a row in any dataset format: input-output, prompt-completion, messages, ShareGPT, Alpaca."""
 
-import ast
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.core.messages import Message, Tool, answer_of, briefly
+from flash.data.formats import images
 from flash.data.formats.columns import IMAGE_COLUMNS, Columns, rejected_column
-from flash.data.formats.images import (
-    Load,
-    is_image_part,
-    is_inline,
-    is_pixels,
-    listed,
-    looks_like_image,
-    with_images,
-)
+from flash.data.formats.images import ImageLoader
 from flash.data.formats.messages import (
     as_text,
     clean_tools,
@@ -32,6 +24,8 @@ _ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](from|role)["']:\s*["'](gpt|assistant|
 
 
 class Conversation(NamedTuple):
+    """A row as chat messages."""
+
     prompt: list[Message]
     answer: list[Message]
     """All that SFT learns from. A log's answer begins at the assistant's first turn."""
@@ -62,13 +56,14 @@ class Conversation(NamedTuple):
         return self.last_turn is not None and self.answer[self.last_turn].get("weight") == 0
 
 
-def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conversation:
+def to_conversation(fields: dict[str, Any], columns: Columns, load: ImageLoader) -> Conversation:
+    """The row's prompt, answer and tools. Raises InputError where something of it would be lost."""
     extras = {usual: fields[name] for usual, name in columns.extras.items()}
     given = _parsed(fields[columns.input], columns.is_conversation)
     output = fields.get(columns.output or "")
     answer = [] if output is None else _answer(output, load)
     reference = None
-    asking = 0
+    question_index = 0  # Among the user's messages: the one that gets the row's images.
     if isinstance(given, list) and (columns.is_conversation or _are_messages(given)):
         prompt = marked_messages(given, load)
         roles = [message["role"] for message in prompt]
@@ -80,18 +75,19 @@ def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conver
                 raise InputError(f"`{columns.input}` ends with the assistant's turn, and `{columns.output}` is another")
             first = roles.index("assistant", roles.index("user"))
             reference = answer_of(answer[-1]) if answer else None
-            prompt, answer = prompt[:first], prompt[first:]
+            answer = prompt[first:]
+            prompt = prompt[:first]
     else:
         question = {"role": "user", "content": given if has_image_part(given) else question_of(fields, columns)}
         prompt = _history(extras.get("history"), load)
-        asking = -1
+        question_index = sum(message["role"] == "user" for message in prompt)
         prompt += [question] if isinstance(question["content"], str) else marked_messages([question], load)
         answer = _without_prompt(answer, prompt)
-    pictures = [load(one) for one in column_images(fields, columns)]
-    if pictures or any("images" in message for message in prompt + answer):
-        asking = sum(message["role"] == "user" for message in prompt) - 1 if asking else 0
-        messages = with_images(prompt + answer, pictures, asking)
-        prompt, answer = messages[: len(prompt)], messages[len(prompt) :]
+    loaded = [load(one) for one in column_images(fields, columns)]
+    if loaded or any("images" in message for message in prompt + answer):
+        messages = images.with_images(prompt + answer, loaded, question_index)
+        answer = messages[len(prompt) :]
+        prompt = messages[: len(prompt)]
     system = as_text(extras.get("system") or extras.get("system_prompt"))
     if system and any(message["role"] == "system" and message["content"].strip() != system for message in prompt):
         raise InputError("the row has two different system prompts, in its `system` column and among its messages")
@@ -99,35 +95,41 @@ def conversation(fields: dict[str, Any], columns: Columns, load: Load) -> Conver
 
 
 def column_images(fields: dict[str, Any], columns: Columns) -> list[Any]:
+    """The images in the row's own columns, not yet loaded."""
     names = [columns.extras[usual] for usual in IMAGE_COLUMNS if usual in columns.extras]
     if _input_is_image(fields, columns):
         names.insert(0, columns.input)
-    return [one for name in names for one in listed(fields[name])]
+    return [one for name in names for one in images.cell_images(fields[name])]
 
 
 def has_image_part(cell: Any) -> bool:
     """Whether it is a list of parts, or of messages, with an image among them."""
     if not isinstance(cell, list):
         return False
-    return any(is_image_part(one) or (isinstance(one, dict) and has_image_part(one.get("content"))) for one in cell)
+    return any(
+        images.is_image_part(one) or (isinstance(one, dict) and has_image_part(one.get("content"))) for one in cell
+    )
 
 
 def row_tools(fields: dict[str, Any], columns: Columns) -> list[Tool]:
+    """The tool schemas in the row's `tools` or `functions` column."""
     return clean_tools(fields.get(columns.extras.get("tools") or columns.extras.get("functions") or ""))
 
 
 def user_text(messages: Iterable[Message]) -> str:
+    """All that the user says, as one text."""
     return "\n".join(message["content"] for message in messages if message["role"] == "user").strip()
 
 
 def _input_is_image(fields: dict[str, Any], columns: Columns) -> bool:
     cell = fields[columns.input]
     if columns.input.casefold() in IMAGE_COLUMNS:
-        return all(map(looks_like_image, listed(cell)))
-    return is_inline(cell) if isinstance(cell, str) else is_pixels(cell)
+        return all(map(images.looks_like_image, images.cell_images(cell)))
+    return images.is_inline(cell) or images.is_pixels(cell)
 
 
 def question_of(fields: dict[str, Any], columns: Columns) -> str:
+    """The input column as text, followed by Alpaca's context."""
     if _input_is_image(fields, columns):
         return ""
     if not columns.context:
@@ -154,8 +156,8 @@ def _answers_user(roles: list[str]) -> bool:
     return "user" in roles and "assistant" in roles[roles.index("user") :]
 
 
-def _answer(output: Any, load: Load) -> list[Message]:
-    if is_inline(output) if isinstance(output, str) else is_pixels(output):
+def _answer(output: Any, load: ImageLoader) -> list[Message]:
+    if images.is_inline(output) or images.is_pixels(output):
         raise InputError("the output is an image, but a model answers in text")
     parsed = _parsed(_without_envelope(output))
     if _are_messages(parsed):
@@ -174,11 +176,9 @@ def _without_envelope(output: Any) -> Any:
 
 
 def _are_messages(value: Any) -> bool:
-    if not isinstance(value, list):
+    if not (isinstance(value, list) and value):
         return False
-    return is_conversation(value) or (
-        bool(value) and all(isinstance(m, dict) and m.keys() >= {"from", "value"} for m in value)
-    )
+    return is_conversation(value) or all(isinstance(one, dict) and one.keys() >= {"from", "value"} for one in value)
 
 
 def _parsed(value: Any, must_be_messages: bool = False) -> Any:
@@ -189,13 +189,10 @@ def _parsed(value: Any, must_be_messages: bool = False) -> Any:
         if not (is_list or _ONE_MESSAGE.match(value)):
             return value
         try:
-            parsed = from_json(value, "the list of messages")
+            parsed = images.json_or_python(value, "the list of messages")
         except InputError:
-            try:
-                parsed = ast.literal_eval(value.strip())  # As pandas writes a list into a CSV file.
-            except (ValueError, SyntaxError, RecursionError):
-                if must_be_messages:
-                    raise InputError("the list of messages is neither valid JSON nor a Python list") from None
+            if must_be_messages:
+                raise
     if isinstance(parsed, dict):
         if _is_one_message(parsed):
             parsed = [parsed]
@@ -214,7 +211,7 @@ def _is_one_message(value: dict[str, Any]) -> bool:
     return is_message and value.get("role") in ("user", "assistant")
 
 
-def _history(pairs: Any, load: Load) -> list[Message]:
+def _history(pairs: Any, load: ImageLoader) -> list[Message]:
     """Alpaca's earlier turns: a list of [question, answer]."""
     if isinstance(pairs, str):
         pairs = from_json(pairs, "`history`") if pairs.lstrip().startswith("[") else pairs.strip()

@@ -6,8 +6,8 @@ from typing import Any
 from flash.core.errors import InputError
 from flash.core.images import ImageData
 from flash.core.messages import IMAGE, Message, Tool, tool_call
-from flash.data.formats.feedback import is_rated_down
-from flash.data.formats.images import INLINE, Load, is_image_part, listed, source_of, with_images
+from flash.data.formats.images import ImageLoader, cell_images, is_image_part, load_image, source_of, with_images
+from flash.data.formats.ratings import is_rated_down
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -20,13 +20,13 @@ _TEXT_KEYS = ("text", "value", "content")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-def clean_messages(messages: Any, load: Load = INLINE) -> list[Message]:
-    """From OpenAI's form or ShareGPT's."""
+def clean_messages(messages: Any, load: ImageLoader = load_image) -> list[Message]:
+    """Normalize messages in OpenAI's form or ShareGPT's."""
     return with_images(marked_messages(messages, load))
 
 
-def marked_messages(messages: Any, load: Load) -> list[Message]:
-    """The same, but a part that only marks an image's place has None for it, until `with_images` fills that."""
+def marked_messages(messages: Any, load: ImageLoader) -> list[Message]:
+    """`clean_messages`, but a placeholder for an image is None until `with_images` fills it."""
     if not isinstance(messages, list | tuple):
         raise InputError(f"messages must be a list of objects with `role` and `content`, not {_kind(messages)}")
     cleaned: list[Message] = []
@@ -46,7 +46,7 @@ def marked_messages(messages: Any, load: Load) -> list[Message]:
 
 
 def clean_tools(tools: Any) -> list[Tool]:
-    """From a list of JSON schemas, with or without OpenAI's wrapper, or that list as JSON text."""
+    """Normalize a list of JSON schemas, with or without OpenAI's wrapper, or that list as JSON text."""
     if isinstance(tools, str):
         tools = from_json(tools, "the list of tools") if tools.strip() else None
     cleaned = []
@@ -60,6 +60,7 @@ def clean_tools(tools: Any) -> list[Tool]:
 
 
 def says_something(message: Message) -> bool:
+    """Whether it is an assistant's turn with text or a tool call."""
     return message["role"] == "assistant" and bool(message["content"].strip() or message.get("tool_calls"))
 
 
@@ -71,13 +72,14 @@ def with_system(prompt: list[Message], system: str | None) -> list[Message]:
 
 
 def from_json(text: str, what: str) -> Any:
+    """Parse JSON text. An error calls it `what`."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{what} is not valid JSON: {error.msg} at character {error.pos + 1}") from None
 
 
-def _clean_message(given: Any, load: Load) -> Message:
+def _clean_message(given: Any, load: ImageLoader) -> Message:
     if not isinstance(given, dict):
         raise InputError(f"a message must be an object with `role` and `content`, not {_kind(given)}")
     if len(given) == 2 and given.get("role") in ("user", "assistant") and isinstance(given.get("content"), str):
@@ -91,8 +93,9 @@ def _clean_message(given: Any, load: Load) -> Message:
     calls = content if written == "function_call" else given.get("tool_calls") or given.get("function_call")
     message: Message = {"role": role, "content": ""}
     if written != "function_call":
-        message |= _content(content, role, listed(given.get("images")) + listed(given.get("image")), load)
-    if not (message["content"] or calls) and (other := {"text", "parts", "message", "audio"} & given.keys()):
+        message |= _content(content, role, cell_images(given.get("images")) + cell_images(given.get("image")), load)
+    other = {"text", "parts", "message", "audio"} & given.keys()
+    if other and not (message["content"] or calls):
         raise InputError(f"a message's text must stand under `content` or `value`, not `{min(other)}`")
     message |= {key: str(given[key]) for key in ("name", "tool_call_id") if given.get(key)}
     if calls and role != "assistant":
@@ -111,22 +114,25 @@ def _clean_message(given: Any, load: Load) -> Message:
     return message
 
 
-def _content(content: Any, role: str, attached: list[Any], load: Load) -> Message:
+def _content(content: Any, role: str, attached: list[Any], load: ImageLoader) -> Message:
     """`attached` are images that stand beside the content, as Ollama has them."""
     parts = list(content) if isinstance(content, list | tuple) else [content]
     if not (attached or any(map(is_image_part, parts))):
         return {"content": _text(content, role)}
     if role not in ("user", "tool"):
         raise InputError(f"a message of the {role} holds an image; only the user's and a tool's can")
-    pictures: list[ImageData | None] = [load(one) for one in attached]
-    text = IMAGE * len(pictures)
-    after_text = False
+    images: list[ImageData | None] = [load(one) for one in attached]
+    text = IMAGE * len(images)
+    separator = ""
     for part in parts:
-        if is_image := is_image_part(part):
-            pictures.append(None if source_of(part) is None else load(part))
-        text += IMAGE if is_image else "\n" * after_text + _text(part, role).replace(IMAGE, "")
-        after_text = not is_image
-    return {"content": text, "images": pictures}
+        if is_image_part(part):
+            images.append(None if source_of(part) is None else load(part))
+            text += IMAGE
+            separator = ""
+        else:
+            text += separator + _text(part, role).replace(IMAGE, "")
+            separator = "\n"
+    return {"content": text, "images": images}
 
 
 def _text(content: Any, role: str) -> str:
@@ -184,4 +190,5 @@ def as_text(value: Any) -> str:
 
 
 def is_conversation(value: Any) -> bool:
+    """Whether it is a list of messages in OpenAI's form."""
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "role" in item for item in value)

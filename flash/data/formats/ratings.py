@@ -1,24 +1,129 @@
-"""Finds the rows whose answers their author rejected, and tells a rating from a class. docs/rows.md has the rules."""
+"""Finds the rows whose answers were rated down, and tells a rating from a class label. docs/rows.md has the rules."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.data.formats.columns import Columns, rejected_column
-from flash.data.formats.feedback import FEEDBACK, LABELS, Mark, is_number, marks, polarity, spelling
+
+# Kinds of column, by how surely they rate the answer.
+VERDICTS = ("kto_tag", "kto_label", "thumbs", "thumbs_up", "thumbs_down", "desirable", "undesirable")
+FEEDBACK = (
+    *("rating", "feedback", "vote", "correct", "correctness", "helpful", "good", "bad"),
+    *("liked", "disliked", "upvoted", "downvoted", "chosen", "preferred", "reaction"),
+)
+LABELS = ("label", "score", "reward", "quality", "accepted", "approved", "rejected", "status")
+_INVERTED = ("thumbs_down", "undesirable", "bad", "disliked", "downvoted", "rejected")
+_CONTAINERS = ("metadata", "meta", "annotation", "feedback")
+_KINDS = {kind.replace("_", ""): kind for kind in (*VERDICTS, *FEEDBACK, *LABELS, *_CONTAINERS)}
+
+_THUMBS_DOWN = ("thumbs_down", "thumb_down", "thumbsdown", "downvote", "downvoted", "dislike", "disliked", "👎")
+_POLARITY = {
+    **dict.fromkeys((*_THUMBS_DOWN, "0", "-1", "false", "no", "bad", "down", "negative", "rejected"), False),
+    **dict.fromkeys(("reject", "incorrect", "wrong", "unhelpful", "not_helpful", "undesirable"), False),
+    **dict.fromkeys(("thumbs_up", "thumb_up", "thumbsup", "upvote", "upvoted", "like", "liked", "👍"), True),
+    **dict.fromkeys(("1", "true", "yes", "good", "up", "positive", "accepted", "approved", "chosen"), True),
+    **dict.fromkeys(("accept", "correct", "right", "helpful", "desirable"), True),
+}
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?")
+_ACCOUNTANTS_MINUS = re.compile(r"^\(([\d.]+)\)$|^([\d.]+)-$")
 
 Table = Iterable[tuple[dict[str, Any], Columns]]
-
 _GENERATED = ("output", "completion", "response", "reply", "generation", "prediction", "model_output", "model_answer")
 _TRUE_ANSWERS = ("chosen", "preferred", "ground_truth", "reference", "gold", "correct", "expected", "ideal")
 _CLASS_WORDS = ("negative", "no", "down")
-_MOST_CLASSES = 2000
+_MAX_CLASSES = 2000
+
+
+class RatingCell(NamedTuple):
+    """A cell that may be a rating."""
+
+    column: str
+    kind: str
+    value: str
+    """As `spelling` gives it."""
+
+    @property
+    def is_bad(self) -> bool:
+        if self.kind in _INVERTED:
+            return self.value in ("true", "yes", "1")
+        if self.kind == "status":  # More often an order's or a ticket's.
+            return self.value == "rejected"
+        if self.kind == "rating" and is_number(self.value):
+            return float(self.value) <= 0
+        return polarity(self.value) is False
+
+    @property
+    def is_verdict(self) -> bool:
+        """Whether it cannot be anything but a rating."""
+        return self.kind in VERDICTS or self.value in _THUMBS_DOWN
+
+
+def rating_cells(fields: dict[str, Any], names: tuple[str, ...]) -> Iterator[RatingCell]:
+    """The cells that may be ratings, among the columns `names` and inside those that hold metadata."""
+    for name, kind in _kinds(names):
+        cell = fields.get(name)
+        if isinstance(cell, list) and kind in _CONTAINERS:  # As tracing tools export their feedback.
+            cell = next((one for one in cell if isinstance(one, dict)), None)
+        if isinstance(cell, dict) and kind in _CONTAINERS:
+            for rating in rating_cells(cell, tuple(cell)):
+                yield rating._replace(column=f"{name}.{rating.column}")
+            cell = cell.get("value", cell.get("type"))
+        if kind in (*VERDICTS, *FEEDBACK, *LABELS) and not isinstance(cell, dict | list) and cell not in (None, ""):
+            yield RatingCell(name, kind, spelling(cell))
+
+
+def is_rated_down(message: dict[str, Any]) -> bool:
+    """Whether a logged message carries a bad rating of its own. A 0 there often means no vote."""
+    return any(
+        rating.is_bad and (rating.value != "0" or rating.is_verdict or rating.kind == "label")
+        for rating in rating_cells(message, tuple(message))
+    )
+
+
+def spelling(cell: Any) -> str:
+    """One spelling for JSON and spreadsheets: `false` and `FALSE`, `0` and `0.0`, `thumbs_down` and `Thumbs Down`."""
+    return _spelling(str(cell)[:40])
+
+
+@lru_cache(maxsize=256)
+def _spelling(written: str) -> str:
+    text = written.strip().casefold().replace("\u2212", "-")
+    text = _ACCOUNTANTS_MINUS.sub(r"-\1\2", text)
+    if is_number(text):
+        return f"{float(text):zg}"
+    return text.replace(" ", "_").replace("-", "_")
+
+
+def polarity(value: str) -> bool | None:
+    """Whether it says "good" or "bad", if it says either."""
+    return _POLARITY.get(value)
+
+
+def is_number(value: str) -> bool:
+    """Whether the text is a decimal number."""
+    return bool(_NUMBER.fullmatch(value))
+
+
+@lru_cache(maxsize=256)
+def _kinds(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    kinds = []
+    for name in names:
+        bare = spelling(name).replace("_", "").removeprefix("user").removeprefix("human").removeprefix("is")
+        if bare in _KINDS:
+            kinds.append((name, _KINDS[bare]))
+        elif bare.removesuffix("score").removesuffix("value").removesuffix("type") in ("feedback", "thumbs", "rating"):
+            kinds.append((name, "feedback"))
+    return kinds
 
 
 class Rejection(NamedTuple):
+    """The column that marks a row's answer as a bad one."""
+
     column: str
     is_certain: bool = True
     """False where the column may just as well hold a class."""
@@ -40,8 +145,9 @@ class RejectedError(InputError):
 
 
 class Ratings:
+    """Says which rows are rated down. `table` gives every row, and is read once if one needs the others' context."""
+
     def __init__(self, table: Callable[[], Table]) -> None:
-        """`table` gives every row. It is read once, and only if a row needs the others to be understood."""
         self._table = table
 
     def rejection(self, fields: dict[str, Any], columns: Columns, answer_is_logged: bool = False) -> Rejection | None:
@@ -50,30 +156,30 @@ class Ratings:
         if worse and worse in (columns.input, columns.output):
             return Rejection(worse)
         doubtful = None
-        for mark in marks(fields, columns.unused):
-            if not mark.is_bad or (not answer_is_logged and _rates_another_column(columns)):
+        for rating in rating_cells(fields, columns.unused):
+            if not rating.is_bad or (not answer_is_logged and _rates_another_column(columns)):
                 continue
-            rejects = mark.is_verdict or self._surveys[mark.column].rejects(mark, columns)
+            rejects = rating.is_verdict or self._summaries[rating.column].rejects(rating, columns)
             if rejects:
-                return Rejection(mark.column)
+                return Rejection(rating.column)
             if rejects is None:
-                doubtful = Rejection(mark.column, is_certain=False)
+                doubtful = Rejection(rating.column, is_certain=False)
         return doubtful
 
     @cached_property
-    def _surveys(self) -> dict[str, "_Survey"]:
-        surveys: dict[str, _Survey] = defaultdict(_Survey)
+    def _summaries(self) -> dict[str, "_ColumnSummary"]:
+        summaries: dict[str, _ColumnSummary] = defaultdict(_ColumnSummary)
         for fields, columns in self._table():
             answer = _answer(fields, columns)
             if answer is None or fields[columns.input] == "":  # Such as a row of sums or units.
                 continue
-            for mark in marks(fields, columns.unused):
-                surveys[mark.column].add(mark.value, answer)
-        return surveys
+            for rating in rating_cells(fields, columns.unused):
+                summaries[rating.column].add(rating.value, answer)
+        return summaries
 
 
 @dataclass
-class _Survey:
+class _ColumnSummary:
     """What one column holds throughout the data, and how that goes with the answers."""
 
     rows: int = 0
@@ -84,22 +190,22 @@ class _Survey:
     """Whether each answer says the same as the value beside it, as `no` does beside 0."""
 
     def add(self, value: str, answer: str) -> None:
-        if len(self.values) <= _MOST_CLASSES:
+        if len(self.values) <= _MAX_CLASSES:
             self.values.add(value)
         self.rows += 1
         self.echoes = self.echoes and polarity(spelling(answer)) == polarity(value)
-        if len(self.answers) <= _MOST_CLASSES and value in self.values:
+        if len(self.answers) <= _MAX_CLASSES and value in self.values:
             self.answers.setdefault(hash(answer), set()).add(value)
 
-    def rejects(self, mark: Mark, columns: Columns) -> bool | None:
+    def rejects(self, rating: RatingCell, columns: Columns) -> bool | None:
         """Whether a value that reads as "bad" is a verdict on the answer. None where there is no telling."""
-        if self._is_no_verdict(mark):
+        if self._is_no_verdict(rating):
             return False
-        if mark.kind in FEEDBACK:
+        if rating.kind in FEEDBACK:
             return columns.has_usual_output or columns.is_conversation or not self._names_answers
-        may_be_class = is_number(mark.value) or mark.value in _CLASS_WORDS
+        may_be_class = is_number(rating.value) or rating.value in _CLASS_WORDS
         if columns.is_chat:
-            is_doubtful = mark.value in _CLASS_WORDS or (may_be_class and self._names_answers)
+            is_doubtful = rating.value in _CLASS_WORDS or (may_be_class and self._names_answers)
         elif not columns.has_usual_output:
             if self._has_classes or self._names_answers:
                 return False
@@ -107,17 +213,17 @@ class _Survey:
         elif self._names_answers:
             return False if may_be_class else None
         else:
-            is_doubtful = mark.value in _CLASS_WORDS or (may_be_class and self._has_classes and self._cuts_across)
+            is_doubtful = rating.value in _CLASS_WORDS or (may_be_class and self._has_classes and self._cuts_across)
         return None if is_doubtful else True
 
-    def _is_no_verdict(self, mark: Mark) -> bool:
+    def _is_no_verdict(self, rating: RatingCell) -> bool:
         if self.echoes and len(self.values) > 1:
             return True
-        if mark.value == "0" and mark.kind != "label" and "-1" in self.values:
+        if rating.value == "0" and rating.kind != "label" and "-1" in self.values:
             return True  # Between -1 and 1, it is no vote.
-        if mark.kind in LABELS and mark.value in _CLASS_WORDS:
+        if rating.kind in LABELS and rating.value in _CLASS_WORDS:
             return bool(self._other_values)
-        is_on_a_scale = mark.value == "0" or (mark.kind in LABELS and is_number(mark.value))
+        is_on_a_scale = rating.value == "0" or (rating.kind in LABELS and is_number(rating.value))
         return is_on_a_scale and self._has_other_numbers
 
     @cached_property
@@ -131,7 +237,7 @@ class _Survey:
 
     @cached_property
     def _has_classes(self) -> bool:
-        return 1 < len(self.answers) <= min(self.rows // 2, _MOST_CLASSES)
+        return 1 < len(self.answers) <= min(self.rows // 2, _MAX_CLASSES)
 
     @cached_property
     def _cuts_across(self) -> bool:
@@ -147,7 +253,7 @@ class _Survey:
 
 def graded_column(fields: dict[str, Any], columns: Columns) -> str | None:
     """A column that rates the answer on a scale. Where bad ends on that is for its author to say."""
-    for column, kind, value in marks(fields, columns.unused):
+    for column, kind, value in rating_cells(fields, columns.unused):
         if kind in ("rating", "feedback", "score", "reward") and polarity(value) is None and is_number(value):
             return column
     return None

@@ -1,4 +1,4 @@
-"""Reads a data file as a stream of records, each with the place that it came from. docs/data-files.md describes it."""
+"""Reads a data file as a stream of records, each with its source location. docs/data-files.md describes it."""
 
 import gzip
 import zlib
@@ -8,16 +8,23 @@ from pathlib import Path
 
 from flash.common.text import detect_encoding
 from flash.data.location import Record, SourceLocation
-from flash.data.readers.bson_file import read_bson
-from flash.data.readers.csv_file import read_csv
-from flash.data.readers.data_file import DataFile, format_of, open_unzipped
-from flash.data.readers.json_file import read_json
-from flash.data.readers.limits import SwollenError
-from flash.data.readers.parquet_file import read_parquet
-from flash.data.readers.txt_file import read_txt
-from flash.data.readers.xlsx.reader import read_xlsx
+from flash.data.readers.csv_file import read_csv, read_txt
+from flash.data.readers.data_file import DataFile, UnpackLimitError, format_of, open_unzipped
+from flash.data.readers.json_file import read_bson, read_json
 
-__all__ = ["detect_encodings", "is_data_file", "read_records"]
+
+# These two import their libraries late: an environment server imports this module with the standard library alone.
+def _read_parquet(file: DataFile) -> Iterator[Record]:
+    from flash.data.readers.parquet_file import read_parquet
+
+    return read_parquet(file)
+
+
+def _read_xlsx(file: DataFile) -> Iterator[Record]:
+    from flash.data.readers.xlsx_file import read_xlsx
+
+    return read_xlsx(file)
+
 
 _READERS = {
     ".jsonl": read_json,
@@ -27,17 +34,18 @@ _READERS = {
     ".tsv": read_csv,
     ".txt": read_txt,
     ".bson": read_bson,
-    ".parquet": read_parquet,
-    ".xlsx": read_xlsx,
+    ".parquet": _read_parquet,
+    ".xlsx": _read_xlsx,
 }
 
 
 def is_data_file(path: Path) -> bool:
+    """Whether its suffix names a format that Flash reads."""
     return format_of(path) in _READERS
 
 
 def detect_encodings(folder: Path) -> dict[str, str]:
-    """Of the text data files in a folder, by resolved path, less those whose encoding cannot be told."""
+    """The encodings of a folder's text data files, by resolved path, less those that cannot be told."""
     encodings = {}
     for path in folder.resolve().rglob("*"):
         if _READERS.get(format_of(path)) not in (read_json, read_csv, read_txt):
@@ -56,7 +64,7 @@ def read_records(
     columns: Collection[str] = (),
     encoding: str | None = None,
 ) -> Iterator[Record]:
-    """A row that cannot be read comes with its `fault`; a fault that ends the file raises PlacedError.
+    """A file's rows. One that cannot be read comes with its `fault`; a fault that ends the file raises LocatedError.
 
     `note` is told what was assumed or skipped; the counts come after the last row. `columns` are case-folded names
     that the header is likely to hold. `encoding` is a text file's, in place of the detected one.
@@ -65,9 +73,10 @@ def read_records(
     if not is_data_file(path):
         raise file.error(f"Flash reads {', '.join(_READERS)} and gzipped text files; save it as one of those")
     try:
-        file.refuse_stand_ins()
+        file.refuse_placeholders()
         records = _READERS[format_of(path)](file)
-        if (first := next(records, None)) is None:
+        first = next(records, None)
+        if first is None:
             raise file.error("the file has no rows")
         yield first
         yield from records
@@ -75,7 +84,7 @@ def read_records(
         raise file.error(f"the gzip file is cut off or damaged ({error}); copy or download it again") from None
     except UnicodeError as error:  # Such as UTF-16 without its byte-order mark.
         raise file.error(f"cannot be read as {encoding} ({error}); check environment.encoding") from None
-    except SwollenError as error:
+    except UnpackLimitError as error:
         raise file.error(f"{error}; if that is right, unpack it yourself") from None
     except OSError as error:
         raise file.error(f"cannot be read ({error.strerror or error})") from None

@@ -1,4 +1,4 @@
-"""Reads CSV and TSV, and works out how they were written."""
+"""Reads CSV and TSV, whose dialect it detects, and plain text."""
 
 import csv
 import io
@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+from flash.common.text import DAMAGE, NOT_TEXT
 from flash.data.location import Record, SourceLocation
-from flash.data.readers.data_file import DataFile, format_of
-from flash.data.readers.limits import LONGEST_CELL
-from flash.data.readers.table import Row, count_filled, find_header, table_records, take_sample
+from flash.data.readers.data_file import MAX_CELL_CHARS, DataFile, format_of
+from flash.data.readers.table import TableRow, count_filled, find_header, table_records, take_sample
 
 _SAMPLE = 2**18
 _NO_DELIMITER = "\udfff"  # No decoded text holds it.
@@ -17,7 +17,20 @@ _SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t ]*\n', re.IGNORECASE)
 _BARE_QUOTE = re.compile(r'(?:^|\t)[^"\t][^"\t]*"')
 
 
-class _Reading(NamedTuple):
+def read_txt(file: DataFile) -> Iterator[Record]:
+    """One input a line."""
+    with file.open_text() as text:
+        for number, line in enumerate(file.lines(text), 1):
+            where = SourceLocation(file.name, number)
+            if line.isspace():
+                file.skip(where, "blank line")
+            elif DAMAGE in line:
+                yield Record(where, {}, NOT_TEXT)
+            else:
+                yield Record(where, {"input": line.removeprefix("\ufeff").removesuffix("\n")})
+
+
+class _Guess(NamedTuple):
     """How the start of the file reads with one delimiter."""
 
     score: tuple[int, ...]
@@ -26,14 +39,15 @@ class _Reading(NamedTuple):
 
 
 def read_csv(file: DataFile) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    """A table, with the delimiter and the quoting that fit its start best."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
     usual = "\t" if format_of(file.path) == ".tsv" else ","
     with file.open_text() as text:
         sample = text.read(_SAMPLE)
         if stated := _SEP_LINE.match(sample):
             sample = sample[stated.end() :]
-        readings = [_try(file, sample, delimiter) for delimiter in (stated[1] if stated else usual + ",;\t|")]
-        _, delimiter, header = max(readings, key=lambda reading: reading.score)
+        guesses = [_guess(file, sample, delimiter) for delimiter in (stated[1] if stated else usual + ",;\t|")]
+        _, delimiter, header = max(guesses, key=lambda guess: guess.score)
 
         dialect: dict[str, Any] = {"delimiter": delimiter}
         if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
@@ -43,7 +57,7 @@ def read_csv(file: DataFile) -> Iterator[Record]:
         elif len(header) == 1 and not stated and delimiter != "\t":
             # Excel leaves commas unquoted where the delimiter is a semicolon, and one column does not show which it is.
             dialect["delimiter"] = _NO_DELIMITER
-            if not readings[0].score[-1]:
+            if not guesses[0].score[-1]:
                 file.note(SourceLocation(file.name), "the header names one column, so each line is read as one value")
         text.seek(0)
         if stated:
@@ -51,7 +65,7 @@ def read_csv(file: DataFile) -> Iterator[Record]:
         yield from table_records(file, _rows(file, text, dialect, 2 if stated else 1), "line")
 
 
-def _rows(file: DataFile, text: IO[str], dialect: dict[str, Any], first_line: int) -> Iterator[Row]:
+def _rows(file: DataFile, text: IO[str], dialect: dict[str, Any], first_line: int) -> Iterator[TableRow]:
     reader = csv.reader(file.lines(text, first_line), strict=True, **dialect)
     line = first_line
     while True:
@@ -63,7 +77,7 @@ def _rows(file: DataFile, text: IO[str], dialect: dict[str, Any], first_line: in
         except csv.Error as error:
             cause = 'a quote is not closed properly; inside a quoted text, write " as ""'
             if "field limit" in str(error):
-                cause = f"a cell is over the limit of {LONGEST_CELL:,} characters, or {cause}"
+                cause = f"a cell is over the limit of {MAX_CELL_CHARS:,} characters, or {cause}"
             # Past the end of its own line, there is no telling where the next row starts.
             if first_line + reader.line_num > line + 1 or "expected after" not in str(error):
                 raise file.error(cause, line) from None
@@ -71,16 +85,17 @@ def _rows(file: DataFile, text: IO[str], dialect: dict[str, Any], first_line: in
             line += 1
 
 
-def _try(file: DataFile, text: str, delimiter: str) -> _Reading:
+def _guess(file: DataFile, text: str, delimiter: str) -> _Guess:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter)
     sample = take_sample((0, cells, None) for cells in reader)
-    if (at := find_header(file, sample)) is None:
-        return _Reading((1,), delimiter, [])  # Nothing but delimiters.
+    at = find_header(file, sample)
+    if at is None:
+        return _Guess((1,), delimiter, [])  # Nothing but delimiters.
     header = sample[at][1]
     fits = [len(cells) == len(header) for _, cells, _ in sample[at + 1 :] if count_filled(cells)]
     is_table = len(header) > 1
     score = (file.count_hinted(header), is_table, 2 * sum(fits) >= len(fits), -at, count_filled(header), all(fits))
-    return _Reading(score, delimiter, header)
+    return _Guess(score, delimiter, header)
 
 
 def _tabs_are_quoted(file: DataFile, text: IO[str], width: int) -> bool:

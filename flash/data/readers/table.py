@@ -10,15 +10,16 @@ from flash.data.location import LocatedError, Record, SourceLocation
 from flash.data.readers.data_file import DataFile
 from flash.data.readers.values import repeated
 
-Row = tuple[int, list[str], str | None]
+TableRow = tuple[int, list[str], str | None]
 """Its line, its cells, and why it cannot be read."""
 
 _SAMPLE_ROWS = 50
-_MOST_TITLE_ROWS = 15
+_MAX_TITLE_ROWS = 15
 _TOTALS = re.compile(r"\s*(grand total|totals?|sum):?\t[-\s.,%$€£]*\d[-\d\s.,%$€£]*", re.IGNORECASE)
 
 
-def table_records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]:
+def table_records(file: DataFile, rows: Iterator[TableRow], unit: str) -> Iterator[Record]:
+    """The rows under the header, without a closing row of totals."""
     records = _records(file, rows, unit)
     last = next(records, None)
     if last is None:
@@ -32,9 +33,10 @@ def table_records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Re
         yield last
 
 
-def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]:
+def _records(file: DataFile, rows: Iterator[TableRow], unit: str) -> Iterator[Record]:
     sample = take_sample(rows)
-    if (at := find_header(file, sample)) is None:
+    at = find_header(file, sample)
+    if at is None:
         return
     names = _read_header(file, sample[: at + 1], unit)
     width = len(names)
@@ -43,9 +45,8 @@ def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]
     has_unnamed = bool(unnamed)
     firsts = [cells[0] for _, cells, _ in sample[at + 1 :] if count_filled(cells)]
     if unnamed[:1] == [0] and firsts and all(cell.isdecimal() for cell in firsts):  # As pandas writes its index.
-        file.note(
-            SourceLocation(name, sample[at][0], unit), "the first column has no name; it is taken for row numbers"
-        )
+        header = SourceLocation(name, sample[at][0], unit)
+        file.note(header, "the first column has no name; it is taken for row numbers")
         del unnamed[0]
 
     for line, cells, fault in chain(sample[at + 1 :], rows):
@@ -55,7 +56,7 @@ def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]
             yield Record(where, {}, fault or NOT_TEXT)
         elif not joined or joined.isspace():
             file.skip(where, "blank row")
-        elif (unnamed or len(cells) != width) and (misfit := _misfit(cells, names, unnamed, unit)):
+        elif misfit := _misfit(cells, names, unnamed, unit):
             yield Record(where, {}, misfit)
         # A file that was joined on brings its byte-order mark, which keeps the first cell's quotes from being read.
         elif names[-1] in cells[width - 1] and [cell.strip(' \t"\ufeff') for cell in cells[:width]] == names:
@@ -67,7 +68,7 @@ def _records(file: DataFile, rows: Iterator[Row], unit: str) -> Iterator[Record]
             yield Record(where, fields)
 
 
-def take_sample(rows: Iterator[Row]) -> list[Row]:
+def take_sample(rows: Iterator[TableRow]) -> list[TableRow]:
     """Enough rows to find the header in, however many blank ones come first."""
     sample = []
     filled = 0
@@ -80,26 +81,27 @@ def take_sample(rows: Iterator[Row]) -> list[Row]:
 
 
 def count_filled(cells: list[str]) -> int:
+    """How many of the cells are not blank."""
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(file: DataFile, sample: list[Row]) -> int | None:
+def find_header(file: DataFile, sample: list[TableRow]) -> int | None:
     """Its index in the sample: the first row that is not a title, unless the hinted names say otherwise."""
     widths = [count_filled(cells) for _, cells, _ in sample]
-    candidates = [index for index, width in enumerate(widths) if width][: _MOST_TITLE_ROWS + 1]
+    candidates = [index for index, width in enumerate(widths) if width][: _MAX_TITLE_ROWS + 1]
     if not candidates:
         return None
-    shaped = _header_by_shape(widths, candidates)
+    by_width = _header_by_width(widths, candidates)
     hits = {index: file.count_hinted(sample[index][1]) for index in candidates}
     hinted = max(candidates, key=hits.__getitem__)
-    if hits[hinted] <= hits[shaped] or (hits[shaped] and widths[shaped] >= widths[hinted]):
-        return shaped
+    if hits[hinted] <= hits[by_width] or (hits[by_width] and widths[by_width] >= widths[hinted]):
+        return by_width
     # One usual name is not enough under a row that could be the header: `question` may be a label.
-    stands_out = hits[hinted] > 1 or widths[hinted] != widths[shaped] or widths[hinted] == 1 or not widths[hinted - 1]
-    return hinted if hinted < shaped or (stands_out and widths[hinted] >= min(2, widths[shaped])) else shaped
+    stands_out = hits[hinted] > 1 or widths[hinted] != widths[by_width] or widths[hinted] == 1 or not widths[hinted - 1]
+    return hinted if hinted < by_width or (stands_out and widths[hinted] >= min(2, widths[by_width])) else by_width
 
 
-def _header_by_shape(widths: list[int], candidates: list[int]) -> int:
+def _header_by_width(widths: list[int], candidates: list[int]) -> int:
     """A title is a lone cell above a table of several columns, or narrower than the table and set off from it."""
     for index in candidates:
         below = [width for width in widths[index + 1 :] if width]
@@ -111,7 +113,7 @@ def _header_by_shape(widths: list[int], candidates: list[int]) -> int:
     return candidates[0]
 
 
-def _read_header(file: DataFile, rows: list[Row], unit: str) -> list[str]:
+def _read_header(file: DataFile, rows: list[TableRow], unit: str) -> list[str]:
     """The column names in the last of the rows, less the empty ones at its end."""
     *above, (line, cells, fault) = rows
     titles = [row for row in above if count_filled(row[1])]
@@ -134,6 +136,8 @@ def _read_header(file: DataFile, rows: list[Row], unit: str) -> list[str]:
 
 
 def _misfit(cells: list[str], names: list[str], unnamed: list[int], unit: str) -> str | None:
+    if len(cells) == len(names) and not unnamed:
+        return None
     stray = [cells[index] for index in (*unnamed, *range(len(names), len(cells))) if index < len(cells)]
     if len(cells) >= len(names) and not count_filled(stray):
         return None

@@ -15,6 +15,7 @@ class BadValueError(ValueError):
 
 
 def as_record(where: SourceLocation, value: Any) -> Record:
+    """A record of a parsed row, with its keys trimmed. A bare string is its `input`."""
     if isinstance(value, str):
         return Record(where, {"input": value})
     if not isinstance(value, dict):
@@ -23,13 +24,15 @@ def as_record(where: SourceLocation, value: Any) -> Record:
     for key in value:
         if key != key.strip():
             names = [name.strip() for name in value]
-            if (twice := repeated(names)) is not None:
+            twice = repeated(names)
+            if twice is not None:
                 return Record(where, {}, f"two keys are named `{twice}`")
             return Record(where, dict(zip(names, value.values(), strict=True)))
     return Record(where, value)
 
 
 def repeated(names: list[str]) -> str | None:
+    """The first name that stands twice."""
     seen = set()
     for name in names:
         if name in seen:
@@ -39,6 +42,7 @@ def repeated(names: list[str]) -> str | None:
 
 
 def json_scalar(value: Any) -> Any:
+    """A value as JSON can hold it. Raises BadValueError for one that it cannot."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):

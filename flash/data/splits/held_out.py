@@ -8,19 +8,19 @@ from flash.core.alerts import MOST_CHOOSING_CASES
 from flash.core.errors import InputError
 from flash.core.wording import counted
 from flash.data.location import first_few
-from flash.data.splits.relatives import RelatedRows, Relatives, Repeats
+from flash.data.splits.leakage import DuplicateIndex, LeakageIndex, RelatedRows
 from flash.data.tables.examples import ExampleTable
-from flash.data.tokenizing import Encoder, Row, Tokenizing
+from flash.data.tokenizing import Row, RowEncoder, Tokenizing
 from flash.spec.schema import RunSpec
 
 DEFAULT_CASES = 500
 # Where nearly every row is related to too many others, the search gives up after this many tries for each case.
-MOST_TRIES = 40
+MAX_TRIES = 40
 _RELATED = "a near-duplicate with the same answer, or a part of the same conversation"
 
 
 class Splitter:
-    """Each case takes its relatives out of the training rows, until half of those are gone.
+    """Splits off held-out cases. Each takes its related rows out of training, until half of the rows are gone.
 
     Cases are tried in the order of their keys, so the run's seed and the order of the rows play no part.
     """
@@ -50,8 +50,8 @@ class Splitter:
         self.warnings: list[str] = []
 
     @cached_property
-    def relatives(self) -> Relatives:
-        return Relatives(self._examples)
+    def leakage(self) -> LeakageIndex:
+        return LeakageIndex(self._examples)
 
     @property
     def pool(self) -> list[int]:
@@ -59,14 +59,14 @@ class Splitter:
         return [number for number in self.train if number in self._left]
 
     def verdict_cases(self, has_reward: bool) -> list[Row]:
-        """Those that were given, or else some of the training rows."""
+        """The test cases: the rows that were given to hold out, or else some of the training rows."""
         if self.eval:
             return self._given_cases(self.eval, "held-out row", needs_answer=not has_reward)
         asked = self._spec.train.eval_examples
         return self._hold_out(self._inherited, min(len(self.train) // 10, DEFAULT_CASES) if asked is None else asked)
 
     def suite_cases(self) -> dict[str, list[Row]]:
-        """By each suite's name."""
+        """The cases of each suite of `evaluations.py`, by its name."""
         suites = {}
         in_suites = (number for number, suite in enumerate(self._suites) if suite)
         for name, numbers in groupby(in_suites, self._suites.__getitem__):
@@ -76,8 +76,8 @@ class Splitter:
                 self.warnings.append(f"the suite `{name}` is not run: a verdict takes at least two cases")
         return suites
 
-    def choosing_cases(self) -> list[Row]:
-        """From the training rows, so that the verdict has the same cases with and without `eval_every`."""
+    def validation_cases(self) -> list[Row]:
+        """Taken from the training rows, so that the verdict has the same cases with and without `eval_every`."""
         wanted = min(len(self.train) // 10, self._spec.train.eval_examples or DEFAULT_CASES, MOST_CHOOSING_CASES)
         judged = {self._keys[number] for number in self._held_out}
         self._fewest_left = len(self._left) - len(self._left) // 2
@@ -86,77 +86,75 @@ class Splitter:
         if self._inherited and 2 * len(cases) < wanted:
             self._left = left
             cases = self._hold_out(judged, wanted)
-            self.warnings.append(
-                "the cases that choose the best checkpoint were trained on by a run that this one builds on"
-            )
+            why = "were trained on by a run that this one builds on"
+            self.warnings.append(f"the cases that choose the best checkpoint {why}")
         if not cases:
-            raise InputError(
-                "train.eval_every sets a tenth of the training rows aside, and needs at least 20 usable ones"
-            )
+            need = "needs at least 20 usable ones"
+            raise InputError(f"train.eval_every sets a tenth of the training rows aside, and {need}")
         return cases
 
     def unrelated_to(self, trained: set[str], cases: list[Row]) -> list[Row]:
         """Those of `cases` that no row with a `trained` key gives away. All of them, unless the split was by input."""
-        families = self.relatives.families([case.example.number for case in cases], len(cases))
-        return [case for case, family in zip(cases, families, strict=True) if not self._meets(family, trained)]
+        groups = self.leakage.groups([case.example.number for case in cases], len(cases))
+        return [case for case, group in zip(cases, groups, strict=True) if not self._overlaps(group, trained)]
 
     def _hold_out(self, seen: set[str], wanted: int) -> list[Row]:
         if not wanted:
             return []
-        relatives = Repeats(self._examples, self.pool) if self._by_input else self.relatives
-        encoder = Encoder(self._spec, self._renderer, held_out=True)
+        leakage = DuplicateIndex(self._examples, self.pool) if self._by_input else self.leakage
+        encoder = RowEncoder(self._spec, self._renderer, held_out=True)
         left_before = set(self._left)
         distinct = self._one_of_each_key(self.pool)
         candidates = (number for number in distinct if number in self._left and self._keys[number] not in seen)
         cases: list[Row] = []
-        for family in relatives.families(islice(candidates, MOST_TRIES * wanted), 2 * wanted):
+        for group in leakage.groups(islice(candidates, MAX_TRIES * wanted), 2 * wanted):
             if len(cases) == wanted or len(self._left) == self._fewest_left:
                 break
-            if family.number not in self._left or self._meets(family, seen) or not self._has_room_for(family):
+            if group.number not in self._left or self._overlaps(group, seen) or not self._has_room_for(group):
                 continue
-            members = self._one_of_each_key(number for number in family.conversation if number in self._left)
-            examples = (relatives.as_case(self._examples[number]) for number in members)
+            members = self._one_of_each_key(number for number in group.conversation if number in self._left)
+            examples = (leakage.as_case(self._examples[number]) for number in members)
             if found := encoder.rows(filter(None, examples), wanted - len(cases)):
                 cases += found
-                self._left.difference_update(family.rows)
+                self._left.difference_update(group.rows)
         if len(cases) < 2:
             self._left = left_before
             return []
         return cases
 
     def _given_cases(self, numbers: list[int], noun: str, needs_answer: bool) -> list[Row]:
-        """The user's own test set stays whole where it can: it is their relatives that are not trained on."""
-        encoder = Encoder(self._spec, self._renderer, held_out=True)
+        """The user's own test set stays whole where it can: it is the related rows that are not trained on."""
+        encoder = RowEncoder(self._spec, self._renderer, held_out=True)
         wanted = self._spec.train.eval_examples or DEFAULT_CASES
         left_before = set(self._left)
-        given_away: list[int] = []
+        leaked: list[int] = []
         cases: list[Row] = []
-        for family in self.relatives.families(self._distinct_and_unseen(numbers, noun), 2 * wanted):
+        for group in self.leakage.groups(self._distinct_and_unseen(numbers, noun), 2 * wanted):
             if len(cases) == wanted:
                 break
-            case = self.relatives.as_case(self._examples[family.number])
-            if not case or self._meets(family, self._inherited) or not self._has_room_for(family):
-                given_away.append(family.number)
-            elif row := encoder.row(case, needs_answer):
-                cases.append(row)
-                self._left.difference_update(family.rows)
-        self.warnings += encoder.account(noun)
-        if given_away:
-            places = self._first_few(given_away)
+            case = self.leakage.as_case(self._examples[group.number])
+            if not case or self._overlaps(group, self._inherited) or not self._has_room_for(group):
+                leaked.append(group.number)
+            elif rows := encoder.rows([case], 1, needs_answer):
+                cases += rows
+                self._left.difference_update(group.rows)
+        self.warnings += encoder.drop_warnings(noun)
+        if leaked:
+            locations = self._first_few(leaked)
             why = f"training has {_RELATED}"
-            self.warnings.append(f"{counted(len(given_away), noun)} left out of the verdict, since {why}: {places}")
+            self.warnings.append(f"{counted(len(leaked), noun)} left out of the verdict, since {why}: {locations}")
         if len(cases) < 2 or self._by_input:
             self._left = left_before
         if taken := left_before - self._left:
-            places = self._first_few(sorted(taken))
+            locations = self._first_few(sorted(taken))
             why = f"a {noun} is {_RELATED}"
-            self.warnings.append(f"{counted(len(taken), 'training row')} set aside, since {why}: {places}")
+            self.warnings.append(f"{counted(len(taken), 'training row')} set aside, since {why}: {locations}")
         return cases if len(cases) > 1 else []
 
     def _distinct_and_unseen(self, numbers: list[int], noun: str) -> Iterable[int]:
         keys = self._keys
-        has_flaw = self._examples.column("has_flaw")
-        offered = {keys[number] for number in self.train if not has_flaw[number]}
+        is_dropped = self._examples.column("is_dropped")
+        offered = {keys[number] for number in self.train if not is_dropped[number]}
         # A sample of a file may well be tested on the rest of it.
         is_sample = self._spec.train.max_examples and all(keys[number] in offered for number in numbers)
         seen = self._inherited if is_sample else self._inherited | offered
@@ -171,16 +169,16 @@ class Splitter:
             self.warnings.append(f"{counted(repeats, f'repeated {noun}')} left out of the verdict")
         return distinct.values()
 
-    def _has_room_for(self, family: RelatedRows) -> bool:
-        return len(self._left) - sum(row in self._left for row in family.rows) >= self._fewest_left
+    def _has_room_for(self, group: RelatedRows) -> bool:
+        return len(self._left) - sum(row in self._left for row in group.rows) >= self._fewest_left
 
-    def _meets(self, family: RelatedRows, keys: set[str]) -> bool:
-        return any(self._keys[row] in keys for row in family.rows)
+    def _overlaps(self, group: RelatedRows, keys: set[str]) -> bool:
+        return any(self._keys[row] in keys for row in group.rows)
 
     def _one_of_each_key(self, numbers: Iterable[int]) -> Iterator[int]:
         key_of = self._keys.__getitem__
         return (next(repeats) for _, repeats in groupby(sorted(numbers, key=key_of), key=key_of))
 
     def _first_few(self, numbers: list[int]) -> str:
-        """A fourth place shows that there are more."""
+        """A fourth location shows that there are more."""
         return first_few([self._examples[number].where for number in numbers[:4]])

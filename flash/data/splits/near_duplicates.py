@@ -1,4 +1,4 @@
-"""Finds rows that ask nearly the same as a given one, and have the same answer."""
+"""Finds near-duplicates: rows that ask nearly the same as a given one, and have the same answer."""
 
 import math
 import re
@@ -7,20 +7,29 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import chain, pairwise
 from typing import NamedTuple
 
-from flash.data.splits.candidates import AnchorIndex, Pair, Query, WeightIndex, Words, word_pairs
+import numpy
+
 from flash.data.tables.examples import ExampleTable
 
+Pair = tuple[str, str]
+Words = tuple[str, ...]
+
+# A lighter word stands in nine rows of ten. It is taken to be shared, which spares the longest lists.
+MIN_INDEXED_WEIGHT = 0.1
+_ROUNDING = 1e-6
+
 # Two inputs are near-duplicates if they share this much of their words' weight; or the second figure, if one only adds.
-LEAST_SHARE = 0.8
-LEAST_SHARE_OF_LONGER = 0.6
+MIN_SHARE = 0.8
+MIN_SHARE_OF_LONGER = 0.6
 # difflib's ratio from which two words are one, misspelt.
 SAME_WORD = 0.8
-MOST_MISSPELT = 4
+MAX_MISSPELT = 4
 # Answers of more words are seldom quite equal, so they are compared by their words too.
 SHORT_ANSWER_WORDS = 4
-LEAST_ANSWER_SHARE = 0.6
+MIN_ANSWER_SHARE = 0.6
 # How many rows show which words are rare.
 SAMPLED_ROWS = 4000
 # An input whose every word stands in more of the rows, as a board or a string of digits does, is told by their order.
@@ -29,7 +38,7 @@ COMMON_SHARE = 0.2
 ANCHORS = 12
 RARE_SHARE = 0.01
 # From this many anchors that a row can be expected to have, looking them up takes longer than adding weights.
-MOST_ANCHOR_HITS = 100
+MAX_ANCHOR_HITS = 100
 
 # Scripts without spaces have a word in about each character.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -38,13 +47,78 @@ _WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
 _ONLY_WORDS = bytes(byte if _WORD.match(chr(byte)) else ord(" ") for byte in range(256))
 
 
+class Query(NamedTuple):
+    """An input whose near-duplicates are sought."""
+
+    number: int
+    answer: str | None
+    words: Words
+    anchors: frozenset[Pair]
+    """Some of its word pairs. A near-duplicate has a quarter of them."""
+
+    @property
+    def least_anchors(self) -> int:
+        return math.ceil(len(self.anchors) / 4)
+
+
 class _Answered(NamedTuple):
     number: int
     answer: str | None
 
 
+class AnchorIndex:
+    """Finds the queries that a row is worth comparing with, by bigrams. Quick where anchors are rare, as in prose."""
+
+    def __init__(self, queries: Sequence[Query]) -> None:
+        self._queries = queries
+        self._least = [query.least_anchors for query in queries]
+        self._with_pair: dict[Pair, list[int]] = defaultdict(list)
+        for index, query in enumerate(queries):
+            for pair in query.anchors:
+                self._with_pair[pair].append(index)
+
+    def candidates(self, words: Words) -> list[Query]:
+        """The queries of whose anchors these words have enough."""
+        hits: dict[int, int] = {}
+        shared = self._with_pair.keys() & _bigrams(words)
+        for index in chain.from_iterable(map(self._with_pair.__getitem__, shared)):
+            hits[index] = hits.get(index, 0) + 1
+        return [self._queries[index] for index, count in hits.items() if count >= self._least[index]]
+
+
+class WeightIndex:
+    """The same, for inputs that fill a template or have few words, so that most rows have most queries' anchors."""
+
+    def __init__(self, queries: Sequence[Query], weight_of: Callable[[str], float]) -> None:
+        self._queries = queries
+        self._weight_of = weight_of
+        self._total = numpy.zeros(len(queries))
+        self._unindexed = numpy.zeros(len(queries))
+        with_word: dict[str, list[int]] = defaultdict(list)
+        for index, query in enumerate(queries):
+            for word in set(query.words):
+                self._total[index] += weight_of(word)
+                if weight_of(word) < MIN_INDEXED_WEIGHT:
+                    self._unindexed[index] += weight_of(word)
+                else:
+                    with_word[word].append(index)
+        self._with_word = {word: numpy.array(indices) for word, indices in with_word.items()}
+
+    def candidates(self, words: Words) -> list[Query]:
+        """Those of `AnchorIndex`, less some that share less weight with these words than they differ by."""
+        distinct = set(words)
+        shared = self._unindexed.copy()
+        for word in self._with_word.keys() & distinct:
+            shared[self._with_word[word]] += self._weight_of(word)
+        total = sum(map(self._weight_of, distinct))
+        is_near = 3 * shared - self._total >= total - _ROUNDING
+        near = [self._queries[index] for index in is_near.nonzero()[0].tolist()]
+        pairs = set(_bigrams(words)) if near else set()
+        return [query for query in near if len(query.anchors & pairs) >= query.least_anchors]
+
+
 class NearDuplicates:
-    """Words weigh by their rarity, so a template that all rows share counts for nothing, and neither does "thx"."""
+    """The search. Words weigh by their rarity (IDF), so a template that all rows share counts for nothing."""
 
     def __init__(self, examples: ExampleTable, numbers: Sequence[int], are_linked: Callable[[int, int], bool]) -> None:
         """`numbers` name the rows, in an order that their content decides. Rows that `are_linked` need no comparing."""
@@ -57,12 +131,12 @@ class NearDuplicates:
         for example in examples.at(sorted(numbers[:SAMPLED_ROWS])):
             words = _words(example.folded_input)
             self._rows_with_word.update(set(words))
-            self._rows_with_pair.update(set(word_pairs(words)))
+            self._rows_with_pair.update(set(_bigrams(words)))
         self._unseen_weight = math.log(self._sampled + 1)
         self._weights = {word: math.log((self._sampled + 1) / rows) for word, rows in self._rows_with_word.items()}
 
     def of(self, queries: Iterable[int]) -> dict[int, list[int]]:
-        """By each query's number. It reads all rows once, so many are best asked for together."""
+        """The near-duplicates of each of these rows. It reads all rows once, so many are best asked for together."""
         asked: dict[int, Query] = {}
         by_answer: dict[str | None, list[Query]] = defaultdict(list)
         for example in self._examples.at(sorted(queries)):
@@ -79,7 +153,8 @@ class NearDuplicates:
         for example in self._examples.at(self._numbers):
             words = _words(example.folded_input)
             row = _Answered(example.number, example.expected)
-            if (alike := with_skeleton.get(_skeleton(words))) is not None:
+            alike = with_skeleton.get(_skeleton(words))
+            if alike is not None:
                 alike.append(row)
                 with_words.get(words, []).append(row)
             if index := indexes.get(_answer_class(row.answer)):
@@ -101,7 +176,7 @@ class NearDuplicates:
 
     def _index(self, queries: list[Query]) -> AnchorIndex | WeightIndex:
         hits = sum(self._rows_with_pair[pair] for query in queries for pair in query.anchors)
-        if hits > MOST_ANCHOR_HITS * self._sampled:
+        if hits > MAX_ANCHOR_HITS * self._sampled:
             return WeightIndex(queries, self._weight_of)
         return AnchorIndex(queries)
 
@@ -115,7 +190,7 @@ class NearDuplicates:
         if shared < self._weight(ours ^ theirs):
             return False
         only_ours, only_theirs = _without_misspelt(ours - theirs, theirs - ours)
-        least = LEAST_SHARE if only_ours and only_theirs else LEAST_SHARE_OF_LONGER
+        least = MIN_SHARE if only_ours and only_theirs else MIN_SHARE_OF_LONGER
         return shared >= least * (shared + self._weight(only_ours | only_theirs))
 
     def _weight(self, words: set[str]) -> float:
@@ -135,7 +210,12 @@ class NearDuplicates:
         def rank(pair: Pair) -> tuple[float, int]:
             return max(self._rows_with_pair[pair], RARE_SHARE * self._sampled), zlib.crc32(repr(pair).encode())
 
-        return sorted(set(word_pairs(words)), key=rank)[:ANCHORS]
+        return sorted(set(_bigrams(words)), key=rank)[:ANCHORS]
+
+
+def _bigrams(words: Words) -> Iterable[Pair]:
+    """The start and the end count as empty words."""
+    return pairwise(["", *words, ""])
 
 
 def _words(text: str) -> Words:
@@ -166,8 +246,9 @@ def _same_answer(one: str | None, other: str | None) -> bool:
     theirs = _answer_class(other)
     if ours is not None or theirs is not None:
         return ours == theirs
-    our_words, their_words = (set(_words(str(answer).casefold())) for answer in (one, other))
-    return len(our_words & their_words) >= LEAST_ANSWER_SHARE * len(our_words | their_words)
+    our_words = set(_words(str(one).casefold()))
+    their_words = set(_words(str(other).casefold()))
+    return len(our_words & their_words) >= MIN_ANSWER_SHARE * len(our_words | their_words)
 
 
 def _have_one_answer(rows: Sequence[_Answered]) -> bool:
@@ -176,7 +257,7 @@ def _have_one_answer(rows: Sequence[_Answered]) -> bool:
 
 def _without_misspelt(ours: set[str], theirs: set[str]) -> tuple[set[str], set[str]]:
     """Numbers are left alone: another digit makes another question."""
-    if len(ours) > MOST_MISSPELT or len(theirs) > MOST_MISSPELT:
+    if len(ours) > MAX_MISSPELT or len(theirs) > MAX_MISSPELT:
         return ours, theirs
     twins = {word: get_close_matches(word, theirs, cutoff=SAME_WORD) for word in ours if word.isalpha()}
     return ours - {word for word in twins if twins[word]}, theirs.difference(*twins.values())

@@ -12,10 +12,9 @@ import pyarrow
 
 from flash.core.images import ImageData
 from flash.core.messages import Message, images_of
-from flash.data.limits import within_limit
 from flash.data.location import SourceLocation
 from flash.data.tables.arrow import TableBuilder
-from flash.data.task import Example
+from flash.data.task import Example, within_limit
 
 _SCHEMA = pyarrow.schema(
     {
@@ -25,7 +24,7 @@ _SCHEMA = pyarrow.schema(
         "key": pyarrow.string(),
         "held_out": pyarrow.bool_(),
         "suite": pyarrow.string(),
-        "has_flaw": pyarrow.bool_(),
+        "is_dropped": pyarrow.bool_(),
         "has_fault": pyarrow.bool_(),
         "has_images": pyarrow.bool_(),
         "has_history": pyarrow.bool_(),
@@ -39,56 +38,56 @@ _MARSHAL_VERSION = 2
 
 
 class ExampleTable:
-    """Examples by their place in it. Images stay in memory beside the table, each file once."""
+    """Examples by index. Images stay in memory beside the table, each file once."""
 
-    def __init__(self, table: pyarrow.Table, pictures: dict[str, ImageData] | None = None) -> None:
+    def __init__(self, table: pyarrow.Table, images: dict[str, ImageData] | None = None) -> None:
         self.table = table
-        self._pictures = pictures or {}
+        self._images = images or {}
         self._examples = table["example"]
         self._preambles = table["preamble"]
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "ExampleTable":
-        """An example with too much text is kept only as its flaw."""
+        """An example with too much text is kept only as the reason why it is dropped."""
         builder = TableBuilder(_SCHEMA)
-        pictures: dict[str, ImageData] = {}
+        images: dict[str, ImageData] = {}
         for example in map(within_limit, examples):
             own = images_of(example.prompt + example.answer)
             if own:
-                pictures |= {picture.digest: picture for picture in own}
+                images |= {image.digest: image for image in own}
             packed, preamble = _pack(example, bool(own))
             has_history = len(example.prompt) > 1 and any(one["role"] == "assistant" for one in example.prompt)
-            flags = bool(example.flaw), bool(example.fault), bool(own), has_history
-            row = packed, preamble, example.key, example.held_out, example.suite, *flags
+            flags = (bool(example.drop_reason), bool(example.fault), bool(own), has_history)
+            row = (packed, preamble, example.key, example.held_out, example.suite, *flags)
             builder.add(row, len(packed) + len(preamble))
-        return cls(builder.finish(), pictures)
+        return cls(builder.finish(), images)
 
     def __len__(self) -> int:
         return self.table.num_rows
 
-    def __getitem__(self, place: int) -> Example:
-        return self._unpack(self._examples[place].as_py(), self._preambles[place].as_py())
+    def __getitem__(self, index: int) -> Example:
+        return self._unpack(self._examples[index].as_py(), self._preambles[index].as_py())
 
     def __iter__(self) -> Iterator[Example]:
         return self.at(range(len(self)))
 
-    def at(self, places: Iterable[int]) -> Iterator[Example]:
-        """Quickest for places that ascend and lie close together."""
-        waiting = iter(places)
-        place = next(waiting, None)
+    def at(self, indices: Iterable[int]) -> Iterator[Example]:
+        """The examples at these indices. Quickest for indices that ascend and lie close together."""
+        waiting = iter(indices)
+        index = next(waiting, None)
         start = 0
         for packed, preambles in zip(self._examples.chunks, self._preambles.chunks, strict=True):
             end = start + len(packed)
-            if place is not None and start <= place < end:
+            if index is not None and start <= index < end:
                 examples = packed.to_pylist()
                 distinct = preambles.dictionary.to_pylist()
                 chosen = preambles.indices.to_pylist()
-                while place is not None and start <= place < end:
-                    yield self._unpack(examples[place - start], distinct[chosen[place - start]])
-                    place = next(waiting, None)
+                while index is not None and start <= index < end:
+                    yield self._unpack(examples[index - start], distinct[chosen[index - start]])
+                    index = next(waiting, None)
             start = end
-        if place is not None:
-            yield self[place]
+        if index is not None:
+            yield self[index]
             yield from map(self.__getitem__, waiting)
 
     @cached_property
@@ -97,16 +96,16 @@ class ExampleTable:
         return self.column("key")
 
     def column(self, name: str) -> list[Any]:
-        """One of the small ones, for every example."""
+        """One of the small columns, for every example."""
         return self.table[name].to_pylist()
 
     def first_with(self, flag: str) -> Example | None:
-        """By a column of flags."""
+        """The first example that is true in this column of flags."""
         flags = self.column(flag)
         return self[flags.index(True)] if True in flags else None
 
     def digest(self) -> str:
-        """Of all that the examples hold."""
+        """A hash of all that the examples hold."""
         digest = hashlib.sha256()
         for packed, preambles in zip(self._examples.chunks, self._preambles.chunks, strict=True):
             parts = packed.to_pylist(), preambles.dictionary.to_pylist(), preambles.indices.to_pylist()
@@ -119,10 +118,10 @@ class ExampleTable:
         values[_PROMPT][:0] = system
         values[_WHERE] = SourceLocation._make(values[_WHERE])
         example = Example(*values)
-        if self._pictures:
+        if self._images:
             for message in example.prompt + example.answer:
                 if "images" in message:
-                    message["images"] = [self._pictures[digest] for digest in message["images"]]
+                    message["images"] = [self._images[digest] for digest in message["images"]]
         return example
 
 

@@ -25,11 +25,11 @@ class Row:
     samples: list[Sample]
     """The reference answer, ready to train on. Empty unless the run is SFT."""
     images: tuple[Image, ...] = ()
-    """Those of `prompt`."""
+    """The images in `prompt`."""
 
     @classmethod
     def of(cls, example: Example, tokenized: Tokenized) -> "Row":
-        """From the compact form."""
+        """Expand an example's tokens from their compact form."""
         return cls(example, tokenized.prompt.tokens, tokenized.turns.samples(), tokenized.prompt.images)
 
     @property
@@ -52,12 +52,12 @@ class Row:
 
     @property
     def longest(self) -> int:
-        """Of its sequences."""
+        """The length of its longest sequence."""
         return max([len(self.prompt), *(len(sample.tokens) for sample in self.samples)])
 
 
 class Sizes(NamedTuple):
-    """A row's, in tokens."""
+    """A row's lengths, in tokens."""
 
     prompt: int
     tokens: int
@@ -68,14 +68,14 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, tokenized: Tokenized) -> "Sizes":
-        """Without making its Samples."""
+        """Measure a row without making its Samples."""
         prompt = len(tokenized.prompt.tokens)
         tokens, trained, longest_sample, longest_answer = tokenized.turns.measure()
         return cls(prompt, tokens or prompt, trained, longest_sample, longest_answer)
 
     @property
     def longest(self) -> int:
-        """Of its sequences."""
+        """The length of its longest sequence."""
         return max(self.prompt, self.longest_sample)
 
 
@@ -109,36 +109,35 @@ class RowTable(Sequence[Row]):
     """Rows in the order of their examples. Each is made anew when it is asked for."""
 
     def __init__(self, source: ExampleTable, table: pyarrow.Table, images: dict[int, RowImages] | None = None) -> None:
-        """`images` is by the place of a row's example in `source`."""
+        """`images` is by the index of a row's example in `source`."""
         self.source = source
         self.table = table
         self._images = images or {}
         self._order = numpy.argsort(table["example"].to_numpy(), kind="stable")
-        self.places: list[int] = self._sorted("example")
-        """Of each row's example in `source`."""
+        self._example_indices: list[int] = table["example"].to_numpy()[self._order].tolist()
 
     @classmethod
     def build(cls, source: ExampleTable, rows: Iterable[tuple[int, Tokenized, Sizes]]) -> "RowTable":
-        """Each comes with the place of its example in `source`."""
+        """A table of tokenized rows, each of which comes with the index of its example in `source`."""
         builder = TableBuilder(_SCHEMA)
         images = {}
-        for place, tokenized, sizes in rows:
+        for example_index, tokenized, sizes in rows:
             prompt, turns = tokenized
             if prompt.images or turns.images:
-                images[place] = RowImages.of(tokenized)
+                images[example_index] = RowImages.of(tokenized)
             size = 4 * (len(prompt.tokens) + len(turns.tokens))
-            builder.add((place, prompt.tokens, turns.tokens, turns.bounds, *sizes), size)
+            builder.add((example_index, prompt.tokens, turns.tokens, turns.bounds, *sizes), size)
         return cls(source, builder.finish(), images)
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "RowTable":
-        """In their order."""
+        """A table of these rows, in their order."""
         compact = (row.tokenized for row in rows)
         source = ExampleTable.of(row.example for row in rows)
-        return cls.build(source, ((place, one, Sizes.of(one)) for place, one in enumerate(compact)))
+        return cls.build(source, ((index, one, Sizes.of(one)) for index, one in enumerate(compact)))
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self._example_indices)
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -149,30 +148,30 @@ class RowTable(Sequence[Row]):
     def __getitem__(self, index: int | slice) -> Row | list[Row]:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        place = self.places[index]
+        example_index = self._example_indices[index]
         stored = int(self._order[index])
         prompt, tokens, bounds = (self.table[name][stored].values.to_numpy().tolist() for name in _LISTS)
-        images = self._images.get(place, _NO_IMAGES)
+        images = self._images.get(example_index, _NO_IMAGES)
         tokenized = Tokenized(MultimodalPrompt(prompt, images.of_prompt), Turns(tokens, bounds, images.of_samples))
-        return Row.of(self.source[place], tokenized)
+        return Row.of(self.source[example_index], tokenized)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def examples(self) -> Iterator[Example]:
-        """Each row's, far sooner than through the rows."""
-        return self.source.at(self.places)
+        """Each row's example, far sooner than through the rows."""
+        return self.source.at(self._example_indices)
 
     def keys(self) -> set[str]:
-        """Those of its examples."""
-        return set(map(self.source.keys.__getitem__, self.places))
+        """The keys of its examples."""
+        return set(map(self.source.keys.__getitem__, self._example_indices))
 
     def sizes(self, name: Size) -> list[int]:
-        """Each row's."""
-        return self._sorted(name)
+        """One of the `Sizes`, for each row."""
+        return self.table[name].to_numpy()[self._order].tolist()
 
     def longest(self) -> int:
-        """Of all the rows' sequences."""
+        """The length of the longest sequence."""
         return max(self.sizes("prompt") + self.sizes("longest_sample"), default=0)
 
     def image_lengths(self) -> list[int]:
@@ -180,13 +179,10 @@ class RowTable(Sequence[Row]):
         return [length for images in self._images.values() for length in images.lengths()]
 
     def shortest(self, count: int) -> list[Row]:
-        """Those with the shortest prompts, and without images if there are enough."""
+        """The rows with the shortest prompts, and without images if there are enough."""
         lengths = self.sizes("prompt")
 
         def cost(index: int) -> tuple[bool, int]:
-            return bool(self._images.get(self.places[index], _NO_IMAGES).of_prompt), lengths[index]
+            return bool(self._images.get(self._example_indices[index], _NO_IMAGES).of_prompt), lengths[index]
 
         return [self[index] for index in sorted(range(len(self)), key=cost)[:count]]
-
-    def _sorted(self, name: str) -> list[int]:
-        return self.table[name].to_numpy()[self._order].tolist()

@@ -13,7 +13,7 @@ from flash.envs.checks.rows import RowCheck
 def check_task(
     task: Task, examples: Iterable[Example], algorithm: str | None, every_reference: bool = False
 ) -> CheckReport:
-    """`examples` are the task's, which are never all held at once."""
+    """Check a task's `examples` and its reward, a page at a time."""
     report = CheckReport()
     examples = iter(examples)
     source = task.source
@@ -26,8 +26,10 @@ def check_task(
     rows = RowCheck(report, algorithm)
     reward = RewardCheck(task, report, algorithm, every_reference)
     try:
-        while not rows.hopeless and (page := list(islice(examples, ROWS_AT_ONCE))):
+        while page := list(islice(examples, ROWS_AT_ONCE)):
             reward.take(rows.take(page))
+            if rows.hopeless:
+                break
     except LocatedError as error:
         report = CheckReport(problems=report.problems)  # Its counts would be of a part only.
         report.stop(error.where, error.cause)

@@ -10,6 +10,8 @@ from flash.data.location import SourceLocation, first_few
 
 
 class Problem(NamedTuple):
+    """One finding, at its source location."""
+
     where: SourceLocation
     message: str
     severity: Literal["error", "warning"]
@@ -25,6 +27,8 @@ class Problem(NamedTuple):
 
 @dataclass
 class CheckReport:
+    """The counts and problems that `flash env test` prints."""
+
     rows: int = 0
     """Training rows, whether they can be used or not."""
     held_out: int = 0
@@ -60,7 +64,7 @@ class CheckReport:
 
 
 class ProblemCounter:
-    """Problems with the same cause are listed once, with their first places and their count."""
+    """Problems with the same cause are listed once, with their first locations and their count."""
 
     def __init__(self, listed: int = 3) -> None:
         self.count = 0
@@ -73,10 +77,11 @@ class ProblemCounter:
         cause = cause or message
         if cause not in self._first and len(self._first) == self._listed:
             cause = next(reversed(self._first))
-        _, places = self._first.setdefault(cause, (message, []))
-        if where not in places:
+        _, locations = self._first.setdefault(cause, (message, []))
+        if where not in locations:
             self._counts[cause] += 1
-            places += [where] if len(places) < 5 else []
+            if len(locations) < 5:
+                locations.append(where)
 
     def entries(self) -> Iterator[tuple[SourceLocation, str]]:
         for cause, (message, (where, *others)) in self._first.items():

@@ -20,18 +20,19 @@ SAMPLE_SECONDS = 3.0
 SLOW_SECONDS = 0.25
 WRONG = ("", "I do not know.", "lorem ipsum -918273.645 dolor " * 12)
 _EMPTY = WRONG.index("")
-_WRONG_PLACES = range(len(WRONG) + 1)  # With another row's answer.
+_WRONG_INDICES = range(len(WRONG) + 1)  # With another row's answer.
 # A reward may want the reference in a form that only the prompt spells out.
-DRESSED = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}")
+ANSWER_FORMS = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n#### {0}")
 
 
 class RewardCheck:
+    """Finds a reward that fails, hangs, is slow or constant, or scores wrong answers as high as right ones."""
+
     def __init__(self, task: Task, report: CheckReport, algorithm: str | None, every_reference: bool) -> None:
         self._task = task
         self._report = report
-        self._source = task.source
         self._algorithm = algorithm
-        self._chance = random.Random(0)
+        self._random = random.Random(0)
         self._samples = defaultdict[str | None, list[Example]](list)
         self._seen = 0
         self._seconds_left = math.inf if every_reference else REFERENCE_SECONDS
@@ -69,37 +70,41 @@ class RewardCheck:
                 report.fail(where, message, stops_training=nearly_all)
         for where, message in [*self._bad_turns.entries(), *self._bad_parts.entries()]:
             report.warn(where, message)
-        if (calls := sum(self._calls.values())) and (each := self._seconds / calls) > SLOW_SECONDS:
+        each = self._seconds / max(sum(self._calls.values()), 1)
+        if each > SLOW_SECONDS:
             at_once = max(self._task.concurrency, 1)
             report.warn(
-                self._source,
+                self._task.source,
                 f"the reward is slow: {each:.2g} s a call. With {at_once} at once (max_score_concurrency), "
                 f"512 answers take at least {each * 512 / at_once:,.0f} s",
             )
 
     def _sample(self, example: Example) -> None:
-        """An even sample of the rows, and each suite's first cases."""
+        """A reservoir sample of the rows, and each suite's first cases."""
         sample = self._samples[example.suite]
         self._seen += 1
         if len(sample) < SAMPLED_ROWS:
             sample.append(example)
-        elif not example.suite and (slot := int(self._chance.random() * self._seen)) < SAMPLED_ROWS:
-            sample[slot] = example
+        elif not example.suite:
+            slot = int(self._random.random() * self._seen)
+            if slot < SAMPLED_ROWS:
+                sample[slot] = example
 
     def _try(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> list[Trial]:
         """The trials that gave a score. The others are noted."""
+        if self._hung:
+            return []
         scored = []
         by_number = {example.number: (example, made_up) for example, made_up in rows}
-        for trial in () if self._hung else self._task.try_answers(rows, seconds):
+        for trial in self._task.try_answers(rows, seconds):
             example, made_up = by_number[trial.number]
             self._calls[example.suite] += 1
             self._seconds += trial.seconds
             if trial.score.value is not None:
                 scored.append(trial)
                 if trial.score.turns == []:
-                    self._bad_turns.add(
-                        example.where, "per_turn_rewards is not one finite number for each assistant turn"
-                    )
+                    problem = "per_turn_rewards is not one finite number for each assistant turn"
+                    self._bad_turns.add(example.where, problem)
                 if trial.score.parts_problem:
                     self._bad_parts.add(example.where, trial.score.parts_problem)
                 continue
@@ -119,22 +124,22 @@ class RewardCheck:
         references = {trial.number: trial.score for trial in trials if trial.answer is None}
         for trial in trials:
             by_row[trial.number][trial.answer] = trial.score.value or 0.0
-        wrong = [scores[at] for scores in by_row.values() for at in _WRONG_PLACES if at in scores]
+        wrong = [scores[at] for scores in by_row.values() for at in _WRONG_INDICES if at in scores]
         if not wrong:
             return
         if not suite:
             self._report.wrong_reward = fmean(wrong)
             self._report.reference_parts = mean_parts(score.parts for score in references.values())
-            self._report.wrong_parts = mean_parts(one.score.parts for one in trials if one.answer in _WRONG_PLACES)
-        name, where = (
-            (f"the suite `{suite}`", SourceLocation(sample[0].where.file)) if suite else ("the reward", self._source)
-        )
+            self._report.wrong_parts = mean_parts(one.score.parts for one in trials if one.answer in _WRONG_INDICES)
+        name = f"the suite `{suite}`" if suite else "the reward"
+        where = SourceLocation(sample[0].where.file) if suite else self._task.source
         answered = [example for example in sample if None in by_row.get(example.number, ())]
         # A model soon learns to say something, so telling that from nothing is no signal.
         levels = [{score for at, score in scores.items() if at != _EMPTY or not answered} for scores in by_row.values()]
         if not answered and any(example.answer for example in sample):
             return  # The references failed, and that has been reported.
-        if all(len(level) <= 1 for level in levels) and (values := set().union(*levels)):
+        values = set().union(*levels)
+        if values and all(len(level) <= 1 for level in levels):
             gives = f"gives {min(values):g} to every answer" if len(values) == 1 else "does not depend on the answer"
             if not answered and not any(values):
                 self._report.warn(where, f"{name} may be constant: it {gives} tried, but no row has a right one to try")
@@ -167,7 +172,8 @@ class RewardCheck:
 
 def _made_up(example: Example, others: list[Example]) -> list[str]:
     """The wrong answers, then another row's answer, then the reference in other forms."""
-    if (expected := example.expected) is None:
+    expected = example.expected
+    if expected is None:
         return [*WRONG, "Yes. 42"]
     another = next((other.expected for other in others if other.expected not in (None, expected)), None)
-    return [*WRONG, another or "Neither.", *(form.format(expected) for form in DRESSED)]
+    return [*WRONG, another or "Neither.", *(form.format(expected) for form in ANSWER_FORMS)]

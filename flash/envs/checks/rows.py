@@ -9,10 +9,12 @@ from flash.data.task import Example
 from flash.envs.checks.report import CheckReport, ProblemCounter
 
 LISTED_FAULTS = 20
-MOST_FAULTS = 1000
+MAX_FAULTS = 1000
 
 
 class RowCheck:
+    """Counts the rows a page at a time, and reports their problems at the end."""
+
     def __init__(self, report: CheckReport, algorithm: str | None) -> None:
         self._report = report
         self._needs_answer = algorithm == "sft"
@@ -25,10 +27,10 @@ class RowCheck:
 
     @property
     def hopeless(self) -> bool:
-        return self._faults.count >= MOST_FAULTS
+        return self._faults.count >= MAX_FAULTS
 
     def take(self, examples: list[Example]) -> list[Example]:
-        """Returns those that can be used."""
+        """Check a page of examples, and return those that can be used."""
         report = self._report
         usable = []
         for example in examples:
@@ -40,9 +42,9 @@ class RowCheck:
             no_answer = self._needs_answer and not example.answer and not example.held_out
             if example.fault:
                 self._faults.add(example.where, example.fault)
-            elif flaw := example.flaw or ("empty output" if no_answer else None):
-                report.dropped[flaw] += 1
-                self._warnings[flaw].add(example.where, f"{flaw}, so the row is dropped")
+            elif drop_reason := example.drop_reason or ("empty output" if no_answer else None):
+                report.dropped[drop_reason] += 1
+                self._warnings[drop_reason].add(example.where, f"{drop_reason}, so the row is dropped")
             else:
                 self._compare(example)
                 report.images += len(images_of(example.prompt + example.answer))
@@ -55,32 +57,36 @@ class RowCheck:
         for where, message in self._faults.entries():
             self._report.stop(where, message)
         if self.hopeless:
-            self._report.stop(source, f"the check ended after {MOST_FAULTS:,} faulty rows")
+            self._report.stop(source, f"the check ended after {MAX_FAULTS:,} faulty rows")
         elif not (self._usable or self._faults.count):
-            advice = '; name the column with output = "..." under [environment]' * ("empty output" in self._warnings)
-            self._report.stop(source, f"no rows are left to train on{advice}")
+            message = "no rows are left to train on"
+            if "empty output" in self._warnings:
+                message += '; name the column with output = "..." under [environment]'
+            self._report.stop(source, message)
         elif self._usable and not (self._answered or has_reward):
-            self._report.warn(source, "no row has an output, and there is no reward, so only opd can use this", True)
+            message = "no row has an output, and there is no reward, so only opd can use this"
+            self._report.warn(source, message, counted_by_run=True)
         self._report.readable = bool(self._usable) and not self._faults.count
-        for kind, tally in self._warnings.items():
-            for where, message in tally.entries():
+        for kind, counter in self._warnings.items():
+            for where, message in counter.entries():
                 self._report.warn(where, message, counted_by_run=kind not in ("duplicate", "conflict"))
 
     def _compare(self, example: Example) -> None:
         key = hash(example.folded_input)
-        if example.held_out and (shared := self._trained.find(key)):
+        shared = self._trained.find(key) if example.held_out else None
+        if shared:
             message = f"this held-out input is also in the training set, at {shared[0]}; the verdict leaves it out"
             return self._warnings["shared"].add(example.where, message)
         seen = self._held_out if example.held_out else self._trained
         # A duplicate also agrees in what surrounds the input. Two suites may well ask the same.
-        if around := tuple(message["content"] for message in example.prompt if message["role"] != "user") + (
-            example.suite,
-        ) * bool(example.suite):
+        around = tuple(message["content"] for message in example.prompt if message["role"] != "user")
+        if around or example.suite:
             if not seen.find(key):
                 seen.add(key, example.where, 0)
-            key = hash((key, around))
+            key = hash((key, around, example.suite))
         answer = hash(example.expected)
-        if not (earlier := seen.find(key)):
+        earlier = seen.find(key)
+        if not earlier:
             seen.add(key, example.where, answer)
         elif earlier[1] == answer:
             self._warnings["duplicate"].add(example.where, f"a duplicate of {earlier[0]}")
@@ -98,13 +104,13 @@ class _Seen:
 
     def add(self, key: int, where: SourceLocation, answer: int) -> None:
         self._slots[key] = len(self._packed)
-        self._packed.extend(
-            (self._sources.setdefault((where.file, where.unit), len(self._sources)), where.line or 0, answer)
-        )
+        source = self._sources.setdefault((where.file, where.unit), len(self._sources))
+        self._packed.extend((source, where.line or 0, answer))
 
     def find(self, key: int) -> tuple[SourceLocation, int] | None:
-        if (slot := self._slots.get(key)) is None:
+        if key not in self._slots:
             return None
+        slot = self._slots[key]
         source, line, answer = self._packed[slot : slot + 3]
         file, unit = list(self._sources)[source]
         return SourceLocation(file, line, unit), answer

@@ -1,4 +1,4 @@
-"""A process in which an environment's code runs, seen from outside. Calls may come from many threads at once."""
+"""An environment server's process, seen from outside. Calls may come from many threads at once."""
 
 import contextlib
 import json
@@ -47,16 +47,15 @@ class NeedsMainThreadError(InputError):
 
 
 class ServerProcess:
-    def __init__(
-        self, name: str, folder: Path | None = None, packages: Path | None = None, secrets: Mapping[str, str] = {}
-    ) -> None:
-        """`packages` is a folder of libraries that come before those installed beside Flash."""
+    """Starts an environment server and calls it. The libraries in `packages` come before those beside Flash."""
+
+    def __init__(self, name: str, folder: Path, packages: Path | None, secrets: Mapping[str, str]) -> None:
         self._name = name
         self._secrets = secrets
         self.threaded = False
         """Whether calls run side by side, or in turn on its main thread."""
         self.episodes: set[int] = set()
-        """Those whose state it holds."""
+        """The keys of the episodes whose state it holds."""
         self.ended = False
         self._waiting: dict[int, SimpleQueue[dict[str, Any] | None]] = {}
         self._numbers = count()
@@ -125,7 +124,7 @@ class ServerProcess:
         return mask(text, self._secrets.values())
 
     def is_frozen(self) -> bool:
-        """Whether nothing in it can run, as when one call keeps Python's global lock."""
+        """Whether nothing in it can run, as when one call keeps the GIL."""
         try:
             self.call(PING_SECONDS, "ping")
         except (HungError, DiedError):
@@ -135,12 +134,12 @@ class ServerProcess:
     def clocks(self) -> tuple[float, float]:
         """The time, and the seconds for which it has computed."""
         try:
-            return time.monotonic(), sum(self._host.cpu_times()[:2])
+            return time.monotonic(), sum(self._server.cpu_times()[:2])
         except (psutil.Error, ValueError):
             return time.monotonic(), 0
 
     @cached_property
-    def _host(self) -> psutil.Process:
+    def _server(self) -> psutil.Process:
         """The supervisor's oldest child. Any others are orphans that it has adopted."""
         return min(psutil.Process(self._process.pid).children(), key=psutil.Process.create_time)
 
@@ -150,7 +149,7 @@ class ServerProcess:
         return 100 * (computed - since[1]) > BUSY_PERCENT * (now - since[0])
 
     def kill(self) -> None:
-        """With all that it has started."""
+        """End it, with all that it has started."""
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(KILL_SECONDS)
@@ -167,10 +166,9 @@ class ServerProcess:
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError):
-            for replies in self._received():
-                for reply in replies:
-                    if waiting := self._waiting.get(reply["id"]):
-                        waiting.put(reply)
+            for reply in self._received():
+                if waiting := self._waiting.get(reply["id"]):
+                    waiting.put(reply)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)  # So that its own exit status is reported.
         self.kill()
@@ -178,17 +176,20 @@ class ServerProcess:
         for waiting in list(self._waiting.values()):
             waiting.put(None)
 
-    def _received(self) -> Iterator[list[dict[str, Any]]]:
+    def _received(self) -> Iterator[dict[str, Any]]:
         """The replies, a line of JSON each, as they come."""
         incoming = select.poll()
         unread = bytearray()
         incoming.register(self._connection, select.POLLIN)
         # A child that it forked may hold the connection open after its death.
-        while (ready := incoming.poll(500)) or self._process.poll() is None:
-            if ready:
-                if not (block := self._connection.recv(2**20)):
+        while True:
+            if incoming.poll(500):
+                block = self._connection.recv(2**20)
+                if not block:
                     return
                 unread += block
                 if b"\n" in block:
                     lines, _, unread = unread.rpartition(b"\n")
-                    yield json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+                    yield from json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+            elif self._process.poll() is not None:
+                return

@@ -21,7 +21,7 @@ _IMPORTS_SDK = re.compile(rb"^\s*(?:from|import)\s+freesolo\b", re.MULTILINE)
 
 
 def install(requirements: Sequence[str], code: Path) -> Path | None:
-    """The folder that holds them. The same list is installed once on a machine."""
+    """Install the requirements, once for each list on a machine, and return the folder that holds them."""
     wanted = sorted({*requirements, *([SDK] if _lacks_sdk(requirements, code) else [])})
     if not wanted:
         return None

@@ -14,7 +14,7 @@ from flash.common.text import read_text
 
 
 class _Rule(NamedTuple):
-    """A line of a .gitignore. It is matched name by name: pathspec alone would also match all below a folder."""
+    """A line of a .gitignore. pathspec matches each name: on whole paths it differs from git, as for `!folder`."""
 
     depth: int
     """Of the folder that it is written for."""
@@ -30,8 +30,8 @@ class _Rule(NamedTuple):
         return _fits(self.globs, parts[self.depth :])
 
 
-class Ignored:
-    """Ask from the top down: as in git, what lies in an ignored folder is never looked at."""
+class GitIgnore:
+    """The ignored paths. Ask from the top down: as in git, what lies in an ignored folder is never looked at."""
 
     def __init__(self, entry: Path) -> None:
         root = entry.parent
@@ -42,8 +42,8 @@ class Ignored:
         self._entered: set[Path] = set()
 
     def __contains__(self, path: Path) -> bool:
-        rule = _last_match(self._rules_in(path.parent), path, path.is_dir())
-        ignored = path.parent in self._entered or bool(rule and rule.ignores)
+        rule = _ignoring_rule(self._rules_in(path.parent), path, path.is_dir())
+        ignored = path.parent in self._entered or rule is not None
         if ignored and path in self._tracked:
             self._entered.add(path)  # Only for the sake of the tracked files in it.
             return False
@@ -68,14 +68,15 @@ def _outer_rules(entry: Path) -> list[_Rule]:
     for path in [*reversed(entry.parents), entry][len(top.parts) :]:
         if path.parent != root:
             rules += _read_rules(path.parent / ".gitignore", path.parent)
-        while (rule := _last_match(rules, path, path != entry)) and rule.ignores:
+        while rule := _ignoring_rule(rules, path, path != entry):
             rules = [other for other in rules if other is not rule]
     return rules
 
 
-def _last_match(rules: list[_Rule], path: Path, is_folder: bool) -> _Rule | None:
-    parts = path.parts
-    return next((rule for rule in reversed(rules) if rule.matches(parts, is_folder)), None)
+def _ignoring_rule(rules: list[_Rule], path: Path, is_folder: bool) -> _Rule | None:
+    """The last rule that matches, unless that is a negation."""
+    last = next((rule for rule in reversed(rules) if rule.matches(path.parts, is_folder)), None)
+    return last if last and last.ignores else None
 
 
 def _read_rules(file: Path, folder: Path) -> list[_Rule]:

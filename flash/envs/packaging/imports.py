@@ -36,7 +36,8 @@ def _find(name: str, beside: dict[str, Path]) -> list[Path]:
     if folder and (folder / "__init__.py").is_file():
         return [folder]
     module = re.compile(rf"{re.escape(name)}(\.py|(\.[\w-]+)?\.so)")
-    if name and (modules := [path for file, path in beside.items() if module.fullmatch(file) and path.is_file()]):
+    modules = [path for file, path in beside.items() if module.fullmatch(file) and path.is_file()]
+    if name and modules:
         return modules
     return [folder] if folder and folder.is_dir() and not _is_shadowed(folder) else []
 
@@ -70,14 +71,15 @@ def _imports(nodes: list[ast.AST]) -> Iterator[tuple[int, str, list[str]]]:
             yield from ((0, alias.name, []) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield node.level, node.module or "", [alias.name for alias in node.names]
-        elif isinstance(node, ast.Call) and (importer := _importer(node.func, aliases)):
+        elif isinstance(node, ast.Call) and _importer(node.func, aliases):
             name = _literal(_argument(node, 0, "name"))
-            if importer == "__import__":
+            package = _literal(_argument(node, 1, "package"))
+            if _importer(node.func, aliases) == "__import__":
                 level = _argument(node, 4, "level")
                 members = getattr(_argument(node, 3, "fromlist"), "elts", [])
                 dots = level.value if isinstance(level, ast.Constant) and isinstance(level.value, int) else 0
                 yield dots, name, [_literal(member) for member in members]
-            elif name.startswith(".") and (package := _literal(_argument(node, 1, "package"))):
+            elif name.startswith(".") and package:
                 yield 0, package, []
             else:
                 yield len(name) - len(name.lstrip(".")), name.lstrip("."), []
@@ -90,8 +92,9 @@ def _aliases(nodes: list[ast.AST]) -> dict[str, str]:
         if isinstance(node, ast.alias) and node.name in _IMPORTERS and node.asname:
             aliases[node.asname] = node.name
     for node in nodes:
-        if isinstance(node, ast.Assign) and (importer := _importer(node.value, aliases)):
-            aliases |= {target.id: importer for target in node.targets if isinstance(target, ast.Name)}
+        if isinstance(node, ast.Assign):
+            importer = _importer(node.value, aliases)
+            aliases |= {target.id: importer for target in node.targets if importer and isinstance(target, ast.Name)}
     return aliases
 
 

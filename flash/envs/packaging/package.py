@@ -1,20 +1,39 @@
 """Packs an environment's code and data into one archive. A run keeps its own, whatever happens to the files later."""
 
+import codecs
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flash.common.archive import ArchiveCounter, ArchiveMember, unpack_archive, write_archive
 from flash.common.package_contents import CODE, EVAL, PACKAGE_LIMITS, TRAIN, Contents, as_code, check_environment
 from flash.common.scratch import scratch_folder
 from flash.core.errors import InputError
 from flash.core.ids import is_local
-from flash.data.formats.image_files import BUNDLE, ImageBundle, ImageFolder
+from flash.core.images import ImageData
+from flash.data.formats.columns import ColumnFinder
+from flash.data.formats.conversations import to_conversation
+from flash.data.formats.images import (
+    BUNDLE,
+    SUFFIXES,
+    UNREAD,
+    ImageBundle,
+    ImageFolder,
+    cell_images,
+    path_of,
+    source_of,
+)
+from flash.data.readers import read_records
+from flash.data.readers.data_file import DataFile, format_of
 from flash.data.sources import data_files
-from flash.envs.packaging.images import named_images
-from flash.envs.packaging.selection import CONTRACT_FILE as CONTRACT_FILE
 from flash.envs.packaging.selection import Selection, check_limits, entry_in, select_files
 from flash.spec.schema import EnvironmentSpec
+
+_SUFFIX = re.compile(rf"\.(?i:{SUFFIXES})".encode())
+_NOT_SEARCHABLE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
+_PLAIN_TEXT = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
 
 class PackageLayout(NamedTuple):
@@ -29,8 +48,10 @@ class PackageLayout(NamedTuple):
         """`root` holds the unpacked package."""
 
         def files(split: str, named: str | None) -> list[Path]:
-            found = sorted(path for path in (root / split).rglob("*") if _is_data(path)) if named else []
-            if named and not found:
+            if not named:
+                return []
+            found = sorted(path for path in (root / split).rglob("*") if path.is_file() and path.name != BUNDLE)
+            if not found:
                 raise InputError(f"the run's package has nothing under {split}/, where {named} belongs")
             return found
 
@@ -43,7 +64,7 @@ class PackageLayout(NamedTuple):
 
 
 def pack_environment(selection: Selection, archive: Path) -> Contents:
-    """Write what `flash env push` sends, and check it as the server will."""
+    """Write what `flash env push` sends, and check it as the control plane will."""
     check_limits(selection)
     with archive.open("w+b") as file:
         write_archive(file, selection.members(), level=6)
@@ -54,17 +75,29 @@ def pack(spec: EnvironmentSpec, archive: Path, code: Path | None = None) -> None
     """Write a run's package. `code` is the environment's archive; without it, `spec.id` must be a path."""
     with scratch_folder() as scratch:
         if spec.id and not code:
-            pack_environment(select_files(Path(spec.id)), code := scratch / "code.tar.gz")
+            code = scratch / "code.tar.gz"
+            pack_environment(select_files(Path(spec.id)), code)
         with archive.open("wb") as file:
             write_archive(file, _members(spec, code, scratch), level=1)
 
 
 def unpack(archive: Path, root: Path) -> None:
+    """Extract a run's package, within the limits on its size."""
     unpack_archive(archive, root, PACKAGE_LIMITS)
 
 
-def _is_data(path: Path) -> bool:
-    return path.is_file() and path.name != BUNDLE
+def _members(spec: EnvironmentSpec, code: Path | None, scratch: Path) -> Iterator[ArchiveMember]:
+    counter = ArchiveCounter(PACKAGE_LIMITS)
+    data = []
+    for member in _data(spec, scratch):
+        counter.add(member.name, member.size)
+        data.append(member)
+    if code:
+        with code.open("rb") as file:
+            for member in as_code(file):
+                counter.add(member.name, member.size)
+                yield member
+    yield from data
 
 
 def _data(spec: EnvironmentSpec, scratch: Path) -> Iterator[ArchiveMember]:
@@ -72,20 +105,48 @@ def _data(spec: EnvironmentSpec, scratch: Path) -> Iterator[ArchiveMember]:
         for number, file in enumerate(data_files(reference, split) if reference else []):
             # A folder for each file keeps their order, and their names even where two are alike.
             yield ArchiveMember.of(f"{split}/{number:05}/{file.name}", file)._replace(executable=False)
-            if paths := named_images(spec, file):
-                ImageBundle.write(bundle := scratch / f"{split}-{number}.zip", ImageFolder(file.parent), paths)
+            if paths := _named_images(spec, file):
+                bundle = scratch / f"{split}-{number}.zip"
+                ImageBundle.write(bundle, ImageFolder(file.parent), paths)
                 yield ArchiveMember.of(f"{split}/{number:05}/{BUNDLE}", bundle)
 
 
-def _members(spec: EnvironmentSpec, code: Path | None, scratch: Path) -> Iterator[ArchiveMember]:
-    tally = ArchiveCounter(PACKAGE_LIMITS)
-    data = []
-    for member in _data(spec, scratch):
-        tally.add(member.name, member.size)
-        data.append(member)
-    if code:
-        with code.open("rb") as file:
-            for member in as_code(file):
-                tally.add(member.name, member.size)
-                yield member
-    yield from data
+def _named_images(spec: EnvironmentSpec, file: Path) -> list[str]:
+    """The image paths in a data file. What cannot be read is passed over here, and reported when the rows load."""
+    paths: dict[str | None, None] = {}
+
+    def note(given: Any) -> ImageData:
+        paths[path_of(source_of(given))] = None
+        return UNREAD
+
+    finder = ColumnFinder(spec.input, spec.output, lenient=bool(spec.id))
+    with suppress(InputError, OSError):
+        records = read_records(file, columns=finder.likely_names, encoding=spec.encoding)
+        for _, fields, _ in records if _may_name_any(file) else ():
+            with suppress(InputError):
+                nested = finder.with_nested(fields)
+                to_conversation(nested, finder.find(nested), note)
+            for cell in fields.values() if spec.id else ():  # An environment's code may show any column.
+                with suppress(InputError):
+                    for one in cell_images(cell):
+                        note(one)
+    return [path for path in paths if path]
+
+
+def _may_name_any(file: Path) -> bool:
+    """A quick look, which spares most files of text from being parsed once more."""
+    if format_of(file) == ".parquet":
+        from flash.data.readers.parquet_file import may_contain
+
+        return may_contain(DataFile(file, file.name), _SUFFIX)
+    if file.suffix.lower() not in _PLAIN_TEXT:
+        return True
+    with file.open("rb") as content:
+        end = content.read(256)
+        if end.startswith(_NOT_SEARCHABLE) or 0 in end or _SUFFIX.search(end):  # NULs are UTF-16's or UTF-32's.
+            return True
+        while block := content.read(2**20):
+            if _SUFFIX.search(end + block):
+                return True
+            end = block[-8:]
+    return False

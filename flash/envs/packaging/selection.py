@@ -16,8 +16,9 @@ from flash.common.package_contents import (
 )
 from flash.common.settings import load_settings
 from flash.core.errors import InputError
-from flash.data.conventions import CONTRACT_FILE, EVALUATIONS_FILE, HELD_OUT_SPLITS
-from flash.envs.packaging.gitignore import Ignored
+from flash.data.splits import HELD_OUT_SPLITS
+from flash.envs.conventions import CONTRACT_FILE, EVALUATIONS_FILE
+from flash.envs.packaging.gitignore import GitIgnore
 from flash.envs.packaging.imports import local_imports
 
 DATA_FOLDERS = ("dataset", "datasets")
@@ -37,6 +38,8 @@ _SECRET_FILES = (
 
 @dataclass(frozen=True)
 class Selection:
+    """The files of an environment that ship, and those that do not."""
+
     root: Path
     entry: str
     files: list[str]
@@ -65,7 +68,7 @@ def select_files(path: Path) -> Selection:
     starts = [entry, *(file for file in walk.files(root / EVALUATIONS_FILE) if file.suffix == ".py")]
     reached = local_imports(root, starts, lambda found: walk.files(found, imported=True))
 
-    ignored = Ignored(entry)
+    ignored = GitIgnore(entry)
     files = {entry}
     for child in root.iterdir():
         if child.name == ALLOW_LIST:
@@ -83,13 +86,14 @@ def select_files(path: Path) -> Selection:
 
 
 def check_limits(selection: Selection) -> None:
-    """The limits on count and size, as the server applies them. The compressed size shows only in an archive."""
-    tally = ArchiveCounter(ENVIRONMENT_LIMITS._replace(subject=f"the environment in {selection.root}"))
+    """Check the limits on count and size, as the control plane applies them. Only an archive shows the packed size."""
+    counter = ArchiveCounter(ENVIRONMENT_LIMITS._replace(subject=f"the environment in {selection.root}"))
     for member in selection.members():
-        tally.add(member.name, member.size)
+        counter.add(member.name, member.size)
 
 
 def entry_in(folder: Path) -> str:
+    """The name of a folder's entry file."""
     note = folder / ENTRY_NOTE
     return parse_entry_note(note.read_bytes()) if note.is_file() else ENTRY_FILE
 
@@ -116,7 +120,7 @@ class _Walk:
         listing = root / ALLOW_LIST
         self._allowed = {ALLOW_LIST, *parse_allow_list(listing.read_bytes())} if listing.is_file() else set()
 
-    def files(self, path: Path, imported: bool = False, ignored: Ignored | None = None) -> Iterator[Path]:
+    def files(self, path: Path, imported: bool = False, ignored: GitIgnore | None = None) -> Iterator[Path]:
         if not path.is_symlink() and not path.exists():
             return
         reason = self.reason_against(path, imported)

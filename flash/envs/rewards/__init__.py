@@ -3,7 +3,6 @@
 Each gives 1.0 for a right answer and 0.0 for a wrong one. A reference is text, or any value that a row can hold.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from flash.data.formats.messages import as_text
@@ -50,17 +49,11 @@ def json(answer: str, reference: Any) -> float:
     return float(expected is not NOT_JSON and final_json(answer, like=expected) == expected)
 
 
-REWARDS: dict[str, Callable[[str, Any], float]] = {
-    "exact": exact,
-    "contains": contains,
-    "number": number,
-    "math": math,
-    "json": json,
-}
+REWARDS = {reward.__name__: reward for reward in (exact, contains, number, math, json)}
 
 
 def reference_flaw(reward: str, expected: str | None) -> str | None:
-    """Why no answer could be scored against this reference. One without a flaw scores 1 against itself."""
+    """Why no answer could be scored against this reference. Any other scores 1 against itself."""
     if expected is None or not expected.strip():
         return "empty output"
     if reward == "contains" and not holds_phrase(expected, expected):

@@ -8,7 +8,7 @@ from itertools import islice
 from flash.envs.rewards.numerals import CURRENCY, NUMERAL, Number, number_of, without_typesetting
 from flash.envs.rewards.statements import stated_answer, without_reasoning
 
-_MOST_NUMERALS = 32  # How far back from its end a text is searched.
+_MAX_NUMERALS = 32  # How far back from its end a text is searched.
 _CONTEXT = 40  # How many characters before a number are looked at.
 
 _NOT_A_QUANTITY = re.compile(
@@ -144,7 +144,7 @@ def _quantities(text: str) -> str:
 
 
 def _last_numerals(text: str) -> list[re.Match[str]]:
-    return list(deque(NUMERAL.finditer(text), _MOST_NUMERALS))
+    return list(deque(NUMERAL.finditer(text), _MAX_NUMERALS))
 
 
 def _without_asides(text: str) -> str:
@@ -170,7 +170,7 @@ def _in_words(text: str) -> Number | None:
 
 def _in_bold(line: str, numerals: list[re.Match[str]]) -> re.Match[str] | None:
     """The only number in the last bold text that has any, unless the working goes on after it."""
-    for bold in reversed(deque(_BOLD.finditer(line), _MOST_NUMERALS)):
+    for bold in reversed(deque(_BOLD.finditer(line), _MAX_NUMERALS)):
         inside = [numeral for numeral in numerals if bold.start() < numeral.start() < bold.end()]
         if inside:
             is_label = bold["text"].endswith(":")

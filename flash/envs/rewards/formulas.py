@@ -9,7 +9,7 @@ from flash.envs.rewards.numerals import NUMERAL, Number, number_of, plain_charac
 from flash.envs.rewards.statements import stated_answer, without_reasoning
 from flash.envs.rewards.verifier import verifier
 
-_MOST_CHARACTERS = 2000  # A longer expression is compared as text only: Math-Verify's parser is not linear.
+_MAX_CHARACTERS = 2000  # A longer expression is compared as text only: Math-Verify's parser is not linear.
 _DEFAULT_PLACES = 6
 
 _MATH = re.compile(
@@ -107,7 +107,7 @@ def same_formula(answer: str, reference: str) -> bool:
     expected = _plain_number(reference)
     if given and expected:
         return given.matches(expected)
-    if max(len(answer), len(reference)) > _MOST_CHARACTERS:
+    if max(len(answer), len(reference)) > _MAX_CHARACTERS:
         return False
     if _is_word(reference) and _is_word(answer):  # Math-Verify would multiply the letters, and accept an anagram.
         return False
@@ -166,8 +166,7 @@ def _leading_formula(statement: str) -> str:
 
 def _concluding_formula(text: str) -> str:
     """The last delimited maths, with any that is listed beside it, unless a number follows in the prose."""
-    named = _NAMED_ANSWER.search(text)
-    if named:
+    if named := _NAMED_ANSWER.search(text):
         return named["name"]
     spans = list(deque(_MATH.finditer(text), 8))
     if spans and not _DIGIT.search(text, spans[-1].end()):
@@ -177,8 +176,7 @@ def _concluding_formula(text: str) -> str:
                 break
             start = span.start()
         return text[start : spans[-1].end()]
-    number = concluding_number(text)
-    if number:
+    if number := concluding_number(text):
         return _number_as_latex(number)
     last_line = text.strip().rpartition("\n")[2]
     words = deque((token for token in _TOKEN.finditer(last_line) if token["prose"]), 1)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
+from flash.envs.rewards.phrases import normalized
 from flash.envs.rewards.statements import stated_answer
-from flash.envs.rewards.unicode import normalized
 
 NOT_JSON = object()
-_MOST_DEPTH = 100
+_MAX_DEPTH = 100
 _FENCE = re.compile(r"``` (?: json[c5l]?+ | [a-z]++(?=\n) )? (?P<body>.*?) ```", re.VERBOSE | re.DOTALL | re.IGNORECASE)
 _OPENING = re.compile(
     r"""
@@ -104,7 +104,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def _comparable(value: Any, depth: int) -> Any:
-    if depth > _MOST_DEPTH:
+    if depth > _MAX_DEPTH:
         raise ValueError("nested too deeply")
     if isinstance(value, bool):
         return ("bool", value)  # Python holds True equal to 1; JSON does not.

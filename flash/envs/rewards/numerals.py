@@ -6,8 +6,8 @@ from decimal import Decimal
 from fractions import Fraction
 
 # Past these, exact arithmetic would take more than linear time.
-_MOST_DIGITS = 1000
-_MOST_EXPONENT = 1000
+_MAX_DIGITS = 1000
+_MAX_EXPONENT = 1000
 _ROUNDED_DIGITS = 6  # A decimal with this many significant digits may be a fraction that was rounded.
 
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -108,11 +108,11 @@ def without_typesetting(text: str) -> str:
 
 def number_of(numeral: re.Match[str]) -> Number | None:
     """The value of a match of `NUMERAL`. None if it divides by zero, or is too large to work with."""
-    if len(numeral[0]) > _MOST_DIGITS:
+    if len(numeral[0]) > _MAX_DIGITS:
         return None
     exponent = int(numeral["exponent"] or numeral["power"] or numeral["bracketed_power"] or 0)
     divisor = Fraction(_decimal(numeral["bottom"] or numeral["plain_bottom"] or "1"))
-    if abs(exponent) > _MOST_EXPONENT or not divisor:
+    if abs(exponent) > _MAX_EXPONENT or not divisor:
         return None
     digits = _decimal(numeral["top"] or numeral["plain_top"] or numeral["mantissa"] or numeral["decimal"] or "1")
     value = int(numeral["whole"] or numeral["plain_whole"] or 0) + Fraction(digits) / divisor

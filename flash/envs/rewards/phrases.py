@@ -2,8 +2,15 @@
 
 import re
 import unicodedata
+from typing import Literal
 
-from flash.envs.rewards.unicode import normalized
+_PIECE = re.compile(
+    r"""
+    .{1,200}
+    (?: [^\w\s] | [\u1160-\u11ff\uff9e\uff9f] ){0,30}  # What may combine with the last letter stays with it.
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 _CONTEXT = 24  # How many characters on each side of a phrase are looked at.
 _TYPOGRAPHY = str.maketrans(
@@ -49,6 +56,13 @@ def holds_phrase(answer: str, phrase: str) -> bool:
             return True
         start = text.find(phrase, start + 1)
     return False
+
+
+def normalized(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """Piece by piece, since `unicodedata` takes quadratic time over a long run of combining marks."""
+    if text.isascii():
+        return text
+    return "".join(unicodedata.normalize(form, piece) for piece in _PIECE.findall(text))
 
 
 def _folded(text: str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 # Only the last few of each kind are read, which keeps the time linear in a text that repeats itself.
-_MOST_MARKERS = 8
-_MOST_UNIT_WORDS = 3
+_MAX_MARKERS = 8
+_MAX_UNIT_WORDS = 3
 _CONTEXT = 20  # How many characters before a marker are looked at.
 
 _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*+\{) | \\. | (?P<open>\{) | (?P<close>\})", re.VERBOSE)
@@ -77,12 +77,12 @@ def stated_answer(text: str, is_value: Callable[[str], bool]) -> str | None:
     `is_value` tells "The answer is 14" from "The answer is found by adding", and `#### 14` from a heading.
     """
     firm = [_last_box(text), _last_tag(text), _last_json_member(text)]
-    for hashes in deque(_HASHES.finditer(text), _MOST_MARKERS):
+    for hashes in deque(_HASHES.finditer(text), _MAX_MARKERS):
         sentence = _sentence_at(text, hashes.end())
         if is_value(sentence) and not _opens_the_working(text, hashes.end(), sentence):
             firm.append(_Statement(hashes.start(), sentence))
     passing = None
-    for marker in deque(_ANSWER_IS.finditer(text), _MOST_MARKERS):
+    for marker in deque(_ANSWER_IS.finditer(text), _MAX_MARKERS):
         sentence = _sentence_at(text, marker.end())
         statement = _Statement(marker.start(), _AFTERTHOUGHT.split(sentence, maxsplit=1)[0])
         if not is_value(statement.text) or _FIRST_ITEM.match(text, marker.end()):
@@ -105,7 +105,7 @@ def _sentence_at(text: str, start: int) -> str:
 
 def _opens_the_working(text: str, start: int, sentence: str) -> bool:
     """As in "Answer: 16 - 3 = 13 eggs are left. She sells them for..."."""
-    is_bare = "=" not in sentence[3:] and len(_WORD.findall(sentence)) <= _MOST_UNIT_WORDS
+    is_bare = "=" not in sentence[3:] and len(_WORD.findall(sentence)) <= _MAX_UNIT_WORDS
     return not is_bare and bool(_DIGIT.search(text, start + len(sentence)))
 
 
@@ -160,7 +160,7 @@ class _Box(NamedTuple):
 
 def _boxes(text: str) -> list[_Box]:
     """The last few that are closed, hold something, and hold no other box."""
-    boxes: deque[_Box] = deque(maxlen=_MOST_MARKERS)
+    boxes: deque[_Box] = deque(maxlen=_MAX_MARKERS)
     opening = None
     depth = 0
     for token in _BOX_OR_BRACE.finditer(text):

@@ -1,4 +1,4 @@
-"""Asks Math-Verify whether two formulas are equal, in a process of its own.
+"""Asks Math-Verify whether two formulas are equal, in a process of its own, which runs this file.
 
 Math-Verify limits its time with SIGALRM, which works only on the main thread and cancels the caller's own alarm.
 Without a limit, 9^{9^{9^9}} never returns. A process can be asked from any thread, and can be ended.
@@ -7,13 +7,21 @@ Without a limit, 9^{9^{9^9}} never returns. A process can be asked from any thre
 import atexit
 import contextlib
 import json
+import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
+import warnings
+from dataclasses import replace
+from typing import Any
 
-_PROGRAM = Path(__file__).with_name("verifier_process.py")
+CPU_SECONDS = 5  # Not wall time, so that a busy machine changes no score.
+MEMORY_BYTES = 2 * 1024**3
+# Math-Verify takes a difference below its precision for none. At its default of 15 digits, 2^{-99} equals 2^{-98}.
+EXACT_PRECISION = 300
+FLOAT_PRECISION = 15
 
 
 class Verifier:
@@ -47,7 +55,7 @@ class Verifier:
             return self._process
         self._stop()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(_PROGRAM)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [sys.executable, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
         assert self._process.stdout
         if self._process.stdout.readline() != "ready\n":  # No answer is to blame, so none is scored 0 for it.
@@ -67,3 +75,51 @@ class Verifier:
 
 
 verifier = Verifier()
+
+
+def _parsed(formula: str) -> list[Any]:
+    """The formula as SymPy's object, if it can be read, and as normalised text."""
+    from math_verify import LatexExtractionConfig, parse
+
+    # Its removal of units is off, since it also makes 2 of 2ab, and of 2t.
+    normalization = replace(LatexExtractionConfig().normalization_config, units=False)
+    return parse(
+        f"$${formula} $$",
+        extraction_config=[LatexExtractionConfig(normalization_config=normalization)],
+        extraction_mode="first_match",  # Or else a piece of a formula that it cannot read stands for the whole.
+        parsing_timeout=None,
+    )
+
+
+def _equal(answer: str, reference: str, places: int) -> bool:
+    """Whether Math-Verify finds the two formulas equal."""
+    from math_verify import verify
+
+    precision = FLOAT_PRECISION if "." in answer + reference else EXACT_PRECISION
+    return verify(
+        _parsed(reference), _parsed(answer), float_rounding=places, numeric_precision=precision, timeout_seconds=None
+    )
+
+
+def _serve() -> None:
+    """Answer each line of JSON with `true` or `false`. One over its time ends the process, even inside C code."""
+    import resource
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, whose end closes the input.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    logging.disable()
+    warnings.simplefilter("ignore")
+    replies = sys.stdout
+    sys.stdout = sys.stderr
+    _equal("x + 1", "1 + x", places=1)  # The imports are not charged to the first answer.
+    with contextlib.suppress(ValueError, OSError):  # The limit may be lower already, and macOS refuses any.
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        is_equal = _equal(**json.loads(line))
+        print(json.dumps(bool(is_equal)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,3 +1,3 @@
-"""What runs inside an environment's process. It needs only the standard library: `pip` may have replaced the rest."""
+"""The environment server, which runs a user's code. It needs only the standard library: `pip` may replace the rest."""
 
 OUT_OF_MEMORY_STATUS = 86

@@ -17,53 +17,59 @@ from typing import Any
 
 from flash.core.errors import InputError
 from flash.core.wording import HALF_A_PAIR
-from flash.data.formats.images import sent
-from flash.envs.server import OUT_OF_MEMORY_STATUS, user_calls
+from flash.data.formats.images import image_to_json
+from flash.envs.server import OUT_OF_MEMORY_STATUS
 from flash.envs.server.handlers import Handlers
+from flash.envs.server.user_code import after_the_loop, describe, needs_main_thread, watch_for_signals
 
-MOST_THREADS = 4096  # The caller limits how many calls are under way, but a hung one keeps its thread.
+MAX_THREADS = 4096  # The caller limits how many calls are under way, but a hung one keeps its thread.
 BATCH_SECONDS = 0.01
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=image_to_json)
 
 
 class EnvironmentServer:
+    """Reads requests, a line of JSON each, and answers them in a thread pool or on the main thread."""
+
     def __init__(self, connection: socket.socket, counter: mmap.mmap) -> None:
         self._connection = connection
         self._counter = counter
         self._sending = threading.Lock()
-        self._calls = Handlers()
-        self._pool = ThreadPoolExecutor(MOST_THREADS)
+        self._handlers = Handlers()
+        self._pool = ThreadPoolExecutor(MAX_THREADS)
         self._for_main_thread: SimpleQueue[list[Any]] = SimpleQueue()
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
-            self._answer(*self._for_main_thread.get())
+            self._answer(self._for_main_thread.get())
 
     def _listen(self) -> None:
         try:
             for line in self._connection.makefile("rb"):
-                number, name, arguments, threaded = request = json.loads(line)
+                request = json.loads(line)
+                _, name, _, threaded = request
                 if name == "ping":
-                    user_calls.after_the_loop(partial(self._answer, number, name, arguments, False))
+                    after_the_loop(partial(self._answer, request))
                 elif name == "drop":
-                    self._answer(number, name, arguments, False)
+                    self._answer(request)
                 elif threaded:
-                    self._pool.submit(self._answer, *request)
+                    self._pool.submit(self._answer, request)
                 else:
                     self._for_main_thread.put(request)
         finally:
             os._exit(0)  # The caller is gone; a call that hangs must not keep this process alive.
 
-    def _answer(self, number: int | None, name: str, arguments: list[Any], threaded: bool) -> None:
+    def _answer(self, request: list[Any]) -> None:
+        number, name, arguments, threaded = request
         try:
-            result = getattr(self._calls, name)(*arguments)
+            result = getattr(self._handlers, name)(*arguments)
             rest = self._stream(number, result) if inspect.isgenerator(result) else [result]
             reply = _encode({"id": number, "last": True, "results": rest})
         except MemoryError:  # What it has leaked stays, so only a new process can go on.
             os._exit(OUT_OF_MEMORY_STATUS)
         except BaseException as error:  # sys.exit() in a user's code is an error like any other.
-            reply = _encode({"id": number, "error": user_calls.describe(error)})
-        if threaded and user_calls.needs_main_thread.is_set():
+            reply = _encode({"id": number, "error": describe(error)})
+        if threaded and name != "ping" and needs_main_thread.is_set():
             reply = _encode({"id": number, "needs_main_thread": True})
         if number is not None:
             self._send(reply)
@@ -77,7 +83,8 @@ class EnvironmentServer:
         for result in results:
             if result is not None:
                 batch.append(result)
-                self._counter[:] = (made := made + 1).to_bytes(8)
+                made += 1
+                self._counter[:] = made.to_bytes(8)
             if time.monotonic() - sent_at > BATCH_SECONDS:
                 self._send(_encode({"id": number, "results": batch}))
                 batch = []
@@ -98,11 +105,9 @@ def _encode(reply: dict[str, Any]) -> bytes:
         raise InputError(f"the environment gave something that JSON cannot hold: {error}") from None
 
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=sent)
-
 if __name__ == "__main__":
     descriptor, shared = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the caller, which then ends this process.
-    user_calls.watch_for_signals()
+    watch_for_signals()
     EnvironmentServer(socket.socket(fileno=descriptor), mmap.mmap(shared, 8)).serve()

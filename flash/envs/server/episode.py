@@ -1,4 +1,4 @@
-"""One episode as the environment lives it."""
+"""One episode, on the environment's side."""
 
 import json
 from functools import cached_property
@@ -9,7 +9,7 @@ from flash.core.messages import Message, Reply, answer_of, briefly, images_of, w
 from flash.data.formats.messages import clean_messages
 from flash.envs.server.adapter import AdaptedRow, EnvironmentAdapter
 from flash.envs.server.rows import copied
-from flash.envs.server.user_calls import call
+from flash.envs.server.user_code import call
 
 
 class ModelResponse(str):
@@ -29,13 +29,15 @@ class ModelResponse(str):
 
 
 class EpisodeState:
-    def __init__(self, hosted: EnvironmentAdapter, row: AdaptedRow) -> None:
-        self.hosted = hosted
+    """An episode's messages so far. `step` adds the model's turn and the environment's reply."""
+
+    def __init__(self, adapter: EnvironmentAdapter, row: AdaptedRow) -> None:
+        self.adapter = adapter
         self.row = row
-        self.prompt = hosted.opening(row)
-        self.tools = hosted.tools(row)
+        self.prompt = adapter.opening(row)
+        self.tools = adapter.tools(row)
         self._messages = list(self.prompt)
-        self._most_turns = hosted.most_turns(row)
+        self._max_turns = adapter.max_turns(row)
         self._steps: list[Any] = []
         self.response: str = ""
         self.turns = 0
@@ -44,44 +46,44 @@ class EpisodeState:
 
     @property
     def messages(self) -> list[Message]:
-        """As the user's code gets them."""
+        """The messages as the user's code gets them."""
         return [with_parts(message) for message in self._messages]
 
     @cached_property
     def reference(self) -> tuple[list[Message], bool]:
-        return self.hosted.reference(self.row)
+        return self.adapter.reference(self.row)
 
     def step(self, reply: Reply, tokens: list[int]) -> tuple[list[Message], bool, int]:
         """The environment's messages, whether the episode is over, and how many tool calls failed."""
-        hosted = self.hosted
+        adapter = self.adapter
         message = reply.message
         thinking = message.get("reasoning_content", "")
-        self.response = ModelResponse.of(
-            message["content"] if hosted.multi_turn else answer_of(message), thinking, reply.raw
-        )
+        answer = message["content"] if adapter.multi_turn else answer_of(message)
+        self.response = ModelResponse.of(answer, thinking, reply.raw)
         self._messages.append(message)
         self.turns += 1
         self.tokens += tokens
         said: list[Message] = []
         done = True
         failures = 0
-        if hosted.toolbox.functions and (reply.bad_call or "tool_calls" in message):
-            (said, failures) = hosted.toolbox.answer(reply, self.row.example)
+        if adapter.toolbox.functions and (reply.bad_call or "tool_calls" in message):
+            said, failures = adapter.toolbox.answer(reply, self.row.example)
             done = False
-        elif hosted.step_episode:
-            said, done = self._ask(hosted.step_episode)
+        elif adapter.step_episode:
+            said, done = self._ask(adapter.step_episode)
         cleaned = said and clean_messages(said, self.row.load)
-        if (has_images := bool(images_of(cleaned))) and not hosted.image_observations:
+        has_images = bool(images_of(cleaned))
+        if has_images and not adapter.image_observations:
             raise InputError("the environment replied with an image; set image_observations = True on it")
         self._messages += cleaned if has_images else said
-        self.done = done or self.turns >= self._most_turns
+        self.done = done or self.turns >= self._max_turns
         return cleaned, self.done, failures
 
     def whole(self) -> Any:
         """The EnvironmentEpisode that is scored."""
-        shapes = self.hosted.shapes
+        sdk = self.adapter.sdk
         turns = tuple(
-            shapes.EnvironmentTurn(
+            sdk.EnvironmentTurn(
                 message["role"],
                 message["content"] if isinstance(message.get("content"), str) else json.dumps(message.get("content")),
                 message.get("name"),
@@ -89,18 +91,16 @@ class EpisodeState:
             )
             for message in map(briefly, self._messages[len(self.prompt) :])
         )
-        return shapes.EnvironmentEpisode(tuple(self.messages), self.response, turns, {"steps": self._steps})
+        return sdk.EnvironmentEpisode(tuple(self.messages), self.response, turns, {"steps": self._steps})
 
     def _ask(self, step_episode: Any) -> tuple[list[Message], bool]:
         result = call(step_episode, self.row.example, copied(self.messages), self.response)
-        if not hasattr(result, "done") or not isinstance(said := result.messages or (), list | tuple):
-            raise InputError(
-                f"step_episode must return an EnvironmentStepResult whose messages are a list, not {result!r:.200}"
-            )
+        if not hasattr(result, "done") or not isinstance(result.messages or (), list | tuple):
+            wanted = "an EnvironmentStepResult whose messages are a list"
+            raise InputError(f"step_episode must return {wanted}, not {result!r:.200}")
         if metadata := getattr(result, "metadata", None):
             self._steps.append(metadata)
-        if (final := getattr(result, "final_response_text", None)) is not None:
-            self.response = ModelResponse.of(str(final), getattr(self.response, "thinking", ""))
-        return [message.to_message() if hasattr(message, "to_message") else message for message in said], bool(
-            result.done
-        )
+        if getattr(result, "final_response_text", None) is not None:
+            self.response = ModelResponse.of(str(result.final_response_text), getattr(self.response, "thinking", ""))
+        said = [one.to_message() if hasattr(one, "to_message") else one for one in result.messages or ()]
+        return said, bool(result.done)

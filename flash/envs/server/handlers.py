@@ -1,4 +1,4 @@
-"""What can be asked of an environment's process."""
+"""The environment server's RPC methods."""
 
 import contextlib
 import gc
@@ -15,18 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.messages import Reply, images_of
+from flash.core.messages import Message, Reply, images_of
 from flash.core.wording import HALF_A_PAIR
 from flash.data.formats.columns import NoColumnError
 from flash.data.formats.ratings import RejectedError
+from flash.data.task import made_up_turn
 from flash.envs.datasets import use_encodings
-from flash.envs.server import loader
 from flash.envs.server.adapter import EnvironmentAdapter
 from flash.envs.server.catalog import Catalog
 from flash.envs.server.episode import EpisodeState
 from flash.envs.server.rewards import Scored, Scorer
-from flash.envs.server.trials import Trials
-from flash.envs.server.user_calls import describe
+from flash.envs.server.user_code import build, describe, find_factory, parameters_of, unread_parameters
+
+MADE_UP_TURNS = 3
 
 PRINTING_ROWS = 5
 _NOWHERE = Path(os.devnull).open("w")  # noqa: SIM115
@@ -34,6 +35,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Handlers:
+    """Each public method answers the request of its name."""
+
     def __init__(self) -> None:
         self._tried = count()
         self._episodes: dict[int, EpisodeState] = {}
@@ -49,58 +52,58 @@ class Handlers:
         params = settings["params"]
         random.seed(0)  # Rows are known by their numbers, so a shuffle must come out the same in every process.
         use_encodings(settings["encodings"], settings["default_encoding"])
-        factory = loader.find_factory(entry)
-        environment = loader.build(factory, entry.name, params, settings["offered"])
-        data_file = settings["offered"].get("dataset_path")
-        self._hosted = hosted = EnvironmentAdapter(
-            environment, entry, settings["prompt_text"], settings["columns"], data_file
-        )
-        self._scorer = Scorer(hosted)
-        self._rows = Catalog(hosted, entry, settings, "split" in loader.parameters_of(factory)[0])
+        factory = find_factory(entry)
+        environment = build(factory, entry.name, params, settings["offered"])
+        adapter = EnvironmentAdapter(environment, entry, settings)
+        self._adapter = adapter
+        self._scorer = Scorer(adapter)
+        self._catalog = Catalog(adapter, entry, settings, "split" in parameters_of(factory)[0])
         return {
             "has_reward": self._scorer.exists,
-            "multi_turn": hosted.multi_turn,
-            "image_observations": hosted.image_observations,
+            "multi_turn": adapter.multi_turn,
+            "image_observations": adapter.image_observations,
             "scores_groups": self._scorer.takes_groups,
-            "concurrency": hosted.concurrency,
-            "unread_parameters": loader.unread_parameters(factory, params, entry.parent),
-            "wants_files": self._rows.wants_files,
+            "concurrency": adapter.concurrency,
+            "unread_parameters": unread_parameters(factory, params, entry.parent),
+            "wants_files": self._catalog.wants_files,
         }
 
     def take_rows(self, spools: dict[str, tuple[str, list[str]]]) -> tuple[int, int | None]:
         """Returns how many rows there are, cases included, and a hash of those that the user's code made."""
-        self._rows.complete(spools)
+        self._catalog.complete(spools)
         gc.freeze()  # Or each collection would walk through all of the rows.
         gc.set_threshold(50_000)
         random.seed()
-        self._inputs_repeat = self._rows.has_mostly_one_input()
-        return len(self._rows), self._rows.outline()
+        self._inputs_repeat = self._catalog.has_mostly_one_input()
+        return len(self._catalog), self._catalog.fingerprint()
 
-    def examples(self, first: int, most: int) -> Iterator[Any]:
+    def examples(self, first: int, limit: int) -> Iterator[Any]:
         self._unplayed = {}
-        for number in range(first, min(first + most, len(self._rows))):
-            part, index, raw = self._rows.find(number)
+        for number in range(first, min(first + limit, len(self._catalog))):
+            section, index, raw = self._catalog.find(number)
             fields: dict[str, Any] = {"input": "", "prompt": [], "answer": []}
-            if part.held_out:
-                fields |= {"held_out": True, "suite": part.suite and part.suite.name}
+            if section.held_out:
+                fields |= {"held_out": True, "suite": section.suite and section.suite.name}
             try:
-                self._unplayed[number] = episode = EpisodeState(self._hosted, self._rows.row(part, index, raw))
+                episode = EpisodeState(self._adapter, self._catalog.adapt(section, index, raw))
+                self._unplayed[number] = episode
                 fields |= _describe(episode, self._inputs_repeat)
             except NoColumnError as error:
-                fields |= {"flaw": "empty input"} if index else {"fault": str(error)}
+                fields |= {"drop_reason": "empty input"} if index else {"fault": str(error)}
             except RejectedError as error:
-                fields["flaw"] = str(error)
+                fields["drop_reason"] = str(error)
             except InputError as error:
                 fields["fault"] = str(error)
             except Exception as error:
                 fields["fault"] = f"the environment failed on this row\n{describe(error)}"
             yield raw.where, fields
 
-    def place(self, number: int) -> Any:
-        return self._rows.find(number)[2].where
+    def locate(self, number: int) -> Any:
+        return self._catalog.find(number)[2].where
 
     def start(self, key: int, number: int) -> Any:
-        self._episodes[key] = episode = EpisodeState(self._hosted, self._rows.row(*self._rows.find(number)))
+        episode = EpisodeState(self._adapter, self._catalog.row(number))
+        self._episodes[key] = episode
         return episode.prompt, episode.tools
 
     def step(self, key: int, turn: list[Any]) -> Any:
@@ -112,18 +115,44 @@ class Handlers:
     def drop(self, key: int) -> None:
         self._episodes.pop(key, None)
 
-    def try_answers(self, rows: list[tuple[int, bool, list[str]]], seconds: float) -> Iterator[Any]:
-        trials = Trials(self._episode_to_try, self._score, self._scorer.takes_groups)
+    def try_answers(self, rows: list[tuple[int, list[str | None]]], seconds: float) -> Iterator[Any]:
+        """For each answer to each row, where None is its reference: the score, and the seconds of one call."""
         deadline = time.monotonic() + seconds
-        for number, has_reference, made_up in rows:
+        for number, answers in rows:
+            groups = [answers] if self._scorer.takes_groups and answers else [[answer] for answer in answers]
             # A reward that prints would bury the report.
             with contextlib.redirect_stdout(sys.stdout if next(self._tried) < PRINTING_ROWS else _NOWHERE):
-                yield from trials.on_row(number, has_reference, made_up)
+                for group in groups:
+                    yield from self._try_group(number, group)
             if time.monotonic() > deadline:
                 return
 
-    def _episode_to_try(self, number: int) -> EpisodeState:
-        return self._unplayed.pop(number, None) or EpisodeState(self._hosted, self._rows.row(*self._rows.find(number)))
+    def _try_group(self, number: int, answers: list[str | None]) -> Iterator[Any]:
+        """None is yielded between turns, since the time limit holds for each call and not for their sum."""
+        started = time.monotonic()
+        episodes = []
+        calls = 0
+        try:
+            for answer in answers:
+                episode = self._unplayed.pop(number, None) or EpisodeState(self._adapter, self._catalog.row(number))
+                episodes.append(episode)
+                for message in _script(episode, answer):
+                    reply, tokens = made_up_turn(message)
+                    said, _, failures = episode.step(reply, tokens)
+                    if failures and answer is None and not _expects_errors(episode):
+                        errors = [one["content"] for one in said if one["content"].startswith("Error: ")]
+                        raise InputError(f"a tool failed on the reference's own call: {errors[0]}")
+                    if self._adapter.multi_turn:
+                        calls += 1
+                        yield None
+                    if episode.done:
+                        break
+            scores = self._score(episodes)
+        except (Exception, SystemExit) as error:
+            scores = [Scored(None, describe(error))] * len(answers)
+        seconds = (time.monotonic() - started) / (calls + 1)
+        for score in scores:
+            yield score, seconds
 
     def _score(self, episodes: list[EpisodeState]) -> list[Scored]:
         suite = episodes[0].row.suite
@@ -131,28 +160,29 @@ class Handlers:
 
 
 def _describe(episode: EpisodeState, inputs_repeat: bool) -> dict[str, Any]:
-    text = episode.hosted.input(episode.row)
-    (answer, has_more) = episode.reference
-    for part in (text, *(message["content"] for message in episode.prompt + answer)):
-        if not part.isascii() and _SURROGATE.search(part):
+    text = episode.adapter.input(episode.row)
+    answer, has_more = episode.reference
+    for piece in (text, *(message["content"] for message in episode.prompt + answer)):
+        if not piece.isascii() and _SURROGATE.search(piece):
             raise InputError(HALF_A_PAIR)
     columns = _columns(episode.row.example, _content).replace(str(Path.cwd()), "")  # It differs between machines.
     digest = hashlib.sha256(columns.encode()).hexdigest()
     fields: dict[str, Any] = {"input": text, "prompt": episode.prompt, "answer": answer, "columns": digest[:16]}
-    if not (shown := images_of(episode.prompt)):
+    shown = images_of(episode.prompt)
+    if not shown:
         if inputs_repeat:
             fields["variant"] = _columns(episode.row.example, lambda value: type(value).__name__)
-    elif inputs_repeat or not episode.hosted.images(episode.row):
+    elif inputs_repeat or not episode.adapter.images(episode.row):
         # An image that the code draws may differ each time, so the columns that it is drawn from tell rows apart.
         fields["variant"] = digest
-    if earlier := episode.hosted.earlier_turns(episode.row):
+    if earlier := episode.adapter.earlier_turns(episode.row):
         fields["earlier_turns"] = earlier
     if episode.tools:
         fields["tools"] = episode.tools
     if has_more:
-        fields["remark"] = "what follows the assistant's last turn is not used"
+        fields["warning"] = "what follows the assistant's last turn is not used"
     if not ((text or shown) and episode.prompt):
-        fields["flaw"] = "empty input"
+        fields["drop_reason"] = "empty input"
     return fields
 
 
@@ -168,3 +198,16 @@ def _content(value: Any) -> str:
         return str(value)
     data = value.tobytes() if hasattr(value, "tobytes") else value
     return hashlib.sha256(data).hexdigest() if isinstance(data, bytes) else type(value).__name__
+
+
+def _script(episode: EpisodeState, answer: str | None) -> list[Message]:
+    """The assistant's turns: a made-up answer several times over, or else those of the reference."""
+    if answer is not None:
+        return [{"role": "assistant", "content": answer} for _ in range(MADE_UP_TURNS)]
+    turns = [message for message in episode.reference[0] if message["role"] == "assistant"]
+    return turns if episode.adapter.multi_turn else turns[-1:]
+
+
+def _expects_errors(episode: EpisodeState) -> bool:
+    """Whether the reference shows a recovery from a failed call."""
+    return any(one["role"] == "tool" and "error" in one["content"].casefold() for one in episode.reference[0])

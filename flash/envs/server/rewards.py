@@ -1,23 +1,23 @@
-"""Scores ended episodes by whichever method or functions the environment has."""
+"""Scores ended episodes by whichever method or reward functions the environment has."""
 
 import inspect
 import math
+import numbers
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from types import CodeType
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.core.messages import with_parts
-from flash.core.reward_parts import distinct_names
+from flash.core.reward_parts import MOST_PARTS, distinct_names
 from flash.data.formats.messages import is_conversation
 from flash.envs.api import RewardMetric, RewardResult
 from flash.envs.server.adapter import BY_EPISODE, BY_RESPONSE, EnvironmentAdapter
 from flash.envs.server.episode import EpisodeState
-from flash.envs.server.loader import defines, is_freesolo, parameters_of
-from flash.envs.server.reward_details import Details, details_of, finite
-from flash.envs.server.user_calls import call
+from flash.envs.server.user_code import call, defines, is_freesolo, parameters_of
 
 # Gradients grow with rewards, and their squares must fit float32.
 LARGEST_REWARD = 1e12
@@ -28,19 +28,31 @@ _WRONG_FORM = {
 }
 
 
+class RewardDetails(NamedTuple):
+    """What a reward says beside its score, before secrets are masked in it."""
+
+    parts: tuple[tuple[str, float | None], ...] = ()
+    reason: str | None = None
+    problem: str | None = None
+    """Why some of the parts cannot be shown."""
+
+
 class Scored(NamedTuple):
     """The reward, or else why there is none."""
 
     value: float | None
     error: str | None = None
     turns: list[float] | None = None
-    details: Details = Details()
+    details: RewardDetails = RewardDetails()
 
 
 class Scorer:
-    def __init__(self, hosted: EnvironmentAdapter) -> None:
-        self._environment = environment = hosted.environment
-        order = (*BY_EPISODE, *BY_RESPONSE) if hosted.multi_turn else (*BY_RESPONSE, *BY_EPISODE)
+    """Finds the environment's reward, and calls it."""
+
+    def __init__(self, adapter: EnvironmentAdapter) -> None:
+        environment = adapter.environment
+        self._environment = environment
+        order = (*BY_EPISODE, *BY_RESPONSE) if adapter.multi_turn else (*BY_RESPONSE, *BY_EPISODE)
         self._method = next((name for name in order if defines(environment, name)), None)
         # The SDK's score_responses normalizes by itself, and so must a method that replaces it.
         does_its_own = self._method == "score_responses" and is_freesolo(environment)
@@ -52,13 +64,13 @@ class Scorer:
         self.takes_groups = bool(self._functions) or self._method in ("score_responses", "score_episodes")
 
     def score(self, episodes: Sequence[EpisodeState]) -> list[Scored]:
-        """For episodes of one row."""
+        """Score ended episodes of one row."""
         source = self._method or "reward_funcs"
         results = self.results(episodes)
         return [checked(result, source, episode.turns) for result, episode in zip(results, episodes, strict=True)]
 
     def results(self, episodes: Sequence[EpisodeState]) -> list[Any]:
-        """As the user's code gave them."""
+        """The rewards as the user's code gave them, before they are validated."""
         if self._functions:
             return self._sum_of_functions(episodes)
         if not self._method:
@@ -119,9 +131,8 @@ class _RewardFunction:
         row = episodes[0].row
         # TRL gives messages where the prompts are messages, and else text. Flash makes a chat of any row, so a
         # function that was written for the one may well meet the other.
-        as_messages = self._reads_content or bool(
-            row.columns and is_conversation(row.example.record.get(row.columns.input))
-        )
+        is_chat = row.columns and is_conversation(row.example.record.get(row.columns.input))
+        as_messages = self._reads_content or bool(is_chat)
         if self._wants_other_form:
             return self._call(episodes, not as_messages)
         try:
@@ -149,13 +160,15 @@ class _RewardFunction:
 
 
 def checked(result: Any, source: str, turns: int = 0) -> Scored:
-    """`result` is a number, or an object with a `score`."""
-    details = details_of(result)
+    """Validate what a reward returned: a number, or an object with a `score`."""
+    details = _details_of(result)
     # In the SDK, `error` only says that the answer is no success; its score stands.
-    if (error := getattr(result, "error", None)) and not is_freesolo(result):
+    error = getattr(result, "error", None)
+    if error and not is_freesolo(result):
         return Scored(None, f"{source} reported an error: {error}", details=details)
     given = getattr(result, "score", result)
-    if (value := _trainable(given)) is None:
+    value = _trainable(given)
+    if value is None:
         problem = f"{source} returned {given!r:.200}, not a finite number between -1e12 and 1e12"
         return Scored(None, problem, details=details)
     metadata = getattr(result, "metadata", None)
@@ -166,8 +179,60 @@ def checked(result: Any, source: str, turns: int = 0) -> Scored:
     return Scored(value, None, None if listed is None else turn_rewards, details)
 
 
+def _details_of(result: Any) -> RewardDetails:
+    """The parts and the reason of a number, RewardResult or EvalResult. They are only shown, so no fault raises."""
+    try:
+        reason = getattr(result, "reason", None)
+        reasons = [_text(reason)] if reason else []
+    except Exception as error:
+        return RewardDetails(problem=f"the reward's `reason` cannot be read: {type(error).__name__}")
+    parts = []
+    problem = None
+    try:
+        given_metrics = getattr(result, "metrics", None) or ()
+        if isinstance(given_metrics, Mapping):
+            given_metrics = (RewardMetric(name, score) for name, score in given_metrics.items())
+        metrics = list(islice(given_metrics, MOST_PARTS + 1))
+        for metric in metrics[:MOST_PARTS]:
+            name = _text(metric.name)
+            given = _number_of(metric)
+            value = _finite(given)
+            parts.append((name, value))
+            if value is None and given is not None:
+                problem = f"a part of the reward is not a finite number, and is left out of its curve: {name}"
+            if getattr(metric, "reason", None):
+                reasons.append(f"{name}: {_text(metric.reason)}")
+        if len(metrics) > MOST_PARTS:
+            problem = f"the reward has more than {MOST_PARTS} parts; only the first {MOST_PARTS} are kept"
+    except Exception:
+        problem = "the reward's `metrics` must be a list of RewardMetric, or a dict of names and numbers"
+    return RewardDetails(tuple(parts), "\n".join(reasons) or None, problem)
+
+
+def _finite(value: Any) -> float | None:
+    """None for whatever is not a finite number."""
+    if getattr(value, "ndim", None) == 0:  # numpy's and torch's scalars
+        value = value.item()
+    try:
+        return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+    except OverflowError:  # An integer beyond any float.
+        return None
+
+
+def _number_of(metric: Any) -> Any:
+    """Its score. Without one, its value if that is a number, or else whether it is a success."""
+    if metric.score is not None:
+        return metric.score
+    value = _finite(getattr(metric, "value", None))
+    return getattr(metric, "success", None) if value is None else value
+
+
+def _text(value: Any) -> str:
+    return str(value).encode(errors="replace").decode()  # Half of a surrogate pair could not be sent.
+
+
 def _trainable(reward: Any) -> float | None:
-    value = finite(reward)
+    value = _finite(reward)
     return value if value is not None and abs(value) <= LARGEST_REWARD else None
 
 
@@ -177,7 +242,8 @@ def _holds_constant(code: CodeType | None, text: str) -> bool:
 
 
 def _one_each(results: Any, count: int, source: str) -> list[Any]:
-    if not hasattr(results, "__iter__") or len(results := list(results)) != count:
+    results = list(results) if hasattr(results, "__iter__") else results
+    if not isinstance(results, list) or len(results) != count:
         raise InputError(f"{source} must return a list of {count} rewards, one for each answer, not {results!r:.200}")
     return results
 

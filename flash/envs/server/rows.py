@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.data.location import SourceLocation
@@ -17,19 +17,15 @@ _DECODER = json.JSONDecoder()
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+>")  # As in the name of a PIL image.
 
 
-class Raw(NamedTuple):
+class RawRow(NamedTuple):
+    """A row before its columns are understood."""
+
     where: SourceLocation
     row: Any
     """A dict of columns, or an object with an `input`."""
     fault: str | None = None
     file: str | None = None
     """The data file that it is from."""
-
-
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Raw: ...
 
 
 class SpooledRows:
@@ -43,12 +39,11 @@ class SpooledRows:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> Raw:
-        start = self._offsets[index]
-        end = self._offsets[index + 1]
+    def __getitem__(self, index: int) -> RawRow:
+        start, end = self._offsets[index : index + 2]
         line = os.pread(self._file.fileno(), end - start, start).decode()
         where, fields, fault, source = _DECODER.raw_decode(line)[0]
-        return Raw(SourceLocation(*where), fields, fault, self._sources[source])
+        return RawRow(SourceLocation._make(where), fields, fault, self._sources[source])
 
 
 class OwnRows:
@@ -71,18 +66,21 @@ class OwnRows:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def outline(self, input_of: Callable[[Any], object]) -> int:
+    def fingerprint(self, input_of: Callable[[Any], object]) -> int:
         """A hash that changes with the rows' order or their inputs."""
         return hash(tuple(hash(_ADDRESS.sub("", repr(input_of(row)))) for row in self._rows))
 
-    def __getitem__(self, index: int) -> Raw:
+    def __getitem__(self, index: int) -> RawRow:
         where = SourceLocation(self._name, index + 1, self._unit)
         row = self._rows[index]
         if isinstance(row, str):
-            return Raw(where, {"input": row})
+            return RawRow(where, {"input": row})
         if not (isinstance(row, dict) or hasattr(row, "input")):
-            return Raw(where, {}, f"a row must be a dict, a string or a TaskExample, not {type(row).__name__}")
-        return Raw(where, copied(row))
+            return RawRow(where, {}, f"a row must be a dict, a string or a TaskExample, not {type(row).__name__}")
+        return RawRow(where, copied(row))
+
+
+Rows = SpooledRows | OwnRows
 
 
 def copied(value: Any) -> Any:
@@ -95,9 +93,9 @@ def copied(value: Any) -> Any:
     if kind is list:
         return [copied(item) for item in value]
     if kind.__name__ == "TaskExample" and hasattr(value, "__dict__"):
-        twin = object.__new__(kind)
-        twin.__dict__.update(copied(vars(value)))
-        return twin
+        clone = object.__new__(kind)
+        clone.__dict__.update(copied(vars(value)))
+        return clone
     try:
         return copy.deepcopy(value)
     except (TypeError, copy.Error):  # A lock or a connection is meant to be shared.

@@ -13,7 +13,7 @@ from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool
 from flash.data.formats.images import is_image_part, is_pixels
 from flash.data.formats.messages import clean_tools
-from flash.envs.server.user_calls import call, note_thread_trouble
+from flash.envs.server.user_code import call, note_thread_trouble
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _JSON_TYPES |= {tuple: "array", set: "array", type(None): "null"}
@@ -22,8 +22,9 @@ _ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", re.MULTILIN
 
 
 class Toolbox:
-    def __init__(self, tools: Any, image_observations: bool = False) -> None:
-        """`tools` holds functions, which Flash runs, or JSON schemas, whose calls `step_episode` answers."""
+    """An environment's tools: functions, which Flash runs, or JSON schemas, whose calls `step_episode` answers."""
+
+    def __init__(self, tools: Any, image_observations: bool) -> None:
         self._image_observations = image_observations
         self.schemas = [schema_of(tool) if callable(tool) else clean_tools([tool])[0] for tool in tools]
         names = [schema["function"]["name"] for schema in self.schemas]
@@ -42,13 +43,12 @@ class Toolbox:
         for made in reply.message["tool_calls"]:
             name = made["function"]["name"]
             try:
-                result = self._run(name, made["function"]["arguments"], example)
-                content = self._content(result)
+                content = self._content(self._run(name, made["function"]["arguments"], example))
             except Exception as error:
                 note_thread_trouble(error)
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
                 content = f"Error: {kind}{error}"
-                failures = failures + 1
+                failures += 1
             results.append({"role": "tool", "content": content, "name": name, "tool_call_id": made.get("id")})
         return results, failures
 
@@ -62,7 +62,8 @@ class Toolbox:
     def _run(self, name: str, arguments: dict[str, Any], example: Any) -> Any:
         if name not in self.functions:
             raise InputError(f"there is no tool `{name}`; the tools are {', '.join(self.functions)}")
-        signature = inspect.signature(function := self.functions[name])
+        function = self.functions[name]
+        signature = inspect.signature(function)
         arguments = arguments | ({"example": example} if "example" in signature.parameters else {})
         try:
             signature.bind(**arguments)
@@ -72,7 +73,7 @@ class Toolbox:
 
 
 def schema_of(function: Callable[..., Any]) -> Tool:
-    """From its signature, and its docstring in Google's style. A parameter named `example` is for Flash to fill."""
+    """A function's JSON schema, from its signature and Google-style docstring. Flash fills a parameter `example`."""
     name = getattr(function, "__name__", "")
     if not name.isidentifier():
         raise InputError(f"a tool must be a function with a name, not {function!r}")

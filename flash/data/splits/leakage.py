@@ -1,30 +1,66 @@
-"""Finds the rows that are parts of one conversation, as the requests in a log are."""
+"""Finds the rows, by their examples' numbers, that would leak a held-out case if they were trained on."""
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 import numpy
 
 from flash.core.messages import Message, answer_of, briefly
+from flash.data.splits.near_duplicates import NearDuplicates
 from flash.data.tables.examples import ExampleTable
 from flash.data.task import Example
 
 # An answer of fewer characters may well be given in two conversations.
 TELLING_ANSWER = 40
 # Rows that quote each other, as few-shot prompts do, are no conversation, though all may be linked.
-MOST_SHARE = 0.5
-MOST_ROWS = 50
+MAX_SHARE = 0.5
+MAX_ROWS = 50
 # So many rows may go on from one exchange, as edits and retries do, before it counts as a stock phrase.
-MOST_BRANCHES = 20
+MAX_BRANCHES = 20
 
 Link = int
 """The hash of a user's turn and the assistant's reply, or of one of them alone. The first kind is even."""
 
 
+class RelatedRows(NamedTuple):
+    """A row, and the rows that are related to it."""
+
+    number: int
+    conversation: list[int]
+    """The rows that can be cases together with it, itself among them."""
+    rows: list[int]
+    """Those, with their repeats and near-duplicates."""
+
+
+class DuplicateIndex:
+    """Relates only rows with the same input."""
+
+    def __init__(self, examples: ExampleTable, among: Iterable[int]) -> None:
+        self._key_of = examples.keys.__getitem__
+        self._by_key = sorted(among, key=self._key_of)
+
+    def groups(self, numbers: Iterable[int], batch: int) -> Iterator[RelatedRows]:
+        """Each of these rows with its related rows, in order. `batch` is about how many will be asked for."""
+        return (RelatedRows(number, [number], self._repeats(number)) for number in numbers)
+
+    def as_case(self, example: Example) -> Example | None:
+        """The example as it is scored, or None if it cannot be."""
+        return example
+
+    def _repeats(self, number: int) -> list[int]:
+        key = self._key_of(number)
+        start = bisect_left(self._by_key, key, key=self._key_of)
+        return self._by_key[start : bisect_right(self._by_key, key, key=self._key_of)]
+
+
 class Conversations:
-    """Two rows are linked if they share an exchange, and one of them has a history. Rows are named by their numbers."""
+    """Finds the rows that are parts of one conversation: they share an exchange, and one of them has a history."""
 
     def __init__(self, examples: ExampleTable, numbers: Sequence[int]) -> None:
         """`numbers` are the rows to look at, in an order that their content decides."""
@@ -33,7 +69,7 @@ class Conversations:
         self._stock: set[Link] = set()
         self._members: dict[int, list[int]] = {}
         self._quoting: set[int] = set()
-        self._most = max(MOST_SHARE * len(numbers), MOST_ROWS)
+        self._most = max(MAX_SHARE * len(numbers), MAX_ROWS)
         if examples.first_with("has_history"):
             self._link(examples, numbers)
 
@@ -63,19 +99,19 @@ class Conversations:
         if self._stock.intersection(_last_links(example)):
             return None
         prompt = list(example.prompt)
-        for place, asked, answered in _exchanges(example.prompt):
+        for index, asked, answered in _exchanges(example.prompt):
             if _both(asked, answered) in self._stock:
-                prompt[place] = prompt[place] | {"weight": 0}
+                prompt[index] = prompt[index] | {"weight": 0}
         return replace(example, prompt=prompt) if example.earlier_turns else example
 
     def _link(self, examples: ExampleTable, numbers: Sequence[int]) -> None:
-        survey = _Survey(examples, numbers)
-        for link, rows in survey.shared_links():
+        table = _LinkTable(examples, numbers)
+        for link, rows in table.shared_links():
             self._rows_with[link] = rows
             # A conversation's log has about a request for each turn, so no more can hold one of its exchanges.
-            most = max(2 * max(survey.turns[row] for row in rows), MOST_BRANCHES)
+            most = max(2 * max(table.turns[row] for row in rows), MAX_BRANCHES)
             if len(rows) > most and len({examples.keys[row] for row in rows}) > most:
-                if survey.is_in_a_history(link):  # Otherwise it is a closing question, which the history decides.
+                if table.is_in_a_history(link):  # Otherwise it is a closing question, which the history decides.
                     self._stock.add(link)
                 continue
             for row in rows:
@@ -95,7 +131,67 @@ class Conversations:
         return list(found)
 
 
-class _Survey:
+class LeakageIndex(DuplicateIndex):
+    """Also relates the rows of one conversation, and near-duplicates with the same answer."""
+
+    def __init__(self, examples: ExampleTable) -> None:
+        super().__init__(examples, range(len(examples)))
+        self._examples = examples
+        is_dropped = examples.column("is_dropped")
+        self._usable = [number for number in self._by_key if not is_dropped[number]]
+        self._known: dict[int, list[int]] = {}
+
+    def groups(self, numbers: Iterable[int], batch: int) -> Iterator[RelatedRows]:
+        waiting = iter(numbers)
+        while some := list(islice(waiting, batch)):
+            conversations = self._conversations_of(number for number in some if number not in self._known)
+            members = [member for conversation in conversations for member in conversation]
+            similar = self._near_duplicates.of(members) if members else {}
+            for conversation in conversations:
+                duplicates = (duplicate for one in conversation for duplicate in [*self._repeats(one), *similar[one]])
+                rows = [row for other in self._conversations_of(duplicates) for row in other]
+                rows += [row for member in conversation for row in self._conversations.quoting(member)]
+                distinct = list(dict.fromkeys(rows))
+                self._known |= dict.fromkeys(conversation, distinct)
+            yield from (RelatedRows(one, self._conversations.members(one), self._known[one]) for one in some)
+            batch *= 2
+
+    def as_case(self, example: Example) -> Example | None:
+        return self._conversations.as_case(example)
+
+    def _conversations_of(self, numbers: Iterable[int]) -> list[list[int]]:
+        """The distinct conversations that these rows are parts of."""
+        return list({id(members): members for members in map(self._conversations.members, numbers)}.values())
+
+    @cached_property
+    def _conversations(self) -> Conversations:
+        return Conversations(self._examples, self._usable)
+
+    @cached_property
+    def _near_duplicates(self) -> NearDuplicates:
+        return NearDuplicates(self._examples, self._usable, self._conversations.are_linked)
+
+
+def clusters(leakage: LeakageIndex, cases: Sequence[Example]) -> dict[int, str]:
+    """For each case's number, a name that it shares with the cases that are related to it, also through others."""
+    leader = {case.number: case for case in cases}
+
+    def leader_of(number: int) -> Example:
+        while leader[number].number != number:
+            leader[number] = leader[leader[number].number]
+            number = leader[number].number
+        return leader[number]
+
+    for group in leakage.groups([case.number for case in cases], len(cases)):
+        for row in group.rows:
+            if row in leader:
+                pair = leader_of(group.number), leader_of(row)
+                first, second = sorted(pair, key=lambda one: (one.key, one.number))
+                leader[second.number] = first
+    return {case.number: leader_of(case.number).key for case in cases}
+
+
+class _LinkTable:
     """Every row's links, in arrays."""
 
     def __init__(self, examples: ExampleTable, numbers: Sequence[int]) -> None:
@@ -124,8 +220,8 @@ class _Survey:
         self._later_endings = numpy.asarray(later_endings)
 
     def is_in_a_history(self, link: Link) -> bool:
-        place = self._in_histories.searchsorted(link)
-        return link in self._in_histories[place : place + 1]
+        index = self._in_histories.searchsorted(link)
+        return link in self._in_histories[index : index + 1]
 
     def shared_links(self) -> list[tuple[Link, list[int]]]:
         """Those that tie several rows together, each with its rows, and both in the order of the rows."""
@@ -177,9 +273,9 @@ def _alone(asked: str | None, answered: str | None) -> Link:
 
 
 def _exchanges(messages: Sequence[Message]) -> list[tuple[int, str, str]]:
-    """Each of the assistant's turns: its place, the text of the message that it answers, and its own."""
-    places = [place for place in range(1, len(messages)) if messages[place]["role"] == "assistant"]
-    return [(place, _text(messages[place - 1]), _text(messages[place])) for place in places]
+    """Each of the assistant's turns: its index, the text of the message that it answers, and its own."""
+    indices = [index for index in range(1, len(messages)) if messages[index]["role"] == "assistant"]
+    return [(index, _text(messages[index - 1]), _text(messages[index])) for index in indices]
 
 
 def _text(message: Message) -> str:

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 from flash.common.text import read_text
 from flash.core.errors import InputError
 from flash.data.readers import is_data_file
+from flash.data.splits import HELD_OUT_SPLITS
 
 CONTRACT_FILE = "TRAINING_CONTRACT.md"
 EVALUATIONS_FILE = "evaluations.py"
-HELD_OUT_SPLITS = ("eval", "validation", "valid", "val", "dev", "test")
-"""In order of preference. A test split comes last: it is for the final model, and often has no answers."""
 OWN_PARAMETERS = ("split", "records", "dataset_path", "contract_path", "contract_text")
 _DATA_FOLDERS = ("dataset", "", "datasets")
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
+    """The data files and the system prompt of an environment's folder."""
+
     chosen: Path | None
     """The file that a parameter asks for. It comes before the environment's own rows."""
     default: Path | None
@@ -24,19 +25,21 @@ class Found(NamedTuple):
     prompt_text: str
 
 
-def find_files(root: Path, params: dict[str, Any]) -> Found:
+def find_files(root: Path, params: dict[str, Any]) -> FoundFiles:
+    """Find them by the parameters, or else by their usual names."""
     split = str(params.get("split") or "train")
-    default = find_split(root, "train")
+    default = _find_split(root, "train")
     chosen = _named(root, params, "dataset_path")
     if chosen in (None, default):
-        chosen = find_split(root, split) if split != "train" else None
-    held_out = next((file for name in HELD_OUT_SPLITS if (file := find_split(root, name)) not in (None, chosen)), None)
+        chosen = _find_split(root, split) if split != "train" else None
+    splits = (_find_split(root, name) for name in HELD_OUT_SPLITS)
+    held_out = next((file for file in splits if file not in (None, chosen)), None)
     contract = _named(root, params, "contract_path") or next(root.glob(CONTRACT_FILE), None)
     text = params.get("contract_text") or (read_text(contract, contract.name) if contract else "")
-    return Found(chosen, default, held_out, contract, str(text).strip())
+    return FoundFiles(chosen, default, held_out, contract, str(text).strip())
 
 
-def find_split(root: Path, split: str) -> Path | None:
+def _find_split(root: Path, split: str) -> Path | None:
     """`.jsonl` and `.json` are looked for first, then the other formats."""
     files = [
         file

@@ -103,7 +103,7 @@ def imported(root, entry):
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    return World(tmp_path_factory.mktemp("plane"))
+    return World(tmp_path_factory.mktemp("server"))
 
 
 @settings(max_examples=80, phases=[Phase.generate])  # A graph comes from one seed, so it cannot be shrunk.
