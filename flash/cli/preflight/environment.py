@@ -14,10 +14,10 @@ from flash.common.package_contents import ENTRY_FILE
 from flash.common.secrets import find_secrets
 from flash.core.errors import InputError
 from flash.core.wording import counted
-from flash.data.limits import within_limit
 from flash.data.location import LocatedError, SourceLocation
 from flash.data.readers import is_data_file
 from flash.data.sources import data_files
+from flash.data.task import within_limit
 from flash.envs.checks import check_task
 from flash.envs.checks.report import CheckReport
 from flash.envs.loading import make_task

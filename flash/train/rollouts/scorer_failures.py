@@ -12,8 +12,7 @@ from typing import NamedTuple, TypeVar
 from flash.common.tracebacks import exception_of, is_outage
 from flash.core.errors import InputError
 from flash.core.messages import Message, Reply
-from flash.data.task import EpisodeSession, Example, Score, Task
-from flash.envs.server.trials import made_up_turn
+from flash.data.task import EpisodeSession, Example, Score, Task, made_up_turn
 from flash.train.reporter import Reporter
 from flash.train.rollouts.episode import Episode
 

@@ -95,12 +95,12 @@ class Evaluation:
         if task.has_reward and judged:
             suites[HELD_OUT] = []
             for example in task.eval or task.train:
-                if judged[key := (example.input, example.expected)] > 0 and not example.flaw:
+                if judged[key := (example.input, example.expected)] > 0 and not example.drop_reason:
                     judged[key] -= 1
                     suites[HELD_OUT].append(example)
         for example in (example for example in task.examples if example.suite):
             suites.setdefault(str(example.suite), []).append(example)
-        suites = {name: usable for name, cases in suites.items() if (usable := [x for x in cases if not x.flaw])}
+        suites = {name: usable for name, cases in suites.items() if (usable := [x for x in cases if not x.drop_reason])}
         if not suites:
             lack = "no held-out cases; name some with --split" if task.has_reward else "no reward, and no suites"
             raise InputError(f"there is nothing to score: {self._run.id} has {lack}")
