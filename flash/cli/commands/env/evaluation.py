@@ -106,12 +106,12 @@ class Evaluation:
             suites[HELD_OUT] = []
             for example in task.eval or task.train:
                 key = example.input, example.expected
-                if judged[key] > 0 and not example.flaw:
+                if judged[key] > 0 and not example.drop_reason:
                     judged[key] -= 1
                     suites[HELD_OUT].append(example)
         for example in (example for example in task.examples if example.suite):
             suites.setdefault(str(example.suite), []).append(example)
-        usable = {name: [case for case in cases if not case.flaw] for name, cases in suites.items()}
+        usable = {name: [case for case in cases if not case.drop_reason] for name, cases in suites.items()}
         suites = {name: cases for name, cases in usable.items() if cases}
         if not suites:
             lack = "no held-out cases; name some with --split" if task.has_reward else "no reward, and no suites"
