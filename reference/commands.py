@@ -14,7 +14,8 @@ from reference.markdown import either, table
 
 def commands(command: Any = None, name: str = "flash") -> dict[str, Any]:
     """By full name, with the groups. Click's classes are private to Typer, so they go untyped."""
-    found = {name: (command := command or get_command(app))}
+    command = command or get_command(app)
+    found = {name: command}
     for word, inner in getattr(command, "commands", {}).items():
         if not inner.hidden:
             found |= commands(inner, f"{name} {word}")
@@ -22,6 +23,7 @@ def commands(command: Any = None, name: str = "flash") -> dict[str, Any]:
 
 
 def command_sections() -> Iterator[str]:
+    """A heading, the help and a table of options for each command."""
     for name, command in commands().items():
         shown = [one for one in command.params if not one.hidden]
         usage = [name, *(_argument(one) for one in shown if one.param_type_name == "argument")]
@@ -29,27 +31,33 @@ def command_sections() -> Iterator[str]:
         yield f"{' '.join(command.help.split())}\n"
         hints = get_type_hints(command.callback) if shown else {}
         explained = [one for one in shown if one.name != "json" and (one.help or one.param_type_name == "option")]
-        if rows := [_row(one, (*get_args(hints[one.name]), hints[one.name])[0]) for one in explained]:
-            yield table(["", "default", "meaning"], rows)
+        if explained:
+            yield table(["", "default", "meaning"], [_row(one, hints[one.name]) for one in explained])
     yield from _server_section(argument_parser())
 
 
 def _server_section(parser: argparse.ArgumentParser) -> Iterator[str]:
     yield f"## `{parser.prog}`\n"
     yield f"{parser.description}\n"
-    options = [one for one in parser._actions if one.dest != "help"]
-    names = [f"`{one.option_strings[0]}{f' {one.dest.upper()}' * (one.nargs != 0)}`" for one in options]
-    yield table(["", "meaning"], zip(names, (str(one.help) for one in options), strict=True))
+    rows = []
+    for option in parser._actions:
+        value = "" if option.nargs == 0 else f" {option.dest.upper()}"
+        if option.dest != "help":
+            rows.append([f"`{option.option_strings[0]}{value}`", str(option.help)])
+    yield table(["", "meaning"], rows)
 
 
 def _argument(argument: Any) -> str:
     name = (argument.metavar or argument.name.upper()).removeprefix("[")
-    name = name if name.count("[") == name.count("]") else name.removesuffix("]")
+    if name.count("[") != name.count("]"):
+        name = name.removesuffix("]")
     return name if argument.required else f"[{name}]"
 
 
-def _row(parameter: Any, kind: type) -> list[str]:
-    meaning, default = parameter.help or "", parameter.default
+def _row(parameter: Any, hint: Any) -> list[str]:
+    kind = next(iter(get_args(hint)), hint)  # Of `int | None`, `int`.
+    meaning = parameter.help or ""
+    default = parameter.default
     if isinstance(kind, EnumType):
         meaning += f" One of {either([f'`{choice}`' for choice in list[Any](kind)])}."
     if parameter.param_type_name == "argument":
@@ -61,5 +69,8 @@ def _row(parameter: Any, kind: type) -> list[str]:
     )
     if parameter.is_flag:
         default = parameter.opts[0] if default else None
-    shown = "required" if parameter.required else "" if default in (None, "") else f"`{default}`"
-    return [names, shown, meaning + " Can be repeated." * parameter.multiple]
+    if parameter.multiple:
+        meaning += " Can be repeated."
+    if parameter.required:
+        return [names, "required", meaning]
+    return [names, "" if default in (None, "") else f"`{default}`", meaning]

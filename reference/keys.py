@@ -27,9 +27,11 @@ _ONLY_A_GUARD = 10**6  # Bounds from here on stop nonsense, and tell a reader no
 
 
 def key_sections() -> Iterator[str]:
+    """A heading and a table for each table of a spec."""
     for name, model in TABLES.items():
         headings = ["SFT", "GRPO", "OPD"] if model is TrainSpec else ["default"]
-        schemas, meanings = model.model_json_schema()["properties"], _meanings(model)
+        schemas = model.model_json_schema()["properties"]
+        meanings = _meanings(model)
         rows = [
             [f"`{key}`", _values(schemas[key], _takes_one(model, key)), *_defaults(model, key), meanings[key]]
             for key in model.model_fields
@@ -40,7 +42,7 @@ def key_sections() -> Iterator[str]:
 
 
 def _meanings(model: type[BaseModel]) -> dict[str, str]:
-    """Pydantic can read these too, but would then read the source at every start of the command."""
+    """Not `use_attribute_docstrings`: that parses the source at every import, and puts this Markdown in OpenAPI."""
     (definition,) = ast.parse(inspect.getsource(model)).body
     assert isinstance(definition, ast.ClassDef)
     meanings = {}
@@ -48,7 +50,8 @@ def _meanings(model: type[BaseModel]) -> dict[str, str]:
         match statements:
             case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(text))):
                 meanings[key] = text
-    if missing := [key for key in model.model_fields if key not in meanings and key not in TABLES]:
+    missing = [key for key in model.model_fields if key not in meanings and key not in TABLES]
+    if missing:
         raise ValueError(f"{model.__name__} needs a docstring under {', '.join(missing)}")
     return meanings
 
@@ -85,8 +88,9 @@ def _train_default(key: str, algorithm: str) -> str:
         return "" if (algorithm, key) == ("sft", "max_completion_tokens") else "derived"
     least = {"model": "a/b", "algorithm": algorithm, "environment": {"id": "env"}}
     train = {"teacher_model": "a/b"} if algorithm == "opd" else {}
-    plain, thinking = (getattr(parse_spec(least | {"thinking": on, "train": train}).train, key) for on in (False, True))
-    return "" if key in train else _written(plain) + (f" ({_written(thinking)})" if thinking != plain else "")
+    if key in train:
+        return ""
+    return _written(getattr(parse_spec(least | {"train": train}).train, key))
 
 
 def _written(value: object) -> str:

@@ -5,11 +5,12 @@ from pathlib import Path
 from reference.commands import command_sections
 from reference.keys import key_sections
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs" / "reference"
 MARK = "<!-- `make reference` writes the rest of this page from the code. -->\n"
 
 
 def generated_pages() -> dict[Path, str]:
+    """The text that each generated page should have."""
     sections = {DOCS / "spec.md": key_sections(), DOCS / "commands.md": command_sections()}
     return {path: "\n".join([_introduction(path), *parts]) for path, parts in sections.items()}
 

@@ -4,7 +4,7 @@ import pytest
 
 from flash.common.settings import Settings
 from reference.pages import generated_pages
-from tests.support.harness.manual import PAGES, ROOT, claims, faults
+from tests.support.harness.manual import PAGES, ROOT, claims, dead_references, faults
 
 
 def test_the_generated_pages_are_current():
@@ -12,16 +12,37 @@ def test_the_generated_pages_are_current():
     assert not stale, "run `make reference`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_commands_specs_names_and_links_hold(page):
     assert any(claims(page))
-    assert not (found := list(faults(page))), "\n".join(found)
+    found = list(faults(page))
+    assert not found, "\n".join(found)
 
 
-def test_the_readme_leads_to_every_page_and_the_pages_name_every_setting():
-    readme, manual = (ROOT / "README.md").read_text(), "".join(page.read_text() for page in PAGES)
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
+def test_the_readme_and_the_index_lead_to_every_page():
+    links = (ROOT / "README.md").read_text() + (ROOT / "docs/README.md").read_text().replace("](", "](docs/")
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in links] == []
+
+
+def test_the_pages_name_every_setting():
+    manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in Settings.model_fields if f"FLASH_{name.upper()}" not in manual] == []
+
+
+def test_every_page_that_the_source_mentions_exists():
+    files = [ROOT / name for name in ("CHANGELOG.md", "Makefile", "compose.yaml", "pyproject.toml")]
+    files += ROOT.glob("Dockerfile*")
+    for folder in ("flash", "benchmarks", "examples", "reference", "tests"):
+        files += [file for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".sh", ".js", ".toml")]
+    # What is under tests/released reads the pages of the last release.
+    files = [file for file in files if file.name != "test_docs.py" and not file.is_relative_to(ROOT / "tests/released")]
+    dead = [f"{file.relative_to(ROOT)}: {path}" for file in files for path in dead_references(file.read_text())]
+    assert dead == []
+
+
+def test_the_check_finds_a_dead_reference():
+    text = 'docs/README.md#guides, docs/README.md#gone, docs/gone.md, ROOT / "docs" / "lost.md", a.io/docs/theirs.md'
+    assert list(dead_references(text)) == ["docs/README.md#gone", "docs/gone.md", "docs/lost.md"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +77,8 @@ def test_the_readme_leads_to_every_page_and_the_pages_name_every_setting():
     ],
 )
 def test_the_check_finds_a_planted_fault(right, old, new, tmp_path):
-    (page := tmp_path / "page.md").write_text(right)
+    page = tmp_path / "page.md"
+    page.write_text(right)
     assert list(faults(page)) == []
     page.write_text(right.replace(old, new))
     assert len(list(faults(page))) == 1

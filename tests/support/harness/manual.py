@@ -22,7 +22,7 @@ from flash.spec.validation import parse_spec
 from reference.keys import TABLES
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "TRAINING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "TRAINING.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN = "run-1a2b3c4d"
 _COMMAND = typer.main.get_command(app)
 _SHELLS = ("sh", "bash", "console", "yaml")
@@ -32,17 +32,18 @@ _CALL = re.compile(
     r"""(?:"[^"]*"|'[^']*'|[^|;&<>()\n])*)""",
     re.MULTILINE,
 )
+_DOCS_PATH = re.compile(r"(?<![\w/.-])docs/[\w/-]+\.(?:md|png)(?:#[\w-]+)?")
 _PLACEHOLDER = re.compile(r"[A-Z][A-Z_]*")
 # Of other programs, and of the reader's own CI job.
-_OTHERS_NAMES = {"PIP_EXTRA_INDEX_URL", "FLASH_GIT_URL", "group_add", "mean_backprop_depth", "worker_connections"}
-_OTHERS_NAMES |= {"process_cpu_seconds_total", "pg_dump"}
+_OTHERS_NAMES = {"PIP_EXTRA_INDEX_URL", "FLASH_GIT_URL", "worker_connections"}
 
 
 class Fault(Exception):
-    pass
+    """A claim of a page does not hold."""
 
 
 def faults(page):
+    """A line for each claim of the page that does not hold."""
     for check, *arguments in claims(page):
         try:
             check(*arguments)
@@ -61,8 +62,17 @@ def claims(page):
         for part in block.children or ():
             if part.type in ("link_open", "image"):
                 yield _link, part.attrs.get("href") or part.attrs["src"], page
-            elif part.type == "code_inline" and not (page.name == "moving.md" and part.content in _trls_names()):
+            elif part.type == "code_inline" and not (page.name == "from-trl.md" and part.content in _trls_names()):
                 yield from _inline_claims(part.content)
+
+
+def dead_references(text):
+    """The paths under docs/ that a source file's text mentions, and that lead to no page or no heading."""
+    for address in _DOCS_PATH.findall(re.sub(r'" / "', "/", text)):
+        try:
+            _link(address, ROOT / "README.md")
+        except Fault:
+            yield address
 
 
 def _blocks(page):
@@ -74,9 +84,10 @@ def _inline_claims(text):
         yield from ((_call, call, False) for call in calls)
     elif key := re.fullmatch(r"(?:\[(\w+)\] |(\w+)\.)?(\w+)(?: = (.+))?", text):
         table, dotted, name, value = key.groups()
+        tables = [one for one in TABLES if name in TABLES[one].model_fields]
         if table or (dotted in TABLES and name not in ("py", "txt", "csv", "jsonl", "json")):
             yield _key, text, [table or dotted], name, value
-        elif value and (tables := [one for one in TABLES if name in TABLES[one].model_fields]):
+        elif value and tables:
             yield _key, text, tables, name, value
         elif "_" in name.strip("_"):
             yield _known, name
@@ -110,7 +121,8 @@ def _flash(words, is_whole):
         if not words or words[0] in ("-h", "--help", "COMMAND"):
             return
         _require(words[0] in command.commands, f"no command {words[0]}")
-        command, words = command.commands[words[0]], words[1:]
+        command = command.commands[words[0]]
+        words = words[1:]
     if "--help" in words:
         return
     try:
@@ -152,14 +164,16 @@ def _script(words):
 
 def _spec(text):
     """A part of a spec must be valid under some algorithm, once what is required has been added."""
-    tables, errors = tomllib.loads(text), []
+    tables = tomllib.loads(text)
+    errors = []
     for algorithm in [tables["algorithm"]] if "algorithm" in tables else ["sft", "grpo", "opd"]:
         whole = {"model": "a/b", "algorithm": algorithm, "environment": {"id": "env"}} | tables
         if "model" not in tables:
             environment = whole["environment"]
             whole["environment"] = environment if {"id", "dataset"} & set(environment) else {"id": "env"} | environment
             whole["train"] = ({"teacher_model": "a/b"} if algorithm == "opd" else {}) | tables.get("train", {})
-        if _PLACEHOLDER.match(start := whole.get("train", {}).get("init_from_adapter", "")):
+        start = whole.get("train", {}).get("init_from_adapter", "")
+        if _PLACEHOLDER.match(start):
             whole["train"]["init_from_adapter"] = _PLACEHOLDER.sub(RUN, start, count=1)
         try:
             return parse_spec(whole)
@@ -187,7 +201,8 @@ def _python(text):
 def _link(address, page):
     if "://" not in address:
         file, _, anchor = address.partition("#")
-        _require((target := page.parent / (file or page.name)).exists(), "no such file")
+        target = page.parent / (file or page.name)
+        _require(target.exists(), "no such file")
         _require(not anchor or anchor in _anchors(target), "no such heading")
 
 
@@ -219,7 +234,7 @@ def _code():
 
 @cache
 def _trls_names():
-    """Which the page on moving over may use."""
+    """Which the guide for TRL's users may use."""
     trl, transformers = (Path(find_spec(name).origin).parent for name in ("trl", "transformers"))
     files = [*trl.glob("trainer/*_config.py"), trl / "trainer/grpo_trainer.py", transformers / "training_args.py"]
     return {word for file in files for word in re.findall(r"\w+", file.read_text())}
