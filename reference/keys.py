@@ -29,7 +29,7 @@ _ONLY_A_GUARD = 10**6  # Bounds from here on stop nonsense, and tell a reader no
 def key_sections() -> Iterator[str]:
     """A heading and a table for each table of a spec."""
     for name, model in TABLES.items():
-        headings = ["SFT", "GRPO", "OPD"] if model is TrainSpec else ["default"]
+        headings = [algorithm.upper() for algorithm in ALGORITHMS] if model is TrainSpec else ["default"]
         schemas = model.model_json_schema()["properties"]
         meanings = _meanings(model)
         rows = [
@@ -82,12 +82,13 @@ def _defaults(model: type[BaseModel], key: str) -> list[str]:
 
 
 def _train_default(key: str, algorithm: str) -> str:
+    info = ALGORITHMS[algorithm]
     if algorithm not in readers_of(key):
         return "\N{EN DASH}"
     if key in DERIVED_KEYS:
-        return "" if (algorithm, key) == ("sft", "max_completion_tokens") else "derived"
+        return "" if key == "max_completion_tokens" and not info.has_rollouts else "derived"
     least = {"model": "a/b", "algorithm": algorithm, "environment": {"id": "env"}}
-    train = {"teacher_model": "a/b"} if algorithm == "opd" else {}
+    train = {"teacher_model": "a/b"} if info.trains_on == "teacher" else {}
     if key in train:
         return ""
     return _written(getattr(parse_spec(least | {"train": train}).train, key))
