@@ -1,6 +1,6 @@
 # A shared control plane. Put its settings in a file named .env beside this one; docs/images.md lists them.
 services:
-  server:
+  plane:
     build: .
     init: true
     stop_grace_period: 45s
