@@ -1,10 +1,7 @@
 """A server that is started without a variable that it once had loses nothing for that."""
 
-import gzip
-import json
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,11 +10,10 @@ from flash.core.errors import FlashError
 from flash.server.startup.open_plane import open_plane
 from flash.server.startup.stored_settings import apply_stored_settings
 from flash.server.storage.object_store import FolderStore
-from tests.server.test_migrations import Upgraded
+from tests.released.upgraded import read_fixture, upgraded_in_flight
 from tests.server.test_storage import DAY, steps_of, trained
 from tests.support.harness.control_plane import World, ended, report
 from tests.support.harness.storage_backends import SECRET_KEY
-from tests.support.paths import ROOT
 
 
 def start_replica(world, **settings):
@@ -48,13 +44,13 @@ def test_a_shorter_retention_holds_only_where_it_is_set(tmp_path):
 
 
 def test_runs_from_before_retention_was_stored_are_pruned_only_once_it_is_given(tmp_path):
-    record = json.loads(gzip.decompress((ROOT / "tests/schemas/0009.json.gz").read_bytes()))
-    world = Upgraded(tmp_path, SimpleNamespace(**record))
-    old = record["runs"]["done"]
+    record = read_fixture("in_flight")
+    world = upgraded_in_flight(tmp_path, record)
+    old = record.runs["done"]
     for run in ("running", "provisioning", "queued"):
-        world.user.post(f"/runs/{record['runs'][run]}/cancel")
+        world.user.post(f"/runs/{record.runs[run]}/cancel")
     world.wait(DAY, every=DAY / 8)
-    world.package = world.get(record["runs"]["cancelled"])["package"]
+    world.package = world.get(record.runs["cancelled"])["package"]
     new = world.start(provider="runpod")
     world.wait(30, every=5)
     report(world.worker(), world.saved(1), world.saved(2), ended("completed"))
