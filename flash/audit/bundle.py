@@ -1,6 +1,7 @@
 """A folder with all that a run has stored which an audit reads. docs/audit.md describes it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
@@ -10,18 +11,19 @@ from pydantic import BaseModel, ValidationError
 from flash.core.audit_record import RECORD_FILE, Entry, Inputs, read_record
 from flash.core.errors import InputError
 from flash.core.events import Metrics
-from flash.core.ids import Manifest
-from flash.core.wire import OPTIMIZER_FILE, Checkpoint, Run
+from flash.core.ids import Manifest, file_digest
+from flash.core.wire import ADAPTER_FILES, Checkpoint, Run
 from flash.spec.validation import stored_spec
 
 INDEX_FILE = "run.json"
-# An audit has no use for it, and it is two thirds of a checkpoint.
-LEFT_OUT = OPTIMIZER_FILE
+WEIGHTS = ADAPTER_FILES[1]
 
 E = TypeVar("E", bound=Entry)
 
 
 class Index(BaseModel):
+    """The bundle's run.json: what the control plane holds of the run."""
+
     format: Literal[1] = 1
     run: Run
     checkpoints: list[Checkpoint]
@@ -32,20 +34,28 @@ class Index(BaseModel):
 
 
 class BundlePart(NamedTuple):
-    """A checkpoint, or the verdict's files."""
+    """A checkpoint, or the verdict's files, which have no step."""
 
     folder: Path
     files: Manifest
-    step: int | None = None
+    step: int = 0
 
     @property
     def name(self) -> str:
         return self.folder.name
 
+    def is_intact(self, name: str) -> bool:
+        return (self.folder / name).is_file() and file_digest(self.folder / name) == self.files[name]
+
 
 class AuditBundle:
+    """A bundle's folder, opened."""
+
     def __init__(self, root: Path) -> None:
-        self.root, self.package, self.init, self.model = root, root / "package.tar.gz", root / "init", root / "model"
+        self.root = root
+        self.package = root / "package.tar.gz"
+        self.init = root / "init"
+        self.model = root / "model"
         try:
             self.index = Index.model_validate_json((root / INDEX_FILE).read_bytes())
         except OSError:
@@ -63,18 +73,17 @@ class AuditBundle:
 
     @cached_property
     def records(self) -> dict[str, list[Entry]]:
-        """By the part's name. One that cannot be read is left out: the check of the files tells why."""
+        """By the part's name. One that cannot be read is left out: the check of the files says why."""
         found = {}
         for part in (part for part in self.parts if RECORD_FILE in part.files):
-            try:
+            with suppress(InputError):
                 found[part.name] = read_record(part.folder / RECORD_FILE)
-            except InputError:
-                continue
         return found
 
     def entries(self, kind: type[E]) -> Iterator[E]:
         return (entry for entries in self.records.values() for entry in entries if isinstance(entry, kind))
 
     def when(self, inputs: Inputs) -> str:
+        """A phase of the run, as a message names it."""
         numbers = [one.number for one in self.run.attempts if one.from_step == inputs.from_step]
         return f"{inputs.phase} in attempt {numbers[-1]}" if len(self.run.attempts) > 1 and numbers else inputs.phase

@@ -4,18 +4,20 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from flash.audit.bundle import INDEX_FILE, LEFT_OUT, AuditBundle, Index
+from flash.audit.bundle import INDEX_FILE, AuditBundle, Index
 from flash.chat.model_source import ModelSource
 from flash.client import Client
 from flash.core.audit_record import Inputs
 from flash.core.errors import ConflictError, DamagedError, FlashError, NotFoundError
 from flash.core.ids import Manifest, file_digest, is_checkpoint_ref
-from flash.core.wire import ADAPTER_FILES, Checkpoint
+from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, Checkpoint
 from flash.train.checkpoints.fingerprints import files_of, folder_of
 
 
 def fetch_bundle(client: Client, run_id: str, root: Path) -> AuditBundle:
-    run, checkpoints = client.run(run_id), client.checkpoints(run_id, pruned=True)
+    """Download a run's bundle into `root`."""
+    run = client.run(run_id)
+    checkpoints = client.checkpoints(run_id, pruned=True)
     if not checkpoints:
         raise ConflictError(f"{run_id} has no checkpoint, so there is nothing to audit")
     train = run.spec.get("train", {})
@@ -28,14 +30,15 @@ def fetch_bundle(client: Client, run_id: str, root: Path) -> AuditBundle:
     wanted |= {bundle.init / name: init.files[name] for name in ADAPTER_FILES} if init else {}
     wanted |= {bundle.package: run.package} if run.package else {}
     for file, digest in wanted.items():
-        if file.name != LEFT_OUT:
+        if file.name != OPTIMIZER_FILE:  # An audit has no use for it, and it is two thirds of a checkpoint.
             _fetch(client, digest, file)
     return bundle
 
 
 def find_model(bundle: AuditBundle, client: Client | None, scratch: Path) -> Path | None:
-    """With a `client`, it is downloaded if need be."""
-    source, recorded = ModelSource.of(bundle.spec), next((one.model for one in bundle.entries(Inputs)), {})
+    """The folder of the run's base model. With a `client`, it is downloaded if need be."""
+    source = ModelSource.of(bundle.spec)
+    recorded = next((one.model for one in bundle.entries(Inputs)), {})
     if bundle.model.is_dir():
         return bundle.model
     if client and Path(source.name).is_absolute():
@@ -50,9 +53,11 @@ def find_model(bundle: AuditBundle, client: Client | None, scratch: Path) -> Pat
 
 
 def add_model(bundle: AuditBundle, folder: Path | None) -> None:
+    """Copy the base model from `folder` into the bundle."""
     source = ModelSource(str(folder), trust_remote_code=bundle.spec.trust_remote_code)
-    if not (files := files_of(source) if folder else []):
-        raise FlashError(f"the model `{bundle.spec.model}` cannot be had here; name a copy with --model DIR")
+    files = files_of(source) if folder else []
+    if not files:
+        raise FlashError(f"the model `{bundle.spec.model}` is not available here; name a copy with --model DIR")
     bundle.model.mkdir()
     for file in files:
         shutil.copyfile(file, bundle.model / file.name)
@@ -77,7 +82,8 @@ def _uploaded(client: Client, local: Path, files: Manifest, scratch: Path) -> Pa
     """A folder that was uploaded is the server's copy, whatever its path holds now."""
     for digest in files.values():
         client.call("GET", f"/artifacts/{digest}/size")
-    (folder := scratch / "uploaded").mkdir()
+    folder = scratch / "uploaded"
+    folder.mkdir()
     for name, digest in files.items():
         if (local / name).is_file() and file_digest(local / name) == digest:
             (folder / name).symlink_to(local / name)

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from flash.audit.bundle import AuditBundle
-from flash.audit.findings import AuditCheck, failed, passed_unless, some_of, unchecked
+from flash.audit.findings import INPUT_CHECKS, AuditCheck, failed, passed_unless, some_of, unchecked
 from flash.chat.model_source import ModelSource
 from flash.common.archive import read_archive
 from flash.common.package_contents import CODE, PACKAGE_LIMITS
@@ -17,22 +17,23 @@ from flash.core.ids import Manifest, file_digest
 from flash.core.wording import counted
 from flash.train.checkpoints.fingerprints import THREADS, files_of, folder_of
 
-NO_RECORD = "the run has no record of it; runs of earlier versions have none"
+NO_RECORD = "the run's audit record is missing or cannot be read"
 NO_MODEL = "the model is not on this machine; name a copy with --model DIR"
 _TOKENIZER = ("*token*", "chat_template.*", "vocab.*", "merges.txt", "*.model", "tekken.json")
 
 
 def check_inputs(bundle: AuditBundle, model: Path | None) -> Iterator[AuditCheck]:
+    """The checks `spec`, `environment`, `model`, `tokenizer` and `teacher`."""
     # Each of an attempt's records repeats its set-up.
-    if not (phases := list({one.model_dump_json(): one for one in bundle.entries(Inputs)}.values())):
-        yield from (unchecked(name, NO_RECORD) for name in ("spec", "environment", "model", "tokenizer"))
+    phases = list({one.model_dump_json(): one for one in bundle.entries(Inputs)}.values())
+    if not phases:
+        yield from (unchecked(name, NO_RECORD) for name in INPUT_CHECKS)
         return
     everywhere = f"in all {counted(len(phases), 'phase')}"
     yield from passed_unless(_spec(bundle, phases), "spec", f"the same {everywhere} as the server's")
     yield from _environment(bundle, phases, everywhere)
-    recorded = [(bundle.when(one), one.model) for one in phases]
     for name in ("model", "tokenizer"):
-        own = [(when, _only(files, name)) for when, files in recorded]
+        own = [(bundle.when(one), _only(one.model, name)) for one in phases]
         yield from _files(name, own, model, NO_MODEL, everywhere)
     if model and phases[0].model and Path(bundle.spec.model).is_absolute():  # The hub's cache may hold unread ones.
         for file in files_of(ModelSource(str(model), trust_remote_code=bundle.spec.trust_remote_code)):
@@ -89,9 +90,10 @@ def _code_of(package: Path) -> Manifest:
 def _files(
     name: str, recorded: list[tuple[str, Manifest]], folder: Path | None, absent: str, everywhere: str
 ) -> list[AuditCheck]:
-    (began, first), found = recorded[0], []
+    began, first = recorded[0]
     if not first:
-        return [unchecked(name, "its files were not recorded, since their folder is laid out in a way of its own")]
+        return [unchecked(name, "its files were not recorded, since their folder has an unusual layout")]
+    found = []
     for when, files in recorded:
         # Another machine's cache of the hub may hold more of them, which were not read.
         if changed := sorted(one for one in first.keys() & files.keys() if first[one] != files[one]):
@@ -99,7 +101,7 @@ def _files(
             break
     same = f"{counted(len(first), 'file')}, the same {everywhere}"
     if not folder:
-        return passed_unless([*found, unchecked(name, f"their digests were not taken again: {absent}")], name, same)
+        return passed_unless([*found, unchecked(name, f"their files were not hashed again: {absent}")], name, same)
     present = [one for one in first if (folder / one).is_file()]
     with ThreadPoolExecutor(THREADS) as threads:
         now = dict(zip(present, threads.map(file_digest, [folder / one for one in present]), strict=True))

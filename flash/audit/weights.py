@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -11,15 +12,13 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from flash.audit.bundle import AuditBundle
+from flash.audit.bundle import WEIGHTS, AuditBundle
 from flash.audit.findings import AuditCheck, failed, passed_unless, some_of, unchecked
-from flash.audit.inputs import NO_RECORD
 from flash.chat.model_source import ModelSource
 from flash.core.audit_record import SampledTurn, SamplingRound, WeightChecksums
 from flash.core.errors import InputError, first_line
 from flash.core.probe import PROBE_FILE, TOLERANCE, LogprobProbe, distance
 from flash.core.sample import Image, Sample
-from flash.core.wire import ADAPTER_FILES
 from flash.core.wording import counted
 from flash.engine.forward.unpacked import UnpackedForward
 from flash.engine.logprobs import token_logprobs
@@ -35,8 +34,12 @@ _UNREADABLE = (InputError, OSError, ValueError, RuntimeError, IndexError, KeyErr
 
 
 class Auditor:
+    """Loads each checkpoint in turn, and holds it against the sampler's checksums and log-probs."""
+
     def __init__(self, bundle: AuditBundle, policy: Policy) -> None:
-        self._bundle, self._policy, self._forward = bundle, policy, UnpackedForward(policy, _PLAN)
+        self._bundle = bundle
+        self._policy = policy
+        self._forward = UnpackedForward(policy, _PLAN)
         self._known: Known = {}
         self._found: list[AuditCheck] = []
         self._rebuilt: list[str] = []
@@ -44,8 +47,9 @@ class Auditor:
         self._probes = 0
 
     def run(self) -> list[AuditCheck]:
-        bundle, rounds = self._bundle, list(self._bundle.entries(SamplingRound))
-        kept = {part.step or 0: part.folder for part in bundle.checkpoints if ADAPTER_FILES[1] in part.files}
+        bundle = self._bundle
+        rounds = list(bundle.entries(SamplingRound))
+        kept = {part.step: part.folder for part in bundle.checkpoints if WEIGHTS in part.files}
         start = bundle.init if bundle.spec.train.init_from_adapter else None
         if pruned := [part.name for part in bundle.checkpoints if part.step not in kept]:
             self._found.append(unchecked("weights", f"{some_of(pruned)}: pruned, so nothing is left to rebuild from"))
@@ -62,8 +66,6 @@ class Auditor:
                 self._found.append(failed("weights", f"{name} cannot be loaded or scored: {first_line(error)}"))
         if kept and (not start or start.is_dir()):
             self._found += _beyond_decay(bundle, start, kept[max(kept)], max(kept))
-        if not bundle.records and bundle.spec.has_rollouts:
-            self._found += [unchecked("weights", NO_RECORD), unchecked("log-probs", f"of samples: {NO_RECORD}")]
         return self._summed_up()
 
     def _examine(self, name: str, folder: Path | None, rounds: list[SamplingRound], is_own: bool) -> None:
@@ -73,7 +75,9 @@ class Auditor:
             self._found += self._compare(name, readings, is_new=folder is None)
             self._rebuilt.append(name)
         elif is_own and any(self._bundle.entries(SamplingRound)) and self._bundle.spec.has_rollouts:
-            self._found.append(unchecked("weights", f"{name}: no later checkpoint holds a reading of its weights"))
+            self._found.append(
+                unchecked("weights", f"{name}: no later checkpoint holds the sampler's checksums for it")
+            )
         if drawn := [drawn for one in rounds for drawn in one.drawn]:
             self._found += self._score_again(name, drawn, readings)
         elif readings and self._bundle.spec.has_rollouts:
@@ -88,7 +92,7 @@ class Auditor:
             self._policy.load_adapter(folder, trainable=True)
         stored = self._policy.stored_weights(folder) if folder else {}
         for weight in self._policy.trainable().values():
-            weight.copy_(stored[weight]) if folder else weight.zero_()
+            weight.copy_(stored[weight] if folder else torch.zeros_like(weight))
 
     def _compare(self, name: str, readings: list[WeightChecksums], is_new: bool) -> Iterator[AuditCheck]:
         adapted = {f"{layer}.weight" for layer, _ in self._policy.adapted_layers()}
@@ -103,9 +107,8 @@ class Auditor:
                 yield failed("weights", f"the sampler did not hold base plus {name}; {count} differ: {some_of(odd)}")
             if unread := sorted(theirs.unread, key=lambda one: one not in adapted):
                 detail = f"{counted(len(unread), 'tensor')} that vLLM leaves out or lays out otherwise"
-                yield unchecked(
-                    "weights", f"{detail}, {sum(x in adapted for x in unread)} adapted: {some_of(unread, 2)}"
-                )
+                detail += f", {sum(x in adapted for x in unread)} of them with LoRA"
+                yield unchecked("weights", f"{detail}: {some_of(unread, 2)}")
 
     def _score_again(
         self, name: str, drawn: list[SampledTurn], readings: list[WeightChecksums]
@@ -120,30 +123,33 @@ class Auditor:
         allowed = TOLERANCE[_is_rounded(readings) or self._is_rounded] / min(temperature, 1)
         self._gaps += [gap] * len(ours)
         if not gap <= allowed:
-            detail = f"the sampler's are {gap:.3g} a token from those of {name}, and rounding explains {allowed:.3g}"
-            yield failed("log-probs", detail)
+            detail = f"the sampler's log-probs differ from those of {name} by {gap:.3g} nats a token"
+            yield failed("log-probs", f"{detail}, and rounding explains only {allowed:.3g}")
 
     def _probe(self, name: str, saved: LogprobProbe) -> Iterator[AuditCheck]:
-        count, tokens = len(saved.adapted), saved.tokens
-        samples = [Sample(tokens, list(range(len(tokens) - count, len(tokens))), [1.0] * count)]
+        samples = [_last_tokens(saved.tokens, len(saved.adapted))]
         (adapted,) = token_logprobs(self._forward, samples)
         with self._policy.adapter.disable_adapter():
             (base,) = token_logprobs(self._forward, samples)
         self._probes += 1
-        if fault := saved.fault(LogprobProbe(tokens=tokens, adapted=adapted, base=base, rounded=self._is_rounded)):
-            yield failed("log-probs", f"{name} does not score its probe as the trainer did: {fault}")
+        found = LogprobProbe(tokens=saved.tokens, adapted=adapted, base=base, rounded=self._is_rounded)
+        if fault := saved.fault(found):
+            yield failed("log-probs", f"{name} does not give the log-probs that the trainer saved with it: {fault}")
 
     @property
     def _is_rounded(self) -> bool:
         return self._policy.model.dtype != torch.float32
 
     def _summed_up(self) -> list[AuditCheck]:
-        told = [f"{counted(len(self._gaps), 'sampled token')} scored again"] if self._gaps else []
-        told = [f"{one}, {max(self._gaps):.2g} from the sampler's at worst" for one in told]
-        told += [f"{counted(self._probes, 'probe')} as the trainer had them"] if self._probes else []
+        scored = []
+        if self._gaps:
+            tokens = counted(len(self._gaps), "sampled token")
+            scored.append(f"{tokens} scored again, within {max(self._gaps):.2g} nats a token of the sampler's")
+        if self._probes:
+            scored.append(f"{counted(self._probes, 'checkpoint')} with the log-probs that the trainer saved")
         versions = some_of(sorted(self._rebuilt, key=lambda name: name != "the start"), 4)
         details = {"weights": versions and f"the sampler's, rebuilt bit for bit at {versions}"}
-        details |= {"log-probs": "; ".join(told), "learning": ""}
+        details |= {"log-probs": "; ".join(scored), "learning": ""}
         named = {name: [one for one in self._found if one.name == name] for name in details}
         return [check for name, found in named.items() for check in passed_unless(found, name, details[name])]
 
@@ -152,17 +158,21 @@ def _is_rounded(readings: list[WeightChecksums]) -> bool:
     return any(one.merged or place.dtype != "float32" for one in readings for place in one.places)
 
 
-def _sample(drawn: SampledTurn) -> Sample:
-    tokens, images = drawn.prompt + drawn.tokens, tuple(Image(*image) for image in drawn.images)
-    trained = list(range(len(drawn.prompt), len(tokens)))
-    return Sample(tokens, trained, [1.0] * len(trained), None, images, drawn.latent, drawn.allowed)
+def _last_tokens(tokens: list[int], count: int) -> Sample:
+    return Sample(tokens, list(range(len(tokens) - count, len(tokens))), [1.0] * count)
+
+
+def _sample(turn: SampledTurn) -> Sample:
+    sample = _last_tokens(turn.prompt + turn.tokens, len(turn.tokens))
+    images = tuple(Image(*image) for image in turn.images)
+    return replace(sample, images=images, latent=turn.latent, allowed=turn.allowed)
 
 
 def _beyond_decay(bundle: AuditBundle, start: Path | None, last: Path, steps: int) -> Iterator[AuditCheck]:
     """From the weights alone. Decay can only scale a tensor, and so leaves a new adapter's B at zero."""
     try:
-        after = load_file(last / ADAPTER_FILES[1])
-        before = load_file(start / ADAPTER_FILES[1]) if start else {}
+        after = load_file(last / WEIGHTS)
+        before = load_file(start / WEIGHTS) if start else {}
     except _UNREADABLE:
         return  # Loading it has failed too, and is reported.
     for name, weight in after.items():
@@ -176,6 +186,7 @@ def _beyond_decay(bundle: AuditBundle, start: Path | None, last: Path, steps: in
 
 
 def audit_weights(bundle: AuditBundle, source: ModelSource) -> list[AuditCheck]:
+    """The checks `weights` and `log-probs`, and the part of `learning` that reads the adapter."""
     size = sum(file.stat().st_size for file in files_of(source))
     free = psutil.virtual_memory().available
     in_fp32 = any(not _is_rounded(one.readings) for one in bundle.entries(SamplingRound) if one.readings)

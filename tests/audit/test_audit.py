@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from flash.audit.bundle import INDEX_FILE, AuditBundle, Index
+from flash.audit.findings import failed, report_of, unchecked
 from flash.core.audit_record import RECORD_FILE, Inputs, SamplingRound
 from flash.core.errors import InputError
 from flash.core.probe import TOLERANCE
@@ -156,12 +157,12 @@ def test_swapped_checkpoints_are_named(root, tiny_model, part, relisted):
     assert "the sampler did not hold base plus step-4" in faults
 
 
-def test_one_skipped_hand_over_is_named_at_a_low_learning_rate(tiny_model, tmp_path, monkeypatch):
+def test_one_skipped_weight_sync_is_named_at_a_low_learning_rate(tiny_model, tmp_path, monkeypatch):
     with_own_weights(monkeypatch, [3])
     run = play(tmp_path, tiny_model, max_steps=6, save_every=6, learning_rate=1e-5)
     assert max(step["sampler_gap"] for step in run.metrics) < 0.005, "less than bf16 makes on a GPU"
     assert told(audited(run.root, tiny_model), "failed") == [
-        "hand-overs: the hand-over after step 3 was skipped: the sampler kept its earlier weights"
+        "hand-overs: the weight sync after step 3 was skipped: the sampler kept its earlier weights"
     ]
 
 
@@ -182,7 +183,8 @@ def test_a_sampler_that_holds_the_right_weights_and_reports_other_log_probs_is_n
         out.writelines(one.model_dump_json() + "\n" for one in entries)
     relist(root)
     assert told(audited(root, tiny_model), "failed") == [
-        "log-probs: the sampler's are 0.05 a token from those of the start, and rounding explains 0.01"
+        "log-probs: the sampler's log-probs differ from those of the start by 0.05 nats a token, "
+        "and rounding explains only 0.01"
     ]
 
 
@@ -236,16 +238,18 @@ def test_it_says_what_it_could_not_check(root, tiny_model):
     assert told(report, "unchecked") == ["weights: step-2: pruned, so nothing is left to rebuild from"]
 
 
-def test_a_run_from_before_records_is_checked_as_far_as_it_can_be(root, tiny_model):
+def test_checkpoints_without_their_records_fail(root, tiny_model):
     for file in root.glob(f"*/{RECORD_FILE}"):
         file.unlink()
     relist(root)
-    assert (report := audited(root, tiny_model)).ok
-    assert told(report, "passed") == [
-        "checkpoints: 3 checkpoints, each whole and of its own step",
-        "log-probs: 3 probes as the trainer had them",
+    assert told(audited(root, tiny_model), "failed") == [
+        f"checkpoints: step-{step} was stored without its {RECORD_FILE}" for step in (2, 3, 4)
     ]
-    assert len(told(report, "unchecked")) == 9 and all("earlier versions" in one for one in told(report, "unchecked"))
+
+
+def test_many_faults_of_one_kind_are_counted():
+    checks = [failed("weights", str(number)) for number in range(8)] + [unchecked("spec", "why")] * 2
+    assert [check.detail for check in report_of("run", checks).checks] == ["why", *"0123", "4 (and 3 more such)"]
 
 
 @pytest.mark.parametrize("name", [RECORD_FILE, EPISODES_FILE, WEIGHTS, "adapter_config.json", "probe.json"])

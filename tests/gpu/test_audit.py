@@ -25,29 +25,29 @@ def test_an_honest_run_passes_an_audit_on_the_cpu(tmp_path):
         assert "rebuilt bit for bit at the start, step-2, step-4" in shown
 
 
-def skip_a_hand_over(folder, model):
+def skip_a_weight_sync(folder, model):
     honest = VllmSampler.sync_weights
 
-    def hand_over(self):
+    def skipping_step_3(self):
         self._version = 3 if self._policy.version == 3 else self._version
         honest(self)
 
-    VllmSampler.sync_weights = hand_over
+    VllmSampler.sync_weights = skipping_step_3
     run = Played(folder, tables_for(folder, model, max_steps=6, save_every=2), "cuda")
     print("gaps:", [round(step["sampler_gap"], 4) for step in run.metrics])
     return run.root
 
 
-def test_a_skipped_hand_over_is_named_at_the_default_learning_rate(small_model, tmp_path):
-    report = audited(in_own_process(skip_a_hand_over, tmp_path, small_model), small_model)
+def test_a_skipped_weight_sync_is_named_at_the_default_learning_rate(small_model, tmp_path):
+    report = audited(in_own_process(skip_a_weight_sync, tmp_path, small_model), small_model)
     print(*report.checks, sep="\n")
     assert told(report, "failed") == [
-        "hand-overs: the hand-over after step 3 was skipped: the sampler kept its earlier weights"
+        "hand-overs: the weight sync after step 3 was skipped: the sampler kept its earlier weights"
     ]
     assert report.complete
 
 
-def test_the_merge_has_the_same_bits_on_the_card():
+def test_the_merge_has_the_same_bits_on_the_gpu():
     differing = {}
     for rank in (1, 7, 32, 128):
         for rows, columns in ((16, 2048), (576, 576), (3072, 1024), (1000, 4099)):
