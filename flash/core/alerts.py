@@ -1,4 +1,4 @@
-"""What the watch on a run has found: its warnings, and its best checkpoint."""
+"""A run's alerts, and its best checkpoint."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from flash.core.verdict import LOWER_IS_BETTER
 
-# The most cases that choose the best checkpoint. They are taken from the training rows, and scored many times.
+# The most validation cases, which choose the best checkpoint. They come from the training rows, and are scored often.
 MOST_CHOOSING_CASES = 200
 MOST_WARNINGS = 20
 
@@ -14,6 +14,8 @@ Word = Annotated[str, Field(pattern=r"^[a-z_.]{1,60}$")]
 
 
 class Alert(BaseModel):
+    """A warning that training is going wrong."""
+
     code: Word
     """no_signal, cut_off, entropy_collapse, sampler_drift, held_out_falling, not_finite or no_verdict."""
     step: int = Field(ge=0, lt=2**31)
@@ -23,6 +25,8 @@ class Alert(BaseModel):
 
 
 class Best(BaseModel):
+    """The checkpoint with the best validation score."""
+
     step: int = Field(ge=0, lt=2**31)
     metric: Word
     score: FiniteFloat
@@ -41,4 +45,5 @@ class Best(BaseModel):
 
 
 def is_better(metric: str, score: float, other: float) -> bool:
+    """Whether `score` beats `other`, in the metric's direction."""
     return score < other if metric in LOWER_IS_BETTER else score > other

@@ -48,7 +48,7 @@ class TensorSlice(BaseModel):
 
 
 class WeightChecksums(BaseModel):
-    """The weights of one GPU's sampler, as they were read back from it."""
+    """The checksums of the weights that one GPU's sampler held."""
 
     merged: bool
     """Whether the adapter is added into the base's tensors."""
@@ -78,7 +78,7 @@ class SampledTurn(BaseModel):
 
 
 class SamplingRound(BaseModel):
-    """One round of sampling. Its weights were read back after its last token."""
+    """One round of sampling. The sampler's weights were checksummed after its last token."""
 
     kind: Literal["sampled"] = "sampled"
     version: int
@@ -103,6 +103,8 @@ class SamplingRound(BaseModel):
 
 
 class Update(BaseModel):
+    """One optimizer step."""
+
     kind: Literal["update"] = "update"
     step: int
     signal: bool
@@ -113,6 +115,8 @@ class Update(BaseModel):
 
 
 class SavedAdapter(BaseModel):
+    """The digests of an adapter's tensors, as the trainer saved them."""
+
     kind: Literal["kept"] = "kept"
     step: int
     tensors: dict[str, str]
@@ -124,11 +128,13 @@ _ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
 
 
 def write_record(file: Path, entries: Iterable[Entry]) -> None:
+    """As gzipped lines of JSON."""
     with gzip.open(file, "wt", compresslevel=1, encoding="utf-8") as out:
         out.writelines(entry.model_dump_json() + "\n" for entry in entries)
 
 
 def read_record(file: Path) -> list[Entry]:
+    """Raises InputError for a damaged file."""
     try:
         with gzip.open(file) as lines:
             return [_ENTRY.validate_json(line) for line in iter(lambda: lines.readline(LONGEST_ENTRY), b"")]
@@ -137,10 +143,12 @@ def read_record(file: Path) -> list[Entry]:
 
 
 def short_digest(data: bytes) -> str:
+    """The first 16 digits of a SHA-256."""
     return hashlib.sha256(data).hexdigest()[:16]
 
 
 def spec_digest(tables: Mapping[str, Any]) -> str:
+    """The same whatever the order of its keys."""
     return hashlib.sha256(json.dumps(tables, sort_keys=True).encode()).hexdigest()
 
 

@@ -10,6 +10,8 @@ from flash.core.wire import HubToken
 
 
 class Check(BaseModel):
+    """One line of `flash doctor`."""
+
     subject: str
     status: Literal["ok", "off", "warning", "failed"]
     """`off` is not set up and not needed. `warning` is a fault in something that is not needed, or not yet fatal."""
@@ -30,6 +32,8 @@ class Examination(BaseModel):
 
 
 class Checkup(BaseModel):
+    """All of its lines."""
+
     ok: bool
     providers: list[str]
     """Those that the spec would use, or else the server's defaults."""

@@ -48,6 +48,8 @@ class FolderNeededError(InputError):
 
 
 class TooLargeError(InputError):
+    """A body or a file is over its limit."""
+
     code = "too_large"
 
 
@@ -64,6 +66,8 @@ class ForbiddenError(FlashError):
 
 
 class OverBudgetError(FlashError):
+    """The month's budget leaves too little."""
+
     code = "over_budget"
 
 
@@ -74,6 +78,8 @@ class UnavailableError(FlashError):
 
 
 class TooFastError(UnavailableError):
+    """A rate limit was hit, and nothing was done."""
+
     code = "too_many_requests"
 
 
@@ -95,4 +101,5 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
+    """Of its message, or else its type's name."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -26,12 +26,16 @@ def _sensible(metrics: Metrics) -> Metrics:
 
 
 class Log(BaseModel):
+    """A line of the run's log."""
+
     kind: Literal["log"] = "log"
     level: Level = "info"
     text: str
 
 
 class Progress(BaseModel):
+    """How far the current phase has got."""
+
     kind: Literal["progress"] = "progress"
     phase: str
     done: int = Field(default=0, ge=0, lt=2**63)
@@ -48,6 +52,8 @@ class Derived(BaseModel):
 
 
 class Stepped(BaseModel):
+    """An optimizer step is done."""
+
     kind: Literal["stepped"] = "stepped"
     step: Step
     steps: Step
@@ -55,22 +61,30 @@ class Stepped(BaseModel):
 
 
 class Spent(BaseModel):
+    """A teacher's API was paid."""
+
     kind: Literal["spent"] = "spent"
     teacher_usd: float = Field(ge=0, le=10**9)
     """All that this attempt has paid to a teacher's API so far."""
 
 
 class Warned(Alert):
+    """An alert was raised."""
+
     kind: Literal["warned"] = "warned"
 
 
 class Tracked(BaseModel):
+    """W&B has the run."""
+
     kind: Literal["tracked"] = "tracked"
     url: str = Field(pattern=r"^https?://[!-~]{1,1000}$")
     """Of the run at W&B."""
 
 
 class Saved(BaseModel):
+    """A checkpoint is stored."""
+
     kind: Literal["saved"] = "saved"
     step: Step
     final: bool
@@ -80,12 +94,16 @@ class Saved(BaseModel):
 
 
 class Judged(BaseModel):
+    """The verdict is in."""
+
     kind: Literal["judged"] = "judged"
     verdict: Verdict
     files: Manifest
 
 
 class Ended(BaseModel):
+    """The attempt is over."""
+
     kind: Literal["ended"] = "ended"
     reason: Reason
     message: str = ""
@@ -109,6 +127,8 @@ class Report(BaseModel):
 
 
 class Orders(BaseModel):
+    """The control plane's answer to a report."""
+
     stop: bool
     finish_step: bool = False
     """The stop is for a cap, and early enough for the step under way, however long that takes."""

@@ -74,6 +74,7 @@ class EnvironmentRef(NamedTuple):
 
 
 def environment_name(text: str) -> str:
+    """`text`, if an environment may have that name."""
     if not _NAME.fullmatch(text):
         raise InputError(
             f"`{text[:100]}` cannot be an environment's name: use up to {LONGEST_NAME} letters, digits, `-`, `_` "
@@ -83,6 +84,7 @@ def environment_name(text: str) -> str:
 
 
 def short_id(pinned: str) -> str:
+    """`NAME@DIGEST`, with the digest cut for display."""
     name, _, digest = pinned.partition("@")
     return f"{name}@{digest[:SHORT_DIGEST]}"
 
@@ -93,22 +95,27 @@ def is_local(environment_id: str) -> bool:
 
 
 def is_github(text: str) -> bool:
+    """Whether it is the address of a repository there."""
     return _GITHUB.match(text) is not None
 
 
 def is_checkpoint_ref(text: str) -> bool:
+    """Whether CheckpointRef can parse it."""
     return _REFERENCE.fullmatch(text) is not None
 
 
 def is_run_id(text: str) -> bool:
+    """Whether it has the form of one."""
     return _RUN_ID.fullmatch(text) is not None
 
 
 def new_run_id() -> str:
+    """A random one."""
     return f"run-{secrets.token_hex(4)}"
 
 
 def file_digest(path: Path) -> str:
+    """Its SHA-256, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

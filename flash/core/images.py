@@ -45,14 +45,15 @@ class ImageData:
     def of(cls, data: bytes, size: tuple[int, int] | None = None) -> "ImageData":
         """`size` is given for a file that has been checked before."""
         digest = hashlib.sha256(data).hexdigest()
-        if (picture := _HELD.get(digest)) is None:
+        image = _HELD.get(digest)
+        if image is None:
             if size is None:
                 with _opened(data) as file:
                     size = _upright_size(file)
                     file.draft(None, (1, 1))  # A JPEG is still read to its end, at an eighth of its size.
                     file.load()
-            picture = _HELD[digest] = cls(data, digest, size)
-        return picture
+            image = _HELD[digest] = cls(data, digest, size)
+        return image
 
     def __repr__(self) -> str:
         """Rows' keys hold this, so it must not change."""
@@ -63,10 +64,12 @@ _HELD: WeakValueDictionary[str, ImageData] = WeakValueDictionary()
 
 
 def format_of(data: bytes) -> str | None:
+    """A key of FORMATS, by the file's first bytes."""
     return next((name for name, start in FORMATS.items() if re.match(start, data, re.DOTALL)), None)
 
 
 def data_uri(data: bytes) -> str:
+    """The file as a `data:` URI."""
     return f"data:image/{str(format_of(data)).lower()};base64,{base64.b64encode(data).decode()}"
 
 

@@ -11,7 +11,7 @@ from flash.core.images import ImageData, data_uri
 Message = dict[str, Any]
 """`role` and text `content`. An assistant's may add `tool_calls` (arguments as objects) and `reasoning_content`.
 
-A user's or a tool's may add `images`: a Picture for each IMAGE in its text.
+A user's or a tool's may add `images`: an ImageData for each IMAGE in its text.
 """
 IMAGE = "\ufdd3"  # A noncharacter.
 Tool = dict[str, Any]
@@ -30,12 +30,14 @@ class Reply:
 
 
 def tool_call(name: str, arguments: dict[str, Any], call_id: str | None = None) -> dict[str, Any]:
+    """As OpenAI writes one, but with its arguments as an object."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"id": call_id, **call} if call_id else call
 
 
 def images_of(messages: Iterable[Message]) -> list[ImageData]:
-    return [picture for message in messages if "images" in message for picture in message["images"]]
+    """In the order in which they stand."""
+    return [image for message in messages if "images" in message for image in message["images"]]
 
 
 def briefly(message: Message, label: Callable[[ImageData], str] = repr) -> Message:
@@ -50,12 +52,14 @@ def with_parts(message: Message) -> Message:
     """As OpenAI writes a message that has images."""
     if not message.get("images"):
         return message
-    images = [{"type": "image_url", "image_url": {"url": data_uri(picture.data)}} for picture in message["images"]]
+    images = [{"type": "image_url", "image_url": {"url": data_uri(image.data)}} for image in message["images"]]
     return _without_images(message, as_parts(message["content"], images))
 
 
 def as_parts(text: str, images: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    pieces, images = filter(None, re.split(f"({IMAGE})", text)), iter(images)
+    """The text as content parts, with one of `images` for each IMAGE in it."""
+    images = iter(images)
+    pieces = filter(None, re.split(f"({IMAGE})", text))
     parts = [next(images) if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
     return parts or [{"type": "text", "text": ""}]
 

@@ -34,12 +34,12 @@ class ModelShape(_Facts):
     active_parameters: Size
     """Those that multiply each token in the layers."""
     cached_layers: Tally
-    """The layers with full attention, which alone keep keys and values."""
+    """The layers with full attention, which alone have a KV cache."""
     state_width: Tally = 0
     """The width of the values in the other layers, which have linear attention."""
     experts: Tally = 0
     packs: bool = True
-    """Whether it trains in tree packs, and not one sequence at a time."""
+    """Whether it supports sequence packing with shared prefixes, or trains one sequence at a time."""
     fastest: Layers = "fused"
     """The best way in which its family's layers can run on a GPU."""
     distinct_layers: Tally = 0
@@ -83,6 +83,8 @@ class RowStatistics(_Facts):
 
 
 class Profile(_Facts):
+    """The model's sizes and the dataset's statistics."""
+
     model: ModelShape
     teacher: ModelShape | None = None
     rows: RowStatistics

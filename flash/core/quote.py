@@ -10,6 +10,8 @@ from flash.core.wording import dollars, duration
 
 
 class QuoteRequest(BaseModel):
+    """The body of `POST /quotes`."""
+
     spec: dict[str, Any]
     profile: Profile | None = None
     device: Device | None = None
@@ -31,6 +33,8 @@ class Choice(BaseModel):
 
 
 class Part(BaseModel):
+    """The time and price of one part of a run."""
+
     seconds: float
     usd: float
 
@@ -55,6 +59,8 @@ class Caps(BaseModel):
 
 
 class Quote(Choice):
+    """The best machine for a run, with its price taken apart."""
+
     steps: int
     disk_gb: int
     caps: Caps
@@ -70,6 +76,8 @@ class Quote(Choice):
 
 
 class CatalogModel(BaseModel):
+    """A model of the catalog, and what it needs."""
+
     id: str
     parameters: int
     weights_gib: float

@@ -10,6 +10,8 @@ from operator import ne
 
 @dataclass(frozen=True)
 class Image:
+    """An image, and its place among a Sample's tokens."""
+
     data: bytes = field(repr=False)
     """A file, such as a PNG."""
     at: int
@@ -29,6 +31,8 @@ def _digest(data: bytes) -> int:
 
 @dataclass(frozen=True)
 class Sample:
+    """A token sequence, with the positions that carry loss and their weights."""
+
     tokens: list[int]
     trained: list[int]
     """Ascending indexes into `tokens`. Never 0: nothing predicts the first token."""
@@ -81,7 +85,8 @@ def joined(turns: Iterable[Sample]) -> list[Sample]:
             last = samples.pop()
             logprobs = last.sampler_logprobs and turn.sampler_logprobs and last.sampler_logprobs + turn.sampler_logprobs
             allowed = last.allowed and turn.allowed and last.allowed + turn.allowed
-            trained, weights = last.trained + turn.trained, last.weights + turn.weights
+            trained = last.trained + turn.trained
+            weights = last.weights + turn.weights
             turn = replace(turn, trained=trained, weights=weights, sampler_logprobs=logprobs, allowed=allowed)
         samples.append(turn)
     return samples

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class RunState(StrEnum):
+    """Where a run is in its life."""
+
     QUEUED = "queued"
     PROVISIONING = "provisioning"
     RUNNING = "running"
@@ -20,6 +22,8 @@ class RunState(StrEnum):
 
 
 class AttemptState(StrEnum):
+    """Of one try at a run, on one machine."""
+
     STARTING = "starting"
     RUNNING = "running"
     ENDED = "ended"
@@ -31,6 +35,8 @@ def is_settled(run: RunState, attempts: Iterable[AttemptState]) -> bool:
 
 
 class MachineState(StrEnum):
+    """Of a machine, by the control plane's books."""
+
     REQUESTED = "requested"
     UP = "up"
     ENDING = "ending"
@@ -38,6 +44,8 @@ class MachineState(StrEnum):
 
 
 class Reason(StrEnum):
+    """Why an attempt or a run ended."""
+
     COMPLETED = "completed"
     CANCELLED = "cancelled"
     BAD_INPUT = "bad_input"

@@ -13,6 +13,8 @@ _SCHEMA_KEYS = ("type", "properties", "items", "enum", "const", "anyOf", "oneOf"
 
 
 class StructuredOutputs(BaseModel):
+    """Exactly one of a JSON schema, a regex, a list of choices and any JSON object."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, serialize_by_alias=True)
 
     json_schema: dict[str, JsonValue] | None = Field(default=None, alias="json")

@@ -38,6 +38,8 @@ class Outcome(BaseModel):
 
 
 class Case(BaseModel):
+    """One held-out case, before and after training."""
+
     id: str = ""
     """A digest of its input and its reference."""
     cluster: str = ""

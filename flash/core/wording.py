@@ -4,6 +4,7 @@ HALF_A_PAIR = "the text holds half of a surrogate pair, as a cut-off emoji does"
 
 
 def counted(number: int, noun: str) -> str:
+    """As in `1 row` and `2 rows`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -14,6 +15,7 @@ def dollars(usd: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """In seconds, minutes or hours."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{round(seconds / 60, 1):g} min" if seconds < 7200 else f"{round(seconds / 3600, 1):,g} h"

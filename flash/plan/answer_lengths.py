@@ -3,7 +3,8 @@
 from flash.spec.schema import RunSpec
 
 # Where Flash stops waiting for an answer's end. The verdict then allows for any score.
-MOST_TOKENS, MOST_THINKING_TOKENS = 2048, 8192
+MOST_TOKENS = 2048
+MOST_THINKING_TOKENS = 8192
 
 
 def longest_case(spec: RunSpec, longest: int, turn_tokens: int, multi_turn: bool, positions: int | None) -> int:
@@ -16,13 +17,14 @@ def longest_case(spec: RunSpec, longest: int, turn_tokens: int, multi_turn: bool
 
 
 def most_answer_tokens(spec: RunSpec, turn_tokens: int, share: float = 1) -> int:
+    """The limit of one held-out answer. `share` scales Flash's own."""
     if spec.user_set("max_completion_tokens"):
         return turn_tokens
     return max(2 * turn_tokens, int(share * (MOST_THINKING_TOKENS if spec.thinking else MOST_TOKENS)))
 
 
 def context_binds(spec: RunSpec, multi_turn: bool) -> bool:
-    """In SFT of single turns it only says which rows are trained."""
+    """Whether `max_context_tokens` ends a held-out episode. In single-turn SFT it only filters the rows."""
     return spec.user_set("max_context_tokens") and (spec.has_rollouts or multi_turn)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from flash.core.profile import Profile
 from flash.core.quote import Caps
 from flash.plan.estimate import estimated_profile
-from flash.plan.teacher_api import calls_of, price
+from flash.plan.teacher_api import price, teacher_usage
 from flash.plan.work import Work
 from flash.spec.schema import GpuSpec, RunSpec
 
@@ -40,7 +40,7 @@ def cap_basis(spec: RunSpec, profile: Profile | None) -> CapBasis:
     margin_seconds = MARGIN_SECONDS if is_complete else WIDE_MARGIN_SECONDS
     if not price(spec.train, read=1):
         return CapBasis(margin_seconds, teacher_usd=0)
-    fee = calls_of(Work(spec, profile)).usd if profile else 0
+    fee = teacher_usage(Work(spec, profile)).usd if profile else 0
     margin_usd = TEACHER_MARGIN_USD if is_complete else WIDE_TEACHER_MARGIN_USD
     return CapBasis(margin_seconds, teacher_usd=min(QUOTE_FACTOR * fee + margin_usd, LARGEST))
 

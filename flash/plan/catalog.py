@@ -12,4 +12,5 @@ _BY_ID = {one.casefold(): MODELS[name] for name, config in CONFIGS.items() for o
 
 
 def catalog_shape(model: str) -> ModelShape | None:
+    """None for a model that is not in the catalog."""
     return _BY_ID.get(model.casefold())

@@ -9,11 +9,15 @@ from flash.spec.schema import Algorithm
 # a power law. The first is measured on SmolLM2, and the others are Tinker's published rules.
 _LLAMA_RATES = ((960, 1.7e-3), (2000, 5e-4), (20_000, 8.3e-5))
 _QWEN_RATES = ((200, 6e-4), (20_000, 4.2e-4))
-BASE_ALPHA, ALPHA_EXPONENT = 32, 0.5
+BASE_ALPHA = 32
+ALPHA_EXPONENT = 0.5
 # Short runs want more, up to one and a half times as much.
-BASE_STEPS, STEPS_EXPONENT, SHORTEST_RUN = 1000, 0.176, 100
+BASE_STEPS = 1000
+STEPS_EXPONENT = 0.176
+SHORTEST_RUN = 100
 # Smaller steps of SFT are noisier, and a small set is soon learnt by heart.
-FULL_BATCH, BATCH_EXPONENT = 32, 1 / 3
+FULL_BATCH = 32
+BATCH_EXPONENT = 1 / 3
 SHARE_OF_SFT_RATE = {"sft": 1.0, "grpo": 0.11, "opd": 0.17}
 
 # Few rows teach more in many small steps than in a few large ones, at about the same cost.
@@ -24,6 +28,7 @@ FEWEST_ROWS_PER_STEP = {"sft": 4, "grpo": 8, "opd": 8}
 def default_learning_rate(
     algorithm: Algorithm, model: ModelShape, alpha: float, steps: int, rows_per_step: int
 ) -> float:
+    """To two significant digits."""
     rate = _rate_of(model) * SHARE_OF_SFT_RATE[algorithm]
     rate *= (BASE_ALPHA / alpha) ** ALPHA_EXPONENT
     rate *= (BASE_STEPS / max(steps, SHORTEST_RUN)) ** STEPS_EXPONENT

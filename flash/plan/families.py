@@ -1,10 +1,10 @@
-"""The architectures that are known to train in tree packs, by their text model's `model_type`."""
+"""The architectures that are known to support sequence packing, by their text model's `model_type`."""
 
 from flash.core.errors import InputError
 from flash.core.profile import Layers, ModelShape
 from flash.spec.schema import RunSpec
 
-# Each with the best way in which its layers can run on a GPU. Any other is probed when its run starts.
+# Each with the best way in which its layers can run on a GPU. Any other is tested when its run starts.
 FAMILIES: dict[str, Layers] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "fused"),
     **dict.fromkeys(("gemma", "gemma3_text", "qwen3_5_text", "ouro"), "compiled"),
@@ -14,5 +14,6 @@ FAMILIES: dict[str, Layers] = {
 
 
 def require_suited(spec: RunSpec, shape: ModelShape) -> None:
+    """Raises if the spec has a key that this model has no use for."""
     if spec.train.loop_weighting and shape.loops == 1:
         raise InputError(f"train.loop_weighting is for looped models, and `{spec.model}` runs its layers once")

@@ -1,11 +1,11 @@
-"""The quickest Plan that fits a machine: pack length, recomputation, compilation, and the sampler's cache and sleep."""
+"""The quickest Plan that fits a machine: pack length, gradient checkpointing, compilation, KV cache, sleep mode."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
 from flash.plan.gpus import Gpu
-from flash.plan.memory import GIB, SLACK, cache_bytes_per_token, kept_bytes, memory_of
+from flash.plan.memory import GIB, SLACK, activation_bytes, cache_bytes_per_token, memory_of
 from flash.plan.throughput import step_seconds
 from flash.plan.timeline import COMPILE_SECONDS, evaluation_seconds
 from flash.plan.work import Plan, Work, state_tokens
@@ -19,28 +19,30 @@ CPU_CACHE_TOKENS = 16_384
 CPU_STATE_BYTES = 55
 # Of what it reports, the driver keeps this much for itself.
 DRIVER_GIB = 0.6
-# After running out of memory, a run first gets a plan that needs this share, and then the leanest there is.
+# After an OOM, a run first gets a plan that needs this share, and then the leanest there is.
 SHRUNK_SHARE = 0.75
 LEANEST = 2
 
 
 def plan_for_cpu(work: Work, memory_bytes: int, shrink: int = 0) -> Plan:
+    """`shrink` counts the attempts that have run out of memory."""
     pack_tokens = max(CPU_PACK_TOKENS, _room_to_share(work))
-    layer = kept_bytes(work.model, compiled=False) + CPU_STATE_BYTES * work.model.state_width
+    layer = activation_bytes(work.model, compiled=False) + CPU_STATE_BYTES * work.model.state_width
     needed = pack_tokens * work.model.layers * work.depth * layer * 2
-    recompute = shrink > 0 or needed > (memory_bytes - 4 * work.model.parameters / work.split) / 2
+    recompute = shrink > 0 or needed > (memory_bytes - 4 * work.model.parameters / work.tensor_parallel) / 2
     return Plan(pack_tokens, 256, recompute, compile=False, cache_tokens=CPU_CACHE_TOKENS)
 
 
 def usable_bytes(memory_gib: float) -> float:
+    """Of a GPU that reports this much."""
     return (memory_gib - DRIVER_GIB) * GIB
 
 
 def plan_for_gpu(work: Work, gpu: Gpu, budget: float, shrink: int = 0, compile: bool | None = None) -> Plan | None:
     """None where nothing fits into `budget` bytes. Unless `compile` says, layers are compiled where that pays."""
-    if 2 * work.model.parameters / work.split > budget:
+    if 2 * work.model.parameters / work.tensor_parallel > budget:
         return None
-    fitting = [plan for least in _least_plans(work, compile) if (plan := _with_cache(work, least, budget))]
+    fitting = list(filter(None, (_with_kv_cache(work, least, budget) for least in _least_plans(work, compile))))
     if not fitting:
         return None
     if shrink >= LEANEST:
@@ -53,11 +55,12 @@ def plan_for_gpu(work: Work, gpu: Gpu, budget: float, shrink: int = 0, compile: 
 
 
 def leanest_plan(work: Work, compile: bool | None = None) -> Plan:
+    """The plan that needs the least memory."""
     return min(_least_plans(work, compile), key=lambda plan: memory_of(work, plan).total)
 
 
 def _least_plans(work: Work, compile: bool | None) -> Iterator[Plan]:
-    """Every combination, each with the smallest cache that holds one sequence."""
+    """Every combination, each with the smallest KV cache that holds one sequence."""
     longest = work.profile.longest
     # Room beyond a whole step would never be used, yet it would have to be planned for.
     limits = {min(limit, work.most_step_tokens()) for limit in (*GPU_PACKS, _room_to_share(work))}
@@ -65,23 +68,23 @@ def _least_plans(work: Work, compile: bool | None) -> Iterator[Plan]:
     # Gemma attends to an image in a way that cannot be compiled.
     eager = not work.model.compiles or (work.profile.images and work.model.family == "gemma3_text")
     compiling = [False] if eager else [False, True] if compile is None else [compile]
-    cache = _whole_blocks(work.profile.longest_sampled + 3 * state_tokens(work.model)) if work.samples else 0
-    sleeping = (False, True) if work.samples and work.model.vllm else (False,)
+    cache = _whole_blocks(work.profile.longest_sampled + 3 * state_tokens(work.model)) if work.needs_sampler else 0
+    sleeping = (False, True) if work.needs_sampler and work.model.vllm else (False,)
     for pack, chunk, recompute, compiled, sleep in product(packs, GPU_CHUNKS, (False, True), compiling, sleeping):
         yield Plan(pack, chunk, recompute, compiled, cache, sleep)
 
 
-def _with_cache(work: Work, least: Plan, budget: float) -> Plan | None:
+def _with_kv_cache(work: Work, least: Plan, budget: float) -> Plan | None:
     memory = memory_of(work, least)
     if memory.total > budget:
         return None
-    if not work.samples:
+    if not work.needs_sampler:
         return least
     spare = budget - memory.total
-    if least.sleep:  # The cache can also have what the trainer needs only while the sampler sleeps.
+    if least.sleep:  # In sleep mode, the KV cache can also have the memory of the trainer's activations.
         spare = budget - replace(memory, activations=0, logprobs=0).total
-    affordable = least.cache_tokens + int(spare / SLACK / cache_bytes_per_token(work.model, work.split))
-    return replace(least, cache_tokens=max(least.cache_tokens, min(_whole_blocks(work.wanted_cache()), affordable)))
+    affordable = least.cache_tokens + int(spare / SLACK / cache_bytes_per_token(work.model, work.tensor_parallel))
+    return replace(least, cache_tokens=max(least.cache_tokens, min(_whole_blocks(work.wanted_kv_cache()), affordable)))
 
 
 def _run_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:

@@ -14,6 +14,8 @@ DRIVER_VERSION = 580
 
 @dataclass(frozen=True, eq=False)
 class Gpu:
+    """A GPU class, from data/gpus.toml."""
+
     name: str
     memory_gib: float
     tflops: float
@@ -33,22 +35,24 @@ STAND_IN = GPUS["A100 80 PCIe"]
 
 
 def classes_named(provider: str, provider_id: str) -> list[Gpu]:
-    """There are two where a cloud has one name for both sizes of a GPU."""
+    """The class of a cloud's name. There are two where it has one name for both sizes of a GPU."""
     return [gpu for gpu in GPUS.values() if provider_id in gpu.ids.get(provider, ())]
 
 
 def provider_ids(provider: str) -> list[str]:
+    """Every name that a cloud has for a listed class."""
     return list(dict.fromkeys(name for gpu in GPUS.values() for name in gpu.ids.get(provider, ())))
 
 
 def identify(driver_name: str, memory_gib: float) -> Gpu | None:
-    """Hyphens count as spaces, since Kubernetes' labels write them so."""
+    """The class of a GPU as its driver reports it. Hyphens count as spaces, as in Kubernetes' labels."""
     name = _spaced(driver_name)
     like = (gpu for gpu in GPUS.values() if _spaced(gpu.driver) in name and abs(memory_gib / gpu.memory_gib - 1) < 0.1)
     return next(like, None)
 
 
 def listed_offers(provider: str) -> list[Offer]:
+    """A cloud's machines at their list prices."""
     return [
         Offer(
             provider=provider, gpu=gpu.name, count=int(n), memory_gib=gpu.memory_gib, hourly_usd=round(usd * int(n), 2)

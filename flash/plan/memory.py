@@ -15,7 +15,7 @@ NCCL_BYTES = 1.5 * GIB
 SLACK = 1.07
 # Unless layers are fused, attention copies each path's keys and values. The paths are held to this many packs' length.
 PATH_FACTOR = 8
-# Both models' states are held for these cases, and on the reference path states are whole logits.
+# Both models' states are held for these cases, and without packing, states are whole logits.
 KL_CASES_AT_ONCE = 16
 
 
@@ -38,38 +38,42 @@ class MemoryEstimate:
 
     @property
     def total(self) -> float:
-        training, sampler = self.activations + self.logprobs, self.sampler_weights + self.sampler_cache
+        training = self.activations + self.logprobs
+        sampler = self.sampler_weights + self.sampler_cache
         phases = max(training + (0 if self.sleep else sampler), sampler + self.scratch)
         return self.runtime + self.weights + self.teacher + SLACK * (self.adapter + phases)
 
 
 def memory_of(work: Work, plan: Plan) -> MemoryEstimate:
-    model, teacher, sampling = work.model, work.profile.teacher, work.samples
+    """The peak memory of each GPU under a plan."""
+    teacher = work.profile.teacher
     return MemoryEstimate(
-        runtime=RUNTIME_BYTES + SAMPLER_RUNTIME_BYTES * sampling + NCCL_BYTES * (work.cards > 1),
-        weights=_weights(model, work.split),
-        adapter=(16 + 4 * work.keeps_start) * work.adapter + _adapter_in_bf16(work, plan),
-        teacher=_weights(teacher, work.split) if teacher else 0,
+        runtime=RUNTIME_BYTES + SAMPLER_RUNTIME_BYTES * work.needs_sampler + NCCL_BYTES * (work.gpus > 1),
+        weights=_weights(work.model, work.tensor_parallel),
+        adapter=(16 + 4 * work.needs_reference_policy) * work.adapter + _adapter_in_bf16(work, plan),
+        teacher=_weights(teacher, work.tensor_parallel) if teacher else 0,
         activations=_activations(work, plan),
         logprobs=_logprobs(work, plan),
         sampler_weights=_sampler_weights(work),
-        sampler_cache=plan.cache_tokens * cache_bytes_per_token(model, work.split),
+        sampler_cache=plan.cache_tokens * cache_bytes_per_token(work.model, work.tensor_parallel),
         scratch=_scratch(work, plan),
         sleep=plan.sleep,
     )
 
 
 def cache_bytes_per_token(shape: ModelShape, split: int = 1) -> int:
-    """On one GPU. Split further than it has key heads, each GPU keeps a copy of one."""
+    """Of the KV cache, on one GPU. Split further than it has key heads, each GPU keeps a copy of one."""
     keys = 2 * 2 * shape.cached_layers * max(1, shape.key_heads // split) * shape.head
     # vLLM pads the state of a linear-attention layer to a page of keys, and stores one for each page.
     return max(1, keys * shape.layers // max(1, shape.cached_layers))
 
 
-def kept_bytes(shape: ModelShape, compiled: bool, fused: bool = False) -> float:
+def activation_bytes(shape: ModelShape, compiled: bool, fused: bool = False) -> float:
     """What the mean layer keeps of one token for the backward pass."""
-    attention, normed = shape.query + shape.key, shape.family.startswith(("qwen3", "gemma3", "olmo2"))
-    full, gate = shape.cached_layers / shape.layers, 4 * shape.query if shape.state_width else 0
+    attention = shape.query + shape.key
+    normed = shape.family.startswith(("qwen3", "gemma3", "olmo2"))
+    full = shape.cached_layers / shape.layers
+    gate = 4 * shape.query if shape.state_width else 0
     # Some families have a norm after each half of a layer too.
     norms = 2 if shape.family.startswith(("gemma2", "gemma3", "ouro", "huginn")) else 1
     if compiled:
@@ -97,18 +101,19 @@ def _weights(shape: ModelShape, split: int) -> float:
 def _sampler_weights(work: Work) -> float:
     """Without vLLM, the trainer's own are sampled from."""
     held = work.model.parameters + work.model.tower_parameters * work.profile.images
-    return 2 * held / work.split if work.samples and work.model.vllm else 0
+    return 2 * held / work.tensor_parallel if work.needs_sampler and work.model.vllm else 0
 
 
 def _adapter_in_bf16(work: Work, plan: Plan) -> float:
     """In fused layers it is a border around each of four matrices, with zeros between its factors and as padding."""
     if work.layers(plan) != "fused":
         return 2 * work.adapter
-    shape, rank, held = work.model, work.spec.train.lora_rank, 0
+    shape = work.model
+    held = 0
     attention = [(shape.hidden, shape.query + 2 * shape.key, 3), (shape.query, shape.hidden, 1)]
     feed_forward = [(shape.hidden, 2 * shape.feed_forward, 2), (shape.feed_forward, shape.hidden, 1)]
     for inputs, outputs, adapters in attention + feed_forward:
-        border = 16 * math.ceil(adapters * rank / 16)
+        border = 16 * math.ceil(adapters * work.spec.train.lora_rank / 16)
         held += (outputs + border) * 64 * math.ceil((inputs + border) / 64) - outputs * inputs
     return 2 * max(work.adapter, shape.layers * held)
 
@@ -118,21 +123,22 @@ def _pass_tokens(work: Work, plan: Plan) -> int:
 
 
 def _activations(work: Work, plan: Plan) -> float:
-    shape, tokens = work.model, _pass_tokens(work, plan)
-    layer = kept_bytes(shape, plan.compile, work.layers(plan) == "fused") + 14 * work.spec.train.lora_rank
+    shape = work.model
+    layer = activation_bytes(shape, plan.compile, work.layers(plan) == "fused") + 14 * work.spec.train.lora_rank
     layers = shape.layers * work.depth
     kept = layer + layers * 2 * shape.hidden if plan.recompute else layers * layer
     # Around each of a looped model's loops lie norms, which are never recomputed.
-    return tokens * (kept + 12 * shape.hidden * (shape.loops + work.predictions - 1))
+    return _pass_tokens(work, plan) * (kept + 12 * shape.hidden * (shape.loops + work.predictions - 1))
 
 
 def _logprobs(work: Work, plan: Plan) -> float:
     """The head's buffers. They are freed before the layers' gradients take their place, so the larger counts."""
-    shape, tokens = work.model, _pass_tokens(work, plan)
+    shape = work.model
+    tokens = _pass_tokens(work, plan)
     trained = _most_trained(work, plan, shape, work.profile.rows, work.sequences)
     # In fp32: the log-softmax and two gradients. Compiled, the bf16 logits turn into their gradient in place.
     buffers = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile else 12)
-    if not shape.packs:  # That path holds a sequence's logits whole, and their gradient.
+    if not shape.packs:  # The unpacked forward holds a sequence's logits whole, and their gradient.
         buffers += trained * shape.vocabulary * 4
     sharing = shape.packs and work.layers(plan) != "fused" and (work.group > 1 or work.profile.rows.shared > 0)
     paths = min(PATH_FACTOR * tokens, work.sequences * work.profile.longest) if sharing else tokens
@@ -141,17 +147,18 @@ def _logprobs(work: Work, plan: Plan) -> float:
 
 
 def _scratch(work: Work, plan: Plan) -> float:
-    shape, profile = work.model, work.profile
+    shape = work.model
+    profile = work.profile
     needs = [0.0]
-    if work.samples:
-        prefill = PREFILL_TOKENS * (6 * shape.feed_forward / work.split + 8 * shape.hidden)
+    if work.needs_sampler:
+        prefill = PREFILL_TOKENS * (6 * shape.feed_forward / work.tensor_parallel + 8 * shape.hidden)
         needs += [prefill + 4 * MOST_SEQUENCES * shape.vocabulary, 16 * shape.hidden * shape.feed_forward]
     if profile.teacher:
         needs.append(_scoring(work, plan, profile.teacher, profile.rows, work.sequences))
     if profile.cases.count and not work.spec.has_reward:
         needs.append(_scoring(work, plan, shape, profile.cases, profile.cases.count))
         if profile.teacher:  # The verdict's KL is over the whole vocabulary, in fp32, for both models.
-            turn = min(work.played, profile.longest)
+            turn = min(work.episode_tokens, profile.longest)
             whole = sum(2 * KL_CASES_AT_ONCE * turn * x.vocabulary for x in (shape, profile.teacher) if not x.packs)
             needs.append(whole + min(plan.chunk_tokens, turn) * shape.vocabulary * 28)
     return max(needs)
@@ -159,7 +166,7 @@ def _scratch(work: Work, plan: Plan) -> float:
 
 def _scoring(work: Work, plan: Plan, shape: ModelShape, rows: RowStatistics, sequences: int) -> float:
     trained = _most_trained(work, plan, shape, rows, sequences)
-    layer = _pass_tokens(work, plan) * kept_bytes(shape, compiled=False)
+    layer = _pass_tokens(work, plan) * activation_bytes(shape, compiled=False)
     logits = min(plan.chunk_tokens, trained) * shape.vocabulary * (2.5 if plan.compile and shape.compiles else 10.5)
     return max(layer, logits) + (0 if shape.packs else 4 * trained * shape.vocabulary)
 

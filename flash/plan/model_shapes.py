@@ -20,11 +20,13 @@ _OTHER_KEYS = {
 
 
 def shape_of(whole: Mapping[str, Any]) -> ModelShape:
+    """From a whole config.json, with or without a vision tower."""
     config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
 
     def size(key: str, default: int | None = None) -> int:
         for name in (key, *_OTHER_KEYS.get(key, ())):
-            if isinstance(value := config.get(name), str | float) and value:  # The default would be a silent guess.
+            value = config.get(name)
+            if isinstance(value, str | float) and value:  # The default would be a silent guess.
                 raise InputError(f"its config.json gives `{name}` as {value!r}, and not as a whole number")
             numbers = [one for one in (value if isinstance(value, list) else [value]) if type(one) is int and one > 0]
             if numbers:  # A list has a size for each layer.
@@ -34,9 +36,12 @@ def shape_of(whole: Mapping[str, Any]) -> ModelShape:
         return default
 
     family = str(config.get("model_type", "unknown"))
-    hidden, layers, vocabulary = size("hidden_size"), size("num_hidden_layers"), size("vocab_size")
+    hidden = size("hidden_size")
+    layers = size("num_hidden_layers")
+    vocabulary = size("vocab_size")
     heads = size("num_attention_heads", 1)
-    head, key_heads = size("head_dim", max(1, hidden // heads)), size("num_key_value_heads", heads)
+    head = size("head_dim", max(1, hidden // heads))
+    key_heads = size("num_key_value_heads", heads)
 
     # Qwen3.5's full attention has a gate as wide as its queries; its other layers keep a state of fixed size.
     linear_heads = size("linear_num_value_heads", 0)
@@ -46,8 +51,10 @@ def shape_of(whole: Mapping[str, Any]) -> ModelShape:
     keys = size("linear_num_key_heads", 0) * size("linear_key_head_dim", 0)
     mixers = cached * attention + (layers - cached) * hidden * (2 * keys + 3 * values + 2 * linear_heads)
 
-    experts, dense = size("num_experts", 0), size("intermediate_size", 4 * hidden)
-    expert, shared = size("moe_intermediate_size", dense), size("shared_expert_intermediate_size", 0)
+    experts = size("num_experts", 0)
+    dense = size("intermediate_size", 4 * hidden)
+    expert = size("moe_intermediate_size", dense)
+    shared = size("shared_expert_intermediate_size", 0)
     passed = size("num_experts_per_tok", 1) * expert + shared if experts else dense
     stored = experts * expert + shared if experts else dense
     matrices = 2 if family in _UNGATED else 3
@@ -60,9 +67,11 @@ def shape_of(whole: Mapping[str, Any]) -> ModelShape:
     loops = size("total_ut_steps", 1) * size("mean_recurrence", 1)
     passes = layers + (loops - 1) * size("n_layers_in_recurrent_block", layers)
     feeding = 2 * hidden * hidden if family == "huginn_raven" else 0
-    parameters, active = parameters + feeding, active * passes // layers + loops * feeding
+    parameters += feeding
+    active = active * passes // layers + loops * feeding
 
-    fastest, tower = FAMILIES.get(family, "eager"), _tower_parameters(whole.get("vision_config"), hidden)
+    fastest = FAMILIES.get(family, "eager")
+    tower = _tower_parameters(whole.get("vision_config"), hidden)
     if fastest == "fused" and (tower or (config.get("sliding_window") and config.get("use_sliding_window", True))):
         fastest = "compiled"
     if max(parameters, active, passes, tower) > MOST:
@@ -96,10 +105,10 @@ def _tower_parameters(tower: Any, text_width: int) -> int:
     if not isinstance(tower, dict):
         return 0
     sizes = {key: value for key, value in tower.items() if type(value) is int and value > 0}
-    width, layers = sizes.get("hidden_size", 1024), sizes.get("depth", sizes.get("num_hidden_layers", 24))
-    return layers * width * (4 * width + 2 * sizes.get("intermediate_size", 4 * width)) + 4 * width * (
-        4 * width + text_width
-    )
+    width = sizes.get("hidden_size", 1024)
+    layers = sizes.get("depth", sizes.get("num_hidden_layers", 24))
+    merger = 4 * width * (4 * width + text_width)
+    return layers * width * (4 * width + 2 * sizes.get("intermediate_size", 4 * width)) + merger
 
 
 def shape_of_loaded(config: Any) -> ModelShape:
@@ -111,8 +120,9 @@ def shape_of_loaded(config: Any) -> ModelShape:
 
 def adapter_parameters(shape: ModelShape, train: TrainSpec) -> int:
     """Where a target is none of the usual seven, all linear layers are counted."""
-    query, key = shape.hidden + shape.query, shape.hidden + shape.key
-    wide = 0 if shape.experts else shape.hidden + shape.feed_forward  # Fused experts are not adapted.
+    query = shape.hidden + shape.query
+    key = shape.hidden + shape.key
+    wide = 0 if shape.experts else shape.hidden + shape.feed_forward  # An MoE's fused experts are not adapted.
     sides = {"q_proj": query, "k_proj": key, "v_proj": key, "o_proj": query}
     sides |= {"gate_proj": wide, "up_proj": wide, "down_proj": wide}
     targets = {target.rpartition(".")[2] for target in train.lora_targets or sides}

@@ -14,11 +14,13 @@ from flash.spec.validation import parse_spec
 
 
 def catalog_needs() -> list[CatalogModel]:
+    """Each model of the catalog, with the memory and disk that it needs."""
     listed = []
     for name, shape in MODELS.items():
         works = {algorithm: _default_work(name, algorithm) for algorithm in get_args(Algorithm)}
         memory = {key: round(memory_of(work, leanest_plan(work)).total / GIB, 1) for key, work in works.items()}
-        disk, weights = disk_gb(works["sft"].spec, works["sft"].profile), round(2 * shape.parameters / GIB, 1)
+        disk = disk_gb(works["sft"].spec, works["sft"].profile)
+        weights = round(2 * shape.parameters / GIB, 1)
         listed.append(
             CatalogModel(id=name, parameters=shape.parameters, weights_gib=weights, disk_gb=disk, memory_gib=memory)
         )

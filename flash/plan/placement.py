@@ -10,7 +10,7 @@ from flash.core.profile import ModelShape, Profile
 from flash.plan.fit import LEANEST, leanest_plan, plan_for_gpu, usable_bytes
 from flash.plan.gpus import GPUS, STAND_IN, is_type, listed_offers
 from flash.plan.memory import GIB, memory_of
-from flash.plan.teacher_api import calls_of, waiting_seconds
+from flash.plan.teacher_api import teacher_usage, waiting_seconds
 from flash.plan.throughput import step_seconds
 from flash.plan.timeline import disk_gb, timeline
 from flash.plan.work import Plan, Work
@@ -24,6 +24,7 @@ class NoFitError(InputError):
 
 
 def wanted_counts(spec: RunSpec) -> list[int]:
+    """The numbers of GPUs that `gpu.count` allows."""
     return [count for count in COUNTS if count <= spec.gpu.count]
 
 
@@ -35,11 +36,12 @@ def rank(
     out_of_memory: Sequence[Placement] = (),
     whole_market: bool = True,
 ) -> list[Placement]:
-    """`out_of_memory` is where attempts have run out of it. Only the whole market can show a typo in `gpu.type`."""
-    offers, fitter = list(offers), _Fitter(spec, profile, from_step, out_of_memory)
+    """Best first. `out_of_memory` is where attempts had an OOM. Only the whole market shows a typo in `gpu.type`."""
+    offers = list(offers)
+    fitter = _OfferFitter(spec, profile, from_step, out_of_memory)
     if whole_market:
         _require_known_types(spec, offers)
-    fitting = [placed for offer in offers if _allowed(spec, offer) and (placed := fitter.place(offer))]
+    fitting = fitter.place(offer for offer in offers if _allowed(spec, offer))
     if not fitting:
         raise NoFitError(_why_not(spec, offers, fitter))
     if spec.gpu.prefer == "cost" or profile is None:
@@ -48,10 +50,11 @@ def rank(
             fewest.setdefault((offer.provider, offer.gpu), offer.count)
         fitting = [one for one in fitting if one.offer.count == fewest[one.offer.provider, one.offer.gpu]]
 
-    teacher_usd = calls_of(Work(spec, profile), from_step).usd if profile else 0
+    teacher_usd = teacher_usage(Work(spec, profile), from_step).usd if profile else 0
 
     def order(one: Placement) -> tuple[object, ...]:
-        offer, seconds = one.offer, one.seconds or math.inf
+        offer = one.offer
+        seconds = one.seconds or math.inf
         usd = one.total_usd if one.total_usd is not None else math.inf if offer.hourly_usd else 0
         capped = outlasts(spec, one) or usd + teacher_usd > (spec.gpu.max_cost_usd or math.inf)
         merit = (usd, seconds) if spec.gpu.prefer == "cost" else (seconds, usd)
@@ -67,6 +70,7 @@ def outlasts(spec: RunSpec, placement: Placement) -> bool:
 
 
 def plan_of(work: Work, offer: Offer, shrink: int = 0) -> Plan | None:
+    """The plan for an offer's GPU, or None if the run does not fit."""
     return plan_for_gpu(work, GPUS.get(offer.gpu, STAND_IN), usable_bytes(offer.memory_gib), shrink)
 
 
@@ -78,24 +82,30 @@ def _has_type(spec: RunSpec, offer: Offer) -> bool:
     return not spec.gpu.types or any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types)
 
 
-def _splits(shape: ModelShape, cards: int) -> bool:
+def heads_divide(shape: ModelShape, gpus: int) -> bool:
     """Whether a tensor-parallel sampler can divide the attention heads."""
-    return shape.heads % cards == 0 and (shape.key_heads % cards == 0 or cards % shape.key_heads == 0)
+    return shape.heads % gpus == 0 and (shape.key_heads % gpus == 0 or gpus % shape.key_heads == 0)
 
 
-class _Fitter:
+class _OfferFitter:
     def __init__(self, spec: RunSpec, profile: Profile | None, from_step: int, failed: Sequence[Placement]) -> None:
-        self.spec, self.profile, self.failed, self._from_step = spec, profile, failed, from_step
+        self.spec = spec
+        self.profile = profile
+        self.failed = failed
+        self._from_step = from_step
         self.disk_gb = disk_gb(spec, profile)
         self._fit = lru_cache(None)(self._fit_shape)  # A market has many offers of each shape.
 
-    def place(self, offer: Offer) -> Placement | None:
-        if offer.disk_gb is not None and offer.disk_gb < self.disk_gb:
-            return None
-        shape = Offer(**offer.model_dump(include={"provider", "gpu", "count", "memory_gib"}))
-        placed = self._fit(shape)
-        usd = placed.seconds * offer.hourly_usd / 3600 if placed and placed.seconds else None
-        return placed and placed.model_copy(update={"offer": offer, "total_usd": usd})
+    def place(self, offers: Iterable[Offer]) -> list[Placement]:
+        """On those that fit."""
+        fitting = []
+        for offer in offers:
+            if offer.disk_gb is not None and offer.disk_gb < self.disk_gb:
+                continue
+            if placed := self._fit(Offer(**offer.model_dump(include={"provider", "gpu", "count", "memory_gib"}))):
+                usd = placed.seconds * offer.hourly_usd / 3600 if placed.seconds else None
+                fitting.append(placed.model_copy(update={"offer": offer, "total_usd": usd}))
+        return fitting
 
     def failed_on_as_large(self, offer: Offer, sharded: bool) -> list[Placement]:
         return [one for one in self.failed if _room(offer, sharded) <= 1.05 * _room(one.offer, one.sharded)]
@@ -108,7 +118,7 @@ class _Fitter:
         work = Work(self.spec, self.profile, offer.count)
         if placed := self._fit_work(work, offer):
             return placed if offer.count <= work.sequences else None  # A copy without work would only cost.
-        if offer.count == 1 or (work.samples and not _splits(work.model, offer.count)):
+        if offer.count == 1 or (work.needs_sampler and not heads_divide(work.model, offer.count)):
             return None
         return self._fit_work(Work(self.spec, self.profile, offer.count, sharded=True), offer)
 
@@ -145,11 +155,11 @@ def _require_known_types(spec: RunSpec, offers: list[Offer]) -> None:
             raise NoFitError(f"gpu.type: there is no GPU `{wanted}`{advice}")
 
 
-def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
+def _why_not(spec: RunSpec, offers: list[Offer], fitter: _OfferFitter) -> str:
     where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
     what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
-    cards = "one GPU" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} GPUs"
-    line = f"no {what}machine of {cards} at {where} fits this run"
+    gpus = "one GPU" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} GPUs"
+    line = f"no {what}machine of {gpus} at {where} fits this run"
     if offers and not any(_allowed(spec, offer) for offer in offers):
         line += ": none is listed"
     elif fitter.failed:
@@ -158,20 +168,20 @@ def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
         work = Work(spec, fitter.profile)
         needed = memory_of(work, leanest_plan(work)).total / GIB
         line += f". On one GPU it needs {needed:,.1f} GiB at the least, and {fitter.disk_gb:,} GB of disk"
-    if fitter.profile and (remedies := _remedies(spec, offers, fitter)):
+    remedies = _remedies(spec, offers, fitter) if fitter.profile else []
+    if remedies:
         return "\n".join([line, "It would fit:", *remedies])
     too_large = fitter.profile or fitter.failed
     return f"{line}. Use a smaller model, or lower train.max_context_tokens" if too_large else line
 
 
-def _remedies(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> list[str]:
+def _remedies(spec: RunSpec, offers: list[Offer], fitter: _OfferFitter) -> list[str]:
     """The best machine for each set of keys that would have to change, unless some of those keys would do."""
     asked = {offer.provider for offer in offers}
     market = [offer for offer in offers if offer.gpu != CPU and not _allowed(spec, offer)]
     market += [offer for cloud in USUAL_CLOUDS if cloud not in asked for offer in listed_offers(cloud)]
-    fitting = [placed for offer in market if (placed := fitter.place(offer))]
     remedies: dict[frozenset[str], str] = {}
-    for one in sorted(fitting, key=lambda one: (one.offer.count, one.total_usd or 0)):
+    for one in sorted(fitter.place(market), key=lambda one: (one.offer.count, one.total_usd or 0)):
         changes = _changes(spec, one.offer, one.offer.provider not in asked)
         remedy = f"  {one.offer.count} x {one.offer.gpu}, with {' and '.join(changes.values())}"
         remedies.setdefault(frozenset(changes), remedy)

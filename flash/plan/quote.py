@@ -12,7 +12,7 @@ from flash.plan.caps import cap_basis, quoted_caps
 from flash.plan.gpus import GPUS, MEASURED
 from flash.plan.memory import GIB
 from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
-from flash.plan.teacher_api import CALL_SECONDS, UNPRICED, calls_of
+from flash.plan.teacher_api import CALL_SECONDS, UNPRICED, teacher_usage
 from flash.plan.timeline import BOOT_SECONDS, DOWNLOAD_RATE, timeline
 from flash.plan.work import TYPICAL_TURNS, Plan, Work
 from flash.spec.schema import RunSpec
@@ -22,7 +22,8 @@ SHORT_COMPLETIONS = 0.25
 # Models that share a tokenizer pad their vocabularies differently, by less than this share.
 PADDING = 0.02
 # So that it can save, the server stops a run this long before its cap, or this share of the cap if that is less.
-RESERVED_SECONDS, RESERVED_SHARE = 140, 0.25
+RESERVED_SECONDS = 140
+RESERVED_SHARE = 0.25
 
 
 def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:
@@ -31,10 +32,11 @@ def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:
 
 
 def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], defaults: Sequence[str] = ()) -> Quote:
-    """`defaults` are the providers of a spec that names none."""
+    """The quote for the best of `offers`. `defaults` are the providers of a spec that names none."""
     offers = list(offers)
     best, *others = rank(spec, profile, offers)
-    offer, work = best.offer, Work(spec, profile, best.offer.count, best.sharded)
+    offer = best.offer
+    work = Work(spec, profile, offer.count, best.sharded)
     plan = plan_of(work, offer) if offer.gpu != CPU else None
     parts = _parts(work, plan, offer)
     warnings = [*_about_caps(work, best, parts, offers), *_warnings(work, best)]
@@ -50,10 +52,10 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
         steps=work.steps,
         disk_gb=best.disk_gb,
         caps=quoted_caps(spec.gpu, cap_basis(spec, profile), offer.hourly_usd, best.seconds),
-        parts=parts | ({"teacher_api": Part(seconds=0, usd=calls_of(work).usd)} if spec.train.teacher_url else {}),
+        parts=parts | ({"teacher_api": Part(seconds=0, usd=teacher_usage(work).usd)} if spec.train.teacher_url else {}),
         plan=asdict(plan) if plan else None,
         estimated=profile.estimated is not None,
-        assumptions=[*_about_data(work, plan, offer), *_about_teacher(work), *_about_machine(work, offer)],
+        assumptions=[*_about_data(work, plan, offer), *_about_machine(work, offer)],
         warnings=warnings,
         alternatives=[_choice(work, one) for one in list(distinct.values())[1 : 1 + ALTERNATIVES]],
     )
@@ -65,7 +67,7 @@ def _choice(work: Work, placed: Placement) -> Choice:
     return Choice(
         **offer.model_dump(include={"provider", "gpu", "count", "hourly_usd"}),
         **placed.model_dump(include={"sharded", "memory_gib", "step_seconds", "seconds"}),
-        total_usd=None if machine_usd is None else machine_usd + calls_of(work).usd,
+        total_usd=None if machine_usd is None else machine_usd + teacher_usage(work).usd,
         outlasts_time_cap=outlasts(work.spec, placed),
     )
 
@@ -79,8 +81,10 @@ def _parts(work: Work, plan: Plan | None, offer: Offer) -> dict[str, Part]:
 
 
 def _about_caps(work: Work, best: Placement, parts: dict[str, Part], offers: list[Offer]) -> Iterator[str]:
-    teacher_usd = calls_of(work).usd
-    gpu, seconds, usd = work.spec.gpu, best.seconds or 0, (best.total_usd or 0) + teacher_usd
+    teacher_usd = teacher_usage(work).usd
+    gpu = work.spec.gpu
+    seconds = best.seconds or 0
+    usd = (best.total_usd or 0) + teacher_usd
     setup = parts.get("setup", Part(seconds=0, usd=0))
 
     def then(within_setup: bool) -> str:
@@ -99,14 +103,16 @@ def _about_caps(work: Work, best: Placement, parts: dict[str, Part], offers: lis
                 f'with gpu.prefer = "time" it would finish within the cap: {duration(quicker.seconds or 0)} and '
                 f"{dollars((quicker.total_usd or 0) + teacher_usd)} on {quicker.offer.count} x {quicker.offer.gpu}"
             )
-    if (limit := gpu.max_cost_usd) and usd > limit:
+    limit = gpu.max_cost_usd
+    if limit and usd > limit:
         beyond = f"beyond gpu.max_cost_usd = {limit:g}"
         yield f"the run needs about {dollars(usd)}, {beyond}. {then(limit < setup.usd)}"
     hourly = best.offer.hourly_usd
     paid_for = limit and hourly and (limit - teacher_usd) / hourly * 3600
     rooms = {"max_wall_seconds": gpu.max_wall_seconds, "max_cost_usd": paid_for} if parts else {}
     for key, room in rooms.items():
-        if room and seconds <= room < seconds + (reserved := min(RESERVED_SECONDS, RESERVED_SHARE * room)):
+        reserved = min(RESERVED_SECONDS, RESERVED_SHARE * (room or 0))
+        if room and seconds <= room < seconds + reserved:
             yield f"gpu.{key} may end the run early: it is stopped {duration(reserved)} before a cap, to save"
 
 
@@ -114,12 +120,13 @@ def _within_caps(work: Work, offers: list[Offer]) -> Placement | None:
     """Ranking by cost sees only each class's smallest count, though a larger one may keep the caps."""
     spec = work.spec.model_copy(update={"gpu": work.spec.gpu.model_copy(update={"prefer": "time"})})
     first = rank(spec, work.profile, offers)[0]
-    affordable = (first.total_usd or 0) + calls_of(work).usd <= (spec.gpu.max_cost_usd or math.inf)
+    affordable = (first.total_usd or 0) + teacher_usage(work).usd <= (spec.gpu.max_cost_usd or math.inf)
     return first if first.seconds and affordable and not outlasts(spec, first) else None
 
 
 def _warnings(work: Work, best: Placement) -> Iterator[str]:
-    offer, teacher = best.offer, work.profile.teacher
+    offer = best.offer
+    teacher = work.profile.teacher
     if offer.gpu == CPU:
         weights = 4 * sum(shape.parameters for shape in (work.model, teacher) if shape) / GIB
         if 0 < offer.memory_gib < weights:
@@ -134,41 +141,38 @@ def _warnings(work: Work, best: Placement) -> Iterator[str]:
     if work.profile.estimated:
         yield f"this is an estimate: {work.profile.estimated}"
     if offer.count > 1:
-        how = "FSDP2" + (" with a tensor-parallel sampler" if work.samples else "") if best.sharded else "DDP"
+        how = "FSDP2" + (" with a tensor-parallel sampler" if work.needs_sampler else "") if best.sharded else "DDP"
         yield f"training on several GPUs ({how}) has not yet run on real ones; its speed and memory are modelled"
     if offer.gpu != CPU and not work.model.packs:
-        sampling = "; sampling it on a GPU is untested" if work.samples else ""
+        sampling = "; sampling it on a GPU is untested" if work.needs_sampler else ""
         yield (
             f"`{work.model.family}` is not a known architecture, so it is priced at one sequence at a time, which is "
-            f"slow; the run probes it at its start, and takes tree packs if they give the same results{sampling}"
+            f"slow; the run tests sequence packing at its start, and uses it if the results are the same{sampling}"
         )
 
 
 def _about_data(work: Work, plan: Plan | None, offer: Offer) -> Iterator[str]:
-    profile, spec = work.profile, work.spec
-    rows = counted(profile.rows.count, "prompt" if spec.has_rollouts else "row")
+    profile = work.profile
+    rows = counted(profile.rows.count, "prompt" if work.spec.has_rollouts else "row")
     yield f"{rows} of {profile.rows.tokens:,.0f} tokens on average, and {counted(profile.cases.count, 'held-out case')}"
-    if spec.has_rollouts:
+    if work.spec.has_rollouts:
         line = f"every sampled turn uses all its {profile.turn_tokens:,} tokens and is trained"
         if plan and offer.gpu in GPUS:
             less = replace(work, completions=SHORT_COMPLETIONS)
             short = timeline(less, plan, GPUS[offer.gpu], offer.provider in CLOUDS)
-            usd = short.total * offer.hourly_usd / 3600 + calls_of(less).usd
+            usd = short.total * offer.hourly_usd / 3600 + teacher_usage(less).usd
             cost = f" and costs {dollars(usd)}" if usd else ""
             line += f"; at a quarter of that, the run takes {duration(short.total)}{cost}"
         yield line
-    if profile.multi_turn and work.samples:
-        image = f", and an image of {profile.reply_image:,} tokens before each later turn" * bool(profile.reply_image)
-        yield f"an episode has {TYPICAL_TURNS} turns, with replies as long{image}"
+    if profile.multi_turn and work.needs_sampler:
+        image = f", and an image of {profile.reply_image:,} tokens before each later turn"
+        yield f"an episode has {TYPICAL_TURNS} turns, with replies as long{image if profile.reply_image else ''}"
     if profile.images:
         yield "an image costs what its tokens would as text; the vision tower's own time is left out"
-    if spec.environment.id:
+    if work.spec.environment.id:
         yield "the environment's own code takes no time"
-
-
-def _about_teacher(work: Work) -> Iterator[str]:
     if work.spec.train.teacher_url:
-        calls = calls_of(work)
+        calls = teacher_usage(work)
         yield (
             f"the teacher's API reads {calls.tokens:,.0f} tokens, counted as the student's, "
             f"in {counted(round(calls.number), 'call')} of {duration(CALL_SECONDS)} each"

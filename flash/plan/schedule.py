@@ -10,6 +10,7 @@ from flash.spec.schema import RunSpec, TrainSpec
 
 
 def count_steps(spec: RunSpec, rows: int) -> int:
+    """The run's length."""
     return spec.train.max_steps or spec.train.epochs * math.ceil(rows / spec.rows_per_step)
 
 
@@ -26,6 +27,7 @@ def _shuffled(rows: int, seed: int) -> list[int]:
 
 
 def learning_rate(train: TrainSpec, step: int, steps: int) -> float:
+    """That of `step` (from 1), after warmup and decay."""
     if step <= train.warmup_steps:
         return train.learning_rate * step / train.warmup_steps
     spent = (step - 1 - train.warmup_steps) / (steps - train.warmup_steps)
@@ -34,11 +36,13 @@ def learning_rate(train: TrainSpec, step: int, steps: int) -> float:
 
 
 def is_save_step(train: TrainSpec, step: int) -> bool:
+    """Whether the spec asks for a checkpoint after it."""
     return step in train.save_at_steps if train.save_at_steps else step % train.save_every == 0
 
 
 def is_choosing_step(train: TrainSpec, step: int, steps: int) -> bool:
-    return bool(train.eval_every) and (step == steps or step % (train.eval_every or 1) == 0)
+    """Whether the validation cases are scored after it, to choose `RUN/best`."""
+    return train.eval_every is not None and (step == steps or step % train.eval_every == 0)
 
 
 def held_out_passes(train: TrainSpec, rows: int, cases: int, steps: int, from_step: int) -> float:

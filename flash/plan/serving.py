@@ -5,40 +5,42 @@ from collections.abc import Sequence
 from flash.core.machines import CPU, Offer, Placement
 from flash.core.profile import ModelShape, Profile
 from flash.plan.memory import GIB, cache_bytes_per_token
-from flash.plan.placement import NoFitError, _splits, disk_gb, rank
+from flash.plan.placement import NoFitError, disk_gb, heads_divide, rank
 from flash.plan.work import state_tokens
 from flash.spec.schema import RunSpec
 
-# vLLM takes this share of a GPU. It is a guess that its graphs, buffers and adapters need no more than the second.
-CARD_SHARE, RUNTIME_GIB = 0.9, 4
-LEAST_CACHE_TOKENS, MOST_SEQUENCES = 32_768, 256
+CARD_SHARE = 0.9  # vLLM's `gpu_memory_utilization`.
+RUNTIME_GIB = 4  # A guess at its CUDA graphs, buffers and adapters.
+LEAST_CACHE_TOKENS = 32_768
+MOST_SEQUENCES = 256
 
 
 def rank_hosts(
     spec: RunSpec, profile: Profile | None, offers: Sequence[Offer], failed: Sequence[Placement], whole_market: bool
 ) -> list[Placement]:
     """`failed` is where it has run out of memory. Without a profile, every GPU is taken to fit."""
-    disk, least = disk_gb(spec, profile), max((one.offer.memory_gib * one.offer.count for one in failed), default=0)
+    disk = disk_gb(spec, profile)
+    least = max((one.offer.memory_gib * one.offer.count for one in failed), default=0)
 
     def fits(offer: Offer) -> bool:
         if (offer.disk_gb or disk) < disk or offer.memory_gib * offer.count <= least:
             return False
         if offer.gpu == CPU or profile is None:
             return True
-        can_split = offer.count == 1 or (profile.model.vllm and _splits(profile.model, offer.count))
+        can_split = offer.count == 1 or (profile.model.vllm and heads_divide(profile.model, offer.count))
         return can_split and memory_gib(profile.model, offer.count) <= offer.memory_gib
 
-    if not (fitting := [offer for offer in offers if fits(offer)]):
-        needs = (
-            f": on one GPU it needs {memory_gib(profile.model, 1):,.1f} GiB, and {disk} GB of disk" if profile else ""
-        )
-        raise NoFitError(f"no machine can serve this model{', which has run out of memory' if failed else needs}")
+    fitting = [offer for offer in offers if fits(offer)]
+    if not fitting:
+        why = f": on one GPU it needs {memory_gib(profile.model, 1):,.1f} GiB, and {disk} GB of disk" if profile else ""
+        raise NoFitError(f"no machine can serve this model{', which has run out of memory' if failed else why}")
     placements = rank(spec, None, fitting, whole_market=whole_market)
     return [one.model_copy(update={"disk_gb": disk, "sharded": one.offer.count > 1}) for one in placements]
 
 
-def memory_gib(shape: ModelShape, cards: int) -> float:
-    held = 2 * shape.parameters / cards + LEAST_CACHE_TOKENS * cache_bytes_per_token(shape, cards)
+def memory_gib(shape: ModelShape, gpus: int) -> float:
+    """The least that each GPU needs to serve the model."""
+    held = 2 * shape.parameters / gpus + LEAST_CACHE_TOKENS * cache_bytes_per_token(shape, gpus)
     return (held / GIB + RUNTIME_GIB) / CARD_SHARE
 
 
@@ -47,12 +49,12 @@ def card_share(free: float, total: float) -> float:
     return min(CARD_SHARE, 0.95 * free / total)
 
 
-def cache_gib(shape: ModelShape, cards: int, card_gib: float) -> float:
-    """On each GPU."""
-    return card_gib * CARD_SHARE - RUNTIME_GIB - 2 * shape.parameters / cards / GIB
+def cache_gib(shape: ModelShape, gpus: int, gpu_gib: float) -> float:
+    """What is left for the KV cache on each GPU."""
+    return gpu_gib * CARD_SHARE - RUNTIME_GIB - 2 * shape.parameters / gpus / GIB
 
 
-def most_sequences(shape: ModelShape, cards: int, cache_gib: float) -> int:
-    """That decode at once. vLLM does not start unless the cache has a linear-attention state for each."""
-    tokens = cache_gib * GIB / cache_bytes_per_token(shape, cards)
+def most_sequences(shape: ModelShape, gpus: int, cache_gib: float) -> int:
+    """That decode at once. vLLM does not start unless the KV cache has a linear-attention state for each."""
+    tokens = cache_gib * GIB / cache_bytes_per_token(shape, gpus)
     return max(1, min(MOST_SEQUENCES, int(tokens / max(1, 2 * state_tokens(shape)))))

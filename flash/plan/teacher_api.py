@@ -14,6 +14,8 @@ UNPRICED = "without train.teacher_input_usd_per_million, the teacher's API count
 
 
 class TeacherUsage(NamedTuple):
+    """How many calls, the tokens that they read, and their price."""
+
     number: float = 0
     tokens: float = 0
     usd: float = 0
@@ -21,32 +23,35 @@ class TeacherUsage(NamedTuple):
 
 def price(train: TrainSpec, read: float, written: float = 1) -> float:
     """Of tokens. Not every server can be asked to write none, so a call writes one."""
-    reading, writing = train.teacher_input_usd_per_million or 0, train.teacher_output_usd_per_million
+    reading = train.teacher_input_usd_per_million or 0
+    writing = train.teacher_output_usd_per_million
     return (read * reading + written * (reading if writing is None else writing)) / 1e6
 
 
-def calls_of(work: Work, from_step: int = 0) -> TeacherUsage:
+def teacher_usage(work: Work, from_step: int = 0) -> TeacherUsage:
     """Those of the steps that are left, and of the verdict. At worst, each turn is a call with all that came before."""
     if not work.spec.train.teacher_url:
         return TeacherUsage()
-    profile, turns = work.profile, _turns(work)
+    profile = work.profile
+    turns = _turns(work)
     per_epoch = math.ceil(max(1, profile.rows.count) / work.rows)
     epochs, rest = divmod(max(0, work.steps - from_step), per_epoch)
     trained = (epochs * profile.rows.count + rest * work.rows) * work.group
     passes = held_out_passes(work.spec.train, profile.rows.count, profile.cases.count, work.steps, from_step)
-    judged = passes * judged_cases(work)
-    prompts = trained * profile.rows.tokens + judged * profile.cases.tokens
-    number = turns * (trained + judged)
-    tokens = turns * prompts + number * work.played * (turns + 1) / (2 * turns)
+    held_out = passes * teacher_scored_cases(work)
+    prompts = trained * profile.rows.tokens + held_out * profile.cases.tokens
+    number = turns * (trained + held_out)
+    tokens = turns * prompts + number * work.episode_tokens * (turns + 1) / (2 * turns)
     return TeacherUsage(number, tokens, price(work.spec.train, tokens, number))
 
 
-def judged_cases(work: Work) -> int:
-    """A reward needs no teacher."""
+def teacher_scored_cases(work: Work) -> int:
+    """The held-out cases that the teacher scores: none where there is a reward."""
     return 0 if work.spec.has_reward else work.profile.cases.count
 
 
 def waiting_seconds(work: Work, episodes: int) -> float:
+    """How long the machine waits for the API to score these episodes."""
     if not work.spec.train.teacher_url:
         return 0
     return CALL_SECONDS * math.ceil(episodes * _turns(work) / (work.spec.train.teacher_concurrency or CONCURRENCY))

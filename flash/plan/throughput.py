@@ -4,7 +4,7 @@ import math
 
 from flash.core.profile import ModelShape, RowStatistics
 from flash.plan.gpus import Gpu
-from flash.plan.memory import cache_bytes_per_token, kept_bytes, path_bytes
+from flash.plan.memory import activation_bytes, cache_bytes_per_token, path_bytes
 from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work, state_tokens
 
 # The shares of a GPU's peaks that are reached.
@@ -32,7 +32,7 @@ DECODE_SEQUENCE_SECONDS = 13e-6
 # The host's, to take in a request and each token of its prompt.
 REQUEST_SECONDS = 0.0008
 PROMPT_TOKEN_SECONDS = 2.9e-6
-# Bytes of the sampler a second, for its sleep and waking. Torch also gives up its cached memory, and maps it again.
+# The sampler's bytes a second, into sleep mode and out of it. Torch also frees its cached memory, and maps it again.
 WAKING_RATE = 75e9
 # Modelled, not measured; by whether the GPUs have NVLink. Bytes a second, and the seconds of one small all-reduce.
 LINK = {True: 200e9, False: 12e9}
@@ -44,36 +44,38 @@ def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     """Both passes and the update, for one step."""
     share = RECOMPUTING[work.layers(plan)] if plan.recompute else (1.0, 1.0)
     seconds = _step_passes(work, plan, gpu, work.model, share, head=work.predictions) * work.depth
-    if scorings := work.keeps_start + bool(work.spec.train.entropy_quantile):
+    if scorings := work.needs_reference_policy + bool(work.spec.train.entropy_quantile):
         seconds += scorings * _step_passes(work, plan, gpu, work.model, FORWARD, head=0.5)
     if work.model.packs and work.layers(plan) != "fused":  # Attention copies a shared prefix for each of its branches.
-        copied = max(0, work.sequences * work.length - work.step_tokens(plan.pack_tokens)) / work.cards
+        copied = max(0, work.sequences * work.length - work.step_tokens(plan.pack_tokens)) / work.gpus
         seconds += 3 * copied * work.model.layers * path_bytes(work.model) / _bandwidth(gpu)
-    return seconds + (8 * work.adapter / LINK[gpu.nvlink] if work.cards > 1 else 0) + 0.01
+    return seconds + (8 * work.adapter / LINK[gpu.nvlink] if work.gpus > 1 else 0) + 0.01
 
 
 def teacher_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
+    """The forward pass of a teacher on the same machine, for one step."""
     teacher = work.profile.teacher
     return _step_passes(work, plan, gpu, teacher, FORWARD, head=0.5) if teacher else 0
 
 
 def scoring_seconds(work: Work, plan: Plan, gpu: Gpu, shape: ModelShape, rows: RowStatistics, answer: float) -> float:
     """A forward pass over held-out cases."""
-    tokens, trained = rows.count * (rows.tokens + answer), rows.count * (answer or rows.trained)
+    tokens = rows.count * (rows.tokens + answer)
+    trained = rows.count * (answer or rows.trained)
     pairs = rows.count * (rows.squared + 2 * rows.tokens * answer + answer**2) / 2
     return _passes(work, plan, gpu, shape, rows.count, tokens, pairs, trained / 2, FORWARD)
 
 
 def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, prompt: float) -> float:
-    """The hand-over, and `group` episodes for each of `rows` prompts."""
-    shape, split, flops, bandwidth = work.model, work.split, _flops(gpu), _bandwidth(gpu)
+    """The weight sync, and `group` episodes for each of `rows` prompts."""
+    shape = work.model
+    split = work.tensor_parallel
+    flops = _flops(gpu)
+    bandwidth = _bandwidth(gpu)
     rows = math.ceil(rows / work.samplers)
-    sampled = max(1, min(work.played, TYPICAL_TURNS * work.profile.turn_tokens * work.completions))
-    batch = min(
-        rows * group,
-        MOST_SEQUENCES,
-        max(1, plan.cache_tokens / (prompt / group + 0.75 * work.played + 16 + state_tokens(shape))),
-    )
+    sampled = max(1, min(work.episode_tokens, TYPICAL_TURNS * work.profile.turn_tokens * work.completions))
+    fit_kv_cache = plan.cache_tokens / (prompt / group + 0.75 * work.episode_tokens + 16 + state_tokens(shape))
+    batch = min(rows * group, MOST_SEQUENCES, max(1, fit_kv_cache))
     waves = rows * group / batch
     if batch == MOST_SEQUENCES:
         waves = math.ceil(waves)
@@ -88,28 +90,28 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     fused = work.layers(plan) == "fused"
     readers = min(group, max(1, batch / 16), 8) if fused else math.sqrt(group)
     full = shape.cached_layers / shape.layers  # The other layers read and write a state.
-    read_tokens = full * (prompt / readers + work.played / 2) + (1 - full) * 2 * state_tokens(shape)
+    read_tokens = full * (prompt / readers + work.episode_tokens / 2) + (1 - full) * 2 * state_tokens(shape)
     cache = batch * read_tokens * cache_bytes_per_token(shape, split) / bandwidth
     logits = batch * shape.vocabulary * (20 if fused else 40) / bandwidth
     exchange = 2 * shape.layers * (LATENCY[gpu.nvlink] + 4 * batch * shape.hidden / LINK[gpu.nvlink]) * (split > 1)
-    card = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
-    # Without vLLM's graphs, the host launches every layer's kernels for each token.
+    device = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
+    # Without vLLM's CUDA graphs, the host launches every layer's kernels for each token.
     launching = 0 if shape.vllm else shape.layers * LAUNCH_SECONDS["eager"] * FORWARD[1] / 2
-    token = _overlapped(card, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS + launching)
+    token = _overlapped(device, DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS + launching)
 
-    read = rows * (prompt + group * (work.played - sampled))
+    read = rows * (prompt + group * (work.episode_tokens - sampled))
     prefill = read * (2 * shape.active_parameters + 2 * shape.cached_layers * shape.query * prompt) / flops / split
-    prefill += read * shape.layers * kept_bytes(shape, compiled=True) * PREFILL_TRAFFIC / bandwidth
+    prefill += read * shape.layers * activation_bytes(shape, compiled=True) * PREFILL_TRAFFIC / bandwidth
     prefill = _overlapped(prefill, (group + 1) / 2 * read * PROMPT_TOKEN_SECONDS) + rows * group * REQUEST_SECONDS
-    hand_over = 8 * shape.parameters / bandwidth + shape.layers * 0.001
-    hand_over += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
-    waking = (
-        0.05 + (2 * shape.parameters / split + plan.cache_tokens * cache_bytes_per_token(shape, split)) / WAKING_RATE
-    )
-    return hand_over + waking * plan.sleep + prefill + waves * sampled * token
+    weight_sync = 8 * shape.parameters / bandwidth + shape.layers * 0.001
+    weight_sync += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
+    sampler_bytes = 2 * shape.parameters / split + plan.cache_tokens * cache_bytes_per_token(shape, split)
+    waking = 0.05 + sampler_bytes / WAKING_RATE
+    return weight_sync + waking * plan.sleep + prefill + waves * sampled * token
 
 
 def step_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
+    """A whole step, but for the wait for a teacher's API."""
     seconds = training_seconds(work, plan, gpu) + teacher_seconds(work, plan, gpu)
     if work.spec.has_rollouts:
         seconds += sampling_seconds(work, plan, gpu, work.rows, work.group, work.profile.rows.tokens)
@@ -117,7 +119,8 @@ def step_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
 
 
 def _step_passes(work: Work, plan: Plan, gpu: Gpu, shape: ModelShape, share: tuple[float, float], head: float) -> float:
-    rows, answer = work.profile.rows, work.answer
+    rows = work.profile.rows
+    answer = work.answer
     prompts = work.rows if shape.packs else work.sequences
     pairs = prompts * rows.squared / 2 + work.sequences * answer * (rows.tokens + answer / 2)
     tokens = work.step_tokens(plan.pack_tokens) if shape.packs else work.sequences * work.length
@@ -136,26 +139,30 @@ def _passes(
     share: tuple[float, float],
 ) -> float:
     """`pairs` are those of a query and a key."""
-    how, flops, bandwidth = work.layers(plan, shape), _flops(gpu), _bandwidth(gpu)
+    how = work.layers(plan, shape)
+    flops = _flops(gpu)
+    bandwidth = _bandwidth(gpu)
     room = work.used_room(max(plan.pack_tokens, work.profile.longest))
-    count = math.ceil((min(sequences, tokens / room) if shape.packs else sequences) / work.cards)
+    count = math.ceil((min(sequences, tokens / room) if shape.packs else sequences) / work.gpus)
     layers = tokens * 4 * shape.active_parameters / flops
-    layers += tokens * shape.layers * kept_bytes(shape, how != "eager", how == "fused") * LAYER_TRAFFIC[how] / bandwidth
+    layers += (
+        tokens * shape.layers * activation_bytes(shape, how != "eager", how == "fused") * LAYER_TRAFFIC[how] / bandwidth
+    )
     layers += pairs * shape.cached_layers * 14 * shape.query / (ATTENTION * gpu.tflops * 1e12)
     head = trained * shape.vocabulary * (4 * shape.hidden / flops + LOGIT_TRAFFIC[how] / bandwidth)
     head += trained / plan.chunk_tokens * CHUNK_SECONDS
-    card = (share[0] * layers + head) * (IMBALANCE / work.cards if work.cards > 1 else 1)
+    device = (share[0] * layers + head) * (IMBALANCE / work.gpus if work.gpus > 1 else 1)
     # Steps differ in size, so packs that just hold the mean one often need one more.
-    card += share[0] * max(count, tokens / room / work.cards + 0.5) * shape.layers * GAP_SECONDS[how]
+    device += share[0] * max(count, tokens / room / work.gpus + 0.5) * shape.layers * GAP_SECONDS[how]
     host = shape.layers * (LAUNCH_SECONDS[how] + EXPERTS_LAUNCH_SECONDS * bool(shape.experts))
     host = share[1] * count * (host + (shape.layers - shape.cached_layers) * LINEAR_LAUNCH_SECONDS)
     gathering = count * share[0] * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded
-    return _overlapped(max(card, gathering), host)
+    return _overlapped(max(device, gathering), host)
 
 
-def _overlapped(card: float, host: float) -> float:
+def _overlapped(device: float, host: float) -> float:
     """Each waits for the other now and then, so the time is a little above the longer of the two."""
-    return (card**4 + host**4) ** 0.25
+    return (device**4 + host**4) ** 0.25
 
 
 def _flops(gpu: Gpu) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flash.core.profile import Profile
 from flash.plan.gpus import Gpu
 from flash.plan.schedule import held_out_passes
-from flash.plan.teacher_api import judged_cases, waiting_seconds
+from flash.plan.teacher_api import teacher_scored_cases, waiting_seconds
 from flash.plan.throughput import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
 from flash.plan.work import Plan, Work
 from flash.spec.schema import RunSpec
@@ -41,14 +41,16 @@ class Timeline:
 
 
 def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0) -> Timeline:
-    profile, train = work.profile, work.spec.train
+    """The seconds of each part of a run, or of what is left after `from_step`."""
+    profile = work.profile
+    train = work.spec.train
     left = max(0, work.steps - from_step)
     # An epoch's last step may be short.
     full_steps = left * max(1, profile.rows.count) / (math.ceil(max(1, profile.rows.count) / work.rows) * work.rows)
     per_byte = 1 / DISK_RATE + rented / DOWNLOAD_RATE
     setup: float = BOOT_SECONDS * rented + IMPORT_SECONDS + COMPILE_SECONDS[work.layers(plan)]
     setup += 2 * work.model.parameters * per_byte + profile.rows.count * profile.rows.tokens / TOKENIZING_RATE
-    setup += (SAMPLER_START_SECONDS + 2 * work.model.parameters / DISK_RATE) * work.samples
+    setup += (SAMPLER_START_SECONDS + 2 * work.model.parameters / DISK_RATE) * work.needs_sampler
     teaching = teacher_seconds(work, plan, gpu)
     loading = 2 * profile.teacher.parameters * per_byte if profile.teacher else 0
     saves = len(train.save_at_steps or ()) or left // train.save_every
@@ -65,13 +67,15 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
 
 def evaluation_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     """Going through the held-out cases once."""
-    profile, cases, seconds = work.profile, work.profile.cases, 0.0
+    profile = work.profile
+    cases = profile.cases
+    seconds = 0.0
     if profile.sampled_cases:
         seconds += sampling_seconds(work, plan, gpu, profile.sampled_cases, 1, cases.tokens)
     if cases.count and not work.spec.has_reward:
         models = filter(None, (work.model, profile.teacher))
         seconds += sum(scoring_seconds(work, plan, gpu, shape, cases, work.answer) for shape in models)
-    return seconds + waiting_seconds(work, judged_cases(work))
+    return seconds + waiting_seconds(work, teacher_scored_cases(work))
 
 
 def disk_gb(spec: RunSpec, profile: Profile | None) -> int:

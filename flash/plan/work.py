@@ -12,7 +12,7 @@ from flash.spec.schema import RunSpec
 # The GPU's sampler decodes this many sequences at once, and reads prompts this many tokens at a time.
 MOST_SEQUENCES = 256
 PREFILL_TOKENS = 8192
-# Assumed of a multi-turn episode, with replies as long as the turns. Longer ones only wait for room in the cache.
+# Assumed of a multi-turn episode, with replies as long as the turns. Longer ones only wait for room in the KV cache.
 TYPICAL_TURNS = 3
 # When a pack is closed, a token of unused room costs this much of a token that is computed twice.
 ROOM_COST = 0.05
@@ -25,49 +25,54 @@ def state_tokens(shape: ModelShape) -> int:
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings that trade memory for speed on one machine. A quote shows them under these names."""
+
     pack_tokens: int
     chunk_tokens: int
     """How many tokens' logits are held at once."""
     recompute: bool
+    """Gradient checkpointing."""
     compile: bool
     """Whether the layers get kernels of their own: the fused ones where they can, and otherwise torch.compile's."""
     cache_tokens: int
     sleep: bool = False
-    """Whether the sampler gives its memory back while the trainer works."""
+    """vLLM's sleep mode: the sampler gives up its weights and KV cache while the trainer works."""
 
 
 @dataclass(frozen=True)
 class Work:
+    """A run on a number of GPUs, in rows, sequences and tokens."""
+
     spec: RunSpec
     profile: Profile
-    cards: int = 1
+    gpus: int = 1
     sharded: bool = False
     completions: float = 1.0
     """The share of its limit that a sampled turn is taken to use."""
     fusable: bool = True
-    """False where the loaded model turns out to differ from its family in a way that its Shape does not show."""
+    """False where the loaded model turns out to differ from its family in a way that its ModelShape does not show."""
 
     @property
     def model(self) -> ModelShape:
         return self.profile.model
 
     @property
-    def samples(self) -> bool:
-        """Whether it needs a sampler, if only for the verdict."""
+    def needs_sampler(self) -> bool:
+        """If only for the verdict."""
         return self.spec.has_rollouts or self.profile.sampled_cases > 0
 
     @property
-    def split(self) -> int:
+    def tensor_parallel(self) -> int:
         """The GPUs that make up one sampler."""
-        return self.cards if self.sharded else 1
+        return self.gpus if self.sharded else 1
 
     @property
     def samplers(self) -> int:
-        return self.cards // self.split
+        return self.gpus // self.tensor_parallel
 
     @property
-    def keeps_start(self) -> bool:
-        """Whether it scores each step under the adapter that it started from, for GRPO's KL penalty."""
+    def needs_reference_policy(self) -> bool:
+        """GRPO's KL penalty scores each step under the adapter that the run started from."""
         return self.spec.algorithm == "grpo" and self.spec.train.kl_penalty_coef > 0
 
     def layers(self, plan: Plan, shape: ModelShape | None = None) -> Layers:
@@ -113,7 +118,7 @@ class Work:
         return self.rows * self.group
 
     @cached_property
-    def played(self) -> float:
+    def episode_tokens(self) -> float:
         """The tokens that an episode adds to its prompt."""
         turn = self.profile.turn_tokens * self.completions
         if not self.profile.multi_turn:
@@ -124,7 +129,7 @@ class Work:
     @property
     def answer(self) -> float:
         """The tokens that training adds to a row."""
-        return self.played if self.spec.has_rollouts else 0
+        return self.episode_tokens if self.spec.has_rollouts else 0
 
     @property
     def length(self) -> float:
@@ -154,17 +159,18 @@ class Work:
         """What few steps exceed on one GPU: three standard deviations above the mean."""
         rows = self.profile.rows
         spread = math.sqrt(self.rows * max(0, rows.squared - rows.tokens**2))
-        uneven = rows.shared + self.length if self.cards > 1 else 0
-        return math.ceil((self.step_tokens() + 3 * spread) / self.cards + uneven)
+        uneven = rows.shared + self.length if self.gpus > 1 else 0
+        return math.ceil((self.step_tokens() + 3 * spread) / self.gpus + uneven)
 
-    def wanted_cache(self) -> int:
-        """What one sampler holds with its batch full."""
+    def wanted_kv_cache(self) -> int:
+        """The tokens in one sampler's KV cache when its batch is full."""
         # Each sequence wastes some of vLLM's blocks of 16. With linear attention it holds up to two states besides.
-        profile, block = self.profile, 32 + 2 * state_tokens(self.model)
+        block = 32 + 2 * state_tokens(self.model)
+        profile = self.profile
         cases = min(MOST_SEQUENCES, math.ceil(profile.sampled_cases / self.samplers))
-        wanted = cases * (profile.cases.tokens + self.played + block)
+        wanted = cases * (profile.cases.tokens + self.episode_tokens + block)
         if self.spec.has_rollouts:
             open_now = min(MOST_SEQUENCES, math.ceil(self.rows / self.samplers) * self.group)
             prompts = math.ceil(open_now / self.group) * (profile.rows.tokens + profile.rows.longest) / 2
-            wanted = max(wanted, prompts + open_now * (self.played + block))
+            wanted = max(wanted, prompts + open_now * (self.episode_tokens + block))
         return math.ceil(wanted)

@@ -50,7 +50,7 @@ class Comparison(BaseModel):
 
 
 def compare(runs: Sequence[Run], open_artifact: OpenArtifact) -> Comparison:
-    differences = _differences(runs)
+    """`open_artifact` opens a stored file by its digest."""
     cautions = list(_cautions(runs)) if len(runs) > 1 else []
     pairs = []
     for metric, alike in _judged_alike(runs):
@@ -65,7 +65,7 @@ def compare(runs: Sequence[Run], open_artifact: OpenArtifact) -> Comparison:
                 pairs.append(_pair(metric, a, b, cases))
             except ConflictError as error:
                 cautions.append(f"{a} and {b} are not ranked: {error}")
-    return Comparison(differences=differences, pairs=pairs, cautions=cautions)
+    return Comparison(differences=_differences(runs), pairs=pairs, cautions=cautions)
 
 
 def _differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
@@ -134,9 +134,7 @@ def _pair(metric: str, a: str, b: str, cases: dict[str, list[Case]]) -> Pair:
     ids = [case.id for case in cases[a]]
     if not all(ids) or ids != [case.id for case in cases[b]]:
         raise ConflictError("their stored cases do not pair by id")
-    paired = [
-        second.model_copy(update={"before": first.after}) for first, second in zip(cases[a], cases[b], strict=True)
-    ]
+    paired = [of_b.model_copy(update={"before": of_a.after}) for of_a, of_b in zip(cases[a], cases[b], strict=True)]
     try:
         verdict = paired_test(metric, paired)
     except (ValueError, OverflowError):  # A worker writes the file, and may be another program.

@@ -1,4 +1,4 @@
-"""A run's metrics, thinned to be drawn. Each point keeps its lowest and highest value, so no spike is lost."""
+"""A run's metrics, downsampled to be drawn. Each point keeps its lowest and highest value, so no spike is lost."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ class Curve(BaseModel):
 
 
 class Curves(BaseModel):
+    """A run's metrics, downsampled to be drawn."""
+
     stride: int
     """How many steps make one point: a power of two."""
     after: int
@@ -35,6 +37,8 @@ class Curves(BaseModel):
 
 
 class Stretch(NamedTuple):
+    """The steps that make one point."""
+
     steps: Sequence[int]
     metrics: Sequence[Metrics]
 
@@ -45,18 +49,22 @@ def stride_for(steps: int, points: int) -> int:
 
 
 def thin(stretches: Iterable[Stretch]) -> dict[str, Curve]:
+    """Each metric's curve, with a point for each stretch."""
     curves: dict[str, Curve] = {}
     for steps, metrics in stretches:
         for name, values in _columns(metrics):
             if name not in curves and len(curves) >= (MOST_CURVES_WITH_PARTS if _is_part(name) else MOST_CURVES):
                 continue
             try:
-                last, total = steps[-1], sum(values)
+                total = sum(values)
+                last = steps[-1]
             except TypeError:  # Some steps have no value. To look for those first would take as long as the rest.
                 measured = {step: value for step, value in zip(steps, values, strict=True) if value is not None}
-                if not (values := [*measured.values()]):
+                values = [*measured.values()]
+                if not values:
                     continue
-                last, total = max(measured), sum(values)
+                total = sum(values)
+                last = max(measured)
             curve = curves.get(name) or curves.setdefault(name, Curve())
             curve.steps.append(last)
             curve.mean.append(total / len(values))
@@ -67,8 +75,9 @@ def thin(stretches: Iterable[Stretch]) -> dict[str, Curve]:
 
 def add_start(curves: dict[str, Curve], held_out: float | None) -> None:
     """Begins the held-out curve with the score from before training, which belongs to no step."""
-    if held_out is None or not (curve := curves.get("held_out")):
+    if held_out is None or "held_out" not in curves:
         return
+    curve = curves["held_out"]
     curve.steps.insert(0, 0)
     for values in (curve.mean, curve.low, curve.high):
         values.insert(0, held_out)

@@ -161,7 +161,8 @@ def _short(name: str) -> str:
 
 
 def _code(text: str) -> str:
-    ticks, line = _ticks(text, 1), " ".join(text.split())
+    ticks = _ticks(text, 1)
+    line = " ".join(text.split())
     return f"{ticks} {line} {ticks}" if "`" in text else f"`{line}`"
 
 

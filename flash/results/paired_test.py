@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from flash.core.verdict import LOWER_IS_BETTER, Case, Counts, Outcome, Result, Verdict
 
+SHOWN_CASES = 3
 _Z = 1.959964
 # Student's t at 97.5% for 1 to 4 degrees of freedom, where the series in `_t_quantile` is too rough.
 _SMALL_T = (12.706, 4.303, 3.182, 2.776)
 
 
 class Interval(NamedTuple):
+    """A 95% confidence interval."""
+
     low: float
     high: float
 
@@ -45,9 +48,6 @@ def _t_quantile(freedom: int) -> float:
         return _SMALL_T[freedom - 1]
     # The Cornish-Fisher series about the normal quantile: within 0.1% from 5 degrees of freedom on.
     return _Z + 2.372272 / freedom + 2.822499 / freedom**2 + 2.555850 / freedom**3 + 1.589534 / freedom**4
-
-
-SHOWN_CASES = 3
 
 
 class _Range(NamedTuple):

@@ -18,12 +18,16 @@ _STEP = b'{"step": '
 
 
 class LoggedTurn(BaseModel):
+    """One sampled turn of an episode."""
+
     tokens: Annotated[int, BeforeValidator(lambda tokens: len(tokens) if isinstance(tokens, list) else tokens)]
     """How many were sampled."""
     cut_off: bool
 
 
 class LoggedEpisode(BaseModel):
+    """One rollout, as a checkpoint stores it."""
+
     prompt: list[Message] | None = None
     """Only where it is not its group's."""
     messages: list[Message] = []
@@ -37,7 +41,7 @@ class LoggedEpisode(BaseModel):
     """What the reward said of it."""
     turn_rewards: list[float] | None = None
     advantages: list[float] | None = None
-    """For GRPO, the weight that each turn was trained with. Older runs did not store it."""
+    """For GRPO, the weight that each turn was trained with."""
     kl: float | None = None
     """For OPD, its distance from the teacher, a token."""
     error: str | None = None
@@ -50,7 +54,7 @@ class Group(BaseModel):
     row: str
     input: str
     prompt: list[Message] | None = None
-    """The messages that its episodes began with. Older runs stored neither this nor `expected`."""
+    """The messages that its episodes began with. Checkpoints of format 1 have neither this nor `expected`."""
     expected: str | None = None
     """The row's reference answer."""
     no_signal: str | None = None
@@ -63,6 +67,8 @@ class Group(BaseModel):
 
 
 class Rollouts(BaseModel):
+    """The episodes of one step."""
+
     step: int
     """0 while no checkpoint has stored any."""
     last_step: int
@@ -80,7 +86,8 @@ def read_step(file: IO[bytes], step: int, most_bytes: int | None = None) -> Iter
                 number = int(line[len(_STEP) : 30].replace(b"}", b",").partition(b",")[0])
                 if number > step:
                     return
-                kept, passed = kept + len(line) * (number == step), passed + max(len(line), 1000)
+                kept += len(line) if number == step else 0
+                passed += max(len(line), 1000)
                 if most_bytes and (max(kept, len(line)) > most_bytes or passed > 100 * most_bytes):
                     limit = size_text(most_bytes)
                     raise ConflictError(f"these episodes are too large to show ({limit}); use `flash runs samples`")
@@ -94,11 +101,8 @@ def in_groups(entries: Iterable[dict[str, Any]], algorithm: str | None = None) -
     """A row's episodes follow each other, and only the first has `expected`. `algorithm` is for `no_signal`."""
     groups: list[list[dict[str, Any]]] = []
     for entry in entries:
-        if (
-            not groups
-            or "expected" in entry
-            or any(entry.get(key) != groups[-1][0].get(key) for key in ("row", "input"))
-        ):
+        is_same_row = groups and all(entry.get(key) == groups[-1][0].get(key) for key in ("row", "input"))
+        if "expected" in entry or not is_same_row:
             groups.append([])
         groups[-1].append(entry)
     try:

@@ -13,6 +13,7 @@ def verdict_on(run: Run, checkpoint: Checkpoint) -> Verdict | None:
 
 
 def why_no_verdict(run: Run) -> str | None:
+    """The text of the run's warning `no_verdict`."""
     return next((alert.text for alert in run.warnings if alert.code == "no_verdict"), None)
 
 

@@ -18,7 +18,7 @@ from flash.plan.catalog import CONFIGS, MODELS, catalog_shape
 from flash.plan.estimate import estimated_profile
 from flash.plan.fit import plan_for_cpu, plan_for_gpu, usable_bytes
 from flash.plan.gpus import GPUS, MEASURED, identify, is_type, listed_offers
-from flash.plan.memory import GIB, kept_bytes, memory_of
+from flash.plan.memory import GIB, activation_bytes, memory_of
 from flash.plan.model_shapes import adapter_parameters, shape_of, shape_of_loaded
 from flash.plan.placement import NoFitError, plan_of, rank
 from flash.plan.quote import RESERVED_SECONDS, RESERVED_SHARE, make_quote
@@ -40,7 +40,7 @@ def job(model="Qwen/Qwen3-4B", algorithm="sft", gpu=None, thinking=False, **trai
     return spec, estimated_profile(spec, MODELS[model], MODELS["Qwen/Qwen3-8B"] if algorithm == "opd" else None)
 
 
-def cards(gpu, *counts, usd=1.0):
+def gpus(gpu, *counts, usd=1.0):
     size = GPUS[gpu].memory_gib
     return [Offer(provider="vast", gpu=gpu, count=n, memory_gib=size, hourly_usd=usd * n) for n in counts]
 
@@ -101,7 +101,8 @@ def test_the_model_follows_what_autograd_keeps_and_what_peft_adds(tmp_path, fami
     kept = []
     for layers in (2, 4):
         folder = write_model(tmp_path / str(layers), family, num_hidden_layers=layers, **sizes)
-        policy, storages = trained_policy(folder, dtype=torch.bfloat16), {}
+        policy = trained_policy(folder, dtype=torch.bfloat16)
+        storages = {}
 
         def keep(tensor, storages=storages):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -110,7 +111,7 @@ def test_the_model_follows_what_autograd_keeps_and_what_peft_adds(tmp_path, fami
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             _held = list(PackedForward(policy, plan(4096)).passes(group(3000, 1, 1)))
         kept.append(sum(storages.values()))
-    assert (kept[1] - kept[0]) / 2 / 3000 == pytest.approx(kept_bytes(policy.shape, compiled=False), rel=0.15)
+    assert (kept[1] - kept[0]) / 2 / 3000 == pytest.approx(activation_bytes(policy.shape, compiled=False), rel=0.15)
     spec, _ = job(lora_rank=8)
     assert adapter_parameters(policy.shape, spec.train) == sum(one.numel() for one in policy.trainable().values())
 
@@ -134,31 +135,32 @@ def test_more_context_never_needs_less_memory_under_the_same_plan(run, fixed, mo
 
 
 @given(runs, st.sampled_from(LISTED), st.integers(0, 2))
-def test_a_chosen_plan_fits_its_card_and_holds_the_longest_sequence(run, offer, shrink):
+def test_a_chosen_plan_fits_its_gpu_and_holds_the_longest_sequence(run, offer, shrink):
     work = Work(*job(**run), offer.count, sharded=offer.count > 1)
     if chosen := plan_of(work, offer, shrink):
         assert memory_of(work, chosen).total <= usable_bytes(offer.memory_gib)
         assert chosen.pack_tokens >= work.profile.longest
-        assert chosen.cache_tokens > work.profile.longest or not work.samples
+        assert chosen.cache_tokens > work.profile.longest or not work.needs_sampler
 
 
-def test_a_smaller_card_costs_pack_length_then_sleep_or_recomputation():
+def test_a_smaller_gpu_costs_pack_length_then_sleep_or_recomputation():
     work = Work(*job(algorithm="grpo", max_steps=500))
     roomy, tight, tightest, none = (plan_for_gpu(work, MEASURED, gib * GIB) for gib in (140, 40, 20.5, 17))
     assert (roomy.pack_tokens, roomy.recompute, roomy.sleep) == (16_384, False, False)
-    assert roomy.cache_tokens >= work.wanted_cache() > tightest.cache_tokens
+    assert roomy.cache_tokens >= work.wanted_kv_cache() > tightest.cache_tokens
     assert tight.sleep and tight.pack_tokens < 8192
     assert tightest.recompute
     assert none is None
 
 
 def test_memory_counts_the_vocabulary_the_teacher_and_thinking():
-    fixed, (spec, profile) = Plan(2048, 2048, True, False, 0), job()
+    fixed = Plan(2048, 2048, True, False, 0)
+    (spec, profile) = job()
     wide = profile.model_copy(update={"model": profile.model.model_copy(update={"vocabulary": 248_320})})
     assert memory_of(Work(spec, wide), fixed).logprobs > 1.6 * memory_of(Work(spec, profile), fixed).logprobs
     assert memory_of(Work(*job(algorithm="opd")), fixed).teacher == 2 * MODELS["Qwen/Qwen3-8B"].parameters
     plain, thinking = (Work(*job(algorithm="grpo", thinking=on)) for on in (False, True))
-    assert thinking.wanted_cache() > 2 * plain.wanted_cache()
+    assert thinking.wanted_kv_cache() > 2 * plain.wanted_kv_cache()
 
 
 def test_only_a_run_that_repays_it_is_compiled():
@@ -182,7 +184,7 @@ def test_the_planner_counts_the_packs_of_groups_that_fit_into_one(prompt, answer
 
 
 def test_each_class_offers_its_smallest_count_that_fits_the_algorithm():
-    offers = cards("RTX 4090", 1, 2, 4, 8, usd=0.4) + cards("H100 SXM", 1, 2, 4, 8, usd=2.4)
+    offers = gpus("RTX 4090", 1, 2, 4, 8, usd=0.4) + gpus("H100 SXM", 1, 2, 4, 8, usd=2.4)
     sft, grpo = (rank(*job("Qwen/Qwen3-8B", name, {"count": 8}), offers) for name in ("sft", "grpo"))
     assert set(shapes(sft)) == {(1, "RTX 4090"), (1, "H100 SXM")}
     assert set(shapes(grpo)) == {(4, "RTX 4090"), (1, "H100 SXM")}
@@ -191,14 +193,15 @@ def test_each_class_offers_its_smallest_count_that_fits_the_algorithm():
 
 
 def test_preferring_time_ranks_every_shape_up_to_the_ceiling():
-    ranked = rank(*job(gpu={"count": 7, "prefer": "time"}, max_steps=2000), cards("H100 SXM", 1, 2, 4, 8))
+    ranked = rank(*job(gpu={"count": 7, "prefer": "time"}, max_steps=2000), gpus("H100 SXM", 1, 2, 4, 8))
     assert [one.offer.count for one in ranked] == [4, 2, 1]
     assert ranked[0].total_usd > ranked[-1].total_usd
 
 
-def test_more_cards_do_not_divide_the_fixed_costs():
-    work, fixed = Work(*job(max_steps=100)), Plan(4096, 2048, False, True, 0)
-    one, four = (timeline(replace(work, cards=count), fixed, MEASURED, rented=True) for count in (1, 4))
+def test_more_gpus_do_not_divide_the_fixed_costs():
+    work = Work(*job(max_steps=100))
+    fixed = Plan(4096, 2048, False, True, 0)
+    one, four = (timeline(replace(work, gpus=count), fixed, MEASURED, rented=True) for count in (1, 4))
     assert (one.setup, one.saves) == (four.setup, four.saves)
     assert one.training / 4 < four.training < one.training / 2
 
@@ -207,20 +210,21 @@ def test_attention_heads_constrain_tensor_parallelism_alone():
     def counts(algorithm, gpu):
         spec, profile = job("Qwen/Qwen3-14B", algorithm, {"count": 8, "prefer": "time"})
         odd = profile.model.model_copy(update={"heads": 42, "key_heads": 6})
-        return {one.offer.count for one in rank(spec, profile.model_copy(update={"model": odd}), cards(gpu, 2, 4, 8))}
+        return {one.offer.count for one in rank(spec, profile.model_copy(update={"model": odd}), gpus(gpu, 2, 4, 8))}
 
     assert counts("grpo", "H200") == {2, 4, 8}  # A copy on each GPU.
     assert counts("sft", "RTX 4090") == {2, 4, 8}  # Split, but with no sampler.
     assert counts("grpo", "L40S") == {2}
 
 
-def test_a_card_is_not_offered_to_stand_idle():
-    ranked = rank(*job(gpu={"count": 8, "prefer": "time"}, batch_size=2), cards("H100 SXM", 1, 2, 4, 8))
+def test_a_gpu_is_not_offered_to_stand_idle():
+    ranked = rank(*job(gpu={"count": 8, "prefer": "time"}, batch_size=2), gpus("H100 SXM", 1, 2, 4, 8))
     assert {one.offer.count for one in ranked} == {1, 2}
 
 
 def test_running_out_of_memory_shrinks_the_plan_before_the_machine_grows():
-    offers, failed = cards("L40S", 1) + cards("H100 SXM", 1, usd=9), []
+    offers = gpus("L40S", 1) + gpus("H100 SXM", 1, usd=9)
+    failed = []
     with pytest.raises(NoFitError, match="run out of memory"):
         while len(failed) < 10:
             failed.append(rank(*job(), offers, out_of_memory=failed)[0])
@@ -254,15 +258,16 @@ def test_no_fit_tells_an_unlisted_machine_from_a_small_one_and_asks_for_the_fewe
 
 
 def test_spot_disk_and_cpus_are_minded():
-    (plain,) = cards("L40S", 1)
-    spot, small = plain.model_copy(update={"spot": True, "hourly_usd": 0.1}), plain.model_copy(update={"disk_gb": 30})
+    (plain,) = gpus("L40S", 1)
+    spot = plain.model_copy(update={"spot": True, "hourly_usd": 0.1})
+    small = plain.model_copy(update={"disk_gb": 30})
     offers = [Offer(provider="pool", gpu=CPU, count=1, memory_gib=8), spot, small, plain]
     assert [one.offer for one in rank(*job(), offers)] == [plain, offers[0]]
     assert rank(*job(gpu={"spot": True}), offers)[0].offer == spot
 
 
 def test_a_machine_that_finishes_within_the_time_cap_comes_first():
-    offers = cards("RTX 4090", 1, usd=0.1) + cards("H100 SXM", 1, usd=3)
+    offers = gpus("RTX 4090", 1, usd=0.1) + gpus("H100 SXM", 1, usd=3)
     slow, fast = rank(*job(max_steps=2000), offers)
     assert slow.seconds > fast.seconds + 600
     assert rank(*job(gpu={"max_wall_seconds": fast.seconds + 1}, max_steps=2000), offers)[0].offer == fast.offer
@@ -277,7 +282,7 @@ def warned(run, offers=LISTED):
 
 @pytest.mark.parametrize(("key", "early", "late"), [("max_wall_seconds", 60, 900), ("max_cost_usd", 0.02, 0.25)])
 def test_a_cap_that_ends_the_run_during_its_setup_promises_no_checkpoint(key, early, late):
-    offers = cards("H100 SXM", 1)
+    offers = gpus("H100 SXM", 1)
     assert "nothing would be trained" in warned(job(gpu={key: early}, max_steps=2000), offers)
     assert "with a checkpoint" in warned(job(gpu={key: late}, max_steps=2000), offers)
 
@@ -287,7 +292,7 @@ def test_a_quote_warns_of_a_cap_that_leaves_no_time_to_save():
         RESERVED_SECONDS,
         RESERVED_SHARE,
     )
-    offers = cards("H100 SXM", 1)
+    offers = gpus("H100 SXM", 1)
     quote = make_quote(*job(), offers)
     for key, needed in (("max_wall_seconds", quote.seconds), ("max_cost_usd", quote.total_usd)):
         assert f"gpu.{key} may end the run early" in warned(job(gpu={key: 1.1 * needed}), offers)
@@ -295,7 +300,8 @@ def test_a_quote_warns_of_a_cap_that_leaves_no_time_to_save():
 
 
 def test_a_quote_beyond_the_time_cap_names_the_larger_count_that_keeps_it():
-    offers, gpu = cards("H100 SXM", 1, 8), {"count": 8, "max_wall_seconds": 1500}
+    offers = gpus("H100 SXM", 1, 8)
+    gpu = {"count": 8, "max_wall_seconds": 1500}
     assert "on 8 x H100 SXM" in warned(job(gpu=gpu, max_steps=3000), offers)
     assert "gpu.prefer" not in warned(job(gpu=gpu | {"max_cost_usd": 0.5}, max_steps=3000), offers)
 
@@ -319,7 +325,7 @@ def test_a_quote_warns_of_a_run_that_cannot_start():
         ("NVIDIA L40", 45, None),
     ],
 )
-def test_a_card_is_known_by_its_name_and_its_memory(name, gib, expected):
+def test_a_gpu_is_known_by_its_name_and_its_memory(name, gib, expected):
     assert identify(name, gib) is GPUS.get(expected)
 
 

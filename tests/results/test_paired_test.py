@@ -26,7 +26,8 @@ def test_the_interval_is_students_over_the_gains_and_one_imagined_gain_and_loss(
 
 
 def test_a_falling_loss_is_a_gain():
-    high, low = [3.0, 2.5, 2.8, 3.1] * 3, [1.0, 0.7, 0.6, 1.2] * 3
+    high = [3.0, 2.5, 2.8, 3.1] * 3
+    low = [1.0, 0.7, 0.6, 1.2] * 3
     assert [verdict_of(high, low, metric).result for metric in ("loss", "kl", "reward")] == [
         "better",
         "better",
@@ -50,7 +51,8 @@ def test_unscored_cases_are_counted_and_left_out_of_both_means():
 
 @pytest.mark.parametrize("binary", [True, False])
 def test_the_interval_holds_the_true_gain_about_95_times_in_100(binary):
-    rng, held = random.Random(0), 0
+    rng = random.Random(0)
+    held = 0
     for _ in range(1000):
         before, after = (
             [float(rng.random() < p) if binary else rng.gauss(p, 1) for _ in range(40)] for p in (0.3, 0.5)
@@ -63,6 +65,7 @@ def test_the_interval_holds_the_true_gain_about_95_times_in_100(binary):
 @given(st.lists(st.tuples(*[st.sampled_from([0.0, 1.0]) | st.floats(-5, 5)] * 2), min_size=2))
 def test_the_interval_holds_the_observed_gain_and_mirrors_when_sides_swap(pairs):
     before, after = zip(*pairs, strict=True)
-    forth, back = verdict_of(before, after), verdict_of(after, before)
+    forth = verdict_of(before, after)
+    back = verdict_of(after, before)
     assert forth.low <= forth.gain <= forth.high
     assert (forth.low, forth.high) == pytest.approx((-back.high, -back.low))
