@@ -45,7 +45,7 @@ def memory_gib(shape: ModelShape, gpus: int) -> float:
 
 
 def card_share(free: float, total: float) -> float:
-    """Less than CARD_SHARE where another program holds a part of the GPU. That one keeps some room to grow."""
+    """Less than usual where another program holds a part of the GPU. That one keeps some room to grow."""
     return min(CARD_SHARE, 0.95 * free / total)
 
 
