@@ -106,7 +106,9 @@ def test_no_block_is_left_out():
 
 def test_every_command_spec_and_variable_is_still_accepted(tmp_path):
     assert TESTS_MOVED in (ROOT / "CHANGELOG.md").read_text()
-    parts = [f"`{span}`" for span in (*DOCS.inline_commands, *DOCS.variables)]
+    # A search of the code would miss the variables whose names it builds from a cloud's.
+    variables = [name for name in DOCS.variables if not re.fullmatch("FLASH_(RUNPOD|LAMBDA|VAST)_URL", name)]
+    parts = [f"`{span}`" for span in (*DOCS.inline_commands, *variables)]
     for place, block in DOCS.blocks.items():
         if block["language"] in PARSED and place not in NO_PROGRAMS:
             # A synopsis has options in brackets, and its route beside it. The parser expands no `*`.

@@ -64,6 +64,11 @@ def test_it_answers_all_that_the_release_did_and_has_every_file(stored, capsys, 
     # CHANGELOG.md: "The `held_out` curve starts at step 0".
     for values in routes[f"/runs/{stored.done}/curves"]["curves"]["held_out"].values():
         del values[0]
+    # A deployment's host is a job of the kind `serving`. The release filled these in as if it trained on no data.
+    host = stored.routes[f"/runs/{stored.host}"]
+    del host["package"]
+    for placeholder in ("algorithm", "environment", "train"):
+        del host["spec"][placeholder]
     assert list(changes(commands, stored.commands)) + list(changes(routes, stored.routes)) == []
     for run, stream in stored.events.items():
         old = events_of(stream)
