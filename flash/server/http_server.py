@@ -39,10 +39,13 @@ logger = logging.getLogger(__name__)
 class HttpServer(uvicorn.Server):
     def __init__(self, plane: ControlPlane, hosts: list[str] | None = None, idle_seconds: float | None = None) -> None:
         """It answers only under the names in `hosts`, if given, and exits when it has been idle that long."""
-        self._plane, self._app, self._idle_seconds = plane, create_app(plane, hosts), idle_seconds
+        self._plane = plane
+        self._app = create_app(plane, hosts)
+        self._idle_seconds = idle_seconds
         self._busy_at = time.monotonic()
         config = uvicorn.Config(self._answer, interface="asgi3", log_config=None, access_log=False, ws=_WS)
-        config.ws_per_message_deflate, config.ws_max_size = False, MESSAGE_BYTES
+        config.ws_per_message_deflate = False
+        config.ws_max_size = MESSAGE_BYTES
         config.timeout_graceful_shutdown = DRAIN_SECONDS[plane.shared]
         config.timeout_keep_alive = 75  # Longer than a worker's pace, and than a proxy's minute.
         config.proxy_headers = False  # Nothing goes by the caller's address.
@@ -68,7 +71,8 @@ class HttpServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Uvicorn would close the workers' links first, and with them every answer that is under way."""
-        seconds, began = DRAIN_SECONDS[self._plane.shared], time.monotonic()
+        seconds = DRAIN_SECONDS[self._plane.shared]
+        began = time.monotonic()
         for server in self.servers:
             server.close()
         await self._app.state.links.drain(seconds)
@@ -80,7 +84,8 @@ class HttpServer(uvicorn.Server):
         self._plane.stopping.set()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._busy_at, given = time.monotonic(), set(scope)
+        self._busy_at = time.monotonic()
+        given = set(scope)
         if scope["type"] == "lifespan":
             anyio.to_thread.current_default_thread_limiter().total_tokens = THREADS
         await self._app(scope, receive, send)

@@ -24,7 +24,8 @@ def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "flash-server", description="Serve a shared server. docs/self-hosting.md has its settings."
     )
-    host, port = os.environ.get("FLASH_SERVER_HOST") or "127.0.0.1", os.environ.get("FLASH_SERVER_PORT") or "8080"
+    host = os.environ.get("FLASH_SERVER_HOST") or "127.0.0.1"
+    port = os.environ.get("FLASH_SERVER_PORT") or "8080"
     parser.add_argument("--host", default=host, help="where to listen (FLASH_SERVER_HOST, or 127.0.0.1)")
     parser.add_argument("--port", default=port, type=int, help="the port (FLASH_SERVER_PORT, or 8080)")
     parser.add_argument("--new-admin-key", action="store_true", help="print another operator's key, and exit")
@@ -47,7 +48,8 @@ def _serve(arguments: argparse.Namespace, settings: Settings, _: PlaneFiles) -> 
     from flash.server.http_server import HttpServer
     from flash.server.startup.open_plane import open_plane
 
-    host, port = arguments.host, arguments.port
+    host = arguments.host
+    port = arguments.port
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)

@@ -19,7 +19,8 @@ RECONCILER_ERRORS = Counter("flash_reconciler_errors", "Turns of the reconciler 
 
 class PrometheusMetrics(Collector):
     def __init__(self, plane: ControlPlane) -> None:
-        self._plane, self.registry = plane, CollectorRegistry()
+        self._plane = plane
+        self.registry = CollectorRegistry()
         labels = ["method", "route", "status"]
         self.requests = Histogram("flash_request_seconds", "Until an answer begins", labels, registry=self.registry)
         ProcessCollector(registry=self.registry)

@@ -52,7 +52,8 @@ def issue_key(session: Session, org: str, name: str, scope: Scope, now: datetime
         raise InputError(f"scope: a member gets every organisation's runs, so only `{OPERATORS}` has member keys")
     key = f"flash_{secrets.token_urlsafe(32)}"
     row = KeyRow(id=f"key-{secrets.token_hex(6)}", org=org, name=name, scope=scope, created_at=now)
-    row.token_hash, row.ends_with = hash_token(key), key[-4:]
+    row.token_hash = hash_token(key)
+    row.ends_with = key[-4:]
     session.add(row)
     return IssuedKey(key=key, **view_key(row).model_dump())
 

@@ -56,9 +56,13 @@ def create_app(plane: ControlPlane, hosts: Collection[str] | None = None) -> Fas
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.plane, app.state.meters = plane, PrometheusMetrics(plane)
-    app.state.intake, app.state.reporters = ReportBatcher(plane), {}
-    app.state.streams, app.state.links, app.state.lookups = Counter[str](), Tunnels(), Lookups(plane)
+    app.state.plane = plane
+    app.state.meters = PrometheusMetrics(plane)
+    app.state.intake = ReportBatcher(plane)
+    app.state.reporters = {}
+    app.state.streams = Counter[str]()
+    app.state.links = Tunnels()
+    app.state.lookups = Lookups(plane)
     app.state.throttle = RateLimiter(plane.settings.requests_per_second if plane.shared else None)
     assert plane.id  # Read now, so that the health route never needs the database.
     app.include_router(health.public, prefix="/v1")

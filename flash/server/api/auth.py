@@ -48,12 +48,14 @@ class Gate(HTTPBearer):
 class KeyGate(Gate):
     def __init__(self, scope: Scope, operators_only: bool = False) -> None:
         super().__init__("key")
-        self._scope, self._operators_only = scope, operators_only
+        self._scope = scope
+        self._operators_only = operators_only
         self.access = f"operator-{scope}" if operators_only else scope.value
 
     def admit(self, plane: ControlPlane, token: str) -> Caller:
         with plane.reads.begin() as session:
-            caller, hashed = find_caller(session, token), hash_token(token)
+            caller = find_caller(session, token)
+            hashed = hash_token(token)
             is_own = not caller and token and secrets.compare_digest(hashed, hash_token(plane.api_key))
             # FLASH_API_KEY is also the client's variable. A stored key that the operator's shell held gains nothing.
             if is_own and not session.scalar(select(KeyRow.id).where(KeyRow.token_hash == hashed)):
@@ -120,7 +122,8 @@ class GatedRoute(APIRoute):
         self.openapi_extra = {**(self.openapi_extra or {}), "x-access": gate.access}
 
         async def admit_and_handle(request: Request) -> Response:
-            token, state = token_of(request), request.app.state
+            token = token_of(request)
+            state = request.app.state
             state.throttle.refuse_if_empty(token)
             request.state.admitted = await gate.pass_through(state, token)
             state.throttle.spend(token)

@@ -52,7 +52,8 @@ def body_blocks(request: Request, most: int) -> Iterator[bytes]:
 
 async def _blocks(request: Request, most: int) -> AsyncIterator[bytes]:
     """Refuses a body of more than `most` bytes, whether or not it states its length."""
-    stream, size = request.stream(), 0
+    stream = request.stream()
+    size = 0
     stated = int(length) if (length := request.headers.get("content-length", "")).isdecimal() else 0
     while max(size, stated) <= most:
         try:

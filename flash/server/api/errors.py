@@ -52,7 +52,8 @@ logger = logging.getLogger(__name__)
 
 
 def refusal(code: str, detail: str, headers: dict[str, str] | None = None, **more: Any) -> JSONResponse:
-    status, detail = STATUSES[code], _shown(detail)
+    status = STATUSES[code]
+    detail = _shown(detail)
     return JSONResponse({"detail": detail, "code": code, **more}, status, _HEADERS.get(status, {}) | (headers or {}))
 
 

@@ -28,7 +28,8 @@ PATHS = {
 }
 # A little less than the ten minutes after which the OpenAI and Anthropic clients give up.
 WAKE_SECONDS = 540
-FIRST_WAIT, LONGEST_WAIT = 0.01, 0.5
+FIRST_WAIT = 0.01
+LONGEST_WAIT = 0.5
 # The request itself may be what kills the machine's server.
 MOST_LOSSES = 2
 # On a request: it comes from another replica, and is passed on no further. On its answer: look again.
@@ -40,17 +41,25 @@ _LOST = "the machine that served this request was lost; try again"
 class InferenceProxy(Response):
     def __init__(self, request: Request, org: str, protocol: Protocol, model: str, body: bytes) -> None:
         super().__init__()
-        self._request, self._org, self._protocol, self._model, self._body = request, org, protocol, model, body
+        self._request = request
+        self._org = org
+        self._protocol = protocol
+        self._model = model
+        self._body = body
         self._plane: ControlPlane = request.app.state.plane
         self._links: Tunnels = request.app.state.links
         self._lookups: Lookups = request.app.state.lookups
-        self._has_begun, self._has_ended, self._losses = False, False, 0
+        self._has_begun = False
+        self._has_ended = False
+        self._losses = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._send = scope, send
+        self._scope = scope
+        self._send = send
         with self._links.counting(self._org):
             # The body has been read, so all that can still be received is that the caller has gone.
-            answering, listening = asyncio.create_task(self._answer()), asyncio.ensure_future(receive())
+            answering = asyncio.create_task(self._answer())
+            listening = asyncio.ensure_future(receive())
             try:
                 await asyncio.wait([answering, listening], return_when=asyncio.FIRST_COMPLETED)
                 if answering.done() or self._has_ended:
@@ -61,7 +70,9 @@ class InferenceProxy(Response):
                 listening.cancel()
 
     async def _answer(self) -> None:
-        deadline, wait, is_passed = time.monotonic() + WAKE_SECONDS, FIRST_WAIT, _PASSED in self._request.headers
+        deadline = time.monotonic() + WAKE_SECONDS
+        wait = FIRST_WAIT
+        is_passed = _PASSED in self._request.headers
         while True:
             if target := await self._lookups.find(find_target, self._org, self._model):
                 if link := self._links.by_attempt.get(target.attempt):
@@ -141,7 +152,8 @@ class InferenceProxy(Response):
         await self._write(events, is_last)
 
     async def _begin(self, status: int, headers: Mapping[str, str]) -> None:
-        self._has_begun, self._scope["state"][STATUS] = True, status
+        self._has_begun = True
+        self._scope["state"][STATUS] = status
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 

@@ -17,25 +17,31 @@ from flash.server.metrics import PrometheusMetrics
 # These come every few seconds, from each machine or probe.
 _CHATTY = ("/v1/worker/reports", "/v1/worker/stock", "/v1/pool/polls", "/v1/health", "/v1/ready", "/v1/metrics")
 # An answer whose status is known only at its end keeps it under this key of the request's state.
-STATUS, HUNG_UP = "final_status", 499
+STATUS = "final_status"
+HUNG_UP = 499
 
 logger = logging.getLogger("flash.server.requests")
 
 
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, meters: PrometheusMetrics, hosts: Collection[str] | None) -> None:
-        self._app, self._meters, self._hosts = app, meters, hosts
+        self._app = app
+        self._meters = meters
+        self._hosts = hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request_id, started, answered = secrets.token_hex(8), time.perf_counter(), False
+        request_id = secrets.token_hex(8)
+        started = time.perf_counter()
+        answered = False
 
         async def send_noted(message: Message) -> None:
             nonlocal answered
             if message["type"] == "http.response.start":
                 own = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
-                message["headers"], answered = [*message.get("headers", []), *own], True
+                message["headers"] = [*message.get("headers", []), *own]
+                answered = True
                 if STATUS not in scope.get("state", {}):
                     self._note(scope, request_id, message["status"], time.perf_counter() - started)
             await send(message)

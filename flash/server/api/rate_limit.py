@@ -11,7 +11,8 @@ SWEPT_ABOVE = 10_000
 
 class RateLimiter:
     def __init__(self, rate: float | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self._rate, self._clock = rate, clock
+        self._rate = rate
+        self._clock = clock
         self._paid_until: dict[int, float] = {}
         self._sweep_above = SWEPT_ABOVE
 

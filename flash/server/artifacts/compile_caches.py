@@ -46,11 +46,9 @@ def store(plane: ControlPlane, worker: WorkerIdentity, versions: str, digest: st
     references.store(plane, worker.org, digest, blocks, holder, CACHE_LASTS)
     with plane.sessions.begin() as session:
         find_org(session, worker.org, lock=True)
-        now, stored = (
-            plane.clock(),
-            select(ArtifactReferenceRow.holder, ArtifactReferenceRow.digest).where(
-                ArtifactReferenceRow.org == worker.org, _IS_CACHE
-            ),
+        now = plane.clock()
+        stored = select(ArtifactReferenceRow.holder, ArtifactReferenceRow.digest).where(
+            ArtifactReferenceRow.org == worker.org, _IS_CACHE
         )
         held = session.execute(stored.order_by(ArtifactReferenceRow.expires_at.desc())).all()
         if (holder, digest) in held:  # Otherwise another upload has replaced it already, and must stay.
@@ -61,7 +59,8 @@ def store(plane: ControlPlane, worker: WorkerIdentity, versions: str, digest: st
 
 def _holder(attempt: AttemptRow, versions: str) -> str:
     """A worker names only its versions, so it cannot leave code for a machine that is more trusted than its own."""
-    spec, machine = attempt.run.spec, attempt.machine
+    spec = attempt.run.spec
+    machine = attempt.machine
     offer = machine.placement["offer"] if machine.placement else {}
     stranger = offer.get("host") if machine.provider in CLOUDS else None  # A market's host has an owner of its own.
     key = [spec["model"], offer.get("gpu"), machine.provider, stranger, versions]

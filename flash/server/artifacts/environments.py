@@ -45,7 +45,8 @@ def _record(
         row = session.get(EnvironmentRow, key) or EnvironmentRow(**key)
         for fact, value in facts.items():
             setattr(row, fact, value)
-        row.project, row.pushed_at = project or row.project, now()
+        row.project = project or row.project
+        row.pushed_at = now()
         session.add(row)
         references.take(session, plane, org, _holder(row), [stored])
         references.release(session, org, [references.UPLOADS], plane.clock(), only=[stored])

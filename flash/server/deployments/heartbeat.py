@@ -19,15 +19,18 @@ LONGEST_MESSAGE = 2000
 def take_stock(plane: ControlPlane, worker: WorkerIdentity, stock: ServingHeartbeat) -> list[Adapter]:
     with plane.sessions.begin() as session:
         lock_deployments(session, worker.org)
-        attempt, now = require_host(attempt_of(session, worker)), plane.clock()
-        is_new, attempt.stock_number = stock.number > attempt.stock_number, max(stock.number, attempt.stock_number)
+        attempt = require_host(attempt_of(session, worker))
+        now = plane.clock()
+        is_new = stock.number > attempt.stock_number
+        attempt.stock_number = max(stock.number, attempt.stock_number)
         named = DeploymentRow.id.in_(stock.served) & (DeploymentRow.base == attempt.run.serves)
         here = DeploymentRow.placed & (DeploymentRow.host_id == worker.run)
         for row in session.scalars(
             select(DeploymentRow).where(DeploymentRow.org == worker.org, or_(here, named))
         ).all():
             if is_new and (served := stock.served.get(row.id)):
-                row.used_at, row.requests = now, row.requests + served.requests
+                row.used_at = now
+                row.requests = row.requests + served.requests
                 row.prompt_tokens += served.prompt_tokens
                 row.completion_tokens += served.completion_tokens
             if not (row.placed and row.host_id == worker.run) or attempt.stop_asked_at:
@@ -35,7 +38,9 @@ def take_stock(plane: ControlPlane, worker: WorkerIdentity, stock: ServingHeartb
             if row.id in stock.faults:
                 row.end(State.FAILED, stock.faults[row.id][:LONGEST_MESSAGE])
             elif row.id in stock.loaded and row.loaded_by != attempt.id:
-                row.loaded_by, row.used_at, row.message = attempt.id, now, stock.loaded[row.id][:LONGEST_MESSAGE]
+                row.loaded_by = attempt.id
+                row.used_at = now
+                row.message = stock.loaded[row.id][:LONGEST_MESSAGE]
                 _make_ready(session, row, attempt)
             elif row.state is State.QUEUED:
                 row.state = State.SMOKE_TESTING
@@ -45,7 +50,8 @@ def take_stock(plane: ControlPlane, worker: WorkerIdentity, stock: ServingHeartb
 def wanted_by(session: Session, worker: WorkerIdentity) -> list[Adapter]:
     adapters = []
     for row in session.scalars(select(DeploymentRow).where(DeploymentRow.placed, DeploymentRow.host_id == worker.run)):
-        spec, checkpoint = row.run.spec, view_checkpoint(session.get_one(CheckpointRow, (row.run_id, row.step)))
+        spec = row.run.spec
+        checkpoint = view_checkpoint(session.get_one(CheckpointRow, (row.run_id, row.step)))
         manner = {key: spec.get("train", {}).get(key) for key in ("stop_sequences", "structured_outputs")}
         manner = {key: value for key, value in manner.items() if value} | {"thinking": bool(spec.get("thinking"))}
         manner["system"] = spec.get("environment", {}).get("system")

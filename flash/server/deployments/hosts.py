@@ -29,15 +29,20 @@ def place(session: Session, row: DeploymentRow, now: datetime) -> None:
     # vLLM sets aside room for the highest rank as it starts.
     roomy = (one for one in session.scalars(alike) if _rank(one.spec) >= _rank(row.host_spec))
     row.host = max(roomy, key=lambda one: _rank(one.spec), default=None) or _new_host(session, row, now)
-    row.placed, row.loaded_by = True, None
+    row.placed = True
+    row.loaded_by = None
 
 
 def _new_host(session: Session, row: DeploymentRow, now: datetime) -> RunRow:
     while session.get(RunRow, run_id := new_run_id()):
         pass
-    trained, model = row.run, row.host_spec["model"]
+    trained = row.run
+    model = row.host_spec["model"]
     host = RunRow(id=run_id, org=row.org, project=trained.project, serves=row.base, spec=row.host_spec, created_at=now)
-    host.package, host.providers, host.device, host.hf_token = _NOTHING, row.providers, row.device, row.hf_token
+    host.package = _NOTHING
+    host.providers = row.providers
+    host.device = row.device
+    host.hf_token = row.hf_token
     host.profile = trained.profile and trained.profile | {"teacher": None}
     # It needs no hold on them: a run that is deployed cannot be deleted.
     host.folders = {model: trained.folders[model]} if model in trained.folders else {}

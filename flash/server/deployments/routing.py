@@ -81,7 +81,8 @@ def _is(session: Session, row: DeploymentRow, wanted: CheckpointRef) -> bool:
 
 
 def _wake(session: Session, plane: ControlPlane, row: DeploymentRow) -> None:
-    host, now = row.host, plane.clock()
+    host = row.host
+    now = plane.clock()
     if host and host.state is RunState.FAILED and host.ended_at and timedelta(0) <= now - host.ended_at < COOLING:
         error = OverBudgetError if host.reason is Reason.OVER_BUDGET else UnavailableError
         raise error(f"`{row.name}` has no machine: {host.message} (`flash runs log {host.id}` has more)")

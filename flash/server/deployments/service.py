@@ -44,7 +44,9 @@ def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url
     if name != run_id and (is_run_id(name) or re.fullmatch("dep-[0-9a-f]{12}", name)):
         raise InputError(f"name: `{name}` would be taken for an id")
     row = _checked(plane, org, CheckpointRef(run_id, asked.step), asked)
-    row.id, row.name, row.idle_seconds = f"dep-{secrets.token_hex(6)}", name, asked.idle_seconds
+    row.id = f"dep-{secrets.token_hex(6)}"
+    row.name = name
+    row.idle_seconds = asked.idle_seconds
     with plane.sessions() as session:
         lock_deployments(session, org)
         find_run(session, org, run_id, lock=True)
@@ -70,7 +72,9 @@ def _enter(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRow
     same = None
     for row in session.scalars(own.where(DeploymentRow.name == new.name, LISTED)).all():
         if (row.checkpoint, row.base) == (new.checkpoint, new.base) and row.state is not State.FAILED:
-            same, row.idle_seconds, row.hf_token = row, new.idle_seconds, new.hf_token or row.hf_token
+            same = row
+            row.idle_seconds = new.idle_seconds
+            row.hf_token = new.hf_token or row.hf_token
         elif row.state is not State.READY:
             row.end(State.UNDEPLOYED, f"{new.checkpoint} was deployed in its place")
     if same:
@@ -86,9 +90,13 @@ def _enter(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRow
 def _checked(plane: ControlPlane, org: str, reference: CheckpointRef, asked: DeployRequest) -> DeploymentRow:
     """Refuses what no machine could serve, before one is paid for."""
     with plane.reads.begin() as session:
-        checkpoint, run = find_checkpoint(session, org, reference), find_run(session, org, reference.run)
-        tables, folders, profile = _host_spec(run, _rank_of(plane, checkpoint), asked), run.folders, run.profile
-        spec, share = parse_spec(tables), Quota.of(session, find_org(session, org), plane.clock())
+        checkpoint = find_checkpoint(session, org, reference)
+        run = find_run(session, org, reference.run)
+        tables = _host_spec(run, _rank_of(plane, checkpoint), asked)
+        folders = run.folders
+        profile = run.profile
+        spec = parse_spec(tables)
+        share = Quota.of(session, find_org(session, org), plane.clock())
         as_trained = [] if asked.provider else [name for name in run.providers if name in plane.providers]
         device = asked.device or run.device
     shape = Profile.model_validate(profile | {"teacher": None}) if profile else None
@@ -96,7 +104,8 @@ def _checked(plane: ControlPlane, org: str, reference: CheckpointRef, asked: Dep
     demand, _ = find_a_place(plane, demand, Models(spec, None, plane.hub_token(org, asked.hf_token), folders), share)
     shared = [spec.model, spec.revision, spec.trust_remote_code, folders.get(spec.model), asked.provider, asked.gpu]
     row = DeploymentRow(org=org, run_id=reference.run, step=checkpoint.step, host_spec=tables, device=device)
-    row.base, row.providers = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest(), demand.providers
+    row.base = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
+    row.providers = demand.providers
     row.hf_token = plane.vault.seal(asked.hf_token) if asked.hf_token and demand.providers != ["local"] else None
     return row
 

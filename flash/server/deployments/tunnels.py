@@ -20,7 +20,8 @@ class Call:
     """One request on a link."""
 
     def __init__(self) -> None:
-        self._data, self._arrived = bytearray(), asyncio.Event()
+        self._data = bytearray()
+        self._arrived = asyncio.Event()
         self.ending: Kind | None = None
         self.last = b""
         """The payload of the frame that ended it."""
@@ -32,7 +33,8 @@ class Call:
             self._data += payload
             self.is_lost |= len(self._data) > MOST_ANSWER_BYTES
         else:
-            self.ending, self.last = kind, payload
+            self.ending = kind
+            self.last = payload
         self._arrived.set()
 
     def lose(self) -> None:
@@ -47,13 +49,15 @@ class Call:
         """All that have come since the last call, so a replica that falls behind writes less often."""
         await self._arrived.wait()
         self._arrived.clear()
-        data, self._data = bytes(self._data), bytearray()
+        data = bytes(self._data)
+        self._data = bytearray()
         return data
 
 
 class Tunnel:
     def __init__(self) -> None:
-        self.sender, self._numbers = Sender(), count()
+        self.sender = Sender()
+        self._numbers = count()
         self.calls: dict[int, Call] = {}
 
     @contextmanager
@@ -83,7 +87,8 @@ class Tunnels:
     @property
     def peers(self) -> httpx.AsyncClient:
         """For requests whose worker has dialled another replica."""
-        timeout, limits = httpx.Timeout(None, connect=CONNECT_SECONDS), httpx.Limits(max_connections=None)
+        timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
+        limits = httpx.Limits(max_connections=None)
         self._peers = self._peers or httpx.AsyncClient(timeout=timeout, limits=limits, trust_env=False)
         return self._peers
 

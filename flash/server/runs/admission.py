@@ -51,7 +51,8 @@ def admit(plane: ControlPlane, org: str, spec: RunSpec, package: str | None) -> 
 
 def find_a_place(plane: ControlPlane, demand: Demand, models: Models, share: Quota) -> tuple[Demand, list[str]]:
     """The demand with the providers that can serve it, and why others were left out. One that it names never is."""
-    names, is_choosing = demand.providers, not demand.spec.gpu.named_providers
+    names = demand.providers
+    is_choosing = not demand.spec.gpu.named_providers
     offers = {name: known_offers(plane, demand.spec, [name], demand.device) for name in names}
     if is_choosing:  # A pool that nobody has joined must not turn every refusal into a wait.
         names = [name for name in names if offers[name]] or names

@@ -34,7 +34,9 @@ def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datet
     session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
     run.latest_metrics = session.scalar(select(StepRow.metrics).filter_by(run_id=run.id, step=run.step))
     attempt = AttemptRow(number=len(run.attempts) + 1, token_hash=hash_token(token), from_step=run.step)
-    attempt.machine, attempt.started_at, attempt.heard_at = machine, now, now
+    attempt.machine = machine
+    attempt.started_at = now
+    attempt.heard_at = now
     run.attempts.append(attempt)
     return token
 
@@ -52,7 +54,8 @@ def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
 def end_attempt(
     session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime, used_cache: bool = False
 ) -> None:
-    run, placed = attempt.run, attempt.machine.placement
+    run = attempt.run
+    placed = attempt.machine.placement
     saved = run.checkpoints[-1].step if run.checkpoints else 0
     origin = f"the checkpoint of step {saved}" if saved else "the start"
     worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
@@ -62,7 +65,10 @@ def end_attempt(
         message += "" if run.serves else f"; it can be resumed from {origin}"
     elif reason is Reason.COST_CAP:  # The trainer has kept it, and says what its teacher would have cost.
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}: {message}"
-    attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
+    attempt.state = AttemptState.ENDED
+    attempt.reason = reason
+    attempt.message = message or None
+    attempt.ended_at = now
     run.progress = None
     if reason is Reason.DISK_FULL:  # The files of a checkpoint that was cut short.
         references.release(session, run.org, [f"{run.id}/uploads"], now)
@@ -119,7 +125,9 @@ def release(session: Session, host: RunRow, now: datetime) -> None:
 
 def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
     if run.attempts and (attempt := run.attempts[-1]).state is not AttemptState.ENDED:
-        attempt.stop_asked_at, attempt.cap, attempt.check_at = attempt.stop_asked_at or now, None, None
+        attempt.stop_asked_at = attempt.stop_asked_at or now
+        attempt.cap = None
+        attempt.check_at = None
         if attempt.state is AttemptState.STARTING:  # It has nothing to save, and may take minutes to boot.
             end_attempt(session, attempt, Reason.CANCELLED, "", now)
 
@@ -133,7 +141,10 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
         raise ConflictError(f"{run.id} is still {run.state}; only a cancelled or failed run can be resumed")
     if run.reason is Reason.OUT_OF_MEMORY:
         run.out_of_memory = []  # Whatever else was using the GPU may have gone.
-    run.reason, run.message, run.ended_at, run.retries = None, None, None, 0
+    run.reason = None
+    run.message = None
+    run.ended_at = None
+    run.retries = 0
     move(session, run, RunState.QUEUED)
     run.resumed_at = now
     was_capped = bool(caps_of(run, now).describe())
@@ -147,7 +158,10 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
 
 
 def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
-    run.reason, run.message, run.ended_at, run.waiting = reason, message or None, now, None
+    run.reason = reason
+    run.message = message or None
+    run.ended_at = now
+    run.waiting = None
     move(session, run, state)
     if state is RunState.DONE:
         retention.drop_optimizer_states(session, run, now)

@@ -40,7 +40,8 @@ class _Waiting(NamedTuple):
 
 class ReportBatcher:
     def __init__(self, plane: ControlPlane) -> None:
-        self._plane, self._lock = plane, threading.Lock()
+        self._plane = plane
+        self._lock = threading.Lock()
         self._waiting: list[_Waiting] = []
         self._is_working = False
 
@@ -66,7 +67,8 @@ class ReportBatcher:
     def _work(self) -> None:
         while True:
             with self._lock:
-                batch, self._waiting = self._waiting[:LARGEST_BATCH], self._waiting[LARGEST_BATCH:]
+                batch = self._waiting[:LARGEST_BATCH]
+                self._waiting = self._waiting[LARGEST_BATCH:]
                 if not batch:
                     self._is_working = False
                     return
@@ -84,7 +86,8 @@ class ReportBatcher:
         with self._plane.sessions.begin() as session, session.no_autoflush:
             runs = {run.id: run for run in session.scalars(_RUNS, {"ids": [one.worker.run for one in batch]})}
             found = session.scalars(_ATTEMPTS, {"ids": [one.worker.attempt for one in batch]})
-            attempts, outcomes = {attempt.id: attempt for attempt in found}, list[Outcome]()
+            attempts = {attempt.id: attempt for attempt in found}
+            outcomes = list[Outcome]()
             for worker, report, _ in batch:
                 try:  # These two are raised before anything is changed.
                     attempt = require_live(attempts.get(worker.attempt), worker)

@@ -50,13 +50,17 @@ def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: 
     if not report.first <= attempt.events_received <= report.first + len(report.events):
         raise ConflictError(f"this report begins at event {report.first}, but the next is {attempt.events_received}")
     # A worker whose answer was lost sends the same events again.
-    run, now, events = attempt.run, plane.clock(), report.events[attempt.events_received - report.first :]
+    run = attempt.run
+    now = plane.clock()
+    events = report.events[attempt.events_received - report.first :]
     secrets = _secrets(plane, run) if events else []
     drained = max((now - attempt.heard_at).total_seconds(), 0) * LOG_BYTES_PER_SECOND
-    attempt.log_bytes, attempt.heard_at = max(attempt.log_bytes - drained, 0), now
+    attempt.log_bytes = max(attempt.log_bytes - drained, 0)
+    attempt.heard_at = now
     attempt.events_received += len(events)
     if attempt.state is AttemptState.STARTING:
-        attempt.state, attempt.check_at = AttemptState.RUNNING, None
+        attempt.state = AttemptState.RUNNING
+        attempt.check_at = None
     if run.state is RunState.PROVISIONING and not attempt.stop_asked_at:
         history.move(session, run, RunState.RUNNING)
     kept = [event for event in events if _is_within_rate(attempt, event)]
@@ -103,7 +107,9 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
             last = (run.latest_metrics or {}).get("seconds") if run.step > attempt.from_step else 0
             if (event.metrics.get("seconds") or 0) > SLOWER * (last or 0) + 1:
                 attempt.check_at = None
-            run.step, run.steps, run.latest_metrics = event.step, event.steps, event.metrics
+            run.step = event.step
+            run.steps = event.steps
+            run.latest_metrics = event.metrics
             add_at_commit(session, StepRow, run_id=run.id, step=event.step, metrics=event.metrics)
             history.note(session, run, "step", attempt=attempt.number, **event.model_dump(exclude={"kind"}))
         case Spent():
@@ -130,7 +136,8 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
                 only=set(run.verdict_files.values()) - set(event.files.values()),
             )
             _hold(session, plane, run, f"{run.id}/verdict", event, now)
-            run.verdict, run.verdict_files = event.verdict.model_dump(), event.files
+            run.verdict = event.verdict.model_dump()
+            run.verdict_files = event.files
             bulky = {"examples": True, "suites": True}
             left_out: Any = {**bulky, "best": bulky}
             history.note(session, run, "verdict", **event.verdict.model_dump(exclude=left_out))
@@ -141,7 +148,8 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
 
 
 def _publish(session: Session, plane: ControlPlane, run: RunRow, event: Saved, now: datetime) -> None:
-    name, last = f"{run.id}/step-{event.step}", run.checkpoints[-1] if run.checkpoints else None
+    name = f"{run.id}/step-{event.step}"
+    last = run.checkpoints[-1] if run.checkpoints else None
     if last and event.step <= last.step:
         raise ConflictError(f"{run.id} already has a checkpoint of step {last.step}")
     _hold(session, plane, run, name, event, now)

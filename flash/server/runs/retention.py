@@ -34,9 +34,14 @@ def delete_run(session: Session, run: RunRow, now: datetime) -> None:
     for table in (CheckpointRow, SourceRow):
         session.execute(delete(table).where(table.run_id == run.id))
     run.secrets.clear()
-    run.deleted_at, run.spec, run.folders, run.verdict_files = now, {}, {}, {}
+    run.deleted_at = now
+    run.spec = {}
+    run.folders = {}
+    run.verdict_files = {}
     run.hf_token = run.idempotency_key = run.message = run.profile = run.verdict = run.latest_metrics = None
-    run.warnings, run.best, run.wandb_url = [], None, None
+    run.warnings = []
+    run.best = None
+    run.wandb_url = None
     for attempt in run.attempts:
         attempt.message = None
 

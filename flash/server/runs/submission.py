@@ -67,7 +67,8 @@ def _submit(plane: ControlPlane, org: str, submission: Submission, key: str | No
     for name in ("spec", "runtime_secrets") if plane.shared else ():
         if len(to_json(getattr(submission, name))) > MOST_SPEC_BYTES:
             raise TooLargeError(f"{name}: it is over its limit of {size_text(MOST_SPEC_BYTES)}; put data in files")
-    spec, secrets = parse_spec(submission.spec), submission.runtime_secrets or {}
+    spec = parse_spec(submission.spec)
+    secrets = submission.runtime_secrets or {}
     if len(spec.project or "") > LONGEST_PROJECT:
         raise InputError(f"project: a name has at most {LONGEST_PROJECT} characters")
     require_secrets(spec.secret_names, secrets)
@@ -83,9 +84,12 @@ def _submit(plane: ControlPlane, org: str, submission: Submission, key: str | No
     demand, warnings = find_a_place(plane, demand, models._replace(uploaded=folders), share)
 
     run = RunRow(org=org, spec=demand.spec.to_tables(), package=package, folders=folders, created_at=plane.clock())
-    run.providers, run.device, run.profile = demand.providers, demand.device, profile.model_dump() if profile else None
+    run.providers = demand.providers
+    run.device = demand.device
+    run.profile = profile.model_dump() if profile else None
     follow_quote(run, cap_basis(demand.spec, profile))
-    run.idempotency_key, run.request_digest = key, key and _digest(submission)
+    run.idempotency_key = key
+    run.request_digest = key and _digest(submission)
     run.secrets = [SecretRow(name=name, value=plane.vault.seal(value)) for name, value in secrets.items()]
     if submission.hf_token and providers != ["local"]:
         run.hf_token = plane.vault.seal(submission.hf_token)
@@ -121,7 +125,8 @@ def _queue(session: Session, plane: ControlPlane, run: RunRow, lineage: Lineage,
     while session.get(RunRow, run_id := new_run_id()):
         pass
     label = lineage.spec.project
-    run.id, run.project = run_id, label and use_project(session, run.org, label, run.created_at).name
+    run.id = run_id
+    run.project = label and use_project(session, run.org, label, run.created_at).name
     session.add(run)
     session.flush()
     session.add_all(SourceRow(run_id=run.id, source=source.run, step=source.step) for source in _sources(lineage))

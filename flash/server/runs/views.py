@@ -27,7 +27,8 @@ _WHOLE_RUN = (
     .where(RunRow.id == bindparam("run"), RunRow.org == bindparam("org"), RunRow.deleted_at.is_(None))
     .options(joinedload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
 )
-_RUN_FIELDS, _ATTEMPT_FIELDS = tuple(Run.model_fields), tuple(Attempt.model_fields)
+_RUN_FIELDS = tuple(Run.model_fields)
+_ATTEMPT_FIELDS = tuple(Attempt.model_fields)
 _PARTS = tuple(table.__table__.c for table in (AttemptRow, MachineRow, ChargeRow))
 _PARTS_OF_RUNS = (
     select(*(column for columns in _PARTS for column in columns))
@@ -69,7 +70,8 @@ def view_runs(session: Session, rows: Sequence[Row[Any]], now: datetime) -> list
     for values in map(iter, session.execute(_PARTS_OF_RUNS, {"runs": list(runs)}).all()):
         attempt, machine, charge = (SimpleNamespace(**dict(zip(some, values, strict=False))) for some in names)
         if not (attempts := runs[attempt.run_id].attempts) or attempts[-1].id != attempt.id:
-            attempt.machine, machine.charges = machine, []
+            attempt.machine = machine
+            machine.charges = []
             attempts.append(attempt)
         if charge.id is not None:
             attempts[-1].machine.charges.append(charge)
@@ -107,7 +109,8 @@ def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
 
 def view_checkpoint(row: CheckpointRow) -> Checkpoint:
     stored = {name: getattr(row, name) for name in ("step", "final", "files", "created_at", "pruned")}
-    spec, stored["best"] = row.run.spec, (row.run.best or {}).get("step") == row.step
+    spec = row.run.spec
+    stored["best"] = (row.run.best or {}).get("step") == row.step
     return Checkpoint(id=f"{row.run_id}/step-{row.step}", model=spec["model"], revision=spec.get("revision"), **stored)
 
 
@@ -134,7 +137,9 @@ def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) 
     assignment.org = run.org
     assignment.serves = bool(run.serves)
     if placed := attempt.machine.placed:
-        assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink
+        assignment.cards = placed.offer.count
+        assignment.sharded = placed.sharded
+        assignment.shrink = placed.shrink
     if attempt.machine.provider != "local":  # A local worker inherits it.
         assignment.hf_token = hub_token_of(plane, run)
     if run.spec.get("train", {}).get("teacher_url"):
@@ -155,6 +160,7 @@ def _waiting(run: RunRow) -> str | None:
 
 
 def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:
-    bill, placed = ledger.bill(attempt.machine, now).model_dump(), attempt.machine.placement or {}
+    bill = ledger.bill(attempt.machine, now).model_dump()
+    placed = attempt.machine.placement or {}
     bill |= {"quoted_usd": placed.get("total_usd"), "quoted_seconds": placed.get("seconds")}
     return Attempt(**{name: getattr(attempt, name) for name in _ATTEMPT_FIELDS if name not in bill}, **bill)

@@ -23,10 +23,8 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
         settings = settings.model_copy(update=dict.fromkeys(["database_url", "artifacts_url", "secret_key"]))
     if settings.database_url and not settings.secret_key:
         raise FlashError("FLASH_DATABASE_URL needs FLASH_SECRET_KEY, the same on every replica: `openssl rand -hex 32`")
-    named, on_host = (
-        _names("FLASH_PROVIDERS", settings.providers),
-        _names("FLASH_HOST_PROVIDERS", settings.host_providers),
-    )
+    named = _names("FLASH_PROVIDERS", settings.providers)
+    on_host = _names("FLASH_HOST_PROVIDERS", settings.host_providers)
     vault = Vault(find_keys(settings.secret_key, settings.data_dir / "secret.key"))
     artifacts = _open_store(settings)
     engine = (

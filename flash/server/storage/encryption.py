@@ -25,7 +25,8 @@ class Vault:
         """The first key encrypts, and any decrypts. With none, it makes one that lasts as long as itself."""
         digests = [hashlib.sha256(key.encode()).digest() for key in keys or [secrets.token_urlsafe(32)]]
         fernets = [Fernet(base64.urlsafe_b64encode(digest)) for digest in digests]
-        self._first, self._any = fernets[0], MultiFernet(fernets)
+        self._first = fernets[0]
+        self._any = MultiFernet(fernets)
 
     def seal(self, text: str) -> str:
         return self._first.encrypt(text.encode()).decode()

@@ -54,7 +54,8 @@ class ArtifactStore(ABC):
 
 class _Blocks(io.RawIOBase):
     def __init__(self, blocks: Generator[bytes, None, None]) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
+        self._blocks = blocks
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -62,7 +63,8 @@ class _Blocks(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._rest = self._rest or memoryview(next(self._blocks, b""))
         size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
     def close(self) -> None:
@@ -72,7 +74,8 @@ class _Blocks(io.RawIOBase):
 
 class FolderStore(ArtifactStore):
     def __init__(self, root: Path) -> None:
-        self._root, self._drafts = root, root / "incoming"
+        self._root = root
+        self._drafts = root / "incoming"
 
     def size(self, digest: str) -> int | None:
         with _explained(), suppress(FileNotFoundError):
@@ -103,7 +106,8 @@ class FolderStore(ArtifactStore):
 
     def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
         self.check()
-        draft, path = self._drafts / uuid.uuid4().hex, self._path(digest)
+        draft = self._drafts / uuid.uuid4().hex
+        path = self._path(digest)
         with _explained():
             try:
                 with draft.open("wb") as file:

@@ -58,7 +58,8 @@ class S3Store(ArtifactStore):
             self._s3.head_bucket(Bucket=self._bucket)
 
     def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
-        place, parts = self._place(digest), _parts(blocks)
+        place = self._place(digest)
+        parts = _parts(blocks)
         with _explained():
             if len(first := next(parts)) < PART_BYTES:
                 self._s3.put_object(**place, Body=first)

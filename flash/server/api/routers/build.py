@@ -31,7 +31,8 @@ def get_build(plane: ThePlane, worker: TheWorker) -> Response:
 @cache
 def _wheel() -> bytes:
     """Made from the package's files, since an installed Flash has neither its pyproject.toml nor a build backend."""
-    package, info = Path(flash.__file__).parent, f"flash-{flash.__version__}.dist-info"
+    package = Path(flash.__file__).parent
+    info = f"flash-{flash.__version__}.dist-info"
     paths = (file.relative_to(package.parent) for file in sorted(package.rglob("*")) if file.is_file())
     files = {path.as_posix(): (package.parent / path).read_bytes() for path in paths if _is_source(path)}
     files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: flash\nVersion: {flash.__version__}\n".encode()

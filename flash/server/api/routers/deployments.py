@@ -55,7 +55,8 @@ def undeploy_run(plane: ThePlane, caller: Writer, request: Request, run_id: str)
 @router.get("/deployments", response_model=list[Deployment], responses=PAGED)
 def list_deployments(plane: ThePlane, caller: Reader, request: Request, page: ThePage) -> Response:
     """Oldest first, without those that are undeployed."""
-    own, url = select(DeploymentRow).where(DeploymentRow.org == caller.org, LISTED), _url(plane, request)
+    own = select(DeploymentRow).where(DeploymentRow.org == caller.org, LISTED)
+    url = _url(plane, request)
     return page.answer(own, [DeploymentRow.created_at, DeploymentRow.id], lambda _, row: view_deployment(row, url))
 
 

@@ -23,7 +23,8 @@ CAPABILITIES = [
     "wandb",
 ]
 
-public, router = APIRouter(responses=DOCUMENTED), gated_router()
+public = APIRouter(responses=DOCUMENTED)
+router = gated_router()
 
 
 @public.get("/health", openapi_extra={"x-access": "public"})

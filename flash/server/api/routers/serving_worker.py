@@ -22,7 +22,8 @@ PACE_SECONDS = {False: 0.5, True: 1}
 # A link is closed at most this long after its attempt has ended. No request is sent down it meanwhile.
 CHECK_SECONDS = 30
 
-router, sockets = gated_router("/worker"), APIRouter(prefix="/worker")
+router = gated_router("/worker")
+sockets = APIRouter(prefix="/worker")
 
 
 @router.post("/stock")

@@ -24,8 +24,11 @@ router = gated_router("/usage")
 @router.get("")
 def get_usage(plane: ThePlane, caller: Reader, since: datetime | None = None) -> Usage:
     """A machine that was running at `since` counts from then on. A time without a zone is in UTC."""
-    since, now = since and since.replace(tzinfo=since.tzinfo or UTC), plane.clock()
-    by_gpu, by_run, open_machines = defaultdict(list), defaultdict(list), []
+    since = since and since.replace(tzinfo=since.tzinfo or UTC)
+    now = plane.clock()
+    by_gpu = defaultdict(list)
+    by_run = defaultdict(list)
+    open_machines = []
     hosts: dict[str, None] = {}
     own = select(MachineRow, _SERVES).where(MachineRow.org == caller.org).options(joinedload(MachineRow.attempt))
     if since and since > _LONG_AGO:  # A time at the calendar's edge cannot be given in UTC.
@@ -66,5 +69,6 @@ def _month(session: Session, org: str, now: datetime) -> Month:
 
 
 def _total(bills: list[Bill]) -> dict[str, Any]:
-    seconds, usd = sum(bill.seconds for bill in bills), sum(bill.cost_usd for bill in bills)
+    seconds = sum(bill.seconds for bill in bills)
+    usd = sum(bill.cost_usd for bill in bills)
     return {"machines": len(bills), "seconds": seconds, "cost_usd": usd}

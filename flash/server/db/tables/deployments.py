@@ -56,10 +56,13 @@ class DeploymentRow(Base):
         return f"{self.run_id}/step-{self.step}"
 
     def unplace(self) -> None:
-        self.placed, self.loaded_by = False, None
+        self.placed = False
+        self.loaded_by = None
 
     def end(self, state: State, message: str | None) -> None:
-        self.state, self.message, self.hf_token = state, message, None
+        self.state = state
+        self.message = message
+        self.hf_token = None
         self.unplace()
 
 

@@ -61,4 +61,5 @@ class PoolMachineRow(Base):
     created_at: Mapped[datetime]
 
     def fail(self, why: str) -> None:
-        self.failure, self.variables = self.failure or why, None
+        self.failure = self.failure or why
+        self.variables = None
