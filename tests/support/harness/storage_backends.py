@@ -53,7 +53,7 @@ class Servers(Files):
     def variables(self, folder):
         if folder not in self._places:
             self._places[folder] = (database := self.postgres.create(self._template)), self.s3.new_url()
-            self.postgres.execute(f"UPDATE server SET id = '{database[-10:]}'", database)
+            self.postgres.execute(f"UPDATE plane SET id = '{database[-10:]}'", database)
         database, bucket = self._places[folder]
         own = {"FLASH_DATABASE_URL": self.postgres.url(database), "FLASH_ARTIFACTS_URL": bucket}
         return super().variables(folder) | self.s3.variables | own
