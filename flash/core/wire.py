@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
@@ -33,6 +34,13 @@ Folders = dict[str, Annotated[Manifest, Field(min_length=1, max_length=1000)]]
 _TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|\(B)")
 Printed = Annotated[str, AfterValidator(lambda text: _TERMINAL_CODES.sub("", text))]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+
+
+class JobKind(StrEnum):
+    """What a run's machine is for. Each kind has a spec of its own, and all are placed, watched and billed alike."""
+
+    TRAINING = "training"
+    SERVING = "serving"
 
 
 class Error(BaseModel):
@@ -159,6 +167,7 @@ class Recovery(BaseModel):
 
 class Run(BaseModel):
     id: str
+    kind: JobKind = JobKind.TRAINING
     state: RunState
     reason: Reason | None
     message: Printed | None
@@ -301,15 +310,16 @@ class Assignment(BaseModel):
     """All that a worker needs for one attempt."""
 
     run: str
+    kind: JobKind = JobKind.TRAINING
     org: str = OPERATORS
     submitted_at: datetime
     spec: dict[str, Any]
-    package: Digest
-    resume: Checkpoint | None
+    package: Digest | None = None
+    resume: Checkpoint | None = None
     best: Checkpoint | None = None
     """`RUN/best` so far, which gets a verdict of its own."""
-    init: Checkpoint | None
-    teacher: Checkpoint | None
+    init: Checkpoint | None = None
+    teacher: Checkpoint | None = None
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
     hf_token: str | None = Field(default=None, repr=False)
     folders: Folders = Field(default_factory=dict)
@@ -317,5 +327,7 @@ class Assignment(BaseModel):
     sharded: bool = False
     shrink: int = 0
     purse: RemainingBudget | None = None
-    serves: bool = False
-    """The run is a host. It has no package, and its spec names only its base."""
+
+    @property
+    def serves(self) -> bool:
+        return self.kind is JobKind.SERVING

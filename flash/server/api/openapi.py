@@ -16,6 +16,7 @@ from flash.providers import pool_protocol
 from flash.results import comparison, curves, rollouts
 from flash.server.api.errors import STATUSES
 from flash.spec import schema as spec
+from flash.spec.jobs import ServingSpec
 
 _DESCRIPTION = """Train LoRA adapters. Send a key as `Authorization: Bearer KEY`.
 
@@ -38,8 +39,9 @@ Schemas = dict[str, Any]
 def make_document(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
     schemas = document["components"]["schemas"]
-    # The routes parse these two themselves: a spec for better errors, and a push for its size.
-    _, own = models_json_schema([(spec.RunSpec, "validation"), (wire.Push, "validation")], ref_template=_REFERENCE)
+    # The routes parse these themselves: a spec for better errors, and a push for its size.
+    parsed = spec.RunSpec, ServingSpec, wire.Push
+    _, own = models_json_schema([(model, "validation") for model in parsed], ref_template=_REFERENCE)
     schemas |= own["$defs"]
     _describe_spec(schemas)
     _describe_fields(schemas)
@@ -55,6 +57,9 @@ def _describe_spec(schemas: Schemas) -> None:
             holder = field["anyOf"][0] if "anyOf" in field else field
             holder.clear()
             holder["$ref"] = _REFERENCE.format(model="RunSpec")
+    for job in ("Run", "Assignment"):
+        kinds = [{"$ref": _REFERENCE.format(model=model)} for model in ("RunSpec", "ServingSpec")]
+        schemas[job]["properties"]["spec"] = {"anyOf": kinds}
     derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for keys in spec.ALGORITHM_DEFAULTS.values() for key in keys)}
     for key in derived:
         field = schemas["TrainSpec"]["properties"][key]

@@ -6,6 +6,7 @@ from sqlalchemy.orm import Session
 from flash.core.deployments import Adapter, ServingHeartbeat
 from flash.core.deployments import DeploymentState as State
 from flash.core.errors import ConflictError
+from flash.core.wire import JobKind
 from flash.server.accounts.worker_tokens import WorkerIdentity, attempt_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.deployments import DeploymentRow, lock_deployments
@@ -60,7 +61,7 @@ def wanted_by(session: Session, worker: WorkerIdentity) -> list[Adapter]:
 
 
 def require_host(attempt: AttemptRow) -> AttemptRow:
-    if not attempt.run.serves:
+    if attempt.run.kind is not JobKind.SERVING:
         raise ConflictError("this attempt trains, and serves nothing")
     return attempt
 

@@ -6,7 +6,6 @@ import re
 import secrets
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -27,9 +26,10 @@ from flash.server.deployments.views import view_deployment
 from flash.server.placement.demand import Demand
 from flash.server.placement.offers import providers_of
 from flash.server.placement.readiness import Models
-from flash.server.runs.admission import find_a_place
+from flash.server.runs.admission import usable_providers
 from flash.server.runs.views import find_checkpoint, find_run
-from flash.spec.validation import parse_spec
+from flash.spec.jobs import ServingSpec
+from flash.spec.schema import GpuSpec
 
 MOST_DEPLOYED = 500
 # The ranks that a host is started for. The first is the spec's default.
@@ -92,33 +92,32 @@ def _checked(plane: ControlPlane, org: str, reference: CheckpointRef, asked: Dep
     with plane.reads.begin() as session:
         checkpoint = find_checkpoint(session, org, reference)
         run = find_run(session, org, reference.run)
-        tables = _host_spec(run, _rank_of(plane, checkpoint), asked)
+        spec = _host_spec(run, _rank_of(plane, checkpoint), asked)
         folders = run.folders
         profile = run.profile
-        spec = parse_spec(tables)
         share = Quota.of(session, find_org(session, org), plane.clock())
         as_trained = [] if asked.provider else [name for name in run.providers if name in plane.providers]
         device = asked.device or run.device
     shape = Profile.model_validate(profile | {"teacher": None}) if profile else None
-    demand = Demand(spec, as_trained or providers_of(plane, spec), shape, device, serves=True)
-    demand, _ = find_a_place(plane, demand, Models(spec, None, plane.hub_token(org, asked.hf_token), folders), share)
+    demand = Demand(spec, as_trained or providers_of(plane, spec), shape, device)
+    models = Models(spec, None, plane.hub_token(org, asked.hf_token), folders)
+    providers, _ = usable_providers(plane, demand, models, share)
     shared = [spec.model, spec.revision, spec.trust_remote_code, folders.get(spec.model), asked.provider, asked.gpu]
-    row = DeploymentRow(org=org, run_id=reference.run, step=checkpoint.step, host_spec=tables, device=device)
+    row = DeploymentRow(org=org, run_id=reference.run, step=checkpoint.step, device=device)
+    row.host_spec = spec.model_dump(exclude_defaults=True)
     row.base = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
-    row.providers = demand.providers
-    row.hf_token = plane.vault.seal(asked.hf_token) if asked.hf_token and demand.providers != ["local"] else None
+    row.providers = providers
+    row.hf_token = plane.vault.seal(asked.hf_token) if asked.hf_token and providers != ["local"] else None
     return row
 
 
-def _host_spec(run: RunRow, rank: int, asked: DeployRequest) -> dict[str, Any]:
-    gpu = {"provider": asked.provider, "type": asked.gpu, "count": run.spec.get("gpu", {}).get("count")}
-    return {
-        **{key: run.spec[key] for key in ("model", "revision", "trust_remote_code") if key in run.spec},
-        "algorithm": "sft",
-        "environment": {"dataset": "none"},
-        "train": {"lora_rank": next(one for one in RANKS if one >= rank)},
-        "gpu": {key: value for key, value in gpu.items() if value} | {"max_wall_seconds": _NO_TIME_CAP},
-    }
+def _host_spec(run: RunRow, rank: int, asked: DeployRequest) -> ServingSpec:
+    count = run.spec.get("gpu", {}).get("count", 1)
+    gpu = GpuSpec(
+        provider=asked.provider, type=[asked.gpu] if asked.gpu else None, count=count, max_wall_seconds=_NO_TIME_CAP
+    )
+    base = {key: run.spec[key] for key in ("model", "revision", "trust_remote_code") if key in run.spec}
+    return ServingSpec(**base, max_lora_rank=next(one for one in RANKS if one >= rank), gpu=gpu)
 
 
 def _rank_of(plane: ControlPlane, checkpoint: Checkpoint) -> int:

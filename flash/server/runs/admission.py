@@ -49,8 +49,8 @@ def admit(plane: ControlPlane, org: str, spec: RunSpec, package: str | None) -> 
     return spec, package
 
 
-def find_a_place(plane: ControlPlane, demand: Demand, models: Models, share: Quota) -> tuple[Demand, list[str]]:
-    """The demand with the providers that can serve it, and why others were left out. One that it names never is."""
+def usable_providers(plane: ControlPlane, demand: Demand, models: Models, share: Quota) -> tuple[list[str], list[str]]:
+    """The providers that can take the job, and a warning for each that is left out. One that it names never is."""
     names = demand.providers
     is_choosing = not demand.spec.gpu.named_providers
     offers = {name: known_offers(plane, demand.spec, [name], demand.device) for name in names}
@@ -71,7 +71,7 @@ def find_a_place(plane: ControlPlane, demand: Demand, models: Models, share: Quo
         if not (affordable := [placement for placement in placements if demand.can_afford(placement)]):
             raise InputError(demand.shortfall(placements)[1])
         _require_share(replace(share, gpus=0, hourly_usd=0), affordable)  # Its other runs will end.
-    return replace(demand, providers=ready), [f"{name} is left out: {some[0]}" for name, some in found.items() if some]
+    return ready, [f"{name} is left out: {some[0]}" for name, some in found.items() if some]
 
 
 def _require_share(share: Quota, placements: list[Placement]) -> None:

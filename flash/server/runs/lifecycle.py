@@ -7,8 +7,9 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from flash.core.errors import ConflictError
+from flash.core.ids import new_run_id
 from flash.core.states import AttemptState, Reason, RunState
-from flash.core.wire import Allowance
+from flash.core.wire import Allowance, JobKind
 from flash.server.accounts.keys import hash_token
 from flash.server.artifacts import references
 from flash.server.billing.caps import caps_of, grant, name_cap
@@ -17,6 +18,16 @@ from flash.server.runs import retention
 from flash.server.runs.history import log, move
 
 MOST_RETRIES = 5
+
+
+def enqueue(session: Session, run: RunRow) -> None:
+    """Gives a new job of any kind its id, and queues it."""
+    run.id = new_run_id()
+    while session.get(RunRow, run.id):
+        run.id = new_run_id()
+    session.add(run)
+    session.flush()
+    move(session, run, RunState.QUEUED)
 
 
 def wait(session: Session, run: RunRow, why: str) -> None:
@@ -55,14 +66,14 @@ def end_attempt(
     session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime, used_cache: bool = False
 ) -> None:
     run = attempt.run
-    placed = attempt.machine.placement
+    can_resume = run.kind is JobKind.TRAINING
     saved = run.checkpoints[-1].step if run.checkpoints else 0
     origin = f"the checkpoint of step {saved}" if saved else "the start"
     worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
     if attempt.cap and (worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
         reason = attempt.cap
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}"
-        message += "" if run.serves else f"; it can be resumed from {origin}"
+        message += f"; it can be resumed from {origin}" if can_resume else ""
     elif reason is Reason.COST_CAP:  # The trainer has kept it, and says what its teacher would have cost.
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}: {message}"
     attempt.state = AttemptState.ENDED
@@ -76,8 +87,8 @@ def end_attempt(
         return  # Its run was cancelled, and may have been resumed since.
     if saved > attempt.from_step:
         run.retries = 0  # A long run on spot machines is interrupted any number of times, and still gets there.
-    if reason is Reason.OUT_OF_MEMORY and placed:
-        run.out_of_memory = [*run.out_of_memory, placed]  # The planner says when there is nothing left to try.
+    if reason is Reason.OUT_OF_MEMORY:  # The planner says when there is nothing left to try.
+        run.out_of_memory = [*run.out_of_memory, attempt.machine.placement]
         move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
     elif reason is Reason.DISK_FULL and _was_full_before(run, attempt):
@@ -85,7 +96,7 @@ def end_attempt(
             "Free some space (`flash runs delete` removes a run's checkpoints), "
             f"and then `flash runs resume {run.id}` goes on from {origin}"
         )
-        finish(session, run, reason, message if run.serves else f"{message}. {advice}", now)
+        finish(session, run, reason, f"{message}. {advice}" if can_resume else message, now)
     elif worth_retrying and run.retries < MOST_RETRIES:
         run.retries += 1
         move(session, run, RunState.QUEUED)
@@ -133,7 +144,7 @@ def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
 
 
 def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -> None:
-    if run.serves:
+    if run.kind is JobKind.SERVING:
         raise ConflictError(f"{run.id} was the host of deployments; the next request to one of them starts another")
     if run.state is RunState.DONE:
         raise ConflictError(f'{run.id} is done; to train it further, start a run with init_from_adapter = "{run.id}"')
@@ -165,6 +176,6 @@ def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, mes
     move(session, run, state)
     if state is RunState.DONE:
         retention.drop_optimizer_states(session, run, now)
-    if state is RunState.DONE or run.serves:
+    if state is RunState.DONE or run.kind is not JobKind.TRAINING:
         run.secrets.clear()
         run.hf_token = None

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 from flash.common.tracebacks import cause_of, exception_of, is_outage
 from flash.core.machines import Placement
 from flash.core.states import Reason, RunState, is_settled
-from flash.core.wire import Recovery
+from flash.core.wire import JobKind, Recovery
 from flash.server.accounts.keys import find_org
 from flash.server.billing.quotas import Quota
 from flash.server.db.tables.runs import RunRow
@@ -25,7 +25,7 @@ _CONDITIONS = {
 
 def has_recovery(run: RunRow) -> bool:
     """A host has none: the next request starts another."""
-    return run.state in (RunState.FAILED, RunState.CANCELLED) and not run.serves
+    return run.state in (RunState.FAILED, RunState.CANCELLED) and run.kind is JobKind.TRAINING
 
 
 def recovery_of(session: Session, run: RunRow, saved_step: int, now: datetime) -> Recovery:

@@ -74,8 +74,8 @@ def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: 
 
 
 def _secrets(plane: ControlPlane, run: RunRow) -> list[str]:
-    """The worker masks them too, but it may be an older one, or another program."""
-    has_secrets = run.spec["environment"].get("secrets") or run.spec.get("train", {}).get("teacher_api_key_env")
+    """The worker masks them too, but any program may hold its token."""
+    has_secrets = run.spec.get("environment", {}).get("secrets") or run.spec.get("train", {}).get("teacher_api_key_env")
     sealed = [row.value for row in run.secrets] if has_secrets or "wandb" in run.spec else []
     with suppress(SealedError):
         return [plane.vault.open(value) for value in (*sealed, run.hf_token) if value]

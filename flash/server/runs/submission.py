@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from flash.common.archive import size_text
 from flash.common.secrets import require_secrets
 from flash.core.errors import ConflictError, InputError, NotFoundError, TooLargeError
-from flash.core.ids import LONGEST_PROJECT, CheckpointRef, new_run_id
+from flash.core.ids import LONGEST_PROJECT, CheckpointRef
 from flash.core.states import RunState
 from flash.core.wire import Folders, Run, Submission
 from flash.plan.caps import cap_basis
@@ -26,8 +26,8 @@ from flash.server.placement.demand import Demand
 from flash.server.placement.offers import providers_of
 from flash.server.placement.profiles import complete_profile
 from flash.server.placement.readiness import Models
-from flash.server.runs import history
-from flash.server.runs.admission import admit, find_a_place
+from flash.server.runs import history, lifecycle
+from flash.server.runs.admission import admit, usable_providers
 from flash.server.runs.views import find_run, view_lineage, view_run
 from flash.spec.lineage import Lineage
 from flash.spec.validation import parse_spec
@@ -81,16 +81,22 @@ def _submit(plane: ControlPlane, org: str, submission: Submission, key: str | No
         folders = _folders(session, org, lineage, models, submission.folders)
     profile = complete_profile(plane, lineage.spec, submission.profile, lineage.teacher, models.hub_token)
     demand = Demand(lineage.spec, providers, profile, submission.device)
-    demand, warnings = find_a_place(plane, demand, models._replace(uploaded=folders), share)
+    usable, warnings = usable_providers(plane, demand, models._replace(uploaded=folders), share)
 
-    run = RunRow(org=org, spec=demand.spec.to_tables(), package=package, folders=folders, created_at=plane.clock())
-    run.providers = demand.providers
-    run.device = demand.device
-    run.profile = profile.model_dump() if profile else None
-    follow_quote(run, cap_basis(demand.spec, profile))
-    run.idempotency_key = key
-    run.request_digest = key and _digest(submission)
-    run.secrets = [SecretRow(name=name, value=plane.vault.seal(value)) for name, value in secrets.items()]
+    run = RunRow(
+        org=org,
+        spec=lineage.spec.to_tables(),
+        package=package,
+        folders=folders,
+        providers=usable,
+        device=submission.device,
+        profile=profile.model_dump() if profile else None,
+        idempotency_key=key,
+        request_digest=key and _digest(submission),
+        secrets=[SecretRow(name=name, value=plane.vault.seal(value)) for name, value in secrets.items()],
+        created_at=plane.clock(),
+    )
+    follow_quote(run, cap_basis(lineage.spec, profile))
     if submission.hf_token and providers != ["local"]:
         run.hf_token = plane.vault.seal(submission.hf_token)
     with plane.sessions() as session:
@@ -122,13 +128,9 @@ def _queue(session: Session, plane: ControlPlane, run: RunRow, lineage: Lineage,
     for source in _sources(lineage):
         find_run(session, run.org, source.run, lock=True)
     view_lineage(session, run.org, lineage.spec)  # They may have been pruned or deleted since they were checked.
-    while session.get(RunRow, run_id := new_run_id()):
-        pass
     label = lineage.spec.project
-    run.id = run_id
     run.project = label and use_project(session, run.org, label, run.created_at).name
-    session.add(run)
-    session.flush()
+    lifecycle.enqueue(session, run)
     session.add_all(SourceRow(run_id=run.id, source=source.run, step=source.step) for source in _sources(lineage))
     inputs = [run.package, *(digest for files in run.folders.values() for digest in files.values())]
     try:
@@ -136,6 +138,5 @@ def _queue(session: Session, plane: ControlPlane, run: RunRow, lineage: Lineage,
     except NotFoundError as error:
         raise InputError(str(error)) from None
     references.release(session, run.org, [references.UPLOADS], run.created_at, only=inputs)
-    history.move(session, run, RunState.QUEUED)
     for warning in warnings:
         history.log(session, run, "warning", warning)

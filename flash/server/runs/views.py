@@ -12,12 +12,14 @@ from sqlalchemy.orm import Session, joinedload, object_session
 from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
 from flash.core.states import MachineState, RunState
-from flash.core.wire import Assignment, Attempt, Checkpoint, Recovery, Run
+from flash.core.wire import Assignment, Attempt, Checkpoint, JobKind, Recovery, Run
 from flash.server.billing import ledger
 from flash.server.billing.caps import Budget, caps_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
+from flash.server.placement.readiness import Models
 from flash.server.runs.recovery import has_recovery, recovery_of
+from flash.spec.jobs import job_spec
 from flash.spec.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.spec.schema import RunSpec
 from flash.spec.validation import stored_spec
@@ -36,14 +38,14 @@ _PARTS_OF_RUNS = (
     .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
     .order_by(AttemptRow.number, ChargeRow.id)
 )
-_NEEDED = (*_RUN_FIELDS, "org", "serves", "allowance", "counted_from")
+_NEEDED = (*_RUN_FIELDS, "org", "allowance", "counted_from")
 _SHOWN = (one for one in RunRow.__table__.c if one.key in _NEEDED)
 _SAVED_STEPS = (
     select(CheckpointRow.run_id, func.max(CheckpointRow.step).label("step"))
     .where(CheckpointRow.run_id.in_(bindparam("runs", expanding=True)))
     .group_by(CheckpointRow.run_id)
 )
-SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.serves.is_(None))
+SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.kind == JobKind.TRAINING)
 
 
 def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
@@ -96,7 +98,8 @@ def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
     attempts = [_view_attempt(attempt, now) for attempt in run.attempts]
     derived = {
         "model": run.spec["model"],
-        "algorithm": "serve" if run.serves else run.spec["algorithm"],
+        "algorithm": "serve" if run.kind is JobKind.SERVING else run.spec["algorithm"],
+        "package": run.package or None,
         "cost_usd": sum(attempt.cost_usd + attempt.teacher_usd for attempt in attempts),
         "teacher_usd": sum(attempt.teacher_usd for attempt in attempts),
         "caps": caps_of(run, now),
@@ -125,26 +128,41 @@ def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
 
 
 def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) -> Assignment:
+    """All that the attempt's worker needs, with the secrets decrypted."""
     run = attempt.run
-    _, init, teacher = view_lineage(session, run.org, stored_spec(run.spec))
-    resume = next((view_checkpoint(row) for row in run.checkpoints if row.step == attempt.from_step), None)
-    inputs: dict[str, Any] = {"resume": resume, "init": init, "teacher": teacher, "folders": run.folders}
-    secrets = {row.name: plane.vault.open(row.value) for row in run.secrets}
+    placed = attempt.machine.placed
     assignment = Assignment(
-        run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **inputs
+        run=run.id,
+        kind=run.kind,
+        org=run.org,
+        submitted_at=run.created_at,
+        spec=run.spec,
+        folders=run.folders,
+        secrets={row.name: plane.vault.open(row.value) for row in run.secrets},
+        cards=placed.offer.count,
+        sharded=placed.sharded,
+        shrink=placed.shrink,
     )
-    assignment.best = next(filter(lambda one: one.best, map(view_checkpoint, run.checkpoints)), None)
-    assignment.org = run.org
-    assignment.serves = bool(run.serves)
-    if placed := attempt.machine.placed:
-        assignment.cards = placed.offer.count
-        assignment.sharded = placed.sharded
-        assignment.shrink = placed.shrink
     if attempt.machine.provider != "local":  # A local worker inherits it.
         assignment.hf_token = hub_token_of(plane, run)
-    if run.spec.get("train", {}).get("teacher_url"):
-        assignment.purse = Budget.of(run, plane.clock()).purse(attempt.machine.hourly_usd)
+    if run.kind is JobKind.TRAINING:
+        spec, assignment.init, assignment.teacher = view_lineage(session, run.org, stored_spec(run.spec))
+        checkpoints = [view_checkpoint(row) for row in run.checkpoints]
+        assignment.package = run.package
+        assignment.resume = next((one for one in checkpoints if one.step == attempt.from_step), None)
+        assignment.best = next((one for one in checkpoints if one.best), None)
+        if spec.train.teacher_url:
+            assignment.purse = Budget.of(run, plane.clock()).purse(attempt.machine.hourly_usd)
     return assignment
+
+
+def models_of(session: Session, plane: ControlPlane, run: RunRow) -> Models:
+    """The models that a stored job's worker must be able to download."""
+    spec = job_spec(run.kind, run.spec)
+    teacher = None
+    if isinstance(spec, RunSpec):
+        spec, _, teacher = view_lineage(session, run.org, spec)
+    return Models(spec, teacher, hub_token_of(plane, run), run.folders)
 
 
 def hub_token_of(plane: ControlPlane, run: RunRow) -> str | None:

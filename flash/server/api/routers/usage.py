@@ -8,7 +8,7 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session, joinedload
 
 from flash.core.states import MachineState
-from flash.core.wire import Bill, GpuTotal, Month, OpenMachine, RunTotal, Usage
+from flash.core.wire import Bill, GpuTotal, JobKind, Month, OpenMachine, RunTotal, Usage
 from flash.server.accounts.keys import find_org
 from flash.server.api.auth import Reader, ThePlane, gated_router
 from flash.server.billing import ledger
@@ -16,7 +16,7 @@ from flash.server.billing.quotas import billed_this_month, month_of
 from flash.server.db.tables.runs import OPEN, AttemptRow, MachineRow, RunRow
 
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
-_SERVES = MachineRow.attempt.has(AttemptRow.run.has(RunRow.serves.is_not(None)))
+_SERVES = MachineRow.attempt.has(AttemptRow.run.has(RunRow.kind == JobKind.SERVING))
 
 router = gated_router("/usage")
 

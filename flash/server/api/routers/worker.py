@@ -45,10 +45,7 @@ class NextGate(Gate):
 @router.get("/assignment")
 def get_assignment(plane: ThePlane, worker: TheWorker) -> Assignment:
     with plane.reads.begin() as session:
-        assignment = view_assignment(session, plane, attempt_of(session, worker, lock=False))
-    if "keep_seconds" in (gpu := assignment.spec.get("gpu", {})):  # An older worker would refuse the whole spec.
-        assignment.spec = assignment.spec | {"gpu": {key: gpu[key] for key in gpu if key != "keep_seconds"}}
-    return assignment
+        return view_assignment(session, plane, attempt_of(session, worker, lock=False))
 
 
 @router.post("/polls")
@@ -77,15 +74,13 @@ def put_output(plane: ThePlane, worker: TheWorker, digest: DigestInPath, request
 @router.get("/artifacts/{digest}", **GIVES_BYTES)
 def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: Range = None) -> Response:
     assignment = get_assignment(plane, worker)
-    checkpoints = [
-        one.files for one in (assignment.resume, assignment.best, assignment.init, assignment.teacher) if one
-    ]
+    inputs = [one.files for one in (assignment.resume, assignment.best, assignment.init, assignment.teacher) if one]
     if assignment.serves:
         with plane.reads.begin() as session:
             adapters = [one.checkpoint.files for one in wanted_by(session, worker)]
-        checkpoints = [{name: one[name] for name in SERVED_FILES if name in one} for one in adapters]
-    is_package = digest == assignment.package and not assignment.serves
-    if not is_package and not any(digest in one.values() for one in (*checkpoints, *assignment.folders.values())):
+        inputs = [{name: one[name] for name in SERVED_FILES if name in one} for one in adapters]
+    inputs += assignment.folders.values()
+    if digest != assignment.package and not any(digest in files.values() for files in inputs):
         raise NotFoundError(f"this attempt has no artifact {digest}")
     return send(plane, digest, range)
 

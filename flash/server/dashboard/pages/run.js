@@ -47,10 +47,10 @@ export async function runPage(root, context) {
 
 function heading(run, cancelButton) {
   const submitted = h("time", { title: moment(run.created_at) }, `submitted ${ago(run.created_at)}`);
-  const facts = [run.algorithm === "serve" ? "Serves adapters of " : `${run.algorithm.toUpperCase()} on `, run.model, run.project && ` · ${run.project}`, " · ", submitted];
+  const facts = [run.kind === "serving" ? "Serves adapters of " : `${run.algorithm.toUpperCase()} on `, run.model, run.project && ` · ${run.project}`, " · ", submitted];
   const actions = [
     /^https?:\/\//.test(run.wandb_url) && h("a.button", { href: run.wandb_url, target: "_blank", rel: "noreferrer" }, "W&B"),
-    run.algorithm !== "serve" && h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"),
+    run.kind === "training" && h("a.button", { href: `#/compare?runs=${run.id}` }, "Compare"),
     cancelButton,
   ];
   const title = h("div.row.grows", h("h1.id", run.id), badge(run.state));

@@ -56,7 +56,7 @@ export function runActions(id, { me, signal, refresh }) {
   return { element, cancelButton, resumeButton, see };
 }
 
-function effectOfCancelling({ algorithm, step }) {
-  if (algorithm === "serve") return "Its deployments sleep, and the next request to one of them starts another machine.";
+function effectOfCancelling({ kind, step }) {
+  if (kind === "serving") return "Its deployments sleep, and the next request to one of them starts another machine.";
   return step ? "It saves the step that it is on, and can be resumed." : "It has taken no step yet. It can be resumed later.";
 }

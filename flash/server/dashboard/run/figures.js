@@ -7,7 +7,7 @@ import { describe, headline } from "../metrics.js";
 import { bar, runAddress, tile, toneOf } from "../parts.js";
 import { caveatList, verdictTone } from "../verdicts.js";
 
-export const figures = (run) => [run.algorithm !== "serve" && [progress(run), result(run)], time(run), cost(run)];
+export const figures = (run) => [run.kind === "training" && [progress(run), result(run)], time(run), cost(run)];
 
 export function bestCheckpoint({ id, verdict, best: { step, metric, score, start, cases } }) {
   const scores = `${metric} (${direction(metric)}) ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;

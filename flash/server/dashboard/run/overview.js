@@ -40,7 +40,7 @@ export function overviewTab(root, { signal }) {
     patch(best, run.best && bestCheckpoint(run));
     if (await curves.refresh(run, signal)) draw(run);
     if (curves.isSketch || curves.lines.size) return curves.isSketch;
-    if (run.algorithm === "serve") patch(foot, h("p.muted", "This run is the machine of ", h("a", { href: "#/deployments" }, "deployments"), ", and trains nothing."));
+    if (run.kind === "serving") patch(foot, h("p.muted", "This run is the machine of ", h("a", { href: "#/deployments" }, "deployments"), ", and trains nothing."));
     else if (run.ended_at) patch(foot, empty("No curves", "This run has taken no step."));
     else patch(foot, empty("No steps yet", "The curves begin once the model is loaded and the held-out cases are scored."));
   };

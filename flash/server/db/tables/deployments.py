@@ -9,6 +9,7 @@ from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 
 from flash.core.deployments import DeploymentState as State
 from flash.core.states import RunState
+from flash.core.wire import JobKind
 from flash.server.db.columns import Base
 from flash.server.db.tables.runs import RunRow
 
@@ -31,7 +32,7 @@ class DeploymentRow(Base):
     base: Mapped[str]
     """A digest of all that must be the same for two deployments to share a host."""
     host_spec: Mapped[dict[str, Any]]
-    """With the next three, what a new host is made from."""
+    """A ServingSpec. With the next three, what a new host is made from."""
     providers: Mapped[list[Any]]
     device: Mapped[str | None]
     hf_token: Mapped[str | None]
@@ -68,7 +69,7 @@ class DeploymentRow(Base):
 
 DEPLOYED = DeploymentRow.state.in_([State.QUEUED, State.SMOKE_TESTING, State.READY])
 LISTED = DeploymentRow.state != State.UNDEPLOYED
-LIVE_HOST = RunRow.state.in_([state for state in RunState if not state.ended]) & RunRow.serves.is_not(None)
+LIVE_HOST = RunRow.state.in_([state for state in RunState if not state.ended]) & (RunRow.kind == JobKind.SERVING)
 
 
 def lock_deployments(session: Session, org: str) -> None:

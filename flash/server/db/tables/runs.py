@@ -9,6 +9,7 @@ from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 from flash.core.accounts import OPERATORS
 from flash.core.machines import Placement
 from flash.core.states import AttemptState, MachineState, Reason, RunState
+from flash.core.wire import JobKind
 from flash.server.db.columns import Base, now
 
 
@@ -32,6 +33,8 @@ class PlaneRow(Base):
 
 
 class RunRow(Base):
+    """A job of any kind."""
+
     __tablename__ = "runs"
     __table_args__ = (
         Index("ix_runs_org", "org", "created_at", "id"),
@@ -41,9 +44,11 @@ class RunRow(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     org: Mapped[str] = mapped_column(server_default=OPERATORS)
+    kind: Mapped[JobKind] = mapped_column(default=JobKind.TRAINING, server_default=JobKind.TRAINING)
     project: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
-    package: Mapped[str]
+    package: Mapped[str] = mapped_column(default="")
+    """Empty for a job without code or data."""
     device: Mapped[str | None]
     state: Mapped[RunState] = mapped_column(default=RunState.QUEUED, index=True)
     reason: Mapped[Reason | None]
@@ -75,7 +80,7 @@ class RunRow(Base):
     deleted_at: Mapped[datetime | None]
     """From then on it is only a line of the bill."""
     serves: Mapped[str | None]
-    """For a host, which trains nothing: the `base` of the deployments that it can serve."""
+    """For a serving job: the `base` of the deployments that it can serve."""
     warnings: Mapped[list[Any]] = mapped_column(default=list, server_default="[]")
     best: Mapped[dict[str, Any] | None]
     wandb_url: Mapped[str | None]
@@ -177,7 +182,8 @@ class MachineRow(Base):
     reason: Mapped[Reason | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
     ended_at: Mapped[datetime | None]
-    placement: Mapped[dict[str, Any] | None]
+    placement: Mapped[dict[str, Any]] = mapped_column(nullable=True)
+    """Always set, although the column allows null."""
     billing_seconds: Mapped[int] = mapped_column(server_default="1")
     missing_since: Mapped[datetime | None]
     """The first of the latest listings, all of which left it out."""
@@ -195,9 +201,8 @@ class MachineRow(Base):
     )
 
     @property
-    def placed(self) -> Placement | None:
-        """None for a machine from before placements were recorded."""
-        return Placement.model_validate(self.placement) if self.placement else None
+    def placed(self) -> Placement:
+        return Placement.model_validate(self.placement)
 
 
 class ChargeRow(Base):
