@@ -14,6 +14,7 @@ from flash.plan.teacher_api import calls_of, waiting_seconds
 from flash.plan.throughput import step_seconds
 from flash.plan.timeline import disk_gb, timeline
 from flash.plan.work import Plan, Work
+from flash.spec.jobs import JobSpec
 from flash.spec.schema import RunSpec
 
 __all__ = ["NoFitError", "disk_gb", "outlasts", "plan_of", "rank", "wanted_counts"]
@@ -23,7 +24,7 @@ class NoFitError(InputError):
     """No offer can take the run. The message says what could."""
 
 
-def wanted_counts(spec: RunSpec) -> list[int]:
+def wanted_counts(spec: JobSpec) -> list[int]:
     return [count for count in COUNTS if count <= spec.gpu.count]
 
 
@@ -43,10 +44,7 @@ def rank(
     if not fitting:
         raise NoFitError(_why_not(spec, offers, fitter))
     if spec.gpu.prefer == "cost" or profile is None:
-        fewest: dict[tuple[str, str], int] = {}
-        for offer in sorted((one.offer for one in fitting), key=lambda offer: offer.count):
-            fewest.setdefault((offer.provider, offer.gpu), offer.count)
-        fitting = [one for one in fitting if one.offer.count == fewest[one.offer.provider, one.offer.gpu]]
+        fitting = with_fewest_gpus(fitting)
 
     teacher_usd = calls_of(Work(spec, profile), from_step).usd if profile else 0
 
@@ -61,7 +59,15 @@ def rank(
     return sorted(fitting, key=order)
 
 
-def outlasts(spec: RunSpec, placement: Placement) -> bool:
+def with_fewest_gpus(placements: list[Placement]) -> list[Placement]:
+    """Of each provider's machines with one type of GPU, only those that have the fewest."""
+    fewest: dict[tuple[str, str], int] = {}
+    for offer in sorted((one.offer for one in placements), key=lambda offer: offer.count):
+        fewest.setdefault((offer.provider, offer.gpu), offer.count)
+    return [one for one in placements if one.offer.count == fewest[one.offer.provider, one.offer.gpu]]
+
+
+def outlasts(spec: JobSpec, placement: Placement) -> bool:
     """Only a cap that the user has set can be too short: a default follows the placement."""
     return (placement.seconds or 0) > (spec.gpu.max_wall_seconds or math.inf)
 
@@ -70,11 +76,11 @@ def plan_of(work: Work, offer: Offer, shrink: int = 0) -> Plan | None:
     return plan_for_gpu(work, GPUS.get(offer.gpu, STAND_IN), usable_bytes(offer.memory_gib), shrink)
 
 
-def _allowed(spec: RunSpec, offer: Offer) -> bool:
+def _allowed(spec: JobSpec, offer: Offer) -> bool:
     return _has_type(spec, offer) and offer.count in wanted_counts(spec) and (spec.gpu.spot or not offer.spot)
 
 
-def _has_type(spec: RunSpec, offer: Offer) -> bool:
+def _has_type(spec: JobSpec, offer: Offer) -> bool:
     return not spec.gpu.types or any(is_type(offer.gpu, wanted) for wanted in spec.gpu.types)
 
 
@@ -137,7 +143,7 @@ def _room(offer: Offer, sharded: bool) -> float:
     return offer.memory_gib * (offer.count if sharded else 1)
 
 
-def _require_known_types(spec: RunSpec, offers: list[Offer]) -> None:
+def _require_known_types(spec: JobSpec, offers: list[Offer]) -> None:
     names = sorted({offer.gpu for offer in offers} | set(GPUS))
     for wanted in spec.gpu.types:
         if not any(is_type(name, wanted) for name in names):
@@ -145,11 +151,15 @@ def _require_known_types(spec: RunSpec, offers: list[Offer]) -> None:
             raise NoFitError(f"gpu.type: there is no GPU `{wanted}`{advice}")
 
 
-def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
+def _no_machine(spec: JobSpec, offers: list[Offer]) -> str:
     where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
     what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
     cards = "one GPU" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} GPUs"
-    line = f"no {what}machine of {cards} at {where} fits this run"
+    return f"no {what}machine of {cards} at {where} fits this run"
+
+
+def _why_not(spec: RunSpec, offers: list[Offer], fitter: _Fitter) -> str:
+    line = _no_machine(spec, offers)
     if offers and not any(_allowed(spec, offer) for offer in offers):
         line += ": none is listed"
     elif fitter.failed:

@@ -5,9 +5,17 @@ from collections.abc import Sequence
 from flash.core.machines import CPU, Offer, Placement
 from flash.core.profile import ModelShape, Profile
 from flash.plan.memory import GIB, cache_bytes_per_token
-from flash.plan.placement import NoFitError, _splits, disk_gb, rank
+from flash.plan.placement import (
+    NoFitError,
+    _allowed,
+    _no_machine,
+    _require_known_types,
+    _splits,
+    disk_gb,
+    with_fewest_gpus,
+)
 from flash.plan.work import state_tokens
-from flash.spec.schema import RunSpec
+from flash.spec.jobs import ServingSpec
 
 # vLLM takes this share of a GPU. It is a guess that its graphs, buffers and adapters need no more than the second.
 CARD_SHARE, RUNTIME_GIB = 0.9, 4
@@ -15,7 +23,7 @@ LEAST_CACHE_TOKENS, MOST_SEQUENCES = 32_768, 256
 
 
 def rank_hosts(
-    spec: RunSpec, profile: Profile | None, offers: Sequence[Offer], failed: Sequence[Placement], whole_market: bool
+    spec: ServingSpec, profile: Profile | None, offers: Sequence[Offer], failed: Sequence[Placement], whole_market: bool
 ) -> list[Placement]:
     """`failed` is where it has run out of memory. Without a profile, every GPU is taken to fit."""
     disk, least = disk_gb(spec, profile), max((one.offer.memory_gib * one.offer.count for one in failed), default=0)
@@ -33,8 +41,13 @@ def rank_hosts(
             f": on one GPU it needs {memory_gib(profile.model, 1):,.1f} GiB, and {disk} GB of disk" if profile else ""
         )
         raise NoFitError(f"no machine can serve this model{', which has run out of memory' if failed else needs}")
-    placements = rank(spec, None, fitting, whole_market=whole_market)
-    return [one.model_copy(update={"disk_gb": disk, "sharded": one.offer.count > 1}) for one in placements]
+    if whole_market:
+        _require_known_types(spec, fitting)
+    allowed = [offer for offer in fitting if _allowed(spec, offer)]
+    if not allowed:
+        raise NoFitError(f"{_no_machine(spec, fitting)}: none is listed")
+    allowed.sort(key=lambda offer: (offer.gpu == CPU, offer.hourly_usd, -offer.count, offer.provider, offer.gpu))
+    return with_fewest_gpus([Placement(offer=offer, disk_gb=disk, sharded=offer.count > 1) for offer in allowed])
 
 
 def memory_gib(shape: ModelShape, cards: int) -> float:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from flash.core.profile import Profile
 from flash.plan.gpus import Gpu
+from flash.plan.model_shapes import adapter_parameters
 from flash.plan.schedule import held_out_passes
 from flash.plan.teacher_api import judged_cases, waiting_seconds
 from flash.plan.throughput import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
 from flash.plan.work import Plan, Work
-from flash.spec.schema import RunSpec
+from flash.spec.jobs import JobSpec
+from flash.spec.schema import RunSpec, TrainSpec
 
 # Assumed of a rented machine: its boot with the image's download, and its network in bytes a second.
 BOOT_SECONDS = 300
@@ -74,9 +76,11 @@ def evaluation_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
     return seconds + waiting_seconds(work, judged_cases(work))
 
 
-def disk_gb(spec: RunSpec, profile: Profile | None) -> int:
+def disk_gb(spec: JobSpec, profile: Profile | None) -> int:
     """The image, the weights with room for what else their repositories hold, and a few checkpoints."""
     if profile is None:
         return IMAGE_GB
     weights = 2 * sum(shape.parameters for shape in (profile.model, profile.teacher) if shape)
-    return IMAGE_GB + math.ceil((1.25 * weights + 4 * 12 * Work(spec, profile).adapter) / 1e9)
+    lora = spec.train if isinstance(spec, RunSpec) else TrainSpec(lora_rank=spec.max_lora_rank)
+    adapter = profile.adapter_parameters or adapter_parameters(profile.model, lora)
+    return IMAGE_GB + math.ceil((1.25 * weights + 4 * 12 * adapter) / 1e9)

@@ -23,7 +23,7 @@ from flash.serve.engines.transformers_engine import TransformersEngine
 from flash.serve.engines.vllm_engine import VllmEngine
 from flash.serve.service import Service
 from flash.serve.tunnel_client import TunnelClient
-from flash.spec.validation import stored_spec
+from flash.spec.jobs import ServingSpec
 from flash.train.reporter import Reporter
 from flash.train.setup import require_device
 
@@ -35,13 +35,14 @@ async def serve(
     workspace: Workspace, client: WorkerClient, device: Device, reporter: Reporter, should_stop: Callable[[], bool]
 ) -> Ended:
     assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
-    source = ModelSource.of(spec := stored_spec(assignment.spec))
+    spec = ServingSpec.model_validate(assignment.spec)
+    source = ModelSource(spec.model, spec.revision, spec.trust_remote_code)
     if source.name in assignment.folders:
         source = replace(source, name=str(workspace.model(source.name)))
     reporter.info(f"Device: {require_device(device)}")
     reporter.progress("loading the model")
     renderer = Renderer.load(source)
-    with closing(open_backend(source, device, spec.train.lora_rank, assignment.cards)) as backend:
+    with closing(open_backend(source, device, spec.max_lora_rank, assignment.cards)) as backend:
         reporter.info(f"Server: {backend.name}, with a context of {backend.context:,} tokens")
         gc.freeze()  # Or every full collection would walk the libraries, and hold up all streams meanwhile.
         shelf = AdapterRegistry(backend, renderer, workspace.root / "adapters", client.download_checkpoint, reporter)

@@ -10,7 +10,7 @@ from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignm
 
 
 def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:
-    if assignment.serves:
+    if assignment.package is None:
         workspace.root.mkdir(parents=True, exist_ok=True)
     else:
         client.download(assignment.package, workspace.package)

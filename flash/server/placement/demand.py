@@ -15,13 +15,13 @@ from flash.providers.base import OfferQuery
 from flash.server.billing.caps import Budget, Room, gpu_of, name_cap
 from flash.server.db.tables.runs import RunRow
 from flash.server.provider_timeouts import timeouts_of
+from flash.spec.jobs import JobSpec, ServingSpec, job_spec
 from flash.spec.schema import RunSpec
-from flash.spec.validation import stored_spec
 
 
 @dataclass(frozen=True)
 class Demand:
-    spec: RunSpec
+    spec: JobSpec
     providers: list[str]
     profile: Profile | None
     device: str | None
@@ -31,13 +31,12 @@ class Demand:
     """By provider and host: where its earlier machines were lost."""
     spent: Budget | None = None
     had_card: bool = False
-    serves: bool = False
 
     @classmethod
     def of(cls, run: RunRow, now: datetime) -> "Demand":
         lost = [one.machine.placed for one in run.attempts if one.reason and one.reason.worth_retrying]
         return cls(
-            stored_spec(run.spec).model_copy(update={"gpu": gpu_of(run)}),
+            job_spec(run.kind, run.spec).model_copy(update={"gpu": gpu_of(run)}),
             run.providers,
             Profile.model_validate(run.profile) if run.profile else None,
             run.device,
@@ -46,7 +45,6 @@ class Demand:
             [(placed.offer.provider, placed.offer.host) for placed in lost if placed and placed.offer.host],
             Budget.for_next_machine(run, now),
             any((placed := one.machine.placed) and placed.offer.gpu != CPU for one in run.attempts),
-            bool(run.serves),
         )
 
     @property
@@ -60,11 +58,16 @@ class Demand:
 
     def rank(self, offers: Sequence[Offer], whole_market: bool = False) -> list[Placement]:
         """Best first, but a host that has let the run down comes after all others."""
-        if self.serves:
+        if isinstance(self.spec, ServingSpec):
             ranked = rank_hosts(self.spec, self.profile, offers, self.out_of_memory, whole_market)
         else:
             ranked = rank(
-                self._spec_for(offers), self.profile, offers, self.from_step, self.out_of_memory, whole_market
+                self._spec_for(self.spec, offers),
+                self.profile,
+                offers,
+                self.from_step,
+                self.out_of_memory,
+                whole_market,
             )
         return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
 
@@ -88,12 +91,12 @@ class Demand:
     def _budget(self) -> Budget:
         return self.spent or Budget(with_defaults(self.spec.gpu))
 
-    def _spec_for(self, offers: Sequence[Offer]) -> RunSpec:
+    def _spec_for(self, spec: RunSpec, offers: Sequence[Offer]) -> RunSpec:
         """A default that does not follow the quote ranks paid machines as a cap that the user has set would."""
         if not all(offer.hourly_usd for offer in offers):
-            return self.spec
-        gpu = self.spec.gpu.model_copy(update={"max_wall_seconds": self._budget.caps.max_wall_seconds})
-        return self.spec.model_copy(update={"gpu": gpu})
+            return spec
+        gpu = spec.gpu.model_copy(update={"max_wall_seconds": self._budget.caps.max_wall_seconds})
+        return spec.model_copy(update={"gpu": gpu})
 
     def _room(self, placement: Placement) -> Room | None:
         return self._budget.room(placement.offer.hourly_usd)

@@ -8,10 +8,10 @@ from flash.plan.gpus import listed_offers
 from flash.plan.placement import wanted_counts
 from flash.providers.base import OfferQuery, ProviderError
 from flash.server.control_plane import ControlPlane
-from flash.spec.schema import RunSpec
+from flash.spec.jobs import JobSpec
 
 
-def providers_of(plane: ControlPlane, spec: RunSpec) -> list[str]:
+def providers_of(plane: ControlPlane, spec: JobSpec) -> list[str]:
     names: list[str] = [*(spec.gpu.named_providers or plane.default_providers)]
     key = "gpu.provider" if spec.gpu.provider else "gpu.providers" if spec.gpu.providers else "FLASH_PROVIDERS"
     if not names:
@@ -21,7 +21,7 @@ def providers_of(plane: ControlPlane, spec: RunSpec) -> list[str]:
     return names
 
 
-def known_offers(plane: ControlPlane, spec: RunSpec, provider_names: Sequence[str], device: str | None) -> list[Offer]:
+def known_offers(plane: ControlPlane, spec: JobSpec, provider_names: Sequence[str], device: str | None) -> list[Offer]:
     """A cloud's list prices, which need no key, and the own machines that are installed, busy or not."""
     offers: list[Offer] = []
     for name in provider_names:

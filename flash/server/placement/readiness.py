@@ -15,6 +15,7 @@ from flash.core.wire import Checkpoint
 from flash.server.control_plane import ControlPlane
 from flash.server.outbound import client_for
 from flash.server.placement import hub
+from flash.spec.jobs import JobSpec
 from flash.spec.schema import RunSpec
 
 _ADVICE = "set it to an address of the server that they can reach, such as a tunnel's"
@@ -23,7 +24,7 @@ _ADVICE = "set it to an address of the server that they can reach, such as a tun
 class Models(NamedTuple):
     """Those that a run's worker must get, and what it has to get them with."""
 
-    spec: RunSpec
+    spec: JobSpec
     teacher: Checkpoint | None
     """The checkpoint that the spec names as its teacher, if it does."""
     hub_token: str | None
@@ -34,7 +35,7 @@ class Models(NamedTuple):
         models = [("model", self.spec.model, self.spec.revision)]
         if self.teacher:
             models.append(("train.teacher_model", self.teacher.model, self.teacher.revision))
-        elif (name := self.spec.train.teacher_model) and not is_checkpoint_ref(name):
+        elif isinstance(self.spec, RunSpec) and (name := self.spec.train.teacher_model) and not is_checkpoint_ref(name):
             models.append(("train.teacher_model", name, self.spec.train.teacher_revision))
         return models
 
@@ -42,7 +43,8 @@ class Models(NamedTuple):
 def obstacles(plane: ControlPlane, provider: str, models: Models | None = None) -> list[str]:
     """Why nothing may be rented there."""
     found = [one] if (one := _url_obstacle(plane, provider)) else []
-    if models and (url := models.spec.train.teacher_url) and _is_out_of_reach(plane, provider, url):
+    url = models.spec.train.teacher_url if models and isinstance(models.spec, RunSpec) else None
+    if url and _is_out_of_reach(plane, provider, url):
         found.append(f"train.teacher_url: a machine at {provider} could not reach a {reach_of(url)} address")
     return found + (model_obstacles(plane, provider, models) if models else [])
 

@@ -22,10 +22,10 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, RunRow
 from flash.server.placement.demand import Demand
 from flash.server.placement.offers import usable
-from flash.server.placement.readiness import Models, model_obstacles, obstacles
+from flash.server.placement.readiness import model_obstacles, obstacles
 from flash.server.provider_timeouts import timeouts_of
 from flash.server.runs import lifecycle
-from flash.server.runs.views import hub_token_of, view_lineage
+from flash.server.runs.views import models_of
 from flash.server.scheduler.bids import Bid, bid_from
 from flash.server.scheduler.faults import contained
 from flash.server.scheduler.launch import READY, lock_if_ready, rent
@@ -268,8 +268,7 @@ class Scheduler:
                 run = session.get_one(RunRow, search.run)
                 for secret in run.secrets:
                     self._plane.vault.open(secret.value)
-                spec, _, teacher = view_lineage(session, run.org, search.demand.spec)
-                models = Models(spec, teacher, hub_token_of(self._plane, run), run.folders)
+                models = models_of(session, self._plane, run)
         except (InputError, SealedError) as error:
             raise DeclinedError(str(error)) from None
         if found := model_obstacles(self._plane, self._name, models):

@@ -24,7 +24,7 @@ from flash.server.runs import history, lifecycle, warm_pool
 from flash.server.scheduler.faults import contained
 from flash.server.scheduler.launch import announce, lock_if_ready
 from flash.server.scheduler.pacing import Pace
-from flash.spec.schema import RunSpec
+from flash.spec.jobs import JobSpec
 
 # Without a poll for this long, a machine is given to no run, and for this long, it is let go.
 UNSURE_SECONDS, SILENT_SECONDS = 15, 60
@@ -62,7 +62,7 @@ class WarmMachine:
         return replace(share, gpus=share.gpus - self.offer.count, hourly_usd=share.hourly_usd - self.offer.hourly_usd)
 
 
-def is_sensible(spec: RunSpec, kept: Placement, rivals: Iterable[Placement]) -> bool:
+def is_sensible(spec: JobSpec, kept: Placement, rivals: Iterable[Placement]) -> bool:
     """Whether it is as good as each machine that the run could have instead, by what the run prefers."""
 
     def merit(one: Placement, has_estimates: bool) -> tuple[bool, float | None]:
