@@ -1,21 +1,14 @@
 """The server's rules for runs."""
 
-import hashlib
-import json
 
 import pytest
-from alembic import command
 from alembic.autogenerate import compare_metadata
-from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from flash.core.errors import FlashError
-from flash.envs.packaging.package import PackageLayout, unpack
 from flash.server.db.columns import Base
-from flash.server.db.engine import migrate, open_sqlite
-from flash.spec.validation import parse_spec
-from tests.support.harness.control_plane import SPEC, World, ended, report, stepped, tar_gz
-from tests.support.harness.storage_backends import sqlite_only
+from flash.server.db.engine import migrate
+from tests.support.harness.control_plane import SPEC, World, ended, report, stepped
 
 
 @pytest.fixture
@@ -28,55 +21,11 @@ def test_the_migrations_build_the_tables(world):
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
 
 
-@pytest.mark.parametrize(("path", "entry"), [("/gone/env", "environment.py"), ("/gone/sums.py", "sums.py")])
-@sqlite_only
-def test_a_run_in_the_first_schema_opens_whole_and_resumes(tmp_path, backend, path, entry):
-    spec = SPEC | {"algorithm": "sft", "environment": {"id": path, "dataset": "/gone/a.csv", "eval_dataset": "/b.csv"}}
-    package = tar_gz({f"code/{entry}": b"", "code/other.py": b"", "train/a.csv": b"", "eval/b.csv": b""})
-    digest, time, run = hashlib.sha256(package).hexdigest(), "2026-01-02 03:04:05.000000", "run-0000abcd"
-    rows = {
-        "runs": (
-            run,
-            json.dumps(spec),
-            digest,
-            "cpu",
-            "failed",
-            "stalled",
-            "why",
-            5,
-            3,
-            9,
-            None,
-            None,
-            None,
-            "{}",
-            time,
-            time,
-        ),
-        "attempts": (1, run, 1, "hash", "ended", "stalled", "why", 0, 4, time, time, None, time),
-        "machines": ("machine", 1, "paper", 0.0, "gone", "stalled", time, time),
-        "checkpoints": (run, 3, False, json.dumps({"weights": digest}), time),
-        "steps": (run, 3, '{"loss": 0.5}'),
-        "logs": (1, run, time, "info", "hello"),
-    }
-    with open_sqlite(tmp_path / "flash.db").begin() as connection:
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", "flash.server:migrations")
-        command.upgrade(config, "0001")
-        for table, row in rows.items():
-            connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
-
-    world = World(tmp_path)
-    world.upload(package)
-    assert (world.get(run)["spec"], world.get(run)["attempts"][0]["reason"]) == (spec, "stalled")
-    assert (world.get(run, "/metrics"), world.get(run, "/logs")["logs"]) == ([{"step": 3, "loss": 0.5}], "hello\n")
-    world.user.post(f"/runs/{run}/resume")
-    assignment = world.worker().get("/worker/assignment").json()
-    assert (assignment["resume"]["step"], assignment["secrets"]) == (3, {})
-    (tmp_path / "package").write_bytes(world.worker().get(f"/worker/artifacts/{assignment['package']}").content)
-    unpack(tmp_path / "package", root := tmp_path / "unpacked")
-    layout = PackageLayout.of(parse_spec(assignment["spec"]).environment, root)
-    assert layout == (root / "code" / entry, [root / "train/a.csv"], [root / "eval/b.csv"])
+def test_a_database_from_before_the_first_release_is_refused(world):
+    with world.engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '0008'")
+    with pytest.raises(FlashError, match="revision 0008, from before Flash's first release"):
+        migrate(world.engine)
 
 
 def test_a_database_from_a_later_version_is_refused(world):

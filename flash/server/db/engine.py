@@ -12,6 +12,7 @@ from typing import Any
 
 from alembic import command
 from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
 from alembic.util import CommandError
 from pydantic_core import from_json, to_json
 from sqlalchemy import URL, Connection, Engine, Executable, create_engine, event, func, insert, make_url, select
@@ -27,6 +28,7 @@ from flash.server.db.disk_reserve import DiskReserve
 # For each replica.
 CONNECTIONS = 20
 _MIGRATION_LOCK = 0x466C617368
+_BASELINE = "0009"
 _NO_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 _OPTIONS: dict[str, Any] = {
     "hide_parameters": True,  # Errors must not quote what is stored.
@@ -135,11 +137,18 @@ def _replacing(dialect: str, table: type[Base], names: tuple[str, ...]) -> Execu
 
 
 def migrate(engine: Engine, revision: str = "head") -> None:
+    """Upgrades the schema, or creates it in an empty database."""
     config = Config()
     config.set_main_option("script_location", "flash.server.db:migrations")
     with engine.begin() as connection:
         if not is_sqlite(engine):  # Replicas may start at the same moment.
             connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        stored = MigrationContext.configure(connection).get_current_revision()
+        if stored and stored < _BASELINE:
+            raise FlashError(
+                f"{engine.url.database} has schema revision {stored}, from before Flash's first release, and cannot be "
+                "upgraded; move it aside, and start with an empty database"
+            )
         config.attributes["connection"] = connection
         try:
             command.upgrade(config, revision)
