@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-# It runs the server, and owns all that was stored before there were organisations.
+# The organisation of those who run the server.
 OPERATORS = "default"
 
 OrgName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]{0,38}$")]
@@ -25,11 +25,11 @@ class Scope(StrEnum):
         return self in (needed, Scope.ADMIN) or (self is Scope.WRITE and needed is Scope.READ)
 
 
-class _Asked(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Limits(_Asked):
+class Limits(_StrictModel):
     """Null is no limit. In a change, what is left out stays as it is."""
 
     monthly_budget_usd: float | None = Field(default=None, ge=0, le=10**12)
@@ -50,7 +50,7 @@ class Org(BaseModel):
     created_at: datetime
 
 
-class NewKey(_Asked):
+class NewKey(_StrictModel):
     name: Label
     scope: Scope = Scope.WRITE
     org: OrgName | None = None
@@ -85,7 +85,7 @@ class Identity(BaseModel):
     operator: bool
 
 
-class NewProject(_Asked):
+class NewProject(_StrictModel):
     name: Label
     description: str = Field(default="", max_length=2000)
 

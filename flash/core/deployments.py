@@ -46,7 +46,7 @@ class DeployRequest(BaseModel):
     name: str | None = Field(default=None, pattern=f"^{NAME_PATTERN}$")
     """What clients send as `model`. By default, the run's id. A name that is in use moves once this one is ready."""
     idle_seconds: float = Field(default=IDLE_SECONDS, ge=0, le=10**9)
-    """After this long without a request, it gives up its place on the machine. 0 is never."""
+    """After this long without a request, it scales to zero. 0 is never."""
     provider: ProviderName | None = None
     """By default, those that the run could use."""
     gpu: Name | None = None
@@ -74,7 +74,7 @@ class Deployment(BaseModel):
     """The base URL for an OpenAI or Anthropic client."""
     state: DeploymentState
     awake: bool
-    """Whether it is loaded on a machine. One that is ready and not awake wakes on a request."""
+    """Whether it is loaded on a machine. One that is ready and not awake has a cold start on the next request."""
     status: Status | None = None
     """`state` and `awake` in one plain word."""
     message: str | None
@@ -85,7 +85,7 @@ class Deployment(BaseModel):
     """The artifact that holds its run's environment and data."""
     idle_seconds: float
     host: str | None
-    """The run that has, or last had, its machine, with the log and the bill."""
+    """The serving job that has, or last had, its machine, with the log and the bill."""
     hourly_usd: float
     """Of that machine while it is open, which other adapters of the same base share."""
     hourly_share_usd: float = 0
@@ -186,4 +186,4 @@ class ServingHeartbeat(BaseModel):
 class DesiredAdapters(BaseModel):
     adapters: list[Adapter]
     pace: float
-    """The seconds until the next Stock."""
+    """The seconds until the next heartbeat."""

@@ -244,6 +244,13 @@ class Month(BaseModel):
     budget_usd: float | None
 
 
+class CurrentUsage(BaseModel):
+    """What is being spent: this month so far, and on which machines now."""
+
+    month: Month
+    open_machines: list[OpenMachine]
+
+
 class Usage(Total):
     since: datetime | None
     by_gpu: list[GpuTotal]
@@ -290,7 +297,7 @@ class RunEvent(BaseModel):
 
 
 class NextAttempt(BaseModel):
-    """For a worker whose machine is kept."""
+    """For a worker whose machine is in the warm pool."""
 
     is_ready: bool
     """Its token now opens an attempt."""

@@ -1,4 +1,4 @@
-"""What routes and reconcilers work with."""
+"""The control plane's shared state."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence

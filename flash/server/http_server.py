@@ -1,4 +1,4 @@
-"""Serves a server over HTTP, with its reconciler, until a signal or idleness ends it."""
+"""Serves the control plane over HTTP, with its reconciler, until a signal or idleness ends it."""
 
 import gc
 import logging
@@ -30,7 +30,8 @@ from flash.server.reconciler.loop import TICK_SECONDS, Reconciler
 # Each upload takes one for as long as it lasts.
 THREADS = 200
 # How long requests that are under way get at a shutdown.
-DRAIN_SECONDS = {False: 5, True: 20}
+DRAIN_SECONDS = 5
+SHARED_DRAIN_SECONDS = 20
 _WS: Final = "websockets-sansio"
 
 logger = logging.getLogger(__name__)
@@ -43,10 +44,11 @@ class HttpServer(uvicorn.Server):
         self._app = create_app(plane, hosts)
         self._idle_seconds = idle_seconds
         self._busy_at = time.monotonic()
+        self._drain_seconds = SHARED_DRAIN_SECONDS if plane.shared else DRAIN_SECONDS
         config = uvicorn.Config(self._answer, interface="asgi3", log_config=None, access_log=False, ws=_WS)
         config.ws_per_message_deflate = False
         config.ws_max_size = MESSAGE_BYTES
-        config.timeout_graceful_shutdown = DRAIN_SECONDS[plane.shared]
+        config.timeout_graceful_shutdown = self._drain_seconds
         config.timeout_keep_alive = 75  # Longer than a worker's pace, and than a proxy's minute.
         config.proxy_headers = False  # Nothing goes by the caller's address.
         super().__init__(config)
@@ -70,13 +72,12 @@ class HttpServer(uvicorn.Server):
             logger.info("stopped")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Uvicorn would close the workers' links first, and with them every answer that is under way."""
-        seconds = DRAIN_SECONDS[self._plane.shared]
+        """Uvicorn would close the workers' tunnels first, and with them every answer that is under way."""
         began = time.monotonic()
         for server in self.servers:
             server.close()
-        await self._app.state.links.drain(seconds)
-        self.config.timeout_graceful_shutdown = max(1, round(seconds - (time.monotonic() - began)))
+        await self._app.state.tunnels.drain(self._drain_seconds)
+        self.config.timeout_graceful_shutdown = max(1, round(self._drain_seconds - (time.monotonic() - began)))
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -104,9 +105,10 @@ class HttpServer(uvicorn.Server):
 
 
 def run_plane(run: Callable[[Settings, PlaneFiles], None], shared: bool, alone: bool = True) -> None:
-    """With `alone`, it sees to it that no other server has the same SQLite file."""
+    """Calls `run` with the settings. With `alone`, no other control plane may have the same SQLite file."""
     try:
-        set_up_logs(settings := load_settings(), shared)
+        settings = load_settings()
+        set_up_logs(settings, shared)
         files = PlaneFiles(settings.data_dir)
         files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(files.lock, timeout=5) if alone and not (shared and settings.database_url) else nullcontext():

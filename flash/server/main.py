@@ -22,7 +22,7 @@ logger = logging.getLogger("flash.server")
 
 def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "flash-server", description="Serve a shared server. docs/self-hosting.md has its settings."
+        "flash-server", description="Run a shared server. docs/self-hosting.md has its settings."
     )
     host = os.environ.get("FLASH_SERVER_HOST") or "127.0.0.1"
     port = os.environ.get("FLASH_SERVER_PORT") or "8080"
@@ -59,15 +59,12 @@ def _serve(arguments: argparse.Namespace, settings: Settings, _: PlaneFiles) -> 
     url = f"http://{f'[{own}]' if ':' in own else own}:{listener.getsockname()[1]}"
     plane = open_plane(settings, url, settings.api_key or "", shared=True, new_secret_key=arguments.new_secret_key)
     server = HttpServer(plane)
-    if not settings.api_key and (key := _issue(plane, "first admin key", only_first=True)):
+    key = None if settings.api_key else _issue(plane, "first admin key", only_first=True)
+    if key:
         print(f"The first admin key, shown only this once: {key}", flush=True)  # Not logged, since logs are collected.
     where = "PostgreSQL" if settings.database_url else settings.data_dir
-    logger.info(
-        "Flash is serving at %s, from %s. Default providers: %s",
-        url,
-        where,
-        ", ".join(plane.default_providers) or "none",
-    )
+    providers = ", ".join(plane.default_providers) or "none"
+    logger.info("Flash is serving at %s, from %s. Default providers: %s", url, where, providers)
     server.serve_on(listener)
 
 

@@ -15,6 +15,11 @@ from flash.server.db.tables.runs import OPEN, MachineRow, RunRow
 # The reconciler's threads belong to the process, not to an application.
 LEADING = Gauge("flash_leader", "1 on the replica that runs the reconciler", registry=None)
 RECONCILER_ERRORS = Counter("flash_reconciler_errors", "Turns of the reconciler that failed", ["thread"], registry=None)
+_BY_PROVIDER = {
+    "flash_machines": "Open machines",
+    "flash_hourly_usd": "What the open machines cost",
+    "flash_machine_problems": "Open machines that cannot be seen or ended",
+}
 
 
 class PrometheusMetrics(Collector):
@@ -39,29 +44,19 @@ class PrometheusMetrics(Collector):
         states = [state for state in RunState if not state.ended]
         by_state = select(RunRow.state, func.count()).where(RunRow.state.in_(states)).group_by(RunRow.state)
         waiting = select(func.min(func.coalesce(RunRow.resumed_at, RunRow.created_at)))
-        totals = func.count(), func.sum(MachineRow.hourly_usd), func.count(MachineRow.problem)
+        sums = func.count(), func.sum(MachineRow.hourly_usd), func.count(MachineRow.problem)
+        totals = select(MachineRow.provider, *sums)
         with self._plane.reads.begin() as session:
             counts = dict.fromkeys(states, 0) | {state: count for state, count in session.execute(by_state)}  # noqa: C416
             oldest = session.scalar(waiting.where(RunRow.state == RunState.QUEUED))
-            machines = session.execute(
-                select(MachineRow.provider, *totals).where(OPEN).group_by(MachineRow.provider)
-            ).all()
+            machines = session.execute(totals.where(OPEN).group_by(MachineRow.provider)).all()
         runs = GaugeMetricFamily("flash_runs", "Runs that have not ended", labels=["state"])
         for state, count in counts.items():
             runs.add_metric([state.value], count)
         age = (self._plane.clock() - oldest).total_seconds() if oldest else 0
-        by_provider = [
-            GaugeMetricFamily("flash_machines", "Open machines", labels=["provider"]),
-            GaugeMetricFamily("flash_hourly_usd", "What the open machines cost", labels=["provider"]),
-            GaugeMetricFamily(
-                "flash_machine_problems", "Open machines that cannot be seen or ended", labels=["provider"]
-            ),
-        ]
+        queue = GaugeMetricFamily("flash_oldest_queued_seconds", "The age of the oldest queued run", age)
+        by_provider = [GaugeMetricFamily(name, text, labels=["provider"]) for name, text in _BY_PROVIDER.items()]
         for provider, *values in machines:
             for family, value in zip(by_provider, values, strict=True):
                 family.add_metric([provider], value)
-        return [
-            runs,
-            GaugeMetricFamily("flash_oldest_queued_seconds", "The age of the oldest queued run", age),
-            *by_provider,
-        ]
+        return [runs, queue, *by_provider]

@@ -44,6 +44,7 @@ ACCESS = {
     "GET /doctor": READS_OWN,
     "POST /doctor": READS_OWN,
     "GET /usage": READS_OWN,
+    "GET /usage/current": READS_OWN,
     "GET /artifacts/{digest}": READS_ACMES,
     "GET /artifacts/{digest}/size": READS_ACMES,
     "PUT /artifacts/{digest}": WRITES_OWN,
@@ -112,12 +113,8 @@ def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hu
     documented = {f"{method.upper()} {path.removeprefix('/v1')}" for path in paths for method in paths[path]}
     assert documented == ACCESS.keys()
     hidden = {route.path for route in world.app.routes if not getattr(route, "include_in_schema", False)}
-    page = {"/", "/dashboard", "/dashboard/{name:path}"}  # Files of the package, the same for all.
-    assert hidden - page == {
-        "/openapi.json",
-        "/v1/openapi.json",
-        "/v1/worker/link",
-    }  # tests/test_relay.py has the last.
+    page = {"/", "/dashboard"}  # Files of the package, the same for all.
+    assert hidden - page == {"/openapi.json", "/v1/openapi.json", "/v1/worker/link"}  # The proxy's tests have the last.
 
     def assert_no_leak(answer, operation):
         """An error may repeat what the request named."""

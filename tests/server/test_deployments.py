@@ -17,7 +17,7 @@ from flash.core.probe import PROBE_FILE
 from flash.plan.serving import CARD_SHARE, card_share
 from flash.serve.engines.vllm_engine import FAULT_FILE, naming_the_cores_fault
 from flash.server.api.app import create_app
-from flash.server.deployments.lookups import Lookups
+from flash.server.deployments.routing import QueryCoalescer
 from tests.serve.test_serving import write_talker
 from tests.support.harness.checkpoints import finished_run, write_adapter
 from tests.support.harness.command import write_rows, write_spec
@@ -224,7 +224,7 @@ def test_requests_share_a_lookup_but_none_that_began_before_they_came():
         return found
 
     async def ask():
-        lookups = Lookups(None)
+        lookups = QueryCoalescer(None)
         early = [asyncio.create_task(lookups.find(query, key)) for key in "aab"]
         while len(queries) < 2:
             await asyncio.sleep(0.01)

@@ -1,6 +1,5 @@
 """The server's rules for runs."""
 
-
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext

@@ -37,7 +37,7 @@ def hash_token(token: str) -> str:
 
 def find_caller(session: Session, key: str) -> Caller | None:
     row = session.execute(_BY_HASH, {"hash": hash_token(key)}).first()
-    return Caller(*row) if row else None
+    return Caller(org=row.org, scope=row.scope, key_id=row.id, key_name=row.name) if row else None
 
 
 def find_org(session: Session, name: str, lock: bool = False) -> OrgRow:
@@ -84,10 +84,11 @@ def find_project(session: Session, org: str, name_or_id: str) -> ProjectRow | No
 
 
 def use_project(session: Session, org: str, name_or_id: str, now: datetime) -> ProjectRow:
-    """A name that is new makes a project, so a spec can carry any label."""
-    if not (project := find_project(session, org, name_or_id)):
-        values = {"id": str(uuid.uuid4()), "org": org, "name": name_or_id, "description": ""}
-        insert_or(session, ProjectRow, values | {"created_at": now})
+    """Finds a project or creates it, so a spec can carry any label."""
+    project = find_project(session, org, name_or_id)
+    if not project:
+        values = {"id": str(uuid.uuid4()), "org": org, "name": name_or_id, "description": "", "created_at": now}
+        insert_or(session, ProjectRow, values)
         project = find_project(session, org, name_or_id)
     assert project
     return project

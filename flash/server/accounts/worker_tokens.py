@@ -27,12 +27,12 @@ class WorkerIdentity(NamedTuple):
 
 def find_worker(session: Session, token: str) -> WorkerIdentity:
     if row := session.execute(_BY_HASH, {"hash": hash_token(token)}).first():
-        return WorkerIdentity(*row)
+        return WorkerIdentity._make(row)
     raise RefusedError(_NO_ATTEMPT)
 
 
 def attempt_of(session: Session, worker: WorkerIdentity, lock: bool = True) -> AttemptRow:
-    """Call it inside the transaction that acts, so that an attempt cannot end between the check and the act."""
+    """The worker's live attempt. Call it in the transaction that acts, so that the attempt cannot end in between."""
     if lock:
         session.info["locked"] = lock_run(session, worker.run)  # The session alone would forget it, and load it again.
     return require_live(session.get(AttemptRow, worker.attempt), worker)

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 
 from flash import __version__
-from flash.server.api.errors import answer_errors
+from flash.server.api.errors import add_error_handlers
 from flash.server.api.middleware import RequestMiddleware
 from flash.server.api.openapi import make_document
 from flash.server.api.rate_limit import RateLimiter
@@ -16,7 +16,6 @@ from flash.server.api.routers import (
     accounts,
     artifacts,
     build,
-    comparison,
     deployments,
     doctor,
     envs,
@@ -34,20 +33,18 @@ from flash.server.api.routers import (
 )
 from flash.server.api.routers.dashboard import add_dashboard
 from flash.server.control_plane import ControlPlane
-from flash.server.deployments.lookups import Lookups
+from flash.server.deployments.routing import QueryCoalescer
 from flash.server.deployments.tunnels import Tunnels
 from flash.server.metrics import PrometheusMetrics
 from flash.server.runs.report_batcher import ReportBatcher
 
 # They are tried in order, so the busiest come first.
-_ROUTES = (
-    *(inference, worker, serving_worker, pool, runs, results, progress, events, deployments),
-    *(comparison, quotes, envs, artifacts, usage, accounts, doctor, build, health),
-)
+_ROUTES = [inference, worker, serving_worker, pool, runs, results, progress, events, deployments]
+_ROUTES += [quotes, envs, artifacts, usage, accounts, doctor, build, health]
 
 
 def create_app(plane: ControlPlane, hosts: Collection[str] | None = None) -> FastAPI:
-    """It answers only under the names in `hosts`, if given."""
+    """The application. It answers only under the names in `hosts`, if given."""
     # The interactive pages are off because they load scripts from other hosts.
     app = FastAPI(
         title="Flash",
@@ -57,13 +54,13 @@ def create_app(plane: ControlPlane, hosts: Collection[str] | None = None) -> Fas
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.plane = plane
-    app.state.meters = PrometheusMetrics(plane)
-    app.state.intake = ReportBatcher(plane)
-    app.state.reporters = {}
+    app.state.metrics = PrometheusMetrics(plane)
+    app.state.report_batcher = ReportBatcher(plane)
+    app.state.worker_tokens = {}
     app.state.streams = Counter[str]()
-    app.state.links = Tunnels()
-    app.state.lookups = Lookups(plane)
-    app.state.throttle = RateLimiter(plane.settings.requests_per_second if plane.shared else None)
+    app.state.tunnels = Tunnels()
+    app.state.queries = QueryCoalescer(plane)
+    app.state.rate_limiter = RateLimiter(plane.settings.requests_per_second if plane.shared else None)
     assert plane.id  # Read now, so that the health route never needs the database.
     app.include_router(health.public, prefix="/v1")
     app.include_router(serving_worker.sockets, prefix="/v1")
@@ -72,6 +69,6 @@ def create_app(plane: ControlPlane, hosts: Collection[str] | None = None) -> Fas
     app.openapi = cache(lambda: make_document(app))  # type: ignore[method-assign]
     app.add_route("/v1/openapi.json", lambda _: JSONResponse(app.openapi()), include_in_schema=False)
     add_dashboard(app)
-    app.add_middleware(RequestMiddleware, meters=app.state.meters, hosts=hosts)
-    answer_errors(app)
+    app.add_middleware(RequestMiddleware, metrics=app.state.metrics, hosts=hosts)
+    add_error_handlers(app)
     return app

@@ -1,4 +1,4 @@
-"""Who may call a route. Every route names one gate, which is passed before the request's body is read."""
+"""Authentication and authorisation. Every route names one Authenticator, which runs before the request's body is read."""
 
 import secrets
 from collections.abc import Callable, Coroutine
@@ -25,10 +25,10 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.accounts import KeyRow
 from flash.server.db.tables.pool import MemberRow
 
-MOST_REPORTERS = 20_000
+MOST_CACHED_TOKENS = 20_000
 
 
-class Gate(HTTPBearer):
+class Authenticator(HTTPBearer):
     access = ""
     """As the OpenAPI document has it, under `x-access`."""
 
@@ -38,14 +38,14 @@ class Gate(HTTPBearer):
     def admit(self, plane: ControlPlane, token: str) -> Any:
         raise NotImplementedError
 
-    async def pass_through(self, state: State, token: str) -> Any:
+    async def authenticate(self, state: State, token: str) -> Any:
         return await to_thread.run_sync(self.admit, state.plane, token)
 
     async def __call__(self, request: Request) -> Any:
         return request.state.admitted
 
 
-class KeyGate(Gate):
+class KeyAuth(Authenticator):
     def __init__(self, scope: Scope, operators_only: bool = False) -> None:
         super().__init__("key")
         self._scope = scope
@@ -63,15 +63,13 @@ class KeyGate(Gate):
         if caller is None:
             raise RefusedError("the API key is missing, wrong or revoked; set FLASH_API_KEY, or use `flash login`")
         if self._operators_only and caller.org != OPERATORS:
-            raise ForbiddenError(
-                f"this is for the server's operators: it needs a key of the organisation `{OPERATORS}`"
-            )
+            raise ForbiddenError(f"this is for the server's operators: use a key of the organisation `{OPERATORS}`")
         if not caller.scope.allows(self._scope):
             raise ForbiddenError(f"this needs a key with the scope `{self._scope}`, and this one has `{caller.scope}`")
         return caller
 
 
-class WorkerGate(Gate):
+class WorkerGate(Authenticator):
     access = "worker"
 
     def admit(self, plane: ControlPlane, token: str) -> WorkerIdentity:
@@ -79,23 +77,27 @@ class WorkerGate(Gate):
             return find_worker(session, token)
 
 
-class ReporterGate(WorkerGate):
-    """A token is looked up once, since reports are many and their transaction checks the attempt anyway."""
+class CachedWorkerAuth(WorkerGate):
+    """Caches a worker's token, since reports are many and their transaction checks the attempt anyway."""
 
-    async def pass_through(self, state: State, token: str) -> WorkerIdentity:
-        if not (worker := state.reporters.get(hashed := hash_token(token))):
-            if len(state.reporters) >= MOST_REPORTERS:
-                del state.reporters[next(iter(state.reporters))]
-            state.reporters[hashed] = worker = await super().pass_through(state, token)
+    async def authenticate(self, state: State, token: str) -> WorkerIdentity:
+        cache = state.worker_tokens
+        hashed = hash_token(token)
+        worker = cache.get(hashed)
+        if not worker:
+            if len(cache) >= MOST_CACHED_TOKENS:
+                del cache[next(iter(cache))]
+            worker = cache[hashed] = await super().authenticate(state, token)
         return worker
 
 
-class MemberGate(Gate):
+class MemberAuth(Authenticator):
     access = "member"
 
     def admit(self, plane: ControlPlane, token: str) -> str:
+        hashed = hash_token(token)
         with plane.reads.begin() as session:
-            member_of(session, hashed := hash_token(token), lock=False)
+            member_of(session, hashed, lock=False)
         return hashed
 
 
@@ -108,34 +110,35 @@ def member_of(session: Session, token_hash: str, lock: bool = True) -> MemberRow
 
 
 def token_of(request: HTTPConnection) -> str:
-    """Anthropic's client sends its key in a header of its own."""
+    """The bearer token, or the `X-Api-Key` that Anthropic's client sends."""
     scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
     return token if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
 
 
-class GatedRoute(APIRoute):
+class AuthenticatedRoute(APIRoute):
     most_json_bytes = MOST_JSON_BYTES
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        (gate,) = [one.call for one in self.dependant.dependencies if isinstance(one.call, Gate)]
-        self.openapi_extra = {**(self.openapi_extra or {}), "x-access": gate.access}
+        (auth,) = [one.call for one in self.dependant.dependencies if isinstance(one.call, Authenticator)]
+        self.openapi_extra = {**(self.openapi_extra or {}), "x-access": auth.access}
 
         async def admit_and_handle(request: Request) -> Response:
             token = token_of(request)
             state = request.app.state
-            state.throttle.refuse_if_empty(token)
-            request.state.admitted = await gate.pass_through(state, token)
-            state.throttle.spend(token)
+            state.rate_limiter.refuse_if_empty(token)
+            request.state.admitted = await auth.authenticate(state, token)
+            state.rate_limiter.spend(token)
             if self.body_field:
-                await (request := JsonRequest(request.scope, request.receive)).read(self.most_json_bytes)
+                request = JsonRequest(request.scope, request.receive)
+                await request.read(self.most_json_bytes)
             return await handle(request)
 
         return admit_and_handle
 
 
-def gated_router(prefix: str = "") -> APIRouter:
-    return APIRouter(prefix=prefix, route_class=GatedRoute, responses=DOCUMENTED)
+def authenticated_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=AuthenticatedRoute, responses=DOCUMENTED)
 
 
 async def _plane(request: Request) -> ControlPlane:
@@ -143,12 +146,12 @@ async def _plane(request: Request) -> ControlPlane:
 
 
 ThePlane = Annotated[ControlPlane, Depends(_plane)]
-Reader = Annotated[Caller, Depends(KeyGate(Scope.READ))]
-Writer = Annotated[Caller, Depends(KeyGate(Scope.WRITE))]
-Admin = Annotated[Caller, Depends(KeyGate(Scope.ADMIN))]
-Onlooker = Annotated[Caller, Depends(KeyGate(Scope.READ, operators_only=True))]
-Operator = Annotated[Caller, Depends(KeyGate(Scope.ADMIN, operators_only=True))]
-Joiner = Annotated[Caller, Depends(KeyGate(Scope.MEMBER, operators_only=True))]
+Reader = Annotated[Caller, Depends(KeyAuth(Scope.READ))]
+Writer = Annotated[Caller, Depends(KeyAuth(Scope.WRITE))]
+Admin = Annotated[Caller, Depends(KeyAuth(Scope.ADMIN))]
+OperatorReader = Annotated[Caller, Depends(KeyAuth(Scope.READ, operators_only=True))]
+Operator = Annotated[Caller, Depends(KeyAuth(Scope.ADMIN, operators_only=True))]
+MemberKey = Annotated[Caller, Depends(KeyAuth(Scope.MEMBER, operators_only=True))]
 TheWorker = Annotated[WorkerIdentity, Depends(WorkerGate("worker"))]
-Reporter = Annotated[WorkerIdentity, Depends(ReporterGate("worker"))]
-MemberHash = Annotated[str, Depends(MemberGate("member"))]
+ReportingWorker = Annotated[WorkerIdentity, Depends(CachedWorkerAuth("worker"))]
+MemberHash = Annotated[str, Depends(MemberAuth("member"))]

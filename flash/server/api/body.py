@@ -17,7 +17,7 @@ SILENT_SECONDS = 60
 
 
 class JsonRequest(Request):
-    """FastAPI would read a body of any size and depth."""
+    """A request whose JSON body is bounded. FastAPI would read a body of any size and depth."""
 
     async def read(self, most: int) -> None:
         self._bytes = b"".join([block async for block in _blocks(self, most)]).removeprefix(b"\xef\xbb\xbf")
@@ -26,7 +26,8 @@ class JsonRequest(Request):
             # Few bodies have that many brackets at all.
             too_deep = sum(map(self._bytes.count, b"[{")) > DEEPEST_JSON and is_deeper(self._value, DEEPEST_JSON)
         except ValueError as error:
-            if not (too_deep := "recursion limit" in str(error)):
+            too_deep = "recursion limit" in str(error)
+            if not too_deep:
                 raise InputError(f"body: this is not JSON: {error}") from None
         if too_deep:
             raise InputError(f"body: it is nested beyond the limit of {DEEPEST_JSON} levels")
@@ -43,10 +44,10 @@ class JsonRequest(Request):
 def body_blocks(request: Request, most: int) -> Iterator[bytes]:
     blocks = _blocks(request, most)
 
-    async def next_block() -> bytes | None:
-        return await anext(blocks, None)
+    async def next_block() -> bytes:
+        return await anext(blocks, b"")
 
-    while (block := from_thread.run(next_block)) is not None:
+    while block := from_thread.run(next_block):
         yield block
 
 
@@ -54,7 +55,8 @@ async def _blocks(request: Request, most: int) -> AsyncIterator[bytes]:
     """Refuses a body of more than `most` bytes, whether or not it states its length."""
     stream = request.stream()
     size = 0
-    stated = int(length) if (length := request.headers.get("content-length", "")).isdecimal() else 0
+    length = request.headers.get("content-length", "")
+    stated = int(length) if length.isdecimal() else 0
     while max(size, stated) <= most:
         try:
             async with asyncio.timeout(SILENT_SECONDS):
@@ -63,6 +65,7 @@ async def _blocks(request: Request, most: int) -> AsyncIterator[bytes]:
             raise InputError(f"the request's body stopped coming for {SILENT_SECONDS} s") from None
         if not block:  # Only the last is empty.
             return
-        if (size := size + len(block)) <= most:
+        size += len(block)
+        if size <= most:
             yield block
     raise TooLargeError(f"the request's body is over its limit of {size_text(most)}")

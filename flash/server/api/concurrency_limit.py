@@ -15,16 +15,17 @@ T = TypeVar("T")
 
 
 def with_concurrency_limit(route: Callable[..., T]) -> Callable[..., Awaitable[T]]:
-    """For a route with a `caller` or a `worker` that lasts as long as its sender, or its input, makes it."""
-
-    of_this_loop = RunVar[WeakValueDictionary[str, CapacityLimiter]]("lanes")
+    """Limits a slow route, which has a `caller` or a `worker`, to AT_ONCE threads for each of those."""
+    of_this_loop = RunVar[WeakValueDictionary[str, CapacityLimiter]]("limiters")
 
     @wraps(route)
     async def queued(**arguments: Any) -> T:
-        if (lanes := of_this_loop.get(None)) is None:
-            of_this_loop.set(lanes := WeakValueDictionary())
+        limiters = of_this_loop.get(None)
+        if limiters is None:
+            limiters = WeakValueDictionary()
+            of_this_loop.set(limiters)
         owner = arguments["worker"].run if "worker" in arguments else arguments["caller"].org
-        lane = lanes.setdefault(owner, CapacityLimiter(AT_ONCE))
-        return await to_thread.run_sync(partial(route, **arguments), limiter=lane)
+        limiter = limiters.setdefault(owner, CapacityLimiter(AT_ONCE))
+        return await to_thread.run_sync(partial(route, **arguments), limiter=limiter)
 
     return queued

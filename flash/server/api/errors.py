@@ -51,51 +51,55 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
 logger = logging.getLogger(__name__)
 
 
-def refusal(code: str, detail: str, headers: dict[str, str] | None = None, **more: Any) -> JSONResponse:
+def error_response(code: str, detail: str, headers: dict[str, str] | None = None, **more: Any) -> JSONResponse:
     status = STATUSES[code]
     detail = _shown(detail)
     return JSONResponse({"detail": detail, "code": code, **more}, status, _HEADERS.get(status, {}) | (headers or {}))
 
 
-def refusal_for(request: Request, code: str, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
-    """Under `/serve`, also in the form and with the status that the clients of models expect."""
+def error_response_for(request: Request, code: str, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    """As `error_response`, but under `/serve` in the form that the OpenAI and Anthropic clients expect."""
     cause = "bad_request" if code == "invalid" else code
     if not request.scope["path"].startswith("/v1/serve/"):
-        return refusal("bad_request" if code == CONTEXT_EXCEEDED else code, detail, headers)
+        return error_response("bad_request" if code == CONTEXT_EXCEEDED else code, detail, headers)
     code = "bad_request" if cause == CONTEXT_EXCEEDED else cause
     kind = _KINDS.get(STATUSES[code], "api_error" if STATUSES[code] >= 500 else "invalid_request_error")
-    return refusal(code, detail, headers, type="error", error={"type": kind, "code": cause, "message": _shown(detail)})
+    return error_response(
+        code, detail, headers, type="error", error={"type": kind, "code": cause, "message": _shown(detail)}
+    )
 
 
 def _shown(detail: str) -> str:
     return detail[:LONGEST_DETAIL].encode(errors="replace").decode()  # It may quote what was sent.
 
 
-def answer_errors(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(FlashError)
     async def explain(request: Request, error: FlashError) -> JSONResponse:
         if isinstance(error, StorageError):
             logger.error("the artifact store failed: %s", error.__cause__)
         if isinstance(error, DiskFullError):
-            return refusal(error.code, str(error), disk_full=True)
+            return error_response(error.code, str(error), disk_full=True)
         if isinstance(error, FolderNeededError):
-            return refusal(error.code, str(error), folders=error.folders)
-        return refusal_for(request, error.code, str(error))
+            return error_response(error.code, str(error), folders=error.folders)
+        return error_response_for(request, error.code, str(error))
 
     @app.exception_handler(RequestValidationError)
     async def explain_body(request: Request, error: RequestValidationError) -> JSONResponse:
         problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:MOST_PROBLEMS])
-        return refusal_for(request, "invalid", "\n".join(problems))
+        return error_response_for(request, "invalid", "\n".join(problems))
 
     @app.exception_handler(HTTPException)
     async def explain_route(request: Request, error: HTTPException) -> JSONResponse:
         code = next((code for code, status in STATUSES.items() if status == error.status_code), "bad_request")
         unknown = f"there is no route {request.method} {request.scope['path'][:200]}; /v1/openapi.json lists them"
-        return refusal(code, unknown if error.status_code in (404, 405) else error.detail, dict(error.headers or {}))
+        return error_response(
+            code, unknown if error.status_code in (404, 405) else error.detail, dict(error.headers or {})
+        )
 
     @app.exception_handler(ClientDisconnect)
     async def explain_cut(*_: Any) -> JSONResponse:
-        return refusal("bad_request", "the request's body was cut off")
+        return error_response("bad_request", "the request's body was cut off")
 
     @app.exception_handler(exc.OperationalError)
     @app.exception_handler(exc.InterfaceError)
@@ -103,4 +107,4 @@ def answer_errors(app: FastAPI) -> None:
     @app.exception_handler(exc.TimeoutError)
     async def explain_database(_: Request, error: Exception) -> JSONResponse:
         logger.warning("the database failed: %s", first_line(error))
-        return refusal("unavailable", "the server's database is unavailable, full or overloaded; try again")
+        return error_response("unavailable", "the server's database is unavailable, full or overloaded; try again")

@@ -12,11 +12,10 @@ from starlette.types import Receive, Scope, Send
 from flash.common.tunnel import CONTEXT_EXCEEDED, Kind, Protocol
 from flash.core.errors import UnavailableError
 from flash.server.api.auth import token_of
-from flash.server.api.errors import refusal_for
+from flash.server.api.errors import error_response_for
 from flash.server.api.middleware import HUNG_UP, STATUS
 from flash.server.control_plane import ControlPlane
-from flash.server.deployments.lookups import Lookups
-from flash.server.deployments.routing import find_target
+from flash.server.deployments.routing import QueryCoalescer, find_target
 from flash.server.deployments.tunnels import Tunnel, Tunnels
 
 PATHS = {
@@ -30,10 +29,10 @@ PATHS = {
 WAKE_SECONDS = 540
 FIRST_WAIT = 0.01
 LONGEST_WAIT = 0.5
-# The request itself may be what kills the machine's server.
+# The request itself may be what kills the inference server.
 MOST_LOSSES = 2
 # On a request: it comes from another replica, and is passed on no further. On its answer: look again.
-_PASSED = "x-flash-passed"
+_FORWARDED = "x-flash-passed"
 _EVENTS = {"content-type": "text/event-stream", "cache-control": "no-store", "x-accel-buffering": "no"}
 _LOST = "the machine that served this request was lost; try again"
 
@@ -47,8 +46,8 @@ class InferenceProxy(Response):
         self._model = model
         self._body = body
         self._plane: ControlPlane = request.app.state.plane
-        self._links: Tunnels = request.app.state.links
-        self._lookups: Lookups = request.app.state.lookups
+        self._tunnels: Tunnels = request.app.state.tunnels
+        self._queries: QueryCoalescer = request.app.state.queries
         self._has_begun = False
         self._has_ended = False
         self._losses = 0
@@ -56,7 +55,7 @@ class InferenceProxy(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope = scope
         self._send = send
-        with self._links.counting(self._org):
+        with self._tunnels.counting(self._org):
             # The body has been read, so all that can still be received is that the caller has gone.
             answering = asyncio.create_task(self._answer())
             listening = asyncio.ensure_future(receive())
@@ -72,27 +71,30 @@ class InferenceProxy(Response):
     async def _answer(self) -> None:
         deadline = time.monotonic() + WAKE_SECONDS
         wait = FIRST_WAIT
-        is_passed = _PASSED in self._request.headers
+        is_forwarded = _FORWARDED in self._request.headers
         while True:
-            if target := await self._lookups.find(find_target, self._org, self._model):
-                if link := self._links.by_attempt.get(target.attempt):
-                    await self._over_link(link, target.deployment)
-                elif target.replica_url and not is_passed:
+            if target := await self._queries.find(find_target, self._org, self._model):
+                if tunnel := self._tunnels.by_attempt.get(target.attempt):
+                    await self._over_tunnel(tunnel, target.deployment)
+                elif target.replica_url and not is_forwarded:
                     await self._over_replica(target.replica_url)
             if self._has_ended:
                 return
-            if is_passed:
-                return await self._refuse("unavailable", "that model's machine is not linked here", {_PASSED: "again"})
+            if is_forwarded:
+                return await self._send_error(
+                    "unavailable", "that model's machine has no tunnel to this replica", {_FORWARDED: "again"}
+                )
             if self._losses >= MOST_LOSSES:
                 raise UnavailableError(_LOST)
             if self._plane.stopping.is_set():
                 raise UnavailableError("this replica is shutting down; try again")
             if time.monotonic() > deadline:
-                raise UnavailableError(f"`{self._model}` is still waking; try again")
-            await asyncio.sleep(wait := min(2 * wait, LONGEST_WAIT))
+                raise UnavailableError(f"`{self._model}` is still waking (a cold start); try again")
+            wait = min(2 * wait, LONGEST_WAIT)
+            await asyncio.sleep(wait)
 
-    async def _over_link(self, link: Tunnel, deployment: str) -> None:
-        with link.ask(f"{self._protocol} {deployment} {self._model}\n".encode() + self._body) as call:
+    async def _over_tunnel(self, tunnel: Tunnel, deployment: str) -> None:
+        with tunnel.ask(f"{self._protocol} {deployment} {self._model}\n".encode() + self._body) as call:
             while not (call.ending or call.is_lost):
                 if events := await call.events():
                     await self._stream(events)
@@ -104,47 +106,49 @@ class InferenceProxy(Response):
             await self._write(call.last, is_last=True)
         elif call.ending is Kind.FAILED:
             code, _, text = call.last.decode(errors="replace").partition("\n")
-            await self._refuse(code if code in ("bad_request", CONTEXT_EXCEEDED, "unavailable") else "internal", text)
+            await self._send_error(
+                code if code in ("bad_request", CONTEXT_EXCEEDED, "unavailable") else "internal", text
+            )
         elif call.ending is not Kind.ELSEWHERE:
-            await self._lose()
+            await self._note_loss()
 
     async def _over_replica(self, url: str) -> None:
         headers = {"authorization": f"Bearer {token_of(self._request)}", "content-type": "application/json"}
-        asking = self._links.peers.stream(
-            "POST", f"{url}/v1/serve{PATHS[self._protocol]}", content=self._body, headers=headers | {_PASSED: "1"}
+        forwarding = self._tunnels.peers.stream(
+            "POST", f"{url}/v1/serve{PATHS[self._protocol]}", content=self._body, headers=headers | {_FORWARDED: "1"}
         )
         try:
-            async with asking as answer:
-                if _PASSED in answer.headers:
+            async with forwarding as answer:
+                if _FORWARDED in answer.headers:
                     return
                 if answer.headers.get("content-type") == _EVENTS["content-type"]:
                     async for events in answer.aiter_raw():
                         await self._stream(events)
                     return await self._stream(b"", is_last=True)
                 body = await answer.aread()
-        except (httpx.ConnectError, httpx.ConnectTimeout):  # It has gone, and the worker will dial another.
+        except (httpx.ConnectError, httpx.ConnectTimeout):  # It has gone, and the worker will connect to another.
             return
         except httpx.HTTPError:
-            return await self._lose()
+            return await self._note_loss()
         kept = {name: answer.headers[name] for name in ("content-type", "retry-after") if name in answer.headers}
         await self._begin(answer.status_code, kept | {"content-length": str(len(body))})
         await self._write(body, is_last=True)
 
-    async def _lose(self) -> None:
+    async def _note_loss(self) -> None:
         """Unless the caller has seen some of the answer, it is asked for again."""
         self._losses += 1
         if self._has_begun:
-            await self._refuse("unavailable", _LOST)
+            await self._send_error("unavailable", _LOST)
 
-    async def _refuse(self, code: str, text: str, headers: dict[str, str] | None = None) -> None:
-        refusal = refusal_for(self._request, code, text, headers)
+    async def _send_error(self, code: str, text: str, headers: dict[str, str] | None = None) -> None:
+        response = error_response_for(self._request, code, text, headers)
         if self._has_begun:  # In a form that the clients of every protocol raise.
             error = {"type": "api_error", "code": code, "message": text}
             event = b"\n\nevent: error\ndata: %b\n\n" % to_json(error | {"type": "error", "error": error})
-            self._scope["state"][STATUS] = refusal.status_code
+            self._scope["state"][STATUS] = response.status_code
             return await self._write(event, is_last=True)
-        await self._begin(refusal.status_code, refusal.headers)
-        await self._write(bytes(refusal.body), is_last=True)
+        await self._begin(response.status_code, response.headers)
+        await self._write(bytes(response.body), is_last=True)
 
     async def _stream(self, events: bytes, is_last: bool = False) -> None:
         if not self._has_begun:

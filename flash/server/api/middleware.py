@@ -1,4 +1,4 @@
-"""What every request passes: the Host check, the access log, the meters, and an answer to any error at all."""
+"""What every request passes: the Host check, the access log, the metrics, and an answer to any error at all."""
 
 import logging
 import secrets
@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from flash.server.accounts.keys import Caller
 from flash.server.accounts.worker_tokens import WorkerIdentity
-from flash.server.api.errors import refusal
+from flash.server.api.errors import error_response
 from flash.server.metrics import PrometheusMetrics
 
 # These come every few seconds, from each machine or probe.
@@ -24,9 +24,9 @@ logger = logging.getLogger("flash.server.requests")
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, meters: PrometheusMetrics, hosts: Collection[str] | None) -> None:
+    def __init__(self, app: ASGIApp, metrics: PrometheusMetrics, hosts: Collection[str] | None) -> None:
         self._app = app
-        self._meters = meters
+        self._metrics = metrics
         self._hosts = hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,36 +36,36 @@ class RequestMiddleware:
         started = time.perf_counter()
         answered = False
 
-        async def send_noted(message: Message) -> None:
+        async def send_recorded(message: Message) -> None:
             nonlocal answered
             if message["type"] == "http.response.start":
                 own = [(b"x-request-id", request_id.encode()), (b"x-content-type-options", b"nosniff")]
                 message["headers"] = [*message.get("headers", []), *own]
                 answered = True
                 if STATUS not in scope.get("state", {}):
-                    self._note(scope, request_id, message["status"], time.perf_counter() - started)
+                    self._record(scope, request_id, message["status"], time.perf_counter() - started)
             await send(message)
 
         if self._hosts is not None and Headers(scope=scope).get("host", "").partition(":")[0] not in self._hosts:
-            return await refusal("bad_request", "this server does not answer under that Host")(
-                scope, receive, send_noted
-            )
+            response = error_response("bad_request", "this server does not answer under that Host")
+            return await response(scope, receive, send_recorded)
         try:
-            await self._app(scope, receive, send_noted)
+            await self._app(scope, receive, send_recorded)
         except Exception:
             logger.exception("a request failed", extra={"fields": {"request": request_id}})
             if not answered:  # Otherwise the answer is left unfinished, and its connection closed.
                 detail = f"the server failed; its log has the cause, under request {request_id}"
-                await refusal("internal", detail)(scope, receive, send_noted)
+                await error_response("internal", detail)(scope, receive, send_recorded)
         if status := scope.get("state", {}).get(STATUS):
-            self._note(scope, request_id, status, time.perf_counter() - started)
+            self._record(scope, request_id, status, time.perf_counter() - started)
 
-    def _note(self, scope: Scope, request_id: str, status: int, seconds: float) -> None:
+    def _record(self, scope: Scope, request_id: str, status: int, seconds: float) -> None:
         # Labels must be few, whatever is sent.
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
         route = getattr(scope.get("route"), "path", "other")
-        self._meters.requests.labels(method, route, status).observe(seconds)
-        if logger.isEnabledFor(level := logging.DEBUG if route in _CHATTY and status < 400 else logging.INFO):
+        self._metrics.requests.labels(method, route, status).observe(seconds)
+        level = logging.DEBUG if route in _CHATTY and status < 400 else logging.INFO
+        if logger.isEnabledFor(level):
             fields = {"request": request_id, "method": method, "path": scope["path"][:200], "status": status}
             match scope.get("state", {}).get("admitted"):
                 case Caller(org=org, key_id=key):

@@ -28,10 +28,8 @@ _SCHEMES = {
     "member": "The token that a machine gets when it joins the pool.",
 }
 _REFERENCE = "#/components/schemas/{model}"
-_DOCUMENTED = (
-    *(accounts, checkup, comparison, curves, deployments, rollouts, events),
-    *(pool_protocol, profile, quote, spec, verdict, wire),
-)
+_DOCUMENTED = [accounts, checkup, deployments, events, profile, quote, verdict, wire]
+_DOCUMENTED += [comparison, curves, rollouts, pool_protocol, spec]
 
 Schemas = dict[str, Any]
 
@@ -71,7 +69,7 @@ def _describe_spec(schemas: Schemas) -> None:
 
 
 def _describe_fields(schemas: Schemas) -> None:
-    """Pydantic can do this too, but as each model is defined, which would slow every command's start."""
+    """Copies attribute docstrings. Pydantic can too, but as each model is defined, which would slow every command's start."""
     classes = [(one, node) for one in _DOCUMENTED for node in ast.parse(inspect.getsource(one)).body]
     nodes = {getattr(module, node.name): node for module, node in classes if isinstance(node, ast.ClassDef)}
     models = {model.__name__: model for model in nodes if issubclass(model, BaseModel)}

@@ -80,7 +80,7 @@ class Pager:
         page, last = fetch(self._after(order), self.limit or BATCH)
         if last and not self.limit:
             return StreamingResponse(stream(page, last), media_type="application/json")
-        return Response(page, media_type="application/json", headers=self._onwards(last) if last else None)
+        return Response(page, media_type="application/json", headers=self._next_page_headers(last) if last else None)
 
     def _after(self, order: Sequence[InstrumentedAttribute[Any]]) -> tuple[Any, ...] | None:
         if not self.cursor:
@@ -89,17 +89,13 @@ class Pager:
         try:
             return TypeAdapter(tuple[*kinds]).validate_json(base64.urlsafe_b64decode(f"{self.cursor}=="))  # type: ignore[valid-type]
         except (ValueError, OverflowError):
-            raise InputError(
-                "cursor: this list did not give it; use the X-Next-Cursor header of the page before"
-            ) from None
+            raise InputError("cursor: this list did not give it; use the last page's X-Next-Cursor header") from None
 
-    def _onwards(self, last: tuple[Any, ...]) -> dict[str, str]:
+    def _next_page_headers(self, last: tuple[Any, ...]) -> dict[str, str]:
         cursor = base64.urlsafe_b64encode(to_json(last)).decode().rstrip("=")
+        query = self.request.url.include_query_params(cursor=cursor).query
         # Relative, so that it holds behind any proxy.
-        return {
-            "X-Next-Cursor": cursor,
-            "Link": f'<?{self.request.url.include_query_params(cursor=cursor).query}>; rel="next"',
-        }
+        return {"X-Next-Cursor": cursor, "Link": f'<?{query}>; rel="next"'}
 
 
 async def _pager(

@@ -1,4 +1,4 @@
-"""Limits the requests of each key or token, at this replica. It is used on the event loop alone, and needs no lock."""
+"""The rate limit of each key or token, at this replica. It is used on the event loop alone, and needs no lock."""
 
 import time
 from collections.abc import Callable
@@ -17,12 +17,14 @@ class RateLimiter:
         self._sweep_above = SWEPT_ABOVE
 
     def refuse_if_empty(self, token: str) -> None:
-        """Before the token is looked up, so that a flood costs the database nothing."""
+        """Raises if over the limit. Call it before the token is looked up, so that a flood costs the database nothing."""
         if self._rate and self._paid_until.get(hash(token), 0) - self._clock() > BURST_SECONDS:
-            raise TooFastError(f"this key is over its limit of {self._rate:g} requests a second; wait, and try again")
+            raise TooFastError(
+                f"this key is over its rate limit of {self._rate:g} requests a second; wait, and try again"
+            )
 
     def spend(self, token: str) -> None:
-        """Only for tokens that are good, so that made-up ones take no memory."""
+        """Counts a request. Only for valid tokens, so that made-up ones take no memory."""
         if not self._rate:
             return
         now = self._clock()

@@ -3,7 +3,6 @@
 import hashlib
 import io
 from contextlib import suppress
-from typing import Any
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -22,7 +21,7 @@ RACES = 2
 
 
 def publish(plane: ControlPlane, org: str, name: str, archive: bytes, project: str | None) -> EnvironmentVersion:
-    """Files that were pushed under this name before become its newest version again."""
+    """Stores a new version. Files that were pushed under this name before become its newest version again."""
     contents = check_environment(io.BytesIO(archive))
     for _ in range(RACES):
         with suppress(NotFoundError, UnavailableError):  # The same files were being deleted at that moment.
@@ -37,18 +36,20 @@ def _record(
     with plane.reads.begin() as session:
         stored = session.scalar(alike.limit(1))
     if stored is None or not plane.artifacts.has(stored):
-        references.store(plane, org, stored := hashlib.sha256(archive).hexdigest(), [archive])
+        stored = hashlib.sha256(archive).hexdigest()
+        references.store(plane, org, stored, [archive])
     key = {"org": org, "name": name, "digest": contents.digest}
-    facts = {"archive": stored, "entry": contents.entry, "file_count": len(contents.files), "size": contents.size}
     with plane.sessions.begin() as session:
         find_org(session, org, lock=True)  # Against a deletion of the same version.
         row = session.get(EnvironmentRow, key) or EnvironmentRow(**key)
-        for fact, value in facts.items():
-            setattr(row, fact, value)
+        row.archive = stored
+        row.entry = contents.entry
+        row.file_count = len(contents.files)
+        row.size = contents.size
         row.project = project or row.project
         row.pushed_at = now()
         session.add(row)
-        references.take(session, plane, org, _holder(row), [stored])
+        references.add(session, plane, org, _holder(row), [stored])
         references.release(session, org, [references.UPLOADS], plane.clock(), only=[stored])
         if project:
             use_project(session, org, project, plane.clock())
@@ -92,8 +93,8 @@ def find_versions(session: Session, org: str, reference: EnvironmentRef) -> list
 def _require_one_project(session: Session, org: str, reference: EnvironmentRef, versions: list[EnvironmentRow]) -> None:
     """Projects share a name, so `org/project/name` could otherwise train or delete another project's code."""
     newest = {row.project: row for row in reversed(versions) if row.project}
-    projects = {use.id for label in [*newest, reference.project] if (use := find_project(session, org, label))}
-    if len(projects) > 1:
+    projects = (find_project(session, org, label) for label in [*newest, reference.project])
+    if len({project.id for project in projects if project}) > 1:
         choices = [f"`{short_id(view_environment(row).pinned)}` in {label}" for label, row in newest.items()]
         raise InputError(f"`{reference}` could be another project's; name a version: {', '.join(choices)}")
 
@@ -104,10 +105,8 @@ def find_environment(plane: ControlPlane, org: str, reference: str) -> Environme
 
 
 def view_environment(row: EnvironmentRow) -> EnvironmentVersion:
-    derived: dict[str, Any] = {"id": row.name, "pinned": f"{row.name}@{row.digest}"}
-    return EnvironmentVersion(
-        **{key: getattr(row, key) for key in EnvironmentVersion.model_fields if key not in derived}, **derived
-    )
+    stored = {key: getattr(row, key) for key in EnvironmentVersion.model_fields if key not in ("id", "pinned")}
+    return EnvironmentVersion(id=row.name, pinned=f"{row.name}@{row.digest}", **stored)
 
 
 def _holder(row: EnvironmentRow) -> str:

@@ -20,7 +20,7 @@ LARGEST_PROMPTING = 16 * 2**20
 
 
 def upload_adapter(plane: ControlPlane, run: Run, checkpoint: Checkpoint, asked: ExportRequest) -> Exported:
-    """The server loads none of the files: a template is a user's code."""
+    """Exports a checkpoint. The control plane loads none of its files: a template is a user's code."""
     repository = Repository(asked.repository, asked.hf_token, asked.public, plane.hub_url)
     if not all(name in checkpoint.files for name in ADAPTER_FILES):
         raise ConflictError(f"{checkpoint.id} holds no adapter")

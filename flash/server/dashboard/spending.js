@@ -5,8 +5,7 @@ import { h } from "./dom.js";
 import { count, counted, dollars } from "./format.js";
 import { bar, tile } from "./parts.js";
 
-// From the far future on, so that the server gives the month and the open machines without adding up the whole ledger.
-export const fetchUsage = (signal) => call("/usage", { query: { since: "9000-01-01T00:00:00Z" }, signal });
+export const fetchUsage = (signal) => call("/usage/current", { signal });
 
 const hourly = (machines) => machines.reduce((sum, one) => sum + one.hourly_usd, 0);
 const anHour = (usd) => [dollars(usd), h("small", " an hour")];

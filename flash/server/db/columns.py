@@ -16,7 +16,7 @@ def now() -> datetime:
 
 
 class UtcTime(TypeDecorator[datetime]):
-    """SQLite forgets time zones, and PostgreSQL answers in the server's."""
+    """A time in UTC. SQLite forgets time zones, and PostgreSQL answers in its own."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -29,7 +29,7 @@ class UtcTime(TypeDecorator[datetime]):
 
 
 class AnyText(TypeDecorator[str]):
-    """PostgreSQL refuses NUL, and both refuse half a surrogate pair. A user's code may print either."""
+    """Any text. PostgreSQL refuses NUL, and both refuse half a surrogate pair. A user's code may print either."""
 
     impl = String
     cache_ok = True

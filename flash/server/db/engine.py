@@ -100,14 +100,14 @@ def is_sqlite(engine: Engine) -> bool:
 
 
 def for_reading(engine: Engine) -> Engine:
-    """Its transactions each see one moment, and wait for no writer."""
+    """The engine for read-only transactions, which each see one moment, and wait for no writer."""
     if is_sqlite(engine):
         return engine.execution_options(reading=True)
     return engine.execution_options(isolation_level="REPEATABLE READ")
 
 
 def insert_or(session: Session, table: type[Base], values: dict[str, Any], **changes: Any) -> None:
-    """Where the row exists, also by a transaction that has just committed, it gets `changes` instead."""
+    """An upsert. Where the row exists, also by a transaction that has just committed, it gets `changes` instead."""
     upsert = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table).values(values)
     keys = table.__table__.primary_key
     session.execute(
@@ -116,7 +116,7 @@ def insert_or(session: Session, table: type[Base], values: dict[str, Any], **cha
 
 
 def add_at_commit(session: Session, table: type[Base], **row: Any) -> None:
-    """For rows that come in numbers: those of a table go in one statement, in order, and replace any with their key."""
+    """A bulk upsert: at the commit, a table's rows go in one statement, in order, and replace any with their key."""
     session.info.setdefault("rows", {}).setdefault(table, []).append(row)
 
 

@@ -1,1 +1,1 @@
-"""Deployments. Their machine belongs to a host: a run that is placed, watched and billed like any other."""
+"""Deployments. Their machine belongs to a host: a serving job, which is placed, watched and billed like any other."""

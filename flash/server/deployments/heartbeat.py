@@ -1,6 +1,6 @@
-"""Takes what a host's worker says that it serves, and tells it what it should."""
+"""A serving job's heartbeat: its worker says which adapters it has loaded, and is told which it should have."""
 
-from sqlalchemy import or_, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from flash.core.deployments import Adapter, ServingHeartbeat
@@ -17,46 +17,52 @@ from flash.server.runs.views import view_checkpoint
 LONGEST_MESSAGE = 2000
 
 
-def take_stock(plane: ControlPlane, worker: WorkerIdentity, stock: ServingHeartbeat) -> list[Adapter]:
+def apply_heartbeat(plane: ControlPlane, worker: WorkerIdentity, heartbeat: ServingHeartbeat) -> list[Adapter]:
     with plane.sessions.begin() as session:
         lock_deployments(session, worker.org)
         attempt = require_host(attempt_of(session, worker))
         now = plane.clock()
-        is_new = stock.number > attempt.stock_number
-        attempt.stock_number = max(stock.number, attempt.stock_number)
-        named = DeploymentRow.id.in_(stock.served) & (DeploymentRow.base == attempt.run.serves)
+        is_new = heartbeat.number > attempt.stock_number
+        attempt.stock_number = max(heartbeat.number, attempt.stock_number)
+        named = DeploymentRow.id.in_(heartbeat.served) & (DeploymentRow.base == attempt.run.serves)
         here = DeploymentRow.placed & (DeploymentRow.host_id == worker.run)
-        for row in session.scalars(
-            select(DeploymentRow).where(DeploymentRow.org == worker.org, or_(here, named))
-        ).all():
-            if is_new and (served := stock.served.get(row.id)):
+        own = select(DeploymentRow).where(DeploymentRow.org == worker.org, here | named)
+        for row in session.scalars(own).all():
+            served = heartbeat.served.get(row.id)
+            if is_new and served:
                 row.used_at = now
-                row.requests = row.requests + served.requests
+                row.requests += served.requests
                 row.prompt_tokens += served.prompt_tokens
                 row.completion_tokens += served.completion_tokens
             if not (row.placed and row.host_id == worker.run) or attempt.stop_asked_at:
                 continue
-            if row.id in stock.faults:
-                row.end(State.FAILED, stock.faults[row.id][:LONGEST_MESSAGE])
-            elif row.id in stock.loaded and row.loaded_by != attempt.id:
+            if row.id in heartbeat.faults:
+                row.end(State.FAILED, heartbeat.faults[row.id][:LONGEST_MESSAGE])
+            elif row.id in heartbeat.loaded and row.loaded_by != attempt.id:
                 row.loaded_by = attempt.id
                 row.used_at = now
-                row.message = stock.loaded[row.id][:LONGEST_MESSAGE]
+                row.message = heartbeat.loaded[row.id][:LONGEST_MESSAGE]
                 _make_ready(session, row, attempt)
             elif row.state is State.QUEUED:
                 row.state = State.SMOKE_TESTING
-        return wanted_by(session, worker)
+        return desired_adapters(session, worker)
 
 
-def wanted_by(session: Session, worker: WorkerIdentity) -> list[Adapter]:
+def desired_adapters(session: Session, worker: WorkerIdentity) -> list[Adapter]:
     adapters = []
     for row in session.scalars(select(DeploymentRow).where(DeploymentRow.placed, DeploymentRow.host_id == worker.run)):
         spec = row.run.spec
-        checkpoint = view_checkpoint(session.get_one(CheckpointRow, (row.run_id, row.step)))
-        manner = {key: spec.get("train", {}).get(key) for key in ("stop_sequences", "structured_outputs")}
-        manner = {key: value for key, value in manner.items() if value} | {"thinking": bool(spec.get("thinking"))}
-        manner["system"] = spec.get("environment", {}).get("system")
-        adapters.append(Adapter(id=row.id, checkpoint=checkpoint, today=row.run.created_at.date(), **manner))
+        train = spec.get("train", {})
+        adapter = Adapter(
+            id=row.id,
+            checkpoint=view_checkpoint(session.get_one(CheckpointRow, (row.run_id, row.step))),
+            thinking=bool(spec.get("thinking")),
+            today=row.run.created_at.date(),
+            system=spec.get("environment", {}).get("system"),
+            stop_sequences=train.get("stop_sequences") or [],
+            structured_outputs=train.get("structured_outputs") or None,
+        )
+        adapters.append(adapter)
     return adapters
 
 

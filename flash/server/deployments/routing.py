@@ -1,8 +1,11 @@
-"""Finds where a request for a model is answered, and wakes the model if it is asleep."""
+"""Finds where a request for a model is answered, and starts a machine for one that has scaled to zero (a cold start)."""
 
+import asyncio
+from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from anyio import to_thread
 from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
@@ -17,7 +20,7 @@ from flash.server.deployments import hosts
 from flash.server.deployments.views import listed
 
 # After its host has failed, a model is not woken for this long: each try may be paid for.
-COOLING = timedelta(seconds=60)
+COOLDOWN = timedelta(seconds=60)
 # A waiting request counts as a use this often.
 _STILL_WAITING = timedelta(seconds=30)
 
@@ -29,37 +32,68 @@ _AWAKE = (
 )
 _BY_NAME = _AWAKE.where(DeploymentRow.name == bindparam("model"))
 
+T = TypeVar("T")
+
+
+class QueryCoalescer:
+    """Lets inference requests that arrive together share their queries. For the event loop alone.
+
+    A request joins only a query that has not begun, so a revoked key or a moved name still acts at once.
+    """
+
+    def __init__(self, plane: ControlPlane) -> None:
+        self._plane = plane
+        self._running: dict[tuple[Any, ...], asyncio.Task[Any]] = {}
+        self._next: dict[tuple[Any, ...], asyncio.Task[Any]] = {}
+
+    async def find(self, query: Callable[..., T], *arguments: str) -> T:
+        """`query(plane, *arguments)`, in a thread."""
+        key = (query, *arguments)
+        if key not in self._next:
+            self._next[key] = asyncio.create_task(self._run(key))
+        return await asyncio.shield(self._next[key])  # One caller's hanging up must not cost the others.
+
+    async def _run(self, key: tuple[Any, ...]) -> Any:
+        if earlier := self._running.get(key):
+            await asyncio.wait([earlier])
+        self._running[key] = self._next.pop(key)
+        try:
+            return await to_thread.run_sync(key[0], self._plane, *key[1:])
+        finally:
+            del self._running[key]
+
 
 class Target(NamedTuple):
     deployment: str
     attempt: int
     replica_url: str | None
-    """Of the replica that its worker has dialled."""
+    """Of the replica that its worker has its tunnel to."""
 
 
 def find_target(plane: ControlPlane, org: str, model: str) -> Target | None:
-    """None while it is on its way."""
+    """Where to send a request for the model. None while its machine or its adapter is loading."""
     with plane.reads.begin() as session:
         if found := session.execute(_BY_NAME, {"org": org, "model": model}).first():
-            return Target(*found)
+            return Target._make(found)
         row = named_by(session, org, model)
         if found := session.execute(_AWAKE.where(DeploymentRow.id == row.id), {"org": org}).first():
-            return Target(*found)
+            return Target._make(found)
         if row.state.is_pending or (hosts.is_up(row) and plane.clock() - row.used_at < _STILL_WAITING):
             return None
     with plane.sessions.begin() as session:
         lock_deployments(session, org)
-        if (row := named_by(session, org, model)).state is State.READY:
+        row = named_by(session, org, model)
+        if row.state is State.READY:
             _wake(session, plane, row)
     return None
 
 
 def named_by(session: Session, org: str, model: str) -> DeploymentRow:
-    """By a name, a deployment's id, or a checkpoint that is deployed under any name."""
+    """The deployment that a `model` means: by a name, a deployment's id, or a checkpoint that is deployed under any name."""
     rows = listed(session, org, (DeploymentRow.name == model) | (DeploymentRow.id == model))
     if not rows and is_checkpoint_ref(model):
         wanted = CheckpointRef.parse(model)
-        rows = [row for row in listed(session, org, DeploymentRow.run_id == wanted.run) if _is(session, row, wanted)]
+        rows = [row for row in listed(session, org, DeploymentRow.run_id == wanted.run) if _fits(session, row, wanted)]
     if not rows:
         raise NotFoundError(f"the model `{model}` is not deployed; `flash models deployments` lists what is")
     row = min(rows, key=lambda one: (one.state is not State.READY, one.state is State.FAILED))
@@ -68,12 +102,12 @@ def named_by(session: Session, org: str, model: str) -> DeploymentRow:
     return row
 
 
-def note_link(plane: ControlPlane, attempt: int, replica_url: str) -> None:
+def record_tunnel(plane: ControlPlane, attempt: int, replica_url: str) -> None:
     with plane.sessions.begin() as session:
         session.execute(update(AttemptRow).where(AttemptRow.id == attempt).values(replica_url=replica_url))
 
 
-def _is(session: Session, row: DeploymentRow, wanted: CheckpointRef) -> bool:
+def _fits(session: Session, row: DeploymentRow, wanted: CheckpointRef) -> bool:
     if wanted.best:
         return (session.get_one(RunRow, row.run_id).best or {}).get("step") == row.step
     is_final = not wanted.final or session.get_one(CheckpointRow, (row.run_id, row.step)).final
@@ -83,7 +117,7 @@ def _is(session: Session, row: DeploymentRow, wanted: CheckpointRef) -> bool:
 def _wake(session: Session, plane: ControlPlane, row: DeploymentRow) -> None:
     host = row.host
     now = plane.clock()
-    if host and host.state is RunState.FAILED and host.ended_at and timedelta(0) <= now - host.ended_at < COOLING:
+    if host and host.state is RunState.FAILED and host.ended_at and timedelta(0) <= now - host.ended_at < COOLDOWN:
         error = OverBudgetError if host.reason is Reason.OVER_BUDGET else UnavailableError
         raise error(f"`{row.name}` has no machine: {host.message} (`flash runs log {host.id}` has more)")
     hosts.place(session, row, now)

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 
 from sqlalchemy import func, select
@@ -43,7 +44,7 @@ def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url
     name = asked.name or run_id
     if name != run_id and (is_run_id(name) or re.fullmatch("dep-[0-9a-f]{12}", name)):
         raise InputError(f"name: `{name}` would be taken for an id")
-    row = _checked(plane, org, CheckpointRef(run_id, asked.step), asked)
+    row = _validate(plane, org, CheckpointRef(run_id, asked.step), asked)
     row.id = f"dep-{secrets.token_hex(6)}"
     row.name = name
     row.idle_seconds = asked.idle_seconds
@@ -51,7 +52,9 @@ def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url
         lock_deployments(session, org)
         find_run(session, org, run_id, lock=True)
         find_checkpoint(session, org, CheckpointRef(run_id, row.step))  # It may have been pruned since it was checked.
-        hosts.place(session, row := _enter(session, row, now := plane.clock()), now)
+        now = plane.clock()
+        row = _upsert(session, row, now)
+        hosts.place(session, row, now)
         session.flush()
         view = view_deployment(row, url)
         if asked.dry_run:
@@ -60,13 +63,14 @@ def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url
         return view
 
 
-def undeploy(rows: Sequence[DeploymentRow]) -> None:
-    """Requests that are under way are still answered."""
+def undeploy(rows: Sequence[DeploymentRow], url: str) -> list[Deployment]:
+    """Ends these deployments. Requests that are under way are still answered."""
     for row in rows:
         row.end(State.UNDEPLOYED, None)
+    return [view_deployment(row, url) for row in rows]
 
 
-def _enter(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRow:
+def _upsert(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRow:
     """The name's row for that checkpoint. One that is ready answers until this one is."""
     own = select(DeploymentRow).where(DeploymentRow.org == new.org)
     same = None
@@ -87,21 +91,20 @@ def _enter(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRow
     return new
 
 
-def _checked(plane: ControlPlane, org: str, reference: CheckpointRef, asked: DeployRequest) -> DeploymentRow:
+def _validate(plane: ControlPlane, org: str, reference: CheckpointRef, asked: DeployRequest) -> DeploymentRow:
     """Refuses what no machine could serve, before one is paid for."""
     with plane.reads.begin() as session:
         checkpoint = find_checkpoint(session, org, reference)
         run = find_run(session, org, reference.run)
         spec = _host_spec(run, _rank_of(plane, checkpoint), asked)
         folders = run.folders
-        profile = run.profile
-        share = Quota.of(session, find_org(session, org), plane.clock())
+        profile = Profile.model_validate(run.profile | {"teacher": None}) if run.profile else None
+        quota = Quota.of(session, find_org(session, org), plane.clock())
         as_trained = [] if asked.provider else [name for name in run.providers if name in plane.providers]
         device = asked.device or run.device
-    shape = Profile.model_validate(profile | {"teacher": None}) if profile else None
-    demand = Demand(spec, as_trained or providers_of(plane, spec), shape, device)
+    demand = Demand(spec, as_trained or providers_of(plane, spec), profile, device)
     models = Models(spec, None, plane.hub_token(org, asked.hf_token), folders)
-    providers, _ = usable_providers(plane, demand, models, share)
+    providers, _ = usable_providers(plane, demand, models, quota)
     shared = [spec.model, spec.revision, spec.trust_remote_code, folders.get(spec.model), asked.provider, asked.gpu]
     row = DeploymentRow(org=org, run_id=reference.run, step=checkpoint.step, device=device)
     row.host_spec = spec.model_dump(exclude_defaults=True)
@@ -124,9 +127,9 @@ def _rank_of(plane: ControlPlane, checkpoint: Checkpoint) -> int:
     """The spec does not have it, if the run went on from another's adapter."""
     if all(name in checkpoint.files for name in ADAPTER_FILES):
         with plane.artifacts.open(checkpoint.files[ADAPTER_FILES[0]]) as file:
-            try:
-                if 1 <= (rank := json.loads(file.read(_LARGEST_CONFIG))["r"]) <= RANKS[-1]:
-                    return rank
-            except (ValueError, KeyError, TypeError, RecursionError):
-                pass
+            config = file.read(_LARGEST_CONFIG)
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            rank = json.loads(config)["r"]
+            if 1 <= rank <= RANKS[-1]:
+                return rank
     raise ConflictError(f"{checkpoint.id} holds no adapter that can be served")

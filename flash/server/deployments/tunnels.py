@@ -1,9 +1,10 @@
-"""The links that workers have dialled to this replica, and the requests that are open on each. For the loop alone."""
+"""The tunnels that workers have opened to this replica, and the requests open on each. For the event loop alone."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 
 import httpx
@@ -16,8 +17,8 @@ MOST_OPEN = 1024
 CONNECT_SECONDS = 5
 
 
-class Call:
-    """One request on a link."""
+class TunnelRequest:
+    """One request on a tunnel."""
 
     def __init__(self) -> None:
         self._data = bytearray()
@@ -26,7 +27,7 @@ class Call:
         self.last = b""
         """The payload of the frame that ended it."""
         self.is_lost = False
-        """Its link broke, or its caller read too slowly."""
+        """Its tunnel broke, or its caller read too slowly."""
 
     def take(self, kind: Kind, payload: bytes) -> None:
         if kind is Kind.EVENTS:
@@ -46,7 +47,7 @@ class Call:
         return bool(self._data)
 
     async def events(self) -> bytes:
-        """All that have come since the last call, so a replica that falls behind writes less often."""
+        """The events that have come since the last call, so a replica that falls behind writes less often."""
         await self._arrived.wait()
         self._arrived.clear()
         data = bytes(self._data)
@@ -58,12 +59,13 @@ class Tunnel:
     def __init__(self) -> None:
         self.sender = Sender()
         self._numbers = count()
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, TunnelRequest] = {}
 
     @contextmanager
-    def ask(self, payload: bytes) -> Iterator[Call]:
-        """Leaving it before the answer's end stops the decoding."""
-        self.calls[number := next(self._numbers)] = call = Call()
+    def ask(self, payload: bytes) -> Iterator[TunnelRequest]:
+        """Sends a request. Leaving the block before the answer's end stops the decoding."""
+        number = next(self._numbers)
+        call = self.calls[number] = TunnelRequest()
         self.sender.put(Kind.ASK, number, payload)
         try:
             yield call
@@ -73,7 +75,8 @@ class Tunnel:
                 self.sender.put(Kind.DROP, number)
 
     def take(self, kind: Kind, number: int, payload: bytes) -> None:
-        if (call := self.calls.get(number)) and not (call.is_lost or call.ending):
+        call = self.calls.get(number)
+        if call and not (call.is_lost or call.ending):
             call.take(kind, payload)
 
 
@@ -82,27 +85,25 @@ class Tunnels:
         self.by_attempt: dict[int, Tunnel] = {}
         self._all: set[Tunnel] = set()
         self._open = Counter[str]()
-        self._peers: httpx.AsyncClient | None = None
 
-    @property
+    @cached_property
     def peers(self) -> httpx.AsyncClient:
-        """For requests whose worker has dialled another replica."""
+        """A client for requests whose worker has its tunnel to another replica."""
         timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
         limits = httpx.Limits(max_connections=None)
-        self._peers = self._peers or httpx.AsyncClient(timeout=timeout, limits=limits, trust_env=False)
-        return self._peers
+        return httpx.AsyncClient(timeout=timeout, limits=limits, trust_env=False)
 
     @contextmanager
-    def holding(self, attempt: int) -> Iterator[Tunnel]:
-        self._all.add(link := Tunnel())
-        self.by_attempt[attempt] = link
+    def open(self, attempt: int) -> Iterator[Tunnel]:
+        tunnel = self.by_attempt[attempt] = Tunnel()
+        self._all.add(tunnel)
         try:
-            yield link
+            yield tunnel
         finally:
-            self._all.remove(link)
-            if self.by_attempt.get(attempt) is link:
+            self._all.remove(tunnel)
+            if self.by_attempt.get(attempt) is tunnel:
                 del self.by_attempt[attempt]
-            for call in link.calls.values():
+            for call in tunnel.calls.values():
                 call.lose()
 
     @contextmanager
@@ -119,7 +120,7 @@ class Tunnels:
         """Sends the workers to other replicas, and waits for what is open here."""
         deadline = asyncio.get_running_loop().time() + seconds
         self.by_attempt.clear()
-        for link in self._all:
-            link.sender.put(Kind.LEAVE, 0)
-        while any(link.calls for link in self._all) and asyncio.get_running_loop().time() < deadline:
+        for tunnel in self._all:
+            tunnel.sender.put(Kind.LEAVE, 0)
+        while any(tunnel.calls for tunnel in self._all) and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.05)

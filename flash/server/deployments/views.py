@@ -14,13 +14,13 @@ from flash.server.deployments.hosts import is_up
 
 
 def listed(session: Session, org: str, which: ColumnElement[bool]) -> Sequence[DeploymentRow]:
-    """Newest first, and so a name's pending or failed row before the one that is ready."""
+    """Those that are not undeployed. Newest first, and so a name's pending or failed row before the one that is ready."""
     order = DeploymentRow.created_at.desc(), DeploymentRow.state == State.READY
     return session.scalars(select(DeploymentRow).where(DeploymentRow.org == org, LISTED, which).order_by(*order)).all()
 
 
 def by_name(session: Session, org: str, name: str) -> Sequence[DeploymentRow]:
-    """Or by id."""
+    """The deployments with that name, or that id."""
     if rows := listed(session, org, (DeploymentRow.name == name) | (DeploymentRow.id == name)):
         return rows
     raise NotFoundError(f"`{name[:200]}` is not deployed; `flash models deployments` lists what is")

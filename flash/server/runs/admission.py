@@ -37,9 +37,10 @@ def admit(plane: ControlPlane, org: str, spec: RunSpec, package: str | None) -> 
         spec = with_environment(spec, environment.pinned)
         if package is None and not spec.environment.dataset and not spec.environment.eval_dataset:
             return spec, _package_of(plane, org, environment)
-    if package is None or not references.has(plane, org, package):
+    size = references.size_of(plane, org, package) if package else None
+    if package is None or size is None:
         raise InputError("package: upload it first, with PUT /v1/artifacts/{digest}")
-    if (plane.artifacts.size(package) or 0) > PACKAGE_LIMITS.packed:
+    if size > PACKAGE_LIMITS.packed:
         raise PACKAGE_LIMITS.exceeded(f"{size_text(PACKAGE_LIMITS.packed)} compressed")
     with plane.artifacts.open(package) as file:
         entry = as_path.name if as_path and as_path.suffix == ".py" else ENTRY_FILE
@@ -49,7 +50,7 @@ def admit(plane: ControlPlane, org: str, spec: RunSpec, package: str | None) -> 
     return spec, package
 
 
-def usable_providers(plane: ControlPlane, demand: Demand, models: Models, share: Quota) -> tuple[list[str], list[str]]:
+def usable_providers(plane: ControlPlane, demand: Demand, models: Models, quota: Quota) -> tuple[list[str], list[str]]:
     """The providers that can take the job, and a warning for each that is left out. One that it names never is."""
     names = demand.providers
     is_choosing = not demand.spec.gpu.named_providers
@@ -60,26 +61,28 @@ def usable_providers(plane: ControlPlane, demand: Demand, models: Models, share:
     ready = [name for name in names if not found[name]]
     if not ready or (ready != names and not is_choosing):
         # An upload may take hours, so it is asked for only where it would help.
-        mendable = [found[name] == unseen_folders(plane, name, models) for name in names]
+        fixed_by_upload = [found[name] == unseen_folders(plane, name, models) for name in names]
         causes = "\n".join(dict.fromkeys(one for some in found.values() for one in some))
-        if not (any if is_choosing else all)(mendable):
+        if not (any if is_choosing else all)(fixed_by_upload):
             raise InputError(causes)
         folders = {folder for name in names for folder in folders_to_upload(plane, name, models).values()}
         raise FolderNeededError(causes, sorted(folders))
     if all(offers[name] for name in ready):  # What an empty pool or cluster will have is unknown, so the run waits.
         placements = demand.rank([offer for name in ready for offer in offers[name]], whole_market=True)
-        if not (affordable := [placement for placement in placements if demand.can_afford(placement)]):
+        affordable = [placement for placement in placements if demand.can_afford(placement)]
+        if not affordable:
             raise InputError(demand.shortfall(placements)[1])
-        _require_share(replace(share, gpus=0, hourly_usd=0), affordable)  # Its other runs will end.
+        _require_quota(replace(quota, gpus=0, hourly_usd=0), affordable)  # Its other runs will end.
     return ready, [f"{name} is left out: {some[0]}" for name, some in found.items() if some]
 
 
-def _require_share(share: Quota, placements: list[Placement]) -> None:
-    if not (allowed := [placement for placement in placements if share.has_room(placement)]):
+def _require_quota(quota: Quota, placements: list[Placement]) -> None:
+    allowed = [placement for placement in placements if quota.has_room(placement)]
+    if not allowed:
         needed = min(placement.offer.count for placement in placements)
-        raise InputError(f"this run needs {counted(needed, 'GPU')}, and `{share.org}` may use {share.max_gpus} at once")
-    if not any(map(share.can_pay, allowed)):
-        raise OverBudgetError(share.why_no_money())
+        raise InputError(f"this run needs {counted(needed, 'GPU')}, and `{quota.org}` may use {quota.max_gpus} at once")
+    if not any(map(quota.can_pay, allowed)):
+        raise OverBudgetError(quota.why_no_money())
 
 
 def _package_of(plane: ControlPlane, org: str, environment: EnvironmentVersion) -> str:

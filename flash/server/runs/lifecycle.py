@@ -53,7 +53,7 @@ def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datet
 
 
 def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
-    """The provider created nothing, so this was no try at the run."""
+    """Removes an attempt for which the provider created nothing, since it was no try at the run."""
     run = attempt.run
     run.counted_from = min(run.counted_from, attempt.number)
     if run.state is RunState.PROVISIONING:
@@ -128,14 +128,15 @@ def cancel(session: Session, run: RunRow, now: datetime) -> None:
 
 
 def release(session: Session, host: RunRow, now: datetime) -> None:
-    """It has nothing left to serve. Its worker answers the requests that are under way."""
+    """Ends a serving job that has nothing left to serve. Its worker answers the requests that are under way."""
     _end_run(session, host, RunState.DONE, Reason.COMPLETED, "", now)
     log(session, host, "info", "Nothing is left to serve, so the machine is given back")
     _ask_to_stop(session, host, now)
 
 
 def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
-    if run.attempts and (attempt := run.attempts[-1]).state is not AttemptState.ENDED:
+    if run.attempts and run.attempts[-1].state is not AttemptState.ENDED:
+        attempt = run.attempts[-1]
         attempt.stop_asked_at = attempt.stop_asked_at or now
         attempt.cap = None
         attempt.check_at = None

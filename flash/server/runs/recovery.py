@@ -5,7 +5,6 @@ from datetime import datetime
 from sqlalchemy.orm import Session
 
 from flash.common.tracebacks import cause_of, exception_of, is_outage
-from flash.core.machines import Placement
 from flash.core.states import Reason, RunState, is_settled
 from flash.core.wire import JobKind, Recovery
 from flash.server.accounts.keys import find_org
@@ -24,12 +23,12 @@ _CONDITIONS = {
 
 
 def has_recovery(run: RunRow) -> bool:
-    """A host has none: the next request starts another."""
+    """Whether advice is due. A serving job has none: the next request starts another."""
     return run.state in (RunState.FAILED, RunState.CANCELLED) and run.kind is JobKind.TRAINING
 
 
 def recovery_of(session: Session, run: RunRow, saved_step: int, now: datetime) -> Recovery:
-    """`saved_step` is that of its latest checkpoint, or 0."""
+    """The advice for a stopped run. `saved_step` is that of its latest checkpoint, or 0."""
     message = run.message or ""
     exception = exception_of(message)
     is_fault_of_reward = run.reason is Reason.SCORING_FAILED and bool(exception) and not is_outage(exception)
@@ -67,7 +66,7 @@ def _where_it_resumes(run: RunRow, saved_step: int) -> str:
 
 def _can_pay(session: Session, run: RunRow, now: datetime) -> bool:
     """For a machine like its last. Where it has had none, for anything at all."""
-    share = Quota.of(session, find_org(session, run.org), now)
-    if run.attempts and (placement := run.attempts[-1].machine.placement):
-        return share.can_pay(Placement.model_validate(placement))
-    return share.budget_usd is None or share.spent_usd < share.budget_usd
+    quota = Quota.of(session, find_org(session, run.org), now)
+    if run.attempts:
+        return quota.can_pay(run.attempts[-1].machine.placed)
+    return quota.budget_usd is None or quota.spent_usd < quota.budget_usd

@@ -50,7 +50,7 @@ class ReportBatcher:
             return self._receive(session, attempt_of(session, worker), report)
 
     def together(self, worker: WorkerIdentity, report: Report) -> Future[Orders | None]:
-        """Done once it is committed. The result is None for a report that must be taken `alone`."""
+        """Adds a report to a batch. Done once that is committed, or with None if it must be applied `alone`."""
         answer: Future[Orders | None] = Future()
         answer.set_running_or_notify_cancel()
         is_routine = all(isinstance(event, Log | Progress | Stepped | Spent) for event in report.events)
@@ -60,7 +60,7 @@ class ReportBatcher:
         with self._lock:
             self._waiting.append(_Waiting(worker, report, answer))
             if not self._is_working:
-                threading.Thread(target=self._work, name="intake", daemon=True).start()
+                threading.Thread(target=self._work, name="report-batcher", daemon=True).start()
                 self._is_working = True
         return answer
 
@@ -78,7 +78,10 @@ class ReportBatcher:
                 outcomes = [None] * len(batch)
             is_busy = len(batch) + len(self._waiting) > 1
             for one, outcome in zip(batch, outcomes, strict=True):
-                one.answer.set_exception(outcome) if isinstance(outcome, Exception) else one.answer.set_result(outcome)
+                if isinstance(outcome, Exception):
+                    one.answer.set_exception(outcome)
+                else:
+                    one.answer.set_result(outcome)
             if is_busy and len(self._waiting) < LARGEST_BATCH:
                 time.sleep(GATHER_SECONDS)
 

@@ -26,6 +26,7 @@ from flash.core.events import (
     Tracked,
     Warned,
 )
+from flash.core.ids import Manifest
 from flash.core.states import AttemptState, RunState
 from flash.core.wording import counted
 from flash.server.artifacts import references
@@ -128,14 +129,9 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
         case Saved():
             _publish(session, plane, run, event, now)
         case Judged():
-            references.release(
-                session,
-                run.org,
-                [f"{run.id}/verdict"],
-                now,
-                only=set(run.verdict_files.values()) - set(event.files.values()),
-            )
-            _hold(session, plane, run, f"{run.id}/verdict", event, now)
+            replaced = set(run.verdict_files.values()) - set(event.files.values())
+            references.release(session, run.org, [f"{run.id}/verdict"], now, only=replaced)
+            _keep_files(session, plane, run, f"{run.id}/verdict", event.files)
             run.verdict = event.verdict.model_dump()
             run.verdict_files = event.files
             bulky = {"examples": True, "suites": True}
@@ -152,7 +148,7 @@ def _publish(session: Session, plane: ControlPlane, run: RunRow, event: Saved, n
     last = run.checkpoints[-1] if run.checkpoints else None
     if last and event.step <= last.step:
         raise ConflictError(f"{run.id} already has a checkpoint of step {last.step}")
-    _hold(session, plane, run, name, event, now)
+    _keep_files(session, plane, run, name, event.files)
     old_best = (run.best or {}).get("step")
     if event.best:
         run.best = event.best.model_dump() | {"step": event.step}
@@ -166,15 +162,11 @@ def _publish(session: Session, plane: ControlPlane, run: RunRow, event: Saved, n
     history.note(session, run, "checkpoint", id=name, step=event.step, final=event.final)
 
 
-def _hold(
-    session: Session, plane: ControlPlane, run: RunRow, holder: str, event: Saved | Judged, now: datetime
-) -> None:
-    digests = set(event.files.values())
+def _keep_files(session: Session, plane: ControlPlane, run: RunRow, holder: str, files: Manifest) -> None:
+    digests = set(files.values())
     # Only what this run has uploaded. Its next attempt could otherwise fetch any file of its organisation.
-    own = select(ArtifactReferenceRow.digest).where(
-        ArtifactReferenceRow.digest.in_(digests), ArtifactReferenceRow.holder.startswith(f"{run.id}/")
-    )
-    if set(session.scalars(own)) != digests:
+    own = select(ArtifactReferenceRow.digest).where(ArtifactReferenceRow.holder.startswith(f"{run.id}/"))
+    if set(session.scalars(own.where(ArtifactReferenceRow.digest.in_(digests)))) != digests:
         raise ConflictError("this report names a file that was not uploaded")
-    references.take(session, plane, run.org, holder, digests)
-    references.release(session, run.org, [f"{run.id}/uploads"], now, only=event.files.values())
+    references.add(session, plane, run.org, holder, digests)
+    references.release(session, run.org, [f"{run.id}/uploads"], plane.clock(), only=digests)

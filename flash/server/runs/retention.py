@@ -1,4 +1,4 @@
-"""Deletes runs, and prunes old checkpoints. Their files go when nothing else holds them."""
+"""Deletes runs, and prunes old checkpoints. Their files go when nothing else refers to them."""
 
 from datetime import datetime, timedelta
 
@@ -19,7 +19,7 @@ ROWS_AT_ONCE = 500
 
 
 def delete_run(session: Session, run: RunRow, now: datetime) -> None:
-    """Its attempts and machines stay, since they are its bill. Its log and metrics are left to `erase_history`."""
+    """Deletes all but its attempts and machines, which are its bill. Its log and metrics go in `erase_history`."""
     if not run.state.ended:
         raise ConflictError(f"{run.id} is still {run.state}; cancel it first")
     if not is_settled(run.state, (attempt.state for attempt in run.attempts)):
@@ -47,7 +47,7 @@ def delete_run(session: Session, run: RunRow, now: datetime) -> None:
 
 
 def erase_history(plane: ControlPlane, run_id: str) -> None:
-    """Of a deleted run. SQLite needs as much free space as a transaction deletes, so each deletes little."""
+    """Erases a deleted run's log and metrics in batches, since SQLite needs as much free space as one deletes."""
     for table, key in ((LogRow, LogRow.id), (StepRow, StepRow.step)):
         own = table.run_id == run_id
         batch = select(key).where(own).order_by(key).limit(ROWS_AT_ONCE)
@@ -58,7 +58,7 @@ def erase_history(plane: ControlPlane, run_id: str) -> None:
 
 
 def finish_deletions(plane: ControlPlane) -> None:
-    """Those that a restart or a full disk cut short."""
+    """Completes the deletions that a restart or a full disk cut short."""
     has_history = exists().where(LogRow.run_id == RunRow.id) | exists().where(StepRow.run_id == RunRow.id)
     with plane.reads.begin() as session:
         run_ids = session.scalars(select(RunRow.id).where(RunRow.deleted_at.is_not(None), has_history)).all()
@@ -74,7 +74,7 @@ def drop_optimizer_states(session: Session, run: RunRow, now: datetime) -> None:
 
 
 def prune(plane: ControlPlane, most: int) -> int:
-    """Returns how many checkpoints were pruned."""
+    """Drops the weights of checkpoints that are past their retention. Returns how many."""
     now = plane.clock()
     in_use = _needing((SourceRow.source == CheckpointRow.run_id) & (SourceRow.step == CheckpointRow.step)).exists()
     old = _past_retention(plane, now)
@@ -113,6 +113,5 @@ def _keep_only(session: Session, run: RunRow, row: CheckpointRow, names: set[str
 
 def _needing(what: ColumnElement[bool]) -> Select[str]:
     """The runs that build on it and are not done. One that failed or was cancelled may be resumed."""
-    return (
-        select(SourceRow.run_id).join(RunRow, RunRow.id == SourceRow.run_id).where(what, RunRow.state != RunState.DONE)
-    )
+    users = select(SourceRow.run_id).join(RunRow, RunRow.id == SourceRow.run_id)
+    return users.where(what, RunRow.state != RunState.DONE)

@@ -76,12 +76,12 @@ def _submit(plane: ControlPlane, org: str, submission: Submission, key: str | No
     spec, package = admit(plane, org, spec, submission.package)
     with plane.reads.begin() as session:
         lineage = view_lineage(session, org, spec)
-        share = Quota.of(session, find_org(session, org), plane.clock())
+        quota = Quota.of(session, find_org(session, org), plane.clock())
         models = Models(lineage.spec, lineage.teacher, plane.hub_token(org, submission.hf_token))
         folders = _folders(session, org, lineage, models, submission.folders)
     profile = complete_profile(plane, lineage.spec, submission.profile, lineage.teacher, models.hub_token)
     demand = Demand(lineage.spec, providers, profile, submission.device)
-    usable, warnings = usable_providers(plane, demand, models._replace(uploaded=folders), share)
+    usable, warnings = usable_providers(plane, demand, models._replace(uploaded=folders), quota)
 
     run = RunRow(
         org=org,
@@ -134,7 +134,7 @@ def _queue(session: Session, plane: ControlPlane, run: RunRow, lineage: Lineage,
     session.add_all(SourceRow(run_id=run.id, source=source.run, step=source.step) for source in _sources(lineage))
     inputs = [run.package, *(digest for files in run.folders.values() for digest in files.values())]
     try:
-        references.take(session, plane, run.org, run.id, inputs)
+        references.add(session, plane, run.org, run.id, inputs)
     except NotFoundError as error:
         raise InputError(str(error)) from None
     references.release(session, run.org, [references.UPLOADS], run.created_at, only=inputs)

@@ -1,10 +1,9 @@
 """Rows as the API shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Row, bindparam, func, join, select
 from sqlalchemy.orm import Session, joinedload, object_session
@@ -24,6 +23,8 @@ from flash.spec.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.spec.schema import RunSpec
 from flash.spec.validation import stored_spec
 
+T = TypeVar("T")
+
 _WHOLE_RUN = (
     select(RunRow)
     .where(RunRow.id == bindparam("run"), RunRow.org == bindparam("org"), RunRow.deleted_at.is_(None))
@@ -31,9 +32,9 @@ _WHOLE_RUN = (
 )
 _RUN_FIELDS = tuple(Run.model_fields)
 _ATTEMPT_FIELDS = tuple(Attempt.model_fields)
-_PARTS = tuple(table.__table__.c for table in (AttemptRow, MachineRow, ChargeRow))
+_COLUMNS = {table: table.__table__.c.keys() for table in (AttemptRow, MachineRow, ChargeRow)}
 _PARTS_OF_RUNS = (
-    select(*(column for columns in _PARTS for column in columns))
+    select(*(table.__table__ for table in _COLUMNS))
     .select_from(join(AttemptRow, MachineRow).outerjoin(ChargeRow))
     .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
     .order_by(AttemptRow.number, ChargeRow.id)
@@ -49,7 +50,7 @@ SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.kind == J
 
 
 def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
-    """Another organisation's run is answered as one that does not exist."""
+    """The organisation's run. Another's is answered as one that does not exist."""
     own = select(RunRow).where(RunRow.id == run_id, RunRow.org == org)
     run = session.scalar(own.with_for_update(key_share=True) if lock else own)
     if run is None:
@@ -60,24 +61,33 @@ def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> Run
 
 
 def show_run(session: Session, org: str, run_id: str, now: datetime) -> Run:
-    """In one query, since it is what users ask for most."""
+    """Finds a run and shows it in one query, since it is what users ask for most."""
     run = session.scalars(_WHOLE_RUN, {"org": org, "run": run_id}).unique().first()
     return view_run(run or find_run(session, org, run_id), now)
 
 
 def view_runs(session: Session, rows: Sequence[Row[Any]], now: datetime) -> list[Run]:
-    """Of rows from SHOWN_RUNS. Plain records stand in for the ORM's objects, which would take most of a list's time."""
-    runs: dict[str, Any] = {row.id: SimpleNamespace(**row._asdict(), attempts=[]) for row in rows}
-    names = [columns.keys() for columns in _PARTS]
-    for values in map(iter, session.execute(_PARTS_OF_RUNS, {"runs": list(runs)}).all()):
-        attempt, machine, charge = (SimpleNamespace(**dict(zip(some, values, strict=False))) for some in names)
-        if not (attempts := runs[attempt.run_id].attempts) or attempts[-1].id != attempt.id:
-            attempt.machine = machine
-            machine.charges = []
+    """A page of rows from SHOWN_RUNS, with one more query for their attempts, machines and charges."""
+    runs = {row.id: _read_only(RunRow, row._fields, row, attempts=[]) for row in rows}
+    for row in session.execute(_PARTS_OF_RUNS, {"runs": list(runs)}).all():
+        values = iter(row)
+        attempt = _read_only(AttemptRow, _COLUMNS[AttemptRow], values)
+        machine = _read_only(MachineRow, _COLUMNS[MachineRow], values, charges=[])
+        charge = _read_only(ChargeRow, _COLUMNS[ChargeRow], values)
+        attempts = runs[attempt.run_id].attempts
+        if not attempts or attempts[-1].id != attempt.id:
+            vars(attempt)["machine"] = machine
             attempts.append(attempt)
         if charge.id is not None:
             attempts[-1].machine.charges.append(charge)
     return _view_all(session, list(runs.values()), now)
+
+
+def _read_only(table: type[T], names: Iterable[str], values: Iterable[Any], **related: Any) -> T:
+    """A typed row that no session tracks. Loading through the ORM would make a list about a third slower."""
+    row = table.__new__(table)
+    vars(row).update(zip(names, values, strict=False), **related)
+    return row
 
 
 def view_run(run: RunRow, now: datetime) -> Run:
@@ -118,9 +128,8 @@ def view_checkpoint(row: CheckpointRow) -> Checkpoint:
 
 
 def find_checkpoint(session: Session, org: str, reference: CheckpointRef) -> Checkpoint:
-    return pick_checkpoint(
-        reference, [view_checkpoint(row) for row in find_run(session, org, reference.run).checkpoints]
-    )
+    rows = find_run(session, org, reference.run).checkpoints
+    return pick_checkpoint(reference, [view_checkpoint(row) for row in rows])
 
 
 def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
@@ -172,13 +181,14 @@ def hub_token_of(plane: ControlPlane, run: RunRow) -> str | None:
 def _waiting(run: RunRow) -> str | None:
     if run.state is not RunState.QUEUED:
         return None
-    if run.attempts and (machine := run.attempts[-1].machine).state is not MachineState.GONE:
+    machine = run.attempts[-1].machine if run.attempts else None
+    if machine and machine.state is not MachineState.GONE:
         return "its last machine is not yet confirmed gone" + (f" ({machine.problem})" if machine.problem else "")
     return run.waiting
 
 
 def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:
     bill = ledger.bill(attempt.machine, now).model_dump()
-    placed = attempt.machine.placement or {}
+    placed = attempt.machine.placement
     bill |= {"quoted_usd": placed.get("total_usd"), "quoted_seconds": placed.get("seconds")}
     return Attempt(**{name: getattr(attempt, name) for name in _ATTEMPT_FIELDS if name not in bill}, **bill)

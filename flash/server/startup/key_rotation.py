@@ -1,4 +1,4 @@
-"""Brings all that is encrypted under the server's first key, as it starts."""
+"""Key rotation: brings all that is encrypted under the server's first key, as it starts."""
 
 import logging
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def reseal(plane: ControlPlane, strict: bool) -> None:
-    """With `strict`, a key other than the database's is an error: it would be one start's mistake."""
+    """Encrypts all secrets again. With `strict`, a key other than the database's is an error: one start's mistake."""
     vault = plane.vault
     with plane.sessions.begin() as session:
         row = session.scalars(select(PlaneRow).with_for_update()).one()

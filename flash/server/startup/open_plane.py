@@ -1,4 +1,4 @@
-"""Builds a server from its settings: the database, the artifact store, the keys and the providers."""
+"""Builds the control plane from its settings: the database, the artifact store, the keys and the providers."""
 
 from huggingface_hub import get_token
 from sqlalchemy.orm import sessionmaker
@@ -27,9 +27,8 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
     on_host = _names("FLASH_HOST_PROVIDERS", settings.host_providers)
     vault = Vault(find_keys(settings.secret_key, settings.data_dir / "secret.key"))
     artifacts = _open_store(settings)
-    engine = (
-        open_postgres(settings.database_url) if settings.database_url else open_sqlite(settings.data_dir / "flash.db")
-    )
+    database_url = settings.database_url
+    engine = open_postgres(database_url) if database_url else open_sqlite(settings.data_dir / "flash.db")
     migrate(engine)
     providers, unconfigured = configure_all(settings)
     providers["pool"] = PoolProvider(sessionmaker(engine), vault)
@@ -43,15 +42,15 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
     if usual == ["pool"]:  # With nothing to rent from, a host provider that was turned on is meant to be used.
         usual += [name for name in providers if name in HOST_PROVIDERS]
     plane = ControlPlane(
-        url,
-        api_key,
-        engine,
-        artifacts,
-        providers,
-        unconfigured,
-        named or usual,
-        settings,
-        get_token(),
+        url=url,
+        api_key=api_key,
+        engine=engine,
+        artifacts=artifacts,
+        providers=providers,
+        unconfigured=unconfigured,
+        default_providers=named or usual,
+        settings=settings,
+        hf_token=get_token(),
         vault=vault,
         shared=shared,
     )
@@ -67,7 +66,8 @@ def _open_store(settings: Settings) -> ArtifactStore:
     try:
         from flash.server.storage.s3 import S3Store
 
-        (store := S3Store(url)).check()
+        store = S3Store(url)
+        store.check()
     except ModuleNotFoundError:
         raise FlashError("FLASH_ARTIFACTS_URL needs boto3; install Flash again with its [s3] extra") from None
     except (StorageError, ValueError) as error:

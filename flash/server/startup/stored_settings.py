@@ -36,9 +36,8 @@ def _require_files_in_folder(plane: ControlPlane, stored_url: str | None) -> Non
     if not stored_url and (not plane.shared or folder.exists()):
         return
     with plane.reads.begin() as session:
-        digests = session.scalars(
-            select(ArtifactReferenceRow.digest).order_by(ArtifactReferenceRow.digest).limit(SAMPLED_FILES)
-        ).all()
+        stored = select(ArtifactReferenceRow.digest).order_by(ArtifactReferenceRow.digest)
+        digests = session.scalars(stored.limit(SAMPLED_FILES)).all()
     # Before the first file is stored, only other replicas can still depend on the bucket.
     may_be_in_use = not digests and stored_url and plane.settings.database_url
     if may_be_in_use or not all(map(plane.artifacts.has, digests)):

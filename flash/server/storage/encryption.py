@@ -12,12 +12,10 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from flash.core.errors import ConflictError, FlashError
 
 SHORTEST_KEY = 32
-# The migration marks with this what was stored in the clear. It is encrypted before the server serves.
-PLAIN = "plain:"
 
 
 class SealedError(ConflictError):
-    """None of the server's keys opens it."""
+    """None of the server's keys decrypts a stored value."""
 
 
 class Vault:
@@ -32,15 +30,13 @@ class Vault:
         return self._first.encrypt(text.encode()).decode()
 
     def open(self, sealed: str) -> str:
-        if sealed.startswith(PLAIN):
-            return sealed.removeprefix(PLAIN)
         try:
             return self._any.decrypt(sealed).decode()
         except InvalidToken:
             raise SealedError("this run's secrets were encrypted with a key that the server no longer has") from None
 
     def renew(self, sealed: str) -> str:
-        """Under the first key. What is so already, or cannot be opened, stays as it is."""
+        """Encrypts it again under the first key. What is so already, or cannot be decrypted, stays as it is."""
         try:
             self._first.decrypt(sealed.encode())
             return sealed
@@ -52,7 +48,7 @@ class Vault:
 
 
 def find_keys(given: str | None, file: Path) -> list[str]:
-    """Those of FLASH_SECRET_KEY, then that of the file, which is made if there would be none."""
+    """The encryption keys: those of FLASH_SECRET_KEY, then that of the file, which is made if there would be none."""
     keys = [key.strip() for key in given.split(",")] if given else []
     if any(len(key) < SHORTEST_KEY for key in keys):
         raise FlashError(f"each key in FLASH_SECRET_KEY needs {SHORTEST_KEY} characters: `openssl rand -hex 32`")

@@ -17,7 +17,7 @@ BLOCK_BYTES = 2**20
 
 
 class ArtifactStore(ABC):
-    """A store that cannot be reached or written raises StorageError."""
+    """Where files are kept. One that cannot be reached or written raises StorageError."""
 
     @abstractmethod
     def size(self, digest: str) -> int | None:
@@ -35,11 +35,11 @@ class ArtifactStore(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """That it can be reached."""
+        """Raises unless it can be reached."""
 
     @abstractmethod
     def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
-        """Only once `blocks` has ended without an error."""
+        """Makes the file visible, but only once `blocks` has ended without an error."""
 
     def has(self, digest: str) -> bool:
         return self.size(digest) is not None
@@ -48,7 +48,7 @@ class ArtifactStore(ABC):
         self._publish(digest, _checked(digest, blocks))
 
     def open(self, digest: str) -> IO[bytes]:
-        """To be read forwards only."""
+        """A file object, to be read forwards only."""
         return io.BufferedReader(_Blocks(self.read(digest)))
 
 

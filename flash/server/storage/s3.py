@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from itertools import chain
-from typing import Any
 from urllib.request import getproxies
 
 import boto3
@@ -22,34 +21,34 @@ class S3Store(ArtifactStore):
     def __init__(self, url: str) -> None:
         self._bucket, _, folder = url.removeprefix("s3://").partition("/")
         self._prefix = f"{folder.strip('/')}/".lstrip("/")
-        patience = {"connect_timeout": 5, "read_timeout": 120, "retries": {"mode": "standard", "max_attempts": 2}}
-        # The server checks SHA-256 itself, and not every S3 server knows AWS's newer checksums.
+        timeouts = {"connect_timeout": 5, "read_timeout": 120, "retries": {"mode": "standard", "max_attempts": 2}}
+        # Flash checks SHA-256 itself, and not every S3 server knows AWS's newer checksums.
         checksums = {"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required"}
         # Boto does not speak SOCKS, and would take such a proxy's scheme for a host's name.
         is_socks = any(getproxies().get(scheme, "").startswith("socks") for scheme in ("http", "https"))
-        config = Config(max_pool_connections=50, proxies={} if is_socks else None, **patience, **checksums)
+        config = Config(max_pool_connections=50, proxies={} if is_socks else None, **timeouts, **checksums)
         with _explained():
             self._s3 = boto3.Session().client("s3", config=config)
 
     def size(self, digest: str) -> int | None:
         with suppress(NotFoundError), _explained(digest):
-            return self._s3.head_object(**self._place(digest))["ContentLength"]
+            return self._s3.head_object(**self._location(digest))["ContentLength"]
         return None
 
     def read(self, digest: str, start: int = 0) -> Generator[bytes, None, None]:
-        asked = self._place(digest) | ({"Range": f"bytes={start}-"} if start else {})
+        asked = self._location(digest) | ({"Range": f"bytes={start}-"} if start else {})
         with _explained(digest), closing(self._s3.get_object(**asked)["Body"]) as body:
             yield from body.iter_chunks(BLOCK_BYTES)
 
     def delete(self, digest: str) -> None:
         with _explained():
-            self._s3.delete_object(**self._place(digest))
+            self._s3.delete_object(**self._location(digest))
 
     def clear_drafts(self, before: datetime) -> None:
         with _explained():
             for page in self._s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket):
                 for one in page.get("Uploads", []):
-                    is_ours = one["Key"] == self._place(one["Key"][-64:])["Key"]
+                    is_ours = one["Key"] == self._location(one["Key"][-64:])["Key"]
                     if is_ours and one.get("Initiated", before) < before:
                         self._s3.abort_multipart_upload(Bucket=self._bucket, Key=one["Key"], UploadId=one["UploadId"])
 
@@ -58,25 +57,26 @@ class S3Store(ArtifactStore):
             self._s3.head_bucket(Bucket=self._bucket)
 
     def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
-        place = self._place(digest)
+        location = self._location(digest)
         parts = _parts(blocks)
         with _explained():
-            if len(first := next(parts)) < PART_BYTES:
-                self._s3.put_object(**place, Body=first)
+            first = next(parts)
+            if len(first) < PART_BYTES:
+                self._s3.put_object(**location, Body=first)
                 return
-            upload = place | {"UploadId": self._s3.create_multipart_upload(**place)["UploadId"]}
+            upload = location | {"UploadId": self._s3.create_multipart_upload(**location)["UploadId"]}
             try:
-                sent = [self._send(upload, *part) for part in enumerate(filter(None, chain([first], parts)), 1)]
+                sent = []
+                for number, part in enumerate(filter(None, chain([first], parts)), 1):
+                    answer = self._s3.upload_part(**upload, PartNumber=number, Body=part)
+                    sent.append({"PartNumber": number, "ETag": answer["ETag"]})
                 self._s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
             except BaseException:
                 with suppress(BotoCoreError, ClientError):
                     self._s3.abort_multipart_upload(**upload)
                 raise
 
-    def _send(self, upload: dict[str, str], number: int, part: bytearray) -> dict[str, Any]:
-        return {"PartNumber": number, "ETag": self._s3.upload_part(**upload, PartNumber=number, Body=part)["ETag"]}
-
-    def _place(self, digest: str) -> dict[str, str]:
+    def _location(self, digest: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": f"{self._prefix}{digest[:2]}/{digest}"}
 
 

@@ -9,7 +9,7 @@ from flash import __version__
 from flash.common.settings import Settings
 from flash.common.tunnel import Kind
 from flash.core.wire import ADAPTER_FILES
-from flash.server.deployments.tunnels import Call, Tunnel
+from flash.server.deployments.tunnels import TunnelRequest, Tunnel
 from tests.support.fakes.hub import TOKEN
 from tests.support.harness.control_plane import SPEC, World, cloud, ended, report, stepped, tar_gz
 
@@ -27,7 +27,7 @@ class Answering(Tunnel):
 
     @contextmanager
     def ask(self, payload):
-        (call := Call()).take(Kind.WHOLE, f'{{"said": "{MARK}"}}'.encode())
+        (call := TunnelRequest()).take(Kind.WHOLE, f'{{"said": "{MARK}"}}'.encode())
         yield call
 
 
@@ -137,7 +137,7 @@ class PopulatedServer:
         host = self._worker()
         assert report(host).is_success
         assert host.post("/worker/stock", json={"number": 1, "loaded": dict.fromkeys(ids, MARK)}).is_success
-        self.world.app.state.links.by_attempt = dict.fromkeys(range(100), Answering())
+        self.world.app.state.tunnels.by_attempt = dict.fromkeys(range(100), Answering())
         return host
 
     def _submission(self):

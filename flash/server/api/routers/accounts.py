@@ -23,13 +23,13 @@ from flash.core.accounts import (
 from flash.core.errors import ConflictError, ForbiddenError
 from flash.server.accounts import keys
 from flash.server.accounts.keys import Caller
-from flash.server.api.auth import Admin, Onlooker, Operator, Reader, ThePlane, Writer, gated_router
+from flash.server.api.auth import Admin, Operator, OperatorReader, Reader, ThePlane, Writer, authenticated_router
 from flash.server.api.pagination import PAGED, ThePage
 from flash.server.billing.quotas import Quota, billed_this_month
 from flash.server.db.tables.accounts import KeyRow, OrgRow, ProjectRow
 from flash.server.pool import members
 
-router = gated_router()
+router = authenticated_router()
 
 
 @router.get("/me")
@@ -43,10 +43,12 @@ def get_identity(plane: ThePlane, caller: Reader) -> Identity:
 
 @router.post("/orgs", status_code=201)
 def create_org(plane: ThePlane, _: Operator, new: NewOrg) -> FoundedOrg:
-    """The answer has its first admin key, which is not shown again."""
+    """Creates an organisation. The answer has its first admin key, which is not shown again."""
+    now = plane.clock()
+    org = OrgRow(**new.model_dump(), created_at=now)
     try:
         with plane.sessions.begin() as session:
-            session.add(org := OrgRow(**new.model_dump(), created_at=(now := plane.clock())))
+            session.add(org)
             session.flush()
             key = keys.issue_key(session, org.name, "first admin key", Scope.ADMIN, now)
             return FoundedOrg(**_view_org(session, org, now).model_dump(), admin_key=key)
@@ -55,7 +57,7 @@ def create_org(plane: ThePlane, _: Operator, new: NewOrg) -> FoundedOrg:
 
 
 @router.get("/orgs", response_model=list[Org], responses=PAGED)
-def list_orgs(plane: ThePlane, _: Onlooker, page: ThePage) -> Response:
+def list_orgs(plane: ThePlane, _: OperatorReader, page: ThePage) -> Response:
     return page.answer(select(OrgRow), [OrgRow.name], lambda session, org: _view_org(session, org, plane.clock()))
 
 
@@ -84,7 +86,7 @@ def list_keys(plane: ThePlane, caller: Admin, page: ThePage, org: str | None = N
 
 @router.delete("/keys/{key_id}")
 def revoke_key(plane: ThePlane, caller: Admin, key_id: str) -> Key:
-    """It stops working at once, on every replica. Runs that it submitted go on; members that joined with it leave."""
+    """Revokes a key at once, on every replica. Runs that it submitted go on; members that joined with it leave."""
     with plane.sessions.begin() as session:
         key = keys.revoke_key(session, caller, key_id, plane.clock())
         if key.scope is Scope.MEMBER:
@@ -94,7 +96,7 @@ def revoke_key(plane: ThePlane, caller: Admin, key_id: str) -> Key:
 
 @router.post("/projects", status_code=201)
 def create_project(plane: ThePlane, caller: Writer, new: NewProject) -> Project:
-    """If it exists, it is returned, with the description replaced if one is given."""
+    """Creates a project. One that exists is returned, with the description replaced if one is given."""
     with plane.sessions.begin() as session:
         project = keys.use_project(session, caller.org, new.name, plane.clock())
         project.description = new.description or project.description
@@ -114,9 +116,8 @@ def _whose(caller: Caller, org: str | None) -> str:
 
 def _view_org(session: Session, org: OrgRow, now: datetime) -> Org:
     stored = {name: getattr(org, name) for name in ("name", "monthly_budget_usd", "max_gpus", "created_at")}
-    return Org(
-        **stored, spent_usd=billed_this_month(session, org.name, now), gpus_in_use=Quota.of(session, org, now).gpus
-    )
+    spent_usd = billed_this_month(session, org.name, now)
+    return Org(**stored, spent_usd=spent_usd, gpus_in_use=Quota.of(session, org, now).gpus)
 
 
 def _view_project(_: Session, project: ProjectRow) -> Project:

@@ -11,10 +11,10 @@ from flash.common.archive import size_text
 from flash.core.errors import NotFoundError, TooLargeError
 from flash.core.ids import DIGEST_PATTERN
 from flash.core.wire import Parts, Stored
-from flash.server.api.auth import Reader, ThePlane, Writer, gated_router
+from flash.server.api.auth import Reader, ThePlane, Writer, authenticated_router
 from flash.server.api.body import body_blocks
 from flash.server.api.concurrency_limit import with_concurrency_limit
-from flash.server.api.errors import refusal
+from flash.server.api.errors import error_response
 from flash.server.artifacts import references
 from flash.server.control_plane import ControlPlane
 
@@ -29,7 +29,7 @@ GIVES_BYTES: dict[str, Any] = {
     "responses": {200: {"content": _BYTES}, 206: {"content": _BYTES, "description": "From the byte in `Range` on."}},
 }
 
-router = gated_router("/artifacts")
+router = authenticated_router("/artifacts")
 
 
 @router.put("/{digest}", status_code=204, openapi_extra=TAKES_BYTES)
@@ -41,7 +41,7 @@ def put_artifact(plane: ThePlane, caller: Writer, digest: DigestInPath, request:
 
 @router.get("/{digest}/size")
 def get_size(plane: ThePlane, caller: Reader, digest: DigestInPath) -> Stored:
-    """What is stored already need not be uploaded again."""
+    """A file's size. What is stored already need not be uploaded again."""
     return Stored(digest=digest, size=references.require(plane, caller.org, digest))
 
 
@@ -49,7 +49,7 @@ def get_size(plane: ThePlane, caller: Reader, digest: DigestInPath) -> Stored:
 @with_concurrency_limit
 def join_parts(plane: ThePlane, caller: Writer, digest: DigestInPath, body: Parts) -> None:
     """A large file is uploaded in parts, each an artifact of its own, so that a broken upload can go on."""
-    if references.has(plane, caller.org, digest):
+    if references.size_of(plane, caller.org, digest) is not None:
         return
     sizes = {part: references.require(plane, caller.org, part) for part in dict.fromkeys(body.parts)}
     if sum(sizes[part] for part in body.parts) > LARGEST_ARTIFACT:
@@ -71,12 +71,14 @@ def send(
     kind: str = "application/octet-stream",
     size: int | None = None,
 ) -> Response:
-    """A `size` that is known already saves a call to the store."""
-    if size is None and (size := plane.artifacts.size(digest)) is None:
+    """Streams a stored file. A `size` that is known already saves a call to the store."""
+    size = plane.artifacts.size(digest) if size is None else size
+    if size is None:
         raise NotFoundError(f"there is no artifact {digest}")
-    start = int(asked[1]) if (asked := re.fullmatch(r"bytes=([0-9]{1,18})-", range or "")) else 0
+    asked = re.fullmatch(r"bytes=([0-9]{1,18})-", range or "")
+    start = int(asked[1]) if asked else 0
     if start and start >= size:
-        return refusal("bad_range", f"the file has only {size} bytes", {"Content-Range": f"bytes */{size}"})
+        return error_response("bad_range", f"the file has only {size} bytes", {"Content-Range": f"bytes */{size}"})
     headers = {"Content-Length": str(size - start), "Accept-Ranges": "bytes", "ETag": f'"{digest}"'}
     headers |= {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
     return StreamingResponse(plane.artifacts.read(digest, start), 206 if start else 200, headers, kind)

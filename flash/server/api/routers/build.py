@@ -13,9 +13,9 @@ import flash
 from flash.core.errors import ConflictError
 from flash.core.states import AttemptState
 from flash.server.accounts.worker_tokens import attempt_of
-from flash.server.api.auth import ThePlane, TheWorker, gated_router
+from flash.server.api.auth import ThePlane, TheWorker, authenticated_router
 
-router = gated_router("/worker")
+router = authenticated_router("/worker")
 
 
 @router.get("/build", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
@@ -39,7 +39,8 @@ def _wheel() -> bytes:
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: flash\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     record = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items()]
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as wheel:
         for name, content in files.items():
             wheel.writestr(name, content)
     return out.getvalue()

@@ -1,11 +1,11 @@
 """Whether the server could place a run."""
 
 from flash.core.checkup import Checkup, Examination
-from flash.server.api.auth import Reader, ThePlane, gated_router
+from flash.server.api.auth import Reader, ThePlane, authenticated_router
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.doctor import examine
 
-router = gated_router("/doctor")
+router = authenticated_router("/doctor")
 
 
 @router.get("")

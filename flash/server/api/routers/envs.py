@@ -13,7 +13,7 @@ from flash.common.package_contents import ENVIRONMENT_LIMITS
 from flash.core.errors import InputError
 from flash.core.ids import environment_name
 from flash.core.wire import EnvironmentVersion, Push
-from flash.server.api.auth import Reader, ThePlane, Writer, gated_router
+from flash.server.api.auth import Reader, ThePlane, Writer, authenticated_router
 from flash.server.api.body import body_blocks
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.api.pagination import PAGED, ThePage
@@ -25,7 +25,7 @@ from flash.server.db.tables.runs import EnvironmentRow
 MOST_BODY_BYTES = ENVIRONMENT_LIMITS.packed * 3 // 2
 _PUSH = {"application/json": {"schema": {"$ref": "#/components/schemas/Push"}}}
 
-router = gated_router("/envs")
+router = authenticated_router("/envs")
 
 
 @router.post("", status_code=201, openapi_extra={"requestBody": {"required": True, "content": _PUSH}})

@@ -15,7 +15,7 @@ from flash.core.accounts import Scope
 from flash.core.errors import FlashError, TooFastError
 from flash.core.states import is_settled
 from flash.core.wire import RunEvent
-from flash.server.api.auth import KeyGate, Reader, ThePlane, gated_router, token_of
+from flash.server.api.auth import KeyAuth, Reader, ThePlane, authenticated_router, token_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import LogRow
 from flash.server.runs.history import view_event
@@ -28,14 +28,15 @@ BATCH = 500
 # For each organisation, at each replica. Each asks the database four times a second.
 MOST_STREAMS = 100
 
-_STREAM = {"description": "Each `data:` line is a JSON object with `cursor`, `time`, `kind` and `data`."}
+_STREAM = {
+    "description": "Each `data:` line is a JSON object with `cursor`, `time`, `kind` and `data`.",
+    "content": {"text/event-stream": {}},
+}
 
-router = gated_router("/runs")
+router = authenticated_router("/runs")
 
 
-@router.get(
-    "/{run_id}/events", response_class=Response, responses={200: {**_STREAM, "content": {"text/event-stream": {}}}}
-)
+@router.get("/{run_id}/events", response_class=Response, responses={200: _STREAM})
 def stream_events(
     plane: ThePlane,
     caller: Reader,
@@ -45,45 +46,47 @@ def stream_events(
     last_event_id: Annotated[int | None, Header(ge=0, lt=2**63, description="In place of `cursor`.")] = None,
     follow: Annotated[bool, Query(description="Whether to wait for more, until the run is over.")] = True,
 ) -> Response:
-    """The last event of a run that is over is `end`. A stream that closes without it is to be opened again."""
+    """A run's events, the last of which is `end`. A stream that closes without it is to be opened again."""
+    org = caller.org
     streams: Counter[str] = request.app.state.streams
-    if follow and streams[caller.org] >= MOST_STREAMS:
-        raise TooFastError(
-            f"`{caller.org}` is at its limit of {MOST_STREAMS} open streams; close one, or use follow=false"
-        )
+    if follow and streams[org] >= MOST_STREAMS:
+        raise TooFastError(f"`{org}` is at its limit of {MOST_STREAMS} open streams; close one, or use follow=false")
     start = cursor if last_event_id is None else last_event_id
-    first = _after(plane, caller.org, run_id, start)  # An unknown run is an error, not an empty stream.
+    first = _after(plane, org, run_id, start)  # An unknown run is an error, not an empty stream.
 
     async def stream(events: list[RunEvent], cursor: int) -> AsyncIterator[str]:
         checked_at = time.monotonic()
         while True:
             if events:
-                yield "".join(
-                    f"id: {one.cursor}\nevent: {one.kind}\ndata: {one.model_dump_json()}\n\n" for one in events
-                )
+                yield "".join(map(_encode, events))
                 cursor = events[-1].cursor
             if (events and events[-1].kind == "end") or plane.stopping.is_set() or (len(events) < BATCH and not follow):
                 return
             await anyio.sleep(0 if len(events) == BATCH else POLL_SECONDS)
             try:
                 if time.monotonic() - checked_at > KEEP_ALIVE_SECONDS:
-                    await anyio.to_thread.run_sync(KeyGate(Scope.READ).admit, plane, token_of(request))
+                    await anyio.to_thread.run_sync(KeyAuth(Scope.READ).admit, plane, token_of(request))
                     checked_at = time.monotonic()
                     yield ": waiting\n\n"
-                events = await anyio.to_thread.run_sync(_after, plane, caller.org, run_id, cursor)
+                events = await anyio.to_thread.run_sync(_after, plane, org, run_id, cursor)
             except (FlashError, SQLAlchemyError):
                 return  # Whoever opens it again is told why.
 
     async def counted() -> AsyncIterator[str]:
-        streams[caller.org] += 1
+        streams[org] += 1
         try:
             async for text in stream(first, start):
                 yield text
         finally:
-            streams[caller.org] -= 1
+            streams[org] -= 1
 
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(counted(), headers=headers, media_type="text/event-stream")
+
+
+def _encode(event: RunEvent) -> str:
+    # Not by fastapi.sse, which also breaks a line at U+2028 and U+0085, and so a log's JSON in the middle of a string.
+    return f"id: {event.cursor}\nevent: {event.kind}\ndata: {event.model_dump_json()}\n\n"
 
 
 def _after(plane: ControlPlane, org: str, run_id: str, cursor: int) -> list[RunEvent]:

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from flash import __version__
 from flash.core.errors import StorageError, UnavailableError
 from flash.core.wire import Health
-from flash.server.api.auth import Onlooker, ThePlane, gated_router
+from flash.server.api.auth import OperatorReader, ThePlane, authenticated_router
 from flash.server.api.errors import DOCUMENTED
 
 CAPABILITIES = [
@@ -24,18 +24,18 @@ CAPABILITIES = [
 ]
 
 public = APIRouter(responses=DOCUMENTED)
-router = gated_router()
+router = authenticated_router()
 
 
 @public.get("/health", openapi_extra={"x-access": "public"})
 async def get_health(plane: ThePlane) -> Health:
-    """That this replica is alive. It asks nothing else."""
+    """The liveness probe: this replica is alive. It checks nothing else."""
     return Health(version=__version__, plane=plane.id, capabilities=CAPABILITIES)
 
 
 @public.get("/ready", status_code=204, openapi_extra={"x-access": "public"})
 def get_readiness(plane: ThePlane) -> None:
-    """That this replica reaches the database and the artifact store, and is not shutting down."""
+    """The readiness probe: this replica reaches the database and the artifact store, and is not shutting down."""
     if plane.stopping.is_set():
         raise UnavailableError("this replica is shutting down")
     with plane.reads.begin() as session:
@@ -47,5 +47,5 @@ def get_readiness(plane: ThePlane) -> None:
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-def get_prometheus_metrics(_: Onlooker, request: Request) -> Response:
-    return Response(generate_latest(request.app.state.meters.registry), media_type=CONTENT_TYPE_LATEST)
+def get_prometheus_metrics(_: OperatorReader, request: Request) -> Response:
+    return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -9,7 +9,7 @@ from flash.common.tunnel import MOST_REQUEST_BYTES, Protocol
 from flash.core.accounts import Scope
 from flash.core.deployments import DeploymentState, ModelRequest, ServedModel, ServedModels
 from flash.server.accounts.keys import Caller
-from flash.server.api.auth import GatedRoute, KeyGate, Reader, ThePlane
+from flash.server.api.auth import AuthenticatedRoute, KeyAuth, Reader, ThePlane
 from flash.server.api.errors import DOCUMENTED
 from flash.server.api.inference_proxy import PATHS, InferenceProxy
 from flash.server.db.tables.deployments import DeploymentRow
@@ -22,44 +22,30 @@ ANSWERS: dict[str, Any] = {
 }
 
 
-class RoomyRoute(GatedRoute):
+class _LargeBodyRoute(AuthenticatedRoute):
     most_json_bytes = MOST_REQUEST_BYTES
 
 
-class _BusyGate(KeyGate):
-    async def pass_through(self, state: State, token: str) -> Caller:
-        return await state.lookups.find(self.admit, token)
+class _CoalescedKeyAuth(KeyAuth):
+    async def authenticate(self, state: State, token: str) -> Caller:
+        return await state.queries.find(self.admit, token)
 
 
-Asker = Annotated[Caller, Depends(_BusyGate(Scope.WRITE))]
-router = APIRouter(prefix="/serve", route_class=RoomyRoute, responses=DOCUMENTED)
+InferenceCaller = Annotated[Caller, Depends(_CoalescedKeyAuth(Scope.WRITE))]
+router = APIRouter(prefix="/serve", route_class=_LargeBodyRoute, responses=DOCUMENTED)
 
 
-@router.post(PATHS[Protocol.CHAT], **ANSWERS)
-async def create_chat_completion(request: Request, caller: Asker, asked: ModelRequest) -> Response:
-    return InferenceProxy(request, caller.org, Protocol.CHAT, asked.model, await request.body())
+def _add_route(protocol: Protocol, name: str, description: str) -> None:
+    @router.post(PATHS[protocol], name=name, description=description, **ANSWERS)
+    async def forward(request: Request, caller: InferenceCaller, asked: ModelRequest) -> Response:
+        return InferenceProxy(request, caller.org, protocol, asked.model, await request.body())
 
 
-@router.post(PATHS[Protocol.COMPLETIONS], **ANSWERS)
-async def create_completion(request: Request, caller: Asker, asked: ModelRequest) -> Response:
-    """Continues text or tokens as they are, with no chat template."""
-    return InferenceProxy(request, caller.org, Protocol.COMPLETIONS, asked.model, await request.body())
-
-
-@router.post(PATHS[Protocol.RESPONSES], **ANSWERS)
-async def create_response(request: Request, caller: Asker, asked: ModelRequest) -> Response:
-    return InferenceProxy(request, caller.org, Protocol.RESPONSES, asked.model, await request.body())
-
-
-@router.post(PATHS[Protocol.MESSAGES], **ANSWERS)
-async def create_message(request: Request, caller: Asker, asked: ModelRequest) -> Response:
-    """Anthropic's client puts a `/v1` of its own after the base URL."""
-    return InferenceProxy(request, caller.org, Protocol.MESSAGES, asked.model, await request.body())
-
-
-@router.post(PATHS[Protocol.COUNT], **ANSWERS)
-async def count_message_tokens(request: Request, caller: Asker, asked: ModelRequest) -> Response:
-    return InferenceProxy(request, caller.org, Protocol.COUNT, asked.model, await request.body())
+_add_route(Protocol.CHAT, "create_chat_completion", "OpenAI's chat completions.")
+_add_route(Protocol.COMPLETIONS, "create_completion", "Continues text or tokens as they are, with no chat template.")
+_add_route(Protocol.RESPONSES, "create_response", "OpenAI's responses.")
+_add_route(Protocol.MESSAGES, "create_message", "Anthropic's client puts a `/v1` of its own after the base URL.")
+_add_route(Protocol.COUNT, "count_message_tokens", "Anthropic's count of a prompt's tokens.")
 
 
 @router.get("/models")

@@ -1,20 +1,20 @@
 """The pool. A member gets any organisation's code and secrets, so only operators give out member keys."""
 
 from flash.providers.pool_protocol import JoinRequest, JoinResponse, PollRequest, PollResponse, PoolMember
-from flash.server.api.auth import Joiner, MemberHash, Onlooker, ThePlane, gated_router, member_of
+from flash.server.api.auth import MemberHash, MemberKey, OperatorReader, ThePlane, authenticated_router, member_of
 from flash.server.pool import members
 
-router = gated_router("/pool")
+router = authenticated_router("/pool")
 
 
 @router.get("/members")
-def list_members(plane: ThePlane, _: Onlooker) -> list[PoolMember]:
+def list_members(plane: ThePlane, _: OperatorReader) -> list[PoolMember]:
     with plane.sessions.begin() as session:
         return [members.view_member(session, one, plane.clock()) for one in members.all_members(session)]
 
 
 @router.post("/members")
-def join(plane: ThePlane, caller: Joiner, joining: JoinRequest) -> JoinResponse:
+def join(plane: ThePlane, caller: MemberKey, joining: JoinRequest) -> JoinResponse:
     with plane.sessions.begin() as session:
         return members.join(session, caller, joining, plane.clock())
 

@@ -1,27 +1,34 @@
-"""A run's curves and rollouts, in a size that a page can show."""
+"""A run's curves, rollouts and comparisons, in a size that a page can show."""
 
 from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import Annotated
 
 from fastapi import Query, Response
+from pydantic import StringConstraints
 from pydantic_core import from_json
 from sqlalchemy import ColumnElement, String, cast, func, select, true
 from sqlalchemy.orm import Session
 
 from flash.core.errors import NotFoundError
 from flash.core.wire import EPISODES_FILE
+from flash.results.comparison import MOST_RUNS, Comparison, compare
 from flash.results.curves import Curves, Stretch, add_start, stride_for, thin
 from flash.results.rollouts import Rollouts, in_groups, read_step
-from flash.server.api.auth import Reader, ThePlane, gated_router
+from flash.server.api.auth import Reader, ThePlane, authenticated_router
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.db.tables.runs import AttemptRow, CheckpointRow, StepRow
-from flash.server.runs.views import find_run
+from flash.server.runs.views import find_run, show_run
 
 STEPS_AT_ONCE = 2048
 MOST_STEP_BYTES = 64 * 2**20
 
-router = gated_router("/runs")
+OtherRuns = Annotated[
+    list[Annotated[str, StringConstraints(pattern=r"^[!-~]{1,100}$")]],
+    Query(alias="with", default_factory=list, max_length=MOST_RUNS - 1, description="Once for each other run."),
+]
+
+router = authenticated_router("/runs")
 
 
 @router.get("/{run_id}/curves", response_model=Curves)
@@ -39,7 +46,8 @@ def get_curves(
         best = find_run(session, caller.org, run_id).best
         last = session.scalar(select(func.max(StepRow.step)).where(StepRow.run_id == run_id)) or 0
         attempt = session.scalar(select(func.max(AttemptRow.number)).where(AttemptRow.run_id == run_id)) or 0
-        after -= after % (stride := stride_for(last, points))
+        stride = stride_for(last, points)
+        after -= after % stride
         wanted = StepRow.step.in_([*range(stride, last, stride), last]) if sketch else true()
         curves = thin(_stretches(session, run_id, wanted & (StepRow.step > after), stride))
     if best and not after:
@@ -61,14 +69,25 @@ def get_rollouts(
     saved = saved.where(CheckpointRow.run_id == run_id, saved.selected_columns.digest.is_not(None)).limit(1)
     with plane.reads.begin() as session:
         algorithm = find_run(session, caller.org, run_id).spec["algorithm"]
-        if not (last := session.execute(saved.order_by(CheckpointRow.step.desc())).first()):
+        last = session.execute(saved.order_by(CheckpointRow.step.desc())).first()
+        if not last:
             return Rollouts(step=0, last_step=0, groups=[])
-        if (step := step or last.step) > last.step:
+        step = step or last.step
+        if step > last.step:
             raise NotFoundError(f"{run_id} has stored its episodes only up to step {last.step}")
         holder = session.execute(saved.where(CheckpointRow.step >= step).order_by(CheckpointRow.step)).one()
     with plane.artifacts.open(holder.digest) as file:
         groups = in_groups(read_step(file, step, MOST_STEP_BYTES), algorithm)
     return Rollouts(step=step, last_step=last.step, groups=groups)
+
+
+@router.get("/{run_id}/comparison")
+@with_concurrency_limit
+def compare_runs(plane: ThePlane, caller: Reader, run_id: str, others: OtherRuns) -> Comparison:
+    """Where the runs differ, and the paired difference of each two that were judged on the same cases."""
+    with plane.reads.begin() as session:
+        runs = [show_run(session, caller.org, one, plane.clock()) for one in dict.fromkeys([run_id, *others])]
+    return compare(runs, plane.artifacts.open)
 
 
 def _stretches(session: Session, run_id: str, wanted: ColumnElement[bool], stride: int) -> Iterator[Stretch]:

@@ -5,14 +5,14 @@ from flash.core.machines import CLOUDS
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
 from flash.plan.needs import catalog_needs
 from flash.plan.quote import make_quote, quoted_providers
-from flash.server.api.auth import Reader, ThePlane, gated_router
+from flash.server.api.auth import Reader, ThePlane, authenticated_router
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.placement.offers import known_offers
 from flash.server.placement.profiles import complete_profile
 from flash.server.runs.views import view_lineage
 from flash.spec.validation import parse_spec
 
-router = gated_router()
+router = authenticated_router()
 
 
 @router.post("/quotes")
@@ -30,10 +30,12 @@ def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
     missing = [name for name in providers if name not in plane.providers]
     if own := [name for name in missing if name not in CLOUDS]:
         raise InputError("\n".join(map(plane.why_unconfigured, own)))
-    if not (offers := known_offers(plane, spec, providers, request.device)):
+    offers = known_offers(plane, spec, providers, request.device)
+    if not offers:
         raise InputError(f"there is no machine to quote: {' and '.join(providers)} shows none; see `flash doctor`")
     quote = make_quote(spec, profile, offers, plane.default_providers)
-    quote.warnings += [plane.why_unconfigured(quote.provider)] if quote.provider in missing else []
+    if quote.provider in missing:
+        quote.warnings.append(plane.why_unconfigured(quote.provider))
     return quote
 
 

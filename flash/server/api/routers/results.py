@@ -4,13 +4,13 @@ from itertools import accumulate
 from typing import Annotated
 
 from fastapi import Path, Query, Response
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func, select, true
 
 from flash.core.errors import NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef
 from flash.core.wire import Checkpoint, LogLine, LogPage
-from flash.server.api.auth import Reader, ThePlane, gated_router
+from flash.server.api.auth import Reader, ThePlane, authenticated_router
 from flash.server.api.pagination import PAGED, ThePage
 from flash.server.api.routers.artifacts import GIVES_BYTES, Range, send
 from flash.server.control_plane import ControlPlane
@@ -23,7 +23,7 @@ CHARACTERS_PER_PAGE = 2**20
 
 Offset = Annotated[int, Query(ge=0, lt=2**63, description="That of the page before.")]
 
-router = gated_router("/runs")
+router = authenticated_router("/runs")
 
 
 @router.get("/{run_id}/logs")
@@ -62,7 +62,7 @@ def get_checkpoints(
     pruned: Annotated[bool, Query(description="Also those of which only the episodes are left.")] = False,
 ) -> Response:
     _require_run(plane, caller.org, run_id)
-    saved = select(CheckpointRow).where(CheckpointRow.run_id == run_id, *([] if pruned else [~CheckpointRow.pruned]))
+    saved = select(CheckpointRow).where(CheckpointRow.run_id == run_id, true() if pruned else ~CheckpointRow.pruned)
     return page.answer(saved, [CheckpointRow.step], lambda _, row: view_checkpoint(row))
 
 
@@ -76,10 +76,9 @@ def get_checkpoint_file(
     range: Range = None,
 ) -> Response:
     step = int(which.removeprefix("step-")) if which.startswith("step-") else None
+    reference = CheckpointRef(run_id, step, final=which == "final", best=which == "best")
     with plane.reads.begin() as session:
-        checkpoint = find_checkpoint(
-            session, caller.org, CheckpointRef(run_id, step, which == "final", which == "best")
-        )
+        checkpoint = find_checkpoint(session, caller.org, reference)
     if file not in checkpoint.files:
         raise NotFoundError(f"{checkpoint.id} has no file `{file}`; it has {', '.join(checkpoint.files)}")
     return send(plane, checkpoint.files[file], range)

@@ -10,7 +10,7 @@ from sqlalchemy.exc import OperationalError
 from flash.core.states import RunState
 from flash.core.wire import Resumption, Run, Submission
 from flash.server.accounts.keys import find_project
-from flash.server.api.auth import Reader, ThePlane, Writer, gated_router
+from flash.server.api.auth import Reader, ThePlane, Writer, authenticated_router
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.api.pagination import PAGED, ThePage
 from flash.server.db.tables.runs import RunRow
@@ -23,7 +23,7 @@ IdempotencyKey = Annotated[
     Header(pattern=r"^[ -~]{1,255}$", description="A repeated submission with the same key returns the first run."),
 ]
 
-router = gated_router("/runs")
+router = authenticated_router("/runs")
 
 
 @router.post("", status_code=201)
@@ -45,7 +45,7 @@ def list_runs(
     project: Annotated[str | None, Query(description="A name or an id.")] = None,
     state: RunState | None = None,
 ) -> Response:
-    """Newest first."""
+    """The training runs, newest first."""
     runs = SHOWN_RUNS.where(RunRow.org == caller.org)
     if project:
         with plane.reads.begin() as session:
@@ -65,7 +65,9 @@ def get_run(plane: ThePlane, caller: Reader, run_id: str) -> Run:
 @router.post("/{run_id}/cancel")
 def cancel_run(plane: ThePlane, caller: Writer, run_id: str) -> Run:
     with plane.sessions.begin() as session:
-        lifecycle.cancel(session, run := find_run(session, caller.org, run_id, lock=True), now := plane.clock())
+        run = find_run(session, caller.org, run_id, lock=True)
+        now = plane.clock()
+        lifecycle.cancel(session, run, now)
         return view_run(run, now)
 
 
@@ -73,7 +75,8 @@ def cancel_run(plane: ThePlane, caller: Writer, run_id: str) -> Run:
 def resume_run(plane: ThePlane, caller: Writer, run_id: str, asked: Resumption | None = None) -> Run:
     with plane.sessions.begin() as session:
         run = find_run(session, caller.org, run_id, lock=True)
-        lifecycle.resume(session, run, asked or Resumption(), now := plane.clock())
+        now = plane.clock()
+        lifecycle.resume(session, run, asked or Resumption(), now)
         if asked and asked.hf_token and run.providers != ["local"]:
             run.hf_token = plane.vault.seal(asked.hf_token)
         return view_run(run, now)
@@ -84,5 +87,5 @@ def delete_run(plane: ThePlane, caller: Writer, run_id: str) -> None:
     """Removes its checkpoints, samples, metrics, log and inputs. Its bill stays in `/usage`."""
     with plane.sessions.begin() as session:
         retention.delete_run(session, find_run(session, caller.org, run_id, lock=True), plane.clock())
-    with suppress(OperationalError):  # The run is deleted by now, and the cleaner finishes this.
+    with suppress(OperationalError):  # The run is deleted by now, and garbage collection finishes this.
         retention.erase_history(plane, run_id)

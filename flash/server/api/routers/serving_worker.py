@@ -1,4 +1,4 @@
-"""What the worker of a host calls, beside the routes of every worker."""
+"""What only a serving job's worker calls: its heartbeat, and the tunnel that brings it requests."""
 
 import asyncio
 from contextlib import suppress
@@ -11,28 +11,30 @@ from flash.common.tunnel import Receiver
 from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.errors import FlashError
 from flash.server.accounts.worker_tokens import attempt_of, find_worker
-from flash.server.api.auth import ThePlane, TheWorker, gated_router, token_of
+from flash.server.api.auth import ThePlane, TheWorker, authenticated_router, token_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.engine import is_sqlite
-from flash.server.deployments.heartbeat import require_host, take_stock
-from flash.server.deployments.routing import note_link
+from flash.server.deployments.heartbeat import apply_heartbeat, require_host
+from flash.server.deployments.routing import record_tunnel
 from flash.server.deployments.tunnels import Tunnel
 
-PACE_SECONDS = {False: 0.5, True: 1}
-# A link is closed at most this long after its attempt has ended. No request is sent down it meanwhile.
+HEARTBEAT_SECONDS = 0.5
+SHARED_HEARTBEAT_SECONDS = 1
+# A tunnel is closed at most this long after its attempt has ended. No request is sent down it meanwhile.
 CHECK_SECONDS = 30
 
-router = gated_router("/worker")
+router = authenticated_router("/worker")
 sockets = APIRouter(prefix="/worker")
 
 
 @router.post("/stock")
-def post_stock(plane: ThePlane, worker: TheWorker, stock: ServingHeartbeat) -> DesiredAdapters:
-    return DesiredAdapters(adapters=take_stock(plane, worker, stock), pace=PACE_SECONDS[plane.shared])
+def post_heartbeat(plane: ThePlane, worker: TheWorker, heartbeat: ServingHeartbeat) -> DesiredAdapters:
+    pace = SHARED_HEARTBEAT_SECONDS if plane.shared else HEARTBEAT_SECONDS
+    return DesiredAdapters(adapters=apply_heartbeat(plane, worker, heartbeat), pace=pace)
 
 
 @sockets.websocket("/link")
-async def link_worker(socket: WebSocket) -> None:
+async def open_tunnel(socket: WebSocket) -> None:
     plane: ControlPlane = socket.app.state.plane
 
     def admit() -> int:
@@ -50,13 +52,12 @@ async def link_worker(socket: WebSocket) -> None:
     except (FlashError, SQLAlchemyError):
         return await socket.close()
     await socket.accept()
-    with socket.app.state.links.holding(attempt) as link:
-        tasks = [
-            *map(asyncio.create_task, (_listen(socket, link), link.sender.run(socket.send_bytes), stay_admitted()))
-        ]
+    with socket.app.state.tunnels.open(attempt) as tunnel:
+        loops = _listen(socket, tunnel), tunnel.sender.run(socket.send_bytes), stay_admitted()
+        tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             if not is_sqlite(plane.engine):  # With which there are no other replicas.
-                await to_thread.run_sync(note_link, plane, attempt, _own_url(plane, socket))
+                await to_thread.run_sync(record_tunnel, plane, attempt, _own_url(plane, socket))
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
@@ -66,11 +67,11 @@ async def link_worker(socket: WebSocket) -> None:
         await socket.close()
 
 
-async def _listen(socket: WebSocket, link: Tunnel) -> None:
+async def _listen(socket: WebSocket, tunnel: Tunnel) -> None:
     receiver = Receiver()
     while True:
-        for frame in receiver.frames(await socket.receive_bytes()):
-            link.take(*frame)
+        for kind, number, payload in receiver.frames(await socket.receive_bytes()):
+            tunnel.take(kind, number, payload)
 
 
 def _own_url(plane: ControlPlane, socket: WebSocket) -> str:

@@ -1,4 +1,4 @@
-"""What a worker calls. It only ever dials out."""
+"""What a worker calls. It opens every connection itself."""
 
 import asyncio
 from typing import Annotated
@@ -13,30 +13,31 @@ from flash.core.events import Orders, Report
 from flash.core.wire import Assignment, NextAttempt
 from flash.server.accounts.keys import hash_token
 from flash.server.accounts.worker_tokens import attempt_of
-from flash.server.api.auth import Gate, Reporter, ThePlane, TheWorker, gated_router
+from flash.server.api.auth import Authenticator, ReportingWorker, ThePlane, TheWorker, authenticated_router
 from flash.server.api.body import body_blocks
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.api.routers.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TAKES_BYTES, DigestInPath, Range, send
 from flash.server.artifacts import compile_caches, references
 from flash.server.control_plane import ControlPlane
-from flash.server.deployments.heartbeat import wanted_by
+from flash.server.deployments.heartbeat import desired_adapters
 from flash.server.runs import warm_pool
 from flash.server.runs.report_batcher import ReportBatcher
 from flash.server.runs.views import view_assignment
 
 _NO_CACHE = {204: {"description": "There is none, or this attempt must not use it."}}
 
-router = gated_router("/worker")
+router = authenticated_router("/worker")
 
 
-class NextGate(Gate):
-    """The token of an attempt that is going on, or of the one that a kept machine waits for."""
+class NextGate(Authenticator):
+    """Accepts the token of a live attempt, or of the one that a machine in the warm pool waits for."""
 
     access = "worker"
 
     def admit(self, plane: ControlPlane, token: str) -> NextAttempt:
+        hashed = hash_token(token)
         with plane.reads.begin() as session:
-            answer = warm_pool.next_attempt(session, hashed := hash_token(token), plane.clock())
+            answer = warm_pool.next_attempt(session, hashed, plane.clock())
         if not answer.is_ready:
             warm_pool.note_poll(plane, hashed)
         return answer
@@ -55,13 +56,13 @@ async def post_worker_poll(answer: Annotated[NextAttempt, Depends(NextGate("work
 
 
 @router.post("/reports")
-async def post_report(request: Request, worker: Reporter, report: Report) -> Orders:
-    intake: ReportBatcher = request.app.state.intake
+async def post_report(request: Request, worker: ReportingWorker, report: Report) -> Orders:
+    batcher: ReportBatcher = request.app.state.report_batcher
     try:
-        orders = await asyncio.wrap_future(intake.together(worker, report))
-        return orders or await to_thread.run_sync(intake.alone, worker, report)
+        orders = await asyncio.wrap_future(batcher.together(worker, report))
+        return orders or await to_thread.run_sync(batcher.alone, worker, report)
     except RefusedError:
-        request.app.state.reporters.pop(worker.token_hash, None)
+        request.app.state.worker_tokens.pop(worker.token_hash, None)
         raise
 
 
@@ -77,7 +78,7 @@ def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: R
     inputs = [one.files for one in (assignment.resume, assignment.best, assignment.init, assignment.teacher) if one]
     if assignment.serves:
         with plane.reads.begin() as session:
-            adapters = [one.checkpoint.files for one in wanted_by(session, worker)]
+            adapters = [one.checkpoint.files for one in desired_adapters(session, worker)]
         inputs = [{name: one[name] for name in SERVED_FILES if name in one} for one in adapters]
     inputs += assignment.folders.values()
     if digest != assignment.package and not any(digest in files.values() for files in inputs):

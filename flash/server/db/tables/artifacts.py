@@ -1,4 +1,4 @@
-"""Who holds which stored file."""
+"""Stored files, and the references to them."""
 
 from datetime import datetime
 
@@ -15,7 +15,7 @@ class ArtifactRow(Base):
 
     digest: Mapped[str] = mapped_column(primary_key=True)
     check_at: Mapped[datetime | None] = mapped_column(index=True)
-    """From when it may have no holds."""
+    """From when it may have no references."""
 
 
 class ArtifactReferenceRow(Base):

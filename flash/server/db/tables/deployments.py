@@ -73,6 +73,6 @@ LIVE_HOST = RunRow.state.in_([state for state in RunState if not state.ended]) &
 
 
 def lock_deployments(session: Session, org: str) -> None:
-    """Before any of them is read in a transaction that changes one, and before any run is locked."""
+    """Locks an organisation's deployments. Call it before one is read to be changed, and before any run is locked."""
     if session.get_bind().dialect.name != "sqlite":
         session.execute(select(func.pg_advisory_xact_lock(_LOCKS, zlib.crc32(org.encode()) // 2)))

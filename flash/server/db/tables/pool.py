@@ -35,7 +35,7 @@ class MemberRow(Base):
 
     @property
     def cards(self) -> list[InstalledGpu]:
-        return [InstalledGpu(**card) for card in self.card_list]
+        return [InstalledGpu(**gpu) for gpu in self.card_list]
 
     def is_quiet(self, now: datetime) -> bool:
         return now - self.heard_at > QUIET

@@ -153,8 +153,9 @@ class AttemptRow(Base):
     teacher_usd: Mapped[float] = mapped_column(default=0.0, server_default="0")
     """Paid to a teacher's API with the user's own key, so it counts against the run's cap but is not in the ledger."""
     replica_url: Mapped[str | None]
-    """For a host's: the replica that its worker has last linked to."""
+    """For a serving job: the replica to which its worker has last opened a tunnel."""
     stock_number: Mapped[int] = mapped_column(default=0, server_default="0")
+    """For a serving job: the number of its last heartbeat."""
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
@@ -191,7 +192,7 @@ class MachineRow(Base):
     build: Mapped[str | None]
     """The version of Flash and the image that it was started with."""
     kept_until: Mapped[datetime | None]
-    """Its run is done, and it waits for another. It is not ended until this is cleared."""
+    """It is in the warm pool, waiting for another run. It is not ended until this is cleared."""
     next_token_hash: Mapped[str | None] = mapped_column(index=True)
     polled_at: Mapped[datetime | None]
 
@@ -260,23 +261,23 @@ class LogRow(Base):
 # Listed and not negated, so that an index finds these few among all that have ended.
 OPEN = MachineRow.state.in_([state for state in MachineState if state is not MachineState.GONE])
 LIVE = AttemptRow.state.in_([state for state in AttemptState if state is not AttemptState.ENDED])
-KEPT = (MachineRow.state == MachineState.UP) & (
-    MachineRow.next_token_hash > ""
-)  # Unlike NOT NULL, a range of its index.
+# The warm pool. Unlike NOT NULL, the comparison is a range of its index.
+KEPT = (MachineRow.state == MachineState.UP) & (MachineRow.next_token_hash > "")
 _LOCKED = select(RunRow).where(RunRow.id == bindparam("run")).with_for_update(key_share=True)
 
 
 def lock_run(session: Session, run_id: str) -> RunRow:
-    """Before anything of the run is read in a transaction that changes it."""
+    """Locks a run's row. Call it before anything of the run is read in a transaction that changes it."""
     return session.scalars(_LOCKED, {"run": run_id}).one()
 
 
 def lock_machine(session: Session, name: str) -> MachineRow:
-    """By locking its run."""
+    """Locks a machine, by locking its run."""
     owner = select(AttemptRow.run_id, AttemptRow.id).join(MachineRow).where(MachineRow.name == name)
     while True:
         run_id, attempt_id = session.execute(owner).one()
         lock_run(session, run_id)
-        if (machine := session.get_one(MachineRow, name)).attempt_id == attempt_id:
+        machine = session.get_one(MachineRow, name)
+        if machine.attempt_id == attempt_id:
             return machine
         session.expire(machine)  # It went to another run meanwhile.
