@@ -37,10 +37,14 @@ class Limits(_StrictModel):
 
 
 class NewOrg(Limits):
+    """A request for an organisation."""
+
     name: OrgName
 
 
 class Org(BaseModel):
+    """An organisation, with its limits and what it uses of them."""
+
     name: str
     monthly_budget_usd: float | None
     max_gpus: int | None
@@ -51,6 +55,8 @@ class Org(BaseModel):
 
 
 class NewKey(_StrictModel):
+    """A request for an API key."""
+
     name: Label
     scope: Scope = Scope.WRITE
     org: OrgName | None = None
@@ -58,6 +64,8 @@ class NewKey(_StrictModel):
 
 
 class Key(BaseModel):
+    """An API key, without its secret."""
+
     id: str
     org: str
     name: str
@@ -68,15 +76,21 @@ class Key(BaseModel):
 
 
 class IssuedKey(Key):
+    """A new API key, with its secret."""
+
     key: str = Field(repr=False)
     """Shown this once. The server keeps only its hash."""
 
 
 class FoundedOrg(Org):
+    """A new organisation, with its first admin key."""
+
     admin_key: IssuedKey
 
 
 class Identity(BaseModel):
+    """Whose key made the request, and what it may do."""
+
     org: Org
     key_id: str | None
     """Null for the key that the server was started with."""
@@ -86,11 +100,15 @@ class Identity(BaseModel):
 
 
 class NewProject(_StrictModel):
+    """A request for a project."""
+
     name: Label
     description: str = Field(default="", max_length=2000)
 
 
 class Project(BaseModel):
+    """A label under which runs and environments are grouped."""
+
     id: str
     name: str
     description: str

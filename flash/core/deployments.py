@@ -26,6 +26,8 @@ Status = Literal["starting", "awake", "asleep", "waking", "failed", "undeployed"
 
 
 class DeploymentState(StrEnum):
+    """How far a deployment has come. One that is `smoke_testing` is being loaded and probed."""
+
     QUEUED = "queued"
     SMOKE_TESTING = "smoke_testing"
     READY = "ready"
@@ -39,6 +41,8 @@ class DeploymentState(StrEnum):
 
 
 class DeployRequest(BaseModel):
+    """Which checkpoint to deploy, under which name and where."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     step: Step | None = None
@@ -59,6 +63,8 @@ class DeployRequest(BaseModel):
 
 
 class Served(BaseModel):
+    """Counts of requests and tokens."""
+
     requests: Tally = 0
     prompt_tokens: Tally = 0
     completion_tokens: Tally = 0
@@ -122,6 +128,8 @@ class ModelRequest(BaseModel):
 
 
 class ServedModel(BaseModel):
+    """A deployment, as OpenAI's API shows a model."""
+
     id: str
     object: str = "model"
     created: int
@@ -133,11 +141,15 @@ class ServedModel(BaseModel):
 
 
 class ServedModels(BaseModel):
+    """The deployments, as OpenAI's API lists models."""
+
     object: str = "list"
     data: list[ServedModel]
 
 
 class ExportRequest(BaseModel):
+    """Which checkpoint to upload to the Hugging Face Hub, and to where."""
+
     repository: str = Field(max_length=200)
     hf_token: HubToken = None
     """It must be able to write there. It is not stored."""
@@ -150,6 +162,8 @@ class ExportRequest(BaseModel):
 
 
 class Exported(BaseModel):
+    """What an export has uploaded."""
+
     checkpoint: str
     url: str
     card: str
@@ -184,6 +198,8 @@ class ServingHeartbeat(BaseModel):
 
 
 class DesiredAdapters(BaseModel):
+    """The answer to a heartbeat: the adapters that the machine should have loaded."""
+
     adapters: list[Adapter]
     pace: float
     """The seconds until the next heartbeat."""

@@ -59,6 +59,8 @@ class Error(BaseModel):
 
 
 class Health(BaseModel):
+    """The server's version, id and features."""
+
     version: str
     plane: str
     capabilities: list[str]
@@ -71,11 +73,15 @@ class Parts(BaseModel):
 
 
 class Stored(BaseModel):
+    """A stored artifact."""
+
     digest: Digest
     size: int
 
 
 class Submission(BaseModel):
+    """A request for a training run."""
+
     spec: dict[str, Any]
     package: Digest | None = None
     """Not needed where a pushed environment is all that the spec names."""
@@ -100,11 +106,15 @@ class Allowance(BaseModel):
 
 
 class Resumption(Allowance):
+    """A request to resume a run."""
+
     hf_token: HubToken = None
     """In place of the one that the run was submitted with."""
 
 
 class Push(BaseModel):
+    """A request to store a version of an environment."""
+
     name: str
     package_b64: str
     project_id: str | None = Field(default=None, max_length=LONGEST_PROJECT)
@@ -139,6 +149,8 @@ class Bill(BaseModel):
 
 
 class Attempt(Bill):
+    """One try at a run, on one machine."""
+
     number: int
     state: AttemptState
     reason: Reason | None
@@ -166,6 +178,8 @@ class Recovery(BaseModel):
 
 
 class Run(BaseModel):
+    """A job, with its state, its attempts and its results."""
+
     id: str
     kind: JobKind = JobKind.TRAINING
     state: RunState
@@ -206,22 +220,30 @@ class Run(BaseModel):
 
 
 class Total(BaseModel):
+    """The time and the cost of some machines."""
+
     machines: int
     seconds: float
     cost_usd: float
 
 
 class GpuTotal(Total):
+    """The total for one kind of machine."""
+
     provider: str
     gpu: str | None
     count: int
 
 
 class RunTotal(Total):
+    """The total for one run."""
+
     run: str
 
 
 class OpenMachine(Bill):
+    """A machine that may still be costing money."""
+
     name: str
     run: str
     state: MachineState
@@ -252,6 +274,8 @@ class CurrentUsage(BaseModel):
 
 
 class Usage(Total):
+    """What an organisation's machines have cost."""
+
     since: datetime | None
     by_gpu: list[GpuTotal]
     by_run: list[RunTotal]
@@ -263,6 +287,8 @@ class Usage(Total):
 
 
 class Checkpoint(BaseModel):
+    """What a run saved at one step."""
+
     id: str
     step: int
     final: bool
@@ -276,12 +302,16 @@ class Checkpoint(BaseModel):
 
 
 class LogLine(BaseModel):
+    """A line of a run's log."""
+
     time: datetime
     level: Level
     text: Printed
 
 
 class LogPage(BaseModel):
+    """A page of a run's log, as lines and as one text."""
+
     lines: list[LogLine]
     logs: str
     offset: int
@@ -289,6 +319,8 @@ class LogPage(BaseModel):
 
 
 class RunEvent(BaseModel):
+    """An entry in a run's stream of events."""
+
     cursor: int
     """Pass it to read on after this event."""
     time: datetime

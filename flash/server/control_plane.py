@@ -22,6 +22,8 @@ from flash.server.storage.object_store import ArtifactStore
 
 @dataclass(frozen=True)
 class ControlPlane:
+    """What the routes and the reconciler work with: the database, the artifact store and the providers."""
+
     url: str
     """Where it is reached from its own machine."""
     api_key: str = field(repr=False)

@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 
 class HttpServer(uvicorn.Server):
+    """Uvicorn, with the reconciler's thread and a graceful shutdown of the tunnels."""
+
     def __init__(self, plane: ControlPlane, hosts: list[str] | None = None, idle_seconds: float | None = None) -> None:
         """It answers only under the names in `hosts`, if given, and exits when it has been idle that long."""
         self._plane = plane

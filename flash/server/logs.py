@@ -29,6 +29,7 @@ class _Text(logging.Formatter):
 
 
 def set_up_logs(settings: Settings, shared: bool) -> None:
+    """Configures logging from FLASH_LOG_FORMAT and FLASH_LOG_LEVEL."""
     form = (settings.log_format or ("json" if shared else "text")).lower()
     level = (settings.log_level or ("info" if shared else "warning")).upper()
     if form not in ("json", "text"):

@@ -21,6 +21,7 @@ logger = logging.getLogger("flash.server")
 
 
 def argument_parser() -> argparse.ArgumentParser:
+    """The options of `flash-server`."""
     parser = argparse.ArgumentParser(
         "flash-server", description="Run a shared server. docs/self-hosting.md has its settings."
     )
@@ -34,6 +35,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    """The entry point of `flash-server`."""
     arguments = argument_parser().parse_args()
     align_proxy_variables()
     try:

@@ -23,6 +23,8 @@ _BY_PROVIDER = {
 
 
 class PrometheusMetrics(Collector):
+    """This replica's registry. The queue and the machines are read from the database at each scrape."""
+
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
         self.registry = CollectorRegistry()

@@ -9,6 +9,7 @@ CALL_SECONDS = 10
 
 
 def client_for(plane: ControlPlane, url: str, token: str | None = None) -> httpx.Client:
+    """An HTTP client for that URL, which uses no proxy for loopback."""
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     return httpx.Client(
         transport=plane.transport, timeout=CALL_SECONDS, headers=headers, trust_env=reach_of(url) != "loopback"

@@ -21,6 +21,8 @@ _BY_HASH = select(KeyRow.org, KeyRow.scope, KeyRow.id, KeyRow.name).where(
 
 @dataclass(frozen=True)
 class Caller:
+    """The organisation and the API key behind a request."""
+
     org: str
     scope: Scope
     key_id: str | None
@@ -32,15 +34,18 @@ class Caller:
 
 
 def hash_token(token: str) -> str:
+    """What is stored in place of a key or a token."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
 def find_caller(session: Session, key: str) -> Caller | None:
+    """Whose API key it is. None if it is unknown or revoked."""
     row = session.execute(_BY_HASH, {"hash": hash_token(key)}).first()
     return Caller(org=row.org, scope=row.scope, key_id=row.id, key_name=row.name) if row else None
 
 
 def find_org(session: Session, name: str, lock: bool = False) -> OrgRow:
+    """The organisation, which must exist."""
     org = session.get(OrgRow, name, with_for_update={"key_share": True} if lock else None)
     if org is None:
         raise NotFoundError(f"there is no organisation `{name}`; `flash orgs list` shows the names")
@@ -48,6 +53,7 @@ def find_org(session: Session, name: str, lock: bool = False) -> OrgRow:
 
 
 def issue_key(session: Session, org: str, name: str, scope: Scope, now: datetime) -> IssuedKey:
+    """Creates an API key, and stores only its hash."""
     if scope is Scope.MEMBER and org != OPERATORS:
         raise InputError(f"scope: a member gets every organisation's runs, so only `{OPERATORS}` has member keys")
     key = f"flash_{secrets.token_urlsafe(32)}"
@@ -59,11 +65,13 @@ def issue_key(session: Session, org: str, name: str, scope: Scope, now: datetime
 
 
 def has_admin_key(session: Session, org: str, besides: str = "") -> bool:
+    """Whether it has a valid admin key, other than the one with the id `besides`."""
     admins = select(KeyRow.id).where(KeyRow.org == org, KeyRow.scope == Scope.ADMIN, KeyRow.revoked_at.is_(None))
     return bool(session.scalar(admins.where(KeyRow.id != besides).limit(1)))
 
 
 def revoke_key(session: Session, caller: Caller, key_id: str, now: datetime) -> Key:
+    """Revokes a key, unless the caller's organisation would be left without an admin."""
     row = session.get(KeyRow, key_id)
     if row is None or not (row.org == caller.org or caller.is_operator):
         raise NotFoundError(f"there is no key `{key_id}`; `flash keys list` shows the ids")
@@ -75,10 +83,12 @@ def revoke_key(session: Session, caller: Caller, key_id: str, now: datetime) -> 
 
 
 def view_key(row: KeyRow) -> Key:
+    """A key as the API shows it."""
     return Key.model_validate(row, from_attributes=True)
 
 
 def find_project(session: Session, org: str, name_or_id: str) -> ProjectRow | None:
+    """The organisation's project with that name or id."""
     named = or_(ProjectRow.id == name_or_id, ProjectRow.name == name_or_id)
     return session.scalar(select(ProjectRow).where(ProjectRow.org == org, named).order_by(ProjectRow.created_at))
 

@@ -19,6 +19,8 @@ _BY_HASH = (
 
 
 class WorkerIdentity(NamedTuple):
+    """The attempt behind a worker's request."""
+
     attempt: int
     run: str
     org: str
@@ -26,6 +28,7 @@ class WorkerIdentity(NamedTuple):
 
 
 def find_worker(session: Session, token: str) -> WorkerIdentity:
+    """Whose token it is. Raises unless that attempt is live."""
     if row := session.execute(_BY_HASH, {"hash": hash_token(token)}).first():
         return WorkerIdentity._make(row)
     raise RefusedError(_NO_ATTEMPT)
@@ -39,6 +42,7 @@ def attempt_of(session: Session, worker: WorkerIdentity, lock: bool = True) -> A
 
 
 def require_live(attempt: AttemptRow | None, worker: WorkerIdentity) -> AttemptRow:
+    """The attempt, unless it has ended or is not this worker's."""
     # SQLite gives the id of a withdrawn attempt to the next one.
     if attempt is None or attempt.state is AttemptState.ENDED or attempt.token_hash != worker.token_hash:
         raise RefusedError(_NO_ATTEMPT)

@@ -1,4 +1,4 @@
-"""Authentication and authorisation. Every route names one Authenticator, which runs before the request's body is read."""
+"""Authentication and authorisation. Every route names one Authenticator, which runs before the body is read."""
 
 import secrets
 from collections.abc import Callable, Coroutine
@@ -29,6 +29,8 @@ MOST_CACHED_TOKENS = 20_000
 
 
 class Authenticator(HTTPBearer):
+    """A route's dependency that turns a token into its owner. `admit` does that, or raises."""
+
     access = ""
     """As the OpenAPI document has it, under `x-access`."""
 
@@ -46,6 +48,8 @@ class Authenticator(HTTPBearer):
 
 
 class KeyAuth(Authenticator):
+    """Accepts an API key that has a scope."""
+
     def __init__(self, scope: Scope, operators_only: bool = False) -> None:
         super().__init__("key")
         self._scope = scope
@@ -70,6 +74,8 @@ class KeyAuth(Authenticator):
 
 
 class WorkerGate(Authenticator):
+    """Accepts the token of a live attempt."""
+
     access = "worker"
 
     def admit(self, plane: ControlPlane, token: str) -> WorkerIdentity:
@@ -92,6 +98,8 @@ class CachedWorkerAuth(WorkerGate):
 
 
 class MemberAuth(Authenticator):
+    """Accepts the token of a pool's member."""
+
     access = "member"
 
     def admit(self, plane: ControlPlane, token: str) -> str:
@@ -102,6 +110,7 @@ class MemberAuth(Authenticator):
 
 
 def member_of(session: Session, token_hash: str, lock: bool = True) -> MemberRow:
+    """The pool's member with that token, unless the key that it joined with is revoked."""
     is_revoked = exists().where(KeyRow.id == MemberRow.key_id, KeyRow.revoked_at.is_not(None))
     query = select(MemberRow).where(MemberRow.token_hash == token_hash, ~is_revoked)
     if member := session.scalar(query.with_for_update() if lock else query):
@@ -116,6 +125,8 @@ def token_of(request: HTTPConnection) -> str:
 
 
 class AuthenticatedRoute(APIRoute):
+    """A route that applies the rate limit, authenticates, and only then reads a bounded body."""
+
     most_json_bytes = MOST_JSON_BYTES
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -138,6 +149,7 @@ class AuthenticatedRoute(APIRoute):
 
 
 def authenticated_router(prefix: str = "") -> APIRouter:
+    """A router whose routes must each depend on one Authenticator."""
     return APIRouter(prefix=prefix, route_class=AuthenticatedRoute, responses=DOCUMENTED)
 
 

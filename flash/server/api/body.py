@@ -42,6 +42,7 @@ class JsonRequest(Request):
 
 
 def body_blocks(request: Request, most: int) -> Iterator[bytes]:
+    """The body's blocks, up to `most` bytes, for a route that runs in a thread."""
     blocks = _blocks(request, most)
 
     async def next_block() -> bytes:

@@ -52,6 +52,7 @@ logger = logging.getLogger(__name__)
 
 
 def error_response(code: str, detail: str, headers: dict[str, str] | None = None, **more: Any) -> JSONResponse:
+    """The response for an error's code, with its status and headers."""
     status = STATUSES[code]
     detail = _shown(detail)
     return JSONResponse({"detail": detail, "code": code, **more}, status, _HEADERS.get(status, {}) | (headers or {}))
@@ -74,6 +75,8 @@ def _shown(detail: str) -> str:
 
 
 def add_error_handlers(app: FastAPI) -> None:
+    """Maps each expected exception to its response."""
+
     @app.exception_handler(FlashError)
     async def explain(request: Request, error: FlashError) -> JSONResponse:
         if isinstance(error, StorageError):

@@ -38,6 +38,8 @@ _LOST = "the machine that served this request was lost; try again"
 
 
 class InferenceProxy(Response):
+    """A response that is fetched as it is sent: over a tunnel here, or from the replica that has it."""
+
     def __init__(self, request: Request, org: str, protocol: Protocol, model: str, body: bytes) -> None:
         super().__init__()
         self._request = request
@@ -81,9 +83,7 @@ class InferenceProxy(Response):
             if self._has_ended:
                 return
             if is_forwarded:
-                return await self._send_error(
-                    "unavailable", "that model's machine has no tunnel to this replica", {_FORWARDED: "again"}
-                )
+                return await self._send_error("unavailable", "that model has no tunnel here", {_FORWARDED: "again"})
             if self._losses >= MOST_LOSSES:
                 raise UnavailableError(_LOST)
             if self._plane.stopping.is_set():

@@ -24,6 +24,8 @@ logger = logging.getLogger("flash.server.requests")
 
 
 class RequestMiddleware:
+    """Gives each request an id, and records its status and its latency."""
+
     def __init__(self, app: ASGIApp, metrics: PrometheusMetrics, hosts: Collection[str] | None) -> None:
         self._app = app
         self._metrics = metrics

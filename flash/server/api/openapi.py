@@ -35,6 +35,7 @@ Schemas = dict[str, Any]
 
 
 def make_document(app: FastAPI) -> dict[str, Any]:
+    """The whole OpenAPI document."""
     document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
     schemas = document["components"]["schemas"]
     # The routes parse these themselves: a spec for better errors, and a push for its size.
@@ -69,7 +70,7 @@ def _describe_spec(schemas: Schemas) -> None:
 
 
 def _describe_fields(schemas: Schemas) -> None:
-    """Copies attribute docstrings. Pydantic can too, but as each model is defined, which would slow every command's start."""
+    """Copies attribute docstrings. Pydantic would do it as each model is defined, and slow every command's start."""
     classes = [(one, node) for one in _DOCUMENTED for node in ast.parse(inspect.getsource(one)).body]
     nodes = {getattr(module, node.name): node for module, node in classes if isinstance(node, ast.ClassDef)}
     models = {model.__name__: model for model in nodes if issubclass(model, BaseModel)}

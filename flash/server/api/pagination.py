@@ -34,6 +34,8 @@ _Number = Annotated[int, Field(ge=0, lt=2**31)]
 
 @dataclass
 class Pager:
+    """Answers a request for a list with keyset pagination."""
+
     plane: ThePlane
     request: Request
     limit: int | None

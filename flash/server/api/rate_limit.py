@@ -10,6 +10,8 @@ SWEPT_ABOVE = 10_000
 
 
 class RateLimiter:
+    """A token bucket for each key, which allows a burst of BURST_SECONDS."""
+
     def __init__(self, rate: float | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._rate = rate
         self._clock = clock
@@ -17,11 +19,9 @@ class RateLimiter:
         self._sweep_above = SWEPT_ABOVE
 
     def refuse_if_empty(self, token: str) -> None:
-        """Raises if over the limit. Call it before the token is looked up, so that a flood costs the database nothing."""
+        """Raises if over the limit. Call it before the token's lookup, so that a flood costs the database nothing."""
         if self._rate and self._paid_until.get(hash(token), 0) - self._clock() > BURST_SECONDS:
-            raise TooFastError(
-                f"this key is over its rate limit of {self._rate:g} requests a second; wait, and try again"
-            )
+            raise TooFastError(f"this key is over its rate limit of {self._rate:g} requests a second; try again later")
 
     def spend(self, token: str) -> None:
         """Counts a request. Only for valid tokens, so that made-up ones take no memory."""

@@ -1,4 +1,4 @@
-"""An organisation's compile caches. Each is a file with a reference of its own, and holds code that a trainer will run."""
+"""An organisation's compile caches. Each is a file with its own reference, and holds code that a trainer will run."""
 
 import hashlib
 import json

@@ -57,6 +57,7 @@ def _record(
 
 
 def withdraw(plane: ControlPlane, org: str, reference: str, project: str) -> list[EnvironmentVersion]:
+    """Deletes the versions that a reference names, and returns them."""
     with plane.sessions.begin() as session:
         find_org(session, org, lock=True)
         wanted = EnvironmentRef.parse(reference)
@@ -100,11 +101,13 @@ def _require_one_project(session: Session, org: str, reference: EnvironmentRef, 
 
 
 def find_environment(plane: ControlPlane, org: str, reference: str) -> EnvironmentVersion:
+    """The version that a reference names, or else the newest."""
     with plane.reads.begin() as session:
         return view_environment(find_versions(session, org, EnvironmentRef.parse(reference))[0])
 
 
 def view_environment(row: EnvironmentRow) -> EnvironmentVersion:
+    """A version as the API shows it."""
     stored = {key: getattr(row, key) for key in EnvironmentVersion.model_fields if key not in ("id", "pinned")}
     return EnvironmentVersion(id=row.name, pinned=f"{row.name}@{row.digest}", **stored)
 

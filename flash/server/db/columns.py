@@ -12,6 +12,7 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 def now() -> datetime:
+    """The time, in UTC."""
     return datetime.now(UTC)
 
 
@@ -39,6 +40,8 @@ class AnyText(TypeDecorator[str]):
 
 
 class Base(DeclarativeBase):
+    """The base of every table."""
+
     # Named constraints can be altered later, also on SQLite.
     metadata = MetaData(
         naming_convention={

@@ -41,6 +41,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def open_sqlite(file: Path) -> Engine:
+    """An engine for a SQLite file, which goes on working when the disk is full."""
     reserve = DiskReserve(file.with_name("disk.reserve"))
     # Others may not read it, and deleted rows are overwritten.
     if not file.exists():
@@ -75,6 +76,7 @@ def open_sqlite(file: Path) -> Engine:
 
 
 def open_postgres(address: str) -> Engine:
+    """An engine for a PostgreSQL URL, which has been seen to connect."""
     try:
         url = make_url(address)
     except (ArgumentError, ValueError):
@@ -96,6 +98,7 @@ def open_postgres(address: str) -> Engine:
 
 
 def is_sqlite(engine: Engine) -> bool:
+    """Whether it is SQLite, and so has no other replica."""
     return engine.dialect.name == "sqlite"
 
 

@@ -18,6 +18,7 @@ LONGEST_MESSAGE = 2000
 
 
 def apply_heartbeat(plane: ControlPlane, worker: WorkerIdentity, heartbeat: ServingHeartbeat) -> list[Adapter]:
+    """Records what the host has loaded and served. Returns the adapters that it should have."""
     with plane.sessions.begin() as session:
         lock_deployments(session, worker.org)
         attempt = require_host(attempt_of(session, worker))
@@ -49,6 +50,7 @@ def apply_heartbeat(plane: ControlPlane, worker: WorkerIdentity, heartbeat: Serv
 
 
 def desired_adapters(session: Session, worker: WorkerIdentity) -> list[Adapter]:
+    """The adapters of the deployments that are placed on the worker's host."""
     adapters = []
     for row in session.scalars(select(DeploymentRow).where(DeploymentRow.placed, DeploymentRow.host_id == worker.run)):
         spec = row.run.spec
@@ -67,6 +69,7 @@ def desired_adapters(session: Session, worker: WorkerIdentity) -> list[Adapter]:
 
 
 def require_host(attempt: AttemptRow) -> AttemptRow:
+    """The attempt, if it is a serving job's."""
     if attempt.run.kind is not JobKind.SERVING:
         raise ConflictError("this attempt trains, and serves nothing")
     return attempt

@@ -17,6 +17,7 @@ def is_up(row: DeploymentRow) -> bool:
 
 
 def place(session: Session, row: DeploymentRow, now: datetime) -> None:
+    """Marks a deployment as used, and puts it on a host unless it is on one."""
     row.used_at = now
     if is_up(row):
         return

@@ -1,4 +1,4 @@
-"""Finds where a request for a model is answered, and starts a machine for one that has scaled to zero (a cold start)."""
+"""Finds where a request for a model is answered, and wakes one that has scaled to zero (a cold start)."""
 
 import asyncio
 from collections.abc import Callable
@@ -64,6 +64,8 @@ class QueryCoalescer:
 
 
 class Target(NamedTuple):
+    """Where a model's requests go."""
+
     deployment: str
     attempt: int
     replica_url: str | None
@@ -89,7 +91,7 @@ def find_target(plane: ControlPlane, org: str, model: str) -> Target | None:
 
 
 def named_by(session: Session, org: str, model: str) -> DeploymentRow:
-    """The deployment that a `model` means: by a name, a deployment's id, or a checkpoint that is deployed under any name."""
+    """The deployment that a `model` means: by its name, its id, or a checkpoint that is deployed under any name."""
     rows = listed(session, org, (DeploymentRow.name == model) | (DeploymentRow.id == model))
     if not rows and is_checkpoint_ref(model):
         wanted = CheckpointRef.parse(model)
@@ -103,6 +105,7 @@ def named_by(session: Session, org: str, model: str) -> DeploymentRow:
 
 
 def record_tunnel(plane: ControlPlane, attempt: int, replica_url: str) -> None:
+    """Tells the other replicas which one has the attempt's tunnel."""
     with plane.sessions.begin() as session:
         session.execute(update(AttemptRow).where(AttemptRow.id == attempt).values(replica_url=replica_url))
 

@@ -41,6 +41,7 @@ _NO_TIME_CAP = 10**9
 
 
 def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url: str) -> Deployment:
+    """Checks that a checkpoint can be served, and places it under its name."""
     name = asked.name or run_id
     if name != run_id and (is_run_id(name) or re.fullmatch("dep-[0-9a-f]{12}", name)):
         raise InputError(f"name: `{name}` would be taken for an id")

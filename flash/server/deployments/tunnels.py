@@ -56,6 +56,8 @@ class TunnelRequest:
 
 
 class Tunnel:
+    """One worker's WebSocket, over which many requests are multiplexed."""
+
     def __init__(self) -> None:
         self.sender = Sender()
         self._numbers = count()
@@ -81,6 +83,8 @@ class Tunnel:
 
 
 class Tunnels:
+    """This replica's tunnels, and its count of each organisation's open requests."""
+
     def __init__(self) -> None:
         self.by_attempt: dict[int, Tunnel] = {}
         self._all: set[Tunnel] = set()

@@ -14,7 +14,7 @@ from flash.server.deployments.hosts import is_up
 
 
 def listed(session: Session, org: str, which: ColumnElement[bool]) -> Sequence[DeploymentRow]:
-    """Those that are not undeployed. Newest first, and so a name's pending or failed row before the one that is ready."""
+    """Those that are not undeployed. Newest first, so a name's pending or failed row before its ready one."""
     order = DeploymentRow.created_at.desc(), DeploymentRow.state == State.READY
     return session.scalars(select(DeploymentRow).where(DeploymentRow.org == org, LISTED, which).order_by(*order)).all()
 
@@ -27,12 +27,14 @@ def by_name(session: Session, org: str, name: str) -> Sequence[DeploymentRow]:
 
 
 def by_run(session: Session, org: str, run_id: str) -> Sequence[DeploymentRow]:
+    """The run's deployments, of which it must have one."""
     if rows := listed(session, org, DeploymentRow.run_id == run_id):
         return rows
     raise NotFoundError(f"{run_id} is not deployed; `flash models deploy {run_id}` deploys it")
 
 
 def view_deployment(row: DeploymentRow, url: str) -> Deployment:
+    """A deployment as the API shows it."""
     host = row.host if is_up(row) else None
     attempt = next((one for one in host.attempts[-1:] if one.state is not AttemptState.ENDED), None) if host else None
     is_awake = bool(attempt and attempt.id == row.loaded_by)
@@ -62,6 +64,7 @@ def view_deployment(row: DeploymentRow, url: str) -> Deployment:
 
 
 def view_model(row: DeploymentRow) -> ServedModel:
+    """A deployment as OpenAI's API shows a model."""
     facts = {"owned_by": row.org, "root": row.checkpoint, "parent": row.host_spec["model"]}
     return ServedModel(id=row.name, created=int(row.created_at.timestamp()), **facts)
 

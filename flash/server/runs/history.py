@@ -12,19 +12,23 @@ from flash.server.db.tables.runs import LogRow, RunRow
 
 
 def log(session: Session, run: RunRow, level: Level, text: str) -> None:
+    """Adds a line to the run's log."""
     if not run.deleted_at:
         add_at_commit(session, LogRow, run_id=run.id, kind="log", level=level, text=text, data=None)
 
 
 def note(session: Session, run: RunRow, kind: EventKind, **data: Any) -> None:
+    """Adds an event that is not a line of the log."""
     add_at_commit(session, LogRow, run_id=run.id, kind=kind, level="", text="", data=data)
 
 
 def move(session: Session, run: RunRow, state: RunState) -> None:
+    """Changes the run's state, and records that as an event."""
     run.state = state
     note(session, run, "state", state=state, reason=run.reason, message=run.message)
 
 
 def view_event(row: LogRow) -> RunEvent:
+    """An event as the API shows it."""
     data = {"level": row.level, "text": row.text} if row.kind == "log" else row.data
     return RunEvent.model_validate({"cursor": row.id, "time": row.time, "kind": row.kind, "data": data})

@@ -31,6 +31,7 @@ def enqueue(session: Session, run: RunRow) -> None:
 
 
 def wait(session: Session, run: RunRow, why: str) -> None:
+    """Records why a queued run has no machine."""
     if run.waiting is None:
         log(session, run, "info", f"Waiting for a machine: {why}")
     run.waiting = why
@@ -65,6 +66,7 @@ def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
 def end_attempt(
     session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime, used_cache: bool = False
 ) -> None:
+    """Ends an attempt, and then queues its run for a retry or ends it too."""
     run = attempt.run
     can_resume = run.kind is JobKind.TRAINING
     saved = run.checkpoints[-1].step if run.checkpoints else 0
@@ -113,11 +115,13 @@ def _was_full_before(run: RunRow, attempt: AttemptRow) -> bool:
 
 
 def finish(session: Session, run: RunRow, reason: Reason, message: str, now: datetime) -> None:
+    """Ends a run as done or failed."""
     _end_run(session, run, RunState.DONE if reason is Reason.COMPLETED else RunState.FAILED, reason, message, now)
     log(session, run, "detail", f"Run {run.state}" + (f": {message}" if message else ""))
 
 
 def cancel(session: Session, run: RunRow, now: datetime) -> None:
+    """Ends a run at once, and asks its worker to stop."""
     if run.state is RunState.CANCELLED:
         return
     if run.state.ended:
@@ -145,6 +149,7 @@ def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
 
 
 def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -> None:
+    """Queues a failed or cancelled run again, with caps that count from zero."""
     if run.kind is JobKind.SERVING:
         raise ConflictError(f"{run.id} was the host of deployments; the next request to one of them starts another")
     if run.state is RunState.DONE:

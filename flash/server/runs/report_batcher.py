@@ -39,6 +39,8 @@ class _Waiting(NamedTuple):
 
 
 class ReportBatcher:
+    """Applies reports in batches, on a thread that lives while any are waiting."""
+
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
         self._lock = threading.Lock()

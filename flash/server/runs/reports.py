@@ -47,6 +47,7 @@ SLOWER = 1.25
 
 
 def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: Report) -> None:
+    """Applies those of the report's events that are new."""
     # A report that ends too early is from a second worker: RunPod starts a command again when it dies.
     if not report.first <= attempt.events_received <= report.first + len(report.events):
         raise ConflictError(f"this report begins at event {report.first}, but the next is {attempt.events_received}")

@@ -32,9 +32,14 @@ _WHOLE_RUN = (
 )
 _RUN_FIELDS = tuple(Run.model_fields)
 _ATTEMPT_FIELDS = tuple(Attempt.model_fields)
-_COLUMNS = {table: table.__table__.c.keys() for table in (AttemptRow, MachineRow, ChargeRow)}
+# What a view reads of each table.
+_COLUMNS = {
+    AttemptRow: ["id", "run_id", *(name for name in _ATTEMPT_FIELDS if name in AttemptRow.__table__.c)],
+    MachineRow: ["provider", "hourly_usd", "state", "problem", "placement", "billing_seconds"],
+    ChargeRow: ChargeRow.__table__.c.keys(),
+}
 _PARTS_OF_RUNS = (
-    select(*(table.__table__ for table in _COLUMNS))
+    select(*(table.__table__.c[name] for table, names in _COLUMNS.items() for name in names))
     .select_from(join(AttemptRow, MachineRow).outerjoin(ChargeRow))
     .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
     .order_by(AttemptRow.number, ChargeRow.id)
@@ -91,6 +96,7 @@ def _read_only(table: type[T], names: Iterable[str], values: Iterable[Any], **re
 
 
 def view_run(run: RunRow, now: datetime) -> Run:
+    """A run as the API shows it."""
     session = object_session(run)
     assert session
     return _view_all(session, [run], now)[0]
@@ -121,6 +127,7 @@ def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
 
 
 def view_checkpoint(row: CheckpointRow) -> Checkpoint:
+    """A checkpoint as the API shows it."""
     stored = {name: getattr(row, name) for name in ("step", "final", "files", "created_at", "pruned")}
     spec = row.run.spec
     stored["best"] = (row.run.best or {}).get("step") == row.step
@@ -128,11 +135,13 @@ def view_checkpoint(row: CheckpointRow) -> Checkpoint:
 
 
 def find_checkpoint(session: Session, org: str, reference: CheckpointRef) -> Checkpoint:
+    """The organisation's checkpoint that a reference names."""
     rows = find_run(session, org, reference.run).checkpoints
     return pick_checkpoint(reference, [view_checkpoint(row) for row in rows])
 
 
 def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
+    """The spec, with the checkpoints that it starts from and is taught by."""
     return trace_lineage(spec, partial(find_checkpoint, session, org))
 
 
@@ -175,6 +184,7 @@ def models_of(session: Session, plane: ControlPlane, run: RunRow) -> Models:
 
 
 def hub_token_of(plane: ControlPlane, run: RunRow) -> str | None:
+    """The Hugging Face token that the run's worker gets."""
     return plane.hub_token(run.org, run.hf_token and plane.vault.open(run.hf_token))
 
 

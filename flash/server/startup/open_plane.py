@@ -19,6 +19,7 @@ HOST_PROVIDERS = ("local", "docker")
 
 
 def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_secret_key: bool = False) -> ControlPlane:
+    """Opens and migrates the database, and configures the artifact store and the providers."""
     if not shared:  # What a shell holds for `flash-server` must not redirect the embedded server.
         settings = settings.model_copy(update=dict.fromkeys(["database_url", "artifacts_url", "secret_key"]))
     if settings.database_url and not settings.secret_key:
@@ -59,7 +60,8 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
 
 
 def _open_store(settings: Settings) -> ArtifactStore:
-    if not (url := settings.artifacts_url):
+    url = settings.artifacts_url
+    if not url:
         return FolderStore(settings.data_dir / "artifacts")
     if not url.startswith("s3://"):
         raise FlashError("FLASH_ARTIFACTS_URL must look like s3://BUCKET or s3://BUCKET/FOLDER")

@@ -19,6 +19,8 @@ class SealedError(ConflictError):
 
 
 class Vault:
+    """Encrypts and decrypts with Fernet, under keys that can be rotated."""
+
     def __init__(self, keys: Sequence[str] = ()) -> None:
         """The first key encrypts, and any decrypts. With none, it makes one that lasts as long as itself."""
         digests = [hashlib.sha256(key.encode()).digest() for key in keys or [secrets.token_urlsafe(32)]]

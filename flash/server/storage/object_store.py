@@ -73,6 +73,8 @@ class _Blocks(io.RawIOBase):
 
 
 class FolderStore(ArtifactStore):
+    """Files in a folder on this machine."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._drafts = root / "incoming"

@@ -18,6 +18,8 @@ PART_BYTES = 16 * 2**20
 
 
 class S3Store(ArtifactStore):
+    """Files in a bucket, under the URL's folder."""
+
     def __init__(self, url: str) -> None:
         self._bucket, _, folder = url.removeprefix("s3://").partition("/")
         self._prefix = f"{folder.strip('/')}/".lstrip("/")

@@ -34,6 +34,7 @@ router = authenticated_router()
 
 @router.get("/me")
 def get_identity(plane: ThePlane, caller: Reader) -> Identity:
+    """Whose key this is."""
     with plane.reads.begin() as session:
         org = _view_org(session, keys.find_org(session, caller.org), plane.clock())
     return Identity(
@@ -58,11 +59,13 @@ def create_org(plane: ThePlane, _: Operator, new: NewOrg) -> FoundedOrg:
 
 @router.get("/orgs", response_model=list[Org], responses=PAGED)
 def list_orgs(plane: ThePlane, _: OperatorReader, page: ThePage) -> Response:
+    """Every organisation, by name."""
     return page.answer(select(OrgRow), [OrgRow.name], lambda session, org: _view_org(session, org, plane.clock()))
 
 
 @router.patch("/orgs/{name}")
 def set_limits(plane: ThePlane, _: Operator, name: str, limits: Limits) -> Org:
+    """Changes an organisation's monthly budget or GPU quota."""
     with plane.sessions.begin() as session:
         org = keys.find_org(session, name, lock=True)
         for key, value in limits.model_dump(exclude_unset=True).items():
@@ -72,6 +75,7 @@ def set_limits(plane: ThePlane, _: Operator, name: str, limits: Limits) -> Org:
 
 @router.post("/keys", status_code=201)
 def create_key(plane: ThePlane, caller: Admin, new: NewKey) -> IssuedKey:
+    """Creates an API key, which is not shown again."""
     with plane.sessions.begin() as session:
         org = keys.find_org(session, _whose(caller, new.org))
         return keys.issue_key(session, org.name, new.name, new.scope, plane.clock())
@@ -79,6 +83,7 @@ def create_key(plane: ThePlane, caller: Admin, new: NewKey) -> IssuedKey:
 
 @router.get("/keys", response_model=list[Key], responses=PAGED)
 def list_keys(plane: ThePlane, caller: Admin, page: ThePage, org: str | None = None) -> Response:
+    """An organisation's keys, oldest first."""
     with plane.reads.begin() as session:
         own = select(KeyRow).where(KeyRow.org == keys.find_org(session, _whose(caller, org)).name)
     return page.answer(own, [KeyRow.created_at, KeyRow.id], lambda _, key: keys.view_key(key))
@@ -105,6 +110,7 @@ def create_project(plane: ThePlane, caller: Writer, new: NewProject) -> Project:
 
 @router.get("/projects", response_model=list[Project], responses=PAGED)
 def list_projects(caller: Reader, page: ThePage) -> Response:
+    """The projects, by name."""
     return page.answer(select(ProjectRow).where(ProjectRow.org == caller.org), [ProjectRow.name], _view_project)
 
 

@@ -61,6 +61,7 @@ def join_parts(plane: ThePlane, caller: Writer, digest: DigestInPath, body: Part
 
 @router.get("/{digest}", **GIVES_BYTES)
 def get_artifact(plane: ThePlane, caller: Reader, digest: DigestInPath, range: Range = None) -> Response:
+    """Downloads a file."""
     return send(plane, digest, range, size=references.require(plane, caller.org, digest))
 
 

@@ -32,6 +32,7 @@ class _DashboardFiles(StaticFiles):
 
 
 def add_dashboard(app: FastAPI) -> None:
+    """Serves the dashboard at /dashboard/."""
     for path in ("/", "/dashboard"):  # Relative, so that it holds behind any proxy.
         app.add_route(path, lambda _: RedirectResponse("dashboard/"), include_in_schema=False)
     # A browser runs a module only under this type, and the system's own table may give another.

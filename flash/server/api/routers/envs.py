@@ -31,6 +31,7 @@ router = authenticated_router("/envs")
 @router.post("", status_code=201, openapi_extra={"requestBody": {"required": True, "content": _PUSH}})
 @with_concurrency_limit
 def push_environment(plane: ThePlane, caller: Writer, request: Request) -> EnvironmentVersion:
+    """Stores a new version of an environment."""
     try:  # Its body may be larger than any other.
         push = Push.model_validate_json(b"".join(body_blocks(request, MOST_BODY_BYTES)))
     except ValidationError as error:
@@ -53,11 +54,13 @@ def list_environments(caller: Reader, page: ThePage) -> Response:
 
 @router.get("/{env_id:path}/package", response_class=Response, responses={200: {"content": {"application/gzip": {}}}})
 def get_package(plane: ThePlane, caller: Reader, env_id: str) -> Response:
+    """Downloads an environment's archive."""
     return send(plane, find_environment(plane, caller.org, env_id).archive, kind="application/gzip")
 
 
 @router.get("/{env_id:path}")
 def get_environment(plane: ThePlane, caller: Reader, env_id: str) -> EnvironmentVersion:
+    """The version that a digest names, or else the newest."""
     return find_environment(plane, caller.org, env_id)
 
 

@@ -48,4 +48,5 @@ def get_readiness(plane: ThePlane) -> None:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_prometheus_metrics(_: OperatorReader, request: Request) -> Response:
+    """This replica's metrics, for Prometheus."""
     return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -50,6 +50,7 @@ _add_route(Protocol.COUNT, "count_message_tokens", "Anthropic's count of a promp
 
 @router.get("/models")
 def list_served_models(plane: ThePlane, caller: Reader) -> ServedModels:
+    """The deployments that are ready."""
     with plane.reads.begin() as session:
         ready = listed(session, caller.org, DeploymentRow.state == DeploymentState.READY)
         return ServedModels(data=[view_model(row) for row in ready])
@@ -57,5 +58,6 @@ def list_served_models(plane: ThePlane, caller: Reader) -> ServedModels:
 
 @router.get("/models/{model}")
 def get_served_model(plane: ThePlane, caller: Reader, model: str) -> ServedModel:
+    """The deployment that would answer for this model."""
     with plane.reads.begin() as session:
         return view_model(named_by(session, caller.org, model))

@@ -18,6 +18,7 @@ router = authenticated_router()
 @router.post("/quotes")
 @with_concurrency_limit
 def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
+    """Estimates a run's cost and time."""
     with plane.reads.begin() as session:
         spec, _, teacher = view_lineage(session, caller.org, parse_spec(request.spec))
     profile = complete_profile(plane, spec, request.profile, teacher, plane.hub_token(caller.org, None))
@@ -41,4 +42,5 @@ def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
 
 @router.get("/models")
 def list_models(_: Reader) -> list[CatalogModel]:
+    """The models whose sizes the server knows."""
     return catalog_needs()

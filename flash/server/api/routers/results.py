@@ -48,6 +48,7 @@ def get_worker_output(plane: ThePlane, caller: Reader, run_id: str, offset: Offs
 
 @router.get("/{run_id}/metrics", response_model=list[Metrics], responses=PAGED)
 def get_metrics(plane: ThePlane, caller: Reader, run_id: str, page: ThePage) -> Response:
+    """The metrics of every step."""
     _require_run(plane, caller.org, run_id)
     steps = select(StepRow).where(StepRow.run_id == run_id)
     return page.answer(steps, [StepRow.step], lambda _, row: {"step": row.step, **row.metrics})
@@ -61,6 +62,7 @@ def get_checkpoints(
     page: ThePage,
     pruned: Annotated[bool, Query(description="Also those of which only the episodes are left.")] = False,
 ) -> Response:
+    """The checkpoints, oldest first."""
     _require_run(plane, caller.org, run_id)
     saved = select(CheckpointRow).where(CheckpointRow.run_id == run_id, true() if pruned else ~CheckpointRow.pruned)
     return page.answer(saved, [CheckpointRow.step], lambda _, row: view_checkpoint(row))
@@ -75,6 +77,7 @@ def get_checkpoint_file(
     file: Annotated[str, Path(description="An adapter is `adapter_config.json` and `adapter_model.safetensors`.")],
     range: Range = None,
 ) -> Response:
+    """Downloads one file of a checkpoint."""
     step = int(which.removeprefix("step-")) if which.startswith("step-") else None
     reference = CheckpointRef(run_id, step, final=which == "final", best=which == "best")
     with plane.reads.begin() as session:

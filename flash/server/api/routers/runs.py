@@ -31,6 +31,7 @@ router = authenticated_router("/runs")
 def submit_run(
     plane: ThePlane, caller: Writer, submission: Submission, response: Response, idempotency_key: IdempotencyKey = None
 ) -> Run:
+    """Checks a training run, and queues it."""
     run, is_repeated = submit(plane, caller.org, submission, idempotency_key)
     if is_repeated:
         response.headers["Idempotent-Replayed"] = "true"
@@ -58,12 +59,14 @@ def list_runs(
 
 @router.get("/{run_id}")
 def get_run(plane: ThePlane, caller: Reader, run_id: str) -> Run:
+    """A run's state, attempts and results."""
     with plane.reads.begin() as session:
         return show_run(session, caller.org, run_id, plane.clock())
 
 
 @router.post("/{run_id}/cancel")
 def cancel_run(plane: ThePlane, caller: Writer, run_id: str) -> Run:
+    """Stops a run. Its worker first saves the step that it is on."""
     with plane.sessions.begin() as session:
         run = find_run(session, caller.org, run_id, lock=True)
         now = plane.clock()
@@ -73,6 +76,7 @@ def cancel_run(plane: ThePlane, caller: Writer, run_id: str) -> Run:
 
 @router.post("/{run_id}/resume")
 def resume_run(plane: ThePlane, caller: Writer, run_id: str, asked: Resumption | None = None) -> Run:
+    """Queues a failed or cancelled run again, from its latest checkpoint."""
     with plane.sessions.begin() as session:
         run = find_run(session, caller.org, run_id, lock=True)
         now = plane.clock()

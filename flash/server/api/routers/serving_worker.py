@@ -29,12 +29,14 @@ sockets = APIRouter(prefix="/worker")
 
 @router.post("/stock")
 def post_heartbeat(plane: ThePlane, worker: TheWorker, heartbeat: ServingHeartbeat) -> DesiredAdapters:
+    """A host says which adapters it has loaded, and is told which it should have."""
     pace = SHARED_HEARTBEAT_SECONDS if plane.shared else HEARTBEAT_SECONDS
     return DesiredAdapters(adapters=apply_heartbeat(plane, worker, heartbeat), pace=pace)
 
 
 @sockets.websocket("/link")
 async def open_tunnel(socket: WebSocket) -> None:
+    """Holds the WebSocket over which a host gets its requests."""
     plane: ControlPlane = socket.app.state.plane
 
     def admit() -> int:

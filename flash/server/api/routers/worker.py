@@ -45,6 +45,7 @@ class NextGate(Authenticator):
 
 @router.get("/assignment")
 def get_assignment(plane: ThePlane, worker: TheWorker) -> Assignment:
+    """All that the worker needs for its attempt."""
     with plane.reads.begin() as session:
         return view_assignment(session, plane, attempt_of(session, worker, lock=False))
 
@@ -57,6 +58,7 @@ async def post_worker_poll(answer: Annotated[NextAttempt, Depends(NextGate("work
 
 @router.post("/reports")
 async def post_report(request: Request, worker: ReportingWorker, report: Report) -> Orders:
+    """A worker's heartbeat, with its new events. The answer says whether to stop."""
     batcher: ReportBatcher = request.app.state.report_batcher
     try:
         orders = await asyncio.wrap_future(batcher.together(worker, report))
@@ -69,11 +71,13 @@ async def post_report(request: Request, worker: ReportingWorker, report: Report)
 @router.put("/artifacts/{digest}", status_code=204, openapi_extra=TAKES_BYTES)
 @with_concurrency_limit
 def put_output(plane: ThePlane, worker: TheWorker, digest: DigestInPath, request: Request) -> None:
+    """Uploads a file of a checkpoint or a verdict."""
     references.store(plane, worker.org, digest, body_blocks(request, LARGEST_ARTIFACT), f"{worker.run}/uploads")
 
 
 @router.get("/artifacts/{digest}", **GIVES_BYTES)
 def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: Range = None) -> Response:
+    """Downloads a file that this attempt needs."""
     assignment = get_assignment(plane, worker)
     inputs = [one.files for one in (assignment.resume, assignment.best, assignment.init, assignment.teacher) if one]
     if assignment.serves:
@@ -99,4 +103,5 @@ def get_cache(plane: ThePlane, worker: TheWorker, versions: DigestInPath) -> Res
 def put_cache(
     plane: ThePlane, worker: TheWorker, versions: DigestInPath, digest: DigestInPath, request: Request
 ) -> None:
+    """Uploads a compile cache."""
     compile_caches.store(plane, worker, versions, digest, body_blocks(request, CACHE_LIMITS.packed))

@@ -23,6 +23,8 @@ class OrgRow(Base):
 
 
 class ProjectRow(Base):
+    """A label of an organisation's runs and environments."""
+
     __tablename__ = "projects"
     __table_args__ = (UniqueConstraint("org", "name"),)
 

@@ -14,6 +14,8 @@ QUIET = timedelta(seconds=30)
 
 
 class MemberRow(Base):
+    """A machine that has joined the pool."""
+
     __tablename__ = "pool_members"
 
     name: Mapped[str] = mapped_column(primary_key=True)

@@ -128,6 +128,8 @@ class EnvironmentRow(Base):
 
 
 class AttemptRow(Base):
+    """One try at a job, on one machine."""
+
     __tablename__ = "attempts"
     __table_args__ = (UniqueConstraint("run_id", "number"),)
 
@@ -221,6 +223,8 @@ class ChargeRow(Base):
 
 
 class CheckpointRow(Base):
+    """The files that a run saved at a step."""
+
     __tablename__ = "checkpoints"
 
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
@@ -236,6 +240,8 @@ class CheckpointRow(Base):
 
 
 class StepRow(Base):
+    """A step's metrics."""
+
     __tablename__ = "steps"
 
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)

@@ -8,6 +8,7 @@ down_revision = "0009"
 
 
 def upgrade() -> None:
+    """Adds the columns, and makes the stored hosts serving jobs."""
     op.add_column("pool_members", sa.Column("key_id", sa.String))
     op.add_column("plane", sa.Column("keep_checkpoint_days", sa.Double))
     op.add_column("plane", sa.Column("retention_unknown_until", sa.DateTime(timezone=True)))
