@@ -15,7 +15,7 @@ def browser():
 
 
 @pytest.fixture
-def stage(browser, tmp_path):
+def dashboard(browser, tmp_path):
     world = World(tmp_path, cloud(), shared=True)
     key = world.user.post("/keys", json={"name": MARKUP, "scope": "write"}).json()
     with ServedWorld(world) as served, watched_page(browser, served.url, key["key"]) as page:
@@ -27,9 +27,9 @@ def stage(browser, tmp_path):
 
 
 @pytest.fixture
-def terminal(stage, capsys, monkeypatch, tmp_path):
-    """The command, on the stage's server."""
+def terminal(dashboard, capsys, monkeypatch, tmp_path):
+    """The command, on the dashboard's server."""
     monkeypatch.setenv("FLASH_DATA_DIR", str(tmp_path / "user"))
-    monkeypatch.setenv("FLASH_API_URL", stage.served.url)
-    monkeypatch.setenv("FLASH_API_KEY", stage.key["key"])
+    monkeypatch.setenv("FLASH_API_URL", dashboard.served.url)
+    monkeypatch.setenv("FLASH_API_KEY", dashboard.key["key"])
     return Command(capsys, monkeypatch)

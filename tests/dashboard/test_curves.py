@@ -10,10 +10,10 @@ from tests.support.harness.control_plane import ended
 from tests.support.harness.reported_runs import ReportedRun
 
 
-def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_took(stage):
-    page, run = stage.page, ReportedRun(stage.world, "sft")
+def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_took(dashboard):
+    page, run = dashboard.page, ReportedRun(dashboard.world, "sft")
     run.step({"loss": 99 if step == 3 else 1} for step in range(1, 401)).save(400, [])
-    stage.visit(f"/runs/{run.id}")
+    dashboard.visit(f"/runs/{run.id}")
     loss = chart(page, "Loss")
     reading = loss.locator("output")
     expect(reading).to_have_text("1step 400")
@@ -38,12 +38,12 @@ def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_to
     expect(page.locator("h1 + .badge")).to_have_text("cancelled")
 
 
-def test_a_long_run_opens_as_a_sketch_and_then_shows_its_spike(stage):
-    page, run, held = stage.page, ReportedRun(stage.world, "sft"), []
+def test_a_long_run_opens_as_a_sketch_and_then_shows_its_spike(dashboard):
+    page, run, held = dashboard.page, ReportedRun(dashboard.world, "sft"), []
     run.step([{"loss": 1}, {"loss": 97}]).step([{"loss": 2}], first=16_000).finish("loss", [(2, 1), (3, 1)])
     page.route(re.compile(r"/curves$"), lambda route: held.append(route))
     with page.expect_request(re.compile(r"/curves$")):
-        stage.visit(f"/runs/{run.id}")
+        dashboard.visit(f"/runs/{run.id}")
     expect(page.get_by_text("This is one step in 32")).to_be_visible()
     expect(chart(page, "Loss").locator("output")).to_have_text("2step 16,000")
     held[0].continue_()
@@ -53,14 +53,16 @@ def test_a_long_run_opens_as_a_sketch_and_then_shows_its_spike(stage):
 
 
 @pytest.mark.parametrize(("metric", "direction"), [("loss", "lower"), ("exact", "higher")])
-def test_the_held_out_curve_starts_before_training_and_is_named_with_its_direction(stage, terminal, metric, direction):
-    page = stage.page
-    run = ReportedRun(stage.world, "sft").step([{"loss": 3}, {"loss": 9, "held_out": 9}])
-    stage.visit(f"/runs/{run.id}")
+def test_the_held_out_curve_starts_before_training_and_is_named_with_its_direction(
+    dashboard, terminal, metric, direction
+):
+    page = dashboard.page
+    run = ReportedRun(dashboard.world, "sft").step([{"loss": 3}, {"loss": 9, "held_out": 9}])
+    dashboard.visit(f"/runs/{run.id}")
     expect(chart(page, "Held-out score")).to_be_visible()
     # The checkpoint that tells the start is uploaded after its step is reported.
     best = {"step": 2, "metric": metric, "score": 9, "start": 2, "cases": 9}
-    run.send(stage.world.saved(2, run.worker) | {"best": best})
+    run.send(dashboard.world.saved(2, run.worker) | {"best": best})
     held_out = chart(page, f"Held-out {metric}")
     expect(held_out).to_contain_text(f"{direction.title()} is better")
     run.step([{"loss": 9}, {"loss": 9, "held_out": 9}], first=3)
@@ -69,7 +71,7 @@ def test_the_held_out_curve_starts_before_training_and_is_named_with_its_directi
     held_out.get_by_role("img").press("Home")
     expect(held_out.locator("output")).to_have_text("2step 0")
 
-    stage.visit(f"/compare?runs={run.id}%26metric=held_out")
+    dashboard.visit(f"/compare?runs={run.id}%26metric=held_out")
     expect(page.locator(".chart.large")).to_contain_text(f"Held-out {metric}{direction.title()} is better")
     name = f"held-out {metric} ({direction} is better)"
     assert name in terminal("runs", "status", run.id).stdout
@@ -78,13 +80,13 @@ def test_the_held_out_curve_starts_before_training_and_is_named_with_its_directi
 
 
 @pytest.mark.parametrize("is_saved", [True, False])
-def test_a_step_that_a_lost_attempt_took_is_not_shown_as_the_latest(stage, terminal, is_saved):
-    run = ReportedRun(stage.world, "sft").step([{"loss": 1.25}])
+def test_a_step_that_a_lost_attempt_took_is_not_shown_as_the_latest(dashboard, terminal, is_saved):
+    run = ReportedRun(dashboard.world, "sft").step([{"loss": 1.25}])
     if is_saved:
         run.save(1, [])
     run.step([{"loss": 77.5}], first=2).send(ended("interrupted")).attend()
-    stage.visit(f"/runs/{run.id}")
-    expect(stage.page.locator(".tile", has_text="Loss")).to_contain_text("1.25" if is_saved else "No step yet")
-    expect(stage.page.locator("main")).not_to_contain_text("77.5")
+    dashboard.visit(f"/runs/{run.id}")
+    expect(dashboard.page.locator(".tile", has_text="Loss")).to_contain_text("1.25" if is_saved else "No step yet")
+    expect(dashboard.page.locator("main")).not_to_contain_text("77.5")
     shown = terminal("runs", "status", run.id).stdout
     assert "77.5" not in shown and ("loss 1.25" in shown) == is_saved

@@ -6,31 +6,31 @@ from tests.support.harness.browser import PHONE, assert_fits, assert_only_text
 from tests.support.harness.reported_runs import FALLING, MARKUP, RISING, ReportedRun, episode
 
 
-def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
-    page, call = stage.page, {"function": {"name": MARKUP, "arguments": {"word": "x" * 300}}}
+def test_every_view_keeps_text_as_text_and_fits_a_phone(dashboard):
+    page, call = dashboard.page, {"function": {"name": MARKUP, "arguments": {"word": "x" * 300}}}
     turns = [{"role": "assistant", "content": "", "reasoning_content": MARKUP, "tool_calls": [call]}]
     turns += [{"role": "tool", "content": MARKUP}]
-    one = ReportedRun(stage.world, project=MARKUP, stop_sequences=[MARKUP]).step(
+    one = ReportedRun(dashboard.world, project=MARKUP, stop_sequences=[MARKUP]).step(
         [{"reward": 0, MARKUP: 1}, {"reward": 1}]
     )
     one.save(2, [episode(2, 1, 1, messages=turns), episode(2, 1, 0), episode(2, 1, None, error=MARKUP)])
     warned = {"kind": "warned", "code": "no_signal", "step": 2, "text": MARKUP, "keys": ["train.group_size"]}
-    one.send(warned, {"kind": "tracked", "url": (tracked := f"{stage.served.url}/wandb")})
+    one.send(warned, {"kind": "tracked", "url": (tracked := f"{dashboard.served.url}/wandb")})
     one.finish("loss", [(2, 1), (2, 3), (3, 1)])
     two = (
-        ReportedRun(stage.world)
+        ReportedRun(dashboard.world)
         .step([{"reward": 0.5}])
         .send({"kind": "ended", "reason": "bad_input", "message": MARKUP})
     )
     page.set_viewport_size({"width": 360, "height": 700})
-    stage.visit("/")
+    dashboard.visit("/")
     for run in (one, two):
         page.get_by_label(f"Compare {run.id}").press("Space")
     page.get_by_role("button", name="Compare 2 runs").click()
     expect(page.locator(".legend span")).to_have_text([f"{one.id}1", f"{two.id}0.5"])
     expect(page.get_by_role("region", name="Differences")).to_contain_text("train.stop_sequences")
 
-    stage.visit(f"/runs/{one.id}")
+    dashboard.visit(f"/runs/{one.id}")
     expect(page.get_by_role("link", name="W&B")).to_have_attribute("href", tracked)
 
     views = {
@@ -43,7 +43,7 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
         f"/runs/{two.id}": "Bad input",
     }
     for place, words in views.items():
-        stage.visit(place)
+        dashboard.visit(place)
         expect(page.locator("main")).to_contain_text(words)
         expect(page.locator("main")).to_contain_text(MARKUP)
         assert_only_text(page)
@@ -59,11 +59,11 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(stage):
     expect(page.get_by_role("button", name="Switch to the light theme")).to_be_visible()
 
 
-def test_long_names_run_into_nothing_on_a_phone(stage):
-    page, long = stage.page, "W" * 60
-    run = ReportedRun(stage.world, project=long).step([{"reward": 1, long: 1}])
+def test_long_names_run_into_nothing_on_a_phone(dashboard):
+    page, long = dashboard.page, "W" * 60
+    run = ReportedRun(dashboard.world, project=long).step([{"reward": 1, long: 1}])
     run.finish("exact", RISING, suites={long: FALLING})
-    failed = ReportedRun(stage.world, project=long).send(
+    failed = ReportedRun(dashboard.world, project=long).send(
         {"kind": "ended", "reason": "trainer_crashed", "message": long}
     )
     page.set_viewport_size(PHONE)
@@ -75,24 +75,24 @@ def test_long_names_run_into_nothing_on_a_phone(stage):
         f"/compare?runs={run.id},{failed.id}": ".legend",
     }
     for place, selector in views.items():
-        stage.visit(place)
+        dashboard.visit(place)
         expect(page.locator(selector).first).to_be_visible()
         assert_fits(page)
 
 
-def test_the_log_is_shown_without_codes_for_a_terminal(stage, terminal):
+def test_the_log_is_shown_without_codes_for_a_terminal(dashboard, terminal):
     printed = "\x1b[1;31mred\x1b[0m \x1b]8;;file:///a\x1b\\link\x1b]8;;\x07\x1b[2K\x1b(B [31m"
-    run = ReportedRun(stage.world).send({"kind": "log", "level": "output", "text": printed})
-    stage.visit(f"/runs/{run.id}/log")
-    expect(stage.page.locator(".log span").last).to_have_text("red link [31m")
+    run = ReportedRun(dashboard.world).send({"kind": "log", "level": "output", "text": printed})
+    dashboard.visit(f"/runs/{run.id}/log")
+    expect(dashboard.page.locator(".log span").last).to_have_text("red link [31m")
     assert terminal("runs", "log", run.id).stdout.endswith(" red link [31m\n")
 
 
-def test_back_to_runs_finds_the_ticks_the_older_runs_and_the_place(stage):
-    page = stage.page
+def test_back_to_runs_finds_the_ticks_the_older_runs_and_the_place(dashboard):
+    page = dashboard.page
     for _ in range(55):
-        stage.world.start()
-    stage.visit("/")
+        dashboard.world.start()
+    dashboard.visit("/")
     page.get_by_role("button", name="Show older runs").click()
     rows = page.locator("tbody tr")
     expect(rows).to_have_count(55)

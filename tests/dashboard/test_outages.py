@@ -6,9 +6,9 @@ from tests.support.harness.browser import chart
 from tests.support.harness.reported_runs import ReportedRun
 
 
-def test_a_plane_that_hangs_is_told_and_its_dead_connection_given_up(stage):
-    page, run, held = stage.page, ReportedRun(stage.world), []
-    stage.visit(f"/runs/{run.id}")
+def test_a_server_that_hangs_is_told_and_its_dead_connection_given_up(dashboard):
+    page, run, held = dashboard.page, ReportedRun(dashboard.world), []
+    dashboard.visit(f"/runs/{run.id}")
     expect(page.get_by_text("No steps yet")).to_be_visible()
     page.route(f"**/v1/runs/{run.id}", lambda route: route.continue_() if held else held.append(route))
     expect(page.locator("#outage")).to_contain_text("slow to answer")
@@ -18,9 +18,9 @@ def test_a_plane_that_hangs_is_told_and_its_dead_connection_given_up(stage):
     held[0].abort()
 
 
-def test_a_link_that_is_followed_during_an_outage_opens_afterwards(stage):
-    page, run = stage.page, ReportedRun(stage.world)
-    stage.visit("/")
+def test_a_link_that_is_followed_during_an_outage_opens_afterwards(dashboard):
+    page, run = dashboard.page, ReportedRun(dashboard.world)
+    dashboard.visit("/")
     expect(page.get_by_role("link", name=run.id)).to_be_visible()
     page.route("**/v1/**", lambda route: route.abort())
     page.get_by_role("link", name=run.id).click()
@@ -30,9 +30,9 @@ def test_a_link_that_is_followed_during_an_outage_opens_afterwards(stage):
     expect(page.get_by_text("does not answer")).to_have_count(0)
 
 
-def test_a_cancel_during_an_outage_takes_effect_afterwards(stage):
-    page, run = stage.page, ReportedRun(stage.world)
-    stage.visit(f"/runs/{run.id}")
+def test_a_cancel_during_an_outage_takes_effect_afterwards(dashboard):
+    page, run = dashboard.page, ReportedRun(dashboard.world)
+    dashboard.visit(f"/runs/{run.id}")
     page.get_by_role("button", name="Cancel run").click()
     page.route("**/v1/**", lambda route: route.abort())
     page.get_by_role("button", name="Cancel the run").click()

@@ -51,8 +51,8 @@ def test_a_reward_that_fails_in_a_library_shows_its_cause_first_and_no_resume(br
         assert_fits(page)
 
 
-def test_resume_is_offered_only_where_it_can_work(stage, terminal):
-    page = stage.page
+def test_resume_is_offered_only_where_it_can_work(dashboard, terminal):
+    page = dashboard.page
     bug = JUDGE_IS_DOWN.replace("httpx.ConnectError", "KeyError")
     endings = [
         ("scoring_failed", JUDGE_IS_DOWN, True, "It can go on from its checkpoint of step 1. Steps up to 2 are"),
@@ -62,20 +62,20 @@ def test_resume_is_offered_only_where_it_can_work(stage, terminal):
         ("completed", "", False, "done"),
     ]
     for reason, message, is_offered, words in endings:
-        run = ReportedRun(stage.world).step([{"reward": 0}]).save(1, []).step([{"reward": 0}], first=2)
+        run = ReportedRun(dashboard.world).step([{"reward": 0}]).save(1, []).step([{"reward": 0}], first=2)
         run.send({"kind": "ended", "reason": reason, "message": message})
-        stage.visit(f"/runs/{run.id}")
+        dashboard.visit(f"/runs/{run.id}")
         expect(page.locator("h1")).to_have_text(run.id)
         expect(page.locator("main")).to_contain_text(words)
         assert resume_button(page).count() == is_offered
         shown = terminal("runs", "status", run.id).stdout
         assert words in shown and ("Go on:" in shown) == is_offered
-        assert stage.world.user.get("/runs").json()[0]["recovery"] == stage.world.get(run.id)["recovery"]
+        assert dashboard.world.user.get("/runs").json()[0]["recovery"] == dashboard.world.get(run.id)["recovery"]
 
 
-def test_a_run_that_is_cancelled_before_its_first_step_resumes_from_the_beginning_and_only_once(stage, terminal):
-    page, run = stage.page, stage.world.start()
-    stage.visit(f"/runs/{run}")
+def test_a_run_that_is_cancelled_before_its_first_step_resumes_from_the_beginning_and_only_once(dashboard, terminal):
+    page, run = dashboard.page, dashboard.world.start()
+    dashboard.visit(f"/runs/{run}")
     page.get_by_role("button", name="Cancel run").dblclick()
     expect(page.get_by_role("dialog")).to_contain_text("It has taken no step yet")
     page.get_by_role("button", name="Cancel the run").click()
@@ -85,36 +85,36 @@ def test_a_run_that_is_cancelled_before_its_first_step_resumes_from_the_beginnin
     resume_button(page).dblclick()
     expect(page.locator("h1 + .badge")).to_have_text("queued")
     expect(page.locator(".notice")).to_have_count(0)
-    assert len(stage.served.seen(f"POST /v1/runs/{run}/resume")) == 1
+    assert len(dashboard.served.seen(f"POST /v1/runs/{run}/resume")) == 1
 
 
-def test_a_refused_resume_says_why_and_a_read_key_has_no_button(stage):
-    page, run = stage.page, ReportedRun(stage.world).send(ended("trainer_crashed"))
-    reader = stage.world.user.post("/keys", json={"name": "looks", "scope": "read"}).json()["key"]
-    page.goto(f"{stage.served.url}/dashboard/#key={reader}&to=/runs/{run.id}")
+def test_a_refused_resume_says_why_and_a_read_key_has_no_button(dashboard):
+    page, run = dashboard.page, ReportedRun(dashboard.world).send(ended("trainer_crashed"))
+    reader = dashboard.world.user.post("/keys", json={"name": "looks", "scope": "read"}).json()["key"]
+    page.goto(f"{dashboard.served.url}/dashboard/#key={reader}&to=/runs/{run.id}")
     expect(page.get_by_text(f"flash runs resume {run.id}")).to_be_visible()
     assert resume_button(page).count() == 0
 
     def finish_it_first(route):
-        stage.world.user.post(f"/runs/{run.id}/resume")
+        dashboard.world.user.post(f"/runs/{run.id}/resume")
         run.attend()
         run.send(ended("completed"))
         route.continue_()
 
-    stage.visit(f"/runs/{run.id}")
+    dashboard.visit(f"/runs/{run.id}")
     page.route("**/resume", finish_it_first)
     resume_button(page).click()
     expect(page.locator("h1 + .badge")).to_have_text("done")
     expect(page.get_by_role("alert")).to_contain_text(f"The run was not resumed{run.id} is done")
 
 
-def test_a_run_over_its_budget_can_be_resumed_once_there_is_more(stage):
-    page, world = stage.page, stage.world
+def test_a_run_over_its_budget_can_be_resumed_once_there_is_more(dashboard):
+    page, world = dashboard.page, dashboard.world
     world.user.patch("/orgs/default", json={"monthly_budget_usd": 0.7})
     run = ReportedRun(world)
     world.wait(700, every=10, worker=run.worker)
     assert world.get(run.id)["reason"] == "over_budget"
-    stage.visit(f"/runs/{run.id}")
+    dashboard.visit(f"/runs/{run.id}")
     expect(page.get_by_text("once the monthly budget is raised")).to_be_visible()
     assert resume_button(page).count() == 0
     world.user.patch("/orgs/default", json={"monthly_budget_usd": 100})

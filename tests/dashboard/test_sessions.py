@@ -9,26 +9,26 @@ from tests.support.harness.browser import PHONE, chart
 from tests.support.harness.reported_runs import ReportedRun
 
 
-def test_signing_in_a_second_tab_an_outage_and_a_revoked_key(stage):
-    page = stage.page
-    page.goto(stage.served.url)
-    for key in ("wrong", stage.key["key"]):
+def test_signing_in_a_second_tab_an_outage_and_a_revoked_key(dashboard):
+    page = dashboard.page
+    page.goto(dashboard.served.url)
+    for key in ("wrong", dashboard.key["key"]):
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
         expect(page.get_by_text("The server refused the key" if key == "wrong" else "No runs yet")).to_be_visible()
-    (second := page.context.new_page()).goto(f"{stage.served.url}/dashboard/#/runs/run-00000000")
+    (second := page.context.new_page()).goto(f"{dashboard.served.url}/dashboard/#/runs/run-00000000")
     expect(second.get_by_role("alert")).to_contain_text("There is no run run-00000000")
     second.close()
 
-    run = ReportedRun(stage.world)
-    stage.visit(f"/runs/{run.id}")
+    run = ReportedRun(dashboard.world)
+    dashboard.visit(f"/runs/{run.id}")
     expect(page.get_by_text("No steps yet")).to_be_visible()
-    stage.served.spoil(f"GET /v1/runs/{run.id}", 502)
+    dashboard.served.spoil(f"GET /v1/runs/{run.id}", 502)
     expect(page.get_by_role("status").first).to_contain_text("keeps trying")
     run.step([{"reward": 0.5}])
     expect(chart(page, "Reward")).to_be_visible()
     expect(page.locator("#outage")).to_be_empty()
-    stage.world.user.delete(f"/keys/{stage.key['id']}")
+    dashboard.world.user.delete(f"/keys/{dashboard.key['id']}")
     expect(page.get_by_text("The server refused the key")).to_be_visible()
     assert page.evaluate("sessionStorage.length + localStorage.length") == 0
 
@@ -52,9 +52,9 @@ def assert_shows(page, org, run):
 
 @pytest.mark.parametrize("lasting", [False, True])
 @pytest.mark.parametrize("way_back", ["history.back()", "location.assign('/dashboard/')"])
-def test_a_tab_that_was_away_during_a_sign_out_is_signed_out_too(stage, lasting, way_back):
-    first, url = stage.page, stage.served.url
-    sign_in(first, url, stage.key["key"], lasting)
+def test_a_tab_that_was_away_during_a_sign_out_is_signed_out_too(dashboard, lasting, way_back):
+    first, url = dashboard.page, dashboard.served.url
+    sign_in(first, url, dashboard.key["key"], lasting)
     second = first.context.new_page()
     second.goto(f"{url}/dashboard/")
     expect(second.get_by_text("No runs yet")).to_be_visible()
@@ -66,12 +66,12 @@ def test_a_tab_that_was_away_during_a_sign_out_is_signed_out_too(stage, lasting,
     first.reload()
     for page in (first, second):
         expect(page.get_by_label("API key")).to_be_visible()
-        assert stage.key["key"] not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+        assert dashboard.key["key"] not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
 
 
-def test_each_tab_shows_the_organisation_that_it_names(stage):
-    url, first = stage.served.url, stage.page
-    acme, rival = stage.world.tenant("acme"), stage.world.tenant("rival")
+def test_each_tab_shows_the_organisation_that_it_names(dashboard):
+    url, first = dashboard.served.url, dashboard.page
+    acme, rival = dashboard.world.tenant("acme"), dashboard.world.tenant("rival")
     ours, theirs = acme.start(), rival.start()
     second = first.context.new_page()
     second.goto(f"{url}/dashboard/")
@@ -89,14 +89,14 @@ def test_each_tab_shows_the_organisation_that_it_names(stage):
     expect(first.locator(".identity")).to_be_visible()
 
 
-def test_an_old_link_with_a_revoked_key_ends_no_session(stage):
-    url, page = stage.served.url, stage.page
-    run = stage.world.start()
-    old = stage.world.user.post("/keys", json={"name": "old"}).json()
-    stage.world.user.delete(f"/keys/{old['id']}")
-    sign_in(page, url, stage.key["key"], lasting=True)
+def test_an_old_link_with_a_revoked_key_ends_no_session(dashboard):
+    url, page = dashboard.served.url, dashboard.page
+    run = dashboard.world.start()
+    old = dashboard.world.user.post("/keys", json={"name": "old"}).json()
+    dashboard.world.user.delete(f"/keys/{old['id']}")
+    sign_in(page, url, dashboard.key["key"], lasting=True)
     for one in (page, page.context.new_page()):
         one.goto(f"{url}/dashboard/#key={old['key']}")
         expect(one.get_by_text("The server refused the link's key")).to_be_visible()
         assert_shows(one, "default", run)
-        assert one.evaluate("localStorage['flash-key']") == stage.key["key"]
+        assert one.evaluate("localStorage['flash-key']") == dashboard.key["key"]

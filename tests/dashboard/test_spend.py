@@ -35,12 +35,12 @@ def tile(page, label):
     return page.locator(".tile", has_text=label)
 
 
-def test_deployments_have_plain_states_and_shares_that_add_up(stage, terminal):
-    page, world = stage.page, stage.world
+def test_deployments_have_plain_states_and_shares_that_add_up(dashboard, terminal):
+    page, world = dashboard.page, dashboard.world
     world.machines.stock = cloud("runpod", 1.0).stock
     host = deploy(world, NAMES)
     world.wait(90, every=10, worker=host)
-    stage.visit("/deployments")
+    dashboard.visit("/deployments")
     states = page.locator(".deployed td:nth-child(2)")
     expect(states).to_have_text(["awake"] * 3)
     expect(tile(page, "Serving now")).to_contain_text("$1.00 an hour")
@@ -76,8 +76,8 @@ def far_from_utc():
     time.tzset()
 
 
-def test_usage_is_labelled_and_equal_to_the_page(stage, terminal, far_from_utc):
-    page, world = stage.page, stage.world
+def test_usage_is_labelled_and_equal_to_the_page(dashboard, terminal, far_from_utc):
+    page, world = dashboard.page, dashboard.world
     year = world.now.year + 1
     world.now = datetime(year, 3, 31, 23, 55, tzinfo=UTC)
     world.machines.billing_seconds = 60
@@ -94,5 +94,5 @@ def test_usage_is_labelled_and_equal_to_the_page(stage, terminal, far_from_utc):
     since = terminal("usage", "--since", f"{year}-04-01").stdout.splitlines()[1]
     assert since.startswith(f"Since {year}-04-01 00:00 UTC: {dollars(month)} for")
     assert f"{dollars(month)} spent this month" in terminal("whoami").stdout
-    stage.visit("/")
+    dashboard.visit("/")
     expect(tile(page, "Spent this month")).to_contain_text(f"(UTC){dollars(month)}of a budget of $50.00")

@@ -18,10 +18,10 @@ from tests.support.harness.reported_runs import (
 )
 
 
-def test_caveats_stand_beside_the_result_in_every_view(stage):
-    page = stage.page
-    fallen = ReportedRun(stage.world).finish("exact", RISING, suites={MARKUP: FALLING, "style": JUDGE_DOWN})
-    unscored = ReportedRun(stage.world).finish("exact", JUDGE_DOWN)
+def test_caveats_stand_beside_the_result_in_every_view(dashboard):
+    page = dashboard.page
+    fallen = ReportedRun(dashboard.world).finish("exact", RISING, suites={MARKUP: FALLING, "style": JUDGE_DOWN})
+    unscored = ReportedRun(dashboard.world).finish("exact", JUDGE_DOWN)
     labels = {fallen: "better, but a suite got worse", unscored: "better (12 unscored)"}
     caveats = {fallen: f"{MARKUP} got worse, from 0.79 to 0", unscored: "12 after could not be scored"}
     page.set_viewport_size({"width": 360, "height": 700})
@@ -33,23 +33,23 @@ def test_caveats_stand_beside_the_result_in_every_view(stage):
             f"/compare?runs={run.id}": "td .badge",
         }
         for place, selector in views.items():
-            stage.visit(place)
+            dashboard.visit(place)
             result = page.locator(selector, has_text=label)
             expect(result).to_have_class(re.compile("warn" if run is fallen else "good"))
             if place != "/":
                 expect(page.locator(".caveats")).to_contain_text(caveats[run])
             assert_only_text(page)
             assert page.evaluate("document.documentElement.scrollWidth") <= 360, place
-    stage.visit(f"/runs/{fallen.id}/verdict")
+    dashboard.visit(f"/runs/{fallen.id}/verdict")
     page.get_by_role("button", name="Suite style: better (12 unscored)").click()
     expect(page.locator(".verdict .caveats")).to_contain_text(caveats[unscored])
 
 
-def test_cases_and_episodes_say_what_befell_them_and_a_missing_verdict_why(stage):
-    page = stage.page
-    run = ReportedRun(stage.world).step([{"reward": 0.5, "reward_crashes": 3}])
+def test_cases_and_episodes_say_what_befell_them_and_a_missing_verdict_why(dashboard):
+    page = dashboard.page
+    run = ReportedRun(dashboard.world).step([{"reward": 0.5, "reward_crashes": 3}])
     run.save(1, [episode(1, 1, 0, error="ValueError"), episode(1, 1, None, error="timed out")]).finish("exact", MISHAPS)
-    stage.visit(f"/runs/{run.id}")
+    dashboard.visit(f"/runs/{run.id}")
     expect(chart(page, "Scorer crashes")).to_be_visible()
     tab(page, "Rollouts")
     expect(page.locator(".episode")).to_contain_text(["Crashed the scorer: ValueError", "Unscored: timed out"])
@@ -73,16 +73,16 @@ def test_cases_and_episodes_say_what_befell_them_and_a_missing_verdict_why(stage
         "text": "the environment ran out of memory",
         "keys": [],
     }
-    without = ReportedRun(stage.world).send(warned, ended("completed"))
+    without = ReportedRun(dashboard.world).send(warned, ended("completed"))
     for view in ("", "/verdict"):
-        stage.visit(f"/runs/{without.id}{view}")
+        dashboard.visit(f"/runs/{without.id}{view}")
         expect(page.locator(".empty" if view else ".notice")).to_contain_text("The environment ran out of memory.")
 
 
-def test_the_best_checkpoint_has_a_verdict_and_cases_of_its_own(stage):
-    page = stage.page
-    run = ReportedRun(stage.world).save_adapter(2, best=True).finish("exact", BEST_EARLIER, best_step=2)
-    stage.visit(f"/runs/{run.id}")
+def test_the_best_checkpoint_has_a_verdict_and_cases_of_its_own(dashboard):
+    page = dashboard.page
+    run = ReportedRun(dashboard.world).save_adapter(2, best=True).finish("exact", BEST_EARLIER, best_step=2)
+    dashboard.visit(f"/runs/{run.id}")
     page.get_by_role("link", name="Better (2 unscored)").click()
     expect(page.locator(".verdict h2")).to_have_text("Better (2 unscored)")
     expect(page.get_by_role("group", name="Cases")).to_have_text("Better 30Worse 0Same 0Unscored 2")

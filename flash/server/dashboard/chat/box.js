@@ -29,7 +29,7 @@ export function chatBox({ model, url }, lookUp, { me, signal }) {
   }
 
   function drawTurn(turn) {
-    if (turn.isAwaited) return h("p.muted", deployment?.awake ? "Waiting for the answer…" : "Waking the model. This can take minutes…");
+    if (turn.isAwaited) return h("p.muted", deployment?.awake ? "Waiting for the answer…" : "Waking the model. A cold start can take minutes…");
     if (turn.isUnanswered) return message(turn, h("span", h("b.toned.warn", "not answered"), button("Send again", () => sendAgain(turn), { class: "quiet" })));
     return message(turn, turn.ending && h("b.toned.warn", turn.ending));
   }

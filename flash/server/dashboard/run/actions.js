@@ -57,6 +57,6 @@ export function runActions(id, { me, signal, refresh }) {
 }
 
 function effectOfCancelling({ kind, step }) {
-  if (kind === "serving") return "Its deployments sleep, and the next request to one of them starts another machine.";
+  if (kind === "serving") return "Its deployments scale to zero, and the next request to one of them starts another machine.";
   return step ? "It saves the step that it is on, and can be resumed." : "It has taken no step yet. It can be resumed later.";
 }

@@ -9,9 +9,9 @@ const WARNINGS = new Map([
   ["no_signal", "Most groups have no signal"],
   ["cut_off", "Completions are cut off"],
   ["entropy_collapse", "Entropy is collapsing"],
-  ["sampler_drift", "Sampler and trainer are drifting apart"],
+  ["sampler_drift", "The sampler's log-probs differ from the trainer's"],
   ["held_out_falling", "The held-out score is getting worse"],
-  ["not_finite", "A step was not finite"],
+  ["not_finite", "A loss or a gradient was NaN or infinite"],
   ["no_verdict", "The run ended without a verdict"],
 ]);
 
