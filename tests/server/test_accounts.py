@@ -57,7 +57,7 @@ def test_nothing_of_another_organisation_can_be_named(tmp_path):
     assert "not uploaded" in report(world.worker(), saved).json()["detail"]
 
 
-def test_the_planes_hub_token_is_lent_to_the_operators_alone(tmp_path):
+def test_the_servers_hub_token_is_lent_to_the_operators_alone(tmp_path):
     world = World(tmp_path, cloud(), hf_token="hf_the_planes")
     runs = [world.start(), world.tenant("acme").start()]
     world.wait(8)
@@ -88,7 +88,7 @@ def test_an_organisation_never_has_more_gpus_than_its_limit(tmp_path):
     assert (len(runpod.up) + len(vast.up), len(runpod.orders) + len(vast.orders)) == (2, 3)
 
 
-def test_a_run_takes_fewer_cards_to_stay_within_the_limit_or_is_refused(tmp_path):
+def test_a_run_takes_fewer_gpus_to_stay_within_the_limit_or_is_refused(tmp_path):
     world = World(tmp_path, pool := Machines("pool", *cards("pool", 1, 2, 4)))
     pool.capacity, acme = 8, world.tenant("acme", max_gpus=2)
     acme.start(count=4, prefer="time")

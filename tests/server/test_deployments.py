@@ -127,7 +127,7 @@ def test_the_probe_refuses_other_weights_and_the_name_keeps_its_checkpoint(site,
 
 
 @pytest.mark.parametrize("backend", ["postgres"], indirect=True)
-def test_a_replica_that_the_worker_has_not_dialled_takes_requests_too(backend, site, adapters):
+def test_a_replica_without_the_workers_tunnel_takes_requests_too(backend, site, adapters):
     site.deploy(site.trained(adapters[0]), name="far")
     with ServedWorld(SimpleNamespace(app=create_app(site.world.plane))) as other:
         chat = site.openai.with_options(base_url=f"{other.url}/v1/serve").chat.completions
@@ -239,7 +239,7 @@ def test_requests_share_a_lookup_but_none_that_began_before_they_came():
     assert len(queries) == 3
 
 
-def test_a_card_that_is_partly_in_use_gives_less_than_what_is_free():
+def test_a_gpu_that_is_partly_in_use_gives_less_than_what_is_free():
     assert card_share(79, 80) == CARD_SHARE and 55 < 80 * card_share(60, 80) < 60
 
 

@@ -54,7 +54,7 @@ def with_one_of(made, real, random):
 
 @pytest.mark.timeout(600 + 30 * EXAMPLES)
 @pytest.mark.parametrize("backend", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
-def test_no_request_is_a_fault_of_the_plane_and_every_answer_is_as_documented(tmp_path, backend, hub, caplog):
+def test_no_request_is_a_fault_of_the_server_and_every_answer_is_as_documented(tmp_path, backend, hub, caplog):
     plane, statuses = PopulatedServer(tmp_path, hub), Counter()
     schema = schemathesis.openapi.from_asgi("/v1/openapi.json", plane.world.app)
 

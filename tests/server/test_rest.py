@@ -62,7 +62,7 @@ def test_every_refusal_has_one_shape_and_names_its_cause(world):
         assert cause in answer.json()["detail"]
 
 
-def test_a_fault_of_the_plane_shows_only_where_to_look(world, caplog):
+def test_a_fault_of_the_server_shows_only_where_to_look(world, caplog):
     world.machines.offers = lambda _: 1 / 0
     answer = world.submit()
     assert (answer.status_code, answer.json()["code"]) == (500, "internal")
@@ -98,6 +98,14 @@ def test_events_come_in_order_and_resume_from_any_cursor(world):
         assert events(world, run, cursor=one["cursor"]) == whole[at + 1 :]
     assert events(world, run, {"Last-Event-ID": str(whole[2]["cursor"])}) == whole[3:]
     assert "\n\n\n" not in world.get(run, "/logs")["logs"] and world.get(run, "/worker")["lines"] == []
+
+
+def test_an_event_is_one_line_whatever_separators_its_text_holds(world):
+    run = world.submit().json()["id"]
+    report(world.worker(), {"kind": "log", "text": "one\u2028two\x85three"})
+    lines = world.user.get(f"/runs/{run}/events?follow=false").text.split("\n")
+    last = [line for line in lines if line.startswith("data: ")][-1]
+    assert json.loads(last.removeprefix("data: "))["data"]["text"] == "one\u2028two\x85three"
 
 
 def test_a_repeated_submission_returns_the_first_run_also_when_they_race(world):
@@ -139,7 +147,7 @@ def test_a_key_that_floods_is_refused_and_others_are_not(tmp_path):
     assert world.user.get("/me").status_code == 200
 
 
-def test_the_throttle_allows_its_rate_and_ten_seconds_ahead():
+def test_the_rate_limiter_allows_its_rate_and_ten_seconds_ahead():
     now, passed = [0.0], 0
     throttle = RateLimiter(10, lambda: now[0])
     for now[0] in (tick / 100 for tick in range(3000)):

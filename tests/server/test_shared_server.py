@@ -62,7 +62,7 @@ def test_a_wrong_setting_is_named_and_no_password_is_shown(tmp_path, variables, 
     assert "hunter2" not in str(error.value)
 
 
-def test_a_stored_key_gains_nothing_from_being_in_the_planes_environment(tmp_path):
+def test_a_stored_key_gains_nothing_from_being_in_the_servers_environment(tmp_path):
     issued = (world := World(tmp_path)).user.post("/keys", json={"name": "ci", "scope": "read"}).json()
     reader = World(tmp_path).client(issued["key"])
     reader.app.state.plane = replace(world.plane, api_key=issued["key"])

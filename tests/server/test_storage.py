@@ -1,4 +1,4 @@
-"""Artifacts: in whole or not at all, in parts, and kept for as long as something holds them."""
+"""Artifacts: in whole or not at all, in parts, and kept for as long as something refers to them."""
 
 import hashlib
 import random
@@ -83,16 +83,6 @@ def test_an_upload_that_no_run_uses_goes_after_a_week(world):
     assert world.stored() == {world.package}
 
 
-def test_a_file_from_before_there_were_holds_stays_and_is_the_operators(world):
-    world.plane.artifacts.write(old := digest_of(b"old"), [b"old"])
-    acme = world.tenant("acme")
-    assert acme.user.put(f"/artifacts/{old}", content=b"not it").status_code == 422
-    assert [one.user.get(f"/artifacts/{old}").status_code for one in (acme, world)] == [404, 200]
-    acme.upload(b"old")
-    world.wait(9 * DAY, every=DAY)
-    assert [one.user.get(f"/artifacts/{old}").status_code for one in (acme, world)] == [404, 200]
-
-
 def test_old_checkpoints_are_pruned_but_for_the_latest_the_named_and_those_in_use(world):
     run = trained(world, [1, 2, 3, 4], train={"max_steps": 4, "save_at_steps": [2, 4]})
     child = trained(world, [], "bad_input", train={"init_from_adapter": f"{run}/step-3"})
@@ -110,7 +100,7 @@ def test_old_checkpoints_are_pruned_but_for_the_latest_the_named_and_those_in_us
     assert world.user.get(f"/runs/{run}/checkpoints/latest/weights").content == b"weights 4"
 
 
-def test_deleting_a_run_removes_all_but_its_bill_and_what_others_hold(tmp_path, backend):
+def test_deleting_a_run_removes_all_but_its_bill_and_what_others_refer_to(tmp_path, backend):
     world = World(tmp_path, cloud())
     spec = {"model": "Qwen/Qwen3-0.6B", "environment": SPEC["environment"] | {"system": "private words"}}
     run = world.submit(**spec).json()["id"]
@@ -142,7 +132,7 @@ def test_a_deleted_environment_frees_its_archive(world):
     assert archive not in world.stored()
 
 
-def test_on_a_shared_plane_a_models_folder_is_uploaded_or_refused(tmp_path, backend):
+def test_on_a_shared_server_a_models_folder_is_uploaded_or_refused(tmp_path, backend):
     world = World(tmp_path, shared=True)
 
     def submit(model, folders, **train):

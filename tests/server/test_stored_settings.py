@@ -99,6 +99,6 @@ def test_a_database_whose_store_was_never_recorded_is_not_served_without_its_fil
         start(tmp_path)
 
 
-def test_a_lone_plane_may_give_up_a_bucket_in_which_it_has_stored_nothing(tmp_path, servers):
+def test_a_lone_server_may_give_up_a_bucket_in_which_it_has_stored_nothing(tmp_path, servers):
     start(tmp_path, artifacts_url=servers.s3.new_url())
     assert isinstance(start(tmp_path).artifacts, FolderStore)

@@ -6,8 +6,11 @@ from pathlib import Path
 
 from fastapi import FastAPI, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
+from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
+
+from flash.core.errors import NotFoundError
 
 FOLDER = Path(__file__).parents[2] / "dashboard"
 # With trusted types and no policy, the browser refuses to read any string as markup.
@@ -26,7 +29,12 @@ _HEADERS = {
 class _DashboardFiles(StaticFiles):
     async def get_response(self, path: str, scope: Scope) -> Response:
         is_index = path in (".", "index.html") and scope["method"] in ("GET", "HEAD")
-        response = HTMLResponse(_index()) if is_index else await super().get_response(path, scope)
+        try:
+            response = HTMLResponse(_index()) if is_index else await super().get_response(path, scope)
+        except HTTPException as error:
+            if error.status_code != 404:
+                raise
+            raise NotFoundError("the dashboard has no such file; it begins at /dashboard/") from None
         response.headers.update(_HEADERS)
         return response
 
