@@ -9,7 +9,7 @@ from flash.providers.base import NotConfiguredError, Provider
 _MODULES = {
     "local": "local",
     "docker": "docker",
-    "kubernetes": "kubernetes",
+    "kubernetes": "kubernetes.provider",
     "runpod": "runpod",
     "lambda": "lambda_cloud",
     "vast": "vast",
