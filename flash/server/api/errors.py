@@ -65,9 +65,8 @@ def error_response_for(request: Request, code: str, detail: str, headers: dict[s
         return error_response("bad_request" if code == CONTEXT_EXCEEDED else code, detail, headers)
     code = "bad_request" if cause == CONTEXT_EXCEEDED else cause
     kind = _KINDS.get(STATUSES[code], "api_error" if STATUSES[code] >= 500 else "invalid_request_error")
-    return error_response(
-        code, detail, headers, type="error", error={"type": kind, "code": cause, "message": _shown(detail)}
-    )
+    error = {"type": kind, "code": cause, "message": _shown(detail)}
+    return error_response(code, detail, headers, type="error", error=error)
 
 
 def _shown(detail: str) -> str:
@@ -96,9 +95,8 @@ def add_error_handlers(app: FastAPI) -> None:
     async def explain_route(request: Request, error: HTTPException) -> JSONResponse:
         code = next((code for code, status in STATUSES.items() if status == error.status_code), "bad_request")
         unknown = f"there is no route {request.method} {request.scope['path'][:200]}; /v1/openapi.json lists them"
-        return error_response(
-            code, unknown if error.status_code in (404, 405) else error.detail, dict(error.headers or {})
-        )
+        detail = unknown if error.status_code in (404, 405) else error.detail
+        return error_response(code, detail, dict(error.headers or {}))
 
     @app.exception_handler(ClientDisconnect)
     async def explain_cut(*_: Any) -> JSONResponse:

@@ -106,9 +106,8 @@ class InferenceProxy(Response):
             await self._write(call.last, is_last=True)
         elif call.ending is Kind.FAILED:
             code, _, text = call.last.decode(errors="replace").partition("\n")
-            await self._send_error(
-                code if code in ("bad_request", CONTEXT_EXCEEDED, "unavailable") else "internal", text
-            )
+            is_known = code in ("bad_request", CONTEXT_EXCEEDED, "unavailable")
+            await self._send_error(code if is_known else "internal", text)
         elif call.ending is not Kind.ELSEWHERE:
             await self._note_loss()
 

@@ -117,9 +117,8 @@ def _validate(plane: ControlPlane, org: str, reference: CheckpointRef, asked: De
 
 def _host_spec(run: RunRow, rank: int, asked: DeployRequest) -> ServingSpec:
     count = run.spec.get("gpu", {}).get("count", 1)
-    gpu = GpuSpec(
-        provider=asked.provider, type=[asked.gpu] if asked.gpu else None, count=count, max_wall_seconds=_NO_TIME_CAP
-    )
+    types = [asked.gpu] if asked.gpu else None
+    gpu = GpuSpec(provider=asked.provider, type=types, count=count, max_wall_seconds=_NO_TIME_CAP)
     base = {key: run.spec[key] for key in ("model", "revision", "trust_remote_code") if key in run.spec}
     return ServingSpec(**base, max_lora_rank=next(one for one in RANKS if one >= rank), gpu=gpu)
 
