@@ -136,4 +136,4 @@ def test_per_turn_credit_breaks_no_word_and_hides_no_number(dashboard, width):
     card = page.get_by_label("Episode 1")
     expect(card).to_contain_text("advantage +0.456")
     assert [one.evaluate(LINES) for one in card.locator(".speaker > :first-child, .turn-notes > *").all()] == [1] * 10
-    assert card.evaluate("(GPU) => card.scrollWidth <= card.clientWidth")
+    assert card.evaluate("(card) => card.scrollWidth <= card.clientWidth")
