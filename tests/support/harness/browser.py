@@ -68,6 +68,6 @@ def assert_only_text(page):
 
 
 def assert_fits(page):
-    """The page does not scroll sideways, and no text of a table runs into another cell or out of its GPU."""
+    """The page does not scroll sideways, and no text of a table runs into another cell or out of its card."""
     assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
     assert page.evaluate(_SPILLING) == []

@@ -9,7 +9,7 @@ from flash import __version__
 from flash.common.settings import Settings
 from flash.common.tunnel import Kind
 from flash.core.wire import ADAPTER_FILES
-from flash.server.deployments.tunnels import TunnelRequest, Tunnel
+from flash.server.deployments.tunnels import Tunnel, TunnelRequest
 from tests.support.fakes.hub import TOKEN
 from tests.support.harness.control_plane import SPEC, World, cloud, ended, report, stepped, tar_gz
 
