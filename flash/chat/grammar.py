@@ -1,4 +1,4 @@
-"""Holds sampled turns to the form that `structured_outputs` asks for, with llguidance."""
+"""Structured outputs: constrained decoding with llguidance."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -12,12 +12,17 @@ from flash.core.structured_outputs import StructuredOutputs
 
 
 class Grammar:
+    """A spec's `structured_outputs`, for one tokenizer."""
+
     def __init__(
         self, form: StructuredOutputs, tokenizer: Any, end_tokens: Collection[int], thinking: bool = False
     ) -> None:
         """With `thinking`, the form holds for what follows the reasoning."""
-        self._form, self._tokenizer, self._thinking = form, tokenizer, thinking
-        self._end_tokens, self._starts = tuple(sorted(end_tokens)), dict[bool, llguidance.LLMatcher]()
+        self._form = form
+        self._tokenizer = tokenizer
+        self._thinking = thinking
+        self._end_tokens = tuple(sorted(end_tokens))
+        self._starts: dict[bool, llguidance.LLMatcher] = {}
 
     def check(self) -> None:
         if error := llguidance.LLMatcher.validate_grammar(self.text([]), self._vocabulary):
@@ -28,7 +33,8 @@ class Grammar:
         answer = f"answer: {_answer(self._form)}"
         if not self._thinking:
             return f"start: answer\n{answer}"
-        begin, end = self._mark("<think>"), self._mark("</think>")
+        begin = self._mark("<think>")
+        end = self._mark("</think>")
         thought = f"thought: /(?s:.*)/ {end}" if end.startswith("<") else f"thought[lazy]: /(?s:.*)/ {end}"
         reasoning = r"thought /\n{0,2}/" if self._opens_reasoning(prompt) else rf"({begin} thought /\n{{0,2}}/)?"
         return f"start: {reasoning} answer\n{thought}\n{answer}"
@@ -56,10 +62,11 @@ class Grammar:
 
 
 class Matcher:
-    """For one turn."""
+    """The state of a grammar within one turn."""
 
     def __init__(self, parser: llguidance.LLMatcher) -> None:
-        self._parser, self._mask = parser, b""
+        self._parser = parser
+        self._mask = b""
         self.allowed: list[bytes] = []
         """The mask of each token so far."""
 
@@ -103,9 +110,9 @@ def _answer(form: StructuredOutputs) -> str:
     spacing: dict[str, Any] = {"whitespace_pattern": form.whitespace_pattern} if form.whitespace_pattern else {}
     if form.disable_any_whitespace:
         spacing = {"whitespace_flexible": False}
-    return "%json " + json.dumps(
-        {"x-guidance": spacing} | (_closed(schema) if form.disable_additional_properties else schema)
-    )
+    if form.disable_additional_properties:
+        schema = _closed(schema)
+    return "%json " + json.dumps({"x-guidance": spacing} | schema)
 
 
 def _closed(part: Any) -> Any:
@@ -114,9 +121,10 @@ def _closed(part: Any) -> Any:
         return [_closed(one) for one in part] if isinstance(part, list) else part
     closed = {}
     for key, value in part.items():
-        by_name = key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict)
-        is_data = key in ("const", "enum")
-        closed[key] = value if is_data else {k: _closed(v) for k, v in value.items()} if by_name else _closed(value)
+        if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+            closed[key] = {name: _closed(schema) for name, schema in value.items()}
+        else:
+            closed[key] = value if key in ("const", "enum") else _closed(value)
     return {"additionalProperties": False} | closed if "properties" in part else closed
 
 

@@ -9,6 +9,8 @@ from flash.envs.api import Reward, TaskExample
 
 @dataclass(frozen=True)
 class EvalCase:
+    """One held-out question, and what its answer should hold."""
+
     input: str
     expected: Any = None
     id: str | None = None
@@ -17,6 +19,8 @@ class EvalCase:
 
 @dataclass(frozen=True)
 class EvalResult:
+    """The grade of one case."""
+
     case_id: str | None
     passed: bool
     score: float
@@ -59,7 +63,9 @@ class EnvironmentEvalSuite(EvalSuite):
     """Held-out cases under the environment's own reward."""
 
     def __init__(self, environment: Any, cases: Sequence[TaskExample], *, name: str | None = None) -> None:
-        self._environment, self._cases, self._name = environment, list(cases), name
+        self._environment = environment
+        self._cases = list(cases)
+        self._name = name
 
     @property
     def name(self) -> str:

@@ -1,6 +1,6 @@
-"""The serving process, which a worker starts as it would a trainer: `python -m flash.serve WORKSPACE EVENTS_FD`.
+"""The inference server, which a worker starts as it would a trainer: `python -m flash.serve WORKSPACE EVENTS_FD`.
 
-It is given the attempt's token and calls the server itself, so that tokens pass through no other process.
+It gets the attempt's token and calls the control plane itself, so that answers pass through no other process.
 """
 
 import asyncio
@@ -23,13 +23,16 @@ from flash.train.reporter import Reporter
 
 
 def main(workspace: Workspace, events_fd: int) -> None:
-    events, token = os.fdopen(events_fd, "w", buffering=1, encoding="utf-8"), os.environ.pop("FLASH_WORKER_TOKEN")
+    """Events go to `events_fd` as lines of JSON. A line on standard input asks it to drain and stop."""
+    events = os.fdopen(events_fd, "w", buffering=1, encoding="utf-8")
+    token = os.environ.pop("FLASH_WORKER_TOKEN")
     os.set_inheritable(events_fd, False)
 
     def send(event: Event) -> None:
         events.write(event.model_dump_json() + "\n")
 
-    stop, reporter = threading.Event(), Reporter(send)
+    stop = threading.Event()
+    reporter = Reporter(send)
     threading.Thread(target=_watch_worker, args=[stop], daemon=True).start()
     sys.setswitchinterval(0.001)  # A stream waits this long for a thread that renders a prompt.
     reporter.progress("starting")
@@ -45,7 +48,7 @@ def main(workspace: Workspace, events_fd: int) -> None:
     except UnavailableError as error:
         ending = Ended(reason=Reason.WORKER_LOST, message=str(error))
     except Exception as error:
-        ending = ending_of_error(error, "the server", "deploy with a larger --gpu")
+        ending = ending_of_error(error, "the inference server", "deploy with a larger --gpu")
     reporter.send(ending)
     _exit(0)
 

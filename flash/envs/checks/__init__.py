@@ -13,18 +13,23 @@ from flash.envs.checks.rows import RowCheck
 def check_task(
     task: Task, examples: Iterable[Example], algorithm: str | None, every_reference: bool = False
 ) -> CheckReport:
-    """`examples` are the task's, which are never all held at once."""
-    report, examples, source = CheckReport(), iter(examples), task.source
+    """Check a task's `examples` and its reward, a page at a time."""
+    report = CheckReport()
+    examples = iter(examples)
+    source = task.source
     for name in task.unread_parameters:
         report.stop(source, f"environment.params.{name} is set, but nothing reads it")
     if not task.loads_alike():
         report.stop(source, f"it {OTHER_ROWS}")
     if algorithm == "grpo" and not task.has_reward:
         report.stop(source, f"grpo needs a reward: {task.reward_advice}")
-    rows, reward = RowCheck(report, algorithm), RewardCheck(task, report, algorithm, every_reference)
+    rows = RowCheck(report, algorithm)
+    reward = RewardCheck(task, report, algorithm, every_reference)
     try:
-        while not rows.hopeless and (page := list(islice(examples, ROWS_AT_ONCE))):
+        while page := list(islice(examples, ROWS_AT_ONCE)):
             reward.take(rows.take(page))
+            if rows.hopeless:
+                break
     except LocatedError as error:
         report = CheckReport(problems=report.problems)  # Its counts would be of a part only.
         report.stop(error.where, error.cause)

@@ -16,6 +16,7 @@ from flash.providers import pool_protocol
 from flash.results import comparison, curves, rollouts
 from flash.server.api.errors import STATUSES
 from flash.spec import schema as spec
+from flash.spec.algorithms import ALGORITHMS
 from flash.spec.jobs import ServingSpec
 
 _DESCRIPTION = """Train LoRA adapters. Send a key as `Authorization: Bearer KEY`.
@@ -59,7 +60,7 @@ def _describe_spec(schemas: Schemas) -> None:
     for job in ("Run", "Assignment"):
         kinds = [{"$ref": _REFERENCE.format(model=model)} for model in ("RunSpec", "ServingSpec")]
         schemas[job]["properties"]["spec"] = {"anyOf": kinds}
-    derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for keys in spec.ALGORITHM_DEFAULTS.values() for key in keys)}
+    derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for info in ALGORITHMS.values() for key in info.defaults)}
     for key in derived:
         field = schemas["TrainSpec"]["properties"][key]
         del field["default"]
