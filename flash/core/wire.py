@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
@@ -35,6 +36,13 @@ Printed = Annotated[str, AfterValidator(lambda text: _TERMINAL_CODES.sub("", tex
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 
 
+class JobKind(StrEnum):
+    """What a run's machine is for. Each kind has a spec of its own, and all are placed, watched and billed alike."""
+
+    TRAINING = "training"
+    SERVING = "serving"
+
+
 class Error(BaseModel):
     """The body of every answer that is not a success."""
 
@@ -51,6 +59,8 @@ class Error(BaseModel):
 
 
 class Health(BaseModel):
+    """The server's version, id and features."""
+
     version: str
     plane: str
     capabilities: list[str]
@@ -63,11 +73,15 @@ class Parts(BaseModel):
 
 
 class Stored(BaseModel):
+    """A stored artifact."""
+
     digest: Digest
     size: int
 
 
 class Submission(BaseModel):
+    """A request for a training run."""
+
     spec: dict[str, Any]
     package: Digest | None = None
     """Not needed where a pushed environment is all that the spec names."""
@@ -92,11 +106,15 @@ class Allowance(BaseModel):
 
 
 class Resumption(Allowance):
+    """A request to resume a run."""
+
     hf_token: HubToken = None
     """In place of the one that the run was submitted with."""
 
 
 class Push(BaseModel):
+    """A request to store a version of an environment."""
+
     name: str
     package_b64: str
     project_id: str | None = Field(default=None, max_length=LONGEST_PROJECT)
@@ -131,6 +149,8 @@ class Bill(BaseModel):
 
 
 class Attempt(Bill):
+    """One try at a run, on one machine."""
+
     number: int
     state: AttemptState
     reason: Reason | None
@@ -158,7 +178,10 @@ class Recovery(BaseModel):
 
 
 class Run(BaseModel):
+    """A job, with its state, its attempts and its results."""
+
     id: str
+    kind: JobKind = JobKind.TRAINING
     state: RunState
     reason: Reason | None
     message: Printed | None
@@ -197,22 +220,30 @@ class Run(BaseModel):
 
 
 class Total(BaseModel):
+    """The time and the cost of some machines."""
+
     machines: int
     seconds: float
     cost_usd: float
 
 
 class GpuTotal(Total):
+    """The total for one kind of machine."""
+
     provider: str
     gpu: str | None
     count: int
 
 
 class RunTotal(Total):
+    """The total for one run."""
+
     run: str
 
 
 class OpenMachine(Bill):
+    """A machine that may still be costing money."""
+
     name: str
     run: str
     state: MachineState
@@ -235,7 +266,16 @@ class Month(BaseModel):
     budget_usd: float | None
 
 
+class CurrentUsage(BaseModel):
+    """What is being spent: this month so far, and on which machines now."""
+
+    month: Month
+    open_machines: list[OpenMachine]
+
+
 class Usage(Total):
+    """What an organisation's machines have cost."""
+
     since: datetime | None
     by_gpu: list[GpuTotal]
     by_run: list[RunTotal]
@@ -247,6 +287,8 @@ class Usage(Total):
 
 
 class Checkpoint(BaseModel):
+    """What a run saved at one step."""
+
     id: str
     step: int
     final: bool
@@ -260,12 +302,16 @@ class Checkpoint(BaseModel):
 
 
 class LogLine(BaseModel):
+    """A line of a run's log."""
+
     time: datetime
     level: Level
     text: Printed
 
 
 class LogPage(BaseModel):
+    """A page of a run's log, as lines and as one text."""
+
     lines: list[LogLine]
     logs: str
     offset: int
@@ -273,6 +319,8 @@ class LogPage(BaseModel):
 
 
 class RunEvent(BaseModel):
+    """An entry in a run's stream of events."""
+
     cursor: int
     """Pass it to read on after this event."""
     time: datetime
@@ -281,7 +329,7 @@ class RunEvent(BaseModel):
 
 
 class NextAttempt(BaseModel):
-    """For a worker whose machine is kept."""
+    """For a worker whose machine is in the warm pool."""
 
     is_ready: bool
     """Its token now opens an attempt."""
@@ -301,15 +349,16 @@ class Assignment(BaseModel):
     """All that a worker needs for one attempt."""
 
     run: str
+    kind: JobKind = JobKind.TRAINING
     org: str = OPERATORS
     submitted_at: datetime
     spec: dict[str, Any]
-    package: Digest
-    resume: Checkpoint | None
+    package: Digest | None = None
+    resume: Checkpoint | None = None
     best: Checkpoint | None = None
     """`RUN/best` so far, which gets a verdict of its own."""
-    init: Checkpoint | None
-    teacher: Checkpoint | None
+    init: Checkpoint | None = None
+    teacher: Checkpoint | None = None
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
     hf_token: str | None = Field(default=None, repr=False)
     folders: Folders = Field(default_factory=dict)
@@ -317,5 +366,7 @@ class Assignment(BaseModel):
     sharded: bool = False
     shrink: int = 0
     purse: RemainingBudget | None = None
-    serves: bool = False
-    """The run is a host. It has no package, and its spec names only its base."""
+
+    @property
+    def serves(self) -> bool:
+        return self.kind is JobKind.SERVING

@@ -17,9 +17,9 @@ class _Json(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
-        return json.dumps(
-            line | ({"traceback": self.formatException(record.exc_info)} if record.exc_info else {}), default=str
-        )
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
 
 
 class _Text(logging.Formatter):
@@ -29,6 +29,7 @@ class _Text(logging.Formatter):
 
 
 def set_up_logs(settings: Settings, shared: bool) -> None:
+    """Configures logging from FLASH_LOG_FORMAT and FLASH_LOG_LEVEL."""
     form = (settings.log_format or ("json" if shared else "text")).lower()
     level = (settings.log_level or ("info" if shared else "warning")).upper()
     if form not in ("json", "text"):

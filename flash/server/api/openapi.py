@@ -17,6 +17,7 @@ from flash.results import comparison, curves, rollouts
 from flash.server.api.errors import STATUSES
 from flash.spec import schema as spec
 from flash.spec.algorithms import ALGORITHMS
+from flash.spec.jobs import ServingSpec
 
 _DESCRIPTION = """Train LoRA adapters. Send a key as `Authorization: Bearer KEY`.
 
@@ -28,19 +29,19 @@ _SCHEMES = {
     "member": "The token that a machine gets when it joins the pool.",
 }
 _REFERENCE = "#/components/schemas/{model}"
-_DOCUMENTED = (
-    *(accounts, checkup, comparison, curves, deployments, rollouts, events),
-    *(pool_protocol, profile, quote, spec, verdict, wire),
-)
+_DOCUMENTED = [accounts, checkup, deployments, events, profile, quote, verdict, wire]
+_DOCUMENTED += [comparison, curves, rollouts, pool_protocol, spec]
 
 Schemas = dict[str, Any]
 
 
 def make_document(app: FastAPI) -> dict[str, Any]:
+    """The whole OpenAPI document."""
     document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
     schemas = document["components"]["schemas"]
-    # The routes parse these two themselves: a spec for better errors, and a push for its size.
-    _, own = models_json_schema([(spec.RunSpec, "validation"), (wire.Push, "validation")], ref_template=_REFERENCE)
+    # The routes parse these themselves: a spec for better errors, and a push for its size.
+    parsed = spec.RunSpec, ServingSpec, wire.Push
+    _, own = models_json_schema([(model, "validation") for model in parsed], ref_template=_REFERENCE)
     schemas |= own["$defs"]
     _describe_spec(schemas)
     _describe_fields(schemas)
@@ -56,6 +57,9 @@ def _describe_spec(schemas: Schemas) -> None:
             holder = field["anyOf"][0] if "anyOf" in field else field
             holder.clear()
             holder["$ref"] = _REFERENCE.format(model="RunSpec")
+    for job in ("Run", "Assignment"):
+        kinds = [{"$ref": _REFERENCE.format(model=model)} for model in ("RunSpec", "ServingSpec")]
+        schemas[job]["properties"]["spec"] = {"anyOf": kinds}
     derived = {"lora_alpha", *spec.DERIVED_KEYS, *(key for info in ALGORITHMS.values() for key in info.defaults)}
     for key in derived:
         field = schemas["TrainSpec"]["properties"][key]
@@ -67,7 +71,7 @@ def _describe_spec(schemas: Schemas) -> None:
 
 
 def _describe_fields(schemas: Schemas) -> None:
-    """Pydantic can do this too, but as each model is defined, which would slow every command's start."""
+    """Copies attribute docstrings. Pydantic would do it as each model is defined, and slow every command's start."""
     classes = [(one, node) for one in _DOCUMENTED for node in ast.parse(inspect.getsource(one)).body]
     nodes = {getattr(module, node.name): node for module, node in classes if isinstance(node, ast.ClassDef)}
     models = {model.__name__: model for model in nodes if issubclass(model, BaseModel)}

@@ -12,11 +12,12 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 def now() -> datetime:
+    """The time, in UTC."""
     return datetime.now(UTC)
 
 
 class UtcTime(TypeDecorator[datetime]):
-    """SQLite forgets time zones, and PostgreSQL answers in the server's."""
+    """A time in UTC. SQLite forgets time zones, and PostgreSQL answers in its own."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -29,7 +30,7 @@ class UtcTime(TypeDecorator[datetime]):
 
 
 class AnyText(TypeDecorator[str]):
-    """PostgreSQL refuses NUL, and both refuse half a surrogate pair. A user's code may print either."""
+    """Any text. PostgreSQL refuses NUL, and both refuse half a surrogate pair. A user's code may print either."""
 
     impl = String
     cache_ok = True
@@ -39,6 +40,8 @@ class AnyText(TypeDecorator[str]):
 
 
 class Base(DeclarativeBase):
+    """The base of every table."""
+
     # Named constraints can be altered later, also on SQLite.
     metadata = MetaData(
         naming_convention={

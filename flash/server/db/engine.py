@@ -12,6 +12,7 @@ from typing import Any
 
 from alembic import command
 from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
 from alembic.util import CommandError
 from pydantic_core import from_json, to_json
 from sqlalchemy import URL, Connection, Engine, Executable, create_engine, event, func, insert, make_url, select
@@ -27,6 +28,7 @@ from flash.server.db.disk_reserve import DiskReserve
 # For each replica.
 CONNECTIONS = 20
 _MIGRATION_LOCK = 0x466C617368
+_BASELINE = "0009"
 _NO_SPACE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE)
 _OPTIONS: dict[str, Any] = {
     "hide_parameters": True,  # Errors must not quote what is stored.
@@ -39,6 +41,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def open_sqlite(file: Path) -> Engine:
+    """An engine for a SQLite file, which goes on working when the disk is full."""
     reserve = DiskReserve(file.with_name("disk.reserve"))
     # Others may not read it, and deleted rows are overwritten.
     if not file.exists():
@@ -73,6 +76,7 @@ def open_sqlite(file: Path) -> Engine:
 
 
 def open_postgres(address: str) -> Engine:
+    """An engine for a PostgreSQL URL, which has been seen to connect."""
     try:
         url = make_url(address)
     except (ArgumentError, ValueError):
@@ -94,18 +98,19 @@ def open_postgres(address: str) -> Engine:
 
 
 def is_sqlite(engine: Engine) -> bool:
+    """Whether it is SQLite, and so has no other replica."""
     return engine.dialect.name == "sqlite"
 
 
 def for_reading(engine: Engine) -> Engine:
-    """Its transactions each see one moment, and wait for no writer."""
+    """The engine for read-only transactions, which each see one moment, and wait for no writer."""
     if is_sqlite(engine):
         return engine.execution_options(reading=True)
     return engine.execution_options(isolation_level="REPEATABLE READ")
 
 
 def insert_or(session: Session, table: type[Base], values: dict[str, Any], **changes: Any) -> None:
-    """Where the row exists, also by a transaction that has just committed, it gets `changes` instead."""
+    """An upsert. Where the row exists, also by a transaction that has just committed, it gets `changes` instead."""
     upsert = (sqlite if session.get_bind().dialect.name == "sqlite" else postgresql).insert(table).values(values)
     keys = table.__table__.primary_key
     session.execute(
@@ -114,7 +119,7 @@ def insert_or(session: Session, table: type[Base], values: dict[str, Any], **cha
 
 
 def add_at_commit(session: Session, table: type[Base], **row: Any) -> None:
-    """For rows that come in numbers: those of a table go in one statement, in order, and replace any with their key."""
+    """A bulk upsert: at the commit, a table's rows go in one statement, in order, and replace any with their key."""
     session.info.setdefault("rows", {}).setdefault(table, []).append(row)
 
 
@@ -135,11 +140,18 @@ def _replacing(dialect: str, table: type[Base], names: tuple[str, ...]) -> Execu
 
 
 def migrate(engine: Engine, revision: str = "head") -> None:
+    """Upgrades the schema, or creates it in an empty database."""
     config = Config()
     config.set_main_option("script_location", "flash.server.db:migrations")
     with engine.begin() as connection:
         if not is_sqlite(engine):  # Replicas may start at the same moment.
             connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        stored = MigrationContext.configure(connection).get_current_revision()
+        if stored and stored < _BASELINE:
+            raise FlashError(
+                f"{engine.url.database} has schema revision {stored}, from before Flash's first release, and cannot be "
+                "upgraded; move it aside, and start with an empty database"
+            )
         config.attributes["connection"] = connection
         try:
             command.upgrade(config, revision)

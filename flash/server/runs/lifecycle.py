@@ -7,8 +7,9 @@ from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from flash.core.errors import ConflictError
+from flash.core.ids import new_run_id
 from flash.core.states import AttemptState, Reason, RunState
-from flash.core.wire import Allowance
+from flash.core.wire import Allowance, JobKind
 from flash.server.accounts.keys import hash_token
 from flash.server.artifacts import references
 from flash.server.billing.caps import caps_of, grant, name_cap
@@ -19,7 +20,18 @@ from flash.server.runs.history import log, move
 MOST_RETRIES = 5
 
 
+def enqueue(session: Session, run: RunRow) -> None:
+    """Gives a new job of any kind its id, and queues it."""
+    run.id = new_run_id()
+    while session.get(RunRow, run.id):
+        run.id = new_run_id()
+    session.add(run)
+    session.flush()
+    move(session, run, RunState.QUEUED)
+
+
 def wait(session: Session, run: RunRow, why: str) -> None:
+    """Records why a queued run has no machine."""
     if run.waiting is None:
         log(session, run, "info", f"Waiting for a machine: {why}")
     run.waiting = why
@@ -34,13 +46,15 @@ def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datet
     session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
     run.latest_metrics = session.scalar(select(StepRow.metrics).filter_by(run_id=run.id, step=run.step))
     attempt = AttemptRow(number=len(run.attempts) + 1, token_hash=hash_token(token), from_step=run.step)
-    attempt.machine, attempt.started_at, attempt.heard_at = machine, now, now
+    attempt.machine = machine
+    attempt.started_at = now
+    attempt.heard_at = now
     run.attempts.append(attempt)
     return token
 
 
 def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
-    """The provider created nothing, so this was no try at the run."""
+    """Removes an attempt for which the provider created nothing, since it was no try at the run."""
     run = attempt.run
     run.counted_from = min(run.counted_from, attempt.number)
     if run.state is RunState.PROVISIONING:
@@ -52,17 +66,22 @@ def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
 def end_attempt(
     session: Session, attempt: AttemptRow, reason: Reason, message: str, now: datetime, used_cache: bool = False
 ) -> None:
-    run, placed = attempt.run, attempt.machine.placement
+    """Ends an attempt, and then queues its run for a retry or ends it too."""
+    run = attempt.run
+    can_resume = run.kind is JobKind.TRAINING
     saved = run.checkpoints[-1].step if run.checkpoints else 0
     origin = f"the checkpoint of step {saved}" if saved else "the start"
     worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
     if attempt.cap and (worth_retrying or reason in (Reason.CANCELLED, attempt.cap)):
         reason = attempt.cap
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}"
-        message += "" if run.serves else f"; it can be resumed from {origin}"
+        message += f"; it can be resumed from {origin}" if can_resume else ""
     elif reason is Reason.COST_CAP:  # The trainer has kept it, and says what its teacher would have cost.
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}: {message}"
-    attempt.state, attempt.reason, attempt.message, attempt.ended_at = AttemptState.ENDED, reason, message or None, now
+    attempt.state = AttemptState.ENDED
+    attempt.reason = reason
+    attempt.message = message or None
+    attempt.ended_at = now
     run.progress = None
     if reason is Reason.DISK_FULL:  # The files of a checkpoint that was cut short.
         references.release(session, run.org, [f"{run.id}/uploads"], now)
@@ -70,8 +89,8 @@ def end_attempt(
         return  # Its run was cancelled, and may have been resumed since.
     if saved > attempt.from_step:
         run.retries = 0  # A long run on spot machines is interrupted any number of times, and still gets there.
-    if reason is Reason.OUT_OF_MEMORY and placed:
-        run.out_of_memory = [*run.out_of_memory, placed]  # The planner says when there is nothing left to try.
+    if reason is Reason.OUT_OF_MEMORY:  # The planner says when there is nothing left to try.
+        run.out_of_memory = [*run.out_of_memory, attempt.machine.placement]
         move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
     elif reason is Reason.DISK_FULL and _was_full_before(run, attempt):
@@ -79,7 +98,7 @@ def end_attempt(
             "Free some space (`flash runs delete` removes a run's checkpoints), "
             f"and then `flash runs resume {run.id}` goes on from {origin}"
         )
-        finish(session, run, reason, message if run.serves else f"{message}. {advice}", now)
+        finish(session, run, reason, f"{message}. {advice}" if can_resume else message, now)
     elif worth_retrying and run.retries < MOST_RETRIES:
         run.retries += 1
         move(session, run, RunState.QUEUED)
@@ -96,11 +115,13 @@ def _was_full_before(run: RunRow, attempt: AttemptRow) -> bool:
 
 
 def finish(session: Session, run: RunRow, reason: Reason, message: str, now: datetime) -> None:
+    """Ends a run as done or failed."""
     _end_run(session, run, RunState.DONE if reason is Reason.COMPLETED else RunState.FAILED, reason, message, now)
     log(session, run, "detail", f"Run {run.state}" + (f": {message}" if message else ""))
 
 
 def cancel(session: Session, run: RunRow, now: datetime) -> None:
+    """Ends a run at once, and asks its worker to stop."""
     if run.state is RunState.CANCELLED:
         return
     if run.state.ended:
@@ -111,21 +132,25 @@ def cancel(session: Session, run: RunRow, now: datetime) -> None:
 
 
 def release(session: Session, host: RunRow, now: datetime) -> None:
-    """It has nothing left to serve. Its worker answers the requests that are under way."""
+    """Ends a serving job that has nothing left to serve. Its worker answers the requests that are under way."""
     _end_run(session, host, RunState.DONE, Reason.COMPLETED, "", now)
     log(session, host, "info", "Nothing is left to serve, so the machine is given back")
     _ask_to_stop(session, host, now)
 
 
 def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
-    if run.attempts and (attempt := run.attempts[-1]).state is not AttemptState.ENDED:
-        attempt.stop_asked_at, attempt.cap, attempt.check_at = attempt.stop_asked_at or now, None, None
+    if run.attempts and run.attempts[-1].state is not AttemptState.ENDED:
+        attempt = run.attempts[-1]
+        attempt.stop_asked_at = attempt.stop_asked_at or now
+        attempt.cap = None
+        attempt.check_at = None
         if attempt.state is AttemptState.STARTING:  # It has nothing to save, and may take minutes to boot.
             end_attempt(session, attempt, Reason.CANCELLED, "", now)
 
 
 def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -> None:
-    if run.serves:
+    """Queues a failed or cancelled run again, with caps that count from zero."""
+    if run.kind is JobKind.SERVING:
         raise ConflictError(f"{run.id} was the host of deployments; the next request to one of them starts another")
     if run.state is RunState.DONE:
         raise ConflictError(f'{run.id} is done; to train it further, start a run with init_from_adapter = "{run.id}"')
@@ -133,7 +158,10 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
         raise ConflictError(f"{run.id} is still {run.state}; only a cancelled or failed run can be resumed")
     if run.reason is Reason.OUT_OF_MEMORY:
         run.out_of_memory = []  # Whatever else was using the GPU may have gone.
-    run.reason, run.message, run.ended_at, run.retries = None, None, None, 0
+    run.reason = None
+    run.message = None
+    run.ended_at = None
+    run.retries = 0
     move(session, run, RunState.QUEUED)
     run.resumed_at = now
     was_capped = bool(caps_of(run, now).describe())
@@ -147,10 +175,13 @@ def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -
 
 
 def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, message: str, now: datetime) -> None:
-    run.reason, run.message, run.ended_at, run.waiting = reason, message or None, now, None
+    run.reason = reason
+    run.message = message or None
+    run.ended_at = now
+    run.waiting = None
     move(session, run, state)
     if state is RunState.DONE:
         retention.drop_optimizer_states(session, run, now)
-    if state is RunState.DONE or run.serves:
+    if state is RunState.DONE or run.kind is not JobKind.TRAINING:
         run.secrets.clear()
         run.hf_token = None

@@ -39,8 +39,11 @@ class _Waiting(NamedTuple):
 
 
 class ReportBatcher:
+    """Applies reports in batches, on a thread that lives while any are waiting."""
+
     def __init__(self, plane: ControlPlane) -> None:
-        self._plane, self._lock = plane, threading.Lock()
+        self._plane = plane
+        self._lock = threading.Lock()
         self._waiting: list[_Waiting] = []
         self._is_working = False
 
@@ -49,7 +52,7 @@ class ReportBatcher:
             return self._receive(session, attempt_of(session, worker), report)
 
     def together(self, worker: WorkerIdentity, report: Report) -> Future[Orders | None]:
-        """Done once it is committed. The result is None for a report that must be taken `alone`."""
+        """Adds a report to a batch. Done once that is committed, or with None if it must be applied `alone`."""
         answer: Future[Orders | None] = Future()
         answer.set_running_or_notify_cancel()
         is_routine = all(isinstance(event, Log | Progress | Stepped | Spent) for event in report.events)
@@ -59,14 +62,15 @@ class ReportBatcher:
         with self._lock:
             self._waiting.append(_Waiting(worker, report, answer))
             if not self._is_working:
-                threading.Thread(target=self._work, name="intake", daemon=True).start()
+                threading.Thread(target=self._work, name="report-batcher", daemon=True).start()
                 self._is_working = True
         return answer
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                batch, self._waiting = self._waiting[:LARGEST_BATCH], self._waiting[LARGEST_BATCH:]
+                batch = self._waiting[:LARGEST_BATCH]
+                self._waiting = self._waiting[LARGEST_BATCH:]
                 if not batch:
                     self._is_working = False
                     return
@@ -76,7 +80,10 @@ class ReportBatcher:
                 outcomes = [None] * len(batch)
             is_busy = len(batch) + len(self._waiting) > 1
             for one, outcome in zip(batch, outcomes, strict=True):
-                one.answer.set_exception(outcome) if isinstance(outcome, Exception) else one.answer.set_result(outcome)
+                if isinstance(outcome, Exception):
+                    one.answer.set_exception(outcome)
+                else:
+                    one.answer.set_result(outcome)
             if is_busy and len(self._waiting) < LARGEST_BATCH:
                 time.sleep(GATHER_SECONDS)
 
@@ -84,7 +91,8 @@ class ReportBatcher:
         with self._plane.sessions.begin() as session, session.no_autoflush:
             runs = {run.id: run for run in session.scalars(_RUNS, {"ids": [one.worker.run for one in batch]})}
             found = session.scalars(_ATTEMPTS, {"ids": [one.worker.attempt for one in batch]})
-            attempts, outcomes = {attempt.id: attempt for attempt in found}, list[Outcome]()
+            attempts = {attempt.id: attempt for attempt in found}
+            outcomes = list[Outcome]()
             for worker, report, _ in batch:
                 try:  # These two are raised before anything is changed.
                     attempt = require_live(attempts.get(worker.attempt), worker)

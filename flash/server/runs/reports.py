@@ -26,6 +26,7 @@ from flash.core.events import (
     Tracked,
     Warned,
 )
+from flash.core.ids import Manifest
 from flash.core.states import AttemptState, RunState
 from flash.core.wording import counted
 from flash.server.artifacts import references
@@ -46,17 +47,22 @@ SLOWER = 1.25
 
 
 def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: Report) -> None:
+    """Applies those of the report's events that are new."""
     # A report that ends too early is from a second worker: RunPod starts a command again when it dies.
     if not report.first <= attempt.events_received <= report.first + len(report.events):
         raise ConflictError(f"this report begins at event {report.first}, but the next is {attempt.events_received}")
     # A worker whose answer was lost sends the same events again.
-    run, now, events = attempt.run, plane.clock(), report.events[attempt.events_received - report.first :]
+    run = attempt.run
+    now = plane.clock()
+    events = report.events[attempt.events_received - report.first :]
     secrets = _secrets(plane, run) if events else []
     drained = max((now - attempt.heard_at).total_seconds(), 0) * LOG_BYTES_PER_SECOND
-    attempt.log_bytes, attempt.heard_at = max(attempt.log_bytes - drained, 0), now
+    attempt.log_bytes = max(attempt.log_bytes - drained, 0)
+    attempt.heard_at = now
     attempt.events_received += len(events)
     if attempt.state is AttemptState.STARTING:
-        attempt.state, attempt.check_at = AttemptState.RUNNING, None
+        attempt.state = AttemptState.RUNNING
+        attempt.check_at = None
     if run.state is RunState.PROVISIONING and not attempt.stop_asked_at:
         history.move(session, run, RunState.RUNNING)
     kept = [event for event in events if _is_within_rate(attempt, event)]
@@ -70,8 +76,8 @@ def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: 
 
 
 def _secrets(plane: ControlPlane, run: RunRow) -> list[str]:
-    """The worker masks them too, but it may be an older one, or another program."""
-    has_secrets = run.spec["environment"].get("secrets") or run.spec.get("train", {}).get("teacher_api_key_env")
+    """The worker masks them too, but any program may hold its token."""
+    has_secrets = run.spec.get("environment", {}).get("secrets") or run.spec.get("train", {}).get("teacher_api_key_env")
     sealed = [row.value for row in run.secrets] if has_secrets or "wandb" in run.spec else []
     with suppress(SealedError):
         return [plane.vault.open(value) for value in (*sealed, run.hf_token) if value]
@@ -103,7 +109,9 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
             last = (run.latest_metrics or {}).get("seconds") if run.step > attempt.from_step else 0
             if (event.metrics.get("seconds") or 0) > SLOWER * (last or 0) + 1:
                 attempt.check_at = None
-            run.step, run.steps, run.latest_metrics = event.step, event.steps, event.metrics
+            run.step = event.step
+            run.steps = event.steps
+            run.latest_metrics = event.metrics
             add_at_commit(session, StepRow, run_id=run.id, step=event.step, metrics=event.metrics)
             history.note(session, run, "step", attempt=attempt.number, **event.model_dump(exclude={"kind"}))
         case Spent():
@@ -122,15 +130,11 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
         case Saved():
             _publish(session, plane, run, event, now)
         case Judged():
-            references.release(
-                session,
-                run.org,
-                [f"{run.id}/verdict"],
-                now,
-                only=set(run.verdict_files.values()) - set(event.files.values()),
-            )
-            _hold(session, plane, run, f"{run.id}/verdict", event, now)
-            run.verdict, run.verdict_files = event.verdict.model_dump(), event.files
+            replaced = set(run.verdict_files.values()) - set(event.files.values())
+            references.release(session, run.org, [f"{run.id}/verdict"], now, only=replaced)
+            _keep_files(session, plane, run, f"{run.id}/verdict", event.files)
+            run.verdict = event.verdict.model_dump()
+            run.verdict_files = event.files
             bulky = {"examples": True, "suites": True}
             left_out: Any = {**bulky, "best": bulky}
             history.note(session, run, "verdict", **event.verdict.model_dump(exclude=left_out))
@@ -141,10 +145,11 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
 
 
 def _publish(session: Session, plane: ControlPlane, run: RunRow, event: Saved, now: datetime) -> None:
-    name, last = f"{run.id}/step-{event.step}", run.checkpoints[-1] if run.checkpoints else None
+    name = f"{run.id}/step-{event.step}"
+    last = run.checkpoints[-1] if run.checkpoints else None
     if last and event.step <= last.step:
         raise ConflictError(f"{run.id} already has a checkpoint of step {last.step}")
-    _hold(session, plane, run, name, event, now)
+    _keep_files(session, plane, run, name, event.files)
     old_best = (run.best or {}).get("step")
     if event.best:
         run.best = event.best.model_dump() | {"step": event.step}
@@ -158,15 +163,11 @@ def _publish(session: Session, plane: ControlPlane, run: RunRow, event: Saved, n
     history.note(session, run, "checkpoint", id=name, step=event.step, final=event.final)
 
 
-def _hold(
-    session: Session, plane: ControlPlane, run: RunRow, holder: str, event: Saved | Judged, now: datetime
-) -> None:
-    digests = set(event.files.values())
+def _keep_files(session: Session, plane: ControlPlane, run: RunRow, holder: str, files: Manifest) -> None:
+    digests = set(files.values())
     # Only what this run has uploaded. Its next attempt could otherwise fetch any file of its organisation.
-    own = select(ArtifactReferenceRow.digest).where(
-        ArtifactReferenceRow.digest.in_(digests), ArtifactReferenceRow.holder.startswith(f"{run.id}/")
-    )
-    if set(session.scalars(own)) != digests:
+    own = select(ArtifactReferenceRow.digest).where(ArtifactReferenceRow.holder.startswith(f"{run.id}/"))
+    if set(session.scalars(own.where(ArtifactReferenceRow.digest.in_(digests)))) != digests:
         raise ConflictError("this report names a file that was not uploaded")
-    references.take(session, plane, run.org, holder, digests)
-    references.release(session, run.org, [f"{run.id}/uploads"], now, only=event.files.values())
+    references.add(session, plane, run.org, holder, digests)
+    references.release(session, run.org, [f"{run.id}/uploads"], plane.clock(), only=digests)

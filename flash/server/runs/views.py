@@ -1,10 +1,9 @@
 """Rows as the API shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Row, bindparam, func, join, select
 from sqlalchemy.orm import Session, joinedload, object_session
@@ -12,41 +11,51 @@ from sqlalchemy.orm import Session, joinedload, object_session
 from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
 from flash.core.states import MachineState, RunState
-from flash.core.wire import Assignment, Attempt, Checkpoint, Recovery, Run
+from flash.core.wire import Assignment, Attempt, Checkpoint, JobKind, Recovery, Run
 from flash.server.billing import ledger
 from flash.server.billing.caps import Budget, caps_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
+from flash.server.placement.readiness import Models
 from flash.server.runs.recovery import has_recovery, recovery_of
+from flash.spec.jobs import job_spec
 from flash.spec.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.spec.schema import RunSpec
 from flash.spec.validation import stored_spec
+
+T = TypeVar("T")
 
 _WHOLE_RUN = (
     select(RunRow)
     .where(RunRow.id == bindparam("run"), RunRow.org == bindparam("org"), RunRow.deleted_at.is_(None))
     .options(joinedload(RunRow.attempts).joinedload(AttemptRow.machine).joinedload(MachineRow.charges))
 )
-_RUN_FIELDS, _ATTEMPT_FIELDS = tuple(Run.model_fields), tuple(Attempt.model_fields)
-_PARTS = tuple(table.__table__.c for table in (AttemptRow, MachineRow, ChargeRow))
+_RUN_FIELDS = tuple(Run.model_fields)
+_ATTEMPT_FIELDS = tuple(Attempt.model_fields)
+# What a view reads of each table.
+_COLUMNS = {
+    AttemptRow: ["id", "run_id", *(name for name in _ATTEMPT_FIELDS if name in AttemptRow.__table__.c)],
+    MachineRow: ["provider", "hourly_usd", "state", "problem", "placement", "billing_seconds"],
+    ChargeRow: ChargeRow.__table__.c.keys(),
+}
 _PARTS_OF_RUNS = (
-    select(*(column for columns in _PARTS for column in columns))
+    select(*(table.__table__.c[name] for table, names in _COLUMNS.items() for name in names))
     .select_from(join(AttemptRow, MachineRow).outerjoin(ChargeRow))
     .where(AttemptRow.run_id.in_(bindparam("runs", expanding=True)))
     .order_by(AttemptRow.number, ChargeRow.id)
 )
-_NEEDED = (*_RUN_FIELDS, "org", "serves", "allowance", "counted_from")
+_NEEDED = (*_RUN_FIELDS, "org", "allowance", "counted_from")
 _SHOWN = (one for one in RunRow.__table__.c if one.key in _NEEDED)
 _SAVED_STEPS = (
     select(CheckpointRow.run_id, func.max(CheckpointRow.step).label("step"))
     .where(CheckpointRow.run_id.in_(bindparam("runs", expanding=True)))
     .group_by(CheckpointRow.run_id)
 )
-SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.serves.is_(None))
+SHOWN_RUNS = select(*_SHOWN).where(RunRow.deleted_at.is_(None), RunRow.kind == JobKind.TRAINING)
 
 
 def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> RunRow:
-    """Another organisation's run is answered as one that does not exist."""
+    """The organisation's run. Another's is answered as one that does not exist."""
     own = select(RunRow).where(RunRow.id == run_id, RunRow.org == org)
     run = session.scalar(own.with_for_update(key_share=True) if lock else own)
     if run is None:
@@ -57,26 +66,37 @@ def find_run(session: Session, org: str, run_id: str, lock: bool = False) -> Run
 
 
 def show_run(session: Session, org: str, run_id: str, now: datetime) -> Run:
-    """In one query, since it is what users ask for most."""
+    """Finds a run and shows it in one query, since it is what users ask for most."""
     run = session.scalars(_WHOLE_RUN, {"org": org, "run": run_id}).unique().first()
     return view_run(run or find_run(session, org, run_id), now)
 
 
 def view_runs(session: Session, rows: Sequence[Row[Any]], now: datetime) -> list[Run]:
-    """Of rows from SHOWN_RUNS. Plain records stand in for the ORM's objects, which would take most of a list's time."""
-    runs: dict[str, Any] = {row.id: SimpleNamespace(**row._asdict(), attempts=[]) for row in rows}
-    names = [columns.keys() for columns in _PARTS]
-    for values in map(iter, session.execute(_PARTS_OF_RUNS, {"runs": list(runs)}).all()):
-        attempt, machine, charge = (SimpleNamespace(**dict(zip(some, values, strict=False))) for some in names)
-        if not (attempts := runs[attempt.run_id].attempts) or attempts[-1].id != attempt.id:
-            attempt.machine, machine.charges = machine, []
+    """A page of rows from SHOWN_RUNS, with one more query for their attempts, machines and charges."""
+    runs = {row.id: _read_only(RunRow, row._fields, row, attempts=[]) for row in rows}
+    for row in session.execute(_PARTS_OF_RUNS, {"runs": list(runs)}).all():
+        values = iter(row)
+        attempt = _read_only(AttemptRow, _COLUMNS[AttemptRow], values)
+        machine = _read_only(MachineRow, _COLUMNS[MachineRow], values, charges=[])
+        charge = _read_only(ChargeRow, _COLUMNS[ChargeRow], values)
+        attempts = runs[attempt.run_id].attempts
+        if not attempts or attempts[-1].id != attempt.id:
+            vars(attempt)["machine"] = machine
             attempts.append(attempt)
         if charge.id is not None:
             attempts[-1].machine.charges.append(charge)
     return _view_all(session, list(runs.values()), now)
 
 
+def _read_only(table: type[T], names: Iterable[str], values: Iterable[Any], **related: Any) -> T:
+    """A typed row that no session tracks. Loading through the ORM would make a list about a third slower."""
+    row = table.__new__(table)
+    vars(row).update(zip(names, values, strict=False), **related)
+    return row
+
+
 def view_run(run: RunRow, now: datetime) -> Run:
+    """A run as the API shows it."""
     session = object_session(run)
     assert session
     return _view_all(session, [run], now)[0]
@@ -94,7 +114,8 @@ def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
     attempts = [_view_attempt(attempt, now) for attempt in run.attempts]
     derived = {
         "model": run.spec["model"],
-        "algorithm": "serve" if run.serves else run.spec["algorithm"],
+        "algorithm": "serve" if run.kind is JobKind.SERVING else run.spec["algorithm"],
+        "package": run.package or None,
         "cost_usd": sum(attempt.cost_usd + attempt.teacher_usd for attempt in attempts),
         "teacher_usd": sum(attempt.teacher_usd for attempt in attempts),
         "caps": caps_of(run, now),
@@ -106,55 +127,78 @@ def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
 
 
 def view_checkpoint(row: CheckpointRow) -> Checkpoint:
+    """A checkpoint as the API shows it."""
     stored = {name: getattr(row, name) for name in ("step", "final", "files", "created_at", "pruned")}
-    spec, stored["best"] = row.run.spec, (row.run.best or {}).get("step") == row.step
+    spec = row.run.spec
+    stored["best"] = (row.run.best or {}).get("step") == row.step
     return Checkpoint(id=f"{row.run_id}/step-{row.step}", model=spec["model"], revision=spec.get("revision"), **stored)
 
 
 def find_checkpoint(session: Session, org: str, reference: CheckpointRef) -> Checkpoint:
-    return pick_checkpoint(
-        reference, [view_checkpoint(row) for row in find_run(session, org, reference.run).checkpoints]
-    )
+    """The organisation's checkpoint that a reference names."""
+    rows = find_run(session, org, reference.run).checkpoints
+    return pick_checkpoint(reference, [view_checkpoint(row) for row in rows])
 
 
 def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
+    """The spec, with the checkpoints that it starts from and is taught by."""
     return trace_lineage(spec, partial(find_checkpoint, session, org))
 
 
 def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) -> Assignment:
+    """All that the attempt's worker needs, with the secrets decrypted."""
     run = attempt.run
-    _, init, teacher = view_lineage(session, run.org, stored_spec(run.spec))
-    resume = next((view_checkpoint(row) for row in run.checkpoints if row.step == attempt.from_step), None)
-    inputs: dict[str, Any] = {"resume": resume, "init": init, "teacher": teacher, "folders": run.folders}
-    secrets = {row.name: plane.vault.open(row.value) for row in run.secrets}
+    placed = attempt.machine.placed
     assignment = Assignment(
-        run=run.id, submitted_at=run.created_at, spec=run.spec, package=run.package, secrets=secrets, **inputs
+        run=run.id,
+        kind=run.kind,
+        org=run.org,
+        submitted_at=run.created_at,
+        spec=run.spec,
+        folders=run.folders,
+        secrets={row.name: plane.vault.open(row.value) for row in run.secrets},
+        cards=placed.offer.count,
+        sharded=placed.sharded,
+        shrink=placed.shrink,
     )
-    assignment.best = next(filter(lambda one: one.best, map(view_checkpoint, run.checkpoints)), None)
-    assignment.org = run.org
-    assignment.serves = bool(run.serves)
-    if placed := attempt.machine.placed:
-        assignment.cards, assignment.sharded, assignment.shrink = placed.offer.count, placed.sharded, placed.shrink
     if attempt.machine.provider != "local":  # A local worker inherits it.
         assignment.hf_token = hub_token_of(plane, run)
-    if run.spec.get("train", {}).get("teacher_url"):
-        assignment.purse = Budget.of(run, plane.clock()).purse(attempt.machine.hourly_usd)
+    if run.kind is JobKind.TRAINING:
+        spec, assignment.init, assignment.teacher = view_lineage(session, run.org, stored_spec(run.spec))
+        checkpoints = [view_checkpoint(row) for row in run.checkpoints]
+        assignment.package = run.package
+        assignment.resume = next((one for one in checkpoints if one.step == attempt.from_step), None)
+        assignment.best = next((one for one in checkpoints if one.best), None)
+        if spec.train.teacher_url:
+            assignment.purse = Budget.of(run, plane.clock()).purse(attempt.machine.hourly_usd)
     return assignment
 
 
+def models_of(session: Session, plane: ControlPlane, run: RunRow) -> Models:
+    """The models that a stored job's worker must be able to download."""
+    spec = job_spec(run.kind, run.spec)
+    teacher = None
+    if isinstance(spec, RunSpec):
+        spec, _, teacher = view_lineage(session, run.org, spec)
+    return Models(spec, teacher, hub_token_of(plane, run), run.folders)
+
+
 def hub_token_of(plane: ControlPlane, run: RunRow) -> str | None:
+    """The Hugging Face token that the run's worker gets."""
     return plane.hub_token(run.org, run.hf_token and plane.vault.open(run.hf_token))
 
 
 def _waiting(run: RunRow) -> str | None:
     if run.state is not RunState.QUEUED:
         return None
-    if run.attempts and (machine := run.attempts[-1].machine).state is not MachineState.GONE:
+    machine = run.attempts[-1].machine if run.attempts else None
+    if machine and machine.state is not MachineState.GONE:
         return "its last machine is not yet confirmed gone" + (f" ({machine.problem})" if machine.problem else "")
     return run.waiting
 
 
 def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:
-    bill, placed = ledger.bill(attempt.machine, now).model_dump(), attempt.machine.placement or {}
+    bill = ledger.bill(attempt.machine, now).model_dump()
+    placed = attempt.machine.placement
     bill |= {"quoted_usd": placed.get("total_usd"), "quoted_seconds": placed.get("seconds")}
     return Attempt(**{name: getattr(attempt, name) for name in _ATTEMPT_FIELDS if name not in bill}, **bill)

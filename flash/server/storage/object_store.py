@@ -17,7 +17,7 @@ BLOCK_BYTES = 2**20
 
 
 class ArtifactStore(ABC):
-    """A store that cannot be reached or written raises StorageError."""
+    """Where files are kept. One that cannot be reached or written raises StorageError."""
 
     @abstractmethod
     def size(self, digest: str) -> int | None:
@@ -35,11 +35,11 @@ class ArtifactStore(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """That it can be reached."""
+        """Raises unless it can be reached."""
 
     @abstractmethod
     def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
-        """Only once `blocks` has ended without an error."""
+        """Makes the file visible, but only once `blocks` has ended without an error."""
 
     def has(self, digest: str) -> bool:
         return self.size(digest) is not None
@@ -48,13 +48,14 @@ class ArtifactStore(ABC):
         self._publish(digest, _checked(digest, blocks))
 
     def open(self, digest: str) -> IO[bytes]:
-        """To be read forwards only."""
+        """A file object, to be read forwards only."""
         return io.BufferedReader(_Blocks(self.read(digest)))
 
 
 class _Blocks(io.RawIOBase):
     def __init__(self, blocks: Generator[bytes, None, None]) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
+        self._blocks = blocks
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -62,7 +63,8 @@ class _Blocks(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._rest = self._rest or memoryview(next(self._blocks, b""))
         size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
         return size
 
     def close(self) -> None:
@@ -71,8 +73,11 @@ class _Blocks(io.RawIOBase):
 
 
 class FolderStore(ArtifactStore):
+    """Files in a folder on this machine."""
+
     def __init__(self, root: Path) -> None:
-        self._root, self._drafts = root, root / "incoming"
+        self._root = root
+        self._drafts = root / "incoming"
 
     def size(self, digest: str) -> int | None:
         with _explained(), suppress(FileNotFoundError):
@@ -103,7 +108,8 @@ class FolderStore(ArtifactStore):
 
     def _publish(self, digest: str, blocks: Iterator[bytes]) -> None:
         self.check()
-        draft, path = self._drafts / uuid.uuid4().hex, self._path(digest)
+        draft = self._drafts / uuid.uuid4().hex
+        path = self._path(digest)
         with _explained():
             try:
                 with draft.open("wb") as file:

@@ -13,9 +13,9 @@ import flash
 from flash.core.errors import ConflictError
 from flash.core.states import AttemptState
 from flash.server.accounts.worker_tokens import attempt_of
-from flash.server.api.auth import ThePlane, TheWorker, gated_router
+from flash.server.api.auth import ThePlane, TheWorker, authenticated_router
 
-router = gated_router("/worker")
+router = authenticated_router("/worker")
 
 
 @router.get("/build", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
@@ -31,14 +31,16 @@ def get_build(plane: ThePlane, worker: TheWorker) -> Response:
 @cache
 def _wheel() -> bytes:
     """Made from the package's files, since an installed Flash has neither its pyproject.toml nor a build backend."""
-    package, info = Path(flash.__file__).parent, f"flash-{flash.__version__}.dist-info"
+    package = Path(flash.__file__).parent
+    info = f"flash-{flash.__version__}.dist-info"
     paths = (file.relative_to(package.parent) for file in sorted(package.rglob("*")) if file.is_file())
     files = {path.as_posix(): (package.parent / path).read_bytes() for path in paths if _is_source(path)}
     files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: flash\nVersion: {flash.__version__}\n".encode()
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: flash\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     record = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items()]
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as wheel:
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as wheel:
         for name, content in files.items():
             wheel.writestr(name, content)
     return out.getvalue()

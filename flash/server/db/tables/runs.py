@@ -9,6 +9,7 @@ from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 from flash.core.accounts import OPERATORS
 from flash.core.machines import Placement
 from flash.core.states import AttemptState, MachineState, Reason, RunState
+from flash.core.wire import JobKind
 from flash.server.db.columns import Base, now
 
 
@@ -32,6 +33,8 @@ class PlaneRow(Base):
 
 
 class RunRow(Base):
+    """A job of any kind."""
+
     __tablename__ = "runs"
     __table_args__ = (
         Index("ix_runs_org", "org", "created_at", "id"),
@@ -41,9 +44,11 @@ class RunRow(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     org: Mapped[str] = mapped_column(server_default=OPERATORS)
+    kind: Mapped[JobKind] = mapped_column(default=JobKind.TRAINING, server_default=JobKind.TRAINING)
     project: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
-    package: Mapped[str]
+    package: Mapped[str] = mapped_column(default="")
+    """Empty for a job without code or data."""
     device: Mapped[str | None]
     state: Mapped[RunState] = mapped_column(default=RunState.QUEUED, index=True)
     reason: Mapped[Reason | None]
@@ -75,7 +80,7 @@ class RunRow(Base):
     deleted_at: Mapped[datetime | None]
     """From then on it is only a line of the bill."""
     serves: Mapped[str | None]
-    """For a host, which trains nothing: the `base` of the deployments that it can serve."""
+    """For a serving job: the `base` of the deployments that it can serve."""
     warnings: Mapped[list[Any]] = mapped_column(default=list, server_default="[]")
     best: Mapped[dict[str, Any] | None]
     wandb_url: Mapped[str | None]
@@ -123,6 +128,8 @@ class EnvironmentRow(Base):
 
 
 class AttemptRow(Base):
+    """One try at a job, on one machine."""
+
     __tablename__ = "attempts"
     __table_args__ = (UniqueConstraint("run_id", "number"),)
 
@@ -148,8 +155,9 @@ class AttemptRow(Base):
     teacher_usd: Mapped[float] = mapped_column(default=0.0, server_default="0")
     """Paid to a teacher's API with the user's own key, so it counts against the run's cap but is not in the ledger."""
     replica_url: Mapped[str | None]
-    """For a host's: the replica that its worker has last linked to."""
+    """For a serving job: the replica to which its worker has last opened a tunnel."""
     stock_number: Mapped[int] = mapped_column(default=0, server_default="0")
+    """For a serving job: the number of its last heartbeat."""
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
@@ -177,7 +185,8 @@ class MachineRow(Base):
     reason: Mapped[Reason | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
     ended_at: Mapped[datetime | None]
-    placement: Mapped[dict[str, Any] | None]
+    placement: Mapped[dict[str, Any]] = mapped_column(nullable=True)
+    """Always set, although the column allows null."""
     billing_seconds: Mapped[int] = mapped_column(server_default="1")
     missing_since: Mapped[datetime | None]
     """The first of the latest listings, all of which left it out."""
@@ -185,7 +194,7 @@ class MachineRow(Base):
     build: Mapped[str | None]
     """The version of Flash and the image that it was started with."""
     kept_until: Mapped[datetime | None]
-    """Its run is done, and it waits for another. It is not ended until this is cleared."""
+    """It is in the warm pool, waiting for another run. It is not ended until this is cleared."""
     next_token_hash: Mapped[str | None] = mapped_column(index=True)
     polled_at: Mapped[datetime | None]
 
@@ -195,9 +204,8 @@ class MachineRow(Base):
     )
 
     @property
-    def placed(self) -> Placement | None:
-        """None for a machine from before placements were recorded."""
-        return Placement.model_validate(self.placement) if self.placement else None
+    def placed(self) -> Placement:
+        return Placement.model_validate(self.placement)
 
 
 class ChargeRow(Base):
@@ -215,6 +223,8 @@ class ChargeRow(Base):
 
 
 class CheckpointRow(Base):
+    """The files that a run saved at a step."""
+
     __tablename__ = "checkpoints"
 
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
@@ -230,6 +240,8 @@ class CheckpointRow(Base):
 
 
 class StepRow(Base):
+    """A step's metrics."""
+
     __tablename__ = "steps"
 
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
@@ -255,23 +267,23 @@ class LogRow(Base):
 # Listed and not negated, so that an index finds these few among all that have ended.
 OPEN = MachineRow.state.in_([state for state in MachineState if state is not MachineState.GONE])
 LIVE = AttemptRow.state.in_([state for state in AttemptState if state is not AttemptState.ENDED])
-KEPT = (MachineRow.state == MachineState.UP) & (
-    MachineRow.next_token_hash > ""
-)  # Unlike NOT NULL, a range of its index.
+# The warm pool. Unlike NOT NULL, the comparison is a range of its index.
+KEPT = (MachineRow.state == MachineState.UP) & (MachineRow.next_token_hash > "")
 _LOCKED = select(RunRow).where(RunRow.id == bindparam("run")).with_for_update(key_share=True)
 
 
 def lock_run(session: Session, run_id: str) -> RunRow:
-    """Before anything of the run is read in a transaction that changes it."""
+    """Locks a run's row. Call it before anything of the run is read in a transaction that changes it."""
     return session.scalars(_LOCKED, {"run": run_id}).one()
 
 
 def lock_machine(session: Session, name: str) -> MachineRow:
-    """By locking its run."""
+    """Locks a machine, by locking its run."""
     owner = select(AttemptRow.run_id, AttemptRow.id).join(MachineRow).where(MachineRow.name == name)
     while True:
         run_id, attempt_id = session.execute(owner).one()
         lock_run(session, run_id)
-        if (machine := session.get_one(MachineRow, name)).attempt_id == attempt_id:
+        machine = session.get_one(MachineRow, name)
+        if machine.attempt_id == attempt_id:
             return machine
         session.expire(machine)  # It went to another run meanwhile.
