@@ -1,22 +1,55 @@
-"""A machine that can be had, and a run's place on one."""
+"""The registry of providers, a machine that can be had, and a run's placement on one."""
 
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+
+class ProviderEntry(NamedTuple):
+    """Where a provider's class is, and the little that specs, quotes and clients know of it without importing that."""
+
+    path: str
+    is_cloud: bool = False
+    """Its machines are rented across the internet: they boot, can be preempted, and can wait in the warm pool."""
+    is_opt_in: bool = False
+    """It is used only where a spec or an operator names it."""
+    is_local: bool = False
+    """Its workers are the server's child processes, with its variables and its files."""
+
+
+PROVIDERS = {
+    "local": ProviderEntry("flash.providers.local:LocalProvider", is_local=True),
+    "docker": ProviderEntry("flash.providers.docker:DockerProvider"),
+    "kubernetes": ProviderEntry("flash.providers.kubernetes.provider:KubernetesProvider"),
+    "pool": ProviderEntry("flash.server.pool.provider:PoolProvider"),
+    "runpod": ProviderEntry("flash.providers.runpod:RunPod", is_cloud=True),
+    "lambda": ProviderEntry("flash.providers.lambda_cloud:Lambda", is_cloud=True),
+    # A Vast host's owner can read what is on the machine.
+    "vast": ProviderEntry("flash.providers.vast:Vast", is_cloud=True, is_opt_in=True),
+}
+CLOUDS = tuple(name for name, entry in PROVIDERS.items() if entry.is_cloud)
+USUAL_CLOUDS = tuple(name for name in CLOUDS if not PROVIDERS[name].is_opt_in)
+LOCAL_PROVIDERS = frozenset(name for name, entry in PROVIDERS.items() if entry.is_local)
+if TYPE_CHECKING:
+    ProviderName = str
+else:
+    ProviderName = Literal[*PROVIDERS]
+
 Device = Literal["cpu", "cuda"]
-ProviderName = Literal["local", "docker", "kubernetes", "pool", "runpod", "lambda", "vast"]
-PROVIDERS: tuple[ProviderName, ...] = get_args(ProviderName)
-CLOUDS: tuple[ProviderName, ...] = ("runpod", "lambda", "vast")
-# A Vast host's owner can read what is on the machine, so Vast is used only where a spec or an operator names it.
-OPT_IN_CLOUDS: tuple[ProviderName, ...] = ("vast",)
-USUAL_CLOUDS = tuple(cloud for cloud in CLOUDS if cloud not in OPT_IN_CLOUDS)
 COUNTS = (1, 2, 4, 8)
 CPU = "cpu"
 """An Offer's `gpu` where the machine has no GPU."""
 
 
+def only_local(providers: Sequence[str]) -> bool:
+    """Whether a run with these providers is sure to stay on the server's own machine."""
+    return bool(providers) and LOCAL_PROVIDERS.issuperset(providers)
+
+
 class Offer(BaseModel):
+    """A machine that a provider could launch."""
+
     model_config = ConfigDict(frozen=True)
 
     provider: str

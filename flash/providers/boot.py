@@ -1,10 +1,12 @@
 """The image and the command that make a container a worker."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from flash import __version__
 from flash.common.settings import Settings
+from flash.providers.self_termination import machine_keys
 
 # CUDA 13.0, Python 3.12 and the GPU lock's torch. Its tag follows the lock's vLLM.
 VLLM_IMAGE = "vllm/vllm-openai:v0.26.0"
@@ -12,6 +14,8 @@ VLLM_IMAGE = "vllm/vllm-openai:v0.26.0"
 
 @dataclass(frozen=True)
 class Boot:
+    """What a worker's container starts with."""
+
     image: str
     command: list[str]
 
@@ -21,6 +25,8 @@ class Boot:
 
 
 def boot(settings: Settings) -> Boot:
+    """The operator's worker image, or else vLLM's with the bootstrap script."""
     if settings.worker_image:
         return Boot(settings.worker_image, ["flash-worker-start"])
-    return Boot(VLLM_IMAGE, ["python3", "-c", Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")])
+    script = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
+    return Boot(VLLM_IMAGE, ["python3", "-c", script, json.dumps(machine_keys())])

@@ -13,14 +13,10 @@ from urllib.request import Request, urlopen
 
 HOME = Path(env.get("FLASH_DATA_DIR") or "~/.flash").expanduser() / "boot"
 START = HOME / "bin/flash-worker-start"
-# As in self_end.py, which is not installed yet.
-CLOUDS = {
-    "runpod": ("/pods/{RUNPOD_POD_ID}", "RUNPOD_API_KEY"),
-    "vast": ("/v0/instances/{CONTAINER_ID}/", "CONTAINER_API_KEY"),
-}
 
 
 def call(method: str, url: str, key: str, body: object = None) -> bytes:
+    """One request, retried for ten minutes."""
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json", "User-Agent": "Mozilla/5.0 flash"}
     request = Request(url, json.dumps(body).encode() if body else None, headers, method=method)
     deadline = time.monotonic() + 600
@@ -35,6 +31,7 @@ def call(method: str, url: str, key: str, body: object = None) -> bytes:
 
 
 def install(content: bytes) -> None:
+    """Install the wheel."""
     files = zipfile.ZipFile(io.BytesIO(content))
     files.extractall(HOME / "build")
     record = next(name for name in files.namelist() if name.endswith("/RECORD"))
@@ -46,24 +43,26 @@ def install(content: bytes) -> None:
     subprocess.check_output(command, env=variables, stderr=subprocess.STDOUT)
 
 
-def start(plane: str, token: str) -> None:
+def start(api: str, token: str) -> None:
+    """Become the worker, or report why not."""
     try:
         if not START.exists():
-            install(call("GET", plane + "build", token))
+            install(call("GET", api + "build", token))
         os.execl(START, START)
     except Exception as error:
         lines = getattr(error, "output", b"").decode(errors="replace").splitlines()[-12:] or [repr(error)]
         message = "Flash could not be installed on the machine:\n" + "\n".join(line[:300] for line in lines)
         print(message, flush=True)
         ended = {"kind": "ended", "reason": "launch_failed", "message": message}
-        call("POST", plane + "reports", token, {"first": 0, "events": [ended]})
+        call("POST", api + "reports", token, {"first": 0, "events": [ended]})
 
 
 if __name__ == "__main__":
     try:
         start(env["FLASH_API_URL"].rstrip("/") + "/v1/worker/", env["FLASH_WORKER_TOKEN"])
     except SystemExit:  # The server is away or has no use for this machine.
-        if cloud := CLOUDS.get(env.get("FLASH_RENTED_FROM", "")):
-            call("DELETE", env["FLASH_RENTED_AT"].rstrip("/") + cloud[0].format_map(env), env[cloud[1]])
+        if own := json.loads(sys.argv[1]).get(env.get("FLASH_RENTED_FROM")):  # Each cloud's MachineKey.
+            id_variable, key_variable, path = own
+            call("DELETE", env["FLASH_RENTED_AT"].rstrip("/") + path.format(env[id_variable]), env[key_variable])
         raise
     sys.exit(1)

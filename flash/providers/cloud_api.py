@@ -1,49 +1,75 @@
-"""What the three GPU clouds share: the key, pacing, retries, and replies that cannot be trusted."""
+"""What GPU clouds share: the API key, rate limits, retries, and responses that cannot be trusted."""
 
 import math
+import os
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
 from flash import __version__
 from flash.common.addresses import reach_of
+from flash.common.retries import Backoff, retry_after
 from flash.common.secrets import mask
+from flash.common.settings import Settings
 from flash.plan.gpus import Gpu, classes_named
-from flash.providers.base import DeclinedError, LaunchRequest, NoCapacityError, NotConfiguredError, ProviderError
+from flash.providers.base import (
+    DeclinedError,
+    LaunchRequest,
+    Machine,
+    NoCapacityError,
+    NotConfiguredError,
+    Provider,
+    ProviderError,
+)
 
 Shape = TypeVar("Shape", bound=BaseModel)
-State = Literal["starting", "running", "failed", "ending"]
 
 # They tell a worker that its machine was rented for it, and from whom.
-CLOUD_VARIABLE, URL_VARIABLE = "FLASH_RENTED_FROM", "FLASH_RENTED_AT"
+CLOUD_VARIABLE = "FLASH_RENTED_FROM"
+URL_VARIABLE = "FLASH_RENTED_AT"
 TRIES = 4
 # Rather than wait longer, a call fails, and the server comes back to it.
 LONGEST_WAIT = 20
+_LONGEST_RETRY_AFTER = 600
 _LONGEST_MESSAGE = 300
+_BACKOFF = Backoff(first=1)
+
+
+class MachineKey(NamedTuple):
+    """The variables in which a cloud gives a machine its id and a key of its own, and the path that deletes it."""
+
+    id_variable: str
+    key_variable: str
+    path: str
 
 
 @dataclass(frozen=True)
 class CloudResponse:
+    """A cloud's answer, and the secrets to mask in it."""
+
     status: int
     body: dict[str, Any]
     """Empty unless it is a JSON object."""
     secrets: tuple[str, ...]
 
     def __repr__(self) -> str:
-        return f"Reply({self.status})"  # Clouds echo a machine's variables and tokens.
+        return f"CloudResponse({self.status})"  # Clouds echo a machine's variables and tokens.
 
 
-class CloudApi:
-    name: str
+class CloudApi(Provider):
+    """A provider behind a JSON API, configured by <NAME>_API_KEY and FLASH_<NAME>_URL."""
+
     title: ClassVar[str]
-    key_variable: ClassVar[str]
-    limits: ClassVar[Mapping[str, tuple[int, float]]]
+    default_url: ClassVar[str]
+    machine_key: ClassVar[MachineKey | None] = None
+    rate_limits: ClassVar[Mapping[str, tuple[int, float]]]
     """For each kind of call, how many may be made in how many seconds. "any" counts all of them."""
 
     def __init__(
@@ -54,7 +80,10 @@ class CloudApi:
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self._key, self.url, self._clock, self._sleep = key, url, clock, sleep
+        self.url = url
+        self._key = key
+        self._clock = clock
+        self._sleep = sleep
         self._sent: dict[str, list[float]] = defaultdict(list)
         self._quiet_until = -math.inf
         self._lock = threading.Lock()
@@ -68,20 +97,30 @@ class CloudApi:
         )
 
     @classmethod
-    def configured(cls, key: str, url: str) -> Self:
-        if not (key := key.strip()):
-            raise NotConfiguredError(f"{cls.key_variable} is not set")
+    def configure(cls, settings: Settings) -> Self:
+        prefix = cls.name.upper()
+        key = variable(f"{prefix}_API_KEY").strip()
+        if not key:
+            raise NotConfiguredError(f"{prefix}_API_KEY is not set")
         if not all("!" <= character <= "~" for character in key):
-            raise NotConfiguredError(f"{cls.key_variable} holds a space or another character that no key has")
-        try:
-            if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
-                return cls(key, url)
-        except httpx.InvalidURL:
-            pass
-        raise NotConfiguredError(f"FLASH_{cls.name.upper()}_URL is not an http or https URL")
+            raise NotConfiguredError(f"{prefix}_API_KEY holds a space or another character that no key has")
+        url = variable(f"FLASH_{prefix}_URL") or cls.default_url
+        with suppress(httpx.InvalidURL):
+            parsed = httpx.URL(url)
+            if parsed.scheme in ("http", "https") and parsed.host:
+                return cls(key, cls._base_url(url))
+        raise NotConfiguredError(f"FLASH_{prefix}_URL is not an http or https URL")
 
-    def _variables(self, order: LaunchRequest) -> dict[str, str]:
-        return {**order.variables, CLOUD_VARIABLE: self.name, URL_VARIABLE: self.url}
+    def terminate_self(self, machine: Machine) -> None:
+        """`terminate`, called from the machine with its own key."""
+        self.terminate(machine)
+
+    @staticmethod
+    def _base_url(url: str) -> str:
+        return url
+
+    def _variables(self, request: LaunchRequest) -> dict[str, str]:
+        return {**request.variables, CLOUD_VARIABLE: self.name, URL_VARIABLE: self.url}
 
     def _class_of(self, provider_id: str, memory_gib: float | None) -> Gpu | None:
         """One name can cover two sizes of a GPU, and hosts sell rebuilt GPUs under the stock name."""
@@ -91,38 +130,41 @@ class CloudApi:
         return None
 
     def _call(
-        self, kind: str, method: str, path: str, order: LaunchRequest | None = None, **options: Any
+        self, kind: str, method: str, path: str, request: LaunchRequest | None = None, **options: Any
     ) -> CloudResponse:
-        """A call with an `order` rents a machine. It is repeated only where it cannot have been acted on."""
+        """A call with a `request` rents a machine. It is repeated only where it cannot have been acted on."""
         # Very short values, such as "cuda", are no secrets, and masking them would garble the message.
-        secrets = (self._key, *(value for value in (order.variables.values() if order else ()) if len(value) >= 8))
+        secrets = (self._key, *(value for value in (request.variables.values() if request else ()) if len(value) >= 8))
         problem = "its rate limit is used up"
-        for tried in range(TRIES):
+        # Not a tenacity loop: a pause holds for all of this cloud's calls, and is waited out with the rate limits.
+        for tried in range(1, TRIES + 1):
             if not self._await_turn(kind):
                 break
-            pause = 2.0**tried
+            pause = _BACKOFF.seconds(tried)
             try:
                 response = self._http.request(method, path, **options)
             except httpx.RequestError as error:
                 problem = mask(f"{type(error).__name__}: {error}", secrets)
-                if order and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                if request and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                     raise ProviderError(f"{self.title} did not answer the launch ({problem})") from None
                 if isinstance(error, httpx.TimeoutException):
                     break  # The server has waited long enough.
             else:
                 if response.status_code == 429:
-                    problem, pause = "its rate limit is used up", _retry_after(response) or 2 * pause
-                elif response.is_server_error and not order:
+                    problem = "its rate limit is used up"
+                    pause = min(retry_after(response.headers), _LONGEST_RETRY_AFTER) or 2 * pause
+                elif response.is_server_error and not request:
                     problem = f"HTTP {response.status_code}"
                 else:
                     return CloudResponse(response.status_code, _json_object(response), secrets)
             self._quiet_until = max(self._quiet_until, self._clock() + pause)
-        raise (NoCapacityError if order else ProviderError)(f"{self.title} is not taking requests: {problem}")
+        raise (NoCapacityError if request else ProviderError)(f"{self.title} is not taking requests: {problem}")
 
     def _await_turn(self, kind: str) -> bool:
-        limits = {name: self.limits[name] for name in (kind, "any") if name in self.limits}
+        limits = {name: self.rate_limits[name] for name in (kind, "any") if name in self.rate_limits}
         with self._lock:
-            turn = max(now := self._clock(), self._quiet_until)
+            now = self._clock()
+            turn = max(now, self._quiet_until)
             for name, (calls, seconds) in limits.items():
                 if len(self._sent[name]) == calls:
                     turn = max(turn, self._sent[name][0] + seconds)
@@ -134,33 +176,38 @@ class CloudApi:
             self._sleep(turn - now)
         return True
 
-    def _read(self, shape: type[Shape], reply: CloudResponse) -> Shape:
+    def _read(self, shape: type[Shape], response: CloudResponse) -> Shape:
         """The body of a success. Anything else raises, so that an error never passes for an empty list."""
-        if not 200 <= reply.status < 300 or self._complaint(reply.body):
-            raise self._failure(reply)
+        if not 200 <= response.status < 300 or self._complaint(response.body):
+            raise self._failure(response)
         try:
-            return shape.model_validate(reply.body)
+            return shape.model_validate(response.body)
         except ValidationError as error:
             field = ".".join(map(str, error.errors()[0]["loc"]))
-            raise ProviderError(f"{self.title}'s reply has no usable `{field}` (HTTP {reply.status})") from None
+            raise ProviderError(f"{self.title}'s reply has no usable `{field}` (HTTP {response.status})") from None
 
-    def _failure(self, reply: CloudResponse) -> ProviderError:
-        if not (complaint := self._complaint(reply.body)):  # A proxy's page says nothing of what the cloud did.
-            return ProviderError(f"{self.title} answered HTTP {reply.status} and gave no reason")
-        kind = self._kind_of(reply) if reply.status < 500 else ProviderError
-        text = " ".join(mask(complaint, reply.secrets).split())[:_LONGEST_MESSAGE]
-        hint = f"; check {self.key_variable}" if kind is DeclinedError and self._blames_key(reply) else ""
-        return kind(f"{self.title}: {text} (HTTP {reply.status}){hint}")
+    def _failure(self, response: CloudResponse) -> ProviderError:
+        if not (complaint := self._complaint(response.body)):  # A proxy's page says nothing of what the cloud did.
+            return ProviderError(f"{self.title} answered HTTP {response.status} and gave no reason")
+        kind = self._kind_of(response) if response.status < 500 else ProviderError
+        text = " ".join(mask(complaint, response.secrets).split())[:_LONGEST_MESSAGE]
+        hint = f"; check {self.name.upper()}_API_KEY" if kind is DeclinedError and self._blames_key(response) else ""
+        return kind(f"{self.title}: {text} (HTTP {response.status}){hint}")
 
     def _complaint(self, body: dict[str, Any]) -> str:
         """The message of an error in this cloud's own format, or nothing."""
         raise NotImplementedError
 
-    def _kind_of(self, reply: CloudResponse) -> type[ProviderError]:
+    def _kind_of(self, response: CloudResponse) -> type[ProviderError]:
         raise NotImplementedError
 
-    def _blames_key(self, reply: CloudResponse) -> bool:
-        return reply.status == 401
+    def _blames_key(self, response: CloudResponse) -> bool:
+        return response.status == 401
+
+
+def variable(name: str) -> str:
+    """An environment variable, named in any case like all settings. Empty if it is not set."""
+    return {key.upper(): value for key, value in os.environ.items()}.get(name, "")
 
 
 def well_formed(shape: type[Shape], records: Iterable[object]) -> list[Shape]:
@@ -180,8 +227,3 @@ def _json_object(response: httpx.Response) -> dict[str, Any]:
     except ValueError:
         return {}
     return body if isinstance(body, dict) else {}
-
-
-def _retry_after(response: httpx.Response) -> float | None:
-    seconds = response.headers.get("Retry-After", "")
-    return min(int(seconds), 600) if seconds.isdecimal() else None

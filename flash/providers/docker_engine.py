@@ -14,7 +14,10 @@ from flash.providers.base import DeclinedError, ProviderError
 PULL_SILENCE_SECONDS = 900
 
 
-class Engine:
+# Not the docker SDK: its `pull` takes no timeout, so a stalled one would hang for ever instead of failing the machine.
+class DockerEngine:
+    """A client for the engine at a Unix socket, which raises the providers' errors."""
+
     def __init__(self, socket: str) -> None:
         self._socket = socket
         self._http = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://docker", timeout=60)
@@ -23,7 +26,7 @@ class Engine:
         return self._call("GET", "/containers/json", all="1", filters=json.dumps({"label": [label]})).json()
 
     def has_image(self, image: str) -> bool:
-        return self._call("GET", f"/images/{quote(image, safe='/:@')}/json", also=404).is_success
+        return self._call("GET", f"/images/{quote(image, safe='/:@')}/json", missing_ok=True).is_success
 
     def pull(self, image: str) -> None:
         tagged = image if ":" in image.rpartition("/")[2] else f"{image}:latest"  # Or every tag is pulled.
@@ -41,7 +44,7 @@ class Engine:
             raise DeclinedError(str(error)) from None
 
     def remove(self, name: str) -> None:
-        self._call("DELETE", f"/containers/{name}", also=404, force="1", v="1")
+        self._call("DELETE", f"/containers/{name}", missing_ok=True, force="1", v="1")
 
     @cached_property
     def _version(self) -> str:
@@ -49,13 +52,13 @@ class Engine:
         return self._http.get("/_ping").raise_for_status().headers.get("Api-Version", "1.41")
 
     def _call(
-        self, method: str, path: str, body: Any = None, also: int = 0, timeout: float = 60, **query: str
+        self, method: str, path: str, body: Any = None, missing_ok: bool = False, timeout: float = 60, **query: str
     ) -> httpx.Response:
         try:
             response = self._http.request(method, f"/v{self._version}{path}", params=query, json=body, timeout=timeout)
         except httpx.HTTPError as error:
             raise ProviderError(f"Docker did not answer at {self._socket}: {first_line(error)}") from None
-        if response.is_success or response.status_code == also:
+        if response.is_success or (missing_ok and response.status_code == 404):
             return response
         try:
             message = response.json()["message"]

@@ -3,20 +3,28 @@
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from flash.common.settings import Settings
 from flash.core.machines import Offer
-from flash.providers.base import DeclinedError, LaunchRequest, Machine, NoCapacityError, OfferQuery, ProviderError
-from flash.providers.cloud_api import CloudApi, CloudResponse, State, well_formed
+from flash.providers.base import (
+    DeclinedError,
+    LaunchRequest,
+    Machine,
+    MachineStatus,
+    NoCapacityError,
+    OfferQuery,
+    ProviderCapabilities,
+    ProviderError,
+)
+from flash.providers.cloud_api import CloudApi, CloudResponse, variable, well_formed
 
 # A launch must name an SSH key. Nobody holds this one's private half.
 NO_LOGIN_KEY = "flash-no-login"
 _GONE = ("terminated", "preempted")
-_STATES: dict[str, State] = {"active": "running", "unhealthy": "failed", "terminating": "ending"}
+_STATES: dict[str, MachineStatus] = {"active": "running", "unhealthy": "failed", "terminating": "ending"}
 _MISSING = "global/object-does-not-exist"
 _SCRIPT = """#!/bin/bash
 {exports}
@@ -27,15 +35,6 @@ fi
 for _ in 1 2 3; do docker pull -- {image} && break; sleep 10; done
 {run}
 """
-
-
-class _Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_ignore_empty=True)
-
-    lambda_api_key: str = ""
-    flash_lambda_url: str = "https://cloud.lambda.ai/api/v1"
-    flash_lambda_ssh_key: str | None = None
-    flash_lambda_image_family: str | None = None
 
 
 class _Named(BaseModel):
@@ -89,13 +88,25 @@ class _Launched(BaseModel):
 
 
 class Lambda(CloudApi):
-    name, title, key_variable = "lambda", "Lambda", "LAMBDA_API_KEY"
-    billing_seconds = 60
-    limits: ClassVar = {"any": (1, 1), "list": (1, 2), "launch": (1, 12)}
-    ssh_key: str | None = None
-    image_family: str | None = None
+    """The `lambda` provider. It has only the account's key, which no machine is given, so none can end itself."""
 
-    def offers(self, wanted: OfferQuery) -> list[Offer]:
+    name = "lambda"
+    title = "Lambda"
+    default_url = "https://cloud.lambda.ai/api/v1"
+    capabilities = ProviderCapabilities(has_fixed_disks=True)
+    billing_seconds = 60
+    rate_limits: ClassVar = {"any": (1, 1), "list": (1, 2), "launch": (1, 12)}
+    ssh_key = ""
+    image_family = ""
+
+    @classmethod
+    def configure(cls, settings: Settings) -> Self:
+        provider = super().configure(settings)
+        provider.ssh_key = variable("FLASH_LAMBDA_SSH_KEY")
+        provider.image_family = variable("FLASH_LAMBDA_IMAGE_FAMILY")
+        return provider
+
+    def offers(self, query: OfferQuery) -> list[Offer]:
         """Lambda does not say which CUDA a machine has: the worker checks the driver when it starts."""
         types = self._read(_Object, self._call("offers", "GET", "/instance-types")).data
         offers = []
@@ -103,7 +114,7 @@ class Lambda(CloudApi):
             kind = stock.instance_type
             size = re.search(r"(\d+) GB", kind.gpu_description)  # The only place that gives a GPU's memory.
             gpu = self._class_of(kind.name, float(size[1]) if size else None)
-            if gpu and kind.specs.gpus in wanted.counts and kind.specs.storage_gib >= wanted.disk_gb:
+            if gpu and kind.specs.gpus in query.counts and kind.specs.storage_gib >= query.disk_gb:
                 offers += [
                     Offer(
                         provider=self.name,
@@ -118,17 +129,17 @@ class Lambda(CloudApi):
                 ]
         return offers
 
-    def launch(self, order: LaunchRequest) -> None:
-        kind, _, region = order.offer.key.partition("@")
+    def launch(self, request: LaunchRequest) -> None:
+        kind, _, region = request.offer.key.partition("@")
         instance = {
-            "name": order.name,
+            "name": request.name,
             "region_name": region,
             "instance_type_name": kind,
-            "user_data": _user_data(order, self._variables(order)),
+            "user_data": _user_data(request, self._variables(request)),
             "ssh_key_names": [self.ssh_key or self._no_login_key()],
             **({"image": {"family": self.image_family}} if self.image_family else {}),
         }
-        self._read(_Launched, self._call("launch", "POST", "/instance-operations/launch", order, json=instance))
+        self._read(_Launched, self._call("launch", "POST", "/instance-operations/launch", request, json=instance))
 
     def machines(self) -> list[Machine]:
         return [
@@ -145,17 +156,19 @@ class Lambda(CloudApi):
 
     def terminate(self, machine: Machine) -> None:
         # One at a time, since a stale id fails a whole batch.
-        reply = self._call("terminate", "POST", "/instance-operations/terminate", json={"instance_ids": [machine.id]})
-        if _error(reply.body).get("code") != _MISSING:
-            self._read(_Object, reply)
+        response = self._call(
+            "terminate", "POST", "/instance-operations/terminate", json={"instance_ids": [machine.id]}
+        )
+        if _error(response.body).get("code") != _MISSING:
+            self._read(_Object, response)
 
     def _no_login_key(self) -> str:
         try:
             if not self._has_no_login_key():
-                reply = self._call("keys", "POST", "/ssh-keys", json={"name": NO_LOGIN_KEY})
+                response = self._call("keys", "POST", "/ssh-keys", json={"name": NO_LOGIN_KEY})
                 # The name is refused if another server, or a request whose reply was lost, has just added it.
-                if "data" not in reply.body and not self._has_no_login_key():
-                    raise self._failure(reply)
+                if "data" not in response.body and not self._has_no_login_key():
+                    raise self._failure(response)
         except DeclinedError:
             raise
         except ProviderError as error:
@@ -169,26 +182,19 @@ class Lambda(CloudApi):
         error = _error(body)
         return " ".join(str(error[part]) for part in ("message", "suggestion", "code") if error.get(part))
 
-    def _kind_of(self, reply: CloudResponse) -> type[ProviderError]:
-        if _error(reply.body).get("code") == "instance-operations/launch/insufficient-capacity":
+    def _kind_of(self, response: CloudResponse) -> type[ProviderError]:
+        if _error(response.body).get("code") == "instance-operations/launch/insufficient-capacity":
             return NoCapacityError
-        return DeclinedError if reply.status in (400, 401, 403, 404) else ProviderError
+        return DeclinedError if response.status in (400, 401, 403, 404) else ProviderError
 
 
 def _error(body: dict[str, Any]) -> dict[str, Any]:
-    return error if isinstance(error := body.get("error"), dict) else {}
+    return body["error"] if isinstance(body.get("error"), dict) else {}
 
 
-def _user_data(order: LaunchRequest, variables: Mapping[str, str]) -> str:
+def _user_data(request: LaunchRequest, variables: Mapping[str, str]) -> str:
     """Docker takes the values from its own environment: arguments would show them, and --env-file has no quoting."""
-    run = ["docker", "run", "--detach", "--init", "--gpus=all", "--shm-size=32g", f"--entrypoint={order.command[0]}"]
-    run += [*(f"--env={name}" for name in variables), "--", order.image, *order.command[1:]]
+    run = ["docker", "run", "--detach", "--init", "--gpus=all", "--shm-size=32g", f"--entrypoint={request.command[0]}"]
+    run += [*(f"--env={name}" for name in variables), "--", request.image, *request.command[1:]]
     exports = "\n".join(f"export {shlex.quote(f'{name}={value}')}" for name, value in variables.items())
-    return _SCRIPT.format(exports=exports, image=shlex.quote(order.image), run=shlex.join(run))
-
-
-def configure(settings: Settings) -> Lambda:
-    own = _Settings()
-    provider = Lambda.configured(own.lambda_api_key, own.flash_lambda_url)
-    provider.ssh_key, provider.image_family = own.flash_lambda_ssh_key, own.flash_lambda_image_family
-    return provider
+    return _SCRIPT.format(exports=exports, image=shlex.quote(request.image), run=shlex.join(run))

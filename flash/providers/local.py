@@ -2,40 +2,59 @@
 
 import math
 import threading
+from itertools import chain
+from typing import Self
 
 from flash.common.settings import Settings
 from flash.core.machines import CPU, Device, Offer
-from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery
+from flash.providers.base import (
+    LaunchRequest,
+    Machine,
+    NoCapacityError,
+    OfferQuery,
+    Provider,
+    ProviderCapabilities,
+    ProviderTimeouts,
+)
 from flash.providers.host.gpus import InstalledGpu, cpu_offer, gpu_offers, installed_gpus, pick_gpus
 from flash.providers.host.processes import WorkerProcesses
 
 
-class LocalProvider:
+class LocalProvider(Provider):
+    """Runs each worker as a child process of the server."""
+
     name = "local"
-    billing_seconds = 1
+    capabilities = ProviderCapabilities(on_server_host=True, runs_processes=True)
+    timeouts = ProviderTimeouts(
+        min_interval=0, poll_interval=0, max_search_interval=0, settle=0, recheck=0, boot=120, heartbeat=120
+    )
 
     def __init__(self, settings: Settings) -> None:
         self._workers = WorkerProcesses(settings.data_dir / "machines")
         self._runs = settings.local_runs
         self._runs_were_set = "local_runs" in settings.model_fields_set
-        self._cards: list[InstalledGpu] = []
-        self._handing_out = threading.Lock()
+        self._gpus: list[InstalledGpu] = []
+        self._launching = threading.Lock()
 
-    def offers(self, wanted: OfferQuery) -> list[Offer]:
-        cards, held = self._look()
-        on_cards = gpu_offers(self.name, cards, _in_use(held), wanted.counts, self._runs_a_card(held))
-        return [*on_cards, cpu_offer(self.name, self._cpu_is_free(held))]
+    @classmethod
+    def configure(cls, settings: Settings) -> Self:
+        return cls(settings)
 
-    def launch(self, order: LaunchRequest) -> None:
-        with self._handing_out:
-            cards, held = self._look()
-            if order.offer.gpu != CPU:
-                chosen = pick_gpus(order.offer, cards, _in_use(held), self._runs_a_card(held))
+    def offers(self, query: OfferQuery) -> list[Offer]:
+        gpus, held = self._look()
+        on_gpus = gpu_offers(self.name, gpus, chain(*held), query.counts, self._runs_per_gpu(held))
+        return [*on_gpus, cpu_offer(self.name, self._cpu_is_free(held))]
+
+    def launch(self, request: LaunchRequest) -> None:
+        with self._launching:
+            gpus, held = self._look()
+            if request.offer.gpu != CPU:
+                chosen = pick_gpus(request.offer, gpus, chain(*held), self._runs_per_gpu(held))
             elif self._cpu_is_free(held):
                 chosen = []
             else:
                 raise NoCapacityError(f"this machine already has its {self._runs} runs (FLASH_LOCAL_RUNS)")
-            self._workers.start(order.name, order.variables, [card.uuid for card in chosen])
+            self._workers.start(request.name, request.variables, [gpu.uuid for gpu in chosen])
 
     def machines(self) -> list[Machine]:
         return self._workers.machines()
@@ -45,28 +64,19 @@ class LocalProvider:
 
     def _look(self) -> tuple[list[InstalledGpu], list[list[str]]]:
         """The GPUs, and the UUIDs of those that each run holds."""
-        self._cards = self._cards or installed_gpus()  # Asking the driver can take seconds.
-        first = [card.uuid for card in self._cards[:1]]  # What a worker took before GPUs were handed out.
-        return self._cards, [first if uuids is None else uuids for uuids in self._workers.holdings()]
+        self._gpus = self._gpus or installed_gpus()  # Asking the driver can take seconds.
+        return self._gpus, self._workers.gpus_in_use()
 
     def _cpu_is_free(self, held: list[list[str]]) -> bool:
         return held.count([]) < self._runs
 
-    def _runs_a_card(self, held: list[list[str]]) -> int:
+    def _runs_per_gpu(self, held: list[list[str]]) -> int:
         """One, unless FLASH_LOCAL_RUNS asks for more runs than there are GPUs, or has been reached."""
         if self._runs_were_set and sum(map(bool, held)) >= self._runs:
             return 0
-        return math.ceil(self._runs / max(len(self._cards), 1))
-
-
-def configure(settings: Settings) -> LocalProvider:
-    return LocalProvider(settings)
+        return math.ceil(self._runs / max(len(self._gpus), 1))
 
 
 def detect_device() -> Device:
     """Asks the driver, not torch: a machine with a GPU and the wrong torch should fail, not crawl on its CPU."""
     return "cuda" if installed_gpus() else "cpu"
-
-
-def _in_use(held: list[list[str]]) -> list[str]:
-    return [uuid for uuids in held for uuid in uuids]

@@ -11,6 +11,8 @@ MEMBER_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
 
 
 class JoinRequest(BaseModel):
+    """A computer asks to join the pool."""
+
     name: str = Field(pattern=f"^{MEMBER_NAME}$")
     identity: str = Field(min_length=1, max_length=64)
     """The same after a restart, which tells a member that returns from another that wants its name."""
@@ -25,36 +27,48 @@ class JoinRequest(BaseModel):
 
 
 class JoinResponse(BaseModel):
+    """What the new member polls with."""
+
     token: str = Field(repr=False)
     key: str | None = Field(default=None, repr=False)
     """A member key, for one that joined with an operator's."""
 
 
 class WorkerStatus(BaseModel):
+    """One of a member's workers."""
+
     name: str
     failure: str | None = None
     """None while it runs."""
 
 
 class PollRequest(BaseModel):
+    """A member's heartbeat, with the state of its workers."""
+
     number: int = Field(ge=0, lt=2**31)
     """It rises, so that a poll that was held up on its way cannot undo a later one."""
     workers: list[WorkerStatus]
 
 
 class StartOrder(BaseModel):
+    """A worker that a member is to start, on the GPUs with these UUIDs."""
+
     name: str
     cards: list[str]
     variables: dict[str, str] = Field(repr=False)
 
 
 class PollResponse(BaseModel):
+    """The workers that a member is to end and to start."""
+
     version: str
     end: list[str] = []
     start: list[StartOrder] = []
 
 
 class PoolMember(BaseModel):
+    """A member, as operators see it."""
+
     name: str
     state: Literal["idle", "busy", "silent", "outdated"]
     cards: list[InstalledGpu]

@@ -5,13 +5,19 @@ from datetime import UTC, datetime
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from flash.common.settings import Settings
 from flash.core.machines import Offer
 from flash.plan.gpus import CUDA_VERSION
-from flash.providers.base import DeclinedError, LaunchRequest, Machine, NoCapacityError, OfferQuery, ProviderError
-from flash.providers.cloud_api import CloudApi, CloudResponse, State, well_formed
+from flash.providers.base import (
+    DeclinedError,
+    LaunchRequest,
+    Machine,
+    MachineStatus,
+    NoCapacityError,
+    OfferQuery,
+    ProviderError,
+)
+from flash.providers.cloud_api import CloudApi, CloudResponse, MachineKey, well_formed
 
 DISK_USD_PER_GB_HOUR = 0.10 / 720
 SMALLEST_DISK_GB = 10
@@ -20,14 +26,7 @@ PAGE = 1000
 _SOLD_OUT = re.compile(
     r"no (longer any )?instances|not have the resources|(no|insufficient) capacity|out of stock", re.I
 )
-_STATES: dict[str, State] = {"RUNNING": "running", "EXITED": "failed", "ERROR": "failed"}
-
-
-class _Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_ignore_empty=True)
-
-    runpod_api_key: str = ""
-    flash_runpod_url: str = "https://api.runpod.io/v2"
+_STATES: dict[str, MachineStatus] = {"RUNNING": "running", "EXITED": "failed", "ERROR": "failed"}
 
 
 class _Price(BaseModel):
@@ -38,7 +37,7 @@ class _Ceiling(BaseModel):
     secure: int
 
 
-class _Card(BaseModel):
+class _CatalogGpu(BaseModel):
     id: str
     memory: float
     price: _Price
@@ -70,51 +69,55 @@ class _Pods(BaseModel):
 
 
 class RunPod(CloudApi):
-    name, title, key_variable = "runpod", "RunPod", "RUNPOD_API_KEY"
-    billing_seconds = 1
-    # Within the documented 3,000 calls an hour and 50,000 a day.
-    limits: ClassVar = {"any": (50, 60), "list": (5, 10)}
+    """The `runpod` provider."""
 
-    def offers(self, wanted: OfferQuery) -> list[Offer]:
-        disk_usd = max(wanted.disk_gb, SMALLEST_DISK_GB) * DISK_USD_PER_GB_HOUR
-        query = {"include": "AVAILABILITY", "product": "POD", "cloud": "SECURE", "minCudaVersion": CUDA_VERSION}
+    name = "runpod"
+    title = "RunPod"
+    default_url = "https://api.runpod.io/v2"
+    machine_key = MachineKey("RUNPOD_POD_ID", "RUNPOD_API_KEY", "/pods/{}")
+    # Within the documented 3,000 calls an hour and 50,000 a day.
+    rate_limits: ClassVar = {"any": (50, 60), "list": (5, 10)}
+
+    def offers(self, query: OfferQuery) -> list[Offer]:
+        disk_usd = max(query.disk_gb, SMALLEST_DISK_GB) * DISK_USD_PER_GB_HOUR
+        params = {"include": "AVAILABILITY", "product": "POD", "cloud": "SECURE", "minCudaVersion": CUDA_VERSION}
         offers = []
-        for count in wanted.counts:
-            reply = self._call("offers", "GET", "/catalog/gpus", params={**query, "count": count})
-            for card in well_formed(_Card, self._read(_Catalog, reply).gpus):
-                gpu = self._class_of(card.id, card.memory)
-                if gpu and card.availability != "NONE" and count <= card.ceiling.secure:
+        for count in query.counts:
+            response = self._call("offers", "GET", "/catalog/gpus", params={**params, "count": count})
+            for listed in well_formed(_CatalogGpu, self._read(_Catalog, response).gpus):
+                gpu = self._class_of(listed.id, listed.memory)
+                if gpu and listed.availability != "NONE" and count <= listed.ceiling.secure:
                     offer = Offer(
                         provider=self.name,
                         gpu=gpu.name,
                         count=count,
                         memory_gib=gpu.memory_gib,
-                        hourly_usd=card.price.secure * count + disk_usd,
-                        key=card.id,
+                        hourly_usd=listed.price.secure * count + disk_usd,
+                        key=listed.id,
                     )
                     offers.append(offer)
         return offers
 
-    def launch(self, order: LaunchRequest) -> None:
+    def launch(self, request: LaunchRequest) -> None:
         pod = {
-            "name": order.name,
-            "image": order.image,
-            "gpu": {"id": order.offer.key, "count": order.offer.count, "minCudaVersion": CUDA_VERSION},
+            "name": request.name,
+            "image": request.image,
+            "gpu": {"id": request.offer.key, "count": request.offer.count, "minCudaVersion": CUDA_VERSION},
             "cloud": "SECURE",
-            "disk": max(order.disk_gb, SMALLEST_DISK_GB),
-            "env": self._variables(order),
-            "entrypoint": list(order.command[:1]),
-            "cmd": list(order.command[1:]),
+            "disk": max(request.disk_gb, SMALLEST_DISK_GB),
+            "env": self._variables(request),
+            "entrypoint": list(request.command[:1]),
+            "cmd": list(request.command[1:]),
             "ports": [],
         }
-        self._read(_Pod, self._call("launch", "POST", "/pods", order, json=pod))
+        self._read(_Pod, self._call("launch", "POST", "/pods", request, json=pod))
 
     def machines(self) -> list[Machine]:
         pods: dict[str, _Pod] = {}
         cursors: list[str] = []
         while True:
-            query = {"limit": PAGE, "cursor": cursors[-1]} if cursors else {"limit": PAGE}
-            page = self._read(_Pods, self._call("page" if cursors else "list", "GET", "/pods", params=query))
+            params = {"limit": PAGE, "cursor": cursors[-1]} if cursors else {"limit": PAGE}
+            page = self._read(_Pods, self._call("page" if cursors else "list", "GET", "/pods", params=params))
             pods |= {pod.id: pod for pod in page.pods}
             paging = page.pagination  # Some versions of the API have none.
             if not (paging.more if paging else len(page.pods) == PAGE):
@@ -124,23 +127,26 @@ class RunPod(CloudApi):
             cursors.append(paging.cursor)
 
     def terminate(self, machine: Machine) -> None:
-        reply = self._call("terminate", "DELETE", f"/pods/{machine.id}")
-        if reply.status != 204 and not (reply.status == 404 and self._complaint(reply.body)):
-            raise self._failure(reply)
+        response = self._call("terminate", "DELETE", f"/pods/{machine.id}")
+        if response.status != 204 and not (response.status == 404 and self._complaint(response.body)):
+            raise self._failure(response)
 
-    def stop(self, machine: Machine) -> None:
-        """Ends the billing and leaves the pod listed. For a pod's own key, which may not be allowed to delete."""
-        reply = self._call("stop", "POST", f"/pods/{machine.id}/action", json={"action": "stop"})
-        if reply.status >= 300 or self._complaint(reply.body):
-            raise self._failure(reply)
+    def terminate_self(self, machine: Machine) -> None:
+        """A pod's own key may not be allowed to delete. Stopping ends the billing, and leaves the pod listed."""
+        try:
+            self.terminate(machine)
+        except DeclinedError:
+            response = self._call("stop", "POST", f"/pods/{machine.id}/action", json={"action": "stop"})
+            if response.status >= 300 or self._complaint(response.body):
+                raise self._failure(response) from None
 
     def _complaint(self, body: dict[str, Any]) -> str:
         return " ".join(str(part) for part in (body.get("detail") or body.get("title"), body.get("errors")) if part)
 
-    def _kind_of(self, reply: CloudResponse) -> type[ProviderError]:
-        if reply.status == 400 and _SOLD_OUT.search(self._complaint(reply.body)):
+    def _kind_of(self, response: CloudResponse) -> type[ProviderError]:
+        if response.status == 400 and _SOLD_OUT.search(self._complaint(response.body)):
             return NoCapacityError
-        return DeclinedError if reply.status in (400, 401, 402, 403, 413, 422) else ProviderError
+        return DeclinedError if response.status in (400, 401, 402, 403, 413, 422) else ProviderError
 
 
 def _machine(pod: _Pod) -> Machine:
@@ -150,8 +156,3 @@ def _machine(pod: _Pod) -> Machine:
     created_at = pod.created_at and pod.created_at.replace(tzinfo=pod.created_at.tzinfo or UTC)
     state = _STATES.get(pod.status, "starting")
     return Machine(pod.name or "", pod.id, state, hourly_usd, created_at, f"the pod's status is {pod.status}")
-
-
-def configure(settings: Settings) -> RunPod:
-    own = _Settings()
-    return RunPod.configured(own.runpod_api_key, own.flash_runpod_url)

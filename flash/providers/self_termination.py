@@ -5,20 +5,21 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 
 import httpx
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
+from flash.core.machines import CLOUDS
 from flash.providers.base import DeclinedError, Machine, ProviderError
-from flash.providers.cloud_api import CLOUD_VARIABLE, URL_VARIABLE
-from flash.providers.runpod import RunPod
-from flash.providers.vast import Vast
+from flash.providers.cloud_api import CLOUD_VARIABLE, URL_VARIABLE, CloudApi, MachineKey
+from flash.providers.registry import provider_class
 
-# Where each cloud puts the machine's id and key. Lambda has only the account's key, which no machine is given.
-_VARIABLES = {"runpod": ("RUNPOD_POD_ID", "RUNPOD_API_KEY"), "vast": ("CONTAINER_ID", "CONTAINER_API_KEY")}
-_CLIENTS: dict[str, type[RunPod | Vast]] = {"runpod": RunPod, "vast": Vast}
-TRIES, PAUSE_SECONDS = 10, 30
+TRIES = 10
+PAUSE_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Rental:
+    """The machine that this worker runs on, which Flash has rented."""
+
     cloud: str
     url: str = ""
     machine_id: str = ""
@@ -34,14 +35,10 @@ class Rental:
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        cloud = _CLIENTS[self.cloud](self.key, self.url, transport, clock, sleep)
-        for left in reversed(range(TRIES)):
-            try:
-                return _end(cloud, Machine("", self.machine_id, "running"))
-            except ProviderError as error:
-                if isinstance(error, DeclinedError) or not left:
-                    raise
-            sleep(PAUSE_SECONDS)
+        cloud = _cloud_apis()[self.cloud](self.key, self.url, transport, clock, sleep)
+        may_pass = retry_if_exception(lambda one: isinstance(one, ProviderError) and not isinstance(one, DeclinedError))
+        retrying = Retrying(sleep, stop_after_attempt(TRIES), wait_fixed(PAUSE_SECONDS), retry=may_pass, reraise=True)
+        retrying(cloud.terminate_self, Machine("", self.machine_id, "running"))
 
 
 def take_rental(variables: MutableMapping[str, str]) -> Rental | None:
@@ -49,15 +46,19 @@ def take_rental(variables: MutableMapping[str, str]) -> Rental | None:
 
     None unless Flash rented this machine. A user's own pod has the same id and key, and must never be ended.
     """
-    own = {name: (variables.get(id_, ""), variables.pop(key, "")) for name, (id_, key) in _VARIABLES.items()}
-    cloud, url = variables.pop(CLOUD_VARIABLE, ""), variables.pop(URL_VARIABLE, "")
-    return Rental(cloud, url, *own.get(cloud, ())) if cloud else None
+    cloud = variables.pop(CLOUD_VARIABLE, "")
+    rental = Rental(cloud, variables.pop(URL_VARIABLE, ""))
+    for name, names in machine_keys().items():
+        key = variables.pop(names.key_variable, "")
+        if name == cloud:
+            rental = Rental(cloud, rental.url, variables.get(names.id_variable, ""), key)
+    return rental if cloud else None
 
 
-def _end(cloud: RunPod | Vast, machine: Machine) -> None:
-    try:
-        cloud.terminate(machine)
-    except DeclinedError:
-        if not isinstance(cloud, RunPod):
-            raise
-        cloud.stop(machine)
+def machine_keys() -> dict[str, MachineKey]:
+    """By cloud, for those whose machines can end themselves."""
+    return {name: api.machine_key for name, api in _cloud_apis().items() if api.machine_key}
+
+
+def _cloud_apis() -> dict[str, type[CloudApi]]:
+    return {api.name: api for api in map(provider_class, CLOUDS) if issubclass(api, CloudApi)}

@@ -6,13 +6,19 @@ from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from flash.common.settings import Settings
 from flash.core.machines import Offer
 from flash.plan.gpus import CUDA_VERSION, provider_ids
-from flash.providers.base import DeclinedError, LaunchRequest, Machine, NoCapacityError, OfferQuery, ProviderError
-from flash.providers.cloud_api import CloudApi, CloudResponse, State, well_formed
+from flash.providers.base import (
+    DeclinedError,
+    LaunchRequest,
+    Machine,
+    MachineStatus,
+    NoCapacityError,
+    OfferQuery,
+    ProviderError,
+)
+from flash.providers.cloud_api import CloudApi, CloudResponse, MachineKey, well_formed
 
 SMALLEST_DISK_GB = 8
 HOSTS_PER_SHAPE = 8
@@ -22,13 +28,6 @@ _FREE = (None, "loading", "created")
 _DISK_ONLY = ("stopped", "exited", "offline")
 _FAILED = (*_DISK_ONLY, "unknown", "frozen")
 _CANNOT_START = re.compile("OCI runtime create failed|Error response from daemon")
-
-
-class _Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_ignore_empty=True)
-
-    vast_api_key: str = ""
-    flash_vast_url: str = "https://console.vast.ai/api"
 
 
 class _Ask(BaseModel):
@@ -68,46 +67,51 @@ class _Done(BaseModel):
 
 
 class Vast(CloudApi):
-    name, title, key_variable = "vast", "Vast", "VAST_API_KEY"
-    billing_seconds = 1
-    limits: ClassVar = {"offers": (10, 60), "launch": (1, 4.5), "list": (1, 1), "terminate": (1, 3)}
+    """The `vast` provider."""
 
-    def offers(self, wanted: OfferQuery) -> list[Offer]:
-        found = self._search(wanted, spot=False) + (self._search(wanted, spot=True) if wanted.spot else [])
+    name = "vast"
+    title = "Vast"
+    default_url = "https://console.vast.ai/api"
+    machine_key = MachineKey("CONTAINER_ID", "CONTAINER_API_KEY", "/v0/instances/{}/")
+    rate_limits: ClassVar = {"offers": (10, 60), "launch": (1, 4.5), "list": (1, 1), "terminate": (1, 3)}
+
+    def offers(self, query: OfferQuery) -> list[Offer]:
+        found = self._search(query, spot=False) + (self._search(query, spot=True) if query.spot else [])
         shapes: dict[tuple[str, int, bool], dict[str, Offer]] = defaultdict(dict)
         for offer in sorted(found, key=lambda offer: offer.hourly_usd):
             shapes[offer.gpu, offer.count, offer.spot].setdefault(offer.host, offer)
         return [offer for hosts in shapes.values() for offer in list(hosts.values())[:HOSTS_PER_SHAPE]]
 
-    def launch(self, order: LaunchRequest) -> None:
-        ask, _, bid = order.offer.key.partition("@")
+    def launch(self, request: LaunchRequest) -> None:
+        ask, _, bid = request.offer.key.partition("@")
         contract = {
             "client_id": "me",
-            "label": order.name,
-            "image": order.image,
-            "disk": max(order.disk_gb, SMALLEST_DISK_GB),
-            "env": self._variables(order),
+            "label": request.name,
+            "image": request.image,
+            "disk": max(request.disk_gb, SMALLEST_DISK_GB),
+            "env": self._variables(request),
             "runtype": "args",
-            "onstart": order.command[0],  # With this runtype it is the entry point.
-            "args": list(order.command[1:]),
+            "onstart": request.command[0],  # With this runtype it is the entry point.
+            "args": list(request.command[1:]),
             "cancel_unavail": True,
             **({"price": float(bid)} if bid else {}),
         }
-        reply = self._call("launch", "PUT", f"/v0/asks/{ask}/", order, json=contract)
-        if reply.body.get("success") is False and (left := reply.body.get("new_contract")):
+        response = self._call("launch", "PUT", f"/v0/asks/{ask}/", request, json=contract)
+        left = response.body.get("new_contract")
+        if left and response.body.get("success") is False:
             try:
-                self.terminate(Machine(order.name, str(left), "failed"))
+                self.terminate(Machine(request.name, str(left), "failed"))
             except ProviderError as error:
                 raise ProviderError(f"Vast left contract {left} after a failed launch: {error}") from None
             raise NoCapacityError("Vast could not start the machine, as happens when a bid is too low")
-        self._read(_Done, reply)
+        self._read(_Done, response)
 
     def machines(self) -> list[Machine]:
         instances: dict[int, _Instance] = {}
         tokens: list[str] = []
         while True:
-            query = {"limit": 25, "after_token": tokens[-1]} if tokens else {"limit": 25}
-            page = self._read(_Instances, self._call("list", "GET", "/v1/instances/", params=query))
+            params = {"limit": 25, "after_token": tokens[-1]} if tokens else {"limit": 25}
+            page = self._read(_Instances, self._call("list", "GET", "/v1/instances/", params=params))
             instances |= {instance.id: instance for instance in page.instances}
             if not page.next_token:
                 return [_machine(instance) for instance in instances.values()]
@@ -116,17 +120,21 @@ class Vast(CloudApi):
             tokens.append(page.next_token)
 
     def terminate(self, machine: Machine) -> None:
-        reply = self._call("terminate", "DELETE", f"/v0/instances/{machine.id}/")
+        response = self._call("terminate", "DELETE", f"/v0/instances/{machine.id}/")
         # A 404 alone proves nothing: a bad key can get one too.
-        if reply.body.get("error") not in ("not_found", "no_such_instance"):
-            self._read(_Done, reply)
+        if response.body.get("error") not in ("not_found", "no_such_instance"):
+            self._read(_Done, response)
 
-    def _search(self, wanted: OfferQuery, spot: bool) -> list[Offer]:
-        disk_gb = max(wanted.disk_gb, SMALLEST_DISK_GB)
-        query = {
+    @staticmethod
+    def _base_url(url: str) -> str:
+        return url.rstrip("/").removesuffix("/v0")
+
+    def _search(self, query: OfferQuery, spot: bool) -> list[Offer]:
+        disk_gb = max(query.disk_gb, SMALLEST_DISK_GB)
+        params = {
             "type": "bid" if spot else "on-demand",
             "gpu_name": {"in": provider_ids(self.name)},
-            "num_gpus": {"in": list(wanted.counts)},
+            "num_gpus": {"in": list(query.counts)},
             "cuda_max_good": {"gte": float(CUDA_VERSION)},
             "disk_space": {"gte": disk_gb},
             "allocated_storage": disk_gb,
@@ -138,10 +146,9 @@ class Vast(CloudApi):
             "order": [["dph_total", "asc"]],
             "limit": 3000,  # Or the cheap GPUs would crowd out the large ones.
         }
+        response = self._call("offers", "POST", "/v0/bundles/", json=params)
         offers = []
-        for ask in well_formed(
-            _Ask, self._read(_Asks, self._call("offers", "POST", "/v0/bundles/", json=query)).offers
-        ):
+        for ask in well_formed(_Ask, self._read(_Asks, response).offers):
             gpu = self._class_of(ask.gpu_name, ask.gpu_ram / 1024)
             bid = round((ask.min_bid or 0) * BID_MARGIN, 4)
             if gpu and (bid or not spot):
@@ -164,14 +171,14 @@ class Vast(CloudApi):
             return ""
         return ": ".join(str(body[part]) for part in ("error", "msg") if body.get(part))
 
-    def _kind_of(self, reply: CloudResponse) -> type[ProviderError]:
-        if "no_such_ask" in self._complaint(reply.body):
+    def _kind_of(self, response: CloudResponse) -> type[ProviderError]:
+        if "no_such_ask" in self._complaint(response.body):
             return NoCapacityError
-        declined = self._blames_key(reply) or reply.body.get("error") in ("insufficient_credit", "invalid_args")
-        return DeclinedError if declined or reply.status in (400, 403, 422) else ProviderError
+        declined = self._blames_key(response) or response.body.get("error") in ("insufficient_credit", "invalid_args")
+        return DeclinedError if declined or response.status in (400, 403, 422) else ProviderError
 
-    def _blames_key(self, reply: CloudResponse) -> bool:
-        return reply.status == 401 or reply.body.get("error") == "auth_error"
+    def _blames_key(self, response: CloudResponse) -> bool:
+        return response.status == 401 or response.body.get("error") == "auth_error"
 
 
 def _machine(instance: _Instance) -> Machine:
@@ -180,12 +187,13 @@ def _machine(instance: _Instance) -> Machine:
     return Machine(instance.label or "", str(instance.id), state, _hourly_usd(instance), created_at, detail)
 
 
-def _state(instance: _Instance) -> tuple[State, str]:
+def _state(instance: _Instance) -> tuple[MachineStatus, str]:
     status = instance.actual_status
     if instance.intended_status == "stopped":
         return "failed", "the instance was outbid or stopped"
     # Only the phrase is passed on: the rest of Docker's error can quote the variables.
-    if status == "created" and (fault := _CANNOT_START.search(instance.status_msg or "")):
+    fault = _CANNOT_START.search(instance.status_msg or "")
+    if fault and status == "created":
         return "failed", f"the host could not start the container: {fault[0]}"
     detail = f"the instance is {status or 'being set up'}"
     if status in _FAILED:
@@ -198,8 +206,3 @@ def _hourly_usd(instance: _Instance) -> float | None:
     if instance.actual_status in _DISK_ONLY:
         return total - (instance.dph_base or total)
     return 0.0 if instance.actual_status in _FREE else total or None
-
-
-def configure(settings: Settings) -> Vast:
-    own = _Settings()
-    return Vast.configured(own.vast_api_key, own.flash_vast_url.rstrip("/").removesuffix("/v0"))

@@ -7,11 +7,12 @@ from flash.common.addresses import reach_of
 from flash.core.accounts import OPERATORS
 from flash.core.checkup import Check, Checkup, Examination
 from flash.core.errors import InputError, first_line
-from flash.core.machines import CLOUDS, COUNTS, PROVIDERS, Offer
+from flash.core.machines import COUNTS, PROVIDERS, Offer
 from flash.core.wire import Checkpoint
 from flash.core.wording import counted
 from flash.plan.placement import rank
 from flash.providers.base import DeclinedError, OfferQuery
+from flash.providers.registry import provider_class
 from flash.server.control_plane import ControlPlane
 from flash.server.placement.offers import known_offers
 from flash.server.placement.readiness import Models, model_obstacles, obstacles
@@ -22,6 +23,7 @@ from flash.spec.validation import parse_spec
 
 
 def examine(plane: ControlPlane, org: str, asked: Examination) -> Checkup:
+    """Checks the providers, the URL that workers call, and the spec if there is one."""
     spec = parse_spec(asked.spec) if asked.spec is not None else None
     needed: list[str] = [*((spec and spec.gpu.named_providers) or plane.default_providers)]
     if org == OPERATORS:
@@ -30,10 +32,10 @@ def examine(plane: ControlPlane, org: str, asked: Examination) -> Checkup:
     else:  # Others learn nothing of the operator's machines, and cannot use up a cloud's rate limit.
         checks = [_check_offered(plane, name) for name in dict.fromkeys([*plane.providers, *needed])]
     # What would stop a run is asked of the code that stops it, so that the two cannot disagree.
-    checks += _check_obstacles(
-        "workers' URL", {name: obstacles(plane, name) for name in plane.providers if name in (*CLOUDS, "kubernetes")}
-    )
-    if (url := plane.settings.public_url or "").startswith("http:") and reach_of(url) == "public":
+    remote = [one for one in plane.providers if PROVIDERS[one].is_cloud or provider_class(one).capabilities.in_cluster]
+    checks += _check_obstacles("workers' URL", {name: obstacles(plane, name) for name in remote})
+    url = plane.settings.public_url or ""
+    if url.startswith("http:") and reach_of(url) == "public":
         detail = f"{url} is not HTTPS, so workers' tokens and runs' secrets cross the internet in the clear"
         checks.append(Check(subject="workers' URL", status="warning", detail=detail, advice="put TLS in front of it"))
     if spec:
@@ -48,39 +50,44 @@ def _check_offered(plane: ControlPlane, name: str) -> Check:
 
 
 def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], for_a_spec: bool) -> Check:
-    if (provider := plane.providers.get(name)) is None:
+    provider = plane.providers.get(name)
+    if provider is None:
         cause = plane.unconfigured.get(name, "it is not set up")
         untouched = name not in needed and "is not set" in cause
         advice = "set it where the server starts" if "is not set" in cause else "mend that where the server starts"
         return Check(subject=name, status="off" if untouched else "failed", detail=cause, advice=advice)
     try:
-        machines, offers = provider.machines(), provider.offers(OfferQuery(COUNTS))
+        machines = provider.machines()
+        offers = provider.offers(OfferQuery(COUNTS))
     except Exception as error:  # One provider's fault must not hide the others' lines.
         declined = isinstance(error, DeclinedError)
         advice = "check its key and account" if declined else "check that it is up, and that the server can reach it"
         return Check(subject=name, status="failed", detail=first_line(error), advice=advice)
-    prefix = "" if name in ("local", "pool") else plane.machine_prefix
-    ours, free = [one for one in machines if one.name.startswith(prefix)], sum(one.available for one in offers)
+    capabilities = provider_class(name).capabilities
+    prefix = "" if capabilities.runs_processes else plane.machine_prefix
+    ours = [one for one in machines if one.name.startswith(prefix)]
+    free = sum(one.available for one in offers)
     seen = counted(len(offers), "offer") + (f" ({free} free)" if free < len(offers) else "")
-    detail = f"{'key accepted, ' * (name in CLOUDS)}{seen}, {counted(len(ours), 'open machine')}"
-    if name == "pool":
-        return _check_pool(plane, detail, name in needed, for_a_spec and list(needed) == [name])
+    accepted = "key accepted, " if PROVIDERS[name].is_cloud else ""
+    detail = f"{accepted}{seen}, {counted(len(ours), 'open machine')}"
+    if capabilities.has_members:
+        return _check_members(plane, name, detail, used=name in needed, needed=for_a_spec and list(needed) == [name])
     if not offers:
         return Check(subject=name, status="warning", detail=detail, advice="runs wait until it has a machine")
     return Check(subject=name, status="ok", detail=detail)
 
 
-def _check_pool(plane: ControlPlane, seen: str, used: bool, needed: bool) -> Check:
+def _check_members(plane: ControlPlane, name: str, seen: str, used: bool, needed: bool) -> Check:
     with plane.sessions.begin() as session:
         members = [view_member(session, member, plane.clock()) for member in all_members(session)]
     away = [f"{member.name} is {member.state}" for member in members if member.state in ("silent", "outdated")]
     detail = ", ".join([counted(len(members), "member"), seen, *away]) if members else "no machine has joined"
     if members and not away:
-        return Check(subject="pool", status="ok", detail=detail)
-    advice = f"run `flash worker join URL` {'there, with the same Flash as the plane' if away else 'on one'}"
+        return Check(subject=name, status="ok", detail=detail)
+    advice = f"run `flash worker join URL` {'there, with the same Flash as the server' if away else 'on one'}"
     if needed and len(away) == len(members):
-        return Check(subject="pool", status="failed", detail=detail, advice=advice)
-    return Check(subject="pool", status="warning" if used or away else "off", detail=detail, advice=advice)
+        return Check(subject=name, status="failed", detail=detail, advice=advice)
+    return Check(subject=name, status="warning" if used or away else "off", detail=detail, advice=advice)
 
 
 def _check_spec(plane: ControlPlane, org: str, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:
@@ -96,7 +103,7 @@ def _check_spec(plane: ControlPlane, org: str, spec: RunSpec, names: Sequence[st
         checks.append(Check(subject="spec", status="failed", detail=str(error), advice="change the spec"))
     models = Models(spec, teacher, plane.hub_token(org, asked.hf_token))
     models = models._replace(uploaded=[name for _, name, _ in models.named()])  # As `flash train` would see to.
-    found = {name: model_obstacles(plane, name, models) for name in names if name != "local"}
+    found = {name: model_obstacles(plane, name, models) for name in names if not PROVIDERS[name].is_local}
     return checks + _check_obstacles("workers' model", found)
 
 

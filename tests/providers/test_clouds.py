@@ -10,8 +10,7 @@ import httpx
 import pytest
 
 from flash.common.settings import Settings
-from flash.core.machines import COUNTS
-from flash.providers import lambda_cloud, runpod, vast
+from flash.core.machines import CLOUDS, COUNTS
 from flash.providers.base import (
     DeclinedError,
     LaunchRequest,
@@ -21,6 +20,7 @@ from flash.providers.base import (
     ProviderError,
 )
 from flash.providers.boot import boot
+from flash.providers.registry import provider_class
 from tests.providers.contract import AWKWARD
 from tests.support.fakes.cloud import ROUGH
 from tests.support.fakes.cloud_host import Host
@@ -30,7 +30,6 @@ from tests.support.fakes.vast import FakeVast
 from tests.support.harness.command import wait_until
 
 FAKES = [FakeRunPod, FakeLambda, FakeVast]
-MODULES = {"runpod": runpod, "lambda": lambda_cloud, "vast": vast}
 TOKEN = "worker-token-0123456789"
 each_cloud = pytest.mark.parametrize("fake", FAKES, ids=lambda fake: fake.name)
 
@@ -408,7 +407,7 @@ def test_a_real_process_gets_the_command_and_variables_as_text(fake, tmp_path, m
         lambdas = {"FLASH_LAMBDA_SSH_KEY": "mine", "FLASH_LAMBDA_IMAGE_FAMILY": "newer"}
         for name, value in (host.settings | lambdas).items():
             monkeypatch.setenv(name, value)
-        provider = MODULES[fake.name].configure(Settings())
+        provider = provider_class(fake.name).configure(Settings())
         command = [sys.executable, "-c", show, *AWKWARD.values(), "", "--"]
         provider.launch(order_for(provider, variables=AWKWARD, command=command, image="it's $(an) image"))
         machine = cloud.named("ours")
@@ -420,7 +419,7 @@ def test_a_real_process_gets_the_command_and_variables_as_text(fake, tmp_path, m
         assert "FLASH_RENTED_AT\0" in (run := (host.home(machine) / "docker-run").read_text()) and host.url not in run
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", CLOUDS)
 @pytest.mark.parametrize(
     ("key", "url", "message"),
     [
@@ -435,5 +434,5 @@ def test_a_missing_or_malformed_setting_is_named(name, key, url, message, monkey
     monkeypatch.setenv(f"{name.upper()}_API_KEY", key)
     monkeypatch.setenv(f"FLASH_{name.upper()}_URL", url)
     with pytest.raises(NotConfiguredError, match=message.format(name.upper())) as caught:
-        MODULES[name].configure(Settings())
+        provider_class(name).configure(Settings())
     assert "secret" not in str(caught.value)

@@ -8,7 +8,7 @@ import pytest
 from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
 from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, OfferQuery, ProviderError
-from flash.providers.docker import configure
+from flash.providers.docker import DockerProvider
 from tests.providers.contract import Contract, Harness
 from tests.support.fakes.docker_engine import FakeEngine
 from tests.support.fakes.nvidia_smi import H100, uuid, write_nvidia_smi
@@ -21,7 +21,7 @@ class DockerHarness(Harness):
         self.engine = engine
 
     def provider(self):
-        return configure(Settings(local_runs=1))
+        return DockerProvider.configure(Settings(local_runs=1))
 
     def existing(self):
         return set(self.engine.created)
@@ -140,7 +140,7 @@ class TestDocker(Contract):
 def test_an_engine_that_is_not_there_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASH_DOCKER_SOCKET", str(tmp_path / "none"))
     with pytest.raises(ProviderError, match=f"Docker did not answer at {tmp_path}"):
-        configure(Settings()).machines()
+        DockerProvider.configure(Settings()).machines()
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_it_is_configured_only_when_asked(monkeypatch, variables, words):
     for name, value in variables.items():
         monkeypatch.setenv(f"FLASH_DOCKER_{name}", value)
     with pytest.raises(NotConfiguredError, match=words):
-        configure(Settings())
+        DockerProvider.configure(Settings())

@@ -9,7 +9,7 @@ import pytest
 from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
 from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, OfferQuery, ProviderError
-from flash.providers.kubernetes.provider import configure
+from flash.providers.kubernetes.provider import KubernetesProvider
 from tests.providers.cluster import JOBS, NAMESPACE, PODS, SECRETS, control_plane, documented_access
 from tests.providers.contract import Contract, Harness
 from tests.support.fakes.kubelet import H100_LABELS, Kubelet
@@ -26,7 +26,7 @@ class KubernetesHarness(Harness):
         self.cluster, self.kubelet = cluster, kubelet
 
     def provider(self):
-        return configure(Settings())
+        return KubernetesProvider.configure(Settings())
 
     def existing(self):
         alive = {name for name, container in list(self.kubelet.containers.items()) if container.status is None}
@@ -196,7 +196,7 @@ def test_a_kubeconfig_that_does_not_work_is_named(cluster, tmp_path, monkeypatch
         monkeypatch.setenv("KUBECONFIG", str(kubeconfig))
         settle(monkeypatch, namespace=NAMESPACE, **values)
         with pytest.raises(DeclinedError, match=words) as caught:
-            configure(Settings()).machines()
+            KubernetesProvider.configure(Settings()).machines()
         assert "hunter2" not in str(caught.value)
 
     (tmp_path / "torn").write_text("users: [{token: hunter2")
@@ -218,4 +218,4 @@ def test_a_kubeconfig_that_does_not_work_is_named(cluster, tmp_path, monkeypatch
 def test_it_is_configured_only_when_asked(monkeypatch, values, words):
     settle(monkeypatch, **values)
     with pytest.raises(NotConfiguredError, match=words):
-        configure(Settings())
+        KubernetesProvider.configure(Settings())

@@ -11,7 +11,7 @@ import pytest
 from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
 from flash.providers.base import LaunchRequest, NoCapacityError, OfferQuery
-from flash.providers.local import configure
+from flash.providers.local import LocalProvider
 from tests.providers.contract import Contract, Harness
 from tests.providers.processes import is_alive, kill_workers, variables_of, workers_under
 from tests.support.fakes.nvidia_smi import H100, RTX, uuid, write_nvidia_smi
@@ -31,7 +31,7 @@ class LocalHarness(Harness):
         self.folder, self._plane_url, self._rivals = folder, plane_url, 0
 
     def provider(self, **settings):
-        return configure(Settings(data_dir=self.folder, **settings))
+        return LocalProvider.configure(Settings(data_dir=self.folder, **settings))
 
     def existing(self):
         return set(workers_under(self.folder))

@@ -5,17 +5,13 @@ from datetime import timedelta, timezone
 
 import httpx
 import pytest
-from alembic import command
-from alembic.config import Config
 
-from flash.providers.base import LaunchRequest, Machine, ProviderError
+from flash.providers.base import Machine, ProviderError
 from flash.providers.lambda_cloud import Lambda
 from flash.providers.runpod import RunPod
 from flash.providers.vast import Vast
-from flash.server.db.engine import open_sqlite
 from tests.support.harness.command import wait_until, write_rows, write_spec
 from tests.support.harness.control_plane import World, cloud, ended, report, stepped
-from tests.support.harness.storage_backends import sqlite_only
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -183,39 +179,6 @@ def test_a_run_whose_cap_covers_nothing_in_stock_says_so_while_it_waits(tmp_path
     assert "what is in stock costs too much: its cap of $1.00" in world.get(run)["waiting"]
 
 
-@sqlite_only
-def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended(tmp_path):
-    time, run, name = "2026-01-02 03:04:05.000000", "run-0000abcd", "flash-run-0000abcd-1"
-    spec = '{"model": "m", "algorithm": "sft", "environment": {"dataset": "a.csv"}, "gpu": {"provider": "local"}}'
-    token_hash = "3c469e9d6c5875d37a43f353d4f88e61fcf812c66eee3457465a40b0da4153e0"
-    rows = {
-        "runs": (run, spec, "0" * 64, "cpu", "running", None, None, 0, 3, 9, None, None, None, "{}", time, None),
-        "attempts": (1, run, 1, token_hash, "running", None, None, 0, 0, time, time, None, None),
-        "machines": (name, 1, "local", 0.0, "up", None, time, None),
-        "secrets": (run, "JUDGE", "open-sesame"),
-        "environments": ("sums", "1" * 64, "2" * 64, "environment.py", 1, 10, None, time),
-    }
-    with open_sqlite(tmp_path / "flash.db").begin() as connection:
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", "flash.server:migrations")
-        command.upgrade(config, "0002")
-        for table, row in rows.items():
-            connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
-
-    world = World(tmp_path)
-    world.machines.up[name] = LaunchRequest(name, world.machines.stock[0], 0, {"FLASH_WORKER_TOKEN": "token"}, "", [])
-    world.wait(5, worker=(worker := world.worker()))
-    assert (world.get(run)["state"], world.machines.orders) == ("running", [])
-    assignment = worker.get("/worker/assignment").json()
-    assert (assignment["cards"], assignment["secrets"]) == (1, {"JUDGE": "open-sesame"})
-    assert "sums@111" in world.user.get("/envs").text
-    report(worker, ended("trainer_killed"))
-    world.tick()
-    assert list(world.machines.up) == [world.machines.orders[0].name]
-    assert [(one["provider"], one["cost_usd"]) for one in world.get(run)["attempts"]] == [("local", 0)] * 2
-
-
-@sqlite_only
 @pytest.mark.slow
 def test_a_real_worker_saves_within_its_time_cap_and_the_run_is_resumed(flash, tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])

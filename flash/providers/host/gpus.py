@@ -21,6 +21,8 @@ _SLICE_SHARE = 0.95
 
 
 class InstalledGpu(BaseModel):
+    """A GPU or a MIG slice, as nvidia-smi reports it."""
+
     model_config = ConfigDict(frozen=True)
 
     index: int
@@ -55,14 +57,15 @@ def installed_gpus() -> list[InstalledGpu]:
 
 def read_gpus() -> list[InstalledGpu]:
     """The same, but a driver that is there and broken is an error."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
         return []
-    cards = [card for line in _ask(*_QUERY).splitlines() for card in _parse(line)]
+    gpus = [gpu for line in _ask(*_QUERY).splitlines() for gpu in _parse(line)]
     if visible is None:
-        return cards
+        return gpus
     chosen: list[InstalledGpu] = []
     for entry in map(str.strip, visible.split(",")):
-        named = [card for card in cards if entry == str(card.index) or ("-" in entry and card.uuid.startswith(entry))]
+        named = [gpu for gpu in gpus if entry == str(gpu.index) or ("-" in entry and gpu.uuid.startswith(entry))]
         if not named:
             break  # CUDA, too, ignores all from the first entry that it does not know.
         chosen.append(named[0])
@@ -70,19 +73,20 @@ def read_gpus() -> list[InstalledGpu]:
 
 
 def gpu_offers(
-    provider: str, cards: Sequence[InstalledGpu], in_use: Iterable[str], counts: Sequence[int], runs_a_card: int = 1
+    provider: str, gpus: Sequence[InstalledGpu], in_use: Iterable[str], counts: Sequence[int], runs_per_gpu: int = 1
 ) -> list[Offer]:
     """One offer for each kind and count. `in_use` has a GPU's UUID once for each run that holds it."""
-    load, kinds = Counter(in_use), defaultdict(list)
-    for card in cards:
-        kinds[card.kind].append(card)
+    load = Counter(in_use)
+    kinds = defaultdict(list)
+    for gpu in gpus:
+        kinds[gpu.kind].append(gpu)
     return [
         Offer(
             provider=provider,
             gpu=alike[0].gpu,
             count=count,
-            memory_gib=min(card.memory_gib for card in alike),
-            available=sum(load[card.uuid] < runs_a_card for card in alike) >= count,
+            memory_gib=min(gpu.memory_gib for gpu in alike),
+            available=sum(load[gpu.uuid] < runs_per_gpu for gpu in alike) >= count,
             key=kind,
         )
         for kind, alike in kinds.items()
@@ -91,22 +95,24 @@ def gpu_offers(
     ]
 
 
-def cpu_offer(provider: str, available: bool = True) -> Offer:
+def cpu_offer(provider: str, available: bool) -> Offer:
+    """This computer without its GPUs."""
     return Offer(provider=provider, gpu=CPU, count=1, memory_gib=host_memory_gib(), available=available, key=CPU)
 
 
 def pick_gpus(
-    offer: Offer, cards: Sequence[InstalledGpu], in_use: Iterable[str], runs_a_card: int = 1
+    offer: Offer, gpus: Sequence[InstalledGpu], in_use: Iterable[str], runs_per_gpu: int = 1
 ) -> list[InstalledGpu]:
-    """The least used GPUs for one of `card_offers`. They may have been taken since it was made."""
+    """The least used GPUs for one of `gpu_offers`. They may have been taken since it was made."""
     load = Counter(in_use)
-    free = [card for card in cards if card.kind == offer.key and load[card.uuid] < runs_a_card]
+    free = [gpu for gpu in gpus if gpu.kind == offer.key and load[gpu.uuid] < runs_per_gpu]
     if len(free) < offer.count:
         raise NoCapacityError(f"{offer.count} x {offer.gpu} are needed, and {len(free)} are free")
-    return sorted(free, key=lambda card: load[card.uuid])[: offer.count]
+    return sorted(free, key=lambda gpu: load[gpu.uuid])[: offer.count]
 
 
 def host_memory_gib() -> float:
+    """This computer's RAM."""
     return round(psutil.virtual_memory().total / 2**30, 1)
 
 
@@ -117,12 +123,12 @@ def _parse(line: str) -> list[InstalledGpu]:
     index, uuid, mib, driver, mig, name = fields
     # A GPU that shares the computer's memory reports none of its own.
     memory = round(int(mib) / 1024, 2) if mib.isdecimal() and int(mib) else host_memory_gib()
-    card = InstalledGpu(index=int(index), uuid=uuid, name=name, memory_gib=memory, driver=driver)
+    gpu = InstalledGpu(index=int(index), uuid=uuid, name=name, memory_gib=memory, driver=driver)
     if mig != "Enabled":
-        return [card]
+        return [gpu]
     listing = _ask("-L").partition(uuid)[2].partition("\nGPU ")[0]
     return [
-        card.model_copy(update={"uuid": own, "name": f"{name} MIG {profile}", "memory_gib": int(gb) * _SLICE_SHARE})
+        gpu.model_copy(update={"uuid": own, "name": f"{name} MIG {profile}", "memory_gib": int(gb) * _SLICE_SHARE})
         for profile, gb, own in _SLICE.findall(listing)
     ]
 

@@ -17,13 +17,14 @@ import psutil
 
 from flash.common.processes import descendants, is_alive, kill_all
 from flash.core.errors import NO_SPACE_ERRNOS, DiskFullError
+from flash.core.machines import CLOUDS
 from flash.providers.base import DeclinedError, Machine, ProviderError
 
 # Handed down from the worker, so that a process is found even after it has lost its parent and left its session.
 _MARK = "FLASH_MACHINE_FOLDER"
 _WITHHELD = re.compile(
-    r".*_API_KEY|FLASH_.*(KEY|TOKEN|SECRET|PASSWORD|DATABASE|RENTED).*|(RUNPOD|LAMBDA|VAST)_.*|CONTAINER_ID|KUBECONFIG"
-    r"|FLASH_ARTIFACTS_URL|AWS_.*|PG[A-Z]+"
+    r".*_API_KEY|FLASH_.*(KEY|TOKEN|SECRET|PASSWORD|DATABASE|RENTED).*|CONTAINER_ID|KUBECONFIG"
+    rf"|({'|'.join(CLOUDS).upper()})_.*|FLASH_ARTIFACTS_URL|AWS_.*|PG[A-Z]+"
 )
 _NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 
@@ -33,22 +34,24 @@ class _NoRoomToStartError(ProviderError, DiskFullError):
 
 
 class WorkerProcesses:
+    """Starts, lists and kills the workers whose folders are under `root`."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._starting = threading.Lock()
 
-    def start(self, name: str, variables: Mapping[str, str], cards: Sequence[str]) -> None:
-        """`cards` are UUIDs."""
+    def start(self, name: str, variables: Mapping[str, str], gpus: Sequence[str]) -> None:
+        """`gpus` are UUIDs."""
         folder = self._folder(name)
         inherited = {key: value for key, value in os.environ.items() if not _WITHHELD.fullmatch(key)}
         own = {_MARK: str(folder), "FLASH_DEVICE": "cpu"}
-        if cards:
-            own |= {"FLASH_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ",".join(cards)}
+        if gpus:
+            own |= {"FLASH_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
         with self._starting:
             try:
                 folder.mkdir(mode=0o700, parents=True)
-                (folder / "cards.json").write_text(json.dumps(list(cards)))
+                (folder / "cards.json").write_text(json.dumps(list(gpus)))
                 self._children[name] = process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "flash.worker", str(folder)],
                     env={**inherited, **own, **variables},
@@ -70,10 +73,10 @@ class WorkerProcesses:
                     found += [self._machine(folder)] if _NAME.fullmatch(folder.name) else []
         return found
 
-    def holdings(self) -> list[list[str] | None]:
-        """The UUIDs of the GPUs of each worker that still has a process. None where they were not recorded."""
+    def gpus_in_use(self) -> list[list[str]]:
+        """The UUIDs of the GPUs of each worker that still has a process."""
         folders = [(self._root / machine.name, machine.state) for machine in self.machines()]
-        return [_cards_of(folder) for folder, state in folders if state == "running" or _processes_of(folder)]
+        return [_gpus_of(folder) for folder, state in folders if state == "running" or _processes_of(folder)]
 
     def end(self, name: str) -> None:
         folder = self._folder(name)
@@ -88,7 +91,8 @@ class WorkerProcesses:
             shutil.rmtree(folder.rename(folder.with_name(f"{name}.{time.time_ns()}")), ignore_errors=True)
 
     def _machine(self, folder: Path) -> Machine:
-        name, child = folder.name, self._children.get(folder.name)
+        name = folder.name
+        child = self._children.get(folder.name)
         created_at = datetime.fromtimestamp((folder / "pid" if _pid_of(folder) else folder).stat().st_mtime, UTC)
         if child.poll() is None if child else _has_worker(folder):
             return Machine(name, name, "running", created_at=created_at)
@@ -101,11 +105,11 @@ class WorkerProcesses:
         return self._root / name
 
 
-def _cards_of(folder: Path) -> list[str] | None:
+def _gpus_of(folder: Path) -> list[str]:
     try:
         return json.loads((folder / "cards.json").read_bytes())
-    except (OSError, ValueError):
-        return None
+    except (OSError, ValueError):  # It was ended just now.
+        return []
 
 
 def _pid_of(folder: Path) -> int | None:
@@ -125,7 +129,8 @@ def _has_worker(folder: Path) -> bool:
 
 def _processes_of(folder: Path) -> set[psutil.Process]:
     """Those that are tied to the folder, all in their sessions, and all that descend from any of these."""
-    worker, sessions = _pid_of(folder), {}
+    worker = _pid_of(folder)
+    sessions = {}
     tied = {worker} if _has_worker(folder) else set()  # A pool's worker shows its command line, and nothing else.
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):

@@ -13,6 +13,8 @@ PAGE_SIZE = 500
 
 
 class Cluster:
+    """The cluster of a kubeconfig's context, or else the one that the server runs in."""
+
     def __init__(self, context: str | None) -> None:
         self._context = context
 
@@ -24,9 +26,8 @@ class Cluster:
         api = (BatchV1Api if method.endswith("_job") else CoreV1Api)(self._client)
         try:
             # The client's own models take seconds to build for the pods of a large cluster.
-            return json.loads(
-                getattr(api, method)(*arguments, _preload_content=False, _request_timeout=30, **options).data
-            )
+            response = getattr(api, method)(*arguments, _preload_content=False, _request_timeout=30, **options)
+            return json.loads(response.data)
         except ApiException as error:
             if missing_ok and error.status == 404:
                 return {}
@@ -49,7 +50,8 @@ class Cluster:
         """Made on first use: a kubeconfig may run a program to log in."""
         from kubernetes import client, config
 
-        configuration, file = client.Configuration(), os.environ.get("KUBECONFIG")
+        configuration = client.Configuration()
+        file = os.environ.get("KUBECONFIG")
         configuration.retries = False  # The server decides what is tried again.
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and not (file or self._context):

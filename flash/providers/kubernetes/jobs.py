@@ -3,21 +3,23 @@
 import json
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
 
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from flash.core.machines import CPU
-from flash.providers.base import LaunchRequest, Machine
+from flash.providers.base import LaunchRequest, Machine, MachineStatus
 from flash.providers.kubernetes.api import Json
 from flash.providers.kubernetes.nodes import RESOURCE
 
-LABEL, PRICE = "flash/machine", "flash/hourly-usd"
+LABEL = "flash/machine"
+PRICE = "flash/hourly-usd"
 _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 
 
 class KubernetesSettings(BaseSettings):
+    """The FLASH_KUBERNETES_* variables."""
+
     model_config = SettingsConfigDict(env_prefix="FLASH_KUBERNETES_", env_ignore_empty=True)
 
     namespace: str = Field(default="", pattern=r"^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?)?$")
@@ -30,13 +32,14 @@ class KubernetesSettings(BaseSettings):
     pending_seconds: float = Field(default=300, ge=0)
 
 
-def job_for(order: LaunchRequest, settings: KubernetesSettings) -> Json:
+def job_for(request: LaunchRequest, settings: KubernetesSettings) -> Json:
+    """The Job's manifest."""
     worker: Json = {
         "name": "worker",
-        "image": order.image,
-        "command": [word.replace("$", "$$") for word in order.command],  # Or the kubelet would expand $(NAME).
-        "envFrom": [{"secretRef": {"name": order.name}}],
-        "resources": {"requests": {"ephemeral-storage": f"{order.disk_gb}G"}},
+        "image": request.image,
+        "command": [word.replace("$", "$$") for word in request.command],  # Or the kubelet would expand $(NAME).
+        "envFrom": [{"secretRef": {"name": request.name}}],
+        "resources": {"requests": {"ephemeral-storage": f"{request.disk_gb}G"}},
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -49,18 +52,18 @@ def job_for(order: LaunchRequest, settings: KubernetesSettings) -> Json:
         "enableServiceLinks": False,  # A Service's variables could pass for settings, as FLASH_PORT would.
         "shareProcessNamespace": True,  # The worker is then not process 1, which ignores signals and must reap orphans.
     }
-    if order.offer.gpu == CPU:
+    if request.offer.gpu == CPU:
         worker["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]  # vLLM's image asks for every GPU.
     else:
-        worker["resources"]["limits"] = {RESOURCE: str(order.offer.count)}
-        pod["nodeSelector"] = json.loads(order.offer.key)
+        worker["resources"]["limits"] = {RESOURCE: str(request.offer.count)}
+        pod["nodeSelector"] = json.loads(request.offer.key)
         pod["tolerations"] = [{"key": RESOURCE, "operator": "Exists"}]
     if settings.models:
         worker["volumeMounts"].append({"name": "models", "mountPath": str(settings.models), "readOnly": True})
         pod["volumes"].append({"name": "models", "persistentVolumeClaim": {"claimName": settings.models_claim}})
-    labels = {LABEL: order.name, "app.kubernetes.io/managed-by": "flash"}
+    labels = {LABEL: request.name, "app.kubernetes.io/managed-by": "flash"}
     return {
-        "metadata": {"name": order.name, "labels": labels, "annotations": {PRICE: str(order.offer.hourly_usd)}},
+        "metadata": {"name": request.name, "labels": labels, "annotations": {PRICE: str(request.offer.hourly_usd)}},
         "spec": {
             "backoffLimit": 0,  # The server makes the next attempt, with a new token.
             "ttlSecondsAfterFinished": 3600,
@@ -69,29 +72,28 @@ def job_for(order: LaunchRequest, settings: KubernetesSettings) -> Json:
     }
 
 
-def secret_for(order: LaunchRequest, job: Json) -> Json:
+def secret_for(request: LaunchRequest, job: Json) -> Json:
     """The Job owns it, so that it goes when the Job does."""
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": order.name, "uid": job["metadata"]["uid"]}
-    metadata = {"name": order.name, "labels": {LABEL: order.name}, "ownerReferences": [owner]}
-    return {"metadata": metadata, "immutable": True, "stringData": dict(order.variables)}
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": request.name, "uid": job["metadata"]["uid"]}
+    metadata = {"name": request.name, "labels": {LABEL: request.name}, "ownerReferences": [owner]}
+    return {"metadata": metadata, "immutable": True, "stringData": dict(request.variables)}
 
 
 def machine_of(job: Json, pod: Json | None, pending_seconds: float) -> Machine:
+    """A Job and its pod, as a machine."""
     about = job["metadata"]
     created_at = datetime.fromisoformat(about["creationTimestamp"])
     state, detail = _state(job, pod, overdue=(datetime.now(UTC) - created_at).total_seconds() > pending_seconds)
-    return Machine(
-        about["name"], about["name"], state, float(about.get("annotations", {}).get(PRICE, 0)), created_at, detail
-    )
+    hourly_usd = float(about.get("annotations", {}).get(PRICE, 0))
+    return Machine(about["name"], about["name"], state, hourly_usd=hourly_usd, created_at=created_at, detail=detail)
 
 
 def is_over(pod: Json) -> bool:
+    """Whether all its containers have ended."""
     return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
-def _state(
-    job: Json, pod: Json | None, overdue: bool
-) -> tuple[Literal["starting", "running", "failed", "ending"], str]:
+def _state(job: Json, pod: Json | None, overdue: bool) -> tuple[MachineStatus, str]:
     if "deletionTimestamp" in job["metadata"]:
         return "ending", ""
     if pod is None:
@@ -107,9 +109,8 @@ def _state(
         return "failed", "its pod was deleted"
     if status.get("phase") == "Running":
         return "running", ""
-    unscheduled = (
-        one for one in status.get("conditions", []) if one["type"] == "PodScheduled" and one["status"] == "False"
-    )
+    conditions = status.get("conditions", [])
+    unscheduled = (one for one in conditions if one["type"] == "PodScheduled" and one["status"] == "False")
     hitch: Json = worker.get("waiting") or next(unscheduled, {})
     stuck = overdue and hitch.get("reason") not in (None, "ContainerCreating", "PodInitializing")  # A pull takes long.
     return "failed" if stuck or hitch.get("reason") in _HOPELESS else "starting", _words(hitch)

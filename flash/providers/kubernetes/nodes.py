@@ -10,25 +10,29 @@ from flash.plan.gpus import DRIVER_VERSION, identify
 from flash.providers.kubernetes.api import Json
 
 RESOURCE = "nvidia.com/gpu"
-PRODUCT, MEMORY = "nvidia.com/gpu.product", "nvidia.com/gpu.memory"
+PRODUCT = "nvidia.com/gpu.product"
+MEMORY = "nvidia.com/gpu.memory"
 DRIVERS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 
 
 @dataclass
-class Node:
+class _Node:
     selector: dict[str, str]
     """The labels that it shares with the nodes that would do as well."""
-    cards: int
+    gpus: int
     free: int
     disk_gb: float
 
 
-def has_cards(node: Json) -> bool:
-    return _cards(node["status"].get("allocatable")) > 0
+def has_gpus(node: Json) -> bool:
+    """Whether NVIDIA's device plugin has found any."""
+    return _gpus(node["status"].get("allocatable")) > 0
 
 
 def why_unusable(node: Json) -> str | None:
-    labels, conditions = node["metadata"].get("labels", {}), node["status"].get("conditions", [])
+    """Why no worker can run on the node. None if one can."""
+    labels = node["metadata"].get("labels", {})
+    conditions = node["status"].get("conditions", [])
     taints = [one for one in node["spec"].get("taints", []) if one["effect"] != "PreferNoSchedule"]
     driver = next((labels[name] for name in DRIVERS if name in labels), "")
     if node["spec"].get("unschedulable"):
@@ -46,68 +50,68 @@ def why_unusable(node: Json) -> str | None:
     return None
 
 
-def usable_nodes(nodes: list[Json], pods: list[Json], waiting: list[Json]) -> list[Node]:
+def usable_nodes(nodes: list[Json], pods: list[Json], waiting: list[Json]) -> list[_Node]:
     """`waiting` is the pod specs that have no node yet; each is counted on the fullest node that can take it."""
     from kubernetes.utils import parse_quantity
 
     usable = {}
     for node in nodes:
-        if has_cards(node) and not why_unusable(node):
-            labels, has = node["metadata"]["labels"], node["status"]["allocatable"]
+        if has_gpus(node) and not why_unusable(node):
+            labels = node["metadata"]["labels"]
+            has = node["status"]["allocatable"]
             selector = {name: labels[name] for name in (PRODUCT, MEMORY, *DRIVERS) if name in labels}
             disk_gb = float(parse_quantity(has.get("ephemeral-storage", 0))) / 1e9
-            usable[node["metadata"]["name"]] = Node(selector, _cards(has), _cards(has), disk_gb)
+            usable[node["metadata"]["name"]] = _Node(selector, _gpus(has), _gpus(has), disk_gb)
     for pod in pods:
         if host := usable.get(pod["spec"].get("nodeName")):
-            host.free -= cards_of(pod["spec"])
+            host.free -= gpus_of(pod["spec"])
     for spec in waiting:
-        fit = [
-            one for one in usable.values() if one.selector == spec.get("nodeSelector") and one.free >= cards_of(spec)
-        ]
-        if fit:
-            min(fit, key=lambda one: one.free).free -= cards_of(spec)
+        selected = [one for one in usable.values() if one.selector == spec.get("nodeSelector")]
+        if fit := [one for one in selected if one.free >= gpus_of(spec)]:
+            min(fit, key=lambda one: one.free).free -= gpus_of(spec)
     return list(usable.values())
 
 
-def node_offers(nodes: list[Node], counts: Sequence[int], card_hourly_usd: float) -> list[Offer]:
-    """One for each kind of node and count. The scheduler chooses among the nodes of a kind."""
+def node_offers(provider: str, nodes: list[_Node], counts: Sequence[int], gpu_hourly_usd: float) -> list[Offer]:
+    """One for each kind of node and count. The cluster's scheduler chooses among the nodes of a kind."""
     kinds = defaultdict(list)
     for node in nodes:
         kinds[json.dumps(node.selector, sort_keys=True)].append(node)
     offers = []
     for key, alike in kinds.items():
-        name, memory_gib = alike[0].selector[PRODUCT].replace("-", " "), round(int(alike[0].selector[MEMORY]) / 1024, 2)
+        name = alike[0].selector[PRODUCT].replace("-", " ")
+        memory_gib = round(int(alike[0].selector[MEMORY]) / 1024, 2)
         is_slice = "MIG" in name.split()  # Slices cannot work together.
         known = None if is_slice else identify(name, memory_gib)
         offers += [
             Offer(
-                provider="kubernetes",
+                provider=provider,
                 gpu=known.name if known else name,
                 count=count,
                 memory_gib=memory_gib,
-                hourly_usd=card_hourly_usd * count,
-                disk_gb=max(node.disk_gb for node in alike if node.cards >= count) or None,
+                hourly_usd=gpu_hourly_usd * count,
+                disk_gb=max(node.disk_gb for node in alike if node.gpus >= count) or None,
                 available=any(node.free >= count for node in alike),
                 key=key,
             )
             for count in counts
-            if count <= (1 if is_slice else max(node.cards for node in alike))
+            if count <= (1 if is_slice else max(node.gpus for node in alike))
         ]
     return offers
 
 
-def cards_of(spec: Json) -> int:
-    """What the scheduler sets aside for a pod. An extended resource's request always equals its limit."""
+def gpus_of(spec: Json) -> int:
+    """What the cluster's scheduler sets aside for a pod. An extended resource's request always equals its limit."""
 
     def limits(containers: list[Json]) -> list[int]:
-        return [_cards(one.get("resources", {}).get("limits")) for one in containers]
+        return [_gpus(one.get("resources", {}).get("limits")) for one in containers]
 
     starters = spec.get("initContainers", [])
     sidecars = [one for one in starters if one.get("restartPolicy") == "Always"]
     return max([sum(limits(spec["containers"] + sidecars)), *limits(starters)])
 
 
-def _cards(resources: Json | None) -> int:
+def _gpus(resources: Json | None) -> int:
     from kubernetes.utils import parse_quantity
 
     return int(parse_quantity((resources or {}).get(RESOURCE, 0)))

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from importlib.util import find_spec
+from typing import Self
 
 from pydantic import ValidationError
 
@@ -15,48 +16,73 @@ from flash.providers.base import (
     NoCapacityError,
     NotConfiguredError,
     OfferQuery,
+    Provider,
+    ProviderCapabilities,
     ProviderError,
+    ProviderTimeouts,
 )
 from flash.providers.kubernetes.api import Cluster, Json
 from flash.providers.kubernetes.jobs import LABEL, KubernetesSettings, is_over, job_for, machine_of, secret_for
-from flash.providers.kubernetes.nodes import RESOURCE, cards_of, has_cards, node_offers, usable_nodes, why_unusable
+from flash.providers.kubernetes.nodes import RESOURCE, gpus_of, has_gpus, node_offers, usable_nodes, why_unusable
 
 _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
 
 
-class KubernetesProvider:
+class KubernetesProvider(Provider):
+    """Runs each worker as a Job in FLASH_KUBERNETES_NAMESPACE."""
+
     name = "kubernetes"
-    billing_seconds = 1
+    capabilities = ProviderCapabilities(in_cluster=True, can_grow=True, mounts_models=True)
+    timeouts = ProviderTimeouts(min_interval=1, poll_interval=5, max_search_interval=10, settle=60, recheck=0)
 
     def __init__(self, settings: KubernetesSettings) -> None:
         self.models = settings.models
-        self._settings, self._namespace, self._cluster = settings, settings.namespace, Cluster(settings.context)
-        self._handing_out = threading.Lock()
+        self._settings = settings
+        self._namespace = settings.namespace
+        self._cluster = Cluster(settings.context)
+        self._launching = threading.Lock()
 
-    def offers(self, wanted: OfferQuery) -> list[Offer]:
+    @classmethod
+    def configure(cls, settings: Settings) -> Self:
+        try:
+            own = KubernetesSettings()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = f"FLASH_KUBERNETES_{str(problem['loc'][0]).upper()}"
+            raise NotConfiguredError(f"{name}={problem['input']}: {problem['msg']}") from None
+        if not own.namespace:
+            raise NotConfiguredError("FLASH_KUBERNETES_NAMESPACE is not set")
+        if bool(own.models_claim) != bool(own.models) or (own.models and not own.models.is_absolute()):
+            raise NotConfiguredError(
+                "FLASH_KUBERNETES_MODELS_CLAIM and FLASH_KUBERNETES_MODELS, an absolute path, go together"
+            )
+        if not find_spec("kubernetes"):
+            raise NotConfiguredError('its client is missing; in Flash\'s checkout, run: pip install ".[kubernetes]"')
+        return cls(own)
+
+    def offers(self, query: OfferQuery) -> list[Offer]:
         nodes = self._nodes()
         if not self._settings.cpu_runs and all(map(why_unusable, nodes)):
             causes = "; ".join(f"{node['metadata']['name']} {why_unusable(node)}" for node in nodes[:3])
             raise ProviderError(f"Kubernetes has no usable GPU: {causes or f'no node has any {RESOURCE}'}")
-        return self._offers(nodes, wanted.counts)
+        return self._offers(nodes, query.counts)
 
-    def launch(self, order: LaunchRequest) -> None:
-        with self._handing_out:
-            offers = self._offers(self._nodes(), [order.offer.count])
-            if not any(offer.key == order.offer.key and offer.available for offer in offers):
-                raise NoCapacityError(f"the cluster has no {order.offer.count} x {order.offer.gpu} free")
-            job = self._cluster.call("create_namespaced_job", self._namespace, job_for(order, self._settings))
+    def launch(self, request: LaunchRequest) -> None:
+        with self._launching:
+            offers = self._offers(self._nodes(), [request.offer.count])
+            if not any(offer.key == request.offer.key and offer.available for offer in offers):
+                raise NoCapacityError(f"the cluster has no {request.offer.count} x {request.offer.gpu} free")
+            job = self._cluster.call("create_namespaced_job", self._namespace, job_for(request, self._settings))
         try:
-            self._cluster.call("create_namespaced_secret", self._namespace, secret_for(order, job))
+            self._cluster.call("create_namespaced_secret", self._namespace, secret_for(request, job))
         except ProviderError:
-            self._delete(order.name, "Background")  # Without its Secret the pod never started.
+            self._delete(request.name, "Background")  # Without its Secret the pod never started.
             raise
 
     def machines(self) -> list[Machine]:
         jobs = self._jobs()
-        pods = {
-            _name(pod): pod for pod in self._cluster.list("list_namespaced_pod", self._namespace, label_selector=LABEL)
-        }
+        listed = self._cluster.list("list_namespaced_pod", self._namespace, label_selector=LABEL)
+        pods = {_name(pod): pod for pod in listed}
         machines = [machine_of(job, pods.pop(_name(job), None), self._settings.pending_seconds) for job in jobs]
         # A pod can outlive its Job, and holds its GPUs meanwhile.
         return machines + [Machine(name, name, "ending") for name, pod in pods.items() if not is_over(pod)]
@@ -73,42 +99,24 @@ class KubernetesProvider:
         pods = self._pods() if nodes else []
         placed = {_name(pod) for pod in pods if pod["spec"].get("nodeName")}
         waiting = [spec for name, spec in specs.items() if name not in placed]
-        offers = node_offers(usable_nodes(nodes, pods, waiting), counts, self._settings.card_hourly_usd)
+        offers = node_offers(self.name, usable_nodes(nodes, pods, waiting), counts, self._settings.card_hourly_usd)
         if most := self._settings.cpu_runs:
-            free = sum(not cards_of(spec) for spec in specs.values()) < most
+            free = sum(not gpus_of(spec) for spec in specs.values()) < most
             offers.append(Offer(provider=self.name, gpu=CPU, count=1, memory_gib=0, available=free, key=CPU))
         return offers
 
     def _nodes(self) -> list[Json]:
-        return list(filter(has_cards, self._cluster.list("list_node")))
+        return list(filter(has_gpus, self._cluster.list("list_node")))
 
     def _jobs(self) -> list[Json]:
         return self._cluster.list("list_namespaced_job", self._namespace, label_selector=LABEL)
 
     def _pods(self) -> list[Json]:
-        """Everybody's, where we may see them. Otherwise the scheduler finds out what is taken."""
+        """Everybody's, where we may see them. Otherwise the cluster's scheduler finds out what is taken."""
         try:
             return self._cluster.list("list_pod_for_all_namespaces", field_selector=_NOT_OVER)
         except DeclinedError:
             return self._cluster.list("list_namespaced_pod", self._namespace, field_selector=_NOT_OVER)
-
-
-def configure(settings: Settings) -> KubernetesProvider:
-    try:
-        own = KubernetesSettings()
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = f"FLASH_KUBERNETES_{str(problem['loc'][0]).upper()}"
-        raise NotConfiguredError(f"{name}={problem['input']}: {problem['msg']}") from None
-    if not own.namespace:
-        raise NotConfiguredError("FLASH_KUBERNETES_NAMESPACE is not set")
-    if bool(own.models_claim) != bool(own.models) or (own.models and not own.models.is_absolute()):
-        raise NotConfiguredError(
-            "FLASH_KUBERNETES_MODELS_CLAIM and FLASH_KUBERNETES_MODELS, an absolute path, go together"
-        )
-    if not find_spec("kubernetes"):
-        raise NotConfiguredError('its client is missing; in Flash\'s checkout, run: pip install ".[kubernetes]"')
-    return KubernetesProvider(own)
 
 
 def _name(thing: Json) -> str:

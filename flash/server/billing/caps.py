@@ -16,8 +16,10 @@ from flash.server.db.tables.runs import AttemptRow, RunRow
 from flash.spec.schema import GpuSpec
 
 # Kept back from a cap for writing and uploading a checkpoint, and for ending the machine. Less of a short cap.
-SAVE_SECONDS, SAVE_SHARE = 120, 0.2
-END_SECONDS, END_SHARE = 20, 0.05
+SAVE_SECONDS = 120
+SAVE_SHARE = 0.2
+END_SECONDS = 20
+END_SHARE = 0.05
 # The least that a default cap leaves to a new machine, so that none is rented only to be stopped while it starts.
 RETRY_SECONDS = 3600
 # The key of a run's CapBasis in its `allowance`.
@@ -40,6 +42,8 @@ class Reserve(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
+    """A run's caps, and what it has spent against them."""
+
     caps: Caps
     usd: float = 0
     """Spent, as are the seconds."""
@@ -126,7 +130,6 @@ def caps_of(run: RunRow, now: datetime) -> Caps:
     seconds = 0.0
     for attempt in attempts:
         placed = attempt.machine.placement
-        assert placed
         # A price that changes under the run must not let a default undercut a cap that the user has set.
         is_set = gpu.max_cost_usd or gpu.max_wall_seconds
         hourly_usd = attempt.machine.hourly_usd if is_set else placed["offer"]["hourly_usd"]
@@ -139,6 +142,7 @@ def caps_of(run: RunRow, now: datetime) -> Caps:
 
 
 def name_cap(caps: Caps, cap: Reason) -> str:
+    """The cap in words, with the key that sets it."""
     if cap is Reason.OVER_BUDGET:
         return "its organisation's monthly budget"
     if cap is Reason.COST_CAP:

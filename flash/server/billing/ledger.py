@@ -9,6 +9,7 @@ from flash.server.db.tables.runs import ChargeRow, MachineRow
 
 
 def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> Bill:
+    """What the machine has cost, in whole billing units."""
     seconds = usd = 0.0
     for instance in dict.fromkeys(charge.instance for charge in machine.charges):
         charges = _of(machine, instance)
@@ -18,11 +19,11 @@ def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> B
             counted = _seconds(charge, now, since)
             if charge is charges[-1] and (since is None or (charge.ended_at or now) > since):
                 counted += rounding
-            seconds, usd = seconds + counted, usd + counted * charge.hourly_usd / 3600
-    result = Bill(provider=machine.provider, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
-    if machine.placement:
-        result.gpu, result.count = machine.placement["offer"]["gpu"], machine.placement["offer"]["count"]
-    return result
+            seconds = seconds + counted
+            usd = usd + counted * charge.hourly_usd / 3600
+    offer = machine.placement["offer"]
+    shape = {"provider": machine.provider, "gpu": offer["gpu"], "count": offer["count"]}
+    return Bill(**shape, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
 
 
 def paid_ahead(machine: MachineRow, now: datetime) -> float:
@@ -32,10 +33,12 @@ def paid_ahead(machine: MachineRow, now: datetime) -> float:
 
 
 def running(machine: MachineRow) -> list[ChargeRow]:
+    """Its charges that have not ended."""
     return [charge for charge in machine.charges if charge.ended_at is None]
 
 
 def was_listed(machine: MachineRow) -> bool:
+    """Whether a listing has ever shown it."""
     return any(charge.instance is not None for charge in machine.charges)
 
 
@@ -51,7 +54,8 @@ def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: 
         rate = machine.hourly_usd if one.hourly_usd is None else one.hourly_usd
         if one.state == "running" and rate:
             machine.hourly_usd = rate
-        charge = charges[-1] if (charges := _of(machine, one.id)) else _first_charge(machine, one, now)
+        charges = _of(machine, one.id)
+        charge = charges[-1] if charges else _first_charge(machine, one, now)
         charge.ended_at = None
         if one.state == "starting" and rate < machine.hourly_usd:
             _discount(machine, one.id, rate, max(asked_at, charge.began_at))
@@ -64,7 +68,8 @@ def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: 
 
 def extend(machine: MachineRow, until: datetime) -> None:
     """It was alive then, although a listing had left it out."""
-    if (charge := machine.charges[-1]).ended_at:
+    charge = machine.charges[-1]
+    if charge.ended_at:
         charge.ended_at = max(charge.ended_at, until)
 
 
@@ -76,12 +81,14 @@ def stop(machine: MachineRow, instance: str, now: datetime) -> None:
 
 def settle(machine: MachineRow, now: datetime) -> list[ChargeRow]:
     """Takes out its charges, as if it ended now. New ones begin with the next billing unit, so none is paid twice."""
-    (going,), paid_until = running(machine), now + timedelta(seconds=paid_ahead(machine, now))
+    (going,) = running(machine)
+    paid_until = now + timedelta(seconds=paid_ahead(machine, now))
     settled = [
         ChargeRow(instance=one.instance, hourly_usd=one.hourly_usd, began_at=one.began_at, ended_at=one.ended_at or now)
         for one in machine.charges
     ]
-    going.began_at, machine.charges = max(paid_until, going.began_at), [going]
+    going.began_at = max(paid_until, going.began_at)
+    machine.charges = [going]
     return settled
 
 

@@ -1,18 +1,18 @@
 """What each organisation has in use and has spent this month, against its limits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from sqlalchemy import ColumnElement, and_, func, or_, select
 from sqlalchemy.orm import Session
 
-from flash.core.machines import Placement
+from flash.core.machines import Offer, Placement
 from flash.core.wording import counted, dollars
+from flash.providers.registry import cold_start_seconds
 from flash.server.billing import ledger
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import OPEN, ChargeRow, MachineRow
-from flash.server.provider_timeouts import timeouts_of
 
 # A machine is rented only if the budget pays for its start and this long besides, with those that run already.
 WORTHWHILE_SECONDS = 180
@@ -20,6 +20,8 @@ WORTHWHILE_SECONDS = 180
 
 @dataclass(frozen=True)
 class Quota:
+    """An organisation's limits, and its use of them."""
+
     org: str
     max_gpus: int | None = None
     budget_usd: float | None = None
@@ -38,7 +40,7 @@ class Quota:
         return cls(org.name, org.max_gpus, org.monthly_budget_usd, gpus or 0, rate or 0, spent, org.served_at)
 
     @property
-    def turn(self) -> tuple[int, datetime]:
+    def fair_share(self) -> tuple[int, datetime]:
         """The lowest goes first: who has the least, and of those, who has waited the longest for a machine."""
         return self.gpus, self.served_at or datetime.min.replace(tzinfo=UTC)
 
@@ -47,16 +49,26 @@ class Quota:
         return self.max_gpus is not None and self.gpus >= self.max_gpus
 
     def seconds_left(self, more_hourly_usd: float = 0) -> float:
-        if self.budget_usd is None or not (rate := self.hourly_usd + more_hourly_usd):
+        rate = self.hourly_usd + more_hourly_usd
+        if self.budget_usd is None or not rate:
             return math.inf
         return (self.budget_usd - self.spent_usd) / rate * 3600
+
+    def adding(self, offer: Offer) -> "Quota":
+        return replace(self, gpus=self.gpus + offer.count, hourly_usd=self.hourly_usd + offer.hourly_usd)
+
+    def without(self, offer: Offer) -> "Quota":
+        return replace(self, gpus=self.gpus - offer.count, hourly_usd=self.hourly_usd - offer.hourly_usd)
+
+    def allows(self, placement: Placement) -> bool:
+        return self.has_room(placement) and self.can_pay(placement)
 
     def has_room(self, placement: Placement) -> bool:
         return self.max_gpus is None or self.gpus + placement.offer.count <= self.max_gpus
 
     def can_pay(self, placement: Placement) -> bool:
         offer = placement.offer
-        needed = timeouts_of(offer.provider).start_up + 2 * (placement.step_seconds or 0) + WORTHWHILE_SECONDS
+        needed = cold_start_seconds(offer.provider) + 2 * (placement.step_seconds or 0) + WORTHWHILE_SECONDS
         return not offer.hourly_usd or self.seconds_left(offer.hourly_usd) > needed
 
     def why_no_room(self) -> str:
@@ -70,9 +82,9 @@ class Quota:
 
 
 def month_of(now: datetime) -> tuple[datetime, datetime]:
-    return datetime(now.year, now.month, 1, tzinfo=UTC), datetime(
-        now.year + now.month // 12, now.month % 12 + 1, 1, tzinfo=UTC
-    )
+    """Its beginning and its end."""
+    end = datetime(now.year + now.month // 12, now.month % 12 + 1, 1, tzinfo=UTC)
+    return datetime(now.year, now.month, 1, tzinfo=UTC), end
 
 
 def spent_this_month(session: Session, org: str, now: datetime) -> float:

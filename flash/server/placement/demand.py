@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from flash.core.machines import CLOUDS, CPU, Offer, Placement
+from flash.core.machines import CPU, PROVIDERS, Offer, Placement
 from flash.core.profile import Profile
 from flash.core.states import Reason
 from flash.core.wording import dollars, duration
@@ -12,15 +12,17 @@ from flash.plan.caps import with_defaults
 from flash.plan.placement import disk_gb, rank, wanted_counts
 from flash.plan.serving import rank_hosts
 from flash.providers.base import OfferQuery
+from flash.providers.registry import cold_start_seconds, provider_class
 from flash.server.billing.caps import Budget, Room, gpu_of, name_cap
 from flash.server.db.tables.runs import RunRow
-from flash.server.provider_timeouts import timeouts_of
 from flash.spec.jobs import JobSpec, ServingSpec, job_spec
 from flash.spec.schema import RunSpec
 
 
 @dataclass(frozen=True)
 class Demand:
+    """A job's requirements, and what its earlier attempts have shown."""
+
     spec: JobSpec
     providers: list[str]
     profile: Profile | None
@@ -30,7 +32,7 @@ class Demand:
     bad_hosts: Sequence[tuple[str, str]] = ()
     """By provider and host: where its earlier machines were lost."""
     spent: Budget | None = None
-    had_card: bool = False
+    had_gpu: bool = False
 
     @classmethod
     def of(cls, run: RunRow, now: datetime) -> "Demand":
@@ -42,19 +44,19 @@ class Demand:
             run.device,
             run.checkpoints[-1].step if run.checkpoints else 0,
             [Placement.model_validate(placement) for placement in run.out_of_memory],
-            [(placed.offer.provider, placed.offer.host) for placed in lost if placed and placed.offer.host],
+            [(placed.offer.provider, placed.offer.host) for placed in lost if placed.offer.host],
             Budget.for_next_machine(run, now),
-            any((placed := one.machine.placed) and placed.offer.gpu != CPU for one in run.attempts),
+            any(one.machine.placed.offer.gpu != CPU for one in run.attempts),
         )
 
     @property
-    def wanted(self) -> OfferQuery:
+    def query(self) -> OfferQuery:
         return OfferQuery(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), self.spec.gpu.spot)
 
     def takes(self, offer: Offer) -> bool:
         """A run that has had a GPU, or could rent one, waits for it rather than crawl on a pool's CPU."""
-        expects_card = self.had_card or any(name in CLOUDS for name in self.providers)
-        return not (expects_card and offer.provider == "pool" and offer.gpu == CPU)
+        expects_gpu = self.had_gpu or any(PROVIDERS[name].is_cloud for name in self.providers)
+        return not (expects_gpu and offer.gpu == CPU and provider_class(offer.provider).capabilities.has_members)
 
     def rank(self, offers: Sequence[Offer], whole_market: bool = False) -> list[Placement]:
         """Best first, but a host that has let the run down comes after all others."""
@@ -78,7 +80,8 @@ class Demand:
     def shortfall(self, placements: Sequence[Placement]) -> tuple[Reason, str]:
         """Why it can afford none of them."""
         cheapest = min(placements, key=lambda one: one.offer.hourly_usd)
-        room, offer = self._room(cheapest), cheapest.offer
+        room = self._room(cheapest)
+        offer = cheapest.offer
         assert room
         rate = f" at {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
         return room.cap, (
@@ -104,4 +107,4 @@ class Demand:
     def _least_seconds(self, placement: Placement) -> float:
         offer = placement.offer
         reserve = self._budget.reserve(offer.hourly_usd)
-        return timeouts_of(offer.provider).start_up + (placement.step_seconds or 0) + reserve.to_save + reserve.to_end
+        return cold_start_seconds(offer.provider) + (placement.step_seconds or 0) + reserve.to_save + reserve.to_end

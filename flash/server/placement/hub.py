@@ -12,6 +12,7 @@ LARGEST_CONFIG = 2**20
 
 
 def is_name(model: str) -> bool:
+    """Whether it has the form of a repository id."""
     try:
         validate_repo_id(model)
     except HFValidationError:
@@ -20,23 +21,28 @@ def is_name(model: str) -> bool:
 
 
 def refuses(plane: ControlPlane, model: str, revision: str | None, token: str | None) -> bool:
+    """Whether the model is gated, private or absent for this token."""
     if constants.HF_HUB_OFFLINE:
         return False
+    url = hf_hub_url(model, "config.json", revision=revision)
     try:
-        with client_for(plane, url := hf_hub_url(model, "config.json", revision=revision), token) as http:
+        with client_for(plane, url, token) as http:
             return http.head(url).status_code in (401, 403, 404)
     except (httpx.HTTPError, httpx.InvalidURL):
         return False
 
 
 def read_config(plane: ControlPlane, model: str, revision: str | None, token: str | None) -> bytes | None:
+    """The model's config.json, if it can be had."""
     if constants.HF_HUB_OFFLINE or not is_name(model):
         return None
-    url, content = hf_hub_url(model, "config.json", revision=revision), b""
+    url = hf_hub_url(model, "config.json", revision=revision)
+    content = b""
     try:
         with client_for(plane, url, token) as http, http.stream("GET", url, follow_redirects=True) as answer:
             for block in answer.raise_for_status().iter_bytes():
-                if len(content := content + block) > LARGEST_CONFIG:
+                content += block
+                if len(content) > LARGEST_CONFIG:
                     return None
     except (httpx.HTTPError, httpx.InvalidURL):
         return None

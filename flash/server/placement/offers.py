@@ -1,9 +1,9 @@
-"""Which providers a run may use, and what they are known to have without asking a cloud."""
+"""Which providers a run may use, and what they are known to have without a search of a cloud that has list prices."""
 
 from collections.abc import Sequence
 
 from flash.core.errors import InputError
-from flash.core.machines import CLOUDS, CPU, Offer
+from flash.core.machines import CPU, PROVIDERS, Offer
 from flash.plan.gpus import listed_offers
 from flash.plan.placement import wanted_counts
 from flash.providers.base import OfferQuery, ProviderError
@@ -12,6 +12,7 @@ from flash.spec.jobs import JobSpec
 
 
 def providers_of(plane: ControlPlane, spec: JobSpec) -> list[str]:
+    """Those that the spec names, or else the server's defaults. All must be configured."""
     names: list[str] = [*(spec.gpu.named_providers or plane.default_providers)]
     key = "gpu.provider" if spec.gpu.provider else "gpu.providers" if spec.gpu.providers else "FLASH_PROVIDERS"
     if not names:
@@ -22,11 +23,11 @@ def providers_of(plane: ControlPlane, spec: JobSpec) -> list[str]:
 
 
 def known_offers(plane: ControlPlane, spec: JobSpec, provider_names: Sequence[str], device: str | None) -> list[Offer]:
-    """A cloud's list prices, which need no key, and the own machines that are installed, busy or not."""
+    """A cloud's list prices, which need no key, or else the provider's live offers, busy or not."""
     offers: list[Offer] = []
     for name in provider_names:
-        if name in CLOUDS:
-            offers += listed_offers(name)
+        if listed := listed_offers(name):
+            offers += listed
         elif name in plane.providers:
             try:
                 offers += usable(plane.providers[name].offers(OfferQuery(tuple(wanted_counts(spec)))), device)
@@ -37,10 +38,11 @@ def known_offers(plane: ControlPlane, spec: JobSpec, provider_names: Sequence[st
 
 def usable(offers: list[Offer], device: str | None) -> list[Offer]:
     """Of one provider's offers. A run waits for a busy GPU rather than crawl on the CPU beside it."""
-    cpus, cards = [one for one in offers if one.gpu == CPU], [one for one in offers if one.gpu != CPU]
-    return cpus if not cards or (device == "cpu" and cards[0].provider == "local") else cards
+    cpus = [one for one in offers if one.gpu == CPU]
+    gpus = [one for one in offers if one.gpu != CPU]
+    return cpus if not gpus or (device == "cpu" and PROVIDERS[gpus[0].provider].is_local) else gpus
 
 
 def device_on(offer: Offer, device: str | None) -> str:
     """A run that asked for this machine's GPU and finds none must fail, and its trainer says why."""
-    return "cuda" if offer.gpu != CPU or (offer.provider, device) == ("local", "cuda") else "cpu"
+    return "cuda" if offer.gpu != CPU or (device == "cuda" and PROVIDERS[offer.provider].is_local) else "cpu"

@@ -33,7 +33,8 @@ def complete_profile(
 
 
 def _find_shape(plane: ControlPlane, token: str | None, model: str, revision: str | None) -> ModelShape | None:
-    if (shape := catalog_shape(model)) or PurePath(model).is_absolute():  # The server reads no path that a spec names.
+    shape = catalog_shape(model)
+    if shape or PurePath(model).is_absolute():  # The server reads no path that a spec names.
         return shape
     try:
         config = json.loads(hub.read_config(plane, model, revision, token) or b"")

@@ -10,8 +10,9 @@ import httpx
 from flash.common.addresses import reach_of
 from flash.core.errors import first_line
 from flash.core.ids import is_checkpoint_ref
-from flash.core.machines import CLOUDS
+from flash.core.machines import PROVIDERS
 from flash.core.wire import Checkpoint
+from flash.providers.registry import provider_class
 from flash.server.control_plane import ControlPlane
 from flash.server.outbound import client_for
 from flash.server.placement import hub
@@ -35,14 +36,16 @@ class Models(NamedTuple):
         models = [("model", self.spec.model, self.spec.revision)]
         if self.teacher:
             models.append(("train.teacher_model", self.teacher.model, self.teacher.revision))
-        elif isinstance(self.spec, RunSpec) and (name := self.spec.train.teacher_model) and not is_checkpoint_ref(name):
-            models.append(("train.teacher_model", name, self.spec.train.teacher_revision))
+        elif isinstance(self.spec, RunSpec):
+            name = self.spec.train.teacher_model
+            if name and not is_checkpoint_ref(name):
+                models.append(("train.teacher_model", name, self.spec.train.teacher_revision))
         return models
 
 
 def obstacles(plane: ControlPlane, provider: str, models: Models | None = None) -> list[str]:
     """Why nothing may be rented there."""
-    found = [one] if (one := _url_obstacle(plane, provider)) else []
+    found = list(filter(None, [_url_obstacle(plane, provider)]))
     url = models.spec.train.teacher_url if models and isinstance(models.spec, RunSpec) else None
     if url and _is_out_of_reach(plane, provider, url):
         found.append(f"train.teacher_url: a machine at {provider} could not reach a {reach_of(url)} address")
@@ -50,10 +53,14 @@ def obstacles(plane: ControlPlane, provider: str, models: Models | None = None) 
 
 
 def model_obstacles(plane: ControlPlane, provider: str, models: Models) -> list[str]:
-    if provider == "local" and not plane.shared:  # It is the user's own machine.
+    """Why a worker there could not get the models."""
+    if PROVIDERS[provider].is_local and not plane.shared:  # It is the user's own machine.
         return []
-    on_hub = [one for one in models.named() if not PurePath(one[1]).is_absolute()]
-    found = [_hub_obstacle(plane, *one, models.hub_token) for one in on_hub]
+    found = [
+        _hub_obstacle(plane, key, name, revision, models.hub_token)
+        for key, name, revision in models.named()
+        if not PurePath(name).is_absolute()
+    ]
     return [one for one in found if one] + unseen_folders(plane, provider, models)
 
 
@@ -67,7 +74,9 @@ def folders_to_upload(plane: ControlPlane, provider: str, models: Models) -> dic
 
 
 def unseen_folders(plane: ControlPlane, provider: str, models: Models) -> list[str]:
-    otherwise = f", or a folder under FLASH_{provider.upper()}_MODELS" if provider in ("docker", "kubernetes") else ""
+    """A message for each of `folders_to_upload`."""
+    can_mount = provider_class(provider).capabilities.mounts_models
+    otherwise = f", or a folder under FLASH_{provider.upper()}_MODELS" if can_mount else ""
     return [
         f"{key}: a machine at {provider} cannot see the folder {name}; upload it, as `flash train` does, or name "
         f"a model on the hub{otherwise}"
@@ -76,13 +85,14 @@ def unseen_folders(plane: ControlPlane, provider: str, models: Models) -> list[s
 
 
 def _url_obstacle(plane: ControlPlane, provider: str) -> str | None:
-    url, is_set = plane.url_for(provider), bool(plane.settings.public_url)
+    url = plane.url_for(provider)
+    is_set = bool(plane.settings.public_url)
     reach = reach_of(url)
-    if provider in CLOUDS:
+    if PROVIDERS[provider].is_cloud:
         if reach == "public" or _is_on_this_machine(plane, provider):
             return _probe(plane, url) if is_set else None
     # A container shares the server's network, a pool dials in, and a name inside a cluster need not resolve here.
-    elif provider != "kubernetes" or is_set or reach != "loopback":
+    elif not provider_class(provider).capabilities.in_cluster or is_set or reach != "loopback":
         return None
     cause = f"FLASH_PUBLIC_URL ({url}) is a {reach} address" if is_set else "FLASH_PUBLIC_URL is not set"
     return f"workers could not reach this server: {cause}; {_ADVICE}"
@@ -90,14 +100,17 @@ def _url_obstacle(plane: ControlPlane, provider: str) -> str | None:
 
 def _is_out_of_reach(plane: ControlPlane, provider: str, url: str) -> bool:
     """By its name alone: the server calls no host that a spec chooses."""
-    if provider in CLOUDS:
-        return reach_of(url) != "public" and not _is_on_this_machine(plane, provider)
-    return provider == "kubernetes" and reach_of(url) == "loopback" and not _is_on_this_machine(plane, provider)
+    if _is_on_this_machine(plane, provider):
+        return False
+    if PROVIDERS[provider].is_cloud:
+        return reach_of(url) != "public"
+    return provider_class(provider).capabilities.in_cluster and reach_of(url) == "loopback"
 
 
 def _sees(plane: ControlPlane, provider: str, folder: str) -> bool:
     """On a shared server, a spec can name no file of the operator's, except under a folder that is offered for it."""
-    if not plane.shared and (provider in ("local", "pool") or _is_on_this_machine(plane, provider)):
+    runs_processes = provider_class(provider).capabilities.runs_processes
+    if not plane.shared and (runs_processes or _is_on_this_machine(plane, provider)):
         return True
     mounted = getattr(plane.providers.get(provider), "models", None)
     return bool(mounted and PurePath(os.path.normpath(folder)).is_relative_to(mounted))

@@ -18,45 +18,49 @@ from flash.server.storage.encryption import Vault
 
 
 def all_members(session: Session) -> Sequence[MemberRow]:
+    """Locked, in order of name."""
     return session.scalars(select(MemberRow).order_by(MemberRow.name).with_for_update()).all()
 
 
 def machines_of(session: Session, member: MemberRow) -> Sequence[PoolMachineRow]:
+    """The member's workers, oldest first."""
     own = select(PoolMachineRow).where(PoolMachineRow.member == member.name)
     return session.scalars(own.order_by(PoolMachineRow.created_at)).all()
 
 
-def join(session: Session, caller: Caller, joining: JoinRequest, now: datetime) -> JoinResponse:
+def join(session: Session, caller: Caller, request: JoinRequest, now: datetime) -> JoinResponse:
     """One that returns keeps its workers. One that comes with an operator's key is given a member key."""
-    if joining.version != __version__:
+    if request.version != __version__:
         raise ConflictError(
-            f"this machine has Flash {joining.version} and the server has {__version__}; install the server's version"
+            f"this machine has Flash {request.version} and the server has {__version__}; install the server's version"
         )
     # Keys are locked before members, as when one is revoked.
-    issued = _replace_key(session, joining.name, now) if caller.is_operator else None
+    issued = _replace_key(session, request.name, now) if caller.is_operator else None
     for other in all_members(session):
         if not other.is_quiet(now):
-            _require_no_clash(joining, other)
+            _require_no_clash(request, other)
     token = secrets.token_urlsafe(32)
-    member = session.get(MemberRow, joining.name) or MemberRow(name=joining.name)
+    member = session.get(MemberRow, request.name) or MemberRow(name=request.name)
     for field in ("identity", "version", "memory_gib", "cpu_runs", "hourly_usd"):
-        setattr(member, field, getattr(joining, field))
-    member.card_list = [card.model_dump() for card in joining.cards]
-    member.token_hash, member.last_poll, member.joined_at = hash_token(token), 0, now
+        setattr(member, field, getattr(request, field))
+    member.card_list = [gpu.model_dump() for gpu in request.cards]
+    member.token_hash = hash_token(token)
+    member.last_poll = 0
+    member.joined_at = now
     member.key_id = issued.id if issued else caller.key_id
     member.hear(now)
     session.add(member)
     for machine in machines_of(session, member):
-        if machine.variables is not None and not set(machine.cards) <= {card.uuid for card in joining.cards}:
+        if machine.variables is not None and not set(machine.cards) <= {gpu.uuid for gpu in request.cards}:
             machine.fail(f"the pool member {member.name} came back without the GPUs for it")
     return JoinResponse(token=token, key=issued.key if issued else None)
 
 
 def answer(session: Session, vault: Vault, member: MemberRow, poll: PollRequest, now: datetime) -> PollResponse:
     """It names all that is still to be done, so an answer that gets lost costs nothing."""
-    duties = PollResponse(version=__version__)
+    response = PollResponse(version=__version__)
     if poll.number < member.last_poll:
-        return duties
+        return response
     member.last_poll = poll.number
     member.hear(now)
     workers = {worker.name: worker for worker in poll.workers}
@@ -66,19 +70,20 @@ def answer(session: Session, vault: Vault, member: MemberRow, poll: PollRequest,
             if worker.failure:
                 machine.fail(f"{worker.failure} on the pool member {member.name}")
             if machine.ending:
-                duties.end.append(machine.name)
+                response.end.append(machine.name)
         elif machine.ending:
             session.delete(machine)
         elif machine.variables is not None:
             variables = {name: vault.open(value) for name, value in machine.variables.items()}
-            duties.start.append(StartOrder(name=machine.name, cards=machine.cards, variables=variables))
+            response.start.append(StartOrder(name=machine.name, cards=machine.cards, variables=variables))
         else:
             machine.fail(f"the pool member {member.name} no longer has its worker")
-    duties.end += workers  # Given up for lost while the member was away.
-    return duties
+    response.end += workers  # Given up for lost while the member was away.
+    return response
 
 
 def leave(session: Session, member: MemberRow) -> None:
+    """Remove the member, and fail its workers."""
     for machine in machines_of(session, member):
         machine.fail(f"the pool member {member.name} left")
     session.delete(member)
@@ -92,33 +97,35 @@ def dismiss(session: Session, key_id: str) -> None:
 
 
 def view_member(session: Session, member: MemberRow, now: datetime) -> PoolMember:
-    machines, outdated = machines_of(session, member), member.version != __version__
+    """The member as the API shows it."""
+    machines = machines_of(session, member)
+    outdated = member.version != __version__
     held = {uuid for machine in machines for uuid in machine.cards}
     return PoolMember(
         **{name: getattr(member, name) for name in ("name", "cards", "hourly_usd", "version", "joined_at", "heard_at")},
         key_id=member.key_id,
         state="silent" if member.is_quiet(now) else "outdated" if outdated else "busy" if machines else "idle",
-        free_cards=sum(card.uuid not in held for card in member.cards),
+        free_cards=sum(gpu.uuid not in held for gpu in member.cards),
         machines=[machine.name for machine in machines],
     )
 
 
 def _replace_key(session: Session, member: str, now: datetime) -> IssuedKey:
-    """The key from its last trade is revoked, so that restarts leave none lying about."""
+    """The key that it was last given is revoked, so that restarts leave none lying about."""
     name = f"pool member {member}"
     earlier = update(KeyRow).where(KeyRow.scope == Scope.MEMBER, KeyRow.name == name, KeyRow.revoked_at.is_(None))
     session.execute(earlier.values(revoked_at=now))
     return issue_key(session, OPERATORS, name, Scope.MEMBER, now)
 
 
-def _require_no_clash(joining: JoinRequest, other: MemberRow) -> None:
-    if other.name == joining.name:
-        if other.identity != joining.identity:
+def _require_no_clash(request: JoinRequest, other: MemberRow) -> None:
+    if other.name == request.name:
+        if other.identity != request.identity:
             raise ConflictError(
                 f"another machine is in the pool as `{other.name}`; choose a --name, or, if that one has just died, "
                 f"try again in {QUIET.seconds} s"
             )
-    elif {card.uuid for card in other.cards} & {card.uuid for card in joining.cards}:
+    elif {gpu.uuid for gpu in other.cards} & {gpu.uuid for gpu in request.cards}:
         raise ConflictError(
             f"`{other.name}` has already brought some of these GPUs; give each its own with CUDA_VISIBLE_DEVICES"
         )

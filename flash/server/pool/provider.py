@@ -1,6 +1,7 @@
-"""The `pool` provider: machines that joined. They only dial out, so an order waits here for the next poll."""
+"""The `pool` provider: machines that joined. They only dial out, so a launch waits here for the next poll."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from sqlalchemy import select
@@ -8,44 +9,57 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from flash import __version__
 from flash.core.machines import CPU, Offer
-from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery
+from flash.providers.base import (
+    LaunchRequest,
+    Machine,
+    MachineStatus,
+    NoCapacityError,
+    OfferQuery,
+    Provider,
+    ProviderCapabilities,
+)
 from flash.providers.host.gpus import gpu_offers, pick_gpus
+from flash.providers.local import LocalProvider
 from flash.server.db.columns import now
 from flash.server.db.tables.pool import MemberRow, PoolMachineRow
 from flash.server.pool.members import all_members, machines_of
-from flash.server.provider_timeouts import timeouts_of
 from flash.server.storage.encryption import Vault
 
-LOST_SECONDS = timeouts_of("pool").silence
+LOST_SECONDS = 300
 # A longer gap between two looks at the pool may be the server's own downtime, so no more of it counts as silence.
 LONGEST_GAP_SECONDS = 20
 SHORTEST_GAP_SECONDS = 5  # So that looking at a healthy pool writes nothing.
 FORGOTTEN = timedelta(days=1)
 
 
-class PoolProvider:
+class PoolProvider(Provider):
+    """Runs each worker as a process on a member of the pool."""
+
     name = "pool"
-    billing_seconds = 1
+    capabilities = ProviderCapabilities(can_grow=True, has_members=True, runs_processes=True)
+    timeouts = replace(LocalProvider.timeouts, boot=600, heartbeat=LOST_SECONDS)
 
     def __init__(self, sessions: sessionmaker[Session], vault: Vault, clock: Callable[[], datetime] = now) -> None:
-        self._sessions, self._vault, self._clock = sessions, vault, clock
+        self._sessions = sessions
+        self._vault = vault
+        self._clock = clock
 
-    def offers(self, wanted: OfferQuery) -> list[Offer]:
+    def offers(self, query: OfferQuery) -> list[Offer]:
         with self._sessions.begin() as session:
             members = _count_silence(session, self._clock())
-            return [offer for member in members for offer in self._offers(session, member, wanted.counts)]
+            return [offer for member in members for offer in self._offers(session, member, query.counts)]
 
-    def launch(self, order: LaunchRequest) -> None:
-        offer = order.offer
+    def launch(self, request: LaunchRequest) -> None:
+        offer = request.offer
         with self._sessions.begin() as session:
             member = session.get(MemberRow, offer.host, with_for_update=True)
             current = self._offers(session, member, [offer.count]) if member else []
             if not member or offer.model_copy(update={"available": True}) not in current:
                 raise NoCapacityError(f"the pool member {offer.host} is busy, or has gone or changed")
-            cards = pick_gpus(offer, member.cards, _in_use(session, member)) if member.cards else []
-            machine = PoolMachineRow(name=order.name, member=member.name, hourly_usd=offer.hourly_usd)
-            machine.cards = [card.uuid for card in cards]
-            machine.variables = {name: self._vault.seal(value) for name, value in order.variables.items()}
+            gpus = pick_gpus(offer, member.cards, _in_use(session, member)) if member.cards else []
+            machine = PoolMachineRow(name=request.name, member=member.name, hourly_usd=offer.hourly_usd)
+            machine.cards = [gpu.uuid for gpu in gpus]
+            machine.variables = {name: self._vault.seal(value) for name, value in request.variables.items()}
             machine.created_at = self._clock()
             session.add(machine)
 
@@ -67,7 +81,8 @@ class PoolProvider:
         with self._sessions.begin() as session:
             all_members(session)  # Their locks also stand for their machines.
             if row := session.get(PoolMachineRow, machine.name):
-                row.ending, row.variables = True, None
+                row.ending = True
+                row.variables = None
 
     def _offers(self, session: Session, member: MemberRow, counts: Sequence[int]) -> list[Offer]:
         if member.cards:
@@ -85,7 +100,8 @@ def _count_silence(session: Session, now: datetime) -> list[MemberRow]:
     """Returns the members that are not forgotten."""
     members = []
     for member in all_members(session):
-        if abs(gap := (now - member.counted_at).total_seconds()) >= SHORTEST_GAP_SECONDS:
+        gap = (now - member.counted_at).total_seconds()
+        if abs(gap) >= SHORTEST_GAP_SECONDS:
             member.silent_seconds += min(max(gap, 0), LONGEST_GAP_SECONDS)
             member.counted_at = now
         if member.silent_seconds >= LOST_SECONDS and now - member.heard_at > FORGOTTEN:
@@ -100,11 +116,7 @@ def _in_use(session: Session, member: MemberRow) -> list[str]:
 
 
 def _view(row: PoolMachineRow) -> Machine:
-    return Machine(
-        name=row.name,
-        id=f"{row.member}/{row.name}",
-        state="ending" if row.ending else "failed" if row.failure else "starting" if row.variables else "running",
-        hourly_usd=row.hourly_usd,
-        created_at=row.created_at,
-        detail=row.failure or "",
-    )
+    state: MachineStatus = "starting" if row.variables else "running"
+    if row.ending or row.failure:
+        state = "ending" if row.ending else "failed"
+    return Machine(row.name, f"{row.member}/{row.name}", state, row.hourly_usd, row.created_at, row.failure or "")
