@@ -104,7 +104,7 @@ def test_a_later_run_takes_it_with_its_own_caps_and_is_given_no_time_for_a_boot(
     run = world.start(keep_seconds=60, max_cost_usd=2)
     world.tick()
     spec = kept.worker.get("/worker/assignment").json()["spec"]
-    assert kept.taker == run and "keep_seconds" not in spec["gpu"] and parse_spec(spec).gpu.max_cost_usd == 2
+    assert kept.taker == run and parse_spec(spec).gpu.max_cost_usd == 2
     world.wait(320, every=20)
     assert [world.get(kept.run)["cost_usd"], world.get(run)["attempts"][0]["reason"]] == [
         pytest.approx(0.15),
@@ -195,7 +195,7 @@ def test_a_machine_that_no_run_could_use_is_let_go(tmp_path, mishap, why):
     mishap(world)
     kept.wait(30, every=10)
     assert not kept.is_up and not world.user.get("/usage").json()["open_machines"]
-    assert f"Its machine is no longer kept: {why}" in lines(world, kept.run)[-1]
+    assert f"Its machine has left the warm pool: {why}" in lines(world, kept.run)[-1]
 
 
 @pytest.mark.slow

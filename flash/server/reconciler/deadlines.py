@@ -1,4 +1,4 @@
-"""Ends attempts that never report, fall silent, ignore a cancel, or reach a cap or budget. It calls no provider."""
+"""Ends attempts that miss their heartbeats, ignore a cancel, or reach a cap or a budget. It calls no provider."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
@@ -9,16 +9,15 @@ from sqlalchemy.orm import Session, selectinload
 
 from flash.core.states import AttemptState, Reason
 from flash.core.wording import duration
+from flash.providers.registry import provider_class
 from flash.server.billing import ledger
 from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget, caps_of, name_cap
 from flash.server.billing.quotas import Quota, month_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import LIVE, OPEN, AttemptRow, MachineRow, RunRow, lock_run
-from flash.server.provider_timeouts import timeouts_of
+from flash.server.periodic import Interval, contained
 from flash.server.runs import history, lifecycle
-from flash.server.scheduler.faults import contained
-from flash.server.scheduler.pacing import Pace
 
 # A gap between two steps that is longer than this means that the server was down, or the laptop asleep.
 ABSENCE = timedelta(seconds=30)
@@ -41,8 +40,11 @@ _FREE_RUNS = (
 
 
 class Deadlines:
+    """Looks at each attempt when its `check_at` comes, and sets the next."""
+
     def __init__(self, plane: ControlPlane) -> None:
-        self._plane, self._budgets = plane, Pace(plane.clock)
+        self._plane = plane
+        self._budgets = Interval(plane.clock)
         self._listening_since = self._last_step = plane.clock()
         self._spent_at: dict[str, datetime] = {}
         """When each budget that is nearly spent runs out."""
@@ -54,8 +56,9 @@ class Deadlines:
             self._listening_since = now
         self._last_step = now
         for first in range(0, len(due), AT_ONCE):
-            checked = self._check_together(some := due[first : first + AT_ONCE])
-            for run_id, attempt_id in (one for one in some if one.run_id not in checked):
+            batch = due[first : first + AT_ONCE]
+            checked = self._check_together(batch)
+            for run_id, attempt_id in (one for one in batch if one.run_id not in checked):
                 with contained(run_id), self._plane.sessions.begin() as session:
                     self._check_run(session, lock_run(session, run_id), {attempt_id})
                 self._last_step = self._plane.clock()
@@ -82,26 +85,30 @@ class Deadlines:
         latest = now + timedelta(seconds=LONGEST_CHECK_SECONDS)  # Beyond it, the clock was set back.
         due = or_(AttemptRow.check_at.is_(None), AttemptRow.check_at <= now, AttemptRow.check_at > latest)
         with self._plane.reads.begin() as session:
-            if self._budgets.allows(BUDGET_SECONDS):
+            if self._budgets.has_passed(BUDGET_SECONDS):
                 self._spent_at = _nearly_spent(session, now)
-                self._budgets.succeeded()
+                self._budgets.restart()
                 paying = select(MachineRow.attempt_id).where(OPEN, MachineRow.org.in_(self._spent_at))
                 due = or_(due, AttemptRow.id.in_(paying))
             return session.execute(select(AttemptRow.run_id, AttemptRow.id).where(LIVE, due)).all()
 
     def _check(self, session: Session, attempt: AttemptRow, now: datetime) -> None:
         limits = [*_own_limit(attempt, now)]
-        if (spent_at := self._spent_at.get(attempt.run.org)) and attempt.machine.hourly_usd:
+        spent_at = self._spent_at.get(attempt.run.org)
+        if spent_at and attempt.machine.hourly_usd:
             left = (spent_at - now).total_seconds() - attempt.machine.billing_seconds
             limits.append(_Limit(left - END_SECONDS, SAVE_SECONDS, Reason.OVER_BUDGET))
-        endings = [_keep(session, attempt, limit, now) for limit in sorted(limits)]
+        endings = [_enforce(session, attempt, limit, now) for limit in sorted(limits)]
         if ending := next(filter(None, endings), None) or self._silence(attempt, now) or self._overdue(attempt, now):
-            lifecycle.end_attempt(session, attempt, *ending, now)
+            reason, message = ending
+            lifecycle.end_attempt(session, attempt, reason, message, now)
             return
         # Half of the time to a cap, since the steps may slow down meanwhile.
         waits = [(one.left - (0 if attempt.stop_asked_at else _ahead(attempt, one))) / 2 for one in limits]
-        if (quiet := timeouts_of(attempt.machine.provider).silence - self._unheard(attempt, now)) < 0:
-            quiet = timeouts_of(attempt.machine.provider).boot - (now - attempt.started_at).total_seconds()
+        timeouts = provider_class(attempt.machine.provider).timeouts
+        quiet = timeouts.heartbeat - self._unheard(attempt, now)
+        if quiet < 0:
+            quiet = timeouts.boot - (now - attempt.started_at).total_seconds()
         waits += [CANCEL_SECONDS - self._stopping(attempt, now), quiet]
         # Spread out, or all that a new leader has looked at together would come due together for ever.
         share = 0.25 + 0.75 * (attempt.id * 0.618 % 1)
@@ -120,8 +127,8 @@ class Deadlines:
         return Reason.CANCELLED, f"its worker did not stop within {duration(CANCEL_SECONDS)}"
 
     def _silence(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
-        allowed = timeouts_of(attempt.machine.provider)
-        if self._unheard(attempt, now) <= allowed.silence:
+        allowed = provider_class(attempt.machine.provider).timeouts
+        if self._unheard(attempt, now) <= allowed.heartbeat:
             return None
         if attempt.state is AttemptState.RUNNING:
             return Reason.WORKER_LOST, "its worker stopped reporting"
@@ -146,7 +153,8 @@ def _nearly_spent(session: Session, now: datetime) -> dict[str, datetime]:
 
 
 def _own_limit(attempt: AttemptRow, now: datetime) -> Iterator[_Limit]:
-    run, machine = attempt.run, attempt.machine
+    run = attempt.run
+    machine = attempt.machine
     rate = max(machine.hourly_usd, sum(charge.hourly_usd for charge in ledger.running(machine)))
     if attempt.number < run.counted_from:  # Cancelled, and resumed since with an allowance that is not this one's.
         return
@@ -161,9 +169,10 @@ def _ahead(attempt: AttemptRow, limit: _Limit) -> float:
     return STEPS_AHEAD * _step_seconds(attempt) + limit.to_save
 
 
-def _keep(session: Session, attempt: AttemptRow, limit: _Limit, now: datetime) -> tuple[Reason, str] | None:
+def _enforce(session: Session, attempt: AttemptRow, limit: _Limit, now: datetime) -> tuple[Reason, str] | None:
     if limit.left <= _ahead(attempt, limit) and not attempt.stop_asked_at:
-        attempt.stop_asked_at, attempt.cap = now, limit.cap
+        attempt.stop_asked_at = now
+        attempt.cap = limit.cap
         cap = name_cap(caps_of(attempt.run, now), limit.cap)
         history.log(session, attempt.run, "warning", f"stopping the run, to keep {cap}")
     if limit.left <= 0 or (attempt.cap and attempt.state is AttemptState.STARTING):
@@ -173,7 +182,8 @@ def _keep(session: Session, attempt: AttemptRow, limit: _Limit, now: datetime) -
 
 def _step_seconds(attempt: AttemptRow) -> float:
     """As measured on this machine, or else as estimated. Until training begins, there is no step to finish."""
-    run, placed = attempt.run, attempt.machine.placed
+    run = attempt.run
     if run.step > attempt.from_step:
         return (run.latest_metrics or {}).get("seconds") or 0
-    return placed.step_seconds or 0 if placed and (run.progress or {}).get("phase") == "training" else 0
+    is_training = (run.progress or {}).get("phase") == "training"
+    return (attempt.machine.placed.step_seconds or 0) if is_training else 0

@@ -1,9 +1,9 @@
-"""Frees the artifact store of old checkpoints, of files that nothing holds, and of uploads that were cut off."""
+"""Frees the artifact store of old checkpoints, of files that nothing refers to, and of uploads that were cut off."""
 
 from flash.server.artifacts import references
 from flash.server.control_plane import ControlPlane
+from flash.server.periodic import Interval
 from flash.server.runs import retention
-from flash.server.scheduler.pacing import Pace
 
 EVERY_SECONDS = 2
 DRAFTS_EVERY_SECONDS = 3600
@@ -11,15 +11,19 @@ AT_ONCE = 100
 
 
 class GarbageCollector:
+    """Deletes a batch at each step."""
+
     def __init__(self, plane: ControlPlane) -> None:
-        self._plane, self._files, self._drafts = plane, Pace(plane.clock), Pace(plane.clock)
+        self._plane = plane
+        self._files = Interval(plane.clock)
+        self._drafts = Interval(plane.clock)
 
     def step(self) -> None:
-        if self._files.allows(EVERY_SECONDS):
+        if self._files.has_passed(EVERY_SECONDS):
             done = retention.prune(self._plane, AT_ONCE) + references.collect(self._plane, AT_ONCE)
             if done < AT_ONCE:  # Otherwise there may be more, and the next turn goes on.
-                self._files.succeeded()
-        if self._drafts.allows(DRAFTS_EVERY_SECONDS):
-            self._drafts.succeeded()
+                self._files.restart()
+        if self._drafts.has_passed(DRAFTS_EVERY_SECONDS):
+            self._drafts.restart()
             self._plane.artifacts.clear_drafts(self._plane.clock() - references.WRITING_LASTS)
             retention.finish_deletions(self._plane)

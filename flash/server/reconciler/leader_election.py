@@ -29,8 +29,10 @@ class Lease:
     """Each replica times the lease on its own clock, from when it saw it change, so clocks need not agree."""
 
     def __init__(self, plane: ControlPlane, clock: Callable[[], float] = time.monotonic) -> None:
-        self._plane, self._clock = plane, clock
-        self._name, self._renewals = secrets.token_hex(6), 0
+        self._plane = plane
+        self._clock = clock
+        self._name = secrets.token_hex(6)
+        self._renewals = 0
         self._seen: str | None = None
         self._seen_at = self._until = clock()
 
@@ -44,7 +46,8 @@ class Lease:
         with self._plane.sessions.begin() as session:
             row = session.scalars(select(PlaneRow).with_for_update()).one()
             if row.lease != self._seen:
-                self._seen, self._seen_at = row.lease, self._clock()
+                self._seen = row.lease
+                self._seen_at = self._clock()
             if row.lease and not row.lease.startswith(self._name) and asked_at - self._seen_at < LEASE_SECONDS:
                 self._until = asked_at
                 return
@@ -69,9 +72,11 @@ def lead(plane: ControlPlane, stop: threading.Event) -> None:
                 lease.renew()
         except SQLAlchemyError as error:
             logger.warning("could not renew the lease: %s", first_line(error))
-        if (leads := not lease or lease.is_held) and not term and not any(one.is_alive() for one in threads):
+        leads = not lease or lease.is_held
+        if leads and not term and not any(one.is_alive() for one in threads):
             logger.info("this replica runs the reconciler")
-            threads = Reconciler(plane).start(term := threading.Event())  # A new one: another may have led meanwhile.
+            term = threading.Event()
+            threads = Reconciler(plane).start(term)  # A new one: another may have led meanwhile.
         elif term and not leads:
             logger.warning("this replica has lost the lease")
             term.set()

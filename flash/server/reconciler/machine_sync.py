@@ -9,16 +9,15 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from flash.core.errors import first_line
-from flash.core.machines import CLOUDS
+from flash.core.machines import PROVIDERS
 from flash.core.states import AttemptState, MachineState, Reason
 from flash.providers.base import Machine, Provider
+from flash.providers.registry import provider_class
 from flash.server.billing import ledger
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import KEPT, LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
-from flash.server.provider_timeouts import timeouts_of
-from flash.server.runs import lifecycle, warm_pool
-from flash.server.scheduler.faults import contained
-from flash.server.scheduler.pacing import Pace
+from flash.server.periodic import Interval, contained
+from flash.server.runs import history, lifecycle, warm_pool
 
 SWEEP_SECONDS = 600
 _STEADY = (MachineRow.state == MachineState.UP) & MachineRow.missing_since.is_(None) & (LIVE | KEPT)
@@ -28,10 +27,14 @@ logger = logging.getLogger(__name__)
 
 
 class MachineSync:
+    """Lists one provider's machines, as often as there is reason to."""
+
     def __init__(self, plane: ControlPlane, provider: Provider) -> None:
-        self._plane, self._provider, self._terms = plane, provider, timeouts_of(provider.name)
+        self._plane = plane
+        self._provider = provider
+        self._timeouts = provider_class(provider.name).timeouts
         self._here = MachineRow.provider == provider.name
-        self._pace = Pace(plane.clock)
+        self._interval = Interval(plane.clock)
         self._in_use: bool | None = provider.name in plane.default_providers or None
         self._has_orphans = False
 
@@ -45,15 +48,18 @@ class MachineSync:
         except Exception as error:  # It proves nothing, so nothing changes.
             self._note_failure(error)
             return []
-        self._pace.succeeded()
-        now, prefix, by_name = self._plane.clock(), self._plane.machine_prefix, defaultdict(list)
+        self._interval.restart()
+        now = self._plane.clock()
+        prefix = self._plane.machine_prefix
+        by_name = defaultdict(list)
         for one in listed:
             by_name[one.name].append(one)
         known, changed = self._compare(by_name, prefix)
         for name in changed:
             with contained(name), self._plane.sessions.begin() as session:
                 machine = lock_machine(session, name)
-                ledger.record(machine, found := by_name.get(name, []), asked_at, now)
+                found = by_name.get(name, [])
+                ledger.record(machine, found, asked_at, now)
                 if found:
                     _found(session, machine, found, now)
                 else:
@@ -66,13 +72,13 @@ class MachineSync:
     def _compare(self, listed: Mapping[str, list[Machine]], prefix: str) -> tuple[set[str], list[str]]:
         """The names that have rows, and those to be looked at. Most machines just run on, and cost no transaction."""
         is_calm = _STEADY & MachineRow.problem.is_(None) & AttemptRow.message.is_(None)
-        columns = MachineRow.name, is_calm, ChargeRow.instance, ChargeRow.hourly_usd, MachineRow.hourly_usd
+        facts = select(MachineRow.name, is_calm, ChargeRow.instance, ChargeRow.hourly_usd, MachineRow.hourly_usd)
         running = (ChargeRow.machine_name == MachineRow.name) & ChargeRow.ended_at.is_(None)
-        query = select(*columns).join(AttemptRow).outerjoin(ChargeRow, running).where(self._here, OPEN)
+        query = facts.join(AttemptRow).outerjoin(ChargeRow, running).where(self._here, OPEN)
         recorded = defaultdict(list)
         with self._plane.reads.begin() as session:
-            for name, *facts in session.execute(query.order_by(AttemptRow.id)):
-                recorded[name].append(facts)
+            for name, *charge in session.execute(query.order_by(AttemptRow.id)):
+                recorded[name].append(charge)
             others = [name for name in listed if name.startswith(prefix) and name not in recorded]
             closed = select(MachineRow.name).where(self._here, MachineRow.name.in_(others))
             back = session.scalars(closed).all() if others else []
@@ -87,7 +93,7 @@ class MachineSync:
         return {*recorded, *back}, [*(name for name in recorded if not is_unchanged(name)), *back]
 
     def _is_due(self) -> bool:
-        if not self._pace.allows(self._terms.pace):
+        if not self._interval.has_passed(self._timeouts.min_interval):
             return False
         here = select(MachineRow.name).where(self._here).limit(1)
         with self._plane.reads.begin() as session:
@@ -96,45 +102,64 @@ class MachineSync:
                 self._in_use = bool(session.scalar(here))
             self._in_use |= is_open
             if not is_open and not self._has_orphans:
-                return self._in_use and self._pace.allows(SWEEP_SECONDS)
+                return self._in_use and self._interval.has_passed(SWEEP_SECONDS)
             unsteady = here.join(AttemptRow).where(OPEN, ~(_STEADY & _WAS_LISTED))
-            return self._pace.allows(self._terms.watch) or bool(session.scalar(unsteady))
+            return self._interval.has_passed(self._timeouts.poll_interval) or bool(session.scalar(unsteady))
 
     def _note_failure(self, error: Exception) -> None:
-        if self._pace.failed() == 1:
+        if self._interval.back_off() == 1:
             logger.warning("could not list the machines of %s: %s", self._provider.name, error)
         problem = f"{self._provider.name} does not list its machines: {first_line(error)}"
         with self._plane.sessions.begin() as session:
             session.execute(update(MachineRow).where(self._here, OPEN).values(problem=problem))
 
     def _missing(self, session: Session, machine: MachineRow, now: datetime) -> None:
-        attempt, machine.problem = machine.attempt, None
+        attempt = machine.attempt
+        machine.problem = None
         since = machine.missing_since = machine.missing_since or now
-        if attempt.state is AttemptState.RUNNING and self._terms.recheck:
+        if attempt.state is AttemptState.RUNNING and self._timeouts.recheck:
             since = max(since, attempt.heard_at)  # A worker that reports has a machine, whatever the listing says.
             ledger.extend(machine, attempt.heard_at)
-        proof = self._terms.recheck if ledger.was_listed(machine) else self._terms.settle
+        proof = self._timeouts.recheck if ledger.was_listed(machine) else self._timeouts.settle
         if machine.state is not MachineState.ENDING and (now - since).total_seconds() < proof:
             return
         existed = machine.state is not MachineState.REQUESTED or attempt.heard_at > attempt.started_at
         if not existed:
             machine.charges.clear()
         if attempt.state is not AttemptState.ENDED:
-            never = Reason.LAUNCH_FAILED, f"its machine did not start ({attempt.message or 'the plane was stopped'})"
-            lifecycle.end_attempt(session, attempt, *(_loss(attempt, "") if existed else never), now)
-        warm_pool.let_go(session, machine, "it is no longer listed")
-        machine.state, machine.reason, machine.ended_at = MachineState.GONE, attempt.reason, now
+            never = f"its machine did not start ({attempt.message or 'the server was stopped'})"
+            reason, message = _loss(attempt, "it is no longer listed") if existed else (Reason.LAUNCH_FAILED, never)
+            lifecycle.end_attempt(session, attempt, reason, message, now)
+        warm_pool.evict(session, machine, "it is no longer listed")
+        machine.state = MachineState.GONE
+        machine.reason = attempt.reason
+        machine.ended_at = now
         machine.cost_usd = ledger.bill(machine, now).cost_usd
 
 
+def note_stranded(plane: ControlPlane) -> None:
+    """Speaks up for the machines of providers that this server was started without."""
+    unseen = select(MachineRow.name, MachineRow.provider, MachineRow.problem)
+    with plane.reads.begin() as session:
+        machines = session.execute(unseen.where(OPEN, MachineRow.provider.not_in(plane.providers))).all()
+    for name, provider, known in machines:
+        problem = f"it cannot be watched or ended, since {plane.why_unconfigured(provider)}"
+        if problem != known:
+            with plane.sessions.begin() as session:
+                machine = lock_machine(session, name)
+                machine.problem = problem
+                history.log(session, machine.attempt.run, "warning", f"{name}: {problem}")
+
+
 def _found(session: Session, machine: MachineRow, found: list[Machine], now: datetime) -> None:
-    attempt, alive = machine.attempt, [one for one in found if one.state != "ending"]
+    attempt = machine.attempt
+    alive = [one for one in found if one.state != "ending"]
     # Also one that was closed: it is billed again, and ended again.
     machine.state = MachineState.UP if alive else MachineState.ENDING
     machine.missing_since = machine.ended_at = machine.cost_usd = None
     if attempt.state is AttemptState.ENDED:
         if len(found) > 1 or found[0].state in ("failed", "ending"):
-            warm_pool.let_go(session, machine, found[0].detail or "it has stopped")
+            warm_pool.evict(session, machine, found[0].detail or "it has stopped")
         elif machine.kept_until:
             machine.problem = None
         return
@@ -142,15 +167,15 @@ def _found(session: Session, machine: MachineRow, found: list[Machine], now: dat
     if len(found) > 1:  # Their workers would share one token.
         lifecycle.end_attempt(session, attempt, Reason.LAUNCH_FAILED, f"{machine.provider} made its machine twice", now)
     elif found[0].state in ("failed", "ending"):
-        lifecycle.end_attempt(session, attempt, *_loss(attempt, found[0].detail or "it has stopped"), now)
+        reason, message = _loss(attempt, found[0].detail or "it has stopped")
+        lifecycle.end_attempt(session, attempt, reason, message, now)
 
 
 def _loss(attempt: AttemptRow, detail: str) -> tuple[Reason, str]:
     provider = attempt.machine.provider
-    if provider == "local":
-        return Reason.WORKER_LOST, "its worker disappeared (the server's server.log may say why)"
-    detail = detail or "it is no longer listed"
+    if PROVIDERS[provider].is_local:
+        return Reason.WORKER_LOST, "its worker disappeared (server.log, in the data folder, may say why)"
     if attempt.state is AttemptState.STARTING:
         return Reason.LAUNCH_FAILED, f"its machine at {provider} failed to start ({detail})"
-    reason = Reason.INTERRUPTED if provider in CLOUDS else Reason.WORKER_LOST
+    reason = Reason.INTERRUPTED if PROVIDERS[provider].is_cloud else Reason.WORKER_LOST
     return reason, f"its machine at {provider} was lost ({detail})"

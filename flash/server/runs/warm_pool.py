@@ -1,4 +1,4 @@
-"""Keeps the rented machine of a run that is done, at that run's cost, for its organisation's next."""
+"""Puts the rented machine of a run that is done into the warm pool, at that run's cost, and answers its polls."""
 
 from datetime import datetime, timedelta
 
@@ -6,7 +6,7 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from flash.core.errors import RefusedError
-from flash.core.machines import CLOUDS
+from flash.core.machines import PROVIDERS
 from flash.core.states import MachineState, RunState
 from flash.core.wire import HANDOVER_SECONDS, NextAttempt
 from flash.core.wording import dollars, duration
@@ -20,19 +20,26 @@ from flash.spec.schema import LONGEST_KEEP_SECONDS
 
 def keep(session: Session, attempt: AttemptRow, next_token_hash: str, now: datetime) -> None:
     """For as long as its spec asks, or else for a moment if a run is queued. Never beyond its caps."""
-    run, machine = attempt.run, attempt.machine
-    if run.state is not RunState.DONE or machine.provider not in CLOUDS or machine.state is not MachineState.UP:
+    run = attempt.run
+    machine = attempt.machine
+    if (
+        run.state is not RunState.DONE
+        or machine.state is not MachineState.UP
+        or not PROVIDERS[machine.provider].is_cloud
+    ):
         return
     queued = select(RunRow.providers).where(RunRow.org == run.org, RunRow.state == RunState.QUEUED)
     is_wanted = any(machine.provider in names for names in session.scalars(queued.limit(1000)))
-    seconds = max(gpu_of(run).keep_seconds or 0, HANDOVER_SECONDS * is_wanted)
-    budget, rate, unit = Budget.of(run, now), machine.hourly_usd, machine.billing_seconds
-    if room := budget.room(rate, unit):
-        seconds = min(seconds, room.seconds + ledger.paid_ahead(machine, now) - budget.reserve(rate).to_end)
+    seconds = max(gpu_of(run).keep_seconds or 0, HANDOVER_SECONDS if is_wanted else 0)
+    budget = Budget.of(run, now)
+    if room := budget.room(machine.hourly_usd, machine.billing_seconds):
+        to_end = budget.reserve(machine.hourly_usd).to_end
+        seconds = min(seconds, room.seconds + ledger.paid_ahead(machine, now) - to_end)
     # No token may come back to life.
     if seconds < 1 or session.scalar(select(AttemptRow.id).where(AttemptRow.token_hash == next_token_hash)):
         return
-    machine.kept_until, machine.next_token_hash = now + timedelta(seconds=seconds), next_token_hash
+    machine.kept_until = now + timedelta(seconds=seconds)
+    machine.next_token_hash = next_token_hash
     more = ledger.bill(machine, machine.kept_until).cost_usd - ledger.bill(machine, now).cost_usd
     text = f"Its machine waits up to {duration(seconds)} for the next run, at this run's cost: at most {dollars(more)}"
     history.log(session, run, "info", text)
@@ -43,14 +50,15 @@ def is_kept(kept_until: datetime | None, now: datetime) -> bool:
     return kept_until is not None and 0 < (kept_until - now).total_seconds() <= LONGEST_KEEP_SECONDS
 
 
-def let_go(session: Session, machine: MachineRow, why: str) -> None:
+def evict(session: Session, machine: MachineRow, why: str) -> None:
     """From then on it is ended like any other. Its run must be locked."""
     if machine.kept_until:
         machine.kept_until = machine.next_token_hash = machine.polled_at = None
-        history.log(session, machine.attempt.run, "detail", f"Its machine is no longer kept: {why}")
+        history.log(session, machine.attempt.run, "detail", f"Its machine has left the warm pool: {why}")
 
 
 def next_attempt(session: Session, token_hash: str, now: datetime) -> NextAttempt:
+    """Whether a warm machine has been given a run, or else how long it stays."""
     if session.scalar(select(AttemptRow.id).where(AttemptRow.token_hash == token_hash, LIVE)):
         return NextAttempt(is_ready=True)
     until = session.scalar(select(MachineRow.kept_until).where(MachineRow.next_token_hash == token_hash))

@@ -1,14 +1,13 @@
-"""Rents one machine for one run: the rows are committed first, so that no machine can exist without them."""
+"""Launches one machine for one run: the rows are committed first, so that no machine can exist without them."""
 
 import secrets
 from datetime import datetime
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from flash.core.errors import DiskFullError, first_line
-from flash.core.machines import Offer, Placement
-from flash.core.states import AttemptState, MachineState, Reason, RunState
+from flash.core.errors import DiskFullError, FlashError, InputError, first_line
+from flash.core.machines import PROVIDERS, Offer, Placement
+from flash.core.states import AttemptState, MachineState, Reason
 from flash.core.wording import dollars
 from flash.providers.base import DeclinedError, LaunchRequest, NoCapacityError, Provider
 from flash.providers.boot import boot
@@ -17,100 +16,133 @@ from flash.server.billing import ledger
 from flash.server.billing.caps import caps_of
 from flash.server.billing.quotas import Quota
 from flash.server.control_plane import ControlPlane
-from flash.server.db.tables.runs import OPEN, AttemptRow, MachineRow, RunRow, lock_machine, lock_run
+from flash.server.db.tables.runs import MachineRow, RunRow, lock_machine
 from flash.server.placement.offers import device_on
+from flash.server.placement.readiness import model_obstacles, obstacles
 from flash.server.runs import history, lifecycle
-
-# A run gets no machine until its last is confirmed gone.
-READY = select(RunRow).where(
-    RunRow.state == RunState.QUEUED,
-    ~select(AttemptRow.id).join(MachineRow).where(AttemptRow.run_id == RunRow.id, OPEN).correlate(RunRow).exists(),
-)
+from flash.server.runs.views import models_of
+from flash.server.scheduler.queue import QueuedRun, lock_if_ready
+from flash.server.storage.encryption import SealedError
 
 
-def lock_if_ready(session: Session, run_id: str) -> RunRow | None:
-    run = lock_run(session, run_id)  # By itself: a statement that waits for a lock sees other tables as they were.
-    return run if session.scalar(READY.with_only_columns(RunRow.id).where(RunRow.id == run_id)) else None
+class UnreachableError(FlashError):
+    """A worker could not reach the server at present, so nothing was launched."""
 
 
-def rent(plane: ControlPlane, provider: Provider, run_id: str, attempts: int, placement: Placement) -> None:
-    """Raises NoCapacityError or DeclinedError, with the run queued again. Any other failure is left to listings."""
-    order = _commit(plane, provider, run_id, attempts, placement)
-    if order is None:
+def launch(plane: ControlPlane, provider: Provider, queued: QueuedRun, placement: Placement) -> None:
+    """Raises NoCapacityError, DeclinedError or UnreachableError, with the run queued. The rest is left to listings."""
+    if found := obstacles(plane, provider.name):
+        raise UnreachableError(found[0])
+    require_inputs(plane, queued, provider.name)
+    request = _commit(plane, provider, queued, placement)
+    if request is None:
         return
     try:
-        provider.launch(order)
+        provider.launch(request)
     except (NoCapacityError, DeclinedError):
         with plane.sessions.begin() as session:
-            lifecycle.withdraw_attempt(session, lock_machine(session, order.name).attempt)
+            lifecycle.withdraw_attempt(session, lock_machine(session, request.name).attempt)
         raise
     except DiskFullError as error:
-        _record(plane, order, None)  # So that what it left is ended like any machine.
+        _record(plane, request, None)  # So that what it left is ended like any machine.
         with plane.sessions.begin() as session:
-            attempt = lock_machine(session, order.name).attempt
+            attempt = lock_machine(session, request.name).attempt
             if attempt.state is not AttemptState.ENDED:
                 lifecycle.end_attempt(session, attempt, Reason.DISK_FULL, str(error), plane.clock())
     except Exception as error:
-        _record(plane, order, first_line(error))
+        _record(plane, request, first_line(error))
     else:
-        _record(plane, order, None)
+        _record(plane, request, None)
 
 
-def _commit(
-    plane: ControlPlane, provider: Provider, run_id: str, attempts: int, placement: Placement
-) -> LaunchRequest | None:
-    offer, prefix, start = placement.offer, plane.machine_prefix, boot(plane.settings)
+def require_inputs(plane: ControlPlane, queued: QueuedRun, provider: str) -> None:
+    """Since the run was submitted, its token may have been revoked, or the server restarted without a key."""
+    if provider in queued.checked:
+        return
+    try:
+        with plane.reads.begin() as session:
+            run = session.get_one(RunRow, queued.id)
+            for secret in run.secrets:
+                plane.vault.open(secret.value)
+            models = models_of(session, plane, run)
+    except (InputError, SealedError) as error:
+        raise DeclinedError(str(error)) from None
+    if found := model_obstacles(plane, provider, models):
+        raise DeclinedError(found[0])
+    queued.checked.add(provider)
+
+
+def claim(
+    plane: ControlPlane, session: Session, queued: QueuedRun, placement: Placement, is_warm: bool = False
+) -> RunRow | None:
+    """Locks the run, if the scheduler's choice still holds: it may have been cancelled, or its quota used up."""
+    run = lock_if_ready(session, queued.id)
+    if run is None or len(run.attempts) != queued.attempts:
+        return None
+    org = find_org(session, run.org, lock=True)
+    quota = Quota.of(session, org, plane.clock())
+    if not (quota.without(placement.offer) if is_warm else quota).allows(placement):
+        return None
+    org.served_at = plane.clock()
+    return run
+
+
+def announce(session: Session, machine: MachineRow, now: datetime, origin: str = "") -> None:
+    """Writes the machine and the caps into the run's log."""
+    run = machine.attempt.run
+    placed = machine.placed
+    to_go = f"; about {dollars(placed.total_usd)} to go" if placed.total_usd else ""
+    history.log(session, run, "info", f"Machine: {_describe(placed.offer)}{origin}{to_go}")
+    caps = caps_of(run, now).describe()
+    if caps and not run.serves:
+        history.log(session, run, "info", f"Caps: {caps}")
+
+
+def _commit(plane: ControlPlane, provider: Provider, queued: QueuedRun, placement: Placement) -> LaunchRequest | None:
+    offer = placement.offer
+    # The last part keeps the name of a withdrawn attempt from coming back.
+    name = f"{plane.machine_prefix}{queued.id}-{queued.attempts + 1}-{secrets.token_hex(2)}"
+    start = boot(plane.settings)
     with plane.sessions.begin() as session:
-        run, now = lock_if_ready(session, run_id), plane.clock()
-        if run is None or len(run.attempts) != attempts:  # Cancelled or placed elsewhere, since it was planned.
+        run = claim(plane, session, queued, placement)
+        if run is None:
             return None
-        share = Quota.of(session, org := find_org(session, run.org, lock=True), now)
-        if not (share.has_room(placement) and share.can_pay(placement)):  # Another provider has just served it.
-            return None
-        org.served_at = now
-        # The last part keeps the name of a withdrawn attempt from coming back.
-        name = f"{prefix}{run.id}-{attempts + 1}-{secrets.token_hex(2)}"
-        machine = MachineRow(name=name, provider=provider.name, hourly_usd=offer.hourly_usd, created_at=now)
-        machine.placement, machine.billing_seconds = placement.model_dump(), provider.billing_seconds
-        machine.org, machine.cards, machine.build = run.org, offer.count, start.build
+        now = plane.clock()
+        machine = MachineRow(name=name, org=run.org, provider=provider.name, build=start.build, created_at=now)
+        machine.placement = placement.model_dump()
+        machine.cards = offer.count
+        machine.hourly_usd = offer.hourly_usd
+        machine.billing_seconds = provider.billing_seconds
         ledger.begin(machine, now)
         variables = {
             "FLASH_API_URL": plane.url_for(provider.name),
             "FLASH_WORKER_TOKEN": lifecycle.start_attempt(session, run, machine, now),
             "FLASH_DEVICE": device_on(offer, run.device),
         }
-        return LaunchRequest(name, offer, placement.disk_gb, variables, start.image, start.command, run.org)
+    return LaunchRequest(name, offer, placement.disk_gb, variables, start.image, start.command, org=queued.org)
 
 
-def _record(plane: ControlPlane, order: LaunchRequest, error: str | None) -> None:
+def _record(plane: ControlPlane, request: LaunchRequest, error: str | None) -> None:
     now = plane.clock()
     with plane.sessions.begin() as session:
-        machine = lock_machine(session, order.name)
-        attempt, run = machine.attempt, machine.attempt.run
-        run.waiting = None
+        machine = lock_machine(session, request.name)
+        attempt = machine.attempt
+        attempt.run.waiting = None
         if error is None:
-            machine.state, machine.charges[0].began_at = MachineState.UP, now
+            machine.state = MachineState.UP
+            machine.charges[0].began_at = now
         elif attempt.state is not AttemptState.ENDED:
             attempt.message = error
-        if machine.provider == "local":
+        if PROVIDERS[machine.provider].is_local:
             return
         if error is None:
             announce(session, machine, now)
         else:
-            unclear = f"it is unclear whether a machine was made ({_shape(order.offer)}): {error}"
-            history.log(session, run, "warning", f"{unclear}. No other is taken until it is known")
+            unclear = f"it is unclear whether a machine was made ({_describe(request.offer)}): {error}"
+            history.log(session, attempt.run, "warning", f"{unclear}. No other is taken until it is known")
 
 
-def announce(session: Session, machine: MachineRow, now: datetime, origin: str = "") -> None:
-    assert machine.placed
-    run = machine.attempt.run
-    to_go = f"; about {dollars(total)} to go" if (total := machine.placed.total_usd) else ""
-    history.log(session, run, "info", f"Machine: {_shape(machine.placed.offer)}{origin}{to_go}")
-    caps = caps_of(run, now).describe()
-    if caps and not run.serves:
-        history.log(session, run, "info", f"Caps: {caps}")
-
-
-def _shape(offer: Offer) -> str:
+def _describe(offer: Offer) -> str:
+    spot = " (spot)" if offer.spot else ""
     rate = f", {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
-    return f"{offer.count} x {offer.gpu}{' (spot)' * offer.spot} at {offer.provider}{rate}"
+    return f"{offer.count} x {offer.gpu}{spot} at {offer.provider}{rate}"

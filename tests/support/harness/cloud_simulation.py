@@ -263,7 +263,7 @@ class Simulation:
         return any(machine.id in look.shown for looks in self.looks.values() for look in looks)
 
     def doubt(self, cloud, machine):
-        """The dollars by which a ledger may be under and over this machine's bill, given what the cloud told the server.
+        """The dollars by which a ledger may be under and over this machine's bill, given what the server was told.
 
         Both are zero unless the machine began, ended or changed its rate at a moment that no answer gave away.
         """
