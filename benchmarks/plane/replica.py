@@ -17,25 +17,25 @@ from sqlalchemy import select
 from flash.common.embedded_server import PlaneFiles
 from flash.common.settings import Settings
 from flash.core.machines import Offer
-from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery
+from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery, Provider
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import OPEN, MachineRow
 from flash.server.http_server import HttpServer, run_plane
 from flash.server.startup.open_plane import open_plane
 
 
-class PaperCloud:
-    name, billing_seconds = "runpod", 1
+class PaperCloud(Provider):
+    name = "runpod"
 
     def __init__(self, plane: ControlPlane) -> None:
         with plane.reads.begin() as session:
             rows = session.execute(select(MachineRow.name, MachineRow.hourly_usd).where(OPEN))
             self._machines = {name: Machine(name, name, "running", rate) for name, rate in rows}
 
-    def offers(self, wanted: OfferQuery) -> list[Offer]:
+    def offers(self, query: OfferQuery) -> list[Offer]:
         return []
 
-    def launch(self, order: LaunchRequest) -> None:
+    def launch(self, request: LaunchRequest) -> None:
         raise NoCapacityError("this cloud is on paper")
 
     def machines(self) -> list[Machine]:

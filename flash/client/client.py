@@ -23,7 +23,7 @@ from flash.core.deployments import NAME_PATTERN, Deployment
 from flash.core.errors import FlashError, NotFoundError
 from flash.core.events import Metrics
 from flash.core.ids import CheckpointRef, EnvironmentRef, file_digest, is_local, is_run_id, short_id
-from flash.core.machines import PROVIDERS, Device
+from flash.core.machines import PROVIDERS, Device, only_local
 from flash.core.profile import Profile
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
 from flash.core.states import RunState
@@ -294,7 +294,7 @@ class Client(ApiSession):
 
     def _hub_token(self, gpu: GpuSpec) -> str | None:
         """It goes only where a worker may need it. The embedded server has it already."""
-        if (named := gpu.named_providers) == ["local"] or (not named and self._is_embedded):
+        if only_local(gpu.named_providers) or (not gpu.named_providers and self._is_embedded):
             return None
         from huggingface_hub import get_token
 

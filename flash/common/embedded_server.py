@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from flash.core.machines import CLOUDS
+
 # What a run on this machine inherits from the shell in which the server was started.
 _INHERITED = (
     "HF_",
@@ -29,8 +31,9 @@ _INHERITED = (
 )
 # Without these, a server loses sight of the machines that it has rented, or their workers lose sight of it.
 _RENTING = (
-    *("RUNPOD_API_KEY", "LAMBDA_API_KEY", "VAST_API_KEY", "KUBECONFIG"),
-    *("FLASH_PUBLIC_URL", "FLASH_RUNPOD", "FLASH_LAMBDA", "FLASH_VAST", "FLASH_KUBERNETES"),
+    *(f"{cloud.upper()}_API_KEY" for cloud in CLOUDS),
+    *(f"FLASH_{cloud.upper()}" for cloud in CLOUDS),
+    *("FLASH_PUBLIC_URL", "KUBECONFIG", "FLASH_KUBERNETES"),
 )
 
 

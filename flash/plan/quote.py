@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from flash.core.machines import CLOUDS, COUNTS, CPU, USUAL_CLOUDS, Offer, Placement
+from flash.core.machines import CLOUDS, COUNTS, CPU, LOCAL_PROVIDERS, USUAL_CLOUDS, Offer, Placement
 from flash.core.profile import Profile
 from flash.core.quote import Choice, Part, Quote
 from flash.core.wording import counted, dollars, duration
 from flash.plan.caps import cap_basis, quoted_caps
-from flash.plan.gpus import GPUS, MEASURED
+from flash.plan.gpus import GPUS, MEASURED, listed_offers
 from flash.plan.memory import GIB
 from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
 from flash.plan.teacher_api import CALL_SECONDS, UNPRICED, calls_of
@@ -27,7 +27,7 @@ RESERVED_SECONDS, RESERVED_SHARE = 140, 0.25
 
 def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:
     """A run that would stay on this machine costs nothing, so whoever asks its price means a rented one."""
-    return spec.gpu.named_providers or (USUAL_CLOUDS if set(defaults) <= {"local"} else defaults)
+    return spec.gpu.named_providers or (USUAL_CLOUDS if set(defaults) <= LOCAL_PROVIDERS else defaults)
 
 
 def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], defaults: Sequence[str] = ()) -> Quote:
@@ -186,6 +186,7 @@ def _about_machine(work: Work, offer: Offer) -> Iterator[str]:
     if offer.provider in CLOUDS:
         yield f"the machine boots in {duration(BOOT_SECONDS)} and downloads at {DOWNLOAD_RATE / 1e6:.0f} MB/s"
         spot = ", which may be a cheaper interruptible one" if gpu.spot else ""
-        yield f"prices are list prices from 2026; just before renting, the live offer replaces them{spot}"
+        if listed_offers(offer.provider):
+            yield f"prices are list prices from 2026; just before renting, the live offer replaces them{spot}"
         if not (gpu.max_cost_usd and gpu.max_wall_seconds):
             yield "a default cap follows the machine that is rented; set gpu.max_cost_usd for a fixed limit"

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from flash.common.settings import Settings
 from flash.core.accounts import OPERATORS
+from flash.core.machines import PROVIDERS
 from flash.providers.base import Provider
 from flash.server.db.columns import now
 from flash.server.db.engine import for_reading
@@ -67,7 +68,7 @@ class ControlPlane:
 
     def url_for(self, provider: str) -> str:
         """Where that provider's workers reach it."""
-        return self.url if provider == "local" else (self.settings.public_url or self.url).rstrip("/")
+        return self.url if PROVIDERS[provider].is_local else (self.settings.public_url or self.url).rstrip("/")
 
     def hub_token(self, org: str, own: str | None) -> str | None:
         """A run's code can read the token that its worker gets, so the server's goes to no other organisation."""

@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 
 from flash.core.errors import InputError, did_you_mean, first_line
 from flash.core.ids import CheckpointRef
+from flash.core.machines import CLOUDS
 from flash.spec.schema import (
     ADAPTER_KEYS,
     ALGORITHM_DEFAULTS,
@@ -61,7 +62,7 @@ _HOSTED_TEACHERS = ("glm-", "kimi-", "deepseek-", "qwen3.5-397b", "qwen3-vl-", "
 # The platform's own keys, and variables that change how a process runs.
 _RESERVED_VARIABLES = (
     *("FLASH_*", "FREESOLO_*", "HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HF_HUB_*", "HUGGING_FACE_HUB_TOKEN"),
-    *("WANDB_API_KEY", "RUNPOD_API_KEY", "LAMBDA_API_KEY", "VAST_API_KEY", "PARASAIL_API_KEY"),
+    *("WANDB_API_KEY", *(f"{cloud.upper()}_API_KEY" for cloud in CLOUDS), "PARASAIL_API_KEY"),
     *("PATH", "HOME", "TMPDIR", "PYTHON*", "PIP_*", "LD_*", "DYLD_*", "CUDA_*"),
 )
 # `git@` in an SSH address names an account, and is no secret.

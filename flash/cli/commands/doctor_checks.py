@@ -20,6 +20,7 @@ from flash.core.accounts import Identity, Scope
 from flash.core.checkup import Check, Checkup, Examination
 from flash.core.errors import FlashError, NotFoundError, RefusedError, UnavailableError
 from flash.core.ids import is_checkpoint_ref
+from flash.core.machines import LOCAL_PROVIDERS
 from flash.spec.loading import load_spec
 from flash.spec.schema import RunSpec
 
@@ -43,7 +44,7 @@ def check_up(spec_file: Path | None) -> Checkup:
 
     # A bare install is enough to check, push and quote, so a missing extra fails only the spec that needs it.
     providers = of_plane.providers or (spec and spec.gpu.named_providers) or ["local"]
-    trains_here = not url and "local" in providers
+    trains_here = not url and not LOCAL_PROVIDERS.isdisjoint(providers)
     *cards, trainer = check_training(settings.device)[1]
     here = [
         check_python(),

@@ -38,6 +38,7 @@ def train(
     from flash.common.settings import load_settings
     from flash.common.workspace import Workspace
     from flash.core.errors import InputError
+    from flash.core.machines import LOCAL_PROVIDERS
     from flash.spec.loading import load_spec
 
     if cost and dry_run:
@@ -80,7 +81,7 @@ def train(
         if dry_run:
             show_dry_run(checked, caps, json)
             return
-        here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
+        here = not LOCAL_PROVIDERS.isdisjoint(spec.gpu.named_providers or load_settings().default_providers)
         client = connect(to_train=here, fresh=True)
         with upload_progress() as progress:
             run = client.submit(

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from flash.cli.output import console
-from flash.core.machines import CPU
+from flash.core.machines import CPU, LOCAL_PROVIDERS
 from flash.core.messages import answer_of
 from flash.core.states import RunState
 from flash.core.verdict import Outcome, Verdict
@@ -28,7 +28,7 @@ def show_run(run: Run) -> None:
     if run.waiting:
         console.say(f"Waiting for a machine: {run.waiting}", "yellow")
     for attempt in run.attempts:
-        if attempt.provider != "local":
+        if attempt.provider not in LOCAL_PROVIDERS:
             console.say(f"  attempt {attempt.number}: {_machine_of(attempt)}", "dim")
     _show_ending(run)
     for alert in run.warnings:

@@ -29,7 +29,7 @@ def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
     spec, profile = find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
     settings = load_settings()
     providers = quoted_providers(spec, settings.default_providers)
-    if not shared_url() and set(providers) <= set(CLOUDS):  # List prices need no server.
+    if not shared_url() and all(map(listed_offers, providers)):  # List prices need no server.
         return _quote_clouds(spec, profile, providers, settings.default_providers)
     return connect(fresh=True).quote(spec, profile, choose_device())
 
@@ -38,7 +38,7 @@ def show_cloud_price(spec: RunSpec, profile: Profile) -> Caps | None:
     """Before a run that is known to rent: its price and caps, or the error that nothing fits. Returns the caps."""
     settings = load_settings()
     providers = spec.gpu.named_providers or ([] if shared_url() else settings.default_providers)
-    if not providers or not set(providers) <= set(CLOUDS):
+    if not providers or not all(map(listed_offers, providers)):
         return None
     quote = _quote_clouds(spec, profile, providers, providers)
     console.note(f"At list prices: {_headline(quote)}")

@@ -10,6 +10,7 @@ from flash.common.addresses import reach_of
 from flash.common.secrets import find_secrets
 from flash.common.settings import load_settings
 from flash.core.errors import InputError
+from flash.core.machines import only_local
 from flash.plan.teacher_api import UNPRICED
 from flash.spec.schema import RunSpec
 from flash.train.reporter import Reporter
@@ -52,6 +53,6 @@ def try_api(spec: RunSpec, source: ModelSource, student: Renderer, key: dict[str
         )
     except TeacherDownError as error:
         providers = spec.gpu.named_providers or load_settings().default_providers
-        if error.is_unreachable and not shared_url() and providers == ["local"]:
+        if error.is_unreachable and not shared_url() and only_local(providers):
             raise InputError(f"train.teacher_url: {error}") from None
         yield f"{error}. The run's own machine will try again before it loads the model"

@@ -14,6 +14,7 @@ from flash.core.deployments import Deployment, DeployRequest
 from flash.core.deployments import DeploymentState as State
 from flash.core.errors import ConflictError, InputError
 from flash.core.ids import CheckpointRef, is_run_id
+from flash.core.machines import only_local
 from flash.core.profile import Profile
 from flash.core.wire import ADAPTER_FILES, Checkpoint
 from flash.server.accounts.keys import find_org
@@ -107,7 +108,7 @@ def _checked(plane: ControlPlane, org: str, reference: CheckpointRef, asked: Dep
     row.host_spec = spec.model_dump(exclude_defaults=True)
     row.base = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
     row.providers = providers
-    row.hf_token = plane.vault.seal(asked.hf_token) if asked.hf_token and providers != ["local"] else None
+    row.hf_token = plane.vault.seal(asked.hf_token) if asked.hf_token and not only_local(providers) else None
     return row
 
 

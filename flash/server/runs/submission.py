@@ -13,6 +13,7 @@ from flash.common.archive import size_text
 from flash.common.secrets import require_secrets
 from flash.core.errors import ConflictError, InputError, NotFoundError, TooLargeError
 from flash.core.ids import LONGEST_PROJECT, CheckpointRef
+from flash.core.machines import only_local
 from flash.core.states import RunState
 from flash.core.wire import Folders, Run, Submission
 from flash.plan.caps import cap_basis
@@ -97,7 +98,7 @@ def _submit(plane: ControlPlane, org: str, submission: Submission, key: str | No
         created_at=plane.clock(),
     )
     follow_quote(run, cap_basis(lineage.spec, profile))
-    if submission.hf_token and providers != ["local"]:
+    if submission.hf_token and not only_local(providers):
         run.hf_token = plane.vault.seal(submission.hf_token)
     with plane.sessions() as session:
         _queue(session, plane, run, lineage, warnings)

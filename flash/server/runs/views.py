@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session, joinedload, object_session
 
 from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
+from flash.core.machines import PROVIDERS
 from flash.core.states import MachineState, RunState
 from flash.core.wire import Assignment, Attempt, Checkpoint, JobKind, Recovery, Run
 from flash.server.billing import ledger
@@ -143,7 +144,7 @@ def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) 
         sharded=placed.sharded,
         shrink=placed.shrink,
     )
-    if attempt.machine.provider != "local":  # A local worker inherits it.
+    if not PROVIDERS[attempt.machine.provider].is_local:  # A local worker inherits it.
         assignment.hf_token = hub_token_of(plane, run)
     if run.kind is JobKind.TRAINING:
         spec, assignment.init, assignment.teacher = view_lineage(session, run.org, stored_spec(run.spec))

@@ -5,8 +5,8 @@ from sqlalchemy.orm import sessionmaker
 
 from flash.common.settings import Settings
 from flash.core.errors import FlashError, StorageError, did_you_mean, first_line
-from flash.core.machines import OPT_IN_CLOUDS, PROVIDERS
-from flash.providers.registry import configure_all
+from flash.core.machines import PROVIDERS
+from flash.providers.registry import configure_all, provider_class
 from flash.server.control_plane import ControlPlane
 from flash.server.db.engine import migrate, open_postgres, open_sqlite
 from flash.server.pool.provider import PoolProvider
@@ -14,8 +14,7 @@ from flash.server.startup.stored_settings import apply_stored_settings
 from flash.server.storage.encryption import Vault, find_keys
 from flash.server.storage.object_store import ArtifactStore, FolderStore
 
-# These run users' code on the server's own host.
-HOST_PROVIDERS = ("local", "docker")
+HOST_PROVIDERS = [name for name in PROVIDERS if provider_class(name).capabilities.on_server_host]
 
 
 def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_secret_key: bool = False) -> ControlPlane:
@@ -32,15 +31,17 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
     )
     migrate(engine)
     providers, unconfigured = configure_all(settings)
-    providers["pool"] = PoolProvider(sessionmaker(engine), vault)
+    providers[PoolProvider.name] = PoolProvider(sessionmaker(engine), vault)
     for name in {*HOST_PROVIDERS} - {*named, *on_host} if shared else ():
         providers.pop(name, None)
         unconfigured[name] = (
             f"it runs users' code on the server's own host, and FLASH_HOST_PROVIDERS is not set to `{name}`"
         )
     # A cloud's key in somebody's shell must not start a bill.
-    usual = [name for name in providers if name not in (*HOST_PROVIDERS, *OPT_IN_CLOUDS)] if shared else ["local"]
-    if usual == ["pool"]:  # With nothing to rent from, a host provider that was turned on is meant to be used.
+    unasked = [name for name in providers if name not in HOST_PROVIDERS and not PROVIDERS[name].is_opt_in]
+    usual = unasked if shared else ["local"]
+    # With nothing to rent from, a host provider that was turned on is meant to be used.
+    if all(providers[name].capabilities.has_members for name in unasked) and shared:
         usual += [name for name in providers if name in HOST_PROVIDERS]
     plane = ControlPlane(
         url,

@@ -188,6 +188,7 @@ def resume(
     from flash.cli.follow import show_line, watch
     from flash.common.settings import load_settings
     from flash.core.errors import InputError
+    from flash.core.machines import LOCAL_PROVIDERS
     from flash.core.wire import Allowance
     from flash.spec.schema import GpuSpec
 
@@ -197,7 +198,8 @@ def resume(
         problem = error.errors()[0]
         raise InputError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}") from None
     named = GpuSpec.model_validate(connect().run(run).spec.get("gpu", {})).named_providers
-    client = connect(to_train="local" in (named or load_settings().default_providers), fresh=True)
+    here = not LOCAL_PROVIDERS.isdisjoint(named or load_settings().default_providers)
+    client = connect(to_train=here, fresh=True)
     _, offset = client.log(run)
     resumed = client.resume(run, allowance)
     lines, offset = client.log(run, offset)

@@ -1,8 +1,8 @@
 """Prices, and the models that can be priced with no network."""
 
 from flash.core.errors import InputError
-from flash.core.machines import CLOUDS
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
+from flash.plan.gpus import listed_offers
 from flash.plan.needs import catalog_needs
 from flash.plan.quote import make_quote, quoted_providers
 from flash.server.api.auth import Reader, ThePlane, gated_router
@@ -28,7 +28,7 @@ def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
         )
     providers = quoted_providers(spec, plane.default_providers)
     missing = [name for name in providers if name not in plane.providers]
-    if own := [name for name in missing if name not in CLOUDS]:
+    if own := [name for name in missing if not listed_offers(name)]:
         raise InputError("\n".join(map(plane.why_unconfigured, own)))
     if not (offers := known_offers(plane, spec, providers, request.device)):
         raise InputError(f"there is no machine to quote: {' and '.join(providers)} shows none; see `flash doctor`")

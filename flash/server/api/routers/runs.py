@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import Header, Query, Response
 from sqlalchemy.exc import OperationalError
 
+from flash.core.machines import only_local
 from flash.core.states import RunState
 from flash.core.wire import Resumption, Run, Submission
 from flash.server.accounts.keys import find_project
@@ -74,7 +75,7 @@ def resume_run(plane: ThePlane, caller: Writer, run_id: str, asked: Resumption |
     with plane.sessions.begin() as session:
         run = find_run(session, caller.org, run_id, lock=True)
         lifecycle.resume(session, run, asked or Resumption(), now := plane.clock())
-        if asked and asked.hf_token and run.providers != ["local"]:
+        if asked and asked.hf_token and not only_local(run.providers):
             run.hf_token = plane.vault.seal(asked.hf_token)
         return view_run(run, now)
 
