@@ -8,6 +8,8 @@ import pytest
 from flash.core.machines import CPU, Offer
 from flash.providers.base import DeclinedError, Machine, NoCapacityError, ProviderError
 from flash.server.reconciler.loop import Reconciler
+from flash.server.scheduler.provider_proxy import ProviderProxy
+from flash.server.scheduler.scheduler import Scheduler
 from tests.support.harness.command import wait_until
 from tests.support.harness.control_plane import SPEC, Machines, World, cloud, ended, report, stepped
 
@@ -262,6 +264,35 @@ def test_a_provider_that_hangs_holds_up_no_other(tmp_path):
     finally:
         stop.set()
     assert world.get(either)["attempts"][0]["provider"] == "runpod"
+
+
+def test_a_launch_that_waits_behind_a_hanging_listing_goes_to_another_provider(tmp_path):
+    world = World(tmp_path, vast := cloud("vast", 1), runpod := cloud("runpod", 2))
+    proxies = {one.name: ProviderProxy(one, world.plane.clock, threading.Event()) for one in (vast, runpod)}
+    scheduler = Scheduler(world.plane, proxies)
+
+    def tick():
+        scheduler.step()
+        proxies["runpod"].call_next(timeout=0)
+
+    world.tick = tick
+    run = world.start()
+    world.tick()
+    assert proxies["vast"].call_next(timeout=0)  # It answers the search, and then nothing for a minute.
+    world.wait(60, every=5)
+    assert [attempt["provider"] for attempt in world.get(run)["attempts"]] == ["runpod"]
+    while proxies["vast"].call_next(timeout=0):
+        pass
+    assert (len(runpod.orders), vast.orders) == (1, [])
+
+
+def test_runs_that_ask_for_the_same_share_one_search(tmp_path):
+    world = World(tmp_path, runpod := cloud())
+    runpod.stock = []
+    for _ in range(5):
+        world.start()
+    world.wait(5)
+    assert runpod.calls["offers"] == 1
 
 
 def test_a_plane_that_was_started_without_the_key_says_what_it_cannot_end(tmp_path):
