@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-# It runs the server, and owns all that was stored before there were organisations.
+# The organisation of those who run the server.
 OPERATORS = "default"
 
 OrgName = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]{0,38}$")]
@@ -25,11 +25,11 @@ class Scope(StrEnum):
         return self in (needed, Scope.ADMIN) or (self is Scope.WRITE and needed is Scope.READ)
 
 
-class _Asked(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Limits(_Asked):
+class Limits(_StrictModel):
     """Null is no limit. In a change, what is left out stays as it is."""
 
     monthly_budget_usd: float | None = Field(default=None, ge=0, le=10**12)
@@ -37,10 +37,14 @@ class Limits(_Asked):
 
 
 class NewOrg(Limits):
+    """A request for an organisation."""
+
     name: OrgName
 
 
 class Org(BaseModel):
+    """An organisation, with its limits and what it uses of them."""
+
     name: str
     monthly_budget_usd: float | None
     max_gpus: int | None
@@ -50,7 +54,9 @@ class Org(BaseModel):
     created_at: datetime
 
 
-class NewKey(_Asked):
+class NewKey(_StrictModel):
+    """A request for an API key."""
+
     name: Label
     scope: Scope = Scope.WRITE
     org: OrgName | None = None
@@ -58,6 +64,8 @@ class NewKey(_Asked):
 
 
 class Key(BaseModel):
+    """An API key, without its secret."""
+
     id: str
     org: str
     name: str
@@ -68,15 +76,21 @@ class Key(BaseModel):
 
 
 class IssuedKey(Key):
+    """A new API key, with its secret."""
+
     key: str = Field(repr=False)
     """Shown this once. The server keeps only its hash."""
 
 
 class FoundedOrg(Org):
+    """A new organisation, with its first admin key."""
+
     admin_key: IssuedKey
 
 
 class Identity(BaseModel):
+    """Whose key made the request, and what it may do."""
+
     org: Org
     key_id: str | None
     """Null for the key that the server was started with."""
@@ -85,12 +99,16 @@ class Identity(BaseModel):
     operator: bool
 
 
-class NewProject(_Asked):
+class NewProject(_StrictModel):
+    """A request for a project."""
+
     name: Label
     description: str = Field(default="", max_length=2000)
 
 
 class Project(BaseModel):
+    """A label under which runs and environments are grouped."""
+
     id: str
     name: str
     description: str

@@ -26,6 +26,8 @@ Status = Literal["starting", "awake", "asleep", "waking", "failed", "undeployed"
 
 
 class DeploymentState(StrEnum):
+    """How far a deployment has come. One that is `smoke_testing` is being loaded and probed."""
+
     QUEUED = "queued"
     SMOKE_TESTING = "smoke_testing"
     READY = "ready"
@@ -39,6 +41,8 @@ class DeploymentState(StrEnum):
 
 
 class DeployRequest(BaseModel):
+    """Which checkpoint to deploy, under which name and where."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     step: Step | None = None
@@ -46,7 +50,7 @@ class DeployRequest(BaseModel):
     name: str | None = Field(default=None, pattern=f"^{NAME_PATTERN}$")
     """What clients send as `model`. By default, the run's id. A name that is in use moves once this one is ready."""
     idle_seconds: float = Field(default=IDLE_SECONDS, ge=0, le=10**9)
-    """After this long without a request, it gives up its place on the machine. 0 is never."""
+    """After this long without a request, it scales to zero. 0 is never."""
     provider: ProviderName | None = None
     """By default, those that the run could use."""
     gpu: Name | None = None
@@ -59,6 +63,8 @@ class DeployRequest(BaseModel):
 
 
 class Served(BaseModel):
+    """Counts of requests and tokens."""
+
     requests: Tally = 0
     prompt_tokens: Tally = 0
     completion_tokens: Tally = 0
@@ -74,7 +80,7 @@ class Deployment(BaseModel):
     """The base URL for an OpenAI or Anthropic client."""
     state: DeploymentState
     awake: bool
-    """Whether it is loaded on a machine. One that is ready and not awake wakes on a request."""
+    """Whether it is loaded on a machine. One that is ready and not awake has a cold start on the next request."""
     status: Status | None = None
     """`state` and `awake` in one plain word."""
     message: str | None
@@ -85,7 +91,7 @@ class Deployment(BaseModel):
     """The artifact that holds its run's environment and data."""
     idle_seconds: float
     host: str | None
-    """The run that has, or last had, its machine, with the log and the bill."""
+    """The serving job that has, or last had, its machine, with the log and the bill."""
     hourly_usd: float
     """Of that machine while it is open, which other adapters of the same base share."""
     hourly_share_usd: float = 0
@@ -122,6 +128,8 @@ class ModelRequest(BaseModel):
 
 
 class ServedModel(BaseModel):
+    """A deployment, as OpenAI's API shows a model."""
+
     id: str
     object: str = "model"
     created: int
@@ -133,11 +141,15 @@ class ServedModel(BaseModel):
 
 
 class ServedModels(BaseModel):
+    """The deployments, as OpenAI's API lists models."""
+
     object: str = "list"
     data: list[ServedModel]
 
 
 class ExportRequest(BaseModel):
+    """Which checkpoint to upload to the Hugging Face Hub, and to where."""
+
     repository: str = Field(max_length=200)
     hf_token: HubToken = None
     """It must be able to write there. It is not stored."""
@@ -150,6 +162,8 @@ class ExportRequest(BaseModel):
 
 
 class Exported(BaseModel):
+    """What an export has uploaded."""
+
     checkpoint: str
     url: str
     card: str
@@ -184,6 +198,8 @@ class ServingHeartbeat(BaseModel):
 
 
 class DesiredAdapters(BaseModel):
+    """The answer to a heartbeat: the adapters that the machine should have loaded."""
+
     adapters: list[Adapter]
     pace: float
-    """The seconds until the next Stock."""
+    """The seconds until the next heartbeat."""

@@ -1,4 +1,4 @@
-"""What routes and reconcilers work with."""
+"""The control plane's shared state."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,8 @@ from flash.server.storage.object_store import ArtifactStore
 
 @dataclass(frozen=True)
 class ControlPlane:
+    """What the routes and the reconciler work with: the database, the artifact store and the providers."""
+
     url: str
     """Where it is reached from its own machine."""
     api_key: str = field(repr=False)

@@ -13,7 +13,7 @@ from flash.common.package_contents import ENVIRONMENT_LIMITS
 from flash.core.errors import InputError
 from flash.core.ids import environment_name
 from flash.core.wire import EnvironmentVersion, Push
-from flash.server.api.auth import Reader, ThePlane, Writer, gated_router
+from flash.server.api.auth import Reader, ThePlane, Writer, authenticated_router
 from flash.server.api.body import body_blocks
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.api.pagination import PAGED, ThePage
@@ -25,12 +25,13 @@ from flash.server.db.tables.runs import EnvironmentRow
 MOST_BODY_BYTES = ENVIRONMENT_LIMITS.packed * 3 // 2
 _PUSH = {"application/json": {"schema": {"$ref": "#/components/schemas/Push"}}}
 
-router = gated_router("/envs")
+router = authenticated_router("/envs")
 
 
 @router.post("", status_code=201, openapi_extra={"requestBody": {"required": True, "content": _PUSH}})
 @with_concurrency_limit
 def push_environment(plane: ThePlane, caller: Writer, request: Request) -> EnvironmentVersion:
+    """Stores a new version of an environment."""
     try:  # Its body may be larger than any other.
         push = Push.model_validate_json(b"".join(body_blocks(request, MOST_BODY_BYTES)))
     except ValidationError as error:
@@ -53,11 +54,13 @@ def list_environments(caller: Reader, page: ThePage) -> Response:
 
 @router.get("/{env_id:path}/package", response_class=Response, responses={200: {"content": {"application/gzip": {}}}})
 def get_package(plane: ThePlane, caller: Reader, env_id: str) -> Response:
+    """Downloads an environment's archive."""
     return send(plane, find_environment(plane, caller.org, env_id).archive, kind="application/gzip")
 
 
 @router.get("/{env_id:path}")
 def get_environment(plane: ThePlane, caller: Reader, env_id: str) -> EnvironmentVersion:
+    """The version that a digest names, or else the newest."""
     return find_environment(plane, caller.org, env_id)
 
 

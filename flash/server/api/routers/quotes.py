@@ -5,19 +5,20 @@ from flash.core.quote import CatalogModel, Quote, QuoteRequest
 from flash.plan.gpus import listed_offers
 from flash.plan.needs import catalog_needs
 from flash.plan.quote import make_quote, quoted_providers
-from flash.server.api.auth import Reader, ThePlane, gated_router
+from flash.server.api.auth import Reader, ThePlane, authenticated_router
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.placement.offers import known_offers
 from flash.server.placement.profiles import complete_profile
 from flash.server.runs.views import view_lineage
 from flash.spec.validation import parse_spec
 
-router = gated_router()
+router = authenticated_router()
 
 
 @router.post("/quotes")
 @with_concurrency_limit
 def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
+    """Estimates a run's cost and time."""
     with plane.reads.begin() as session:
         spec, _, teacher = view_lineage(session, caller.org, parse_spec(request.spec))
     profile = complete_profile(plane, spec, request.profile, teacher, plane.hub_token(caller.org, None))
@@ -30,13 +31,16 @@ def post_quote(plane: ThePlane, caller: Reader, request: QuoteRequest) -> Quote:
     missing = [name for name in providers if name not in plane.providers]
     if own := [name for name in missing if not listed_offers(name)]:
         raise InputError("\n".join(map(plane.why_unconfigured, own)))
-    if not (offers := known_offers(plane, spec, providers, request.device)):
+    offers = known_offers(plane, spec, providers, request.device)
+    if not offers:
         raise InputError(f"there is no machine to quote: {' and '.join(providers)} shows none; see `flash doctor`")
     quote = make_quote(spec, profile, offers, plane.default_providers)
-    quote.warnings += [plane.why_unconfigured(quote.provider)] if quote.provider in missing else []
+    if quote.provider in missing:
+        quote.warnings.append(plane.why_unconfigured(quote.provider))
     return quote
 
 
 @router.get("/models")
 def list_models(_: Reader) -> list[CatalogModel]:
+    """The models whose sizes the server knows."""
     return catalog_needs()

@@ -14,6 +14,8 @@ QUIET = timedelta(seconds=30)
 
 
 class MemberRow(Base):
+    """A machine that has joined the pool."""
+
     __tablename__ = "pool_members"
 
     name: Mapped[str] = mapped_column(primary_key=True)
@@ -35,7 +37,7 @@ class MemberRow(Base):
 
     @property
     def cards(self) -> list[InstalledGpu]:
-        return [InstalledGpu(**card) for card in self.card_list]
+        return [InstalledGpu(**gpu) for gpu in self.card_list]
 
     def is_quiet(self, now: datetime) -> bool:
         return now - self.heard_at > QUIET
