@@ -187,7 +187,8 @@ class CloudApi(Provider):
             raise ProviderError(f"{self.title}'s reply has no usable `{field}` (HTTP {response.status})") from None
 
     def _failure(self, response: CloudResponse) -> ProviderError:
-        if not (complaint := self._complaint(response.body)):  # A proxy's page says nothing of what the cloud did.
+        complaint = self._complaint(response.body)
+        if not complaint:  # A proxy's page says nothing of what the cloud did.
             return ProviderError(f"{self.title} answered HTTP {response.status} and gave no reason")
         kind = self._kind_of(response) if response.status < 500 else ProviderError
         text = " ".join(mask(complaint, response.secrets).split())[:_LONGEST_MESSAGE]

@@ -15,7 +15,7 @@ LONGEST_BACKOFF = 10
 logger = logging.getLogger(__name__)
 
 
-class Interval:
+class IntervalTimer:
     """Spaces out the calls of one kind, and more so while they fail."""
 
     def __init__(self, clock: Callable[[], datetime]) -> None:

@@ -22,7 +22,8 @@ JOBS = f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs"
 
 class ControlPlane:
     def __init__(self, folder, url, token):
-        self._folder, self._url = folder, url
+        self._folder = folder
+        self._url = url
         trusted = ssl.create_default_context(cafile=folder / "cert.pem")
         headers = {"Authorization": f"Bearer {token}"}
         self._http = httpx.Client(base_url=url, headers=headers, verify=trusted, trust_env=False, timeout=60)
@@ -82,12 +83,15 @@ def control_plane(folder):
             stack.callback(process.kill)
             return process
 
-        key, cert, token = folder / "key.pem", folder / "cert.pem", secrets.token_hex()
+        key = folder / "key.pem"
+        cert = folder / "cert.pem"
+        token = secrets.token_hex()
         request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=cluster -addext subjectAltName=IP:127.0.0.1".split()  # noqa: SIM905
         subprocess.run([program("openssl"), *request, "-keyout", key, "-out", cert], check=True, capture_output=True)
         (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         clients, peers, port = _free_ports(3)
-        etcd, peer = f"http://127.0.0.1:{clients}", f"http://127.0.0.1:{peers}"
+        etcd = f"http://127.0.0.1:{clients}"
+        peer = f"http://127.0.0.1:{peers}"
         start(
             "etcd",
             data_dir=folder / "etcd",

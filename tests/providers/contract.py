@@ -69,7 +69,9 @@ class Harness(ABC):
 
 class Scene:
     def __init__(self, harness: Harness, plane_url: str) -> None:
-        self.harness, self.provider, self._plane_url = harness, harness.provider(), plane_url
+        self.harness = harness
+        self.provider = harness.provider()
+        self._plane_url = plane_url
         self.names: list[str] = []
 
     def order(self, offer: Offer | None = None, **variables: str) -> LaunchRequest:
@@ -169,7 +171,8 @@ class Contract:
         assert order.name not in scene.harness.existing()
 
     def test_terminating_leaves_our_other_machine_alone(self, scene):
-        first, second = scene.start(), scene.start()
+        first = scene.start()
+        second = scene.start()
         assert first.id != second.id
         scene.end(first)
         scene.provider.terminate(first)
@@ -191,7 +194,7 @@ class Contract:
         scene.end(machine)
         assert machine.name not in scene.harness.existing()
 
-    def test_a_restarted_plane_sees_and_ends_the_same_machines(self, scene):
+    def test_a_restarted_server_sees_and_ends_the_same_machines(self, scene):
         machine = scene.start()
         scene.provider = scene.harness.provider()
         found = scene.find(machine.name)

@@ -202,7 +202,7 @@ def test_two_machines_of_one_name_are_both_listed_and_ended_singly(fake):
 
 
 @each_cloud
-def test_a_busy_plane_keeps_to_the_documented_pace(fake):
+def test_a_busy_server_keeps_to_the_documented_pace(fake):
     cloud = fake()
     provider = cloud.provider()
     for n in range(5):
@@ -216,7 +216,8 @@ def test_a_busy_plane_keeps_to_the_documented_pace(fake):
 
 def test_retry_after_is_obeyed_and_a_long_one_is_not_slept_through():
     cloud = FakeRunPod()
-    provider, began = cloud.provider(), cloud.clock.time()
+    provider = cloud.provider()
+    began = cloud.clock.time()
     cloud.retry_after = 7
     cloud.inject("throttled")
     assert provider.machines() == [] and cloud.clock.time() == began + 7
@@ -263,12 +264,15 @@ def test_the_rates_that_are_listed_add_up_to_the_clouds_bill(fake):
     cloud, provider, order = ready(fake)
     cloud.boot_seconds = 600
     provider.launch(order)
-    began, states, rates = cloud.clock.time(), [], []
+    began = cloud.clock.time()
+    states = []
+    rates = []
     for period in range(3):
         if period == 2:
             cloud.break_down(cloud.named("ours"))
         (machine,) = provider.machines()
-        states, rates = [*states, machine.state], [*rates, machine.hourly_usd]
+        states = [*states, machine.state]
+        rates = [*rates, machine.hourly_usd]
         cloud.clock.now = began + 600 * (period + 1)
     assert states == ["starting", "running", "failed"] and rates[1] == pytest.approx(order.offer.hourly_usd)
     assert sum(rates) / 6 == pytest.approx(cloud.bill("ours"))
@@ -278,7 +282,7 @@ def shapes(offers):
     return {(offer.gpu, offer.count): round(offer.hourly_usd, 3) for offer in reversed(offers)}
 
 
-def test_runpod_prices_each_card_and_the_disk_and_skips_old_cuda():
+def test_runpod_prices_each_gpu_and_the_disk_and_skips_old_cuda():
     cloud = FakeRunPod()
     cloud.sold_out = {"NVIDIA H200", "NVIDIA A100-SXM4-80GB"}
     assert shapes(cloud.provider().offers(OfferQuery([1, 4], 72, spot=True))) == {
@@ -332,7 +336,7 @@ def test_lambda_bills_whole_minutes_until_the_machine_is_gone():
     assert provider.machines() == [] and cloud.bill() == pytest.approx(1.99 / 60)
 
 
-def test_vast_checks_each_cards_memory_and_skips_doubtful_hosts():
+def test_vast_checks_each_gpus_memory_and_skips_doubtful_hosts():
     offers = FakeVast().provider().offers(OfferQuery([1], 36))
     assert shapes(offers) == {
         ("RTX 4090", 1): 0.41,

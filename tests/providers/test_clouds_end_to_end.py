@@ -29,7 +29,8 @@ UNSEEN_SECONDS = {"runpod": 5, "lambda": 5, "vast": 12}
 @pytest.fixture(scope="module")
 def hub(tiny_model, tmp_path_factory):
     """Variables under which the model comes from a cache: a rented machine cannot see a folder."""
-    home, commit = tmp_path_factory.mktemp("hub"), "a" * 40
+    home = tmp_path_factory.mktemp("hub")
+    commit = "a" * 40
     repository = home / "hub" / f"models--{MODEL.replace('/', '--')}"
     shutil.copytree(tiny_model, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
@@ -63,7 +64,8 @@ def trainers_variables(host):
 
 @pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.slow] * (one != "runpod")) for one in FAULTS])
 def test_a_spec_becomes_an_adapter_and_leaves_no_machine(name, flash, hosts, tmp_path):
-    host, cloud = hosts[name], hosts[name].cloud
+    host = hosts[name]
+    cloud = hosts[name].cloud
     cloud.page_size = 2
     theirs = [cloud.make_foreign(f"theirs-{n}") for n in range(2)]
     for fault in FAULTS[name]:
@@ -96,7 +98,8 @@ def test_a_spec_becomes_an_adapter_and_leaves_no_machine(name, flash, hosts, tmp
 def test_a_second_run_trains_on_the_first_ones_machine(flash, hosts, tmp_path):
     cloud = hosts["runpod"].cloud
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(16)])
-    spec, before = write_spec(tmp_path, MODEL, epochs=1, batch_size=8, eval_examples=0), len(cloud.machines)
+    spec = write_spec(tmp_path, MODEL, epochs=1, batch_size=8, eval_examples=0)
+    before = len(cloud.machines)
     first = flash.train(spec, gpu__provider="runpod", gpu__keep_seconds=300)
     assert f"at the cost of {first['id']}" in flash("usage").stdout
     second = flash.train(spec, gpu__provider="runpod")

@@ -62,8 +62,8 @@ class TestDocker(Contract):
             monkeypatch.setenv("FLASH_DOCKER_MODELS", "/srv/models")
             yield DockerHarness(engine)
 
-    def test_no_card_goes_to_two_runs(self, scene, harness):
-        def cards(machine):
+    def test_no_gpu_goes_to_two_runs(self, scene, harness):
+        def gpus(machine):
             (request,) = harness.engine.created[machine.name]["HostConfig"]["DeviceRequests"]
             assert harness.variables(machine.name)["NVIDIA_VISIBLE_DEVICES"] == ",".join(request["DeviceIDs"])
             return request["DeviceIDs"]
@@ -72,12 +72,12 @@ class TestDocker(Contract):
         first = scene.start(scene.order(pair))
         scene.provider = harness.provider()
         second = scene.start(scene.order(pair))
-        assert sorted(cards(first) + cards(second)) == [uuid(index) for index in range(4)]
+        assert sorted(gpus(first) + gpus(second)) == [uuid(index) for index in range(4)]
         assert not offer_of(scene, True).available
         harness.kill(first.name)
-        assert cards(scene.start(scene.order(pair))) == [uuid(0), uuid(1)]
+        assert gpus(scene.start(scene.order(pair))) == [uuid(0), uuid(1)]
 
-    def test_a_run_on_the_cpu_gets_no_card_and_others_queue(self, scene, harness):
+    def test_a_run_on_the_cpu_gets_no_gpu_and_others_queue(self, scene, harness):
         machine = scene.start(scene.order(offer := offer_of(scene, False)))
         assert not harness.engine.created[machine.name]["HostConfig"]["DeviceRequests"]
         assert harness.variables(machine.name)["NVIDIA_VISIBLE_DEVICES"] == "void"
@@ -99,8 +99,9 @@ class TestDocker(Contract):
             volumes += [mount["Source"] for mount in mounts if mount["Type"] == "volume"]
         assert volumes == ["flash-cache", "flash-cache-acme"]
 
-    def test_a_pull_holds_its_cards_and_blocks_nothing(self, scene, harness):
-        engine, whole = harness.engine, offer_of(scene, True, 4)
+    def test_a_pull_holds_its_gpus_and_blocks_nothing(self, scene, harness):
+        engine = harness.engine
+        whole = offer_of(scene, True, 4)
         engine.registry["host.invalid:5000/new:latest"] = {}
         engine.may_pull.clear()
         scene.provider.launch(dropped := replace(scene.order(whole), image="host.invalid:5000/new"))
@@ -131,7 +132,8 @@ class TestDocker(Contract):
             scene.offer()
 
     def test_a_lost_reply_leaves_a_machine_that_is_listed(self, scene, harness):
-        order, harness.engine.loses_replies = scene.order(), True
+        order = scene.order()
+        harness.engine.loses_replies = True
         with pytest.raises(ProviderError) as caught:
             scene.provider.launch(order)
         assert type(caught.value) is ProviderError and scene.find(order.name).state == "failed"

@@ -23,7 +23,8 @@ class KubernetesHarness(Harness):
     command = ("sleep", "600")
 
     def __init__(self, cluster, kubelet):
-        self.cluster, self.kubelet = cluster, kubelet
+        self.cluster = cluster
+        self.kubelet = kubelet
 
     def provider(self):
         return KubernetesProvider.configure(Settings())
@@ -95,7 +96,7 @@ def harness(cluster, tmp_path, monkeypatch):
 
 
 class TestKubernetes(Contract):
-    def test_a_pod_gets_its_cards_and_nothing_of_the_cluster(self, scene, harness):
+    def test_a_pod_gets_its_gpus_and_nothing_of_the_cluster(self, scene, harness):
         harness.kubelet.add_node("other", 8, H100_LABELS | {"nvidia.com/gpu.product": "NVIDIA-H100-PCIe"})
         command = ["sh", "-c", "sleep 600; :", "$(FLASH_WORKER_TOKEN) $$ $"]
         machine = scene.start(order := replace(scene.order(shapes(scene.provider)["H100 SXM", 2]), command=command))
@@ -147,7 +148,8 @@ class TestKubernetes(Contract):
         assert not shapes(scene.provider)[CPU, 1].available and shapes(scene.provider)["H100 SXM", 4].available
 
     def test_a_machine_is_listed_for_as_long_as_its_pod_exists(self, scene, harness):
-        machine, harness.kubelet.lets_pods_go = scene.start(), False
+        machine = scene.start()
+        harness.kubelet.lets_pods_go = False
         scene.provider.terminate(machine)
         wait_until(lambda: "deletionTimestamp" in harness.pod(machine.name)["metadata"])
         assert scene.find(machine.name).state == "ending"

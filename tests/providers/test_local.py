@@ -28,7 +28,9 @@ time.sleep(600)
 
 class LocalHarness(Harness):
     def __init__(self, folder, plane_url):
-        self.folder, self._plane_url, self._rivals = folder, plane_url, 0
+        self.folder = folder
+        self._plane_url = plane_url
+        self._rivals = 0
 
     def provider(self, **settings):
         return LocalProvider.configure(Settings(data_dir=self.folder, **settings))
@@ -83,7 +85,7 @@ class TestLocal(Contract):
     pass
 
 
-def test_cards_are_handed_out_across_a_restart_and_come_back(harness):
+def test_gpus_are_handed_out_across_a_restart_and_come_back(harness):
     assert harness.start(harness.provider(), "first", "RTX 4090", 2) == f"{uuid(0)},{uuid(2)}"
     provider = harness.provider()
     assert harness.start(provider, "second", "RTX 4090") == uuid(3)
@@ -94,7 +96,7 @@ def test_cards_are_handed_out_across_a_restart_and_come_back(harness):
     assert ("RTX 4090", 2) in free(provider)
 
 
-def test_cpu_runs_queue_by_local_runs_and_hold_no_card(harness):
+def test_cpu_runs_queue_by_local_runs_and_hold_no_gpu(harness):
     provider = harness.provider(local_runs=2)
     for name in ("first", "second"):
         assert (CPU, 1) in free(provider)
@@ -104,7 +106,7 @@ def test_cpu_runs_queue_by_local_runs_and_hold_no_card(harness):
 
 
 @pytest.mark.parametrize(("visible", "runs", "given"), [("0", 2, [0, 0]), ("0,2", 3, [0, 2, 0]), ("0,2", 1, [0])])
-def test_local_runs_shares_cards_and_is_a_limit(harness, monkeypatch, visible, runs, given):
+def test_local_runs_shares_gpus_and_is_a_limit(harness, monkeypatch, visible, runs, given):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     provider = harness.provider(local_runs=runs)
     assert [harness.start(provider, f"run-{n}", "RTX 4090") for n in range(runs)] == list(map(uuid, given))
@@ -120,7 +122,7 @@ def test_no_key_reaches_a_worker(harness, monkeypatch):
 
 
 @pytest.mark.parametrize("worker_dies_first", [False, True])
-def test_ranks_in_sessions_of_their_own_hold_their_card_and_are_ended(harness, monkeypatch, worker_dies_first):
+def test_ranks_in_sessions_of_their_own_hold_their_gpu_and_are_ended(harness, monkeypatch, worker_dies_first):
     (package := harness.folder / "stand-in" / "flash").mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "worker.py").write_text(WORKER_WITH_RANKS)

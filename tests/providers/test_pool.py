@@ -39,7 +39,10 @@ class Pool(Harness):
     patience = 100
 
     def __init__(self, folder, url):
-        self.folder, self.url, self.members, self.said = folder, url, {}, []
+        self.folder = folder
+        self.url = url
+        self.members = {}
+        self.said = []
         self.world = World(folder, self.provider(), default_providers=["pool"])
 
     def provider(self):
@@ -138,7 +141,7 @@ class TestPool(Contract):
         return Scene(harness, harness.url)
 
 
-def test_cards_are_priced_handed_out_and_come_back(pool, monkeypatch):
+def test_gpus_are_priced_handed_out_and_come_back(pool, monkeypatch):
     monkeypatch.setenv("FLASH_API_KEY", "key")
     pool.join("box", cards=3, hourly_usd=0.5, url=pool.url.replace("127.0.0.1", "localhost"))
     pool.join("laptop", cards=0, hourly_usd=0.1)
@@ -147,7 +150,9 @@ def test_cards_are_priced_handed_out_and_come_back(pool, monkeypatch):
         ("box", "RTX 4090", 2, 1.0, True),
         ("laptop", CPU, 1, 0.1, True),
     ]
-    first, second, third = pool.run("first", "box", 2), pool.run("second", "box"), pool.run("third", "laptop")
+    first = pool.run("first", "box", 2)
+    second = pool.run("second", "box")
+    third = pool.run("third", "laptop")
     assert (first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"]) == ("GPU-box-0,GPU-box-1", "GPU-box-2")
     assert (first["FLASH_DEVICE"], third["FLASH_DEVICE"]) == ("cuda", "cpu")
     assert first["FLASH_API_URL"].startswith("http://localhost:") and "FLASH_API_KEY" not in first
@@ -194,7 +199,7 @@ def test_a_silent_members_machines_are_lost_and_killed_when_it_returns(pool):
     assert pool.existing() == set() and all(offer[-1] for offer in pool.offers())
 
 
-def test_the_planes_downtime_is_not_the_members_silence(pool):
+def test_the_servers_downtime_is_not_the_members_silence(pool):
     pool.join("box")
     pool.run("run", "box")
     pool.pass_time(3 * 86400, every=86400)
@@ -266,7 +271,7 @@ def test_a_clash_is_refused_and_costs_the_member_nothing(pool, details, message)
     assert pool.listing() == {"box": "busy"}
 
 
-def test_after_the_planes_upgrade_a_member_finishes_its_run_and_stops(pool, monkeypatch):
+def test_after_the_servers_upgrade_a_member_finishes_its_run_and_stops(pool, monkeypatch):
     pool.join("box")
     pool.run("run", "box")
     for module in ("pool", "pool_members"):

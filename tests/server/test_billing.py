@@ -23,7 +23,9 @@ def set_rate(provider, hourly_usd):
 
 def test_every_attempt_is_billed_at_the_listed_rate_in_whole_units(tmp_path):
     world = World(tmp_path, provider := cloud("lambda", 3))
-    provider.billing_seconds, run, began = 60, world.start(), world.now
+    provider.billing_seconds = 60
+    run = world.start()
+    began = world.now
     worker = world.worker()
     set_rate(provider, 3.6)  # Not what was offered.
     world.wait(90, every=10, worker=worker)
@@ -49,7 +51,8 @@ def test_every_attempt_is_billed_at_the_listed_rate_in_whole_units(tmp_path):
 
 def test_a_machine_that_listings_leave_out_is_billed_for_as_long_as_its_worker_reports(tmp_path):
     world = World(tmp_path, provider := cloud())
-    run, worker = world.start(), world.worker()
+    run = world.start()
+    worker = world.worker()
     world.wait(10, every=10, worker=worker)
     provider.up.clear()
     world.wait(90, every=30, worker=worker)
@@ -77,7 +80,8 @@ def test_a_machine_that_is_listed_without_a_price_keeps_its_last_rate(tmp_path, 
 
 def test_a_creation_time_may_be_in_any_zone(tmp_path):
     world = World(tmp_path, provider := cloud())
-    run, created_at = world.start(), (world.now + timedelta(seconds=1)).astimezone(timezone(timedelta(hours=-7)))
+    run = world.start()
+    created_at = (world.now + timedelta(seconds=1)).astimezone(timezone(timedelta(hours=-7)))
     provider.machines = lambda: [Machine(name, name, "running", 3.6, created_at) for name in provider.up]
     world.tick()
     world.wait(40, every=20)
@@ -86,7 +90,9 @@ def test_a_creation_time_may_be_in_any_zone(tmp_path):
 
 def train_until_stopped(world, step_seconds, heeds=True):
     """Plays a worker, from its boot until the server has ended its machine. Returns its last step."""
-    worker, step, events = world.worker(), 0, 0
+    worker = world.worker()
+    step = 0
+    events = 0
     while True:
         for _ in range(step_seconds // 20):
             world.wait(20, every=20)
@@ -124,7 +130,8 @@ def test_a_cap_stops_the_run_in_time_to_save_and_a_resume_starts_afresh(tmp_path
 
 def test_a_worker_that_ignores_the_stop_loses_its_machine_within_the_cap(tmp_path):
     world = World(tmp_path, provider := cloud("lambda"))
-    provider.billing_seconds, run = 60, world.start(max_cost_usd=0.59)
+    provider.billing_seconds = 60
+    run = world.start(max_cost_usd=0.59)
     train_until_stopped(world, 40, heeds=False)
     assert (world.get(run)["reason"], world.get(run)["cost_usd"]) == ("cost_cap", pytest.approx(0.54))
 

@@ -22,7 +22,9 @@ from tests.support.harness.command import Flash, wait_until
 from tests.support.harness.control_plane import SPEC, Machines, World, cloud, tar_gz
 from tests.support.harness.replica import Replica
 
-MODEL, TOKEN, PUBLIC = "Qwen/Qwen3-0.6B", "hf_theUsersOwnToken", "https://plane.example.com"
+MODEL = "Qwen/Qwen3-0.6B"
+TOKEN = "hf_theUsersOwnToken"
+PUBLIC = "https://plane.example.com"
 
 
 def world_with(folder, answer, public_url=PUBLIC, **options):
@@ -52,7 +54,7 @@ def refuse(request):
         (PUBLIC, lambda request: httpx.Response(200, html="<h1>Log in</h1>"), "is not this server"),
     ],
 )
-def test_a_url_that_does_not_lead_to_this_plane_is_refused_for_a_cloud(tmp_path, url, answer, cause):
+def test_a_url_that_does_not_lead_to_this_server_is_refused_for_a_cloud(tmp_path, url, answer, cause):
     world = world_with(tmp_path, answer, url)
     refusal = world.submit(model=MODEL, gpu={"provider": "runpod"})
     assert refusal.status_code == 422 and cause in refusal.json()["detail"]
@@ -134,7 +136,7 @@ def shared_plane(folder, **variables):
         hub.shutdown()
 
 
-def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, monkeypatch):
+def test_on_a_shared_server_the_users_token_reaches_the_trainer_alone(tmp_path, monkeypatch):
     code = "import os\nprint('sees it:', 'HF_TOKEN' in os.environ)\n"
     code += "class One:\n    dataset = [{'input': 'a', 'output': 'b'}]\ndef load_environment():\n    return One()\n"
     (package := tmp_path / "package").write_bytes(tar_gz({"code/environment.py": code.encode()}))
@@ -162,7 +164,7 @@ def test_on_a_shared_plane_the_users_token_reaches_the_trainer_alone(tmp_path, m
 
 
 @pytest.mark.slow
-def test_the_embedded_plane_takes_its_tunnels_name_and_does_not_forget_paid_machines(tmp_path):
+def test_the_embedded_server_takes_its_tunnels_name_and_does_not_forget_paid_machines(tmp_path):
     (fake := FakeRunPod(time)).inject("stuck")
     with Host(fake, tmp_path / "host") as host, Flash(tmp_path / "data", FLASH_PUBLIC_URL=PUBLIC) as flash:
         plane = flash.json("server", "start")
@@ -170,7 +172,8 @@ def test_the_embedded_plane_takes_its_tunnels_name_and_does_not_forget_paid_mach
         assert [response.status_code for response in health] == [200, 400]
 
         flash.variables |= host.settings | {"FLASH_PUBLIC_URL": plane["url"], "FLASH_IDLE_SECONDS": "9"}
-        client, package = Client(flash.json("server", "start")["url"], plane["api_key"]), tmp_path / "package"
+        client = Client(flash.json("server", "start")["url"], plane["api_key"])
+        package = tmp_path / "package"
         package.write_bytes(tar_gz({"train/rows.csv": b"input,output"}))
         run = client.submit(parse_spec(SPEC | {"model": "/gone", "gpu": {"provider": "runpod"}}), package).id
         wait_until(lambda: fake.alive() and fake.calls["list"] >= 3)  # Long after it would have been idle.

@@ -16,7 +16,7 @@ from tests.support.harness.control_plane import SPEC, Machines, World, cloud, en
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def cards(provider, *counts, gpu="H100 SXM", memory_gib=79.6):
+def gpus(provider, *counts, gpu="H100 SXM", memory_gib=79.6):
     return [Offer(provider=provider, gpu=gpu, count=count, memory_gib=memory_gib) for count in counts]
 
 
@@ -56,7 +56,7 @@ def test_a_cloud_that_no_run_names_is_never_called_and_one_in_use_is_called_poli
 
 
 @pytest.mark.parametrize(
-    ("provider", "has_cards", "device", "expected"),
+    ("provider", "has_gpus", "device", "expected"),
     [
         ("local", True, "cpu", (CPU, "cpu")),
         ("local", True, None, ("H100 SXM", "cuda")),
@@ -66,35 +66,36 @@ def test_a_cloud_that_no_run_names_is_never_called_and_one_in_use_is_called_poli
         ("docker", False, "cuda", (CPU, "cpu")),
     ],
 )
-def test_the_submitted_device_is_for_this_machine_alone(tmp_path, provider, has_cards, device, expected):
-    world = World(tmp_path, Machines(provider, *Machines(provider).stock, *cards(provider, *[1] * has_cards)))
+def test_the_submitted_device_is_for_this_machine_alone(tmp_path, provider, has_gpus, device, expected):
+    world = World(tmp_path, Machines(provider, *Machines(provider).stock, *gpus(provider, *[1] * has_gpus)))
     world.user.post("/runs", json={"spec": SPEC, "package": world.package, "device": device})
     world.tick()
     assert [(one.offer.gpu, one.variables["FLASH_DEVICE"]) for one in world.machines.orders] == [expected]
 
 
-def test_a_run_that_could_rent_or_has_had_a_card_waits_rather_than_take_a_pools_cpu(tmp_path):
+def test_a_run_that_could_rent_or_has_had_a_gpu_waits_rather_than_take_a_pools_cpu(tmp_path):
     world = World(tmp_path, pool := Machines("pool"), runpod := cloud())
-    laptop, runpod.stock = pool.stock, []
+    laptop = pool.stock
+    runpod.stock = []
     could_rent = world.start()
     world.wait(5)
     assert "runpod: nothing that fits is in stock" in world.get(could_rent)["waiting"]
     world.user.post(f"/runs/{could_rent}/cancel")
 
-    pool.stock = cards("pool", 1)
-    had_card = world.start(provider="pool")
+    pool.stock = gpus("pool", 1)
+    had_gpu = world.start(provider="pool")
     world.wait(5)
     pool.stock = laptop
-    report(worker_of(world, had_card), ended("trainer_killed"))
+    report(worker_of(world, had_gpu), ended("trainer_killed"))
     world.wait(60, every=5)
-    assert (world.get(had_card)["state"], [order.offer.gpu for order in pool.orders]) == ("queued", ["H100 SXM"])
+    assert (world.get(had_gpu)["state"], [order.offer.gpu for order in pool.orders]) == ("queued", ["H100 SXM"])
     world.start(provider="pool")
     world.wait(5)
     assert pool.orders[-1].offer.gpu == CPU
 
 
 def test_a_type_that_only_an_own_machine_has_does_not_keep_a_cloud_from_offering_the_other(tmp_path):
-    world = World(tmp_path, pool := Machines("pool", *cards("pool", 1, gpu="Odd GPU")), runpod := cloud())
+    world = World(tmp_path, pool := Machines("pool", *gpus("pool", 1, gpu="Odd GPU")), runpod := cloud())
     pool.capacity = 0
     world.start(type=["Odd GPU", "H100 SXM"])
     world.wait(5)
@@ -103,7 +104,8 @@ def test_a_type_that_only_an_own_machine_has_does_not_keep_a_cloud_from_offering
 
 def test_no_capacity_moves_on_then_waits_visibly_and_uses_no_attempt(tmp_path):
     world = World(tmp_path, runpod := cloud("runpod", 2, 4), vast := cloud("vast", 3))
-    runpod.launch_errors, vast.launch_errors = [NoCapacityError()] * 99, [NoCapacityError()] * 99
+    runpod.launch_errors = [NoCapacityError()] * 99
+    vast.launch_errors = [NoCapacityError()] * 99
     run = world.start()
     world.wait(8)
     assert (rates(runpod), rates(vast)) == ([2, 4], [3])
@@ -128,7 +130,8 @@ def test_a_declined_run_tries_the_other_providers_and_else_fails_in_their_words(
         raise DeclinedError("Vast: bad key")
 
     # RunPod's thread goes on while Vast's launch is under way, and must not forget its own answer.
-    others, vast.launch = world.tick.__self__, decline
+    others = world.tick.__self__
+    vast.launch = decline
     second = world.start()
     world.wait(10)
     assert [world.get(second)[key] for key in ("state", "reason")] == ["failed", "no_machine"]
@@ -137,7 +140,8 @@ def test_a_declined_run_tries_the_other_providers_and_else_fails_in_their_words(
 
 def test_a_lost_reply_and_three_failing_deletes_never_lead_to_a_second_machine(tmp_path):
     world = World(tmp_path, runpod := cloud())
-    run, runpod.lost_replies = world.start(), 1
+    run = world.start()
+    runpod.lost_replies = 1
     world.tick()
     runpod.failing_lists = 10
     world.wait(400, every=10)
@@ -153,7 +157,8 @@ def test_a_lost_reply_and_three_failing_deletes_never_lead_to_a_second_machine(t
 
 def test_after_an_unclear_launch_only_listings_free_the_run(tmp_path):
     world = World(tmp_path, runpod := cloud())
-    run, runpod.launch_errors = world.start(), [ProviderError("timed out")]
+    run = world.start()
+    runpod.launch_errors = [ProviderError("timed out")]
     world.tick()
     runpod.failing_lists = 10**6
     world.wait(1000, every=25)
@@ -167,9 +172,10 @@ def test_after_an_unclear_launch_only_listings_free_the_run(tmp_path):
     ]
 
 
-def test_a_sweep_ends_this_planes_orphans_and_nobody_elses(tmp_path):
+def test_a_sweep_ends_this_servers_orphans_and_nobody_elses(tmp_path):
     (tmp_path / "other").mkdir()
-    world, other = World(tmp_path, runpod := cloud()), World(tmp_path / "other", runpod)
+    world = World(tmp_path, runpod := cloud())
+    other = World(tmp_path / "other", runpod)
     other.start()
     other.tick()
     (theirs,) = runpod.up.values()
@@ -211,8 +217,9 @@ def test_a_run_that_is_cancelled_before_its_worker_boots_loses_its_machine_at_on
 
 
 def test_running_out_of_memory_shrinks_the_plan_until_nothing_is_left(tmp_path):
-    world = World(tmp_path, Machines("local", *cards("local", 1)))
-    run, shrinks = world.start(), []
+    world = World(tmp_path, Machines("local", *gpus("local", 1)))
+    run = world.start()
+    shrinks = []
     while world.get(run)["state"] != "failed":
         shrinks.append((worker := world.worker()).get("/worker/assignment").json()["shrink"])
         report(worker, ended("out_of_memory"))
@@ -226,8 +233,9 @@ def test_running_out_of_memory_shrinks_the_plan_until_nothing_is_left(tmp_path):
 
 
 def test_small_runs_pass_a_large_one_only_for_a_while(tmp_path):
-    world = World(tmp_path, local := Machines("local", *cards("local", 1, 2, gpu="L40S", memory_gib=45)))
-    local.capacity, first = 2, world.start()
+    world = World(tmp_path, local := Machines("local", *gpus("local", 1, 2, gpu="L40S", memory_gib=45)))
+    local.capacity = 2
+    first = world.start()
     large = world.submit(model="Qwen/Qwen3-32B", gpu={"count": 2}).json()["id"]
     second = world.start()
     world.wait(3)
@@ -244,8 +252,10 @@ def test_small_runs_pass_a_large_one_only_for_a_while(tmp_path):
 
 def test_an_empty_pool_makes_a_run_wait_and_holds_up_no_other(tmp_path):
     world = World(tmp_path, pool := Machines("pool"), Machines())
-    stock, pool.stock = pool.stock, []
-    waiting, other = world.start(provider="pool"), world.start(provider="local")
+    stock = pool.stock
+    pool.stock = []
+    waiting = world.start(provider="pool")
+    other = world.start(provider="local")
     world.tick()
     assert (world.get(waiting)["waiting"], world.get(other)["state"]) == ("pool: it has no machine", "provisioning")
     pool.stock = stock
@@ -254,9 +264,11 @@ def test_an_empty_pool_makes_a_run_wait_and_holds_up_no_other(tmp_path):
 
 
 def test_a_provider_that_hangs_holds_up_no_other(tmp_path):
-    world, stop = World(tmp_path, cloud("vast", 1), cloud("runpod", 2), Machines()), threading.Event()
+    world = World(tmp_path, cloud("vast", 1), cloud("runpod", 2), Machines())
+    stop = threading.Event()
     world.machines.offers = lambda wanted: stop.wait() and []
-    either, local = world.start(providers=["vast", "runpod"]), world.start(provider="local")
+    either = world.start(providers=["vast", "runpod"])
+    local = world.start(provider="local")
     Reconciler(world.plane).start(stop)
     world.tick = lambda: None
     try:
@@ -286,6 +298,18 @@ def test_a_launch_that_waits_behind_a_hanging_listing_goes_to_another_provider(t
     assert (len(runpod.orders), vast.orders) == (1, [])
 
 
+def test_a_run_is_told_why_it_waits_also_if_its_providers_answer_in_turns(tmp_path):
+    world = World(tmp_path, local := Machines(), pool := Machines("pool"))
+    local.capacity = pool.capacity = 0
+    proxies = {one.name: ProviderProxy(one, world.plane.clock, threading.Event()) for one in (local, pool)}
+    scheduler = Scheduler(world.plane, proxies)
+    run = world.start()
+    for name in ["local", "pool"] * 2:
+        scheduler.step()
+        proxies[name].call_next(timeout=0)
+    assert world.get(run)["waiting"] == "local: all that fits is busy; pool: all that fits is busy"
+
+
 def test_runs_that_ask_for_the_same_share_one_search(tmp_path):
     world = World(tmp_path, runpod := cloud())
     runpod.stock = []
@@ -295,9 +319,10 @@ def test_runs_that_ask_for_the_same_share_one_search(tmp_path):
     assert runpod.calls["offers"] == 1
 
 
-def test_a_plane_that_was_started_without_the_key_says_what_it_cannot_end(tmp_path):
+def test_a_server_that_was_started_without_the_key_says_what_it_cannot_end(tmp_path):
     world = World(tmp_path, runpod := cloud())
-    placed, queued = world.start(), world.start()
+    placed = world.start()
+    queued = world.start()
     world.tick()
     world.restart(providers={}, unconfigured={"runpod": "RUNPOD_API_KEY is not set"})
     world.wait(3)

@@ -18,7 +18,8 @@ EXACT_USD = 1e-8
 
 def check(simulation):
     """Returns the figures of one seed."""
-    world, figures = simulation.world, Counter(simulation.happened)
+    world = simulation.world
+    figures = Counter(simulation.happened)
     runs = [run for one in simulation.users for run in one.user.get("/runs").json()]
     usages = [one.user.get("/usage").json() for one in simulation.users]
     assert all(run["ended_at"] for run in runs)

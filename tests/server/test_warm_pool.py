@@ -18,11 +18,12 @@ from tests.support.harness.control_plane import Machines, World, cloud, ended, r
 from tests.worker.test_worker import lines
 
 
-class Kept:
+class Finished:
     """A run that is done after 100 s, and the worker that offers to stay."""
 
     def __init__(self, world, reason="completed", meanwhile=lambda: None, **gpu):
-        self.world, self.run = world, world.start(provider=world.machines.name, **gpu)
+        self.world = world
+        self.run = world.start(provider=world.machines.name, **gpu)
         self.old = world.worker()
         self.next = meanwhile()
         world.wait(100, every=20, worker=self.old)
@@ -54,7 +55,7 @@ def test_a_queued_run_takes_the_machine_at_once_and_no_minute_is_billed_twice(tm
     (machines := cloud()).billing_seconds = 60
     world = World(tmp_path, machines)
     world.user.patch("/orgs/default", json={"max_gpus": 1})
-    kept = Kept(world, meanwhile=lambda: [world.start(), world.wait(1) or world.start()])
+    kept = Finished(world, meanwhile=lambda: [world.start(), world.wait(1) or world.start()])
     world.tick()
     assert kept.is_up and kept.taker is None  # Its worker has not yet said that the machine is clear.
     for run in kept.next:
@@ -77,7 +78,7 @@ def test_a_queued_run_takes_the_machine_at_once_and_no_minute_is_billed_twice(tm
 
 
 def test_it_waits_as_long_as_the_spec_says_at_that_runs_cost(tmp_path):
-    kept = Kept(world := World(tmp_path, cloud()), keep_seconds=300)
+    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=300)
     assert "Its machine waits up to 5 min for the next run, at this run's cost: at most $0.30" in lines(world, kept.run)
     kept.wait(290, every=10)
     (shown,) = world.user.get("/usage").json()["open_machines"]
@@ -90,7 +91,7 @@ def test_it_waits_as_long_as_the_spec_says_at_that_runs_cost(tmp_path):
 @pytest.mark.parametrize("does_poll", [True, False])
 @pytest.mark.slow
 def test_a_run_waits_a_moment_for_a_machine_that_is_still_being_cleared(tmp_path, does_poll):
-    kept = Kept(world := World(tmp_path, cloud()), keep_seconds=300)
+    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=300)
     run = world.start()
     world.wait(10, every=5)
     (kept.wait if does_poll else world.wait)(20, every=10)
@@ -99,7 +100,7 @@ def test_a_run_waits_a_moment_for_a_machine_that_is_still_being_cleared(tmp_path
 
 @pytest.mark.slow
 def test_a_later_run_takes_it_with_its_own_caps_and_is_given_no_time_for_a_boot(tmp_path):
-    kept = Kept(world := World(tmp_path, cloud()), keep_seconds=300)
+    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=300)
     kept.wait(50, every=10)
     run = world.start(keep_seconds=60, max_cost_usd=2)
     world.tick()
@@ -117,7 +118,7 @@ def test_a_later_run_takes_it_with_its_own_caps_and_is_given_no_time_for_a_boot(
     ("gpu", "reason"), [({}, "completed"), ({"keep_seconds": 300}, "bad_input"), ({"keep_seconds": 300}, "cancelled")]
 )
 def test_it_is_ended_at_once_unless_asked_for_and_done(tmp_path, gpu, reason):
-    kept = Kept(world := World(tmp_path, cloud()), reason, **gpu)
+    kept = Finished(world := World(tmp_path, cloud()), reason, **gpu)
     world.tick()
     assert not kept.is_up and kept.poll().status_code == 401
 
@@ -137,7 +138,7 @@ def test_a_worker_that_makes_no_offer_or_offers_its_old_token_is_not_kept(tmp_pa
 def test_another_organisation_and_runs_that_it_does_not_suit_get_machines_of_their_own(tmp_path):
     machines = cloud()
     machines.stock.append(Offer(provider="runpod", gpu="H200", count=1, memory_gib=140, hourly_usd=9))
-    kept = Kept(world := World(tmp_path, machines, cloud("vast", 9)), keep_seconds=600)
+    kept = Finished(world := World(tmp_path, machines, cloud("vast", 9)), keep_seconds=600)
     runs = [world.start(type="H200"), world.start(provider="vast")]
     runs.append(world.submit(model="Qwen/Qwen3-8B", gpu={"provider": "runpod"}).json()["id"])  # It needs more disk.
     theirs = (rival := world.tenant("rival")).start(provider="runpod")
@@ -153,7 +154,7 @@ def test_another_organisation_and_runs_that_it_does_not_suit_get_machines_of_the
 def test_it_is_weighed_against_the_other_providers_also_at_the_limit_of_gpus(tmp_path, rate, prefer, is_taken):
     world = World(tmp_path, cloud(), other := cloud("vast", rate))
     world.user.patch("/orgs/default", json={"max_gpus": 1})
-    kept = Kept(world, meanwhile=lambda: world.start(prefer=prefer), keep_seconds=600)
+    kept = Finished(world, meanwhile=lambda: world.start(prefer=prefer), keep_seconds=600)
     kept.wait(30)
     assert (kept.taker == kept.next, kept.is_up, not other.up) == (is_taken,) * 3
 
@@ -161,7 +162,7 @@ def test_it_is_weighed_against_the_other_providers_also_at_the_limit_of_gpus(tmp
 @pytest.mark.slow
 def test_a_free_machine_of_ones_own_comes_first(tmp_path):
     own = Machines("docker", Offer(provider="docker", gpu="H100 SXM", count=1, memory_gib=79.6))
-    kept = Kept(world := World(tmp_path, cloud(), own), keep_seconds=600)
+    kept = Finished(world := World(tmp_path, cloud(), own), keep_seconds=600)
     world.start()
     kept.wait(10)
     assert own.up and kept.taker is None
@@ -169,12 +170,12 @@ def test_a_free_machine_of_ones_own_comes_first(tmp_path):
 
 def test_the_runs_cap_and_the_budget_bound_the_wait(tmp_path):
     world = World(tmp_path, cloud())
-    kept = Kept(world, keep_seconds=3600, max_cost_usd=0.6)
+    kept = Finished(world, keep_seconds=3600, max_cost_usd=0.6)
     kept.wait(500, every=20)
     assert not kept.is_up and 0.55 < world.get(kept.run)["cost_usd"] <= 0.6
     world.wait(10, every=5)
     world.user.patch("/orgs/default", json={"monthly_budget_usd": 1.4})
-    Kept(world, keep_seconds=3600).wait(700, every=20)
+    Finished(world, keep_seconds=3600).wait(700, every=20)
     assert not world.machines.up and 1.1 < world.user.get("/usage").json()["cost_usd"] <= 1.4
 
 
@@ -190,7 +191,7 @@ def test_the_runs_cap_and_the_budget_bound_the_wait(tmp_path):
 )
 @pytest.mark.slow
 def test_a_machine_that_no_run_could_use_is_let_go(tmp_path, mishap, why):
-    kept = Kept(world := World(tmp_path, cloud()), keep_seconds=3600)
+    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=3600)
     kept.wait(10)
     mishap(world)
     kept.wait(30, every=10)
@@ -200,7 +201,7 @@ def test_a_machine_that_no_run_could_use_is_let_go(tmp_path, mishap, why):
 
 @pytest.mark.slow
 def test_its_time_is_kept_also_while_placing_and_listing_fail(tmp_path, monkeypatch):
-    kept = Kept(world := World(tmp_path, cloud()), keep_seconds=60)
+    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=60)
     world.machines.failing_lists = 99
     monkeypatch.setattr(Scheduler, "step", lambda _: 1 / 0)
     for _ in range(2):
@@ -213,7 +214,7 @@ def test_its_time_is_kept_also_while_placing_and_listing_fail(tmp_path, monkeypa
 def test_two_reconcilers_that_overlap_hand_it_to_one_run(tmp_path, backend):
     world = World(tmp_path, cloud())
     world.user.patch("/orgs/default", json={"max_gpus": 1})
-    kept = Kept(world, meanwhile=lambda: [world.start(), world.start()])
+    kept = Finished(world, meanwhile=lambda: [world.start(), world.start()])
     kept.poll()
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda _: Reconciler(replace(world.plane)).tick(), range(4)))

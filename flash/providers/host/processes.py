@@ -121,8 +121,9 @@ def _pid_of(folder: Path) -> int | None:
 
 # After a reboot a recorded id may belong to a stranger, so a process counts only if it is tied to the folder.
 def _has_worker(folder: Path) -> bool:
+    pid = _pid_of(folder)
     try:
-        return (pid := _pid_of(folder)) is not None and str(folder) in psutil.Process(pid).cmdline()
+        return pid is not None and str(folder) in psutil.Process(pid).cmdline()
     except psutil.Error:
         return False
 

@@ -41,9 +41,9 @@ class Cluster:
         while True:
             page = self.call(method, *arguments, limit=PAGE_SIZE, **options)
             items += page["items"]
-            if not (token := page["metadata"].get("continue")):
+            options["_continue"] = page["metadata"].get("continue")
+            if not options["_continue"]:
                 return items
-            options["_continue"] = token
 
     @cached_property
     def _client(self) -> Any:

@@ -16,7 +16,7 @@ from flash.server.billing.quotas import Quota, month_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import LIVE, OPEN, AttemptRow, MachineRow, RunRow, lock_run
-from flash.server.periodic import Interval, contained
+from flash.server.periodic import IntervalTimer, contained
 from flash.server.runs import history, lifecycle
 
 # A gap between two steps that is longer than this means that the server was down, or the laptop asleep.
@@ -44,7 +44,7 @@ class Deadlines:
 
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
-        self._budgets = Interval(plane.clock)
+        self._budgets = IntervalTimer(plane.clock)
         self._listening_since = self._last_step = plane.clock()
         self._spent_at: dict[str, datetime] = {}
         """When each budget that is nearly spent runs out."""

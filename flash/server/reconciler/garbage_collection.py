@@ -2,7 +2,7 @@
 
 from flash.server.artifacts import references
 from flash.server.control_plane import ControlPlane
-from flash.server.periodic import Interval
+from flash.server.periodic import IntervalTimer
 from flash.server.runs import retention
 
 EVERY_SECONDS = 2
@@ -15,8 +15,8 @@ class GarbageCollector:
 
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
-        self._files = Interval(plane.clock)
-        self._drafts = Interval(plane.clock)
+        self._files = IntervalTimer(plane.clock)
+        self._drafts = IntervalTimer(plane.clock)
 
     def step(self) -> None:
         if self._files.has_passed(EVERY_SECONDS):

@@ -16,7 +16,7 @@ from flash.providers.registry import provider_class
 from flash.server.billing import ledger
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import KEPT, LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
-from flash.server.periodic import Interval, contained
+from flash.server.periodic import IntervalTimer, contained
 from flash.server.runs import history, lifecycle, warm_pool
 
 SWEEP_SECONDS = 600
@@ -34,7 +34,7 @@ class MachineSync:
         self._provider = provider
         self._timeouts = provider_class(provider.name).timeouts
         self._here = MachineRow.provider == provider.name
-        self._interval = Interval(plane.clock)
+        self._interval = IntervalTimer(plane.clock)
         self._in_use: bool | None = provider.name in plane.default_providers or None
         self._has_orphans = False
 

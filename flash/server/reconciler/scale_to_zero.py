@@ -13,7 +13,7 @@ from flash.core.states import RunState
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.deployments import LIVE_HOST, DeploymentRow, lock_deployments
 from flash.server.db.tables.runs import RunRow, lock_run
-from flash.server.periodic import Interval, contained
+from flash.server.periodic import IntervalTimer, contained
 from flash.server.runs import lifecycle
 
 EVERY_SECONDS = 1
@@ -28,7 +28,7 @@ class ScaleToZero:
 
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
-        self._interval = Interval(plane.clock)
+        self._interval = IntervalTimer(plane.clock)
 
     def step(self) -> None:
         if not self._interval.has_passed(EVERY_SECONDS):

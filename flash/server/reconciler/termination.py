@@ -12,7 +12,7 @@ from flash.providers.registry import provider_class
 from flash.server.billing import ledger
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, ChargeRow, MachineRow, lock_machine
-from flash.server.periodic import Interval
+from flash.server.periodic import IntervalTimer
 from flash.server.runs import warm_pool
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Terminator:
     def __init__(self, plane: ControlPlane, provider: Provider) -> None:
         self._plane = plane
         self._provider = provider
-        self._intervals: dict[str, Interval] = defaultdict(lambda: Interval(plane.clock))
+        self._intervals: dict[str, IntervalTimer] = defaultdict(lambda: IntervalTimer(plane.clock))
 
     def step(self) -> None:
         """It goes by the ids in the ledger, so that machines are ended also while listings fail."""

@@ -25,14 +25,14 @@ from flash.server.scheduler.queue import QueuedRun, lock_if_ready
 from flash.server.storage.encryption import SealedError
 
 
-class UnreachableError(FlashError):
+class NoRouteToServerError(FlashError):
     """A worker could not reach the server at present, so nothing was launched."""
 
 
 def launch(plane: ControlPlane, provider: Provider, queued: QueuedRun, placement: Placement) -> None:
-    """Raises NoCapacityError, DeclinedError or UnreachableError, with the run queued. The rest is left to listings."""
+    """After NoCapacityError, DeclinedError or NoRouteToServerError, the run is queued. Listings settle other faults."""
     if found := obstacles(plane, provider.name):
-        raise UnreachableError(found[0])
+        raise NoRouteToServerError(found[0])
     require_inputs(plane, queued, provider.name)
     request = _commit(plane, provider, queued, placement)
     if request is None:

@@ -11,7 +11,7 @@ from typing import Any
 from flash.core.machines import Offer
 from flash.providers.base import OfferQuery, Provider
 from flash.providers.registry import provider_class
-from flash.server.periodic import Interval
+from flash.server.periodic import IntervalTimer
 
 # How long a provider's answer is waited for.
 PATIENCE_SECONDS = 20
@@ -24,7 +24,7 @@ class ProviderProxy:
         """`answered` is set whenever the queue has been worked off."""
         self.provider = provider
         self.name = provider.name
-        self.launches = Interval(clock)
+        self.launches = IntervalTimer(clock)
         self.timeouts = provider_class(provider.name).timeouts
         self.searches: dict[OfferQuery, tuple[datetime, Future[list[Offer]]]] = {}
         self._offers: dict[OfferQuery, tuple[datetime, list[Offer] | BaseException]] = {}

@@ -6,7 +6,7 @@ slow or hanging one holds up no other.
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 
@@ -18,7 +18,7 @@ from flash.server.billing.quotas import Quota
 from flash.server.control_plane import ControlPlane
 from flash.server.periodic import contained
 from flash.server.runs import lifecycle
-from flash.server.scheduler.launch import UnreachableError, launch
+from flash.server.scheduler.launch import NoRouteToServerError, launch
 from flash.server.scheduler.options import Options
 from flash.server.scheduler.provider_proxy import PATIENCE_SECONDS, ProviderProxy
 from flash.server.scheduler.queue import FRESH_SECONDS, QueuedRun, lock_if_ready, read_queue
@@ -39,6 +39,17 @@ class _Launch:
     warm: WarmMachine | None
 
 
+@dataclass
+class _Ahead:
+    """What the runs further up the queue have taken in this step."""
+
+    reserved: list[Offer] = field(default_factory=list)
+    """The busy own machines for which they have waited long."""
+    claimed: set[str] = field(default_factory=set)
+    """The providers whose next launch is theirs."""
+    launched: set[str] = field(default_factory=set)
+
+
 class Scheduler:
     """One for all providers. Each provider has one launch under way at most, so that it also gets to end machines."""
 
@@ -51,19 +62,18 @@ class Scheduler:
         self._launches: dict[str, _Launch] = {}
 
     def step(self) -> None:
+        """Offers the warm machines to the queue, and then places its runs in fair-share order."""
         self._catch_up()
         held_back = set()
         for machine in self._warm_pool.machines():
             with contained(machine.name):
                 held_back.add(self._find_taker(machine))
-        reserved: list[Offer] = []
-        claimed: set[str] = set()
-        launched: set[str] = set()
+        ahead = _Ahead()
         for run in sorted(self._queue.values(), key=lambda run: (run.launches, self._quotas[run.org].fair_share)):
-            if run.id in held_back or launched.issuperset(run.demand.providers):
+            if run.id in held_back or ahead.launched.issuperset(run.demand.providers):
                 continue
             with contained(run.id):
-                self._place(run, reserved, claimed, launched)
+                self._place(run, ahead)
 
     def _catch_up(self) -> None:
         """With the launches that have ended, the searches that were answered, and the database."""
@@ -90,7 +100,7 @@ class Scheduler:
             return
         try:
             sent.outcome.result()
-        except (NoCapacityError, DeclinedError, UnreachableError) as error:
+        except (NoCapacityError, DeclinedError, NoRouteToServerError) as error:
             if sent.warm:  # The run is told why when it tries to rent.
                 sent.run.warm_fits[sent.warm.token_hash] = (None, sent.submitted_at)
             else:
@@ -116,14 +126,14 @@ class Scheduler:
             rivals = filter(None, (one.best() for one in options.values()))
             if machine.is_ready and is_as_good(run.demand.spec, placement, rivals):
                 if machine.offer.provider in self._launches:
-                    return run.id if is_patient else None
+                    return run.id if is_patient else None  # A provider that hangs must not keep the run from others.
                 self._submit(run, placement, partial(hand_over, self._plane, machine, run, placement), machine)
                 return run.id
         self._warm_pool.pass_over(machine)
         return None
 
-    def _place(self, run: QueuedRun, reserved: list[Offer], claimed: set[str], launched: set[str]) -> None:
-        """Launches its best option, or tells it why it waits. It adds what it takes from the runs behind it."""
+    def _place(self, run: QueuedRun, ahead: _Ahead) -> None:
+        """Launches its best option, or tells it why it waits."""
         quota = self._quotas[run.org]
         if self._proxies.keys().isdisjoint(run.demand.providers):
             return self._tell(run, "; ".join(map(self._plane.why_unconfigured, run.demand.providers)))
@@ -131,19 +141,19 @@ class Scheduler:
             return self._tell(run, quota.why_no_room())
         options = self._options(run, quota)
         if self._age(run.queued_at) > BACKFILL_SECONDS:
-            reserved += run.awaited
+            ahead.reserved += run.awaited
         if options is None:
             return
-        firsts = list(filter(None, (one.best(reserved) for one in options.values())))
+        firsts = list(filter(None, (one.best(ahead.reserved) for one in options.values())))
         if not firsts:
             return self._wait_or_fail(run, options)
         best = firsts[0] if len(firsts) == 1 else run.demand.rank([first.offer for first in firsts])[0]
         proxy = self._proxies[best.offer.provider]
-        is_free = proxy.name not in claimed and proxy.name not in self._launches
-        claimed.add(proxy.name)
+        is_free = proxy.name not in ahead.claimed and proxy.name not in self._launches
+        ahead.claimed.add(proxy.name)
         if is_free and not options[proxy.name].is_stale and proxy.launches.has_passed(proxy.timeouts.min_interval):
             proxy.launches.restart()
-            launched.add(proxy.name)
+            ahead.launched.add(proxy.name)
             run.launches += 1
             self._quotas[run.org] = quota.adding(best.offer)
             self._submit(run, best, partial(launch, self._plane, proxy.provider, run, best))
@@ -166,7 +176,7 @@ class Scheduler:
         self._launches[name] = _Launch(run, placement.offer, outcome, self._plane.clock(), warm)
 
     def _wait_or_fail(self, run: QueuedRun, options: dict[str, Options]) -> None:
-        if any(one.is_stale for one in options.values()):
+        if all(one.is_stale for one in options.values()):  # Not `any`: two providers may always answer in turns.
             return
         passed = "an earlier run is waiting for its GPUs"
         why = "; ".join(f"{name}: {one.why_not or passed}" for name, one in options.items())

@@ -20,7 +20,7 @@ from flash.server.billing.caps import gpu_of
 from flash.server.billing.quotas import WORTHWHILE_SECONDS, Quota
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import KEPT, AttemptRow, MachineRow, RunRow, lock_machine
-from flash.server.periodic import Interval, contained
+from flash.server.periodic import IntervalTimer, contained
 from flash.server.placement.demand import Demand
 from flash.server.runs import history, lifecycle, warm_pool
 from flash.server.scheduler.launch import announce, claim, require_inputs
@@ -81,7 +81,7 @@ class WarmPool:
         self._plane = plane
         self._clouds = [name for name in plane.providers if PROVIDERS[name].is_cloud]
         self._build = boot(plane.settings).build
-        self._reviews = Interval(plane.clock)
+        self._reviews = IntervalTimer(plane.clock)
         self._is_reviewing = False
 
     def machines(self) -> list[WarmMachine]:

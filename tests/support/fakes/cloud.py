@@ -13,7 +13,7 @@ In this process, with no real waiting:
     cloud.make_foreign("theirs"); cloud.alive(); cloud.machines; cloud.bill(name)
 
 The provider's pacing sleeps on the same clock, so its calls move time on. For a socket and real worker processes,
-see fake_host.py.
+see cloud_host.py.
 """
 
 import json
@@ -96,22 +96,29 @@ class Refusal(Exception):
 
 class FakeCloud:
     key = "account-key-0123456789"
-    boot_seconds, interrupt_within, page_size, billing_seconds = 30, 300, 1000, 1
+    boot_seconds = 30
+    interrupt_within = 300
+    page_size = 1000
+    billing_seconds = 1
     # Subclasses set: name, provider_class, base (the URL's path), routes [(method, pattern, kind, handler's name)],
     # limits {kind or "any": (calls, seconds)}, and the statuses `booting` and `running`.
 
     def __init__(self, clock=None, seed=0, faults=None):
-        self.clock, self.random, self.faults = clock or Clock(), random.Random(seed), dict(faults or {})
+        self.clock = clock or Clock()
+        self.random = random.Random(seed)
+        self.faults = dict(faults or {})
         assert self.faults.keys() <= FAULTS.keys()
         self.machines: list[FakeMachine] = []
         """All that there ever were."""
         self.on_start = self.on_stop = lambda machine: None
         self.has_credit = True
-        self.calls, self.happened = Counter(), Counter()
+        self.calls = Counter()
+        self.happened = Counter()
         """Requests by kind; faults by name, with "too_fast" for requests beyond the documented pace."""
         self.lock = threading.RLock()
         self.transport = httpx.MockTransport(self.handle)
-        self._injected, self._arrivals = Counter(), defaultdict(list)
+        self._injected = Counter()
+        self._arrivals = defaultdict(list)
 
     def provider(self, key=None):
         url = f"http://{self.name}.invalid{self.base}"
@@ -187,7 +194,8 @@ class FakeCloud:
         return response
 
     def _too_fast(self, kind):
-        now, limits = self.clock.time(), {name: self.limits[name] for name in (kind, "any") if name in self.limits}
+        now = self.clock.time()
+        limits = {name: self.limits[name] for name in (kind, "any") if name in self.limits}
         for name, (calls, seconds) in limits.items():
             self._arrivals[name] = [at for at in self._arrivals[name] if at > now - seconds + 0.2]  # For jitter.
             if len(self._arrivals[name]) >= calls:
@@ -257,7 +265,8 @@ class FakeCloud:
         self.start_worker(machine, when)
 
     def start_worker(self, machine, when):
-        machine.working, machine.starts = True, machine.starts + 1
+        machine.working = True
+        machine.starts = machine.starts + 1
         self.on_start(machine)
 
     def halt(self, machine, status, when=None):
@@ -266,7 +275,8 @@ class FakeCloud:
         self._cut_off(machine)
 
     def destroy(self, machine, when=None):
-        machine.pending, machine.gone_at = [], self.clock.time() if when is None else when
+        machine.pending = []
+        machine.gone_at = self.clock.time() if when is None else when
         self._cut_off(machine)
 
     def _cut_off(self, machine):

@@ -28,7 +28,9 @@ STAND_INS = {
 class Host:
     def __init__(self, cloud, folder, driver="580.65.06", **variables):
         """`variables` are laid over each machine's own, as is FLASH_DEVICE=cpu: this computer has no GPU."""
-        self.cloud, self.folder, self.variables = cloud, folder, {"FLASH_DEVICE": "cpu"} | variables
+        self.cloud = cloud
+        self.folder = folder
+        self.variables = {"FLASH_DEVICE": "cpu"} | variables
         self.worker = [sys.executable, "-P", "-m", "flash.worker"]
         """What the image's `flash-worker-start` runs, with the machine's folder."""
         self.processes: dict[str, subprocess.Popen] = {}
@@ -36,10 +38,13 @@ class Host:
         for name, script in STAND_INS.items():
             (folder / "bin" / name).write_text(f"#!/bin/sh\n{script.format(driver=driver)}\n")
             (folder / "bin" / name).chmod(0o755)
-        cloud.on_start, cloud.on_stop, cloud.run_user_data = self._start, self._stop, self._run_user_data
+        cloud.on_start = self._start
+        cloud.on_stop = self._stop
+        cloud.run_user_data = self._run_user_data
         cloud.boot_seconds = cloud.restart_seconds = cloud.ending_seconds = 0.2
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.cloud, self._server.service_actions = cloud, self._watch
+        self._server.cloud = cloud
+        self._server.service_actions = self._watch
         self.url = f"http://127.0.0.1:{self._server.server_port}{cloud.base}"
         self.settings = {f"{cloud.name.upper()}_API_KEY": cloud.key, f"FLASH_{cloud.name.upper()}_URL": self.url}
 
@@ -66,7 +71,8 @@ class Host:
 
     def _run_user_data(self, machine):
         """Only the stand-ins are on its PATH, so it can reach neither a real docker nor a package manager."""
-        home, script = self.home(machine), machine.request["user_data"]
+        home = self.home(machine)
+        script = machine.request["user_data"]
         assert script.startswith("#!/bin/bash\n")
         (home / "user-data").write_text(script, encoding="utf-8")
         only = {"PATH": str(self.folder / "bin"), "HOME": str(home)}
@@ -77,7 +83,8 @@ class Host:
         return arguments, dict(line.split("=", 1) for line in exported)
 
     def _start(self, machine):
-        home, command = self.home(machine), machine.command
+        home = self.home(machine)
+        command = machine.command
         if (machine.image, command) == (IMAGE, ["flash-worker-start"]):
             (home / "attempt").mkdir(exist_ok=True)
             command = [*self.worker, str(home / "attempt")]

@@ -20,13 +20,20 @@ class FakeEngine:
     """`images` and `registry` give each image's own variables."""
 
     def __init__(self, folder, images=(), registry=()):
-        self.folder, self.images, self.registry = folder, dict(images), dict(registry)
-        self.created, self.processes, self.pulls = {}, {}, []
-        self.may_pull, self.has_nvidia_runtime, self.loses_replies = threading.Event(), True, False
+        self.folder = folder
+        self.images = dict(images)
+        self.registry = dict(registry)
+        self.created = {}
+        self.processes = {}
+        self.pulls = []
+        self.may_pull = threading.Event()
+        self.has_nvidia_runtime = True
+        self.loses_replies = False
         self.may_pull.set()
         self.socket = Path(tempfile.mkdtemp()) / "engine.sock"  # A socket's path must be short.
         self._server = socketserver.ThreadingUnixStreamServer(str(self.socket), _Handler)
-        self._server.engine, self._server.daemon_threads = self, True
+        self._server.engine = self
+        self._server.daemon_threads = True
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
 
     def __enter__(self):
@@ -101,8 +108,10 @@ class FakeEngine:
         return 200, "".join(json.dumps(line) + "\r\n" for line in lines)
 
     def _summary(self, name):
-        process, container = self.processes.get(name), self.created[name]
-        state, status = "created", "Created"
+        process = self.processes.get(name)
+        container = self.created[name]
+        state = "created"
+        status = "Created"
         if process:
             state, status = ("running", "Up") if process.status is None else ("exited", f"Exited ({process.status})")
         shown = {key: container[key] for key in ("Image", "Labels", "Created")}
@@ -115,7 +124,8 @@ def _tagged(image):
 
 class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
-        engine, url = self.server.engine, urlsplit(self.path)
+        engine = self.server.engine
+        url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         status, reply = engine.answer(self.command, unquote(url.path), dict(parse_qsl(url.query)), body)
         if engine.loses_replies and self.command == "POST":

@@ -20,8 +20,12 @@ H100_LABELS = {
 class Kubelet:
     def __init__(self, cluster, folder, images):
         """`images` gives each image's own variables."""
-        self.images, self.containers, self.lets_pods_go = images, {}, True
-        self._cluster, self._folder, self._stopped = cluster, folder, threading.Event()
+        self.images = images
+        self.containers = {}
+        self.lets_pods_go = True
+        self._cluster = cluster
+        self._folder = folder
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run)
 
     def __enter__(self):
@@ -56,7 +60,8 @@ class Kubelet:
                         self._tend(f"{PODS}/{name}", pod)
 
     def _tend(self, path, pod):
-        job, (wanted,) = pod["metadata"]["labels"]["job-name"], pod["spec"]["containers"]
+        job = pod["metadata"]["labels"]["job-name"]
+        (wanted,) = pod["spec"]["containers"]
         if "deletionTimestamp" in pod["metadata"]:
             if self.lets_pods_go:
                 if job in self.containers:

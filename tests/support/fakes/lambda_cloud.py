@@ -1,4 +1,4 @@
-"""Lambda's cloud API. fake_cloud.py says how to use it."""
+"""Lambda's cloud API. cloud.py says how to use it."""
 
 import shlex
 from itertools import pairwise
@@ -32,8 +32,12 @@ def data(value):
 
 
 class FakeLambda(FakeCloud):
-    name, provider_class, base = "lambda", Lambda, "/api/v1"
-    booting, running, billing_seconds = "booting", "active", 60
+    name = "lambda"
+    provider_class = Lambda
+    base = "/api/v1"
+    booting = "booting"
+    running = "active"
+    billing_seconds = 60
     limits: ClassVar = {"any": (1, 1), "list": (1, 2), "launch": (1, 12)}
     routes = (
         ("GET", "/instance-types", "offers", "types"),
@@ -47,7 +51,8 @@ class FakeLambda(FakeCloud):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.ssh_keys, self.sold_out = ["somebodys-laptop"], set()
+        self.ssh_keys = ["somebodys-laptop"]
+        self.sold_out = set()
 
     def take(self, offer):
         self.sold_out.add(tuple(offer.key.split("@")))
@@ -87,7 +92,8 @@ class FakeLambda(FakeCloud):
     def launch(self, request):
         required = {"region_name": str, "instance_type_name": str, "ssh_key_names": list}
         body = self.body(request, required, {"name": str, "user_data": str, "tags": list, "image": dict})
-        kind, keys = body["instance_type_name"], body["ssh_key_names"]
+        kind = body["instance_type_name"]
+        keys = body["ssh_key_names"]
         if len(keys) != 1 or len(body.get("name", "")) > 64 or len(body.get("user_data", "").encode()) > 1_000_000:
             return self.invalid("exactly one SSH key, a name of 64 characters and 1 MB of user_data are allowed")
         if keys[0] not in self.ssh_keys or kind not in TYPES:
@@ -109,7 +115,7 @@ class FakeLambda(FakeCloud):
         super().start_worker(machine, when)
 
     def run_user_data(self, machine):
-        """The arguments and variables of the script's `docker run`. This reads them; fake_host.py runs the script."""
+        """The arguments and variables of the script's `docker run`. This reads them; cloud_host.py runs the script."""
         words = shlex.split(machine.request["user_data"])
         pairs = list(pairwise(words))
         exported = dict(value.split("=", 1) for word, value in pairs if word == "export")

@@ -3,7 +3,8 @@
 import os
 import shlex
 
-H100, RTX = ("NVIDIA H100 80GB HBM3", 81559), ("NVIDIA GeForce RTX 4090", 24564)
+H100 = ("NVIDIA H100 80GB HBM3", 81559)
+RTX = ("NVIDIA GeForce RTX 4090", 24564)
 
 
 def uuid(index):

@@ -1,4 +1,4 @@
-"""RunPod's REST v2. fake_cloud.py says how to use it."""
+"""RunPod's REST v2. cloud.py says how to use it."""
 
 import base64
 from datetime import UTC, datetime
@@ -31,8 +31,11 @@ def problem(status, detail, **headers):
 
 
 class FakeRunPod(FakeCloud):
-    name, provider_class, base = "runpod", RunPod, "/v2"
-    booting, running = "PROVISIONING", "RUNNING"
+    name = "runpod"
+    provider_class = RunPod
+    base = "/v2"
+    booting = "PROVISIONING"
+    running = "RUNNING"
     limits: ClassVar = {"any": (60, 60)}
     routes = (
         ("GET", "/catalog/gpus", "offers", "catalog"),
@@ -41,13 +44,15 @@ class FakeRunPod(FakeCloud):
         ("DELETE", r"/pods/(\w+)", "terminate", "delete"),
         ("POST", r"/pods/(\w+)/action", "stop", "act"),
     )
-    restart_seconds, retry_after = 5, 3
+    restart_seconds = 5
+    retry_after = 3
     paginates = True
     own_key_may = ("terminate", "stop")
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.cards, self.sold_out = dict(CARDS), set()
+        self.cards = dict(CARDS)
+        self.sold_out = set()
 
     def take(self, offer):
         self.sold_out.add(offer.key)
@@ -104,7 +109,8 @@ class FakeRunPod(FakeCloud):
     def list(self, request):
         query = self.fields(dict(request.url.params), {}, {"limit": str, "cursor": str})
         try:
-            limit, cursor = int(query.get("limit", 100)), query.get("cursor", "+/=")
+            limit = int(query.get("limit", 100))
+            cursor = query.get("cursor", "+/=")
             assert 1 <= limit <= 1000 and cursor.startswith("+/=")  # A cursor that was not URL-encoded loses these.
             after = base64.b64decode(cursor[3:], validate=True).decode()
         except (ValueError, AssertionError):

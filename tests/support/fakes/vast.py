@@ -1,4 +1,4 @@
-"""Vast.ai's API. fake_cloud.py says how to use it."""
+"""Vast.ai's API. cloud.py says how to use it."""
 
 import itertools
 import json
@@ -40,8 +40,12 @@ def error(status, code, message):
 
 
 class FakeVast(FakeCloud):
-    name, provider_class, base = "vast", Vast, "/api"
-    booting, running, page_size = "loading", "running", 25
+    name = "vast"
+    provider_class = Vast
+    base = "/api"
+    booting = "loading"
+    running = "running"
+    page_size = 25
     limits: ClassVar = {"offers": (10, 60), "launch": (1, 4.5), "list": (1, 1), "terminate": (1, 3)}
     routes = (
         ("POST", "/v0/bundles/", "offers", "search"),
@@ -73,7 +77,9 @@ class FakeVast(FakeCloud):
 
     def search(self, request):
         filters = json.loads(request.content)
-        kind, order, limit = filters.pop("type", "on-demand"), filters.pop("order", []), filters.pop("limit", 64)
+        kind = filters.pop("type", "on-demand")
+        order = filters.pop("order", [])
+        limit = filters.pop("limit", 64)
         disk_gb = filters.pop("allocated_storage", 5)
         found = [self._ask(ask, disk_gb) for ask in self.asks]
         try:
@@ -90,7 +96,8 @@ class FakeVast(FakeCloud):
         optional = {"label": str, "env": dict, "runtype": str, "args": list, "onstart": str}
         optional |= {"cancel_unavail": bool, "price": float, "image_login": str}
         body = self.body(request, {"client_id": str, "image": str, "disk": int | float}, optional)
-        env, arguments = body.get("env", {}), body.get("args", [])
+        env = body.get("env", {})
+        arguments = body.get("args", [])
         if len(" ".join(arguments)) + len(body.get("onstart", "")) > 4096 or len(body.get("label", "")) > 256:
             return self.invalid("len(args) > 4096, or len(label) > 256")
         if body["disk"] < 8 or sum(len(name) + len(value) for name, value in env.items()) > 32_768:

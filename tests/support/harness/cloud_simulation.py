@@ -29,7 +29,10 @@ from tests.support.fakes.runpod import FakeRunPod
 from tests.support.fakes.vast import FakeVast
 from tests.support.harness.control_plane import World
 
-RUNS, STEPS, STEP_SECONDS, TICK_SECONDS = 10, 6, 20, 8
+RUNS = 10
+STEPS = 6
+STEP_SECONDS = 20
+TICK_SECONDS = 8
 FAULTS = ROUGH | {"late_listing": 0.1, "duplicate_name": 0.05, "stuck": 0.02}
 # The chance that the server dies just before, and just after, a call of each kind.
 CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
@@ -57,8 +60,12 @@ class Tap:
     """Stands between the server and a provider, to kill the server and to note what it could know."""
 
     def __init__(self, simulation, cloud):
-        self._simulation, self._cloud, self._provider = simulation, cloud, cloud.provider()
-        self.name, self.billing_seconds, self.offers = cloud.name, cloud.billing_seconds, self._provider.offers
+        self._simulation = simulation
+        self._cloud = cloud
+        self._provider = cloud.provider()
+        self.name = cloud.name
+        self.billing_seconds = cloud.billing_seconds
+        self.offers = self._provider.offers
 
     def launch(self, order):
         simulation = self._simulation
@@ -68,12 +75,14 @@ class Tap:
         simulation.confirmed.add(order.name)
 
     def machines(self):
-        asked_at, listed = self._simulation.clock.now, self._call("machines")
+        asked_at = self._simulation.clock.now
+        listed = self._call("machines")
         self._note(asked_at, shown={one.id: one for one in listed})
         return listed
 
     def terminate(self, machine):
-        asked_at, _ = self._simulation.clock.now, self._call("terminate", machine)
+        asked_at = self._simulation.clock.now
+        _ = self._call("terminate", machine)
         self._note(asked_at, ended=machine.id)
 
     def _note(self, asked_at, **facts):
@@ -88,17 +97,24 @@ class Tap:
 
 class Worker:
     def __init__(self, simulation, cloud, machine):
-        self._simulation, self._cloud, self.machine = simulation, cloud, machine
-        self._can_stay = simulation.random.random() < 0.85  # The released worker cannot.
+        self._simulation = simulation
+        self._cloud = cloud
+        self.machine = machine
+        self._can_stay = simulation.random.random() < 0.85  # The others make no offer to.
         self._begin(machine.variables["FLASH_WORKER_TOKEN"])
 
     def _begin(self, token):
-        self._token, self._step, self._sent, self._next_token = token, None, 0, None
+        self._token = token
+        self._step = None
+        self._sent = 0
+        self._next_token = None
         self._heard_at = self._stepped_at = self._simulation.clock.now
-        self._done, self._patience = False, PATIENCE_SECONDS
+        self._done = False
+        self._patience = PATIENCE_SECONDS
 
     def act(self):
-        simulation, now = self._simulation, self._simulation.clock.now
+        simulation = self._simulation
+        now = self._simulation.clock.now
         if self._next_token and simulation.random.random() < 0.01:
             simulation.happened["worker died while kept"] += 1
             self._cloud.worker_exited(self.machine)
@@ -117,16 +133,19 @@ class Worker:
             self._heard_at = now
 
     def _poll(self, plane, now):
-        simulation, self._heard_at = self._simulation, now
+        simulation = self._simulation
+        self._heard_at = now
         try:
             answer = NextGate("worker").admit(plane, self._next_token)
         except RefusedError:
             simulation.happened["kept in vain"] += self._was_kept
-            self._next_token, self._patience = None, GRACE_SECONDS
+            self._next_token = None
+            self._patience = GRACE_SECONDS
             return
         if not answer.is_ready:
             assert now + answer.kept_seconds <= self._done_at + simulation.longest_kept[self._worker.run] + 1e-3
-            self._patience, self._was_kept = min(PATIENCE_SECONDS, answer.kept_seconds), True
+            self._patience = min(PATIENCE_SECONDS, answer.kept_seconds)
+            self._was_kept = True
             return
         with pytest.raises(RefusedError):
             WorkerGate("worker").admit(plane, self._token)
@@ -141,7 +160,8 @@ class Worker:
         self._worker = worker = WorkerGate("worker").admit(plane, self._token)
         if self._step is None:
             resume = get_assignment(plane, worker).resume
-            self._step, self._stop = resume.step if resume else 0, False
+            self._step = resume.step if resume else 0
+            self._stop = False
         events = []
         if now - self._stepped_at >= STEP_SECONDS and not self.machine.twin:
             self._stepped_at = now
@@ -153,11 +173,15 @@ class Worker:
                     events.append({"kind": "saved", "step": self._step, "final": self._step == STEPS, "files": {}})
             if reason := "completed" if self._step == STEPS else "cancelled" if self._stop else self._mishap():
                 events.append({"kind": "ended", "reason": reason, "message": "as played"})
-                self._done, self._done_at, self._was_kept, self._patience = True, now, False, GRACE_SECONDS
+                self._done = True
+                self._done_at = now
+                self._was_kept = False
+                self._patience = GRACE_SECONDS
                 if self._can_stay:
                     events[-1]["next_token_hash"] = hash_token(token := secrets.token_hex())
                 if self._can_stay and reason == "completed":
-                    self._next_token, self._patience = token, HANDOVER_SECONDS
+                    self._next_token = token
+                    self._patience = HANDOVER_SECONDS
         self._stop = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events)).stop
         self._sent += len(events)
 
@@ -174,12 +198,20 @@ class Worker:
 
 class Simulation:
     def __init__(self, folder, seed):
-        self.random, self.clock, self.happened = random.Random(seed), Clock(), Counter()
+        self.random = random.Random(seed)
+        self.clock = Clock()
+        self.happened = Counter()
         kinds = FakeRunPod, FakeLambda, FakeVast
         self.clouds = [kind(self.clock, 3 * seed + index, FAULTS) for index, kind in enumerate(kinds)]
-        self.looks, self.ordered_at, self.confirmed, self.rented_twice = defaultdict(list), {}, set(), []
-        self.workers, self.runs, self._back_at = [], {}, 0.0
-        self.serving, self.longest_kept = {}, {}
+        self.looks = defaultdict(list)
+        self.ordered_at = {}
+        self.confirmed = set()
+        self.rented_twice = []
+        self.workers = []
+        self.runs = {}
+        self._back_at = 0.0
+        self.serving = {}
+        self.longest_kept = {}
         """The run of each machine that was handed over, and how long each run's may be kept."""
         options = {"clock": lambda: datetime.fromtimestamp(self.clock.now, UTC)}
         options["settings"] = Settings(public_url="https://plane.example.com", worker_image="image")
@@ -222,7 +254,8 @@ class Simulation:
             try:
                 self.reconciler.tick()
             except Crash:
-                self.reconciler, self._back_at = None, self.clock.now + self.random.choice([1, 1, 20, 200, 900])
+                self.reconciler = None
+                self._back_at = self.clock.now + self.random.choice([1, 1, 20, 200, 900])
 
     def _restart(self):
         self.plane = replace(self.world.plane, providers={cloud.name: Tap(self, cloud) for cloud in self.clouds})
@@ -241,7 +274,8 @@ class Simulation:
             gpu |= random.choice([{}, {}, {"max_wall_seconds": random.randint(410, 700)}, {"max_cost_usd": 0.25}])
             gpu |= random.choice([{}, {"keep_seconds": random.choice([20, 300, 900])}])
             run = (user := random.choice(self.users)).start(**gpu)
-            self.runs[run], self.longest_kept[run] = user.user, max(gpu.get("keep_seconds", 0), HANDOVER_SECONDS)
+            self.runs[run] = user.user
+            self.longest_kept[run] = max(gpu.get("keep_seconds", 0), HANDOVER_SECONDS)
         elif self.runs and not self._calm and random.random() < 0.015:
             run, user = random.choice([*self.runs.items()])
             if user.post(f"/runs/{run}/cancel").is_success and random.random() < 0.6:
@@ -267,7 +301,8 @@ class Simulation:
 
         Both are zero unless the machine began, ended or changed its rate at a moment that no answer gave away.
         """
-        rate, unit = (machine.cards_usd + machine.disk_usd) / 3600, cloud.billing_seconds
+        rate = (machine.cards_usd + machine.disk_usd) / 3600
+        unit = cloud.billing_seconds
         looks = [look for look in self.looks[cloud.name] if look.answered_at >= machine.created_at]
         sights = [look for look in looks if machine.id in look.shown]
         if not sights:  # It came and went unseen, so the server knows no more than the offer.

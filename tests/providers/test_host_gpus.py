@@ -26,7 +26,7 @@ def all_visible(monkeypatch):
         ("NoDevFiles", []),
     ],
 )
-def test_only_visible_cards_count(tmp_path, monkeypatch, visible, indices):
+def test_only_visible_gpus_count(tmp_path, monkeypatch, visible, indices):
     monkeypatch.setenv("PATH", write_nvidia_smi(tmp_path, H100, H100, RTX))
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -34,7 +34,7 @@ def test_only_visible_cards_count(tmp_path, monkeypatch, visible, indices):
     assert detect_device() == ("cuda" if indices else "cpu")
 
 
-def test_only_like_cards_are_offered_together(tmp_path, monkeypatch):
+def test_only_like_gpus_are_offered_together(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", write_nvidia_smi(tmp_path, RTX, ("Acme, Inc. Z9", 16384), RTX, RTX))
     offers = gpu_offers("local", installed_gpus(), [uuid(0), uuid(3)], COUNTS)
     assert [(offer.gpu, offer.count, offer.memory_gib, offer.available) for offer in offers] == [
@@ -44,7 +44,7 @@ def test_only_like_cards_are_offered_together(tmp_path, monkeypatch):
     ]
 
 
-def test_a_broken_or_absent_driver_gives_no_cards(tmp_path, monkeypatch):
+def test_a_broken_or_absent_driver_gives_no_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", write_answers(tmp_path, "Failed to initialize NVML: version mismatch", status=18))
     assert installed_gpus() == []
     with pytest.raises(ProviderError, match="version mismatch"):
@@ -53,13 +53,13 @@ def test_a_broken_or_absent_driver_gives_no_cards(tmp_path, monkeypatch):
     assert read_gpus() == []
 
 
-def test_a_card_without_memory_of_its_own_has_the_computers(tmp_path, monkeypatch):
+def test_a_gpu_without_memory_of_its_own_has_the_computers(tmp_path, monkeypatch):
     answer = f"0, {uuid(0)}, [N/A], 580.95.05, [N/A], NVIDIA GB10\nWARNING: infoROM is corrupted"
     monkeypatch.setenv("PATH", write_answers(tmp_path, answer, status=14))
     assert [card.memory_gib for card in installed_gpus()] == [host_memory_gib()]
 
 
-def test_a_split_card_is_its_slices_one_at_a_time(tmp_path, monkeypatch):
+def test_a_split_gpu_is_its_slices_one_at_a_time(tmp_path, monkeypatch):
     rows = [f"{index}, {uuid(index)}, [Insufficient Permissions], 580.1, Enabled, {H100[0]}" for index in (0, 1)]
     listing = [
         f"GPU 0: {H100[0]} (UUID: {uuid(0)})",

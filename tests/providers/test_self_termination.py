@@ -45,14 +45,16 @@ class Plane(BaseHTTPRequestHandler):
 @pytest.fixture
 def plane():
     with ThreadingHTTPServer(("127.0.0.1", 0), Plane) as server:
-        server.events, server.status = [], 200
+        server.events = []
+        server.status = 200
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         yield server
         server.shutdown()
 
 
 def rent(cloud, provider, port=0):
-    cloud.ssh_keys, provider.ssh_key = ["mine"], "mine"
+    cloud.ssh_keys = ["mine"]
+    provider.ssh_key = "mine"
     variables = {"FLASH_API_URL": f"http://127.0.0.1:{port}", "FLASH_WORKER_TOKEN": "worker-token"}
     provider.launch(
         LaunchRequest("ours", provider.offers(OfferQuery([1]))[0], 40, variables, IMAGE, ["flash-worker-start"])
@@ -70,7 +72,7 @@ def worker(fake, folder, port, **options):
 
 
 @each_cloud
-def test_a_worker_whose_plane_is_away_ends_its_machine(fake, tmp_path):
+def test_a_worker_whose_server_is_away_ends_its_machine(fake, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # Ours, and not listening.
         with worker(fake, tmp_path, closed.getsockname()[1]) as (_, machine):
