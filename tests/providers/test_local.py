@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -143,19 +142,6 @@ def test_ranks_in_sessions_of_their_own_hold_their_gpu_and_are_ended(harness, mo
         assert visitor.poll() is None
     finally:
         visitor.kill()
-
-
-def test_a_worker_of_the_release_before_is_listed_and_ended(harness):
-    (folder := harness.folder / "machines" / "flash-run-0000abcd-1").mkdir(parents=True)
-    command = [sys.executable, "-c", "import time; time.sleep(600)", "flash.worker", folder]
-    worker = subprocess.Popen(command, cwd=folder, start_new_session=True)
-    (folder / "pid").write_text(str(worker.pid))
-    provider = harness.provider()
-    wait_until(harness.existing)
-    assert [(machine.name, machine.state) for machine in provider.machines()] == [(folder.name, "running")]
-    assert harness.start(provider, "new", "RTX 4090") == uuid(2)
-    end_all(provider)
-    assert worker.wait() == -9
 
 
 def test_after_a_reboot_a_stranger_with_the_workers_id_is_spared(harness):

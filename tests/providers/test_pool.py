@@ -274,7 +274,7 @@ def test_a_clash_is_refused_and_costs_the_member_nothing(pool, details, message)
 def test_after_the_servers_upgrade_a_member_finishes_its_run_and_stops(pool, monkeypatch):
     pool.join("box")
     pool.run("run", "box")
-    for module in ("pool", "pool_members"):
+    for module in ("pool.provider", "pool.members"):
         monkeypatch.setattr(f"flash.server.{module}.__version__", "99.0")
     pool.wait()
     assert pool.listing() == {"box": "outdated"} and not any(offer[-1] for offer in pool.offers())
