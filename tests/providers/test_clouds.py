@@ -10,8 +10,7 @@ import httpx
 import pytest
 
 from flash.common.settings import Settings
-from flash.core.machines import COUNTS
-from flash.providers import lambda_cloud, runpod, vast
+from flash.core.machines import CLOUDS, COUNTS
 from flash.providers.base import (
     DeclinedError,
     LaunchRequest,
@@ -21,6 +20,7 @@ from flash.providers.base import (
     ProviderError,
 )
 from flash.providers.boot import boot
+from flash.providers.registry import provider_class
 from tests.providers.contract import AWKWARD
 from tests.support.fakes.cloud import ROUGH
 from tests.support.fakes.cloud_host import Host
@@ -30,7 +30,6 @@ from tests.support.fakes.vast import FakeVast
 from tests.support.harness.command import wait_until
 
 FAKES = [FakeRunPod, FakeLambda, FakeVast]
-MODULES = {"runpod": runpod, "lambda": lambda_cloud, "vast": vast}
 TOKEN = "worker-token-0123456789"
 each_cloud = pytest.mark.parametrize("fake", FAKES, ids=lambda fake: fake.name)
 
@@ -203,7 +202,7 @@ def test_two_machines_of_one_name_are_both_listed_and_ended_singly(fake):
 
 
 @each_cloud
-def test_a_busy_plane_keeps_to_the_documented_pace(fake):
+def test_a_busy_server_keeps_to_the_documented_pace(fake):
     cloud = fake()
     provider = cloud.provider()
     for n in range(5):
@@ -217,7 +216,8 @@ def test_a_busy_plane_keeps_to_the_documented_pace(fake):
 
 def test_retry_after_is_obeyed_and_a_long_one_is_not_slept_through():
     cloud = FakeRunPod()
-    provider, began = cloud.provider(), cloud.clock.time()
+    provider = cloud.provider()
+    began = cloud.clock.time()
     cloud.retry_after = 7
     cloud.inject("throttled")
     assert provider.machines() == [] and cloud.clock.time() == began + 7
@@ -264,12 +264,15 @@ def test_the_rates_that_are_listed_add_up_to_the_clouds_bill(fake):
     cloud, provider, order = ready(fake)
     cloud.boot_seconds = 600
     provider.launch(order)
-    began, states, rates = cloud.clock.time(), [], []
+    began = cloud.clock.time()
+    states = []
+    rates = []
     for period in range(3):
         if period == 2:
             cloud.break_down(cloud.named("ours"))
         (machine,) = provider.machines()
-        states, rates = [*states, machine.state], [*rates, machine.hourly_usd]
+        states = [*states, machine.state]
+        rates = [*rates, machine.hourly_usd]
         cloud.clock.now = began + 600 * (period + 1)
     assert states == ["starting", "running", "failed"] and rates[1] == pytest.approx(order.offer.hourly_usd)
     assert sum(rates) / 6 == pytest.approx(cloud.bill("ours"))
@@ -279,7 +282,7 @@ def shapes(offers):
     return {(offer.gpu, offer.count): round(offer.hourly_usd, 3) for offer in reversed(offers)}
 
 
-def test_runpod_prices_each_card_and_the_disk_and_skips_old_cuda():
+def test_runpod_prices_each_gpu_and_the_disk_and_skips_old_cuda():
     cloud = FakeRunPod()
     cloud.sold_out = {"NVIDIA H200", "NVIDIA A100-SXM4-80GB"}
     assert shapes(cloud.provider().offers(OfferQuery([1, 4], 72, spot=True))) == {
@@ -333,7 +336,7 @@ def test_lambda_bills_whole_minutes_until_the_machine_is_gone():
     assert provider.machines() == [] and cloud.bill() == pytest.approx(1.99 / 60)
 
 
-def test_vast_checks_each_cards_memory_and_skips_doubtful_hosts():
+def test_vast_checks_each_gpus_memory_and_skips_doubtful_hosts():
     offers = FakeVast().provider().offers(OfferQuery([1], 36))
     assert shapes(offers) == {
         ("RTX 4090", 1): 0.41,
@@ -408,7 +411,7 @@ def test_a_real_process_gets_the_command_and_variables_as_text(fake, tmp_path, m
         lambdas = {"FLASH_LAMBDA_SSH_KEY": "mine", "FLASH_LAMBDA_IMAGE_FAMILY": "newer"}
         for name, value in (host.settings | lambdas).items():
             monkeypatch.setenv(name, value)
-        provider = MODULES[fake.name].configure(Settings())
+        provider = provider_class(fake.name).configure(Settings())
         command = [sys.executable, "-c", show, *AWKWARD.values(), "", "--"]
         provider.launch(order_for(provider, variables=AWKWARD, command=command, image="it's $(an) image"))
         machine = cloud.named("ours")
@@ -420,7 +423,7 @@ def test_a_real_process_gets_the_command_and_variables_as_text(fake, tmp_path, m
         assert "FLASH_RENTED_AT\0" in (run := (host.home(machine) / "docker-run").read_text()) and host.url not in run
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", CLOUDS)
 @pytest.mark.parametrize(
     ("key", "url", "message"),
     [
@@ -435,5 +438,5 @@ def test_a_missing_or_malformed_setting_is_named(name, key, url, message, monkey
     monkeypatch.setenv(f"{name.upper()}_API_KEY", key)
     monkeypatch.setenv(f"FLASH_{name.upper()}_URL", url)
     with pytest.raises(NotConfiguredError, match=message.format(name.upper())) as caught:
-        MODULES[name].configure(Settings())
+        provider_class(name).configure(Settings())
     assert "secret" not in str(caught.value)

@@ -9,7 +9,7 @@ import pytest
 from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
 from flash.providers.base import DeclinedError, NoCapacityError, NotConfiguredError, OfferQuery, ProviderError
-from flash.providers.kubernetes.provider import configure
+from flash.providers.kubernetes.provider import KubernetesProvider
 from tests.providers.cluster import JOBS, NAMESPACE, PODS, SECRETS, control_plane, documented_access
 from tests.providers.contract import Contract, Harness
 from tests.support.fakes.kubelet import H100_LABELS, Kubelet
@@ -23,10 +23,11 @@ class KubernetesHarness(Harness):
     command = ("sleep", "600")
 
     def __init__(self, cluster, kubelet):
-        self.cluster, self.kubelet = cluster, kubelet
+        self.cluster = cluster
+        self.kubelet = kubelet
 
     def provider(self):
-        return configure(Settings())
+        return KubernetesProvider.configure(Settings())
 
     def existing(self):
         alive = {name for name, container in list(self.kubelet.containers.items()) if container.status is None}
@@ -95,7 +96,7 @@ def harness(cluster, tmp_path, monkeypatch):
 
 
 class TestKubernetes(Contract):
-    def test_a_pod_gets_its_cards_and_nothing_of_the_cluster(self, scene, harness):
+    def test_a_pod_gets_its_gpus_and_nothing_of_the_cluster(self, scene, harness):
         harness.kubelet.add_node("other", 8, H100_LABELS | {"nvidia.com/gpu.product": "NVIDIA-H100-PCIe"})
         command = ["sh", "-c", "sleep 600; :", "$(FLASH_WORKER_TOKEN) $$ $"]
         machine = scene.start(order := replace(scene.order(shapes(scene.provider)["H100 SXM", 2]), command=command))
@@ -147,7 +148,8 @@ class TestKubernetes(Contract):
         assert not shapes(scene.provider)[CPU, 1].available and shapes(scene.provider)["H100 SXM", 4].available
 
     def test_a_machine_is_listed_for_as_long_as_its_pod_exists(self, scene, harness):
-        machine, harness.kubelet.lets_pods_go = scene.start(), False
+        machine = scene.start()
+        harness.kubelet.lets_pods_go = False
         scene.provider.terminate(machine)
         wait_until(lambda: "deletionTimestamp" in harness.pod(machine.name)["metadata"])
         assert scene.find(machine.name).state == "ending"
@@ -196,7 +198,7 @@ def test_a_kubeconfig_that_does_not_work_is_named(cluster, tmp_path, monkeypatch
         monkeypatch.setenv("KUBECONFIG", str(kubeconfig))
         settle(monkeypatch, namespace=NAMESPACE, **values)
         with pytest.raises(DeclinedError, match=words) as caught:
-            configure(Settings()).machines()
+            KubernetesProvider.configure(Settings()).machines()
         assert "hunter2" not in str(caught.value)
 
     (tmp_path / "torn").write_text("users: [{token: hunter2")
@@ -218,4 +220,4 @@ def test_a_kubeconfig_that_does_not_work_is_named(cluster, tmp_path, monkeypatch
 def test_it_is_configured_only_when_asked(monkeypatch, values, words):
     settle(monkeypatch, **values)
     with pytest.raises(NotConfiguredError, match=words):
-        configure(Settings())
+        KubernetesProvider.configure(Settings())

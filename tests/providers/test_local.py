@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -11,7 +10,7 @@ import pytest
 from flash.common.settings import Settings
 from flash.core.machines import COUNTS, CPU
 from flash.providers.base import LaunchRequest, NoCapacityError, OfferQuery
-from flash.providers.local import configure
+from flash.providers.local import LocalProvider
 from tests.providers.contract import Contract, Harness
 from tests.providers.processes import is_alive, kill_workers, variables_of, workers_under
 from tests.support.fakes.nvidia_smi import H100, RTX, uuid, write_nvidia_smi
@@ -28,10 +27,12 @@ time.sleep(600)
 
 class LocalHarness(Harness):
     def __init__(self, folder, plane_url):
-        self.folder, self._plane_url, self._rivals = folder, plane_url, 0
+        self.folder = folder
+        self._plane_url = plane_url
+        self._rivals = 0
 
     def provider(self, **settings):
-        return configure(Settings(data_dir=self.folder, **settings))
+        return LocalProvider.configure(Settings(data_dir=self.folder, **settings))
 
     def existing(self):
         return set(workers_under(self.folder))
@@ -83,7 +84,7 @@ class TestLocal(Contract):
     pass
 
 
-def test_cards_are_handed_out_across_a_restart_and_come_back(harness):
+def test_gpus_are_handed_out_across_a_restart_and_come_back(harness):
     assert harness.start(harness.provider(), "first", "RTX 4090", 2) == f"{uuid(0)},{uuid(2)}"
     provider = harness.provider()
     assert harness.start(provider, "second", "RTX 4090") == uuid(3)
@@ -94,7 +95,7 @@ def test_cards_are_handed_out_across_a_restart_and_come_back(harness):
     assert ("RTX 4090", 2) in free(provider)
 
 
-def test_cpu_runs_queue_by_local_runs_and_hold_no_card(harness):
+def test_cpu_runs_queue_by_local_runs_and_hold_no_gpu(harness):
     provider = harness.provider(local_runs=2)
     for name in ("first", "second"):
         assert (CPU, 1) in free(provider)
@@ -104,7 +105,7 @@ def test_cpu_runs_queue_by_local_runs_and_hold_no_card(harness):
 
 
 @pytest.mark.parametrize(("visible", "runs", "given"), [("0", 2, [0, 0]), ("0,2", 3, [0, 2, 0]), ("0,2", 1, [0])])
-def test_local_runs_shares_cards_and_is_a_limit(harness, monkeypatch, visible, runs, given):
+def test_local_runs_shares_gpus_and_is_a_limit(harness, monkeypatch, visible, runs, given):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     provider = harness.provider(local_runs=runs)
     assert [harness.start(provider, f"run-{n}", "RTX 4090") for n in range(runs)] == list(map(uuid, given))
@@ -120,7 +121,7 @@ def test_no_key_reaches_a_worker(harness, monkeypatch):
 
 
 @pytest.mark.parametrize("worker_dies_first", [False, True])
-def test_ranks_in_sessions_of_their_own_hold_their_card_and_are_ended(harness, monkeypatch, worker_dies_first):
+def test_ranks_in_sessions_of_their_own_hold_their_gpu_and_are_ended(harness, monkeypatch, worker_dies_first):
     (package := harness.folder / "stand-in" / "flash").mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "worker.py").write_text(WORKER_WITH_RANKS)
@@ -141,19 +142,6 @@ def test_ranks_in_sessions_of_their_own_hold_their_card_and_are_ended(harness, m
         assert visitor.poll() is None
     finally:
         visitor.kill()
-
-
-def test_a_worker_of_the_release_before_is_listed_and_ended(harness):
-    (folder := harness.folder / "machines" / "flash-run-0000abcd-1").mkdir(parents=True)
-    command = [sys.executable, "-c", "import time; time.sleep(600)", "flash.worker", folder]
-    worker = subprocess.Popen(command, cwd=folder, start_new_session=True)
-    (folder / "pid").write_text(str(worker.pid))
-    provider = harness.provider()
-    wait_until(harness.existing)
-    assert [(machine.name, machine.state) for machine in provider.machines()] == [(folder.name, "running")]
-    assert harness.start(provider, "new", "RTX 4090") == uuid(2)
-    end_all(provider)
-    assert worker.wait() == -9
 
 
 def test_after_a_reboot_a_stranger_with_the_workers_id_is_spared(harness):

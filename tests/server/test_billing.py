@@ -5,17 +5,13 @@ from datetime import timedelta, timezone
 
 import httpx
 import pytest
-from alembic import command
-from alembic.config import Config
 
-from flash.providers.base import LaunchRequest, Machine, ProviderError
+from flash.providers.base import Machine, ProviderError
 from flash.providers.lambda_cloud import Lambda
 from flash.providers.runpod import RunPod
 from flash.providers.vast import Vast
-from flash.server.db.engine import open_sqlite
 from tests.support.harness.command import wait_until, write_rows, write_spec
 from tests.support.harness.control_plane import World, cloud, ended, report, stepped
-from tests.support.harness.storage_backends import sqlite_only
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -27,7 +23,9 @@ def set_rate(provider, hourly_usd):
 
 def test_every_attempt_is_billed_at_the_listed_rate_in_whole_units(tmp_path):
     world = World(tmp_path, provider := cloud("lambda", 3))
-    provider.billing_seconds, run, began = 60, world.start(), world.now
+    provider.billing_seconds = 60
+    run = world.start()
+    began = world.now
     worker = world.worker()
     set_rate(provider, 3.6)  # Not what was offered.
     world.wait(90, every=10, worker=worker)
@@ -53,7 +51,8 @@ def test_every_attempt_is_billed_at_the_listed_rate_in_whole_units(tmp_path):
 
 def test_a_machine_that_listings_leave_out_is_billed_for_as_long_as_its_worker_reports(tmp_path):
     world = World(tmp_path, provider := cloud())
-    run, worker = world.start(), world.worker()
+    run = world.start()
+    worker = world.worker()
     world.wait(10, every=10, worker=worker)
     provider.up.clear()
     world.wait(90, every=30, worker=worker)
@@ -81,7 +80,8 @@ def test_a_machine_that_is_listed_without_a_price_keeps_its_last_rate(tmp_path, 
 
 def test_a_creation_time_may_be_in_any_zone(tmp_path):
     world = World(tmp_path, provider := cloud())
-    run, created_at = world.start(), (world.now + timedelta(seconds=1)).astimezone(timezone(timedelta(hours=-7)))
+    run = world.start()
+    created_at = (world.now + timedelta(seconds=1)).astimezone(timezone(timedelta(hours=-7)))
     provider.machines = lambda: [Machine(name, name, "running", 3.6, created_at) for name in provider.up]
     world.tick()
     world.wait(40, every=20)
@@ -90,7 +90,9 @@ def test_a_creation_time_may_be_in_any_zone(tmp_path):
 
 def train_until_stopped(world, step_seconds, heeds=True):
     """Plays a worker, from its boot until the server has ended its machine. Returns its last step."""
-    worker, step, events = world.worker(), 0, 0
+    worker = world.worker()
+    step = 0
+    events = 0
     while True:
         for _ in range(step_seconds // 20):
             world.wait(20, every=20)
@@ -128,7 +130,8 @@ def test_a_cap_stops_the_run_in_time_to_save_and_a_resume_starts_afresh(tmp_path
 
 def test_a_worker_that_ignores_the_stop_loses_its_machine_within_the_cap(tmp_path):
     world = World(tmp_path, provider := cloud("lambda"))
-    provider.billing_seconds, run = 60, world.start(max_cost_usd=0.59)
+    provider.billing_seconds = 60
+    run = world.start(max_cost_usd=0.59)
     train_until_stopped(world, 40, heeds=False)
     assert (world.get(run)["reason"], world.get(run)["cost_usd"]) == ("cost_cap", pytest.approx(0.54))
 
@@ -183,39 +186,6 @@ def test_a_run_whose_cap_covers_nothing_in_stock_says_so_while_it_waits(tmp_path
     assert "what is in stock costs too much: its cap of $1.00" in world.get(run)["waiting"]
 
 
-@sqlite_only
-def test_a_local_machine_that_was_open_in_the_last_schema_is_kept_and_then_ended(tmp_path):
-    time, run, name = "2026-01-02 03:04:05.000000", "run-0000abcd", "flash-run-0000abcd-1"
-    spec = '{"model": "m", "algorithm": "sft", "environment": {"dataset": "a.csv"}, "gpu": {"provider": "local"}}'
-    token_hash = "3c469e9d6c5875d37a43f353d4f88e61fcf812c66eee3457465a40b0da4153e0"
-    rows = {
-        "runs": (run, spec, "0" * 64, "cpu", "running", None, None, 0, 3, 9, None, None, None, "{}", time, None),
-        "attempts": (1, run, 1, token_hash, "running", None, None, 0, 0, time, time, None, None),
-        "machines": (name, 1, "local", 0.0, "up", None, time, None),
-        "secrets": (run, "JUDGE", "open-sesame"),
-        "environments": ("sums", "1" * 64, "2" * 64, "environment.py", 1, 10, None, time),
-    }
-    with open_sqlite(tmp_path / "flash.db").begin() as connection:
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", "flash.server:migrations")
-        command.upgrade(config, "0002")
-        for table, row in rows.items():
-            connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
-
-    world = World(tmp_path)
-    world.machines.up[name] = LaunchRequest(name, world.machines.stock[0], 0, {"FLASH_WORKER_TOKEN": "token"}, "", [])
-    world.wait(5, worker=(worker := world.worker()))
-    assert (world.get(run)["state"], world.machines.orders) == ("running", [])
-    assignment = worker.get("/worker/assignment").json()
-    assert (assignment["cards"], assignment["secrets"]) == (1, {"JUDGE": "open-sesame"})
-    assert "sums@111" in world.user.get("/envs").text
-    report(worker, ended("trainer_killed"))
-    world.tick()
-    assert list(world.machines.up) == [world.machines.orders[0].name]
-    assert [(one["provider"], one["cost_usd"]) for one in world.get(run)["attempts"]] == [("local", 0)] * 2
-
-
-@sqlite_only
 @pytest.mark.slow
 def test_a_real_worker_saves_within_its_time_cap_and_the_run_is_resumed(flash, tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])

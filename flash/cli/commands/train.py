@@ -38,6 +38,7 @@ def train(
     from flash.client.submission import checked_idempotency_key
     from flash.common.settings import load_settings
     from flash.common.workspace import Workspace
+    from flash.core.machines import LOCAL_PROVIDERS
     from flash.spec.loading import load_spec
 
     if cost and dry_run:
@@ -81,7 +82,7 @@ def train(
             told = {"warnings": checked.warnings + checked.data.warnings, "notes": checked.notes, "caps": caps}
             counts = dry_run_as_json(checked.data, checked.renderer)
             return console.print_json({"state": "dry_run", **counts, **told, "spec": checked.spec.to_tables()})
-        here = "local" in (spec.gpu.named_providers or load_settings().default_providers)
+        here = not LOCAL_PROVIDERS.isdisjoint(spec.gpu.named_providers or load_settings().default_providers)
         client = connect(to_train=here, fresh=True)
         with upload_progress() as progress:
             run = client.submit(

@@ -20,6 +20,7 @@ from flash.common.secrets import find_secrets
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
 from flash.core.errors import InputError
+from flash.core.machines import only_local
 from flash.core.profile import Profile
 from flash.data.defaults import with_learning_rate
 from flash.data.prepare import PreparedData
@@ -122,6 +123,6 @@ def _try_teacher_api(spec: RunSpec, source: ModelSource, student: Renderer, key:
         ApiTeacher(client, source, student)
     except TeacherDownError as error:
         providers = spec.gpu.named_providers or load_settings().default_providers
-        if error.is_unreachable and not shared_url() and providers == ["local"]:
+        if error.is_unreachable and not shared_url() and only_local(providers):
             raise InputError(f"train.teacher_url: {error}") from None
         yield f"{error}. The run's own machine will try again before it loads the model"
