@@ -1,3 +1,3 @@
 """Flash: LoRA post-training from one small spec."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

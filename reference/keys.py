@@ -88,7 +88,7 @@ def _train_default(key: str, algorithm: str) -> str:
     if key in DERIVED_KEYS:
         return "" if key == "max_completion_tokens" and not info.has_rollouts else "derived"
     least = {"model": "a/b", "algorithm": algorithm, "environment": {"id": "env"}}
-    train = {"teacher_model": "a/b"} if info.trains_on == "teacher" else {}
+    train = {"teacher_model": "a/b"} if info.objective == "kl" else {}
     if key in train:
         return ""
     return _written(getattr(parse_spec(least | {"train": train}).train, key))

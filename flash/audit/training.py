@@ -14,9 +14,9 @@ from flash.core.wire import EPISODES_FILE
 from flash.core.wording import counted
 
 _NO_SIGNAL = {
-    "sft": "no row had a token to train on",
-    "grpo": "the rewards within every group were constant",
-    "opd": "the teacher never differed from the student, or no answer could be distilled",
+    "loss": "no row had a token to train on",
+    "reward": "the rewards within every group were constant",
+    "kl": "the teacher never differed from the student, or no answer could be distilled",
 }
 
 
@@ -76,7 +76,7 @@ def _learning(bundle: AuditBundle) -> list[AuditCheck]:
     if len(updates) != (bundle.checkpoints[-1].step if bundle.checkpoints else 0):
         return [unchecked("learning", f"whether a step had both a signal and an update: {NO_RECORD}")]
     if not any(one.signal for one in updates):
-        return [failed("learning", f"no step had a learning signal: {_NO_SIGNAL[bundle.spec.algorithm]}")]
+        return [failed("learning", f"no step had a learning signal: {_NO_SIGNAL[bundle.spec.info.objective]}")]
     if not any(one.signal and one.applied for one in updates):
         return [failed("learning", "no step with a signal was applied: each gradient was zero or not finite")]
     cause = "weight decay was the only update" if bundle.spec.train.weight_decay else "the weights never moved"

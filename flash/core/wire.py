@@ -191,6 +191,8 @@ class Run(BaseModel):
     project: str | None = None
     model: str
     algorithm: str
+    objective: str | None = None
+    """The metric that the algorithm improves: `loss`, `reward` or `kl`."""
     step: int
     steps: int | None
     progress: Progress | None

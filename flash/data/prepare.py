@@ -79,7 +79,7 @@ class PreparedData:
     def metric(self) -> str:
         if self.has_reward:
             return self.spec.environment.reward or "reward"
-        return "kl" if self.spec.algorithm == "opd" else "loss"
+        return "kl" if self.spec.info.objective == "kl" else "loss"
 
     @property
     def sampled_cases(self) -> list[Row]:

@@ -16,7 +16,7 @@ def open_task(spec: RunSpec, workspace: Workspace) -> Task:
     shutil.rmtree(workspace.environment, ignore_errors=True)
     unpack(workspace.package, workspace.environment)
     layout = PackageLayout.of(spec.environment, workspace.environment)
-    return make_task(spec.environment, layout, spec.algorithm == "sft", workspace.read_secrets())
+    return make_task(spec.environment, layout, spec.info.objective == "loss", workspace.read_secrets())
 
 
 def make_task(spec: EnvironmentSpec, layout: PackageLayout, supervised: bool, secrets: Mapping[str, str]) -> Task:

@@ -26,7 +26,7 @@ def catalog_needs() -> list[CatalogModel]:
 
 
 def _default_work(name: str, algorithm: str) -> Work:
-    environment = {"dataset": "any"} | ({"reward": "exact"} if ALGORITHMS[algorithm].trains_on == "reward" else {})
-    train = {"teacher_model": name} if ALGORITHMS[algorithm].trains_on == "teacher" else {}
+    environment = {"dataset": "any"} | ({"reward": "exact"} if ALGORITHMS[algorithm].objective == "reward" else {})
+    train = {"teacher_model": name} if ALGORITHMS[algorithm].objective == "kl" else {}
     spec = parse_spec({"model": name, "algorithm": algorithm, "environment": environment, "train": train})
     return Work(spec, estimated_profile(spec, MODELS[name], MODELS[name] if train else None))

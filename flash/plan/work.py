@@ -73,7 +73,7 @@ class Work:
     @property
     def needs_reference_policy(self) -> bool:
         """GRPO's KL penalty scores each step under the adapter that the run started from."""
-        return self.spec.algorithm == "grpo" and self.spec.train.kl_penalty_coef > 0
+        return self.spec.info.objective == "reward" and self.spec.train.kl_penalty_coef > 0
 
     def layers(self, plan: Plan, shape: ModelShape | None = None) -> Layers:
         """How those of `shape` run, or the model's."""

@@ -13,6 +13,7 @@ from flash.common.archive import size_text
 from flash.core.errors import ConflictError, first_line
 from flash.core.messages import Message
 from flash.core.reward_parts import Parts
+from flash.spec.algorithms import objective_of
 
 _STEP = b'{"step": '
 
@@ -116,9 +117,9 @@ def _group(entries: list[dict[str, Any]], algorithm: str | None) -> Group:
     first, *others = entries
     episodes = [first | {"prompt": None}, *others]
     group = Group.model_validate({"row": "", "input": ""} | first | {"episodes": episodes})
-    if algorithm == "grpo":
+    if objective_of(algorithm) == "reward":
         group.no_signal = _why_no_advantage(group.episodes)
-    elif algorithm == "opd":
+    elif objective_of(algorithm) == "kl":
         group.no_signal = _why_not_distilled(group.episodes)
     return group
 

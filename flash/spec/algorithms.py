@@ -22,8 +22,8 @@ class AlgorithmInfo:
 
     implementation: str
     """Its subclass of `flash.train.algorithms.base.Algorithm`, as `module:Class`."""
-    trains_on: Literal["answers", "reward", "teacher"]
-    """The rows' own answers, or rollouts that a reward or a teacher scores."""
+    objective: Literal["loss", "reward", "kl"]
+    """The metric that it improves: the loss on the rows' own answers, or its rollouts' reward or KL from a teacher."""
     keys: tuple[str, ...]
     """The `[train]` keys that it reads, among those that not every algorithm does."""
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -38,18 +38,13 @@ class AlgorithmInfo:
 
     @property
     def has_rollouts(self) -> bool:
-        return self.trains_on in ("reward", "teacher")
-
-    @property
-    def objective(self) -> str:
-        """The metric that training should improve."""
-        return {"reward": "reward", "teacher": "kl"}.get(self.trains_on, "loss")
+        return self.objective in ("reward", "kl")
 
 
 ALGORITHMS = {
     "sft": AlgorithmInfo(
         implementation="flash.train.algorithms.sft:Sft",
-        trains_on="answers",
+        objective="loss",
         keys=("batch_size",),
         defaults={"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
         thinking_defaults={"max_context_tokens": 2048},
@@ -57,7 +52,7 @@ ALGORITHMS = {
     ),
     "grpo": AlgorithmInfo(
         implementation="flash.train.algorithms.grpo:Grpo",
-        trains_on="reward",
+        objective="reward",
         keys=(
             *ROLLOUT_KEYS,
             "kl_penalty_coef",
@@ -73,7 +68,7 @@ ALGORITHMS = {
     ),
     "opd": AlgorithmInfo(
         implementation="flash.train.algorithms.opd:Opd",
-        trains_on="teacher",
+        objective="kl",
         keys=(*ROLLOUT_KEYS, "kl_penalty_coef", "teacher_model", "teacher_revision", "teacher_url", *TEACHER_API_KEYS),
         defaults={
             "prompts_per_step": 8,
@@ -96,3 +91,8 @@ else:
 def readers_of(key: str) -> list[str]:
     """The algorithms that read a `[train]` key."""
     return [name for name, info in ALGORITHMS.items() if key in info.keys] or list(ALGORITHMS)
+
+
+def objective_of(algorithm: str | None) -> str | None:
+    """None for what is no algorithm, as a serving job's is not."""
+    return ALGORITHMS[algorithm].objective if algorithm in ALGORITHMS else None

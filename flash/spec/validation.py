@@ -201,7 +201,7 @@ def _environment_problems(spec: RunSpec) -> Iterator[Problem]:
     for number, requirement in enumerate(environment.pip, 1):
         if fault := _requirement_fault(requirement):
             yield "environment.pip", f"entry {number} {fault}"
-    if spec.info.trains_on == "reward" and not spec.has_reward:
+    if spec.info.objective == "reward" and not spec.has_reward:
         choices = "exact, contains, number, math or json, or an environment.py"
         yield "environment.reward", f"{spec.algorithm} needs a reward: {choices}"
 
@@ -240,11 +240,11 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
     train = spec.train
     if spec.has_rollouts and train.max_context_tokens <= train.max_completion_tokens:
         yield "train.max_context_tokens", f"must be above max_completion_tokens ({train.max_completion_tokens})"
-    if spec.info.trains_on == "reward" and train.group_size < 2:
+    if spec.info.objective == "reward" and train.group_size < 2:
         yield "train.group_size", f"must be at least 2: {spec.algorithm} compares the answers within a group"
     if "thinking_length_penalty_coef" in spec.info.keys and train.thinking_length_penalty_coef and not spec.thinking:
         yield "train.thinking_length_penalty_coef", "needs `thinking = true`: without it, no reasoning is counted"
-    if spec.info.trains_on == "teacher":
+    if spec.info.objective == "kl":
         yield from _teacher_problems(train, spec.algorithm)
     if train.init_from_adapter:
         try:

@@ -85,7 +85,7 @@ class Trainer:
             raise InputError(f"{MOST_BAD_STEPS} steps in a row had no finite gradient; lower train.learning_rate")
         culprit = "gradient" if math.isfinite(loss) else "loss"
         text = f"step {number} was not applied: its {culprit} is not finite. Lower train.learning_rate"
-        if self._spec.info.trains_on == "reward":
+        if self._spec.info.objective == "reward":
             text += ", or keep rewards within a few units"
         self._reporter.send(Warned(code="not_finite", step=number, text=text, keys=["train.learning_rate"]))
 

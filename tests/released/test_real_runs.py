@@ -20,8 +20,6 @@ from tests.support.harness.http_server import Command, ServedWorld
 from tests.support.harness.replica import Replica
 from tests.support.harness.services import program
 
-# Words for people, which are not stored.
-REWORDED = {"the plane's own": "the server's own"}
 AUDIT_CHECKS = {"spec", "environment", "model", "tokenizer", "checkpoints", "weights", "log-probs", "learning"}
 
 
@@ -31,8 +29,6 @@ def stored(request, tmp_path):
     with tarfile.open(FIXTURES / "real_runs.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     text = (tmp_path / f"{request.param}.json").read_text()
-    for old, new in REWORDED.items():
-        text = text.replace(old, new)
     record = SimpleNamespace(**json.loads(text))
     record.folder = tmp_path / request.param
     record.hub = tmp_path / "hub"

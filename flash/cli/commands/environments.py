@@ -13,6 +13,7 @@ from flash.cli.options import Json, MaxTokens, Target, Temperature, Yes, confirm
 from flash.cli.output import console
 from flash.core.errors import FlashError, NotFoundError, did_you_mean
 from flash.core.wording import counted
+from flash.spec.algorithms import ALGORITHMS
 
 app = group("Start, check, push and pull environments, and score a deployed model on one.")
 
@@ -60,7 +61,7 @@ def test(
     params: Params = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Read dataset/NAME.jsonl as the rows.")] = None,
     algorithm: Annotated[
-        str | None, typer.Option(metavar="sft|grpo|opd", help="Also check what this algorithm needs.")
+        str | None, typer.Option(metavar="|".join(ALGORITHMS), help="Also check what this algorithm needs.")
     ] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A spec's key, as in environment.input=text.")
@@ -72,8 +73,8 @@ def test(
     from flash.cli.output.environments import report_as_json, show_report
     from flash.cli.preflight.environment import check_in_place, find_subject
 
-    if algorithm not in (None, "sft", "grpo", "opd"):
-        raise typer.BadParameter("it must be sft, grpo or opd", param_hint="--algorithm")
+    if algorithm not in (None, *ALGORITHMS):
+        raise typer.BadParameter(f"it must be one of {', '.join(ALGORITHMS)}", param_hint="--algorithm")
     _require_pairs(params)
     settings = [f"environment.params.{text}" for text in [*(params or []), *([f"split={split}"] if split else [])]]
     environment, written_for = find_subject(path, [*settings, *(overrides or [])])

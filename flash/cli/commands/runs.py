@@ -14,12 +14,12 @@ from flash.cli.options import Background, Json, RequireGain, TrustRemoteCode, Ye
 from flash.cli.output import console
 from flash.core.errors import ConflictError, InputError, NotFoundError
 from flash.core.states import RunState
+from flash.spec.algorithms import objective_of
 
 app = group("List, watch, compare, cancel, resume and delete runs.")
 
 TABLE_ROWS = 50
 CHART_POINTS = 256
-_HEADLINES = {"sft": "loss", "grpo": "reward", "opd": "kl"}
 
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep watching until the run ends.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `flash runs list` shows it.")]
@@ -270,7 +270,7 @@ def compare(
     names = sorted({name for curves in measured for name in curves})
     if metric and metric not in names:
         raise InputError(f"--metric: these runs have no `{metric}`; they have {', '.join(names) or 'taken no step'}")
-    metric = metric or _HEADLINES.get(found[0].algorithm, "loss")
+    metric = metric or objective_of(found[0].algorithm) or "loss"
     curves = [one.get(metric) for one in measured]
     comparison = client.compare(*runs)
     if json:

@@ -11,6 +11,7 @@ from flash.core.states import RunState
 from flash.core.verdict import Outcome, Verdict
 from flash.core.wire import Attempt, Bill, Checkpoint, GpuTotal, Run
 from flash.core.wording import dollars, duration
+from flash.spec.algorithms import objective_of
 
 LONGEST_QUOTE = 200
 RESULT_STYLES = {"better": "bold green", "worse": "bold red", "no clear change": "bold yellow"}
@@ -122,7 +123,7 @@ def gpus_of(machine: Bill | GpuTotal) -> str:
 def headline_metrics(run: Run) -> list[str]:
     """The latest value of what the algorithm is trying to move, and how many answers the scorer failed on."""
     metrics = run.latest_metrics or {}
-    names = {"sft": ["loss"], "grpo": ["reward"], "opd": ["kl", "reward"], "serve": []}[run.algorithm]
+    names = dict.fromkeys([objective_of(run.algorithm) or "loss", "reward"])
     values = [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
     return values + [f"{metrics[name]:,g} {word}" for name, word in SCORER_FAILURES.items() if metrics.get(name)]
 

@@ -8,6 +8,7 @@ from flash.data.task import OTHER_ROWS, ROWS_AT_ONCE, Example, Task
 from flash.envs.checks.report import CheckReport
 from flash.envs.checks.reward import RewardCheck
 from flash.envs.checks.rows import RowCheck
+from flash.spec.algorithms import objective_of
 
 
 def check_task(
@@ -21,10 +22,11 @@ def check_task(
         report.stop(source, f"environment.params.{name} is set, but nothing reads it")
     if not task.loads_alike():
         report.stop(source, f"it {OTHER_ROWS}")
-    if algorithm == "grpo" and not task.has_reward:
-        report.stop(source, f"grpo needs a reward: {task.reward_advice}")
-    rows = RowCheck(report, algorithm)
-    reward = RewardCheck(task, report, algorithm, every_reference)
+    objective = objective_of(algorithm)
+    if objective == "reward" and not task.has_reward:
+        report.stop(source, f"{algorithm} needs a reward: {task.reward_advice}")
+    rows = RowCheck(report, needs_answer=objective == "loss")
+    reward = RewardCheck(task, report, objective == "reward", every_reference)
     try:
         while page := list(islice(examples, ROWS_AT_ONCE)):
             reward.take(rows.take(page))

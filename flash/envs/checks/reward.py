@@ -28,10 +28,10 @@ ANSWER_FORMS = ("<answer>{}</answer>", "\\boxed{{{}}}", "Final answer: {0}\n####
 class RewardCheck:
     """Finds a reward that fails, hangs, is slow or constant, or scores wrong answers as high as right ones."""
 
-    def __init__(self, task: Task, report: CheckReport, algorithm: str | None, every_reference: bool) -> None:
+    def __init__(self, task: Task, report: CheckReport, is_trained_on: bool, every_reference: bool) -> None:
         self._task = task
         self._report = report
-        self._algorithm = algorithm
+        self._is_trained_on = is_trained_on
         self._random = random.Random(0)
         self._samples = defaultdict[str | None, list[Example]](list)
         self._seen = 0
@@ -145,7 +145,7 @@ class RewardCheck:
                 self._report.warn(where, f"{name} may be constant: it {gives} tried, but no row has a right one to try")
             else:
                 # An episode may need more than its row's output to earn anything, so there this proves less.
-                hopeless = self._algorithm == "grpo" and not suite and not (self._task.multi_turn and not any(values))
+                hopeless = self._is_trained_on and not suite and not (self._task.multi_turn and not any(values))
                 self._report.fail(where, f"{name} is constant: it {gives}, right or wrong", stops_training=hopeless)
         elif not self._task.multi_turn:
             self._compare_references(name, answered, by_row, references)

@@ -15,9 +15,9 @@ MAX_FAULTS = 1000
 class RowCheck:
     """Counts the rows a page at a time, and reports their problems at the end."""
 
-    def __init__(self, report: CheckReport, algorithm: str | None) -> None:
+    def __init__(self, report: CheckReport, needs_answer: bool) -> None:
         self._report = report
-        self._needs_answer = algorithm == "sft"
+        self._needs_answer = needs_answer
         self._faults = ProblemCounter(LISTED_FAULTS)
         self._usable = 0
         self._answered = False

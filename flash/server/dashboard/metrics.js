@@ -25,16 +25,15 @@ const KNOWN = new Map([
   ["tokens", ["Tokens", "In a step"]],
 ]);
 const ORDER = [...KNOWN.keys()];
-const HEADLINES = { sft: "loss", grpo: "reward", opd: "kl" };
 
-export const headline = (run) => HEADLINES[run.algorithm];
+export const headline = (run) => run.objective;
 
 export const isRewardPart = (name) => name.startsWith("reward/");
 
-export function describe(name, algorithm) {
+export function describe(name, objective) {
   if (isRewardPart(name)) return { title: name, hint: "A part of the reward: its mean in a step" };
   const [title, hint] = KNOWN.get(name) ?? [capital(words(name))];
-  return { title, hint: name === "loss" && algorithm === "sft" ? "On a step's trained tokens" : hint };
+  return { title, hint: name === "loss" && objective === "loss" ? "On a step's trained tokens" : hint };
 }
 
 export function inOrder(names, first) {

@@ -19,6 +19,7 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
 from flash.server.placement.readiness import Models
 from flash.server.runs.recovery import has_recovery, recovery_of
+from flash.spec.algorithms import objective_of
 from flash.spec.jobs import job_spec
 from flash.spec.lineage import Lineage, pick_checkpoint, trace_lineage
 from flash.spec.schema import RunSpec
@@ -116,6 +117,7 @@ def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
     derived = {
         "model": run.spec["model"],
         "algorithm": "serve" if run.kind is JobKind.SERVING else run.spec["algorithm"],
+        "objective": objective_of(run.spec.get("algorithm")),
         "package": run.package or None,
         "cost_usd": sum(attempt.cost_usd + attempt.teacher_usd for attempt in attempts),
         "teacher_usd": sum(attempt.teacher_usd for attempt in attempts),

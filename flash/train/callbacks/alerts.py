@@ -38,7 +38,7 @@ class Alerts(Callback):
         self._state = state
         self._step = 0
         self._objective = spec.info.objective
-        self._is_rewarded = spec.info.trains_on == "reward"
+        self._is_rewarded = spec.info.objective == "reward"
 
     def on_step_end(self, result: StepResult) -> None:
         step = self._step = result.step

@@ -58,7 +58,7 @@ function heading(run, cancelButton) {
 }
 
 function tabs(run, shown) {
-  const absent = { sft: ["rollouts"], serve: ["rollouts", "verdict"] }[run.algorithm] ?? [];
+  const absent = run.kind === "serving" ? ["rollouts", "verdict"] : run.objective === "loss" ? ["rollouts"] : [];
   const warned = run.warnings.length > 0 && h("span.badge.warn", { title: "Warnings" }, run.warnings.length);
   const link = ([tab, [label]]) => h("a", { id: `tab-${tab}`, href: runAddress(run.id, tab), "aria-current": tab === shown && "page" }, label, !tab && warned);
   return h("nav.tabs", { "aria-label": "Views of this run" }, [...TABS].filter(([tab]) => !absent.includes(tab)).map(link));

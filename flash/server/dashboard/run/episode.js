@@ -20,15 +20,15 @@ function advantagesOf(episode, group) {
 
 const toned = (advantage) => h("b.toned", { class: advantage > 0 ? "good" : advantage < 0 && "bad" }, signed(advantage, 3));
 
-export function episodeCard(episode, group, algorithm) {
-  const advantages = algorithm === "grpo" ? advantagesOf(episode, group) : [];
+export function episodeCard(episode, group, objective) {
+  const advantages = objective === "reward" ? advantagesOf(episode, group) : [];
   const isByTurn = new Set(advantages).size > 1;
   let turn = -1;
   function note() {
     const [played, reward] = [episode.turns[++turn], episode.turn_rewards?.[turn]];
     return h(
       "span.turn-notes",
-      played?.cut_off && h("b.toned.warn", algorithm === "opd" ? "cut off, so not distilled" : "cut off"),
+      played?.cut_off && h("b.toned.warn", objective === "kl" ? "cut off, so not distilled" : "cut off"),
       reward !== undefined && h("span", `reward ${number(reward, 3)}`),
       isByTurn && turn in advantages && h("span", "advantage ", toned(advantages[turn])),
       played && h("span", counted(played.tokens, "token")),

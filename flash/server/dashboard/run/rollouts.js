@@ -90,10 +90,10 @@ export function rolloutsTab(root, { query, signal, refresh }) {
 
 function entry(group, run, isChosen, choose) {
   const reward = meanOf(group, "reward");
-  const isOpd = run.algorithm === "opd";
+  const isDistilled = run.objective === "kl";
   const facts = [
-    isOpd && `KL ${number(meanOf(group, "kl"), 3)}`,
-    (reward !== null || !isOpd) && `reward ${number(reward, 3)}`,
+    isDistilled && `KL ${number(meanOf(group, "kl"), 3)}`,
+    (reward !== null || !isDistilled) && `reward ${number(reward, 3)}`,
     group.no_signal && "no signal",
   ];
   const label = [h("span.clipped", group.input.slice(0, 200) || group.row), h("small", facts.filter(Boolean).join(" · "))];
@@ -101,14 +101,14 @@ function entry(group, run, isChosen, choose) {
 }
 
 // OPD learns from the teacher alone, so its best episode is the closest to that.
-function bestFirst(episodes, algorithm) {
-  const merit = ({ reward, kl }) => (algorithm === "opd" ? -(kl ?? Infinity) : (reward ?? -Infinity));
+function bestFirst(episodes, objective) {
+  const merit = ({ reward, kl }) => (objective === "kl" ? -(kl ?? Infinity) : (reward ?? -Infinity));
   const numbered = episodes.map((episode, at) => ({ ...episode, number: at + 1 }));
   return numbered.sort((a, b) => merit(b) - merit(a) || Boolean(a.error) - Boolean(b.error));
 }
 
-function groupView(group, { algorithm }) {
-  const order = algorithm === "opd" ? "lowest KL first" : "highest reward first";
+function groupView(group, { objective }) {
+  const order = objective === "kl" ? "lowest KL first" : "highest reward first";
   const facts = `${group.row} · ${counted(group.episodes.length, "episode")}, ${order}`;
   const isLong = group.episodes.some((episode) => episode.turns.some((turn) => turn.tokens > LONG_TURN));
   const hasPrompt = group.prompt?.length > 0;
@@ -121,12 +121,12 @@ function groupView(group, { algorithm }) {
       group.expected !== null && h("div.prompt.expected", message({ role: "expected", content: group.expected })),
     ),
     group.no_signal && notice("warn", `No signal: ${group.no_signal}`),
-    h("div.episodes", { class: isLong && "long" }, bestFirst(group.episodes, algorithm).map((episode) => episodeCard(episode, group, algorithm))),
+    h("div.episodes", { class: isLong && "long" }, bestFirst(group.episodes, objective).map((episode) => episodeCard(episode, group, objective))),
   );
 }
 
-function nothingYet({ algorithm, spec, ended_at: ended }) {
-  if (!["grpo", "opd"].includes(algorithm)) return empty("No rollouts", "Only GRPO and OPD sample episodes.");
+function nothingYet({ objective, spec, ended_at: ended }) {
+  if (!["reward", "kl"].includes(objective)) return empty("No rollouts", "Only GRPO and OPD sample episodes.");
   if (ended) return empty("No rollouts", "Episodes are stored with each checkpoint, and this run has saved none.");
   const first = spec.train.save_at_steps?.[0] ?? spec.train.save_every;
   return empty("No rollouts yet", `Episodes are stored with each checkpoint. The first comes at step ${first}, or at the end if that is sooner.`);
