@@ -62,7 +62,7 @@ simulate: install
 bench: install
 	$(BIN)/python -m benchmarks
 
-# docs/spec.md and docs/commands.md, from the code.
+# docs/reference/spec.md and docs/reference/commands.md, from the code.
 reference: install
 	$(BIN)/python -m reference
 

@@ -1,4 +1,4 @@
-# A shared control plane. Put its settings in a file named .env beside this one; docs/images.md lists them.
+# A shared control plane. Put its settings in a file named .env beside this one; docs/reference/settings.md lists them.
 services:
   plane:
     build: .

@@ -97,9 +97,11 @@ def _addmm(policy: Policy) -> None:
 
 
 def measure_reading(gigabytes: int) -> None:
-    from flash.engine.kernels.fused_checksum import Digester
+    from flash.engine.kernels.fused_checksum import FusedChecksums
 
-    digester = Digester([torch.ones(50_000_000, dtype=torch.bfloat16, device="cuda") for _ in range(10 * gigabytes)])
+    digester = FusedChecksums(
+        [torch.ones(50_000_000, dtype=torch.bfloat16, device="cuda") for _ in range(10 * gigabytes)]
+    )
     print(f"reading {gigabytes} GB back: {1000 * seconds_of(digester):.1f} ms")
     del digester
     torch.cuda.empty_cache()

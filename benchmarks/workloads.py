@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.random_model import FIRST_WORD, SHAPES
-from flash.plan.memory import cache_bytes_per_token
+from flash.plan.memory import kv_cache_bytes_per_token
 from flash.plan.model_shapes import shape_of
 
 LORA_RANK = 32
@@ -71,7 +71,7 @@ class Workload:
             flops += 2 * shape_of(SHAPES[self.teacher]).parameters * (prompts + sum(lengths))
         groups = [lengths[start : start + self.group] for start in range(0, len(lengths), self.group)]
         cached = sum(self.prompt * max(group) + sum(x * x / 2 for x in group) for group in groups)
-        return flops / PEAK_FLOPS + (2 * weights * max(lengths) + cached * cache_bytes_per_token(model)) / PEAK_BYTES
+        return flops / PEAK_FLOPS + (2 * weights * max(lengths) + cached * kv_cache_bytes_per_token(model)) / PEAK_BYTES
 
     def tiny(self) -> "Workload":
         """A version that a CPU gets through in seconds, to check that the benchmark itself works."""

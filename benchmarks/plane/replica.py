@@ -14,7 +14,7 @@ import httpx
 import psutil
 from sqlalchemy import select
 
-from flash.common.embedded_server import PlaneFiles
+from flash.common.embedded_server import ServerFiles
 from flash.common.settings import Settings
 from flash.core.machines import Offer
 from flash.providers.base import LaunchRequest, Machine, NoCapacityError, OfferQuery, Provider
@@ -72,7 +72,7 @@ def _is_ready(port: int) -> bool:
     return False
 
 
-def _serve(settings: Settings, _: PlaneFiles) -> None:
+def _serve(settings: Settings, _: ServerFiles) -> None:
     plane = open_plane(settings, "", "", shared=True)
     plane = replace(plane, providers={"runpod": PaperCloud(plane), "pool": plane.providers["pool"]})
     HttpServer(plane).serve_on(socket.socket(fileno=int(sys.argv[1])))

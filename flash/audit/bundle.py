@@ -1,4 +1,4 @@
-"""A folder with all that a run has stored which an audit reads. docs/audit.md describes it."""
+"""A folder with all that a run has stored which an audit reads. See docs/internals/formats.md."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -22,7 +22,7 @@ def audit(
 ) -> AuditReport:
     """Every check. `check_weights` makes those that need the `model`."""
     checks = [*check_inputs(bundle, model), *check_checkpoints(bundle), *check_training(bundle)]
-    checks += check_weights(bundle, model) if model else not_weighed(NO_MODEL)
+    checks += check_weights(bundle, model) if model else weights_unchecked(NO_MODEL)
     if any(one.name == "learning" and one.status == "failed" for one in checks):  # The weights outweigh the record.
         checks = [one for one in checks if one.name != "learning" or one.status == "failed"]
     return report_of(bundle.run.id, checks)
@@ -31,7 +31,7 @@ def audit(
 def in_subprocess(bundle: AuditBundle, model: Path, trusts: bool = False) -> list[AuditCheck]:
     """The checks that load the model, in a process of their own: if it runs out of memory, only these are lost."""
     if not (find_spec("torch") and find_spec("peft")):
-        return not_weighed("that needs torch and PEFT; install Flash with its [train] extra")
+        return weights_unchecked("that needs torch and PEFT; install Flash with its [train] extra")
     variables = os.environ | {"TQDM_DISABLE": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     with TemporaryDirectory(prefix="flash-") as scratch:
         out = Path(scratch, "checks.json")
@@ -42,9 +42,11 @@ def in_subprocess(bundle: AuditBundle, model: Path, trusts: bool = False) -> lis
         if not status:
             return TypeAdapter(list[AuditCheck]).validate_json(out.read_bytes())
     last = process.stderr.strip().rpartition("\n")[2]
-    return not_weighed(f"the check was ended by signal {-status}, as when memory runs out" if status < 0 else last)
+    return weights_unchecked(
+        f"the check was ended by signal {-status}, as when memory runs out" if status < 0 else last
+    )
 
 
-def not_weighed(why: str) -> list[AuditCheck]:
+def weights_unchecked(why: str) -> list[AuditCheck]:
     """Those checks, left unchecked."""
     return [unchecked("weights", why), unchecked("log-probs", why)]

@@ -24,7 +24,7 @@ from flash.engine.forward.unpacked import UnpackedForward
 from flash.engine.logprobs import token_logprobs
 from flash.engine.model.merging import merged_forward
 from flash.engine.model.policy import Policy
-from flash.engine.model.weight_checksums import Known, rebuilt
+from flash.engine.model.weight_checksums import DigestCache, rebuild_checksums
 from flash.engine.optimizer import is_beyond_scaling
 from flash.plan.work import Plan
 from flash.train.checkpoints.fingerprints import files_of
@@ -40,7 +40,7 @@ class Auditor:
         self._bundle = bundle
         self._policy = policy
         self._forward = UnpackedForward(policy, _PLAN)
-        self._known: Known = {}
+        self._known: DigestCache = {}
         self._found: list[AuditCheck] = []
         self._rebuilt: list[str] = []
         self._gaps: list[float] = []
@@ -96,7 +96,7 @@ class Auditor:
 
     def _compare(self, name: str, readings: list[WeightChecksums], is_new: bool) -> Iterator[AuditCheck]:
         adapted = {f"{layer}.weight" for layer, _ in self._policy.adapted_layers()}
-        for theirs, ours in zip(readings, rebuilt(self._policy, readings, self._known), strict=True):
+        for theirs, ours in zip(readings, rebuild_checksums(self._policy, readings, self._known), strict=True):
             pairs = zip(theirs.places, theirs.digests, ours.digests, strict=True)
             odd = [x.name for x, read, own in pairs if read != own and not (is_new and ".lora_A." in x.name)]
             if odd and theirs.merged and not self._policy.shape.packs:

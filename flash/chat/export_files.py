@@ -9,7 +9,7 @@ from pathlib import Path
 from flash.chat import tool_calls
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.template_fallbacks import HOW_TO_CALL, TOOLS_HEADING
+from flash.chat.templates.fallbacks import HOW_TO_CALL, TOOLS_HEADING
 from flash.core.errors import InputError
 from flash.core.messages import IMAGE
 from flash.core.prompting import PROMPTING_FILE, Prompting, ToolParser

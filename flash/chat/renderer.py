@@ -8,16 +8,16 @@ from functools import cached_property
 from typing import Any
 
 from flash.chat import tool_calls
-from flash.chat.batching import tokenize
 from flash.chat.model_source import ModelSource
-from flash.chat.segments import Segmenter
-from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, Template, TemplateRefusedError
-from flash.chat.template_fallbacks import split_reasoning
-from flash.chat.turns import Tokenized, TokenizeRequest, trained_turns
+from flash.chat.templates.chat_template import PROBE_CALL, PROBE_TOOL, QUESTION, ChatTemplate, TemplateRefusedError
+from flash.chat.templates.fallbacks import split_reasoning
+from flash.chat.tokenizing.batching import tokenize
+from flash.chat.tokenizing.segments import Segmenter
+from flash.chat.tokenizing.turns import Tokenized, TokenizeRequest, trained_turns
 from flash.chat.vision import MultimodalPrompt, Vision
 from flash.core.errors import InputError
 from flash.core.messages import Message, Reply, Tool, answer_of
-from flash.core.sample import Sample, joined
+from flash.core.sample import Sample, join_turns
 
 
 class Renderer:
@@ -39,7 +39,7 @@ class Renderer:
         self.takes_images = vision is not None
         self.positions = positions
         """The longest sequence that the model was built for."""
-        self.template = Template(tokenizer, end_tokens, thinking, today or date.today(), vision)
+        self.template = ChatTemplate(tokenizer, end_tokens, thinking, today or date.today(), vision)
         self.end_tokens = self.template.end_tokens
         self._controls = self.template.controls
         self._parser: tool_calls.Parser | None = None
@@ -89,7 +89,7 @@ class Renderer:
             tokens = prompt + self.template.until_end(answer)
             trained = list(range(len(prompt), len(tokens)))
             turns.append(Sample(tokens, trained, [1.0] * len(trained), images=images))
-        return joined(turns)
+        return join_turns(turns)
 
     def tokenize(self, conversations: Iterable[TokenizeRequest]) -> Iterator[Tokenized | TemplateRefusedError]:
         """What `prompt_with_images` and `samples` give or raise for each, in far less time."""

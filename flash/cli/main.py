@@ -12,7 +12,7 @@ from flash import __version__
 from flash.cli.commands import accounts, environments, models, overview, runs, server, train, worker
 from flash.cli.options import Json, flags, group
 from flash.cli.output import console
-from flash.common.proxies import align_proxy_variables
+from flash.common.addresses import align_proxy_variables
 from flash.common.scratch import temporary_files_in_scratch
 from flash.core.errors import FlashError
 

@@ -1,4 +1,4 @@
-"""The typed client of the REST API. docs/api.md describes it."""
+"""The typed client of the REST API. docs/reference/api.md describes it."""
 
 from flash.client.client import Client
 

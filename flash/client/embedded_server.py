@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from flash.client.connection import Connection
-from flash.common.embedded_server import Address, PlaneFiles, fingerprint, renting_variables
+from flash.common.embedded_server import Address, ServerFiles, fingerprint, renting_variables
 from flash.common.settings import load_settings
 from flash.core.errors import FlashError
 from flash.core.wire import OpenMachine, Usage
@@ -25,7 +25,7 @@ class EmbeddedServer:
     """The background server of this user's data folder."""
 
     def __init__(self) -> None:
-        self.files = PlaneFiles(load_settings().data_dir)
+        self.files = ServerFiles(load_settings().data_dir)
         # Held while starting or stopping: until a new server is up, the recorded process id is the last one's.
         self._turn = FileLock(self.files.folder / "start.lock")
 

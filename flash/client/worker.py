@@ -6,7 +6,7 @@ from pathlib import Path
 from flash.client.connection import Connection
 from flash.client.responses import checked
 from flash.core.deployments import DesiredAdapters, ServingHeartbeat
-from flash.core.events import Event, Orders
+from flash.core.events import Event, ReportReply
 from flash.core.wire import Assignment, NextAttempt
 
 # How long a worker holds on while the server is away.
@@ -26,15 +26,15 @@ class WorkerClient(Connection):
     def assignment(self) -> Assignment:
         return Assignment(**self.call("GET", "/worker/assignment"))
 
-    def report(self, events: Sequence[Event | bytes]) -> Orders:
+    def report(self, events: Sequence[Event | bytes]) -> ReportReply:
         """An event may be given as its JSON, by a caller that has had to measure it."""
         parts = (one if isinstance(one, bytes) else one.model_dump_json().encode() for one in events)
         body = b'{"first":%d,"events":[%b]}' % (self._sent, b",".join(parts))
         answer = self.call("POST", "/worker/reports", content=body, headers={"Content-Type": "application/json"})
         self._sent += len(events)
-        return Orders(**answer)
+        return ReportReply(**answer)
 
-    def tell_stock(self, stock: ServingHeartbeat) -> DesiredAdapters:
+    def send_heartbeat(self, stock: ServingHeartbeat) -> DesiredAdapters:
         return DesiredAdapters(**self.call("POST", "/worker/stock", json=stock.model_dump()))
 
     def next_attempt(self) -> NextAttempt:

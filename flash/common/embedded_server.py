@@ -51,7 +51,7 @@ class Address(BaseModel):
         return f"http://127.0.0.1:{self.port}"
 
 
-class PlaneFiles:
+class ServerFiles:
     """The lock, the log and the address file in a server's data folder."""
 
     def __init__(self, folder: Path) -> None:

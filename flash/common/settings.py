@@ -1,4 +1,4 @@
-"""The `FLASH_*` environment variables. docs/cli.md describes each."""
+"""The `FLASH_*` environment variables. docs/reference/settings.md describes each."""
 
 from pathlib import Path
 from urllib.parse import urlsplit

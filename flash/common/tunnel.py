@@ -17,7 +17,7 @@ CONTEXT_EXCEEDED = "context_length_exceeded"
 _HEAD = struct.Struct("!BQI")
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     """What a frame says."""
 
     ASK = 1
@@ -36,7 +36,7 @@ class Kind(IntEnum):
     """This machine no longer takes requests for that adapter."""
 
 
-class Protocol(StrEnum):
+class InferenceProtocol(StrEnum):
     """The inference API that a request is for."""
 
     CHAT = "chat"
@@ -46,14 +46,14 @@ class Protocol(StrEnum):
     COUNT = "count"
 
 
-class Sender:
+class FrameSender:
     """Queues frames, and sends all that are waiting in one message."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._ready = asyncio.Event()
 
-    def put(self, kind: Kind, number: int, payload: bytes = b"") -> None:
+    def put(self, kind: FrameKind, number: int, payload: bytes = b"") -> None:
         self._buffer += _HEAD.pack(kind, number, len(payload))
         self._buffer += payload
         self._ready.set()
@@ -72,13 +72,13 @@ class Sender:
         return not self._ready.is_set()
 
 
-class Receiver:
+class FrameReceiver:
     """Cuts messages into frames."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def frames(self, message: bytes) -> Iterator[tuple[Kind, int, bytes]]:
+    def frames(self, message: bytes) -> Iterator[tuple[FrameKind, int, bytes]]:
         """Those that this message completes. Raises ValueError for what is no frame."""
         self._buffer += message
         while len(self._buffer) >= _HEAD.size:
@@ -90,4 +90,4 @@ class Receiver:
                 return
             payload = bytes(self._buffer[_HEAD.size : end])
             del self._buffer[:end]
-            yield Kind(kind), number, payload
+            yield FrameKind(kind), number, payload

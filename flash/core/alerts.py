@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 from flash.core.verdict import LOWER_IS_BETTER
 
 # The most validation cases, which choose the best checkpoint. They come from the training rows, and are scored often.
-MOST_CHOOSING_CASES = 200
+MOST_VALIDATION_CASES = 200
 MOST_WARNINGS = 20
 
 Word = Annotated[str, Field(pattern=r"^[a-z_.]{1,60}$")]

@@ -120,7 +120,7 @@ class RunChat(BaseModel):
 
 
 class ModelRequest(BaseModel):
-    """The rest is as its protocol has it. docs/serving.md lists the fields."""
+    """The rest is as its protocol has it. docs/reference/inference.md lists the fields."""
 
     model_config = ConfigDict(extra="allow")
 

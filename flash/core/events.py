@@ -126,7 +126,7 @@ class Report(BaseModel):
     events: list[Event] = Field(max_length=1000)
 
 
-class Orders(BaseModel):
+class ReportReply(BaseModel):
     """The control plane's answer to a report."""
 
     stop: bool

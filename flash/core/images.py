@@ -76,10 +76,10 @@ def data_uri(data: bytes) -> str:
 def open_image(data: bytes) -> "Image":
     """Of an animation, the first frame."""
     with _opened(data) as file:
-        return as_seen(file)
+        return to_rgb(file)
 
 
-def as_seen(image: "Image") -> "Image":
+def to_rgb(image: "Image") -> "Image":
     """In RGB and upright, with white behind what is transparent."""
     from PIL import Image, ImageOps
 

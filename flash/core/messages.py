@@ -40,7 +40,7 @@ def images_of(messages: Iterable[Message]) -> list[ImageData]:
     return [image for message in messages if "images" in message for image in message["images"]]
 
 
-def briefly(message: Message, label: Callable[[ImageData], str] = repr) -> Message:
+def with_image_labels(message: Message, label: Callable[[ImageData], str] = repr) -> Message:
     """With a few words for each image, to be shown or stored."""
     if not message.get("images"):
         return message

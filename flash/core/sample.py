@@ -57,7 +57,7 @@ class Sample:
         return [self.tokens[index] for index in self.trained]
 
 
-def told_apart(tokens: list[int], images: Sequence[Image]) -> list[int]:
+def with_image_digests(tokens: list[int], images: Sequence[Image]) -> list[int]:
     """Equal only as far as the model reads the same: all images have one token, so each begins with its digest."""
     marked = list(tokens) if images else tokens
     for image in images:
@@ -77,7 +77,7 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def joined(turns: Iterable[Sample]) -> list[Sample]:
+def join_turns(turns: Iterable[Sample]) -> list[Sample]:
     """A conversation's turns as the fewest Samples: a turn whose prompt carries on from the last one joins it."""
     samples: list[Sample] = []
     for turn in turns:

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Sequence
 
-from flash.chat.template import QUESTION, TemplateRefusedError
-from flash.chat.turns import TokenizeRequest
+from flash.chat.templates.chat_template import QUESTION, TemplateRefusedError
+from flash.chat.tokenizing.turns import TokenizeRequest
 from flash.common.workspace import Workspace
 from flash.core.messages import answer_of
 from flash.core.profile import ModelShape
 from flash.core.wire import ADAPTER_FILES
-from flash.data.tables.rows import RowTable, Sizes
-from flash.data.tokenizing import Row, Tokenizing, context_limit
+from flash.data.tables.rows import Row, RowTable, Sizes
+from flash.data.tokenizing import Tokenizing, context_limit
 from flash.plan.defaults import default_learning_rate, default_rows_per_step
 from flash.plan.work import TYPICAL_TURNS
 from flash.spec.schema import RunSpec

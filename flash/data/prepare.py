@@ -16,9 +16,9 @@ from flash.data.location import LocatedError
 from flash.data.splits.held_out import Splitter
 from flash.data.splits.leakage import clusters
 from flash.data.tables.examples import ExampleTable
-from flash.data.tables.rows import RowTable
+from flash.data.tables.rows import Row, RowTable
 from flash.data.task import Task
-from flash.data.tokenizing import Row, RowEncoder, Tokenizing, context_limit
+from flash.data.tokenizing import RowEncoder, Tokenizing, context_limit
 from flash.data.warnings import row_warnings, size_warnings
 from flash.plan.schedule import count_steps
 from flash.spec.schema import RunSpec

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 from typing import Protocol
 
-from flash.chat.template import TemplateRefusedError
-from flash.chat.turns import Tokenized, TokenizeRequest
+from flash.chat.templates.chat_template import TemplateRefusedError
+from flash.chat.tokenizing.turns import Tokenized, TokenizeRequest
 from flash.core.wording import counted
 from flash.data.location import SourceLocation, first_few
 from flash.data.tables.examples import ExampleTable

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from flash.chat.renderer import Renderer
-from flash.chat.template import uses_tools
+from flash.chat.templates.chat_template import uses_tools
 from flash.core.wording import counted
 from flash.data.location import SourceLocation, first_few
 from flash.data.task import Example

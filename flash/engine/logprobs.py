@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flash.core.sample import Sample
 from flash.engine.forward.base import Chunk, Forward
-from flash.engine.forward.token_masks import among
+from flash.engine.forward.token_masks import apply_token_masks
 
 
 def token_logprobs(forward: Forward, samples: Sequence[Sample], temperature: float = 1.0) -> list[list[float]]:
@@ -19,7 +19,7 @@ def token_entropies(forward: Forward, samples: Sequence[Sample], temperature: fl
     """For each Sample, the entropy of the choice of each of its trained tokens."""
 
     def entropies(states: Tensor, chunk: Chunk) -> Tensor:
-        chances = (among(forward.logits(states), chunk.allowed).float() / temperature).softmax(-1)
+        chances = (apply_token_masks(forward.logits(states), chunk.allowed).float() / temperature).softmax(-1)
         return torch.special.entr(chances).sum(-1)
 
     return _each_token(forward, samples, entropies, whole_logits=True)
@@ -34,7 +34,9 @@ def reverse_kl(student: Forward, teacher: Forward, samples: Sequence[Sample], te
         for rows, _, allowed in student.chunks([sample]):
             logits = student.logits(ours[rows]), teacher.logits(theirs[rows])
             vocabulary = min(x.shape[1] for x in logits)  # Beyond it lies only padding.
-            p, q = ((among(x[:, :vocabulary], allowed).float() / temperature).log_softmax(-1) for x in logits)
+            p, q = (
+                (apply_token_masks(x[:, :vocabulary], allowed).float() / temperature).log_softmax(-1) for x in logits
+            )
             total += (p.exp() * (p - q)).sum().item()
         means.append(total / len(ours))
     return means

@@ -12,7 +12,7 @@ from operator import sub
 
 import numpy as np
 
-from flash.core.sample import Sample, common_length, told_apart
+from flash.core.sample import Sample, common_length, with_image_digests
 from flash.plan.memory import PATH_FACTOR
 from flash.plan.work import ROOM_COST
 
@@ -39,7 +39,7 @@ class SortedSamples:
     """Samples in the order of a pack. Each pack is a *span* of them, from a start to before an end."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        keys = [(sample.latent, told_apart(sample.inputs, sample.images)) for sample in samples]
+        keys = [(sample.latent, with_image_digests(sample.inputs, sample.images)) for sample in samples]
         self.order = sorted(range(len(samples)), key=keys.__getitem__)
         keys = [keys[index] for index in self.order]
         self.shared = [0, *(common_length(a[1], b[1]) if a[0] == b[0] else 0 for a, b in pairwise(keys))]

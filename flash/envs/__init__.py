@@ -1,4 +1,4 @@
-"""The API that an `environment.py` is written against. docs/environments.md describes it."""
+"""The API that an `environment.py` is written against. docs/reference/environments.md describes it."""
 
 from flash.core.messages import Message as ChatMessage
 from flash.envs.api import (

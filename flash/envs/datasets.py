@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from flash.core.messages import answer_of, briefly
+from flash.core.messages import answer_of, with_image_labels
 from flash.data.formats.columns import ColumnFinder, Columns
 from flash.data.formats.conversations import has_image_part, question_of, to_conversation, user_text
 from flash.data.formats.images import UNREAD
@@ -77,4 +77,6 @@ def task_example(fields: dict[str, Any], columns: Columns, multi_turn: bool = Fa
     if output is None and chat.last_turn is not None and not chat.is_unwanted:
         output = answer_of(chat.answer[chat.last_turn])
     asked = chat.prompt if multi_turn else chat.prompt + chat.answer
-    return TaskExample(fields, user_text(briefly(message, lambda _: "") for message in asked), None, metadata, output)
+    return TaskExample(
+        fields, user_text(with_image_labels(message, lambda _: "") for message in asked), None, metadata, output
+    )

@@ -1,4 +1,4 @@
-"""The default learning rate and step size. docs/defaults.md gives the sweeps and the sources behind these figures."""
+"""The default learning rate and step size. docs/reference/defaults.md gives their sources."""
 
 import math
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from flash.plan.gpus import Gpu
-from flash.plan.memory import GIB, SLACK, activation_bytes, cache_bytes_per_token, memory_of
+from flash.plan.memory import GIB, SLACK, activation_bytes, kv_cache_bytes_per_token, memory_of
 from flash.plan.throughput import step_seconds
 from flash.plan.timeline import COMPILE_SECONDS, evaluation_seconds
 from flash.plan.work import Plan, Work, state_tokens
@@ -83,7 +83,7 @@ def _with_kv_cache(work: Work, least: Plan, budget: float) -> Plan | None:
     spare = budget - memory.total
     if least.sleep:  # In sleep mode, the KV cache can also have the memory of the trainer's activations.
         spare = budget - replace(memory, activations=0, logprobs=0).total
-    affordable = least.cache_tokens + int(spare / SLACK / cache_bytes_per_token(work.model, work.tensor_parallel))
+    affordable = least.cache_tokens + int(spare / SLACK / kv_cache_bytes_per_token(work.model, work.tensor_parallel))
     return replace(least, cache_tokens=max(least.cache_tokens, min(_whole_blocks(work.wanted_kv_cache()), affordable)))
 
 

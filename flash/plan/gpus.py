@@ -30,7 +30,7 @@ _TABLES = tomllib.loads(files("flash.plan").joinpath("data/gpus.toml").read_text
 GPUS = {name: Gpu(name, **table) for name, table in _TABLES.items()}
 MEASURED = GPUS["H100 SXM"]
 """The GPU on which the memory and time models were fitted."""
-STAND_IN = GPUS["A100 80 PCIe"]
+FALLBACK_GPU = GPUS["A100 80 PCIe"]
 """Its speed chooses among the plans for a GPU of no listed class."""
 
 

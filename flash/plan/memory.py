@@ -1,4 +1,7 @@
-"""The memory that a run takes on each GPU, following what the trainer allocates. docs/cost.md has the method."""
+"""The memory that a run takes on each GPU, following what the trainer allocates.
+
+docs/internals/planner.md has the method.
+"""
 
 import math
 from dataclasses import dataclass
@@ -55,13 +58,13 @@ def memory_of(work: Work, plan: Plan) -> MemoryEstimate:
         activations=_activations(work, plan),
         logprobs=_logprobs(work, plan),
         sampler_weights=_sampler_weights(work),
-        sampler_cache=plan.cache_tokens * cache_bytes_per_token(work.model, work.tensor_parallel),
+        sampler_cache=plan.cache_tokens * kv_cache_bytes_per_token(work.model, work.tensor_parallel),
         scratch=_scratch(work, plan),
         sleep=plan.sleep,
     )
 
 
-def cache_bytes_per_token(shape: ModelShape, split: int = 1) -> int:
+def kv_cache_bytes_per_token(shape: ModelShape, split: int = 1) -> int:
     """Of the KV cache, on one GPU. Split further than it has key heads, each GPU keeps a copy of one."""
     keys = 2 * 2 * shape.cached_layers * max(1, shape.key_heads // split) * shape.head
     # vLLM pads the state of a linear-attention layer to a page of keys, and stores one for each page.

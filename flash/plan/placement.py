@@ -8,7 +8,7 @@ from flash.core.errors import InputError, did_you_mean
 from flash.core.machines import CLOUDS, COUNTS, CPU, USUAL_CLOUDS, Offer, Placement
 from flash.core.profile import ModelShape, Profile
 from flash.plan.fit import LEANEST, leanest_plan, plan_for_gpu, usable_bytes
-from flash.plan.gpus import GPUS, STAND_IN, is_type, listed_offers
+from flash.plan.gpus import FALLBACK_GPU, GPUS, is_type, listed_offers
 from flash.plan.memory import GIB, memory_of
 from flash.plan.teacher_api import teacher_usage, waiting_seconds
 from flash.plan.throughput import step_seconds
@@ -77,7 +77,7 @@ def outlasts(spec: JobSpec, placement: Placement) -> bool:
 
 def plan_of(work: Work, offer: Offer, shrink: int = 0) -> Plan | None:
     """The plan for an offer's GPU, or None if the run does not fit."""
-    return plan_for_gpu(work, GPUS.get(offer.gpu, STAND_IN), usable_bytes(offer.memory_gib), shrink)
+    return plan_for_gpu(work, GPUS.get(offer.gpu, FALLBACK_GPU), usable_bytes(offer.memory_gib), shrink)
 
 
 def _allowed(spec: JobSpec, offer: Offer) -> bool:

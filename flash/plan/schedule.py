@@ -4,7 +4,7 @@ import math
 import random
 from functools import lru_cache
 
-from flash.core.alerts import MOST_CHOOSING_CASES
+from flash.core.alerts import MOST_VALIDATION_CASES
 from flash.core.ids import derive_seed
 from flash.spec.schema import RunSpec, TrainSpec
 
@@ -40,7 +40,7 @@ def is_save_step(train: TrainSpec, step: int) -> bool:
     return step in train.save_at_steps if train.save_at_steps else step % train.save_every == 0
 
 
-def is_choosing_step(train: TrainSpec, step: int, steps: int) -> bool:
+def is_eval_step(train: TrainSpec, step: int, steps: int) -> bool:
     """Whether the validation cases are scored after it, to choose `RUN/best`."""
     return train.eval_every is not None and (step == steps or step % train.eval_every == 0)
 
@@ -51,4 +51,4 @@ def held_out_passes(train: TrainSpec, rows: int, cases: int, steps: int, from_st
     if not (train.eval_every and cases):
         return passes
     rounds = math.ceil(steps / train.eval_every) - from_step // train.eval_every + (not from_step)
-    return passes + rounds * min(rows / 8, train.eval_examples or math.inf, MOST_CHOOSING_CASES) / cases
+    return passes + rounds * min(rows / 8, train.eval_examples or math.inf, MOST_VALIDATION_CASES) / cases

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from flash.core.machines import CPU, Offer, Placement
 from flash.core.profile import ModelShape, Profile
-from flash.plan.memory import GIB, cache_bytes_per_token
+from flash.plan.memory import GIB, kv_cache_bytes_per_token
 from flash.plan.placement import (
     NoFitError,
     _allowed,
@@ -17,7 +17,7 @@ from flash.plan.placement import (
 from flash.plan.work import state_tokens
 from flash.spec.jobs import ServingSpec
 
-CARD_SHARE = 0.9  # vLLM's `gpu_memory_utilization`.
+GPU_MEMORY_UTILIZATION = 0.9  # vLLM's `gpu_memory_utilization`.
 RUNTIME_GIB = 4  # A guess at its CUDA graphs, buffers and adapters.
 LEAST_CACHE_TOKENS = 32_768
 MOST_SEQUENCES = 256
@@ -53,21 +53,21 @@ def rank_hosts(
 
 def memory_gib(shape: ModelShape, gpus: int) -> float:
     """The least that each GPU needs to serve the model."""
-    held = 2 * shape.parameters / gpus + LEAST_CACHE_TOKENS * cache_bytes_per_token(shape, gpus)
-    return (held / GIB + RUNTIME_GIB) / CARD_SHARE
+    held = 2 * shape.parameters / gpus + LEAST_CACHE_TOKENS * kv_cache_bytes_per_token(shape, gpus)
+    return (held / GIB + RUNTIME_GIB) / GPU_MEMORY_UTILIZATION
 
 
-def card_share(free: float, total: float) -> float:
+def usable_memory_share(free: float, total: float) -> float:
     """Less than usual where another program holds a part of the GPU. That one keeps some room to grow."""
-    return min(CARD_SHARE, 0.95 * free / total)
+    return min(GPU_MEMORY_UTILIZATION, 0.95 * free / total)
 
 
 def cache_gib(shape: ModelShape, gpus: int, gpu_gib: float) -> float:
     """What is left for the KV cache on each GPU."""
-    return gpu_gib * CARD_SHARE - RUNTIME_GIB - 2 * shape.parameters / gpus / GIB
+    return gpu_gib * GPU_MEMORY_UTILIZATION - RUNTIME_GIB - 2 * shape.parameters / gpus / GIB
 
 
 def most_sequences(shape: ModelShape, gpus: int, cache_gib: float) -> int:
     """That decode at once. vLLM does not start unless the KV cache has a linear-attention state for each."""
-    tokens = cache_gib * GIB / cache_bytes_per_token(shape, gpus)
+    tokens = cache_gib * GIB / kv_cache_bytes_per_token(shape, gpus)
     return max(1, min(MOST_SEQUENCES, int(tokens / max(1, 2 * state_tokens(shape)))))

@@ -1,10 +1,10 @@
-"""How long a GPU takes over packs and over sampling. docs/cost.md has the method."""
+"""How long a GPU takes over packs and over sampling. docs/internals/planner.md has the method."""
 
 import math
 
 from flash.core.profile import ModelShape, RowStatistics
 from flash.plan.gpus import Gpu
-from flash.plan.memory import activation_bytes, cache_bytes_per_token, path_bytes
+from flash.plan.memory import activation_bytes, kv_cache_bytes_per_token, path_bytes
 from flash.plan.work import MOST_SEQUENCES, TYPICAL_TURNS, Plan, Work, state_tokens
 
 # The shares of a GPU's peaks that are reached.
@@ -91,7 +91,7 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     readers = min(group, max(1, batch / 16), 8) if fused else math.sqrt(group)
     full = shape.cached_layers / shape.layers  # The other layers read and write a state.
     read_tokens = full * (prompt / readers + work.episode_tokens / 2) + (1 - full) * 2 * state_tokens(shape)
-    cache = batch * read_tokens * cache_bytes_per_token(shape, split) / bandwidth
+    cache = batch * read_tokens * kv_cache_bytes_per_token(shape, split) / bandwidth
     logits = batch * shape.vocabulary * (20 if fused else 40) / bandwidth
     exchange = 2 * shape.layers * (LATENCY[gpu.nvlink] + 4 * batch * shape.hidden / LINK[gpu.nvlink]) * (split > 1)
     device = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
@@ -105,7 +105,7 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     prefill = _overlapped(prefill, (group + 1) / 2 * read * PROMPT_TOKEN_SECONDS) + rows * group * REQUEST_SECONDS
     weight_sync = 8 * shape.parameters / bandwidth + shape.layers * 0.001
     weight_sync += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
-    sampler_bytes = 2 * shape.parameters / split + plan.cache_tokens * cache_bytes_per_token(shape, split)
+    sampler_bytes = 2 * shape.parameters / split + plan.cache_tokens * kv_cache_bytes_per_token(shape, split)
     waking = 0.05 + sampler_bytes / WAKING_RATE
     return weight_sync + waking * plan.sleep + prefill + waves * sampled * token
 

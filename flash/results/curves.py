@@ -48,7 +48,7 @@ def stride_for(steps: int, points: int) -> int:
     return 1 << max(-(-steps // points) - 1, 0).bit_length()
 
 
-def thin(stretches: Iterable[Stretch]) -> dict[str, Curve]:
+def downsample(stretches: Iterable[Stretch]) -> dict[str, Curve]:
     """Each metric's curve, with a point for each stretch."""
     curves: dict[str, Curve] = {}
     for steps, metrics in stretches:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
-from flash.common.importing import uncollected
+from flash.common.importing import gc_paused
 from flash.common.processes import descendants, kill_all
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
@@ -37,7 +37,7 @@ def main(workspace: Workspace, events_fd: int) -> None:
     sys.setswitchinterval(0.001)  # A stream waits this long for a thread that renders a prompt.
     reporter.progress("starting")
     try:
-        with uncollected():
+        with gc_paused():
             from flash.serve.model_server import serve
 
         settings = load_settings()

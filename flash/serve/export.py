@@ -20,7 +20,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.template import PROBE_CALL, PROBE_TOOL, QUESTION, TemplateRefusedError
+from flash.chat.templates.chat_template import PROBE_CALL, PROBE_TOOL, QUESTION, TemplateRefusedError
 from flash.client.model_files import loaded_names
 from flash.core.errors import FlashError, InputError
 from flash.core.messages import Message, Tool

@@ -43,14 +43,14 @@ async def serve(
     reporter.info(f"Device: {require_device(device)}")
     reporter.progress("loading the model")
     renderer = Renderer.load(source)
-    with closing(open_backend(source, device, spec.max_lora_rank, assignment.cards)) as engine:
+    with closing(open_engine(source, device, spec.max_lora_rank, assignment.cards)) as engine:
         reporter.info(f"Inference engine: {engine.name}, with a context of {engine.context:,} tokens")
         gc.freeze()  # Or every full collection would walk the libraries, and hold up all streams meanwhile.
         registry = AdapterRegistry(engine, renderer, workspace.root / "adapters", client, reporter)
         return await serve_adapters(registry, client, reporter, should_stop)
 
 
-def open_backend(source: ModelSource, device: Device, rank: int, gpus: int) -> InferenceEngine:
+def open_engine(source: ModelSource, device: Device, rank: int, gpus: int) -> InferenceEngine:
     """vLLM on a GPU, for the models that it has; otherwise transformers."""
     if device == "cuda":
         model = meta_model(source)
@@ -75,7 +75,7 @@ async def serve_adapters(
             is_drained = service.is_draining and not service.in_flight and tunnel.has_sent_all
             if tunnelling.done():
                 tunnelling.result()
-            desired = await asyncio.to_thread(client.tell_stock, registry.heartbeat())
+            desired = await asyncio.to_thread(client.send_heartbeat, registry.heartbeat())
             if is_drained:
                 return Ended(reason=Reason.CANCELLED)
             if tunnel.has_connected:  # Or a deployment would be ready, and could not be reached.

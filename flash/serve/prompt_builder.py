@@ -10,10 +10,10 @@ from typing import Any
 
 from flash.chat import tool_calls
 from flash.chat.alignment import TokenBytes
-from flash.chat.control_tokens import ControlTokens
 from flash.chat.grammar import Grammar
 from flash.chat.renderer import Renderer
-from flash.chat.template import TemplateRefusedError
+from flash.chat.templates.chat_template import TemplateRefusedError
+from flash.chat.templates.control_tokens import ControlTokens
 from flash.chat.vision import MultimodalPrompt
 from flash.core.deployments import Adapter
 from flash.core.errors import InputError

@@ -10,7 +10,7 @@ from functools import partial
 
 from pydantic_core import to_json
 
-from flash.common.tunnel import CONTEXT_EXCEEDED, MOST_ANSWER_BYTES, Kind, Protocol
+from flash.common.tunnel import CONTEXT_EXCEEDED, MOST_ANSWER_BYTES, FrameKind, InferenceProtocol
 from flash.core.errors import InputError, first_line
 from flash.serve.adapter_registry import AdapterRegistry
 from flash.serve.chat import Answer, Chat, Delta
@@ -26,13 +26,13 @@ from flash.serve.protocols.responses import OpenAIResponse
 # After its first, a choice's tokens are parsed and sent at most this often. A small model makes several in that time.
 STREAM_INTERVAL_SECONDS = 0.02
 
-SendFrame = Callable[[Kind, bytes], None]
-_HANDLERS: dict[Protocol, type[ProtocolHandler]] = {
-    Protocol.CHAT: ChatCompletion,
-    Protocol.COMPLETIONS: TextCompletion,
-    Protocol.RESPONSES: OpenAIResponse,
-    Protocol.MESSAGES: AnthropicMessage,
-    Protocol.COUNT: AnthropicMessage,
+SendFrame = Callable[[FrameKind, bytes], None]
+_HANDLERS: dict[InferenceProtocol, type[ProtocolHandler]] = {
+    InferenceProtocol.CHAT: ChatCompletion,
+    InferenceProtocol.COMPLETIONS: TextCompletion,
+    InferenceProtocol.RESPONSES: OpenAIResponse,
+    InferenceProtocol.MESSAGES: AnthropicMessage,
+    InferenceProtocol.COUNT: AnthropicMessage,
 }
 
 
@@ -55,22 +55,22 @@ class InferenceService:
         protocol, adapter_id, model = head.decode().split(" ", 2)
         adapter = self._registry.loaded.get(adapter_id)
         if self.is_draining or not adapter or not adapter.is_wanted:
-            return send(Kind.ELSEWHERE, b"")
-        handler = _HANDLERS[Protocol(protocol)](model, adapter.prompt_builder)
+            return send(FrameKind.ELSEWHERE, b"")
+        handler = _HANDLERS[InferenceProtocol(protocol)](model, adapter.prompt_builder)
         answer = Answer()
         if not self.in_flight:
             self.progress_at = time.monotonic()
         adapter.in_flight += 1
         self.in_flight += 1
         try:
-            if protocol == Protocol.COUNT:
+            if protocol == InferenceProtocol.COUNT:
                 prompt = await self._in_thread(lambda: adapter.prompt_builder.prompt(handler.parse(body)))
-                send(Kind.WHOLE, to_json({"input_tokens": len(prompt.tokens)}))
+                send(FrameKind.WHOLE, to_json({"input_tokens": len(prompt.tokens)}))
             else:
                 await self._complete(handler, body, answer, send)
         except Exception as error:
             failure = self._failure(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
-            send(Kind.FAILED, failure.encode(errors="replace"))
+            send(FrameKind.FAILED, failure.encode(errors="replace"))
         finally:
             adapter.in_flight -= 1
             self.in_flight -= 1
@@ -103,7 +103,7 @@ class InferenceService:
                 opening = b"" if has_started else handler.stream_start(answer)
                 has_started = True
                 if events := opening + handler.stream_delta(answer, index, delta):
-                    send(Kind.EVENTS, _within_limit(events))
+                    send(FrameKind.EVENTS, _within_limit(events))
 
         async def generate(index: int) -> None:
             if not generations[index].max_tokens:  # Only the prompt is wanted back.
@@ -122,9 +122,9 @@ class InferenceService:
             for index in range(len(generations)):
                 choices.create_task(generate(index))
         if chat.stream:
-            send(Kind.END, _within_limit(handler.stream_end(answer)))
+            send(FrameKind.END, _within_limit(handler.stream_end(answer)))
         else:
-            send(Kind.WHOLE, _within_limit(to_json(handler.response(answer))))
+            send(FrameKind.WHOLE, _within_limit(to_json(handler.response(answer))))
 
     def _failure(self, error: BaseException) -> str:
         """A line with the error's code, and then its text."""

@@ -11,7 +11,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from flash.common.addresses import is_loopback
 from flash.common.retries import Backoff
-from flash.common.tunnel import Kind, Receiver, Sender
+from flash.common.tunnel import FrameKind, FrameReceiver, FrameSender
 from flash.core.errors import InputError, first_line
 from flash.serve.service import InferenceService
 
@@ -37,7 +37,7 @@ class TunnelClient:
             max_size=None,
             ping_interval=PING_SECONDS,
         )
-        self._senders: dict[asyncio.Task[None], Sender] = {}
+        self._senders: dict[asyncio.Task[None], FrameSender] = {}
         self.has_connected = False
 
     @property
@@ -48,7 +48,7 @@ class TunnelClient:
         """Reconnects for ever. A tunnel whose replica is stopping finishes its requests beside the next."""
         while True:
             socket = await self._connect_with_retries()
-            sender = Sender()
+            sender = FrameSender()
             closing = asyncio.Event()
             serving = asyncio.create_task(self._serve(socket, sender, closing))
             self._senders[serving] = sender
@@ -74,8 +74,8 @@ class TunnelClient:
             failures += 1
             await asyncio.sleep(BACKOFF.seconds(failures + 1))
 
-    async def _serve(self, socket: ClientConnection, sender: Sender, closing: asyncio.Event) -> None:
-        receiver = Receiver()
+    async def _serve(self, socket: ClientConnection, sender: FrameSender, closing: asyncio.Event) -> None:
+        receiver = FrameReceiver()
         requests = dict[int, asyncio.Task[None]]()
 
         async def send() -> None:
@@ -92,11 +92,11 @@ class TunnelClient:
             with suppress(WebSocketException):
                 while True:
                     for kind, number, payload in receiver.frames(await socket.recv(decode=False)):
-                        if kind is Kind.ASK:
+                        if kind is FrameKind.ASK:
                             start_request(number, payload)
-                        elif kind is Kind.DROP and number in requests:
+                        elif kind is FrameKind.DROP and number in requests:
                             requests[number].cancel()
-                        elif kind is Kind.LEAVE:
+                        elif kind is FrameKind.LEAVE:
                             closing.set()
         finally:
             closing.set()

@@ -6,7 +6,7 @@ import socket
 from urllib.parse import urlsplit
 
 from flash.common.caches import share_rows
-from flash.common.embedded_server import Address, PlaneFiles, fingerprint, renting_variables
+from flash.common.embedded_server import Address, ServerFiles, fingerprint, renting_variables
 from flash.common.settings import Settings
 from flash.server.http_server import HttpServer, run_plane
 from flash.server.startup.open_plane import open_plane
@@ -19,7 +19,7 @@ def _listen(port: int) -> socket.socket:
         return socket.create_server(("127.0.0.1", 0))
 
 
-def _run(settings: Settings, files: PlaneFiles) -> None:
+def _run(settings: Settings, files: ServerFiles) -> None:
     share_rows(settings.data_dir)
     last = files.read()
     listener = _listen(last.port if last else 0)

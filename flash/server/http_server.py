@@ -17,7 +17,7 @@ import uvicorn
 from filelock import FileLock, Timeout
 from starlette.types import Receive, Scope, Send
 
-from flash.common.embedded_server import PlaneFiles
+from flash.common.embedded_server import ServerFiles
 from flash.common.settings import Settings, load_settings
 from flash.common.tunnel import MESSAGE_BYTES
 from flash.core.errors import FlashError
@@ -106,12 +106,12 @@ class HttpServer(uvicorn.Server):
             self.should_exit |= time.monotonic() - self._busy_at > seconds
 
 
-def run_plane(run: Callable[[Settings, PlaneFiles], None], shared: bool, alone: bool = True) -> None:
+def run_plane(run: Callable[[Settings, ServerFiles], None], shared: bool, alone: bool = True) -> None:
     """Calls `run` with the settings. With `alone`, no other control plane may have the same SQLite file."""
     try:
         settings = load_settings()
         set_up_logs(settings, shared)
-        files = PlaneFiles(settings.data_dir)
+        files = ServerFiles(settings.data_dir)
         files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(files.lock, timeout=5) if alone and not (shared and settings.database_url) else nullcontext():
             run(settings, files)

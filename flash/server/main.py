@@ -8,8 +8,8 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from flash.common.embedded_server import PlaneFiles
-from flash.common.proxies import align_proxy_variables
+from flash.common.addresses import align_proxy_variables
+from flash.common.embedded_server import ServerFiles
 from flash.common.settings import Settings
 from flash.core.accounts import OPERATORS, Scope
 from flash.core.errors import FlashError
@@ -23,7 +23,7 @@ logger = logging.getLogger("flash.server")
 def argument_parser() -> argparse.ArgumentParser:
     """The options of `flash-server`."""
     parser = argparse.ArgumentParser(
-        "flash-server", description="Run a shared server. docs/self-hosting.md has its settings."
+        "flash-server", description="Run a shared server. docs/reference/settings.md has its settings."
     )
     host = os.environ.get("FLASH_SERVER_HOST") or "127.0.0.1"
     port = os.environ.get("FLASH_SERVER_PORT") or "8080"
@@ -46,7 +46,7 @@ def main() -> None:
     run_plane(action, shared=True, alone=not arguments.new_admin_key)
 
 
-def _serve(arguments: argparse.Namespace, settings: Settings, _: PlaneFiles) -> None:
+def _serve(arguments: argparse.Namespace, settings: Settings, _: ServerFiles) -> None:
     from flash.server.http_server import HttpServer
     from flash.server.startup.open_plane import open_plane
 
@@ -70,7 +70,7 @@ def _serve(arguments: argparse.Namespace, settings: Settings, _: PlaneFiles) -> 
     server.serve_on(listener)
 
 
-def _print_new_key(settings: Settings, _: PlaneFiles) -> None:
+def _print_new_key(settings: Settings, _: ServerFiles) -> None:
     from flash.server.startup.open_plane import open_plane
 
     if not settings.database_url and not (settings.data_dir / "flash.db").exists():

@@ -1,6 +1,6 @@
 """The run spec: its keys, their ranges and their defaults. `flash.spec.validation` builds one from a user's tables.
 
-`make reference` writes docs/spec.md from this file, so the text under each key is Markdown for that page.
+`make reference` writes docs/reference/spec.md from this file, so the text under each key is Markdown for that page.
 """
 
 from collections.abc import Mapping
@@ -48,11 +48,11 @@ class EnvironmentSpec(Table):
     secrets: list[Name] = Field(default_factory=list, max_length=100)
     """Names of [variables](packaging.md#secrets) to pass to it, from the shell or `.env`."""
     dataset: Name | None = None
-    """The training [rows](rows.md): a [file, glob, folder or `hf://` address](data-files.md)."""
+    """The training [rows](datasets.md#formats): a [file, glob, folder or `hf://` address](datasets.md)."""
     eval_dataset: Name | None = None
     """The held-out rows. Unset, a split of `dataset`."""
     encoding: Name | None = None
-    """The [encoding](data-files.md#encodings) of the data's text files, as in `"cp1251"`. Unset, it is detected."""
+    """The [encoding](datasets.md#encodings) of the data's text files, as in `"cp1251"`. Unset, it is detected."""
     input: Name | None = None
     """The input's column, if it has none of the usual names. A dotted name reaches a nested one."""
     output: Name | None = None
@@ -110,18 +110,18 @@ class TrainSpec(Table):
     """A turn ends with the token that completes one, also in its reasoning and in the verdict. That token stays in the
     answer, and the turn is not cut off."""
     structured_outputs: StructuredOutputs | None = None
-    """The [form](structured-outputs.md) of every sampled answer: a JSON schema, or a table with one of `json`, `regex`,
-    `choice` and `json_object`."""
+    """The [form](../guides/reinforcement-learning.md#structured-outputs) of every sampled answer: a JSON schema, or a
+    table with one of `json`, `regex`, `choice` and `json_object`."""
     credit_assignment: Literal["per_episode", "per_turn"] = "per_episode"
     """Whether [each turn](environments.md#several-turns) has a reward of its own."""
     loop_weighting: LoopWeighting | None = None
     """How credit is spread over the loops of a [looped model](models.md#looped-models). Unset, `final`."""
     teacher_model: Name | None = None
-    """Required. A [teacher](teachers.md): a hub id, a folder, `RUN` or `RUN/step-N`."""
+    """Required. A [teacher](../guides/distillation.md): a hub id, a folder, `RUN` or `RUN/step-N`."""
     teacher_revision: Name | None = None
     """As `revision`, for a teacher on the hub."""
     teacher_url: Name | None = None
-    """The base URL of an [OpenAI-style API](teachers.md#behind-an-api) that serves `teacher_model`."""
+    """The base URL of an [OpenAI-style API](../guides/distillation.md#behind-an-api) that serves `teacher_model`."""
     teacher_api_key_env: Name | None = None
     """The variable that holds that API's key."""
     teacher_served_name: Name | None = None
@@ -167,25 +167,25 @@ class GpuSpec(Table):
     """`[gpu]`: the machine and its caps."""
 
     provider: ProviderName | None = None
-    """Unset, [the server's](machines.md#which-providers), which is `local` on your own machine."""
+    """Unset, [the server's](settings.md#default-providers), which is `local` on your own machine."""
     providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
     """In place of `provider`; the best offer of any is taken."""
     type: Annotated[list[Name], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
     """GPU classes from `flash gpus`. Unset, any."""
     count: int = Field(default=1, ge=1, le=8)
-    """A [ceiling](cost.md#choosing-the-machine) on GPUs; `--gpus` sets it."""
+    """A [ceiling](../guides/cost.md#choosing-the-machine) on GPUs; `--gpus` sets it."""
     prefer: Literal["cost", "time"] = "cost"
     """What machines are ranked by."""
     spot: bool = False
     """Also take interruptible offers."""
     max_cost_usd: float | None = Field(default=None, gt=0)
-    """[Stop](machines.md#caps) with a checkpoint before this is spent on machines and a teacher's API. Unset, it
-    [follows the quote](machines.md#default-caps)."""
+    """[Stop](../guides/cost.md#caps) with a checkpoint before this is spent on machines and a teacher's API. Unset, it
+    [follows the quote](../guides/cost.md#default-caps)."""
     max_wall_seconds: float | None = Field(default=None, ge=60, le=10**9)
     """The same for machine time."""
     keep_seconds: float | None = Field(default=None, ge=0, le=LONGEST_KEEP_SECONDS)
-    """Once the run is done, its rented machine [waits](machines.md#keeping-a-machine) this long for your next, at this
-    run's cost."""
+    """Once the run is done, its rented machine [waits](../guides/cost.md#the-warm-pool) this long for your next, at
+    this run's cost."""
 
     @property
     def named_providers(self) -> list[ProviderName]:
@@ -225,7 +225,7 @@ class RunSpec(Table):
     trust_remote_code: bool = False
     """Run the code that comes with the model and the teacher."""
     algorithm: AlgorithmName = "sft"
-    """[Which to choose](../TRAINING.md)."""
+    """[Which to choose](../../TRAINING.md)."""
     thinking: bool = False
     """Let the model reason before it answers. Reasoning is trained, and rewards see the answer without it."""
     project: Name | None = None

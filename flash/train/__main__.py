@@ -8,7 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
-from flash.common.importing import uncollected
+from flash.common.importing import gc_paused
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
 from flash.core.events import Ended, Event
@@ -42,7 +42,7 @@ def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) ->
             from flash.train.torchrun import run_on_ranks
 
             return run_on_ranks(workspace, gpus, device, reporter.send, stop)
-        with uncollected():
+        with gc_paused():
             from flash.train.loop import run_attempt
 
         return Ended(reason=run_attempt(workspace, device, reporter, stop.is_set))

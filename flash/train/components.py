@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flash.chat.grammar import Grammar
 from flash.chat.renderer import Renderer
-from flash.chat.vocabulary import Translator
+from flash.chat.teacher_tokens import Translator
 from flash.core.ids import derive_seed
 from flash.core.profile import Profile
 from flash.data.prepare import PreparedData
@@ -16,7 +16,7 @@ from flash.data.task import Task
 from flash.engine.backend import Backend
 from flash.engine.distributed.executor import ONE_PROCESS, Executor
 from flash.engine.forward.base import Forward
-from flash.engine.forward.selection import can_fuse, make_forward, why_no_tree
+from flash.engine.forward.selection import can_fuse, make_forward, why_not_packed
 from flash.engine.model.policy import Policy
 from flash.engine.sampling.base import Sampler
 from flash.engine.sampling.stop_sequences import NO_STOPS, StopSequences
@@ -72,11 +72,11 @@ def assemble(
 
     backend = Backend(executor.make(_forward, policy, plan, reporter, spec.train.loop_weighting), executor)
     reporter.info(_describe(backend.model))
-    if obstacle := why_no_tree(policy):
+    if obstacle := why_not_packed(policy):
         reporter.warn(f"training takes one sequence at a time, which is slow: {obstacle}")
     if isinstance(teacher, TeacherModel):
         model = executor.make(_forward, teacher.policy, plan, reporter, None)
-        if obstacle := why_no_tree(teacher.policy):
+        if obstacle := why_not_packed(teacher.policy):
             reporter.warn(f"the teacher reads one sequence at a time, which is slow: {obstacle}")
         teacher = LocalTeacher(Backend(model, executor), teacher.translator)
 

@@ -10,12 +10,12 @@ from flash.common.settings import load_settings
 from flash.core.errors import InputError
 from flash.core.machines import Device
 from flash.core.profile import Profile
-from flash.engine.forward.selection import can_fuse, why_no_tree
+from flash.engine.forward.selection import can_fuse, why_not_packed
 from flash.engine.model.policy import Policy
-from flash.plan.families import require_suited
 from flash.plan.fit import leanest_plan, plan_for_cpu, plan_for_gpu, usable_bytes
-from flash.plan.gpus import STAND_IN, identify
+from flash.plan.gpus import FALLBACK_GPU, identify
 from flash.plan.memory import GIB, memory_of
+from flash.plan.model_shapes import require_suited
 from flash.plan.work import Plan, Work
 from flash.spec.schema import RunSpec
 
@@ -40,7 +40,7 @@ def make_plan(
 ) -> Plan:
     """By the functions that made the quote, for the memory that is free now."""
     require_suited(spec, profile.model)
-    model = profile.model.model_copy(update={"packs": not why_no_tree(policy)})  # The quote could not probe it.
+    model = profile.model.model_copy(update={"packs": not why_not_packed(policy)})  # The quote could not probe it.
     profile = profile.model_copy(update={"model": model})
     work = Work(spec, profile, gpus, sharded, fusable=can_fuse(policy))
     if policy.device.type == "cpu":
@@ -54,7 +54,7 @@ def make_plan(
     # Other programs may hold a part of the GPU.
     budget = free + torch.cuda.memory_reserved() + CONTEXT_BYTES
     budget = min(budget, usable_bytes(gpu.memory_gib)) if gpu else budget
-    if plan := plan_for_gpu(work, gpu or STAND_IN, budget, shrink, compile):
+    if plan := plan_for_gpu(work, gpu or FALLBACK_GPU, budget, shrink, compile):
         return plan
     short = (memory_of(work, leanest_plan(work, compile)).total - budget) / GIB
     raise InputError(

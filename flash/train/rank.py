@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from flash.common.importing import uncollected
+from flash.common.importing import gc_paused
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError
@@ -57,7 +57,7 @@ def die_with(launcher: int) -> None:
 
 
 def _work(folder: Path) -> Reason | None:
-    with uncollected():
+    with gc_paused():
         import torch
 
         from flash.engine.distributed.executor import MultiGpuExecutor

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.vocabulary import translator_for
+from flash.chat.teacher_tokens import translator_for
 from flash.common.caches import rows_of_trainer
 from flash.common.workspace import Workspace
 from flash.core.events import Derived

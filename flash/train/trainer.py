@@ -10,7 +10,7 @@ from flash.core.audit_record import SamplingRound, Update
 from flash.core.errors import InputError
 from flash.core.events import Metrics, Warned
 from flash.core.ids import derive_seed
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 from flash.engine.backend import Backend
 from flash.engine.optimizer import AdamParams
 from flash.plan.schedule import learning_rate

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from flash.client.worker import PATIENCE_SECONDS, WorkerClient
-from flash.common.proxies import align_proxy_variables
+from flash.common.addresses import align_proxy_variables
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError

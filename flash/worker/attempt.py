@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -19,16 +20,40 @@ from flash.common.retries import Outage
 from flash.common.secrets import WANDB_KEY
 from flash.common.workspace import Workspace
 from flash.core.deployments import DRAIN_SECONDS
-from flash.core.errors import DiskFullError, FlashError, RefusedError
-from flash.core.events import Ended, Event, Judged, Log, Orders, Progress, Saved, Stepped, Warned
+from flash.core.errors import DiskFullError, FlashError, NotFoundError, RefusedError
+from flash.core.events import Ended, Event, Judged, Log, Progress, ReportReply, Saved, Stepped, Warned
+from flash.core.ids import file_digest
 from flash.core.states import Reason
-from flash.core.wire import OPTIMIZER_FILE, Assignment
+from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignment
 from flash.train.exits import ending_of_full_disk, is_full_disk
 from flash.worker.compile_cache import CompileCache
-from flash.worker.inputs import fetch_inputs
 from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 from flash.worker.wandb_logger import WandbLogger
+
+
+def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:
+    if assignment.package is None:
+        workspace.root.mkdir(parents=True, exist_ok=True)
+    else:
+        client.download(assignment.package, workspace.package)
+    workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
+    resumed = assignment.resume.files if assignment.resume else {}
+    for name, digest in resumed.items():
+        # A backup's database may name an optimizer state that was replaced before the files were copied.
+        with suppress(NotFoundError) if name == OPTIMIZER_FILE else nullcontext():
+            client.download(digest, workspace.resume / name)
+    adapters = {workspace.init: assignment.init, workspace.teacher: assignment.teacher, workspace.best: assignment.best}
+    for folder, checkpoint in adapters.items():
+        if checkpoint:
+            client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
+    for path, files in assignment.folders.items():
+        for name, digest in files.items():
+            # The machine's last run may have had the same model.
+            file = workspace.model(path) / name
+            if not file.is_file() or file_digest(file) != digest:
+                client.download(digest, file)
+
 
 POLL_SECONDS = 0.1
 # How long a cancelled trainer gets to finish its step and save it.
@@ -174,7 +199,7 @@ class AttemptRunner:
                 return None
         return job.result()
 
-    def _supervise(self, trainer: TrainerProcess, orders: Orders) -> None:
+    def _supervise(self, trainer: TrainerProcess, orders: ReportReply) -> None:
         now = time.monotonic()
         if orders.stop and self._stop_asked_at is None:
             self._stop_asked_at = now
@@ -189,7 +214,7 @@ class AttemptRunner:
             self._killed_at = min(self._killed_at, now)
             trainer.kill()
 
-    def _is_worth_waiting(self, orders: Orders, waited: float) -> bool:
+    def _is_worth_waiting(self, orders: ReportReply, waited: float) -> bool:
         if "serving" in self._phases:  # It drains the requests in flight.
             return waited <= DRAIN_SECONDS
         if orders.finish_step:  # The control plane ends the attempt when its time is up.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flash.client.worker import WorkerClient
 from flash.common.json_depth import DEEPEST_JSON, is_deeper
 from flash.common.redaction import masked
-from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Orders, Progress
+from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Progress, ReportReply
 from flash.core.verdict import Verdict
 from flash.core.wording import counted
 
@@ -36,7 +36,7 @@ class Outbox:
 
     def __init__(self, client: WorkerClient) -> None:
         self.secrets: Collection[str] = ()
-        self.orders = Orders(stop=False)
+        self.orders = ReportReply(stop=False)
         """The control plane's latest."""
         self._client = client
         self._changed = threading.Condition()

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from flash.chat.alignment import TokenBytes, align
 from flash.chat.model_source import ModelSource
-from flash.chat.vocabulary import Translator, translator_for
+from flash.chat.teacher_tokens import Translator, translator_for
 from flash.core.errors import InputError
 from flash.engine.backend import Backend
 from flash.engine.forward.selection import make_forward

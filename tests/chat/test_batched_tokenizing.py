@@ -8,11 +8,11 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from flash.chat import batching, segments
-from flash.chat.compiled_template import CompiledTemplate
 from flash.chat.renderer import Renderer
-from flash.chat.template import TemplateRefusedError
-from flash.chat.turns import TokenizeRequest, Turns
+from flash.chat.templates.chat_template import TemplateRefusedError
+from flash.chat.templates.compiled import CompiledTemplate
+from flash.chat.tokenizing import batching, segments
+from flash.chat.tokenizing.turns import TokenizeRequest, Turns
 from flash.core.messages import tool_call
 from tests.support.models.templates import MERGES, QWEN, TEMPLATES, WEATHER, chat, renderer_for, template_text
 from tests.support.models.tiny import CHATML, byte_tokenizer

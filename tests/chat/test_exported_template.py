@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from flash.chat.export_files import exported_template, write_export_files
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.template import TemplateRefusedError
+from flash.chat.templates.chat_template import TemplateRefusedError
 from flash.core.messages import tool_call
 from flash.core.prompting import Prompting
 from flash.data.formats.messages import clean_messages, with_system

@@ -12,8 +12,8 @@ from PIL import Image
 
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.template import TemplateRefusedError
-from flash.chat.token_estimate import TokenEstimator
+from flash.chat.templates.chat_template import TemplateRefusedError
+from flash.chat.tokenizing.estimate import TokenEstimator
 from flash.chat.vision import FAMILIES as KNOWN
 from flash.core.errors import InputError
 from flash.core.images import open_image

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flash.client import Client
-from flash.results.curves import MOST_CURVES, Stretch, stride_for, thin
+from flash.results.curves import MOST_CURVES, Stretch, downsample, stride_for
 from flash.server.api.routers import progress
 from flash.server.api.routers.dashboard import FOLDER
 from tests.support.harness.command import wait_until
@@ -35,7 +35,7 @@ def test_the_stride_is_the_least_power_of_two_that_is_enough(steps, points):
 
 
 def test_a_worker_that_keeps_renaming_its_metrics_gets_no_endless_answer():
-    assert len(thin(Stretch([step], [{f"m{step}": 1}]) for step in range(1, 999))) == MOST_CURVES
+    assert len(downsample(Stretch([step], [{f"m{step}": 1}]) for step in range(1, 999))) == MOST_CURVES
 
 
 def test_thinned_curves_keep_spikes_and_rare_metrics_and_can_be_read_on(tmp_path, backend):

@@ -285,7 +285,7 @@ def test_the_other_routes(client, tmp_path):
 
 
 def test_the_reference_has_every_route_with_its_access_and_every_method(tmp_path):
-    page = (ROOT / "docs" / "api.md").read_text()
+    page = (ROOT / "docs/reference/api.md").read_text()
     routes = {
         (method.upper(), re.sub(r"{\w+}", "{}", path.removeprefix("/v1")), operation["x-access"])
         for path, operations in World(tmp_path).app.openapi()["paths"].items()

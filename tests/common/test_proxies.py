@@ -14,7 +14,7 @@ import requests
 from websockets.exceptions import InvalidStatus
 
 from flash.client import Client
-from flash.common.proxies import align_proxy_variables
+from flash.common.addresses import align_proxy_variables
 from flash.core.errors import FlashError
 from flash.serve.tunnel_client import TunnelClient
 from flash.server.storage.s3 import S3Store

@@ -7,7 +7,7 @@ import pytest
 from flash.common.secrets import find_secrets, mask
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError, InputError
-from flash.server.startup.key_rotation import reseal
+from flash.server.startup.key_rotation import reencrypt
 from flash.server.storage.encryption import Vault
 from tests.support.harness.control_plane import SPEC, World, cloud, ended, report, tar_gz
 from tests.support.harness.storage_backends import SECRET_KEY
@@ -100,15 +100,15 @@ def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_pat
 
 
 def test_a_key_can_be_replaced_and_a_wrong_one_is_refused(tmp_path, backend):
-    reseal((world := World(tmp_path, cloud())).plane, strict=True)
+    reencrypt((world := World(tmp_path, cloud())).plane, strict=True)
     run = with_a_secret(world)
     with pytest.raises(FlashError, match="not the key"):
-        reseal(World(tmp_path, vault=Vault(["new"])).plane, strict=True)
-    reseal(World(tmp_path, vault=Vault(["new", SECRET_KEY])).plane, strict=True)
-    reseal((world := World(tmp_path, cloud(), vault=Vault(["new"]))).plane, strict=True)
+        reencrypt(World(tmp_path, vault=Vault(["new"])).plane, strict=True)
+    reencrypt(World(tmp_path, vault=Vault(["new", SECRET_KEY])).plane, strict=True)
+    reencrypt((world := World(tmp_path, cloud(), vault=Vault(["new"]))).plane, strict=True)
     worker = world.worker()
     assert worker.get("/worker/assignment").json()["secrets"] == {"JUDGE": VALUE}
     report(worker, ended("trainer_killed"))
-    reseal((world := World(tmp_path, lost := cloud(), vault=Vault(["third"]))).plane, strict=False)
+    reencrypt((world := World(tmp_path, lost := cloud(), vault=Vault(["third"]))).plane, strict=False)
     world.wait(240, every=10)
     assert ("a key that the server no longer has" in world.get(run)["message"], lost.orders) == (True, [])

@@ -17,7 +17,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from flash.chat.token_estimate import TokenEstimator
+from flash.chat.tokenizing.estimate import TokenEstimator
 from flash.chat.vision import FAMILIES
 from flash.data.location import LocatedError
 from flash.data.prepare import choose_rows

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flash.chat.token_estimate import TokenEstimator
+from flash.chat.tokenizing.estimate import TokenEstimator
 from flash.data.prepare import choose_rows
 from flash.data.splits import near_duplicates
 from tests.support.harness.command import write_rows

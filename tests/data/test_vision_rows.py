@@ -18,7 +18,7 @@ from PIL import Image
 from flash.common.workspace import Workspace
 from flash.core.errors import InputError
 from flash.core.images import FORMATS, MAX_BYTES, ImageData, open_image
-from flash.core.messages import briefly, images_of
+from flash.core.messages import images_of, with_image_labels
 from flash.data.formats.messages import clean_messages
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
@@ -52,7 +52,9 @@ def shipped(folder, **environment):
 
 
 def said(example):
-    return "|".join(briefly(message, lambda x: NAMES.get(x.data, "<?>"))["content"] for message in example.prompt)
+    return "|".join(
+        with_image_labels(message, lambda x: NAMES.get(x.data, "<?>"))["content"] for message in example.prompt
+    )
 
 
 def asking(*parts, **columns):

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.harness.control_plane import World, tar_gz
-from tests.support.harness.gated_server import GatedServer
+from tests.support.harness.faulty_server import FaultyServer
 from tests.support.models.tiny import write_model
 
 MODEL, TEACHER = "/home/someone/my model", "/home/someone/teacher"
@@ -15,7 +15,7 @@ MODEL, TEACHER = "/home/someone/my model", "/home/someone/teacher"
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASH_DEVICE", "cpu")
-    with closing(GatedServer(World(tmp_path))) as plane:
+    with closing(FaultyServer(World(tmp_path))) as plane:
         yield plane
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from flash.engine.kernels.checksum import SPAN, digests_of
 from flash.engine.model.merging import _on_grid, merged
-from flash.engine.model.weight_checksums import rebuilt
+from flash.engine.model.weight_checksums import rebuild_checksums
 from flash.engine.sampling.vllm.weight_checksums import VllmChecksumReader
 from tests.support.models.tiny import VOCABULARY, trained_policy, write_model
 
@@ -38,12 +38,12 @@ def test_stored_digests_keep_their_meaning():
 
 def test_the_kernel_gives_the_same_digests():
     pytest.importorskip("triton")
-    from flash.engine.kernels.fused_checksum import Digester
+    from flash.engine.kernels.fused_checksum import FusedChecksums
 
     values = VALUES.bfloat16().to(DEVICE)
     values[5] = -0.0
     tensors = [values, values[:8], values[1:9], values[:13], values[:4096].view(64, 64).T, values[:64].float()]
-    assert Digester(tensors)() == digests_of([tensor.cpu() for tensor in tensors])
+    assert FusedChecksums(tensors)() == digests_of([tensor.cpu() for tensor in tensors])
 
 
 @given(st.integers(1, 128), st.integers(-60, 10), st.integers(0, 2**32 - 1))
@@ -105,7 +105,7 @@ def test_a_gpus_share_of_bf16_weights_is_rebuilt_from_fp32(tmp_path, rank, split
     reader = VllmChecksumReader(sampled, model, rank)
     honest = reader.read()
     assert not honest.unread and len(honest.places) == 25
-    assert rebuilt(auditors, [honest]) == [honest]
+    assert rebuild_checksums(auditors, [honest]) == [honest]
 
     model.get_parameter("model.layers.1.self_attn.qkv_proj.weight").data.view(torch.int16)[-1, 0] ^= 1
     pairs = zip(honest.places, honest.digests, reader.read().digests, strict=True)
@@ -118,4 +118,4 @@ def test_beside_a_lora_the_base_is_read_and_the_adapter_counts_as_unread(tmp_pat
     wrapped = policy.model  # vLLM wraps each layer as PEFT does, with its own weight in a `base_layer`.
     checksums = VllmChecksumReader(policy, wrapped, merged=False).read()
     assert len(checksums.places) == 25 and checksums.unread == list(policy.trainable())
-    assert rebuilt(policy, [checksums]) == [checksums]
+    assert rebuild_checksums(policy, [checksums]) == [checksums]

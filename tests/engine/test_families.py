@@ -16,14 +16,14 @@ from flash.core.errors import InputError
 from flash.core.sample import Image, Sample
 from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
-from flash.engine.forward.selection import make_forward, why_no_tree
+from flash.engine.forward.selection import make_forward, why_not_packed
 from flash.engine.forward.unpacked import UnpackedForward
 from flash.engine.logprobs import token_logprobs
 from flash.engine.model.policy import Policy
 from flash.engine.packing import make_packs
 from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.transformers_sampler import TransformersSampler
-from flash.plan import families
+from flash.plan import model_shapes
 from flash.spec.schema import TrainSpec
 from tests.support.harness.scripted import generate
 from tests.support.models import vision
@@ -62,7 +62,7 @@ def assert_sampler_agrees(policy, requests):
 
 def test_every_listed_family_is_tested_here(folders):
     tested = {trained_policy(folders(family)).shape.family for family in FAMILIES}
-    assert tested | {"qwen3"} == set(families.FAMILIES)
+    assert tested | {"qwen3"} == set(model_shapes.FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -236,7 +236,7 @@ def test_one_that_does_not_takes_the_reference_path_unharmed(tmp_path, family, s
     policy, (one,) = trained_policy(write_model(tmp_path, family, **settings)), group(12, 1, 4)
     expected = plain_logprobs(policy.model, one)
     forward = make_forward(policy, plan(recompute=True))
-    assert cause in why_no_tree(policy)
+    assert cause in why_not_packed(policy)
     assert isinstance(forward, UnpackedForward)
     assert token_logprobs(forward, [one]) == [pytest.approx(expected, abs=1e-5)]
     assert worst_error(loss_and_gradients(forward, [one])[1], oracle(policy, [one])[1]) < TOLERANCE

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flash.engine.model import merging
-from flash.engine.model.weight_checksums import rebuilt
+from flash.engine.model.weight_checksums import rebuild_checksums
 from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.vllm.sampler import VllmSampler
 from tests.gpu.cut_down import in_own_process, write_cut_down
@@ -81,7 +81,7 @@ def read_after_a_sleep(folder, family, images):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5 with images", "qwen3_moe", "gemma3_text", "ouro"])
 def test_each_familys_weights_are_found_in_vllm(tmp_path, family):
     first, second = in_own_process(read_after_a_sleep, tmp_path, family.split()[0], "images" in family)
-    (ours,) = rebuilt(policy := trained_policy(tmp_path), [first])
+    (ours,) = rebuild_checksums(policy := trained_policy(tmp_path), [first])
     odd = [x.name for x, read, own in zip(first.places, first.digests, ours.digests, strict=True) if read != own]
     unread = sorted({".".join(name.split(".")[-3:]) for name in first.unread if "visual" not in name})
     print(f"{family}: {len(first.places)} read, {len(first.unread)} unread, as {unread[:8]}; {len(odd)} odd: {odd[:8]}")

@@ -17,8 +17,9 @@ from flash.engine.forward.selection import make_forward
 from flash.engine.forward.unpacked import UnpackedForward
 from flash.engine.logprobs import token_logprobs
 from flash.engine.sampling.base import Completion, SampleRequest
+from flash.engine.sampling.vllm.patches import quick_start
 from flash.engine.sampling.vllm.sampler import VllmSampler
-from flash.engine.sampling.vllm.startup import _for_family, quick_start
+from flash.engine.sampling.vllm.startup import family_options
 from tests.gpu.cut_down import SIZES, in_own_process, write_cut_down
 from tests.gpu.test_packs_in_bf16 import error_ratios
 from tests.support.harness.scripted import generate
@@ -122,7 +123,7 @@ def load_in_vllm(folder, family):
     room = {"max_model_len": 1024, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**29, "gpu_memory_utilization": 0.01}
     options = {"enable_lora": True, "enforce_eager": True, "skip_tokenizer_init": True}
     with quick_start(policy.model.config):
-        llm = LLM(str(folder / "base"), **room, **options, **_for_family(policy.shape, images=False))
+        llm = LLM(str(folder / "base"), **room, **options, **family_options(policy.shape, images=False))
     requests = [SampleRequest(words(50, seed), 30, 1.0, 0) for seed in range(8)]
     outputs = llm.generate(
         [{"prompt_token_ids": request.prompt} for request in requests],

@@ -5,7 +5,7 @@ import torch
 from flash.core.sample import Sample
 from flash.engine.forward.selection import make_forward
 from flash.engine.logprobs import token_logprobs
-from flash.engine.model.weight_checksums import rebuilt
+from flash.engine.model.weight_checksums import rebuild_checksums
 from flash.engine.sampling.base import SampleRequest
 from flash.engine.sampling.vllm.sampler import VllmSampler
 from flash.engine.sampling.vllm.weight_sync import LoraWeightSync
@@ -81,7 +81,7 @@ def sample_as_a_lora(model):
     requests = [SampleRequest(random.Random(0).choices(range(1, VOCABULARY), k=100), 60, 0.6, 0)] * 32
     old = generate(sampler, requests)
     (checksums,) = sampler.weight_checksums()
-    assert rebuilt(policy, [checksums]) == [checksums]
+    assert rebuild_checksums(policy, [checksums]) == [checksums]
     assert checksums.unread and all(".lora_" in name for name in checksums.unread)
     gaps = {"at first": gap(forward, requests, old, 0.6)}
 

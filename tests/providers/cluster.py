@@ -68,7 +68,9 @@ class ControlPlane:
 
 def documented_access():
     """The manifest that operators are told to apply."""
-    (text,) = re.findall(r"```yaml\n(apiVersion:.*?)```", (ROOT / "docs/images.md").read_text(), re.DOTALL)
+    (text,) = re.findall(
+        r"```yaml\n(apiVersion:.*?)```", (ROOT / "docs/operations/containers.md").read_text(), re.DOTALL
+    )
     return list(yaml.safe_load_all(text))
 
 

@@ -1,4 +1,4 @@
-"""The `kubernetes` provider, on a real control plane and under the access that docs/images.md grants."""
+"""The `kubernetes` provider, on a real control plane and under the access that docs/operations/containers.md grants."""
 
 import json
 import os

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.server.test_billing import train_until_stopped
-from tests.server.test_scheduler import cards, worker_of
+from tests.server.test_scheduler import gpus, worker_of
 from tests.support.harness.control_plane import Machines, World, cloud, ended, report, tar_gz
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -89,7 +89,7 @@ def test_an_organisation_never_has_more_gpus_than_its_limit(tmp_path):
 
 
 def test_a_run_takes_fewer_gpus_to_stay_within_the_limit_or_is_refused(tmp_path):
-    world = World(tmp_path, pool := Machines("pool", *cards("pool", 1, 2, 4)))
+    world = World(tmp_path, pool := Machines("pool", *gpus("pool", 1, 2, 4)))
     pool.capacity, acme = 8, world.tenant("acme", max_gpus=2)
     acme.start(count=4, prefer="time")
     world.wait(2)

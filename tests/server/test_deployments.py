@@ -14,8 +14,8 @@ import pytest
 from flash.chat.renderer import Renderer
 from flash.core.machines import CPU, Offer
 from flash.core.probe import PROBE_FILE
-from flash.plan.serving import CARD_SHARE, card_share
-from flash.serve.engines.vllm_engine import FAULT_FILE, naming_the_cores_fault
+from flash.plan.serving import GPU_MEMORY_UTILIZATION, usable_memory_share
+from flash.serve.engines.vllm_engine import FAULT_FILE, reporting_startup_error
 from flash.server.api.app import create_app
 from flash.server.deployments.routing import QueryCoalescer
 from tests.serve.test_serving import write_talker
@@ -240,11 +240,11 @@ def test_requests_share_a_lookup_but_none_that_began_before_they_came():
 
 
 def test_a_gpu_that_is_partly_in_use_gives_less_than_what_is_free():
-    assert card_share(79, 80) == CARD_SHARE and 55 < 80 * card_share(60, 80) < 60
+    assert usable_memory_share(79, 80) == GPU_MEMORY_UTILIZATION and 55 < 80 * usable_memory_share(60, 80) < 60
 
 
 def test_an_engine_that_cannot_start_names_its_cores_error():
-    with pytest.raises(RuntimeError, match="could not start: ValueError: no room"), naming_the_cores_fault():
+    with pytest.raises(RuntimeError, match="could not start: ValueError: no room"), reporting_startup_error():
         Path(os.environ[FAULT_FILE]).write_text("ValueError: no room")
         raise RuntimeError("See root cause above.")
 

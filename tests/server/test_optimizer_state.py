@@ -6,10 +6,10 @@ import pytest
 
 from flash.common.workspace import Workspace
 from flash.core.wire import OPTIMIZER_FILE
-from flash.worker.inputs import fetch_inputs
+from flash.worker.attempt import fetch_inputs
 from tests.server.test_storage import digest_of
 from tests.support.harness.control_plane import World, ended, report
-from tests.support.harness.gated_server import GatedServer
+from tests.support.harness.faulty_server import FaultyServer
 
 
 @pytest.fixture
@@ -62,6 +62,6 @@ def test_a_run_resumes_from_a_backup_that_missed_the_state(tmp_path):
     report(worker := world.worker(), saved(world, worker, 1), ended("trainer_killed"))
     world.plane.artifacts.delete(digest_of(b"moments 1"))
     world.wait(3)
-    with closing(GatedServer(world)) as served, served.client() as client:
+    with closing(FaultyServer(world)) as served, served.client() as client:
         fetch_inputs(client, client.assignment(), workspace := Workspace(tmp_path / "work"))
     assert [file.name for file in workspace.resume.iterdir()] == ["weights"]

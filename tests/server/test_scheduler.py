@@ -16,7 +16,7 @@ from tests.support.harness.control_plane import SPEC, Machines, World, cloud, en
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def cards(provider, *counts, gpu="H100 SXM", memory_gib=79.6):
+def gpus(provider, *counts, gpu="H100 SXM", memory_gib=79.6):
     return [Offer(provider=provider, gpu=gpu, count=count, memory_gib=memory_gib) for count in counts]
 
 
@@ -67,7 +67,7 @@ def test_a_cloud_that_no_run_names_is_never_called_and_one_in_use_is_called_poli
     ],
 )
 def test_the_submitted_device_is_for_this_machine_alone(tmp_path, provider, has_gpus, device, expected):
-    world = World(tmp_path, Machines(provider, *Machines(provider).stock, *cards(provider, *[1] * has_gpus)))
+    world = World(tmp_path, Machines(provider, *Machines(provider).stock, *gpus(provider, *[1] * has_gpus)))
     world.user.post("/runs", json={"spec": SPEC, "package": world.package, "device": device})
     world.tick()
     assert [(one.offer.gpu, one.variables["FLASH_DEVICE"]) for one in world.machines.orders] == [expected]
@@ -82,7 +82,7 @@ def test_a_run_that_could_rent_or_has_had_a_gpu_waits_rather_than_take_a_pools_c
     assert "runpod: nothing that fits is in stock" in world.get(could_rent)["waiting"]
     world.user.post(f"/runs/{could_rent}/cancel")
 
-    pool.stock = cards("pool", 1)
+    pool.stock = gpus("pool", 1)
     had_gpu = world.start(provider="pool")
     world.wait(5)
     pool.stock = laptop
@@ -95,7 +95,7 @@ def test_a_run_that_could_rent_or_has_had_a_gpu_waits_rather_than_take_a_pools_c
 
 
 def test_a_type_that_only_an_own_machine_has_does_not_keep_a_cloud_from_offering_the_other(tmp_path):
-    world = World(tmp_path, pool := Machines("pool", *cards("pool", 1, gpu="Odd GPU")), runpod := cloud())
+    world = World(tmp_path, pool := Machines("pool", *gpus("pool", 1, gpu="Odd GPU")), runpod := cloud())
     pool.capacity = 0
     world.start(type=["Odd GPU", "H100 SXM"])
     world.wait(5)
@@ -217,7 +217,7 @@ def test_a_run_that_is_cancelled_before_its_worker_boots_loses_its_machine_at_on
 
 
 def test_running_out_of_memory_shrinks_the_plan_until_nothing_is_left(tmp_path):
-    world = World(tmp_path, Machines("local", *cards("local", 1)))
+    world = World(tmp_path, Machines("local", *gpus("local", 1)))
     run = world.start()
     shrinks = []
     while world.get(run)["state"] != "failed":
@@ -233,7 +233,7 @@ def test_running_out_of_memory_shrinks_the_plan_until_nothing_is_left(tmp_path):
 
 
 def test_small_runs_pass_a_large_one_only_for_a_while(tmp_path):
-    world = World(tmp_path, local := Machines("local", *cards("local", 1, 2, gpu="L40S", memory_gib=45)))
+    world = World(tmp_path, local := Machines("local", *gpus("local", 1, 2, gpu="L40S", memory_gib=45)))
     local.capacity = 2
     first = world.start()
     large = world.submit(model="Qwen/Qwen3-32B", gpu={"count": 2}).json()["id"]

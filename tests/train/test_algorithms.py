@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from flash.chat.model_source import ModelSource
 from flash.core.errors import InputError
 from flash.core.sample import Sample
+from flash.data.tables.rows import Row
 from flash.data.task import Score
-from flash.data.tokenizing import Row
 from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
 from flash.engine.model.policy import Policy

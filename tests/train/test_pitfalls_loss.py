@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from flash.chat.model_source import ModelSource
-from flash.chat.vocabulary import require_same_tokens
+from flash.chat.teacher_tokens import require_same_tokens
 from flash.core.errors import InputError, ScoringError
 from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward

@@ -12,10 +12,10 @@ from flash.core.events import Judged, Saved, Stepped
 from flash.core.reward_parts import LONGEST_NAME, LONGEST_REASON, MOST_PARTS
 from flash.core.wire import CASES_FILE, EPISODES_FILE
 from flash.envs.python_task import PythonTask
-from flash.results.curves import Stretch, thin
+from flash.results.curves import Stretch, downsample
 from flash.results.rollouts import in_groups
 from flash.train.callbacks.alerts import Alerts
-from flash.train.callbacks.logging import RewardCurves
+from flash.train.callbacks.metrics import RewardCurves
 from flash.train.callbacks.rollout_log import RolloutLog
 from flash.train.checkpoints.state import AlertState
 from flash.train.reporter import Reporter
@@ -206,8 +206,8 @@ def test_names_that_never_repeat_get_no_endless_curves_and_crowd_out_no_others(t
     assert len(set().union(*steps)) == MOST_PARTS and [step["reward/steady"] for step in steps] == [2] * 5
     assert len(warnings) == 1 and "more than 32 names" in warnings[0]
     attempts = [{f"reward/{number}": 1} for number in range(300)] + [{"tokens": 1}]
-    assert "tokens" in thin([Stretch(range(301), attempts)])
-    assert "tokens" in thin(Stretch([step], [metrics]) for step, metrics in enumerate(attempts))
+    assert "tokens" in downsample([Stretch(range(301), attempts)])
+    assert "tokens" in downsample(Stretch([step], [metrics]) for step, metrics in enumerate(attempts))
 
 
 def test_secrets_are_masked_before_names_and_reasons_are_cut(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flash.chat.model_source import ModelSource
-from flash.chat.vocabulary import translator_for
+from flash.chat.teacher_tokens import translator_for
 from flash.core.sample import Sample
 from flash.engine.backend import Backend
 from flash.engine.forward.selection import make_forward

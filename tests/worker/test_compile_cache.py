@@ -15,7 +15,7 @@ from flash.server.artifacts.compile_caches import MOST_CACHES
 from flash.worker import attempt, compile_cache
 from tests.support.harness.command import wait_until
 from tests.support.harness.control_plane import Machines, World, cloud, ended, report, tar_gz
-from tests.support.harness.gated_server import GatedServer
+from tests.support.harness.faulty_server import FaultyServer
 from tests.worker.test_worker import lines
 
 DAY = 86_400
@@ -57,7 +57,7 @@ def served(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("HOLD", str(tmp_path / "hold"))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    with closing(GatedServer(World(tmp_path))) as server:
+    with closing(FaultyServer(World(tmp_path))) as server:
         server.folders = (tmp_path / f"work-{number}" for number in count())
         yield server
 

@@ -12,7 +12,7 @@ import pytest
 from tests.providers.processes import is_alive
 from tests.support.harness.command import wait_until
 from tests.support.harness.control_plane import World, cloud, tar_gz
-from tests.support.harness.gated_server import GatedServer
+from tests.support.harness.faulty_server import FaultyServer
 from tests.support.paths import ROOT
 from tests.worker.test_worker import lines
 
@@ -64,7 +64,7 @@ def test_the_next_run_finds_the_weights_and_nothing_else(tmp_path):
     def submit(model, **gpu):
         return world.submit(model=model, gpu=gpu).json()["id"]
 
-    with closing(GatedServer(world)) as served:
+    with closing(FaultyServer(world)) as served:
         world.worker()
         (order,) = world.machines.orders
         variables = {"FLASH_API_URL": served.url, "FLASH_DEVICE": "cpu", "FLASH_RENTED_FROM": "lambda"}

@@ -14,7 +14,7 @@ import pytest
 from flash.chat.model_source import ModelSource
 from flash.common.workspace import Workspace
 from flash.core.errors import InputError, RefusedError, UnavailableError
-from flash.core.events import MOST_JSON_BYTES, Ended, Judged, Log, Orders, Progress, Saved, Stepped
+from flash.core.events import MOST_JSON_BYTES, Ended, Judged, Log, Progress, ReportReply, Saved, Stepped
 from flash.core.ids import file_digest
 from flash.core.states import Reason
 from flash.core.verdict import Case, Outcome
@@ -27,7 +27,7 @@ from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 from tests.support.harness.command import wait_until, write_rows
 from tests.support.harness.control_plane import SPEC, World, tar_gz
-from tests.support.harness.gated_server import GatedServer
+from tests.support.harness.faulty_server import FaultyServer
 from tests.support.harness.torchrun import lay_out
 
 SECRET = "hunter2-and-more"
@@ -58,7 +58,7 @@ class Trainer:
 
 @pytest.fixture
 def served(tmp_path):
-    with closing(GatedServer(World(tmp_path))) as server:
+    with closing(FaultyServer(World(tmp_path))) as server:
         yield server
 
 
@@ -250,7 +250,7 @@ class Recorder:
 
     def report(self, events):
         self.reports.append(events)
-        return Orders(stop=False, pace=self._pace)
+        return ReportReply(stop=False, pace=self._pace)
 
     @property
     def events(self):

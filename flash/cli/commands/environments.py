@@ -103,8 +103,8 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Score a deployed model through its endpoint, on its run's held-out cases. The environment runs here."""
-    from flash.cli.commands.env.evaluation import Evaluation, show
     from flash.cli.deployments import deployed_as
+    from flash.cli.evaluation import Evaluation, show
 
     _require_pairs(params)
     client = connect()

@@ -177,6 +177,6 @@ def export(
 def list_models(json: Json = False) -> None:
     """List the catalog, with the memory and disk that each model needs."""
     from flash.cli.output.models import show_catalog
-    from flash.plan.needs import catalog_needs
+    from flash.plan.quote import catalog_needs
 
     console.result(catalog_needs(), json, show_catalog)

@@ -241,7 +241,7 @@ def audit(
             add_model(bundle, folder)
         status.update("auditing")
         weigh = partial(runner.in_subprocess, trusts=trust_remote_code)
-        report = runner.audit(bundle, folder, weigh if weights else lambda *_: runner.not_weighed("--no-weights"))
+        report = runner.audit(bundle, folder, weigh if weights else lambda *_: runner.weights_unchecked("--no-weights"))
     console.result(report, json, show_audit)
     if to:
         console.note(f"Wrote the bundle. Audit it anywhere with: flash runs audit {to.resolve()}", "dim")

@@ -86,7 +86,7 @@ def _find_profile(spec: RunSpec, teacher: ModelSource | None, workspace: Workspa
         return spec.with_derived(cached.derived), cached.profile
 
     from flash.chat.renderer import Renderer
-    from flash.chat.token_estimate import TokenEstimator
+    from flash.chat.tokenizing.estimate import TokenEstimator
     from flash.chat.vision import FAMILIES
     from flash.data.prepare import choose_rows
     from flash.data.tables.examples import ExampleTable

@@ -9,7 +9,7 @@ from pathlib import Path
 from flash.chat.grammar import Grammar
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.vocabulary import translator_for
+from flash.chat.teacher_tokens import translator_for
 from flash.cli.preflight.cost import cache_profile, import_transformers_alone, profile_file, profile_of
 from flash.cli.preflight.environment import require_trainable
 from flash.cli.preflight.inputs import fetch_lineage, gather_inputs
@@ -29,7 +29,7 @@ from flash.data.tables.arrow import release_memory
 from flash.data.tables.examples import ExampleTable
 from flash.envs.checks import check_task
 from flash.envs.loading import open_task
-from flash.plan.families import require_suited
+from flash.plan.model_shapes import require_suited
 from flash.plan.teacher_api import UNPRICED
 from flash.spec.schema import RunSpec
 from flash.train.reporter import Reporter

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Tool, answer_of, briefly
+from flash.core.messages import Message, Tool, answer_of, with_image_labels
 from flash.data.formats import images
 from flash.data.formats.columns import IMAGE_COLUMNS, Columns, rejected_column
 from flash.data.formats.images import ImageLoader
@@ -36,7 +36,7 @@ class Conversation(NamedTuple):
     @property
     def input(self) -> str:
         """What the user says, with a few words for each image."""
-        return user_text(map(briefly, self.prompt + self.answer))
+        return user_text(map(with_image_labels, self.prompt + self.answer))
 
     @property
     def last_turn(self) -> int | None:

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from flash.core.errors import InputError
-from flash.core.images import MAX_BYTES, MAX_IMAGES, ImageData, as_seen, format_of
+from flash.core.images import MAX_BYTES, MAX_IMAGES, ImageData, format_of, to_rgb
 from flash.core.messages import IMAGE, Message
 from flash.core.wording import counted
 
@@ -188,7 +188,7 @@ def _encoded(pixels: Any) -> bytes:
 
     file = io.BytesIO()
     try:
-        image = as_seen(pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels))
+        image = to_rgb(pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels))
         Image.frombytes("RGB", image.size, image.tobytes()).save(file, "PNG", compress_level=1)
     except (OSError, ValueError, TypeError, SystemError) as error:
         raise InputError(f"the image cannot be read: {error}") from None

@@ -1,4 +1,7 @@
-"""Finds the rows whose answers were rated down, and tells a rating from a class label. docs/rows.md has the rules."""
+"""Finds the rows whose answers were rated down, and tells a rating from a class label.
+
+See docs/reference/datasets.md.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Reads a data file as a stream of records, each with its source location. docs/data-files.md describes it."""
+"""Reads a data file as a stream of records, each with its source location. See docs/reference/datasets.md."""
 
 import gzip
 import zlib

@@ -1,4 +1,7 @@
-"""The file that a reader works on, and the limits that keep it from exhausting memory (see docs/data-files.md)."""
+"""The file that a reader works on, and the limits that keep it from exhausting memory.
+
+See docs/reference/datasets.md.
+"""
 
 import gzip
 import io

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby, islice
 
-from flash.core.alerts import MOST_CHOOSING_CASES
+from flash.core.alerts import MOST_VALIDATION_CASES
 from flash.core.errors import InputError
 from flash.core.wording import counted
 from flash.data.location import first_few
 from flash.data.splits.leakage import DuplicateIndex, LeakageIndex, RelatedRows
 from flash.data.tables.examples import ExampleTable
-from flash.data.tokenizing import Row, RowEncoder, Tokenizing
+from flash.data.tables.rows import Row
+from flash.data.tokenizing import RowEncoder, Tokenizing
 from flash.spec.schema import RunSpec
 
 DEFAULT_CASES = 500
@@ -78,7 +79,7 @@ class Splitter:
 
     def validation_cases(self) -> list[Row]:
         """Taken from the training rows, so that the verdict has the same cases with and without `eval_every`."""
-        wanted = min(len(self.train) // 10, self._spec.train.eval_examples or DEFAULT_CASES, MOST_CHOOSING_CASES)
+        wanted = min(len(self.train) // 10, self._spec.train.eval_examples or DEFAULT_CASES, MOST_VALIDATION_CASES)
         judged = {self._keys[number] for number in self._held_out}
         self._fewest_left = len(self._left) - len(self._left) // 2
         left = set(self._left)

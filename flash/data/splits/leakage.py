@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy
 
-from flash.core.messages import Message, answer_of, briefly
+from flash.core.messages import Message, answer_of, with_image_labels
 from flash.data.splits.near_duplicates import NearDuplicates
 from flash.data.tables.examples import ExampleTable
 from flash.data.task import Example
@@ -279,5 +279,5 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[int, str, str]]:
 
 
 def _text(message: Message) -> str:
-    text = message["content"] if len(message) == 2 else answer_of(briefly(message))
+    text = message["content"] if len(message) == 2 else answer_of(with_image_labels(message))
     return " ".join(text.casefold().split())

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, overload
 import numpy
 import pyarrow
 
-from flash.chat.turns import Tokenized, Turns
+from flash.chat.tokenizing.turns import Tokenized, Turns
 from flash.chat.vision import MultimodalPrompt
 from flash.core.sample import Image, Sample
 from flash.data.tables.arrow import TableBuilder

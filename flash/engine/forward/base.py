@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from flash.core.sample import Sample
-from flash.engine.forward.token_masks import among
+from flash.engine.forward.token_masks import apply_token_masks
 from flash.engine.model.policy import Policy
 from flash.plan.work import Plan
 
@@ -66,7 +66,7 @@ class Forward(ABC):
             # The value is that of the last loop, which was sampled from. The gradient is that of all.
             return each[:, -1].detach() + (spread - spread.detach())
         if chunk.allowed:
-            return logprobs_of(among(self.logits(states), chunk.allowed), chunk.targets, temperature)
+            return logprobs_of(apply_token_masks(self.logits(states), chunk.allowed), chunk.targets, temperature)
         return self.logprobs(states, chunk.targets, temperature)
 
     def to_device(self, values: Any, dtype: Any = None) -> Tensor:

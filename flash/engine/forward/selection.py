@@ -13,7 +13,7 @@ from flash.plan.work import Plan
 from flash.spec.schema import LoopWeighting
 
 
-def why_no_tree(policy: Policy) -> str | None:
+def why_not_packed(policy: Policy) -> str | None:
     """Why this model cannot share prefixes, or None when it can."""
     if policy.obstacle is None:
         found = None
@@ -40,7 +40,7 @@ def make_forward(
     policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None, loop_weighting: LoopWeighting | None = None
 ) -> Forward:
     """The fastest that suits the model. `tick` is called after each pass."""
-    if why_no_tree(policy):
+    if why_not_packed(policy):
         return UnpackedForward(policy, plan, tick)
     if plan.compile and policy.device.type == "cuda" and can_fuse(policy):
         from flash.engine.forward.fused.forward import FusedForward  # It needs Triton, which a CPU's torch lacks.

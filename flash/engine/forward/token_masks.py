@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 # Finite, so that it can be subtracted from itself.
-RULED_OUT = -1e9
+MASKED_LOGIT = -1e9
 
 
-def among(logits: Tensor, allowed: Sequence[bytes] | None) -> Tensor:
+def apply_token_masks(logits: Tensor, allowed: Sequence[bytes] | None) -> Tensor:
     """One mask for each row. A token beyond a mask's end, such as a teacher's padding, is not allowed."""
     if not allowed:
         return logits
@@ -18,4 +18,4 @@ def among(logits: Tensor, allowed: Sequence[bytes] | None) -> Tensor:
     packed = np.frombuffer(bytearray().join(mask[:size].ljust(size, b"\0") for mask in allowed), np.uint8)
     bits = torch.from_numpy(packed).to(logits.device).view(len(allowed), size, 1)
     bits = bits >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, RULED_OUT)
+    return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, MASKED_LOGIT)

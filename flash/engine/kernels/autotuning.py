@@ -3,7 +3,7 @@
 from types import ModuleType
 
 
-def take_one_setting(*modules: ModuleType) -> None:
+def skip_autotuning(*modules: ModuleType) -> None:
     """Of those that each kernel's makers list: one with four warps and the fewest stages, which any GPU can hold."""
     from triton.runtime import Autotuner, KernelInterface
 

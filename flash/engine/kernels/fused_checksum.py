@@ -11,7 +11,7 @@ from torch import Tensor
 from flash.engine.kernels.checksum import COLUMNS, SPAN, digests_of, digests_of_sums, multipliers
 
 
-class Digester:
+class FusedChecksums:
     """Call it for the digests of `tensors` as they are then."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

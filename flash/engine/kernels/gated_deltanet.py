@@ -9,7 +9,7 @@ from torch import Tensor
 from trl.kernels import tree_gated_delta_rule as kernels
 
 from flash.engine.forward.gated_deltanet import Forks
-from flash.engine.kernels.autotuning import take_one_setting
+from flash.engine.kernels.autotuning import skip_autotuning
 
 CHUNK = 64
 
@@ -108,7 +108,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return multiply(left.flatten(0, 1), right.flatten(0, 1)).unflatten(0, left.shape[:2])
 
 
-take_one_setting(kernels)
+skip_autotuning(kernels)
 # These versions of Triton, the GPU lock's among them, compile that kernel wrongly for Hopper, so TRL refuses it.
 if kernels.IS_NVIDIA_HOPPER and kernels.TRITON_ABOVE_3_4_0 and not kernels.TRITON_ABOVE_3_7_1:
     kernels.chunk_bwd_dqkwg = gradients_within_chunks

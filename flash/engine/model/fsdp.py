@@ -35,7 +35,7 @@ def gathered(module: Module, function: Callable[..., Tensor]) -> Callable[..., T
     return vars(module).pop("_gathered")
 
 
-def whole(weight: Tensor) -> Tensor:
+def full_tensor(weight: Tensor) -> Tensor:
     """The full tensor of a weight that may be sharded. All ranks must then ask for it together."""
     return weight.full_tensor() if isinstance(weight, DTensor) else weight
 

@@ -24,7 +24,7 @@ from flash.core.errors import InputError, first_line
 from flash.core.profile import ModelShape
 from flash.core.sample import Image
 from flash.engine.model import adapter_names
-from flash.engine.model.fsdp import whole
+from flash.engine.model.fsdp import full_tensor
 from flash.engine.model.looped import LoopedModel
 from flash.engine.model.lora_targets import lora_targets
 from flash.engine.model.merging import merged, rounded_factors
@@ -203,7 +203,7 @@ class Policy:
         """
         layers = dict(self.adapted_layers())
         for (name, layer), factors in zip(layers.items(), rounded_factors(layers.values()), strict=True):
-            base = whole(layer.get_base_layer().weight)
+            base = full_tensor(layer.get_base_layer().weight)
             if (dtype or base.dtype) == torch.bfloat16:
                 yield f"{name}.weight", merged(base.bfloat16(), *factors)
             else:
@@ -214,7 +214,7 @@ class Policy:
             if ".lora_" in name or name.removesuffix(".base_layer.weight") in layers:
                 continue
             if everything or name.endswith(".base_layer.weight"):  # Another adapter may have been merged into it.
-                yield name.replace(".base_layer", ""), whole(weight)
+                yield name.replace(".base_layer", ""), full_tensor(weight)
 
     def adapted_layers(self) -> list[tuple[str, Any]]:
         modules = self.model.named_modules()

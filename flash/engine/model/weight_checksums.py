@@ -7,14 +7,14 @@ from torch import Tensor
 
 from flash.core.audit_record import TensorSlice, WeightChecksums
 from flash.engine.kernels.checksum import digests_of
-from flash.engine.model.fsdp import whole
+from flash.engine.model.fsdp import full_tensor
 from flash.engine.model.policy import Policy
 
-Known = dict[str, str]
+DigestCache = dict[str, str]
 """Digests of the base's tensors that need not be taken again, by `repr` of their TensorSlice."""
 
 
-def place_of(name: str, tensor: Tensor, **part: tuple[int, int] | None) -> TensorSlice:
+def slice_of(name: str, tensor: Tensor, **part: tuple[int, int] | None) -> TensorSlice:
     """Names a tensor, or the `rows` or `columns` of it that a GPU holds."""
     return TensorSlice.model_validate({"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), **part})
 
@@ -36,26 +36,30 @@ class PolicyChecksumReader:
         weights = own_weights(self._policy)
         adapter = {name: weight for name, weight in weights.items() if ".lora_" in name}
         if afresh or not self._places:
-            self._places = [place_of(name, weight) for name, weight in weights.items()]
-            self._digests = {name: "" if name in adapter else digests_of([whole(x)])[0] for name, x in weights.items()}
+            self._places = [slice_of(name, weight) for name, weight in weights.items()]
+            self._digests = {
+                name: "" if name in adapter else digests_of([full_tensor(x)])[0] for name, x in weights.items()
+            }
         self._digests.update(zip(adapter, digests_of(list(adapter.values())), strict=True))
         return WeightChecksums(merged=False, places=self._places, digests=list(self._digests.values()))
 
 
-def rebuilt(policy: Policy, readings: list[WeightChecksums], known: Known | None = None) -> list[WeightChecksums]:
+def rebuild_checksums(
+    policy: Policy, readings: list[WeightChecksums], known: DigestCache | None = None
+) -> list[WeightChecksums]:
     """What each would be with the policy's weights. A tensor that the policy lacks has an empty digest."""
     known = {} if known is None else known
     adapted = {f"{name}.weight" for name, _ in policy.adapted_layers()}
     places: dict[str, dict[str, TensorSlice]] = {}
     for place in (place for reading in readings for place in reading.places):
         places.setdefault(place.name, {})[repr(place)] = place
-    found: Known = {}
+    found: DigestCache = {}
     is_merged = any(reading.merged for reading in readings)
     for name, tensor in _tensors(policy, places, is_merged):
         digests = found if ".lora_" in name or (is_merged and name in adapted) else known
         missing = {key: place for key, place in places[name].items() if key not in digests}
         if missing:
-            tensor = whole(tensor)
+            tensor = full_tensor(tensor)
             digests.update(zip(missing, digests_of([_part(tensor, one) for one in missing.values()]), strict=True))
         found |= {key: digests[key] for key in places[name]}
     return [one.model_copy(update={"digests": [found.get(repr(x), "") for x in one.places]}) for one in readings]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from flash.chat.grammar import Grammar, Matcher
 from flash.core.audit_record import WeightChecksums
-from flash.core.sample import common_length, told_apart
-from flash.engine.forward.token_masks import among
+from flash.core.sample import common_length, with_image_digests
+from flash.engine.forward.token_masks import apply_token_masks
 from flash.engine.model.policy import Policy
 from flash.engine.model.weight_checksums import PolicyChecksumReader
 from flash.engine.sampling.base import Completion, SampleRequest
@@ -121,7 +121,7 @@ class TransformersSampler:
 
     def _prefill(self, requests: list[SampleRequest]) -> tuple[Tensor, DecodeBatch]:
         """Reads each distinct prompt once, and the prefix that all of them share only once."""
-        keys = [(one.latent, *told_apart(one.prompt, one.images)) for one in requests]
+        keys = [(one.latent, *with_image_digests(one.prompt, one.images)) for one in requests]
         distinct = dict(sorted(zip(keys, requests, strict=True), key=lambda pair: pair[0]))
         prompts = list(distinct.values())
         prefix = 0
@@ -157,7 +157,7 @@ def _attends_fully(policy: Policy) -> bool:
 
 def _sample_tokens(logits: Tensor, running: list[_Sequence]) -> None:
     """Adds a token to each sequence."""
-    logits = among(logits, [one.matcher.mask() for one in running if one.matcher])
+    logits = apply_token_masks(logits, [one.matcher.mask() for one in running if one.matcher])
     temperatures = logits.new_tensor([[0 if one.request.choose else one.request.temperature] for one in running])
     chosen = logits.argmax(-1, keepdim=True)
     if temperatures.any():

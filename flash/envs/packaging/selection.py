@@ -1,4 +1,4 @@
-"""Chooses the files of an environment that ship. docs/packaging.md gives the rules."""
+"""Chooses the files of an environment that ship. docs/reference/packaging.md gives the rules."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The stock rewards, which a spec can name and an `environment.py` can call. docs/rewards.md gives their rules.
+"""The stock rewards, which a spec can name and an `environment.py` can call. See docs/reference/rewards.md.
 
 Each gives 1.0 for a right answer and 0.0 for a wrong one. A reference is text, or any value that a row can hold.
 """

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from flash.core.errors import InputError
-from flash.core.messages import Message, Reply, answer_of, briefly, images_of, with_parts
+from flash.core.messages import Message, Reply, answer_of, images_of, with_image_labels, with_parts
 from flash.data.formats.messages import clean_messages
 from flash.envs.server.adapter import AdaptedRow, EnvironmentAdapter
 from flash.envs.server.rows import copied
@@ -89,7 +89,7 @@ class EpisodeState:
                 message.get("name"),
                 {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {},
             )
-            for message in map(briefly, self._messages[len(self.prompt) :])
+            for message in map(with_image_labels, self._messages[len(self.prompt) :])
         )
         return sdk.EnvironmentEpisode(tuple(self.messages), self.response, turns, {"steps": self._steps})
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from flash.engine.forward.token_masks import RULED_OUT, among
+from flash.engine.forward.token_masks import MASKED_LOGIT, apply_token_masks
 from flash.serve.engines.base import Generation, Token
 
 
@@ -54,8 +54,8 @@ class TokenSampler:
             times = torch.tensor(list(counts.values()))
             logits[list(counts)] -= sampling.frequency_penalty * times + sampling.presence_penalty
         if counts.total() < sampling.min_tokens:
-            logits[list(self._generation.end_tokens)] = RULED_OUT
-        return among(logits[None], [self._matcher.mask()])[0] if self._matcher else logits
+            logits[list(self._generation.end_tokens)] = MASKED_LOGIT
+        return apply_token_masks(logits[None], [self._matcher.mask()])[0] if self._matcher else logits
 
     def _sample(self, logits: Tensor) -> int:
         """Not transformers' warpers: their top-p sorts the whole vocabulary, and a seed would give other tokens."""

@@ -18,9 +18,10 @@ from flash.core.errors import InputError, first_line
 from flash.core.profile import ModelShape
 from flash.engine.model.multimodal import MultimodalInputs
 from flash.engine.sampling.base import SampleRequest
-from flash.engine.sampling.vllm.startup import _for_family, quick_start
+from flash.engine.sampling.vllm.patches import quick_start
+from flash.engine.sampling.vllm.startup import family_options
 from flash.plan.memory import GIB
-from flash.plan.serving import CARD_SHARE, cache_gib, most_sequences
+from flash.plan.serving import GPU_MEMORY_UTILIZATION, cache_gib, most_sequences
 from flash.serve.adapters import layer_sizes
 from flash.serve.engines.base import MAX_CONTEXT, MAX_TOP_LOGPROBS, Generation, Token
 
@@ -61,7 +62,7 @@ def engine_options(
         "max_num_seqs": most_sequences(shape, gpus, kv_cache_gib),
         "max_num_batched_tokens": PREFILL_TOKENS,
         "max_logprobs": MAX_TOP_LOGPROBS,
-        "gpu_memory_utilization": CARD_SHARE,
+        "gpu_memory_utilization": GPU_MEMORY_UTILIZATION,
         # Linear attention has one state for a whole prefix, which a conversation that diverges inside it cannot use.
         "enable_prefix_caching": not shape.state_width,
         "compilation_config": {"cudagraph_capture_sizes": _CUDA_GRAPH_SIZES},
@@ -70,14 +71,14 @@ def engine_options(
         options |= {"kv_cache_memory_bytes": int(kv_cache_gib * GIB), "gpu_memory_utilization": 0.01}
     if settings.compile is False:
         options["compilation_config"] |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    options |= _for_family(shape, images)
+    options |= family_options(shape, images)
     if images and not settings.serve_cache_gib:  # Or the KV cache would take the room that the vision tower needs.
         options["skip_mm_profiling"] = False
     return options
 
 
 @contextmanager
-def naming_the_cores_fault() -> Iterator[None]:
+def reporting_startup_error() -> Iterator[None]:
     """Puts the first error of vLLM's core into the error that says it could not start."""
     with TemporaryDirectory(prefix="flash-") as folder:
         file = Path(folder, "fault")
@@ -120,7 +121,7 @@ class VllmEngine:
             disable_log_stats=True,
             **engine_options(shape, rank, gpus, gpu_gib, load_settings(), bool(vision)),
         )
-        with quick_start(model.config), naming_the_cores_fault():
+        with quick_start(model.config), reporting_startup_error():
             self._engine = AsyncLLM.from_engine_args(arguments)
         self._multimodal = MultimodalInputs(model, vision)
         self._eos = self._engine.renderer.get_eos_token_id()
@@ -165,9 +166,11 @@ class VllmEngine:
         tokens, images = generation.prompt
         prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": tokens}
         if images:
-            from flash.engine.sampling.vllm.requests import with_images
+            from flash.engine.sampling.vllm.requests import multimodal_prompt
 
-            prompt = await asyncio.to_thread(with_images, SampleRequest(tokens, 0, 0, 0, images), self._multimodal)
+            prompt = await asyncio.to_thread(
+                multimodal_prompt, SampleRequest(tokens, 0, 0, 0, images), self._multimodal
+            )
         try:
             settings = _sampling_params(generation, self._eos)
             async with aclosing(self._submit(prompt, settings, generation.adapter)) as outputs:

@@ -10,10 +10,10 @@ from typing import Any
 from vllm.v1.worker import gpu_worker
 
 from flash.core.errors import first_line
-from flash.engine.kernels.autotuning import take_one_setting
+from flash.engine.kernels.autotuning import skip_autotuning
 from flash.engine.sampling.vllm.patches import do_nothing, quick_start, replaced
 from flash.plan.memory import GIB
-from flash.plan.serving import card_share
+from flash.plan.serving import usable_memory_share
 from flash.serve.engines.vllm_engine import FAULT_FILE
 
 
@@ -37,7 +37,7 @@ class VllmWorker(gpu_worker.Worker):
         request_memory = gpu_worker.request_memory
 
         def within_what_is_free(memory: Any, cache: Any) -> int:
-            share = card_share(memory.free_memory, memory.total_memory)
+            share = usable_memory_share(memory.free_memory, memory.total_memory)
             if share < cache.gpu_memory_utilization:
                 cache.gpu_memory_utilization = share
                 free = f"only {memory.free_memory / GIB:.1f} of the GPU's {memory.total_memory / GIB:.1f} GiB are free"
@@ -50,7 +50,7 @@ class VllmWorker(gpu_worker.Worker):
 
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        take_one_setting(*(one for name, one in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
+        skip_autotuning(*(one for name, one in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
 
     def compile_or_warm_up_model(self) -> Any:
         """Where the start is to be quick, a sampling option's kernels are compiled by the first request to use it."""

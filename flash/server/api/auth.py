@@ -73,7 +73,7 @@ class KeyAuth(Authenticator):
         return caller
 
 
-class WorkerGate(Authenticator):
+class WorkerAuth(Authenticator):
     """Accepts the token of a live attempt."""
 
     access = "worker"
@@ -83,7 +83,7 @@ class WorkerGate(Authenticator):
             return find_worker(session, token)
 
 
-class CachedWorkerAuth(WorkerGate):
+class CachedWorkerAuth(WorkerAuth):
     """Caches a worker's token, since reports are many and their transaction checks the attempt anyway."""
 
     async def authenticate(self, state: State, token: str) -> WorkerIdentity:
@@ -164,6 +164,6 @@ Admin = Annotated[Caller, Depends(KeyAuth(Scope.ADMIN))]
 OperatorReader = Annotated[Caller, Depends(KeyAuth(Scope.READ, operators_only=True))]
 Operator = Annotated[Caller, Depends(KeyAuth(Scope.ADMIN, operators_only=True))]
 MemberKey = Annotated[Caller, Depends(KeyAuth(Scope.MEMBER, operators_only=True))]
-TheWorker = Annotated[WorkerIdentity, Depends(WorkerGate("worker"))]
+TheWorker = Annotated[WorkerIdentity, Depends(WorkerAuth("worker"))]
 ReportingWorker = Annotated[WorkerIdentity, Depends(CachedWorkerAuth("worker"))]
 MemberHash = Annotated[str, Depends(MemberAuth("member"))]

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from flash.common.tunnel import CONTEXT_EXCEEDED, Kind, Protocol
+from flash.common.tunnel import CONTEXT_EXCEEDED, FrameKind, InferenceProtocol
 from flash.core.errors import UnavailableError
 from flash.server.api.auth import token_of
 from flash.server.api.errors import error_response_for
@@ -19,11 +19,11 @@ from flash.server.deployments.routing import QueryCoalescer, find_target
 from flash.server.deployments.tunnels import Tunnel, Tunnels
 
 PATHS = {
-    Protocol.CHAT: "/chat/completions",
-    Protocol.COMPLETIONS: "/completions",
-    Protocol.RESPONSES: "/responses",
-    Protocol.MESSAGES: "/v1/messages",
-    Protocol.COUNT: "/v1/messages/count_tokens",
+    InferenceProtocol.CHAT: "/chat/completions",
+    InferenceProtocol.COMPLETIONS: "/completions",
+    InferenceProtocol.RESPONSES: "/responses",
+    InferenceProtocol.MESSAGES: "/v1/messages",
+    InferenceProtocol.COUNT: "/v1/messages/count_tokens",
 }
 # A little less than the ten minutes after which the OpenAI and Anthropic clients give up.
 WAKE_SECONDS = 540
@@ -40,7 +40,7 @@ _LOST = "the machine that served this request was lost; try again"
 class InferenceProxy(Response):
     """A response that is fetched as it is sent: over a tunnel here, or from the replica that has it."""
 
-    def __init__(self, request: Request, org: str, protocol: Protocol, model: str, body: bytes) -> None:
+    def __init__(self, request: Request, org: str, protocol: InferenceProtocol, model: str, body: bytes) -> None:
         super().__init__()
         self._request = request
         self._org = org
@@ -99,16 +99,16 @@ class InferenceProxy(Response):
                 if events := await call.events():
                     await self._stream(events)
         events = await call.events() if call.has_events else b""
-        if call.ending is Kind.END:
+        if call.ending is FrameKind.END:
             await self._stream(events + call.last, is_last=True)
-        elif call.ending is Kind.WHOLE and not self._has_begun:
+        elif call.ending is FrameKind.WHOLE and not self._has_begun:
             await self._begin(200, {"content-type": "application/json", "content-length": str(len(call.last))})
             await self._write(call.last, is_last=True)
-        elif call.ending is Kind.FAILED:
+        elif call.ending is FrameKind.FAILED:
             code, _, text = call.last.decode(errors="replace").partition("\n")
             is_known = code in ("bad_request", CONTEXT_EXCEEDED, "unavailable")
             await self._send_error(code if is_known else "internal", text)
-        elif call.ending is not Kind.ELSEWHERE:
+        elif call.ending is not FrameKind.ELSEWHERE:
             await self._note_loss()
 
     async def _over_replica(self, url: str) -> None:

@@ -59,7 +59,7 @@ class Budget:
     def for_next_machine(cls, run: RunRow, now: datetime) -> "Budget":
         """Without the defaults that follow the quote, since those make room for whichever machine is taken."""
         seconds = DAY if _basis_of(run) is None else 0
-        return cls(with_defaults(gpu_of(run), seconds=seconds)).after(_counted(run), now)
+        return cls(with_defaults(gpu_spec_of(run), seconds=seconds)).after(_counted(run), now)
 
     def after(self, attempts: Sequence[AttemptRow], now: datetime) -> "Budget":
         """Once these attempts are spent too."""
@@ -110,7 +110,7 @@ def grant(run: RunRow, allowance: Allowance) -> None:
     run.counted_from = len(run.attempts) + 1
 
 
-def gpu_of(run: RunRow) -> GpuSpec:
+def gpu_spec_of(run: RunRow) -> GpuSpec:
     """The spec's `[gpu]`, with the caps that the last resume gave."""
     granted = {key: value for key, value in run.allowance.items() if key != _BASIS}
     return GpuSpec.model_validate(run.spec.get("gpu", {}) | granted)
@@ -118,7 +118,7 @@ def gpu_of(run: RunRow) -> GpuSpec:
 
 def caps_of(run: RunRow, now: datetime) -> Caps:
     """Those in force. A default comes with the first machine, and a later one can only raise it."""
-    gpu = gpu_of(run)
+    gpu = gpu_spec_of(run)
     basis = _basis_of(run)
     attempts = _counted(run)
     if basis is None:

@@ -9,7 +9,7 @@ from itertools import count
 
 import httpx
 
-from flash.common.tunnel import MOST_ANSWER_BYTES, Kind, Sender
+from flash.common.tunnel import MOST_ANSWER_BYTES, FrameKind, FrameSender
 from flash.core.errors import TooFastError
 
 # For each organisation, at each replica.
@@ -23,14 +23,14 @@ class TunnelRequest:
     def __init__(self) -> None:
         self._data = bytearray()
         self._arrived = asyncio.Event()
-        self.ending: Kind | None = None
+        self.ending: FrameKind | None = None
         self.last = b""
         """The payload of the frame that ended it."""
         self.is_lost = False
         """Its tunnel broke, or its caller read too slowly."""
 
-    def take(self, kind: Kind, payload: bytes) -> None:
-        if kind is Kind.EVENTS:
+    def take(self, kind: FrameKind, payload: bytes) -> None:
+        if kind is FrameKind.EVENTS:
             self._data += payload
             self.is_lost |= len(self._data) > MOST_ANSWER_BYTES
         else:
@@ -59,7 +59,7 @@ class Tunnel:
     """One worker's WebSocket, over which many requests are multiplexed."""
 
     def __init__(self) -> None:
-        self.sender = Sender()
+        self.sender = FrameSender()
         self._numbers = count()
         self.calls: dict[int, TunnelRequest] = {}
 
@@ -68,15 +68,15 @@ class Tunnel:
         """Sends a request. Leaving the block before the answer's end stops the decoding."""
         number = next(self._numbers)
         call = self.calls[number] = TunnelRequest()
-        self.sender.put(Kind.ASK, number, payload)
+        self.sender.put(FrameKind.ASK, number, payload)
         try:
             yield call
         finally:
             del self.calls[number]
             if call.ending is None:
-                self.sender.put(Kind.DROP, number)
+                self.sender.put(FrameKind.DROP, number)
 
-    def take(self, kind: Kind, number: int, payload: bytes) -> None:
+    def take(self, kind: FrameKind, number: int, payload: bytes) -> None:
         call = self.calls.get(number)
         if call and not (call.is_lost or call.ending):
             call.take(kind, payload)
@@ -125,6 +125,6 @@ class Tunnels:
         deadline = asyncio.get_running_loop().time() + seconds
         self.by_attempt.clear()
         for tunnel in self._all:
-            tunnel.sender.put(Kind.LEAVE, 0)
+            tunnel.sender.put(FrameKind.LEAVE, 0)
         while any(tunnel.calls for tunnel in self._all) and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.05)

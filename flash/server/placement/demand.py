@@ -13,7 +13,7 @@ from flash.plan.placement import disk_gb, rank, wanted_counts
 from flash.plan.serving import rank_hosts
 from flash.providers.base import OfferQuery
 from flash.providers.registry import cold_start_seconds, provider_class
-from flash.server.billing.caps import Budget, Room, gpu_of, name_cap
+from flash.server.billing.caps import Budget, Room, gpu_spec_of, name_cap
 from flash.server.db.tables.runs import RunRow
 from flash.spec.jobs import JobSpec, ServingSpec, job_spec
 from flash.spec.schema import RunSpec
@@ -38,7 +38,7 @@ class Demand:
     def of(cls, run: RunRow, now: datetime) -> "Demand":
         lost = [one.machine.placed for one in run.attempts if one.reason and one.reason.worth_retrying]
         return cls(
-            job_spec(run.kind, run.spec).model_copy(update={"gpu": gpu_of(run)}),
+            job_spec(run.kind, run.spec).model_copy(update={"gpu": gpu_spec_of(run)}),
             run.providers,
             Profile.model_validate(run.profile) if run.profile else None,
             run.device,

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session, load_only
 
 from flash.core.errors import ConflictError, RefusedError
-from flash.core.events import Log, Orders, Progress, Report, Spent, Stepped
+from flash.core.events import Log, Progress, Report, ReportReply, Spent, Stepped
 from flash.server.accounts.worker_tokens import WorkerIdentity, attempt_of, require_live
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, RunRow
@@ -29,13 +29,13 @@ _RUNS = select(RunRow).where(RunRow.id.in_(bindparam("ids", expanding=True)))
 _RUNS = _RUNS.options(load_only(*_NEEDED, RunRow.step, RunRow.steps)).with_for_update(key_share=True, skip_locked=True)
 _ATTEMPTS = select(AttemptRow).where(AttemptRow.id.in_(bindparam("ids", expanding=True)))
 
-Outcome = Orders | Exception | None
+Outcome = ReportReply | Exception | None
 
 
 class _Waiting(NamedTuple):
     worker: WorkerIdentity
     report: Report
-    answer: Future[Orders | None]
+    answer: Future[ReportReply | None]
 
 
 class ReportBatcher:
@@ -47,13 +47,13 @@ class ReportBatcher:
         self._waiting: list[_Waiting] = []
         self._is_working = False
 
-    def alone(self, worker: WorkerIdentity, report: Report) -> Orders:
+    def alone(self, worker: WorkerIdentity, report: Report) -> ReportReply:
         with self._plane.sessions.begin() as session:
             return self._receive(session, attempt_of(session, worker), report)
 
-    def together(self, worker: WorkerIdentity, report: Report) -> Future[Orders | None]:
+    def together(self, worker: WorkerIdentity, report: Report) -> Future[ReportReply | None]:
         """Adds a report to a batch. Done once that is committed, or with None if it must be applied `alone`."""
-        answer: Future[Orders | None] = Future()
+        answer: Future[ReportReply | None] = Future()
         answer.set_running_or_notify_cancel()
         is_routine = all(isinstance(event, Log | Progress | Stepped | Spent) for event in report.events)
         if not is_routine or len(report.events) > MOST_ROUTINE_EVENTS:
@@ -101,9 +101,9 @@ class ReportBatcher:
                     outcomes.append(error)
             return outcomes
 
-    def _receive(self, session: Session, attempt: AttemptRow, report: Report) -> Orders:
+    def _receive(self, session: Session, attempt: AttemptRow, report: Report) -> ReportReply:
         receive(session, self._plane, attempt, report)
-        orders = Orders(stop=attempt.stop_asked_at is not None, finish_step=attempt.cap is not None)
+        orders = ReportReply(stop=attempt.stop_asked_at is not None, finish_step=attempt.cap is not None)
         if self._plane.shared and not orders.stop:
             orders.pace = SHARED_PACE_SECONDS
         return orders

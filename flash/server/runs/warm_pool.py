@@ -11,7 +11,7 @@ from flash.core.states import MachineState, RunState
 from flash.core.wire import HANDOVER_SECONDS, NextAttempt
 from flash.core.wording import dollars, duration
 from flash.server.billing import ledger
-from flash.server.billing.caps import Budget, gpu_of
+from flash.server.billing.caps import Budget, gpu_spec_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import LIVE, AttemptRow, MachineRow, RunRow
 from flash.server.runs import history
@@ -30,7 +30,7 @@ def keep(session: Session, attempt: AttemptRow, next_token_hash: str, now: datet
         return
     queued = select(RunRow.providers).where(RunRow.org == run.org, RunRow.state == RunState.QUEUED)
     is_wanted = any(machine.provider in names for names in session.scalars(queued.limit(1000)))
-    seconds = max(gpu_of(run).keep_seconds or 0, HANDOVER_SECONDS if is_wanted else 0)
+    seconds = max(gpu_spec_of(run).keep_seconds or 0, HANDOVER_SECONDS if is_wanted else 0)
     budget = Budget.of(run, now)
     if room := budget.room(machine.hourly_usd, machine.billing_seconds):
         to_end = budget.reserve(machine.hourly_usd).to_end

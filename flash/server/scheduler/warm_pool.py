@@ -16,7 +16,7 @@ from flash.providers.boot import boot
 from flash.providers.registry import provider_class
 from flash.server.accounts.keys import find_org
 from flash.server.billing import ledger
-from flash.server.billing.caps import gpu_of
+from flash.server.billing.caps import gpu_spec_of
 from flash.server.billing.quotas import WORTHWHILE_SECONDS, Quota
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import KEPT, AttemptRow, MachineRow, RunRow, lock_machine
@@ -170,7 +170,7 @@ def _view(machine: MachineRow, now: datetime) -> WarmMachine:
     assert machine.next_token_hash and attempt.ended_at
     disk_gb = placed.offer.disk_gb if provider_class(machine.provider).capabilities.has_fixed_disks else placed.disk_gb
     offer = placed.offer.model_copy(update={"hourly_usd": machine.hourly_usd, "disk_gb": disk_gb})
-    may_idle = (now - attempt.ended_at).total_seconds() < (gpu_of(attempt.run).keep_seconds or 0)
+    may_idle = (now - attempt.ended_at).total_seconds() < (gpu_spec_of(attempt.run).keep_seconds or 0)
     return WarmMachine(machine.name, machine.org, machine.next_token_hash, offer, _is_ready(machine, now), may_idle)
 
 

@@ -15,7 +15,7 @@ from flash.server.storage.encryption import SealedError
 logger = logging.getLogger(__name__)
 
 
-def reseal(plane: ControlPlane, strict: bool) -> None:
+def reencrypt(plane: ControlPlane, strict: bool) -> None:
     """Encrypts all secrets again. With `strict`, a key other than the database's is an error: one start's mistake."""
     vault = plane.vault
     with plane.sessions.begin() as session:

@@ -6,7 +6,7 @@ from flash.core.errors import FlashError
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.artifacts import ArtifactReferenceRow
 from flash.server.db.tables.runs import PlaneRow
-from flash.server.startup.key_rotation import reseal
+from flash.server.startup.key_rotation import reencrypt
 
 SAMPLED_FILES = 20
 
@@ -19,7 +19,7 @@ def apply_stored_settings(plane: ControlPlane, new_secret_key: bool = False) -> 
     if not settings.artifacts_url:
         _require_files_in_folder(plane, stored_url)
     # The embedded server has no --new-secret-key, so it goes on if its own key file is lost.
-    reseal(plane, strict=(plane.shared or needs_secret_key) and not new_secret_key)
+    reencrypt(plane, strict=(plane.shared or needs_secret_key) and not new_secret_key)
     with plane.sessions.begin() as session:
         row = session.scalars(select(PlaneRow).with_for_update()).one()
         row.needs_secret_key = bool(settings.secret_key)

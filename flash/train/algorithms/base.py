@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from flash.core.events import Metrics
 from flash.core.sample import Sample
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 from flash.engine.backend import Backend
 from flash.spec.schema import TrainSpec
 from flash.train.rollouts.episode import Episode

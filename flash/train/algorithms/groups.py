@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from flash.core.sample import Sample
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 from flash.train.algorithms.base import Overlap
 from flash.train.rollouts.episode import Episode
 from flash.train.rollouts.generator import RolloutConfig, RolloutGenerator

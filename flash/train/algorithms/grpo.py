@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 from statistics import fmean
 from typing import Self
 
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 from flash.engine.backend import Backend
 from flash.spec.schema import TrainSpec
 from flash.train.algorithms import shaping

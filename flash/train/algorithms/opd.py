@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Self
 
-from flash.core.sample import joined
-from flash.data.tokenizing import Row
+from flash.core.sample import join_turns
+from flash.data.tables.rows import Row
 from flash.engine.backend import Backend
 from flash.spec.schema import TrainSpec
 from flash.train.algorithms.base import Algorithm, AlgorithmContext, Batch, Overlap
@@ -88,7 +88,7 @@ class Opd(Algorithm):
                 for turn, score in zip(episode.turns, of_turns, strict=True)
                 if turn.is_whole and score.aligned
             ]
-            group.samples += joined(turns)
+            group.samples += join_turns(turns)
             group.scores += of_turns
             group.turns += len(turns)
         return group

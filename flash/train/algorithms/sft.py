@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 from flash.train.algorithms.base import Algorithm, Batch, Overlap
 
 

@@ -1,4 +1,4 @@
-"""Looks at a run after each step, and says once what is going wrong. docs/watch.md gives the rules."""
+"""Looks at a run after each step, and says once what is going wrong. docs/guides/monitoring.md gives the rules."""
 
 import math
 from collections.abc import Sequence

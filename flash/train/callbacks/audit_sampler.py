@@ -8,7 +8,7 @@ from flash.chat.renderer import Renderer
 from flash.common.secrets import mask
 from flash.core.audit_record import SampledTurn, SamplingRound, WeightChecksums
 from flash.engine.backend import Backend
-from flash.engine.model.weight_checksums import rebuilt
+from flash.engine.model.weight_checksums import rebuild_checksums
 from flash.engine.sampling.base import Completion, Sampler, SampleRequest
 
 KEPT_TURNS = 4
@@ -73,7 +73,7 @@ class AuditedSampler:
         now = self.backend.policy.version
         # bf16 may have rounded the whole update away, so unchanged weights are no fault until they are compared.
         if any(self._first_seen.get(digest, now) != now for digest in checksums):
-            expected = self.backend.executor.make(rebuilt, self.backend.policy, list(checksums.values()))
+            expected = self.backend.executor.make(rebuild_checksums, self.backend.policy, list(checksums.values()))
             found.expected = sorted({one.digest for one in expected})
         if not found.is_stale:
             self._first_seen = {digest: at for digest, at in self._first_seen.items() if at >= now - 1}

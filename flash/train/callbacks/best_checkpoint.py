@@ -4,7 +4,7 @@ from statistics import fmean
 
 from flash.core.alerts import Best, is_better
 from flash.core.verdict import Case, Outcome
-from flash.plan.schedule import is_choosing_step
+from flash.plan.schedule import is_eval_step
 from flash.results.paired_test import paired_test
 from flash.train.callbacks.base import Callback, TrainingRun
 from flash.train.trainer import StepResult
@@ -22,7 +22,7 @@ class BestCheckpoint(Callback):
 
     def on_step_end(self, result: StepResult) -> None:
         run = self._run
-        if is_choosing_step(run.spec.train, result.step, run.data.steps):
+        if is_eval_step(run.spec.train, result.step, run.data.steps):
             result.metrics["held_out"] = self._measure(result.step)
             if run.state.best_now:
                 run.best_weights = run.components.backend.policy.copy_of_weights()

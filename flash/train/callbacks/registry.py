@@ -5,7 +5,7 @@ from flash.train.callbacks.alerts import Alerts
 from flash.train.callbacks.audit import AuditRecorder
 from flash.train.callbacks.base import Callback, TrainingRun
 from flash.train.callbacks.best_checkpoint import BestCheckpoint
-from flash.train.callbacks.logging import MetricsLogger, RewardCurves
+from flash.train.callbacks.metrics import MetricsLogger, RewardCurves
 from flash.train.callbacks.probe import ProbeWriter
 from flash.train.callbacks.rollout_log import RolloutLog
 

@@ -11,7 +11,7 @@ from flash.common.redaction import masked_record
 from flash.core.messages import Message, Tool
 from flash.core.prompting import Prompting
 from flash.data.prepare import PreparedData
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 
 # A sample, so that a large set is not read again. Rows at even steps would miss kinds that take turns.
 ROWS_COMPARED = 256

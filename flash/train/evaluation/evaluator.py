@@ -10,7 +10,7 @@ from flash.core.ids import derive_seed
 from flash.core.messages import answer_of
 from flash.core.verdict import Outcome
 from flash.data.prepare import PreparedData
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 from flash.engine.backend import Backend
 from flash.plan.memory import KL_CASES_AT_ONCE
 from flash.spec.schema import RunSpec

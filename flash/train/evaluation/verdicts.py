@@ -3,7 +3,7 @@
 from collections import Counter
 
 from flash.core.errors import FlashError
-from flash.core.messages import briefly
+from flash.core.messages import with_image_labels
 from flash.core.verdict import Case, Verdict
 from flash.data.prepare import PreparedData
 from flash.results.paired_test import paired_test, with_crashes_lowest
@@ -25,7 +25,7 @@ def paired_cases(data: PreparedData, before: Outcomes, after: Outcomes) -> list[
                     id=name,
                     cluster=data.clusters[example.number],
                     input=example.input,
-                    prompt=None if after[name].answer is None else list(map(briefly, example.prompt)),
+                    prompt=None if after[name].answer is None else list(map(with_image_labels, example.prompt)),
                     expected=example.expected,
                     suite=example.suite,
                     before=before[name],

@@ -5,7 +5,7 @@ from typing import Literal
 
 from flash.core.messages import Reply
 from flash.core.profile import Profile
-from flash.data.tokenizing import Row
+from flash.data.tables.rows import Row
 from flash.plan.answer_lengths import context_binds, most_answer_tokens, must_equal_reference
 from flash.spec.schema import RunSpec
 from flash.train.rollouts.episode import Episode

@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from flash.core.events import Metrics
-from flash.core.messages import Message, Reply, Tool, briefly
-from flash.core.sample import Image, Sample, joined
+from flash.core.messages import Message, Reply, Tool, with_image_labels
+from flash.core.sample import Image, Sample, join_turns
+from flash.data.tables.rows import Row
 from flash.data.task import Score
-from flash.data.tokenizing import Row
 from flash.engine.sampling.base import Completion
 
 
@@ -66,12 +66,12 @@ class Episode:
     @property
     def prompt(self) -> list[Message]:
         """What the environment opened it with, as that is stored."""
-        return [briefly(message) for message in self.messages[: self.prompt_length]]
+        return [with_image_labels(message) for message in self.messages[: self.prompt_length]]
 
     @property
     def played(self) -> list[Message]:
         """The messages after the prompt, as they are stored: with a few words for each image."""
-        return [briefly(message) for message in self.messages[self.prompt_length :]]
+        return [with_image_labels(message) for message in self.messages[self.prompt_length :]]
 
     def settle(self, score: Score) -> None:
         self.score = score._replace(error=score.error and f"{self.row.example.where}: {score.error}")
@@ -79,7 +79,7 @@ class Episode:
     def samples(self, weights: Sequence[float] | None = None) -> list[Sample]:
         """`weights` has one for each turn."""
         pairs = zip(self.turns, weights or [1.0] * len(self.turns), strict=True)
-        return joined(turn.sample([weight] * len(turn.completion.tokens)) for turn, weight in pairs)
+        return join_turns(turn.sample([weight] * len(turn.completion.tokens)) for turn, weight in pairs)
 
 
 def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:

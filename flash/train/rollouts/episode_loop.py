@@ -9,8 +9,8 @@ from functools import partial
 from typing import Protocol
 
 from flash.core.errors import InputError, ScoringError
+from flash.data.tables.rows import Row
 from flash.data.task import LostError, Opening, Score, Step, Task
-from flash.data.tokenizing import Row
 from flash.train.reporter import Reporter
 from flash.train.rollouts.environment_calls import EnvironmentCalls
 from flash.train.rollouts.episode import Episode, Turn

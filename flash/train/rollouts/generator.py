@@ -9,8 +9,8 @@ from flash.core.errors import InputError
 from flash.core.ids import derive_seed
 from flash.core.images import MAX_IMAGES
 from flash.core.messages import images_of
+from flash.data.tables.rows import Row
 from flash.data.task import Task
-from flash.data.tokenizing import Row
 from flash.engine.sampling.base import Sampler, SampleRequest
 from flash.train.reporter import Reporter
 from flash.train.rollouts.answer_limits import AnswerLimits

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from flash.chat.vocabulary import Translator
+from flash.chat.teacher_tokens import Translator
 from flash.core.sample import Sample
 from flash.engine.backend import Backend
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, compress, islice, takewhile
 from typing import NamedTuple
 
-from flash.chat.vocabulary import Translation, Translator
+from flash.chat.teacher_tokens import Translation, Translator
 from flash.core.sample import Sample
 from flash.engine.backend import Backend
 from flash.train.rollouts.episode import Episode

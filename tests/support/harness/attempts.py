@@ -14,7 +14,7 @@ from flash.core.audit_record import WeightChecksums
 from flash.core.ids import file_digest
 from flash.core.wire import Assignment, Checkpoint, Run
 from flash.engine.kernels.checksum import digests_of
-from flash.engine.model.weight_checksums import own_weights, place_of
+from flash.engine.model.weight_checksums import own_weights, slice_of
 from flash.engine.sampling.transformers_sampler import TransformersSampler
 from flash.spec.validation import with_derived_tables
 from flash.train import components
@@ -116,7 +116,7 @@ class MergedWeights(TransformersSampler):
     def weight_checksums(self, afresh=False):
         weights = own_weights(self._policy)
         held = {f"{name}.weight": weights[f"{name}.weight"].bfloat16() for name, _ in self._policy.adapted_layers()}
-        places = [place_of(name, weight) for name, weight in held.items()]
+        places = [slice_of(name, weight) for name, weight in held.items()]
         return [WeightChecksums(merged=True, places=places, digests=digests_of(list(held.values())))]
 
 

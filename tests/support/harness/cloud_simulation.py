@@ -18,8 +18,8 @@ from flash.core.errors import ConflictError, RefusedError
 from flash.core.events import Report
 from flash.core.wire import HANDOVER_SECONDS
 from flash.server.accounts.keys import hash_token
-from flash.server.api.auth import WorkerGate
-from flash.server.api.routers.worker import NextGate, get_assignment
+from flash.server.api.auth import WorkerAuth
+from flash.server.api.routers.worker import NextAttemptAuth, get_assignment
 from flash.server.reconciler.loop import Reconciler
 from flash.server.runs.report_batcher import ReportBatcher
 from flash.worker.__main__ import GRACE_SECONDS, PATIENCE_SECONDS
@@ -136,7 +136,7 @@ class Worker:
         simulation = self._simulation
         self._heard_at = now
         try:
-            answer = NextGate("worker").admit(plane, self._next_token)
+            answer = NextAttemptAuth("worker").admit(plane, self._next_token)
         except RefusedError:
             simulation.happened["kept in vain"] += self._was_kept
             self._next_token = None
@@ -148,8 +148,8 @@ class Worker:
             self._was_kept = True
             return
         with pytest.raises(RefusedError):
-            WorkerGate("worker").admit(plane, self._token)
-        successor = WorkerGate("worker").admit(plane, self._next_token)
+            WorkerAuth("worker").admit(plane, self._token)
+        successor = WorkerAuth("worker").admit(plane, self._next_token)
         assert successor.org == self._worker.org
         simulation.note_second_machine(successor.run, self.machine.name)
         simulation.serving[self.machine.name] = successor.run
@@ -157,7 +157,7 @@ class Worker:
         self._begin(self._next_token)
 
     def _report(self, plane, now):
-        self._worker = worker = WorkerGate("worker").admit(plane, self._token)
+        self._worker = worker = WorkerAuth("worker").admit(plane, self._token)
         if self._step is None:
             resume = get_assignment(plane, worker).resume
             self._step = resume.step if resume else 0

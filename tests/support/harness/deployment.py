@@ -22,7 +22,7 @@ from flash.engine.logprobs import token_logprobs
 from flash.engine.model.policy import Policy
 from flash.serve.adapter_registry import AdapterRegistry
 from flash.serve.engines.base import Token
-from flash.serve.model_server import open_backend, serve_adapters
+from flash.serve.model_server import open_engine, serve_adapters
 from flash.train.reporter import Reporter
 from tests.support.harness.checkpoints import finished_run
 from tests.support.harness.control_plane import Machines, World, ended, report
@@ -92,7 +92,7 @@ class _Hosting(threading.Thread):
 
     async def _serve(self, site, client, reporter):
         self._serving = asyncio.current_task()
-        site.backend = engine = Watched(open_backend(site.source, site.device, 32, 1))
+        site.backend = engine = Watched(open_engine(site.source, site.device, 32, 1))
         registry = AdapterRegistry(engine, site.renderer, site.folder / self.name, client, reporter)
         try:
             await serve_adapters(registry, client, reporter, lambda: self.told_to_stop)

@@ -40,7 +40,7 @@ class Nginx:
             self._process.wait()
 
     def _settings(self, replicas):
-        site = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/self-hosting.md").read_text(), re.DOTALL)[1]
+        site = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/operations/self-hosting.md").read_text(), re.DOTALL)[1]
         addresses = (replica.url.removeprefix("http://") for replica in replicas)
         site, upstreams = re.subn(r"(?<=server )\S+:8080", lambda _: next(addresses), site)
         site, listeners = re.subn(r"listen 443", f"listen 127.0.0.1:{self._port}", site)

@@ -7,7 +7,7 @@ from itertools import product
 
 from flash import __version__
 from flash.common.settings import Settings
-from flash.common.tunnel import Kind
+from flash.common.tunnel import FrameKind
 from flash.core.wire import ADAPTER_FILES
 from flash.server.deployments.tunnels import Tunnel, TunnelRequest
 from tests.support.fakes.hub import TOKEN
@@ -27,7 +27,7 @@ class Answering(Tunnel):
 
     @contextmanager
     def ask(self, payload):
-        (call := TunnelRequest()).take(Kind.WHOLE, f'{{"said": "{MARK}"}}'.encode())
+        (call := TunnelRequest()).take(FrameKind.WHOLE, f'{{"said": "{MARK}"}}'.encode())
         yield call
 
 

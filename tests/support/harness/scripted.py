@@ -7,8 +7,8 @@ from pathlib import Path
 from flash.chat.renderer import Renderer
 from flash.data.location import SourceLocation
 from flash.data.prepare import prepare
+from flash.data.tables.rows import Row
 from flash.data.task import Example, Score
-from flash.data.tokenizing import Row
 from flash.engine.sampling.base import Completion
 from flash.envs.dataset_task import DatasetTask
 from flash.spec.schema import EnvironmentSpec

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flash.engine.kernels.autotuning import take_one_setting
+from flash.engine.kernels.autotuning import skip_autotuning
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def quick_start(config: Any) -> Iterator[None]:
     # To look at a class that it has not imported, vLLM would start another Python and import itself again.
     for name in set(config.architectures or ()) & ModelRegistry.models.keys():
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    take_one_setting(*(module for name, module in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
+    skip_autotuning(*(module for name, module in list(sys.modules.items()) if "flash_linear_attention.ops." in name))
     # Its warm-up compiles kernels for every sampling option. The few that are needed compile when first used.
     no_warm_up = replaced(gpu_worker, warmup_kernels=do_nothing, kernel_warmup=do_nothing)
     with no_warm_up, replaced(jit_monitor, activate=do_nothing):

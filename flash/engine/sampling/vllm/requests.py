@@ -14,7 +14,7 @@ from flash.engine.model.multimodal import MultimodalInputs
 from flash.engine.sampling.base import SampleRequest
 
 
-def with_images(request: SampleRequest, multimodal: MultimodalInputs) -> dict[str, Any]:
+def multimodal_prompt(request: SampleRequest, multimodal: MultimodalInputs) -> dict[str, Any]:
     """Already processed. vLLM would find the images by their token, and scale them with another library."""
     items = [_item(multimodal.pixels(one.data)) for one in request.images]
     return {

@@ -94,9 +94,9 @@ class VllmSampler:
         request_id = str(next(self._request_ids))
         prompt = {"type": "token", "prompt_token_ids": request.prompt}
         if request.images:
-            from flash.engine.sampling.vllm.requests import with_images
+            from flash.engine.sampling.vllm.requests import multimodal_prompt
 
-            prompt = with_images(request, self._policy.multimodal)
+            prompt = multimodal_prompt(request, self._policy.multimodal)
         processed = self._engine.input_processor.process_inputs(
             request_id, prompt, params, supported_tasks=("generate",), lora_request=self._lora_request
         )

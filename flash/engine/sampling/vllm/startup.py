@@ -10,7 +10,7 @@ from flash.core.profile import ModelShape
 from flash.engine.forward.selection import can_fuse
 from flash.engine.model.policy import Policy
 from flash.engine.sampling.vllm.patches import install_decoding_kernels, quick_start
-from flash.plan.memory import cache_bytes_per_token
+from flash.plan.memory import kv_cache_bytes_per_token
 from flash.plan.work import MOST_SEQUENCES, PREFILL_TOKENS, Plan, state_tokens
 
 
@@ -45,7 +45,7 @@ def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, 
             max_num_seqs=min(MOST_SEQUENCES, plan.cache_tokens // max(1, state_tokens(policy.shape))),
             max_num_batched_tokens=min(PREFILL_TOKENS, MOST_SEQUENCES * longest),
             # The plan sizes the cache. The share of the GPU then only decides whether vLLM agrees to start.
-            kv_cache_memory_bytes=plan.cache_tokens * cache_bytes_per_token(policy.shape, split),
+            kv_cache_memory_bytes=plan.cache_tokens * kv_cache_bytes_per_token(policy.shape, split),
             gpu_memory_utilization=0.01,
             enable_prefix_caching=True,
             enable_sleep_mode=plan.sleep,
@@ -57,12 +57,12 @@ def start_vllm(policy: Policy, plan: Plan, longest: int, seed: int, split: int, 
             logprobs_mode="processed_logprobs",
             # CUDA graphs make decoding fast. Compiling on top would add most of a minute to every start.
             compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-            **_for_family(policy.shape, images),
+            **family_options(policy.shape, images),
             **options,
         )
 
 
-def _for_family(shape: ModelShape, images: bool) -> dict[str, Any]:
+def family_options(shape: ModelShape, images: bool) -> dict[str, Any]:
     """The options of vLLM's that a model of this family needs."""
     options: dict[str, Any] = {}
     if shape.state_width:  # FlashInfer's kernel would be built with nvcc, for minutes.

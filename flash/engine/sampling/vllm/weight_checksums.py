@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flash.core.audit_record import TensorSlice, WeightChecksums
 from flash.engine.model.policy import Policy
-from flash.engine.model.weight_checksums import own_weights, place_of
+from flash.engine.model.weight_checksums import own_weights, slice_of
 
 
 class VllmChecksumReader:
@@ -15,7 +15,7 @@ class VllmChecksumReader:
 
     def __init__(self, policy: Policy, model: Any, rank: int = 0, merged: bool = True) -> None:
         """`rank` is the tensor parallel rank. An adapter that is not `merged` counts as unread."""
-        from flash.engine.kernels.fused_checksum import Digester  # It needs Triton, as vLLM does.
+        from flash.engine.kernels.fused_checksum import FusedChecksums  # It needs Triton, as vLLM does.
 
         self._ours = {name: weight for name, weight in own_weights(policy).items() if not (merged and ".lora_" in name)}
         self._theirs = {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()}
@@ -25,7 +25,7 @@ class VllmChecksumReader:
         found = {name: None if ".lora_" in name else self._find(name) for name in self._ours}
         self._places = [one[0] for one in found.values() if one]
         self._unread = [name for name, one in found.items() if not one]
-        self._digester = Digester([one[1] for one in found.values() if one])
+        self._digester = FusedChecksums([one[1] for one in found.values() if one])
 
     def read(self) -> WeightChecksums:
         return WeightChecksums(merged=self._merged, places=self._places, digests=self._digester(), unread=self._unread)
@@ -37,11 +37,11 @@ class VllmChecksumReader:
         if held is None or not held.dtype == ours.dtype == torch.bfloat16:
             return None
         if held.numel() == ours.numel() and len(held) == len(ours):
-            return place_of(name, held), held
+            return slice_of(name, held), held
         if held.dim() == ours.dim() == 2 and len(held) == len(ours) and ours.shape[1] % held.shape[1] == 0:
-            return place_of(name, held, columns=(self._rank * held.shape[1], (self._rank + 1) * held.shape[1])), held
+            return slice_of(name, held, columns=(self._rank * held.shape[1], (self._rank + 1) * held.shape[1])), held
         rows = self._rows(name, len(held)) if held.shape[1:] == ours.shape[1:] else None
-        return (place_of(name, held, rows=rows), held[: rows[1] - rows[0]]) if rows else None
+        return (slice_of(name, held, rows=rows), held[: rows[1] - rows[0]]) if rows else None
 
     def _view(self, name: str) -> Tensor | None:
         """Layers that read the same input are rows of one matrix there."""

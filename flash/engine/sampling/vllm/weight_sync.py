@@ -8,7 +8,7 @@ from typing import Any
 
 from flash.core.errors import InputError, first_line
 from flash.engine.model.adapter_names import active_adapter
-from flash.engine.model.fsdp import whole
+from flash.engine.model.fsdp import full_tensor
 from flash.engine.model.policy import Policy
 
 # The values of `max_lora_rank` that vLLM takes.
@@ -46,7 +46,7 @@ class MergedWeightSync(WeightSync):
         layers = dict(self._policy.adapted_layers())
         # The adapter before this one may have had other targets.
         left = [(name, layer.get_base_layer()) for name, layer in self._merged_layers.items() if name not in layers]
-        restored = ((f"{name}.weight", whole(base.weight)) for name, base in left)
+        restored = ((f"{name}.weight", full_tensor(base.weight)) for name, base in left)
         weights = chain(restored, self._policy.merged_weights(everything=weights_dropped))
         try:
             llm.apply_model(lambda model: model.load_weights(weights))

@@ -5,7 +5,7 @@ from fastapi import Request, Response
 from pydantic_core import to_json
 from sqlalchemy import select
 
-from flash.common.tunnel import Protocol
+from flash.common.tunnel import InferenceProtocol
 from flash.core.deployments import Deployment, DeployRequest, Exported, ExportRequest, RunChat
 from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
@@ -88,7 +88,7 @@ async def chat_with_run(plane: ThePlane, caller: Writer, request: Request, run_i
 
     await to_thread.run_sync(require_deployed)
     body = asked.model_dump(exclude={"step", "adapter_revision"}) | {"model": model}
-    return InferenceProxy(request, caller.org, Protocol.CHAT, model, to_json(body))
+    return InferenceProxy(request, caller.org, InferenceProtocol.CHAT, model, to_json(body))
 
 
 @router.post("/runs/{run_id}/export")

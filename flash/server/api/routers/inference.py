@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.datastructures import State
 
-from flash.common.tunnel import MOST_REQUEST_BYTES, Protocol
+from flash.common.tunnel import MOST_REQUEST_BYTES, InferenceProtocol
 from flash.core.accounts import Scope
 from flash.core.deployments import DeploymentState, ModelRequest, ServedModel, ServedModels
 from flash.server.accounts.keys import Caller
@@ -35,17 +35,21 @@ InferenceCaller = Annotated[Caller, Depends(_CoalescedKeyAuth(Scope.WRITE))]
 router = APIRouter(prefix="/serve", route_class=_LargeBodyRoute, responses=DOCUMENTED)
 
 
-def _add_route(protocol: Protocol, name: str, description: str) -> None:
+def _add_route(protocol: InferenceProtocol, name: str, description: str) -> None:
     @router.post(PATHS[protocol], name=name, description=description, **ANSWERS)
     async def forward(request: Request, caller: InferenceCaller, asked: ModelRequest) -> Response:
         return InferenceProxy(request, caller.org, protocol, asked.model, await request.body())
 
 
-_add_route(Protocol.CHAT, "create_chat_completion", "OpenAI's chat completions.")
-_add_route(Protocol.COMPLETIONS, "create_completion", "Continues text or tokens as they are, with no chat template.")
-_add_route(Protocol.RESPONSES, "create_response", "OpenAI's responses.")
-_add_route(Protocol.MESSAGES, "create_message", "Anthropic's client puts a `/v1` of its own after the base URL.")
-_add_route(Protocol.COUNT, "count_message_tokens", "Anthropic's count of a prompt's tokens.")
+_add_route(InferenceProtocol.CHAT, "create_chat_completion", "OpenAI's chat completions.")
+_add_route(
+    InferenceProtocol.COMPLETIONS, "create_completion", "Continues text or tokens as they are, with no chat template."
+)
+_add_route(InferenceProtocol.RESPONSES, "create_response", "OpenAI's responses.")
+_add_route(
+    InferenceProtocol.MESSAGES, "create_message", "Anthropic's client puts a `/v1` of its own after the base URL."
+)
+_add_route(InferenceProtocol.COUNT, "count_message_tokens", "Anthropic's count of a prompt's tokens.")
 
 
 @router.get("/models")

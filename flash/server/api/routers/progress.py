@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from flash.core.errors import NotFoundError
 from flash.core.wire import EPISODES_FILE
 from flash.results.comparison import MOST_RUNS, Comparison, compare
-from flash.results.curves import Curves, Stretch, add_start, stride_for, thin
+from flash.results.curves import Curves, Stretch, add_start, downsample, stride_for
 from flash.results.rollouts import Rollouts, in_groups, read_step
 from flash.server.api.auth import Reader, ThePlane, authenticated_router
 from flash.server.api.concurrency_limit import with_concurrency_limit
@@ -49,7 +49,7 @@ def get_curves(
         stride = stride_for(last, points)
         after -= after % stride
         wanted = StepRow.step.in_([*range(stride, last, stride), last]) if sketch else true()
-        curves = thin(_stretches(session, run_id, wanted & (StepRow.step > after), stride))
+        curves = downsample(_stretches(session, run_id, wanted & (StepRow.step > after), stride))
     if best and not after:
         add_start(curves, best["start"])
     answer = Curves(stride=stride, after=after, attempt=attempt, curves=curves)

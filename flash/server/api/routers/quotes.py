@@ -3,8 +3,7 @@
 from flash.core.errors import InputError
 from flash.core.quote import CatalogModel, Quote, QuoteRequest
 from flash.plan.gpus import listed_offers
-from flash.plan.needs import catalog_needs
-from flash.plan.quote import make_quote, quoted_providers
+from flash.plan.quote import catalog_needs, make_quote, quoted_providers
 from flash.server.api.auth import Reader, ThePlane, authenticated_router
 from flash.server.api.concurrency_limit import with_concurrency_limit
 from flash.server.placement.offers import known_offers

@@ -7,7 +7,7 @@ from anyio import to_thread
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from sqlalchemy.exc import SQLAlchemyError
 
-from flash.common.tunnel import Receiver
+from flash.common.tunnel import FrameReceiver
 from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.errors import FlashError
 from flash.server.accounts.worker_tokens import attempt_of, find_worker
@@ -70,7 +70,7 @@ async def open_tunnel(socket: WebSocket) -> None:
 
 
 async def _listen(socket: WebSocket, tunnel: Tunnel) -> None:
-    receiver = Receiver()
+    receiver = FrameReceiver()
     while True:
         for kind, number, payload in receiver.frames(await socket.receive_bytes()):
             tunnel.take(kind, number, payload)

@@ -9,7 +9,7 @@ from fastapi import Depends, Request, Response
 from flash.common.caches import CACHE_LIMITS
 from flash.core.deployments import SERVED_FILES
 from flash.core.errors import NotFoundError, RefusedError
-from flash.core.events import Orders, Report
+from flash.core.events import Report, ReportReply
 from flash.core.wire import Assignment, NextAttempt
 from flash.server.accounts.keys import hash_token
 from flash.server.accounts.worker_tokens import attempt_of
@@ -29,7 +29,7 @@ _NO_CACHE = {204: {"description": "There is none, or this attempt must not use i
 router = authenticated_router("/worker")
 
 
-class NextGate(Authenticator):
+class NextAttemptAuth(Authenticator):
     """Accepts the token of a live attempt, or of the one that a machine in the warm pool waits for."""
 
     access = "worker"
@@ -51,13 +51,13 @@ def get_assignment(plane: ThePlane, worker: TheWorker) -> Assignment:
 
 
 @router.post("/polls")
-async def post_worker_poll(answer: Annotated[NextAttempt, Depends(NextGate("worker"))]) -> NextAttempt:
+async def post_worker_poll(answer: Annotated[NextAttempt, Depends(NextAttemptAuth("worker"))]) -> NextAttempt:
     """A worker has cleared its machine, and asks whether its new token opens an attempt yet."""
     return answer
 
 
 @router.post("/reports")
-async def post_report(request: Request, worker: ReportingWorker, report: Report) -> Orders:
+async def post_report(request: Request, worker: ReportingWorker, report: Report) -> ReportReply:
     """A worker's heartbeat, with its new events. The answer says whether to stop."""
     batcher: ReportBatcher = request.app.state.report_batcher
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
-from flash.chat.vocabulary import Translator, size_in_config, translator_for
+from flash.chat.teacher_tokens import Translator, size_in_config, translator_for
 from flash.core.errors import InputError, ScoringError
 from flash.core.sample import Sample
 from flash.train.teachers.api.client import TeacherClient, TeacherPrompt, TeacherRejectedError

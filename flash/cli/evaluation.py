@@ -22,8 +22,8 @@ from flash.core.reward_parts import mean_parts
 from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.core.wording import counted
+from flash.data.tables.rows import Row
 from flash.data.task import Example
-from flash.data.tokenizing import Row
 from flash.engine.sampling.base import Completion
 from flash.envs.loading import open_task
 from flash.results.run_verdicts import verdict_on

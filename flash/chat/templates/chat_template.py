@@ -8,9 +8,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from flash.chat.compiled_template import CompiledTemplate
-from flash.chat.control_tokens import ControlTokens
-from flash.chat.template_fallbacks import (
+from flash.chat.templates.compiled import CompiledTemplate
+from flash.chat.templates.control_tokens import ControlTokens
+from flash.chat.templates.fallbacks import (
     spell_out_reasoning,
     spell_out_system,
     spell_out_tools,
@@ -43,7 +43,7 @@ class TemplateRefusedError(InputError):
     """The template does not take these messages."""
 
 
-class Template:
+class ChatTemplate:
     """A model's chat template, with what probing it shows: where its turns end, and what it has no place for."""
 
     def __init__(

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from flash.chat.turns import Tokenized, TokenizeRequest, Turns, trained_turns
+from flash.chat.tokenizing.turns import Tokenized, TokenizeRequest, Turns, trained_turns
 from flash.chat.vision import MultimodalPrompt, VisionFamily
 from flash.core.messages import IMAGE, Message, Tool
 from flash.core.sample import Image, Sample

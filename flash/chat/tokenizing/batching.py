@@ -11,12 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from flash.chat.segments import Segmenter, TextBatch, Ticket
-from flash.chat.template import QUESTION, Template, TemplateRefusedError
-from flash.chat.turns import Tokenized, TokenizeRequest, Turns, trained_turns
+from flash.chat.templates.chat_template import QUESTION, ChatTemplate, TemplateRefusedError
+from flash.chat.tokenizing.segments import Segmenter, TextBatch, Ticket
+from flash.chat.tokenizing.turns import Tokenized, TokenizeRequest, Turns, trained_turns
 from flash.chat.vision import MultimodalPrompt
 from flash.core.messages import Message, Tool, images_of
-from flash.core.sample import Sample, common_length, joined
+from flash.core.sample import Sample, common_length, join_turns
 
 BATCH_CHARACTERS = 2**19
 # Up to here, rendering every turn whole is quicker.
@@ -48,7 +48,7 @@ class _Turn(NamedTuple):
 
 
 def tokenize(
-    template: Template, segmenter: Segmenter, conversations: Iterable[TokenizeRequest]
+    template: ChatTemplate, segmenter: Segmenter, conversations: Iterable[TokenizeRequest]
 ) -> Iterator[Tokenized | TemplateRefusedError]:
     """In order. One batch is rendered while the one before is encoded."""
     waiting: deque[tuple[Future[None], list[_Job]]] = deque()
@@ -77,7 +77,7 @@ def _finish(encoding: Future[None], jobs: list["_Job"]) -> Iterator[Tokenized | 
 class _Job:
     """One conversation. It is rendered into a batch when it is made, and finished once that is encoded."""
 
-    def __init__(self, template: Template, segmenter: Segmenter, batch: TextBatch, conversation: TokenizeRequest):
+    def __init__(self, template: ChatTemplate, segmenter: Segmenter, batch: TextBatch, conversation: TokenizeRequest):
         self._template = template
         self._segmenter = segmenter
         self._batch = batch
@@ -104,7 +104,7 @@ class _Job:
             asked = messages[: self._conversation.prompt_length]
             prompt = self._template.expanded(self._batch.tokens(self._prompt), asked)
         if self._template.vision and images_of(messages):
-            return Tokenized(prompt, Turns.of(joined(self._with_images(steps))))
+            return Tokenized(prompt, Turns.of(join_turns(self._with_images(steps))))
         return Tokenized(prompt, _compact(steps))
 
     def _render(self) -> None:

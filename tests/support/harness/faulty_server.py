@@ -12,7 +12,7 @@ from flash.common.workspace import Workspace
 from flash.worker.attempt import AttemptRunner
 
 
-class GatedServer:
+class FaultyServer:
     def __init__(self, world):
         self.world, self._listener = world, socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"

@@ -4,7 +4,7 @@ import copy
 import re
 from typing import Any
 
-from flash.chat.control_tokens import ControlTokens, has_hidden
+from flash.chat.templates.control_tokens import ControlTokens, has_hidden
 from flash.spec.schema import MOST_CONTEXT_TOKENS
 
 # A tokenizer takes over 300 bytes for each character, so a longer segment is read a chunk at a time.
