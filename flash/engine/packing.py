@@ -5,10 +5,11 @@ the tokens after that prefix, and those tokens attend to the Sample's whole *pat
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import sub
+from typing import Any
 
 import numpy as np
 
@@ -107,3 +108,19 @@ def _lay_out(samples: Sequence[Sample], members: list[int], shared: list[int]) -
         path_bounds=np.cumsum([0, *map(len, paths)], dtype=np.int32),
         predictors=np.concatenate(predictors),
     )
+
+
+class Forks:
+    """For Gated DeltaNet, a pack as a tree of nodes: their `bounds` in the pack, and their `parents`."""
+
+    def __init__(self, pack: Pack, to_device: Callable[..., Any]) -> None:
+        self.to_device = to_device
+        starts = pack.segment_bounds[:-1]
+        self.previous = np.arange(len(pack.tokens)) - 1
+        """For each place, that of the token before it on its path, or -1."""
+        shared = pack.positions[starts]
+        self.previous[starts] = np.where(shared > 0, pack.paths[pack.path_bounds[:-1] + shared - 1], -1)
+        self.bounds = np.union1d(pack.segment_bounds, self.previous[starts] + 1)
+        self.parents = np.searchsorted(self.bounds, self.previous[self.bounds[:-1]], side="right") - 1
+        self.kernel_layout: Any = None
+        """The same for the kernels, made by the first layer."""

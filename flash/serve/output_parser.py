@@ -126,7 +126,8 @@ class OutputParser:
         found = []
         for stop in self._chat.stop:
             start = 0 if added is None else max(0, len(self._buffer) - added - len(stop))
-            if (at := self._buffer.find(stop, start)) >= 0:
+            at = self._buffer.find(stop, start)
+            if at >= 0:
                 found.append((at + len(stop), at, stop))
         if found:
             _, at, self.choice.stop = min(found)

@@ -148,7 +148,8 @@ async def _coalesced(steps: AsyncGenerator[list[Token], None]) -> AsyncGenerator
     async with aclosing(steps):
         async for tokens in steps:
             held += tokens
-            if (now := time.monotonic()) >= due:
+            now = time.monotonic()
+            if now >= due:
                 yield held
                 held = []
                 due = now + STREAM_INTERVAL_SECONDS

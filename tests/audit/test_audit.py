@@ -58,7 +58,8 @@ def nudge(file, name):
 
 
 def swap(one, other):
-    one.rename(aside := one.with_name("aside"))
+    aside = one.with_name("aside")
+    one.rename(aside)
     other.rename(one)
     aside.rename(other)
 
@@ -72,7 +73,8 @@ SAMPLED = ("checkpoints", "hand-overs", "weights", "log-probs", "learning")
 
 
 def test_honest_grpo_passes_across_attempts(honest, tiny_model):
-    assert_passes(report := audited(honest.root, tiny_model), *SAMPLED, "episodes")
+    report = audited(honest.root, tiny_model)
+    assert_passes(report, *SAMPLED, "episodes")
     assert "weights: the sampler's, rebuilt bit for bit at the start, step-2, step-3, step-4" in told(report, "passed")
     phases = [(one.from_step, one.phase) for one in AuditBundle(honest.root).entries(Inputs)]
     assert list(dict.fromkeys(phases)) == [
@@ -137,7 +139,8 @@ def test_one_changed_element_of_the_base_is_named(honest, model):
 
 
 def test_one_changed_element_of_a_checkpoint_is_named(root, tiny_model):
-    nudge(root / "step-2" / WEIGHTS, name := f"base_model.model.{UP}.lora_B.weight")
+    name = f"base_model.model.{UP}.lora_B.weight"
+    nudge(root / "step-2" / WEIGHTS, name)
     assert f"checkpoints: step-2/{WEIGHTS} is not the file that was saved" in told(audited(root, tiny_model), "failed")
     relist(root)
     assert told(audited(root, tiny_model), "failed") == [
@@ -204,7 +207,8 @@ def test_a_teacher_that_is_the_student_gives_no_signal(tiny_model, tmp_path):
 def test_weight_decay_as_the_only_update_is_named(tiny_model, tmp_path):
     run = play(tmp_path, tiny_model, weight_decay=0.5, learning_rate=0.01, max_grad_norm=1e-30)
     early, late = (load_file(run.root / f"step-{step}" / WEIGHTS) for step in (2, 4))
-    assert not torch.equal(early[name := f"base_model.model.{UP}.lora_A.weight"], late[name])
+    name = f"base_model.model.{UP}.lora_A.weight"
+    assert not torch.equal(early[name], late[name])
     of_record, of_weights = told(audited(run.root, tiny_model), "failed")
     assert of_record.startswith("learning: weight decay was the only update")
     assert of_weights == "learning: the adapter of step-4 differs from the start by weight decay at most"
@@ -234,7 +238,8 @@ def test_it_says_what_it_could_not_check(root, tiny_model):
         if file.name not in (RECORD_FILE, EPISODES_FILE):
             file.unlink()
     relist(root)
-    assert (report := audited(root, tiny_model)).ok
+    report = audited(root, tiny_model)
+    assert report.ok
     assert told(report, "unchecked") == ["weights: step-2: pruned, so nothing is left to rebuild from"]
 
 

@@ -123,7 +123,8 @@ def test_a_turn_beyond_the_teachers_context_is_not_distilled(tmp_path):
     folder = write_model(
         tmp_path / "teacher", "gpt2", tokenizer=byte_tokenizer(reverse=True), max_position_embeddings=40
     )
-    teacher = Policy.load(source := ModelSource(str(folder)), "cpu")
+    source = ModelSource(str(folder))
+    teacher = Policy.load(source, "cpu")
     translator = Translator(RENDERER, source)
     with scripted_stage(tmp_path, CONVERSATION) as stage:
         opd = Opd(

@@ -103,7 +103,8 @@ def test_the_exported_template_gives_trainings_tokens(name, thinking):
 @pytest.mark.parametrize(("family", "template"), [*((name, None) for name in vision.FAMILIES), ("llava", "llava_next")])
 def test_images_keep_their_places(tmp_path, family, template):
     model = vision.write_vision_model(tmp_path / "base", family, template=template and template_text(template))
-    renderer = Renderer.load(source := ModelSource(str(model)))
+    source = ModelSource(str(model))
+    renderer = Renderer.load(source)
     write_export_files(tmp_path / "out", source, renderer, Prompting(system=AWKWARD), None)
     image = {"type": "image_url", "image_url": {"url": vision.data_uri(vision.png())}}
     words = [{"type": "text", "text": text} for text in ("one", "two")]

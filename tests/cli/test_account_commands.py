@@ -80,7 +80,8 @@ def test_a_login_is_checked_kept_private_and_sent_nowhere_else(flash, plane, con
 
 @pytest.mark.parametrize("more", [{}, {"api_url": "https://flash.freesolo.example"}])
 def test_a_login_to_freesolos_platform_is_neither_followed_nor_lost(flash, plane, config, more):
-    config.write_text(json.dumps(theirs := {"api_key": "fslo_theirs", "style": "plain"} | more))
+    theirs = {"api_key": "fslo_theirs", "style": "plain"} | more
+    config.write_text(json.dumps(theirs))
     assert shared_url() is None and not flash.json("logout")["logged_out"]
     for _ in range(2):
         flash("login", "--api-url", plane.url, "--api-key", "key")
@@ -147,7 +148,8 @@ def test_runs_are_listed_in_part_and_deleted_only_when_meant(flash, plane, monke
 
 def test_a_gain_is_required_of_the_lower_bound(flash, plane):
     judged = {"kind": "judged", "verdict": VERDICT | {"result": "better", "examples": []}, "files": {}}
-    run, without = finish(plane.world, judged), finish(plane.world)
+    run = finish(plane.world, judged)
+    without = finish(plane.world)
     assert "Passed" in flash("runs", "status", run, "-f", "--require-gain", 0.1).stderr
     assert flash.json("runs", "status", run, "-f", "--require-gain", 0.125, code=1)["verdict"]["gain"] == 0.3
     assert "without a verdict" in flash("runs", "status", without, "-f", "--require-gain=-1", code=1).stderr
@@ -182,7 +184,8 @@ def test_following_rides_out_minutes_without_a_server(flash, plane, monkeypatch,
 
 def test_a_pruned_checkpoint_still_has_its_episodes_and_is_called_pruned(flash, plane, tmp_path):
     world = plane.world
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     for step in (1, 2):
         saved = world.saved(step, worker)
         episodes = gzip.compress(json.dumps({"step": step}).encode())

@@ -101,7 +101,8 @@ class TestTheRoute:
 
     def test_a_refused_key_and_a_broken_provider_fail(self, tmp_path, cloud):
         world = self.world(tmp_path, cloud)
-        cloud.key, world.plane.providers["local"].failing_lists = "another", 1
+        cloud.key = "another"
+        world.plane.providers["local"].failing_lists = 1
         failed = failures(world.user.get("/doctor").json())
         assert "check its key" in failed["vast"] and "try later" in failed["local"]
 

@@ -72,7 +72,8 @@ def test_push_pull_list_and_delete(env, tmp_path):
 
 def test_an_id_resolves_to_the_same_files_local_or_pushed(env, tmp_path):
     write_files(tmp_path, {"src/twice.py": "import a", "src/a.py": ""})
-    pinned, workspace = env("push", "src/twice.py")["pinned"], Workspace(tmp_path)
+    pinned = env("push", "src/twice.py")["pinned"]
+    workspace = Workspace(tmp_path)
     for reference in ("src/twice.py", "twice"):
         found = resolve_environment(reference, tmp_path / "scratch")
         assert ((found.root / found.entry).read_text(), found.files) == ("import a", ["a.py", "twice.py"])

@@ -109,7 +109,8 @@ def test_a_readme_of_the_users_own_stays(flash, run, tmp_path):
 def test_an_upload_is_private_unless_asked_and_is_compared_with_what_was_sent(flash, run, adapter, hub, monkeypatch):
     upload = ["models", "export", "--adapter-id", run, "--no-check", "--repository"]
     flash(*upload, "ada/closed")
-    assert (closed := hub.repositories["ada/closed"]).private
+    closed = hub.repositories["ada/closed"]
+    assert closed.private
     assert sorted(closed.files) == ADAPTER_EXPORT
     assert closed.files["adapter_model.safetensors"] == (adapter / "adapter_model.safetensors").read_bytes()
     assert "holds the system prompt" in flash(*upload, "ada/open", "--public").stderr

@@ -14,7 +14,8 @@ NOWHERE = "http://127.0.0.1:0"
 @pytest.mark.slow
 def test_a_run_on_a_joined_machine_outlives_restarts_and_moves_when_it_leaves(tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])
-    spec, members = write_spec(tmp_path, tiny_model, eval_examples=0), []
+    spec = write_spec(tmp_path, tiny_model, eval_examples=0)
+    members = []
 
     def join(name):
         member = Flash(tmp_path / name, FLASH_API_KEY=plane["api_key"])
@@ -75,7 +76,8 @@ def test_bad_arguments_are_named(tmp_path, arguments, key, message):
 
 
 def test_a_machine_whose_gpus_cannot_train_does_not_join(tmp_path):
-    (torch := tmp_path / "site" / "torch").mkdir(parents=True)
+    torch = tmp_path / "site" / "torch"
+    torch.mkdir(parents=True)
     (torch / "__init__.py").write_text("__version__ = '2.11'\nclass cuda:\n    is_available = lambda: False")
 
     def refusal(path):

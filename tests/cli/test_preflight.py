@@ -74,7 +74,8 @@ def test_images_in_rows_and_replies_are_quoted_with_none_of_the_models_files(fla
         return json.loads(result.stdout)
 
     large = PEEKING.replace("(16, 16)", "(640, 480)")
-    rows_only, both = quote(large.replace("image_observations = True", "")), quote(large)
+    rows_only = quote(large.replace("image_observations = True", ""))
+    both = quote(large)
     assert re.match(r"12 prompts of 3[0-2]\d tokens", rows_only["assumptions"][0])
     assert any("an image of 300 tokens before each later turn" in line for line in both["assumptions"])
     assert both["parts"]["training"]["usd"] > 1.2 * rows_only["parts"]["training"]["usd"]

@@ -41,9 +41,11 @@ def test_a_worker_that_keeps_renaming_its_metrics_gets_no_endless_answer():
 def test_thinned_curves_keep_spikes_and_rare_metrics_and_can_be_read_on(tmp_path, backend):
     losses = [{317: 90.0, 318: -5.0, 600: None}.get(step, 1 + step % 3) for step in range(1, 1002)]
     steps = [{"loss": loss, **({"held_out": 0.5} if step == 450 else {})} for step, loss in enumerate(losses, 1)]
-    run = ReportedRun(world := World(tmp_path, cloud())).step(steps)
+    world = World(tmp_path, cloud())
+    run = ReportedRun(world).step(steps)
     whole = world.get(run.id, "/curves?points=100")
-    loss, stretches = whole["curves"]["loss"], [[*filter(None, losses[at : at + 16])] for at in range(0, 1001, 16)]
+    loss = whole["curves"]["loss"]
+    stretches = [[*filter(None, losses[at : at + 16])] for at in range(0, 1001, 16)]
     assert (whole["stride"], whole["attempt"], loss["steps"]) == (16, 1, [*range(16, 1001, 16), 1001])
     assert (loss["low"], loss["high"]) == ([*map(min, stretches)], [*map(max, stretches)])
     assert loss["mean"] == pytest.approx([*map(fmean, stretches)])
@@ -57,7 +59,8 @@ def test_thinned_curves_keep_spikes_and_rare_metrics_and_can_be_read_on(tmp_path
 
 
 def test_rollouts_come_in_groups_from_the_checkpoint_that_holds_their_step(tmp_path, backend):
-    run = ReportedRun(world := World(tmp_path, cloud()))
+    world = World(tmp_path, cloud())
+    run = ReportedRun(world)
     assert world.get(run.id, "/rollouts") == {"step": 0, "last_step": 0, "groups": []}
     run.save(2, [episode(step, row, row / 10) for step in (1, 2) for row in (5, 5, step)])
     run.save(12, [episode(3, 9, 1), episode(12, 9, None, "half a pair: \ud83d", error="timed out")])
@@ -72,7 +75,8 @@ def test_rollouts_come_in_groups_from_the_checkpoint_that_holds_their_step(tmp_p
 
 def test_episodes_that_are_damaged_or_huge_are_refused_with_the_cause(world, monkeypatch):
     monkeypatch.setattr(progress, "MOST_STEP_BYTES", 2000)
-    run, whole = ReportedRun(world), gzip.compress(b'{"step": 3, "reward": 1}\n')
+    run = ReportedRun(world)
+    whole = gzip.compress(b'{"step": 3, "reward": 1}\n')
     files = [b"no gzip", gzip.compress(b"[]"), whole[:-9], [episode(4, 1, "high")], [episode(5, 1, 1)] * 20]
     for step, file in enumerate(files, 1):
         answer = run.save(step, file).world.user.get(f"/runs/{run.id}/rollouts")
@@ -82,7 +86,8 @@ def test_episodes_that_are_damaged_or_huge_are_refused_with_the_cause(world, mon
 def test_the_end_of_a_log_and_the_quote_of_an_attempt(world):
     lines = [{"kind": "log", "level": "detail" if n % 5 else "warning", "text": f"line {n}"} for n in range(12)]
     run = ReportedRun(world).send(*lines).step([{"loss": 1}])
-    assert (page := world.get(run.id, "/logs?last=2"))["logs"] == "line 10\nline 11\n"
+    page = world.get(run.id, "/logs?last=2")
+    assert page["logs"] == "line 10\nline 11\n"
     assert world.get(run.id, f"/logs?last=2&offset={page['offset']}")["lines"] == []
     assert world.get(run.id, "/logs?last=2&brief=true")["logs"] == "line 5\nline 10\n"
     (attempt,) = world.get(run.id)["attempts"]
@@ -97,7 +102,8 @@ def test_the_pages_files_need_no_key_allow_no_other_host_and_are_all_that_is_ser
     sources = {word for rule in page.headers["content-security-policy"].split(";") for word in rule.split()[1:]}
     assert sources == {"'none'", "'self'", "'script'"}
     for file in FOLDER.rglob("*.js"):
-        assert (answer := anyone.get(f"{page.url}{file.relative_to(FOLDER)}")).content == file.read_bytes()
+        answer = anyone.get(f"{page.url}{file.relative_to(FOLDER)}")
+        assert answer.content == file.read_bytes()
     assert anyone.get(answer.url, headers={"If-None-Match": answer.headers["etag"]}).status_code == 304
     assert anyone.get(f"{page.url}%2e%2e/app.py").status_code == 404
 
@@ -137,7 +143,9 @@ def test_samples_shows_groups_with_advantages_and_the_cases_that_changed(flash, 
 
 
 def test_the_dashboards_key_is_on_no_command_line_and_is_printed_only_on_request(flash, world, monkeypatch):
-    run, page, answers = ReportedRun(world).id, f"{os.environ['FLASH_API_URL']}/dashboard/", []
+    run = ReportedRun(world).id
+    page = f"{os.environ['FLASH_API_URL']}/dashboard/"
+    answers = []
 
     def browse(address):
         answers.extend([address, httpx.get(f"{address}x", trust_env=False), httpx.get(address, trust_env=False)])

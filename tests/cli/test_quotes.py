@@ -52,7 +52,8 @@ def test_a_catalog_model_is_quoted_with_no_network_and_no_plane(cut_off, tmp_pat
 @pytest.mark.slow
 def test_any_other_model_is_quoted_from_its_config_and_its_real_tokens(cut_off, tmp_path, tiny_model):
     spec = write_spec(tmp_path, tiny_model)
-    quote, checked = cut_off.train(spec, "--cost"), cut_off.train(spec, "--dry-run")
+    quote = cut_off.train(spec, "--cost")
+    checked = cut_off.train(spec, "--dry-run")
     assert not quote["estimated"] and quote["steps"] == checked["steps"]
     assert f"180 rows of {checked['tokens'] / 180:.0f} tokens" in quote["assumptions"][0]
     write_rows(tmp_path / "rows.jsonl", ROWS[:100])  # The kept profile must not outlive its data.
@@ -61,7 +62,8 @@ def test_any_other_model_is_quoted_from_its_config_and_its_real_tokens(cut_off, 
 
 def test_the_catalog_and_the_gpus_are_listed(cut_off):
     models = {model["id"]: model for model in cut_off.json("models", "list")}
-    small, large = models["Qwen/Qwen3-0.6B"], models["Qwen/Qwen3-32B"]
+    small = models["Qwen/Qwen3-0.6B"]
+    large = models["Qwen/Qwen3-32B"]
     assert large["weights_gib"] < large["memory_gib"]["sft"] < large["memory_gib"]["grpo"] < large["memory_gib"]["opd"]
     assert large["disk_gb"] - small["disk_gb"] > 64
     (h100,) = (gpu for gpu in cut_off.json("gpus") if gpu["name"] == "H100 SXM")
@@ -69,7 +71,8 @@ def test_the_catalog_and_the_gpus_are_listed(cut_off):
 
 
 def test_the_api_says_when_it_has_to_estimate(tmp_path):
-    world, (spec, profile) = World(tmp_path), job(gpu={"provider": "runpod"})
+    world = World(tmp_path)
+    (spec, profile) = job(gpu={"provider": "runpod"})
     body = {"spec": spec.to_tables()}
     guessed = world.user.post("/quotes", json=body).json()
     counted = world.user.post("/quotes", json=body | {"profile": profile.model_dump() | {"estimated": None}}).json()
@@ -81,7 +84,8 @@ def test_the_api_says_when_it_has_to_estimate(tmp_path):
 
 
 def test_the_api_refuses_a_profile_that_cannot_be_the_specs_and_survives_huge_counts(tmp_path):
-    world, (spec, profile) = World(tmp_path), job(algorithm="opd", gpu={"provider": "runpod"})
+    world = World(tmp_path)
+    (spec, profile) = job(algorithm="opd", gpu={"provider": "runpod"})
     for change in ({"teacher": None}, {"rows": {}}):
         refused = world.user.post("/quotes", json={"spec": spec.to_tables(), "profile": profile.model_dump() | change})
         assert (refused.status_code, f"profile.{next(iter(change))}" in refused.text) == (422, True)
@@ -99,10 +103,12 @@ def test_whatever_is_quoted_is_what_gets_placed(tmp_path_factory, run, count, pr
         cloud.capacity = 8
     world = World(tmp_path_factory.mktemp("plane"), *clouds)
     body = {"spec": job(gpu={"count": count, "prefer": prefer}, **run)[0].to_tables()}
-    quoted, submitted = world.user.post("/quotes", json=body), world.submit(**body["spec"])
+    quoted = world.user.post("/quotes", json=body)
+    submitted = world.submit(**body["spec"])
     if quoted.status_code == 422:
         assert submitted.json() == quoted.json()
         return
     world.wait(3)
-    (attempt,), keys = world.get(submitted.json()["id"])["attempts"], ("provider", "gpu", "count", "hourly_usd")
+    (attempt,) = world.get(submitted.json()["id"])["attempts"]
+    keys = ("provider", "gpu", "count", "hourly_usd")
     assert [attempt[key] for key in keys] == [quoted.json()[key] for key in keys]

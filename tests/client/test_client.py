@@ -48,7 +48,8 @@ def client(plane):
 
 @pytest.fixture
 def spec(tmp_path):
-    (rows := tmp_path / "rows.csv").write_text("input,output\na,b\n")
+    rows = tmp_path / "rows.csv"
+    rows.write_text("input,output\na,b\n")
     return SPEC | {"environment": {"dataset": str(rows)}}
 
 
@@ -118,7 +119,8 @@ def test_a_download_goes_on_from_where_it_broke_for_as_long_as_it_gains(plane, c
     client.upload(file, digest)
     client.patience = 0.05
     plane.spoil("GET /artifacts", *[("cut", 1000)] * 4)
-    client.download(digest, copy := tmp_path / "out" / "copy")
+    copy = tmp_path / "out" / "copy"
+    client.download(digest, copy)
     ranges = [one.headers.get("range") for one in plane.seen(f"GET {digest}?")]
     assert ranges == [None, "bytes=1000-", "bytes=2000-", "bytes=3000-", "bytes=4000-"]
     assert copy.read_bytes() == file.read_bytes() and list(copy.parent.iterdir()) == [copy]
@@ -139,11 +141,13 @@ def test_an_upload_that_broke_off_sends_only_the_rest(plane, client, tmp_path, m
 
 
 def test_a_part_is_never_held_in_memory(client, tmp_path):
-    with (file := tmp_path / "file").open("wb") as out:
+    file = tmp_path / "file"
+    with file.open("wb") as out:
         out.truncate(session.PART_BYTES + 1)
     tracemalloc.start()
     try:
-        client.upload(file, digest := file_digest(file))
+        digest = file_digest(file)
+        client.upload(file, digest)
         client.download(digest, file)
         assert tracemalloc.get_traced_memory()[1] < session.PART_BYTES / 4
     finally:
@@ -181,7 +185,8 @@ def test_only_what_a_model_needs_is_taken_from_its_folder(tmp_path):
     folder = write_files(tmp_path / "snapshot", *others)
     for name in needed:
         (folder / name).symlink_to(write_files(tmp_path / "blobs", name) / name)
-    (index := folder / "model.safetensors.index.json").write_text('{"weight_map": {"w": "model-1.safetensors"}}')
+    index = folder / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"w": "model-1.safetensors"}}')
     assert {file.name for file in model_files(folder, with_code=False)} == {*needed, index.name}
     assert folder / "a.py" in model_files(folder, with_code=True)
     for shard, cause in (("../blobs/config.json", "directly in it"), ("model-2.safetensors", "lacks model-2")):
@@ -191,7 +196,8 @@ def test_only_what_a_model_needs_is_taken_from_its_folder(tmp_path):
 
 
 def test_events_come_once_each_across_broken_streams(plane, client, spec):
-    run, worker = client.submit(spec).id, plane.world.worker()
+    run = client.submit(spec).id
+    worker = plane.world.worker()
     texts = [f"line\u2028{number}\ndata: x" for number in range(30)]
     report(worker, *({"kind": "log", "text": text} for text in texts))
     so_far = list(client.events(run, follow=False))
@@ -218,7 +224,8 @@ def test_resume_sends_a_fresh_hub_token_only_where_submit_would(plane, client, s
         run = client.submit(spec | {"gpu": {"provider": provider}}).id
         client.cancel(run)
         monkeypatch.setenv("HF_TOKEN", "hf_new")
-        sent, call = [], client.call
+        sent = []
+        call = client.call
         with monkeypatch.context() as spy:
             spy.setattr(client, "call", lambda *a, sent=sent, call=call, **o: sent.append(o) or call(*a, **o))
             assert client.resume(run).state == "queued"
@@ -254,7 +261,8 @@ def test_a_keep_alive_comment_is_no_event():
 
 
 def test_a_self_signed_server_is_refused_at_once_until_its_certificate_is_named(tmp_path, clock, monkeypatch):
-    key, cert = tmp_path / "key.pem", tmp_path / "cert.pem"
+    key = tmp_path / "key.pem"
+    cert = tmp_path / "cert.pem"
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=flash -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([program("openssl"), *request.split(), "-keyout", key, "-out", cert], check=True)
     with ServedWorld(World(tmp_path), ssl_keyfile=key, ssl_certfile=cert) as served:
@@ -271,11 +279,11 @@ def test_a_self_signed_server_is_refused_at_once_until_its_certificate_is_named(
 
 
 def test_the_other_routes(client, tmp_path):
-    (archive := tmp_path / "env.tar.gz").write_bytes(tar_gz({"environment.py": b""}))
+    archive = tmp_path / "env.tar.gz"
+    archive.write_bytes(tar_gz({"environment.py": b""}))
     pushed = client.push_environment("sums", archive)
-    (spec := tmp_path / "spec.toml").write_text(
-        'model = "Qwen/Qwen3-0.6B"\n[environment]\nid = "sums"\n[gpu]\nprovider = "local"\n'
-    )
+    spec = tmp_path / "spec.toml"
+    spec.write_text('model = "Qwen/Qwen3-0.6B"\n[environment]\nid = "sums"\n[gpu]\nprovider = "local"\n')
     assert client.submit(spec).spec["environment"]["id"] == pushed.pinned
     assert client.quote(spec).provider == "local" and client.doctor(spec).providers == ["local"]
     assert "Qwen/Qwen3-0.6B" in [model.id for model in client.models()] and "events" in client.health().capabilities

@@ -25,7 +25,8 @@ def test_the_client_finds_secrets_and_pushes_the_environment(tmp_path, monkeypat
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     monkeypatch.setenv("IN_SHELL", "a")
-    with ServedWorld(world := World(tmp_path)) as plane:
+    world = World(tmp_path)
+    with ServedWorld(world) as plane:
         client = Client(plane.url, "key")
         assert client.submit(spec, dry_run=True).state == "dry_run" and client.environments() == []
         run = client.submit(spec, secrets={"GIVEN": "d"})

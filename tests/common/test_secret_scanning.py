@@ -97,8 +97,10 @@ def test_the_command_sends_nothing_until_the_file_is_allowed(tmp_path):
 
 
 def test_the_client_and_the_plane_refuse_it_too(tmp_path):
-    (archive := tmp_path / "env.tar.gz").write_bytes(tar_gz({"environment.py": OPENAI.encode()}))
-    with ServedWorld(world := World(tmp_path)) as plane, pytest.raises(InputError, match="an OpenAI key"):
+    archive = tmp_path / "env.tar.gz"
+    archive.write_bytes(tar_gz({"environment.py": OPENAI.encode()}))
+    world = World(tmp_path)
+    with ServedWorld(world) as plane, pytest.raises(InputError, match="an OpenAI key"):
         Client(plane.url, "key").push_environment("sums", archive)
     assert not plane.requests and "an OpenAI key" in world.push(archive.read_bytes()).json()["detail"]
 

@@ -84,7 +84,9 @@ def with_a_secret(world):
 
 def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_path, backend):
     world = World(tmp_path, cloud())
-    run, worker, told = with_a_secret(world), world.worker(), f"it is {VALUE} and hf_own"
+    run = with_a_secret(world)
+    worker = world.worker()
+    told = f"it is {VALUE} and hf_own"
     outcome = {"score": 1, "answer": told, "messages": [{"role": "tool", "content": told}]}
     case = {"input": told, "expected": None, "before": outcome, "after": outcome}
     verdict = dict.fromkeys(["before", "after", "gain", "low", "high", "cases"], 2) | {
@@ -100,15 +102,19 @@ def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_pat
 
 
 def test_a_key_can_be_replaced_and_a_wrong_one_is_refused(tmp_path, backend):
-    reencrypt((world := World(tmp_path, cloud())).plane, strict=True)
+    world = World(tmp_path, cloud())
+    reencrypt(world.plane, strict=True)
     run = with_a_secret(world)
     with pytest.raises(FlashError, match="not the key"):
         reencrypt(World(tmp_path, vault=Vault(["new"])).plane, strict=True)
     reencrypt(World(tmp_path, vault=Vault(["new", SECRET_KEY])).plane, strict=True)
-    reencrypt((world := World(tmp_path, cloud(), vault=Vault(["new"]))).plane, strict=True)
+    world = World(tmp_path, cloud(), vault=Vault(["new"]))
+    reencrypt(world.plane, strict=True)
     worker = world.worker()
     assert worker.get("/worker/assignment").json()["secrets"] == {"JUDGE": VALUE}
     report(worker, ended("trainer_killed"))
-    reencrypt((world := World(tmp_path, lost := cloud(), vault=Vault(["third"]))).plane, strict=False)
+    lost = cloud()
+    world = World(tmp_path, lost, vault=Vault(["third"]))
+    reencrypt(world.plane, strict=False)
     world.wait(240, every=10)
     assert ("a key that the server no longer has" in world.get(run)["message"], lost.orders) == (True, [])

@@ -115,7 +115,8 @@ def test_it_has_the_system_prompt_and_the_tools_of_training(site, chat):
 
 
 def test_a_question_that_fails_while_the_next_is_typed_can_be_sent_again(chat):
-    page, held = chat.page, []
+    page = chat.page
+    held = []
     page.route("**/chat/completions", lambda route: route.continue_() if held else held.append(route))
     with page.expect_request("**/chat/completions"):
         chat.send("First")

@@ -9,7 +9,8 @@ from tests.support.harness.reported_runs import RISING, ReportedRun
 
 
 def test_compare_ranks_only_runs_with_the_same_cases(dashboard):
-    page, world = dashboard.page, dashboard.world
+    page = dashboard.page
+    world = dashboard.world
     weak = ReportedRun(world).finish("exact", [(0, 0)] * 40)
     strong = ReportedRun(world).finish("exact", RISING)
     world.package = world.upload(tar_gz({"train/rows.csv": b"input,output\nother,rows"}))

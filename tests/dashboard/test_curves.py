@@ -11,7 +11,8 @@ from tests.support.harness.reported_runs import ReportedRun
 
 
 def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_took(dashboard):
-    page, run = dashboard.page, ReportedRun(dashboard.world, "sft")
+    page = dashboard.page
+    run = ReportedRun(dashboard.world, "sft")
     run.step({"loss": 99 if step == 3 else 1} for step in range(1, 401)).save(400, [])
     dashboard.visit(f"/runs/{run.id}")
     loss = chart(page, "Loss")
@@ -39,7 +40,9 @@ def test_live_curves_keep_a_spike_as_they_thin_and_forget_what_a_lost_attempt_to
 
 
 def test_a_long_run_opens_as_a_sketch_and_then_shows_its_spike(dashboard):
-    page, run, held = dashboard.page, ReportedRun(dashboard.world, "sft"), []
+    page = dashboard.page
+    run = ReportedRun(dashboard.world, "sft")
+    held = []
     run.step([{"loss": 1}, {"loss": 97}]).step([{"loss": 2}], first=16_000).finish("loss", [(2, 1), (3, 1)])
     page.route(re.compile(r"/curves$"), lambda route: held.append(route))
     with page.expect_request(re.compile(r"/curves$")):

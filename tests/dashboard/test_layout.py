@@ -7,7 +7,8 @@ from tests.support.harness.reported_runs import FALLING, MARKUP, RISING, Reporte
 
 
 def test_every_view_keeps_text_as_text_and_fits_a_phone(dashboard):
-    page, call = dashboard.page, {"function": {"name": MARKUP, "arguments": {"word": "x" * 300}}}
+    page = dashboard.page
+    call = {"function": {"name": MARKUP, "arguments": {"word": "x" * 300}}}
     turns = [{"role": "assistant", "content": "", "reasoning_content": MARKUP, "tool_calls": [call]}]
     turns += [{"role": "tool", "content": MARKUP}]
     one = ReportedRun(dashboard.world, project=MARKUP, stop_sequences=[MARKUP]).step(
@@ -15,7 +16,8 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(dashboard):
     )
     one.save(2, [episode(2, 1, 1, messages=turns), episode(2, 1, 0), episode(2, 1, None, error=MARKUP)])
     warned = {"kind": "warned", "code": "no_signal", "step": 2, "text": MARKUP, "keys": ["train.group_size"]}
-    one.send(warned, {"kind": "tracked", "url": (tracked := f"{dashboard.served.url}/wandb")})
+    tracked = f"{dashboard.served.url}/wandb"
+    one.send(warned, {"kind": "tracked", "url": tracked})
     one.finish("loss", [(2, 1), (2, 3), (3, 1)])
     two = (
         ReportedRun(dashboard.world)
@@ -49,7 +51,8 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(dashboard):
         assert_only_text(page)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, place
 
-    light = page.evaluate(ground := "getComputedStyle(document.body).backgroundColor")
+    ground = "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(ground)
     page.get_by_role("button", name="Switch to the dark theme").click()
     page.reload()
     expect(page.get_by_role("button", name="Switch to the light theme")).to_be_visible()
@@ -60,7 +63,8 @@ def test_every_view_keeps_text_as_text_and_fits_a_phone(dashboard):
 
 
 def test_long_names_run_into_nothing_on_a_phone(dashboard):
-    page, long = dashboard.page, "W" * 60
+    page = dashboard.page
+    long = "W" * 60
     run = ReportedRun(dashboard.world, project=long).step([{"reward": 1, long: 1}])
     run.finish("exact", RISING, suites={long: FALLING})
     failed = ReportedRun(dashboard.world, project=long).send(

@@ -7,7 +7,9 @@ from tests.support.harness.reported_runs import ReportedRun
 
 
 def test_a_server_that_hangs_is_told_and_its_dead_connection_given_up(dashboard):
-    page, run, held = dashboard.page, ReportedRun(dashboard.world), []
+    page = dashboard.page
+    run = ReportedRun(dashboard.world)
+    held = []
     dashboard.visit(f"/runs/{run.id}")
     expect(page.get_by_text("No steps yet")).to_be_visible()
     page.route(f"**/v1/runs/{run.id}", lambda route: route.continue_() if held else held.append(route))
@@ -19,7 +21,8 @@ def test_a_server_that_hangs_is_told_and_its_dead_connection_given_up(dashboard)
 
 
 def test_a_link_that_is_followed_during_an_outage_opens_afterwards(dashboard):
-    page, run = dashboard.page, ReportedRun(dashboard.world)
+    page = dashboard.page
+    run = ReportedRun(dashboard.world)
     dashboard.visit("/")
     expect(page.get_by_role("link", name=run.id)).to_be_visible()
     page.route("**/v1/**", lambda route: route.abort())
@@ -31,7 +34,8 @@ def test_a_link_that_is_followed_during_an_outage_opens_afterwards(dashboard):
 
 
 def test_a_cancel_during_an_outage_takes_effect_afterwards(dashboard):
-    page, run = dashboard.page, ReportedRun(dashboard.world)
+    page = dashboard.page
+    run = ReportedRun(dashboard.world)
     dashboard.visit(f"/runs/{run.id}")
     page.get_by_role("button", name="Cancel run").click()
     page.route("**/v1/**", lambda route: route.abort())

@@ -28,7 +28,8 @@ def load_environment():
 
 
 def test_it_follows_a_real_run_to_its_verdict_and_chats_with_it(browser, flash, tiny_model, tmp_path):
-    (tmp_path / "tags.py").write_text(ENVIRONMENT.format(gate=str(gate := tmp_path / "go on")))
+    gate = tmp_path / "go on"
+    (tmp_path / "tags.py").write_text(ENVIRONMENT.format(gate=str(gate)))
     settings = {"max_steps": 16, "prompts_per_step": 2, "save_every": 4, "learning_rate": 3e-3, "eval_examples": 12}
     settings |= {"max_completion_tokens": 32, "structured_outputs": {"choice": ANSWERS}}
     environment = {"id": "tags.py", "system": "Pick.", "timeout_seconds": 300}

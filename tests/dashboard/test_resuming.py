@@ -74,7 +74,8 @@ def test_resume_is_offered_only_where_it_can_work(dashboard, terminal):
 
 
 def test_a_run_that_is_cancelled_before_its_first_step_resumes_from_the_beginning_and_only_once(dashboard, terminal):
-    page, run = dashboard.page, dashboard.world.start()
+    page = dashboard.page
+    run = dashboard.world.start()
     dashboard.visit(f"/runs/{run}")
     page.get_by_role("button", name="Cancel run").dblclick()
     expect(page.get_by_role("dialog")).to_contain_text("It has taken no step yet")
@@ -89,7 +90,8 @@ def test_a_run_that_is_cancelled_before_its_first_step_resumes_from_the_beginnin
 
 
 def test_a_refused_resume_says_why_and_a_read_key_has_no_button(dashboard):
-    page, run = dashboard.page, ReportedRun(dashboard.world).send(ended("trainer_crashed"))
+    page = dashboard.page
+    run = ReportedRun(dashboard.world).send(ended("trainer_crashed"))
     reader = dashboard.world.user.post("/keys", json={"name": "looks", "scope": "read"}).json()["key"]
     page.goto(f"{dashboard.served.url}/dashboard/#key={reader}&to=/runs/{run.id}")
     expect(page.get_by_text(f"flash runs resume {run.id}")).to_be_visible()
@@ -109,7 +111,8 @@ def test_a_refused_resume_says_why_and_a_read_key_has_no_button(dashboard):
 
 
 def test_a_run_over_its_budget_can_be_resumed_once_there_is_more(dashboard):
-    page, world = dashboard.page, dashboard.world
+    page = dashboard.page
+    world = dashboard.world
     world.user.patch("/orgs/default", json={"monthly_budget_usd": 0.7})
     run = ReportedRun(world)
     world.wait(700, every=10, worker=run.worker)

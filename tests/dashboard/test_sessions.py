@@ -16,7 +16,8 @@ def test_signing_in_a_second_tab_an_outage_and_a_revoked_key(dashboard):
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
         expect(page.get_by_text("The server refused the key" if key == "wrong" else "No runs yet")).to_be_visible()
-    (second := page.context.new_page()).goto(f"{dashboard.served.url}/dashboard/#/runs/run-00000000")
+    second = page.context.new_page()
+    second.goto(f"{dashboard.served.url}/dashboard/#/runs/run-00000000")
     expect(second.get_by_role("alert")).to_contain_text("There is no run run-00000000")
     second.close()
 
@@ -53,7 +54,8 @@ def assert_shows(page, org, run):
 @pytest.mark.parametrize("lasting", [False, True])
 @pytest.mark.parametrize("way_back", ["history.back()", "location.assign('/dashboard/')"])
 def test_a_tab_that_was_away_during_a_sign_out_is_signed_out_too(dashboard, lasting, way_back):
-    first, url = dashboard.page, dashboard.served.url
+    first = dashboard.page
+    url = dashboard.served.url
     sign_in(first, url, dashboard.key["key"], lasting)
     second = first.context.new_page()
     second.goto(f"{url}/dashboard/")
@@ -70,9 +72,12 @@ def test_a_tab_that_was_away_during_a_sign_out_is_signed_out_too(dashboard, last
 
 
 def test_each_tab_shows_the_organisation_that_it_names(dashboard):
-    url, first = dashboard.served.url, dashboard.page
-    acme, rival = dashboard.world.tenant("acme"), dashboard.world.tenant("rival")
-    ours, theirs = acme.start(), rival.start()
+    url = dashboard.served.url
+    first = dashboard.page
+    acme = dashboard.world.tenant("acme")
+    rival = dashboard.world.tenant("rival")
+    ours = acme.start()
+    theirs = rival.start()
     second = first.context.new_page()
     second.goto(f"{url}/dashboard/")
     second.get_by_label("API key").fill(key_of(rival))
@@ -90,7 +95,8 @@ def test_each_tab_shows_the_organisation_that_it_names(dashboard):
 
 
 def test_an_old_link_with_a_revoked_key_ends_no_session(dashboard):
-    url, page = dashboard.served.url, dashboard.page
+    url = dashboard.served.url
+    page = dashboard.page
     run = dashboard.world.start()
     old = dashboard.world.user.post("/keys", json={"name": "old"}).json()
     dashboard.world.user.delete(f"/keys/{old['id']}")

@@ -36,7 +36,8 @@ def tile(page, label):
 
 
 def test_deployments_have_plain_states_and_shares_that_add_up(dashboard, terminal):
-    page, world = dashboard.page, dashboard.world
+    page = dashboard.page
+    world = dashboard.world
     world.machines.stock = cloud("runpod", 1.0).stock
     host = deploy(world, NAMES)
     world.wait(90, every=10, worker=host)
@@ -77,7 +78,8 @@ def far_from_utc():
 
 
 def test_usage_is_labelled_and_equal_to_the_page(dashboard, terminal, far_from_utc):
-    page, world = dashboard.page, dashboard.world
+    page = dashboard.page
+    world = dashboard.world
     year = world.now.year + 1
     world.now = datetime(year, 3, 31, 23, 55, tzinfo=UTC)
     world.machines.billing_seconds = 60

@@ -241,7 +241,8 @@ def test_a_cell_over_the_limit_is_refused(tmp_path):
 
 def test_inline_images_are_not_text(tmp_path):
     noise = PIL.Image.frombytes("RGB", (1400, 1400), random.Random(0).randbytes(3 * 1400**2))
-    noise.save(image := io.BytesIO(), "BMP")
+    image = io.BytesIO()
+    noise.save(image, "BMP")
     uri = "data:image/bmp;base64," + base64.b64encode(image.getvalue()).decode()
     assert len(uri) > MAX_TEXT_CHARS
     spec = make_spec(dataset=write_rows(tmp_path / "rows.jsonl", [ROWS[0] | {"image": uri}]))

@@ -34,7 +34,8 @@ def inputs(rows):
 
 
 def test_the_split_goes_by_content_not_by_seed_or_order(data_of):
-    first, second = data_of(), data_of(ROWS[::-1], seed=7)
+    first = data_of()
+    second = data_of(ROWS[::-1], seed=7)
     assert len(first.held_out) == 10
     assert inputs(first.held_out) == inputs(second.held_out)
     assert not set(inputs(first.held_out)) & set(inputs(first.rows))

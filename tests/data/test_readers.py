@@ -38,7 +38,8 @@ def delimited(table, **dialect):
 
 
 def xlsx(*tables, merge=None):
-    book, data = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
+    data = io.BytesIO()
     for number, table in enumerate(tables, 1):
         sheet = book.create_sheet(f"S{number}")
         for row in table:
@@ -264,7 +265,8 @@ def test_typed_cells_give_the_same_text(read):
         "30:05:00": timedelta(hours=30, minutes=5),
     }
     names = [f"as {text}" for text in row]
-    sheet, table = xlsx([names, list(row.values())]), parquet([dict(zip(names, row.values(), strict=True))])
+    sheet = xlsx([names, list(row.values())])
+    table = parquet([dict(zip(names, row.values(), strict=True))])
     for (record,) in (read("a.xlsx", sheet), read("a.parquet", table)):
         assert [value if isinstance(value, str) else json.dumps(value) for value in record.fields.values()] == list(row)
 

@@ -143,7 +143,9 @@ def test_a_rejected_log_keeps_its_true_answer_for_the_reward(tmp_path):
 
 @pytest.mark.parametrize("mark", [{"rating": -1}, {"feedback": "thumbs_down"}, {"weight": 0}], ids=str)
 def test_a_turn_that_is_rated_down_is_neither_trained_nor_the_reference(tmp_path, mark):
-    first, last, alone = chat("a", "99", "c", "d"), chat("a", "b", "c", "99"), chat("a", "99")
+    first = chat("a", "99", "c", "d")
+    last = chat("a", "b", "c", "99")
+    alone = chat("a", "99")
     for message in (first[1], last[3], alone[1]):
         message |= mark
     examples = read(tmp_path, [{"messages": one} for one in (first, last, alone)], reward="exact")

@@ -27,7 +27,8 @@ from tests.support.harness.command import write_rows
 from tests.support.harness.tasks import load_task, make_spec, write_files
 from tests.support.models.vision import data_uri, png, saved
 
-RED, BLUE = png("red"), png("blue")
+RED = png("red")
+BLUE = png("blue")
 NAMES = {RED: "<red>", BLUE: "<blue>"}
 BASE64 = base64.b64encode(RED).decode()
 QUESTION = {"type": "text", "text": "What?"}
@@ -44,7 +45,8 @@ def folder(tmp_path):
 
 def shipped(folder, **environment):
     """The examples as a worker reads them, which has the package and none of the user's files."""
-    spec, workspace = make_spec(**environment), Workspace(folder.parent)
+    spec = make_spec(**environment)
+    workspace = Workspace(folder.parent)
     pack(spec.environment, workspace.package)
     shutil.rmtree(folder)
     with closing(open_task(spec, workspace)) as task:
@@ -170,9 +172,11 @@ def test_only_the_images_that_rows_show_ship_and_always_as_the_same_bytes(folder
     (folder / "private.png").write_bytes(png(size=(200, 200)))
     rows = [plain(image="pics/red.png", input="private.png", note="private.png")]
     spec = make_spec(dataset=write_rows(folder / "a.jsonl", rows)).environment
-    pack(spec, first := folder.parent / "first")
+    first = folder.parent / "first"
+    pack(spec, first)
     (folder / "pics/red.png").write_bytes(RED)
-    pack(spec, second := folder.parent / "second")
+    second = folder.parent / "second"
+    pack(spec, second)
     assert first.read_bytes() == second.read_bytes() and first.stat().st_size < 2000
 
 

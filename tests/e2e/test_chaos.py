@@ -42,16 +42,22 @@ def load_environment(folder, broken):
     return Rationed(folder)
 """
 MODEL = "/models/tiny"
-STEPS, SAVE_EVERY, EPISODES_A_STEP, ALL = 40, 2, 8, 10**4
+STEPS = 40
+SAVE_EVERY = 2
+EPISODES_A_STEP = 8
+ALL = 10**4
 # A checkpoint of this rank takes 1.5 MB: more than the room that is left for it, with all that other runs may free.
-RANK, ROOM = 128, (400_000, 900_000)
+RANK = 128
+ROOM = (400_000, 900_000)
 
 
 class Job:
     """One run, as its user sees it."""
 
     def __init__(self, fleet, inputs, name, rank=RANK, steps_allowed=0, broken=False):
-        self.fleet, self.name, self._folder = fleet, name, fleet.folder / name
+        self.fleet = fleet
+        self.name = name
+        self._folder = fleet.folder / name
         self._folder.mkdir()
         (self._folder / "used").touch()
         (self._folder / "allowed").touch()
@@ -81,7 +87,8 @@ class Job:
 
     def allow(self, steps):
         """From now on. Returns the count of scored answers at which that is used up."""
-        os.truncate(self._folder / "allowed", allowed := self.used + steps * EPISODES_A_STEP)
+        allowed = self.used + steps * EPISODES_A_STEP
+        os.truncate(self._folder / "allowed", allowed)
         return allowed
 
     def advance(self, steps, early=0):
@@ -101,11 +108,14 @@ class Job:
 
     def checked_result(self):
         """What must not depend on faults. Each file of each checkpoint is downloaded, and checked on the way."""
-        run, checkpoints, played = self.settled(), self.get("/checkpoints"), Counter()
+        run = self.settled()
+        checkpoints = self.get("/checkpoints")
+        played = Counter()
         manifests = {f"step-{one['step']}": one["files"] for one in checkpoints} | {"verdict": run["verdict_files"]}
         for place, files in manifests.items():
             for name, digest in files.items():
-                self.fleet.user.download(digest, file := self._folder / place / name)
+                file = self._folder / place / name
+                self.fleet.user.download(digest, file)
                 assert file_digest(file) == digest
         for one in checkpoints:
             folder = self._folder / f"step-{one['step']}"
@@ -124,7 +134,10 @@ class Faults:
     """Each returns without waiting for the recovery, so that the next may strike in the middle of it."""
 
     def __init__(self, fleet, postgres, job, random):
-        self._fleet, self._postgres, self._job, self._random = fleet, postgres, job, random
+        self._fleet = fleet
+        self._postgres = postgres
+        self._job = job
+        self._random = random
 
     def kill_leader(self):
         self._kill_replica(self._job.wait(self._fleet.leader))
@@ -151,11 +164,13 @@ class Faults:
             self._postgres.start()
 
     def fill_disk(self):
-        fleet, job = self._fleet, self._job
+        fleet = self._fleet
+        job = self._job
         job.advance(1)
         (workspace,) = fleet.workspaces(job.id)
         job.wait(lambda: not list(workspace.glob("step-*")))  # Their upload would make room.
-        (trainer,), filler = fleet.processes(job.id, "flash.train"), fleet.disk / "filler"
+        (trainer,) = fleet.processes(job.id, "flash.train")
+        filler = fleet.disk / "filler"
         if fleet.has_small_disk:
             filler.write_bytes(bytes(shutil.disk_usage(fleet.disk).free - self._random.randint(*ROOM)))
         else:  # With no user namespaces, the kernel's full device takes the place of one file of each later save.
@@ -189,7 +204,8 @@ class Faults:
 
 
 def upload(fleet, model):
-    (package := fleet.folder / "package.tar.gz").write_bytes(tar_gz({"code/environment.py": ENVIRONMENT}))
+    package = fleet.folder / "package.tar.gz"
+    package.write_bytes(tar_gz({"code/environment.py": ENVIRONMENT}))
     digests = {file: file_digest(file) for file in [package, *model.iterdir()]}
     for file, digest in digests.items():
         fleet.user.upload(file, digest)
@@ -213,15 +229,19 @@ def test_every_run_ends_as_it_should_whatever_is_killed(servers, tiny_model, tmp
     with ThreadPoolExecutor() as users, Fleet(tmp_path, servers.variables(tmp_path), seed) as fleet:
         fleet.start()
         inputs = upload(fleet, tiny_model)
-        calm, struck = Job(fleet, inputs, "calm", steps_allowed=ALL), Job(fleet, inputs, "struck", steps_allowed=3)
-        cancelled, broken = Job(fleet, inputs, "cancelled", rank=2), Job(fleet, inputs, "broken", broken=True)
+        calm = Job(fleet, inputs, "calm", steps_allowed=ALL)
+        struck = Job(fleet, inputs, "struck", steps_allowed=3)
+        cancelled = Job(fleet, inputs, "cancelled", rank=2)
+        broken = Job(fleet, inputs, "broken", broken=True)
         calm.submit()
         struck.submit()
         expected = calm.checked_result()
         assert len(calm.get()["attempts"]) == 1 and len(set(expected[1].values())) == STEPS // SAVE_EVERY
         struck.wait(lambda: struck.get("/checkpoints"))  # So that every later attempt resumes from one.
 
-        fleet.balancer.loss, faults, others = 0.05, Faults(fleet, servers.postgres, struck, random), []
+        fleet.balancer.loss = 0.05
+        faults = Faults(fleet, servers.postgres, struck, random)
+        others = []
         plan = [faults.kill_leader, faults.kill_follower, faults.kill_worker, faults.kill_trainer]
         plan += [faults.crash_database, faults.fill_disk]
         random.shuffle(plan)

@@ -52,7 +52,8 @@ def image_with(prefix, **more):
 
 @pytest.fixture(scope="module")
 def bare_python(tmp_path_factory):
-    venv.create(folder := tmp_path_factory.mktemp("python"), with_pip=True, symlinks=True)
+    folder = tmp_path_factory.mktemp("python")
+    venv.create(folder, with_pip=True, symlinks=True)
     return folder
 
 
@@ -190,7 +191,8 @@ def test_the_bootstrap_waits_for_a_plane_that_is_away(bare_python, tmp_path):
 @pytest.mark.parametrize("fake", [FakeRunPod, FakeVast])
 def test_a_rented_machine_whose_boot_is_refused_ends_itself(fake, tmp_path):
     with scripted_plane(401) as (url, _), Host(cloud := fake(time), tmp_path) as host:
-        provider, variables = host.provider(), {"FLASH_API_URL": url, "FLASH_WORKER_TOKEN": "a-spent-token"}
+        provider = host.provider()
+        variables = {"FLASH_API_URL": url, "FLASH_WORKER_TOKEN": "a-spent-token"}
         provider.launch(
             LaunchRequest("flash-1", provider.offers(OfferQuery([1], 40))[0], 40, variables, VLLM_IMAGE, BOOTSTRAP)
         )
@@ -206,7 +208,8 @@ def test_the_bootstrap_is_short_and_an_image_replaces_it():
 
 def test_the_bootstraps_pins_follow_the_gpu_lock():
     """If this fails, run `make lock`."""
-    pins, lock = pins_of(SCRIPTS / "pins.txt"), pins_of(ROOT / "requirements/gpu.txt")
+    pins = pins_of(SCRIPTS / "pins.txt")
+    lock = pins_of(ROOT / "requirements/gpu.txt")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"]["gpu"])
     assert {canonicalize_name(one.name) for one in wanted} - pins.keys() == {"torch", "vllm"}

@@ -33,9 +33,11 @@ def command(flash):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "llama", "gemma2", *LOOPED])
 def test_sft_then_grpo_then_opd(command, flash, tmp_path, family):
-    model, common = write_family(tmp_path / "model", family), {"max_steps": 2, "learning_rate": 1e-2}
+    model = write_family(tmp_path / "model", family)
+    common = {"max_steps": 2, "learning_rate": 1e-2}
     write_rows(tmp_path / "rows.jsonl", ROWS)
-    write_rows(tmp_path / "cases.jsonl", cases := [{"input": f"case {x}", "output": f"it is {x}"} for x in "ab"])
+    cases = [{"input": f"case {x}", "output": f"it is {x}"} for x in "ab"]
+    write_rows(tmp_path / "cases.jsonl", cases)
     environment = {"dataset": "rows.jsonl", "eval_dataset": "cases.jsonl"}
     sft = command("train", write_spec(tmp_path, model, "sft", environment, batch_size=4, **common))
 
@@ -50,7 +52,8 @@ def test_sft_then_grpo_then_opd(command, flash, tmp_path, family):
         assert [step["grad_norm"] > 0 and step.get("sampler_gap", 0) < 1e-4 for step in metrics] == [True, True]
 
     command("models", "export", sft["id"], "--to", tmp_path / "adapter", "--no-check")
-    exported, renderer = in_peft(model, tmp_path / "adapter"), Renderer.load(ModelSource(str(model)))
+    exported = in_peft(model, tmp_path / "adapter")
+    renderer = Renderer.load(ModelSource(str(model)))
     for row, case in zip(cases, flash.cases(sft), strict=True):
         messages = [{"role": "user", "content": row["input"]}, {"role": "assistant", "content": row["output"]}]
         logprobs = plain_logprobs(exported, *renderer.samples(messages))
@@ -59,9 +62,11 @@ def test_sft_then_grpo_then_opd(command, flash, tmp_path, family):
 
 
 def test_loop_weighting_changes_a_runs_update_and_needs_loops(tmp_path, tiny_model):
-    model, norms = write_family(tmp_path / "model", "ouro"), set()
+    model = write_family(tmp_path / "model", "ouro")
+    norms = set()
     for weighting in ("final", "uniform", "progressive"):
-        (folder := tmp_path / weighting).mkdir()
+        folder = tmp_path / weighting
+        folder.mkdir()
         metrics, _ = attempt(folder, model, max_steps=1, loop_weighting=weighting, **SAMPLING)
         norms.add(round(metrics[0]["grad_norm"], 5))
     assert len(norms) == 3

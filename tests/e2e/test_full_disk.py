@@ -54,11 +54,13 @@ def test_a_run_fails_as_disk_full_and_resumes_when_there_is_room(disk, tiny_mode
 def test_runs_are_listed_cancelled_and_deleted_with_no_byte_free(disk, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(8)])
     waits = {"model": "Qwen/Qwen3-0.6B", "environment": {"dataset": str(rows)}, "gpu": {"provider": "pool"}}
-    (large := tmp_path / "large").write_bytes(bytes(20 * 2**20))
+    large = tmp_path / "large"
+    large.write_bytes(bytes(20 * 2**20))
     with FlashOnDisk(disk) as flash:
         flash.variables["HF_HUB_OFFLINE"] = "1"
         client = flash.client()
-        (package := tmp_path / "package").write_bytes(tar_gz({"train/rows.jsonl": rows.read_bytes()}))
+        package = tmp_path / "package"
+        package.write_bytes(tar_gz({"train/rows.jsonl": rows.read_bytes()}))
         client.upload(package, file_digest(package))
         body = {"spec": waits, "package": file_digest(package)}
         first, second = (client.call("POST", "/runs", json=body)["id"] for _ in range(2))
@@ -80,7 +82,8 @@ def test_runs_are_listed_cancelled_and_deleted_with_no_byte_free(disk, tmp_path)
 
 def test_a_disk_that_is_full_for_a_moment_gets_one_more_try(tmp_path):
     world = World(tmp_path)
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     torn = world.upload(b"half of a checkpoint", worker, "/worker/artifacts")
     report(worker, ended("disk_full"))
     world.wait(3)

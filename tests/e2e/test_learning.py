@@ -42,7 +42,8 @@ def short_sft(flash, banking):
 
 
 def assert_better(flash, run):
-    verdict, steps = run["verdict"], flash.json("runs", "metrics", run["id"])
+    verdict = run["verdict"]
+    steps = flash.json("runs", "metrics", run["id"])
     print(f"\n{run['algorithm']}:", {name: value for name, value in verdict.items() if name != "examples"})
     print(f"from {run['created_at']} to {run['ended_at']}")
     print("warnings:", run["warnings"])
@@ -60,7 +61,8 @@ def assert_better(flash, run):
 def peft_answers(folder, questions, system):
     """Greedy answers from nothing but PEFT and transformers."""
     model = AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE)
-    tokenizer, answers = AutoTokenizer.from_pretrained(SMOL, padding_side="left"), []
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
+    answers = []
     for start in range(0, len(questions), 128):
         chats = [
             [{"role": "system", "content": system}, {"role": "user", "content": question}]
@@ -87,7 +89,8 @@ def test_sft_on_banking77(flash, banking_sft, tmp_path):
 
 def test_banking77_through_its_deployment_scores_as_its_verdict(flash, banking_sft):
     print(f"\ntrained from {banking_sft['created_at']} to {banking_sft['ended_at']}", flush=True)
-    began, deployed = time.monotonic(), flash.json("models", "deploy", banking_sft["id"], "--name=intents", code=None)
+    began = time.monotonic()
+    deployed = flash.json("models", "deploy", banking_sft["id"], "--name=intents", code=None)
     log = flash("runs", "log", deployed["host"]).stdout
     print(f"{deployed['state']} after {time.monotonic() - began:.0f} s: {deployed['message']}", flush=True)
     assert deployed["state"] == "ready", log
@@ -98,7 +101,8 @@ def test_banking77_through_its_deployment_scores_as_its_verdict(flash, banking_s
     assert result["cases"] == verdict["cases"] and abs(result["score"] - verdict["after"]) <= 0.01
 
     reach = {"base_url": deployed["url"], "api_key": flash.json("server", "status")["api_key"]}
-    asked, system = [{"role": "user", "content": "I am still waiting for my card to arrive."}], "Name the intent."
+    asked = [{"role": "user", "content": "I am still waiting for my card to arrive."}]
+    system = "Name the intent."
     chat = openai.OpenAI(**reach).chat.completions.create(
         model="intents", messages=[{"role": "system", "content": system}, *asked], temperature=0
     )

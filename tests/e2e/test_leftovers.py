@@ -62,7 +62,8 @@ def test_a_daemon_ends_with_the_process_that_started_it(note, ending, status):
 
 
 def test_a_daemon_ends_when_its_environment_is_closed(note, tmp_path):
-    (entry := tmp_path / "code" / "environment.py").parent.mkdir()
+    entry = tmp_path / "code" / "environment.py"
+    entry.parent.mkdir()
     entry.write_text(DAEMON + ENVIRONMENT)
     task = load_task(make_spec(id=entry, params={"note": str(note)}), tmp_path)
     daemon = daemon_of(note)

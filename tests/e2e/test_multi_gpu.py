@@ -78,7 +78,9 @@ def tables(folder, model, algorithm, steps, teacher=None):
 
 class Run:
     def __init__(self, workspace):
-        self.workspace, self.events, before = workspace, [], set(psutil.Process().children())
+        self.workspace = workspace
+        self.events = []
+        before = set(psutil.Process().children())
         self.trainer = TrainerProcess(workspace, {}, self.events.append)
         (self.launcher,) = set(psutil.Process().children()) - before
         self.processes = []

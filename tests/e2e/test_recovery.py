@@ -31,14 +31,16 @@ class Held:
 def load_environment(folder):
     return Held(folder)
 """
-CASES, EPISODES_A_STEP = 4, 8
+CASES = 4
+EPISODES_A_STEP = 8
 
 
 class Run:
     """GRPO on 8 rows, 2 a step, for 2 epochs."""
 
     def __init__(self, flash, model, folder, save_every, hold_after_step=None):
-        self.flash, self.folder = flash, folder
+        self.flash = flash
+        self.folder = folder
         (folder / "environment.py").write_text(ENVIRONMENT)
         train = {"prompts_per_step": 2, "group_size": 4, "epochs": 2, "max_completion_tokens": 6}
         train |= {"learning_rate": 0.01, "lr_schedule": "cosine", "eval_examples": CASES, "save_every": save_every}

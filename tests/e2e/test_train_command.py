@@ -130,7 +130,8 @@ def test_a_gpu_run_never_falls_back_to_the_cpu(tiny_model, tmp_path):
 def test_a_dry_run_shows_rows_as_text_and_starts_nothing(tiny_model, tmp_path):
     rows = [{"input": "[red]hi\x1b[2J", "output": "[/b]"}, {"input": "x" * 200, "output": "y"}, *ROWS[:4]]
     write_rows(tmp_path / "rows.jsonl", rows)
-    spec, flash = write_spec(tmp_path, tiny_model, max_context_tokens=64, batch_size=2), Flash(tmp_path / "data")
+    spec = write_spec(tmp_path, tiny_model, max_context_tokens=64, batch_size=2)
+    flash = Flash(tmp_path / "data")
     report = flash.train(spec, "--dry-run")
     assert (report["rows"], report["dropped"], report["steps"]) == (5, {"too long": 1}, 6)
     assert (report["trained_tokens"], len(report["samples"])) == (5 + 4 * 3, 3)

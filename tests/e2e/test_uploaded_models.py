@@ -9,7 +9,8 @@ from tests.support.harness.control_plane import World, tar_gz
 from tests.support.harness.faulty_server import FaultyServer
 from tests.support.models.tiny import write_model
 
-MODEL, TEACHER = "/home/someone/my model", "/home/someone/teacher"
+MODEL = "/home/someone/my model"
+TEACHER = "/home/someone/teacher"
 
 
 @pytest.fixture
@@ -36,7 +37,8 @@ def submit(world, folders, algorithm, **train):
 
 @pytest.mark.slow
 def test_they_are_read_from_the_workers_copies_and_named_as_the_user_named_them(served, tiny_model, tmp_path):
-    world, teacher = served.world, write_model(tmp_path / "teacher", seed=1)
+    world = served.world
+    teacher = write_model(tmp_path / "teacher", seed=1)
     options = {"teacher_model": TEACHER, "max_completion_tokens": 4, "max_steps": 1}
     first = submit(world, {MODEL: tiny_model, TEACHER: teacher}, "opd", **options)
     served.work(tmp_path / "first").result()

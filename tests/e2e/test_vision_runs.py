@@ -19,10 +19,13 @@ def seeing(tmp_path_factory):
 
 def write_squares(folder, hidden):
     """Every row asks the same. `hidden` leaves the square out of its image, and changes nothing else."""
-    chance, rows = random.Random(0), []
+    chance = random.Random(0)
+    rows = []
     (folder / "pics").mkdir()
     for number in range(260):
-        name, left, top = chance.choice(list(COLOURS)), chance.randrange(6), chance.randrange(6)
+        name = chance.choice(list(COLOURS))
+        left = chance.randrange(6)
+        top = chance.randrange(6)
         image = Image.frombytes("RGB", (16, 16), bytes(chance.randrange(96, 160) for _ in range(768)))
         if not hidden:
             image.paste(COLOURS[name], (left, top, left + 11, top + 11))

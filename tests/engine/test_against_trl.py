@@ -27,7 +27,8 @@ def user(text):
 
 
 def trl_gradients(trainer_class, config_class, folder, scratch, rows, settings, **parts):
-    policy, gradients = trained_policy(folder), {}
+    policy = trained_policy(folder)
+    gradients = {}
 
     class Capture(TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
@@ -43,7 +44,8 @@ def trl_gradients(trainer_class, config_class, folder, scratch, rows, settings, 
 
 def test_sft(tiny_model, tmp_path):
     # Written out by hand for TRL, so that Flash's rendering and loss mask are checked too.
-    tokenizer, rows = Renderer.load(ModelSource(str(tiny_model))).tokenizer, []
+    tokenizer = Renderer.load(ModelSource(str(tiny_model))).tokenizer
+    rows = []
     for question, answer in zip(QUESTIONS, ANSWERS, strict=True):
         prompt = tokenizer.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
         completion = tokenizer.encode(f"{answer}<|im_end|>")
@@ -73,7 +75,8 @@ def test_grpo(tiny_model, tmp_path, temperature):
     expected = trl_gradients(trl.GRPOTrainer, trl.GRPOConfig, tiny_model, tmp_path, rows, settings, reward_funcs=reward)
     assert len({len(tokens) for _, tokens, _ in episodes}) > 1, "the completions should differ in length"
 
-    forward, renderer = PackedForward(trained_policy(tiny_model), plan()), Renderer.load(ModelSource(str(tiny_model)))
+    forward = PackedForward(trained_policy(tiny_model), plan())
+    renderer = Renderer.load(ModelSource(str(tiny_model)))
 
     def logprobs(prompt, tokens):
         sample = Sample(prompt + tokens, list(range(len(prompt), len(prompt) + len(tokens))), [])

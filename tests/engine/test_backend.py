@@ -52,7 +52,8 @@ def test_adapters_on_one_base_train_and_sample_as_each_would_alone(tiny_model):
 def test_merging_one_adapter_after_another_leaves_nothing_of_the_first(tiny_model):
     backend = backend_with(tiny_model, *SHAPES)
     step(backend, *SHAPES)
-    plain, tokens = Policy.load(ModelSource(str(tiny_model)), "cpu").model, torch.tensor([[1, 70, 71]])
+    plain = Policy.load(ModelSource(str(tiny_model)), "cpu").model
+    tokens = torch.tensor([[1, 70, 71]])
     for name in SHAPES:
         backend.policy.activate(name)
         plain.load_state_dict(dict(backend.policy.merged_weights()), strict=False)
@@ -85,7 +86,8 @@ def test_a_custom_loss_has_the_gradient_that_autograd_gives_it(tiny_model):
     def preference(logprobs):
         return -logsigmoid(0.3 * (logprobs[0].sum() - logprobs[1].sum()))
 
-    policy, samples = trained_policy(tiny_model), WORK["wide"]
+    policy = trained_policy(tiny_model)
+    samples = WORK["wide"]
     loss = Backend(PackedForward(policy, plan())).forward_backward_custom(samples, preference)
     gradients = take_gradients(policy)
     plain = []

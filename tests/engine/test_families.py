@@ -87,7 +87,8 @@ def test_the_sampler_has_the_trainers_logprobs(folders, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_peft_applies_the_saved_adapter(folders, family, tmp_path):
-    policy, one = trained_policy(folders(family)), Sample(list(range(30, 60)), list(range(1, 30)), [], latent=3)
+    policy = trained_policy(folders(family))
+    one = Sample(list(range(30, 60)), list(range(1, 30)), [], latent=3)
     policy.save_adapter(tmp_path)
     (expected,) = token_logprobs(make_forward(policy, plan()), [one])
     for loader in [AutoModelForCausalLM, *[AutoModelForImageTextToText] * (family in vision.FAMILIES)]:
@@ -108,7 +109,8 @@ def test_attention_and_the_shared_expert_are_adapted_and_nothing_that_routes_or_
 
 
 def test_a_checkpoint_of_qwen3_5s_text_model_alone_still_resumes(folders, tmp_path):
-    source, samples = ModelSource(str(folders("qwen3_5"))), [Sample(list(range(30, 60)), [20, 21], [1.0, 1.0])]
+    source = ModelSource(str(folders("qwen3_5")))
+    samples = [Sample(list(range(30, 60)), [20, 21], [1.0, 1.0])]
     old = Policy(source, AutoModelForCausalLM.from_pretrained(source.name, dtype=torch.float32).requires_grad_(False))
     old.add_adapter(TrainSpec(lora_rank=4), seed=0)
     optimizer = torch.optim.AdamW(old.trainable().values(), lr=0.05)
@@ -142,7 +144,9 @@ def test_an_adapter_whose_names_match_nothing_is_refused(folders, tmp_path):
 
 def shown(folder, pictures, seed):
     """The same words around each picture, then an answer that holds the pictures' own token."""
-    eyes, tokens, images = Vision.load(ModelSource(str(folder))), [40, 41, 42], []
+    eyes = Vision.load(ModelSource(str(folder)))
+    tokens = [40, 41, 42]
+    images = []
     for data in pictures:
         images.append(Image(data, len(tokens), eyes.length(data)))
         tokens += [*[eyes.token] * images[-1].length, 43, 44]
@@ -153,10 +157,10 @@ def shown(folder, pictures, seed):
 
 @pytest.mark.parametrize("family", vision.FAMILIES)
 def test_images_in_packs_and_in_the_sampler(folders, family):
-    policy, (a, b, wide) = (
-        trained_policy(folders(family)),
-        (vision.png(), vision.png(seed=1), vision.png(size=(32, 16))),
-    )
+    policy = trained_policy(folders(family))
+    a = vision.png()
+    b = vision.png(seed=1)
+    wide = vision.png(size=(32, 16))
     cases = [[a], [a], [b], [a, wide], [a, b], [wide], []]
     samples = [shown(folders(family), pictures, seed) for seed, pictures in enumerate(cases)]
     assert_packed_equals_reference(policy, samples)
@@ -170,8 +174,10 @@ def test_images_in_packs_and_in_the_sampler(folders, family):
 
 @pytest.mark.parametrize("family", vision.FAMILIES)
 def test_images_are_read_as_the_model_reads_them_unaided(folders, family):
-    policy, one = trained_policy(folders(family)), shown(folders(family), [vision.png(size=(32, 16))], 0)
-    one, eyes = replace(one, tokens=[*one.tokens[:-3], 59, 60, 61]), Vision.load(ModelSource(str(folders(family))))
+    policy = trained_policy(folders(family))
+    one = shown(folders(family), [vision.png(size=(32, 16))], 0)
+    one = replace(one, tokens=[*one.tokens[:-3], 59, 60, 61])
+    eyes = Vision.load(ModelSource(str(folders(family))))
     given = {name: torch.from_numpy(array) for name, array in eyes.pixels(one.images[0].data).items()}
     tokens = torch.tensor([one.tokens])
     if family != "llava":
@@ -185,7 +191,8 @@ def test_images_are_read_as_the_model_reads_them_unaided(folders, family):
     ("weighting", "shares"), [("final", [0, 0, 1]), ("uniform", [1 / 3] * 3), ("progressive", [1 / 6, 2 / 6, 3 / 6])]
 )
 def test_credit_is_spread_over_the_loops_with_every_loops_prefix_gradient(folders, family, weighting, shares, tmp_path):
-    policy, samples = trained_policy(folders(family)), [replace(one, latent=5) for one in group(12, 3, 4)]
+    policy = trained_policy(folders(family))
+    samples = [replace(one, latent=5) for one in group(12, 3, 4)]
     policy.save_adapter(tmp_path)
     plain = in_peft(folders(family), tmp_path)
     for one in samples:
@@ -199,7 +206,8 @@ def test_credit_is_spread_over_the_loops_with_every_loops_prefix_gradient(folder
 
 
 def test_samples_share_a_prefix_only_under_the_same_latent(folders):
-    policy, (one,) = trained_policy(folders("huginn_raven")), group(12, 1, 4)
+    policy = trained_policy(folders("huginn_raven"))
+    (one,) = group(12, 1, 4)
     samples = [replace(one, latent=latent) for latent in (1, 2, 1)]
     first, second, third = token_logprobs(make_forward(policy, plan()), samples)
     assert first == third != pytest.approx(second, abs=1e-3)
@@ -233,7 +241,8 @@ def test_an_unlisted_architecture_that_passes_the_probe_is_packed(tmp_path, fami
     ],
 )
 def test_one_that_does_not_takes_the_reference_path_unharmed(tmp_path, family, settings, cause):
-    policy, (one,) = trained_policy(write_model(tmp_path, family, **settings)), group(12, 1, 4)
+    policy = trained_policy(write_model(tmp_path, family, **settings))
+    (one,) = group(12, 1, 4)
     expected = plain_logprobs(policy.model, one)
     forward = make_forward(policy, plan(recompute=True))
     assert cause in why_not_packed(policy)

@@ -66,7 +66,8 @@ def merged(policy):
 
 
 def compute(executor, models, ask):
-    found, forwards = {}, {}
+    found = {}
+    forwards = {}
     for path, (family, recompute) in PATHS.items():
         policy = executor.load(load, models / family, executor)
         forwards[path] = forward = executor.make(make_forward, policy, plan(96, 16, recompute))
@@ -74,11 +75,11 @@ def compute(executor, models, ask):
             found[path, name] = accumulate_gradients(forward, samples, 0.8, executor), take_gradients(policy)
         found[path, "held"] = ask(held, policy)
     for family, recompute in OTHERS.items():
-        forward = executor.make(
-            make_forward, policy := executor.load(load, models / family, executor), plan(96, 16, recompute)
-        )
+        policy = executor.load(load, models / family, executor)
+        forward = executor.make(make_forward, policy, plan(96, 16, recompute))
         found[family] = accumulate_gradients(forward, WORK["uneven"], 0.8, executor), take_gradients(policy)
-    tree, reference = forwards["tree"], forwards["reference"]
+    tree = forwards["tree"]
+    reference = forwards["reference"]
     sampler = executor.sampler(tree.policy, TransformersSampler, {END}, 4096)
     for update in ("before", "after"):
         found["samples", update] = generate(sampler, REQUESTS)
@@ -124,7 +125,9 @@ def silent():
 
 
 def job(ranks, models, legs):
-    found, events, reporter = {}, [], ranks.make(silent)
+    found = {}
+    events = []
+    reporter = ranks.make(silent)
     reporter.send = events.append
     for mode, sharded in MODES.items():
         executor = ranks.make(MultiGpuExecutor, ranks, "cpu", sharded)
@@ -170,7 +173,8 @@ def several(models):
 def test_unclipped_gradients_are_one_ranks(one, several, count, mode):
     errors = {}
     for case in product(PATHS, WORK):
-        (loss, gradients), (expected_loss, expected) = several[count][mode][case], one[case]
+        (loss, gradients) = several[count][mode][case]
+        (expected_loss, expected) = one[case]
         assert loss == pytest.approx(expected_loss, rel=TOLERANCE)
         errors[case] = worst_error(gradients, expected)
     print(f"{count} ranks, {mode}: worst relative error {max(errors.values()):.1e} in {len(errors)} cases")
@@ -180,7 +184,8 @@ def test_unclipped_gradients_are_one_ranks(one, several, count, mode):
 @each_layout
 @pytest.mark.parametrize("family", OTHERS)
 def test_so_are_those_of_other_families(one, several, count, mode, family):
-    (loss, gradients), (expected_loss, expected) = several[count][mode][family], one[family]
+    (loss, gradients) = several[count][mode][family]
+    (expected_loss, expected) = one[family]
     assert loss == pytest.approx(expected_loss, rel=TOLERANCE)
     assert worst_error(gradients, expected) < 1e-4
 
@@ -214,15 +219,18 @@ def test_every_rank_can_sync_whole_merged_weights(one, several, count, mode):
 @pytest.mark.parametrize("count", [2, 4])
 @pytest.mark.parametrize("path", PATHS)
 def test_sharded_ranks_hold_the_layers_once_between_them(one, several, count, path):
-    (whole,), parts = one[path, "held"], several[count]["fsdp2"][path, "held"]
+    (whole,) = one[path, "held"]
+    parts = several[count]["fsdp2"][path, "held"]
     assert sum(parts) == whole
     assert max(parts) < 1.2 * whole / count
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_run_resumed_on_other_counts_ends_as_an_unbroken_one(models, several, mode):
-    events, (other,) = [], set(MODES) - {mode}
-    unbroken, last = sft(models, f"whole-{mode}"), sft(models, f"1-{mode}", f"4-{other}/step-4")
+    events = []
+    (other,) = set(MODES) - {mode}
+    unbroken = sft(models, f"whole-{mode}")
+    last = sft(models, f"1-{mode}", f"4-{other}/step-4")
     _, expected = train(unbroken, ONE_PROCESS, Reporter(events.append), events, None)
     legs = [
         several[2][mode]["leg"],

@@ -72,10 +72,13 @@ def test_samples_without_weight_are_skipped_but_counted(policy):
 
 def test_scores_and_kl_follow_their_definitions(policy, tmp_path):
     teacher = trained_policy(write_model(tmp_path, seed=5, vocab_size=272))  # The same ids, and more padding.
-    samples, ours, theirs = random_forest(3), PackedForward(policy, plan(64, 8)), PackedForward(teacher, plan(64, 8))
+    samples = random_forest(3)
+    ours = PackedForward(policy, plan(64, 8))
+    theirs = PackedForward(teacher, plan(64, 8))
     found = zip(samples, token_logprobs(ours, samples, 0.8), reverse_kl(ours, theirs, samples, 0.8), strict=True)
     for sample, logprobs, kl in found:
-        rows, tokens = torch.tensor(sample.trained) - 1, torch.tensor([sample.tokens])
+        rows = torch.tensor(sample.trained) - 1
+        tokens = torch.tensor([sample.tokens])
         p, q = ((one.model(tokens).logits[0, rows, :264].detach() / 0.8).log_softmax(-1) for one in (policy, teacher))
         assert logprobs == pytest.approx(p[range(len(rows)), sample.targets].tolist(), abs=1e-4)
         expected = torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean")

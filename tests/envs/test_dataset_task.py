@@ -74,7 +74,8 @@ def test_alpaca(tmp_path):
 
 
 def test_sharegpt_and_both_of_openais_forms_of_tools_agree(tmp_path):
-    function, call = {"name": "add", "parameters": {}}, {"name": "add", "arguments": '{"a": 1}'}
+    function = {"name": "add", "parameters": {}}
+    call = {"name": "add", "arguments": '{"a": 1}'}
     said = [
         ("human", "Hi"),
         ("gpt", "Wait."),

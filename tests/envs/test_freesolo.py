@@ -142,7 +142,8 @@ def test_a_result_resolves_as_the_sdks_does(given):
 
 def test_rows_load_as_the_sdks_do(tmp_path):
     rows = [{"input": " a ", "output": 3, "metadata": "no"}, "b", {"input": {"e": [1]}, "metadata": {"k": 1}}]
-    (path := tmp_path / "rows.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    path = tmp_path / "rows.jsonl"
+    path.write_text("\n\n".join(map(json.dumps, rows)))
     ours, theirs = (
         [(e.input, e.id, e.metadata, e.output) for e in sdk.load_dataset(path).examples]
         for sdk in (flash.envs, freesolo.datasets)

@@ -240,7 +240,8 @@ def test_secrets_reach_the_environment_and_are_hidden_in_its_errors(tmp_path):
     code = "import os" + PLAIN.format("dataset = ['a']").replace(
         "return 1", "return int(os.environ['JUDGE_KEY'][int(text):])"
     )
-    entry, spec = write_files(tmp_path / "env", {"environment.py": code}) / "environment.py", make_spec("grpo", id="x")
+    entry = write_files(tmp_path / "env", {"environment.py": code}) / "environment.py"
+    spec = make_spec("grpo", id="x")
     task = make_task(spec.environment, PackageLayout(entry, [], []), False, {"JUDGE_KEY": "sesame-42"})
     right, failed = Stage(spec, task, RENDERER).play("7", "0")
     task.close()

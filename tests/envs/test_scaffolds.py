@@ -34,9 +34,12 @@ EVALUATIONS = [Long()]
 def train(spec_file, model, *overrides):
     """The events of one attempt, by kind, and its folder."""
     short = ["train.max_steps=2", "train.eval_examples=4", f"model={model}"]
-    spec, events = load_spec(spec_file, overrides=[*short, *overrides]), []
-    (root := spec_file.parents[1] / f"run-{spec.algorithm}").mkdir()
-    pack(spec.environment, (workspace := Workspace(root)).package)
+    spec = load_spec(spec_file, overrides=[*short, *overrides])
+    events = []
+    root = spec_file.parents[1] / f"run-{spec.algorithm}"
+    root.mkdir()
+    workspace = Workspace(root)
+    pack(spec.environment, workspace.package)
     nothing = {"package": "0" * 64, "resume": None, "init": None, "teacher": None}
     assignment = Assignment(run="run", submitted_at=datetime.now(UTC), spec=spec.to_tables(), **nothing)
     workspace.assignment.write_text(assignment.model_dump_json())

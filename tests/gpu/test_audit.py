@@ -21,7 +21,8 @@ def test_an_honest_run_passes_an_audit_on_the_cpu(tmp_path):
         settings = {"train__max_steps": 4, "train__save_every": 2, "train__eval_examples": 8}
         run = flash.train(EXAMPLES / "grpo" / "spec.toml", model=SMOL, **settings)
         assert "Sampler: vLLM" in flash("runs", "log", run["id"]).stdout
-        print(shown := flash("runs", "audit", run["id"], "--strict").stdout)
+        shown = flash("runs", "audit", run["id"], "--strict").stdout
+        print(shown)
         assert "rebuilt bit for bit at the start, step-2, step-4" in shown
 
 
@@ -53,7 +54,8 @@ def test_the_merge_has_the_same_bits_on_the_gpu():
         for rows, columns in ((16, 2048), (576, 576), (3072, 1024), (1000, 4099)):
             for size in (1e-7, 1e-4, 0.1):
                 base = (torch.randn(rows, columns) * 0.02).bfloat16()
-                b, a = torch.randn(rows, rank) * size, torch.rand(rank, columns) - (size < 0.1) / 2
+                b = torch.randn(rows, rank) * size
+                a = torch.rand(rank, columns) - (size < 0.1) / 2
                 results = [
                     merging.merged(base.to(at), merging._on_grid(b.to(at) * 2, 1), merging._on_grid(a.to(at) + 0, 0))
                     for at in ("cpu", "cuda")
@@ -81,7 +83,8 @@ def read_after_a_sleep(folder, family, images):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5 with images", "qwen3_moe", "gemma3_text", "ouro"])
 def test_each_familys_weights_are_found_in_vllm(tmp_path, family):
     first, second = in_own_process(read_after_a_sleep, tmp_path, family.split()[0], "images" in family)
-    (ours,) = rebuild_checksums(policy := trained_policy(tmp_path), [first])
+    policy = trained_policy(tmp_path)
+    (ours,) = rebuild_checksums(policy, [first])
     odd = [x.name for x, read, own in zip(first.places, first.digests, ours.digests, strict=True) if read != own]
     unread = sorted({".".join(name.split(".")[-3:]) for name in first.unread if "visual" not in name})
     print(f"{family}: {len(first.places)} read, {len(first.unread)} unread, as {unread[:8]}; {len(odd)} odd: {odd[:8]}")

@@ -52,11 +52,13 @@ def base_gap(forward, requests, completions):
 
 def follow_updates(folder, family):
     policy = trained_policy(write_cut_down(folder, family), "cuda")
-    forward, optimizer = make_forward(policy, plan(4096, 512)), torch.optim.AdamW(policy.trainable().values(), 1e-3)
+    forward = make_forward(policy, plan(4096, 512))
+    optimizer = torch.optim.AdamW(policy.trainable().values(), 1e-3)
     sampler = VllmSampler(policy, {END}, replace(plan(sleep=True), cache_tokens=40_000), 2048, seed=0)
     # The long prompt spans vLLM's pages of linear attention, so that a stale state in its cache would show.
     requests = [SampleRequest(words(length), 40, 1.0, seed) for length in (30, 1500) for seed in range(8)]
-    old, figures = None, []
+    old = None
+    figures = []
     for _ in range(3):
         new = generate(sampler, requests)
         sampler.sleep()
@@ -70,7 +72,8 @@ def follow_updates(folder, family):
             weight.grad = gradient
         optimizer.step()
         optimizer.zero_grad()
-        old, policy.version = new, policy.version + 1
+        old = new
+        policy.version = policy.version + 1
     return figures
 
 
@@ -82,8 +85,10 @@ def test_vllm_follows_the_trainer_through_updates(tmp_path, family):
 
 
 def see_and_keep_to_a_form(folder, family):
-    policy, tokenizer = trained_policy(write_cut_down(folder, family), "cuda"), AutoTokenizer.from_pretrained(folder)
-    eyes, forward = Vision.load(policy.source), make_forward(policy, plan(4096, 512))
+    policy = trained_policy(write_cut_down(folder, family), "cuda")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    eyes = Vision.load(policy.source)
+    forward = make_forward(policy, plan(4096, 512))
     grammar = Grammar(StructuredOutputs(regex="is [a-z]{12}"), tokenizer, {END})
     its_plan = replace(plan(sleep=True), cache_tokens=40_000)
     sampler = VllmSampler(policy, {END}, its_plan, 2048, seed=0, grammar=grammar, images=True)

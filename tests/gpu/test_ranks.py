@@ -96,7 +96,8 @@ def sharded_sampling(ranks, model, its_plan):
 
     def sample():
         torch.rand(1, device="cuda")  # As the loop may, on rank 0 alone.
-        completions, prompt = generate(sampler, REQUESTS), REQUESTS[0].prompt
+        completions = generate(sampler, REQUESTS)
+        prompt = REQUESTS[0].prompt
         sampler.sleep()
         places = [list(range(len(prompt), len(prompt) + len(one.tokens))) for one in completions]
         pairs = zip(completions, places, strict=True)
@@ -106,7 +107,8 @@ def sharded_sampling(ranks, model, its_plan):
         return accumulate_gradients(forward, samples, 0.6, executor).sampler_gap
 
     old = sample()
-    before, first_gradients = gap(old), take_gradients(policy)
+    before = gap(old)
+    first_gradients = take_gradients(policy)
     with torch.no_grad():
         for name, weight in policy.trainable().items():
             weight *= -1 if "lora_B" in name else 1
@@ -119,7 +121,8 @@ def silent():
 
 
 def attempt(ranks, workspace, sharded):
-    events, reporter = [], ranks.make(silent)
+    events = []
+    reporter = ranks.make(silent)
     reporter.send = events.append
     executor = ranks.make(MultiGpuExecutor, ranks, "cuda", sharded)
     return run_attempt(workspace, "cuda", reporter, lambda: False, executor), events

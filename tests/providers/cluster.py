@@ -58,7 +58,8 @@ class ControlPlane:
             "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
             "current-context": name,
         }
-        (file := self._folder / f"{name}.json").write_text(json.dumps(config))
+        file = self._folder / f"{name}.json"
+        file.write_text(json.dumps(config))
         return file
 
     def kubeconfig_of(self, account):

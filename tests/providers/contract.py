@@ -76,7 +76,8 @@ class Scene:
 
     def order(self, offer: Offer | None = None, **variables: str) -> LaunchRequest:
         offer = offer or self.offer()
-        self.names.append(name := f"flash-{uuid.uuid4().hex}".ljust(63, "0"))  # As long as a name may be.
+        name = f"flash-{uuid.uuid4().hex}".ljust(63, "0")
+        self.names.append(name)  # As long as a name may be.
         variables |= {
             "FLASH_API_URL": self._plane_url,
             "FLASH_WORKER_TOKEN": f"token-{uuid.uuid4().hex}",
@@ -92,7 +93,8 @@ class Scene:
         return self.until(free, "an offer")
 
     def start(self, order: LaunchRequest | None = None) -> Machine:
-        self.provider.launch(order := order or self.order())
+        order = order or self.order()
+        self.provider.launch(order)
         return self.until(lambda: (found := self.find(order.name)) and found.state == "running" and found, "running")
 
     def end(self, machine: Machine) -> None:
@@ -145,7 +147,8 @@ class Contract:
 
     def test_a_launch_is_listed_at_once_under_its_name(self, scene):
         """At once, or the server could not tell a lost reply from a launch that failed."""
-        scene.provider.launch(order := scene.order())
+        order = scene.order()
+        scene.provider.launch(order)
         machine = scene.find(order.name)
         assert machine and machine.id and machine.state in ("starting", "running")
         scene.until(lambda: scene.find(order.name).state == "running", "running")
@@ -155,18 +158,21 @@ class Contract:
         assert running.hourly_usd >= 0 and order.variables["FLASH_WORKER_TOKEN"] not in repr(running)
 
     def test_variables_arrive_as_given(self, scene):
-        scene.start(order := scene.order(**AWKWARD))
+        order = scene.order(**AWKWARD)
+        scene.start(order)
         got = scene.until(lambda: scene.harness.variables(order.name), "the worker's start")
         assert {name: got.get(name) for name in order.variables} == order.variables
 
     def test_terminating_ends_the_machine_and_twice_is_harmless(self, scene):
-        scene.end(machine := scene.start())
+        machine = scene.start()
+        scene.end(machine)
         assert machine.name not in scene.harness.existing()
         scene.provider.terminate(machine)
         assert not scene.find(machine.name)
 
     def test_a_machine_can_be_terminated_before_it_has_started(self, scene):
-        scene.provider.launch(order := scene.order())
+        order = scene.order()
+        scene.provider.launch(order)
         scene.end(scene.find(order.name))
         assert order.name not in scene.harness.existing()
 
@@ -179,10 +185,12 @@ class Contract:
         assert scene.find(second.name).state == "running" and second.name in scene.harness.existing()
 
     def test_another_owners_machine_is_left_alone(self, scene):
-        scene.names.append(foreign := f"theirs-{uuid.uuid4().hex}")
+        foreign = f"theirs-{uuid.uuid4().hex}"
+        scene.names.append(foreign)
         scene.harness.make_foreign(foreign)
         scene.until(lambda: foreign in scene.harness.existing(), "the other owner's machine")
-        scene.end(machine := scene.start())
+        machine = scene.start()
+        scene.end(machine)
         scene.provider.terminate(machine)
         assert foreign in scene.harness.existing()
 

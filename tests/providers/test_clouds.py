@@ -115,9 +115,11 @@ def test_stale_stock_no_credit_and_a_bad_key_are_told_apart(fake):
         cloud.inject("stale_stock")
         assert type(raised(provider.launch, order_for(provider))) is NoCapacityError
     cloud.has_credit = False
-    assert type(error := raised(provider.launch, order)) is DeclinedError
+    error = raised(provider.launch, order)
+    assert type(error) is DeclinedError
     assert any(word in str(error) for word in ("balance", "inactive", "credit")) and "API_KEY" not in str(error)
-    assert type(error := raised(cloud.provider("wrong").launch, order)) is DeclinedError
+    error = raised(cloud.provider("wrong").launch, order)
+    assert type(error) is DeclinedError
     assert f"check {fake.name.upper()}_API_KEY" in str(error) and not cloud.machines
 
 
@@ -324,7 +326,8 @@ def test_lambda_adds_one_key_of_its_own_and_rents_nothing_without_it():
     assert cloud.ssh_keys == ["somebodys-laptop", "flash-no-login"]
     assert [machine.request["ssh_key_names"] for machine in cloud.machines] == [["flash-no-login"]] * 2
     provider.ssh_key = "mistyped"
-    assert type(error := raised(provider.launch, order)) is DeclinedError and "mistyped" in str(error)
+    error = raised(provider.launch, order)
+    assert type(error) is DeclinedError and "mistyped" in str(error)
 
 
 def test_lambda_bills_whole_minutes_until_the_machine_is_gone():
@@ -350,7 +353,8 @@ def test_vast_checks_each_gpus_memory_and_skips_doubtful_hosts():
 def test_vast_spot_bids_above_the_minimum_and_an_outbid_machine_pays_for_its_disk():
     cloud = FakeVast()
     provider = cloud.provider()
-    provider.launch(order := order_for(provider, spot=True))
+    order = order_for(provider, spot=True)
+    provider.launch(order)
     cloud.clock.sleep(60)
     assert cloud.named("ours").request["price"] == 0.22
     assert provider.machines()[0].hourly_usd == pytest.approx(order.offer.hourly_usd)
@@ -406,7 +410,8 @@ def test_under_random_faults_what_the_provider_says_is_true(fake):
 def test_a_real_process_gets_the_command_and_variables_as_text(fake, tmp_path, monkeypatch):
     """Over a socket, from the variables that an operator sets. For Lambda, bash runs the user_data."""
     show = "import json, os, sys, time; print(json.dumps([sys.argv[1:], dict(os.environ)]), flush=True); time.sleep(60)"
-    with Host(cloud := fake(time), tmp_path) as host:
+    cloud = fake(time)
+    with Host(cloud, tmp_path) as host:
         cloud.ssh_keys = ["mine"]
         lambdas = {"FLASH_LAMBDA_SSH_KEY": "mine", "FLASH_LAMBDA_IMAGE_FAMILY": "newer"}
         for name, value in (host.settings | lambdas).items():
@@ -420,7 +425,8 @@ def test_a_real_process_gets_the_command_and_variables_as_text(fake, tmp_path, m
     assert arguments == command[3:] and variables.items() >= AWKWARD.items() and machine.image == "it's $(an) image"
     if fake is FakeLambda:
         assert (machine.request["ssh_key_names"], machine.request["image"]) == (["mine"], {"family": "newer"})
-        assert "FLASH_RENTED_AT\0" in (run := (host.home(machine) / "docker-run").read_text()) and host.url not in run
+        run = (host.home(machine) / "docker-run").read_text()
+        assert "FLASH_RENTED_AT\0" in run and host.url not in run
 
 
 @pytest.mark.parametrize("name", CLOUDS)

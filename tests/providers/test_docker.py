@@ -32,7 +32,8 @@ class DockerHarness(Harness):
         self.engine.start(name)
 
     def variables(self, name):
-        return (process := self.engine.processes.get(name)) and process.variables
+        process = self.engine.processes.get(name)
+        return process and process.variables
 
     def kill(self, name):
         self.engine.processes[name].kill()
@@ -78,14 +79,16 @@ class TestDocker(Contract):
         assert gpus(scene.start(scene.order(pair))) == [uuid(0), uuid(1)]
 
     def test_a_run_on_the_cpu_gets_no_gpu_and_others_queue(self, scene, harness):
-        machine = scene.start(scene.order(offer := offer_of(scene, False)))
+        offer = offer_of(scene, False)
+        machine = scene.start(scene.order(offer))
         assert not harness.engine.created[machine.name]["HostConfig"]["DeviceRequests"]
         assert harness.variables(machine.name)["NVIDIA_VISIBLE_DEVICES"] == "void"
         with pytest.raises(NoCapacityError, match="FLASH_LOCAL_RUNS"):
             scene.provider.launch(scene.order(offer))
 
     def test_a_container_reaches_loopback_and_reads_the_models(self, scene, harness):
-        machine = scene.start(order := scene.order())
+        order = scene.order()
+        machine = scene.start(order)
         host = harness.engine.created[machine.name]["HostConfig"]
         assert host["NetworkMode"] == "host" and host["ShmSize"] >= 2**30
         assert {"Type": "bind", "Source": "/srv/models", "Target": "/srv/models", "ReadOnly": True} in host["Mounts"]
@@ -104,17 +107,20 @@ class TestDocker(Contract):
         whole = offer_of(scene, True, 4)
         engine.registry["host.invalid:5000/new:latest"] = {}
         engine.may_pull.clear()
-        scene.provider.launch(dropped := replace(scene.order(whole), image="host.invalid:5000/new"))
+        dropped = replace(scene.order(whole), image="host.invalid:5000/new")
+        scene.provider.launch(dropped)
         assert scene.find(dropped.name).detail == "pulling host.invalid:5000/new"
         assert not offer_of(scene, True).available
         scene.end(scene.find(dropped.name))
-        scene.provider.launch(kept := replace(scene.order(whole), image=dropped.image))
+        kept = replace(scene.order(whole), image=dropped.image)
+        scene.provider.launch(kept)
         engine.may_pull.set()
         scene.until(lambda: scene.find(kept.name).state == "running", "running")
         assert harness.existing() == {kept.name}
 
     def test_a_failed_pull_says_why(self, scene):
-        scene.provider.launch(order := replace(scene.order(), image="absent:1"))
+        order = replace(scene.order(), image="absent:1")
+        scene.provider.launch(order)
         scene.until(lambda: scene.find(order.name).state == "failed", "failed")
         assert "manifest for absent:1 not found" in scene.find(order.name).detail
 

@@ -39,7 +39,8 @@ class KubernetesHarness(Harness):
         self.cluster("POST", JOBS, {"metadata": {"name": name}, "spec": {"template": {"spec": pod}}})
 
     def variables(self, name):
-        return (container := self.kubelet.containers.get(name)) and container.variables
+        container = self.kubelet.containers.get(name)
+        return container and container.variables
 
     def kill(self, name):
         self.kubelet.containers[name].kill()
@@ -99,7 +100,8 @@ class TestKubernetes(Contract):
     def test_a_pod_gets_its_gpus_and_nothing_of_the_cluster(self, scene, harness):
         harness.kubelet.add_node("other", 8, H100_LABELS | {"nvidia.com/gpu.product": "NVIDIA-H100-PCIe"})
         command = ["sh", "-c", "sleep 600; :", "$(FLASH_WORKER_TOKEN) $$ $"]
-        machine = scene.start(order := replace(scene.order(shapes(scene.provider)["H100 SXM", 2]), command=command))
+        order = replace(scene.order(shapes(scene.provider)["H100 SXM", 2]), command=command)
+        machine = scene.start(order)
         pod = harness.pod(order.name)["spec"]
         assert pod["nodeName"] == "gpu" and pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "2"}
         assert pod["volumes"] == [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
@@ -116,7 +118,8 @@ class TestKubernetes(Contract):
         offers = {shape: offer.available for shape, offer in shapes(scene.provider).items()}
         sliced = {("NVIDIA A100 SXM4 80GB MIG 3g.40gb", 1): True}
         assert offers == {("H100 SXM", 1): True, ("H100 SXM", 2): True, ("H100 SXM", 4): False} | sliced
-        scene.provider.launch(scene.order(pair := shapes(scene.provider)["H100 SXM", 2]))
+        pair = shapes(scene.provider)["H100 SXM", 2]
+        scene.provider.launch(scene.order(pair))
         with pytest.raises(NoCapacityError):  # Whether or not the first has been scheduled yet.
             scene.provider.launch(scene.order(pair))
 
@@ -159,9 +162,12 @@ class TestKubernetes(Contract):
         scene.end(machine)
 
     def test_failures_say_why(self, scene, harness, monkeypatch):
-        scene.provider.launch(absent := replace(scene.order(), image="absent:1"))
-        scene.provider.launch(broken := replace(scene.order(), command=["sh", "-c", "echo no driver; exit 3"]))
-        scene.provider.launch(large := replace(scene.order(), disk_gb=5000))
+        absent = replace(scene.order(), image="absent:1")
+        scene.provider.launch(absent)
+        broken = replace(scene.order(), command=["sh", "-c", "echo no driver; exit 3"])
+        scene.provider.launch(broken)
+        large = replace(scene.order(), disk_gb=5000)
+        scene.provider.launch(large)
         evicted = scene.start()
         harness.cluster("DELETE", f"{PODS}/{harness.pod(evicted.name)['metadata']['name']}")
         assert failure(scene, absent) == 'ImagePullBackOff: Back-off pulling image "absent:1"'
@@ -176,7 +182,8 @@ class TestKubernetes(Contract):
     def test_a_job_that_may_make_no_pod_fails(self, scene, harness, monkeypatch):
         settle(monkeypatch, pending_seconds=0, runtime_class="absent")
         scene.provider = harness.provider()
-        scene.provider.launch(order := scene.order())
+        order = scene.order()
+        scene.provider.launch(order)
         assert "the Job has made no pod" in failure(scene, order)
 
     def test_without_the_right_to_make_secrets_it_is_declined_and_no_job_stays(self, scene, harness, monkeypatch):

@@ -122,7 +122,8 @@ def test_no_key_reaches_a_worker(harness, monkeypatch):
 
 @pytest.mark.parametrize("worker_dies_first", [False, True])
 def test_ranks_in_sessions_of_their_own_hold_their_gpu_and_are_ended(harness, monkeypatch, worker_dies_first):
-    (package := harness.folder / "stand-in" / "flash").mkdir(parents=True)
+    package = harness.folder / "stand-in" / "flash"
+    package.mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "worker.py").write_text(WORKER_WITH_RANKS)
     monkeypatch.setenv("PYTHONPATH", str(package.parent))
@@ -145,7 +146,8 @@ def test_ranks_in_sessions_of_their_own_hold_their_gpu_and_are_ended(harness, mo
 
 
 def test_after_a_reboot_a_stranger_with_the_workers_id_is_spared(harness):
-    (folder := harness.folder / "machines" / "old").mkdir(parents=True)
+    folder = harness.folder / "machines" / "old"
+    folder.mkdir(parents=True)
     stranger = subprocess.Popen(["sleep", "600"], cwd=os.sep, start_new_session=True)
     try:
         (folder / "pid").write_text(str(stranger.pid))

@@ -114,7 +114,8 @@ class Pool(Harness):
 @pytest.fixture
 def pool(tmp_path, monkeypatch, backend):
     # No attempt stands behind these orders, so a real worker would be refused and exit.
-    (package := tmp_path / "stand-in" / "flash").mkdir(parents=True)
+    package = tmp_path / "stand-in" / "flash"
+    package.mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "worker.py").write_text(IDLE_WORKER)
     monkeypatch.setenv("PYTHONPATH", str(package.parent))
@@ -122,7 +123,8 @@ def pool(tmp_path, monkeypatch, backend):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         pool = Pool(tmp_path, f"http://127.0.0.1:{listener.getsockname()[1]}")
         server = uvicorn.Server(uvicorn.Config(pool.world.app, log_level="warning"))
-        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
         yield pool
         server.should_exit = True
         thread.join()

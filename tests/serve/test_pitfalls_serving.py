@@ -35,7 +35,8 @@ def shared_site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     adapter = write_adapter(model, folder / "adapter")
     nested = write_adapter(model, folder / "nested")
-    weights = load_file(file := nested / "adapter_model.safetensors")
+    file = nested / "adapter_model.safetensors"
+    weights = load_file(file)
     save_file({key.replace(".layers.", ".language_model.layers."): x.clone() for key, x in weights.items()}, file)
     with Site(folder, model) as site:
         site.run = site.trained(adapter, nested, thinking=True)

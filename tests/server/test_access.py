@@ -109,7 +109,8 @@ def expected(operation, caller):
 @pytest.mark.parametrize("backend", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hub):
     plane = PopulatedServer(tmp_path, hub)
-    world, paths = plane.world, plane.callers["nobody"].get("/openapi.json").json()["paths"]
+    world = plane.world
+    paths = plane.callers["nobody"].get("/openapi.json").json()["paths"]
     documented = {f"{method.upper()} {path.removeprefix('/v1')}" for path in paths for method in paths[path]}
     assert documented == ACCESS.keys()
     hidden = {route.path for route in world.app.routes if not getattr(route, "include_in_schema", False)}
@@ -119,7 +120,8 @@ def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hu
     def assert_no_leak(answer, operation):
         """An error may repeat what the request named."""
         private = [MARK, plane.done, plane.failed, plane.running, plane.weights, plane.package, plane.spare_key]
-        text, (values, body) = answer.text + str(answer.headers), plane.request(operation)
+        text = answer.text + str(answer.headers)
+        (values, body) = plane.request(operation)
         model = f"{MARK}-model"
         for named in [
             *values.values(),
@@ -131,7 +133,8 @@ def test_each_route_admits_only_those_that_the_table_names(tmp_path, backend, hu
     before = world.dump(), world.stored()
     for operation in ACCESS:
         for caller in plane.callers:
-            if (status := expected(operation, caller)) != OK:
+            status = expected(operation, caller)
+            if status != OK:
                 answer = plane.call(caller, operation)
                 assert answer.status_code == status, (operation, caller, answer.text)
                 fields = {"code", "detail", *(("type", "error") if " /serve/" in operation else ())}

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 def test_a_key_is_shown_once_stored_hashed_scoped_and_revocable(tmp_path):
-    acme = (world := World(tmp_path)).tenant("acme")
+    world = World(tmp_path)
+    acme = world.tenant("acme")
     issued = acme.user.post("/keys", json={"name": "ci", "scope": "read"}).json()
     reader = world.client(issued["key"])
     me = reader.get("/me").json()
@@ -25,7 +26,8 @@ def test_a_key_is_shown_once_stored_hashed_scoped_and_revocable(tmp_path):
 
 
 def test_an_organisation_cannot_lock_itself_out_or_raise_its_own_limits(tmp_path):
-    acme = (world := World(tmp_path)).tenant("acme", max_gpus=1, monthly_budget_usd=5)
+    world = World(tmp_path)
+    acme = world.tenant("acme", max_gpus=1, monthly_budget_usd=5)
     (first,) = acme.user.get("/keys").json()
     assert "last admin key" in acme.user.delete(f"/keys/{first['id']}").json()["detail"]
     assert acme.user.patch("/orgs/acme", json={"max_gpus": 8}).status_code == 403
@@ -39,9 +41,12 @@ def test_an_organisation_cannot_lock_itself_out_or_raise_its_own_limits(tmp_path
 
 def test_nothing_of_another_organisation_can_be_named(tmp_path):
     world = World(tmp_path)
-    acme, other = world.tenant("acme"), world.tenant("other")
-    run, worker = acme.submit().json()["id"], world.worker()
-    report(worker, saved := acme.saved(1), ended("completed"))
+    acme = world.tenant("acme")
+    other = world.tenant("other")
+    run = acme.submit().json()["id"]
+    worker = world.worker()
+    saved = acme.saved(1)
+    report(worker, saved, ended("completed"))
     acme.push(tar_gz({"environment.py": b"# acme's"}))
     for stranger in (other, world):
         assert [stranger.user.get(route).json() for route in ("/runs", "/envs")] == [[], []]
@@ -77,7 +82,9 @@ def test_a_project_is_named_by_id_or_by_name_and_made_on_first_use(tmp_path):
 
 
 def test_an_organisation_never_has_more_gpus_than_its_limit(tmp_path):
-    world = World(tmp_path, runpod := cloud("runpod"), vast := cloud("vast"))
+    runpod = cloud("runpod")
+    vast = cloud("vast")
+    world = World(tmp_path, runpod, vast)
     acme = world.tenant("acme", max_gpus=2)
     runs = [acme.start(provider=name) for name in ("runpod", "vast", "runpod", "vast")]
     world.wait(20)
@@ -89,8 +96,10 @@ def test_an_organisation_never_has_more_gpus_than_its_limit(tmp_path):
 
 
 def test_a_run_takes_fewer_gpus_to_stay_within_the_limit_or_is_refused(tmp_path):
-    world = World(tmp_path, pool := Machines("pool", *gpus("pool", 1, 2, 4)))
-    pool.capacity, acme = 8, world.tenant("acme", max_gpus=2)
+    pool = Machines("pool", *gpus("pool", 1, 2, 4))
+    world = World(tmp_path, pool)
+    pool.capacity = 8
+    acme = world.tenant("acme", max_gpus=2)
     acme.start(count=4, prefer="time")
     world.wait(2)
     assert [order.offer.count for order in pool.orders] == [2]
@@ -101,7 +110,8 @@ def test_a_run_takes_fewer_gpus_to_stay_within_the_limit_or_is_refused(tmp_path)
 
 
 def test_organisations_take_turns_whoever_queued_first(tmp_path):
-    world, owners = World(tmp_path), {}
+    world = World(tmp_path)
+    owners = {}
     for name, count in (("flood", 4), ("second", 2), ("third", 1)):
         tenant = world.tenant(name)
         for _ in range(count):
@@ -115,7 +125,8 @@ def test_organisations_take_turns_whoever_queued_first(tmp_path):
 
 
 def test_a_budget_stops_a_run_with_a_checkpoint_and_holds_until_the_next_month(tmp_path):
-    world = World(tmp_path, provider := cloud(), now=datetime(2031, 12, 30, tzinfo=UTC))
+    provider = cloud()
+    world = World(tmp_path, provider, now=datetime(2031, 12, 30, tzinfo=UTC))
     acme = world.tenant("acme", monthly_budget_usd=1)
     run = acme.start()
     world.wait(100, every=10)
@@ -136,7 +147,9 @@ def test_a_budget_stops_a_run_with_a_checkpoint_and_holds_until_the_next_month(t
 
 
 def test_a_lowered_budget_ends_paid_machines_and_leaves_free_ones(tmp_path):
-    world = World(tmp_path, runpod := cloud(), local := Machines())
+    runpod = cloud()
+    local = Machines()
+    world = World(tmp_path, runpod, local)
     acme = world.tenant("acme")
     acme.start(provider="runpod"), acme.start(provider="local")
     world.wait(5)

@@ -22,7 +22,8 @@ def set_rate(provider, hourly_usd):
 
 
 def test_every_attempt_is_billed_at_the_listed_rate_in_whole_units(tmp_path):
-    world = World(tmp_path, provider := cloud("lambda", 3))
+    provider = cloud("lambda", 3)
+    world = World(tmp_path, provider)
     provider.billing_seconds = 60
     run = world.start()
     began = world.now
@@ -50,7 +51,8 @@ def test_every_attempt_is_billed_at_the_listed_rate_in_whole_units(tmp_path):
 
 
 def test_a_machine_that_listings_leave_out_is_billed_for_as_long_as_its_worker_reports(tmp_path):
-    world = World(tmp_path, provider := cloud())
+    provider = cloud()
+    world = World(tmp_path, provider)
     run = world.start()
     worker = world.worker()
     world.wait(10, every=10, worker=worker)
@@ -68,7 +70,8 @@ def test_a_machine_that_listings_leave_out_is_billed_for_as_long_as_its_worker_r
     ],
 )
 def test_a_machine_that_is_listed_without_a_price_keeps_its_last_rate(tmp_path, client, listing):
-    world = World(tmp_path, provider := cloud(client.name))
+    provider = cloud(client.name)
+    world = World(tmp_path, provider)
     run = world.start()
     world.tick()
     text = httpx.Response(200, json=listing).text.replace("NAME", provider.orders[0].name)
@@ -79,7 +82,8 @@ def test_a_machine_that_is_listed_without_a_price_keeps_its_last_rate(tmp_path, 
 
 
 def test_a_creation_time_may_be_in_any_zone(tmp_path):
-    world = World(tmp_path, provider := cloud())
+    provider = cloud()
+    world = World(tmp_path, provider)
     run = world.start()
     created_at = (world.now + timedelta(seconds=1)).astimezone(timezone(timedelta(hours=-7)))
     provider.machines = lambda: [Machine(name, name, "running", 3.6, created_at) for name in provider.up]
@@ -123,13 +127,15 @@ def test_a_cap_stops_the_run_in_time_to_save_and_a_resume_starts_afresh(tmp_path
     world.user.post(f"/runs/{run}/resume", json={"max_cost_usd": 0.8})
     assert "a fresh allowance of $0.80" in world.get(run, "/logs")["logs"]
     world.wait(10, every=10)
-    world.wait(500, every=25, worker=(worker := world.worker()))
+    worker = world.worker()
+    world.wait(500, every=25, worker=worker)
     assert worker.get("/worker/assignment").json()["resume"]["step"] == step
     assert report(worker).json()["stop"] is False
 
 
 def test_a_worker_that_ignores_the_stop_loses_its_machine_within_the_cap(tmp_path):
-    world = World(tmp_path, provider := cloud("lambda"))
+    provider = cloud("lambda")
+    world = World(tmp_path, provider)
     provider.billing_seconds = 60
     run = world.start(max_cost_usd=0.59)
     train_until_stopped(world, 40, heeds=False)
@@ -137,9 +143,11 @@ def test_a_worker_that_ignores_the_stop_loses_its_machine_within_the_cap(tmp_pat
 
 
 def test_slow_searches_for_a_queue_do_not_delay_the_end_of_a_machine(tmp_path):
-    world = World(tmp_path, provider := cloud())
+    provider = cloud()
+    world = World(tmp_path, provider)
     world.start()
-    world.wait(10, every=5, worker=(worker := world.worker()))
+    worker = world.worker()
+    world.wait(10, every=5, worker=worker)
     for count in (1, 2, 4, 8):
         world.start(count=count)
     still_up = []
@@ -156,9 +164,11 @@ def test_slow_searches_for_a_queue_do_not_delay_the_end_of_a_machine(tmp_path):
 
 
 def test_a_cancelled_worker_that_reports_but_never_ends_loses_its_machine(tmp_path):
-    world = World(tmp_path, provider := cloud())
+    provider = cloud()
+    world = World(tmp_path, provider)
     run = world.start()
-    report(worker := world.worker())
+    worker = world.worker()
+    report(worker)
     world.user.post(f"/runs/{run}/cancel")
     world.user.post(f"/runs/{run}/resume")  # From here on no cap applies to the first attempt.
     world.wait(960, every=30, worker=worker)
@@ -167,13 +177,15 @@ def test_a_cancelled_worker_that_reports_but_never_ends_loses_its_machine(tmp_pa
 
 
 def test_nothing_is_rented_for_a_cap_that_cannot_cover_the_start(tmp_path):
-    world = World(tmp_path, provider := cloud())
+    provider = cloud()
+    world = World(tmp_path, provider)
     # The second outlasts the start, but its worker would be asked to stop during it.
     for cap in ({"max_cost_usd": 0.01}, {"max_wall_seconds": 360}):
         refusal = world.submit(model="Qwen/Qwen3-0.6B", gpu=cap)
         assert refusal.status_code == 422 and "starting up, one step and saving take" in refusal.json()["detail"]
     run = world.start(max_wall_seconds=600)
-    world.wait(400, every=20, worker=(worker := world.worker()))
+    worker = world.worker()
+    world.wait(400, every=20, worker=worker)
     report(worker, ended("trainer_killed"))
     world.wait(20, every=5)
     assert (world.get(run)["reason"], len(provider.orders)) == ("time_cap", 1)

@@ -164,7 +164,8 @@ def test_a_default_never_undercuts_the_cap_that_is_set(hourly_usd, seconds, usd,
     [({"max_wall_seconds": 5 * HOUR}, 36, "time_cap"), ({"max_cost_usd": 10}, 0.9, "cost_cap"), ({}, 9, "cost_cap")],
 )
 def test_a_change_of_price_moves_a_default_only_out_of_the_way_of_a_cap_that_is_set(tmp_path, gpu, hourly_usd, reason):
-    world = World(tmp_path, provider := cloud())
+    provider = cloud()
+    world = World(tmp_path, provider)
     run = start(world, **gpu)
     world.wait(10, every=10, worker=world.worker())
     before = limits(world, run)
@@ -207,7 +208,8 @@ def test_a_priced_teacher_is_capped_on_a_free_machine_too(tmp_path):
 
 
 def test_a_retry_on_a_dearer_offer_raises_the_default_and_one_on_a_cheaper_keeps_it(tmp_path):
-    world = World(tmp_path, provider := cloud("runpod", 0.1))
+    provider = cloud("runpod", 0.1)
+    world = World(tmp_path, provider)
     run = start(world)
     caps = []
     for next_rate in (30, 1, 1):
@@ -220,7 +222,8 @@ def test_a_retry_on_a_dearer_offer_raises_the_default_and_one_on_a_cheaper_keeps
 
 
 def test_an_offer_that_was_taken_leaves_no_cap_behind(tmp_path):
-    world = World(tmp_path, provider := cloud("runpod", 30))
+    provider = cloud("runpod", 30)
+    world = World(tmp_path, provider)
     provider.launch_errors = [NoCapacityError("taken")]
     run = start(world)
     world.tick()
@@ -243,7 +246,8 @@ def test_lost_machines_count_against_the_default_but_never_strand_the_run(tmp_pa
 
 
 def test_the_cheapest_offer_is_taken_however_long_it_needs_unless_the_run_was_stored_with_a_day(tmp_path):
-    world = World(tmp_path, provider := Machines("runpod", card("RTX 4090", 0.1), card("H100 SXM", 3)))
+    provider = Machines("runpod", card("RTX 4090", 0.1), card("H100 SXM", 3))
+    world = World(tmp_path, provider)
     provider.capacity = 2
     steps = {"max_steps": 300_000}
     new = start(world, steps)

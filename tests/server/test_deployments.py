@@ -48,13 +48,15 @@ def site(model, tmp_path):
 
 def while_time_passes(site, request):
     with ThreadPoolExecutor(1) as pool:
-        site.until((asking := pool.submit(request)).done)
+        asking = pool.submit(request)
+        site.until(asking.done)
         return asking.result()
 
 
 def test_adapters_of_one_base_share_a_machine_and_organisations_share_nothing(site, adapters):
     acme = site.world.tenant("acme")
-    runs, theirs = [site.trained(one) for one in adapters], finished_run(acme, site.source.name, adapters[1])
+    runs = [site.trained(one) for one in adapters]
+    theirs = finished_run(acme, site.source.name, adapters[1])
     first, second = (site.deploy(run, name=name) for run, name in zip(runs, ("same", "ours"), strict=True))
     assert first.host == second.host and len(site.world.machines.up) == 1
 
@@ -71,7 +73,8 @@ def test_adapters_of_one_base_share_a_machine_and_organisations_share_nothing(si
 
 
 def test_an_idle_deployment_gives_its_machine_back_and_wakes_on_a_request_and_each_machine_is_billed(site, adapters):
-    run, machines = site.trained(adapters[0]), site.world.machines
+    run = site.trained(adapters[0])
+    machines = site.world.machines
     deployed = site.deploy(run, name="dozing", idle_seconds=60)
     before = site.ask("dozing")["choices"]
     site.until(lambda: site.deployment("dozing").requests)
@@ -80,7 +83,8 @@ def test_an_idle_deployment_gives_its_machine_back_and_wakes_on_a_request_and_ea
     assert (site.deployment("dozing").awake, deployed.hourly_usd) == (True, 3.6)
     site.wait(15)
     site.until(lambda: not machines.up)
-    asleep, host = site.deployment("dozing"), site.world.get(deployed.host)
+    asleep = site.deployment("dozing")
+    host = site.world.get(deployed.host)
     assert (asleep.state, asleep.awake, asleep.hourly_usd, host["state"]) == ("ready", False, 0, "done")
     assert 0.065 <= host["cost_usd"] == pytest.approx(host["attempts"][0]["seconds"] / 1000)
 
@@ -156,7 +160,8 @@ def test_prompts_are_rendered_in_the_runs_thinking_mode_and_reasoning_comes_apar
         assert switched["prompt_token_ids"] == prompts[not mode]
 
     site.backend.script = saying(site.renderer, "<think>\nLet me see.\n</think>\n\nFour.")
-    asked, wanted = {"model": runs[True], "messages": HELLO, "max_tokens": 99}, ("Let me see.", "Four.")
+    asked = {"model": runs[True], "messages": HELLO, "max_tokens": 99}
+    wanted = ("Let me see.", "Four.")
     deltas = [one.choices[0].delta for one in site.openai.chat.completions.create(**asked, stream=True)]
     assert tuple("".join(getattr(x, key, "") or "" for x in deltas) for key in ("reasoning", "content")) == wanted
     with site.openai.responses.stream(model=runs[True], input=HELLO) as stream:
@@ -186,7 +191,8 @@ def test_env_eval_of_the_best_checkpoint_shows_that_checkpoints_verdict(site, ad
 def test_the_commands_chat_score_list_and_undeploy(site, adapters, capsys, monkeypatch):
     monkeypatch.setenv("FLASH_API_URL", site.url)
     monkeypatch.setenv("FLASH_API_KEY", "key")
-    flash, rows = Command(capsys, monkeypatch), b"input,output\na,yes\nb,no\nc,yes\nd,yes\n"
+    flash = Command(capsys, monkeypatch)
+    rows = b"input,output\na,yes\nb,no\nc,yes\nd,yes\n"
     site.world.package = site.world.upload(tar_gz({"train/rows.csv": rows, "eval/cases.csv": rows}))
     files = {"dataset": "rows.csv", "eval_dataset": "cases.csv"}
     run = site.trained(adapters[0], environment=files | {"reward": "exact", "system": "Be brief."})
@@ -216,10 +222,13 @@ def test_the_commands_chat_score_list_and_undeploy(site, adapters, capsys, monke
 
 
 def test_requests_share_a_lookup_but_none_that_began_before_they_came():
-    state, queries, may_end = ["valid"], [], threading.Event()
+    state = ["valid"]
+    queries = []
+    may_end = threading.Event()
 
     def query(_, key):
-        queries.append(found := (key, state[0]))
+        found = (key, state[0])
+        queries.append(found)
         may_end.wait(20)
         return found
 

@@ -138,7 +138,8 @@ UNSOUND = {
 
 @pytest.mark.parametrize("case", UNSOUND)
 def test_an_unsound_archive_is_refused_wherever_it_arrives(strict, tmp_path, case):
-    archive, message = UNSOUND[case][0](), UNSOUND[case][1]
+    archive = UNSOUND[case][0]()
+    message = UNSOUND[case][1]
     for response in (
         strict.push(archive),
         strict.user.post("/runs", json={"spec": SPEC, "package": strict.upload(archive)}),
@@ -175,7 +176,8 @@ def test_an_archive_that_swells_is_refused_without_being_held(strict):
     content = gzip.compress(bytes(2**20)) * 32
     archive = raw(header("a", size=2**25)) + content + raw(header("b", size=225 * 2**20))
     tracemalloc.start()
-    response, (_, peak) = strict.push(archive), tracemalloc.get_traced_memory()
+    response = strict.push(archive)
+    (_, peak) = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert "256 MiB unpacked" in response.json()["detail"]
     assert peak < 2**24

@@ -18,7 +18,8 @@ from tests.server.test_access import ACCESS, OK, expected
 from tests.support.harness.control_plane import World
 from tests.support.harness.populated_server import PopulatedServer
 
-EXAMPLES, SEED = int(os.environ.get("FLASH_TEST_EXAMPLES", 3)), int(os.environ.get("FLASH_TEST_SEED", 0))
+EXAMPLES = int(os.environ.get("FLASH_TEST_EXAMPLES", 3))
+SEED = int(os.environ.get("FLASH_TEST_SEED", 0))
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
@@ -33,7 +34,8 @@ _REAL = st.sampled_from(["path and body", "path and body", "path", "none"])
 def test_the_document_has_one_error_shape_the_specs_keys_and_descriptions(tmp_path):
     document = World(tmp_path).client("").get("/openapi.json").json()
     schemathesis.openapi.from_dict(document).validate()
-    schemas, operations = document["components"]["schemas"], [o for p in document["paths"].values() for o in p.values()]
+    schemas = document["components"]["schemas"]
+    operations = [o for p in document["paths"].values() for o in p.values()]
     answers = [answer for one in operations for status, answer in one["responses"].items() if status >= "3"]
     assert {str(answer["content"]) for answer in answers} == {
         str({"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}})
@@ -55,14 +57,16 @@ def with_one_of(made, real, random):
 @pytest.mark.timeout(600 + 30 * EXAMPLES)
 @pytest.mark.parametrize("backend", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 def test_no_request_is_a_fault_of_the_server_and_every_answer_is_as_documented(tmp_path, backend, hub, caplog):
-    plane, statuses = PopulatedServer(tmp_path, hub), Counter()
+    plane = PopulatedServer(tmp_path, hub)
+    statuses = Counter()
     schema = schemathesis.openapi.from_asgi("/v1/openapi.json", plane.world.app)
 
     def check(name):
         method, path = name.split()
         if path.endswith("/cancel"):
             plane.new_worker()
-        operation, (values, body) = schema[f"/v1{path}"][method], plane.request(name)
+        operation = schema[f"/v1{path}"][method]
+        (values, body) = plane.request(name)
         caller = next(one for one in ("admin", "operator", "worker", "member", "host") if expected(name, one) == OK)
         key = {"Authorization": plane.callers[caller].headers["Authorization"]}
 
@@ -96,7 +100,8 @@ def test_no_request_is_a_fault_of_the_server_and_every_answer_is_as_documented(t
         renew_worker()
         real = operation.Case(path_parameters=values)
         if body is not None:
-            real.body, real.media_type = body, operation.get_request_payload_content_types()[0]
+            real.body = body
+            real.media_type = operation.get_request_payload_content_types()[0]
         assert real.call_and_validate(headers=key, checks=CHECKS).status_code < 300, name
         renew_worker()
         made_up()

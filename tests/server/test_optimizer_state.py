@@ -28,7 +28,8 @@ def with_optimizer(world, run):
 
 
 def test_the_latest_checkpoint_keeps_it_until_the_run_is_done(world):
-    run, worker = world.submit(train={"max_steps": 9, "save_at_steps": [1, 9]}).json()["id"], world.worker()
+    run = world.submit(train={"max_steps": 9, "save_at_steps": [1, 9]}).json()["id"]
+    worker = world.worker()
     report(worker, *(saved(world, worker, step) for step in (1, 2, 3)))
     saved(world, worker, 4)  # Uploaded, and never published.
     report(worker, ended("trainer_killed"), first=3)
@@ -48,7 +49,8 @@ def test_the_latest_checkpoint_keeps_it_until_the_run_is_done(world):
 
 
 def test_a_state_that_did_not_change_between_two_saves_stays(world):
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     for step in (1, 2):
         report(worker, saved(world, worker, step, optimizer="alike"), first=step - 1)
     report(worker, ended("scoring_failed"), first=2)
@@ -59,7 +61,8 @@ def test_a_state_that_did_not_change_between_two_saves_stays(world):
 def test_a_run_resumes_from_a_backup_that_missed_the_state(tmp_path):
     world = World(tmp_path)
     world.submit()
-    report(worker := world.worker(), saved(world, worker, 1), ended("trainer_killed"))
+    worker = world.worker()
+    report(worker, saved(world, worker, 1), ended("trainer_killed"))
     world.plane.artifacts.delete(digest_of(b"moments 1"))
     world.wait(3)
     with closing(FaultyServer(world)) as served, served.client() as client:

@@ -139,10 +139,12 @@ def shared_plane(folder, **variables):
 def test_on_a_shared_server_the_users_token_reaches_the_trainer_alone(tmp_path, monkeypatch):
     code = "import os\nprint('sees it:', 'HF_TOKEN' in os.environ)\n"
     code += "class One:\n    dataset = [{'input': 'a', 'output': 'b'}]\ndef load_environment():\n    return One()\n"
-    (package := tmp_path / "package").write_bytes(tar_gz({"code/environment.py": code.encode()}))
+    package = tmp_path / "package"
+    package.write_bytes(tar_gz({"code/environment.py": code.encode()}))
     spec = {"model": MODEL, "environment": {"id": "/gone/environment.py"}, "gpu": {"provider": "runpod"}}
+    fake = FakeRunPod(time)
     with (
-        Host(fake := FakeRunPod(time), tmp_path / "host", HF_HUB_OFFLINE="1") as host,
+        Host(fake, tmp_path / "host", HF_HUB_OFFLINE="1") as host,
         shared_plane(tmp_path, FLASH_API_KEY="key", FLASH_WORKER_IMAGE=IMAGE, **host.settings) as server,
     ):
         assert "Default providers: runpod, pool" in server.output
@@ -165,7 +167,8 @@ def test_on_a_shared_server_the_users_token_reaches_the_trainer_alone(tmp_path, 
 
 @pytest.mark.slow
 def test_the_embedded_server_takes_its_tunnels_name_and_does_not_forget_paid_machines(tmp_path):
-    (fake := FakeRunPod(time)).inject("stuck")
+    fake = FakeRunPod(time)
+    fake.inject("stuck")
     with Host(fake, tmp_path / "host") as host, Flash(tmp_path / "data", FLASH_PUBLIC_URL=PUBLIC) as flash:
         plane = flash.json("server", "start")
         health = [httpx.get(f"{plane['url']}/v1/health", headers={"Host": name}) for name in (PUBLIC[8:], "other.com")]

@@ -21,7 +21,8 @@ def at_once(*actions):
 
 def test_the_lease_passes_on_only_when_its_holder_has_stopped(world):
     now = [0.0]
-    first, second = Lease(world.plane, lambda: now[0]), Lease(world.plane, lambda: now[0] + 10**6)
+    first = Lease(world.plane, lambda: now[0])
+    second = Lease(world.plane, lambda: now[0] + 10**6)
 
     def after(seconds, *renewing):
         for _ in range(seconds):
@@ -48,7 +49,8 @@ def test_reconcilers_that_overlap_rent_once_and_within_the_limit(world):
 
 
 def test_a_report_that_reaches_several_replicas_counts_once(world):
-    run, worker = world.start(), world.worker()
+    run = world.start()
+    worker = world.worker()
     for step in range(1, 6):
         events = stepped(step), {"kind": "log", "text": f"line {step}"}, world.saved(step)
         answers = at_once(*[lambda events=events, step=step: report(worker, *events, first=3 * step - 3)] * 4)

@@ -77,7 +77,8 @@ def test_pages_give_each_run_once_while_more_arrive_and_no_limit_gives_all(world
         runs.append(world.submit().json()["id"])
     monkeypatch.setattr(pagination, "BATCH", 2)
     whole = [run["id"] for run in world.user.get("/runs").json()]
-    page, paged = world.user.get("/runs?limit=3&state=queued"), []
+    page = world.user.get("/runs?limit=3&state=queued")
+    paged = []
     while paged.extend(run["id"] for run in page.json()) or "next" in page.links:
         world.now += timedelta(seconds=1)
         world.submit()
@@ -86,7 +87,8 @@ def test_pages_give_each_run_once_while_more_arrive_and_no_limit_gives_all(world
 
 
 def test_events_come_in_order_and_resume_from_any_cursor(world):
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     report(worker, {"kind": "log", "text": "two\n\ndata: lines\x00"}, stepped(1), world.saved(1))
     assert events(world, run, follow=False)[-1]["kind"] == "checkpoint"
     report(worker, ended("completed"), first=3)
@@ -127,7 +129,8 @@ def test_a_dry_run_is_checked_and_not_stored(world):
 
 def test_a_flood_of_output_is_dropped_with_a_word_and_hides_no_warning(world, monkeypatch):
     monkeypatch.setattr(reports, "LOG_BURST_BYTES", 100_000)
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     flood = [{"kind": "log", "level": "output", "text": "x" * 2 * LONGEST_TEXT}] * 5
     report(worker, *flood, {"kind": "log", "level": "warning", "text": "why"}, stepped(1))
     world.now += timedelta(seconds=2)
@@ -148,7 +151,8 @@ def test_a_key_that_floods_is_refused_and_others_are_not(tmp_path):
 
 
 def test_the_rate_limiter_allows_its_rate_and_ten_seconds_ahead():
-    now, passed = [0.0], 0
+    now = [0.0]
+    passed = 0
     throttle = RateLimiter(10, lambda: now[0])
     for now[0] in (tick / 100 for tick in range(3000)):
         try:

@@ -50,7 +50,8 @@ def test_bad_submissions_say_why(world):
 
 
 def test_a_repeated_report_counts_once(world):
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     lines = [{"kind": "log", "text": text} for text in "abc"]
     for first, events in ((0, lines[:2]), (0, lines[:2]), (1, lines[1:])):
         assert report(worker, *events, first=first).status_code == 200
@@ -60,14 +61,16 @@ def test_a_repeated_report_counts_once(world):
 
 
 def test_a_checkpoint_with_a_missing_or_escaping_file_is_not_published(world):
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     assert report(worker, world.saved(1) | {"files": {"weights": "0" * 64}}).status_code == 409
     assert report(worker, world.saved(1) | {"files": {"../weights": world.package}}).status_code == 422
     assert world.get(run, "/checkpoints") == []
 
 
 def test_a_lost_worker_is_replaced_from_the_checkpoint_and_cannot_come_back(world):
-    run, old = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    old = world.worker()
     report(old, stepped(1), world.saved(1), stepped(2), stepped(3))
     world.machines.up.clear()
     new = world.worker()
@@ -96,7 +99,8 @@ def test_every_attempt_gets_the_device_that_the_run_was_submitted_with(world):
 
 
 def test_a_failed_launch_is_tried_again(world):
-    run, world.machines.launch_errors = world.submit().json()["id"], [OSError("no stock")]
+    run = world.submit().json()["id"]
+    world.machines.launch_errors = [OSError("no stock")]
     world.tick()
     report(world.worker())
     assert world.get(run)["state"] == "running"
@@ -106,7 +110,8 @@ def test_a_failed_launch_is_tried_again(world):
 def test_a_machine_stays_open_until_it_is_gone_and_the_next_run_waits(world):
     _, second = (world.submit().json()["id"] for _ in range(2))
     report(world.worker(), ended("completed"))
-    world.machines.failing_deletes, states = 3, []
+    world.machines.failing_deletes = 3
+    states = []
     for _ in range(4):
         world.tick()
         states.append(world.get(second)["state"])
@@ -116,7 +121,8 @@ def test_a_machine_stays_open_until_it_is_gone_and_the_next_run_waits(world):
 
 def test_a_resume_waits_for_the_cancelled_attempt_to_save(world):
     world.machines.capacity = 2
-    run, old = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    old = world.worker()
     report(old)
     assert world.user.post(f"/runs/{run}/resume").status_code == 409
     assert world.user.post(f"/runs/{run}/cancel").json()["state"] == "cancelled"

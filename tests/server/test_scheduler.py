@@ -74,7 +74,9 @@ def test_the_submitted_device_is_for_this_machine_alone(tmp_path, provider, has_
 
 
 def test_a_run_that_could_rent_or_has_had_a_gpu_waits_rather_than_take_a_pools_cpu(tmp_path):
-    world = World(tmp_path, pool := Machines("pool"), runpod := cloud())
+    pool = Machines("pool")
+    runpod = cloud()
+    world = World(tmp_path, pool, runpod)
     laptop = pool.stock
     runpod.stock = []
     could_rent = world.start()
@@ -95,7 +97,9 @@ def test_a_run_that_could_rent_or_has_had_a_gpu_waits_rather_than_take_a_pools_c
 
 
 def test_a_type_that_only_an_own_machine_has_does_not_keep_a_cloud_from_offering_the_other(tmp_path):
-    world = World(tmp_path, pool := Machines("pool", *gpus("pool", 1, gpu="Odd GPU")), runpod := cloud())
+    pool = Machines("pool", *gpus("pool", 1, gpu="Odd GPU"))
+    runpod = cloud()
+    world = World(tmp_path, pool, runpod)
     pool.capacity = 0
     world.start(type=["Odd GPU", "H100 SXM"])
     world.wait(5)
@@ -103,7 +107,9 @@ def test_a_type_that_only_an_own_machine_has_does_not_keep_a_cloud_from_offering
 
 
 def test_no_capacity_moves_on_then_waits_visibly_and_uses_no_attempt(tmp_path):
-    world = World(tmp_path, runpod := cloud("runpod", 2, 4), vast := cloud("vast", 3))
+    runpod = cloud("runpod", 2, 4)
+    vast = cloud("vast", 3)
+    world = World(tmp_path, runpod, vast)
     runpod.launch_errors = [NoCapacityError()] * 99
     vast.launch_errors = [NoCapacityError()] * 99
     run = world.start()
@@ -119,7 +125,9 @@ def test_no_capacity_moves_on_then_waits_visibly_and_uses_no_attempt(tmp_path):
 
 
 def test_a_declined_run_tries_the_other_providers_and_else_fails_in_their_words(tmp_path):
-    world = World(tmp_path, runpod := cloud("runpod", 2), vast := cloud("vast", 3))
+    runpod = cloud("runpod", 2)
+    vast = cloud("vast", 3)
+    world = World(tmp_path, runpod, vast)
     runpod.launch_errors = [DeclinedError("RunPod: no credit")] * 2
     first = world.start()
     world.wait(5)
@@ -139,7 +147,8 @@ def test_a_declined_run_tries_the_other_providers_and_else_fails_in_their_words(
 
 
 def test_a_lost_reply_and_three_failing_deletes_never_lead_to_a_second_machine(tmp_path):
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     run = world.start()
     runpod.lost_replies = 1
     world.tick()
@@ -156,7 +165,8 @@ def test_a_lost_reply_and_three_failing_deletes_never_lead_to_a_second_machine(t
 
 
 def test_after_an_unclear_launch_only_listings_free_the_run(tmp_path):
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     run = world.start()
     runpod.launch_errors = [ProviderError("timed out")]
     world.tick()
@@ -174,7 +184,8 @@ def test_after_an_unclear_launch_only_listings_free_the_run(tmp_path):
 
 def test_a_sweep_ends_this_servers_orphans_and_nobody_elses(tmp_path):
     (tmp_path / "other").mkdir()
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     other = World(tmp_path / "other", runpod)
     other.start()
     other.tick()
@@ -185,7 +196,8 @@ def test_a_sweep_ends_this_servers_orphans_and_nobody_elses(tmp_path):
 
 
 def test_a_machine_that_never_boots_is_replaced_on_another_host(tmp_path):
-    world = World(tmp_path, vast := cloud("vast", 1, 2, host="host"))
+    vast = cloud("vast", 1, 2, host="host")
+    world = World(tmp_path, vast)
     run = world.start()
     world.wait(1750, every=25)
     assert rates(vast) == [1]
@@ -195,7 +207,8 @@ def test_a_machine_that_never_boots_is_replaced_on_another_host(tmp_path):
 
 
 def test_interruptions_after_progress_use_up_no_retries(tmp_path):
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     run = world.start()
     for step in range(1, 9):
         report(world.worker(), stepped(step), world.saved(step))
@@ -208,7 +221,8 @@ def test_interruptions_after_progress_use_up_no_retries(tmp_path):
 
 
 def test_a_run_that_is_cancelled_before_its_worker_boots_loses_its_machine_at_once(tmp_path):
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     run = world.start()
     world.tick()
     world.user.post(f"/runs/{run}/cancel")
@@ -221,7 +235,8 @@ def test_running_out_of_memory_shrinks_the_plan_until_nothing_is_left(tmp_path):
     run = world.start()
     shrinks = []
     while world.get(run)["state"] != "failed":
-        shrinks.append((worker := world.worker()).get("/worker/assignment").json()["shrink"])
+        worker = world.worker()
+        shrinks.append(worker.get("/worker/assignment").json()["shrink"])
         report(worker, ended("out_of_memory"))
         world.tick()
     assert len(shrinks) > 1 and shrinks == list(range(len(shrinks)))
@@ -233,7 +248,8 @@ def test_running_out_of_memory_shrinks_the_plan_until_nothing_is_left(tmp_path):
 
 
 def test_small_runs_pass_a_large_one_only_for_a_while(tmp_path):
-    world = World(tmp_path, local := Machines("local", *gpus("local", 1, 2, gpu="L40S", memory_gib=45)))
+    local = Machines("local", *gpus("local", 1, 2, gpu="L40S", memory_gib=45))
+    world = World(tmp_path, local)
     local.capacity = 2
     first = world.start()
     large = world.submit(model="Qwen/Qwen3-32B", gpu={"count": 2}).json()["id"]
@@ -251,7 +267,8 @@ def test_small_runs_pass_a_large_one_only_for_a_while(tmp_path):
 
 
 def test_an_empty_pool_makes_a_run_wait_and_holds_up_no_other(tmp_path):
-    world = World(tmp_path, pool := Machines("pool"), Machines())
+    pool = Machines("pool")
+    world = World(tmp_path, pool, Machines())
     stock = pool.stock
     pool.stock = []
     waiting = world.start(provider="pool")
@@ -279,7 +296,9 @@ def test_a_provider_that_hangs_holds_up_no_other(tmp_path):
 
 
 def test_a_launch_that_waits_behind_a_hanging_listing_goes_to_another_provider(tmp_path):
-    world = World(tmp_path, vast := cloud("vast", 1), runpod := cloud("runpod", 2))
+    vast = cloud("vast", 1)
+    runpod = cloud("runpod", 2)
+    world = World(tmp_path, vast, runpod)
     proxies = {one.name: ProviderProxy(one, world.plane.clock, threading.Event()) for one in (vast, runpod)}
     scheduler = Scheduler(world.plane, proxies)
 
@@ -299,7 +318,9 @@ def test_a_launch_that_waits_behind_a_hanging_listing_goes_to_another_provider(t
 
 
 def test_a_run_is_told_why_it_waits_also_if_its_providers_answer_in_turns(tmp_path):
-    world = World(tmp_path, local := Machines(), pool := Machines("pool"))
+    local = Machines()
+    pool = Machines("pool")
+    world = World(tmp_path, local, pool)
     local.capacity = pool.capacity = 0
     proxies = {one.name: ProviderProxy(one, world.plane.clock, threading.Event()) for one in (local, pool)}
     scheduler = Scheduler(world.plane, proxies)
@@ -311,7 +332,8 @@ def test_a_run_is_told_why_it_waits_also_if_its_providers_answer_in_turns(tmp_pa
 
 
 def test_runs_that_ask_for_the_same_share_one_search(tmp_path):
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     runpod.stock = []
     for _ in range(5):
         world.start()
@@ -320,7 +342,8 @@ def test_runs_that_ask_for_the_same_share_one_search(tmp_path):
 
 
 def test_a_server_that_was_started_without_the_key_says_what_it_cannot_end(tmp_path):
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     placed = world.start()
     queued = world.start()
     world.tick()
@@ -334,7 +357,8 @@ def test_a_server_that_was_started_without_the_key_says_what_it_cannot_end(tmp_p
 
 
 def test_two_machines_of_one_name_are_both_ended_and_both_billed(tmp_path):
-    world = World(tmp_path, runpod := cloud())
+    runpod = cloud()
+    world = World(tmp_path, runpod)
     run = world.start()
     world.tick()
     alive = [Machine(runpod.orders[0].name, id, "running", 3.6) for id in "ab"]

@@ -22,7 +22,8 @@ KEY = r"flash_[\w-]{43}"
 def test_the_first_key_is_printed_once_and_a_shutdown_is_clean(tmp_path, backend):
     with Replica(tmp_path, **backend.variables(tmp_path)) as server:
         (key,) = re.findall(KEY, server.output)
-        user, package = server.client(key), World(tmp_path).package
+        user = server.client(key)
+        package = World(tmp_path).package
         refused = user.post("/runs", json={"spec": SPEC | {"gpu": {"provider": "local"}}, "package": package})
         assert "FLASH_HOST_PROVIDERS" in refused.json()["detail"]
         run = user.post("/runs", json={"spec": SPEC, "package": package}).json()["id"]
@@ -63,7 +64,8 @@ def test_a_wrong_setting_is_named_and_no_password_is_shown(tmp_path, variables, 
 
 
 def test_a_stored_key_gains_nothing_from_being_in_the_servers_environment(tmp_path):
-    issued = (world := World(tmp_path)).user.post("/keys", json={"name": "ci", "scope": "read"}).json()
+    world = World(tmp_path)
+    issued = world.user.post("/keys", json={"name": "ci", "scope": "read"}).json()
     reader = World(tmp_path).client(issued["key"])
     reader.app.state.plane = replace(world.plane, api_key=issued["key"])
     assert reader.get("/me").json()["scope"] == "read"

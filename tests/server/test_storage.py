@@ -30,7 +30,8 @@ def saved(world, worker, step):
 
 
 def trained(world, steps, ending="completed", **changes):
-    run, worker = world.submit(**changes).json()["id"], world.worker()
+    run = world.submit(**changes).json()["id"]
+    worker = world.worker()
     assert report(worker, *(saved(world, worker, step) for step in steps), stepped(1), ended(ending)).is_success
     world.wait(3)
     return run
@@ -42,14 +43,16 @@ def steps_of(world, run):
 
 @pytest.mark.parametrize("size", [0, 5, PART_BYTES, PART_BYTES + 5])
 def test_a_file_appears_whole_or_not_at_all(world, size):
-    content, store = random.Random(0).randbytes(size), world.plane.artifacts
+    content = random.Random(0).randbytes(size)
+    store = world.plane.artifacts
 
     def cut_off():
         yield content
         raise ConnectionError
 
     with pytest.raises(InputError, match="do not match"):
-        store.write(digest := digest_of(content), [content, b"!"])
+        digest = digest_of(content)
+        store.write(digest, [content, b"!"])
     with pytest.raises(Exception):  # noqa: B017
         store.write(digest, cut_off())
     assert digest not in world.stored()
@@ -59,7 +62,8 @@ def test_a_file_appears_whole_or_not_at_all(world, size):
 
 def test_a_large_file_goes_up_in_parts_and_comes_down_from_any_byte(world):
     parts = [b"one ", b"two ", b"one ", b"three"]
-    route, body = f"/artifacts/{(whole := digest_of(b''.join(parts)))}", {"parts": [digest_of(part) for part in parts]}
+    route = f"/artifacts/{(whole := digest_of(b''.join(parts)))}"
+    body = {"parts": [digest_of(part) for part in parts]}
     for part in parts[:3]:
         world.upload(part)
     assert [world.user.get(f"/artifacts/{one}/size").status_code for one in body["parts"]] == [200, 200, 200, 404]
@@ -114,7 +118,8 @@ def test_deleting_a_run_removes_all_but_its_bill_and_what_others_refer_to(tmp_pa
     world.user.post(f"/runs/{child}/cancel")
     assert child in world.user.delete(f"/runs/{run}").json()["detail"]
     world.wait(20)
-    acme, bill = world.tenant("acme"), world.user.get("/usage").json()
+    acme = world.tenant("acme")
+    bill = world.user.get("/usage").json()
     shared = acme.upload(b"alike")
     assert [world.user.delete(f"/runs/{one}").status_code for one in (child, run, run)] == [204, 204, 404]
     world.wait(3)
@@ -142,9 +147,11 @@ def test_on_a_shared_server_a_models_folder_is_uploaded_or_refused(tmp_path, bac
     assert submit("/etc/model", {})["code"] == "folder_needed"
     assert "neither an absolute path nor a name on the hub" in submit("../../flash.db", {})["detail"]
     assert "upload it first" in submit("/model", {"/model": {"config.json": "0" * 64}})["detail"]
-    folders = {"/model": {"config.json": (config := world.upload(b"{}"))}}
+    config = world.upload(b"{}")
+    folders = {"/model": {"config.json": config}}
     assert "not a folder that the spec names" in submit("org/model", folders)["detail"]
-    run, worker = submit("/model", folders)["id"], world.worker()
+    run = submit("/model", folders)["id"]
+    worker = world.worker()
     assert worker.get(f"/worker/artifacts/{config}").content == b"{}"
     report(worker, world.saved(1), ended("completed"))
     submit("/model", {}, init_from_adapter=run)
@@ -152,8 +159,10 @@ def test_on_a_shared_server_a_models_folder_is_uploaded_or_refused(tmp_path, bac
 
 
 def test_a_push_outlasts_the_deletion_of_the_same_files_under_another_name(world, monkeypatch):
-    world.push(archive := tar_gz({"environment.py": b""}), "first")
-    has = (store := world.plane.artifacts).has
+    archive = tar_gz({"environment.py": b""})
+    world.push(archive, "first")
+    store = world.plane.artifacts
+    has = store.has
 
     def has_and_then_loses(digest):
         monkeypatch.setattr(store, "has", has)
@@ -172,7 +181,8 @@ def test_a_run_inherits_the_model_of_the_run_that_it_builds_on_but_not_its_teach
         return world.user.post("/runs", json={"spec": spec, "package": world.package, "folders": folders}).json()["id"]
 
     old, new = ({"config.json": world.upload(content)} for content in (b"old", b"new"))
-    first, worker = submit({"/model": old, "/teacher": old}), world.worker()
+    first = submit({"/model": old, "/teacher": old})
+    worker = world.worker()
     report(worker, world.saved(1), ended("completed"))
     submit({"/model": new, "/teacher": new}, init_from_adapter=first)
     assert world.worker().get("/worker/assignment").json()["folders"] == {"/model": old, "/teacher": new}

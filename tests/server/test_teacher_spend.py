@@ -11,7 +11,8 @@ from flash.plan.quote import make_quote
 from flash.spec.validation import parse_spec
 from tests.support.harness.control_plane import SPEC, World, cloud, ended, report
 
-MODEL, KEY = "Qwen/Qwen3-0.6B", "sk-teacher-0123456789"
+MODEL = "Qwen/Qwen3-0.6B"
+KEY = "sk-teacher-0123456789"
 API = {"teacher_model": "Qwen/Qwen3-32B", "teacher_url": "http://127.0.0.1/v1"}
 
 
@@ -83,7 +84,8 @@ def spent(usd):
 
 def test_spend_counts_across_attempts_in_the_cost_and_the_cap_but_not_in_the_ledger(tmp_path):
     world = World(tmp_path, cloud())  # A tenth of a cent a second.
-    run, worker = submit(world, gpu={"max_cost_usd": 5}).json()["id"], world.worker()
+    run = submit(world, gpu={"max_cost_usd": 5}).json()["id"]
+    worker = world.worker()
     assert worker.get("/worker/assignment").json()["purse"] == {"usd": pytest.approx(4.86, abs=0.01), "hourly_usd": 3.6}
     report(worker, spent(1), spent(3), ended("trainer_killed"))
     world.wait(60, every=5)
@@ -94,7 +96,8 @@ def test_spend_counts_across_attempts_in_the_cost_and_the_cap_but_not_in_the_led
     world.wait(1)
     assert report(worker, first=1).json()["stop"]
     report(worker, ended("cancelled"), first=1)
-    shown, machines = world.get(run), world.user.get("/usage").json()["cost_usd"]
+    shown = world.get(run)
+    machines = world.user.get("/usage").json()["cost_usd"]
     assert (shown["reason"], [one["teacher_usd"] for one in shown["attempts"]]) == ("cost_cap", [3, 1.86])
     assert machines < 0.1 and shown["cost_usd"] == pytest.approx(4.86 + machines)
 
@@ -102,7 +105,8 @@ def test_spend_counts_across_attempts_in_the_cost_and_the_cap_but_not_in_the_led
 def test_the_key_is_required_sealed_and_masked(tmp_path):
     world = World(tmp_path)
     assert "no value for TEACHER_KEY" in submit(world, teacher_api_key_env="TEACHER_KEY").text
-    run, worker = submit(world, {"TEACHER_KEY": KEY}, teacher_api_key_env="TEACHER_KEY").json()["id"], world.worker()
+    run = submit(world, {"TEACHER_KEY": KEY}, teacher_api_key_env="TEACHER_KEY").json()["id"]
+    worker = world.worker()
     assert worker.get("/worker/assignment").json()["secrets"] == {"TEACHER_KEY": KEY}
     report(worker, {"kind": "log", "text": f"it is {KEY}"})
     assert "it is ***" in world.get(run, "/logs")["logs"]

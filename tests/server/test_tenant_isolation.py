@@ -37,7 +37,9 @@ async def until(condition):
 
 @sqlite_only
 def test_slow_uploads_leave_the_threads_to_others(world):
-    acme, begun, statuses = world.tenant("acme"), [], []
+    acme = world.tenant("acme")
+    begun = []
+    statuses = []
 
     async def main():
         anyio.to_thread.current_default_thread_limiter().total_tokens = concurrency_limit.AT_ONCE
@@ -122,8 +124,10 @@ def test_a_page_of_long_lines_is_short_and_none_is_lost(world):
 
 
 def test_a_file_that_is_deleted_as_another_uploads_it_does_not_become_the_operators(world, monkeypatch):
-    acme, store = world.tenant("acme"), world.plane.artifacts
-    digest, has = acme.upload(b"private"), store.has
+    acme = world.tenant("acme")
+    store = world.plane.artifacts
+    digest = acme.upload(b"private")
+    has = store.has
     with world.plane.sessions.begin() as session:
         references.release(session, "acme", [references.UPLOADS], world.now, only=[digest])
 

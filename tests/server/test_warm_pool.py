@@ -30,7 +30,8 @@ class Finished:
         self.finish(self.old, reason)
 
     def finish(self, worker, reason="completed"):
-        self.worker = self.world.client(token := secrets.token_hex())
+        token = secrets.token_hex()
+        self.worker = self.world.client(token)
         assert report(worker, ended(reason) | {"next_token_hash": hash_token(token)}).is_success
 
     def poll(self):
@@ -78,7 +79,8 @@ def test_a_queued_run_takes_the_machine_at_once_and_no_minute_is_billed_twice(tm
 
 
 def test_it_waits_as_long_as_the_spec_says_at_that_runs_cost(tmp_path):
-    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=300)
+    world = World(tmp_path, cloud())
+    kept = Finished(world, keep_seconds=300)
     assert "Its machine waits up to 5 min for the next run, at this run's cost: at most $0.30" in lines(world, kept.run)
     kept.wait(290, every=10)
     (shown,) = world.user.get("/usage").json()["open_machines"]
@@ -91,7 +93,8 @@ def test_it_waits_as_long_as_the_spec_says_at_that_runs_cost(tmp_path):
 @pytest.mark.parametrize("does_poll", [True, False])
 @pytest.mark.slow
 def test_a_run_waits_a_moment_for_a_machine_that_is_still_being_cleared(tmp_path, does_poll):
-    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=300)
+    world = World(tmp_path, cloud())
+    kept = Finished(world, keep_seconds=300)
     run = world.start()
     world.wait(10, every=5)
     (kept.wait if does_poll else world.wait)(20, every=10)
@@ -100,7 +103,8 @@ def test_a_run_waits_a_moment_for_a_machine_that_is_still_being_cleared(tmp_path
 
 @pytest.mark.slow
 def test_a_later_run_takes_it_with_its_own_caps_and_is_given_no_time_for_a_boot(tmp_path):
-    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=300)
+    world = World(tmp_path, cloud())
+    kept = Finished(world, keep_seconds=300)
     kept.wait(50, every=10)
     run = world.start(keep_seconds=60, max_cost_usd=2)
     world.tick()
@@ -118,7 +122,8 @@ def test_a_later_run_takes_it_with_its_own_caps_and_is_given_no_time_for_a_boot(
     ("gpu", "reason"), [({}, "completed"), ({"keep_seconds": 300}, "bad_input"), ({"keep_seconds": 300}, "cancelled")]
 )
 def test_it_is_ended_at_once_unless_asked_for_and_done(tmp_path, gpu, reason):
-    kept = Finished(world := World(tmp_path, cloud()), reason, **gpu)
+    world = World(tmp_path, cloud())
+    kept = Finished(world, reason, **gpu)
     world.tick()
     assert not kept.is_up and kept.poll().status_code == 401
 
@@ -138,10 +143,12 @@ def test_a_worker_that_makes_no_offer_or_offers_its_old_token_is_not_kept(tmp_pa
 def test_another_organisation_and_runs_that_it_does_not_suit_get_machines_of_their_own(tmp_path):
     machines = cloud()
     machines.stock.append(Offer(provider="runpod", gpu="H200", count=1, memory_gib=140, hourly_usd=9))
-    kept = Finished(world := World(tmp_path, machines, cloud("vast", 9)), keep_seconds=600)
+    world = World(tmp_path, machines, cloud("vast", 9))
+    kept = Finished(world, keep_seconds=600)
     runs = [world.start(type="H200"), world.start(provider="vast")]
     runs.append(world.submit(model="Qwen/Qwen3-8B", gpu={"provider": "runpod"}).json()["id"])  # It needs more disk.
-    theirs = (rival := world.tenant("rival")).start(provider="runpod")
+    rival = world.tenant("rival")
+    theirs = rival.start(provider="runpod")
     kept.wait(30)
     assert {one["state"] for one in [*map(world.get, runs), rival.get(theirs)]} == {"provisioning"}
     assert kept.is_up and kept.taker is None
@@ -162,7 +169,8 @@ def test_it_is_weighed_against_the_other_providers_also_at_the_limit_of_gpus(tmp
 @pytest.mark.slow
 def test_a_free_machine_of_ones_own_comes_first(tmp_path):
     own = Machines("docker", Offer(provider="docker", gpu="H100 SXM", count=1, memory_gib=79.6))
-    kept = Finished(world := World(tmp_path, cloud(), own), keep_seconds=600)
+    world = World(tmp_path, cloud(), own)
+    kept = Finished(world, keep_seconds=600)
     world.start()
     kept.wait(10)
     assert own.up and kept.taker is None
@@ -191,7 +199,8 @@ def test_the_runs_cap_and_the_budget_bound_the_wait(tmp_path):
 )
 @pytest.mark.slow
 def test_a_machine_that_no_run_could_use_is_let_go(tmp_path, mishap, why):
-    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=3600)
+    world = World(tmp_path, cloud())
+    kept = Finished(world, keep_seconds=3600)
     kept.wait(10)
     mishap(world)
     kept.wait(30, every=10)
@@ -201,7 +210,8 @@ def test_a_machine_that_no_run_could_use_is_let_go(tmp_path, mishap, why):
 
 @pytest.mark.slow
 def test_its_time_is_kept_also_while_placing_and_listing_fail(tmp_path, monkeypatch):
-    kept = Finished(world := World(tmp_path, cloud()), keep_seconds=60)
+    world = World(tmp_path, cloud())
+    kept = Finished(world, keep_seconds=60)
     world.machines.failing_lists = 99
     monkeypatch.setattr(Scheduler, "step", lambda _: 1 / 0)
     for _ in range(2):

@@ -89,7 +89,8 @@ def test_a_held_out_score_that_falls_while_the_reward_climbs(tiny_model, tmp_pat
 @pytest.fixture(scope="module")
 def overfitted(tiny_model, tmp_path_factory):
     """Its answers are random, so beyond their form there is nothing to learn but the rows themselves."""
-    folder, chance = tmp_path_factory.mktemp("overfitted"), random.Random(0)
+    folder = tmp_path_factory.mktemp("overfitted")
+    chance = random.Random(0)
     settings = {"max_steps": 62, "batch_size": 8, "learning_rate": 0.01, "eval_examples": 8, "eval_every": 10}
     tables = tables_for(folder, tiny_model, "sft", None, max_examples=8, save_every=100, **settings)
     rows = [{"input": f"item {number}", "output": "".join(chance.choices("abcd", k=6))} for number in range(80)]
@@ -138,7 +139,8 @@ def test_too_few_rows_to_choose_with(tmp_path):
 
 def test_the_plane_keeps_the_first_warning_of_each_kind_and_the_best_checkpoint(tmp_path):
     world = World(tmp_path)
-    run, worker = world.submit().json()["id"], world.worker()
+    run = world.submit().json()["id"]
+    worker = world.worker()
     assert "has no checkpoint" in world.get(run, "/checkpoints/best/weights")["detail"]
     alerts = [{"code": "not_finite", "step": step, "text": "take RUN/best", "keys": []} for step in (1, 2)]
     assert report(worker, *({"kind": "warned"} | one for one in alerts), world.saved(1)).is_success
@@ -169,7 +171,8 @@ NUMBERS = st.none() | st.floats(-1e300, 1e300)
 
 @given(st.lists(st.dictionaries(st.sampled_from(["reward", "entropy", "sampler_gap"]), NUMBERS), max_size=30))
 def test_no_figures_can_end_a_run(steps):
-    events, spec = [], make_spec("grpo", dataset="rows", reward="exact")
+    events = []
+    spec = make_spec("grpo", dataset="rows", reward="exact")
     state = AlertState()
     alerts = Alerts(spec, len(steps), Reporter(events.append), state)
     for number, metrics in enumerate(steps, 1):

@@ -33,7 +33,8 @@ HELLO = [*RENDERER.tokenizer.encode("hello"), END]
 
 class Script:
     def __init__(self, completions=(HELLO,), rewards=(1.0,)):
-        self.events, sampler = [], ScriptedSampler(lambda episode, _: completions[episode % len(completions)])
+        self.events = []
+        sampler = ScriptedSampler(lambda episode, _: completions[episode % len(completions)])
         self.reporter = Reporter(self.events.append)
         self.rollouts = RolloutGenerator(sampler, RENDERER, ScriptedTask(rewards), self.reporter, 4096)
 
@@ -68,14 +69,16 @@ def test_whether_most_scoring_failed_is_judged_on_the_whole_batch():
 
 
 def test_opd_counts_the_groups_that_had_nothing_to_distil(forward):
-    script, train = Script([HELLO, [END], [END], [END]], []), TrainSpec(group_size=2, max_completion_tokens=9)
+    script = Script([HELLO, [END], [END], [END]], [])
+    train = TrainSpec(group_size=2, max_completion_tokens=9)
     (sample,), metrics, _ = Opd(train, script.rollouts, LocalTeacher(Backend(forward))).batch([ROW, ROW], 0)
     assert sample.targets == HELLO
     assert (metrics["not_distilled"], metrics["groups_without_signal"], metrics["reward"]) == (3, 1, None)
 
 
 def test_a_step_without_signal_leaves_the_weights_alone(forward):
-    script, spec = Script([HELLO, HELLO[2:]], [1.0, 0.0, 1.0, 1.0]), make_spec("grpo", dataset="d", reward="exact")
+    script = Script([HELLO, HELLO[2:]], [1.0, 0.0, 1.0, 1.0])
+    spec = make_spec("grpo", dataset="d", reward="exact")
     trainer = Trainer(
         spec,
         2,
@@ -94,7 +97,8 @@ def test_a_step_without_signal_leaves_the_weights_alone(forward):
 
 
 def test_a_gradient_that_is_not_finite_is_never_applied(forward):
-    script, start = Script(), weights_of(forward)
+    script = Script()
+    start = weights_of(forward)
     trainer = Trainer(make_spec(dataset="d"), 9, Backend(forward), Sft(), script.reporter)
     poisoned = Row(ROW.example, ROW.prompt, [Sample([1, 70, 71], [2], [float("inf")])])
     assert trainer.step(1, [poisoned]).metrics["loss"] is None
@@ -133,7 +137,8 @@ def test_lora_targets(tiny_model):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt2"])
 def test_merged_weights_make_a_plain_model_into_the_policy(tmp_path, family):
     policy = trained_policy(write_model(tmp_path, family, num_experts=4, num_experts_per_tok=2))
-    plain, tokens = Policy.load(ModelSource(str(tmp_path)), "cpu").model, torch.tensor([HELLO])
+    plain = Policy.load(ModelSource(str(tmp_path)), "cpu").model
+    tokens = torch.tensor([HELLO])
     expected = policy.model(tokens).logits
     assert not torch.allclose(plain(tokens).logits, expected, atol=1e-2)
     assert not plain.load_state_dict(dict(policy.merged_weights()), strict=False).unexpected_keys
@@ -146,7 +151,9 @@ class SlowlyScored(ScriptedTask):
 
     def __init__(self, begun):
         super().__init__([1.0])
-        self.concurrency, self.scores_groups, self.begun = 8, True, begun
+        self.concurrency = 8
+        self.scores_groups = True
+        self.begun = begun
 
     def score(self, sessions):
         assert sessions[0].example.number == 0 or self.begun.wait(60)
@@ -155,11 +162,13 @@ class SlowlyScored(ScriptedTask):
 
 @pytest.mark.parametrize("name", ["grpo", "opd"])
 def test_training_on_finished_groups_while_others_are_scored_gives_the_same_step(tiny_model, tmp_path, name):
-    teacher, results = PackedForward(trained_policy(write_model(tmp_path, seed=3)), plan()), []
+    teacher = PackedForward(trained_policy(write_model(tmp_path, seed=3)), plan())
+    results = []
     rows = [row_of([], [1, 70, 71 + number]) for number in range(3)]
     rows[0] = replace(rows[0], example=replace(rows[0].example, number=1))
     for early in (False, True):
-        begun, script = threading.Event(), Script([HELLO, HELLO[2:], HELLO[1:]])
+        begun = threading.Event()
+        script = Script([HELLO, HELLO[2:], HELLO[1:]])
         script.rollouts.task = SlowlyScored(begun)
         forward = PackedForward(trained_policy(tiny_model), plan(pack_tokens=16), tick=begun.set)
         train = TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=float(name == "opd"))

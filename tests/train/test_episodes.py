@@ -113,7 +113,8 @@ def test_what_the_scorer_is_shown(counting, tmp_path):
 
 def test_an_episode_ends_at_64_turns_or_when_the_context_is_full(counting):
     with counting(turns=1000) as stage:
-        (long,), (cramped,) = stage.play(["1"] * 100), stage.play(["1"] * 100, context=100)
+        (long,) = stage.play(["1"] * 100)
+        (cramped,) = stage.play(["1"] * 100, context=100)
     assert (long.score.value, long.out_of_room) == (64, False)
     assert (cramped.out_of_room, cramped.score.value) == (True, len(cramped.turns))
     assert 70 < len(cramped.samples()[0].tokens) <= 100
@@ -260,7 +261,8 @@ def test_with_thinking_a_scorer_gets_the_answer_and_can_read_the_reasoning(tmp_p
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
 def test_a_later_turn_is_sampled_without_the_reasoning_that_the_template_drops(counting, name):
-    renderer, opening = renderer_for(name, thinking=True), "<think>\n" * (name == "qwen3")
+    renderer = renderer_for(name, thinking=True)
+    opening = "<think>\n" * (name == "qwen3")
     with counting(renderer=renderer) as stage:
         (episode,) = stage.play([f"{opening}secret\n</think>\n\n4", f"{opening}so\n</think>\n\nstop"])
     first, second = episode.samples()

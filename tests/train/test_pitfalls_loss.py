@@ -88,7 +88,8 @@ def test_no_state_leaks_from_one_row_to_the_next_on_a_linear_attention_model(tmp
     folder = write_model(tmp_path, "qwen3_5_text", layer_types=["linear_attention", "full_attention"], **sizes)
     forward = make_forward(trained_policy(folder), plan())
     a, b = sorted((group(12, 1, 6, seed)[0] for seed in (1, 2)), key=lambda sample: sample.tokens)
-    (alone,), (_, packed) = token_logprobs(forward, [b]), token_logprobs(forward, [a, b])
+    (alone,) = token_logprobs(forward, [b])
+    (_, packed) = token_logprobs(forward, [a, b])
     joined = replace(b, tokens=a.tokens + b.tokens, trained=[len(a.tokens) + at for at in b.trained])
     assert packed == pytest.approx(alone, abs=1e-5)
     assert token_logprobs(forward, [joined])[0] != pytest.approx(alone, abs=1e-2), "a leak should show"

@@ -53,7 +53,8 @@ def attempt(folder, model, thinking=False, **train):
         "environment": environment,
         "train": train,
     }
-    workspace, events = lay_out(folder / "work", tables), []
+    workspace = lay_out(folder / "work", tables)
+    events = []
     run_attempt(workspace, "cpu", Reporter(events.append), lambda: False)
     with gzip.open(workspace.checkpoint(train["max_steps"]) / EPISODES_FILE) as lines:
         return [event.metrics for event in events if event.kind == "stepped"], [json.loads(line) for line in lines]
@@ -66,10 +67,8 @@ def test_the_kl_penalty_pulls_each_token_towards_the_start(tiny_model, tmp_path,
     at_start = trained_policy(tiny_model) if from_adapter else Policy.load(ModelSource(str(tiny_model)), "cpu")
     for weight in policy.trainable().values():
         weight.data *= -1.5
-    forward, train = (
-        PackedForward(policy, plan()),
-        TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=0.25),
-    )
+    forward = PackedForward(policy, plan())
+    train = TrainSpec(group_size=2, max_completion_tokens=9, kl_penalty_coef=0.25)
     grpo = Grpo(
         train,
         played(["yes", "never"], [1.0, 0.0]),
@@ -126,7 +125,8 @@ def test_thinking_decides_the_prompt_and_parts_reasoning_from_the_answer(tmp_pat
     model = write_model(tmp_path / "model", tokenizer=byte_tokenizer(CHATML + opening))
     tokens = {}
     for thinking in (False, True):
-        (folder := tmp_path / str(thinking)).mkdir()
+        folder = tmp_path / str(thinking)
+        folder.mkdir()
         (metrics,), episodes = attempt(folder, model, thinking, max_steps=1, max_completion_tokens=4)
         assert any("reasoning_content" in episode["messages"][0] for episode in episodes) == thinking
         tokens[thinking] = metrics["tokens"] / len(episodes) - metrics["completion_tokens"]
@@ -144,7 +144,8 @@ MERGING = byte_tokenizer(merges=[("h", "e"), ("l", "l"), ("ll", "o"), ("he", "ll
 
 @given(st.lists(words | st.just("hello"), max_size=12).map("".join), st.lists(words, min_size=1, max_size=3))
 def test_a_stop_sequence_is_found_at_the_token_that_completes_it(text, sequences):
-    tokens, stops = MERGING.encode(text), StopSequences(MERGING, sequences)
+    tokens = MERGING.encode(text)
+    stops = StopSequences(MERGING, sequences)
     starts = [tokens[:count] for count in range(1, len(tokens) + 1)]
     expected = next((start for start in starts if any(one in MERGING.decode(start) for one in sequences)), None)
     assert next((start for start in starts if stops.reached(start)), None) == expected

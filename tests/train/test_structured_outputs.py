@@ -119,7 +119,8 @@ def test_reasoning_is_free_and_the_answer_after_it_is_not(controls):
 
 
 def test_the_update_is_that_of_the_choices_alone(tiny_model, tmp_path):
-    policy, form = trained_policy(tiny_model), StructuredOutputs(choice=["it is a", "it is b", "it is c"])
+    policy = trained_policy(tiny_model)
+    form = StructuredOutputs(choice=["it is a", "it is b", "it is c"])
     sampler = TransformersSampler(policy, {END}, 4096, grammar=Grammar(form, TOKENIZER, {END}))
     answers = generate(sampler, [SampleRequest([40, 41], 20, 0.7, seed) for seed in range(12)])
     assert {TOKENIZER.decode(one.tokens[:-1]) for one in answers} == set(form.choice)
@@ -131,7 +132,8 @@ def test_the_update_is_that_of_the_choices_alone(tiny_model, tmp_path):
     letters = TOKENIZER.encode("abc")
     chances = (policy.model(torch.tensor([samples[0].tokens[:8]])).logits[0, -1, letters] / 0.7).log_softmax(-1)
     (-sum(one.weights[0] * chances[letters.index(one.tokens[8])] for one in samples) / 96).backward()
-    expected, forward = take_gradients(policy), make_forward(policy, plan())
+    expected = take_gradients(policy)
+    forward = make_forward(policy, plan())
     assert worst_error(loss_and_gradients(forward, samples, 0.7)[1], expected) < 1e-5
     assert accumulate_gradients(forward, samples, 0.7).sampler_gap < 1e-5
     assert accumulate_gradients(forward, [replace(x, allowed=None) for x in samples], 0.7).sampler_gap > 1

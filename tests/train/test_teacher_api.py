@@ -111,7 +111,8 @@ def test_a_served_teacher_gives_the_same_update(tiny_model, teachers, tmp_path, 
     assert (served.verdict.metric, served.verdict.cases > 1) == ("kl", True)
     if options:  # A random model's garbled turns, which count in the KL alone, cannot all be sent as text.
         return
-    ((ours,), (theirs,)) = served.metrics, local.metrics
+    (ours,) = served.metrics
+    (theirs,) = local.metrics
     assert (ours["kl"], ours["aligned"]) == pytest.approx((theirs["kl"], theirs.get("aligned", 1)), abs=1e-4)
     if teacher != "same":  # With the same tokenizer, a local teacher's is over the whole vocabulary.
         assert served.verdict.before == pytest.approx(local.verdict.before, abs=1e-4)
@@ -148,7 +149,8 @@ def test_at_another_temperature_both_are_compared_at_one(server, tiny_model):
 
 
 def test_no_more_calls_are_open_than_allowed_and_answers_keep_their_order(server):
-    teacher, together = connect(server, teacher_concurrency=3), threading.Barrier(3)
+    teacher = connect(server, teacher_concurrency=3)
+    together = threading.Barrier(3)
     alone = [teacher.logprobs([sample])[0] for sample in SAMPLES]
     server.meddle = lambda number, _: together.wait(20) * 0 or time.sleep(number % 3 / 50)
     assert teacher.logprobs(SAMPLES) == alone
@@ -156,9 +158,11 @@ def test_no_more_calls_are_open_than_allowed_and_answers_keep_their_order(server
 
 
 def test_passing_faults_are_tried_again_and_only_what_may_be_charged_counts(server):
-    events, released = [], threading.Event()
+    events = []
+    released = threading.Event()
     teacher = connect(server, events=events, teacher_timeout_seconds=1, teacher_input_usd_per_million=1e6)
-    expected, spent = teacher.logprobs(SAMPLES[:1]), teacher.spent_usd
+    expected = teacher.logprobs(SAMPLES[:1])
+    spent = teacher.spent_usd
     faults = [
         lambda: (503, error("overloaded"), {}),
         lambda: (200, b"<html>", {}),
@@ -178,7 +182,8 @@ def test_passing_faults_are_tried_again_and_only_what_may_be_charged_counts(serv
 def test_retry_after_holds_back_every_call(server, as_date):
     teacher = connect(server, teacher_concurrency=1)
     pause = {"Retry-After": formatdate(time.time() + 1.5, usegmt=True) if as_date else 0.5}
-    began, server.meddle = time.monotonic(), lambda number, _: (429, error("slow down"), pause) if number == 2 else None
+    began = time.monotonic()
+    server.meddle = lambda number, _: (429, error("slow down"), pause) if number == 2 else None
     assert all(teacher.logprobs(SAMPLES[:2]))
     assert min(call["at"] for call in server.calls[2:]) - began > 0.45
 
@@ -187,7 +192,8 @@ def test_a_long_wait_shows_progress_and_a_stop_ends_it(server):
     def has_ticked():
         return "0/1 calls to the teacher" in [event.detail for event in events if event.kind == "progress"]
 
-    teacher = connect(server, events=(events := []), should_stop=has_ticked)
+    events = []
+    teacher = connect(server, events=events, should_stop=has_ticked)
     server.meddle = lambda *_: (429, error("slow down"), {"Retry-After": 300})
     with pytest.raises(ScoringError, match="429"):
         teacher.logprobs(SAMPLES[:1])
@@ -196,14 +202,16 @@ def test_a_long_wait_shows_progress_and_a_stop_ends_it(server):
 
 @pytest.mark.parametrize(("retries", "headers", "tries"), [(0, {}, 1), (2, {}, 3), (9, {"Retry-After": 86400}, 1)])
 def test_it_gives_up(server, retries, headers, tries):
-    teacher, server.meddle = connect(server, teacher_retries=retries), lambda *_: (500, error("on fire"), headers)
+    teacher = connect(server, teacher_retries=retries)
+    server.meddle = lambda *_: (500, error("on fire"), headers)
     with pytest.raises(ScoringError, match=r"status 500 \(on fire\)"):
         teacher.logprobs(SAMPLES[:1])
     assert len(server.calls) == 1 + tries
 
 
 def test_the_served_name_and_the_key_are_sent_and_a_wrong_one_is_named_but_not_shown(server):
-    server.key, server.name = KEY, "accounts/us/big"
+    server.key = KEY
+    server.name = "accounts/us/big"
     assert connect(server, key=KEY + "\n", teacher_served_name=server.name).takes_ids
     with pytest.raises(InputError, match=r"401 .*provided: Bearer \*\*\*\).*teacher_api_key_env"):
         connect(server, key="sk-the-wrong-one", teacher_served_name=server.name)
@@ -224,7 +232,8 @@ def test_a_redirect_is_not_followed(server):
 def test_a_server_that_cannot_teach_is_found_out_by_two_short_calls(server, teachers):
     with pytest.raises(InputError, match="has another tokenizer than"):
         connect(server, teachers["other"])
-    server.form, server.calls = "llama.cpp", []
+    server.form = "llama.cpp"
+    server.calls = []
     with pytest.raises(InputError, match="gives no log-probs for a text that it is given"):
         connect(server)
     assert [len(call["prompt"]) < 50 for call in server.calls] == [True, True]
@@ -248,7 +257,8 @@ def scored(*logprobs, read=4):
     ],
 )
 def test_no_malformed_answer_becomes_a_weight(server, answer, outcome):
-    teacher, server.meddle = connect(server), lambda *_: (200, answer, {})
+    teacher = connect(server)
+    server.meddle = lambda *_: (200, answer, {})
     if isinstance(outcome, list):
         assert teacher.logprobs(SAMPLES[:1]) == [outcome]
     else:
@@ -257,7 +267,8 @@ def test_no_malformed_answer_becomes_a_weight(server, answer, outcome):
 
 
 def test_what_is_too_long_for_the_server_is_left_out_and_counted(server):
-    answers, server.context = ["hi", "long " * 12], 50
+    answers = ["hi", "long " * 12]
+    server.context = 50
     sampler = ScriptedSampler(lambda episode, _: answers[episode])
     rollouts = RolloutGenerator(sampler, RENDERER, ScriptedTask([]), Reporter(lambda _: None), 999)
     opd = Opd(TrainSpec(group_size=2, max_completion_tokens=99, kl_penalty_coef=1), rollouts, connect(server))
@@ -276,7 +287,8 @@ def test_as_text_a_spelt_control_token_is_never_sent(server):
 def test_a_teacher_that_goes_down_costs_no_step(server, tiny_model, teachers, tmp_path):
     train = {"teacher_model": teachers["same"], "teacher_url": server.url, "max_steps": 3, "teacher_retries": 1}
     whole = attempt(tmp_path / "whole", tiny_model, **train)
-    server.calls, server.meddle = [], lambda number, _: (502, b"", {}) if number > 1 + 2 * 32 + 5 else None
+    server.calls = []
+    server.meddle = lambda number, _: (502, b"", {}) if number > 1 + 2 * 32 + 5 else None
     cut = attempt(tmp_path / "cut", tiny_model, **train)
     assert (cut.ending.reason, cut.saved) == ("scoring_failed", [2])
     assert "failed 2 times in a row" in cut.ending.message
@@ -289,10 +301,8 @@ def test_spend_is_what_the_api_reports_and_the_cap_stops_before_a_step_that_woul
     def with_discount(number, answer):
         answer["usage"]["completion_tokens"] = number % 2
 
-    server.meddle, prices = (
-        with_discount,
-        {"teacher_input_usd_per_million": 100, "teacher_output_usd_per_million": 400},
-    )
+    server.meddle = with_discount
+    prices = {"teacher_input_usd_per_million": 100, "teacher_output_usd_per_million": 400}
     train = {"teacher_model": server.model.name_or_path, "teacher_url": server.url, "max_steps": 9} | prices
     run = attempt(tmp_path, tiny_model, RemainingBudget(usd=0.33, hourly_usd=0), **train)
     paid = (100 * server.read + 400 * server.written) / 1e6
@@ -337,12 +347,14 @@ class Rows(EnvironmentSingleTurn):
 
 @pytest.mark.slow
 def test_through_the_command_with_a_key_and_a_cap(flash, server, tiny_model, teachers, tmp_path):
-    (folder := tmp_path / "tokenizer").mkdir()
+    folder = tmp_path / "tokenizer"
+    folder.mkdir()
     for file in teachers["same"].glob("*.j*"):  # No weights.
         (folder / file.name).write_bytes(file.read_bytes())
     (tmp_path / "environment.py").write_text(PRYING)
     (tmp_path / ".env").write_text(f"TEACHER_KEY={KEY}\nJUDGE_KEY=the-judges-own\n")
-    server.key, server.name = KEY, "big"
+    server.key = KEY
+    server.name = "big"
     server.meddle = lambda number, _: (503, error(f"no room for {KEY}"), {}) if number == 9 else None
     train = {"teacher_model": "./tokenizer", "teacher_url": server.url, "teacher_served_name": "big", "max_steps": 3}
     train |= {"teacher_api_key_env": "TEACHER_KEY", "teacher_input_usd_per_million": 100}

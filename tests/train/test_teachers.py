@@ -47,7 +47,8 @@ class Constrained(ScriptedSampler):
 def test_forced_tokens_get_no_weight_and_do_not_count_in_the_kl(tmp_path, by_text):
     tokenizer = byte_tokenizer(merges=HELLO, reverse=True) if by_text else byte_tokenizer()
     source = ModelSource(str(write_model(tmp_path, tokenizer=tokenizer)))
-    teacher, train = Policy.load(source, "cpu"), TrainSpec(kl_penalty_coef=1, max_completion_tokens=20)
+    teacher = Policy.load(source, "cpu")
+    train = TrainSpec(kl_penalty_coef=1, max_completion_tokens=20)
     rollouts = RolloutGenerator(
         Constrained(lambda *_: "hello"), RENDERER, ScriptedTask([]), Reporter(lambda _: None), 99
     )
@@ -64,7 +65,8 @@ def test_forced_tokens_get_no_weight_and_do_not_count_in_the_kl(tmp_path, by_tex
 
 def test_the_verdicts_kl_is_over_the_chosen_tokens():
     mixed = Sample([1, 2, 3, 4], [1, 2, 3], [1.0] * 3, allowed=[only(2), ANY, only(4)])
-    plain, forced = Sample([1, 2], [1], [1.0]), Sample([1, 2], [1], [1.0], allowed=[only(2)])
+    plain = Sample([1, 2], [1], [1.0])
+    forced = Sample([1, 2], [1], [1.0], allowed=[only(2)])
     assert without_forced([mixed, forced, plain]) == [replace(mixed, trained=[2], weights=[1.0], allowed=[ANY]), plain]
 
 

@@ -129,7 +129,8 @@ def test_an_outage_is_not_blamed_on_answers_where_the_reference_needs_no_judge(t
 
 
 def test_an_outage_that_passed_for_crashes_is_found_out_when_the_run_ends(tmp_path):
-    (down := tmp_path / "down").touch()
+    down = tmp_path / "down"
+    down.touch()
     body = f"if ' ' not in text: return 0\n        assert not os.path.exists({str(down)!r}), '503'; return truth % 2"
     with scripted_stage(tmp_path, numbers(body, 40)) as stage:
         trial = Trial(stage.task, stage.data)
@@ -274,10 +275,13 @@ def load_environment(folder):
 
 
 def test_a_run_is_not_resumed_with_other_weights_or_rows(flash, tmp_path):
-    model, rows = write_model(tmp_path / "model"), [{"input": f"item {number}", "truth": 1} for number in range(30)]
-    (outside := tmp_path / "outside.json").write_text(json.dumps(rows))
+    model = write_model(tmp_path / "model")
+    rows = [{"input": f"item {number}", "truth": 1} for number in range(30)]
+    outside = tmp_path / "outside.json"
+    outside.write_text(json.dumps(rows))
     (tmp_path / "slow").touch()
-    (code := tmp_path / "env").mkdir()
+    code = tmp_path / "env"
+    code.mkdir()
     (code / "environment.py").write_text(OUTSIDE)
     train = {"max_steps": 12, "prompts_per_step": 1, "group_size": 2, "max_completion_tokens": 4, "eval_examples": 4}
     train |= {"eval_every": 1, "learning_rate": 1e-9}  # The first step stays the best.
@@ -311,7 +315,8 @@ def test_a_start_that_was_scored_otherwise_is_scored_again(tiny_model, tmp_path,
     unbroken = Played(tmp_path / "unbroken", tables).of("judged")[0].verdict
 
     def read_stale(folder):
-        (file := folder / "stale" / "state.json").parent.mkdir()
+        file = folder / "stale" / "state.json"
+        file.parent.mkdir()
         state = json.loads((folder / "state.json").read_text())
         file.write_text(json.dumps(state | stale | {"before": {"3": {"score": -5}}}))
         found = read_state(file.parent)
@@ -343,7 +348,8 @@ def test_the_best_checkpoint_has_a_verdict_of_its_own(flash, tiny_model, tmp_pat
     write_rows(tmp_path / "rows.jsonl", rows)
     train = {"max_examples": 4, "max_steps": 60, "eval_every": 5, "learning_rate": 0.01, "eval_examples": 20}
     run = flash.train(write_spec(tmp_path, tiny_model, lr_schedule="constant", **train))
-    last, best = run["verdict"], run["verdict"]["best"]
+    last = run["verdict"]
+    best = run["verdict"]["best"]
     assert (last["step"], best["step"]) == (60, run["best"]["step"]) and best["step"] < 60
     assert best["digest"] == last["digest"] and best["before"] == last["before"] and best["after"] < last["after"]
 

@@ -46,7 +46,9 @@ class World:
     """Questions begin with a word that only their variants share, and have a random digit as their answer."""
 
     def __init__(self, folder, seed):
-        self.folder, self.chance, self.truths = folder, random.Random(seed), {}
+        self.folder = folder
+        self.chance = random.Random(seed)
+        self.truths = {}
 
     def words(self, count):
         return " ".join("".join(self.chance.choices(LETTERS, k=7)) for _ in range(count))
@@ -95,7 +97,8 @@ def judge_is_down_for_the_answers_that_matter(world):
     """For right answers before training, or wrong ones after it, while the references need no judge."""
     trial = world.with_cases(100)
     start, trained = world.models(0.5)
-    share, phase = world.chance.uniform(0.1, 0.6), world.chance.choice(["before", "after"])
+    share = world.chance.uniform(0.1, 0.6)
+    phase = world.chance.choice(["before", "after"])
     is_down = cache(lambda _: world.chance.random() < share)
 
     def judge(answer, reference):
@@ -120,7 +123,8 @@ def scorer_fails_at_random_before_training(world):
 
 
 def request_log(world):
-    rows, window = [], world.chance.choice([4, 99])
+    rows = []
+    window = world.chance.choice([4, 99])
     for _ in range(world.chance.randint(40, 120)):
         messages = []
         for row in [world.row() for _ in range(world.chance.randint(2, 5))]:

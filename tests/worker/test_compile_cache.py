@@ -187,7 +187,8 @@ def test_a_cache_is_for_one_model_gpu_provider_and_rented_host(tmp_path):
     own = Machines(
         "docker", *(Offer(provider="docker", gpu=gpu, count=1, memory_gib=80) for gpu in ("H100 SXM", "H200"))
     )
-    world = World(tmp_path, own, vast := cloud("vast", 1, 2, host="host"), cloud("runpod"))
+    vast = cloud("vast", 1, 2, host="host")
+    world = World(tmp_path, own, vast, cloud("runpod"))
     own.capacity = 99
 
     def worker(model="Qwen/Qwen3-0.6B", **gpu):
@@ -210,7 +211,8 @@ def test_an_organisation_keeps_its_newest_caches_for_a_month(tmp_path, backend):
     world = World(tmp_path)
     rival = world.tenant("rival")
     rival.submit()
-    put(worker := world.worker(), b"the rival's")
+    worker = world.worker()
+    put(worker, b"the rival's")
     report(worker, ended("completed"))
     world.submit()
     worker = world.worker()

@@ -125,7 +125,8 @@ def world(tmp_path, backend):
 
 @pytest.fixture
 def server(tmp_path):
-    (folder := tmp_path / "plane").mkdir()
+    folder = tmp_path / "plane"
+    folder.mkdir()
     world = World(folder)
     world.plane.providers["pool"] = PoolProvider(world.plane.sessions, world.plane.vault, world.plane.clock)
     world.restart()
@@ -262,7 +263,8 @@ def test_another_organisations_environment_trains_with_its_library_and_an_offlin
     commit = "a" * 40
     cached = {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}
     write_files(tmp_path / "hub/hub/models--lab--judge", cached)
-    (wheels := tmp_path / "wheels").mkdir()
+    wheels = tmp_path / "wheels"
+    wheels.mkdir()
     write_wheel(wheels, "helper", "1.0")
     variables = {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     variables |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)}

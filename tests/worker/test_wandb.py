@@ -108,7 +108,8 @@ class Attempted:
     def save(self, step):
         episode = {"step": step, "row": "rows line 1", "input": "a private row", "messages": [], "reward": 1.0}
         episode |= {"advantages": [], "kl": None, "error": None}
-        (files := self._folder.parent / f"step-{step}").mkdir()
+        files = self._folder.parent / f"step-{step}"
+        files.mkdir()
         (files / EPISODES_FILE).write_bytes(gzip.compress(json.dumps(episode).encode()))
         self.logger.put(Saved(step=step, final=False, files={}), files)
         return self
@@ -144,7 +145,8 @@ def test_without_samples_it_gets_figures_and_no_text_of_the_users(tmp_path, serv
     wait_until(lambda: attempt.told)
     attempt.step([1]).save(1)
     verdict, _ = judged("exact", BEST_EARLIER)
-    (files := tmp_path / "verdict").mkdir()
+    files = tmp_path / "verdict"
+    files.mkdir()
     answer = {"score": 1, "answer": "a private answer"}
     case = {"input": "a private case", "expected": "a private reference", "before": answer, "after": answer}
     (files / CASES_FILE).write_text(json.dumps(case))

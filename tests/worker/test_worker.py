@@ -51,7 +51,8 @@ class Trainer:
     def step(self, number, save=False):
         self.emit(Stepped(step=number, steps=9, metrics={"loss": 1.0}))
         if save:
-            (folder := self.workspace.checkpoint(number)).mkdir()
+            folder = self.workspace.checkpoint(number)
+            folder.mkdir()
             (folder / "weights").write_bytes(bytes([number]) * 2**20)
             self.emit(Saved(step=number, final=False, files={"weights": file_digest(folder / "weights")}))
 
@@ -69,7 +70,8 @@ def start(served, tmp_path, monkeypatch):
         world = served.world
 
         def make(workspace, secrets, emit, serves):
-            trainers.put(trainer := Trainer(workspace, emit))
+            trainer = Trainer(workspace, emit)
+            trainers.put(trainer)
             return trainer
 
         monkeypatch.setattr(attempt, "TrainerProcess", make)
@@ -207,7 +209,8 @@ def test_a_save_waits_while_earlier_checkpoints_crowd_the_disk(tiny_model, tmp_p
     rows = write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(4)])
     spec = {"model": str(tiny_model), "environment": {"dataset": str(rows)}, "train": {"max_steps": 1}}
     workspace = lay_out(tmp_path / "work", spec)
-    (earlier := workspace.checkpoint(0)).mkdir()
+    earlier = workspace.checkpoint(0)
+    earlier.mkdir()
     with (earlier / "weights").open("wb") as sparse:
         sparse.truncate(2 * shutil.disk_usage(tmp_path).free)
 
@@ -289,7 +292,8 @@ def test_progress_waits_for_the_pace_and_a_log_line_does_not(monkeypatch):
     monkeypatch.setattr(outbox, "MAX_INTERVAL_SECONDS", 10**6)
     server = Recorder(pace=10**6)
     box = Outbox(server)
-    (delivering := threading.Thread(target=box.deliver, daemon=True)).start()
+    delivering = threading.Thread(target=box.deliver, daemon=True)
+    delivering.start()
     wait_until(lambda: server.reports)
     box.put(Progress(phase="training"))
     delivering.join(3 * outbox.MIN_INTERVAL_SECONDS)

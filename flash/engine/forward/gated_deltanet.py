@@ -4,7 +4,6 @@ Its state runs from token to token, so the pack is cut at every fork into *nodes
 state, or from nothing, and its convolution looks back along its own path.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,23 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from flash.engine.packing import Pack
-
-
-class Forks:
-    """A pack as a tree of nodes: their `bounds` in the pack, and their `parents`."""
-
-    def __init__(self, pack: Pack, to_device: Callable[..., Tensor]) -> None:
-        self.to_device = to_device
-        starts = pack.segment_bounds[:-1]
-        self.previous = np.arange(len(pack.tokens)) - 1
-        """For each place, that of the token before it on its path, or -1."""
-        shared = pack.positions[starts]
-        self.previous[starts] = np.where(shared > 0, pack.paths[pack.path_bounds[:-1] + shared - 1], -1)
-        self.bounds = np.union1d(pack.segment_bounds, self.previous[starts] + 1)
-        self.parents = np.searchsorted(self.bounds, self.previous[self.bounds[:-1]], side="right") - 1
-        self.kernel_layout: Any = None
-        """The same for the kernels, made by the first layer."""
+from flash.engine.packing import Forks
 
 
 def install(model: Any) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from trl.kernels import tree_gated_delta_rule as kernels
 
-from flash.engine.forward.gated_deltanet import Forks
 from flash.engine.kernels.autotuning import skip_autotuning
+from flash.engine.packing import Forks
 
 CHUNK = 64
 

@@ -63,7 +63,8 @@ class Host:
         return self.cloud.provider_class(self.cloud.key, self.url, None, self.cloud.clock.time, self.cloud.clock.sleep)
 
     def home(self, machine):
-        (home := self.folder / machine.id).mkdir(exist_ok=True)
+        home = self.folder / machine.id
+        home.mkdir(exist_ok=True)
         return home
 
     def output(self, machine):

@@ -8,13 +8,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
-TOKEN, COMMIT = "hf_may_write", "c" * 40
+TOKEN = "hf_may_write"
+COMMIT = "c" * 40
 
 
 class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.repositories, self.objects = f"http://127.0.0.1:{self.server_port}", {}, {}
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+        self.objects = {}
         self.damages = False
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -32,7 +35,8 @@ class FakeHub(ThreadingHTTPServer):
             case ["api", "validate-yaml"]:
                 return 200, {"errors": [], "warnings": []}
             case ["api", "repos", "create"]:
-                name = "{organization}/{name}".format(**(asked := json.loads(body)))
+                asked = json.loads(body)
+                name = "{organization}/{name}".format(**asked)
                 status = 409 if name in self.repositories else 200
                 is_private = asked.get("private", asked.get("visibility") == "private")
                 self.repositories.setdefault(name, SimpleNamespace(private=is_private, files={}))

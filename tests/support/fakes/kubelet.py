@@ -86,7 +86,8 @@ class Kubelet:
             command = [_expanded(word, variables) for word in wanted["command"]]
             self.containers[job] = Container(self._folder / job, command, self.images[wanted["image"]] | variables)
         container = self.containers[job]
-        if (code := container.status) is None:
+        code = container.status
+        if code is None:
             return "Running", {"running": {}}
         ending = {"exitCode": code, "reason": "Error", "message": container.output[-2048:]}
         return ("Failed", {"terminated": ending}) if code else ("Succeeded", {"terminated": {"exitCode": 0}})

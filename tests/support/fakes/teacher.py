@@ -21,16 +21,25 @@ class FakeTeacher(Loopback):
     def __init__(self, folder, form="vllm", key=None, name=None, adds_start=False, context=4096):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.form, self.key, self.name, self.adds_start, self.context = form, key, name, adds_start, context
+        self.form = form
+        self.key = key
+        self.name = name
+        self.adds_start = adds_start
+        self.context = context
         self.meddle = lambda number, answer: None
-        self.calls, self.read, self.written, self.open, self.most_open = [], 0, 0, 0, 0
+        self.calls = []
+        self.read = 0
+        self.written = 0
+        self.open = 0
+        self.most_open = 0
         self._lock = threading.Lock()
         super().__init__(_Handler, "/v1", teacher=self)
 
     def serve(self, path, authorization, body):
         with self._lock:
             self.calls.append({"at": time.monotonic(), "path": path, "authorization": authorization, **body})
-            number, self.open = len(self.calls), self.open + 1
+            number = len(self.calls)
+            self.open = self.open + 1
             self.most_open = max(self.most_open, self.open)
             status, answer = self._answer(path, authorization, body)
         status, answer, headers = self.meddle(number, answer) or (status, answer, {})

@@ -65,7 +65,8 @@ class FakeVast(FakeCloud):
         del self.asks[int(offer.key.partition("@")[0])]
 
     def _ask(self, ask, disk_gb):
-        card, count, mib, usd, differences = HOSTS[host := self.asks[ask]]
+        host = self.asks[ask]
+        card, count, mib, usd, differences = HOSTS[host]
         return {
             **{"id": ask, "machine_id": host, "gpu_name": card, "num_gpus": count, "gpu_ram": mib, "cpu_ram": 128000},
             **{"disk_space": 900.0, "cuda_max_good": 13.0, "bw_nvlink": 0.0, "reliability2": 0.99, "duration": 3e6},
@@ -106,7 +107,8 @@ class FakeVast(FakeCloud):
             return self.invalid("this fake has no ssh mode")
         if not self.has_credit:
             return error(400, "insufficient_credit", "Your account lacks credit; see the billing page.")
-        if (ask := int(ask)) in self.asks and self.strikes("stale_stock"):
+        ask = int(ask)
+        if ask in self.asks and self.strikes("stale_stock"):
             self.asks[next(self._ask_ids)] = self.asks.pop(ask)
         if ask not in self.asks:
             taken = [error(404, "invalid_args", "error 404/3603: no_such_ask"), error(410, "no_such_ask", "Gone")]
@@ -136,7 +138,8 @@ class FakeVast(FakeCloud):
 
     def list(self, request):
         query = self.fields(dict(request.url.params), {}, {"limit": str, "after_token": str})
-        if (limit := int(query.get("limit", 25))) > 25:
+        limit = int(query.get("limit", 25))
+        if limit > 25:
             return self.invalid("limit is at most 25")
         everything = self.listed()
         rest = [one for one in everything if one.id > query.get("after_token", "").removeprefix("+/=")]
@@ -162,7 +165,8 @@ class FakeVast(FakeCloud):
         if not (machine := self.find(contract)):
             return error(404, self.random.choice(["not_found", "no_such_instance"]), "Instance not found")
         self.destroy(machine)
-        if (host := machine.extra.get("host")) and host not in self.asks.values():
+        host = machine.extra.get("host")
+        if host and host not in self.asks.values():
             self.asks[next(self._ask_ids)] = host  # The same host, under a new id.
         return httpx.Response(200, json={"success": True})
 

@@ -10,13 +10,19 @@ from http.server import BaseHTTPRequestHandler
 from tests.support.fakes.loopback import Loopback
 
 KEY = "f" * 20 + "0123456789" * 2
-HISTORY, SUMMARY = "wandb-history.jsonl", "wandb-summary.json"
+HISTORY = "wandb-history.jsonl"
+SUMMARY = "wandb-summary.json"
 
 
 class FakeWandb(Loopback):
     def __init__(self):
-        self.is_down, self.takes_tables = False, True
-        self.runs, self.streams, self.uploads, self.exit_codes, self.heard = {}, {}, {}, [], b""
+        self.is_down = False
+        self.takes_tables = True
+        self.runs = {}
+        self.streams = {}
+        self.uploads = {}
+        self.exit_codes = []
+        self.heard = b""
         super().__init__(_Handler, fake=self)
 
     def lines(self, run, name=HISTORY):
@@ -50,7 +56,8 @@ class FakeWandb(Loopback):
 
     def _query(self, operation, given):
         if operation == "UpsertBucket":
-            run = self.runs.setdefault(name := given.get("name") or given["id"], {})
+            name = given.get("name") or given["id"]
+            run = self.runs.setdefault(name, {})
             run |= {key: value for key, value in given.items() if value is not None}
             project = {"id": "1", "name": run["project"], "entity": {"id": "1", "name": run.get("entity", "me")}}
             bucket = {"id": name, "name": name, "displayName": run.get("displayName"), "project": project}
@@ -80,7 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(content := json.dumps(answer).encode())))
+            content = json.dumps(answer).encode()
+            self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             self.wfile.write(content)
 

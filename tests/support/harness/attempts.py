@@ -57,7 +57,10 @@ def tables_for(folder, model, algorithm="grpo", reward="sum(map(str.isalpha, tex
 class Played:
     def __init__(self, folder, tables, device="cpu", stop_at=None):
         """With `stop_at`, a first attempt is cancelled after that step."""
-        self.folder, self.model, self.events, self.root = folder, tables["model"], [], folder / "bundle"
+        self.folder = folder
+        self.model = tables["model"]
+        self.events = []
+        self.root = folder / "bundle"
         self.root.mkdir(parents=True)
         workspace = lay_out(folder / "first", tables)
         self._attempt(workspace, device, lambda: len(self.of("stepped")) == stop_at)
@@ -90,7 +93,8 @@ class OwnWeights(TransformersSampler):
     skips = ()
 
     def __init__(self, policy, *rest):
-        self.trainer, self.version = policy, policy.version
+        self.trainer = policy
+        self.version = policy.version
         super().__init__(copy.deepcopy(policy), *rest)
 
     def add(self, key, request):
@@ -127,7 +131,8 @@ def with_own_weights(monkeypatch, skips):
 
 def write_bundle(root, workspace, events):
     """`root` holds the checkpoints already."""
-    given, now = Assignment.model_validate_json(workspace.assignment.read_bytes()), datetime.now(UTC)
+    given = Assignment.model_validate_json(workspace.assignment.read_bytes())
+    now = datetime.now(UTC)
     for derived in (one for one in events if one.kind == "derived"):
         given.spec = with_derived_tables(given.spec, derived.train)
     shutil.copy(workspace.package, root / "package.tar.gz")

@@ -34,7 +34,8 @@ def add_export_files(model, folder, stop_sequences=None, **prompting):
 def finished_run(world, model, *adapters, events=(), **spec):
     """One that is done, with a step for each adapter's folder."""
     run = world.submit(model=str(model), **spec).json()["id"]
-    worker, told = world.worker(), []
+    worker = world.worker()
+    told = []
     for step, folder in enumerate(adapters, 1):
         files = {file.name: world.upload(file.read_bytes(), worker, "/worker/artifacts") for file in folder.iterdir()}
         saved = {"kind": "saved", "step": step, "final": step == len(adapters), "files": files}

@@ -178,7 +178,8 @@ class Worker:
                 self._was_kept = False
                 self._patience = GRACE_SECONDS
                 if self._can_stay:
-                    events[-1]["next_token_hash"] = hash_token(token := secrets.token_hex())
+                    token = secrets.token_hex()
+                    events[-1]["next_token_hash"] = hash_token(token)
                 if self._can_stay and reason == "completed":
                     self._next_token = token
                     self._patience = HANDOVER_SECONDS
@@ -273,7 +274,8 @@ class Simulation:
             gpu = {"providers": names, "spot": random.random() < 0.4}
             gpu |= random.choice([{}, {}, {"max_wall_seconds": random.randint(410, 700)}, {"max_cost_usd": 0.25}])
             gpu |= random.choice([{}, {"keep_seconds": random.choice([20, 300, 900])}])
-            run = (user := random.choice(self.users)).start(**gpu)
+            user = random.choice(self.users)
+            run = user.start(**gpu)
             self.runs[run] = user.user
             self.longest_kept[run] = max(gpu.get("keep_seconds", 0), HANDOVER_SECONDS)
         elif self.runs and not self._calm and random.random() < 0.015:

@@ -29,13 +29,20 @@ SPEC = {"model": "org/model", "environment": {"dataset": "rows.csv"}}
 class Machines:
     """A provider whose machines are names in a dict."""
 
-    billing_seconds, url = 1, "http://127.0.0.1"
+    billing_seconds = 1
+    url = "http://127.0.0.1"
 
     def __init__(self, name="local", *offers):
-        self.name, self.capacity = name, 1
+        self.name = name
+        self.capacity = 1
         self.stock = list(offers or [Offer(provider=name, gpu=CPU, count=1, memory_gib=8)])
-        self.up, self.orders, self.calls = {}, [], Counter()
-        self.failing_deletes, self.failing_lists, self.launch_errors, self.lost_replies = 0, 0, [], 0
+        self.up = {}
+        self.orders = []
+        self.calls = Counter()
+        self.failing_deletes = 0
+        self.failing_lists = 0
+        self.launch_errors = []
+        self.lost_replies = 0
 
     def offers(self, wanted):
         self.calls["offers"] += 1
@@ -78,7 +85,9 @@ class World:
     backend = Files()
 
     def __init__(self, folder, *providers, now=None, **options):
-        self.folder, self.engine, self.now = folder, self.backend.engine(folder), now or datetime.now(UTC)
+        self.folder = folder
+        self.engine = self.backend.engine(folder)
+        self.now = now or datetime.now(UTC)
         migrate(self.engine)
         self.machines, *_ = providers = providers or [Machines()]
         named = {provider.name: provider for provider in providers}
@@ -86,7 +95,8 @@ class World:
         options = {"clock": lambda: self.now, "transport": httpx.MockTransport(self._answer)} | options
         options = {"vault": Vault([SECRET_KEY])} | options
         self.plane = ControlPlane("http://plane", "key", self.engine, self.backend.store(folder), named, **options)
-        self.app, self.tick = create_app(self.plane), Reconciler(self.plane).tick
+        self.app = create_app(self.plane)
+        self.tick = Reconciler(self.plane).tick
         self.user = self.client("key")
         self.package = self.upload(tar_gz({"train/rows.csv": b"input,output"}))
 
@@ -160,7 +170,8 @@ class World:
 
 def tar_gz(files, **options):
     """An archive as another tool would write it. A key is a name or a whole header."""
-    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w:gz", **options) as tar:
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w:gz", **options) as tar:
         for name, content in files.items():
             header = tarfile.TarInfo(name) if isinstance(name, str) else name
             header.size = len(content)

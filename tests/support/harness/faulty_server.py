@@ -14,13 +14,15 @@ from flash.worker.attempt import AttemptRunner
 
 class FaultyServer:
     def __init__(self, world):
-        self.world, self._listener = world, socket.create_server(("127.0.0.1", 0))
+        self.world = world
+        self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.requests = []
         self.gate = lambda method: None
         """It may give a status to answer with, or "lose" to have the server's own answer replaced by a 502."""
         config = uvicorn.Config(self._app, interface="asgi3", lifespan="off", log_config=None)
-        self._server, self._threads = uvicorn.Server(config), ThreadPoolExecutor()
+        self._server = uvicorn.Server(config)
+        self._threads = ThreadPoolExecutor()
         self._thread = threading.Thread(target=self._server.run, args=[[self._listener]], daemon=True)
         self._thread.start()
 

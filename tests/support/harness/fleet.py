@@ -24,7 +24,8 @@ _ON_SMALL_DISK = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=96m tmpf
 class Fleet(ExitStack):
     def __init__(self, folder, variables, seed):
         super().__init__()
-        self.folder, self._member_dir = folder, folder / "member"
+        self.folder = folder
+        self._member_dir = folder / "member"
         self.replicas = [Replica(folder, name, **variables) for name in ("first", "second")]
         self.balancer = self.enter_context(closing(Balancer(self.replicas, Random(seed))))
 

@@ -20,7 +20,9 @@ QUIET = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
 }
 STRAYED = 97
-MODEL, KEY, QUESTION = "agent", "key", "What is the weather in 94110?"
+MODEL = "agent"
+KEY = "key"
+QUESTION = "What is the weather in 94110?"
 TOO_LONG = "a " * 5000
 
 

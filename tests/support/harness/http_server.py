@@ -15,7 +15,9 @@ from tests.support.harness.command import wait_until
 
 class ServedWorld:
     def __init__(self, world, **tls):
-        self.world, self.requests, self._faults = world, [], []
+        self.world = world
+        self.requests = []
+        self._faults = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         config = uvicorn.Config(self._answer, interface="asgi3", lifespan="off", log_config=None, **tls)
@@ -60,7 +62,8 @@ class ServedWorld:
 
         async def send_some(message):
             nonlocal detail
-            if len(body := message.get("body", b"")) > detail:
+            body = message.get("body", b"")
+            if len(body) > detail:
                 await send(message | {"body": body[:detail], "more_body": True})
                 raise ConnectionAbortedError
             detail -= len(body)
@@ -73,7 +76,8 @@ class Command:
     """As `tests.support.harness.command.Flash`, without the seconds that a process takes to start."""
 
     def __init__(self, capsys, monkeypatch):
-        self._capsys, self._monkeypatch = capsys, monkeypatch
+        self._capsys = capsys
+        self._monkeypatch = monkeypatch
 
     def __call__(self, *arguments, code=0, stdin=""):
         self._monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
@@ -81,9 +85,11 @@ class Command:
         try:
             app(list(map(str, arguments)), prog_name="flash")
         except SystemExit as ending:
-            status, error = ending.code, ""
+            status = ending.code
+            error = ""
         except FlashError as failure:
-            status, error = 1, str(failure)
+            status = 1
+            error = str(failure)
         out, err = self._capsys.readouterr()
         assert status == code, out + err + error
         return SimpleNamespace(stdout=out, stderr=err + error)

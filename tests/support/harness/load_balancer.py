@@ -14,9 +14,11 @@ class Balancer(ThreadingTCPServer):
 
     def __init__(self, replicas, random):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.url, self.random = f"http://127.0.0.1:{self.server_address[1]}", random
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+        self.random = random
         self.ports = [httpx.URL(replica.url).port for replica in replicas]
-        self.loss, self.lost = 0, 0
+        self.loss = 0
+        self.lost = 0
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def close(self):

@@ -27,7 +27,8 @@ class Answering(Tunnel):
 
     @contextmanager
     def ask(self, payload):
-        (call := TunnelRequest()).take(FrameKind.WHOLE, f'{{"said": "{MARK}"}}'.encode())
+        call = TunnelRequest()
+        call.take(FrameKind.WHOLE, f'{{"said": "{MARK}"}}'.encode())
         yield call
 
 
@@ -119,7 +120,8 @@ class PopulatedServer:
         return {name: value for name, value in values.items() if f"{{{name}}}" in path}, body
 
     def call(self, caller, operation):
-        (method, path), (values, body) = operation.split(), self.request(operation)
+        (method, path) = operation.split()
+        (values, body) = self.request(operation)
         content = {"content" if isinstance(body, bytes) else "json": body}
         return self.callers[caller].request(method, path.format(**values), **content)
 

@@ -16,7 +16,8 @@ _INHERITED = ("PATH", "PYTHONPATH", "HOME", "OMP_NUM_THREADS")
 class Replica:
     def __init__(self, folder, name="replica", **variables):
         """It is started by `with`, or by `start`, and keeps its port over restarts."""
-        self.url, self._log = f"http://127.0.0.1:{(port := free_port())}", folder / f"{name}.log"
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        self._log = folder / f"{name}.log"
         self.variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         self.variables |= {"FLASH_DATA_DIR": str(folder), "FLASH_SERVER_PORT": str(port), "HF_HUB_OFFLINE": "1"}
         self.variables |= variables

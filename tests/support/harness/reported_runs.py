@@ -24,19 +24,23 @@ class ReportedRun:
     def __init__(self, world, algorithm="grpo", project=None, **train):
         spec = {"model": "Qwen/Qwen3-0.6B", "algorithm": algorithm, "project": project, "train": train}
         spec["environment"] = {"dataset": "rows.csv", "reward": "exact"}
-        self.world, self.id = world, world.submit(**{key: value for key, value in spec.items() if value}).json()["id"]
+        self.world = world
+        self.id = world.submit(**{key: value for key, value in spec.items() if value}).json()["id"]
         self.attend()
 
     def attend(self):
         """As the worker of the next machine that is rented."""
-        orders, before = self.world.machines.orders, len(self.world.machines.orders)
+        orders = self.world.machines.orders
+        before = len(self.world.machines.orders)
         while len(orders) == before:
             self.world.wait(5, every=5)
-        self.worker, self._sent = self.world.client(orders[-1].variables["FLASH_WORKER_TOKEN"]), 0
+        self.worker = self.world.client(orders[-1].variables["FLASH_WORKER_TOKEN"])
+        self._sent = 0
 
     def send(self, *events):
         for start in range(0, len(events), 1000):
-            answer = report(self.worker, *(some := events[start : start + 1000]), first=self._sent)
+            some = events[start : start + 1000]
+            answer = report(self.worker, *some, first=self._sent)
             assert answer.is_success, answer.text
             self._sent += len(some)
         return self

@@ -26,8 +26,11 @@ class ScriptedSampler:
     gathering = False
 
     def __init__(self, say, renderer=RENDERER, logprobs=lambda prompt, tokens: [-5.0] * len(tokens)):
-        self.say, self.renderer, self.logprobs = say, renderer, logprobs
-        self.waiting, self.seeds = {}, {}
+        self.say = say
+        self.renderer = renderer
+        self.logprobs = logprobs
+        self.waiting = {}
+        self.seeds = {}
 
     def sleep(self):
         assert not self.waiting
@@ -36,7 +39,9 @@ class ScriptedSampler:
         self.waiting[key] = request
 
     def step(self):
-        ended, waiting, self.waiting = {}, self.waiting, {}
+        ended = {}
+        waiting = self.waiting
+        self.waiting = {}
         for key, request in sorted(waiting.items()):
             tokens = self.say(key, self._turn(key, request))
             if isinstance(tokens, str):
@@ -83,7 +88,9 @@ class Stage:
     """A real environment in its own process, played by a script."""
 
     def __init__(self, spec, task, renderer):
-        self.task, self.renderer, self.events = task, renderer, []
+        self.task = task
+        self.renderer = renderer
+        self.events = []
         self.data = prepare(spec, task, renderer, set())
 
     def rollouts(self, say, context=4096):

@@ -34,9 +34,12 @@ def free_port():
 class Postgres:
     def __init__(self, durable=False):
         """Unless `durable`, it does not wait for the disk. That loses nothing when only its processes are killed."""
-        self._programs, self._durable = Path(program("postgres")).parent, durable
-        self._folder, self.port = Path(tempfile.mkdtemp(prefix="flash-postgres-")), free_port()
-        self._prefix, self._user = [], None
+        self._programs = Path(program("postgres")).parent
+        self._durable = durable
+        self._folder = Path(tempfile.mkdtemp(prefix="flash-postgres-"))
+        self.port = free_port()
+        self._prefix = []
+        self._user = None
         if os.getuid() == 0:  # PostgreSQL refuses root. In a namespace it is another user, who can read the tools.
             if shutil.which("unshare") and not subprocess.run(["unshare", "--user", "true"]).returncode:
                 self._prefix = ["unshare", "--user"]
@@ -93,8 +96,11 @@ class S3:
     def __init__(self):
         import boto3
 
-        minio, user, password = program("minio"), "flash", secrets.token_hex(16)
-        self._folder, url = Path(tempfile.mkdtemp(prefix="flash-s3-")), f"http://127.0.0.1:{free_port()}"
+        minio = program("minio")
+        user = "flash"
+        password = secrets.token_hex(16)
+        self._folder = Path(tempfile.mkdtemp(prefix="flash-s3-"))
+        url = f"http://127.0.0.1:{free_port()}"
         self.variables = {
             "AWS_ENDPOINT_URL": url,
             "AWS_ACCESS_KEY_ID": user,

@@ -38,8 +38,11 @@ class Servers(Files):
     name = "postgres"
 
     def __init__(self, postgres, s3, template):
-        self.postgres, self.s3, self._template = postgres, s3, template
-        self._places, self._engines = {}, []
+        self.postgres = postgres
+        self.s3 = s3
+        self._template = template
+        self._places = {}
+        self._engines = []
 
     def engine(self, folder):
         self._engines.append(open_postgres(self.variables(folder)["FLASH_DATABASE_URL"]))
@@ -52,7 +55,8 @@ class Servers(Files):
 
     def variables(self, folder):
         if folder not in self._places:
-            self._places[folder] = (database := self.postgres.create(self._template)), self.s3.new_url()
+            database = self.postgres.create(self._template)
+            self._places[folder] = database, self.s3.new_url()
             self.postgres.execute(f"UPDATE plane SET id = '{database[-10:]}'", database)
         database, bucket = self._places[folder]
         own = {"FLASH_DATABASE_URL": self.postgres.url(database), "FLASH_ARTIFACTS_URL": bucket}
@@ -70,7 +74,8 @@ class Servers(Files):
 
 def migrated_template(postgres):
     """Copying it is quicker than migrating each database."""
-    engine = open_postgres(postgres.url(name := postgres.create()))
+    name = postgres.create()
+    engine = open_postgres(postgres.url(name))
     migrate(engine)
     engine.dispose()
     return name

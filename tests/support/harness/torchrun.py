@@ -29,7 +29,8 @@ def on_ranks(count, job, *arguments, backend="gloo", seconds=500):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job").write_bytes(pickle.dumps((backend, seconds, job, arguments)))
         command = [sys.executable, "-c", LAUNCH, str(count), folder]
-        with (log := Path(folder, "log")).open("w") as output, suppress(subprocess.TimeoutExpired):
+        log = Path(folder, "log")
+        with log.open("w") as output, suppress(subprocess.TimeoutExpired):
             variables = os.environ | {"PYTHONPATH": paths, "TQDM_DISABLE": "1"}
             subprocess.run(command, env=variables, stdout=output, stderr=output, timeout=seconds)
         assert Path(folder, "result").exists(), f"failed, or took over {seconds} s:\n{log.read_text()[-8000:]}"
@@ -39,7 +40,9 @@ def on_ranks(count, job, *arguments, backend="gloo", seconds=500):
 def lay_out(root, tables, resume=None, best=None, **placement):
     """A workspace as a worker leaves it. `resume` is a checkpoint's folder, which may appear later."""
     root.mkdir()
-    spec, workspace, checkpoint = parse_spec(tables), Workspace(root), None
+    spec = parse_spec(tables)
+    workspace = Workspace(root)
+    checkpoint = None
     pack(spec.environment, workspace.package)
     if resume:
         workspace.resume.symlink_to(resume)

@@ -17,10 +17,13 @@ class Answering(ScriptedSampler):
 
     def __init__(self):
         super().__init__(None)
-        self.answer, self.sampled = None, 0
+        self.answer = None
+        self.sampled = 0
 
     def step(self):
-        ended, waiting, self.waiting = {}, self.waiting, {}
+        ended = {}
+        waiting = self.waiting
+        self.waiting = {}
         for key, request in waiting.items():
             question = RENDERER.tokenizer.decode(request.prompt).rpartition("user\n")[2].partition("<|im_end|>")[0]
             tokens = [*RENDERER.tokenizer.encode(self.answer(question)), END][: request.max_tokens]
@@ -31,7 +34,10 @@ class Answering(ScriptedSampler):
 
 class Trial:
     def __init__(self, task, data):
-        self.task, self.data, self.events, self.sampler = task, data, [], Answering()
+        self.task = task
+        self.data = data
+        self.events = []
+        self.sampler = Answering()
         profile = make_profile(data, None, task.multi_turn, MODELS["Qwen/Qwen3-0.6B"], None)
         self.limits = AnswerLimits.of(data.spec, profile, None)
         self.rollouts = RolloutGenerator(self.sampler, RENDERER, task, Reporter(self.events.append), profile.longest)

@@ -31,9 +31,11 @@ def norms(width, *names):
 
 def rotated(heads, base, pair_of):
     """`pair_of(i)` gives the two places in a head that turn together at the i-th frequency."""
-    size, turned = heads.shape[-1], heads.clone()
+    size = heads.shape[-1]
+    turned = heads.clone()
     for number in range(size // 2):
-        angle, (x, y) = torch.arange(len(heads))[:, None] / base ** (2 * number / size), pair_of(number)
+        angle = torch.arange(len(heads))[:, None] / base ** (2 * number / size)
+        (x, y) = pair_of(number)
         turned[..., x] = heads[..., x] * angle.cos() - heads[..., y] * angle.sin()
         turned[..., y] = heads[..., y] * angle.cos() + heads[..., x] * angle.sin()
     return turned
@@ -54,7 +56,8 @@ class OuroForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config):
         super().__init__(config)
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
+        inner = config.intermediate_size
         layers = nn.ModuleList(
             parts(
                 self_attn=parts(**{f"{name}_proj": linear(width, width) for name in "qkvo"}),
@@ -72,10 +75,13 @@ class OuroForCausalLM(PreTrainedModel, GenerationMixin):
         self.post_init()
 
     def forward(self, input_ids, **_):
-        hidden, loops, size = self.model.embed_tokens(input_ids[0]), [], self.config.head_dim
+        hidden = self.model.embed_tokens(input_ids[0])
+        loops = []
+        size = self.config.head_dim
         for _ in range(self.config.total_ut_steps):
             for layer in self.model.layers:
-                read, mlp = layer.input_layernorm(hidden), layer.mlp
+                read = layer.input_layernorm(hidden)
+                mlp = layer.mlp
                 q, k, v = (layer.self_attn[f"{name}_proj"](read).view(len(read), -1, size) for name in "qkv")
                 q, k = (rotated(x, self.config.rope_theta, lambda i: (i, i + size // 2)) for x in (q, k))
                 hidden = hidden + layer.input_layernorm_2(layer.self_attn.o_proj(attend(q, k, v)))
@@ -90,7 +96,9 @@ class OuroForCausalLM(PreTrainedModel, GenerationMixin):
 class Block(nn.Module):
     def __init__(self, config):
         super().__init__()
-        width, inner, self.config = config.n_embd, config.intermediate_size, config
+        width = config.n_embd
+        inner = config.intermediate_size
+        self.config = config
         self.attn = parts(Wqkv=linear(width, 3 * width), proj=linear(width, width))
         self.attn.qk_bias = nn.Parameter(torch.zeros(2, 1, config.n_heads, width // config.n_heads))
         self.mlp = parts(fc=linear(width, 2 * inner), proj=linear(inner, width))
@@ -106,7 +114,8 @@ class Block(nn.Module):
 
 
 class RavenForCausalLM(PreTrainedModel, GenerationMixin):
-    config_class, _tied_weights_keys = RavenConfig, {"lm_head.weight": "transformer.wte.weight"}
+    config_class = RavenConfig
+    _tied_weights_keys = {"lm_head.weight": "transformer.wte.weight"}  # noqa: RUF012
 
     def __init__(self, config):
         super().__init__(config)
@@ -123,7 +132,9 @@ class RavenForCausalLM(PreTrainedModel, GenerationMixin):
         return self.transformer.wte
 
     def forward(self, input_ids, input_states, **_):
-        body, state, loops = self.transformer, input_states[0], []
+        body = self.transformer
+        state = input_states[0]
+        loops = []
         read = body.prelude(body.wte(input_ids[0]) * self.config.n_embd**0.5)
         for _ in range(self.config.mean_recurrence):
             state = body.core_block(body.adapter(torch.cat([state, read], -1)))

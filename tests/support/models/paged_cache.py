@@ -20,7 +20,8 @@ def paged_batch(groups, heads, device, dtype):
     """Each group is a prompt's length and its answers' lengths. They share the prompt's full pages."""
     lengths = [prompt + answer for prompt, answers in groups for answer in answers]
     count = sum(length // PAGE + 1 for length in lengths) + 1
-    free, rows = random.Random(0).sample(range(1, count), count - 1), []
+    free = random.Random(0).sample(range(1, count), count - 1)
+    rows = []
     for prompt, answers in groups:
         shared = [free.pop() for _ in range(prompt // PAGE)]
         rows += [shared + [free.pop() for _ in range(-(-(prompt + x) // PAGE) - len(shared))] for x in answers]
@@ -38,7 +39,8 @@ def decoding_error(batch):
     """How the kernels shared the pages, and the largest relative error of any sequence."""
     from flash.engine.kernels import cascade_attention
 
-    out, errors = torch.full_like(batch.queries, torch.nan), []
+    out = torch.full_like(batch.queries, torch.nan)
+    errors = []
     sharing = cascade_attention.find_sharing(batch.pages, batch.lengths, batch.queries, batch.keys)
     cascade_attention.attend(*batch, sharing, 0.2, out)
     assert out.isfinite().all()

@@ -23,7 +23,8 @@ def sample(rng, tokens, trained):
 
 def group(prompt_length, responses, response_length, seed=0):
     rng = random.Random(seed)
-    prompt, trained = rng.choices(range(VOCABULARY), k=prompt_length), range(response_length)
+    prompt = rng.choices(range(VOCABULARY), k=prompt_length)
+    trained = range(response_length)
     return [
         sample(rng, prompt + rng.choices(range(VOCABULARY), k=response_length), [prompt_length + i for i in trained])
         for _ in range(responses)
@@ -32,7 +33,8 @@ def group(prompt_length, responses, response_length, seed=0):
 
 def random_forest(seed):
     """Sequences that branch off earlier ones anywhere: also repeats, prefixes of others, and separate roots."""
-    rng, sequences = random.Random(seed), [[]]
+    rng = random.Random(seed)
+    sequences = [[]]
     for _ in range(rng.randint(2, 24)):
         parent = rng.choice(sequences)
         stem = parent[: rng.choice([len(parent), rng.randint(0, len(parent))])]
@@ -59,7 +61,8 @@ def loss_and_gradients(forward, samples, temperature=1.0):
 
 def oracle(policy, samples, temperature=1.0):
     """The loss as it is written down: one whole sequence at a time, with none of the engine's code."""
-    loss, count = 0, sum(len(one.trained) for one in samples)
+    loss = 0
+    count = sum(len(one.trained) for one in samples)
     for one in samples:
         logits = policy.model(torch.tensor([one.tokens], device=policy.device)).logits[0]
         logprobs = (logits / temperature).log_softmax(-1)

@@ -22,7 +22,8 @@ def byte_tokenizer(template=CHATML, controls=("<|im_end|>", "<|im_start|>"), rev
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     tokens = [*controls, *alphabet, *map("".join, merges)]
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, list(merges)))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.add_special_tokens(list(controls))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=controls[0], pad_token=controls[0], **special)
     tokenizer.chat_template = template
