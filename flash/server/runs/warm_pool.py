@@ -19,7 +19,10 @@ from flash.spec.schema import LONGEST_KEEP_SECONDS
 
 
 def keep(session: Session, attempt: AttemptRow, next_token_hash: str, now: datetime) -> None:
-    """For as long as its spec asks, or else for a moment if a run is queued. Never beyond its caps."""
+    """For as long as its spec asks, or else for a moment if a run is queued. Never beyond its caps.
+
+    Only at clouds: own machines have no cold start to save, and others wait for their GPUs.
+    """
     run = attempt.run
     machine = attempt.machine
     if (

@@ -17,6 +17,7 @@ from flash.server.storage.object_store import BLOCK_BYTES, ArtifactStore
 PART_BYTES = 16 * 2**20
 
 
+# boto3 and not fsspec: a multipart upload that is completed only once its digest matches is atomic, with no copy.
 class S3Store(ArtifactStore):
     """Files in a bucket, under the URL's folder."""
 
