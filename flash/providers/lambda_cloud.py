@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -20,6 +20,8 @@ from flash.providers.base import (
     ProviderError,
 )
 from flash.providers.cloud_api import CloudApi, CloudResponse, variable, well_formed
+
+Data = TypeVar("Data")
 
 # A launch must name an SSH key. Nobody holds this one's private half.
 NO_LOGIN_KEY = "flash-no-login"
@@ -71,20 +73,8 @@ class _Ids(BaseModel):
     instance_ids: list[str] = Field(min_length=1)
 
 
-class _Object(BaseModel):
-    data: dict[str, object]
-
-
-class _Keys(BaseModel):
-    data: list[_Named]
-
-
-class _Instances(BaseModel):
-    data: list[_Instance]
-
-
-class _Launched(BaseModel):
-    data: _Ids
+class _Envelope(BaseModel, Generic[Data]):
+    data: Data
 
 
 class Lambda(CloudApi):
@@ -108,7 +98,7 @@ class Lambda(CloudApi):
 
     def offers(self, query: OfferQuery) -> list[Offer]:
         """Lambda does not say which CUDA a machine has: the worker checks the driver when it starts."""
-        types = self._read(_Object, self._call("offers", "GET", "/instance-types")).data
+        types = self._read(_Envelope[dict], self._call("offers", "GET", "/instance-types")).data
         offers = []
         for stock in well_formed(_Stock, types.values()):
             kind = stock.instance_type
@@ -139,7 +129,7 @@ class Lambda(CloudApi):
             "ssh_key_names": [self.ssh_key or self._no_login_key()],
             **({"image": {"family": self.image_family}} if self.image_family else {}),
         }
-        self._read(_Launched, self._call("launch", "POST", "/instance-operations/launch", request, json=instance))
+        self._read(_Envelope[_Ids], self._call("launch", "POST", "/instance-operations/launch", request, json=instance))
 
     def machines(self) -> list[Machine]:
         return [
@@ -150,7 +140,7 @@ class Lambda(CloudApi):
                 instance.instance_type.price_cents_per_hour / 100 if instance.instance_type else None,
                 detail=f"the instance is {instance.status}",
             )
-            for instance in self._read(_Instances, self._call("list", "GET", "/instances")).data
+            for instance in self._read(_Envelope[list[_Instance]], self._call("list", "GET", "/instances")).data
             if instance.status not in _GONE
         ]
 
@@ -160,7 +150,7 @@ class Lambda(CloudApi):
             "terminate", "POST", "/instance-operations/terminate", json={"instance_ids": [machine.id]}
         )
         if _error(response.body).get("code") != _MISSING:
-            self._read(_Object, response)
+            self._read(_Envelope[dict], response)
 
     def _no_login_key(self) -> str:
         try:
@@ -176,7 +166,8 @@ class Lambda(CloudApi):
         return NO_LOGIN_KEY
 
     def _has_no_login_key(self) -> bool:
-        return any(key.name == NO_LOGIN_KEY for key in self._read(_Keys, self._call("keys", "GET", "/ssh-keys")).data)
+        keys = self._read(_Envelope[list[_Named]], self._call("keys", "GET", "/ssh-keys")).data
+        return any(key.name == NO_LOGIN_KEY for key in keys)
 
     def _complaint(self, body: dict[str, Any]) -> str:
         error = _error(body)

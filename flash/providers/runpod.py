@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from flash.core.machines import Offer
 from flash.plan.gpus import CUDA_VERSION
@@ -29,19 +29,11 @@ _SOLD_OUT = re.compile(
 _STATES: dict[str, MachineStatus] = {"RUNNING": "running", "EXITED": "failed", "ERROR": "failed"}
 
 
-class _Price(BaseModel):
-    secure: float = Field(gt=0)
-
-
-class _Ceiling(BaseModel):
-    secure: int
-
-
 class _CatalogGpu(BaseModel):
     id: str
     memory: float
-    price: _Price
-    ceiling: _Ceiling = Field(alias="maxCount")
+    price: float = Field(gt=0, validation_alias=AliasPath("price", "secure"))
+    max_count: int = Field(validation_alias=AliasPath("maxCount", "secure"))
     availability: str
 
 
@@ -86,13 +78,13 @@ class RunPod(CloudApi):
             response = self._call("offers", "GET", "/catalog/gpus", params={**params, "count": count})
             for listed in well_formed(_CatalogGpu, self._read(_Catalog, response).gpus):
                 gpu = self._class_of(listed.id, listed.memory)
-                if gpu and listed.availability != "NONE" and count <= listed.ceiling.secure:
+                if gpu and listed.availability != "NONE" and count <= listed.max_count:
                     offer = Offer(
                         provider=self.name,
                         gpu=gpu.name,
                         count=count,
                         memory_gib=gpu.memory_gib,
-                        hourly_usd=listed.price.secure * count + disk_usd,
+                        hourly_usd=listed.price * count + disk_usd,
                         key=listed.id,
                     )
                     offers.append(offer)
