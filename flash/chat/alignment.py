@@ -52,11 +52,11 @@ def align(ours: Sequence[bytes], theirs: Sequence[bytes], skipped: int = 0) -> l
     their_text = b"".join(theirs)[skipped:]
     head = common_length(our_text, their_text)
     tail = common_length(our_text[head:][::-1], their_text[head:][::-1])
-    our_bounds = {place: index for index, place in enumerate(accumulate(map(len, ours), initial=0))}
-    their_bounds = {place: index for index, place in enumerate(accumulate(map(len, theirs), initial=-skipped))}
+    our_bounds = {offset: index for index, offset in enumerate(accumulate(map(len, ours), initial=0))}
+    their_bounds = {offset: index for index, offset in enumerate(accumulate(map(len, theirs), initial=-skipped))}
     stretches = []
     for start, stop, shift in ((0, head, 0), (len(our_text) - tail, len(our_text), len(their_text) - len(our_text))):
-        met = [place for place in our_bounds if start <= place <= stop and place + shift in their_bounds]
+        met = [offset for offset in our_bounds if start <= offset <= stop and offset + shift in their_bounds]
         stretches += [
             (slice(our_bounds[a], our_bounds[b]), slice(their_bounds[a + shift], their_bounds[b + shift]))
             for a, b in pairwise(met)

@@ -72,7 +72,8 @@ def write_export_files(
     if renderer.vision:
         for name in _PROCESSOR_FILES:
             source.copy_file(name, folder)
-    learnt: dict[str, object] = {"reasoning_parser": _reasoning_parser(renderer)}
+    has_tags = {"<think>", "</think>"} <= tokenizer.get_added_vocab().keys()  # vLLM's parser looks for them as tokens.
+    learnt: dict[str, object] = {"reasoning_parser": "qwen3" if renderer.thinking and has_tags else None}
     try:
         learnt["tool_parser"] = _VLLM_TOOL_PARSERS.get(renderer.call_parser())
     except InputError:  # The endpoint cannot read its calls, and would refuse a chat that offered these.
@@ -98,9 +99,3 @@ def _write_generation_config(folder: Path, renderer: Renderer, stop_sequences: S
         repetition_penalty=1.0,
     )
     config.save_pretrained(folder)
-
-
-def _reasoning_parser(renderer: Renderer) -> str | None:
-    """vLLM's parser looks for the tags as tokens."""
-    has_tags = {"<think>", "</think>"} <= renderer.tokenizer.get_added_vocab().keys()
-    return "qwen3" if renderer.thinking and has_tags else None

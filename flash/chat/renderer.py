@@ -42,7 +42,6 @@ class Renderer:
         self.template = ChatTemplate(tokenizer, end_tokens, thinking, today or date.today(), vision)
         self.end_tokens = self.template.end_tokens
         self._controls = self.template.controls
-        self._parser: tool_calls.Parser | None = None
 
     @classmethod
     def load(cls, source: ModelSource, today: date | None = None, thinking: bool = False) -> "Renderer":
@@ -160,10 +159,10 @@ class Renderer:
 
     def call_parser(self) -> tool_calls.Parser:
         """The parser that reads back a call which this model's template has written."""
-        self._parser = self._parser or self._find_parser()
         return self._parser
 
-    def _find_parser(self) -> tool_calls.Parser:
+    @cached_property
+    def _parser(self) -> tool_calls.Parser:
         (sample,) = self.samples([QUESTION, PROBE_CALL], tools=[PROBE_TOOL])
         text = self.as_seen(sample.targets[:-1]).rpartition("</think>")[2].strip()
         own = [tool_calls.declared_by(self.tokenizer)] if getattr(self.tokenizer, "response_template", None) else []

@@ -20,16 +20,9 @@ _TRANSCRIPT = (
 )
 
 
-class OtherTokensError(InputError):
-    """The teacher cannot be given the student's ids."""
-
-
-def require_same_tokens(student: Renderer, teacher: ModelSource) -> None:
+def has_same_tokens(student: Renderer, teacher: ModelSource) -> bool:
     """Token maps are compared, not sizes: equal sizes can hide other ids, and padding changes nothing."""
-    ours = student.tokenizer.get_vocab()
-    theirs = teacher.load_tokenizer().get_vocab()
-    if any(theirs.get(token) != number for token, number in ours.items()):
-        raise OtherTokensError(f"`{teacher.name}` has another tokenizer than the student")
+    return student.tokenizer.get_vocab().items() <= teacher.load_tokenizer().get_vocab().items()
 
 
 def size_in_config(teacher: ModelSource, name: str) -> int | None:
@@ -93,10 +86,10 @@ def translator_for(
     vision = Vision.load(teacher) if images else None
     if images and not vision:
         raise InputError(f"train.teacher_model: this run has images, and `{teacher.name}` cannot be shown them")
-    with suppress(OtherTokensError):
-        require_same_tokens(student, teacher)
-        if not vision or (student.vision and _image_tokens(vision) == _image_tokens(student.vision)):
-            return None
+    if has_same_tokens(student, teacher) and (
+        not vision or (student.vision and _image_tokens(vision) == _image_tokens(student.vision))
+    ):
+        return None
     return Translator(student, teacher, today, vision)
 
 

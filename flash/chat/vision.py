@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flash.chat.model_source import ModelSource
-from flash.core.images import ImageData, open_image, size_of
+from flash.core.images import ImageData, open_image
 from flash.core.sample import Image
 
 if TYPE_CHECKING:
@@ -97,19 +97,15 @@ class Vision:
         tokens = {name: tokenizer.convert_ids_to_tokens(getattr(self.config, f"{name}_token_id")) for name in names}
         return self.family.mark.format(**tokens), self.family.spelling.format(**tokens)
 
-    def length(self, data: bytes) -> int:
-        """How many tokens the tower's output replaces."""
-        return self.family.length(self, *size_of(data))
-
-    def expand(self, tokens: list[int], pictures: Sequence[ImageData]) -> MultimodalPrompt:
-        """`tokens` has one placeholder for each picture."""
+    def expand(self, tokens: list[int], images: Sequence[ImageData]) -> MultimodalPrompt:
+        """`tokens` has one placeholder for each image."""
         prompt = MultimodalPrompt([])
         start = 0
-        for picture in pictures:
+        for image in images:
             at = tokens.index(self.token, start)
-            length = self.family.length(self, *picture.size)
-            image = Image(picture.data, at - start, length)
-            prompt = prompt.extended(tokens[start:at] + [self.token] * length, [image])
+            length = self.family.length(self, *image.size)
+            placed = Image(image.data, at - start, length)
+            prompt = prompt.extended(tokens[start:at] + [self.token] * length, [placed])
             start = at + 1
         return prompt.extended(tokens[start:])
 

@@ -9,8 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from flash.chat.renderer import Renderer
-from flash.chat.templates.chat_template import TemplateRefusedError
-from flash.chat.templates.compiled import CompiledTemplate
+from flash.chat.templates.chat_template import CompiledTemplate, TemplateRefusedError
 from flash.chat.tokenizing import batching, segments
 from flash.chat.tokenizing.turns import TokenizeRequest, Turns
 from flash.core.messages import tool_call

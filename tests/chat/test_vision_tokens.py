@@ -16,7 +16,7 @@ from flash.chat.templates.chat_template import TemplateRefusedError
 from flash.chat.tokenizing.estimate import TokenEstimator
 from flash.chat.vision import FAMILIES as KNOWN
 from flash.core.errors import InputError
-from flash.core.images import open_image
+from flash.core.images import open_image, size_of
 from flash.core.messages import IMAGE
 from flash.data.formats.messages import clean_messages
 from flash.data.prepare import choose_rows
@@ -103,7 +103,7 @@ def test_the_count_from_the_header_is_that_of_the_pixels(renderers, width, heigh
     (exif := Image.Exif())[0x0112] = orientation
     data = saved(Image.new("RGB", (width, height)), format, exif=exif)
     vision = renderers["qwen3_5"].vision
-    assert 4 * vision.length(data) == len(vision.pixels(data)["pixel_values"])
+    assert 4 * vision.family.length(vision, *size_of(data)) == len(vision.pixels(data)["pixel_values"])
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "llava"])
@@ -229,13 +229,13 @@ def test_a_row_that_its_image_makes_too_long_says_so(renderers, tmp_path):
     )
 
 
-@pytest.mark.parametrize("rough", [False, True])
-def test_the_profile_counts_images_and_shares_only_equal_ones(renderers, tmp_path, rough):
-    renderer = TokenEstimator(KNOWN["qwen3_5"]) if rough else renderers["qwen3_vl"]
+@pytest.mark.parametrize("estimated", [False, True])
+def test_the_profile_counts_images_and_shares_only_equal_ones(renderers, tmp_path, estimated):
+    renderer = TokenEstimator(KNOWN["qwen3_5"]) if estimated else renderers["qwen3_vl"]
     red = png("red", (640, 480))
     blue = png("blue", (640, 480))
     none, same, other = (data_of(tmp_path, pair, renderer)[1] for pair in ([None] * 2, [red] * 2, [red, blue]))
-    length = 300 if rough else 54
+    length = 300 if estimated else 54
     assert same.rows.tokens == other.rows.tokens == none.rows.tokens + length + 2
     assert 2 * other.rows.shared < 10 and 2 * same.rows.shared > length
     assert same.images and not none.images

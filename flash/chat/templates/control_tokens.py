@@ -39,8 +39,10 @@ class ControlTokens:
 
     def hide_message(self, message: Message) -> Message:
         """The marks of its own images are left."""
-        if message.keys() == _PLAIN and not self._spells_any(message["role"] + message["content"]):
-            return message  # By far the commonest, and data sets are long.
+        if message.keys() == _PLAIN:  # By far the commonest, and data sets are long.
+            text = message["role"] + message["content"]
+            if IMAGE not in text and not self.pattern.search(text):
+                return message
         if "images" not in message:
             return self.hide(message)
         return self.hide(message) | {"content": IMAGE.join(self.hide(message["content"].split(IMAGE)))}
@@ -57,6 +59,3 @@ class ControlTokens:
                 plain = _HIDDEN.sub(lambda match: self._spellings.get(int(match[1]), match[0]), piece)
                 tokens += self._tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True)
         return tokens
-
-    def _spells_any(self, text: str) -> bool:
-        return IMAGE in text or bool(self.pattern.search(text))

@@ -56,7 +56,7 @@ def tokenize(
         batch = TextBatch(segmenter)
         jobs: list[_Job] = []
         for conversation in conversations:
-            jobs.append(_Job(template, segmenter, batch, conversation))
+            jobs.append(_Job(template, batch, conversation))
             if batch.characters >= BATCH_CHARACTERS or len(jobs) * 64 >= BATCH_CHARACTERS:
                 waiting.append((thread.submit(batch.encode), jobs))
                 batch = TextBatch(segmenter)
@@ -77,9 +77,8 @@ def _finish(encoding: Future[None], jobs: list["_Job"]) -> Iterator[Tokenized | 
 class _Job:
     """One conversation. It is rendered into a batch when it is made, and finished once that is encoded."""
 
-    def __init__(self, template: ChatTemplate, segmenter: Segmenter, batch: TextBatch, conversation: TokenizeRequest):
+    def __init__(self, template: ChatTemplate, batch: TextBatch, conversation: TokenizeRequest) -> None:
         self._template = template
-        self._segmenter = segmenter
         self._batch = batch
         self._conversation = conversation
         self._refusal: TemplateRefusedError | None = None
@@ -156,8 +155,7 @@ class _Job:
         if tokens[: len(prompt)] == prompt:
             answer = tokens[len(prompt) :]
         else:
-            text = self._template.answer_apart(messages, tools, opening, whole)
-            answer = self._segmenter.encode(text)
+            answer = batch.segmenter.encode(self._template.answer_apart(messages, tools, opening, whole))
         return _Turn(prompt, self._template.until_end(answer))
 
     def _steps(self) -> list[_Step]:
@@ -182,7 +180,7 @@ class _Job:
         if len(steps) == len(guesses) and _leads_to(first, steps, last):
             return steps
         half = len(guesses) // 2
-        batch = TextBatch(self._segmenter)
+        batch = TextBatch(self._batch.segmenter)
         rendered = self._render_whole(self._trained[number + half], batch)
         batch.encode()
         middle = self._turn(rendered, batch)
@@ -214,7 +212,7 @@ def _leads_to(first: _Turn, steps: list[_Step], last: _Turn) -> bool:
 
 
 def _compact(steps: list[_Step]) -> Turns:
-    turns = Turns([], [])
+    turns = Turns()
     start = 0
     last_answer: list[int] = []
     for dropped, added, answer in steps:

@@ -23,25 +23,20 @@ class TokenEstimator:
         self._family = family
         self.takes_images = family is not None
 
-    def prompt_with_images(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> MultimodalPrompt:
-        tokens, images, _ = self._read(messages, tools)
-        return MultimodalPrompt(tokens + _opening("assistant"), tuple(images))
-
-    def samples(self, messages: Sequence[Message], first: int = 0, tools: Sequence[Tool] = ()) -> list[Sample]:
-        indexes = trained_turns(messages, first)
-        if not indexes:
-            return []
-        tokens, images, spans = self._read(messages[: indexes[-1] + 1], tools)
-        trained = [place for index in indexes for place in spans[index]]
-        return [Sample(tokens, trained, [1.0] * len(trained), images=tuple(images))]
-
     def tokenize(self, conversations: Iterable[TokenizeRequest]) -> Iterator[Tokenized]:
         """As the Renderer's."""
         for messages, tools, first, prompt_length in conversations:
             prompt = MultimodalPrompt([])
             if prompt_length is not None:
-                prompt = self.prompt_with_images(messages[:prompt_length], tools)
-            yield Tokenized(prompt, Turns.of([] if first is None else self.samples(messages, first, tools)))
+                tokens, images, _ = self._read(messages[:prompt_length], tools)
+                prompt = MultimodalPrompt(tokens + _opening("assistant"), tuple(images))
+            samples = []
+            indexes = [] if first is None else trained_turns(messages, first)
+            if indexes:
+                tokens, images, spans = self._read(messages[: indexes[-1] + 1], tools)
+                trained = [position for index in indexes for position in spans[index]]
+                samples.append(Sample(tokens, trained, [1.0] * len(trained), images=tuple(images)))
+            yield Tokenized(prompt, Turns.of(samples))
 
     def _read(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[int], list[Image], list[range]]:
         """The tokens, the images, and where each message's text lies."""
@@ -53,9 +48,9 @@ class TokenEstimator:
             start = len(tokens)
             if self._family and "images" in message:
                 *texts, rest = message["content"].split(IMAGE)
-                for text, picture in zip(texts, message["images"], strict=True):
+                for text, image in zip(texts, message["images"], strict=True):
                     tokens += _pieces(text)
-                    images.append(Image(picture.data, len(tokens) + 1, self._family.guess(*picture.size)))
+                    images.append(Image(image.data, len(tokens) + 1, self._family.guess(*image.size)))
                     tokens += [1] * (images[-1].length + 2)  # With a token that opens it, and one that closes it.
                 message = {"content": rest}
             tokens += _turn(message)

@@ -50,7 +50,7 @@ class TextBatch:
     """Texts are added, then encoded together, and then their tokens are collected."""
 
     def __init__(self, segmenter: Segmenter) -> None:
-        self._segmenter = segmenter
+        self.segmenter = segmenter
         self._numbers: dict[str, int] = {}
         self._tokens: list[list[int]] = []
         self.characters = 0
@@ -59,9 +59,9 @@ class TextBatch:
     def add(self, text: str) -> Ticket:
         """The ticket is for `tokens`."""
         self.characters += len(text)
-        if not self._segmenter.backend or has_hidden(text):
+        if not self.segmenter.backend or has_hidden(text):
             return text
-        cut = self._segmenter.cut
+        cut = self.segmenter.cut
         first, *later = text.split(cut) if cut else [text]
         if len(text) > CHUNK_CHARACTERS and max(map(len, [first, *later])) > CHUNK_CHARACTERS:
             return text
@@ -74,13 +74,13 @@ class TextBatch:
     def encode(self) -> None:
         """Other threads run meanwhile."""
         if self._numbers:
-            encodings = self._segmenter.backend.encode_batch_fast(list(self._numbers), add_special_tokens=False)
+            encodings = self.segmenter.backend.encode_batch_fast(list(self._numbers), add_special_tokens=False)
             self._tokens = [encoding.ids for encoding in encodings]
 
     def tokens(self, ticket: Ticket) -> list[int]:
         """Once the batch is encoded."""
         if isinstance(ticket, str):
-            return self._segmenter.encode(ticket)
+            return self.segmenter.encode(ticket)
         tokens = []
         for number in ticket:
             tokens += self._tokens[number]

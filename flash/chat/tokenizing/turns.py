@@ -45,9 +45,9 @@ class Turns:
             turns.tokens += sample.tokens[kept:]
             before = sample.tokens
             for _, run in groupby(enumerate(sample.trained), key=lambda pair: pair[1] - pair[0]):
-                places = [place for _, place in run]
-                turns.bounds += kept, places[0], places[-1] + 1
-                kept = places[-1] + 1
+                positions = [position for _, position in run]
+                turns.bounds += kept, positions[0], positions[-1] + 1
+                kept = positions[-1] + 1
         return turns
 
     def samples(self) -> list[Sample]:
