@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from flash.chat.model_source import ModelSource
-from flash.chat.teacher_tokens import require_same_tokens
-from flash.core.errors import InputError, ScoringError
+from flash.chat.teacher_tokens import has_same_tokens
+from flash.core.errors import ScoringError
 from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
 from flash.engine.forward.selection import make_forward
@@ -136,10 +136,9 @@ def test_sampler_and_trainer_agree_at_temperature_0_6_over_several_turns(tmp_pat
 
 def test_a_teacher_is_compared_by_token_map_and_used_directly_when_it_only_pads_more(tmp_path):
     shuffled = write_model(tmp_path / "shuffled", tokenizer=byte_tokenizer(reverse=True))
-    with pytest.raises(InputError, match="another tokenizer"):
-        require_same_tokens(RENDERER, ModelSource(str(shuffled)))
+    assert not has_same_tokens(RENDERER, ModelSource(str(shuffled)))
     padded = write_model(tmp_path / "padded", vocab_size=320)
-    require_same_tokens(RENDERER, ModelSource(str(padded)))
+    assert has_same_tokens(RENDERER, ModelSource(str(padded)))
     teacher = PackedForward(trained_policy(padded), plan())
     with scripted_stage(tmp_path, CONVERSATION) as stage:
         train = TrainSpec(kl_penalty_coef=0.5, max_completion_tokens=20)
