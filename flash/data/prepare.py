@@ -108,8 +108,8 @@ def prepare(
     shown = next((example for example in every_example if example.tools), None) if sampled else None
     if shown:
         if spec.train.structured_outputs:
-            cause = "the model is shown tools, which it could never call with every turn held to a form"
-            raise LocatedError(shown.where, f"{cause}; remove them or train.structured_outputs")
+            cause = "the model is shown tools, which it could never call, since structured outputs constrain every turn"
+            raise LocatedError(shown.where, f"{cause}; remove the tools or train.structured_outputs")
         renderer.call_parser()  # It refuses a model whose calls cannot be read.
     return data
 

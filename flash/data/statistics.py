@@ -1,11 +1,10 @@
 """Dataset statistics: the token counts from which the planner estimates a run's memory, time and cost."""
 
-import zlib
 from itertools import pairwise
 from statistics import fmean
 
 from flash.core.profile import ModelShape, Profile, RowStatistics
-from flash.core.sample import Sample, common_length
+from flash.core.sample import common_length, with_image_digests
 from flash.data.defaults import room_for
 from flash.data.prepare import PreparedData
 from flash.data.tables.rows import RowTable, Sizes
@@ -76,21 +75,14 @@ def _mean_shared_prefix(spec: RunSpec, rows: RowTable) -> float:
     shared = counted = tokens = 0
     for step in range(1, min(SAMPLED_STEPS, count_steps(spec, len(rows))) + 1):
         chosen = [rows[index] for index in rows_of_step(spec, len(rows), step)]
-        inputs = sorted(_distinct(sample) for row in chosen for sample in row.passes)
+        passes = [sample for row in chosen for sample in row.passes]
+        inputs = sorted(with_image_digests(one.inputs if one.trained else one.tokens, one.images) for one in passes)
         shared += sum(common_length(one, other) for one, other in pairwise(inputs))
         counted += len(chosen)
         tokens += sum(map(len, inputs))
         if tokens > SAMPLED_TOKENS:
             break
     return shared / counted
-
-
-def _distinct(sample: Sample) -> list[int]:
-    """Its input, in which different images have different tokens."""
-    tokens = sample.inputs if sample.trained else list(sample.tokens)
-    for image in sample.images:
-        tokens[image.at] = -1 - zlib.crc32(image.data)
-    return tokens
 
 
 def _answer_limit(spec: RunSpec, data: PreparedData, positions: int | None) -> int:

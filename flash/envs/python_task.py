@@ -197,7 +197,7 @@ def _score(process: ServerProcess, sent: list[Any]) -> Score:
         masked = process.masked(text)
         return masked if len(masked) <= LONGEST_REASON else f"{masked[:LONGEST_REASON]} [cut]"
 
-    value, error, turns, (parts, reason, problem) = sent
+    value, error, turns, parts, reason, problem = sent
     names = distinct_names(process.masked(name) for name, _ in parts)
     return Score(
         value,

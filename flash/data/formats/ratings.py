@@ -25,6 +25,7 @@ _CONTAINERS = ("metadata", "meta", "annotation", "feedback")
 _KINDS = {kind.replace("_", ""): kind for kind in (*VERDICTS, *FEEDBACK, *LABELS, *_CONTAINERS)}
 
 _THUMBS_DOWN = ("thumbs_down", "thumb_down", "thumbsdown", "downvote", "downvoted", "dislike", "disliked", "👎")
+# Whether a value says "good" or "bad".
 _POLARITY = {
     **dict.fromkeys((*_THUMBS_DOWN, "0", "-1", "false", "no", "bad", "down", "negative", "rejected"), False),
     **dict.fromkeys(("reject", "incorrect", "wrong", "unhelpful", "not_helpful", "undesirable"), False),
@@ -58,7 +59,7 @@ class RatingCell(NamedTuple):
             return self.value == "rejected"
         if self.kind == "rating" and is_number(self.value):
             return float(self.value) <= 0
-        return polarity(self.value) is False
+        return _POLARITY.get(self.value) is False
 
     @property
     def is_verdict(self) -> bool:
@@ -100,11 +101,6 @@ def _spelling(written: str) -> str:
     if is_number(text):
         return f"{float(text):zg}"
     return text.replace(" ", "_").replace("-", "_")
-
-
-def polarity(value: str) -> bool | None:
-    """Whether it says "good" or "bad", if it says either."""
-    return _POLARITY.get(value)
 
 
 def is_number(value: str) -> bool:
@@ -196,7 +192,7 @@ class _ColumnSummary:
         if len(self.values) <= _MAX_CLASSES:
             self.values.add(value)
         self.rows += 1
-        self.echoes = self.echoes and polarity(spelling(answer)) == polarity(value)
+        self.echoes = self.echoes and _POLARITY.get(spelling(answer)) == _POLARITY.get(value)
         if len(self.answers) <= _MAX_CLASSES and value in self.values:
             self.answers.setdefault(hash(answer), set()).add(value)
 
@@ -232,7 +228,7 @@ class _ColumnSummary:
     @cached_property
     def _other_values(self) -> list[str]:
         """Those that say neither "good" nor "bad"."""
-        return [value for value in self.values if polarity(value) is None]
+        return [value for value in self.values if value not in _POLARITY]
 
     @cached_property
     def _has_other_numbers(self) -> bool:
@@ -257,7 +253,7 @@ class _ColumnSummary:
 def graded_column(fields: dict[str, Any], columns: Columns) -> str | None:
     """A column that rates the answer on a scale. Where bad ends on that is for its author to say."""
     for column, kind, value in rating_cells(fields, columns.unused):
-        if kind in ("rating", "feedback", "score", "reward") and polarity(value) is None and is_number(value):
+        if kind in ("rating", "feedback", "score", "reward") and value not in _POLARITY and is_number(value):
             return column
     return None
 

@@ -127,7 +127,7 @@ def exceeds_unpack_limit(packed: int, unpacked: int) -> bool:
 
 
 class BoundedGzip(io.RawIOBase):
-    """A gzip file's content, which raises SwollenError as soon as what has been read is out of proportion."""
+    """A gzip file's content, which raises UnpackLimitError as soon as what has been read is out of proportion."""
 
     def __init__(self, path: Path) -> None:
         self._packed = path.open("rb")

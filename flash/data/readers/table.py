@@ -40,17 +40,15 @@ def _records(file: DataFile, rows: Iterator[TableRow], unit: str) -> Iterator[Re
         return
     names = _read_header(file, sample[: at + 1], unit)
     width = len(names)
-    name = file.name
     unnamed = [index for index, column in enumerate(names) if not column]
-    has_unnamed = bool(unnamed)
     firsts = [cells[0] for _, cells, _ in sample[at + 1 :] if count_filled(cells)]
     if unnamed[:1] == [0] and firsts and all(cell.isdecimal() for cell in firsts):  # As pandas writes its index.
-        header = SourceLocation(name, sample[at][0], unit)
+        header = SourceLocation(file.name, sample[at][0], unit)
         file.note(header, "the first column has no name; it is taken for row numbers")
         del unnamed[0]
 
     for line, cells, fault in chain(sample[at + 1 :], rows):
-        where = SourceLocation(name, line, unit)
+        where = SourceLocation(file.name, line, unit)
         joined = "".join(cells)
         if fault or DAMAGE in joined:
             yield Record(where, {}, fault or NOT_TEXT)
@@ -63,8 +61,7 @@ def _records(file: DataFile, rows: Iterator[TableRow], unit: str) -> Iterator[Re
             file.skip(where, "repeated header row")
         else:
             fields = dict(zip(names, cells, strict=False))
-            if has_unnamed:
-                del fields[""]
+            fields.pop("", None)
             yield Record(where, fields)
 
 

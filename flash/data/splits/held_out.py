@@ -87,8 +87,8 @@ class Splitter:
         if self._inherited and 2 * len(cases) < wanted:
             self._left = left
             cases = self._hold_out(judged, wanted)
-            why = "were trained on by a run that this one builds on"
-            self.warnings.append(f"the cases that choose the best checkpoint {why}")
+            warning = "the cases that choose the best checkpoint were trained on by a run that this one builds on"
+            self.warnings.append(warning)
         if not cases:
             need = "needs at least 20 usable ones"
             raise InputError(f"train.eval_every sets a tenth of the training rows aside, and {need}")

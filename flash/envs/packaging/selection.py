@@ -60,7 +60,7 @@ def select_files(path: Path) -> Selection:
     path = path.resolve()
     entry = _find_entry(path)
     root = entry.parent
-    walk = _Walk(entry.parent)
+    walk = _Walk(root)
     if root == walk.data_dir:
         raise InputError(f"{root} is Flash's own data folder (FLASH_DATA_DIR); keep the environment elsewhere")
     if reason := walk.reason_against(entry, imported=True):

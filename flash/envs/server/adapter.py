@@ -117,7 +117,8 @@ class EnvironmentAdapter:
             elif row.columns and not self._opener:
                 row.images = images_of(_chat(row).prompt)
             else:  # To the code, `image` may mean something else, such as a container's.
-                given = column_images(record, row.columns) if row.columns else _named_images(record)
+                named = (one for name in IMAGE_COLUMNS for one in cell_images(record.get(name)))
+                given = column_images(record, row.columns) if row.columns else list(named)
                 row.images = [row.load(one) for one in given if looks_like_image(one)]
         return row.images
 
@@ -196,10 +197,6 @@ def _chat(row: AdaptedRow) -> Conversation:
     assert row.columns
     row.chat = row.chat or to_conversation(row.example.record, row.columns, row.load)
     return row.chat
-
-
-def _named_images(record: dict[str, Any]) -> list[Any]:
-    return [one for name in IMAGE_COLUMNS for one in cell_images(record.get(name))]
 
 
 def _returned(

@@ -1,7 +1,6 @@
 """All of an environment's rows under one numbering: training rows, held-out rows, then each suite's cases."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -40,7 +39,7 @@ class Catalog:
         params = settings["params"]
         self._own: dict[str, Rows] = {}
         self._sections: list[CatalogSection] = []
-        self._ratings = RowRatings(adapter.finder, entry.parent, self._given_rows)
+        self._ratings = Ratings(self._table)
         if "records" in params:
             self._own["train"] = OwnRows(params["records"], "environment.params.records")
         elif not settings["rows_chosen"]:
@@ -88,7 +87,7 @@ class Catalog:
         if part.suite:
             return part.suite.row(self._adapter, raw.row, index)
         row = self._adapter.row(raw.row, index, file=raw.file)
-        self._ratings.apply(row, raw.row)
+        self._apply_ratings(row, raw.row)
         return row
 
     def fingerprint(self) -> int | None:
@@ -104,11 +103,6 @@ class Catalog:
             with suppress(InputError):
                 inputs.append(self._adapter.input(self.row(number)))
         return 4 * len(set(inputs)) <= len(inputs)
-
-    def _given_rows(self) -> Iterator[Any]:
-        for part in self._sections:
-            if not part.suite:
-                yield from (part.rows[index].row for index in range(len(part.rows)))
 
     def _take_own(self, part: str, unit: str, *attributes: str) -> None:
         for name in attributes:
@@ -132,18 +126,8 @@ class Catalog:
         except InputError:
             return True
 
-
-class RowRatings:
-    """Keeps rejected answers from being trained or scored against. `folder` holds the code; `rows` gives every row."""
-
-    def __init__(self, finder: ColumnFinder, folder: Path, rows: Callable[[], Iterable[Any]]) -> None:
-        self._finder = finder
-        self._folder = folder
-        self._rows = rows
-        self._ratings = Ratings(self._table)
-
-    def apply(self, row: AdaptedRow, given: Any) -> None:
-        """Raises RejectedError for a row that is to be dropped."""
+    def _apply_ratings(self, row: AdaptedRow, given: Any) -> None:
+        """Keep a rejected answer from being trained or scored against. Raises RejectedError to drop its row."""
         if getattr(row.example, "output", None) is None:
             return
         fields, columns = self._cells(given)
@@ -159,19 +143,21 @@ class RowRatings:
 
     @cached_property
     def _names_in_code(self) -> set[str]:
-        code = (file.read_text(errors="replace") for file in self._folder.rglob("*.py"))
+        code = (file.read_text(errors="replace") for file in self._entry.parent.rglob("*.py"))
         return {name for text in code for name in _KEY_OR_PARAMETER.findall(text)}
 
     def _table(self) -> Table:
-        for given in self._rows():
-            with suppress(InputError):  # It is reported when its turn comes.
-                yield self._cells(given)
+        for rows in (section.rows for section in self._sections if not section.suite):
+            for index in range(len(rows)):
+                given = rows[index].row
+                with suppress(InputError):  # It is reported when its turn comes.
+                    yield self._cells(given)
 
     def _cells(self, given: Any) -> tuple[dict[str, Any], Columns]:
         """With their roles, also where the user's code made the example itself."""
         if isinstance(given, dict):
-            fields = self._finder.with_nested(given)
-            return fields, self._finder.find(fields)
+            fields = self._adapter.finder.with_nested(given)
+            return fields, self._adapter.finder.find(fields)
         output = getattr(given, "output", None)
         fields = getattr(given, "record", None) or {}
         with suppress(InputError):

@@ -54,16 +54,15 @@ class Handlers:
         use_encodings(settings["encodings"], settings["default_encoding"])
         factory = find_factory(entry)
         environment = build(factory, entry.name, params, settings["offered"])
-        adapter = EnvironmentAdapter(environment, entry, settings)
-        self._adapter = adapter
-        self._scorer = Scorer(adapter)
-        self._catalog = Catalog(adapter, entry, settings, "split" in parameters_of(factory)[0])
+        self._adapter = EnvironmentAdapter(environment, entry, settings)
+        self._scorer = Scorer(self._adapter)
+        self._catalog = Catalog(self._adapter, entry, settings, "split" in parameters_of(factory)[0])
         return {
             "has_reward": self._scorer.exists,
-            "multi_turn": adapter.multi_turn,
-            "image_observations": adapter.image_observations,
+            "multi_turn": self._adapter.multi_turn,
+            "image_observations": self._adapter.image_observations,
             "scores_groups": self._scorer.takes_groups,
-            "concurrency": adapter.concurrency,
+            "concurrency": self._adapter.concurrency,
             "unread_parameters": unread_parameters(factory, params, entry.parent),
             "wants_files": self._catalog.wants_files,
         }

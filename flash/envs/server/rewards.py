@@ -28,22 +28,16 @@ _WRONG_FORM = {
 }
 
 
-class RewardDetails(NamedTuple):
-    """What a reward says beside its score, before secrets are masked in it."""
-
-    parts: tuple[tuple[str, float | None], ...] = ()
-    reason: str | None = None
-    problem: str | None = None
-    """Why some of the parts cannot be shown."""
-
-
 class Scored(NamedTuple):
-    """The reward, or else why there is none."""
+    """The reward, or else why there is none, and what it says besides. Secrets are not yet masked in it."""
 
     value: float | None
     error: str | None = None
     turns: list[float] | None = None
-    details: RewardDetails = RewardDetails()
+    parts: Sequence[tuple[str, float | None]] = ()
+    reason: str | None = None
+    parts_problem: str | None = None
+    """Why some of the parts cannot be shown."""
 
 
 class Scorer:
@@ -72,7 +66,8 @@ class Scorer:
     def results(self, episodes: Sequence[EpisodeState]) -> list[Any]:
         """The rewards as the user's code gave them, before they are validated."""
         if self._functions:
-            return self._sum_of_functions(episodes)
+            by_function = [function.score(episodes) for function in self._functions]
+            return [self._weighted_sum(results) for results in zip(*by_function, strict=True)]
         if not self._method:
             raise InputError("the environment has no reward: define score_response or score_episode")
         method = getattr(self._environment, self._method)
@@ -90,10 +85,6 @@ class Scorer:
             vars(normal).update(vars(episode.response))
         return normal
 
-    def _sum_of_functions(self, episodes: Sequence[EpisodeState]) -> list[Any]:
-        by_function = [function.score(episodes) for function in self._functions]
-        return [self._weighted_sum(results) for results in zip(*by_function, strict=True)]
-
     def _weighted_sum(self, results: Sequence[Any]) -> RewardResult:
         """As in TRL, None means that a function does not apply to the row, and a part is shown without its weight."""
         total: Any = None
@@ -106,8 +97,8 @@ class Scorer:
                 continue
             scored = checked(result, function.name)
             shown = math.nan if scored.value is None else scored.value
-            own_parts.append(RewardMetric(function.name, shown, reason=scored.details.reason))
-            inner_parts += [RewardMetric(f"{function.name}/{name}", value) for name, value in scored.details.parts]
+            own_parts.append(RewardMetric(function.name, shown, reason=scored.reason))
+            inner_parts += [RewardMetric(f"{function.name}/{name}", value) for name, value in scored.parts]
             if scored.value is not None:
                 total = (total or 0.0) + function.weight * scored.value
             elif function.weight:  # One without weight is only watched.
@@ -165,27 +156,26 @@ def checked(result: Any, source: str, turns: int = 0) -> Scored:
     # In the SDK, `error` only says that the answer is no success; its score stands.
     error = getattr(result, "error", None)
     if error and not is_freesolo(result):
-        return Scored(None, f"{source} reported an error: {error}", details=details)
+        return details._replace(error=f"{source} reported an error: {error}")
     given = getattr(result, "score", result)
     value = _trainable(given)
     if value is None:
-        problem = f"{source} returned {given!r:.200}, not a finite number between -1e12 and 1e12"
-        return Scored(None, problem, details=details)
+        return details._replace(error=f"{source} returned {given!r:.200}, not a finite number between -1e12 and 1e12")
     metadata = getattr(result, "metadata", None)
     listed = metadata.get("per_turn_rewards") if isinstance(metadata, dict) else None
     each = [_trainable(one) for one in listed] if hasattr(listed, "__iter__") and listed is not None else []
     usable = [one for one in each if one is not None]
     turn_rewards = usable if len(usable) == len(each) == turns else []
-    return Scored(value, None, None if listed is None else turn_rewards, details)
+    return details._replace(value=value, turns=None if listed is None else turn_rewards)
 
 
-def _details_of(result: Any) -> RewardDetails:
-    """The parts and the reason of a number, RewardResult or EvalResult. They are only shown, so no fault raises."""
+def _details_of(result: Any) -> Scored:
+    """Only the parts and the reason of a number, RewardResult or EvalResult. They are just shown, so nothing raises."""
     try:
         reason = getattr(result, "reason", None)
         reasons = [_text(reason)] if reason else []
     except Exception as error:
-        return RewardDetails(problem=f"the reward's `reason` cannot be read: {type(error).__name__}")
+        return Scored(None, parts_problem=f"the reward's `reason` cannot be read: {type(error).__name__}")
     parts = []
     problem = None
     try:
@@ -206,7 +196,7 @@ def _details_of(result: Any) -> RewardDetails:
             problem = f"the reward has more than {MOST_PARTS} parts; only the first {MOST_PARTS} are kept"
     except Exception:
         problem = "the reward's `metrics` must be a list of RewardMetric, or a dict of names and numbers"
-    return RewardDetails(tuple(parts), "\n".join(reasons) or None, problem)
+    return Scored(None, parts=parts, reason="\n".join(reasons) or None, parts_problem=problem)
 
 
 def _finite(value: Any) -> float | None:
