@@ -51,7 +51,11 @@ def test_the_quote_of_an_unknown_architecture_says_that_it_is_priced_at_the_slow
         dry_run(flash, write_spec(tmp_path, model), "--cost", "--set=gpu.type=H100")
         for model in (tiny_model, write_family(tmp_path / "model", "granite"))
     )
-    assert "priced at one sequence at a time" in unknown and "probes it" in unknown and "probes" not in known
+    assert (
+        "priced at one sequence at a time" in unknown
+        and "tests sequence packing" in unknown
+        and "tests sequence packing" not in known
+    )
 
 
 def test_a_looped_models_config_is_read_without_the_engine_or_its_own_code(tmp_path):

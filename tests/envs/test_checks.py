@@ -42,6 +42,10 @@ def found(report):
     ]
 
 
+def test_a_row_that_fails_for_several_answers_counts_once(check):
+    assert f"(and {len(ROWS) - 1} more like it" in check(reward="missing_name").problems[0].message
+
+
 def test_a_sound_environment_passes_with_every_reference_scored(check):
     report = check(rows=[{"input": f"q{number}", "output": str(number)} for number in range(4500)])
     assert (report.ok, report.problems, report.rows, report.references_scored) == (True, [], 4500, 4500)

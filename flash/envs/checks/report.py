@@ -69,22 +69,18 @@ class ProblemCounter:
     def __init__(self, listed: int = 3) -> None:
         self.count = 0
         self._listed = listed
-        self._first: dict[str, tuple[str, list[SourceLocation]]] = {}
-        self._counts: Counter[str] = Counter()
+        self._first: dict[str, tuple[str, dict[SourceLocation, None]]] = {}
 
     def add(self, where: SourceLocation, message: str, cause: str | None = None) -> None:
         self.count += 1
         cause = cause or message
         if cause not in self._first and len(self._first) == self._listed:
             cause = next(reversed(self._first))
-        _, locations = self._first.setdefault(cause, (message, []))
-        if where not in locations:
-            self._counts[cause] += 1
-            if len(locations) < 5:
-                locations.append(where)
+        _, locations = self._first.setdefault(cause, (message, {}))
+        locations[where] = None  # A row that fails for several answers counts once.
 
     def entries(self) -> Iterator[tuple[SourceLocation, str]]:
-        for cause, (message, (where, *others)) in self._first.items():
+        for message, (where, *others) in self._first.values():
             head, line_break, rest = message.partition("\n")
-            more = f" (and {self._counts[cause] - 1:,} more like it: {first_few(others, where)})" if others else ""
+            more = f" (and {len(others):,} more like it: {first_few(others, where)})" if others else ""
             yield where, f"{head}{more}{line_break}{rest}"
