@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from flash import __version__
 from flash.client.connection import Connection
 from flash.common.embedded_server import Address, ServerFiles, fingerprint, renting_variables
 from flash.common.settings import load_settings
@@ -34,11 +36,11 @@ class EmbeddedServer:
         return self.files.read() if self._is_running() else None
 
     def start(self, fresh_environment: bool = False) -> Address:
-        """With `fresh_environment`, a server started under other settings (HF_TOKEN, say) is replaced; runs go on."""
+        """Replaces an older server, and with `fresh_environment` one with other settings, as HF_TOKEN. Runs go on."""
         self.files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._turn:
             address = self.address()
-            if address and fresh_environment and address.fingerprint != fingerprint():
+            if address and (_is_older(address) or (fresh_environment and address.fingerprint != fingerprint())):
                 _require_same_providers(address)
                 self.stop()
                 address = None
@@ -98,6 +100,12 @@ def paid_machines(address: Address) -> list[OpenMachine]:
     except FlashError:
         return []
     return [one for one in usage.open_machines if one.hourly_usd]
+
+
+def _is_older(address: Address) -> bool:
+    """After an upgrade in place, it would start this version's workers and give them its own assignments."""
+    theirs, ours = ([*map(int, re.findall(r"\d+", version))] for version in (address.version, __version__))
+    return theirs < ours
 
 
 def _require_same_providers(address: Address) -> None:

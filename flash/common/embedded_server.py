@@ -45,6 +45,8 @@ class Address(BaseModel):
     fingerprint: str
     renting: list[str] = []
     """The names of the variables for renting that it was started with."""
+    version: str = "0.1.0"
+    """Of its Flash. That release wrote none."""
 
     @property
     def url(self) -> str:

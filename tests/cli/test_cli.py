@@ -1,5 +1,6 @@
 """The command itself, and the server that it starts."""
 
+import json
 import subprocess
 import sys
 
@@ -62,6 +63,24 @@ def test_the_embedded_server_starts_once_guards_itself_and_can_be_named(tmp_path
         restarted = Flash(flash.data_dir, HF_TOKEN="a new token").json("server", "start")
         assert restarted["pid"] != plane["pid"]
         assert (restarted["url"], restarted["api_key"]) == (plane["url"], plane["api_key"])
+
+
+def test_any_command_replaces_an_older_embedded_server_and_keeps_a_newer_one(tmp_path):
+    with Flash(tmp_path) as flash:
+        first = flash.json("server", "start")["pid"]
+        file = tmp_path / "server.json"
+        address = json.loads(file.read_bytes())
+        file.write_text(json.dumps(address | {"version": "10.0.0"}))
+        assert flash.json("runs", "list") == []
+        assert flash.json("server", "status")["pid"] == first
+
+        del address["version"]  # As 0.1.0 wrote it.
+        file.write_text(json.dumps(address))
+        assert flash.json("runs", "list") == []
+        second = flash.json("server", "status")["pid"]
+        assert second != first
+        assert flash.json("runs", "list") == []
+        assert flash.json("server", "status")["pid"] == second
 
 
 def test_the_embedded_server_exits_when_idle(tmp_path):
