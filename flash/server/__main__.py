@@ -5,6 +5,7 @@ import secrets
 import socket
 from urllib.parse import urlsplit
 
+from flash import __version__
 from flash.common.caches import share_rows
 from flash.common.embedded_server import Address, ServerFiles, fingerprint, renting_variables
 from flash.common.settings import Settings
@@ -29,6 +30,7 @@ def _run(settings: Settings, files: ServerFiles) -> None:
         pid=os.getpid(),
         fingerprint=fingerprint(),
         renting=renting_variables(),
+        version=__version__,
     )
     plane = open_plane(settings, address.url, address.api_key, shared=False)
     # The Host check keeps a web page from reaching the server through a name that resolves to loopback.
