@@ -72,6 +72,17 @@ def test_adapters_of_one_base_share_a_machine_and_organisations_share_nothing(si
         assert site.http.post("/chat/completions", json={"model": name, "messages": HELLO}).status_code == 404
 
 
+def test_a_host_that_outlives_an_upgrade_is_replaced(site, adapters):
+    host = site.deploy(site.trained(adapters[0]), name="kept").host
+    (order,) = site.world.machines.up.values()
+    older = site.world.client(order.variables["FLASH_WORKER_TOKEN"])
+    site.hosts.popitem()[1].kill()
+    assert older.post("/worker/stock", json={"number": 9}, headers={"User-Agent": "flash/0.1.0"}).status_code == 401
+    site.world.tick()
+    site.until(lambda: len(site.world.get(host)["attempts"]) == 2 and site.deployment("kept").awake)
+    assert "its worker has Flash 0.1.0" in site.world.get(host)["attempts"][0]["message"]
+
+
 def test_an_idle_deployment_gives_its_machine_back_and_wakes_on_a_request_and_each_machine_is_billed(site, adapters):
     run = site.trained(adapters[0])
     machines = site.world.machines

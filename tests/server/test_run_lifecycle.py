@@ -107,6 +107,15 @@ def test_a_failed_launch_is_tried_again(world):
     assert "no stock" in world.get(run)["attempts"][0]["message"]
 
 
+def test_a_worker_of_another_version_gets_no_assignment_and_the_run_says_why(world):
+    run = world.submit().json()["id"]
+    answer = world.worker().get("/worker/assignment", headers={"User-Agent": "flash/0.1.0"})
+    assert answer.status_code == 401
+    assert "its worker has Flash 0.1.0" in answer.json()["detail"]
+    assert "its worker has Flash 0.1.0" in world.get(run)["attempts"][0]["message"]
+    assert world.get(run)["state"] == "queued"
+
+
 def test_a_machine_stays_open_until_it_is_gone_and_the_next_run_waits(world):
     _, second = (world.submit().json()["id"] for _ in range(2))
     report(world.worker(), ended("completed"))

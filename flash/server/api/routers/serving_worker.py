@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from anyio import to_thread
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, Depends, WebSocket, WebSocketDisconnect
 from sqlalchemy.exc import SQLAlchemyError
 
 from flash.common.tunnel import FrameReceiver
@@ -12,6 +12,7 @@ from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.errors import FlashError
 from flash.server.accounts.worker_tokens import attempt_of, find_worker
 from flash.server.api.auth import ThePlane, TheWorker, authenticated_router, token_of
+from flash.server.api.routers.worker import require_same_version
 from flash.server.control_plane import ControlPlane
 from flash.server.db.engine import is_sqlite
 from flash.server.deployments.heartbeat import apply_heartbeat, require_host
@@ -27,7 +28,7 @@ router = authenticated_router("/worker")
 sockets = APIRouter(prefix="/worker")
 
 
-@router.post("/stock")
+@router.post("/stock", dependencies=[Depends(require_same_version)])
 def post_heartbeat(plane: ThePlane, worker: TheWorker, heartbeat: ServingHeartbeat) -> DesiredAdapters:
     """A host says which adapters it has loaded, and is told which it should have."""
     pace = SHARED_HEARTBEAT_SECONDS if plane.shared else HEARTBEAT_SECONDS

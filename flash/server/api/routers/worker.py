@@ -6,10 +6,12 @@ from typing import Annotated
 from anyio import to_thread
 from fastapi import Depends, Request, Response
 
+from flash import __version__
 from flash.common.caches import CACHE_LIMITS
 from flash.core.deployments import SERVED_FILES
 from flash.core.errors import NotFoundError, RefusedError
 from flash.core.events import Report, ReportReply
+from flash.core.states import Reason
 from flash.core.wire import Assignment, NextAttempt
 from flash.server.accounts.keys import hash_token
 from flash.server.accounts.worker_tokens import attempt_of
@@ -20,7 +22,7 @@ from flash.server.api.routers.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TA
 from flash.server.artifacts import compile_caches, references
 from flash.server.control_plane import ControlPlane
 from flash.server.deployments.heartbeat import desired_adapters
-from flash.server.runs import warm_pool
+from flash.server.runs import lifecycle, warm_pool
 from flash.server.runs.report_batcher import ReportBatcher
 from flash.server.runs.views import view_assignment
 
@@ -43,7 +45,17 @@ class NextAttemptAuth(Authenticator):
         return answer
 
 
-@router.get("/assignment")
+def require_same_version(plane: ThePlane, worker: TheWorker, request: Request) -> None:
+    """Ends the attempt of another version's worker, which would misread its work. The run gets a new machine."""
+    program, _, version = request.headers.get("User-Agent", "").partition("/")
+    if program == "flash" and version != __version__:
+        message = f"its worker has Flash {version[:40]} and the server has {__version__}; workers must match the server"
+        with plane.sessions.begin() as session:
+            lifecycle.end_attempt(session, attempt_of(session, worker), Reason.LAUNCH_FAILED, message, plane.clock())
+        raise RefusedError(f"this attempt is over: {message}")
+
+
+@router.get("/assignment", dependencies=[Depends(require_same_version)])
 def get_assignment(plane: ThePlane, worker: TheWorker) -> Assignment:
     """All that the worker needs for its attempt."""
     with plane.reads.begin() as session:
