@@ -9,8 +9,9 @@ from flash.core.profile import Profile
 from flash.core.states import Reason
 from flash.core.wording import dollars, duration
 from flash.plan.caps import with_defaults
-from flash.plan.placement import disk_gb, rank, wanted_counts
+from flash.plan.placement import rank, wanted_counts
 from flash.plan.serving import rank_hosts
+from flash.plan.timeline import disk_gb
 from flash.providers.base import OfferQuery
 from flash.providers.registry import cold_start_seconds, provider_class
 from flash.server.billing.caps import Budget, Room, gpu_spec_of, name_cap
