@@ -19,10 +19,6 @@ class WorkerClient(Connection):
     artifacts = "/worker/artifacts"
     _sent = 0
 
-    @property
-    def token(self) -> str:
-        return self.key
-
     def assignment(self) -> Assignment:
         return Assignment(**self.call("GET", "/worker/assignment"))
 

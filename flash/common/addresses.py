@@ -1,4 +1,4 @@
-"""From where a URL's host can be reached, judged by its name alone."""
+"""The proxy variables, and from where a URL's host can be reached, judged by its name alone."""
 
 import ipaddress
 import os
@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies_environment
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_PRIVATE_NAMES = (".local", ".internal", ".lan", ".home.arpa")
 
 
 def align_proxy_variables() -> None:
@@ -27,9 +28,6 @@ def align_proxy_variables() -> None:
 
 def _set(name: str, value: str) -> None:
     os.environ[name] = os.environ[name.upper()] = value
-
-
-_PRIVATE_NAMES = (".local", ".internal", ".lan", ".home.arpa")
 
 
 def reach_of(url: str) -> Literal["loopback", "private", "public"]:

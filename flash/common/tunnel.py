@@ -21,7 +21,7 @@ class FrameKind(IntEnum):
     """What a frame says."""
 
     ASK = 1
-    """A line with the Protocol, the adapter's id and the name that was asked for, and then the request's body."""
+    """A line with the InferenceProtocol, the adapter's id and the name that was asked for, and then the body."""
     DROP = 2
     """The caller has hung up."""
     LEAVE = 3

@@ -14,14 +14,6 @@ FAMILIES: dict[str, Layers] = {
     **dict.fromkeys(("gemma2", "qwen2_5_vl_text", "qwen3_vl_text", "huginn_raven"), "eager"),
     **dict.fromkeys(("mixtral", "qwen3_moe", "qwen3_5_moe_text"), "eager"),
 }
-
-
-def require_suited(spec: RunSpec, shape: ModelShape) -> None:
-    """Raises if the spec has a key that this model has no use for."""
-    if spec.train.loop_weighting and shape.loops == 1:
-        raise InputError(f"train.loop_weighting is for looped models, and `{spec.model}` runs its layers once")
-
-
 _UNGATED = ("gpt2", "gpt_neo", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "phi", "falcon", "starcoder2")
 _OTHER_KEYS = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
@@ -31,6 +23,12 @@ _OTHER_KEYS = {
     "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
     "num_experts_per_tok": ("moe_k",),
 }
+
+
+def require_suited(spec: RunSpec, shape: ModelShape) -> None:
+    """Raises if the spec has a key that this model has no use for."""
+    if spec.train.loop_weighting and shape.loops == 1:
+        raise InputError(f"train.loop_weighting is for looped models, and `{spec.model}` runs its layers once")
 
 
 def shape_of(whole: Mapping[str, Any]) -> ModelShape:

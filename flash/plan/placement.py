@@ -17,8 +17,6 @@ from flash.plan.work import Plan, Work
 from flash.spec.jobs import JobSpec
 from flash.spec.schema import RunSpec
 
-__all__ = ["NoFitError", "disk_gb", "outlasts", "plan_of", "rank", "wanted_counts"]
-
 
 class NoFitError(InputError):
     """No offer can take the run. The message says what could."""
@@ -40,9 +38,7 @@ def rank(
     """Best first. `out_of_memory` is where attempts had an OOM. Only the whole market shows a typo in `gpu.type`."""
     offers = list(offers)
     fitter = _OfferFitter(spec, profile, from_step, out_of_memory)
-    if whole_market:
-        _require_known_types(spec, offers)
-    fitting = fitter.place(offer for offer in offers if _allowed(spec, offer))
+    fitting = fitter.place(allowed_offers(spec, offers, whole_market))
     if not fitting:
         raise NoFitError(_why_not(spec, offers, fitter))
     if spec.gpu.prefer == "cost" or profile is None:
@@ -153,15 +149,18 @@ def _room(offer: Offer, sharded: bool) -> float:
     return offer.memory_gib * (offer.count if sharded else 1)
 
 
-def _require_known_types(spec: JobSpec, offers: list[Offer]) -> None:
+def allowed_offers(spec: JobSpec, offers: list[Offer], whole_market: bool) -> list[Offer]:
+    """Those that the spec's [gpu] allows. On the whole market, a `gpu.type` that nobody knows is an error."""
     names = sorted({offer.gpu for offer in offers} | set(GPUS))
     for wanted in spec.gpu.types:
-        if not any(is_type(name, wanted) for name in names):
+        if whole_market and not any(is_type(name, wanted) for name in names):
             advice = did_you_mean(wanted, names) or "; `flash gpus` lists them"
             raise NoFitError(f"gpu.type: there is no GPU `{wanted}`{advice}")
+    return [offer for offer in offers if _allowed(spec, offer)]
 
 
-def _no_machine(spec: JobSpec, offers: list[Offer]) -> str:
+def no_machine(spec: JobSpec, offers: list[Offer]) -> str:
+    """How a NoFitError begins."""
     where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
     what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
     gpus = "one GPU" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} GPUs"
@@ -169,7 +168,7 @@ def _no_machine(spec: JobSpec, offers: list[Offer]) -> str:
 
 
 def _why_not(spec: RunSpec, offers: list[Offer], fitter: _OfferFitter) -> str:
-    line = _no_machine(spec, offers)
+    line = no_machine(spec, offers)
     if offers and not any(_allowed(spec, offer) for offer in offers):
         line += ": none is listed"
     elif fitter.failed:

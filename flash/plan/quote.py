@@ -22,6 +22,14 @@ from flash.spec.algorithms import ALGORITHMS
 from flash.spec.schema import RunSpec
 from flash.spec.validation import parse_spec
 
+ALTERNATIVES = 5
+SHORT_COMPLETIONS = 0.25
+# Models that share a tokenizer pad their vocabularies differently, by less than this share.
+PADDING = 0.02
+# So that it can save, the server stops a run this long before its cap, or this share of the cap if that is less.
+RESERVED_SECONDS = 140
+RESERVED_SHARE = 0.25
+
 
 def catalog_needs() -> list[CatalogModel]:
     """Each model of the catalog, with the memory and disk that it needs."""
@@ -42,15 +50,6 @@ def _default_work(name: str, algorithm: str) -> Work:
     train = {"teacher_model": name} if ALGORITHMS[algorithm].objective == "kl" else {}
     spec = parse_spec({"model": name, "algorithm": algorithm, "environment": environment, "train": train})
     return Work(spec, estimated_profile(spec, MODELS[name], MODELS[name] if train else None))
-
-
-ALTERNATIVES = 5
-SHORT_COMPLETIONS = 0.25
-# Models that share a tokenizer pad their vocabularies differently, by less than this share.
-PADDING = 0.02
-# So that it can save, the server stops a run this long before its cap, or this share of the cap if that is less.
-RESERVED_SECONDS = 140
-RESERVED_SHARE = 0.25
 
 
 def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:

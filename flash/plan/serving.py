@@ -5,15 +5,8 @@ from collections.abc import Sequence
 from flash.core.machines import CPU, Offer, Placement
 from flash.core.profile import ModelShape, Profile
 from flash.plan.memory import GIB, kv_cache_bytes_per_token
-from flash.plan.placement import (
-    NoFitError,
-    _allowed,
-    _no_machine,
-    _require_known_types,
-    disk_gb,
-    heads_divide,
-    with_fewest_gpus,
-)
+from flash.plan.placement import NoFitError, allowed_offers, heads_divide, no_machine, with_fewest_gpus
+from flash.plan.timeline import disk_gb
 from flash.plan.work import state_tokens
 from flash.spec.jobs import ServingSpec
 
@@ -42,11 +35,9 @@ def rank_hosts(
     if not fitting:
         why = f": on one GPU it needs {memory_gib(profile.model, 1):,.1f} GiB, and {disk} GB of disk" if profile else ""
         raise NoFitError(f"no machine can serve this model{', which has run out of memory' if failed else why}")
-    if whole_market:
-        _require_known_types(spec, fitting)
-    allowed = [offer for offer in fitting if _allowed(spec, offer)]
+    allowed = allowed_offers(spec, fitting, whole_market)
     if not allowed:
-        raise NoFitError(f"{_no_machine(spec, fitting)}: none is listed")
+        raise NoFitError(f"{no_machine(spec, fitting)}: none is listed")
     allowed.sort(key=lambda offer: (offer.gpu == CPU, offer.hourly_usd, -offer.count, offer.provider, offer.gpu))
     return with_fewest_gpus([Placement(offer=offer, disk_gb=disk, sharded=offer.count > 1) for offer in allowed])
 

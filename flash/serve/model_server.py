@@ -66,7 +66,7 @@ async def serve_adapters(
     """Answers the tunnel's requests, and sends heartbeats, each of which is answered with the adapters to hold."""
     engine = registry.engine
     service = InferenceService(registry)
-    tunnel = TunnelClient(client.url, client.token, service, reporter.detail)
+    tunnel = TunnelClient(client.url, client.key, service, reporter.detail)
     tunnelling = asyncio.create_task(tunnel.run())
     reporter.progress("serving")
     try:

@@ -31,8 +31,29 @@ from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 from flash.worker.wandb_logger import WandbLogger
 
+POLL_SECONDS = 0.1
+# How long a cancelled trainer gets to finish its step and save it.
+STOP_SECONDS = 60
+# How long a killed trainer is waited for. One that is stuck in the driver may never go.
+KILL_SECONDS = 30
+# With less than this free, a trainer that crashed may not even have been able to record why.
+FULL_DISK_BYTES = 2**20
+# How long a control plane on this machine gets to free space by itself, as it does of the optimizer state before.
+LOCAL_DISK_FULL_SECONDS = 5
+# How long the compile cache may hold up the trainer's start, and the attempt's end.
+CACHE_FETCH_SECONDS = 20
+CACHE_SAVE_SECONDS = 10
+# How long W&B may hold up the attempt's end, and that of one that is told to stop.
+WANDB_FINISH_SECONDS = 30
+WANDB_STOP_SECONDS = 10
+# After these the cache is sound, and nobody has asked for the machine to stop.
+_SAVES_CACHE_AFTER = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
+
+T = TypeVar("T")
+
 
 def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:
+    """Lays out in the workspace all that the trainer will read."""
     if assignment.package is None:
         workspace.root.mkdir(parents=True, exist_ok=True)
     else:
@@ -53,27 +74,6 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
             file = workspace.model(path) / name
             if not file.is_file() or file_digest(file) != digest:
                 client.download(digest, file)
-
-
-POLL_SECONDS = 0.1
-# How long a cancelled trainer gets to finish its step and save it.
-STOP_SECONDS = 60
-# How long a killed trainer is waited for. One that is stuck in the driver may never go.
-KILL_SECONDS = 30
-# With less than this free, a trainer that crashed may not even have been able to record why.
-FULL_DISK_BYTES = 2**20
-# How long a control plane on this machine gets to free space by itself, as it does of the optimizer state before.
-LOCAL_DISK_FULL_SECONDS = 5
-# How long the compile cache may hold up the trainer's start, and the attempt's end.
-CACHE_FETCH_SECONDS = 20
-CACHE_SAVE_SECONDS = 10
-# How long W&B may hold up the attempt's end, and that of one that is told to stop.
-WANDB_FINISH_SECONDS = 30
-WANDB_STOP_SECONDS = 10
-# After these the cache is sound, and nobody has asked for the machine to stop.
-_SAVES_CACHE_AFTER = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
-
-T = TypeVar("T")
 
 
 class AttemptRunner:

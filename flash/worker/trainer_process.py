@@ -41,7 +41,7 @@ class TrainerProcess:
         self._on_event = on_event
         # A local worker inherits them from the shell that started the control plane.
         variables = {name: value for name, value in os.environ.items() if name not in secrets}
-        variables |= {"FLASH_API_URL": serves.url, "FLASH_WORKER_TOKEN": serves.token} if serves else {}
+        variables |= {"FLASH_API_URL": serves.url, "FLASH_WORKER_TOKEN": serves.key} if serves else {}
         self._who = "the inference server" if serves else "the trainer"
         module = "flash.serve" if serves else "flash.train"
         reading, writing = os.pipe()

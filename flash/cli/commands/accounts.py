@@ -2,8 +2,7 @@
 
 import re
 import sys
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -23,15 +22,7 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 OtherOrg = Annotated[str | None, typer.Option("--org", metavar="NAME", help="Another organisation's; for operators.")]
 Budget = Annotated[str | None, typer.Option(metavar="X|none", help="What it may spend in a calendar month.")]
 Gpus = Annotated[str | None, typer.Option(metavar="N|none", help="How many GPUs it may use at once.")]
-
-
-class ScopeName(StrEnum):
-    """As `Scope`, whose module is too slow to import for --help."""
-
-    READ = "read"
-    WRITE = "write"
-    ADMIN = "admin"
-    MEMBER = "member"
+ScopeName = Literal["read", "write", "admin", "member"]  # As `Scope`, whose module is too slow to import for --help.
 
 
 def login(
@@ -132,7 +123,7 @@ def create_key(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Who or what it is for.")],
     scope: Annotated[
         ScopeName, typer.Option(help="read can view, write can train, admin manages keys, member joins the pool.")
-    ] = ScopeName.WRITE,
+    ] = "write",
     org: OtherOrg = None,
     json: Json = False,
 ) -> None:
@@ -156,7 +147,7 @@ def revoke_key(
 ) -> None:
     """Stop a key from working, at once. Runs that it submitted go on."""
     key = connect().revoke_key(key_id)
-    effect = "Its machines have left the pool" if key.scope == ScopeName.MEMBER else "Runs that it submitted go on"
+    effect = "Its machines have left the pool" if key.scope == "member" else "Runs that it submitted go on"
     console.result(key, json, f"Revoked {key.id} ({key.name}). {effect}.")
 
 

@@ -1,11 +1,10 @@
 """`flash runs`."""
 
 from contextlib import nullcontext
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,18 +22,7 @@ CHART_POINTS = 256
 
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep watching until the run ends.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `flash runs list` shows it.")]
-
-
-class Change(StrEnum):
-    """What training did to a held-out case."""
-
-    BETTER = "better"
-    WORSE = "worse"
-    SAME = "same"
-    UNSCORED = "unscored"
-    UNFINISHED = "unfinished"
-    CRASHED = "crashed"
-    ALL = "all"
+Change = Literal["better", "worse", "same", "unscored", "unfinished", "crashed", "all"]
 
 
 @app.command("list")

@@ -155,7 +155,7 @@ def _machine_of(attempt: Attempt) -> str:
 
 
 def _next_steps(run: Run) -> list[tuple[str, str]]:
-    if run.algorithm == "serve":  # A serving run has no adapter, and is not resumed.
+    if run.algorithm == "serve":  # A serving job has no adapter, and is not resumed.
         return [("Read the log", f"flash runs log {run.id}"), ("See its models", "flash models deployments")]
     if run.state is RunState.DONE:
         best = [("Or the best one", f"flash models export {run.id}/best --to DIR")]

@@ -9,7 +9,7 @@ from flash.client.login import find_key, forget_login, stored_login
 from flash.common.settings import load_settings
 from flash.providers.host.isolation import can_hide_files, erase_variables
 
-# The control plane hands each run the hub token that is its due. This machine's must not go to all.
+# The control plane hands each run its own Hub token. This machine's must not go to every organisation.
 _KEY_VARIABLES = ("FLASH_API_KEY", "FREESOLO_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
