@@ -2,11 +2,12 @@
 
 import threading
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
 from flash.core.machines import CPU, Offer
-from flash.providers.base import DeclinedError, Machine, NoCapacityError, ProviderError
+from flash.providers.base import DeclinedError, Machine, NoCapacityError, OfferQuery, ProviderError
 from flash.server.reconciler.loop import Reconciler
 from flash.server.scheduler.provider_proxy import ProviderProxy
 from flash.server.scheduler.scheduler import Scheduler
@@ -329,6 +330,60 @@ def test_a_run_is_told_why_it_waits_also_if_its_providers_answer_in_turns(tmp_pa
         scheduler.step()
         proxies[name].call_next(timeout=0)
     assert world.get(run)["waiting"] == "local: all that fits is busy; pool: all that fits is busy"
+
+
+def test_a_run_that_one_provider_has_refused_keeps_its_place_at_another(tmp_path):
+    runpod = cloud("runpod", 2)
+    pool = Machines("pool", *gpus("pool", 1))
+    world = World(tmp_path, pool, runpod)
+    runpod.launch_errors = [NoCapacityError()] * 99
+    pool.capacity = 0
+    earlier = world.start()
+    world.wait(2)
+    later = world.start(provider="pool")
+    world.wait(2)
+    assert runpod.orders
+    pool.capacity = 1
+    world.wait(2)
+    assert [world.get(run)["state"] for run in (earlier, later)] == ["provisioning", "queued"]
+
+
+def test_a_run_whose_launches_are_refused_holds_up_no_other(tmp_path):
+    world = World(tmp_path, local := Machines())
+    local.launch_errors = [NoCapacityError()]
+    refused = world.start()
+    world.now += timedelta(seconds=1)
+    other = world.start()
+    world.wait(3)
+    assert [world.get(run)["state"] for run in (refused, other)] == ["queued", "provisioning"]
+
+
+def test_a_run_whose_launch_never_began_keeps_its_place(tmp_path):
+    world = World(tmp_path, local := Machines())
+    proxy = ProviderProxy(local, world.plane.clock, threading.Event())
+    scheduler = Scheduler(world.plane, {"local": proxy})
+    world.tick = scheduler.step
+    earlier = world.start()
+    world.wait(1)
+    later = world.start()
+    assert proxy.call_next(timeout=0)  # It answers the search, and then nothing for a minute.
+    world.wait(60, every=5)
+    for _ in range(3):
+        while proxy.call_next(timeout=0):
+            pass
+        scheduler.step()
+    assert [world.get(run)["state"] for run in (earlier, later)] == ["provisioning", "queued"]
+
+
+def test_offers_from_before_a_launch_are_not_used_after_it(tmp_path):
+    world = World(tmp_path, local := Machines())
+    proxy = ProviderProxy(local, world.plane.clock, threading.Event())
+    query = OfferQuery((1,))
+    proxy.offers(query)
+    assert proxy.call_next(timeout=0)
+    proxy.clear_cache()
+    proxy.update_cache()
+    assert proxy.offers(query) is None
 
 
 def test_runs_that_ask_for_the_same_share_one_search(tmp_path):

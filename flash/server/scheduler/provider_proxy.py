@@ -55,6 +55,8 @@ class ProviderProxy:
                 del self.searches[query]
 
     def clear_cache(self) -> None:
+        """After a launch. Answers that are not yet taken in go too, since they may be from before it."""
+        self.update_cache()
         self._offers.clear()
 
     def submit(self, call: Callable[[], Any], first: bool = False) -> Future[Any]:

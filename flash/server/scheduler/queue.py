@@ -1,5 +1,6 @@
 """The queue: the runs that wait for a machine, and what is known of each one's options."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -56,7 +57,8 @@ class QueuedRun:
     attempts: int
     demand: Demand
     seen_at: datetime
-    launches: int = 0
+    refusals: Counter[str] = field(default_factory=Counter)
+    """By provider, its launches that have failed."""
     shown: str = ""
     """Why it waits, as it was last told."""
     checked: set[str] = field(default_factory=set)

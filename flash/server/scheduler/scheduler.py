@@ -39,6 +39,19 @@ class _Launch:
     warm: WarmMachine | None
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """A run's best option in this step."""
+
+    run: QueuedRun
+    placement: Placement
+    is_stale: bool
+
+    @property
+    def refusals(self) -> int:
+        return self.run.refusals[self.placement.offer.provider]
+
+
 @dataclass
 class _Ahead:
     """What the runs further up the queue have taken in this step."""
@@ -48,6 +61,8 @@ class _Ahead:
     claimed: set[str] = field(default_factory=set)
     """The providers whose next launch is theirs."""
     launched: set[str] = field(default_factory=set)
+    refused: list[_Choice] = field(default_factory=list)
+    """They come last at a provider that has refused them, so that they hold up no other run there."""
 
 
 class Scheduler:
@@ -69,11 +84,13 @@ class Scheduler:
             with contained(machine.name):
                 held_back.add(self._find_taker(machine))
         ahead = _Ahead()
-        for run in sorted(self._queue.values(), key=lambda run: (run.launches, self._quotas[run.org].fair_share)):
+        for run in sorted(self._queue.values(), key=lambda run: self._quotas[run.org].fair_share):
             if run.id in held_back or ahead.launched.issuperset(run.demand.providers):
                 continue
             with contained(run.id):
                 self._place(run, ahead)
+        for choice in sorted(ahead.refused, key=lambda choice: choice.refusals):
+            self._launch(choice, ahead)
 
     def _catch_up(self) -> None:
         """With the launches that have ended, the searches that were answered, and the database."""
@@ -98,6 +115,8 @@ class Scheduler:
         del self._launches[proxy.name]
         if sent.outcome.cancelled():
             return
+        if sent.outcome.exception() and not sent.warm:
+            sent.run.refusals[proxy.name] += 1
         try:
             sent.outcome.result()
         except (NoCapacityError, DeclinedError, NoRouteToServerError) as error:
@@ -148,14 +167,23 @@ class Scheduler:
         if not firsts:
             return self._wait_or_fail(run, options)
         best = firsts[0] if len(firsts) == 1 else run.demand.rank([first.offer for first in firsts])[0]
+        choice = _Choice(run, best, options[best.offer.provider].is_stale)
+        if choice.refusals:
+            ahead.refused.append(choice)
+        else:
+            self._launch(choice, ahead)
+
+    def _launch(self, choice: _Choice, ahead: _Ahead) -> None:
+        """If its provider is free. Either way, no later run gets that provider in this step."""
+        run = choice.run
+        best = choice.placement
         proxy = self._proxies[best.offer.provider]
         is_free = proxy.name not in ahead.claimed and proxy.name not in self._launches
         ahead.claimed.add(proxy.name)
-        if is_free and not options[proxy.name].is_stale and proxy.launches.has_passed(proxy.timeouts.min_interval):
+        if is_free and not choice.is_stale and proxy.launches.has_passed(proxy.timeouts.min_interval):
             proxy.launches.restart()
             ahead.launched.add(proxy.name)
-            run.launches += 1
-            self._quotas[run.org] = quota.adding(best.offer)
+            self._quotas[run.org] = self._quotas[run.org].adding(best.offer)
             self._submit(run, best, partial(launch, self._plane, proxy.provider, run, best))
 
     def _options(self, run: QueuedRun, quota: Quota) -> dict[str, Options] | None:
