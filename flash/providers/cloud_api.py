@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from flash import __version__
 from flash.common.addresses import reach_of
@@ -29,7 +29,7 @@ from flash.providers.base import (
     ProviderError,
 )
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Shape = TypeVar("Shape")
 
 # They tell a worker that its machine was rented for it, and from whom.
 CLOUD_VARIABLE = "FLASH_RENTED_FROM"
@@ -176,14 +176,14 @@ class CloudApi(Provider):
             self._sleep(turn - now)
         return True
 
-    def _read(self, shape: type[Shape], response: CloudResponse) -> Shape:
-        """The body of a success. Anything else raises, so that an error never passes for an empty list."""
+    def _read(self, shape: type[Shape], response: CloudResponse, key: str = "") -> Shape:
+        """A success's body, or its `key`. Anything else raises, so that an error never passes for an empty list."""
         if not 200 <= response.status < 300 or self._complaint(response.body):
             raise self._failure(response)
         try:
-            return shape.model_validate(response.body)
+            return TypeAdapter(shape).validate_python(response.body.get(key) if key else response.body)
         except ValidationError as error:
-            field = ".".join(map(str, error.errors()[0]["loc"]))
+            field = ".".join(map(str, [key, *error.errors()[0]["loc"]])).lstrip(".")
             raise ProviderError(f"{self.title}'s reply has no usable `{field}` (HTTP {response.status})") from None
 
     def _failure(self, response: CloudResponse) -> ProviderError:
@@ -213,12 +213,11 @@ def variable(name: str) -> str:
 
 def well_formed(shape: type[Shape], records: Iterable[object]) -> list[Shape]:
     """For offers only: one odd record should not hide the rest."""
+    adapter = TypeAdapter(shape)
     kept = []
     for record in records:
-        try:
-            kept.append(shape.model_validate(record))
-        except ValidationError:
-            continue
+        with suppress(ValidationError):
+            kept.append(adapter.validate_python(record))
     return kept
 
 

@@ -3,9 +3,9 @@
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from flash.common.settings import Settings
 from flash.core.machines import Offer
@@ -20,8 +20,6 @@ from flash.providers.base import (
     ProviderError,
 )
 from flash.providers.cloud_api import CloudApi, CloudResponse, variable, well_formed
-
-Data = TypeVar("Data")
 
 # A launch must name an SSH key. Nobody holds this one's private half.
 NO_LOGIN_KEY = "flash-no-login"
@@ -43,18 +41,14 @@ class _Named(BaseModel):
     name: str
 
 
-class _Specs(BaseModel):
-    gpus: int
-    storage_gib: float
-
-
 class _Priced(BaseModel):
     price_cents_per_hour: float
 
 
 class _Type(_Named, _Priced):
     gpu_description: str = ""
-    specs: _Specs
+    gpus: int = Field(validation_alias=AliasPath("specs", "gpus"))
+    storage_gib: float = Field(validation_alias=AliasPath("specs", "storage_gib"))
 
 
 class _Stock(BaseModel):
@@ -71,10 +65,6 @@ class _Instance(BaseModel):
 
 class _Ids(BaseModel):
     instance_ids: list[str] = Field(min_length=1)
-
-
-class _Envelope(BaseModel, Generic[Data]):
-    data: Data
 
 
 class Lambda(CloudApi):
@@ -98,21 +88,21 @@ class Lambda(CloudApi):
 
     def offers(self, query: OfferQuery) -> list[Offer]:
         """Lambda does not say which CUDA a machine has: the worker checks the driver when it starts."""
-        types = self._read(_Envelope[dict], self._call("offers", "GET", "/instance-types")).data
+        types = self._read(dict, self._call("offers", "GET", "/instance-types"), "data")
         offers = []
         for stock in well_formed(_Stock, types.values()):
             kind = stock.instance_type
             size = re.search(r"(\d+) GB", kind.gpu_description)  # The only place that gives a GPU's memory.
             gpu = self._class_of(kind.name, float(size[1]) if size else None)
-            if gpu and kind.specs.gpus in query.counts and kind.specs.storage_gib >= query.disk_gb:
+            if gpu and kind.gpus in query.counts and kind.storage_gib >= query.disk_gb:
                 offers += [
                     Offer(
                         provider=self.name,
                         gpu=gpu.name,
-                        count=kind.specs.gpus,
+                        count=kind.gpus,
                         memory_gib=gpu.memory_gib,
                         hourly_usd=kind.price_cents_per_hour / 100,
-                        disk_gb=kind.specs.storage_gib,
+                        disk_gb=kind.storage_gib,
                         key=f"{kind.name}@{region.name}",
                     )
                     for region in stock.regions_with_capacity_available
@@ -129,7 +119,7 @@ class Lambda(CloudApi):
             "ssh_key_names": [self.ssh_key or self._no_login_key()],
             **({"image": {"family": self.image_family}} if self.image_family else {}),
         }
-        self._read(_Envelope[_Ids], self._call("launch", "POST", "/instance-operations/launch", request, json=instance))
+        self._read(_Ids, self._call("launch", "POST", "/instance-operations/launch", request, json=instance), "data")
 
     def machines(self) -> list[Machine]:
         return [
@@ -140,7 +130,7 @@ class Lambda(CloudApi):
                 instance.instance_type.price_cents_per_hour / 100 if instance.instance_type else None,
                 detail=f"the instance is {instance.status}",
             )
-            for instance in self._read(_Envelope[list[_Instance]], self._call("list", "GET", "/instances")).data
+            for instance in self._read(list[_Instance], self._call("list", "GET", "/instances"), "data")
             if instance.status not in _GONE
         ]
 
@@ -150,7 +140,7 @@ class Lambda(CloudApi):
             "terminate", "POST", "/instance-operations/terminate", json={"instance_ids": [machine.id]}
         )
         if _error(response.body).get("code") != _MISSING:
-            self._read(_Envelope[dict], response)
+            self._read(dict, response, "data")
 
     def _no_login_key(self) -> str:
         try:
@@ -166,7 +156,7 @@ class Lambda(CloudApi):
         return NO_LOGIN_KEY
 
     def _has_no_login_key(self) -> bool:
-        keys = self._read(_Envelope[list[_Named]], self._call("keys", "GET", "/ssh-keys")).data
+        keys = self._read(list[_Named], self._call("keys", "GET", "/ssh-keys"), "data")
         return any(key.name == NO_LOGIN_KEY for key in keys)
 
     def _complaint(self, body: dict[str, Any]) -> str:

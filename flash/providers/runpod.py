@@ -37,10 +37,6 @@ class _CatalogGpu(BaseModel):
     availability: str
 
 
-class _Catalog(BaseModel):
-    gpus: list[object]
-
-
 class _Pod(BaseModel):
     id: str
     name: str | None = None
@@ -76,7 +72,7 @@ class RunPod(CloudApi):
         offers = []
         for count in query.counts:
             response = self._call("offers", "GET", "/catalog/gpus", params={**params, "count": count})
-            for listed in well_formed(_CatalogGpu, self._read(_Catalog, response).gpus):
+            for listed in well_formed(_CatalogGpu, self._read(list, response, "gpus")):
                 gpu = self._class_of(listed.id, listed.memory)
                 if gpu and listed.availability != "NONE" and count <= listed.max_count:
                     offer = Offer(

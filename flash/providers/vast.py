@@ -42,10 +42,6 @@ class _Ask(BaseModel):
     min_bid: float | None = None
 
 
-class _Asks(BaseModel):
-    offers: list[object]
-
-
 class _Instance(BaseModel):
     id: int
     label: str | None = None
@@ -148,7 +144,7 @@ class Vast(CloudApi):
         }
         response = self._call("offers", "POST", "/v0/bundles/", json=params)
         offers = []
-        for ask in well_formed(_Ask, self._read(_Asks, response).offers):
+        for ask in well_formed(_Ask, self._read(list, response, "offers")):
             gpu = self._class_of(ask.gpu_name, ask.gpu_ram / 1024)
             bid = round((ask.min_bid or 0) * BID_MARGIN, 4)
             if gpu and (bid or not spot):

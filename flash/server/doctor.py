@@ -7,8 +7,7 @@ from flash.common.addresses import reach_of
 from flash.core.accounts import OPERATORS
 from flash.core.checkup import Check, Checkup, Examination
 from flash.core.errors import InputError, first_line
-from flash.core.machines import COUNTS, PROVIDERS, Offer
-from flash.core.wire import Checkpoint
+from flash.core.machines import COUNTS, PROVIDERS
 from flash.core.wording import counted
 from flash.plan.placement import rank
 from flash.providers.base import DeclinedError, OfferQuery
@@ -91,12 +90,12 @@ def _check_members(plane: ControlPlane, name: str, seen: str, used: bool, needed
 
 
 def _check_spec(plane: ControlPlane, org: str, spec: RunSpec, names: Sequence[str], asked: Examination) -> list[Check]:
-    teacher: Checkpoint | None = None
+    teacher = None
     checks = []
     try:
         with plane.sessions.begin() as session:
             spec, _, teacher = view_lineage(session, org, spec)
-        offers: list[list[Offer]] = [known_offers(plane, spec, [name], asked.device) for name in names]
+        offers = [known_offers(plane, spec, [name], asked.device) for name in names]
         if offers and all(offers):  # Only the [gpu] keys are judged: memory depends on the data.
             rank(spec, None, [offer for some in offers for offer in some])
     except InputError as error:

@@ -92,7 +92,7 @@ class WorkerProcesses:
 
     def _machine(self, folder: Path) -> Machine:
         name = folder.name
-        child = self._children.get(folder.name)
+        child = self._children.get(name)
         created_at = datetime.fromtimestamp((folder / "pid" if _pid_of(folder) else folder).stat().st_mtime, UTC)
         if child.poll() is None if child else _has_worker(folder):
             return Machine(name, name, "running", created_at=created_at)

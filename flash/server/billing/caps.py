@@ -90,7 +90,7 @@ class Budget:
         seconds = whole.seconds if whole else 0
         return Reserve(min(SAVE_SECONDS, SAVE_SHARE * seconds), min(END_SECONDS, END_SHARE * seconds))
 
-    def purse(self, hourly_usd: float) -> RemainingBudget | None:
+    def remaining(self, hourly_usd: float) -> RemainingBudget | None:
         """A teacher's calls cost money faster than reports could stop them, so the trainer keeps the cap too."""
         if not self.caps.max_cost_usd:
             return None

@@ -13,7 +13,7 @@ from flash.plan.placement import disk_gb, rank, wanted_counts
 from flash.plan.serving import rank_hosts
 from flash.providers.base import OfferQuery
 from flash.providers.registry import cold_start_seconds, provider_class
-from flash.server.billing.caps import Budget, Room, gpu_spec_of, name_cap
+from flash.server.billing.caps import Budget, gpu_spec_of, name_cap
 from flash.server.db.tables.runs import RunRow
 from flash.spec.jobs import JobSpec, ServingSpec, job_spec
 from flash.spec.schema import RunSpec
@@ -63,25 +63,19 @@ class Demand:
         if isinstance(self.spec, ServingSpec):
             ranked = rank_hosts(self.spec, self.profile, offers, self.out_of_memory, whole_market)
         else:
-            ranked = rank(
-                self._spec_for(self.spec, offers),
-                self.profile,
-                offers,
-                self.from_step,
-                self.out_of_memory,
-                whole_market,
-            )
+            spec = self._spec_for(self.spec, offers)
+            ranked = rank(spec, self.profile, offers, self.from_step, self.out_of_memory, whole_market)
         return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
 
     def can_afford(self, placement: Placement) -> bool:
-        room = self._room(placement)
+        room = self._budget.room(placement.offer.hourly_usd)
         return room is None or room.seconds > self._least_seconds(placement)
 
     def shortfall(self, placements: Sequence[Placement]) -> tuple[Reason, str]:
         """Why it can afford none of them."""
         cheapest = min(placements, key=lambda one: one.offer.hourly_usd)
-        room = self._room(cheapest)
         offer = cheapest.offer
+        room = self._budget.room(offer.hourly_usd)
         assert room
         rate = f" at {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
         return room.cap, (
@@ -100,9 +94,6 @@ class Demand:
             return spec
         gpu = spec.gpu.model_copy(update={"max_wall_seconds": self._budget.caps.max_wall_seconds})
         return spec.model_copy(update={"gpu": gpu})
-
-    def _room(self, placement: Placement) -> Room | None:
-        return self._budget.room(placement.offer.hourly_usd)
 
     def _least_seconds(self, placement: Placement) -> float:
         offer = placement.offer

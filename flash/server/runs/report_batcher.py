@@ -103,7 +103,7 @@ class ReportBatcher:
 
     def _receive(self, session: Session, attempt: AttemptRow, report: Report) -> ReportReply:
         receive(session, self._plane, attempt, report)
-        orders = ReportReply(stop=attempt.stop_asked_at is not None, finish_step=attempt.cap is not None)
-        if self._plane.shared and not orders.stop:
-            orders.pace = SHARED_PACE_SECONDS
-        return orders
+        reply = ReportReply(stop=attempt.stop_asked_at is not None, finish_step=attempt.cap is not None)
+        if self._plane.shared and not reply.stop:
+            reply.pace = SHARED_PACE_SECONDS
+        return reply

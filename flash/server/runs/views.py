@@ -173,7 +173,7 @@ def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) 
         assignment.resume = next((one for one in checkpoints if one.step == attempt.from_step), None)
         assignment.best = next((one for one in checkpoints if one.best), None)
         if spec.train.teacher_url:
-            assignment.purse = Budget.of(run, plane.clock()).purse(attempt.machine.hourly_usd)
+            assignment.purse = Budget.of(run, plane.clock()).remaining(attempt.machine.hourly_usd)
     return assignment
 
 

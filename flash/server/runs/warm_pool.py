@@ -25,11 +25,8 @@ def keep(session: Session, attempt: AttemptRow, next_token_hash: str, now: datet
     """
     run = attempt.run
     machine = attempt.machine
-    if (
-        run.state is not RunState.DONE
-        or machine.state is not MachineState.UP
-        or not PROVIDERS[machine.provider].is_cloud
-    ):
+    is_rented = machine.state is MachineState.UP and PROVIDERS[machine.provider].is_cloud
+    if run.state is not RunState.DONE or not is_rented:
         return
     queued = select(RunRow.providers).where(RunRow.org == run.org, RunRow.state == RunState.QUEUED)
     is_wanted = any(machine.provider in names for names in session.scalars(queued.limit(1000)))

@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from flash.core.errors import DiskFullError, FlashError, InputError, first_line
 from flash.core.machines import PROVIDERS, Offer, Placement
 from flash.core.states import AttemptState, MachineState, Reason
+from flash.core.wire import JobKind
 from flash.core.wording import dollars
 from flash.providers.base import DeclinedError, LaunchRequest, NoCapacityError, Provider
 from flash.providers.boot import boot
@@ -94,7 +95,7 @@ def announce(session: Session, machine: MachineRow, now: datetime, origin: str =
     to_go = f"; about {dollars(placed.total_usd)} to go" if placed.total_usd else ""
     history.log(session, run, "info", f"Machine: {_describe(placed.offer)}{origin}{to_go}")
     caps = caps_of(run, now).describe()
-    if caps and not run.serves:
+    if caps and run.kind is JobKind.TRAINING:
         history.log(session, run, "info", f"Caps: {caps}")
 
 

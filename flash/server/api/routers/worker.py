@@ -61,8 +61,8 @@ async def post_report(request: Request, worker: ReportingWorker, report: Report)
     """A worker's heartbeat, with its new events. The answer says whether to stop."""
     batcher: ReportBatcher = request.app.state.report_batcher
     try:
-        orders = await asyncio.wrap_future(batcher.together(worker, report))
-        return orders or await to_thread.run_sync(batcher.alone, worker, report)
+        reply = await asyncio.wrap_future(batcher.together(worker, report))
+        return reply or await to_thread.run_sync(batcher.alone, worker, report)
     except RefusedError:
         request.app.state.worker_tokens.pop(worker.token_hash, None)
         raise
