@@ -31,7 +31,7 @@ class Plane(BaseHTTPRequestHandler):
         self.reply(self.server.status, {"stop": False, "detail": "this token has expired"})
 
     def do_GET(self):
-        self.reply(404, {"detail": "no assignment"})
+        self.reply(404, {"detail": "no assignment", "code": "not_found"})
 
     def reply(self, status, body):
         self.send_response(status)
