@@ -29,6 +29,7 @@ def assert_has_every_file(world, record):
 
 def test_it_answers_as_before_and_has_every_file(world, record):
     assert {run["id"]: run["state"] for run in record.answers["/runs"]} == {v: k for k, v in record.runs.items()}
+    record.answers["/pool/members"][0]["state"] = "outdated"  # It still has the released version.
     for route, answer in record.answers.items():
         assert list(changes(world.user.get(route).json(), answer, route)) == []
     assert_has_every_file(world, record)

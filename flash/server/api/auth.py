@@ -63,7 +63,7 @@ class KeyAuth(Authenticator):
             is_own = not caller and token and secrets.compare_digest(hashed, hash_token(plane.api_key))
             # FLASH_API_KEY is also the client's variable. A stored key that the operator's shell held gains nothing.
             if is_own and not session.scalar(select(KeyRow.id).where(KeyRow.token_hash == hashed)):
-                caller = Caller(OPERATORS, Scope.ADMIN, None, "the server's own")
+                caller = Caller(OPERATORS, Scope.ADMIN, None, "the plane's own")  # Programs read this name.
         if caller is None:
             raise RefusedError("the API key is missing, wrong or revoked; set FLASH_API_KEY, or use `flash login`")
         if self._operators_only and caller.org != OPERATORS:
