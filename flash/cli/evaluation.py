@@ -35,7 +35,6 @@ from flash.train.rollouts.episode_loop import EpisodeLoop
 from flash.train.rollouts.scorer_failures import FailureAttribution
 
 HELD_OUT = "held-out"
-OPEN_EPISODES = 512
 Result = dict[str, Any]
 
 
@@ -119,21 +118,17 @@ class Evaluation:
         return suites
 
     def _score(self, name: str, examples: list[Example]) -> Result:
-        episodes: list[Episode] = []
+        rows = [Row(example, [], []) for example in examples]
         actor = _DeployedModel(self._client, self._deployment, self._settings, self._concurrency)
         with closing(actor), console.status(f"{name}: waiting for {self._deployment.model}") as status:
 
-            def show_progress(_: Event) -> None:
-                status.update(
-                    console.text(f"{name}: {counted(actor.answers, 'answer')} to {counted(len(examples), 'case')}")
-                )
+            def show_progress(event: Event) -> None:
+                if event.kind == "progress" and event.detail:
+                    status.update(console.text(f"{name}: {event.detail}"))
 
             reporter = Reporter(show_progress)
-            attribution = FailureAttribution(self._task, reporter)
-            for start in range(0, len(examples), OPEN_EPISODES):
-                rows = [Row(example, [], []) for example in examples[start : start + OPEN_EPISODES]]
-                episodes += EpisodeLoop(actor, self._task, reporter, attribution, rows).run()
-            attribution.assign(episodes)
+            episodes = EpisodeLoop(actor, self._task, reporter, None, rows, most_open=self._concurrency).run()
+            FailureAttribution(self._task, reporter).assign(episodes)
         scored = [episode.score for episode in episodes if episode.score.value is not None]
         return {
             "name": name,
@@ -153,7 +148,6 @@ class _DeployedModel:
     gathering = False
 
     def __init__(self, client: Client, deployment: Deployment, settings: dict[str, Any], concurrency: int) -> None:
-        self.answers = 0
         self._client = client
         self._deployment = deployment
         self._settings = settings | {"return_token_ids": True, "add_system_prompt": False}
@@ -165,8 +159,7 @@ class _DeployedModel:
         return True
 
     def step(self) -> dict[int, Turn | InputError]:
-        done = wait(self._open, timeout=0.05, return_when=FIRST_COMPLETED).done
-        self.answers += len(done)
+        done = wait(self._open, timeout=0.005, return_when=FIRST_COMPLETED).done
         return {self._open.pop(call): call.result() for call in done}
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from flash.core.errors import InputError, ScoringError
 from flash.data.tables.rows import Row
-from flash.data.task import LostError, Opening, Score, Step, Task
+from flash.data.task import EpisodeSession, LostError, Opening, Score, Step, Task
 from flash.train.reporter import Reporter
 from flash.train.rollouts.environment_calls import EnvironmentCalls
 from flash.train.rollouts.episode import Episode, Turn
@@ -52,14 +52,17 @@ class EpisodeLoop:
     actor: Actor
     task: Task
     reporter: Reporter
-    attribution: FailureAttribution
+    attribution: FailureAttribution | None
+    """With it, the loop gives up once the scorer has been failing for minutes."""
     rows: Sequence[Row]
     group_size: int = 1
+    most_open: int | None = None
+    """How many episodes may be under way at once, where each is a group of its own. Unset, all."""
 
     def __post_init__(self) -> None:
         self._calls = EnvironmentCalls(self.task.concurrency)
         self._episodes = [Episode(row) for row in self.rows for _ in range(self.group_size)]
-        self._sessions = [self.task.session(episode.row.example) for episode in self._episodes]
+        self._sessions: dict[int, EpisodeSession] = {}
         self._ended: set[int] = set()
         self._outcomes: list[str | None] = []
         self._settled: Counter[int] = Counter()
@@ -71,14 +74,16 @@ class EpisodeLoop:
     def run(self, on_idle: OnIdle | None = None) -> list[Episode]:
         """In order. One that could not be scored has no score; it is not a zero."""
         started = time.monotonic()
+        count = len(self._episodes)
         with closing(self._calls):
-            for index in range(len(self._episodes)):
-                self._start(index)
-            while len(self._outcomes) < len(self._episodes):
+            while len(self._outcomes) < count:
+                for index in range(len(self._sessions), min(count, len(self._outcomes) + (self.most_open or count))):
+                    self._start(index)
                 self._advance(on_idle)
                 # Waiting counts as progress too, since every call has a time limit of its own.
-                self.reporter.tick(f"{len(self._outcomes)}/{len(self._episodes)} episodes, {self._turns} turns")
-                if self._failures_in_a_row >= 2 * FEWEST_SCORES and time.monotonic() - started > SLOW_SECONDS:
+                self.reporter.tick(f"{len(self._outcomes)}/{count} episodes, {self._turns} turns")
+                is_stuck = self._failures_in_a_row >= 2 * FEWEST_SCORES and time.monotonic() - started > SLOW_SECONDS
+                if is_stuck and self.attribution:
                     if not (self._last_failed and self.attribution.is_answers_fault(self._last_failed)):
                         stop_if_most_failed(self._outcomes)
                     started = time.monotonic()
@@ -105,6 +110,7 @@ class EpisodeLoop:
             self._calls.finish(1)
 
     def _start(self, index: int) -> None:
+        self._sessions[index] = self.task.session(self._episodes[index].row.example)
         self._calls.begin(self._sessions[index].start, partial(self._opened, index), partial(self._failed, [index]))
 
     def _opened(self, index: int, opening: Opening) -> None:
@@ -154,10 +160,8 @@ class EpisodeLoop:
             self._end(indexes[0])
 
     def _restart(self, index: int) -> None:
-        row = self._episodes[index].row
         self._sessions[index].close()
-        self._episodes[index] = Episode(row)
-        self._sessions[index] = self.task.session(row.example)
+        self._episodes[index] = Episode(self._episodes[index].row)
         self._ended.discard(index)
         self._restarts[index] += 1
         self._start(index)
@@ -188,8 +192,8 @@ class EpisodeLoop:
             self._outcomes.append(episode.score.error)
             self._failures_in_a_row = self._failures_in_a_row + 1 if score.error else 0
             self._sessions[index].close()
-            group = index // self.group_size
             size = self.group_size
+            group = index // size
             self._settled[group] += 1
             members = self._episodes[group * size : (group + 1) * size]
             # Where one has raised, the group's scores are not final before the round has ended.
