@@ -97,3 +97,12 @@ def test_a_custom_loss_has_the_gradient_that_autograd_gives_it(tiny_model):
     preference(plain).backward()
     assert loss.value == pytest.approx(preference(plain).item(), rel=1e-5)
     assert worst_error(gradients, take_gradients(policy)) < 1e-4
+
+
+def test_the_reference_model_is_the_base_for_whichever_adapter_is_asked(tiny_model):
+    backend = backend_with(tiny_model, *SHAPES)
+    base = backend.forward(WORK["wide"], adapter="narrow")
+    reference = backend.reference_model(None)
+    step(backend, *SHAPES)
+    for name in SHAPES:
+        assert reference.forward(WORK["wide"], adapter=name) == base != backend.forward(WORK["wide"], adapter=name)

@@ -11,17 +11,15 @@ from flash.engine.forward.base import Forward
 
 
 class ReferencePolicy(Forward):
-    """For scoring only. It borrows the policy's layers, so the base's weights are held once."""
+    """For scoring only. It borrows the active adapter's layers, so the base's weights are held once."""
 
-    def __init__(self, forward: Forward, adapter: Path | None) -> None:
+    def __init__(self, forward: Forward, folder: Path | None) -> None:
         super().__init__(forward.policy, forward.plan, forward.tick)
         self._forward = forward
         self.packs = forward.packs
-        stored = forward.policy.stored_weights(adapter) if adapter else {}
-        self._aside = {
-            weight: stored[weight].to(weight.detach()) if adapter else torch.zeros_like(weight)
-            for weight in forward.policy.trainable().values()
-        }
+        self._folder = folder
+        self._aside: dict[str, dict[Tensor, Tensor]] = {}
+        """For each adapter that it has stood in for, the values that are not in its weights at the moment."""
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
         self._swap()
@@ -37,5 +35,13 @@ class ReferencePolicy(Forward):
         return self._forward.logprobs(states, targets, temperature)
 
     def _swap(self) -> None:
-        for weight, other in self._aside.items():
-            weight.data, self._aside[weight] = other, weight.data
+        policy = self.policy
+        if policy.active not in self._aside:
+            stored = policy.stored_weights(self._folder) if self._folder else {}
+            self._aside[policy.active] = {
+                weight: stored[weight].to(weight.detach()) if stored else torch.zeros_like(weight)
+                for weight in policy.adapter_weights().values()
+            }
+        aside = self._aside[policy.active]
+        for weight, other in aside.items():
+            weight.data, aside[weight] = other, weight.data
