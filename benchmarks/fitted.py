@@ -17,7 +17,7 @@ from flash.spec.validation import parse_spec
 
 def modelled(row: dict[str, Any]) -> tuple[float, float]:
     """Seconds and bytes."""
-    (prompts, group, prompt, answer) = row["sizes"]
+    prompts, group, prompt, answer = row["sizes"]
     plan = Plan(**row["plan"])
     train = {"prompts_per_step": prompts, "group_size": group, "teacher_model": "any/model"}
     spec = parse_spec({"model": "any", "algorithm": "opd", "environment": {"dataset": "any"}, "train": train})

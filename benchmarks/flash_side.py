@@ -91,12 +91,8 @@ def set_up(workload: Workload, models: Path, steps: int, planned_steps: int) -> 
     data = prepare(spec, task, renderer, set())
     reporter = Reporter(lambda event: print(event.text) if event.kind == "log" else None)
     profile = make_profile(data, renderer.positions, False, policy.shape, teacher.shape if teacher else None)
-    return Bench(
-        spec,
-        data,
-        profile,
-        assemble(spec, data, task, renderer, policy, TeacherModel(teacher) if teacher else None, reporter),
-    )
+    parts = assemble(spec, data, task, renderer, policy, TeacherModel(teacher) if teacher else None, reporter)
+    return Bench(spec, data, profile, parts)
 
 
 def run_steps(workload: Workload, bench: Bench, steps: int) -> list[Step]:

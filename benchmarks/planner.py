@@ -34,7 +34,7 @@ class Case(NamedTuple):
     workload: Workload
     planned_steps: int = 1000
     """Enough for compiling to pay, unless it is small."""
-    card_gib: float | None = None
+    gpu_gib: float | None = None
     """The rest of the GPU is taken away, so that a plan beyond this really runs out of memory."""
 
 
@@ -45,8 +45,8 @@ CASES = {
         Case(Workload("sft-8b", "sft", rows=1, longest=32_768, model="qwen3-8b")),
         Case(WORKLOADS["long"]),
         Case(Workload("grpo-0.6b", "grpo", 32, 8, 256, 256, model="qwen3-0.6b"), planned_steps=10),
-        Case(Workload("grpo-8b", "grpo", 8, 8, 512, 256, model="qwen3-8b"), planned_steps=10, card_gib=45),
-        Case(Workload("grpo-24gib", "grpo", 8, 4, 384, 256), card_gib=24),
+        Case(Workload("grpo-8b", "grpo", 8, 8, 512, 256, model="qwen3-8b"), planned_steps=10, gpu_gib=45),
+        Case(Workload("grpo-24gib", "grpo", 8, 4, 384, 256), gpu_gib=24),
         Case(WORKLOADS["distil"], planned_steps=10),
         Case(Workload("grpo-qwen3.5", "grpo", 16, 8, 512, 128, model="qwen3.5-4b"), planned_steps=10),
         Case(Workload("sft-experts", "sft", rows=32, longest=1024, model="moe-6-layers")),
@@ -54,9 +54,9 @@ CASES = {
 }
 
 
-def _take_away(card_gib: float) -> int:
+def _take_away(gpu_gib: float) -> int:
     """Allocated past torch, as another program would."""
-    size = int(torch.cuda.mem_get_info()[0] + CONTEXT_BYTES - usable_bytes(card_gib))
+    size = int(torch.cuda.mem_get_info()[0] + CONTEXT_BYTES - usable_bytes(gpu_gib))
     if ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size)):
         raise MemoryError(f"{size} bytes could not be taken from the GPU")
     return size
@@ -70,9 +70,9 @@ def _run_case(case: Case, models: Path, out: Path, ready: Any, turn: Any) -> Non
     turn.acquire()
     gpu = identify(torch.cuda.get_device_name(), torch.cuda.mem_get_info()[1] / GIB)
     assert gpu, "the GPU must be of a listed class"
-    taken = _take_away(case.card_gib) if case.card_gib else 0
+    taken = _take_away(case.gpu_gib) if case.gpu_gib else 0
     bench = set_up(case.workload, models, STEPS, case.planned_steps)
-    offer = Offer(provider="local", gpu=gpu.name, count=1, memory_gib=case.card_gib or gpu.memory_gib)
+    offer = Offer(provider="local", gpu=gpu.name, count=1, memory_gib=case.gpu_gib or gpu.memory_gib)
     quote = make_quote(bench.spec, bench.profile, [offer])
     steps = run_steps(case.workload, bench, STEPS)
     result = {"spec": bench.spec.to_tables(), "profile": bench.profile.model_dump(), "quote": quote.model_dump()}

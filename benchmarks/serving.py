@@ -95,7 +95,7 @@ def _train(model: str, words: list[str], folder: Path) -> str:
     return _flash("train", folder / "spec.toml")["id"]
 
 
-def _stop_plane(logs: Path) -> None:
+def _stop_server(logs: Path) -> None:
     for one in _flash("models", "deployments"):
         (logs / "host.json").write_text(json.dumps(_flash("runs", "log", one["host"]), indent=1))
         _flash("models", "undeploy", one["id"])
@@ -135,7 +135,7 @@ def main() -> None:
         bare, bare_url = _start_bare(asked.model, logs / "bare.log")
         stack.callback(bare.wait)
         stack.callback(bare.terminate)
-        stack.callback(_stop_plane, logs)
+        stack.callback(_stop_server, logs)
         words = _words_of(asked.model)
         run = _train(asked.model, words, folder)
         _say(f"trained {run}")

@@ -13,7 +13,6 @@ from benchmarks.random_model import FIRST_WORD, write_models
 from flash.chat.model_source import ModelSource
 from flash.core.sample import Sample
 from flash.engine.backend import Backend
-from flash.engine.forward.base import Forward
 from flash.engine.forward.selection import make_forward
 from flash.engine.model.policy import Policy
 from flash.plan.work import Plan
@@ -36,9 +35,9 @@ def _samples(vocabulary: int, prompts: int, group: int, length: int) -> list[Sam
     return [Sample(start + words(RESPONSE_TOKENS), trained, [1.0] * RESPONSE_TOKENS) for start in starts]
 
 
-def _seconds(forward: Forward, samples: list[Sample]) -> float:
+def _seconds(backend: Backend, samples: list[Sample]) -> float:
     started = time.perf_counter()
-    Backend(forward).forward_backward(samples, "cross_entropy")  # It waits for the GPU, to read the loss.
+    backend.forward_backward(samples, "cross_entropy")  # It waits for the GPU, to read the loss.
     return time.perf_counter() - started
 
 
@@ -51,12 +50,12 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     policy = Policy.load(ModelSource(str((args.models / args.shape).resolve())), "cuda" if on_gpu else "cpu")
     policy.add_adapter(TrainSpec(), seed=0)
-    forward = make_forward(policy, Plan(8192, 2048, False, on_gpu, 0))
+    backend = Backend(make_forward(policy, Plan(8192, 2048, False, on_gpu, 0)))
     for name, sizes in CASES.items():
         shared = _samples(policy.shape.vocabulary, *sizes)
         # With a first token of its own, a Sample shares nothing.
         apart = [replace(one, tokens=[number, *one.tokens[1:]]) for number, one in enumerate(shared)]
-        times = [(_seconds(forward, shared), _seconds(forward, apart)) for _ in range(1 + REPEATS)]
+        times = [(_seconds(backend, shared), _seconds(backend, apart)) for _ in range(1 + REPEATS)]
         ours, plain = map(median, zip(*times[1:], strict=True))
         print(f"{name}: {ours:.3f} s shared, {plain:.3f} s apart, {ours / plain - 1:+.1%}")
 

@@ -97,10 +97,9 @@ WORKLOADS = {
         Workload(
             "distil",
             "opd",
-            64,
-            1,
-            256,
-            256,
+            rows=64,
+            prompt=256,
+            longest=256,
             trl=(TrlSettings(16), TrlSettings(32, 0.14)),
             model="qwen3-1.7b",
             teacher="qwen3-4b",

@@ -94,8 +94,8 @@ class Load:
                 {"kind": "log", "level": "output", "text": f"written at {due} " + "and more " * 8},
             ]
             await self._timed("report", due, call("POST", "/worker/reports", {"first": 3 * step, "events": events}))
-            due = due + (REPORT_SECONDS if number else 0.37)
-            step = step + 1
+            due += REPORT_SECONDS if number else 0.37
+            step += 1
 
     async def _ask(self, name: str, rate: float, request: Callable[[], Awaitable[None]], rng: random.Random) -> None:
         due = time.monotonic()

@@ -1,7 +1,7 @@
 """Sets an attempt up: reads its rows, loads its models, and resumes from its checkpoint if it has one."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flash.chat.model_source import ModelSource
@@ -39,40 +39,35 @@ from flash.train.teachers.api.meter import Meter
 from flash.train.teachers.api.teacher import ApiTeacher, require_no_images
 
 
+@dataclass
 class Setup:
     """From the files that the worker laid out to a `TrainingRun`."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        device: Device,
-        reporter: Reporter,
-        should_stop: Callable[[], bool],
-        executor: Executor,
-    ) -> None:
-        self._workspace = workspace
-        self._device = device
-        self._reporter = reporter
-        self._should_stop = should_stop
-        self._executor = executor
-        self._assignment = Assignment.model_validate_json(workspace.assignment.read_bytes())
+    workspace: Workspace
+    device: Device
+    reporter: Reporter
+    should_stop: Callable[[], bool]
+    executor: Executor
+
+    def __post_init__(self) -> None:
+        self._assignment = Assignment.model_validate_json(self.workspace.assignment.read_bytes())
         self._spec = stored_spec(self._assignment.spec)
-        self._secrets = workspace.read_secrets()
+        self._secrets = self.workspace.read_secrets()
         self._date = self._assignment.submitted_at.date()
-        reporter.info(f"Device: {require_device(device)}")
-        if executor.size > 1:
-            share = "a part of the weights (FSDP2)" if executor.sharded else "a copy of the model (data parallel)"
-            reporter.info(f"Ranks: {executor.size}, each with {share}")
+        self.reporter.info(f"Device: {require_device(self.device)}")
+        if self.executor.size > 1:
+            share = "a part of the weights (FSDP2)" if self.executor.sharded else "a copy of the model (data parallel)"
+            self.reporter.info(f"Ranks: {self.executor.size}, each with {share}")
 
     def open_task(self) -> Task:
-        self._reporter.progress("reading the data")
+        self.reporter.progress("reading the data")
         # An environment is given all that this file holds, and the teacher's key is not for it.
         if self._spec.train.teacher_api_key_env:
-            self._workspace.write_secrets({name: self._secrets[name] for name in self._spec.environment.secrets})
-        return open_task(self._spec, self._workspace)
+            self.workspace.write_secrets({name: self._secrets[name] for name in self._spec.environment.secrets})
+        return open_task(self._spec, self.workspace)
 
     def build(self, task: Task) -> TrainingRun:
-        workspace = self._workspace
+        workspace = self.workspace
         assignment = self._assignment
         secrets = list(self._secrets.values())
         student = self._located(ModelSource.of(self._spec))
@@ -86,10 +81,10 @@ class Setup:
         teacher: TeacherModel | ApiTeacher | None = None
         if teacher_source and self._spec.train.teacher_url:  # First, since a fault in it shows at once.
             teacher = self._connect_teacher(teacher_source, renderer, data)
-        self._reporter.progress("loading the model")
+        self.reporter.progress("loading the model")
         starting_adapter = workspace.init if assignment.init else None
         adapter = workspace.resume if assignment.resume else starting_adapter
-        policy = self._executor.load(_load_policy, self._spec, student, adapter, self._device, self._executor)
+        policy = self.executor.load(_load_policy, self._spec, student, adapter, self.device, self.executor)
         if teacher_source and not teacher:
             teacher = self._load_teacher(teacher_source, renderer, data)
 
@@ -102,75 +97,75 @@ class Setup:
             renderer,
             policy,
             teacher,
-            self._reporter,
+            self.reporter,
             first_step=state.step + 1,
             shrink=assignment.shrink,
-            executor=self._executor,
+            executor=self.executor,
             starting_adapter=starting_adapter,
         )
         if assignment.resume:
             require_same_inputs(spec, fingerprints.at_set_up(), workspace.resume)
             components.backend.load_state(workspace.resume)
-            self._reporter.info(f"Resuming from the checkpoint of step {state.step}")
+            self.reporter.info(f"Resuming from the checkpoint of step {state.step}")
         run = TrainingRun(
             spec=spec,
             data=data,
             workspace=workspace,
-            reporter=self._reporter,
+            reporter=self.reporter,
             secrets=secrets,
             renderer=renderer,
             components=components,
             fingerprints=fingerprints,
             state=state,
-            saver=Saver(workspace, self._reporter, state.step, workspace.trained_by_ancestors() | data.rows.keys()),
+            saver=Saver(workspace, self.reporter, state.step, workspace.trained_by_ancestors() | data.rows.keys()),
             best_weights=policy.stored_weights(workspace.best) if assignment.best else None,
         )
         run.callbacks.extend(make_callbacks(run))
         return run
 
     def _prepare(self, task: Task, renderer: Renderer, state: TrainerState) -> PreparedData:
-        cache = rows_of_trainer(self._workspace)
-        data = cached_prepare(self._spec, task, renderer, self._workspace, cache, state.split_by_input)
+        cache = rows_of_trainer(self.workspace)
+        data = cached_prepare(self._spec, task, renderer, self.workspace, cache, state.split_by_input)
         release_memory()
-        self._reporter.info(f"Data: {data.summary()}")
+        self.reporter.info(f"Data: {data.summary()}")
         for warning in data.warnings:
-            self._reporter.warn(warning)
+            self.reporter.warn(warning)
         return data
 
     def _derive_the_rest(self, data: PreparedData, shape: ModelShape) -> RunSpec:
         """The CLI has done so for its runs. The server stores the values, so that every attempt has the same."""
-        spec = with_learning_rate(data.spec, shape, data.steps, self._workspace)
+        spec = with_learning_rate(data.spec, shape, data.steps, self.workspace)
         if spec.train.derived:
-            self._reporter.info(f"Chosen by Flash: {describe_derived(spec)}")
+            self.reporter.info(f"Chosen by Flash: {describe_derived(spec)}")
         if values := {key: getattr(spec.train, key) for key in self._spec.undecided}:
-            self._reporter.send(Derived(train=values))
+            self.reporter.send(Derived(train=values))
             self._assignment.spec = with_derived_tables(self._assignment.spec, values)
         return spec
 
     def _connect_teacher(self, source: ModelSource, student: Renderer, data: PreparedData) -> ApiTeacher:
         require_no_images(data.images)
-        self._reporter.progress("calling the teacher")
+        self.reporter.progress("calling the teacher")
         key = self._secrets.get(self._spec.train.teacher_api_key_env or "")
-        meter = Meter(self._assignment.purse, self._workspace.assignment.stat().st_mtime)
-        client = TeacherClient(self._spec.train, key, self._reporter, meter, self._should_stop)
+        meter = Meter(self._assignment.purse, self.workspace.assignment.stat().st_mtime)
+        client = TeacherClient(self._spec.train, key, self.reporter, meter, self.should_stop)
         teacher = ApiTeacher(client, source, student, self._date)
         why = "it has another tokenizer" if teacher.takes_ids else "it takes no token ids"
         how = f"; {why}, so answers are aligned by their text" if teacher.translator else ""
-        self._reporter.info(f"Teacher: {client.name} at {client.url}{how}")
+        self.reporter.info(f"Teacher: {client.name} at {client.url}{how}")
         return teacher
 
     def _load_teacher(self, source: ModelSource, student: Renderer, data: PreparedData) -> TeacherModel:
-        adapter = self._workspace.teacher if self._assignment.teacher else None
-        policy = self._executor.load(_load_teacher, source, adapter, self._device, self._executor)
+        adapter = self.workspace.teacher if self._assignment.teacher else None
+        policy = self.executor.load(_load_teacher, source, adapter, self.device, self.executor)
         translator = translator_for(student, source, self._date, data.images)
         if translator:
-            self._reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
+            self.reporter.info("Teacher: it has another tokenizer, so answers are aligned by their text")
         return TeacherModel(policy, translator)
 
     def _located(self, source: ModelSource) -> ModelSource:
         """An uploaded folder is read from the worker's copy. The worker puts the user's path back in every message."""
         if source.name in self._assignment.folders:
-            return replace(source, name=str(self._workspace.model(source.name)))
+            return replace(source, name=str(self.workspace.model(source.name)))
         return source
 
 

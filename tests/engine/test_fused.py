@@ -86,12 +86,12 @@ def test_an_adapter_on_some_layers_is_followed_as_it_changes(tmp_path):
 def test_a_switch_to_an_adapter_of_another_rank_and_other_targets_is_followed(tmp_path):
     policy = Policy.load(ModelSource(str(write_model(tmp_path, head_dim=16, num_hidden_layers=1))), "cpu")
     first = LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    peft_model = get_peft_model(policy.model, first, adapter_name="first")
+    policy.peft = get_peft_model(policy.model, first, adapter_name="first")
     forward = FusedForward(policy, plan())
     second = LoraConfig(r=20, lora_alpha=5, target_modules=["v_proj", "up_proj"], init_lora_weights=False)
-    peft_model.add_adapter("second", second)
+    policy.peft.add_adapter("second", second)
     for name in ("first", "second", "first"):
-        peft_model.set_adapter(name)
+        policy.activate(name)
         assert_agree(forward, group(4, 2, 3))
 
 

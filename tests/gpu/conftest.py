@@ -5,7 +5,7 @@ from tests.support.models.tiny import write_model
 
 
 @pytest.fixture(scope="session", autouse=True)
-def card():
+def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 

@@ -30,7 +30,7 @@ def skip_a_weight_sync(folder, model):
     honest = VllmSampler.sync_weights
 
     def skipping_step_3(self):
-        self._version = 3 if self._policy.version == 3 else self._version
+        self._version = 3 if self.policy.version == 3 else self._version
         honest(self)
 
     VllmSampler.sync_weights = skipping_step_3

@@ -25,7 +25,7 @@ from tests.support.harness.tasks import load_task
 SPEC = EXAMPLES / "tools" / "spec.toml"
 # In 16 bits, two engines may break a near tie differently. Of the example's 40 cases, each would be 2.5 points.
 MORE_CASES = ["environment.params.rows=900", "train.eval_examples=400"]
-# These only shorten the server's start and leave room on the card. The worker's class skips warming up kernels.
+# These only shorten the server's start and leave room on the GPU. The worker's class skips warming up kernels.
 QUICK_START = [
     *("--enforce-eager", f"--worker-cls={WORKER}", "--max-model-len=1024", f"--max-num-seqs={AT_ONCE}"),
     *(f"--kv-cache-memory-bytes={2**30}", "--gpu-memory-utilization=0.01"),

@@ -73,7 +73,7 @@ def follow_updates(folder, family):
         optimizer.step()
         optimizer.zero_grad()
         old = new
-        policy.version = policy.version + 1
+        policy.version += 1
     return figures
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,18 +27,21 @@ class Chunk(NamedTuple):
     allowed: list[bytes] | None
 
 
+@dataclass(eq=False)
 class Forward(ABC):
     """Runs Samples up to one row of *states* for each trained token. Logits are made from a chunk of rows at a time."""
 
-    packs = True
-    """Whether a pass holds a tree pack, and not one sequence."""
+    policy: Policy
+    plan: Plan
+    tick: Callable[[], None] = lambda: None
     loop_weights: Sequence[float] = ()
     """The share of a token's credit that each loop's prediction gets. With any, a row of states is one for each."""
 
-    def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
-        self.policy = policy
-        self.plan = plan
-        self.tick = tick
+    packs = True
+    """Whether a pass holds a tree pack, and not one sequence."""
+
+    def __post_init__(self) -> None:  # noqa: B027
+        """Makes the model ready for this kind of pass."""
 
     @abstractmethod
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:

@@ -16,18 +16,15 @@ from flash.core.sample import Sample
 from flash.engine.forward import attention, gated_deltanet
 from flash.engine.forward.base import Forward, logprobs_of
 from flash.engine.model.fsdp import gathered
-from flash.engine.model.policy import Policy
 from flash.engine.packing import Pack, make_packs
-from flash.plan.work import Plan
 
 
 class PackedForward(Forward):
     """The model runs as its makers wrote it. It hands the tree down to each layer, and so to its attention."""
 
-    def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
-        super().__init__(policy, plan, tick)
-        model = policy.model
-        shape = policy.shape
+    def __post_init__(self) -> None:
+        model = self.policy.model
+        shape = self.policy.shape
         attention.install(model)
         gated_deltanet.install(model)
         for layer in model.get_decoder().modules():
@@ -36,7 +33,7 @@ class PackedForward(Forward):
         self._head = model.get_output_embeddings().weight
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
         self._has_deltanet = shape.state_width > 0
-        self._compiles = plan.compile and shape.fastest != "eager"
+        self._compiles = self.plan.compile and shape.fastest != "eager"
         # Linear attention runs between two compiled graphs.
         self._compiled = torch.compile(_layer, fullgraph=not self._has_deltanet) if self._compiles else _layer
         self._head_logprobs = torch.compile(_head_logprobs, fullgraph=True) if self._compiles else _head_logprobs

@@ -46,9 +46,7 @@ def make_forward(
         from flash.engine.forward.fused.forward import FusedForward  # It needs Triton, which a CPU's torch lacks.
 
         return FusedForward(policy, plan, tick)
-    forward = PackedForward(policy, plan, tick)
-    forward.loop_weights = loop_weights(loop_weighting, policy.shape.loops)
-    return forward
+    return PackedForward(policy, plan, tick, loop_weights(loop_weighting, policy.shape.loops))
 
 
 def loop_weights(weighting: LoopWeighting | None, loops: int) -> list[float]:

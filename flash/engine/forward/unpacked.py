@@ -12,8 +12,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from flash.core.sample import Sample
 from flash.engine.forward.base import Forward
-from flash.engine.model.policy import Policy
-from flash.plan.work import Plan
 
 
 class UnpackedForward(Forward):
@@ -21,12 +19,11 @@ class UnpackedForward(Forward):
 
     packs = False
 
-    def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
-        super().__init__(policy, plan, tick)
-        self._picks_rows = "logits_to_keep" in inspect.signature(policy.model.forward).parameters
-        self._layers = [one for one in policy.model.modules() if isinstance(one, GradientCheckpointingLayer)]
-        if plan.recompute:
-            policy.model.gradient_checkpointing_enable({"use_reentrant": False})
+    def __post_init__(self) -> None:
+        self._picks_rows = "logits_to_keep" in inspect.signature(self.policy.model.forward).parameters
+        self._layers = [one for one in self.policy.model.modules() if isinstance(one, GradientCheckpointingLayer)]
+        if self.plan.recompute:
+            self.policy.model.gradient_checkpointing_enable({"use_reentrant": False})
             for layer in self._layers:
                 layer._gradient_checkpointing_func = partial(_recomputed, layer)
 

@@ -1,4 +1,4 @@
-"""The active adapter's name, and the two sets of weight names that an adapter of Qwen3.5 needs.
+"""The two sets of weight names that an adapter of Qwen3.5 needs.
 
 vLLM and `AutoModelForImageTextToText` have its layers under `language_model`, and `AutoModelForCausalLM` has not. Each
 passes over the weights that it has no layer for, and would answer as the base model.
@@ -7,18 +7,11 @@ passes over the weights that it has no layer for, and would answer as the base m
 from pathlib import Path
 from typing import Any
 
-from peft.tuners.lora import LoraLayer
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
 
 _NESTED = "model.language_model.layers."
 _FLAT = "model.layers."
-
-
-def active_adapter(module: Any) -> str | None:
-    """Of a model or a layer. PEFT tells each of its layers, also one that the adapter does not target."""
-    layer = next((one for one in module.modules() if isinstance(one, LoraLayer)), None)
-    return layer.active_adapters[0] if layer and layer.active_adapters else None
 
 
 def own_name(name: str, config: Any) -> str:

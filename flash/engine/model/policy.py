@@ -107,9 +107,7 @@ class Policy:
             else:
                 self.peft = PeftModel.from_pretrained(self.model, folder, name, trainable, torch_device="cpu")
         self._take_on(name)
-        with torch.no_grad():  # PEFT leaves out what it finds under another name.
-            for weight, stored in self.stored_weights(folder).items():
-                weight.copy_(stored)
+        self.set_weights(self.stored_weights(folder))  # PEFT leaves out what it finds under another name.
 
     def activate(self, name: str) -> None:
         if name != self.active:

@@ -32,29 +32,23 @@ class _Sequence:
     logprobs: list[float] = field(default_factory=list)
 
 
+@dataclass(eq=False)
 class TransformersSampler:
     """Static batching: a request that comes while a batch decodes waits for the next one."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        end_tokens: Collection[int],
-        cache_tokens: int,
-        tick: Callable[[], None] = lambda: None,
-        stops: StopSequences = NO_STOPS,
-        grammar: Grammar | None = None,
-    ) -> None:
-        self._policy = policy
-        self._end_tokens = end_tokens
-        self._cache_tokens = cache_tokens
-        self._tick = tick
-        self._stops = stops
-        self._grammar = grammar
+    policy: Policy
+    end_tokens: Collection[int]
+    cache_tokens: int
+    tick: Callable[[], None] = lambda: None
+    stops: StopSequences = NO_STOPS
+    grammar: Grammar | None = None
+
+    def __post_init__(self) -> None:
         self._waiting: dict[int, SampleRequest] = {}
         self._batches: list[dict[int, SampleRequest]] = []
         self._decoding: Iterator[dict[int, Completion]] | None = None
         self._open = 0
-        self._reader = PolicyChecksumReader(policy)
+        self._reader = PolicyChecksumReader(self.policy)
 
     @property
     def gathering(self) -> bool:
@@ -89,7 +83,7 @@ class TransformersSampler:
         batch: dict[int, SampleRequest] = {}
         for key in sorted(requests, key=lambda at: (len(requests[at].prompt), requests[at].prompt, at)):
             length = len(requests[key].prompt) + requests[key].max_tokens
-            if batch and (len(batch) == MOST_SEQUENCES or (len(batch) + 1) * length > self._cache_tokens):
+            if batch and (len(batch) == MOST_SEQUENCES or (len(batch) + 1) * length > self.cache_tokens):
                 yield batch
                 batch = {}
             batch[key] = requests[key]
@@ -100,14 +94,14 @@ class TransformersSampler:
         """For each token in turn, the requests that it ends."""
         logits, batch = self._prefill(list(requests.values()))
         running = [
-            _Sequence(key, one, random.Random(one.seed), self._grammar.matcher(one.prompt) if self._grammar else None)
+            _Sequence(key, one, random.Random(one.seed), self.grammar.matcher(one.prompt) if self.grammar else None)
             for key, one in requests.items()
         ]
         while True:
             _sample_tokens(logits, running)
             ended = {}
             for one in running:
-                cut_off = one.tokens[-1] not in self._end_tokens and not self._stops.reached(one.tokens)
+                cut_off = one.tokens[-1] not in self.end_tokens and not self.stops.reached(one.tokens)
                 if not cut_off or len(one.tokens) >= one.request.max_tokens:
                     allowed = one.matcher.allowed if one.matcher else None
                     ended[one.key] = Completion(one.tokens, one.logprobs, cut_off, allowed)
@@ -117,7 +111,7 @@ class TransformersSampler:
                 batch.keep(rows)
                 running = [running[row] for row in rows]
             logits = batch.extend(np.array([one.tokens[-1:] for one in running]))
-            self._tick()
+            self.tick()
 
     def _prefill(self, requests: list[SampleRequest]) -> tuple[Tensor, DecodeBatch]:
         """Reads each distinct prompt once, and the prefix that all of them share only once."""
@@ -125,10 +119,10 @@ class TransformersSampler:
         distinct = dict(sorted(zip(keys, requests, strict=True), key=lambda pair: pair[0]))
         prompts = list(distinct.values())
         prefix = 0
-        if _attends_fully(self._policy):  # Padding then stands after the prefix, which only full attention allows.
+        if _attends_fully(self.policy):  # Padding then stands after the prefix, which only full attention allows.
             limits = [one.images[0].at if one.images else len(one.prompt) - 1 for one in prompts]
             prefix = max(0, min(common_length(min(keys), max(keys)) - 1, *limits))
-        batch = DecodeBatch(self._policy, [one.latent for one in prompts[: 1 if prefix else None]])
+        batch = DecodeBatch(self.policy, [one.latent for one in prompts[: 1 if prefix else None]])
         if prefix:
             batch.extend(np.array([prompts[0].prompt[:prefix]]))
             batch.keep([0] * len(prompts))
@@ -139,11 +133,11 @@ class TransformersSampler:
         images = []
         for row, (one, pad) in enumerate(zip(prompts, pads, strict=True)):
             tokens[row, pad:] = one.prompt[prefix:]
-            own = self._policy.multimodal.positions(len(one.prompt), one.images)
+            own = self.policy.multimodal.positions(len(one.prompt), one.images)
             positions.append(np.pad(own[:, prefix:], ((0, 0), (pad, 0))))
             images.append([replace(image, at=image.at - prefix + pad) for image in one.images])
         logits = batch.extend(tokens, np.arange(width) >= np.array(pads)[:, None], np.stack(positions, axis=1), images)
-        self._tick()
+        self.tick()
         row_of = {key: row for row, key in enumerate(distinct)}
         rows = [row_of[key] for key in keys]
         batch.keep(rows)

@@ -118,7 +118,7 @@ class Alerts(Callback):
 
     def _look_at_signal(self) -> None:
         recent = self._state.recent
-        share = _share(self._state.recent, "groups_without_signal", "groups")
+        share = _share(recent, "groups_without_signal", "groups")
         if not self._is_rewarded or share <= MOST_WITHOUT_SIGNAL or _total(recent, "groups") < FEWEST_GROUPS:
             return
         crashed = _share(recent, "reward_crashes", "episodes")

@@ -57,7 +57,7 @@ class AuditRecorder(Callback):
         rows = run.data.rows.shortest(KEPT_TURNS) if run.spec.has_rollouts else run.data.sampled_cases
         cheapest = sorted(rows, key=lambda row: (bool(row.images), len(row.prompt)))[:KEPT_TURNS]
         tokens = min(run.components.evaluator.limits.first_tokens, FINAL_TOKENS)
-        seed = derive_seed(run.spec.seed, "witness")
+        seed = derive_seed(run.spec.seed, "witness")  # Another label would draw other samples.
         requests = [
             SampleRequest(row.prompt, tokens, run.spec.train.temperature, seed + number, row.images, seed)
             for number, row in enumerate(cheapest)

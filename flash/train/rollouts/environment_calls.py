@@ -42,7 +42,7 @@ class EnvironmentCalls:
                 future, then, otherwise, scoring = self._finished.get(timeout=wait)
             except Empty:
                 break
-            self.turns_open = self.turns_open - (not scoring)
+            self.turns_open -= not scoring
             wait = 0
             handled = True
             try:

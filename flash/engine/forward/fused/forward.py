@@ -1,6 +1,6 @@
 """Tree packs through fused decoder layers, whose forward and backward passes are written by hand."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +17,7 @@ from flash.engine.kernels.rms_norm import add_rms_norm, rms_norm_backward
 from flash.engine.kernels.rope import rope, rope_backward
 from flash.engine.kernels.swiglu import swiglu, swiglu_backward
 from flash.engine.kernels.tree_attention import attend, attend_backward
-from flash.engine.model.adapter_names import active_adapter
-from flash.engine.model.policy import Policy
 from flash.engine.packing import Pack, make_packs
-from flash.plan.work import Plan
 
 
 class _PackLayout(NamedTuple):
@@ -34,19 +31,18 @@ class _PackLayout(NamedTuple):
 class FusedForward(Forward):
     """It follows the policy's active adapter. A switch lays the layers' weights out again, which copies them once."""
 
-    def __init__(self, policy: Policy, plan: Plan, tick: Callable[[], None] = lambda: None) -> None:
-        super().__init__(policy, plan, tick)
-        config = policy.model.config
-        self._body = policy.model.model
+    def __post_init__(self) -> None:
+        config = self.policy.model.config
+        self._body = self.policy.model.model
         head_dim = self._body.layers[0].self_attn.head_dim
         self._heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
-        self._head = policy.model.get_output_embeddings().weight
+        self._head = self.policy.model.get_output_embeddings().weight
         on_hopper = self._head.is_cuda and torch.cuda.get_device_capability()[0] == 9
         self._tilings = attention_tiles.HOPPER if on_hopper else attention_tiles.OTHERS
         self._fuse_layers()
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
-        if active_adapter(self._body) != self._adapter:
+        if self._fused_for != (self.policy.active, self.policy.adapters):
             self._fuse_layers()
         self._copy_adapter()
         for pack in make_packs(samples, self.plan.pack_tokens, copied_paths=False):
@@ -62,9 +58,9 @@ class FusedForward(Forward):
         return FusedLogprobs.apply(states, self._head, targets, temperature)
 
     def _fuse_layers(self) -> None:
-        self._adapter = active_adapter(self._body)
+        self._fused_for = self.policy.active, self.policy.adapters
         self._layers: list[_FusedLayer] = []  # First, so that each old matrix is freed as soon as it is copied.
-        self._layers = [_FusedLayer(module, self._heads, self._adapter) for module in self._body.layers]
+        self._layers = [_FusedLayer(module, self._heads, self.policy.active) for module in self._body.layers]
 
     @torch.no_grad()
     def _copy_adapter(self) -> None:
@@ -98,7 +94,7 @@ class _SavedActivations(NamedTuple):
 class _FusedLayer:
     """One decoder layer. Each result is written where the next matrix product reads it."""
 
-    def __init__(self, module: Any, heads: Heads, adapter: str | None) -> None:
+    def __init__(self, module: Any, heads: Heads, adapter: str) -> None:
         self._attention = attention = module.self_attn
         self._heads = heads
         self._input_norm = module.input_layernorm

@@ -29,7 +29,7 @@ class _Lora(NamedTuple):
 class FusedLinear:
     """The layers' own weights become views of the matrix, so the model goes on working and takes no more room."""
 
-    def __init__(self, layers: Sequence[Any], adapter: str | None) -> None:
+    def __init__(self, layers: Sequence[Any], adapter: str) -> None:
         bases = [layer.get_base_layer() if isinstance(layer, LoraLayer) else layer for layer in layers]
         adapted = [layer for layer in layers if isinstance(layer, LoraLayer) and adapter in layer.r]
         self.inputs = bases[0].in_features

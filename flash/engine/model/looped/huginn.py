@@ -95,7 +95,7 @@ class _Body(LoopedBody):
 
     def loops(self, tokens: Tensor, positions: Tensor, latent: Any, every: bool, **to_layers: Any) -> Iterator[Tensor]:
         config = self.config
-        size = self.config.n_embd // self.config.n_heads
+        size = config.n_embd // config.n_heads
         angles = positions[..., None, None] * config.rope_base ** -(torch.arange(0, size, 2).to(tokens.device) / size)
         freqs_cis = torch.polar(torch.ones_like(angles), angles)
 

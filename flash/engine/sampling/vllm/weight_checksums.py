@@ -72,7 +72,7 @@ class VllmChecksumReader:
 
     def _rows(self, name: str, held: int) -> tuple[int, int] | None:
         """Those of a padded vocabulary, or this GPU's share."""
-        (layer, fused, _) = self._layer(name)
+        layer, fused, _ = self._layer(name)
         total = len(self._ours[name])
         module = self._module(layer)
         if shard := getattr(module, "shard_indices", None):

@@ -1,14 +1,12 @@
 """Weight sync: how the trainer's active adapter reaches vLLM, merged into its weights or as a LoRA."""
 
 from abc import ABC, abstractmethod
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from flash.core.errors import InputError, first_line
-from flash.engine.model.adapter_names import active_adapter
-from flash.engine.model.fsdp import full_tensor
 from flash.engine.model.policy import Policy
 
 # The values of `max_lora_rank` that vLLM takes.
@@ -38,16 +36,8 @@ class MergedWeightSync(WeightSync):
 
     merges = True
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
-        self._merged_layers: dict[str, Any] = {}
-
     def push(self, llm: Any, weights_dropped: bool) -> None:
-        layers = dict(self._policy.adapted_layers())
-        # The adapter before this one may have had other targets.
-        left = [(name, layer.get_base_layer()) for name, layer in self._merged_layers.items() if name not in layers]
-        restored = ((f"{name}.weight", full_tensor(base.weight)) for name, base in left)
-        weights = chain(restored, self._policy.merged_weights(everything=weights_dropped))
+        weights = self._policy.merged_weights(everything=weights_dropped)
         try:
             llm.apply_model(lambda model: model.load_weights(weights))
         except (KeyError, ValueError) as error:
@@ -57,7 +47,6 @@ class MergedWeightSync(WeightSync):
             ) from error
         if not llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds keys computed with the old weights")
-        self._merged_layers = layers
 
 
 class LoraWeightSync(WeightSync):
@@ -69,7 +58,7 @@ class LoraWeightSync(WeightSync):
         super().__init__(policy)
         self._folder = TemporaryDirectory(prefix="flash-")  # vLLM reads an adapter again after evicting it.
         self._ids = count(1)
-        self._loaded: dict[str | None, tuple[int, Any]] = {}
+        self._loaded: dict[str, tuple[int, Any]] = {}
         """For each adapter, the version that vLLM has, and its `lora_request`."""
 
     def engine_options(self) -> dict[str, Any]:
@@ -81,9 +70,9 @@ class LoraWeightSync(WeightSync):
     def push(self, llm: Any, weights_dropped: bool) -> Any:
         from vllm.lora.request import LoRARequest
 
-        adapter = active_adapter(self._policy.model)
+        adapter = self._policy.active
         version, request = self._loaded.get(adapter, (None, None))
-        if adapter is None or version == self._policy.version:
+        if not self._policy.peft or version == self._policy.version:
             return request
         number = next(self._ids)
         folder = request.lora_path if request else f"{self._folder.name}/{number}"

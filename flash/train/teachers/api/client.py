@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import InitVar, dataclass
 from typing import Any, NamedTuple
 
 import httpx
@@ -63,24 +64,21 @@ class _Failure(NamedTuple):
     retry_after: float = 0
 
 
+@dataclass
 class TeacherClient:
     """One rate limit pauses all its calls, and a stop of the run ends their waits."""
 
-    def __init__(
-        self,
-        train: TrainSpec,
-        key: str | None,
-        reporter: Reporter,
-        meter: Meter,
-        should_stop: Callable[[], bool] = lambda: False,
-    ) -> None:
+    train: TrainSpec
+    key: InitVar[str | None]
+    reporter: Reporter
+    meter: Meter
+    should_stop: Callable[[], bool] = lambda: False
+
+    def __post_init__(self, key: str | None) -> None:
+        train = self.train
         assert train.teacher_url
         self.url = train.teacher_url.rstrip("/")
         self.name = train.teacher_served_name or train.teacher_model
-        self.meter = meter
-        self.reporter = reporter
-        self._train = train
-        self._should_stop = should_stop
         self._key = (key or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"train.teacher_api_key_env: {train.teacher_api_key_env} must be one line of ASCII")
@@ -92,7 +90,7 @@ class TeacherClient:
 
     def ask(self, prompts: Sequence[TeacherPrompt]) -> list[dict[str, Any] | None]:
         """Each one's answer, or None if it is beyond what the server can read."""
-        self.meter.require(sum(price(self._train, one.tokens) for one in prompts))  # A part would be of no use.
+        self.meter.require(sum(price(self.train, one.tokens) for one in prompts))  # A part would be of no use.
         self._told.clear()
         try:
             return asyncio.run(self._ask_all(prompts)) if prompts else []
@@ -100,7 +98,7 @@ class TeacherClient:
             self._tell_spend()
 
     async def _ask_all(self, prompts: Sequence[TeacherPrompt]) -> list[dict[str, Any] | None]:
-        slots = asyncio.Semaphore(self._train.teacher_concurrency or CONCURRENCY)
+        slots = asyncio.Semaphore(self.train.teacher_concurrency or CONCURRENCY)
         async with httpx.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=None,  # It would limit each read, and not a whole call.
@@ -151,7 +149,7 @@ class TeacherClient:
     async def _wait_until(self, due: float) -> bool:
         """False if the run is asked to stop meanwhile: it has little time to save."""
         while (left := max(due, self._not_before) - time.monotonic()) > 0:
-            if self._should_stop():
+            if self.should_stop():
                 return False
             await asyncio.sleep(min(left, 0.5))
         return True
@@ -160,7 +158,7 @@ class TeacherClient:
         # SGLang scores the prompt only if `logprobs` is at least 1.
         body = {"model": self.name, "prompt": prompt.content, "echo": True, "logprobs": 1}
         # A call that gets no answer may have been charged all the same.
-        paid = held = price(self._train, prompt.tokens)
+        paid = held = price(self.train, prompt.tokens)
         self.meter.hold(held)
         try:
             async with asyncio.timeout(self._seconds):
@@ -171,7 +169,7 @@ class TeacherClient:
             with suppress(ValueError):
                 answer = response.json()
                 if isinstance(answer, dict):
-                    paid = price(self._train, *usage_of(answer) or (prompt.tokens, 1))
+                    paid = price(self.train, *usage_of(answer) or (prompt.tokens, 1))
                     return answer
             return _Failure(f"its answer is not a JSON object ({self._complaint(response.text)})")
         except TimeoutError:

@@ -32,5 +32,5 @@ class Meter:
         self.held += usd
 
     def settle(self, held: float, paid: float) -> None:
-        self.held = self.held - held
-        self.spent = self.spent + paid
+        self.held -= held
+        self.spent += paid
