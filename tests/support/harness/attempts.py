@@ -99,7 +99,7 @@ class OwnWeights(TransformersSampler):
 
     def add(self, key, request):
         if self.version != self.trainer.version and self.trainer.version not in self.skips:
-            self._policy.model.load_state_dict(self.trainer.model.state_dict())
+            self.policy.model.load_state_dict(self.trainer.model.state_dict())
         self.version = self.trainer.version
         super().add(key, request)
 
@@ -112,14 +112,14 @@ class MergedWeights(TransformersSampler):
         super().__init__(copy.deepcopy(policy), *rest)
 
     def add(self, key, request):
-        weights = own_weights(self._policy)
+        weights = own_weights(self.policy)
         for name, weight in self.trainer.merged_weights(dtype=torch.bfloat16):
             weights[name].data.copy_(weight)
         super().add(key, request)
 
     def weight_checksums(self, afresh=False):
-        weights = own_weights(self._policy)
-        held = {f"{name}.weight": weights[f"{name}.weight"].bfloat16() for name, _ in self._policy.adapted_layers()}
+        weights = own_weights(self.policy)
+        held = {f"{name}.weight": weights[f"{name}.weight"].bfloat16() for name, _ in self.policy.adapted_layers()}
         places = [slice_of(name, weight) for name, weight in held.items()]
         return [WeightChecksums(merged=True, places=places, digests=digests_of(list(held.values())))]
 

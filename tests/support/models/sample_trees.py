@@ -52,7 +52,7 @@ def take_gradients(policy):
 
 def accumulate_gradients(forward, samples, temperature=1.0, executor=ONE_PROCESS):
     loss = "cross_entropy" if samples[0].sampler_logprobs is None else "importance_sampling"
-    return Backend(forward, executor).forward_backward(samples, loss, temperature)
+    return Backend(forward, executor).forward_backward(samples, loss, temperature, forward.policy.active)
 
 
 def loss_and_gradients(forward, samples, temperature=1.0):
