@@ -30,7 +30,7 @@ def check_inputs(bundle: AuditBundle, model: Path | None) -> Iterator[AuditCheck
         yield from (unchecked(name, NO_RECORD) for name in INPUT_CHECKS)
         return
     everywhere = f"in all {counted(len(phases), 'phase')}"
-    yield from passed_unless(_spec(bundle, phases), "spec", f"the same {everywhere} as the server's")
+    yield from passed_unless(_spec(bundle, phases), "spec", f"the submitted one, {everywhere} of the run")
     yield from _environment(bundle, phases, everywhere)
     for name in ("model", "tokenizer"):
         own = [(bundle.when(one), _only(one.model, name)) for one in phases]

@@ -148,7 +148,7 @@ class Auditor:
         if self._probes:
             scored.append(f"{counted(self._probes, 'checkpoint')} with the log-probs that the trainer saved")
         versions = some_of(sorted(self._rebuilt, key=lambda name: name != "the start"), 4)
-        details = {"weights": versions and f"the sampler's, rebuilt bit for bit at {versions}"}
+        details = {"weights": versions and f"the sampler's equal base plus adapter, bit for bit, at {versions}"}
         details |= {"log-probs": "; ".join(scored), "learning": ""}
         named = {name: [one for one in self._found if one.name == name] for name in details}
         return [check for name, found in named.items() for check in passed_unless(found, name, details[name])]
@@ -181,7 +181,11 @@ def _beyond_decay(bundle: AuditBundle, start: Path | None, last: Path, steps: in
             factor = float((old.double() * weight).sum() / old.double().square().sum().clamp(min=1e-300))
             if is_beyond_scaling(old, weight, factor, bundle.spec.train.learning_rate, steps):
                 return
-    how = "differs from the start by weight decay at most" if bundle.spec.train.weight_decay else "is still the start"
+    how = (
+        "differs from its initial weights by weight decay at most"
+        if bundle.spec.train.weight_decay
+        else "still has its initial weights"
+    )
     yield failed("learning", f"the adapter of {last.name} {how}")
 
 

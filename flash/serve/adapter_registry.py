@@ -116,8 +116,8 @@ class AdapterRegistry:
             raise InputError(f"what is served is not what was trained: {fault}")
         if not saved and changes and not found.shift:
             raise InputError("what is served is not what was trained: it answers as the base model does")
-        effect = f"the adapter moves the base model's by {found.shift:.2g}"
+        effect = f"the adapter itself changes them by {found.shift:.2g}"
         if saved:
             gap = distance(saved.adapted, adapted)
-            return f"verified: served log-probs differ from the checkpoint's by {gap:.2g} on average; {effect}"
+            return f"on a test prompt, its log-probs match the checkpoint's within {gap:.2g} nats a token; {effect}"
         return f"its weights fit the model, but its checkpoint has no saved log-probs to verify against; {effect}"

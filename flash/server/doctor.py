@@ -11,6 +11,7 @@ from flash.core.machines import COUNTS, PROVIDERS
 from flash.core.wording import counted
 from flash.plan.placement import rank
 from flash.providers.base import DeclinedError, OfferQuery
+from flash.providers.cloud_api import CloudApi
 from flash.providers.registry import provider_class
 from flash.server.control_plane import ControlPlane
 from flash.server.placement.offers import known_offers
@@ -67,7 +68,7 @@ def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], for_a
     ours = [one for one in machines if one.name.startswith(prefix)]
     free = sum(one.available for one in offers)
     seen = counted(len(offers), "offer") + (f" ({free} free)" if free < len(offers) else "")
-    accepted = "key accepted, " if PROVIDERS[name].is_cloud else ""
+    accepted = "key accepted, " if isinstance(provider, CloudApi) else ""
     detail = f"{accepted}{seen}, {counted(len(ours), 'open machine')}"
     if capabilities.has_members:
         return _check_members(plane, name, detail, used=name in needed, needed=for_a_spec and list(needed) == [name])

@@ -36,6 +36,14 @@ class AlgorithmInfo:
     """Of SFT's default rate."""
     fewest_rows_per_step: int = 8
 
+    def __post_init__(self) -> None:
+        if self.has_rollouts and not self.defaults.keys() >= {
+            "prompts_per_step",
+            "group_size",
+            "max_completion_tokens",
+        }:
+            raise TypeError(f"{self.implementation} needs the three `defaults` of rollouts")
+
     @property
     def has_rollouts(self) -> bool:
         return self.objective in ("reward", "kl")

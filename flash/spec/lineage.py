@@ -25,7 +25,7 @@ def pick_checkpoint(reference: CheckpointRef, saved: list[Checkpoint]) -> Checkp
     if reference.best:
         if best := next((one for one in saved if one.best), None):
             return best
-        raise NotFoundError(f"{reference.run} has no best checkpoint: it takes train.eval_every, and that many steps")
+        raise NotFoundError(f"{reference.run} has no best checkpoint: train.eval_every was unset, or not reached")
     matching = [one for one in saved if reference.step in (None, one.step) and (one.final or not reference.final)]
     if matching and matching[-1].pruned:
         kept = ", ".join(str(one.step) for one in saved if not one.pruned)

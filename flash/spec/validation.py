@@ -51,6 +51,11 @@ _OTHER_NAMES = {
     "num_train_epochs": "epochs",
     "target_modules": "lora_targets",
     "max_length": "max_context_tokens",
+    "max_completion_length": "max_completion_tokens",
+    "beta": "kl_penalty_coef",
+    "lr_scheduler_type": "lr_schedule",
+    "save_steps": "save_every",
+    "eval_steps": "eval_every",
 }
 # With these values a key asks for nothing, so any algorithm may have it.
 _OFF = {"stop_sequences": [], "thinking_length_penalty_coef": 0, "structured_outputs": False, "loop_weighting": "final"}
@@ -132,6 +137,8 @@ def _explain(details: ErrorDetails) -> Problem:
         return key, str(details.get("ctx", {})["error"])
     if key == "wandb.project" and details["type"] == "string_pattern_mismatch":
         return key, "should have 1 to 128 characters, and none of / \\ # ? % :"
+    if key == "train.lora_targets" and details["input"] == "all-linear":
+        return key, "leave it unset for all linear layers"
     if details["type"] == "missing":
         return key, "is required"
     if details["type"] in ("too_long", "string_too_long"):

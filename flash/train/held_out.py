@@ -7,7 +7,7 @@ from flash.core.events import Judged, Warned
 from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.train.callbacks.base import TrainingRun, Weights
-from flash.train.checkpoints.resume import scoring_digest
+from flash.train.checkpoints.resume_checks import scoring_digest
 from flash.train.checkpoints.saver import manifest
 from flash.train.evaluation.evaluator import Outcomes, with_crashes_confirmed
 from flash.train.evaluation.verdicts import NoVerdictError, paired_cases, verdict_of

@@ -28,7 +28,7 @@ from flash.train.callbacks.base import TrainingRun
 from flash.train.callbacks.registry import make_callbacks
 from flash.train.checkpoints.fingerprints import Fingerprints
 from flash.train.checkpoints.prompt_files import write_prompt_files
-from flash.train.checkpoints.resume import require_same_inputs, row_digests
+from flash.train.checkpoints.resume_checks import require_same_inputs, row_digests
 from flash.train.checkpoints.saver import Saver
 from flash.train.checkpoints.state import TrainerState, read_state
 from flash.train.components import TeacherModel, assemble

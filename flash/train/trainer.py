@@ -65,7 +65,7 @@ class Trainer:
         metrics |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
         if self._spec.has_rollouts:
             metrics["sampler_gap"] = loss.sampler_gap
-        signal = self.algorithm.has_signal(batch, loss.sampler_gap or 0)
+        signal = self.algorithm.has_signal(batch, len(rows), loss.sampler_gap or 0)
         record = Update(step=number, signal=signal, applied=update.applied, moved=update.moved)
         return StepResult(number, len(rows), finite_metrics(metrics), batch.episodes, record)
 

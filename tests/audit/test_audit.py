@@ -75,7 +75,9 @@ SAMPLED = ("checkpoints", "hand-overs", "weights", "log-probs", "learning")
 def test_honest_grpo_passes_across_attempts(honest, tiny_model):
     report = audited(honest.root, tiny_model)
     assert_passes(report, *SAMPLED, "episodes")
-    assert "weights: the sampler's, rebuilt bit for bit at the start, step-2, step-3, step-4" in told(report, "passed")
+    assert "weights: the sampler's equal base plus adapter, bit for bit, at the start, step-2, step-3, step-4" in told(
+        report, "passed"
+    )
     phases = [(one.from_step, one.phase) for one in AuditBundle(honest.root).entries(Inputs)]
     assert list(dict.fromkeys(phases)) == [
         *((0, "set-up"), (0, "scoring before training"), (0, "training")),
@@ -211,7 +213,7 @@ def test_weight_decay_as_the_only_update_is_named(tiny_model, tmp_path):
     assert not torch.equal(early[name], late[name])
     of_record, of_weights = told(audited(run.root, tiny_model), "failed")
     assert of_record.startswith("learning: weight decay was the only update")
-    assert of_weights == "learning: the adapter of step-4 differs from the start by weight decay at most"
+    assert of_weights == "learning: the adapter of step-4 differs from its initial weights by weight decay at most"
 
 
 def test_another_spec_or_package_or_version_is_named(root, tiny_model):

@@ -37,7 +37,7 @@ def test_a_laptop_passes_until_a_cloud_is_set_up_that_could_not_reach_it(tiny_mo
     with Flash(tmp_path / "data", **NO_KEYS) as flash, Host(FakeVast(time), tmp_path / "cloud") as host:
         found = statuses(flash.json("doctor", spec))
         assert {found[subject] for subject in ("server", "trainer", "spec", "model", "plane", "local")} == {"ok"}
-        assert {found[name] for name in PROVIDERS if name != "local"} == {"off"}
+        assert {found[name] for name in ("docker", "kubernetes", "pool", "runpod", "lambda", "vast")} == {"off"}
 
         url = flash.json("server", "status")["url"]
         remote = Flash(tmp_path / "other", FLASH_API_URL=url, FLASH_API_KEY="wrong")

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from flash.data.prepare import prepare
-from flash.train.checkpoints.resume import row_digests
+from flash.train.checkpoints.resume_checks import row_digests
 from tests.support.harness.command import write_rows
 from tests.support.harness.tasks import load_task, make_spec
 from tests.support.models.templates import chat, renderer_for

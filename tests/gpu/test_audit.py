@@ -23,7 +23,7 @@ def test_an_honest_run_passes_an_audit_on_the_cpu(tmp_path):
         assert "Sampler: vLLM" in flash("runs", "log", run["id"]).stdout
         shown = flash("runs", "audit", run["id"], "--strict").stdout
         print(shown)
-        assert "rebuilt bit for bit at the start, step-2, step-4" in shown
+        assert "bit for bit, at the start, step-2, step-4" in shown
 
 
 def skip_a_weight_sync(folder, model):

@@ -20,6 +20,7 @@ from flash.providers.base import (
     ProviderError,
 )
 from flash.providers.boot import boot
+from flash.providers.cloud_api import CloudApi
 from flash.providers.registry import provider_class
 from tests.providers.contract import AWKWARD
 from tests.support.fakes.cloud import ROUGH
@@ -429,7 +430,7 @@ def test_a_real_process_gets_the_command_and_variables_as_text(fake, tmp_path, m
         assert "FLASH_RENTED_AT\0" in run and host.url not in run
 
 
-@pytest.mark.parametrize("name", CLOUDS)
+@pytest.mark.parametrize("name", [name for name in CLOUDS if issubclass(provider_class(name), CloudApi)])
 @pytest.mark.parametrize(
     ("key", "url", "message"),
     [

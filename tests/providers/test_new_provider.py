@@ -44,7 +44,7 @@ def test_a_spec_names_it_and_it_is_checked_quoted_and_given_a_run(tiny_model, tm
     monkeypatch.chdir(tmp_path)
     with Flash(tmp_path / "data", PYTHONPATH=str(package.parent)) as flash:
         (check,) = [one for one in flash.json("doctor", spec)["checks"] if one["subject"] == "toy"]
-        assert (check["status"], check["detail"]) == ("ok", "key accepted, 1 offer, 0 open machines")
+        assert (check["status"], check["detail"]) == ("ok", "1 offer, 0 open machines")
 
         quote = flash.train(spec, "--cost")
         assert (quote["provider"], quote["hourly_usd"]) == ("toy", 1.25) and quote["total_usd"] > 0

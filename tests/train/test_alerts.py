@@ -73,7 +73,9 @@ def test_a_loss_that_is_not_finite_is_not_applied(tiny_model, tmp_path, monkeypa
     monkeypatch.setattr("flash.train.algorithms.grpo.advantages", lambda rewards: [1e300] * len(rewards))
     run = play(tmp_path, tiny_model, max_steps=2, **WHOLE)
     assert [(one.code, one.step) for one in run.of("warned")] == [("not_finite", 1), ("not_finite", 2)]
-    assert "learning: the adapter of step-2 is still the start" in told(audited(run.root, tiny_model), "failed")
+    assert "learning: the adapter of step-2 still has its initial weights" in told(
+        audited(run.root, tiny_model), "failed"
+    )
 
 
 @pytest.mark.parametrize("eval_every", [{"eval_every": 4}, {}])
@@ -146,7 +148,7 @@ def test_the_plane_keeps_the_first_warning_of_each_kind_and_the_best_checkpoint(
     assert report(worker, *({"kind": "warned"} | one for one in alerts), world.saved(1)).is_success
     assert world.get(run)["warnings"] == [alerts[0] | {"text": f"take {run}/best"}]
     assert world.get(run, "/logs")["logs"].count(f"take {run}/best") == 2
-    assert "it takes train.eval_every" in world.get(run, "/checkpoints/best/weights")["detail"]
+    assert "train.eval_every was unset" in world.get(run, "/checkpoints/best/weights")["detail"]
     assert report(worker, {"kind": "tracked", "url": "javascript:alert(1)"}, first=3).status_code in (400, 422)
 
     best = {"metric": "exact", "score": 0.5, "start": 0.25, "cases": 8}
@@ -164,6 +166,15 @@ def test_a_quote_counts_the_scoring():
     train = make_spec(train={"eval_every": 10}, dataset="rows").train
     assert held_out_passes(train, rows=10_000, cases=400, steps=95, from_step=0) == 2 + 11 / 2
     assert held_out_passes(train, rows=10_000, cases=400, steps=95, from_step=80) == 1 + 2 / 2
+
+
+def test_a_run_that_began_from_an_adapter_is_not_told_to_begin_from_one():
+    spec = make_spec("grpo", train={"init_from_adapter": "run-0123abcd"}, dataset="rows", reward="exact")
+    events = []
+    alerts = Alerts(spec, 1, Reporter(events.append), AlertState())
+    alerts.on_step_end(StepResult(1, 8, {"reward": 1, "groups_without_signal": 8}, [None] * 64, None))
+    (warning,) = events
+    assert "harder rows" in warning.text and "init_from_adapter" not in warning.text
 
 
 NUMBERS = st.none() | st.floats(-1e300, 1e300)

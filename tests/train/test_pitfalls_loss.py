@@ -160,4 +160,4 @@ def test_a_broken_student_turn_is_recorded_and_counted_ends_the_episode_and_is_n
     assert [turn.is_whole for turn in episode.turns] == [True, False]
     assert RENDERER.as_seen(sample.targets) == "fine<|im_end|>"
     assert (metrics["not_distilled"], metrics["cut_off"]) == (1, broken == "much too long")
-    assert rollout_metrics([episode], multi_turn=True)["turns"] == 2
+    assert rollout_metrics([episode], multi_turn=True, group_size=1)["turns"] == 2

@@ -1,20 +1,57 @@
 """An algorithm, a loss and a callback are each one definition and one registration."""
 
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import pytest
 
 from flash.engine.losses import LOSSES, cross_entropy
 from flash.spec.algorithms import ALGORITHMS
 from flash.train import setup
+from flash.train.algorithms.base import Algorithm, Batch
 from flash.train.algorithms.sft import Sft
 from flash.train.callbacks.base import Callback
 from flash.train.callbacks.registry import make_callbacks
+from flash.train.rollouts.episode import rollout_metrics
+from flash.train.rollouts.generator import RolloutConfig
 from tests.support.harness.attempts import audited, play, told
 
 
 class DoubledSft(Sft):
     loss = "doubled"
+
+
+class BestOfGroup(Algorithm):
+    loss = "cross_entropy"
+
+    @classmethod
+    def build(cls, context):
+        built = cls()
+        built.rollouts = context.rollouts
+        return built
+
+    def batch(self, rows, seed, overlap=None):
+        episodes = self.rollouts.generate(rows, RolloutConfig(8, 1.0, group_size=4), seed)
+        best = [max(episodes[at : at + 4], key=lambda one: one.score.value) for at in range(0, len(episodes), 4)]
+        return Batch([x for one in best for x in one.samples()], rollout_metrics(episodes, False, 4), episodes)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_each_row_of_the_table_names_an_algorithm_with_a_known_loss(name):
+    algorithm = resolve_name(ALGORITHMS[name].implementation)
+    assert issubclass(algorithm, Algorithm) and algorithm.loss in LOSSES
+
+
+def test_a_row_with_rollouts_needs_their_defaults():
+    with pytest.raises(TypeError, match="defaults"):
+        replace(ALGORITHMS["grpo"], defaults={})
+
+
+def test_the_alerts_and_the_audit_see_that_a_new_algorithm_has_no_signal(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setitem(ALGORITHMS, "grpo", replace(ALGORITHMS["grpo"], implementation=f"{__name__}:BestOfGroup"))
+    run = play(tmp_path, tiny_model, reward="0")
+    assert "no_signal" in [one.code for one in run.of("warned")]
+    assert any("no step had a learning signal" in line for line in told(audited(run.root, tiny_model), "failed"))
 
 
 def test_a_registered_algorithm_trains_with_its_registered_loss(tiny_model, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from flash.server.billing.caps import Budget, caps_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, ChargeRow, CheckpointRow, MachineRow, RunRow
 from flash.server.placement.readiness import Models
-from flash.server.runs.recovery import has_recovery, recovery_of
+from flash.server.runs.failure_advice import has_recovery, recovery_of
 from flash.spec.algorithms import objective_of
 from flash.spec.jobs import job_spec
 from flash.spec.lineage import Lineage, pick_checkpoint, trace_lineage

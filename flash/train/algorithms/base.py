@@ -56,6 +56,8 @@ class Algorithm(ABC):
     def batch(self, rows: Sequence[Row], seed: int, overlap: Overlap | None = None) -> Batch:
         """`overlap` may be ignored."""
 
-    def has_signal(self, batch: Batch, sampler_gap: float) -> bool:
-        """For the audit: whether there was anything to learn from."""
+    def has_signal(self, batch: Batch, rows: int, sampler_gap: float) -> bool:
+        """For the audit: whether there was anything to learn from. A KL penalty does not count."""
+        if batch.episodes:
+            return (batch.metrics.get("groups_without_signal") or 0) < rows
         return any(any(sample.weights) for sample in batch.samples)

@@ -49,7 +49,7 @@ class Grpo(Algorithm):
             overlap = None
         episodes, groups = generate_groups(self.rollouts, rows, config, seed, self._weigh, overlap)
         samples = [sample for group in groups for sample in group.samples]
-        metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn)
+        metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn, config.group_size)
         metrics["groups_without_signal"] = sum(not group.has_signal for group in groups)
         if self.train.kl_penalty_coef:
             tokens = sum(len(sample.trained) for sample in samples)
@@ -65,10 +65,6 @@ class Grpo(Algorithm):
                     "with one finite number for each of the assistant's turns"
                 )
         return Batch(samples, metrics, episodes)
-
-    def has_signal(self, batch: Batch, sampler_gap: float) -> bool:
-        """A KL penalty does not count."""
-        return (batch.metrics["groups_without_signal"] or 0) < len(batch.episodes) / self.train.group_size
 
     def _weigh(self, episodes: list[list[Episode]]) -> list[_Group]:
         groups = [self._with_advantages(group) for group in episodes]

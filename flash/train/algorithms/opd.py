@@ -58,7 +58,7 @@ class Opd(Algorithm):
                 f"a step had nothing to distil: every answer was cut off, empty or garbled{too_long}{forced}. "
                 "If this goes on, raise train.max_completion_tokens or start from an SFT run"
             )
-        metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn)
+        metrics = rollout_metrics(episodes, self.rollouts.task.multi_turn, config.group_size)
         metrics["kl"] = mean_kl(scores)
         metrics["not_distilled"] = sum(len(e.turns) for e in episodes) - sum(group.turns for group in groups)
         metrics["groups_without_signal"] = sum(not group.turns for group in groups)
@@ -69,7 +69,7 @@ class Opd(Algorithm):
             metrics["aligned"] = sum(score.aligned for score in scores) / tokens if tokens else None
         return Batch(samples, metrics, episodes)
 
-    def has_signal(self, batch: Batch, sampler_gap: float) -> bool:
+    def has_signal(self, batch: Batch, rows: int, sampler_gap: float) -> bool:
         noise = self.train.kl_penalty_coef * (2 * sampler_gap + LEAST_LOG_RATIO)
         return any(sum(map(abs, sample.weights)) > noise * len(sample.weights) for sample in batch.samples)
 

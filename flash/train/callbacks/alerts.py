@@ -135,6 +135,9 @@ class Alerts(Callback):
         if self._has_progressed(self._state.first):
             advice = "The model may have mastered these rows: lower train.max_steps, or bring harder ones"
             return self._raise("no_signal", fact + advice, ["train.max_steps"])
+        if self._spec.train.init_from_adapter:
+            advice = "If that is full marks, bring harder rows. If not, give partial credit or raise train.group_size"
+            return self._raise("no_signal", fact + advice, ["train.group_size"])
         advice = "Give partial credit, raise train.group_size, or start from an SFT run with train.init_from_adapter"
         self._raise("no_signal", fact + advice, ["train.group_size", "train.init_from_adapter"])
 

@@ -55,7 +55,7 @@ class Episode:
     raised: bool = False
     """Whether the environment's code failed or hung on it, as against saying that it has no score."""
     advantages: list[float] | None = None
-    """GRPO's weight for each turn. It is kept to be shown, as is `kl`."""
+    """The weight of each turn. It is kept to be shown, as is `kl`."""
     kl: float | None = None
     """OPD's distance from the teacher, a token."""
 
@@ -82,8 +82,8 @@ class Episode:
         return join_turns(turn.sample([weight] * len(turn.completion.tokens)) for turn, weight in pairs)
 
 
-def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:
-    """What every algorithm reports of its rollouts."""
+def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool, group_size: int) -> Metrics:
+    """What every algorithm reports of its rollouts. One that learns from more than rewards counts signal itself."""
     scored = [episode.score.value for episode in episodes if episode.score.value is not None]
     metrics: Metrics = {
         "reward": fmean(scored) if scored else None,
@@ -92,6 +92,8 @@ def rollout_metrics(episodes: Sequence[Episode], multi_turn: bool) -> Metrics:
         "completion_tokens": fmean(sum(len(turn.completion.tokens) for turn in e.turns) for e in episodes),
         "cut_off": sum(episode.cut_off for episode in episodes),
     }
+    groups = (episodes[start : start + group_size] for start in range(0, len(episodes), group_size))
+    metrics["groups_without_signal"] = sum(len({e.score.value for e in group} - {None}) < 2 for group in groups)
     # The mean of -log p over sampled tokens estimates it without bias, and needs no pass.
     sampled = [turn.completion.logprobs for episode in episodes for turn in episode.turns]
     tokens = sum(map(len, sampled))
