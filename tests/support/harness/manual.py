@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 
 from flash.cli.main import app
 from flash.core.errors import InputError
+from flash.core.machines import CLOUDS
 from flash.server.main import argument_parser
 from flash.spec.loading import load_spec
 from flash.spec.validation import parse_spec
@@ -217,7 +218,8 @@ def _known(name):
     """An option, variable, key or field that is named on its own must at least be in the code."""
     words, prefixes = _code()
     plain = name.removeprefix("--").removeprefix("no-").replace("-", "_").lower()
-    is_known = name in _OTHERS_NAMES or any(plain.removeprefix(prefix) in words for prefix in ("", *prefixes))
+    others = {*_OTHERS_NAMES, *(f"FLASH_{cloud.upper()}_URL" for cloud in CLOUDS)}
+    is_known = name in others or any(plain.removeprefix(prefix) in words for prefix in ("", *prefixes))
     _require(is_known, "the code has no such name")
 
 
