@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from flash.chat.model_source import ModelSource
 from flash.chat.vision import Vision
 from flash.core.errors import InputError
+from flash.core.images import size_of
 from flash.core.sample import Image, Sample
 from flash.engine.backend import Backend
 from flash.engine.forward.packed import PackedForward
@@ -148,7 +149,7 @@ def shown(folder, pictures, seed):
     tokens = [40, 41, 42]
     images = []
     for data in pictures:
-        images.append(Image(data, len(tokens), eyes.length(data)))
+        images.append(Image(data, len(tokens), eyes.family.length(eyes, *size_of(data))))
         tokens += [*[eyes.token] * images[-1].length, 43, 44]
     answer = [50 + seed, eyes.token, 60, 61]
     one = sample(random.Random(seed), tokens + answer, list(range(len(tokens), len(tokens) + 4)))

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from flash.chat.grammar import Grammar
 from flash.chat.vision import Vision
+from flash.core.images import size_of
 from flash.core.sample import Image, Sample
 from flash.core.structured_outputs import StructuredOutputs
 from flash.engine.forward.selection import make_forward
@@ -96,7 +97,7 @@ def see_and_keep_to_a_form(folder, family):
 
     def asking(colour):
         data = vision.png(colour, size=(64, 32))
-        image = Image(data, 11, eyes.length(data))
+        image = Image(data, 11, eyes.family.length(eyes, *size_of(data)))
         return SampleRequest(
             [*words(10), marks[0], *[eyes.token] * image.length, marks[1], *words(5)], 20, 1.0, 0, (image,)
         )

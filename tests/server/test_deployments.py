@@ -135,7 +135,7 @@ def test_the_probe_refuses_other_weights_and_the_name_keeps_its_checkpoint(site,
     wrong = write_adapter(site.source.name, tmp_path / "wrong", scale, probe=False)
     shutil.copy(adapters[0] / PROBE_FILE, wrong)
     run = site.trained(adapters[0], wrong)
-    assert "from the checkpoint's" in site.deploy(run, step=1, name="kept").message
+    assert "match the checkpoint's" in site.deploy(run, step=1, name="kept").message
     failed = site.deploy(run, step=2, name="kept")
     assert failed.state == "failed" and "not what was trained" in failed.message and cause in failed.message
     assert Oracle(site.source, adapters[0]).gap(site.ask("kept", ignore_eos=True)) < 1e-4

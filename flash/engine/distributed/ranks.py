@@ -7,7 +7,6 @@ environment to trip, and which can be asked whether anything has come. Tensors g
 import contextlib
 import os
 import pickle
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,13 +35,14 @@ class Ranks:
     """Remote calls from rank 0 to the others."""
 
     def __init__(self, folder: Path, backend: str) -> None:
-        """Joins the other processes that torchrun started. They meet in `folder`, so no port is opened for it."""
+        """Joins the other processes that torchrun started. They meet in the private `folder`, and open no port."""
         self.rank = int(os.environ["RANK"])
         self.size = int(os.environ["WORLD_SIZE"])
         store = dist.FileStore(str(folder / "store"), self.size)
         store.set_timeout(PATIENCE)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
-        self._connections = self._connect(store)
+        with contextlib.chdir(folder):  # A socket's path may have only 107 bytes, so it is a relative one.
+            self._connections = self._connect(store)
         self._paired: list[Any] = [self]
         self._commands = SimpleQueue[Any]()
 
@@ -117,8 +117,8 @@ class Ranks:
             connection = Client(store.get("commands").decode())
             connection.send(self.rank)
             return {0: connection}
-        with tempfile.TemporaryDirectory() as private, Listener(f"{private}/commands", backlog=self.size) as listener:
-            store.set("commands", f"{private}/commands")
+        with Listener("commands", backlog=self.size) as listener:
+            store.set("commands", listener.address)
             connections = [listener.accept() for _ in range(1, self.size)]
         return {_receive(connection): connection for connection in connections}
 

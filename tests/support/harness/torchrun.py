@@ -26,7 +26,7 @@ sys.exit(start_ranks("tests.support.harness.torchrun", int(sys.argv[1]), pathlib
 def on_ranks(count, job, *arguments, backend="gloo", seconds=500):
     """What `job(ranks, *arguments)` returns on rank 0. On a GPU, the ranks share the first GPU."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(prefix="longer-than-a-socket-path" * 5) as folder:
         Path(folder, "job").write_bytes(pickle.dumps((backend, seconds, job, arguments)))
         command = [sys.executable, "-c", LAUNCH, str(count), folder]
         log = Path(folder, "log")
