@@ -8,13 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
-from tenacity import RetryCallState
-from tenacity.wait import wait_base
-
 
 @dataclass(frozen=True)
-class Backoff(wait_base):
-    """Waits that double from `first` to `longest` seconds. Pass it to tenacity as `wait`, or ask it for `seconds`."""
+class Backoff:
+    """Waits that double from `first` to `longest` seconds."""
 
     first: float
     longest: float = math.inf
@@ -25,9 +22,6 @@ class Backoff(wait_base):
         """The wait after so many failures in a row, counted from 1."""
         doublings = min(failures - 1, 64)  # A long outage must not overflow a float.
         return min(self.first * 2**doublings, self.longest) * random.uniform(*self.jitter)
-
-    def __call__(self, retry_state: RetryCallState) -> float:
-        return self.seconds(retry_state.attempt_number)
 
 
 # Not a tenacity stop: those count from the first try, and cannot start anew when a transfer or a stream makes progress.

@@ -5,15 +5,12 @@ from email.utils import formatdate
 
 import httpx
 import pytest
-from tenacity import RetryError, Retrying, stop_after_attempt
 
 from flash.common.retries import Backoff, retry_after
 
 
-def test_waits_double_up_to_the_longest_under_tenacity():
-    waits = []
-    with pytest.raises(RetryError):
-        Retrying(wait=Backoff(first=1, longest=5), stop=stop_after_attempt(6), sleep=waits.append)(lambda: 1 / 0)
+def test_waits_double_up_to_the_longest():
+    waits = [Backoff(first=1, longest=5).seconds(failures) for failures in range(1, 6)]
     assert waits == [1, 2, 4, 5, 5]
 
 
