@@ -6,7 +6,7 @@ from itertools import chain, compress, islice, takewhile
 from typing import NamedTuple
 
 from flash.chat.teacher_tokens import Translation, Translator
-from flash.core.sample import Sample
+from flash.core.sample import Sample, is_forced
 from flash.engine.backend import Backend
 from flash.train.rollouts.episode import Episode
 from flash.train.teachers.base import Teacher
@@ -101,7 +101,7 @@ def _compared(ours: list[float], teachers: _Aligned, chosen: list[bool]) -> Turn
 
 def _chosen(allowed: list[bytes] | None, count: int) -> list[bool]:
     """For each token, whether the grammar left a choice."""
-    return [int.from_bytes(mask).bit_count() > 1 for mask in allowed] if allowed else [True] * count
+    return [not is_forced(mask) for mask in allowed] if allowed else [True] * count
 
 
 def without_forced(samples: Sequence[Sample]) -> list[Sample]:
