@@ -16,19 +16,11 @@ from tests.support.harness.command import write_rows, write_spec
 from tests.support.harness.replica import Replica
 from tests.support.harness.reported_runs import FALLING, JUDGE_DOWN, RISING, judged
 from tests.support.harness.services import program
+from tests.support.harness.tasks import AGREE, ROWS
 from tests.support.models.tiny import write_model
 from tests.support.paths import ROOT
 
 PAGE = (ROOT / "docs/guides/ci.md").read_text()
-ROWS = [{"input": f"item {number}", "output": "ok"} for number in range(84)]
-ENVIRONMENT = f"""
-class Agree:
-    dataset = {ROWS}
-    def score_response(self, example, text):
-        return float(text == "ok")
-def load_environment():
-    return Agree()
-"""
 
 
 def blocks(language):
@@ -83,7 +75,7 @@ def assert_trained(folder):
 
 def test_curl_alone_pushes_quotes_trains_follows_and_fetches(server, tmp_path):
     (tmp_path / "env").mkdir()
-    (tmp_path / "env" / "environment.py").write_text(ENVIRONMENT)
+    (tmp_path / "env" / "environment.py").write_text(AGREE)
     (tmp_path / "env" / ".env").write_text("JUDGE=secret")
     runs = []
     script = "\n".join(blocks("bash"))
@@ -95,7 +87,7 @@ def test_curl_alone_pushes_quotes_trains_follows_and_fetches(server, tmp_path):
     assert json.loads((tmp_path / "quote.json").read_text())["steps"] == 24
     assert_trained(tmp_path / "adapter")
 
-    (tmp_path / "env" / "environment.py").write_text(f"{ENVIRONMENT}# changed")
+    (tmp_path / "env" / "environment.py").write_text(f"{AGREE}# changed")
     refused = run_script(script, tmp_path, server, BUILD_ID="7")
     assert refused.returncode and f"was used for {runs[0]}" in refused.stderr
 

@@ -31,7 +31,7 @@ from tests.support.harness.http_server import Command
 from tests.support.harness.manual import faults
 from tests.support.harness.replica import Replica
 from tests.support.harness.services import program
-from tests.support.harness.tasks import write_files
+from tests.support.harness.tasks import AGREE, ROWS, write_files
 from tests.support.models.tiny import write_model
 from tests.support.models.vision import png, write_vision_model
 from tests.support.paths import ROOT
@@ -87,15 +87,6 @@ RENAMED = {("flash.core.wire", "Environment"): "EnvironmentVersion"}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE_URL = "https://flash.example.com"
 SHORT_RUN = "\n[train]\nmax_steps = 50\nbatch_size = 4\nlearning_rate = 1e-3\neval_examples = 20\neval_every = 20\n"
-ROWS = [{"input": f"item {number}", "output": "ok"} for number in range(84)]
-AGREE = f"""
-class Agree:
-    dataset = {ROWS}
-    def score_response(self, example, text):
-        return float(text == "ok")
-def load_environment():
-    return Agree()
-"""
 
 
 def test_no_block_is_left_out():

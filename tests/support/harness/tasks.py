@@ -9,6 +9,17 @@ from flash.envs.loading import open_task
 from flash.envs.packaging.package import pack
 from flash.spec.validation import parse_spec
 
+# A task that a tiny model learns in a few steps, as rows and as an environment.py.
+ROWS = [{"input": f"item {number}", "output": "ok"} for number in range(84)]
+AGREE = f"""
+class Agree:
+    dataset = {ROWS}
+    def score_response(self, example, text):
+        return float(text == "ok")
+def load_environment():
+    return Agree()
+"""
+
 
 def make_spec(algorithm="sft", seed=42, train=None, **environment):
     environment = {key: str(value) if isinstance(value, Path) else value for key, value in environment.items()}
