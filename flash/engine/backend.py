@@ -1,6 +1,7 @@
 """The backend computes, for any of the named adapters on one frozen base. The loop above it only decides what."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,10 +17,14 @@ from flash.engine import logprobs
 from flash.engine.distributed.executor import ONE_PROCESS, Executor
 from flash.engine.forward.base import Forward
 from flash.engine.forward.reference_policy import ReferencePolicy
+from flash.engine.losses import backward_pass
 from flash.engine.model.policy import DEFAULT_ADAPTER, Policy
 from flash.engine.optimizer import AdamParams, AdapterOptimizer, OptimResult
 from flash.engine.sampling.base import Completion, Sampler, SampleRequest
 from flash.spec.schema import TrainSpec
+
+CustomLoss = Callable[[list[Tensor]], Tensor]
+"""From the log-probs of each Sample's trained tokens."""
 
 
 class LossResult(NamedTuple):
@@ -115,16 +120,36 @@ class Backend:
             training.early |= {id(sample): sample for sample in weighted}
 
     def forward_backward_custom(
-        self, samples: Sequence[Sample], loss: Callable[[list[Tensor]], Tensor], adapter: str = DEFAULT_ADAPTER
+        self, samples: Sequence[Sample], loss: CustomLoss, adapter: str = DEFAULT_ADAPTER
     ) -> LossResult:
-        """Adds the gradient of any function of the Samples' log-probs, for the cost of one more forward pass."""
-        found = [torch.tensor(values, requires_grad=True) for values in self.forward(samples, adapter=adapter)]
-        value = loss(found)
-        # Cross-entropy has the same gradient, once its weights are minus the derivative.
-        derivatives = torch.autograd.grad(value * sum(map(len, found)), found, materialize_grads=True)
-        linear = [replace(one, weights=(-its).tolist()) for one, its in zip(samples, derivatives, strict=True)]
-        self.forward_backward(linear, "cross_entropy", adapter=adapter)
-        return LossResult(value.item())
+        """Adds the gradient of any function of the Samples' log-probs.
+
+        That costs one more forward pass, unless they are one of `micro_batches`.
+        """
+        if not self._scores_while_training or len(self.model.members(samples)) != 1:
+            value, weighted = _as_cross_entropy(samples, self.forward(samples, adapter=adapter), loss)
+            self.forward_backward(weighted, "cross_entropy", adapter=adapter)
+            return LossResult(value)
+        training = self._train(adapter)
+        ((members, states),) = self.model.passes(samples)
+        found = logprobs.logprobs_in_pass(self.model, samples, members, states)
+        value, weighted = _as_cross_entropy(samples, found, loss)
+        tokens = sum(map(len, found))
+        backward_pass(self.model, [weighted[index] for index in members], states, "cross_entropy", 1, tokens)
+        training.is_finite &= math.isfinite(value)
+        return LossResult(value)
+
+    def micro_batches(self, groups: Sequence[Sequence[Sample]]) -> list[list[int]]:
+        """Splits groups of Samples, by index, so that `forward_backward_custom` is quickest on one part at a time."""
+        if not self._scores_while_training:
+            return [list(range(len(groups)))]
+        owners = [number for number, group in enumerate(groups) for _ in group]
+        parts = []
+        for members in self.model.members([sample for group in groups for sample in group]):
+            held = Counter(owners[index] for index in members)
+            parts.append([number for number, count in held.items() if count == len(groups[number])])
+        cut_apart = sorted(set(owners).difference(*parts))
+        return [part for part in (*parts, cut_apart) if part]
 
     def optim_step(self, params: AdamParams, adapter: str = DEFAULT_ADAPTER) -> OptimResult:
         """Applies the accumulated gradients, unless they are zero, or they or a loss were not finite."""
@@ -173,9 +198,24 @@ class Backend:
         stored = load_file(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
         optimizer.load_state_dict({self.policy.own_name(key): value for key, value in stored.items()})
 
+    @property
+    def _scores_while_training(self) -> bool:
+        """Whether a pass that trains can give its own log-probs. In fp8 they would not match a reference's."""
+        return self.executor.size == 1 and not self.model.plan.fp8
+
     def _train(self, adapter: str) -> _Training:
         self.policy.activate(adapter)
         if adapter not in self._training:
             sums = torch.zeros(2, dtype=torch.float64, device=self.policy.device)
             self._training[adapter] = _Training(AdapterOptimizer(self.policy.trainable()), sums)
         return self._training[adapter]
+
+
+def _as_cross_entropy(
+    samples: Sequence[Sample], found: list[list[float]], loss: CustomLoss
+) -> tuple[float, list[Sample]]:
+    """The loss of the log-probs `found`, and the Samples weighted so that their cross-entropy has its gradient."""
+    inputs = [torch.tensor(values, requires_grad=True) for values in found]
+    value = loss(inputs)
+    derivatives = torch.autograd.grad(value * sum(map(len, found)), inputs, materialize_grads=True)
+    return value.item(), [replace(one, weights=(-its).tolist()) for one, its in zip(samples, derivatives, strict=True)]

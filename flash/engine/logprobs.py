@@ -15,6 +15,16 @@ def token_logprobs(forward: Forward, samples: Sequence[Sample], temperature: flo
     return _each_token(forward, samples, lambda states, chunk: forward.score(states, chunk, temperature))
 
 
+@torch.no_grad()
+def logprobs_in_pass(
+    forward: Forward, samples: Sequence[Sample], members: list[int], states: Tensor
+) -> list[list[float]]:
+    """`token_logprobs` from the states of a pass that held all of `samples`."""
+    chunks = forward.chunks([samples[index] for index in members])
+    found = _by_member(torch.cat([forward.score(states[one.rows], one, 1) for one in chunks]).cpu(), members, samples)
+    return [found[index].tolist() for index in range(len(samples))]
+
+
 def token_entropies(forward: Forward, samples: Sequence[Sample], temperature: float) -> list[list[float]]:
     """For each Sample, the entropy of the choice of each of its trained tokens."""
 

@@ -47,24 +47,32 @@ def add_gradients(forward: Forward, samples: Sequence[Sample], loss: str, temper
     """
     sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
     for members, states in forward.passes(samples):
-        packed = [samples[index] for index in members]
-        advantages = forward.to_device(np.concatenate([sample.weights for sample in packed]), np.float32)
-        sampled = None
-        if packed[0].sampler_logprobs is not None:
-            sampled = forward.to_device(np.concatenate([one.sampler_logprobs or [] for one in packed]), np.float32)
-            fresh = forward.to_device(np.concatenate([np.arange(len(one.trained)) >= one.stale for one in packed]))
-        # Each chunk is differentiated as soon as it is made, so its logits are neither kept nor computed twice.
-        gradient = torch.empty_like(states)
-        for chunk in forward.chunks(packed):
-            rows = chunk.rows
-            chunk_states = states[rows].detach().requires_grad_()
-            logprobs = forward.score(chunk_states, chunk, temperature)
-            inputs = LossInputs(logprobs, None if sampled is None else sampled[rows], advantages[rows])
-            value = LOSSES[loss](inputs).sum() / divisor
-            value.backward()  # It also reaches an adapter on the head.
-            gradient[rows] = cast(Tensor, chunk_states.grad)
-            sums[0].add_(value.detach())
-            if inputs.sampler_logprobs is not None:
-                sums[1].add_((logprobs.detach() - inputs.sampler_logprobs).abs().where(fresh[rows], 0).sum())
-        states.backward(gradient)
+        sums += backward_pass(forward, [samples[index] for index in members], states, loss, temperature, divisor)
+    return sums
+
+
+def backward_pass(
+    forward: Forward, packed: Sequence[Sample], states: Tensor, loss: str, temperature: float, divisor: int
+) -> Tensor:
+    """`add_gradients` for one pass, which held `packed` and gave `states`."""
+    sums = torch.zeros(2, dtype=torch.float64, device=forward.policy.device)
+    advantages = forward.to_device(np.concatenate([sample.weights for sample in packed]), np.float32)
+    sampled = None
+    if packed[0].sampler_logprobs is not None:
+        sampled = forward.to_device(np.concatenate([one.sampler_logprobs or [] for one in packed]), np.float32)
+        fresh = forward.to_device(np.concatenate([np.arange(len(one.trained)) >= one.stale for one in packed]))
+    # Each chunk is differentiated as soon as it is made, so its logits are neither kept nor computed twice.
+    gradient = torch.empty_like(states)
+    for chunk in forward.chunks(packed):
+        rows = chunk.rows
+        chunk_states = states[rows].detach().requires_grad_()
+        logprobs = forward.score(chunk_states, chunk, temperature)
+        inputs = LossInputs(logprobs, None if sampled is None else sampled[rows], advantages[rows])
+        value = LOSSES[loss](inputs).sum() / divisor
+        value.backward()  # It also reaches an adapter on the head.
+        gradient[rows] = cast(Tensor, chunk_states.grad)
+        sums[0].add_(value.detach())
+        if inputs.sampler_logprobs is not None:
+            sums[1].add_((logprobs.detach() - inputs.sampler_logprobs).abs().where(fresh[rows], 0).sum())
+    states.backward(gradient)
     return sums

@@ -105,8 +105,11 @@ class Work:
         preferences = self.spec.info.preferences
         if not preferences:
             return self.needs_reference_policy + bool(self.spec.train.entropy_quantile)
-        # The policy's, and the reference's at a row's first visit. KTO's KL takes both again, on mismatched answers.
-        return 1 + 1 / max(1, self.epochs) + (2 if preferences == "marks" else 0)
+        # As a rule, the pass that trains gives the policy's log-probs.
+        policy = self.gpus > 1 or self.fp8 or not self.model.packs
+        reference = 1 / max(1, self.epochs)  # At a row's first visit.
+        kl = 2 if preferences == "marks" else 0  # Both models, on KTO's mismatched answers.
+        return policy + reference + kl
 
     @property
     def branches(self) -> int:

@@ -21,6 +21,7 @@ from tests.support.harness.tasks import load_task, make_spec
 from tests.support.models.tiny import CHATML, plan, trained_policy
 
 BETA = 0.2
+SMALL_PACK = 40
 PAIRS = [("Two and two?", "four", "five, I think"), ("A colour?", "deep red", "cat"), ("Say hi", "hi", "ho")]
 MARKS = [("Two and two?", "four", True), ("A colour?", "deep red", True), ("Say hi", "hi", True), ("Up?", "no", False)]
 
@@ -89,12 +90,13 @@ def save(policy, folder):
     return folder
 
 
-@pytest.mark.parametrize("has_start", [False, True])
+# In small packs, the rows are several micro-batches, and the longest pair is cut apart.
+@pytest.mark.parametrize(("has_start", "pack_tokens"), [(False, 512), (True, SMALL_PACK)])
 @pytest.mark.parametrize(("name", "kind"), [("dpo", Dpo), ("kto", Kto)])
-def test_the_loss_and_its_gradient_are_trls(tiny_model, tmp_path, name, kind, has_start):
+def test_the_loss_and_its_gradient_are_trls(tiny_model, tmp_path, name, kind, has_start, pack_tokens):
     policy = trained_policy(tiny_model)
     start = save(policy, tmp_path / "start") if has_start else None
-    backend = Backend(PackedForward(policy, plan()))
+    backend = Backend(PackedForward(policy, plan(pack_tokens)))
     spec, rows = rows_of(name, tiny_model, tmp_path)
     preferences = PreferenceContext(backend.reference_model(start), None, rows, longest=1024)
     algorithm = kind.build(AlgorithmContext(spec.train, backend, None, None, start, preferences))
@@ -123,3 +125,14 @@ def test_a_pair_shares_its_prompt_in_the_pack(tiny_model, tmp_path):
     (pack,) = make_packs(row.samples, 512)
     prompt = row.samples[0].trained[0]
     assert len(pack.tokens) == prompt + len("deep red") + len("cat")
+
+
+def test_a_pair_in_one_pack_is_scored_by_the_pass_that_trains_it(tiny_model, tmp_path):
+    passes = []
+    backend = Backend(PackedForward(trained_policy(tiny_model), plan(SMALL_PACK), tick=lambda: passes.append(1)))
+    rows = rows_of("dpo", tiny_model, tmp_path)[1]
+    assert backend.micro_batches([row.samples for row in rows]) == [[1], [2], [0]]
+    known = {row.example.number: [0.0, 0.0] for row in rows}
+    algorithm = Dpo(BETA, backend.reference_model(None), known)
+    algorithm.forward_backward(backend, rows, algorithm.batch(rows, 0), 1)
+    assert len(passes) == 1 + 1 + 2 * 2  # Each answer of the pair that is cut apart is scored first.

@@ -47,6 +47,10 @@ class Forward(ABC):
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
         """For each pass through the model, which Samples it held and their states."""
 
+    def members(self, samples: Sequence[Sample]) -> list[list[int]]:
+        """Which Samples each of `passes` would hold."""
+        return [[index] for index in range(len(samples))]
+
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor: ...
 

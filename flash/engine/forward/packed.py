@@ -40,11 +40,14 @@ class PackedForward(Forward):
         self._body = gathered(model, lambda states: states())
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
-        for pack in make_packs(samples, self.plan.pack_tokens):
+        for pack in self._packs(samples):
             with self.policy.autocast():
                 states = self._body(partial(self._states, pack))
             self.tick()
             yield pack.members, states
+
+    def members(self, samples: Sequence[Sample]) -> list[list[int]]:
+        return [pack.members for pack in self._packs(samples)]
 
     def logits(self, states: Tensor) -> Tensor:
         if self.policy.adapts_head:
@@ -60,6 +63,9 @@ class PackedForward(Forward):
         from flash.engine.kernels.cross_entropy import FusedLogprobs  # It needs Triton, which a CPU's torch lacks.
 
         return FusedLogprobs.apply(states, self._head, self._softcap, targets, temperature)
+
+    def _packs(self, samples: Sequence[Sample]) -> list[Pack]:
+        return make_packs(samples, self.plan.pack_tokens)
 
     def _model_inputs(self, pack: Pack) -> dict[str, Any]:
         positions = []

@@ -8,7 +8,7 @@ from flash.core.events import Metrics
 from flash.core.sample import Sample
 from flash.engine.preference_losses import dpo_loss
 from flash.train.algorithms.base import AlgorithmContext
-from flash.train.algorithms.preference import PreferenceAlgorithm
+from flash.train.algorithms.preference import MeanLoss, PreferenceAlgorithm
 
 
 class Dpo(PreferenceAlgorithm):
@@ -19,8 +19,8 @@ class Dpo(PreferenceAlgorithm):
         assert context.preferences
         return cls(context.train.beta, context.preferences.reference, context.preferences.known)
 
-    def loss_of(self, samples: list[Sample], log_ratios: Tensor, is_good: Tensor, metrics: Metrics) -> Tensor:
-        chosen = log_ratios[is_good]
-        rejected = log_ratios[~is_good]
-        metrics["accuracy"] = (chosen > rejected).double().mean().item()
-        return dpo_loss(chosen, rejected, self.beta)
+    def step_loss(self, samples: list[Sample], is_good: Tensor, metrics: Metrics) -> MeanLoss:
+        return lambda log_ratios, is_good: dpo_loss(log_ratios[is_good], log_ratios[~is_good], self.beta)
+
+    def reward_metrics(self, chosen: Tensor, rejected: Tensor) -> Metrics:
+        return super().reward_metrics(chosen, rejected) | {"accuracy": (chosen > rejected).double().mean().item()}

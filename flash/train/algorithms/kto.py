@@ -14,7 +14,7 @@ from flash.data.preferences import count_labels, with_answer
 from flash.engine.backend import Backend
 from flash.engine.preference_losses import kto_loss
 from flash.train.algorithms.base import AlgorithmContext
-from flash.train.algorithms.preference import PreferenceAlgorithm
+from flash.train.algorithms.preference import MeanLoss, PreferenceAlgorithm
 from flash.train.reference_model import answer_logprobs
 
 
@@ -37,12 +37,16 @@ class Kto(PreferenceAlgorithm):
         half = (good + bad) / 2
         return cls(context.train.beta, reference, known, context.backend, half / good, half / bad, longest)
 
-    def loss_of(self, samples: list[Sample], log_ratios: Tensor, is_good: Tensor, metrics: Metrics) -> Tensor:
+    def step_loss(self, samples: list[Sample], is_good: Tensor, metrics: Metrics) -> MeanLoss:
         # The good ones first, so that the two answers of a pair are not each other's neighbours.
         order = is_good.argsort(descending=True, stable=True).tolist()
         kl = metrics["kl"] = self._kl([samples[index] for index in order])
-        weights = torch.where(is_good, self.good_weight, self.bad_weight)
-        return kto_loss(log_ratios, is_good, weights, kl, self.beta)
+
+        def loss(log_ratios: Tensor, is_good: Tensor) -> Tensor:
+            weights = torch.where(is_good, self.good_weight, self.bad_weight)
+            return kto_loss(log_ratios, is_good, weights, kl, self.beta)
+
+        return loss
 
     def _kl(self, samples: Sequence[Sample]) -> float:
         """The reference point: the mean log-ratio of each prompt with its neighbour's answer, and 0 at least."""

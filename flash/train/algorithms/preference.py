@@ -1,8 +1,9 @@
 """What DPO and KTO share: a loss over whole answers, which reads how far each has moved from the reference model."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from flash.data.tables.rows import Row
 from flash.engine.backend import Backend, LossResult
 from flash.train.algorithms.base import Algorithm, Batch, Overlap
 from flash.train.reference_model import RowLogprobs, scored_once
+
+MeanLoss = Callable[[Tensor, Tensor], Tensor]
+"""Over some whole rows, from each of their answers' log-ratio and whether it is a good one."""
 
 
 @dataclass
@@ -35,17 +39,30 @@ class PreferenceAlgorithm(Algorithm):
         is_good = torch.tensor([label for row in rows for label in labels_of(row.example)])
         known = {} if self.known is None else self.known
         reference = torch.tensor(scored_once(self.reference, rows, known), dtype=torch.float64)
+        mean_loss = self.step_loss(samples, is_good, metrics)
+        log_ratios = torch.zeros_like(reference)
 
-        def loss(logprobs: list[Tensor]) -> Tensor:
-            log_ratios = torch.stack([values.double().sum() for values in logprobs]) - reference
-            rewards = self.beta * log_ratios.detach()
-            for name, own in (("chosen_reward", rewards[is_good]), ("rejected_reward", rewards[~is_good])):
-                metrics[name] = own.mean().item() if len(own) else None
-            metrics["margin"] = (rewards[is_good].mean() - rewards[~is_good].mean()).item()
-            return self.loss_of(samples, log_ratios, is_good, metrics)
+        def loss(places: list[int], logprobs: list[Tensor]) -> Tensor:
+            own = torch.stack([values.double().sum() for values in logprobs]) - reference[places]
+            log_ratios[places] = own.detach()
+            return mean_loss(own, is_good[places]) * len(places) / len(samples)
 
-        return backend.forward_backward_custom(samples, loss)
+        places_by_row = torch.arange(len(samples)).split([len(row.samples) for row in rows])
+        value = 0.0
+        for part in backend.micro_batches([row.samples for row in rows]):
+            places = torch.cat([places_by_row[number] for number in part]).tolist()
+            value += backend.forward_backward_custom([samples[at] for at in places], partial(loss, places)).value
+        rewards = self.beta * log_ratios
+        metrics |= self.reward_metrics(rewards[is_good], rewards[~is_good])
+        return LossResult(value)
 
     @abstractmethod
-    def loss_of(self, samples: list[Sample], log_ratios: Tensor, is_good: Tensor, metrics: Metrics) -> Tensor:
-        """The step's loss, from one log-ratio for each Sample. It may add to `metrics`."""
+    def step_loss(self, samples: list[Sample], is_good: Tensor, metrics: Metrics) -> MeanLoss:
+        """The loss of the step that has these Samples. It may add to `metrics`."""
+
+    def reward_metrics(self, chosen: Tensor, rejected: Tensor) -> Metrics:
+        return {
+            "chosen_reward": chosen.mean().item() if len(chosen) else None,
+            "rejected_reward": rejected.mean().item() if len(rejected) else None,
+            "margin": (chosen.mean() - rejected.mean()).item(),
+        }

@@ -30,16 +30,23 @@ class FusedForward(PackedForward):
         self._fuse_layers()
 
     def passes(self, samples: Sequence[Sample]) -> Iterator[tuple[list[int], Tensor]]:
-        if self.policy.multimodal.bidirectional_images and any(sample.images for sample in samples):
-            yield from super().passes(samples)  # The fused attention looks only back.
+        if self._looks_ahead(samples):
+            yield from super().passes(samples)
             return
         if self._fused_for != (self.policy.active, self.policy.adapters):
             self._fuse_layers()
         self.runner.copy_adapter()
-        for pack in make_packs(samples, self.plan.pack_tokens, copied_paths=False):
+        for pack in self._packs(samples):
             states = self._looped_states(pack) if self.policy.shape.loops > 1 else self._fused_states(pack)
             self.tick()
             yield pack.members, states
+
+    def _looks_ahead(self, samples: Sequence[Sample]) -> bool:
+        """The fused attention looks only back."""
+        return self.policy.multimodal.bidirectional_images and any(sample.images for sample in samples)
+
+    def _packs(self, samples: Sequence[Sample]) -> list[Pack]:
+        return make_packs(samples, self.plan.pack_tokens, copied_paths=self._looks_ahead(samples))
 
     def _fused_states(self, pack: Pack) -> Tensor:
         hidden = self.runner.run(pack, self._stack_inputs)
