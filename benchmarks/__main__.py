@@ -28,7 +28,7 @@ def _cases(asked: str, args: argparse.Namespace) -> Iterator[Case]:
     case = Case(workload, args.models, profiled=args.profile)
     for variant in ["", *args.also] if "flash" in sides else []:
         overrides = (*args.set, *variant.split())
-        if workload.algorithm == "sft":
+        if not workload.has_rollouts:
             overrides = tuple(one for one in overrides if "max_off_policy_steps" not in one)
         yield replace(case, overrides=overrides)
     for tuning in workload.peers:

@@ -18,15 +18,13 @@ UNFITTED = by_name(
     Workload("sft-8b", "sft", 1, longest=32_768, model="qwen3-8b"),
 )
 CASES = UNFITTED | by_name(
-    Workload("grpo-45gib", "grpo", 8, 8, 512, 256, model="qwen3-8b"),
-    Workload("grpo-24gib", "grpo", 8, 4, 384, 256),
-    Workload("sft-verdict-24gib", "sft", 16, longest=1024, model="qwen3-8b", cases=32, warm_up=5, steps=2),
-    Workload("sft-4bit-24gib", "sft", 16, lognormal=(6.1, 0.7), model="qwen3-14b", in_4_bits=True),
-    Workload("grpo-4bit-24gib", "grpo", 8, 4, 384, 256, model="qwen3-8b", in_4_bits=True),
-    Workload("sft-128k-80gb", "sft", 1, longest=131_072, model="qwen3-8b-128k", steps=1),
+    Workload("grpo-45gib", "grpo", 8, 8, 512, 256, model="qwen3-8b", gpu_gib=45),
+    Workload("grpo-24gib", "grpo", 8, 4, 384, 256, gpu_gib=24),
+    Workload("sft-verdict-24gib", "sft", 16, longest=1024, model="qwen3-8b", cases=32, warm_up=5, steps=2, gpu_gib=24),
+    Workload("sft-4bit-24gib", "sft", 16, lognormal=(6.1, 0.7), model="qwen3-14b", in_4_bits=True, gpu_gib=24),
+    Workload("grpo-4bit-24gib", "grpo", 8, 4, 384, 256, model="qwen3-8b", in_4_bits=True, gpu_gib=24),
+    Workload("sft-128k-80gb", "sft", 1, longest=131_072, model="qwen3-8b-128k", steps=1, gpu_gib=79.6),
 )
-# In GiB, as a GPU reports it.
-SMALLER_GPUS = {name: 24.0 for name in CASES if name.endswith("-24gib")} | {"grpo-45gib": 45, "sft-128k-80gb": 79.6}
 _PLAN_FLAGS = ("compile", "recompute", "sleep", "one_copy", "offload")
 
 
@@ -51,10 +49,7 @@ def main() -> None:
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(CASES)}")
     common = {"models": args.models, "overrides": tuple(args.set), "compile": None, "profiled": args.profile}
-    cases = [
-        Case(CASES[name].tiny(), **common) if args.tiny else Case(CASES[name], gpu_gib=SMALLER_GPUS.get(name), **common)
-        for name in args.cases
-    ]
+    cases = [Case(CASES[name].tiny() if args.tiny else CASES[name], **common) for name in args.cases]
     results = run_cases(cases, args, "planner.json", watch_memory=True)
     headings = ("case", "plan", "quoted s", "step s", "ratio", "planned GiB", "peak GiB", "ratio")
     print(markdown(headings, (_row(case.workload.name, results[case.name]) for case in cases)))

@@ -27,8 +27,6 @@ class Case:
     """As `flash train --set` takes them."""
     compile: bool | None = True
     """As a run of real length would choose. None leaves it to the planner."""
-    gpu_gib: float | None = None
-    """The rest of the GPU is taken away, so that a plan beyond this really runs out of memory."""
     profiled: bool = False
     libraries: Path | None = None
     """A folder that goes first on this side's path."""
@@ -53,8 +51,9 @@ def main(folder: Path) -> None:
     import torch
 
     from benchmarks.speed.clock import Clock, FinishedError
+    from benchmarks.speed.smaller_gpu import take_away
 
-    if case.workload.algorithm != "sft":
+    if case.workload.has_rollouts:
         with suppress(ImportError):  # A CPU samples without it.
             import_module("vllm.v1.worker.gpu_worker")
     (folder / RESULT_FILE).touch()
@@ -62,7 +61,7 @@ def main(folder: Path) -> None:
         return
 
     clock = Clock(case.workload.warm_up, case.workload.steps, case.profiled)
-    result: dict[str, Any] = {}
+    result: dict[str, Any] = {"taken_gib": take_away(case.workload.gpu_gib)}
     with suppress(FinishedError):
         side.train(case, folder, clock, result)
     on_gpu = torch.cuda.is_available()

@@ -1,6 +1,5 @@
 """A workload through Flash's own training loop, with its callbacks, its audit's record and its metrics."""
 
-import ctypes
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -20,14 +19,12 @@ from flash.core.machines import Offer
 from flash.data.statistics import make_profile
 from flash.data.task import Task
 from flash.engine.sampling.base import Completion, Sampler, SampleRequest
-from flash.plan.fit import usable_bytes
 from flash.plan.gpus import MEASURED, identify
 from flash.plan.memory import GIB
 from flash.plan.model_shapes import shape_of
 from flash.plan.quote import make_quote
 from flash.spec.loading import load_spec
 from flash.train.callbacks.base import Callback, TrainingRun
-from flash.train.planning import CONTEXT_BYTES
 from flash.train.trainer import StepResult
 
 
@@ -71,14 +68,15 @@ class SetLengths(CountingSampler):
 class _Ticks(Callback):
     """The last of a run's callbacks."""
 
-    def __init__(self, clock: Clock, sampler: SetLengths | None) -> None:
+    def __init__(self, clock: Clock, sampler: SetLengths | None, workload: Workload) -> None:
         self._clock = clock
+        self._untrained = workload.group * (workload.prompt or 1)  # Of a row's tokens. SFT's first has no target.
         self._sampler = sampler
 
     def on_log(self, result: StepResult) -> None:
         print(result.metrics)
-        if not self._sampler:  # All but each row's first token, as the peers count.
-            return self._clock.tick(int(result.metrics["tokens"] or 0) - result.rows)
+        if not self._sampler:
+            return self._clock.tick(int(result.metrics["tokens"] or 0) - result.rows * self._untrained)
         sampled, self._sampler.tokens = self._sampler.tokens, 0
         trained = sum(len(turn.completion.tokens) for episode in result.episodes for turn in episode.turns)
         self._clock.tick(trained, sampled)
@@ -88,7 +86,6 @@ def train(case: Case, folder: Path, clock: Clock, result: dict[str, Any]) -> Non
     """Until the clock ends it."""
     if case.compile:
         os.environ.setdefault("FLASH_COMPILE", "1")
-    result["taken_gib"] = _take_away(case.gpu_gib) / GIB if case.gpu_gib else 0
 
     def watch(run: TrainingRun, task: Task) -> None:
         sampler: Any = None
@@ -96,7 +93,7 @@ def train(case: Case, folder: Path, clock: Clock, result: dict[str, Any]) -> Non
             rollouts.sampler = sampler = SetLengths(rollouts.sampler, case.workload)
         if run.spec.train.max_off_policy_steps:
             clock.timed = case.workload.uneven_steps
-        run.callbacks.extend([_Ticks(clock, sampler)])
+        run.callbacks.extend([_Ticks(clock, sampler, case.workload)])
         result.update(_settings(run), **_quoted(case, run, task))
 
     spec = load_spec(write_task(case.workload, case.models, folder), overrides=case.overrides)
@@ -123,17 +120,7 @@ def _quoted(case: Case, run: TrainingRun, task: Task) -> dict[str, Any]:
     profile = make_profile(
         run.data, run.renderer.positions, task.multi_turn, run.components.backend.policy.shape, teacher
     )
-    offer = Offer(provider="local", gpu=gpu.name, count=1, memory_gib=case.gpu_gib or gpu.memory_gib)
+    offer = Offer(provider="local", gpu=gpu.name, count=1, memory_gib=case.workload.gpu_gib or gpu.memory_gib)
     quote = make_quote(run.spec, profile, [offer])
     inputs = {"spec": run.spec.to_tables(), "profile": profile.model_dump(mode="json")}
     return {"quoted_seconds": quote.step_seconds, "planned_gib": quote.memory_gib, "quoted_for": inputs}
-
-
-def _take_away(gpu_gib: float) -> int:
-    """Allocated past torch, as another program would."""
-    size = int(torch.cuda.mem_get_info()[0] + CONTEXT_BYTES - usable_bytes(gpu_gib))
-    if size <= 0:  # The GPU is no larger than that.
-        return 0
-    if ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size)):
-        raise MemoryError(f"{size} bytes could not be taken from the GPU")
-    return size

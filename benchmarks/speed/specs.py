@@ -45,10 +45,10 @@ def load_environment(turns):
 
 def write_task(workload: Workload, models: Path, folder: Path) -> Path:
     """The spec's file."""
-    timed = workload.steps if workload.algorithm == "sft" else 2 * workload.uneven_steps + SPARE_STEPS
+    timed = 2 * workload.uneven_steps + SPARE_STEPS if workload.has_rollouts else workload.steps
     spare = SPARE_STEPS if workload.cases else 0  # `eval_every` sets some rows aside.
     steps = range(workload.warm_up + timed + spare)
-    rows = [_row(workload, tokens) for step in steps for tokens in workload.token_rows(step)]
+    rows = [row for step in steps for row in _rows(workload, step)]
     for number, row in enumerate(rows if workload.image_side else ()):
         side = workload.image_side
         noise = Image.frombytes("RGB", (32, 32), random.Random(number).randbytes(3 * 32 * 32))
@@ -66,11 +66,13 @@ def write_task(workload: Workload, models: Path, folder: Path) -> Path:
     return write_spec(folder / "spec.toml", tables | {"train": _train(workload, models)})
 
 
-def _row(workload: Workload, tokens: list[int]) -> dict[str, str]:
-    if workload.algorithm != "sft":
-        return {"input": words(tokens)}
+def _rows(workload: Workload, step: int) -> list[dict[str, str]]:
+    if workload.algorithm == "dpo":
+        return workload.pairs(step)
+    if workload.has_rollouts:
+        return [{"input": words(tokens)} for tokens in workload.token_rows(step)]
     # The template's end token takes the place of the last.
-    return {"input": words(tokens[:1]), "output": words(tokens[1:-1])}
+    return [{"input": words(tokens[:1]), "output": words(tokens[1:-1])} for tokens in workload.token_rows(step)]
 
 
 def _cases(workload: Workload) -> list[dict[str, str]]:
@@ -85,7 +87,7 @@ def _train(workload: Workload, models: Path) -> dict[str, Any]:
     train |= {"lora_rank": LORA_RANK, "learning_rate": 1e-5}
     between = (workload.turns - 1) * (TOOL_TOKENS + 2)
     train["max_context_tokens"] = workload.prompt + workload.turns * workload.longest + between
-    if workload.algorithm == "sft":
+    if not workload.has_rollouts:
         train["batch_size"] = workload.rows
     else:
         train |= {"prompts_per_step": workload.rows, "group_size": workload.group}

@@ -1,6 +1,7 @@
 """A workload through TRL. Unsloth's side uses the same trainers, which it has patched."""
 
 import random
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,7 @@ def adapter_of(workload: Workload) -> dict[str, Any]:
 
 def fit_vllm_to(workload: Workload) -> None:
     """The options that Flash's vLLM has for Qwen3.5: no vision tower, and no kernel that takes minutes to build."""
-    if ON_GPU and workload.algorithm != "sft" and "vision_config" in SHAPES[workload.model]:
+    if ON_GPU and workload.has_rollouts and "vision_config" in SHAPES[workload.model]:
         add_vllm_options(language_model_only=True, gdn_prefill_backend="triton")
 
 
@@ -102,7 +103,7 @@ def run_trainer(
     parts |= {"processing_class": AutoTokenizer.from_pretrained(case.models / workload.model), "callbacks": [ticks]}
     if workload.teacher:
         parts["teacher_model"] = str(case.models / workload.teacher)
-    make = _sft_trainer if workload.algorithm == "sft" else _rollout_trainer
+    make = {"sft": _sft_trainer, "dpo": _dpo_trainer}.get(workload.algorithm, _rollout_trainer)
     trainer = make(workload, case.tuning, settings, parts, ticks)
     result["trained_parameters"] = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
     result["precision"] = case.tuning.precision
@@ -124,10 +125,29 @@ def _sft_trainer(
     trainer = trl.SFTTrainer(args=config, train_dataset=Dataset.from_dict({"input_ids": rows}), **parts)
     if ON_GPU and not trainer.args.packing:
         raise RuntimeError("the peer has turned packing off, so it would not be timed at its best")
+    return _counting(trainer, ticks, lambda inputs: inputs["labels"] != -100)
+
+
+def _dpo_trainer(
+    workload: Workload, tuning: Tuning, settings: dict[str, Any], parts: dict[str, Any], ticks: _Ticks
+) -> Any:
+    rows = [row for step in range(settings["max_steps"]) for row in workload.pairs(step)]
+    config = trl.DPOConfig(
+        max_length=workload.prompt + workload.longest,
+        per_device_train_batch_size=tuning.micro_batch,
+        gradient_accumulation_steps=workload.rows // tuning.micro_batch,
+        **settings,
+    )
+    trainer = trl.DPOTrainer(args=config, train_dataset=Dataset.from_list(rows), **parts)
+    return _counting(trainer, ticks, lambda inputs: inputs["completion_mask"])
+
+
+def _counting(trainer: Any, ticks: _Ticks, is_trained: Callable[[dict[str, Any]], Any]) -> Any:
+    """The trainer, which now counts the tokens that it trains."""
     training_step = trainer.training_step
 
     def counting_step(model: Any, inputs: dict[str, Any], *rest: Any, **options: Any) -> Any:
-        ticks.tokens += (inputs["labels"] != -100).sum()
+        ticks.tokens += is_trained(inputs).sum()
         return training_step(model, inputs, *rest, **options)
 
     trainer.training_step = counting_step

@@ -17,13 +17,13 @@ def train(case: Case, folder: Path, clock: Clock, result: dict[str, Any]) -> Non
     workload = case.workload
     tuning = case.tuning
     assert tuning
-    samples = workload.algorithm != "sft"
+    samples = workload.has_rollouts
     checkpointing = tuning.checkpointing  # Its own kind, "unsloth", also copies to the host, to save yet more memory.
     fit_vllm_to(workload)
     model, _ = FastLanguageModel.from_pretrained(
         str(case.models / workload.model),
         max_seq_length=CONTEXT if samples else tuning.pack_tokens,
-        load_in_4bit=False,
+        load_in_4bit=workload.in_4_bits,
         load_in_fp8=tuning.precision == "fp8",
         use_gradient_checkpointing=checkpointing,
         fast_inference=samples and ON_GPU,

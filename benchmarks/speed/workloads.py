@@ -4,9 +4,10 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from benchmarks.common.random_model import SHAPES, word_ids
+from benchmarks.common.random_model import SHAPES, word_ids, words
 from flash.plan.memory import kv_cache_bytes_per_token
 from flash.plan.model_shapes import shape_of
+from flash.spec.algorithms import ALGORITHMS
 
 LORA_RANK = 32
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -52,6 +53,8 @@ class Workload:
     turns: int = 1
     """Between them, a tool answers."""
     in_4_bits: bool = False
+    gpu_gib: float | None = None
+    """The rest of the GPU is taken away, so that a plan beyond this really runs out of memory."""
     cases: int = 0
     """Held-out cases, which an SFT run answers for a reward before its first step."""
     warm_up: int = 1
@@ -63,6 +66,10 @@ class Workload:
     @property
     def shapes(self) -> list[str]:
         return [self.model, *([self.teacher] if self.teacher else [])]
+
+    @property
+    def has_rollouts(self) -> bool:
+        return ALGORITHMS[self.algorithm].has_rollouts
 
     def lengths(self, step: int) -> list[int]:
         rng = random.Random(step)
@@ -78,6 +85,15 @@ class Workload:
         lengths = self.lengths(step) if self.algorithm == "sft" else [self.prompt] * self.rows
         return [rng.choices(word_ids(self.model), k=length) for length in lengths]
 
+    def pairs(self, step: int) -> list[dict[str, str]]:
+        """The step's rows for DPO. The template's end token completes each answer."""
+        rng = random.Random(f"answers {step}")
+
+        def answer() -> str:
+            return words(rng.choices(word_ids(self.model), k=self.longest - 1))
+
+        return [{"prompt": words(row), "chosen": answer(), "rejected": answer()} for row in self.token_rows(step)]
+
     def floor(self, step: int) -> float:
         """The seconds that no trainer beats on an H100: its products at the GPU's peak, and decoding's reads."""
         model = shape_of(SHAPES[self.model])
@@ -87,6 +103,8 @@ class Workload:
         flops = 4 * weights * (prompts + sum(lengths))
         if self.algorithm == "sft":
             return flops / PEAK_FLOPS
+        if self.algorithm == "dpo":  # The reference reads it all too.
+            return 1.5 * flops / PEAK_FLOPS
         flops += 2 * weights * prompts
         if self.teacher:
             flops += 2 * shape_of(SHAPES[self.teacher]).parameters * (prompts + sum(lengths))
@@ -107,6 +125,7 @@ class Workload:
             model=f"tiny-{self.model}",
             teacher=self.teacher and f"tiny-{self.teacher}",
             image_side=self.image_side // 8,
+            gpu_gib=None,
             cases=min(self.cases, 2),
             warm_up=1,
             steps=2,
@@ -125,6 +144,8 @@ def by_name(*workloads: Workload) -> dict[str, Workload]:
 _SFT = Workload("sft", "sft", rows=64, lognormal=(6.1, 0.7), peers=_both(), warm_up=2, steps=5)
 _REASON = Workload("reason", "grpo", rows=16, group=8, prompt=128, longest=512, peers=_both(micro_batch=8))
 _RAGGED = replace(_REASON, name="ragged", longest=2048, lognormal=(5.5, 0.8))
+# Checkpointed, as on a GPU of 24 GiB.
+_QLORA = Tuning("unsloth", checkpointing=True, packs=1)
 _EXPERTS = replace(_SFT, model="moe-12-layers")
 
 COMPARED = by_name(
@@ -167,6 +188,8 @@ COMPARED = by_name(
         model="qwen3-1.7b",
         teacher="qwen3-4b",
     ),
+    Workload("dpo", "dpo", rows=16, group=2, prompt=1024, longest=256, peers=_both(micro_batch=4), warm_up=2),
+    replace(_SFT, name="sft-4bit", model="qwen3-14b", rows=16, in_4_bits=True, gpu_gib=24, peers=(_QLORA,)),
 )
 UNTUNED = by_name(
     replace(_SFT, name="gemma-3", model="gemma-3-4b", steps=3),
