@@ -70,6 +70,8 @@ class Policy:
         """In bf16 on a GPU. `at` is where a model that will be sharded waits for that."""
         dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
         options = {"dtype": dtype, "device_map": at or device, "output_loading_info": True}
+        # cuDNN's attention builds a plan for each new length, and so for each token that is decoded.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         config = source.load(AutoConfig)
         if getattr(config, "attn_logit_softcapping", None):  # The usual attention ignores the cap.
             options["attn_implementation"] = "eager"
