@@ -57,7 +57,8 @@ def _default_work(name: str, algorithm: str) -> Work:
 
 def quoted_providers(spec: RunSpec, defaults: Sequence[str]) -> Sequence[str]:
     """A run that would stay on this machine costs nothing, so whoever asks its price means a rented one."""
-    return spec.gpu.named_providers or (USUAL_CLOUDS if set(defaults) <= LOCAL_PROVIDERS else defaults)
+    priced = tuple(filter(listed_offers, USUAL_CLOUDS))
+    return spec.gpu.named_providers or (priced if set(defaults) <= LOCAL_PROVIDERS else defaults)
 
 
 def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], defaults: Sequence[str] = ()) -> Quote:

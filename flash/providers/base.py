@@ -64,8 +64,8 @@ class Machine:
     id: str
     state: MachineStatus
     """A failed machine (stopped, outbid, broken, or its worker has exited) exists until it is terminated."""
-    hourly_usd: float | None = 0.0
-    """What it costs in this state. None where the listing does not say."""
+    hourly_usd: float | None = None
+    """What it costs in this state. Where the listing does not say, its offer's price is billed."""
     created_at: datetime | None = None
     detail: str = ""
 

@@ -41,7 +41,7 @@ class AlgorithmInfo:
     """These replace them with `thinking`, since reasoning takes room."""
     prompt_tokens: int = 1024
     """Stands in for the longest prompt until the rows have been read."""
-    learning_rate_factor: float = 1.0
+    learning_rate_factor: float
     """Of SFT's default rate."""
     fewest_rows_per_step: int = 8
     preferences: Preferences | None = None
@@ -71,6 +71,7 @@ ALGORITHMS = {
         keys=("batch_size",),
         defaults={"epochs": 2, "learning_rate": 1e-4, "lr_schedule": "linear", "save_every": 50},
         thinking_defaults={"max_context_tokens": 2048},
+        learning_rate_factor=1.0,
         fewest_rows_per_step=4,
     ),
     "grpo": AlgorithmInfo(

@@ -155,7 +155,7 @@ class Contract:
         running = scene.find(order.name)
         assert running.id == machine.id and order.name in scene.harness.existing()
         assert running.created_at is None or running.created_at.tzinfo
-        assert running.hourly_usd >= 0 and order.variables["FLASH_WORKER_TOKEN"] not in repr(running)
+        assert (running.hourly_usd or 0) >= 0 and order.variables["FLASH_WORKER_TOKEN"] not in repr(running)
 
     def test_variables_arrive_as_given(self, scene):
         order = scene.order(**AWKWARD)

@@ -22,7 +22,7 @@ class Toy(Provider):
         return [Offer(provider=self.name, gpu="H100 SXM", count=1, memory_gib=79.6, hourly_usd=1.25)]
 
     def launch(self, request):
-        self._machines[request.name] = Machine(request.name, request.name, "running", request.offer.hourly_usd)
+        self._machines[request.name] = Machine(request.name, request.name, "running")
 
     def machines(self):
         return list(self._machines.values())
@@ -54,3 +54,4 @@ def test_a_spec_names_it_and_it_is_checked_quoted_and_given_a_run(tiny_model, tm
         assert (attempt["provider"], attempt["gpu"]) == ("toy", "H100 SXM")
         flash("runs", "cancel", run)
         wait_until(lambda: not flash.json("usage")["open_machines"])
+        assert flash.status(run)["cost_usd"] > 0, "its listing has no price, so the offer's is billed"

@@ -167,7 +167,7 @@ def samples(
     limit: Annotated[int, typer.Option(metavar="N", min=0, help="How many to print; 0 is all. --json has all.")] = 8,
     json: Json = False,
 ) -> None:
-    """Show the episodes of a GRPO or OPD step, group by group, or the held-out cases that got better or worse."""
+    """Show the episodes of a step with rollouts, group by group, or the held-out cases that got better or worse."""
     from flash.cli.output.samples import show_cases, show_step
     from flash.core.wire import CASES_FILE, EPISODES_FILE
 
