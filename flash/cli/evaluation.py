@@ -37,7 +37,7 @@ HELD_OUT = "held-out"
 Result = dict[str, Any]
 
 
-class Evaluation:
+class DeploymentEvaluation:
     """`flash env eval` for one deployment."""
 
     def __init__(self, client: Client, deployment: Deployment, settings: dict[str, Any], concurrency: int) -> None:

@@ -11,7 +11,7 @@ from flash.data.formats.columns import NoColumnError, pair_columns
 from flash.data.formats.conversations import to_conversation, user_text
 from flash.data.formats.images import ImageLoader, file_loader
 from flash.data.formats.messages import with_system
-from flash.data.formats.preferences import Judged, Marks, PairReader, UnusableError, last_turn_of
+from flash.data.formats.preferences import Marks, PairReader, PreferenceRow, UnusableError, last_turn_of
 from flash.data.formats.ratings import rates_another_column
 from flash.data.location import LocatedError, SourceLocation
 from flash.data.task import Example
@@ -64,7 +64,7 @@ class PreferenceTask(DatasetTask):
                 where, f"environment.output is `{output}`, but a pair has its own answers; remove the key"
             )
 
-    def _marked(self, where: SourceLocation, fields: dict[str, Any], load: ImageLoader) -> Judged:
+    def _marked(self, where: SourceLocation, fields: dict[str, Any], load: ImageLoader) -> PreferenceRow:
         if self._kind == "pairs":
             raise LocatedError(
                 where,
@@ -97,7 +97,7 @@ class PreferenceTask(DatasetTask):
         self._note(self.source, f"answers are marked good or bad by `{marks.column}`")
         return marks
 
-    def _example_of(self, number: int, where: SourceLocation, judged: Judged) -> Example:
+    def _example_of(self, number: int, where: SourceLocation, judged: PreferenceRow) -> Example:
         if images_of(judged.prompt + judged.chosen + judged.rejected):
             raise LocatedError(where, "the row has an image, and dpo and kto train only on text")
         asked = user_text(map(with_image_labels, judged.prompt))

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from flash.common.model_api.client import Caller
+from flash.common.model_api.client import CallingRun
 from flash.common.model_api.meter import Meter
 from flash.core.events import Spent
 from flash.envs.judge.client import Judge
 from flash.train.reporter import Reporter
 
 
-def teachers_caller(reporter: Reporter, meter: Meter, should_stop: Callable[[], bool]) -> Caller:
+def teachers_caller(reporter: Reporter, meter: Meter, should_stop: Callable[[], bool]) -> CallingRun:
     """Its calls may hold up the trainer's own thread, so they show progress."""
     caller = _caller("teacher", reporter, meter, should_stop)
     return replace(caller, on_progress=reporter.tick, on_spend=lambda usd: reporter.send(Spent(teacher_usd=usd)))
@@ -28,14 +28,14 @@ def connect_judge(judge: Judge, reporter: Reporter, meter: Meter, should_stop: C
     reporter.info(f"Judge: {judge.spec.model} at {judge.api.url}")
 
 
-def models_caller(reporter: Reporter, meter: Meter, earlier_usd: float) -> Caller:
+def models_caller(reporter: Reporter, meter: Meter, earlier_usd: float) -> CallingRun:
     """For one of an evaluation's APIs. Its fee is reported in one sum with that of the earlier ones."""
     caller = _caller("model", reporter, meter, lambda: False)
     return replace(caller, on_spend=lambda usd: reporter.send(Spent(teacher_usd=earlier_usd + usd)))
 
 
-def _caller(role: str, reporter: Reporter, meter: Meter, should_stop: Callable[[], bool]) -> Caller:
-    return Caller(meter=meter, should_stop=should_stop, on_retry=partial(_tell_retry, role, reporter))
+def _caller(role: str, reporter: Reporter, meter: Meter, should_stop: Callable[[], bool]) -> CallingRun:
+    return CallingRun(meter=meter, should_stop=should_stop, on_retry=partial(_tell_retry, role, reporter))
 
 
 def _tell_retry(role: str, reporter: Reporter, line: str) -> None:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from flash.cli.evaluation import Evaluation
+from flash.cli.evaluation import DeploymentEvaluation
 from flash.core.errors import InputError
 from flash.train.rollouts import episode_loop
 from tests.support.harness.scripted import scripted_stage
@@ -36,7 +36,9 @@ def load_environment(flag):
 
 def scored(folder, chat, concurrency):
     client = SimpleNamespace(run=lambda _: None, chat=chat)
-    evaluation = Evaluation(client, SimpleNamespace(id="id", model="model", checkpoint="run/step-1"), {}, concurrency)
+    evaluation = DeploymentEvaluation(
+        client, SimpleNamespace(id="id", model="model", checkpoint="run/step-1"), {}, concurrency
+    )
     with scripted_stage(folder, CROWD, params={"flag": str(folder / "counting")}) as stage:
         cases = stage.task.train  # Reading them builds their prompts too.
         (folder / "counting").touch()

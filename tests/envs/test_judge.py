@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from flash.cli.preflight.environment import check_in_place
-from flash.common.model_api.client import Caller
+from flash.common.model_api.client import CallingRun
 from flash.common.model_api.meter import Meter
 from flash.common.retries import Backoff
 from flash.core.errors import CapError, ScoringError
@@ -175,7 +175,7 @@ def test_a_rate_limit_that_lets_others_through_uses_up_no_retries(server, task):
 
 def test_calls_at_once_use_the_cap_up_and_never_pass_it(server, task):
     judged = task(input_usd_per_million=1000, max_completion_tokens=100)  # A call holds $1.2, and costs $0.25.
-    judged.judge.api.caller = Caller(meter=Meter(RemainingBudget(usd=4, hourly_usd=0)))
+    judged.judge.api.caller = CallingRun(meter=Meter(RemainingBudget(usd=4, hourly_usd=0)))
     with closing(judged), pytest.raises(CapError, match="the judge's next calls"):
         list(judged.score_alone([(judged.examples[0], "abc")] * 40))
     assert 2.5 < judged.judge.api.spent_usd == pytest.approx((server.read + server.written) / 1000)

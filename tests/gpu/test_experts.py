@@ -128,7 +128,7 @@ def test_the_products_with_an_adapter_keep_up_with_torchs_without():
         }
         launch = partial(grouped.launch_product, x, rows, matrices, bounds, term, outputs, 1.0)
         if grouped._is_hopper(x.device):
-            calls |= {str(tiling): partial(launch, grouped.Tiling(*tiling)) for tiling in TILINGS}
+            calls |= {str(tiling): partial(launch, grouped.GroupedTiling(*tiling)) for tiling in TILINGS}
         times = {key: round(milliseconds(call), 3) for key, call in calls.items()}
         print(f"{name}, {2e-9 * len(tokens) * inputs * outputs:.0f} GFLOP, in ms: {times}")
         ratios.append(times["adapted"] / times["plain"])

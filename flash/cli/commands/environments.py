@@ -104,12 +104,12 @@ def evaluate(
 ) -> None:
     """Score a deployed model through its endpoint, on its run's held-out cases. The environment runs here."""
     from flash.cli.deployments import deployed_as
-    from flash.cli.evaluation import Evaluation, show
+    from flash.cli.evaluation import DeploymentEvaluation, show
 
     _require_pairs(params)
     client = connect()
     settings = {"temperature": temperature, "max_tokens": max_tokens}
-    evaluation = Evaluation(client, deployed_as(client, target)[0], settings, concurrency)
+    evaluation = DeploymentEvaluation(client, deployed_as(client, target)[0], settings, concurrency)
     result = evaluation.run(params or [], split, suite, max_cases)
     console.result(result, json, show)
     if not result["ok"]:

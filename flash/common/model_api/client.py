@@ -62,7 +62,7 @@ def _ignore(_: object) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Caller:
+class CallingRun:
     """The run that makes the calls: what they may cost it, and what it is told. By default, there is none."""
 
     meter: Meter = field(default_factory=Meter)
@@ -78,9 +78,9 @@ class Caller:
 class ApiClient:
     """One rate limit pauses all its calls, and a stop of the run ends their waits. Threads may share it."""
 
-    def __init__(self, endpoint: Endpoint, key: str | None, caller: Caller | None = None) -> None:
+    def __init__(self, endpoint: Endpoint, key: str | None, caller: CallingRun | None = None) -> None:
         self.endpoint = endpoint
-        self.caller = caller or Caller()
+        self.caller = caller or CallingRun()
         self.url = endpoint.url.rstrip("/")
         self.spent_usd = 0.0
         self.answered = 0

@@ -18,7 +18,7 @@ SEVERAL_TURNS = "an answer of several turns, where only one can be compared"
 _OWN_KINDS = ("kto_tag", "kto_label")
 
 
-class Judged(NamedTuple):
+class PreferenceRow(NamedTuple):
     """A prompt with a good answer, a bad one, or both. Each is one turn of the assistant's."""
 
     prompt: list[Message]
@@ -38,7 +38,7 @@ class PairReader:
         self._input = input
         self._finders: dict[tuple[str | None, str], ColumnFinder] = {}
 
-    def read(self, fields: dict[str, Any], load: ImageLoader) -> Judged:
+    def read(self, fields: dict[str, Any], load: ImageLoader) -> PreferenceRow:
         """Of a row that has a pair's two columns."""
         names = pair_columns(tuple(fields))
         assert names
@@ -53,7 +53,7 @@ class PairReader:
             raise UnusableError(IDENTICAL)
         return chosen._replace(rejected=rejected.chosen)
 
-    def _side(self, fields: dict[str, Any], name: str, load: ImageLoader) -> Judged:
+    def _side(self, fields: dict[str, Any], name: str, load: ImageLoader) -> PreferenceRow:
         if _is_whole_conversation(fields[name]):  # TRL's implicit prompt. A `prompt` column only repeats it.
             asked = [one for one in parsed_messages(fields.get("prompt")) if one.get("role") == "user"]
             if any(one not in parsed_messages(fields[name]) for one in asked):
@@ -82,12 +82,12 @@ class PairReader:
         return self._finders[key]
 
 
-def last_turn_of(chat: Conversation) -> Judged:
+def last_turn_of(chat: Conversation) -> PreferenceRow:
     """Only the assistant's last turn is judged. Those before it are a part of its prompt."""
     if not chat.answer or not says_something(chat.answer[-1]):
         raise UnusableError("an empty answer")
     *prompt, answer = (_without_weight(message) for message in chat.prompt + chat.answer)
-    return Judged(prompt, [answer], [], chat.tools)
+    return PreferenceRow(prompt, [answer], [], chat.tools)
 
 
 def _without_weight(message: Message) -> Message:

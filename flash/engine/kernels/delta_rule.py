@@ -52,7 +52,7 @@ class Launches(NamedTuple):
 LAUNCHES = Launches(Launch(32, 1), Launch(128, 4), Launch(32, 4, 2), Launch(64, 4, 2), Launch(64, 4), Launch(32, 4))
 
 
-class Inputs(NamedTuple):
+class DeltaInputs(NamedTuple):
     """By token and head. Several heads of values share one of queries and keys."""
 
     q: Tensor
@@ -69,7 +69,7 @@ class Pairs(NamedTuple):
     scores: Tensor
 
 
-def delta_rule(x: Inputs, chunks: Chunks) -> tuple[Tensor, Pairs]:
+def delta_rule(x: DeltaInputs, chunks: Chunks) -> tuple[Tensor, Pairs]:
     """The output, and what the backward pass needs besides `x`."""
     shape = (*x.g.shape, delta_chunks.CHUNK)
     pairs = Pairs(x.k.new_zeros(shape), x.k.new_empty(shape))
@@ -85,7 +85,7 @@ def delta_rule(x: Inputs, chunks: Chunks) -> tuple[Tensor, Pairs]:
     return out, pairs
 
 
-def delta_rule_backward(do: Tensor, x: Inputs, pairs: Pairs, chunks: Chunks) -> Inputs:
+def delta_rule_backward(do: Tensor, x: DeltaInputs, pairs: Pairs, chunks: Chunks) -> DeltaInputs:
     """The gradients. That of `g` is to base e, and that of `beta` is multiplied by the square of `beta`."""
     # The states are made again: a pack of many short nodes has too many to keep for every layer.
     states = x.k.new_empty(len(chunks.chunks), *x.v.shape[1:], x.k.shape[2])
@@ -119,10 +119,10 @@ def delta_rule_backward(do: Tensor, x: Inputs, pairs: Pairs, chunks: Chunks) -> 
             x.q, x.k, x.g, u, do, dv, d_qk, d_kk, states, d_states, dq, dk, dg, dg.stride(0),
             chunks.bounds, chunks.chunks, **settings,
         )  # fmt: skip
-    return Inputs(dq, dk, dv, dg.sum(0), d_beta)
+    return DeltaInputs(dq, dk, dv, dg.sum(0), d_beta)
 
 
-def _run_scan(x: Inputs, pairs: Pairs, chunks: Chunks, out: Tensor, states: Tensor | None) -> None:
+def _run_scan(x: DeltaInputs, pairs: Pairs, chunks: Chunks, out: Tensor, states: Tensor | None) -> None:
     handed = _handed_states(x, chunks)
     with _settings(LAUNCHES.scan, x, x.v) as settings:
         for nodes in chunks.levels:
@@ -132,13 +132,13 @@ def _run_scan(x: Inputs, pairs: Pairs, chunks: Chunks, out: Tensor, states: Tens
             )  # fmt: skip
 
 
-def _handed_states(x: Inputs, chunks: Chunks) -> Tensor:
+def _handed_states(x: DeltaInputs, chunks: Chunks) -> Tensor:
     """Room for what each node hands to its children, or back to its parent."""
     return x.g.new_empty(len(chunks.parents), *x.v.shape[1:], x.k.shape[2])
 
 
 @contextmanager
-def _settings(launch: Launch, x: Inputs, split: Tensor) -> Iterator[dict[str, Any]]:
+def _settings(launch: Launch, x: DeltaInputs, split: Tensor) -> Iterator[dict[str, Any]]:
     """For a kernel that takes the heads of `split` in blocks. Triton reads the variable when it compiles."""
     shape = {"H_K": x.k.shape[1], "H_V": x.v.shape[1], "K": x.k.shape[2], "V": x.v.shape[2]}
     options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages}

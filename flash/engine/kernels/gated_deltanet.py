@@ -11,15 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from flash.engine.kernels.delta_chunks import Chunks
-from flash.engine.kernels.delta_rule import CHUNK, Inputs, Pairs, chunk_span, delta_rule, delta_rule_backward
+from flash.engine.kernels.delta_rule import CHUNK, DeltaInputs, Pairs, chunk_span, delta_rule, delta_rule_backward
 from flash.engine.kernels.tree_attention import LOG2_E
 from flash.engine.kernels.tree_conv import convolve, convolve_backward
 
 
-class Saved(NamedTuple):
+class DeltaSaved(NamedTuple):
     """For the backward pass."""
 
-    inputs: Inputs
+    inputs: DeltaInputs
     pairs: Pairs
 
 
@@ -38,22 +38,22 @@ class DeltaMixer:
             (slice(2 * keys, layer.conv_dim), layer.head_v_dim, None),
         )
 
-    def forward(self, x: Tensor, chunks: Chunks) -> tuple[Tensor, Saved]:
+    def forward(self, x: Tensor, chunks: Chunks) -> tuple[Tensor, DeltaSaved]:
         """The output is by token and head."""
         q, k, v = (convolve(x[:, at], self._taps[:, at], chunks.taps, *head) for at, *head in self._parts)
-        inputs = Inputs(q, k, v, self._rates.new_empty(v.shape[:2]), self._rates.new_empty(v.shape[:2]))
+        inputs = DeltaInputs(q, k, v, self._rates.new_empty(v.shape[:2]), self._rates.new_empty(v.shape[:2]))
         self._gates(x, chunks, inputs, None)
         out, pairs = delta_rule(inputs, chunks)
-        return out, Saved(inputs, pairs)
+        return out, DeltaSaved(inputs, pairs)
 
-    def backward(self, do: Tensor, x: Tensor, saved: Saved, chunks: Chunks, out: Tensor) -> None:
+    def backward(self, do: Tensor, x: Tensor, saved: DeltaSaved, chunks: Chunks, out: Tensor) -> None:
         """Writes to the columns of `out` that `forward` read of `x`."""
         gradients = delta_rule_backward(do, *saved, chunks)
         for gradient, (at, _, length) in zip(gradients[:3], self._parts, strict=True):
             convolve_backward(gradient, x[:, at], self._taps[:, at], chunks.taps, length, out[:, at])
         self._gates(x, chunks, gradients, out)
 
-    def _gates(self, x: Tensor, chunks: Chunks, gates: Inputs, dx: Tensor | None) -> None:
+    def _gates(self, x: Tensor, chunks: Chunks, gates: DeltaInputs, dx: Tensor | None) -> None:
         heads = len(self._rates)
         first = x.shape[1] - 2 * heads
         gradient = (None, 0) if dx is None else (dx[:, first:], dx.stride(0))
@@ -78,7 +78,7 @@ class Mix(torch.autograd.Function):
     def backward(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
         x, *inputs, inverse, scores = ctx.saved_tensors
         dx = torch.empty_like(x)
-        ctx.mixer.backward(do.contiguous(), x, Saved(Inputs(*inputs), Pairs(inverse, scores)), ctx.chunks, dx)
+        ctx.mixer.backward(do.contiguous(), x, DeltaSaved(DeltaInputs(*inputs), Pairs(inverse, scores)), ctx.chunks, dx)
         return dx, None, None
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 _LEAST = 16
 
 
-class Tiling(NamedTuple):
+class GroupedTiling(NamedTuple):
     """Launch settings. A tile has `BLOCK_M` rows and `BLOCK_N` columns, and sums `BLOCK_K` terms at a time."""
 
     BLOCK_M: int
@@ -26,11 +26,11 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-HOPPER = Tiling(128, 256, 64, 8, 4)
+HOPPER = GroupedTiling(128, 256, 64, 8, 4)
 # These fit the 99 KiB of shared memory that the smallest supported GPUs have.
-OTHERS = Tiling(128, 128, 32, 4, 4)
-NARROW = Tiling(64, 128, 64, 4, 4)
-GRADIENTS = Tiling(64, 128, 0, 4, 3)
+OTHERS = GroupedTiling(128, 128, 32, 4, 4)
+NARROW = GroupedTiling(64, 128, 64, 4, 4)
+GRADIENTS = GroupedTiling(64, 128, 0, 4, 3)
 
 
 class LowRank(NamedTuple):
@@ -58,7 +58,7 @@ def shrink(x: Tensor, rows: Tensor | None, factors: Tensor, bounds: Tensor, scal
 
 def launch_product(
     x: Tensor, rows: Tensor | None, matrices: Tensor, bounds: Tensor, term: LowRank | None,
-    width: int, scale: float, tiling: Tiling,
+    width: int, scale: float, tiling: GroupedTiling,
 ) -> Tensor:  # fmt: skip
     """The kernel behind `product` and `shrink`. The result is `width` wide."""
     experts, inputs, outputs = matrices.shape

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flash.common.model_api.chat import GreedyChat
-from flash.common.model_api.client import ApiClient, ApiDownError, ApiRejectedError, Caller
+from flash.common.model_api.client import ApiClient, ApiDownError, ApiRejectedError, CallingRun
 from flash.common.model_api.endpoint import Endpoint
 from flash.core.errors import CapError, ScoringError
 from flash.core.messages import Message
@@ -29,7 +29,7 @@ _PROBE_ANSWERS = ("Paris.", "I do not know.")
 class Judge:
     """The model that `[environment.judge]` names. Threads may share it."""
 
-    def __init__(self, spec: JudgeSpec, key: str | None, caller: Caller | None = None) -> None:
+    def __init__(self, spec: JudgeSpec, key: str | None, caller: CallingRun | None = None) -> None:
         self.spec = spec
         self.api = ApiClient(_endpoint_of(spec), key, caller)
         self._chat = GreedyChat(self.api)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from flash.common.model_api.chat import GreedyChat
-from flash.common.model_api.client import ApiClient, ApiDownError, ApiRejectedError, Caller
+from flash.common.model_api.client import ApiClient, ApiDownError, ApiRejectedError, CallingRun
 from flash.common.model_api.endpoint import Endpoint
 from flash.common.model_api.responses import usage_of
 from flash.core.errors import InputError, ScoringError
@@ -25,7 +25,7 @@ BYTES_PER_TOKEN = 4
 class ChatApi:
     """A `Chat` for several threads."""
 
-    def __init__(self, model: ModelSpec, key: str | None, max_tokens: int, caller: Caller) -> None:
+    def __init__(self, model: ModelSpec, key: str | None, max_tokens: int, caller: CallingRun) -> None:
         self.latencies: list[float] = []
         self.input_tokens = 0
         self.output_tokens = 0

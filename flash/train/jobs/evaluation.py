@@ -10,7 +10,7 @@ from functools import partial
 
 from flash.common.caches import rows_of_trainer
 from flash.common.importing import gc_paused
-from flash.common.model_api.client import Caller
+from flash.common.model_api.client import CallingRun
 from flash.common.model_api.meter import Meter
 from flash.common.redaction import masked_record
 from flash.common.workspace import Workspace
@@ -106,7 +106,7 @@ def _score_local(workspace: Workspace, model: ModelSpec, device: Device, reporte
 
 
 def _score_api(
-    model: ModelSpec, key: str | None, task: Task, data: PreparedData, caller: Caller, reporter: Reporter
+    model: ModelSpec, key: str | None, task: Task, data: PreparedData, caller: CallingRun, reporter: Reporter
 ) -> Measured:
     spec = data.spec
     max_tokens = most_answer_tokens(spec, answer_limit(spec, data, None))

@@ -7,7 +7,7 @@ from torch import Tensor
 from flash.engine.forward.fused.block import Block
 from flash.engine.forward.fused.layout import PackLayout
 from flash.engine.forward.fused.quantized_linear import fuse_linear
-from flash.engine.kernels.gated_deltanet import DeltaMixer, Saved
+from flash.engine.kernels.gated_deltanet import DeltaMixer, DeltaSaved
 from flash.engine.kernels.gating import gate_heads, gate_heads_backward
 from flash.engine.kernels.rms_norm import Norm
 
@@ -15,7 +15,7 @@ from flash.engine.kernels.rms_norm import Norm
 class _Saved(NamedTuple):
     x: Tensor
     projected: Tensor
-    of_mixer: Saved
+    of_mixer: DeltaSaved
     mixed: Tensor
     gated: Tensor
 
