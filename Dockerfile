@@ -1,6 +1,8 @@
 # The control plane. It has no torch: the lock only fixes the versions of what the server needs.
 #   docker compose up --build
-FROM python:3.12.13-slim-bookworm
+# BASE is Debian 12 with Python 3.12 in /usr/local.
+ARG BASE=python:3.12.13-slim-bookworm
+FROM $BASE
 
 WORKDIR /usr/src/flash
 COPY pyproject.toml README.md requirements/cpu.txt ./
