@@ -7,7 +7,7 @@ FROM $BASE
 WORKDIR /usr/src/flash
 COPY pyproject.toml README.md requirements/cpu.txt ./
 COPY flash flash
-RUN pip install --no-cache-dir --constraint cpu.txt ".[server,kubernetes,postgres,s3]" \
+RUN pip install --no-cache-dir --constraint cpu.txt ".[kubernetes,postgres,s3]" \
     && useradd --uid 10001 --create-home flash \
     && install -d -o flash -g flash -m 700 /var/lib/flash
 

@@ -7,7 +7,7 @@ PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: install tools demo test slow families lint learn simulate bench reference lock
+.PHONY: install tools demo test slow families lint learn simulate images macos bench reference lock
 
 install: $(INSTALLED)
 
@@ -71,6 +71,15 @@ learn: install
 simulate: install
 	$(BIN)/pytest -m simulation -s tests/train/test_verdict_simulation.py
 
+# Both images, and a run through them. As root, with 35 GB of disk. BASE names a base image; otherwise one is made.
+images: install
+	sh images/build.sh $(BASE)
+	$(BIN)/pytest -m images -s tests/e2e/test_built_images.py
+
+# The plain install: its wheels for macOS, and its commands with what is Linux's alone hidden. Needs uv.
+macos: install
+	$(BIN)/pytest -m macos tests/e2e/test_macos.py
+
 bench: install
 	$(BIN)/python -m benchmarks
 
@@ -80,7 +89,7 @@ reference: install
 
 # Needs uv. Versions already in a lock are kept wherever they still fit.
 COMPILE := uv pip compile pyproject.toml --quiet --no-annotate --custom-compile-command "make lock"
-EXTRAS := --extra server --extra dev --extra gguf
+EXTRAS := --extra dev --extra gguf
 ON_GPU := --python-version 3.12 --python-platform x86_64-manylinux_2_35
 PINS := flash/worker/image/pins.txt
 lock:
@@ -89,5 +98,5 @@ lock:
 	@# Without torch's CUDA packages, pip can take a CPU build of it wherever one is on offer.
 	grep -vE '^(nvidia-|cuda-)' requirements/cpu.txt > requirements/cpu.new && mv requirements/cpu.new requirements/cpu.txt
 	@# What a worker adds to vLLM's image: the GPU lock's versions of Flash's own libraries, without torch.
-	printf 'trl\nwandb\n' | $(COMPILE) - --extra train $(ON_GPU) -c requirements/gpu.txt -o $(PINS)
+	printf 'trl\nwandb\n' | $(COMPILE) - --extra train $(ON_GPU) -c requirements/gpu.txt --excludes requirements/server-only.txt -o $(PINS)
 	grep -vE '^(nvidia-|cuda-|triton=|torch=)' $(PINS) > $(PINS).new && mv $(PINS).new $(PINS)

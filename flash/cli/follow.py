@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import typer
 
+from flash.cli.lease import cancelled_on_exit
 from flash.cli.options import flags
 from flash.cli.output import console
 from flash.cli.output.progress import RunBar
@@ -23,13 +24,21 @@ FAR_POLL_SECONDS = 2
 PATIENCE_SECONDS = 300
 
 
-def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, min_gain: float | None = None) -> None:
+def watch(
+    client: Client,
+    run: Run,
+    json: bool,
+    follow: bool,
+    offset: int = 0,
+    min_gain: float | None = None,
+    cancel_on_exit: bool = False,
+) -> None:
     """Report on `run`, after following it to its end if asked.
 
     `offset` skips log lines that are old news, and `min_gain` is the gain that it must clear.
     """
     if follow:
-        run = follow_run(client, run.id, offset)
+        run = follow_run(client, run.id, offset, cancel_on_exit=cancel_on_exit)
     console.result(run, json, show_run)
     if min_gain is not None:
         console.note(require_gain(run, min_gain), "green")
@@ -38,10 +47,20 @@ def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, m
 
 
 def follow_run(
-    client: Client, run_id: str, offset: int = 0, on_poll: Callable[[Run], None] | None = None, way_back: str = ""
+    client: Client,
+    run_id: str,
+    offset: int = 0,
+    on_poll: Callable[[Run], None] | None = None,
+    way_back: str = "",
+    cancel_on_exit: bool = False,
 ) -> Run:
     """Shows its log and its progress, and returns it once it has ended."""
-    with following(client, run_id, way_back or f"flash runs status {run_id} -f"), RunBar() as live:
+    if cancel_on_exit:
+        _wait_out_outages(client)
+        guard = cancelled_on_exit(client, run_id)
+    else:
+        guard = following(client, run_id, way_back or f"flash runs status {run_id} -f")
+    with guard, RunBar() as live:
         while True:
             run = client.run(run_id)
             lines, offset = client.log(run_id, offset)
@@ -70,8 +89,7 @@ def pause(client: Client) -> None:
 @contextmanager
 def following(client: Client, run_id: str, way_back: str) -> Iterator[None]:
     """Neither Ctrl-C nor a server that is away ends the run, and the user is told so."""
-    client.patience = PATIENCE_SECONDS
-    client.on_outage = lambda error: console.warn(f"{error}. Trying for up to {duration(PATIENCE_SECONDS)}")
+    _wait_out_outages(client)
     try:
         yield
     except UnavailableError as error:
@@ -80,6 +98,11 @@ def following(client: Client, run_id: str, way_back: str) -> Iterator[None]:
         console.note(f"\nDetached. {run_id} keeps running.")
         console.note(f"  Come back:  {way_back}\n  Stop it:    flash runs cancel {run_id}")
         raise typer.Exit(130) from None
+
+
+def _wait_out_outages(client: Client) -> None:
+    client.patience = PATIENCE_SECONDS
+    client.on_outage = lambda error: console.warn(f"{error}. Trying for up to {duration(PATIENCE_SECONDS)}")
 
 
 def show_line(line: LogLine) -> None:

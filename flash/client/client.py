@@ -82,6 +82,7 @@ class Client(ApiSession):
         idempotency_key: str | None = None,
         dry_run: bool = False,
         repeat_only: bool = False,
+        lease: bool = False,
         progress: Progress | None = None,
         code: Path | None = None,
         rows: Path | None = None,
@@ -92,6 +93,7 @@ class Client(ApiSession):
 
         A caller that has packed the run gives its `package`, and as `code` the environment's archive that went into it.
         `flash train` also gives the `rows` that it has tokenized.
+        With `lease`, the run is cancelled unless `renew_lease` is called at least every two minutes.
         """
         key = uuid.uuid4().hex if idempotency_key is None else checked_idempotency_key(idempotency_key)
         if isinstance(spec, str | os.PathLike):
@@ -121,6 +123,7 @@ class Client(ApiSession):
         )
         submission.dry_run = dry_run
         submission.repeat_only = repeat_only
+        submission.lease = lease
         if rows and not dry_run:
             submission.rows = self._upload_rows(rows, progress, notify)
         submission.hf_token = self._hub_token(spec.gpu)
@@ -240,8 +243,12 @@ class Client(ApiSession):
     def cancel(self, run: str) -> Run:
         return Run(**self.call("POST", f"{_path(run)}/cancel"))
 
-    def resume(self, run: str, allowance: Allowance | None = None) -> Run:
-        body = (allowance or Allowance()).model_dump()
+    def renew_lease(self, run: str) -> Run:
+        """From now on, the run is cancelled unless this is called at least every two minutes."""
+        return Run(**self.call("POST", f"{_path(run)}/lease"))
+
+    def resume(self, run: str, allowance: Allowance | None = None, lease: bool = False) -> Run:
+        body = (allowance or Allowance()).model_dump() | ({"lease": True} if lease else {})
         if token := self._hub_token(GpuSpec.model_validate(self.run(run).spec.get("gpu", {}))):
             body["hf_token"] = token
         return Run(**self.call("POST", f"{_path(run)}/resume", repeatable=False, json=body))
@@ -253,7 +260,7 @@ class Client(ApiSession):
         return Usage(**self.call("GET", "/usage", params={"since": since.isoformat()} if since else {}))
 
     def deploy(self, reference: CheckpointRef | str, name: str | None = None, **options: Any) -> Deployment:
-        """It returns at once. `options` are `idle_seconds`, `provider`, `gpu`, `device` and `dry_run`."""
+        """It returns at once. `options` are the other fields of a `DeployRequest`, such as `max_cost_usd`."""
         checkpoint = self.checkpoint(reference)
         run = checkpoint.id.partition("/")[0]
         provider = options.get("provider")

@@ -132,6 +132,6 @@ def require_modules(purpose: str, *modules: str) -> None:
     """Raises, naming the extras to install, unless all of them can be imported."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise FlashError(
-            f"{purpose} needs {', '.join(missing)}. Install Flash again with its extras, [server,train] for a CPU "
-            "or [server,gpu] for a GPU, or use a shared server with `flash login` or FLASH_API_URL"
+            f"{purpose} needs {', '.join(missing)}. Install Flash again, with the extra [train] to train on a CPU "
+            "or [gpu] on a GPU, or use a shared server with `flash login` or FLASH_API_URL"
         )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from flash.core.machines import Device
+from flash.core.machines import PROVIDERS, Device
 from flash.core.wire import HubToken
 
 
@@ -29,6 +29,8 @@ class Examination(BaseModel):
     spec: dict[str, Any] | None = None
     device: Device | None = None
     hf_token: HubToken = None
+    billing: bool = False
+    """Also call the billing APIs of the providers that would be used."""
 
 
 class Checkup(BaseModel):
@@ -38,6 +40,11 @@ class Checkup(BaseModel):
     providers: list[str]
     """Those that the spec would use, or else the server's defaults."""
     checks: list[Check]
+
+    @property
+    def needed_checks(self) -> list[Check]:
+        """Without those of providers that would not be used."""
+        return [check for check in self.checks if check.subject not in PROVIDERS or check.subject in self.providers]
 
     @classmethod
     def of(cls, checks: list[Check], providers: Iterable[str]) -> "Checkup":

@@ -16,6 +16,7 @@ from flash.core.wire import ADAPTER_FILES, Checkpoint, HubToken, Name
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 IDLE_SECONDS = 600
+MAX_COST_USD = 100
 # How long the requests under way get when a machine is given back.
 DRAIN_SECONDS = 600
 # All that a machine which serves may read of a checkpoint.
@@ -51,6 +52,8 @@ class DeployRequest(BaseModel):
     """What clients send as `model`. By default, the run's id. A name that is in use moves once this one is ready."""
     idle_seconds: float = Field(default=IDLE_SECONDS, ge=0, le=10**9)
     """After this long without a request, it scales to zero. 0 is never."""
+    max_cost_usd: float = Field(default=MAX_COST_USD, ge=0, le=10**9)
+    """It is taken down before its share of its machines has cost this much in all. 0 is no cap."""
     provider: ProviderName | None = None
     """By default, those that the run could use."""
     gpu: Name | None = None
@@ -98,6 +101,10 @@ class Deployment(BaseModel):
     """Its part of that. The deployments on a machine have equal parts, which add up to the whole."""
     sharing: int = 0
     """How many deployments are on that machine, itself included."""
+    cost_usd: float = 0
+    """Its share of all the machines that it has been on."""
+    max_cost_usd: float = 0
+    """0 is no cap."""
     requests: int
     prompt_tokens: int
     completion_tokens: int

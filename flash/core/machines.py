@@ -47,6 +47,17 @@ def only_local(providers: Sequence[str]) -> bool:
     return bool(providers) and LOCAL_PROVIDERS.issuperset(providers)
 
 
+class HostNetwork(BaseModel):
+    """A host's own link to the internet, where its provider lists one."""
+
+    model_config = ConfigDict(frozen=True)
+
+    download_rate: float
+    """In bytes a second."""
+    download_usd_per_gb: float = 0.0
+    upload_usd_per_gb: float = 0.0
+
+
 class Offer(BaseModel):
     """A machine that a provider could launch."""
 
@@ -69,6 +80,7 @@ class Offer(BaseModel):
     """What the provider needs to launch this very offer."""
     host: str = ""
     """The physical machine, where that is known, so that a broken one can be avoided."""
+    network: HostNetwork | None = None
 
 
 class Placement(BaseModel):

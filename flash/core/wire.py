@@ -26,6 +26,8 @@ CASES_FILE = "cases.jsonl"
 EPISODES_FILE = "episodes.jsonl.gz"
 # How long a finished machine is held for a run that is queued already.
 HANDOVER_SECONDS = 45
+# A run with a lease is cancelled when that has not been renewed for this long.
+LEASE_SECONDS = 120
 
 HubToken = Annotated[str | None, Field(repr=False, pattern=r"^[!-~]{1,1000}$")]
 EventKind = Literal["log", "state", "step", "checkpoint", "verdict", "end"]
@@ -102,6 +104,8 @@ class Submission(BaseModel):
     """Check everything, and store nothing."""
     repeat_only: bool = False
     """Start nothing: answer with the job that has this idempotency key, or with a 404."""
+    lease: bool = False
+    """Cancel the job unless `POST /runs/{id}/lease` is called at least every two minutes."""
 
 
 class EvaluationSubmission(Submission):
@@ -126,6 +130,8 @@ class Resumption(Allowance):
 
     hf_token: HubToken = None
     """In place of the one that the run was submitted with."""
+    lease: bool = False
+    """As in a submission. An earlier lease has ended with the run."""
 
 
 class Push(BaseModel):
@@ -162,6 +168,8 @@ class Bill(BaseModel):
     hourly_usd: float = 0.0
     seconds: float = 0.0
     cost_usd: float = 0.0
+    is_reconciled: bool = False
+    """Whether the cost is from the cloud's billing API. Otherwise it is from the listed rate."""
 
 
 class Attempt(Bill):
@@ -307,6 +315,8 @@ class Usage(Total):
     open_machines: list[OpenMachine]
     hosts: list[str] = []
     """The runs in `by_run` that served deployments."""
+    reconciled_usd: float = 0.0
+    """The part of `cost_usd` that is from the clouds' billing APIs."""
     month: Month | None = None
     """Whatever `since` is."""
 

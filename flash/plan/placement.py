@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from flash.core.errors import InputError, did_you_mean
 from flash.core.machines import CLOUDS, COUNTS, CPU, USUAL_CLOUDS, Offer, Placement
@@ -16,6 +16,7 @@ from flash.plan.quantization import KEY, student_shape
 from flash.plan.teacher_api import waiting_seconds
 from flash.plan.throughput import step_seconds
 from flash.plan.timeline import disk_gb, timeline
+from flash.plan.transfers import Transfers
 from flash.plan.work import Plan, Work
 from flash.spec.jobs import JobSpec
 from flash.spec.schema import RunSpec
@@ -115,9 +116,20 @@ class _OfferFitter:
             if offer.disk_gb is not None and offer.disk_gb < self.disk_gb:
                 continue
             if placed := self._fit(Offer(**offer.model_dump(include={"provider", "gpu", "count", "memory_gib"}))):
-                usd = placed.seconds * offer.hourly_usd / 3600 if placed.seconds else None
-                fitting.append(placed.model_copy(update={"offer": offer, "total_usd": usd}))
+                fitting.append(self._priced(placed, offer))
         return fitting
+
+    def _priced(self, placed: Placement, offer: Offer) -> Placement:
+        """With what differs between offers of one shape: the price, and the host's link."""
+        if not placed.seconds:
+            return placed.model_copy(update={"offer": offer})
+        seconds = placed.seconds + self._transfers.extra_seconds(offer)
+        usd = seconds * offer.hourly_usd / 3600 + self._transfers.fee_usd(offer)
+        return placed.model_copy(update={"offer": offer, "seconds": seconds, "total_usd": usd})
+
+    @cached_property
+    def _transfers(self) -> Transfers:
+        return Transfers.of(self.spec, self.profile, self._from_step)
 
     def failed_on_as_large(self, offer: Offer, sharded: bool) -> list[Placement]:
         return [one for one in self.failed if _room(offer, sharded) <= 1.05 * _room(one.offer, one.sharded)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Protocol, Self, runtime_checkable
 
 from flash.common.settings import Settings
 from flash.core.accounts import OPERATORS
@@ -143,3 +143,11 @@ class Provider(ABC):
     @abstractmethod
     def terminate(self, machine: Machine) -> None:
         """End it, if it exists. It is gone once `machines` leaves it out."""
+
+
+@runtime_checkable
+class BillingApi(Protocol):
+    """A provider that says what it has charged. The ledger is corrected by it."""
+
+    def billed(self, since: datetime, until: datetime) -> dict[str, float]:
+        """Dollars by `Machine.id`, for that period at least. It raises rather than return a part."""

@@ -23,6 +23,8 @@ from flash.providers.cloud_api import CloudApi, CloudResponse, variable, well_fo
 
 # A launch must name an SSH key. Nobody holds this one's private half.
 NO_LOGIN_KEY = "flash-no-login"
+# Lambda's default image has driver 570, which is too old for the worker's CUDA. This family has 580.
+IMAGE_FAMILY = "lambda-stack-24-04"
 _GONE = ("terminated", "preempted")
 _STATES: dict[str, MachineStatus] = {"active": "running", "unhealthy": "failed", "terminating": "ending"}
 _MISSING = "global/object-does-not-exist"
@@ -77,13 +79,13 @@ class Lambda(CloudApi):
     billing_seconds = 60
     rate_limits: ClassVar = {"any": (1, 1), "list": (1, 2), "launch": (1, 12)}
     ssh_key = ""
-    image_family = ""
+    image_family = IMAGE_FAMILY
 
     @classmethod
     def configure(cls, settings: Settings) -> Self:
         provider = super().configure(settings)
         provider.ssh_key = variable("FLASH_LAMBDA_SSH_KEY")
-        provider.image_family = variable("FLASH_LAMBDA_IMAGE_FAMILY")
+        provider.image_family = variable("FLASH_LAMBDA_IMAGE_FAMILY") or IMAGE_FAMILY
         return provider
 
     def offers(self, query: OfferQuery) -> list[Offer]:
@@ -117,7 +119,7 @@ class Lambda(CloudApi):
             "instance_type_name": kind,
             "user_data": _user_data(request, self._variables(request)),
             "ssh_key_names": [self.ssh_key or self._no_login_key()],
-            **({"image": {"family": self.image_family}} if self.image_family else {}),
+            "image": {"family": self.image_family},
         }
         self._read(_Ids, self._call("launch", "POST", "/instance-operations/launch", request, json=instance), "data")
 

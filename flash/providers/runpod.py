@@ -1,10 +1,10 @@
 """RunPod's Secure Cloud, through REST v2. A machine is a pod."""
 
-import re
+from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from pydantic import AliasPath, BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field, FiniteFloat
 
 from flash.core.machines import Offer
 from flash.plan.gpus import CUDA_VERSION
@@ -22,10 +22,8 @@ from flash.providers.cloud_api import CloudApi, CloudResponse, MachineKey, well_
 DISK_USD_PER_GB_HOUR = 0.10 / 720
 SMALLEST_DISK_GB = 10
 PAGE = 1000
-# No capacity is a 400 like any broken rule: only the wording tells them apart.
-_SOLD_OUT = re.compile(
-    r"no (longer any )?instances|not have the resources|(no|insufficient) capacity|out of stock", re.I
-)
+# RunPod says to try the next candidate after these: no capacity has no fixed wording, and a pool may be forbidden.
+_TRY_NEXT_OFFER = (400, 403)
 _STATES: dict[str, MachineStatus] = {"RUNNING": "running", "EXITED": "failed", "ERROR": "failed"}
 
 
@@ -54,6 +52,11 @@ class _Paging(BaseModel):
 class _Pods(BaseModel):
     pods: list[_Pod]
     pagination: _Paging | None = None
+
+
+class _BillingRecord(BaseModel):
+    pod: str | None = Field(None, alias="podId")
+    usd: FiniteFloat = Field(alias="totalAmount")
 
 
 class RunPod(CloudApi):
@@ -98,7 +101,10 @@ class RunPod(CloudApi):
             "cmd": list(request.command[1:]),
             "ports": [],
         }
-        self._read(_Pod, self._call("launch", "POST", "/pods", request, json=pod))
+        response = self._call("launch", "POST", "/pods", request, json=pod)
+        if response.status in _TRY_NEXT_OFFER and self._complaint(response.body):
+            raise NoCapacityError(str(self._failure(response)))
+        self._read(_Pod, response)
 
     def machines(self) -> list[Machine]:
         pods: dict[str, _Pod] = {}
@@ -128,13 +134,25 @@ class RunPod(CloudApi):
             if response.status >= 300 or self._complaint(response.body):
                 raise self._failure(response) from None
 
+    def billed(self, since: datetime, until: datetime) -> dict[str, float]:
+        """There is a record for each pod and day, and RunPod widens the period to whole days."""
+        params = {"startTime": _rfc3339(since), "endTime": _rfc3339(until), "bucketSize": "day"}
+        response = self._call("billing", "GET", "/billing/pods", params=params)
+        totals: dict[str, float] = defaultdict(float)
+        for record in self._read(list[_BillingRecord], response, "records"):
+            if record.pod:
+                totals[record.pod] += record.usd
+        return dict(totals)
+
     def _complaint(self, body: dict[str, Any]) -> str:
         return " ".join(str(part) for part in (body.get("detail") or body.get("title"), body.get("errors")) if part)
 
     def _kind_of(self, response: CloudResponse) -> type[ProviderError]:
-        if response.status == 400 and _SOLD_OUT.search(self._complaint(response.body)):
-            return NoCapacityError
         return DeclinedError if response.status in (400, 401, 402, 403, 413, 422) else ProviderError
+
+
+def _rfc3339(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _machine(pod: _Pod) -> Machine:

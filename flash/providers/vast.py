@@ -1,14 +1,16 @@
 """Vast.ai's market. Each offer is one host's machine, and a machine is a contract on it."""
 
+import json
 import re
 from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
-from flash.core.machines import Offer
+from flash.core.machines import HostNetwork, Offer
 from flash.plan.gpus import CUDA_VERSION, provider_ids
+from flash.plan.transfers import Transfers
 from flash.providers.base import (
     DeclinedError,
     LaunchRequest,
@@ -22,8 +24,13 @@ from flash.providers.cloud_api import CloudApi, CloudResponse, MachineKey, well_
 
 SMALLEST_DISK_GB = 8
 HOSTS_PER_SHAPE = 8
+# Below these, a host takes many paid minutes to download, or cannot load the weights that its GPUs would hold.
+LEAST_DOWNLOAD_MBPS = 200
+LEAST_RAM_MB = 30_000
 # A bid of exactly the minimum is lost to the next one.
 BID_MARGIN = 1.1
+# What a run with a model of 8B moves. Offers are shortlisted before the run's own figures are known.
+_USUAL_TRANSFERS = Transfers(downloaded=26e9, uploaded=2e9)
 _FREE = (None, "loading", "created")
 _DISK_ONLY = ("stopped", "exited", "offline")
 _FAILED = (*_DISK_ONLY, "unknown", "frozen")
@@ -40,6 +47,11 @@ class _Ask(BaseModel):
     dph_base: float
     dph_total: float = Field(gt=0)
     min_bid: float | None = None
+    cpu_ram: float
+    inet_down: float = Field(gt=0)
+    """In megabits a second."""
+    inet_down_cost: float | None = None
+    inet_up_cost: float | None = None
 
 
 class _Instance(BaseModel):
@@ -56,6 +68,16 @@ class _Instance(BaseModel):
 class _Instances(BaseModel):
     instances: list[_Instance]
     next_token: str | None
+
+
+class _Charge(BaseModel):
+    source: str | None = None
+    amount: FiniteFloat
+
+
+class _Charges(BaseModel):
+    results: list[_Charge]
+    next_token: str | None = None
 
 
 class _Done(BaseModel):
@@ -76,7 +98,7 @@ class Vast(CloudApi):
         shapes: dict[tuple[str, int, bool], dict[str, Offer]] = defaultdict(dict)
         for offer in sorted(found, key=lambda offer: offer.hourly_usd):
             shapes[offer.gpu, offer.count, offer.spot].setdefault(offer.host, offer)
-        return [offer for hosts in shapes.values() for offer in list(hosts.values())[:HOSTS_PER_SHAPE]]
+        return [offer for hosts in shapes.values() for offer in _shortlist(list(hosts.values()))]
 
     def launch(self, request: LaunchRequest) -> None:
         ask, _, bid = request.offer.key.partition("@")
@@ -121,6 +143,28 @@ class Vast(CloudApi):
         if response.body.get("error") not in ("not_found", "no_such_instance"):
             self._read(_Done, response)
 
+    def billed(self, since: datetime, until: datetime) -> dict[str, float]:
+        """With each instance's disk and transfer fees. Vast selects charges by the start of their day."""
+        first_day = since.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+        filters = {
+            "day": {"gte": int(first_day.timestamp()), "lte": int(until.timestamp())},
+            "type": {"in": ["instance"]},
+        }
+        totals: dict[str, float] = defaultdict(float)
+        tokens: list[str] = []
+        while True:
+            params = {"select_filters": json.dumps(filters), "limit": "100"}
+            params |= {"after_token": tokens[-1]} if tokens else {}
+            page = self._read(_Charges, self._call("billing", "GET", "/v0/charges/", params=params))
+            for charge in page.results:
+                if charge.source and charge.source.startswith("instance-"):
+                    totals[charge.source.removeprefix("instance-")] += charge.amount
+            if not page.next_token:
+                return dict(totals)
+            if page.next_token in tokens:
+                raise ProviderError("Vast's pages of charges go round in a circle")
+            tokens.append(page.next_token)
+
     @staticmethod
     def _base_url(url: str) -> str:
         return url.rstrip("/").removesuffix("/v0")
@@ -137,6 +181,8 @@ class Vast(CloudApi):
             "rentable": {"eq": True},
             "rented": {"eq": False},
             "verified": {"eq": True},
+            "inet_down": {"gte": LEAST_DOWNLOAD_MBPS},
+            "cpu_ram": {"gte": LEAST_RAM_MB},
             "reliability2": {"gte": 0.95},
             "duration": {"gte": 24 * 3600},
             "order": [["dph_total", "asc"]],
@@ -147,7 +193,7 @@ class Vast(CloudApi):
         for ask in well_formed(_Ask, self._read(list, response, "offers")):
             gpu = self._class_of(ask.gpu_name, ask.gpu_ram / 1024)
             bid = round((ask.min_bid or 0) * BID_MARGIN, 4)
-            if gpu and (bid or not spot):
+            if gpu and (bid or not spot) and ask.cpu_ram >= ask.num_gpus * ask.gpu_ram / 2:
                 offer = Offer(
                     provider=self.name,
                     gpu=gpu.name,
@@ -158,6 +204,11 @@ class Vast(CloudApi):
                     spot=spot,
                     key=f"{ask.id}@{bid}" if spot else str(ask.id),
                     host=str(ask.machine_id),
+                    network=HostNetwork(
+                        download_rate=ask.inet_down * 1e6 / 8,
+                        download_usd_per_gb=ask.inet_down_cost or 0,
+                        upload_usd_per_gb=ask.inet_up_cost or 0,
+                    ),
                 )
                 offers.append(offer)
         return offers
@@ -175,6 +226,17 @@ class Vast(CloudApi):
 
     def _blames_key(self, response: CloudResponse) -> bool:
         return response.status == 401 or response.body.get("error") == "auth_error"
+
+
+def _shortlist(cheapest_first: list[Offer]) -> list[Offer]:
+    """The cheapest for a long run, and the cheapest for an hour's, where the download and its fee count."""
+
+    def usd_for_an_hour(offer: Offer) -> float:
+        hours = 1 + _USUAL_TRANSFERS.extra_seconds(offer) / 3600
+        return hours * offer.hourly_usd + _USUAL_TRANSFERS.fee_usd(offer)
+
+    for_an_hour = sorted(cheapest_first, key=usd_for_an_hour)
+    return list(dict.fromkeys(cheapest_first[:HOSTS_PER_SHAPE] + for_an_hour[:HOSTS_PER_SHAPE]))
 
 
 def _machine(instance: _Instance) -> Machine:

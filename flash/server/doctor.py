@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 from flash.common.addresses import reach_of
 from flash.core.accounts import OPERATORS
@@ -11,7 +12,7 @@ from flash.core.machines import COUNTS, CPU, PROVIDERS
 from flash.core.wording import counted
 from flash.plan.gpus import GPUS
 from flash.plan.placement import rank
-from flash.providers.base import DeclinedError, OfferQuery
+from flash.providers.base import BillingApi, DeclinedError, OfferQuery, ProviderError
 from flash.providers.cloud_api import CloudApi
 from flash.providers.registry import provider_class
 from flash.server.control_plane import ControlPlane
@@ -30,17 +31,21 @@ def examine(plane: ControlPlane, org: str, asked: Examination) -> Checkup:
     if org == OPERATORS:
         with ThreadPoolExecutor(len(PROVIDERS)) as threads:
             checks = list(threads.map(lambda name: _check_provider(plane, name, needed, bool(spec)), PROVIDERS))
+        if asked.billing:
+            checks += [_check_billing(plane, name) for name in needed if name in plane.providers]
     else:  # Others learn nothing of the operator's machines, and cannot use up a cloud's rate limit.
         checks = [_check_offered(plane, name) for name in dict.fromkeys([*plane.providers, *needed])]
     # What would stop a run is asked of the code that stops it, so that the two cannot disagree.
-    remote = [one for one in plane.providers if PROVIDERS[one].is_cloud or provider_class(one).capabilities.in_cluster]
+    # One that is needed and not set up counts too, so that all that it lacks is told at once.
+    in_question = dict.fromkeys([*plane.providers, *needed])
+    remote = [one for one in in_question if PROVIDERS[one].is_cloud or provider_class(one).capabilities.in_cluster]
     checks += _check_obstacles("workers' URL", {name: obstacles(plane, name) for name in remote})
     url = plane.settings.public_url or ""
     if url.startswith("http:") and reach_of(url) == "public":
         detail = f"{url} is not HTTPS, so workers' tokens and runs' secrets cross the internet in the clear"
         checks.append(Check(subject="workers' URL", status="warning", detail=detail, advice="put TLS in front of it"))
     if spec:
-        checks += _check_spec(plane, org, spec, [name for name in needed if name in plane.providers], asked)
+        checks += _check_spec(plane, org, spec, needed, asked)
     return Checkup.of(checks, needed)
 
 
@@ -79,6 +84,19 @@ def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], for_a
         detail += f"; `flash gpus` has no class {' or '.join(sorted(unknown))}"
         return Check(subject=name, status="warning", detail=detail, advice="runs there get no estimated time or price")
     return Check(subject=name, status="ok", detail=detail)
+
+
+def _check_billing(plane: ControlPlane, name: str) -> Check:
+    provider = plane.providers[name]
+    if not isinstance(provider, BillingApi):
+        return Check(subject="billing", status="off", detail=f"{name} has no billing API, so costs are by listed rates")
+    now = plane.clock()
+    try:
+        provider.billed(now - timedelta(days=1), now)
+    except ProviderError as error:
+        advice = "let the key read billing, or costs stay by listed rates"
+        return Check(subject="billing", status="warning", detail=first_line(error), advice=advice)
+    return Check(subject="billing", status="ok", detail=f"the billing API of {name} answers in its documented form")
 
 
 def _check_members(plane: ControlPlane, name: str, seen: str, used: bool, needed: bool) -> Check:

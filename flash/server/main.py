@@ -41,7 +41,7 @@ def main() -> None:
     try:
         from flash.server.http_server import run_plane
     except ModuleNotFoundError as error:
-        sys.exit(f"flash-server needs {error.name}; install Flash again with its [server] extra")
+        sys.exit(f"flash-server needs {error.name}; install Flash again")
     action = _print_new_key if arguments.new_admin_key else partial(_serve, arguments)
     run_plane(action, shared=True, alone=not arguments.new_admin_key)
 

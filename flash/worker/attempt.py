@@ -39,6 +39,8 @@ from flash.core.states import Reason
 from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignment, JobKind
 from flash.train.exits import ending_of_full_disk, is_full_disk
 from flash.worker.compile_cache import CompileCache
+from flash.worker.downloads import DownloadWatch
+from flash.worker.isolation import hub_cache_of
 from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 from flash.worker.wandb_logger import WandbLogger
@@ -114,6 +116,7 @@ class AttemptRunner:
         self._wandb: WandbLogger | None = None
         self._ending: Ended | None = None
         self._phases: set[str] = set()
+        self._progress = Progress(phase="starting")
         self._last_step = self._saved_step = 0
         self._progress_at = time.monotonic()
         self._stop_asked_at: float | None = None
@@ -188,11 +191,13 @@ class AttemptRunner:
             # The trainer inherits it, and an environment's process does not. It is masked under a name of no variable.
             os.environ["HF_TOKEN"] = secrets["the hub's token"] = assignment.hf_token
         self._progress_at = time.monotonic()
+        downloads = DownloadWatch(hub_cache_of(assignment.org))
         trainer = TrainerProcess(self._workspace, secrets, self._on_event, self._client if assignment.serves else None)
         try:
             while not trainer.is_over() and time.monotonic() <= self._killed_at + KILL_SECONDS:
                 if self._has_finished(uploading) and (failure := uploading.result()):
                     return failure
+                self._report_downloads(downloads)
                 self._supervise(trainer, self._outbox.orders)
         finally:
             trainer.kill()
@@ -214,6 +219,11 @@ class AttemptRunner:
             if self._outbox.orders.stop or time.monotonic() > deadline:
                 return None
         return job.result()
+
+    def _report_downloads(self, downloads: DownloadWatch) -> None:
+        """Once the models are loaded, a download is another run's, and must not hide a stall."""
+        if self._phases.isdisjoint(("training", "serving")) and (news := downloads.news()):
+            self._on_event(self._progress.model_copy(update={"detail": news}))
 
     def _supervise(self, trainer: TrainerProcess, orders: ReportReply) -> None:
         now = time.monotonic()
@@ -245,6 +255,7 @@ class AttemptRunner:
             if event.phase == "serving" and event.phase not in self._phases:
                 _in_thread(self._cache.save)  # So that the next cold start compiles nothing.
             self._phases.add(event.phase)
+            self._progress = event
         if isinstance(event, Stepped):
             if not self._last_step:  # Most has been compiled by now.
                 _in_thread(self._cache.save)

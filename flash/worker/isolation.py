@@ -34,10 +34,20 @@ def start_run(start: Callable[..., T], variables: dict[str, str], workspace: Wor
     if org == OPERATORS:
         access.own += [Path(hub.HF_HOME), Path(hub.HF_HUB_CACHE)]
     else:
-        folders |= _give_own_hub_cache(access, private / "hub" / org)
+        folders |= _give_own_hub_cache(access, _hub_home(private, org))
     if access.can_create_in(Path(tempfile.gettempdir())):
         del folders["TMPDIR"]  # The machine's is shorter, and a socket's path has only 107 bytes.
     return start_isolated(partial(start, env=variables | folders), access)
+
+
+def hub_cache_of(org: str) -> Path:
+    """Where that organisation's runs download to."""
+    private = os.environ.get(PRIVATE_FOLDER)
+    return _hub_home(Path(private), org) / "hub" if private and org != OPERATORS else Path(hub.HF_HUB_CACHE)
+
+
+def _hub_home(private: Path, org: str) -> Path:
+    return private / "hub" / org
 
 
 def _give_own_hub_cache(access: FileAccess, home: Path) -> dict[str, str]:

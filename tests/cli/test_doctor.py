@@ -49,7 +49,7 @@ def test_a_laptop_passes_until_a_cloud_is_set_up_that_could_not_reach_it(tiny_mo
         assert host.cloud.key not in report and not host.cloud.machines
 
 
-def test_a_bare_install_is_told_what_it_lacks(tiny_model, tmp_path):
+def test_an_install_without_libraries_is_told_what_it_lacks(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE_INSTALL)
     (tmp_path / "rows.jsonl").touch()
     flash = Flash(tmp_path / "data", **NO_KEYS)
@@ -57,7 +57,7 @@ def test_a_bare_install_is_told_what_it_lacks(tiny_model, tmp_path):
     found = statuses(flash.json("doctor"))
     assert {found[subject] for subject in ("server", "trainer", "plane")} == {"warning"}
     failed = failures(flash.json("doctor", write_spec(tmp_path, tiny_model), code=1))
-    assert "[server] extra" in failed["server"] and "[train] extra" in failed["trainer"]
+    assert "install Flash again" in failed["server"] and "[train] extra" in failed["trainer"]
     assert not flash.data_dir.exists()
 
 
@@ -70,6 +70,19 @@ def test_each_fault_has_its_own_line(tmp_path):
     assert list(failed) == ["data folder", "spec", "plane"]
     assert "FLASH_DATA_DIR" in failed["data folder"] and "did not answer" in failed["plane"]
     assert "FLASH_LOCAL_RUNS=0" in failures(Flash(tmp_path, FLASH_LOCAL_RUNS="0").json("doctor", code=1))["settings"]
+
+
+def test_a_cloud_run_with_nothing_set_is_told_all_that_it_lacks_at_once(tiny_model, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"input": "a", "output": "b"}\n')
+    judge = {"url": "http://127.0.0.1:9/v1", "model": "judge", "api_key_env": "NO_SUCH_KEY", "rubric": "Is it kind?"}
+    spec = write_spec(tmp_path, tiny_model, environment={"dataset": "rows.jsonl", "reward": "judge", "judge": judge})
+    spec.write_text(spec.read_text() + '[gpu]\nproviders = ["runpod", "lambda"]\n')
+    with Flash(tmp_path / "data", **NO_KEYS) as flash:
+        for command in (["doctor", spec], ["train", spec, "--dry-run"]):
+            done = flash(*command, code=1)
+            told = done.stdout + done.stderr
+            assert "RUNPOD_API_KEY is not set" in told and "LAMBDA_API_KEY is not set" in told
+            assert "no value for NO_SUCH_KEY" in told
 
 
 class TestTheRoute:

@@ -1,4 +1,4 @@
-"""The images' scripts, in a clean environment, from the CLI to an adapter. No image is built: that needs an engine."""
+"""The images' scripts, in a clean environment, from the CLI to an adapter. `make images` tests the built images."""
 
 import json
 import os
@@ -211,8 +211,10 @@ def test_the_bootstraps_pins_follow_the_gpu_lock():
     pins = pins_of(SCRIPTS / "pins.txt")
     lock = pins_of(ROOT / "requirements/gpu.txt")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    server_only = re.findall(r"^[\w-]+", (ROOT / "requirements/server-only.txt").read_text(), re.MULTILINE)
     wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"]["gpu"])
-    assert {canonicalize_name(one.name) for one in wanted} - pins.keys() == {"torch", "vllm"}
+    assert {canonicalize_name(one.name) for one in wanted} - pins.keys() == {"torch", "vllm", *server_only}
+    assert pins.keys().isdisjoint({"playwright", "mypy", "ruff", "pytest", "pytest-timeout"})
     assert pins.items() <= lock.items() and VLLM_IMAGE.endswith(f":v{lock['vllm']}")
     assert not [name for name in pins if name.startswith(("nvidia", "cuda", "triton", "torch"))]
 

@@ -88,6 +88,7 @@ ACCESS = {
     "GET /runs/{run_id}/checkpoints": READS_ACMES,
     "GET /runs/{run_id}/checkpoints/{which}/{file}": READS_ACMES,
     "POST /runs/{run_id}/cancel": WRITES_ACMES,
+    "POST /runs/{run_id}/lease": WRITES_ACMES,
     "POST /runs/{run_id}/resume": WRITES_ACMES,
     "DELETE /runs/{run_id}": WRITES_ACMES,
     "GET /envs": READS_OWN,

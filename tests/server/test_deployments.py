@@ -130,6 +130,30 @@ def test_a_spent_budget_ends_the_host_and_requests_say_so(site, adapters):
     assert answer.status_code == 402 and "budget" in answer.text
 
 
+def test_a_deployment_is_taken_down_within_its_cap_and_its_neighbour_goes_on(site, adapters):
+    world = site.world
+    run = site.trained(adapters[0])
+    too_low = world.user.post(f"/runs/{run}/deploy", json={"max_cost_usd": 1e-9})
+    assert too_low.is_client_error and "its cap of" in too_low.text
+    assert world.user.post(f"/runs/{run}/deploy", json={"dry_run": True}).json()["max_cost_usd"] == 100
+    caps = {"small": 0.2, "large": 0.5}
+    (host,) = {site.deploy(run, name=name, idle_seconds=0, max_cost_usd=cap).host for name, cap in caps.items()}
+
+    def has_failed(name):
+        site.wait(5)
+        return site.deployment(name).state == "failed"
+
+    assert any(has_failed("small") for _ in range(100)) and site.deployment("large").awake
+    answer = world.user.post("/serve/chat/completions", json={"model": "small", "messages": HELLO})
+    assert answer.status_code == 409 and "its cap of $0.20" in answer.text
+    assert any(has_failed("large") for _ in range(100))
+    for _ in range(25):  # Its worker never ends by itself, as with an endless request.
+        world.wait(5, every=5)
+    spent = {name: site.deployment(name).cost_usd for name in caps}
+    assert not world.machines.up and all(cap - 0.1 < spent[name] <= cap for name, cap in caps.items())
+    assert sum(spent.values()) == pytest.approx(world.get(host)["cost_usd"])
+
+
 @pytest.mark.parametrize(("scale", "cause"), [(-1, "from the checkpoint's"), (0, "answers as the base model does")])
 def test_the_probe_refuses_other_weights_and_the_name_keeps_its_checkpoint(site, adapters, tmp_path, scale, cause):
     wrong = write_adapter(site.source.name, tmp_path / "wrong", scale, probe=False)

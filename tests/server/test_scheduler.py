@@ -111,13 +111,14 @@ def test_no_capacity_moves_on_then_waits_visibly_and_uses_no_attempt(tmp_path):
     runpod = cloud("runpod", 2, 4)
     vast = cloud("vast", 3)
     world = World(tmp_path, runpod, vast)
-    runpod.launch_errors = [NoCapacityError()] * 99
-    vast.launch_errors = [NoCapacityError()] * 99
+    runpod.launch_errors = [NoCapacityError("forbidden")] * 99
+    vast.launch_errors = [NoCapacityError("gone")] * 99
     run = world.start()
     world.wait(8)
     assert (rates(runpod), rates(vast)) == ([2, 4], [3])
     world.wait(900, every=20)
-    assert world.get(run)["waiting"] == "runpod: its offers were taken; vast: its offers were taken"
+    refused = "its offers were taken or refused"
+    assert world.get(run)["waiting"] == f"runpod: {refused} (forbidden); vast: {refused} (gone)"
     assert (world.get(run)["attempts"], world.get(run, "/logs")["logs"].count("Waiting")) == ([], 1)
     assert 6 < len(vast.orders) < 20
     vast.launch_errors = []

@@ -156,6 +156,21 @@ def test_a_stall_is_seen_during_an_upload_and_a_trainer_that_outlives_its_kill_i
     )
 
 
+def test_a_download_that_grows_is_progress_and_one_that_hangs_is_a_stall(served, start, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("flash.worker.downloads.LOOK_SECONDS", 0.1)
+    blobs = tmp_path / "hub/models--org--model/blobs"
+    blobs.mkdir(parents=True)
+    run, work, trainer = start(stall_seconds=2)
+    with (blobs / "weights.1234.incomplete").open("wb", buffering=0) as file:
+        for _ in range(30):
+            file.write(b"w" * 2**16)
+            assert not trainer.killed.wait(0.1)
+    assert wait_until(lambda: served.world.get(run)["progress"])["detail"].startswith("downloaded ")
+    work.result()
+    assert served.world.get(run)["attempts"][0]["reason"] == "stalled"
+
+
 def test_a_refused_worker_kills_its_trainer_even_in_the_middle_of_an_upload(served, start):
     run, work, trainer = start()
     served.gate = lambda method: 507 if method == "PUT" else None

@@ -37,6 +37,10 @@ def deploy(
         float | None,
         typer.Option(min=0, callback=finite, help="Scale to zero after this long without a request: 600; 0 never."),
     ] = None,
+    max_cost_usd: Annotated[
+        float | None,
+        typer.Option(min=0, callback=finite, help="Take it down before it has cost this much in all: 100; 0 never."),
+    ] = None,
     provider: Annotated[str | None, typer.Option(help="By default, those that the run could use.")] = None,
     gpu: Annotated[str | None, typer.Option(metavar="TYPE", help="By default, the cheapest that fits.")] = None,
     wait: Annotated[
@@ -56,6 +60,7 @@ def deploy(
     if name is not None and not re.fullmatch(NAME_PATTERN, name):
         raise typer.BadParameter("use up to 64 letters, digits, `-`, `_` and `.`", param_hint="--name")
     options = {"idle_seconds": idle_seconds, "provider": provider, "gpu": gpu, "device": choose_device()}
+    options["max_cost_usd"] = max_cost_usd
     client = connect(fresh=True)
     deployment = client.deploy(wanted, name, dry_run=dry_run, **{k: v for k, v in options.items() if v is not None})
     if wait and not (background or dry_run):

@@ -1,5 +1,6 @@
 """`flash dashboard`, `gpus`, `usage` and `doctor`."""
 
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -81,13 +82,36 @@ def usage(since: Since = None, json: Json = False) -> None:
 
 def doctor(
     spec_file: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="Also check what this run needs.")] = None,
+    live: Annotated[
+        str | None,
+        typer.Option(metavar="PROVIDER", help="Rent this cloud's cheapest machine for one step. It asks first."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="With --live, accept its price without being asked.")] = False,
     json: Json = False,
 ) -> None:
-    """Check this machine, the server and its providers. It rents nothing."""
+    """Check this machine, the server and its providers. Without --live, it rents nothing."""
     from flash.cli.output.checks import show_checkup
     from flash.cli.preflight.doctor import check_up
+    from flash.core.checkup import Checkup
 
-    with console.status("checking"):
-        checkup = check_up(spec_file)
+    if live is not None and spec_file:
+        raise typer.BadParameter("--live trains a task of its own, so it takes no SPEC")
+    if yes and live is None:
+        raise typer.BadParameter("--yes goes with --live")
+    checkup: Checkup
+    if live is not None:
+        from flash.cli.preflight.live import check_live
+
+        checkup = check_live(live, console.note if yes else _ask_to_rent)
+    else:
+        with console.status("checking"):
+            checkup = check_up(spec_file)
     console.result(checkup, json, show_checkup)
     raise typer.Exit(0 if checkup.ok else 1)
+
+
+def _ask_to_rent(price: str) -> None:
+    console.note(price)
+    if not sys.stdin.isatty():
+        raise InputError("nothing was rented, since there is no terminal to ask in; add --yes to accept that price")
+    typer.confirm("Rent it?", abort=True, err=True)

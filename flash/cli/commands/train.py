@@ -30,6 +30,9 @@ def train(
     idempotency_key: Annotated[
         str | None, typer.Option(metavar="KEY", help="A repeat with this key starts no second run.")
     ] = None,
+    cancel_on_exit: Annotated[
+        bool, typer.Option("--cancel-on-exit", help="Cancel the run if this command ends or goes silent before it.")
+    ] = False,
     background: Background = False,
     json: Json = False,
 ) -> None:
@@ -40,10 +43,13 @@ def train(
     from flash.common.settings import load_settings
     from flash.common.workspace import Workspace
     from flash.core.machines import only_local
+    from flash.core.states import RunState
     from flash.spec.loading import load_spec
 
     if cost and dry_run:
         raise typer.BadParameter("use either --cost or --dry-run")
+    if cancel_on_exit and background:
+        raise typer.BadParameter("--cancel-on-exit needs to follow the run, and --background returns at once")
     if require_gain is not None and (cost or dry_run or background):
         other = "--cost" if cost else "--dry-run" if dry_run else "--background"
         advice = "; use it on `flash runs status RUN -f`" if other == "--background" else ""
@@ -66,11 +72,17 @@ def train(
 
         from flash.cli.output.dry_run import dry_run_as_json, show_dry_run
         from flash.cli.output.progress import show_notice, upload_progress
+        from flash.cli.preflight.renting import missing_for_renting, refuse
         from flash.cli.preflight.run import check_run
         from flash.data.uploaded_rows import pack_rows
 
         with console.status("checking the spec and its data"):
-            checked = check_run(spec, workspace, spec_file.parent, force)
+            missing = missing_for_renting(spec, spec_file.parent) if dry_run else []
+            try:
+                checked = check_run(spec, workspace, spec_file.parent, force)
+            except InputError as error:
+                refuse(missing, error)
+                raise
         for note in checked.notes:
             console.note(note, "dim")
         console.warn(*checked.warnings)
@@ -80,10 +92,13 @@ def train(
         if dry_run:
             console.warn(*checked.data.warnings)
             if not json:
-                return show_dry_run(checked.spec, checked.data, checked.renderer)
+                show_dry_run(checked.spec, checked.data, checked.renderer)
+                return refuse(missing)
             told = {"warnings": checked.warnings + checked.data.warnings, "notes": checked.notes, "caps": caps}
             counts = dry_run_as_json(checked.data, checked.renderer)
-            return console.print_json({"state": "dry_run", **counts, **told, "spec": checked.spec.to_tables()})
+            tables = checked.spec.to_tables()
+            console.print_json({"state": "dry_run", **counts, **told, "missing": missing, "spec": tables})
+            return refuse(missing)
         providers = spec.gpu.named_providers or load_settings().default_providers
         client = connect_for(providers)
         rows = None
@@ -98,6 +113,7 @@ def train(
                 secrets=workspace.read_secrets(),
                 profile=checked.profile,
                 idempotency_key=idempotency_key,
+                lease=cancel_on_exit,
                 progress=progress,
                 code=workspace.code,
                 rows=rows,
@@ -108,4 +124,6 @@ def train(
     console.note(f"Submitted {run.id}{again}: {spec.algorithm} on {spec.model}")
     if background:  # Otherwise the run's own log brings them.
         console.warn(*checked.data.warnings)
-    watch(client, run, json, follow=not background, min_gain=require_gain)
+    if cancel_on_exit and run.repeated and run.state is RunState.CANCELLED:  # A cancelled CI job is run again.
+        client.resume(run.id, lease=True)
+    watch(client, run, json, follow=not background, min_gain=require_gain, cancel_on_exit=cancel_on_exit)

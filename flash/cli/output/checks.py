@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _DOCTOR_STYLES = {"ok": "green", "off": "dim", "warning": "yellow", "failed": "bold red"}
 _AUDIT_STYLES = {"passed": "green", "failed": "bold red", "unchecked": "yellow"}
 # Programs read the subjects in `--json`, so those keep their names.
-_LABELS = {"plane": "server", "server": "server extra", "trainer": "trainer extra", "cards": "GPUs"}
+_LABELS = {"plane": "server", "server": "server libraries", "trainer": "trainer extra", "cards": "GPUs"}
 
 
 def label_of(check: Check) -> str:
@@ -20,12 +20,16 @@ def label_of(check: Check) -> str:
     return _LABELS.get(check.subject, check.subject)
 
 
+def words_of(check: Check) -> str:
+    """What was found, and what to do about it."""
+    return "; ".join(filter(None, [check.detail.rstrip("."), check.advice]))
+
+
 def show_checkup(checkup: Checkup) -> None:
     """`flash doctor`."""
     width = max(len(label_of(check)) for check in checkup.checks)
     for check in checkup.checks:
-        words = "; ".join(filter(None, [check.detail.rstrip("."), check.advice]))
-        line = f"{label_of(check):{width}}  {words}".replace("\n", "\n" + " " * (width + 11))
+        line = f"{label_of(check):{width}}  {words_of(check)}".replace("\n", "\n" + " " * (width + 11))
         console.labelled(f"{check.status:9}", _DOCTOR_STYLES[check.status], line)
     failed = sum(check.status == "failed" for check in checkup.checks)
     console.say(f"\n{counted(failed, 'check')} failed." if failed else "\nNo check failed.")

@@ -40,6 +40,8 @@ def show_usage(used: Usage, since: datetime | None) -> None:
     period = f"Since {since:%Y-%m-%d %H:%M} UTC" if since else "All time"
     machines = counted(used.machines, "machine")
     console.say(f"{period}: {dollars(used.cost_usd)} for {duration(used.seconds)} on {machines}.")
+    if used.reconciled_usd:
+        console.say(f"Of that, {dollars(used.reconciled_usd)} is from the clouds' own bills.")
     if used.machines:
         hosts = set(used.hosts)
         by_gpu = [[one.provider, gpus_of(one), *_totals(one)] for one in used.by_gpu]

@@ -37,6 +37,9 @@ def show_deployments(deployments: list["Deployment"]) -> None:
     if total := sum(one.hourly_share_usd for one in deployments):
         console.say(f"Together they cost {dollars(total)} an hour.")
     for one in deployments:
+        if one.cost_usd:
+            cap = f"of its cap of {dollars(one.max_cost_usd)}" if one.max_cost_usd else "so far, with no cap"
+            console.say(f"{one.model} has cost {dollars(one.cost_usd)} {cap}.")
         if not one.awake:
             console.say(f"{one.model}: {one.message}")
     console.note(f"Base URL: {deployments[0].url}", "dim")
@@ -52,6 +55,8 @@ def show_deployment(one: "Deployment", is_shared: bool) -> None:
     rate = f"Its machine costs {dollars(one.hourly_usd)} an hour. " if one.hourly_usd else ""
     idle = f"scales to zero after {duration(one.idle_seconds)} without a request; the next one is a cold start"
     console.say(f"{rate}It {idle if one.idle_seconds else 'keeps its machine until it is undeployed'}.")
+    if one.hourly_usd and one.max_cost_usd:
+        console.say(f"It is taken down before it has cost {dollars(one.max_cost_usd)} (--max-cost-usd).")
 
 
 def show_answer(chunks: Iterable[dict[str, Any]]) -> None:

@@ -13,6 +13,7 @@ from flash.cli.preflight.machine import check_data_folder, check_extra, check_py
 from flash.client import Client
 from flash.client.login import shared_url
 from flash.client.responses import UnreachableError
+from flash.common.secrets import find_secrets
 from flash.common.settings import load_settings
 from flash.core.accounts import Scope
 from flash.core.checkup import Check, Checkup, Examination
@@ -34,15 +35,15 @@ def check_up(spec_file: Path | None) -> Checkup:
         return Checkup.of([check_python(), _failed("settings", error, "correct or unset it")], [])
     spec, of_spec = _check_spec(spec_file) if spec_file else (None, [])
     folder = check_data_folder(settings.data_dir)
-    server = check_extra("server", "server", ["fastapi", "uvicorn", "sqlalchemy", "alembic", "cryptography"])
+    server = check_extra("server", None, ["fastapi", "uvicorn", "sqlalchemy", "alembic", "cryptography"])
     if url or "failed" not in (server.status, folder.status):
-        of_server = _check_server(url, spec)
+        of_server = check_server(url, spec)
     else:
         advice = "mend the lines above, or use a shared one with `flash login`"
         absent = _failed("plane", "none can start on this machine", advice)
         of_server = Checkup.of([absent if spec else absent.softened()], [])
 
-    # A bare install is enough to check, push and quote, so a missing extra fails only the spec that needs it.
+    # The plain install is enough to check, quote and rent, so a missing extra fails only the spec that needs it.
     providers = of_server.providers or (spec and spec.gpu.named_providers) or ["local"]
     trains_here = not url and not LOCAL_PROVIDERS.isdisjoint(providers)
     *gpu_checks, trainer = check_training(settings.device)[1]
@@ -68,6 +69,7 @@ def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
     except FlashError as error:
         return None, [_failed("spec", error, "correct that, and check again")]
     checks = [Check(subject="spec", status="ok", detail=f"{spec.algorithm} on {spec.model}")]
+    checks += check_secrets(spec, file.parent)
     sources = {"model": ModelSource.of(spec)}
     teacher = ModelSource.of_teacher(spec, None)
     if teacher and not is_checkpoint_ref(teacher.name):
@@ -82,14 +84,26 @@ def _check_spec(file: Path) -> tuple[RunSpec | None, list[Check]]:
     return spec, checks
 
 
-def _check_server(shared: str | None, spec: RunSpec | None) -> Checkup:
+def check_secrets(spec: RunSpec, spec_folder: Path) -> list[Check]:
+    """Whether each variable that the spec names has a value. Nothing for a spec that names none."""
+    if not spec.secret_names:
+        return []
+    try:
+        find_secrets(spec.secret_names, [Path.cwd(), spec_folder], "the spec's secrets")
+    except FlashError as error:
+        return [_failed("secrets", error)]
+    return [Check(subject="secrets", status="ok", detail=f"found {', '.join(spec.secret_names)}")]
+
+
+def check_server(shared: str | None, spec: RunSpec | None, billing: bool = False) -> Checkup:
+    """The checks of the server at `shared`, or else of the embedded one."""
     checks: list[Check] = []
     try:
         client = connect(fresh=True)  # The server that `flash train` would get in this shell.
         client.patience = PATIENCE_SECONDS
         checks.append(_check_version(client, shared or client.url))
         checks += [_check_key(client, to_train=spec is not None)] if shared else []
-        checkup = Checkup(**client.call("POST", "/doctor", json=_examination(spec).model_dump()))
+        checkup = Checkup(**client.call("POST", "/doctor", json=_examination(spec, billing).model_dump()))
     except RefusedError:
         checks.append(_failed("key", f"the server does not accept the key from {key_source()}", "ask an admin for one"))
     except UnavailableError as error:
@@ -122,11 +136,11 @@ def _check_version(client: Client, url: str) -> Check:
     return Check(subject="plane", status="warning", detail=detail, advice="install the same version on both")
 
 
-def _examination(spec: RunSpec | None) -> Examination:
+def _examination(spec: RunSpec | None, billing: bool) -> Examination:
     if spec is None:
         return Examination()
     try:
-        return Examination(spec=spec.to_tables(), device=choose_device(), hf_token=get_token())
+        return Examination(spec=spec.to_tables(), device=choose_device(), hf_token=get_token(), billing=billing)
     except ValidationError:
         raise FlashError("HF_TOKEN holds a character that no token has; set it again") from None
 

@@ -37,10 +37,10 @@ def check_python() -> Check:
     return Check(subject="python", status="ok", detail=detail)
 
 
-def check_extra(subject: str, extra: str, modules: Sequence[str]) -> Check:
-    """Whether the modules of one of Flash's extras are installed."""
+def check_extra(subject: str, extra: str | None, modules: Sequence[str]) -> Check:
+    """Whether the modules of one of Flash's extras, or of Flash itself, are installed."""
     if missing := [module for module in modules if find_spec(module) is None]:
-        advice = f"install Flash again with its [{extra}] extra"
+        advice = "install Flash again" + (f" with its [{extra}] extra" if extra else "")
         return Check(subject=subject, status="failed", detail=f"{', '.join(missing)} not installed", advice=advice)
     return Check(subject=subject, status="ok", detail=f"{', '.join(modules)} installed")
 

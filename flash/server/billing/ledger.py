@@ -1,6 +1,7 @@
 """What machines cost. A charge is a stretch of one machine's life at the rate that its provider reported."""
 
 import math
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from flash.core.wire import Bill
@@ -23,6 +24,7 @@ def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> B
             usd += counted * charge.hourly_usd / 3600
     offer = machine.placement["offer"]
     shape = {"provider": machine.provider, "gpu": offer["gpu"], "count": offer["count"]}
+    shape["is_reconciled"] = bool(machine.is_reconciled)
     return Bill(**shape, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
 
 
@@ -90,6 +92,20 @@ def settle(machine: MachineRow, now: datetime) -> list[ChargeRow]:
     going.began_at = max(paid_until, going.began_at)
     machine.charges = [going]
     return settled
+
+
+def reconcile(machines: Sequence[MachineRow], usd: float, now: datetime) -> None:
+    """Scales their charges to add up to what the cloud has billed for them together. All must be gone."""
+    bills = [bill(machine, now) for machine in machines]
+    estimated = sum(one.cost_usd for one in bills)
+    seconds = sum(one.seconds for one in bills)
+    if not seconds:  # No rate could give that sum.
+        return
+    for machine in machines:
+        for charge in machine.charges:
+            charge.hourly_usd = charge.hourly_usd * usd / estimated if estimated else usd / seconds * 3600
+        machine.cost_usd = bill(machine, now).cost_usd
+        machine.is_reconciled = True
 
 
 def _first_charge(machine: MachineRow, listed: Machine, now: datetime) -> ChargeRow:

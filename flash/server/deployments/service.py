@@ -19,8 +19,10 @@ from flash.core.errors import ConflictError, InputError
 from flash.core.ids import CheckpointRef, is_run_id
 from flash.core.machines import only_local
 from flash.core.profile import Profile
+from flash.core.quote import Caps
 from flash.core.wire import ADAPTER_FILES, Checkpoint
 from flash.server.accounts.keys import find_org
+from flash.server.billing.caps import Budget
 from flash.server.billing.quotas import Quota
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.deployments import DEPLOYED, LISTED, DeploymentRow, lock_deployments
@@ -39,7 +41,7 @@ MOST_DEPLOYED = 500
 # The ranks that a host is started for. The first is the spec's default.
 RANKS = (32, 64, 128)
 _LARGEST_CONFIG = 2**20
-# A host is ended for being idle, or for its organisation's budget, and never for its age.
+# A host is ended for being idle, or for a cap or a budget, and never for its age.
 _NO_TIME_CAP = 10**9
 
 
@@ -52,6 +54,7 @@ def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url
     row.id = f"dep-{secrets.token_hex(6)}"
     row.name = name
     row.idle_seconds = asked.idle_seconds
+    row.max_cost_usd = asked.max_cost_usd
     with plane.sessions() as session:
         lock_deployments(session, org)
         find_run(session, org, run_id, lock=True)
@@ -82,6 +85,7 @@ def _upsert(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRo
         if (row.checkpoint, row.base) == (new.checkpoint, new.base) and row.state is not State.FAILED:
             same = row
             row.idle_seconds = new.idle_seconds
+            row.max_cost_usd = new.max_cost_usd
             row.hf_token = new.hf_token or row.hf_token
         elif row.state is not State.READY:
             row.end(State.UNDEPLOYED, f"{new.checkpoint} was deployed in its place")
@@ -106,7 +110,9 @@ def _validate(plane: ControlPlane, org: str, reference: CheckpointRef, asked: De
         quota = Quota.of(session, find_org(session, org), plane.clock())
         as_trained = [] if asked.provider else [name for name in run.providers if name in plane.providers]
         device = asked.device or run.device
-    demand = Demand(spec, as_trained or providers_of(plane, spec), profile, device)
+    # The cap is the deployment's and not its host's, but one that cannot pay for a start is refused like a run's.
+    budget = Budget(Caps(max_cost_usd=asked.max_cost_usd or None, cost_is_default=False))
+    demand = Demand(spec, as_trained or providers_of(plane, spec), profile, device, spent=budget)
     models = Models(spec, None, plane.hub_token(org, asked.hf_token), folders)
     providers, _ = usable_providers(plane, demand, models, quota)
     shared = [spec.model, spec.revision, spec.trust_remote_code, folders.get(spec.model), asked.provider, asked.gpu]

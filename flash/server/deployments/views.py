@@ -59,6 +59,8 @@ def view_deployment(row: DeploymentRow, url: str) -> Deployment:
         hourly_usd=hourly_usd,
         hourly_share_usd=_share(hourly_usd, sharers.index(row.id), len(sharers)) if row.id in sharers else 0,
         sharing=len(sharers),
+        cost_usd=row.cost_usd,
+        max_cost_usd=row.max_cost_usd,
         **{name: getattr(row, name) for name in stored},
     )
 

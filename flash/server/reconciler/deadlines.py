@@ -49,6 +49,11 @@ class Deadlines:
         self._spent_at: dict[str, datetime] = {}
         """When each budget that is nearly spent runs out."""
 
+    @property
+    def listening_since(self) -> datetime:
+        """When the server last came back from an absence."""
+        return self._listening_since
+
     def step(self) -> None:
         due = self._due()
         now = self._plane.clock()

@@ -13,8 +13,11 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.deployments import DEPLOYED, DeploymentRow
 from flash.server.db.tables.runs import OPEN, MachineRow, RunRow
 from flash.server.metrics import RECONCILER_ERRORS
+from flash.server.reconciler.billing_sync import BillingSync
 from flash.server.reconciler.deadlines import Deadlines
+from flash.server.reconciler.deployment_caps import DeploymentCaps
 from flash.server.reconciler.garbage_collection import GarbageCollector
+from flash.server.reconciler.leases import expire_leases
 from flash.server.reconciler.machine_sync import MachineSync, note_stranded
 from flash.server.reconciler.scale_to_zero import ScaleToZero
 from flash.server.reconciler.termination import Terminator
@@ -36,6 +39,7 @@ class Reconciler:
         self._plane = plane
         self._pause = SHARED_TICK_SECONDS if plane.shared else TICK_SECONDS
         self._deadlines = Deadlines(plane)
+        self._deployment_caps = DeploymentCaps(plane)
         self._garbage = GarbageCollector(plane)
         self._scale_to_zero = ScaleToZero(plane)
         self._answered = threading.Event()
@@ -68,6 +72,8 @@ class Reconciler:
 
     def _supervise(self) -> None:
         self._deadlines.step()
+        expire_leases(self._plane, self._deadlines.listening_since)
+        self._deployment_caps.step()
         self._scale_to_zero.step()
         note_stranded(self._plane)
 
@@ -93,6 +99,7 @@ class _ProviderLoop:
         self._proxy = proxy
         self._machines = MachineSync(plane, proxy.provider)
         self._terminator = Terminator(plane, proxy.provider)
+        self._billing = BillingSync(plane, proxy.provider)
 
     def tick(self, stop: threading.Event, seconds: float) -> None:
         self.sync()
@@ -103,6 +110,7 @@ class _ProviderLoop:
     def sync(self) -> None:
         self._terminator.step()
         self._terminator.sweep(self._machines.step())
+        self._billing.step()
 
     def call_next(self, timeout: float) -> bool:
         began_at = self._clock()

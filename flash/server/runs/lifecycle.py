@@ -183,6 +183,7 @@ def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, mes
     run.message = message or None
     run.ended_at = now
     run.waiting = None
+    run.followed_at = None
     move(session, run, state)
     if state is RunState.DONE:
         retention.drop_optimizer_states(session, run, now)

@@ -111,6 +111,7 @@ def _submit(plane: ControlPlane, org: str, submission: Submission, key: str | No
         request_digest=key and _digest(submission),
         secrets=[SecretRow(name=name, value=plane.vault.seal(value)) for name, value in secrets.items()],
         created_at=plane.clock(),
+        followed_at=plane.clock() if submission.lease else None,
     )
     follow_quote(run, job_cap_basis(lineage.spec, profile))
     if submission.hf_token and not only_local(providers):

@@ -105,7 +105,8 @@ class QueuedRun:
         elif rest:
             known = replace(known, options=Options(rest), offers=None, taken=known.taken | {offer})
         else:
-            known = _Known(Options(why_not="its offers were taken"), now, self._backoff(proxy, now))
+            why_not = f"its offers were taken or refused ({first_line(error)})"
+            known = _Known(Options(why_not=why_not), now, self._backoff(proxy, now))
         self._known[proxy.name] = known
 
     def _backoff(self, proxy: ProviderProxy, now: datetime) -> float:

@@ -51,13 +51,15 @@ class WarmMachine:
         if (self.offer.provider, self.offer.host) in demand.bad_hosts:
             return None
         try:
-            (placed,) = demand.rank([self.offer])
+            (placed,) = demand.rank([self.offer.model_copy(update={"network": None})])  # It has its image.
         except InputError:
             return None
         seconds = placed.seconds and placed.seconds - BOOT_SECONDS
         usd = seconds and seconds * self.offer.hourly_usd / 3600
         disk_gb = int(self.offer.disk_gb or placed.disk_gb)  # Not this run's need: the next must know what there is.
-        placed = placed.model_copy(update={"seconds": seconds, "total_usd": usd, "disk_gb": disk_gb})
+        placed = placed.model_copy(
+            update={"offer": self.offer, "seconds": seconds, "total_usd": usd, "disk_gb": disk_gb}
+        )
         return placed if demand.can_afford(placed) else None
 
 

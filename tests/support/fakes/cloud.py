@@ -46,6 +46,7 @@ ROUGH = dict.fromkeys(("throttled", "unreachable", "bad_gateway", "error_under_2
     **dict.fromkeys(("failing_delete", "stale_stock", "interruption"), 0.2),
 }
 LATE_SECONDS = 20
+DAY = 86_400
 
 
 class Clock:
@@ -77,6 +78,8 @@ class FakeMachine:
     """(since, status)"""
     pending: list = field(default_factory=list, repr=False)
     """(when, action)"""
+    fees_usd: float = 0.0
+    """What no listing shows, such as transfer fees."""
     gone_at: float | None = None
     listed_from: float = 0.0
     working: bool = False
@@ -100,6 +103,7 @@ class FakeCloud:
     interrupt_within = 300
     page_size = 1000
     billing_seconds = 1
+    billing_lag = 3600
     # Subclasses set: name, provider_class, base (the URL's path), routes [(method, pattern, kind, handler's name)],
     # limits {kind or "any": (calls, seconds)}, and the statuses `booting` and `running`.
 
@@ -147,6 +151,17 @@ class FakeCloud:
         ends = [since for since, _ in machine.history[1:]] + [end]
         spans = zip(machine.history, ends, strict=True)
         return sum(self.rate(machine, status) * (until - since) / 3600 for (since, status), until in spans)
+
+    def billed_by_day(self, since, until):
+        """(machine, start of the day, dollars), as the billing API has them by now: `billing_lag` seconds late."""
+        known_until = self.clock.time() - self.billing_lag
+        for machine in self.machines:
+            end = machine.gone_at or self.clock.time()
+            total = self.cost(machine) + machine.fees_usd
+            for day in range(int(machine.created_at // DAY * DAY), int(min(end, known_until)) + 1, DAY):
+                seconds = min(end, known_until, day + DAY) - max(machine.created_at, day)
+                if seconds > 0 and since <= day <= until:
+                    yield machine, day, total * seconds / (end - machine.created_at)
 
     def tick(self):
         """Do what has come due, each thing at its own time, however late this is called."""

@@ -7,7 +7,7 @@ from typing import ClassVar
 import httpx
 
 from flash.providers.runpod import RunPod
-from tests.support.fakes.cloud import FakeCloud, Refusal
+from tests.support.fakes.cloud import DAY, FakeCloud, Refusal
 
 # id: GB, dollars per card-hour, most GPUs in a pod, the hosts' CUDA
 CARDS = {
@@ -43,6 +43,7 @@ class FakeRunPod(FakeCloud):
         ("GET", "/pods", "list", "list"),
         ("DELETE", r"/pods/(\w+)", "terminate", "delete"),
         ("POST", r"/pods/(\w+)/action", "stop", "act"),
+        ("GET", "/billing/pods", "billing", "billing"),
     )
     restart_seconds = 5
     retry_after = 3
@@ -53,6 +54,8 @@ class FakeRunPod(FakeCloud):
         super().__init__(*arguments, **options)
         self.cards = dict(CARDS)
         self.sold_out = set()
+        self.refusals = {}
+        """The status and the words with which a launch of a GPU is refused."""
 
     def take(self, offer):
         self.sold_out.add(offer.key)
@@ -88,6 +91,8 @@ class FakeRunPod(FakeCloud):
             return self.invalid(f"env must hold at most 50 strings: {env}")
         if gpu["id"] not in self.cards:
             return problem(400, f"unknown GPU type {gpu['id']}")
+        if gpu["id"] in self.refusals:
+            return problem(*self.refusals[gpu["id"]])
         if not self.has_credit:
             return problem(402, "Your account balance is too low to rent a pod")
         if not self._in_stock(gpu["id"], gpu["count"], gpu.get("minCudaVersion")) or self.strikes("stale_stock"):
@@ -139,6 +144,17 @@ class FakeRunPod(FakeCloud):
             return problem(409, "the pod is not running")
         self.halt(machine, "EXITED")
         return httpx.Response(200, json=self._pod(machine))
+
+    def billing(self, request):
+        query = self.fields(dict(request.url.params), {"startTime": str, "endTime": str, "bucketSize": str})
+        if query["bucketSize"] != "day":
+            return self.invalid("this fake has only days")
+        since, until = (datetime.fromisoformat(query[name]).timestamp() for name in ("startTime", "endTime"))
+        records = [
+            {"podId": pod.id, "startTime": datetime.fromtimestamp(day, UTC).isoformat(), "totalAmount": usd}
+            for pod, day, usd in self.billed_by_day(since // DAY * DAY, until)
+        ]
+        return httpx.Response(200, json={"records": records, "metadata": {"recordCount": len(records)}})
 
     def _pod(self, machine):
         status = "TERMINATED" if machine.gone_at else machine.status

@@ -3,6 +3,7 @@
 import itertools
 import json
 import operator
+from collections import Counter
 from typing import ClassVar
 
 import httpx
@@ -21,6 +22,8 @@ HOSTS = {
     115: ("RTX 4090", 1, 24564, 0.24, {"duration": 900.0}),
     116: ("RTX 4090", 3, 24564, 1.10, {}),
     117: ("RTX 4090", 2, 24564, 0.85, {}),
+    118: ("RTX 4090", 1, 24564, 0.25, {"inet_down": 40.0}),
+    119: ("RTX 4090", 1, 24564, 0.26, {"cpu_ram": 8000}),
     120: ("A100 SXM4", 1, 40960, 0.66, {}),
     121: ("A100 SXM4", 1, 81920, 1.70, {}),
     130: ("H100 SXM", 1, 81559, 2.40, {}),
@@ -52,12 +55,15 @@ class FakeVast(FakeCloud):
         ("PUT", r"/v0/asks/(\d+)/", "launch", "launch"),
         ("GET", "/v1/instances/", "list", "list"),
         ("DELETE", r"/v0/instances/(\d+)/", "terminate", "delete"),
+        ("GET", "/v0/charges/", "billing", "charges"),
     )
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self._ask_ids = itertools.count(5000)
         self.asks = {next(self._ask_ids): host for host in HOSTS}
+        self.changes = {}
+        """By host: fields that replace those of its offer."""
         self.broken_hosts = set()
         """Their containers cannot be created."""
 
@@ -68,12 +74,14 @@ class FakeVast(FakeCloud):
         host = self.asks[ask]
         card, count, mib, usd, differences = HOSTS[host]
         return {
-            **{"id": ask, "machine_id": host, "gpu_name": card, "num_gpus": count, "gpu_ram": mib, "cpu_ram": 128000},
+            **{"id": ask, "machine_id": host, "gpu_name": card, "num_gpus": count, "gpu_ram": mib},
+            **{"cpu_ram": 128000 * count, "inet_down": 1600.0},
             **{"disk_space": 900.0, "cuda_max_good": 13.0, "bw_nvlink": 0.0, "reliability2": 0.99, "duration": 3e6},
             **{"dph_base": usd, "dph_total": usd + disk_gb * STORAGE_USD_PER_GB_MONTH / 720, "min_bid": usd / 2},
             **{"storage_cost": STORAGE_USD_PER_GB_MONTH, "inet_up_cost": 0.004, "inet_down_cost": 0.003},
             **{"rentable": True, "rented": False, "verified": True, "datacenter": False},
             **differences,
+            **self.changes.get(host, {}),
         }
 
     def search(self, request):
@@ -169,6 +177,18 @@ class FakeVast(FakeCloud):
         if host and host not in self.asks.values():
             self.asks[next(self._ask_ids)] = host  # The same host, under a new id.
         return httpx.Response(200, json={"success": True})
+
+    def charges(self, request):
+        query = self.fields(dict(request.url.params), {"select_filters": str}, {"limit": str, "after_token": str})
+        days = json.loads(query["select_filters"])["day"]
+        totals = Counter()
+        for machine, _, usd in self.billed_by_day(days["gte"], days["lte"]):
+            totals[machine.id] += usd
+        results = [{"type": "instance", "source": f"instance-{one}", "amount": usd} for one, usd in totals.items()]
+        first = int(query.get("after_token", 0))
+        end = first + min(int(query.get("limit", 20)), self.page_size)
+        paging = {"total": len(results), "next_token": str(end) if results[end:] else None}
+        return httpx.Response(200, json={"success": True, "results": results[first:end], **paging})
 
     def new_id(self):
         return str(7_000_000 + len(self.machines))

@@ -83,6 +83,17 @@ def cancel_run(plane: ThePlane, caller: Writer, run_id: str) -> Run:
         return view_run(run, now)
 
 
+@router.post("/{run_id}/lease")
+def renew_lease(plane: ThePlane, caller: Writer, run_id: str) -> Run:
+    """Starts or renews a lease: the run is cancelled unless this is called again within two minutes."""
+    with plane.sessions.begin() as session:
+        run = find_run(session, caller.org, run_id, lock=True)
+        now = plane.clock()
+        if not run.state.ended:
+            run.followed_at = now
+        return view_run(run, now)
+
+
 @router.post("/{run_id}/resume")
 def resume_run(plane: ThePlane, caller: Writer, run_id: str, asked: Resumption | None = None) -> Run:
     """Queues a failed or cancelled run again, from its latest checkpoint."""
@@ -90,6 +101,7 @@ def resume_run(plane: ThePlane, caller: Writer, run_id: str, asked: Resumption |
         run = find_run(session, caller.org, run_id, lock=True)
         now = plane.clock()
         lifecycle.resume(session, run, asked or Resumption(), now)
+        run.followed_at = now if asked and asked.lease else None
         if asked and asked.hf_token and not only_local(run.providers):
             run.hf_token = plane.vault.seal(asked.hf_token)
         return view_run(run, now)

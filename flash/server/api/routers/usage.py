@@ -47,6 +47,7 @@ def get_usage(plane: ThePlane, caller: Reader, since: datetime | None = None) ->
         by_run=[RunTotal(run=run, **_total(bills)) for run, bills in by_run.items()],
         open_machines=current.open_machines,
         hosts=list(hosts),
+        reconciled_usd=sum(bill.cost_usd for bills in by_run.values() for bill in bills if bill.is_reconciled),
         month=current.month,
         **_total([bill for bills in by_run.values() for bill in bills]),
     )

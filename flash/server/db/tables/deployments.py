@@ -38,6 +38,10 @@ class DeploymentRow(Base):
     hf_token: Mapped[str | None]
     """Encrypted."""
     idle_seconds: Mapped[float]
+    max_cost_usd: Mapped[float] = mapped_column(server_default="0")
+    """0 is no cap."""
+    cost_usd: Mapped[float] = mapped_column(default=0.0, server_default="0")
+    """Its share of all its hosts' machines."""
     host_id: Mapped[str | None] = mapped_column(ForeignKey("runs.id"), index=True)
     placed: Mapped[bool] = mapped_column(default=False, index=True)
     """Whether that host is to serve it now."""

@@ -85,6 +85,10 @@ class RunRow(Base):
     """For a serving job: the `base` of the deployments that it can serve."""
     warnings: Mapped[list[Any]] = mapped_column(default=list, server_default="[]")
     best: Mapped[dict[str, Any] | None]
+    followed_at: Mapped[datetime | None] = mapped_column(index=True)
+    """When its follower last renewed its lease. Only for a run that is cancelled once that follower is gone."""
+    apportioned_usd: Mapped[float] = mapped_column(default=0.0, server_default="0")
+    """For a serving job: how much of its bill has been shared out among its deployments."""
     wandb_url: Mapped[str | None]
     evaluation: Mapped[dict[str, Any] | None]
     prediction: Mapped[dict[str, Any] | None]
@@ -183,6 +187,10 @@ class MachineRow(Base):
     cards: Mapped[int] = mapped_column(server_default="1")
     cost_usd: Mapped[float | None]
     """Of its charges, once it is gone, so that a month can be added up in the database."""
+    billing_checks: Mapped[int] = mapped_column(default=0, server_default="0")
+    """How often its cloud's billing API has been asked about it."""
+    is_reconciled: Mapped[bool] = mapped_column(default=False, server_default=false())
+    """Whether its charges add up to what that API has said."""
     attempt_id: Mapped[int] = mapped_column(ForeignKey("attempts.id"), index=True)
     provider: Mapped[str]
     hourly_usd: Mapped[float]
