@@ -1,7 +1,6 @@
 """The plain install, as far as Linux can stand in for a Mac. `make macos` runs these."""
 
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -47,7 +46,6 @@ def test_it_checks_quotes_and_rents_with_no_proc_and_no_torch(plain_python, tiny
     write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(16)])
     spec = write_spec(tmp_path, MODEL, epochs=1, batch_size=8, eval_examples=0)
     spec.write_text(spec.read_text() + '[gpu]\nprovider = "runpod"\n')
-    shutil.copy(ROOT / "flash/envs/scaffolds/single_turn.py", tmp_path / "environment.py")
     log = tmp_path / "linux-only.log"
     mac = {"PYTHONPATH": str(ROOT / "tests/support/macos"), "NOT_ON_MACOS_LOG": str(log)}
     with (
@@ -59,7 +57,8 @@ def test_it_checks_quotes_and_rents_with_no_proc_and_no_torch(plain_python, tiny
         assert subprocess.check_output([*flash.python, "-c", lacks], text=True).split() == ["False", "None"]
 
         assert flash.json("doctor", spec)["ok"]
-        assert flash.json("env", "test", tmp_path / "environment.py")
+        flash("env", "setup", tmp_path / "env")
+        flash("env", "test", tmp_path / "env")
         assert flash.train(spec, "--dry-run")["missing"] == []
         assert flash.train(spec, "--cost")["total_usd"] > 0
         run = flash.train(spec)
