@@ -38,7 +38,7 @@ def test_nothing_is_rented_without_consent_or_a_key(flash, host):
     assert not host.cloud.calls["launch"]
 
 
-@pytest.mark.slow
+@pytest.mark.network
 def test_it_takes_a_step_on_the_cheapest_machine_and_ends_it(flash, host):
     checkup = flash.json("doctor", "--live", "runpod", "--yes")
     found = statuses(checkup)
@@ -49,7 +49,7 @@ def test_it_takes_a_step_on_the_cheapest_machine_and_ends_it(flash, host):
     assert 0 < checkup["cost_usd"] < 0.05 and flash.status(checkup["run"])["step"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.network
 def test_a_machine_that_does_not_boot_is_the_finding_and_is_ended(flash, host):
     host.cloud.inject("stuck", times=2)
     process = flash.start("doctor", "--live", "runpod", "--yes", "--json")

@@ -46,6 +46,7 @@ def test_the_time_in_which_the_server_was_away_does_not_count(world):
     assert world.get(run)["state"] == "cancelled"
 
 
+@pytest.mark.network
 def test_the_command_cancels_as_it_is_ended_and_a_repeat_resumes(tiny_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"input": "a", "output": "b"}])
     command = ["train", write_spec(tmp_path, tiny_model), "--cancel-on-exit", "--idempotency-key=job-1"]

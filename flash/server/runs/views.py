@@ -37,7 +37,7 @@ _ATTEMPT_FIELDS = tuple(Attempt.model_fields)
 # What a view reads of each table.
 _COLUMNS = {
     AttemptRow: ["id", "run_id", *(name for name in _ATTEMPT_FIELDS if name in AttemptRow.__table__.c)],
-    MachineRow: ["provider", "hourly_usd", "state", "problem", "placement", "billing_seconds"],
+    MachineRow: ["provider", "hourly_usd", "state", "problem", "placement", "billing_seconds", "is_reconciled"],
     ChargeRow: ChargeRow.__table__.c.keys(),
 }
 _PARTS_OF_RUNS = (

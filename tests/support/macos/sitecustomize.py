@@ -17,14 +17,10 @@ def package_of(frame):
     return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
-class Platform(str):
-    __hash__ = str.__hash__
-
-    def __eq__(self, other):
-        return other == ("darwin" if package_of(sys._getframe(1)) == "flash" else "linux")
-
-    def __ne__(self, other):
-        return other != ("darwin" if package_of(sys._getframe(1)) == "flash" else "linux")
+class Sys(type(sys)):
+    @property
+    def platform(self):
+        return "darwin" if package_of(sys._getframe(1)) == "flash" else "linux"
 
 
 def caller(frame):
@@ -53,5 +49,5 @@ for name in LINUX_CALLS.split():
     vars(os).pop(name, None)
     if name in os.__all__:
         os.__all__.remove(name)
-sys.platform = Platform(sys.platform)
+sys.__class__ = Sys
 sys.addaudithook(refuse)
