@@ -52,9 +52,10 @@ def test_it_checks_quotes_and_rents_with_no_proc_and_no_torch(plain_python, tiny
         Host(FakeRunPod(time), tmp_path / "cloud", **hub) as host,
         Flash(tmp_path / "data", FLASH_WORKER_IMAGE=IMAGE, **hub, **host.settings, **mac) as flash,
     ):
-        flash.python = [*WITHOUT_PROC, plain_python, "-P"]
+        python = [*WITHOUT_PROC, plain_python, "-P"]
+        flash.program = [*python, "-m", "flash"]
         lacks = "import os, importlib.util as u; print(os.path.exists('/proc/self'), u.find_spec('torch'))"
-        assert subprocess.check_output([*flash.python, "-c", lacks], text=True).split() == ["False", "None"]
+        assert subprocess.check_output([*python, "-c", lacks], text=True).split() == ["False", "None"]
 
         assert flash.json("doctor", spec)["ok"]
         flash("env", "setup", tmp_path / "env")
