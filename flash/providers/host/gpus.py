@@ -6,7 +6,6 @@ import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-import psutil
 from pydantic import BaseModel, ConfigDict, Field
 
 from flash.core.errors import first_line
@@ -119,7 +118,7 @@ def pick_gpus(
 
 def host_memory_gib() -> float:
     """This computer's RAM."""
-    return round(psutil.virtual_memory().total / 2**30, 1)
+    return round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1)
 
 
 def _parse(line: str) -> list[InstalledGpu]:
