@@ -106,7 +106,7 @@ class Client(ApiSession):
             secrets |= wandb_key
         with scratch_folder() as scratch:
             if package is None:
-                spec, package, code = self._pack(spec, scratch)
+                spec, package, code = self._pack(spec, scratch, notify)
             named = spec.environment.id or ""
             if code and is_local(named) and not dry_run:
                 pushed = self.push_environment(default_name(Path(named)), code, spec.project)
@@ -352,9 +352,10 @@ class Client(ApiSession):
             asked.hf_token = self._hub_token(spec.gpu)
         return Checkup(**self.call("POST", "/doctor", json=asked.model_dump()))
 
-    def _pack(self, spec: RunSpec, scratch: Path) -> tuple[RunSpec, Path | None, Path | None]:
+    def _pack(self, spec: RunSpec, scratch: Path, notify: Notify) -> tuple[RunSpec, Path | None, Path | None]:
         """The spec with a pushed environment pinned, the run's package if it needs one, and its code's archive."""
         from flash.client.packing import spec_to_pack  # They bring the readers of every data format.
+        from flash.data.text.files import unread_files
         from flash.envs.packaging.package import pack, pack_environment
         from flash.envs.packaging.selection import select_files
 
@@ -370,6 +371,8 @@ class Client(ApiSession):
             self.download_environment(pushed, workspace.code)
             spec = with_environment(spec, pushed.pinned)
         code = workspace.code if named.id else None
+        for warning in unread_files(named, spec.algorithm):
+            notify("warning", warning)
         pack(spec.environment, workspace.package, code, adapter)
         return spec, workspace.package, code
 

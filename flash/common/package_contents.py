@@ -28,6 +28,7 @@ ENVIRONMENT_LIMITS = ArchiveLimits(
     advice="give it a folder of its own, and keep large data elsewhere, named by environment.dataset",
 )
 MOST_NAMED_FILES = 10
+_IN_CODE = "Take it out, put it in a variable, and name that variable in [environment] secrets"
 PACKAGE_LIMITS = ArchiveLimits(
     "the run's package", 8 * 2**30, 8 * 2**30, entries=20_000, advice="use a part of the data"
 )
@@ -121,7 +122,7 @@ def _survey(members: Iterable[ArchiveMember], entry: str = ENTRY_FILE, search: b
             break
         files.append((member.name, member.executable, content.hexdigest()))
         size += member.size
-    _refuse_tokens(tokens)
+    refuse_tokens(tokens, "the environment's folder", _IN_CODE)
     files.sort()
     names = [name for name, _, _ in files]
     if entry not in names:
@@ -130,12 +131,10 @@ def _survey(members: Iterable[ArchiveMember], entry: str = ENTRY_FILE, search: b
     return Contents(entry, digest, names, size)
 
 
-def _refuse_tokens(tokens: dict[str, FoundSecret]) -> None:
+def refuse_tokens(tokens: dict[str, FoundSecret], folder: str, remedy: str) -> None:
+    """Raises if any file holds one. `folder` is where their ALLOW_LIST belongs."""
     if not tokens:
         return
     lines = [f"{name} line {token.line}: this looks like {token.kind}" for name, token in tokens.items()]
-    advice = (
-        "Take it out, put it in a variable, and name that variable in [environment] secrets. "
-        f"To ship a file as it is, write its path on a line of {ALLOW_LIST} in the environment's folder"
-    )
+    advice = f"{remedy}. To ship a file as it is, write its path on a line of {ALLOW_LIST} in {folder}"
     raise InputError("\n".join([*lines, advice]))

@@ -17,8 +17,9 @@ from pathspec import GitIgnoreSpec
 from pydantic import BaseModel, ValidationError
 
 from flash.core.errors import FlashError, InputError, did_you_mean, first_line
+from flash.data.private_documents import private_documents, private_lines
 from flash.data.readers import is_data_file
-from flash.data.readers.document_file import is_document
+from flash.data.readers.document_file import is_about_the_data, is_document
 from flash.data.splits import HELD_OUT_SPLITS
 
 _HUB = re.compile(
@@ -34,26 +35,29 @@ _SPLIT_OF_WORD = {
 _SPLITS = {"train": ("train",), "eval": tuple(dict.fromkeys(_SPLIT_OF_WORD[word] for word in HELD_OUT_SPLITS))}
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(?:-[0-9a-f]+)?(?=\.[^/]*$)|(?<![^-_./])\d+(?=\.[^/\d]*$)")
 _HIDDEN = re.compile(r"(^|/)(\.|__)")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\.(md|txt)", re.IGNORECASE)
 _NOT_ROWS = re.compile(
     r"(dataset_infos?|dataset_dict|state|config)\.json|(readme|licen[cs]e|requirements)\.txt", re.IGNORECASE
 )
 
 
+class AllPrivateError(InputError):
+    """A folder or glob has documents, and every one is left out."""
+
+
 def data_files(reference: str, split: str, documents: bool = False) -> list[Path]:
     """A file or a glob gives what it names; a folder or a repository gives the shards of `split`, train or eval.
 
-    With `documents`, one that has no other data file gives its `.txt` and `.md` files.
+    With `documents`, one that has no other data file gives its `.txt` and `.md` files, less the private ones.
     """
     if reference.startswith("hf://"):
         return _download(reference, split, documents)
     path = Path(reference)
     if path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in visible_files(reference)]
+        names = [file.relative_to(path).as_posix() for file in _usable_files(reference, documents)]
         return [path / name for name in _shards(reference, path.name, names, split, documents)]
     if path.exists():
         return [path]
-    if matches := _readable(list(map(str, visible_files(reference))), documents):
+    if matches := _readable(list(map(str, _usable_files(reference, documents))), documents):
         return sorted(map(Path, matches))
     raise InputError(f"{reference} does not exist")
 
@@ -69,9 +73,13 @@ def visible_files(reference: str) -> list[Path]:
     return sorted(file for file in found if file.is_file())
 
 
-def is_about_the_data(name: str) -> bool:
-    """Whether it names a README or a licence."""
-    return bool(_ABOUT_THE_DATA.fullmatch(name))
+def _usable_files(reference: str, documents: bool) -> list[Path]:
+    files = visible_files(reference)
+    private = private_documents(reference, files) if documents else {}
+    usable = [file for file in files if file not in private]
+    if private and not _readable(list(map(str, usable)), documents):
+        raise AllPrivateError("\n".join([f"{reference}: no document is left", *private_lines(reference, private)]))
+    return usable
 
 
 class _Listing(BaseModel):

@@ -133,7 +133,7 @@ def test_rows_are_read_as_before(tmp_path):
     prompts = write_files(tmp_path / "prompts", {"README.md": "About", "train.txt": "one\ntwo\n"})
     for spec in (make_spec(dataset=tables), make_spec("opd", train={"teacher_model": "a/b"}, dataset=prompts)):
         assert with_documents(spec) == spec
-        assert not list(unread_files(spec))
+        assert not list(unread_files(spec.environment, spec.algorithm))
     assert data_files(str(tables), "train", documents=True) == [tables / "a.csv"]
     assert data_files(f"{tables}/*", "train", documents=True) == [tables / "a.csv"]
 
@@ -150,7 +150,7 @@ def test_rows_are_read_as_before(tmp_path):
 def test_what_a_folder_leaves_out_is_named(tmp_path, names, read, warning):
     write_files(tmp_path, dict.fromkeys(names, "text"))
     assert data_files(str(tmp_path), "train", documents=True) == [tmp_path / name for name in read]
-    found = list(unread_files(with_documents(make_spec(dataset=tmp_path))))
+    found = list(unread_files(with_documents(make_spec(dataset=tmp_path)).environment, "sft"))
     assert [warning in one for one in found] == ([True] if warning else [])
 
 

@@ -1,6 +1,5 @@
 """Pushed environments, what is left out of one, and what its checks have found."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,6 @@ from flash.core.wording import counted
 
 if TYPE_CHECKING:
     from flash.envs.checks.report import CheckReport
-
-SHOWN_NAMES = 8
 
 
 def show_environments(environments: list[EnvironmentVersion]) -> None:
@@ -28,15 +25,10 @@ def show_environments(environments: list[EnvironmentVersion]) -> None:
 
 def show_left_out(left_out: Mapping[str, str]) -> None:
     """The files that do not ship with an environment, each given with its reason."""
-    from flash.envs.packaging.selection import HOUSEKEEPING
+    from flash.common.exclusions import left_out_lines
 
-    by_reason = defaultdict(list)
-    for name, reason in left_out.items():
-        if reason != HOUSEKEEPING:
-            by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        more = f" and {len(names) - SHOWN_NAMES:,} more" if len(names) > SHOWN_NAMES else ""
-        console.note(f"Left out ({reason}): {', '.join(names[:SHOWN_NAMES])}{more}")
+    for line in left_out_lines(left_out):
+        console.note(line)
 
 
 def report_as_json(report: "CheckReport") -> dict[str, Any]:

@@ -11,18 +11,17 @@ from flash.cli.output import console
 from flash.cli.output.environments import show_left_out
 from flash.cli.preflight.inputs import resolve_environment
 from flash.cli.preflight.judge import check_with_judge, find_judge_key
-from flash.common.package_contents import ENTRY_FILE
+from flash.common.package_contents import ENTRY_FILE, EVAL, TRAIN
 from flash.common.secrets import find_secrets
 from flash.core.errors import InputError
 from flash.data.location import LocatedError, SourceLocation
 from flash.data.readers import is_data_file
 from flash.data.readers.document_file import is_document
-from flash.data.sources import data_files
 from flash.data.task import within_limit
-from flash.data.text.files import with_text_key
+from flash.data.text.files import unread_files, with_text_key
 from flash.envs.checks.report import CheckReport
 from flash.envs.loading import make_task
-from flash.envs.packaging.package import PackageLayout
+from flash.envs.packaging.package import PackageLayout, files_to_pack
 from flash.envs.packaging.selection import check_limits
 from flash.spec.algorithms import objective_of, preferences_of
 from flash.spec.loading import load_environment_spec, load_spec, spec_beside
@@ -59,9 +58,8 @@ def check_in_place(
             secrets = find_secrets(spec.secrets, folders) | find_judge_key(spec, folders)
             entry, too_large = _stage(spec.id, Path(scratch)) if spec.id else (None, None)
             spec = with_text_key(spec, algorithm)
-            train_files = data_files(spec.dataset, "train", bool(spec.text)) if spec.dataset else []
-            eval_files = data_files(spec.eval_dataset, "eval", bool(spec.text)) if spec.eval_dataset else []
-            layout = PackageLayout(entry, train_files, eval_files)
+            console.warn(*unread_files(spec, algorithm))
+            layout = PackageLayout(entry, files_to_pack(spec, TRAIN), files_to_pack(spec, EVAL))
             source = SourceLocation(entry.name) if entry else source
             if entry and preferences_of(algorithm):
                 raise InputError(f"{algorithm} reads its rows from a data file: an environment.py has no bad answers")

@@ -71,7 +71,7 @@ def gather_inputs(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Run
             spec = with_environment(spec, environment.pinned)
     except InputError as error:
         raise InputError(f"environment.id: {error}") from None
-    console.warn(*unread_files(spec))
+    console.warn(*unread_files(spec.environment, spec.algorithm))
     pack(spec.environment, workspace.package, workspace.code if reference else None, adapter)
     return spec
 

@@ -1,5 +1,6 @@
 """Reads a text or Markdown file as one document."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,11 +9,17 @@ from flash.data.location import Record, SourceLocation
 from flash.data.readers.data_file import DOCUMENT_FORMATS, DataFile, format_of, open_unzipped
 
 TEXT_FIELD = "text"
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)\.(md|txt)", re.IGNORECASE)
 
 
 def is_document(path: str | Path) -> bool:
     """Whether its suffix is that of plain text or Markdown."""
     return format_of(Path(path)) in DOCUMENT_FORMATS
+
+
+def is_about_the_data(name: str) -> bool:
+    """Whether it names a README or a licence."""
+    return bool(_ABOUT_THE_DATA.fullmatch(name))
 
 
 def read_document(file: DataFile) -> Iterator[Record]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from flash.core.errors import InputError
 from flash.core.wording import counted
 from flash.data.location import SourceLocation, first_few
+from flash.data.private_documents import private_documents, private_lines
 from flash.data.readers import is_data_file
-from flash.data.readers.document_file import TEXT_FIELD, is_document
-from flash.data.sources import data_files, is_about_the_data, visible_files
+from flash.data.readers.document_file import TEXT_FIELD, is_about_the_data, is_document
+from flash.data.sources import AllPrivateError, data_files, visible_files
 from flash.spec.algorithms import ALGORITHMS
 from flash.spec.schema import EnvironmentSpec, RunSpec
 from flash.spec.validation import text_problems
@@ -43,10 +44,9 @@ def document_names(files: Sequence[Path]) -> dict[Path, str]:
     return {file: file.absolute().relative_to(shared).as_posix() for file in files if is_document(file)}
 
 
-def unread_files(spec: RunSpec) -> Iterator[str]:
+def unread_files(environment: EnvironmentSpec, algorithm: str | None) -> Iterator[str]:
     """Warnings about what a local folder or glob of documents holds, and the run does not read."""
-    environment = spec.environment
-    if environment.id or not spec.info.trains_raw_text:
+    if environment.id or not ALGORITHMS[algorithm or "sft"].trains_raw_text:
         return
     references = {"train": environment.dataset, "eval": environment.eval_dataset}
     local = {split: name for split, name in references.items() if name and not name.startswith("hf://")}
@@ -56,6 +56,9 @@ def unread_files(spec: RunSpec) -> Iterator[str]:
             read.update(data_files(reference, split, documents=bool(environment.text)))
     for reference in dict.fromkeys(local.values()):
         files = visible_files(reference)
+        private = private_documents(reference, files) if environment.text else {}
+        yield from private_lines(reference, private)
+        files = [file for file in files if file not in private]
         documents = [file for file in files if is_document(file) and not is_about_the_data(file.name)]
         others = [file for file in files if not is_document(file)]
         reasons: dict[str, list[Path]] = {}
@@ -75,6 +78,8 @@ def _names_documents(dataset: str) -> bool:
         return is_document(dataset)
     try:
         return all(map(is_document, data_files(dataset, "train", documents=True)))
+    except AllPrivateError:  # Read as rows, they would ship after all.
+        return True
     except InputError:  # It is reported when the files are packed.
         return False
 

@@ -26,6 +26,7 @@ from flash.data.formats.images import (
     path_of,
     source_of,
 )
+from flash.data.private_documents import refuse_keys
 from flash.data.readers import read_records
 from flash.data.readers.data_file import DataFile, format_of
 from flash.data.sources import data_files
@@ -86,6 +87,17 @@ def pack(spec: EnvironmentSpec, archive: Path, code: Path | None = None, adapter
             write_archive(file, _members(spec, code, adapter, scratch), level=1)
 
 
+def files_to_pack(spec: EnvironmentSpec, split: str) -> list[Path]:
+    """The data files of TRAIN or EVAL. A document that holds a key is refused."""
+    reference = spec.dataset if split == TRAIN else spec.eval_dataset
+    if not reference:
+        return []
+    files = data_files(reference, split, documents=bool(spec.text))
+    if spec.text:
+        refuse_keys(reference, files)
+    return files
+
+
 def unpack(archive: Path, root: Path) -> None:
     """Extract a run's package, within the limits on its size."""
     unpack_archive(archive, root, PACKAGE_LIMITS)
@@ -109,7 +121,7 @@ def _members(
 
 def _data(spec: EnvironmentSpec, scratch: Path) -> Iterator[ArchiveMember]:
     for split, reference in ((TRAIN, spec.dataset), (EVAL, spec.eval_dataset)):
-        files = data_files(reference, split, documents=bool(spec.text)) if reference else []
+        files = files_to_pack(spec, split)
         documents = document_names(files) if spec.text else {}
         if len(documents) >= PACKAGE_LIMITS.entries:
             most = f"a run takes under {PACKAGE_LIMITS.entries:,} files"

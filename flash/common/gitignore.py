@@ -1,4 +1,4 @@
-"""What git ignores in an environment's folder, whether or not it is in a repository."""
+"""What git ignores in a folder, whether or not it is in a repository."""
 
 import contextlib
 import os
@@ -56,7 +56,7 @@ class GitIgnore:
 
 
 def _outer_rules(entry: Path) -> list[_Rule]:
-    """Those of the enclosing repository, less any that would ignore the environment as a whole."""
+    """Those of the enclosing repository, less any that would ignore the entry file, and so the folder as a whole."""
     root = entry.parent
     top = next((folder for folder in entry.parents if (folder / ".git").exists()), None)
     if top is None:
