@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from flash.common.secrets import mask
+from flash.common.secrets import mask, without_placeholders
 from flash.core.events import LONGEST_TEXT, Ended, Evaluated, Event, Judged, Log, Progress, Warned
 from flash.core.verdict import Verdict
 
@@ -26,8 +26,8 @@ def without_secrets(value: Any, secrets: Collection[str], longest: int | None = 
 
 
 def masked_record(record: M, secrets: Collection[str], longest: int | None = None) -> M:
-    """A copy with every text in it masked."""
-    return type(record).model_validate(without_secrets(record.model_dump(), secrets, longest))
+    """A copy with every text in it masked. Records hold prompts and answers, which no placeholder may change."""
+    return type(record).model_validate(without_secrets(record.model_dump(), without_placeholders(secrets), longest))
 
 
 def masked(event: E, secrets: Collection[str]) -> E:

@@ -17,8 +17,8 @@ from flash.core.errors import InputError
 WANDB_KEY = "WANDB_API_KEY"
 ENV_FILES = (".env.local", ".env")
 LONGEST_VALUE = 2**16
-# A shorter line of a value, such as `{`, gives nothing away.
-_SHORTEST_MASKED_LINE = 8
+# A shorter value is a placeholder such as `test`, and a shorter line of one, such as `{`, gives nothing away.
+SHORTEST_SECRET = 8
 
 
 def find_secrets(names: Sequence[str], folders: Iterable[Path], key: str = "environment.secrets") -> dict[str, str]:
@@ -63,13 +63,18 @@ def mask(text: str, values: Iterable[str] | Mapping[str, str]) -> str:
     return re.sub("|".join(map(re.escape, present)), "***", text) if present else text
 
 
+def without_placeholders(values: Iterable[str]) -> list[str]:
+    """Those to mask in prompts and answers, where a short value would match plain words. Logs mask them all."""
+    return [value for value in values if len(value.strip()) >= SHORTEST_SECRET]
+
+
 @lru_cache(maxsize=1)  # For the lines of one report.
 def _forms(values: tuple[str, ...]) -> list[str]:
     """Longest first."""
     forms = set()
     for value in values:
         forms |= {value, value.strip(), repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe="")}
-        forms |= {line for line in map(str.strip, value.splitlines()) if len(line) >= _SHORTEST_MASKED_LINE}
+        forms |= {line for line in map(str.strip, value.splitlines()) if len(line) >= SHORTEST_SECRET}
     return sorted(filter(None, forms), key=len, reverse=True)
 
 

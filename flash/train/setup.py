@@ -9,6 +9,7 @@ from flash.chat.renderer import Renderer
 from flash.chat.teacher_tokens import translator_for
 from flash.common.caches import rows_of_trainer
 from flash.common.model_api.meter import Meter
+from flash.common.secrets import without_placeholders
 from flash.common.workspace import Workspace
 from flash.core.adapter_config import HEAD
 from flash.core.errors import InputError
@@ -79,12 +80,12 @@ class Setup:
     def build(self, task: Task) -> TrainingRun:
         workspace = self.workspace
         assignment = self._assignment
-        secrets = list(self._secrets.values())
+        secrets = without_placeholders(self._secrets.values())
         student = self._located(ModelSource.of(self._spec))
         renderer = Renderer.load(student, self._date, self._spec.thinking)
         state = read_state(workspace.resume) if assignment.resume else TrainerState(step=0, before={})
         data = self._prepare(task, renderer, state)
-        write_prompt_files(workspace.prompt_files, data, student, renderer, secrets)
+        write_prompt_files(workspace.prompt_files, data, student, renderer, secrets, self.reporter)
 
         if isinstance(task, JudgedTask):
             self._connect_judge(task.judge)

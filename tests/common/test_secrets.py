@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from flash.common.redaction import masked_record
 from flash.common.secrets import find_secrets, mask
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError, InputError
+from flash.core.verdict import Outcome
 from flash.server.startup.key_rotation import reencrypt
 from flash.server.storage.encryption import Vault
 from tests.support.harness.control_plane import SPEC, World, cloud, ended, report, tar_gz
@@ -37,6 +39,11 @@ def test_masking_covers_quoted_forms_and_single_lines():
     text = f"abc abcdef {key!r} {json.dumps('pä/ss')} p%C3%A4%2Fss c2VjcmV0IGtleQ== }}"
     assert mask(text, ["abc", "abcdef", key, "pä/ss", ""]) == "*** *** '***' \"***\" *** *** }"
     assert mask("KEY abc", {"KEY": "abc"}) == "KEY ***"
+
+
+def test_a_placeholder_does_not_change_a_stored_answer():
+    outcome = Outcome(score=1, answer=f"the latest {VALUE}")
+    assert masked_record(outcome, ["test", VALUE]).answer == "the latest ***"
 
 
 def test_a_workspace_keeps_them_from_other_users(tmp_path):

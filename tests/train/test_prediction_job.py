@@ -122,3 +122,11 @@ def test_the_file_is_completed_from_any_byte_and_other_rows_are_never_replaced(t
 def test_json_lines_are_not_written_under_another_formats_name(tmp_path, name):
     with pytest.raises(InputError, match="JSON Lines"):
         require_writable(tmp_path / name, tmp_path / "rows.csv")
+
+
+def test_a_secret_is_masked_in_a_prediction_and_a_placeholder_is_not(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(prediction, "answer_of", lambda _: "the latest open-sesame")
+    file = write_rows(tmp_path / "rows.jsonl", [{"input": "a"}])
+    settings = (base_tables(str(tiny_model)), file, "train.max_completion_tokens=1")
+    (row,), _ = predict(tmp_path / "job", *settings, secrets={"SHORT": "test", "LONG": "open-sesame"})
+    assert row["prediction"] == "the latest ***"

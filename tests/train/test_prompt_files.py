@@ -7,6 +7,7 @@ import pytest
 from flash.chat.model_source import ModelSource
 from flash.core.prompting import PROMPTING_FILE, Prompting
 from flash.train.checkpoints.prompt_files import ROWS_COMPARED, shared_prompting, write_prompt_files
+from flash.train.reporter import Reporter
 from tests.support.harness.scripted import scripted_stage
 from tests.support.models.templates import chat
 
@@ -35,8 +36,11 @@ def load_environment():
     ("written", "kept"), [("'Be brief. Key: hunter2hunter2'", "Be brief. Key: "), ("'About ' + example.input", None)]
 )
 def test_an_environments_prompt_and_tools_are_kept_but_no_row_and_no_secret(tmp_path, written, kept):
+    events = []
+    secrets = ["hunter2hunter2", "brief"]  # The second is too short to be one.
     with scripted_stage(tmp_path, ENVIRONMENT.replace("SYSTEM", written), train={"eval_examples": 0}) as stage:
-        write_prompt_files(tmp_path / "files", stage.data, ModelSource("m"), stage.renderer, ["hunter2hunter2"])
+        write_prompt_files(tmp_path / "files", stage.data, ModelSource("m"), stage.renderer, secrets, Reporter(events.append))
+    assert [event.code for event in events] == (["masked_prompt"] if kept else [])
     prompting = Prompting.model_validate_json((tmp_path / "files" / PROMPTING_FILE).read_bytes())
     assert [tool["function"]["name"] for tool in prompting.tools] == ["track"]
     assert prompting.system.startswith(kept) if kept else prompting.system is None

@@ -8,20 +8,29 @@ from flash.chat.export_files import write_export_files
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
 from flash.common.redaction import masked_record
+from flash.core.events import Warned
 from flash.core.messages import Message, Tool
 from flash.core.prompting import Prompting
 from flash.data.prepare import PreparedData
 from flash.data.tables.rows import Row
+from flash.train.reporter import Reporter
 
 # A sample, so that a large set is not read again. Rows at even steps would miss kinds that take turns.
 ROWS_COMPARED = 256
+_MASKED = (
+    "the system prompt or a tool's schema holds the value of a secret. Exports and deployments have *** in its place, "
+    "so they are not prompted as training and the verdict are. Take it out of the prompt, or of environment.secrets"
+)
 
 
 def write_prompt_files(
-    folder: Path, data: PreparedData, source: ModelSource, renderer: Renderer, secrets: Collection[str]
+    folder: Path, data: PreparedData, source: ModelSource, renderer: Renderer, secrets: Collection[str], reporter: Reporter
 ) -> None:
     """Fills `folder`, whose files are then copied into each checkpoint."""
-    prompting = masked_record(shared_prompting(data.rows, data.spec.environment.system), secrets)
+    trained = shared_prompting(data.rows, data.spec.environment.system)
+    prompting = masked_record(trained, secrets)
+    if prompting != trained:
+        reporter.send(Warned(code="masked_prompt", step=0, text=_MASKED, keys=["environment.secrets"]))
     if data.spec.environment.text:
         prompting.start_tokens = renderer.raw_text_tokenizer.start
     write_export_files(folder, source, renderer, prompting, data.spec.train.stop_sequences)

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from flash.common.secrets import mask
+from flash.common.secrets import mask, without_placeholders
 from flash.common.workspace import Workspace
 from flash.core.errors import ScoringError
 from flash.core.events import Predicted
@@ -120,7 +120,7 @@ class _PartWriter:
         self._column = inputs.spec.column
         self._records = records
         self._count = count
-        self._secrets = secrets
+        self._secrets = without_placeholders(secrets)
         self._reporter = reporter
         self._written = inputs.assignment.rows_done
         self._began_at = self._written_at = self._shown_at = 0.0

@@ -12,6 +12,7 @@ const WARNINGS = new Map([
   ["sampler_drift", "The sampler's log-probs differ from the trainer's"],
   ["held_out_falling", "The held-out score is getting worse"],
   ["not_finite", "A loss or a gradient was NaN or infinite"],
+  ["masked_prompt", "A secret is masked in the prompt that ships"],
   ["no_verdict", "The run ended without a verdict"],
 ]);
 
