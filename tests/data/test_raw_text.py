@@ -98,6 +98,14 @@ def test_a_column_is_read_whatever_its_case_and_empty_rows_are_counted(tmp_path)
     assert data.dropped == {"empty document": 3}
 
 
+def test_a_row_that_is_marked_bad_is_dropped_and_a_class_is_no_mark(tmp_path):
+    marks = [{"kto_tag": True}, {"label": 0}, {"label": "negative"}, {"kto_tag": False}, {"feedback": "thumbs_down"}]
+    rows = [{"text": prose(number)} | mark for number, mark in enumerate(marks)]
+    data = prepared(tmp_path, dataset=write_rows(tmp_path / "rows.jsonl", rows), text="text")
+    assert sorted(trained(data.rows)) == [f"rows.jsonl line {line}" for line in (1, 2, 3)]
+    assert data.dropped == {"a rejected answer (by `kto_tag`)": 1, "a rejected answer (by `feedback`)": 1}
+
+
 @pytest.mark.parametrize(
     ("row", "keys", "message"),
     [

@@ -103,6 +103,12 @@ def is_rated_down(message: dict[str, Any]) -> bool:
     )
 
 
+def certain_rejection(fields: dict[str, Any], names: tuple[str, ...]) -> "Rejection | None":
+    """By a mark that cannot be a class. Without an answer to compare it with, no other mark can be told from one."""
+    marks = (rating for rating in rating_cells(fields, names) if rating.is_bad and rating.is_verdict)
+    return next((Rejection(rating.column) for rating in marks), None)
+
+
 def spelling(cell: Any) -> str:
     """One spelling for JSON and spreadsheets: `false` and `FALSE`, `0` and `0.0`, `thumbs_down` and `Thumbs Down`."""
     return _spelling(str(cell)[:40])

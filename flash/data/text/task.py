@@ -9,6 +9,7 @@ from flash.chat.tokenizing.documents import chunks_of
 from flash.core.errors import InputError, did_you_mean
 from flash.core.wording import counted
 from flash.data.formats.columns import ColumnFinder, NoColumnError
+from flash.data.formats.ratings import certain_rejection
 from flash.data.location import LocatedError, Record, SourceLocation
 from flash.data.readers import read_records
 from flash.data.readers.document_file import TEXT_FIELD
@@ -25,6 +26,7 @@ class _Document(NamedTuple):
     where: SourceLocation
     text: str
     fault: str | None = None
+    drop_reason: str | None = None
 
 
 class TextTask(Task):
@@ -105,7 +107,10 @@ class TextTask(Task):
                 has_column = True
             except NoColumnError:
                 value = None
-            if isinstance(value, list | dict):
+            others = tuple(str(name) for name in record.fields if str(name).casefold() != self._column.casefold())
+            if rejection := certain_rejection(record.fields, others):
+                yield _Document(record.where, "", drop_reason=rejection.reason)
+            elif isinstance(value, list | dict):
                 kind = "a list" if isinstance(value, list) else "an object"
                 yield _Document(record.where, "", f"`{self._column}` holds {kind}, and environment.text needs text")
             else:
@@ -124,11 +129,11 @@ class TextTask(Task):
 
 
 def _example_of(number: int, document: _Document) -> Example:
-    where, text, fault = document
+    where, text, fault, drop_reason = document
     if fault:
         return Example.unreadable(number, where, fault)
     if not text or text.isspace():
-        return Example(number, where, "", [], [], drop_reason="empty document")
+        return Example(number, where, "", [], [], drop_reason=drop_reason or "empty document")
     exact = hashlib.blake2b(digest_size=8)
     folded = hashlib.blake2b(digest_size=8)
     excerpt = ""
