@@ -26,7 +26,15 @@ from flash.core.ids import CheckpointRef, file_digest
 from flash.core.probe import PROBE_FILE
 from flash.core.prompting import PROMPTING_FILE, TEMPLATE_FILE, Prompting
 from flash.core.wire import ADAPTER_FILES
-from flash.results.model_card import CARD_FILE, TOOLS_NEEDED, gguf_commands, loading_code, model_card, raw_text_in_gguf
+from flash.results.model_card import (
+    CARD_FILE,
+    TOOLS_NEEDED,
+    gguf_commands,
+    loading_code,
+    model_card,
+    prompt_caveats,
+    raw_text_in_gguf,
+)
 
 if TYPE_CHECKING:
     from flash.client.hub_upload import Repository
@@ -71,6 +79,7 @@ class Export:
     def __post_init__(self) -> None:
         self._llama_cpp = LlamaCpp.find(self.gguf, self.check) if self.gguf else None
         self._gguf_check: GgufCheck | None = None
+        self._omits_system_prompt = False
         wanted = self.wanted
         self._client = connect()
         self._checkpoint = self._client.checkpoint(wanted)
@@ -156,6 +165,7 @@ class Export:
             console.warn("the checkpoint does not record a system prompt that its environment's code may have built")
         file = adapter / PROMPTING_FILE
         prompting = Prompting.model_validate_json(file.read_bytes()) if file.exists() else Prompting()
+        self._omits_system_prompt = not self.system_prompt and bool(prompting.system or environment.get("system"))
         prompting.system = system
         renderer = Renderer.load(self._source, self._run.created_at.date(), self._thinking)
         write_export_files(adapter, self._source, renderer, prompting, self._stop_sequences)
@@ -175,9 +185,20 @@ class Export:
             self._gguf_check = GgufCheck(**outcome["check"])
             console.note(self._gguf_check.summary(), "dim")
         console.warn(*outcome.get("warnings", ()))
-        card = model_card(self._run, self._checkpoint, adapter / ADAPTER_FILES[1], self.merge, prompting, self.gguf)
+        console.warn(*prompt_caveats(self._run, self._omits_system_prompt))
+        card = model_card(
+            self._run,
+            self._checkpoint,
+            adapter / ADAPTER_FILES[1],
+            self.merge,
+            prompting,
+            self.gguf,
+            self._gguf_check,
+            self._omits_system_prompt,
+        )
         (built / CARD_FILE).write_text(card, encoding="utf-8")
-        return self.check and prompting is not None and not why
+        answers_differ = self._gguf_check is not None and self._gguf_check.answers_differ
+        return self.check and prompting is not None and not why and not answers_differ
 
     def _load(self, adapter: Path, built: Path, prompting: Prompting | None) -> dict[str, Any]:
         if not (find_spec("torch") and find_spec("peft")):

@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel
 
+# With a smaller share of the verdict's answers, the file does not pass for the model that was judged.
+LEAST_SAME_ANSWERS = 0.75
+
 
 class GgufCheck(BaseModel):
     """What llama.cpp did with a GGUF file."""
@@ -18,6 +21,10 @@ class GgufCheck(BaseModel):
     tool_calls: int = 0
     """The turns in which the model called a tool."""
     parsed_tool_calls: int = 0
+
+    @property
+    def answers_differ(self) -> bool:
+        return self.same_answers < LEAST_SAME_ANSWERS * self.answers
 
     def summary(self) -> str:
         found = [f"{self.same_prompts} of {self.prompts} prompts have training's tokens", "it stops where a turn ends"]

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from flash.core.adapter_config import HEAD, VLLM_HEAD_FAMILIES
 from flash.core.gguf import MODELFILE, gguf_name
+from flash.core.gguf_check import GgufCheck
 from flash.core.nf4 import NF4_SETTINGS
 from flash.core.profile import Quantization
 from flash.core.prompting import TEMPLATE_FILE, Prompting
@@ -118,6 +119,8 @@ def model_card(
     merged: bool,
     prompting: Prompting | None = None,
     gguf: str | None = None,
+    gguf_check: GgufCheck | None = None,
+    omits_system_prompt: bool = False,
 ) -> str:
     """`prompting` is None for an export without a chat template of its own."""
     head: dict[str, Any] = {"library_name": "transformers" if merged else "peft", "pipeline_tag": "text-generation"}
@@ -130,6 +133,8 @@ def model_card(
     what = f"{base} with a LoRA adapter merged into it" if merged else f"A LoRA adapter for {base}"
     steps = f"step {checkpoint.step} of {run.steps}" if run.steps else f"step {checkpoint.step}"
     thinking = bool(run.spec.get("thinking"))
+    caveats = prompt_caveats(run, omits_system_prompt)
+    use = _gguf_use(run, gguf, prompting) if gguf else _use(run, checkpoint, weights, merged, prompting, not caveats)
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"]),
         CARD_MARK,
@@ -137,16 +142,30 @@ def model_card(
         f"{what}, trained with {run.algorithm.upper()} by Flash. This is {steps}.",
         f"It was trained with `enable_thinking={thinking}`.",
         "## Use",
-        *(_gguf_use(run, gguf, prompting) if gguf else _use(run, checkpoint, weights, merged, prompting)),
+        *use,
         "## Verdict",
+        *(f"**Note:** {caveat}." for caveat in caveats),
+        *([_conversion(gguf, gguf_check)] if gguf else []),
         _verdict(run, checkpoint),
         "## Spec",
         _block(json.dumps(_public(run.spec), indent=2, ensure_ascii=False), "json"),
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None) -> list[str]:
+def prompt_caveats(run: Run, omits_system_prompt: bool) -> list[str]:
+    """How an export is prompted otherwise than training and the verdict were."""
+    if omits_system_prompt:
+        return [
+            "it was trained and judged with a system prompt that this export leaves out, "
+            "so the verdict holds only for requests that bring that prompt"
+        ]
+    if any(alert.code == "masked_prompt" for alert in run.warnings):
+        return ["a secret in its system prompt or tools is masked here and was not in training, so the verdict may not hold"]
+    return []
+
+
+def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None, is_as_trained: bool) -> list[str]:
     is_local = PurePath(run.model).is_absolute()  # An upload then does not name the base.
     form = checkpoint.quantization
     tools = "tools=tools, " if prompting and prompting.tools else ""
@@ -175,7 +194,7 @@ def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, promptin
         notes.append("Do not merge it with PEFT where the head is tied: that would change the embedding too.")
     if start:
         notes.append(f"It was trained on raw text that began with the tokens {start}: prompt it at `/v1/completions`.")
-    else:
+    elif is_as_trained:
         notes.append("The chat template writes messages and `tools` as training did.")
     if prompting.tool_parser == "openai":
         notes.append("vLLM prompts gpt-oss without it, so each request must bring any system prompt.")
@@ -194,7 +213,7 @@ def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, promptin
 
 
 def _gguf_use(run: Run, gguf_type: str, prompting: Prompting | None) -> list[str]:
-    notes = [f"The verdict below was measured before the weights were converted to {gguf_type}."]
+    notes = []
     if prompting and prompting.start_tokens:
         notes.append(raw_text_in_gguf(prompting.start_tokens))
     if prompting and prompting.tools:
@@ -207,6 +226,14 @@ def _gguf_use(run: Run, gguf_type: str, prompting: Prompting | None) -> list[str
     if train.get("structured_outputs"):
         notes.append("Its answers were held to a schema, which each request must bring.")
     return [_block("\n".join(gguf_commands(gguf_type, PurePath())), "sh"), " ".join(notes)]
+
+
+def _conversion(gguf_type: str, check: GgufCheck | None) -> str:
+    measured = f"The verdict was measured before the weights were converted to {gguf_type}."
+    if not (check and check.answers):
+        return f"{measured} This file's answers were not compared with the verdict's."
+    found = f"{measured} In llama.cpp, {check.same_answers} of {check.answers} answers were the verdict's."
+    return f"{found} **That fails the check, so its scores may not hold for this file.**" if check.answers_differ else found
 
 
 def _verdict(run: Run, checkpoint: Checkpoint) -> str:

@@ -155,6 +155,16 @@ def test_an_export_without_its_system_prompt_keeps_the_order_of_tools_keys(
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
     text = tokenizer.apply_chat_template([QUESTION], [{"name": "f", "description": "g"}], tokenize=False)
     assert '{"description": "g", "name": "f"}' in text and "Be brief." not in text
+    card = (tmp_path / "out/README.md").read_text()
+    assert "a system prompt that this export leaves out" in card and "as training did" not in card
+
+
+def test_an_export_and_its_card_say_that_a_secret_was_masked_in_the_prompt(flash, served, tiny_model, adapter, tmp_path):
+    warned = {"kind": "warned", "code": "masked_prompt", "step": 0, "text": "masked", "keys": []}
+    run = finished_run(served.world, tiny_model, adapter, events=[warned])
+    assert "is masked here" in flash("models", "export", run, "--no-check", "--to", tmp_path).stderr
+    card = (tmp_path / "README.md").read_text()
+    assert "is masked here" in card and "as training did" not in card
 
 
 def test_a_terminal_is_asked_before_the_system_prompt_is_published(flash, run, hub, monkeypatch):

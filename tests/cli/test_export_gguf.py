@@ -151,6 +151,21 @@ def test_the_card_of_a_run_on_raw_text_says_how_to_prompt_it(served, run, tmp_pa
     assert "raw text" not in model_card(*made, Prompting(), "f16")
 
 
+@pytest.mark.parametrize(("same", "passes"), [(11, False), (12, True)])
+def test_a_file_with_other_answers_is_written_but_is_not_checked(flash, run, tmp_path, monkeypatch, same, passes):
+    def convert_and_check(self, adapter, built, prompting):
+        write_files(built, {"model-f16.gguf": "weights"})
+        return {"gap": 0, "shift": 1, "check": {"cases": 16, "answers": 16, "same_answers": same}}
+
+    monkeypatch.setattr("flash.cli.export.LlamaCpp.find", lambda *_: None)
+    monkeypatch.setattr("flash.cli.export.Export._load", convert_and_check)
+    done = flash.json("models", "export", run, "--to", tmp_path, "--gguf", "f16")
+    assert (done["checked"], done["llama_cpp"]["same_answers"]) == (passes, same)
+    card = (tmp_path / "README.md").read_text()
+    assert f"{same} of 16 answers" in card and ("fails the check" not in card) == passes
+    assert (tmp_path / "model-f16.gguf").read_text() == "weights"
+
+
 def trained_prompts(renderer, with_tools=True):
     asked = [(messages, []) for messages in TEXT_CHATS] + [(one, [WEATHER]) for one in TOOL_CHATS if with_tools]
     for messages, tools in asked:

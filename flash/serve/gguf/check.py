@@ -67,7 +67,7 @@ class Checker:
             raise InputError(f"llama.cpp parsed none of the model's {found.tool_calls} tool calls")
         if unparsed := found.tool_calls - found.parsed_tool_calls:
             self.warnings.append(f"llama.cpp did not parse {unparsed} of the model's {found.tool_calls} tool calls")
-        if found.same_answers < 0.75 * found.answers:
+        if found.answers_differ:
             self.warnings.append(
                 f"only {found.same_answers} of {found.answers} answers are the verdict's, so its score may not hold. "
                 "Rounding changes long answers and small models most, and f16 rounds least"
