@@ -35,6 +35,9 @@ _VERDICT = {"metric", "before", "after", "gain", "low", "high", "cases", "result
 _NAMES = {"model", "revision", "algorithm", "reward", "teacher_model", "teacher_revision", "init_from_adapter"}
 _NAMES |= {"lr_schedule", "credit_assignment", "loop_weighting", "lora_targets", "precision", "provider", "type"}
 _NAMES |= {"quantization"}
+# The warnings that are all in Flash's own words. Any other may quote a row, as a scorer's error does.
+_PLAIN_WARNINGS = {"no_signal", "cut_off", "entropy_collapse", "sampler_drift", "held_out_falling", "not_finite"}
+_PLAIN_WARNINGS |= {"masked_prompt"}
 
 
 def main(lines: Iterable[bytes], emit: Callable[[Event], None]) -> None:
@@ -51,8 +54,12 @@ def main(lines: Iterable[bytes], emit: Callable[[Event], None]) -> None:
     for message in messages:
         if "event" in message:
             file = Path(message["file"]) if "file" in message else None
+            event = EVENT.validate_json(message["event"])
             try:
-                _record(run, EVENT.validate_json(message["event"]), file if sends_samples else None)
+                if sends_samples:
+                    _record(run, event, file)
+                else:
+                    _record(run, _without_quotes(event), None)
             except Exception as error:  # Unlike a step, a table asks W&B first, and so fails in an outage.
                 if not file:
                     raise
@@ -108,6 +115,12 @@ def _config(table: dict[str, Any]) -> dict[str, Any]:
     """A spec's numbers, switches and `_NAMES`."""
     config = {key: value for key, value in table.items() if isinstance(value, int | float) or key in _NAMES}
     return config | {key: _config(table[key]) for key in ("environment", "train", "gpu") if key in table}
+
+
+def _without_quotes(event: Event) -> Event:
+    if isinstance(event, Warned) and event.code not in _PLAIN_WARNINGS:
+        return event.model_copy(update={"text": "its text may quote a row; `flash runs status` shows it"})
+    return event
 
 
 def _record(run: Any, event: Event, file: Path | None) -> None:

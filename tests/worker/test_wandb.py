@@ -151,7 +151,11 @@ def test_without_samples_it_gets_figures_and_no_text_of_the_users(tmp_path, serv
     case = {"input": "a private case", "expected": "a private reference", "before": answer, "after": answer}
     (files / CASES_FILE).write_text(json.dumps(case))
     attempt.logger.put(Judged(verdict=verdict, files={}), files)
+    for code, text in {"no_verdict": "failed on a private row", "new": "a private row", "cut_off": "too long"}.items():
+        attempt.logger.put(Warned(code=code, step=1, text=text, keys=[]))
     attempt.end()
+    summary = server.lines(RUN, SUMMARY)[-1]
+    assert summary["warning/cut_off"] == "too long" and "flash runs status" in summary["warning/no_verdict"]
     assert [one["step"] for one in curves(server.lines(RUN))] == [1] and server.exit_codes == [0]
     assert json.loads(server.runs[RUN]["config"])["train"]["value"] == {"lora_rank": 16}
     assert {path.rpartition("/")[2] for path in server.uploads} <= {"config.yaml", "wandb-summary.json"}
