@@ -4,6 +4,7 @@ import re
 import signal
 import traceback
 
+from flash.common.model_api.client import ApiRejectedError
 from flash.core.errors import NO_SPACE_ERRNOS, CapError, FlashError, ScoringError, first_line
 from flash.core.events import Ended
 from flash.core.states import Reason
@@ -25,6 +26,8 @@ def ending_of_error(error: Exception, who: str = "the trainer", advice: str = _T
         return ending_of_full_disk(str(error) if isinstance(error, SaveError) else f"{who} ran")
     if isinstance(error, CapError):
         return Ended(reason=Reason.COST_CAP, message=str(error))
+    if isinstance(error, ApiRejectedError) and error.status == 401:  # A resumed run would send the same key.
+        return Ended(reason=Reason.BAD_INPUT, message=str(error))
     if isinstance(error, FlashError):
         reason = Reason.SCORING_FAILED if isinstance(error, ScoringError) else Reason.BAD_INPUT
         return Ended(reason=reason, message=str(error))

@@ -145,3 +145,8 @@ def test_grpo_learns_from_a_troubled_judge_and_stops_at_its_cap(flash, tmp_path,
     print({key: verdict[key] for key in ("before", "after", "low", "high", "cases", "label")}, run["judge_usd"])
     assert capped["reason"] == "cost_cap" and 0 < capped["step"] < 12 and cap / 2 < capped["judge_usd"] <= cap
     assert judge.limited and verdict["result"] == "better"
+
+
+def test_a_refused_key_is_bad_input_since_resuming_would_send_it_again(server, tiny_model, tmp_path):
+    server.key = KEY
+    assert attempt(tmp_path, tiny_model, server.table()).ending.reason == "bad_input"

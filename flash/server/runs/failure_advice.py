@@ -49,7 +49,7 @@ def recovery_of(session: Session, run: RunRow, saved_step: int, now: datetime) -
 def _start_anew(run: RunRow, saved_step: int) -> str:
     is_reward = run.reason is Reason.SCORING_FAILED
     mend = "Mend the reward, try it with `flash env test`," if is_reward else "Mend that"
-    advice = f"{mend} and start a new run: this one keeps its own copy of the spec, the code and the data."
+    advice = f"{mend} and start a new run: this one keeps its own copy of the spec, code, data and secrets."
     if saved_step:
         advice += f" To keep what it has learnt, add `--set train.init_from_adapter={run.id}/step-{saved_step}`."
     if saved_step and is_reward:  # It has worked before, and an outage can surface as any exception.
