@@ -20,6 +20,8 @@ from flash.plan.work import Plan, Work
 from flash.spec.jobs import JobSpec
 from flash.spec.schema import RunSpec
 
+FP8_NEEDS = 'train.precision = "fp8" needs an Ada or later GPU, such as an L40S or an H100'
+
 
 class NoFitError(InputError):
     """No offer can take the run. The message says what could."""
@@ -184,7 +186,7 @@ def _why_not(spec: RunSpec, offers: list[Offer], fitter: _OfferFitter) -> str:
     if offers and not any(_allowed(spec, offer) for offer in offers):
         line += ": none is listed"
     elif offers and not any(_allowed(spec, offer) and _has_precision(spec, offer) for offer in offers):
-        return f'{line}: train.precision = "fp8" needs an Ada or later GPU, such as an L40S or an H100'
+        return f"{line}: {FP8_NEEDS}"
     elif fitter.failed:
         line += ", which has run out of memory with the leanest plan"
     elif fitter.profile:

@@ -30,6 +30,7 @@ def dry_run(flash, spec, *options):
 @pytest.mark.parametrize(
     ("row", "train", "cause"),
     [
+        ({}, {"precision": "fp8"}, "needs an Ada or later GPU.* would train on a CPU"),
         ({}, {"loop_weighting": "uniform"}, "loop_weighting is for looped models"),
         ({}, {"structured_outputs": {"regex": "(?<=a)b"}}, "structured_outputs cannot be enforced"),
         ({"tools": [TOOL]}, {"structured_outputs": {"regex": "a"}}, r"rows\.jsonl line 1: .* could never call"),

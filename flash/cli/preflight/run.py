@@ -10,6 +10,7 @@ from flash.chat.grammar import Grammar
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
 from flash.chat.teacher_tokens import translator_for
+from flash.cli.connection import choose_device
 from flash.cli.preflight.adapter import check_peft_adapter
 from flash.cli.preflight.cost import cache_profile, import_transformers_alone, profile_file, profile_of
 from flash.cli.preflight.environment import require_trainable
@@ -33,6 +34,7 @@ from flash.data.prepare_cache import cached_prepare
 from flash.data.tables.arrow import release_memory
 from flash.data.tables.examples import ExampleTable
 from flash.envs.loading import open_task
+from flash.plan.placement import FP8_NEEDS
 from flash.plan.quote import guessed_sizes, without_vllm
 from flash.plan.teacher_api import UNPRICED
 from flash.spec.schema import RunSpec
@@ -60,6 +62,7 @@ class CheckedRun:
 def check_run(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: bool) -> CheckedRun:
     """Packs the run into `workspace`, checks its environment, tokenizes its rows and tries its teacher."""
     logging.disable(logging.WARNING)  # The libraries' advice is about work that only the trainer does.
+    _require_gpu_for_fp8(spec)
     import_transformers_alone(spec)
     spec, _, teacher = fetch_lineage(spec, workspace)
     key = _find_teacher_key(spec, spec_folder)
@@ -101,6 +104,12 @@ def check_run(spec: RunSpec, workspace: Workspace, spec_folder: Path, force: boo
 
 def _runs_elsewhere(spec: RunSpec) -> bool:
     return bool(shared_url()) or not only_local(spec.gpu.named_providers or load_settings().default_providers)
+
+
+def _require_gpu_for_fp8(spec: RunSpec) -> None:
+    """Placement checks it too, but a dry run on this machine is never placed."""
+    if spec.train.precision == "fp8" and not _runs_elsewhere(spec) and choose_device() == "cpu":
+        raise InputError(f"{FP8_NEEDS}, and this run would train on a CPU")
 
 
 def _find_teacher_key(spec: RunSpec, spec_folder: Path) -> dict[str, str]:
