@@ -12,15 +12,17 @@ from typing import Any
 from flash.cli.output import console
 from flash.cli.preflight.judge import find_judge_key, spend_of
 from flash.client import Client
+from flash.common.model_api.client import Caller
+from flash.common.model_api.meter import Meter
 from flash.common.secrets import find_secrets
 from flash.common.workspace import Workspace
 from flash.core.deployments import Deployment
-from flash.core.errors import InputError, did_you_mean
+from flash.core.errors import CapError, InputError, did_you_mean
 from flash.core.events import Event
 from flash.core.messages import Message, Tool, answer_of
 from flash.core.reward_parts import mean_parts
 from flash.core.verdict import Case, Verdict
-from flash.core.wire import CASES_FILE
+from flash.core.wire import CASES_FILE, RemainingBudget
 from flash.core.wording import counted
 from flash.data.tables.rows import Row
 from flash.data.task import Example
@@ -66,6 +68,8 @@ class Evaluation:
             workspace.write_secrets(secrets | find_judge_key(spec.environment, [Path.cwd()]))
             with closing(open_task(spec, workspace)) as task:
                 self._task = task
+                if isinstance(task, JudgedTask):
+                    task.judge.api.caller = Caller(meter=self._meter())
                 if spec.info.preferences:
                     suites = self._reward_suite(spec.environment.reward, workspace.root)
                 else:
@@ -85,6 +89,11 @@ class Evaluation:
             one["caveats"] = verdict.caveats if verdict else []
         ok = not any(one["errors"] for one in results)
         return {"ok": ok, "model": deployment.model, "checkpoint": deployment.checkpoint, "suites": results}
+
+    def _meter(self) -> Meter:
+        """The judge may cost as much here as the whole run was allowed to."""
+        usd = self._run.caps.max_cost_usd
+        return Meter(None if usd is None else RemainingBudget(usd=usd, hourly_usd=0))
 
     def _verdicts(self) -> dict[str, Verdict]:
         """Those on the deployed checkpoint, by suite."""
@@ -144,7 +153,10 @@ class Evaluation:
                 if event.kind == "progress" and event.detail:
                     status.update(console.text(f"{name}: {event.detail}"))
 
-            episodes = play_through(self._chat, self._task, rows, Reporter(show_progress), self._concurrency)
+            try:
+                episodes = play_through(self._chat, self._task, rows, Reporter(show_progress), self._concurrency)
+            except CapError as error:
+                raise CapError(f"{error} of the run's cost cap; score fewer cases with --max-cases") from None
         scored = [episode.score for episode in episodes if episode.score.value is not None]
         return {
             "name": name,

@@ -1,12 +1,16 @@
 """`flash env eval`'s episodes, with a real environment process and a stand-in for the endpoint."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from flash.cli.evaluation import Evaluation
-from flash.core.errors import InputError
+from flash.core.errors import CapError, InputError
+from flash.core.quote import Caps
 from flash.train.rollouts import episode_loop
+from tests.support.fakes.judge import FakeJudge
+from tests.support.harness.control_plane import tar_gz
 from tests.support.harness.scripted import scripted_stage
 
 CROWD = """
@@ -60,3 +64,21 @@ def test_a_long_run_of_failures_still_ends_in_a_result(tmp_path, monkeypatch):
 
     monkeypatch.setattr(episode_loop, "SLOW_SECONDS", 0)
     assert scored(tmp_path, refuse, 1)["errors"] == 20
+
+
+@pytest.mark.parametrize("cap", [0.001, None])
+def test_a_judge_is_held_to_the_runs_cost_cap(cap):
+    package = tar_gz({"train/rows.csv": b"input\na\n", "eval/cases.csv": b"input\nb\n"})
+    deployment = SimpleNamespace(id="id", model="model", checkpoint="run/step-1", package="digest")
+    with FakeJudge() as server:
+        judge = server.table(input_usd_per_million=100, output_usd_per_million=100)
+        environment = {"dataset": "rows.csv", "eval_dataset": "cases.csv", "reward": "judge", "judge": judge}
+        spec = {"model": "a/b", "algorithm": "grpo", "environment": environment}
+        client = SimpleNamespace(
+            run=lambda _: SimpleNamespace(spec=spec, caps=Caps(max_cost_usd=cap), verdict_files={}),
+            download=lambda _, file: file.write_bytes(package),
+            chat=lambda *_, **__: {"choices": [{"message": {"content": "a"}}]},
+        )
+        with pytest.raises(CapError, match="--max-cases") if cap else nullcontext():
+            Evaluation(client, deployment, {}, 1).run([], None, None, 1)
+        assert len(server.calls) == (0 if cap else 1)
