@@ -17,7 +17,7 @@ class Alert(BaseModel):
     """A warning that training is going wrong."""
 
     code: Word
-    """no_signal, cut_off, entropy_collapse, sampler_drift, held_out_falling, not_finite, masked_prompt or no_verdict."""
+    """Such as no_signal, cut_off or no_verdict. docs/guides/monitoring.md lists them."""
     step: int = Field(ge=0, lt=2**31)
     text: str = Field(max_length=1000)
     """What is going wrong, and what to change."""

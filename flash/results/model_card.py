@@ -161,11 +161,15 @@ def prompt_caveats(run: Run, omits_system_prompt: bool) -> list[str]:
             "so the verdict holds only for requests that bring that prompt"
         ]
     if any(alert.code == "masked_prompt" for alert in run.warnings):
-        return ["a secret in its system prompt or tools is masked here and was not in training, so the verdict may not hold"]
+        return [
+            "a secret in its system prompt or tools is masked here, unlike in training, so the verdict may not hold"
+        ]
     return []
 
 
-def _use(run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None, is_as_trained: bool) -> list[str]:
+def _use(
+    run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None, is_as_trained: bool
+) -> list[str]:
     is_local = PurePath(run.model).is_absolute()  # An upload then does not name the base.
     form = checkpoint.quantization
     tools = "tools=tools, " if prompting and prompting.tools else ""
@@ -233,7 +237,9 @@ def _conversion(gguf_type: str, check: GgufCheck | None) -> str:
     if not (check and check.answers):
         return f"{measured} This file's answers were not compared with the verdict's."
     found = f"{measured} In llama.cpp, {check.same_answers} of {check.answers} answers were the verdict's."
-    return f"{found} **That fails the check, so its scores may not hold for this file.**" if check.answers_differ else found
+    if check.answers_differ:
+        return f"{found} **That fails the check, so the scores below may not hold for this file.**"
+    return found
 
 
 def _verdict(run: Run, checkpoint: Checkpoint) -> str:

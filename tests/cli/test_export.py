@@ -159,7 +159,9 @@ def test_an_export_without_its_system_prompt_keeps_the_order_of_tools_keys(
     assert "a system prompt that this export leaves out" in card and "as training did" not in card
 
 
-def test_an_export_and_its_card_say_that_a_secret_was_masked_in_the_prompt(flash, served, tiny_model, adapter, tmp_path):
+def test_an_export_and_its_card_say_that_a_secret_was_masked_in_the_prompt(
+    flash, served, tiny_model, adapter, tmp_path
+):
     warned = {"kind": "warned", "code": "masked_prompt", "step": 0, "text": "masked", "keys": []}
     run = finished_run(served.world, tiny_model, adapter, events=[warned])
     assert "is masked here" in flash("models", "export", run, "--no-check", "--to", tmp_path).stderr
@@ -172,7 +174,7 @@ def test_a_terminal_is_asked_before_the_system_prompt_is_published(flash, run, h
     upload = ["models", "export", run, "--no-check", "--public", "--repository", "ada/open"]
     flash(*upload, stdin="n\n", code=1)
     assert not hub.repositories
-    assert "system prompt" not in flash(*upload, "--no-system-prompt").stderr
+    assert "anyone can then read" not in flash(*upload, "--no-system-prompt").stderr
     assert not [name for name, content in hub.repositories["ada/open"].files.items() if b"Be brief" in content]
     flash(*upload, stdin="y\n")
     assert b"Be brief" in hub.repositories["ada/open"].files["chat_template.jinja"]

@@ -85,7 +85,7 @@ def test_they_reach_only_the_worker_and_are_erased_when_the_run_is_done(tmp_path
 
 def with_a_secret(world):
     spec = SPEC | {"environment": {"id": "/env", "secrets": ["JUDGE"]}, "gpu": {"provider": "runpod"}}
-    body = {"spec": spec, "package": world.upload(tar_gz({"code/environment.py": b""})), "hf_token": "hf_own"}
+    body = {"spec": spec, "package": world.upload(tar_gz({"code/environment.py": b""})), "hf_token": "hf_own_token"}
     return world.user.post("/runs", json=body | {"runtime_secrets": {"JUDGE": VALUE}}).json()["id"]
 
 
@@ -93,7 +93,7 @@ def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_pat
     world = World(tmp_path, cloud())
     run = with_a_secret(world)
     worker = world.worker()
-    told = f"it is {VALUE} and hf_own"
+    told = f"it is {VALUE} and hf_own_token"
     outcome = {"score": 1, "answer": told, "messages": [{"role": "tool", "content": told}]}
     case = {"input": told, "expected": None, "before": outcome, "after": outcome}
     verdict = dict.fromkeys(["before", "after", "gain", "low", "high", "cases"], 2) | {
@@ -105,7 +105,7 @@ def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_pat
     assert world.get(run)["progress"]["detail"] == "it is *** and ***"
     report(worker, ended("bad_input") | {"message": told}, first=3)
     assert world.get(run)["message"] == world.get(run)["verdict"]["examples"][0]["input"] == "it is *** and ***"
-    assert "hf_own" not in world.dump() and repr(VALUE)[1:-1] not in world.dump()
+    assert "hf_own_token" not in world.dump() and repr(VALUE)[1:-1] not in world.dump()
 
 
 def test_a_key_can_be_replaced_and_a_wrong_one_is_refused(tmp_path, backend):

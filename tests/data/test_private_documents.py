@@ -24,10 +24,10 @@ def packed(tmp_path, dataset):
     return names, "\n".join(unread_files(environment, "sft"))
 
 
-@pytest.mark.parametrize("dataset", ["docs", "docs/**/*"])
+@pytest.mark.parametrize("dataset", ["handbook", "handbook/**/*"])
 def test_private_files_are_left_out_and_named_unless_they_are_allowed(tmp_path, dataset):
     files = {"a.md": "text", ".gitignore": "private.md\ndrafts/"} | dict.fromkeys(PRIVATE, KEY)
-    folder = write_files(tmp_path / "docs", files)
+    folder = write_files(tmp_path / "handbook", files)
     (folder / "link.md").symlink_to(folder / "private.md")
     names, said = packed(tmp_path, dataset)
     assert names == ["a.md"] and all(name in said for name in [*PRIVATE, "link.md", ".flash-allow"])
@@ -51,15 +51,17 @@ def test_data_that_git_ignores_as_a_whole_is_trained(tmp_path, where, rules, kep
 
 
 def test_a_folder_of_private_files_alone_is_not_shipped_as_rows(tmp_path):
-    write_files(tmp_path, {"docs/credentials.txt": KEY})
+    write_files(tmp_path, {"handbook/credentials.txt": KEY})
     with pytest.raises(InputError, match=r"no document is left\n.*credentials.txt"):
-        packed(tmp_path, "docs")
+        packed(tmp_path, "handbook")
 
 
-@pytest.mark.parametrize(("name", "dataset"), [("a.md", "docs"), ("a.md", "docs/a.md"), ("a.md.gz", "docs/*.gz")])
+@pytest.mark.parametrize(
+    ("name", "dataset"), [("a.md", "handbook"), ("a.md", "handbook/a.md"), ("a.md.gz", "handbook/*.gz")]
+)
 def test_a_document_with_a_key_is_refused_unless_it_is_allowed(tmp_path, name, dataset):
     text = f"Log in with\n{KEY}".encode()
-    folder = write_files(tmp_path / "docs", {".flash-allow": ""})
+    folder = write_files(tmp_path / "handbook", {".flash-allow": ""})
     (folder / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
     with pytest.raises(InputError, match=f"{name} line 2: this looks like a Hugging Face token") as refusal:
         packed(tmp_path, dataset)

@@ -39,7 +39,9 @@ def test_an_environments_prompt_and_tools_are_kept_but_no_row_and_no_secret(tmp_
     events = []
     secrets = ["hunter2hunter2", "brief"]  # The second is too short to be one.
     with scripted_stage(tmp_path, ENVIRONMENT.replace("SYSTEM", written), train={"eval_examples": 0}) as stage:
-        write_prompt_files(tmp_path / "files", stage.data, ModelSource("m"), stage.renderer, secrets, Reporter(events.append))
+        write_prompt_files(
+            tmp_path / "files", stage.data, ModelSource("m"), stage.renderer, secrets, Reporter(events.append)
+        )
     assert [event.code for event in events] == (["masked_prompt"] if kept else [])
     prompting = Prompting.model_validate_json((tmp_path / "files" / PROMPTING_FILE).read_bytes())
     assert [tool["function"]["name"] for tool in prompting.tools] == ["track"]

@@ -24,7 +24,12 @@ _MASKED = (
 
 
 def write_prompt_files(
-    folder: Path, data: PreparedData, source: ModelSource, renderer: Renderer, secrets: Collection[str], reporter: Reporter
+    folder: Path,
+    data: PreparedData,
+    source: ModelSource,
+    renderer: Renderer,
+    secrets: Collection[str],
+    reporter: Reporter,
 ) -> None:
     """Fills `folder`, whose files are then copied into each checkpoint."""
     trained = shared_prompting(data.rows, data.spec.environment.system)
