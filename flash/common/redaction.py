@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from flash.common.secrets import mask, without_placeholders
+from flash.core.evaluation import Evaluation
 from flash.core.events import LONGEST_TEXT, Ended, Evaluated, Event, Judged, Log, Progress, Warned
 from flash.core.verdict import Verdict
 
@@ -46,7 +47,9 @@ def masked(event: E, secrets: Collection[str]) -> E:
         case Judged():
             changes = {"verdict": _masked_verdict(event.verdict, secrets)}
         case Evaluated():
-            changes = {"evaluation": masked_record(event.evaluation, secrets, LONGEST_TEXT)}
+            # It has no prompt or answer, and its caveats quote errors, in which even a short value is masked.
+            figures = without_secrets(event.evaluation.model_dump(), secrets, LONGEST_TEXT)
+            changes = {"evaluation": Evaluation.model_validate(figures)}
         case _:
             return event
     return event.model_copy(update=changes)  # type: ignore[return-value]
