@@ -98,6 +98,14 @@ def test_a_column_is_read_whatever_its_case_and_empty_rows_are_counted(tmp_path)
     assert data.dropped == {"empty document": 3}
 
 
+def test_a_row_that_is_marked_bad_is_dropped_and_a_class_is_no_mark(tmp_path):
+    marks = [{"kto_tag": True}, {"label": 0}, {"label": "negative"}, {"kto_tag": False}, {"feedback": "thumbs_down"}]
+    rows = [{"text": prose(number)} | mark for number, mark in enumerate(marks)]
+    data = prepared(tmp_path, dataset=write_rows(tmp_path / "rows.jsonl", rows), text="text")
+    assert sorted(trained(data.rows)) == [f"rows.jsonl line {line}" for line in (1, 2, 3)]
+    assert data.dropped == {"a rejected answer (by `kto_tag`)": 1, "a rejected answer (by `feedback`)": 1}
+
+
 @pytest.mark.parametrize(
     ("row", "keys", "message"),
     [
@@ -133,7 +141,7 @@ def test_rows_are_read_as_before(tmp_path):
     prompts = write_files(tmp_path / "prompts", {"README.md": "About", "train.txt": "one\ntwo\n"})
     for spec in (make_spec(dataset=tables), make_spec("opd", train={"teacher_model": "a/b"}, dataset=prompts)):
         assert with_documents(spec) == spec
-        assert not list(unread_files(spec))
+        assert not list(unread_files(spec.environment, spec.algorithm))
     assert data_files(str(tables), "train", documents=True) == [tables / "a.csv"]
     assert data_files(f"{tables}/*", "train", documents=True) == [tables / "a.csv"]
 
@@ -150,7 +158,7 @@ def test_rows_are_read_as_before(tmp_path):
 def test_what_a_folder_leaves_out_is_named(tmp_path, names, read, warning):
     write_files(tmp_path, dict.fromkeys(names, "text"))
     assert data_files(str(tmp_path), "train", documents=True) == [tmp_path / name for name in read]
-    found = list(unread_files(with_documents(make_spec(dataset=tmp_path))))
+    found = list(unread_files(with_documents(make_spec(dataset=tmp_path)).environment, "sft"))
     assert [warning in one for one in found] == ([True] if warning else [])
 
 
