@@ -123,6 +123,40 @@ def test_a_rejected_answer_is_dropped_in_any_format(tmp_path, dataset_format, co
     assert all(example.drop_reason.startswith(f"a rejected answer (by `{column}") for example in examples[1::2])
 
 
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [
+        ("thumbs_up", "WAHR", "FALSCH"),
+        ("thumbs_down", "FAUX", "VRAI"),
+        ("thumbs_down", "", "👎"),
+        ("thumbs", "n/a", "down"),
+        ("Helpful?", "Ja", "Nein"),
+        ("Helpful?", "Yes, no complaints", "No, wrong price"),
+        ("Bewertung", "👍", "👎🏽"),
+        ("Bewertung", "-", "Thumbs down"),
+        ("metadata", {"avis": "👍"}, {"avis": "👎"}),
+        ("feedback", "thumbs up", "thumbs down - wrong price"),
+        ("feedback", "no complaints", "The price that it gave me is last year's, so 👎"),
+        ("feedback", "not bad: quick", "Bad: too long"),
+    ],
+    ids=str,
+)
+def test_a_mark_is_read_in_other_languages_and_with_its_reason(tmp_path, column, good, bad):
+    assert answers(read(tmp_path, rated("question", column, good, bad))) == GOOD
+
+
+@pytest.mark.parametrize(("column", "value"), [("thumbs_up", "нет"), ("thumbs_down", "x"), ("thumbs_down", 3)])
+def test_a_verdict_that_cannot_be_read_is_refused_by_name(tmp_path, column, value):
+    with pytest.raises(InputError, match=f"line 2: `{column}` rates the answers, but `{value}` reads as neither"):
+        read(tmp_path, rated("question", column, "", value))
+
+
+def test_a_thumb_among_other_things_is_no_rating(tmp_path):
+    rows = [{"messages": chat(emoji, emoji), "emoji": emoji, "class": "👎"} for emoji in "👎🍎🚗"]
+    rows[0]["messages"][1]["name"] = "bot"
+    assert answers(read(tmp_path, rows)) == list("👎🍎🚗")
+
+
 @pytest.mark.parametrize(("good", "bad"), [(True, False), (1, 0)])
 def test_a_csv_rates_as_json_does(tmp_path, good, bad):
     assert answers(read(tmp_path, rated("messages", "label", good, bad), name="a.csv")) == GOOD

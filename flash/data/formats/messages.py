@@ -8,7 +8,7 @@ from flash.core.errors import InputError
 from flash.core.images import ImageData
 from flash.core.messages import IMAGE, Message, Tool, tool_call
 from flash.data.formats.images import ImageLoader, cell_images, is_image_part, load_image, source_of, with_images
-from flash.data.formats.ratings import is_rated_down
+from flash.data.formats.rating_cells import is_rated_down
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -9,7 +9,8 @@ from flash.data.formats.columns import ColumnFinder, NoColumnError, pair_columns
 from flash.data.formats.conversations import Conversation, parsed_messages, to_conversation
 from flash.data.formats.images import ImageLoader
 from flash.data.formats.messages import says_something
-from flash.data.formats.ratings import FEEDBACK, VERDICTS, RatingCell, Table, is_number, rating_cells
+from flash.data.formats.rating_cells import FEEDBACK, LABELS, VERDICTS, RatingCell, is_number, rating_cells
+from flash.data.formats.ratings import Table
 
 IDENTICAL = "the chosen and the rejected answer are identical"
 OTHER_PROMPTS = "the chosen and the rejected answer have different prompts"
@@ -157,5 +158,5 @@ def _is_on_a_scale(cell: RatingCell) -> bool:
 
 def _rank(cell: RatingCell) -> int:
     """Lower for a column that is more surely about the answer."""
-    kinds = (_OWN_KINDS, VERDICTS, (*FEEDBACK, "label"))
+    kinds = (_OWN_KINDS, VERDICTS, (*FEEDBACK, "label"), LABELS)
     return next((rank for rank, some in enumerate(kinds) if cell.kind in some), len(kinds))

@@ -3,46 +3,27 @@
 See docs/reference/datasets.md.
 """
 
-import re
-import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.data.formats.columns import Columns, rejected_column
-
-# Kinds of column, by how surely they rate the answer.
-VERDICTS = ("kto_tag", "kto_label", "thumbs", "thumbs_up", "thumbs_down", "desirable", "undesirable")
-FEEDBACK = (
-    *("rating", "feedback", "vote", "correct", "correctness", "helpful", "good", "bad"),
-    *("liked", "disliked", "upvoted", "downvoted", "chosen", "preferred", "reaction"),
+from flash.data.formats.rating_cells import (
+    FEEDBACK,
+    LABELS,
+    NO_VOTE,
+    OTHER,
+    POLARITY,
+    RatingCell,
+    filled_cells,
+    is_number,
+    is_thumb,
+    rating_cells,
+    spelling,
 )
-LABELS = ("label", "score", "reward", "quality", "accepted", "approved", "rejected", "status")
-_INVERTED = ("thumbs_down", "undesirable", "bad", "disliked", "downvoted", "rejected")
-_CONTAINERS = ("metadata", "meta", "annotation", "feedback")
-# What stands around the kind in a header, as in `user_rating` or `Was this answer helpful? (Y/N)`.
-_HEADER_TRIMMINGS = re.compile(
-    r"^(user)?(human)?((is|was)(this|it|the)?(answer|reply|response)?)?|[?:]?(\(.*\))?[?:]?$"
-)
-_KINDS = {kind.replace("_", ""): kind for kind in (*VERDICTS, *FEEDBACK, *LABELS, *_CONTAINERS)}
-
-_THUMBS_DOWN = ("thumbs_down", "thumb_down", "thumbsdown", "downvote", "downvoted", "dislike", "disliked", "👎")
-# Whether a value says "good" or "bad".
-_POLARITY = {
-    **dict.fromkeys((*_THUMBS_DOWN, "0", "-1", "false", "no", "bad", "down", "negative", "rejected"), False),
-    **dict.fromkeys(("n", "reject", "incorrect", "wrong", "unhelpful", "not_helpful", "undesirable"), False),
-    **dict.fromkeys(("thumbs_up", "thumb_up", "thumbsup", "upvote", "upvoted", "like", "liked", "👍"), True),
-    **dict.fromkeys(("1", "true", "yes", "good", "up", "positive", "accepted", "approved", "chosen"), True),
-    **dict.fromkeys(("y", "accept", "correct", "right", "helpful", "desirable"), True),
-}
-_EMOJI_MODIFIERS = re.compile(
-    "[\U0001f3fb-\U0001f3ff\ufe0f]"
-)  # Skin tones, and the selector of an emoji's colour form.
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?")
-_ACCOUNTANTS_MINUS = re.compile(r"^\(([\d.]+)\)$|^([\d.]+)-$")
 
 Table = Iterable[tuple[dict[str, Any], Columns]]
 _GENERATED = ("output", "completion", "response", "reply", "generation", "prediction", "model_output", "model_answer")
@@ -51,107 +32,36 @@ _CLASS_WORDS = ("negative", "no", "n", "down")
 _MAX_CLASSES = 2000
 
 
-class RatingCell(NamedTuple):
-    """A cell that may be a rating."""
-
-    column: str
-    kind: str
-    value: str
-    """As `spelling` gives it."""
-
-    @property
-    def is_bad(self) -> bool:
-        if self.kind in _INVERTED:
-            return self.value in ("true", "yes", "y", "1")
-        if self.kind == "status":  # More often an order's or a ticket's.
-            return self.value == "rejected"
-        if self.kind == "rating" and is_number(self.value):
-            return float(self.value) <= 0
-        return _POLARITY.get(self.value) is False
-
-    @property
-    def is_good(self) -> bool:
-        if self.kind in _INVERTED:
-            return self.value in ("false", "no", "n", "0")
-        return _POLARITY.get(self.value) is True
-
-    @property
-    def is_verdict(self) -> bool:
-        """Whether it cannot be anything but a rating."""
-        return self.kind in VERDICTS or self.value in _THUMBS_DOWN
-
-
-def rating_cells(fields: dict[str, Any], names: tuple[str, ...]) -> Iterator[RatingCell]:
-    """The cells that may be ratings, among the columns `names` and inside those that hold metadata."""
-    for name, kind in _kinds(names):
-        cell = fields.get(name)
-        if isinstance(cell, list) and kind in _CONTAINERS:  # As tracing tools export their feedback.
-            cell = next((one for one in cell if isinstance(one, dict)), None)
-        if isinstance(cell, dict) and kind in _CONTAINERS:
-            for rating in rating_cells(cell, tuple(cell)):
-                yield rating._replace(column=f"{name}.{rating.column}")
-            cell = cell.get("value", cell.get("type"))
-        if kind in (*VERDICTS, *FEEDBACK, *LABELS) and not isinstance(cell, dict | list) and cell not in (None, ""):
-            yield RatingCell(name, kind, spelling(cell))
-
-
-def is_rated_down(message: dict[str, Any]) -> bool:
-    """Whether a logged message carries a bad rating of its own. A 0 there often means no vote."""
-    return any(
-        rating.is_bad and (rating.value != "0" or rating.is_verdict or rating.kind == "label")
-        for rating in rating_cells(message, tuple(message))
-    )
-
-
-def spelling(cell: Any) -> str:
-    """One spelling for JSON and spreadsheets: `false` and `FALSE`, `0` and `0.0`, `thumbs_down` and `Thumbs Down`."""
-    return _spelling(str(cell)[:40])
-
-
-@lru_cache(maxsize=256)
-def _spelling(written: str) -> str:
-    text = unicodedata.normalize("NFKC", written).casefold().replace("\u2212", "-")
-    text = _EMOJI_MODIFIERS.sub("", text).strip().rstrip(".!")
-    text = _ACCOUNTANTS_MINUS.sub(r"-\1\2", text)
-    if is_number(text):
-        return f"{float(text):zg}"
-    return text.replace(" ", "_").replace("-", "_")
-
-
-def is_number(value: str) -> bool:
-    """Whether the text is a decimal number."""
-    return bool(_NUMBER.fullmatch(value))
-
-
-@lru_cache(maxsize=256)
-def _kinds(names: tuple[str, ...]) -> list[tuple[str, str]]:
-    kinds = []
-    for name in names:
-        bare = _HEADER_TRIMMINGS.sub("", spelling(name).replace("_", ""))
-        if bare in _KINDS:
-            kinds.append((name, _KINDS[bare]))
-        elif bare.removesuffix("score").removesuffix("value").removesuffix("type") in ("feedback", "thumbs", "rating"):
-            kinds.append((name, "feedback"))
-    return kinds
-
-
 class Rejection(NamedTuple):
     """The column that marks a row's answer as a bad one."""
 
     column: str
-    is_certain: bool = True
-    """False where the column may just as well hold a class."""
+    doubt: str | None = None
+    """Why there is no telling whether it does, and what to do about that."""
 
     @property
     def reason(self) -> str:
         return f"a rejected answer (by `{self.column}`)"
 
     def require_certain(self) -> None:
-        if not self.is_certain:
-            raise InputError(
-                f"`{self.column}` may mark this answer as a bad one, or may be a class; rename the column: "
-                "to `kto_tag` to drop such rows, or to `class` to train on them"
-            )
+        if self.doubt:
+            raise InputError(self.doubt)
+
+
+def _may_be_a_class(rating: RatingCell) -> Rejection:
+    doubt = (
+        f"`{rating.column}` may mark this answer as a bad one, or may be a class; rename the column: "
+        "to `kto_tag` to drop such rows, or to `class` to train on them"
+    )
+    return Rejection(rating.column, doubt)
+
+
+def _unreadable(rating: RatingCell) -> Rejection:
+    doubt = (
+        f"`{rating.column}` rates the answers, but `{rating.value}` reads as neither good nor bad; "
+        "write true or false there, or rename the column to `class` to train on every row"
+    )
+    return Rejection(rating.column, doubt)
 
 
 class RejectedError(InputError):
@@ -170,23 +80,45 @@ class Ratings:
         if worse and worse in (columns.input, columns.output):
             return Rejection(worse)
         doubtful = None
-        for rating in rating_cells(fields, columns.unused):
-            if not rating.is_bad or (not answer_is_logged and rates_another_column(columns)):
+        for rating in self._cells(fields, columns):
+            if not (rating.is_bad or rating.is_unreadable):
+                continue
+            if not answer_is_logged and rates_another_column(columns):
+                continue
+            if rating.is_unreadable:
+                doubtful = _unreadable(rating)
                 continue
             rejects = rating.is_verdict or self._summaries[rating.column].rejects(rating, columns)
             if rejects:
                 return Rejection(rating.column)
             if rejects is None:
-                doubtful = Rejection(rating.column, is_certain=False)
+                doubtful = _may_be_a_class(rating)
         return doubtful
 
     def scale(self, fields: dict[str, Any], columns: Columns) -> str | None:
         """A column that rates the answer on a scale. Where bad ends on that is for its author to say."""
         for column, kind, value in rating_cells(fields, columns.unused):
             is_grade = kind in ("rating", "feedback", "score", "reward") and is_number(value)
-            if is_grade and (value not in _POLARITY or self._summaries[column].has_other_numbers):
+            if is_grade and (value not in POLARITY or self._summaries[column].has_other_numbers):
                 return column
         return None
+
+    def _cells(self, fields: dict[str, Any], columns: Columns) -> Iterator[RatingCell]:
+        for rating in rating_cells(fields, columns.unused):
+            if rating.kind != OTHER or rating.column in self._columns_of_thumbs:
+                yield rating
+
+    @cached_property
+    def _columns_of_thumbs(self) -> set[str]:
+        """Most of their values are thumbs. The rest may be a shrug."""
+        lead: Counter[str] = Counter()
+        for fields, columns in self._table():
+            for column, _, cell in filled_cells(fields, columns.unused):
+                if is_thumb(cell):
+                    lead[column] += 1
+                elif spelling(cell) not in NO_VOTE:
+                    lead[column] -= 1
+        return {column for column, thumbs in lead.items() if thumbs > 0}
 
     @cached_property
     def _summaries(self) -> dict[str, "_ColumnSummary"]:
@@ -215,7 +147,7 @@ class _ColumnSummary:
         if len(self.values) <= _MAX_CLASSES:
             self.values.add(value)
         self.rows += 1
-        self.echoes = self.echoes and _POLARITY.get(spelling(answer)) == _POLARITY.get(value)
+        self.echoes = self.echoes and POLARITY.get(spelling(answer)) == POLARITY.get(value)
         if len(self.answers) <= _MAX_CLASSES and value in self.values:
             self.answers.setdefault(hash(answer), set()).add(value)
 
@@ -251,7 +183,7 @@ class _ColumnSummary:
     @cached_property
     def _other_values(self) -> list[str]:
         """Those that say neither "good" nor "bad"."""
-        return [value for value in self.values if value not in _POLARITY]
+        return [value for value in self.values if value not in POLARITY]
 
     @cached_property
     def has_other_numbers(self) -> bool:
