@@ -1,6 +1,7 @@
 """The environment that needs no Python: a data file, column names and a stock reward."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from typing import Any, cast
 
 from flash.core.errors import InputError
 from flash.core.messages import Reply, answer_of, images_of
+from flash.core.wording import counted
 from flash.data.formats.columns import ColumnFinder, Columns, NoColumnError
 from flash.data.formats.conversations import Conversation, to_conversation
 from flash.data.formats.images import ImageLoader, file_loader, looks_like_image
 from flash.data.formats.messages import with_system
-from flash.data.formats.ratings import Ratings, Table
+from flash.data.formats.ratings import Ratings, Rejection, Table
+from flash.data.formats.repeats import Repeats
 from flash.data.location import LocatedError, Record, SourceLocation
 from flash.data.readers import read_records
 from flash.data.task import EpisodeSession, Example, Opening, Score, Step, Task, Trial
@@ -52,6 +55,7 @@ class DatasetTask(Task):
         self._supervised = supervised
         self._finder = ColumnFinder(spec.input, spec.output)
         self._ratings = Ratings(self._table)
+        self._repeats = Repeats(self._table, self._ratings)
         self.has_reward = spec.reward is not None
         self.reward_advice = "set environment.reward"
         self.concurrency = 1 if spec.reward == "math" else 0  # Comparing two formulas can take seconds.
@@ -95,14 +99,17 @@ class DatasetTask(Task):
 
     def _table(self) -> Table:
         for file in chain(*self._files.values()):
-            for record in self._records(file):
-                with suppress(InputError):  # It is reported when its turn comes.
-                    yield record.fields, self._finder.find(record.fields)
+            with suppress(InputError):  # A fault of the file, or of a row, is reported when its turn comes.
+                for record in self._records(file):
+                    with suppress(InputError):
+                        yield record.fields, self._finder.find(record.fields)
 
     def _read(self, file: Path, numbers: Iterator[int]) -> Iterator[Example]:
         """A row may lack a column that others have. It is an error only when no row has it."""
         first: Record | None = None
         has_input = has_output = False
+        unused: tuple[str, ...] = ()
+        rejections: Counter[Rejection] = Counter()
         load = file_loader(file)
         for record in self._records(file):
             number = next(numbers)
@@ -118,25 +125,47 @@ class DatasetTask(Task):
                 continue
             except InputError as error:
                 raise LocatedError(where, str(error)) from None
-            if not has_input and columns.unused:
-                unused = ", ".join(columns.unused)
-                self._note(SourceLocation(where.file), f"columns that training does not use: {unused}")
-            example = self._example(number, record, columns, load)
+            if not has_input:
+                unused = columns.unused
+            example = self._example(number, record, columns, load, rejections)
             has_input = True
             is_log = example.answer or example.drop_reason not in (None, "empty input", "empty output")
             has_output |= bool(columns.output or example.fault or (is_log and not self._spec.output))
             yield example
+        if first:
+            self._note_columns(SourceLocation(first.where.file), unused, rejections)
         if first and not has_input:
             missing = self._finder.missing("input", first.fields)
             raise LocatedError(first.where, str(missing)) from missing
         if first and not has_output and (self._supervised or self._spec.reward or self._spec.output):
             raise LocatedError(first.where, str(self._finder.missing("output", first.fields)))
 
-    def _example(self, number: int, record: Record, columns: Columns, load: ImageLoader) -> Example:
+    def _note_columns(self, file: SourceLocation, unused: Sequence[str], rejections: Counter[Rejection]) -> None:
+        """Which columns mark answers as bad, and which play no part."""
+        for (column, doubt), rows in rejections.items():
+            if not doubt:
+                self._note(file, f"training does not use {counted(rows, 'answer')} that `{column}` marks as bad")
+        if doubt := next((one.doubt for one in rejections if one.doubt), None):
+            self._note(file, f"training does not use an answer whose mark is in doubt: {doubt}")
+        marks = {name for column, _ in rejections for name in (column, column.partition(".")[0])}
+        if others := [name for name in unused if name not in marks]:
+            self._note(file, f"columns that training does not use: {', '.join(others)}")
+
+    def _rejection(self, fields: dict[str, Any], columns: Columns, chat: Conversation) -> Rejection | None:
+        """By the row's own mark, or by another row's. Rejected answers in its history become context only."""
+        if not chat.answer:
+            return None
+        in_history = self._repeats.mask_history(chat)
+        own = self._ratings.rejection(fields, columns, answer_is_logged=chat.reference is not None)
+        return own or in_history or self._repeats.of_row(fields, columns)
+
+    def _example(
+        self, number: int, record: Record, columns: Columns, load: ImageLoader, rejections: Counter[Rejection]
+    ) -> Example:
+        """`rejections` counts the row, if its answer is rejected."""
         try:
             chat = to_conversation(record.fields, columns, load)
-            is_logged = chat.reference is not None
-            rejection = self._ratings.rejection(record.fields, columns, is_logged) if chat.answer else None
+            rejection = self._rejection(record.fields, columns, chat)
             if rejection and self._needs_answer(chat):
                 rejection.require_certain()
         except InputError as error:
@@ -159,6 +188,7 @@ class DatasetTask(Task):
         if results := [message for message in prompt if "images" in message and message["role"] == "tool"]:
             example.variant = repr(images_of(results))
         if rejection:
+            rejections[rejection] += 1
             example.answer = []
         if not example.input:
             has_no_user = bool(prompt) and all(message["role"] != "user" for message in prompt)

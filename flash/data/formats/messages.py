@@ -1,7 +1,6 @@
 """Messages and tools as people write them, brought into one form. What that form would lose is refused."""
 
 import json
-from itertools import takewhile
 from typing import Any
 
 from flash.core.errors import InputError
@@ -45,15 +44,17 @@ def marked_messages(messages: Any, load: ImageLoader) -> list[Message]:
         else:
             cleaned.append(message)
         if message["role"] == "assistant" and is_rated_down(fields):
-            _reject_last_response(cleaned)
+            reject_response(cleaned, len(cleaned) - 1)
     return cleaned
 
 
-def _reject_last_response(messages: list[Message]) -> None:
-    """A user rates all that the assistant did for their message, its tool calls included."""
-    for message in takewhile(lambda one: one["role"] != "user", reversed(messages)):
-        if message["role"] == "assistant":
-            message["weight"] = 0
+def reject_response(messages: list[Message], last: int) -> None:
+    """A user rates all that the assistant did for their message, its tool calls included. That ends at `last`."""
+    for at in range(last, -1, -1):
+        if messages[at]["role"] == "user":
+            return
+        if messages[at]["role"] == "assistant":
+            messages[at]["weight"] = 0
 
 
 def clean_tools(tools: Any) -> list[Tool]:

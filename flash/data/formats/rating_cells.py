@@ -143,6 +143,13 @@ def is_rated_down(message: dict[str, Any]) -> bool:
     )
 
 
+def is_unvoted(fields: dict[str, Any], names: tuple[str, ...]) -> bool:
+    """Whether the row has a column for feedback, and no mark in it."""
+    if not any(kind in VERDICTS or kind in FEEDBACK for _, kind in _kinds(names)):
+        return False
+    return all(rating.value in NO_VOTE for rating in rating_cells(fields, names))
+
+
 def spelling(cell: Any) -> str:
     """One spelling for JSON and spreadsheets: `false` and `FALSE`, `0` and `0.0`, `thumbs_down` and `Thumbs Down`."""
     return _spelling(str(cell)[:40])

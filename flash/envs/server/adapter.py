@@ -43,6 +43,12 @@ class AdaptedRow:
     is_rejected: bool = False
     """Whether a column marks its answer as a bad one."""
 
+    def conversation(self) -> Conversation:
+        """Of a row that has columns."""
+        assert self.columns
+        self.chat = self.chat or to_conversation(self.example.record, self.columns, self.load)
+        return self.chat
+
 
 class EnvironmentAdapter:
     """Gives one interface to Flash's environments, the Freesolo SDK's, and TRL's reward functions."""
@@ -113,10 +119,10 @@ class EnvironmentAdapter:
         if row.images is None:
             record = getattr(row.example, "record", None) or {}
             if row.columns and (row.columns.is_conversation or has_image_part(record.get(row.columns.input))):
-                chat = _chat(row)
+                chat = row.conversation()
                 row.images = images_of(chat.prompt + chat.answer[: self._logged_turns(row)])
             elif row.columns and not self._opener:
-                row.images = images_of(_chat(row).prompt)
+                row.images = images_of(row.conversation().prompt)
             else:  # To the code, `image` may mean something else, such as a container's.
                 named = (one for name in IMAGE_COLUMNS for one in cell_images(record.get(name)))
                 given = column_images(record, row.columns) if row.columns else list(named)
@@ -141,7 +147,7 @@ class EnvironmentAdapter:
             shown = images_of(messages)  # Code that shows images itself gets no more.
             messages = with_images(messages, [] if shown and all(shown) else self.images(row))
         elif row.columns:
-            chat = _chat(row)
+            chat = row.conversation()
             messages = chat.prompt + chat.answer[: self._logged_turns(row)]
         else:
             messages = with_images([{"role": "user", "content": api.as_text(row.example.input)}], self.images(row))
@@ -186,20 +192,14 @@ class EnvironmentAdapter:
         elif row.is_rejected:
             return []
         elif row.columns and (row.columns.is_conversation or not self._opener):
-            return _chat(row).answer[self._logged_turns(row) :]
+            return row.conversation().answer[self._logged_turns(row) :]
         return clean_messages(api.target_messages(getattr(row.example, "output", None)), row.load)
 
     def _logged_turns(self, row: AdaptedRow) -> int:
         """A single-turn environment samples and scores a log's last turn. This many messages lead up to it."""
         if self.multi_turn or not (row.columns and row.columns.is_conversation):
             return 0
-        return _chat(row).last_turn or 0
-
-
-def _chat(row: AdaptedRow) -> Conversation:
-    assert row.columns
-    row.chat = row.chat or to_conversation(row.example.record, row.columns, row.load)
-    return row.chat
+        return row.conversation().last_turn or 0
 
 
 def _returned(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from flash.core.errors import InputError
 from flash.data.formats.columns import ColumnFinder, Columns
 from flash.data.formats.ratings import Ratings, RejectedError, Table
+from flash.data.formats.repeats import Repeats
 from flash.envs.conventions import EVALUATIONS_FILE
 from flash.envs.datasets import USUAL_NAMES
 from flash.envs.server.adapter import AdaptedRow, EnvironmentAdapter
@@ -40,6 +41,7 @@ class Catalog:
         self._own: dict[str, Rows] = {}
         self._sections: list[CatalogSection] = []
         self._ratings = Ratings(self._table)
+        self._repeats = Repeats(self._table, self._ratings)
         if "records" in params:
             self._own["train"] = OwnRows(params["records"], "environment.params.records")
         elif not settings["rows_chosen"]:
@@ -132,7 +134,9 @@ class Catalog:
         if getattr(row.example, "output", None) is None:
             return
         fields, columns = self._cells(given)
-        rejection = self._ratings.rejection(fields, columns)
+        is_log = row.columns and row.columns.is_conversation
+        in_history = self._repeats.mask_history(row.conversation()) if is_log else None
+        rejection = self._ratings.rejection(fields, columns) or in_history or self._repeats.of_row(fields, columns)
         if not rejection:
             return
         # The code may train a judge on this very column. It keeps the row, but Flash takes no reference from that.

@@ -1,0 +1,71 @@
+"""Request logs: each row repeats the last one's answer, and holds the API's whole request and response."""
+
+import pytest
+
+from flash.cli.preflight.environment import check_in_place, find_subject
+from tests.data.test_row_meaning import chat, read, read_by_code, write
+
+RETRY = chat("Double 1.", "99", "Wrong, try again.", "2")
+REJECTED = {"messages": RETRY[:2], "feedback": "thumbs_down"}
+
+
+def trained(examples):
+    """What SFT imitates."""
+    return [
+        message["content"]
+        for example in examples
+        if not example.drop_reason
+        for message in (example.prompt + example.answer)[len(example.prompt) - example.earlier_turns :]
+        if message["role"] == "assistant" and message.get("weight") != 0
+    ]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "rejected",
+    [
+        REJECTED,
+        {"messages": RETRY[:1], "response": "<think>Hm.</think> 99", "feedback": "thumbs_down"},
+        {"messages": RETRY[:2], "expected": "2", "answer": "2", "correct": False},
+        {"messages": [{"role": "system", "content": "It is noon."}, *RETRY[:2]], "rating": -1},
+        {"messages": [RETRY[0], RETRY[1] | {"feedback": "thumbs_down"}]},
+    ],
+)
+def test_a_rejected_answer_is_only_context_where_it_comes_again(tmp_path, rejected, order):
+    examples = read(tmp_path, [rejected, {"messages": RETRY}][::order])
+    assert trained(examples) == ["2"]
+    assert [message["content"] for message in examples[::order][1].prompt] == ["Double 1.", "99", "Wrong, try again."]
+
+
+@pytest.mark.parametrize("reader", [read, read_by_code])
+def test_only_the_rejected_answer_to_that_message_is_left_out(tmp_path, reader):
+    rows = [
+        {"messages": RETRY, "feedback": "thumbs_up"},
+        {"messages": RETRY[:3]},
+        {"messages": RETRY[:2], "feedback": None},
+        {"messages": chat("Triple 33.", "99", "Thanks.", "Welcome.")},
+        REJECTED,
+    ]
+    assert trained(reader(tmp_path, rows)) == ["2", "99", "Welcome."]
+
+
+def test_a_rejected_answer_takes_its_tool_calls_along(tmp_path):
+    call = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"name": "f", "arguments": {}}]}
+    first = [RETRY[0], call, {"role": "tool", "content": "1"}, RETRY[1]]
+    rows = [{"messages": first, "feedback": "thumbs_down"}, {"messages": first + RETRY[2:]}]
+    assert trained(read(tmp_path, rows)) == ["2"]
+
+
+def test_a_weight_of_0_and_a_good_mark_hold_for_their_own_rows(tmp_path):
+    unweighted = {"messages": [RETRY[0], RETRY[1] | {"weight": 0}, *RETRY[2:]]}
+    assert trained(read(tmp_path, [unweighted, {"messages": RETRY}])) == ["2", "99", "2"]
+    assert trained(read(tmp_path, [REJECTED, REJECTED | {"feedback": "thumbs_up"}])) == ["99"]
+
+
+@pytest.mark.parametrize("algorithm", [None, "sft"])
+def test_a_check_counts_the_bad_marks_and_does_not_call_their_column_unused(tmp_path, algorithm):
+    file = write(tmp_path, [{"id": 1, "messages": RETRY, "feedback": None}, REJECTED])
+    assert check_in_place(find_subject(str(file), [])[0], algorithm, file).notes == [
+        "a.jsonl: training does not use 1 answer that `feedback` marks as bad",
+        "a.jsonl: columns that training does not use: id",
+    ]
