@@ -9,6 +9,7 @@ from flash.core.messages import answer_of, with_image_labels
 from flash.data.formats.columns import ColumnFinder, Columns
 from flash.data.formats.conversations import has_image_part, question_of, to_conversation, user_text
 from flash.data.formats.images import UNREAD
+from flash.data.formats.request_logs import MESSAGES, without_envelope
 from flash.data.location import LocatedError
 from flash.data.readers import read_records
 from flash.envs.api import TaskExample
@@ -59,6 +60,7 @@ def load_dataset(source: Source) -> Dataset:
 def task_example_from_record(record: dict[str, Any] | str) -> TaskExample:
     """The example of one row, by the usual column names."""
     fields = {"input": record} if isinstance(record, str) else record
+    fields = USUAL_NAMES.with_nested(fields)
     return task_example(fields, USUAL_NAMES.find(fields))
 
 
@@ -74,6 +76,8 @@ def task_example(fields: dict[str, Any], columns: Columns, multi_turn: bool = Fa
     if not (columns.is_conversation or has_image_part(fields[columns.input])):
         return TaskExample(fields, question_of(fields, columns), None, metadata, output)
     chat = to_conversation(fields, columns, lambda _: UNREAD)
+    if without_envelope(output, is_response=columns.input.endswith(MESSAGES)) is not output:
+        output = None  # The reference is the response's message, which `chat` has.
     if output is None and chat.last_turn is not None and not chat.is_unwanted:
         output = answer_of(chat.answer[chat.last_turn])
     asked = chat.prompt if multi_turn else chat.prompt + chat.answer

@@ -1,5 +1,7 @@
 """Request logs: each row repeats the last one's answer, and holds the API's whole request and response."""
 
+import json
+
 import pytest
 
 from flash.cli.preflight.environment import check_in_place, find_subject
@@ -69,3 +71,38 @@ def test_a_check_counts_the_bad_marks_and_does_not_call_their_column_unused(tmp_
         "a.jsonl: training does not use 1 answer that `feedback` marks as bad",
         "a.jsonl: columns that training does not use: id",
     ]
+
+
+def logged_call(messages, answer, feedback=None):
+    response = {"id": "1", "choices": [{"message": {"role": "assistant", "content": answer}}]}
+    request = {"model": "m", "messages": messages, "tools": [{"name": "f"}]}
+    return {"request": request, "response": response, "feedback": feedback}
+
+
+@pytest.mark.parametrize(
+    ("reader", "name", "input"),
+    [
+        (read, "a.jsonl", None),
+        (read, "a.jsonl", "request"),
+        (read, "a.jsonl", "request.messages"),
+        (read, "a.csv", None),
+        (read_by_code, "a.jsonl", None),
+    ],
+)
+def test_a_raw_log_of_requests_and_responses_needs_no_settings(tmp_path, reader, name, input):
+    failed = logged_call(RETRY[:3], "") | {"response": {"error": {"message": "Rate limit reached"}}}
+    rows = [logged_call(RETRY[:3], "2"), logged_call(RETRY[:1], "99", "thumbs_down"), failed]
+    if name == "a.csv":
+        rows = [row | {key: json.dumps(row[key]) for key in ("request", "response")} for row in rows]
+    examples = reader(tmp_path, rows, name=name, input=input)
+    assert [text for text in trained(examples) if text] == ["2"]
+    assert examples[0].prompt + examples[0].answer == RETRY
+    assert examples[0].tools[0]["function"]["name"] == "f"
+
+
+def test_a_requests_system_prompt_is_kept_and_a_thread_to_read_stays_json(tmp_path):
+    request = {"model": "m", "system": [{"type": "text", "text": "Be brief."}], "messages": RETRY[:1]}
+    thread = {"customer": "Ada", "messages": RETRY[:1]}
+    logged, summarized = read(tmp_path, [{"input": cell, "output": "2"} for cell in (request, thread)])
+    assert logged.prompt == [{"role": "system", "content": "Be brief."}, RETRY[0]]
+    assert json.loads(summarized.input) == thread

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flash.core.errors import InputError, did_you_mean
+from flash.data.formats.request_logs import MESSAGES, request_columns
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _USUAL = {
@@ -64,10 +65,14 @@ class ColumnFinder:
         self._find = lru_cache(maxsize=256)(self._assign_roles)
         self.likely_names = {name.casefold() for name in (input, output, *_USUAL["input"], *_USUAL["output"]) if name}
         self._dotted = [name for name in (input, output) if name and "." in name]
+        self._requests = (input.removesuffix(MESSAGES),) if input else ("request", "input")
         self.likely_names |= {name.partition(".")[0].casefold() for name in self._dotted}
 
     def with_nested(self, fields: dict[str, Any]) -> dict[str, Any]:
         """The row, with a column for each dotted name that reaches into it. A column of that very name comes first."""
+        for name in self._requests:
+            if name in fields and (parts := request_columns(name, fields[name])):
+                fields = fields | parts
         for name in self._dotted:
             if _member(fields, name) is _ABSENT:
                 value: Any = fields
@@ -121,6 +126,10 @@ class ColumnFinder:
         if output is None and not self._lenient:  # Logs often repeat their first message in a `prompt` column.
             inputs = [name for name in inputs if name in _CONVERSATIONS] or inputs
         chosen = self._choose("input", inputs, folded)
+        request = chosen.removesuffix(MESSAGES) if chosen else self._requests[0]
+        is_request = request + MESSAGES in names
+        if is_request:
+            chosen = request + MESSAGES
         if chosen is None:
             raise self.missing("input", names)
         if chosen == output:
@@ -130,7 +139,9 @@ class ColumnFinder:
             for usual in ("system", "system_prompt", "tools", "functions", "history", *IMAGE_COLUMNS)
             if usual in folded and folded[usual][0] not in (chosen, output)
         }
-        used = {chosen, output, *context, *extras.values()}
+        if is_request:
+            extras |= {key: f"{request}.{key}" for key in ("tools", "functions") if f"{request}.{key}" in names}
+        used = {chosen, request, output, *context, *extras.values()}
         used |= {name.partition(".")[0] for name in self._dotted}
         unused = tuple(str(name) for name in names if name not in used)
         is_conversation = chosen.rpartition(".")[2].strip().casefold() in _CONVERSATIONS

@@ -18,6 +18,7 @@ from flash.data.formats.messages import (
     says_something,
     with_system,
 )
+from flash.data.formats.request_logs import MESSAGES, without_envelope
 
 _MESSAGE_KEY = re.compile("[\"'](role|from)[\"']")
 _ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](from|role)["']:\s*["'](gpt|assistant|function_call)["']""")
@@ -61,6 +62,7 @@ def to_conversation(fields: dict[str, Any], columns: Columns, load: ImageLoader)
     extras = {usual: fields[name] for usual, name in columns.extras.items()}
     given = _parsed(fields[columns.input], columns.is_conversation)
     output = fields.get(columns.output or "")
+    output = without_envelope(output, is_response=columns.input.endswith(MESSAGES))
     answer = [] if output is None else _answer(output, load)
     reference = None
     question_index = 0  # Among the user's messages: the one that gets the row's images.
@@ -165,20 +167,10 @@ def _answers_user(roles: list[str]) -> bool:
 def _answer(output: Any, load: ImageLoader) -> list[Message]:
     if images.is_inline(output) or images.is_pixels(output):
         raise InputError("the output is an image, but a model answers in text")
-    parsed = _parsed(_without_envelope(output))
+    parsed = _parsed(output)
     if _are_messages(parsed):
         return marked_messages(parsed, load)
     return [{"role": "assistant", "content": as_text(output)}]
-
-
-def _without_envelope(output: Any) -> Any:
-    """A request log holds the API's whole response, with its id and its usage."""
-    match output:
-        case {"choices": [{"message": {"role": "assistant"} as message}, *_]}:
-            return [message]
-        case {"type": "message", "role": "assistant", "content": content}:
-            return [{"role": "assistant", "content": content}]
-    return output
 
 
 def _are_messages(value: Any) -> bool:
