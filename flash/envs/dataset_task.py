@@ -14,6 +14,7 @@ from flash.core.messages import Reply, answer_of, images_of
 from flash.core.wording import counted
 from flash.data.formats.columns import ColumnFinder, Columns, NoColumnError
 from flash.data.formats.conversations import Conversation, to_conversation
+from flash.data.formats.error_cells import ERROR_CELL, has_error_in_prompt, is_error_cell
 from flash.data.formats.images import ImageLoader, file_loader, looks_like_image
 from flash.data.formats.messages import with_system
 from flash.data.formats.ratings import Ratings, Rejection, Table
@@ -163,6 +164,11 @@ class DatasetTask(Task):
         self, number: int, record: Record, columns: Columns, load: ImageLoader, rejections: Counter[Rejection]
     ) -> Example:
         """`rejections` counts the row, if its answer is rejected."""
+        file = record.where.file
+        lacks_output = is_error_cell(record.fields.get(columns.output or ""), file)
+        needs_output = self._supervised or self._spec.reward
+        if has_error_in_prompt(record.fields, columns, file) or (lacks_output and needs_output):
+            return Example(number, record.where, "", [], [], drop_reason=ERROR_CELL)
         try:
             chat = to_conversation(record.fields, columns, load)
             rejection = self._rejection(record.fields, columns, chat)
@@ -189,6 +195,7 @@ class DatasetTask(Task):
             example.variant = repr(images_of(results))
         if rejection:
             rejections[rejection] += 1
+        if rejection or lacks_output:
             example.answer = []
         if not example.input:
             has_no_user = bool(prompt) and all(message["role"] != "user" for message in prompt)

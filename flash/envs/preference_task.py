@@ -9,6 +9,7 @@ from flash.core.errors import InputError
 from flash.core.messages import images_of, with_image_labels
 from flash.data.formats.columns import NoColumnError, pair_columns
 from flash.data.formats.conversations import to_conversation, user_text
+from flash.data.formats.error_cells import ERROR_CELL, is_error_cell
 from flash.data.formats.images import ImageLoader, file_loader
 from flash.data.formats.messages import with_system
 from flash.data.formats.preferences import Judged, Marks, PairReader, UnusableError, last_turn_of
@@ -100,6 +101,9 @@ class PreferenceTask(DatasetTask):
     def _example_of(self, number: int, where: SourceLocation, judged: Judged) -> Example:
         if images_of(judged.prompt + judged.chosen + judged.rejected):
             raise LocatedError(where, "the row has an image, and dpo and kto train only on text")
+        messages = judged.prompt + judged.chosen + judged.rejected
+        if any(is_error_cell(message["content"], where.file) for message in messages):
+            raise UnusableError(ERROR_CELL)
         asked = user_text(map(with_image_labels, judged.prompt))
         if not asked:
             raise UnusableError("empty input")

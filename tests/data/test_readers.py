@@ -189,7 +189,6 @@ def test_nothing_is_skipped_without_a_count(read):
         ("a.csv", "a,,b\n1,2,3\n7,,8", "line 2: '2' stands under no column name"),
         ("a.csv", 'a,b\n"1" 2,3\n7,8', "line 2: a quote is not closed properly"),
         ("a.xlsx", xlsx([["a", "b"], [1, 2, 3], [7, 8]]), "row 2: '3' stands under no column name"),
-        ("a.xlsx", xlsx([["a", "b"], [1, "#N/A"], [7, 8]]), "row 2: cell B2 holds the error #N/A"),
         ("a.xlsx", xlsx([["a", "b"], [1, "=A2"], [7, 8]]), "row 2: cell B2 holds a formula with no saved result"),
         ("a.xlsx", xlsx([["a", "b"], [1, 2], [3], [7, 8]], merge="B2:B3"), "row 3: a cell is merged with row 2"),
         ("a.parquet", parquet({"a": [b"\x89PNG", None]}), "row 1: `a` holds binary data"),

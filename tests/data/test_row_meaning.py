@@ -6,9 +6,11 @@ import io
 import json
 from contextlib import closing
 
+import openpyxl
 import pytest
 
 from flash.core.errors import InputError
+from flash.data.formats.error_cells import ERROR_CELL
 from flash.data.prepare import choose_rows
 from flash.data.readers import detect_encodings, read_records
 from flash.data.sources import data_files
@@ -35,6 +37,11 @@ def write(folder, rows, name="a.jsonl"):
         writer.writeheader()
         writer.writerows(rows)
         (folder / name).write_text(text.getvalue())
+    elif name.endswith(".xlsx"):
+        book = openpyxl.Workbook()
+        for cells in (rows[0], *(row.values() for row in rows)):
+            book.active.append(list(cells))
+        book.save(folder / name)
     else:
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / name
@@ -511,3 +518,22 @@ def test_a_few_western_accents_are_read_rightly_or_asked_about(tmp_path, words, 
         assert {record.fields["input"] for record in read_records(tmp_path / "a.csv")} == {words}
     except InputError as error:
         assert "too few accents" in str(error) and "encoding = " in str(error)
+
+
+LOOKED_UP = [
+    {"question": question, "answer": answer, "note": "#REF!"}
+    for question, answer in [("a", "#N/A"), ("b", "#WOW!"), ("#VALUE!", "c"), ("d", "#WERT!"), ("#N/A", "#DIV/0!")]
+]
+
+
+@pytest.mark.parametrize(("reader", "name"), [(read, "a.csv"), (read, "a.xlsx"), (read_by_code, "a.csv")])
+def test_a_spreadsheets_error_values_are_dropped_and_counted(tmp_path, reader, name):
+    examples = reader(tmp_path, LOOKED_UP, name=name)
+    assert [example.drop_reason or example.expected for example in examples] == [ERROR_CELL, "#WOW!", *[ERROR_CELL] * 3]
+
+
+def test_an_error_value_is_text_in_json_and_no_answer_elsewhere(tmp_path):
+    assert len(answers(read(tmp_path, LOOKED_UP))) == 5
+    assert answers(read(tmp_path, LOOKED_UP, "opd", "a.csv")) == [None, "#WOW!", None]
+    pairs = [{"prompt": "a", "chosen": chosen, "rejected": "c"} for chosen in ("#N/A", "b")]
+    assert answers(read(tmp_path, pairs, "dpo", "a.csv")) == ["b"]

@@ -36,18 +36,19 @@ WIDE_SPAN = 2_000_000
 _CELL = re.compile(rb"""(<(?:\w+:)?c\s(?:[^<>]*\s)?r=["'])([A-Za-z]{1,3})(\d{1,9})(?=["'](?:[^<>]*[^/<>])?>)""")
 # Its position follows from its neighbours', so it cannot be moved.
 _UNPLACED_CELL = re.compile(rb"<(?:\w+:)?c(?![^<>]*\sr=)[\s>]")
-_ERROR_OR_FORMULA = re.compile(rb"""t=["']e["']|</(?:\w+:)?f>""")
+_FORMULA = re.compile(rb"</(?:\w+:)?f>")
+_ERROR_TYPE = re.compile(rb"""( t=["'])e(?=["'][^<>]{0,200}>)""")
 
 
 def read_xlsx(file: DataFile) -> Iterator[Record]:
-    """A row that calamine would read wrongly, such as one with an error or a merged cell, comes as a fault."""
+    """A row that calamine would read wrongly, such as one with a merged cell, comes as a fault."""
     try:
         with zipfile.ZipFile(file.path) as archive:
             if exceeds_unpack_limit(file.path.stat().st_size, sum(member.file_size for member in archive.infolist())):
                 raise file.error(OVER_UNPACK_LIMIT)
             members = _sheet_members(archive)
             _check_shared_strings(file, archive, members.values())
-            stream, row_numbers = _without_gaps(file, archive, members)
+            stream, row_numbers = _for_calamine(file, archive, members)
             with stream, CalamineWorkbook.from_filelike(stream) as book:
                 sheet = _choose(file, [book.get_sheet_by_name(name) for name in book.sheet_names])
             if sheet is None:
@@ -107,10 +108,10 @@ def _text(value: Any) -> str:
 
 
 def _cell_faults(archive: zipfile.ZipFile, member: str) -> dict[int, str]:
-    """By row number, the first cell that calamine reads as empty though it is not: an error or an unsaved formula."""
+    """By row number, the first cell that calamine reads as empty though it is not: a formula with no saved result."""
     faults: dict[int, str] = {}
-    # A search is many times faster than parsing, and most sheets have neither.
-    if not any(map(_ERROR_OR_FORMULA.search, _member_chunks(archive, member))):
+    # A search is many times faster than parsing, and most sheets have no formula.
+    if not any(map(_FORMULA.search, _member_chunks(archive, member))):
         return faults
     number = 0
     with archive.open(member) as stream:
@@ -126,8 +127,6 @@ def _cell_faults(archive: zipfile.ZipFile, member: str) -> dict[int, str]:
 def _fault(cell: ElementTree.Element) -> str | None:
     name = f"cell {cell.get('r')}" if cell.get("r") else "a cell"
     value = cell.findtext("{*}v")
-    if cell.get("t") == "e":
-        return f"{name} holds the error {value}"
     if not value and cell.get("t") != "str" and cell.find("{*}f") is not None:
         return f"{name} holds a formula with no saved result; open the workbook in Excel and save it"
     return None
@@ -138,12 +137,13 @@ class _Used(NamedTuple):
     rows: list[int]
 
 
-def _without_gaps(
+def _for_calamine(
     file: DataFile, archive: zipfile.ZipFile, members: dict[str, str]
 ) -> tuple[IO[bytes], dict[str, list[int]]]:
     """The workbook without its sparse sheets' empty rows and columns, and by sheet the former numbers of their rows.
 
-    calamine takes memory for every cell up to the farthest, filled or not.
+    calamine takes memory for every cell up to the farthest, filled or not. It also reads an error such as `#N/A` as
+    an empty cell, so errors become text.
     """
     sparse = {}
     for name, member in members.items():
@@ -156,7 +156,9 @@ def _without_gaps(
                 raise file.error(f"the sheet `{name}` has a cell far from the others; remove it, or save it as CSV")
             sparse[member] = used
     row_numbers = {name: sparse[member].rows for name, member in members.items() if member in sparse}
-    return (_closed_up(archive, sparse) if sparse else file.path.open("rb")), row_numbers
+    with_errors = {one for one in members.values() if any(map(_ERROR_TYPE.search, _member_chunks(archive, one)))}
+    stream = _rewritten(archive, sparse, with_errors) if sparse or with_errors else file.path.open("rb")
+    return stream, row_numbers
 
 
 def _used(archive: zipfile.ZipFile, member: str) -> _Used:
@@ -169,13 +171,14 @@ def _used(archive: zipfile.ZipFile, member: str) -> _Used:
     return _Used(sorted(columns, key=_column_number), sorted(map(int, rows)))
 
 
-def _closed_up(archive: zipfile.ZipFile, sparse: dict[str, _Used]) -> IO[bytes]:
+def _rewritten(archive: zipfile.ZipFile, sparse: dict[str, _Used], with_errors: set[str]) -> IO[bytes]:
     copy = io.BytesIO()
     with zipfile.ZipFile(copy, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as closed:
         for member in archive.namelist():
             with closed.open(member, "w") as target:
-                if member in sparse:
-                    target.writelines(_renumbered(_member_chunks(archive, member), sparse[member]))
+                if member in sparse or member in with_errors:
+                    chunks = (_ERROR_TYPE.sub(rb"\1str", chunk) for chunk in _member_chunks(archive, member))
+                    target.writelines(_renumbered(chunks, sparse[member]) if member in sparse else chunks)
                 else:
                     with archive.open(member) as source:
                         shutil.copyfileobj(source, target)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.data.formats.columns import ColumnFinder, Columns
+from flash.data.formats.error_cells import ERROR_CELL, has_error_in_prompt, is_error_cell
 from flash.data.formats.ratings import Ratings, RejectedError, Table
 from flash.data.formats.repeats import Repeats
 from flash.envs.conventions import EVALUATIONS_FILE
@@ -90,6 +91,7 @@ class Catalog:
             return part.suite.row(self._adapter, raw.row, index)
         row = self._adapter.row(raw.row, index, file=raw.file)
         if self._adapter.needs_answers:
+            _require_no_error_cell(row, raw.file)
             self._apply_ratings(row, raw.row)
         return row
 
@@ -173,3 +175,11 @@ class Catalog:
         fields = {name: cell for name, cell in fields.items() if str(cell) != str(output)}
         fields |= {"input": getattr(given, "input", None), "target": output}
         return fields, _MADE_BY_CODE.find(fields)
+
+
+def _require_no_error_cell(row: AdaptedRow, file: str | None) -> None:
+    """Raises RejectedError to drop the row."""
+    cells = (getattr(row.example, name, None) for name in ("input", "output"))
+    in_prompt = row.columns and has_error_in_prompt(row.example.record, row.columns, file)
+    if in_prompt or any(is_error_cell(cell, file) for cell in cells):
+        raise RejectedError(ERROR_CELL)
