@@ -383,7 +383,7 @@ def test_load_records_takes_the_encodings_that_it_is_told(tmp_path, monkeypatch)
 
 def test_an_encoding_that_cannot_be_told_is_asked_for(tmp_path):
     (tmp_path / "a.csv").write_bytes(bytes(range(1, 256)))
-    with pytest.raises(InputError, match=r"encoding cannot be told.*encoding = "):
+    with pytest.raises(InputError, match=r"encoding cannot be told.*encoding = .*cp850.*MS-DOS.*mac_roman.*Macintosh"):
         list(read_records(tmp_path / "a.csv"))
     with pytest.raises(InputError, match=r"cannot be read as utf-16.*environment\.encoding"):
         list(read_records(tmp_path / "a.csv", encoding="utf-16"))

@@ -34,6 +34,10 @@ SHORT_VALUE_BYTES = 200_000
 SHORT_VALUE_DISCOUNT = 10
 
 DOCUMENT_FORMATS = (".txt", ".md", ".markdown")
+_NAME_THE_ENCODING = (
+    'or name it under [environment]. For Excel in Western languages, that is encoding = "cp1252" for its plain CSV, '
+    '"cp850" for CSV (MS-DOS), and "mac_roman" for CSV (Macintosh)'
+)
 _WORD_BEYOND_ASCII = re.compile(r"\w{0,20}[^\x00-\x7f]{1,20}\w{0,20}")
 
 
@@ -82,7 +86,7 @@ class DataFile:
         with open_unzipped(self.path) as stream:
             encoding = self.encoding or detect_encoding(stream)
             if encoding is None:
-                raise self.error(f'{UNKNOWN_ENCODING}, or name it under [environment], as in encoding = "cp1252"')
+                raise self.error(f"{UNKNOWN_ENCODING}, {_NAME_THE_ENCODING}")
             with as_text(stream, encoding) as text:
                 if not (self.encoding or encoding.startswith(("utf", "ascii"))):
                     self._note_code_page(text)
