@@ -44,6 +44,9 @@ NUMBERS = [
     ("The answer is 18 dollars in 7 days.", 18, [7]),
     ("The answer is 18 because 36 / 2 = 18, over 2 days.", 18, [2, 36]),
     ("The answer is 9 * 2 = 18.", 18, [9, 2]),
+    ("Answer: 5 apples plus 13 apples makes 18 apples.", 18, [5, 13]),
+    ("The answer is $40 divided by 2 minus 2 equals $18.", 18, [40, 2]),
+    ("Answer: 18 apples plus 2 pears that she is given.", 18, [2]),
     ("The answer is found by adding 3 and 4, which gives 7.", 7, [3]),
     ("Answer: 16 - 3 = 13 eggs are left. At $2 each she makes $26.", 26, [13, 16]),
     ("Answer:\n1. Take 16 eggs.\n2. Sell them for $32.", 32, [1, 16]),
@@ -216,6 +219,10 @@ PHRASES = [
     ("That is incorrect.", "incorrect", ["correct"]),
     ("It is not Paris but Lyon.", "Lyon", ["Paris"]),
     ("It isn't a cat.", "isn't a cat", ["cat", "isn"]),
+    ("Paris", "Paris.", ["Par."]),
+    ("It is 7.5 in the U.S", "7.5.", ["7.", "U.S."]),
+    ("I would not say positive; negative.", "negative", ["positive"]),
+    ("I don't think it is a cat. I would say dog.", "dog", ["cat"]),
     ("Yes or no", "yes or no", ["yes", "no"]),
     ("I think a good choice is (B).", "B", ["A", "I"]),
     ("A is right.", "A", []),
@@ -241,7 +248,10 @@ JSON_VALUES = [
 EXACT = [
     (" card_arrival\n", "card_arrival", ["Card_arrival", "card"]),
     ("card_arrival.", "card_arrival.", ["card_arrival"]),
-    ("4", 4, [4.0, "4.0"]),
+    ("4", 4, ["4.0"]),
+    ("7", 7.0, [7.5, "7.0"]),
+    ("true", True, [1.0]),
+    ("e\u0301", "é", ["e"]),
     ('{"b": [1], "a": "é"}', {"a": "é", "b": [1]}, ['{"a": "é", "b": [1]}']),
 ]
 GRADED = {

@@ -9,20 +9,20 @@ from flash.data.formats.messages import as_text
 from flash.envs.rewards.final_number import final_number
 from flash.envs.rewards.formulas import final_formula, same_formula
 from flash.envs.rewards.json_values import NOT_JSON, final_json, holds_json, parse_json
-from flash.envs.rewards.phrases import holds_phrase
+from flash.envs.rewards.phrases import holds_phrase, normalized
 
 __all__ = ["REWARDS", "contains", "exact", "json", "math", "number", "reference_flaw"]
 
 
 def exact(answer: str, reference: Any) -> float:
-    """The answer is the reference, apart from space at either end."""
+    """The answer is the reference, apart from space at either end and how Unicode composes its letters."""
     if reference is None:
         return 0.0
     expected = as_text(reference)
-    if isinstance(reference, list | dict):  # It has no spelling of its own, so any spacing of its JSON will do.
+    if isinstance(reference, list | dict | float):  # It has no spelling of its own, so any of its JSON will do.
         value = parse_json(expected)
         return float(value is not NOT_JSON and parse_json(answer) == value)
-    return float(answer.strip() == expected)
+    return float(normalized("NFC", answer.strip()) == normalized("NFC", expected))
 
 
 def contains(answer: str, reference: Any) -> float:

@@ -67,6 +67,16 @@ _UNIT_AND = re.compile(r"\ ?[a-z]++ \ and\ ", re.VERBOSE)  # As in "2 hours and 
 _COMMA = re.compile(r"""["*$]*+ [,;] [\s"*$]*+""", re.VERBOSE)
 _TO = re.compile(r"\ to\ ", re.VERBOSE)
 _EQUALS = re.compile(r"(?<![<>!])=")
+# What follows the first number of "5 apples plus 13 apples makes 18", up to the result.
+_WORKING_IN_WORDS = re.compile(
+    r"""
+    (?: (?: \ [a-z]++ ){0,2}? \ (?: plus | minus | times | (?: multiplied | divided )\ by )
+        \ \$?\d [\d,]*+ (?: \.\d++ )?
+    ){1,8}
+    (?: \ [a-z]++ ){0,2}? \ (?: makes? | equals? | gives? | leaves? | is ) \ (?= [*$-]*+ \d )
+    """,
+    re.VERBOSE,
+)
 _BOLD = re.compile(r"\*\* (?P<text>[^*\n]++) \*\* (?!:)", re.VERBOSE)
 
 _UNDER_TWENTY = (
@@ -109,6 +119,9 @@ def stated_number(statement: str) -> Number | None:
         result = "-" + result.removeprefix("- ")
     if not _starts_with_a_number(result):
         return concluding_number(result)
+    first = NUMERAL.search(result)
+    if first and (working := _WORKING_IN_WORDS.match(result, first.end())):
+        result = result[working.end() :]
     numerals = list(islice(NUMERAL.finditer(result), 2))
     if not numerals or _is_hedged(numerals, 0, joints=[_AND, _UNIT_AND, _COMMA, _TO]):
         return None

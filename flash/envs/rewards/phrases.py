@@ -12,7 +12,7 @@ _PIECE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 
-_CONTEXT = 24  # How many characters on each side of a phrase are looked at.
+_CONTEXT = 32  # How many characters on each side of a phrase are looked at.
 _TYPOGRAPHY = str.maketrans(
     {
         **dict.fromkeys("\u2018\u2019", "'"),
@@ -32,11 +32,15 @@ _WORD_GOES_ON = re.compile(r"_+[^\W_] | 't\b | \+\+ | \#", re.VERBOSE)
 _ELISION = re.compile(r"\b(?: [cdjlmnst] | qu | [dn]ell | all )'$", re.VERBOSE)  # As in "l'Italie".
 _DENIED_OR_SECOND_CHOICE = re.compile(
     r"""
-    (?: \b(?: not | never | neither | nor | or | or\ maybe | or\ perhaps ) | n't )
+    (?: \b(?: not | never | neither | nor | or | or\ maybe | or\ perhaps ) | n't
+      | (?: \bnot | \bnever | n't )\ (?: (?: say | think ) (?: \ it's | \ it\ is )? | call\ (?: it | this | that ) )
+    )
     \ (?: (?: an? | the )\ )? ["'*(]* $
     """,
     re.VERBOSE,
 )
+# It ends the reference's sentence, and is no part of the phrase. That of "U.S." is.
+_FULL_STOP = re.compile(r"(?<=\w) (?<!\.[^\W\d]) [.。] $", re.VERBOSE)
 _FIRST_CHOICE = re.compile(r"""["'*)]*\ or\ (?!so\b)""", re.VERBOSE)
 _AFTER_AN_ARTICLE = re.compile(r"\ (?! (?: is | because | and )\b ) \w | '\w", re.VERBOSE)
 
@@ -44,7 +48,7 @@ _AFTER_AN_ARTICLE = re.compile(r"\ (?! (?: is | because | and )\b ) \w | '\w", r
 def holds_phrase(answer: str, phrase: str) -> bool:
     """Whether the answer says the phrase, in any letter case and spacing."""
     text = _folded(answer)
-    phrase = _folded(phrase)
+    phrase = _FULL_STOP.sub("", _folded(phrase))
     if not phrase:
         return False
     start = text.find(phrase)
