@@ -123,6 +123,8 @@ class Score(NamedTuple):
     """By name. They are shown, and play no part in training."""
     parts_problem: str | None = None
     """Why some of them cannot be shown."""
+    is_declined: bool = False
+    """Whether the reward returned None, which leaves the episode unscored on purpose."""
 
     @property
     def failure(self) -> str | None:

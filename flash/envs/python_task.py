@@ -199,7 +199,7 @@ def _score(process: ServerProcess, sent: list[Any]) -> Score:
         masked = process.masked(text)
         return masked if len(masked) <= LONGEST_REASON else f"{masked[:LONGEST_REASON]} [cut]"
 
-    value, error, turns, parts, reason, problem = sent
+    value, error, turns, parts, reason, problem, is_declined = sent
     names = distinct_names(process.masked(name) for name, _ in parts)
     return Score(
         value,
@@ -208,4 +208,5 @@ def _score(process: ServerProcess, sent: list[Any]) -> Score:
         reason=reason and shown(reason),
         parts={name: part for name, (_, part) in zip(names, parts, strict=True)},
         parts_problem=problem and shown(problem),
+        is_declined=is_declined,
     )

@@ -101,6 +101,14 @@ def test_a_reward_that_is_not_finite_on_one_row_is_found_there(check):
     assert "returned nan, not a finite number" in report.problems[0].message
 
 
+def test_none_is_a_warning_unless_every_wrong_answer_gets_it(check):
+    report = check("None if example.output == '41' else text == example.output")
+    assert found(report) == [("dataset/train.jsonl", 42, "warning", False)]
+    assert "returned None, so such an episode is left out" in report.problems[0].message
+    (problem,) = check("text == example.output or None").problems
+    assert (problem.severity, "a wrong answer needs a low score" in problem.message) == ("error", True)
+
+
 def test_a_reward_that_fails_on_wrong_answers_is_found(check):
     report = check("int(text) == int(example.output)")
     assert not report.ok

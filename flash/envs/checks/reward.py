@@ -38,6 +38,8 @@ class RewardCheck:
         self._seen = 0
         self._seconds_left = math.inf if every_reference else REFERENCE_SECONDS
         self._failures: dict[str | None, ProblemCounter] = defaultdict(ProblemCounter)
+        self._declined: dict[str | None, ProblemCounter] = defaultdict(lambda: ProblemCounter(1))
+        self._declines_wrong_answers: set[str | None] = set()
         self._calls: dict[str | None, int] = defaultdict(int)
         self._seconds = self._reference_total = 0.0
         self._hung = False
@@ -64,11 +66,8 @@ class RewardCheck:
             report.reference_reward = self._reference_total / report.references_scored
         for suite, sample in self._samples.items():
             self._compare_answers(suite, sample)
-        for suite, failures in self._failures.items():
-            # One hang ends the check, so it says nothing about the other rows.
-            nearly_all = not self._hung and failures.count > 0.9 * self._calls[suite]
-            for where, message in failures.entries():
-                report.fail(where, message, stops_training=nearly_all)
+        for suite in self._calls:
+            self._report_unscored(suite)
         for where, message in [*self._bad_turns.entries(), *self._bad_parts.entries()]:
             report.warn(where, message)
         each = self._seconds / max(sum(self._calls.values()), 1)
@@ -79,6 +78,20 @@ class RewardCheck:
                 f"the reward is slow: {each:.2g} s a call. With {at_once} at once (max_score_concurrency), "
                 f"512 answers take at least {each * 512 / at_once:,.0f} s",
             )
+
+    def _report_unscored(self, suite: str | None) -> None:
+        failures = self._failures[suite]
+        declined = self._declined[suite]
+        # One hang ends the check, so it says nothing about the other rows.
+        nearly_all = not self._hung and failures.count + declined.count > 0.9 * self._calls[suite]
+        for where, message in failures.entries():
+            self._report.fail(where, message, stops_training=nearly_all)
+        for where, message in declined.entries():
+            if nearly_all or suite in self._declines_wrong_answers:
+                advice = "a wrong answer needs a low score, and None is for faults that are not the model's"
+                self._report.fail(where, f"{message}; {advice}", stops_training=nearly_all)
+            else:
+                self._report.warn(where, f"{message}, so such an episode is left out")
 
     def _sample(self, example: Example) -> None:
         """A reservoir sample of the rows, and each suite's first cases."""
@@ -110,6 +123,9 @@ class RewardCheck:
                     self._bad_parts.add(example.where, trial.score.parts_problem)
                 continue
             answer = "its reference answer" if trial.answer is None else f"the answer {made_up[trial.answer][:30]!r}"
+            if trial.score.is_declined:
+                self._declined[example.suite].add(example.where, f"on {answer}, {trial.score.error}")
+                continue
             verb = "hangs or crashes" if trial.hung else "fails"
             error = str(trial.score.error)
             message = f"the environment {verb} on {answer}" + ("\n" if "\n" in error else ": ") + error
@@ -127,6 +143,8 @@ class RewardCheck:
             by_row[trial.number][trial.answer] = trial.score.value or 0.0
         wrong = [scores[at] for scores in by_row.values() for at in _WRONG_INDICES if at in scores]
         if not wrong:
+            if references:
+                self._declines_wrong_answers.add(suite)
             return
         if not suite:
             self._report.wrong_reward = fmean(wrong)

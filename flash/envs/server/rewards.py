@@ -38,6 +38,8 @@ class Scored(NamedTuple):
     reason: str | None = None
     parts_problem: str | None = None
     """Why some of the parts cannot be shown."""
+    is_declined: bool = False
+    """Whether it returned None, which leaves the episode unscored on purpose."""
 
 
 class Scorer:
@@ -158,6 +160,8 @@ def checked(result: Any, source: str, turns: int = 0) -> Scored:
     if error and not is_freesolo(result):
         return details._replace(error=f"{source} reported an error: {error}")
     given = getattr(result, "score", result)
+    if given is None:
+        return details._replace(error=f"{source} returned None", is_declined=True)
     value = _trainable(given)
     if value is None:
         return details._replace(error=f"{source} returned {given!r:.200}, not a finite number between -1e12 and 1e12")
