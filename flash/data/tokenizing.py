@@ -67,6 +67,7 @@ class RowEncoder:
         self.limit = context_limit(spec, renderer.positions)
         if spec.has_rollouts:
             self.limit -= spec.train.max_completion_tokens
+        self._longest_dropped = 0
         self._largest_dropped_image = 0
 
     def table(self, source: ExampleTable, indices: Sequence[int], limit: int) -> RowTable:
@@ -86,8 +87,7 @@ class RowEncoder:
             why = f"too long (over {self._limit_name})" if reason == "too long" else reason
             lines.append(f"{counted(len(locations), noun)} dropped, {why}: {first_few(locations)}")
             if reason == "too long":
-                kind = "to train on" if self._supervised else "of prompts"
-                lines[-1] += f"; that is {counted(self.too_long_tokens, 'token')} {kind}"
+                lines[-1] += f"; the longest has {counted(self._longest_dropped, 'token')}"
                 if self._largest_dropped_image:
                     lines[-1] += f"; one image there takes {self._largest_dropped_image:,} tokens"
         return lines
@@ -116,6 +116,7 @@ class RowEncoder:
                     continue
                 self.dropped["too long"].append(example.where)
                 self.too_long_tokens += sizes.trained or sizes.prompt
+                self._longest_dropped = max(self._longest_dropped, sizes.longest)
                 self._largest_dropped_image = max([self._largest_dropped_image, *RowImages.of(tokenized).lengths()])
 
     def _request(self, example: Example, needs_answer: bool) -> TokenizeRequest:

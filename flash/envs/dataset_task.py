@@ -169,6 +169,8 @@ class DatasetTask(Task):
         needs_output = self._supervised or self._spec.reward
         if has_error_in_prompt(record.fields, columns, file) or (lacks_output and needs_output):
             return Example(number, record.where, "", [], [], drop_reason=ERROR_CELL)
+        if lacks_output:
+            self._note(SourceLocation(file), f"training does not use an output that is {ERROR_CELL}")
         try:
             chat = to_conversation(record.fields, columns, load)
             rejection = self._rejection(record.fields, columns, chat)

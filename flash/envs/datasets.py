@@ -76,7 +76,7 @@ def task_example(fields: dict[str, Any], columns: Columns, multi_turn: bool = Fa
     if not (columns.is_conversation or has_image_part(fields[columns.input])):
         return TaskExample(fields, question_of(fields, columns), None, metadata, output)
     chat = to_conversation(fields, columns, lambda _: UNREAD)
-    if without_envelope(output, is_response=columns.input.endswith(MESSAGES)) is not output:
+    if columns.input.endswith(MESSAGES) and without_envelope(output, is_response=True) is not output:
         output = None  # The reference is the response's message, which `chat` has.
     if output is None and chat.last_turn is not None and not chat.is_unwanted:
         output = answer_of(chat.answer[chat.last_turn])

@@ -66,7 +66,7 @@ def test_the_context_follows_the_rows_up_to_the_models_limit_and_counts_the_toke
     assert not whole.dropped and 5000 < whole.spec.train.max_context_tokens < 5100
     bounded = data_of(tmp_path, rows, positions=4096, eval_examples=0)
     assert (bounded.dropped, bounded.dropped_tokens) == ({"too long": 1}, 5001)
-    assert "the model's 4096 positions" in bounded.warnings[0] and "5,001 tokens to train on" in bounded.warnings[0]
+    assert "the model's 4096 positions" in bounded.warnings[0] and "the longest has 5,0" in bounded.warnings[0]
 
 
 def test_no_turn_of_glaive_is_dropped(public_data, tmp_path):

@@ -94,9 +94,20 @@ def show_dry_run(spec: RunSpec, data: PreparedData, renderer: Renderer) -> None:
         console.say(f"The verdict uses {used} held-out {noun} (train.eval_examples)")
     if spec.train.quantization == "4bit":
         console.say("The frozen base is stored in 4 bits (QLoRA)")
+    console.say(f"Settings: {_main_settings(spec)}")
     if spec.train.derived:
         console.say(f"Chosen by Flash: {describe_derived(spec)}")
     console.say("Dry run: nothing was submitted.")
+
+
+def _main_settings(spec: RunSpec) -> str:
+    """Those that size the run, whether the spec names them or not."""
+    keys = ["max_steps" if spec.train.max_steps else "epochs"]
+    if not spec.train.init_from_adapter:  # That adapter keeps its own rank.
+        keys.append("lora_rank")
+    if spec.has_rollouts:
+        keys.append("group_size")
+    return ", ".join(f"{key} = {getattr(spec.train, key)}" for key in keys)
 
 
 def _documents_in(cases: list[Row], data: PreparedData) -> int:
