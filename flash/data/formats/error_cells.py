@@ -26,12 +26,16 @@ _ERRORS = frozenset(
 
 def is_error_cell(cell: Any, file: str | None) -> bool:
     """In JSON it is text, which a dataset about spreadsheets may well mean. `file` is None where code read the row."""
-    if not (isinstance(cell, str) and cell.strip() in _ERRORS):
-        return False
-    return file is None or format_of(Path(file)) in _TABLES
+    return isinstance(cell, str) and cell.strip() in _ERRORS and _may_be_a_table(file)
 
 
 def has_error_in_prompt(fields: dict[str, Any], columns: Columns, file: str | None) -> bool:
     """Whether a column that the prompt is made of holds one."""
-    names = (columns.input, *columns.context, *columns.extras.values())
-    return any(is_error_cell(fields[name], file) for name in names)
+    if is_error_cell(fields[columns.input], file):
+        return True
+    others = (*columns.context, *columns.extras.values())
+    return bool(others) and any(is_error_cell(fields[name], file) for name in others)
+
+
+def _may_be_a_table(file: str | None) -> bool:
+    return file is None or format_of(Path(file)) in _TABLES

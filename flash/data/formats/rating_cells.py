@@ -102,6 +102,14 @@ def rating_cells(fields: dict[str, Any], names: tuple[str, ...]) -> Iterator[Rat
             yield RatingCell(column, OTHER, spelling(cell))
 
 
+def may_rate(fields: dict[str, Any], names: tuple[str, ...]) -> bool:
+    """A quick look, which spares the rows of a file without marks from `rating_cells`."""
+    for name, kind in _kinds(names):  # noqa: SIM110  A generator takes twice as long.
+        if kind != OTHER or is_thumb(fields.get(name)):
+            return True
+    return False
+
+
 def filled_cells(fields: dict[str, Any], names: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
     """Each single value with its column and that column's kind, also from inside the columns that hold metadata."""
     for name, kind in _kinds(names):
@@ -137,6 +145,8 @@ def _without_comment(cell: Any) -> str:
 
 def is_rated_down(message: dict[str, Any]) -> bool:
     """Whether a logged message carries a bad rating of its own. A 0 there often means no vote."""
+    if len(message) <= 2:  # Its role and its content.
+        return False
     return any(
         rating.is_bad and (rating.value != "0" or rating.is_verdict or rating.kind == "label")
         for rating in rating_cells(message, tuple(message))
@@ -145,9 +155,12 @@ def is_rated_down(message: dict[str, Any]) -> bool:
 
 def is_unvoted(fields: dict[str, Any], names: tuple[str, ...]) -> bool:
     """Whether the row has a column for feedback, and no mark in it."""
-    if not any(kind in VERDICTS or kind in FEEDBACK for _, kind in _kinds(names)):
-        return False
-    return all(rating.value in NO_VOTE for rating in rating_cells(fields, names))
+    return _has_feedback(names) and all(rating.value in NO_VOTE for rating in rating_cells(fields, names))
+
+
+@lru_cache(maxsize=256)
+def _has_feedback(names: tuple[str, ...]) -> bool:
+    return any(kind in VERDICTS or kind in FEEDBACK for _, kind in _kinds(names))
 
 
 def spelling(cell: Any) -> str:

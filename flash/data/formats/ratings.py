@@ -21,6 +21,7 @@ from flash.data.formats.rating_cells import (
     filled_cells,
     is_number,
     is_thumb,
+    may_rate,
     rating_cells,
     spelling,
 )
@@ -79,6 +80,8 @@ class Ratings:
         worse = rejected_column(fields)
         if worse and worse in (columns.input, columns.output):
             return Rejection(worse)
+        if not may_rate(fields, columns.unused):
+            return None
         doubtful = None
         for rating in self._cells(fields, columns):
             if not (rating.is_bad or rating.is_unreadable):
@@ -97,6 +100,8 @@ class Ratings:
 
     def scale(self, fields: dict[str, Any], columns: Columns) -> str | None:
         """A column that rates the answer on a scale. Where bad ends on that is for its author to say."""
+        if not may_rate(fields, columns.unused):
+            return None
         for column, kind, value in rating_cells(fields, columns.unused):
             is_grade = kind in ("rating", "feedback", "score", "reward") and is_number(value)
             if is_grade and (value not in POLARITY or self._summaries[column].has_other_numbers):

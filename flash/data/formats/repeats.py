@@ -12,7 +12,7 @@ from flash.data.formats.columns import Columns
 from flash.data.formats.conversations import Conversation, parsed_messages, to_conversation
 from flash.data.formats.images import UNREAD
 from flash.data.formats.messages import marked_messages, reject_response, says_something
-from flash.data.formats.rating_cells import is_rated_down, is_unvoted
+from flash.data.formats.rating_cells import is_rated_down, is_unvoted, may_rate
 from flash.data.formats.ratings import Ratings, Rejection, Table
 
 
@@ -34,11 +34,10 @@ class Repeats:
 
     def mask_history(self, chat: Conversation) -> Rejection | None:
         """Give weight 0 to the rejected answers that other messages follow. A Rejection if the last turn is one."""
-        history = chat.answer[:-1]
-        if not any(map(says_something, history)) or not self._rejected.turns:
+        if len(chat.answer) < 2 or not self._rejected.turns:
             return None
         last_turn = chat.last_turn
-        messages = chat.prompt + history
+        messages = chat.prompt + chat.answer[:-1]
         rejection = None
         for at, key in _turn_keys(messages):
             if column := self._rejected.turns.get(key):
@@ -58,31 +57,43 @@ class Repeats:
     def _rejected(self) -> _Rejected:
         found = _Rejected({}, {})
         for fields, columns in self._table():
-            with suppress(InputError):  # It is reported when its turn comes.
-                for key in _rated_down_turns(fields[columns.input]):
-                    found.turns[key] = columns.input
-                is_logged = columns.is_conversation and _ends_with_assistant(fields[columns.input], columns)
-                rejection = self._ratings.rejection(fields, columns, is_logged)
-                if not rejection or rejection.doubt:
-                    continue
-                found.rows[_row_key(fields, columns)] = rejection.column
-                chat = to_conversation(fields, columns, _unread)
-                if chat.last_turn is not None:
-                    *_, (_, last_key) = _turn_keys(chat.prompt + chat.answer)
-                    found.turns[last_key] = rejection.column
+            if may_rate(fields, columns.unused) or _may_rate_a_message(fields[columns.input]):
+                with suppress(InputError):  # It is reported when its turn comes.
+                    self._add(found, fields, columns)
         return found
+
+    def _add(self, found: _Rejected, fields: dict[str, Any], columns: Columns) -> None:
+        for key in _rated_down_turns(fields[columns.input]):
+            found.turns[key] = columns.input
+        is_logged = columns.is_conversation and _ends_with_assistant(fields[columns.input], columns)
+        rejection = self._ratings.rejection(fields, columns, is_logged)
+        if not rejection or rejection.doubt:
+            return
+        found.rows[_row_key(fields, columns)] = rejection.column
+        chat = to_conversation(fields, columns, _unread)
+        if chat.last_turn is not None:
+            *_, (_, last_key) = _turn_keys(chat.prompt + chat.answer)
+            found.turns[last_key] = rejection.column
+
+
+def _may_rate_a_message(cell: Any) -> bool:
+    """A quick look: most messages have only a role and a content."""
+    if not isinstance(cell, list):
+        return True
+    return any(isinstance(message, dict) and len(message) > 2 for message in cell)
 
 
 def _ends_with_assistant(cell: Any, columns: Columns) -> bool:
     """Whether a conversation has its own answer, so that the output column is only a reference."""
-    last = parsed_messages(cell)[-1:] if columns.output else []
-    return any(map(says_something, marked_messages(last, _unread)))
+    if not columns.output:
+        return False
+    return any(map(says_something, marked_messages(parsed_messages(cell)[-1:], _unread)))
 
 
 def _rated_down_turns(cell: Any) -> Iterator[int]:
     """The keys of the messages that carry a bad mark of their own. A weight of 0 is none: it holds for its row."""
     given = parsed_messages(cell)
-    marked = {at for at, message in enumerate(given) if len(message) > 2 and is_rated_down(message)}
+    marked = {at for at, message in enumerate(given) if is_rated_down(message)}
     if marked:
         cleaned = [marked_messages([message], _unread)[0] for message in given]
         yield from (key for at, key in _turn_keys(cleaned) if at in marked)
