@@ -98,6 +98,12 @@ def test_a_column_is_read_whatever_its_case_and_empty_rows_are_counted(tmp_path)
     assert data.dropped == {"empty document": 3}
 
 
+def test_a_spreadsheets_error_is_no_document(tmp_path):
+    (tmp_path / "rows.csv").write_text("id,text\n1,one\n2,#N/A\n")
+    data = prepared(tmp_path, dataset=tmp_path / "rows.csv", text="text")
+    assert (len(data.rows), data.dropped) == (1, {"a spreadsheet's error value, such as #N/A": 1})
+
+
 def test_a_row_that_is_marked_bad_is_dropped_and_a_class_is_no_mark(tmp_path):
     marks = [{"kto_tag": True}, {"label": 0}, {"label": "negative"}, {"kto_tag": False}, {"feedback": "thumbs_down"}]
     rows = [{"text": prose(number)} | mark for number, mark in enumerate(marks)]

@@ -9,6 +9,7 @@ from flash.chat.tokenizing.documents import chunks_of
 from flash.core.errors import InputError, did_you_mean
 from flash.core.wording import counted
 from flash.data.formats.columns import ColumnFinder, NoColumnError
+from flash.data.formats.error_cells import ERROR_CELL, is_error_cell
 from flash.data.formats.ratings import certain_rejection
 from flash.data.location import LocatedError, Record, SourceLocation
 from flash.data.readers import read_records
@@ -110,6 +111,8 @@ class TextTask(Task):
             others = tuple(str(name) for name in record.fields if str(name).casefold() != self._column.casefold())
             if rejection := certain_rejection(record.fields, others):
                 yield _Document(record.where, "", drop_reason=rejection.reason)
+            elif is_error_cell(value, record.where.file):
+                yield _Document(record.where, "", drop_reason=ERROR_CELL)
             elif isinstance(value, list | dict):
                 kind = "a list" if isinstance(value, list) else "an object"
                 yield _Document(record.where, "", f"`{self._column}` holds {kind}, and environment.text needs text")
