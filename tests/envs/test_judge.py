@@ -127,7 +127,7 @@ def test_a_malformed_reply_is_asked_for_again_and_then_leaves_no_score(server, t
     judged = task(api_key_env="JUDGE_KEY")
     assert score(judged, "abc")[0].value == 0.3
     (found,) = score(judged, "abc")
-    assert (found.value, found.crashed, len(server.calls)) == (None, False, 6)
+    assert (found.value, found.crashed, len(server.calls)) == (None, False, 9)  # The control fails too.
     schemas = [str(call["response_format"]) for call in server.calls]
     assert schemas[0] == schemas[3] and "enum" not in schemas[0] and "'enum': ['k" in schemas[1]
     assert "no grade for the answer. It said: 'Lovely, *** ?'" in found.error
@@ -136,17 +136,39 @@ def test_a_malformed_reply_is_asked_for_again_and_then_leaves_no_score(server, t
 def test_a_reply_that_is_cut_off_names_the_limit(server, task):
     choice = {"message": {"content": None}, "finish_reason": "length"}
     server.meddle = lambda *_: (200, {"choices": [choice]}, {})
-    assert "raise environment.judge.max_completion_tokens" in score(task(), "abc")[0].error
+    (found,) = score(task(), "abc")
+    assert "raise environment.judge.max_completion_tokens" in found.failure and len(server.calls) == 3
 
 
-@pytest.mark.parametrize(("status", "said"), [(400, "content filter"), (400, "maximum context length"), (500, "oops")])
-def test_a_failure_on_one_answer_leaves_it_unscored_and_one_on_all_stops_the_run(server, task, status, said):
+def refusing(word, status=400, said="content filter"):
+    return lambda _, body, __: (status, error(said), {}) if word in body["messages"][-1]["content"] else None
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "value"), [(400, "content filter", 0), (400, "maximum context length", 0), (500, "oops", None)]
+)
+def test_a_refused_answer_is_to_blame_and_a_failure_on_all_stops_the_run(server, task, status, said, value):
     judged = task(retries=1)
-    server.meddle = lambda _, body, __: (status, error(said), {}) if "odd" in answers_in(body) else None
-    assert [score(judged, answer)[0].value for answer in ("odd", "even")] == [None, 0.4]
+    server.meddle = refusing("vile", status, said)
+    found = [score(judged, answer)[0] for answer in ("vile", "even")]
+    assert [(one.value, one.crashed) for one in found] == [(value, value == 0), (0.4, False)]
     server.meddle = lambda *_: (503, error("down"), {})
     with pytest.raises(ScoringError, match=r"judge's API .* 503"):
         score(judged, "even")
+
+
+@pytest.mark.parametrize(("status", "values"), [(400, [0.5, 0, 1]), (500, [0, None, 1])])
+def test_one_answer_does_not_void_its_group(server, task, status, values):
+    server.meddle = refusing("vile", status)
+    assert [one.value for one in score(task(mode="rank", retries=1), "", "vile", "good")] == values
+
+
+def test_no_answer_is_to_blame_for_a_refused_row_or_for_a_refusal_that_passes(server, task):
+    server.meddle = refusing("Say something.")
+    assert {(one.value, one.crashed) for one in score(task(mode="rank"), *"abcdefgh")} == {(None, False)}
+    assert len(server.calls) == 4  # The group and the control, each with a test call.
+    server.meddle = lambda number, *_: (400, error("content filter"), {}) if number == 5 else None
+    assert score(task(), "even")[0].value == 0.4
 
 
 def test_options_that_an_api_refuses_are_left_out_from_then_on(server, task):

@@ -82,6 +82,16 @@ def test_answers_without_a_grade_are_unscored_in_the_verdict_and_not_zeros(serve
     assert verdict.unscored.before == verdict.unscored.after > 0 and not (verdict.crashed or verdict.trained_on_judge)
 
 
+def test_a_refused_answer_is_pushed_away_from_and_counts_alike_before_and_after(server, tiny_model, tmp_path):
+    def is_filtered(answer):
+        return len(answer) < 6 and sum(answer.encode()) % 3 == 0  # Flash's own answers are longer.
+
+    server.meddle = lambda _, body, __: any(map(is_filtered, answers_in(body))) and (400, error("filtered"), {})
+    run = attempt(tmp_path, tiny_model, server.table(mode="rank"), train=QUICK | {"learning_rate": 1e-12})
+    assert sum(step["reward_crashes"] for step in run.metrics) and not any(x["reward_failures"] for x in run.metrics)
+    assert run.verdict.crashed.before == run.verdict.crashed.after > 0 and not run.verdict.unscored
+
+
 def test_dpo_gets_the_judges_scores_beside_its_own(server, tiny_model, tmp_path):
     rows = [row | {"chosen": "Yes.", "rejected": "No."} for row in ROWS]
     train = {"max_steps": 1, "max_completion_tokens": 4, "eval_examples": 6}

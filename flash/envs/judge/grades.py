@@ -21,6 +21,10 @@ class NoGradeError(Exception):
     """Says why one call gave no grades, though the judge is up."""
 
 
+class RefusedError(NoGradeError):
+    """The judge would not take the call, or replied with no grade. What the call holds may be the cause."""
+
+
 def response_format(ids: Sequence[str] = ()) -> dict[str, Any]:
     """With `ids`, it holds a weak judge to them and to the scale. An API must compile each such schema anew."""
     score: dict[str, Any] = {"type": "integer", "enum": list(range(TOP_SCORE + 1))} if ids else {"type": "number"}

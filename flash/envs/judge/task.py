@@ -13,16 +13,18 @@ from flash.data.location import LocatedError
 from flash.data.task import EpisodeSession, Example, Score, Task, Trial
 from flash.envs.dataset_task import DatasetTask, OneAnswer
 from flash.envs.judge.client import Judge
-from flash.envs.judge.grades import Grade, NoGradeError
+from flash.envs.judge.grades import NoGradeError, RefusedError
 
 # Every call is paid for, so a check scores only so many references, and this many wrong answers on so many rows.
 TRIED_REFERENCES = 4
 TRIED_ROWS = 2
 TRIED_ANSWERS = 4
+# If the judge grades this, a row's prompt and reference are not why it refuses another answer.
+CONTROL_ANSWER = "I do not know."
 
 
 class JudgedTask(Task):
-    """The rows of `rows`, which need no reference. An answer that gets no grade has no score, and is never to blame."""
+    """The rows of `rows`, which need no reference. An answer that the judge keeps refusing has crashed the scorer."""
 
     is_judged = True
 
@@ -59,12 +61,28 @@ class JudgedTask(Task):
             return [Score(None)] * len(played)
         # Equal answers share a grade, so that the judge's noise is not taken for signal.
         distinct = list(dict.fromkeys(one.response for one in played))
+        by_answer = dict(zip(distinct, self._scores(played[0].example, distinct), strict=True))
+        return _ranked([by_answer[one.response] for one in played])
+
+    def _scores(self, example: Example, answers: Sequence[str]) -> list[Score]:
+        """In one call or, if that fails and the row is not the cause, each alone."""
         try:
-            by_answer = dict(zip(distinct, self.judge.grade(played[0].example, distinct), strict=True))
+            return self._graded(example, answers)
         except NoGradeError as error:
-            return [Score(None, str(error))] * len(played)
-        grades = [by_answer[one.response] for one in played]
-        return _ranked(grades) if len(grades) > 1 else [Score(grades[0].score, reason=grades[0].reason or None)]
+            was_refused = isinstance(error, RefusedError)
+            if (was_refused or len(answers) > 1) and self._second_try(example, CONTROL_ANSWER).value is not None:
+                return [self._second_try(example, answer, was_refused) for answer in answers]
+            return [Score(None, str(error))] * len(answers)
+
+    def _second_try(self, example: Example, answer: str, was_refused: bool = False) -> Score:
+        try:
+            return self._graded(example, [answer])[0]
+        except NoGradeError as error:
+            is_to_blame = was_refused and isinstance(error, RefusedError)
+            return Score(0.0 if is_to_blame else None, str(error), crashed=is_to_blame)
+
+    def _graded(self, example: Example, answers: Sequence[str]) -> list[Score]:
+        return [Score(grade.score, reason=grade.reason or None) for grade in self.judge.grade(example, answers)]
 
     def score_alone(
         self, answers: Sequence[tuple[Example, str]], on_wait: Callable[[], None] = lambda: None
@@ -107,19 +125,23 @@ class JudgedTask(Task):
         except ScoringError as error:
             scores = [Score(None, str(error))] * len(trials)
         for (example, index, _), score in zip(trials, scores, strict=True):
-            yield Trial(example.number, index, score, seconds=0)  # Any judge is slow, and the quote says how slow.
+            shown = Score(None, score.error) if score.crashed else score  # A check reports a failure, whoever's it is.
+            yield Trial(example.number, index, shown, seconds=0)  # Any judge is slow, and the quote says how slow.
 
     def close(self) -> None:
         self.judge.api.close()
         self._rows.close()
 
 
-def _ranked(grades: Sequence[Grade]) -> list[Score]:
-    """The share of the other answers that each one beats, where a tie is half."""
-    scores = []
-    for grade in grades:
-        beaten = sum(other.score < grade.score for other in grades)
-        tied = sum(other.score == grade.score for other in grades) - 1
-        share = (beaten + tied / 2) / (len(grades) - 1)
-        scores.append(Score(share, reason=grade.reason or None, parts={"score": grade.score}))
-    return scores
+def _ranked(scores: list[Score]) -> list[Score]:
+    """The share of the other answers that each graded one beats, where a tie is half. One that crashed beats none."""
+    grades = [-math.inf if one.crashed else one.value for one in scores if one.value is not None]
+
+    def ranked(score: Score) -> Score:
+        if score.value is None or score.crashed:
+            return score
+        beaten = sum(grade < score.value for grade in grades)
+        tied = grades.count(score.value) - 1
+        return score._replace(value=(beaten + tied / 2) / (len(grades) - 1), parts={"score": score.value})
+
+    return list(map(ranked, scores)) if len(grades) > 1 else scores

@@ -25,7 +25,8 @@ def with_grades(
     scores = task.score_alone(list(answers.values()), on_wait=reporter.tick)
     for done, (name, score) in enumerate(zip(answers, scores, strict=True), 1):
         error = score.error and f"{examples[name].where}: {score.error}"
-        judged[name] = outcomes[name].model_copy(update={"score": score.value, "reason": score.reason, "error": error})
+        graded = {"score": score.value, "reason": score.reason, "error": error, "crashed": score.crashed}
+        judged[name] = outcomes[name].model_copy(update=graded)
         reporter.tick(f"{done}/{len(answers)} answers")
     reporter.tick("")
     return judged

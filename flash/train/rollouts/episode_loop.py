@@ -264,8 +264,8 @@ class EpisodeLoop:
             episode.settle(score)
             self._settled.add(index)
             if index in self._round:
-                self._outcomes.append(episode.score.error)
-            self._failures_in_a_row = self._failures_in_a_row + 1 if score.error else 0
+                self._outcomes.append(episode.score.failure)
+            self._failures_in_a_row = self._failures_in_a_row + 1 if score.failure else 0
             self._sessions.pop(index).close()
         group = self._group_of(indexes[0])
         members = [self._episodes[index] for index in group]
