@@ -17,6 +17,8 @@ from flash.train.evaluation.verdicts import NoVerdictError, paired_cases, verdic
 
 def score_before(run: TrainingRun) -> Outcomes:
     """The outcomes from before training, which each checkpoint keeps. A resumed run has them, unless they are void."""
+    if _is_start_scored_last(run):
+        return {}
     digest = scoring_digest(run.data)
     rollouts = run.components.rollouts
     with without_judge(rollouts.task if rollouts else None):
@@ -45,6 +47,8 @@ def publish_verdict(run: TrainingRun, before: Outcomes) -> None:
 
 def _judge(run: TrainingRun, before: Outcomes) -> tuple[Verdict, list[Case]]:
     step = run.state.step
+    if _is_start_scored_last(run):
+        before = _measure_start(run)
     after = _measure(run, "scoring after training", step)
     if run.components.rollouts:
         before = with_crashes_confirmed(run.components.rollouts, run.data, before)
@@ -60,6 +64,11 @@ def _judge(run: TrainingRun, before: Outcomes) -> tuple[Verdict, list[Case]]:
         with suppress(NoVerdictError):
             verdict.best = verdict_of(run.data, of_best, best.step)
     return verdict, cases
+
+
+def _is_start_scored_last(run: TrainingRun) -> bool:
+    """The model behind a teacher's URL can change during a run, so both sides are measured against it at one time."""
+    return run.data.metric == "kl" and bool(run.spec.train.teacher_url)
 
 
 def _measure_start(run: TrainingRun) -> Outcomes:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from flash.chat.model_source import ModelSource
 from flash.common.model_api.meter import Meter
@@ -295,6 +296,16 @@ def test_a_teacher_that_goes_down_costs_no_step(server, tiny_model, teachers, tm
     server.meddle = lambda *_: None
     resumed = attempt(tmp_path / "resumed", tiny_model, resume=cut.workspace.checkpoint(2), **train)
     assert torch.equal(update(resumed, 3), update(whole, 3))
+
+
+def test_another_model_behind_the_url_after_a_resume_is_no_gain(server, tiny_model, teachers, tmp_path):
+    train = {"teacher_model": teachers["same"], "teacher_url": server.url, "max_steps": 2, "save_every": 1}
+    train |= {"eval_examples": 6, "group_size": 2, "learning_rate": 1e-12}
+    first = attempt(tmp_path / "first", tiny_model, **train)
+    server.model = AutoModelForCausalLM.from_pretrained(tiny_model).eval()
+    resumed = attempt(tmp_path / "resumed", tiny_model, resume=first.workspace.checkpoint(1), **train)
+    assert first.verdict.before != pytest.approx(0, abs=1e-3)
+    assert (resumed.verdict.before, resumed.verdict.after) == pytest.approx((0, 0), abs=1e-3)
 
 
 def test_spend_is_what_the_api_reports_and_the_cap_stops_before_a_step_that_would_pass_it(server, tiny_model, tmp_path):
