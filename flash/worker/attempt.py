@@ -35,6 +35,7 @@ from flash.core.events import (
     Warned,
 )
 from flash.core.ids import file_digest
+from flash.core.provenance import PROVENANCE_FILE
 from flash.core.states import Reason
 from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignment, JobKind
 from flash.train.exits import ending_of_full_disk, is_full_disk
@@ -80,7 +81,8 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
     adapters |= {workspace.adapter(checkpoint.id): checkpoint for checkpoint in assignment.adapters}
     for folder, checkpoint in adapters.items():
         if checkpoint:
-            client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
+            optional = checkpoint.files.keys() & {PROVENANCE_FILE}
+            client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE, *optional])
     for path, files in assignment.folders.items():
         for name, digest in files.items():
             # The machine's last run may have had the same model.

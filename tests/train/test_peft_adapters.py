@@ -14,6 +14,7 @@ from flash.chat.model_source import ModelSource
 from flash.client import Client
 from flash.client.starting_adapter import with_starting_adapter
 from flash.core.errors import InputError
+from flash.core.provenance import read_provenance
 from flash.engine.model.meta import meta_model
 from flash.engine.model.peft_import import import_adapter
 from flash.engine.model.policy import Policy, model_class
@@ -214,6 +215,7 @@ def test_grpo_goes_on_from_it_through_a_resume_and_passes_its_audit(adapter, tin
     run = Played(tmp_path, tables, stop_at=2)
     assert run.metrics[0]["kl"] == pytest.approx(0, abs=1e-4)
     assert any("trained elsewhere" in caveat for caveat in run.of("judged")[0].verdict.caveats)
+    assert read_provenance(run.root / "step-4").outside_start
     report = audited(run.root, tiny_model)
     assert not told(report, "failed")
     assert any("bit for bit, at the start" in line for line in told(report, "passed"))

@@ -9,6 +9,7 @@ from flash.train.callbacks.best_checkpoint import BestCheckpoint
 from flash.train.callbacks.judge_spend import JudgeSpend
 from flash.train.callbacks.metrics import MetricsLogger, RewardCurves
 from flash.train.callbacks.probe import ProbeWriter
+from flash.train.callbacks.provenance import ProvenanceWriter, provenance_of
 from flash.train.callbacks.rollout_log import RolloutLog
 
 
@@ -24,5 +25,6 @@ def make_callbacks(run: TrainingRun) -> list[Callback]:
         Alerts(run.spec, run.data.steps, run.reporter, run.state.watch),
         BestCheckpoint(run),
         ProbeWriter(run.renderer, run.components.backend),
+        ProvenanceWriter(provenance_of(run.spec, run.workspace.init)),
         MetricsLogger(run.reporter, run.data.steps),
     ]
