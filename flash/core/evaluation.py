@@ -1,6 +1,8 @@
 """What `flash eval` finds: several models on the same held-out cases, with a paired 95% interval for each two."""
 
-from pydantic import BaseModel, FiniteFloat
+from typing import Self
+
+from pydantic import BaseModel, FiniteFloat, model_validator
 
 from flash.core.verdict import Outcome, Result
 
@@ -43,6 +45,18 @@ class ModelPair(BaseModel):
     low: FiniteFloat
     high: FiniteFloat
     result: Result
+    label: str = ""
+    """The result with its caveats in a few words."""
+    caveats: list[str] = []
+    """Whatever weakens the lead of the model that is clearly ahead; if neither is, of `b`."""
+    regressions: list[str] = []
+    """Those of the caveats that would fail `--require-gain`."""
+
+    @model_validator(mode="after")
+    def _with_label(self) -> Self:
+        """A stored pair may have none."""
+        self.label = self.label or self.result
+        return self
 
 
 class Evaluation(BaseModel):

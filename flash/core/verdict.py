@@ -17,6 +17,8 @@ MOST_CHOSEN_FALL = 0.5
 LEAST_MARGIN = 0.1
 
 Result = Literal["better", "worse", "no clear change"]
+Targets = dict[str, list[list[int]]]
+"""By a held-out case's id, the trained tokens of each of its Samples."""
 
 
 def pair_score(margin: float) -> float:
@@ -93,6 +95,8 @@ class PreferenceChecks(BaseModel):
     """The same once both answers are scored after both prompts. None where no pair has two prompts."""
     swapped_high: FiniteFloat | None = None
     """The upper bound of those pairs' gain with each answer after the other's prompt."""
+    over_guessing_low: FiniteFloat | None = None
+    """The lower bound of the gain over ranking answers by their win rates. None unless the answers are labels."""
 
     @property
     def length_may_explain(self) -> bool:
@@ -146,11 +150,13 @@ class Verdict(BaseModel):
     unfinished: Counts | None = None
     """Of those cut off, the ones that were still going at Flash's own limit."""
     constant: FiniteFloat | None = None
-    """The best score without reading the input: under a stock reward, or by loss where the answers are labels."""
+    """The best score without reading the input: under a stock reward, or else where the answers are labels."""
+    one_answer: FiniteFloat | None = None
+    """Set where the model gives nearly all cases one answer, though they call for different ones: its share."""
     outside_start: bool = False
-    """The run began from an adapter that was trained elsewhere, on rows that Flash has not seen."""
+    """The run goes back to an adapter that was trained elsewhere, on rows that Flash has not seen."""
     trained_on_judge: bool = False
-    """The judge that gave its scores also gave the run its rewards."""
+    """The judge that gave its scores also gave rewards to the run, or to one that it started from."""
     preferences: PreferenceChecks | None = None
     """For DPO and KTO."""
     examples: list[Case]
@@ -178,7 +184,11 @@ class Verdict(BaseModel):
             guess = "giving the commonest reference to every case scores"
             if self.metric == "loss":
                 guess = "guessing each answer by how common it is has a loss of"
+            elif self.preferences:
+                guess = "the model is not clearly ahead of ranking each answer by how often it wins, which scores"
             found.append(f"{guess} {self.constant:.3g}, so the model may have learnt only the answers' form")
+        elif self._gives_one_answer():
+            found.append(f"the model gives one answer to {self.one_answer:.0%} of the cases, which call for others too")
         if self.preferences and self._may_be_length_alone():
             found.append(self.preferences.length_caveat())
         if self._may_be_prompts_alone():
@@ -208,7 +218,27 @@ class Verdict(BaseModel):
     def _is_no_better_than_constant(self) -> bool:
         if self.result != "better" or self.constant is None:
             return False
+        if self.preferences and self.preferences.over_guessing_low is not None:
+            return self.preferences.over_guessing_low <= 0
         return self.after >= self.constant if self.metric in LOWER_IS_BETTER else self.after <= self.constant
+
+    def _gives_one_answer(self) -> bool:
+        return self.result == "better" and self.one_answer is not None
+
+    def _pleases_its_judge(self) -> bool:
+        return self.result == "better" and self.trained_on_judge
+
+    def _only_ranks_labels(self) -> bool:
+        """What it writes could have been scored, and was not."""
+        if self.result != "better" or self.suites or self.regressions:
+            return False
+        return self.preferences is not None and self.constant is not None
+
+    def _fallen_rewards(self) -> list["Verdict"]:
+        """Beside a preference accuracy that rose. One that fell clearly is a regression."""
+        if self.result != "better" or not self.preferences:
+            return []
+        return [suite for suite in self.suites if suite.gain < 0 and "worse" not in (suite.result, suite.at_worst)]
 
     def _suite_regressions(self) -> list[str]:
         found = [f"the suite {name} could not be scored" for name in self.unjudged_suites]
@@ -226,6 +256,8 @@ class Verdict(BaseModel):
         label: str = self.result
         if self._is_no_better_than_constant():
             label += ", but guessing does as well"
+        elif self._gives_one_answer():
+            label += ", but with one answer to nearly every case"
         if self._may_be_length_alone():
             label += ", but perhaps only by length"
         if self._may_be_prompts_alone():
@@ -253,6 +285,14 @@ class Verdict(BaseModel):
                 yield f"{'+'.join(sides)} {name}{'' if counts.after else ' before training'}"
         if self._has_many_related_cases():
             yield f"{self.clusters:,} of {self.cases:,} independent"
+        if self._pleases_its_judge():
+            yield "trained on its judge"
+        if self.outside_start:
+            yield "outside adapter"
+        if self._only_ranks_labels():
+            yield "ranking only"
+        for suite in self._fallen_rewards():
+            yield f"{suite.metric} fell"
 
     def _has_many_related_cases(self) -> bool:
         """A few are usual in any test set, and hardly widen the interval."""
@@ -260,8 +300,12 @@ class Verdict(BaseModel):
 
     def _doubts(self) -> Iterator[str]:
         allowed_for = "the interval holds however they would have gone"
-        if self.trained_on_judge and self.result == "better":
+        if self._pleases_its_judge():
             yield "the model was trained to please the judge that scored it, so read some of its answers"
+        if self._only_ranks_labels():
+            yield 'it may rank the labels better and yet write the wrong ones; set environment.reward = "exact" to see'
+        for suite in self._fallen_rewards():
+            yield f"{suite.metric} fell from {suite.before:.3g} to {suite.after:.3g}, though not clearly"
         if self.unscored:
             yield f"{self.unscored} could not be scored; {allowed_for}"
         if self.unfinished:
@@ -272,7 +316,7 @@ class Verdict(BaseModel):
         if self.over_limit:
             yield f"{self.over_limit} were cut off at the spec's limit or the model's, and are scored as they stood"
         if self.outside_start:
-            yield "the starting adapter was trained elsewhere, so it may have seen these cases"
+            yield "the model goes back to an adapter that was trained elsewhere, which may have seen these cases"
         if self._has_many_related_cases():
             related = "cases of one conversation or document, and near-duplicates,"
             yield f"{related} count as one: {self.clusters:,} are independent"

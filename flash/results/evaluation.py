@@ -1,15 +1,15 @@
 """From several models' outcomes on the same cases to their scores, and to the verdict between each two."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from statistics import fmean, median
 
 from flash.core.errors import ScoringError
 from flash.core.evaluation import EvaluatedCase, Evaluation, ModelPair, ModelScore
-from flash.core.verdict import LOWER_IS_BETTER, Case, Outcome
+from flash.core.verdict import LOWER_IS_BETTER, Counts, Outcome, Targets, Verdict
 from flash.core.wording import counted
-from flash.results.paired_test import Interval, paired_interval, paired_test
+from flash.results.paired_test import Interval, paired_interval
 from flash.spec.jobs import ModelSpec
 
 
@@ -25,12 +25,18 @@ class Measured:
     input_tokens: int = 0
     output_tokens: int = 0
     cost_usd: float | None = None
-    tokenization: str = ""
-    """A digest of the references' tokens. A loss is a mean over those, so two compare only where this is the same."""
+    targets: Targets = field(default_factory=dict)
+    """In its own tokens. A loss is a mean over those, so two compare only where these are the same."""
     caveats: list[str] = field(default_factory=list)
 
 
-def compare_models(metric: str, cases: Sequence[EvaluatedCase], measured: Sequence[Measured]) -> Evaluation:
+VerdictBetween = Callable[[Measured, Measured], Verdict]
+"""That of a run which began as the first and ended as the second."""
+
+
+def compare_models(
+    metric: str, cases: Sequence[EvaluatedCase], measured: Sequence[Measured], between: VerdictBetween
+) -> Evaluation:
     """Raises ScoringError unless at least two cases were scored for every model."""
     names = [one.model.name for one in measured]
     every = [outcome for case in cases for outcome in case.outcomes.values()]
@@ -50,11 +56,11 @@ def compare_models(metric: str, cases: Sequence[EvaluatedCase], measured: Sequen
         evaluation.models.append(_model_score(one, outcomes, score, interval))
         evaluation.caveats += _caveats(one.model.name, outcomes)
     for a, b in combinations(measured, 2):
-        if metric in LOWER_IS_BETTER and a.tokenization != b.tokenization:
+        if metric in LOWER_IS_BETTER and a.targets != b.targets:
             why = "a loss is a mean over tokens, and theirs differ; set environment.reward"
             evaluation.caveats.append(f"{a.model.name} and {b.model.name} cannot be compared: {why}")
         else:
-            evaluation.pairs.append(_pair(metric, cases, a.model.name, b.model.name))
+            evaluation.pairs.append(_pair(a, b, between))
     return evaluation
 
 
@@ -99,14 +105,25 @@ def _model_score(one: Measured, outcomes: list[Outcome], score: float, interval:
     )
 
 
-def _pair(metric: str, cases: Sequence[EvaluatedCase], a: str, b: str) -> ModelPair:
-    paired = [
-        Case(cluster=case.cluster, input="", expected=None, before=case.outcomes[a], after=case.outcomes[b])
-        for case in cases
-    ]
-    verdict = paired_test(metric, paired)
-    assert verdict
-    return ModelPair(a=a, b=b, gain=verdict.gain, low=verdict.low, high=verdict.high, result=verdict.result)
+def _pair(a: Measured, b: Measured, between: VerdictBetween) -> ModelPair:
+    """The checks are of the one that is ahead, so that the order in which they were named hides nothing."""
+    verdict = between(a, b)
+    leader, lead = (a, between(b, a)) if verdict.result == "worse" else (b, verdict)
+    # Neither model is "before training", and the evaluation's own caveats have each one's counts.
+    counts = {name: value for name, value in lead if isinstance(value, Counts)}
+    summed = lead.model_copy(update={name: Counts(after=one.before + one.after) for name, one in counts.items()})
+    uncounted = lead.model_copy(update=dict.fromkeys(counts))
+    return ModelPair(
+        a=a.model.name,
+        b=b.model.name,
+        gain=verdict.gain,
+        low=verdict.low,
+        high=verdict.high,
+        result=verdict.result,
+        label=verdict.result + summed.label.removeprefix(lead.result),
+        caveats=[f"{leader.model.name}: {caveat}" for caveat in uncounted.caveats],
+        regressions=[f"{leader.model.name}: {regression}" for regression in lead.regressions],
+    )
 
 
 def _caveats(name: str, outcomes: list[Outcome]) -> Iterator[str]:

@@ -1,7 +1,7 @@
-"""What else could explain a gain in preference accuracy: the lengths, the prompts, or a model that unlearns both."""
+"""What else could explain a gain in preference accuracy: the lengths, the prompts, guessing, or unlearning both."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -27,8 +27,8 @@ class _Pair(NamedTuple):
         return size if self.extra_tokens > 0 else -size
 
 
-def preference_checks(cases: Sequence[Case]) -> PreferenceChecks:
-    """Of held-out pairs, at least one of which was scored."""
+def preference_checks(cases: Sequence[Case], guessed: Mapping[str, float] | None = None) -> PreferenceChecks:
+    """Of held-out pairs, at least one of which was scored. `guessed` has the score that guessing gets, by their ids."""
     pairs = [_pair_of(case) for case in cases if case.after.score is not None]
     moved = [pair for pair in pairs if pair.extra_tokens and pair.gain]
     apart = [pair for pair in pairs if pair.swapped_margin is not None]
@@ -39,7 +39,14 @@ def preference_checks(cases: Sequence[Case]) -> PreferenceChecks:
         length_controlled_low=_length_controlled_low(pairs),
         prompt_controlled_low=_gain_by(_without_prompts, pairs).low if apart else None,
         swapped_high=_gain_by(lambda pair: pair.swapped_margin or 0, apart).high if apart else None,
+        over_guessing_low=_over_guessing_low(cases, guessed) if guessed else None,
     )
+
+
+def _over_guessing_low(cases: Sequence[Case], guessed: Mapping[str, float]) -> float:
+    """A model that only guesses ranks labels of like rates by chance, and so would often come out a little ahead."""
+    gains = [(case.after.score or 0.0) - guessed[case.id] for case in cases]
+    return paired_interval(gains, [case.cluster or case.id for case in cases], swing=1).low
 
 
 def _length_controlled_low(pairs: Sequence[_Pair]) -> float | None:

@@ -7,6 +7,7 @@ from flash.core.events import Judged, Warned
 from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.train.callbacks.base import TrainingRun, Weights
+from flash.train.callbacks.provenance import provenance_of
 from flash.train.checkpoints.resume_checks import scoring_digest
 from flash.train.checkpoints.saver import manifest
 from flash.train.evaluation.evaluator import Outcomes, with_crashes_confirmed
@@ -54,7 +55,8 @@ def _judge(run: TrainingRun, before: Outcomes) -> tuple[Verdict, list[Case]]:
         before = with_crashes_confirmed(run.components.rollouts, run.data, before)
         before = with_start_judged(run.components.rollouts, run.data, before)
     cases = paired_cases(run.data, before, after)
-    verdict = verdict_of(run.data, cases, step)
+    provenance = provenance_of(run.spec, run.workspace.init)
+    verdict = verdict_of(run.data, cases, step, provenance)
     best = run.state.standing.best
     if best and best.step != step and run.best_weights:
         outcomes = _measure_with(run, run.best_weights, "scoring the best checkpoint", best.step)
@@ -62,7 +64,7 @@ def _judge(run: TrainingRun, before: Outcomes) -> tuple[Verdict, list[Case]]:
         for case, other in zip(cases, of_best, strict=True):
             case.best = other.after
         with suppress(NoVerdictError):
-            verdict.best = verdict_of(run.data, of_best, best.step)
+            verdict.best = verdict_of(run.data, of_best, best.step, provenance)
     return verdict, cases
 
 

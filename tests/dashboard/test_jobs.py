@@ -17,9 +17,11 @@ def test_an_evaluation_shows_its_progress_and_then_its_models_and_pairs(dashboar
     report(worker, {"kind": "progress", "phase": "scoring it", "done": 20, "total": 60})
     dashboard.visit(f"/runs/{job}")
     expect(page.locator(".tile").first).to_contain_text("20 of 60")
-    report(worker, evaluated(MARKUP), ended("completed"), first=1)
+    checks = {"label": "better, but guessing does as well", "caveats": [MARKUP], "regressions": [MARKUP]}
+    report(worker, evaluated(MARKUP, **checks), ended("completed"), first=1)
     expect(page.get_by_role("region", name="Models").locator("tbody tr").last).to_contain_text("0.2 sunknown")
-    expect(page.get_by_role("region", name="Pairs")).to_contain_text("+0.25+0.1 to +0.4better")
+    expect(page.get_by_role("region", name="Pairs")).to_contain_text("+0.25+0.1 to +0.4better, but guessing")
+    expect(page.get_by_role("region", name="Pairs").locator(".caveats .bad")).to_have_count(1)
     assert_only_text(page)
     page.get_by_role("link", name="Runs").first.click()
     expect(page.get_by_role("region", name="Runs")).to_contain_text("exact 0.5 · 0.5")

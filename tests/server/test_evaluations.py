@@ -17,9 +17,9 @@ def submit(world, *models, **changes):
     return world.user.post("/evaluations", json=body | {"runtime_secrets": {"KEY": "sk-hush"}})
 
 
-def evaluated(*caveats):
+def evaluated(*caveats, **checks):
     models = [SCORE | {"model": name, "source": name, "is_api": "@" in name} for name in (SMALL, API["model"])]
-    pair = {"a": SMALL, "b": API["model"], "gain": 0.25, "low": 0.1, "high": 0.4, "result": "better"}
+    pair = {"a": SMALL, "b": API["model"], "gain": 0.25, "low": 0.1, "high": 0.4, "result": "better"} | checks
     found = {"metric": "exact", "cases": 60, "models": models, "pairs": [pair], "caveats": caveats}
     return {"kind": "evaluated", "evaluation": found, "files": {}}
 

@@ -62,6 +62,7 @@ def test_it_gives_a_runs_own_verdict_for_its_start_and_its_end(tiny_model, tmp_p
     assert (found.metric, found.cases, found.left_out) == (verdict.metric, verdict.cases, 0)
     assert [one.score for one in found.models] == pytest.approx([verdict.before, verdict.after])
     assert (pair.gain, pair.low, pair.high) == pytest.approx((verdict.gain, verdict.low, verdict.high))
+    assert len(pair.regressions) == len(verdict.regressions)
     assert all(one.low <= one.score <= one.high for one in found.models)
 
 

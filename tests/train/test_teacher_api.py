@@ -304,8 +304,8 @@ def test_another_model_behind_the_url_after_a_resume_is_no_gain(server, tiny_mod
     first = attempt(tmp_path / "first", tiny_model, **train)
     server.model = AutoModelForCausalLM.from_pretrained(tiny_model).eval()
     resumed = attempt(tmp_path / "resumed", tiny_model, resume=first.workspace.checkpoint(1), **train)
-    assert first.verdict.before != pytest.approx(0, abs=1e-3)
-    assert (resumed.verdict.before, resumed.verdict.after) == pytest.approx((0, 0), abs=1e-3)
+    assert first.verdict.before != pytest.approx(resumed.verdict.before, abs=1e-3)
+    assert resumed.verdict.gain == pytest.approx(0, abs=1e-5)
 
 
 def test_spend_is_what_the_api_reports_and_the_cap_stops_before_a_step_that_would_pass_it(server, tiny_model, tmp_path):

@@ -30,12 +30,13 @@ def _show_table(evaluation: Evaluation, with_costs: bool) -> None:
     console.print_table(headings, rows)
     for pair in evaluation.pairs:
         console.say(_sentence(pair))
+        for caveat in pair.caveats:
+            console.say(f"  - {caveat}", "red" if caveat in pair.regressions else "yellow")
     for caveat in evaluation.caveats:
         console.say(f"  - {caveat}", "yellow")
 
 
 def _sentence(pair: ModelPair) -> str:
     relation = "is not clearly different from" if pair.result == "no clear change" else f"is {pair.result} than"
-    return (
-        f"{pair.b} {relation} {pair.a}: a gain of {pair.gain:+.3g} (95% interval {pair.low:+.3g} to {pair.high:+.3g})."
-    )
+    gain = f"a gain of {pair.gain:+.3g} (95% interval {pair.low:+.3g} to {pair.high:+.3g})"
+    return f"{pair.b} {relation} {pair.a}{pair.label.removeprefix(pair.result)}: {gain}."

@@ -19,7 +19,9 @@ from flash.core.evaluation import EvaluatedCase, Evaluation
 from flash.core.events import Evaluated
 from flash.core.ids import file_digest
 from flash.core.machines import Device
+from flash.core.provenance import NO_PROVENANCE, read_provenance
 from flash.core.states import Reason
+from flash.core.verdict import Verdict
 from flash.core.wire import CASES_FILE
 from flash.core.wording import counted
 from flash.data.prepare import PreparedData
@@ -35,6 +37,7 @@ from flash.spec.jobs import EvaluationSpec, ModelSpec
 from flash.train.api_calls import connect_judge, models_caller
 from flash.train.evaluation.grading import with_grades, without_judge
 from flash.train.evaluation.outcomes import scored_outcome
+from flash.train.evaluation.verdicts import Verdicts, case_sets, paired_cases
 from flash.train.jobs.cases import Cases, choose_cases
 from flash.train.jobs.chat_api import ChatApi
 from flash.train.jobs.child_process import run_apart
@@ -76,7 +79,7 @@ def run_evaluation(workspace: Workspace, device: Device, reporter: Reporter) -> 
 
     in_order = [measured[model.name] for model in spec.models]
     evaluated = _evaluated_cases(cases.data, in_order)
-    evaluation = _compare(cases, evaluated, in_order)
+    evaluation = _compare(cases, evaluated, in_order, workspace)
     workspace.verdict.mkdir()
     file = workspace.verdict / CASES_FILE
     lines = (masked_record(case, list(secrets.values())).model_dump_json() + "\n" for case in evaluated)
@@ -155,16 +158,26 @@ def _evaluated_cases(data: PreparedData, measured: Sequence[Measured]) -> list[E
     ]
 
 
-def _compare(cases: Cases, evaluated: list[EvaluatedCase], measured: Sequence[Measured]) -> Evaluation:
+def _compare(
+    cases: Cases, evaluated: list[EvaluatedCase], measured: Sequence[Measured], workspace: Workspace
+) -> Evaluation:
     """On the held-out cases or, where there are none, on the first suite. The other suites' are inside it."""
     data = cases.data
+    verdicts = Verdicts(data)
 
-    def on(suite: str | None) -> Evaluation:
+    def between(suite: str | None, others: Sequence[str | None], a: Measured, b: Measured) -> Verdict:
+        provenance = read_provenance(workspace.adapter(b.model.model)) if b.model.is_checkpoint else NO_PROVENANCE
+        verdict = verdicts.on(paired_cases(data, a.outcomes, b.outcomes), suite, others, b.targets, provenance)
+        assert verdict
+        return verdict
+
+    def on(suite: str | None, others: Sequence[str | None] = ()) -> Evaluation:
         own = [case for case in evaluated if case.suite == suite]
-        return compare_models(f"suite {suite}" if suite else data.metric, own, measured)
+        metric = f"suite {suite}" if suite else data.metric
+        return compare_models(metric, own, measured, partial(between, suite, others))
 
-    main, *others = [None, *data.suites] if data.held_out else list(data.suites)
-    evaluation = on(main)
+    main, *others = case_sets(data)
+    evaluation = on(main, others)
     evaluation.left_out = cases.left_out
     evaluation.caveats += cases.caveats
     evaluation.caveats += [f"{one.model.name}: {caveat}" for one in measured for caveat in one.caveats]

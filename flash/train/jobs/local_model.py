@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from flash.chat.renderer import Renderer
-from flash.core.audit_record import WeightChecksums, short_digest
+from flash.core.audit_record import WeightChecksums
 from flash.core.errors import InputError
 from flash.core.machines import Device
 from flash.core.verdict import Outcome
@@ -22,6 +22,7 @@ from flash.spec.jobs import EvaluationSpec, ModelSpec
 from flash.spec.schema import RunSpec
 from flash.train.evaluation.evaluator import Evaluator
 from flash.train.evaluation.preferences import PairScorer, has_two_prompts
+from flash.train.evaluation.verdicts import held_out_targets
 from flash.train.jobs.documents import HeldOutDocuments
 from flash.train.jobs.inputs import JobInputs
 from flash.train.jobs.loading import load_backend
@@ -64,8 +65,10 @@ def score_local(
     unusable = Outcome(score=None, error="it is too long for this model, or its chat template refuses it")
     for number in (row.example.number for row in data.cases):
         measured.outcomes[data.case_ids[number]] = outcomes.get(own.case_ids.get(number, ""), unusable)
-    targets = [sample.targets for row in own.held_out for sample in row.samples]
-    measured.tokenization = short_digest(repr(targets).encode())
+    targets = held_out_targets(own)
+    measured.targets = {
+        data.case_ids[number]: targets[name] for number, name in own.case_ids.items() if name in targets
+    }
     return measured
 
 

@@ -4,6 +4,7 @@ import { h } from "../dom.js";
 import { count, counted, dollars, NONE, number, sentence, signed } from "../format.js";
 import { direction } from "../held-out.js";
 import { badge, card, table } from "../parts.js";
+import { caveatList, verdictTone } from "../verdicts.js";
 
 const figure = (heading) => [heading, "figure"];
 const MODELS = [["Model", "id breaks"], ...["Score", "95% interval", "Unscored", "Cut off", "Latency", "Cost"].map(figure)];
@@ -22,7 +23,13 @@ function scores({ metric, cases, models, pairs, caveats }, withCosts) {
     one.latency_seconds === null ? NONE : `${number(one.latency_seconds, 2)} s`,
     one.cost_usd === null ? "unknown" : dollars(one.cost_usd),
   ];
-  const pair = (one) => [one.b, one.a, signed(one.gain, 3), `${signed(one.low, 3)} to ${signed(one.high, 3)}`, badge(one.result)];
+  const pair = (one) => [
+    one.b,
+    one.a,
+    signed(one.gain, 3),
+    `${signed(one.low, 3)} to ${signed(one.high, 3)}`,
+    [badge(one.label, verdictTone(one)), caveatList(one)],
+  ];
   return card(
     `Held-out ${metric} (${direction(metric)}), on ${counted(cases, "case")}`,
     h(
