@@ -44,7 +44,8 @@ def test_it_gives_a_runs_own_verdict_beside_two_apis(tiny_model, tmp_path):
         assert verdict["before"] != verdict["after"]
         assert (found["metric"], found["cases"]) == (verdict["metric"], verdict["cases"])
         assert (start["score"], end["score"]) == (verdict["before"], verdict["after"])
-        assert found["pairs"][0] == {"a": models[0], "b": models[1]} | {
+        checks = {"label": "better (12 cut off)", "caveats": [], "regressions": []}
+        assert found["pairs"][0] == {"a": models[0], "b": models[1]} | checks | {
             key: pytest.approx(verdict[key]) for key in ("gain", "low", "high", "result")
         }
         assert [one["model"] for one in found["models"]] == models and len(found["pairs"]) == 6
