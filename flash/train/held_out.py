@@ -7,6 +7,7 @@ from flash.core.events import Judged, Warned
 from flash.core.verdict import Case, Verdict
 from flash.core.wire import CASES_FILE
 from flash.train.callbacks.base import TrainingRun, Weights
+from flash.train.callbacks.provenance import provenance_of
 from flash.train.checkpoints.resume_checks import scoring_digest
 from flash.train.checkpoints.saver import manifest
 from flash.train.evaluation.evaluator import Outcomes, with_crashes_confirmed
@@ -17,6 +18,8 @@ from flash.train.evaluation.verdicts import NoVerdictError, paired_cases, verdic
 
 def score_before(run: TrainingRun) -> Outcomes:
     """The outcomes from before training, which each checkpoint keeps. A resumed run has them, unless they are void."""
+    if _is_start_scored_last(run):
+        return {}
     digest = scoring_digest(run.data)
     rollouts = run.components.rollouts
     with without_judge(rollouts.task if rollouts else None):
@@ -45,12 +48,15 @@ def publish_verdict(run: TrainingRun, before: Outcomes) -> None:
 
 def _judge(run: TrainingRun, before: Outcomes) -> tuple[Verdict, list[Case]]:
     step = run.state.step
+    if _is_start_scored_last(run):
+        before = _measure_start(run)
     after = _measure(run, "scoring after training", step)
     if run.components.rollouts:
         before = with_crashes_confirmed(run.components.rollouts, run.data, before)
         before = with_start_judged(run.components.rollouts, run.data, before)
     cases = paired_cases(run.data, before, after)
-    verdict = verdict_of(run.data, cases, step)
+    provenance = provenance_of(run.spec, run.workspace.init)
+    verdict = verdict_of(run.data, cases, step, provenance)
     best = run.state.standing.best
     if best and best.step != step and run.best_weights:
         outcomes = _measure_with(run, run.best_weights, "scoring the best checkpoint", best.step)
@@ -58,8 +64,13 @@ def _judge(run: TrainingRun, before: Outcomes) -> tuple[Verdict, list[Case]]:
         for case, other in zip(cases, of_best, strict=True):
             case.best = other.after
         with suppress(NoVerdictError):
-            verdict.best = verdict_of(run.data, of_best, best.step)
+            verdict.best = verdict_of(run.data, of_best, best.step, provenance)
     return verdict, cases
+
+
+def _is_start_scored_last(run: TrainingRun) -> bool:
+    """The model behind a teacher's URL can change during a run, so both sides are measured against it at one time."""
+    return run.data.metric == "kl" and bool(run.spec.train.teacher_url)
 
 
 def _measure_start(run: TrainingRun) -> Outcomes:
