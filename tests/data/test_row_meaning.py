@@ -6,9 +6,11 @@ import io
 import json
 from contextlib import closing
 
+import openpyxl
 import pytest
 
 from flash.core.errors import InputError
+from flash.data.formats.error_cells import ERROR_CELL
 from flash.data.prepare import choose_rows
 from flash.data.readers import detect_encodings, read_records
 from flash.data.sources import data_files
@@ -35,6 +37,11 @@ def write(folder, rows, name="a.jsonl"):
         writer.writeheader()
         writer.writerows(rows)
         (folder / name).write_text(text.getvalue())
+    elif name.endswith(".xlsx"):
+        book = openpyxl.Workbook()
+        for cells in (rows[0], *(row.values() for row in rows)):
+            book.active.append(list(cells))
+        book.save(folder / name)
     else:
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / name
@@ -121,6 +128,40 @@ def test_a_rejected_answer_is_dropped_in_any_format(tmp_path, dataset_format, co
     examples = read(tmp_path, rated(dataset_format, column, good, bad))
     assert answers(examples) == GOOD
     assert all(example.drop_reason.startswith(f"a rejected answer (by `{column}") for example in examples[1::2])
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [
+        ("thumbs_up", "WAHR", "FALSCH"),
+        ("thumbs_down", "FAUX", "VRAI"),
+        ("thumbs_down", "", "👎"),
+        ("thumbs", "n/a", "down"),
+        ("Helpful?", "Ja", "Nein"),
+        ("Helpful?", "Yes, no complaints", "No, wrong price"),
+        ("Bewertung", "👍", "👎🏽"),
+        ("Bewertung", "-", "Thumbs down"),
+        ("metadata", {"avis": "👍"}, {"avis": "👎"}),
+        ("feedback", "thumbs up", "thumbs down - wrong price"),
+        ("feedback", "no complaints", "The price that it gave me is last year's, so 👎"),
+        ("feedback", "not bad: quick", "Bad: too long"),
+    ],
+    ids=str,
+)
+def test_a_mark_is_read_in_other_languages_and_with_its_reason(tmp_path, column, good, bad):
+    assert answers(read(tmp_path, rated("question", column, good, bad))) == GOOD
+
+
+@pytest.mark.parametrize(("column", "value"), [("thumbs_up", "нет"), ("thumbs_down", "x"), ("thumbs_down", 3)])
+def test_a_verdict_that_cannot_be_read_is_refused_by_name(tmp_path, column, value):
+    with pytest.raises(InputError, match=f"line 2: `{column}` rates the answers, but `{value}` reads as neither"):
+        read(tmp_path, rated("question", column, "", value))
+
+
+def test_a_thumb_among_other_things_is_no_rating(tmp_path):
+    rows = [{"messages": chat(emoji, emoji), "emoji": emoji, "class": "👎"} for emoji in "👎🍎🚗"]
+    rows[0]["messages"][1]["name"] = "bot"
+    assert answers(read(tmp_path, rows)) == list("👎🍎🚗")
 
 
 @pytest.mark.parametrize(("good", "bad"), [(True, False), (1, 0)])
@@ -342,7 +383,7 @@ def test_load_records_takes_the_encodings_that_it_is_told(tmp_path, monkeypatch)
 
 def test_an_encoding_that_cannot_be_told_is_asked_for(tmp_path):
     (tmp_path / "a.csv").write_bytes(bytes(range(1, 256)))
-    with pytest.raises(InputError, match=r"encoding cannot be told.*encoding = "):
+    with pytest.raises(InputError, match=r"encoding cannot be told.*encoding = .*cp850.*MS-DOS.*mac_roman.*Macintosh"):
         list(read_records(tmp_path / "a.csv"))
     with pytest.raises(InputError, match=r"cannot be read as utf-16.*environment\.encoding"):
         list(read_records(tmp_path / "a.csv", encoding="utf-16"))
@@ -477,3 +518,22 @@ def test_a_few_western_accents_are_read_rightly_or_asked_about(tmp_path, words, 
         assert {record.fields["input"] for record in read_records(tmp_path / "a.csv")} == {words}
     except InputError as error:
         assert "too few accents" in str(error) and "encoding = " in str(error)
+
+
+LOOKED_UP = [
+    {"question": question, "answer": answer, "note": "#REF!"}
+    for question, answer in [("a", "#N/A"), ("b", "#WOW!"), ("#VALUE!", "c"), ("d", "#WERT!"), ("#N/A", "#DIV/0!")]
+]
+
+
+@pytest.mark.parametrize(("reader", "name"), [(read, "a.csv"), (read, "a.xlsx"), (read_by_code, "a.csv")])
+def test_a_spreadsheets_error_values_are_dropped_and_counted(tmp_path, reader, name):
+    examples = reader(tmp_path, LOOKED_UP, name=name)
+    assert [example.drop_reason or example.expected for example in examples] == [ERROR_CELL, "#WOW!", *[ERROR_CELL] * 3]
+
+
+def test_an_error_value_is_text_in_json_and_no_answer_elsewhere(tmp_path):
+    assert len(answers(read(tmp_path, LOOKED_UP))) == 5
+    assert answers(read(tmp_path, LOOKED_UP, "opd", "a.csv")) == [None, "#WOW!", None]
+    pairs = [{"prompt": "a", "chosen": chosen, "rejected": "c"} for chosen in ("#N/A", "b")]
+    assert answers(read(tmp_path, pairs, "dpo", "a.csv")) == ["b"]
