@@ -297,10 +297,10 @@ def test_runpod_prices_each_gpu_and_the_disk_and_skips_old_cuda():
     }
 
 
-def test_runpod_opens_no_port_and_tells_a_broken_rule_from_no_stock():
+def test_runpod_opens_no_port_and_passes_over_an_offer_that_breaks_a_rule():
     cloud, provider, order = ready(FakeRunPod)
     unknown = order.offer.model_copy(update={"key": "NVIDIA T1"})
-    assert type(raised(provider.launch, replace(order, offer=unknown))) is DeclinedError
+    assert type(raised(provider.launch, replace(order, offer=unknown))) is NoCapacityError
     provider.launch(order)
     request = cloud.named("ours").request
     assert (request["ports"], request["gpu"]["minCudaVersion"], request["disk"]) == ([], "13.0", 100)
