@@ -75,7 +75,7 @@ learn: install
 simulate: install
 	$(BIN)/pytest -m simulation -s tests/train/test_verdict_simulation.py
 
-# Both images, and a run through them. As root, with 35 GB of disk. BASE names a base image; otherwise one is made.
+# Both images, and a run through them. As root, with 30 GB of disk. BASE names a base image; otherwise one is made.
 images: install
 	sh images/build.sh $(BASE)
 	$(BIN)/pytest -m images -s tests/e2e/test_built_images.py
