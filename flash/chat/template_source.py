@@ -5,7 +5,6 @@ from pathlib import Path
 from flash.chat.model_source import ModelSource
 from flash.common.text import read_text
 from flash.core.errors import InputError
-from flash.spec.jobs import InferenceSpec
 from flash.spec.schema import RunSpec, is_template_text
 from flash.spec.validation import stored_spec
 
@@ -27,8 +26,7 @@ def with_template_text(spec: RunSpec) -> RunSpec:
     text = unwrapped_template(text)
     if not is_template_text(text):
         raise InputError(f"chat_template: {named} holds no Jinja template")
-    run = spec.run_spec if isinstance(spec, InferenceSpec) else spec
-    stored_spec(run.to_tables() | {"chat_template": text}, lambda _: named)  # It may be too long.
+    stored_spec(spec.run_spec.to_tables() | {"chat_template": text}, lambda _: named)  # It may be too long.
     return spec.model_copy(update={"chat_template": text})
 
 

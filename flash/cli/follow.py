@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
 
@@ -23,14 +24,25 @@ FAR_POLL_SECONDS = 2
 PATIENCE_SECONDS = 300
 
 
-def watch(client: Client, run: Run, json: bool, follow: bool, offset: int = 0, min_gain: float | None = None) -> None:
+def watch(
+    client: Client,
+    run: Run,
+    json: bool,
+    follow: bool,
+    offset: int = 0,
+    min_gain: float | None = None,
+    as_json: Callable[[Run], Any] | None = None,
+) -> None:
     """Report on `run`, after following it to its end if asked.
 
     `offset` skips log lines that are old news, and `min_gain` is the gain that it must clear.
     """
     if follow:
         run = follow_run(client, run.id, offset)
-    console.result(run, json, show_run)
+    if json and as_json:
+        console.print_json(as_json(run))
+    else:
+        console.result(run, json, show_run)
     if min_gain is not None:
         console.note(require_gain(run, min_gain), "green")
     if follow and run.state is not RunState.DONE:

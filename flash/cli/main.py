@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 from flash import __version__
-from flash.cli.commands import accounts, environments, evaluate, models, overview, predict, runs, server, train, worker
+from flash.cli.commands import (
+    accounts,
+    environments,
+    evaluate,
+    models,
+    overview,
+    predict,
+    runs,
+    server,
+    sweep,
+    train,
+    worker,
+)
 from flash.cli.options import Json, flags, group
 from flash.cli.output import console
 from flash.common.addresses import align_proxy_variables
@@ -18,6 +30,7 @@ from flash.core.errors import FlashError
 
 app = group("Train a LoRA adapter from a small TOML spec, and see whether the model got better.")
 app.command("train")(train.train)
+app.command("sweep")(sweep.sweep)
 app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)
 app.command("dashboard")(overview.dashboard)

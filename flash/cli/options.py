@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,6 +20,17 @@ def finite(value: float | None) -> float | None:
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value; all else goes to standard error.")]
 Background = Annotated[bool, typer.Option("--background", help="Return at once instead of following the run.")]
+Config = Annotated[
+    list[Path] | None, typer.Option("--config", metavar="FILE", help="Merge another TOML file over the spec.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.epochs=3.")
+]
+Gpus = Annotated[int | None, typer.Option("--gpus", metavar="N", min=1, max=8, help="Use at most this many GPUs.")]
+Cost = Annotated[bool, typer.Option("--cost", help="Show the price and the time; train nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and show the data; train nothing.")]
+Force = Annotated[bool, typer.Option("--force", help="Train even if the checks say that it cannot work.")]
+IdempotencyKey = Annotated[str | None, typer.Option(metavar="KEY", help="A repeat with this key starts no second run.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 Target = Annotated[
     str, typer.Argument(metavar="TARGET", help="A deployment's name, or a RUN[/step-N] that is deployed.")

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,7 @@ from flash.spec.jobs import InferenceSpec, PredictionSpec
 from flash.spec.lineage import pick_checkpoint
 from flash.spec.loading import load_spec, with_rubric_text
 from flash.spec.schema import GpuSpec, RunSpec
+from flash.spec.sweep import SweepSpec
 from flash.spec.validation import parse_spec, with_environment
 
 POLL_SECONDS = 1
@@ -100,8 +101,11 @@ class Client(ApiSession):
         spec = with_template_text(_parsed(with_rubric_text(spec, folders) if isinstance(spec, dict) else spec))
         secrets = dict(secrets or {})
         secrets |= find_secrets([name for name in spec.secret_names if name not in secrets], folders, "secrets")
-        route = f"/{spec.kind}s" if isinstance(spec, InferenceSpec) else "/runs"
-        if not isinstance(spec, InferenceSpec):
+        route = f"/{spec.kind}s" if isinstance(spec, InferenceSpec | SweepSpec) else "/runs"
+        if isinstance(spec, SweepSpec) and spec.wandb:
+            notify("warning", "not sent to W&B: a sweep's curves are in `flash dashboard`")
+            spec = spec.model_copy(update={"wandb": None})
+        if route == "/runs":
             spec, wandb_key = with_tracking(spec, secrets.pop(WANDB_KEY, None), folders, notify)
             secrets |= wandb_key
         with scratch_folder() as scratch:
@@ -131,6 +135,17 @@ class Client(ApiSession):
         if isinstance(spec, str | os.PathLike):
             options.setdefault("spec_folder", Path(spec).parent)
         return self.submit(evaluation_spec(_parsed(spec), models, options.get("spec_folder")), **options)
+
+    def sweep(self, spec: Spec, over: Mapping[str, Sequence[Any]], **options: Any) -> Submitted:
+        """Tries each combination of the values in `over`, by their dotted keys. The job's `sweep` has the trials.
+
+        It returns at once, and takes the options of `submit`.
+        """
+        if isinstance(spec, str | os.PathLike):
+            options.setdefault("spec_folder", Path(spec).parent)
+        if isinstance(spec, dict):
+            spec = with_rubric_text(spec, [Path.cwd(), options.get("spec_folder") or Path.cwd()])
+        return self.submit(SweepSpec.of(_parsed(spec), over), **options)
 
     def predict(self, model: str, file: Path | str, to: Path | str, overwrite: bool = False, **settings: Any) -> Run:
         """Writes the file's rows to `to` with their predictions, and returns the ended job. A repeated call goes on.
@@ -177,7 +192,7 @@ class Client(ApiSession):
     def quote(self, spec: Spec, profile: Profile | None = None, device: Device | None = None) -> Quote:
         spec = _parsed(spec)
         request = QuoteRequest(spec=spec.to_tables(), profile=profile, device=device).model_dump()
-        request |= {"kind": spec.kind} if isinstance(spec, InferenceSpec) else {}
+        request |= {"kind": spec.kind} if isinstance(spec, InferenceSpec | SweepSpec) else {}
         return Quote(**self.call("POST", "/quotes", json=request))
 
     def runs(

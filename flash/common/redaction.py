@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from flash.common.secrets import mask
-from flash.core.events import LONGEST_TEXT, Ended, Evaluated, Event, Judged, Log, Progress, Warned
+from flash.core.events import LONGEST_TEXT, Ended, Evaluated, Event, Judged, Log, OfTrial, Progress, Warned
 from flash.core.verdict import Verdict
 
 E = TypeVar("E", bound=Event)
@@ -47,6 +47,8 @@ def masked(event: E, secrets: Collection[str]) -> E:
             changes = {"verdict": _masked_verdict(event.verdict, secrets)}
         case Evaluated():
             changes = {"evaluation": masked_record(event.evaluation, secrets, LONGEST_TEXT)}
+        case OfTrial():
+            changes = {"event": masked(event.event, secrets)}
         case _:
             return event
     return event.model_copy(update=changes)  # type: ignore[return-value]

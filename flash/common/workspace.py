@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from copy import copy
 from pathlib import Path
 
 from flash.common.package_contents import INIT
@@ -42,6 +43,16 @@ class Workspace:
     def adapter(self, checkpoint_id: str) -> Path:
         """The files of a checkpoint that answers in a job that trains nothing."""
         return self.root / "adapters" / checkpoint_id
+
+    def trial(self, run: str) -> "Workspace":
+        """That of a sweep's trial: it has checkpoints and a verdict of its own, and shares the inputs."""
+        own = Workspace(self.root / "trials" / run)
+        trial = copy(self)
+        trial.root = own.root
+        trial.resume = own.resume
+        trial.best = own.best
+        trial.verdict = own.verdict
+        return trial
 
     def part(self, first_row: int) -> Path:
         """Holds a part of a prediction's rows until the worker has uploaded it."""

@@ -9,6 +9,7 @@ from flash.core.evaluation import Evaluation
 from flash.core.ids import Digest, Manifest
 from flash.core.prediction import PredictedPart
 from flash.core.states import Reason
+from flash.core.sweep import Sweep
 from flash.core.verdict import Verdict
 
 # The server cuts a longer line or message, and refuses a larger body.
@@ -126,6 +127,24 @@ class Predicted(BaseModel):
         return {self.part.name: self.part.digest}
 
 
+TrialEvent = Log | Derived | Stepped | Warned | Saved | Judged
+
+
+class OfTrial(BaseModel):
+    """An event that belongs to one of a sweep's trials."""
+
+    kind: Literal["trial"] = "trial"
+    run: str = Field(max_length=100)
+    event: TrialEvent = Field(discriminator="kind")
+
+
+class Ranked(BaseModel):
+    """A sweep's standing has changed. The checkpoints that it rests on are stored."""
+
+    kind: Literal["ranked"] = "ranked"
+    sweep: Sweep
+
+
 class Ended(BaseModel):
     """The attempt is over."""
 
@@ -139,10 +158,15 @@ class Ended(BaseModel):
 
 
 Event = Annotated[
-    Log | Progress | Derived | Stepped | Spent | Warned | Tracked | Saved | Judged | Evaluated | Predicted | Ended,
+    TrialEvent | Progress | Spent | Tracked | Evaluated | Predicted | OfTrial | Ranked | Ended,
     Field(discriminator="kind"),
 ]
 EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+
+
+def unwrapped(event: Event) -> tuple[str | None, Event]:
+    """The trial that an event belongs to, if any, and the event itself."""
+    return (event.run, event.event) if isinstance(event, OfTrial) else (None, event)
 
 
 class Report(BaseModel):

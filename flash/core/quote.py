@@ -13,7 +13,7 @@ class QuoteRequest(BaseModel):
     """The body of `POST /quotes`."""
 
     spec: dict[str, Any]
-    kind: Literal["training", "evaluation", "prediction"] = "training"
+    kind: Literal["training", "evaluation", "prediction", "sweep"] = "training"
     profile: Profile | None = None
     device: Device | None = None
 

@@ -63,6 +63,9 @@ class Reason(StrEnum):
     COST_CAP = "cost_cap"
     TIME_CAP = "time_cap"
     OVER_BUDGET = "over_budget"
+    STOPPED_EARLY = "stopped_early"
+    """Only for a sweep's trial, as is the next."""
+    DIVERGED = "diverged"
 
     @property
     def worth_retrying(self) -> bool:

@@ -17,6 +17,7 @@ from flash.core.prediction import Prediction
 from flash.core.profile import Profile, Quantization
 from flash.core.quote import Caps
 from flash.core.states import AttemptState, MachineState, Reason, RunState, is_settled
+from flash.core.sweep import Sweep
 from flash.core.verdict import Verdict
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -45,6 +46,7 @@ class JobKind(StrEnum):
     SERVING = "serving"
     EVALUATION = "evaluation"
     PREDICTION = "prediction"
+    SWEEP = "sweep"
 
 
 class Error(BaseModel):
@@ -110,6 +112,10 @@ class EvaluationSubmission(Submission):
 
 class PredictionSubmission(Submission):
     """A request for a prediction."""
+
+
+class SweepSubmission(Submission):
+    """A request for a sweep."""
 
 
 class Allowance(BaseModel):
@@ -228,6 +234,10 @@ class Run(BaseModel):
     """Of an evaluation that is done. Its cases are among `verdict_files`."""
     prediction: Prediction | None = None
     """Of a prediction that has stored some rows."""
+    sweep: Sweep | None = None
+    """Of a sweep. Its `verdict` is its winner's, and its steps are those of all its trials."""
+    trial_of: str | None = None
+    """The sweep that trains this run, and pays for it."""
     warnings: list[Alert] = []
     """The first of each kind."""
     best: Best | None = None
@@ -374,6 +384,15 @@ class RemainingBudget(BaseModel):
     """What its machine takes from that."""
 
 
+class TrialAssignment(BaseModel):
+    """What is a trial's own, in its sweep's Assignment."""
+
+    run: str
+    spec: dict[str, Any]
+    resume: Checkpoint | None = None
+    best: Checkpoint | None = None
+
+
 class Assignment(BaseModel):
     """All that a worker needs for one attempt."""
 
@@ -393,6 +412,8 @@ class Assignment(BaseModel):
     """Those that answer in a job that trains nothing."""
     rows_done: int = 0
     """Those of a prediction that earlier attempts have stored."""
+    sweep: Sweep | None = None
+    trials: list[TrialAssignment] = []
     secrets: dict[str, str] = Field(default_factory=dict, repr=False)
     hf_token: str | None = Field(default=None, repr=False)
     folders: Folders = Field(default_factory=dict)

@@ -38,11 +38,15 @@ def with_sizes(
         values["max_completion_tokens"] = completion
         longest += completion * (2 * TYPICAL_TURNS if multi_turn else 1)
     values["max_context_tokens"] = max(train.max_context_tokens, ceiling if overlong else min(longest, ceiling))
+    return with_rows_per_step(spec.with_derived(values), len(rows))
 
+
+def with_rows_per_step(spec: RunSpec, rows: int) -> RunSpec:
+    """The spec with a default batch size for so many training rows."""
     size = spec.rows_per_step
-    if not train.max_steps:  # Otherwise smaller steps would only see less.
-        size = default_rows_per_step(spec.algorithm, train.epochs * len(rows), size)
-    return spec.with_derived(values | {"batch_size": size, "prompts_per_step": size})
+    if not spec.train.max_steps:  # Otherwise smaller steps would only see less.
+        size = default_rows_per_step(spec.algorithm, spec.train.epochs * rows, size)
+    return spec.with_derived({"batch_size": size, "prompts_per_step": size})
 
 
 def with_learning_rate(spec: RunSpec, model: ModelShape, steps: int, workspace: Workspace) -> RunSpec:

@@ -195,10 +195,13 @@ def choose_rows(
         cases = held_out + choosing
         if spec.train.eval_every and not choosing:
             raise InputError(
-                "train.eval_every sets a tenth of the rows aside, and needs good and bad answers among them"
+                f"{spec.train.validation_cause} sets a tenth of the rows aside, "
+                "and needs good and bad answers among them"
             )
     if choosing and not held_out:
-        raise InputError("train.eval_every needs held-out cases, and none of the held-out rows can be used")
+        raise InputError(
+            f"{spec.train.validation_cause} needs held-out cases, and none of the held-out rows can be used"
+        )
     if spec.info.preferences and held_out and (reward := spec.environment.reward):
         suite = reward_suite(held_out, reward, first_number=len(examples))
         if len(suite) < 2:
@@ -250,7 +253,9 @@ def _choose_pieces(
         held_out = []
     choosing = encoder.cases(validating)
     if choosing and not held_out:
-        raise InputError("train.eval_every needs held-out documents, and none can be had; add an eval_dataset")
+        raise InputError(
+            f"{spec.train.validation_cause} needs held-out documents, and none can be had; add an eval_dataset"
+        )
     names = splitter.clusters(judged) | splitter.clusters(validating)
     related = {row.example.number: names[document_of(row.example.number, documents)] for row in held_out + choosing}
 

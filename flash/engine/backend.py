@@ -45,12 +45,20 @@ class _Training:
 class Backend:
     """Log-probs, gradients, updates, samples and checkpoints, on one GPU or several."""
 
-    def __init__(self, model: Forward, executor: Executor = ONE_PROCESS, sampler: Sampler | None = None) -> None:
+    def __init__(
+        self,
+        model: Forward,
+        executor: Executor = ONE_PROCESS,
+        sampler: Sampler | None = None,
+        adapter: str = DEFAULT_ADAPTER,
+    ) -> None:
         self.model = model
         self.policy = model.policy
         self.executor = executor
         self.sampler = sampler
         """Takes requests one by one, for the active adapter."""
+        self.adapter = adapter
+        """The one that is meant where a method is told of none."""
         self._training: dict[str, _Training] = {}
 
     def add_adapter(self, adapter: str, train: TrainSpec, seed: int) -> None:
@@ -58,32 +66,30 @@ class Backend:
         self.executor.run(Policy.add_adapter, self.policy, train, seed, adapter)
 
     def forward(
-        self, samples: Sequence[Sample], temperature: float = 1, adapter: str = DEFAULT_ADAPTER
+        self, samples: Sequence[Sample], temperature: float = 1, adapter: str | None = None
     ) -> list[list[float]]:
         """For each Sample, the log-probs of its trained tokens."""
-        self.policy.activate(adapter)
+        self.policy.activate(adapter or self.adapter)
         return self.executor.map(logprobs.token_logprobs, [self.model], samples, temperature) if samples else []
 
-    def entropies(
-        self, samples: Sequence[Sample], temperature: float, adapter: str = DEFAULT_ADAPTER
-    ) -> list[list[float]]:
+    def entropies(self, samples: Sequence[Sample], temperature: float, adapter: str | None = None) -> list[list[float]]:
         """For each Sample, the entropy at each of its trained tokens."""
-        self.policy.activate(adapter)
+        self.policy.activate(adapter or self.adapter)
         return self.executor.map(logprobs.token_entropies, [self.model], samples, temperature)
 
     def reverse_kl(
-        self, teacher: "Backend", samples: Sequence[Sample], temperature: float, adapter: str = DEFAULT_ADAPTER
+        self, teacher: "Backend", samples: Sequence[Sample], temperature: float, adapter: str | None = None
     ) -> list[float]:
         """For each Sample, KL(policy || teacher) over the whole vocabulary."""
-        self.policy.activate(adapter)
+        self.policy.activate(adapter or self.adapter)
         return self.executor.map(logprobs.reverse_kl, [self.model, teacher.model], samples, temperature)
 
     def reference_model(self, folder: Path | None) -> "Backend":
         """For `forward` alone: this model with the saved adapter in `folder`, or with none."""
-        return Backend(self.executor.make(ReferencePolicy, self.model, folder), self.executor)
+        return Backend(self.executor.make(ReferencePolicy, self.model, folder), self.executor, adapter=self.adapter)
 
     def forward_backward(
-        self, samples: Sequence[Sample], loss: str, temperature: float = 1, adapter: str = DEFAULT_ADAPTER
+        self, samples: Sequence[Sample], loss: str, temperature: float = 1, adapter: str | None = None
     ) -> LossResult:
         """Adds the gradient of a loss in `LOSSES`, as a mean over all the trained tokens of `samples`."""
         if not samples:
@@ -106,7 +112,7 @@ class Backend:
         return LossResult(value, gap / fresh if fresh else None)
 
     def forward_backward_early(
-        self, samples: Sequence[Sample], loss: str, temperature: float = 1, adapter: str = DEFAULT_ADAPTER
+        self, samples: Sequence[Sample], loss: str, temperature: float = 1, adapter: str | None = None
     ) -> None:
         """Begins on some of the very Samples that the step's one `forward_backward` will get."""
         training = self._train(adapter)
@@ -115,7 +121,7 @@ class Backend:
             training.early |= {id(sample): sample for sample in weighted}
 
     def forward_backward_custom(
-        self, samples: Sequence[Sample], loss: Callable[[list[Tensor]], Tensor], adapter: str = DEFAULT_ADAPTER
+        self, samples: Sequence[Sample], loss: Callable[[list[Tensor]], Tensor], adapter: str | None = None
     ) -> LossResult:
         """Adds the gradient of any function of the Samples' log-probs, for the cost of one more forward pass."""
         found = [torch.tensor(values, requires_grad=True) for values in self.forward(samples, adapter=adapter)]
@@ -126,7 +132,7 @@ class Backend:
         self.forward_backward(linear, "cross_entropy", adapter=adapter)
         return LossResult(value.item())
 
-    def optim_step(self, params: AdamParams, adapter: str = DEFAULT_ADAPTER) -> OptimResult:
+    def optim_step(self, params: AdamParams, adapter: str | None = None) -> OptimResult:
         """Applies the accumulated gradients, unless they are zero, or they or a loss were not finite."""
         training = self._train(adapter)
         result = training.optimizer.step(params, skip=not training.is_finite)
@@ -135,10 +141,10 @@ class Backend:
             self.policy.version += 1
         return result
 
-    def sample(self, requests: Sequence[SampleRequest], adapter: str = DEFAULT_ADAPTER) -> list[Completion]:
+    def sample(self, requests: Sequence[SampleRequest], adapter: str | None = None) -> list[Completion]:
         """Each request's completion, in order."""
         assert self.sampler
-        self.policy.activate(adapter)
+        self.policy.activate(adapter or self.adapter)
         for key, request in enumerate(requests):
             self.sampler.add(key, request)
         completions: dict[int, Completion] = {}
@@ -147,7 +153,7 @@ class Backend:
         self.sampler.sleep()
         return [completions[key] for key in range(len(requests))]
 
-    def save_state(self, adapter: str = DEFAULT_ADAPTER) -> Callable[[Path], None]:
+    def save_state(self, adapter: str | None = None) -> Callable[[Path], None]:
         """Copies the adapter and its optimizer to the host. The result writes them to a folder, from any thread."""
         moments = self._train(adapter).optimizer.state_dict()
         write_adapter = self.policy.snapshot_adapter()
@@ -158,8 +164,9 @@ class Backend:
 
         return write
 
-    def load_state(self, folder: Path, adapter: str = DEFAULT_ADAPTER) -> None:
+    def load_state(self, folder: Path, adapter: str | None = None) -> None:
         """Reads what `save_state` wrote, also under a new name. Without the optimizer's file, that starts afresh."""
+        adapter = adapter or self.adapter
         if adapter not in self.policy.adapters:
             self.executor.run(Policy.load_adapter, self.policy, folder, True, adapter)
         else:
@@ -167,13 +174,14 @@ class Backend:
             self.policy.set_weights(self.policy.stored_weights(folder))
         self.load_optimizer(folder, adapter)
 
-    def load_optimizer(self, folder: Path, adapter: str = DEFAULT_ADAPTER) -> None:
+    def load_optimizer(self, folder: Path, adapter: str | None = None) -> None:
         """The half of `load_state` that is left where the policy was loaded with that adapter."""
         optimizer = self._train(adapter).optimizer
         stored = load_file(folder / OPTIMIZER_FILE) if (folder / OPTIMIZER_FILE).exists() else {}
         optimizer.load_state_dict({self.policy.own_name(key): value for key, value in stored.items()})
 
-    def _train(self, adapter: str) -> _Training:
+    def _train(self, adapter: str | None) -> _Training:
+        adapter = adapter or self.adapter
         self.policy.activate(adapter)
         if adapter not in self._training:
             sums = torch.zeros(2, dtype=torch.float64, device=self.policy.device)

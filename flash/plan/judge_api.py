@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from flash.common.model_api.endpoint import Prices
-from flash.plan.schedule import held_out_passes
 from flash.plan.work import Work
 from flash.spec.jobs import InferenceSpec
 from flash.spec.schema import JudgeSpec
@@ -81,8 +80,7 @@ def _passes(work: Work, from_step: int) -> float:
     """How many times the held-out cases are judged."""
     if isinstance(work.spec, InferenceSpec):
         return len(work.spec.models)
-    profile = work.profile
-    passes = held_out_passes(work.spec.train, profile.rows.count, profile.cases.count, work.steps, from_step)
+    passes = work.held_out_passes(from_step)
     return passes + bool(from_step)  # The start's answers are judged at the end, so a resumed run has both before it.
 
 

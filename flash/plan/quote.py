@@ -14,6 +14,7 @@ from flash.plan.catalog import MODELS
 from flash.plan.estimate import estimated_profile
 from flash.plan.fit import leanest_plan
 from flash.plan.gpus import GPUS, MEASURED, listed_offers
+from flash.plan.halving import rungs_for
 from flash.plan.judge_api import UNPRICED_JUDGE, judge_usage
 from flash.plan.memory import GIB, memory_of, offloaded_bytes
 from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
@@ -23,6 +24,7 @@ from flash.plan.timeline import BOOT_SECONDS, DOWNLOAD_RATE, disk_gb, timeline
 from flash.plan.work import TYPICAL_TURNS, Plan, Work
 from flash.spec.algorithms import ALGORITHMS
 from flash.spec.schema import RunSpec
+from flash.spec.sweep import SweepSpec
 from flash.spec.validation import parse_spec
 
 ALTERNATIVES = 5
@@ -225,6 +227,10 @@ def _about_data(work: Work, plan: Plan | None, offer: Offer) -> Iterator[str]:
     profile = work.profile
     rows = counted(profile.rows.count, "prompt" if work.spec.has_rollouts else "row")
     yield f"{rows} of {profile.rows.tokens:,.0f} tokens on average, and {counted(profile.cases.count, 'held-out case')}"
+    if isinstance(work.spec, SweepSpec):
+        rungs = ", ".join(f"{rung.trials} to {rung.share:.0%}" for rung in rungs_for(len(work.spec.points)))
+        yield f"the trials train this far into their steps: {rungs}"
+        yield "each trial has the largest value of every swept key, and none diverges"
     if work.spec.has_rollouts:
         line = f"every sampled turn uses all its {profile.turn_tokens:,} tokens and is trained"
         if plan and offer.gpu in GPUS:

@@ -54,10 +54,10 @@ def is_eval_step(train: TrainSpec, step: int, steps: int) -> bool:
     return train.eval_every is not None and (step == steps or step % train.eval_every == 0)
 
 
-def held_out_passes(train: TrainSpec, rows: int, cases: int, steps: int, from_step: int) -> float:
+def held_out_passes(train: TrainSpec, rows: int, cases: int, steps: int, from_step: int, more_rounds: int = 0) -> float:
     """How many times the verdict's cases would be gone through, to do the work of all the scoring that is left."""
     passes = 1 if from_step else 2
     if not (train.eval_every and cases):
         return passes
-    rounds = math.ceil(steps / train.eval_every) - from_step // train.eval_every + (not from_step)
+    rounds = math.ceil(steps / train.eval_every) - from_step // train.eval_every + (not from_step) + more_rounds
     return passes + rounds * min(rows / 8, train.eval_examples or math.inf, MOST_VALIDATION_CASES) / cases

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from flash.common.model_api.endpoint import Prices
-from flash.plan.schedule import held_out_passes
 from flash.plan.work import TYPICAL_TURNS, Work
 from flash.spec.schema import TrainSpec
 
@@ -39,7 +38,7 @@ def teacher_usage(work: Work, from_step: int = 0) -> TeacherUsage:
     profile = work.profile
     turns = _turns(work)
     trained = work.rows_after(from_step) * work.group
-    passes = held_out_passes(work.spec.train, profile.rows.count, profile.cases.count, work.steps, from_step)
+    passes = work.held_out_passes(from_step)
     held_out = passes * teacher_scored_cases(work)
     prompts = trained * profile.rows.tokens + held_out * profile.cases.tokens
     number = turns * (trained + held_out)

@@ -7,12 +7,12 @@ from flash.core.profile import Profile
 from flash.plan.gpus import Gpu
 from flash.plan.judge_api import held_out_judging_seconds, step_judging_seconds
 from flash.plan.model_shapes import adapter_parameters
-from flash.plan.schedule import held_out_passes
 from flash.plan.teacher_api import teacher_scored_cases, waiting_seconds
 from flash.plan.throughput import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
 from flash.plan.work import Plan, Work
 from flash.spec.jobs import InferenceSpec, JobSpec, PredictionSpec
 from flash.spec.schema import RunSpec, TrainSpec
+from flash.spec.sweep import SweepSpec
 
 # Assumed of a rented machine: its boot with the image's download, and its network in bytes a second.
 BOOT_SECONDS = 300
@@ -67,7 +67,7 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
     teaching = teacher_seconds(work, plan, gpu)
     loading = 2 * profile.teacher.parameters * per_byte if profile.teacher else 0
     saves = len(train.save_at_steps or ()) or left // train.save_every
-    passes = held_out_passes(train, profile.rows.count, profile.cases.count, work.steps, from_step)
+    passes = work.held_out_passes(from_step)
     return Timeline(
         setup=setup,
         training=full_steps * (step_seconds(work, plan, gpu) - teaching),
@@ -75,7 +75,8 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
         teacher=full_steps * (teaching + waiting_seconds(work, work.sequences)) + loading,
         judge=full_steps * step_judging_seconds(work) + passes * held_out_judging_seconds(work),
         # A checkpoint is written and uploaded while training goes on, except the last.
-        saves=12 * work.adapter * (saves / COPY_RATE + 1 / DISK_RATE + rented / UPLOAD_RATE),
+        # At a sweep's rung, the machine waits until one is written, copied and read again.
+        saves=12 * work.adapter * (saves / COPY_RATE + (1 + 3 * work.legs) / DISK_RATE + rented / UPLOAD_RATE),
     )
 
 
@@ -103,4 +104,5 @@ def disk_gb(spec: JobSpec, profile: Profile | None) -> int:
         weights *= len({model.base for model in spec.local_models})
     lora = spec.train if isinstance(spec, RunSpec) else TrainSpec(lora_rank=spec.max_lora_rank)
     adapter = profile.adapter_parameters or adapter_parameters(profile.model, lora)
-    return IMAGE_GB + math.ceil((1.25 * weights + 4 * 12 * adapter) / 1e9)
+    checkpoints = 4 + (2 * len(spec.points) if isinstance(spec, SweepSpec) else 0)  # A trial's latest, and its best.
+    return IMAGE_GB + math.ceil((1.25 * weights + checkpoints * 12 * adapter) / 1e9)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from flash.core.profile import Layers, ModelShape, Profile
+from flash.plan.halving import Rung, rungs_for, steps_left
 from flash.plan.model_shapes import adapter_parameters
-from flash.plan.schedule import MOST_OVERSAMPLING, count_steps
+from flash.plan.schedule import MOST_OVERSAMPLING, count_steps, held_out_passes
 from flash.spec.jobs import InferenceSpec
 from flash.spec.schema import RunSpec
+from flash.spec.sweep import SweepSpec
 
 # The GPU's sampler decodes this many sequences at once, and reads prompts this many tokens at a time.
 MOST_SEQUENCES = 512
@@ -146,11 +148,34 @@ class Work:
 
     @cached_property
     def steps(self) -> int:
+        """A sweep's are those of all its trials, at the size of the largest one's steps."""
+        if not isinstance(self.spec, SweepSpec):
+            return self._run_steps
+        return steps_left(self._rungs, 0, [(self._run_steps, 0)] * len(self.spec.points))
+
+    @property
+    def _run_steps(self) -> int:
         return 0 if isinstance(self.spec, InferenceSpec) else count_steps(self.spec, max(1, self.profile.rows.count))
 
     @property
+    def _rungs(self) -> list[Rung]:
+        return rungs_for(len(self.spec.points)) if isinstance(self.spec, SweepSpec) else []
+
+    @property
+    def legs(self) -> int:
+        """How often a sweep takes a trial to a rung, where it is saved and scored. A run has none."""
+        return sum(rung.trials for rung in self._rungs)
+
+    def held_out_passes(self, from_step: int) -> float:
+        """All the scoring that is left, in passes over the verdict's cases."""
+        profile = self.profile
+        return held_out_passes(
+            self.spec.train, profile.rows.count, profile.cases.count, self.steps, from_step, self.legs
+        )
+
+    @property
     def epochs(self) -> float:
-        return self.steps / math.ceil(max(1, self.profile.rows.count) / self.rows)
+        return self._run_steps / math.ceil(max(1, self.profile.rows.count) / self.rows)
 
     @cached_property
     def rows(self) -> int:

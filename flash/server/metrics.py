@@ -44,13 +44,14 @@ class PrometheusMetrics(Collector):
 
     def _from_database(self) -> list[GaugeMetricFamily]:
         states = [state for state in RunState if not state.ended]
-        by_state = select(RunRow.state, func.count()).where(RunRow.state.in_(states)).group_by(RunRow.state)
+        jobs = select(RunRow.state, func.count()).where(RunRow.trial_of.is_(None))
+        by_state = jobs.where(RunRow.state.in_(states)).group_by(RunRow.state)
         waiting = select(func.min(func.coalesce(RunRow.resumed_at, RunRow.created_at)))
         sums = func.count(), func.sum(MachineRow.hourly_usd), func.count(MachineRow.problem)
         totals = select(MachineRow.provider, *sums)
         with self._plane.reads.begin() as session:
             counts = dict.fromkeys(states, 0) | {state: count for state, count in session.execute(by_state)}  # noqa: C416
-            oldest = session.scalar(waiting.where(RunRow.state == RunState.QUEUED))
+            oldest = session.scalar(waiting.where(RunRow.state == RunState.QUEUED, RunRow.trial_of.is_(None)))
             machines = session.execute(totals.where(OPEN).group_by(MachineRow.provider)).all()
         runs = GaugeMetricFamily("flash_runs", "Runs that have not ended", labels=["state"])
         for state, count in counts.items():

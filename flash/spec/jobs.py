@@ -11,6 +11,7 @@ from flash.core.ids import CheckpointRef, is_checkpoint_ref
 from flash.core.structured_outputs import StructuredOutputs
 from flash.core.wire import Checkpoint, JobKind, Name
 from flash.spec.schema import MOST_TEMPLATE_CHARACTERS, GpuSpec, Price, RunSpec, StopSequence, Table, TrainSpec
+from flash.spec.sweep import SweepSpec
 from flash.spec.validation import parse_spec, stored_spec, url_fault, variable_fault
 
 _NO_TEACHER = dict.fromkeys(key for key in TrainSpec.model_fields if key.startswith("teacher_"))
@@ -114,11 +115,6 @@ class InferenceSpec(RunSpec):
                 yield f"model {number}: `{one.name}` is named twice"
 
     @property
-    def run_spec(self) -> RunSpec:
-        """That of the run, which decides the rows."""
-        return RunSpec.model_construct(**{key: getattr(self, key) for key in RunSpec.model_fields})
-
-    @property
     def local_models(self) -> list[ModelSpec]:
         """Those that the job's machine loads."""
         return [one for one in self.models if not one.api]
@@ -213,6 +209,8 @@ def parse_job(
     kind: JobKind, tables: dict[str, Any], parse: Callable[[dict[str, Any]], RunSpec] = parse_spec
 ) -> RunSpec:
     """The spec of a job that a user submits."""
+    if kind is JobKind.SWEEP:
+        return SweepSpec.parse(tables, parse)
     if kind not in _INFERENCE_SPECS:
         return parse(tables)
     own = _INFERENCE_SPECS[kind].own_keys()

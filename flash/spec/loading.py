@@ -55,6 +55,20 @@ def with_overrides(tables: dict[str, Any], overrides: Sequence[str]) -> dict[str
     return merged
 
 
+def parse_grid(options: Sequence[str]) -> dict[str, list[Any]]:
+    """By their dotted keys, the values of `--over a.b=1,2,3` options. Each is read as that of a `--set` is."""
+    grid: dict[str, list[Any]] = {}
+    for option in options:
+        key, _, listed = (part.strip() for part in option.partition("="))
+        values = [value.strip() for value in listed.split(",")]
+        if not key or not all(values):
+            raise InputError(f"--over {option}: write KEY=A,B,..., as in --over train.learning_rate=1e-4,3e-4,1e-3")
+        if key in grid:
+            raise InputError(f"--over {key}: the key is given twice; list all its values in one --over")
+        grid[key] = [_parse_value(value, is_text=False) for value in values]
+    return grid
+
+
 def with_rubric_text(tables: dict[str, Any], folders: list[Path]) -> dict[str, Any]:
     """A spec's tables, with a judge's rubric in place of the name of its file."""
     match tables:

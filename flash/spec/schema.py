@@ -5,7 +5,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
@@ -28,6 +28,8 @@ DERIVED_KEYS: tuple[DerivedKey, ...] = get_args(DerivedKey)
 # AdamW moves each weight by about the rate in each step, and weights are smaller than this.
 MOST_LEARNING_RATE = 0.1
 LONGEST_KEEP_SECONDS = 3600
+# A sweep's `eval_every`, unless its spec has one. It sets validation cases aside, and scores only the last step.
+AT_THE_END = 10**9
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_targets")
 MOST_TEMPLATE_CHARACTERS = 100_000
 MOST_RUBRIC_CHARACTERS = 100_000
@@ -235,6 +237,11 @@ class TrainSpec(Table):
     """Written by Flash into a run's spec: the keys whose values it chose."""
 
     @property
+    def validation_cause(self) -> str:
+        """What has asked for validation cases, as a message names it."""
+        return "a sweep" if self.eval_every == AT_THE_END else "train.eval_every"
+
+    @property
     def peft_adapter(self) -> str | None:
         """`init_from_adapter`, where that names a folder or a repository and not a run."""
         return None if is_checkpoint_ref(self.init_from_adapter or "") else self.init_from_adapter
@@ -322,6 +329,11 @@ class RunSpec(Table):
         return ALGORITHMS[self.algorithm]
 
     @property
+    def run_spec(self) -> "RunSpec":
+        """Without the keys that another kind of job adds. It decides the rows."""
+        return RunSpec.model_construct(**{key: getattr(self, key) for key in RunSpec.model_fields})
+
+    @property
     def has_rollouts(self) -> bool:
         return self.info.has_rollouts
 
@@ -350,6 +362,10 @@ class RunSpec(Table):
         """The keys that still wait for a value from the model and the rows."""
         unread = ("batch_size",) if self.has_rollouts else ("prompts_per_step", "max_completion_tokens")
         return [key for key in DERIVED_KEYS if key not in self.train.model_fields_set and key not in unread]
+
+    def with_run(self, spec: "RunSpec") -> Self:
+        """With `spec` as its `run_spec`, as that is once it has been pinned or given its derived values."""
+        return self.model_copy(update=dict(spec))
 
     def user_set(self, key: DerivedKey) -> bool:
         return key in self.train.model_fields_set and key not in (self.train.derived or ())

@@ -54,9 +54,9 @@ def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) ->
 
             return run_on_ranks(workspace, gpus, device, reporter.send, stop)
         with gc_paused():
-            from flash.train.loop import run_attempt
+            from flash.train.training import run_training
 
-        return Ended(reason=run_attempt(workspace, device, reporter, stop.is_set))
+        return Ended(reason=run_training(workspace, device, reporter, stop.is_set))
     except ChildEndedError as error:
         return error.ending
     except Exception as error:

@@ -54,6 +54,14 @@ class Components(NamedTuple):
     rollouts: RolloutGenerator | None
 
 
+class Engine(NamedTuple):
+    """The parts that are slow to make, which a sweep's trials share. The backend has the sampler, if one is needed."""
+
+    backend: Backend
+    teacher: Teacher | None
+    profile: Profile
+
+
 def assemble(
     spec: RunSpec,
     data: PreparedData,
@@ -69,6 +77,26 @@ def assemble(
     starting_adapter: Path | None = None,
     reference_logprobs: RowLogprobs | None = None,
 ) -> Components:
+    """Those of a run that has its engine to itself."""
+    engine = open_engine(
+        spec, data, task, renderer, policy, teacher, reporter, first_step=first_step, shrink=shrink, executor=executor
+    )
+    return components_on(engine, spec, data, task, renderer, reporter, starting_adapter, reference_logprobs)
+
+
+def open_engine(
+    spec: RunSpec,
+    data: PreparedData,
+    task: Task,
+    renderer: Renderer,
+    policy: Policy,
+    teacher: TeacherModel | Teacher | None,
+    reporter: Reporter,
+    *,
+    first_step: int,
+    shrink: int,
+    executor: Executor,
+) -> Engine:
     """`shrink` counts the attempts that ran out of memory."""
     teacher_shape = teacher.policy.shape if isinstance(teacher, TeacherModel) else None
     shape = with_adapted_head(policy.shape) if policy.adapts_head else policy.shape
@@ -86,10 +114,26 @@ def assemble(
             reporter.warn(f"the teacher reads one sequence at a time, which is slow: {obstacle}")
         teacher = LocalTeacher(Backend(model, executor), teacher.translator)
 
-    rollouts = None
     if spec.has_rollouts or profile.sampled_cases:
         backend.sampler = open_sampler(spec, backend, renderer, profile, first_step, reporter)
-        most_turns = MOST_SEQUENCES * (1 if executor.sharded else executor.size)
+    return Engine(backend, teacher, profile)
+
+
+def components_on(
+    engine: Engine,
+    spec: RunSpec,
+    data: PreparedData,
+    task: Task,
+    renderer: Renderer,
+    reporter: Reporter,
+    starting_adapter: Path | None,
+    reference_logprobs: RowLogprobs | None,
+) -> Components:
+    """The parts that hold a run's hyperparameters."""
+    backend, teacher, profile = engine
+    rollouts = None
+    if backend.sampler:
+        most_turns = MOST_SEQUENCES * (1 if backend.executor.sharded else backend.executor.size)
         rollouts = RolloutGenerator(backend.sampler, renderer, task, reporter, profile.longest, most_turns)
 
     preferences = None
@@ -102,7 +146,7 @@ def assemble(
 
     context = AlgorithmContext(spec.train, backend, rollouts, teacher, starting_adapter, preferences)
     algorithm = resolve_name(spec.info.implementation).build(context)
-    limits = AnswerLimits.of(spec, profile, renderer.positions, on_cpu=policy.device.type == "cpu")
+    limits = AnswerLimits.of(spec, profile, renderer.positions, on_cpu=backend.policy.device.type == "cpu")
     evaluator = Evaluator(spec, data, limits, backend, teacher, rollouts, reporter, pairs)
     trainer = Trainer(spec, data.steps, backend, algorithm, reporter, rollouts)
     return Components(backend, trainer, evaluator, rollouts)

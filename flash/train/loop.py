@@ -26,7 +26,7 @@ def run_attempt(
     setup = Setup(workspace, device, reporter, should_stop, executor)
     with closing(setup.open_task()) as task, closing(setup.build(task)) as run:
         before = score_before(run)
-        if not _train(run, should_stop):
+        if not train_until(run, run.data.steps, should_stop):
             return Reason.CANCELLED
         run.saver.finish()
         if run.spec.train.eval_examples != 0:
@@ -34,11 +34,11 @@ def run_attempt(
         return Reason.COMPLETED
 
 
-def _train(run: TrainingRun, should_stop: Callable[[], bool]) -> bool:
-    """Whether it reached the last step."""
+def train_until(run: TrainingRun, last_step: int, should_stop: Callable[[], bool]) -> bool:
+    """Whether it reached `last_step`, which may lie before the run's own last."""
     run.callbacks.on_train_begin()
     run.callbacks.on_phase_begin("training", run.state.step)
-    for step in range(run.state.step + 1, run.data.steps + 1):
+    for step in range(run.state.step + 1, last_step + 1):
         if should_stop():
             run.save()
             return False

@@ -62,8 +62,8 @@ def _work(folder: Path) -> Reason | None:
 
         from flash.engine.distributed.executor import MultiGpuExecutor
         from flash.engine.distributed.ranks import Ranks
-        from flash.train.loop import run_attempt
         from flash.train.planning import require_device
+        from flash.train.training import run_training
 
     workspace = Workspace(folder.parent)
     device = load_settings().device or "cpu"
@@ -79,7 +79,7 @@ def _work(folder: Path) -> Reason | None:
         return None
     events = (folder / EVENTS).open("w", buffering=1, encoding="utf-8")
     reporter = ranks.pair(Reporter(lambda event: print(event.model_dump_json(), file=events)))
-    return run_attempt(workspace, device, reporter, (folder / STOP).exists, executor)
+    return run_training(workspace, device, reporter, (folder / STOP).exists, executor)
 
 
 def _record(folder: Path, ending: Ended) -> None:

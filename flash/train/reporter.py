@@ -44,8 +44,8 @@ class Reporter:
             self._said.add(line.text)
             self.send(line)
 
-    def progress(self, phase: str, done: int = 0, total: int = 0) -> None:
-        self._progress = Progress(phase=phase, done=done, total=total)
+    def progress(self, phase: str, done: int = 0, total: int = 0, detail: str = "") -> None:
+        self._progress = Progress(phase=phase, done=done, total=total, detail=detail)
         self._sent_at = time.monotonic()
         self.send(self._progress)
 

@@ -29,6 +29,7 @@ from flash.engine.model.policy import DEFAULT_ADAPTER, Policy
 from flash.envs.judge.client import Judge
 from flash.envs.judge.task import JudgedTask
 from flash.envs.loading import open_task
+from flash.spec.jobs import stored_job
 from flash.spec.schema import RunSpec
 from flash.spec.validation import stored_spec, with_derived_tables
 from flash.train.api_calls import connect_judge
@@ -39,13 +40,28 @@ from flash.train.checkpoints.prompt_files import write_prompt_files
 from flash.train.checkpoints.resume_checks import require_same_inputs, row_digests
 from flash.train.checkpoints.saver import Saver
 from flash.train.checkpoints.state import TrainerState, read_state
-from flash.train.components import TeacherModel, assemble
+from flash.train.components import Engine, TeacherModel, components_on, open_engine
 from flash.train.head_choice import needs_head_adapter
 from flash.train.planning import require_device
 from flash.train.reporter import Reporter
 from flash.train.row_schedule import RowSchedule
 from flash.train.teachers.api.client import TeacherClient
 from flash.train.teachers.api.teacher import ApiTeacher, require_no_images
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An attempt's rows and models."""
+
+    task: Task
+    data: PreparedData
+    renderer: Renderer
+    secrets: list[str]
+    policy: Policy
+    student: ModelSource
+    teacher: TeacherModel | ApiTeacher | None
+    teacher_source: ModelSource | None
+    starting_adapter: Path | None
 
 
 @dataclass
@@ -59,11 +75,11 @@ class Setup:
     executor: Executor
 
     def __post_init__(self) -> None:
-        self._assignment = Assignment.model_validate_json(self.workspace.assignment.read_bytes())
-        self._spec = stored_spec(self._assignment.spec)
+        self.assignment = Assignment.model_validate_json(self.workspace.assignment.read_bytes())
+        self._spec = stored_job(self.assignment.kind, self.assignment.spec).run_spec
         self._secrets = self.workspace.read_secrets()
-        self._meter = Meter(self._assignment.purse, self.workspace.assignment.stat().st_mtime)
-        self._date = self._assignment.submitted_at.date()
+        self._meter = Meter(self.assignment.purse, self.workspace.assignment.stat().st_mtime)
+        self._date = self.assignment.submitted_at.date()
         self.reporter.info(f"Device: {require_device(self.device)}")
         if self.executor.size > 1:
             share = "a part of the weights (FSDP2)" if self.executor.sharded else "a copy of the model (data parallel)"
@@ -77,12 +93,26 @@ class Setup:
         return open_task(self._spec, self.workspace)
 
     def build(self, task: Task) -> TrainingRun:
+        assignment = self.assignment
+        state = read_state(self.workspace.resume) if assignment.resume else TrainerState(step=0, before={})
+        loaded = self.load(task, state)
+        data = loaded.data
+        spec = derive_the_rest(assignment, data, loaded.policy.shape, self.workspace, self.reporter)
+        fingerprints = self.fingerprints(loaded, state.step)
+        engine = self.open_engine(loaded, spec, first_step=state.step + 1)
+        if assignment.resume:
+            require_same_inputs(spec, fingerprints.at_set_up(), self.workspace.resume)
+            engine.backend.load_optimizer(self.workspace.resume)
+            self.reporter.info(f"Resuming from the checkpoint of step {state.step}")
+        return start_run(loaded, engine, spec, state, fingerprints, self.reporter)
+
+    def load(self, task: Task, state: TrainerState) -> Loaded:
+        """Reads the rows, and loads the model and the teacher."""
         workspace = self.workspace
-        assignment = self._assignment
+        assignment = self.assignment
         secrets = list(self._secrets.values())
         student = self._located(ModelSource.of(self._spec))
         renderer = Renderer.load(student, self._date, self._spec.thinking)
-        state = read_state(workspace.resume) if assignment.resume else TrainerState(step=0, before={})
         data = self._prepare(task, renderer, state)
         write_prompt_files(workspace.prompt_files, data, student, renderer, secrets)
 
@@ -99,43 +129,27 @@ class Setup:
         policy = self._load_policy(student, adapter, renderer)
         if teacher_source and not teacher:
             teacher = self._load_teacher(teacher_source, renderer, data)
+        return Loaded(task, data, renderer, secrets, policy, student, teacher, teacher_source, starting_adapter)
 
-        spec = self._derive_the_rest(data, policy.shape)
-        fingerprints = Fingerprints(assignment, workspace, state.step, student, teacher_source, row_digests(data))
-        components = assemble(
+    def fingerprints(self, loaded: Loaded, from_step: int) -> Fingerprints:
+        """Begins to hash what was loaded."""
+        rows = row_digests(loaded.data)
+        return Fingerprints(self.assignment, self.workspace, from_step, loaded.student, loaded.teacher_source, rows)
+
+    def open_engine(self, loaded: Loaded, spec: RunSpec, first_step: int) -> Engine:
+        """Plans the machine's memory for `spec`, and starts the sampler."""
+        return open_engine(
             spec,
-            data,
-            task,
-            renderer,
-            policy,
-            teacher,
+            loaded.data,
+            loaded.task,
+            loaded.renderer,
+            loaded.policy,
+            loaded.teacher,
             self.reporter,
-            first_step=state.step + 1,
-            shrink=assignment.shrink,
+            first_step=first_step,
+            shrink=self.assignment.shrink,
             executor=self.executor,
-            starting_adapter=starting_adapter,
-            reference_logprobs=state.reference,
         )
-        if assignment.resume:
-            require_same_inputs(spec, fingerprints.at_set_up(), workspace.resume)
-            components.backend.load_optimizer(workspace.resume)
-            self.reporter.info(f"Resuming from the checkpoint of step {state.step}")
-        run = TrainingRun(
-            spec=spec,
-            data=data,
-            workspace=workspace,
-            reporter=self.reporter,
-            secrets=secrets,
-            renderer=renderer,
-            components=components,
-            fingerprints=fingerprints,
-            state=state,
-            schedule=RowSchedule(spec, data, state.rows),
-            saver=Saver(workspace, self.reporter, state.step, workspace.trained_by_ancestors() | data.rows.keys()),
-            best_weights=policy.stored_weights(workspace.best) if assignment.best else None,
-        )
-        run.callbacks.extend(make_callbacks(run))
-        return run
 
     def _prepare(self, task: Task, renderer: Renderer, state: TrainerState) -> PreparedData:
         cache = rows_of_trainer(self.workspace)
@@ -148,7 +162,7 @@ class Setup:
         return data
 
     def _uploaded_rows(self, task: Task, renderer: Renderer, state: TrainerState) -> PreparedData | None:
-        if not self._assignment.rows:
+        if not self.assignment.rows:
             return None
         try:
             data = unpack_rows(self._spec, task, renderer, self.workspace, state.split_by_input)
@@ -165,9 +179,7 @@ class Setup:
             import_adapter(self.workspace.packed_adapter, base, self.workspace.init)
         # Decided here, since the other ranks of a sharded run have no weights yet.
         with_head = not self._spec.environment.text and needs_head_adapter(base, renderer)
-        policy = self.executor.load(
-            _with_adapter, base, self._spec, adapter, self._assignment.adapts_experts, with_head
-        )
+        policy = self.executor.load(with_adapter, base, self._spec, adapter, self.assignment.adapts_experts, with_head)
         if with_head:
             end = renderer.tokenizer.convert_ids_to_tokens(renderer.template.end_of_turn)
             fact = f"{end}, which ends a turn, was never trained in this model"
@@ -177,16 +189,6 @@ class Setup:
                 advice = f"start a new adapter, with `{HEAD}` among train.lora_targets or without that key"
                 self.reporter.warn(f"{fact}, so it may not learn to stop; {advice}")
         return policy
-
-    def _derive_the_rest(self, data: PreparedData, shape: ModelShape) -> RunSpec:
-        """The CLI has done so for its runs. The server stores the values, so that every attempt has the same."""
-        spec = with_learning_rate(data.spec, shape, data.steps, self.workspace)
-        if spec.train.derived:
-            self.reporter.info(f"Chosen by Flash: {describe_derived(spec)}")
-        if values := {key: getattr(spec.train, key) for key in self._spec.undecided}:
-            self.reporter.send(Derived(train=values))
-            self._assignment.spec = with_derived_tables(self._assignment.spec, values)
-        return spec
 
     def _connect_judge(self, judge: Judge) -> None:
         connect_judge(judge, self.reporter, self._meter, self.should_stop)
@@ -205,7 +207,7 @@ class Setup:
         return teacher
 
     def _load_teacher(self, source: ModelSource, student: Renderer, data: PreparedData) -> TeacherModel:
-        adapter = self.workspace.teacher if self._assignment.teacher else None
+        adapter = self.workspace.teacher if self.assignment.teacher else None
         policy = self.executor.load(_load_teacher, source, adapter, self.device, self.executor)
         translator = translator_for(student, source, self._date, data.images)
         if translator:
@@ -214,19 +216,67 @@ class Setup:
 
     def _located(self, source: ModelSource) -> ModelSource:
         """An uploaded folder is read from the worker's copy. The worker puts the user's path back in every message."""
-        if source.name in self._assignment.folders:
+        if source.name in self.assignment.folders:
             return replace(source, name=str(self.workspace.model(source.name)))
         return source
 
 
-def _with_adapter(policy: Policy, spec: RunSpec, adapter: Path | None, with_experts: bool, with_head: bool) -> Policy:
+def derive_the_rest(
+    assignment: Assignment, data: PreparedData, shape: ModelShape, workspace: Workspace, reporter: Reporter
+) -> RunSpec:
+    """The CLI has done so for its runs. The server stores the values, so that every attempt has the same."""
+    spec = with_learning_rate(data.spec, shape, data.steps, workspace)
+    if spec.train.derived:
+        reporter.info(f"Chosen by Flash: {describe_derived(spec)}")
+    if values := {key: getattr(spec.train, key) for key in stored_spec(assignment.spec).undecided}:
+        reporter.send(Derived(train=values))
+        assignment.spec = with_derived_tables(assignment.spec, values)
+    return spec
+
+
+def start_run(
+    loaded: Loaded, engine: Engine, spec: RunSpec, state: TrainerState, fingerprints: Fingerprints, reporter: Reporter
+) -> TrainingRun:
+    """The run, or the trial, whose inputs `fingerprints` takes. The engine holds its weights and its optimizer."""
+    data = loaded.data
+    workspace = fingerprints.workspace
+    components = components_on(
+        engine, spec, data, loaded.task, loaded.renderer, reporter, loaded.starting_adapter, state.reference
+    )
+    run = TrainingRun(
+        spec=spec,
+        data=data,
+        workspace=workspace,
+        reporter=reporter,
+        secrets=loaded.secrets,
+        renderer=loaded.renderer,
+        components=components,
+        fingerprints=fingerprints,
+        state=state,
+        schedule=RowSchedule(spec, data, state.rows),
+        saver=Saver(workspace, reporter, state.step, workspace.trained_by_ancestors() | data.rows.keys()),
+        best_weights=loaded.policy.stored_weights(workspace.best) if workspace.best.is_dir() else None,
+    )
+    run.callbacks.extend(make_callbacks(run))
+    return run
+
+
+def with_adapter(
+    policy: Policy,
+    spec: RunSpec,
+    adapter: Path | None,
+    with_experts: bool,
+    with_head: bool,
+    name: str = DEFAULT_ADAPTER,
+) -> Policy:
+    """With the saved `adapter`, or else a new one as the spec describes it."""
     if adapter:
-        policy.load_adapter(adapter, trainable=True)
+        policy.load_adapter(adapter, trainable=True, name=name)
     else:
         policy.add_adapter(
-            spec.train, derive_seed(spec.seed, "adapter"), with_experts=with_experts, with_head=with_head
+            spec.train, derive_seed(spec.seed, "adapter"), name, with_experts=with_experts, with_head=with_head
         )
-    policy.peft.peft_config[DEFAULT_ADAPTER].base_model_name_or_path = spec.model  # PEFT would name the worker's copy.
+    policy.peft.peft_config[name].base_model_name_or_path = spec.model  # PEFT would name the worker's copy.
     return policy
 
 

@@ -23,6 +23,10 @@ from flash.train.rollouts.generator import RolloutGenerator
 MOST_BAD_STEPS = 3
 
 
+class DivergedError(InputError):
+    """It fails a run, and makes a sweep's trial lose."""
+
+
 @dataclass
 class StepResult:
     """What a step did. Callbacks may add to it."""
@@ -103,7 +107,7 @@ class Trainer:
             return
         self._bad_steps += 1
         if self._bad_steps == MOST_BAD_STEPS:
-            raise InputError(f"{MOST_BAD_STEPS} steps in a row had no finite gradient; lower train.learning_rate")
+            raise DivergedError(f"{MOST_BAD_STEPS} steps in a row had no finite gradient; lower train.learning_rate")
         culprit = "gradient" if math.isfinite(loss) else "loss"
         text = f"step {number} was not applied: its {culprit} is not finite. Lower train.learning_rate"
         if self._spec.info.objective == "reward":

@@ -29,10 +29,12 @@ from flash.core.events import (
     Log,
     Predicted,
     Progress,
+    Ranked,
     ReportReply,
     Saved,
     Stepped,
     Warned,
+    unwrapped,
 )
 from flash.core.ids import file_digest
 from flash.core.states import Reason
@@ -62,6 +64,7 @@ WANDB_STOP_SECONDS = 10
 _SAVES_CACHE_AFTER = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
 
 T = TypeVar("T")
+_WithFiles = Saved | Judged | Evaluated | Predicted
 
 
 def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:
@@ -71,13 +74,16 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
     else:
         client.download(assignment.package, workspace.package)
     workspace.assignment.write_text(assignment.model_dump_json(exclude={"secrets", "hf_token"}), encoding="utf-8")
-    resumed = assignment.resume.files if assignment.resume else {}
-    for name, digest in resumed.items():
-        # A backup's database may name an optimizer state that was replaced before the files were copied.
-        with suppress(NotFoundError) if name == OPTIMIZER_FILE else nullcontext():
-            client.download(digest, workspace.resume / name)
+    resumed = {workspace.resume: assignment.resume}
+    resumed |= {workspace.trial(trial.run).resume: trial.resume for trial in assignment.trials}
+    for folder, checkpoint in resumed.items():
+        for name, digest in checkpoint.files.items() if checkpoint else ():
+            # A backup's database may name an optimizer state that was replaced before the files were copied.
+            with suppress(NotFoundError) if name == OPTIMIZER_FILE else nullcontext():
+                client.download(digest, folder / name)
     adapters = {workspace.init: assignment.init, workspace.teacher: assignment.teacher, workspace.best: assignment.best}
     adapters |= {workspace.adapter(checkpoint.id): checkpoint for checkpoint in assignment.adapters}
+    adapters |= {workspace.trial(trial.run).best: trial.best for trial in assignment.trials}
     for folder, checkpoint in adapters.items():
         if checkpoint:
             client.download_checkpoint(checkpoint, folder, [*ADAPTER_FILES, TRAINED_FILE])
@@ -108,13 +114,15 @@ class AttemptRunner:
         self._make_room = make_room
         self._outbox = Outbox(client)
         self._cache = CompileCache(client, workspace.cache, lambda text: self._emit(Log(level="detail", text=text)))
-        self._to_upload: SimpleQueue[Saved | Judged | Evaluated | Predicted | None] = SimpleQueue()
+        self._to_upload: SimpleQueue[Event | None] = SimpleQueue()
         self._user_paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._wandb: WandbLogger | None = None
         self._ending: Ended | None = None
         self._phases: set[str] = set()
-        self._last_step = self._saved_step = 0
+        self._last_step: tuple[str | None, int] | None = None
+        """With its trial, in a sweep."""
+        self._saved_step: tuple[str | None, int] | None = None
         self._progress_at = time.monotonic()
         self._stop_asked_at: float | None = None
         self._killed_at = math.inf
@@ -235,9 +243,10 @@ class AttemptRunner:
             return waited <= DRAIN_SECONDS
         if orders.finish_step:  # The control plane ends the attempt when its time is up.
             return "training" in self._phases
-        return self._saved_step < self._last_step and waited <= STOP_SECONDS
+        return self._saved_step != self._last_step and waited <= STOP_SECONDS
 
-    def _on_event(self, event: Event) -> None:
+    def _on_event(self, told: Event) -> None:
+        trial, event = unwrapped(told)
         if isinstance(event, Ended):
             self._ending = self._ending or event
             return
@@ -248,22 +257,27 @@ class AttemptRunner:
         if isinstance(event, Stepped):
             if not self._last_step:  # Most has been compiled by now.
                 _in_thread(self._cache.save)
-            self._last_step = event.step
+            self._last_step = trial, event.step
         if isinstance(event, Saved):
-            self._saved_step = event.step
+            self._saved_step = trial, event.step
         if not (isinstance(event, Log) and event.level == "output"):  # A hung library may well keep printing.
             self._progress_at = time.monotonic()
         if self._wandb and isinstance(event, Stepped | Warned):
             self._wandb.put(event)
-        if isinstance(event, Saved | Judged | Evaluated | Predicted):
-            self._to_upload.put(event)
+        if isinstance(event, _WithFiles | Ranked):  # A standing must not be stored before the checkpoints in it.
+            self._to_upload.put(told)
         else:
-            self._emit(event)
+            self._emit(told)
 
     def _upload(self) -> Ended | None:
         """Each is reported once all its files are stored, so nobody sees a torn checkpoint. Steps go ahead of it."""
-        while event := self._to_upload.get():
-            folder = self._workspace.checkpoint(event.step) if isinstance(event, Saved) else self._workspace.verdict
+        while told := self._to_upload.get():
+            trial, event = unwrapped(told)
+            if not isinstance(event, _WithFiles):
+                self._emit(told)
+                continue
+            workspace = self._workspace.trial(trial) if trial else self._workspace
+            folder = workspace.checkpoint(event.step) if isinstance(event, Saved) else workspace.verdict
             if isinstance(event, Predicted):
                 folder = self._workspace.part(event.part.first)
             try:
@@ -279,7 +293,7 @@ class AttemptRunner:
                 return Ended(reason=Reason.DISK_FULL, message=message)
             except (FlashError, OSError) as error:
                 return Ended(reason=Reason.UPLOAD_FAILED, message=f"{folder.name} could not be stored: {error}")
-            self._emit(event)
+            self._emit(told)
         return None
 
     def _store(self, file: Path, digest: str) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flash.client.worker import WorkerClient
 from flash.common.json_depth import DEEPEST_JSON, is_deeper
 from flash.common.redaction import masked
-from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, Progress, ReportReply
+from flash.core.events import MOST_JSON_BYTES, Ended, Event, Judged, Log, OfTrial, Progress, ReportReply
 from flash.core.verdict import Verdict
 from flash.core.wording import counted
 
@@ -120,6 +120,9 @@ def _fitted(event: Event) -> bytes:
 
 
 def _ever_smaller(event: Event) -> Iterator[Event]:
+    if isinstance(event, OfTrial):
+        yield from (event.model_copy(update={"event": one}) for one in _ever_smaller(event.event))
+        return
     if not isinstance(event, Judged) or not is_deeper(event.verdict.model_dump(), MAX_VERDICT_DEPTH):
         yield event
     if isinstance(event, Judged):

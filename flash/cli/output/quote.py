@@ -6,6 +6,7 @@ from flash.core.quote import Choice, Quote
 from flash.core.wording import counted, dollars, duration
 from flash.spec.jobs import InferenceSpec
 from flash.spec.schema import RunSpec
+from flash.spec.sweep import SweepSpec
 
 _PART_NAMES = {
     "setup": "set-up",
@@ -51,6 +52,8 @@ def _caps_line(quote: Quote) -> str:
 def _show(quote: Quote, spec: RunSpec) -> None:
     subject = f"{spec.algorithm} on {spec.model}"
     facts = [counted(quote.steps, "step") + (f" of {quote.step_seconds:.2f} s" if quote.step_seconds else "")]
+    if isinstance(spec, SweepSpec):
+        subject = f"A sweep of {len(spec.points)} trials of {subject}"
     if isinstance(spec, InferenceSpec):
         subject = f"The {spec.kind}"
         facts = [counted(len(spec.models), "model")]

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from flash.cli.output import console
 from flash.cli.output.evaluation import show_evaluation
+from flash.cli.output.sweep import show_trials
 from flash.core.events import Metrics
 from flash.core.machines import CPU, LOCAL_PROVIDERS
 from flash.core.messages import answer_of
@@ -42,7 +43,7 @@ _METRIC_HEADINGS = {
 def show_run(run: Run) -> None:
     """Its state, its machines, its warnings, what to do next, and its verdict."""
     elapsed = timedelta(seconds=round(((run.ended_at or datetime.now(UTC)) - run.created_at).total_seconds()))
-    facts = [f"{run.algorithm} on {run.model}", *([f"step {steps_of(run)}"] if run.steps else [])]
+    facts = [subject_of(run), *([f"step {steps_of(run)}"] if run.steps else [])]
     if run.kind is JobKind.EVALUATION:
         facts = [f"an evaluation of {counted(len(run.spec['models']), 'model')}"]
     if run.prediction:
@@ -74,12 +75,25 @@ def show_run(run: Run) -> None:
         console.say(f"  {label + ':':<18}{command}")
     if run.evaluation:
         show_evaluation(run.evaluation)
+    if run.sweep:
+        show_trials(run.sweep)
     if run.verdict:
+        judged = run.sweep.best if run.sweep else run.id
         _show_examples(run.verdict)
+        if run.sweep:
+            console.say(f"The verdict on {judged}, from cases that chose nothing:", "bold")
         _show_verdict(run.verdict)
         if run.verdict.best:
-            console.say(f"\nThe verdict on {run.id}/best, step {run.verdict.best.step}:", "bold")
+            console.say(f"\nThe verdict on {judged}/best, step {run.verdict.best.step}:", "bold")
             _show_verdict(run.verdict.best)
+
+
+def subject_of(run: Run) -> str:
+    """What a run or a sweep trains."""
+    subject = f"{run.algorithm} on {run.model}"
+    if run.sweep:
+        return f"a sweep of {len(run.sweep.trials)} trials of {subject}"
+    return f"{subject}, a trial of {run.trial_of}" if run.trial_of else subject
 
 
 def show_runs(runs: list[Run], is_filtered: bool, has_more: bool) -> None:
@@ -89,7 +103,9 @@ def show_runs(runs: list[Run], is_filtered: bool, has_more: bool) -> None:
         model = run.model.rpartition("/")[2][:21]
         verdict = run.verdict.label if run.verdict else "-"
         submitted = f"{run.created_at.astimezone():%b %d %H:%M}"
-        rows.append([run.id, run.state, run.algorithm, model, steps_of(run), verdict, submitted])
+        rows.append(
+            [run.id, run.state, "sweep" if run.sweep else run.algorithm, model, steps_of(run), verdict, submitted]
+        )
     advice = "No run matches." if is_filtered else "No runs yet. Start one with `flash train SPEC`."
     console.print_table(["run", "state", "algo", "model", "step", "verdict", "submitted"], rows, if_empty=advice)
     if has_more:
@@ -98,6 +114,9 @@ def show_runs(runs: list[Run], is_filtered: bool, has_more: bool) -> None:
 
 def show_metrics(run: Run, steps: list[Metrics]) -> None:
     """`flash runs metrics`: a column for each metric that was measured."""
+    if run.sweep:
+        console.say(f"{run.id} is a sweep. Each of its trials has metrics of its own: flash runs metrics TRIAL")
+        return show_trials(run.sweep)
     if not steps:
         return console.say(f"{run.id} has taken no step.")
     if run.best and run.best.start is not None:
@@ -136,6 +155,8 @@ def gpus_of(machine: Bill | GpuTotal) -> str:
 def headline_metrics(run: Run) -> list[str]:
     """The latest value of what the algorithm is trying to move, and how many answers the scorer failed on."""
     metrics = run.latest_metrics or {}
+    if run.sweep and run.state.ended:  # They are those of whichever trial trained last.
+        return []
     names = dict.fromkeys([objective_of(run.algorithm) or "loss", "reward"])
     values = [f"{name} {console.number(metrics[name])}" for name in names if metrics.get(name) is not None]
     return values + [f"{metrics[name]:,g} {word}" for name, word in SCORER_FAILURES.items() if metrics.get(name)]
@@ -174,6 +195,10 @@ def _next_steps(run: Run) -> list[tuple[str, str]]:
         best = [("Or the best one", f"flash models export {run.id}/best --to DIR")]
         is_earlier = run.best and run.best.step != run.step
         return [("Get the adapter", f"flash models export {run.id} --to DIR"), *(best if is_earlier else [])]
+    if run.state is RunState.DONE and run.sweep:
+        return [("Get the adapter", f"flash models export {run.sweep.best} --to DIR")]
+    if run.trial_of:
+        return [("See its sweep", f"flash runs status {run.trial_of}")]
     if not run.state.ended:
         return [("Follow it", f"flash runs status {run.id} -f"), ("Stop it", f"flash runs cancel {run.id}")]
     steps = [("Read the log", f"flash runs log {run.id}")] if run.state is RunState.FAILED else []

@@ -48,13 +48,13 @@ class _CachedProfile(BaseModel):
     derived: dict[str, int | float]
 
 
-def quote_spec(spec: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
+def quote_spec(job: RunSpec, workspace: Workspace, spec_folder: Path) -> Quote:
     """From list prices if only clouds are named, or else from the server."""
-    spec, _, teacher = fetch_lineage(spec, workspace)
+    spec, _, teacher = fetch_lineage(job.run_spec, workspace)
     spec = gather_inputs(spec, workspace, spec_folder)
     spec, profile = _find_profile(spec, ModelSource.of_teacher(spec, teacher), workspace)
     profile = as_loaded(spec, profile, teacher)  # One from the cache may have been checked under another [gpu].
-    return quote_profiled(spec, profile)
+    return quote_profiled(job.with_run(spec), profile)
 
 
 def quote_profiled(spec: RunSpec, profile: Profile) -> Quote:

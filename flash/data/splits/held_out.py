@@ -96,7 +96,7 @@ class Splitter:
             self.warnings.append(warning)
         if not cases:
             need = "needs at least 20 usable ones"
-            raise InputError(f"train.eval_every sets a tenth of the training rows aside, and {need}")
+            raise InputError(f"{self._spec.train.validation_cause} sets a tenth of the training rows aside, and {need}")
         return cases
 
     def unrelated_to(self, trained: set[str], cases: list[Row]) -> list[Row]:

@@ -57,7 +57,7 @@ class DocumentSplitter:
         found = self._hold_out(min(self._tenth(), self._asked or DEFAULT_CASES, MOST_VALIDATION_CASES), USUAL_SHARE)
         if not found:
             need = f"needs at least {FEWEST_TO_SPLIT} that are unrelated, and that no earlier run trained on"
-            raise InputError(f"train.eval_every sets a tenth of the documents aside, and {need}")
+            raise InputError(f"{self._spec.train.validation_cause} sets a tenth of the documents aside, and {need}")
         return found
 
     def clusters(self, numbers: Collection[int]) -> dict[int, str]:

@@ -43,7 +43,7 @@ class Demand:
             run.providers,
             Profile.model_validate(run.profile) if run.profile else None,
             run.device,
-            run.checkpoints[-1].step if run.checkpoints else 0,
+            run.saved_step,
             [Placement.model_validate(placement) for placement in run.out_of_memory],
             [(placed.offer.provider, placed.offer.host) for placed in lost if placed.offer.host],
             Budget.for_next_machine(run, now),

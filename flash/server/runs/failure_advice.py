@@ -23,8 +23,9 @@ _CONDITIONS = {
 
 
 def has_recovery(run: RunRow) -> bool:
-    """Whether advice is due. A serving job has none: the next request starts another."""
-    return run.state in (RunState.FAILED, RunState.CANCELLED) and run.kind is not JobKind.SERVING
+    """Whether advice is due. A serving job has none: the next request starts another. A trial's is its sweep's."""
+    is_stopped = run.state in (RunState.FAILED, RunState.CANCELLED)
+    return is_stopped and run.kind is not JobKind.SERVING and not run.trial_of
 
 
 def recovery_of(session: Session, run: RunRow, saved_step: int, now: datetime) -> Recovery:
@@ -64,6 +65,8 @@ def _where_it_resumes(run: RunRow, saved_step: int) -> str:
         return f"It can go on from row {(run.prediction or {}).get('done', 0) + 1:,}."
     if not is_settled(run.state, (attempt.state for attempt in run.attempts)):
         return "Its machine is stopping, and first saves the steps that it has taken, if any."
+    if run.kind is JobKind.SWEEP:
+        return "Each trial goes on from its latest checkpoint, and keeps its scores."
     if not saved_step:
         return "It has no checkpoint, so resuming starts it from the beginning."
     again = f" Steps up to {run.step:,} are taken again." if run.step > saved_step else ""

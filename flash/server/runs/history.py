@@ -6,9 +6,11 @@ from sqlalchemy.orm import Session
 
 from flash.core.events import Level
 from flash.core.states import RunState
+from flash.core.sweep import Sweep
 from flash.core.wire import EventKind, RunEvent
 from flash.server.db.engine import add_at_commit
 from flash.server.db.tables.runs import LogRow, RunRow
+from flash.server.runs.trials import lock_trials, state_of
 
 
 def log(session: Session, run: RunRow, level: Level, text: str) -> None:
@@ -26,6 +28,21 @@ def move(session: Session, run: RunRow, state: RunState) -> None:
     """Changes the run's state, and records that as an event."""
     run.state = state
     note(session, run, "state", state=state, reason=run.reason, message=run.message)
+    if run.sweep:
+        move_trials(session, run)
+
+
+def move_trials(session: Session, run: RunRow) -> None:
+    """Brings a sweep's trials into line with its state and its standing."""
+    rows = lock_trials(session, run)
+    for trial in Sweep.model_validate(run.sweep).trials:
+        row = rows[trial.run]
+        state, reason, message = state_of(trial, run)
+        if (row.state, row.reason, row.message) != (state, reason, message):
+            row.reason = reason
+            row.message = message
+            row.ended_at = (run.ended_at or run.attempts[-1].heard_at) if state.ended else None
+            move(session, row, state)
 
 
 def view_event(row: LogRow) -> RunEvent:

@@ -16,6 +16,7 @@ from flash.server.billing.caps import caps_of, grant, name_cap
 from flash.server.db.tables.runs import AttemptRow, MachineRow, RunRow, StepRow
 from flash.server.runs import retention
 from flash.server.runs.history import log, move
+from flash.server.runs.trials import require_own_machine
 
 MOST_RETRIES = 5
 
@@ -40,17 +41,22 @@ def wait(session: Session, run: RunRow, why: str) -> None:
 def start_attempt(session: Session, run: RunRow, machine: MachineRow, now: datetime) -> str:
     """Record an attempt from the latest checkpoint, on a machine that is not yet launched. Returns its token."""
     token = secrets.token_urlsafe(32)
-    run.step = run.checkpoints[-1].step if run.checkpoints else 0
     move(session, run, RunState.PROVISIONING)
-    # The steps after that checkpoint will be taken again.
-    session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
-    run.latest_metrics = session.scalar(select(StepRow.metrics).filter_by(run_id=run.id, step=run.step))
+    for one in (run, *run.trials):
+        _rewind(session, one)
     attempt = AttemptRow(number=len(run.attempts) + 1, token_hash=hash_token(token), from_step=run.step)
     attempt.machine = machine
     attempt.started_at = now
     attempt.heard_at = now
     run.attempts.append(attempt)
     return token
+
+
+def _rewind(session: Session, run: RunRow) -> None:
+    """The steps after its latest checkpoint will be taken again."""
+    run.step = run.saved_step
+    session.execute(delete(StepRow).where(StepRow.run_id == run.id, StepRow.step > run.step))
+    run.latest_metrics = session.scalar(select(StepRow.metrics).filter_by(run_id=run.id, step=run.step))
 
 
 def withdraw_attempt(session: Session, attempt: AttemptRow) -> None:
@@ -69,8 +75,10 @@ def end_attempt(
     """Ends an attempt, and then queues its run for a retry or ends it too."""
     run = attempt.run
     can_resume = run.kind is not JobKind.SERVING
-    saved = run.checkpoints[-1].step if run.checkpoints else 0
+    saved = run.saved_step
     origin = f"the checkpoint of step {saved}" if saved else "the start"
+    if saved and run.kind is JobKind.SWEEP:
+        origin = "its trials' checkpoints"
     if run.prediction:
         origin = f"row {run.prediction['done'] + 1:,}"
     worth_retrying = reason.worth_retrying or (used_cache and reason is Reason.TRAINER_CRASHED)
@@ -124,6 +132,7 @@ def finish(session: Session, run: RunRow, reason: Reason, message: str, now: dat
 
 def cancel(session: Session, run: RunRow, now: datetime) -> None:
     """Ends a run at once, and asks its worker to stop."""
+    require_own_machine(run, "cancel")
     if run.state is RunState.CANCELLED:
         return
     if run.state.ended:
@@ -152,6 +161,7 @@ def _ask_to_stop(session: Session, run: RunRow, now: datetime) -> None:
 
 def resume(session: Session, run: RunRow, allowance: Allowance, now: datetime) -> None:
     """Queues a failed or cancelled run again, with caps that count from zero."""
+    require_own_machine(run, "resume")
     if run.kind is JobKind.SERVING:
         raise ConflictError(f"{run.id} was the host of deployments; the next request to one of them starts another")
     if run.state is RunState.DONE and run.kind is not JobKind.TRAINING:
@@ -185,7 +195,8 @@ def _end_run(session: Session, run: RunRow, state: RunState, reason: Reason, mes
     run.waiting = None
     move(session, run, state)
     if state is RunState.DONE:
-        retention.drop_optimizer_states(session, run, now)
+        for one in (run, *run.trials):
+            retention.drop_optimizer_states(session, one, now, is_finished=True)
     if state is RunState.DONE or run.kind is JobKind.SERVING:
         run.secrets.clear()
         run.hf_token = None

@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from flash.common.archive import size_text
@@ -19,14 +19,17 @@ from flash.core.events import (
     Event,
     Judged,
     Log,
+    OfTrial,
     Predicted,
     Progress,
+    Ranked,
     Report,
     Saved,
     Spent,
     Stepped,
     Tracked,
     Warned,
+    unwrapped,
 )
 from flash.core.ids import Manifest
 from flash.core.prediction import Prediction
@@ -38,6 +41,7 @@ from flash.server.db.engine import add_at_commit
 from flash.server.db.tables.artifacts import ArtifactReferenceRow
 from flash.server.db.tables.runs import AttemptRow, CheckpointRow, RunRow, StepRow
 from flash.server.runs import history, lifecycle, retention, warm_pool
+from flash.server.runs.trials import lock_trials, store_standing
 from flash.server.storage.encryption import SealedError
 from flash.spec.validation import with_derived_tables
 
@@ -47,6 +51,7 @@ LOG_BURST_BYTES = 16 * 2**20
 ROW_BYTES = 100
 # A step that is this much slower than the last has the caps looked at again.
 SLOWER = 1.25
+MOST_STEPS = 2**31 - 1
 
 
 def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: Report) -> None:
@@ -68,12 +73,17 @@ def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: 
         attempt.check_at = None
     if run.state is RunState.PROVISIONING and not attempt.stop_asked_at:
         history.move(session, run, RunState.RUNNING)
-    kept = [event for event in events if _is_within_rate(attempt, event)]
+    trials = lock_trials(session, run) if any(isinstance(event, OfTrial) for event in events) else {}
+    kept = [event for event in events if _is_within_rate(attempt, unwrapped(event)[1])]
     if dropped := len(events) - len(kept):
         limit = f"the log is over its limit of {size_text(LOG_BYTES_PER_SECOND)} a second"
         history.log(session, run, "warning", f"{counted(dropped, 'line')} dropped: {limit}")
     for event in kept:
-        _apply(session, plane, attempt, masked(event, secrets), now)
+        event = masked(event, secrets)
+        if isinstance(event, OfTrial):
+            _apply_to_trial(session, plane, attempt, trials, event, now)
+        else:
+            _apply(session, plane, attempt, run, event, now)
         if isinstance(event, Ended):
             break
 
@@ -100,8 +110,29 @@ def _is_within_rate(attempt: AttemptRow, event: Event) -> bool:
     return True
 
 
-def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Event, now: datetime) -> None:
-    run = attempt.run
+def _apply_to_trial(
+    session: Session, plane: ControlPlane, attempt: AttemptRow, trials: dict[str, RunRow], told: OfTrial, now: datetime
+) -> None:
+    """Its sweep counts its steps, and shows its warnings and its verdict."""
+    sweep = attempt.run
+    if told.run not in trials:
+        raise ConflictError(f"this report names a run that is no trial of {sweep.id}")
+    trial = trials[told.run]
+    _apply(session, plane, attempt, trial, told.event, now)
+    match told.event:
+        case Stepped(metrics=metrics):
+            sweep.step = min(sum(one.step for one in trials.values()), MOST_STEPS)
+            sweep.latest_metrics = metrics
+        case Log(level="warning", text=text) | Warned(text=text):
+            history.log(session, sweep, "warning", f"{trial.id}: {text.replace('RUN/', f'{trial.id}/')}")
+        case Judged():
+            sweep.verdict = trial.verdict
+
+
+def _apply(
+    session: Session, plane: ControlPlane, attempt: AttemptRow, run: RunRow, event: Event, now: datetime
+) -> None:
+    """`run` is the attempt's own, or one of its trials."""
     match event:
         case Log():
             history.log(session, run, event.level, event.text)
@@ -110,7 +141,7 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
                 attempt.check_at = None
             run.progress = event.model_dump()
         case Derived():
-            run.spec = with_derived_tables(run.spec, event.train)
+            run.spec = run.spec if run.sweep else with_derived_tables(run.spec, event.train)
         case Stepped():
             last = (run.latest_metrics or {}).get("seconds") if run.step > attempt.from_step else 0
             if (event.metrics.get("seconds") or 0) > SLOWER * (last or 0) + 1:
@@ -147,6 +178,9 @@ def _apply(session: Session, plane: ControlPlane, attempt: AttemptRow, event: Ev
             run.evaluation = event.evaluation.with_machine_costs(attempt.machine.hourly_usd).model_dump()
         case Predicted():
             _add_part(session, plane, run, event)
+        case Ranked():
+            store_standing(run, event.sweep)
+            history.move_trials(session, run)
         case Ended():
             lifecycle.end_attempt(session, attempt, event.reason, event.message, now, event.used_cache)
             if event.next_token_hash:
@@ -193,8 +227,11 @@ def _publish(session: Session, plane: ControlPlane, run: RunRow, event: Saved, n
 def _keep_files(session: Session, plane: ControlPlane, run: RunRow, holder: str, files: Manifest) -> None:
     digests = set(files.values())
     # Only what this run has uploaded. Its next attempt could otherwise fetch any file of its organisation.
-    own = select(ArtifactReferenceRow.digest).where(ArtifactReferenceRow.holder.startswith(f"{run.id}/"))
+    # A sweep's worker uploads for all its trials, and their files may be equal.
+    job = session.get_one(RunRow, run.trial_of) if run.trial_of else run
+    holders = (ArtifactReferenceRow.holder.startswith(f"{one.id}/") for one in (job, *job.trials))
+    own = select(ArtifactReferenceRow.digest).where(or_(*holders))
     if set(session.scalars(own.where(ArtifactReferenceRow.digest.in_(digests)))) != digests:
         raise ConflictError("this report names a file that was not uploaded")
     references.add(session, plane, run.org, holder, digests)
-    references.release(session, run.org, [f"{run.id}/uploads"], plane.clock(), only=digests)
+    references.release(session, run.org, [f"{job.id}/uploads"], plane.clock(), only=digests)

@@ -14,6 +14,7 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.deployments import DEPLOYED, DeploymentRow
 from flash.server.db.tables.runs import CheckpointRow, LogRow, PlaneRow, RunRow, SourceRow, StepRow, lock_run
 from flash.server.runs import history
+from flash.server.runs.trials import require_not_needed
 
 ROWS_AT_ONCE = 500
 
@@ -24,6 +25,7 @@ def delete_run(session: Session, run: RunRow, now: datetime) -> None:
         raise ConflictError(f"{run.id} is still {run.state}; cancel it first")
     if not is_settled(run.state, (attempt.state for attempt in run.attempts)):
         raise ConflictError(f"{run.id} is still saving its last step; try again in a minute")
+    require_not_needed(session, run)
     if users := session.scalars(_needing(SourceRow.source == run.id).distinct().limit(10)).all():
         raise ConflictError(
             f"{run.id} is the start, the teacher or a model of {', '.join(users)}; finish or delete those first"
@@ -45,6 +47,7 @@ def delete_run(session: Session, run: RunRow, now: datetime) -> None:
     run.best = None
     run.evaluation = None
     run.prediction = None
+    run.sweep = None
     run.wandb_url = None
     for attempt in run.attempts:
         attempt.message = None
@@ -70,9 +73,9 @@ def finish_deletions(plane: ControlPlane) -> None:
         erase_history(plane, run_id)
 
 
-def drop_optimizer_states(session: Session, run: RunRow, now: datetime) -> None:
-    """Only a resume reads one, from the latest checkpoint of a run that is not done."""
-    for row in run.checkpoints if run.state is RunState.DONE else run.checkpoints[:-1]:
+def drop_optimizer_states(session: Session, run: RunRow, now: datetime, is_finished: bool = False) -> None:
+    """Only a resume reads one, from the latest checkpoint of a run that is not finished."""
+    for row in run.checkpoints if is_finished else run.checkpoints[:-1]:
         if OPTIMIZER_FILE in row.files:
             _keep_only(session, run, row, row.files.keys() - {OPTIMIZER_FILE}, now)
 

@@ -16,6 +16,7 @@ from flash.core.errors import ConflictError, InputError, NotFoundError, TooLarge
 from flash.core.ids import LONGEST_PROJECT, CheckpointRef
 from flash.core.machines import only_local
 from flash.core.states import RunState
+from flash.core.sweep import Sweep, Trial, Value
 from flash.core.wire import Checkpoint, Folders, JobKind, Run, Submission
 from flash.plan.inference_jobs import job_cap_basis
 from flash.server.accounts.keys import find_org, use_project
@@ -34,6 +35,7 @@ from flash.server.runs.views import find_run, view_adapters, view_lineage, view_
 from flash.spec.jobs import parse_job, without_teacher
 from flash.spec.lineage import Lineage
 from flash.spec.schema import is_file_name, is_template_text
+from flash.spec.sweep import SweepSpec
 
 MOST_SPEC_BYTES = 256 * 2**10
 
@@ -170,3 +172,19 @@ def _queue(
     references.release(session, run.org, [references.UPLOADS], run.created_at, only=inputs)
     for warning in warnings:
         history.log(session, run, "warning", warning)
+    if isinstance(lineage.spec, SweepSpec):
+        trials = [_add_trial(session, plane, run, lineage.spec, values, inputs) for values in lineage.spec.points]
+        run.sweep = Sweep(trials=trials).model_dump()
+
+
+def _add_trial(
+    session: Session, plane: ControlPlane, sweep: RunRow, spec: SweepSpec, values: dict[str, Value], inputs: list[str]
+) -> Trial:
+    """It holds the inputs too, so that it outlives its sweep as a run like any other."""
+    shared = ("org", "project", "package", "folders", "providers", "device", "profile", "created_at")
+    row = RunRow(
+        spec=spec.trial_spec(values).to_tables(), trial_of=sweep.id, **{key: getattr(sweep, key) for key in shared}
+    )
+    lifecycle.enqueue(session, row)
+    references.add(session, plane, row.org, row.id, inputs)
+    return Trial(run=row.id, values=values)

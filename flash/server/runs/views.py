@@ -12,7 +12,8 @@ from flash.core.errors import NotFoundError
 from flash.core.ids import CheckpointRef
 from flash.core.machines import PROVIDERS
 from flash.core.states import MachineState, RunState
-from flash.core.wire import Assignment, Attempt, Checkpoint, JobKind, Recovery, Run
+from flash.core.sweep import Sweep
+from flash.core.wire import Assignment, Attempt, Checkpoint, JobKind, Recovery, Run, TrialAssignment
 from flash.server.artifacts import references
 from flash.server.billing import ledger
 from flash.server.billing.caps import Budget, caps_of
@@ -189,9 +190,17 @@ def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) 
         assignment.adapts_experts = run.adapts_experts
         assignment.resume = next((one for one in checkpoints if one.step == attempt.from_step), None)
         assignment.best = next((one for one in checkpoints if one.best), None)
+        assignment.sweep = Sweep.model_validate(run.sweep) if run.sweep else None
+        assignment.trials = [_view_trial(trial) for trial in run.trials]
         if spec.api_urls:
             assignment.purse = Budget.of(run, plane.clock()).remaining(attempt.machine.hourly_usd)
     return assignment
+
+
+def _view_trial(trial: RunRow) -> TrialAssignment:
+    checkpoints = [view_checkpoint(row) for row in trial.checkpoints]
+    best = next((one for one in checkpoints if one.best), None)
+    return TrialAssignment(run=trial.id, spec=trial.spec, resume=checkpoints[-1] if checkpoints else None, best=best)
 
 
 def models_of(session: Session, plane: ControlPlane, run: RunRow) -> Models:

@@ -26,6 +26,7 @@ DECLINED_SECONDS = 300
 # A run gets no machine until its last is confirmed gone.
 _READY = select(RunRow).where(
     RunRow.state == RunState.QUEUED,
+    RunRow.trial_of.is_(None),
     ~select(AttemptRow.id).join(MachineRow).where(AttemptRow.run_id == RunRow.id, OPEN).correlate(RunRow).exists(),
 )
 _QUEUED_AT = func.coalesce(RunRow.resumed_at, RunRow.created_at)

@@ -105,8 +105,12 @@ class TrainingRun:
         if self.components.backend.executor.size > 1:  # When another rank fails, torchrun ends this one at once.
             self.saver.finish()
 
-    def close(self) -> None:
+    def pause(self) -> None:
+        """Gives up the episodes under way, and waits for the last checkpoint."""
         if self.components.rollouts:
             self.components.rollouts.close()
         self.saver.finish()  # An error in a later step must not cost the checkpoint that was begun.
+
+    def close(self) -> None:
+        self.pause()
         self.fingerprints.close()

@@ -17,7 +17,8 @@ class BestCheckpoint(Callback):
         self._run = run
 
     def on_train_begin(self) -> None:
-        if self._run.data.choosing and not self._run.state.step:
+        state = self._run.state
+        if self._run.data.choosing and not state.step and not state.standing.peak:  # A sweep's trials share a start.
             self._measure(0)
 
     def on_step_end(self, result: StepResult) -> None:
@@ -32,7 +33,7 @@ class BestCheckpoint(Callback):
         standing = self._run.state.standing
         metric = self._run.data.metric
         scores = self._run.components.evaluator.score_choosing_cases()
-        score = _mean(scores)
+        score = mean_score(scores)
         if score is None:
             self._run.reporter.warn(f"step {step} has no held-out score: most cases could not be scored")
             return None
@@ -40,7 +41,7 @@ class BestCheckpoint(Callback):
             standing.start = score
         elif not standing.best or is_better(metric, score, standing.best.score):
             standing.best = Best(step=step, metric=metric, score=score, start=standing.start, cases=len(scores))
-        peak = _mean(standing.peak)
+        peak = mean_score(standing.peak)
         change = None
         if peak is None or is_better(metric, score, peak):
             standing.peak_step = step
@@ -51,7 +52,8 @@ class BestCheckpoint(Callback):
         return score
 
 
-def _mean(scores: list[float | None]) -> float | None:
+def mean_score(scores: list[float | None]) -> float | None:
+    """None unless most cases have a score."""
     scored = [score for score in scores if score is not None]
     return fmean(scored) if 2 * len(scored) > len(scores) else None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from flash.chat.model_source import ModelSource
@@ -30,10 +30,11 @@ class Fingerprints:
     model: ModelSource
     teacher: ModelSource | None
     rows: dict[str, str]
+    _threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(THREADS))
+    _known: dict[tuple[object, ...], Future[str]] = field(default_factory=dict)
+    """A copy by `dataclasses.replace` shares these two, so a sweep's trials hash the model once."""
 
     def __post_init__(self) -> None:
-        self._threads = ThreadPoolExecutor(THREADS)
-        self._known: dict[tuple[object, ...], Future[str]] = {}
         self.at_set_up = self.take("set-up")
         """Every record begins with these, so that a resumed run can be held against them."""
 

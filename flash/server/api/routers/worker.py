@@ -93,6 +93,7 @@ def get_input(plane: ThePlane, worker: TheWorker, digest: DigestInPath, range: R
     assignment = get_assignment(plane, worker)
     inputs = [one.files for one in (assignment.resume, assignment.best, assignment.init, assignment.teacher) if one]
     inputs += [one.files for one in assignment.adapters]
+    inputs += [one.files for trial in assignment.trials for one in (trial.resume, trial.best) if one]
     if assignment.serves:
         with plane.reads.begin() as session:
             adapters = [one.checkpoint.files for one in desired_adapters(session, worker)]

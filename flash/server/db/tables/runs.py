@@ -88,10 +88,26 @@ class RunRow(Base):
     wandb_url: Mapped[str | None]
     evaluation: Mapped[dict[str, Any] | None]
     prediction: Mapped[dict[str, Any] | None]
+    sweep: Mapped[dict[str, Any] | None]
+    trial_of: Mapped[str | None] = mapped_column(index=True)
+    """The sweep whose machine trains it. It is never given one of its own."""
 
     attempts: Mapped[list["AttemptRow"]] = relationship(back_populates="run", order_by="AttemptRow.number")
     checkpoints: Mapped[list["CheckpointRow"]] = relationship(back_populates="run", order_by="CheckpointRow.step")
     secrets: Mapped[list["SecretRow"]] = relationship(cascade="all, delete-orphan")
+    _trials: Mapped[list["RunRow"]] = relationship(
+        primaryjoin="RunRow.id == remote(foreign(RunRow.trial_of))", order_by="RunRow.id", viewonly=True
+    )
+
+    @property
+    def trials(self) -> list["RunRow"]:
+        """A sweep's. Any other job has none, and costs no query."""
+        return self._trials if self.kind is JobKind.SWEEP and self.sweep else []
+
+    @property
+    def saved_step(self) -> int:
+        """That of its latest checkpoint, or 0. A sweep counts the saved steps of all its trials."""
+        return sum(one.checkpoints[-1].step for one in (self, *self.trials) if one.checkpoints)
 
 
 class SecretRow(Base):
