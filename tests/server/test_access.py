@@ -77,6 +77,7 @@ ACCESS = {
     "POST /runs": keys(403, OK, OK, 422, 403, 422),
     "POST /evaluations": keys(403, OK, OK, 422, 403, 422),
     "POST /predictions": keys(403, OK, OK, 422, 403, 422),
+    "POST /sweeps": keys(403, OK, OK, 422, 403, 422),
     "GET /runs/{run_id}": READS_ACMES,
     "GET /runs/{run_id}/logs": READS_ACMES,
     "GET /runs/{run_id}/worker": READS_ACMES,

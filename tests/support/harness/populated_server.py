@@ -103,6 +103,7 @@ class PopulatedServer:
             "POST /keys": {"name": "ci", "org": "acme"},
             "POST /projects": {"name": "another", "description": "new"},
             "POST /runs": self._submission(),
+            "POST /sweeps": {"spec": SPEC | {"over": {"train.lora_rank": [4, 8]}}, "package": self.acme.package},
             "POST /predictions": {"spec": SPEC | {"models": [{"model": MODEL}]}, "package": self.acme.package},
             "POST /evaluations": self._submission() | {"spec": self.spec | {"models": [{"model": MODEL}]}},
             "POST /runs/{run_id}/resume": {"max_cost_usd": 50},

@@ -57,7 +57,8 @@ function heading(run, cancelButton) {
   return h("div", h("div.row.wraps", title, h("div.row", actions)), h("p.muted.facts", facts));
 }
 
-function subject({ kind, algorithm, model, spec }) {
+function subject({ kind, algorithm, model, spec, sweep }) {
+  if (sweep) return `A sweep of ${sweep.trials.length} trials of ${algorithm.toUpperCase()} on ${model}`;
   if (kind === "serving") return `Serves adapters of ${model}`;
   return kind === "training" ? `${algorithm.toUpperCase()} on ${model}` : `${capital(kind)} with ${spec.models.map((one) => one.label).join(", ")}`;
 }

@@ -85,7 +85,7 @@ function cells(run) {
   return [
     [runLink(run.id), run.project && h("small.clipped", run.project)],
     [badge(run.state), run.warnings.length > 0 && badge(counted(run.warnings.length, "warning"), "warn")],
-    [h("span.clipped", { title: run.model }, shortModel(run.model)), h("small", run.algorithm.toUpperCase())],
+    [h("span.clipped", { title: run.model }, shortModel(run.model)), h("small", run.algorithm.toUpperCase(), run.sweep && " sweep", run.trial_of && " trial")],
     run.steps ? [bar(run.step, run.steps, "Steps", toneOf(run.state)), h("small", `${count(run.step)} of ${count(run.steps)} steps`)] : run.prediction ? rowsDone(run) : NONE,
     verdict ? [result(verdict), h("small", change)] : run.evaluation ? scores(run.evaluation) : NONE,
     dollars(run.cost_usd),

@@ -41,7 +41,7 @@ export function runActions(id, { me, signal, refresh }) {
   }
 
   function cancelButton(run) {
-    return mayAct && !run.ended_at && button("Cancel run", () => act(CANCEL, () => confirm(`Cancel ${id}?`, effectOfCancelling(run), "Cancel the run")));
+    return mayAct && !run.ended_at && !run.trial_of && button("Cancel run", () => act(CANCEL, () => confirm(`Cancel ${id}?`, effectOfCancelling(run), "Cancel the run")));
   }
 
   const resumeButton = (run) => mayAct && Boolean(run.recovery?.resume) && button("Resume", () => act(RESUME), { class: "primary" });

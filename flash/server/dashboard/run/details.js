@@ -4,6 +4,7 @@ import { call, runPath } from "../api.js";
 import { h, patch } from "../dom.js";
 import { count, dollars, duration, machine, moment, NONE, specKeys } from "../format.js";
 import { badge, card, command, table, toneOf } from "../parts.js";
+import { trains } from "./figures.js";
 
 const MOST_CHECKPOINTS = 20;
 const figure = (heading) => [heading, "figure"];
@@ -31,7 +32,7 @@ function attempts(run) {
     moment(one.started_at),
     duration(one.seconds),
     [dollars(one.cost_usd),
-      one.teacher_usd > 0 && h("small", `and ${dollars(one.teacher_usd)} for ${run.kind === "training" ? "the teacher" : "APIs"}`),
+      one.teacher_usd > 0 && h("small", `and ${dollars(one.teacher_usd)} for ${trains(run) ? "the teacher" : "APIs"}`),
       one.judge_usd > 0 && h("small", `and ${dollars(one.judge_usd)} for the judge`)],
     one.quoted_seconds ? [dollars(one.quoted_usd ?? 0), h("small", duration(one.quoted_seconds))] : NONE,
   ];

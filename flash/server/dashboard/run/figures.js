@@ -4,10 +4,14 @@ import { h } from "../dom.js";
 import { capital, count, counted, dollars, duration, machine, NONE, number, runTime, signed } from "../format.js";
 import { direction } from "../held-out.js";
 import { describe, headline } from "../metrics.js";
-import { bar, runAddress, tile, toneOf } from "../parts.js";
+import { bar, runAddress, runLink, tile, toneOf } from "../parts.js";
 import { caveatList, verdictTone } from "../verdicts.js";
 
-export const figures = (run) => [run.kind === "training" && [progress(run), result(run)], time(run), cost(run)];
+export const trains = (run) => ["training", "sweep"].includes(run.kind);
+
+export const figures = (run) => [trains(run) && [progress(run), result(run)], run.trial_of ? sweepOf(run) : [time(run), cost(run)]];
+
+const sweepOf = (run) => tile("A trial of", runLink(run.trial_of), "That sweep has the machine, the time and the cost");
 
 export function bestCheckpoint({ id, verdict, best: { step, metric, score, start, cases } }) {
   const scores = `${metric} (${direction(metric)}) ${start === null ? "is" : `went from ${number(start)} to`} ${number(score)} on ${counted(cases, "case")} apart from the verdict's.`;
@@ -40,7 +44,7 @@ function result(run) {
     return tile(describe(name).title, number(run.latest_metrics?.[name]), run.step ? "In the latest step" : "No step yet");
   }
   const change = `${number(verdict.before, 3)} → ${number(verdict.after, 3)}`;
-  return tile(`Held-out ${verdict.metric}`, change, outcome(verdict, runAddress(run.id, "verdict")));
+  return tile(`Held-out ${verdict.metric}`, change, outcome(verdict, runAddress(run.sweep?.best ?? run.id, "verdict")));
 }
 
 function time(run) {
@@ -54,14 +58,15 @@ function time(run) {
 }
 
 // The first attempt's quote is for the whole run. It covers machines, so a teacher's or a judge's fee is named apart.
-function cost({ kind, cost_usd: total, teacher_usd: teacher, judge_usd: judge, attempts, caps }) {
+function cost(run) {
+  const { cost_usd: total, teacher_usd: teacher, judge_usd: judge, attempts, caps } = run;
   const [quote, cap, spent] = [attempts[0]?.quoted_usd, caps.max_cost_usd, total - teacher - judge];
   const isFree = attempts.length > 0 && attempts.every((attempt) => !attempt.hourly_usd);
   const rate = attempts.find((attempt) => attempt.state !== "ended")?.hourly_usd;
   const notes = [
     rate && `${dollars(rate)} an hour`,
     quote ? `${Math.round((100 * spent) / quote)}% of the ${dollars(quote)} quote` : isFree ? "Your own machine is free" : "no quote",
-    teacher && `${dollars(teacher)} for ${kind === "training" ? "the teacher" : "APIs"}`,
+    teacher && `${dollars(teacher)} for ${trains(run) ? "the teacher" : "APIs"}`,
     judge && `${dollars(judge)} for the judge`,
     cap && `capped at ${dollars(cap)}${caps.cost_is_default ? " by default" : ""}`,
   ];

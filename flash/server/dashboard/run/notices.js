@@ -20,6 +20,7 @@ export function notices(run, tab, resumeButton) {
     run.waiting && notice("warn", "Waiting for a machine", h("p", prose(run.waiting))),
     run.state === "failed" && failed(run, tab, resumeButton),
     run.state === "cancelled" && run.recovery && notice("", "Cancelled", nextStep(run, resumeButton)),
+    run.reason === "stopped_early" && notice("", "Stopped early", h("p", prose(run.message))),
     !tab && run.verdict && caveats(run.verdict),
     !tab && run.warnings.map(warning),
   ];

@@ -9,11 +9,13 @@ import { headline, inOrder, isRewardPart } from "../metrics.js";
 import { checkbox, empty } from "../parts.js";
 import { bestCheckpoint, figures } from "./figures.js";
 import { isJob, showJob } from "./job.js";
+import { sweepOverview } from "./sweep.js";
 
 export function overviewTab(root, { signal }) {
   const [curves, charts] = [new Curves(), new Map()];
   const [tiles, best, tools, grid, foot] = [h("div.tiles"), h("div.best"), h("div.row.wraps"), h("div.charts"), h("div")];
   let smooth = false;
+  let showSweep = null;
   fill(root, tiles, best, tools, grid, foot);
 
   function draw(run) {
@@ -37,6 +39,7 @@ export function overviewTab(root, { signal }) {
   }
 
   return async (run) => {
+    if (run.sweep) return (showSweep ??= sweepOverview(root, signal))(run);
     if (isJob(run)) return showJob(root, run);
     patch(tiles, figures(run));
     patch(best, run.best && bestCheckpoint(run));
