@@ -14,6 +14,8 @@ class RungScore(BaseModel):
 
     step: int = Field(ge=0, lt=2**31)
     score: FiniteFloat
+    objective: FiniteFloat | None = None
+    """The mean of its latest steps' own loss, reward or KL. It decides between equal scores."""
 
 
 class Trial(BaseModel):

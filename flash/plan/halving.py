@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flash.core.sweep import Trial
+from flash.core.sweep import RungScore, Trial
 from flash.core.verdict import LOWER_IS_BETTER
 
 
@@ -37,18 +37,27 @@ def rungs_for(trials: int) -> list[Rung]:
     return [Rung(math.ceil(trials / 2**cut), 2 ** (cut - cuts)) for cut in range(cuts + 1)]
 
 
-def standing_of(trials: Sequence[Trial], metric: str) -> Standing:
+def standing_of(trials: Sequence[Trial], metric: str, objective: str) -> Standing:
     """Follows from the scores alone. So where a leader diverges, the best of those that it had beaten moves up."""
-    sign = 1 if metric in LOWER_IS_BETTER else -1
     rungs = rungs_for(len(trials))
     contenders = [trial for trial in trials if not trial.diverged]
     for number, rung in enumerate(rungs):
         contenders = contenders[: rung.trials]
         if any(len(trial.scores) <= number for trial in contenders):
             return Standing(number, contenders)
-        # The sort is stable, so a tie goes by the rung before, and at the first by the grid's order.
-        contenders.sort(key=lambda trial: sign * trial.scores[number].score)
+        contenders.sort(key=lambda trial: _badness(trial.scores[number], metric, objective))
     return Standing(len(rungs), contenders)
+
+
+def _badness(scored: RungScore, metric: str, objective: str) -> tuple[float, float]:
+    """Early on, a reward is often zero for every trial, while their training losses already differ."""
+
+    def lower_is_better(name: str, value: float | None) -> float:
+        if value is None:
+            return math.inf
+        return value if name in LOWER_IS_BETTER else -value
+
+    return lower_is_better(metric, scored.score), lower_is_better(objective, scored.objective)
 
 
 def steps_left(rungs: Sequence[Rung], first: int, trials: Sequence[tuple[int, int]]) -> int:

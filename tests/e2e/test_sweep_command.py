@@ -23,7 +23,7 @@ def test_the_winner_has_the_only_verdict_and_is_a_run_like_any_other(flash, tiny
     (tmp_path / "environment.py").write_text(ENVIRONMENT)
     train = {"max_steps": 16, "batch_size": 4, "eval_examples": 6, "max_completion_tokens": 6}
     spec = write_spec(tmp_path, tiny_model, environment={"id": "environment.py"}, **train)
-    done = flash("sweep", spec, "--over", "train.learning_rate=1e-6,2e-2,1e-5", "--json")
+    done = flash("sweep", spec, "--over=train.learning_rate=1e-6,2e-2,1e-5", "--json")
     found = json.loads(done.stdout)
 
     slow, fast, _ = trials = found["trials"]

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from flash.engine.kernels.checksum import SPAN, digests_of
 from flash.engine.model.merging import _on_grid, merged
-from flash.engine.model.weight_checksums import rebuild_checksums
+from flash.engine.model.policy import Policy
+from flash.engine.model.weight_checksums import PolicyChecksumReader, rebuild_checksums
 from flash.engine.sampling.vllm.weight_checksums import VllmChecksumReader
+from flash.spec.schema import TrainSpec
 from tests.support.models.tiny import VOCABULARY, trained_policy, write_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -119,3 +121,12 @@ def test_beside_a_lora_the_base_is_read_and_the_adapter_counts_as_unread(tmp_pat
     checksums = VllmChecksumReader(policy, wrapped, merged=False).read()
     assert len(checksums.places) == 25 and list(map(policy.own_name, checksums.unread)) == list(policy.trainable())
     assert rebuild_checksums(policy, [checksums]) == [checksums]
+
+
+def test_an_adapter_among_several_has_the_checksums_that_it_has_alone(tiny_model, tmp_path):
+    several = trained_policy(tiny_model)
+    several.add_adapter(TrainSpec(lora_rank=2), seed=1, name="other")
+    several.save_adapter(tmp_path)
+    alone = Policy.load(several.source, "cpu")
+    alone.load_adapter(tmp_path, trainable=False)
+    assert PolicyChecksumReader(several).read(afresh=True) == PolicyChecksumReader(alone).read(afresh=True)

@@ -80,10 +80,19 @@ def test_half_of_the_trials_go_twice_as_far():
 def test_the_metrics_direction_decides_and_a_leader_that_diverges_makes_room(metric, leaders):
     scores = {"a": 0.1, "b": 0.3, "c": 0.2}
     trials = {run: Trial(run=run, values={}, scores=[RungScore(step=1, score=x)]) for run, x in scores.items()}
-    standing = standing_of(list(trials.values()), metric)
+    standing = standing_of(list(trials.values()), metric, "loss")
     assert (standing.rung, [one.run for one in standing.contenders]) == (1, leaders)
     trials[leaders[0]].diverged = True
-    assert {one.run for one in standing_of(list(trials.values()), metric).contenders} == scores.keys() - {leaders[0]}
+    assert {one.run for one in standing_of(list(trials.values()), metric, "loss").contenders} == scores.keys() - {
+        leaders[0]
+    }
+
+
+@pytest.mark.parametrize(("objective", "leader"), [("loss", "b"), ("reward", "a")])
+def test_the_training_objective_decides_between_equal_scores(objective, leader):
+    recent = {"a": 2, "b": 1}
+    trials = [Trial(run=run, values={}, scores=[RungScore(step=1, score=0, objective=x)]) for run, x in recent.items()]
+    assert [one.run for one in standing_of(trials, "exact", objective).contenders] == [leader]
 
 
 def test_a_sweep_is_quoted_for_the_steps_that_it_takes_and_one_set_up():

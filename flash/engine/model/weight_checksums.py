@@ -9,7 +9,7 @@ from flash.core.audit_record import TensorSlice, WeightChecksums
 from flash.engine.kernels.checksum import digests_of
 from flash.engine.model.experts import GATE_UP
 from flash.engine.model.fsdp import full_tensor
-from flash.engine.model.policy import Policy
+from flash.engine.model.policy import DEFAULT_ADAPTER, Policy
 from flash.engine.model.quantization import is_packed
 
 DigestCache = dict[str, str]
@@ -22,9 +22,15 @@ def slice_of(name: str, tensor: Tensor, **part: tuple[int, int] | None) -> Tenso
 
 
 def own_weights(policy: Policy) -> dict[str, Tensor]:
-    """The base's under their own names, and the adapter's."""
-    weights = policy.model.named_parameters()
-    return {name if ".lora_" in name else name.replace(".base_layer", ""): weight for name, weight in weights}
+    """The base's under their own names, and the active adapter's, as they are named once it is loaded alone."""
+    active = f".{policy.active}.weight"
+    weights = {}
+    for name, weight in policy.model.named_parameters():
+        if ".lora_" not in name:
+            weights[name.replace(".base_layer", "")] = weight
+        elif name.endswith(active):
+            weights[f"{name.removesuffix(active)}.{DEFAULT_ADAPTER}.weight"] = weight
+    return weights
 
 
 class PolicyChecksumReader:

@@ -44,6 +44,7 @@ class _Halving:
         self._should_stop = should_stop
         self._rungs = rungs_for(len(sweep.trials))
         self._metric = sweep.metric = runner.data.metric
+        self._objective = runner.data.spec.info.objective
         sweep.cases = len(runner.data.choosing)
 
     def run(self) -> Reason:
@@ -76,6 +77,7 @@ class _Halving:
                 score = _validation_score(run)
             except DivergedError:
                 score = None
+            objective = _recent_objective(run)
         trial.score = score
         where = f"{trial.run} ({trial.label}), step {own.step}/{own.data.steps}"
         if score is None:
@@ -83,14 +85,14 @@ class _Halving:
             trial.stopped_at = own.step
             self._reporter.warn(f"{where}: it diverged, or most of its cases have no score, so it loses")
         else:
-            trial.scores.append(RungScore(step=own.step, score=score))
+            trial.scores.append(RungScore(step=own.step, score=score, objective=objective))
             self._reporter.info(f"{where}: {self._metric} {score:.4g}")
         return True
 
     def _rank(self) -> Standing:
         """Brings the standing up to date with the scores, and reports it."""
         sweep = self._sweep
-        standing = standing_of(sweep.trials, self._metric)
+        standing = standing_of(sweep.trials, self._metric, self._objective)
         stopped = []
         for trial in (one for one in sweep.trials if not one.diverged):
             if trial in standing.contenders:
@@ -113,10 +115,12 @@ class _Halving:
         self._reporter.info(f"Stopped {counted(len(stopped), 'trial')}: {labels}")
         ahead = {trial.scores[standing.rung - 1].score for trial in standing.contenders}
         if any(trial.score in ahead for trial in stopped):
-            self._reporter.warn(
-                "a stopped trial had the same score as one that goes on, so an earlier score or the grid's order "
-                "decided. More steps or more validation cases would tell them apart"
-            )
+            self._reporter.info(f"Some validation scores were equal, so the training {self._objective} decided")
+
+
+def _recent_objective(run: TrainingRun) -> float | None:
+    """Over the steps that the alerts keep, which a resume restores."""
+    return mean_score([step.get(run.spec.info.objective) for step in run.state.watch.recent])
 
 
 def _validation_score(run: TrainingRun) -> float | None:
