@@ -82,7 +82,7 @@ def _against(flash: Flash, best: str, run: str) -> str:
     return f"a gain of {pair['gain']:+.4f} (paired 95% interval {pair['low']:+.4f} to {pair['high']:+.4f}): {verdict}"
 
 
-def _report(flash: Flash, sweep: Job, chosen: float, full: dict[float, Job]) -> None:
+def _report_scores(flash: Flash, sweep: Job, chosen: float, full: dict[float, Job]) -> None:
     sign = -1 if sweep["metric"] in LOWER_IS_BETTER else 1
     best = max(
         (rate for rate in RATES if full[rate]["verdict"]), key=lambda rate: sign * full[rate]["verdict"]["after"]
@@ -97,12 +97,18 @@ def _report(flash: Flash, sweep: Job, chosen: float, full: dict[float, Job]) -> 
     print(
         f"The sweep's winner, at {_score(sweep)}, against the best: {_against(flash, full[best]['id'], sweep['best'])}"
     )
+
+
+def _report_time(flash: Flash, sweep: Job, run: Job) -> None:
     swept = _machine_seconds(flash, sweep)
-    alone = _machine_seconds(flash, full[chosen])
+    alone = _machine_seconds(flash, run)
     six = len(RATES) * alone
     print(f"Machine time: {swept:.1f} s for the sweep, {six:.1f} s for six runs of {alone:.1f} s: {swept / six:.0%}")
-    steps = len(RATES) * full[chosen]["steps"]
-    print(f"Steps, which that share nears in longer runs: {sweep['step']:,} of {steps:,}: {sweep['step'] / steps:.0%}")
+    steps = len(RATES) * run["steps"]
+    print(
+        f"Steps, which that share nears in longer runs: {sweep['step']:,} of {steps:,}: {sweep['step'] / steps:.0%}\n"
+    )
+    sys.stdout.flush()
 
 
 def main() -> None:
@@ -113,10 +119,11 @@ def main() -> None:
         sweep = flash("sweep", spec, "--over", f"{KEY}={','.join(map(str, RATES))}")
         chosen = next(trial["values"][KEY] for trial in sweep["trials"] if trial["run"] == sweep["best"])
         full = {chosen: _full_run(flash, spec, chosen)}
+        _report_time(flash, sweep, full[chosen])
         others = [rate for rate in RATES if rate != chosen]
         with ThreadPoolExecutor(args.at_once) as threads:
             full |= zip(others, threads.map(partial(_full_run, flash, spec), others), strict=True)
-        _report(flash, sweep, chosen, full)
+        _report_scores(flash, sweep, chosen, full)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ from flash.train.checkpoints.fingerprints import files_of, folder_of
 def fetch_bundle(client: Client, run_id: str, root: Path) -> AuditBundle:
     """Download a run's bundle into `root`."""
     run = client.run(run_id)
+    if run.sweep:
+        raise run.sweep.refusal(run_id)
     checkpoints = client.checkpoints(run_id, pruned=True)
     if not checkpoints:
         raise ConflictError(f"{run_id} has no checkpoint, so there is nothing to audit")

@@ -245,7 +245,10 @@ class Client(ApiSession):
 
     def checkpoint(self, reference: CheckpointRef | str) -> Checkpoint:
         wanted = CheckpointRef.parse(reference) if isinstance(reference, str) else reference
-        return pick_checkpoint(wanted, self.checkpoints(wanted.run, pruned=True))
+        saved = self.checkpoints(wanted.run, pruned=True)
+        if not saved and (sweep := self.run(wanted.run).sweep):
+            raise sweep.refusal(wanted.run)
+        return pick_checkpoint(wanted, saved)
 
     def download_adapter(self, reference: CheckpointRef | str, folder: Path | str) -> Checkpoint:
         checkpoint = self.checkpoint(reference)

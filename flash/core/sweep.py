@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field, FiniteFloat
 
 from flash.core.alerts import Word
+from flash.core.errors import NotFoundError
 
 MOST_TRIALS = 32
 
@@ -49,6 +50,11 @@ class Sweep(BaseModel):
     """The validation cases, which are neither trained on nor the verdict's."""
     steps: int | None = Field(default=None, ge=0, lt=2**31)
     """Of all trials together: those taken, and the most that are still planned."""
+
+    def refusal(self, job: str) -> NotFoundError:
+        """For whoever names the sweep where a run with checkpoints is wanted."""
+        instead = f"its winner, {self.best}" if self.best else f"a trial, as `flash runs status {job}` lists them"
+        return NotFoundError(f"{job} is a sweep, and has no checkpoints or cases of its own; name {instead}")
 
 
 def describe_values(values: dict[str, Value]) -> str:

@@ -62,6 +62,8 @@ def test_a_lost_machine_and_a_cancel_lose_nothing_that_was_saved(backend, tmp_pa
     done = world.get(sweep)
     assert (done["sweep"]["best"], states()) == (leader["run"], ["cancelled", "done"])
     assert done["cost_usd"] > 0 == world.get(leader["run"])["cost_usd"]
+    refusal = world.user.get(f"/runs/{sweep}/checkpoints/latest/weights").json()["detail"]
+    assert f"name its winner, {leader['run']}" in refusal
 
     # The winner outlives its sweep and the losers.
     for run in (loser["run"], sweep):

@@ -175,6 +175,8 @@ def samples(
         raise typer.BadParameter("held-out cases belong to no --step or --group", param_hint="--cases")
     client = connect()
     current = client.run(run)
+    if current.sweep:
+        raise current.sweep.refusal(run)
     if cases:
         if not current.verdict or CASES_FILE not in current.verdict_files:
             raise NotFoundError(f"{run} has no verdict{'' if current.state.ended else ' yet'}, and so no cases to show")

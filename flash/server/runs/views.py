@@ -148,8 +148,10 @@ def view_checkpoint(row: CheckpointRow) -> Checkpoint:
 
 def find_checkpoint(session: Session, org: str, reference: CheckpointRef) -> Checkpoint:
     """The organisation's checkpoint that a reference names."""
-    rows = find_run(session, org, reference.run).checkpoints
-    return pick_checkpoint(reference, [view_checkpoint(row) for row in rows])
+    run = find_run(session, org, reference.run)
+    if run.sweep:
+        raise Sweep.model_validate(run.sweep).refusal(run.id)
+    return pick_checkpoint(reference, [view_checkpoint(row) for row in run.checkpoints])
 
 
 def view_lineage(session: Session, org: str, spec: RunSpec) -> Lineage:
