@@ -76,7 +76,7 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
         judge=full_steps * step_judging_seconds(work) + passes * held_out_judging_seconds(work),
         # A checkpoint is written and uploaded while training goes on, except the last.
         # At a sweep's rung, the machine waits until one is written, copied and read again.
-        saves=12 * work.adapter * (saves / COPY_RATE + (1 + 3 * work.legs) / DISK_RATE + rented / UPLOAD_RATE),
+        saves=12 * work.adapter * (saves / COPY_RATE + (1 + 3 * work.rung_visits) / DISK_RATE + rented / UPLOAD_RATE),
     )
 
 

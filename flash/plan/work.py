@@ -162,7 +162,7 @@ class Work:
         return rungs_for(len(self.spec.points)) if isinstance(self.spec, SweepSpec) else []
 
     @property
-    def legs(self) -> int:
+    def rung_visits(self) -> int:
         """How often a sweep takes a trial to a rung, where it is saved and scored. A run has none."""
         return sum(rung.trials for rung in self._rungs)
 
@@ -170,7 +170,7 @@ class Work:
         """All the scoring that is left, in passes over the verdict's cases."""
         profile = self.profile
         return held_out_passes(
-            self.spec.train, profile.rows.count, profile.cases.count, self.steps, from_step, self.legs
+            self.spec.train, profile.rows.count, profile.cases.count, self.steps, from_step, self.rung_visits
         )
 
     @property

@@ -1,6 +1,9 @@
 """A sweep has the machine and the bill, and its trials are runs that follow it."""
 
+from flash.client import Client
+from tests.support.harness.command import write_rows
 from tests.support.harness.control_plane import SPEC, World, cloud, ended, report, stepped
+from tests.support.harness.http_server import ServedWorld
 
 GRID = {"train.learning_rate": [1e-4, 1e-3]}
 
@@ -81,6 +84,16 @@ def test_a_worker_reports_only_on_its_own_trials(tmp_path):
     for event in (of_trial(other, stepped(1)), ranked(other, leader), ranked(loser, leader, best=other["run"])):
         assert report(worker, event).status_code == 409
     assert world.get(other["run"])["step"] == 0
+
+
+def test_the_python_client_submits_one_and_a_repeat_adds_no_trials(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input": "a", "output": "b"}])
+    spec = {"model": "Qwen/Qwen3-0.6B", "environment": {"dataset": str(rows)}}
+    with ServedWorld(World(tmp_path, cloud())) as served:
+        client = Client(served.url, "key")
+        first, again = (client.sweep(spec, {"train.lora_rank": (4, 8)}, idempotency_key="k") for _ in range(2))
+        assert (again.repeated, again.sweep, len(client.runs())) == (True, first.sweep, 3)
+        assert [client.run(one.run).spec["train"]["lora_alpha"] for one in first.sweep.trials] == [8, 16]
 
 
 def test_a_bad_grid_starts_nothing(tmp_path):

@@ -27,6 +27,7 @@ class DocumentSplitter:
     def __init__(self, spec: RunSpec, task: TextTask, documents: ExampleTable, inherited: set[str]) -> None:
         """`inherited` are the keys that earlier runs trained on."""
         self._asked = spec.train.eval_examples
+        self._validation_cause = spec.train.validation_cause
         self._task = task
         self._documents = documents
         self._keys = documents.keys
@@ -57,7 +58,7 @@ class DocumentSplitter:
         found = self._hold_out(min(self._tenth(), self._asked or DEFAULT_CASES, MOST_VALIDATION_CASES), USUAL_SHARE)
         if not found:
             need = f"needs at least {FEWEST_TO_SPLIT} that are unrelated, and that no earlier run trained on"
-            raise InputError(f"{self._spec.train.validation_cause} sets a tenth of the documents aside, and {need}")
+            raise InputError(f"{self._validation_cause} sets a tenth of the documents aside, and {need}")
         return found
 
     def clusters(self, numbers: Collection[int]) -> dict[int, str]:

@@ -141,7 +141,7 @@ def _apply(
                 attempt.check_at = None
             run.progress = event.model_dump()
         case Derived():
-            run.spec = run.spec if run.sweep else with_derived_tables(run.spec, event.train)
+            run.spec = with_derived_tables(run.spec, event.train)
         case Stepped():
             last = (run.latest_metrics or {}).get("seconds") if run.step > attempt.from_step else 0
             if (event.metrics.get("seconds") or 0) > SLOWER * (last or 0) + 1:

@@ -38,6 +38,7 @@ from flash.spec.schema import is_file_name, is_template_text
 from flash.spec.sweep import SweepSpec
 
 MOST_SPEC_BYTES = 256 * 2**10
+_SHARED_WITH_TRIALS = ("org", "project", "package", "folders", "providers", "device", "profile", "created_at")
 
 
 def submit(
@@ -181,10 +182,8 @@ def _add_trial(
     session: Session, plane: ControlPlane, sweep: RunRow, spec: SweepSpec, values: dict[str, Value], inputs: list[str]
 ) -> Trial:
     """It holds the inputs too, so that it outlives its sweep as a run like any other."""
-    shared = ("org", "project", "package", "folders", "providers", "device", "profile", "created_at")
-    row = RunRow(
-        spec=spec.trial_spec(values).to_tables(), trial_of=sweep.id, **{key: getattr(sweep, key) for key in shared}
-    )
+    shared = {key: getattr(sweep, key) for key in _SHARED_WITH_TRIALS}
+    row = RunRow(spec=spec.trial_spec(values).to_tables(), trial_of=sweep.id, **shared)
     lifecycle.enqueue(session, row)
     references.add(session, plane, row.org, row.id, inputs)
     return Trial(run=row.id, values=values)

@@ -70,12 +70,9 @@ class TrialRunner:
         workspace = trial.workspace
         state = read_state(workspace.resume) if trial.step else TrainerState(step=0, before={})
         engine = self._engine._replace(backend=self._backend_of(trial))
-        fingerprints = replace(
-            self._fingerprints, assignment=trial.assignment, workspace=workspace, from_step=state.step
-        )
-        run = start_run(
-            replace(self._loaded, data=trial.data), engine, trial.data.spec, state, fingerprints, trial.reporter
-        )
+        loaded = replace(self._loaded, data=trial.data)
+        inputs = replace(self._fingerprints, assignment=trial.assignment, workspace=workspace, from_step=state.step)
+        run = start_run(loaded, engine, trial.data.spec, state, inputs, trial.reporter)
         parking = Parking(workspace)
         run.callbacks.extend([parking])
         try:
