@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from flash.core.errors import InputError, did_you_mean
 from flash.core.sweep import MOST_TRIALS, Value
@@ -33,8 +34,8 @@ class SweepSpec(RunSpec):
 
     over: Grid
     """By dotted keys. There is a trial for each combination."""
-    alpha_follows_rank: bool = Field(exclude=True)
-    """Its tables say so by leaving `lora_alpha` out."""
+    # No key of its tables, which say so by leaving `lora_alpha` out.
+    alpha_follows_rank: SkipJsonSchema[bool] = Field(default=True, exclude=True)
 
     @classmethod
     def of(cls, spec: RunSpec, over: Mapping[str, Any]) -> Self:

@@ -11,14 +11,28 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from flash.core import accounts, checkup, deployments, evaluation, events, prediction, profile, quote, verdict, wire
+from flash.core import (
+    accounts,
+    checkup,
+    deployments,
+    evaluation,
+    events,
+    prediction,
+    profile,
+    quote,
+    sweep,
+    verdict,
+    wire,
+)
 from flash.providers import pool_protocol
 from flash.results import comparison, curves, rollouts
 from flash.server.api.errors import STATUSES
 from flash.spec import jobs
 from flash.spec import schema as spec
+from flash.spec import sweep as sweep_spec
 from flash.spec.algorithms import ALGORITHMS
 from flash.spec.jobs import EvaluationSpec, PredictionSpec, ServingSpec
+from flash.spec.sweep import SweepSpec
 
 _DESCRIPTION = """Train LoRA adapters. Send a key as `Authorization: Bearer KEY`.
 
@@ -31,8 +45,8 @@ _SCHEMES = {
 }
 _REFERENCE = "#/components/schemas/{model}"
 _DOCUMENTED = [accounts, checkup, deployments, events, profile, quote, verdict, wire]
-_DOCUMENTED += [comparison, curves, rollouts, pool_protocol, spec, jobs, evaluation, prediction]
-_SUBMITTED = ("RunSpec", "EvaluationSpec", "PredictionSpec")
+_DOCUMENTED += [comparison, curves, rollouts, pool_protocol, spec, jobs, evaluation, prediction, sweep, sweep_spec]
+_SUBMITTED = ("RunSpec", "EvaluationSpec", "PredictionSpec", "SweepSpec")
 _EVERY_SPEC = (*_SUBMITTED, "ServingSpec")
 
 Schemas = dict[str, Any]
@@ -43,7 +57,7 @@ def make_document(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes)
     schemas = document["components"]["schemas"]
     # The routes parse these themselves: a spec for better errors, and a push for its size.
-    parsed = spec.RunSpec, ServingSpec, EvaluationSpec, PredictionSpec, wire.Push
+    parsed = spec.RunSpec, ServingSpec, EvaluationSpec, PredictionSpec, SweepSpec, wire.Push
     _, own = models_json_schema([(model, "validation") for model in parsed], ref_template=_REFERENCE)
     schemas |= own["$defs"]
     _describe_spec(schemas)
@@ -60,7 +74,7 @@ def _describe_spec(schemas: Schemas) -> None:
             holder = field["anyOf"][0] if "anyOf" in field else field
             holder.clear()
             holder["$ref"] = _REFERENCE.format(model="RunSpec")
-    for kind in ("Evaluation", "Prediction"):
+    for kind in ("Evaluation", "Prediction", "Sweep"):
         schemas[f"{kind}Submission"]["properties"]["spec"] = {"$ref": _REFERENCE.format(model=f"{kind}Spec")}
     for job, models in {"Run": _EVERY_SPEC, "Assignment": _EVERY_SPEC, "QuoteRequest": _SUBMITTED}.items():
         kinds = [{"$ref": _REFERENCE.format(model=model)} for model in models]
