@@ -26,9 +26,9 @@ def test_the_winner_has_the_only_verdict_and_is_a_run_like_any_other(flash, tiny
     done = flash("sweep", spec, "--over=train.learning_rate=1e-6,2e-2,1e-5", "--json")
     found = json.loads(done.stdout)
 
-    slow, fast, _ = trials = found["trials"]
+    _, fast, slow = trials = found["trials"]
     assert [one["values"] for one in trials] == [{"train.learning_rate": rate} for rate in (1e-6, 2e-2, 1e-5)]
-    assert [one["stopped_at"] for one in trials] == [8, None, 4]
+    assert [one["stopped_at"] for one in trials] == [4, None, 8]
     assert (found["best"], found["cost_usd"], len(found["attempts"])) == (fast["run"], 0, 1)
     assert fast["score"] > slow["score"] and found["verdict"]["gain"] > 0
     assert "/28" in done.stderr  # Its progress counts the steps of all trials.
