@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
 
@@ -31,6 +32,7 @@ def watch(
     follow: bool,
     offset: int = 0,
     min_gain: float | None = None,
+    as_json: Callable[[Run], Any] | None = None,
     cancel_on_exit: bool = False,
 ) -> None:
     """Report on `run`, after following it to its end if asked.
@@ -39,7 +41,10 @@ def watch(
     """
     if follow:
         run = follow_run(client, run.id, offset, cancel_on_exit=cancel_on_exit)
-    console.result(run, json, show_run)
+    if json and as_json:
+        console.print_json(as_json(run))
+    else:
+        console.result(run, json, show_run)
     if min_gain is not None:
         console.note(require_gain(run, min_gain), "green")
     if follow and run.state is not RunState.DONE:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from flash.common.secrets import mask, without_placeholders
 from flash.core.evaluation import Evaluation
-from flash.core.events import LONGEST_TEXT, Ended, Evaluated, Event, Judged, Log, Progress, Warned
+from flash.core.events import LONGEST_TEXT, Ended, Evaluated, Event, Judged, Log, OfTrial, Progress, Warned
 from flash.core.verdict import Verdict
 
 E = TypeVar("E", bound=Event)
@@ -50,6 +50,8 @@ def masked(event: E, secrets: Collection[str]) -> E:
             # It has no prompt or answer, and its caveats quote errors, in which even a short value is masked.
             figures = without_secrets(event.evaluation.model_dump(), secrets, LONGEST_TEXT)
             changes = {"evaluation": Evaluation.model_validate(figures)}
+        case OfTrial():
+            changes = {"event": masked(event.event, secrets)}
         case _:
             return event
     return event.model_copy(update=changes)  # type: ignore[return-value]
