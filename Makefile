@@ -7,7 +7,7 @@ PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: install tools demo test slow families lint learn simulate bench reference lock
+.PHONY: install tools demo test slow network families lint learn simulate bench reference lock
 
 install: $(INSTALLED)
 
@@ -24,7 +24,7 @@ $(INSTALLED): pyproject.toml requirements/$(LOCK).txt
 
 # Programs that some tests start, and are skipped without.
 TOOLS := kubernetes-server=1.34 etcd docker-compose postgresql=18 minio-server jq nginx
-tools: .tools/bin/nginx .tools/llama.cpp/bin/llama-server .tools/ollama/bin/ollama
+tools: .tools/bin/nginx .tools/openssh/bin/sshd .tools/llama.cpp/bin/llama-server .tools/ollama/bin/ollama
 	@# conda-forge has no Chromium.
 	@command -v chromium > /dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && \
 		apt-get install -qq --yes --no-install-recommends chromium fonts-dejavu-core > /dev/null; } || \
@@ -33,6 +33,9 @@ tools: .tools/bin/nginx .tools/llama.cpp/bin/llama-server .tools/ollama/bin/olla
 .tools/bin/nginx:
 	@command -v micromamba > /dev/null || { echo "make tools needs micromamba, to install from conda-forge: $(TOOLS)"; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge $(TOOLS)
+
+.tools/openssh/bin/sshd: | .tools/bin/nginx
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/openssh --channel conda-forge openssh
 
 # A prefix of its own keeps MKL and its pins from the others. Later builds lack the converter.
 .tools/llama.cpp/bin/llama-server: | .tools/bin/nginx
@@ -58,6 +61,10 @@ test: lint
 # Tests that take long, such as the chaos test and the images' installation.
 slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 -m slow
+
+# Real runs over sshd and across network namespaces. They need root.
+network: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m network
 
 # Real runs of the model families that the two above leave out. One at a time, since one can take 13 GB.
 families: install

@@ -120,7 +120,7 @@ def _require_same_providers(address: Address) -> None:
 def portable_environment() -> dict[str, str]:
     """Ours, with paths that still hold in the server's working folder."""
     variables = dict(os.environ)
-    for name in ("PYTHONPATH", "HF_HOME"):
+    for name in ("PYTHONPATH", "HF_HOME", "FLASH_SSH_CONFIG"):
         if value := variables.get(name):
             variables[name] = os.pathsep.join(
                 str(Path(path).expanduser().absolute()) for path in value.split(os.pathsep)

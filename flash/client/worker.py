@@ -9,7 +9,7 @@ from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.events import Event, ReportReply
 from flash.core.wire import Assignment, NextAttempt
 
-# How long a worker holds on while the server is away.
+# How long a worker holds on while the server is away, unless it was given limits to keep.
 PATIENCE_SECONDS = 600
 
 
@@ -22,10 +22,11 @@ class WorkerClient(Connection):
     def assignment(self) -> Assignment:
         return Assignment(**self.call("GET", "/worker/assignment"))
 
-    def report(self, events: Sequence[Event | bytes]) -> ReportReply:
+    def report(self, events: Sequence[Event | bytes], wants_limits: bool = False) -> ReportReply:
         """An event may be given as its JSON, by a caller that has had to measure it."""
         parts = (one if isinstance(one, bytes) else one.model_dump_json().encode() for one in events)
-        body = b'{"first":%d,"events":[%b]}' % (self._sent, b",".join(parts))
+        wish = b',"wants_limits":true' if wants_limits else b""
+        body = b'{"first":%d,"events":[%b]%b}' % (self._sent, b",".join(parts), wish)
         answer = self.call("POST", "/worker/reports", content=body, headers={"Content-Type": "application/json"})
         self._sent += len(events)
         return ReportReply(**answer)

@@ -33,7 +33,7 @@ _INHERITED = (
 _RENTING = (
     *(f"{cloud.upper()}_API_KEY" for cloud in CLOUDS),
     *(f"FLASH_{cloud.upper()}" for cloud in CLOUDS),
-    *("FLASH_PUBLIC_URL", "KUBECONFIG", "FLASH_KUBERNETES"),
+    *("FLASH_PUBLIC_URL", "FLASH_SSH_CONFIG", "KUBECONFIG", "FLASH_KUBERNETES"),
 )
 
 

@@ -23,6 +23,7 @@ class Settings(BaseSettings):
     serve_cache_gib: float | None = Field(default=None, gt=0, le=10**4)
     providers: str | None = None
     public_url: str | None = None
+    ssh_config: Path | None = None
     worker_image: str | None = None
     local_runs: int = Field(default=1, ge=1)
     idle_seconds: float = Field(default=600, gt=0)
@@ -52,10 +53,10 @@ class Settings(BaseSettings):
             raise ValueError("it must begin with http:// or https:// and name a host")
         return url
 
-    @field_validator("data_dir")
+    @field_validator("data_dir", "ssh_config")
     @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().resolve()
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().resolve()
 
 
 def load_settings() -> Settings:

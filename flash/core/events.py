@@ -11,6 +11,8 @@ from flash.core.prediction import PredictedPart
 from flash.core.states import Reason
 from flash.core.verdict import Verdict
 
+# The longest that a worker goes on without the control plane, where no cap comes first.
+LONGEST_OFFLINE_SECONDS = 7 * 24 * 3600
 # The server cuts a longer line or message, and refuses a larger body.
 LONGEST_TEXT = 2**16
 MOST_JSON_BYTES = 4 * 2**20
@@ -150,6 +152,22 @@ class Report(BaseModel):
 
     first: int = Field(ge=0)
     events: list[Event] = Field(max_length=1000)
+    wants_limits: bool = False
+    """The worker can keep its run's caps while the control plane is away."""
+
+
+class OfflineLimits(BaseModel):
+    """How far a worker may go without the control plane, counted from this answer."""
+
+    seconds: float
+    """Until its machine must be ended."""
+    cap: Reason
+    """The one that says so."""
+    to_save: float
+    """The last of those seconds, which are for saving."""
+    usd: float | None = None
+    """What the machine may cost from now on, together with all that the attempt pays to APIs."""
+    hourly_usd: float = 0
 
 
 class ReportReply(BaseModel):
@@ -160,3 +178,5 @@ class ReportReply(BaseModel):
     """The stop is for a cap, and early enough for the step under way, however long that takes."""
     pace: float = 0.3
     """The seconds until the next report, unless there is more to tell than progress."""
+    limits: OfflineLimits | None = None
+    """For a report that wants them."""

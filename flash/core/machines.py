@@ -16,6 +16,8 @@ class ProviderEntry(NamedTuple):
     """It is used only where a spec or an operator names it."""
     is_local: bool = False
     """Its workers are the server's child processes, with its variables and its files."""
+    ends_itself: bool = False
+    """Its machines get a key with which to end themselves, so a cap holds while the server is away."""
 
 
 PROVIDERS = {
@@ -23,10 +25,11 @@ PROVIDERS = {
     "docker": ProviderEntry("flash.providers.docker:DockerProvider"),
     "kubernetes": ProviderEntry("flash.providers.kubernetes.provider:KubernetesProvider"),
     "pool": ProviderEntry("flash.server.pool.provider:PoolProvider"),
-    "runpod": ProviderEntry("flash.providers.runpod:RunPod", is_cloud=True),
+    "ssh": ProviderEntry("flash.providers.ssh.provider:SshProvider", is_opt_in=True),
+    "runpod": ProviderEntry("flash.providers.runpod:RunPod", is_cloud=True, ends_itself=True),
     "lambda": ProviderEntry("flash.providers.lambda_cloud:Lambda", is_cloud=True),
     # A Vast host's owner can read what is on the machine.
-    "vast": ProviderEntry("flash.providers.vast:Vast", is_cloud=True, is_opt_in=True),
+    "vast": ProviderEntry("flash.providers.vast:Vast", is_cloud=True, is_opt_in=True, ends_itself=True),
 }
 CLOUDS = tuple(name for name, entry in PROVIDERS.items() if entry.is_cloud)
 USUAL_CLOUDS = tuple(name for name in CLOUDS if not PROVIDERS[name].is_opt_in)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from flash.core.machines import CLOUDS, COUNTS, CPU, LOCAL_PROVIDERS, USUAL_CLOUDS, Offer, Placement
+from flash.core.machines import CLOUDS, COUNTS, CPU, LOCAL_PROVIDERS, PROVIDERS, USUAL_CLOUDS, Offer, Placement
 from flash.core.profile import ModelShape, Profile
 from flash.core.quote import CatalogModel, Choice, Part, Quote
 from flash.core.wording import counted, dollars, duration
@@ -70,6 +70,7 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
     plan = plan_of(work, offer) if offer.gpu != CPU else None
     parts = _parts(work, plan, offer)
     warnings = [*_about_caps(work, best, parts, offers), *_warnings(work, best, plan)]
+    warnings += about_unkept_caps(spec.gpu.named_providers or [offer.provider])
     if not spec.gpu.named_providers and offer.provider not in defaults:
         warnings.append(
             f'the spec names no provider, so this is not rented until you set gpu.provider = "{offer.provider}"'
@@ -89,6 +90,15 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
         warnings=warnings,
         alternatives=[_choice(work, one) for one in list(distinct.values())[1 : 1 + ALTERNATIVES]],
     )
+
+
+def about_unkept_caps(providers: Iterable[str]) -> list[str]:
+    """A warning for each of them at which only the server can end a bill."""
+    return [
+        f"a machine at {name} cannot end itself: while the server is off or offline, it bills on past any cap"
+        for name in providers
+        if PROVIDERS[name].is_cloud and not PROVIDERS[name].ends_itself
+    ]
 
 
 def _choice(work: Work, placed: Placement) -> Choice:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from flash.common.settings import Settings
 from flash.core.accounts import OPERATORS
@@ -13,6 +13,10 @@ from flash.core.errors import FlashError
 from flash.core.machines import Offer
 
 MachineStatus = Literal["starting", "running", "failed", "ending"]
+# Where a rented container's sshd listens.
+SSH_PORT = 22
+# The Unix time at which a machine that has not yet heard from the server reaches its run's cap.
+END_BY_VARIABLE = "FLASH_END_BY"
 
 
 class ProviderError(FlashError):
@@ -39,6 +43,8 @@ class OfferQuery:
     disk_gb: int = 0
     spot: bool = False
     """Whether interruptible machines may be offered too."""
+    hosts: tuple[str, ...] = ()
+    """The spec's `gpu.hosts`."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,15 @@ class LaunchRequest:
     command: Sequence[str]
     """It replaces the image's entry point. A provider without containers uses neither."""
     org: str = OPERATORS
+    has_sshd: bool = False
+    """The command starts one, so the container's SSH_PORT must be open to the internet."""
+
+
+class SshAddress(NamedTuple):
+    """Where a container's SSH_PORT is reached from outside."""
+
+    host: str
+    port: int
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,7 @@ class Machine:
     """What it costs in this state. Where the listing does not say, its offer's price is billed."""
     created_at: datetime | None = None
     detail: str = ""
+    ssh_address: SshAddress | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +124,10 @@ class ProviderCapabilities:
     """It mounts the folder FLASH_<NAME>_MODELS, if that is set."""
     has_fixed_disks: bool = False
     """A machine comes with its offer's whole disk, whatever size is requested."""
+    exposes_ssh: bool = False
+    """It heeds `LaunchRequest.has_sshd` and lists `Machine.ssh_address`, so it needs no FLASH_PUBLIC_URL."""
+    is_dialled: bool = False
+    """Its machines always reach the server through an SSH forward."""
 
 
 class Provider(ABC):

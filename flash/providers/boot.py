@@ -8,8 +8,9 @@ from flash import __version__
 from flash.common.settings import Settings
 from flash.providers.self_termination import machine_keys
 
-# CUDA 13.0, Python 3.12 and the GPU lock's torch. Its tag follows the lock's vLLM.
-VLLM_IMAGE = "vllm/vllm-openai:v0.26.0"
+VLLM_VERSION = "0.26.0"  # The GPU lock's.
+# CUDA 13.0, Python 3.12 and the GPU lock's torch.
+VLLM_IMAGE = f"vllm/vllm-openai:v{VLLM_VERSION}"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -48,6 +49,7 @@ def start(api: str, token: str) -> None:
     try:
         if not START.exists():
             install(call("GET", api + "build", token))
+        signal.alarm(0)
         os.execl(START, START)
     except Exception as error:
         lines = getattr(error, "output", b"").decode(errors="replace").splitlines()[-12:] or [repr(error)]
@@ -58,6 +60,9 @@ def start(api: str, token: str) -> None:
 
 
 if __name__ == "__main__":
+    if end_by := env.get("FLASH_END_BY"):  # The run's cap.
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(1))
+        signal.alarm(max(1, int(int(end_by) - time.time())))
     try:
         start(env["FLASH_API_URL"].rstrip("/") + "/v1/worker/", env["FLASH_WORKER_TOKEN"])
     except SystemExit:  # The server is away or has no use for this machine.

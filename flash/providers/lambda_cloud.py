@@ -10,6 +10,7 @@ from pydantic import AliasPath, BaseModel, Field
 from flash.common.settings import Settings
 from flash.core.machines import Offer
 from flash.providers.base import (
+    SSH_PORT,
     DeclinedError,
     LaunchRequest,
     Machine,
@@ -18,6 +19,7 @@ from flash.providers.base import (
     OfferQuery,
     ProviderCapabilities,
     ProviderError,
+    SshAddress,
 )
 from flash.providers.cloud_api import CloudApi, CloudResponse, variable, well_formed
 
@@ -33,8 +35,10 @@ if ! command -v nvidia-container-runtime-hook >/dev/null; then
   apt-get update && apt-get install -y nvidia-container-toolkit && systemctl restart docker
 fi
 for _ in 1 2 3; do docker pull -- {image} && break; sleep 10; done
-{run}
+{free_port}{run}
 """
+# Lambda's firewall opens no other port, and its rules are the whole account's. So the VM's own sshd gives way.
+_FREE_SSH_PORT = "systemctl disable --now ssh.socket\nsystemctl disable --now ssh.service\n"
 
 
 class _Named(BaseModel):
@@ -60,6 +64,7 @@ class _Instance(BaseModel):
     id: str
     name: str | None = None
     status: str
+    ip: str | None = None
     instance_type: _Priced | None = None
 
 
@@ -73,7 +78,7 @@ class Lambda(CloudApi):
     name = "lambda"
     title = "Lambda"
     default_url = "https://cloud.lambda.ai/api/v1"
-    capabilities = ProviderCapabilities(has_fixed_disks=True)
+    capabilities = ProviderCapabilities(has_fixed_disks=True, exposes_ssh=True)
     billing_seconds = 60
     rate_limits: ClassVar = {"any": (1, 1), "list": (1, 2), "launch": (1, 12)}
     ssh_key = ""
@@ -129,6 +134,7 @@ class Lambda(CloudApi):
                 _STATES.get(instance.status, "starting"),
                 instance.instance_type.price_cents_per_hour / 100 if instance.instance_type else None,
                 detail=f"the instance is {instance.status}",
+                ssh_address=SshAddress(instance.ip, SSH_PORT) if instance.ip else None,
             )
             for instance in self._read(list[_Instance], self._call("list", "GET", "/instances"), "data")
             if instance.status not in _GONE
@@ -176,6 +182,8 @@ def _error(body: dict[str, Any]) -> dict[str, Any]:
 def _user_data(request: LaunchRequest, variables: Mapping[str, str]) -> str:
     """Docker takes the values from its own environment: arguments would show them, and --env-file has no quoting."""
     run = ["docker", "run", "--detach", "--init", "--gpus=all", "--shm-size=32g", f"--entrypoint={request.command[0]}"]
+    run += [f"--publish={SSH_PORT}:{SSH_PORT}"] if request.has_sshd else []
     run += [*(f"--env={name}" for name in variables), "--", request.image, *request.command[1:]]
     exports = "\n".join(f"export {shlex.quote(f'{name}={value}')}" for name, value in variables.items())
-    return _SCRIPT.format(exports=exports, image=shlex.quote(request.image), run=shlex.join(run))
+    free_port = _FREE_SSH_PORT if request.has_sshd else ""
+    return _SCRIPT.format(exports=exports, image=shlex.quote(request.image), free_port=free_port, run=shlex.join(run))

@@ -9,13 +9,16 @@ from pydantic import AliasPath, BaseModel, Field
 from flash.core.machines import Offer
 from flash.plan.gpus import CUDA_VERSION
 from flash.providers.base import (
+    SSH_PORT,
     DeclinedError,
     LaunchRequest,
     Machine,
     MachineStatus,
     NoCapacityError,
     OfferQuery,
+    ProviderCapabilities,
     ProviderError,
+    SshAddress,
 )
 from flash.providers.cloud_api import CloudApi, CloudResponse, MachineKey, well_formed
 
@@ -37,6 +40,13 @@ class _CatalogGpu(BaseModel):
     availability: str
 
 
+class _Port(BaseModel):
+    private: int
+    public: int
+    ip: str
+    type: str
+
+
 class _Pod(BaseModel):
     id: str
     name: str | None = None
@@ -44,6 +54,7 @@ class _Pod(BaseModel):
     cost: float | None = None
     disk: float | None = None
     created_at: datetime | None = Field(None, alias="createdAt")
+    ports: list[object] | None = Field(None, validation_alias=AliasPath("runtime", "ports"))
 
 
 class _Paging(BaseModel):
@@ -62,6 +73,7 @@ class RunPod(CloudApi):
     name = "runpod"
     title = "RunPod"
     default_url = "https://api.runpod.io/v2"
+    capabilities = ProviderCapabilities(exposes_ssh=True)
     machine_key = MachineKey("RUNPOD_POD_ID", "RUNPOD_API_KEY", "/pods/{}")
     # Within the documented 3,000 calls an hour and 50,000 a day.
     rate_limits: ClassVar = {"any": (50, 60), "list": (5, 10)}
@@ -96,7 +108,8 @@ class RunPod(CloudApi):
             "env": self._variables(request),
             "entrypoint": list(request.command[:1]),
             "cmd": list(request.command[1:]),
-            "ports": [],
+            # RunPod's own SSH proxy only gives a terminal, so the port is opened on the pod's public address.
+            "ports": [f"{SSH_PORT}/tcp"] if request.has_sshd else [],
         }
         self._read(_Pod, self._call("launch", "POST", "/pods", request, json=pod))
 
@@ -143,4 +156,6 @@ def _machine(pod: _Pod) -> Machine:
         hourly_usd = 0.0
     created_at = pod.created_at and pod.created_at.replace(tzinfo=pod.created_at.tzinfo or UTC)
     state = _STATES.get(pod.status, "starting")
-    return Machine(pod.name or "", pod.id, state, hourly_usd, created_at, f"the pod's status is {pod.status}")
+    ports = [port for port in well_formed(_Port, pod.ports or ()) if (port.private, port.type) == (SSH_PORT, "tcp")]
+    address = SshAddress(ports[0].ip, ports[0].public) if ports else None
+    return Machine(pod.name or "", pod.id, state, hourly_usd, created_at, f"the pod's status is {pod.status}", address)

@@ -5,18 +5,21 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
 
 from flash.core.machines import Offer
 from flash.plan.gpus import CUDA_VERSION, provider_ids
 from flash.providers.base import (
+    SSH_PORT,
     DeclinedError,
     LaunchRequest,
     Machine,
     MachineStatus,
     NoCapacityError,
     OfferQuery,
+    ProviderCapabilities,
     ProviderError,
+    SshAddress,
 )
 from flash.providers.cloud_api import CloudApi, CloudResponse, MachineKey, well_formed
 
@@ -42,6 +45,10 @@ class _Ask(BaseModel):
     min_bid: float | None = None
 
 
+class _Binding(BaseModel):
+    port: int = Field(alias="HostPort")
+
+
 class _Instance(BaseModel):
     id: int
     label: str | None = None
@@ -51,6 +58,8 @@ class _Instance(BaseModel):
     dph_base: float | None = None
     dph_total: float | None = None
     start_date: float | None = None
+    public_ipaddr: str | None = None
+    ssh_bindings: list[object] | None = Field(None, validation_alias=AliasPath("ports", f"{SSH_PORT}/tcp"))
 
 
 class _Instances(BaseModel):
@@ -68,6 +77,7 @@ class Vast(CloudApi):
     name = "vast"
     title = "Vast"
     default_url = "https://console.vast.ai/api"
+    capabilities = ProviderCapabilities(exposes_ssh=True)
     machine_key = MachineKey("CONTAINER_ID", "CONTAINER_API_KEY", "/v0/instances/{}/")
     rate_limits: ClassVar = {"offers": (10, 60), "launch": (1, 4.5), "list": (1, 1), "terminate": (1, 3)}
 
@@ -80,12 +90,14 @@ class Vast(CloudApi):
 
     def launch(self, request: LaunchRequest) -> None:
         ask, _, bid = request.offer.key.partition("@")
+        # Vast's own `ssh` runtype would bring its own host key, which could not be pinned.
+        ports = {f"-p {SSH_PORT}:{SSH_PORT}": "1"} if request.has_sshd else {}
         contract = {
             "client_id": "me",
             "label": request.name,
             "image": request.image,
             "disk": max(request.disk_gb, SMALLEST_DISK_GB),
-            "env": self._variables(request),
+            "env": self._variables(request) | ports,
             "runtype": "args",
             "onstart": request.command[0],  # With this runtype it is the entry point.
             "args": list(request.command[1:]),
@@ -136,6 +148,7 @@ class Vast(CloudApi):
             "allocated_storage": disk_gb,
             "rentable": {"eq": True},
             "rented": {"eq": False},
+            "direct_port_count": {"gte": 1},
             "verified": {"eq": True},
             "reliability2": {"gte": 0.95},
             "duration": {"gte": 24 * 3600},
@@ -180,7 +193,10 @@ class Vast(CloudApi):
 def _machine(instance: _Instance) -> Machine:
     state, detail = _state(instance)
     created_at = datetime.fromtimestamp(instance.start_date, UTC) if instance.start_date else None
-    return Machine(instance.label or "", str(instance.id), state, _hourly_usd(instance), created_at, detail)
+    bindings = well_formed(_Binding, instance.ssh_bindings or ())
+    host = (instance.public_ipaddr or "").strip()
+    address = SshAddress(host, bindings[0].port) if host and bindings else None
+    return Machine(instance.label or "", str(instance.id), state, _hourly_usd(instance), created_at, detail, address)
 
 
 def _state(instance: _Instance) -> tuple[MachineStatus, str]:

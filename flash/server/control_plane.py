@@ -14,6 +14,7 @@ from flash.common.settings import Settings
 from flash.core.accounts import OPERATORS
 from flash.core.machines import PROVIDERS
 from flash.providers.base import Provider
+from flash.providers.ssh.forwards import Forwards
 from flash.server.db.columns import now
 from flash.server.db.engine import for_reading
 from flash.server.db.tables.runs import PlaneRow
@@ -49,6 +50,7 @@ class ControlPlane:
     shared: bool = False
     """Whether its users are other than the owner of its machine."""
     stopping: threading.Event = field(default_factory=threading.Event)
+    forwards: Forwards = field(default_factory=lambda: Forwards(now))
 
     @cached_property
     def sessions(self) -> sessionmaker[Session]:

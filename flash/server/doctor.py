@@ -29,7 +29,7 @@ def examine(plane: ControlPlane, org: str, asked: Examination) -> Checkup:
     needed: list[str] = [*((spec and spec.gpu.named_providers) or plane.default_providers)]
     if org == OPERATORS:
         with ThreadPoolExecutor(len(PROVIDERS)) as threads:
-            checks = list(threads.map(lambda name: _check_provider(plane, name, needed, bool(spec)), PROVIDERS))
+            checks = list(threads.map(lambda name: _check_provider(plane, name, needed, spec), PROVIDERS))
     else:  # Others learn nothing of the operator's machines, and cannot use up a cloud's rate limit.
         checks = [_check_offered(plane, name) for name in dict.fromkeys([*plane.providers, *needed])]
     # What would stop a run is asked of the code that stops it, so that the two cannot disagree.
@@ -50,16 +50,19 @@ def _check_offered(plane: ControlPlane, name: str) -> Check:
     return Check(subject=name, status="failed", detail="this server does not offer it", advice="ask its operator")
 
 
-def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], for_a_spec: bool) -> Check:
+def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], spec: RunSpec | None) -> Check:
     provider = plane.providers.get(name)
     if provider is None:
         cause = plane.unconfigured.get(name, "it is not set up")
         untouched = name not in needed and "is not set" in cause
         advice = "set it where the server starts" if "is not set" in cause else "mend that where the server starts"
         return Check(subject=name, status="off" if untouched else "failed", detail=cause, advice=advice)
+    hosts = tuple(spec.gpu.hosts or ()) if spec else ()
+    if provider_class(name).capabilities.is_dialled and not hosts:
+        return Check(subject=name, status="off", detail="no host is named", advice="check a spec with `gpu.hosts`")
     try:
         machines = provider.machines()
-        offers = provider.offers(OfferQuery(COUNTS))
+        offers = provider.offers(OfferQuery(COUNTS, hosts=hosts))
     except Exception as error:  # One provider's fault must not hide the others' lines.
         declined = isinstance(error, DeclinedError)
         advice = "check its key and account" if declined else "check that it is up, and that the server can reach it"
@@ -72,7 +75,7 @@ def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], for_a
     accepted = "key accepted, " if isinstance(provider, CloudApi) else ""
     detail = f"{accepted}{seen}, {counted(len(ours), 'open machine')}"
     if capabilities.has_members:
-        return _check_members(plane, name, detail, used=name in needed, needed=for_a_spec and list(needed) == [name])
+        return _check_members(plane, name, detail, used=name in needed, needed=bool(spec) and list(needed) == [name])
     if not offers:
         return Check(subject=name, status="warning", detail=detail, advice="runs wait until it has a machine")
     if unknown := {one.gpu for one in offers} - {*GPUS, CPU}:

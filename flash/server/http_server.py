@@ -22,6 +22,7 @@ from flash.common.settings import Settings, load_settings
 from flash.common.tunnel import MESSAGE_BYTES
 from flash.core.errors import FlashError
 from flash.server.api.app import create_app
+from flash.server.api.errors import error_response
 from flash.server.control_plane import ControlPlane
 from flash.server.logs import set_up_logs
 from flash.server.reconciler.leader_election import lead
@@ -32,6 +33,7 @@ THREADS = 200
 # How long requests that are under way get at a shutdown.
 DRAIN_SECONDS = 5
 SHARED_DRAIN_SECONDS = 20
+_WORKER_ROUTES = "/v1/worker/"
 _WS: Final = "websockets-sansio"
 
 logger = logging.getLogger(__name__)
@@ -56,7 +58,10 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
 
     def serve_on(self, listener: socket.socket) -> None:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each small answer waits 40 ms.
+        forwarded = socket.create_server(("127.0.0.1", 0))
+        self._plane.forwards.port = forwarded.getsockname()[1]
+        for one in (listener, forwarded):
+            one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each small answer waits 40 ms.
         for number in (signal.SIGTERM, signal.SIGINT):  # Uvicorn raises the signal again when it has stopped.
             signal.signal(number, self.handle_exit)
         gc.freeze()  # Or every full collection would walk the libraries, and hold up all requests meanwhile.
@@ -67,7 +72,7 @@ class HttpServer(uvicorn.Server):
         if self._idle_seconds:
             threading.Thread(target=self._exit_when_idle, args=[self._idle_seconds], daemon=True).start()
         try:
-            self.run([listener])
+            self.run([listener, forwarded])
         finally:
             self._plane.stopping.set()
             leader.join()
@@ -88,6 +93,9 @@ class HttpServer(uvicorn.Server):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._busy_at = time.monotonic()
+        is_forwarded = scope.get("server") == ("127.0.0.1", self._plane.forwards.port)
+        if is_forwarded and not scope["path"].startswith(_WORKER_ROUTES):
+            return await error_response("not_found", "a forward reaches only the worker's routes")(scope, receive, send)
         given = set(scope)
         if scope["type"] == "lifespan":
             anyio.to_thread.current_default_thread_limiter().total_tokens = THREADS

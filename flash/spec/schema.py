@@ -240,6 +240,9 @@ class TrainSpec(Table):
         return None if is_checkpoint_ref(self.init_from_adapter or "") else self.init_from_adapter
 
 
+HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}$")]
+
+
 class GpuSpec(Table):
     """`[gpu]`: the machine and its caps."""
 
@@ -247,6 +250,8 @@ class GpuSpec(Table):
     """Unset, [the server's](settings.md#default-providers), which is `local` on your own machine."""
     providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
     """In place of `provider`; the best offer of any is taken."""
+    hosts: Annotated[list[HostName], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
+    """For [`ssh`](../operations/own-machines.md#ssh): machines of your own, by their names in OpenSSH's config."""
     type: Annotated[list[Name], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
     """GPU classes from `flash gpus`. Unset, any."""
     count: int = Field(default=1, ge=1, le=8)

@@ -345,6 +345,8 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
 def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
     if gpu.provider and gpu.providers and gpu.providers != [gpu.provider]:
         yield "gpu.providers", "cannot be set with `provider`; keep one of them"
+    if "ssh" in gpu.named_providers and not gpu.hosts:
+        yield "gpu.hosts", "is needed for the provider `ssh`: the machines' names in OpenSSH's config"
 
 
 def _wandb_problems(wandb: WandbSpec) -> Iterator[Problem]:

@@ -1,8 +1,11 @@
 """`python -m flash.worker FOLDER`: runs the attempt of FLASH_WORKER_TOKEN for the control plane at FLASH_API_URL."""
 
+import math
 import os
 import sys
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +17,12 @@ from flash.core.errors import FlashError
 from flash.core.events import Ended
 from flash.core.states import Reason
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
-from flash.providers.base import ProviderError
+from flash.providers.base import END_BY_VARIABLE, ProviderError
 from flash.providers.host.gpus import is_old_driver, read_gpus
 from flash.providers.host.isolation import PRIVATE_FOLDER, erase_variables, hide_process
 from flash.providers.self_termination import Rental, take_rental
 from flash.worker.attempt import AttemptRunner
+from flash.worker.offline import MachineDeadline, OfflineClient
 from flash.worker.warm_machine import WarmMachineLoop
 
 # How long the control plane gets to terminate a rented machine whose attempt is over.
@@ -31,14 +35,19 @@ def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> No
     variables = dict(os.environ)
     token = variables.pop("FLASH_WORKER_TOKEN", None)
     rental = take_rental(variables)
+    end_by = variables.pop(END_BY_VARIABLE, None)
     erase_variables(os.environ.keys() - variables.keys())
     if PRIVATE_FOLDER in variables:
         hide_process()
     align_proxy_variables()
+    deadline = MachineDeadline(int(end_by) - time.time() if end_by else math.inf)
+    client = partial(OfflineClient, deadline=deadline) if end_by else WorkerClient
     try:
-        _work(token, rental, patience)
-        if rental and rental.can_end:
-            time.sleep(grace)
+        # Any other machine costs the same whether or not its worker waits, so that keeps its checkpoints.
+        with deadline.enforced() if rental and rental.can_end else nullcontext():
+            _work(token, rental, partial(client, patience=patience))
+            if rental and rental.can_end:
+                time.sleep(grace)
     except FlashError as error:
         sys.exit(f"flash worker: {error}")
     finally:
@@ -49,11 +58,11 @@ def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> No
                 print(f"flash worker: this machine could not terminate itself: {error}", file=sys.stderr)
 
 
-def _work(token: str | None, rental: Rental | None, patience: float) -> None:
+def _work(token: str | None, rental: Rental | None, client: Callable[[str, str], WorkerClient]) -> None:
     settings = load_settings()
     if not token or not settings.api_url or len(sys.argv) != 2:
         raise FlashError("usage: FLASH_API_URL=... FLASH_WORKER_TOKEN=... python -m flash.worker FOLDER")
-    connect = partial(WorkerClient, settings.api_url, patience=patience)
+    connect = partial(client, settings.api_url)
     workspace = Workspace(Path(sys.argv[1]).resolve())
     # RunPod starts a command again when it dies. A second worker would number its events from 0, and be misheard.
     if rental and workspace.assignment.exists():

@@ -15,7 +15,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from flash.client.worker import WorkerClient
+from flash.client.worker import PATIENCE_SECONDS, WorkerClient
 from flash.common.retries import Outage
 from flash.common.secrets import WANDB_KEY
 from flash.common.workspace import Workspace
@@ -39,6 +39,7 @@ from flash.core.states import Reason
 from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignment, JobKind
 from flash.train.exits import ending_of_full_disk, is_full_disk
 from flash.worker.compile_cache import CompileCache
+from flash.worker.offline import OfflineClient
 from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 from flash.worker.wandb_logger import WandbLogger
@@ -107,6 +108,8 @@ class AttemptRunner:
         self._stall_seconds = stall_seconds
         self._make_room = make_room
         self._outbox = Outbox(client)
+        self._offline = client if isinstance(client, OfflineClient) else None
+        self._kept_cap: Reason | None = None
         self._cache = CompileCache(client, workspace.cache, lambda text: self._emit(Log(level="detail", text=text)))
         self._to_upload: SimpleQueue[Saved | Judged | Evaluated | Predicted | None] = SimpleQueue()
         self._user_paths: dict[str, str] = {}
@@ -193,10 +196,12 @@ class AttemptRunner:
             while not trainer.is_over() and time.monotonic() <= self._killed_at + KILL_SECONDS:
                 if self._has_finished(uploading) and (failure := uploading.result()):
                     return failure
-                self._supervise(trainer, self._outbox.orders)
+                self._supervise(trainer, self._orders())
         finally:
             trainer.kill()
         ending = self._ending or trainer.cause_of_death()
+        if self._kept_cap and ending.reason is Reason.CANCELLED:
+            return Ended(reason=self._kept_cap, message="its worker did so while the server was away")
         if ending.reason is Reason.TRAINER_CRASHED and shutil.disk_usage(self._workspace.root).free < FULL_DISK_BYTES:
             return ending_of_full_disk(f"the trainer ran ({ending.message})")
         return ending
@@ -214,6 +219,13 @@ class AttemptRunner:
             if self._outbox.orders.stop or time.monotonic() > deadline:
                 return None
         return job.result()
+
+    def _orders(self) -> ReportReply:
+        """The control plane's, or the one that it would give for a cap if it were there."""
+        orders = self._outbox.orders
+        if self._offline and not orders.stop:
+            self._kept_cap = self._kept_cap or self._offline.cap_to_keep()
+        return ReportReply(stop=True, finish_step=True) if self._kept_cap and not orders.stop else orders
 
     def _supervise(self, trainer: TrainerProcess, orders: ReportReply) -> None:
         now = time.monotonic()
@@ -238,6 +250,8 @@ class AttemptRunner:
         return self._saved_step < self._last_step and waited <= STOP_SECONDS
 
     def _on_event(self, event: Event) -> None:
+        if self._offline:
+            self._offline.observe(event)
         if isinstance(event, Ended):
             self._ending = self._ending or event
             return
@@ -284,7 +298,8 @@ class AttemptRunner:
 
     def _store(self, file: Path, digest: str) -> None:
         """On a disk of its own, a worker trains on while an operator makes room. It holds up no cancel for that."""
-        outage = Outage(LOCAL_DISK_FULL_SECONDS if self._client.is_nearby else self._client.patience)
+        patience = min(self._client.patience, PATIENCE_SECONDS)
+        outage = Outage(LOCAL_DISK_FULL_SECONDS if self._client.is_nearby else patience)
         while True:
             try:
                 return self._client.upload(file, digest)

@@ -115,7 +115,7 @@ class TestTheRoute:
 
     def test_it_fails_in_the_words_that_refuse_the_run(self, tmp_path, cloud, monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        world = self.world(tmp_path, cloud, public_url=None)
+        world = self.world(tmp_path, cloud, public_url="http://localhost:8080")
         failed = self.ask(world, provider="vast")
         assert list(failed) == ["workers' URL", "workers' model"]
         submission = {"spec": QWEN | {"gpu": {"provider": "vast"}}, "package": world.package}

@@ -45,7 +45,6 @@ def refuse(request):
 @pytest.mark.parametrize(
     ("url", "answer", "cause"),
     [
-        (None, refuse, "FLASH_PUBLIC_URL is not set"),
         ("http://localhost:8080", refuse, "is a loopback address"),
         ("http://192.168.1.4", refuse, "is a private address"),
         ("http://[fd00::1]:80", refuse, "is a private address"),
@@ -62,11 +61,11 @@ def test_a_url_that_does_not_lead_to_this_server_is_refused_for_a_cloud(tmp_path
 
 
 def test_of_the_default_providers_those_that_cannot_serve_are_left_out(tmp_path):
-    world = world_with(tmp_path, refuse, None)
+    world = world_with(tmp_path, refuse, "http://localhost:8080")
     run = world.start()
     assert "runpod is left out: workers could not reach" in world.get(run, "/logs")["logs"]
     world.plane.providers["local"].stock = []
-    assert "FLASH_PUBLIC_URL is not set" in world.submit(model=MODEL).json()["detail"]
+    assert "is a loopback address" in world.submit(model=MODEL).json()["detail"]
 
 
 def test_the_url_is_tried_again_before_renting(tmp_path):

@@ -82,6 +82,8 @@ def test_under_faults_and_restarts_nothing_is_left_or_rented_twice_and_the_ledge
         "interruption",
         "runpod knowable",
         "kept in vain",
+        "forward cut",
+        "heard after ten minutes",
     ]
     assert any(name.endswith("handed over") for name in +figures)
     assert [name for name in met if not figures[name]] == []

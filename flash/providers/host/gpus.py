@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import psutil
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,9 +15,14 @@ from flash.plan.gpus import DRIVER_VERSION, identify
 from flash.providers.base import NoCapacityError, ProviderError
 
 _QUERY = ("--query-gpu=index,uuid,memory.total,driver_version,mig.mode.current,name", "--format=csv,noheader,nounits")
+_LIST = ("-L",)
+SMI_QUERIES = (_QUERY, _LIST)
 _SLICE = re.compile(r"MIG (\S*?(\d+)gb\S*) +Device +\d+: \(UUID: (MIG-[^)]+)\)")
 # A MIG slice is named for a round number that is a little above what it has.
 _SLICE_SHARE = 0.95
+
+NvidiaSmi = Callable[[tuple[str, ...]], subprocess.CompletedProcess[str] | None]
+"""Answers one of SMI_QUERIES, or gives None where there is no driver."""
 
 
 class InstalledGpu(BaseModel):
@@ -57,10 +62,14 @@ def installed_gpus() -> list[InstalledGpu]:
 
 def read_gpus() -> list[InstalledGpu]:
     """The same, but a driver that is there and broken is an error."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return gpus_in(_run_nvidia_smi, os.environ.get("CUDA_VISIBLE_DEVICES"), host_memory_gib())
+
+
+def gpus_in(smi: NvidiaSmi, visible: str | None, memory_gib: float) -> list[InstalledGpu]:
+    """Those of any computer, from its nvidia-smi, its CUDA_VISIBLE_DEVICES and its RAM."""
     if visible in ("", "-1"):
         return []
-    gpus = [gpu for line in _ask(*_QUERY).splitlines() for gpu in _parse(line)]
+    gpus = [gpu for line in _ask(smi, _QUERY).splitlines() for gpu in _parse(line, smi, memory_gib)]
     if visible is None:
         return gpus
     chosen: list[InstalledGpu] = []
@@ -122,30 +131,36 @@ def host_memory_gib() -> float:
     return round(psutil.virtual_memory().total / 2**30, 1)
 
 
-def _parse(line: str) -> list[InstalledGpu]:
+def _parse(line: str, smi: NvidiaSmi, host_gib: float) -> list[InstalledGpu]:
     fields = [field.strip() for field in line.split(",", 5)]
     if len(fields) != 6 or not fields[0].isdecimal():
         return []  # Warnings come among the rows.
     index, uuid, mib, driver, mig, name = fields
     # A GPU that shares the computer's memory reports none of its own.
-    memory = round(int(mib) / 1024, 2) if mib.isdecimal() and int(mib) else host_memory_gib()
+    memory = round(int(mib) / 1024, 2) if mib.isdecimal() and int(mib) else host_gib
     gpu = InstalledGpu(index=int(index), uuid=uuid, name=name, memory_gib=memory, driver=driver)
     if mig != "Enabled":
         return [gpu]
-    listing = _ask("-L").partition(uuid)[2].partition("\nGPU ")[0]
+    listing = _ask(smi, _LIST).partition(uuid)[2].partition("\nGPU ")[0]
     return [
         gpu.model_copy(update={"uuid": own, "name": f"{name} MIG {profile}", "memory_gib": int(gb) * _SLICE_SHARE})
         for profile, gb, own in _SLICE.findall(listing)
     ]
 
 
-def _ask(*arguments: str) -> str:
+def _run_nvidia_smi(arguments: tuple[str, ...]) -> subprocess.CompletedProcess[str] | None:
     try:
-        answer = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60, check=False)
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60, check=False)
     except FileNotFoundError:
-        return ""
+        return None
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProviderError(f"nvidia-smi failed: {first_line(error)}") from None
+
+
+def _ask(smi: NvidiaSmi, arguments: tuple[str, ...]) -> str:
+    answer = smi(arguments)
+    if answer is None:
+        return ""
     if answer.returncode and "GPU-" not in answer.stdout:  # With one broken GPU, it still lists the others.
         words = " ".join((answer.stdout + answer.stderr).split()) or f"status {answer.returncode}"
         raise ProviderError(f"nvidia-smi failed: {words}")

@@ -52,7 +52,9 @@ class Demand:
 
     @property
     def query(self) -> OfferQuery:
-        return OfferQuery(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), self.spec.gpu.spot)
+        gpu = self.spec.gpu
+        counts = tuple(wanted_counts(self.spec))
+        return OfferQuery(counts, disk_gb(self.spec, self.profile), gpu.spot, hosts=tuple(gpu.hosts or ()))
 
     def takes(self, offer: Offer) -> bool:
         """A run that has had a GPU, or could rent one, waits for it rather than crawl on a pool's CPU."""

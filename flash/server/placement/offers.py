@@ -29,8 +29,9 @@ def known_offers(plane: ControlPlane, spec: JobSpec, provider_names: Sequence[st
         if listed := listed_offers(name):
             offers += listed
         elif name in plane.providers:
+            query = OfferQuery(tuple(wanted_counts(spec)), hosts=tuple(spec.gpu.hosts or ()))
             try:
-                offers += usable(plane.providers[name].offers(OfferQuery(tuple(wanted_counts(spec)))), device)
+                offers += usable(plane.providers[name].offers(query), device)
             except ProviderError:
                 continue  # A run waits for it, and says why.
     return offers

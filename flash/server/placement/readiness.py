@@ -16,6 +16,7 @@ from flash.providers.registry import provider_class
 from flash.server.control_plane import ControlPlane
 from flash.server.outbound import client_for
 from flash.server.placement import hub
+from flash.server.placement.forwarding import is_on_this_machine, rents_with_sshd
 from flash.spec.jobs import InferenceSpec, JobSpec
 from flash.spec.schema import RunSpec
 
@@ -89,11 +90,13 @@ def unseen_folders(plane: ControlPlane, provider: str, models: Models) -> list[s
 
 
 def _url_obstacle(plane: ControlPlane, provider: str) -> str | None:
+    if rents_with_sshd(plane, provider):
+        return None
     url = plane.url_for(provider)
     is_set = bool(plane.settings.public_url)
     reach = reach_of(url)
     if PROVIDERS[provider].is_cloud:
-        if reach == "public" or _is_on_this_machine(plane, provider):
+        if reach == "public" or is_on_this_machine(plane, provider):
             return _probe(plane, url) if is_set else None
     # A container shares the server's network, a pool dials in, and a name inside a cluster need not resolve here.
     elif not provider_class(provider).capabilities.in_cluster or is_set or reach != "loopback":
@@ -104,7 +107,7 @@ def _url_obstacle(plane: ControlPlane, provider: str) -> str | None:
 
 def _is_out_of_reach(plane: ControlPlane, provider: str, url: str) -> bool:
     """By its name alone: the server calls no host that a spec chooses."""
-    if _is_on_this_machine(plane, provider):
+    if is_on_this_machine(plane, provider):
         return False
     if PROVIDERS[provider].is_cloud:
         return reach_of(url) != "public"
@@ -114,7 +117,7 @@ def _is_out_of_reach(plane: ControlPlane, provider: str, url: str) -> bool:
 def _sees(plane: ControlPlane, provider: str, folder: str) -> bool:
     """On a shared server, a spec can name no file of the operator's, except under a folder that is offered for it."""
     runs_processes = provider_class(provider).capabilities.runs_processes
-    if not plane.shared and (runs_processes or _is_on_this_machine(plane, provider)):
+    if not plane.shared and (runs_processes or is_on_this_machine(plane, provider)):
         return True
     mounted = getattr(plane.providers.get(provider), "models", None)
     return bool(mounted and PurePath(os.path.normpath(folder)).is_relative_to(mounted))
@@ -132,11 +135,6 @@ def _probe(plane: ControlPlane, url: str) -> str | None:
     if isinstance(body, dict) and body.get("plane") == plane.id:
         return None
     return f"FLASH_PUBLIC_URL: what answers at {url} (with status {answer.status_code}) is not this server"
-
-
-def _is_on_this_machine(plane: ControlPlane, provider: str) -> bool:
-    """Whether the provider is a stand-in whose API, and so whose machines, are on loopback."""
-    return reach_of(getattr(plane.providers.get(provider), "url", "")) == "loopback"
 
 
 def _hub_obstacle(plane: ControlPlane, key: str, model: str, revision: str | None, token: str | None) -> str | None:

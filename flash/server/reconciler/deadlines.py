@@ -1,5 +1,6 @@
 """Ends attempts that miss their heartbeats, ignore a cancel, or reach a cap or a budget. It calls no provider."""
 
+import math
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import LIVE, OPEN, AttemptRow, MachineRow, RunRow, lock_run
 from flash.server.periodic import IntervalTimer, contained
+from flash.server.placement.forwarding import is_forwarded
 from flash.server.runs import history, lifecycle
 
 # A gap between two steps that is longer than this means that the server was down, or the laptop asleep.
@@ -24,6 +26,10 @@ ABSENCE = timedelta(seconds=30)
 STEPS_AHEAD = 1.5
 # How long a cancelled run's worker gets to upload its last checkpoint and end.
 CANCEL_SECONDS = 900
+# How long a machine may stay out of the forward's reach while its provider answers. Its worker trains on meanwhile.
+CUT_SECONDS = 1800
+# How long a worker that passed its cap out of the server's hearing gets to hand over what it has.
+HAND_OVER_SECONDS = 600
 # The longest between two looks at an attempt, and between two at the organisations' budgets.
 LONGEST_CHECK_SECONDS = 300
 BUDGET_SECONDS = 5
@@ -98,6 +104,8 @@ class Deadlines:
         if spent_at and attempt.machine.hourly_usd:
             left = (spent_at - now).total_seconds() - attempt.machine.billing_seconds
             limits.append(_Limit(left - END_SECONDS, SAVE_SECONDS, Reason.OVER_BUDGET))
+        if grace := self._hand_over_seconds(attempt, now):
+            limits = [one if one.left > 0 else _Limit(grace, math.inf, one.cap) for one in limits]
         endings = [_enforce(session, attempt, limit, now) for limit in sorted(limits)]
         if ending := next(filter(None, endings), None) or self._silence(attempt, now) or self._overdue(attempt, now):
             reason, message = ending
@@ -106,7 +114,7 @@ class Deadlines:
         # Half of the time to a cap, since the steps may slow down meanwhile.
         waits = [(one.left - (0 if attempt.stop_asked_at else _ahead(attempt, one))) / 2 for one in limits]
         timeouts = provider_class(attempt.machine.provider).timeouts
-        quiet = timeouts.heartbeat - self._unheard(attempt, now)
+        quiet = self._silence_left(attempt, now)
         if quiet < 0:
             quiet = timeouts.boot - (now - attempt.started_at).total_seconds()
         waits += [CANCEL_SECONDS - self._stopping(attempt, now), quiet]
@@ -118,8 +126,33 @@ class Deadlines:
         asked_at = None if attempt.cap else attempt.stop_asked_at
         return (now - max(asked_at, self._listening_since)).total_seconds() if asked_at else 0
 
-    def _unheard(self, attempt: AttemptRow, now: datetime) -> float:
-        return (now - max(attempt.heard_at, self._listening_since)).total_seconds()
+    def _audible(self, machine: MachineRow) -> tuple[bool, datetime]:
+        """Whether its worker can be heard, and since when that, or else that it cannot, has been known."""
+        if not is_forwarded(machine):
+            return True, self._listening_since
+        forwards = self._plane.forwards
+        status = forwards.statuses.get(machine.name)
+        if status and status.is_up:
+            return True, max(self._listening_since, status.since)
+        return False, max(self._listening_since, forwards.offline_at.get(machine.provider, self._listening_since))
+
+    def _silence_left(self, attempt: AttemptRow, now: datetime) -> float:
+        is_audible, since = self._audible(attempt.machine)
+        allowed = provider_class(attempt.machine.provider).timeouts.heartbeat if is_audible else CUT_SECONDS
+        return allowed - (now - max(attempt.heard_at, since)).total_seconds()
+
+    def _hand_over_seconds(self, attempt: AttemptRow, now: datetime) -> float:
+        """What is left of them. Such a worker has stopped by itself, and ending it would lose its checkpoints."""
+        until = attempt.offline_until
+        if until is None:
+            return 0
+        is_audible, since = self._audible(attempt.machine)
+        is_free = not attempt.machine.hourly_usd
+        if not is_audible and (is_free or attempt.machine.problem):  # It costs nothing, or could not be ended anyway.
+            return HAND_OVER_SECONDS
+        if since < until - timedelta(seconds=SAVE_SECONDS if is_free else 0):  # The cap can still be kept.
+            return 0
+        return max(HAND_OVER_SECONDS - (now - since).total_seconds(), 0)
 
     def _overdue(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
         if self._stopping(attempt, now) <= CANCEL_SECONDS:
@@ -128,8 +161,12 @@ class Deadlines:
 
     def _silence(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
         allowed = provider_class(attempt.machine.provider).timeouts
-        if self._unheard(attempt, now) <= allowed.heartbeat:
+        if self._silence_left(attempt, now) >= 0:
             return None
+        status = self._plane.forwards.statuses.get(attempt.machine.name)
+        if status and not status.is_up:
+            reason = Reason.WORKER_LOST if attempt.state is AttemptState.RUNNING else Reason.LAUNCH_FAILED
+            return reason, f"its machine could not be reached by SSH for {duration(CUT_SECONDS)}: {status.fault}"
         if attempt.state is AttemptState.RUNNING:
             return Reason.WORKER_LOST, "its worker stopped reporting"
         if (now - attempt.started_at).total_seconds() > allowed.boot:

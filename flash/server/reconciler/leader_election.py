@@ -79,6 +79,7 @@ def lead(plane: ControlPlane, stop: threading.Event) -> None:
             threads = Reconciler(plane).start(term)  # A new one: another may have led meanwhile.
         elif term and not leads:
             logger.warning("this replica has lost the lease")
+            plane.forwards.close()  # The next leader dials the machines.
             term.set()
             term = None
         LEADING.set(leads)

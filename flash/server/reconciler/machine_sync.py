@@ -14,9 +14,11 @@ from flash.core.states import AttemptState, MachineState, Reason
 from flash.providers.base import Machine, Provider
 from flash.providers.registry import provider_class
 from flash.server.billing import ledger
+from flash.server.billing.offline import date_own_ending
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import KEPT, LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
 from flash.server.periodic import IntervalTimer, contained
+from flash.server.placement.forwarding import keep_forwards
 from flash.server.runs import history, lifecycle, warm_pool
 
 SWEEP_SECONDS = 600
@@ -65,6 +67,7 @@ class MachineSync:
                 else:
                     self._missing(session, machine, now)
                 machine.attempt.check_at = None  # Its rate may have changed.
+        keep_forwards(self._plane, self._provider.name, listed)
         orphans = [one for one in listed if one.name.startswith(prefix) and one.name not in known]
         self._has_orphans = bool(orphans)
         return [one for one in orphans if one.state != "ending"]
@@ -107,6 +110,7 @@ class MachineSync:
             return self._interval.has_passed(self._timeouts.poll_interval) or bool(session.scalar(unsteady))
 
     def _note_failure(self, error: Exception) -> None:
+        self._plane.forwards.offline_at[self._provider.name] = self._plane.clock()
         if self._interval.back_off() == 1:
             logger.warning("could not list the machines of %s: %s", self._provider.name, error)
         problem = f"{self._provider.name} does not list its machines: {first_line(error)}"
@@ -116,6 +120,7 @@ class MachineSync:
     def _missing(self, session: Session, machine: MachineRow, now: datetime) -> None:
         attempt = machine.attempt
         machine.problem = None
+        date_own_ending(machine, now)
         since = machine.missing_since = machine.missing_since or now
         if attempt.state is AttemptState.RUNNING and self._timeouts.recheck:
             since = max(since, attempt.heard_at)  # A worker that reports has a machine, whatever the listing says.
@@ -132,6 +137,7 @@ class MachineSync:
             lifecycle.end_attempt(session, attempt, reason, message, now)
         warm_pool.evict(session, machine, "it is no longer listed")
         machine.state = MachineState.GONE
+        machine.ssh_client_key = None
         machine.reason = attempt.reason
         machine.ended_at = now
         machine.cost_usd = ledger.bill(machine, now).cost_usd

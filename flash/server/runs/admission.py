@@ -13,6 +13,7 @@ from flash.core.ids import is_local
 from flash.core.machines import Placement
 from flash.core.wire import EnvironmentVersion
 from flash.core.wording import counted
+from flash.plan.quote import about_unkept_caps
 from flash.server.artifacts import references
 from flash.server.artifacts.environments import find_environment
 from flash.server.billing.quotas import Quota
@@ -74,7 +75,8 @@ def usable_providers(plane: ControlPlane, demand: Demand, models: Models, quota:
         if not affordable:
             raise InputError(demand.shortfall(placements)[1])
         _require_quota(replace(quota, gpus=0, hourly_usd=0), affordable)  # Its other runs will end.
-    return ready, [f"{name} is left out: {some[0]}" for name, some in found.items() if some]
+    left_out = [f"{name} is left out: {some[0]}" for name, some in found.items() if some]
+    return ready, left_out + (about_unkept_caps(ready) if is_choosing else [])  # A quote warns of those it names.
 
 
 def _require_quota(quota: Quota, placements: list[Placement]) -> None:

@@ -78,7 +78,7 @@ def end_attempt(
         reason = attempt.cap
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}"
         message += f"; it can be resumed from {origin}" if can_resume else ""
-    elif reason is Reason.COST_CAP:  # The trainer has kept it, and says what its teacher would have cost.
+    elif reason in (Reason.COST_CAP, Reason.TIME_CAP, Reason.OVER_BUDGET):  # The trainer or the worker has kept it.
         message = f"the run was stopped to keep {name_cap(caps_of(run, now), reason)}: {message}"
     attempt.state = AttemptState.ENDED
     attempt.reason = reason

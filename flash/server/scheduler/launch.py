@@ -9,15 +9,18 @@ from flash.core.errors import DiskFullError, FlashError, InputError, first_line
 from flash.core.machines import PROVIDERS, Offer, Placement
 from flash.core.states import AttemptState, MachineState, Reason
 from flash.core.wire import JobKind
-from flash.core.wording import dollars
-from flash.providers.base import DeclinedError, LaunchRequest, NoCapacityError, Provider
+from flash.core.wording import dollars, duration
+from flash.providers.base import END_BY_VARIABLE, DeclinedError, LaunchRequest, NoCapacityError, Provider
 from flash.providers.boot import boot
+from flash.providers.registry import provider_class
 from flash.server.accounts.keys import find_org
 from flash.server.billing import ledger
 from flash.server.billing.caps import caps_of
+from flash.server.billing.offline import limits_of
 from flash.server.billing.quotas import Quota
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import MachineRow, RunRow, lock_machine
+from flash.server.placement.forwarding import add_sshd, rents_with_sshd
 from flash.server.placement.offers import device_on
 from flash.server.placement.readiness import model_obstacles, obstacles
 from flash.server.runs import history, lifecycle
@@ -97,6 +100,10 @@ def announce(session: Session, machine: MachineRow, now: datetime, origin: str =
     caps = caps_of(run, now).describe()
     if caps and run.kind is not JobKind.SERVING:
         history.log(session, run, "info", f"Caps: {caps}")
+    if machine.ssh_host_key and PROVIDERS[machine.provider].ends_itself and run.kind is not JobKind.SERVING:
+        lasts = duration(limits_of(session, machine.attempt, now).seconds)
+        text = f"If the server is away, the machine trains on, and ends itself in {lasts} with all that it still holds"
+        history.log(session, run, "info", text)
 
 
 def _commit(plane: ControlPlane, provider: Provider, queued: QueuedRun, placement: Placement) -> LaunchRequest | None:
@@ -120,7 +127,10 @@ def _commit(plane: ControlPlane, provider: Provider, queued: QueuedRun, placemen
             "FLASH_WORKER_TOKEN": lifecycle.start_attempt(session, run, machine, now),
             "FLASH_DEVICE": device_on(offer, run.device),
         }
-    return LaunchRequest(name, offer, placement.disk_gb, variables, start.image, start.command, org=queued.org)
+        if PROVIDERS[provider.name].is_cloud or provider_class(provider.name).capabilities.is_dialled:
+            variables[END_BY_VARIABLE] = str(int(now.timestamp() + limits_of(session, machine.attempt, now).seconds))
+        request = LaunchRequest(name, offer, placement.disk_gb, variables, start.image, start.command, org=queued.org)
+        return add_sshd(plane, machine, request) if rents_with_sshd(plane, provider.name) else request
 
 
 def _record(plane: ControlPlane, request: LaunchRequest, error: str | None) -> None:

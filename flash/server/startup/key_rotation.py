@@ -9,7 +9,7 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.engine import is_sqlite
 from flash.server.db.tables.deployments import DeploymentRow
 from flash.server.db.tables.pool import PoolMachineRow
-from flash.server.db.tables.runs import PlaneRow, RunRow, SecretRow
+from flash.server.db.tables.runs import MachineRow, PlaneRow, RunRow, SecretRow
 from flash.server.storage.encryption import SealedError
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ def reencrypt(plane: ControlPlane, strict: bool) -> None:
             run.hf_token = run.hf_token and vault.renew(run.hf_token)
         for deployed in session.scalars(select(DeploymentRow).where(DeploymentRow.hf_token.is_not(None))).all():
             deployed.hf_token = deployed.hf_token and vault.renew(deployed.hf_token)
+        for rented in session.scalars(select(MachineRow).where(MachineRow.ssh_client_key.is_not(None))).all():
+            rented.ssh_client_key = rented.ssh_client_key and vault.renew(rented.ssh_client_key)
         for machine in session.scalars(select(PoolMachineRow)).all():
             if machine.variables:
                 machine.variables = {name: vault.renew(value) for name, value in machine.variables.items()}

@@ -7,6 +7,7 @@ from flash.common.settings import Settings
 from flash.core.errors import FlashError, StorageError, did_you_mean, first_line
 from flash.core.machines import PROVIDERS
 from flash.providers.registry import configure_all, provider_class
+from flash.providers.ssh.provider import SshProvider
 from flash.server.control_plane import ControlPlane
 from flash.server.db.engine import migrate, open_postgres, open_sqlite
 from flash.server.pool.provider import PoolProvider
@@ -37,6 +38,12 @@ def open_plane(settings: Settings, url: str, api_key: str, shared: bool, new_sec
         unconfigured[name] = (
             f"it runs users' code on the server's own host, and FLASH_HOST_PROVIDERS is not set to `{name}`"
         )
+    # Its users must not send the operator's SSH keys to hosts of their own choice.
+    if shared and isinstance(ssh := providers.get(SshProvider.name), SshProvider):
+        ssh.only_declared_hosts = True
+        if not settings.ssh_config:
+            del providers[ssh.name]
+            unconfigured[ssh.name] = "FLASH_SSH_CONFIG is not set"
     # A cloud's key in somebody's shell must not start a bill.
     unasked = [name for name in providers if name not in HOST_PROVIDERS and not PROVIDERS[name].is_opt_in]
     usual = unasked if shared else ["local"]

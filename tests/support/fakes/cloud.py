@@ -83,6 +83,8 @@ class FakeMachine:
     starts: int = 0
     foreign: bool = False
     twin: bool = False
+    public_ssh: tuple[str, int] | None = None
+    """Where the internet reaches its container's port 22, if that was asked for."""
     extra: dict = field(default_factory=dict, repr=False)
 
     @property
@@ -101,7 +103,7 @@ class FakeCloud:
     page_size = 1000
     billing_seconds = 1
     # Subclasses set: name, provider_class, base (the URL's path), routes [(method, pattern, kind, handler's name)],
-    # limits {kind or "any": (calls, seconds)}, and the statuses `booting` and `running`.
+    # limits {kind or "any": (calls, seconds)}, and the statuses `booting` and `running`, and first_ip.
 
     def __init__(self, clock=None, seed=0, faults=None):
         self.clock = clock or Clock()
@@ -240,6 +242,14 @@ class FakeCloud:
         if not twin and self.strikes("duplicate_name"):
             self.create(name, cards_usd, disk_usd, twin=True, **more)
         return machine
+
+    def public_ip(self, machine):
+        """From the range that is kept for examples. Only the tests' own network namespaces have it."""
+        return f"192.0.2.{self.first_ip + self.machines.index(machine) % 50}"
+
+    def map_ssh_port(self, machine):
+        """Containers share their host's address, so the port outside is another."""
+        machine.public_ssh = (self.public_ip(machine), 40_000 + self.machines.index(machine))
 
     def make_foreign(self, name):
         with self.lock:

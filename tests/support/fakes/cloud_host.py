@@ -22,6 +22,7 @@ STAND_INS = {
     "docker": 'if [ "$1" = run ]; then shift; printf "%s\\0" "$@" > docker-run; /usr/bin/env -0 > docker-env; fi',
     "nvidia-smi": 'echo "0, GPU-0, 81559, {driver}, Disabled, NVIDIA H100 80GB HBM3"',
     "nvidia-container-runtime-hook": "",
+    "systemctl": "",
 }
 
 
@@ -83,6 +84,10 @@ class Host:
         )
         return arguments, dict(line.split("=", 1) for line in exported)
 
+    def confined(self, machine, command):
+        """The command as it is run. Here a machine shares this computer's network."""
+        return command
+
     def _start(self, machine):
         home = self.home(machine)
         command = machine.command
@@ -97,7 +102,7 @@ class Host:
         }
         with (home / "output").open("ab") as output:
             self.processes[machine.id] = subprocess.Popen(
-                command,
+                self.confined(machine, command),
                 env=image | machine.variables | self.variables,
                 cwd=home,
                 stdin=subprocess.DEVNULL,

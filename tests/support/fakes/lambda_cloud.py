@@ -35,6 +35,7 @@ class FakeLambda(FakeCloud):
     name = "lambda"
     provider_class = Lambda
     base = "/api/v1"
+    first_ip = 100
     booting = "booting"
     running = "active"
     billing_seconds = 60
@@ -112,6 +113,10 @@ class FakeLambda(FakeCloud):
         machine.variables = {value: exported[value] for name, _, value in options if name == "--env"}
         machine.image, *rest = arguments[split + 1 :]
         machine.command = [*(value for name, _, value in options if name == "--entrypoint"), *rest]
+        if ("--publish", "=", "22:22") in options:  # The firewall opens no other port, and the VM's sshd has this one.
+            before = machine.request["user_data"].partition("docker run")[0]
+            assert all(f"systemctl disable --now {unit}\n" in before for unit in ("ssh.socket", "ssh.service"))
+            machine.public_ssh = (self.public_ip(machine), 22)
         super().start_worker(machine, when)
 
     def run_user_data(self, machine):
@@ -141,6 +146,7 @@ class FakeLambda(FakeCloud):
             "id": machine.id,
             **({"name": machine.name} if machine.name else {}),
             "status": final if machine.gone_at else machine.status,
+            **({"ip": self.public_ip(machine)} if machine.status == "active" else {}),
             "region": {"name": machine.request.get("region_name", "us-east-1"), "description": ""},
             "instance_type": self._type(machine.request.get("instance_type_name", "gpu_1x_a10")),
             "tags": [],

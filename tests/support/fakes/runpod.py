@@ -34,6 +34,7 @@ class FakeRunPod(FakeCloud):
     name = "runpod"
     provider_class = RunPod
     base = "/v2"
+    first_ip = 50
     booting = "PROVISIONING"
     running = "RUNNING"
     limits: ClassVar = {"any": (60, 60)}
@@ -104,6 +105,8 @@ class FakeRunPod(FakeCloud):
 
     def start_worker(self, machine, when):
         machine.variables = machine.request["env"] | {"RUNPOD_POD_ID": machine.id, "RUNPOD_API_KEY": machine.own_key}
+        if "22/tcp" in machine.request.get("ports", ()):
+            self.map_ssh_port(machine)
         super().start_worker(machine, when)
 
     def list(self, request):
@@ -142,6 +145,9 @@ class FakeRunPod(FakeCloud):
 
     def _pod(self, machine):
         status = "TERMINATED" if machine.gone_at else machine.status
+        ports = [{"private": 19123, "public": 60001, "type": "http", "ip": "100.65.0.1"}]  # RunPod's web terminal.
+        if machine.public_ssh:
+            ports.append({"private": 22, "public": machine.public_ssh[1], "type": "tcp", "ip": machine.public_ssh[0]})
         return {
             "id": machine.id,
             "name": machine.name,
@@ -152,7 +158,7 @@ class FakeRunPod(FakeCloud):
             "cost": machine.cards_usd,
             "cudaVersion": "13.0",
             "createdAt": datetime.fromtimestamp(machine.created_at, UTC).isoformat().replace("+00:00", "Z"),
-            "runtime": {"uptime": 1, "ports": []} if status == "RUNNING" else None,
+            "runtime": {"uptime": 1, "ports": ports} if status == "RUNNING" else None,
         }
 
     def new_id(self):

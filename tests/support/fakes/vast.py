@@ -21,6 +21,7 @@ HOSTS = {
     115: ("RTX 4090", 1, 24564, 0.24, {"duration": 900.0}),
     116: ("RTX 4090", 3, 24564, 1.10, {}),
     117: ("RTX 4090", 2, 24564, 0.85, {}),
+    118: ("RTX 4090", 1, 24564, 0.25, {"direct_port_count": 0}),
     120: ("A100 SXM4", 1, 40960, 0.66, {}),
     121: ("A100 SXM4", 1, 81920, 1.70, {}),
     130: ("H100 SXM", 1, 81559, 2.40, {}),
@@ -43,6 +44,7 @@ class FakeVast(FakeCloud):
     name = "vast"
     provider_class = Vast
     base = "/api"
+    first_ip = 150
     booting = "loading"
     running = "running"
     page_size = 25
@@ -72,7 +74,7 @@ class FakeVast(FakeCloud):
             **{"disk_space": 900.0, "cuda_max_good": 13.0, "bw_nvlink": 0.0, "reliability2": 0.99, "duration": 3e6},
             **{"dph_base": usd, "dph_total": usd + disk_gb * STORAGE_USD_PER_GB_MONTH / 720, "min_bid": usd / 2},
             **{"storage_cost": STORAGE_USD_PER_GB_MONTH, "inet_up_cost": 0.004, "inet_down_cost": 0.003},
-            **{"rentable": True, "rented": False, "verified": True, "datacenter": False},
+            **{"rentable": True, "rented": False, "verified": True, "datacenter": False, "direct_port_count": 99},
             **differences,
         }
 
@@ -133,7 +135,10 @@ class FakeVast(FakeCloud):
         return httpx.Response(200, json={"success": not outbid, "new_contract": int(machine.id)})
 
     def start_worker(self, machine, when):
-        machine.variables = machine.request["env"] | {"CONTAINER_ID": machine.id, "CONTAINER_API_KEY": machine.own_key}
+        env = {name: value for name, value in machine.request["env"].items() if not name.startswith("-p ")}
+        if "-p 22:22" in machine.request["env"]:
+            self.map_ssh_port(machine)
+        machine.variables = env | {"CONTAINER_ID": machine.id, "CONTAINER_API_KEY": machine.own_key}
         super().start_worker(machine, when)
 
     def list(self, request):
@@ -148,7 +153,11 @@ class FakeVast(FakeCloud):
         return httpx.Response(200, json={"success": True, "instances": [self._instance(one) for one in page], **paging})
 
     def _instance(self, machine):
+        is_mapped = machine.public_ssh and machine.status == "running"
+        bindings = [{"HostIp": ip, "HostPort": str(machine.public_ssh[1])} for ip in ("0.0.0.0", "::") if is_mapped]
         return {
+            "public_ipaddr": self.public_ip(machine),
+            **({"ports": {"22/tcp": bindings}} if bindings else {}),
             "id": int(machine.id),
             "label": machine.name,
             "machine_id": machine.extra.get("host"),

@@ -1,6 +1,6 @@
-"""Runs on the three fake clouds, under faults and server restarts, on a simulated clock.
+"""Runs on the three fake clouds, under faults, server restarts and cut SSH forwards, on a simulated clock.
 
-The reconciler, the database and the providers are the real ones. Only the workers and the clouds are played.
+The reconciler, the database and the providers are the real ones. Only the workers, the clouds and SSH are played.
 """
 
 import math
@@ -15,7 +15,7 @@ import pytest
 
 from flash.common.settings import Settings
 from flash.core.errors import ConflictError, RefusedError
-from flash.core.events import Report
+from flash.core.events import LONGEST_OFFLINE_SECONDS, Report
 from flash.core.wire import HANDOVER_SECONDS
 from flash.server.accounts.keys import hash_token
 from flash.server.api.auth import WorkerAuth
@@ -23,7 +23,9 @@ from flash.server.api.routers.worker import NextAttemptAuth, get_assignment
 from flash.server.reconciler.loop import Reconciler
 from flash.server.runs.report_batcher import ReportBatcher
 from flash.worker.__main__ import GRACE_SECONDS, PATIENCE_SECONDS
+from flash.worker.offline import AWAY_SECONDS
 from tests.support.fakes.cloud import ROUGH, Clock
+from tests.support.fakes.forwards import FakeForwards
 from tests.support.fakes.lambda_cloud import FakeLambda
 from tests.support.fakes.runpod import FakeRunPod
 from tests.support.fakes.vast import FakeVast
@@ -37,6 +39,9 @@ FAULTS = ROUGH | {"late_listing": 0.1, "duplicate_name": 0.05, "stuck": 0.02}
 # The chance that the server dies just before, and just after, a call of each kind.
 CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
 OUTAGE = 0.004
+# The chance that a machine's forward is cut in a tick, and for how long.
+CUT = 0.015
+CUT_SECONDS = (5, 40, 400, 900, 2500)
 # The second organisation's limit, so that its runs queue for each other's machines.
 MOST_GPUS = 2
 LONGEST_SECONDS = 12 * 3600
@@ -100,12 +105,14 @@ class Worker:
         self._simulation = simulation
         self._cloud = cloud
         self.machine = machine
+        self._cut_until = 0
         self._can_stay = simulation.random.random() < 0.85  # The others make no offer to.
         self._begin(machine.variables["FLASH_WORKER_TOKEN"])
 
     def _begin(self, token):
         self._token = token
         self._step = None
+        self._end_at = None
         self._sent = 0
         self._next_token = None
         self._heard_at = self._stepped_at = self._simulation.clock.now
@@ -115,14 +122,15 @@ class Worker:
     def act(self):
         simulation = self._simulation
         now = self._simulation.clock.now
+        is_connected = simulation.reconciler and self._has_route(now)
         if self._next_token and simulation.random.random() < 0.01:
             simulation.happened["worker died while kept"] += 1
             self._cloud.worker_exited(self.machine)
-        elif simulation.reconciler and self._next_token:
+        elif is_connected and self._next_token:
             self._poll(simulation.plane, now)
         elif now - self._heard_at > self._patience:
             self._give_up()
-        elif simulation.reconciler and not self._done:
+        elif is_connected and not self._done:
             try:
                 self._report(simulation.plane, now)
             except RefusedError:
@@ -131,6 +139,26 @@ class Worker:
                 assert len([one for one in simulation.ours() if one.name == self.machine.name]) > 1
                 self._give_up()
             self._heard_at = now
+
+    def _has_route(self, now):
+        simulation = self._simulation
+        if not self.machine.public_ssh:
+            return True
+        if now >= self._cut_until and not simulation.is_calm and simulation.random.random() < CUT:
+            self._cut_until = now + simulation.random.choice(CUT_SECONDS)
+            simulation.happened["forward cut"] += 1
+        is_up = simulation.plane.forwards.dial(self.machine, is_cut=now < self._cut_until)
+        simulation.happened["heard after ten minutes"] += is_up and now - self._heard_at > PATIENCE_SECONDS
+        return is_up
+
+    def _keep_cap(self, machine, when):
+        """At its very moment, as the worker's timer does."""
+        if self._end_at is None or when < self._end_at or not machine.working:
+            return
+        if when < self._heard_at + AWAY_SECONDS:
+            return self._cloud.schedule(machine, self._heard_at + AWAY_SECONDS, self._keep_cap)
+        self._simulation.happened["ended itself at its cap"] += 1
+        self._cloud.destroy(machine, when)
 
     def _poll(self, plane, now):
         simulation = self._simulation
@@ -183,8 +211,14 @@ class Worker:
                 if self._can_stay and reason == "completed":
                     self._next_token = token
                     self._patience = HANDOVER_SECONDS
-        self._stop = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events)).stop
+        reply = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events, wants_limits=True))
+        self._stop = reply.stop
         self._sent += len(events)
+        self._end_at = None if self._done else now + reply.limits.seconds
+        if not self._done:
+            self._patience = LONGEST_OFFLINE_SECONDS
+            if self._cloud.name != "lambda":
+                self._cloud.schedule(self.machine, max(self._end_at, now), self._keep_cap)
 
     def _mishap(self):
         reasons = [None, "trainer_killed", "out_of_memory", "bad_input"]
@@ -215,7 +249,8 @@ class Simulation:
         self.longest_kept = {}
         """The run of each machine that was handed over, and how long each run's may be kept."""
         options = {"clock": lambda: datetime.fromtimestamp(self.clock.now, UTC)}
-        options["settings"] = Settings(public_url="https://plane.example.com", worker_image="image")
+        self.is_calm = False
+        options["settings"] = Settings(public_url="https://plane.example.com" if seed % 5 == 4 else None, worker_image="image")
         self.world = World(folder, *(Tap(self, cloud) for cloud in self.clouds), **options)
         self.users = self.world, self.world.tenant("limited", max_gpus=MOST_GPUS)
         for cloud in self.clouds:
@@ -238,7 +273,7 @@ class Simulation:
 
     def _tick(self, calm=False):
         self.clock.sleep(TICK_SECONDS * self.random.uniform(0.5, 1.5))
-        self._calm = calm
+        self.is_calm = calm
         if not self.reconciler and self.clock.now >= self._back_at:
             self._restart()
         for cloud in self.clouds:
@@ -259,11 +294,12 @@ class Simulation:
                 self._back_at = self.clock.now + self.random.choice([1, 1, 20, 200, 900])
 
     def _restart(self):
-        self.plane = replace(self.world.plane, providers={cloud.name: Tap(self, cloud) for cloud in self.clouds})
+        providers = {cloud.name: Tap(self, cloud) for cloud in self.clouds}
+        self.plane = replace(self.world.plane, providers=providers, forwards=FakeForwards(self.world.plane.clock))
         self.reconciler = Reconciler(self.plane)
 
     def maybe_crash(self, when, kind):
-        if not self._calm and self.random.random() < CRASHES[kind]:
+        if not self.is_calm and self.random.random() < CRASHES[kind]:
             self.happened[f"crash {when} {kind}"] += 1
             raise Crash
 
@@ -278,7 +314,7 @@ class Simulation:
             run = user.start(**gpu)
             self.runs[run] = user.user
             self.longest_kept[run] = max(gpu.get("keep_seconds", 0), HANDOVER_SECONDS)
-        elif self.runs and not self._calm and random.random() < 0.015:
+        elif self.runs and not self.is_calm and random.random() < 0.015:
             run, user = random.choice([*self.runs.items()])
             if user.post(f"/runs/{run}/cancel").is_success and random.random() < 0.6:
                 assert user.post(f"/runs/{run}/resume").is_success

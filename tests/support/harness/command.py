@@ -20,6 +20,7 @@ SMOL = os.environ.get("FLASH_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 class Flash:
     def __init__(self, data_dir, **variables):
         self.data_dir = data_dir
+        self.program = [sys.executable, "-m", "flash"]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FLASH_")}
         self.variables = inherited | {"FLASH_DATA_DIR": str(data_dir), "FLASH_DEVICE": "cpu"} | variables
 
@@ -34,7 +35,7 @@ class Flash:
             self("server", "stop")
 
     def start(self, *arguments):
-        command = [sys.executable, "-m", "flash", *map(str, arguments)]
+        command = [*self.program, *map(str, arguments)]
         # A background job, as CI may be, would hand down an ignored Ctrl-C.
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

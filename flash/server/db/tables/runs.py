@@ -164,6 +164,8 @@ class AttemptRow(Base):
     """For a serving job: the replica to which its worker has last opened a tunnel."""
     stock_number: Mapped[int] = mapped_column(default=0, server_default="0")
     """For a serving job: the number of its last heartbeat."""
+    offline_until: Mapped[datetime | None]
+    """When it reaches the caps that its worker was last given, to keep while the server is away."""
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
@@ -203,6 +205,10 @@ class MachineRow(Base):
     """It is in the warm pool, waiting for another run. It is not ended until this is cleared."""
     next_token_hash: Mapped[str | None] = mapped_column(index=True)
     polled_at: Mapped[datetime | None]
+    ssh_client_key: Mapped[str | None]
+    """The private key, encrypted, with which the server dials it. It is dropped once the machine is gone."""
+    ssh_host_key: Mapped[str | None]
+    """The public key by which its sshd is known."""
 
     attempt: Mapped[AttemptRow] = relationship(back_populates="machine")
     charges: Mapped[list["ChargeRow"]] = relationship(

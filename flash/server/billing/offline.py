@@ -1,0 +1,57 @@
+"""The caps that a worker keeps by itself while the server is away."""
+
+from datetime import datetime, timedelta
+
+from sqlalchemy.orm import Session
+
+from flash.core.events import LONGEST_OFFLINE_SECONDS, OfflineLimits
+from flash.core.machines import PROVIDERS
+from flash.core.states import Reason
+from flash.core.wire import JobKind
+from flash.server.billing import ledger
+from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget
+from flash.server.billing.quotas import Quota
+from flash.server.db.tables.accounts import OrgRow
+from flash.server.db.tables.runs import AttemptRow, MachineRow
+
+
+def limits_of(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLimits:
+    """From now on. Its organisation's budget counts as if all of that one's machines went on too."""
+    machine = attempt.machine
+    rate = machine.hourly_usd
+    budget = Budget.of(attempt.run, now)
+    reserve = budget.reserve(rate)
+    limits = OfflineLimits(seconds=LONGEST_OFFLINE_SECONDS, cap=Reason.TIME_CAP, to_save=SAVE_SECONDS)
+    if room := budget.room(rate, machine.billing_seconds):
+        seconds = room.seconds + ledger.paid_ahead(machine, now) - reserve.to_end
+        limits = OfflineLimits(seconds=seconds, cap=room.cap, to_save=reserve.to_save)
+    org = session.get_one(OrgRow, attempt.run.org)
+    if rate and org.monthly_budget_usd is not None:
+        seconds = Quota.of(session, org, now).seconds_left() - machine.billing_seconds - END_SECONDS
+        if seconds < limits.seconds:
+            limits = OfflineLimits(seconds=seconds, cap=Reason.OVER_BUDGET, to_save=SAVE_SECONDS)
+    limits.seconds = min(limits.seconds, LONGEST_OFFLINE_SECONDS)
+    if rate and budget.caps.max_cost_usd:
+        fees = attempt.teacher_usd + attempt.judge_usd
+        limits.usd = budget.caps.max_cost_usd - budget.usd + fees - reserve.to_end * rate / 3600
+        limits.hourly_usd = rate
+    return limits
+
+
+def grant_limits(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLimits | None:
+    """None for a serving job, which is of no use without the server."""
+    if attempt.run.kind is JobKind.SERVING:
+        return None
+    limits = limits_of(session, attempt, now)
+    to_end = Budget.of(attempt.run, now).reserve(attempt.machine.hourly_usd).to_end
+    attempt.offline_until = now + timedelta(seconds=limits.seconds + to_end)
+    return limits
+
+
+def date_own_ending(machine: MachineRow, missed_at: datetime) -> None:
+    """A machine that was gone when the server came back had ended itself at its cap, if not before."""
+    until = machine.attempt.offline_until
+    if until and PROVIDERS[machine.provider].ends_itself and machine.attempt.heard_at < until:
+        for charge in machine.charges:
+            if charge.ended_at == missed_at:
+                charge.ended_at = max(charge.began_at, min(missed_at, until))

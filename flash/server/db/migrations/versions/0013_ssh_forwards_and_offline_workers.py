@@ -1,0 +1,14 @@
+"""The keys of a machine's SSH forward, and until when a worker may go on without the server."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0013"
+down_revision = "0011"
+
+
+def upgrade() -> None:
+    """Adds the columns."""
+    op.add_column("machines", sa.Column("ssh_client_key", sa.String))
+    op.add_column("machines", sa.Column("ssh_host_key", sa.String))
+    op.add_column("attempts", sa.Column("offline_until", sa.DateTime(timezone=True)))
