@@ -128,6 +128,7 @@ def _commit(plane: ControlPlane, provider: Provider, queued: QueuedRun, placemen
             "FLASH_DEVICE": device_on(offer, run.device),
         }
         if PROVIDERS[provider.name].is_cloud or provider_class(provider.name).capabilities.is_dialled:
+            session.flush()  # Which gives the new attempt its defaults.
             variables[END_BY_VARIABLE] = str(int(now.timestamp() + limits_of(session, machine.attempt, now).seconds))
         request = LaunchRequest(name, offer, placement.disk_gb, variables, start.image, start.command, org=queued.org)
         return add_sshd(plane, machine, request) if rents_with_sshd(plane, provider.name) else request
