@@ -250,7 +250,9 @@ class Simulation:
         """The run of each machine that was handed over, and how long each run's may be kept."""
         options = {"clock": lambda: datetime.fromtimestamp(self.clock.now, UTC)}
         self.is_calm = False
-        options["settings"] = Settings(public_url="https://plane.example.com" if seed % 5 == 4 else None, worker_image="image")
+        options["settings"] = Settings(
+            public_url="https://plane.example.com" if seed % 5 == 4 else None, worker_image="image"
+        )
         self.world = World(folder, *(Tap(self, cloud) for cloud in self.clouds), **options)
         self.users = self.world, self.world.tenant("limited", max_gpus=MOST_GPUS)
         for cloud in self.clouds:

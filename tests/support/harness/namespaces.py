@@ -110,10 +110,10 @@ class LoginHost:
             key = asyncssh.generate_private_key("ssh-ed25519")
             (folder / name).touch(0o600)
             key.write_private_key(folder / name)
-            key.write_public_key(folder / f"{name}.pub")
+            key.write_public_key(folder / f"{name}.public")
         given = " ".join(f'"{name}={value}"' for name, value in variables.items())
         (folder / "sshd_config").write_text(
-            f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host_key\nAuthorizedKeysFile {folder}/id.pub\n"
+            f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host_key\nAuthorizedKeysFile {folder}/id.public\n"
             f"StrictModes no\nPidFile none\nAuthenticationMethods publickey\nSetEnv {given}\n{options}\n"
         )
         sshd = [program("sshd"), "-D", "-e", "-f", folder / "sshd_config"]
@@ -138,7 +138,7 @@ class LoginHost:
 
     def config(self, name, address, port):
         known = self.folder / "known_hosts"
-        known.write_text(f"[{address}]:{port} {(self.folder / 'host_key.pub').read_text()}")
+        known.write_text(f"[{address}]:{port} {(self.folder / 'host_key.public').read_text()}")
         return (
             f"Host {name}\n  HostName {address}\n  Port {port}\n  User root\n  IdentityFile {self.folder}/id\n"
             f"  IdentityAgent none\n  UserKnownHostsFile {known}\n"

@@ -1,0 +1,136 @@
+"""What the server does for machines that it dials, and for workers that go on without it."""
+
+import time
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import select
+
+from flash.common.settings import Settings
+from flash.core.errors import InputError
+from flash.providers.base import DeclinedError, OfferQuery
+from flash.server.db.tables.runs import MachineRow
+from flash.server.startup.open_plane import open_plane
+from flash.spec.validation import parse_spec
+from tests.support.fakes.cloud import Clock
+from tests.support.fakes.forwards import FakeForwards
+from tests.support.fakes.lambda_cloud import FakeLambda
+from tests.support.fakes.runpod import FakeRunPod
+from tests.support.fakes.vast import FakeVast
+from tests.support.harness.control_plane import World, ended, report, stepped
+
+
+class Rented:
+    """A run on a fake cloud's machine, whose worker has reported through its forward."""
+
+    def __init__(self, folder, fake, public_url=None, **gpu):
+        self.clock = Clock(time.time())
+        self.cloud = fake(self.clock)
+        self.forwards = FakeForwards(lambda: self.world.now)
+        settings = Settings(public_url=public_url, worker_image=None)
+        self.world = World(folder, self.cloud.provider(), settings=settings, forwards=self.forwards)
+        self.run = self.world.start(provider=fake.name, **gpu)
+        self.wait(80)
+        (self.machine,) = self.cloud.machines
+        self.is_up = self.forwards.dial(self.machine)
+        self.worker = self.world.client(self.machine.variables["FLASH_WORKER_TOKEN"])
+        first = {"first": 0, "events": [], "wants_limits": True}
+        self.limits = self.worker.post("/worker/reports", json=first).json()["limits"]
+
+    def sleep(self, seconds):
+        self.clock.sleep(seconds)
+        self.world.now += timedelta(seconds=seconds)
+
+    def wait(self, seconds):
+        for _ in range(seconds // 20):
+            self.sleep(20)
+            self.world.tick()
+
+    @property
+    def status(self):
+        return self.world.get(self.run)
+
+
+@pytest.mark.parametrize("fake", [FakeRunPod, FakeLambda, FakeVast])
+def test_with_no_public_url_a_machine_is_dialled_with_keys_that_end_with_it(tmp_path, fake):
+    rented = Rented(tmp_path, fake)
+    assert rented.is_up and rented.machine.variables["FLASH_API_URL"] == "http://127.0.0.1:7433"
+    assert "PRIVATE KEY" not in rented.world.dump()
+    forwards = FakeForwards(rented.world.plane.clock)
+    rented.world.restart(forwards=forwards)
+    rented.wait(20)
+    assert forwards.dial(rented.machine)
+    report(rented.worker, ended("bad_input"))
+    rented.wait(80)
+    with rented.world.plane.reads.begin() as session:
+        assert (session.scalars(select(MachineRow.ssh_client_key)).all(), forwards.targets()) == ([None], {})
+
+
+def test_with_a_public_url_no_port_is_opened(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod, "https://plane.example.com")
+    assert not rented.machine.public_ssh and not any("SSHD" in name for name in rented.machine.variables)
+
+
+def test_a_cut_forward_is_waited_for_longer_than_a_silent_worker(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod)
+    rented.forwards.dial(rented.machine, is_cut=True)
+    rented.wait(1700)
+    assert rented.status["attempts"][0]["reason"] is None
+    rented.wait(140)
+    assert "could not be reached by SSH" in rented.status["attempts"][0]["message"]
+
+
+def test_a_server_without_a_network_gives_no_machine_up(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod)
+    rented.forwards.dial(rented.machine, is_cut=True)
+    rented.cloud.faults["unreachable"] = 1
+    rented.wait(2400)
+    rented.cloud.faults.clear()
+    rented.wait(320)
+    assert rented.forwards.dial(rented.machine) and report(rented.worker, stepped(1)).is_success
+    rented.wait(340)
+    assert rented.status["attempts"][0]["message"] == "its worker stopped reporting"
+
+
+def test_a_machine_that_ended_itself_overnight_is_charged_up_to_its_cap(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod, max_cost_usd=0.5)
+    rented.sleep(rented.limits["seconds"])
+    rented.cloud.destroy(rented.machine)
+    rented.sleep(8 * 3600)
+    rented.wait(100)
+    assert rented.status["reason"] == "cost_cap"
+    assert 0.49 < rented.status["cost_usd"] <= 0.5001
+
+
+@pytest.mark.parametrize("hands_over", [True, False])
+def test_a_machine_that_outlived_its_cap_may_hand_over_for_a_while(tmp_path, hands_over):
+    rented = Rented(tmp_path, FakeLambda, max_cost_usd=2)
+    rented.sleep(8 * 3600)
+    rented.wait(60)
+    assert report(rented.worker, stepped(1)).json()["stop"]
+    if hands_over:
+        report(rented.worker, ended("completed"), first=1)
+    rented.wait(80 if hands_over else 660)
+    assert (rented.status["reason"], rented.cloud.alive()) == ("completed" if hands_over else "cost_cap", [])
+
+
+def test_a_shared_server_logs_in_only_where_its_operator_says(tmp_path):
+    assert "ssh" not in open_plane(Settings(data_dir=tmp_path, ssh_config=None), "", "", shared=True).providers
+    (tmp_path / "config").write_text("Host lab *.example # other\n")
+    plane = open_plane(Settings(data_dir=tmp_path, ssh_config=tmp_path / "config"), "", "", shared=True)
+    plane.providers["ssh"]._ask_each = None  # Whatever goes wrong, nothing is dialled.
+    with pytest.raises(DeclinedError, match=r"has no Host a\.example, other"):
+        plane.providers["ssh"].offers(OfferQuery([1], hosts=("lab", "other", "a.example")))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cause"),
+    [
+        ({}, "is needed for the provider `ssh`"),
+        ({"hosts": ["-oProxyCommand=x"]}, "gpu.hosts"),
+        ({"hosts": "../a"}, "gpu"),
+    ],
+)
+def test_hosts_are_needed_and_are_plain_names(gpu, cause):
+    with pytest.raises(InputError, match=cause):
+        parse_spec({"model": "a/b", "environment": {"dataset": "rows.csv"}, "gpu": {"provider": "ssh"} | gpu})
