@@ -8,12 +8,14 @@ import subprocess
 import sys
 import venv
 from dataclasses import replace
+from pathlib import Path
 
 import asyncssh
 import httpx
 import psutil
 import pytest
 
+from flash.common.embedded_server import ServerFiles
 from flash.core.machines import CPU, Offer
 from flash.providers.base import DeclinedError, LaunchRequest, NoCapacityError, OfferQuery, ProviderError, SshAddress
 from flash.providers.ssh.provider import SshProvider
@@ -115,10 +117,11 @@ def test_another_key_is_refused_with_its_cause(lab, tmp_path, file, cause):
 def test_a_rented_machines_key_opens_its_forward_and_nothing_else(tmp_path):
     require_root()
     offer = Offer(provider="runpod", gpu=CPU, count=1, memory_gib=1)
-    request, keys = with_sshd(LaunchRequest("one", offer, 0, {}, "", ["sh", "-c", "env; sleep 600"]))
+    request, keys = with_sshd(LaunchRequest("one", offer, 0, {}, "", ["sh", "-c", "env; echo pid $$; exec sleep 600"]))
     _, others = with_sshd(request)
     inside = NetworkNamespace()
-    variables = {**request.variables, "PATH": f"{program('sshd').removesuffix('/sshd')}:/usr/bin:/bin"}
+    path = [str(Path(one).parent) for one in (program("sshd"), sys.executable)] + [os.defpath]
+    variables = {**request.variables, "PATH": os.pathsep.join(path)}
     command = [*inside.prefix, *with_sshds_accounts(tmp_path, request.command)]
     container = Container(tmp_path, command, variables | {"TMPDIR": str(tmp_path)})
 
@@ -157,7 +160,9 @@ def test_a_rented_machines_key_opens_its_forward_and_nothing_else(tmp_path):
         wait_until(lambda: "listening" in container.output)
         with socket.create_server(("127.0.0.1", 0)) as server:
             asyncio.run(dial(server.getsockname()[1]))
-        assert "FLASH_SSHD_HOST_KEY" not in container.output
+        assert "FLASH_SSHD_HOST_KEY" not in container.output and list(container.variables) == ["PATH"]
+        worker = psutil.Process(int(re.search(r"pid (\d+)", container.output)[1]))
+        assert worker.children() == []  # It kills them between two runs.
     finally:
         container.kill()
         inside.close()
@@ -175,7 +180,7 @@ def test_a_host_with_only_python_trains_and_its_forward_has_only_the_workers_rou
     with Flash(tmp_path / "data", FLASH_SSH_CONFIG=str(tmp_path / "config")) as flash:
         run = flash.train(spec, "--background", gpu__provider="ssh", gpu__hosts="lab")["id"]
         forward = wait_until(lambda: [one for folder in host.machines() if (one := folder / "forward").exists()])[0]
-        key = {"Authorization": f"Bearer {flash.json('server', 'start')['api_key']}"}
+        key = {"Authorization": f"Bearer {ServerFiles(flash.data_dir).read().api_key}"}
         with httpx.Client(transport=httpx.HTTPTransport(uds=str(forward.resolve())), headers=key) as through:
             paths = ["/v1/runs", "/v1/health", "/", "/v1/worker/%2e%2e/runs", "/v1/worker/assignment"]
             assert [through.get(f"http://127.0.0.1{path}").status_code for path in paths] == [404] * 4 + [401]

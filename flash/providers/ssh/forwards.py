@@ -25,6 +25,7 @@ CONNECTION_OPTIONS: dict[str, Any] = {
 _REDIAL = Backoff(first=0.5, longest=10, jitter=(0.5, 1))
 
 logger = logging.getLogger(__name__)
+asyncssh.set_log_level(logging.WARNING)  # It would log every channel.
 
 
 class ForwardTarget(Protocol):
@@ -92,7 +93,8 @@ class Forwards:
         since = last.since if last and last.is_up == is_up else self._clock()
         self.statuses[name] = ForwardStatus(is_up, since, fault)
         if not last or last.fault != fault:
-            logger.info("the SSH forward to %s is %s", name, "up" if is_up else f"down: {fault}")
+            level = logging.WARNING if last and last.is_up else logging.INFO  # A booting machine refuses at first.
+            logger.log(level, "the SSH forward to %s is %s", name, "up" if is_up else f"down: {fault}")
 
 
 def fault_of(error: Exception) -> str:

@@ -38,7 +38,9 @@ class SshHost:
                 f"{self.name}: its host key is unknown or has changed; check it with {by_hand}"
             ) from None
         except asyncssh.PermissionDenied:
-            advice = f"{by_hand} must work with no password, by a key file or ssh-agent"
+            advice = (
+                f"{by_hand} must work with no password, by a key file or by the ssh-agent that the server started with"
+            )
             raise DeclinedError(f"{self.name}: the login was refused; {advice}") from None
         except (ValueError, FileNotFoundError) as error:
             raise DeclinedError(f"{self.name}: its SSH config cannot be used: {fault_of(error)}") from None

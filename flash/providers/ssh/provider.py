@@ -5,6 +5,7 @@ import io
 import logging
 import shlex
 import subprocess
+import time
 import zipfile
 from collections.abc import Iterable
 from functools import cache
@@ -33,7 +34,7 @@ from flash.providers.base import (
 from flash.providers.boot import VLLM_VERSION
 from flash.providers.host.gpus import SMI_QUERIES, InstalledGpu, gpu_offers, gpus_in, is_old_driver, pick_gpus
 from flash.providers.ssh.event_loop import submit
-from flash.providers.ssh.hosts import HostTarget, HostUnreachableError, SshHost
+from flash.providers.ssh.hosts import CALL_SECONDS, HostTarget, HostUnreachableError, SshHost
 
 # The suffix of the record of a machine that was given up while its host could not be reached.
 _ABANDONED = ".abandoned"
@@ -148,8 +149,10 @@ class SshProvider(Provider):
                 continue
             if isinstance(answer, ProviderError):
                 listed.append(Machine(record.name, record.name, "running"))
-            else:
-                listed += [_Worker(**one).as_machine() for one in answer if one["name"] == record.name]
+            elif found := [_Worker(**one).as_machine() for one in answer if one["name"] == record.name]:
+                listed += found
+            elif time.time() - record.stat().st_mtime > 2 * CALL_SECONDS:  # Its launch never arrived.
+                record.unlink()
         if listed and _all_failed(answers):
             others = {folder.name for folder in self._records.glob("*/")} - answers.keys()
             if _all_failed(self._ask_each(others, "machines")):

@@ -14,7 +14,7 @@ from flash.providers.ssh.forwards import CONNECTION_OPTIONS
 # Where the worker finds the server, on its container's loopback.
 FORWARD_PORT = 7433
 # The script travels in a variable, since Vast leaves no room for it beside the worker's command.
-_START = 'echo "$FLASH_SSHD" | base64 -d | sh & unset FLASH_SSHD FLASH_SSHD_HOST_KEY FLASH_SSHD_CLIENT_KEY; exec "$@"'
+_START = 'eval "$(echo "$FLASH_SSHD" | base64 -d)"'
 
 
 @dataclass(frozen=True)
