@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from flash.common.redaction import masked_record
 from flash.common.secrets import find_secrets, mask
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError, InputError
+from flash.core.verdict import Outcome
 from flash.server.startup.key_rotation import reencrypt
 from flash.server.storage.encryption import Vault
 from tests.support.harness.control_plane import SPEC, World, cloud, ended, report, tar_gz
@@ -37,6 +39,11 @@ def test_masking_covers_quoted_forms_and_single_lines():
     text = f"abc abcdef {key!r} {json.dumps('pä/ss')} p%C3%A4%2Fss c2VjcmV0IGtleQ== }}"
     assert mask(text, ["abc", "abcdef", key, "pä/ss", ""]) == "*** *** '***' \"***\" *** *** }"
     assert mask("KEY abc", {"KEY": "abc"}) == "KEY ***"
+
+
+def test_a_placeholder_does_not_change_a_stored_answer():
+    outcome = Outcome(score=1, answer=f"the latest {VALUE}")
+    assert masked_record(outcome, ["test", VALUE]).answer == "the latest ***"
 
 
 def test_a_workspace_keeps_them_from_other_users(tmp_path):
@@ -78,7 +85,7 @@ def test_they_reach_only_the_worker_and_are_erased_when_the_run_is_done(tmp_path
 
 def with_a_secret(world):
     spec = SPEC | {"environment": {"id": "/env", "secrets": ["JUDGE"]}, "gpu": {"provider": "runpod"}}
-    body = {"spec": spec, "package": world.upload(tar_gz({"code/environment.py": b""})), "hf_token": "hf_own"}
+    body = {"spec": spec, "package": world.upload(tar_gz({"code/environment.py": b""})), "hf_token": "hf_own_token"}
     return world.user.post("/runs", json=body | {"runtime_secrets": {"JUDGE": VALUE}}).json()["id"]
 
 
@@ -86,7 +93,7 @@ def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_pat
     world = World(tmp_path, cloud())
     run = with_a_secret(world)
     worker = world.worker()
-    told = f"it is {VALUE} and hf_own"
+    told = f"it is {VALUE} and hf_own_token"
     outcome = {"score": 1, "answer": told, "messages": [{"role": "tool", "content": told}]}
     case = {"input": told, "expected": None, "before": outcome, "after": outcome}
     verdict = dict.fromkeys(["before", "after", "gain", "low", "high", "cases"], 2) | {
@@ -98,7 +105,7 @@ def test_they_are_encrypted_at_rest_and_masked_whatever_the_worker_sends(tmp_pat
     assert world.get(run)["progress"]["detail"] == "it is *** and ***"
     report(worker, ended("bad_input") | {"message": told}, first=3)
     assert world.get(run)["message"] == world.get(run)["verdict"]["examples"][0]["input"] == "it is *** and ***"
-    assert "hf_own" not in world.dump() and repr(VALUE)[1:-1] not in world.dump()
+    assert "hf_own_token" not in world.dump() and repr(VALUE)[1:-1] not in world.dump()
 
 
 def test_a_key_can_be_replaced_and_a_wrong_one_is_refused(tmp_path, backend):

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from flash.core.errors import InputError
 from flash.data.formats.columns import ColumnFinder, Columns
+from flash.data.formats.error_cells import ERROR_CELL, has_error_in_prompt, is_error_cell
 from flash.data.formats.ratings import Ratings, RejectedError, Table
+from flash.data.formats.repeats import Repeats
 from flash.envs.conventions import EVALUATIONS_FILE
 from flash.envs.datasets import USUAL_NAMES
 from flash.envs.server.adapter import AdaptedRow, EnvironmentAdapter
@@ -40,6 +42,7 @@ class Catalog:
         self._own: dict[str, Rows] = {}
         self._sections: list[CatalogSection] = []
         self._ratings = Ratings(self._table)
+        self._repeats = Repeats(self._table, self._ratings)
         if "records" in params:
             self._own["train"] = OwnRows(params["records"], "environment.params.records")
         elif not settings["rows_chosen"]:
@@ -88,6 +91,7 @@ class Catalog:
             return part.suite.row(self._adapter, raw.row, index)
         row = self._adapter.row(raw.row, index, file=raw.file)
         if self._adapter.needs_answers:
+            _require_no_error_cell(row, raw.file)
             self._apply_ratings(row, raw.row)
         return row
 
@@ -132,7 +136,9 @@ class Catalog:
         if getattr(row.example, "output", None) is None:
             return
         fields, columns = self._cells(given)
-        rejection = self._ratings.rejection(fields, columns)
+        is_log = row.columns and row.columns.is_conversation
+        in_history = self._repeats.mask_history(row.conversation()) if is_log else None
+        rejection = self._ratings.rejection(fields, columns) or in_history or self._repeats.of_row(fields, columns)
         if not rejection:
             return
         # The code may train a judge on this very column. It keeps the row, but Flash takes no reference from that.
@@ -169,3 +175,11 @@ class Catalog:
         fields = {name: cell for name, cell in fields.items() if str(cell) != str(output)}
         fields |= {"input": getattr(given, "input", None), "target": output}
         return fields, _MADE_BY_CODE.find(fields)
+
+
+def _require_no_error_cell(row: AdaptedRow, file: str | None) -> None:
+    """Raises RejectedError to drop the row."""
+    cells = (getattr(row.example, name, None) for name in ("input", "output"))
+    in_prompt = row.columns and has_error_in_prompt(row.example.record, row.columns, file)
+    if in_prompt or any(is_error_cell(cell, file) for cell in cells):
+        raise RejectedError(ERROR_CELL)
