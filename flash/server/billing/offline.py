@@ -6,7 +6,7 @@ from sqlalchemy.orm import Session
 
 from flash.core.events import LONGEST_OFFLINE_SECONDS, OfflineLimits
 from flash.core.machines import PROVIDERS
-from flash.core.states import Reason
+from flash.core.states import AttemptState, Reason
 from flash.core.wire import JobKind
 from flash.server.billing import ledger
 from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget
@@ -50,8 +50,11 @@ def grant_limits(session: Session, attempt: AttemptRow, now: datetime) -> Offlin
 
 def date_own_ending(machine: MachineRow, missed_at: datetime) -> None:
     """A machine that was gone when the server came back had ended itself at its cap, if not before."""
-    until = machine.attempt.offline_until
-    if until and PROVIDERS[machine.provider].ends_itself and machine.attempt.heard_at < until:
+    attempt = machine.attempt
+    if attempt.state is AttemptState.ENDED:  # The server has ended it, and may have seen it outlive its cap.
+        return
+    until = attempt.offline_until
+    if until and PROVIDERS[machine.provider].ends_itself and attempt.heard_at < until:
         for charge in machine.charges:
             if charge.ended_at == missed_at:
                 charge.ended_at = max(charge.began_at, min(missed_at, until))
