@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     """The options of both commands. It refuses those that do not go together."""
 
     cost: bool
@@ -57,7 +57,7 @@ def read_spec(file: Path, config: list[Path] | None, overrides: list[str] | None
     return load_spec(file, config or [], [*(overrides or []), *([f"gpu.count={gpus}"] if gpus else [])])
 
 
-def submit(spec: RunSpec, spec_folder: Path, options: Options) -> tuple[Client, Run] | None:
+def submit(spec: RunSpec, spec_folder: Path, options: LaunchOptions) -> tuple[Client, Run] | None:
     """The job and its server. None with `--cost` or `--dry-run`, whose answer has then been printed."""
     if options.require_gain is not None:
         require_cases(spec.train.eval_examples)

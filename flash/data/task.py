@@ -132,7 +132,7 @@ class Score(NamedTuple):
         return None if self.crashed else self.error
 
 
-class Trial(NamedTuple):
+class TriedAnswer(NamedTuple):
     """One answer that a check has tried on one row."""
 
     number: int
@@ -195,7 +195,7 @@ class Task(ABC):
         """Score ended episodes of one example."""
 
     @abstractmethod
-    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[TriedAnswer]:
         """Score each row's reference and made-up answers, beginning no further row once `seconds` have passed."""
 
     def loads_alike(self) -> bool:

@@ -21,7 +21,7 @@ from flash.data.formats.ratings import Ratings, Rejection, Table
 from flash.data.formats.repeats import Repeats
 from flash.data.location import LocatedError, Record, SourceLocation
 from flash.data.readers import read_records
-from flash.data.task import EpisodeSession, Example, Opening, Score, Step, Task, Trial
+from flash.data.task import EpisodeSession, Example, Opening, Score, Step, Task, TriedAnswer
 from flash.envs.rewards import REWARDS, reference_flaw
 from flash.spec.schema import EnvironmentSpec
 
@@ -75,13 +75,13 @@ class DatasetTask(Task):
     def score(self, sessions: Sequence[EpisodeSession]) -> list[Score]:
         return [Score(self._compare(one.example, one.response)) for one in cast(Sequence[OneAnswer], sessions)]
 
-    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[TriedAnswer]:
         deadline = time.monotonic() + seconds
         for example, made_up in rows:
             for index, answer in [(None, example.expected or ""), *enumerate(made_up)]:
                 started = time.monotonic()
                 score = Score(self._compare(example, answer))
-                yield Trial(example.number, index, score, time.monotonic() - started)
+                yield TriedAnswer(example.number, index, score, time.monotonic() - started)
             if time.monotonic() > deadline:
                 return
 

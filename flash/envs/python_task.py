@@ -16,7 +16,7 @@ from flash.data.formats.columns import ColumnFinder
 from flash.data.formats.images import restore_images
 from flash.data.location import LocatedError, SourceLocation
 from flash.data.readers import detect_encodings, read_records
-from flash.data.task import OTHER_ROWS, ROWS_AT_ONCE, EpisodeSession, Example, Score, Task, Trial
+from flash.data.task import OTHER_ROWS, ROWS_AT_ONCE, EpisodeSession, Example, Score, Task, TriedAnswer
 from flash.envs.client.process import DiedError, HungError, ServerProcess
 from flash.envs.client.requirements import install
 from flash.envs.client.supervisor import RemoteSession, ServerSupervisor
@@ -129,21 +129,21 @@ class PythonTask(Task):
 
         return episodes[0].run(score_in, episodes)
 
-    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[TriedAnswer]:
         """It ends with the first trial that hangs or crashes."""
         # None stands for the reference.
         asked = [(example.number, [None, *texts] if example.answer else texts) for example, texts in rows]
         order = [(example.number, at) for example, texts in rows for at in _answer_indices(example, texts)]
-        trials: list[Trial] = []
+        trials: list[TriedAnswer] = []
         with self._supervisor.alone() as process:
             try:
                 for score, took in process.stream(self._spec.timeout_seconds, "try_answers", asked, seconds):
                     number, answer = order[len(trials)]
-                    trials.append(Trial(number, answer, _score(process, score), took))
+                    trials.append(TriedAnswer(number, answer, _score(process, score), took))
             except (HungError, DiedError) as error:
                 process.kill()
                 number, answer = order[min(process.streamed, len(order) - 1)]
-                trials.append(Trial(number, answer, Score(None, str(error)), 0, hung=True))
+                trials.append(TriedAnswer(number, answer, Score(None, str(error)), 0, hung=True))
         return iter(trials)
 
     def loads_alike(self) -> bool:

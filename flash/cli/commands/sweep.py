@@ -40,12 +40,12 @@ def sweep(
 ) -> None:
     """Try a grid of hyperparameters on one machine, stop the losers early, and give the winner a verdict."""
     from flash.cli.follow import watch
-    from flash.cli.launch import Options, read_spec, submit
+    from flash.cli.launch import LaunchOptions, read_spec, submit
     from flash.cli.output.sweep import sweep_as_json
     from flash.spec.loading import parse_grid
     from flash.spec.sweep import SweepSpec
 
-    options = Options(cost, dry_run, force, require_gain, idempotency_key, background, json)
+    options = LaunchOptions(cost, dry_run, force, require_gain, idempotency_key, background, json)
     spec = SweepSpec.of(read_spec(spec_file, config, overrides, gpus), parse_grid(over))
     if submitted := submit(spec, spec_file.parent, options):
         watch(*submitted, json, follow=not background, min_gain=require_gain, as_json=sweep_as_json)

@@ -34,8 +34,8 @@ def train(
 ) -> None:
     """Train an adapter from a spec, and follow the run to its verdict (held-out scores before and after)."""
     from flash.cli.follow import watch
-    from flash.cli.launch import Options, read_spec, submit
+    from flash.cli.launch import LaunchOptions, read_spec, submit
 
-    options = Options(cost, dry_run, force, require_gain, idempotency_key, background, json)
+    options = LaunchOptions(cost, dry_run, force, require_gain, idempotency_key, background, json)
     if submitted := submit(read_spec(spec_file, config, overrides, gpus), spec_file.parent, options):
         watch(*submitted, json, follow=not background, min_gain=require_gain)

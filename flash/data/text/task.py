@@ -14,7 +14,7 @@ from flash.data.formats.ratings import certain_rejection
 from flash.data.location import LocatedError, Record, SourceLocation
 from flash.data.readers import read_records
 from flash.data.readers.document_file import TEXT_FIELD
-from flash.data.task import EpisodeSession, Example, Score, Task, Trial
+from flash.data.task import EpisodeSession, Example, Score, Task, TriedAnswer
 from flash.data.text.files import document_names
 from flash.spec.schema import EnvironmentSpec
 
@@ -70,7 +70,7 @@ class TextTask(Task):
     def score(self, sessions: Sequence[EpisodeSession]) -> list[Score]:
         raise InputError("raw text has no reward")
 
-    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[TriedAnswer]:
         return iter(())
 
     def close(self) -> None:

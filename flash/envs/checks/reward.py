@@ -9,7 +9,7 @@ from statistics import fmean
 
 from flash.core.reward_parts import mean_parts
 from flash.data.location import SourceLocation
-from flash.data.task import Example, Score, Task, Trial
+from flash.data.task import Example, Score, Task, TriedAnswer
 from flash.envs.checks.report import CheckReport, ProblemCounter
 
 SAMPLED_ROWS = 24
@@ -104,7 +104,7 @@ class RewardCheck:
             if slot < SAMPLED_ROWS:
                 sample[slot] = example
 
-    def _try(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> list[Trial]:
+    def _try(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> list[TriedAnswer]:
         """The trials that gave a score. The others are noted."""
         if self._hung:
             return []

@@ -11,7 +11,7 @@ from flash.core.messages import Message
 from flash.core.reward_parts import LONGEST_REASON
 from flash.data.location import SourceLocation
 from flash.data.task import Example
-from flash.envs.judge.grades import Grade, NoGradeError, RefusedError, read_grades, response_format
+from flash.envs.judge.grades import Grade, JudgeRefusedError, NoGradeError, read_grades, response_format
 from flash.envs.judge.prompt import judge_prompt
 from flash.plan.judge_api import judge_prices, most_written
 from flash.spec.schema import JudgeSpec
@@ -61,7 +61,7 @@ class Judge:
                 raise
             # A content filter or a time limit may fail one answer every time, which must not stop the run for good.
             self.require_up()
-            kind = RefusedError if isinstance(error, ApiRejectedError) else NoGradeError
+            kind = JudgeRefusedError if isinstance(error, ApiRejectedError) else NoGradeError
             raise kind(str(error)) from None
 
     def _grade(self, example: Example, answers: Sequence[str]) -> list[Grade]:
@@ -69,7 +69,7 @@ class Judge:
             prompt = judge_prompt(self.spec.rubric, example, answers)
             reply = self._ask(prompt.messages, len(answers), prompt.ids if reading else ())
             if reply is None:
-                raise RefusedError("the call is too long for the judge's context")
+                raise JudgeRefusedError("the call is too long for the judge's context")
             text, is_cut_off = _text_of(reply)
             if is_cut_off:  # What grades it has may be drafts.
                 fault = "its reply was cut off; raise environment.judge.max_completion_tokens"
@@ -81,7 +81,7 @@ class Judge:
                     fault = str(error)
             self.api.caller.on_retry(f"Judge: {fault}")
         last = self._shown(text, SHOWN_CHARACTERS)
-        kind = NoGradeError if is_cut_off else RefusedError  # The reply's limit is not the answer's doing.
+        kind = NoGradeError if is_cut_off else JudgeRefusedError  # The reply's limit is not the answer's doing.
         raise kind(f"the judge was asked {MOST_READINGS} times, and {fault}. It said: {last!r}")
 
     def _ask(self, messages: list[Message], answers: int, required_ids: Sequence[str] = ()) -> dict[str, Any] | None:

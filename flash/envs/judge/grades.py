@@ -21,7 +21,7 @@ class NoGradeError(Exception):
     """Says why one call gave no grades, though the judge is up."""
 
 
-class RefusedError(NoGradeError):
+class JudgeRefusedError(NoGradeError):
     """The judge would not take the call, or replied with no grade. What the call holds may be the cause."""
 
 

@@ -10,10 +10,10 @@ from flash.core.audit_record import short_digest
 from flash.core.errors import ScoringError
 from flash.core.messages import images_of
 from flash.data.location import LocatedError
-from flash.data.task import EpisodeSession, Example, Score, Task, Trial
+from flash.data.task import EpisodeSession, Example, Score, Task, TriedAnswer
 from flash.envs.dataset_task import DatasetTask, OneAnswer
 from flash.envs.judge.client import Judge
-from flash.envs.judge.grades import NoGradeError, RefusedError
+from flash.envs.judge.grades import JudgeRefusedError, NoGradeError
 
 # Every call is paid for, so a check scores only so many references, and this many wrong answers on so many rows.
 TRIED_REFERENCES = 4
@@ -69,7 +69,7 @@ class JudgedTask(Task):
         try:
             return self._graded(example, answers)
         except NoGradeError as error:
-            was_refused = isinstance(error, RefusedError)
+            was_refused = isinstance(error, JudgeRefusedError)
             if (was_refused or len(answers) > 1) and self._second_try(example, CONTROL_ANSWER).value is not None:
                 return [self._second_try(example, answer, was_refused) for answer in answers]
             return [Score(None, str(error))] * len(answers)
@@ -78,7 +78,7 @@ class JudgedTask(Task):
         try:
             return self._graded(example, [answer])[0]
         except NoGradeError as error:
-            is_to_blame = was_refused and isinstance(error, RefusedError)
+            is_to_blame = was_refused and isinstance(error, JudgeRefusedError)
             return Score(0.0 if is_to_blame else None, str(error), crashed=is_to_blame)
 
     def _graded(self, example: Example, answers: Sequence[str]) -> list[Score]:
@@ -106,7 +106,7 @@ class JudgedTask(Task):
         finally:
             self._is_deferred = False
 
-    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[Trial]:
+    def try_answers(self, rows: Sequence[tuple[Example, list[str]]], seconds: float) -> Iterator[TriedAnswer]:
         if not self.is_tried:
             return
         if any(made_up for _, made_up in rows):
@@ -126,7 +126,7 @@ class JudgedTask(Task):
             scores = [Score(None, str(error))] * len(trials)
         for (example, index, _), score in zip(trials, scores, strict=True):
             shown = Score(None, score.error) if score.crashed else score  # A check reports a failure, whoever's it is.
-            yield Trial(example.number, index, shown, seconds=0)  # Any judge is slow, and the quote says how slow.
+            yield TriedAnswer(example.number, index, shown, seconds=0)  # Any judge is slow, and the quote says so.
 
     def close(self) -> None:
         self.judge.api.close()
