@@ -20,9 +20,11 @@ from flash.cli.output.machines import describe_gpus
 from flash.cli.preflight.machine import check_data_folder, check_training
 from flash.client.embedded_server import portable_environment
 from flash.client.login import is_server_url
+from flash.common.interfaces import interface_with
 from flash.common.settings import Settings, load_settings
 from flash.core.accounts import OPERATORS
 from flash.core.errors import FlashError, ForbiddenError, NotFoundError, RefusedError
+from flash.core.gang import require_private
 from flash.providers.host.gpus import InstalledGpu, host_memory_gib
 from flash.providers.host.isolation import PRIVATE_FOLDER, can_hide_files, hide_process
 from flash.providers.pool_protocol import MEMBER_NAME, JoinRequest
@@ -33,11 +35,13 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _KEY_NEEDED = f"a member key, or an admin key of the server's operators (the organisation `{OPERATORS}`)"
 
 
-def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
+def take_runs(url: str, name: str | None, hourly_usd: float, gang_address: str | None = None) -> None:
     """Joins the server's pool, and trains for it until a signal comes."""
     hide_process()
     name = socket.gethostname().partition(".")[0] if name is None else name
     _check_arguments(url, name, hourly_usd)
+    if gang_address is not None:
+        _check_gang_address(gang_address)
     folder = load_settings().data_dir / "pool" / name
     keys = take_keys(url, folder)
     if not keys:
@@ -58,6 +62,7 @@ def take_runs(url: str, name: str | None, hourly_usd: float) -> None:
                 memory_gib=host_memory_gib(),
                 cpu_runs=settings.local_runs,
                 hourly_usd=hourly_usd,
+                gang_address=gang_address,
             )
             _serve_until_interrupted(_join(url, keys, joining, folder), url, joining)
     except Timeout:
@@ -114,6 +119,13 @@ def _check_arguments(url: str, name: str, hourly_usd: float) -> None:
     if not 0 <= hourly_usd <= 10**6:
         raise FlashError("--hourly-usd must be from 0 to 1,000,000")
     warn_if_unencrypted(url)
+
+
+def _check_gang_address(address: str) -> None:
+    try:
+        interface_with(require_private(address))
+    except (ValueError, FlashError) as error:
+        raise FlashError(f"--gang-address: {error}") from None
 
 
 def _usable_gpus(settings: Settings) -> list[InstalledGpu]:

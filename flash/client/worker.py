@@ -7,6 +7,7 @@ from flash.client.connection import Connection
 from flash.client.responses import checked
 from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.events import Event, ReportReply
+from flash.core.gang import CheckIn, GangState
 from flash.core.wire import Assignment, NextAttempt
 
 # How long a worker holds on while the server is away.
@@ -32,6 +33,9 @@ class WorkerClient(Connection):
 
     def send_heartbeat(self, stock: ServingHeartbeat) -> DesiredAdapters:
         return DesiredAdapters(**self.call("POST", "/worker/stock", json=stock.model_dump()))
+
+    def check_in(self, check_in: CheckIn) -> GangState:
+        return GangState(**self.call("POST", "/worker/gang", json=check_in.model_dump(mode="json")))
 
     def next_attempt(self) -> NextAttempt:
         return NextAttempt(**self.call("POST", "/worker/polls"))

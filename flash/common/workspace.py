@@ -21,6 +21,8 @@ class Workspace:
         self.code = root / "code.tar.gz"
         """The environment's own archive, on the user's machine."""
         self.secrets = root / "secrets.json"
+        self.rendezvous = root / "rendezvous.json"
+        """Where this machine meets the rest of its gang, if it has one."""
         self.environment = root / "environment"
         self.packed_adapter = self.environment / INIT
         """A PEFT adapter as it came in the package. The trainer rewrites it into `init`."""

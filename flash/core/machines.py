@@ -16,13 +16,15 @@ class ProviderEntry(NamedTuple):
     """It is used only where a spec or an operator names it."""
     is_local: bool = False
     """Its workers are the server's child processes, with its variables and its files."""
+    has_gangs: bool = False
+    """It can run one job on several machines."""
 
 
 PROVIDERS = {
     "local": ProviderEntry("flash.providers.local:LocalProvider", is_local=True),
     "docker": ProviderEntry("flash.providers.docker:DockerProvider"),
-    "kubernetes": ProviderEntry("flash.providers.kubernetes.provider:KubernetesProvider"),
-    "pool": ProviderEntry("flash.server.pool.provider:PoolProvider"),
+    "kubernetes": ProviderEntry("flash.providers.kubernetes.provider:KubernetesProvider", has_gangs=True),
+    "pool": ProviderEntry("flash.server.pool.provider:PoolProvider", has_gangs=True),
     "runpod": ProviderEntry("flash.providers.runpod:RunPod", is_cloud=True),
     "lambda": ProviderEntry("flash.providers.lambda_cloud:Lambda", is_cloud=True),
     # A Vast host's owner can read what is on the machine.
@@ -38,6 +40,7 @@ else:
 
 Device = Literal["cpu", "cuda"]
 COUNTS = (1, 2, 4, 8)
+MOST_NODES = 16
 CPU = "cpu"
 """An Offer's `gpu` where the machine has no GPU."""
 
@@ -48,7 +51,7 @@ def only_local(providers: Sequence[str]) -> bool:
 
 
 class Offer(BaseModel):
-    """A machine that a provider could launch."""
+    """A machine that a provider could launch, or a gang of alike ones, which is launched, billed and ended as one."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -56,6 +59,8 @@ class Offer(BaseModel):
     gpu: str
     """A class of `flash gpus`; for an own GPU of no listed class, the driver's name for it; or CPU."""
     count: int
+    """In all, over its `nodes`."""
+    nodes: int = 1
     memory_gib: float
     """Of each GPU, as the driver reports it."""
     hourly_usd: float = 0.0
@@ -68,7 +73,15 @@ class Offer(BaseModel):
     key: str = ""
     """What the provider needs to launch this very offer."""
     host: str = ""
-    """The physical machine, where that is known, so that a broken one can be avoided."""
+    """The physical machine, where that is known, so that a broken one can be avoided. A gang's have commas between."""
+
+    @property
+    def per_node(self) -> int:
+        return self.count // self.nodes
+
+    @property
+    def hosts(self) -> list[str]:
+        return self.host.split(",")
 
 
 class Placement(BaseModel):

@@ -24,6 +24,8 @@ class Choice(BaseModel):
     provider: str
     gpu: str
     count: int
+    """In all, over its `nodes`."""
+    nodes: int = 1
     sharded: bool
     hourly_usd: float
     memory_gib: float | None
@@ -67,7 +69,7 @@ class Quote(Choice):
     caps: Caps
     """On this machine. The defaults follow the one that is rented."""
     parts: dict[str, Part]
-    """The machine's set-up, training, evaluation, teacher and judge, and their APIs' fees. They make the total."""
+    """Set-up, training, evaluation, teacher, judge and network, and their APIs' fees. They make the total."""
     plan: dict[str, int | bool] | None
     estimated: bool
     """Whether rows or tokens had to be estimated."""

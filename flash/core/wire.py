@@ -159,6 +159,8 @@ class Bill(BaseModel):
     provider: str = "local"
     gpu: str | None = None
     count: int = 1
+    nodes: int = 1
+    """The machines of a gang. `count` and the prices are for all of them together."""
     hourly_usd: float = 0.0
     seconds: float = 0.0
     cost_usd: float = 0.0
@@ -397,6 +399,8 @@ class Assignment(BaseModel):
     hf_token: str | None = Field(default=None, repr=False)
     folders: Folders = Field(default_factory=dict)
     cards: int = 1
+    """On all its machines together."""
+    nodes: int = 1
     sharded: bool = False
     shrink: int = 0
     adapts_experts: bool = True

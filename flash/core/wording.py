@@ -19,3 +19,8 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{round(seconds / 60, 1):g} min" if seconds < 7200 else f"{round(seconds / 3600, 1):,g} h"
+
+
+def on_machines(nodes: int) -> str:
+    """What follows `16 x H100` where they are a gang's."""
+    return f" on {nodes} machines" if nodes > 1 else ""

@@ -85,7 +85,7 @@ class Backend:
 
     def reference_model(self, folder: Path | None) -> "Backend":
         """For `forward` alone: this model with the saved adapter in `folder`, or with none."""
-        return Backend(self.executor.make(ReferencePolicy, self.model, folder), self.executor)
+        return Backend(self.executor.make(ReferencePolicy, self.model, self.executor.share(folder)), self.executor)
 
     def forward_backward(
         self, samples: Sequence[Sample], loss: str, temperature: float = 1, adapter: str = DEFAULT_ADAPTER
@@ -186,7 +186,7 @@ class Backend:
     def load_state(self, folder: Path, adapter: str = DEFAULT_ADAPTER) -> None:
         """Reads what `save_state` wrote, also under a new name. Without the optimizer's file, that starts afresh."""
         if adapter not in self.policy.adapters:
-            self.executor.run(Policy.load_adapter, self.policy, folder, True, adapter)
+            self.executor.run(Policy.load_adapter, self.policy, self.executor.share(folder), True, adapter)
         else:
             self.policy.activate(adapter)
             self.policy.set_weights(self.policy.stored_weights(folder))

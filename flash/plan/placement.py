@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from flash.core.errors import InputError, did_you_mean
@@ -57,8 +58,9 @@ def rank(
         usd = one.total_usd if one.total_usd is not None else math.inf if offer.hourly_usd else 0
         capped = outlasts(spec, one) or usd + fees > (spec.gpu.max_cost_usd or math.inf)
         merit = (usd, seconds) if spec.gpu.prefer == "cost" else (seconds, usd)
+        size = (-offer.count, offer.nodes)
         grown = bool(out_of_memory) and not fitter.failed_on_as_large(offer, one.sharded)
-        return offer.gpu == CPU, grown, capped, *merit, offer.hourly_usd, -offer.count, offer.provider, offer.gpu
+        return offer.gpu == CPU, grown, capped, *merit, offer.hourly_usd, *size, offer.provider, offer.gpu
 
     return sorted(fitting, key=order)
 
@@ -82,7 +84,8 @@ def plan_of(work: Work, offer: Offer, shrink: int = 0) -> Plan | None:
 
 
 def _allowed(spec: JobSpec, offer: Offer) -> bool:
-    return _has_type(spec, offer) and offer.count in wanted_counts(spec) and (spec.gpu.spot or not offer.spot)
+    is_within_ceilings = offer.per_node in wanted_counts(spec) and offer.nodes <= spec.gpu.nodes
+    return _has_type(spec, offer) and is_within_ceilings and (spec.gpu.spot or not offer.spot)
 
 
 def _has_type(spec: JobSpec, offer: Offer) -> bool:
@@ -114,7 +117,9 @@ class _OfferFitter:
         for offer in offers:
             if offer.disk_gb is not None and offer.disk_gb < self.disk_gb:
                 continue
-            if placed := self._fit(Offer(**offer.model_dump(include={"provider", "gpu", "count", "memory_gib"}))):
+            if placed := self._fit(
+                Offer(**offer.model_dump(include={"provider", "gpu", "count", "nodes", "memory_gib"}))
+            ):
                 usd = placed.seconds * offer.hourly_usd / 3600 if placed.seconds else None
                 fitting.append(placed.model_copy(update={"offer": offer, "total_usd": usd}))
         return fitting
@@ -129,12 +134,12 @@ class _OfferFitter:
             shrink = self._shrink(offer, False)
             most = 1 if offer.gpu == CPU else LEANEST
             return Placement(offer=offer, shrink=shrink, disk_gb=self.disk_gb) if shrink <= most else None
-        work = Work(self.spec, self.profile, offer.count)
+        work = Work(self.spec, self.profile, offer.count, nodes=offer.nodes)
         if placed := self._fit_work(work, offer):
             return placed if offer.count <= work.sequences else None  # A copy without work would only cost.
         if offer.count == 1 or work.fp8 or (work.needs_sampler and not heads_divide(work.model, offer.count)):
             return None
-        return self._fit_work(Work(self.spec, self.profile, offer.count, sharded=True), offer)
+        return self._fit_work(replace(work, sharded=True), offer)
 
     def _fit_work(self, work: Work, offer: Offer) -> Placement | None:
         shrink = self._shrink(offer, work.sharded)
@@ -176,7 +181,8 @@ def no_machine(spec: JobSpec, offers: list[Offer]) -> str:
     where = " or ".join(sorted({offer.provider for offer in offers})) or "any provider"
     what = f"{' or '.join(spec.gpu.types)} " if spec.gpu.types else ""
     gpus = "one GPU" if spec.gpu.count == 1 else f"up to {wanted_counts(spec)[-1]} GPUs"
-    return f"no {what}machine of {gpus} at {where} fits this run"
+    gang = f", nor a gang of up to {spec.gpu.nodes}," if spec.gpu.nodes > 1 else ""
+    return f"no {what}machine of {gpus}{gang} at {where} fits this run"
 
 
 def _why_not(spec: RunSpec, offers: list[Offer], fitter: _OfferFitter) -> str:
@@ -218,7 +224,7 @@ def _in_4_bits(spec: RunSpec, offers: list[Offer], fitter: _OfferFitter) -> list
     if not fitter.profile or fitter.profile.model.in_4_bits or fitter.failed:
         return []
     train = spec.train.model_copy(update={"quantization": "4bit"})
-    smaller = spec.model_copy(update={"train": train, "gpu": spec.gpu.model_copy(update={"count": 1})})
+    smaller = spec.model_copy(update={"train": train, "gpu": spec.gpu.model_copy(update={"count": 1, "nodes": 1})})
     try:
         profile = fitter.profile.model_copy(update={"model": student_shape(smaller, fitter.profile.model)})
     except InputError:
@@ -226,11 +232,12 @@ def _in_4_bits(spec: RunSpec, offers: list[Offer], fitter: _OfferFitter) -> list
     market = [offer for offer in offers if offer.gpu != CPU and _allowed(smaller, offer)]
     fitting = sorted(_OfferFitter(smaller, profile, 0, ()).place(market), key=lambda one: one.total_usd or 0)
     changes = f"{KEY} and --gpus 1" if spec.gpu.count > 1 else KEY
+    changes += " and gpu.nodes = 1" * (spec.gpu.nodes > 1)
     return [f"  1 x {one.offer.gpu}, with {changes}" for one in fitting[:1]]
 
 
 def _changes(spec: RunSpec, offer: Offer, elsewhere: bool) -> dict[str, str]:
-    changes = {"count": f"--gpus {offer.count}"} if offer.count > spec.gpu.count else {}
+    changes = {"count": f"--gpus {offer.per_node}"} if offer.per_node > spec.gpu.count else {}
     if not _has_type(spec, offer):
         changes["type"] = f'gpu.type = "{offer.gpu}"'
     if offer.spot and not spec.gpu.spot:

@@ -116,6 +116,8 @@ def loaded_shape(spec: RunSpec, name: str, shape: ModelShape, asked: Quantizatio
         raise InputError(f"`{name}` cannot run in 4 bits, since Flash has not checked `{shape.family}` so; {advice}")
     if spec.gpu.count > 1:
         raise InputError(f"`{name}` in 4 bits runs on one GPU, and gpu.count is {spec.gpu.count}; set it to 1")
+    if spec.gpu.nodes > 1:
+        raise InputError(f"`{name}` in 4 bits runs on one GPU, and gpu.nodes is {spec.gpu.nodes}; set it to 1")
     return shape
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from flash.core.machines import CLOUDS, COUNTS, CPU, LOCAL_PROVIDERS, USUAL_CLOUDS, Offer, Placement
+from flash.core.machines import CLOUDS, COUNTS, CPU, LOCAL_PROVIDERS, PROVIDERS, USUAL_CLOUDS, Offer, Placement
 from flash.core.profile import ModelShape, Profile
 from flash.core.quote import CatalogModel, Choice, Part, Quote
 from flash.core.wording import counted, dollars, duration
@@ -19,6 +19,7 @@ from flash.plan.memory import GIB, memory_of, offloaded_bytes
 from flash.plan.placement import outlasts, plan_of, rank, wanted_counts
 from flash.plan.serving import vllm_serves
 from flash.plan.teacher_api import CALL_SECONDS, UNPRICED, teacher_usage
+from flash.plan.throughput import NETWORK_LATENCY, NETWORK_RATE
 from flash.plan.timeline import BOOT_SECONDS, DOWNLOAD_RATE, disk_gb, timeline
 from flash.plan.work import TYPICAL_TURNS, Plan, Work
 from flash.spec.algorithms import ALGORITHMS
@@ -66,7 +67,7 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
     offers = list(offers)
     best, *others = rank(spec, profile, offers)
     offer = best.offer
-    work = Work(spec, profile, offer.count, best.sharded)
+    work = Work(spec, profile, offer.count, best.sharded, nodes=offer.nodes)
     plan = plan_of(work, offer) if offer.gpu != CPU else None
     parts = _parts(work, plan, offer)
     warnings = [*_about_caps(work, best, parts, offers), *_warnings(work, best, plan)]
@@ -74,9 +75,9 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
         warnings.append(
             f'the spec names no provider, so this is not rented until you set gpu.provider = "{offer.provider}"'
         )
-    distinct: dict[tuple[str, str, int], Placement] = {}
+    distinct: dict[tuple[str, str, int, int], Placement] = {}
     for one in (best, *others):
-        distinct.setdefault((one.offer.provider, one.offer.gpu, one.offer.count), one)
+        distinct.setdefault((one.offer.provider, one.offer.gpu, one.offer.count, one.offer.nodes), one)
     return Quote(
         **_choice(work, best).model_dump(),
         steps=work.steps,
@@ -95,7 +96,7 @@ def _choice(work: Work, placed: Placement) -> Choice:
     offer = placed.offer
     machine_usd = placed.total_usd if offer.hourly_usd else 0
     return Choice(
-        **offer.model_dump(include={"provider", "gpu", "count", "hourly_usd"}),
+        **offer.model_dump(include={"provider", "gpu", "count", "nodes", "hourly_usd"}),
         **placed.model_dump(include={"sharded", "memory_gib", "step_seconds", "seconds"}),
         total_usd=None if machine_usd is None else machine_usd + api_usd(work),
         outlasts_time_cap=outlasts(work.spec, placed),
@@ -105,7 +106,10 @@ def _choice(work: Work, placed: Placement) -> Choice:
 def _parts(work: Work, plan: Plan | None, offer: Offer) -> dict[str, Part]:
     if not plan or offer.gpu not in GPUS:
         return {}
-    times = asdict(timeline(work, plan, GPUS[offer.gpu], offer.provider in CLOUDS))
+    as_one_machine = timeline(replace(work, nodes=1), plan, GPUS[offer.gpu], offer.provider in CLOUDS)
+    times = asdict(as_one_machine)
+    if work.nodes > 1:
+        times["network"] = timeline(work, plan, GPUS[offer.gpu], offer.provider in CLOUDS).total - as_one_machine.total
     times["training"] += times.pop("saves")
     if not work.spec.environment.judge:
         del times["judge"]
@@ -269,10 +273,17 @@ def about_machine(work: Work, offer: Offer) -> Iterator[str]:
     gpu = work.spec.gpu
     if gpu.count not in COUNTS:
         yield f"a ceiling of {gpu.count} GPUs is rounded down to {wanted_counts(work.spec)[-1]}"
+    if gpu.nodes > 1 and not PROVIDERS[offer.provider].has_gangs:
+        yield f"gpu.nodes has no effect at {offer.provider}, where a run has one machine"
     if offer.gpu not in GPUS:
         yield f"the speed of {'a CPU' if offer.gpu == CPU else offer.gpu} is not modelled"
     elif GPUS[offer.gpu] is not MEASURED:
         yield f"speed is scaled from measurements on an {MEASURED.name}, by the GPUs' data sheets"
+    if offer.nodes > 1 and offer.gpu in GPUS:
+        yield (
+            f"the network between its {offer.nodes} machines is modelled, not measured: {8 * NETWORK_RATE / 1e9:.0f} "
+            f"Gbit/s, {NETWORK_LATENCY * 1e3:g} ms for a small all-reduce, and no fee for traffic"
+        )
     if offer.provider in CLOUDS:
         yield f"the machine boots in {duration(BOOT_SECONDS)} and downloads at {DOWNLOAD_RATE / 1e6:.0f} MB/s"
         spot = ", which may be a cheaper interruptible one" if gpu.spot else ""

@@ -49,6 +49,9 @@ OFFLOAD_RATE = 4e9
 # Modelled, not measured; by whether the GPUs have NVLink. Bytes a second, and the seconds of one small all-reduce.
 LINK = {True: 200e9, False: 12e9}
 LATENCY = {True: 20e-6, False: 60e-6}
+# The same between the machines of a gang, whose network nobody tells us of: Ethernet of 25 Gbit/s, with TCP.
+NETWORK_RATE = 25e9 / 8
+NETWORK_LATENCY = 200e-6
 IMBALANCE = 1.08
 # Modelled too. The bytes moved to dequantize a weight of 4 bits, and how much longer vLLM decodes with a LoRA.
 DEQUANTIZING_TRAFFIC = 2.5
@@ -66,7 +69,7 @@ def training_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
         copied = max(0, work.sequences * work.length - work.step_tokens(plan.pack_tokens)) / work.gpus
         seconds += 3 * copied * work.model.layers * path_bytes(work.model) / _bandwidth(gpu)
     seconds += 2 * offloaded_bytes(work, plan, work.step_tokens(plan.pack_tokens) / work.gpus) / OFFLOAD_RATE
-    return seconds + (8 * work.adapter / LINK[gpu.nvlink] if work.gpus > 1 else 0) + 0.01
+    return seconds + (8 * work.adapter / _link(work, gpu) if work.gpus > 1 else 0) + 0.01
 
 
 def teacher_seconds(work: Work, plan: Plan, gpu: Gpu) -> float:
@@ -113,7 +116,8 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     read_tokens = full * (prompt / readers + work.episode_tokens / 2) + (1 - full) * 2 * state_tokens(shape)
     cache = batch * read_tokens * kv_cache_bytes_per_token(shape, split) / bandwidth
     logits = batch * shape.vocabulary * (20 if fused else 40) / bandwidth
-    exchange = 2 * shape.layers * (LATENCY[gpu.nvlink] + 4 * batch * shape.hidden / LINK[gpu.nvlink]) * (split > 1)
+    latency = NETWORK_LATENCY if work.nodes > 1 else LATENCY[gpu.nvlink]
+    exchange = 2 * shape.layers * (latency + 4 * batch * shape.hidden / _link(work, gpu)) * (split > 1)
     device = products + cache + logits + exchange + shape.layers * DECODE_LAYER_SECONDS
     if shape.in_4_bits:
         device = LORA_DECODING * device + _dequantizing_seconds(shape, gpu)
@@ -124,7 +128,7 @@ def sampling_seconds(work: Work, plan: Plan, gpu: Gpu, rows: int, group: int, pr
     prefill += read * shape.layers * activation_bytes(shape, compiled=True) * PREFILL_TRAFFIC / bandwidth
     prefill = _overlapped(prefill, (group + 1) / 2 * read * PROMPT_TOKEN_SECONDS) + rows * group * REQUEST_SECONDS
     weight_sync = 8 * shape.parameters / bandwidth + shape.layers * 0.001
-    weight_sync += 2 * shape.parameters / LINK[gpu.nvlink] * (split > 1)
+    weight_sync += 2 * shape.parameters / _link(work, gpu) * (split > 1)
     sampler_bytes = 2 * shape.parameters / split + plan.cache_tokens * kv_cache_bytes_per_token(shape, split)
     waking = 0.05 + sampler_bytes / WAKING_RATE
     if shape.in_4_bits:  # The adapter goes through a file.
@@ -149,7 +153,7 @@ def _transformers_sampling_seconds(
     cache = 3 * batch * (prompt + work.episode_tokens / 2) * 4 * shape.cached_layers * shape.key
     device = (weights + cache + 40 * batch * shape.vocabulary) / bandwidth
     device += _dequantizing_seconds(shape, gpu)
-    device += 2 * stored / LINK[gpu.nvlink] * work.sharded  # Each layer is gathered again.
+    device += 2 * stored / _link(work, gpu) * work.sharded  # Each layer is gathered again.
     host = DECODE_SECONDS + batch * DECODE_SEQUENCE_SECONDS + shape.layers * LAUNCH_SECONDS["eager"] * FORWARD[1] / 2
     read = max(rows, batches) * prompt + rows * group * (work.episode_tokens - sampled)
     return read * 2 * shape.active_parameters / _flops(gpu) + batches * sampled * _overlapped(device, host)
@@ -213,7 +217,7 @@ def _passes(
     host = share[1] * count * (host + (shape.layers - shape.cached_layers) * LINEAR_LAUNCH_SECONDS)
     if shape is work.model and tokens / max(1, count) / work.gpus <= plan.graph_tokens:
         host *= GRAPHED_LAUNCHES
-    gathering = count * share[0] * 4 * shape.parameters / LINK[gpu.nvlink] * work.sharded
+    gathering = count * share[0] * 4 * shape.parameters / _link(work, gpu) * work.sharded
     return _overlapped(max(device, gathering), host)
 
 
@@ -225,6 +229,11 @@ def _dequantizing_seconds(shape: ModelShape, gpu: Gpu) -> float:
 def _overlapped(device: float, host: float) -> float:
     """Each waits for the other now and then, so the time is a little above the longer of the two."""
     return (device**4 + host**4) ** 0.25
+
+
+def _link(work: Work, gpu: Gpu) -> float:
+    """A ring of ranks is as fast as its slowest link."""
+    return NETWORK_RATE if work.nodes > 1 else LINK[gpu.nvlink]
 
 
 def _flops(gpu: Gpu) -> float:

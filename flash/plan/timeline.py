@@ -9,7 +9,7 @@ from flash.plan.judge_api import held_out_judging_seconds, step_judging_seconds
 from flash.plan.model_shapes import adapter_parameters
 from flash.plan.schedule import held_out_passes
 from flash.plan.teacher_api import teacher_scored_cases, waiting_seconds
-from flash.plan.throughput import sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
+from flash.plan.throughput import NETWORK_RATE, sampling_seconds, scoring_seconds, step_seconds, teacher_seconds
 from flash.plan.work import Plan, Work
 from flash.spec.jobs import InferenceSpec, JobSpec, PredictionSpec
 from flash.spec.schema import RunSpec, TrainSpec
@@ -64,6 +64,8 @@ def timeline(work: Work, plan: Plan, gpu: Gpu, rented: bool, from_step: int = 0)
         judging = len(work.spec.models) * held_out_judging_seconds(work)
         setup = boot + max(1, models) * (setup - boot)
         return Timeline(setup=setup, training=0, evaluation=answering, teacher=0, judge=judging, saves=0)
+    if work.sharded and work.nodes > 1:  # Rank 0 reads the weights, and sends them to the other machines.
+        setup += 2 * sum(shape.parameters for shape in (work.model, profile.teacher) if shape) / NETWORK_RATE
     teaching = teacher_seconds(work, plan, gpu)
     loading = 2 * profile.teacher.parameters * per_byte if profile.teacher else 0
     saves = len(train.save_at_steps or ()) or left // train.save_every

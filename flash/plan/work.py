@@ -62,6 +62,8 @@ class Work:
     """The share of its limit that a sampled turn is taken to use."""
     fusable: bool = True
     """False where the loaded model turns out to differ from its family in a way that its ModelShape does not show."""
+    nodes: int = 1
+    """The machines that hold its GPUs."""
 
     @property
     def model(self) -> ModelShape:

@@ -39,6 +39,8 @@ class OfferQuery:
     disk_gb: int = 0
     spot: bool = False
     """Whether interruptible machines may be offered too."""
+    nodes: int = 1
+    """Gangs of up to this many machines may be offered too, each machine with one of `counts`."""
 
 
 @dataclass(frozen=True)

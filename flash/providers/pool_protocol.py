@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from flash.core.gang import PrivateAddress
 from flash.providers.host.gpus import InstalledGpu
 
 MEMBER_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
@@ -24,6 +25,8 @@ class JoinRequest(BaseModel):
     """How many runs it takes at once, if it has no GPUs."""
     hourly_usd: float = Field(default=0, ge=0, le=10**6)
     """For each GPU in use, or for each run if it has none."""
+    gang_address: PrivateAddress | None = None
+    """Where the other members of a gang reach it. Without one, it joins none."""
 
 
 class JoinResponse(BaseModel):
@@ -77,5 +80,6 @@ class PoolMember(BaseModel):
     hourly_usd: float
     version: str
     key_id: str | None = None
+    gang_address: str | None = None
     joined_at: datetime
     heard_at: datetime

@@ -79,7 +79,7 @@ class InferenceSpec(RunSpec):
         """`own` are the keys that a run lacks. It takes one GPU, and as in a verdict nothing is computed in fp8."""
         shared = {
             "train": spec.train.model_copy(update={"precision": "bf16"}),
-            "gpu": spec.gpu.model_copy(update={"count": 1}),
+            "gpu": spec.gpu.model_copy(update={"count": 1, "nodes": 1}),
             "wandb": None,
         }
         checked: dict[str, Any] = {key: cls._checked(key, own.get(key)) for key in cls.own_keys()}

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 from flash.core.adapter_config import MOST_RANK
 from flash.core.events import DerivedKey
 from flash.core.ids import is_checkpoint_ref
-from flash.core.machines import ProviderName
+from flash.core.machines import MOST_NODES, ProviderName
 from flash.core.structured_outputs import StructuredOutputs
 from flash.core.wire import Name
 from flash.spec.algorithms import ALGORITHMS, AlgorithmInfo, AlgorithmName, readers_of
@@ -250,7 +250,9 @@ class GpuSpec(Table):
     type: Annotated[list[Name], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
     """GPU classes from `flash gpus`. Unset, any."""
     count: int = Field(default=1, ge=1, le=8)
-    """A [ceiling](../guides/cost.md#choosing-the-machine) on GPUs; `--gpus` sets it."""
+    """A [ceiling](../guides/cost.md#choosing-the-machine) on each machine's GPUs; `--gpus` sets it."""
+    nodes: int = Field(default=1, ge=1, le=MOST_NODES)
+    """A ceiling on [machines](../guides/multi-gpu.md#several-machines) for one run."""
     prefer: Literal["cost", "time"] = "cost"
     """What machines are ranked by."""
     spot: bool = False

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from flash.core.errors import InputError, did_you_mean, first_line
 from flash.core.ids import CheckpointRef, is_run_id
-from flash.core.machines import CLOUDS
+from flash.core.machines import CLOUDS, PROVIDERS
 from flash.spec.algorithms import ALGORITHMS, TEACHER_API_KEYS, readers_of
 from flash.spec.schema import (
     ADAPTER_KEYS,
@@ -345,6 +345,9 @@ def _train_problems(spec: RunSpec) -> Iterator[Problem]:
 def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
     if gpu.provider and gpu.providers and gpu.providers != [gpu.provider]:
         yield "gpu.providers", "cannot be set with `provider`; keep one of them"
+    able = [name for name, entry in PROVIDERS.items() if entry.has_gangs]
+    if gpu.nodes > 1 and gpu.named_providers and set(able).isdisjoint(gpu.named_providers):
+        yield "gpu.nodes", f"a run on several machines needs the provider {' or '.join(able)}"
 
 
 def _wandb_problems(wandb: WandbSpec) -> Iterator[Problem]:

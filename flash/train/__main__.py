@@ -48,11 +48,10 @@ def _attempt(workspace: Workspace, reporter: Reporter, stop: threading.Event) ->
                 from flash.train.jobs.prediction import run_prediction
 
             return Ended(reason=run_prediction(workspace, device, reporter))
-        gpus = assignment.cards
-        if gpus > 1:
+        if assignment.cards > 1:
             from flash.train.torchrun import run_on_ranks
 
-            return run_on_ranks(workspace, gpus, device, reporter.send, stop)
+            return run_on_ranks(workspace, assignment.cards // assignment.nodes, device, reporter.send, stop)
         with gc_paused():
             from flash.train.loop import run_attempt
 

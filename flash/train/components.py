@@ -74,7 +74,7 @@ def assemble(
     shape = with_adapted_head(policy.shape) if policy.adapts_head else policy.shape
     profile = make_profile(data, renderer.positions, task.multi_turn, shape, teacher_shape)
     profile = profile.model_copy(update={"adapter_parameters": sum(x.numel() for x in policy.trainable().values())})
-    plan = make_plan(spec, profile, policy, executor.size, executor.sharded, shrink)
+    plan = make_plan(spec, profile, policy, executor.size, executor.sharded, shrink, executor.nodes)
 
     backend = Backend(executor.make(_forward, policy, plan, reporter, spec.train.loop_weighting), executor)
     reporter.info(_describe(backend.model))

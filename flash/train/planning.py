@@ -34,18 +34,24 @@ def require_device(device: Device) -> str:
 
 
 def make_plan(
-    spec: RunSpec, profile: Profile, policy: Policy, gpus: int = 1, sharded: bool = False, shrink: int = 0
+    spec: RunSpec,
+    profile: Profile,
+    policy: Policy,
+    gpus: int = 1,
+    sharded: bool = False,
+    shrink: int = 0,
+    nodes: int = 1,
 ) -> Plan:
     """By the functions that made the quote, for the memory that is free now."""
     require_suited(spec, profile.model)
     # The quote could not probe it.
     model = student_shape(spec, profile.model).model_copy(update={"packs": not why_not_packed(policy)})
     profile = profile.model_copy(update={"model": model})
-    work = Work(spec, profile, gpus, sharded, fusable=can_fuse(policy))
+    work = Work(spec, profile, gpus, sharded, fusable=can_fuse(policy), nodes=nodes)
     if work.fp8 and (obstacle := _why_not_fp8(work, policy)):
         raise InputError(f'train.precision = "fp8" needs {obstacle}; without the key, the run trains in bf16')
     if policy.device.type == "cpu":
-        return plan_for_cpu(work, psutil.virtual_memory().total // gpus, shrink)
+        return plan_for_cpu(work, psutil.virtual_memory().total * nodes // gpus, shrink)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     gpu = identify(torch.cuda.get_device_name(), total / GIB)

@@ -23,10 +23,13 @@ EVENTS = "events"
 STOP = "stop"
 ENDINGS = "endings.jsonl"
 _PR_SET_PDEATHSIG = 1
-# What gloo, NCCL and a socket say when the other end has died. If a rank did, torchrun ends this one while it waits,
-# and the attempt ends with the cause instead of its echo.
+# What gloo, NCCL and torch's store say when the other end has died. If a rank did, torchrun or the worker ends this one
+# while it waits, and the attempt ends with the cause instead of its echo.
 ECHO_SECONDS = 20
-_PEER_LOST = re.compile(r"(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.IGNORECASE)
+_PEER_LOST = re.compile(
+    r"(closed|reset) by (remote )?peer|broken pipe|remote process exited|gloo/transport|connection was likely closed",
+    re.IGNORECASE,
+)
 
 
 def main(folder: Path, launcher: int) -> None:
@@ -35,12 +38,14 @@ def main(folder: Path, launcher: int) -> None:
     rank = int(os.environ["RANK"])
     status = 0
     try:
-        if reason := _work(folder):
-            _record(folder, Ended(reason=reason))
+        _work(folder)
     except Exception as error:
-        if not isinstance(error, FlashError) and _PEER_LOST.search(str(error)):
+        is_echo = not isinstance(error, FlashError) and _PEER_LOST.search(str(error))
+        if is_echo:
             time.sleep(ECHO_SECONDS)
         ending = ending_of_error(error, f"the trainer's rank {rank}")
+        if is_echo and Workspace(folder.parent).rendezvous.exists():
+            ending = Ended(reason=Reason.WORKER_LOST, message=f"rank {rank} lost its connection to another machine")
         if ending.reason is Reason.TRAINER_CRASHED:
             ending.message += f" (on rank {rank})"
         _record(folder, ending)
@@ -56,7 +61,7 @@ def die_with(launcher: int) -> None:
         os._exit(1)
 
 
-def _work(folder: Path) -> Reason | None:
+def _work(folder: Path) -> None:
     with gc_paused():
         import torch
 
@@ -73,13 +78,15 @@ def _work(folder: Path) -> Reason | None:
     ranks = Ranks(folder, "nccl" if device == "cuda" else "gloo")
     sharded = Assignment.model_validate_json(workspace.assignment.read_bytes()).sharded
     executor = ranks.pair(MultiGpuExecutor(ranks, device, sharded))
+    ranks.pair(workspace)
     if ranks.rank:
         ranks.pair(Reporter(lambda _: None))
         ranks.serve()
-        return None
+        return
     events = (folder / EVENTS).open("w", buffering=1, encoding="utf-8")
     reporter = ranks.pair(Reporter(lambda event: print(event.model_dump_json(), file=events)))
-    return run_attempt(workspace, device, reporter, (folder / STOP).exists, executor)
+    _record(folder, Ended(reason=run_attempt(workspace, device, reporter, (folder / STOP).exists, executor)))
+    ranks.dismiss()
 
 
 def _record(folder: Path, ending: Ended) -> None:

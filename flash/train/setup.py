@@ -17,6 +17,7 @@ from flash.core.ids import derive_seed
 from flash.core.machines import Device
 from flash.core.profile import ModelShape
 from flash.core.wire import Assignment
+from flash.core.wording import on_machines
 from flash.data.defaults import describe_derived, with_learning_rate
 from flash.data.prepare import PreparedData
 from flash.data.prepare_cache import cached_prepare
@@ -67,7 +68,7 @@ class Setup:
         self.reporter.info(f"Device: {require_device(self.device)}")
         if self.executor.size > 1:
             share = "a part of the weights (FSDP2)" if self.executor.sharded else "a copy of the model (data parallel)"
-            self.reporter.info(f"Ranks: {self.executor.size}, each with {share}")
+            self.reporter.info(f"Ranks: {self.executor.size}{on_machines(self.executor.nodes)}, each with {share}")
 
     def open_task(self) -> Task:
         self.reporter.progress("reading the data")
@@ -166,7 +167,7 @@ class Setup:
         # Decided here, since the other ranks of a sharded run have no weights yet.
         with_head = not self._spec.environment.text and needs_head_adapter(base, renderer)
         policy = self.executor.load(
-            _with_adapter, base, self._spec, adapter, self._assignment.adapts_experts, with_head
+            _with_adapter, base, self._spec, self.executor.share(adapter), self._assignment.adapts_experts, with_head
         )
         if with_head:
             end = renderer.tokenizer.convert_ids_to_tokens(renderer.template.end_of_turn)
@@ -205,7 +206,7 @@ class Setup:
         return teacher
 
     def _load_teacher(self, source: ModelSource, student: Renderer, data: PreparedData) -> TeacherModel:
-        adapter = self.workspace.teacher if self._assignment.teacher else None
+        adapter = self.executor.share(self.workspace.teacher if self._assignment.teacher else None)
         policy = self.executor.load(_load_teacher, source, adapter, self.device, self.executor)
         translator = translator_for(student, source, self._date, data.images)
         if translator:
@@ -215,8 +216,12 @@ class Setup:
     def _located(self, source: ModelSource) -> ModelSource:
         """An uploaded folder is read from the worker's copy. The worker puts the user's path back in every message."""
         if source.name in self._assignment.folders:
-            return replace(source, name=str(self.workspace.model(source.name)))
+            return self.executor.make(_in_workspace, source, self.workspace)
         return source
+
+
+def _in_workspace(source: ModelSource, workspace: Workspace) -> ModelSource:
+    return replace(source, name=str(workspace.model(source.name)))
 
 
 def _with_adapter(policy: Policy, spec: RunSpec, adapter: Path | None, with_experts: bool, with_head: bool) -> Policy:

@@ -19,6 +19,8 @@ from flash.providers.host.gpus import is_old_driver, read_gpus
 from flash.providers.host.isolation import PRIVATE_FOLDER, erase_variables, hide_process
 from flash.providers.self_termination import Rental, take_rental
 from flash.worker.attempt import AttemptRunner
+from flash.worker.gang.follower import follow
+from flash.worker.gang.node import node_rank
 from flash.worker.warm_machine import WarmMachineLoop
 
 # How long the control plane gets to terminate a rented machine whose attempt is over.
@@ -61,6 +63,8 @@ def _work(token: str | None, rental: Rental | None, patience: float) -> None:
     fault = _driver_fault() if rental and settings.device == "cuda" else None
     if fault:
         connect(token).report([Ended(reason=Reason.LAUNCH_FAILED, message=fault)])
+    elif node_rank():
+        follow(connect(token), workspace)
     elif rental:
         WarmMachineLoop(connect, workspace, settings.stall_seconds).serve(token)
     else:

@@ -39,6 +39,7 @@ from flash.core.states import Reason
 from flash.core.wire import ADAPTER_FILES, OPTIMIZER_FILE, TRAINED_FILE, Assignment, JobKind
 from flash.train.exits import ending_of_full_disk, is_full_disk
 from flash.worker.compile_cache import CompileCache
+from flash.worker.gang.leader import GangLeader
 from flash.worker.outbox import Outbox
 from flash.worker.trainer_process import TrainerProcess
 from flash.worker.wandb_logger import WandbLogger
@@ -92,6 +93,15 @@ def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Worksp
             client.download(assignment.rows, workspace.uploaded_rows)
 
 
+def hand_down_secrets(assignment: Assignment) -> dict[str, str]:
+    """Puts the hub's token where the trainer will find it, and returns all that its output must not show."""
+    secrets = dict(assignment.secrets)
+    if assignment.hf_token:
+        # The trainer inherits it, and an environment's process does not. It is masked under a name of no variable.
+        os.environ["HF_TOKEN"] = secrets["the hub's token"] = assignment.hf_token
+    return secrets
+
+
 class AttemptRunner:
     """Runs one attempt of a training or serving job to its end."""
 
@@ -112,6 +122,7 @@ class AttemptRunner:
         self._user_paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._wandb: WandbLogger | None = None
+        self._gang: GangLeader | None = None
         self._ending: Ended | None = None
         self._phases: set[str] = set()
         self._last_step = self._saved_step = 0
@@ -142,6 +153,8 @@ class AttemptRunner:
             if is_full_disk(error):
                 return ending_of_full_disk("the run's files were fetched")
             return Ended(reason=Reason.LAUNCH_FAILED, message=f"the run's files could not be fetched: {error}")
+        if fetching.result().nodes > 1 and (ending := self._gather_gang(fetching.result().nodes)):
+            return ending
         used_cache = bool(self._result_within(CACHE_FETCH_SECONDS, caching)) and self._cache.adopt()
         self._start_wandb(fetching.result())
         uploading = _in_thread(self._upload)
@@ -168,6 +181,17 @@ class AttemptRunner:
         self._workspace.write_secrets({name: one for name, one in assignment.secrets.items() if name != WANDB_KEY})
         return assignment
 
+    def _gather_gang(self, nodes: int) -> Ended | None:
+        """Waits for the other machines. Returns the attempt's ending if they do not all come."""
+        self._gang = gang = GangLeader(self._client, self._workspace, nodes, self._emit)
+        gathering = _in_thread(lambda: gang.gather(self._stall_seconds))
+        while not self._has_finished(gathering):
+            if self._outbox.orders.stop:
+                return Ended(reason=Reason.CANCELLED)
+        if not gathering.result():
+            _in_thread(gang.watch)
+        return gathering.result()
+
     def _start_wandb(self, assignment: Assignment) -> None:
         if assignment.kind is JobKind.TRAINING and ("wandb" in assignment.spec or WANDB_KEY in assignment.secrets):
             self._wandb = WandbLogger(assignment, self._workspace.root / "wandb-files", self._emit)
@@ -183,10 +207,7 @@ class AttemptRunner:
                     break
 
     def _train(self, assignment: Assignment, uploading: Future[Ended | None]) -> Ended:
-        secrets = dict(assignment.secrets)
-        if assignment.hf_token:
-            # The trainer inherits it, and an environment's process does not. It is masked under a name of no variable.
-            os.environ["HF_TOKEN"] = secrets["the hub's token"] = assignment.hf_token
+        secrets = hand_down_secrets(assignment)
         self._progress_at = time.monotonic()
         trainer = TrainerProcess(self._workspace, secrets, self._on_event, self._client if assignment.serves else None)
         try:
@@ -226,6 +247,8 @@ class AttemptRunner:
         elif now - self._progress_at > self._stall_seconds:
             message = f"the trainer showed no progress for {self._stall_seconds:g} s"
             self._ending = self._ending or Ended(reason=Reason.STALLED, message=message)
+        if self._gang:
+            self._ending = self._ending or self._gang.failure
         if self._ending:
             self._killed_at = min(self._killed_at, now)
             trainer.kill()

@@ -16,6 +16,7 @@ from tests.support.fakes.kubelet import H100_LABELS, Kubelet
 from tests.support.harness.command import wait_until
 
 pytest.importorskip("kubernetes", reason="needs the kubernetes extra, which the CPU lock has")
+POLICIES = f"/apis/networking.k8s.io/v1/namespaces/{NAMESPACE}/networkpolicies"
 OTHERS_PODS = "/api/v1/namespaces/default/pods"
 
 
@@ -110,6 +111,30 @@ class TestKubernetes(Contract):
         assert order.variables["FLASH_WORKER_TOKEN"] not in shown and order.name in harness.cluster.named(SECRETS)
         scene.end(machine)
         wait_until(lambda: order.name not in harness.cluster.named(SECRETS))
+
+    def test_a_gang_is_an_indexed_job_that_only_its_own_pods_reach_and_fails_as_one(self, scene, harness):
+        harness.kubelet.add_node("second", 4)
+        gangs = {(one.count, one.nodes): one for one in scene.provider.offers(OfferQuery([2, 4], nodes=3))}
+        assert set(gangs) == {(2, 1), (4, 1), (4, 2), (8, 2)}
+        order = scene.order(gangs[4, 2])
+        machine = scene.start(order)
+        assert machine.hourly_usd == 4 * 1.5
+        with pytest.raises(NoCapacityError):
+            scene.provider.launch(scene.order(gangs[8, 2]))
+        assert harness.cluster.named(JOBS)[order.name]["spec"]["completionMode"] == "Indexed"
+        pods = [pod["spec"] for pod in harness.cluster.named(PODS).values()]
+        assert sorted(pod["nodeName"] for pod in pods) == ["gpu", "second"]
+        assert [pod["containers"][0]["resources"]["limits"] for pod in pods] == [{"nvidia.com/gpu": "2"}] * 2
+        for rank in "01":
+            own = {"FLASH_NODE_RANK": rank, "FLASH_NODE_ADDRESS": "127.0.0.1"}
+            assert (order.variables | own).items() <= harness.variables(f"{order.name}-{rank}").items()
+        gang = {"matchLabels": {"flash/machine": order.name}}
+        policy = harness.cluster.named(POLICIES)[order.name]["spec"]
+        assert (policy["podSelector"], policy["ingress"]) == (gang, [{"from": [{"podSelector": gang}]}])
+        harness.kill(f"{order.name}-1")
+        failure(scene, order)
+        scene.end(machine)
+        wait_until(lambda: not harness.existing() and not harness.cluster.named(POLICIES))
 
     def test_offers_are_what_the_nodes_have_left(self, scene, harness):
         mig = {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-80GB-MIG-3g.40gb", "nvidia.com/gpu.memory": "40192"}

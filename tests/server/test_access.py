@@ -72,6 +72,7 @@ ACCESS = {
     "PUT /worker/caches/{versions}/{digest}": WORKS,
     "GET /worker/caches/{versions}": WORKS,
     "POST /worker/polls": WORKS,
+    "POST /worker/gang": dict.fromkeys(WORKS, 409),
     "POST /worker/reports": WORKS,
     "GET /runs": READS_OWN,
     "POST /runs": keys(403, OK, OK, 422, 403, 422),

@@ -16,14 +16,21 @@ def join(
     url: Annotated[str, typer.Argument(metavar="URL", help="The server's address.")],
     name: Annotated[str | None, typer.Option(help="Its name in the pool; by default the host's.")] = None,
     hourly_usd: Annotated[float, typer.Option(help="What runs are charged per GPU-hour.")] = 0,
+    gang_address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IP",
+            help="Also take runs on several machines, which listen on this private address with no authentication.",
+        ),
+    ] = None,
 ) -> None:
-    """Take runs on this machine until Ctrl-C. It needs no inbound port.
+    """Take runs on this machine until Ctrl-C. Without --gang-address, it needs no inbound port.
 
     FLASH_API_KEY is a member key, or an operator's key, which is traded for one. Later starts need neither.
     """
     from flash.cli.worker_join import take_runs
 
-    take_runs(url, name, hourly_usd)
+    take_runs(url, name, hourly_usd, gang_address)
 
 
 @app.command("list")

@@ -3,13 +3,14 @@
 from flash.cli.output import console
 from flash.core.machines import CLOUDS, CPU
 from flash.core.quote import Choice, Quote
-from flash.core.wording import counted, dollars, duration
+from flash.core.wording import counted, dollars, duration, on_machines
 from flash.spec.jobs import InferenceSpec
 from flash.spec.schema import RunSpec
 
 _PART_NAMES = {
     "setup": "set-up",
     "training": "training and saves",
+    "network": "network (modelled)",
     "teacher_api": "teacher's API",
     "judge": "waiting for the judge",
     "judge_api": "judge's API",
@@ -79,7 +80,9 @@ def _show(quote: Quote, spec: RunSpec) -> None:
 
 
 def _machine(choice: Choice) -> str:
-    return "a CPU" if choice.gpu == CPU else f"{choice.count} x {choice.gpu}"
+    if choice.gpu == CPU and choice.nodes == 1:
+        return "a CPU"
+    return f"{choice.count} x {choice.gpu}{on_machines(choice.nodes)}"
 
 
 def _alternative(choice: Choice) -> list[str]:

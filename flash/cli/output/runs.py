@@ -11,7 +11,7 @@ from flash.core.reward_parts import CURVE_PREFIX
 from flash.core.states import RunState
 from flash.core.verdict import Outcome, Verdict
 from flash.core.wire import Attempt, Bill, Checkpoint, GpuTotal, JobKind, Run
-from flash.core.wording import counted, dollars, duration
+from flash.core.wording import counted, dollars, duration, on_machines
 from flash.spec.algorithms import objective_of
 
 LONGEST_QUOTE = 200
@@ -128,9 +128,10 @@ def steps_of(run: Run) -> str:
 
 def gpus_of(machine: Bill | GpuTotal) -> str:
     """As in `2 x H100`."""
+    where = on_machines(machine.nodes) if isinstance(machine, Bill) else ""
     if machine.gpu in (None, CPU):
-        return machine.gpu or "-"
-    return f"{machine.count} x {machine.gpu}"
+        return (machine.gpu or "-") + where
+    return f"{machine.count} x {machine.gpu}{where}"
 
 
 def headline_metrics(run: Run) -> list[str]:

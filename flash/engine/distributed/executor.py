@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from flash.core.sample import Sample
+from flash.core.wire import ADAPTER_FILES
 from flash.engine.distributed.partition import partition
 from flash.engine.distributed.ranks import Ranks, broadcast, reduce_sum
 from flash.engine.distributed.samplers import DataParallelSampler, TensorParallelSampler
@@ -27,6 +29,7 @@ class Executor:
 
     rank = 0
     size = 1
+    nodes = 1
     sharded = False
     loads_at: str | None = None
     """Where a model is loaded, if not on its device."""
@@ -38,6 +41,10 @@ class Executor:
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls a function on every rank, and returns this rank's result."""
         return function(*arguments)
+
+    def share(self, adapter: Path | None) -> Path | None:
+        """`make` for the folder of a saved adapter, which ranks on other machines get a copy of."""
+        return adapter
 
     def load(self, build: Callable[..., Policy], *arguments: Any) -> Policy:
         """`make` for a policy, whose weights are then sharded if the run's are."""
@@ -69,6 +76,7 @@ class MultiGpuExecutor(Executor):
     def __init__(self, ranks: Ranks, device: str, sharded: bool) -> None:
         self.rank = ranks.rank
         self.size = ranks.size
+        self.nodes = ranks.nodes
         self.sharded = sharded
         if sharded:
             self.loads_at = "meta" if ranks.rank else "cpu"
@@ -81,6 +89,9 @@ class MultiGpuExecutor(Executor):
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         return self._ranks.run(function, *arguments)
+
+    def share(self, adapter: Path | None) -> Path | None:
+        return adapter and self.make(Ranks.copy_files, self._ranks, adapter, ADAPTER_FILES)
 
     def load(self, build: Callable[..., Policy], *arguments: Any) -> Policy:
         policy = self.make(build, *arguments)

@@ -1,19 +1,15 @@
-"""The processes of a multi-GPU run. Rank 0 sends commands, and the others carry them out in turn.
+"""The processes of a multi-GPU run. Rank 0 scatters commands, and the others carry them out in turn.
 
-A command is a function and its arguments. It goes over a private Unix socket, which has no time limit for a slow
-environment to trip, and which can be asked whether anything has come. Tensors go through torch.distributed.
+A command is a function and its arguments. Commands and results go through torch.distributed's object collectives, in a
+gloo group of their own, so a rank that waits for one keeps no GPU busy. Tensors go through the default group.
 """
 
-import contextlib
 import os
-import pickle
-import threading
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.connection import Client, Connection, Listener, wait
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -32,19 +28,23 @@ class _RemoteRef:
 
 
 class Ranks:
-    """Remote calls from rank 0 to the others."""
+    """Calls that all ranks make together, at rank 0's command."""
 
     def __init__(self, folder: Path, backend: str) -> None:
-        """Joins the other processes that torchrun started. They meet in the private `folder`, and open no port."""
+        """Joins the other processes that torchrun started: in its store, or on one machine in the private `folder`."""
         self.rank = int(os.environ["RANK"])
         self.size = int(os.environ["WORLD_SIZE"])
-        store = dist.FileStore(str(folder / "store"), self.size)
-        store.set_timeout(PATIENCE)
+        self._per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        self.nodes = self.size // self._per_node
+        store = None
+        if self.nodes == 1:
+            store = dist.FileStore(str(folder / "store"), self.size)
+            store.set_timeout(PATIENCE)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
-        with contextlib.chdir(folder):  # A socket's path may have only 107 bytes, so it is a relative one.
-            self._connections = self._connect(store)
+        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._folder = folder
         self._paired: list[Any] = [self]
-        self._commands = SimpleQueue[Any]()
+        self._barrier: Any = None
 
     def pair(self, own: T) -> T:
         """From now on, a command's argument that is rank 0's `own` means each rank's own. All ranks call it."""
@@ -53,85 +53,79 @@ class Ranks:
 
     def make(self, build: Callable[..., T], *arguments: Any) -> T:
         """Build an object on every rank, and pair them."""
-        self._send(range(1, self.size), _build, (self, build, *arguments), answered=True)
-        own = self.pair(build(*arguments))
-        self._answers()
-        return own
+        return self.run(_build, self, build, *arguments)
 
     def ask(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
         """Each rank's result, for its own arguments."""
-        for rank in range(1, self.size):
-            self._send([rank], function, arguments[rank], answered=True)
-        return [function(*arguments[0]), *self._answers()]
+        return self.scatter(_answer, [(self, function, *own) for own in arguments])
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call it on every rank. This rank's result comes back, and the others are not waited for."""
-        self._send(range(1, self.size), function, arguments)
-        return function(*arguments)
+        """`scatter`, with the same arguments for all."""
+        return self.scatter(function, [arguments] * self.size)
 
-    def send_to(self, rank: int, function: Callable[..., Any], *arguments: Any) -> None:
-        self._send([rank], function, arguments)
+    def scatter(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> T:
+        """Call it on every rank, with that rank's arguments. Rank 0's result comes back, and no other is waited for."""
+        refs = {id(own): _RemoteRef(number) for number, own in enumerate(self._paired)}
+        self._exchange([None, *((function, [refs.get(id(one), one) for one in own]) for own in arguments[1:])])
+        return function(*arguments[0])
 
-    def poll(self, ranks: Sequence[int], seconds: float | None) -> dict[int, Any]:
-        """A message from each of `ranks` that has sent one with `report`, waiting that long for the first."""
-        connections = {self._connections[rank]: rank for rank in ranks}
-        ready = wait(list(connections), seconds) if connections else []
-        return {rank: _receive(connection) for connection, rank in connections.items() if connection in ready}
+    def gather(self, own: T) -> list[T]:
+        """Every rank's value on rank 0, and none on the others. All ranks call it."""
+        values: list[Any] = [] if self.rank else [None] * self.size
+        dist.gather_object(own, values or None, dst=0, group=self._group)
+        return values
 
-    def report(self, message: Any) -> None:
-        self._connections[0].send_bytes(pickle.dumps(message))
+    def copy_files(self, folder: Path, names: Sequence[str]) -> Path:
+        """A folder of this rank's machine that has these files of rank 0's `folder`. All ranks call it."""
+        if self.nodes == 1:
+            return folder
+        contents = [None if self.rank else (folder / name).read_bytes() for name in names]
+        dist.broadcast_object_list(contents, src=0, group=self._group)
+        if self.rank < self._per_node:
+            return folder
+        copy = Path(tempfile.mkdtemp(dir=self._folder))
+        for name, content in zip(names, contents, strict=True):
+            (copy / name).write_bytes(content or b"")
+        return copy
 
     @property
-    def has_commands(self) -> bool:
-        return not self._commands.empty()
+    def has_command(self) -> bool:
+        """On the other ranks: whether rank 0 is waiting to send one."""
+        return self._next_barrier().is_completed()
 
     def serve(self) -> None:
-        """On the other ranks: carry out commands until rank 0 is gone."""
-        threading.Thread(target=self._take_commands, daemon=True).start()
-        while command := self._commands.get():
-            function, arguments, answered = command
-            result = function(*(self._paired[x.number] if isinstance(x, _RemoteRef) else x for x in arguments))
-            if answered:
-                self.report(result)
+        """On the other ranks: carry out commands until rank 0 dismisses them."""
+        while command := self._exchange(None):
+            function, arguments = command
+            function(*(self._paired[one.number] if isinstance(one, _RemoteRef) else one for one in arguments))
 
-    def _take_commands(self) -> None:
-        """In a thread, so that rank 0 is never held up by a rank that is busy, or that is writing to it."""
-        try:
-            with contextlib.suppress(EOFError, ConnectionError):
-                while True:
-                    self._commands.put(self._connections[0].recv())
-        finally:
-            self._commands.put(None)
+    def dismiss(self) -> None:
+        """On rank 0: ends the others' `serve`."""
+        self._exchange([None] * self.size)
 
-    def _send(self, ranks: Sequence[int], function: Any, arguments: Sequence[Any], answered: bool = False) -> None:
-        refs = {id(own): _RemoteRef(number) for number, own in enumerate(self._paired)}
-        command = pickle.dumps((function, [refs.get(id(argument), argument) for argument in arguments], answered))
-        for rank in ranks:
-            self._connections[rank].send_bytes(command)
+    def _exchange(self, commands: list[Any] | None) -> Any:
+        """This rank's part of rank 0's commands."""
+        self._next_barrier().wait()
+        self._barrier = None
+        received = [None]
+        dist.scatter_object_list(received, commands, src=0, group=self._group)
+        return received[0]
 
-    def _answers(self) -> list[Any]:
-        return [_receive(self._connections[rank]) for rank in range(1, self.size)]
-
-    def _connect(self, store: dist.Store) -> dict[int, Connection]:
-        if self.rank:
-            connection = Client(store.get("commands").decode())
-            connection.send(self.rank)
-            return {0: connection}
-        with Listener("commands", backlog=self.size) as listener:
-            store.set("commands", listener.address)
-            connections = [listener.accept() for _ in range(1, self.size)]
-        return {_receive(connection): connection for connection in connections}
+    def _next_barrier(self) -> Any:
+        """One comes before each command, since it can be polled and an object collective cannot."""
+        if self._barrier is None:
+            self._barrier = dist.barrier(self._group, async_op=True)
+        return self._barrier
 
 
-def _build(ranks: Ranks, build: Callable[..., Any], *arguments: Any) -> None:
-    ranks.pair(build(*arguments))
+def _build(ranks: Ranks, build: Callable[..., T], *arguments: Any) -> T:
+    own = ranks.pair(build(*arguments))
+    ranks.gather(None)  # So that a slow or failing rank shows in the phase that it belongs to.
+    return own
 
 
-def _receive(connection: Connection) -> Any:
-    try:
-        return connection.recv()
-    except EOFError:
-        raise ConnectionError("Connection closed by peer") from None
+def _answer(ranks: Ranks, function: Callable[..., T], *arguments: Any) -> list[T]:
+    return ranks.gather(function(*arguments))
 
 
 def broadcast(tensors: Sequence[torch.Tensor]) -> None:

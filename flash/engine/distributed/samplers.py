@@ -10,10 +10,8 @@ from flash.engine.sampling.base import Completion, Sampler, SampleRequest
 
 # A prompt's episodes stay on one rank, whose cache holds it, until that has this many more than another rank.
 MOST_LEAD = 16
-HEARTBEAT_SECONDS = 1
-SILENT_SECONDS = 5
-# How long rank 0 waits for the others when it has nothing to decode. The environment's replies wait meanwhile.
-IDLE_SECONDS = 0.005
+# Between two exchanges of requests and completions. Each costs rank 0 up to one decoding step of the slowest rank.
+ROUND_SECONDS = 0.03
 
 Requests = dict[int, SampleRequest]
 
@@ -27,6 +25,7 @@ class _RankSampler:
         self.open = 0
         self.digest = 0
         self._has_sampled = False
+        self._ended: dict[int, Completion] = {}
 
     def admit(self, requests: Requests) -> None:
         self.open += len(requests)
@@ -41,24 +40,18 @@ class _RankSampler:
         self.digest += sum(hash((key, *completion.tokens)) for key, completion in ended.items())
         return ended
 
-    def decode(self, requests: Requests) -> None:
-        """Go on until all is done, or until the next command, which brings more."""
+    def exchange(self, requests: Requests) -> dict[int, Completion]:
+        """Rank 0 gets what has ended since the last time, and decodes for a round. The others, until its next call."""
+        theirs = self.ranks.gather(self._take_ended())
         self.admit(requests)
-        reported_at = time.monotonic()
-        while self.open and not self.ranks.has_commands:
-            ended = self.step({})
-            if ended or time.monotonic() - reported_at > HEARTBEAT_SECONDS:
-                self.ranks.report(ended)
-                reported_at = time.monotonic()
+        deadline = time.monotonic() + ROUND_SECONDS
+        while self.open and not (self.ranks.has_command if self.ranks.rank else time.monotonic() > deadline):
+            self._ended |= self.step({})
+        return {} if self.ranks.rank else _joined([*theirs, self._take_ended()])
 
     def pause(self) -> dict[int, Completion]:
         self.open = 0
-        return self.sampler.pause()
-
-    def report_paused(self) -> None:
-        """Nothing if all have ended, since rank 0 then expects no more."""
-        if paused := self.pause():
-            self.ranks.report(paused)
+        return self._take_ended() | self.sampler.pause()
 
     def weight_checksums(self, afresh: bool) -> list[WeightChecksums]:
         """A rank that got no request was handed no weights."""
@@ -68,6 +61,11 @@ class _RankSampler:
         self.sampler.sleep()
         self._has_sampled = False
         return self.digest
+
+    def _take_ended(self) -> dict[int, Completion]:
+        ended = self._ended
+        self._ended = {}
+        return ended
 
 
 class _MultiGpuSampler:
@@ -118,40 +116,32 @@ class TensorParallelSampler(_MultiGpuSampler):
 
 
 class DataParallelSampler(_MultiGpuSampler):
-    """For whole copies: each rank decodes its share at its own pace, and reports what has ended."""
+    """For whole copies: each rank decodes its share at its own pace, and rank 0 gathers what has ended."""
 
     def __init__(self, ranks: Ranks, own: Sampler, broadcast_adapter: Callable[[], None]) -> None:
         super().__init__(ranks, own, broadcast_adapter)
         self._rank_of_key: dict[int, int] = {}
         self._rank_of_prompt: dict[tuple[int, ...], int] = {}
         self._episodes: Counter[int] = Counter()
-        self._open: Counter[int] = Counter()
-        self._heard_at: dict[int, float] = {}
+        self._open = 0
 
     @property
     def gathering(self) -> bool:
-        return self._own.sampler.gathering and not self._open.total()
+        return self._own.sampler.gathering and not self._open
 
     def step(self) -> dict[int, Completion]:
-        shares: dict[int, Requests] = {}
+        shares: list[Requests] = [{} for _ in range(self._ranks.size)]
         for key, request in sorted(self._admitted().items()):
-            shares.setdefault(self._place(key, request), {})[key] = request
-        own = shares.pop(0, {})
-        for rank, requests in shares.items():
-            self._ranks.send_to(rank, _RankSampler.decode, self._own, requests)
-            if not self._open[rank]:
-                self._heard_at[rank] = time.monotonic()
-            self._open[rank] += len(requests)
-        ended = self._own.step(own)
-        return ended | self._collect(0 if ended or self._own.open else IDLE_SECONDS)
+            shares[self._place(key, request)][key] = request
+        ended = self._ranks.scatter(_RankSampler.exchange, [(self._own, share) for share in shares])
+        self._open += sum(map(len, shares)) - len(ended)
+        if not ended and not self._own.open:  # Asking again at once would keep the others from decoding.
+            time.sleep(ROUND_SECONDS)
+        return ended
 
     def pause(self) -> dict[int, Completion]:
-        for rank in +self._open:
-            self._ranks.send_to(rank, _RankSampler.report_paused, self._own)
-        paused = self._unadmitted() | self._own.pause()
-        while self._open.total():
-            paused |= self._collect(HEARTBEAT_SECONDS)
-        return paused
+        self._open = 0
+        return self._unadmitted() | _joined(self._ranks.ask(_RankSampler.pause, [(self._own,)] * self._ranks.size))
 
     def sleep(self) -> None:
         self._sleep_all()
@@ -171,13 +161,6 @@ class DataParallelSampler(_MultiGpuSampler):
             self._episodes[rank] += 1
         return self._rank_of_key[key]
 
-    def _collect(self, seconds: float) -> dict[int, Completion]:
-        busy = list(+self._open)
-        # A silent rank is waited for. Going on would pass for progress, and a hang would never be seen as one.
-        silent = [rank for rank in busy if time.monotonic() - self._heard_at[rank] > SILENT_SECONDS]
-        ended: dict[int, Completion] = {}
-        for rank, completions in self._ranks.poll(silent or busy, None if silent else seconds).items():
-            self._open[rank] -= len(completions)
-            self._heard_at[rank] = time.monotonic()
-            ended |= completions
-        return ended
+
+def _joined(of_ranks: list[dict[int, Completion]]) -> dict[int, Completion]:
+    return {key: completion for ended in of_ranks for key, completion in ended.items()}

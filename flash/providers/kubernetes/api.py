@@ -19,11 +19,12 @@ class Cluster:
         self._context = context
 
     def call(self, method: str, *arguments: Any, missing_ok: bool = False, **options: Any) -> Json:
-        """`method` is one of the client's core or batch methods."""
-        from kubernetes.client import ApiException, BatchV1Api, CoreV1Api
+        """`method` is one of the client's core, batch or networking methods."""
+        from kubernetes.client import ApiException, BatchV1Api, CoreV1Api, NetworkingV1Api
         from urllib3.exceptions import HTTPError
 
-        api = (BatchV1Api if method.endswith("_job") else CoreV1Api)(self._client)
+        groups = {"job": BatchV1Api, "policy": NetworkingV1Api}
+        api = groups.get(method.rpartition("_")[2], CoreV1Api)(self._client)
         try:
             # The client's own models take seconds to build for the pods of a large cluster.
             response = getattr(api, method)(*arguments, _preload_content=False, _request_timeout=30, **options)

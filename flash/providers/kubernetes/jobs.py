@@ -1,4 +1,4 @@
-"""A machine as a Job with a Secret, and a Job as a machine."""
+"""A machine as a Job with a Secret, a gang as an indexed Job, and a Job as a machine."""
 
 import json
 from datetime import UTC, datetime
@@ -7,13 +7,16 @@ from pathlib import Path
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from flash.core.gang import NODE_ADDRESS, NODE_RANK
 from flash.core.machines import CPU
 from flash.providers.base import LaunchRequest, Machine, MachineStatus
+from flash.providers.gangs import state_of_gang
 from flash.providers.kubernetes.api import Json
 from flash.providers.kubernetes.nodes import RESOURCE
 
 LABEL = "flash/machine"
 PRICE = "flash/hourly-usd"
+INDEX = "batch.kubernetes.io/job-completion-index"
 _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 
 
@@ -55,14 +58,14 @@ def job_for(request: LaunchRequest, settings: KubernetesSettings) -> Json:
     if request.offer.gpu == CPU:
         worker["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]  # vLLM's image asks for every GPU.
     else:
-        worker["resources"]["limits"] = {RESOURCE: str(request.offer.count)}
+        worker["resources"]["limits"] = {RESOURCE: str(request.offer.per_node)}
         pod["nodeSelector"] = json.loads(request.offer.key)
         pod["tolerations"] = [{"key": RESOURCE, "operator": "Exists"}]
     if settings.models:
         worker["volumeMounts"].append({"name": "models", "mountPath": str(settings.models), "readOnly": True})
         pod["volumes"].append({"name": "models", "persistentVolumeClaim": {"claimName": settings.models_claim}})
     labels = {LABEL: request.name, "app.kubernetes.io/managed-by": "flash"}
-    return {
+    job: Json = {
         "metadata": {"name": request.name, "labels": labels, "annotations": {PRICE: str(request.offer.hourly_usd)}},
         "spec": {
             "backoffLimit": 0,  # The server makes the next attempt, with a new token.
@@ -70,20 +73,43 @@ def job_for(request: LaunchRequest, settings: KubernetesSettings) -> Json:
             "template": {"metadata": {"labels": labels}, "spec": pod},
         },
     }
+    if request.offer.nodes > 1:
+        job["spec"] |= {"completionMode": "Indexed", "completions": request.offer.nodes}
+        job["spec"]["parallelism"] = request.offer.nodes
+        worker["env"] = [_from_field(NODE_RANK, f"metadata.annotations['{INDEX}']")]
+        worker["env"].append(_from_field(NODE_ADDRESS, "status.podIP"))
+        # Two pods on one node would not see each other's GPUs, and would leave other runs too few nodes.
+        apart = {"labelSelector": {"matchLabels": {LABEL: request.name}}, "topologyKey": "kubernetes.io/hostname"}
+        pod["affinity"] = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
+    return job
+
+
+def network_policy_for(request: LaunchRequest, job: Json) -> Json:
+    """Only a gang's own pods reach its ports, which have no authentication."""
+    gang = {"matchLabels": {LABEL: request.name}}
+    rules = {"podSelector": gang, "policyTypes": ["Ingress"], "ingress": [{"from": [{"podSelector": gang}]}]}
+    return {"metadata": _owned_by(job), "spec": rules}
 
 
 def secret_for(request: LaunchRequest, job: Json) -> Json:
-    """The Job owns it, so that it goes when the Job does."""
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": request.name, "uid": job["metadata"]["uid"]}
-    metadata = {"name": request.name, "labels": {LABEL: request.name}, "ownerReferences": [owner]}
-    return {"metadata": metadata, "immutable": True, "stringData": dict(request.variables)}
+    """The worker's variables. No pod starts without it."""
+    return {"metadata": _owned_by(job), "immutable": True, "stringData": dict(request.variables)}
 
 
-def machine_of(job: Json, pod: Json | None, pending_seconds: float) -> Machine:
-    """A Job and its pod, as a machine."""
+def size_of(job: Json) -> int:
+    """How many pods it runs at once."""
+    return job["spec"].get("parallelism", 1)
+
+
+def machine_of(job: Json, pods: list[Json], pending_seconds: float) -> Machine:
+    """A Job and its pods, as a machine."""
     about = job["metadata"]
     created_at = datetime.fromisoformat(about["creationTimestamp"])
-    state, detail = _state(job, pod, overdue=(datetime.now(UTC) - created_at).total_seconds() > pending_seconds)
+    overdue = (datetime.now(UTC) - created_at).total_seconds() > pending_seconds
+    # Once a pod has failed, the Job deletes the others. The first says why.
+    pods = sorted(pods, key=lambda pod: "deletionTimestamp" in pod["metadata"])
+    states = [_state(job, pod, overdue) for pod in [*pods, *[None] * (size_of(job) - len(pods))]]
+    state, detail = state_of_gang(states, size_of(job))
     hourly_usd = float(about.get("annotations", {}).get(PRICE, 0))
     return Machine(about["name"], about["name"], state, hourly_usd=hourly_usd, created_at=created_at, detail=detail)
 
@@ -91,6 +117,17 @@ def machine_of(job: Json, pod: Json | None, pending_seconds: float) -> Machine:
 def is_over(pod: Json) -> bool:
     """Whether all its containers have ended."""
     return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def _owned_by(job: Json) -> Json:
+    """The metadata of an object that goes when the Job does."""
+    name = job["metadata"]["name"]
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": job["metadata"]["uid"]}
+    return {"name": name, "labels": {LABEL: name}, "ownerReferences": [owner]}
+
+
+def _from_field(variable: str, path: str) -> Json:
+    return {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
 def _state(job: Json, pod: Json | None, overdue: bool) -> tuple[MachineStatus, str]:

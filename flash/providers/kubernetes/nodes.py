@@ -2,11 +2,12 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from flash.core.machines import Offer
 from flash.plan.gpus import DRIVER_VERSION, identify
+from flash.providers.base import OfferQuery
 from flash.providers.host.gpus import is_old_driver
 from flash.providers.kubernetes.api import Json
 
@@ -51,8 +52,8 @@ def why_unusable(node: Json) -> str | None:
     return None
 
 
-def usable_nodes(nodes: list[Json], pods: list[Json], waiting: list[Json]) -> list[_Node]:
-    """`waiting` is the pod specs that have no node yet; each is counted on the fullest node that can take it."""
+def usable_nodes(nodes: list[Json], pods: list[Json], waiting: list[tuple[Json, int]]) -> list[_Node]:
+    """`waiting` is pod specs, with how many of each have no node yet. They count on the fullest that can take them."""
     from kubernetes.utils import parse_quantity
 
     usable = {}
@@ -66,15 +67,16 @@ def usable_nodes(nodes: list[Json], pods: list[Json], waiting: list[Json]) -> li
     for pod in pods:
         if host := usable.get(pod["spec"].get("nodeName")):
             host.free -= gpus_of(pod["spec"])
-    for spec in waiting:
+    for spec, missing in waiting:
         selected = [one for one in usable.values() if one.selector == spec.get("nodeSelector")]
-        if fit := [one for one in selected if one.free >= gpus_of(spec)]:
-            min(fit, key=lambda one: one.free).free -= gpus_of(spec)
+        fit = [one for one in selected if one.free >= gpus_of(spec)]
+        for host in sorted(fit, key=lambda one: one.free)[:missing]:
+            host.free -= gpus_of(spec)
     return list(usable.values())
 
 
-def node_offers(provider: str, nodes: list[_Node], counts: Sequence[int], gpu_hourly_usd: float) -> list[Offer]:
-    """One for each kind of node and count. The cluster's scheduler chooses among the nodes of a kind."""
+def node_offers(provider: str, nodes: list[_Node], query: OfferQuery, gpu_hourly_usd: float) -> list[Offer]:
+    """One for each kind of node, count and size of gang. The cluster's scheduler chooses among the nodes of a kind."""
     kinds = defaultdict(list)
     for node in nodes:
         kinds[json.dumps(node.selector, sort_keys=True)].append(node)
@@ -84,20 +86,22 @@ def node_offers(provider: str, nodes: list[_Node], counts: Sequence[int], gpu_ho
         memory_gib = round(int(alike[0].selector[MEMORY]) / 1024, 2)
         is_slice = "MIG" in name.split()  # Slices cannot work together.
         known = None if is_slice else identify(name, memory_gib)
-        offers += [
-            Offer(
+        for count, size in [(1, 1)] if is_slice else product(query.counts, range(1, query.nodes + 1)):
+            disks = sorted((node.disk_gb for node in alike if node.gpus >= count), reverse=True)
+            if len(disks) < size or count not in query.counts:
+                continue
+            offer = Offer(
                 provider=provider,
                 gpu=known.name if known else name,
-                count=count,
+                count=count * size,
+                nodes=size,
                 memory_gib=memory_gib,
-                hourly_usd=gpu_hourly_usd * count,
-                disk_gb=max(node.disk_gb for node in alike if node.gpus >= count) or None,
-                available=any(node.free >= count for node in alike),
+                hourly_usd=gpu_hourly_usd * count * size,
+                disk_gb=disks[size - 1] or None,
+                available=sum(node.free >= count for node in alike) >= size,
                 key=key,
             )
-            for count in counts
-            if count <= (1 if is_slice else max(node.gpus for node in alike))
-        ]
+            offers.append(offer)
     return offers
 
 

@@ -1,7 +1,7 @@
 """The `kubernetes` provider: a machine is a Job in one namespace."""
 
 import threading
-from collections.abc import Sequence
+from collections import Counter, defaultdict
 from importlib.util import find_spec
 from typing import Self
 
@@ -22,7 +22,16 @@ from flash.providers.base import (
     ProviderTimeouts,
 )
 from flash.providers.kubernetes.api import Cluster, Json
-from flash.providers.kubernetes.jobs import LABEL, KubernetesSettings, is_over, job_for, machine_of, secret_for
+from flash.providers.kubernetes.jobs import (
+    LABEL,
+    KubernetesSettings,
+    is_over,
+    job_for,
+    machine_of,
+    network_policy_for,
+    secret_for,
+    size_of,
+)
 from flash.providers.kubernetes.nodes import RESOURCE, gpus_of, has_gpus, node_offers, usable_nodes, why_unusable
 
 _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
@@ -65,15 +74,19 @@ class KubernetesProvider(Provider):
         if not self._settings.cpu_runs and all(map(why_unusable, nodes)):
             causes = "; ".join(f"{node['metadata']['name']} {why_unusable(node)}" for node in nodes[:3])
             raise ProviderError(f"Kubernetes has no usable GPU: {causes or f'no node has any {RESOURCE}'}")
-        return self._offers(nodes, query.counts)
+        return self._offers(nodes, query)
 
     def launch(self, request: LaunchRequest) -> None:
         with self._launching:
-            offers = self._offers(self._nodes(), [request.offer.count])
-            if not any(offer.key == request.offer.key and offer.available for offer in offers):
+            wanted = request.offer
+            offers = self._offers(self._nodes(), OfferQuery([wanted.per_node], nodes=wanted.nodes))
+            if not any((one.key, one.nodes) == (wanted.key, wanted.nodes) and one.available for one in offers):
                 raise NoCapacityError(f"the cluster has no {request.offer.count} x {request.offer.gpu} free")
             job = self._cluster.call("create_namespaced_job", self._namespace, job_for(request, self._settings))
         try:
+            if wanted.nodes > 1:  # Before the Secret, so that no pod listens without it.
+                policy = network_policy_for(request, job)
+                self._cluster.call("create_namespaced_network_policy", self._namespace, policy)
             self._cluster.call("create_namespaced_secret", self._namespace, secret_for(request, job))
         except ProviderError:
             self._delete(request.name, "Background")  # Without its Secret the pod never started.
@@ -81,11 +94,12 @@ class KubernetesProvider(Provider):
 
     def machines(self) -> list[Machine]:
         jobs = self._jobs()
-        listed = self._cluster.list("list_namespaced_pod", self._namespace, label_selector=LABEL)
-        pods = {_name(pod): pod for pod in listed}
-        machines = [machine_of(job, pods.pop(_name(job), None), self._settings.pending_seconds) for job in jobs]
+        pods = defaultdict(list)
+        for pod in self._cluster.list("list_namespaced_pod", self._namespace, label_selector=LABEL):
+            pods[_name(pod)].append(pod)
+        machines = [machine_of(job, pods.pop(_name(job), []), self._settings.pending_seconds) for job in jobs]
         # A pod can outlive its Job, and holds its GPUs meanwhile.
-        return machines + [Machine(name, name, "ending") for name, pod in pods.items() if not is_over(pod)]
+        return machines + [Machine(name, name, "ending") for name, own in pods.items() if not all(map(is_over, own))]
 
     def terminate(self, machine: Machine) -> None:
         self._delete(machine.id, "Foreground")
@@ -93,13 +107,13 @@ class KubernetesProvider(Provider):
     def _delete(self, name: str, policy: str) -> None:
         self._cluster.call("delete_namespaced_job", name, self._namespace, propagation_policy=policy, missing_ok=True)
 
-    def _offers(self, nodes: list[Json], counts: Sequence[int]) -> list[Offer]:
+    def _offers(self, nodes: list[Json], query: OfferQuery) -> list[Offer]:
         jobs = [job for job in self._jobs() if not (job["status"].get("failed") or job["status"].get("succeeded"))]
         specs = {_name(job): job["spec"]["template"]["spec"] for job in jobs}
         pods = self._pods() if nodes else []
-        placed = {_name(pod) for pod in pods if pod["spec"].get("nodeName")}
-        waiting = [spec for name, spec in specs.items() if name not in placed]
-        offers = node_offers(self.name, usable_nodes(nodes, pods, waiting), counts, self._settings.card_hourly_usd)
+        placed = Counter(_name(pod) for pod in pods if pod["spec"].get("nodeName"))
+        waiting = [(specs[_name(job)], max(size_of(job) - placed[_name(job)], 0)) for job in jobs]
+        offers = node_offers(self.name, usable_nodes(nodes, pods, waiting), query, self._settings.card_hourly_usd)
         if most := self._settings.cpu_runs:
             free = sum(not gpus_of(spec) for spec in specs.values()) < most
             offers.append(Offer(provider=self.name, gpu=CPU, count=1, memory_gib=0, available=free, key=CPU))

@@ -23,6 +23,7 @@ def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> B
             usd += counted * charge.hourly_usd / 3600
     offer = machine.placement["offer"]
     shape = {"provider": machine.provider, "gpu": offer["gpu"], "count": offer["count"]}
+    shape["nodes"] = offer.get("nodes", 1)
     return Bill(**shape, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
 
 

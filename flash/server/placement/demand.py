@@ -52,7 +52,8 @@ class Demand:
 
     @property
     def query(self) -> OfferQuery:
-        return OfferQuery(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), self.spec.gpu.spot)
+        gpu = self.spec.gpu
+        return OfferQuery(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), gpu.spot, gpu.nodes)
 
     def takes(self, offer: Offer) -> bool:
         """A run that has had a GPU, or could rent one, waits for it rather than crawl on a pool's CPU."""

@@ -25,12 +25,13 @@ def providers_of(plane: ControlPlane, spec: JobSpec) -> list[str]:
 def known_offers(plane: ControlPlane, spec: JobSpec, provider_names: Sequence[str], device: str | None) -> list[Offer]:
     """A cloud's list prices, which need no key, or else the provider's live offers, busy or not."""
     offers: list[Offer] = []
+    query = OfferQuery(tuple(wanted_counts(spec)), nodes=spec.gpu.nodes)
     for name in provider_names:
         if listed := listed_offers(name):
             offers += listed
         elif name in plane.providers:
             try:
-                offers += usable(plane.providers[name].offers(OfferQuery(tuple(wanted_counts(spec)))), device)
+                offers += usable(plane.providers[name].offers(query), device)
             except ProviderError:
                 continue  # A run waits for it, and says why.
     return offers

@@ -41,7 +41,7 @@ def join(session: Session, caller: Caller, request: JoinRequest, now: datetime) 
             _require_no_clash(request, other)
     token = secrets.token_urlsafe(32)
     member = session.get(MemberRow, request.name) or MemberRow(name=request.name)
-    for field in ("identity", "version", "memory_gib", "cpu_runs", "hourly_usd"):
+    for field in ("identity", "version", "memory_gib", "cpu_runs", "hourly_usd", "gang_address"):
         setattr(member, field, getattr(request, field))
     member.card_list = [gpu.model_dump() for gpu in request.cards]
     member.token_hash = hash_token(token)
@@ -104,6 +104,7 @@ def view_member(session: Session, member: MemberRow, now: datetime) -> PoolMembe
     return PoolMember(
         **{name: getattr(member, name) for name in ("name", "cards", "hourly_usd", "version", "joined_at", "heard_at")},
         key_id=member.key_id,
+        gang_address=member.gang_address,
         state="silent" if member.is_quiet(now) else "outdated" if outdated else "busy" if machines else "idle",
         free_cards=sum(gpu.uuid not in held for gpu in member.cards),
         machines=[machine.name for machine in machines],

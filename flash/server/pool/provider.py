@@ -1,6 +1,6 @@
 """The `pool` provider: machines that joined. They only dial out, so a launch waits here for the next poll."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from flash import __version__
 from flash.core.machines import CPU, Offer
+from flash.providers import gangs
 from flash.providers.base import (
     LaunchRequest,
     Machine,
@@ -47,21 +48,22 @@ class PoolProvider(Provider):
     def offers(self, query: OfferQuery) -> list[Offer]:
         with self._sessions.begin() as session:
             members = _count_silence(session, self._clock())
-            return [offer for member in members for offer in self._offers(session, member, query.counts)]
+            offers = [offer for member in members for offer in self._offers(session, member, query.counts)]
+            addresses = _gang_addresses(members)
+            return offers + gangs.gang_offers([offer for offer in offers if offer.host in addresses], query.nodes)
 
     def launch(self, request: LaunchRequest) -> None:
         offer = request.offer
         with self._sessions.begin() as session:
-            member = session.get(MemberRow, offer.host, with_for_update=True)
-            current = self._offers(session, member, [offer.count]) if member else []
-            if not member or offer.model_copy(update={"available": True}) not in current:
+            members = {member.name: member for member in all_members(session) if member.name in offer.hosts}
+            current = [one for member in members.values() for one in self._offers(session, member, [offer.per_node])]
+            if offer.nodes > 1:
+                for node in gangs.split(request, current, _gang_addresses(members.values())):
+                    self._order(session, members[node.offer.host], node)
+            elif offer.model_copy(update={"available": True}) in current:
+                self._order(session, members[offer.host], request)
+            else:
                 raise NoCapacityError(f"the pool member {offer.host} is busy, or has gone or changed")
-            gpus = pick_gpus(offer, member.cards, _in_use(session, member)) if member.cards else []
-            machine = PoolMachineRow(name=request.name, member=member.name, hourly_usd=offer.hourly_usd)
-            machine.cards = [gpu.uuid for gpu in gpus]
-            machine.variables = {name: self._vault.seal(value) for name, value in request.variables.items()}
-            machine.created_at = self._clock()
-            session.add(machine)
 
     def machines(self) -> list[Machine]:
         with self._sessions.begin() as session:
@@ -75,14 +77,23 @@ class PoolProvider(Provider):
                     session.delete(row)  # Should the member return, it is told to end what the server does not know.
                 else:
                     machines.append(_view(row))
-            return machines
+            return gangs.fold(machines)
 
     def terminate(self, machine: Machine) -> None:
         with self._sessions.begin() as session:
             all_members(session)  # Their locks also stand for their machines.
-            if row := session.get(PoolMachineRow, machine.name):
-                row.ending = True
-                row.variables = None
+            for row in session.scalars(select(PoolMachineRow).where(PoolMachineRow.name.startswith(machine.name))):
+                if gangs.machine_name(row.name) == machine.name:
+                    row.ending = True
+                    row.variables = None
+
+    def _order(self, session: Session, member: MemberRow, request: LaunchRequest) -> None:
+        gpus = pick_gpus(request.offer, member.cards, _in_use(session, member)) if member.cards else []
+        machine = PoolMachineRow(name=request.name, member=member.name, hourly_usd=request.offer.hourly_usd)
+        machine.cards = [gpu.uuid for gpu in gpus]
+        machine.variables = {name: self._vault.seal(value) for name, value in request.variables.items()}
+        machine.created_at = self._clock()
+        session.add(machine)
 
     def _offers(self, session: Session, member: MemberRow, counts: Sequence[int]) -> list[Offer]:
         if member.cards:
@@ -109,6 +120,10 @@ def _count_silence(session: Session, now: datetime) -> list[MemberRow]:
         else:
             members.append(member)
     return members
+
+
+def _gang_addresses(members: Iterable[MemberRow]) -> dict[str, str]:
+    return {member.name: member.gang_address for member in members if member.gang_address}
 
 
 def _in_use(session: Session, member: MemberRow) -> list[str]:

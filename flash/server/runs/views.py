@@ -174,6 +174,7 @@ def view_assignment(session: Session, plane: ControlPlane, attempt: AttemptRow) 
         folders=run.folders,
         secrets={row.name: plane.vault.open(row.value) for row in run.secrets},
         cards=placed.offer.count,
+        nodes=placed.offer.nodes,
         sharded=placed.sharded,
         shrink=placed.shrink,
     )

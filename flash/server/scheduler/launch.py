@@ -9,7 +9,7 @@ from flash.core.errors import DiskFullError, FlashError, InputError, first_line
 from flash.core.machines import PROVIDERS, Offer, Placement
 from flash.core.states import AttemptState, MachineState, Reason
 from flash.core.wire import JobKind
-from flash.core.wording import dollars
+from flash.core.wording import dollars, on_machines
 from flash.providers.base import DeclinedError, LaunchRequest, NoCapacityError, Provider
 from flash.providers.boot import boot
 from flash.server.accounts.keys import find_org
@@ -146,4 +146,4 @@ def _record(plane: ControlPlane, request: LaunchRequest, error: str | None) -> N
 def _describe(offer: Offer) -> str:
     spot = " (spot)" if offer.spot else ""
     rate = f", {dollars(offer.hourly_usd)} an hour" if offer.hourly_usd else ""
-    return f"{offer.count} x {offer.gpu}{spot} at {offer.provider}{rate}"
+    return f"{offer.count} x {offer.gpu}{on_machines(offer.nodes)}{spot} at {offer.provider}{rate}"

@@ -32,8 +32,8 @@ class Options:
 
     def best(self, reserved: Sequence[Offer] = ()) -> Placement | None:
         """`reserved` are the own machines that are kept for runs which have waited long."""
-        kept = {(offer.provider, offer.host, offer.gpu) for offer in reserved}
-        return next((p for p in self.placements if (p.offer.provider, p.offer.host, p.offer.gpu) not in kept), None)
+        kept = {machine for offer in reserved for machine in _machines_of(offer)}
+        return next((one for one in self.placements if kept.isdisjoint(_machines_of(one.offer))), None)
 
     def within(self, quota: Quota) -> "Options":
         """Without what its organisation's limits do not allow now."""
@@ -45,6 +45,10 @@ class Options:
         # While others of its runs cost money, their end may leave enough.
         failure = None if quota.hourly_usd else Reason.OVER_BUDGET
         return replace(self, placements=(), why_not=quota.why_no_money(), failure=failure)
+
+
+def _machines_of(offer: Offer) -> list[tuple[str, str, str]]:
+    return [(offer.provider, host, offer.gpu) for host in offer.hosts]
 
 
 def options_from(provider: str, demand: Demand, offers: list[Offer] | BaseException) -> Options:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import httpx
 
+from flash.providers.kubernetes.jobs import INDEX
 from tests.providers.cluster import PODS, SECRETS
 from tests.support.fakes.container import Container
 
@@ -49,7 +50,7 @@ class Kubelet:
         status = {"capacity": has, "allocatable": has, "conditions": [{"type": "Ready", "status": str(ready)}]}
         if cards:
             spec.setdefault("taints", [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}])
-        metadata = {"name": name, "labels": labels if cards else {}}
+        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name} | (labels if cards else {})}
         self._cluster("POST", "/api/v1/nodes", {"metadata": metadata, "spec": spec, "status": status})
 
     def _run(self):
@@ -61,6 +62,10 @@ class Kubelet:
 
     def _tend(self, path, pod):
         job = pod["metadata"]["labels"]["job-name"]
+        fields = {f"metadata.annotations['{key}']": one for key, one in pod["metadata"].get("annotations", {}).items()}
+        if index := fields.get(f"metadata.annotations['{INDEX}']"):
+            job += f"-{index}"
+            fields["status.podIP"] = "127.0.0.1"
         (wanted,) = pod["spec"]["containers"]
         if "deletionTimestamp" in pod["metadata"]:
             if self.lets_pods_go:
@@ -68,19 +73,19 @@ class Kubelet:
                     self.containers[job].kill()
                 self._cluster("DELETE", path, gracePeriodSeconds=0)
             return
-        phase, state = self._state(job, wanted)
+        phase, state = self._state(job, wanted, fields)
         shown = (pod["status"].get("containerStatuses") or [{}])[0].get("state", {})
         if pod["status"]["phase"] in ("Pending", "Running") and set(shown) != set(state):
             status = {"name": wanted["name"], "image": wanted["image"], "state": state}
             self._cluster("PATCH", f"{path}/status", {"status": {"phase": phase, "containerStatuses": [status]}})
 
-    def _state(self, job, wanted):
+    def _state(self, job, wanted, fields):
         if wanted["image"] not in self.images:
             message = f'Back-off pulling image "{wanted["image"]}"'
             return "Pending", {"waiting": {"reason": "ImagePullBackOff", "message": message}}
         if job not in self.containers:
             try:
-                variables = self._variables(wanted)
+                variables = self._variables(wanted, fields)
             except httpx.HTTPError:
                 return "Pending", {"waiting": {"reason": "CreateContainerConfigError", "message": "secret not found"}}
             command = [_expanded(word, variables) for word in wanted["command"]]
@@ -92,13 +97,16 @@ class Kubelet:
         ending = {"exitCode": code, "reason": "Error", "message": container.output[-2048:]}
         return ("Failed", {"terminated": ending}) if code else ("Succeeded", {"terminated": {"exitCode": 0}})
 
-    def _variables(self, wanted):
+    def _variables(self, wanted, fields):
         variables = {}
         for source in wanted.get("envFrom", []):
             data = self._cluster("GET", f"{SECRETS}/{source['secretRef']['name']}")["data"]
             variables |= {name: base64.b64decode(value).decode() for name, value in data.items()}
         for one in wanted.get("env", []):
-            variables[one["name"]] = _expanded(one["value"], variables)
+            if "valueFrom" in one:
+                variables[one["name"]] = fields.get(one["valueFrom"]["fieldRef"]["fieldPath"], "")
+            else:
+                variables[one["name"]] = _expanded(one["value"], variables)
         return variables
 
 

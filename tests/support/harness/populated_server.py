@@ -98,6 +98,7 @@ class PopulatedServer:
             "POST /runs/{run_id}/chat": {"messages": chat["messages"]},
             "POST /runs/{run_id}/export": {"repository": "acme/model", "hf_token": TOKEN},
             "POST /worker/stock": {"number": 2},
+            "POST /worker/gang": {"node_rank": 1},
             "POST /orgs": {"name": "newcomer"},
             "PATCH /orgs/{name}": {"max_gpus": 50},
             "POST /keys": {"name": "ci", "org": "acme"},

@@ -32,9 +32,9 @@ class Replica:
     def output(self):
         return self._log.read_text()
 
-    def start(self, *arguments):
+    def start(self, *arguments, program=("-m", "flash.server.main")):
         with self._log.open("a") as log:
-            command = [sys.executable, "-m", "flash.server.main", *arguments]
+            command = [sys.executable, *program, *arguments]
             self.process = subprocess.Popen(command, env=self.variables, stdout=log, stderr=log)
         return self
 

@@ -6,36 +6,52 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from flash.client.starting_adapter import with_starting_adapter
 from flash.common.workspace import Workspace
+from flash.core.gang import Rendezvous, StoreEndpoint
 from flash.core.wire import Assignment, Checkpoint
 from flash.envs.packaging.package import pack
 from flash.spec.validation import parse_spec
 from tests.support.paths import ROOT
 
 LAUNCH = """
-import pathlib, sys
+import pathlib, pickle, sys
 from flash.train.torchrun import start_ranks
-sys.exit(start_ranks("tests.support.harness.torchrun", int(sys.argv[1]), pathlib.Path(sys.argv[2])) or None)
+folder = pathlib.Path(sys.argv[2])
+gang = pickle.loads((folder / "gang").read_bytes())
+sys.exit(start_ranks("tests.support.harness.torchrun", int(sys.argv[1]), folder, gang) or None)
 """
 
 
-def on_ranks(count, job, *arguments, backend="gloo", seconds=500):
+def on_ranks(count, job, *arguments, backend="gloo", seconds=500, hosts=(None,)):
     """What `job(ranks, *arguments)` returns on rank 0. On a GPU, the ranks share the first GPU."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory(prefix="longer-than-a-socket-path" * 5) as folder:
-        Path(folder, "job").write_bytes(pickle.dumps((backend, seconds, job, arguments)))
-        command = [sys.executable, "-c", LAUNCH, str(count), folder]
-        log = Path(folder, "log")
-        with log.open("w") as output, suppress(subprocess.TimeoutExpired):
-            variables = os.environ | {"PYTHONPATH": paths, "TQDM_DISABLE": "1"}
-            subprocess.run(command, env=variables, stdout=output, stderr=output, timeout=seconds)
-        assert Path(folder, "result").exists(), f"failed, or took over {seconds} s:\n{log.read_text()[-8000:]}"
-        return pickle.loads(Path(folder, "result").read_bytes())
+    variables = os.environ | {"PYTHONPATH": paths, "TQDM_DISABLE": "1"}
+    with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
+        log = Path(root, "log")
+        output = stack.enter_context(log.open("w"))
+        launchers = []
+        for rank, host in enumerate(hosts):
+            folder = Path(root, str(rank))
+            folder.mkdir()
+            endpoint = host and StoreEndpoint(address=hosts[0].address, port=29500)
+            gang = host and Rendezvous(nodes=len(hosts), node_rank=rank, address=host.address, endpoint=endpoint)
+            (folder / "gang").write_bytes(pickle.dumps(gang))
+            (folder / "job").write_bytes(pickle.dumps((backend, seconds, job, arguments)))
+            command = [sys.executable, "-c", LAUNCH, str(count // len(hosts)), folder]
+            with host.entered() if host else nullcontext():
+                launchers.append(subprocess.Popen(command, env=variables, stdout=output, stderr=output))
+            stack.enter_context(launchers[-1])
+            stack.callback(launchers[-1].kill)
+        with suppress(subprocess.TimeoutExpired):
+            launchers[0].wait(seconds)
+        result = Path(root, "0", "result")
+        assert result.exists(), f"failed, or took over {seconds} s:\n{log.read_text()[-8000:]}"
+        return pickle.loads(result.read_bytes())
 
 
 def lay_out(root, tables, resume=None, best=None, **placement):
@@ -72,6 +88,7 @@ def main(folder, launcher):
         ranks.serve()
     else:
         (folder / "result").write_bytes(pickle.dumps(job(ranks, *arguments)))
+        ranks.dismiss()
     os._exit(0)
 
 

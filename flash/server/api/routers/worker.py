@@ -11,6 +11,7 @@ from flash.common.caches import CACHE_LIMITS
 from flash.core.deployments import SERVED_FILES
 from flash.core.errors import NotFoundError, RefusedError
 from flash.core.events import Report, ReportReply
+from flash.core.gang import CheckIn, GangState
 from flash.core.states import Reason
 from flash.core.wire import Assignment, NextAttempt
 from flash.server.accounts.keys import hash_token
@@ -22,7 +23,7 @@ from flash.server.api.routers.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TA
 from flash.server.artifacts import compile_caches, references
 from flash.server.control_plane import ControlPlane
 from flash.server.deployments.heartbeat import desired_adapters
-from flash.server.runs import lifecycle, warm_pool
+from flash.server.runs import gangs, lifecycle, warm_pool
 from flash.server.runs.report_batcher import ReportBatcher
 from flash.server.runs.views import view_assignment
 
@@ -78,6 +79,12 @@ async def post_report(request: Request, worker: ReportingWorker, report: Report)
     except RefusedError:
         request.app.state.worker_tokens.pop(worker.token_hash, None)
         raise
+
+
+@router.post("/gang")
+def post_check_in(plane: ThePlane, worker: TheWorker, check_in: CheckIn) -> GangState:
+    """One machine of a gang says that it is ready, or has failed. The answer holds what all have said."""
+    return gangs.check_in(plane, worker, check_in)
 
 
 @router.put("/artifacts/{digest}", status_code=204, openapi_extra=TAKES_BYTES)

@@ -28,6 +28,8 @@ class MemberRow(Base):
     memory_gib: Mapped[float]
     cpu_runs: Mapped[int]
     hourly_usd: Mapped[float]
+    gang_address: Mapped[str | None]
+    """Where the other members of a gang reach it. Without one, it joins none."""
     last_poll: Mapped[int]
     joined_at: Mapped[datetime]
     heard_at: Mapped[datetime]

@@ -164,6 +164,8 @@ class AttemptRow(Base):
     """For a serving job: the replica to which its worker has last opened a tunnel."""
     stock_number: Mapped[int] = mapped_column(default=0, server_default="0")
     """For a serving job: the number of its last heartbeat."""
+    gang: Mapped[dict[str, Any] | None]
+    """On several machines: what they have told each other, as a GangState."""
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
