@@ -7,7 +7,7 @@ PYTHON ?= $(if $(filter gpu,$(LOCK)),python3.12,python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: install tools demo test slow families lint learn simulate bench reference lock
+.PHONY: install tools demo test slow network families lint learn simulate bench reference lock
 
 install: $(INSTALLED)
 
@@ -58,6 +58,10 @@ test: lint
 # Tests that take long, such as the chaos test and the images' installation.
 slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 -m slow
+
+# Real runs over sshd and across network namespaces. They need root.
+network: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m network
 
 # Real runs of the model families that the two above leave out. One at a time, since one can take 13 GB.
 families: install

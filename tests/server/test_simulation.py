@@ -11,10 +11,19 @@ from sqlalchemy import select
 
 from flash.server.db.tables.runs import AttemptRow, MachineRow
 from tests.support.harness.cloud_simulation import RUNS, Simulation
+from tests.support.harness.pool_simulation import HOURLY_USD
 
 SEEDS = range(int(os.environ.get("FLASH_TEST_SIMULATED_RUNS", "30")) // RUNS)
 # Floating point, and the microseconds that the database keeps.
 EXACT_USD = 1e-8
+
+
+def check_gang(nodes, attempt):
+    """Each of its machines is billed for all the time in which the server knew any of them to be running."""
+    assert len({node.name for node in nodes}) == len(nodes) <= attempt["nodes"]
+    seconds = max(node.seen_at for node in nodes) - min(node.started_at for node in nodes) if nodes else 0
+    assert attempt["seconds"] >= seconds - 1e-3
+    assert attempt["cost_usd"] == pytest.approx(attempt["nodes"] * HOURLY_USD * attempt["seconds"] / 3600, abs=1e-6)
 
 
 def check(simulation):
@@ -26,6 +35,7 @@ def check(simulation):
     assert all(run["ended_at"] for run in runs)
     assert [one.name for one in simulation.ours() if one.gone_at is None] == []
     assert not any(usage["open_machines"] for usage in usages)
+    assert [name for member in simulation.pool.members for name in member.nodes] == []
     assert simulation.rented_twice == []
     assert max(Counter(one.name for one in simulation.ours() if not one.twin).values()) == 1
 
@@ -46,6 +56,12 @@ def check(simulation):
     for run in runs:
         figures.update({f"ended {run['reason']}": 1, "attempts": len(run["attempts"])})
         for attempt in run["attempts"]:
+            if attempt["provider"] == "pool":
+                check_gang(simulation.pool.gangs[names[run["id"], attempt["number"]]], attempt)
+                figures.update(
+                    [f"gang of {attempt['nodes']}", f"gang ended {attempt['reason']}"] * (attempt["nodes"] > 1)
+                )
+                continue
             charged[names[run["id"], attempt["number"]], attempt["provider"]] += attempt["cost_usd"]
     for (name, where), usd in charged.items():
         bill, under, over = billed.pop((name, where), (0, 0, 0))
@@ -82,6 +98,8 @@ def test_under_faults_and_restarts_nothing_is_left_or_rented_twice_and_the_ledge
         "interruption",
         "runpod knowable",
         "kept in vain",
+        "gang ended completed",
+        "gang ended worker_lost",
     ]
     assert any(name.endswith("handed over") for name in +figures)
     assert [name for name in met if not figures[name]] == []

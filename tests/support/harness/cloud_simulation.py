@@ -1,4 +1,4 @@
-"""Runs on the three fake clouds, under faults and server restarts, on a simulated clock.
+"""Runs on the three fake clouds and as gangs on a pool, under faults and server restarts, on a simulated clock.
 
 The reconciler, the database and the providers are the real ones. Only the workers and the clouds are played.
 """
@@ -28,6 +28,7 @@ from tests.support.fakes.lambda_cloud import FakeLambda
 from tests.support.fakes.runpod import FakeRunPod
 from tests.support.fakes.vast import FakeVast
 from tests.support.harness.control_plane import World
+from tests.support.harness.pool_simulation import SimulatedPool
 
 RUNS = 10
 STEPS = 6
@@ -37,6 +38,8 @@ FAULTS = ROUGH | {"late_listing": 0.1, "duplicate_name": 0.05, "stuck": 0.02}
 # The chance that the server dies just before, and just after, a call of each kind.
 CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
 OUTAGE = 0.004
+# The share of the runs that are gangs.
+GANGS = 0.25
 # The second organisation's limit, so that its runs queue for each other's machines.
 MOST_GPUS = 2
 LONGEST_SECONDS = 12 * 3600
@@ -204,6 +207,7 @@ class Simulation:
         self.happened = Counter()
         kinds = FakeRunPod, FakeLambda, FakeVast
         self.clouds = [kind(self.clock, 3 * seed + index, FAULTS) for index, kind in enumerate(kinds)]
+        self.pool = SimulatedPool(self, folder, Worker)
         self.looks = defaultdict(list)
         self.ordered_at = {}
         self.confirmed = set()
@@ -216,7 +220,8 @@ class Simulation:
         """The run of each machine that was handed over, and how long each run's may be kept."""
         options = {"clock": lambda: datetime.fromtimestamp(self.clock.now, UTC)}
         options["settings"] = Settings(public_url="https://plane.example.com", worker_image="image")
-        self.world = World(folder, *(Tap(self, cloud) for cloud in self.clouds), **options)
+        self.world = World(folder, *self._taps().values(), **options)
+        self.pool.join()
         self.users = self.world, self.world.tenant("limited", max_gpus=MOST_GPUS)
         for cloud in self.clouds:
             cloud.on_start = lambda machine, cloud=cloud: self.workers.append(Worker(self, cloud, machine))
@@ -250,6 +255,7 @@ class Simulation:
         self.workers = [worker for worker in self.workers if worker.machine.working]
         for worker in self.workers:
             worker.act()
+        self.pool.tick(calm)
         if self.reconciler:
             self._use()
             try:
@@ -258,8 +264,11 @@ class Simulation:
                 self.reconciler = None
                 self._back_at = self.clock.now + self.random.choice([1, 1, 20, 200, 900])
 
+    def _taps(self):
+        return {one.name: Tap(self, one) for one in [*self.clouds, self.pool]}
+
     def _restart(self):
-        self.plane = replace(self.world.plane, providers={cloud.name: Tap(self, cloud) for cloud in self.clouds})
+        self.plane = replace(self.world.plane, providers=self._taps())
         self.reconciler = Reconciler(self.plane)
 
     def maybe_crash(self, when, kind):
@@ -274,6 +283,8 @@ class Simulation:
             gpu = {"providers": names, "spot": random.random() < 0.4}
             gpu |= random.choice([{}, {}, {"max_wall_seconds": random.randint(410, 700)}, {"max_cost_usd": 0.25}])
             gpu |= random.choice([{}, {"keep_seconds": random.choice([20, 300, 900])}])
+            if random.random() < GANGS:
+                gpu |= {"providers": ["pool"], "nodes": random.choice([2, 3]), "prefer": "time"}
             user = random.choice(self.users)
             run = user.start(**gpu)
             self.runs[run] = user.user
@@ -287,7 +298,8 @@ class Simulation:
         """Also one too many for its organisation."""
         # A twin that no listing has shown yet is nothing that the server could have waited for.
         alive = [one for one in self.ours() if one.gone_at is None and (not one.twin or self.was_shown(one))]
-        others = [self.serving.get(other, run_of(other)) for other in {one.name for one in alive} - {name}]
+        names = {one.name for one in alive} | self.pool.held()
+        others = [self.serving.get(other, run_of(other)) for other in names - {name}]
         self.rented_twice += [name] * others.count(run)
         if self.runs[run] is (limited := self.users[1].user):
             assert [self.runs[other] for other in others].count(limited) < MOST_GPUS

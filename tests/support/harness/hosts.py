@@ -1,4 +1,4 @@
-"""Hosts as network namespaces on a bridge. The bridge and the test are in one too, so this machine's own is untouched."""
+"""Hosts as network namespaces on a bridge. The bridge and the test have one too, so the machine's is untouched."""
 
 import ctypes
 import os
