@@ -18,6 +18,8 @@ class ProviderEntry(NamedTuple):
     """Its workers are the server's child processes, with its variables and its files."""
     has_gangs: bool = False
     """It can run one job on several machines."""
+    ends_itself: bool = False
+    """Its machines get a key with which to end themselves, so a cap holds while the server is away."""
 
 
 PROVIDERS = {
@@ -25,10 +27,11 @@ PROVIDERS = {
     "docker": ProviderEntry("flash.providers.docker:DockerProvider"),
     "kubernetes": ProviderEntry("flash.providers.kubernetes.provider:KubernetesProvider", has_gangs=True),
     "pool": ProviderEntry("flash.server.pool.provider:PoolProvider", has_gangs=True),
-    "runpod": ProviderEntry("flash.providers.runpod:RunPod", is_cloud=True),
+    "ssh": ProviderEntry("flash.providers.ssh.provider:SshProvider", is_opt_in=True, has_gangs=True),
+    "runpod": ProviderEntry("flash.providers.runpod:RunPod", is_cloud=True, ends_itself=True),
     "lambda": ProviderEntry("flash.providers.lambda_cloud:Lambda", is_cloud=True),
     # A Vast host's owner can read what is on the machine.
-    "vast": ProviderEntry("flash.providers.vast:Vast", is_cloud=True, is_opt_in=True),
+    "vast": ProviderEntry("flash.providers.vast:Vast", is_cloud=True, is_opt_in=True, ends_itself=True),
 }
 CLOUDS = tuple(name for name, entry in PROVIDERS.items() if entry.is_cloud)
 USUAL_CLOUDS = tuple(name for name in CLOUDS if not PROVIDERS[name].is_opt_in)

@@ -51,6 +51,12 @@ def machine_name(worker: str) -> str:
     return node["gang"] if node else worker
 
 
+def is_follower(worker: str) -> bool:
+    """Whether it is a node of a gang other than node 0."""
+    node = _NODE_NAME.fullmatch(worker)
+    return bool(node and int(node["rank"]))
+
+
 def fold(workers: Iterable[Machine]) -> list[Machine]:
     """Each gang's nodes as one machine, which is listed for as long as any of them is."""
     machines = []

@@ -348,6 +348,8 @@ def _gpu_problems(gpu: GpuSpec) -> Iterator[Problem]:
     able = [name for name, entry in PROVIDERS.items() if entry.has_gangs]
     if gpu.nodes > 1 and gpu.named_providers and set(able).isdisjoint(gpu.named_providers):
         yield "gpu.nodes", f"a run on several machines needs the provider {' or '.join(able)}"
+    if "ssh" in gpu.named_providers and not gpu.hosts:
+        yield "gpu.hosts", "is needed for the provider `ssh`: the machines' names in OpenSSH's config"
 
 
 def _wandb_problems(wandb: WandbSpec) -> Iterator[Problem]:

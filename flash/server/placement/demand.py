@@ -53,7 +53,8 @@ class Demand:
     @property
     def query(self) -> OfferQuery:
         gpu = self.spec.gpu
-        return OfferQuery(tuple(wanted_counts(self.spec)), disk_gb(self.spec, self.profile), gpu.spot, gpu.nodes)
+        counts = tuple(wanted_counts(self.spec))
+        return OfferQuery(counts, disk_gb(self.spec, self.profile), gpu.spot, gpu.nodes, tuple(gpu.hosts or ()))
 
     def takes(self, offer: Offer) -> bool:
         """A run that has had a GPU, or could rent one, waits for it rather than crawl on a pool's CPU."""

@@ -7,13 +7,14 @@ from contextlib import suppress
 from flash.client.worker import WorkerClient
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError, RefusedError
-from flash.core.events import Ended, Event, Log
+from flash.core.events import LONGEST_OFFLINE_SECONDS, Ended, Event, Log
 from flash.core.gang import LONGEST_LINE, MOST_LINES, CheckIn, GangState, NodeFailure, Rendezvous
 from flash.core.states import Reason
 from flash.core.wire import Assignment
 from flash.train.exits import ending_of_full_disk, is_full_disk
 from flash.worker.attempt import fetch_inputs, hand_down_secrets
 from flash.worker.gang.node import CHECK_IN_SECONDS, node_address, node_rank
+from flash.worker.offline import OfflineClient
 from flash.worker.trainer_process import TrainerProcess
 
 _ONLY_FOR_NODE_0 = ("package", "rows", "resume", "best", "init", "teacher")
@@ -21,6 +22,8 @@ _ONLY_FOR_NODE_0 = ("package", "rows", "resume", "best", "init", "teacher")
 
 def follow(client: WorkerClient, workspace: Workspace) -> None:
     """Returns when the attempt is over, and no sooner: a node that left would take the gang down in mid-upload."""
+    if isinstance(client, OfflineClient):  # Node 0 keeps the caps while the server is away, and dismisses all ranks.
+        client.patience = LONGEST_OFFLINE_SECONDS
     with suppress(RefusedError):
         _Follower(client, workspace).run()
 

@@ -1,6 +1,6 @@
-"""Runs on the three fake clouds and as gangs on a pool, under faults and server restarts, on a simulated clock.
+"""Runs on the three fake clouds and gangs on a pool, under faults, restarts and cut SSH forwards, on a simulated clock.
 
-The reconciler, the database and the providers are the real ones. Only the workers and the clouds are played.
+The reconciler, the database and the providers are the real ones. Only the workers, the clouds and SSH are played.
 """
 
 import math
@@ -15,7 +15,7 @@ import pytest
 
 from flash.common.settings import Settings
 from flash.core.errors import ConflictError, RefusedError
-from flash.core.events import Report
+from flash.core.events import LONGEST_OFFLINE_SECONDS, Report
 from flash.core.wire import HANDOVER_SECONDS
 from flash.server.accounts.keys import hash_token
 from flash.server.api.auth import WorkerAuth
@@ -23,7 +23,9 @@ from flash.server.api.routers.worker import NextAttemptAuth, get_assignment
 from flash.server.reconciler.loop import Reconciler
 from flash.server.runs.report_batcher import ReportBatcher
 from flash.worker.__main__ import GRACE_SECONDS, PATIENCE_SECONDS
+from flash.worker.offline import AWAY_SECONDS
 from tests.support.fakes.cloud import ROUGH, Clock
+from tests.support.fakes.forwards import FakeForwards
 from tests.support.fakes.lambda_cloud import FakeLambda
 from tests.support.fakes.runpod import FakeRunPod
 from tests.support.fakes.vast import FakeVast
@@ -40,6 +42,9 @@ CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
 OUTAGE = 0.004
 # The share of the runs that are gangs.
 GANGS = 0.25
+# The chance that a machine's forward is cut in a tick, and for how long.
+CUT = 0.015
+CUT_SECONDS = (5, 40, 400, 900, 2500)
 # The second organisation's limit, so that its runs queue for each other's machines.
 MOST_GPUS = 2
 LONGEST_SECONDS = 12 * 3600
@@ -103,12 +108,14 @@ class Worker:
         self._simulation = simulation
         self._cloud = cloud
         self.machine = machine
+        self._cut_until = 0
         self._can_stay = simulation.random.random() < 0.85  # The others make no offer to.
         self._begin(machine.variables["FLASH_WORKER_TOKEN"])
 
     def _begin(self, token):
         self._token = token
         self._step = None
+        self._end_at = None
         self._sent = 0
         self._next_token = None
         self._heard_at = self._stepped_at = self._simulation.clock.now
@@ -118,14 +125,15 @@ class Worker:
     def act(self):
         simulation = self._simulation
         now = self._simulation.clock.now
+        is_connected = simulation.reconciler and self._has_route(now)
         if self._next_token and simulation.random.random() < 0.01:
             simulation.happened["worker died while kept"] += 1
             self._cloud.worker_exited(self.machine)
-        elif simulation.reconciler and self._next_token:
+        elif is_connected and self._next_token:
             self._poll(simulation.plane, now)
         elif now - self._heard_at > self._patience:
             self._give_up()
-        elif simulation.reconciler and not self._done:
+        elif is_connected and not self._done:
             try:
                 self._report(simulation.plane, now)
             except RefusedError:
@@ -134,6 +142,26 @@ class Worker:
                 assert len([one for one in simulation.ours() if one.name == self.machine.name]) > 1
                 self._give_up()
             self._heard_at = now
+
+    def _has_route(self, now):
+        simulation = self._simulation
+        if not self.machine.public_ssh:
+            return True
+        if now >= self._cut_until and not simulation.is_calm and simulation.random.random() < CUT:
+            self._cut_until = now + simulation.random.choice(CUT_SECONDS)
+            simulation.happened["forward cut"] += 1
+        is_up = simulation.plane.forwards.dial(self.machine, is_cut=now < self._cut_until)
+        simulation.happened["heard after ten minutes"] += is_up and now - self._heard_at > PATIENCE_SECONDS
+        return is_up
+
+    def _keep_cap(self, machine, when):
+        """At its very moment, as the worker's timer does."""
+        if self._end_at is None or when < self._end_at or not machine.working:
+            return
+        if when < self._heard_at + AWAY_SECONDS:
+            return self._cloud.schedule(machine, self._heard_at + AWAY_SECONDS, self._keep_cap)
+        self._simulation.happened["ended itself at its cap"] += 1
+        self._cloud.destroy(machine, when)
 
     def _poll(self, plane, now):
         simulation = self._simulation
@@ -186,8 +214,14 @@ class Worker:
                 if self._can_stay and reason == "completed":
                     self._next_token = token
                     self._patience = HANDOVER_SECONDS
-        self._stop = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events)).stop
+        reply = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events, wants_limits=True))
+        self._stop = reply.stop
         self._sent += len(events)
+        self._end_at = None if self._done else now + reply.limits.seconds
+        if not self._done:
+            self._patience = LONGEST_OFFLINE_SECONDS
+            if self._cloud.name != "lambda":
+                self._cloud.schedule(self.machine, max(self._end_at, now), self._keep_cap)
 
     def _mishap(self):
         reasons = [None, "trainer_killed", "out_of_memory", "bad_input"]
@@ -219,7 +253,10 @@ class Simulation:
         self.longest_kept = {}
         """The run of each machine that was handed over, and how long each run's may be kept."""
         options = {"clock": lambda: datetime.fromtimestamp(self.clock.now, UTC)}
-        options["settings"] = Settings(public_url="https://plane.example.com", worker_image="image")
+        self.is_calm = False
+        options["settings"] = Settings(
+            public_url="https://plane.example.com" if seed % 5 == 4 else None, worker_image="image"
+        )
         self.world = World(folder, *self._taps().values(), **options)
         self.pool.join()
         self.users = self.world, self.world.tenant("limited", max_gpus=MOST_GPUS)
@@ -243,7 +280,7 @@ class Simulation:
 
     def _tick(self, calm=False):
         self.clock.sleep(TICK_SECONDS * self.random.uniform(0.5, 1.5))
-        self._calm = calm
+        self.is_calm = calm
         if not self.reconciler and self.clock.now >= self._back_at:
             self._restart()
         for cloud in self.clouds:
@@ -268,11 +305,11 @@ class Simulation:
         return {one.name: Tap(self, one) for one in [*self.clouds, self.pool]}
 
     def _restart(self):
-        self.plane = replace(self.world.plane, providers=self._taps())
+        self.plane = replace(self.world.plane, providers=self._taps(), forwards=FakeForwards(self.world.plane.clock))
         self.reconciler = Reconciler(self.plane)
 
     def maybe_crash(self, when, kind):
-        if not self._calm and self.random.random() < CRASHES[kind]:
+        if not self.is_calm and self.random.random() < CRASHES[kind]:
             self.happened[f"crash {when} {kind}"] += 1
             raise Crash
 
@@ -289,7 +326,7 @@ class Simulation:
             run = user.start(**gpu)
             self.runs[run] = user.user
             self.longest_kept[run] = max(gpu.get("keep_seconds", 0), HANDOVER_SECONDS)
-        elif self.runs and not self._calm and random.random() < 0.015:
+        elif self.runs and not self.is_calm and random.random() < 0.015:
             run, user = random.choice([*self.runs.items()])
             if user.post(f"/runs/{run}/cancel").is_success and random.random() < 0.6:
                 assert user.post(f"/runs/{run}/resume").is_success

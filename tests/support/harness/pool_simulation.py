@@ -37,6 +37,7 @@ class Node:
     started_at: float
     working: bool = True
     twin: bool = False
+    public_ssh: None = None
     given_up: bool = False
     """Its member was silent for so long that the server had to take it for gone."""
     seen_at: float = 0
