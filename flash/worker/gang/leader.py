@@ -35,6 +35,7 @@ class GangLeader:
             return Ended(reason=Reason.LAUNCH_FAILED, message=f"{error} (on node 0)")
         rendezvous = Rendezvous(nodes=self._nodes, node_rank=0, address=address, endpoint=endpoint)
         self._workspace.rendezvous.write_text(rendezvous.model_dump_json())
+        self._emit(Log(level="info", text=f"Gang: it meets at {address}, on ports that have no authentication"))
         deadline = time.monotonic() + seconds
         while True:
             missing = [str(rank) for rank in set(range(self._nodes)) - set(self._check_in(endpoint).present)]

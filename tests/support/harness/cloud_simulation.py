@@ -214,11 +214,12 @@ class Worker:
                 if self._can_stay and reason == "completed":
                     self._next_token = token
                     self._patience = HANDOVER_SECONDS
-        reply = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events, wants_limits=True))
+        is_rented = self._cloud.name != "pool"
+        reply = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events, wants_limits=is_rented))
         self._stop = reply.stop
         self._sent += len(events)
-        self._end_at = None if self._done else now + reply.limits.seconds
-        if not self._done:
+        self._end_at = now + reply.limits.seconds if is_rented and not self._done else None
+        if self._end_at:
             self._patience = LONGEST_OFFLINE_SECONDS
             if self._cloud.name != "lambda":
                 self._cloud.schedule(self.machine, max(self._end_at, now), self._keep_cap)
