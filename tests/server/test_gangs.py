@@ -100,8 +100,8 @@ def test_the_cost_cap_counts_every_machine(pool):
     pool.step()
     worker = pool.worker()
     assert len(pool.running()) == 2
-    for _ in range(30):
-        pool.world.now += timedelta(seconds=24)
+    for _ in range(40):
+        pool.world.now += timedelta(seconds=14)
         report(worker)
         pool.step(1)
         if not pool.running():
