@@ -117,6 +117,7 @@ class TestKubernetes(Contract):
         gangs = {(one.count, one.nodes): one for one in scene.provider.offers(OfferQuery([2, 4], nodes=3))}
         assert set(gangs) == {(2, 1), (4, 1), (4, 2), (8, 2)}
         order = scene.order(gangs[4, 2])
+        order = replace(order, name=order.name[:56])
         machine = scene.start(order)
         assert machine.hourly_usd == 4 * 1.5
         with pytest.raises(NoCapacityError):
