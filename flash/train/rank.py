@@ -11,7 +11,7 @@ from pathlib import Path
 from flash.common.importing import gc_paused
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
-from flash.core.errors import FlashError
+from flash.core.errors import FlashError, first_line
 from flash.core.events import Ended
 from flash.core.states import Reason
 from flash.core.wire import Assignment
@@ -43,9 +43,11 @@ def main(folder: Path, launcher: int) -> None:
         is_echo = not isinstance(error, FlashError) and _PEER_LOST.search(str(error))
         if is_echo:
             time.sleep(ECHO_SECONDS)
-        ending = ending_of_error(error, f"the trainer's rank {rank}")
         if is_echo and Workspace(folder.parent).rendezvous.exists():
+            print(first_line(error))  # It has the peer's address. A traceback would suggest a bug.
             ending = Ended(reason=Reason.WORKER_LOST, message=f"rank {rank} lost its connection to another machine")
+        else:
+            ending = ending_of_error(error, f"the trainer's rank {rank}")
         if ending.reason is Reason.TRAINER_CRASHED:
             ending.message += f" (on rank {rank})"
         _record(folder, ending)

@@ -46,5 +46,5 @@ def test_gradients_and_samples_are_one_ranks(models, count):  # noqa: F811
             f"{count} ranks on 2 hosts, {mode}: worst relative error {max(errors.values()):.1e} in {len(errors)} cases"
         )
         assert max(errors.values()) < TOLERANCE, errors
-        assert [found[case][0] for case in errors] == pytest.approx([one[case][0] for case in errors], rel=TOLERANCE)
+        assert all(found[case][0] == pytest.approx(one[case][0], rel=TOLERANCE) for case in errors)
         assert found["tokens"] == one["tokens"]
