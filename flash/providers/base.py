@@ -54,7 +54,7 @@ class LaunchRequest:
     """One machine to start, and the worker to run on it."""
 
     name: str
-    """Unique. At most 63 lower-case letters, digits and hyphens; a gang's, 56, which leaves room for a node's number."""
+    """Unique. At most 63 lower-case letters, digits and hyphens; a gang's, 56, to leave room for a node's number."""
     offer: Offer
     disk_gb: int
     variables: Mapping[str, str] = field(repr=False)
