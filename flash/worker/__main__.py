@@ -22,8 +22,8 @@ from flash.providers.host.gpus import is_old_driver, read_gpus
 from flash.providers.host.isolation import PRIVATE_FOLDER, erase_variables, hide_process
 from flash.providers.self_termination import Rental, take_rental
 from flash.worker.attempt import AttemptRunner
-from flash.worker.gang.follower import follow
 from flash.worker.gang.node import node_rank
+from flash.worker.gang_follower import follow
 from flash.worker.offline import MachineDeadline, OfflineClient
 from flash.worker.warm_machine import WarmMachineLoop
 

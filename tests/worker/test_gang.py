@@ -7,8 +7,8 @@ from flash.common.workspace import Workspace
 from flash.core.errors import FlashError, RefusedError
 from flash.core.gang import NODE_ADDRESS, NODE_RANK, CheckIn, GangState, NodeFailure, Rendezvous
 from flash.core.states import Reason
-from flash.worker.gang.follower import follow
 from flash.worker.gang.leader import GangLeader
+from flash.worker.gang_follower import follow
 
 NOT_OURS = "192.0.2.77"
 

@@ -1,1 +1,1 @@
-"""A worker as one node of a gang: node 0 leads the attempt, and the others lend it their GPUs."""
+"""What the worker of a gang's node knows, and how node 0 gathers the others."""
