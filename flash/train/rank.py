@@ -69,8 +69,8 @@ def _work(folder: Path) -> None:
 
         from flash.engine.distributed.executor import MultiGpuExecutor
         from flash.engine.distributed.ranks import Ranks
-        from flash.train.loop import run_attempt
         from flash.train.planning import require_device
+        from flash.train.training import run_training
 
     workspace = Workspace(folder.parent)
     device = load_settings().device or "cpu"
@@ -87,7 +87,7 @@ def _work(folder: Path) -> None:
         return
     events = (folder / EVENTS).open("w", buffering=1, encoding="utf-8")
     reporter = ranks.pair(Reporter(lambda event: print(event.model_dump_json(), file=events)))
-    _record(folder, Ended(reason=run_attempt(workspace, device, reporter, (folder / STOP).exists, executor)))
+    _record(folder, Ended(reason=run_training(workspace, device, reporter, (folder / STOP).exists, executor)))
     ranks.dismiss()
 
 

@@ -107,7 +107,7 @@ class SshProvider(Provider):
             raise DeclinedError(f"gpu.hosts: this server's SSH config has no Host {', '.join(others)}")
         offers = []
         faults = []
-        able = {}
+        able: dict[str, str] = {}
         for host, answer in self._ask_each(query.hosts, "describe", queries=SMI_QUERIES).items():
             try:
                 offers += self._offers_of(host, answer, query)
