@@ -138,6 +138,8 @@ class Deadlines:
 
     def _silence_left(self, attempt: AttemptRow, now: datetime) -> float:
         is_audible, since = self._audible(attempt.machine)
+        if not is_audible and attempt.state is AttemptState.STARTING:
+            since = self._listening_since  # It has no work to lose, and each failed listing would put its end off.
         allowed = provider_class(attempt.machine.provider).timeouts.heartbeat if is_audible else CUT_SECONDS
         return allowed - (now - max(attempt.heard_at, since)).total_seconds()
 
