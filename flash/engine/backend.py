@@ -91,6 +91,7 @@ class Backend:
 
     def reference_model(self, folder: Path | None) -> "Backend":
         """For `forward` alone: this model with the saved adapter in `folder`, or with none."""
+        folder = self.executor.share(folder)
         return Backend(self.executor.make(ReferencePolicy, self.model, folder), self.executor, adapter=self.adapter)
 
     def forward_backward(
@@ -193,7 +194,7 @@ class Backend:
         """Reads what `save_state` wrote, also under a new name. Without the optimizer's file, that starts afresh."""
         adapter = adapter or self.adapter
         if adapter not in self.policy.adapters:
-            self.executor.run(Policy.load_adapter, self.policy, folder, True, adapter)
+            self.executor.run(Policy.load_adapter, self.policy, self.executor.share(folder), True, adapter)
         else:
             self.policy.activate(adapter)
             self.policy.set_weights(self.policy.stored_weights(folder))

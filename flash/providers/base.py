@@ -43,6 +43,8 @@ class OfferQuery:
     disk_gb: int = 0
     spot: bool = False
     """Whether interruptible machines may be offered too."""
+    nodes: int = 1
+    """Gangs of up to this many machines may be offered too, each machine with one of `counts`."""
     hosts: tuple[str, ...] = ()
     """The spec's `gpu.hosts`."""
 
@@ -52,7 +54,7 @@ class LaunchRequest:
     """One machine to start, and the worker to run on it."""
 
     name: str
-    """Unique. At most 63 lower-case letters, digits and hyphens."""
+    """Unique. At most 63 lower-case letters, digits and hyphens; a gang's, 56, to leave room for a node's number."""
     offer: Offer
     disk_gb: int
     variables: Mapping[str, str] = field(repr=False)

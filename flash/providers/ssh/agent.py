@@ -51,6 +51,7 @@ def describe(queries: list[list[str]]) -> dict[str, Any]:
         "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
         "python": python,
+        "gang_address": os.environ.get("FLASH_GANG_ADDRESS") or _login_address(),
         "machines": machines(),
     }
 
@@ -127,6 +128,12 @@ def _root() -> Path:
 
 def _machines() -> Path:
     return _root() / socket.gethostname() / "machines"  # Hosts may share a home.
+
+
+def _login_address() -> str | None:
+    """The one at which this login came in, unless that was through a tunnel, and so says nothing."""
+    words = os.environ.get("SSH_CONNECTION", "").split()
+    return words[2] if len(words) == 4 and not words[2].startswith(("127.", "::1")) else None
 
 
 def _python() -> str | None:

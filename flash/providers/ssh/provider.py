@@ -8,6 +8,7 @@ import subprocess
 import time
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -17,8 +18,10 @@ import asyncssh
 from pydantic import BaseModel
 
 from flash.common.settings import Settings
+from flash.core.gang import require_private
 from flash.core.machines import CPU, Offer
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
+from flash.providers import gangs
 from flash.providers.base import (
     DeclinedError,
     LaunchRequest,
@@ -59,6 +62,7 @@ class _Description(BaseModel):
     visible_gpus: str | None
     memory_gib: float
     python: str | None
+    gang_address: str | None
     machines: list[_Worker]
 
     @property
@@ -103,9 +107,11 @@ class SshProvider(Provider):
             raise DeclinedError(f"gpu.hosts: this server's SSH config has no Host {', '.join(others)}")
         offers = []
         faults = []
+        able: dict[str, str] = {}
         for host, answer in self._ask_each(query.hosts, "describe", queries=SMI_QUERIES).items():
             try:
                 offers += self._offers_of(host, answer, query)
+                able |= _gang_addresses({host: _Description(**answer)})
                 (self._records / host).mkdir(parents=True, exist_ok=True)
             except ProviderError as error:
                 logger.info("ssh: %s", error)
@@ -113,14 +119,26 @@ class SshProvider(Provider):
         if faults and not offers:
             is_final = all(isinstance(fault, DeclinedError) for fault in faults)
             raise (DeclinedError if is_final else ProviderError)("; ".join(map(str, faults)))
-        return offers
+        return offers + gangs.gang_offers([offer for offer in offers if offer.host in able], query.nodes)
 
     def launch(self, request: LaunchRequest) -> None:
-        offer = request.offer
+        answers = self._ask_each(request.offer.hosts, "describe", queries=SMI_QUERIES)
+        query = OfferQuery([request.offer.per_node])
         try:
-            found = _Description(**submit(self._call(offer.host, "describe", queries=SMI_QUERIES)).result())
+            current = [offer for host, answer in answers.items() for offer in self._offers_of(host, answer, query)]
         except ProviderError as error:
             raise NoCapacityError(str(error)) from None
+        found = {host: _Description(**answer) for host, answer in answers.items()}
+        nodes = gangs.split(request, current, _gang_addresses(found)) if request.offer.nodes > 1 else [request]
+        try:
+            for node in nodes:
+                self._start(node, found[node.offer.host])
+        except (NoCapacityError, DeclinedError):  # These say that nothing was created, so no earlier node may stay.
+            self.terminate(Machine(request.name, request.name, "starting"))
+            raise
+
+    def _start(self, request: LaunchRequest, found: _Description) -> None:
+        offer = request.offer
         gpus = [] if offer.gpu == CPU else pick_gpus(offer, found.gpus, found.held)
         record = self._records / offer.host / request.name
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -157,21 +175,28 @@ class SshProvider(Provider):
             others = {folder.name for folder in self._records.glob("*/")} - answers.keys()
             if _all_failed(self._ask_each(others, "machines")):
                 raise ProviderError("; ".join(map(str, answers.values())))
-        return listed
+        return gangs.fold(listed)
 
     def terminate(self, machine: Machine) -> None:
         """A host that is down must not keep the run from others, so the machine is ended when it next answers."""
-        for record in self._records.glob(f"*/{machine.name}"):
+        for record in self._records_of(machine.name):
             try:
-                submit(self._call(record.parent.name, "end", name=machine.name)).result()
+                submit(self._call(record.parent.name, "end", name=record.name)).result()
                 record.unlink()
             except (HostUnreachableError, DeclinedError):
                 record.rename(record.with_suffix(_ABANDONED))
 
-    def target_of(self, name: str) -> HostTarget | None:
-        """Where that machine's forward goes."""
-        record = next(self._records.glob(f"*/{name}"), None)
-        return HostTarget(SshHost(record.parent.name, self._config), name) if record else None
+    def targets_of(self, name: str) -> dict[str, HostTarget]:
+        """Where that machine's forwards go. A gang's name stands for node 0, since that is the one that reports."""
+        targets = {}
+        for record in self._records_of(name):
+            target = HostTarget(SshHost(record.parent.name, self._config), record.name)
+            targets[record.name if gangs.is_follower(record.name) else name] = target
+        return targets
+
+    def _records_of(self, name: str) -> list[Path]:
+        """One for each of its nodes."""
+        return [record for record in self._records.glob(f"*/{name}*") if gangs.machine_name(record.name) == name]
 
     def _offers_of(self, host: str, answer: Any, query: OfferQuery) -> list[Offer]:
         if isinstance(answer, ProviderError):
@@ -213,6 +238,15 @@ class SshProvider(Provider):
         lines = self._config.read_text().replace("=", " ").splitlines() if self._config else []
         named = [shlex.split(line, comments=True)[1:] for line in lines if line.lower().split()[:1] == ["host"]]
         return {name for names in named for name in names}
+
+
+def _gang_addresses(hosts: dict[str, _Description]) -> dict[str, str]:
+    """Of those that have a private one."""
+    addresses = {}
+    for host, found in hosts.items():
+        with suppress(ValueError):
+            addresses[host] = require_private(found.gang_address or "")
+    return addresses
 
 
 def _all_failed(answers: dict[str, Any]) -> bool:

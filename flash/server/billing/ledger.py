@@ -25,6 +25,7 @@ def bill(machine: MachineRow, now: datetime, since: datetime | None = None) -> B
     offer = machine.placement["offer"]
     shape = {"provider": machine.provider, "gpu": offer["gpu"], "count": offer["count"]}
     shape["is_reconciled"] = bool(machine.is_reconciled)
+    shape["nodes"] = offer.get("nodes", 1)
     return Bill(**shape, hourly_usd=machine.hourly_usd, seconds=round(seconds, 6), cost_usd=usd)
 
 

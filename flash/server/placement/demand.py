@@ -54,7 +54,7 @@ class Demand:
     def query(self) -> OfferQuery:
         gpu = self.spec.gpu
         counts = tuple(wanted_counts(self.spec))
-        return OfferQuery(counts, disk_gb(self.spec, self.profile), gpu.spot, hosts=tuple(gpu.hosts or ()))
+        return OfferQuery(counts, disk_gb(self.spec, self.profile), gpu.spot, gpu.nodes, tuple(gpu.hosts or ()))
 
     def takes(self, offer: Offer) -> bool:
         """A run that has had a GPU, or could rent one, waits for it rather than crawl on a pool's CPU."""

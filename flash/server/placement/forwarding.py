@@ -46,7 +46,8 @@ def keep_forwards(plane: ControlPlane, provider_name: str, listed: Sequence[Mach
     provider = plane.providers[provider_name]
     targets: dict[str, ForwardTarget] = {}
     if isinstance(provider, SshProvider):
-        targets = {one.name: target for one in listed if (target := provider.target_of(one.name))}
+        for one in listed:
+            targets.update(provider.targets_of(one.name))
     elif addresses := {one.name: one.ssh_address for one in listed if one.ssh_address}:
         keys = select(MachineRow.name, MachineRow.ssh_client_key, MachineRow.ssh_host_key)
         with plane.reads.begin() as session:

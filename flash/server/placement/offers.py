@@ -29,7 +29,7 @@ def known_offers(plane: ControlPlane, spec: JobSpec, provider_names: Sequence[st
         if listed := listed_offers(name):
             offers += listed
         elif name in plane.providers:
-            query = OfferQuery(tuple(wanted_counts(spec)), hosts=tuple(spec.gpu.hosts or ()))
+            query = OfferQuery(tuple(wanted_counts(spec)), nodes=spec.gpu.nodes, hosts=tuple(spec.gpu.hosts or ()))
             try:
                 offers += usable(plane.providers[name].offers(query), device)
             except ProviderError:

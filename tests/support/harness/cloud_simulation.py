@@ -1,4 +1,4 @@
-"""Runs on the three fake clouds, under faults, server restarts and cut SSH forwards, on a simulated clock.
+"""Runs on the three fake clouds and gangs on a pool, under faults, restarts and cut SSH forwards, on a simulated clock.
 
 The reconciler, the database and the providers are the real ones. Only the workers, the clouds and SSH are played.
 """
@@ -30,6 +30,7 @@ from tests.support.fakes.lambda_cloud import FakeLambda
 from tests.support.fakes.runpod import FakeRunPod
 from tests.support.fakes.vast import FakeVast
 from tests.support.harness.control_plane import World
+from tests.support.harness.pool_simulation import SimulatedPool
 
 RUNS = 10
 STEPS = 6
@@ -39,6 +40,10 @@ FAULTS = ROUGH | {"late_listing": 0.1, "duplicate_name": 0.05, "stuck": 0.02}
 # The chance that the server dies just before, and just after, a call of each kind.
 CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
 OUTAGE = 0.004
+# The share of the runs that are gangs.
+GANGS = 0.25
+# The seeds before it, which are all that CI plays, need all their runs to meet the clouds' rare faults.
+FIRST_SEED_WITH_GANGS = 3
 # The chance that a machine's forward is cut in a tick, and for how long.
 CUT = 0.015
 CUT_SECONDS = (5, 40, 400, 900, 2500)
@@ -211,11 +216,12 @@ class Worker:
                 if self._can_stay and reason == "completed":
                     self._next_token = token
                     self._patience = HANDOVER_SECONDS
-        reply = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events, wants_limits=True))
+        is_rented = self._cloud.name != "pool"
+        reply = ReportBatcher(plane).alone(worker, Report(first=self._sent, events=events, wants_limits=is_rented))
         self._stop = reply.stop
         self._sent += len(events)
-        self._end_at = None if self._done else now + reply.limits.seconds
-        if not self._done:
+        self._end_at = now + reply.limits.seconds if is_rented and not self._done else None
+        if self._end_at:
             self._patience = LONGEST_OFFLINE_SECONDS
             if self._cloud.name != "lambda":
                 self._cloud.schedule(self.machine, max(self._end_at, now), self._keep_cap)
@@ -238,6 +244,8 @@ class Simulation:
         self.happened = Counter()
         kinds = FakeRunPod, FakeLambda, FakeVast
         self.clouds = [kind(self.clock, 3 * seed + index, FAULTS) for index, kind in enumerate(kinds)]
+        self.has_gangs = seed >= FIRST_SEED_WITH_GANGS
+        self.pool = SimulatedPool(self, folder, Worker)
         self.looks = defaultdict(list)
         self.ordered_at = {}
         self.confirmed = set()
@@ -253,7 +261,9 @@ class Simulation:
         options["settings"] = Settings(
             public_url="https://plane.example.com" if seed % 5 == 4 else None, worker_image="image"
         )
-        self.world = World(folder, *(Tap(self, cloud) for cloud in self.clouds), **options)
+        self.world = World(folder, *self._taps().values(), **options)
+        if self.has_gangs:
+            self.pool.join()
         self.users = self.world, self.world.tenant("limited", max_gpus=MOST_GPUS)
         for cloud in self.clouds:
             cloud.on_start = lambda machine, cloud=cloud: self.workers.append(Worker(self, cloud, machine))
@@ -287,6 +297,8 @@ class Simulation:
         self.workers = [worker for worker in self.workers if worker.machine.working]
         for worker in self.workers:
             worker.act()
+        if self.has_gangs:
+            self.pool.tick(calm)
         if self.reconciler:
             self._use()
             try:
@@ -295,9 +307,11 @@ class Simulation:
                 self.reconciler = None
                 self._back_at = self.clock.now + self.random.choice([1, 1, 20, 200, 900])
 
+    def _taps(self):
+        return {one.name: Tap(self, one) for one in self.clouds + [self.pool] * self.has_gangs}
+
     def _restart(self):
-        providers = {cloud.name: Tap(self, cloud) for cloud in self.clouds}
-        self.plane = replace(self.world.plane, providers=providers, forwards=FakeForwards(self.world.plane.clock))
+        self.plane = replace(self.world.plane, providers=self._taps(), forwards=FakeForwards(self.world.plane.clock))
         self.reconciler = Reconciler(self.plane)
 
     def maybe_crash(self, when, kind):
@@ -312,6 +326,8 @@ class Simulation:
             gpu = {"providers": names, "spot": random.random() < 0.4}
             gpu |= random.choice([{}, {}, {"max_wall_seconds": random.randint(410, 700)}, {"max_cost_usd": 0.25}])
             gpu |= random.choice([{}, {"keep_seconds": random.choice([20, 300, 900])}])
+            if self.has_gangs and random.random() < GANGS:
+                gpu |= {"providers": ["pool"], "nodes": random.choice([2, 3]), "prefer": "time"}
             user = random.choice(self.users)
             run = user.start(**gpu)
             self.runs[run] = user.user
@@ -325,7 +341,8 @@ class Simulation:
         """Also one too many for its organisation."""
         # A twin that no listing has shown yet is nothing that the server could have waited for.
         alive = [one for one in self.ours() if one.gone_at is None and (not one.twin or self.was_shown(one))]
-        others = [self.serving.get(other, run_of(other)) for other in {one.name for one in alive} - {name}]
+        names = {one.name for one in alive} | self.pool.held()
+        others = [self.serving.get(other, run_of(other)) for other in names - {name}]
         self.rented_twice += [name] * others.count(run)
         if self.runs[run] is (limited := self.users[1].user):
             assert [self.runs[other] for other in others].count(limited) < MOST_GPUS

@@ -184,6 +184,8 @@ class AttemptRow(Base):
     """For a serving job: the replica to which its worker has last opened a tunnel."""
     stock_number: Mapped[int] = mapped_column(default=0, server_default="0")
     """For a serving job: the number of its last heartbeat."""
+    gang: Mapped[dict[str, Any] | None]
+    """On several machines: what they have told each other, as a GangState."""
     offline_until: Mapped[datetime | None]
     """When it reaches the caps that its worker was last given, to keep while the server is away."""
 
