@@ -89,7 +89,7 @@ ALGORITHMS = {
         defaults={"prompts_per_step": 64, "group_size": 8, "max_completion_tokens": 320, "kl_penalty_coef": 0.0},
         thinking_defaults={"max_completion_tokens": 1536},
         prompt_tokens=2048,
-        learning_rate_factor=0.11,
+        learning_rate_factor=0.055,
     ),
     "opd": AlgorithmInfo(
         implementation="flash.train.algorithms.opd:Opd",
