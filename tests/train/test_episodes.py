@@ -102,6 +102,12 @@ def test_each_episode_has_its_own_state_and_its_own_length(counting):
     assert sample.tokens == RENDERER.samples(episodes[0].messages[:-1])[0].tokens
 
 
+def test_a_prompt_that_is_its_rows_is_not_tokenized_again(counting, monkeypatch):
+    with counting() as stage:
+        monkeypatch.setattr(type(RENDERER), "prompt_with_images", None)
+        assert stage.rewards(["4", "stop"]) == [4]
+
+
 def test_what_the_scorer_is_shown(counting, tmp_path):
     with counting() as stage:
         stage.play(["4", "stop"])

@@ -132,7 +132,7 @@ class SamplerActor:
 
     def _first_prompt(self, episode: Episode) -> MultimodalPrompt:
         row = episode.row
-        if episode.messages == row.example.prompt and episode.tools == row.example.tools:
+        if episode.messages == row.example.prompt and list(episode.tools) == list(row.example.tools):
             prompt = MultimodalPrompt(row.prompt, row.images)
         else:
             prompt = self._renderer.prompt_with_images(episode.messages, episode.tools)
