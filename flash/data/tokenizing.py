@@ -87,7 +87,9 @@ class RowEncoder:
             why = f"too long (over {self._limit_name})" if reason == "too long" else reason
             lines.append(f"{counted(len(locations), noun)} dropped, {why}: {first_few(locations)}")
             if reason == "too long":
+                kind = "answers" if self._supervised else "prompts"
                 lines[-1] += f"; the longest has {counted(self._longest_dropped, 'token')}"
+                lines[-1] += f", and their {kind} have {self.too_long_tokens:,} in all"
                 if self._largest_dropped_image:
                     lines[-1] += f"; one image there takes {self._largest_dropped_image:,} tokens"
         return lines

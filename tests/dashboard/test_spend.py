@@ -46,7 +46,7 @@ def test_deployments_have_plain_states_and_shares_that_add_up(dashboard, termina
     expect(states).to_have_text(["awake"] * 3)
     expect(tile(page, "Serving now")).to_contain_text("$1.00 an hour")
     for shown in (page.locator(".deployed").inner_text(), terminal("models", "deployments").stdout):
-        assert sorted(re.findall(r"\$0\.\d+", shown)) == ["$0.33", "$0.33", "$0.34"]
+        assert sorted(re.findall(r"\$0\.\d\d\b", shown)) == ["$0.33", "$0.33", "$0.34"]
     page.set_viewport_size(PHONE)
     assert_fits(page)
 

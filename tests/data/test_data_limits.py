@@ -75,6 +75,7 @@ def test_rows_of_megabytes_are_dropped_and_the_others_trained(tmp_path, dry_run)
     said = dry_run(write_rows(tmp_path / "rows.jsonl", ROWS + long), code=0)
     assert "1 training row dropped, over the limit of 4,000,000 characters of text: rows.jsonl line 4" in said
     assert "rows.jsonl line 5; the longest has 3,900,0" in said
+    assert "their answers have 3,900,000 in all" in said
     assert "Settings: epochs = 2, lora_rank = 32" in said
     assert "3 training rows" in said
 

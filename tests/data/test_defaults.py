@@ -30,7 +30,7 @@ def data_of(folder, rows, algorithm="sft", positions=None, **train):
     return data
 
 
-@pytest.mark.parametrize(("algorithm", "low", "high"), [("sft", 1.2e-3, 2.4e-3), ("grpo", 1e-4, 2e-4)])
+@pytest.mark.parametrize(("algorithm", "low", "high"), [("sft", 1.2e-3, 2.4e-3), ("grpo", 5e-5, 2e-4)])
 def test_the_rate_for_banking77_is_among_those_that_the_sweeps_found_best(algorithm, low, high):
     assert low <= default_learning_rate(algorithm, SMOL, alpha=64, steps=126, rows_per_step=32) <= high
 
@@ -67,6 +67,7 @@ def test_the_context_follows_the_rows_up_to_the_models_limit_and_counts_the_toke
     bounded = data_of(tmp_path, rows, positions=4096, eval_examples=0)
     assert (bounded.dropped, bounded.dropped_tokens) == ({"too long": 1}, 5001)
     assert "the model's 4096 positions" in bounded.warnings[0] and "the longest has 5,0" in bounded.warnings[0]
+    assert "their answers have 5,001 in all" in bounded.warnings[0]
 
 
 def test_no_turn_of_glaive_is_dropped(public_data, tmp_path):

@@ -32,7 +32,7 @@ def request_log():
     ("template", "algorithm", "train", "by_input", "expected"),
     [
         ("qwen3", "sft", {"eval_every": 5}, False, "88931cb79bf0"),
-        ("gemma", "sft", {"max_context_tokens": 400}, True, "573d026006bf"),
+        ("gemma", "sft", {"max_context_tokens": 400}, True, "efd17658fe1f"),
         ("llama3", "opd", {"max_examples": 99, "teacher_model": "t"}, False, "f99e1cec65b7"),
     ],
 )

@@ -201,7 +201,7 @@ def test_a_rented_machine_whose_boot_is_refused_ends_itself(fake, tmp_path):
 
 
 def test_the_bootstrap_is_short_and_an_image_replaces_it():
-    assert len(json.dumps(BOOTSTRAP)) < 3500  # Vast takes 4,096 characters.
+    assert len(json.dumps(BOOTSTRAP)) < 3900  # Vast takes 4,096 characters, and the sshd's start adds under 100.
     own = boot(Settings(worker_image="own:1"))
     assert (own.image, own.command) == ("own:1", ["flash-worker-start"])
 

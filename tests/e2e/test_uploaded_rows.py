@@ -90,7 +90,7 @@ def test_the_embedded_server_gets_them_only_for_another_machine(
     monkeypatch.setattr(uploaded_rows, "FEWEST_TOKENS", 100)
     world = World(tmp_path)
     with ServedWorld(world) as plane:
-        monkeypatch.setattr("flash.cli.commands.train.connect_for", lambda _: Client(plane.url, "key"))
+        monkeypatch.setattr("flash.cli.launch.connect_for", lambda _: Client(plane.url, "key"))
         Command(capsys, monkeypatch)("train", write_spec(tmp_path, tiny_model), "--background")
     assert bool(world.worker().get("/worker/assignment").json()["rows"]) == is_sent
 

@@ -79,7 +79,9 @@ def test_a_merged_model_has_its_tools_stops_at_a_turns_end_and_does_not_sample(b
 
 
 def test_the_model_cards_code_gives_an_adapter_that_stops(base, adapter):
-    run = SimpleNamespace(model=str(base), algorithm="sft", steps=1, verdict=None, spec={"train": {"lora_rank": 24}})
+    run = SimpleNamespace(
+        model=str(base), algorithm="sft", steps=1, verdict=None, warnings=[], spec={"train": {"lora_rank": 24}}
+    )
     known = {"id": "run/step-1", "step": 1, "final": True, "model": str(base), "revision": None, "files": {}}
     checkpoint = Checkpoint(created_at=datetime.now(UTC), **known)
     prompting = Prompting(tools=[WEATHER], tool_parser="hermes")

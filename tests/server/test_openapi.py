@@ -67,7 +67,9 @@ def test_no_request_is_a_fault_of_the_server_and_every_answer_is_as_documented(t
             plane.new_worker()
         operation = schema[f"/v1{path}"][method]
         (values, body) = plane.request(name)
-        caller = next(one for one in ("admin", "operator", "worker", "member", "host") if expected(name, one) == OK)
+        admitted = 409 if name == "POST /worker/gang" else OK  # This server's workers are in no gang.
+        callers = ("admin", "operator", "worker", "member", "host")
+        caller = next(one for one in callers if expected(name, one) == admitted)
         key = {"Authorization": plane.callers[caller].headers["Authorization"]}
 
         def renew_worker():
@@ -102,7 +104,8 @@ def test_no_request_is_a_fault_of_the_server_and_every_answer_is_as_documented(t
         if body is not None:
             real.body = body
             real.media_type = operation.get_request_payload_content_types()[0]
-        assert real.call_and_validate(headers=key, checks=CHECKS).status_code < 300, name
+        status = real.call_and_validate(headers=key, checks=CHECKS).status_code
+        assert status < 300 or status == admitted, name
         renew_worker()
         made_up()
 

@@ -136,7 +136,8 @@ def test_a_resume_waits_for_the_cancelled_attempt_to_save(world):
     assert world.user.post(f"/runs/{run}/resume").status_code == 409
     assert world.user.post(f"/runs/{run}/cancel").json()["state"] == "cancelled"
     assert world.user.post(f"/runs/{run}/resume").json()["state"] == "queued"
-    assert report(world.worker(), stepped(1)).json() == {"stop": True, "finish_step": False, "pace": 0.3}
+    reply = report(world.worker(), stepped(1)).json()
+    assert reply == {"stop": True, "finish_step": False, "pace": 0.3, "limits": None}
     report(old, world.saved(1), ended("cancelled"), first=1)
     assert world.worker().get("/worker/assignment").json()["resume"]["step"] == 1
 

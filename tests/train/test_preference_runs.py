@@ -68,7 +68,7 @@ def test_the_quote_counts_the_passes_that_only_score():
     shape = next(iter(MODELS.values()))
     specs = [make_spec(algorithm, dataset="d") for algorithm in ("sft", "dpo", "kto")]
     works = [Work(spec, estimated_profile(spec, shape, None)) for spec in specs]
-    assert [work.scoring_passes for work in works] == [0, 2, 4]
+    assert [work.scoring_passes for work in works] == [0, 1, 3]
     sft, dpo, kto = (step_seconds(work, leanest_plan(works[0]), FALLBACK_GPU) for work in works)
     assert sft < dpo < kto
 

@@ -167,6 +167,7 @@ def test_provenance_is_handed_on_and_reaches_the_label(tmp_path):
 
     workspace = Workspace(tmp_path / "work")
     unused = dict.fromkeys(("package", "resume", "teacher", "best", "rows")) | {"adapters": [], "folders": {}}
+    unused["trials"] = []
     init = SimpleNamespace(files={PROVENANCE_FILE: saved})
     assignment = SimpleNamespace(init=init, model_dump_json=lambda **_: "", **unused)
     fetch_inputs(SimpleNamespace(download_checkpoint=download), assignment, workspace)
