@@ -20,6 +20,7 @@ from flash.spec.validation import stored_spec
 
 _OF_RUN = ("model", "revision", "chat_template", "trust_remote_code", "thinking", "project")
 _OTHER_FORMATS = (".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".bson", ".gz")
+_OF_GPU = ("provider", "providers", "hosts")
 _OF_ENVIRONMENT = ("id", "params", "pip", "secrets", "input", "output", "system", "timeout_seconds")
 
 
@@ -35,7 +36,7 @@ def trained_tables(session: ApiSession, run: Run, checkpoint: Checkpoint) -> dic
     }
     tables["models"] = [{"model": checkpoint.id}]
     tables["environment"] = {key: value for key, value in run.spec["environment"].items() if key in _OF_ENVIRONMENT}
-    tables["gpu"] = {key: value for key, value in run.spec.get("gpu", {}).items() if key in ("provider", "providers")}
+    tables["gpu"] = {key: value for key, value in run.spec.get("gpu", {}).items() if key in _OF_GPU}
     if spec.user_set("max_completion_tokens"):
         tables["train"] = {"max_completion_tokens": spec.train.max_completion_tokens}
     if PROMPTING_FILE in checkpoint.files and not spec.environment.id:  # An environment's code builds its own prompts.

@@ -52,8 +52,8 @@ class DeployRequest(BaseModel):
     """What clients send as `model`. By default, the run's id. A name that is in use moves once this one is ready."""
     idle_seconds: float = Field(default=IDLE_SECONDS, ge=0, le=10**9)
     """After this long without a request, it scales to zero. 0 is never."""
-    max_cost_usd: float = Field(default=MAX_COST_USD, ge=0, le=10**9)
-    """It is taken down before its share of its machines has cost this much in all. 0 is no cap."""
+    max_cost_usd: float | None = Field(default=None, ge=0, le=10**9)
+    """It is taken down before it has cost this much in all. 0 is no cap. By default the name's own, or else 100."""
     provider: ProviderName | None = None
     """By default, those that the run could use."""
     gpu: Name | None = None

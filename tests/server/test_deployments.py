@@ -17,6 +17,7 @@ from flash.core.probe import PROBE_FILE
 from flash.plan.serving import GPU_MEMORY_UTILIZATION, usable_memory_share
 from flash.serve.engines.vllm_engine import FAULT_FILE, reporting_startup_error
 from flash.server.api.app import create_app
+from flash.server.db.tables.deployments import DeploymentRow
 from flash.server.deployments.routing import QueryCoalescer
 from tests.serve.test_serving import write_talker
 from tests.support.harness.checkpoints import finished_run, write_adapter
@@ -152,6 +153,16 @@ def test_a_deployment_is_taken_down_within_its_cap_and_its_neighbour_goes_on(sit
     spent = {name: site.deployment(name).cost_usd for name in caps}
     assert not world.machines.up and all(cap - 0.1 < spent[name] <= cap for name, cap in caps.items())
     assert sum(spent.values()) == pytest.approx(world.get(host)["cost_usd"])
+
+
+def test_a_name_that_is_deployed_again_keeps_its_cap(site, adapters):
+    run = site.trained(adapters[0])
+    site.deploy(run, name="uncapped", idle_seconds=0, max_cost_usd=0)
+    assert site.deploy(run, name="uncapped", idle_seconds=0).max_cost_usd == 0
+    with site.world.plane.sessions.begin() as session:
+        session.get(DeploymentRow, site.deployment("uncapped").id).cost_usd = 150
+    too_low = site.world.user.post(f"/runs/{run}/deploy", json={"name": "uncapped", "max_cost_usd": 100})
+    assert too_low.is_client_error and "has already cost $150" in too_low.text
 
 
 @pytest.mark.parametrize(("scale", "cause"), [(-1, "from the checkpoint's"), (0, "answers as the base model does")])

@@ -9,7 +9,8 @@ from sqlalchemy import select
 from flash.common.settings import Settings
 from flash.core.errors import InputError
 from flash.providers.base import DeclinedError, OfferQuery
-from flash.server.db.tables.runs import MachineRow
+from flash.server.db.tables.runs import MachineRow, RunRow
+from flash.server.placement.forwarding import keep_forwards
 from flash.server.startup.open_plane import open_plane
 from flash.spec.validation import parse_spec
 from tests.support.fakes.cloud import Clock
@@ -78,6 +79,25 @@ def test_a_cut_forward_is_waited_for_longer_than_a_silent_worker(tmp_path):
     assert rented.status["attempts"][0]["reason"] is None
     rented.wait(140)
     assert "could not be reached by SSH" in rented.status["attempts"][0]["message"]
+
+
+def test_a_forward_outlasts_a_listing_that_leaves_its_machine_out(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod)
+    keep_forwards(rented.world.plane, "runpod", listed=[])
+    assert rented.forwards.dial(rented.machine)
+
+
+@pytest.mark.parametrize("how", ["cancelled", "leased"])
+def test_a_run_that_nobody_awaits_does_not_go_on_to_its_cap_without_the_server(tmp_path, how):
+    rented = Rented(tmp_path, FakeRunPod, max_cost_usd=5)
+    assert rented.limits["seconds"] > 3600
+    if how == "cancelled":
+        rented.world.user.post(f"/runs/{rented.run}/cancel")
+    else:
+        with rented.world.plane.sessions.begin() as session:
+            session.get(RunRow, rented.run).followed_at = rented.world.now
+    asked = {"first": 0, "events": [], "wants_limits": how == "leased"}
+    assert rented.worker.post("/worker/reports", json=asked).json()["limits"]["seconds"] == 600
 
 
 def test_a_server_without_a_network_gives_no_machine_up(tmp_path):

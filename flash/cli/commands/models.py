@@ -39,7 +39,7 @@ def deploy(
     ] = None,
     max_cost_usd: Annotated[
         float | None,
-        typer.Option(min=0, callback=finite, help="Take it down before it has cost this much in all: 100; 0 never."),
+        typer.Option(min=0, callback=finite, help="Take it down before it has cost this much: at first 100; 0 never."),
     ] = None,
     provider: Annotated[str | None, typer.Option(help="By default, those that the run could use.")] = None,
     gpu: Annotated[str | None, typer.Option(metavar="TYPE", help="By default, the cheapest that fits.")] = None,

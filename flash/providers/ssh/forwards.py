@@ -55,6 +55,10 @@ class Forwards:
         self._clock = clock
         self._kept: dict[str, dict[str, tuple[ForwardTarget, Future[None]]]] = {}
 
+    def targets_of(self, provider: str) -> dict[str, ForwardTarget]:
+        """Its machines that have a forward now, by name."""
+        return {name: target for name, (target, _) in self._kept.get(provider, {}).items()}
+
     def keep(self, provider: str, targets: Mapping[str, ForwardTarget]) -> None:
         """Opens forwards to these machines, by name, and closes that provider's others. It never blocks."""
         kept = self._kept.setdefault(provider, {})

@@ -14,6 +14,9 @@ from flash.server.billing.quotas import Quota
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import AttemptRow, MachineRow
 
+# A worker that has no limits gives up after this long without the server. So does one whose work nobody awaits.
+PATIENCE_SECONDS = 600
+
 
 def limits_of(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLimits:
     """From now on. Its organisation's budget counts as if all of that one's machines went on too."""
@@ -30,12 +33,18 @@ def limits_of(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLi
         seconds = Quota.of(session, org, now).seconds_left() - machine.billing_seconds - END_SECONDS
         if seconds < limits.seconds:
             limits = OfflineLimits(seconds=seconds, cap=Reason.OVER_BUDGET, to_save=SAVE_SECONDS)
-    limits.seconds = min(limits.seconds, LONGEST_OFFLINE_SECONDS)
+    is_unawaited = attempt.run.followed_at or is_cancelled(attempt)  # A lease cannot outlast the server's absence.
+    limits.seconds = min(limits.seconds, PATIENCE_SECONDS if is_unawaited else LONGEST_OFFLINE_SECONDS)
     if rate and budget.caps.max_cost_usd:
         fees = attempt.teacher_usd + attempt.judge_usd
         limits.usd = budget.caps.max_cost_usd - budget.usd + fees - reserve.to_end * rate / 3600
         limits.hourly_usd = rate
     return limits
+
+
+def is_cancelled(attempt: AttemptRow) -> bool:
+    """Whether it has been asked to stop, and not for a cap."""
+    return attempt.stop_asked_at is not None and attempt.cap is None
 
 
 def grant_limits(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLimits | None:
@@ -54,6 +63,8 @@ def date_own_ending(machine: MachineRow, missed_at: datetime) -> None:
     if attempt.state is AttemptState.ENDED:  # The server has ended it, and may have seen it outlive its cap.
         return
     until = attempt.offline_until
+    if attempt.run.kind is JobKind.SERVING:
+        until = attempt.heard_at + timedelta(seconds=PATIENCE_SECONDS + END_SECONDS)
     if until and PROVIDERS[machine.provider].ends_itself and attempt.heard_at < until:
         for charge in machine.charges:
             if charge.ended_at == missed_at:

@@ -13,7 +13,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from flash.core.adapter_config import HEAD, adapts_head
-from flash.core.deployments import Deployment, DeployRequest
+from flash.core.deployments import MAX_COST_USD, Deployment, DeployRequest
 from flash.core.deployments import DeploymentState as State
 from flash.core.errors import ConflictError, InputError
 from flash.core.ids import CheckpointRef, is_run_id
@@ -21,6 +21,7 @@ from flash.core.machines import only_local
 from flash.core.profile import Profile
 from flash.core.quote import Caps
 from flash.core.wire import ADAPTER_FILES, Checkpoint
+from flash.core.wording import dollars
 from flash.server.accounts.keys import find_org
 from flash.server.billing.caps import Budget
 from flash.server.billing.quotas import Quota
@@ -50,11 +51,12 @@ def deploy(plane: ControlPlane, org: str, run_id: str, asked: DeployRequest, url
     name = asked.name or run_id
     if name != run_id and (is_run_id(name) or re.fullmatch("dep-[0-9a-f]{12}", name)):
         raise InputError(f"name: `{name}` would be taken for an id")
-    row = _validate(plane, org, CheckpointRef(run_id, asked.step), asked)
+    cap = _cap_of(plane, org, name) if asked.max_cost_usd is None else asked.max_cost_usd
+    row = _validate(plane, org, CheckpointRef(run_id, asked.step), asked, cap)
     row.id = f"dep-{secrets.token_hex(6)}"
     row.name = name
     row.idle_seconds = asked.idle_seconds
-    row.max_cost_usd = asked.max_cost_usd
+    row.max_cost_usd = cap
     with plane.sessions() as session:
         lock_deployments(session, org)
         find_run(session, org, run_id, lock=True)
@@ -77,12 +79,22 @@ def undeploy(rows: Sequence[DeploymentRow], url: str) -> list[Deployment]:
     return [view_deployment(row, url) for row in rows]
 
 
+def _cap_of(plane: ControlPlane, org: str, name: str) -> float:
+    """A name that is deployed again keeps its cap."""
+    caps = select(DeploymentRow.max_cost_usd).where(DeploymentRow.org == org, DeploymentRow.name == name, DEPLOYED)
+    with plane.reads.begin() as session:
+        cap = session.scalar(caps.order_by(DeploymentRow.created_at.desc()).limit(1))
+    return MAX_COST_USD if cap is None else cap
+
+
 def _upsert(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRow:
     """The name's row for that checkpoint. One that is ready answers until this one is."""
     own = select(DeploymentRow).where(DeploymentRow.org == new.org)
     same = None
     for row in session.scalars(own.where(DeploymentRow.name == new.name, LISTED)).all():
         if (row.checkpoint, row.base) == (new.checkpoint, new.base) and row.state is not State.FAILED:
+            if 0 < new.max_cost_usd <= row.cost_usd:
+                raise InputError(f"max_cost_usd: `{row.name}` has already cost {dollars(row.cost_usd)}; name more")
             same = row
             row.idle_seconds = new.idle_seconds
             row.max_cost_usd = new.max_cost_usd
@@ -99,7 +111,9 @@ def _upsert(session: Session, new: DeploymentRow, now: datetime) -> DeploymentRo
     return new
 
 
-def _validate(plane: ControlPlane, org: str, reference: CheckpointRef, asked: DeployRequest) -> DeploymentRow:
+def _validate(
+    plane: ControlPlane, org: str, reference: CheckpointRef, asked: DeployRequest, cap: float
+) -> DeploymentRow:
     """Refuses what no machine could serve, before one is paid for."""
     with plane.reads.begin() as session:
         checkpoint = find_checkpoint(session, org, reference)
@@ -111,15 +125,24 @@ def _validate(plane: ControlPlane, org: str, reference: CheckpointRef, asked: De
         as_trained = [] if asked.provider else [name for name in run.providers if name in plane.providers]
         device = asked.device or run.device
     # The cap is the deployment's and not its host's, but one that cannot pay for a start is refused like a run's.
-    budget = Budget(Caps(max_cost_usd=asked.max_cost_usd or None, cost_is_default=False))
+    budget = Budget(Caps(max_cost_usd=cap or None, cost_is_default=False))
     demand = Demand(spec, as_trained or providers_of(plane, spec), profile, device, spent=budget)
     models = Models(spec, None, plane.hub_token(org, asked.hf_token), folders)
     providers, _ = usable_providers(plane, demand, models, quota)
-    shared = [spec.model, spec.revision, spec.trust_remote_code, folders.get(spec.model), asked.provider, asked.gpu]
+    shared: list[object] = [
+        spec.model,
+        spec.revision,
+        spec.trust_remote_code,
+        folders.get(spec.model),
+        asked.provider,
+        asked.gpu,
+    ]
     if spec.adapts_head:  # They may need another inference engine.
         shared.append(HEAD)
     if spec.quantization != "none":
         shared.append(spec.quantization)
+    if spec.gpu.hosts:
+        shared.append(spec.gpu.hosts)
     row = DeploymentRow(org=org, run_id=reference.run, step=checkpoint.step, device=device)
     row.host_spec = spec.model_dump(exclude_defaults=True)
     row.base = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
@@ -131,7 +154,8 @@ def _validate(plane: ControlPlane, org: str, reference: CheckpointRef, asked: De
 def _host_spec(run: RunRow, config: dict[str, Any], asked: DeployRequest) -> ServingSpec:
     count = run.spec.get("gpu", {}).get("count", 1)
     types = [asked.gpu] if asked.gpu else None
-    gpu = GpuSpec(provider=asked.provider, type=types, count=count, max_wall_seconds=_NO_TIME_CAP)
+    machines = run.spec.get("gpu", {}).get("hosts") if asked.provider in (None, "ssh") else None
+    gpu = GpuSpec(provider=asked.provider, hosts=machines, type=types, count=count, max_wall_seconds=_NO_TIME_CAP)
     base: dict[str, Any] = {key: run.spec[key] for key in ("model", "revision", "trust_remote_code") if key in run.spec}
     base["quantization"] = run.spec.get("train", {}).get("quantization", "none")
     rank = next(one for one in RANKS if one >= config["r"])

@@ -6,7 +6,7 @@ from contextlib import suppress
 from sqlalchemy import select
 
 from flash.common.addresses import reach_of
-from flash.providers.base import LaunchRequest, Machine
+from flash.providers.base import LaunchRequest, Machine, SshAddress
 from flash.providers.registry import provider_class
 from flash.providers.ssh.forwards import ForwardTarget
 from flash.providers.ssh.provider import SshProvider
@@ -48,7 +48,7 @@ def keep_forwards(plane: ControlPlane, provider_name: str, listed: Sequence[Mach
     if isinstance(provider, SshProvider):
         for one in listed:
             targets.update(provider.targets_of(one.name))
-    elif addresses := {one.name: one.ssh_address for one in listed if one.ssh_address}:
+    elif addresses := _addresses(plane, provider_name, listed):
         keys = select(MachineRow.name, MachineRow.ssh_client_key, MachineRow.ssh_host_key)
         with plane.reads.begin() as session:
             rows = session.execute(keys.where(OPEN, MachineRow.provider == provider_name)).all()
@@ -57,3 +57,10 @@ def keep_forwards(plane: ControlPlane, provider_name: str, listed: Sequence[Mach
                 with suppress(SealedError):  # Then it is lost like any machine that cannot be reached.
                     targets[name] = RentedTarget(addresses[name], SshKeys(plane.vault.open(client_key), host_key))
     plane.forwards.keep(provider_name, targets)
+
+
+def _addresses(plane: ControlPlane, provider: str, listed: Sequence[Machine]) -> dict[str, SshAddress]:
+    """One that a listing leaves out keeps its last, or its worker could not show that it is still there."""
+    kept = plane.forwards.targets_of(provider)
+    last = {name: target.address for name, target in kept.items() if isinstance(target, RentedTarget)}
+    return last | {one.name: one.ssh_address for one in listed if one.ssh_address}

@@ -30,6 +30,7 @@ CANCEL_SECONDS = 900
 CUT_SECONDS = 1800
 # How long a worker that passed its cap out of the server's hearing gets to hand over what it has.
 HAND_OVER_SECONDS = 600
+FREE_HAND_OVER_SECONDS = 24 * 3600
 # The longest between two looks at an attempt, and between two at the organisations' budgets.
 LONGEST_CHECK_SECONDS = 300
 BUDGET_SECONDS = 5
@@ -159,7 +160,8 @@ class Deadlines:
             return HAND_OVER_SECONDS
         if since < until - timedelta(seconds=SAVE_SECONDS if is_free else 0):  # The cap can still be kept.
             return 0
-        return max(HAND_OVER_SECONDS - (now - since).total_seconds(), 0)
+        allowed = FREE_HAND_OVER_SECONDS if is_free else HAND_OVER_SECONDS
+        return max(allowed - (now - since).total_seconds(), 0)
 
     def _overdue(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:
         if self._stopping(attempt, now) <= CANCEL_SECONDS:

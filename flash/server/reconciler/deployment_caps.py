@@ -11,6 +11,7 @@ from flash.core.wire import JobKind
 from flash.core.wording import dollars
 from flash.server.billing import ledger
 from flash.server.billing.caps import END_SECONDS
+from flash.server.billing.offline import PATIENCE_SECONDS
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.deployments import DeploymentRow, lock_deployments
 from flash.server.db.tables.runs import OPEN, AttemptRow, MachineRow, RunRow, lock_run
@@ -47,6 +48,9 @@ class DeploymentCaps:
 
 
 def _check(session: Session, host: RunRow, now: datetime) -> None:
+    attempt = host.attempts[-1]
+    if attempt.state is AttemptState.RUNNING and (now - attempt.heard_at).total_seconds() > PATIENCE_SECONDS:
+        return  # The server has been away. Whether the machine ended itself meanwhile is about to be known.
     on_host = select(DeploymentRow).where(DeploymentRow.host_id == host.id)
     placed = session.scalars(on_host.where(DeploymentRow.placed)).all()
     # A host that is being given back is paid for by the one that it served last.
@@ -56,7 +60,6 @@ def _check(session: Session, host: RunRow, now: datetime) -> None:
         row.cost_usd += (billed - host.apportioned_usd) / len(payers)
     host.apportioned_usd = billed
 
-    attempt = host.attempts[-1]
     to_end = END_SECONDS + EVERY_SECONDS + attempt.machine.billing_seconds
     for row in (one for one in payers if one.max_cost_usd and attempt.machine.hourly_usd):
         # At the whole rate, since the others may leave at any moment.

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session, load_only
 from flash.core.errors import ConflictError, RefusedError
 from flash.core.events import Log, Progress, Report, ReportReply, Spent, Stepped
 from flash.server.accounts.worker_tokens import WorkerIdentity, attempt_of, require_live
-from flash.server.billing.offline import grant_limits
+from flash.server.billing.offline import grant_limits, is_cancelled
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import AttemptRow, RunRow
 from flash.server.runs.reports import receive
@@ -105,7 +105,7 @@ class ReportBatcher:
     def _receive(self, session: Session, attempt: AttemptRow, report: Report) -> ReportReply:
         receive(session, self._plane, attempt, report)
         reply = ReportReply(stop=attempt.stop_asked_at is not None, finish_step=attempt.cap is not None)
-        if report.wants_limits:
+        if report.wants_limits or (attempt.offline_until and is_cancelled(attempt)):
             reply.limits = grant_limits(session, attempt, self._plane.clock())
         if self._plane.shared and not reply.stop:
             reply.pace = SHARED_PACE_SECONDS
