@@ -24,7 +24,7 @@ $(INSTALLED): pyproject.toml requirements/$(LOCK).txt
 
 # Programs that some tests start, and are skipped without.
 TOOLS := kubernetes-server=1.34 etcd docker-compose postgresql=18 minio-server jq nginx
-tools: .tools/bin/nginx .tools/openssh/bin/sshd .tools/llama.cpp/bin/llama-server .tools/ollama/bin/ollama
+tools: .tools/bin/nginx .tools/llama.cpp/bin/llama-server .tools/ollama/bin/ollama
 	@# conda-forge has no Chromium.
 	@command -v chromium > /dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && \
 		apt-get install -qq --yes --no-install-recommends chromium fonts-dejavu-core > /dev/null; } || \
@@ -63,7 +63,7 @@ slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 -m slow
 
 # Real runs over sshd and across network namespaces. They need root.
-network: install
+network: install .tools/openssh/bin/sshd
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m network
 
 # Real runs of the model families that the two above leave out. One at a time, since one can take 13 GB.
@@ -72,7 +72,7 @@ families: install
 
 # Long runs that show a real model learning.
 learn: install
-	$(BIN)/pytest -m learning -s tests/e2e/test_learning*.py tests/e2e/test_predict_command.py
+	$(BIN)/pytest -m learning -s
 
 # How often the verdict errs, over simulated runs.
 simulate: install

@@ -13,6 +13,7 @@ from flash.chat.templates.chat_template import CompiledTemplate, TemplateRefused
 from flash.chat.tokenizing import batching, segments
 from flash.chat.tokenizing.turns import TokenizeRequest, Turns
 from flash.core.messages import tool_call
+from tests.support.matrices import by_family
 from tests.support.models.templates import MERGES, QWEN, TEMPLATES, WEATHER, chat, renderer_for, template_text
 from tests.support.models.tiny import CHATML, byte_tokenizer
 
@@ -101,8 +102,7 @@ def test_a_template_that_looks_beyond_a_window_gives_the_plain_tokens(name):
     assert_agrees(Renderer(byte_tokenizer(FAR_REACHING[name], merges=MERGES)), name)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("thinking", by_family([False, True], slow=[True]))
 def test_all_of_trls_templates_give_the_plain_tokens(thinking):
     names = sorted(file.name.removesuffix(".jinja") for file in (files("trl") / "chat_templates").iterdir())
     compared = 0

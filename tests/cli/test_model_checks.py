@@ -129,7 +129,7 @@ def test_the_server_checks_what_it_can_for_itself(tmp_path, monkeypatch):
     assert quote(understated).json() == quote(profile.model_dump()).json()
 
 
-@pytest.mark.parametrize("family", by_family(["gemma4", "mistral3", "phi3"], slow=["gemma4"]))
+@pytest.mark.parametrize("family", by_family(["gemma4", "mistral3", "phi3"]))
 def test_a_run_is_checked_trained_audited_and_merged(tmp_path, family):
     write_rows(tmp_path / "rows.jsonl", ROWS)
     environment = {"dataset": "rows.jsonl", "reward": "exact"}

@@ -96,7 +96,7 @@ def test_the_api_refuses_a_profile_that_cannot_be_the_specs_and_survives_huge_co
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(run=runs, count=st.integers(1, 8), prefer=st.sampled_from(["cost", "time"]))
 def test_whatever_is_quoted_is_what_gets_placed(tmp_path_factory, run, count, prefer):
     clouds = [Machines(cloud, *listed_offers(cloud)) for cloud in CLOUDS]

@@ -33,7 +33,7 @@ def command(flash):
     return call
 
 
-@pytest.mark.parametrize("family", by_family(FAMILIES, quick=["qwen3_5"], slow=["qwen3_moe", "ouro"]))
+@pytest.mark.parametrize("family", by_family(FAMILIES, quick=["qwen3_5"], slow=["qwen3_moe"]))
 def test_sft_then_grpo_then_opd(command, flash, tmp_path, family):
     model = write_family(tmp_path / "model", family)
     common = {"max_steps": 2, "learning_rate": 1e-2}

@@ -165,7 +165,7 @@ def test_public_data_goes_through_a_dry_run_as_it_is(flash, public_data, tmp_pat
         assert report["samples"][0]["trained"][1].startswith('<tool_call>{"name": "search_recipes", "arguments": {')
 
 
-@pytest.mark.slow
+@pytest.mark.learning
 def test_the_demo_reaches_a_clear_gain(flash, tmp_path):
     run = flash.train(EXAMPLES / "sft" / "spec.toml", model=SMOL)
     assert run["verdict"]["low"] > 0.5

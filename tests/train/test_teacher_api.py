@@ -119,7 +119,7 @@ def test_a_served_teacher_gives_the_same_update(tiny_model, teachers, tmp_path, 
         assert served.verdict.before == pytest.approx(local.verdict.before, abs=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.learning
 def test_gpt2_over_loopback_teaches_smollm2_as_it_does_locally(tmp_path):
     train = {"teacher_model": "openai-community/gpt2", "group_size": 2, "max_completion_tokens": 48}
     train |= {"stop_sequences": ["."], "learning_rate": 1e-4}
