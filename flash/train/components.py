@@ -70,18 +70,12 @@ def assemble(
     policy: Policy,
     teacher: TeacherModel | Teacher | None,
     reporter: Reporter,
-    *,
-    first_step: int = 1,
-    shrink: int = 0,
-    executor: Executor = ONE_PROCESS,
-    starting_adapter: Path | None = None,
-    reference_logprobs: RowLogprobs | None = None,
 ) -> Components:
-    """Those of a run that has its engine to itself."""
+    """Those of a new run in one process, as the benchmarks take them."""
     engine = open_engine(
-        spec, data, task, renderer, policy, teacher, reporter, first_step=first_step, shrink=shrink, executor=executor
+        spec, data, task, renderer, policy, teacher, reporter, first_step=1, shrink=0, executor=ONE_PROCESS
     )
-    return components_on(engine, spec, data, task, renderer, reporter, starting_adapter, reference_logprobs)
+    return components_on(engine, spec, data, task, renderer, reporter, None, None)
 
 
 def open_engine(
