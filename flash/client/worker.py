@@ -10,9 +10,6 @@ from flash.core.events import Event, ReportReply
 from flash.core.gang import CheckIn, GangState
 from flash.core.wire import Assignment, NextAttempt
 
-# How long a worker holds on while the server is away, unless it was given limits to keep.
-PATIENCE_SECONDS = 600
-
 
 class WorkerClient(Connection):
     """One method for each route under /worker."""

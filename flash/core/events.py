@@ -14,6 +14,8 @@ from flash.core.verdict import Verdict
 
 # The longest that a worker goes on without the control plane, where no cap comes first.
 LONGEST_OFFLINE_SECONDS = 7 * 24 * 3600
+# A worker that has no limits gives up after this long without the server. So does one whose work nobody awaits.
+PATIENCE_SECONDS = 600
 # The server cuts a longer line or message, and refuses a larger body.
 LONGEST_TEXT = 2**16
 MOST_JSON_BYTES = 4 * 2**20

@@ -10,13 +10,13 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from flash.client.worker import PATIENCE_SECONDS, WorkerClient
+from flash.client.worker import WorkerClient
 from flash.common.importing import gc_paused
 from flash.common.processes import descendants, kill_all
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
 from flash.core.errors import UnavailableError
-from flash.core.events import Ended, Event
+from flash.core.events import PATIENCE_SECONDS, Ended, Event
 from flash.core.states import Reason
 from flash.train.exits import ending_of_error
 from flash.train.reporter import Reporter

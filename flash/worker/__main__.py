@@ -9,12 +9,12 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from flash.client.worker import PATIENCE_SECONDS, WorkerClient
+from flash.client.worker import WorkerClient
 from flash.common.addresses import align_proxy_variables
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError
-from flash.core.events import Ended
+from flash.core.events import PATIENCE_SECONDS, Ended
 from flash.core.states import Reason
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
 from flash.providers.base import END_BY_VARIABLE, ProviderError

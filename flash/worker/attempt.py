@@ -15,13 +15,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from flash.client.worker import PATIENCE_SECONDS, WorkerClient
+from flash.client.worker import WorkerClient
 from flash.common.retries import Outage
 from flash.common.secrets import WANDB_KEY
 from flash.common.workspace import Workspace
 from flash.core.deployments import DRAIN_SECONDS
 from flash.core.errors import DamagedError, DiskFullError, FlashError, NotFoundError, RefusedError
 from flash.core.events import (
+    PATIENCE_SECONDS,
     Ended,
     Evaluated,
     Event,

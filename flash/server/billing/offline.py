@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy.orm import Session
 
-from flash.core.events import LONGEST_OFFLINE_SECONDS, OfflineLimits
+from flash.core.events import LONGEST_OFFLINE_SECONDS, PATIENCE_SECONDS, OfflineLimits
 from flash.core.machines import PROVIDERS
 from flash.core.states import AttemptState, Reason
 from flash.core.wire import JobKind
@@ -13,9 +13,6 @@ from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget
 from flash.server.billing.quotas import Quota
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import AttemptRow, MachineRow
-
-# A worker that has no limits gives up after this long without the server. So does one whose work nobody awaits.
-PATIENCE_SECONDS = 600
 
 
 def limits_of(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLimits:

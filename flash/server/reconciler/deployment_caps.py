@@ -6,12 +6,12 @@ from sqlalchemy import or_, select
 from sqlalchemy.orm import Session
 
 from flash.core.deployments import DeploymentState as State
+from flash.core.events import PATIENCE_SECONDS
 from flash.core.states import AttemptState, Reason
 from flash.core.wire import JobKind
 from flash.core.wording import dollars
 from flash.server.billing import ledger
 from flash.server.billing.caps import END_SECONDS
-from flash.server.billing.offline import PATIENCE_SECONDS
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.deployments import DeploymentRow, lock_deployments
 from flash.server.db.tables.runs import OPEN, AttemptRow, MachineRow, RunRow, lock_run
