@@ -1,5 +1,6 @@
 """The client that a worker's token opens. It reaches one attempt, and only while that attempt lasts."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,13 @@ from flash.core.deployments import DesiredAdapters, ServingHeartbeat
 from flash.core.events import Event, ReportReply
 from flash.core.gang import CheckIn, GangState
 from flash.core.wire import Assignment, NextAttempt
+
+
+def report_body(first: int, events: Sequence[Event | bytes], **fields: object) -> bytes:
+    """A Report's JSON. An event may be given as its own, by a caller that has had to measure it."""
+    parts = (one if isinstance(one, bytes) else one.model_dump_json().encode() for one in events)
+    head = json.dumps({"first": first, **fields}).encode()
+    return b'%b,"events":[%b]}' % (head.removesuffix(b"}"), b",".join(parts))
 
 
 class WorkerClient(Connection):
@@ -21,13 +29,13 @@ class WorkerClient(Connection):
         return Assignment(**self.call("GET", "/worker/assignment"))
 
     def report(self, events: Sequence[Event | bytes], wants_limits: bool = False) -> ReportReply:
-        """An event may be given as its JSON, by a caller that has had to measure it."""
-        parts = (one if isinstance(one, bytes) else one.model_dump_json().encode() for one in events)
-        wish = b',"wants_limits":true' if wants_limits else b""
-        body = b'{"first":%d,"events":[%b]%b}' % (self._sent, b",".join(parts), wish)
-        answer = self.call("POST", "/worker/reports", content=body, headers={"Content-Type": "application/json"})
+        reply = self.send_report(report_body(self._sent, events, wants_limits=wants_limits))
         self._sent += len(events)
-        return ReportReply(**answer)
+        return reply
+
+    def send_report(self, body: bytes) -> ReportReply:
+        headers = {"Content-Type": "application/json"}
+        return ReportReply(**self.call("POST", "/worker/reports", content=body, headers=headers))
 
     def send_heartbeat(self, stock: ServingHeartbeat) -> DesiredAdapters:
         return DesiredAdapters(**self.call("POST", "/worker/stock", json=stock.model_dump()))

@@ -16,6 +16,8 @@ from flash.core.verdict import Verdict
 LONGEST_OFFLINE_SECONDS = 7 * 24 * 3600
 # A worker that has no limits gives up after this long without the server. So does one whose work nobody awaits.
 PATIENCE_SECONDS = 600
+# How long a worker may take, after its offline limits, to put its work where a stopped machine keeps it.
+PARKING_SECONDS = 120
 # The server cuts a longer line or message, and refuses a larger body.
 LONGEST_TEXT = 2**16
 MOST_JSON_BYTES = 4 * 2**20
@@ -180,6 +182,8 @@ class Report(BaseModel):
     events: list[Event] = Field(max_length=1000)
     wants_limits: bool = False
     """The worker can keep its run's caps while the control plane is away."""
+    parked_after: float | None = Field(default=None, ge=0, le=10**9)
+    """Its machine stopped itself that many seconds after the control plane's last answer, and has kept this report."""
 
 
 class OfflineLimits(BaseModel):
@@ -194,6 +198,8 @@ class OfflineLimits(BaseModel):
     usd: float | None = None
     """What the machine may cost from now on, together with all that the attempt pays to APIs."""
     hourly_usd: float = 0
+    may_park: bool = False
+    """Its machine then stops with what it has not handed over, and is not deleted."""
 
 
 class ReportReply(BaseModel):

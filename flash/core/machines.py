@@ -19,7 +19,7 @@ class ProviderEntry(NamedTuple):
     has_gangs: bool = False
     """It can run one job on several machines."""
     ends_itself: bool = False
-    """Its machines get a key with which to end themselves, so a cap holds while the server is away."""
+    """Its machines get a key with which to end or stop themselves while the server is away."""
 
 
 PROVIDERS = {

@@ -96,11 +96,14 @@ def make_quote(spec: RunSpec, profile: Profile, offers: Iterable[Offer], default
 
 
 def about_unkept_caps(providers: Iterable[str]) -> list[str]:
-    """A warning for each of them at which only the server can end a bill."""
+    """A warning for each cloud, since at none can a machine both keep its work and end its bill without the server."""
     return [
-        f"a machine at {name} cannot end itself: while the server is off or offline, it bills on past any cap"
+        f"while the server is off or offline, a machine at {name} stops at the cap and keeps its work, "
+        "but its disk bills on until the server is back"
+        if PROVIDERS[name].ends_itself
+        else f"a machine at {name} cannot end itself: while the server is off or offline, it bills on past any cap"
         for name in providers
-        if PROVIDERS[name].is_cloud and not PROVIDERS[name].ends_itself
+        if PROVIDERS[name].is_cloud
     ]
 
 

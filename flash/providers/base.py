@@ -86,6 +86,8 @@ class Machine:
     created_at: datetime | None = None
     detail: str = ""
     ssh_address: SshAddress | None = None
+    is_stopped: bool = False
+    """It has failed in a way that keeps its disk, so a `Restartable` provider may start it again."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,14 @@ class Provider(ABC):
     @abstractmethod
     def terminate(self, machine: Machine) -> None:
         """End it, if it exists. It is gone once `machines` leaves it out."""
+
+
+@runtime_checkable
+class Restartable(Protocol):
+    """A provider whose machines can stop themselves and keep their work, while the server is away."""
+
+    def restart(self, machine: Machine) -> None:
+        """Runs a stopped machine's command again. It raises while that cannot be done, as when its GPU is taken."""
 
 
 @runtime_checkable

@@ -34,6 +34,9 @@ Shape = TypeVar("Shape")
 # They tell a worker that its machine was rented for it, and from whom.
 CLOUD_VARIABLE = "FLASH_RENTED_FROM"
 URL_VARIABLE = "FLASH_RENTED_AT"
+# It names the folder that a machine keeps while it is stopped.
+KEPT_VARIABLE = "FLASH_KEPT_FOLDER"
+KEPT_FOLDER = "/flash-kept"
 TRIES = 4
 # Rather than wait longer, a call fails, and the server comes back to it.
 LONGEST_WAIT = 20
@@ -43,11 +46,13 @@ _BACKOFF = Backoff(first=1)
 
 
 class MachineKey(NamedTuple):
-    """The variables in which a cloud gives a machine its id and a key of its own, and the path that deletes it."""
+    """The variables in which a cloud gives a machine its id and a key of its own, and the calls that it may make."""
 
     id_variable: str
     key_variable: str
-    path: str
+    delete: tuple[str, str, None]
+    stop: tuple[str, str, dict[str, str]]
+    """Each is a method, a path with a place for the id, and a body."""
 
 
 @dataclass(frozen=True)
@@ -115,12 +120,19 @@ class CloudApi(Provider):
         """`terminate`, called from the machine with its own key."""
         self.terminate(machine)
 
+    def stop_self(self, machine: Machine) -> None:
+        """Ends the bill for its GPUs and keeps KEPT_FOLDER. It is called from the machine with its own key."""
+        assert self.machine_key
+        method, path, body = self.machine_key.stop
+        self._require_success(self._call("stop", method, path.format(machine.id), json=body))
+
     @staticmethod
     def _base_url(url: str) -> str:
         return url
 
     def _variables(self, request: LaunchRequest) -> dict[str, str]:
-        return {**request.variables, CLOUD_VARIABLE: self.name, URL_VARIABLE: self.url}
+        kept = {KEPT_VARIABLE: KEPT_FOLDER} if self.machine_key else {}
+        return {**request.variables, CLOUD_VARIABLE: self.name, URL_VARIABLE: self.url, **kept}
 
     def _class_of(self, provider_id: str, memory_gib: float | None) -> Gpu | None:
         """One name can cover two sizes of a GPU, and hosts sell rebuilt GPUs under the stock name."""
@@ -178,13 +190,16 @@ class CloudApi(Provider):
 
     def _read(self, shape: type[Shape], response: CloudResponse, key: str = "") -> Shape:
         """A success's body, or its `key`. Anything else raises, so that an error never passes for an empty list."""
-        if not 200 <= response.status < 300 or self._complaint(response.body):
-            raise self._failure(response)
+        self._require_success(response)
         try:
             return TypeAdapter(shape).validate_python(response.body.get(key) if key else response.body)
         except ValidationError as error:
             field = ".".join(map(str, [key, *error.errors()[0]["loc"]])).lstrip(".")
             raise ProviderError(f"{self.title}'s reply has no usable `{field}` (HTTP {response.status})") from None
+
+    def _require_success(self, response: CloudResponse) -> None:
+        if not 200 <= response.status < 300 or self._complaint(response.body):
+            raise self._failure(response)
 
     def _failure(self, response: CloudResponse) -> ProviderError:
         complaint = self._complaint(response.body)

@@ -8,6 +8,7 @@ from pydantic import AliasPath, BaseModel, Field, FiniteFloat
 
 from flash.core.machines import Offer
 from flash.plan.gpus import CUDA_VERSION
+from flash.plan.timeline import IMAGE_GB
 from flash.providers.base import (
     SSH_PORT,
     DeclinedError,
@@ -20,9 +21,10 @@ from flash.providers.base import (
     ProviderError,
     SshAddress,
 )
-from flash.providers.cloud_api import CloudApi, CloudResponse, MachineKey, well_formed
+from flash.providers.cloud_api import KEPT_FOLDER, CloudApi, CloudResponse, MachineKey, well_formed
 
 DISK_USD_PER_GB_HOUR = 0.10 / 720
+STOPPED_VOLUME_USD_PER_GB_HOUR = 0.20 / 720
 SMALLEST_DISK_GB = 10
 PAGE = 1000
 # RunPod says to try the next candidate after these: no capacity has no fixed wording, and a pool may be forbidden.
@@ -51,6 +53,7 @@ class _Pod(BaseModel):
     status: str
     cost: float | None = None
     disk: float | None = None
+    volume: float | None = Field(None, validation_alias=AliasPath("mounts", "persistent", "size"))
     created_at: datetime | None = Field(None, alias="createdAt")
     ports: list[object] | None = Field(None, validation_alias=AliasPath("runtime", "ports"))
 
@@ -77,12 +80,14 @@ class RunPod(CloudApi):
     title = "RunPod"
     default_url = "https://api.runpod.io/v2"
     capabilities = ProviderCapabilities(exposes_ssh=True)
-    machine_key = MachineKey("RUNPOD_POD_ID", "RUNPOD_API_KEY", "/pods/{}")
+    machine_key = MachineKey(
+        "RUNPOD_POD_ID", "RUNPOD_API_KEY", ("DELETE", "/pods/{}", None), ("POST", "/pods/{}/action", {"action": "stop"})
+    )
     # Within the documented 3,000 calls an hour and 50,000 a day.
     rate_limits: ClassVar = {"any": (50, 60), "list": (5, 10)}
 
     def offers(self, query: OfferQuery) -> list[Offer]:
-        disk_usd = max(query.disk_gb, SMALLEST_DISK_GB) * DISK_USD_PER_GB_HOUR
+        disk_usd = (max(query.disk_gb, SMALLEST_DISK_GB) + _volume_gb(query.disk_gb)) * DISK_USD_PER_GB_HOUR
         params = {"include": "AVAILABILITY", "product": "POD", "cloud": "SECURE", "minCudaVersion": CUDA_VERSION}
         offers = []
         for count in query.counts:
@@ -108,6 +113,7 @@ class RunPod(CloudApi):
             "gpu": {"id": request.offer.key, "count": request.offer.count, "minCudaVersion": CUDA_VERSION},
             "cloud": "SECURE",
             "disk": max(request.disk_gb, SMALLEST_DISK_GB),
+            "mounts": {"persistent": {"size": _volume_gb(request.disk_gb), "path": KEPT_FOLDER}},
             "env": self._variables(request),
             "entrypoint": list(request.command[:1]),
             "cmd": list(request.command[1:]),
@@ -139,13 +145,14 @@ class RunPod(CloudApi):
             raise self._failure(response)
 
     def terminate_self(self, machine: Machine) -> None:
-        """A pod's own key may not be allowed to delete. Stopping ends the billing, and leaves the pod listed."""
+        """A pod's own key may not be allowed to delete. Stopping ends the bill for its GPUs, at least."""
         try:
             self.terminate(machine)
         except DeclinedError:
-            response = self._call("stop", "POST", f"/pods/{machine.id}/action", json={"action": "stop"})
-            if response.status >= 300 or self._complaint(response.body):
-                raise self._failure(response) from None
+            self.stop_self(machine)
+
+    def restart(self, machine: Machine) -> None:
+        self._require_success(self._call("start", "POST", f"/pods/{machine.id}/action", json={"action": "start"}))
 
     def billed(self, since: datetime, until: datetime) -> dict[str, float]:
         """There is a record for each pod and day, and RunPod widens the period to whole days."""
@@ -164,16 +171,24 @@ class RunPod(CloudApi):
         return DeclinedError if response.status in (400, 401, 402, 403, 413, 422) else ProviderError
 
 
+def _volume_gb(disk_gb: int) -> int:
+    """Stopping a pod erases its disk. The volume that it keeps needs no room for the image."""
+    return max(disk_gb - IMAGE_GB, SMALLEST_DISK_GB)
+
+
 def _rfc3339(time: datetime) -> str:
     return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _machine(pod: _Pod) -> Machine:
-    hourly_usd = pod.cost + (pod.disk or 0) * DISK_USD_PER_GB_HOUR if pod.cost else None
-    if pod.status == "EXITED":  # Stopping erases the container's disk, and Flash's pods have no volume.
-        hourly_usd = 0.0
+    volume_gb = pod.volume or 0
+    hourly_usd = pod.cost + ((pod.disk or 0) + volume_gb) * DISK_USD_PER_GB_HOUR if pod.cost else None
+    is_stopped = pod.status == "EXITED"
+    if is_stopped:
+        hourly_usd = volume_gb * STOPPED_VOLUME_USD_PER_GB_HOUR
     created_at = pod.created_at and pod.created_at.replace(tzinfo=pod.created_at.tzinfo or UTC)
     state = _STATES.get(pod.status, "starting")
     ports = [port for port in well_formed(_Port, pod.ports or ()) if (port.private, port.type) == (SSH_PORT, "tcp")]
     address = SshAddress(ports[0].ip, ports[0].public) if ports else None
-    return Machine(pod.name or "", pod.id, state, hourly_usd, created_at, f"the pod's status is {pod.status}", address)
+    detail = f"the pod's status is {pod.status}"
+    return Machine(pod.name or "", pod.id, state, hourly_usd, created_at, detail, address, is_stopped)

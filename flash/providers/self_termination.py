@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import httpx
@@ -9,7 +10,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixe
 
 from flash.core.machines import CLOUDS
 from flash.providers.base import DeclinedError, Machine, ProviderError
-from flash.providers.cloud_api import CLOUD_VARIABLE, URL_VARIABLE, CloudApi, MachineKey
+from flash.providers.cloud_api import CLOUD_VARIABLE, KEPT_VARIABLE, URL_VARIABLE, CloudApi, MachineKey
 from flash.providers.registry import provider_class
 
 TRIES = 10
@@ -24,6 +25,7 @@ class Rental:
     url: str = ""
     machine_id: str = ""
     key: str = field(default="", repr=False)
+    kept_folder: str = ""
 
     @property
     def can_end(self) -> bool:
@@ -34,11 +36,17 @@ class Rental:
         transport: httpx.BaseTransport | None = None,
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
+        keep_disk: bool = False,
     ) -> None:
+        """With `keep_disk` it only stops, unless its key may not: then the cap comes first."""
         cloud = _cloud_apis()[self.cloud](self.key, self.url, transport, clock, sleep)
         may_pass = retry_if_exception(lambda one: isinstance(one, ProviderError) and not isinstance(one, DeclinedError))
         retrying = Retrying(sleep, stop_after_attempt(TRIES), wait_fixed(PAUSE_SECONDS), retry=may_pass, reraise=True)
-        retrying(cloud.terminate_self, Machine("", self.machine_id, "running"))
+        machine = Machine("", self.machine_id, "running")
+        if keep_disk:
+            with suppress(DeclinedError):
+                return retrying(cloud.stop_self, machine)
+        retrying(cloud.terminate_self, machine)
 
 
 def take_rental(variables: MutableMapping[str, str]) -> Rental | None:
@@ -48,10 +56,11 @@ def take_rental(variables: MutableMapping[str, str]) -> Rental | None:
     """
     cloud = variables.pop(CLOUD_VARIABLE, "")
     rental = Rental(cloud, variables.pop(URL_VARIABLE, ""))
+    kept_folder = variables.pop(KEPT_VARIABLE, "")
     for name, names in machine_keys().items():
         key = variables.pop(names.key_variable, "")
         if name == cloud:
-            rental = Rental(cloud, rental.url, variables.get(names.id_variable, ""), key)
+            rental = Rental(cloud, rental.url, variables.get(names.id_variable, ""), key, kept_folder)
     return rental if cloud else None
 
 

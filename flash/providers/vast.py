@@ -34,8 +34,10 @@ LEAST_RAM_MB = 30_000
 BID_MARGIN = 1.1
 # What a run with a model of 8B moves. Offers are shortlisted before the run's own figures are known.
 _USUAL_TRANSFERS = Transfers(downloaded=26e9, uploaded=2e9)
+_INSTANCE = "/v0/instances/{}/"
 _FREE = (None, "loading", "created")
-_DISK_ONLY = ("stopped", "exited", "offline")
+_STOPPED = ("stopped", "exited")
+_DISK_ONLY = (*_STOPPED, "offline")
 _FAILED = (*_DISK_ONLY, "unknown", "frozen")
 _CANNOT_START = re.compile("OCI runtime create failed|Error response from daemon")
 
@@ -100,7 +102,9 @@ class Vast(CloudApi):
     title = "Vast"
     default_url = "https://console.vast.ai/api"
     capabilities = ProviderCapabilities(exposes_ssh=True)
-    machine_key = MachineKey("CONTAINER_ID", "CONTAINER_API_KEY", "/v0/instances/{}/")
+    machine_key = MachineKey(
+        "CONTAINER_ID", "CONTAINER_API_KEY", ("DELETE", _INSTANCE, None), ("PUT", _INSTANCE, {"state": "stopped"})
+    )
     rate_limits: ClassVar = {"offers": (10, 60), "launch": (1, 4.5), "list": (1, 1), "terminate": (1, 3)}
 
     def offers(self, query: OfferQuery) -> list[Offer]:
@@ -150,10 +154,14 @@ class Vast(CloudApi):
             tokens.append(page.next_token)
 
     def terminate(self, machine: Machine) -> None:
-        response = self._call("terminate", "DELETE", f"/v0/instances/{machine.id}/")
+        response = self._call("terminate", "DELETE", _INSTANCE.format(machine.id))
         # A 404 alone proves nothing: a bad key can get one too.
         if response.body.get("error") not in ("not_found", "no_such_instance"):
             self._read(_Done, response)
+
+    def restart(self, machine: Machine) -> None:
+        """While its GPU is taken, Vast queues the start and says that it has failed."""
+        self._read(_Done, self._call("start", "PUT", _INSTANCE.format(machine.id), json={"state": "running"}))
 
     def billed(self, since: datetime, until: datetime) -> dict[str, float]:
         """With each instance's disk and transfer fees. Vast selects charges by the start of their day."""
@@ -258,7 +266,9 @@ def _machine(instance: _Instance) -> Machine:
     bindings = well_formed(_Binding, instance.ssh_bindings or ())
     host = (instance.public_ipaddr or "").strip()
     address = SshAddress(host, bindings[0].port) if host and bindings else None
-    return Machine(instance.label or "", str(instance.id), state, _hourly_usd(instance), created_at, detail, address)
+    is_stopped = instance.intended_status == "stopped" or instance.actual_status in _STOPPED
+    name = instance.label or ""
+    return Machine(name, str(instance.id), state, _hourly_usd(instance), created_at, detail, address, is_stopped)
 
 
 def _state(instance: _Instance) -> tuple[MachineStatus, str]:

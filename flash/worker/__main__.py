@@ -13,7 +13,7 @@ from flash.client.worker import WorkerClient
 from flash.common.addresses import align_proxy_variables
 from flash.common.settings import load_settings
 from flash.common.workspace import Workspace
-from flash.core.errors import FlashError
+from flash.core.errors import ConflictError, FlashError, RefusedError
 from flash.core.events import PATIENCE_SECONDS, Ended
 from flash.core.states import Reason
 from flash.plan.gpus import CUDA_VERSION, DRIVER_VERSION
@@ -25,6 +25,7 @@ from flash.worker.attempt import AttemptRunner
 from flash.worker.gang.node import node_rank
 from flash.worker.gang_follower import follow
 from flash.worker.offline import MachineDeadline, OfflineClient
+from flash.worker.parking import ParkedWork
 from flash.worker.warm_machine import WarmMachineLoop
 
 # How long the control plane gets to terminate a rented machine whose attempt is over.
@@ -32,7 +33,7 @@ GRACE_SECONDS = 180
 
 
 def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> None:
-    """Runs the attempt. A rented machine that the control plane then fails to terminate terminates itself."""
+    """Runs the attempt. A rented machine that the control plane then fails to terminate ends or parks itself."""
     # Taken out of the environment, so that a run's code neither inherits them nor reads them there.
     variables = dict(os.environ)
     token = variables.pop("FLASH_WORKER_TOKEN", None)
@@ -44,27 +45,50 @@ def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> No
     align_proxy_variables()
     deadline = MachineDeadline(int(end_by) - time.time() if end_by else math.inf)
     client = partial(OfflineClient, deadline=deadline) if end_by else WorkerClient
+    parked_work = ParkedWork(Path(rental.kept_folder)) if rental and rental.can_end and rental.kept_folder else None
     try:
-        # Any other machine costs the same whether or not its worker waits, so that keeps its checkpoints.
-        with deadline.enforced() if rental and rental.can_end else nullcontext():
-            _work(token, rental, partial(client, patience=patience))
-            if rental and rental.can_end:
-                time.sleep(grace)
+        if parked_work and parked_work.exists():
+            _hand_over(parked_work, WorkerClient(*_address(token), patience))
+        else:
+            # Any other machine costs the same whether or not its worker waits, so that keeps its checkpoints.
+            with deadline.enforced() if rental and rental.can_end else nullcontext():
+                _work(token, rental, partial(client, patience=patience), parked_work)
+                if rental and rental.can_end and not (parked_work and parked_work.exists()):
+                    time.sleep(grace)
     except FlashError as error:
         sys.exit(f"flash worker: {error}")
     finally:
         if rental and rental.can_end:
             try:
-                rental.end()
+                rental.end(keep_disk=bool(parked_work and parked_work.exists()))
             except ProviderError as error:
                 print(f"flash worker: this machine could not terminate itself: {error}", file=sys.stderr)
 
 
-def _work(token: str | None, rental: Rental | None, client: Callable[[str, str], WorkerClient]) -> None:
-    settings = load_settings()
-    if not token or not settings.api_url or len(sys.argv) != 2:
+def _address(token: str | None) -> tuple[str, str]:
+    url = load_settings().api_url
+    if not token or not url or len(sys.argv) != 2:
         raise FlashError("usage: FLASH_API_URL=... FLASH_WORKER_TOKEN=... python -m flash.worker FOLDER")
-    connect = partial(client, settings.api_url)
+    return url, token
+
+
+def _hand_over(parked_work: ParkedWork, client: WorkerClient) -> None:
+    try:
+        parked_work.hand_over(client)
+    except (RefusedError, ConflictError):  # The control plane will never take it, so the disk would bill in vain.
+        parked_work.discard()
+        raise
+
+
+def _work(
+    token: str | None,
+    rental: Rental | None,
+    client: Callable[[str, str], WorkerClient],
+    parked_work: ParkedWork | None,
+) -> None:
+    settings = load_settings()
+    url, token = _address(token)
+    connect = partial(client, url)
     workspace = Workspace(Path(sys.argv[1]).resolve())
     # RunPod starts a command again when it dies. A second worker would number its events from 0, and be misheard.
     if rental and workspace.assignment.exists():
@@ -75,7 +99,7 @@ def _work(token: str | None, rental: Rental | None, client: Callable[[str, str],
     elif node_rank():
         follow(connect(token), workspace)
     elif rental:
-        WarmMachineLoop(connect, workspace, settings.stall_seconds).serve(token)
+        WarmMachineLoop(connect, workspace, settings.stall_seconds, parked_work).serve(token)
     else:
         AttemptRunner(connect(token), workspace, settings.stall_seconds).run()
 

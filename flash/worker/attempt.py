@@ -12,23 +12,18 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from flash.client.worker import WorkerClient
-from flash.common.retries import Outage
 from flash.common.secrets import WANDB_KEY
 from flash.common.workspace import Workspace
 from flash.core.deployments import DRAIN_SECONDS
-from flash.core.errors import DamagedError, DiskFullError, FlashError, NotFoundError, RefusedError
+from flash.core.errors import DamagedError, NotFoundError
 from flash.core.events import (
-    PATIENCE_SECONDS,
     Ended,
-    Evaluated,
     Event,
     Judged,
     Log,
-    Predicted,
     Progress,
     Ranked,
     ReportReply,
@@ -48,7 +43,9 @@ from flash.worker.gang.leader import GangLeader
 from flash.worker.isolation import hub_cache_of
 from flash.worker.offline import OfflineClient
 from flash.worker.outbox import Outbox
+from flash.worker.parking import ParkedWork
 from flash.worker.trainer_process import TrainerProcess
+from flash.worker.uploads import Uploads, WithFiles
 from flash.worker.wandb_logger import WandbLogger
 
 POLL_SECONDS = 0.1
@@ -58,8 +55,6 @@ STOP_SECONDS = 60
 KILL_SECONDS = 30
 # With less than this free, a trainer that crashed may not even have been able to record why.
 FULL_DISK_BYTES = 2**20
-# How long a control plane on this machine gets to free space by itself, as it does of the optimizer state before.
-LOCAL_DISK_FULL_SECONDS = 5
 # How long the compile cache may hold up the trainer's start, and the attempt's end.
 CACHE_FETCH_SECONDS = 20
 CACHE_SAVE_SECONDS = 10
@@ -70,7 +65,6 @@ WANDB_STOP_SECONDS = 10
 _SAVES_CACHE_AFTER = (Reason.COMPLETED, Reason.BAD_INPUT, Reason.SCORING_FAILED)
 
 T = TypeVar("T")
-_WithFiles = Saved | Judged | Evaluated | Predicted
 
 
 def fetch_inputs(client: WorkerClient, assignment: Assignment, workspace: Workspace) -> None:
@@ -123,6 +117,7 @@ class AttemptRunner:
         workspace: Workspace,
         stall_seconds: float,
         make_room: Callable[[Assignment], None] = lambda _: None,
+        parked_work: ParkedWork | None = None,
     ) -> None:
         self._client = client
         self._workspace = workspace
@@ -132,7 +127,11 @@ class AttemptRunner:
         self._offline = client if isinstance(client, OfflineClient) else None
         self._kept_cap: Reason | None = None
         self._cache = CompileCache(client, workspace.cache, lambda text: self._emit(Log(level="detail", text=text)))
-        self._to_upload: SimpleQueue[Event | None] = SimpleQueue()
+        self._uploads = Uploads(client, workspace, self._outbox, self._on_stored)
+        self._parked_work = parked_work
+        self._is_parking = False
+        self._unreported: list[Event] = []
+        """The events whose files are parked with the machine."""
         self._user_paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._wandb: WandbLogger | None = None
@@ -156,9 +155,25 @@ class AttemptRunner:
         finally:
             if self._wandb:
                 self._wandb.drop()
-        self._emit(ending.model_copy(update={"next_token_hash": next_token_hash}))
-        self._delivering.result()
+        if not self._is_parking:
+            self._emit(ending.model_copy(update={"next_token_hash": next_token_hash}))
+            self._wait_or_park(self._delivering)
+        if self._is_parking and self._parked_work and self._offline:
+            backlog = self._outbox.take_back()
+            for event in (*self._parked_work.keep_files(self._workspace, self._unreported), ending):
+                self._emit(event)
+            self._parked_work.seal(backlog, self._outbox.take_back(), self._offline.unheard_seconds())
+            return Reason.INTERRUPTED
         return ending.reason
+
+    def _wait_or_park(self, job: Future[T]) -> T | None:
+        """A machine that only waits for the control plane does so stopped, if that takes long."""
+        while not self._has_finished(job):
+            if self._parked_work and self._offline and self._offline.should_park():
+                self._is_parking = True
+                self._unreported = self._uploads.take_back()
+                return None
+        return job.result()
 
     def _work(self) -> Ended:
         fetching = _in_thread(self._fetch)
@@ -174,17 +189,15 @@ class AttemptRunner:
             return ending
         used_cache = bool(self._result_within(CACHE_FETCH_SECONDS, caching)) and self._cache.adopt()
         self._start_wandb(fetching.result())
-        uploading = _in_thread(self._upload)
+        uploading = _in_thread(self._uploads.run)
         try:
             ending = self._train(fetching.result(), uploading)
         finally:
-            self._to_upload.put(None)
+            self._uploads.close()
             self._workspace.write_secrets({})
         if ending.reason in _SAVES_CACHE_AFTER:  # Beside the last checkpoint's upload.
             self._result_within(CACHE_SAVE_SECONDS, _in_thread(self._cache.save))
-        while not self._has_finished(uploading):
-            pass
-        return uploading.result() or ending.model_copy(update={"used_cache": used_cache})
+        return self._wait_or_park(uploading) or ending.model_copy(update={"used_cache": used_cache})
 
     def _fetch(self) -> Assignment:
         assignment = self._client.assignment()
@@ -289,8 +302,8 @@ class AttemptRunner:
     def _is_worth_waiting(self, orders: ReportReply, waited: float) -> bool:
         if "serving" in self._phases:  # It drains the requests in flight.
             return waited <= DRAIN_SECONDS
-        if orders.finish_step:  # The control plane ends the attempt when its time is up.
-            return "training" in self._phases
+        if orders.finish_step:  # The control plane ends the attempt when its time is up, if it is there.
+            return "training" in self._phases and not (self._offline and self._offline.is_out_of_time())
         return self._saved_step != self._last_step and waited <= STOP_SECONDS
 
     def _on_event(self, told: Event) -> None:
@@ -315,51 +328,14 @@ class AttemptRunner:
             self._progress_at = time.monotonic()
         if self._wandb and isinstance(event, Stepped | Warned):
             self._wandb.put(event)
-        if isinstance(event, _WithFiles | Ranked):  # A standing must not be stored before the checkpoints in it.
-            self._to_upload.put(told)
+        if isinstance(event, WithFiles | Ranked):  # A standing must not be stored before the checkpoints in it.
+            self._uploads.put(told)
         else:
             self._emit(told)
 
-    def _upload(self) -> Ended | None:
-        """Each is reported once all its files are stored, so nobody sees a torn checkpoint. Steps go ahead of it."""
-        while told := self._to_upload.get():
-            trial, event = unwrapped(told)
-            if not isinstance(event, _WithFiles):
-                self._emit(told)
-                continue
-            workspace = self._workspace.trial(trial) if trial else self._workspace
-            folder = workspace.checkpoint(event.step) if isinstance(event, Saved) else workspace.verdict
-            if isinstance(event, Predicted):
-                folder = self._workspace.part(event.part.first)
-            try:
-                for name, digest in event.files.items():
-                    self._store(folder / name, digest)
-                if self._wandb and isinstance(event, Saved | Judged):
-                    self._wandb.put(event, folder)
-                shutil.rmtree(folder)
-            except RefusedError:
-                raise
-            except DiskFullError:
-                message = f"the control plane's disk ran out of space while {folder.name} was stored"
-                return Ended(reason=Reason.DISK_FULL, message=message)
-            except (FlashError, OSError) as error:
-                return Ended(reason=Reason.UPLOAD_FAILED, message=f"{folder.name} could not be stored: {error}")
-            self._emit(told)
-        return None
-
-    def _store(self, file: Path, digest: str) -> None:
-        """On a disk of its own, a worker trains on while an operator makes room. It holds up no cancel for that."""
-        patience = min(self._client.patience, PATIENCE_SECONDS)
-        outage = Outage(LOCAL_DISK_FULL_SECONDS if self._client.is_nearby else patience)
-        while True:
-            try:
-                return self._client.upload(file, digest)
-            except DiskFullError:
-                orders = self._outbox.orders
-                if (orders.stop and not orders.finish_step) or not outage.wait():
-                    raise
-                if outage.tries == 1:
-                    self._emit(Log(level="warning", text=f"{file.parent.name} waits: the control plane's disk is full"))
+    def _on_stored(self, event: WithFiles, folder: Path) -> None:
+        if self._wandb and isinstance(event, Saved | Judged):
+            self._wandb.put(event, folder)
 
     def _emit(self, event: Event) -> None:
         for copy, path in self._user_paths.items():

@@ -10,7 +10,16 @@ from contextlib import contextmanager
 
 from flash.client.worker import WorkerClient
 from flash.core.errors import FlashError
-from flash.core.events import LONGEST_OFFLINE_SECONDS, Event, OfflineLimits, ReportReply, Spent, Stepped
+from flash.core.events import (
+    LONGEST_OFFLINE_SECONDS,
+    PARKING_SECONDS,
+    PATIENCE_SECONDS,
+    Event,
+    OfflineLimits,
+    ReportReply,
+    Spent,
+    Stepped,
+)
 from flash.core.states import Reason
 from flash.core.wire import NextAttempt
 
@@ -25,7 +34,7 @@ class _CapReachedError(BaseException):
 
 
 class _Times(ctypes.Structure):
-    _fields_ = (("answered_at", ctypes.c_double), ("end_at", ctypes.c_double))
+    _fields_ = (("answered_at", ctypes.c_double), ("end_at", ctypes.c_double), ("to_park", ctypes.c_double))
 
 
 class MachineDeadline:
@@ -36,23 +45,27 @@ class MachineDeadline:
         self._times.answered_at = -math.inf
         self.move(time.monotonic() + seconds)
 
-    def move(self, end_at: float) -> None:
+    def move(self, end_at: float, to_park: float = 0) -> None:
+        """`to_park` are the seconds after it in which the worker may still put its work away."""
         self._times.end_at = end_at
+        self._times.to_park = to_park
 
     def note_answer(self) -> None:
         self._times.answered_at = time.monotonic()
 
+    def unheard_seconds(self) -> float:
+        return time.monotonic() - self._times.answered_at
+
     def is_near(self, seconds: float) -> bool:
         """Whether at most that long is left, and the control plane is not there to act."""
-        now = time.monotonic()
-        return now - self._times.answered_at > AWAY_SECONDS and now + seconds >= self._times.end_at
+        return self.unheard_seconds() > AWAY_SECONDS and time.monotonic() + seconds >= self._times.end_at
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
         """Breaks off whatever the main thread does when it has come, a call that hangs included."""
 
         def check(*_: object) -> None:
-            if self.is_near(0):
+            if self.is_near(-self._times.to_park):
                 raise _CapReachedError
 
         signal.signal(signal.SIGALRM, check)
@@ -117,10 +130,22 @@ class OfflineClient(WorkerClient):
             return self._cap
         return None
 
+    def is_out_of_time(self) -> bool:
+        """Whether the machine must be parked now, even if the trainer has not saved."""
+        return bool(self._limits and self._limits.may_park) and self._deadline.is_near(0)
+
+    def should_park(self) -> bool:
+        """Whether an attempt that only waits for the control plane has waited long enough."""
+        is_long_away = self.unheard_seconds() > PATIENCE_SECONDS
+        return self.is_out_of_time() or (bool(self._limits and self._limits.may_park) and is_long_away)
+
+    def unheard_seconds(self) -> float:
+        return self._deadline.unheard_seconds()
+
     def _move_deadline(self) -> None:
         if limits := self._limits:
             ends = [(limits.seconds, limits.cap)]
             if limits.usd is not None:
                 ends.append(((limits.usd - self._fees_usd) / limits.hourly_usd * 3600, Reason.COST_CAP))
             seconds, self._cap = min(ends)
-            self._deadline.move(self._given_at + seconds)
+            self._deadline.move(self._given_at + seconds, PARKING_SECONDS if limits.may_park else 0)

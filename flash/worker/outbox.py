@@ -31,6 +31,13 @@ class _Queued(NamedTuple):
     json: bytes
 
 
+class Batch(NamedTuple):
+    """The events of one report, and the number of the first."""
+
+    first: int
+    events: list[bytes]
+
+
 class Outbox:
     """Batches events into reports, with secrets masked. Of the progress events it keeps only the latest."""
 
@@ -46,6 +53,8 @@ class Outbox:
         self._progress: deque[_Queued] = deque(maxlen=1)
         self._output_bytes = self._dropped = 0
         self._has_ending = False
+        self._latest = Batch(0, [])
+        self._is_taken_back = False
 
     def put(self, event: Event) -> None:
         """Nothing counts after an ending."""
@@ -71,7 +80,9 @@ class Outbox:
         """Until the ending is delivered. Raises if a report is refused, or an outage outlasts the client's patience."""
         while True:
             with self._changed:
-                events = self._take()
+                if self._is_taken_back:
+                    return
+                events = self._take().events
                 is_behind = self._has_news()
                 is_last = self._has_ending and not self._kept
             self.orders = self._client.report(events)  # It repeats these very events until they arrive.
@@ -79,6 +90,15 @@ class Outbox:
                 return
             if not is_behind:
                 self._wait()
+
+    def take_back(self) -> list[Batch]:
+        """The reports that are still to be sent; `deliver` sends no more. The first may have arrived already."""
+        with self._changed:
+            batches = [] if self._is_taken_back else [self._latest]
+            self._is_taken_back = True
+            while self._has_news():
+                batches.append(self._take())
+            return batches
 
     def _wait(self) -> None:
         began = time.monotonic()
@@ -90,7 +110,7 @@ class Outbox:
     def _has_news(self) -> bool:
         return bool(self._kept or self._output)
 
-    def _take(self) -> list[bytes]:
+    def _take(self) -> Batch:
         events = []
         if self._dropped:
             text = f"{counted(self._dropped, 'line')} of output dropped: the control plane could not take them in time"
@@ -104,7 +124,8 @@ class Outbox:
             if room < 0:
                 break
             events.append(self._pop(oldest))
-        return events
+        self._latest = Batch(self._latest.first + len(self._latest.events), events)
+        return self._latest
 
     def _pop(self, queue: deque[_Queued]) -> bytes:
         json = queue.popleft().json

@@ -23,6 +23,7 @@ from flash.core.states import Reason
 from flash.core.wire import HANDOVER_SECONDS, Assignment
 from flash.worker.attempt import KILL_SECONDS, AttemptRunner
 from flash.worker.isolation import own_folders
+from flash.worker.parking import ParkedWork
 
 POLL_SECONDS = 1
 _COMPLETED = 0
@@ -33,7 +34,14 @@ _OTHERWISE_ENDED = 3
 class WarmMachineLoop:
     """After a completed attempt, clears the machine and waits in the warm pool for another."""
 
-    def __init__(self, connect: Callable[[str], WorkerClient], workspace: Workspace, stall_seconds: float) -> None:
+    def __init__(
+        self,
+        connect: Callable[[str], WorkerClient],
+        workspace: Workspace,
+        stall_seconds: float,
+        parked_work: ParkedWork | None = None,
+    ) -> None:
+        self._parked_work = parked_work
         self._connect = connect
         self._workspace = workspace
         self._stall_seconds = stall_seconds
@@ -70,7 +78,8 @@ class WarmMachineLoop:
         status = _BROKEN
         try:
             os.environ.update(own_folders(self._workspace))
-            attempt = AttemptRunner(self._connect(token), self._workspace, self._stall_seconds, self._make_room)
+            client = self._connect(token)
+            attempt = AttemptRunner(client, self._workspace, self._stall_seconds, self._make_room, self._parked_work)
             status = _COMPLETED if attempt.run(next_token_hash) is Reason.COMPLETED else _OTHERWISE_ENDED
         except FlashError as error:
             print(f"flash worker: {error}", file=sys.stderr)

@@ -41,19 +41,20 @@ def flash(internet):
 
 def spec_in(folder, model, **train):
     write_rows(folder / "rows.jsonl", [{"input": f"item {number}", "output": "ok"} for number in range(16)])
-    return write_spec(folder, model, batch_size=8, eval_examples=0, **train)
+    return write_spec(folder, model, **({"batch_size": 8, "eval_examples": 0} | train))
 
 
-def start_everywhere(internet, flash, spec):
+def start_everywhere(internet, flash, spec, gpus=GPU):
     """A run at each provider, whose trainer has its inputs and is held before its first step."""
     internet.clock.hold_trainers()
     runs = {}
-    for name, gpu in GPU.items():
+    for name, gpu in gpus.items():
         sets = [f"--set=gpu.{key}={value}" for key, value in {"provider": name, **gpu}.items()]
         started = flash("train", spec, "--background", "--json", *sets)
         assert ("cannot end itself" in started.stderr) == (name == "lambda")
+        assert ("its disk bills on" in started.stderr) == (name in ("runpod", "vast"))
         runs[name] = json.loads(started.stdout)["id"]
-    wait_until(lambda: len(internet.clock.trainers()) == len(GPU), 400)
+    wait_until(lambda: len(internet.clock.trainers()) == len(gpus), 400)
     return runs
 
 
@@ -108,20 +109,50 @@ def test_a_cut_link_and_a_stopped_server_lose_no_step(internet, flash, tiny_mode
         assert 0 < cloud.bill() <= GPU[name]["max_cost_usd"]
 
 
-def test_with_the_server_away_each_worker_keeps_its_cap(internet, flash, tiny_model, tmp_path):
+def sleep_until_stopped(internet):
+    """Until no trainer is left, and the machines that can have stopped themselves."""
+    own_keys = [internet.clouds["runpod"], internet.clouds["vast"]]
+    deadline = time.monotonic() + 600
+    while internet.clock.trainers() or any(cloud.machines[0].working for cloud in own_keys):
+        assert time.monotonic() < deadline
+        internet.clock.advance(3)
+        time.sleep(0.15)
+    assert all(cloud.alive() for cloud in own_keys)
+    return own_keys
+
+
+def test_with_the_defaults_a_run_that_finishes_during_a_night_away_is_whole(internet, flash, tiny_model, tmp_path):
+    spec = spec_in(tmp_path, tiny_model, max_steps=6, save_at_steps=[2, 4], eval_examples=4)
+    runs = start_everywhere(internet, flash, spec, {"runpod": {}, "vast": {}})
+    flash("server", "stop")
+    internet.clock.release_trainers()
+    wait_until(lambda: not internet.clock.trainers(), 400)
+    own_keys = sleep_until_stopped(internet)
+    internet.clock.advance(10 * 3600)
+    flash("server", "start")
+
+    for name, run in ended(flash, runs).items():
+        assert (run["state"], run["step"], len(run["attempts"])) == ("done", 6, 1) and run["verdict"], name
+        assert [one["step"] for one in flash.json("runs", "metrics", run["id"])] == [1, 2, 3, 4, 5, 6]
+        assert {2, 4, 6} <= {one["step"] for one in flash.json("runs", "checkpoint", run["id"])}
+        assert_trained(flash, run["id"], tmp_path / f"adapter-{name}")
+    wait_until(lambda: not any(cloud.alive() for cloud in own_keys) and not flash.json("usage")["open_machines"])
+    for cloud in own_keys:
+        run = flash.status(runs[cloud.name])
+        cap = run["caps"]["max_cost_usd"]
+        print(f"{cloud.name}: billed ${cloud.bill():.4f}, ledger ${run['cost_usd']:.4f}, cap ${cap:.2f}")
+        assert len(cloud.machines) == 1 and cloud.bill() <= cap
+        assert run["cost_usd"] == pytest.approx(cloud.bill(), abs=0.02)
+
+
+def test_with_the_server_away_each_worker_keeps_its_cap_and_its_steps(internet, flash, tiny_model, tmp_path):
     runs = start_everywhere(internet, flash, spec_in(tmp_path, tiny_model, max_steps=100_000))
     internet.clock.release_trainers()
     wait_until(lambda: all(run["step"] for run in flash.json("runs", "list")), 400)
+    heard = {name: flash.status(run)["step"] for name, run in runs.items()}
     flash("server", "stop")
-    own_keys = [internet.clouds["runpod"], internet.clouds["vast"]]
-    deadline = time.monotonic() + 600
-    while internet.clock.trainers() or any(cloud.alive() for cloud in own_keys):
-        assert time.monotonic() < deadline
-        # Slowly near a cap, since a worker needs real time to end its machine.
-        shares = [cloud.bill() / GPU[cloud.name]["max_cost_usd"] for cloud in own_keys if cloud.alive()]
-        internet.clock.advance(0 if max(shares, default=0) > 0.985 else 5)
-        time.sleep(0.15)
-    internet.clock.advance(8 * 3600)
+    own_keys = sleep_until_stopped(internet)
+    internet.clock.advance(2 * 3600)
     flash("server", "start")
 
     found = ended(flash, runs)
@@ -130,11 +161,11 @@ def test_with_the_server_away_each_worker_keeps_its_cap(internet, flash, tiny_mo
         cap = GPU[cloud.name]["max_cost_usd"]
         run = flash.status(runs[cloud.name])
         print(f"{cloud.name}: billed ${cloud.bill():.4f}, ledger ${run['cost_usd']:.4f}, cap ${cap}")
-        assert 0.9 * cap < cloud.bill() <= cap
-        assert run["reason"] == "cost_cap" and run["cost_usd"] == pytest.approx(cap, rel=0.01)
-    for name, cap in (("lambda", "cost_cap"), ("ssh", "time_cap")):  # These have kept all that they trained.
+        assert 0.6 * cap < cloud.bill() <= cap and run["cost_usd"] == pytest.approx(cloud.bill(), abs=0.02)
+    for name, run in found.items():
         last = flash.json("runs", "checkpoint", runs[name])[-1]
-        assert (found[name]["reason"], last["step"]) == (cap, found[name]["step"])
+        assert (run["reason"], last["step"]) == ("time_cap" if name == "ssh" else "cost_cap", run["step"]), name
+        assert run["step"] > heard[name]
 
 
 def test_the_readmes_three_commands_rent_from_a_fresh_virtual_environment(internet, tiny_model, tmp_path):

@@ -1,55 +1,21 @@
 """What the server does for machines that it dials, and for workers that go on without it."""
 
-import time
-from datetime import timedelta
-
 import pytest
 from sqlalchemy import select
 
 from flash.common.settings import Settings
 from flash.core.errors import InputError
-from flash.providers.base import DeclinedError, OfferQuery
-from flash.server.db.tables.runs import MachineRow, RunRow
+from flash.providers.base import END_BY_VARIABLE, DeclinedError, OfferQuery
+from flash.server.db.tables.runs import MachineRow
 from flash.server.placement.forwarding import keep_forwards
 from flash.server.startup.open_plane import open_plane
 from flash.spec.validation import parse_spec
-from tests.support.fakes.cloud import Clock
 from tests.support.fakes.forwards import FakeForwards
 from tests.support.fakes.lambda_cloud import FakeLambda
 from tests.support.fakes.runpod import FakeRunPod
 from tests.support.fakes.vast import FakeVast
-from tests.support.harness.control_plane import World, ended, report, stepped
-
-
-class Rented:
-    """A run on a fake cloud's machine, whose worker has reported through its forward."""
-
-    def __init__(self, folder, fake, public_url=None, **gpu):
-        self.clock = Clock(time.time())
-        self.cloud = fake(self.clock)
-        self.forwards = FakeForwards(lambda: self.world.now)
-        settings = Settings(public_url=public_url, worker_image=None)
-        self.world = World(folder, self.cloud.provider(), settings=settings, forwards=self.forwards)
-        self.run = self.world.start(provider=fake.name, **gpu)
-        self.wait(80)
-        (self.machine,) = self.cloud.machines
-        self.is_up = self.forwards.dial(self.machine)
-        self.worker = self.world.client(self.machine.variables["FLASH_WORKER_TOKEN"])
-        first = {"first": 0, "events": [], "wants_limits": True}
-        self.limits = self.worker.post("/worker/reports", json=first).json()["limits"]
-
-    def sleep(self, seconds):
-        self.clock.sleep(seconds)
-        self.world.now += timedelta(seconds=seconds)
-
-    def wait(self, seconds):
-        for _ in range(seconds // 20):
-            self.sleep(20)
-            self.world.tick()
-
-    @property
-    def status(self):
-        return self.world.get(self.run)
+from tests.support.harness.control_plane import ended, report, stepped
+from tests.support.harness.rented import Rented
 
 
 @pytest.mark.parametrize("fake", [FakeRunPod, FakeLambda, FakeVast])
@@ -94,10 +60,15 @@ def test_a_run_that_nobody_awaits_does_not_go_on_to_its_cap_without_the_server(t
     if how == "cancelled":
         rented.world.user.post(f"/runs/{rented.run}/cancel")
     else:
-        with rented.world.plane.sessions.begin() as session:
-            session.get(RunRow, rented.run).followed_at = rented.world.now
+        rented.renew_lease()
     asked = {"first": 0, "events": [], "wants_limits": how == "leased"}
-    assert rented.worker.post("/worker/reports", json=asked).json()["limits"]["seconds"] == 600
+    limits = rented.worker.post("/worker/reports", json=asked).json()["limits"]
+    assert (limits["seconds"], limits["may_park"]) == (600, False)
+
+
+def test_a_leased_runs_machine_may_take_as_long_to_boot_as_any(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod, max_cost_usd=5, is_leased=True)
+    assert int(rented.machine.variables[END_BY_VARIABLE]) - rented.clock.time() > 3600
 
 
 def test_a_server_without_a_network_gives_no_machine_up(tmp_path):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from itertools import pairwise
 
 from flash.core.wire import Bill
 from flash.providers.base import Machine
@@ -80,6 +81,19 @@ def stop(machine: MachineRow, instance: str, now: datetime) -> None:
     """The provider has agreed to end it. If it is listed again all the same, its charge goes on."""
     for charge in _of(machine, instance):
         charge.ended_at = charge.ended_at or now
+
+
+def date_parking(machine: MachineRow, latest: datetime) -> None:
+    """It had stopped itself by then, so the charge for its disk alone begins no later."""
+    for earlier, later in pairwise(machine.charges):
+        if later.began_at == machine.parked_at:
+            earlier.ended_at = later.began_at = machine.parked_at = max(earlier.began_at, min(latest, later.began_at))
+            return
+
+
+def running_seconds(machine: MachineRow, since: datetime, now: datetime) -> float:
+    """For how long it has been charged in full since then."""
+    return sum(_seconds(charge, now, since) for charge in machine.charges if charge.hourly_usd >= machine.hourly_usd)
 
 
 def settle(machine: MachineRow, now: datetime) -> list[ChargeRow]:

@@ -9,10 +9,18 @@ from flash.core.machines import PROVIDERS
 from flash.core.states import AttemptState, Reason
 from flash.core.wire import JobKind
 from flash.server.billing import ledger
-from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget
+from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget, caps_of
 from flash.server.billing.quotas import Quota
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import AttemptRow, MachineRow
+
+# RunPod's price. Vast's hosts name their own.
+STOPPED_DISK_USD_PER_GB_DAY = 0.20 / 30
+# Assumed for parking, a second start and the upload.
+RESTART_SECONDS = 600
+PARKING_SHARE = 0.25
+# Near its cap, a run must not be stopped for that reserve by a moment without a network.
+LEAST_OFFLINE_SECONDS = 300
 
 
 def limits_of(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLimits:
@@ -30,13 +38,45 @@ def limits_of(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLi
         seconds = Quota.of(session, org, now).seconds_left() - machine.billing_seconds - END_SECONDS
         if seconds < limits.seconds:
             limits = OfflineLimits(seconds=seconds, cap=Reason.OVER_BUDGET, to_save=SAVE_SECONDS)
-    is_unawaited = attempt.run.followed_at or is_cancelled(attempt)  # A lease cannot outlast the server's absence.
-    limits.seconds = min(limits.seconds, PATIENCE_SECONDS if is_unawaited else LONGEST_OFFLINE_SECONDS)
+    limits.seconds = min(limits.seconds, LONGEST_OFFLINE_SECONDS)
     if rate and budget.caps.max_cost_usd:
         fees = attempt.teacher_usd + attempt.judge_usd
         limits.usd = budget.caps.max_cost_usd - budget.usd + fees - reserve.to_end * rate / 3600
         limits.hourly_usd = rate
     return limits
+
+
+def training_limits(session: Session, attempt: AttemptRow, now: datetime) -> OfflineLimits:
+    """For a worker that has started: its caps, less the time for which nobody waits and the money for parking."""
+    limits = limits_of(session, attempt, now)
+    limits.may_park = may_park(attempt)
+    if not _is_awaited(attempt):
+        limits.seconds = min(limits.seconds, PATIENCE_SECONDS)
+    if limits.may_park and limits.usd is not None:
+        left_usd = limits.usd - attempt.teacher_usd - attempt.judge_usd
+        reserve_usd = _parking_reserve(attempt.machine, caps_of(attempt.run, now).max_cost_usd or 0, left_usd)
+        limits.usd -= reserve_usd
+        if (seconds := (left_usd - reserve_usd) / limits.hourly_usd * 3600) < limits.seconds:
+            limits.seconds = seconds
+            limits.cap = Reason.COST_CAP
+    return limits
+
+
+def may_park(attempt: AttemptRow) -> bool:
+    """Whether its machine stops, and is not deleted, when it can wait no longer for the server."""
+    ends_itself = PROVIDERS[attempt.machine.provider].ends_itself
+    return ends_itself and attempt.run.kind is not JobKind.SERVING and _is_awaited(attempt)
+
+
+def _is_awaited(attempt: AttemptRow) -> bool:
+    return not (attempt.run.followed_at or is_cancelled(attempt))  # A lease cannot outlast the server's absence.
+
+
+def _parking_reserve(machine: MachineRow, cap_usd: float, left_usd: float) -> float:
+    """The dollars of a cap that are kept back for a day of the stopped machine's disk, and for the hand-over."""
+    usd_per_second = machine.hourly_usd / 3600
+    wanted = machine.placed.disk_gb * STOPPED_DISK_USD_PER_GB_DAY + RESTART_SECONDS * usd_per_second
+    return max(min(wanted, PARKING_SHARE * cap_usd, left_usd - LEAST_OFFLINE_SECONDS * usd_per_second), 0)
 
 
 def is_cancelled(attempt: AttemptRow) -> bool:
@@ -48,7 +88,7 @@ def grant_limits(session: Session, attempt: AttemptRow, now: datetime) -> Offlin
     """None for a serving job, which is of no use without the server."""
     if attempt.run.kind is JobKind.SERVING:
         return None
-    limits = limits_of(session, attempt, now)
+    limits = training_limits(session, attempt, now)
     to_end = Budget.of(attempt.run, now).reserve(attempt.machine.hourly_usd).to_end
     attempt.offline_until = now + timedelta(seconds=limits.seconds + to_end)
     return limits
@@ -57,7 +97,7 @@ def grant_limits(session: Session, attempt: AttemptRow, now: datetime) -> Offlin
 def date_own_ending(machine: MachineRow, missed_at: datetime) -> None:
     """A machine that was gone when the server came back had ended itself at its cap, if not before."""
     attempt = machine.attempt
-    if attempt.state is AttemptState.ENDED:  # The server has ended it, and may have seen it outlive its cap.
+    if attempt.state is AttemptState.ENDED or machine.parked_at:  # The server may have seen it outlive its cap.
         return
     until = attempt.offline_until
     if attempt.run.kind is JobKind.SERVING:

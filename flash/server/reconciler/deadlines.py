@@ -13,12 +13,14 @@ from flash.core.wording import duration
 from flash.providers.registry import provider_class
 from flash.server.billing import ledger
 from flash.server.billing.caps import END_SECONDS, SAVE_SECONDS, Budget, caps_of, name_cap
+from flash.server.billing.offline import may_park
 from flash.server.billing.quotas import Quota, month_of
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import LIVE, OPEN, AttemptRow, MachineRow, RunRow, lock_run
 from flash.server.periodic import IntervalTimer, contained
 from flash.server.placement.forwarding import is_forwarded
+from flash.server.reconciler import parking
 from flash.server.runs import history, lifecycle
 
 # A gap between two steps that is longer than this means that the server was down, or the laptop asleep.
@@ -28,8 +30,9 @@ STEPS_AHEAD = 1.5
 CANCEL_SECONDS = 900
 # How long a machine may stay out of the forward's reach while its provider answers. Its worker trains on meanwhile.
 CUT_SECONDS = 1800
-# How long a worker that passed its cap out of the server's hearing gets to hand over what it has.
-HAND_OVER_SECONDS = 600
+# How long a worker that passed its cap out of the server's hearing gets to be heard again, and on a free machine to
+# hand over what it has.
+REACH_SECONDS = 600
 FREE_HAND_OVER_SECONDS = 24 * 3600
 # The longest between two looks at an attempt, and between two at the organisations' budgets.
 LONGEST_CHECK_SECONDS = 300
@@ -105,13 +108,17 @@ class Deadlines:
             return session.execute(select(AttemptRow.run_id, AttemptRow.id).where(LIVE, due)).all()
 
     def _check(self, session: Session, attempt: AttemptRow, now: datetime) -> None:
+        if parked_at := attempt.machine.parked_at:
+            return self._check_parked(session, attempt, parked_at, now)
         limits = [*_own_limit(attempt, now)]
         spent_at = self._spent_at.get(attempt.run.org)
         if spent_at and attempt.machine.hourly_usd:
             left = (spent_at - now).total_seconds() - attempt.machine.billing_seconds
             limits.append(_Limit(left - END_SECONDS, SAVE_SECONDS, Reason.OVER_BUDGET))
         if grace := self._hand_over_seconds(attempt, now):
-            limits = [one if one.left > 0 else _Limit(grace, math.inf, one.cap) for one in limits]
+            # Until a listing tells, a machine that may have parked itself is not said to have reached its cap.
+            to_save = -math.inf if may_park(attempt) and attempt.heard_at < self._listening_since else math.inf
+            limits = [one if one.left > 0 else _Limit(grace, to_save, one.cap) for one in limits]
         endings = [_enforce(session, attempt, limit, now) for limit in sorted(limits)]
         if ending := next(filter(None, endings), None) or self._silence(attempt, now) or self._overdue(attempt, now):
             reason, message = ending
@@ -127,6 +134,14 @@ class Deadlines:
         # Spread out, or all that a new leader has looked at together would come due together for ever.
         share = 0.25 + 0.75 * (attempt.id * 0.618 % 1)
         attempt.check_at = now + timedelta(seconds=share * max(0, min(LONGEST_CHECK_SECONDS, *waits)))
+
+    def _check_parked(self, session: Session, attempt: AttemptRow, parked_at: datetime, now: datetime) -> None:
+        """It trains no more, and ending it for a cap would lose what has been paid for."""
+        offline_at = self._plane.forwards.offline_at.get(attempt.machine.provider, parked_at)
+        since = max(parked_at, self._listening_since, offline_at)
+        if ending := parking.overdue(attempt, since, now) or self._overdue(attempt, now):
+            lifecycle.end_attempt(session, attempt, *ending, now)
+        attempt.check_at = now + timedelta(seconds=parking.RESTART_INTERVAL_SECONDS)
 
     def _stopping(self, attempt: AttemptRow, now: datetime) -> float:
         asked_at = None if attempt.cap else attempt.stop_asked_at
@@ -157,10 +172,11 @@ class Deadlines:
         is_audible, since = self._audible(attempt.machine)
         is_free = not attempt.machine.hourly_usd
         if not is_audible and (is_free or attempt.machine.problem):  # It costs nothing, or could not be ended anyway.
-            return HAND_OVER_SECONDS
+            return REACH_SECONDS
         if since < until - timedelta(seconds=SAVE_SECONDS if is_free else 0):  # The cap can still be kept.
             return 0
-        allowed = FREE_HAND_OVER_SECONDS if is_free else HAND_OVER_SECONDS
+        paid_allowance = parking.HAND_OVER_SECONDS if attempt.heard_at > since else REACH_SECONDS
+        allowed = FREE_HAND_OVER_SECONDS if is_free else paid_allowance
         return max(allowed - (now - since).total_seconds(), 0)
 
     def _overdue(self, attempt: AttemptRow, now: datetime) -> tuple[Reason, str] | None:

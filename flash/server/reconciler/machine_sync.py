@@ -19,6 +19,7 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import KEPT, LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
 from flash.server.periodic import IntervalTimer, contained
 from flash.server.placement.forwarding import keep_forwards
+from flash.server.reconciler.parking import Restarter, note_if_parked
 from flash.server.runs import history, lifecycle, warm_pool
 
 SWEEP_SECONDS = 600
@@ -39,6 +40,7 @@ class MachineSync:
         self._interval = IntervalTimer(plane.clock)
         self._in_use: bool | None = provider.name in plane.default_providers or None
         self._has_orphans = False
+        self._restarter = Restarter(plane, provider)
 
     def step(self) -> list[Machine]:
         """Returns this server's orphans: machines that bear its id, of which the database knows nothing."""
@@ -57,16 +59,21 @@ class MachineSync:
         for one in listed:
             by_name[one.name].append(one)
         known, changed = self._compare(by_name, prefix)
+        parked = []
         for name in changed:
             with contained(name), self._plane.sessions.begin() as session:
                 machine = lock_machine(session, name)
                 found = by_name.get(name, [])
                 ledger.record(machine, found, asked_at, now)
-                if found:
+                if len(found) == 1 and note_if_parked(session, machine, found[0], now):
+                    machine.problem = machine.missing_since = None
+                    parked += found
+                elif found:
                     _found(session, machine, found, now)
                 else:
                     self._missing(session, machine, now)
                 machine.attempt.check_at = None  # Its rate may have changed.
+        self._restarter.restart(parked)
         keep_forwards(self._plane, self._provider.name, listed)
         orphans = [one for one in listed if one.name.startswith(prefix) and one.name not in known]
         self._has_orphans = bool(orphans)

@@ -16,7 +16,7 @@ from flash.providers.registry import provider_class
 from flash.server.accounts.keys import find_org
 from flash.server.billing import ledger
 from flash.server.billing.caps import caps_of
-from flash.server.billing.offline import limits_of
+from flash.server.billing.offline import limits_of, may_park, training_limits
 from flash.server.billing.quotas import Quota
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import MachineRow, RunRow, lock_machine
@@ -100,9 +100,9 @@ def announce(session: Session, machine: MachineRow, now: datetime, origin: str =
     caps = caps_of(run, now).describe()
     if caps and run.kind is not JobKind.SERVING:
         history.log(session, run, "info", f"Caps: {caps}")
-    if machine.ssh_host_key and PROVIDERS[machine.provider].ends_itself and run.kind is not JobKind.SERVING:
-        lasts = duration(limits_of(session, machine.attempt, now).seconds)
-        text = f"If the server is away, the machine trains on, and ends itself in {lasts} with all that it still holds"
+    if machine.ssh_host_key and may_park(machine.attempt):
+        lasts = duration(training_limits(session, machine.attempt, now).seconds)
+        text = f"If the server is away, the machine trains on for up to {lasts}, and then stops and keeps its work"
         history.log(session, run, "info", text)
 
 

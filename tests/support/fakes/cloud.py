@@ -67,7 +67,10 @@ class FakeMachine:
     created_at: float
     cards_usd: float
     disk_usd: float = 0.0
-    """Both by the hour."""
+    volume_usd: float = 0.0
+    """By the hour. The last is what a stopped pod costs."""
+    is_gpu_taken: bool = False
+    """Someone else has rented it since the machine stopped."""
     request: dict = field(default_factory=dict, repr=False)
     variables: dict = field(default_factory=dict, repr=False)
     command: list = field(default_factory=list)
@@ -263,8 +266,8 @@ class FakeCloud:
         return f"192.0.2.{self.first_ip + self.machines.index(machine) % 50}"
 
     def map_ssh_port(self, machine):
-        """Containers share their host's address, so the port outside is another."""
-        machine.public_ssh = (self.public_ip(machine), 40_000 + self.machines.index(machine))
+        """Containers share their host's address, so the port outside is another, and changes with each start."""
+        machine.public_ssh = (self.public_ip(machine), 40_000 + self.machines.index(machine) + 1000 * machine.starts)
 
     def make_foreign(self, name):
         with self.lock:
@@ -298,6 +301,10 @@ class FakeCloud:
         machine.pending = []
         self.set_status(machine, status, when)
         self._cut_off(machine)
+
+    def restart(self, machine):
+        self.set_status(machine, self.booting)
+        self.schedule(machine, self.clock.time() + self.boot_seconds, self._boot)
 
     def destroy(self, machine, when=None):
         machine.pending = []

@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import psutil
 
+from flash.providers.cloud_api import KEPT_VARIABLE
 from tests.support.paths import ROOT
 
 IMAGE = "registry.invalid/flash-worker:1"
@@ -68,6 +69,9 @@ class Host:
         home.mkdir(exist_ok=True)
         return home
 
+    def kept_folder(self, machine):
+        return self.home(machine) / "kept"
+
     def output(self, machine):
         return (self.home(machine) / "output").read_text()
 
@@ -91,6 +95,11 @@ class Host:
     def _start(self, machine):
         home = self.home(machine)
         command = machine.command
+        variables = machine.variables | self.variables
+        if KEPT_VARIABLE in variables:
+            variables[KEPT_VARIABLE] = str(self.kept_folder(machine))
+        if machine.volume_usd and "EXITED" in dict(machine.history).values():  # It has only its volume left.
+            shutil.rmtree(home / "attempt", ignore_errors=True)
         if (machine.image, command) == (IMAGE, ["flash-worker-start"]):
             (home / "attempt").mkdir(exist_ok=True)
             command = [*self.worker, str(home / "attempt")]
@@ -103,7 +112,7 @@ class Host:
         with (home / "output").open("ab") as output:
             self.processes[machine.id] = subprocess.Popen(
                 self.confined(machine, command),
-                env=image | machine.variables | self.variables,
+                env=image | variables,
                 cwd=home,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

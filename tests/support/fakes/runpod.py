@@ -85,7 +85,10 @@ class FakeRunPod(FakeCloud):
         if len(request.content) > 102_400:
             return problem(413, "the body is too large")
         optional = {"cloud": str, "disk": int, "env": dict, "entrypoint": list, "cmd": list, "ports": list}
-        body = self.body(request, {"name": str, "image": str, "gpu": dict}, optional)
+        body = self.body(request, {"name": str, "image": str, "gpu": dict}, optional | {"mounts": dict})
+        volume = (
+            self.fields(body["mounts"]["persistent"], {"size": int, "path": str})["size"] if "mounts" in body else 0
+        )
         gpu = self.fields(body["gpu"], {"id": str, "count": int}, {"minCudaVersion": str})
         env = body.get("env", {})
         if len(env) > 50 or not all(isinstance(value, str) for value in env.values()):
@@ -101,7 +104,8 @@ class FakeRunPod(FakeCloud):
         machine = self.create(
             body["name"],
             self.cards[gpu["id"]][1] * gpu["count"],
-            body.get("disk", 0) * 0.10 / 720,
+            (body.get("disk", 0) + volume) * 0.10 / 720,
+            volume_usd=volume * 0.20 / 720,
             request=body,
             image=body["image"],
             command=[*body.get("entrypoint", ["the-images-entry-point"]), *body.get("cmd", [])],
@@ -139,13 +143,19 @@ class FakeRunPod(FakeCloud):
         return httpx.Response(204)
 
     def act(self, request, pod):
-        if self.body(request, {"action": str})["action"] != "stop":
-            return self.invalid("this fake only stops pods")
+        action = self.body(request, {"action": str})["action"]
+        if action not in ("stop", "start"):
+            return self.invalid("this fake only stops and starts pods")
         if not (machine := self.find(pod)):
             return problem(404, "pod not found")
-        if machine.status == "EXITED":
-            return problem(409, "the pod is not running")
-        self.halt(machine, "EXITED")
+        if (machine.status == "EXITED") != (action == "start"):
+            return problem(409, f"the pod's status is {machine.status}")
+        if action == "stop":
+            self.stop(machine)
+        elif machine.is_gpu_taken:
+            return problem(400, "There are not enough free GPUs on the host machine to start this pod.")
+        else:
+            self.restart(machine)
         return httpx.Response(200, json=self._pod(machine))
 
     def billing(self, request):
@@ -170,6 +180,7 @@ class FakeRunPod(FakeCloud):
             "status": status,
             "gpu": machine.request.get("gpu"),
             "disk": machine.request.get("disk", 0),
+            "mounts": machine.request.get("mounts", {}),
             "env": machine.request.get("env", {}),
             "cost": machine.cards_usd,
             "cudaVersion": "13.0",
@@ -181,7 +192,10 @@ class FakeRunPod(FakeCloud):
         return f"pod{len(self.machines):011d}"
 
     def rate(self, machine, status):
-        return 0.0 if status == "EXITED" else machine.cards_usd + machine.disk_usd
+        return machine.volume_usd if status == "EXITED" else machine.cards_usd + machine.disk_usd
+
+    def stop(self, machine, when=None):
+        self.halt(machine, "EXITED", when)
 
     def break_down(self, machine):
         self.halt(machine, "ERROR")

@@ -57,6 +57,7 @@ class FakeVast(FakeCloud):
         ("PUT", r"/v0/asks/(\d+)/", "launch", "launch"),
         ("GET", "/v1/instances/", "list", "list"),
         ("DELETE", r"/v0/instances/(\d+)/", "terminate", "delete"),
+        ("PUT", r"/v0/instances/(\d+)/", "stop", "set_state"),
         ("GET", "/v0/charges/", "billing", "charges"),
     )
 
@@ -187,6 +188,22 @@ class FakeVast(FakeCloud):
             self.asks[next(self._ask_ids)] = host  # The same host, under a new id.
         return httpx.Response(200, json={"success": True})
 
+    def set_state(self, request, contract):
+        state = self.body(request, {"state": str})["state"]
+        if not (machine := self.find(contract)):
+            return error(404, "no_such_instance", "Instance not found")
+        is_outbid = "price" in machine.request and machine.status == "stopped"
+        machine.extra = machine.extra | {"intended": state}
+        if state == "stopped":
+            self.stop(machine)
+        elif machine.is_gpu_taken or is_outbid:
+            return error(
+                200, "resources_unavailable", "Required resources are currently unavailable, state change queued"
+            )
+        elif machine.status in ("stopped", "exited"):
+            self.restart(machine)
+        return httpx.Response(200, json={"success": True})
+
     def charges(self, request):
         query = self.fields(dict(request.url.params), {"select_filters": str}, {"limit": str, "after_token": str})
         days = json.loads(query["select_filters"])["day"]
@@ -207,6 +224,10 @@ class FakeVast(FakeCloud):
             return 0.0
         return machine.disk_usd + (0.0 if status in ("stopped", "exited", "offline") else machine.cards_usd)
 
+    def stop(self, machine, when=None):
+        machine.extra = machine.extra | {"intended": "stopped"}
+        self.halt(machine, "exited", when)
+
     def break_down(self, machine):
         self.halt(machine, "exited")
 
@@ -218,7 +239,8 @@ class FakeVast(FakeCloud):
     after_exit = break_down
 
     def scoped_key_opens(self, bearer, kind, machine_id=None):
-        return kind == "terminate" and any(one.id == machine_id and one.own_key == bearer for one in self.machines)
+        is_own = any(one.id == machine_id and one.own_key == bearer for one in self.machines)
+        return is_own and kind in ("terminate", "stop")
 
     def bad_key(self):
         return error(404, "auth_error", "Invalid user key")

@@ -7,6 +7,7 @@ import math
 import random
 import secrets
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -38,7 +39,7 @@ STEP_SECONDS = 20
 TICK_SECONDS = 8
 FAULTS = ROUGH | {"late_listing": 0.1, "duplicate_name": 0.05, "stuck": 0.02}
 # The chance that the server dies just before, and just after, a call of each kind.
-CRASHES = {"launch": 0.06, "terminate": 0.03, "machines": 0.002}
+CRASHES = {"launch": 0.06, "terminate": 0.03, "restart": 0.03, "machines": 0.002}
 OUTAGE = 0.004
 # The share of the runs that are gangs.
 GANGS = 0.25
@@ -64,6 +65,12 @@ class Look:
     answered_at: float
     shown: dict = field(default_factory=dict)
     ended: str | None = None
+
+
+@dataclass
+class Parked:
+    token: str
+    report: Report
 
 
 class Tap:
@@ -95,6 +102,9 @@ class Tap:
         _ = self._call("terminate", machine)
         self._note(asked_at, ended=machine.id)
 
+    def restart(self, machine):
+        self._call("restart", machine)
+
     def _note(self, asked_at, **facts):
         self._simulation.looks[self.name].append(Look(asked_at, self._simulation.clock.now, **facts))
 
@@ -112,7 +122,8 @@ class Worker:
         self.machine = machine
         self._cut_until = 0
         self._can_stay = simulation.random.random() < 0.85  # The others make no offer to.
-        self._begin(machine.variables["FLASH_WORKER_TOKEN"])
+        self._parked = simulation.parked.get(machine)
+        self._begin(self._parked.token if self._parked else machine.variables["FLASH_WORKER_TOKEN"])
 
     def _begin(self, token):
         self._token = token
@@ -135,13 +146,16 @@ class Worker:
             self._poll(simulation.plane, now)
         elif now - self._heard_at > self._patience:
             self._give_up()
+        elif is_connected and self._parked:
+            self._hand_over(simulation.plane)
         elif is_connected and not self._done:
             try:
                 self._report(simulation.plane, now)
             except RefusedError:
                 self._give_up()
-            except ConflictError:  # Two machines share a token, and the other's worker has reported.
-                assert len([one for one in simulation.ours() if one.name == self.machine.name]) > 1
+            except ConflictError:  # Another worker has reported with this token: a twin's, or one before a restart.
+                has_twin = len([one for one in simulation.ours() if one.name == self.machine.name]) > 1
+                assert has_twin or self.machine.starts > 1
                 self._give_up()
             self._heard_at = now
 
@@ -162,8 +176,25 @@ class Worker:
             return
         if when < self._heard_at + AWAY_SECONDS:
             return self._cloud.schedule(machine, self._heard_at + AWAY_SECONDS, self._keep_cap)
-        self._simulation.happened["ended itself at its cap"] += 1
-        self._cloud.destroy(machine, when)
+        self._simulation.happened["parked itself" if self._may_park else "ended itself at its cap"] += 1
+        if not self._may_park:
+            return self._cloud.destroy(machine, when)
+        events = [{"kind": "ended", "reason": self._cap}]
+        if self._finishes_at <= when:
+            events = [
+                {"kind": "saved", "step": STEPS, "final": True, "files": {}},
+                {"kind": "ended", "reason": "completed"},
+            ]
+        report = Report(first=self._sent, events=events, parked_after=when - self._heard_at)
+        self._simulation.parked[machine] = Parked(self._token, report)
+        self._cloud.stop(machine, when)
+
+    def _hand_over(self, plane):
+        with suppress(RefusedError):
+            ReportBatcher(plane).alone(WorkerAuth("worker").admit(plane, self._token), self._parked.report)
+            self._simulation.happened[f"parked, and handed over {self._parked.report.events[-1].reason}"] += 1
+        self._parked = None
+        self._give_up()
 
     def _poll(self, plane, now):
         simulation = self._simulation
@@ -223,6 +254,11 @@ class Worker:
         self._end_at = now + reply.limits.seconds if is_rented and not self._done else None
         if self._end_at:
             self._patience = LONGEST_OFFLINE_SECONDS
+            self._may_park = reply.limits.may_park
+            self._cap = reply.limits.cap
+            self._finishes_at = now + (STEPS - self._step) * STEP_SECONDS
+            if self._may_park:
+                self._end_at = min(self._end_at, max(self._finishes_at, now + PATIENCE_SECONDS + 1))
             if self._cloud.name != "lambda":
                 self._cloud.schedule(self.machine, max(self._end_at, now), self._keep_cap)
 
@@ -233,6 +269,8 @@ class Worker:
     def _give_up(self):
         if self._cloud.name == "lambda":  # Its machines cannot end themselves.
             self._cloud.worker_exited(self.machine)
+        elif self._parked:
+            self._cloud.stop(self.machine)
         else:
             self._cloud.destroy(self.machine)
 
@@ -250,6 +288,7 @@ class Simulation:
         self.ordered_at = {}
         self.confirmed = set()
         self.rented_twice = []
+        self.parked = {}
         self.workers = []
         self.runs = {}
         self._back_at = 0.0
@@ -294,7 +333,7 @@ class Simulation:
                 is_out = not calm and cloud.faults["bad_gateway"] < 1
                 cloud.faults["bad_gateway"] = 1 if is_out else FAULTS["bad_gateway"]
                 self.happened["outage"] += is_out
-        self.workers = [worker for worker in self.workers if worker.machine.working]
+        self.workers = [*{worker.machine: worker for worker in self.workers if worker.machine.working}.values()]
         for worker in self.workers:
             worker.act()
         if self.has_gangs:

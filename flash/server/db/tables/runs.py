@@ -235,6 +235,8 @@ class MachineRow(Base):
     """The private key, encrypted, with which the server dials it. It is dropped once the machine is gone."""
     ssh_host_key: Mapped[str | None]
     """The public key by which its sshd is known."""
+    parked_at: Mapped[datetime | None]
+    """When it stopped itself, with work that the server was not there to take."""
 
     attempt: Mapped[AttemptRow] = relationship(back_populates="machine")
     charges: Mapped[list["ChargeRow"]] = relationship(

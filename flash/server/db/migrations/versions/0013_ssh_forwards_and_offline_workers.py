@@ -1,4 +1,4 @@
-"""The keys of a machine's SSH forward, and until when a worker may go on without the server."""
+"""The keys of a machine's SSH forward, until when a worker may go on without the server, and when it has parked."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -11,4 +11,5 @@ def upgrade() -> None:
     """Adds the columns."""
     op.add_column("machines", sa.Column("ssh_client_key", sa.String))
     op.add_column("machines", sa.Column("ssh_host_key", sa.String))
+    op.add_column("machines", sa.Column("parked_at", sa.DateTime(timezone=True)))
     op.add_column("attempts", sa.Column("offline_until", sa.DateTime(timezone=True)))
