@@ -4,14 +4,12 @@ import gzip
 import json
 import os
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from flash.cli.commands import runs
 from flash.client import Client
 from flash.client.login import shared_url
-from flash.common import retries
 from flash.common.settings import load_settings
 from flash.core.checkup import Check
 from flash.core.wire import EPISODES_FILE
@@ -19,6 +17,7 @@ from flash.server.runs import retention
 from tests.support.harness.command import write_rows, write_spec
 from tests.support.harness.control_plane import World, ended, report
 from tests.support.harness.http_server import Command, ServedWorld
+from tests.support.harness.skipped_waits import SkippedWaits
 
 TRAINER = Check(subject="trainer", status="failed", detail="torch is missing")
 VERDICT = {"metric": "exact", "before": 0, "after": 0.3, "gain": 0.3, "low": 0.125, "high": 0.5, "cases": 40}
@@ -172,8 +171,7 @@ def test_a_gain_that_cannot_be_judged_is_refused_before_anything_is_sent(flash, 
 
 @pytest.mark.parametrize(("command", "route"), [("status", "/logs"), ("log", "/events")])
 def test_following_rides_out_minutes_without_a_server(flash, plane, monkeypatch, command, route):
-    waits = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits)))
+    waits = SkippedWaits(monkeypatch).waits
     run = finish(plane.world, {"kind": "log", "text": "the only line"})
     plane.spoil(route, *[502] * 70)
     shown = flash("runs", command, run, "-f")

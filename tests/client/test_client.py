@@ -5,7 +5,6 @@ import random
 import re
 import subprocess
 import tracemalloc
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,7 +12,6 @@ import pytest
 from flash.client import Client, session
 from flash.client.model_files import model_files
 from flash.client.responses import UnreachableError, error_of
-from flash.common import retries
 from flash.core import errors
 from flash.core.accounts import Limits
 from flash.core.ids import file_digest
@@ -22,16 +20,13 @@ from flash.server.runs.views import hub_token_of
 from tests.support.harness.control_plane import SPEC, Machines, World, ended, report, tar_gz
 from tests.support.harness.http_server import ServedWorld
 from tests.support.harness.services import program
+from tests.support.harness.skipped_waits import SkippedWaits
 from tests.support.paths import ROOT
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The client's waits take no time, and are recorded."""
-    clock = SimpleNamespace(waits=[], monotonic=lambda: sum(clock.waits))
-    clock.sleep = clock.waits.append
-    monkeypatch.setattr(retries, "time", clock)
-    return clock
+    return SkippedWaits(monkeypatch)
 
 
 @pytest.fixture
