@@ -18,6 +18,8 @@ LONGEST_OFFLINE_SECONDS = 7 * 24 * 3600
 PATIENCE_SECONDS = 600
 # How long a worker may take, after its offline limits, to put its work where a stopped machine keeps it.
 PARKING_SECONDS = 120
+# A trainer is told to stop this many steps' time before it must save for a cap.
+STEPS_AHEAD = 1.5
 # The server cuts a longer line or message, and refuses a larger body.
 LONGEST_TEXT = 2**16
 MOST_JSON_BYTES = 4 * 2**20

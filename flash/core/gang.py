@@ -50,6 +50,8 @@ class CheckIn(BaseModel):
     endpoint: StoreEndpoint | None = None
     """From node 0."""
     failure: NodeFailure | None = None
+    download: _Line = ""
+    """How much of the model it has fetched from the Hub, if more than at its last check-in."""
 
 
 class GangState(BaseModel):
@@ -59,12 +61,19 @@ class GangState(BaseModel):
     endpoint: StoreEndpoint | None = None
     failure: NodeFailure | None = None
     """The first. Later ones follow from it."""
+    failed_node: int | None = None
+    """The rank of the first that has failed, by its own word or its provider's."""
+    download: str = ""
+    """The latest news of one."""
 
     def after(self, check_in: CheckIn) -> "GangState":
+        is_first_failure = check_in.failure and self.failed_node is None
         return GangState(
             present=sorted({*self.present, check_in.node_rank}),
             endpoint=self.endpoint or check_in.endpoint,
             failure=self.failure or check_in.failure,
+            failed_node=check_in.node_rank if is_first_failure else self.failed_node,
+            download=f"node {check_in.node_rank} {check_in.download}" if check_in.download else self.download,
         )
 
 

@@ -56,6 +56,7 @@ class Reason(StrEnum):
     STALLED = "stalled"
     WORKER_LOST = "worker_lost"
     LAUNCH_FAILED = "launch_failed"
+    UNREACHABLE = "unreachable"
     UPLOAD_FAILED = "upload_failed"
     DISK_FULL = "disk_full"
     INTERRUPTED = "interrupted"
@@ -70,5 +71,5 @@ class Reason(StrEnum):
     @property
     def worth_retrying(self) -> bool:
         """True where the fault lay outside the run, so that the same run may well succeed next time."""
-        lost = (Reason.WORKER_LOST, Reason.LAUNCH_FAILED, Reason.INTERRUPTED)
+        lost = (Reason.WORKER_LOST, Reason.LAUNCH_FAILED, Reason.UNREACHABLE, Reason.INTERRUPTED)
         return self in (Reason.TRAINER_KILLED, Reason.STALLED, Reason.DISK_FULL, *lost)

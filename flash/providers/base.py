@@ -47,6 +47,8 @@ class OfferQuery:
     """Gangs of up to this many machines may be offered too, each machine with one of `counts`."""
     hosts: tuple[str, ...] = ()
     """The spec's `gpu.hosts`."""
+    failed_hosts: frozenset[str] = frozenset()
+    """Those that have let the run's gangs down. Gangs are made of others, if there are enough."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Machine:
     ssh_address: SshAddress | None = None
     is_stopped: bool = False
     """It has failed in a way that keeps its disk, so a `Restartable` provider may start it again."""
+    failed_node: int | None = None
+    """Of a gang: the rank of the node that has failed."""
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,21 @@ from dataclasses import replace
 
 from flash.core.gang import NODE_ADDRESS, NODE_RANK
 from flash.core.machines import Offer
-from flash.providers.base import LaunchRequest, Machine, MachineStatus, NoCapacityError
+from flash.providers.base import LaunchRequest, Machine, MachineStatus, NoCapacityError, OfferQuery
 
 # A node's name says how many there should be, so a listing alone shows that one is missing.
 _NODE_NAME = re.compile(r"(?P<gang>.+)-(?P<rank>\d+)of(?P<nodes>\d+)")
 
 
-def gang_offers(singles: Iterable[Offer], most_nodes: int) -> list[Offer]:
+def gang_offers(singles: Iterable[Offer], query: OfferQuery) -> list[Offer]:
     """Gangs of alike hosts, the free and cheap ones first. Each size has several, so a bad host can be left out."""
     kinds = defaultdict(list)
-    for offer in sorted(singles, key=lambda offer: (not offer.available, offer.hourly_usd, offer.host)):
+    cheapest_first = sorted(singles, key=lambda offer: (offer.hourly_usd, offer.host))
+    for offer in sorted(cheapest_first, key=lambda offer: (not offer.available, offer.host in query.failed_hosts)):
         kinds[_kind(offer)].append(offer)
     gangs = []
     for alike in kinds.values():
-        for nodes in range(2, min(most_nodes, len(alike)) + 1):
+        for nodes in range(2, min(query.nodes, len(alike)) + 1):
             gangs.append(_joined(alike[:nodes]))
             if len(alike) > nodes:
                 gangs += [_joined(alike[:left_out] + alike[left_out + 1 : nodes + 1]) for left_out in range(nodes)]
@@ -60,16 +61,17 @@ def is_follower(worker: str) -> bool:
 def fold(workers: Iterable[Machine]) -> list[Machine]:
     """Each gang's nodes as one machine, which is listed for as long as any of them is."""
     machines = []
-    gangs = defaultdict(list)
+    gangs: dict[tuple[str, int], dict[int, Machine]] = defaultdict(dict)
     for worker in workers:
         if node := _NODE_NAME.fullmatch(worker.name):
-            gangs[node["gang"], int(node["nodes"])].append(worker)
+            gangs[node["gang"], int(node["nodes"])][int(node["rank"])] = worker
         else:
             machines.append(worker)
     for (name, size), nodes in gangs.items():
-        state, detail = state_of_gang([(node.state, node.detail) for node in nodes], size)
-        created_at = min((node.created_at for node in nodes if node.created_at), default=None)
-        machines.append(Machine(name, name, state, created_at=created_at, detail=detail))
+        state, detail = state_of_gang([(node.state, node.detail) for node in nodes.values()], size)
+        created_at = min((node.created_at for node in nodes.values() if node.created_at), default=None)
+        failed = next((rank for rank, node in nodes.items() if node.state == "failed"), None)
+        machines.append(Machine(name, name, state, created_at=created_at, detail=detail, failed_node=failed))
     return machines
 
 

@@ -272,7 +272,9 @@ class AttemptRunner:
 
     def _report_downloads(self, downloads: DownloadWatch) -> None:
         """Once the models are loaded, a download is another run's, and must not hide a stall."""
-        if self._phases.isdisjoint(("training", "serving")) and (news := downloads.news()):
+        if not self._phases.isdisjoint(("training", "serving")):
+            return
+        if news := downloads.news() or (self._gang and self._gang.download_news()):
             self._on_event(self._progress.model_copy(update={"detail": news}))
 
     def _orders(self) -> ReportReply:

@@ -13,11 +13,13 @@ from flash.core.states import Reason
 from flash.core.wire import Assignment
 from flash.train.exits import ending_of_full_disk, is_full_disk
 from flash.worker.attempt import fetch_inputs, hand_down_secrets
+from flash.worker.downloads import DownloadWatch
 from flash.worker.gang.node import CHECK_IN_SECONDS, node_address, node_rank
+from flash.worker.isolation import hub_cache_of
 from flash.worker.offline import OfflineClient
 from flash.worker.trainer_process import TrainerProcess
 
-_ONLY_FOR_NODE_0 = ("package", "rows", "resume", "best", "init", "teacher")
+_ONLY_FOR_NODE_0 = dict.fromkeys(("package", "rows", "resume", "best", "init", "teacher")) | {"trials": ()}
 
 
 def follow(client: WorkerClient, workspace: Workspace) -> None:
@@ -49,7 +51,7 @@ class _Follower:
         try:
             address = node_address()
             assignment = self._client.assignment()
-            fetch_inputs(self._client, assignment.model_copy(update=dict.fromkeys(_ONLY_FOR_NODE_0)), self._workspace)
+            fetch_inputs(self._client, assignment.model_copy(update=_ONLY_FOR_NODE_0), self._workspace)
         except (FlashError, OSError) as error:
             if is_full_disk(error):
                 return ending_of_full_disk("the run's files were fetched")
@@ -62,16 +64,17 @@ class _Follower:
         return self._train(assignment)
 
     def _train(self, assignment: Assignment) -> Ended:
+        downloads = DownloadWatch(hub_cache_of(assignment.org))
         trainer = TrainerProcess(self._workspace, hand_down_secrets(assignment), self._on_event)
         try:
             while not trainer.is_over():
-                self._check_in()
+                self._check_in(download=downloads.news() or "")
         finally:
             trainer.kill()
         return self._ending or trainer.cause_of_death()
 
-    def _check_in(self, failure: NodeFailure | None = None) -> GangState:
-        state = self._client.check_in(CheckIn(node_rank=self._rank, failure=failure))
+    def _check_in(self, failure: NodeFailure | None = None, download: str = "") -> GangState:
+        state = self._client.check_in(CheckIn(node_rank=self._rank, failure=failure, download=download))
         time.sleep(CHECK_IN_SECONDS)
         return state
 

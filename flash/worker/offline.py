@@ -14,6 +14,7 @@ from flash.core.events import (
     LONGEST_OFFLINE_SECONDS,
     PARKING_SECONDS,
     PATIENCE_SECONDS,
+    STEPS_AHEAD,
     Event,
     OfflineLimits,
     ReportReply,
@@ -26,7 +27,6 @@ from flash.core.wire import NextAttempt
 # After this long without an answer, the control plane counts as away. Until then the caps are its to keep.
 AWAY_SECONDS = 10
 REFRESH_SECONDS = 60
-STEPS_AHEAD = 1.5
 
 
 class _CapReachedError(BaseException):

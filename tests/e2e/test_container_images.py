@@ -200,6 +200,18 @@ def test_a_rented_machine_whose_boot_is_refused_ends_itself(fake, tmp_path):
         assert cloud.calls["terminate"] == 1 and cloud.named("flash-1").starts == 1
 
 
+@pytest.mark.parametrize("fake", [FakeRunPod, FakeVast])
+def test_a_parked_machine_whose_second_boot_fails_stops_again(fake, tmp_path):
+    with scripted_plane(409) as (url, _), Host(cloud := fake(time), tmp_path) as host:
+        provider = host.provider()
+        variables = {"FLASH_API_URL": url, "FLASH_WORKER_TOKEN": "a-token"}
+        offer = provider.offers(OfferQuery([1], 40))[0]
+        (tmp_path / cloud.new_id() / "kept/parked").mkdir(parents=True)
+        provider.launch(LaunchRequest("flash-1", offer, 40, variables, VLLM_IMAGE, BOOTSTRAP))
+        wait_until(lambda: cloud.calls["stop"])
+        assert [one.is_stopped for one in provider.machines()] == [True]
+
+
 def test_the_bootstrap_is_short_and_an_image_replaces_it():
     assert len(json.dumps(BOOTSTRAP)) < 3900  # Vast takes 4,096 characters, and the sshd's start adds under 100.
     own = boot(Settings(worker_image="own:1"))

@@ -289,11 +289,11 @@ def test_runpod_prices_each_gpu_and_the_disk_and_skips_old_cuda():
     cloud = FakeRunPod()
     cloud.sold_out = {"NVIDIA H200", "NVIDIA A100-SXM4-80GB"}
     assert shapes(cloud.provider().offers(OfferQuery([1, 4], 72, spot=True))) == {
-        ("RTX 4090", 1): 0.70,
-        ("RTX 4090", 4): 2.77,
-        ("L40S", 1): 1.0,
-        ("H100 SXM", 1): 4.40,
-        ("H100 SXM", 4): 17.57,
+        ("RTX 4090", 1): 0.704,
+        ("RTX 4090", 4): 2.774,
+        ("L40S", 1): 1.004,
+        ("H100 SXM", 1): 4.404,
+        ("H100 SXM", 4): 17.574,
     }
 
 

@@ -142,8 +142,16 @@ def test_a_pod_that_may_not_delete_itself_stops_itself():
         rental.end(*wiring)
     cloud.own_key_may = ("stop",)
     rental.end(*wiring)
-    assert [(one.state, one.hourly_usd) for one in cloud.provider().machines()] == [("failed", 0)]
+    assert [(one.state, one.hourly_usd) for one in cloud.provider().machines()] == [("failed", machine.volume_usd)]
     assert not machine.working
+
+
+def test_a_pod_that_may_not_stop_itself_keeps_its_cap():
+    cloud = FakeRunPod()
+    machine, rental, wiring = booted(cloud)
+    cloud.own_key_may = ("terminate",)
+    rental.end(*wiring, keep_disk=True)
+    assert machine.gone_at
 
 
 def test_a_users_own_pod_is_no_rental_and_its_keys_are_withheld_all_the_same():

@@ -155,6 +155,15 @@ def test_a_deployment_is_taken_down_within_its_cap_and_its_neighbour_goes_on(sit
     assert sum(spent.values()) == pytest.approx(world.get(host)["cost_usd"])
 
 
+def test_a_deployment_whose_forward_is_cut_keeps_its_cap(site, adapters, monkeypatch):
+    monkeypatch.setattr("flash.server.reconciler.deadlines.is_forwarded", lambda machine: True)
+    site.deploy(site.trained(adapters[0]), name="cut", idle_seconds=0, max_cost_usd=0.8)
+    for host in site.hosts.values():
+        host.kill()
+    site.world.wait(1000, every=10)
+    assert not site.world.machines.up and 0.7 < site.deployment("cut").cost_usd <= 0.8
+
+
 def test_a_name_that_is_deployed_again_keeps_its_cap(site, adapters):
     run = site.trained(adapters[0])
     site.deploy(run, name="uncapped", idle_seconds=0, max_cost_usd=0)

@@ -5,6 +5,7 @@ from sqlalchemy import select
 
 from flash.common.settings import Settings
 from flash.core.errors import InputError
+from flash.core.events import PATIENCE_SECONDS
 from flash.providers.base import END_BY_VARIABLE, DeclinedError, OfferQuery
 from flash.server.db.tables.runs import MachineRow
 from flash.server.placement.forwarding import keep_forwards
@@ -15,7 +16,7 @@ from tests.support.fakes.lambda_cloud import FakeLambda
 from tests.support.fakes.runpod import FakeRunPod
 from tests.support.fakes.vast import FakeVast
 from tests.support.harness.control_plane import ended, report, stepped
-from tests.support.harness.rented import Rented
+from tests.support.harness.rented import Rented, Renting
 
 
 @pytest.mark.parametrize("fake", [FakeRunPod, FakeLambda, FakeVast])
@@ -45,6 +46,19 @@ def test_a_cut_forward_is_waited_for_longer_than_a_silent_worker(tmp_path):
     assert rented.status["attempts"][0]["reason"] is None
     rented.wait(140)
     assert "could not be reached by SSH" in rented.status["attempts"][0]["message"]
+
+
+@pytest.mark.parametrize("fake", [FakeRunPod, FakeLambda])
+def test_a_network_that_blocks_ssh_costs_two_machines_and_is_named(tmp_path, fake):
+    rented = Renting(tmp_path, fake, max_cost_usd=20)
+    while not rented.status["ended_at"]:
+        rented.wait(200)
+        for machine in rented.cloud.alive():
+            rented.forwards.dial(machine, is_cut=True)
+            if fake is FakeRunPod and rented.clock.time() - machine.created_at > PATIENCE_SECONDS:
+                rented.cloud.destroy(machine)
+    assert (rented.status["reason"], len(rented.cloud.machines)) == ("unreachable", 2)
+    assert "could never be reached by SSH" in rented.status["message"] and "PUBLIC_URL" in rented.status["message"]
 
 
 def test_a_forward_outlasts_a_listing_that_leaves_its_machine_out(tmp_path):
@@ -83,14 +97,13 @@ def test_a_server_without_a_network_gives_no_machine_up(tmp_path):
     assert rented.status["attempts"][0]["message"] == "its worker stopped reporting"
 
 
-def test_a_machine_that_ended_itself_overnight_is_charged_up_to_its_cap(tmp_path):
+def test_a_machine_that_ended_itself_overnight_is_charged_until_then(tmp_path):
     rented = Rented(tmp_path, FakeRunPod, max_cost_usd=0.5)
     rented.sleep(rented.limits["seconds"])
     rented.cloud.destroy(rented.machine)
     rented.sleep(8 * 3600)
     rented.wait(100)
-    assert rented.status["reason"] == "cost_cap"
-    assert 0.49 < rented.status["cost_usd"] <= 0.5001
+    assert rented.status["attempts"][0]["cost_usd"] == pytest.approx(rented.cloud.cost(rented.machine), abs=0.005)
 
 
 @pytest.mark.parametrize("hands_over", [True, False])

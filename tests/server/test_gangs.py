@@ -71,7 +71,7 @@ def test_both_machines_start_meet_are_billed_and_are_ended(pool):
     assert leader.get("/worker/assignment").json().items() >= {"cards": 2, "nodes": 2}.items()
     assert leader.post("/worker/gang", json={"node_rank": 0, "endpoint": ENDPOINT}).json()["present"] == [0]
     met = follower.post("/worker/gang", json={"node_rank": 1}).json()
-    assert met == {"present": [0, 1], "endpoint": ENDPOINT, "failure": None}
+    assert met.items() >= {"present": [0, 1], "endpoint": ENDPOINT, "failure": None}.items()
     assert follower.post("/worker/gang", json={"node_rank": 2}).status_code == 409
     assert report(leader, ended("completed")).is_success
     assert follower.post("/worker/gang", json={"node_rank": 1}).status_code == 401
@@ -93,6 +93,27 @@ def test_one_lost_node_ends_the_others_and_another_gang_goes_on(pool):
     assert first["reason"] == "worker_lost" and "on the pool member b" in first["message"]
     assert "c" in pool.running() and [len(own) for own in pool.workers.values()].count(1) == 2
     assert not any(name.startswith(lost.removesuffix("-1of2")) for own in pool.workers.values() for name in own)
+
+
+@pytest.mark.parametrize("told_by", ["its provider", "itself"])
+def test_hosts_that_took_a_gang_down_are_left_out_of_the_next(pool, told_by):
+    for number, name in enumerate("de", 4):
+        pool.join(name, f"10.0.0.{number}")
+    spec = SPEC | {"model": "Qwen/Qwen3-8B", "gpu": GANG | {"nodes": 3}}
+    pool.world.user.post("/runs", json={"spec": spec, "package": pool.world.package}).raise_for_status()
+    gangs = []
+    for broken in "cd":
+        pool.step(12)
+        gangs.append("".join(pool.running()))
+        if told_by == "itself":
+            failure = {"reason": "launch_failed", "message": "no disk"}
+            rank = int(pool.running()[broken]["FLASH_NODE_RANK"])
+            pool.worker(broken).post("/worker/gang", json={"node_rank": rank, "failure": failure})
+            report(pool.worker("a"), ended("launch_failed"))
+        else:
+            pool.failures |= dict.fromkeys(pool.workers[broken], "its worker has exited")
+    pool.step(12)
+    assert [*gangs, "".join(pool.running())] == ["abc", "abd", "abe"]
 
 
 def test_the_cost_cap_counts_every_machine(pool):

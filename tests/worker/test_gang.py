@@ -1,8 +1,12 @@
 """The workers of a gang, with the server's board in memory and no trainer."""
 
+import socket
+from types import SimpleNamespace
+
 import pytest
 
 from flash.cli.worker_join import take_runs
+from flash.common import interfaces
 from flash.common.workspace import Workspace
 from flash.core.errors import FlashError, RefusedError
 from flash.core.gang import NODE_ADDRESS, NODE_RANK, CheckIn, GangState, NodeFailure, Rendezvous
@@ -69,3 +73,17 @@ def test_a_follower_that_has_lost_its_address_says_so_and_leaves_with_the_attemp
 def test_a_member_checks_its_gang_address_before_it_joins(address, words):
     with pytest.raises(FlashError, match=f"--gang-address: .*{words}"):
         take_runs("http://127.0.0.1:1", "one", 0, address)
+
+
+def test_an_interfaces_second_address_is_refused_since_gloo_would_listen_on_its_first(monkeypatch):
+    addresses = [SimpleNamespace(family=socket.AF_INET, address=one) for one in ("203.0.113.5", "10.0.0.5")]
+    monkeypatch.setattr(interfaces.psutil, "net_if_addrs", lambda: {"eth0": addresses})
+    assert interfaces.interface_with("203.0.113.5") == "eth0"
+    with pytest.raises(FlashError, match=r"gloo would listen on 203\.0\.113\.5"):
+        interfaces.interface_with("10.0.0.5")
+
+
+def test_another_nodes_download_is_news_once(tmp_path):
+    leader = GangLeader(Board(CheckIn(node_rank=1, download="downloaded 2 GiB")), Workspace(tmp_path), 2, print)
+    assert leader.gather(1) is None
+    assert [leader.download_news(), leader.download_news()] == ["node 1 downloaded 2 GiB", None]

@@ -41,6 +41,7 @@ class ForwardStatus(NamedTuple):
     is_up: bool
     since: datetime
     fault: str = ""
+    has_been_up: bool = False
 
 
 class Forwards:
@@ -95,7 +96,7 @@ class Forwards:
     def _note(self, name: str, is_up: bool, fault: str = "") -> None:
         last = self.statuses.get(name)
         since = last.since if last and last.is_up == is_up else self._clock()
-        self.statuses[name] = ForwardStatus(is_up, since, fault)
+        self.statuses[name] = ForwardStatus(is_up, since, fault, is_up or bool(last and last.has_been_up))
         if not last or last.fault != fault:
             level = logging.WARNING if last and last.is_up else logging.INFO  # A booting machine refuses at first.
             logger.log(level, "the SSH forward to %s is %s", name, "up" if is_up else f"down: {fault}")

@@ -119,7 +119,7 @@ class SshProvider(Provider):
         if faults and not offers:
             is_final = all(isinstance(fault, DeclinedError) for fault in faults)
             raise (DeclinedError if is_final else ProviderError)("; ".join(map(str, faults)))
-        return offers + gangs.gang_offers([offer for offer in offers if offer.host in able], query.nodes)
+        return offers + gangs.gang_offers([offer for offer in offers if offer.host in able], query)
 
     def launch(self, request: LaunchRequest) -> None:
         answers = self._ask_each(request.offer.hosts, "describe", queries=SMI_QUERIES)

@@ -61,7 +61,7 @@ def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: 
         charges = _of(machine, one.id)
         charge = charges[-1] if charges else _first_charge(machine, one, now)
         charge.ended_at = None
-        if one.state == "starting" and rate < machine.hourly_usd:
+        if one.state == "starting" and rate < machine.hourly_usd and not machine.parked_at:
             _discount(machine, one.id, rate, max(asked_at, charge.began_at))
         elif charge.hourly_usd != rate:
             _change_rate(machine, charge, rate, now)

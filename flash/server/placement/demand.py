@@ -16,6 +16,7 @@ from flash.providers.base import OfferQuery
 from flash.providers.registry import cold_start_seconds, provider_class
 from flash.server.billing.caps import Budget, gpu_spec_of, name_cap
 from flash.server.db.tables.runs import RunRow
+from flash.server.runs.gangs import failed_host
 from flash.spec.jobs import JobSpec, ServingSpec, job_spec
 from flash.spec.schema import RunSpec
 
@@ -34,10 +35,13 @@ class Demand:
     """By provider and host: where its earlier machines were lost."""
     spent: Budget | None = None
     had_gpu: bool = False
+    failed_hosts: frozenset[str] = frozenset()
+    """Those that took its gangs down."""
 
     @classmethod
     def of(cls, run: RunRow, now: datetime) -> "Demand":
-        lost = [one.machine.placed for one in run.attempts if one.reason and one.reason.worth_retrying]
+        retried = [one for one in run.attempts if one.reason and one.reason.worth_retrying]
+        lost = [one.machine.placed for one in retried]
         return cls(
             job_spec(run.kind, run.spec).model_copy(update={"gpu": gpu_spec_of(run)}),
             run.providers,
@@ -48,13 +52,15 @@ class Demand:
             [(placed.offer.provider, placed.offer.host) for placed in lost if placed.offer.host],
             Budget.for_next_machine(run, now),
             any(one.machine.placed.offer.gpu != CPU for one in run.attempts),
+            frozenset(filter(None, map(failed_host, retried))),
         )
 
     @property
     def query(self) -> OfferQuery:
         gpu = self.spec.gpu
         counts = tuple(wanted_counts(self.spec))
-        return OfferQuery(counts, disk_gb(self.spec, self.profile), gpu.spot, gpu.nodes, tuple(gpu.hosts or ()))
+        hosts = tuple(gpu.hosts or ())
+        return OfferQuery(counts, disk_gb(self.spec, self.profile), gpu.spot, gpu.nodes, hosts, self.failed_hosts)
 
     def takes(self, offer: Offer) -> bool:
         """A run that has had a GPU, or could rent one, waits for it rather than crawl on a pool's CPU."""
@@ -68,7 +74,7 @@ class Demand:
         else:
             spec = self._spec_for(self.spec, offers)
             ranked = rank(spec, self.profile, offers, self.from_step, self.out_of_memory, whole_market)
-        return sorted(ranked, key=lambda one: (one.offer.provider, one.offer.host) in self.bad_hosts)
+        return sorted(ranked, key=lambda one: self._has_let_down(one.offer))
 
     def can_afford(self, placement: Placement) -> bool:
         room = self._budget.room(placement.offer.hourly_usd)
@@ -86,6 +92,9 @@ class Demand:
             f"{offer.count} x {offer.gpu}{rate}, but starting up, one step and saving take at least "
             f"{duration(self._least_seconds(cheapest))}"
         )
+
+    def _has_let_down(self, offer: Offer) -> bool:
+        return (offer.provider, offer.host) in self.bad_hosts or not self.failed_hosts.isdisjoint(offer.hosts)
 
     @property
     def _budget(self) -> Budget:

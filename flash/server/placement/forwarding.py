@@ -6,13 +6,14 @@ from contextlib import suppress
 from sqlalchemy import select
 
 from flash.common.addresses import reach_of
+from flash.core.states import AttemptState
 from flash.providers.base import LaunchRequest, Machine, SshAddress
 from flash.providers.registry import provider_class
 from flash.providers.ssh.forwards import ForwardTarget
 from flash.providers.ssh.provider import SshProvider
 from flash.providers.ssh.rented import RentedTarget, SshKeys, with_sshd
 from flash.server.control_plane import ControlPlane
-from flash.server.db.tables.runs import OPEN, MachineRow
+from flash.server.db.tables.runs import OPEN, AttemptRow, MachineRow
 from flash.server.storage.encryption import SealedError
 
 
@@ -39,6 +40,15 @@ def add_sshd(plane: ControlPlane, machine: MachineRow, request: LaunchRequest) -
 def is_forwarded(machine: MachineRow) -> bool:
     """Whether its worker reaches the server only while the server has dialled it."""
     return bool(machine.ssh_host_key) or provider_class(machine.provider).capabilities.is_dialled
+
+
+def why_never_reached(plane: ControlPlane, attempt: AttemptRow) -> str | None:
+    """For a rented machine that has been dialled, and has never answered."""
+    status = plane.forwards.statuses.get(attempt.machine.name)
+    is_starting = attempt.state is AttemptState.STARTING and attempt.machine.ssh_host_key
+    if not is_starting or not status or status.has_been_up:
+        return None
+    return f"its machine at {attempt.machine.provider} could never be reached by SSH: {status.fault}"
 
 
 def keep_forwards(plane: ControlPlane, provider_name: str, listed: Sequence[Machine]) -> None:

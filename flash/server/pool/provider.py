@@ -50,7 +50,7 @@ class PoolProvider(Provider):
             members = _count_silence(session, self._clock())
             offers = [offer for member in members for offer in self._offers(session, member, query.counts)]
             addresses = _gang_addresses(members)
-            return offers + gangs.gang_offers([offer for offer in offers if offer.host in addresses], query.nodes)
+            return offers + gangs.gang_offers([offer for offer in offers if offer.host in addresses], query)
 
     def launch(self, request: LaunchRequest) -> None:
         offer = request.offer

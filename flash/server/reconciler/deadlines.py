@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Row, bindparam, or_, select
 from sqlalchemy.orm import Session, selectinload
 
+from flash.core.events import STEPS_AHEAD
 from flash.core.states import AttemptState, Reason
 from flash.core.wording import duration
 from flash.providers.registry import provider_class
@@ -19,13 +20,12 @@ from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.accounts import OrgRow
 from flash.server.db.tables.runs import LIVE, OPEN, AttemptRow, MachineRow, RunRow, lock_run
 from flash.server.periodic import IntervalTimer, contained
-from flash.server.placement.forwarding import is_forwarded
+from flash.server.placement.forwarding import is_forwarded, why_never_reached
 from flash.server.reconciler import parking
 from flash.server.runs import history, lifecycle
 
 # A gap between two steps that is longer than this means that the server was down, or the laptop asleep.
 ABSENCE = timedelta(seconds=30)
-STEPS_AHEAD = 1.5
 # How long a cancelled run's worker gets to upload its last checkpoint and end.
 CANCEL_SECONDS = 900
 # How long a machine may stay out of the forward's reach while its provider answers. Its worker trains on meanwhile.
@@ -188,6 +188,8 @@ class Deadlines:
         allowed = provider_class(attempt.machine.provider).timeouts
         if self._silence_left(attempt, now) >= 0:
             return None
+        if why := why_never_reached(self._plane, attempt):
+            return Reason.UNREACHABLE, why
         status = self._plane.forwards.statuses.get(attempt.machine.name)
         if status and not status.is_up:
             reason = Reason.WORKER_LOST if attempt.state is AttemptState.RUNNING else Reason.LAUNCH_FAILED

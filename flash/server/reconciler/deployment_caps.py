@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from flash.core.deployments import DeploymentState as State
 from flash.core.events import PATIENCE_SECONDS
+from flash.core.machines import PROVIDERS
 from flash.core.states import AttemptState, Reason
 from flash.core.wire import JobKind
 from flash.core.wording import dollars
@@ -23,6 +24,7 @@ EVERY_SECONDS = 5
 FINISH_SECONDS = 60
 # A machine's last charge is known only once it is gone.
 _JUST_ENDED = timedelta(minutes=1)
+_UNTIL_LISTED = timedelta(minutes=1)
 
 
 class DeploymentCaps:
@@ -32,7 +34,7 @@ class DeploymentCaps:
         self._plane = plane
         self._interval = IntervalTimer(plane.clock)
 
-    def step(self) -> None:
+    def step(self, listening_since: datetime) -> None:
         if not self._interval.has_passed(EVERY_SECONDS):
             return
         self._interval.restart()
@@ -44,13 +46,23 @@ class DeploymentCaps:
         for host_id, org in hosts:
             with contained(host_id), self._plane.sessions.begin() as session:
                 lock_deployments(session, org)
-                _check(session, lock_run(session, host_id), self._plane.clock())
+                host = lock_run(session, host_id)
+                if not self._may_have_ended_itself(host.attempts[-1], listening_since):
+                    _check(session, host, self._plane.clock())
+
+    def _may_have_ended_itself(self, attempt: AttemptRow, listening_since: datetime) -> bool:
+        """While the server was away. A listing is about to tell, and to date the end of its bill."""
+        now = self._plane.clock()
+        provider = attempt.machine.provider
+        back_since = max(listening_since, self._plane.forwards.offline_at.get(provider, listening_since))
+        is_silent = (
+            attempt.state is AttemptState.RUNNING and (now - attempt.heard_at).total_seconds() > PATIENCE_SECONDS
+        )
+        return is_silent and PROVIDERS[provider].ends_itself and now - back_since < _UNTIL_LISTED
 
 
 def _check(session: Session, host: RunRow, now: datetime) -> None:
     attempt = host.attempts[-1]
-    if attempt.state is AttemptState.RUNNING and (now - attempt.heard_at).total_seconds() > PATIENCE_SECONDS:
-        return  # The server has been away. Whether the machine ended itself meanwhile is about to be known.
     on_host = select(DeploymentRow).where(DeploymentRow.host_id == host.id)
     placed = session.scalars(on_host.where(DeploymentRow.placed)).all()
     # A host that is being given back is paid for by the one that it served last.

@@ -73,7 +73,7 @@ class Reconciler:
     def _supervise(self) -> None:
         self._deadlines.step()
         expire_leases(self._plane, self._deadlines.listening_since)
-        self._deployment_caps.step()
+        self._deployment_caps.step(self._deadlines.listening_since)
         self._scale_to_zero.step()
         note_stranded(self._plane)
 

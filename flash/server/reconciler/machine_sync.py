@@ -18,9 +18,9 @@ from flash.server.billing.offline import date_own_ending
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import KEPT, LIVE, OPEN, AttemptRow, ChargeRow, MachineRow, lock_machine
 from flash.server.periodic import IntervalTimer, contained
-from flash.server.placement.forwarding import keep_forwards
+from flash.server.placement.forwarding import keep_forwards, why_never_reached
 from flash.server.reconciler.parking import Restarter, note_if_parked
-from flash.server.runs import history, lifecycle, warm_pool
+from flash.server.runs import gangs, history, lifecycle, warm_pool
 
 SWEEP_SECONDS = 600
 _STEADY = (MachineRow.state == MachineState.UP) & MachineRow.missing_since.is_(None) & (LIVE | KEPT)
@@ -69,7 +69,7 @@ class MachineSync:
                     machine.problem = machine.missing_since = None
                     parked += found
                 elif found:
-                    _found(session, machine, found, now)
+                    _found(session, self._plane, machine, found, now)
                 else:
                     self._missing(session, machine, now)
                 machine.attempt.check_at = None  # Its rate may have changed.
@@ -140,7 +140,8 @@ class MachineSync:
             machine.charges.clear()
         if attempt.state is not AttemptState.ENDED:
             never = f"its machine did not start ({attempt.message or 'the server was stopped'})"
-            reason, message = _loss(attempt, "it is no longer listed") if existed else (Reason.LAUNCH_FAILED, never)
+            lost = _loss(self._plane, attempt, "it is no longer listed")
+            reason, message = lost if existed else (Reason.LAUNCH_FAILED, never)
             lifecycle.end_attempt(session, attempt, reason, message, now)
         warm_pool.evict(session, machine, "it is no longer listed")
         machine.state = MachineState.GONE
@@ -164,7 +165,7 @@ def note_stranded(plane: ControlPlane) -> None:
                 history.log(session, machine.attempt.run, "warning", f"{name}: {problem}")
 
 
-def _found(session: Session, machine: MachineRow, found: list[Machine], now: datetime) -> None:
+def _found(session: Session, plane: ControlPlane, machine: MachineRow, found: list[Machine], now: datetime) -> None:
     attempt = machine.attempt
     alive = [one for one in found if one.state != "ending"]
     # Also one that was closed: it is billed again, and ended again.
@@ -180,11 +181,14 @@ def _found(session: Session, machine: MachineRow, found: list[Machine], now: dat
     if len(found) > 1:  # Their workers would share one token.
         lifecycle.end_attempt(session, attempt, Reason.LAUNCH_FAILED, f"{machine.provider} made its machine twice", now)
     elif found[0].state in ("failed", "ending"):
-        reason, message = _loss(attempt, found[0].detail or "it has stopped")
+        gangs.note_failed_node(attempt, found[0].failed_node)
+        reason, message = _loss(plane, attempt, found[0].detail or "it has stopped")
         lifecycle.end_attempt(session, attempt, reason, message, now)
 
 
-def _loss(attempt: AttemptRow, detail: str) -> tuple[Reason, str]:
+def _loss(plane: ControlPlane, attempt: AttemptRow, detail: str) -> tuple[Reason, str]:
+    if why := why_never_reached(plane, attempt):
+        return Reason.UNREACHABLE, why
     provider = attempt.machine.provider
     if PROVIDERS[provider].is_local:
         return Reason.WORKER_LOST, "its worker disappeared (server.log, in the data folder, may say why)"

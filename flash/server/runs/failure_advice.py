@@ -16,6 +16,7 @@ _CONDITIONS = {
     Reason.SCORING_FAILED: "Resume it once the reward, or what it calls, answers again.",
     Reason.OUT_OF_MEMORY: "Resume it if something else was using the memory; otherwise start a smaller run.",
     Reason.NO_MACHINE: "Resume it once a machine can be had.",
+    Reason.UNREACHABLE: "Resume it on a network that lets SSH out.",
     Reason.DISK_FULL: "Resume it once the disk has room.",
     Reason.COST_CAP: "Its caps count from zero when it is resumed.",
     Reason.TIME_CAP: "Its caps count from zero when it is resumed.",

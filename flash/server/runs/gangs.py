@@ -4,6 +4,7 @@ from flash.core.errors import ConflictError
 from flash.core.gang import CheckIn, GangState
 from flash.server.accounts.worker_tokens import WorkerIdentity, attempt_of
 from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import AttemptRow
 
 
 def check_in(plane: ControlPlane, worker: WorkerIdentity, news: CheckIn) -> GangState:
@@ -21,3 +22,15 @@ def check_in(plane: ControlPlane, worker: WorkerIdentity, news: CheckIn) -> Gang
         state = GangState.model_validate(attempt.gang or {}).after(news)
         attempt.gang = state.model_dump(mode="json")
     return state
+
+
+def note_failed_node(attempt: AttemptRow, rank: int | None) -> None:
+    """As its provider lists it."""
+    if rank is not None and not failed_host(attempt):
+        attempt.gang = (attempt.gang or {}) | {"failed_node": rank}
+
+
+def failed_host(attempt: AttemptRow) -> str | None:
+    """That of the node that took the attempt's gang down, if it is known."""
+    rank = GangState.model_validate(attempt.gang or {}).failed_node
+    return None if rank is None else attempt.machine.placed.offer.hosts[rank]

@@ -103,7 +103,10 @@ def end_attempt(
         run.out_of_memory = [*run.out_of_memory, attempt.machine.placement]
         move(session, run, RunState.QUEUED)
         log(session, run, "warning", f"attempt {attempt.number} ran out of memory")
-    elif reason is Reason.DISK_FULL and _was_full_before(run, attempt):
+    elif reason is Reason.UNREACHABLE and _is_repeated(run, attempt):
+        advice = "Flash needs outgoing connections to any port, or else FLASH_PUBLIC_URL for machines to call"
+        finish(session, run, reason, f"{message}. {advice}", now)
+    elif reason is Reason.DISK_FULL and _is_repeated(run, attempt):
         advice = (
             "Free some space (`flash runs delete` removes a run's checkpoints), "
             f"and then `flash runs resume {run.id}` goes on from {origin}"
@@ -117,11 +120,11 @@ def end_attempt(
         finish(session, run, reason, message, now)
 
 
-def _was_full_before(run: RunRow, attempt: AttemptRow) -> bool:
-    """A disk may be full for a moment, so it gets one more try. Further ones would only take the same steps again."""
+def _is_repeated(run: RunRow, attempt: AttemptRow) -> bool:
+    """A full disk or a machine out of reach may be chance, so it gets one more try. Further ones would be in vain."""
     if run.retries >= MOST_RETRIES:
         return True
-    return run.retries > 0 and run.attempts[attempt.number - 2].reason is Reason.DISK_FULL
+    return run.retries > 0 and run.attempts[attempt.number - 2].reason is attempt.reason
 
 
 def finish(session: Session, run: RunRow, reason: Reason, message: str, now: datetime) -> None:

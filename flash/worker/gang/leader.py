@@ -14,7 +14,7 @@ from flash.worker.gang.node import CHECK_IN_SECONDS, node_address
 
 
 class GangLeader:
-    """Both methods block, and raise once the attempt is over."""
+    """`gather` and `watch` block, and raise once the attempt is over."""
 
     def __init__(self, client: WorkerClient, workspace: Workspace, nodes: int, emit: Callable[[Event], None]) -> None:
         self._client = client
@@ -23,6 +23,8 @@ class GangLeader:
         self._emit = emit
         self.failure: Ended | None = None
         """Another node's, which is then the attempt's."""
+        self._download = ""
+        self._told_download = ""
 
     def gather(self, seconds: float) -> Ended | None:
         """Until all nodes have their files. Returns the attempt's ending if one fails, or takes too long."""
@@ -52,8 +54,14 @@ class GangLeader:
             time.sleep(CHECK_IN_SECONDS)
             self._check_in()
 
+    def download_news(self) -> str | None:
+        """How far another node's download has got, if further than at the last look."""
+        before, self._told_download = self._told_download, self._download
+        return self._told_download if self._told_download != before else None
+
     def _check_in(self, endpoint: StoreEndpoint | None = None) -> GangState:
         state = self._client.check_in(CheckIn(node_rank=0, endpoint=endpoint))
+        self._download = state.download
         if state.failure:
             for line in state.failure.output:
                 self._emit(Log(level="output", text=line))

@@ -424,7 +424,9 @@ class Simulation:
                 earlier.asked_at <= at <= look.answered_at for at in changes
             ):
                 unsure += look.answered_at - earlier.asked_at
-        return max(-error, 0), max(error, 0) + (rate * (unsure + unit) if unsure else 0)
+        unsure_usd = rate * (unsure + unit) if unsure else 0
+        # A second start is charged from the listing that shows it.
+        return max(-error, 0) + unsure_usd * (machine.starts > 1), max(error, 0) + unsure_usd
 
 
 def run_of(name):

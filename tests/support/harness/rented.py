@@ -11,9 +11,7 @@ from tests.support.fakes.forwards import FakeForwards
 from tests.support.harness.control_plane import World
 
 
-class Rented:
-    """Its worker has reported through its forward."""
-
+class Renting:
     def __init__(self, folder, fake, public_url=None, is_leased=False, **gpu):
         self.clock = Clock(time.time())
         self.cloud = fake(self.clock)
@@ -23,12 +21,6 @@ class Rented:
         self.run = self.world.start(provider=fake.name, **gpu)
         if is_leased:
             self.renew_lease()
-        self.wait(80)
-        (self.machine,) = self.cloud.machines
-        self.is_up = self.forwards.dial(self.machine)
-        self.worker = self.world.client(self.machine.variables["FLASH_WORKER_TOKEN"])
-        first = {"first": 0, "events": [], "wants_limits": True}
-        self.limits = self.worker.post("/worker/reports", json=first).json()["limits"]
 
     def renew_lease(self):
         with self.world.plane.sessions.begin() as session:
@@ -43,15 +35,28 @@ class Rented:
             self.sleep(20)
             self.world.tick()
 
-    def park_after(self, seconds):
-        """The server sleeps, and the machine then stops itself with its own key."""
-        self.sleep(seconds)
-        take_rental(dict(self.machine.variables)).end(self.cloud.transport, self.clock.time, self.clock.sleep, True)
-
     @property
     def log(self):
-        return self.world.user.get(f"/runs/{self.run}/logs").text
+        return self.world.user.get(f"/runs/{self.run}/logs").json()["logs"]
 
     @property
     def status(self):
         return self.world.get(self.run)
+
+
+class Rented(Renting):
+    """Its worker has reported through its forward."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.wait(80)
+        (self.machine,) = self.cloud.machines
+        self.is_up = self.forwards.dial(self.machine)
+        self.worker = self.world.client(self.machine.variables["FLASH_WORKER_TOKEN"])
+        first = {"first": 0, "events": [], "wants_limits": True}
+        self.limits = self.worker.post("/worker/reports", json=first).json()["limits"]
+
+    def park_after(self, seconds):
+        """The server sleeps, and the machine then stops itself with its own key."""
+        self.sleep(seconds)
+        take_rental(dict(self.machine.variables)).end(self.cloud.transport, self.clock.time, self.clock.sleep, True)
