@@ -224,7 +224,7 @@ def test_secrets_are_masked_before_names_and_reasons_are_cut(tmp_path):
 
 
 def test_a_prompt_is_stored_once_for_its_group_unless_an_episode_has_its_own(tmp_path):
-    with scripted_stage(tmp_path, code("1", system="f'key hunter2, die {next(self.calls) == 1}'")) as stage:
+    with scripted_stage(tmp_path, code("1", system="f'key hunter2, die {next(self.calls) % 8 == 0}'")) as stage:
         episodes = stage.play(*"abcd", rows=stage.data.rows[:2])
     RolloutLog(tmp_path / EPISODES_FILE, ["hunter2"]).record(1, episodes)
     entries = list(map(json.loads, gzip.decompress((tmp_path / EPISODES_FILE).read_bytes()).splitlines()))
