@@ -37,6 +37,9 @@ tools: .tools/bin/nginx .tools/llama.cpp/bin/llama-server .tools/ollama/bin/olla
 .tools/openssh/bin/sshd: | .tools/bin/nginx
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/openssh --channel conda-forge openssh
 
+.tools/uv/bin/uv: | .tools/bin/nginx
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/uv --channel conda-forge uv
+
 # A prefix of its own keeps MKL and its pins from the others. Later builds lack the converter.
 .tools/llama.cpp/bin/llama-server: | .tools/bin/nginx
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/llama.cpp --channel conda-forge 'llama.cpp=8646=cpu*'
@@ -83,8 +86,8 @@ images: install
 	sh images/build.sh $(BASE)
 	$(BIN)/pytest -m images -s tests/e2e/test_built_images.py
 
-# The plain install: its wheels for macOS, and its commands with what is Linux's alone hidden. Needs uv.
-macos: install
+# The plain install: its wheels for macOS, and its commands with what is Linux's alone hidden. As root.
+macos: install .tools/openssh/bin/sshd .tools/uv/bin/uv
 	$(BIN)/pytest -m macos tests/e2e/test_macos.py
 
 bench: install

@@ -3,16 +3,16 @@
 import re
 import subprocess
 import sys
-import time
 import venv
 
 import pytest
 from safetensors import safe_open
 
-from tests.support.fakes.cloud_host import IMAGE, Host
 from tests.support.fakes.hub import cached_model
-from tests.support.fakes.runpod import FakeRunPod
-from tests.support.harness.command import Flash, wait_until, write_rows, write_spec
+from tests.support.harness.command import wait_until, write_rows, write_spec
+from tests.support.harness.internet import Internet, Laptop
+from tests.support.harness.namespaces import require_root
+from tests.support.harness.services import program
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.macos
@@ -24,7 +24,9 @@ WITHOUT_PROC = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t t
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 def test_it_resolves_for_apple_silicon_from_wheels_alone_and_without_cuda(python):
     target = ["--python-platform=aarch64-apple-darwin", f"--python-version={python}", "--only-binary=:all:"]
-    resolved = subprocess.check_output(["uv", "pip", "compile", "--quiet", *target, ROOT / "pyproject.toml"], text=True)
+    resolved = subprocess.check_output(
+        [program("uv"), "pip", "compile", "--quiet", *target, ROOT / "pyproject.toml"], text=True
+    )
     names = re.findall(r"^([\w.-]+)==", resolved, re.MULTILINE)
     assert {"fastapi", "sqlalchemy", "transformers"} <= set(names)
     assert not [name for name in names if re.match("nvidia|cuda|torch|triton|vllm", name)]
@@ -48,11 +50,14 @@ def test_it_checks_quotes_and_rents_with_no_proc_and_no_torch(plain_python, tiny
     spec.write_text(spec.read_text() + '[gpu]\nprovider = "runpod"\n')
     log = tmp_path / "linux-only.log"
     mac = {"PYTHONPATH": str(ROOT / "tests/support/macos"), "NOT_ON_MACOS_LOG": str(log)}
+    require_root()
     with (
-        Host(FakeRunPod(time), tmp_path / "cloud", **hub) as host,
-        Flash(tmp_path / "data", FLASH_WORKER_IMAGE=IMAGE, **hub, **host.settings, **mac) as flash,
+        Internet(tmp_path) as internet,
+        Laptop(internet.laptop, tmp_path / "data", **(internet.settings | hub | mac)) as flash,
     ):
-        python = [*WITHOUT_PROC, plain_python, "-P"]
+        host = internet.hosts["runpod"]
+        host.variables |= hub
+        python = [*internet.laptop.prefix, *WITHOUT_PROC, plain_python, "-P"]
         flash.program = [*python, "-m", "flash"]
         lacks = "import os, importlib.util as u; print(os.path.exists('/proc/self'), u.find_spec('torch'))"
         assert subprocess.check_output([*python, "-c", lacks], text=True).split() == ["False", "None"]
@@ -67,5 +72,7 @@ def test_it_checks_quotes_and_rents_with_no_proc_and_no_torch(plain_python, tiny
         with safe_open(flash.export(run["id"], tmp_path / "out") / "adapter_model.safetensors", "numpy") as adapter:
             assert any(adapter.get_tensor(name).any() for name in adapter.keys() if "lora_B" in name)  # noqa: SIM118
         wait_until(lambda: not host.cloud.alive())
-        assert flash.json("usage")["cost_usd"] > 0
+        assert flash.json("usage")["cost_usd"] > 0 and host.cloud.machines[0].public_ssh
+        on_a_host = flash.train(spec, "--set=gpu.provider=ssh", '--set=gpu.hosts=["lab"]', f"--set=model={tiny_model}")
+        assert on_a_host["state"] == "done"
     assert not log.exists(), log.read_text()

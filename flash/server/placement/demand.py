@@ -16,7 +16,6 @@ from flash.providers.base import OfferQuery
 from flash.providers.registry import cold_start_seconds, provider_class
 from flash.server.billing.caps import Budget, gpu_spec_of, name_cap
 from flash.server.db.tables.runs import RunRow
-from flash.server.runs.gangs import failed_host
 from flash.spec.jobs import JobSpec, ServingSpec, job_spec
 from flash.spec.schema import RunSpec
 
@@ -52,7 +51,7 @@ class Demand:
             [(placed.offer.provider, placed.offer.host) for placed in lost if placed.offer.host],
             Budget.for_next_machine(run, now),
             any(one.machine.placed.offer.gpu != CPU for one in run.attempts),
-            frozenset(filter(None, map(failed_host, retried))),
+            frozenset(filter(None, (one.failed_host for one in retried))),
         )
 
     @property

@@ -26,11 +26,5 @@ def check_in(plane: ControlPlane, worker: WorkerIdentity, news: CheckIn) -> Gang
 
 def note_failed_node(attempt: AttemptRow, rank: int | None) -> None:
     """As its provider lists it."""
-    if rank is not None and not failed_host(attempt):
+    if rank is not None and not attempt.failed_host:
         attempt.gang = (attempt.gang or {}) | {"failed_node": rank}
-
-
-def failed_host(attempt: AttemptRow) -> str | None:
-    """That of the node that took the attempt's gang down, if it is known."""
-    rank = GangState.model_validate(attempt.gang or {}).failed_node
-    return None if rank is None else attempt.machine.placed.offer.hosts[rank]

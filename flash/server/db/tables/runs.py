@@ -7,6 +7,7 @@ from sqlalchemy import JSON, BigInteger, ForeignKey, Index, Integer, UniqueConst
 from sqlalchemy.orm import Mapped, Session, mapped_column, relationship
 
 from flash.core.accounts import OPERATORS
+from flash.core.gang import GangState
 from flash.core.machines import Placement
 from flash.core.states import AttemptState, MachineState, Reason, RunState
 from flash.core.wire import JobKind
@@ -191,6 +192,12 @@ class AttemptRow(Base):
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")
+
+    @property
+    def failed_host(self) -> str | None:
+        """That of the node that took its gang down, if that is known."""
+        rank = GangState.model_validate(self.gang or {}).failed_node
+        return None if rank is None else self.machine.placed.offer.hosts[rank]
 
 
 class MachineRow(Base):
