@@ -122,7 +122,7 @@ class Worker:
         self.machine = machine
         self._cut_until = 0
         self._can_stay = simulation.random.random() < 0.85  # The others make no offer to.
-        self._parked = simulation.parked.get(machine)
+        self._parked = simulation.parked.get(id(machine))
         self._begin(self._parked.token if self._parked else machine.variables["FLASH_WORKER_TOKEN"])
 
     def _begin(self, token):
@@ -186,7 +186,7 @@ class Worker:
                 {"kind": "ended", "reason": "completed"},
             ]
         report = Report(first=self._sent, events=events, parked_after=when - self._heard_at)
-        self._simulation.parked[machine] = Parked(self._token, report)
+        self._simulation.parked[id(machine)] = Parked(self._token, report)
         self._cloud.stop(machine, when)
 
     def _hand_over(self, plane):

@@ -21,7 +21,7 @@ BUCKET = "flash"
 
 def program(name):
     """From `make tools`, or from PATH. Its absence skips the test, except in CI."""
-    prefixes = [ROOT / ".tools" / prefix for prefix in (".", "llama.cpp", "ollama", "openssh")]
+    prefixes = [ROOT / ".tools" / prefix for prefix in (".", "llama.cpp", "ollama", "openssh", "uv")]
     folders = [*(str(prefix / "bin") for prefix in prefixes), *os.get_exec_path()]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
