@@ -19,6 +19,9 @@ def finite(value: float | None) -> float | None:
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value; all else goes to standard error.")]
+CancelOnExit = Annotated[
+    bool, typer.Option("--cancel-on-exit", help="Cancel the run if this command ends or goes silent before it.")
+]
 Background = Annotated[bool, typer.Option("--background", help="Return at once instead of following the run.")]
 Config = Annotated[
     list[Path] | None, typer.Option("--config", metavar="FILE", help="Merge another TOML file over the spec.")

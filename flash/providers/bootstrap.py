@@ -60,16 +60,18 @@ def start(api: str, token: str) -> None:
 
 
 if __name__ == "__main__":
-    is_parked = Path(env.get("FLASH_KEPT_FOLDER", HOME), "parked").exists()
-    if not is_parked and (end_by := env.get("FLASH_END_BY")):  # The run's cap.
+    parked = Path(env.get("FLASH_KEPT_FOLDER", HOME), "parked/token")
+    if parked.exists():
+        env["FLASH_WORKER_TOKEN"] = parked.read_text()
+    elif end_by := env.get("FLASH_END_BY"):  # The run's cap.
         signal.signal(signal.SIGALRM, lambda *_: sys.exit(1))
         signal.alarm(max(1, int(int(end_by) - time.time())))
     try:
         start(env["FLASH_API_URL"].rstrip("/") + "/v1/worker/", env["FLASH_WORKER_TOKEN"])
     except SystemExit:  # The server is away or has no use for this machine.
-        if own := json.loads(sys.argv[1]).get(env.get("FLASH_RENTED_FROM")):  # Each cloud's MachineKey.
+        if own := json.loads(sys.argv[1]).get(env.get("FLASH_RENTED_FROM")):  # A MachineKey.
             id_name, key_name, delete, stop = own
-            method, path, body = stop if is_parked else delete
+            method, path, body = stop if parked.exists() else delete
             call(method, env["FLASH_RENTED_AT"].rstrip("/") + path.format(env[id_name]), env[key_name], body)
         raise
     sys.exit(1)

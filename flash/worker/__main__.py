@@ -48,7 +48,7 @@ def main(patience: float = PATIENCE_SECONDS, grace: float = GRACE_SECONDS) -> No
     parked_work = ParkedWork(Path(rental.kept_folder)) if rental and rental.can_end and rental.kept_folder else None
     try:
         if parked_work and parked_work.exists():
-            _hand_over(parked_work, WorkerClient(*_address(token), patience))
+            _hand_over(parked_work, WorkerClient(*_address(parked_work.token()), patience))
         else:
             # Any other machine costs the same whether or not its worker waits, so that keeps its checkpoints.
             with deadline.enforced() if rental and rental.can_end else nullcontext():

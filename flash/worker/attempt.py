@@ -162,7 +162,7 @@ class AttemptRunner:
             backlog = self._outbox.take_back()
             for event in (*self._parked_work.keep_files(self._workspace, self._unreported), ending):
                 self._emit(event)
-            self._parked_work.seal(backlog, self._outbox.take_back(), self._offline.unheard_seconds())
+            self._parked_work.seal(self._client.key, backlog, self._outbox.take_back(), self._offline.unheard_seconds())
             return Reason.INTERRUPTED
         return ending.reason
 

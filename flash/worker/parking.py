@@ -17,6 +17,7 @@ from flash.worker.uploads import WithFiles, folder_of
 
 # Left free for the reports, which are written after the files.
 SPARE_BYTES = 64 * 2**20
+_TOKEN = "token"
 _FILES = "files"
 _BEFORE_FILES = "reports"
 _AFTER_FILES = "last-reports"
@@ -26,11 +27,15 @@ class ParkedWork:
     """What a stopped machine keeps for the control plane."""
 
     def __init__(self, kept_folder: Path) -> None:
-        self._folder = kept_folder / "parked"  # The bootstrap looks for this name too.
+        self._folder = kept_folder / "parked"  # The bootstrap looks for it too, and reads its token.
         self._draft = kept_folder / "draft"
 
     def exists(self) -> bool:
         return self._folder.exists()
+
+    def token(self) -> str:
+        """That of its attempt. A warm machine was launched with an earlier one's."""
+        return (self._folder / _TOKEN).read_text()
 
     def keep_files(self, workspace: Workspace, events: Sequence[Event]) -> list[Event]:
         """Returns the events to report for them. The latest go first, so a small disk costs only early checkpoints."""
@@ -51,13 +56,16 @@ class ParkedWork:
             kept.append(told.model_copy(update={"event": event}) if isinstance(told, OfTrial) else event)
         return kept[::-1]
 
-    def seal(self, before_files: Sequence[Batch], after_files: Sequence[Batch], unheard_seconds: float) -> None:
+    def seal(
+        self, token: str, before_files: Sequence[Batch], after_files: Sequence[Batch], unheard_seconds: float
+    ) -> None:
         """Adds the reports. Only then is there anything to hand over."""
         for name, batches in {_BEFORE_FILES: before_files, _AFTER_FILES: after_files}.items():
             (self._draft / name).mkdir()
             for number, batch in enumerate(batches):
                 body = report_body(batch.first, batch.events, parked_after=unheard_seconds)
                 (self._draft / name / f"{number:09}").write_bytes(body)
+        (self._draft / _TOKEN).write_text(token)
         self._draft.rename(self._folder)
 
     def hand_over(self, client: WorkerClient) -> None:

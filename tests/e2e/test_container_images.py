@@ -202,14 +202,16 @@ def test_a_rented_machine_whose_boot_is_refused_ends_itself(fake, tmp_path):
 
 @pytest.mark.parametrize("fake", [FakeRunPod, FakeVast])
 def test_a_parked_machine_whose_second_boot_fails_stops_again(fake, tmp_path):
-    with scripted_plane(409) as (url, _), Host(cloud := fake(time), tmp_path) as host:
+    with scripted_plane(409) as (url, requests), Host(cloud := fake(time), tmp_path) as host:
         provider = host.provider()
         variables = {"FLASH_API_URL": url, "FLASH_WORKER_TOKEN": "a-token"}
         offer = provider.offers(OfferQuery([1], 40))[0]
         (tmp_path / cloud.new_id() / "kept/parked").mkdir(parents=True)
+        (tmp_path / cloud.new_id() / "kept/parked/token").write_text("a-later-token")
         provider.launch(LaunchRequest("flash-1", offer, 40, variables, VLLM_IMAGE, BOOTSTRAP))
         wait_until(lambda: cloud.calls["stop"])
         assert [one.is_stopped for one in provider.machines()] == [True]
+        assert [header for _, header, _ in requests] == ["Bearer a-later-token"]
 
 
 def test_the_bootstrap_is_short_and_an_image_replaces_it():

@@ -61,3 +61,8 @@ def test_the_command_cancels_as_it_is_ended_and_a_repeat_resumes(tiny_model, tmp
             assert process.wait() == status and "Cancelled" in told and "keeps running" not in told
             assert wait_until(lambda: [run["state"] for run in world.user.get("/runs").json()]) == ["cancelled"]
         assert "--cancel-on-exit needs" in flash(*command, "--background", code=2).stderr
+        sweep = ["sweep", *command[1:3], "--over=train.learning_rate=1e-4,1e-3"]
+        process = flash.start(*sweep)
+        assert any("waiting for a machine" in line for line in process.stderr)
+        process.terminate()
+        assert process.wait() == 143 and {run["state"] for run in world.user.get("/runs").json()} == {"cancelled"}

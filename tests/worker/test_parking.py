@@ -56,7 +56,7 @@ def parked(folder):
     for event in (*work.keep_files(workspace, saved), Ended(reason=Reason.COMPLETED)):
         outbox.put(event)
     assert not work.exists()
-    work.seal(backlog, outbox.take_back(), 700)
+    work.seal("token", backlog, outbox.take_back(), 700)
     return work
 
 

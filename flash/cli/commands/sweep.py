@@ -7,6 +7,7 @@ import typer
 
 from flash.cli.options import (
     Background,
+    CancelOnExit,
     Config,
     Cost,
     DryRun,
@@ -36,6 +37,7 @@ def sweep(
     require_gain: RequireGain = None,
     idempotency_key: IdempotencyKey = None,
     background: Background = False,
+    cancel_on_exit: CancelOnExit = False,
     json: Json = False,
 ) -> None:
     """Try a grid of hyperparameters on one machine, stop the losers early, and give the winner a verdict."""
@@ -45,7 +47,14 @@ def sweep(
     from flash.spec.loading import parse_grid
     from flash.spec.sweep import SweepSpec
 
-    options = LaunchOptions(cost, dry_run, force, require_gain, idempotency_key, background, json)
+    options = LaunchOptions(cost, dry_run, force, require_gain, idempotency_key, background, json, cancel_on_exit)
     spec = SweepSpec.of(read_spec(spec_file, config, overrides, gpus), parse_grid(over))
     if submitted := submit(spec, spec_file.parent, options):
-        watch(*submitted, json, follow=not background, min_gain=require_gain, as_json=sweep_as_json)
+        watch(
+            *submitted,
+            json,
+            follow=not background,
+            min_gain=require_gain,
+            cancel_on_exit=cancel_on_exit,
+            as_json=sweep_as_json,
+        )

@@ -7,6 +7,7 @@ import typer
 
 from flash.cli.options import (
     Background,
+    CancelOnExit,
     Config,
     Cost,
     DryRun,
@@ -29,9 +30,7 @@ def train(
     force: Force = False,
     require_gain: RequireGain = None,
     idempotency_key: IdempotencyKey = None,
-    cancel_on_exit: Annotated[
-        bool, typer.Option("--cancel-on-exit", help="Cancel the run if this command ends or goes silent before it.")
-    ] = False,
+    cancel_on_exit: CancelOnExit = False,
     background: Background = False,
     json: Json = False,
 ) -> None:
