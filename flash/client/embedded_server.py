@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from flash import __version__
 from flash.client.connection import Connection
-from flash.common.embedded_server import Address, ServerFiles, fingerprint, renting_variables
+from flash.common.embedded_server import Address, ServerFiles, fingerprint, key_digests, renting_variables
 from flash.common.settings import load_settings
 from flash.core.errors import FlashError
 from flash.core.wire import OpenMachine, Usage
@@ -40,7 +40,8 @@ class EmbeddedServer:
         self.files.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._turn:
             address = self.address()
-            if address and (_is_older(address) or (fresh_environment and address.fingerprint != fingerprint())):
+            is_stale = address and fresh_environment and address.fingerprint != fingerprint()
+            if address and (is_stale or _is_older(address) or _needs_this_shell(address)):
                 _require_same_providers(address)
                 self.stop()
                 address = None
@@ -108,12 +109,24 @@ def _is_older(address: Address) -> bool:
     return theirs < ours
 
 
+def _needs_this_shell(address: Address) -> bool:
+    """After a reboot it may have started without a cloud's key, and then cannot end the machines that it has rented."""
+    return set(renting_variables()) > set(address.renting) and any(one.problem for one in paid_machines(address))
+
+
 def _require_same_providers(address: Address) -> None:
     missing = [name for name in address.renting if name not in renting_variables()]
-    if missing and paid_machines(address):
+    changed = [name for name, digest in key_digests().items() if address.key_digests.get(name, digest) != digest]
+    paid = paid_machines(address) if missing or changed else []
+    if missing and paid:
         raise FlashError(
             f"the control plane is renting machines (see `flash usage`), and this shell lacks {', '.join(missing)}, "
             "which it was started with. Set the same here, since the server is restarted with this shell's settings"
+        )
+    if paid and not any(one.problem for one in paid):  # Otherwise its own key may be the one that is wrong.
+        raise FlashError(
+            f"the control plane is renting machines (see `flash usage`), and this shell has another "
+            f"{', '.join(changed)} than it was started with. Set the same here, or run `flash server stop` to change it"
         )
 
 

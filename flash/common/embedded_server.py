@@ -29,9 +29,10 @@ _INHERITED = (
     "FLASH_DOCKER",
     *("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
 )
+_CLOUD_KEYS = tuple(f"{cloud.upper()}_API_KEY" for cloud in CLOUDS)
 # Without these, a server loses sight of the machines that it has rented, or their workers lose sight of it.
 _RENTING = (
-    *(f"{cloud.upper()}_API_KEY" for cloud in CLOUDS),
+    *_CLOUD_KEYS,
     *(f"FLASH_{cloud.upper()}" for cloud in CLOUDS),
     *("FLASH_PUBLIC_URL", "FLASH_SSH_CONFIG", "KUBECONFIG", "FLASH_KUBERNETES"),
 )
@@ -46,6 +47,8 @@ class Address(BaseModel):
     fingerprint: str
     renting: list[str] = []
     """The names of the variables for renting that it was started with."""
+    key_digests: dict[str, str] = {}
+    """Of the clouds' keys among them, by name."""
     version: str = "0.1.0"
     """Of its Flash. That release wrote none."""
 
@@ -76,6 +79,12 @@ class ServerFiles:
 def renting_variables() -> list[str]:
     """The names of those that are set here."""
     return sorted(name for name, value in os.environ.items() if value and name.startswith(_RENTING))
+
+
+def key_digests() -> dict[str, str]:
+    """Tells whether two shells have the same keys for the clouds, and keeps none."""
+    keys = {name: os.environ.get(name, "").strip() for name in _CLOUD_KEYS}
+    return {name: hashlib.sha256(os.fsencode(key)).hexdigest() for name, key in keys.items() if key}
 
 
 def fingerprint() -> str:

@@ -222,6 +222,8 @@ class Run(BaseModel):
     recovery: Recovery | None = None
     waiting: str | None = None
     """Why a queued run has no machine yet."""
+    machine_problem: str | None = None
+    """Why the server cannot see or end its machine, which may still be billed."""
     project: str | None = None
     model: str
     algorithm: str

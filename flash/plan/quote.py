@@ -294,6 +294,8 @@ def about_machine(work: Work, offer: Offer) -> Iterator[str]:
         yield f"a ceiling of {gpu.count} GPUs is rounded down to {wanted_counts(work.spec)[-1]}"
     if gpu.nodes > 1 and not PROVIDERS[offer.provider].has_gangs:
         yield f"gpu.nodes has no effect at {offer.provider}, where a run has one machine"
+    elif gpu.nodes > 1 and offer.nodes == 1:
+        yield f"gpu.nodes is a ceiling, and of the machines on offer a single one is best by {gpu.prefer} (gpu.prefer)"
     if offer.gpu not in GPUS:
         yield f"the speed of {'a CPU' if offer.gpu == CPU else offer.gpu} is not modelled"
     elif GPUS[offer.gpu] is not MEASURED:

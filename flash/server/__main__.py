@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from flash import __version__
 from flash.common.caches import share_rows
-from flash.common.embedded_server import Address, ServerFiles, fingerprint, renting_variables
+from flash.common.embedded_server import Address, ServerFiles, fingerprint, key_digests, renting_variables
 from flash.common.settings import Settings
 from flash.server.http_server import HttpServer, run_plane
 from flash.server.startup.open_plane import open_plane
@@ -30,6 +30,7 @@ def _run(settings: Settings, files: ServerFiles) -> None:
         pid=os.getpid(),
         fingerprint=fingerprint(),
         renting=renting_variables(),
+        key_digests=key_digests(),
         version=__version__,
     )
     plane = open_plane(settings, address.url, address.api_key, shared=False)

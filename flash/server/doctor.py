@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+from sqlalchemy import func, select
+
 from flash.common.addresses import reach_of
 from flash.core.accounts import OPERATORS
 from flash.core.checkup import Check, Checkup, Examination
@@ -12,15 +14,16 @@ from flash.core.machines import COUNTS, CPU, PROVIDERS
 from flash.core.wording import counted
 from flash.plan.gpus import GPUS
 from flash.plan.placement import rank
-from flash.providers.base import BillingApi, DeclinedError, OfferQuery, ProviderError
+from flash.providers.base import BillingApi, DeclinedError, OfferQuery, Provider, ProviderError
 from flash.providers.cloud_api import CloudApi
 from flash.providers.registry import provider_class
 from flash.server.control_plane import ControlPlane
+from flash.server.db.tables.runs import OPEN, MachineRow
 from flash.server.placement.offers import known_offers
 from flash.server.placement.readiness import Models, model_obstacles, obstacles
 from flash.server.pool.members import all_members, view_member
 from flash.server.runs.views import view_lineage
-from flash.spec.schema import RunSpec
+from flash.spec.schema import GpuSpec, RunSpec
 from flash.spec.validation import parse_spec
 
 
@@ -31,6 +34,8 @@ def examine(plane: ControlPlane, org: str, asked: Examination) -> Checkup:
     if org == OPERATORS:
         with ThreadPoolExecutor(len(PROVIDERS)) as threads:
             checks = list(threads.map(lambda name: _check_provider(plane, name, needed, spec), PROVIDERS))
+        if spec and "ssh" in needed and "ssh" in plane.providers:
+            checks += _check_hosts(plane.providers["ssh"], spec.gpu)
         if asked.billing:
             checks += [_check_billing(plane, name) for name in needed if name in plane.providers]
     else:  # Others learn nothing of the operator's machines, and cannot use up a cloud's rate limit.
@@ -59,8 +64,12 @@ def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], spec:
     provider = plane.providers.get(name)
     if provider is None:
         cause = plane.unconfigured.get(name, "it is not set up")
-        untouched = name not in needed and "is not set" in cause
+        with plane.reads.begin() as session:
+            stranded = session.scalar(select(func.count()).where(OPEN, MachineRow.provider == name))
+        untouched = name not in needed and "is not set" in cause and not stranded
         advice = "set it where the server starts" if "is not set" in cause else "mend that where the server starts"
+        if stranded:
+            cause += f", so {counted(stranded, 'open machine')} there cannot be watched or ended"
         return Check(subject=name, status="off" if untouched else "failed", detail=cause, advice=advice)
     hosts = tuple(spec.gpu.hosts or ()) if spec else ()
     if provider_class(name).capabilities.is_dialled and not hosts:
@@ -69,8 +78,10 @@ def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], spec:
         machines = provider.machines()
         offers = provider.offers(OfferQuery(COUNTS, hosts=hosts))
     except Exception as error:  # One provider's fault must not hide the others' lines.
-        declined = isinstance(error, DeclinedError)
-        advice = "check its key and account" if declined else "check that it is up, and that the server can reach it"
+        advice = "check that it is up, and that the server can reach it"
+        if isinstance(error, DeclinedError):
+            is_explained = not isinstance(provider, CloudApi) or "_API_KEY" in str(error)
+            advice = "" if is_explained else "check its key and account"
         return Check(subject=name, status="failed", detail=first_line(error), advice=advice)
     capabilities = provider_class(name).capabilities
     prefix = "" if capabilities.runs_processes else plane.machine_prefix
@@ -87,6 +98,29 @@ def _check_provider(plane: ControlPlane, name: str, needed: Sequence[str], spec:
         detail += f"; `flash gpus` has no class {' or '.join(sorted(unknown))}"
         return Check(subject=name, status="warning", detail=detail, advice="runs there get no estimated time or price")
     return Check(subject=name, status="ok", detail=detail)
+
+
+def _check_hosts(provider: Provider, gpu: GpuSpec) -> list[Check]:
+    """A run goes on without the hosts that fail, so nothing else names them."""
+    hosts = tuple(gpu.hosts or ())
+
+    def fault_of(host: str) -> str | None:
+        try:
+            provider.offers(OfferQuery(COUNTS, hosts=(host,)))
+        except ProviderError as error:
+            return first_line(error)
+        return None
+
+    with ThreadPoolExecutor() as threads:
+        faults = dict(zip(hosts, threads.map(fault_of, hosts), strict=True))
+    working = tuple(host for host in hosts if not faults[host])
+    if not working:  # The provider's own line says why.
+        return []
+    checks = [Check(subject="host", status="warning", detail=fault) for fault in faults.values() if fault]
+    if gpu.nodes > 1 and all(one.nodes == 1 for one in provider.offers(OfferQuery(COUNTS, nodes=2, hosts=working))):
+        advice = "a gang needs alike hosts, each logged in to at a private address or with one in FLASH_GANG_ADDRESS"
+        checks.append(Check(subject="host", status="warning", detail="no two can form a gang", advice=advice))
+    return checks
 
 
 def _check_billing(plane: ControlPlane, name: str) -> Check:

@@ -258,7 +258,8 @@ class GpuSpec(Table):
     providers: Annotated[list[ProviderName], Field(min_length=1)] | None = None
     """In place of `provider`; the best offer of any is taken."""
     hosts: Annotated[list[HostName], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
-    """For [`ssh`](../operations/own-machines.md#ssh): machines of your own, by their names in OpenSSH's config."""
+    """For [`ssh`](../operations/own-machines.md#ssh): machines of your own, by their names in OpenSSH's config.
+    With no provider named, they select it."""
     type: Annotated[list[Name], Field(min_length=1, max_length=100), BeforeValidator(_listed)] | None = None
     """GPU classes from `flash gpus`. Unset, any."""
     count: int = Field(default=1, ge=1, le=8)
@@ -281,7 +282,8 @@ class GpuSpec(Table):
     @property
     def named_providers(self) -> list[ProviderName]:
         """Empty where the choice is left to the server."""
-        return [self.provider] if self.provider else list(dict.fromkeys(self.providers or []))
+        implied: list[ProviderName] = ["ssh"] if self.hosts else []
+        return [self.provider] if self.provider else list(dict.fromkeys(self.providers or implied))
 
     @property
     def types(self) -> list[str]:

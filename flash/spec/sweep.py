@@ -114,7 +114,7 @@ def _grid_problems(over: Any) -> Iterator[str]:
     if trials > MOST_TRIALS:
         yield f"--over: the grid has {trials:,} trials, and a sweep takes at most {MOST_TRIALS}"
     if trials == 1:
-        yield "--over: one trial leaves nothing to choose; give more values, or use `flash train --set`"
+        yield "--over: one trial leaves nothing to choose; give values as A,B, or use `flash train --set`"
 
 
 def _key_fault(key: str) -> str | None:
@@ -124,7 +124,7 @@ def _key_fault(key: str) -> str | None:
     choices = f"The keys that can be swept are under train: {', '.join(SWEPT_KEYS)}"
     table, _, name = key.partition(".")
     is_known = name in TrainSpec.model_fields if table == "train" else table in RunSpec.model_fields
-    if is_known:
+    if is_known or name == "seed":
         return f"cannot be swept, since all trials share one machine, base, sampler, set of rows and seed. {choices}"
     return "unknown key" + (did_you_mean(f"train.{name or key}", swept) or f". {choices}")
 

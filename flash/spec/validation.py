@@ -159,6 +159,8 @@ def _explain(details: ErrorDetails) -> Problem:
         return key, str(details.get("ctx", {})["error"])
     if key == "wandb.project" and details["type"] == "string_pattern_mismatch":
         return key, "should have 1 to 128 characters, and none of / \\ # ? % :"
+    if key == "gpu.hosts" and details["type"] == "string_pattern_mismatch":
+        return key, 'should list plain names, as ["lab-1", "lab-2"]; a user or a port goes in ~/.ssh/config'
     if key == "train.lora_targets" and details["input"] in ("all-linear", []):
         return key, "leave it unset for all linear layers"
     if details["type"] == "missing":

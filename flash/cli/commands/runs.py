@@ -11,7 +11,7 @@ import typer
 from flash.cli.connection import connect
 from flash.cli.options import Background, Json, RequireGain, TrustRemoteCode, Yes, confirm_deleting, group
 from flash.cli.output import console
-from flash.core.errors import ConflictError, InputError, NotFoundError
+from flash.core.errors import ConflictError, FlashError, InputError, NotFoundError
 from flash.core.states import RunState
 from flash.spec.algorithms import objective_of
 
@@ -19,6 +19,8 @@ app = group("List, watch, compare, cancel, resume and delete runs.")
 
 TABLE_ROWS = 50
 CHART_POINTS = 256
+# A cloud's API may fail for a moment, so a cancel waits out that many.
+MOST_TROUBLED_POLLS = 30
 
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep watching until the run ends.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `flash runs list` shows it.")]
@@ -100,8 +102,15 @@ def cancel(run: RunId, json: Json = False) -> None:
 
     client = connect()
     current = client.cancel(run)
+    troubled_polls = 0
     with console.status("waiting for the worker to save and stop"):
         while current.state.ended and not current.is_settled:
+            troubled_polls = troubled_polls + 1 if current.machine_problem else 0
+            if troubled_polls > MOST_TROUBLED_POLLS:
+                raise FlashError(
+                    f"{run} is cancelled, but its machine is not stopped yet: {current.machine_problem}. "
+                    "The server ends it as soon as it can"
+                )
             pause(client)
             current = client.run(run)
     watch(client, current, json, follow=False)

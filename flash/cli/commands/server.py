@@ -20,15 +20,18 @@ def start(json: Json = False) -> None:
 def stop(json: Json = False) -> None:
     """Stop it. Unfinished runs go on when it next starts."""
     from flash.client.embedded_server import EmbeddedServer, paid_machines
+    from flash.core.machines import PROVIDERS
 
     server = EmbeddedServer()
     address = server.address()
     paid = paid_machines(address) if address else []
     stopped = server.stop()
     for one in paid:
+        ends_itself = PROVIDERS[one.provider].ends_itself
+        meanwhile = "it stops itself when it is done or at its cap" if ends_itself else "it bills on past any cap"
         console.warn(
             f"{one.name} is still rented at {one.provider}, for {dollars(one.hourly_usd)} an hour. Until the server is "
-            f"back, no cost or time cap is enforced. To end it: flash runs cancel {one.run}"
+            f"back, {meanwhile}. To end it: flash runs cancel {one.run}"
         )
     sentence = "Stopped the control plane. That cancels no run: use `flash runs cancel` for those."
     console.result({"stopped": stopped}, json, sentence if stopped else "The control plane was not running.")

@@ -59,6 +59,7 @@ def show_run(run: Run) -> None:
     console.labelled(f"{run.id} {run.state}{phase}: ", "bold", ", ".join(facts))
     if run.waiting:
         console.say(f"Waiting for a machine: {run.waiting}", "yellow")
+    _warn_of_machine(run)
     for attempt in run.attempts:
         if attempt.provider not in LOCAL_PROVIDERS:
             console.say(f"  attempt {attempt.number}: {_machine_of(attempt)}", "dim")
@@ -110,6 +111,13 @@ def show_runs(runs: list[Run], is_filtered: bool, has_more: bool) -> None:
     console.print_table(["run", "state", "algo", "model", "step", "verdict", "submitted"], rows, if_empty=advice)
     if has_more:
         console.note(f"Only the newest {len(runs):,} shown; --limit 0 shows all.", "dim")
+    for run in runs:
+        _warn_of_machine(run)
+
+
+def _warn_of_machine(run: Run) -> None:
+    if run.machine_problem:
+        console.warn(f"the machine of {run.id} is out of the server's hands, and may go on: {run.machine_problem}")
 
 
 def show_metrics(run: Run, steps: list[Metrics]) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import httpx
 from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
 
 from flash import __version__
 from flash.chat.model_source import ModelSource
@@ -54,6 +55,7 @@ def check_models(spec: RunSpec, teacher: ModelSource | None) -> Shapes:
 
 def _checked_shape(source: ModelSource, train: TrainSpec | None) -> ModelShape:
     """`train` is that of a new adapter on it, if it gets one."""
+    _require_whole_weights(source)
     targets = train.lora_targets if train else None
     shape = catalog_shape(source.name) or _shape_of_config(source)
     require_targets(targets, shape)
@@ -68,6 +70,16 @@ def _checked_shape(source: ModelSource, train: TrainSpec | None) -> ModelShape:
         console.warn("train.lora_targets is checked in full only with the model's files and the `train` extra")
         return shape
     return _with_stored_size(source, shape) if shape.quantization == "none" else shape  # Packed weights count less.
+
+
+def _require_whole_weights(source: ModelSource) -> None:
+    """A folder's copy may have been cut short, or hold Git LFS's pointers. Only the files' headers are read."""
+    folder = Path(source.name)
+    for file in folder.glob("model*.safetensors") if folder.is_absolute() else ():
+        try:
+            safe_open(file, "numpy")
+        except SafetensorError as error:
+            raise InputError(f"{file} is damaged or incomplete ({error}); copy or download it again") from None
 
 
 def _shape_of_config(source: ModelSource) -> ModelShape:

@@ -1,4 +1,4 @@
-"""What `--dry-run` adds for a run that would rent: all that `flash doctor` finds in its way."""
+"""What `--dry-run` adds for a run that would rent, or log in to a host: all that `flash doctor` finds in its way."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ def missing_for_renting(spec: RunSpec, spec_folder: Path) -> list[Check]:
     """The checks that fail. A run that is not known to rent starts no server for this."""
     url = shared_url()
     providers = spec.gpu.named_providers or ([] if url else load_settings().default_providers)
-    if set(CLOUDS).isdisjoint(providers):
+    if {*CLOUDS, "ssh"}.isdisjoint(providers):
         return []
     checks = [*check_secrets(spec, spec_folder), *check_server(url, spec).needed_checks]
     return [check for check in checks if check.status == "failed"]
@@ -27,4 +27,4 @@ def refuse(missing: list[Check], beside: InputError | None = None) -> None:
     if missing:
         lines = [f"  {label_of(check)}: {words_of(check)}" for check in missing]
         other = [str(beside)] if beside and not any(str(beside) in check.detail for check in missing) else []
-        raise InputError("\n".join([*other, "this run could not rent a machine yet:", *lines])) from beside
+        raise InputError("\n".join([*other, "this run could not get a machine yet:", *lines])) from beside

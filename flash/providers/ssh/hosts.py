@@ -1,6 +1,7 @@
 """A host that the user can log in to, by its name in OpenSSH's config: calls to the agent there, and the forward."""
 
 import json
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -44,6 +45,10 @@ class SshHost:
             raise DeclinedError(f"{self.name}: the login was refused; {advice}") from None
         except (ValueError, FileNotFoundError) as error:
             raise DeclinedError(f"{self.name}: its SSH config cannot be used: {fault_of(error)}") from None
+        except socket.gaierror as error:
+            raise HostUnreachableError(
+                f"{self.name} has no address ({error.strerror}); check its name with {by_hand}"
+            ) from None
         except (OSError, asyncssh.Error) as error:
             raise HostUnreachableError(f"{self.name} cannot be reached: {fault_of(error)}") from None
 

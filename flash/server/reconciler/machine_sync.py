@@ -157,6 +157,7 @@ def note_stranded(plane: ControlPlane) -> None:
     with plane.reads.begin() as session:
         machines = session.execute(unseen.where(OPEN, MachineRow.provider.not_in(plane.providers))).all()
     for name, provider, known in machines:
+        plane.forwards.offline_at[provider] = plane.clock()  # Its worker is not lost for being unheard meanwhile.
         problem = f"it cannot be watched or ended, since {plane.why_unconfigured(provider)}"
         if problem != known:
             with plane.sessions.begin() as session:

@@ -129,6 +129,7 @@ def _view_run(run: RunRow, recovery: Recovery | None, now: datetime) -> Run:
         "caps": caps_of(run, now),
         "attempts": attempts,
         "waiting": _waiting(run),
+        "machine_problem": _machine_problem(run),
         "recovery": recovery,
     }
     return Run(**{name: getattr(run, name) for name in _RUN_FIELDS if name not in derived}, **derived)
@@ -227,6 +228,11 @@ def _waiting(run: RunRow) -> str | None:
     if machine and machine.state is not MachineState.GONE:
         return "its last machine is not yet confirmed gone" + (f" ({machine.problem})" if machine.problem else "")
     return run.waiting
+
+
+def _machine_problem(run: RunRow) -> str | None:
+    machine = run.attempts[-1].machine if run.attempts and run.state is not RunState.QUEUED else None
+    return machine.problem if machine and machine.state is not MachineState.GONE else None
 
 
 def _view_attempt(attempt: AttemptRow, now: datetime) -> Attempt:

@@ -19,6 +19,7 @@ const WARNINGS = new Map([
 export function notices(run, tab, resumeButton) {
   return [
     run.waiting && notice("warn", "Waiting for a machine", h("p", prose(run.waiting))),
+    run.machine_problem && notice("warn", "The server cannot reach its machine", h("p", prose(run.machine_problem))),
     run.state === "failed" && failed(run, tab, resumeButton),
     run.state === "cancelled" && run.recovery && notice("", "Cancelled", nextStep(run, resumeButton)),
     run.reason === "stopped_early" && notice("", "Stopped early", h("p", prose(run.message))),
