@@ -20,6 +20,7 @@ from flash.common.workspace import Workspace
 from flash.core.deployments import DRAIN_SECONDS
 from flash.core.errors import DamagedError, NotFoundError
 from flash.core.events import (
+    PATIENCE_SECONDS,
     Ended,
     Event,
     Judged,
@@ -129,9 +130,7 @@ class AttemptRunner:
         self._cache = CompileCache(client, workspace.cache, lambda text: self._emit(Log(level="detail", text=text)))
         self._uploads = Uploads(client, workspace, self._outbox, self._on_stored)
         self._parked_work = parked_work
-        self._is_parking = False
-        self._unreported: list[Event] = []
-        """The events whose files are parked with the machine."""
+        self._parking_began_at: float | None = None
         self._user_paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._wandb: WandbLogger | None = None
@@ -151,27 +150,37 @@ class AttemptRunner:
         self._delivering = _in_thread(self._outbox.deliver)
         try:
             ending = self._work()
-            self._finish_wandb(ending.reason)
+            if self._parking_began_at is None:
+                self._finish_wandb(ending.reason)
+                self._emit(ending.model_copy(update={"next_token_hash": next_token_hash}))
+                self._wait_or_park(self._delivering)
+            if self._parking_began_at is None:
+                return ending.reason
+            self._park(ending, self._parking_began_at)
+            return Reason.INTERRUPTED
         finally:
             if self._wandb:
                 self._wandb.drop()
-        if not self._is_parking:
-            self._emit(ending.model_copy(update={"next_token_hash": next_token_hash}))
-            self._wait_or_park(self._delivering)
-        if self._is_parking and self._parked_work and self._offline:
-            backlog = self._outbox.take_back()
-            for event in (*self._parked_work.keep_files(self._workspace, self._unreported), ending):
-                self._emit(event)
-            self._parked_work.seal(self._client.key, backlog, self._outbox.take_back(), self._offline.unheard_seconds())
-            return Reason.INTERRUPTED
-        return ending.reason
+
+    def _park(self, ending: Ended, began_at: float) -> None:
+        assert self._parked_work and self._offline
+        unreported = self._uploads.take_back()  # First, or one might enter the outbox after the backlog has left it.
+        backlog = self._outbox.take_back()
+        for event in (*self._parked_work.keep_files(self._workspace, unreported), ending):
+            self._emit(event)
+        unheard_seconds = self._offline.unheard_seconds()
+        self._parked_work.seal(self._client.key, backlog, self._outbox.take_back(), unheard_seconds)
+        if self._offline.unheard_seconds() < time.monotonic() - began_at:  # The control plane has just come back.
+            self._client.patience = PATIENCE_SECONDS
+            self._parked_work.hand_over(self._client)
+        else:
+            self._finish_wandb(ending.reason)
 
     def _wait_or_park(self, job: Future[T]) -> T | None:
         """A machine that only waits for the control plane does so stopped, if that takes long."""
         while not self._has_finished(job):
             if self._parked_work and self._offline and self._offline.should_park():
-                self._is_parking = True
-                self._unreported = self._uploads.take_back()
+                self._parking_began_at = time.monotonic()
                 return None
         return job.result()
 
@@ -228,7 +237,7 @@ class AttemptRunner:
             self._logging_to_wandb = _in_thread(self._wandb.run)
 
     def _finish_wandb(self, reason: Reason) -> None:
-        if self._wandb:
+        if self._wandb and not self._logging_to_wandb.done():
             self._wandb.finish(reason)
             began = time.monotonic()
             while not self._has_finished(self._logging_to_wandb):

@@ -4,12 +4,14 @@ What the control plane lacks is kept in a folder that outlasts the stop: whole r
 """
 
 import shutil
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from flash.client.worker import WorkerClient, report_body
 from flash.common.workspace import Workspace
-from flash.core.events import Ended, Event, Log, OfTrial, Saved, unwrapped
+from flash.core.events import PARKING_SECONDS, Ended, Event, Log, OfTrial, Saved, unwrapped
 from flash.core.states import Reason
 from flash.core.wire import OPTIMIZER_FILE
 from flash.worker.outbox import Batch
@@ -18,9 +20,19 @@ from flash.worker.uploads import WithFiles, folder_of
 # Left free for the reports, which are written after the files.
 SPARE_BYTES = 64 * 2**20
 _TOKEN = "token"
+_MOVING = "moving"
 _FILES = "files"
 _BEFORE_FILES = "reports"
 _AFTER_FILES = "last-reports"
+
+
+@dataclass
+class _Part:
+    event: WithFiles
+    folder: Path
+    is_superseded: bool = False
+    is_dispensable: bool = False
+    """The run can be done without it: it is neither the latest checkpoint nor the best."""
 
 
 class ParkedWork:
@@ -38,23 +50,22 @@ class ParkedWork:
         return (self._folder / _TOKEN).read_text()
 
     def keep_files(self, workspace: Workspace, events: Sequence[Event]) -> list[Event]:
-        """Returns the events to report for them. The latest go first, so a small disk costs only early checkpoints."""
+        """Returns the events to report for them. What matters most goes first, as room and time may run out."""
         (self._draft / _FILES).mkdir(parents=True)
-        kept: list[Event] = []
-        has_later_checkpoint: set[str | None] = set()
-        for told in reversed(events):
-            trial, event = unwrapped(told)
-            is_superseded = isinstance(event, Saved) and trial in has_later_checkpoint
-            if isinstance(event, Saved):
-                has_later_checkpoint.add(trial)
-                event = _without_optimizer_state(event) if is_superseded else event
-            if isinstance(event, WithFiles) and not self._move(folder := folder_of(workspace, trial, event), event):
-                text = f"{folder.name} did not fit on the disk that a stopped machine keeps"
-                event = Log(level="warning", text=text)
-                if not is_superseded:
-                    kept.append(Ended(reason=Reason.UPLOAD_FAILED, message=text))
-            kept.append(told.model_copy(update={"event": event}) if isinstance(told, OfTrial) else event)
-        return kept[::-1]
+        parts = _parts_of(workspace, events)
+        for part in parts.values():
+            if part.is_superseded:
+                (part.folder / OPTIMIZER_FILE).unlink(missing_ok=True)
+        deadline = time.monotonic() + PARKING_SECONDS / 2
+        replaced: dict[int, list[Event]] = {}
+        for index, part in sorted(parts.items(), key=lambda item: (item[1].is_dispensable, -item[0])):
+            has_time = not part.is_dispensable or time.monotonic() < deadline
+            replaced[index] = [_like(events[index], part.event)]
+            if not (has_time and self._move(part)):
+                text = f"{part.folder.name} could not be put on the disk that a stopped machine keeps"
+                replaced[index] = [_like(events[index], Log(level="warning", text=text))]
+                replaced[index] += [] if part.is_dispensable else [Ended(reason=Reason.UPLOAD_FAILED, message=text)]
+        return [one for index, event in enumerate(events) for one in replaced.get(index, [event])]
 
     def seal(
         self, token: str, before_files: Sequence[Batch], after_files: Sequence[Batch], unheard_seconds: float
@@ -82,18 +93,44 @@ class ParkedWork:
     def discard(self) -> None:
         shutil.rmtree(self._folder)
 
-    def _move(self, folder: Path, event: WithFiles) -> bool:
+    def _move(self, part: _Part) -> bool:
         """Whether there was room."""
-        size = sum((folder / name).stat().st_size for name in event.files)
-        if size + SPARE_BYTES > shutil.disk_usage(self._draft).free:
+        try:
+            size = sum((part.folder / name).stat().st_size for name in part.event.files)
+            is_copied = part.folder.stat().st_dev != self._draft.stat().st_dev
+            if is_copied and size + SPARE_BYTES > shutil.disk_usage(self._draft).free:
+                return False
+            for name, digest in part.event.files.items():
+                shutil.move(part.folder / name, self._draft / _MOVING)
+                (self._draft / _MOVING).replace(self._draft / _FILES / digest)
+        except OSError:
             return False
-        for name, digest in event.files.items():
-            shutil.move(folder / name, self._draft / _FILES / digest)
         return True
 
 
-def _without_optimizer_state(saved: Saved) -> Saved:
-    """The control plane keeps only that of a run's latest checkpoint."""
-    return saved.model_copy(
-        update={"files": {name: one for name, one in saved.files.items() if name != OPTIMIZER_FILE}}
-    )
+def _parts_of(workspace: Workspace, events: Sequence[Event]) -> dict[int, _Part]:
+    """By their places among the events."""
+    parts = {}
+    has_later: set[str | None] = set()
+    has_later_best: set[str | None] = set()
+    for index in reversed(range(len(events))):
+        trial, event = unwrapped(events[index])
+        if not isinstance(event, WithFiles):
+            continue
+        part = parts[index] = _Part(event, folder_of(workspace, trial, event))
+        if isinstance(event, Saved):
+            if trial in has_later:
+                # The control plane keeps only the optimizer state of a run's latest checkpoint.
+                files = {name: digest for name, digest in event.files.items() if name != OPTIMIZER_FILE}
+                part.event = event.model_copy(update={"files": files})
+                part.is_superseded = True
+                part.is_dispensable = not event.best or trial in has_later_best
+            has_later.add(trial)
+            if event.best:
+                has_later_best.add(trial)
+    return parts
+
+
+def _like(told: Event, event: Event) -> Event:
+    """The event, for the same trial as `told`."""
+    return told.model_copy(update={"event": event}) if isinstance(told, OfTrial) else event

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -52,6 +53,14 @@ def test_a_template_that_fails_a_round_trip_is_refused_only_for_rows_that_need_i
     write_rows(tmp_path / "rows.jsonl", [row | {"tools": [TOOL]} for row in rows])
     with pytest.raises(InputError, match=r"line 1: the chat template of `.*muse` fails a round trip of tool calls"):
         dry_run(flash, spec)
+
+
+def test_weights_that_were_cut_short_are_refused(flash, tiny_model, tmp_path):
+    weights = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    write_rows(tmp_path / "rows.jsonl", [{"input": "a", "output": "b"}])
+    with pytest.raises(InputError, match=r"model\.safetensors is damaged or incomplete"):
+        dry_run(flash, write_spec(tmp_path, weights.parent, "sft", {"dataset": "rows.jsonl"}))
 
 
 def test_an_environments_tools_do_not_go_with_a_form_either(flash, tiny_model, tmp_path):

@@ -114,6 +114,17 @@ def test_another_key_is_refused_with_its_cause(lab, tmp_path, file, cause):
         provider_in(tmp_path).offers(LAB)
 
 
+def test_doctor_and_a_dry_run_name_the_hosts_that_cannot_work(lab, log_in, tiny_model, tmp_path):
+    (log_in("other", tmp_path / "bin").folder / "known_hosts").write_text("")
+    write_rows(tmp_path / "rows.jsonl", [{"input": "a", "output": "b"}])
+    spec = write_spec(tmp_path, tiny_model)
+    spec.write_text(spec.read_text() + '[gpu]\nhosts = ["lab", "other"]\nnodes = 2\n')
+    with Flash(tmp_path / "data", FLASH_SSH_CONFIG=str(tmp_path / "config")) as flash:
+        told = [one["detail"] for one in flash.json("doctor", spec)["checks"] if one["subject"] == "host"]
+        assert "other: its host key is unknown" in told[0] and told[1:] == ["no two can form a gang"]
+        assert "its host key is unknown" in flash("train", spec, "--dry-run", "--set=gpu.hosts=other", code=1).stderr
+
+
 def test_a_rented_machines_key_opens_its_forward_and_nothing_else(tmp_path):
     require_root()
     offer = Offer(provider="runpod", gpu=CPU, count=1, memory_gib=1)

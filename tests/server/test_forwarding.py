@@ -85,6 +85,13 @@ def test_a_leased_runs_machine_may_take_as_long_to_boot_as_any(tmp_path):
     assert int(rented.machine.variables[END_BY_VARIABLE]) - rented.clock.time() > 3600
 
 
+def test_a_server_without_the_clouds_key_says_so_and_gives_no_machine_up(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod)
+    rented.world.restart(providers={}, forwards=FakeForwards(rented.world.plane.clock))
+    rented.wait(2400)
+    assert rented.status["state"] == "running" and "cannot be watched or ended" in rented.status["machine_problem"]
+
+
 def test_a_server_without_a_network_gives_no_machine_up(tmp_path):
     rented = Rented(tmp_path, FakeRunPod)
     rented.forwards.dial(rented.machine, is_cut=True)
@@ -132,6 +139,7 @@ def test_a_shared_server_logs_in_only_where_its_operator_says(tmp_path):
     [
         ({}, "is needed for the provider `ssh`"),
         ({"hosts": ["-oProxyCommand=x"]}, "gpu.hosts"),
+        ({"hosts": ["root@lab"]}, "a user or a port goes in"),
         ({"hosts": "../a"}, "gpu"),
     ],
 )

@@ -24,7 +24,7 @@ def test_a_run_that_finished_overnight_is_done_and_charged_what_the_cloud_bills(
     rented = Rented(tmp_path, fake, max_cost_usd=2)
     rented.park_after(900)
     rented.sleep(9 * HOUR)
-    rented.wait(80)
+    rented.wait(160)
     hand_over(rented, 900, stepped(1), ended("completed") | {"next_token_hash": "0" * 64})
     assert (rented.status["state"], len(rented.status["attempts"]), rented.cloud.alive()) == ("done", 1, [])
     assert rented.cloud.bill() <= rented.status["cost_usd"] < rented.cloud.bill() + 0.02 < 0.4
@@ -36,7 +36,7 @@ def test_a_cap_leaves_room_for_a_day_of_the_disk_and_the_hand_over(tmp_path, fak
     rented = Rented(tmp_path, fake, max_cost_usd=2)
     rented.park_after(rented.limits["seconds"])
     rented.sleep(24 * HOUR)
-    rented.wait(280)
+    rented.wait(340)
     hand_over(rented, rented.limits["seconds"], ended("cost_cap"))
     assert rented.status["reason"] == "cost_cap" and 1.5 < rented.cloud.bill() <= rented.status["cost_usd"] <= 2
 
@@ -69,8 +69,8 @@ def test_a_machine_whose_gpu_is_taken_is_waited_for_until_the_user_gives_it_up(t
 def test_a_machine_that_starts_and_never_reports_is_given_up(tmp_path):
     rented = Rented(tmp_path, FakeRunPod, max_cost_usd=2)
     rented.park_after(900)
-    rented.wait(1040)
-    assert "did not hand over within 15 min" in rented.status["attempts"][0]["message"] and rented.machine.gone_at
+    rented.wait(3800)
+    assert "did not hand over in" in rented.status["attempts"][0]["message"] and rented.machine.gone_at
 
 
 def test_a_pod_that_stops_while_its_worker_is_heard_is_replaced_at_once(tmp_path):
@@ -84,5 +84,47 @@ def test_a_spot_machine_that_was_outbid_meanwhile_holds_its_run_up_for_half_an_h
     rented = Rented(tmp_path, FakeVast, spot=True, max_cost_usd=2)
     rented.cloud.interrupt(rented.machine)
     rented.sleep(PATIENCE_SECONDS)
-    rented.wait(1900)
+    rented.wait(1960)
     assert "did not start within 30 min" in rented.status["attempts"][0]["message"] and rented.machine.gone_at
+
+
+def test_a_report_that_was_on_its_way_all_night_does_not_hide_that_the_machine_has_parked(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod, max_cost_usd=5)
+    rented.park_after(900)
+    rented.sleep(2 * HOUR)
+    rented.worker.post("/worker/reports", json={"first": 0, "events": []}).raise_for_status()
+    rented.wait(160)
+    hand_over(rented, 900, ended("completed"))
+    assert rented.status["state"] == "done" and rented.status["cost_usd"] == pytest.approx(
+        rented.cloud.bill(), abs=0.02
+    )
+
+
+@each_cloud
+def test_a_second_sleep_in_the_hand_over_is_charged_as_a_stop(tmp_path, fake):
+    rented = Rented(tmp_path, fake, max_cost_usd=2)
+    for _ in range(2):
+        rented.park_after(PATIENCE_SECONDS + 60)
+        rented.sleep(9 * HOUR)
+        rented.wait(160)
+    hand_over(rented, PATIENCE_SECONDS + 60, ended("completed"))
+    assert rented.status["state"] == "done" and rented.machine.starts == 3
+    assert rented.cloud.bill() <= rented.status["cost_usd"] < rented.cloud.bill() + 0.06
+
+
+def test_a_laptop_that_wakes_for_moments_starts_nothing(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod, max_cost_usd=1)
+    rented.park_after(900)
+    for _ in range(12):
+        rented.sleep(HOUR)
+        rented.wait(40)
+    assert (rented.status["state"], rented.machine.starts, rented.machine.status) == ("running", 1, "EXITED")
+
+
+def test_a_server_that_wakes_just_at_the_cap_waits_for_a_listing(tmp_path):
+    rented = Rented(tmp_path, FakeRunPod, max_wall_seconds=HOUR)
+    rented.park_after(900)
+    rented.sleep(rented.limits["seconds"] - 910)
+    rented.wait(160)
+    hand_over(rented, 900, ended("completed"))
+    assert rented.status["state"] == "done"

@@ -181,7 +181,12 @@ def test_the_embedded_server_takes_its_tunnels_name_and_does_not_forget_paid_mac
         wait_until(lambda: fake.alive() and fake.calls["list"] >= 3)  # Long after it would have been idle.
         key = flash.variables.pop("RUNPOD_API_KEY")
         assert "this shell lacks RUNPOD_API_KEY" in flash("server", "start", code=1).stderr
+        flash.variables["RUNPOD_API_KEY"] = "an-old-key"
+        assert "this shell has another RUNPOD_API_KEY" in flash("server", "start", code=1).stderr
+        del flash.variables["RUNPOD_API_KEY"]
         assert f"flash runs cancel {run}" in flash("server", "stop").stderr
+        wait_until(lambda: "RUNPOD_API_KEY is not set" in flash("runs", "list").stderr)  # As after a reboot.
+        assert "1 open machine there cannot be watched" in " ".join(flash("doctor", code=1).stdout.split())
         flash.variables["RUNPOD_API_KEY"] = key
         flash("runs", "cancel", run)
         wait_until(lambda: not fake.alive())

@@ -1,11 +1,12 @@
 """What a stopped machine keeps, and how it is handed over."""
 
+import errno
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from flash.common.workspace import Workspace
+from flash.core.alerts import Best
 from flash.core.errors import FlashError
 from flash.core.events import Ended, Log, Saved
 from flash.core.states import Reason
@@ -40,14 +41,15 @@ class Plane:
             raise FlashError("the server is away")
 
 
-def parked(folder):
+def parked(folder, steps=2, best=None):
     workspace = Workspace(folder / "attempt")
     saved = []
-    for step in (1, 2):
+    for step in range(1, steps + 1):
         workspace.checkpoint(step).mkdir(parents=True)
         (workspace.checkpoint(step) / "adapter").write_text(f"adapter {step}")
         (workspace.checkpoint(step) / OPTIMIZER_FILE).write_text(f"optimizer {step}")
-        saved.append(Saved(step=step, final=step == 2, files=manifest(workspace.checkpoint(step))))
+        saved.append(Saved(step=step, final=step == steps, files=manifest(workspace.checkpoint(step))))
+        saved[-1].best = Best.model_construct(step=step, name="exact", score=1, cases=9) if step == best else None
     outbox = Outbox(None)
     for number in range(1500):
         outbox.put(Log(text=str(number)))
@@ -72,13 +74,22 @@ def test_a_hand_over_that_is_cut_off_anywhere_goes_on_and_tells_each_thing_once(
     assert sorted(plane.files.values()) == ["adapter 1", "adapter 2", "optimizer 2"]
 
 
-@pytest.mark.parametrize(("fits", "steps", "reason"), [(1, [2], "completed"), (0, [], "upload_failed")])
-def test_a_small_disk_costs_the_earliest_checkpoint_and_no_run_is_done_without_its_last(
+@pytest.mark.parametrize(
+    ("fits", "steps", "reason"), [(3, [1, 3, 4], "completed"), (2, [1, 4], "completed"), (1, [], "upload_failed")]
+)
+def test_a_small_disk_costs_early_checkpoints_and_no_run_is_done_without_its_last_and_best(
     tmp_path, monkeypatch, fits, steps, reason
 ):
-    free = iter([10**9] * fits + [0, 0])
-    monkeypatch.setattr(parking.shutil, "disk_usage", lambda _: SimpleNamespace(free=next(free)))
+    def move(file, to):
+        folders.add(file.parent)
+        if len(folders) > fits:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        file.rename(to)
+
+    folders = set()
+    monkeypatch.setattr(parking.shutil, "move", move)
     plane = Plane()
-    parked(tmp_path).hand_over(plane)
+    parked(tmp_path, steps=4, best=1).hand_over(plane)
     assert [one["step"] for one in plane.events if one["kind"] == "saved"] == steps
-    assert plane.events[-1]["reason"] == reason and "step-1 did not fit" in plane.events[1500]["text"]
+    assert plane.events[-1]["reason"] == reason
+    assert any("could not be put on the disk" in one.get("text", "") for one in plane.events)

@@ -58,10 +58,12 @@ def record(machine: MachineRow, listed: list[Machine], asked_at: datetime, now: 
         rate = machine.hourly_usd if one.hourly_usd is None else one.hourly_usd
         if one.state == "running" and rate:
             machine.hourly_usd = rate
+        if one.state == "starting" and machine.parked_at:  # It may run at any moment, and the server may sleep again.
+            rate = machine.hourly_usd
         charges = _of(machine, one.id)
         charge = charges[-1] if charges else _first_charge(machine, one, now)
         charge.ended_at = None
-        if one.state == "starting" and rate < machine.hourly_usd and not machine.parked_at:
+        if one.state == "starting" and rate < machine.hourly_usd:
             _discount(machine, one.id, rate, max(asked_at, charge.began_at))
         elif charge.hourly_usd != rate:
             _change_rate(machine, charge, rate, now)
@@ -83,12 +85,19 @@ def stop(machine: MachineRow, instance: str, now: datetime) -> None:
         charge.ended_at = charge.ended_at or now
 
 
-def date_parking(machine: MachineRow, latest: datetime) -> None:
-    """It had stopped itself by then, so the charge for its disk alone begins no later."""
+def date_stop(machine: MachineRow, dated: datetime, latest: datetime) -> datetime:
+    """Moves a change to the rate of its disk alone from `dated` back to `latest`, and returns its date."""
     for earlier, later in pairwise(machine.charges):
-        if later.began_at == machine.parked_at:
-            earlier.ended_at = later.began_at = machine.parked_at = max(earlier.began_at, min(latest, later.began_at))
-            return
+        if later.began_at == dated and later.hourly_usd < earlier.hourly_usd:
+            earlier.ended_at = later.began_at = max(earlier.began_at, min(latest, dated))
+            return later.began_at
+    return dated
+
+
+def restart(machine: MachineRow, now: datetime) -> None:
+    """The provider has agreed to start it again, so it is charged in full until a listing says otherwise."""
+    for charge in running(machine):
+        _change_rate(machine, charge, machine.hourly_usd, now)
 
 
 def running_seconds(machine: MachineRow, since: datetime, now: datetime) -> float:

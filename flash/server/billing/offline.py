@@ -94,6 +94,24 @@ def grant_limits(session: Session, attempt: AttemptRow, now: datetime) -> Offlin
     return limits
 
 
+def note_heard(attempt: AttemptRow, parked_after: float | None, now: datetime) -> None:
+    """Records a report's arrival. The first from a parked machine also says when that stopped."""
+    machine = attempt.machine
+    if parked_after is not None and machine.parked_at:
+        stopped_at = (attempt.silent_since or attempt.heard_at) + timedelta(seconds=parked_after + END_SECONDS)
+        machine.parked_at = ledger.date_stop(machine, machine.parked_at, stopped_at)
+    attempt.silent_since = attempt.heard_at if could_have_parked(attempt, attempt.heard_at, now) else None
+    attempt.heard_at = now
+
+
+def could_have_parked(attempt: AttemptRow, silent_since: datetime, now: datetime) -> bool:
+    """Whether a worker that has been silent for so long has run out of patience or of its cap."""
+    if attempt.offline_until is None:
+        return False
+    has_reached_cap = now + timedelta(seconds=END_SECONDS) >= attempt.offline_until
+    return has_reached_cap or (now - silent_since).total_seconds() >= PATIENCE_SECONDS
+
+
 def date_own_ending(machine: MachineRow, missed_at: datetime) -> None:
     """A machine that was gone when the server came back had ended itself at its cap, if not before."""
     attempt = machine.attempt

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 
 from sqlalchemy import select
 
@@ -15,6 +16,9 @@ from flash.providers.ssh.rented import RentedTarget, SshKeys, with_sshd
 from flash.server.control_plane import ControlPlane
 from flash.server.db.tables.runs import OPEN, AttemptRow, MachineRow
 from flash.server.storage.encryption import SealedError
+
+# A container that has begun to run may need this long to install its sshd.
+SSHD_START = timedelta(minutes=5)
 
 
 def is_on_this_machine(plane: ControlPlane, provider: str) -> bool:
@@ -46,7 +50,7 @@ def why_never_reached(plane: ControlPlane, attempt: AttemptRow) -> str | None:
     """For a rented machine that has been dialled, and has never answered."""
     status = plane.forwards.statuses.get(attempt.machine.name)
     is_starting = attempt.state is AttemptState.STARTING and attempt.machine.ssh_host_key
-    if not is_starting or not status or status.has_been_up:
+    if not is_starting or not status or status.has_been_up or plane.clock() - status.since < SSHD_START:
         return None
     return f"its machine at {attempt.machine.provider} could never be reached by SSH: {status.fault}"
 

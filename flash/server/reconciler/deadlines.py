@@ -108,8 +108,8 @@ class Deadlines:
             return session.execute(select(AttemptRow.run_id, AttemptRow.id).where(LIVE, due)).all()
 
     def _check(self, session: Session, attempt: AttemptRow, now: datetime) -> None:
-        if parked_at := attempt.machine.parked_at:
-            return self._check_parked(session, attempt, parked_at, now)
+        if attempt.machine.parked_at:
+            return self._check_parked(session, attempt, now)
         limits = [*_own_limit(attempt, now)]
         spent_at = self._spent_at.get(attempt.run.org)
         if spent_at and attempt.machine.hourly_usd:
@@ -135,11 +135,9 @@ class Deadlines:
         share = 0.25 + 0.75 * (attempt.id * 0.618 % 1)
         attempt.check_at = now + timedelta(seconds=share * max(0, min(LONGEST_CHECK_SECONDS, *waits)))
 
-    def _check_parked(self, session: Session, attempt: AttemptRow, parked_at: datetime, now: datetime) -> None:
+    def _check_parked(self, session: Session, attempt: AttemptRow, now: datetime) -> None:
         """It trains no more, and ending it for a cap would lose what has been paid for."""
-        offline_at = self._plane.forwards.offline_at.get(attempt.machine.provider, parked_at)
-        since = max(parked_at, self._listening_since, offline_at)
-        if ending := parking.overdue(attempt, since, now) or self._overdue(attempt, now):
+        if ending := parking.overdue(attempt.machine, self._listening_since, now) or self._overdue(attempt, now):
             lifecycle.end_attempt(session, attempt, *ending, now)
         attempt.check_at = now + timedelta(seconds=parking.RESTART_INTERVAL_SECONDS)
 
@@ -173,6 +171,8 @@ class Deadlines:
         is_free = not attempt.machine.hourly_usd
         if not is_audible and (is_free or attempt.machine.problem):  # It costs nothing, or could not be ended anyway.
             return REACH_SECONDS
+        if may_park(attempt) and attempt.heard_at < since and (now - since).total_seconds() < parking.AWAKE_SECONDS:
+            return parking.AWAKE_SECONDS  # A listing is about to tell whether it has parked itself.
         if since < until - timedelta(seconds=SAVE_SECONDS if is_free else 0):  # The cap can still be kept.
             return 0
         paid_allowance = parking.HAND_OVER_SECONDS if attempt.heard_at > since else REACH_SECONDS

@@ -69,7 +69,7 @@ class MachineSync:
                     machine.problem = machine.missing_since = None
                     parked += found
                 elif found:
-                    _found(session, self._plane, machine, found, now)
+                    _found(session, machine, found, now)
                 else:
                     self._missing(session, machine, now)
                 machine.attempt.check_at = None  # Its rate may have changed.
@@ -140,8 +140,9 @@ class MachineSync:
             machine.charges.clear()
         if attempt.state is not AttemptState.ENDED:
             never = f"its machine did not start ({attempt.message or 'the server was stopped'})"
-            lost = _loss(self._plane, attempt, "it is no longer listed")
-            reason, message = lost if existed else (Reason.LAUNCH_FAILED, never)
+            reason, message = _loss(attempt, "it is no longer listed") if existed else (Reason.LAUNCH_FAILED, never)
+            if why := why_never_reached(self._plane, attempt):  # So it has ended itself.
+                reason, message = Reason.UNREACHABLE, why
             lifecycle.end_attempt(session, attempt, reason, message, now)
         warm_pool.evict(session, machine, "it is no longer listed")
         machine.state = MachineState.GONE
@@ -166,7 +167,7 @@ def note_stranded(plane: ControlPlane) -> None:
                 history.log(session, machine.attempt.run, "warning", f"{name}: {problem}")
 
 
-def _found(session: Session, plane: ControlPlane, machine: MachineRow, found: list[Machine], now: datetime) -> None:
+def _found(session: Session, machine: MachineRow, found: list[Machine], now: datetime) -> None:
     attempt = machine.attempt
     alive = [one for one in found if one.state != "ending"]
     # Also one that was closed: it is billed again, and ended again.
@@ -183,13 +184,11 @@ def _found(session: Session, plane: ControlPlane, machine: MachineRow, found: li
         lifecycle.end_attempt(session, attempt, Reason.LAUNCH_FAILED, f"{machine.provider} made its machine twice", now)
     elif found[0].state in ("failed", "ending"):
         gangs.note_failed_node(attempt, found[0].failed_node)
-        reason, message = _loss(plane, attempt, found[0].detail or "it has stopped")
+        reason, message = _loss(attempt, found[0].detail or "it has stopped")
         lifecycle.end_attempt(session, attempt, reason, message, now)
 
 
-def _loss(plane: ControlPlane, attempt: AttemptRow, detail: str) -> tuple[Reason, str]:
-    if why := why_never_reached(plane, attempt):
-        return Reason.UNREACHABLE, why
+def _loss(attempt: AttemptRow, detail: str) -> tuple[Reason, str]:
     provider = attempt.machine.provider
     if PROVIDERS[provider].is_local:
         return Reason.WORKER_LOST, "its worker disappeared (server.log, in the data folder, may say why)"

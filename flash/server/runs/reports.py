@@ -1,7 +1,7 @@
 """Applies a worker's report to its run."""
 
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import or_, select
@@ -36,8 +36,7 @@ from flash.core.prediction import Prediction
 from flash.core.states import AttemptState, RunState
 from flash.core.wording import counted
 from flash.server.artifacts import references
-from flash.server.billing import ledger
-from flash.server.billing.caps import END_SECONDS
+from flash.server.billing.offline import note_heard
 from flash.server.control_plane import ControlPlane
 from flash.server.db.engine import add_at_commit
 from flash.server.db.tables.artifacts import ArtifactReferenceRow
@@ -68,9 +67,7 @@ def receive(session: Session, plane: ControlPlane, attempt: AttemptRow, report: 
     secrets = _secrets(plane, run) if events else []
     drained = max((now - attempt.heard_at).total_seconds(), 0) * LOG_BYTES_PER_SECOND
     attempt.log_bytes = max(attempt.log_bytes - drained, 0)
-    if report.parked_after is not None:
-        ledger.date_parking(attempt.machine, attempt.heard_at + timedelta(seconds=report.parked_after + END_SECONDS))
-    attempt.heard_at = now
+    note_heard(attempt, report.parked_after, now)
     attempt.events_received += len(events)
     if attempt.state is AttemptState.STARTING:
         attempt.state = AttemptState.RUNNING

@@ -9,7 +9,7 @@ from fastapi import Depends, Request, Response
 from flash import __version__
 from flash.common.caches import CACHE_LIMITS
 from flash.core.deployments import SERVED_FILES
-from flash.core.errors import NotFoundError, RefusedError
+from flash.core.errors import DiskFullError, NotFoundError, RefusedError
 from flash.core.events import Report, ReportReply
 from flash.core.gang import CheckIn, GangState
 from flash.core.states import Reason
@@ -23,7 +23,7 @@ from flash.server.api.routers.artifacts import GIVES_BYTES, LARGEST_ARTIFACT, TA
 from flash.server.artifacts import compile_caches, references
 from flash.server.control_plane import ControlPlane
 from flash.server.deployments.heartbeat import desired_adapters
-from flash.server.runs import gangs, lifecycle, warm_pool
+from flash.server.runs import gangs, history, lifecycle, warm_pool
 from flash.server.runs.report_batcher import ReportBatcher
 from flash.server.runs.views import view_assignment
 
@@ -91,7 +91,15 @@ def post_check_in(plane: ThePlane, worker: TheWorker, check_in: CheckIn) -> Gang
 @with_concurrency_limit
 def put_output(plane: ThePlane, worker: TheWorker, digest: DigestInPath, request: Request) -> None:
     """Uploads a file of a checkpoint or a verdict."""
-    references.store(plane, worker.org, digest, body_blocks(request, LARGEST_ARTIFACT), f"{worker.run}/uploads")
+    try:
+        references.store(plane, worker.org, digest, body_blocks(request, LARGEST_ARTIFACT), f"{worker.run}/uploads")
+    except DiskFullError:
+        with plane.sessions.begin() as session:
+            attempt = attempt_of(session, worker)
+            if attempt.machine.parked_at:  # Its worker can add nothing to the reports that it has kept.
+                text = "the server's disk is too full for what its stopped machine hands over; free some space now"
+                history.log(session, attempt.run, "warning", text)
+        raise
 
 
 @router.get("/artifacts/{digest}", **GIVES_BYTES)

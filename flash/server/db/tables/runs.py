@@ -189,6 +189,8 @@ class AttemptRow(Base):
     """On several machines: what they have told each other, as a GangState."""
     offline_until: Mapped[datetime | None]
     """When it reaches the caps that its worker was last given, to keep while the server is away."""
+    silent_since: Mapped[datetime | None]
+    """If its last report ended a long silence: when that began. The report may have been long on its way."""
 
     run: Mapped[RunRow] = relationship(back_populates="attempts")
     machine: Mapped["MachineRow"] = relationship(back_populates="attempt")

@@ -12,4 +12,5 @@ def upgrade() -> None:
     op.add_column("machines", sa.Column("ssh_client_key", sa.String))
     op.add_column("machines", sa.Column("ssh_host_key", sa.String))
     op.add_column("machines", sa.Column("parked_at", sa.DateTime(timezone=True)))
+    op.add_column("attempts", sa.Column("silent_since", sa.DateTime(timezone=True)))
     op.add_column("attempts", sa.Column("offline_until", sa.DateTime(timezone=True)))
