@@ -57,15 +57,21 @@ class ParkedWork:
             if part.is_superseded:
                 (part.folder / OPTIMIZER_FILE).unlink(missing_ok=True)
         deadline = time.monotonic() + PARKING_SECONDS / 2
-        replaced: dict[int, list[Event]] = {}
+        kept = list(events)
+        ends = len(kept)
+        ending = []
         for index, part in sorted(parts.items(), key=lambda item: (item[1].is_dispensable, -item[0])):
             has_time = not part.is_dispensable or time.monotonic() < deadline
-            replaced[index] = [_like(events[index], part.event)]
-            if not (has_time and self._move(part)):
-                text = f"{part.folder.name} could not be put on the disk that a stopped machine keeps"
-                replaced[index] = [_like(events[index], Log(level="warning", text=text))]
-                replaced[index] += [] if part.is_dispensable else [Ended(reason=Reason.UPLOAD_FAILED, message=text)]
-        return [one for index, event in enumerate(events) for one in replaced.get(index, [event])]
+            if has_time and self._move(part):
+                kept[index] = _like(events[index], part.event)
+                continue
+            text = f"{part.folder.name} could not be put on the disk that a stopped machine keeps"
+            kept[index] = _like(events[index], Log(level="warning", text=text))
+            if not part.is_dispensable:
+                ending = [Ended(reason=Reason.UPLOAD_FAILED, message=text)]
+            if not part.is_superseded:  # What follows may rest on it.
+                ends = index + 1
+        return [*kept[:ends], *ending]
 
     def seal(
         self, token: str, before_files: Sequence[Batch], after_files: Sequence[Batch], unheard_seconds: float

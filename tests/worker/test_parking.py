@@ -75,7 +75,7 @@ def test_a_hand_over_that_is_cut_off_anywhere_goes_on_and_tells_each_thing_once(
 
 
 @pytest.mark.parametrize(
-    ("fits", "steps", "reason"), [(3, [1, 3, 4], "completed"), (2, [1, 4], "completed"), (1, [], "upload_failed")]
+    ("fits", "steps", "reason"), [(3, [1, 3, 4], "completed"), (2, [1, 4], "completed"), (1, [4], "upload_failed")]
 )
 def test_a_small_disk_costs_early_checkpoints_and_no_run_is_done_without_its_last_and_best(
     tmp_path, monkeypatch, fits, steps, reason
