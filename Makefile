@@ -86,9 +86,11 @@ images: install
 	sh images/build.sh $(BASE)
 	$(BIN)/pytest -m images -s tests/e2e/test_built_images.py
 
-# The plain install: its wheels for macOS, and its commands with what is Linux's alone hidden. As root.
+# The plain install: its wheels for macOS, and its commands and tests with what is Linux's alone hidden. As root.
+PLAIN_INSTALL_TESTS := tests/cli tests/client tests/plan tests/server tests/spec tests/providers/test_clouds*.py
 macos: install .tools/openssh/bin/sshd .tools/uv/bin/uv
 	$(BIN)/pytest -m macos tests/e2e/test_macos.py
+	PYTHONPATH=$(CURDIR)/tests/support/macos OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(PLAIN_INSTALL_TESTS)
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -117,7 +117,7 @@ class TestTheRoute:
         cloud.key = "another"
         world.plane.providers["local"].failing_lists = 1
         failed = failures(world.user.get("/doctor").json())
-        assert "check its key" in failed["vast"] and "try later" in failed["local"]
+        assert "check VAST_API_KEY" in failed["vast"] and "try later" in failed["local"]
 
     def test_it_warns_of_a_gpu_of_no_listed_class(self, tmp_path, cloud):
         world = self.world(tmp_path, cloud)

@@ -14,7 +14,7 @@ from flash.plan.caps import DAY, HOUR, CapBasis, cap_basis, quoted_caps
 from flash.plan.catalog import catalog_shape
 from flash.plan.estimate import estimated_profile
 from flash.plan.gpus import GPUS, listed_offers
-from flash.plan.quote import make_quote
+from flash.plan.quote import about_unkept_caps, make_quote
 from flash.providers.base import NoCapacityError
 from flash.server.db.tables.runs import RunRow
 from flash.spec.schema import GpuSpec
@@ -91,7 +91,8 @@ def card(gpu, hourly_usd):
 def test_a_run_that_is_quoted_at_over_a_day_finishes_though_it_is_slower_than_quoted(tmp_path):
     world = World(tmp_path, Machines("runpod", *listed_offers("runpod")))
     quote = world.user.post("/quotes", json=body(LONG, type="H100 SXM")).json()
-    assert quote["seconds"] > DAY and not quote["outlasts_time_cap"] and not quote["warnings"]
+    assert quote["seconds"] > DAY and not quote["outlasts_time_cap"]
+    assert quote["warnings"] == about_unkept_caps(["runpod"])
     run = start(world, LONG, type="H100 SXM")
     assert limits(world, run) == (None, None)
     train_for(world, 1.6 * quote["seconds"] / HOUR, "completed", step_seconds=HOUR)

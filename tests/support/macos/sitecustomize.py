@@ -4,8 +4,10 @@ psutil is let through, since it has a backend of its own there. What Flash's cod
 file that NOT_ON_MACOS_LOG names.
 """
 
+import importlib
 import os
 import sys
+from types import ModuleType
 
 LINUX_CALLS = (
     "eventfd fdatasync getxattr memfd_create O_PATH O_TMPFILE pidfd_open pipe2 posix_fadvise posix_fallocate "
@@ -17,7 +19,7 @@ def package_of(frame):
     return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
-class Sys(type(sys)):
+class Sys(ModuleType):
     @property
     def platform(self):
         return "darwin" if package_of(sys._getframe(1)) == "flash" else "linux"
@@ -50,4 +52,5 @@ for name in LINUX_CALLS.split():
     if name in os.__all__:
         os.__all__.remove(name)
 sys.__class__ = Sys
+importlib._bootstrap._new_module = ModuleType  # Or each later module would be a Sys too.
 sys.addaudithook(refuse)
