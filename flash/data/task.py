@@ -16,6 +16,7 @@ MAX_TEXT_CHARS = 4_000_000
 TOO_MUCH_TEXT = f"over the limit of {MAX_TEXT_CHARS:,} characters of text"
 # Rows are read and checked in pages of one size, so that an environment server can reuse a page's episodes.
 ROWS_AT_ONCE = 2000
+KEY_CHARS = 16
 
 OTHER_ROWS = "has other rows, or another order, each time it loads; seed whatever makes them"
 
@@ -78,7 +79,7 @@ class Example:
 
 
 def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(text.encode(), digest_size=KEY_CHARS // 2).hexdigest()
 
 
 def within_limit(example: Example) -> Example:

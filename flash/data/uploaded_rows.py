@@ -1,14 +1,16 @@
-"""The split and the tokens that the CLI uploads with a large dataset, so that another machine need not make them.
+"""The examples, split and tokens that the CLI uploads with a large dataset, so that no other machine makes them again.
 
-The archive holds no row's text: the trainer reads that from the run's package, and checks the archive against it.
+Where the archive has no examples, the trainer reads them from the run's package.
 """
 
 import hashlib
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy
 from pydantic import BaseModel, ValidationError
@@ -18,11 +20,13 @@ from flash.common.archive import ArchiveCounter, ArchiveMember, unpack_archive, 
 from flash.common.package_contents import ROWS_LIMITS
 from flash.common.workspace import Workspace
 from flash.core.errors import InputError
+from flash.core.ids import file_digest
 from flash.data.prepare import PreparedData
 from flash.data.prepare_cache import deciding_keys, derived_sizes, source_digest
 from flash.data.tables.arrow import CacheEntry, TableCache, fewer_collections
+from flash.data.tables.example_arrays import examples_from, has_examples, write_examples
 from flash.data.tables.examples import ExampleTable
-from flash.data.tables.row_arrays import arrays_of, rows_from
+from flash.data.tables.row_arrays import rows_from, write_rows
 from flash.data.tables.rows import Row, RowTable
 from flash.data.task import Example, Task
 from flash.data.text.pieces import PieceEncoder, document_of
@@ -35,7 +39,7 @@ from flash.spec.schema import RunSpec
 FEWEST_TOKENS = 2_000_000
 # The trainer tokenizes about so many rows again, and at most one in a hundred.
 CHECKED_ROWS = 256
-# By minor version, since the worker's lock is seldom the user's. The readers' libraries show in the examples' digest.
+# By minor version, since the worker's lock is seldom the user's.
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 _NOTES = "notes.json"
 _MOST_NOTES_BYTES = 2**24
@@ -45,7 +49,7 @@ _COUNTS = {"dropped", "dropped_tokens", "set_aside", "not_sampled", "eval_rows"}
 class _Notes(BaseModel):
     key: dict[str, str]
     examples: str
-    """Their digest."""
+    """Their digest, for a trainer that reads them itself."""
     held_out: dict[int, list[int]]
     """By each case's number, the messages of its prompt that have no weight."""
     choosing: dict[int, list[int]]
@@ -76,20 +80,42 @@ def pack_rows(data: PreparedData, asked: RunSpec, renderer: Renderer, workspace:
         warnings=with_limit_name(data.warnings, *limits),
         **{name: getattr(data, name) for name in _COUNTS},
     )
-    text = notes.model_dump_json().encode()
-    members = [ArchiveMember(_NOTES, len(text), False, iter([text]))]
-    for name, arrays in arrays_of(data.rows).items():
-        members.append(ArchiveMember(name, sum(one.nbytes for one in arrays), False, map(bytes, arrays)))
-    counter = ArchiveCounter(ROWS_LIMITS)
     try:
-        for member in members:
-            counter.add(member.name, member.size)
-        with workspace.uploaded_rows.open("wb") as file:
-            write_archive(file, members, level=1)
+        with TemporaryDirectory(dir=workspace.root) as folder:
+            members = _members(data, notes, Path(folder))
+            with workspace.uploaded_rows.open("wb") as file:
+                write_archive(file, members, level=1)
     except (InputError, OSError):  # Too large for the limits, or for this disk.
         workspace.uploaded_rows.unlink(missing_ok=True)
         return None
     return workspace.uploaded_rows
+
+
+def _members(data: PreparedData, notes: _Notes, root: Path) -> list[ArchiveMember]:
+    """Their files are written under `root`. The examples are among them if they can be."""
+    tokens = root / "tokens"
+    tokens.mkdir()
+    (tokens / _NOTES).write_text(notes.model_dump_json(), encoding="utf-8")
+    write_rows(data.rows, tokens)
+    members = _within_limits(_files_of(tokens))
+    examples = root / "examples"
+    examples.mkdir()
+    # The examples of raw text only stand for documents, which the trainer needs to read.
+    if not data.spec.environment.text and write_examples(data.rows.source, examples):
+        with suppress(InputError):
+            return _within_limits(members + _files_of(examples))
+    return members
+
+
+def _files_of(folder: Path) -> list[ArchiveMember]:
+    return [ArchiveMember.of(file.name, file) for file in sorted(folder.iterdir())]
+
+
+def _within_limits(members: list[ArchiveMember]) -> list[ArchiveMember]:
+    counter = ArchiveCounter(ROWS_LIMITS)
+    for member in members:
+        counter.add(member.name, member.size)
+    return members
 
 
 @fewer_collections()
@@ -107,12 +133,12 @@ def unpack_rows(
         _require(not spec.info.preferences, f"{spec.algorithm} makes its own rows")
         for part, digest in _key(spec, renderer, workspace, split_by_input).items():
             _require(notes.key.get(part) == digest, f"they were made with another {part}")
-        examples = ExampleTable.of(task.read())
-        _require(notes.examples == examples.digest(), "this machine reads the data differently")
+        is_uploaded = has_examples(folder) and not task.is_raw_text
+        examples = examples_from(folder) if is_uploaded else _read_examples(task, notes, folder / "examples")
         _require(not examples.first_with("has_images"), "the data has images")
         # A character has four tokens at most, and a document one more.
         most_pieces = 4 * task.characters + len(examples) if isinstance(task, TextTask) else 0
-        rows = rows_from(folder, _mapped(examples, folder / "examples"), len(renderer.tokenizer), most_pieces)
+        rows = rows_from(folder, examples, len(renderer.tokenizer), most_pieces)
         return _prepared(spec, task, renderer, notes, rows)
     except ValidationError:
         raise InputError(f"their {_NOTES} is malformed") from None
@@ -124,11 +150,12 @@ def unpack_rows(
 
 
 def _key(spec: RunSpec, renderer: Renderer, workspace: Workspace, split_by_input: bool) -> dict[str, str]:
-    """A digest of each thing besides the examples that decides the rows, by the name that a message gives it."""
+    """A digest of each thing that decides the rows, by the name that a message gives it."""
     parts = {
         "version of Flash": source_digest(),
         **{f"version of {name}": version(name).split(".")[:2] for name in _LIBRARIES},
         "tokenizer or chat template": renderer.digest(),
+        "package": file_digest(workspace.package),
         "spec": [deciding_keys(spec), derived_sizes(spec)],
         "split": [sorted(workspace.trained_by_ancestors()), split_by_input],
     }
@@ -142,7 +169,10 @@ def _outline(cases: list[Row]) -> dict[int, list[int]]:
     }
 
 
-def _mapped(examples: ExampleTable, folder: Path) -> ExampleTable:
+def _read_examples(task: Task, notes: _Notes, folder: Path) -> ExampleTable:
+    """From the package. They are mapped from `folder`, if it has room."""
+    examples = ExampleTable.of(task.read())
+    _require(notes.examples == examples.digest(), "this machine reads the data differently")
     tables = TableCache(folder)
     tables.put("entry", CacheEntry({"examples": examples.table}, ""))
     entry = tables.get("entry")
@@ -215,6 +245,7 @@ def _cases(encoder: RowEncoder, examples: ExampleTable, outline: dict[int, list[
     def as_case(number: int) -> Example:
         _require(0 <= number < len(examples), "a case is not in the data")
         example = examples[number]
+        _require(example.number == number, "a case has another's number")
         unweighted = set(outline[number])
         prompt = [one | {"weight": 0} if index in unweighted else one for index, one in enumerate(example.prompt)]
         return replace(example, prompt=prompt)

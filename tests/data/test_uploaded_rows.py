@@ -1,6 +1,7 @@
 """The tokens that the CLI uploads give what the trainer would have made, or are refused with the cause."""
 
 import json
+import re
 import tarfile
 from contextlib import closing
 
@@ -14,7 +15,10 @@ from flash.core.wire import TRAINED_FILE
 from flash.data import uploaded_rows
 from flash.data.prepare import prepare
 from flash.data.prepare_cache import cached_prepare
+from flash.data.tables import arrow
+from flash.data.tables.examples import FLAGS
 from flash.data.uploaded_rows import pack_rows, unpack_rows
+from flash.envs.dataset_task import DatasetTask
 from flash.envs.loading import open_task
 from flash.envs.packaging.package import pack
 from flash.spec.validation import stored_spec
@@ -105,7 +109,67 @@ def test_they_are_what_the_trainer_would_make_and_enter_no_cache(tmp_path, optio
     assert data == own and data.rows.table.equals(own.rows.table)
     assert (row_digests(data), scoring_digest(data)) == (row_digests(own), scoring_digest(own))
     assert {file.name for file in trip.worker.root.iterdir()} == {"init", "environment", "package.tar.gz"}
-    assert b"question" not in b"".join(trip.files().values())
+    assert data.rows.keys() == own.rows.keys()
+    assert data.rows.source.table.select(FLAGS).equals(own.rows.source.table.select(FLAGS))
+
+
+@pytest.mark.parametrize("arguments", [{"city": "Zürich", "days": [1, 2.0, True, None]}, {"days": float("inf")}])
+def test_the_trainer_reads_the_data_only_if_json_would_change_an_example(tmp_path, monkeypatch, arguments):
+    monkeypatch.setattr(arrow, "BATCH_ROWS", 7)
+    call = {"id": "1", "function": {"name": "weather", "arguments": json.dumps(arguments)}}
+    rows = [
+        {
+            "messages": [
+                {"role": "system", "content": f"system {number % 9}"},
+                {"role": "user", "content": f"question {number}", "name": "Ann"},
+                {"role": "assistant", "tool_calls": [call], "reasoning": "look it up", "weight": 0},
+                {"role": "tool", "content": "rain", "tool_call_id": "1"},
+                {"role": "assistant", "content": f"answer {number}"},
+            ],
+            "tools": [{"name": "weather", "parameters": {"type": "object"}}],
+        }
+        for number in range(30)
+    ]
+    trip = Trip(tmp_path, rows)
+    own = list(trip.task().read())
+    reads = []
+    monkeypatch.setattr(DatasetTask, "read", lambda _: reads.append(True) or iter(own))
+    assert repr(list(trip.unpack().rows.source)) == repr(own)
+    assert bool(reads) == ("city" not in arguments)
+    if reads:
+        own.pop()
+        assert "reads the data differently" in trip.refusal()
+
+
+def test_the_tokens_go_alone_if_the_examples_do_not_fit(tmp_path, monkeypatch):
+    files = Trip(tmp_path).files()
+    limits = uploaded_rows.ROWS_LIMITS._replace(unpacked=sum(map(len, files.values())) - 1)
+    monkeypatch.setattr(uploaded_rows, "ROWS_LIMITS", limits)
+    (tmp_path / "again").mkdir()
+    trip = Trip(tmp_path / "again")
+    assert "text" in files and "text" not in trip.files()
+    assert trip.unpack() == prepare(trip.spec, trip.task(), trip.renderer, set())
+
+
+def test_a_malformed_example_is_refused(tmp_path):
+    trip = Trip(tmp_path)
+    files = trip.files()
+    prompts = re.compile(rb'\[\{"role":"user".*?\]')
+    changes = [
+        ("text", files["text"].replace(b'"content"', b'"payload"'), "example is malformed"),
+        ("text", prompts.sub(lambda found: b"[]".ljust(len(found[0])), files["text"]), "example is malformed"),
+        ("text", bytes(len(files["text"])), "example is malformed"),
+        ("text", files["text"][:-1], "wrong length"),
+        ("preamble", files["preamble"].replace(b"[[],[]]", b"[[],{}]"), "example is malformed"),
+        ("keys", files["keys"][:-1] + b"\n", "keys are malformed"),
+        ("keys", files["keys"][:-1], "keys are malformed"),
+        ("flags", files["flags"][:-4], "different lengths"),
+        ("batches", numpy.array([len(ROWS), 0], "<i4").tobytes(), "preamble is missing"),
+        ("preamble_numbers", numpy.ones(len(ROWS), "<i4").tobytes(), "out of range"),
+    ]
+    for name, content, cause in changes:
+        trip.archive.write_bytes(tar_gz(files | {name: content}))
+        assert cause in trip.refusal()
 
 
 def test_a_case_is_still_not_scored_on_a_stock_greeting(tmp_path):
@@ -149,7 +213,8 @@ def test_whatever_decides_the_rows_must_be_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(uploaded_rows, "version", lambda name: ".".join([*installed(name).split(".")[:2], "99"]))
     assert trip.unpack().rows
     write_rows(trip.file, [*ROWS[:-1], {"input": "question 59", "output": "58"}])
-    assert "reads the data differently" in trip.refusal()
+    assert "another package" in trip.refusal()
+    write_rows(trip.file, ROWS)
     (trip.worker.init / TRAINED_FILE).write_text("0123456789abcdef")
     assert "another split" in trip.refusal()
 

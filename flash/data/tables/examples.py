@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import marshal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -16,19 +16,16 @@ from flash.data.location import SourceLocation
 from flash.data.tables.arrow import TableBuilder
 from flash.data.task import Example, within_limit
 
-_SCHEMA = pyarrow.schema(
+FLAGS = ("held_out", "is_dropped", "has_fault", "has_images", "has_history")
+SCHEMA = pyarrow.schema(
     {
         "example": pyarrow.binary(),
         # The system prompt and the tools, which may be long and are mostly the same.
         "preamble": pyarrow.dictionary(pyarrow.int32(), pyarrow.binary()),
         "key": pyarrow.string(),
-        "held_out": pyarrow.bool_(),
         "suite": pyarrow.string(),
-        "is_dropped": pyarrow.bool_(),
-        "has_fault": pyarrow.bool_(),
-        "has_images": pyarrow.bool_(),
-        "has_history": pyarrow.bool_(),
     }
+    | dict.fromkeys(FLAGS, pyarrow.bool_())
 )
 _FIELDS = [field.name for field in dataclasses.fields(Example)]
 _WHERE, _PROMPT, _ANSWER, _TOOLS = map(_FIELDS.index, ("where", "prompt", "answer", "tools"))
@@ -49,7 +46,7 @@ class ExampleTable:
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "ExampleTable":
         """An example with too much text is kept only as the reason why it is dropped."""
-        builder = TableBuilder(_SCHEMA)
+        builder = TableBuilder(SCHEMA)
         images: dict[str, ImageData] = {}
         for example in map(within_limit, examples):
             own = images_of(example.prompt + example.answer)
@@ -57,8 +54,8 @@ class ExampleTable:
                 images |= {image.digest: image for image in own}
             packed, preamble = _pack(example, bool(own))
             has_history = len(example.prompt) > 1 and any(one["role"] == "assistant" for one in example.prompt)
-            flags = (bool(example.drop_reason), bool(example.fault), bool(own), has_history)
-            row = (packed, preamble, example.key, example.held_out, example.suite, *flags)
+            flags = (example.held_out, bool(example.drop_reason), bool(example.fault), bool(own), has_history)
+            row = (packed, preamble, example.key, example.suite, *flags)
             builder.add(row, len(packed) + len(preamble))
         return cls(builder.finish(), images)
 
@@ -109,12 +106,16 @@ class ExampleTable:
         digest = hashlib.sha256()
         for packed, preambles in zip(self._examples.chunks, self._preambles.chunks, strict=True):
             parts = packed.to_pylist(), preambles.dictionary.to_pylist(), preambles.indices.to_pylist()
-            digest.update(marshal.dumps(parts, _MARSHAL_VERSION))
+            digest.update(marshalled(parts))
         return digest.hexdigest()
 
+    def _load(self, packed: bytes, preamble: bytes) -> tuple[list[Any], Sequence[Any]]:
+        """The example's fields, and its system prompt and tools."""
+        return marshal.loads(packed), marshal.loads(preamble)
+
     def _unpack(self, packed: bytes, preamble: bytes) -> Example:
-        values = marshal.loads(packed)
-        system, values[_TOOLS] = marshal.loads(preamble)
+        values, (system, tools) = self._load(packed, preamble)
+        values[_TOOLS] = tools
         values[_PROMPT][:0] = system
         values[_WHERE] = SourceLocation._make(values[_WHERE])
         example = Example(*values)
@@ -123,6 +124,11 @@ class ExampleTable:
                 if "images" in message:
                     message["images"] = [self._images[digest] for digest in message["images"]]
         return example
+
+
+def marshalled(value: Any) -> bytes:
+    """The same bytes for the same value."""
+    return marshal.dumps(value, _MARSHAL_VERSION)
 
 
 def _pack(example: Example, has_images: bool) -> tuple[bytes, bytes]:
@@ -135,8 +141,7 @@ def _pack(example: Example, has_images: bool) -> tuple[bytes, bytes]:
     values[_WHERE] = tuple(example.where)
     values[_PROMPT] = prompt[systems:]
     values[_TOOLS] = None
-    preamble: Any = prompt[:systems], example.tools
-    return marshal.dumps(values, _MARSHAL_VERSION), marshal.dumps(preamble, _MARSHAL_VERSION)
+    return marshalled(values), marshalled((prompt[:systems], example.tools))
 
 
 def _with_digests(message: Message) -> Message:

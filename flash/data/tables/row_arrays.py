@@ -1,28 +1,27 @@
 """A RowTable's tokens as plain arrays of integers. Unlike Arrow's own files, they are safe to read from anyone."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy
 import pyarrow
 from numpy.typing import NDArray
 
-from flash.chat.tokenizing.turns import Turns
 from flash.core.errors import InputError
+from flash.data.tables.arrays import INTEGER_LIMIT, append_integers, read_integers, read_offsets
 from flash.data.tables.examples import ExampleTable
-from flash.data.tables.rows import LISTS, SCHEMA, RowTable, Sizes
+from flash.data.tables.rows import LISTS, SCHEMA, RowTable
 
-_INTEGER = numpy.dtype("<i4")
-Integers = NDArray[numpy.int32]
+_MISFIT = "a row's turns do not fit its tokens"
 
 
-def arrays_of(rows: RowTable) -> dict[str, list[Integers]]:
-    """By a file's name, the arrays that it holds one after another."""
-    arrays = {"example": [rows.table["example"].to_numpy()]}
+def write_rows(rows: RowTable, folder: Path) -> None:
+    """Fills an empty folder."""
+    append_integers(folder / "example", rows.table["example"].to_numpy())
     for name in LISTS:
-        chunks = rows.table[name].chunks
-        arrays[name] = [chunk.flatten().to_numpy() for chunk in chunks]
-        arrays[f"{name}.lengths"] = [chunk.value_lengths().to_numpy() for chunk in chunks]
-    return {name: [one.astype(_INTEGER, copy=False) for one in some] for name, some in arrays.items()}
+        for chunk in rows.table[name].chunks:
+            append_integers(folder / name, chunk.flatten())
+            append_integers(folder / f"{name}.lengths", chunk.value_lengths())
 
 
 def rows_from(folder: Path, source: ExampleTable, vocabulary: int, most_pieces: int = 0) -> RowTable:
@@ -30,45 +29,53 @@ def rows_from(folder: Path, source: ExampleTable, vocabulary: int, most_pieces: 
 
     With `most_pieces`, the examples are documents, which may have so many rows in all.
     """
-    numbers = _read(folder / "example", below=len(source))
+    numbers = read_integers(folder / "example", below=len(source))
     is_repeated = not most_pieces and len(numpy.unique(numbers)) < len(numbers)
     if not 0 < len(numbers) <= (most_pieces or len(source)) or is_repeated:
         raise InputError("they have no row, or one twice")
     prompts, tokens, bounds = lists = [
-        _read_lists(folder / name, len(numbers), below=2**31 if name == "turn_bounds" else vocabulary) for name in LISTS
+        _read_lists(folder / name, len(numbers), below=INTEGER_LIMIT if name == "turn_bounds" else vocabulary)
+        for name in LISTS
     ]
     most_bounds = 3 * len(numbers) if most_pieces else source.table.nbytes
-    if len(bounds.values) > most_bounds:  # Before they become Python's integers.
+    if len(bounds.values) > most_bounds:  # Before measuring them takes memory.
         raise InputError("they have more turns than the data could hold")
-    lengths = zip(prompts.value_lengths().to_pylist(), tokens.value_lengths().to_pylist(), strict=True)
-    sizes = [_measure(*length, one) for length, one in zip(lengths, bounds.to_pylist(), strict=True)]
-    return RowTable(source, pyarrow.table([numbers, *lists, *numpy.array(sizes).T], schema=SCHEMA))
-
-
-def _read(file: Path, below: int) -> Integers:
-    count = file.stat().st_size // _INTEGER.itemsize
-    values = numpy.memmap(file, _INTEGER, "r", shape=count) if count else numpy.empty(0, _INTEGER)
-    if count and not 0 <= int(values.min()) <= int(values.max()) < below:
-        raise InputError(f"their `{file.name}` has a value that is out of range")
-    return values
+    return RowTable(source, pyarrow.table([numbers, *lists, *_sizes(prompts, tokens, bounds)], schema=SCHEMA))
 
 
 def _read_lists(file: Path, count: int, below: int) -> pyarrow.ListArray:
-    values = _read(file, below)
-    lengths = _read(file.with_suffix(".lengths"), below=len(values) + 1)
-    if len(lengths) != count or lengths.sum(dtype=numpy.int64) != len(values):
+    values = read_integers(file, below)
+    offsets = read_offsets(file, len(values), longest=len(values))
+    if len(offsets) != count + 1:
         raise InputError(f"their `{file.name}` has the wrong length")
-    return pyarrow.ListArray.from_arrays(numpy.append(0, lengths.cumsum()).astype(numpy.int32), values)
+    return pyarrow.ListArray.from_arrays(offsets, values)
 
 
-def _measure(prompt: int, tokens: int, bounds: list[int]) -> Sizes:
-    length = 0
-    is_sound = len(bounds) % 3 == 0
-    for index in range(0, len(bounds) - 2, 3):
-        kept, start, end = bounds[index : index + 3]
-        is_sound &= kept <= length and max(kept, 1) <= start < end
-        tokens -= end - kept
-        length = end
-    if tokens or not is_sound:
-        raise InputError("a row's turns do not fit its tokens")
-    return Sizes.of_turns(prompt, Turns(bounds=bounds))
+def _sizes(prompts: pyarrow.ListArray, tokens: pyarrow.ListArray, bounds: pyarrow.ListArray) -> list[NDArray[Any]]:
+    """The columns of `Sizes`, for all rows at once: measuring each in turn would hold up the trainer's start."""
+    turns, spare = numpy.divmod(bounds.value_lengths().to_numpy(), 3)
+    if spare.any():
+        raise InputError(_MISFIT)
+    kept, start, end = bounds.values.to_numpy().astype(numpy.int64).reshape(-1, 3).T
+    has_turns = turns > 0
+    firsts = (turns.cumsum() - turns)[has_turns]
+    last_end = numpy.roll(end, 1)
+    last_end[firsts] = 0
+
+    def by_row(reduction: numpy.ufunc, values: NDArray[Any]) -> NDArray[Any]:
+        column = numpy.zeros(len(turns), numpy.int64)
+        column[has_turns] = reduction.reduceat(values, firsts)
+        return column
+
+    is_sound = (kept <= last_end) & (numpy.maximum(kept, 1) <= start) & (start < end)
+    if not is_sound.all() or (by_row(numpy.add, end - kept) != tokens.value_lengths().to_numpy()).any():
+        raise InputError(_MISFIT)
+    prompt = prompts.value_lengths().to_numpy()
+    in_samples = by_row(numpy.add, numpy.where(kept == last_end, end - kept, end))
+    return [
+        prompt,
+        numpy.where(has_turns, in_samples, prompt),
+        by_row(numpy.add, end - start),
+        by_row(numpy.maximum, end),
+        by_row(numpy.maximum, end - start),
+    ]

@@ -69,12 +69,8 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, tokenized: Tokenized) -> "Sizes":
         """Measure a row without making its Samples."""
-        return cls.of_turns(len(tokenized.prompt.tokens), tokenized.turns)
-
-    @classmethod
-    def of_turns(cls, prompt: int, turns: Turns) -> "Sizes":
-        """The same, from the length of its prompt and the bounds of its turns."""
-        tokens, trained, longest_sample, longest_answer = turns.measure()
+        prompt = len(tokenized.prompt.tokens)
+        tokens, trained, longest_sample, longest_answer = tokenized.turns.measure()
         return cls(prompt, tokens or prompt, trained, longest_sample, longest_answer)
 
     @property
