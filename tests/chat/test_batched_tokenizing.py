@@ -150,6 +150,15 @@ def test_a_compiled_template_writes_what_transformers_does(name):
         assert compiled.render(messages, tools, open_turn=True) == own
 
 
+def test_a_compiled_template_looks_up_attributes_as_transformers_does():
+    lookups = ["loop.revindex", "loop._iterable", "m.role", "m.absent", "m.items is callable", "m.pop", "m.__class__"]
+    body = "|".join("{{ " + lookup + " }}" for lookup in lookups)
+    tokenizer = byte_tokenizer("{% for m in messages %}" + body + "{% endfor %}")
+    messages = [message | {"items": "own", "pop": "own", "__class__": "own"} for message in chat("Hi", "Hello")]
+    written = CompiledTemplate(tokenizer, {}).render(messages, (), open_turn=False)
+    assert written == tokenizer.apply_chat_template(messages, tokenize=False) == "2||user||True||1||assistant||True||"
+
+
 def test_a_compiled_template_stays_in_its_sandbox():
     compiled = CompiledTemplate(byte_tokenizer("{{ messages.index(messages[0]) }}{{ messages.pop() }}"), {})
     for _ in range(2):

@@ -201,7 +201,8 @@ def _as_turns(template: ChatTemplate, conversation: TokenizeRequest) -> Tokenize
 
 
 def _step(before: list[int], turn: _Turn) -> _Step:
-    shared = common_length(before, turn.prompt)
+    goes_on = turn.prompt[: len(before)] == before  # It mostly does, and that is far quicker to find.
+    shared = len(before) if goes_on else common_length(before, turn.prompt)
     return _Step(before[shared:], turn.prompt[shared:], turn.answer)
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import re
+from collections import defaultdict
+from itertools import count
 from typing import Any
 
 from flash.chat.templates.control_tokens import ControlTokens, has_hidden
@@ -51,8 +53,11 @@ class TextBatch:
 
     def __init__(self, segmenter: Segmenter) -> None:
         self.segmenter = segmenter
-        self._numbers: dict[str, int] = {}
-        self._tokens: list[list[int]] = []
+        numbers = count()
+        self._first: defaultdict[str, int] = defaultdict(numbers.__next__)
+        self._later: defaultdict[str, int] = defaultdict(numbers.__next__)
+        """By a segment's text after the cut. Both give a new segment the next number."""
+        self._tokens: dict[int, list[int]] = {}
         self.characters = 0
         """Of all texts, with what they share."""
 
@@ -65,17 +70,15 @@ class TextBatch:
         first, *later = text.split(cut) if cut else [text]
         if len(text) > CHUNK_CHARACTERS and max(map(len, [first, *later])) > CHUNK_CHARACTERS:
             return text
-        numbers = self._numbers
-        ticket = [numbers.setdefault(first, len(numbers))]
-        for piece in later:
-            ticket.append(numbers.setdefault(cut + piece, len(numbers)))
-        return ticket
+        return [self._first[first], *map(self._later.__getitem__, later)]
 
     def encode(self) -> None:
         """Other threads run meanwhile."""
-        if self._numbers:
-            encodings = self.segmenter.backend.encode_batch_fast(list(self._numbers), add_special_tokens=False)
-            self._tokens = [encoding.ids for encoding in encodings]
+        if self._first:
+            texts = [*self._first, *map(self.segmenter.cut.__add__, self._later)]
+            encodings = self.segmenter.backend.encode_batch_fast(texts, add_special_tokens=False)
+            numbers = [*self._first.values(), *self._later.values()]
+            self._tokens = {number: encoding.ids for number, encoding in zip(numbers, encodings, strict=True)}
 
     def tokens(self, ticket: Ticket) -> list[int]:
         """Once the batch is encoded."""

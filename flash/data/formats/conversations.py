@@ -37,7 +37,7 @@ class Conversation(NamedTuple):
     @property
     def input(self) -> str:
         """What the user says, with a few words for each image."""
-        return user_text(map(with_image_labels, self.prompt + self.answer))
+        return user_text([with_image_labels(one) if "images" in one else one for one in self.prompt + self.answer])
 
     @property
     def last_turn(self) -> int | None:
@@ -126,7 +126,7 @@ def parsed_messages(cell: Any) -> list[dict[str, Any]]:
 
 def user_text(messages: Iterable[Message]) -> str:
     """All that the user says, as one text."""
-    return "\n".join(message["content"] for message in messages if message["role"] == "user").strip()
+    return "\n".join([message["content"] for message in messages if message["role"] == "user"]).strip()
 
 
 def _input_is_image(fields: dict[str, Any], columns: Columns) -> bool:

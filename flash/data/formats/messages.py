@@ -32,6 +32,12 @@ def marked_messages(messages: Any, load: ImageLoader) -> list[Message]:
     cleaned: list[Message] = []
     for given in messages:
         fields = given.to_message() if hasattr(given, "to_message") else given
+        if isinstance(fields, dict) and len(fields) == 2:  # By far the commonest, and files are long.
+            role = fields.get("role")
+            content = fields.get("content")
+            if role in ("user", "assistant") and isinstance(content, str):
+                cleaned.append({"role": role, "content": content})
+                continue
         message = _clean_message(fields, load)
         last: Message = cleaned[-1] if cleaned else {"role": None}
         if message["role"] == last["role"] == "system":
@@ -94,8 +100,6 @@ def from_json(text: str, what: str) -> Any:
 def _clean_message(given: Any, load: ImageLoader) -> Message:
     if not isinstance(given, dict):
         raise InputError(f"a message must be an object with `role` and `content`, not {_kind(given)}")
-    if len(given) == 2 and given.get("role") in ("user", "assistant") and isinstance(given.get("content"), str):
-        return {"role": given["role"], "content": given["content"]}  # By far the commonest, and files are long.
     given = {str(key).casefold(): value for key, value in given.items() if value is not None}
     written = str(given.get("role", given.get("from", ""))).strip().casefold()
     if written not in _ROLES:
