@@ -225,7 +225,7 @@ def test_a_text_model_names_the_first_row_with_an_image(tmp_path):
 def test_a_row_that_its_image_makes_too_long_says_so(renderers, tmp_path):
     data, _ = data_of(tmp_path, [SMALL, TALL], renderers["qwen3_vl"], max_context_tokens=60)
     assert len(data.rows) == 1 and data.warnings[0].endswith(
-        "a.jsonl line 2; the longest has 84 tokens; one image there takes 54 tokens"
+        "a.jsonl line 2; the longest has 84 tokens, and their answers have 4 in all; one image there takes 54 tokens"
     )
 
 
