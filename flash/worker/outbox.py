@@ -53,6 +53,8 @@ class Outbox:
         self._progress: deque[_Queued] = deque(maxlen=1)
         self._output_bytes = self._dropped = 0
         self._has_ending = False
+        self._phase: str | None = None
+        self._has_new_phase = False
         self._latest = Batch(0, [])
         self._is_taken_back = False
 
@@ -66,6 +68,8 @@ class Outbox:
             queued = _Queued(next(self._numbers), json)
             if isinstance(event, Progress):
                 self._progress.append(queued)
+                self._has_new_phase |= self._phase not in (None, event.phase)
+                self._phase = event.phase
             elif isinstance(event, Log) and event.level == "output":
                 self._output.append(queued)
                 self._output_bytes += len(json) + LINE_OVERHEAD
@@ -105,7 +109,9 @@ class Outbox:
         pace = min(self.orders.pace, MAX_INTERVAL_SECONDS)
         with self._changed:
             self._changed.wait_for(lambda: self._has_ending, MIN_INTERVAL_SECONDS)
-            self._changed.wait_for(self._has_news, pace - (time.monotonic() - began))
+            rest = pace - (time.monotonic() - began)
+            self._changed.wait_for(lambda: self._has_news() or self._has_new_phase, rest)
+            self._has_new_phase = False
 
     def _has_news(self) -> bool:
         return bool(self._kept or self._output)

@@ -303,7 +303,7 @@ def test_a_flood_costs_old_output_alone_and_every_report_is_within_the_limits():
     assert events[-1]["kind"] == "ended" and SECRET not in str(events)
 
 
-def test_progress_waits_for_the_pace_and_a_log_line_does_not(monkeypatch):
+def test_progress_waits_for_the_pace_and_a_log_line_or_a_new_phase_does_not(monkeypatch):
     monkeypatch.setattr(outbox, "MAX_INTERVAL_SECONDS", 10**6)
     server = Recorder(pace=10**6)
     box = Outbox(server)
@@ -314,10 +314,12 @@ def test_progress_waits_for_the_pace_and_a_log_line_does_not(monkeypatch):
     delivering.join(3 * outbox.MIN_INTERVAL_SECONDS)
     box.put(Log(text="news"))
     wait_until(lambda: server.events)
+    box.put(Progress(phase="judging"))
+    wait_until(lambda: len(server.events) == 3)
     box.put(COMPLETED)
     delivering.join(60)
     kinds = [[json.loads(event)["kind"] for event in report] for report in server.reports]
-    assert kinds == [[], ["progress", "log"], ["ended"]]
+    assert kinds == [[], ["progress", "log"], ["progress"], ["ended"]]
 
 
 def test_output_without_line_breaks_is_not_held(tmp_path, monkeypatch):
