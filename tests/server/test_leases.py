@@ -48,7 +48,7 @@ def test_the_time_in_which_the_server_was_away_does_not_count(world):
 
 @pytest.mark.network
 def test_the_command_cancels_as_it_is_ended_and_a_repeat_resumes(tiny_model, tmp_path):
-    write_rows(tmp_path / "rows.jsonl", [{"input": "a", "output": "b"}])
+    write_rows(tmp_path / "rows.jsonl", [{"input": f"item {number}", "output": "b"} for number in range(200)])
     command = ["train", write_spec(tmp_path, tiny_model), "--cancel-on-exit", "--idempotency-key=job-1"]
     world = World(tmp_path, Machines())
     with ServedWorld(world) as served:
