@@ -15,10 +15,12 @@ from flash.envs.api import (
 )
 from flash.envs.datasets import Dataset, load_dataset, load_records, load_task_examples, task_example_from_record
 from flash.envs.evaluations import BaseEvalSuite, EnvironmentEvalSuite, EvalCase, EvalResult, EvalSuite
+from flash.envs.sandbox.runner import CodeResult, SandboxUnavailableError, run_code
 
 __all__ = [
     "BaseEvalSuite",
     "ChatMessage",
+    "CodeResult",
     "Dataset",
     "Environment",
     "EnvironmentEpisode",
@@ -32,10 +34,12 @@ __all__ = [
     "EvalSuite",
     "RewardMetric",
     "RewardResult",
+    "SandboxUnavailableError",
     "TaskExample",
     "load_dataset",
     "load_records",
     "load_task_examples",
+    "run_code",
     "target_messages",
     "task_example_from_record",
 ]

@@ -117,6 +117,10 @@ def test_grpo_example(flash):
     assert_better(flash, flash.train(EXAMPLES / "grpo" / "spec.toml", model=SMOL))
 
 
+def test_code_example(flash):
+    assert_better(flash, flash.train(EXAMPLES / "code" / "spec.toml", model=SMOL))
+
+
 def test_opd_example(flash):
     run = flash.train(EXAMPLES / "opd" / "spec.toml", model=SMOL)
     assert run["verdict"]["metric"] == "kl"

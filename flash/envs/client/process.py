@@ -24,7 +24,7 @@ from flash.common.processes import KILL_SECONDS
 from flash.common.secrets import mask
 from flash.common.supervisor import supervised
 from flash.core.errors import InputError
-from flash.envs.server import OUT_OF_MEMORY_STATUS
+from flash.envs.server import OUT_OF_MEMORY_STATUS, PACKAGES_VARIABLE
 
 PING_SECONDS = 2
 BUSY_PERCENT = 30
@@ -62,6 +62,8 @@ class ServerProcess:
         self._outbox = SimpleQueue[list[Any] | None]()
         self._connection, theirs = socket.socketpair()
         variables = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
+        if packages:
+            variables[PACKAGES_VARIABLE] = str(packages)
         paths = {}
         for variable, first in (("PYTHONPATH", packages), ("PATH", packages and packages / "bin")):
             if first:
