@@ -48,9 +48,14 @@ def refusal_of(source):
     ("source", "printed"),
     [
         ("print(int(input()) * 2, 'é✓')", "42 é✓"),
-        ("if __name__ == '__main__':\n    print(__file__)\n    exit()", "main.py"),
+        ("if __name__ == '__main__':\n    print(__builtins__.abs(-2))\n    exit()", "2"),
+        ("import os; print(os.listdir(os.path.dirname(__file__)))", "['main.py']"),
+        ("open('/dev/stdout', 'w').write(open('/dev/stdin').read())", "21"),
+        ("import shutil; shutil.copy2('main.py', 'b'); print(open('b').read(6))", "import"),
+        ("import threading; threading.stack_size(1 << 29); threading.Thread(target=print, args=[1]).start()", "1"),
+        ("import getpass, mimetypes; print(getpass.getuser(), mimetypes.guess_type('a.txt')[0])", "sandbox text/plain"),
         ("import numpy; print(numpy.linalg.inv([[0.5]]).sum())", "2.0"),
-        ("import sqlite3; print(*sqlite3.connect(':memory:').execute('select 6 * 7').fetchone())", "42"),
+        ("import sqlite3; print(sqlite3.connect('a.db').execute('create table t (x)').fetchall())", "[]"),
         ("import asyncio; print(asyncio.run(asyncio.to_thread(abs, -3)))", "3"),
         ("import pickle\nclass A: pass\nprint(type(pickle.loads(pickle.dumps(A()))).__name__)", "A"),
         ("import os; os.makedirs('a/b'); open('a/b/m.py', 'w').write('X = 4'); from a.b.m import X; print(X)", "4"),
@@ -87,8 +92,7 @@ def test_unittest_finds_the_programs_tests():
         "open(planted + '.new', 'w')",
         "os.open(planted, os.O_RDONLY | os.O_TRUNC)",
         "os.truncate(planted, 0)",
-        "os.chmod(planted, 0)",
-        "os.utime(planted, (0, 0))",
+        "os.chmod(planted, 0); os.utime(planted, (0, 0)); open(planted)",
         "os.unlink(planted)",
         "os.rename(planted, 'mine')",
         "os.link(planted, 'mine')",
@@ -168,12 +172,20 @@ def test_it_starts_no_process_and_touches_no_other(source):
         ("while True: pass", "time"),
         ("time.sleep(60)", "time"),
         ("threading.Thread(target=time.sleep, args=[60]).start()", "time"),
-        ("threading.stack_size(1 << 16)\nfor _ in range(99): threading.Timer(60, print).start()", "threads"),
-        ("while True:\n    with tempfile.TemporaryFile() as file: file.write(bytes(1 << 20))", "writes"),
+        ("signal.signal(signal.SIGXCPU, signal.SIG_IGN); print(flush=True); time.sleep(60)", "time"),
+        ("print(flush=True); kept = b'x' * (600 << 20); time.sleep(60)", "memory"),
+        (
+            "print(flush=True); threading.stack_size(1 << 16)\nfor _ in range(99): threading.Timer(60, print).start()",
+            "threads",
+        ),
+        (
+            "print(flush=True)\nwhile True:\n    with tempfile.TemporaryFile() as file: file.write(bytes(1 << 20))",
+            "writes",
+        ),
     ],
 )
 def test_it_is_killed_at_a_limit_and_its_output_is_kept(source, limit):
-    start = "import os, tempfile, threading, time; print(os.getpid())\n"
+    start = "import os, signal, tempfile, threading, time; print(os.getpid())\n"
     result = run_code(start + source, timeout=0.5 if limit == "time" else 30)
     assert (result.limit, result.exit_code) == (limit, -9)
     assert result.stderr.splitlines()[-1].startswith("Killed: it ")
@@ -181,8 +193,8 @@ def test_it_is_killed_at_a_limit_and_its_output_is_kept(source, limit):
 
 
 def test_its_memory_and_output_are_bounded():
-    assert refusal_of("bytearray(600 << 20)") == "MemoryError"
-    assert run_code("bytes(600 << 20)", memory_mib=700).exit_code == 0
+    assert refusal_of("bytearray(5 << 30)") == "MemoryError"
+    assert run_code("b'x' * (600 << 20)", memory_mib=700).exit_code == 0
     assert refusal_of("import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1))") == "ValueError"
     endless = run_code("while True: print('x' * 100_000)")
     assert endless.exit_code != 0 and len(endless.stdout) <= 16 << 20
@@ -194,15 +206,15 @@ def test_folders_that_are_hard_to_remove_are_removed():
 
 
 def test_waiting_for_a_cpu_does_not_count():
-    source = "import time\nwhile time.process_time() < 0.25: pass"
+    source = "import threading, time\ndef main():\n    while time.process_time() < 0.25: pass\n"
 
-    def run_on_one_cpu(_):
+    def run_on_one_cpu(start):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # For this thread and its children.
-        return run_code(source, timeout=1).exit_code
+        return run_code(source + start, timeout=1).exit_code
 
     began = time.monotonic()
     with ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(run_on_one_cpu, range(8))) == [0] * 8
+        assert list(threads.map(run_on_one_cpu, ["main()", "threading.Thread(target=main).start()"] * 4)) == [0] * 8
     assert time.monotonic() - began > 1.5
 
 
@@ -216,6 +228,12 @@ def test_it_ends_with_its_caller(tmp_path):
         finally:
             caller.kill()
     wait_until(lambda: not sandbox.is_running() or sandbox.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize("wrong", [{"stdin": b"1"}, {"timeout": None}, {"timeout": 0}, {"memory_mib": 1 << 50}])
+def test_a_wrong_argument_is_named(wrong):
+    with pytest.raises((TypeError, ValueError), match=f"run_code's {next(iter(wrong))} must be"):
+        run_code("print(1)", **wrong)
 
 
 def fail_with(error):

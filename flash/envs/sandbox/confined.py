@@ -1,10 +1,12 @@
 """The sandbox's process: it gives up its rights, and then runs `main.py`.
 
-    confined.py PARENT READY RULESET FILTER MEMORY_BYTES FILE_BYTES [PACKAGE_FOLDER ...]
+    confined.py PARENT READY RULESET FILTER ADDRESS_BYTES FILE_BYTES [PACKAGE_FOLDER ...]
 
 It is started for each program, so it imports little, and nothing of Flash.
 """
 
+import _signal  # type: ignore[import-not-found]
+import builtins
 import ctypes
 import os
 import resource
@@ -21,7 +23,6 @@ _PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION = 0x20080522
 _LANDLOCK_RESTRICT_SELF = 446
-_SIGKILL = 9
 _INSTRUCTION_BYTES = 8
 
 
@@ -31,7 +32,7 @@ class _Filter(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
-def confine(parent: int, ruleset: int, instructions: bytes, memory_bytes: int, file_bytes: int) -> None:
+def confine(parent: int, ruleset: int, instructions: bytes, address_bytes: int, file_bytes: int) -> None:
     """Restricts this process for good, or raises."""
     libc = ctypes.CDLL(None, use_errno=True)
 
@@ -41,7 +42,7 @@ def confine(parent: int, ruleset: int, instructions: bytes, memory_bytes: int, f
             raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
 
     limits = {
-        resource.RLIMIT_AS: memory_bytes,
+        resource.RLIMIT_AS: address_bytes,
         resource.RLIMIT_FSIZE: file_bytes,
         resource.RLIMIT_NOFILE: MAX_OPEN_FILES,
         resource.RLIMIT_CORE: 0,
@@ -52,7 +53,7 @@ def confine(parent: int, ruleset: int, instructions: bytes, memory_bytes: int, f
 
     # Root could otherwise raise its limits again.
     call("capset", ctypes.addressof(header), ctypes.addressof(no_capabilities))
-    call("prctl", _PR_SET_PDEATHSIG, _SIGKILL)
+    call("prctl", _PR_SET_PDEATHSIG, _signal.SIGKILL)
     if os.getppid() != parent:
         raise SystemExit("its parent has ended")
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
@@ -63,13 +64,23 @@ def confine(parent: int, ruleset: int, instructions: bytes, memory_bytes: int, f
         resource.setrlimit(kind, (limit, limit))
 
 
+def flush_and_exit(*_: object) -> None:
+    """Keeps what a program printed before its time ran out."""
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
+
+
 def run_program(package_folders: list[str]) -> None:
     """As `python main.py` would, but with no start of a second interpreter."""
     sys.argv = [PROGRAM]
-    sys.path = ["", *sys.path, *package_folders]
+    folder = os.environ["HOME"]
+    sys.path = [folder, *sys.path, *package_folders]
     site.setquit()
+    site.sethelper()
     main = type(sys)("__main__")
-    main.__file__ = PROGRAM
+    vars(main).update(__file__=f"{folder}/{PROGRAM}", __builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
     try:
         with open(PROGRAM, "rb") as file:  # noqa: PTH123 - pathlib takes long to import.
@@ -83,8 +94,9 @@ def run_program(package_folders: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    parent, ready, ruleset, instructions, memory_bytes, file_bytes, *package_folders = sys.argv[1:]
-    confine(int(parent), int(ruleset), bytes.fromhex(instructions), int(memory_bytes), int(file_bytes))
+    parent, ready, ruleset, instructions, address_bytes, file_bytes, *package_folders = sys.argv[1:]
+    confine(int(parent), int(ruleset), bytes.fromhex(instructions), int(address_bytes), int(file_bytes))
+    _signal.signal(_signal.SIGXCPU, flush_and_exit)
     os.write(int(ready), b"1")
     os.close(int(ready))
     run_program(package_folders)

@@ -8,7 +8,7 @@ import socket
 import tempfile
 import termios
 from dataclasses import dataclass
-from fcntl import F_DUPFD, F_GETFD, F_GETFL, F_SETFD, F_SETFL
+from fcntl import F_DUPFD, F_GETFD, F_GETFL, F_SETFD, F_SETFL, F_SETLK
 
 # The numbers are seccomp.h's, linux/sched.h's and linux/fcntl.h's.
 _ALLOW = 0x7FFF0000
@@ -18,13 +18,14 @@ _CLONE_THREAD = 0x10000
 _F_DUPFD_CLOEXEC = 1030
 _WHOLE_INT = 0xFFFFFFFF
 
-# Landlock decides on the paths. It does not guard a file's mode, owner, times or length, so calls that change those by
-# path are left out.
+# Landlock decides on the paths.
 _FILES = """
     access chdir close close_range dup dup2 dup3 faccessat faccessat2 fchdir fdatasync fstat fsync ftruncate getcwd
     getdents64 lseek lstat mkdir mkdirat newfstatat pipe pipe2 pread64 pwrite64 read readlink readlinkat readv rename
-    renameat renameat2 rmdir stat statx umask unlink unlinkat write writev
+    renameat renameat2 rmdir stat statfs statx umask unlink unlinkat write writev
 """
+# Landlock does not guard a file's mode, times or locks. shutil and SQLite need these to succeed, so they do nothing.
+_IGNORED = "chmod fchmod fchmodat flock listxattr llistxattr utimensat"
 _MEMORY = "brk madvise mmap mprotect mremap munmap"
 _WAITING = """
     clock_nanosleep epoll_create1 epoll_ctl epoll_pwait epoll_wait futex nanosleep pause poll ppoll pselect6
@@ -33,8 +34,8 @@ _WAITING = """
 _SIGNALS = "alarm getitimer rt_sigaction rt_sigprocmask rt_sigreturn setitimer sigaltstack"
 _THREADS = "exit exit_group rseq set_robust_list set_tid_address"
 _FACTS = """
-    clock_getres clock_gettime getegid geteuid getgid getpid getrandom getrusage gettid gettimeofday getuid
-    sched_getaffinity sysinfo time times uname
+    clock_getres clock_gettime getegid geteuid getgid getpid getppid getrandom getrusage gettid gettimeofday
+    getuid sched_getaffinity sysinfo time times uname
 """
 # For the one kind of socket that it can make.
 _SOCKET_PAIRS = "getpeername getsockname recvfrom sendto shutdown"
@@ -108,6 +109,9 @@ def compiled_filter() -> bytes:
             add(call, _ALLOW)
         for rule in _RULES:
             add(rule.call, _ALLOW, _Comparison(rule.index, _MASKED_EQUAL, rule.mask, rule.value))
+        for call in _IGNORED.split():
+            add(call, _FAIL_WITH | 0)
+        add("fcntl", _FAIL_WITH | 0, _Comparison(1, _MASKED_EQUAL, _WHOLE_INT, F_SETLK))
         # A filter cannot read its flags. On this error the C library uses `clone`.
         add("clone3", _FAIL_WITH | errno.ENOSYS)
         with tempfile.TemporaryFile() as program:

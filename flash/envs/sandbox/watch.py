@@ -1,5 +1,6 @@
-"""The limits that the kernel cannot keep for a sandbox's process: its time, its threads and the sum of its writes."""
+"""The limits that the kernel cannot keep for a sandbox's process: time, resident memory, threads and writes."""
 
+import contextlib
 import os
 import select
 import time
@@ -9,11 +10,17 @@ from typing import Literal
 MAX_THREADS = 64
 MAX_WRITTEN_MIB = 16
 _POLL_MILLISECONDS = 20
+# Fields of proc_pid_stat(5), counted from the one after the process's name.
+_STATE = 0
+_USER_TICKS = 11
+_SYSTEM_TICKS = 12
+_THREADS = 17
+_RESIDENT_PAGES = 21
 
-Limit = Literal["time", "threads", "writes"]
+Limit = Literal["time", "memory", "threads", "writes"]
 
 
-def watch(pid: int, timeout: float) -> Limit | None:
+def watch(pid: int, timeout: float, memory_mib: int) -> Limit | None:
     """Waits until the process ends or passes a limit, and names that limit. The caller then kills it."""
     process = Path("/proc", str(pid))
     descriptor = os.pidfd_open(pid)
@@ -22,13 +29,14 @@ def watch(pid: int, timeout: float) -> Limit | None:
         ended.register(descriptor, select.POLLIN)
         clock = _Clock()
         while not ended.poll(_POLL_MILLISECONDS):
-            # These are the fields of proc_pid_stat(5), from the third on.
-            fields = (process / "stat").read_text().rpartition(")")[2].split()
-            cpu_seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-            if clock.advance(cpu_seconds, is_runnable=fields[0] == "R") > timeout:
-                return "time"
-            if int(fields[17]) > MAX_THREADS:
+            status = _status_of(process)
+            if int(status[_THREADS]) > MAX_THREADS:
                 return "threads"
+            if int(status[_RESIDENT_PAGES]) * os.sysconf("SC_PAGE_SIZE") > memory_mib << 20:
+                return "memory"
+            cpu_seconds = (int(status[_USER_TICKS]) + int(status[_SYSTEM_TICKS])) / os.sysconf("SC_CLK_TCK")
+            if clock.advance(cpu_seconds, _is_runnable(process)) > timeout:
+                return "time"
             try:
                 if _written_bytes(process) > MAX_WRITTEN_MIB << 20:
                     return "writes"
@@ -53,6 +61,18 @@ class _Clock:
         self._cpu_seconds = cpu_seconds
         self._read_at = now
         return self._seconds
+
+
+def _status_of(task: Path) -> list[str]:
+    return (task / "stat").read_text().rpartition(")")[2].split()
+
+
+def _is_runnable(process: Path) -> bool:
+    for thread in (process / "task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has just ended.
+            if _status_of(thread)[_STATE] == "R":
+                return True
+    return False
 
 
 def _written_bytes(process: Path) -> int:
