@@ -31,7 +31,7 @@ class _Queued(NamedTuple):
     json: bytes
 
 
-class Batch(NamedTuple):
+class EventBatch(NamedTuple):
     """The events of one report, and the number of the first."""
 
     first: int
@@ -55,7 +55,7 @@ class Outbox:
         self._has_ending = False
         self._phase: str | None = None
         self._has_new_phase = False
-        self._latest = Batch(0, [])
+        self._latest = EventBatch(0, [])
         self._is_taken_back = False
 
     def put(self, event: Event) -> None:
@@ -95,7 +95,7 @@ class Outbox:
             if not is_behind:
                 self._wait()
 
-    def take_back(self) -> list[Batch]:
+    def take_back(self) -> list[EventBatch]:
         """The reports that are still to be sent; `deliver` sends no more. The first may have arrived already."""
         with self._changed:
             batches = [] if self._is_taken_back else [self._latest]
@@ -116,7 +116,7 @@ class Outbox:
     def _has_news(self) -> bool:
         return bool(self._kept or self._output)
 
-    def _take(self) -> Batch:
+    def _take(self) -> EventBatch:
         events = []
         if self._dropped:
             text = f"{counted(self._dropped, 'line')} of output dropped: the control plane could not take them in time"
@@ -130,7 +130,7 @@ class Outbox:
             if room < 0:
                 break
             events.append(self._pop(oldest))
-        self._latest = Batch(self._latest.first + len(self._latest.events), events)
+        self._latest = EventBatch(self._latest.first + len(self._latest.events), events)
         return self._latest
 
     def _pop(self, queue: deque[_Queued]) -> bytes:

@@ -14,7 +14,7 @@ from flash.common.workspace import Workspace
 from flash.core.events import PARKING_SECONDS, Ended, Event, Log, OfTrial, Saved, unwrapped
 from flash.core.states import Reason
 from flash.core.wire import OPTIMIZER_FILE
-from flash.worker.outbox import Batch
+from flash.worker.outbox import EventBatch
 from flash.worker.uploads import WithFiles, folder_of
 
 # Left free for the reports, which are written after the files.
@@ -74,7 +74,7 @@ class ParkedWork:
         return [*kept[:ends], *ending]
 
     def seal(
-        self, token: str, before_files: Sequence[Batch], after_files: Sequence[Batch], unheard_seconds: float
+        self, token: str, before_files: Sequence[EventBatch], after_files: Sequence[EventBatch], unheard_seconds: float
     ) -> None:
         """Adds the reports. Only then is there anything to hand over."""
         for name, batches in {_BEFORE_FILES: before_files, _AFTER_FILES: after_files}.items():
