@@ -243,6 +243,7 @@ class AttemptRunner:
             while not self._has_finished(self._logging_to_wandb):
                 limit = WANDB_STOP_SECONDS if self._outbox.orders.stop else WANDB_FINISH_SECONDS
                 if time.monotonic() - began > limit:
+                    self._wandb.drop()  # Now, since its warning would not count after the ending.
                     break
 
     def _train(self, assignment: Assignment, uploading: Future[Ended | None]) -> Ended:

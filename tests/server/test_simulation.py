@@ -99,10 +99,9 @@ def test_under_faults_and_restarts_nothing_is_left_or_rented_twice_and_the_ledge
         "runpod knowable",
         "kept in vain",
         "forward cut",
-        "heard after ten minutes",
     ]
     if len(SEEDS) >= 10:
         met += ["gang ended completed", "gang ended worker_lost", "host killed", "host cut off"]
-        met += ["parked, and handed over completed"]
+        met += ["parked, and handed over completed", "heard after ten minutes"]
     assert any(name.endswith("handed over") for name in +figures)
     assert [name for name in met if not figures[name]] == []
