@@ -1,4 +1,7 @@
-"""The merged tools example scores its verdict outside Flash. FLASH_TEST_MODEL names the model; -s prints scores."""
+"""The merged tools example scores its verdict outside Flash. -s prints the scores.
+
+Without a GPU, FLASH_TEST_VLLM_PYTHON must name a Python that has a CPU build of vLLM.
+"""
 
 import os
 import re
@@ -12,6 +15,7 @@ from statistics import fmean
 import httpx
 import openai
 import pytest
+import torch
 
 from flash.chat.model_source import ModelSource
 from flash.chat.renderer import Renderer
@@ -22,13 +26,17 @@ from tests.support.harness.export_replay import AT_ONCE, in_transformers, scores
 from tests.support.harness.services import free_port
 from tests.support.harness.tasks import load_task
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VLLM_PYTHON = sys.executable if DEVICE == "cuda" else os.environ.get("FLASH_TEST_VLLM_PYTHON")
+pytestmark = [pytest.mark.learning, pytest.mark.timeout(3600), pytest.mark.skipif(not VLLM_PYTHON, reason="needs vLLM")]
 SPEC = EXAMPLES / "tools" / "spec.toml"
 # In 16 bits, two engines may break a near tie differently. Of the example's 40 cases, each would be 2.5 points.
 MORE_CASES = ["environment.params.rows=900", "train.eval_examples=400"]
 # These only shorten the server's start and leave room on the GPU. The worker's class skips warming up kernels.
 QUICK_START = [
-    *("--enforce-eager", f"--worker-cls={WORKER}", "--max-model-len=1024", f"--max-num-seqs={AT_ONCE}"),
+    *("--enforce-eager", "--max-model-len=1024", f"--max-num-seqs={AT_ONCE}"),
     *(f"--kv-cache-memory-bytes={2**30}", "--gpu-memory-utilization=0.01"),
+    *([f"--worker-cls={WORKER}"] if DEVICE == "cuda" else []),
 ]
 
 
@@ -38,7 +46,7 @@ def vllm_serve(folder, log):
     line = re.search(r"^vllm (serve .*)$", (folder / "README.md").read_text(), re.MULTILINE)[1]
     port = free_port()
     arguments = [word.replace("PATH", str(folder)) for word in shlex.split(line)]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments, *QUICK_START]
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", *arguments, *QUICK_START]
     command += ["--host=127.0.0.1", f"--port={port}"]
     with log.open("w") as output:
         server = subprocess.Popen(command, env=os.environ | VARIABLES, stdout=output, stderr=output, process_group=0)
@@ -73,7 +81,7 @@ def mean_of(name, scores, cases):
 
 def test_the_merged_tools_example_scores_its_verdict_in_transformers_and_in_vllm(tmp_path):
     folder = tmp_path / "merged"
-    with Flash(tmp_path / "data", FLASH_DEVICE="cuda") as flash:
+    with Flash(tmp_path / "data", FLASH_DEVICE=DEVICE) as flash:
         run = flash.train(SPEC, *(f"--set={setting}" for setting in MORE_CASES), model=SMOL)
         verdict = run["verdict"]["after"]
         print(f"\nverdict: {verdict:.4f} on {run['verdict']['cases']} cases")
@@ -84,7 +92,7 @@ def test_the_merged_tools_example_scores_its_verdict_in_transformers_and_in_vllm
     most_tokens = spec.train.max_completion_tokens
     prompts = []
     with closing(load_task(spec, tmp_path)) as task, vllm_serve(folder, tmp_path / "vllm.log") as connect:
-        plain = mean_of("transformers", scores_of(task, cases, in_transformers(folder, "cuda", most_tokens)), cases)
+        plain = mean_of("transformers", scores_of(task, cases, in_transformers(folder, DEVICE, most_tokens)), cases)
         answer_all = through_openai(connect(), str(folder), most_tokens, prompts)
         served = mean_of("vllm serve", scores_of(task, cases, answer_all), cases)
 
