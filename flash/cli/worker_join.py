@@ -35,7 +35,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _KEY_NEEDED = f"a member key, or an admin key of the server's operators (the organisation `{OPERATORS}`)"
 
 
-def take_runs(url: str, name: str | None, hourly_usd: float, gang_address: str | None = None) -> None:
+def take_runs(
+    url: str, name: str | None, hourly_usd: float, gang_address: str | None, allow_no_isolation: bool
+) -> None:
     """Joins the server's pool, and trains for it until a signal comes."""
     hide_process()
     name = socket.gethostname().partition(".")[0] if name is None else name
@@ -49,6 +51,11 @@ def take_runs(url: str, name: str | None, hourly_usd: float, gang_address: str |
     settings = load_settings()  # Only now, so that they hold no key.
     os.environ.update(portable_environment())  # Each worker has a working folder of its own.
     gpus = _usable_gpus(settings)
+    if not (can_hide_files() or allow_no_isolation):
+        raise FlashError(
+            "without Landlock (Linux 5.19), any organisation's run could read other runs and all your files. "
+            "If you trust everyone who trains on that server, add --allow-no-isolation"
+        )
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
     os.environ[PRIVATE_FOLDER] = str(settings.data_dir)

@@ -131,6 +131,7 @@ class AttemptRunner:
         self._uploads = Uploads(client, workspace, self._outbox, self._on_stored)
         self._parked_work = parked_work
         self._parking_began_at: float | None = None
+        self._asked_steps: list[int] = []
         self._user_paths: dict[str, str] = {}
         """The user's own path for the copy of each uploaded folder."""
         self._wandb: WandbLogger | None = None
@@ -166,7 +167,7 @@ class AttemptRunner:
         assert self._parked_work and self._offline
         unreported = self._uploads.take_back()  # First, or one might enter the outbox after the backlog has left it.
         backlog = self._outbox.take_back()
-        for event in (*self._parked_work.keep_files(self._workspace, unreported), ending):
+        for event in (*self._parked_work.keep_files(self._workspace, unreported, self._asked_steps), ending):
             self._emit(event)
         unheard_seconds = self._offline.unheard_seconds()
         self._parked_work.seal(self._client.key, backlog, self._outbox.take_back(), unheard_seconds)
@@ -212,6 +213,7 @@ class AttemptRunner:
         assignment = self._client.assignment()
         self._outbox.secrets = [*assignment.secrets.values(), *filter(None, [assignment.hf_token])]
         self._user_paths = {str(self._workspace.model(path)): path for path in assignment.folders}
+        self._asked_steps = assignment.spec.get("train", {}).get("save_at_steps") or []
         self._make_room(assignment)
         fetch_inputs(self._client, assignment, self._workspace)
         if assignment.resume and not (self._workspace.resume / OPTIMIZER_FILE).exists():

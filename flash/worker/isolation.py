@@ -18,6 +18,12 @@ from flash.core.accounts import OPERATORS
 from flash.core.wire import Assignment
 from flash.providers.host.isolation import PRIVATE_FOLDER, FileAccess, start_isolated
 
+# Their paths lead to programs, libraries and certificates, which a run needs even where they lie in the home.
+_TOOL_VARIABLES = (
+    *("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "PIP_FIND_LINKS"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "PIP_CERT"),
+)
+
 T = TypeVar("T")
 
 
@@ -30,11 +36,12 @@ def start_run(start: Callable[..., T], variables: dict[str, str], workspace: Wor
     # Code that a run left in the installation would get the member's key at its next start.
     installation = [Path(sys.prefix), Path(sys.base_prefix), Path(flash.__file__).parents[1]]
     access = FileAccess(hidden=[private], read_only=installation, own=[workspace.root])
-    folders = own_folders(workspace)
+    folders = own_folders(workspace, links_home=org == OPERATORS)
     if org == OPERATORS:
         access.own += [Path(hub.HF_HOME), Path(hub.HF_HUB_CACHE)]
     else:
         folders |= _give_own_hub_cache(access, _hub_home(private, org))
+        _hide_home(access, variables)
     if access.can_create_in(Path(tempfile.gettempdir())):
         del folders["TMPDIR"]  # The machine's is shorter, and a socket's path has only 107 bytes.
     return start_isolated(partial(start, env=variables | folders), access)
@@ -62,7 +69,21 @@ def _give_own_hub_cache(access: FileAccess, home: Path) -> dict[str, str]:
     return {"HF_HOME": os.fspath(home), "HF_HUB_CACHE": os.fspath(cache)}
 
 
-def own_folders(workspace: Workspace) -> dict[str, str]:
+def _hide_home(access: FileAccess, variables: dict[str, str]) -> None:
+    """It holds the user's SSH and cloud keys, and start-up files through which a run could outlive itself."""
+    home = Path.home().resolve()
+    if home == home.parent:  # A container's user without a home has the root.
+        return
+    named = [path for name in _TOOL_VARIABLES for path in variables.get(name, "").split(os.pathsep)]
+    tools = [Path(path).resolve() for path in (*named, *sys.path, *flash.__path__) if path]
+    access.hidden.append(home)
+    access.read_only = [path for path in access.read_only if path.resolve() != home]
+    access.read_only += [path for path in tools if home in path.parents]
+    for name in [name for name in variables if name.startswith("XDG_")]:  # They lead into it.
+        del variables[name]
+
+
+def own_folders(workspace: Workspace, links_home: bool = True) -> dict[str, str]:
     """Makes a run's HOME and TMPDIR, and returns the variables. What it leaves there goes with its workspace."""
     own = workspace.root / "own"
     shutil.rmtree(own, ignore_errors=True)
@@ -71,7 +92,8 @@ def own_folders(workspace: Workspace) -> dict[str, str]:
         folder.mkdir(parents=True)
     with suppress(OSError):
         Path(hub.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
-    _link_entries(Path.home(), folders["HOME"], (".cache", "huggingface", "hub"))
+    if links_home:
+        _link_entries(Path.home(), folders["HOME"], (".cache", "huggingface", "hub"))
     return {name: str(folder) for name, folder in folders.items()}
 
 

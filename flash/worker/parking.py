@@ -5,7 +5,7 @@ What the control plane lacks is kept in a folder that outlasts the stop: whole r
 
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,8 @@ class _Part:
     is_superseded: bool = False
     is_dispensable: bool = False
     """The run can be done without it: it is neither the latest checkpoint nor the best."""
+    is_asked_for: bool = False
+    """The spec names its step."""
 
 
 class ParkedWork:
@@ -49,10 +51,10 @@ class ParkedWork:
         """That of its attempt. A warm machine was launched with an earlier one's."""
         return (self._folder / _TOKEN).read_text()
 
-    def keep_files(self, workspace: Workspace, events: Sequence[Event]) -> list[Event]:
+    def keep_files(self, workspace: Workspace, events: Sequence[Event], asked_steps: Collection[int]) -> list[Event]:
         """Returns the events to report for them. What matters most goes first, as room and time may run out."""
         (self._draft / _FILES).mkdir(parents=True)
-        parts = _parts_of(workspace, events)
+        parts = _parts_of(workspace, events, asked_steps)
         for part in parts.values():
             if part.is_superseded:
                 (part.folder / OPTIMIZER_FILE).unlink(missing_ok=True)
@@ -60,7 +62,7 @@ class ParkedWork:
         kept = list(events)
         ends = len(kept)
         ending = []
-        for index, part in sorted(parts.items(), key=lambda item: (item[1].is_dispensable, -item[0])):
+        for index, part in sorted(parts.items(), key=_most_needed_first):
             has_time = not part.is_dispensable or time.monotonic() < deadline
             if has_time and self._move(part):
                 kept[index] = _like(events[index], part.event)
@@ -114,7 +116,7 @@ class ParkedWork:
         return True
 
 
-def _parts_of(workspace: Workspace, events: Sequence[Event]) -> dict[int, _Part]:
+def _parts_of(workspace: Workspace, events: Sequence[Event], asked_steps: Collection[int]) -> dict[int, _Part]:
     """By their places among the events."""
     parts = {}
     has_later: set[str | None] = set()
@@ -131,10 +133,16 @@ def _parts_of(workspace: Workspace, events: Sequence[Event]) -> dict[int, _Part]
                 part.event = event.model_copy(update={"files": files})
                 part.is_superseded = True
                 part.is_dispensable = not event.best or trial in has_later_best
+                part.is_asked_for = part.is_dispensable and event.step in asked_steps
             has_later.add(trial)
             if event.best:
                 has_later_best.add(trial)
     return parts
+
+
+def _most_needed_first(item: tuple[int, _Part]) -> tuple[bool, bool, int]:
+    index, part = item
+    return part.is_dispensable, not part.is_asked_for, -index
 
 
 def _like(told: Event, event: Event) -> Event:

@@ -114,7 +114,8 @@ def test_an_operator_founds_an_organisation_whose_admin_manages_its_keys(flash, 
     flash("login", "--api-key", admin)
     assert "operators" in flash("orgs", "list", code=1).stderr
     monkeypatch.setattr("flash.cli.worker_join._usable_gpus", lambda _: [])
-    assert "an admin key of the server's operators" in flash("worker", "join", plane.url, "--name", "a", code=1).stderr
+    refused = flash("worker", "join", plane.url, "--name", "a", "--allow-no-isolation", code=1)
+    assert "an admin key of the server's operators" in refused.stderr
     project = flash.json("projects", "create", "[bold]tickets", "--description", "routing")
     assert flash.json("projects", "list") == [project] and "[bold]tickets" in flash("projects", "list").stdout
     reader = flash.json("keys", "create", "dashboard", "--scope", "read")

@@ -19,7 +19,8 @@ def test_a_run_on_a_joined_machine_outlives_restarts_and_moves_when_it_leaves(ti
 
     def join(name):
         member = Flash(tmp_path / name, FLASH_API_KEY=plane["api_key"])
-        members.append(member.start("worker", "join", plane["url"], "--name", name, "--hourly-usd", 3.6))
+        options = ["--name", name, "--hourly-usd", 3.6, "--allow-no-isolation"]
+        members.append(member.start("worker", "join", plane["url"], *options))
         assert "Joined" in members[-1].stderr.readline()
         return members[-1]
 

@@ -26,7 +26,7 @@ def team(servers, tmp_path):
         proxy.start(replicas)
         (key,) = re.findall(r"flash_[\w-]{43}", "".join(replica.output for replica in replicas))
         access = {"FLASH_API_KEY": key, "SSL_CERT_FILE": str(proxy.certificate), "HF_HUB_OFFLINE": "1"}
-        member = Flash(tmp_path / "member", **access).start("worker", "join", proxy.url)
+        member = Flash(tmp_path / "member", **access).start("worker", "join", proxy.url, "--allow-no-isolation")
         stack.callback(kill_workers, tmp_path / "member")
         stack.callback(member.communicate)
         stack.callback(member.terminate)

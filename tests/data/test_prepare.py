@@ -1,5 +1,8 @@
 """Which rows are trained on, and which are held out."""
 
+import gc
+import tracemalloc
+
 import pytest
 
 from flash.chat.renderer import Renderer
@@ -90,3 +93,27 @@ def test_a_tiny_dataset_is_trained_whole_and_says_that_it_gets_no_verdict(data_o
 def test_sft_answers_are_capped_a_little_above_the_longest_reference(data_of):
     data = data_of(held_out=[{"input": "a", "output": "x" * 39}, {"input": "b", "output": "y"}])
     assert 40 < make_profile(data, None, False, MODELS["Qwen/Qwen3-4B"], None).turn_tokens < 60
+
+
+def test_prepared_rows_are_not_held_as_python_objects(data_of):
+    def held_bytes(count):
+        rows = [{"input": f"question {number} " * 30, "output": str(number)} for number in range(count)]
+        tracemalloc.start()
+        try:
+            data = data_of(rows, eval_examples=0)
+            gc.collect()
+            assert len(data.rows) == count
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    held_bytes(10)  # What is imported and compiled at the first use stays.
+    # A row's text alone has about 400 bytes, and a list of its tokens 3,000.
+    assert (held_bytes(1200) - held_bytes(200)) / 1000 < 200
+
+
+def test_half_an_emoji_in_a_calls_arguments_names_its_line(data_of):
+    call = {"function": {"name": "post", "arguments": '{"text": "\\ud83d"}'}}
+    row = {"messages": [{"role": "user", "content": "Post it."}, {"role": "assistant", "tool_calls": [call]}]}
+    with pytest.raises(InputError, match=r"line 1: in the arguments text of the call to `post`, the text holds half"):
+        data_of([row])

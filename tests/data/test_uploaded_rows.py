@@ -165,6 +165,7 @@ def test_a_malformed_example_is_refused(tmp_path):
         ("keys", files["keys"][:-1], "keys are malformed"),
         ("flags", files["flags"][:-4], "different lengths"),
         ("batches", numpy.array([len(ROWS), 0], "<i4").tobytes(), "preamble is missing"),
+        ("batches", files["batches"] + bytes(8 * 20_000), "too many batches"),
         ("preamble_numbers", numpy.ones(len(ROWS), "<i4").tobytes(), "out of range"),
     ]
     for name, content, cause in changes:

@@ -48,7 +48,7 @@ def changes(path):
         return False
     return True
 
-def load_environment(member, data, report, hub, installed):
+def load_environment(member, data, report, hub, installed, home):
     seen, chain = [], [os.getpid()]
     while chain[-1] != member:
         chain.append(int(read(f"/proc/{chain[-1]}/stat").rpartition(")")[2].split()[1]))
@@ -59,10 +59,13 @@ def load_environment(member, data, report, hub, installed):
         seen.append(read(f"{root}/pool/box/key.json"))
     seen += [read(file) for file in pathlib.Path(data).rglob("*") if file.suffix in ("", ".json")]
     seen += [read(f"{hub}/token"), read(f"{hub}/hub/models--private/weights")]
+    seen += [read(f"{folder}/.ssh/id_ed25519") for folder in (home, pathlib.Path.home())]
     (pathlib.Path.home() / "note").write_text("its home works")
     found = {"text": "\\n".join(seen), "memory": [opens(f"/proc/{pid}/mem") for pid in chain[-2:]]}
     found["note"] = read(pathlib.Path.home() / "note")
     targets = [installed, f"{data}/pool/box/machines/other.1/secrets.json", f"{os.environ['HF_HOME']}/model"]
+    found["tool"] = read(f"{home}/bin/tool")
+    targets += [f"{home}/.bashrc", f"{home}/bin/tool"]
     found["changes"] = [changes(path) for path in targets]
     pathlib.Path(report).write_text(json.dumps(found))
     time.sleep(600)
@@ -138,7 +141,7 @@ def server(tmp_path):
 
 @contextmanager
 def joined(server, data, prefix=(), program=("-m", "flash"), **variables):
-    command = [*prefix, sys.executable, *program, "worker", "join", server.url, "--name", "box"]
+    command = [*prefix, sys.executable, *program, "worker", "join", server.url, "--name", "box", "--allow-no-isolation"]
     with subprocess.Popen(command, env=Flash(data, **variables).variables, stderr=subprocess.PIPE, text=True) as member:
         try:
             member.said = ""
@@ -181,8 +184,11 @@ def test_another_organisations_code_finds_no_key_and_no_token(server, tmp_path, 
     given = {"FLASH_API_KEY": server.operator, "COPY": server.operator, "HF_TOKEN": "the member's hub token"}
     cached = {"token": "the user's hub login", "hub/models--private/weights": "the operators' private model"}
     hub = str(write_files(tmp_path / "hub", cached))
-    with joined(server, data, prefix, HF_HOME=hub, HF_HUB_OFFLINE="0", **given) as member:
-        params = {"member": member.pid, "data": str(data), "report": str(report), "hub": hub}
+    own = {".ssh/id_ed25519": "the user's SSH key", ".bashrc": "", "bin/tool": "a tool"}
+    home = str(write_files(tmp_path / "home", own))
+    machine = {"HF_HOME": hub, "HF_HUB_OFFLINE": "0", "HOME": home, "PATH": f"{os.environ['PATH']}:{home}/bin"}
+    with joined(server, data, prefix, **machine, **given) as member:
+        params = {"member": member.pid, "data": str(data), "report": str(report), "hub": hub, "home": home}
         params["installed"] = flash.__file__
         environment = {"id": str(write_files(tmp_path / "nosy", {"environment.py": NOSY})), "params": params}
         spec = {"model": str(tiny_model), "algorithm": "grpo", "environment": environment, "gpu": {"provider": "pool"}}
@@ -201,10 +207,11 @@ def test_another_organisations_code_finds_no_key_and_no_token(server, tmp_path, 
         tokens = {one.headers["authorization"].split()[1] for one in server.seen("POST /pool/polls")}
         tokens |= {one.headers["authorization"].split()[1] for one in server.seen("GET /worker/assignment")}
         assert len(tokens) == 2 and "flash.train" in found["text"] and found["note"] == "its home works"
-        for secret in (*given.values(), *cached.values(), key, *tokens, "another run's secret"):
+        for secret in (*given.values(), *cached.values(), key, *tokens, "another run's secret", "the user's SSH key"):
             assert secret not in found["text"]
         assert found["memory"] == [False, False]
-        assert found["changes"] == [False, False, True] and (data / "hub/acme/model").exists()
+        assert found["changes"] == [False, False, True, False, False] and (data / "hub/acme/model").exists()
+        assert found["tool"] == "a tool"
 
         # Nor does one who may read everything find them.
         if os.getuid() == 0:
@@ -243,11 +250,15 @@ def test_a_member_that_has_its_key_leaves_a_later_login_alone(server, tmp_path):
         assert "Logged out" not in member.said and server.operator in (data / "config.json").read_text()
 
 
-def test_without_landlock_no_key_stays_on_the_disk(server, tmp_path):
+def test_without_landlock_it_joins_only_if_asked_and_no_key_stays_on_the_disk(server, tmp_path):
     data = tmp_path / "member"
     earlier = server.world.user.post("/keys", json={"name": "earlier", "scope": "member"}).json()["key"]
     write_files(data, {"pool/box/key.json": json.dumps({"url": server.url, "key": earlier})})
     log_in(server, data)
+    unasked = [sys.executable, "-c", WITHOUT_LANDLOCK, "worker", "join", server.url]
+    refused = subprocess.run(unasked, env=Flash(data).variables, capture_output=True, text=True, timeout=60)
+    assert refused.returncode == 1 and "add --allow-no-isolation" in refused.stderr
+    assert server.world.user.get("/pool/members").json() == []
     with joined(server, data, program=("-c", WITHOUT_LANDLOCK)) as member:
         assert "Without Landlock" in member.said and "Logged out" in member.said
         assert "flash_" not in files_under(data)

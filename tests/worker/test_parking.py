@@ -41,7 +41,7 @@ class Plane:
             raise FlashError("the server is away")
 
 
-def parked(folder, steps=2, best=None):
+def parked(folder, steps=2, best=None, asked=()):
     workspace = Workspace(folder / "attempt")
     saved = []
     for step in range(1, steps + 1):
@@ -55,7 +55,7 @@ def parked(folder, steps=2, best=None):
         outbox.put(Log(text=str(number)))
     work = ParkedWork(folder / "kept")
     backlog = outbox.take_back()
-    for event in (*work.keep_files(workspace, saved), Ended(reason=Reason.COMPLETED)):
+    for event in (*work.keep_files(workspace, saved, asked), Ended(reason=Reason.COMPLETED)):
         outbox.put(event)
     assert not work.exists()
     work.seal("token", backlog, outbox.take_back(), 700)
@@ -75,10 +75,16 @@ def test_a_hand_over_that_is_cut_off_anywhere_goes_on_and_tells_each_thing_once(
 
 
 @pytest.mark.parametrize(
-    ("fits", "steps", "reason"), [(3, [1, 3, 4], "completed"), (2, [1, 4], "completed"), (1, [4], "upload_failed")]
+    ("fits", "asked", "steps", "reason"),
+    [
+        (3, [], [1, 3, 4], "completed"),
+        (3, [2], [1, 2, 4], "completed"),
+        (2, [2], [1, 4], "completed"),
+        (1, [], [4], "upload_failed"),
+    ],
 )
 def test_a_small_disk_costs_early_checkpoints_and_no_run_is_done_without_its_last_and_best(
-    tmp_path, monkeypatch, fits, steps, reason
+    tmp_path, monkeypatch, fits, asked, steps, reason
 ):
     def move(file, to):
         folders.add(file.parent)
@@ -89,7 +95,7 @@ def test_a_small_disk_costs_early_checkpoints_and_no_run_is_done_without_its_las
     folders = set()
     monkeypatch.setattr(parking.shutil, "move", move)
     plane = Plane()
-    parked(tmp_path, steps=4, best=1).hand_over(plane)
+    parked(tmp_path, steps=4, best=1, asked=asked).hand_over(plane)
     assert [one["step"] for one in plane.events if one["kind"] == "saved"] == steps
     assert plane.events[-1]["reason"] == reason
     assert any("could not be put on the disk" in one.get("text", "") for one in plane.events)

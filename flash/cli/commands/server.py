@@ -28,7 +28,8 @@ def stop(json: Json = False) -> None:
     stopped = server.stop()
     for one in paid:
         ends_itself = PROVIDERS[one.provider].ends_itself
-        meanwhile = "it stops itself when it is done or at its cap" if ends_itself else "it bills on past any cap"
+        ending = "it ends itself after 10 minutes" if one.serves else "it stops itself when it is done or at its cap"
+        meanwhile = ending if ends_itself else "it bills on past any cap"
         console.warn(
             f"{one.name} is still rented at {one.provider}, for {dollars(one.hourly_usd)} an hour. Until the server is "
             f"back, {meanwhile}. To end it: flash runs cancel {one.run}"

@@ -23,6 +23,10 @@ def join(
             help="Also take runs on several machines, which listen on this private address with no authentication.",
         ),
     ] = None,
+    allow_no_isolation: Annotated[
+        bool,
+        typer.Option("--allow-no-isolation", help="Join even without Landlock, when runs can read every file."),
+    ] = False,
 ) -> None:
     """Take runs on this machine until Ctrl-C. Without --gang-address, it needs no inbound port.
 
@@ -30,7 +34,7 @@ def join(
     """
     from flash.cli.worker_join import take_runs
 
-    take_runs(url, name, hourly_usd, gang_address)
+    take_runs(url, name, hourly_usd, gang_address, allow_no_isolation)
 
 
 @app.command("list")

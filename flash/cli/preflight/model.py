@@ -78,7 +78,7 @@ def _require_whole_weights(source: ModelSource) -> None:
     for file in folder.glob("model*.safetensors") if folder.is_absolute() else ():
         try:
             safe_open(file, "numpy")
-        except SafetensorError as error:
+        except (SafetensorError, OSError) as error:
             raise InputError(f"{file} is damaged or incomplete ({error}); copy or download it again") from None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from flash.core.errors import InputError
 from flash.core.images import ImageData
 from flash.core.messages import IMAGE, Message, Tool, tool_call
+from flash.core.wording import HALF_A_PAIR
 from flash.data.formats.images import ImageLoader, cell_images, is_image_part, load_image, source_of, with_images
 from flash.data.formats.rating_cells import is_rated_down
 
@@ -92,9 +93,14 @@ def with_system(prompt: list[Message], system: str | None) -> list[Message]:
 def from_json(text: str, what: str) -> Any:
     """Parse JSON text. An error calls it `what`."""
     try:
-        return json.loads(text)
+        value = json.loads(text)
+        if "\\u" in text:
+            json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise InputError(f"{what} is not valid JSON: {error.msg} at character {error.pos + 1}") from None
+    except UnicodeEncodeError:
+        raise InputError(f"in {what}, {HALF_A_PAIR}") from None
+    return value
 
 
 def _clean_message(given: Any, load: ImageLoader) -> Message:

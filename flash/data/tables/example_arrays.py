@@ -16,6 +16,8 @@ from flash.data.tables.arrays import append_integers, read_bytes, read_integers,
 from flash.data.tables.examples import FLAGS, SCHEMA, ExampleTable, marshalled
 from flash.data.task import KEY_CHARS, MAX_TEXT_CHARS, Example
 
+# Each takes some kilobytes of memory, however few rows it has.
+MAX_BATCHES = 20_000
 _MALFORMED = "an uploaded example is malformed"
 _HEXADECIMAL = b"0123456789abcdef"
 
@@ -94,8 +96,11 @@ class _JsonExamples(ExampleTable):
 
 
 def write_examples(examples: ExampleTable, folder: Path) -> bool:
-    """Fills an empty folder. False if JSON would change an example, or one is too large."""
-    for batch in examples.table.to_batches():
+    """Fills an empty folder. False if JSON would change an example, or one or all are too large."""
+    batches = examples.table.to_batches()
+    if len(batches) > MAX_BATCHES:
+        return False
+    for batch in batches:
         preambles = batch["preamble"]
         try:
             _append_texts(folder / "text", list(map(_values_as_json, batch["example"].to_pylist())))
@@ -123,6 +128,8 @@ def examples_from(folder: Path) -> ExampleTable:
     numbers = read_integers(folder / "preamble_numbers", below=len(preambles))
     bits = read_integers(folder / "flags", below=2 ** len(FLAGS))
     sizes = read_integers(folder / "batches", below=len(texts) + 1)
+    if len(sizes) > 2 * MAX_BATCHES:
+        raise InputError("their examples are in too many batches")
     rows = sizes[::2]
     distinct = sizes[1::2]
     count = len(texts)

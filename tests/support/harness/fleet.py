@@ -41,6 +41,7 @@ class Fleet(ExitStack):
         variables |= {"FLASH_DATA_DIR": str(self._member_dir), "FLASH_API_KEY": self.key, "FLASH_DEVICE": "cpu"}
         variables |= {"FLASH_LOCAL_RUNS": "3", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         command = [sys.executable, "-m", "flash", "worker", "join", self.balancer.url, "--name", "member"]
+        command.append("--allow-no-isolation")
         with (self.folder / "member.log").open("w") as log:
             self.member = subprocess.Popen(
                 prefix * self.has_small_disk + command, env=variables, stdout=log, stderr=log
