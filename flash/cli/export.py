@@ -51,7 +51,8 @@ def destination(to: str, merge: bool, force: bool, gguf: bool = False) -> Path:
     if gguf:
         require_room_for_gguf(folder, force)
     if merge and ADAPTER_FILES[0] in folder.names:
-        raise FlashError(f"{path} holds an adapter; transformers would load it on top of the merged model")
+        why = "transformers would load it on top of the merged model"
+        raise FlashError(f"{path} holds an adapter; {why}. Choose a new folder")
     if "config.json" in folder.names:
         if not merge:
             raise FlashError(f"{path} looks like a model; transformers would load the adapter with it from then on")

@@ -117,3 +117,13 @@ def test_half_an_emoji_in_a_calls_arguments_names_its_line(data_of):
     row = {"messages": [{"role": "user", "content": "Post it."}, {"role": "assistant", "tool_calls": [call]}]}
     with pytest.raises(InputError, match=r"line 1: in the arguments text of the call to `post`, the text holds half"):
         data_of([row])
+
+
+def test_chats_that_all_end_alike_keep_their_cases_when_one_goes_on(data_of):
+    def exchange(asked, answered):
+        return [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+
+    thanks = exchange("Thanks!", "You're welcome!")
+    chats = [[*exchange(f"question {number}", f"answer {number}"), *thanks] for number in range(100)]
+    chats.append([*exchange("one", "two"), *thanks, *exchange("three", "four")])
+    assert len(data_of([{"messages": messages} for messages in chats], eval_examples=10).cases) == 10

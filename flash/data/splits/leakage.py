@@ -93,15 +93,17 @@ class Conversations:
         return [other for link in links for other in self._rows_with[link]]
 
     def as_case(self, example: Example) -> Example | None:
-        """Stock exchanges, such as greetings, are trained in other conversations, so no case is scored on them."""
+        """Stock exchanges, such as greetings, are trained in other conversations, so no case rests on them."""
         if not self._stock:
             return example
-        if self._stock.intersection(_last_links(example)):
-            return None
         prompt = list(example.prompt)
         for index, asked, answered in _exchanges(example.prompt):
             if _both(asked, answered) in self._stock:
                 prompt[index] = prompt[index] | {"weight": 0}
+        earlier = prompt[len(prompt) - example.earlier_turns :]
+        has_own_turn = any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in earlier)
+        if not has_own_turn and self._stock.intersection(_last_links(example)):
+            return None
         return replace(example, prompt=prompt) if example.earlier_turns else example
 
     def _link(self, examples: ExampleTable, numbers: Sequence[int]) -> None:
