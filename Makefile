@@ -67,6 +67,7 @@ slow: install
 
 # Real runs over sshd and across network namespaces. They need root.
 network: install .tools/openssh/bin/sshd
+	@command -v nft > /dev/null || { echo "make network needs nft: install your system's nftables"; exit 1; }
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m network
 
 # Real runs of the model families that the two above leave out. One at a time, since one can take 13 GB.
