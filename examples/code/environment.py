@@ -7,23 +7,21 @@ from flash.envs import EnvironmentSingleTurn, RewardResult, TaskExample, run_cod
 
 # What the function is to return, and an expression that does.
 TASKS = {
-    "x plus {n}": "x + {n}",
-    "x minus {n}": "x - {n}",
-    "{n} minus x": "{n} - x",
-    "x times {n}": "x * {n}",
-    "the remainder of x divided by {n}": "x % {n}",
-    "the larger of x and {n}": "max(x, {n})",
-    "the smaller of x and {n}": "min(x, {n})",
-    "whether x is greater than {n}": "x > {n}",
+    "the last {n} items of the list x": "x[-{n}:]",
+    "the list x without its first {n} items": "x[{n}:]",
+    "the sum of the first {n} items of the list x": "sum(x[:{n}])",
+    "how many items of the list x are greater than {n}": "sum(item > {n} for item in x)",
+    "the list x with {n} added to each item": "[item + {n} for item in x]",
+    "the largest item of the list x, minus {n}": "max(x) - {n}",
 }
-INPUTS = [1, 7, 30, 64, 125]
+INPUTS = [random.Random(seed).sample(range(100), 70) for seed in range(3)]
 CODE = re.compile(r"^def f\(.*\n(?:[ \t].*\n?|\n)*", re.MULTILINE)
 
 
 def make_row(wording: str, n: int) -> dict:
     expression = TASKS[wording].format(n=n)
     return {
-        "input": f"Write a Python function f(x) that returns {wording.format(n=n)}.",
+        "input": f"Write a Python function f(x) that returns {wording.format(n=n)}. Give only the code.",
         "output": f"def f(x):\n    return {expression}",
         "printed": [str(eval(expression, {"x": x})) for x in INPUTS],
     }
@@ -31,7 +29,7 @@ def make_row(wording: str, n: int) -> dict:
 
 class Functions(EnvironmentSingleTurn):
     def __init__(self, rows: int) -> None:
-        every_row = [make_row(wording, n) for wording in TASKS for n in range(2, 100)]
+        every_row = [make_row(wording, n) for wording in TASKS for n in range(2, 52)]
         self.dataset = random.Random(0).sample(every_row, rows)
 
     def score_response(self, example: TaskExample, response_text: str) -> RewardResult:

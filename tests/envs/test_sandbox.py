@@ -284,12 +284,12 @@ def test_the_example_rewards_the_tests_that_pass():
     example = {}
     exec((EXAMPLES / "code/environment.py").read_text(), example)
     task = example["load_environment"]()
-    row = example["TaskExample"](example["make_row"]("the larger of x and {n}", 30), input="")
+    row = example["TaskExample"](example["make_row"]("the largest item of the list x, minus {n}", 30), input="")
     answers = {
-        "```python\ndef f(x):\n    return max(x, 30)\n```\nThis returns the larger.": 1,
-        "def f(x):\n    return 30": 0.6,
+        "```python\ndef f(x):\n    return max(x) - 30\n```\nThat is all.": 1,
+        f"def f(x):\n    return max(x) - 30 if x == {example['INPUTS'][0]} else 0": 1 / 3,
         "def f(x):\n    exit(0)": 0,
         "def f(x):\n    return y": 0,
-        "max(x, 30)": 0,
+        "max(x) - 30": 0,
     }
     assert {answer: task.score_response(row, answer).score for answer in answers} == answers
