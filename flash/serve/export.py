@@ -73,14 +73,14 @@ def merge(
     source: ModelSource, adapter: Path, to: Path, dtype: str | None, training: TrainedBehaviour | None = None
 ) -> dict[str, Any]:
     """Merges the adapter into the base, with the tokenizer and generation config beside it, and checks the result."""
-    precision = getattr(torch, dtype) if dtype else source.load(AutoConfig).dtype or torch.float32
+    saved = read_json(LogprobProbe, adapter / PROBE_FILE)
+    precision = getattr(torch, dtype) if dtype else _judged_precision(source, saved)
     renderer = Renderer.load(source)
     policy = Policy.load(source, "cpu", precision)
     if policy.quantization == "4bit":  # The adapter was trained and judged on these values, not on the original ones.
         dequantize(policy.model)
     normalize_keys(adapter, policy.model.config)
     require_fit(adapter, layer_sizes(policy.model), policy.model.config)
-    saved = read_json(LogprobProbe, adapter / PROBE_FILE)
     tokens = saved.tokens if saved else probe_tokens(renderer.samples(PROBE_CHAT)[-1].tokens, renderer.positions)
     base = _score(policy.model, tokens)
     if adapts_head(json.loads((adapter / ADAPTER_FILES[0]).read_bytes())):
@@ -108,6 +108,13 @@ def merge(
     if training:
         _require_behaviour(to, training.renderer(source), training, source.trust_remote_code, loaded.model)
     return {"gap": distance(unmerged.adapted, merged.adapted), "shift": unmerged.shift}
+
+
+def _judged_precision(source: ModelSource, saved: LogprobProbe | None) -> torch.dtype:
+    """In 16 bits, a model that was judged in fp32 would lose a part of its update, and score below its verdict."""
+    if saved and not saved.rounded:
+        return torch.float32
+    return source.load(AutoConfig).dtype or torch.float32
 
 
 def _restore_makers_files(source: ModelSource, to: Path) -> None:

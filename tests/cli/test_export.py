@@ -20,7 +20,7 @@ from flash.chat.model_source import ModelSource
 from flash.chat.templates.traits import QUESTION
 from flash.client.export_changes import ExportFolder, plan_changes
 from flash.core.errors import ConflictError, InputError
-from flash.core.probe import LogprobProbe
+from flash.core.probe import PROBE_FILE, LogprobProbe
 from flash.serve import export
 from tests.support.fakes.hub import TOKEN
 from tests.support.harness.checkpoints import add_export_files, finished_run, write_adapter
@@ -337,11 +337,18 @@ def test_the_command_writes_only_what_it_could_load(flash, served, run, tiny_mod
     assert "was not checked" in flash("models", "export", lost, "--to", tmp_path / "lost").stderr
 
 
+@pytest.mark.parametrize(("rounded", "dtype"), [(False, "float32"), (True, "bfloat16")])
+def test_a_merge_has_the_precision_of_its_verdict(tiny_model, adapter, tmp_path, rounded, dtype):
+    probe = shutil.copytree(adapter, tmp_path / "adapter") / PROBE_FILE
+    probe.write_text(json.dumps(json.loads(probe.read_text()) | {"rounded": rounded}))
+    export.merge(ModelSource(str(tiny_model)), probe.parent, tmp_path / "merged", None)
+    assert json.loads((tmp_path / "merged" / "config.json").read_text())["dtype"] == dtype
+
+
 def test_a_merge_notices_another_base_and_an_update_that_16_bits_lose(tiny_model, adapter, tmp_path):
     with pytest.raises(InputError, match="is not the model that was trained"):
         export.merge(ModelSource(str(write_model(tmp_path / "other", seed=1))), adapter, tmp_path / "a", None)
-    assert export.merge(ModelSource(str(tiny_model)), adapter, tmp_path / "b", None)["gap"] < 0.1
-    assert json.loads((tmp_path / "b" / "config.json").read_text())["dtype"] == "bfloat16"
+    assert export.merge(ModelSource(str(tiny_model)), adapter, tmp_path / "b", "bfloat16")["gap"] < 0.1
     saved = LogprobProbe(tokens=[1, 2, 3], adapted=[-1.1, -2.1], base=[-1, -2], rounded=True)
     assert "as the base model does" in saved.fault(saved.model_copy(update={"adapted": saved.base}))
     assert "nearer to the base" in saved.fault(saved.model_copy(update={"adapted": [-1.01, -2.01]}))

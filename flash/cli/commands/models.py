@@ -132,7 +132,11 @@ def export(
         typer.Option(metavar="|".join(GGUF_TYPES), help="A GGUF file for llama.cpp, with an Ollama Modelfile."),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="|".join(_PRECISIONS), help="Of a merged model. By default, its base's.")
+        str | None,
+        typer.Option(
+            metavar="|".join(_PRECISIONS),
+            help="Of a merged model. By default, its base's, or float32 from a CPU's run.",
+        ),
     ] = None,
     public: Annotated[bool, typer.Option("--public", help="Make a public repository, not a private one.")] = False,
     api_key: Annotated[str | None, typer.Option(metavar="TOKEN", help="For the Hub, in place of HF_TOKEN.")] = None,
