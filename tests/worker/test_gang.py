@@ -72,7 +72,7 @@ def test_a_follower_that_has_lost_its_address_says_so_and_leaves_with_the_attemp
 )
 def test_a_member_checks_its_gang_address_before_it_joins(address, words):
     with pytest.raises(FlashError, match=f"--gang-address: .*{words}"):
-        take_runs("http://127.0.0.1:1", "one", 0, address)
+        take_runs("http://127.0.0.1:1", "one", 0, address, allow_no_isolation=True)
 
 
 def test_an_interfaces_second_address_is_refused_since_gloo_would_listen_on_its_first(monkeypatch):
