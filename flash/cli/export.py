@@ -196,6 +196,7 @@ class Export:
             self.gguf,
             self._gguf_check,
             self._omits_system_prompt,
+            is_fp32=outcome.get("is_fp32", False),
         )
         (built / CARD_FILE).write_text(card, encoding="utf-8")
         answers_differ = self._gguf_check is not None and self._gguf_check.answers_differ

@@ -72,10 +72,11 @@ def _first_names(weights: Path) -> bytes:
         return file.read(2**12)
 
 
-def vllm_command(run: Run, checkpoint: Checkpoint, prompting: Prompting, merged: bool) -> list[str]:
+def vllm_command(run: Run, checkpoint: Checkpoint, prompting: Prompting, merged: bool, is_fp32: bool) -> list[str]:
     """With PATH for the export's folder, and BASE for a base that is a folder."""
     if merged:
         command = ["vllm", "serve", "PATH"]
+        command += ["--dtype", "float32"] if is_fp32 else []  # vLLM would round it to 16 bits.
     else:
         rank = run.spec.get("train", {}).get("lora_rank", _VLLM_LORA_RANKS[-1])
         command = ["vllm", "serve", "BASE" if PurePath(run.model).is_absolute() else run.model]
@@ -121,8 +122,9 @@ def model_card(
     gguf: str | None = None,
     gguf_check: GgufCheck | None = None,
     omits_system_prompt: bool = False,
+    is_fp32: bool = False,
 ) -> str:
-    """`prompting` is None for an export without a chat template of its own."""
+    """`prompting` is None for an export without a chat template of its own. `is_fp32` is for a merged one."""
     head: dict[str, Any] = {"library_name": "transformers" if merged else "peft", "pipeline_tag": "text-generation"}
     if not PurePath(run.model).is_absolute():
         head |= {"base_model": run.model, "base_model_relation": "finetune" if merged else "adapter"}
@@ -134,7 +136,10 @@ def model_card(
     steps = f"step {checkpoint.step} of {run.steps}" if run.steps else f"step {checkpoint.step}"
     thinking = bool(run.spec.get("thinking"))
     caveats = prompt_caveats(run, omits_system_prompt)
-    use = _gguf_use(run, gguf, prompting) if gguf else _use(run, checkpoint, weights, merged, prompting, not caveats)
+    if gguf:
+        use = _gguf_use(run, gguf, prompting)
+    else:
+        use = _use(run, checkpoint, weights, merged, prompting, is_as_trained=not caveats, is_fp32=is_fp32)
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in head.items()), "---"]),
         CARD_MARK,
@@ -168,7 +173,13 @@ def prompt_caveats(run: Run, omits_system_prompt: bool) -> list[str]:
 
 
 def _use(
-    run: Run, checkpoint: Checkpoint, weights: Path, merged: bool, prompting: Prompting | None, is_as_trained: bool
+    run: Run,
+    checkpoint: Checkpoint,
+    weights: Path,
+    merged: bool,
+    prompting: Prompting | None,
+    is_as_trained: bool,
+    is_fp32: bool,
 ) -> list[str]:
     is_local = PurePath(run.model).is_absolute()  # An upload then does not name the base.
     form = checkpoint.quantization
@@ -190,7 +201,7 @@ def _use(
         parts.append(f"It was trained and judged on its base {_QUANTIZED[form][0]}. {then}.")
     if prompting is None:
         return [*parts, "It has no chat template of its own, and the base's may prompt it otherwise than training did."]
-    parts.append(_block(shlex.join(vllm_command(run, checkpoint, prompting, merged)), "sh"))
+    parts.append(_block(shlex.join(vllm_command(run, checkpoint, prompting, merged, is_fp32)), "sh"))
     notes = [] if merged else ["Ask vLLM for the model `trained`."]
     if not merged and f".{HEAD}.".encode() in _first_names(weights):
         families = ", ".join(VLLM_HEAD_FAMILIES)

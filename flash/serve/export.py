@@ -107,7 +107,7 @@ def merge(
         raise InputError(f"the merged model is not the adapted one: {fault}{advice}")
     if training:
         _require_behaviour(to, training.renderer(source), training, source.trust_remote_code, loaded.model)
-    return {"gap": distance(unmerged.adapted, merged.adapted), "shift": unmerged.shift}
+    return {"gap": distance(unmerged.adapted, merged.adapted), "shift": unmerged.shift, "is_fp32": not rounded}
 
 
 def _judged_precision(source: ModelSource, saved: LogprobProbe | None) -> torch.dtype:

@@ -67,6 +67,7 @@ def test_a_merged_model_is_the_adapted_one_in_plain_transformers(flash, run, ada
     options = ["--merge", "--dtype", "float32", "--to", tmp_path / "out", "--repository", "ada/whole"]
     done = flash.json("models", "export", run, *options)
     assert (done["merged"], done["checked"], done["url"]) == (True, True, f"{hub.url}/ada/whole")
+    assert "vllm serve PATH --dtype float32" in (tmp_path / "out/README.md").read_text()
     assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
     tokens = AutoTokenizer.from_pretrained(done["path"])("Is it the same?", return_tensors="pt").input_ids
     merged = AutoModelForCausalLM.from_pretrained(done["path"])(tokens).logits
